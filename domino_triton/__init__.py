@@ -1,0 +1,63 @@
+"""Tensor-parallel training that hides its collectives, on Triton kernels and CUDA graphs."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+__all__ = [
+    "Overlap",
+    "ShardedOptimizer",
+    "clip_grad_norm_",
+    "from_config",
+    "from_pretrained",
+    "full_gradients",
+    "full_state_dict",
+    "graphed",
+    "init",
+    "load_checkpoint",
+    "load_full_state_dict",
+    "measure_overlap",
+    "nn",
+    "save_checkpoint",
+]
+
+if not all((Path(__file__).parent / folder).is_dir() for folder in ("kernels", "scheduler")):
+    raise ImportError(
+        "domino_triton/kernels and domino_triton/scheduler must be symbolic links, and this checkout has none; "
+        "clone again with `git clone -c core.symlinks=true`"
+    )
+
+if TYPE_CHECKING:
+    from . import nn
+    from .models.loading import from_config, from_pretrained
+    from .nn.overlap import Overlap
+    from .nn.ranks import init
+    from .nn.whole import clip_grad_norm_, full_gradients, full_state_dict, load_full_state_dict
+    from .scheduler.graphs import graphed
+    from .scheduler.measure import measure_overlap
+    from .training.checkpoint import load_checkpoint, save_checkpoint
+    from .training.optimizer import ShardedOptimizer
+else:
+    _HOMES = {
+        "models.loading": ("from_config", "from_pretrained"),
+        "nn.overlap": ("Overlap",),
+        "nn.ranks": ("init",),
+        "nn.whole": ("clip_grad_norm_", "full_gradients", "full_state_dict", "load_full_state_dict"),
+        "scheduler.graphs": ("graphed",),
+        "scheduler.measure": ("measure_overlap",),
+        "training.checkpoint": ("load_checkpoint", "save_checkpoint"),
+        "training.optimizer": ("ShardedOptimizer",),
+    }
+
+    def __getattr__(name: str) -> Any:
+        """Imports on first use, so that the command's --help does not wait for torch."""
+        if name == "nn":
+            return import_module(".nn", __name__)
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f".{module}", __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

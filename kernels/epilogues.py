@@ -1,0 +1,86 @@
+"""What a matmul can do to its product before storing it, and the same done as separate steps around torch.mm."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .activations import Activation, activate, activate_twin
+
+
+@dataclass(frozen=True)
+class Bias:
+    """out = product + bias."""
+
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Activate:
+    """pre = product + bias; out = activation(pre)."""
+
+    activation: Activation
+    pre: Tensor
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class ActivateGradient:
+    """The product is the gradient of activation(pre); out is the gradient of pre."""
+
+    activation: Activation
+    pre: Tensor
+
+
+@dataclass(frozen=True)
+class Accumulate:
+    """out = total + product, summed in fp32. `total` is fp32 and may be `out` itself; None counts as zero."""
+
+    total: Tensor | None
+
+
+Epilogue = Bias | Activate | ActivateGradient | Accumulate
+PLAIN = Bias()
+
+
+def _product(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias.to(a.dtype), a, b, out=out)
+
+
+def _accumulate(a: Tensor, b: Tensor, out: Tensor, total: Tensor | None) -> None:
+    if total is None and out.dtype == a.dtype:
+        torch.mm(a, b, out=out)
+        return
+    if not a.is_cuda:  # Only CUDA multiplies 16-bit operands into fp32.
+        a, b = a.float(), b.float()
+    wider: dict = {} if a.dtype == torch.float32 else {"out_dtype": torch.float32}
+    result = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
+    if total is None:
+        torch.mm(a, b, out=result, **wider)
+    else:
+        torch.addmm(total, a, b, out=result, **wider)
+    if result is not out:
+        out.copy_(result)
+
+
+def _unfused(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue, pointwise: Callable[..., None]) -> Tensor:
+    match epilogue:
+        case Bias(bias):
+            _product(a, b, out, bias)
+        case Activate(activation, pre, bias):
+            pointwise(activation, _product(a, b, pre, bias), out)
+        case ActivateGradient(activation, pre):
+            pointwise(activation, pre, out, a @ b)
+        case Accumulate(total):
+            _accumulate(a, b, out, total)
+    return out
+
+
+def matmul_cublas(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = PLAIN) -> Tensor:
+    """cuBLAS, and one Triton pass for an activation."""
+    return _unfused(a, b, out, epilogue, activate)
+
+
+def matmul_twin(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = PLAIN) -> Tensor:
+    return _unfused(a, b, out, epilogue, activate_twin)

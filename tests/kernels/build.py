@@ -1,0 +1,107 @@
+"""Compiles every kernel for one architecture with no GPU, and prints a JSON line of resources for each.
+
+Run as `python -m tests.kernels.build 90`; add `all` for every tile that the tuner may try.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from domino_triton.kernels import activations, attention, cards, matmul
+from domino_triton.kernels.activations import Activation
+from domino_triton.kernels.boundary import Norm
+from domino_triton.kernels.epilogues import Accumulate, Activate, ActivateGradient, Bias
+from domino_triton.kernels.heads import Heads, Span, row_statistics
+from domino_triton.kernels.randomness import Dropout
+from domino_triton.kernels.rotary import HeadNorm
+from domino_triton.kernels.suite import triton_suite
+
+CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+KEY = Dropout(0.1, torch.zeros(2, dtype=torch.int64), 1)
+
+
+def compile_instead_of_running(architecture):
+    class Driver:
+        get_current_target = staticmethod(lambda: GPUTarget("cuda", architecture, 32))
+        get_current_device = staticmethod(lambda: 0)
+        get_current_stream = staticmethod(lambda device=None: 0)
+
+    def report(self, *args, grid, warmup, run=JITFunction.run, **options):
+        kernel = run(self, *args, grid=grid, warmup=True, **options)
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(kernel.asm["cubin"])
+            file.flush()
+            wanted = ["-res-usage", "-sass"] if architecture == 90 else ["-res-usage"]
+            text = subprocess.run([CUOBJDUMP, *wanted, file.name], capture_output=True, text=True, check=True).stdout
+        registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", text).groups())
+        constants = [a for a, p in zip(args, self.params, strict=False) if p.is_constexpr]
+        line = {"kernel": kernel.name, "registers": registers, "stack": stack, "shared": kernel.metadata.shared}
+        line |= {"wgmma": text.count("HGMMA"), "waits": text.count("WARPGROUP.DEPBAR")}
+        print(json.dumps(line | {"case": f"{constants} {list(options.values())}"}), flush=True)
+
+    triton.runtime.driver.set_active(Driver())
+    JITFunction.run = report
+    cards.of = lambda device: cards.Card(132, architecture // 10)
+    matmul.approximate = activations.approximate = lambda tensor: tensor.itemsize == 2
+
+
+def matmuls(dtype, tile):
+    x, total = torch.empty(512, 512, dtype=dtype), torch.empty(512, 512)
+    wide, gelu, swiglu = x.new_empty(512, 1024), Activation("gelu_tanh"), Activation("silu", True)
+    matmul.matmul(x, x.new_empty(1024, 512).T, x, Activate(swiglu, wide), tile)
+    matmul.matmul(x.T, x, total, Accumulate(total), tile)
+    if dtype == torch.bfloat16:
+        matmul.matmul(x, x.T, x, Bias(x[0]), tile)
+        matmul.matmul(x, x.T, x, Activate(gelu, x.clone(), x[0]), tile)
+        matmul.matmul(x, x, x, ActivateGradient(gelu, x.clone()), tile)
+        matmul.matmul(x, x, wide, ActivateGradient(swiglu, wide.clone()), tile)
+        matmul.matmul(x.T, x, x, Accumulate(total), tile)
+
+
+def attentions(dtype, heads, rows, dropout, every):
+    packed, start = torch.empty(rows, heads.width, dtype=dtype), torch.empty(rows, dtype=torch.int32)
+    span, lse = Span(0, rows, rows, rows, start, start), row_statistics(packed, heads)
+    for shapes in list(zip(*attention.tiles(packed, heads), strict=True))[: None if every else 1]:
+        forward = attention.attend(packed, lse, heads, span, dropout, attention.Tiles(*shapes))
+        attention.attend_backward(packed, lse, forward, forward[0], lse, heads, span, dropout, attention.Tiles(*shapes))
+
+
+def row_kernels(dtype):
+    suite, heads, ids = triton_suite(), Heads(4, 128, 4, 1.0), torch.zeros(64, dtype=torch.int64)
+    for hidden, dropout, centred in (5120, KEY, True), (8192, None, False):
+        x = torch.empty(64, hidden, dtype=dtype)
+        norm = Norm(x[0], x[0] if centred else None, 1e-5, centred)
+        suite.join([x], x, x[0], dropout, x, x, norm)
+        suite.join_backward([x], x, x, dropout, x, norm)
+    for backward in False, True:
+        suite.rotate(x[:, : heads.width], x.float(), heads, HeadNorm(x[0], x[0], 1e-6, x), backward)
+        activations.activate(Activation("silu", True), x, x, x if backward else None)
+    suite.differentiate(x, ids, *suite.summarise(x, ids))
+    suite.sum_rows(x, x[0].float(), x[0])
+    suite.scatter_rows(x, ids, x.float())
+
+
+def main(architecture, every):
+    compile_instead_of_running(architecture)
+    card = cards.of(None)
+    for dtype in torch.bfloat16, torch.float16, torch.float32:
+        for tile in matmul.tiles(card, dtype.itemsize, card.tma)[: None if every else 1]:
+            matmuls(dtype, tile)
+    attentions(torch.bfloat16, Heads(4, 128, 4, 0.1), 256, None, every)
+    attentions(torch.bfloat16, Heads(32, 64, 4, 0.1), 16384, None, every)
+    attentions(torch.float16, Heads(2, 80, 1, 0.1), 256, KEY, False)
+    attentions(torch.bfloat16, Heads(2, 256, 1, 0.1), 256, None, False)
+    attentions(torch.float32, Heads(2, 64, 1, 0.1), 256, None, False)
+    row_kernels(torch.bfloat16)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), "all" in sys.argv)

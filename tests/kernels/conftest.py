@@ -1,0 +1,8 @@
+import pytest
+
+from tests import interpreter
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _mended_interpreter():
+    interpreter.mend()

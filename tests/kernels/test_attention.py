@@ -1,0 +1,90 @@
+from functools import partial
+
+import pytest
+import torch
+
+from domino_triton.kernels import attention
+from domino_triton.kernels.heads import Heads, Span, row_statistics, stops
+from domino_triton.kernels.randomness import Dropout, dropout_factors
+from domino_triton.kernels.suite import TWINS, triton_suite, vendor_suite
+from tests.compare import DEVICE, DTYPES, ROUNDING, assert_close, normal, poisoned
+
+
+def starts(*lengths, window=10**6):
+    firsts = torch.tensor([0, *lengths[:-1]]).cumsum(0).repeat_interleave(torch.tensor(lengths))
+    return firsts.maximum(torch.arange(sum(lengths)) - window + 1).int().to(DEVICE)
+
+
+def reference(packed, d_out, heads, start, dropout):
+    leaf = packed.double().requires_grad_()
+    q, k, v = (t.transpose(0, 1) for t in heads.split(leaf))
+    rows = torch.arange(len(packed), device=DEVICE)
+    head = heads.first + torch.arange(heads.count, device=DEVICE)
+    kv = head // heads.group - heads.first // heads.group
+    seen = (rows <= rows[:, None]) & (rows >= start[:, None])
+    p = (q @ k[kv].mT * heads.scale).masked_fill(~seen, -torch.inf).softmax(-1)
+    if dropout:
+        p = p * dropout_factors(dropout, rows[:, None], rows[:, None] - rows, head[:, None, None])
+    out = (p @ v[kv]).transpose(0, 1).flatten(1)
+    return out, torch.autograd.grad(out, leaf, d_out.double())[0]
+
+
+def check(ways, heads, start, cuts, dtype, dropout=None, sequence=None):
+    """Chunk by chunk, with every row that is not yet due filled with NaN."""
+    rows = len(start)
+    source, d_source = normal(rows, heads.width, dtype=dtype), normal(rows, heads.count * heads.size, dtype=dtype)
+    want = reference(source, d_source, heads, start, dropout)
+    edges = list(zip([0, *cuts], [*cuts, rows], strict=True))
+    spans = [
+        Span(a, b, b if sequence else rows, sequence or rows, start, stops(start), bool(sequence)) for a, b in edges
+    ]
+    for attend, attend_backward in ways:
+        packed, d_out = poisoned(*source.shape, dtype=dtype), poisoned(*d_source.shape, dtype=dtype)
+        lse, delta = (row_statistics(packed, heads).fill_(torch.nan) for _ in range(2))
+        forwards, gradients = [], []
+        for span in spans:
+            packed[span.begin : span.end] = source[span.begin : span.end]
+            forwards.append(attend(packed, lse, heads, span, dropout))
+        for span, forward in zip(spans[::-1], forwards[::-1], strict=True):
+            d_out[span.begin : span.end] = d_source[span.begin : span.end]
+            gradients.insert(0, attend_backward(packed, lse, forward, d_out, delta, heads, span, dropout))
+        assert_close(torch.cat([out for out, _ in forwards]), want[0], name="output")
+        for name, got, wanted in zip("qkv", heads.split(torch.cat(gradients)), heads.split(want[1]), strict=True):
+            assert_close(got, wanted, ROUNDING[dtype], name)
+
+
+WAYS = [(suite.attend, suite.attend_backward) for suite in (triton_suite(), TWINS)]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("p", [0, 0.25])
+def test_documents_padding_and_cuts_inside_a_sequence(dtype, p):
+    dropout = Dropout(p, torch.tensor([2**61 + 12345, 700], device=DEVICE), 3) if p else None
+    check(WAYS, Heads(4, 16, 3, 0.25, first=5), starts(1, 1, 77, 5, 20, 1), [33, 70], dtype, dropout)
+
+
+@pytest.mark.parametrize("size", [16, 20, 64, 80, 96, 128, 256])
+def test_head_sizes(size):
+    check(WAYS, Heads(2, size, 1, size**-0.5), starts(26, 45), [], torch.bfloat16)
+
+
+def test_a_sliding_window():
+    check(WAYS, Heads(2, 32, 2, 0.2), starts(150, 50, window=37), [100], torch.float16)
+
+
+def test_groups_summed_inside_the_kernel(monkeypatch):
+    monkeypatch.setattr(attention.cards, "of", lambda device, of=attention.cards.of: of(device)._replace(sms=0))
+    check(WAYS[:1], Heads(5, 16, 3, 0.25, first=1), starts(70, 30), [48], torch.float16)
+
+
+def test_whole_sequences_with_every_tile_and_with_sdpa():
+    heads, vendor = Heads(2, 64, 2, 0.125), vendor_suite()
+    shapes = map(attention.Tiles._make, zip(*attention.tiles(normal(1, heads.width).half(), heads), strict=True))
+    ways = [(partial(attention.attend, shapes=s), partial(attention.attend_backward, shapes=s)) for s in shapes]
+    ways.append((vendor.attend, vendor.attend_backward))
+    check(ways, heads, starts(128, 128, 128), [256], torch.float16, sequence=128)
+
+
+@pytest.mark.gpu
+def test_long_sequences():
+    check(WAYS[:1], Heads(4, 128, 4, 0.09), starts(1500, 2596), [2048], torch.bfloat16)

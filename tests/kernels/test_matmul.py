@@ -1,0 +1,86 @@
+import pytest
+import torch
+
+from domino_triton.kernels import cards
+from domino_triton.kernels.activations import FUNCTIONS, Activation
+from domino_triton.kernels.epilogues import Accumulate, Activate, ActivateGradient, Bias, matmul_cublas, matmul_twin
+from domino_triton.kernels.matmul import matmul, tiles
+from domino_triton.kernels.operands import aligned_rows
+from tests.compare import DEVICE, DTYPES, ROUNDING, assert_close, normal, poisoned
+
+# The first suits TMA, the second only pointers.
+SHAPES = [(136, 264, 72), (37, 51, 29)]
+WAYS = [matmul, matmul_cublas, matmul_twin]
+every_case = pytest.mark.parametrize(("dtype", "shape"), [(d, s) for d in DTYPES for s in SHAPES], ids=str)
+
+
+def operands(shape, dtype, wide=1):
+    m, n, k = shape
+    return normal(m, k, dtype=dtype), normal(wide * n, k, dtype=dtype, scale=k**-0.5)
+
+
+def activated(activation, pre):
+    x, *up = pre.chunk(1 + activation.gated, 1)
+    return FUNCTIONS[activation.function](x) * (up[0] if up else 1)
+
+
+@every_case
+def test_bias(dtype, shape):
+    (x, w), bias = operands(shape, dtype), normal(shape[1], dtype=dtype)
+    for way in WAYS:
+        assert_close(way(x, w.T, poisoned(*shape[:2], dtype=dtype), Bias(bias)), x.double() @ w.double().T + bias)
+
+
+@every_case
+@pytest.mark.parametrize(
+    "activation",
+    [Activation("gelu_tanh"), Activation("silu", True), Activation("gelu", True), Activation("relu")],
+    ids=str,
+)
+def test_activation_and_its_gradient(dtype, shape, activation):
+    (m, n, k), wide = shape, 1 + activation.gated
+    (x, w), bias = operands(shape, dtype, wide), normal(wide * n, dtype=dtype)
+    dy, down = normal(m, k, dtype=dtype), normal(k, n, dtype=dtype)
+    want = x.double() @ w.double().T + bias
+    for way in WAYS:
+        pre = poisoned(m, wide * n, dtype=dtype)
+        out = way(x, w.T, poisoned(m, n, dtype=dtype), Activate(activation, pre, bias))
+        assert_close(pre, want)
+        assert_close(out, activated(activation, want))
+        leaf = pre.double().requires_grad_()
+        activated(activation, leaf).backward(dy.double() @ down.double())
+        assert_close(way(dy, down, poisoned(m, wide * n, dtype=dtype), ActivateGradient(activation, pre)), leaf.grad)
+
+
+@every_case
+def test_weight_gradients_add_up_in_fp32(dtype, shape):
+    m, n, k = shape
+    dy, x = normal(k, m, dtype=dtype), normal(k, n, dtype=dtype)
+    product = dy.double().T @ x.double()
+    for way in WAYS:
+        total = way(dy.T, x, poisoned(m, n), Accumulate(None))
+        assert_close(way(dy.T, x, total, Accumulate(total)), 2 * product)
+        assert_close(way(dy.T, x, poisoned(m, n, dtype=dtype), Accumulate(total)), 3 * product)
+
+
+@pytest.mark.parametrize("sms", [1, 2, 5])
+def test_every_tile_on_a_budget(sms):
+    x, w = operands((1160, 264, 16), torch.bfloat16)  # Ten rows of tiles: one full band and a short one.
+    for tile in tiles(cards.of(torch.device(DEVICE)), 2, tma=True):
+        out = matmul(x, w.T, poisoned(1160, 264, dtype=x.dtype), tile=tile, sms=sms)
+        assert_close(out, x.double() @ w.double().T)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 9, 8), (8, 1, 8), (8, 8, 1)], ids=str)
+def test_single_rows_and_columns(shape):
+    x, w = operands(shape, torch.float16)
+    for a in x, x.T.contiguous().T:
+        for b in w.T, w.T.contiguous():
+            assert_close(matmul(a, b, poisoned(*shape[:2], dtype=x.dtype)), x.double() @ w.double().T)
+
+
+def test_an_odd_width_with_aligned_rows():
+    x, w = operands((40, 131, 32), torch.bfloat16)
+    logits = matmul(x, w.T, aligned_rows(x, 131))
+    assert_close(logits, x.double() @ w.double().T)
+    assert_close(matmul(logits, w, torch.empty_like(x)), logits.double() @ w.double(), ROUNDING[x.dtype])
