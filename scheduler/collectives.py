@@ -1,0 +1,85 @@
+"""The transport that plans use. Calls block: on a GPU they run on the current stream."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# torch 2.13 renamed these two, and warns of the old names.
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+
+class Collectives:
+    """Over one process group; None is a group of one. Shards are equal runs of the first dimension."""
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self.group = group
+        self.size, self.rank = (1, 0) if group is None else (group.size(), group.rank())
+
+    @property
+    def nccl(self) -> bool:
+        """Whether there are peers, and NCCL reaches them."""
+        return self.size > 1 and "nccl" in dist.get_backend(self.group)
+
+    def shard(self, full: Tensor) -> Tensor:
+        rows = len(full) // self.size
+        return full[self.rank * rows : (self.rank + 1) * rows]
+
+    def all_reduce(self, partial: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+        """In place."""
+        if self.size > 1:
+            self.transfer("all_reduce", partial, partial, op)
+        return partial
+
+    def reduce_scatter(self, partial: Tensor) -> Tensor:
+        if self.size == 1:
+            return partial
+        self.transfer("reduce_scatter", shard := torch.empty_like(self.shard(partial)), partial)
+        return shard
+
+    def all_gather(self, full: Tensor) -> Tensor:
+        """In place: `shard(full)` holds this rank's part."""
+        if self.size > 1:
+            self.transfer("all_gather", full, self.shard(full))
+        return full
+
+    def stack(self, own: Tensor) -> Tensor:
+        """Every rank's tensor, as [size, ...]."""
+        full = own.new_empty(self.size, *own.shape)
+        full[self.rank] = own
+        return self.all_gather(full)
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
+        if self.size > 1:
+            dist.broadcast(tensor, group=self.group, group_src=source)
+        return tensor
+
+    def transfer(self, kind: str, out: Tensor, source: Tensor, op: Any = dist.ReduceOp.SUM) -> None:
+        """The one method that another transport replaces."""
+        if not (out.is_contiguous() and source.is_contiguous()):  # gloo would give a wrong answer in silence.
+            raise ValueError(f"{kind} needs contiguous tensors, got strides {source.stride()} and {out.stride()}")
+        if kind == "all_reduce":
+            dist.all_reduce(out, op, self.group)
+        elif kind == "reduce_scatter":
+            _reduce_scatter(out, source, op, self.group)
+        else:
+            _all_gather(out, source, self.group)
+
+
+def host_group(timeout: float = 600.0) -> dist.ProcessGroup | None:
+    """A new gloo group of all ranks, for agreeing without touching the GPU. None where this process has no peers."""
+    if not dist.is_initialized() or dist.get_world_size() == 1 or emulating():
+        return None
+    return dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+
+
+def emulating() -> bool:
+    return dist.is_initialized() and dist.get_backend() == "emulated"
+
+
+def refuse_emulation(what: str) -> None:
+    if emulating():
+        raise RuntimeError(f"cannot {what} on the emulated back end: it models times, and its results mean nothing")

@@ -1,0 +1,47 @@
+"""NCCL's watchdog does not see a graph replay, so a replay gets a deadline of its own."""
+
+import os
+import sys
+import threading
+import time
+from collections import deque
+from typing import Protocol
+
+import torch.distributed as dist
+
+
+class Marker(Protocol):
+    def query(self) -> bool: ...
+
+
+class Deadline:
+    """Ends the process if a watched event is not reached in time: a stuck collective cannot be interrupted."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.pending: deque[tuple[Marker, str]] = deque()
+        self.closed = threading.Event()
+        self.thread = threading.Thread(target=self._watch, name="replay deadline", daemon=True)
+        self.thread.start()
+
+    def watch(self, event: Marker, what: str) -> None:
+        self.pending.append((event, what))
+
+    def close(self) -> None:
+        self.closed.set()
+        if threading.current_thread() is not self.thread:
+            self.thread.join()
+
+    def _watch(self) -> None:
+        since = time.monotonic()
+        while not self.closed.wait(min(self.seconds / 10, 1.0)):
+            if not self.pending:
+                since = time.monotonic()
+            while self.pending and self.pending[0][0].query():
+                self.pending.popleft()
+                since = time.monotonic()
+            if self.pending and time.monotonic() - since > self.seconds:
+                rank = dist.get_rank() if dist.is_initialized() else 0
+                message = f"rank {rank} waited {self.seconds:g} s for {self.pending[0][1]}; a peer has died or stalled"
+                print(f"error: {message}", file=sys.stderr, flush=True)
+                os._exit(1)

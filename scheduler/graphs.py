@@ -1,0 +1,203 @@
+"""Captures a steady-state step into a CUDA graph, on all ranks together."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from .collectives import host_group
+from .deadline import Deadline
+from .steady import Gradients, Participants, Rates
+
+WARM_UP = 2  # eager steps before a capture; the second shows that nothing changes any more
+
+# Set inside a graphed step. During its capture, the list collects what each replay must redo on the host.
+_EFFECTS: ContextVar[list[Callable[[], None]] | None] = ContextVar("effects", default=None)
+
+
+def inside_graphed_step() -> bool:
+    return _EFFECTS.get() is not None
+
+
+def capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def on_replay(effect: Callable[[], None]) -> None:
+    """During a capture, has `effect` called on the host before every replay. At other times does nothing."""
+    if (effects := _EFFECTS.get()) is not None and capturing():
+        effects.append(effect)
+
+
+@contextmanager
+def _collecting_effects() -> Iterator[list[Callable[[], None]]]:
+    token = _EFFECTS.set(effects := list[Callable[[], None]]())
+    try:
+        yield effects
+    finally:
+        _EFFECTS.reset(token)
+
+
+def _map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    return pytree.tree_map_only(Tensor, function, tree)
+
+
+class _Capture:
+    def __init__(self, step: "Graphed", arguments: Any, signature: Any, pool: Any) -> None:
+        assert step.stream is not None
+        device = step.stream.device
+        self.signature, self.graph = signature, torch.cuda.CUDAGraph()
+        self.inputs = _map_tensors(lambda t: t.detach().to(device, copy=True), arguments)
+        self.rates, self.gradients = Rates(step.participants, device), Gradients(step.participants)
+        with (
+            self.rates.swapped_in(),
+            self.gradients.watching(),
+            _collecting_effects() as self.effects,
+            # thread_local: NCCL's watchdog, ours and NVML's sampler go on making calls meanwhile.
+            torch.cuda.graph(self.graph, pool, step.stream, capture_error_mode="thread_local"),
+        ):
+            self.outputs = _map_tensors(Tensor.detach, step.function(*self.inputs[0], **self.inputs[1]))
+
+    def replay(self, leaves: list[Any]) -> Any:
+        for static, given in zip(pytree.tree_leaves(self.inputs), leaves, strict=True):
+            if isinstance(static, Tensor):
+                static.copy_(given.detach(), non_blocking=True)
+        for effect in self.effects:
+            effect()
+        self.rates.push()
+        self.gradients.before_replay()
+        self.graph.replay()
+        self.gradients.after_replay()
+        return _map_tensors(Tensor.clone, self.outputs)
+
+
+class _Closer:
+    """NCCL cannot shut down while a graph holds its kernels, so this frees the graph first.
+
+    `destroy_process_group` has no hook, but calls `shutdown` on the groups that it knows, highest name first.
+    """
+
+    def __init__(self, step: "Graphed") -> None:
+        self.step = weakref.ref(step)
+        if dist.is_initialized():
+            dist.distributed_c10d._world.pg_names[self] = "~graph"  # type: ignore[index, assignment]
+        weakref.finalize(step, self.shutdown)  # At exit too.
+
+    def shutdown(self) -> None:
+        if (step := self.step()) is not None:
+            step.release()
+
+
+class Graphed:
+    """See `graphed`. `peers` is a gloo group of the ranks that take the step together."""
+
+    def __init__(self, function: Callable[..., Any], timeout: float, peers: dist.ProcessGroup | None) -> None:
+        self.function, self.timeout, self.peers = function, timeout, peers
+        self.participants = Participants()
+        self.stream: torch.cuda.Stream | None = None
+        self.pool: Any = None  # another graph's memory pool, to share
+        self.calls = self.replays = 0
+        self._capture: _Capture | None = None
+        self._deadline: Deadline | None = None
+        self._last_replay: torch.cuda.Event | None = None
+        self._previous: Any = None
+        _Closer(self)
+
+    @property
+    def captured(self) -> bool:
+        return self._capture is not None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.calls += 1
+        if self.calls > 1 and self.stream is None:
+            return self.function(*args, **kwargs)
+        leaves, structure = pytree.tree_flatten((args, kwargs))
+        described = [(t.shape, t.dtype) if isinstance(t, Tensor) else t for t in leaves]
+        signature = [structure, described, self.participants.state()]
+        steady, self._previous = self.calls > WARM_UP and signature == self._previous, signature
+        fits = self._capture is not None and signature == self._capture.signature
+        if self.calls > WARM_UP:
+            fits, steady = self._all_agree(fits, steady)
+        if steady and not fits:
+            self.release()
+            self._capture, self._deadline = _Capture(self, (args, kwargs), signature, self.pool), Deadline(self.timeout)
+            weakref.finalize(self._capture, self._deadline.close)
+        elif not fits:
+            if self.captured or self.calls == 10 * WARM_UP:
+                reason = "on some rank its shapes, Python values, mode, frozen parameters or optimizer settings changed"
+                warnings.warn(f"a graphed step ran eagerly: {reason}", stacklevel=2)
+            return self.eagerly(*args, **kwargs)
+        assert self._capture is not None and self._deadline is not None
+        outputs = self._capture.replay(leaves)
+        self.replays += 1
+        self._last_replay = torch.cuda.current_stream().record_event()
+        self._deadline.watch(self._last_replay, f"the collectives in its replay of step {self.calls}")
+        return outputs
+
+    def eagerly(self, *args: Any, **kwargs: Any) -> Any:
+        """One real step outside the graph. It runs on the capture's stream, to which autograd's nodes get tied."""
+        if self._last_replay is not None:
+            self._last_replay.synchronize()  # So every rank sees the error flags that the replay raised.
+            self._last_replay = None
+        first = self.calls <= 1 and self.stream is None
+        if first and torch.cuda.is_initialized():
+            self.stream = torch.cuda.Stream()
+        if self.stream is None:
+            return self.function(*args, **kwargs)
+        caller, device = torch.cuda.current_stream(), self.stream.device
+        if not first:
+            args, kwargs = _map_tensors(lambda t: t.to(device, non_blocking=True), (args, kwargs))
+        self.stream.wait_stream(caller)
+        try:
+            with torch.cuda.stream(self.stream), self.participants.watching(), _collecting_effects():
+                outputs = _map_tensors(Tensor.detach, self.function(*args, **kwargs))
+        finally:
+            caller.wait_stream(self.stream)
+        seen = [*pytree.tree_leaves((args, kwargs, outputs)), *self.participants.parameters]
+        if first and not any(isinstance(t, Tensor) and t.is_cuda for t in seen):
+            self.stream = None
+        return outputs
+
+    def twin(self) -> "Graphed":
+        """The same step, to be captured anew in this one's memory."""
+        other = Graphed(self.function, self.timeout, self.peers)
+        other.stream, other.pool = self.stream, self._capture and self._capture.graph.pool()
+        return other
+
+    def release(self) -> None:
+        """Frees the graph and its memory. Later calls capture anew."""
+        if self._capture is not None:
+            torch.cuda.synchronize()
+            self._capture.graph.reset()
+            self._capture = self._last_replay = None
+
+    def _all_agree(self, *votes: bool) -> list[bool]:
+        tally = torch.tensor(votes, dtype=torch.uint8, device="cpu")
+        if self.peers is not None:
+            try:
+                dist.all_reduce(tally, dist.ReduceOp.MIN, self.peers)
+            except RuntimeError as error:
+                error.add_note(f"while waiting for the other ranks to begin step {self.calls}")
+                raise
+        return tally.bool().tolist()
+
+
+def graphed(step: Callable[..., Any], timeout: float = 600.0) -> Graphed:
+    """Wraps a training step so that, after two ordinary calls, it is captured once and replayed.
+
+    Tensors go in and come out, detached. Python values are frozen, apart from the learning rates of optimizers that can
+    keep theirs on the device. When any rank's shapes, arguments, mode or frozen parameters differ from the capture, all
+    ranks run that call eagerly; if the change lasts, they capture again. On a CPU the step just runs.
+
+    Every rank must wrap and call its step together. A replay that takes over `timeout` seconds ends the process.
+    """
+    if timeout <= 0:
+        raise ValueError(f"timeout={timeout} is not a positive number of seconds")
+    return Graphed(step, timeout, host_group(timeout) if torch.cuda.is_available() else None)

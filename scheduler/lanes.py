@@ -1,0 +1,123 @@
+"""Runs a schedule: on CUDA streams, or on a CPU with a worker thread for each comm lane."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from .plan import COMM, DATA, MAIN, SECOND, Schedule, Step
+from .timeline import Interval, annotation
+
+_RECORD: ContextVar[list[Interval] | None] = ContextVar("record", default=None)
+
+
+@contextmanager
+def recording() -> Iterator[list[Interval]]:
+    """Collects the times of the ops that CPU lanes run inside the block."""
+    token = _RECORD.set(intervals := list[Interval]())
+    try:
+        yield intervals
+    finally:
+        _RECORD.reset(token)
+
+
+class Lanes:
+    """Every run starts after the caller's earlier work, and the caller's later work starts after it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.streams: dict[str, torch.cuda.Stream] = {}
+        if device.type == "cuda":
+            priorities = {SECOND: 0, COMM: -2, DATA: -1}  # Lower is more urgent. MAIN is the caller's own stream.
+            self.streams = {lane: torch.cuda.Stream(device, priority) for lane, priority in priorities.items()}
+
+    def run(self, schedule: Schedule, buffers: dict[str, Any]) -> None:
+        """Leaves only `schedule.keep` in `buffers`."""
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            if self.streams:
+                self._on_streams(schedule.steps, buffers)
+            else:
+                _Threads(schedule.steps, buffers).run()
+        for name in buffers.keys() - schedule.keep:
+            del buffers[name]
+
+    def _on_streams(self, steps: list[Step], buffers: dict[str, Any]) -> None:
+        main = current = torch.cuda.current_stream(self.device)
+        start, streams, events = main.record_event(), {MAIN: main}, {}
+        profiling = torch.autograd._profiler_enabled()
+        try:
+            for number, step in enumerate(steps):
+                op = step.op
+                if op.lane not in streams:
+                    streams[op.lane] = self.streams[op.lane]
+                    streams[op.lane].wait_event(start)
+                if streams[op.lane] is not current:
+                    torch.cuda.set_stream(current := streams[op.lane])
+                for earlier in step.waits:
+                    current.wait_event(events[earlier])
+                torch.cuda.nvtx.range_push(op.label)
+                if profiling:
+                    with torch.profiler.record_function(annotation(op)):
+                        step.perform(buffers)
+                else:
+                    step.perform(buffers)
+                torch.cuda.nvtx.range_pop()
+                if step.signals:
+                    events[number] = current.record_event()
+        finally:
+            torch.cuda.set_stream(main)
+            for stream in streams.values():
+                if stream is not main:
+                    main.wait_stream(stream)
+
+
+class _Threads:
+    """One run on a CPU. The calling thread plays both compute lanes."""
+
+    def __init__(self, steps: list[Step], buffers: dict[str, Any]) -> None:
+        self.steps, self.buffers, self.record = steps, buffers, _RECORD.get()
+        self.done = {number: threading.Event() for number, step in enumerate(steps) if step.signals}
+        self.inference = torch.is_inference_mode_enabled()
+        self.error: BaseException | None = None
+
+    def run(self) -> None:
+        lanes = {step.op.lane for step in self.steps} - {MAIN, SECOND}
+        workers = [threading.Thread(target=self._work, args=({lane},), name=lane, daemon=True) for lane in lanes]
+        for worker in workers:
+            worker.start()
+        self._work({MAIN, SECOND})
+        for worker in workers:
+            # After an error a worker may sit in a collective that its peers will never join.
+            while worker.is_alive() and self.error is None:
+                worker.join(0.1)
+        if self.error is not None:
+            raise self.error
+
+    def _work(self, lanes: set[str]) -> None:
+        with torch.inference_mode(self.inference), torch.no_grad():
+            for number, step in enumerate(self.steps):
+                if step.op.lane in lanes and self.error is None:
+                    self._perform(number, step)
+
+    def _perform(self, number: int, step: Step) -> None:
+        op = step.op
+        try:
+            for earlier in step.waits:
+                self.done[earlier].wait()
+            if self.error is not None:
+                return
+            began = time.perf_counter()
+            step.perform(self.buffers)
+            if self.record is not None:
+                self.record.append(Interval(op.name, op.chunk, op.lane, began * 1e3, time.perf_counter() * 1e3))
+            if step.signals:
+                self.done[number].set()
+        except BaseException as error:
+            error.add_note(f"in op {op.label}")
+            self.error = self.error or error
+            for event in self.done.values():
+                event.set()

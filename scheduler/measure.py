@@ -1,0 +1,122 @@
+"""Measures how much communication a step hides, and has NVML check the answer."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import nvml, profiling
+from .collectives import emulating
+from .graphs import WARM_UP, Graphed
+from .report import Report
+from .steady import Participants
+from .timeline import Timeline
+
+NVML_SECONDS = 0.6  # GPM counters want at least 0.1 s between samples.
+_BLOCKING: ContextVar[bool] = ContextVar("blocking", default=False)
+
+
+def blocking_requested() -> bool:
+    """Whether whoever builds plans should build the blocking one, for the sake of comparison."""
+    return _BLOCKING.get()
+
+
+@contextmanager
+def _blocking() -> Iterator[None]:
+    token = _BLOCKING.set(True)
+    try:
+        yield
+    finally:
+        _BLOCKING.reset(token)
+
+
+def gpu_timeline(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Timeline:
+    """Of a replay if the step is graphed, which this brings to its capture."""
+    call = partial(step, *args, **kwargs)
+    if not isinstance(step, Graphed):
+        call()
+        return profiling.eager_timeline(profiling.trace(call))
+    if not step.calls:
+        call()
+    eager = profiling.trace(partial(step.eagerly, *args, **kwargs))
+    for _ in range(WARM_UP + 2):
+        replays = step.replays
+        call()
+        if step.replays > replays:
+            return profiling.replay_timeline(profiling.trace(call), eager)
+    return profiling.eager_timeline(eager)
+
+
+def _sample(call: Callable[[], Any], device: torch.device, steps: int) -> dict[str, Any]:
+    """One round to bring the clocks to where they stay, and one under the sampler."""
+    for _ in range(steps):
+        call()
+    torch.cuda.synchronize()
+    with nvml.Sampler(device) as sampler:
+        began = time.perf_counter()
+        for _ in range(steps):
+            call()
+        torch.cuda.synchronize()
+        seconds = time.perf_counter() - began
+    return {**sampler.latest, "step_ms": seconds * 1e3 / steps}
+
+
+def check(plan: dict[str, Any], blocking: dict[str, Any], timeline: Timeline, baseline: Timeline) -> dict[str, Any]:
+    """If the timeline has the compute lanes busier than under the blocking plan, the tensor cores must be too."""
+    ours, theirs = plan["tensor_activity_percent"], blocking["tensor_activity_percent"]
+    if isinstance(ours, str) or isinstance(theirs, str) or min(ours, theirs) < 1:
+        reason = next(
+            (v for v in (ours, theirs) if isinstance(v, str)), nvml.missing("the tensor cores are hardly used")
+        )
+        return {"agrees": None, "check": reason}
+    expected = (timeline.compute_ms / timeline.step_ms) / (baseline.compute_ms / baseline.step_ms)
+    agrees = (ours > 1.02 * theirs) == (expected > 1.02) or abs(ours / theirs - expected) < 0.03
+    verdict = f"{'agrees' if agrees else 'disagrees'} with the timeline"
+    return {"agrees": agrees, "check": f"tensor activity {ours:.1f}%, and {theirs:.1f}% when blocking; {verdict}"}
+
+
+def _describe_link() -> str:
+    if emulating():
+        return f"emulated link {dist.group.WORLD.link.name}"  # type: ignore[union-attr]
+    return f"real {dist.get_backend()} link" if dist.is_initialized() else "no link"
+
+
+def measure_overlap(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
+    """Really runs `step(*args, **kwargs)`, several times, so an optimizer in it moves the weights.
+
+    Every rank must call it, and gets a report of its own device. On a GPU the step also runs under the blocking plan,
+    for NVML to compare.
+    """
+    call, participants = partial(step, *args, **kwargs), Participants()
+    with participants.finding():
+        call()
+    found = [*participants.parameters, *(step.participants.parameters if isinstance(step, Graphed) else ())]
+    device = next((p.device for p in found if p.is_cuda), None)
+    if device is None:
+        timelines = sorted((profiling.cpu_timeline(call) for _ in range(3)), key=lambda t: t.step_ms)
+        if not timelines[0].intervals:
+            raise ValueError("the step ran no domino_triton model or stack, so there is no timeline to take")
+        reading = nvml.unavailable("the run is on a CPU")
+        verdict = {"agrees": None, "check": reading["tensor_activity_percent"]}
+        return Report(timelines[1], reading | verdict, "cpu", _describe_link(), replayed=False)
+
+    timeline = gpu_timeline(step, *args, **kwargs)
+    steps = torch.tensor(math.ceil(NVML_SECONDS * 1e3 / timeline.step_ms), device=device)
+    if dist.is_initialized():
+        dist.broadcast(steps, 0)
+    ours = _sample(call, device, int(steps))
+    other = step.twin() if isinstance(step, Graphed) else step
+    with _blocking():
+        baseline = gpu_timeline(other, *args, **kwargs)
+        theirs = _sample(partial(other, *args, **kwargs), device, int(steps))
+    if isinstance(other, Graphed):
+        other.release()
+    readings = ours | check(ours, theirs, timeline, baseline) | {"blocking": theirs}
+    replayed = isinstance(step, Graphed) and step.captured
+    return Report(timeline, readings, torch.cuda.get_device_name(device), _describe_link(), replayed)

@@ -1,0 +1,141 @@
+"""Plans: ordered ops that name the buffers they touch. Every wait and every release follows from those names."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+MAIN, SECOND, COMM, DATA = "compute 0", "compute 1", "comm", "dp comm"
+
+
+@dataclass(frozen=True)
+class Op:
+    """`run` gets the value of each of `reads` (None for None), and returns one for each of `writes`.
+
+    To change a buffer in place, read it, write it and return it. A buffer whose value is None only orders ops, as in
+    "these rows of a larger buffer are filled"; `after` waits for such ones without passing them. An op that reaches
+    another buffer's memory through a view must name that buffer too.
+    """
+
+    name: str
+    chunk: int | None
+    lane: str
+    run: Callable[..., Any]
+    reads: Sequence[str | None] = ()
+    writes: Sequence[str] = ()
+    after: Sequence[str] = ()
+
+    @cached_property
+    def label(self) -> str:
+        return self.name if self.chunk is None else f"{self.name} [{self.chunk}]"
+
+    @property
+    def inputs(self) -> list[str]:
+        return [name for name in (*self.reads, *self.after) if name is not None]
+
+
+@dataclass
+class Step:
+    """An op with what its lane does around it."""
+
+    op: Op
+    waits: list[int]  # earlier steps, on other lanes
+    signals: bool = False  # whether a later step waits for this one
+    release_before: list[str] = field(default_factory=list)
+    release_after: list[str] = field(default_factory=list)
+
+    def perform(self, buffers: dict[str, Any]) -> None:
+        for name in self.release_before:
+            del buffers[name]
+        op = self.op
+        result = op.run(*[None if name is None else buffers[name] for name in op.reads])
+        if op.writes:
+            buffers.update(zip(op.writes, (result,) if len(op.writes) == 1 else result, strict=True))
+        for name in self.release_after:
+            del buffers[name]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps: list[Step]
+    keep: frozenset[str]
+    homes: dict[str, str]  # the lane that allocated each buffer
+
+    def __str__(self) -> str:
+        def line(number: int, step: Step) -> str:
+            waits = "  waits for " + ", ".join(map(str, step.waits)) if step.waits else ""
+            return f"{number:4}  {step.op.lane:10} {step.op.label:52}{waits}".rstrip()
+
+        return "\n".join(line(number, step) for number, step in enumerate(self.steps))
+
+
+class Plan:
+    def __init__(self) -> None:
+        self.ops: list[Op] = []
+
+    def add(self, ops: Iterable[Op]) -> None:
+        self.ops.extend(ops)
+
+    def needs(self) -> set[str]:
+        """The buffers that must exist before the plan starts."""
+        needed: set[str] = set()
+        for op in reversed(self.ops):
+            needed.difference_update(op.writes)
+            needed.update(op.inputs)
+        return needed
+
+    def prune(self, results: Collection[str]) -> None:
+        """Drops the ops that `results` do not depend on."""
+        wanted, kept = set(results), []
+        for op in reversed(self.ops):
+            if not wanted.isdisjoint(op.writes):
+                wanted.update(op.inputs)
+                kept.append(op)
+        self.ops = kept[::-1]
+
+    def schedule(self, keep: Collection[str] = (), homes: Mapping[str, str] | None = None) -> Schedule:
+        """`keep` outlives the plan. `homes` names the lanes of buffers that an earlier plan handed over."""
+        homes = dict(homes or {})
+        given = self.needs() - set(homes)
+        steps: list[Step] = []
+        clocks: list[dict[str, int]] = []  # for each step, the latest step of every lane known to be done with it
+        latest: dict[str, dict[str, int]] = defaultdict(dict)
+        writer: dict[str, int] = {}
+        users: dict[str, dict[str, int]] = defaultdict(dict)  # for each buffer, its last use on every lane
+        for number, op in enumerate(self.ops):
+            earlier = {writer[name] for name in op.inputs if name in writer}
+            earlier.update(use for name in op.writes for use in users[name].values())
+            clock, waits = dict(latest[op.lane]), []
+            for other in sorted(earlier, reverse=True):
+                if clock.get(self.ops[other].lane, -1) < other:
+                    waits.append(other)
+                    steps[other].signals = True
+                    clock.update({lane: max(done, clock.get(lane, -1)) for lane, done in clocks[other].items()})
+            clock[op.lane] = number
+            latest[op.lane] = clock
+            clocks.append(clock)
+            steps.append(Step(op, waits))
+            for name in op.writes:
+                writer[name] = number
+                if name not in given:
+                    homes.setdefault(name, op.lane)
+            for name in (*op.inputs, *op.writes):
+                users[name][op.lane] = number
+
+        for name in users.keys() & homes.keys() - set(keep):
+            _place_release(name, homes[name], users[name], steps, clocks)
+        return Schedule(steps, frozenset(keep), homes)
+
+
+def _place_release(name: str, home: str, uses: dict[str, int], steps: list[Step], clocks: list[dict[str, int]]) -> None:
+    """The allocator hands freed memory straight to its home lane, so that lane must have waited for every use.
+
+    If it never does, the buffer lasts until the lanes join.
+    """
+    last = max(uses.values())
+    for number in range(last, len(steps)):
+        step = steps[number]
+        if step.op.lane == home and all(clocks[number].get(lane, -1) >= use for lane, use in uses.items()):
+            (step.release_after if number == last else step.release_before).append(name)
+            return

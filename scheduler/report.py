@@ -1,0 +1,87 @@
+"""What a measurement of overlap found, in numbers, words and files."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .drawing import draw
+from .timeline import Timeline
+
+FORMAT_VERSION = 1
+FIGURES = ("step_ms", "collective_ms", "hidden_fraction", "exposed_ms")
+
+
+@dataclass
+class Report:
+    timeline: Timeline
+    nvml: dict[str, Any]
+    device: str
+    link: str
+    replayed: bool
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def step_ms(self) -> float:
+        return self.timeline.step_ms
+
+    @property
+    def collective_ms(self) -> float:
+        return self.timeline.collective_ms
+
+    @property
+    def hidden_fraction(self) -> float:
+        return self.timeline.hidden_fraction
+
+    @property
+    def exposed_ms(self) -> float:
+        return self.timeline.exposed_ms
+
+    @property
+    def exposed_boundaries(self) -> list[tuple[str, float]]:
+        return self.timeline.exposed_boundaries()
+
+    def likely_cause(self) -> str | None:
+        """Why little is hidden; None if most is, or there is nothing to hide."""
+        timeline = self.timeline
+        if not self.collective_ms or self.hidden_fraction >= 0.6:
+            return None
+        if len({i.chunk for i in timeline.intervals} - {None}) < 2:
+            return "the plan has one chunk, so nothing computes while it communicates"
+        if self.device != "cpu" and os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
+            return "CUDA_DEVICE_MAX_CONNECTIONS=1 puts all streams in one queue; unset it"
+        if self.collective_ms > timeline.compute_ms:
+            times = f"{self.collective_ms:.1f} ms of collectives, {timeline.compute_ms:.1f} ms of compute"
+            return f"the link is slower than the compute ({times}); use a smaller tp or a faster link"
+        if timeline.idle_ms > 0.15 * self.step_ms:
+            return f"the step is host-bound ({timeline.idle_ms:.1f} ms idle); capture it, or use a larger batch"
+        return f"most is exposed at {self.exposed_boundaries[0][0]}"
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "version": FORMAT_VERSION,
+            **{name: getattr(self, name) for name in (*FIGURES, "device", "link", "replayed")},
+            **self.details,
+            "likely_cause": self.likely_cause(),
+            "exposed_boundaries": [{"name": name, "exposed_ms": ms} for name, ms in self.exposed_boundaries],
+            "nvml": self.nvml,
+        }
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes overlap.json, timeline.png and trace.json, which Perfetto opens."""
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "overlap.json").write_text(json.dumps(self.as_dict(), indent=2) + "\n")
+        self.timeline.write_perfetto(folder / "trace.json")
+        name = "replayed step" if self.replayed else "eager step"
+        draw({name: self.timeline}, f"{self.device}, {self.link}", folder / "timeline.png")
+
+    def __str__(self) -> str:
+        lines = [
+            f"step {self.step_ms:.1f} ms on {self.device}, {self.link}",
+            f"collectives {self.collective_ms:.1f} ms: {self.hidden_fraction:.0%} hidden, {self.exposed_ms:.1f} ms exposed",
+            *(f"  {ms:8.2f} ms  {name}" for name, ms in self.exposed_boundaries[:5]),
+            f"NVML check: {self.nvml['check']}",
+        ]
+        return "\n".join(lines)
