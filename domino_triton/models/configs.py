@@ -1,0 +1,77 @@
+"""transformers configs from presets, folders and hub names."""
+
+import copy
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from .families import FAMILIES
+from .hub import fetch
+from .presets import PRESETS
+
+
+def config_from_settings(settings: dict[str, Any], overrides: dict[str, Any] | None = None) -> Any:
+    """An override that the family does not know is an error, not a new attribute."""
+    from transformers import AutoConfig
+
+    settings = copy.deepcopy(settings)
+    if (kind := settings.pop("model_type", None)) not in FAMILIES:
+        raise ValueError(f"the config has model_type={kind!r}, which is not supported; we have {', '.join(FAMILIES)}")
+    known, rope = AutoConfig.for_model(kind), {}
+    for name, value in (overrides or {}).items():
+        if name == "rope_theta" and kind != "gpt2":
+            rope = {name: value}
+        elif not hasattr(known, name):
+            raise ValueError(f"{name}={value!r} is not a setting of a {kind} config")
+        elif name in ("rope_scaling", "rope_parameters"):
+            old = (settings.pop("rope_scaling", None) or {}) | (settings.pop("rope_parameters", None) or {})
+            theta = old.get("rope_theta") or settings.get("rope_theta") or known.rope_parameters["rope_theta"]
+            settings["rope_parameters"] = {
+                "rope_type": (value or {}).get("type", "default"),
+                "rope_theta": theta,
+                **(value or {}),
+            }
+        else:
+            settings[known.attribute_map.get(name, name)] = value
+    changed = set(overrides or ())
+    if changed & {"use_sliding_window", "sliding_window", "max_window_layers"} and "layer_types" not in changed:
+        settings.pop("layer_types", None)  # It is derived from these.
+    if "num_hidden_layers" in changed and len(settings.get("layer_types") or ()) != settings.get("num_hidden_layers"):
+        kinds = (settings.pop("layer_types", None) or [])[: settings.get("num_hidden_layers")]
+        settings |= {"layer_types": kinds} if len(kinds) == settings.get("num_hidden_layers") else {}
+    try:
+        config = AutoConfig.for_model(kind, **settings)
+    except Exception as error:  # transformers validates with exception types of its own.
+        raise ValueError(f"the {kind} config is not valid: {error}") from None
+    if rope:
+        config.rope_parameters |= rope
+    return config
+
+
+def read_json(path: Path) -> Any:
+    """In any of the encodings that JSON is saved in, with or without a BOM."""
+    try:
+        value = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{path} holds a {type(value).__name__}, not a JSON object")
+    return value
+
+
+def load_config(source: Any, **overrides: Any) -> Any:
+    """From a transformers config, a preset's name, a folder or a hub name. The caller's object is not changed."""
+    if not isinstance(source, str | os.PathLike):
+        if not hasattr(source, "model_type"):
+            raise TypeError(
+                f"a {type(source).__name__} is not a transformers config; the presets are {', '.join(PRESETS)}"
+            )
+        return config_from_settings(source.to_dict(), overrides)
+    if is_preset(source):
+        return config_from_settings(PRESETS[str(source)], overrides)
+    return config_from_settings(read_json(fetch(source, ["config.json"]) / "config.json"), overrides)
+
+
+def is_preset(name: str | os.PathLike[str]) -> bool:
+    return name in PRESETS and not (Path(name) / "config.json").is_file()

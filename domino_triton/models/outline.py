@@ -1,0 +1,15 @@
+"""A model's shapes on one rank, with no memory, no weights and no process group."""
+
+from typing import Any
+
+import torch
+
+from ..nn.ranks import Ranks
+from ..scheduler.collectives import Collectives
+from .causal_lm import CausalLM
+
+
+def outline(config: Any, tp: int, rank: int = 0) -> CausalLM:
+    imagined = Collectives(None)
+    imagined.size, imagined.rank = tp, rank
+    return CausalLM(config, Ranks(imagined, Collectives(None), torch.device("meta")), torch.float32, None, None)

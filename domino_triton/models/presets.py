@@ -1,0 +1,40 @@
+"""Shapes that need no download. They have no weights and no tokenizer."""
+
+from typing import Any
+
+BYTE_VOCABULARY = 257  # the bytes, and the end of a document
+
+
+def _llama(hidden: int, layers: int, heads: int, kv_heads: int, width: int, **more: Any) -> dict[str, Any]:
+    return {
+        "model_type": "llama",
+        "hidden_size": hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "intermediate_size": width,
+        "vocab_size": 128256,
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 500000.0,
+        **more,
+    }
+
+
+_LONG_CONTEXT = {
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+_BYTES = {"vocab_size": BYTE_VOCABULARY, "bos_token_id": BYTE_VOCABULARY - 1, "eos_token_id": BYTE_VOCABULARY - 1}
+
+PRESETS = {
+    "tiny": _llama(128, 3, 8, 4, 384, max_position_embeddings=2048, rope_theta=10000.0, **_BYTES),
+    "gpt3-13b": {"model_type": "gpt2", "n_embd": 5120, "n_layer": 40, "n_head": 40, "n_positions": 2048}
+    | dict.fromkeys(("attn_pdrop", "resid_pdrop", "embd_pdrop"), 0.0),
+    "llama3.2-1b": _llama(2048, 16, 32, 8, 8192, tie_word_embeddings=True, max_position_embeddings=131072)
+    | {"rope_scaling": {"rope_type": "llama3", **_LONG_CONTEXT}},
+    "llama3-8b": _llama(4096, 32, 32, 8, 14336),
+    "llama3-70b": _llama(8192, 80, 64, 8, 28672),
+}

@@ -1,0 +1,62 @@
+"""Flat fp32 buffers in which gradients cross the dp ranks."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from ..scheduler.collectives import Collectives
+
+BUCKET_BYTES = 64 * 2**20
+ALIGNMENT = 64  # elements; parameters and shards begin on multiples of it
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def fill_buckets(parameters: Iterable[Tensor], kind: Callable[[Tensor], Hashable], capacity: int) -> list[list[Tensor]]:
+    """Groups parameters of one kind, up to `capacity` bytes of fp32, in the order in which the groups fill up."""
+    groups: list[list[Tensor]] = []
+    filling: dict[Hashable, tuple[list[Tensor], int]] = {}
+    for parameter in parameters:
+        group, size = filling.get(kind(parameter), ([], 0))
+        if not group or size + 4 * parameter.numel() > capacity:
+            group, size = [], 0
+        groups = [*(other for other in groups if other is not group), group]
+        group.append(parameter)
+        filling[kind(parameter)] = group, size + 4 * parameter.numel()
+    return groups
+
+
+class Bucket:
+    """Averages gradients as DDP does: what has accumulated in `.grad` is averaged along with them."""
+
+    collective = "all_reduce"
+    fresh = True  # `open` gives zeros, so the first share of a gradient can overwrite them.
+    stale = False  # The parameters wait for `gather`.
+
+    def __init__(self, parameters: Sequence[Tensor], peers: Collectives) -> None:
+        self.parameters, self.peers = list(parameters), peers
+        *offsets, end = accumulate((_round_up(p.numel(), ALIGNMENT) for p in parameters), initial=0)
+        self.offsets = dict(zip(parameters, offsets, strict=True))
+        self.size = _round_up(end, ALIGNMENT * peers.size)
+
+    def view(self, flat: Tensor, parameter: Tensor) -> Tensor:
+        return flat.narrow(0, self.offsets[parameter], parameter.numel()).view(parameter.shape)
+
+    def open(self, sync: bool) -> Tensor:
+        return torch.zeros(self.size, dtype=torch.float32, device=self.parameters[0].device)
+
+    def close(self, flat: Tensor, sync: bool) -> dict[Tensor, Tensor]:
+        """The gradients to hand to autograd."""
+        for parameter in self.parameters:
+            if parameter.grad is not None:
+                self.view(flat, parameter).add_(parameter.grad)
+                parameter.grad.zero_()
+        self.peers.all_reduce(flat).div_(self.peers.size)
+        return {parameter: self.view(flat, parameter).to(parameter.dtype) for parameter in self.parameters}
+
+    def gather(self) -> None:
+        """Brings stale parameters up to date."""

@@ -1,0 +1,151 @@
+"""Turns chunks' shares of weight gradients into ops: added in a fixed order, summed over tp, then sent over dp."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..scheduler.plan import COMM, Op
+from .buckets import Bucket
+from .placement import is_replicated
+from .site import Contribution, Setup, Site
+from .sublayer import Sublayer
+
+
+def add_into(total: Tensor | None, out: Tensor, share: Tensor) -> None:
+    if total is None:
+        out.copy_(share)
+    else:
+        torch.add(total, share, out=out)
+
+
+class Ledger:
+    """Only this backward pass's share may be summed over tp, so a shared gradient is first collected apart.
+
+    Each buffer in `results` ends up a dict of the gradients to hand to autograd.
+    """
+
+    def __init__(
+        self, setup: Setup, sublayers: Sequence[Sublayer], buckets: Sequence[Bucket], sync: bool, overlapped: bool
+    ) -> None:
+        self.setup, self.sync, self.overlapped = setup, sync, overlapped
+        trainable = [(sublayer, p) for sublayer in sublayers for p in sublayer.parameters() if p.requires_grad]
+        self.owed: Counter[Tensor] = Counter(p for _, p in trainable for _ in setup.chunks)
+        self.row_sums = {p: total for sublayer, p in trainable if (total := sublayer.shared_rows(p))}
+        # Behind an all-reduce every rank normalises every row, and so has the whole of a norm's gradient.
+        whole = set() if setup.sharded else {p for s in sublayers for p in (s.norm_weight, s.norm_bias)}
+        self.summed = {p: None for p in self.owed if setup.tp.size > 1 and is_replicated(p) and p not in whole}
+        self.waiting = [bucket for bucket in buckets if any(p in self.owed for p in bucket.parameters)]
+        self.bucket_of = {p: bucket for bucket in self.waiting for p in bucket.parameters}
+        self.names = {bucket: f"bucket {number}" for number, bucket in enumerate(self.waiting)}
+        self.written: set[str] = set()
+        self.delivered: set[Tensor] = set()
+        self.results: list[str] = []
+
+    def open(self, parameters: Iterable[Tensor]) -> list[Op]:
+        """Buckets come and go on the dp lane, so only a few exist at a time."""
+        ops = []
+        for parameter in parameters:
+            if (bucket := self.bucket_of.get(parameter)) and (name := self.names[bucket]) not in self.written:
+                self.written.add(name)
+                ops.append(Op(f"{name} open", None, self.setup.data_lane, partial(bucket.open, self.sync), [], [name]))
+        return ops
+
+    def add(self, site: Site, shares: Iterable[Contribution]) -> list[Op]:
+        ops = []
+        for share in shares:
+            if (parameter := share.parameter) is not None and parameter in self.owed:
+                self.owed[parameter] -= 1
+                apart = parameter in self.summed or parameter in self.row_sums
+                ops += self._write(parameter, share, site.chunk.number, site.chunk.lane, apart)
+        return ops
+
+    def ready(self, final: bool = False) -> list[Op]:
+        """What can leave now. Small replicated gradients wait for the end, and are summed in one collective."""
+        ops, setup = [], self.setup
+        for parameter in [p for p in self.row_sums if not self.owed[p]]:
+            keys, run = [self._sum(parameter)], partial(self.row_sums.pop(parameter), tp=setup.tp)
+            ops.append(Op(f"{setup.names[parameter]} all_reduce", None, COMM, run, keys, keys))
+            ops += self._deliver(parameter, Contribution(parameter, add_into, keys))
+        if final and self.summed:
+            ops += self._sum_replicated(list(self.summed))
+        # Always in one order: dp ranks may run different plans, but must issue the same collectives.
+        while self.waiting and all(p in self.delivered or p not in self.owed for p in self.waiting[0].parameters):
+            ops += self._close(self.waiting.pop(0))
+        return ops
+
+    def _sum(self, parameter: Tensor) -> str:
+        return f"sum {self.setup.names[parameter]}"
+
+    def _filled(self, parameter: Tensor) -> str:
+        return f"filled {self.setup.names[parameter]}"
+
+    def _sum_replicated(self, parameters: list[Tensor]) -> list[Op]:
+        def exchange(*shares: Tensor) -> Tensor:
+            return self.setup.tp.all_reduce(torch.cat([share.flatten() for share in shares]))
+
+        def take(at: int, total: Tensor | None, out: Tensor, flat: Tensor) -> None:
+            add_into(total, out, flat[at : at + out.numel()].view(out.shape))
+
+        ops, at = (
+            [Op("norms and biases all_reduce", None, COMM, exchange, list(map(self._sum, parameters)), ["flat"])],
+            0,
+        )
+        for parameter in parameters:
+            ops += self._deliver(parameter, Contribution(parameter, partial(take, at), ["flat"]))
+            at += parameter.numel()
+        return ops
+
+    def _deliver(self, parameter: Tensor, share: Contribution) -> list[Op]:
+        self.written.discard(self._sum(parameter))
+        return self._write(parameter, share, None, COMM, apart=False)
+
+    def _write(self, parameter: Tensor, share: Contribution, chunk: int | None, lane: str, apart: bool) -> list[Op]:
+        bucket = None if apart else self.bucket_of.get(parameter)
+        key = self._filled(parameter) if bucket else self._sum(parameter)
+        first, last = key not in self.written, not apart and not self.owed[parameter]
+        self.written.add(key)
+        if last:
+            self.delivered.add(parameter)
+        name = f"{self.setup.names[parameter]} gradient"
+
+        def into_bucket(bucket: Bucket, flat: Tensor, *reads: Any) -> None:
+            out = bucket.view(flat, parameter)
+            share.add(None if first and bucket.fresh else out, out, *reads)
+
+        def into_tensor(total: Tensor | None, *reads: Any) -> Any:
+            dtype = parameter.dtype if last else torch.float32  # The last share narrows the fp32 sum as it adds.
+            out = total if total is not None and total.dtype == dtype else torch.empty_like(parameter, dtype=dtype)
+            share.add(total, out, *reads)
+            return {parameter: out} if last else out
+
+        if bucket:
+            reads = [self.names[bucket], *share.reads]
+            op = Op(name, chunk, lane, partial(into_bucket, bucket), reads, [key], [] if first else [key])
+            return [*self.open([parameter]), op]
+        if last:
+            self.results.append(name)
+        return [Op(name, chunk, lane, into_tensor, [None if first else key, *share.reads], [name if last else key])]
+
+    def _close(self, bucket: Bucket) -> list[Op]:
+        name, filled = self.names[bucket], [self._filled(p) for p in bucket.parameters if p in self.owed]
+        what = bucket.collective if self.sync and bucket.peers.size > 1 else "close"
+        self.results.append(done := f"{name} done")
+        ops = [
+            Op(
+                f"{name} {what}",
+                None,
+                self.setup.data_lane,
+                partial(bucket.close, sync=self.sync),
+                [name],
+                [done],
+                filled,
+            )
+        ]
+        for lane in () if self.overlapped else dict.fromkeys(chunk.lane for chunk in self.setup.chunks):
+            self.results.append(waited := f"{done} on {lane}")
+            ops.append(Op(f"{name} wait", None, lane, dict, [], [waited], [done]))
+        return ops

@@ -1,0 +1,173 @@
+"""Where a rank's parameter lies in the whole model. Loading, export, checkpoints and gradient sums all read this."""
+
+import math
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..kernels.randomness import random_bits
+
+
+class Piece(NamedTuple):
+    """A run of one whole tensor along the dimension that is cut."""
+
+    name: str
+    length: int  # of the whole tensor
+    offset: int
+    size: int
+    holders: tuple[int, ...]  # the tp ranks that hold it; the first one answers for it
+
+
+class Box(NamedTuple):
+    """A piece's values, turned the way the whole tensor is stored."""
+
+    name: str
+    shape: tuple[int, ...]  # of the whole tensor
+    offsets: tuple[int, ...]
+    values: Tensor
+    holders: tuple[int, ...]
+
+    @property
+    def index(self) -> tuple[slice, ...]:
+        return tuple(slice(at, at + size) for at, size in zip(self.offsets, self.values.shape, strict=True))
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Each of our parameters has one, as `.placement`: it is its pieces, end to end along `dim`."""
+
+    pieces: tuple[Piece, ...]
+    dim: int = 0
+    replicated: bool = False  # every tp rank holds all of it
+    transposed: bool = False  # the whole tensor is stored [in, out]
+    mean: float = 0.0  # of its initial values
+    std: float = 0.0
+
+    def boxes(self, local: Tensor) -> Iterator[Box]:
+        """Views of a tensor shaped like the parameter."""
+        return (
+            self.boxes_of_run(local, local.shape, 0)
+            if local.ndim == 0
+            else self._cut(local, local.shape, [0] * local.ndim)
+        )
+
+    def boxes_of_run(self, run: Tensor, shape: Sequence[int], start: int) -> Iterator[Box]:
+        """Views of a run of the flattened parameter, which has `shape`, that begins at element `start`."""
+        if not shape:
+            yield Box(self.pieces[0].name, (), (), run.view(()), self.pieces[0].holders)
+            return
+        at = 0
+        for corner, sizes in _blocks(shape, start, start + len(run)):
+            yield from self._cut(run[at : (at := at + math.prod(sizes))].view(sizes), shape, corner)
+
+    def _cut(self, block: Tensor, local_shape: Sequence[int], corner: list[int]) -> Iterator[Box]:
+        dim, at = self.dim, 0
+        for piece in self.pieces:
+            low, high = max(at, corner[dim]), min(at + piece.size, corner[dim] + block.shape[dim])
+            if low < high:
+                shape, offsets, values = (
+                    list(local_shape),
+                    list(corner),
+                    block.narrow(dim, low - corner[dim], high - low),
+                )
+                shape[dim], offsets[dim] = piece.length, piece.offset + low - at
+                if self.transposed:
+                    shape, offsets, values = shape[::-1], offsets[::-1], values.T
+                yield Box(piece.name, tuple(shape), tuple(offsets), values, piece.holders)
+            at += piece.size
+
+
+def _blocks(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[list[int], list[int]]]:
+    """The corners and sizes of the rectangles that make up elements start..stop of a row-major tensor, in order."""
+    inner = math.prod(shape[1:])
+    while start < stop:
+        row, column = divmod(start, inner)
+        if column == 0 and (rows := (stop - start) // inner):
+            yield [row] + [0] * (len(shape) - 1), [rows, *shape[1:]]
+            start += rows * inner
+        else:
+            for corner, sizes in _blocks(shape[1:], column, min(stop - row * inner, inner)):
+                yield [row, *corner], [1, *sizes]
+            start = (row + 1) * inner
+
+
+def cuts(total: int, parts: int, what: str, unit: int = 8) -> list[range]:
+    """As even as it goes. Uneven parts are cut at multiples of `unit`, which keeps their rows aligned."""
+    if parts > total:
+        raise ValueError(f"tp={parts} is more than this model's {total} {what}; use tp <= {total}")
+    if total % parts == 0 or total < 4 * unit * parts:
+        unit = 1
+    each, extra = divmod(total // unit, parts)
+    edges = [(part * each + min(part, extra)) * unit for part in range(parts)]
+    return [range(a, b) for a, b in pairwise([*edges, total])]
+
+
+@dataclass(frozen=True)
+class Maker:
+    """Makes one tp rank's parameters, not yet filled."""
+
+    rank: int
+    size: int
+    device: torch.device
+    dtype: torch.dtype
+    std: float = 0.02
+
+    def __post_init__(self) -> None:
+        if self.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            raise ValueError(f"dtype={self.dtype} is not supported; use torch.float32, torch.bfloat16 or torch.float16")
+
+    def cut(self, name: str, total: int, what: str) -> Piece:
+        own = cuts(total, self.size, what)[self.rank]
+        return Piece(name, total, own.start, len(own), (self.rank,))
+
+    def matrix(self, pieces: Sequence[Piece], other: int, dim: int = 0) -> nn.Parameter:
+        size = sum(piece.size for piece in pieces)
+        return self._make((other, size) if dim else (size, other), Placement(tuple(pieces), dim, std=self.std))
+
+    def bias(self, pieces: Sequence[Piece]) -> nn.Parameter:
+        """For the rows of a matrix with these pieces."""
+        renamed = tuple(piece._replace(name=piece.name.removesuffix("weight") + "bias") for piece in pieces)
+        return self._make((sum(piece.size for piece in pieces),), Placement(renamed))
+
+    def replicated(self, name: str, size: int, value: float = 0.0) -> nn.Parameter:
+        piece = Piece(name, size, 0, size, tuple(range(self.size)))
+        return self._make((size,), Placement((piece,), replicated=True, mean=value))
+
+    def _make(self, shape: tuple[int, ...], placement: Placement) -> nn.Parameter:
+        parameter = nn.Parameter(torch.empty(shape, dtype=self.dtype, device=self.device))
+        place(parameter, placement)
+        return parameter
+
+
+def place(parameter: Tensor, placement: Placement) -> None:
+    vars(parameter)["placement"] = placement
+
+
+def placement_of(parameter: Tensor) -> Placement | None:
+    return vars(parameter).get("placement")
+
+
+def is_replicated(parameter: Tensor) -> bool:
+    """Users' own parameters are."""
+    return (placement := placement_of(parameter)) is None or placement.replicated
+
+
+@torch.no_grad()
+def initialise(parameter: Tensor, seed: int, prefix: str = "") -> None:
+    """A value depends on the seed, the whole tensor's name and its place in it, and so not on tp."""
+    placement = placement_of(parameter)
+    assert placement is not None
+    parameter.fill_(placement.mean)
+    key = torch.tensor(seed % 2**63, device=parameter.device)
+    for box in placement.boxes(parameter) if placement.std else ():
+        salt = zlib.crc32((prefix + box.name).encode()) >> 1
+        rows, columns = (torch.arange(part.start, part.stop, device=key.device) for part in box.index)
+        step = max(2**24 // len(columns), 1)
+        for some, values in zip(rows.split(step), box.values.split(step), strict=True):
+            uniform = (2 * random_bits(key, salt, some[:, None], columns) + 1 - 2**24) / 2**24
+            values.copy_(torch.erfinv(uniform) * (math.sqrt(2) * placement.std))

@@ -1,0 +1,140 @@
+"""A model as whole tensors, whatever its split. These functions are collective: every rank calls them."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..scheduler.collectives import Collectives
+from .pipeline import Pipeline
+from .placement import Box, Piece, Placement, placement_of
+from .ranks import ranks_in
+
+
+def tp_of(model: nn.Module) -> Collectives:
+    return ranks.tp if (ranks := ranks_in(model)) else Collectives(None)
+
+
+def placements(model: nn.Module, buffers: bool = False) -> dict[Tensor, Placement]:
+    """With each piece under its name in the whole model. A tensor that is not ours counts as replicated."""
+    found: dict[Tensor, Placement] = {}
+    everyone = tuple(range(tp_of(model).size))
+
+    def walk(module: nn.Module, prefix: str, frozen: bool) -> None:
+        frozen = frozen or getattr(module, "names_its_tensors", False)
+        stored = [(n, b) for n, b in module.named_buffers(recurse=False) if n not in module._non_persistent_buffers_set]
+        for name, tensor in itertools.chain(module.named_parameters(recurse=False), stored if buffers else ()):
+            length = len(tensor) if tensor.ndim else 1
+            placement = placement_of(tensor) or Placement((Piece(name, length, 0, length, everyone),), replicated=True)
+            pieces = tuple(piece._replace(name=prefix + piece.name) for piece in placement.pieces)
+            found.setdefault(tensor, replace(placement, pieces=pieces))
+        for name, child in module.named_children():
+            walk(child, prefix if frozen else f"{prefix}{name}.", frozen)
+
+    walk(model, "", False)
+    return found
+
+
+def settle(model: nn.Module) -> None:
+    """Finishes what steps leave for later: gathers of updated weights, and errors found on the device."""
+    for module in model.modules():
+        if isinstance(module, Pipeline):
+            module.settle()
+
+
+def assemble(boxes: Iterable[Box], tp: Collectives) -> Iterator[tuple[str, Tensor]]:
+    """One whole tensor at a time, on the device. Every rank must hold some of each."""
+    for name, group in itertools.groupby(boxes, key=lambda box: box.name):
+        parts = list(group)
+        whole = parts[0].values.new_zeros(parts[0].shape)
+        for box in parts:
+            if box.holders[0] == tp.rank:
+                whole[box.index] = box.values.detach()
+        yield name, tp.all_reduce(whole)
+
+
+def whole_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    settle(model)
+    for tensor, placement in placements(model, buffers=True).items():
+        yield from assemble(placement.boxes(tensor), tp_of(model))
+
+
+def _with_aliases(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    whole = {name: tensor.cpu() for name, tensor in tensors}
+    return whole | {alias: whole[name] for alias, name in getattr(model, "tied_names", {}).items() if name in whole}
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
+    """Whole tensors on the CPU, on every rank, with transformers' names and shapes."""
+    return _with_aliases(model, whole_tensors(model))
+
+
+def gradient_of(parameter: Tensor) -> Tensor | None:
+    """`.grad`, or what a sharded optimizer holds in its place."""
+    fetch = vars(parameter).get("gather_gradient")
+    return fetch() if fetch and parameter.requires_grad else parameter.grad
+
+
+def full_gradients(model: nn.Module) -> dict[str, Tensor]:
+    """Like `full_state_dict`, for the parameters that have a gradient."""
+    held = ((placement, gradient_of(parameter)) for parameter, placement in placements(model).items())
+    wholes = (assemble(placement.boxes(gradient), tp_of(model)) for placement, gradient in held if gradient is not None)
+    return _with_aliases(model, itertools.chain.from_iterable(wholes))
+
+
+@torch.no_grad()
+def load_slices(model: nn.Module, shapes: Mapping[str, Any], read: Callable[[Box], Tensor], source: str) -> None:
+    """Checks every name and shape before it changes a weight, and reads only this rank's boxes."""
+    boxes = [box for tensor, placement in placements(model, buffers=True).items() for box in placement.boxes(tensor)]
+    wanted = {box.name: box.shape for box in boxes}
+    extra = shapes.keys() - wanted.keys() - getattr(model, "tied_names", {}).keys()
+    for problem, names in ("lacks", wanted.keys() - shapes.keys()), ("has no place in this model for", extra):
+        if names:
+            raise ValueError(f"{source} {problem} {len(names)} tensor(s): {', '.join(sorted(names)[:4])}")
+    for name, shape in wanted.items():
+        if tuple(shapes[name]) != shape:
+            raise ValueError(f"{name} is {list(shapes[name])} in {source}, and {list(shape)} in this model")
+    settle(model)
+    for box in boxes:
+        box.values.copy_(read(box))
+    weights_changed(model.parameters())
+
+
+def weights_changed(parameters: Iterable[Tensor]) -> None:
+    """Tells a sharded optimizer, whose masters would otherwise undo the change."""
+    for parameter in parameters:
+        if changed := vars(parameter).get("on_load"):
+            changed()
+
+
+def load_full_state_dict(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Takes this rank's slices of whole tensors, in place. A missing, extra or misshapen tensor is an error."""
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    load_slices(model, shapes, lambda box: tensors[box.name][box.index], "the state dict")
+
+
+def sum_of_squares(tensors: list[Tensor], device: torch.device) -> Tensor:
+    if not tensors:
+        return torch.zeros((), device=device)
+    if device.type == "cpu":  # An fp32 norm of millions of values drifts by parts in a thousand there.
+        return torch.stack([t.float().square().sum() for t in tensors]).sum()
+    return torch.stack(torch._foreach_norm(tensors, 2, torch.float32)).square().sum()
+
+
+@torch.no_grad()
+def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
+    """Clips by the whole model's gradient norm, in which what several ranks hold counts once, and returns the norm."""
+    if not max_norm > 0:
+        raise ValueError(f"max_norm={max_norm} is not positive; float('inf') measures without clipping")
+    held, tp = placements(model), tp_of(model)
+    if any("gather_gradient" in vars(parameter) for parameter in held):
+        raise RuntimeError("a ShardedOptimizer holds this model's gradients; give it clip= and read its grad_norm")
+    gradients = [(p.grad, placement) for p, placement in held.items() if p.grad is not None]
+    own = [box.values for g, placement in gradients for box in placement.boxes(g) if box.holders[0] == tp.rank]
+    norm = tp.all_reduce(sum_of_squares(own, next(iter(held)).device)).sqrt()
+    if gradients:
+        torch._foreach_mul_([g for g, _ in gradients], (max_norm / (norm + 1e-6)).clamp(max=1.0))
+    return norm

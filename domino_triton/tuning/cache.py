@@ -1,0 +1,87 @@
+"""Remembered choices, a small file each, so that ranks never write over one another's."""
+
+import hashlib
+import json
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Collection
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import triton
+
+from .. import __version__
+from ..folders import cache_folder
+
+FORMAT_VERSION = 1
+
+
+def tuning_is_on() -> bool:
+    if (value := os.environ.get("DOMINO_TRITON_TUNE", "1")) not in ("0", "1"):
+        raise ValueError(f"DOMINO_TRITON_TUNE={value!r} is not 0 or 1")
+    return value == "1"
+
+
+def bucket(size: int) -> int:
+    """Rounds up to three significant bits, so that sizes within a quarter of one another share a choice."""
+    unit = 1 << max(size.bit_length() - 3, 0)
+    return -(-size // unit) * unit
+
+
+def show_progress(text: str, passing: bool = False) -> None:
+    """On the first rank. A passing line shows only on a terminal, where the next one replaces it."""
+    if dist.is_initialized() and dist.get_rank():
+        return
+    if sys.stderr.isatty():
+        print(f"\r\x1b[Ktuning: {text}", end="\r" if passing else "\n", file=sys.stderr, flush=True)
+    elif not passing:
+        print(f"tuning: {text}", file=sys.stderr, flush=True)
+
+
+class Choices:
+    def __init__(self, folder: Path, machine: list[Any]) -> None:
+        self.folder, self.machine = folder, machine
+        self.memory: dict[str, str] = {}
+
+    def _entry(self, key: Any) -> tuple[str, Path]:
+        text = repr([FORMAT_VERSION, self.machine, key])
+        return text, self.folder / f"{hashlib.sha256(text.encode()).hexdigest()[:32]}.json"
+
+    def get(self, key: Any, allowed: Collection[str]) -> str | None:
+        """An entry that is damaged, or names something that is no longer a candidate, counts as missing."""
+        text, path = self._entry(key)
+        try:
+            choice = self.memory.get(text) or json.loads(path.read_bytes())["choice"]
+            return choice if choice in allowed else None
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def put(self, key: Any, choice: str, times: dict[str, float]) -> None:
+        text, path = self._entry(key)
+        self.memory[text] = choice
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile("w", dir=self.folder, suffix=".partial", delete=False) as file:
+                json.dump({"version": FORMAT_VERSION, "key": text, "choice": choice, "ms": times}, file, indent=1)
+            os.replace(file.name, path)
+        except OSError as error:
+            warnings.warn(
+                f"cannot write to {self.folder} ({error.strerror}), so the next run tunes again", stacklevel=1
+            )
+
+
+@cache
+def _choices(folder: Path, device: torch.device) -> Choices:
+    versions = [__version__, torch.__version__, triton.__version__]
+    if device.type != "cuda":
+        return Choices(folder, [device.type, *versions])
+    return Choices(folder, [torch.cuda.get_device_name(device), *versions, torch.cuda.nccl.version()])
+
+
+def choices_for(device: torch.device) -> Choices:
+    return _choices(cache_folder() / "tuning", device)

@@ -1,0 +1,113 @@
+"""Chooses a plan by timing a few layers like the model's own on the real tp group. Rank 0 decides for all."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..kernels import cards
+from ..nn.overlap import BLOCKING, Overlap
+from ..nn.ranks import Ranks
+from ..nn.rows import Rows
+from ..nn.stack import Stack
+from ..nn.sublayer import Sandwich, Sublayer
+from ..scheduler.collectives import Collectives
+from ..scheduler.graphs import WARM_UP, Graphed, inside_graphed_step
+from .cache import bucket, choices_for, show_progress
+from .search import Search
+from .suites import tunes
+from .timing import elapsed_ms
+
+SUBLAYERS = 8
+MEASURE_MS = 200.0
+
+
+class Rehearsal:
+    """A stack of its own with made-up rows, so no weight, gradient or random state of the model's is touched."""
+
+    def __init__(
+        self, ranks: Ranks, like: Sequence[Sandwich], rows: Rows, dtype: torch.dtype, recompute: str | None
+    ) -> None:
+        self.tp, self.device, self.graphed = ranks.tp, ranks.device, inside_graphed_step()
+        layers = [type(sublayer)(**sublayer.options) for sublayer in like]
+        self.stack = Stack(layers, replace(ranks, dp=Collectives(None)), dtype=dtype, recompute=recompute, seed=0)
+        shape, generator = (rows.batch, rows.sequence, self.stack.hidden), torch.Generator(self.device).manual_seed(0)
+        self.x = torch.randn(shape, generator=generator, dtype=dtype, device=self.device)
+        self.positions = None if rows.plain else rows.position
+
+    def _step(self) -> Tensor:
+        # Not `self.stack(...)`: a graphed step would take the stack for one of its own modules.
+        y = self.stack.forward(x := self.x.detach().requires_grad_(), None, self.positions, dropout_key=0)
+        return torch.autograd.grad(y, [x, *self.stack.parameters()], self.x)[0][0, 0, 0]
+
+    def _slowest(self, step: Callable[[], Tensor], repeats: int) -> float:
+        ms = torch.tensor(elapsed_ms(step, repeats, self.device), device=self.device)
+        return self.tp.all_reduce(ms, dist.ReduceOp.MAX).item()
+
+    def measure(self, overlap: Overlap) -> float:
+        """Milliseconds on the slowest rank, in a graph if the real step will be, once the clocks have settled."""
+        self.stack.overlap = overlap
+        step = Graphed(self._step, 600.0, None) if self.graphed else self._step
+        for _ in range(WARM_UP + 1):
+            step()
+        repeats = min(math.ceil(MEASURE_MS / self._slowest(step, 1)), 50)
+        self._slowest(step, repeats)
+        ms = self._slowest(step, repeats)
+        if isinstance(step, Graphed):
+            step.release()
+        show_progress(f"{ms:8.2f} ms  {overlap}, {overlap.kernels} kernels")
+        return ms
+
+
+def default_overlap(ranks: Ranks) -> Overlap:
+    return BLOCKING if ranks.tp.size == 1 else Overlap()
+
+
+def _link_key(tp: Collectives) -> list[object]:
+    """What sets the cost of the group's collectives."""
+    assert tp.group is not None
+    members, local = (
+        dist.get_process_group_ranks(tp.group),
+        int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size())),
+    )
+    settings = [os.environ.get(f"NCCL_{name}") for name in ("ALGO", "PROTO", "NVLS_ENABLE", "P2P_DISABLE", "MAX_CTAS")]
+    return [
+        tp.size,
+        len({rank // local for rank in members}),
+        str(dist.get_backend(tp.group)),
+        getattr(tp.group, "link", None),
+        settings,
+    ]
+
+
+def choose_overlap(
+    ranks: Ranks, sublayers: Sequence[Sublayer], rows: Rows, dtype: torch.dtype, recompute: str | None
+) -> Overlap:
+    tp, like = ranks.tp, [sublayer for sublayer in sublayers if isinstance(sublayer, Sandwich)][:SUBLAYERS]
+    if tp.size == 1 or not like or not tunes(ranks):
+        return default_overlap(ranks)
+    search = Search(cards.of(ranks.device).sms, ranks.capped, sharded_only=recompute is not None)
+    space = search.space()
+    names, choices = [repr(plan) for plan in space], choices_for(ranks.device)
+    shapes = [s.options for s in like], bucket(rows.tokens), bucket(rows.sequence), rows.plain
+    key = "plan", _link_key(tp), shapes, dtype, recompute, inside_graphed_step()
+    known = choices.get(key, names) if tp.rank == 0 else None
+    if (number := int(tp.broadcast(torch.tensor(names.index(known) if known else -1, device=ranks.device)))) >= 0:
+        return space[number]
+
+    began = time.perf_counter()
+    show_progress(f"plans and tiles for {rows.batch} x {rows.sequence} tokens at tp={tp.size}; later runs skip this")
+    with torch.autocast(ranks.device.type, enabled=False):
+        best, times = search.run(
+            Rehearsal(ranks, like, rows, dtype, recompute).measure
+        )  # Every rank sees the same times.
+    torch.cuda.empty_cache()
+    if tp.rank == 0:
+        choices.put(key, repr(best), {repr(plan): ms for plan, ms in times.items()})
+    show_progress(f"chose {best}, {best.kernels} kernels, in {time.perf_counter() - began:.0f} s")
+    return best

@@ -1,0 +1,49 @@
+"""The order in which plans are tried."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from itertools import product
+
+from ..nn.overlap import BLOCKING, Overlap
+from .suites import NCCL_SMS
+
+MARGIN = 1.01  # An overlapped plan must beat the blocking one by more than the noise.
+
+
+class Search:
+    """Greedy, an option at a time. Regathering saves memory only behind a sharded boundary, hence `sharded_only`."""
+
+    def __init__(self, card_sms: int, ctas: Iterable[int], sharded_only: bool) -> None:
+        self.budgets = [card_sms - held for held in NCCL_SMS if card_sms > 2 * held]
+        self.ctas = {ctas: card_sms - ctas for ctas in ctas if card_sms > 2 * ctas}
+        self.forms = (True,) if sharded_only else (True, False)
+        self.blocking = replace(BLOCKING, sharded=sharded_only)
+
+    def space(self) -> list[Overlap]:
+        """Every plan that `run` can return."""
+        budgets = [None, *dict.fromkeys([*self.budgets, *self.ctas.values()])]
+        options = product(
+            (1, 2, 4), (1, 2), self.forms, (True, False), budgets, (None, *self.ctas), ("tuned", "triton", "vendor")
+        )
+        return [Overlap(*each) for each in options if not (each[4] and each[6] == "vendor")]
+
+    def run(self, measure: Callable[[Overlap], float]) -> tuple[Overlap, dict[Overlap, float]]:
+        times: dict[Overlap, float] = {}
+
+        def best_of(*plans: Overlap) -> Overlap:
+            times.update({plan: measure(plan) for plan in dict.fromkeys(plans) if plan not in times})
+            return min(plans, key=times.__getitem__)
+
+        best_of(self.blocking)
+        best = best_of(*(Overlap(sharded=form) for form in self.forms))
+        budgeted = (replace(best, sms=sms, kernels=kind) for sms in self.budgets for kind in ("tuned", "triton"))
+        best = best_of(best, *budgeted, replace(best, kernels="vendor"))
+        best = best_of(best, *(replace(best, ctas=ctas, sms=best.sms and sms) for ctas, sms in self.ctas.items()))
+        best = best_of(best, replace(best, streams=False), replace(best, chunks=4), replace(best, columns=2))
+        best_of(*(replace(self.blocking, sharded=form, columns=n) for form in self.forms for n in (1, 2)))
+
+        # Clocks drift, so the closest few run again beside the blocking plan.
+        for plan in dict.fromkeys([self.blocking, *sorted(times, key=times.__getitem__)[:3]]):
+            times[plan] = (times[plan] + measure(plan)) / 2
+        best = min(times, key=times.__getitem__)
+        return best if times[best] * MARGIN < times[self.blocking] else self.blocking, times

@@ -1,0 +1,52 @@
+"""Which kernels a plan runs on."""
+
+import os
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ..kernels import cards
+from ..kernels.suite import TWINS, Suite, triton_suite, vendor_suite, with_attention
+from .cache import tuning_is_on
+from .tiles import TileTuner
+
+if TYPE_CHECKING:
+    from ..nn.overlap import Overlap
+    from ..nn.ranks import Ranks
+
+NCCL_SMS = (24, 16)  # what a collective holds on an H100: as a ring, and with NVLS
+
+
+def tunes(ranks: "Ranks") -> bool:
+    """Ranks that share a card take turns on it, so their times mean nothing."""
+    return ranks.device.type == "cuda" and tuning_is_on() and not ranks.shared_gpu
+
+
+def choose_suites(overlap: "Overlap", ranks: "Ranks") -> tuple[Suite, Suite]:
+    """The plan's kernels, and the same with no SM budget."""
+    if ranks.device.type != "cuda":
+        if overlap.kernels == "tuned" and not overlap.sms:
+            return TWINS, TWINS
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            raise ValueError(f"kernels={overlap.kernels!r} with sms={overlap.sms} needs a GPU, or TRITON_INTERPRET=1")
+    if overlap.kernels == "vendor":
+        return vendor_suite(), vendor_suite()
+    if not tunes(ranks):
+        return triton_suite(overlap.sms), triton_suite()
+
+    def tuned(sms: int | None, held: int) -> Suite:
+        tuner = TileTuner(ranks.device, sms, held, vendor=overlap.kernels == "tuned")
+        return with_attention(replace(triton_suite(), matmul=tuner.multiply), tuner.attention_tiles)
+
+    beside = ranks.tp.size > 1 and overlap.chunks * overlap.columns > 1
+    held = max(cards.of(ranks.device).sms - overlap.sms, 0) if overlap.sms else overlap.ctas or NCCL_SMS[0]
+    return tuned(overlap.sms, held if beside else 0), tuned(None, 0)
+
+
+def describe_kernels(overlap: "Overlap", ranks: "Ranks") -> str:
+    if ranks.device.type != "cuda":
+        return "torch twins"
+    if overlap.kernels == "vendor":
+        return "cuBLAS and cuDNN"
+    if not tunes(ranks):
+        return "Triton, default tiles"
+    return "Triton, tuned" + (", with cuBLAS and cuDNN where they win" if overlap.kernels == "tuned" else "")

@@ -1,0 +1,105 @@
+"""Tile shapes: a rank's own affair, timed with no collective and into scratch buffers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels import attention, cards, matmul
+from ..kernels.attention_torch import attend_backward_sdpa, attend_sdpa, suits_sdpa
+from ..kernels.epilogues import PLAIN, Accumulate, Activate, Epilogue, matmul_cublas
+from ..kernels.heads import Heads, Span, row_statistics
+from ..kernels.operands import fits_tma
+from ..kernels.randomness import Dropout
+from ..scheduler.graphs import capturing
+from .cache import bucket, choices_for, show_progress
+from .timing import Call, race
+
+
+def _scratch(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device).zero_()
+
+
+def _variant(out: Tensor, epilogue: Epilogue) -> tuple[Any, ...]:
+    """What about an epilogue changes the kernel."""
+    if isinstance(epilogue, Accumulate):
+        return out.dtype, epilogue.total is None, epilogue.total is out
+    return type(epilogue).__name__, getattr(epilogue, "activation", None), getattr(epilogue, "bias", None) is None
+
+
+class TileTuner:
+    """`held` is how many SMs a collective beside the kernels takes, if any. `vendor` admits cuBLAS and cuDNN."""
+
+    def __init__(self, device: torch.device, sms: int | None, held: int, vendor: bool) -> None:
+        self.device, self.sms, self.held, self.vendor = device, sms, held, vendor
+        self.chosen: dict[Any, Any] = {}
+
+    def _choose(self, key: tuple[Any, ...], names: list[str], calls: Callable[[], Mapping[str, Call]]) -> str:
+        """The first name is the default."""
+        choices, key = choices_for(self.device), (*key, self.held, names)
+        if (known := choices.get(key, names)) or len(names) == 1 or capturing():
+            return known or names[0]
+        show_progress(f"{key[0]} {key[1]}", passing=True)
+        times = race(candidates := calls(), self.device)
+        if self.held:
+            times = {name: (ms + times[name]) / 2 for name, ms in race(candidates, self.device, self.held).items()}
+        choices.put(key, best := min(times, key=times.__getitem__), times)
+        return best
+
+    def multiply(self, a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = PLAIN) -> Tensor:
+        exact = a.shape, a.stride(), b.shape, b.stride(), a.dtype, _variant(out, epilogue)
+        if exact not in self.chosen:
+            self.chosen[exact] = self._choose_matmul(a, b, out, epilogue)
+        return self.chosen[exact](a, b, out, epilogue)
+
+    def _choose_matmul(self, a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue) -> Callable[..., Tensor]:
+        tma = fits_tma(*(t if t.stride(1) == 1 else t.T for t in (a, b, out)))
+        tiles = matmul.tiles(cards.of(self.device), a.itemsize, tma)
+        ways: dict[str, Callable[..., Tensor]] = {str(t): partial(matmul.matmul, tile=t, sms=self.sms) for t in tiles}
+        ways |= {"cuBLAS": matmul_cublas} if self.vendor else {}
+
+        def calls() -> dict[str, Call]:
+            spare, harmless = _scratch(out), epilogue
+            if isinstance(epilogue, Activate):
+                harmless = replace(epilogue, pre=_scratch(epilogue.pre))
+            elif isinstance(epilogue, Accumulate) and epilogue.total is out:
+                harmless = Accumulate(spare)
+            return {name: partial(way, a, b, spare, harmless) for name, way in ways.items()}
+
+        sizes = "x".join(str(bucket(size)) for size in (len(a), b.shape[1], len(b)))
+        key = "matmul", sizes, a.stride(1) == 1, b.stride(1) == 1, a.dtype, _variant(out, epilogue), self.sms
+        return ways[self._choose(key, list(ways), calls)]
+
+    def attention_tiles(self, packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None) -> attention.Tiles | None:
+        # cuDNN's backward pass adds atomically, so its bits vary from run to run.
+        sdpa = self.vendor and suits_sdpa(heads, span, dropout) and not torch.are_deterministic_algorithms_enabled()
+        shape = heads.count, heads.kv_count, heads.size, bucket(span.rows), bucket(span.sequence)
+        key = shape, packed.dtype, dropout is None, sdpa
+        if key not in self.chosen:
+            self.chosen[key] = self._choose_attention(key, packed, heads, span._replace(reach=span.end), dropout, sdpa)
+        return self.chosen[key]
+
+    def _choose_attention(
+        self, key: tuple[Any, ...], packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None, sdpa: bool
+    ) -> attention.Tiles | None:
+        lse, delta = row_statistics(packed, heads), row_statistics(packed, heads)
+        d_out = packed[:, : heads.count * heads.size]
+
+        def run(shapes: attention.Tiles | None) -> None:
+            if shapes is None:
+                attend_backward_sdpa(attend_sdpa(packed, heads, span), d_out, heads, span)
+            else:
+                forward = attention.attend(packed, lse, heads, span, dropout, shapes)
+                attention.attend_backward(packed, lse, forward, d_out, delta, heads, span, dropout, shapes)
+
+        def best_of(what: str, options: Mapping[str, attention.Tiles | None]) -> attention.Tiles | None:
+            calls = {name: partial(run, shapes) for name, shapes in options.items()}
+            return options[self._choose((f"attention {what}", *key), list(options), lambda: calls)]
+
+        best = attention.default_tiles(packed, heads)
+        for kernel, shapes in zip(best._fields, attention.tiles(packed, heads), strict=True):
+            best = best_of(kernel, {str(shape): best._replace(**{kernel: shape}) for shape in shapes}) or best
+        return best_of("library", {"Triton": best, "SDPA": None}) if sdpa else best

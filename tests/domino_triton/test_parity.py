@@ -1,0 +1,195 @@
+"""Losses and gradients against transformers, under every plan."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+
+import domino_triton as dt
+from domino_triton.nn.overlap import BLOCKING, DOMINO
+from domino_triton.scheduler.plan import COMM, MAIN, SECOND, Plan
+from tests import interpreter
+from tests.compare import assert_close
+from tests.ranks import devices, late, mesh, on_ranks
+from tests.reference import (
+    FAMILIES,
+    assert_parity,
+    assert_same_tensors,
+    config_of,
+    gradients_of,
+    ours_like,
+    padded_batch,
+    reference_model,
+    tokens,
+)
+
+
+@pytest.mark.parametrize("tp", [1, 2, 3, 4])
+@on_ranks(lambda p: p["tp"])
+def test_every_family_at_one_to_four_chunks(tp):
+    plain = mesh()
+    for family, chunks in itertools.product(FAMILIES, (1, 2, 3, 4)):
+        reference = reference_model(family)
+        for link in plain, late(plain, 0.0003):
+            assert_parity(ours_like(reference, link, overlap=dt.Overlap(chunks)), reference, padded_batch())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 6e-2)], ids=str)
+@pytest.mark.parametrize(("family", "tp", "chunks"), list(zip(FAMILIES, (2, 2, 4, 1, 3), (2, 3, 2, 4, 1), strict=True)))
+@on_ranks(lambda p: p["tp"])
+def test_every_family_on_nccl(family, tp, chunks, dtype, tolerance):
+    reference, plain = reference_model(family).to(dtype).float(), mesh(device="cuda")
+    for link in plain, late(plain):
+        model = ours_like(reference, link, overlap=dt.Overlap(chunks), dtype=dtype)
+        assert_parity(model, reference, padded_batch(), tolerance)
+
+
+@devices
+@pytest.mark.parametrize("family", ["gpt2", "qwen3"])
+@on_ranks(2)
+def test_every_plan_and_recomputation(family, device):
+    reference, link = reference_model(family), late(mesh(device=device))
+    plans = [BLOCKING, DOMINO, dt.Overlap(1, 2, sharded=False), dt.Overlap(2, 2), dt.Overlap(3, 5, sharded=False)]
+    for overlap, recompute in zip(plans * 3, ["off", "regather", "sublayers"] * 5, strict=True):
+        assert_parity(ours_like(reference, link, overlap=overlap, recompute=recompute), reference, padded_batch())
+
+
+@on_ranks(2)
+def test_any_batch_and_length_with_poisoned_buffers():
+    torch.use_deterministic_algorithms(True)  # Makes torch.empty fill with NaN.
+    assert torch.empty(3).isnan().all()
+    reference, link = reference_model("llama"), mesh()
+    for batch, length, chunks in (1, 17, 2), (3, 17, 2), (5, 17, 4), (1, 5, 4), (2, 26, 3), (4, 8, 2), (1, 2, 7):
+        ids = tokens(batch, length)
+        assert_parity(ours_like(reference, link, overlap=dt.Overlap(chunks)), reference, {"input_ids": ids, "labels": ids})
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@on_ranks(2)
+def test_a_plan_with_one_wait_removed_fails(direction):
+    reference = reference_model("qwen3")
+    model = ours_like(reference, late(mesh(), 0.05))
+    assert_parity(model, reference, padded_batch())
+    schedule = model.program.forward() if direction == "forward" else model.program.backward()[0]
+    gathered = [n for n, step in enumerate(schedule.steps) if step.op.name.endswith(f"{direction} all_gather")]
+    step = next(step for step in schedule.steps if gathered[2] in step.waits)
+    step.waits[step.waits.index(gathered[2])] = gathered[2] - 1  # It waits for the norm, but not for the gather.
+    schedule.steps[gathered[2] - 1].signals = True
+    with pytest.raises(AssertionError):
+        assert_parity(model, reference, padded_batch())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lane", [MAIN, SECOND, COMM])
+@on_ranks(2)
+def test_memory_is_not_reused_early_when_one_lane_lags(lane):
+    def lagging(op):
+        def run(*reads):
+            torch.cuda._sleep(2_000_000)
+            return op.run(*reads)
+
+        return replace(op, run=run) if op.lane == lane else op
+
+    Plan.add = lambda self, ops: self.ops.extend(map(lagging, ops))
+    reference, link = reference_model("qwen3"), mesh(device="cuda")
+    for recompute in "off", "sublayers":
+        model = ours_like(reference, link, overlap=dt.Overlap(2), recompute=recompute)
+        for seed in range(2):
+            assert_parity(model, reference, padded_batch(seed=seed))
+
+
+@on_ranks(2)
+def test_packed_documents_and_left_padding_match_each_document_alone():
+    reference = reference_model("gpt2")
+    model, ids = ours_like(reference, mesh()), tokens(1, 17)
+    documents = ids.split([6, 1, 10], 1)
+    (want := sum(reference(d, labels=d).loss * (d.numel() - 1) for d in documents[::2]) / 14).backward()
+    positions = torch.cat([torch.arange(d.numel()) for d in documents])[None]
+    left = torch.stack([torch.nn.functional.pad(d[0], (10 - d.numel(), 0), value=-1) for d in documents])
+    for batch in {"input_ids": ids, "position_ids": positions}, {"input_ids": left, "attention_mask": left >= 0}:
+        model.zero_grad()
+        (loss := model(**batch, labels=batch["input_ids"]).loss).backward()
+        assert_close(loss, want)
+        assert_same_tensors(dt.full_gradients(model), gradients_of(reference))
+
+
+@devices
+@on_ranks(3)
+def test_a_loss_of_ones_own_on_logits_and_hidden_states(device):
+    reference, ids = reference_model("qwen3"), tokens(3, 17)
+    model = ours_like(reference, mesh(device=device))
+    want, got = reference(ids, output_hidden_states=True), model(ids)
+    assert_close(got.logits, want.logits, 1e-4)
+    (want.logits.sum() / 100 + want.hidden_states[-1].sin().sum()).backward()
+    (got.logits.sum() / 100 + got.last_hidden_state.sin().sum()).backward()
+    assert_same_tensors(dt.full_gradients(model), gradients_of(reference))
+
+
+@on_ranks(2)
+def test_frozen_parameters_and_two_forwards_before_two_backwards():
+    reference, link = reference_model("qwen2"), late(mesh())
+    model, batches = ours_like(reference, link), [padded_batch(seed=1), padded_batch(2, 9, seed=2)]
+    for ours, theirs in (model.embedding, reference.model.embed_tokens), (model.layers[0], reference.model.layers[0]):
+        for module in ours, theirs:
+            module.requires_grad_(False)
+        for each in model, reference:
+            each.zero_grad()
+            for loss in [each(**batch).loss for batch in batches]:
+                loss.backward()
+        assert_same_tensors(dt.full_gradients(model), gradients_of(reference))
+    assert "layers.0" not in str(model.program.backward()[0])
+
+
+@devices
+@on_ranks(2)
+def test_autocast(device):
+    reference = reference_model("llama")
+    model, batch = ours_like(reference, mesh(device=device)), padded_batch()
+    reference(**batch).loss.backward()
+    with torch.autocast(device, torch.bfloat16):
+        loss, logits = model(**batch).loss, model(batch["input_ids"]).logits
+    loss.backward()
+    assert logits.dtype == torch.bfloat16 and model.embedding.weight.grad.dtype == torch.float32
+    assert_same_tensors(dt.full_gradients(model), gradients_of(reference), 8e-2)
+
+
+@devices
+@on_ranks(2)
+def test_dropout_does_not_depend_on_the_split(device):
+    config = config_of("gpt2", attn_pdrop=0.1, resid_pdrop=0.1, embd_pdrop=0.1)
+    both, alone = mesh(2, device), mesh(1, device)["tp"].get_group()
+
+    def run(link, seed=5, **options):
+        model = dt.from_config(config, link, seed=3, **options)
+        torch.manual_seed(seed)
+        (loss := model(**padded_batch()).loss).backward()
+        return model, loss, dt.full_gradients(model)
+
+    one, want, gradients = run(alone, overlap=BLOCKING)
+    for options in {}, {"recompute": "regather"}, {"recompute": "sublayers", "overlap": dt.Overlap(3, sharded=False)}:
+        model, loss, found = run(both, **options)
+        assert_close(loss, want)
+        assert_same_tensors(found, gradients)
+    weights = dt.full_state_dict(model)
+    assert all(torch.equal(tensor, weights[name]) for name, tensor in dt.full_state_dict(one).items())
+    assert run(both, seed=6)[1] != want
+    reference = reference_model("gpt2", attn_pdrop=0.1, resid_pdrop=0.1, embd_pdrop=0.1).eval()
+    assert_parity(ours_like(reference, both).eval(), reference, padded_batch())
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run on the GPU instead")
+@pytest.mark.parametrize("family", ["gpt2", "qwen3"])
+@on_ranks(2)
+def test_a_step_through_the_triton_kernels_in_the_interpreter(family):
+    interpreter.mend()
+    drop = {"attn_pdrop": 0.2, "resid_pdrop": 0.2} if family == "gpt2" else {"attention_dropout": 0.2}
+    reference, link, results = reference_model(family, num_hidden_layers=1, **drop), mesh(), []
+    for kernels in "triton", "tuned":
+        model = ours_like(reference, link, overlap=dt.Overlap(2, kernels=kernels))
+        model(**padded_batch(1, 11), dropout_key=7).loss.backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        results.append((dt.full_gradients(model), dt.full_state_dict(model)))
+    for got, want in zip(*results, strict=True):
+        assert_same_tensors(got, want)

@@ -1,0 +1,53 @@
+"""Runs a test's body on real ranks: gloo on a CPU, or NCCL ranks that share the GPU."""
+
+import functools
+import importlib
+import os
+
+import pytest
+import torch
+
+import domino_triton as dt
+from domino_triton.cli.launch import launch, preload
+from domino_triton.nn.ranks import Ranks, ranks_of
+from domino_triton.scheduler.links import Late
+
+PRELOADED = ["tests.reference", "domino_triton.training.loop", "domino_triton.tuning.plans", "torch._dynamo", "pytest"]
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+def _body(module, name, arguments):
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    try:
+        getattr(importlib.import_module(module), name).__wrapped__(**arguments)
+    except (ValueError, OSError) as error:  # The launcher would show these without a traceback.
+        raise AssertionError from error
+
+
+def on_ranks(count):
+    """`count` is a number, or a function of the test's parameters. An assertion on any rank fails the test."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run(**arguments):
+            ranks = count(arguments) if callable(count) else count
+            preload(*PRELOADED)
+            assert launch(_body, [test.__module__, test.__name__, arguments], ranks, inline=False) == 0
+
+        return run
+
+    return decorate
+
+
+def mesh(tp=None, device="cpu"):
+    return dt.init(tp, device=device, share_gpu=True, timeout=120)
+
+
+def late(mesh, seconds=0.001):
+    ranks = ranks_of(mesh)
+    return Ranks(Late(ranks.tp.group, seconds), Late(ranks.dp.group, seconds), ranks.device)
+
+
+def rank():
+    return int(os.environ["RANK"])
