@@ -1,0 +1,1 @@
+"""The `domino-triton` command."""

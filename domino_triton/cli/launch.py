@@ -1,0 +1,124 @@
+"""Runs a function on every rank: in torchrun's job if this process is part of one, or else on ranks started here."""
+
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection, wait
+from typing import Any, NoReturn
+
+from .messages import EXPECTED, complain, plain_warnings
+
+GRACE = 3.0  # seconds for the other ranks to say what they were waiting for, once one has failed
+
+
+def preload(*modules: str) -> None:
+    """Starts the process that ranks are forked from, so that its imports run beside the caller's own."""
+    multiprocessing.set_forkserver_preload(list(modules))
+    multiprocessing.forkserver.ensure_running()
+
+
+def _finish(status: int) -> NoReturn:
+    """Leaves at once: after a failure, an orderly shutdown would wait for peers that are gone."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def _perform(function: Callable[..., int | None], arguments: Sequence[Any], report: Callable[[str], None]) -> int:
+    import torch.distributed as dist
+
+    try:
+        status = function(*arguments) or 0
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        return status
+    except EXPECTED as error:
+        report(str(error))
+    except KeyboardInterrupt:
+        _finish(130)
+    except BaseException:
+        traceback.print_exc()
+    _finish(1)
+
+
+def _rank(
+    function: Callable[..., int | None], arguments: Sequence[Any], environment: dict[str, str], pipe: Connection
+) -> None:
+    import torch
+
+    def follow_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    os.environ.clear()
+    os.environ.update(environment)
+    threading.Thread(target=follow_parent, daemon=True).start()
+    if "OMP_NUM_THREADS" not in environment:
+        torch.set_num_threads(max(len(os.sched_getaffinity(0)) // int(environment["WORLD_SIZE"]), 1))
+    plain_warnings()
+    _finish(_perform(function, arguments, pipe.send))
+
+
+def _supervise(processes: list[Any], pipes: list[Connection]) -> int:
+    """Returns the first failure's status, once every rank has ended or been ended."""
+    status, deadline, said = 0, None, set()
+    alive = {process.sentinel: rank for rank, process in enumerate(processes)}
+    while alive and (deadline is None or time.monotonic() < deadline):
+        for sentinel in wait(list(alive), deadline and deadline - time.monotonic()):
+            rank = alive.pop(sentinel)  # type: ignore[call-overload]
+            processes[rank].join()
+            if code := processes[rank].exitcode:
+                message = f"rank {rank} was ended by {signal.Signals(-code).name}" if code < 0 else None
+                message = pipes[rank].recv() if pipes[rank].poll() else message
+                follows = "a peer has died" in (message or "") and any(
+                    "was ended" not in m and "a peer" not in m for m in said
+                )
+                if message and message not in said and not follows:
+                    said.add(message)
+                    complain(message)
+                status = status or (code if code > 0 else 128 - code)
+                deadline = deadline or (None if code > 128 else time.monotonic() + GRACE)  # Over 128: an agreed stop.
+    return status
+
+
+def launch(function: Callable[..., int | None], arguments: Sequence[Any], ranks: int, inline: bool = True) -> int:
+    """Returns the exit status. No rank outlives the call, or this process. With `inline`, a lone rank is this process."""
+    if "RANK" in os.environ or (ranks == 1 and inline):
+        return _perform(function, arguments, complain)
+    import torch.distributed as dist
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    common = {"GLOO_SOCKET_IFNAME": "lo", **os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    common |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    context, processes = multiprocessing.get_context("forkserver"), list[Any]()
+    pipes = [context.Pipe(duplex=False) for _ in range(ranks)]
+
+    def pass_on(number: int, frame: Any) -> None:
+        for process in processes:
+            if process.is_alive():
+                os.kill(process.pid, number)
+
+    before = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        for rank, (_, pipe) in enumerate(pipes):
+            environment = common | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            (process := context.Process(target=_rank, args=(function, arguments, environment, pipe))).start()
+            processes.append(process)
+        return _supervise(processes, [pipe for pipe, _ in pipes])
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        del store

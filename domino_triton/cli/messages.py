@@ -1,0 +1,22 @@
+"""How errors and warnings reach the terminal: one line each, with a user's text kept as text."""
+
+import sys
+import warnings
+from typing import Any
+
+EXPECTED = (ValueError, OSError, MemoryError)  # These name their cause, and need no traceback.
+
+
+def one_line(text: object) -> str:
+    return "".join(c if c.isprintable() else " " if c.isspace() else repr(c)[1:-1] for c in str(text))
+
+
+def complain(error: object) -> None:
+    print(f"error: {one_line(error)}", file=sys.stderr, flush=True)
+
+
+def plain_warnings() -> None:
+    def show(message: Warning | str, *where: Any, **more: Any) -> None:
+        print(f"warning: {one_line(message)}", file=sys.stderr, flush=True)
+
+    warnings.showwarning = show

@@ -1,0 +1,72 @@
+"""`domino-triton overlap`."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..models.causal_lm import CausalLM
+from ..models.loading import from_config
+from ..nn.ranks import Ranks, choose_device, init, ranks_of
+from ..scheduler.emulated import emulate
+from ..scheduler.graphs import graphed
+from ..scheduler.links import Delayed, Link, find_link
+from ..scheduler.measure import measure_overlap
+from ..scheduler.profiling import cpu_timeline
+from ..training.job import local_device
+from .launch import launch
+from .trial import Trial
+
+
+def _step_of(model: CausalLM) -> Callable[[Tensor], Tensor]:
+    def step(ids: Tensor) -> Tensor:
+        model.zero_grad()
+        (loss := model(ids, labels=ids).loss).backward()
+        return loss
+
+    return step
+
+
+def _link_near_compute(trial: Trial, ranks: Ranks, model: CausalLM, ids: Tensor) -> Link:
+    """Its collectives take 60% as long as the matmuls and attention do here, whatever the number of chunks."""
+    compute_ms = min(cpu_timeline(lambda: _step_of(model)(ids)).compute_ms for _ in range(3))
+    seconds = ranks.tp.broadcast(torch.tensor(0.6e-3 * compute_ms)).item()
+    traffic = (4 * trial.config.num_hidden_layers + 2) * ids.numel() * trial.config.hidden_size * 4
+    return Link.from_all_reduce("a delay near the compute time", 1, (0, traffic / seconds / 1e9), "measured")
+
+
+def _measure(trial: Trial, link: Link | None, device: str, share_gpu: bool, out: Path) -> None:
+    if link and device == "cuda":
+        emulate(trial.tp, link)
+    ranks = ranks_of(init(trial.tp, device=device, share_gpu=share_gpu))
+    dtype, ids = torch.bfloat16 if device == "cuda" else torch.float32, trial.tokens(ranks.device)
+    model = from_config(trial.config, ranks, dtype=dtype, overlap=trial.overlap)
+    if device == "cpu":
+        link = link or _link_near_compute(trial, ranks, model, ids)
+        slowed = Ranks(Delayed(ranks.tp.group, link), ranks.dp, ranks.device)
+        model = from_config(trial.config, slowed, overlap=trial.overlap)
+    report = measure_overlap(graphed(_step_of(model)), ids)
+    if link and device == "cpu":
+        report.link = f"gloo with an emulated link: {link.name}"
+    report.link += ", ranks sharing one card" if ranks.shared_gpu else ""
+    report.details = {"model": trial.model, "tp": trial.tp, "batch": ids.shape[0], "seq": ids.shape[1]}
+    if dist.get_rank() == 0:
+        report.save(out)
+        print(report)
+        if cause := report.likely_cause():
+            print(f"little is hidden: {cause}")
+        print(f"wrote overlap.json, timeline.png and trace.json to {out}")
+
+
+def show_overlap(trial: Trial, link_name: str | None, device: str | None, share_gpu: bool, out: Path) -> int:
+    """With a link on a GPU, this one process plays one rank."""
+    link = find_link(link_name) if link_name else None
+    alone = link is not None and choose_device(device, 1, False) == "cuda"
+    if alone and "RANK" in os.environ:
+        raise ValueError("--link makes one GPU play one rank, so run it without torchrun")
+    device = local_device(device, ranks := 1 if alone else trial.tp, share_gpu)
+    out.mkdir(parents=True, exist_ok=True)
+    return launch(_measure, [trial, link, device, share_gpu, out], ranks)

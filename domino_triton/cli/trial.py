@@ -1,0 +1,36 @@
+"""The model and the made-up batch that `overlap` and `verify` try."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..models.configs import load_config
+from ..models.outline import outline
+from ..nn.overlap import Overlap
+from ..training.job import split_ranks
+
+
+@dataclass(frozen=True)
+class Trial:
+    model: str
+    overrides: dict[str, int]
+    config: Any
+    tp: int
+    overlap: Overlap | None
+    shape: tuple[int, int]
+
+    @classmethod
+    def of(cls, model: str, tp: int | None, chunks: int | None, layers: int | None, batch: int, seq: int) -> "Trial":
+        tp = split_ranks(tp if "RANK" in os.environ else tp or 2, None)[0]
+        if layers and layers > (depth := load_config(model).num_hidden_layers):
+            raise ValueError(f"--layers {layers} is more than this model's {depth} layers")
+        config = load_config(model, **(overrides := {"num_hidden_layers": layers} if layers else {}))
+        outline(config, tp)
+        shape = batch, min(seq, config.max_position_embeddings)
+        return cls(model, overrides, config, tp, Overlap(chunks) if chunks else None, shape)
+
+    def tokens(self, device: torch.device) -> Tensor:
+        return torch.randint(self.config.vocab_size, self.shape, generator=torch.Generator().manual_seed(0)).to(device)

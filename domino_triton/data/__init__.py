@@ -1,0 +1,1 @@
+"""From users' files to packed, shuffled rows of tokens."""

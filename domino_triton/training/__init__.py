@@ -1,0 +1,1 @@
+"""The sharded optimizer, checkpoints, data, and the loop behind `domino-triton train`."""

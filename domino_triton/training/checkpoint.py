@@ -1,0 +1,222 @@
+"""Saves a run so that it loads at any tp and dp, and so that a failed save harms no earlier one."""
+
+import os
+import shutil
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.optim import Optimizer
+
+from ..nn.placement import Box
+from ..nn.ranks import ranks_in
+from ..nn.whole import placements, settle, tp_of, weights_changed
+from ..scheduler.collectives import host_group, refuse_emulation
+from .manifest import Manifest, decode, encode, saves_in
+from .optimizer import ShardedOptimizer, settings_of
+from .slots import WEIGHT, Slot, single_box, slots_of
+from .storage import Reader, Writer, as_state_dict
+
+T = TypeVar("T")
+HOW_IT_RUNS = ("capturable", "fused", "foreach")  # an optimizer's settings that belong to the machine
+
+
+class _Team:
+    """A model's ranks as they meet on the host, and the save that they have under way."""
+
+    def __init__(self) -> None:
+        self.group = host_group()
+        self.rank, self.size = (0, 1) if self.group is None else (self.group.rank(), self.group.size())
+        self.worker = ThreadPoolExecutor(1, "checkpoint")
+        self.pending: Future[Path] | None = None
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "_Team":
+        """Waits for the model's last save, and raises its error."""
+        team = vars(model).get("_checkpoint_team") or vars(model).setdefault("_checkpoint_team", cls())
+        pending, team.pending = team.pending, None
+        if pending is not None:
+            pending.result()
+        return team
+
+    def together(self, work: Callable[[], T]) -> T:
+        """The first rank's result. An error on any rank is raised on all."""
+        try:
+            outcome: Any = work()
+        except (OSError, ValueError, TypeError) as error:
+            outcome = error
+        outcomes = [outcome] * self.size
+        if self.group is not None:
+            dist.all_gather_object(outcomes, outcome, self.group)
+        for each in outcomes:
+            if isinstance(each, Exception):
+                raise each
+        return outcomes[0]
+
+    def run(self, operation: Callable[..., Any], boxes: list[Box], what: str, **storage: Any) -> None:
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "torch.distributed is disabled")
+                operation(as_state_dict(boxes), process_group=self.group, no_dist=self.group is None, **storage)
+        except dcp.CheckpointException as error:
+            rank, (cause, _) = min(error.failures.items())
+            raise OSError(f"rank {rank} could not {what}: {cause}") from None
+
+
+def _generators(model: nn.Module) -> dict[str, torch.Generator]:
+    device = next(model.parameters()).device
+    return {"cpu": torch.default_generator} | (
+        {"cuda": torch.cuda.default_generators[device.index]} if device.type == "cuda" else {}
+    )
+
+
+def _optimizer_name(optimizer: Optimizer) -> str:
+    return type(optimizer.inner if isinstance(optimizer, ShardedOptimizer) else optimizer).__name__
+
+
+def _staged_boxes(model: nn.Module, optimizer: Optimizer | None, rank: int) -> Iterator[Box]:
+    """CPU copies of what this rank answers for, so that training can go on while they are written."""
+    ranks, tp_rank = ranks_in(model), tp_of(model).rank
+    first_replica = (ranks.dp.rank if ranks else rank) == 0
+    boxes = [
+        single_box(f"random/{kind}/{rank}", generator.get_state()) for kind, generator in _generators(model).items()
+    ]
+    for slot in slots_of(model, optimizer):
+        if slot.start is not None or first_replica:
+            boxes += [*slot.boxes(WEIGHT, slot.values), *slot.state_boxes()]
+    for box in boxes:
+        if box.holders[:1] in ((), (tp_rank,)):
+            yield box._replace(values=box.values.to("cpu", copy=True, memory_format=torch.contiguous_format))
+
+
+def _next_save(root: Path) -> Path:
+    root.mkdir(parents=True, exist_ok=True)
+    for leftover in root.glob(".save-*"):
+        shutil.rmtree(leftover)
+    return root / f"save-{max((int(path.name[5:]) for path in saves_in(root)), default=0) + 1:06}"
+
+
+def save_checkpoint(
+    folder: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    scheduler: Any = None,
+    *,
+    extra: Any = None,
+    keep: int = 3,
+    background: bool = False,
+) -> Future[Path]:
+    """Adds a save to `folder`, atomically, and removes all but the last `keep`. Every rank calls it.
+
+    `extra` is any nest of numbers, strings, lists and dicts, such as the place in the data. With `background` the call
+    returns once the tensors are copied to the host; wait on the result before the process group ends.
+    """
+    refuse_emulation("save a checkpoint")
+    if keep < 1:
+        raise ValueError(f"keep={keep} would remove the new save too; use at least 1")
+    root, team = Path(folder), _Team.of(model)
+    settle(model)
+    state = {"ranks": team.size, "extra": extra, "scheduler": scheduler and scheduler.state_dict()}
+    if config := getattr(model, "config", None):
+        state["config"] = config.to_dict() | {"dtype": None} if hasattr(config, "model_type") else None
+    if optimizer is not None:
+        groups = [{k: v for k, v in settings_of(g).items() if k not in HOW_IT_RUNS} for g in optimizer.param_groups]
+        state["optimizer"] = {"class": _optimizer_name(optimizer), "groups": groups}
+    if isinstance(optimizer, ShardedOptimizer):
+        state["loss_scale"] = optimizer.loss_scale.value, optimizer.loss_scale.good_steps
+    state, boxes = decode(team.together(lambda: encode(state))), []
+    team.together(lambda: boxes.extend(_staged_boxes(model, optimizer, team.rank)))
+    target = team.together(lambda: _next_save(root) if team.rank == 0 else root)
+    writer = Writer(root / f".{target.name}", target, team.rank, state, getattr(model, "companions", {}))
+
+    def write() -> Path:
+        try:
+            team.run(dcp.save, boxes, f"write {target}", storage_writer=writer)
+        finally:
+            boxes.clear()
+            if team.rank == 0:
+                shutil.rmtree(writer.staging, ignore_errors=True)
+        for old in saves_in(root)[:-keep] if team.rank == 0 else ():
+            shutil.rmtree(old.rename(root / f".{old.name}"))  # Renamed first, so that a kill leaves no half save.
+        return team.together(lambda: target)
+
+    done = team.worker.submit(write)
+    if background:
+        team.pending = done
+    else:
+        done.result()
+    return done
+
+
+def _check_match(
+    manifest: Manifest, model: nn.Module, slots: list[Slot], optimizer: Optimizer | None, scheduler: Any
+) -> None:
+    where, state = manifest.folder, manifest.state
+    for box in (box for slot in slots for box in slot.boxes(WEIGHT, slot.values)):
+        if box.name not in manifest.tensors:
+            raise ValueError(f"{where} has no {box.name.removeprefix(WEIGHT)}; it is of another model")
+        if (shape := manifest.tensors[box.name]["shape"]) != list(box.shape):
+            raise ValueError(
+                f"{box.name.removeprefix(WEIGHT)} is {shape} in {where}, and {list(box.shape)} in this model"
+            )
+    ours = {WEIGHT + piece.name for placement in placements(model, buffers=True).values() for piece in placement.pieces}
+    if more := sorted({name.split(" on dp ranks")[0] for name in manifest.tensors if name.startswith(WEIGHT)} - ours):
+        raise ValueError(f"{where} has {more[0].removeprefix(WEIGHT)}, which this model lacks")
+    for name in "model_type", "num_attention_heads", "n_head", "hidden_act", "activation_function":
+        saved = (state.get("config") or {}).get(name)
+        if saved is not None and saved != (now := getattr(getattr(model, "config", None), name, saved)):
+            raise ValueError(f"{name} is {saved!r} in {where}, and {now!r} in this model")
+    if optimizer is not None:
+        saved = state.get("optimizer") or {"class": "no optimizer", "groups": []}
+        theirs, mine = (saved["class"], len(saved["groups"])), (_optimizer_name(optimizer), len(optimizer.param_groups))
+        if theirs != mine:
+            raise ValueError("{} holds {} with {} parameter group(s), not {} with {}".format(where, *theirs, *mine))
+    if scheduler is not None and (state["scheduler"] or {}).keys() != scheduler.state_dict().keys():
+        raise ValueError(f"{where} holds no state of a {type(scheduler).__name__}")
+
+
+@torch.no_grad()
+def load_checkpoint(
+    folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None, scheduler: Any = None
+) -> Any:
+    """Loads the newest save in `folder`, or the save that `folder` is, in place, and returns its `extra`.
+
+    Every rank calls it. A damaged or mismatched checkpoint is refused before anything changes.
+    """
+    team, slots = _Team.of(model), slots_of(model, optimizer)
+    manifest = Manifest.read(team.together(lambda: Manifest.read(Path(folder)).folder))
+    team.together(lambda: _check_match(manifest, model, slots, optimizer, scheduler))
+    team.together(lambda: manifest.verify(team.rank, team.size))
+    settle(model)
+
+    keys, state = defaultdict(list), manifest.state
+    for kind, key, name in (name.split("/", 2) for name in manifest.tensors if not name.startswith(WEIGHT)):
+        keys[name].append((kind, key))
+    boxes = [box for slot in slots for box in slot.boxes(WEIGHT, slot.values)]
+    boxes += [box for slot in slots if slot.optimizer for box in slot.make_room(keys[slot.name], manifest)]
+    team.run(dcp.load, boxes, f"read {manifest.folder}", storage_reader=Reader(manifest))
+    weights_changed(slot.values for slot in slots)
+
+    for group, saved in zip(optimizer.param_groups, state["optimizer"]["groups"], strict=True) if optimizer else ():
+        for key, value in saved.items():
+            group[key] = group[key].fill_(value) if isinstance(group.get(key), torch.Tensor) else value
+    if isinstance(optimizer, ShardedOptimizer):
+        optimizer.zero_grad()
+        optimizer.publish()
+        for scalar, value in zip(
+            (optimizer.loss_scale.value, optimizer.loss_scale.good_steps), state.get("loss_scale", ()), strict=False
+        ):
+            scalar.fill_(value)
+    if scheduler is not None:
+        scheduler.load_state_dict(state["scheduler"])
+    for kind, generator in _generators(model).items():
+        if (name := f"random/{kind}/{team.rank % state['ranks']}") in manifest.tensors:
+            generator.set_state(manifest.whole(name))
+    return state["extra"]

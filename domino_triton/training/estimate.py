@@ -1,0 +1,56 @@
+"""How a run is split, and about how much memory a rank needs."""
+
+from typing import Any
+
+from ..models.causal_lm import CausalLM
+from ..models.outline import outline
+from ..nn.buckets import BUCKET_BYTES
+from ..nn.sublayer import Sandwich
+from .job import Layout
+
+
+def memory(model: CausalLM, layout: Layout, recompute: str) -> dict[str, float]:
+    """Bytes, by use. It leaves out CUDA's context, NCCL's buffers and what the allocator holds in reserve."""
+    size, hidden = 4 if layout.dtype == "float32" else 2, model.head.hidden
+    parameters, tokens = sum(p.numel() for p in model.parameters()), layout.micro_batch * layout.seq
+    inside = [len(s.in_weight) + s.out_weight.shape[1] for s in model.sublayers.values() if isinstance(s, Sandwich)]
+    kept = len(inside) * hidden * (1 / layout.tp + (recompute == "off"))
+    kept += max(inside) if recompute == "sublayers" else sum(inside)
+    largest = max(4 * p.numel() for p in model.parameters())
+    return {
+        "weights": parameters * size,
+        "masters and AdamW": parameters * (8 if size == 4 else 12) / layout.dp,
+        "gradients": parameters * 4 / layout.dp + (layout.dp > 1) * min(largest + 3 * BUCKET_BYTES, parameters * 4),
+        "activations": tokens * size * (kept + max(inside) + 4 * hidden),
+        "logits": tokens * size * len(model.head.own),
+    }
+
+
+def describe(config: Any, layout: Layout, recompute: str) -> str:
+    models = [outline(config, layout.tp, rank) for rank in range(layout.tp)]
+    lines = [
+        f"tp={layout.tp} dp={layout.dp}, {layout.dtype} on {layout.device}, recompute {recompute}",
+        f"each replica takes {layout.micro_batches} micro-batch(es) of {layout.micro_batch} x {layout.seq} tokens a step",
+        "tp rank   heads  KV heads  MLP columns  vocabulary     parameters",
+    ]
+    for rank, model in enumerate(models):
+        attention, mlp = list(model.sublayers.values())[1:3]
+        shares: list[Any] = [attention.heads.count, attention.heads.kv_count, mlp.out_weight.shape[1]]  # type: ignore[union-attr, index]
+        shares += [len(model.head.own), sum(p.numel() for p in model.parameters())]
+        lines.append("{:7} {:7} {:9} {:12} {:11} {:14,}".format(rank, *shares))
+    uses = max((memory(model, layout, recompute) for model in models), key=lambda each: sum(each.values()))
+    lines.append("estimated memory of the fullest rank")
+    lines += [f"  {use:18} {size / 2**30:8.2f} GiB" for use, size in (uses | {"total": sum(uses.values())}).items()]
+    return "\n".join(lines)
+
+
+def out_of_memory_advice(layout: Layout, recompute: str) -> str:
+    options = [
+        layout.micro_batch > 1 and f"--micro-batch {layout.micro_batch // 2}",
+        recompute == "off" and layout.tp > 1 and "--recompute regather",
+        recompute != "sublayers" and "--recompute sublayers",
+        layout.dtype == "float32" and "--dtype bfloat16",
+        f"--seq {layout.seq // 2}",
+        "a larger --tp or --dp",
+    ]
+    return f"out of memory; try {', '.join(o for o in options if isinstance(o, str))}. --dry-run estimates what a rank needs"

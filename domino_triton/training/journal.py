@@ -1,0 +1,85 @@
+"""What the first rank shows and records of a run."""
+
+import time
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from torch import Tensor
+
+from ..scheduler.nvml import Sampler, with_energy_per_token
+from .job import Job
+from .run_folder import RunFolder
+
+
+def require_tensorboard() -> Any:
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError:
+        raise ValueError("--tensorboard needs tensorboard; install this package's [tensorboard] extra") from None
+    return SummaryWriter
+
+
+def _now(device: torch.device) -> float | torch.cuda.Event:
+    if device.type != "cuda":
+        return time.perf_counter()
+    return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+
+
+class Journal(ExitStack):
+    """A step's numbers are read once the next step is under way, so that the device never waits for the host."""
+
+    def __init__(self, job: Job, device: torch.device, done: int, active: bool) -> None:
+        super().__init__()
+        self.job, self.device, self.active, self.folder = job, device, active, RunFolder(job.settings.out)
+        self.pending: tuple[int, float, Tensor, Any, Any] | None = None
+        if not active:
+            return
+        self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
+        self.bar = self.enter_context(Progress(*columns, console=self.console, disable=not self.console.is_terminal))
+        self.task = self.bar.add_task("", total=job.settings.steps, completed=done)
+        self.sampler, self.board = self.enter_context(Sampler(device, window=1.0, period=0.25)), None
+        if job.settings.tensorboard:
+            self.board = self.enter_context(
+                require_tensorboard()(str(self.folder.path / "tensorboard"), purge_step=done + 1)
+            )
+        self.restart_clock()
+
+    def say(self, text: str) -> None:
+        if self.active:
+            self.console.print(text)
+
+    def restart_clock(self) -> None:
+        self.clock = _now(self.device)
+
+    def add(self, step: int, lr: float, results: Tensor) -> None:
+        """`results` holds the loss, the gradient norm and whether the step was skipped."""
+        if self.active:
+            copy = results.to("cpu", non_blocking=True)
+            began, self.clock = self.clock, _now(results.device)
+            self.flush()
+            self.pending = step, lr, copy, began, self.clock
+
+    def flush(self, **more: float) -> None:
+        if self.pending is None:
+            return
+        (step, lr, results, began, ended), self.pending = self.pending, None
+        if isinstance(ended, torch.cuda.Event):
+            ended.synchronize()
+        seconds = ended - began if isinstance(ended, float) else began.elapsed_time(ended) / 1e3
+        settings, layout = self.job.settings, self.job.layout
+        (loss, norm, skipped), speed = results.tolist(), settings.batch * layout.seq / seconds
+        numbers = {"loss": loss, "grad_norm": norm, "lr": lr, "tokens_per_s": speed, **more}
+        nvml = with_energy_per_token(self.sampler.latest, speed / (layout.tp * layout.dp))
+        extra = ({"skipped": True} if skipped else {}) | ({"nvml": nvml} if layout.device == "cuda" else {})
+        self.folder.append({"step": step, **numbers, **extra})
+        for name, value in (numbers | {f"nvml/{name}": value for name, value in nvml.items()}).items():
+            if self.board is not None and isinstance(value, float):
+                self.board.add_scalar(name, value, step)
+        summary = f"loss {loss:.4f}  {speed:,.0f} tokens/s"
+        self.bar.update(self.task, completed=step, description=summary)
+        if not self.console.is_terminal and (step % max(settings.steps // 10, 1) == 0 or step in (1, settings.steps)):
+            self.say(f"step {step}/{settings.steps}  {summary}")

@@ -1,0 +1,108 @@
+"""One rank's model, optimizer and data, and the steps that it can take."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data.packing import Samples
+from ..models.causal_lm import CausalLM
+from ..models.loading import from_config, from_pretrained
+from ..nn.overlap import Overlap
+from ..nn.ranks import Ranks
+from .job import Job
+from .optimizer import ShardedOptimizer
+
+
+def rate_factor(step: int, warmup: int, steps: int) -> float:
+    """For step 1, 2, ...: up in a line, then down a cosine to a tenth."""
+    if step <= warmup:
+        return step / warmup
+    return 0.55 + 0.45 * math.cos(math.pi * (step - warmup - 1) / max(steps - warmup - 1, 1))
+
+
+class Trainer:
+    def __init__(self, job: Job, ranks: Ranks) -> None:
+        self.job, self.ranks, settings = job, ranks, job.settings
+        options: dict[str, Any] = {"dtype": getattr(torch, job.layout.dtype), "recompute": settings.recompute}
+        options["overlap"] = settings.chunks and Overlap(settings.chunks, sharded=ranks.tp.size > 1)
+        self.model: CausalLM = (
+            from_pretrained(job.weights, ranks, **options)
+            if job.weights
+            else from_config(job.config, ranks, seed=settings.seed, **options)
+        )
+        self.model.companions = job.companions
+        groups = [
+            {"params": [p for p in self.model.parameters() if (p.ndim > 1) == matrix]} for matrix in (True, False)
+        ]
+        self.optimizer = ShardedOptimizer(self.model, params=groups, clip=settings.clip or None, betas=(0.9, 0.95))
+        self.samples = Samples(job.data, job.layout.seq, settings.seed)
+        self.steps_done = self.samples_seen = 0
+
+    def place(self) -> dict[str, int]:
+        """In the data, with what it depends on."""
+        data = {"seed": self.job.settings.seed, "seq": self.job.layout.seq, "data": self.job.data.fingerprint}
+        return {"step": self.steps_done, "samples": self.samples_seen, **data}
+
+    def _own_rows(self, samples: Samples, numbers: Sequence[int]) -> tuple[Tensor, int]:
+        """[micro-batches, 3, sequences, tokens], filled up with empty rows; and the first one's place in `numbers`."""
+        layout = self.job.layout
+        share = -(-len(numbers) // layout.dp)
+        first = self.ranks.dp.rank * share
+        rows = samples.batch(numbers[first : first + share], layout.micro_batches * layout.micro_batch)
+        batches = torch.from_numpy(rows).unflatten(1, (layout.micro_batches, -1)).transpose(0, 1).contiguous()
+        return self._on_device(batches), first
+
+    def _on_device(self, tensor: Tensor) -> Tensor:
+        return (
+            tensor.pin_memory().to(self.ranks.device, non_blocking=True) if self.ranks.device.type == "cuda" else tensor
+        )
+
+    def next_inputs(self) -> tuple[Tensor, Tensor]:
+        """The batches of the coming step, and its dropout key and first row."""
+        settings = self.job.settings
+        batches, first = self._own_rows(self.samples, range(self.samples_seen, self.samples_seen + settings.batch))
+        key = (settings.seed * 2**32 + self.steps_done) % 2**62
+        return batches, self._on_device(torch.tensor([key, first * self.job.layout.seq]))
+
+    def advance(self) -> float:
+        """Counts the coming step, and returns its learning rate."""
+        settings = self.job.settings
+        self.steps_done, self.samples_seen = self.steps_done + 1, self.samples_seen + settings.batch
+        rate = (settings.lr or 0.0) * rate_factor(self.steps_done, settings.warmup or 0, settings.steps)
+        for group, decay in zip(self.optimizer.param_groups, (settings.weight_decay, 0.0), strict=True):
+            group.update(lr=rate, weight_decay=decay)
+        return rate
+
+    def gradients(self, batches: Tensor, key: Tensor) -> Tensor:
+        """Forward and backward over the micro-batches; returns the mean loss of the global batch."""
+        count, losses = self.ranks.dp.all_reduce((batches[:, 2] != -100).sum()), []
+        for number, (ids, positions, labels) in enumerate(batches):
+            first_row = key[1] + number * ids.numel()
+            loss = self.model(ids, None, positions, labels, count, dropout_key=key[0], first_row=first_row).loss
+            (self.optimizer.scale(loss) if self.job.layout.dtype == "float16" else loss).backward()
+            losses.append(loss.detach())
+        return torch.stack(losses).sum()
+
+    def step(self, batches: Tensor, key: Tensor) -> Tensor:
+        loss = self.gradients(batches, key)
+        self.optimizer.step()
+        return torch.stack([loss, self.optimizer.grad_norm, self.optimizer.skipped.float()])
+
+    @torch.no_grad()
+    def evaluate(self) -> float:
+        """The mean loss over all the held-out tokens. A replica that runs out of samples takes empty ones."""
+        assert self.job.eval_data is not None
+        samples, size = Samples(self.job.eval_data, self.job.layout.seq, None), self.job.settings.batch
+        total, count = torch.zeros(2, dtype=torch.float64, device=self.ranks.device)
+        self.model.eval()
+        for first in range(0, samples.per_epoch, size):
+            for ids, positions, labels in self._own_rows(samples, range(first, min(first + size, samples.per_epoch)))[
+                0
+            ]:
+                total += self.model(ids, None, positions, labels, 1).loss
+                count += (labels != -100).sum()
+        self.model.train()
+        return (total / self.ranks.dp.all_reduce(count).clamp(min=1)).item()
