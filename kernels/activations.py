@@ -1,5 +1,6 @@
 """Activation functions and their gradients: for matmul epilogues, and as a pass of their own after cuBLAS."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -11,7 +12,12 @@ from torch import Tensor
 
 from . import cards
 
-FUNCTIONS = {"gelu_tanh": partial(F.gelu, approximate="tanh"), "gelu": F.gelu, "silu": F.silu, "relu": F.relu}
+FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "gelu": F.gelu,
+    "silu": F.silu,
+    "relu": F.relu,
+}
 
 
 class Activation(NamedTuple):

@@ -261,7 +261,7 @@ class _Launch:
         sequences = 1 if span.sequence % block else span.sequences or 1
         kernel[(slots * cards.blocks(span.rows, block),)](
             *arguments,
-            *(span.begin, span.end, self.stride, sequences, heads.count, heads.kv_count, heads.group, heads.first),
+            *(span.begin, span.end, self.stride, sequences, heads.queries, heads.kv_count, heads.group, heads.first),
             *(heads.scale, self.size, self.tma, shape.queries, shape.keys),
             num_warps=shape.warps,
             num_stages=shape.stages,
@@ -277,9 +277,9 @@ def attend(
     `packed` and `lse` (see `row_statistics`) cover the whole batch; the span's columns of `lse` are written.
     """
     shape, launch = (shapes or default_tiles(packed, heads)).forward, _Launch(packed, lse, heads, span)
-    out, seen = packed.new_empty(span.rows, heads.count * heads.size), packed[: span.end]
+    out, seen = packed.new_empty(span.rows, heads.queries * heads.size), packed[: span.end]
     launch(
-        *(_forward, heads.count, shape.queries, shape),
+        *(_forward, heads.queries, shape.queries, shape),
         *(launch.operand(seen, shape.queries), launch.operand(seen, shape.keys), launch.operand(out, shape.queries)),
         *(lse, span.start, dropout_argument(dropout)),
     )
@@ -306,27 +306,27 @@ def attend_backward(
     launch, seen, key = _Launch(packed, lse, heads, span), packed[: span.end], dropout_argument(dropout)
     d_packed = packed.new_empty(span.rows, heads.width)
     launch(
-        *(_query_gradient, heads.count, by_query.queries, by_query),
+        *(_query_gradient, heads.queries, by_query.queries, by_query),
         *(launch.operand(seen, by_query.queries), launch.operand(seen, by_query.keys)),
         *(launch.operand(t, by_query.queries) for t in (forward[0], d_out[: span.end], d_packed)),
         *(lse, delta, span.start, key),
     )
 
     # Summing a group inside the kernel saves a pass, but only many KV heads leave enough programs to fill the card.
-    grouped = heads.count > heads.kv_count
+    grouped = heads.queries > heads.kv_count
     whole = grouped and heads.kv_count * span.rows >= 6 * by_key.keys * cards.of(packed.device).sms
     apart = grouped and not whole
-    target = packed.new_empty(span.rows, 2 * heads.count * heads.size) if apart else d_packed
+    target = packed.new_empty(span.rows, 2 * heads.queries * heads.size) if apart else d_packed
     launch(
-        *(_key_gradient, heads.kv_count if whole else heads.count, by_key.keys, by_key),
+        *(_key_gradient, heads.kv_count if whole else heads.queries, by_key.keys, by_key),
         *(launch.operand(packed[: span.reach], by_key.queries), launch.operand(seen, by_key.keys)),
         *(launch.operand(d_out[: span.reach], by_key.queries), launch.operand(target, by_key.keys)),
-        *(lse, delta, span.stop, key, 0 if apart else heads.count, span.reach),
+        *(lse, delta, span.stop, key, 0 if apart else heads.queries, span.reach),
         WHOLE_GROUP=whole,
     )
     if apart:
         _sum_groups[cards.blocks(span.rows, 16), 2 * heads.kv_count](
             *(operand(heads.view(t).transpose(0, 1), [], False) for t in (target, d_packed)),
-            *(heads.count, heads.kv_count, heads.group, heads.phase, launch.size, 16),
+            *(heads.queries, heads.kv_count, heads.group, heads.phase, launch.size, 16),
         )
     return d_packed

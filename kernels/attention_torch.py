@@ -33,7 +33,7 @@ def _scores(
     scores = (q @ k.mT * heads.scale).masked_fill((column > row) | (column < span.start[rows, None]), -torch.inf)
     if dropout is None:
         return scores, 1.0
-    head = heads.first + torch.arange(heads.count, device=q.device)[:, None, None]
+    head = heads.first + torch.arange(heads.queries, device=q.device)[:, None, None]
     return scores, dropout_factors(dropout, row, row - column, head)
 
 
@@ -81,7 +81,7 @@ def attend_backward_twin(
 
 def suits_sdpa(heads: Heads, span: Span, dropout: Dropout | None) -> bool:
     """SDPA knows only whole causal sequences and equal groups, and draws its own dropout masks."""
-    even = heads.kv_count == 1 or heads.count == heads.kv_count * heads.group
+    even = heads.kv_count == 1 or heads.queries == heads.kv_count * heads.group
     return span.plain and span.sequences > 0 and even and dropout is None
 
 
@@ -95,7 +95,7 @@ def attend_sdpa(packed: Tensor, heads: Heads, span: Span) -> tuple[Tensor, Any]:
     with torch.enable_grad():
         q, k, v = leaves
         out = F.scaled_dot_product_attention(
-            q, k, v, is_causal=True, scale=heads.scale, enable_gqa=heads.kv_count < heads.count
+            q, k, v, is_causal=True, scale=heads.scale, enable_gqa=heads.kv_count < heads.queries
         )
     return out.detach().transpose(1, 2).reshape(span.rows, -1), (out, leaves)
 

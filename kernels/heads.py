@@ -9,7 +9,7 @@ from torch import Tensor
 class Heads(NamedTuple):
     """A run of a model's query heads, and the KV heads that they use."""
 
-    count: int
+    queries: int
     size: int
     group: int  # query heads to a KV head, in the whole model
     scale: float
@@ -22,21 +22,21 @@ class Heads(NamedTuple):
 
     @property
     def kv_count(self) -> int:
-        return (self.phase + self.count - 1) // self.group + 1
+        return (self.phase + self.queries - 1) // self.group + 1
 
     @property
     def width(self) -> int:
-        return (self.count + 2 * self.kv_count) * self.size
+        return (self.queries + 2 * self.kv_count) * self.size
 
     def kv_index(self, device: torch.device) -> Tensor:
-        return (torch.arange(self.count, device=device) + self.phase) // self.group
+        return (torch.arange(self.queries, device=device) + self.phase) // self.group
 
     def view(self, rows: Tensor) -> Tensor:
         return rows.view(rows.shape[0], -1, self.size)
 
     def split(self, packed: Tensor) -> tuple[Tensor, ...]:
         """Queries, keys and values, each [rows, heads, size]."""
-        return self.view(packed).split([self.count, self.kv_count, self.kv_count], 1)
+        return self.view(packed).split([self.queries, self.kv_count, self.kv_count], 1)
 
 
 class Span(NamedTuple):
@@ -67,4 +67,4 @@ def stops(start: Tensor) -> Tensor:
 
 def row_statistics(like: Tensor, heads: Heads) -> Tensor:
     """Room for one fp32 number a head and row of the batch, with aligned rows."""
-    return like.new_empty(heads.count, -(-len(like) // 16) * 16, dtype=torch.float32)
+    return like.new_empty(heads.queries, -(-len(like) // 16) * 16, dtype=torch.float32)

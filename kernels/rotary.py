@@ -86,20 +86,20 @@ def rotate(
     packed: Tensor, table: Tensor, heads: Heads, norm: HeadNorm | None = None, backward: bool = False
 ) -> tuple[Tensor, Tensor] | None:
     """Backward with a norm, returns two fp32 [any, size] matrices whose column sums are its weights' gradients."""
-    turned, blocks, half = heads.count + heads.kv_count, cards.blocks(len(packed), ROWS), heads.size // 2
+    turned, blocks, half = heads.queries + heads.kv_count, cards.blocks(len(packed), ROWS), heads.size // 2
     sums = packed.new_empty(turned, blocks, heads.size, dtype=torch.float32) if norm and backward else None
     query_weight, key_weight, eps, raw = norm or (None, None, 0.0, None)
     _rotate[(blocks * turned,)](
-        *(packed, table, query_weight, key_weight, raw, sums, eps, len(packed), heads.count, packed.stride(0)),
+        *(packed, table, query_weight, key_weight, raw, sums, eps, len(packed), heads.queries, packed.stride(0)),
         *(half, cards.power_of_two(half), ROWS, backward, turned),
     )
-    return None if sums is None else (sums[: heads.count].flatten(0, 1), sums[heads.count :].flatten(0, 1))
+    return None if sums is None else (sums[: heads.queries].flatten(0, 1), sums[heads.queries :].flatten(0, 1))
 
 
 def rotate_twin(
     packed: Tensor, table: Tensor, heads: Heads, norm: HeadNorm | None = None, backward: bool = False
 ) -> tuple[Tensor, Tensor] | None:
-    turned = heads.view(packed)[:, : heads.count + heads.kv_count]
+    turned = heads.view(packed)[:, : heads.queries + heads.kv_count]
     cos, sin = table[:, None].chunk(2, -1)
 
     def turn(rows: Tensor, sin: Tensor) -> Tensor:
@@ -109,7 +109,7 @@ def rotate_twin(
     if norm is None:
         turned.copy_(turn(turned, -sin if backward else sin))
         return None
-    weight = torch.cat([norm.query_weight.expand(heads.count, -1), norm.key_weight.expand(heads.kv_count, -1)])
+    weight = torch.cat([norm.query_weight.expand(heads.queries, -1), norm.key_weight.expand(heads.kv_count, -1)])
     if not backward:
         heads.view(norm.raw).copy_(turned)
     raw = heads.view(norm.raw).float()
@@ -121,4 +121,4 @@ def rotate_twin(
     gradient = turn(turned, -sin)
     scaled, sums = gradient * weight, (gradient * unit).sum(0)
     turned.copy_((scaled - unit * (scaled * unit).mean(-1, keepdim=True)) * shrink)
-    return sums[: heads.count], sums[heads.count :]
+    return sums[: heads.queries], sums[heads.queries :]

@@ -76,7 +76,7 @@ class EmulatedGroup(dist.ProcessGroup):
     """Like NCCL's, it runs a blocking call on the current stream and an asynchronous one on a stream of its own."""
 
     def __init__(self, rank: int, size: int, link: Link) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self.link, self.label = link, ""
         self.stream = torch.cuda.Stream(priority=-2) if torch.cuda.is_available() else None
 
@@ -106,11 +106,11 @@ class EmulatedGroup(dist.ProcessGroup):
 
     # Their names before torch 2.13.
     _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single  # type: ignore[assignment]
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    allgather_into_tensor_coalesced: Any = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced: Any = reduce_scatter_single_coalesced
     allreduce_coalesced = allreduce
 
-    def allgather(self, outs: Any, sources: Any, opts: Any = None) -> _Work:  # type: ignore[override]
+    def allgather(self, outs: Any, sources: Any, opts: Any = None) -> _Work:
         for parts, source in zip(outs, sources, strict=True):
             self.all_gather_single(full := source.new_empty(len(parts), *source.shape), source).wait()
             torch._foreach_copy_(parts, full.unbind())

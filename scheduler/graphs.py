@@ -165,11 +165,9 @@ class Graphed:
             self.stream = None
         return outputs
 
-    def twin(self) -> "Graphed":
-        """The same step, to be captured anew in this one's memory."""
-        other = Graphed(self.function, self.timeout, self.peers)
-        other.stream, other.pool = self.stream, self._capture and self._capture.graph.pool()
-        return other
+    def share_memory(self, other: "Graphed") -> None:
+        """Captures into `other`'s pool. The two must never run at once, and each spoils the other's `.grad`."""
+        self.stream, self.pool = other.stream, other._capture and other._capture.graph.pool()
 
     def release(self) -> None:
         """Frees the graph and its memory. Later calls capture anew."""

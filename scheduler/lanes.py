@@ -47,7 +47,7 @@ class Lanes:
 
     def _on_streams(self, steps: list[Step], buffers: dict[str, Any]) -> None:
         main = current = torch.cuda.current_stream(self.device)
-        start, streams, events = main.record_event(), {MAIN: main}, {}
+        start, streams, events = main.record_event(), {MAIN: main}, dict[int, torch.cuda.Event]()
         profiling = torch.autograd._profiler_enabled()
         try:
             for number, step in enumerate(steps):

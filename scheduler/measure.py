@@ -111,7 +111,9 @@ def measure_overlap(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Repo
     if dist.is_initialized():
         dist.broadcast(steps, 0)
     ours = _sample(call, device, int(steps))
-    other = step.twin() if isinstance(step, Graphed) else step
+    other = step
+    if isinstance(step, Graphed):
+        (other := Graphed(step.function, step.timeout, step.peers)).share_memory(step)
     with _blocking():
         baseline = gpu_timeline(other, *args, **kwargs)
         theirs = _sample(partial(other, *args, **kwargs), device, int(steps))

@@ -44,7 +44,8 @@ def _device_work(events: list[Event]) -> list[Event]:
 
 def _interval(kernel: Event, op: tuple[str, int | None, str] | None) -> Interval:
     times = kernel["ts"] / 1e3, (kernel["ts"] + kernel["dur"]) / 1e3
-    interval = Interval(*(op or (kernel["name"][:60], None, MAIN)), *times, kernel["name"])
+    name, chunk, lane = op or (kernel["name"][:60], None, MAIN)
+    interval = Interval(name, chunk, lane, *times, kernel["name"])
     return interval._replace(lane=COMM) if op is None and interval.collective else interval
 
 

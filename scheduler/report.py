@@ -80,7 +80,8 @@ class Report:
     def __str__(self) -> str:
         lines = [
             f"step {self.step_ms:.1f} ms on {self.device}, {self.link}",
-            f"collectives {self.collective_ms:.1f} ms: {self.hidden_fraction:.0%} hidden, {self.exposed_ms:.1f} ms exposed",
+            f"collectives {self.collective_ms:.1f} ms: {self.hidden_fraction:.0%} hidden",
+            f"exposed {self.exposed_ms:.1f} ms, most at:",
             *(f"  {ms:8.2f} ms  {name}" for name, ms in self.exposed_boundaries[:5]),
             f"NVML check: {self.nvml['check']}",
         ]

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+import traceback
 
 import pytest
 import torch
@@ -21,8 +22,12 @@ def _body(module, name, arguments):
     torch.manual_seed(0)
     try:
         getattr(importlib.import_module(module), name).__wrapped__(**arguments)
-    except (ValueError, OSError) as error:  # The launcher would show these without a traceback.
-        raise AssertionError from error
+    except Exception as error:  # pytest cannot explain an assertion in another process, so show the values.
+        frame = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_globals["__name__"] == module][
+            -1
+        ]
+        values = {name: repr(value)[:80] for name, value in frame.f_locals.items()}
+        raise AssertionError(f"on rank {rank()}, with {values}") from error
 
 
 def on_ranks(count):

@@ -69,11 +69,11 @@ def _rank(
 
 def _supervise(processes: list[Any], pipes: list[Connection]) -> int:
     """Returns the first failure's status, once every rank has ended or been ended."""
-    status, deadline, said = 0, None, set()
+    status, deadline, said = 0, 0.0, set[str]()
     alive = {process.sentinel: rank for rank, process in enumerate(processes)}
-    while alive and (deadline is None or time.monotonic() < deadline):
-        for sentinel in wait(list(alive), deadline and deadline - time.monotonic()):
-            rank = alive.pop(sentinel)  # type: ignore[call-overload]
+    while alive and (not deadline or time.monotonic() < deadline):
+        for sentinel in wait(list(alive), deadline - time.monotonic() if deadline else None):
+            rank = alive.pop(sentinel)
             processes[rank].join()
             if code := processes[rank].exitcode:
                 message = f"rank {rank} was ended by {signal.Signals(-code).name}" if code < 0 else None
@@ -85,12 +85,12 @@ def _supervise(processes: list[Any], pipes: list[Connection]) -> int:
                     said.add(message)
                     complain(message)
                 status = status or (code if code > 0 else 128 - code)
-                deadline = deadline or (None if code > 128 else time.monotonic() + GRACE)  # Over 128: an agreed stop.
+                deadline = deadline or (0.0 if code > 128 else time.monotonic() + GRACE)  # Over 128: an agreed stop.
     return status
 
 
 def launch(function: Callable[..., int | None], arguments: Sequence[Any], ranks: int, inline: bool = True) -> int:
-    """Returns the exit status. No rank outlives the call, or this process. With `inline`, a lone rank is this process."""
+    """Returns the exit status. No rank outlives the call or this process. With `inline`, one rank is this process."""
     if "RANK" in os.environ or (ranks == 1 and inline):
         return _perform(function, arguments, complain)
     import torch.distributed as dist

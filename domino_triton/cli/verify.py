@@ -69,9 +69,8 @@ def compare(trial: Trial, dtype_name: str, recompute: str, device: str, share_gp
 
     assert model.program is not None
     plan = model.program.setup.overlap
-    print(
-        f"{trial.config.num_hidden_layers} layers, {dtype_name} on {device}, tp={trial.tp}: {plan}; {describe_kernels(plan, ranks)}"
-    )
+    print(f"{trial.config.num_hidden_layers} layers, {dtype_name} on {device}, tp={trial.tp}")
+    print(f"plan: {plan}; kernels: {describe_kernels(plan, ranks)}")
     del model
     want, limit = _reference(trial, weights, batch, torch.float32, scale), FP32_LIMIT
     if dtype != torch.float32:

@@ -8,7 +8,7 @@ from .corpus import Corpus
 
 
 class Samples:
-    """Each epoch shuffles the documents, cuts them into samples, and shuffles those. With no seed, all stays in order."""
+    """Each epoch shuffles the documents, cuts them into samples, and shuffles those. With no seed, nothing moves."""
 
     def __init__(self, corpus: Corpus, length: int, seed: int | None) -> None:
         self.corpus, self.length, self.seed = corpus, length, seed

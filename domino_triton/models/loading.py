@@ -71,7 +71,7 @@ def _load_weights(model: CausalLM, folder: Path, cut: bool) -> None:
                     f"{folder} has a head unlike its embedding, yet ties them; pass tie_word_embeddings=False"
                 )
         shapes = {name: part.get_shape() for name, part in slices.items()}
-        load_slices(model, shapes, lambda box: slices[box.name][box.index], str(folder))
+        load_slices(model, shapes, lambda box: slices[box.name][box.slices], str(folder))
 
 
 def from_pretrained(

@@ -65,14 +65,14 @@ class Attention(Sandwich):
     def bind(self, maker: Maker) -> None:
         super().bind(maker)
         every, size = self.all_heads, self.all_heads.size
-        runs = cuts(every.count, maker.size, "heads", unit=1)
+        runs = cuts(every.queries, maker.size, "heads", unit=1)
         own = runs[maker.rank]
-        self.heads = every._replace(count=len(own), first=own.start)
+        self.heads = every._replace(queries=len(own), first=own.start)
         self.kv_holders = [
             tuple(rank for rank, run in enumerate(runs) if run[0] // every.group <= kv <= run[-1] // every.group)
             for kv in range(every.kv_count)
         ]
-        query = Piece("q.weight", every.count * size, own.start * size, len(own) * size, (maker.rank,))
+        query = Piece("q.weight", every.queries * size, own.start * size, len(own) * size, (maker.rank,))
         rows = [query]
         for name in "k.weight", "v.weight":
             for holders, group in groupby(range(every.kv_count), self.kv_holders.__getitem__):
@@ -98,7 +98,7 @@ class Attention(Sandwich):
         slots = [(slot, kv - first) for slot, kv in enumerate(shared) if 0 <= kv - first < heads.kv_count]
 
         def total(gradient: Tensor, tp: Collectives) -> Tensor:
-            own = gradient[heads.count * heads.size :].view(2, heads.kv_count, -1)
+            own = gradient[heads.queries * heads.size :].view(2, heads.kv_count, -1)
             exchanged = gradient.new_zeros(2, len(shared), own.shape[2])
             for slot, kv in slots:
                 exchanged[:, slot] = own[:, kv]
@@ -150,7 +150,7 @@ class Attention(Sandwich):
 
         def project(x: Tensor, packed: Tensor, weight: Tensor, bias: Tensor | None, *rotary: Any) -> tuple:
             kernels.matmul(x, weight.T, packed[rows], Bias(bias))
-            raw = x.new_empty(len(x), (heads.count + heads.kv_count) * heads.size) if self.qk_norm else None
+            raw = x.new_empty(len(x), (heads.queries + heads.kv_count) * heads.size) if self.qk_norm else None
             if rotary:
                 kernels.rotate(packed[rows], rotary[0][rows], heads, self._norm(rotary[1], rotary[2], raw))
             return None, raw
@@ -193,7 +193,7 @@ class Attention(Sandwich):
         extras = [self._limits, site.key(self.dropout), site["raw"], *self._rotary_reads(setup)]
         after = [site["d projected"], *(s["projected"] for s in earlier), *(s["attended"] for s in later[1:])]
         return [
-            *([self._allocate(site, "d narrow", "delta", heads.count * heads.size)] if last else []),
+            *([self._allocate(site, "d narrow", "delta", heads.queries * heads.size)] if last else []),
             site.op(
                 "output gradient", project, [site["d partial"], setup.weight(self.out_weight), d_narrow], [after[0]]
             ),

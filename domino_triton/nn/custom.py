@@ -63,7 +63,11 @@ class Custom(Sublayer):
         def call(x: Tensor, *weights: Tensor) -> tuple[Tensor, list[Tensor]]:
             leaves = [x.detach().requires_grad_(), *(w.detach().requires_grad_(w.requires_grad) for w in weights)]
             autocast = torch.autocast(x.device.type, setup.dtype, x.dtype != weights[0].dtype, cache_enabled=False)
-            with torch.enable_grad(), autocast, without_collectives(setup.kernels):
+            with (
+                torch.set_grad_enabled(not torch.is_inference_mode_enabled()),
+                autocast,
+                without_collectives(setup.kernels),
+            ):
                 # A copy, so that the module may work in place.
                 return functional_call(
                     self.module, dict(zip(inside, leaves[1:], strict=True)), leaves[0].clone()

@@ -1,4 +1,4 @@
-"""Megatron's two linear layers, on our matmul. Alone they block on their collectives; inside `Custom` they have none."""
+"""Megatron's two linear layers, on our matmul. Alone their collectives block; inside `Custom` they have none."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

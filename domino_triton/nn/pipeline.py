@@ -78,7 +78,7 @@ class Pipeline(nn.Module):
     def gradient_order(self) -> list[Tensor]:
         """Parameters as their gradients become ready."""
         first_use = dict.fromkeys(p for sublayer in self.sublayers.values() for p in sublayer.parameters())
-        return sorted(reversed(first_use), key=is_replicated)
+        return sorted(list(first_use)[::-1], key=is_replicated)
 
     def run(
         self, rows: Rows, inputs: Mapping[str, Tensor], x: Tensor | None, key: Tensor | int | None, first_row: Any
@@ -88,7 +88,7 @@ class Pipeline(nn.Module):
         self.program = program = self._program(rows, parameters, x, "targets" in inputs)
         setup = program.setup
         buffers: dict[str, Any] = {name: pad_rows(values, setup.rows, -100) for name, values in inputs.items()}
-        buffers |= {setup.stored(p): p for p in parameters}
+        buffers |= {name: p for p in parameters if (name := setup.stored(p))}
         if x is not None:
             x = pad_rows(x, setup.rows)
             buffers["input"] = x.detach()

@@ -33,7 +33,7 @@ class Box(NamedTuple):
     holders: tuple[int, ...]
 
     @property
-    def index(self) -> tuple[slice, ...]:
+    def slices(self) -> tuple[slice, ...]:
         return tuple(slice(at, at + size) for at, size in zip(self.offsets, self.values.shape, strict=True))
 
 
@@ -166,7 +166,7 @@ def initialise(parameter: Tensor, seed: int, prefix: str = "") -> None:
     key = torch.tensor(seed % 2**63, device=parameter.device)
     for box in placement.boxes(parameter) if placement.std else ():
         salt = zlib.crc32((prefix + box.name).encode()) >> 1
-        rows, columns = (torch.arange(part.start, part.stop, device=key.device) for part in box.index)
+        rows, columns = (torch.arange(part.start, part.stop, device=key.device) for part in box.slices)
         step = max(2**24 // len(columns), 1)
         for some, values in zip(rows.split(step), box.values.split(step), strict=True):
             uniform = (2 * random_bits(key, salt, some[:, None], columns) + 1 - 2**24) / 2**24

@@ -65,7 +65,7 @@ def ranks_of(mesh: Mesh) -> Ranks:
 
 def ranks_in(model: nn.Module) -> Ranks | None:
     """Those of the first of our layers in `model`."""
-    return next((m.ranks for m in model.modules() if isinstance(getattr(m, "ranks", None), Ranks)), None)
+    return next((ranks for m in model.modules() if isinstance(ranks := getattr(m, "ranks", None), Ranks)), None)
 
 
 def _device(kind: str) -> torch.device:

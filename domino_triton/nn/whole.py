@@ -52,7 +52,7 @@ def assemble(boxes: Iterable[Box], tp: Collectives) -> Iterator[tuple[str, Tenso
         whole = parts[0].values.new_zeros(parts[0].shape)
         for box in parts:
             if box.holders[0] == tp.rank:
-                whole[box.index] = box.values.detach()
+                whole[box.slices] = box.values.detach()
         yield name, tp.all_reduce(whole)
 
 
@@ -113,7 +113,7 @@ def weights_changed(parameters: Iterable[Tensor]) -> None:
 def load_full_state_dict(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     """Takes this rank's slices of whole tensors, in place. A missing, extra or misshapen tensor is an error."""
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    load_slices(model, shapes, lambda box: tensors[box.name][box.index], "the state dict")
+    load_slices(model, shapes, lambda box: tensors[box.name][box.slices], "the state dict")
 
 
 def sum_of_squares(tensors: list[Tensor], device: torch.device) -> Tensor:

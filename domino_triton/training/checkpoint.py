@@ -131,7 +131,7 @@ def save_checkpoint(
         state["optimizer"] = {"class": _optimizer_name(optimizer), "groups": groups}
     if isinstance(optimizer, ShardedOptimizer):
         state["loss_scale"] = optimizer.loss_scale.value, optimizer.loss_scale.good_steps
-    state, boxes = decode(team.together(lambda: encode(state))), []
+    state, boxes = decode(team.together(lambda: encode(state))), list[Box]()
     team.together(lambda: boxes.extend(_staged_boxes(model, optimizer, team.rank)))
     target = team.together(lambda: _next_save(root) if team.rank == 0 else root)
     writer = Writer(root / f".{target.name}", target, team.rank, state, getattr(model, "companions", {}))
@@ -197,7 +197,9 @@ def load_checkpoint(
     settle(model)
 
     keys, state = defaultdict(list), manifest.state
-    for kind, key, name in (name.split("/", 2) for name in manifest.tensors if not name.startswith(WEIGHT)):
+    for kind, key, name in (
+        name.split("/", 2) for name in manifest.tensors if not name.startswith((WEIGHT, "random/"))
+    ):
         keys[name].append((kind, key))
     boxes = [box for slot in slots for box in slot.boxes(WEIGHT, slot.values)]
     boxes += [box for slot in slots if slot.optimizer for box in slot.make_room(keys[slot.name], manifest)]

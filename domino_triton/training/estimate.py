@@ -30,12 +30,12 @@ def describe(config: Any, layout: Layout, recompute: str) -> str:
     models = [outline(config, layout.tp, rank) for rank in range(layout.tp)]
     lines = [
         f"tp={layout.tp} dp={layout.dp}, {layout.dtype} on {layout.device}, recompute {recompute}",
-        f"each replica takes {layout.micro_batches} micro-batch(es) of {layout.micro_batch} x {layout.seq} tokens a step",
+        f"a replica's step is {layout.micro_batches} micro-batch(es) of {layout.micro_batch} x {layout.seq} tokens",
         "tp rank   heads  KV heads  MLP columns  vocabulary     parameters",
     ]
     for rank, model in enumerate(models):
         attention, mlp = list(model.sublayers.values())[1:3]
-        shares: list[Any] = [attention.heads.count, attention.heads.kv_count, mlp.out_weight.shape[1]]  # type: ignore[union-attr, index]
+        shares: list[Any] = [attention.heads.queries, attention.heads.kv_count, mlp.out_weight.shape[1]]  # type: ignore[union-attr, index]
         shares += [len(model.head.own), sum(p.numel() for p in model.parameters())]
         lines.append("{:7} {:7} {:9} {:12} {:11} {:14,}".format(rank, *shares))
     uses = max((memory(model, layout, recompute) for model in models), key=lambda each: sum(each.values()))
@@ -53,4 +53,5 @@ def out_of_memory_advice(layout: Layout, recompute: str) -> str:
         f"--seq {layout.seq // 2}",
         "a larger --tp or --dp",
     ]
-    return f"out of memory; try {', '.join(o for o in options if isinstance(o, str))}. --dry-run estimates what a rank needs"
+    ways = ", ".join(option for option in options if isinstance(option, str))
+    return f"out of memory; try {ways}. --dry-run estimates what a rank needs"

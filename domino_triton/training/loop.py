@@ -62,12 +62,11 @@ class Loop:
         job, ranks, say = self.job, self.trainer.ranks, self.journal.say
         device = torch.cuda.get_device_name(ranks.device) if job.layout.device == "cuda" else "cpu"
         sharing = ", sharing the card" if ranks.shared_gpu else ""
-        say(
-            f"device   {device}, {job.layout.dtype}, tp={job.layout.tp} dp={job.layout.dp} over {dist.get_backend()}{sharing}"
-        )
+        layout, data = job.layout, job.data
+        say(f"device   {device}, {layout.dtype}, tp={layout.tp} dp={layout.dp} over {dist.get_backend()}{sharing}")
         say(f"model    {job.settings.model}")
         say(
-            f"data     {job.data.tokens:,} tokens in {job.data.documents:,} document(s), {job.settings.batch} x {job.layout.seq} a step"
+            f"data     {data.tokens:,} tokens in {data.documents:,} document(s), {job.settings.batch} x {layout.seq} a step"
         )
         if job.settings.resume:
             say(
@@ -144,9 +143,8 @@ class Loop:
             if self.job.layout.device == "cuda":
                 self.journal.say(f"NVML     {report.nvml['check']}")
             if cause := report.likely_cause():
-                self.journal.say(
-                    f"warning: little is hidden: {'the ranks take turns on one card' if self.trainer.ranks.shared_gpu else cause}"
-                )
+                cause = "the ranks take turns on one card" if self.trainer.ranks.shared_gpu else cause
+                self.journal.say(f"warning: little is hidden: {cause}")
         self.journal.restart_clock()
 
 

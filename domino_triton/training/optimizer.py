@@ -138,8 +138,8 @@ class ShardedOptimizer(Optimizer):
             if bucket in self.loose or any(p.grad is not None for p in bucket.parameters):
                 bucket.collect()
         squares = sum_of_squares(self.counted, self.device)
-        for group in self.everyone:
-            group.all_reduce(squares)
+        for peers in self.everyone:
+            peers.all_reduce(squares)
         divisor = self.loss_scale.value.clone() if self.loss_scale.used else torch.ones_like(squares)
         self.grad_norm.copy_(squares.sqrt() / divisor)
         self.skipped.copy_(~self.grad_norm.isfinite())

@@ -64,7 +64,7 @@ class Slot:
                 raise ValueError(f"the optimizer's {key!r} is not element-wise, so it could not load at another layout")
 
     def make_room(self, saved: list[tuple[str, str]], manifest: Manifest) -> Iterator[Box]:
-        """Boxes to load the state of these kinds and keys into. Tensors that exist stay, since a graph may hold them."""
+        """Boxes to load state of these kinds and keys into. Existing tensors stay, since a graph may hold them."""
         assert self.optimizer is not None
         state = self.optimizer.state[self.values]
         for key in state.keys() - {key for _, key in saved}:  # Saved before its first step.

@@ -29,7 +29,9 @@ class Blocks(Tensor):
 
     @staticmethod
     def __new__(cls, boxes: list[Box]) -> "Blocks":
-        self = Tensor._make_wrapper_subclass(cls, boxes[0].shape, dtype=boxes[0].values.dtype, device="cpu")
+        self = Tensor._make_wrapper_subclass(
+            cls, boxes[0].shape, dtype=boxes[0].values.dtype, device=torch.device("cpu")
+        )
         self.boxes = {box.offsets: box for box in boxes}
         return self
 

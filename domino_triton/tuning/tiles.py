@@ -73,10 +73,12 @@ class TileTuner:
         key = "matmul", sizes, a.stride(1) == 1, b.stride(1) == 1, a.dtype, _variant(out, epilogue), self.sms
         return ways[self._choose(key, list(ways), calls)]
 
-    def attention_tiles(self, packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None) -> attention.Tiles | None:
+    def attention_tiles(
+        self, packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None
+    ) -> attention.Tiles | None:
         # cuDNN's backward pass adds atomically, so its bits vary from run to run.
         sdpa = self.vendor and suits_sdpa(heads, span, dropout) and not torch.are_deterministic_algorithms_enabled()
-        shape = heads.count, heads.kv_count, heads.size, bucket(span.rows), bucket(span.sequence)
+        shape = heads.queries, heads.kv_count, heads.size, bucket(span.rows), bucket(span.sequence)
         key = shape, packed.dtype, dropout is None, sdpa
         if key not in self.chosen:
             self.chosen[key] = self._choose_attention(key, packed, heads, span._replace(reach=span.end), dropout, sdpa)
@@ -86,7 +88,7 @@ class TileTuner:
         self, key: tuple[Any, ...], packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None, sdpa: bool
     ) -> attention.Tiles | None:
         lse, delta = row_statistics(packed, heads), row_statistics(packed, heads)
-        d_out = packed[:, : heads.count * heads.size]
+        d_out = packed[:, : heads.queries * heads.size]
 
         def run(shapes: attention.Tiles | None) -> None:
             if shapes is None:

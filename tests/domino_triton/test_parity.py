@@ -63,7 +63,9 @@ def test_any_batch_and_length_with_poisoned_buffers():
     reference, link = reference_model("llama"), mesh()
     for batch, length, chunks in (1, 17, 2), (3, 17, 2), (5, 17, 4), (1, 5, 4), (2, 26, 3), (4, 8, 2), (1, 2, 7):
         ids = tokens(batch, length)
-        assert_parity(ours_like(reference, link, overlap=dt.Overlap(chunks)), reference, {"input_ids": ids, "labels": ids})
+        assert_parity(
+            ours_like(reference, link, overlap=dt.Overlap(chunks)), reference, {"input_ids": ids, "labels": ids}
+        )
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])

@@ -19,7 +19,7 @@ def reference(packed, d_out, heads, start, dropout):
     leaf = packed.double().requires_grad_()
     q, k, v = (t.transpose(0, 1) for t in heads.split(leaf))
     rows = torch.arange(len(packed), device=DEVICE)
-    head = heads.first + torch.arange(heads.count, device=DEVICE)
+    head = heads.first + torch.arange(heads.queries, device=DEVICE)
     kv = head // heads.group - heads.first // heads.group
     seen = (rows <= rows[:, None]) & (rows >= start[:, None])
     p = (q @ k[kv].mT * heads.scale).masked_fill(~seen, -torch.inf).softmax(-1)
@@ -32,7 +32,7 @@ def reference(packed, d_out, heads, start, dropout):
 def check(ways, heads, start, cuts, dtype, dropout=None, sequence=None):
     """Chunk by chunk, with every row that is not yet due filled with NaN."""
     rows = len(start)
-    source, d_source = normal(rows, heads.width, dtype=dtype), normal(rows, heads.count * heads.size, dtype=dtype)
+    source, d_source = normal(rows, heads.width, dtype=dtype), normal(rows, heads.queries * heads.size, dtype=dtype)
     want = reference(source, d_source, heads, start, dropout)
     edges = list(zip([0, *cuts], [*cuts, rows], strict=True))
     spans = [

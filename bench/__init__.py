@@ -1,0 +1,1 @@
+"""Benchmarks. Run the scripts from the repository's root."""

@@ -1,0 +1,131 @@
+"""What the benchmarks share: the ranks, arms timed in turns, and the results files."""
+
+import argparse
+import json
+import math
+import os
+import statistics
+import subprocess
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import triton
+
+import domino_triton as dt
+from domino_triton.nn.ranks import Ranks, ranks_of
+from domino_triton.scheduler.collectives import emulating
+from domino_triton.scheduler.emulated import emulate
+from domino_triton.scheduler.graphs import WARM_UP, Graphed
+from domino_triton.scheduler.links import Link, find_link
+from domino_triton.tuning.timing import elapsed_ms
+
+RESULTS = Path(__file__).parent / "results"
+Call = Callable[[], Any]
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    options = argparse.ArgumentParser(description=description)
+    options.add_argument("--link", default="nvlink-ring", help="the preset or file to emulate, unless under torchrun")
+    options.add_argument("--small", action="store_true", help="tiny shapes, to try the script; needs --out")
+    options.add_argument("--out", type=Path, help="the folder for results (default: bench/results)")
+    return options
+
+
+class Bench:
+    """Under torchrun the real ranks; otherwise this process plays one of `tp * dp` on an emulated link."""
+
+    def __init__(self, options: argparse.Namespace, tp: int = 8, dp: int = 1) -> None:
+        self.small, self.out, self.link = options.small, options.out or RESULTS, find_link(options.link)
+        if not (torch.cuda.is_available() or self.small) or (self.small and not options.out):
+            raise SystemExit("the figures need a GPU; to try the script without one, give --small and --out")
+        if "RANK" not in os.environ:
+            emulate(tp * dp, self.link)
+        self.mesh = dt.init(min(tp, int(os.environ.get("WORLD_SIZE", tp))))
+        self.ranks: Ranks = ranks_of(self.mesh)
+        self.device, self.gpu = self.ranks.device, self.ranks.device.type == "cuda"
+        self.dtype = torch.bfloat16 if self.gpu else torch.float32
+        self.anchor: Graphed | None = None
+
+    @property
+    def link_name(self) -> str:
+        return f"emulated link {self.link.name}" if emulating() else f"real {dist.get_backend()} link"
+
+    @contextmanager
+    def over(self, link: Link, group: Any = None) -> Iterator[None]:
+        """Emulates another link for a while, on the tp group by default."""
+        group = group or self.ranks.tp.group
+        before, group.link = group.link, link
+        try:
+            yield
+        finally:
+            group.link = before
+
+    def captured(self, call: Call) -> Graphed:
+        """Arms never run at once, so their graphs share one pool of memory."""
+        step = Graphed(call, 600.0, None)
+        if self.anchor is not None and self.anchor.captured:
+            step.share_memory(self.anchor)
+        else:
+            self.anchor = step
+        for _ in range(WARM_UP + 1):
+            step()
+        if self.gpu and not step.captured:
+            raise RuntimeError("an arm was not captured")
+        return step
+
+    def in_turns(
+        self, arms: Mapping[str, Call], rounds: int = 3, window_ms: float = 300
+    ) -> dict[str, dict[str, float]]:
+        """Each turn runs an arm for one window to settle the clocks, and times a second one."""
+        if self.small:
+            rounds, window_ms = 1, 1
+        times: dict[str, list[float]] = {name: [] for name in arms}
+        for _ in range(rounds):
+            for name, call in arms.items():
+                repeats = torch.tensor(math.ceil(window_ms / elapsed_ms(call, 1, self.device)), device=self.device)
+                dist.broadcast(repeats, 0)
+                elapsed_ms(call, int(repeats), self.device)
+                times[name].append(elapsed_ms(call, int(repeats), self.device))
+        return {name: {"ms": statistics.median(t), "spread": (max(t) - min(t)) / min(t)} for name, t in times.items()}
+
+    def allocated_gib(self) -> float:
+        return torch.cuda.memory_allocated() / 2**30 if self.gpu else 0.0
+
+    def peak_gib(self, call: Call, base: float = 0.0) -> float | None:
+        """Allocated during one eager call, above `base`."""
+        if not self.gpu:
+            return None
+        torch.cuda.reset_peak_memory_stats()
+        call()
+        return torch.cuda.max_memory_allocated() / 2**30 - base
+
+    def provenance(self) -> dict[str, Any]:
+        described = subprocess.run(["git", "describe", "--always", "--dirty"], capture_output=True, text=True)
+        return {
+            "card": torch.cuda.get_device_name() if self.gpu else "cpu",
+            "link": self.link_name,
+            "ranks": dist.get_world_size(),
+            "versions": {"torch": torch.__version__, "triton": triton.__version__, "cuda": torch.version.cuda},
+            "commit": os.environ.get("BENCH_COMMIT") or described.stdout.strip() or "unknown",
+        }
+
+    def record(self, file: str, results: dict[str, Any]) -> None:
+        """Adds to what the file holds, so that a benchmark can be run a part at a time."""
+        if dist.get_rank() == 0:
+            self.out.mkdir(parents=True, exist_ok=True)
+            path, results = self.out / file, _rounded(results)
+            held = json.loads(path.read_text()) if path.exists() else {}
+            for key, value in results.items():
+                held[key] = held.get(key, {}) | value if isinstance(value, dict) else value
+            path.write_text(json.dumps(held, indent=2) + "\n")
+            print(json.dumps(results), flush=True)
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _rounded(each) for key, each in value.items()}
+    return float(f"{value:.4g}") if isinstance(value, float) else value

@@ -1,0 +1,155 @@
+"""Each kernel beside cuBLAS, cuDNN, torch.compile or a plain copy. Figures are speeds: above 1, ours is faster."""
+
+import sys
+from pathlib import Path
+
+if (
+    not __package__
+):  # Run as a file: bench/kernels.py must not shadow the `kernels` package that transformers looks for.
+    sys.path[0] = str(Path(__file__).parents[1])
+
+import statistics
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bench.harness import Bench, Call, parser
+from domino_triton.kernels import cards
+from domino_triton.kernels.activations import Activation
+from domino_triton.kernels.boundary import Norm
+from domino_triton.kernels.epilogues import PLAIN, Accumulate, Activate, ActivateGradient, matmul_cublas
+from domino_triton.kernels.heads import Heads, Span, row_statistics, stops
+from domino_triton.kernels.rotary import turns
+from domino_triton.kernels.suite import TWINS, Suite
+from domino_triton.nn.overlap import Overlap
+from domino_triton.tuning.suites import choose_suites
+from domino_triton.tuning.timing import elapsed_ms, race
+
+# tokens, hidden, MLP columns, activation: a chunk of one rank of 8 of GPT-3 13B, Llama-3 8B and Llama-3 70B
+MLPS = [
+    (8192, 5120, 2560, Activation("gelu_tanh")),
+    *((8192, h, w, Activation("silu", True)) for h, w in ((4096, 1792), (8192, 3584))),
+]
+# batch, heads, KV heads, sequence, head size: three shards, and a large shape
+ATTENTIONS = [(8, 5, 5, 1024, 128), (2, 4, 1, 4096, 128), (8, 12, 12, 1024, 64), (4, 16, 4, 4096, 128)]
+
+
+class Kernels:
+    def __init__(self, bench: Bench) -> None:
+        self.bench, self.held, self.shrink = bench, bench.link.sms, 64 if bench.small else 1
+        self.alone = self.beside = TWINS  # With no GPU, only the script is tried.
+        if bench.gpu:
+            self.alone = choose_suites(Overlap(1, kernels="triton"), bench.ranks)[0]
+            self.beside = choose_suites(
+                Overlap(sms=cards.of(bench.device).sms - self.held, kernels="triton"), bench.ranks
+            )[0]
+
+    def random(self, *shape: int, scale: float = 1.0) -> Tensor:
+        return torch.randn(shape, device=self.bench.device, dtype=self.bench.dtype) * scale
+
+    def speed(self, ours: Call, peer: Call, held: int = 0) -> dict[str, float]:
+        calls, device = {"ours": ours, "peer": peer}, self.bench.device
+        ms = race(calls, device, held, 9) if self.bench.gpu else {n: elapsed_ms(c, 1, device) for n, c in calls.items()}
+        return {"speed": ms["peer"] / ms["ours"], "us": 1e3 * ms["ours"]}
+
+    def _products(self) -> Iterator[tuple[str, tuple[Any, ...]]]:
+        for *sizes, activation in MLPS:
+            tokens, hidden, width = (size // self.shrink for size in sizes)
+            wide, name = width * (1 + activation.gated), "SwiGLU" if activation.gated else "GELU"
+            x, up, down = (
+                self.random(tokens, hidden),
+                self.random(wide, hidden, scale=0.02),
+                self.random(hidden, width, scale=0.02),
+            )
+            pre, narrow, total = self.random(tokens, wide), self.random(tokens, width), up.float()
+            yield f"{name} {tokens}x{width}x{hidden}", (x, up.T, narrow.clone(), Activate(activation, pre.clone()))
+            yield (
+                f"{name} gradient {tokens}x{width}x{hidden}",
+                (x, down, pre.clone(), ActivateGradient(activation, pre)),
+            )
+            yield f"fp32 accumulation {wide}x{hidden}x{tokens}", (pre.T, x, total, Accumulate(total))
+            yield f"plain {tokens}x{hidden}x{width}", (narrow, down.T, x.clone(), PLAIN)
+
+    def matmuls(self) -> dict[str, Any]:
+        peer, found = matmul_cublas if self.bench.gpu else TWINS.matmul, dict[str, Any]()
+        for name, operands in self._products():
+            alone = self.speed(partial(self.alone.matmul, *operands), partial(peer, *operands))
+            beside = self.speed(partial(self.beside.matmul, *operands), partial(peer, *operands), self.held)
+            found[name] = {"alone": alone["speed"], "beside": beside["speed"], "us": alone["us"]}
+        fused = [each for name, each in found.items() if not name.startswith("plain")]
+        return found | {
+            "fused, geometric mean": {k: statistics.geometric_mean(f[k] for f in fused) for k in ("alone", "beside")}
+        }
+
+    def attention(self, batch: int, count: int, kv_count: int, sequence: int, size: int) -> dict[str, Any]:
+        sequence //= self.shrink
+        heads, rows, suite = Heads(count, size, count // kv_count, size**-0.5), batch * sequence, self.alone
+        packed, d_out = self.random(rows, heads.width), self.random(rows, count * size)
+        start = (torch.arange(rows, device=packed.device) // sequence * sequence).int()
+        span, lse, delta = (
+            Span(0, rows, rows, sequence, start, stops(start)),
+            *(row_statistics(packed, heads) for _ in range(2)),
+        )
+        *qkv, do = (t.unflatten(0, (batch, -1)).transpose(1, 2) for t in (*heads.split(packed), heads.view(d_out)))
+        qkv = [t.detach().requires_grad_() for t in qkv]
+        ours = partial(suite.attend, packed, lse, heads, span)
+        peer = partial(F.scaled_dot_product_attention, *qkv, is_causal=True, enable_gqa=kv_count < count)
+        both = self.speed(
+            lambda: suite.attend_backward(packed, lse, ours(), d_out, delta, heads, span),
+            lambda: torch.autograd.grad(peer(), qkv, do),
+        )
+        return {
+            "forward": self.speed(ours, peer)["speed"],
+            "both": both["speed"],
+            "us": both["us"],
+            "peer": peer().grad_fn.name(),
+        }
+
+    def boundary(self, hidden: int, centred: bool) -> dict[str, float]:
+        """As shares of a copy's bandwidth: each direction moves four matrices, like a copy of two."""
+        x, residual, joined, out = self.random(4, 16384 // self.shrink, hidden)
+        norm = Norm(x[0].clone(), x[1].clone() if centred else None, 1e-5, centred)
+        copy = partial(torch.stack([x, x]).copy_, torch.stack([x, x]))
+        forward = partial(self.alone.join, [x], out, norm.bias, None, residual, joined, norm)
+        backward = partial(self.alone.join_backward, [x], out, joined, None, residual, norm)
+        return {"forward": self.speed(forward, copy)["speed"], "backward": self.speed(backward, copy)["speed"]}
+
+    def against_compile(self) -> dict[str, Any]:
+        rows, heads = 8192 // self.shrink, Heads(8, 128, 8, 1.0)
+        logits, packed, index = (
+            self.random(rows, 16032),
+            self.random(rows, heads.width),
+            torch.arange(rows, device=self.bench.device),
+        )
+        table, weights = turns(index, torch.rand(64, device=index.device)), torch.ones(rows, device=index.device)
+
+        def loss(suite: Suite) -> None:
+            suite.differentiate(logits, index, suite.summarise(logits, index)[0], weights)
+
+        def rotary(suite: Suite) -> None:
+            suite.rotate(packed, table, heads)
+
+        compiled = partial(torch.compile, dynamic=False, disable=not self.bench.gpu)
+        leaf, mean_loss = logits.clone().requires_grad_(), compiled(lambda x: F.cross_entropy(x.float(), index))
+        return {
+            "cross-entropy": self.speed(partial(loss, self.alone), lambda: torch.autograd.grad(mean_loss(leaf), leaf)),
+            "rotary": self.speed(partial(rotary, self.alone), partial(compiled(rotary), TWINS)),
+        }
+
+
+def main() -> None:
+    bench = Bench(parser(__doc__).parse_args())
+    kernels = Kernels(bench)
+    bench.record("kernels.json", bench.provenance() | {"matmul": kernels.matmuls()})
+    bench.record("kernels.json", {"attention": {str(shape): kernels.attention(*shape) for shape in ATTENTIONS}})
+    norms = {"LayerNorm 5120": (5120, True), "RMSNorm 4096": (4096, False), "RMSNorm 8192": (8192, False)}
+    bench.record("kernels.json", {"boundary": {name: kernels.boundary(*shape) for name, shape in norms.items()}})
+    bench.record("kernels.json", {"against_torch_compile": kernels.against_compile()})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""Times steps against the peers, and writes step.json. Under torchrun it runs on the real ranks."""
+
+import sys
+from pathlib import Path
+
+if (
+    not __package__
+):  # Run as a file: bench/kernels.py must not shadow the `kernels` package that transformers looks for.
+    sys.path[0] = str(Path(__file__).parents[1])
+
+import gc
+from typing import Any
+
+import torch
+
+from bench import layers, training
+from bench.harness import Bench, parser
+from bench.workloads import SHAPES, Shape
+from domino_triton.scheduler.collectives import emulating
+from domino_triton.scheduler.links import PRESETS
+
+PARTS = ("layers", "links", "recompute", "whole", "dp", "one-gpu")
+
+
+def main() -> None:
+    options = parser(__doc__)
+    options.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    options.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    options.add_argument("--links", nargs="+", choices=PRESETS, default=list(PRESETS), help="for the part 'links'")
+    options.add_argument("--tokens", nargs="+", type=int, default=[512, 16384, 65536], help="for the part 'links'")
+    options.add_argument("--no-peers", action="store_true", help="leave out Megatron-Core and PyTorch TP")
+    given = options.parse_args()
+    bench, llama = Bench(given, dp=8 if "dp" in given.parts else 1), SHAPES["llama3-8b"]
+    replicas, bench.ranks.dp = bench.ranks.dp, type(bench.ranks.dp)(None)
+
+    def record(part: str, results: dict[str, Any], **more: Any) -> None:
+        origin = bench.provenance()
+        bench.record(
+            "step.json", {**more, part: {name: each | {"commit": origin["commit"]} for name, each in results.items()}}
+        )
+        bench.anchor = None
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    for name in given.shapes if "layers" in given.parts else ():
+        details, headline = layers.against_peers(bench, SHAPES[name].on(bench), not given.no_peers)
+        record("layers", {name: details}, **bench.provenance(), headline=headline)
+    if "recompute" in given.parts:
+        record("recompute", layers.recomputation(bench, llama.on(bench)))
+    for tokens in given.tokens if "links" in given.parts and emulating() else ():
+        record("links", layers.over_links(bench, llama, given.links, [tokens]))
+    for name in given.shapes if "whole" in given.parts else ():
+        if name != "llama3-70b":  # One rank of eight does not fit a card.
+            record("whole", {name: training.whole_steps(bench, training.full_depth(SHAPES[name]).on(bench))})
+    if "one-gpu" in given.parts:
+        record("one_gpu", {"llama3.2-1b": training.one_gpu(bench, Shape("llama3.2-1b", 16, 4, 2048).on(bench))})
+    if "dp" in given.parts and replicas.size > 1:
+        bench.ranks.dp = replicas
+        if emulating():
+            replicas.group.link = PRESETS["infiniband"]  # type: ignore[union-attr]
+        record("dp", {"llama3-8b": training.data_parallel(bench, training.full_depth(llama).on(bench))})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""Whole training steps: embedding, layers, loss, clipping and AdamW on fp32 masters."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import domino_triton as dt
+from bench.harness import Bench, Call
+from bench.workloads import Shape, reference_plans
+from domino_triton.models.configs import load_config
+from domino_triton.nn.ranks import Ranks
+from domino_triton.scheduler.collectives import Collectives
+from domino_triton.scheduler.measure import gpu_timeline
+from domino_triton.scheduler.plan import DATA
+from domino_triton.scheduler.timeline import Timeline
+
+
+def full_depth(shape: Shape) -> Shape:
+    return replace(shape, layers=load_config(shape.preset).num_hidden_layers)
+
+
+def _tokens(bench: Bench, shape: Shape) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(shape.config.vocab_size, (shape.batch, shape.seq), generator=generator).to(bench.device)
+
+
+class Ours:
+    def __init__(self, bench: Bench, shape: Shape, ranks: Ranks) -> None:
+        self.model, self.ids = dt.from_config(shape.config, ranks, dtype=bench.dtype), _tokens(bench, shape)
+        self.optimizer = dt.ShardedOptimizer(self.model, lr=1e-5, clip=1.0)
+
+    def __call__(self) -> Tensor:
+        (loss := self.model(self.ids, labels=self.ids).loss).backward()
+        self.optimizer.step()
+        return loss
+
+
+def whole_steps(bench: Bench, shape: Shape) -> dict[str, Any]:
+    """One model takes every plan, each in a graph of its own."""
+    ours, arms = Ours(bench, shape, replace(bench.ranks, dp=Collectives(None))), dict[str, Call]()
+
+    def arm(plan: dt.Overlap | None) -> Call:
+        ours.model.overlap = plan
+        step = bench.captured(ours)
+        return lambda: (setattr(ours.model, "overlap", plan), step())
+
+    for name, plan in {"ours": None, **reference_plans(bench)}.items():
+        arms[name] = arm(plan)
+    times = bench.in_turns(arms, rounds=2)
+    return {"shape": str(shape), "arms": times, "skipped_steps": int(ours.optimizer.notice.count)}
+
+
+def data_parallel(bench: Bench, shape: Shape) -> dict[str, Any]:
+    """How much dp traffic is hidden, and the memory that the optimizer and the gradients keep."""
+    base, ours = bench.allocated_gib(), Ours(bench, shape, bench.ranks)
+    parameters, step = sum(p.numel() for p in ours.model.parameters()), bench.captured(ours)
+    kept = [t for b in ours.optimizer.buckets for t in (b.master, b.gradient)]
+    kept += [t for state in ours.optimizer.inner.state.values() for t in state.values()]
+    results = {"shape": str(shape), "dp": bench.ranks.dp.size, "ms": bench.in_turns({"": step}, rounds=2)[""]["ms"]}
+    results["state_bytes_per_parameter"] = sum(t.nbytes for t in kept) / parameters
+    if bench.gpu:
+        results["resident_gib"] = bench.allocated_gib() - base
+        traffic = Timeline([i for i in gpu_timeline(step).intervals if i.lane == DATA or not i.collective])
+        results |= {"dp_collective_ms": traffic.collective_ms, "dp_hidden_fraction": traffic.hidden_fraction}
+    return results
+
+
+def _transformers_step(bench: Bench, shape: Shape, compiled: bool) -> Callable[[], Tensor]:
+    """The same recipe as ours: fp32 weights, 16-bit matmuls, clipping and fused AdamW."""
+    from transformers import AutoModelForCausalLM
+
+    with bench.device:
+        model = AutoModelForCausalLM.from_config(shape.config, attn_implementation="sdpa").train()
+    ids, optimizer = _tokens(bench, shape), torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    forward = torch.compile(model, dynamic=False) if compiled else model
+
+    def step() -> Tensor:
+        with torch.autocast(bench.device.type, torch.bfloat16, enabled=bench.gpu):
+            loss = forward(ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    step()
+    return step
+
+
+def one_gpu(bench: Bench, shape: Shape) -> dict[str, Any]:
+    """Nothing is emulated here. The three do not fit the card together, so each peer takes turns with ours."""
+    ours = bench.captured(Ours(bench, shape, Ranks(Collectives(None), Collectives(None), bench.device)))
+    results: dict[str, Any] = {"shape": str(shape), "link": "none needed"}
+    for name, compiled in ("transformers", False), ("transformers + torch.compile", bench.gpu):
+        torch.cuda.empty_cache()
+        times = bench.in_turns({"ours": ours, "peer": _transformers_step(bench, shape, compiled)})
+        results[name] = {
+            "ms": times["peer"]["ms"],
+            "ours_ms": times["ours"]["ms"],
+            "speed": times["peer"]["ms"] / times["ours"]["ms"],
+        }
+    return results

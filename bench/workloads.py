@@ -1,0 +1,79 @@
+"""The shapes that are measured, as stacks of our layers."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import domino_triton as dt
+from bench.harness import Bench
+from domino_triton.models.configs import load_config
+from domino_triton.models.families import family_of
+from domino_triton.nn.overlap import BLOCKING, DOMINO
+
+
+@dataclass(frozen=True)
+class Shape:
+    preset: str
+    layers: int
+    batch: int
+    seq: int
+    small: bool = False
+
+    @property
+    def config(self) -> Any:
+        sizes: dict[str, int] = {"num_hidden_layers": self.layers}
+        if self.small:
+            sizes |= {
+                "hidden_size": 64,
+                "num_attention_heads": 8,
+                "vocab_size": 128,
+                "bos_token_id": 0,
+                "eos_token_id": 0,
+            }
+            sizes |= {"intermediate_size": 128, "num_key_value_heads": 8} if "llama" in self.preset else {}
+        return load_config(self.preset, **sizes)
+
+    def on(self, bench: Bench) -> "Shape":
+        return replace(self, layers=1, batch=2, seq=16, small=True) if bench.small else self
+
+    def __str__(self) -> str:
+        return f"{self.preset}, {self.layers} layers, {self.batch} x {self.seq} tokens"
+
+
+SHAPES = {
+    s.preset: s
+    for s in (Shape("gpt3-13b", 8, 16, 1024), Shape("llama3-8b", 8, 4, 4096), Shape("llama3-70b", 4, 4, 4096))
+}
+
+
+def on_vendor(bench: Bench, plan: dt.Overlap) -> dt.Overlap:
+    return replace(plan, kernels="vendor") if bench.gpu else plan
+
+
+def reference_plans(bench: Bench) -> dict[str, dt.Overlap]:
+    return {"Megatron's plan": on_vendor(bench, BLOCKING), "released Domino's plan": on_vendor(bench, DOMINO)}
+
+
+class Layers:
+    """Calling it runs forward and backward, with gradients for the input and every weight."""
+
+    def __init__(self, bench: Bench, shape: Shape, overlap: dt.Overlap | None, recompute: str | None = None) -> None:
+        config = shape.config
+        sublayers = [sublayer for pair in family_of(config).build(config)[1] for sublayer in pair]
+        self.stack = dt.nn.Stack(
+            sublayers, bench.ranks, dtype=bench.dtype, overlap=overlap, recompute=recompute, seed=0
+        )
+        self.x, self.dy = torch.randn(
+            2, shape.batch, shape.seq, config.hidden_size, device=bench.device, dtype=bench.dtype
+        )
+
+    def __call__(self) -> Tensor:
+        x = self.x.detach().requires_grad_()
+        return torch.autograd.grad(self.stack(x), [x, *self.stack.parameters()], self.dy)[0][0, 0, 0].clone()
+
+    @property
+    def plan(self) -> dt.Overlap:
+        assert self.stack.program is not None
+        return self.stack.program.setup.overlap

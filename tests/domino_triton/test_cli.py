@@ -1,0 +1,151 @@
+"""The other commands, and what every command refuses."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+import domino_triton as dt
+from domino_triton.cli import app, verify
+from domino_triton.cli.trial import Trial
+from domino_triton.nn.ledger import Ledger
+from domino_triton.scheduler.emulated import emulate
+from domino_triton.scheduler.links import PRESETS
+from domino_triton.training import job, loop
+from domino_triton.training.settings import Settings, combine, read_toml
+from tests.command import run
+from tests.ranks import on_ranks, rank
+from tests.reference import reference_model
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """In this process, for commands that end before any rank starts."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(app, "preload", lambda *modules: None)
+    monkeypatch.setattr(app, "launch", lambda *arguments: pytest.fail("ranks were started"))
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["domino-triton", *map(str, arguments)])
+        with pytest.raises(SystemExit) as end:
+            app.main()
+        return end.value.code, *capsys.readouterr()
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train --data a.txt missing.txt", "data file missing.txt does not exist"),
+        ("train --tp 9", "tp=9 is more than this model's 8 heads; use tp <= 8"),
+        ("train --tp 2", "2 ranks need 2 GPUs, and this machine has 1; use fewer ranks, or --share-gpu"),
+        ("train --model ./no/such/folder", "is not a folder, a preset"),
+        ("train --seq 4096", "--seq 4096 is more than this model's 2048 positions"),
+        ("train --batch 0", "--batch 0 must be a number of at least 1"),
+        ("train --lr nan", "--lr nan must be"),
+        ("train --dtype int8", "--dtype int8 is not one of"),
+        ("train --config a.txt", "a.txt is not valid TOML"),
+        ("train --out old", "old already holds a run (metrics.jsonl); add --resume or --overwrite"),
+        ("train --out old --resume", "old has no settings.toml"),
+        ("train --out old --overwrite --data old/metrics.jsonl", "would be replaced"),
+        ("train --out old --overwrite --data bad.jsonl", "bad.jsonl, line 2"),
+        ("overlap --link wifi", "the presets are nvlink-ring"),
+        ("verify tiny --layers 4", "--layers 4 is more than this model's 3 layers"),
+        ("export old new", "old holds no checkpoint"),
+        ("export old old", "old is not empty"),
+    ],
+)
+def test_bad_input_gets_one_line_and_loses_nothing(command, arguments, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    (tmp_path / "old").mkdir()
+    for name, text in ("a.txt", "some text"), ("bad.jsonl", '{"text": "a"}\n{oops}'), ("old/metrics.jsonl", "kept"):
+        (tmp_path / name).write_text(text)
+    status, _, errors = command(*arguments.split())
+    assert status == 1 and errors.startswith("error: ") and errors.count("\n") == 1 and message in errors
+    assert (tmp_path / "old/metrics.jsonl").read_text() == "kept" and not (tmp_path / "run").exists()
+
+
+def test_a_users_text_stays_text(command):
+    assert (
+        command("train", "--data", "a\n\x1b[2J[red].txt")[2] == "error: data file a \\x1b[2J[red].txt does not exist\n"
+    )
+
+
+def test_version_and_a_dry_run(command):
+    assert command("--version")[:2] == (0, f"domino-triton {dt.__version__}\n")
+    status, shown, _ = command("train", "--model", "llama3-70b", "--tp", 8, "--dp", 4, "--dry-run")
+    assert status == 0 and shown.splitlines()[3].split() == ["0", "8", "1", "3584", "16032", "8,820,367,360"]
+    assert "masters and AdamW     24.64 GiB" in shown
+
+
+def test_settings_survive_their_file_and_flags_win(tmp_path):
+    settings, file = (
+        Settings(model='a "b"\\ \x7f\N{SNOWMAN}\n', data=("x", "y"), lr=1e-5, graph=False),
+        tmp_path / "settings.toml",
+    )
+    for encoding in "utf-8", "utf-8-sig", "utf-16":
+        file.write_text(settings.to_toml().replace("\n", "\r\n"), encoding)
+        assert Settings(**read_toml(file)) == settings
+    resumed = combine({"resume": True, "out": str(tmp_path), "lr": 2.0}, None)
+    assert (resumed.lr, resumed.data) == (2.0, ("x", "y"))
+    for text, message in (
+        ("stepz = 1", "'stepz' is not a setting"),
+        ('steps = "9"', "must be of type int"),
+        ("version = 2", "version 2"),
+    ):
+        file.write_text(text)
+        with pytest.raises(ValueError, match=message):
+            read_toml(file)
+
+
+@on_ranks(1)
+def test_training_names_ways_out_of_memory_and_refuses_the_emulated_link(tmp_path):
+    (tmp_path / "a.txt").write_text("some text")
+    prepared = job.prepare(Settings(data=(str(tmp_path / "a.txt"),), out=str(tmp_path / "run"), device="cpu"))
+    loop.Trainer.step = lambda *inputs: torch.empty(2**50)
+    with pytest.raises(MemoryError, match="--micro-batch 4, --recompute sublayers"):
+        loop.train(prepared)
+    torch.distributed.destroy_process_group()
+    emulate(8, PRESETS["none"])
+    with pytest.raises(RuntimeError, match="cannot train on the emulated back end"):
+        loop.train(prepared)
+
+
+def test_two_chunks_hide_more_than_one(tmp_path):
+    reports = []
+    for chunks in 1, 2:
+        shown = run("overlap", "--tp", 2, "--chunks", chunks, "--device", "cpu", "--out", tmp_path).stdout
+        reports.append(json.loads((tmp_path / "overlap.json").read_text()))
+        assert "emulated link" in shown and "emulated link" in reports[-1]["link"]
+    assert reports[1]["hidden_fraction"] >= reports[0]["hidden_fraction"] + 0.2
+    assert "one chunk" in reports[0]["likely_cause"] and reports[0]["nvml"]["power_w"].startswith("not available")
+    names = {event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
+    assert {"layers.2.mlp up [1]", "embedding forward reduce_scatter [0]", "head backward all_gather [1]"} <= names
+
+
+@pytest.mark.gpu
+def test_a_replays_kernels_are_named_on_the_emulated_link(tmp_path):
+    run("overlap", "--tp", 8, "--link", "pcie", "--chunks", 2, "--out", tmp_path)
+    report = json.loads((tmp_path / "overlap.json").read_text())
+    assert report["replayed"] and report["link"] == "emulated link pcie" and report["collective_ms"] > 0
+    assert {"layers.0.mlp forward", "layers.2.attention backward"} <= {b["name"] for b in report["exposed_boundaries"]}
+
+
+def test_verify_passes(tmp_path):
+    reference_model("qwen3").save_pretrained(tmp_path)
+    shown = run("verify", tmp_path, "--tp", 3, "--layers", 1, "--dtype", "bfloat16", "--share-gpu").stdout
+    assert "1 layers" in shown and "passed" in shown
+
+
+@on_ranks(2)
+def test_verify_fails_when_a_gradient_is_wrong():
+    trial = Trial.of("tiny", 2, None, 1, 2, 16)
+    assert verify.compare(trial, "float32", "off", "cpu", False) == 0
+    sum_replicated = Ledger._sum_replicated
+    Ledger._sum_replicated = lambda self, parameters: [
+        op if n else type(op)(**vars(op) | {"run": lambda *shares: torch.cat(shares)})
+        for n, op in enumerate(sum_replicated(self, parameters))
+    ]
+    assert verify.compare(trial, "float32", "off", "cpu", False) == (rank() == 0)

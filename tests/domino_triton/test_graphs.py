@@ -1,0 +1,156 @@
+"""Replayed steps against eager ones. On a CPU `graphed` only runs the step."""
+
+import time
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import domino_triton as dt
+from tests.compare import assert_close
+from tests.ranks import devices, mesh, on_ranks, rank
+from tests.reference import assert_same_tensors, config_of, tokens
+
+
+def training(link, sharded, dtype=torch.float32, micro_batches=1, optimizer=torch.optim.AdamW):
+    model = dt.from_config(config_of("gpt2", attn_pdrop=0.1, resid_pdrop=0.1, n_layer=1), link, dtype=dtype)
+    options = {"lr": 1e-2} | ({"eps": 1e-4} if optimizer is not torch.optim.SGD else {"momentum": 0.5})
+    opt = (
+        dt.ShardedOptimizer(model, optimizer, clip=1.0, **options)
+        if sharded
+        else optimizer(model.parameters(), **options)
+    )
+
+    def step(ids):
+        opt.zero_grad()
+        for part in ids.chunk(micro_batches):
+            (loss := model(part, labels=part).loss).backward()
+        if not sharded:
+            dt.clip_grad_norm_(model, 1.0)
+        opt.step()
+        return loss
+
+    return model, opt, step
+
+
+def run(link, device, wrap, batches, **options):
+    torch.manual_seed(0)
+    model, opt, step = training(link, **options)
+    step, schedule, losses = wrap(step), torch.optim.lr_scheduler.ExponentialLR(opt, 0.7), []
+    for ids in batches:
+        losses.append(step(ids.to(device)).detach())
+        schedule.step()
+    return step, torch.stack(losses), dt.full_state_dict(model)
+
+
+@devices
+@pytest.mark.parametrize(("tp", "dp", "sharded"), [(2, 1, False), (2, 2, True), (1, 2, False)])
+@on_ranks(lambda p: p["tp"] * p["dp"])
+def test_replays_equal_eager_steps_with_fresh_dropout_and_a_falling_rate(device, tp, dp, sharded):
+    link, batches = mesh(tp, device), [tokens(2, 12, rank() // tp)] * 6
+    _, want, weights = run(link, device, lambda step: step, batches, sharded=sharded, micro_batches=2)
+    step, got, replayed = run(link, device, dt.graphed, batches, sharded=sharded, micro_batches=2)
+    assert step.replays == (4 if device == "cuda" else 0)
+    assert_close(got, want)
+    assert_same_tensors(replayed, weights, 1e-3)
+    began = time.monotonic()
+    dist.destroy_process_group()
+    assert time.monotonic() - began < 20 and not step.captured
+
+
+@pytest.mark.gpu
+@on_ranks(2)
+def test_one_ranks_odd_batch_makes_all_run_eagerly():
+    link, batches = mesh(1, "cuda"), [tokens(2, 9 if (n, rank()) == (4, 1) else 12, n) for n in range(7)]
+    _, want, weights = run(link, "cuda", lambda step: step, batches, sharded=True)
+    with pytest.warns(UserWarning, match="ran eagerly"):
+        step, got, replayed = run(link, "cuda", dt.graphed, batches, sharded=True)
+    assert step.replays == 4
+    assert_close(got, want)
+    assert_same_tensors(replayed, weights, 1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sharded", [False, True])
+@on_ranks(2)
+def test_no_host_sync_a_rate_of_zero_and_a_checkpoint_loaded_after_capture(sharded, tmp_path):
+    model, opt, step = training(mesh(2, "cuda"), sharded, torch.bfloat16)
+    step, ids = dt.graphed(step), tokens(2, 12).cuda()
+    for _ in range(3):
+        step(ids)
+    dt.save_checkpoint(tmp_path, model, opt)
+    torch.cuda.set_sync_debug_mode("error")
+    want = [step(ids), step(ids), step.eagerly(ids)]
+    torch.cuda.set_sync_debug_mode("default")
+    dt.load_checkpoint(tmp_path, model, opt)
+    assert torch.equal(torch.stack([step(ids) for _ in want]), torch.stack(want))
+    before, opt.param_groups[0]["lr"] = dt.full_state_dict(model), 0.0
+    step(ids)
+    assert step.replays == 7 and all(torch.equal(t, before[name]) for name, t in dt.full_state_dict(model).items())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.SGD, torch.optim.RMSprop])
+@on_ranks(1)
+def test_a_replay_skips_a_non_finite_step_and_halves_the_loss_scale(optimizer):
+    model, opt, _ = training(mesh(1, "cuda"), True, torch.float16, optimizer=optimizer)
+    opt.loss_scale.value.fill_(128)
+
+    @dt.graphed
+    def step(ids, factor):
+        opt.scale(model(ids, labels=ids).loss * factor).backward()
+        opt.step()
+
+    ids, one = tokens(2, 12).cuda(), torch.ones((), device="cuda")
+    for _ in range(3):
+        step(ids, one)
+    before = dt.full_state_dict(model)
+    step(ids, one * torch.inf)
+    assert opt.skipped and opt.loss_scale.value == 64
+    assert all(torch.equal(t, before[name]) for name, t in dt.full_state_dict(model).items())
+    with pytest.warns(UserWarning, match="skipped"):
+        step(ids, one)
+    after = dt.full_state_dict(model)
+    assert step.replays == 3 and not opt.skipped and all(t.isfinite().all() for t in after.values())
+    assert not torch.equal(after["lm_head.weight"], before["lm_head.weight"])
+
+
+@pytest.mark.gpu
+@on_ranks(1)
+def test_replayed_micro_batches_accumulate_into_grad():
+    warnings.simplefilter("ignore")
+    model, ids = dt.from_config(config_of("llama"), mesh(1, "cuda")), tokens(8, 12).cuda()
+    step = dt.graphed(lambda part: model(part, labels=part, num_items_in_batch=88).loss.backward())
+    for _ in range(3):
+        model.zero_grad()
+        for part in ids.chunk(4):
+            step(part)
+    got = dt.full_gradients(model)
+    model.zero_grad()
+    model(ids, labels=ids).loss.backward()
+    assert step.replays >= 7
+    assert_same_tensors(got, dt.full_gradients(model))
+
+
+@pytest.mark.gpu
+@on_ranks(2)
+def test_a_bad_token_in_a_replay_is_named_on_every_rank():
+    warnings.simplefilter("ignore")
+    model, _, step = training(mesh(1, "cuda"), True)
+    step, ids = dt.graphed(step), tokens(2, 12).cuda()
+    for _ in range(3):
+        step(ids)
+    assert step(ids.masked_fill(ids == ids[0, 0], 999) if rank() else ids).isnan()
+    with pytest.raises(ValueError, match="token id 999"):
+        step(ids)
+    assert all(tensor.isfinite().all() for tensor in dt.full_state_dict(model).values())
+
+
+@pytest.mark.gpu
+@on_ranks(1)
+def test_a_scheduler_inside_the_step_is_refused():
+    _, opt, step = training(mesh(1, "cuda"), False)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(opt, 0.5)
+    with pytest.raises(RuntimeError, match="step the scheduler outside"):
+        dt.graphed(lambda ids: (step(ids), schedule.step()))(tokens(2, 12))

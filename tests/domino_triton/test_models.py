@@ -1,0 +1,133 @@
+"""Hugging Face folders in and out, and what a model refuses."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import domino_triton as dt
+from domino_triton.models import export, loading
+from domino_triton.models.configs import load_config
+from domino_triton.models.outline import outline
+from tests.compare import assert_close
+from tests.ranks import mesh, on_ranks, rank
+from tests.reference import FAMILIES, VOCABULARY, assert_same_tensors, config_of, reference_model, tokens
+
+
+@on_ranks(2)
+def test_every_family_goes_in_and_out_in_several_files(tmp_path):
+    link, export.FILE_BYTES = mesh(), 40000
+    for family in FAMILIES:
+        reference, source = reference_model(family), tmp_path / family
+        reference.save_pretrained(source, max_shard_size="50KB")  # Only the first rank writes.
+        torch.distributed.barrier()
+        dt.from_pretrained(source, link).save_pretrained(tmp_path / "out")  # Over the last family's.
+        back, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
+        assert not any(report.values())
+        assert_close(back(tokens(1, 30)).logits, reference(tokens(1, 30)).logits)
+        listed = set(json.loads((tmp_path / "out/model.safetensors.index.json").read_text())["weight_map"].values())
+        assert listed == {path.name for path in (tmp_path / "out").glob("*.safetensors")}
+        torch.distributed.barrier()
+
+
+@on_ranks(4)
+def test_a_rank_reads_only_its_own_slices(tmp_path):
+    reference_model("qwen3", num_key_value_heads=4).save_pretrained(folder := tmp_path / str(rank()))
+    load, sizes = loading.load_slices, []
+
+    def counting(model, shapes, read, source):
+        load(model, shapes, lambda box: sizes.append((part := read(box)).numel()) or part, source)
+
+    loading.load_slices = counting
+    model = dt.from_pretrained(folder, mesh())
+    assert sum(sizes) == sum(p.numel() for p in model.parameters())
+    assert sum(sizes) < 0.27 * sum(t.numel() for t in load_file(folder / "model.safetensors").values())
+
+
+@on_ranks(1)
+def test_a_bad_folder_is_named(tmp_path):
+    link, reference, file = mesh(), reference_model("gpt2"), tmp_path / "model.safetensors"
+    reference.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text((tmp_path / "config.json").read_text().replace("\n", "\r\n"), "utf-16")
+    tensors = {name.removeprefix("transformer."): t.clone() for name, t in load_file(file).items()}
+    save_file(tensors | {"h.0.attn.bias": torch.ones(1, 1, 4, 4)}, file)
+    assert_same_tensors(dt.full_state_dict(dt.from_pretrained(tmp_path, link)), reference.state_dict())
+    assert len(dt.from_pretrained(tmp_path, link, num_hidden_layers=1).layers) == 1
+    for spoil, message in [
+        (lambda: save_file(tensors | {"score.weight": torch.ones(2)}, file), "no place .*score.weight"),
+        (lambda: save_file(tensors | {"wpe.weight": torch.ones(2, 48)}, file), r"wpe.weight is \[2, 48\]"),
+        (lambda: save_file(tensors | {"lm_head.weight": torch.ones(101, 48)}, file), "tie_word_embeddings=False"),
+        (lambda: save_file({"wte.weight": tensors["wte.weight"]}, file), "lacks 27 tensor"),
+        (lambda: file.write_bytes(file.read_bytes()[:999]), "model.safetensors is damaged"),
+        (lambda: file.rename(tmp_path / "pytorch_model.bin"), "never loaded"),
+        (lambda: (tmp_path / "config.json").write_text("{"), "config.json is not valid JSON"),
+    ]:
+        spoil()
+        with pytest.raises((ValueError, FileNotFoundError), match=message):
+            dt.from_pretrained(tmp_path, link)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, "rope_type='yarn'"),
+        ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
+        ("qwen2", {"hidden_act": "mish"}, "hidden_act='mish'"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention=True"),
+        ("gpt2", {"attn_dropout": 0.0}, "attn_dropout=0.0 is not a setting"),
+        ("gpt2", {"n_head": 3}, "tp=4 is more than this model's 3 heads; use tp <= 3"),
+    ],
+)
+def test_what_we_lack_is_refused_by_name(family, changes, message):
+    with pytest.raises(ValueError, match=message):
+        outline(load_config(config_of(family), **changes), 4)
+
+
+def test_other_families_and_quantised_models_are_refused():
+    with pytest.raises(ValueError, match="model_type='gemma'"):
+        load_config(transformers.GemmaConfig())
+    with pytest.raises(ValueError, match="quantization_config"):
+        outline(load_config(config_of("llama", quantization_config={"bits": 4})), 1)
+
+
+def test_overrides_reach_the_layers():
+    attention = outline(load_config(config_of("qwen2"), rope_theta=77.0, max_window_layers=0), 1).layers[0]["attention"]
+    assert (attention.rope.theta, attention.window) == (77.0, 7)
+
+
+@pytest.mark.parametrize(
+    ("preset", "billions"), [("gpt3-13b", 12.85), ("llama3-8b", 8.03), ("llama3-70b", 70.55), ("llama3.2-1b", 1.24)]
+)
+def test_presets_have_their_published_sizes(preset, billions):
+    assert round(sum(p.numel() for p in outline(load_config(preset), 1).parameters()) / 1e9, 2) == billions
+
+
+@on_ranks(2)
+def test_fresh_weights_are_distributed_as_transformers_draws_them():
+    config = config_of("gpt2", n_embd=192)
+    ours, theirs = dt.full_state_dict(dt.from_config(config, mesh())), transformers.GPT2LMHeadModel(config).state_dict()
+    for name, tensor in theirs.items():
+        torch.testing.assert_close(torch.std_mean(ours[name]), torch.std_mean(tensor), rtol=0, atol=8e-4)
+
+
+@on_ranks(4)
+def test_one_replicas_bad_batch_is_an_error_on_every_rank():
+    model, good = dt.from_config(config_of("gpt2"), mesh(2)), tokens(2, 5)
+    for bad, message in [
+        (
+            {"input_ids": good.index_fill(1, torch.tensor(2), VOCABULARY)},
+            "token id 101 is outside this model's vocabulary of 101",
+        ),
+        ({"input_ids": good.index_fill(1, torch.tensor(2), -7)}, "token id -7"),
+        ({"labels": good.index_fill(1, torch.tensor(2), 500)}, "label 500"),
+        ({"input_ids": tokens(1, 65), "labels": tokens(1, 65)}, "position 64 is outside this model's 64 positions"),
+        (
+            {"attention_mask": torch.tensor([[1, 1, 1, 1, 0], [1, 0, 1, 1, 1]])},
+            "padding between real tokens in sequence 1",
+        ),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            model(**{"input_ids": good, "labels": good} | (bad if rank() >= 2 else {}))
+    assert model(good, labels=good).loss.isfinite()

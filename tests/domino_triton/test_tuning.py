@@ -1,0 +1,119 @@
+import json
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+
+import domino_triton as dt
+from domino_triton.nn.overlap import BLOCKING
+from domino_triton.nn.ranks import ranks_of
+from domino_triton.tuning import plans
+from domino_triton.tuning.cache import Choices, _choices, bucket
+from domino_triton.tuning.search import Search
+from tests.ranks import mesh, on_ranks, rank
+from tests.reference import assert_parity, ours_like, padded_batch, reference_model, tokens
+
+
+def test_the_search_finds_the_best_value_of_every_option():
+    best, search = dt.Overlap(4, sharded=True, sms=124, ctas=8, kernels="triton"), Search(132, (8, 16), False)
+
+    def distance(plan):
+        return (
+            10 + sum(a != b for a, b in zip(vars(plan).values(), vars(best).values(), strict=True)) + (plan.sms is None)
+        )
+
+    chosen, times = search.run(distance)
+    assert chosen == best and set(times) <= set(search.space()) and len(times) < 20
+
+
+def test_the_blocking_plan_wins_a_tie():
+    assert Search(132, (), False).run(lambda plan: 10.0 if plan == BLOCKING else 9.95)[0] == BLOCKING
+    assert all(plan.sharded for plan in Search(132, (), True).run(lambda plan: 1.0)[1])
+
+
+def test_sizes_fall_into_buckets():
+    assert [bucket(n) for n in (1, 7, 1792, 8100, 8192, 8193)] == [1, 7, 1792, 8192, 8192, 10240]
+
+
+@pytest.mark.parametrize(
+    "damage", [b"", b'{"choice": "b', b"[]", b'{"choice": "gone"}', b'{"choice": []}', b"\xff\xfe\x00"]
+)
+def test_a_damaged_entry_is_a_miss(tmp_path, damage):
+    Choices(tmp_path, ["card"]).put("key", "b", {})
+    assert Choices(tmp_path, ["card"]).get("key", {"a", "b"}) == "b"
+    assert Choices(tmp_path, ["other card"]).get("key", {"a", "b"}) is None
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(damage)
+    assert Choices(tmp_path, ["card"]).get("key", {"a", "b"}) is None
+
+
+def test_a_cache_that_cannot_be_written_is_survived(tmp_path):
+    (tmp_path / "file").touch()
+    choices = Choices(tmp_path / "file" / "tuning", [])
+    with pytest.warns(UserWarning, match="tunes again"):
+        choices.put("key", "b", {})
+    assert choices.get("key", ["b"]) == "b"
+
+
+@on_ranks(8)
+def test_eight_ranks_write_one_entry(tmp_path):
+    for _ in range(30):
+        Choices(tmp_path, []).put("key", str(rank()), {})
+        assert Choices(tmp_path, []).get("key", "01234567") is not None
+
+
+@on_ranks(2)
+def test_the_plan_is_timed_on_the_group_and_leaves_no_trace(tmp_path):
+    """A CPU takes its default at once, so this one is told to tune, with a card too small for SM budgets."""
+    os.environ["DOMINO_TRITON_CACHE"], link = str(tmp_path / str(rank())), mesh()
+    reference, measured, real = reference_model("gpt2", n_layer=1), [], plans.Rehearsal.measure
+
+    def measure(self, plan):
+        measured.append(plan)
+        return (
+            real(self, replace(plan, kernels="tuned"))
+            + 1e4 * (not plan.sharded or plan.kernels != "tuned")
+            + 1e4 * (plan != dt.Overlap(4))
+        )
+
+    plans.Rehearsal.measure, plans.MEASURE_MS = measure, 1
+    assert_parity(ours_like(reference, link), reference, padded_batch())
+    assert not measured
+    plans.tunes, state = lambda ranks: True, torch.get_rng_state()
+    for cache in "cold", "warm", "cut short":
+        measured.clear()
+        _choices.cache_clear()
+        for entry in tmp_path.rglob("*.json") if (cache, rank()) == ("cut short", 0) else ():
+            entry.write_text(entry.read_text()[:40])
+        assert_parity(model := ours_like(reference, link), reference, padded_batch())
+        assert model.program.setup.overlap == dt.Overlap(4) and bool(measured) == (cache != "warm")
+    assert torch.equal(torch.get_rng_state(), state) and not (tmp_path / "1").exists()
+
+
+@pytest.mark.gpu
+@on_ranks(1)
+def test_a_cold_and_a_warm_cache_give_the_same_weights(tmp_path):
+    os.environ.update(DOMINO_TRITON_CACHE=str(tmp_path), DOMINO_TRITON_TUNE="1")
+    link, ids, results = mesh(1, "cuda"), tokens(2, 256).cuda(), []
+    for _ in range(2):
+        _choices.cache_clear()
+        torch.manual_seed(0)
+        model = dt.from_config("tiny", link, dtype=torch.bfloat16, num_hidden_layers=1, attention_dropout=0.1)
+        optimizer = dt.ShardedOptimizer(model)
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+        results.append((dt.full_state_dict(model), {p: p.stat().st_mtime_ns for p in tmp_path.rglob("*.json")}))
+    (cold, written), (warm, read) = results
+    assert all(torch.equal(cold[name], warm[name]) for name in cold) and written == read
+    assert any("cuBLAS" in json.loads(path.read_text())["ms"] for path in written)
+
+
+@pytest.mark.gpu
+@on_ranks(2)
+def test_vendor_kernels_and_capped_nccl_give_the_same_gradients():
+    reference, link, ids = reference_model("qwen3").bfloat16().float(), mesh(2, "cuda"), tokens(2, 32)
+    assert ranks_of(link).capped.keys() == {8, 16}
+    for overlap in dt.Overlap(kernels="vendor"), dt.Overlap(sms=124, ctas=8):
+        model = ours_like(reference, link, overlap=overlap, dtype=torch.bfloat16)
+        assert_parity(model, reference, {"input_ids": ids, "labels": ids}, 6e-2)

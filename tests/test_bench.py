@@ -1,0 +1,60 @@
+"""The benchmark scripts, at sizes that show only that they run."""
+
+import json
+import os
+import sys
+
+import pytest
+
+from tests.command import TORCHRUN, run
+
+
+def bench(script, out, *flags, program=(sys.executable,)):
+    run(
+        f"bench/{script}.py",
+        "--small",
+        "--out",
+        out,
+        *flags,
+        program=program,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+    )
+
+
+def test_step(tmp_path):
+    bench("step", tmp_path, "--shapes", "gpt3-13b", "--links", "pcie", "--tokens", 512)
+    results = json.loads((tmp_path / "step.json").read_text())
+    assert (results["card"], results["link"]) == ("cpu", "emulated link nvlink-ring")
+    assert {"gpt3-13b.over_domino", "gpt3-13b.over_pytorch"} <= results["headline"].keys()
+    assert all(results[part] for part in ("layers", "links", "recompute", "whole", "dp", "one_gpu"))
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "files"),
+    [
+        ("ablation", ["--shapes", "llama3-8b"], {"ablation.json", "ablation.png"}),
+        ("timeline", [], {"timeline.json", "timeline.png"}),
+        ("kernels", [], {"kernels.json"}),
+    ],
+)
+def test_the_others(script, flags, files, tmp_path):
+    bench(script, tmp_path, *flags)
+    assert set(os.listdir(tmp_path)) == files
+
+
+def test_on_real_ranks(tmp_path):
+    program = [
+        *TORCHRUN,
+        "--nproc-per-node",
+        "2",
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    bench("step", tmp_path, "--parts", "layers", "--shapes", "llama3-8b", program=program)
+    bench("fit_link", tmp_path, program=program)
+    assert json.loads((tmp_path / "step.json").read_text())["link"] == "real gloo link"
+    assert json.loads((tmp_path / "link.json").read_text())["all_reduce"][1] > 0
