@@ -20,6 +20,7 @@ GRACE = 3.0  # seconds for the other ranks to say what they were waiting for, on
 
 def preload(*modules: str) -> None:
     """Starts the process that ranks are forked from, so that its imports run beside the caller's own."""
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # Starting CUDA before a fork would spoil it.
     multiprocessing.set_forkserver_preload(list(modules))
     multiprocessing.forkserver.ensure_running()
 

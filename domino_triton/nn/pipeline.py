@@ -76,9 +76,9 @@ class Pipeline(nn.Module):
         return self.sync, self.overlap, self.recompute, self.faults.pending()
 
     def gradient_order(self) -> list[Tensor]:
-        """Parameters as their gradients become ready."""
+        """Parameters as their gradients become ready: the replicated ones last, after their sum over tp."""
         first_use = dict.fromkeys(p for sublayer in self.sublayers.values() for p in sublayer.parameters())
-        return sorted(list(first_use)[::-1], key=is_replicated)
+        return [p for late in (False, True) for p in reversed(first_use) if is_replicated(p) == late]
 
     def run(
         self, rows: Rows, inputs: Mapping[str, Tensor], x: Tensor | None, key: Tensor | int | None, first_row: Any

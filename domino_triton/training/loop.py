@@ -65,9 +65,8 @@ class Loop:
         layout, data = job.layout, job.data
         say(f"device   {device}, {layout.dtype}, tp={layout.tp} dp={layout.dp} over {dist.get_backend()}{sharing}")
         say(f"model    {job.settings.model}")
-        say(
-            f"data     {data.tokens:,} tokens in {data.documents:,} document(s), {job.settings.batch} x {layout.seq} a step"
-        )
+        say(f"data     {data.tokens:,} tokens in {data.documents:,} document(s)")
+        say(f"batch    {job.settings.batch} x {layout.seq} tokens")
         if job.settings.resume:
             say(
                 f"resume   after step {self.trainer.steps_done}"
