@@ -66,7 +66,7 @@ class Bench:
 
     def captured(self, call: Call) -> Graphed:
         """Arms never run at once, so their graphs share one pool of memory."""
-        step = Graphed(call, 600.0, None)
+        step = Graphed(call)
         if self.anchor is not None and self.anchor.captured:
             step.share_memory(self.anchor)
         else:

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+TIMEOUT = 600.0  # seconds that a rank waits for its peers, unless told otherwise
+
 # torch 2.13 renamed these two, and warns of the old names.
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -69,7 +71,7 @@ class Collectives:
             _all_gather(out, source, self.group)
 
 
-def host_group(timeout: float = 600.0) -> dist.ProcessGroup | None:
+def host_group(timeout: float) -> dist.ProcessGroup | None:
     """A new gloo group of all ranks, for agreeing without touching the GPU. None where this process has no peers."""
     if not dist.is_initialized() or dist.get_world_size() == 1 or emulating():
         return None

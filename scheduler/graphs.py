@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from .collectives import host_group
+from .collectives import TIMEOUT, host_group
 from .deadline import Deadline
 from .steady import Gradients, Participants, Rates
 
@@ -98,7 +98,9 @@ class _Closer:
 class Graphed:
     """See `graphed`. `peers` is a gloo group of the ranks that take the step together."""
 
-    def __init__(self, function: Callable[..., Any], timeout: float, peers: dist.ProcessGroup | None) -> None:
+    def __init__(
+        self, function: Callable[..., Any], timeout: float = TIMEOUT, peers: dist.ProcessGroup | None = None
+    ) -> None:
         self.function, self.timeout, self.peers = function, timeout, peers
         self.participants = Participants()
         self.stream: torch.cuda.Stream | None = None
@@ -187,7 +189,7 @@ class Graphed:
         return tally.bool().tolist()
 
 
-def graphed(step: Callable[..., Any], timeout: float = 600.0) -> Graphed:
+def graphed(step: Callable[..., Any], timeout: float = TIMEOUT) -> Graphed:
     """Wraps a training step so that, after two ordinary calls, it is captured once and replayed.
 
     Tensors go in and come out, detached. Python values are frozen, apart from the learning rates of optimizers that can

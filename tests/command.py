@@ -18,3 +18,8 @@ def run(*arguments, status=0, program=COMMAND, **options):
 
 def metrics(folder, key="loss"):
     return [json.loads(line).get(key) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def torchrun(ranks):
+    rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    return [*TORCHRUN, "--nproc-per-node", str(ranks), *rendezvous]

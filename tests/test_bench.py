@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.command import TORCHRUN, run
+from tests.command import run, torchrun
 
 
 def bench(script, out, *flags, program=(sys.executable,)):
@@ -43,18 +43,7 @@ def test_the_others(script, flags, files, tmp_path):
 
 
 def test_on_real_ranks(tmp_path):
-    program = [
-        *TORCHRUN,
-        "--nproc-per-node",
-        "2",
-        "--rdzv-backend",
-        "c10d",
-        "--rdzv-endpoint",
-        "127.0.0.1:0",
-        "--local-addr",
-        "127.0.0.1",
-    ]
-    bench("step", tmp_path, "--parts", "layers", "--shapes", "llama3-8b", program=program)
-    bench("fit_link", tmp_path, program=program)
+    bench("step", tmp_path, "--parts", "layers", "--shapes", "llama3-8b", program=torchrun(2))
+    bench("fit_link", tmp_path, program=torchrun(2))
     assert json.loads((tmp_path / "step.json").read_text())["link"] == "real gloo link"
     assert json.loads((tmp_path / "link.json").read_text())["all_reduce"][1] > 0

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..scheduler.collectives import Collectives
+from ..scheduler.collectives import TIMEOUT, Collectives
 from ..scheduler.lanes import Lanes
 from ..scheduler.plan import COMM, DATA
 
@@ -25,6 +25,7 @@ class Ranks:
     device: torch.device
     capped: dict[int, Collectives] = field(default_factory=dict)  # the tp group again, by NCCL's max_ctas
     shared_gpu: bool = False
+    timeout: float = TIMEOUT
 
     @cached_property
     def lanes(self) -> Lanes:
@@ -117,7 +118,7 @@ def _own_group(rows: torch.Tensor, timeout: timedelta, ctas: int | None = None) 
 
 
 def init(
-    tp: int | None = None, *, device: str | None = None, share_gpu: bool = False, timeout: float = 600.0
+    tp: int | None = None, *, device: str | None = None, share_gpu: bool = False, timeout: float = TIMEOUT
 ) -> DeviceMesh:
     """A ("dp", "tp") mesh of all ranks. Neighbouring ranks form a tp group; by default all of them do.
 
@@ -138,7 +139,7 @@ def init(
     groups = [_own_group(grid.T, patience), _own_group(grid, patience)]
     mesh = DeviceMesh.from_group(groups, kind, grid, mesh_dim_names=("dp", "tp"))
     ranks = ranks_of(mesh)
-    ranks.shared_gpu = shared
+    ranks.shared_gpu, ranks.timeout = shared, timeout
     if ranks.tp.nccl:
         ranks.capped = {ctas: Collectives(_own_group(grid, patience, ctas)) for ctas in CTA_LIMITS}
     return mesh

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from ..nn.placement import Box
 from ..nn.ranks import ranks_in
 from ..nn.whole import placements, settle, tp_of, weights_changed
-from ..scheduler.collectives import host_group, refuse_emulation
+from ..scheduler.collectives import TIMEOUT, host_group, refuse_emulation
 from .manifest import Manifest, decode, encode, saves_in
 from .optimizer import ShardedOptimizer, settings_of
 from .slots import WEIGHT, Slot, single_box, slots_of
@@ -31,8 +31,8 @@ HOW_IT_RUNS = ("capturable", "fused", "foreach")  # an optimizer's settings that
 class _Team:
     """A model's ranks as they meet on the host, and the save that they have under way."""
 
-    def __init__(self) -> None:
-        self.group = host_group()
+    def __init__(self, model: nn.Module) -> None:
+        self.group = host_group(ranks.timeout if (ranks := ranks_in(model)) else TIMEOUT)
         self.rank, self.size = (0, 1) if self.group is None else (self.group.rank(), self.group.size())
         self.worker = ThreadPoolExecutor(1, "checkpoint")
         self.pending: Future[Path] | None = None
@@ -40,7 +40,7 @@ class _Team:
     @classmethod
     def of(cls, model: nn.Module) -> "_Team":
         """Waits for the model's last save, and raises its error."""
-        team = vars(model).get("_checkpoint_team") or vars(model).setdefault("_checkpoint_team", cls())
+        team = vars(model).get("_checkpoint_team") or vars(model).setdefault("_checkpoint_team", cls(model))
         pending, team.pending = team.pending, None
         if pending is not None:
             pending.result()

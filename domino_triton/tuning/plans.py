@@ -52,7 +52,7 @@ class Rehearsal:
     def measure(self, overlap: Overlap) -> float:
         """Milliseconds on the slowest rank, in a graph if the real step will be, once the clocks have settled."""
         self.stack.overlap = overlap
-        step = Graphed(self._step, 600.0, None) if self.graphed else self._step
+        step = Graphed(self._step, self.stack.ranks.timeout) if self.graphed else self._step
         for _ in range(WARM_UP + 1):
             step()
         repeats = min(math.ceil(MEASURE_MS / self._slowest(step, 1)), 50)

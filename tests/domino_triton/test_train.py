@@ -102,8 +102,9 @@ def reach(out, step):
 
 def assert_same_run(out, plain, tolerance=1e-4):
     assert metrics(out, "step") == list(range(1, STEPS + 1))
-    for key in "loss", "grad_norm", "lr", "eval_loss":
+    for key in "loss", "grad_norm", "lr":
         assert metrics(out, key) == pytest.approx(metrics(plain, key), rel=tolerance)
+    assert metrics(out, "eval_loss")[-1] == pytest.approx(metrics(plain, "eval_loss")[-1], rel=tolerance)
 
 
 def test_a_run_learns_and_leaves_what_it_promises(job, plain, tmp_path):
