@@ -11,7 +11,7 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 ids = torch.tensor(list(b"The river ran high that spring. " * 8), device=mesh.device_type).view(4, 64)
 
 losses = []
-for _ in range(15):
+for _ in range(25):
     optimizer.zero_grad()
     logits = model(ids).logits[:, :-1].flatten(0, 1)
     loss = F.cross_entropy(logits, ids[:, 1:].flatten(), label_smoothing=0.1)

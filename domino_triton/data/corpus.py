@@ -103,7 +103,7 @@ def _finished(entry: Path) -> int | None:
 
 def _write_tokens(files: Sequence[Path], tokenizer_files: Mapping[str, bytes], vocabulary: int, entry: Path) -> int:
     tokenizer, count, checksum = load_tokenizer(tokenizer_files), 0, 0
-    examples = (to_example(record, tokenizer) for file in files for record in read_records(file))
+    examples = (to_example(record, tokenizer) for file in files for record in read_records(file, len(files) == 1))
     with (entry / "tokens").open("wb") as tokens, (entry / "bounds").open("wb") as bounds:
         bounds.write(bytes(8))
         for ids, ends in tokenize(examples, tokenizer, vocabulary):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -121,5 +122,11 @@ def _parquet(path: Path) -> Iterator[Record]:
         raise ValueError(f"{path} is not a sound Parquet file: {error}") from None
 
 
-def read_records(path: Path) -> Iterator[Record]:
-    return {"text": _text, "json": _json, "parquet": _parquet}[kind_of(path)](path)
+def read_records(path: Path, alone: bool = True) -> Iterator[Record]:
+    """Among other files, an empty one would pass unnoticed, so it gets a warning."""
+    records = {"text": _text, "json": _json, "parquet": _parquet}[kind_of(path)](path)
+    if (first := next(records, None)) is not None:
+        yield first
+        yield from records
+    elif not alone:
+        warnings.warn(f"{path} is empty", stacklevel=1)

@@ -74,9 +74,7 @@ class ShardedOptimizer(Optimizer):
         masters = [[self.slices[p].master for p in group["params"] if p in self.slices] for group in self.param_groups]
         groups = [settings_of(group) | {"params": own} for group, own in zip(self.param_groups, masters, strict=True)]
         self.inner = optimizer(groups, **options)
-        self.defaults = self.inner.defaults
-        for group, inner in zip(self.param_groups, self.inner.param_groups, strict=True):
-            group.update(settings_of(inner))
+        self._take_settings_out()
         self.loss_scale, self.notice = LossScale(self.device), SkipNotice(self.device)
         self.grad_norm = torch.zeros((), device=self.device)
         self.skipped = torch.zeros((), dtype=torch.bool, device=self.device)
@@ -148,8 +146,7 @@ class ShardedOptimizer(Optimizer):
 
         for own in self.slices.values():
             own.master.grad = own.gradient if own.parameter.requires_grad else None
-        for group, inner in zip(self.param_groups, self.inner.param_groups, strict=True):
-            inner.update(settings_of(group))
+        self._pass_settings_in()
         step_unless(self.skipped, self.inner, divisor)
         self.loss_scale.update(self.skipped)
         self.notice.add(self.skipped)
@@ -176,7 +173,27 @@ class ShardedOptimizer(Optimizer):
         return self.clip, [bucket.fresh for bucket in self.buckets]
 
     def state_dict(self) -> dict[str, Any]:
-        raise NotImplementedError("a ShardedOptimizer's state is spread over the ranks; use dt.save_checkpoint")
+        """This rank's shard, which loads only at the same layout. `dt.save_checkpoint` loads at any."""
+        self._pass_settings_in()
+        scale = self.loss_scale.value, self.loss_scale.good_steps
+        return self.inner.state_dict() | {"masters": [bucket.master for bucket in self.buckets], "loss_scale": scale}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        raise NotImplementedError("a ShardedOptimizer's state is spread over the ranks; use dt.load_checkpoint")
+        ours, theirs = [bucket.master for bucket in self.buckets], state_dict.get("masters", [])
+        if [len(master) for master in ours] != [len(master) for master in theirs]:
+            raise ValueError("the state is of another model or layout; dt.load_checkpoint loads at any layout")
+        self.inner.load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
+        self._take_settings_out()
+        scale = self.loss_scale.value, self.loss_scale.good_steps
+        for tensor, saved in zip([*ours, *scale], [*theirs, *state_dict["loss_scale"]], strict=True):
+            tensor.copy_(saved)
+        self.publish()
+
+    def _pass_settings_in(self) -> None:
+        for group, inner in zip(self.param_groups, self.inner.param_groups, strict=True):
+            inner.update(settings_of(group))
+
+    def _take_settings_out(self) -> None:
+        self.defaults, self.state = self.inner.defaults, self.inner.state
+        for group, inner in zip(self.param_groups, self.inner.param_groups, strict=True):
+            group.update(settings_of(inner))

@@ -1,3 +1,4 @@
+import copy
 import json
 import os
 import pickle
@@ -63,6 +64,18 @@ def test_a_run_resumes_at_any_layout(family, tmp_path):
         assert_same_tensors(dt.full_state_dict(resumed[0]), dt.full_state_dict(run[0]))
 
 
+@on_ranks(2)
+def test_a_sharded_optimizers_own_state_dict_loads_at_the_same_layout():
+    link = mesh(1)
+    run, resumed = start(link), start(link, seed=9)
+    train(*run, range(2))
+    for old, new in zip(run[1:], resumed[1:], strict=True):
+        new.load_state_dict(copy.deepcopy(old.state_dict()))
+    assert torch.equal(train(*resumed, range(2, 5)), train(*run, range(2, 5)))
+    with pytest.raises(ValueError, match="another model or layout"):
+        start(mesh(2))[1].load_state_dict(run[1].state_dict())
+
+
 @on_ranks(3)
 def test_a_torch_optimizer_saves_and_an_export_has_no_padding(tmp_path):
     run = start(mesh(3), "gpt2", sharded=False)
@@ -95,7 +108,7 @@ def test_a_damaged_or_mismatched_checkpoint_is_refused_and_changes_nothing(tmp_p
     link = mesh(2)
     save = dt.save_checkpoint(tmp_path / "good", *start(link)).result()
     model, optimizer, _ = start(link, seed=1)
-    before, copy = dt.full_state_dict(model), tmp_path / "copy"
+    before, spoilt = dt.full_state_dict(model), tmp_path / "copy"
     for file, change, message in [
         (
             "rank-00001.safetensors",
@@ -108,11 +121,11 @@ def test_a_damaged_or_mismatched_checkpoint_is_refused_and_changes_nothing(tmp_p
         ("checkpoint.json", lambda data: data.replace(b'"version": 1', b'"version": 2'), "format version 2"),
     ]:
         if rank() == 0:
-            shutil.copytree(save, copy, dirs_exist_ok=True)
-            (copy / file).write_bytes(change((save / file).read_bytes()))
+            shutil.copytree(save, spoilt, dirs_exist_ok=True)
+            (spoilt / file).write_bytes(change((save / file).read_bytes()))
         dist.barrier()
         with pytest.raises(ValueError, match=message):
-            dt.load_checkpoint(copy, model, optimizer)
+            dt.load_checkpoint(spoilt, model, optimizer)
     assert all(torch.equal(tensor, before[name]) for name, tensor in dt.full_state_dict(model).items())
     for changes, message in [
         ({"intermediate_size": 64}, r"gate_proj.weight is \[70, 72\]"),

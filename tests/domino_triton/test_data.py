@@ -72,7 +72,8 @@ def test_folders_and_parquet(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table({"text": TEXTS, "prompt": [None] * 3}), tmp_path / "sub/b.parquet")
     for name in "a.md", ".hidden.txt", "photo.jpg":
         write(tmp_path / name, "first")
-    with pytest.warns(UserWarning, match="left out 1 file.*photo.jpg"):
+    write(tmp_path / "failed.jsonl", "")
+    with pytest.warns(match="left out 1 file.*photo.jpg"), pytest.warns(match="failed.jsonl is empty"):
         assert documents(tmp_path) == as_bytes("first", *TEXTS)
 
 
