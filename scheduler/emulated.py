@@ -15,7 +15,7 @@ from triton.language.extra.cuda import globaltimer
 
 from .links import Link
 
-BLOCK = 32768  # int32s: 32 registers in each of 1024 threads, so nothing else fits on the SM, as beside NCCL
+BLOCK = 16384  # int32s. Three take 48 registers in each of 1024 threads, so no matmul or attention fits beside them.
 LAUNCH_NS = 2500  # what a kernel that does nothing takes in a stream
 
 
@@ -28,11 +28,16 @@ def _emulated_collective(
     nanoseconds: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    began = globaltimer()
-    for index in range(tl.program_id(0), out_blocks, tl.num_programs(0)):
-        block = tl.load(source + tl.cast(index % source_blocks, tl.int64) * BLOCK + tl.arange(0, BLOCK), volatile=True)
-        tl.debug_barrier()  # Keeps the whole block in registers.
-        tl.store(out + tl.cast(index, tl.int64) * BLOCK + tl.arange(0, BLOCK), block)
+    began, words = globaltimer(), tl.arange(0, BLOCK)
+    for index in range(3 * tl.program_id(0), out_blocks, 3 * tl.num_programs(0)):
+        i, j, k = index, tl.minimum(index + 1, out_blocks - 1), tl.minimum(index + 2, out_blocks - 1)
+        first = tl.load(source + tl.cast(i % source_blocks, tl.int64) * BLOCK + words, volatile=True)
+        second = tl.load(source + tl.cast(j % source_blocks, tl.int64) * BLOCK + words, volatile=True)
+        third = tl.load(source + tl.cast(k % source_blocks, tl.int64) * BLOCK + words, volatile=True)
+        tl.debug_barrier()  # Keeps all three in registers.
+        tl.store(out + tl.cast(i, tl.int64) * BLOCK + words, first)
+        tl.store(out + tl.cast(j, tl.int64) * BLOCK + words, second)
+        tl.store(out + tl.cast(k, tl.int64) * BLOCK + words, third)
     while globaltimer() - began < nanoseconds:
         pass
 

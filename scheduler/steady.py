@@ -20,6 +20,7 @@ def _make_capturable(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         if group.get("capturable") is False and all(p.is_cuda for p in group["params"]):
             group["capturable"] = True
+            vars(optimizer)["_warned_capturable_if_run_uncaptured"] = True  # Warm-up steps are meant to be eager.
             for parameter in group["params"]:
                 if "step" in (state := optimizer.state.get(parameter, {})):
                     state["step"] = state["step"].to(parameter.device)

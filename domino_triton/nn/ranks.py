@@ -112,6 +112,7 @@ def _own_group(rows: torch.Tensor, timeout: timedelta, ctas: int | None = None) 
     options = None
     if dist.get_backend() == "nccl":  # A communicator costs nothing until its first collective.
         options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        options._timeout = timeout  # torch warns if the two differ.
         if ctas:
             options.config.max_ctas = ctas
     return dist.new_subgroups_by_enumeration(rows.tolist(), timeout, pg_options=options)[0]

@@ -33,7 +33,7 @@ def elapsed_ms(call: Call, repeats: int, device: torch.device) -> float:
 def _burst_ms(call: Call, rough_ms: float, held: int, device: torch.device) -> float:
     """The device sleeps while the host queues the launches, so that their cost stays out of the time."""
     repeats, main = min(math.ceil(1.5 / rough_ms), 12), torch.cuda.current_stream()
-    torch.cuda._sleep(int(repeats * 6e5))
+    torch.cuda._sleep(int(repeats * 1.2e6))
     if held:
         (side := torch.cuda.Stream(priority=-2)).wait_stream(main)
         with torch.cuda.stream(side):

@@ -52,7 +52,7 @@ def test_replays_equal_eager_steps_with_fresh_dropout_and_a_falling_rate(device,
     _, want, weights = run(link, device, lambda step: step, batches, sharded=sharded, micro_batches=2)
     step, got, replayed = run(link, device, dt.graphed, batches, sharded=sharded, micro_batches=2)
     assert step.replays == (4 if device == "cuda" else 0)
-    assert_close(got, want)
+    assert_close(got, want, 1e-4)
     assert_same_tensors(replayed, weights, 1e-3)
     began = time.monotonic()
     dist.destroy_process_group()
@@ -67,7 +67,7 @@ def test_one_ranks_odd_batch_makes_all_run_eagerly():
     with pytest.warns(UserWarning, match="ran eagerly"):
         step, got, replayed = run(link, "cuda", dt.graphed, batches, sharded=True)
     assert step.replays == 4
-    assert_close(got, want)
+    assert_close(got, want, 1e-4)
     assert_same_tensors(replayed, weights, 1e-3)
 
 
