@@ -6,11 +6,16 @@ import pytest
 import torch
 
 import domino_triton as dt
+from domino_triton.kernels.attention import default_tiles
+from domino_triton.kernels.epilogues import Accumulate
+from domino_triton.kernels.heads import Heads, Span, stops
 from domino_triton.nn.overlap import BLOCKING
 from domino_triton.nn.ranks import ranks_of
-from domino_triton.tuning import plans
+from domino_triton.tuning import plans, tiles
 from domino_triton.tuning.cache import Choices, _choices, bucket
 from domino_triton.tuning.search import Search
+from tests import interpreter
+from tests.compare import assert_close, normal
 from tests.ranks import mesh, on_ranks, rank
 from tests.reference import assert_parity, ours_like, padded_batch, reference_model, tokens
 
@@ -117,3 +122,25 @@ def test_vendor_kernels_and_capped_nccl_give_the_same_gradients():
     for overlap in dt.Overlap(kernels="vendor"), dt.Overlap(sms=124, ctas=8):
         model = ours_like(reference, link, overlap=overlap, dtype=torch.bfloat16)
         assert_parity(model, reference, {"input_ids": ids, "labels": ids}, 6e-2)
+
+
+@pytest.mark.parametrize("winner", [min, max], ids=["first", "last"])
+def test_tiles_are_timed_alone_and_beside_a_collective_and_never_into_live_buffers(winner, tmp_path, monkeypatch):
+    def race(calls, device, held=0):
+        raced.append(held)
+        for call in calls.values():
+            call()
+        return {name: float(n != winner(0, len(calls) - 1)) for n, name in enumerate(calls)}
+
+    interpreter.mend()
+    monkeypatch.setenv("DOMINO_TRITON_CACHE", str(tmp_path))
+    monkeypatch.setattr(tiles, "race", race)
+    x, heads, raced = normal(16, 48, dtype=torch.float16), Heads(1, 16, 1, 0.25), []
+    start = torch.zeros(16, dtype=torch.int32, device=x.device)
+    for expected in [0, 24] * 5, []:
+        raced.clear()
+        tuner, total = tiles.TileTuner(x.device, None, 24, vendor=True), normal(48, 48)
+        want = total + x.double().T @ x.double()
+        assert_close(tuner.multiply(x.T, x, total, Accumulate(total)), want)
+        shapes = tuner.attention_tiles(x, heads, Span(0, 16, 16, 16, start, stops(start), True), None)
+        assert raced == expected and shapes == (default_tiles(x, heads) if winner is min else None)

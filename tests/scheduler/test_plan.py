@@ -1,4 +1,5 @@
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 
 from domino_triton.scheduler.lanes import Lanes
 from domino_triton.scheduler.plan import COMM, DATA, MAIN, SECOND, Op, Plan
+from tests import pretend_cuda
 
 names = st.lists(st.sampled_from("abcde"), max_size=2, unique=True)
 programs = st.lists(st.tuples(st.sampled_from([MAIN, SECOND, COMM, DATA]), names, names), min_size=1, max_size=14)
@@ -68,3 +70,19 @@ def test_an_error_on_one_lane_ends_the_run(failing, waiting):
     plan.add([Op("bad", 3, failing, lambda: 1 / 0, [], ["a"]), Op("next", 3, waiting, print, ["a"])])
     with pytest.raises(ZeroDivisionError, match=r"in op bad \[3\]"):
         Lanes(torch.device("cpu")).run(plan.schedule(), {})
+
+
+@given(programs)
+def test_streams_fork_wait_and_join_as_the_schedule_says(program):
+    def launch(number):
+        done = torch.cuda.current_stream().done
+        assert {"caller", *schedule.steps[number].waits} <= done
+        done.add(number)
+
+    with pytest.MonkeyPatch.context() as patch:
+        (main := pretend_cuda.install(patch)).done.add("caller")
+        plan, lanes = plan_of(program), Lanes(torch.device("cpu"))
+        plan.ops = [replace(op, run=lambda *v, n=n, op=op: launch(n) or op.run(*v)) for n, op in enumerate(plan.ops)]
+        lanes.streams = {lane: pretend_cuda.Stream() for lane in (SECOND, COMM, DATA)}
+        lanes.run(schedule := plan.schedule(), {})
+        assert torch.cuda.current_stream() is main and main.done == {"caller", *range(len(program))}

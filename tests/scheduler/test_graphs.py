@@ -1,0 +1,89 @@
+"""The host's side of a graphed step, over stand-in graphs. tests/domino_triton/test_graphs.py has the real ones."""
+
+import warnings
+
+import pytest
+import torch
+
+from domino_triton.scheduler.graphs import Graphed, on_replay
+from tests import pretend_cuda
+from tests.compare import assert_close
+
+
+@pytest.fixture
+def graphed(monkeypatch):
+    stream = pretend_cuda.install(monkeypatch)
+
+    def wrap(function):
+        (step := Graphed(function)).stream = stream
+        return step
+
+    return wrap
+
+
+def training(kind=torch.optim.AdamW, **options):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 1))
+    optimizer = kind(model.parameters(), lr=0.1, **options)
+
+    def step(x):
+        optimizer.zero_grad()
+        (loss := model(x).square().mean() * (1 + model.training)).backward()
+        optimizer.step()
+        return loss
+
+    return model, optimizer, step
+
+
+CHANGES = {
+    "learning rate": lambda model, group: group.update(lr=0.01),
+    "weight decay": lambda model, group: group.update(weight_decay=0.5),
+    "mode": lambda model, group: model.eval(),
+    "frozen set": lambda model, group: model[0].requires_grad_(False),
+}
+
+
+@pytest.mark.parametrize(("change", "replays"), list(zip(CHANGES, (7, 6, 6, 5), strict=True)))
+def test_a_change_after_the_capture_is_followed(graphed, change, replays):
+    results = []
+    for wrap in lambda step: step, graphed:
+        model, optimizer, step = training(fused=True)
+        step, losses = wrap(step), []
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            for number, x in enumerate(torch.randn(9, 5, 3)):
+                if number == 4:
+                    CHANGES[change](model, optimizer.param_groups[0])
+                losses.append(step(x).detach())
+        results.append((torch.stack(losses), model[1].weight, model[1].weight.grad))
+    for got, want in zip(*results, strict=True):
+        assert_close(got, want)
+    assert step.replays == replays and any("ran eagerly" in str(w.message) for w in said) == (replays < 7)
+
+
+def test_a_rate_that_cannot_live_on_the_device_is_not_frozen_in_silence(graphed):
+    model, optimizer, step = training(torch.optim.SGD)
+    step, x = graphed(step), torch.randn(5, 3)
+    for _ in range(3):
+        step(x)
+    before, optimizer.param_groups[0]["lr"] = model[0].weight.clone(), 0.0
+    with pytest.warns(UserWarning, match="ran eagerly"):
+        step(x)
+    assert step.replays == 1 and torch.equal(model[0].weight, before)
+
+
+@pytest.mark.filterwarnings("ignore:a graphed step ran eagerly")
+def test_gradients_accumulate_across_eager_and_replayed_calls(graphed):
+    (model, _, _), parts, calls = training(), torch.randn(4, 2, 3), []
+
+    @graphed
+    def step(x):
+        on_replay(lambda: calls.append(None))
+        model(x).sum().backward()
+
+    for _ in range(3):
+        model.zero_grad()
+        for part in parts:
+            step(part)
+    assert_close(model[0].weight.grad, torch.autograd.grad(model(parts).sum(), model[0].weight)[0])
+    assert len(calls) == step.replays == 8
