@@ -10,7 +10,6 @@ if (
 
 from dataclasses import replace
 
-import torch
 from matplotlib.figure import Figure
 
 from bench.harness import Bench, Call, parser
@@ -40,7 +39,7 @@ def shares(bench: Bench, shape: Shape) -> dict[str, float]:
     arms["- column split"] = bench.captured(Layers(bench, shape, replace(plan, columns=1)))
     with bench.over(PRESETS["none"]):
         arms["optimum"] = bench.captured(Layers(bench, shape, on_vendor(bench, BLOCKING)))
-    times = bench.in_turns(arms, window_ms=200)
+    times = bench.in_turns(arms, rounds=2)
     optimum = times.pop("optimum")["ms"]
     return {name: optimum / each["ms"] for name, each in times.items()}
 
@@ -67,8 +66,8 @@ def main() -> None:
     if not emulating():
         raise SystemExit("the optimum needs the emulated link; run this without torchrun")
     for name in given.shapes:
-        results[name], bench.anchor = shares(bench, SHAPES[name].on(bench)), None
-        torch.cuda.empty_cache()
+        results[name] = shares(bench, SHAPES[name].on(bench))
+        bench.forget_arms()
     bench.record("ablation.json", (origin := bench.provenance()) | {"of_optimum": results})
     plot(results, f"One rank of 8 on {origin['card']}, {origin['link']}", bench.out / "ablation.png")
 

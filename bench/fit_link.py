@@ -25,7 +25,7 @@ from domino_triton.scheduler.profiling import trace
 def seconds(bench: Bench, kind: str, size: int) -> float:
     tp = bench.ranks.tp
     full = torch.zeros(tp.size, size // 2 // tp.size, dtype=torch.bfloat16, device=bench.device)
-    step = bench.captured(lambda: [getattr(tp, kind)(full) for _ in range(10)][-1][0, :1])
+    step = bench.captured(lambda: [getattr(tp, kind)(full) for _ in range(10)][-1][0, :1], shared=False)
     return bench.in_turns({kind: step}, window_ms=10)[kind]["ms"] / 1e4
 
 

@@ -1,6 +1,7 @@
 """What the benchmarks share: the ranks, arms timed in turns, and the results files."""
 
 import argparse
+import gc
 import json
 import math
 import os
@@ -8,6 +9,7 @@ import statistics
 import subprocess
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +50,6 @@ class Bench:
         self.ranks: Ranks = ranks_of(self.mesh)
         self.device, self.gpu = self.ranks.device, self.ranks.device.type == "cuda"
         self.dtype = torch.bfloat16 if self.gpu else torch.float32
-        self.anchor: Graphed | None = None
 
     @property
     def link_name(self) -> str:
@@ -64,21 +65,41 @@ class Bench:
         finally:
             group.link = before
 
-    def captured(self, call: Call) -> Graphed:
-        """Arms never run at once, so their graphs share one pool of memory."""
+    @cached_property
+    def _arena(self) -> tuple[Any, Any]:
+        """Arms never run at once, so their graphs share a stream and a pool of memory."""
+        return (torch.cuda.Stream(), torch.cuda.graph_pool_handle()) if self.gpu else (None, None)
+
+    def forget_arms(self) -> None:
+        vars(self).pop("_arena", None)
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def captured(self, call: Call, shared: bool = True) -> Graphed:
         step = Graphed(call)
-        if self.anchor is not None and self.anchor.captured:
-            step.share_memory(self.anchor)
-        else:
-            self.anchor = step
+        if shared:
+            step.stream, step.pool = self._arena
         for _ in range(WARM_UP + 1):
             step()
         if self.gpu and not step.captured:
             raise RuntimeError("an arm was not captured")
         return step
 
+    def bare_graph(self, call: Call, shared: bool = True) -> Call:
+        """torch's own capture, which spares a peer our checks before each replay."""
+        (stream, pool), graph = self._arena, self.gpu and torch.cuda.CUDAGraph()
+        if not graph:
+            return call
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            for _ in range(WARM_UP):
+                call()
+        with torch.cuda.graph(graph, pool if shared else None, stream):
+            call()
+        return lambda held=call: graph.replay()  # `held` keeps the graph's inputs alive.
+
     def in_turns(
-        self, arms: Mapping[str, Call], rounds: int = 3, window_ms: float = 300
+        self, arms: Mapping[str, Call], rounds: int = 3, window_ms: float = 200
     ) -> dict[str, dict[str, float]]:
         """Each turn runs an arm for one window to settle the clocks, and times a second one."""
         if self.small:

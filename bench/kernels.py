@@ -38,6 +38,11 @@ MLPS = [
 ATTENTIONS = [(8, 5, 5, 1024, 128), (2, 4, 1, 4096, 128), (8, 12, 12, 1024, 64), (4, 16, 4, 4096, 128)]
 
 
+def _four_times(call: Call) -> None:
+    for _ in range(4):
+        call()
+
+
 class Kernels:
     def __init__(self, bench: Bench) -> None:
         self.bench, self.held, self.shrink = bench, bench.link.sms, 64 if bench.small else 1
@@ -52,9 +57,15 @@ class Kernels:
         return torch.randn(shape, device=self.bench.device, dtype=self.bench.dtype) * scale
 
     def speed(self, ours: Call, peer: Call, held: int = 0) -> dict[str, float]:
-        calls, device = {"ours": ours, "peer": peer}, self.bench.device
-        ms = race(calls, device, held, 9) if self.bench.gpu else {n: elapsed_ms(c, 1, device) for n, c in calls.items()}
-        return {"speed": ms["peer"] / ms["ours"], "us": 1e3 * ms["ours"]}
+        """In graphs of four calls each, so that the host's cost stays out of both."""
+        bench, device = self.bench, self.bench.device
+        calls = {
+            name: bench.bare_graph(partial(_four_times, call), shared=False)
+            for name, call in (("ours", ours), ("peer", peer))
+        }
+        ms = race(calls, device, held, 7) if bench.gpu else {n: elapsed_ms(c, 1, device) for n, c in calls.items()}
+
+        return {"speed": ms["peer"] / ms["ours"], "us": 1e3 * ms["ours"] / 4}
 
     def _products(self) -> Iterator[tuple[str, tuple[Any, ...]]]:
         for *sizes, activation in MLPS:

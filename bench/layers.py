@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 import domino_triton as dt
@@ -37,10 +36,10 @@ def against_peers(bench: Bench, shape: Shape, peers: bool) -> tuple[dict[str, An
     arms: dict[str, Call] = {}
     memory: dict[str, float | None] = {}
 
-    def enter(name: str, build: Callable[[], Call], eager: bool = False) -> Any:
+    def enter(name: str, build: Callable[[], Call], eager: bool = False, peer: bool = False) -> Any:
         base, call = bench.allocated_gib(), build()
-        arms[name] = bench.captured(call)
-        memory[name] = bench.peak_gib(arms[name].eagerly, base)  # type: ignore[attr-defined]
+        arms[name] = bench.bare_graph(call) if peer else bench.captured(call)
+        memory[name] = bench.peak_gib(call, base)
         if eager:
             arms[f"{name}, no graph"] = call
         return call
@@ -55,10 +54,10 @@ def against_peers(bench: Bench, shape: Shape, peers: bool) -> tuple[dict[str, An
             enter(OPTIMUM, partial(Layers, bench, shape, on_vendor(bench, BLOCKING)))
             enter(FLOOR, partial(Layers, bench, shape, on_vendor(bench, replace(BLOCKING, sharded=True))))
     if peers:
-        enter("PyTorch TP + torch.compile", partial(pytorch_tp, bench, shape), eager=True)
+        enter("PyTorch TP + torch.compile", partial(pytorch_tp, bench, shape), eager=True, peer=True)
     if peers and bench.gpu and importlib.util.find_spec("megatron"):
-        enter("Megatron-Core", partial(megatron_core, bench, shape, False), eager=True)
-        enter("Megatron-Core, sequence parallel", partial(megatron_core, bench, shape, True), eager=True)
+        enter("Megatron-Core", partial(megatron_core, bench, shape, False), eager=True, peer=True)
+        enter("Megatron-Core, sequence parallel", partial(megatron_core, bench, shape, True), eager=True, peer=True)
     elif peers and dist.get_rank() == 0:
         print("Megatron-Core is left out: it needs a GPU and this package's [bench] extra")
 
@@ -86,15 +85,14 @@ def over_links(bench: Bench, shape: Shape, links: list[str], sizes: list[int]) -
         for link in links:
             with bench.over(PRESETS[link]):
                 ours, blocking = Layers(bench, sized, None), Layers(bench, sized, on_vendor(bench, BLOCKING))
-                times = bench.in_turns({"tuned": bench.captured(ours), "blocking": bench.captured(blocking)}, 3, 150)
+                times = bench.in_turns({"tuned": bench.captured(ours), "blocking": bench.captured(blocking)}, 3, 100)
             speed = times["blocking"]["ms"] / times["tuned"]["ms"]
             results[f"{link}, {tokens} tokens"] = {
                 "over_blocking": speed,
                 "ms": times["tuned"]["ms"],
                 "plan": repr(ours.plan),
             }
-            bench.anchor = None
-            torch.cuda.empty_cache()
+            bench.forget_arms()
     return results
 
 
@@ -103,5 +101,5 @@ def recomputation(bench: Bench, shape: Shape) -> dict[str, Any]:
     for mode in "off", "regather", "sublayers":
         base, layers = bench.allocated_gib(), Layers(bench, shape, dt.Overlap(), mode)
         arms[mode] = bench.captured(layers)
-        memory[mode] = bench.peak_gib(arms[mode].eagerly, base)
+        memory[mode] = bench.peak_gib(layers, base)
     return {mode: each | {"peak_gib": memory[mode]} for mode, each in bench.in_turns(arms).items()}

@@ -8,10 +8,7 @@ if (
 ):  # Run as a file: bench/kernels.py must not shadow the `kernels` package that transformers looks for.
     sys.path[0] = str(Path(__file__).parents[1])
 
-import gc
 from typing import Any
-
-import torch
 
 from bench import layers, training
 from bench.harness import Bench, parser
@@ -38,9 +35,7 @@ def main() -> None:
         bench.record(
             "step.json", {**more, part: {name: each | {"commit": origin["commit"]} for name, each in results.items()}}
         )
-        bench.anchor = None
-        gc.collect()
-        torch.cuda.empty_cache()
+        bench.forget_arms()
 
     for name in given.shapes if "layers" in given.parts else ():
         details, headline = layers.against_peers(bench, SHAPES[name].on(bench), not given.no_peers)

@@ -28,17 +28,20 @@ def main() -> None:
     bench = Bench(given)
     shape, plans = replace(SHAPES[given.shape], layers=given.layers).on(bench), reference_plans(bench)
     steps = {
-        name: bench.captured(Layers(bench, shape, plan)) for name, plan in (plans | {"domino_triton": None}).items()
+        name: bench.captured(Layers(bench, shape, plan), shared=False)
+        for name, plan in (plans | {"domino_triton": None}).items()
     }
     reports = {name: dt.measure_overlap(step) for name, step in steps.items()}
 
+    steps["domino_triton"]()
+
     def sampled() -> None:
         with Sampler(bench.device, window=1.0, period=0.25):  # as in `domino-triton train`
-            sampling.append(bench.in_turns({"": steps["domino_triton"]}, 1, 1000)[""]["ms"])
+            sampling.append(bench.in_turns({"": steps["domino_triton"]}, 1, 700)[""]["ms"])
 
     sampling, plain = list[float](), list[float]()
     for _ in range(2):
-        plain.append(bench.in_turns({"": steps["domino_triton"]}, 1, 1000)[""]["ms"])
+        plain.append(bench.in_turns({"": steps["domino_triton"]}, 1, 700)[""]["ms"])
         sampled()
     found = {name: {figure: getattr(r, figure) for figure in FIGURES} | {"nvml": r.nvml} for name, r in reports.items()}
     origin = bench.provenance() | {"shape": str(shape), "nvml_sampling_cost": sum(sampling) / sum(plain) - 1}

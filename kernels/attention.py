@@ -227,7 +227,7 @@ def _by_descriptor(packed: Tensor, heads: Heads) -> bool:
     return packed.itemsize == 2 and heads.size % 8 == 0 and fits_tma(packed)
 
 
-def tiles(packed: Tensor, heads: Heads) -> tuple[list[Blocks], ...]:
+def tiles(packed: Tensor, heads: Heads, dropout: Dropout | None = None) -> tuple[list[Blocks], ...]:
     """For each kernel of `Tiles`, the shapes worth timing, the default first."""
     if packed.itemsize == 4:
         return ([Blocks(16, 16, 4 if heads.size <= 64 else 8, 1)],) * 3
@@ -235,15 +235,17 @@ def tiles(packed: Tensor, heads: Heads) -> tuple[list[Blocks], ...]:
         return [Blocks(32, 32, 8, 1)], [Blocks(32, 32, 8, 1)], [Blocks(16, 32, 8, 1)]
     if cards.of(packed.device).major != 9 or not _by_descriptor(packed, heads):
         return [Blocks(64, 32, 4, 2)], [Blocks(64, 32, 4, 2)], [Blocks(32, 64, 8, 2)]
+    wide, narrow = Blocks(64, 64, 4, 2), Blocks(32, 64, 4, 3)
+    by_key = [narrow, wide] if dropout and heads.size > 64 else [wide, narrow]  # Dropout's bits would spill.
     return (
         [Blocks(64, 64, 4, 3), Blocks(128, 128, 8, 3), Blocks(64, 128, 4, 2), Blocks(128, 64, 8, 3)],
         [Blocks(64, 64, 4, 2), Blocks(128, 64, 8, 3), Blocks(64, 64, 4, 3), Blocks(128, 128, 8, 2)],
-        [Blocks(64, 64, 4, 2), Blocks(64, 128, 8, 3), Blocks(32, 64, 4, 3), Blocks(64, 64, 4, 3)],
+        [*by_key, Blocks(64, 128, 8, 3), Blocks(64, 64, 4, 3)],
     )
 
 
-def default_tiles(packed: Tensor, heads: Heads) -> Tiles:
-    return Tiles(*(shapes[0] for shapes in tiles(packed, heads)))
+def default_tiles(packed: Tensor, heads: Heads, dropout: Dropout | None = None) -> Tiles:
+    return Tiles(*(shapes[0] for shapes in tiles(packed, heads, dropout)))
 
 
 class _Launch:
@@ -276,7 +278,7 @@ def attend(
 
     `packed` and `lse` (see `row_statistics`) cover the whole batch; the span's columns of `lse` are written.
     """
-    shape, launch = (shapes or default_tiles(packed, heads)).forward, _Launch(packed, lse, heads, span)
+    shape, launch = (shapes or default_tiles(packed, heads, dropout)).forward, _Launch(packed, lse, heads, span)
     out, seen = packed.new_empty(span.rows, heads.queries * heads.size), packed[: span.end]
     launch(
         *(_forward, heads.queries, shape.queries, shape),
@@ -302,7 +304,7 @@ def attend_backward(
     `d_out` and `delta` cover the whole batch. Spans up to `span.reach` must have had their turn: keys collect their
     gradient from the later rows' `d_out` and `delta`, and this call writes the span's own `delta`.
     """
-    _, by_query, by_key = shapes or default_tiles(packed, heads)
+    _, by_query, by_key = shapes or default_tiles(packed, heads, dropout)
     launch, seen, key = _Launch(packed, lse, heads, span), packed[: span.end], dropout_argument(dropout)
     d_packed = packed.new_empty(span.rows, heads.width)
     launch(

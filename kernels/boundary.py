@@ -37,11 +37,9 @@ def _row(pieces: tl.tuple, row: tl.tensor, columns: tl.tensor, H: tl.constexpr, 
 
 
 @triton.jit
-def _unit(x: tl.tensor, inside: tl.tensor, eps: tl.tensor, H: tl.constexpr, CENTRED: tl.constexpr) -> tl.tuple:
-    if CENTRED:
-        x = tl.where(inside, x - tl.sum(x) / H, 0.0)
-    shrink = tl.rsqrt(tl.sum(x * x) / H + eps)
-    return x * shrink, shrink
+def _two_means(a: tl.tensor, b: tl.tensor, H: tl.constexpr) -> tl.tuple:
+    """In one exchange between the warps: those exchanges, not memory, set a row's time."""
+    return tl.split(tl.sum(tl.join(a, b), 0) / H)
 
 
 @triton.jit
@@ -73,8 +71,9 @@ def _join(
         tl.store(joined + at, x, inside)
         x = x.to(joined.dtype.element_ty).to(tl.float32)  # The backward pass sees the rounded value.
     if weight is not None:
-        x, _ = _unit(x, inside, eps, H, CENTRED)
-        x *= tl.load(weight + columns, inside, 0.0).to(tl.float32)
+        if CENTRED:
+            x = tl.where(inside, x - tl.sum(x) / H, 0.0)
+        x *= tl.rsqrt(tl.sum(x * x) / H + eps) * tl.load(weight + columns, inside, 0.0).to(tl.float32)
     if shift is not None:
         x += tl.load(shift + columns, inside, 0.0).to(tl.float32)
     tl.store(out + at, x, inside)
@@ -109,12 +108,15 @@ def _join_backward(
         at = row * H + columns
         g = _row(pieces, row, columns, H, WIDTH)
         if weight is not None:
-            unit, shrink = _unit(tl.load(joined + at, inside, 0.0).to(tl.float32), inside, eps, H, CENTRED)
-            d_weight += g * unit
+            x, scaled, shift = tl.load(joined + at, inside, 0.0).to(tl.float32), g * gain.to(tl.float32), 0.0
+            if CENTRED:
+                mean, shift = _two_means(x, scaled, H)
+                x = tl.where(inside, x - mean, 0.0)
+            variance, along = _two_means(x * x, x * scaled, H)
+            shrink = tl.rsqrt(variance + eps)
+            d_weight += g * x * shrink
             d_shift += g
-            g *= gain.to(tl.float32)
-            g -= unit * (tl.sum(g * unit) / H) + (tl.sum(g) / H if CENTRED else 0.0)
-            g *= shrink
+            g = (scaled - shift - x * (along * shrink * shrink)) * shrink
         if later is not None:
             g += tl.load(later + at, inside, 0.0).to(tl.float32)
         if d_residual is not None:

@@ -89,6 +89,10 @@ def vendor_suite() -> Suite:
     """cuBLAS, and SDPA wherever it can express the mask. The pointwise kernels stay ours."""
 
     def choose(packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None) -> attention.Tiles | None:
-        return None if attention_torch.suits_sdpa(heads, span, dropout) else attention.default_tiles(packed, heads)
+        return (
+            None
+            if attention_torch.suits_sdpa(heads, span, dropout)
+            else attention.default_tiles(packed, heads, dropout)
+        )
 
     return with_attention(replace(triton_suite(), matmul=epilogues.matmul_cublas), choose)

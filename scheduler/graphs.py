@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -104,7 +104,7 @@ class Graphed:
         self.function, self.timeout, self.peers = function, timeout, peers
         self.participants = Participants()
         self.stream: torch.cuda.Stream | None = None
-        self.pool: Any = None  # another graph's memory pool, to share
+        self.pool: Any = None  # for graphs that never run at once, a memory pool to share
         self.calls = self.replays = 0
         self._capture: _Capture | None = None
         self._deadline: Deadline | None = None
@@ -156,9 +156,11 @@ class Graphed:
         caller, device = torch.cuda.current_stream(), self.stream.device
         if not first:
             args, kwargs = _map_tensors(lambda t: t.to(device, non_blocking=True), (args, kwargs))
+        # The last warm-up runs with no hooks, as the capture will, so that torch.compile has nothing left to compile.
+        watching = nullcontext() if self.calls == WARM_UP else self.participants.watching()
         self.stream.wait_stream(caller)
         try:
-            with torch.cuda.stream(self.stream), self.participants.watching(), _collecting_effects():
+            with torch.cuda.stream(self.stream), watching, _collecting_effects():
                 outputs = _map_tensors(Tensor.detach, self.function(*args, **kwargs))
         finally:
             caller.wait_stream(self.stream)
@@ -166,10 +168,6 @@ class Graphed:
         if first and not any(isinstance(t, Tensor) and t.is_cuda for t in seen):
             self.stream = None
         return outputs
-
-    def share_memory(self, other: "Graphed") -> None:
-        """Captures into `other`'s pool. The two must never run at once, and each spoils the other's `.grad`."""
-        self.stream, self.pool = other.stream, other._capture and other._capture.graph.pool()
 
     def release(self) -> None:
         """Frees the graph and its memory. Later calls capture anew."""

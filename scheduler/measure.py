@@ -111,14 +111,15 @@ def measure_overlap(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Repo
     if dist.is_initialized():
         dist.broadcast(steps, 0)
     ours = _sample(call, device, int(steps))
-    other = step
+    other, replayed = step, isinstance(step, Graphed) and step.captured
     if isinstance(step, Graphed):
-        (other := Graphed(step.function, step.timeout, step.peers)).share_memory(step)
+        step.release()  # So that two graphs' memory is never needed. Its next call captures it again.
+        other = Graphed(step.function, step.timeout, step.peers)
+        other.stream = step.stream
     with _blocking():
         baseline = gpu_timeline(other, *args, **kwargs)
         theirs = _sample(partial(other, *args, **kwargs), device, int(steps))
     if isinstance(other, Graphed):
         other.release()
     readings = ours | check(ours, theirs, timeline, baseline) | {"blocking": theirs}
-    replayed = isinstance(step, Graphed) and step.captured
     return Report(timeline, readings, torch.cuda.get_device_name(device), _describe_link(), replayed)

@@ -46,6 +46,13 @@ class Ranks:
 Mesh = DeviceMesh | dist.ProcessGroup | Ranks
 
 
+class _Uncopied(list[Ranks]):
+    """DTensor and torch.compile copy and pickle meshes, which process groups and streams cannot follow."""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Uncopied, ()
+
+
 def ranks_of(mesh: Mesh) -> Ranks:
     if isinstance(mesh, Ranks):
         return mesh
@@ -57,11 +64,11 @@ def ranks_of(mesh: Mesh) -> Ranks:
     names = mesh.mesh_dim_names or ()
     if mesh.ndim > 1 and (not names or set(names) - {"dp", "tp"}):
         raise ValueError(f"the mesh's dimensions are {names}; they must be named 'dp' and 'tp'")
-    if "_domino_ranks" not in vars(mesh):
+    if not (held := vars(mesh).setdefault("_domino_ranks", _Uncopied())):
         groups = {name: mesh.get_group(name) for name in names} if "dp" in names else {"tp": mesh.get_group()}
         ranks = Ranks(Collectives(groups.get("tp")), Collectives(groups.get("dp")), _device(mesh.device_type))
-        vars(mesh)["_domino_ranks"] = ranks
-    return vars(mesh)["_domino_ranks"]
+        held.append(ranks)
+    return held[0]
 
 
 def ranks_in(model: nn.Module) -> Ranks | None:

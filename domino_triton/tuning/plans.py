@@ -24,7 +24,7 @@ from .suites import tunes
 from .timing import elapsed_ms
 
 SUBLAYERS = 8
-MEASURE_MS = 200.0
+MEASURE_MS = 150.0
 
 
 class Rehearsal:
@@ -55,7 +55,7 @@ class Rehearsal:
         step = Graphed(self._step, self.stack.ranks.timeout) if self.graphed else self._step
         for _ in range(WARM_UP + 1):
             step()
-        repeats = min(math.ceil(MEASURE_MS / self._slowest(step, 1)), 50)
+        repeats = min(math.ceil(MEASURE_MS / self._slowest(step, 1)), 30)
         self._slowest(step, repeats)
         ms = self._slowest(step, repeats)
         if isinstance(step, Graphed):

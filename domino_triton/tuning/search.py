@@ -35,12 +35,16 @@ class Search:
             return min(plans, key=times.__getitem__)
 
         best_of(self.blocking)
-        best = best_of(*(Overlap(sharded=form) for form in self.forms))
-        budgeted = (replace(best, sms=sms, kernels=kind) for sms in self.budgets for kind in ("tuned", "triton"))
-        best = best_of(best, *budgeted, replace(best, kernels="vendor"))
+        # The sharded boundary holds SMs for longer, so it may win only with a budget.
+        starts = [Overlap(sharded=form) for form in self.forms]
+        best = best_of(*starts, *(Overlap(sms=sms, kernels="triton") for sms in self.budgets[:1]))
+        budgeted = [replace(best, sms=sms, kernels=kind) for sms in self.budgets for kind in ("tuned", "triton")]
+        best = best_of(best, *budgeted, replace(best, sms=None, kernels="vendor"))
         best = best_of(best, *(replace(best, ctas=ctas, sms=best.sms and sms) for ctas, sms in self.ctas.items()))
         best = best_of(best, replace(best, streams=False), replace(best, chunks=4), replace(best, columns=2))
-        best_of(*(replace(self.blocking, sharded=form, columns=n) for form in self.forms for n in (1, 2)))
+        if times[best] * 1.1 > times[self.blocking]:  # Chunks gain little here, so try hiding without them.
+            best_of(replace(self.blocking, sharded=True), replace(self.blocking, columns=2))
+        best_of(replace(self.blocking, kernels="vendor"))
 
         # Clocks drift, so the closest few run again beside the blocking plan.
         for plan in dict.fromkeys([self.blocking, *sorted(times, key=times.__getitem__)[:3]]):

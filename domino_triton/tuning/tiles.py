@@ -88,7 +88,8 @@ class TileTuner:
         self, key: tuple[Any, ...], packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None, sdpa: bool
     ) -> attention.Tiles | None:
         lse, delta = row_statistics(packed, heads), row_statistics(packed, heads)
-        d_out = packed[:, : heads.queries * heads.size]
+        # Laid out as the real one will be: torch reuses a cuDNN backward plan whatever the gradient's strides.
+        d_out = packed[:, : heads.queries * heads.size].contiguous()
 
         def run(shapes: attention.Tiles | None) -> None:
             if shapes is None:
@@ -101,7 +102,7 @@ class TileTuner:
             calls = {name: partial(run, shapes) for name, shapes in options.items()}
             return options[self._choose((f"attention {what}", *key), list(options), lambda: calls)]
 
-        best = attention.default_tiles(packed, heads)
-        for kernel, shapes in zip(best._fields, attention.tiles(packed, heads), strict=True):
+        best = attention.default_tiles(packed, heads, dropout)
+        for kernel, shapes in zip(best._fields, attention.tiles(packed, heads, dropout), strict=True):
             best = best_of(kernel, {str(shape): best._replace(**{kernel: shape}) for shape in shapes}) or best
         return best_of("library", {"Triton": best, "SDPA": None}) if sdpa else best

@@ -12,6 +12,7 @@ from triton.runtime.errors import OutOfResources
 from ..scheduler.emulated import hold_sms
 
 Call = Callable[[], Any]
+CYCLES_PER_SECOND = 2e9  # at most
 
 
 def elapsed_ms(call: Call, repeats: int, device: torch.device) -> float:
@@ -30,10 +31,10 @@ def elapsed_ms(call: Call, repeats: int, device: torch.device) -> float:
     return start.elapsed_time(end) / repeats
 
 
-def _burst_ms(call: Call, rough_ms: float, held: int, device: torch.device) -> float:
+def _burst_ms(call: Call, host_s: float, rough_ms: float, held: int, device: torch.device) -> float:
     """The device sleeps while the host queues the launches, so that their cost stays out of the time."""
-    repeats, main = min(math.ceil(1.5 / rough_ms), 12), torch.cuda.current_stream()
-    torch.cuda._sleep(int(repeats * 1.2e6))
+    repeats, main = min(math.ceil(1.0 / rough_ms), 8), torch.cuda.current_stream()
+    torch.cuda._sleep(int((1.5 * host_s * repeats + 5e-4) * CYCLES_PER_SECOND))
     if held:
         (side := torch.cuda.Stream(priority=-2)).wait_stream(main)
         with torch.cuda.stream(side):
@@ -49,13 +50,15 @@ def race(calls: Mapping[str, Call], device: torch.device, held: int = 0, rounds:
 
     A kernel that does not fit the card is left out.
     """
-    torch.cuda.synchronize()
     rough = {}
     for name, call in calls.items():
         try:
             call()
         except OutOfResources:
             continue
-        rough[name] = max(_burst_ms(call, 1.0, 0, device), 1e-3)
-    times = [{name: _burst_ms(calls[name], ms, held, device) for name, ms in rough.items()} for _ in range(rounds)]
+        began = time.perf_counter()
+        call()
+        host_s = time.perf_counter() - began
+        rough[name] = host_s, max(_burst_ms(call, host_s, 1.0, 0, device), 1e-3)
+    times = [{name: _burst_ms(calls[name], *each, held, device) for name, each in rough.items()} for _ in range(rounds)]
     return {name: statistics.median(each[name] for each in times) for name in rough}

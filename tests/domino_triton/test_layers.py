@@ -1,5 +1,7 @@
 """The layer library against the same model in plain torch."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -135,6 +137,13 @@ def test_a_breach_of_customs_contract_is_an_error_on_first_use():
             dt.nn.Stack([dt.nn.Custom(Gated(link, **options))], link)(torch.randn(1, 4, HIDDEN))
     with pytest.raises(ValueError, match="0 RowParallelLinear"):
         dt.nn.Custom(nn.Linear(4, 4))
+
+
+@on_ranks(1)
+def test_the_mesh_can_still_be_copied_as_torch_compile_does():
+    link = mesh()
+    dt.nn.Stack([dt.nn.MLP(HIDDEN)], link)
+    assert copy.deepcopy(link) == link
 
 
 @on_ranks(1)

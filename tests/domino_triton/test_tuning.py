@@ -8,7 +8,8 @@ import torch
 import domino_triton as dt
 from domino_triton.kernels.attention import default_tiles
 from domino_triton.kernels.epilogues import Accumulate
-from domino_triton.kernels.heads import Heads, Span, stops
+from domino_triton.kernels.heads import Heads, Span, row_statistics, stops
+from domino_triton.kernels.suite import TWINS, vendor_suite
 from domino_triton.nn.overlap import BLOCKING
 from domino_triton.nn.ranks import ranks_of
 from domino_triton.tuning import plans, tiles
@@ -112,6 +113,21 @@ def test_a_cold_and_a_warm_cache_give_the_same_weights(tmp_path):
     (cold, written), (warm, read) = results
     assert all(torch.equal(cold[name], warm[name]) for name in cold) and written == read
     assert any("cuBLAS" in json.loads(path.read_text())["ms"] for path in written)
+
+
+@pytest.mark.gpu
+@on_ranks(1)
+def test_cudnn_gives_the_right_gradient_after_the_tuner_has_timed_it(tmp_path):
+    os.environ["DOMINO_TRITON_CACHE"], heads = str(tmp_path), Heads(2, 128, 1, 0.1)
+    packed, d_out = normal(512, heads.width, dtype=torch.bfloat16), normal(512, 256, dtype=torch.bfloat16)
+    start = torch.arange(512, dtype=torch.int32, device="cuda") // 256 * 256
+    span, gradients = Span(0, 512, 512, 256, start, stops(start), True), []
+    tiles.TileTuner(packed.device, None, 0, vendor=True).attention_tiles(packed, heads, span, None)
+    for suite in vendor_suite(), TWINS:
+        lse, delta = row_statistics(packed, heads), row_statistics(packed, heads)
+        forward = suite.attend(packed, lse, heads, span)
+        gradients.append(suite.attend_backward(packed, lse, forward, d_out, delta, heads, span))
+    assert_close(*gradients)
 
 
 @pytest.mark.gpu

@@ -69,7 +69,7 @@ def matmuls(dtype, tile):
 def attentions(dtype, heads, rows, dropout, every):
     packed, start = torch.empty(rows, heads.width, dtype=dtype), torch.empty(rows, dtype=torch.int32)
     span, lse = Span(0, rows, rows, rows, start, start), row_statistics(packed, heads)
-    for shapes in list(zip(*attention.tiles(packed, heads), strict=True))[: None if every else 1]:
+    for shapes in list(zip(*attention.tiles(packed, heads, dropout), strict=True))[: None if every else 1]:
         forward = attention.attend(packed, lse, heads, span, dropout, attention.Tiles(*shapes))
         attention.attend_backward(packed, lse, forward, forward[0], lse, heads, span, dropout, attention.Tiles(*shapes))
 
