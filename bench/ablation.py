@@ -3,9 +3,7 @@
 import sys
 from pathlib import Path
 
-if (
-    not __package__
-):  # Run as a file: bench/kernels.py must not shadow the `kernels` package that transformers looks for.
+if not __package__:  # Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
     sys.path[0] = str(Path(__file__).parents[1])
 
 from dataclasses import replace

@@ -6,9 +6,7 @@ Without torchrun it times the emulated link instead, and reports how far that is
 import sys
 from pathlib import Path
 
-if (
-    not __package__
-):  # Run as a file: bench/kernels.py must not shadow the `kernels` package that transformers looks for.
+if not __package__:  # Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
     sys.path[0] = str(Path(__file__).parents[1])
 
 from functools import partial

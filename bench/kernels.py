@@ -3,9 +3,7 @@
 import sys
 from pathlib import Path
 
-if (
-    not __package__
-):  # Run as a file: bench/kernels.py must not shadow the `kernels` package that transformers looks for.
+if not __package__:  # Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
     sys.path[0] = str(Path(__file__).parents[1])
 
 import statistics
@@ -71,11 +69,9 @@ class Kernels:
         for *sizes, activation in MLPS:
             tokens, hidden, width = (size // self.shrink for size in sizes)
             wide, name = width * (1 + activation.gated), "SwiGLU" if activation.gated else "GELU"
-            x, up, down = (
-                self.random(tokens, hidden),
-                self.random(wide, hidden, scale=0.02),
-                self.random(hidden, width, scale=0.02),
-            )
+            x = self.random(tokens, hidden)
+            up = self.random(wide, hidden, scale=0.02)
+            down = self.random(hidden, width, scale=0.02)
             pre, narrow, total = self.random(tokens, wide), self.random(tokens, width), up.float()
             yield f"{name} {tokens}x{width}x{hidden}", (x, up.T, narrow.clone(), Activate(activation, pre.clone()))
             yield (
@@ -101,10 +97,8 @@ class Kernels:
         heads, rows, suite = Heads(count, size, count // kv_count, size**-0.5), batch * sequence, self.alone
         packed, d_out = self.random(rows, heads.width), self.random(rows, count * size)
         start = (torch.arange(rows, device=packed.device) // sequence * sequence).int()
-        span, lse, delta = (
-            Span(0, rows, rows, sequence, start, stops(start)),
-            *(row_statistics(packed, heads) for _ in range(2)),
-        )
+        span = Span(0, rows, rows, sequence, start, stops(start))
+        lse, delta = row_statistics(packed, heads), row_statistics(packed, heads)
         *qkv, do = (t.unflatten(0, (batch, -1)).transpose(1, 2) for t in (*heads.split(packed), heads.view(d_out)))
         qkv = [t.detach().requires_grad_() for t in qkv]
         ours = partial(suite.attend, packed, lse, heads, span)
@@ -131,11 +125,9 @@ class Kernels:
 
     def against_compile(self) -> dict[str, Any]:
         rows, heads = 8192 // self.shrink, Heads(8, 128, 8, 1.0)
-        logits, packed, index = (
-            self.random(rows, 16032),
-            self.random(rows, heads.width),
-            torch.arange(rows, device=self.bench.device),
-        )
+        logits = self.random(rows, 16032)
+        packed = self.random(rows, heads.width)
+        index = torch.arange(rows, device=self.bench.device)
         table, weights = turns(index, torch.rand(64, device=index.device)), torch.ones(rows, device=index.device)
 
         def loss(suite: Suite) -> None:

@@ -23,10 +23,8 @@ def _body(module, name, arguments):
     try:
         getattr(importlib.import_module(module), name).__wrapped__(**arguments)
     except Exception as error:  # pytest cannot explain an assertion in another process, so show the values.
-        frame = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_globals["__name__"] == module][
-            -1
-        ]
-        values = {name: repr(value)[:80] for name, value in frame.f_locals.items()}
+        frames = [f for f, _ in traceback.walk_tb(error.__traceback__) if f.f_globals["__name__"] == module]
+        values = {name: repr(value)[:80] for name, value in frames[-1].f_locals.items()}
         raise AssertionError(f"on rank {rank()}, with {values}") from error
 
 

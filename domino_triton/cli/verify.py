@@ -14,7 +14,7 @@ from ..nn.whole import full_gradients, full_state_dict
 from ..tuning.suites import describe_kernels
 from .trial import Trial
 
-FP32_LIMIT = 1e-3  # Rounding alone reaches 1e-4 in real checkpoints; a fault in the split gives 1e-1 or more.
+FP32_LIMIT = 1e-3  # Rounding alone gives 3e-5 in distilgpt2, and may give more in a larger model.
 Result = tuple[float, dict[str, Tensor]]
 
 
@@ -51,11 +51,8 @@ def _reference(
 
 
 def compare(trial: Trial, dtype_name: str, recompute: str, device: str, share_gpu: bool) -> int:
-    ranks, dtype, preset = (
-        ranks_of(init(trial.tp, device=device, share_gpu=share_gpu)),
-        getattr(torch, dtype_name),
-        is_preset(trial.model),
-    )
+    ranks = ranks_of(init(trial.tp, device=device, share_gpu=share_gpu))
+    dtype, preset = getattr(torch, dtype_name), is_preset(trial.model)
     options: dict[str, Any] = {"dtype": dtype, "overlap": trial.overlap, "recompute": recompute, **trial.overrides}
     model = (from_config if preset else from_pretrained)(trial.model, ranks, **options)
     ids, scale = trial.tokens(ranks.device), 256.0 if dtype == torch.float16 else 1.0

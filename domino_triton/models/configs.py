@@ -11,6 +11,23 @@ from .hub import fetch
 from .presets import PRESETS
 
 
+def _replace_rope(settings: dict[str, Any], rope: dict[str, Any], default_theta: float) -> None:
+    """The base stays unless `rope` has one."""
+    old = (settings.pop("rope_scaling", None) or {}) | (settings.pop("rope_parameters", None) or {})
+    theta = old.get("rope_theta") or settings.get("rope_theta") or default_theta
+    settings["rope_parameters"] = {"rope_type": rope.get("type", "default"), "rope_theta": theta, **rope}
+
+
+def _update_layer_types(settings: dict[str, Any], changed: set[str]) -> None:
+    """Cuts the list to the new depth, or drops it for transformers to derive again."""
+    if changed & {"use_sliding_window", "sliding_window", "max_window_layers"} and "layer_types" not in changed:
+        settings.pop("layer_types", None)
+    if "num_hidden_layers" in changed:
+        kinds, depth = settings.pop("layer_types", None), settings.get("num_hidden_layers")
+        if kinds and isinstance(depth, int) and len(kinds) >= depth:
+            settings["layer_types"] = kinds[:depth]
+
+
 def config_from_settings(settings: dict[str, Any], overrides: dict[str, Any] | None = None) -> Any:
     """An override that the family does not know is an error, not a new attribute."""
     from transformers import AutoConfig
@@ -25,21 +42,10 @@ def config_from_settings(settings: dict[str, Any], overrides: dict[str, Any] | N
         elif not hasattr(known, name):
             raise ValueError(f"{name}={value!r} is not a setting of a {kind} config")
         elif name in ("rope_scaling", "rope_parameters"):
-            old = (settings.pop("rope_scaling", None) or {}) | (settings.pop("rope_parameters", None) or {})
-            theta = old.get("rope_theta") or settings.get("rope_theta") or known.rope_parameters["rope_theta"]
-            settings["rope_parameters"] = {
-                "rope_type": (value or {}).get("type", "default"),
-                "rope_theta": theta,
-                **(value or {}),
-            }
+            _replace_rope(settings, value or {}, known.rope_parameters["rope_theta"])
         else:
             settings[known.attribute_map.get(name, name)] = value
-    changed = set(overrides or ())
-    if changed & {"use_sliding_window", "sliding_window", "max_window_layers"} and "layer_types" not in changed:
-        settings.pop("layer_types", None)  # It is derived from these.
-    if "num_hidden_layers" in changed and len(settings.get("layer_types") or ()) != settings.get("num_hidden_layers"):
-        kinds = (settings.pop("layer_types", None) or [])[: settings.get("num_hidden_layers")]
-        settings |= {"layer_types": kinds} if len(kinds) == settings.get("num_hidden_layers") else {}
+    _update_layer_types(settings, set(overrides or ()))
     try:
         config = AutoConfig.for_model(kind, **settings)
     except Exception as error:  # transformers validates with exception types of its own.

@@ -90,10 +90,8 @@ class Ledger:
         def take(at: int, total: Tensor | None, out: Tensor, flat: Tensor) -> None:
             add_into(total, out, flat[at : at + out.numel()].view(out.shape))
 
-        ops, at = (
-            [Op("norms and biases all_reduce", None, COMM, exchange, list(map(self._sum, parameters)), ["flat"])],
-            0,
-        )
+        sums, at = [self._sum(parameter) for parameter in parameters], 0
+        ops = [Op("norms and biases all_reduce", None, COMM, exchange, sums, ["flat"])]
         for parameter in parameters:
             ops += self._deliver(parameter, Contribution(parameter, partial(take, at), ["flat"]))
             at += parameter.numel()
@@ -134,17 +132,8 @@ class Ledger:
         name, filled = self.names[bucket], [self._filled(p) for p in bucket.parameters if p in self.owed]
         what = bucket.collective if self.sync and bucket.peers.size > 1 else "close"
         self.results.append(done := f"{name} done")
-        ops = [
-            Op(
-                f"{name} {what}",
-                None,
-                self.setup.data_lane,
-                partial(bucket.close, sync=self.sync),
-                [name],
-                [done],
-                filled,
-            )
-        ]
+        close = partial(bucket.close, sync=self.sync)
+        ops = [Op(f"{name} {what}", None, self.setup.data_lane, close, [name], [done], filled)]
         for lane in () if self.overlapped else dict.fromkeys(chunk.lane for chunk in self.setup.chunks):
             self.results.append(waited := f"{done} on {lane}")
             ops.append(Op(f"{name} wait", None, lane, dict, [], [waited], [done]))

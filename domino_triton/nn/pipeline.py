@@ -25,6 +25,7 @@ from .ranks import Ranks
 from .rows import Rows, cut_chunks, pad_rows, to_device
 from .site import KEY, Setup
 from .sublayer import Sublayer
+from .vocabulary import TARGETS
 
 PROGRAMS_KEPT = 32
 
@@ -85,7 +86,7 @@ class Pipeline(nn.Module):
     ) -> list[tuple[Tensor, ...]]:
         """Each output as its chunks. `inputs` have a value a row; `x` is the one that may want a gradient."""
         parameters = list(self.parameters())
-        self.program = program = self._program(rows, parameters, x, "targets" in inputs)
+        self.program = program = self._program(rows, parameters, x, TARGETS in inputs)
         setup = program.setup
         buffers: dict[str, Any] = {name: pad_rows(values, setup.rows, -100) for name, values in inputs.items()}
         buffers |= {name: p for p in parameters if (name := setup.stored(p))}
@@ -121,19 +122,9 @@ class Pipeline(nn.Module):
         input_gradient = torch.is_grad_enabled() and x is not None and x.requires_grad
         trainable = tuple(p.requires_grad and torch.is_grad_enabled() for p in parameters)
         residual = stored if x is None else x.dtype
-        key = (
-            rows.batch,
-            rows.sequence,
-            rows.plain,
-            labelled,
-            training,
-            dtype,
-            residual,
-            stored,
-            overlap,
-            self.recompute,
-        )
-        key += (input_gradient, trainable, tuple(map(id, parameters)), tuple(self.sharded_buckets))  # type: ignore[assignment]
+        batch = rows.batch, rows.sequence, rows.plain, labelled, dtype, residual, input_gradient
+        weights = stored, training, trainable, tuple(map(id, parameters)), tuple(self.sharded_buckets)
+        key = batch, weights, overlap, self.recompute
         if key not in self._programs:
             tp = self.ranks.capped[overlap.ctas] if overlap.ctas else self.ranks.tp
             setup = Setup(

@@ -70,11 +70,9 @@ class Placement:
         for piece in self.pieces:
             low, high = max(at, corner[dim]), min(at + piece.size, corner[dim] + block.shape[dim])
             if low < high:
-                shape, offsets, values = (
-                    list(local_shape),
-                    list(corner),
-                    block.narrow(dim, low - corner[dim], high - low),
-                )
+                shape = list(local_shape)
+                offsets = list(corner)
+                values = block.narrow(dim, low - corner[dim], high - low)
                 shape[dim], offsets[dim] = piece.length, piece.offset + low - at
                 if self.transposed:
                     shape, offsets, values = shape[::-1], offsets[::-1], values.T

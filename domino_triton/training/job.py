@@ -57,9 +57,10 @@ def local_device(device: str | None, ranks: int, share_gpu: bool) -> str:
 def lay_out(settings: Settings, config: Any) -> Layout:
     tp, dp = split_ranks(settings.tp, settings.dp)
     outline(config, tp)  # Refuses a model that cannot be cut so.
-    device = (
-        settings.device or "cuda" if settings.dry_run else local_device(settings.device, tp * dp, settings.share_gpu)
-    )
+    if settings.dry_run:  # It plans for a machine that need not be this one.
+        device = settings.device or "cuda"
+    else:
+        device = local_device(settings.device, tp * dp, settings.share_gpu)
     positions = config.max_position_embeddings
     if (seq := settings.seq or min(positions, 1024 if device == "cuda" else 128)) > positions:
         raise ValueError(f"--seq {seq} is more than this model's {positions} positions; use --seq <= {positions}")

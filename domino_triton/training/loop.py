@@ -68,11 +68,8 @@ class Loop:
         say(f"data     {data.tokens:,} tokens in {data.documents:,} document(s)")
         say(f"batch    {job.settings.batch} x {layout.seq} tokens")
         if job.settings.resume:
-            say(
-                f"resume   after step {self.trainer.steps_done}"
-                if self.trainer.steps_done
-                else "resume   no checkpoint yet, so from the start"
-            )
+            done = self.trainer.steps_done
+            say(f"resume   after step {done}" if done else "resume   no checkpoint yet, so from the start")
 
     def _describe_plan(self) -> None:
         program, ranks, say = self.trainer.model.program, self.trainer.ranks, self.journal.say

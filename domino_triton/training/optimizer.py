@@ -99,10 +99,8 @@ class ShardedOptimizer(Optimizer):
         for pipeline in model.modules():
             if isinstance(pipeline, Pipeline):
                 pipeline.settle()
-                pipeline.sharded_buckets, pipeline.overlap_reduce = (
-                    buckets_of(pipeline.gradient_order()),
-                    overlap_reduce,
-                )
+                pipeline.sharded_buckets = buckets_of(pipeline.gradient_order())
+                pipeline.overlap_reduce = overlap_reduce
         return buckets_of(list(peers))
 
     def _answered_for(self, own: Slice) -> list[Tensor]:

@@ -85,12 +85,9 @@ class ShardedBucket(Bucket):
         self.stale = False
 
     def _whole_gradient(self, parameter: Tensor) -> Tensor:
-        whole = (
-            torch.zeros_like(parameter, dtype=torch.float32)
-            if parameter.grad is None
-            else parameter.grad / self.peers.size
-        )
-        whole = whole.float().contiguous()
+        whole = parameter.new_zeros(parameter.shape, dtype=torch.float32)
+        if parameter.grad is not None:
+            whole.add_(parameter.grad, alpha=1 / self.peers.size)
         if own := self.slices.get(parameter):
             whole.view(-1)[own.start : own.start + len(own.gradient)] += own.gradient
         return self.peers.all_reduce(whole)

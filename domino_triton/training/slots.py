@@ -42,20 +42,17 @@ class Slot:
 
     def boxes(self, prefix: str, values: Tensor) -> Iterator[Box]:
         values = values.detach()
-        own = (
-            self.placement.boxes(values)
-            if self.start is None
-            else self.placement.boxes_of_run(values, self.shape, self.start)
-        )
+        if self.start is None:
+            own = self.placement.boxes(values)
+        else:
+            own = self.placement.boxes_of_run(values, self.shape, self.start)
         return (box._replace(name=prefix + box.name) for box in own)
 
     def state_boxes(self) -> Iterator[Box]:
         for key, value in (self.optimizer.state.get(self.values, {}) if self.optimizer else {}).items():
             if isinstance(value, int | float):
-                yield single_box(
-                    f"number/{key}/{self.name}",
-                    torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None),
-                )
+                dtype = torch.float64 if isinstance(value, float) else None
+                yield single_box(f"number/{key}/{self.name}", torch.tensor(value, dtype=dtype))
             elif isinstance(value, Tensor) and value.shape == self.values.shape and key != "step":
                 yield from self.boxes(f"state/{key}/", value)
             elif isinstance(value, Tensor) and value.ndim == 0:

@@ -56,9 +56,8 @@ class Trainer:
         return self._on_device(batches), first
 
     def _on_device(self, tensor: Tensor) -> Tensor:
-        return (
-            tensor.pin_memory().to(self.ranks.device, non_blocking=True) if self.ranks.device.type == "cuda" else tensor
-        )
+        device = self.ranks.device
+        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
     def next_inputs(self) -> tuple[Tensor, Tensor]:
         """The batches of the coming step, and its dropout key and first row."""
@@ -99,9 +98,8 @@ class Trainer:
         total, count = torch.zeros(2, dtype=torch.float64, device=self.ranks.device)
         self.model.eval()
         for first in range(0, samples.per_epoch, size):
-            for ids, positions, labels in self._own_rows(samples, range(first, min(first + size, samples.per_epoch)))[
-                0
-            ]:
+            batches, _ = self._own_rows(samples, range(first, min(first + size, samples.per_epoch)))
+            for ids, positions, labels in batches:
                 total += self.model(ids, None, positions, labels, 1).loss
                 count += (labels != -100).sum()
         self.model.train()

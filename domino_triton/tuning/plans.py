@@ -71,18 +71,10 @@ def default_overlap(ranks: Ranks) -> Overlap:
 def _link_key(tp: Collectives) -> list[object]:
     """What sets the cost of the group's collectives."""
     assert tp.group is not None
-    members, local = (
-        dist.get_process_group_ranks(tp.group),
-        int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size())),
-    )
+    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size()))
+    nodes = len({rank // per_node for rank in dist.get_process_group_ranks(tp.group)})
     settings = [os.environ.get(f"NCCL_{name}") for name in ("ALGO", "PROTO", "NVLS_ENABLE", "P2P_DISABLE", "MAX_CTAS")]
-    return [
-        tp.size,
-        len({rank // local for rank in members}),
-        str(dist.get_backend(tp.group)),
-        getattr(tp.group, "link", None),
-        settings,
-    ]
+    return [tp.size, nodes, str(dist.get_backend(tp.group)), getattr(tp.group, "link", None), settings]
 
 
 def choose_overlap(
@@ -102,10 +94,8 @@ def choose_overlap(
 
     began = time.perf_counter()
     show_progress(f"plans and tiles for {rows.batch} x {rows.sequence} tokens at tp={tp.size}; later runs skip this")
-    with torch.autocast(ranks.device.type, enabled=False):
-        best, times = search.run(
-            Rehearsal(ranks, like, rows, dtype, recompute).measure
-        )  # Every rank sees the same times.
+    with torch.autocast(ranks.device.type, enabled=False):  # Every rank sees the same times, and so the same best.
+        best, times = search.run(Rehearsal(ranks, like, rows, dtype, recompute).measure)
     torch.cuda.empty_cache()
     if tp.rank == 0:
         choices.put(key, repr(best), {repr(plan): ms for plan, ms in times.items()})

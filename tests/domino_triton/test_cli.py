@@ -81,10 +81,8 @@ def test_version_and_a_dry_run(command):
 
 
 def test_settings_survive_their_file_and_flags_win(tmp_path):
-    settings, file = (
-        Settings(model='a "b"\\ \x7f\N{SNOWMAN}\n', data=("x", "y"), lr=1e-5, graph=False),
-        tmp_path / "settings.toml",
-    )
+    settings = Settings(model='a "b"\\ \x7f\N{SNOWMAN}\n', data=("x", "y"), lr=1e-5, graph=False)
+    file = tmp_path / "settings.toml"
     for encoding in "utf-8", "utf-8-sig", "utf-16":
         file.write_text(settings.to_toml().replace("\n", "\r\n"), encoding)
         assert Settings(**read_toml(file)) == settings

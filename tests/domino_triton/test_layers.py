@@ -69,10 +69,8 @@ def test_a_stack_with_a_custom_sublayer(device):
     ):
         model = stack(link, overlap=overlap, recompute=recompute)
         weights, source, incoming = randomised(model), torch.randn(HIDDEN, 7, 3), torch.randn(3, 7, HIDDEN)
-        x, mine = (
-            source.permute(2, 1, 0).requires_grad_(),
-            source.to(device, copy=True).permute(2, 1, 0).requires_grad_(),
-        )
+        x = source.permute(2, 1, 0).requires_grad_()
+        mine = source.to(device, copy=True).permute(2, 1, 0).requires_grad_()
         given = incoming.to(device, copy=True)
         for run, leaf, gradient in (lambda t, w=weights: plain_stack(w, t), x, incoming), (model, mine, given):
             run(leaf).backward(gradient)

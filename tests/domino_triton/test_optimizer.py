@@ -33,10 +33,8 @@ def test_twenty_steps_follow_adamw_over_a_late_link(family, overlapped):
     reference, link = reference_model(family), late(mesh(2), 0.0002)
     model, options = ours_like(reference, link), {"lr": 3e-3, "eps": 1e-5}
     switches = {"overlap_reduce": overlapped, "overlap_gather": overlapped, "bucket_bytes": 9000}
-    ours, theirs = (
-        dt.ShardedOptimizer(model, clip=1.0, **switches, **options),
-        torch.optim.AdamW(reference.parameters(), **options),
-    )
+    ours = dt.ShardedOptimizer(model, clip=1.0, **switches, **options)
+    theirs = torch.optim.AdamW(reference.parameters(), **options)
     schedules = [torch.optim.lr_scheduler.CosineAnnealingLR(each, 20) for each in (ours, theirs)]
     for step in range(20):
         batch = padded_batch(4, 9, step)
@@ -142,10 +140,8 @@ def test_odd_sized_sixteen_bit_parameters_get_aligned_shards():
         torch.nn.Linear(7, 33), torch.nn.Linear(33, 5).bfloat16(), torch.nn.Linear(5, 91).bfloat16()
     )
     masters = copy.deepcopy(model).float()
-    ours, theirs = (
-        dt.ShardedOptimizer(model, torch.optim.RMSprop, lr=1e-2),
-        torch.optim.RMSprop(masters.parameters(), 1e-2),
-    )
+    ours = dt.ShardedOptimizer(model, torch.optim.RMSprop, lr=1e-2)
+    theirs = torch.optim.RMSprop(masters.parameters(), 1e-2)
     for p, master in zip(model.parameters(), masters.parameters(), strict=True):
         p.grad, master.grad = torch.full_like(p, rank()), torch.ones_like(master)
     ours.step()

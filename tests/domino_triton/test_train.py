@@ -113,10 +113,8 @@ def test_a_run_learns_and_leaves_what_it_promises(job, plain, tmp_path):
     assert (rates[0], max(rates), rates[-1]) == pytest.approx((1.5e-3, 3e-3, 3e-4))
     assert (plain / "loss.png").stat().st_size and any((plain / "tensorboard").iterdir())
     assert len(list((plain / "checkpoints").iterdir())) == 3
-    model, tokenizer = (
-        kind.from_pretrained(plain / "model")
-        for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(plain / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(plain / "model")
     samples = torch.tensor([*tokenizer(job[6].read_text().strip())["input_ids"], 256]).split(16)
     total = sum(model(s[None], labels=s[None]).loss.item() * (len(s) - 1) for s in samples)
     assert len(samples) == 5 and metrics(plain, "eval_loss")[-1] == pytest.approx(total / 63, rel=1e-4)
@@ -191,22 +189,8 @@ def test_a_chat_model_fine_tunes_and_its_export_generates(tmp_path):
     question = [{"role": "user", "content": "Who keeps the gates?"}]
     chat = json.dumps({"messages": [*question, {"role": "assistant", "content": "The miller does."}]})
     (tmp_path / "chat.jsonl").write_text(chat)
-    flags = [
-        "--data",
-        tmp_path / "chat.jsonl",
-        "--tp",
-        2,
-        "--steps",
-        4,
-        "--batch",
-        1,
-        "--seq",
-        48,
-        "--lr",
-        2e-4,
-        "--device",
-        "cpu",
-    ]
+    flags = ["--data", tmp_path / "chat.jsonl", "--tp", 2, "--device", "cpu"]
+    flags += ["--steps", 4, "--batch", 1, "--seq", 48, "--lr", 2e-4]
     run("train", "--model", "HuggingFaceTB/SmolLM2-135M-Instruct", *flags, "--out", tmp_path / "run")
     reply = transformers.pipeline("text-generation", str(tmp_path / "run/model"), device="cpu")(
         question, do_sample=False, max_new_tokens=9
