@@ -37,7 +37,7 @@ def shares(bench: Bench, shape: Shape) -> dict[str, float]:
     arms["- column split"] = bench.captured(Layers(bench, shape, replace(plan, columns=1)))
     with bench.over(PRESETS["none"]):
         arms["optimum"] = bench.captured(Layers(bench, shape, on_vendor(bench, BLOCKING)))
-    times = bench.in_turns(arms, rounds=2)
+    times = bench.in_turns(arms, window_ms=120)
     optimum = times.pop("optimum")["ms"]
     return {name: optimum / each["ms"] for name, each in times.items()}
 

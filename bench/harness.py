@@ -26,6 +26,7 @@ from domino_triton.scheduler.links import Link, find_link
 from domino_triton.tuning.timing import elapsed_ms
 
 RESULTS = Path(__file__).parent / "results"
+ROUNDS = 3
 Call = Callable[[], Any]
 
 
@@ -35,6 +36,10 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     options.add_argument("--small", action="store_true", help="tiny shapes, to try the script; needs --out")
     options.add_argument("--out", type=Path, help="the folder for results (default: bench/results)")
     return options
+
+
+def summary(times: list[float]) -> dict[str, float]:
+    return {"ms": statistics.median(times), "spread": (max(times) - min(times)) / min(times)}
 
 
 class Bench:
@@ -98,20 +103,16 @@ class Bench:
             call()
         return lambda held=call: graph.replay()  # `held` keeps the graph's inputs alive.
 
-    def in_turns(
-        self, arms: Mapping[str, Call], rounds: int = 3, window_ms: float = 200
-    ) -> dict[str, dict[str, float]]:
-        """Each turn runs an arm for one window to settle the clocks, and times a second one."""
-        if self.small:
-            rounds, window_ms = 1, 1
-        times: dict[str, list[float]] = {name: [] for name in arms}
-        for _ in range(rounds):
-            for name, call in arms.items():
-                repeats = torch.tensor(math.ceil(window_ms / elapsed_ms(call, 1, self.device)), device=self.device)
-                dist.broadcast(repeats, 0)
-                elapsed_ms(call, int(repeats), self.device)
-                times[name].append(elapsed_ms(call, int(repeats), self.device))
-        return {name: {"ms": statistics.median(t), "spread": (max(t) - min(t)) / min(t)} for name, t in times.items()}
+    def sustained_ms(self, call: Call, window_ms: float) -> float:
+        """Runs for one window to settle the clocks, and times a second one."""
+        calls = 1 if self.small else math.ceil(window_ms / elapsed_ms(call, 1, self.device))
+        dist.broadcast(repeats := torch.tensor(calls, device=self.device), 0)
+        elapsed_ms(call, int(repeats), self.device)
+        return elapsed_ms(call, int(repeats), self.device)
+
+    def in_turns(self, arms: Mapping[str, Call], window_ms: float = 200) -> dict[str, dict[str, float]]:
+        rounds = [{name: self.sustained_ms(call, window_ms) for name, call in arms.items()} for _ in range(ROUNDS)]
+        return {name: summary([each[name] for each in rounds]) for name in arms}
 
     def allocated_gib(self) -> float:
         return torch.cuda.memory_allocated() / 2**30 if self.gpu else 0.0

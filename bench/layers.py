@@ -77,23 +77,14 @@ def against_peers(bench: Bench, shape: Shape, peers: bool) -> tuple[dict[str, An
     return details, {f"{shape.preset}.{key}": min(t) / ms["ours"] for key, t in peer_times.items() if t}
 
 
-def over_links(bench: Bench, shape: Shape, links: list[str], sizes: list[int]) -> dict[str, Any]:
+def over_link(bench: Bench, shape: Shape, link: str, tokens: int) -> dict[str, Any]:
     """The tuned plan against the blocking one."""
-    results = {}
-    for tokens in sizes:
-        sized = replace(shape, layers=4, batch=max(tokens // shape.seq, 1), seq=min(tokens, shape.seq)).on(bench)
-        for link in links:
-            with bench.over(PRESETS[link]):
-                ours, blocking = Layers(bench, sized, None), Layers(bench, sized, on_vendor(bench, BLOCKING))
-                times = bench.in_turns({"tuned": bench.captured(ours), "blocking": bench.captured(blocking)}, 3, 100)
-            speed = times["blocking"]["ms"] / times["tuned"]["ms"]
-            results[f"{link}, {tokens} tokens"] = {
-                "over_blocking": speed,
-                "ms": times["tuned"]["ms"],
-                "plan": repr(ours.plan),
-            }
-            bench.forget_arms()
-    return results
+    shape = replace(shape, layers=4, batch=max(tokens // shape.seq, 1), seq=min(tokens, shape.seq)).on(bench)
+    with bench.over(PRESETS[link]):
+        ours, blocking = Layers(bench, shape, None), Layers(bench, shape, on_vendor(bench, BLOCKING))
+        times = bench.in_turns({"tuned": bench.captured(ours), "blocking": bench.captured(blocking)}, window_ms=100)
+    ms = times["tuned"]["ms"]
+    return {"over_blocking": times["blocking"]["ms"] / ms, "ms": ms, "plan": repr(ours.plan)}
 
 
 def recomputation(bench: Bench, shape: Shape) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from pathlib import Path
 if not __package__:  # Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
     sys.path[0] = str(Path(__file__).parents[1])
 
+from itertools import product
 from typing import Any
 
 from bench import layers, training
@@ -40,13 +41,13 @@ def main() -> None:
         record("layers", {name: details}, **bench.provenance(), headline=headline)
     if "recompute" in given.parts:
         record("recompute", layers.recomputation(bench, llama.on(bench)))
-    for tokens in given.tokens if "links" in given.parts and emulating() else ():
-        record("links", layers.over_links(bench, llama, given.links, [tokens]))
+    for tokens, link in product(given.tokens, given.links) if "links" in given.parts and emulating() else ():
+        record("links", {f"{link}, {tokens} tokens": layers.over_link(bench, llama, link, tokens)})
     for name in given.shapes if "whole" in given.parts else ():
         if name != "llama3-70b":  # One rank of eight does not fit a card.
             record("whole", {name: training.whole_steps(bench, training.full_depth(SHAPES[name]).on(bench))})
     if "one-gpu" in given.parts:
-        record("one_gpu", {"llama3.2-1b": training.one_gpu(bench, Shape("llama3.2-1b", 16, 4, 2048).on(bench))})
+        record("one_gpu", {"llama3.2-1b": training.one_gpu(bench, Shape("llama3.2-1b", 16, 2, 2048).on(bench))})
     if "dp" in given.parts and replicas.size > 1:
         bench.ranks.dp = replicas
         if emulating():

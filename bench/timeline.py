@@ -11,17 +11,28 @@ from dataclasses import replace
 import torch.distributed as dist
 
 import domino_triton as dt
-from bench.harness import Bench, parser
+from bench.harness import Bench, Call, parser
 from bench.workloads import SHAPES, Layers, reference_plans
 from domino_triton.scheduler.drawing import draw
 from domino_triton.scheduler.nvml import Sampler
 from domino_triton.scheduler.report import FIGURES
 
 
+def sampling_cost(bench: Bench, step: Call) -> float:
+    """As a share of the step, sampling as `domino-triton train` does."""
+    step()
+    plain = sampled = 0.0
+    for _ in range(2):
+        plain += bench.sustained_ms(step, window_ms=700)
+        with Sampler(bench.device, window=1.0, period=0.25):
+            sampled += bench.sustained_ms(step, window_ms=700)
+    return sampled / plain - 1
+
+
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--shape", choices=SHAPES, default="llama3-8b")
-    options.add_argument("--layers", type=int, default=3)
+    options.add_argument("--layers", type=int, default=4)
     given = options.parse_args()
     bench = Bench(given)
     shape, plans = replace(SHAPES[given.shape], layers=given.layers).on(bench), reference_plans(bench)
@@ -31,18 +42,11 @@ def main() -> None:
     }
     reports = {name: dt.measure_overlap(step) for name, step in steps.items()}
 
-    steps["domino_triton"]()
-
-    def sampled() -> None:
-        with Sampler(bench.device, window=1.0, period=0.25):  # as in `domino-triton train`
-            sampling.append(bench.in_turns({"": steps["domino_triton"]}, 1, 700)[""]["ms"])
-
-    sampling, plain = list[float](), list[float]()
-    for _ in range(2):
-        plain.append(bench.in_turns({"": steps["domino_triton"]}, 1, 700)[""]["ms"])
-        sampled()
     found = {name: {figure: getattr(r, figure) for figure in FIGURES} | {"nvml": r.nvml} for name, r in reports.items()}
-    origin = bench.provenance() | {"shape": str(shape), "nvml_sampling_cost": sum(sampling) / sum(plain) - 1}
+    origin = bench.provenance() | {
+        "shape": str(shape),
+        "nvml_sampling_cost": sampling_cost(bench, steps["domino_triton"]),
+    }
     bench.record("timeline.json", origin | {"plans": found})
     if dist.get_rank() == 0:
         title = (

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import domino_triton as dt
-from bench.harness import Bench, Call
+from bench.harness import Bench, summary
 from bench.workloads import Shape, reference_plans
 from domino_triton.models.configs import load_config
 from domino_triton.nn.ranks import Ranks
@@ -39,18 +39,18 @@ class Ours:
 
 
 def whole_steps(bench: Bench, shape: Shape) -> dict[str, Any]:
-    """One model takes every plan, each in a graph of its own."""
-    ours, arms = Ours(bench, shape, replace(bench.ranks, dp=Collectives(None))), dict[str, Call]()
-
-    def arm(plan: dt.Overlap | None) -> Call:
-        ours.model.overlap = plan
-        step = bench.captured(ours)
-        return lambda: (setattr(ours.model, "overlap", plan), step())
-
-    for name, plan in {"ours": None, **reference_plans(bench)}.items():
-        arms[name] = arm(plan)
-    times = bench.in_turns(arms, rounds=2)
-    return {"shape": str(shape), "arms": times, "skipped_steps": int(ours.optimizer.notice.count)}
+    """One model takes the plans in turns. Two of its graphs do not fit 80 GB, so each turn captures anew."""
+    ours = Ours(bench, shape, replace(bench.ranks, dp=Collectives(None)))
+    plans = {"ours": None, **reference_plans(bench)}
+    times: dict[str, list[float]] = {name: [] for name in plans}
+    for name in [*plans, *reversed(plans)]:
+        ours.model.overlap = plans[name]
+        step = bench.captured(ours, shared=False)
+        times[name].append(bench.sustained_ms(step, window_ms=500))
+        step.release()
+        bench.forget_arms()
+    arms = {name: summary(each) for name, each in times.items()}
+    return {"shape": str(shape), "arms": arms, "skipped_steps": int(ours.optimizer.notice.count)}
 
 
 def data_parallel(bench: Bench, shape: Shape) -> dict[str, Any]:
@@ -59,7 +59,7 @@ def data_parallel(bench: Bench, shape: Shape) -> dict[str, Any]:
     parameters, step = sum(p.numel() for p in ours.model.parameters()), bench.captured(ours)
     kept = [t for b in ours.optimizer.buckets for t in (b.master, b.gradient)]
     kept += [t for state in ours.optimizer.inner.state.values() for t in state.values()]
-    results = {"shape": str(shape), "dp": bench.ranks.dp.size, "ms": bench.in_turns({"": step}, rounds=2)[""]["ms"]}
+    results = {"shape": str(shape), "dp": bench.ranks.dp.size, "ms": bench.sustained_ms(step, window_ms=500)}
     results["state_bytes_per_parameter"] = sum(t.nbytes for t in kept) / parameters
     if bench.gpu:
         results["resident_gib"] = bench.allocated_gib() - base
