@@ -123,6 +123,8 @@ def megatron_core(bench: Bench, shape: Shape, sharded: bool) -> Call:
     if not parallel_state.is_initialized():
         parallel_state.initialize_model_parallel(tp, create_gloo_process_groups=False)
         tensor_parallel.model_parallel_cuda_manual_seed(0)
+    # A real job has one shape, so its fusions must not turn generic when they meet a second one here.
+    torch._dynamo.config.automatic_dynamic_shapes, torch._dynamo.config.recompile_limit = False, 64
     config = TransformerConfig(
         num_layers=shape.layers,
         hidden_size=sizes.hidden,
