@@ -55,10 +55,7 @@ class Bench:
         self.ranks: Ranks = ranks_of(self.mesh)
         self.device, self.gpu = self.ranks.device, self.ranks.device.type == "cuda"
         self.dtype = torch.bfloat16 if self.gpu else torch.float32
-
-    @property
-    def link_name(self) -> str:
-        return f"emulated link {self.link.name}" if emulating() else f"real {dist.get_backend()} link"
+        self.link_name = f"emulated link {self.link.name}" if emulating() else f"real {dist.get_backend()} link"
 
     @contextmanager
     def over(self, link: Link, group: Any = None) -> Iterator[None]:

@@ -79,6 +79,12 @@ def fit_cost(sizes: list[int], seconds: list[float]) -> Cost:
     return max(float(start), 0.0) * 1e6, 1e-9 / float(slope)
 
 
+def link_near(compute_ms: float, reduced_bytes: int) -> Link:
+    """For a CPU, where there would otherwise be little to hide: a step's all-reduces take 60% of its compute time."""
+    rate = reduced_bytes / (0.6e-3 * compute_ms) / 1e9
+    return Link.from_all_reduce("a delay near the compute time", 1, (0, rate), "measured")
+
+
 class Delayed(Collectives):
     """Real gloo collectives, each longer by the link's time."""
 

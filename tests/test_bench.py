@@ -10,15 +10,8 @@ from tests.command import run, torchrun
 
 
 def bench(script, out, *flags, program=(sys.executable,)):
-    run(
-        f"bench/{script}.py",
-        "--small",
-        "--out",
-        out,
-        *flags,
-        program=program,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
-    )
+    no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    run(f"bench/{script}.py", "--small", "--out", out, *flags, program=program, env=no_gpu)
 
 
 def test_step(tmp_path):
@@ -33,7 +26,7 @@ def test_step(tmp_path):
     ("script", "flags", "files"),
     [
         ("ablation", ["--shapes", "llama3-8b"], {"ablation.json", "ablation.png"}),
-        ("timeline", [], {"timeline.json", "timeline.png"}),
+        ("timeline", ["--layers", 1], {"timeline.json", "timeline.png"}),
         ("kernels", [], {"kernels.json"}),
     ],
 )

@@ -13,7 +13,7 @@ from ..models.loading import from_config
 from ..nn.ranks import Ranks, choose_device, init, ranks_of
 from ..scheduler.emulated import emulate
 from ..scheduler.graphs import graphed
-from ..scheduler.links import Delayed, Link, find_link
+from ..scheduler.links import Delayed, Link, find_link, link_near
 from ..scheduler.measure import measure_overlap
 from ..scheduler.profiling import cpu_timeline
 from ..training.job import local_device
@@ -31,11 +31,10 @@ def _step_of(model: CausalLM) -> Callable[[Tensor], Tensor]:
 
 
 def _link_near_compute(trial: Trial, ranks: Ranks, model: CausalLM, ids: Tensor) -> Link:
-    """Its collectives take 60% as long as the matmuls and attention do here, whatever the number of chunks."""
     compute_ms = min(cpu_timeline(lambda: _step_of(model)(ids)).compute_ms for _ in range(3))
-    seconds = ranks.tp.broadcast(torch.tensor(0.6e-3 * compute_ms)).item()
+
     traffic = (4 * trial.config.num_hidden_layers + 2) * ids.numel() * trial.config.hidden_size * 4
-    return Link.from_all_reduce("a delay near the compute time", 1, (0, traffic / seconds / 1e9), "measured")
+    return link_near(ranks.tp.broadcast(torch.tensor(compute_ms)).item(), traffic)
 
 
 def _measure(trial: Trial, link: Link | None, device: str, share_gpu: bool, out: Path) -> None:
