@@ -15,7 +15,6 @@ from domino_triton.nn.ranks import Ranks
 from domino_triton.scheduler.collectives import Collectives
 from domino_triton.scheduler.measure import gpu_timeline
 from domino_triton.scheduler.plan import DATA
-from domino_triton.scheduler.timeline import Timeline
 
 
 def full_depth(shape: Shape) -> Shape:
@@ -63,7 +62,7 @@ def data_parallel(bench: Bench, shape: Shape) -> dict[str, Any]:
     results["state_bytes_per_parameter"] = sum(t.nbytes for t in kept) / parameters
     if bench.gpu:
         results["resident_gib"] = bench.allocated_gib() - base
-        traffic = Timeline([i for i in gpu_timeline(step).intervals if i.lane == DATA or not i.collective])
+        traffic = gpu_timeline(step).only(DATA)
         results |= {"dp_collective_ms": traffic.collective_ms, "dp_hidden_fraction": traffic.hidden_fraction}
     return results
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .drawing import draw
+from .plan import DATA
 from .timeline import Timeline
 
 FORMAT_VERSION = 1
@@ -47,10 +48,13 @@ class Report:
         timeline = self.timeline
         if not self.collective_ms or self.hidden_fraction >= 0.6:
             return None
-        if len({i.chunk for i in timeline.intervals} - {None}) < 2:
+        data_parallel = timeline.only(DATA).exposed_ms > self.exposed_ms / 2
+        if not data_parallel and len({i.chunk for i in timeline.intervals} - {None}) < 2:
             return "the plan has one chunk, so nothing computes while it communicates"
         if self.device != "cpu" and os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
             return "CUDA_DEVICE_MAX_CONNECTIONS=1 puts all streams in one queue; unset it"
+        if data_parallel:
+            return "dp traffic outlasts the compute beside it, as in a small model or batch; use a smaller dp"
         if self.collective_ms > timeline.compute_ms:
             times = f"{self.collective_ms:.1f} ms of collectives, {timeline.compute_ms:.1f} ms of compute"
             return f"the link is slower than the compute ({times}); use a smaller tp or a faster link"

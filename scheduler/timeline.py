@@ -123,6 +123,10 @@ class Timeline:
                 totals[each.name.rpartition(" ")[0] or each.name] += uncovered(each.start, each.end, self._compute)
         return sorted(((name, ms) for name, ms in totals.items() if ms > 0), key=lambda pair: -pair[1])
 
+    def only(self, lane: str) -> "Timeline":
+        """Without the other lanes' collectives."""
+        return Timeline([i for i in self.intervals if i.lane == lane or not i.collective])
+
     def lanes(self) -> list[str]:
         return sorted({i.lane for i in self.intervals}, key=lambda lane: (lane in (COMM, DATA), lane))
 

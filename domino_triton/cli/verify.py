@@ -14,7 +14,7 @@ from ..nn.whole import full_gradients, full_state_dict
 from ..tuning.suites import describe_kernels
 from .trial import Trial
 
-FP32_LIMIT = 1e-3  # Rounding alone gives 3e-5 in distilgpt2, and may give more in a larger model.
+FP32_LIMIT = 1e-3  # Rounding alone gives up to 6e-5 in distilgpt2, and may give more in a larger model.
 Result = tuple[float, dict[str, Tensor]]
 
 

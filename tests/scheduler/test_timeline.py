@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from domino_triton.scheduler.measure import check
-from domino_triton.scheduler.plan import COMM, MAIN, SECOND, Op
+from domino_triton.scheduler.plan import COMM, DATA, MAIN, SECOND, Op
 from domino_triton.scheduler.profiling import eager_timeline, replay_timeline
 from domino_triton.scheduler.report import Report
 from domino_triton.scheduler.timeline import Interval, Timeline, annotation
@@ -71,6 +71,7 @@ def test_kernels_get_their_ops_names_eagerly_and_in_a_replay():
         ([compute(0, 1), collective(0, 6, chunk=1)], "8", "link is slower"),
         ([compute(0, 2), collective(8, 9, chunk=1)], "8", "host-bound"),
         ([compute(0, 5), collective(5, 6, "head", 1)], "8", "exposed at head forward"),
+        ([compute(0, 5), Interval("bucket 0 reduce_scatter", None, DATA, 5, 6)], "8", "dp traffic"),
     ],
 )
 def test_the_likely_cause(intervals, connections, cause, monkeypatch):
