@@ -18,8 +18,8 @@ from domino_triton.scheduler.collectives import emulating
 from domino_triton.scheduler.links import PRESETS
 
 
-def shares(bench: Bench, shape: Shape) -> dict[str, float]:
-    """Every step but the last runs eagerly. The optimum is the blocking plan, in a graph, with no communication."""
+def shares(bench: Bench, shape: Shape, captured: bool) -> dict[str, float]:
+    """The optimum is the blocking plan, in a graph, with no communication."""
     changes = {
         "blocking": {},
         "+ row split": {"chunks": 2},
@@ -31,9 +31,11 @@ def shares(bench: Bench, shape: Shape) -> dict[str, float]:
     }
     plan, arms = on_vendor(bench, BLOCKING), dict[str, Call]()
     for name, change in changes.items():
-        arms[name] = Layers(bench, shape, plan := replace(plan, **change))
+        layers = Layers(bench, shape, plan := replace(plan, **change))
+        arms[name] = bench.captured(layers) if captured else layers
         arms[name]()
-    arms["+ graph"] = bench.captured(Layers(bench, shape, plan))
+    if not captured:
+        arms["+ graph"] = bench.captured(Layers(bench, shape, plan))
     arms["- column split"] = bench.captured(Layers(bench, shape, replace(plan, columns=1)))
     with bench.over(PRESETS["none"]):
         arms["optimum"] = bench.captured(Layers(bench, shape, on_vendor(bench, BLOCKING)))
@@ -59,15 +61,17 @@ def plot(results: dict[str, dict[str, float]], title: str, path: Path) -> None:
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    options.add_argument("--captured", action="store_true", help="a graph at every stage, to leave the host's cost out")
     given, results = options.parse_args(), {}
     bench = Bench(given)
     if not emulating():
         raise SystemExit("the optimum needs the emulated link; run this without torchrun")
     for name in given.shapes:
-        results[name] = shares(bench, SHAPES[name].on(bench))
+        results[name] = shares(bench, SHAPES[name].on(bench), given.captured)
         bench.forget_arms()
-    bench.record("ablation.json", (origin := bench.provenance()) | {"of_optimum": results})
-    plot(results, f"One rank of 8 on {origin['card']}, {origin['link']}", bench.out / "ablation.png")
+    stem = "ablation-captured" if given.captured else "ablation"
+    bench.record(f"{stem}.json", (origin := bench.provenance()) | {"of_optimum": results})
+    plot(results, f"One rank of 8 on {origin['card']}, {origin['link']}", bench.out / f"{stem}.png")
 
 
 if __name__ == "__main__":

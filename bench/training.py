@@ -10,6 +10,7 @@ from torch import Tensor
 import domino_triton as dt
 from bench.harness import Bench, summary
 from bench.workloads import Shape, reference_plans
+from domino_triton.cli.trial import made_up_tokens
 from domino_triton.models.configs import load_config
 from domino_triton.nn.ranks import Ranks
 from domino_triton.scheduler.collectives import Collectives
@@ -21,14 +22,14 @@ def full_depth(shape: Shape) -> Shape:
     return replace(shape, layers=load_config(shape.preset).num_hidden_layers)
 
 
-def _tokens(bench: Bench, shape: Shape) -> Tensor:
-    generator = torch.Generator().manual_seed(0)
-    return torch.randint(shape.config.vocab_size, (shape.batch, shape.seq), generator=generator).to(bench.device)
+def _tokens(bench: Bench, shape: Shape, tp: int) -> Tensor:
+    return made_up_tokens(shape.config.vocab_size, (shape.batch, shape.seq), tp).to(bench.device)
 
 
 class Ours:
     def __init__(self, bench: Bench, shape: Shape, ranks: Ranks) -> None:
-        self.model, self.ids = dt.from_config(shape.config, ranks, dtype=bench.dtype), _tokens(bench, shape)
+        self.model = dt.from_config(shape.config, ranks, dtype=bench.dtype)
+        self.ids = _tokens(bench, shape, ranks.tp.size)
         self.optimizer = dt.ShardedOptimizer(self.model, lr=1e-5, clip=1.0)
 
     def __call__(self) -> Tensor:
@@ -59,6 +60,7 @@ def data_parallel(bench: Bench, shape: Shape) -> dict[str, Any]:
     kept = [t for b in ours.optimizer.buckets for t in (b.master, b.gradient)]
     kept += [t for state in ours.optimizer.inner.state.values() for t in state.values()]
     results = {"shape": str(shape), "dp": bench.ranks.dp.size, "ms": bench.sustained_ms(step, window_ms=500)}
+    results["skipped_steps"] = int(ours.optimizer.notice.count)
     results["state_bytes_per_parameter"] = sum(t.nbytes for t in kept) / parameters
     if bench.gpu:
         results["resident_gib"] = bench.allocated_gib() - base
@@ -73,7 +75,7 @@ def _transformers_step(bench: Bench, shape: Shape, compiled: bool) -> Callable[[
 
     with bench.device:
         model = AutoModelForCausalLM.from_config(shape.config, attn_implementation="sdpa").train()
-    ids, optimizer = _tokens(bench, shape), torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    ids, optimizer = _tokens(bench, shape, 1), torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
     forward = torch.compile(model, dynamic=False) if compiled else model
 
     def step() -> Tensor:

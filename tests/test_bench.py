@@ -26,6 +26,7 @@ def test_step(tmp_path):
     ("script", "flags", "files"),
     [
         ("ablation", ["--shapes", "llama3-8b"], {"ablation.json", "ablation.png"}),
+        ("ablation", ["--shapes", "gpt3-13b", "--captured"], {"ablation-captured.json", "ablation-captured.png"}),
         ("timeline", ["--layers", 1], {"timeline.json", "timeline.png"}),
         ("kernels", [], {"kernels.json"}),
     ],

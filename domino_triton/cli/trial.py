@@ -10,7 +10,15 @@ from torch import Tensor
 from ..models.configs import load_config
 from ..models.outline import outline
 from ..nn.overlap import Overlap
+from ..nn.placement import cuts
+from ..scheduler.collectives import emulating
 from ..training.job import split_ranks
+
+
+def made_up_tokens(vocabulary: int, shape: tuple[int, int], tp: int) -> Tensor:
+    """An emulated rank gets only its own: the others would be rows of zeros, whose gradient overflows in the norms."""
+    own = len(cuts(vocabulary, tp, "vocabulary entries")[0]) if emulating() else vocabulary
+    return torch.randint(own, shape, generator=torch.Generator().manual_seed(0))
 
 
 @dataclass(frozen=True)
@@ -33,4 +41,4 @@ class Trial:
         return cls(model, overrides, config, tp, Overlap(chunks) if chunks else None, shape)
 
     def tokens(self, device: torch.device) -> Tensor:
-        return torch.randint(self.config.vocab_size, self.shape, generator=torch.Generator().manual_seed(0)).to(device)
+        return made_up_tokens(self.config.vocab_size, self.shape, self.tp).to(device)

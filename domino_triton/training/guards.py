@@ -54,14 +54,20 @@ def _undone_if(skipped: Tensor, optimizer: Optimizer) -> Iterator[None]:
         torch.where(skipped.to(tensor.device), old, tensor, out=tensor)
 
 
+def has_state(optimizer: Optimizer) -> bool:
+    """State that a skipped first step would create could not be undone, so until then a step asks the host."""
+    return bool(optimizer.state or vars(optimizer).get("has_stepped"))
+
+
 def step_unless(skipped: Tensor, optimizer: Optimizer, divisor: Tensor) -> None:
     """Steps on the gradients / divisor."""
     gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    # State that a skipped first step would create could not be undone, so that one step asks the host.
-    ask_host = not skipped.is_cuda or not (optimizer.state or vars(optimizer).get("has_stepped"))
-    if not gradients or (ask_host and skipped):
+    ask_host = not (skipped.is_cuda and has_state(optimizer))
+    if ask_host and skipped:
         return
     vars(optimizer)["has_stepped"] = True
+    if not gradients:
+        return
     if skipped.is_cuda and all(group.get("fused") for group in optimizer.param_groups):
         vars(optimizer).update(grad_scale=divisor, found_inf=skipped.float())  # as torch's GradScaler does
         optimizer.step()

@@ -15,7 +15,7 @@ from ..nn.ranks import ranks_in
 from ..nn.whole import placements, sum_of_squares
 from ..scheduler.collectives import Collectives
 from ..scheduler.graphs import on_replay
-from .guards import LossScale, SkipNotice, step_unless
+from .guards import LossScale, SkipNotice, has_state, step_unless
 from .shards import ShardedBucket, Slice
 
 FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
@@ -168,7 +168,8 @@ class ShardedOptimizer(Optimizer):
         on_replay(mark)
 
     def graph_state(self) -> tuple[Any, ...]:
-        return self.clip, [bucket.fresh for bucket in self.buckets]
+        # A step that asks the host cannot be captured, and a new object equals no earlier state.
+        return self.clip, [bucket.fresh for bucket in self.buckets], has_state(self.inner) or object()
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's shard, which loads only at the same layout. `dt.save_checkpoint` loads at any."""

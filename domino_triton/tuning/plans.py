@@ -1,5 +1,6 @@
 """Chooses a plan by timing a few layers like the model's own on the real tp group. Rank 0 decides for all."""
 
+import gc
 import math
 import os
 import time
@@ -96,6 +97,7 @@ def choose_overlap(
     show_progress(f"plans and tiles for {rows.batch} x {rows.sequence} tokens at tp={tp.size}; later runs skip this")
     with torch.autocast(ranks.device.type, enabled=False):  # Every rank sees the same times, and so the same best.
         best, times = search.run(Rehearsal(ranks, like, rows, dtype, recompute).measure)
+    gc.collect()  # The rehearsal's weights, a GiB for a 70B model, lie in reference cycles.
     torch.cuda.empty_cache()
     if tp.rank == 0:
         choices.put(key, repr(best), {repr(plan): ms for plan, ms in times.items()})

@@ -7,7 +7,9 @@ from itertools import product
 from ..nn.overlap import BLOCKING, Overlap
 from .suites import NCCL_SMS
 
-MARGIN = 1.01  # An overlapped plan must beat the blocking one by more than the noise.
+# The noise. An overlapped plan must beat the blocking one by more, and so must an all-reduce boundary beat the sharded
+# one, which keeps a fifth less in memory.
+MARGIN = 1.01
 
 
 class Search:
@@ -30,9 +32,12 @@ class Search:
     def run(self, measure: Callable[[Overlap], float]) -> tuple[Overlap, dict[Overlap, float]]:
         times: dict[Overlap, float] = {}
 
+        def cost(plan: Overlap) -> float:
+            return times[plan] * (1 if plan.sharded else MARGIN)
+
         def best_of(*plans: Overlap) -> Overlap:
             times.update({plan: measure(plan) for plan in dict.fromkeys(plans) if plan not in times})
-            return min(plans, key=times.__getitem__)
+            return min(plans, key=cost)
 
         best_of(self.blocking)
         # The sharded boundary holds SMs for longer, so it may win only with a budget.
@@ -47,7 +52,7 @@ class Search:
         best_of(replace(self.blocking, kernels="vendor"))
 
         # Clocks drift, so the closest few run again beside the blocking plan.
-        for plan in dict.fromkeys([self.blocking, *sorted(times, key=times.__getitem__)[:3]]):
+        for plan in dict.fromkeys([self.blocking, *sorted(times, key=cost)[:3]]):
             times[plan] = (times[plan] + measure(plan)) / 2
-        best = min(times, key=times.__getitem__)
+        best = min(times, key=cost)
         return best if times[best] * MARGIN < times[self.blocking] else self.blocking, times

@@ -128,7 +128,9 @@ def test_a_replays_kernels_are_named_on_the_emulated_link(tmp_path):
     run("overlap", "--tp", 8, "--link", "pcie", "--chunks", 2, "--out", tmp_path)
     report = json.loads((tmp_path / "overlap.json").read_text())
     assert report["replayed"] and report["link"] == "emulated link pcie" and report["collective_ms"] > 0
-    assert {"layers.0.mlp forward", "layers.2.attention backward"} <= {b["name"] for b in report["exposed_boundaries"]}
+    assert "layers.0.mlp forward" in {boundary["name"] for boundary in report["exposed_boundaries"]}
+    names = {event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
+    assert {"layers.0.mlp up [0]", "layers.2.attention backward all_gather [1]"} <= names
 
 
 def test_verify_passes(tmp_path):

@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from itertools import pairwise
 
 import pytest
 import torch
@@ -114,6 +115,26 @@ def test_a_replay_skips_a_non_finite_step_and_halves_the_loss_scale(optimizer):
     after = dt.full_state_dict(model)
     assert step.replays == 3 and not opt.skipped and all(t.isfinite().all() for t in after.values())
     assert not torch.equal(after["lm_head.weight"], before["lm_head.weight"])
+
+
+@devices
+@on_ranks(1)
+def test_nothing_is_captured_while_every_step_so_far_was_skipped(device):
+    """As in fp16, until the loss scale has come down."""
+    warnings.simplefilter("ignore")
+    model, opt, _ = training(mesh(1, device), True)
+
+    @dt.graphed
+    def step(ids, factor):
+        (model(ids, labels=ids).loss * factor).backward()
+        opt.step()
+
+    ids, one, states = tokens(2, 12).to(device), torch.ones((), device=device), []
+    for factor in [one * torch.inf] * 4 + [one] * 4:
+        step(ids, factor)
+        states.append(opt.graph_state())
+    assert [a == b for a, b in pairwise(states)] == [False] * 4 + [True] * 3
+    assert step.replays == (2 if device == "cuda" else 0) and not opt.skipped
 
 
 @pytest.mark.gpu

@@ -1,5 +1,7 @@
+import gc
 import json
 import os
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -36,6 +38,12 @@ def test_the_search_finds_the_best_value_of_every_option():
 def test_the_blocking_plan_wins_a_tie():
     assert Search(132, (), False).run(lambda plan: 10.0 if plan == BLOCKING else 9.95)[0] == BLOCKING
     assert all(plan.sharded for plan in Search(132, (), True).run(lambda plan: 1.0)[1])
+
+
+@pytest.mark.parametrize(("all_reduce_ms", "sharded"), [(24.49, True), (24.0, False)])
+def test_the_sharded_boundary_wins_a_tie(all_reduce_ms, sharded):
+    chosen, _ = Search(132, (), False).run(lambda p: 28.6 if p.chunks == 1 else 24.54 if p.sharded else all_reduce_ms)
+    assert chosen.sharded == sharded and chosen.chunks == 2
 
 
 def test_sizes_fall_into_buckets():
@@ -76,7 +84,7 @@ def test_the_plan_is_timed_on_the_group_and_leaves_no_trace(tmp_path):
     reference, measured, real = reference_model("gpt2", n_layer=1), [], plans.Rehearsal.measure
 
     def measure(self, plan):
-        measured.append(plan)
+        measured.append(weakref.ref(self.stack))
         return (
             real(self, replace(plan, kernels="tuned"))
             + 1e4 * (not plan.sharded or plan.kernels != "tuned")
@@ -84,6 +92,7 @@ def test_the_plan_is_timed_on_the_group_and_leaves_no_trace(tmp_path):
         )
 
     plans.Rehearsal.measure, plans.MEASURE_MS = measure, 1
+    gc.disable()
     assert_parity(ours_like(reference, link), reference, padded_batch())
     assert not measured
     plans.tunes, state = lambda ranks: True, torch.get_rng_state()
@@ -94,6 +103,7 @@ def test_the_plan_is_timed_on_the_group_and_leaves_no_trace(tmp_path):
             entry.write_text(entry.read_text()[:40])
         assert_parity(model := ours_like(reference, link), reference, padded_batch())
         assert model.program.setup.overlap == dt.Overlap(4) and bool(measured) == (cache != "warm")
+        assert all(stack() is None for stack in measured)
     assert torch.equal(torch.get_rng_state(), state) and not (tmp_path / "1").exists()
 
 

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 import domino_triton as dt
+from domino_triton.cli.trial import made_up_tokens
 from domino_triton.scheduler.collectives import Collectives
 from domino_triton.scheduler.emulated import emulate
 from domino_triton.scheduler.links import PRESETS, Delayed, find_link, fit_cost
@@ -66,6 +67,15 @@ def test_one_process_plays_one_rank_of_eight_and_cannot_save(device, tmp_path):
     for save in model.save_pretrained, lambda folder: dt.save_checkpoint(folder, model):
         with pytest.raises(RuntimeError, match="emulated back end"):
             save(tmp_path)
+
+
+@on_ranks(1)
+def test_a_deep_models_gradient_stays_finite_on_the_emulated_link():
+    emulate(8, PRESETS["none"])
+    model = dt.from_config("tiny", dt.init(8, device="cpu"), num_hidden_layers=32, initializer_range=0.1)
+    ids = made_up_tokens(model.config.vocab_size, (4, 8), 8)
+    model(ids, labels=ids).loss.backward()
+    assert dt.clip_grad_norm_(model, 1.0).isfinite()
 
 
 def test_a_stuck_replay_ends_the_process_and_says_why():
