@@ -55,6 +55,7 @@ class _Capture:
         device = step.stream.device
         self.signature, self.graph = signature, torch.cuda.CUDAGraph()
         self.inputs = _map_tensors(lambda t: t.detach().to(device, copy=True), arguments)
+        step.participants.before_capture()
         self.rates, self.gradients = Rates(step.participants, device), Gradients(step.participants)
         with (
             self.rates.swapped_in(),

@@ -36,7 +36,10 @@ def _settings(optimizer: Optimizer) -> list[Any]:
 
 
 class Participants:
-    """Found by watching eager steps. One that keeps further state on the host offers it as `graph_state()`."""
+    """Found by watching eager steps.
+
+    One that keeps further state on the host offers it as `graph_state()`, and may set it in `before_capture()`.
+    """
 
     def __init__(self) -> None:
         self.modules: dict[nn.Module, None] = {}
@@ -69,6 +72,11 @@ class Participants:
             yield
         if any(p.is_cuda for p in self.parameters) and any(group.get("lr") is not lr for group, lr in used_rates):
             raise RuntimeError("the learning rate changed inside a graphed step; step the scheduler outside it")
+
+    def before_capture(self) -> None:
+        for each in *self.modules, *self.optimizers:
+            if prepare := getattr(each, "before_capture", None):
+                prepare()
 
     def state(self) -> list[Any]:
         """A replay is right only while this stays as it was at the capture."""

@@ -130,7 +130,7 @@ def save_checkpoint(
         groups = [{k: v for k, v in settings_of(g).items() if k not in HOW_IT_RUNS} for g in optimizer.param_groups]
         state["optimizer"] = {"class": _optimizer_name(optimizer), "groups": groups}
     if isinstance(optimizer, ShardedOptimizer):
-        state["loss_scale"] = optimizer.loss_scale.value, optimizer.loss_scale.good_steps
+        state["loss_scale"] = optimizer.loss_scale.tensors
     state, boxes = decode(team.together(lambda: encode(state))), list[Box]()
     team.together(lambda: boxes.extend(_staged_boxes(model, optimizer, team.rank)))
     target = team.together(lambda: _next_save(root) if team.rank == 0 else root)
@@ -197,10 +197,10 @@ def load_checkpoint(
     settle(model)
 
     keys, state = defaultdict(list), manifest.state
-    for kind, key, name in (
-        name.split("/", 2) for name in manifest.tensors if not name.startswith((WEIGHT, "random/"))
-    ):
-        keys[name].append((kind, key))
+    for entry in manifest.tensors:
+        if not entry.startswith((WEIGHT, "random/")):
+            kind, key, name = entry.split("/", 2)
+            keys[name].append((kind, key))
     boxes = [box for slot in slots for box in slot.boxes(WEIGHT, slot.values)]
     boxes += [box for slot in slots if slot.optimizer for box in slot.make_room(keys[slot.name], manifest)]
     team.run(dcp.load, boxes, f"read {manifest.folder}", storage_reader=Reader(manifest))
@@ -212,9 +212,7 @@ def load_checkpoint(
     if isinstance(optimizer, ShardedOptimizer):
         optimizer.zero_grad()
         optimizer.publish()
-        for scalar, value in zip(
-            (optimizer.loss_scale.value, optimizer.loss_scale.good_steps), state.get("loss_scale", ()), strict=False
-        ):
+        for scalar, value in zip(optimizer.loss_scale.tensors, state.get("loss_scale", ()), strict=False):
             scalar.fill_(value)
     if scheduler is not None:
         scheduler.load_state_dict(state["scheduler"])

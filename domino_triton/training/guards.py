@@ -19,7 +19,7 @@ class LossScale:
     def __init__(self, device: torch.device) -> None:
         self.value = torch.full((), 65536.0, device=device)
         self.good_steps = torch.zeros((), dtype=torch.int32, device=device)
-        self.used = False
+        self.tensors, self.used = (self.value, self.good_steps), False
 
     def update(self, skipped: Tensor) -> None:
         if self.used:

@@ -167,6 +167,12 @@ class ShardedOptimizer(Optimizer):
         later = [bucket for bucket in self.buckets if bucket.stale]
         on_replay(mark)
 
+    def before_capture(self) -> None:
+        """A save or an evaluation may just have gathered the weights, but the graph must still overlap that gather."""
+        for bucket in self.buckets:
+            if self.overlap_gather and bucket not in self.loose:
+                bucket.stale = bucket.peers.size > 1
+
     def graph_state(self) -> tuple[Any, ...]:
         # A step that asks the host cannot be captured, and a new object equals no earlier state.
         return self.clip, [bucket.fresh for bucket in self.buckets], has_state(self.inner) or object()
@@ -174,8 +180,8 @@ class ShardedOptimizer(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """This rank's shard, which loads only at the same layout. `dt.save_checkpoint` loads at any."""
         self._pass_settings_in()
-        scale = self.loss_scale.value, self.loss_scale.good_steps
-        return self.inner.state_dict() | {"masters": [bucket.master for bucket in self.buckets], "loss_scale": scale}
+        masters = [bucket.master for bucket in self.buckets]
+        return self.inner.state_dict() | {"masters": masters, "loss_scale": self.loss_scale.tensors}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         ours, theirs = [bucket.master for bucket in self.buckets], state_dict.get("masters", [])
@@ -183,8 +189,7 @@ class ShardedOptimizer(Optimizer):
             raise ValueError("the state is of another model or layout; dt.load_checkpoint loads at any layout")
         self.inner.load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
         self._take_settings_out()
-        scale = self.loss_scale.value, self.loss_scale.good_steps
-        for tensor, saved in zip([*ours, *scale], [*theirs, *state_dict["loss_scale"]], strict=True):
+        for tensor, saved in zip([*ours, *self.loss_scale.tensors], [*theirs, *state_dict["loss_scale"]], strict=True):
             tensor.copy_(saved)
         self.publish()
 

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 
 import domino_triton as dt
+from domino_triton.scheduler.lanes import recording
+from domino_triton.scheduler.plan import DATA
 from tests.compare import assert_close
 from tests.ranks import devices, mesh, on_ranks, rank
 from tests.reference import assert_same_tensors, config_of, tokens
@@ -115,6 +117,21 @@ def test_a_replay_skips_a_non_finite_step_and_halves_the_loss_scale(optimizer):
     after = dt.full_state_dict(model)
     assert step.replays == 3 and not opt.skipped and all(t.isfinite().all() for t in after.values())
     assert not torch.equal(after["lm_head.weight"], before["lm_head.weight"])
+
+
+@pytest.mark.parametrize("overlapped", [True, False])
+@on_ranks(2)
+def test_a_capture_right_after_a_save_still_overlaps_the_gather(overlapped):
+    model, ids = dt.from_config(config_of("llama"), mesh(1)), tokens(2, 12, rank())
+    opt = dt.ShardedOptimizer(model, overlap_gather=overlapped)
+    model(ids, labels=ids).loss.backward()
+    opt.step()
+    saved = dt.full_state_dict(model)
+    opt.before_capture()
+    with recording() as ran:
+        model(ids)
+    assert any(op.lane == DATA and op.collective for op in ran) == overlapped
+    assert all(torch.equal(tensor, saved[name]) for name, tensor in dt.full_state_dict(model).items())
 
 
 @devices

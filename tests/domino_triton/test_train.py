@@ -35,17 +35,8 @@ def job(tmp_path_factory):
     (folder / "job.toml").write_text(
         f'model = "{folder}/model"\nseq = 16\nbatch = 5\nlr = 3e-3\nsteps = 99\nsave-every = 2'
     )
-    return [
-        "train",
-        "--config",
-        folder / "job.toml",
-        "--data",
-        folder / "a.jsonl",
-        "--eval-data",
-        folder / "held.txt",
-        "--steps",
-        STEPS,
-    ]
+    data = ["--data", folder / "a.jsonl", "--eval-data", folder / "held.txt"]
+    return ["train", "--config", folder / "job.toml", *data, "--steps", STEPS]
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 
-from domino_triton.scheduler.graphs import Graphed, on_replay
+from domino_triton.scheduler.graphs import Graphed, capturing, on_replay
 from tests import pretend_cuda
 from tests.compare import assert_close
 
@@ -59,6 +59,15 @@ def test_a_change_after_the_capture_is_followed(graphed, change, replays):
     for got, want in zip(*results, strict=True):
         assert_close(got, want)
     assert step.replays == replays and any("ran eagerly" in str(w.message) for w in said) == (replays < 7)
+
+
+def test_participants_hear_of_a_capture_just_before_it(graphed):
+    (_, optimizer, step), heard = training(fused=True), []
+    step = graphed(step)
+    optimizer.before_capture = lambda: heard.append((step.calls, capturing()))
+    for x in torch.randn(5, 2, 3):
+        step(x)
+    assert heard == [(3, False)]
 
 
 def test_a_rate_that_cannot_live_on_the_device_is_not_frozen_in_silence(graphed):
