@@ -65,5 +65,5 @@ def sum_rows_twin(rows: Tensor, total: Tensor | None, out: Tensor) -> None:
 
 
 def scatter_rows_twin(rows: Tensor, ids: Tensor, table: Tensor) -> None:
-    inside = (ids >= 0) & (ids < len(table))
-    table.index_add_(0, ids[inside], rows[inside].float())
+    inside = ids.clamp(0, len(table) - 1)
+    table.index_add_(0, inside, rows.float().masked_fill((inside != ids)[:, None], 0))

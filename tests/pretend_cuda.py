@@ -4,7 +4,9 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from domino_triton.scheduler.collectives import Collectives
 
 
 class Stream:
@@ -42,7 +44,8 @@ class Graph(TorchDispatchMode):
         written = [named.get(a.name) for a in function._schema.arguments if a.alias_info and a.alias_info.is_write]
         self.undo += [(t, t.clone()) for t in pytree.tree_leaves(written) if isinstance(t, torch.Tensor)]
         result = function(*args, **(kwargs or {}))
-        if function.namespace == "aten" and not function.is_view and torch.Tag.inplace_view not in function.tags:
+        view = function.is_view or torch.Tag.inplace_view in function.tags
+        if function.namespace == "aten" and not view:
             self.calls.append((function, args, kwargs or {}, result))
         return result
 
@@ -69,14 +72,15 @@ def install(monkeypatch):
         for tensor, before in reversed(recording.pop().undo):
             tensor.data.copy_(before)
 
-    fakes = {
-        "Stream": Stream,
-        "CUDAGraph": Graph,
-        "graph": capture,
-        "stream": nullcontext,
-        "set_stream": streams.append,
-    }
-    fakes |= {"current_stream": lambda *device: streams[-1], "synchronize": lambda: None}
+    def transfer(*arguments, real=Collectives.transfer):
+        with _disable_current_modes():
+            real(*arguments)
+        for graph in recording:
+            graph.calls.append((real, arguments, {}, None))
+
+    monkeypatch.setattr(Collectives, "transfer", transfer)
+    fakes = {"Stream": Stream, "CUDAGraph": Graph, "graph": capture, "stream": nullcontext, "synchronize": lambda: None}
+    fakes |= {"current_stream": lambda *device: streams[-1], "set_stream": streams.append}
     fakes |= {"is_initialized": lambda: True, "is_current_stream_capturing": lambda: bool(recording)}
     for name, fake in fakes.items():
         monkeypatch.setattr(torch.cuda, name, fake)

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,13 @@ import torch
 import transformers
 
 from domino_triton.data.tokens import byte_tokenizer_files
+from domino_triton.scheduler import lanes
+from domino_triton.training import loop, trainer
+from domino_triton.training.job import prepare
+from domino_triton.training.settings import combine
+from tests import pretend_cuda
 from tests.command import COMMAND, ROOT, TORCHRUN, metrics, run
+from tests.ranks import on_ranks
 from tests.reference import reference_model
 
 STEPS = 24
@@ -42,15 +49,8 @@ def job(tmp_path_factory):
 @pytest.fixture(scope="module")
 def plain(job, tmp_path_factory):
     out = tmp_path_factory.mktemp("plain")
-    run(
-        *job,
-        "--device",
-        "cpu",
-        "--out",
-        out,
-        "--tensorboard",
-        env=os.environ | {"DOMINO_TRITON_CACHE": str(out.parent / "cache")},
-    )
+    environment = os.environ | {"DOMINO_TRITON_CACHE": str(out.parent / "cache")}
+    run(*job, "--device", "cpu", "--out", out, "--tensorboard", env=environment)
     return out
 
 
@@ -164,6 +164,24 @@ def test_when_a_rank_fails_the_others_say_what_they_were_waiting_for(job, fate, 
         os.kill(max(pid for pid, parent in members(process).items() if process.pid not in (pid, parent)), fate)
         errors = process.communicate(timeout=60)[1]
     assert process.returncode != 0 and "rank 0 was waiting for the" in errors and "Traceback" not in errors
+
+
+@on_ranks(4)
+def test_a_run_in_stand_in_graphs_replays_through_its_saves_and_checks(job, plain, tmp_path):
+    def measure(probe, *inputs, real=loop.measure_overlap):
+        while not probe.replays:
+            probe(*inputs)
+        return real(probe.function, *inputs)  # A replay has no lanes to time.
+
+    flags = {"data": (str(job[4]),), "eval_data": (str(job[6]),), "eval_every": 5, "steps": STEPS, "micro_batch": 2}
+    patch, settings = pytest.MonkeyPatch(), combine(flags | {"tp": 2, "device": "cpu", "out": str(tmp_path)}, job[2])
+    ours = loop.Loop(prepare(settings))
+    ours.step.stream, ours._captures = pretend_cuda.install(patch), lambda: True
+    patch.setattr(lanes._Threads, "run", lambda self: [self._perform(*each) for each in enumerate(self.steps)])
+    patch.setattr(loop, "measure_overlap", measure)
+    patch.setattr(trainer, "ShardedOptimizer", partial(trainer.ShardedOptimizer, fused=True))
+    assert ours.run() == 0 and ours.step.replays == STEPS - 2
+    assert_same_run(tmp_path, plain)
 
 
 @pytest.mark.gpu
