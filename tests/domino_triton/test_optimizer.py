@@ -162,14 +162,12 @@ def test_state_and_gradient_memory_falls_as_one_over_dp():
         state = sum(t.nbytes for each in optimizer.inner.state.values() for t in each.values())
         alive = peak = 0
         for step in model.program.backward()[0].steps:
-            alive += step.op.name.endswith(" open") - step.op.name.endswith(("close", "reduce_scatter")) * (
-                "bucket" in step.op.name
-            )
+            if step.op.name.startswith("bucket"):
+                alive += 1 if step.op.name.endswith(" open") else -1
             peak = max(peak, alive)
         assert peak <= 5 < len(optimizer.buckets) / 2
-        return state + sum(b.master.nbytes + b.gradient.nbytes for b in optimizer.buckets), sum(
-            p.numel() for p in model.parameters()
-        )
+        shards = sum(bucket.master.nbytes + bucket.gradient.nbytes for bucket in optimizer.buckets)
+        return state + shards, sum(p.numel() for p in model.parameters())
 
     everyone = mesh(1)
     (alone, parameters), (shared, _) = kept(everyone["tp"].get_group()), kept(everyone)
