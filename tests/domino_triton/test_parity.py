@@ -133,7 +133,8 @@ def test_a_loss_of_ones_own_on_logits_and_hidden_states(device):
 def test_frozen_parameters_and_two_forwards_before_two_backwards():
     reference, link = reference_model("qwen2"), late(mesh())
     model, batches = ours_like(reference, link), [padded_batch(seed=1), padded_batch(2, 9, seed=2)]
-    for ours, theirs in (model.embedding, reference.model.embed_tokens), (model.layers[0], reference.model.layers[0]):
+    embeddings = model.get_input_embeddings(), reference.get_input_embeddings()
+    for ours, theirs in embeddings, (model.layers[0], reference.model.layers[0]):
         for module in ours, theirs:
             module.requires_grad_(False)
         for each in model, reference:
