@@ -12,7 +12,7 @@ from typing import Any
 from bench import layers, training
 from bench.harness import Bench, parser
 from bench.workloads import SHAPES, Shape
-from domino_triton.scheduler.collectives import emulating
+from domino_triton.scheduler.collectives import Collectives, emulating
 from domino_triton.scheduler.links import PRESETS
 
 PARTS = ("layers", "links", "recompute", "whole", "dp", "one-gpu")
@@ -27,7 +27,7 @@ def main() -> None:
     options.add_argument("--no-peers", action="store_true", help="leave out Megatron-Core and PyTorch TP")
     given = options.parse_args()
     bench, llama = Bench(given, dp=8 if "dp" in given.parts else 1), SHAPES["llama3-8b"]
-    replicas, bench.ranks.dp = bench.ranks.dp, type(bench.ranks.dp)(None)
+    replicas, bench.ranks.dp = bench.ranks.dp, Collectives(None)
 
     def record(part: str, results: dict[str, Any], **more: Any) -> None:
         origin = bench.provenance()

@@ -40,7 +40,7 @@ class Ours:
 
 def whole_steps(bench: Bench, shape: Shape) -> dict[str, Any]:
     """One model takes the plans in turns. Two of its graphs do not fit 80 GB, so each turn captures anew."""
-    ours = Ours(bench, shape, replace(bench.ranks, dp=Collectives(None)))
+    ours = Ours(bench, shape, bench.ranks)
     plans = {"ours": None, **reference_plans(bench)}
     times: dict[str, list[float]] = {name: [] for name in plans}
     for name in [*plans, *reversed(plans)]:

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from .readers import RECORD_LIMIT, Passage, Record
+from .readers import Passage, Record, check_size
 
 
 class Example(NamedTuple):
@@ -21,8 +21,7 @@ def _string(holder: dict[str, Any], field: str, where: str) -> str:
     if not isinstance(value, str):
         found = "is missing" if value is None else f"is a {type(value).__name__}, not a string"
         raise ValueError(f"{where}: {field!r} {found}")
-    if len(value) > RECORD_LIMIT:
-        raise ValueError(f"{where}: the record is over the limit of {RECORD_LIMIT:,} characters; split it")
+    check_size(len(value), where)
     try:
         value.encode()
     except UnicodeEncodeError:

@@ -27,6 +27,11 @@ class Record(NamedTuple):
     where: str
 
 
+def check_size(characters: int, where: str) -> None:
+    if characters > RECORD_LIMIT:
+        raise ValueError(f"{where}: the record is over the limit of {RECORD_LIMIT:,} characters; split it")
+
+
 def _text(path: Path) -> Iterator[Record]:
     """Cuts before white space, where tokenizers cut too. Blank lines at either end are dropped."""
     with open_text(path) as file:
@@ -88,8 +93,7 @@ class _JsonStream:
                     if unfinished and self._more():
                         continue
                     raise ValueError(f"{where}: not valid JSON ({error.msg.removesuffix(' at')})") from None
-            if end - self.at > RECORD_LIMIT:
-                raise ValueError(f"{where}: the record is over the limit of {RECORD_LIMIT:,} characters; split it")
+            check_size(end - self.at, where)
             self._advance(end)
             return Record(value, where)
 

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .families import FAMILIES
+from .families import family_named
 from .hub import fetch
 from .presets import PRESETS
 
@@ -33,8 +33,7 @@ def config_from_settings(settings: dict[str, Any], overrides: dict[str, Any] | N
     from transformers import AutoConfig
 
     settings = copy.deepcopy(settings)
-    if (kind := settings.pop("model_type", None)) not in FAMILIES:
-        raise ValueError(f"the config has model_type={kind!r}, which is not supported; we have {', '.join(FAMILIES)}")
+    family_named(kind := settings.pop("model_type", None))  # Refuses the others before transformers sees them.
     known, rope = AutoConfig.for_model(kind), {}
     for name, value in (overrides or {}).items():
         if name == "rope_theta" and kind != "gpt2":

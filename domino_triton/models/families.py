@@ -144,10 +144,14 @@ FAMILIES = {
 _REQUIRED = {"quantization_config": None, "is_causal": True, "output_attentions": False, "output_hidden_states": False}
 
 
+def family_named(model_type: Any) -> Family:
+    if model_type not in FAMILIES:
+        raise _lacking("model_type", model_type, ", ".join(FAMILIES))
+    return FAMILIES[model_type]
+
+
 def family_of(config: Any) -> Family:
-    if config.model_type not in FAMILIES:
-        raise _lacking("model_type", config.model_type, ", ".join(FAMILIES))
-    family = FAMILIES[config.model_type]
+    family = family_named(config.model_type)
     for name, only in (_REQUIRED | dict(family.required)).items():
         if (value := getattr(config, name, only)) != only:
             raise _lacking(name, value, f"only {only}")

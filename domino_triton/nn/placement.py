@@ -23,6 +23,10 @@ class Piece(NamedTuple):
     holders: tuple[int, ...]  # the tp ranks that hold it; the first one answers for it
 
 
+def slices_at(offsets: Sequence[int], sizes: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))
+
+
 class Box(NamedTuple):
     """A piece's values, turned the way the whole tensor is stored."""
 
@@ -34,7 +38,7 @@ class Box(NamedTuple):
 
     @property
     def slices(self) -> tuple[slice, ...]:
-        return tuple(slice(at, at + size) for at, size in zip(self.offsets, self.values.shape, strict=True))
+        return slices_at(self.offsets, self.values.shape)
 
 
 @dataclass(frozen=True)

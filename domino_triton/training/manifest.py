@@ -16,6 +16,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from ..nn.placement import slices_at
+
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
 _CONTAINERS: dict[str, Any] = {"tuple": tuple, "dict": dict, "Counter": lambda pairs: Counter(dict(pairs))}
@@ -110,7 +112,7 @@ class Manifest:
     def whole(self, name: str) -> Tensor:
         whole = torch.empty(self.tensors[name]["shape"], dtype=self.dtype(name), device="cpu")
         for block in self.tensors[name]["blocks"]:
-            index = tuple(slice(at, at + size) for at, size in zip(block["offsets"], block["sizes"], strict=True))
+            index = slices_at(block["offsets"], block["sizes"])
             with safe_open(self.folder / block["file"], "pt") as file:
                 whole[index] = file.get_tensor(block_key(name, block["offsets"]))
         return whole

@@ -155,23 +155,23 @@ class ShardedOptimizer(Optimizer):
 
     def publish(self, wait: bool = True) -> None:
         """Carries the masters into the model's weights: now, or for our layers under their next forward pass."""
-
-        def mark() -> None:
-            for bucket in later:
-                bucket.stale = True
-
         for bucket in self.buckets:
             bucket.publish()
             if wait or bucket in self.loose:
                 bucket.gather()
-        later = [bucket for bucket in self.buckets if bucket.stale]
-        on_replay(mark)
+        if not wait:
+            on_replay(self._mark_stale)
+
+    def _mark_stale(self) -> None:
+        """Leaves our layers' weights for their next forward pass to gather."""
+        for bucket in self.buckets:
+            if bucket not in self.loose:
+                bucket.stale = bucket.peers.size > 1
 
     def before_capture(self) -> None:
         """A save or an evaluation may just have gathered the weights, but the graph must still overlap that gather."""
-        for bucket in self.buckets:
-            if self.overlap_gather and bucket not in self.loose:
-                bucket.stale = bucket.peers.size > 1
+        if self.overlap_gather:
+            self._mark_stale()
 
     def graph_state(self) -> tuple[Any, ...]:
         # A step that asks the host cannot be captured, and a new object equals no earlier state.

@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWrite
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
-from ..nn.placement import Box
+from ..nn.placement import Box, slices_at
 from .manifest import MANIFEST, Manifest, block_key, checksum
 
 
@@ -170,7 +170,7 @@ class Reader(_OneFolder, StorageReader):
             files = {name: stack.enter_context(safe_open(manifest.folder / name, "pt")) for name in set(homes.values())}
             for item in plan.items:
                 key = block_key(item.storage_index.fqn, item.storage_index.offset or ())
-                index = tuple(slice(at, at + size) for at, size in zip(item.storage_offsets, item.lengths, strict=True))
+                index = slices_at(item.storage_offsets, item.lengths)
                 file = files[homes[key]]
                 planner.resolve_tensor(item).copy_(file.get_slice(key)[index] if index else file.get_tensor(key))
         return _finished(None)
