@@ -25,7 +25,9 @@ def draw(timelines: Mapping[str, Timeline], title: str, path: Path) -> None:
             colours = [NO_CHUNK if i.chunk is None else COLOURS[i.chunk % len(COLOURS)] for i in own]
             axes.broken_barh(bars, (row - 0.4, 0.8), facecolors=colours, edgecolors="white", linewidth=0.15)
         summary = f"{timeline.step_ms:.1f} ms, {timeline.hidden_fraction:.0%} of collective time hidden"
-        axes.set_title(f"{name}: {summary}", loc="left", fontsize=10, parse_math=False)
+        axes.set_title(
+            f"{name}: {summary if lanes else 'nothing was recorded'}", loc="left", fontsize=10, parse_math=False
+        )
         axes.set_yticks(range(len(lanes)), lanes)
         axes.set_ylim(len(lanes) - 0.45, -0.55)
         axes.tick_params(left=False)

@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from .collectives import TIMEOUT, host_group
 from .deadline import Deadline
+from .shutdown import release_before_shutdown
 from .steady import Gradients, Participants, Rates
 
 WARM_UP = 2  # eager steps before a capture; the second shows that nothing changes any more
@@ -79,23 +80,6 @@ class _Capture:
         return _map_tensors(Tensor.clone, self.outputs)
 
 
-class _Closer:
-    """NCCL cannot shut down while a graph holds its kernels, so this frees the graph first.
-
-    `destroy_process_group` has no hook, but calls `shutdown` on the groups that it knows, highest name first.
-    """
-
-    def __init__(self, step: "Graphed") -> None:
-        self.step = weakref.ref(step)
-        if dist.is_initialized():
-            dist.distributed_c10d._world.pg_names[self] = "~graph"  # type: ignore[index, assignment]
-        weakref.finalize(step, self.shutdown)  # At exit too.
-
-    def shutdown(self) -> None:
-        if (step := self.step()) is not None:
-            step.release()
-
-
 class Graphed:
     """See `graphed`. `peers` is a gloo group of the ranks that take the step together."""
 
@@ -111,7 +95,7 @@ class Graphed:
         self._deadline: Deadline | None = None
         self._last_replay: torch.cuda.Event | None = None
         self._previous: Any = None
-        _Closer(self)
+        release_before_shutdown(self)
 
     @property
     def captured(self) -> bool:

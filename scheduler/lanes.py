@@ -26,10 +26,13 @@ def recording() -> Iterator[list[Interval]]:
 
 
 class Lanes:
-    """Every run starts after the caller's earlier work, and the caller's later work starts after it."""
+    """Every run starts after the caller's earlier work, and the caller's later work starts after it.
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    With `blocking`, a GPU runs every lane on the caller's stream, so that nothing overlaps.
+    """
+
+    def __init__(self, device: torch.device, blocking: bool = False) -> None:
+        self.device, self.blocking = device, blocking
         self.streams: dict[str, torch.cuda.Stream] = {}
         if device.type == "cuda":
             priorities = {SECOND: 0, COMM: -2, DATA: -1}  # Lower is more urgent. MAIN is the caller's own stream.
@@ -53,7 +56,7 @@ class Lanes:
             for number, step in enumerate(steps):
                 op = step.op
                 if op.lane not in streams:
-                    streams[op.lane] = self.streams[op.lane]
+                    streams[op.lane] = main if self.blocking else self.streams[op.lane]
                     streams[op.lane].wait_event(start)
                 if streams[op.lane] is not current:
                     torch.cuda.set_stream(current := streams[op.lane])

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from . import nvml, profiling
 from .collectives import emulating
 from .graphs import WARM_UP, Graphed
-from .report import Report
+from .report import UNRECORDED, Report
 from .steady import Participants
 from .timeline import Timeline
 
@@ -23,7 +23,7 @@ _BLOCKING: ContextVar[bool] = ContextVar("blocking", default=False)
 
 
 def blocking_requested() -> bool:
-    """Whether whoever builds plans should build the blocking one, for the sake of comparison."""
+    """Whether plans should run on one stream, for comparison. Their ops, and so their memory, stay as they are."""
     return _BLOCKING.get()
 
 
@@ -53,6 +53,18 @@ def gpu_timeline(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Timelin
     return profiling.eager_timeline(eager)
 
 
+def _steps_to_sample(call: Callable[[], Any], device: torch.device) -> int:
+    """By the first rank's clock, which works where the profiler does not."""
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    call()
+    torch.cuda.synchronize()
+    steps = torch.tensor(math.ceil(NVML_SECONDS / (time.perf_counter() - began)), device=device)
+    if dist.is_initialized():
+        dist.broadcast(steps, 0)
+    return int(steps)
+
+
 def _sample(call: Callable[[], Any], device: torch.device, steps: int) -> dict[str, Any]:
     """One round to bring the clocks to where they stay, and one under the sampler."""
     for _ in range(steps):
@@ -68,7 +80,9 @@ def _sample(call: Callable[[], Any], device: torch.device, steps: int) -> dict[s
 
 
 def check(plan: dict[str, Any], blocking: dict[str, Any], timeline: Timeline, baseline: Timeline) -> dict[str, Any]:
-    """If the timeline has the compute lanes busier than under the blocking plan, the tensor cores must be too."""
+    """If the timeline has the compute lanes busier than when they block, the tensor cores must be too."""
+    if not (timeline.compute_ms and baseline.compute_ms):
+        return {"agrees": None, "check": UNRECORDED}
     ours, theirs = plan["tensor_activity_percent"], blocking["tensor_activity_percent"]
     if isinstance(ours, str) or isinstance(theirs, str) or min(ours, theirs) < 1:
         reason = next(
@@ -90,8 +104,8 @@ def _describe_link() -> str:
 def measure_overlap(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     """Really runs `step(*args, **kwargs)`, several times, so an optimizer in it moves the weights.
 
-    Every rank must call it, and gets a report of its own device. On a GPU the step also runs under the blocking plan,
-    for NVML to compare.
+    Every rank must call it, and gets a report of its own device. On a GPU the step also runs with all its lanes on
+    one stream, for NVML to compare.
     """
     call, participants = partial(step, *args, **kwargs), Participants()
     with participants.finding():
@@ -107,19 +121,21 @@ def measure_overlap(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Repo
         return Report(timelines[1], reading | verdict, "cpu", _describe_link(), replayed=False)
 
     timeline = gpu_timeline(step, *args, **kwargs)
-    steps = torch.tensor(math.ceil(NVML_SECONDS * 1e3 / timeline.step_ms), device=device)
-    if dist.is_initialized():
-        dist.broadcast(steps, 0)
-    ours = _sample(call, device, int(steps))
+    steps = _steps_to_sample(call, device)
+    ours = _sample(call, device, steps)
     other, replayed = step, isinstance(step, Graphed) and step.captured
     if isinstance(step, Graphed):
         step.release()  # So that two graphs' memory is never needed. Its next call captures it again.
         other = Graphed(step.function, step.timeout, step.peers)
         other.stream = step.stream
-    with _blocking():
-        baseline = gpu_timeline(other, *args, **kwargs)
-        theirs = _sample(partial(other, *args, **kwargs), device, int(steps))
-    if isinstance(other, Graphed):
-        other.release()
+    torch.cuda.empty_cache()  # What the other streams have cached is of no use to the one that is left.
+    try:
+        with _blocking():
+            baseline = gpu_timeline(other, *args, **kwargs)
+            theirs = _sample(partial(other, *args, **kwargs), device, steps)
+    finally:
+        if isinstance(other, Graphed):
+            other.release()
+        torch.cuda.empty_cache()
     readings = ours | check(ours, theirs, timeline, baseline) | {"blocking": theirs}
     return Report(timeline, readings, torch.cuda.get_device_name(device), _describe_link(), replayed)

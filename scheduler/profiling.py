@@ -6,6 +6,7 @@ import warnings
 from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,16 +27,30 @@ def cpu_timeline(call: Callable[[], Any]) -> Timeline:
 
 
 def trace(call: Callable[[], Any]) -> list[Event]:
-    """The events of a Chrome trace of one call."""
+    """The events of a Chrome trace of one call; none if the profiler fails, as it may beside another one.
+
+    The call is made once whatever happens, since the other ranks wait for its collectives.
+    """
     activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
+    profile, started = torch.profiler.profile(activities=activities), False
     torch.cuda.synchronize()
-    with warnings.catch_warnings(), tempfile.TemporaryDirectory() as folder:
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*Profiler clears events")
-        with torch.profiler.profile(activities=activities) as profile:
+        with suppress(RuntimeError):
+            profile.start()
+            started = True
+        try:
             call()
             torch.cuda.synchronize()
-        profile.export_chrome_trace(path := f"{folder}/trace.json")
-        return json.loads(Path(path).read_bytes())["traceEvents"]
+        finally:
+            with suppress(RuntimeError):
+                if started:
+                    profile.stop()
+    with suppress(RuntimeError, OSError, ValueError), tempfile.TemporaryDirectory() as folder:
+        if started:
+            profile.export_chrome_trace(path := f"{folder}/trace.json")
+            return json.loads(Path(path).read_bytes())["traceEvents"]
+    return []
 
 
 def _device_work(events: list[Event]) -> list[Event]:

@@ -1,21 +1,26 @@
 """What a measurement of overlap found, in numbers, words and files."""
 
 import json
+import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from .drawing import draw
+from .nvml import missing
 from .plan import DATA
 from .timeline import Timeline
 
 FORMAT_VERSION = 1
 FIGURES = ("step_ms", "collective_ms", "hidden_fraction", "exposed_ms")
+UNRECORDED = missing("the profiler recorded no kernels, as happens under nsys or another profiler")
 
 
 @dataclass
 class Report:
+    """Where the profiler recorded nothing the figures are NaN, and read "not available" in words and files."""
+
     timeline: Timeline
     nvml: dict[str, Any]
     device: str
@@ -24,20 +29,24 @@ class Report:
     details: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def available(self) -> bool:
+        return bool(self.timeline.intervals)
+
+    @property
     def step_ms(self) -> float:
-        return self.timeline.step_ms
+        return self.timeline.step_ms if self.available else math.nan
 
     @property
     def collective_ms(self) -> float:
-        return self.timeline.collective_ms
+        return self.timeline.collective_ms if self.available else math.nan
 
     @property
     def hidden_fraction(self) -> float:
-        return self.timeline.hidden_fraction
+        return self.timeline.hidden_fraction if self.available else math.nan
 
     @property
     def exposed_ms(self) -> float:
-        return self.timeline.exposed_ms
+        return self.timeline.exposed_ms if self.available else math.nan
 
     @property
     def exposed_boundaries(self) -> list[tuple[str, float]]:
@@ -46,7 +55,7 @@ class Report:
     def likely_cause(self) -> str | None:
         """Why little is hidden; None if most is, or there is nothing to hide."""
         timeline = self.timeline
-        if not self.collective_ms or self.hidden_fraction >= 0.6:
+        if not timeline.collective_ms or self.hidden_fraction >= 0.6:
             return None
         data_parallel = timeline.only(DATA).exposed_ms > self.exposed_ms / 2
         if not data_parallel and len({i.chunk for i in timeline.intervals} - {None}) < 2:
@@ -65,7 +74,8 @@ class Report:
     def as_dict(self) -> dict[str, Any]:
         return {
             "version": FORMAT_VERSION,
-            **{name: getattr(self, name) for name in (*FIGURES, "device", "link", "replayed")},
+            **{name: getattr(self, name) if self.available else UNRECORDED for name in FIGURES},
+            **{name: getattr(self, name) for name in ("device", "link", "replayed")},
             **self.details,
             "likely_cause": self.likely_cause(),
             "exposed_boundaries": [{"name": name, "exposed_ms": ms} for name, ms in self.exposed_boundaries],
@@ -82,6 +92,8 @@ class Report:
         draw({name: self.timeline}, f"{self.device}, {self.link}", folder / "timeline.png")
 
     def __str__(self) -> str:
+        if not self.available:
+            return f"overlap {UNRECORDED}"
         lines = [
             f"step {self.step_ms:.1f} ms on {self.device}, {self.link}",
             f"collectives {self.collective_ms:.1f} ms: {self.hidden_fraction:.0%} hidden",

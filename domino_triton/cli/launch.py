@@ -15,14 +15,24 @@ from typing import Any, NoReturn
 
 from .messages import EXPECTED, complain, plain_warnings
 
+VISIBLE = "CUDA_VISIBLE_DEVICES"
 GRACE = 3.0  # seconds for the other ranks to say what they were waiting for, once one has failed
 
 
 def preload(*modules: str) -> None:
-    """Starts the process that ranks are forked from, so that its imports run beside the caller's own."""
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # Starting CUDA before a fork would spoil it.
+    """Starts the process that ranks are forked from, so that its imports run beside the caller's own.
+
+    It is shown no GPU: some libraries start CUDA when they are imported, which would spoil it for every fork. A rank
+    gets the real environment back before it runs anything.
+    """
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # Asking for a GPU then does not start CUDA.
     multiprocessing.set_forkserver_preload(list(modules))
-    multiprocessing.forkserver.ensure_running()
+    visible = os.environ.get(VISIBLE)
+    os.environ[VISIBLE] = ""
+    try:
+        multiprocessing.forkserver.ensure_running()
+    finally:
+        os.environ.pop(VISIBLE) if visible is None else os.environ.update({VISIBLE: visible})
 
 
 def _finish(status: int) -> NoReturn:

@@ -3,7 +3,6 @@
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +16,7 @@ from ..tuning.suites import choose_suites
 from .buckets import BUCKET_BYTES, Bucket, fill_buckets
 from .faults import Faults
 from .ledger import Ledger
-from .overlap import BLOCKING, Overlap
+from .overlap import Overlap
 from .placement import is_replicated
 from .plans import RECOMPUTE, Planner
 from .program import Program, Run
@@ -124,7 +123,8 @@ class Pipeline(nn.Module):
         residual = stored if x is None else x.dtype
         batch = rows.batch, rows.sequence, rows.plain, labelled, dtype, residual, input_gradient
         weights = stored, training, trainable, tuple(map(id, parameters)), tuple(self.sharded_buckets)
-        key = batch, weights, overlap, self.recompute
+        lanes = self.ranks.blocking_lanes if blocking_requested() else self.ranks.lanes
+        key = batch, weights, overlap, self.recompute, lanes
         if key not in self._programs:
             tp = self.ranks.capped[overlap.ctas] if overlap.ctas else self.ranks.tp
             setup = Setup(
@@ -134,7 +134,7 @@ class Pipeline(nn.Module):
             )
             ledger = partial(self._ledger, setup) if input_gradient or any(trainable) else None
             planner = Planner(setup, self.sublayers, self.recompute)
-            self._programs[key] = Program(planner, self.ranks.lanes, self.outputs, ledger, input_gradient)
+            self._programs[key] = Program(planner, lanes, self.outputs, ledger, input_gradient)
             if len(self._programs) > PROGRAMS_KEPT:
                 self._programs.popitem(last=False)
         self._programs.move_to_end(key)
@@ -143,8 +143,6 @@ class Pipeline(nn.Module):
     def _overlap(self, rows: Rows, dtype: torch.dtype) -> Overlap:
         from ..tuning.plans import choose_overlap, default_overlap  # The tuner builds stacks of its own.
 
-        if blocking_requested():
-            return replace(BLOCKING, kernels=(self.overlap or BLOCKING).kernels)
         if self.overlap is not None:
             return self.overlap
         key = size_class(rows.tokens), size_class(rows.sequence), dtype, self.recompute

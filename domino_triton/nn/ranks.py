@@ -32,6 +32,10 @@ class Ranks:
         return Lanes(self.device)
 
     @cached_property
+    def blocking_lanes(self) -> Lanes:
+        return Lanes(self.device, blocking=True)
+
+    @cached_property
     def data_lane(self) -> str:
         """Two communicators on two streams can deadlock, unless NCCL orders their launches itself."""
         both = self.device.type == "cuda" and self.tp.nccl and self.dp.nccl

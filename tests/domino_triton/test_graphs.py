@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from contextlib import nullcontext
 from itertools import pairwise
 
 import pytest
@@ -9,7 +10,10 @@ import torch
 import torch.distributed as dist
 
 import domino_triton as dt
+from domino_triton.scheduler import measure, profiling
+from domino_triton.scheduler.emulated import emulate
 from domino_triton.scheduler.lanes import recording
+from domino_triton.scheduler.links import PRESETS
 from domino_triton.scheduler.plan import DATA
 from tests.compare import assert_close
 from tests.ranks import devices, mesh, on_ranks, rank
@@ -192,3 +196,38 @@ def test_a_scheduler_inside_the_step_is_refused():
     schedule = torch.optim.lr_scheduler.ExponentialLR(opt, 0.5)
     with pytest.raises(RuntimeError, match="step the scheduler outside"):
         dt.graphed(lambda ids: (step(ids), schedule.step()))(tokens(2, 12))
+
+
+@pytest.mark.parametrize("recompute", ["off", "sublayers"])
+@on_ranks(4)
+def test_the_overlap_check_blocks_with_the_steps_own_ops_and_buffers(recompute):
+    model, ids = dt.from_config(config_of("llama"), mesh(4), recompute=recompute), tokens(2, 32)
+    programs = []
+    for context in nullcontext(), measure._blocking():
+        with context:
+            model(ids, labels=ids).loss.backward()
+        programs.append(model.program)
+    assert [program.lanes.blocking for program in programs] == [False, True]
+    assert str(programs[0]) == str(programs[1]) and programs[0].saved == programs[1].saved
+
+
+@pytest.mark.gpu
+@on_ranks(1)
+def test_the_overlap_check_takes_a_steps_memory_and_outlives_a_blind_profiler():
+    emulate(8, PRESETS["nvlink-ring"])
+    options = {"dtype": torch.bfloat16, "recompute": "sublayers", "num_hidden_layers": 8}
+    model, ids = dt.from_config("tiny", dt.init(8), **options), tokens(16, 1024).cuda() % 32
+
+    def step():
+        model.zero_grad()
+        model(ids, labels=ids).loss.backward()
+
+    def peak(call):
+        torch.cuda.reset_peak_memory_stats()
+        return call(), torch.cuda.max_memory_allocated()
+
+    step()
+    (_, ours), (report, checks) = peak(step), peak(lambda: dt.measure_overlap(dt.graphed(step)))
+    assert report.collective_ms > 0 and checks <= 1.02 * ours
+    profiling.trace = lambda call: [call()][:0]
+    assert "not available" in str(dt.measure_overlap(dt.graphed(step)))

@@ -1,13 +1,17 @@
 """The host's side of a graphed step, over stand-in graphs. tests/domino_triton/test_graphs.py has the real ones."""
 
+import gc
 import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed import destroy_process_group
 
 from domino_triton.scheduler.graphs import Graphed, capturing, on_replay
 from tests import pretend_cuda
 from tests.compare import assert_close
+from tests.ranks import on_ranks
 
 
 @pytest.fixture
@@ -96,3 +100,36 @@ def test_gradients_accumulate_across_eager_and_replayed_calls(graphed):
             step(part)
     assert_close(model[0].weight.grad, torch.autograd.grad(model(parts).sum(), model[0].weight)[0])
     assert len(calls) == step.replays == 8
+
+
+@pytest.mark.parametrize("order", ["step first", "group first", "a later group", "a subgroup goes"])
+@on_ranks(1)
+def test_graphs_are_freed_before_their_process_group(order):
+    """NCCL would hang otherwise. The back end here notes how many graphs are alive when it is told to shut down."""
+    patch, alive, steps, shut_down = pytest.MonkeyPatch(), [], [], dist.ProcessGroup.shutdown
+
+    def shutdown(group):
+        alive.append(sum(step.captured for step in steps))
+        shut_down(group)
+
+    def start():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+    dist.ProcessGroup.shutdown = shutdown
+    if order != "step first":
+        start()
+    steps += [Graphed(training(fused=True)[2]) for _ in range(2)]
+    if order == "a later group":
+        destroy_process_group()
+    if not dist.is_initialized():
+        start()
+    groups, stream = [dist.new_group() for _ in range(11)], pretend_cuda.install(patch)
+    for step in steps:
+        step.stream = stream
+        for x in torch.randn(3, 2, 3):
+            step(x)
+    gc.collect()
+    alive.clear()
+    assert all(step.captured for step in steps)
+    destroy_process_group(groups[3] if order == "a subgroup goes" else None)
+    assert alive == [0] * (1 if order == "a subgroup goes" else 12)

@@ -55,6 +55,19 @@ def test_lanes_give_what_running_in_order_gives(program):
     assert got == {name: value for name, value in want.items() if name in "ab"}
 
 
+@given(programs)
+def test_blocking_lanes_keep_to_the_callers_stream(program):
+    with pytest.MonkeyPatch.context() as patch:
+        main, used = pretend_cuda.install(patch), []
+        plan, lanes = plan_of(program), Lanes(torch.device("cpu"), blocking=True)
+        plan.ops = [
+            replace(op, run=lambda *v, op=op: used.append(torch.cuda.current_stream()) or op.run(*v)) for op in plan.ops
+        ]
+        lanes.streams = {lane: pretend_cuda.Stream() for lane in (SECOND, COMM, DATA)}
+        lanes.run(plan.schedule(), {})
+    assert used == [main] * len(program)
+
+
 def test_compute_runs_while_a_collective_is_in_flight():
     plan, meeting = Plan(), threading.Barrier(2, timeout=20)
     plan.add([Op("sum", 0, COMM, meeting.wait, [], ["a"]), Op("matmul", 1, MAIN, meeting.wait, [], ["b"])])

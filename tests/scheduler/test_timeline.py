@@ -1,12 +1,15 @@
 import json
+import math
+from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from domino_triton.scheduler.measure import check
 from domino_triton.scheduler.plan import COMM, DATA, MAIN, SECOND, Op
-from domino_triton.scheduler.profiling import eager_timeline, replay_timeline
+from domino_triton.scheduler.profiling import eager_timeline, replay_timeline, trace
 from domino_triton.scheduler.report import Report
 from domino_triton.scheduler.timeline import Interval, Timeline, annotation
 
@@ -87,6 +90,26 @@ def test_nvml_checks_the_timeline(activity, agrees):
         check({"tensor_activity_percent": activity}, {"tensor_activity_percent": 50.0}, hidden, blocking)["agrees"]
         is agrees
     )
+
+
+@pytest.mark.parametrize("fails", ["start", "stop", "export_chrome_trace"])
+def test_a_profiler_that_fails_still_makes_the_call_once(fails, monkeypatch):
+    def refuse(*arguments):
+        raise RuntimeError("CUPTI has another subscriber")
+
+    calls, methods = [], dict.fromkeys(["start", "stop", "export_chrome_trace"], lambda *arguments: None)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(torch.profiler, "profile", lambda activities: SimpleNamespace(**methods | {fails: refuse}))
+    assert trace(lambda: calls.append(None)) == [] and len(calls) == 1
+
+
+def test_a_timeline_of_nothing_is_not_available(tmp_path):
+    nothing, busy = eager_timeline([]), {"tensor_activity_percent": 50.0}
+    report = Report(nothing, check(busy, busy, nothing, nothing), "H100", "", False)
+    report.save(tmp_path)
+    saved = json.loads((tmp_path / "overlap.json").read_text())
+    assert all("not available" in text for text in (str(report), saved["hidden_fraction"], saved["nvml"]["check"]))
+    assert math.isnan(report.hidden_fraction) and report.likely_cause() is None
 
 
 def test_the_files_keep_a_users_text_as_text(tmp_path):
