@@ -6,7 +6,6 @@ import json
 import math
 import os
 import statistics
-import subprocess
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -18,6 +17,7 @@ import torch.distributed as dist
 import triton
 
 import domino_triton as dt
+from bench import results_file
 from domino_triton.nn.ranks import Ranks, ranks_of
 from domino_triton.scheduler.collectives import emulating
 from domino_triton.scheduler.emulated import emulate
@@ -25,7 +25,6 @@ from domino_triton.scheduler.graphs import WARM_UP, Graphed
 from domino_triton.scheduler.links import Link, find_link
 from domino_triton.tuning.timing import elapsed_ms
 
-RESULTS = Path(__file__).parent / "results"
 ROUNDS = 3
 Call = Callable[[], Any]
 
@@ -46,7 +45,7 @@ class Bench:
     """Under torchrun the real ranks; otherwise this process plays one of `tp * dp` on an emulated link."""
 
     def __init__(self, options: argparse.Namespace, tp: int = 8, dp: int = 1) -> None:
-        self.small, self.out, self.link = options.small, options.out or RESULTS, find_link(options.link)
+        self.small, self.out, self.link = options.small, options.out or results_file.RESULTS, find_link(options.link)
         if not (torch.cuda.is_available() or self.small) or (self.small and not options.out):
             raise SystemExit("the figures need a GPU; to try the script without one, give --small and --out")
         if "RANK" not in os.environ:
@@ -123,24 +122,22 @@ class Bench:
         return torch.cuda.max_memory_allocated() / 2**30 - base
 
     def provenance(self) -> dict[str, Any]:
-        described = subprocess.run(["git", "describe", "--always", "--dirty"], capture_output=True, text=True)
         return {
             "card": torch.cuda.get_device_name() if self.gpu else "cpu",
             "link": self.link_name,
             "ranks": dist.get_world_size(),
             "versions": {"torch": torch.__version__, "triton": triton.__version__, "cuda": torch.version.cuda},
-            "commit": os.environ.get("BENCH_COMMIT") or described.stdout.strip() or "unknown",
+            "commit": results_file.commit(),
         }
 
     def record(self, file: str, results: dict[str, Any]) -> None:
         """Adds to what the file holds, so that a benchmark can be run a part at a time."""
         if dist.get_rank() == 0:
-            self.out.mkdir(parents=True, exist_ok=True)
             path, results = self.out / file, _rounded(results)
-            held = json.loads(path.read_text()) if path.exists() else {}
+            held = results_file.read(path)
             for key, value in results.items():
                 held[key] = held.get(key, {}) | value if isinstance(value, dict) else value
-            path.write_text(json.dumps(held, indent=2) + "\n")
+            results_file.write(path, held)
             print(json.dumps(results), flush=True)
 
 

@@ -30,10 +30,8 @@ def main() -> None:
     replicas, bench.ranks.dp = bench.ranks.dp, Collectives(None)
 
     def record(part: str, results: dict[str, Any], **more: Any) -> None:
-        origin = bench.provenance()
-        bench.record(
-            "step.json", {**more, part: {name: each | {"commit": origin["commit"]} for name, each in results.items()}}
-        )
+        origin = {key: value for key, value in bench.provenance().items() if key in ("commit", "card")}
+        bench.record("step.json", {**more, part: {name: each | origin for name, each in results.items()}})
         bench.forget_arms()
 
     for name in given.shapes if "layers" in given.parts else ():

@@ -9,6 +9,8 @@ from domino_triton.kernels.randomness import Dropout, dropout_factors
 from domino_triton.kernels.suite import TWINS, triton_suite, vendor_suite
 from tests.compare import DEVICE, DTYPES, ROUNDING, assert_close, normal, poisoned
 
+pytestmark = pytest.mark.kernel
+
 
 def starts(*lengths, window=10**6):
     firsts = torch.tensor([0, *lengths[:-1]]).cumsum(0).repeat_interleave(torch.tensor(lengths))

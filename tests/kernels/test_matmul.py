@@ -8,6 +8,8 @@ from domino_triton.kernels.matmul import matmul, tiles
 from domino_triton.kernels.operands import aligned_rows
 from tests.compare import DEVICE, DTYPES, ROUNDING, assert_close, normal, poisoned
 
+pytestmark = pytest.mark.kernel
+
 # The first suits TMA, the second only pointers.
 SHAPES = [(136, 264, 72), (37, 51, 29)]
 WAYS = [matmul, matmul_cublas, matmul_twin]

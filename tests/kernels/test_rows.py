@@ -12,6 +12,8 @@ from domino_triton.kernels.rotary import HeadNorm, turns
 from domino_triton.kernels.suite import TWINS, triton_suite
 from tests.compare import DEVICE, DTYPES, ROUNDING, assert_close, normal, poisoned
 
+pytestmark = pytest.mark.kernel
+
 suites = pytest.mark.parametrize("suite", [triton_suite(), TWINS], ids=["triton", "twin"])
 dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 

@@ -1,0 +1,144 @@
+"""`make gpu`: the README's commands, the GPU tests and then the benchmarks, within a time limit.
+
+What has no pass for the current code on this card goes first. Each part has a deadline, and each result is written as
+it arrives. The exit status is 1 if anything failed or missed its own deadline.
+"""
+
+import argparse
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from bench.outcomes import Outcomes
+from bench.results_file import RESULTS, ROOT, read
+
+COMMAND_SECONDS, TESTS_SECONDS, BENCHMARK_SECONDS = 180, 300, 420
+LEAST_SECONDS = 20  # With less left, a part would not get past its imports.
+MAX_WORKERS = 8  # Each runs up to four ranks on the one card.
+README = "README: "
+SHAPES = ("llama3-8b", "gpt3-13b", "llama3-70b")
+BENCHMARKS = (
+    "kernels.py",
+    "step.py --parts one-gpu",
+    "step.py --parts dp",
+    *(f"step.py --parts whole --shapes {shape}" for shape in SHAPES[:2]),
+    "ablation.py --captured --shapes llama3-8b",
+    "fit_link.py",
+    "timeline.py",
+    *(f"step.py --parts layers --shapes {shape}" for shape in SHAPES),
+    "step.py --parts recompute",
+    *(f"step.py --parts links --tokens {tokens}" for tokens in (16384, 512, 65536)),
+    "ablation.py --shapes llama3-8b",
+)
+PARTS = ("readme", "tests", "benchmarks")
+
+
+def readme_commands() -> list[str]:
+    return [line.strip() for line in re.findall(r"^domino-triton [^#\n]+", (ROOT / "README.md").read_text(), re.M)]
+
+
+class Runner:
+    def __init__(self, out: Path, card: str, seconds: float) -> None:
+        self.out, self.card, self.ends = out, card, time.monotonic() + seconds
+        self.outcomes, self.failed = Outcomes(out, card), False
+        paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
+        self.environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
+
+    def _python(self, name: str, arguments: list[str], deadline: float, folder: Path) -> tuple[str, float] | None:
+        """The outcome and its seconds; None if the time limit, which is no fault of the part, came first."""
+        began = time.monotonic()
+        if (left := self.ends - began) < min(LEAST_SECONDS, deadline):
+            return None
+        print(f"\n== {name}", flush=True)
+        process = subprocess.Popen([sys.executable, *arguments], cwd=folder, env=self.environment, process_group=0)
+        try:
+            outcome = "failed" if process.wait(min(deadline, left)) else "passed"
+        except subprocess.TimeoutExpired:
+            outcome = "timed out" if deadline <= left else "cut off"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # Its ranks too.
+            process.wait()
+        print(f"== {outcome} after {(seconds := time.monotonic() - began):.0f} s: {name}", flush=True)
+        self.failed |= outcome in ("failed", "timed out")
+        return None if outcome == "cut off" else (outcome, seconds)
+
+    def part(self, kind: str, name: str, arguments: list[str], deadline: float, folder: Path = ROOT) -> None:
+        if result := self._python(name, arguments, deadline, folder):
+            self.outcomes.record(kind, name, *result)
+
+    def commands(self, names: list[str]) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            for name in names:
+                arguments = ["-m", "domino_triton", *shlex.split(name.removeprefix(README))[1:]]
+                self.part("tests", name, arguments, COMMAND_SECONDS, Path(folder))
+
+    def tests(self, names: list[str], folder: Path = ROOT) -> None:
+        workers = min(max(len(os.sched_getaffinity(0)) // 2, 1), MAX_WORKERS, len(names))
+        plugin = ["-p", "bench.outcomes", f"--outcomes={self.out}", f"--card={self.card}"]
+        options = ["-q", "--tb=short", f"-n{workers}", "--dist=worksteal", f"--timeout={TESTS_SECONDS * 2 // 3}"]
+        if names:
+            self._python(f"{len(names)} tests", ["-m", "pytest", *plugin, *options, *names], TESTS_SECONDS, folder)
+
+    def benchmarks(self, names: list[str]) -> None:
+        for name in names:
+            self.part("benchmarks", name, [*f"bench/{name}".split(), "--out", str(self.out)], BENCHMARK_SECONDS)
+
+
+def _output(*arguments: str) -> str:
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, cwd=ROOT)
+    if done.returncode:
+        raise SystemExit(done.stdout + done.stderr)
+    return done.stdout
+
+
+def gpu_tests() -> list[str]:
+    listing = _output("-m", "pytest", "--collect-only", "-q", "-m", "gpu or kernel")
+    return [line for line in listing.splitlines() if line.startswith("tests/")]
+
+
+def _card() -> str:
+    """Asked in another process, so that this one holds none of the card's memory."""
+    script = "from torch import cuda; print(cuda.get_device_name() if cuda.is_available() else '')"
+    if not (name := _output("-c", script).strip()):
+        raise SystemExit("torch sees no GPU here; `make test` runs everything that needs none")
+    return name
+
+
+def main() -> None:
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("--minutes", type=float, default=60, help="the time limit (default: 60)")
+    options.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    options.add_argument("--out", type=Path, default=RESULTS, help="the folder for results (default: bench/results)")
+    given, began = options.parse_args(), time.monotonic()
+    signal.signal(signal.SIGTERM, lambda *frame: sys.exit(143))  # So that the part under way is ended too.
+    runner = Runner(given.out.resolve(), _card(), given.minutes * 60 - (time.monotonic() - began))
+
+    names = {"readme": [README + command for command in readme_commands()], "benchmarks": list(BENCHMARKS)}
+    if {"readme", "tests"} & set(given.parts):
+        names["tests"] = gpu_tests()
+        runner.outcomes.expect("tests", names["readme"] + names["tests"])
+    runner.outcomes.expect("benchmarks", names["benchmarks"])
+    ways = {"readme": runner.commands, "tests": runner.tests, "benchmarks": runner.benchmarks}
+    kinds = {part: "tests" if part == "readme" else part for part in PARTS if part in given.parts}
+    first = {part: runner.outcomes.open(kind, names[part]) for part, kind in kinds.items()}
+    again = {part: [name for name in names[part] if name not in first[part]] for part in kinds}
+    for part, chosen in *first.items(), *again.items():
+        ways[part](chosen)
+
+    print(f"\n{runner.outcomes.path}: {read(runner.outcomes.path)['headline']}")
+    for part, kind in kinds.items():
+        if left := runner.outcomes.open(kind, names[part]):
+            print(f"{part}: {len(left)} of {len(names[part])} have no pass for this code, such as {left[0]}")
+    sys.exit(runner.failed)
+
+
+if __name__ == "__main__":
+    main()
