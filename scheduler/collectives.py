@@ -78,6 +78,11 @@ def host_group(timeout: float) -> dist.ProcessGroup | None:
     return dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
 
 
+def lost_a_peer(error: BaseException) -> bool:
+    """gloo raises plain RuntimeErrors."""
+    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error).lower())
+
+
 def emulating() -> bool:
     return dist.is_initialized() and dist.get_backend() == "emulated"
 

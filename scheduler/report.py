@@ -14,6 +14,7 @@ from .timeline import Timeline
 
 FORMAT_VERSION = 1
 FIGURES = ("step_ms", "collective_ms", "hidden_fraction", "exposed_ms")
+FILES = ("overlap.json", "trace.json", "timeline.png")
 UNRECORDED = missing("the profiler recorded no kernels, as happens under nsys or another profiler")
 
 
@@ -86,10 +87,11 @@ class Report:
         """Writes overlap.json, timeline.png and trace.json, which Perfetto opens."""
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "overlap.json").write_text(json.dumps(self.as_dict(), indent=2) + "\n")
-        self.timeline.write_perfetto(folder / "trace.json")
+        figures, trace, picture = (folder / name for name in FILES)
+        figures.write_text(json.dumps(self.as_dict(), indent=2) + "\n")
+        self.timeline.write_perfetto(trace)
         name = "replayed step" if self.replayed else "eager step"
-        draw({name: self.timeline}, f"{self.device}, {self.link}", folder / "timeline.png")
+        draw({name: self.timeline}, f"{self.device}, {self.link}", picture)
 
     def __str__(self) -> str:
         if not self.available:

@@ -1,19 +1,17 @@
 """The commands and their flags. Heavy imports wait until a command runs."""
 
-import inspect
 import os
 import sys
-import typing
-from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from .. import __version__
-from ..training.settings import Settings, combine, plain_type
+from ..messages import EXPECTED, complain, one_line, plain_warnings
+from ..training.settings import FIELDS, Settings
+from .flags import with_settings
 from .launch import launch, preload
-from .messages import EXPECTED, complain, plain_warnings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -47,45 +45,34 @@ def _options(
     """Tensor-parallel training that hides its collectives."""
 
 
-def train(config: Path | None = None, **flags: Any) -> None:
+@app.command()
+@with_settings(FIELDS)
+def train(settings: Settings) -> None:
     """Train or fine-tune a model. With no flags, a tiny byte-level one on Python's own source."""
-    given = {name: tuple(v) if isinstance(v, list) else v for name, v in flags.items() if v not in (None, [])}
-    settings = combine(given, config)
     _start_early("training.loop", 1 if settings.dry_run else (settings.tp or 1) * (settings.dp or 1))
-    from ..models.configs import load_config
-    from ..training import estimate, job, journal, loop
+    from ..training import estimate, job, journal, loop, sources
 
     if settings.dry_run:
-        model = load_config(settings.model)
+        model = sources.Sources(settings).config
         print(estimate.describe(model, job.lay_out(settings, model), settings.recompute))
         return
     if settings.tensorboard:
         journal.require_tensorboard()
-    prepared = job.prepare(settings)
+    if (prepared := job.prepare(settings)).finished:
+        print(
+            one_line(f"{settings.out} has finished, at step {prepared.steps}; to go on, give more --steps or --epochs")
+        )
+        return
     raise typer.Exit(launch(loop.train, [prepared], prepared.layout.tp * prepared.layout.dp))
 
 
-def _flags_of_settings() -> inspect.Signature:
-    """Every flag defaults to None, so that one which was not given yields to the TOML file."""
-    options: dict[str, Any] = {
-        "config": Annotated[Path | None, typer.Option(help="A TOML file of these settings. Flags win.")]
-    }
-    for each in fields(Settings):
-        kind, text, flag = plain_type(each.name), each.metadata["help"], "--" + each.name.replace("_", "-")
-        text += "" if each.default in (None, ()) or kind is bool else f" By default {each.default}."
-        names = [f"{flag}/--no-{flag[2:]}" if each.metadata["saved"] else flag] if kind is bool else [flag]
-        several = typing.get_origin(kind) is tuple
-        option = typer.Option(
-            *names, help=text, metavar="PATH..." if several else "|".join(each.metadata["choices"]) or None
-        )
-        options[each.name] = Annotated[(list[str] if several else kind) | None, option]
-    train.__annotations__ = options
-    kind = inspect.Parameter.KEYWORD_ONLY
-    return inspect.Signature([inspect.Parameter(name, kind, default=None, annotation=a) for name, a in options.items()])
+@app.command()
+@with_settings(("model", "revision", "token", "tokenizer", "chat_template", "data", "text_column", "seq"))
+def data(settings: Settings, show: Annotated[int, typer.Option(min=0, help="Documents to show.")] = 2) -> None:
+    """Count what train would learn of the data, and show examples with the learnt part marked."""
+    from .data import show_data
 
-
-vars(train)["__signature__"] = _flags_of_settings()
-app.command()(train)
+    show_data(settings, show)
 
 
 @app.command()
@@ -147,7 +134,7 @@ def export(
 
     from ..training.unpack import export_checkpoint
 
-    print(f"wrote {folder} from {export_checkpoint(run, folder, getattr(torch, dtype))}")
+    print(one_line(f"wrote {folder} from {export_checkpoint(run, folder, getattr(torch, dtype))}"))
 
 
 def spread_paths(arguments: list[str]) -> list[str]:

@@ -6,14 +6,14 @@ import os
 import signal
 import socket
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
 
-from .messages import EXPECTED, complain, plain_warnings
+from ..messages import EXPECTED, complain, plain_warnings
+from ..processes import die_with_parent
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 GRACE = 3.0  # seconds for the other ranks to say what they were waiting for, once one has failed
@@ -64,14 +64,9 @@ def _rank(
 ) -> None:
     import torch
 
-    def follow_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
     os.environ.clear()
     os.environ.update(environment)
-    threading.Thread(target=follow_parent, daemon=True).start()
+    die_with_parent()
     if "OMP_NUM_THREADS" not in environment:
         torch.set_num_threads(max(len(os.sched_getaffinity(0)) // int(environment["WORLD_SIZE"]), 1))
     plain_warnings()

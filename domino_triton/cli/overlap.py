@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..messages import one_line
 from ..models.causal_lm import CausalLM
 from ..models.loading import from_config
 from ..nn.ranks import Ranks, choose_device, init, ranks_of
@@ -50,14 +51,14 @@ def _measure(trial: Trial, link: Link | None, device: str, share_gpu: bool, out:
     report = measure_overlap(graphed(_step_of(model)), ids)
     if link and device == "cpu":
         report.link = f"gloo with an emulated link: {link.name}"
-    report.link += ", ranks sharing one card" if ranks.shared_gpu else ""
+    report.link = one_line(report.link) + (", ranks sharing one card" if ranks.shared_gpu else "")
     report.details = {"model": trial.model, "tp": trial.tp, "batch": ids.shape[0], "seq": ids.shape[1]}
     if dist.get_rank() == 0:
         report.save(out)
         print(report)
         if cause := report.likely_cause():
             print(f"little is hidden: {cause}")
-        print(f"wrote overlap.json, timeline.png and trace.json to {out}")
+        print(one_line(f"wrote overlap.json, timeline.png and trace.json to {out}"))
 
 
 def show_overlap(trial: Trial, link_name: str | None, device: str | None, share_gpu: bool, out: Path) -> int:

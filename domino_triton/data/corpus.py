@@ -1,27 +1,23 @@
 """Tokens, made once, kept in the cache folder and memory-mapped."""
 
-import hashlib
-import json
-import os
-import shutil
+import warnings
 import zlib
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
-from ..folders import cache_folder
-from .examples import to_example
-from .files import find_files, kind_of, partner
+from .examples import COLUMNS, with_columns
+from .files import DataFile, partner
 from .indexed import open_indexed, scan
-from .readers import read_records
-from .tokens import load_tokenizer, tokenize
-
-FORMAT_VERSION = 1
+from .listing import Skip, find_files
+from .readers import Record, read_records
+from .store import PLAIN, Summary, cached, write_batches
+from .tokenizer import Files, load_tokenizer
+from .tokens import Encoder, in_batches
+from .workers import in_parallel
 
 
 @dataclass
@@ -30,6 +26,7 @@ class Corpus:
 
     parts: list[Path]  # folders in the cache, and .idx files
     fingerprint: int  # of the tokens, wherever the files lie
+    stops: list[int] = field(default_factory=list)  # the tokens that end what the model learns to write
 
     @cached_property
     def arrays(self) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -42,7 +39,7 @@ class Corpus:
         ]
 
     def __getstate__(self) -> dict[str, object]:
-        return {"parts": self.parts, "fingerprint": self.fingerprint}
+        return {"parts": self.parts, "fingerprint": self.fingerprint, "stops": self.stops}
 
     @property
     def tokens(self) -> int:
@@ -59,76 +56,92 @@ class Corpus:
     def lengths(self) -> np.ndarray:
         return np.concatenate([np.diff(bounds) for _, bounds in self.arrays])
 
+    def onsets(self) -> np.ndarray:
+        """For each document, the place of its first learnt token; PLAIN for text, which may run across rows."""
+        return np.concatenate(
+            [
+                np.fromfile(part / "onsets", "<i4") if part.is_dir() else np.full(len(bounds) - 1, PLAIN, np.int32)
+                for part, (_, bounds) in zip(self.parts, self.arrays, strict=True)
+            ]
+        )
+
     def document(self, number: int) -> np.ndarray:
         part = int(np.searchsorted(self._firsts, number, "right")) - 1
         (tokens, bounds), number = self.arrays[part], number - self._firsts[part]
         return tokens[bounds[number] : bounds[number + 1]]
 
 
-def _cached(files: Sequence[Path], settings: object, make: Callable[[Path], int]) -> tuple[Path, int]:
-    """The entry for these files as they are now, and its checksum. Of several processes, one makes it."""
-    stats = [(str(file.resolve()), file.stat()) for file in files]
-    key = FORMAT_VERSION, settings, [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
-    entry = cache_folder() / "tokens" / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
-    with suppress(OSError):
-        entry.parent.mkdir(parents=True, exist_ok=True)
-    if (checksum := _finished(entry)) is not None:
-        return entry, checksum
-    if not os.access(entry.parent, os.W_OK):
-        raise OSError(f"cannot keep tokens in {entry.parent}; set DOMINO_TRITON_CACHE to a folder that can be written")
-    with FileLock(entry.with_suffix(".lock")):
-        if (checksum := _finished(entry)) is None:
-            shutil.rmtree(entry, ignore_errors=True)
-            entry.mkdir()
-            try:
-                checksum = make(entry)
-            except BaseException:
-                shutil.rmtree(entry)
-                raise
-            sizes = {path.name: path.stat().st_size for path in entry.iterdir()}
-            (entry / "summary.json").write_text(
-                json.dumps({"version": FORMAT_VERSION, "checksum": checksum, "sizes": sizes})
-            )
-    return entry, checksum
+def _write_tokens(
+    files: Sequence[DataFile], tokenizer_files: Files, vocabulary: int, column: str | None, entry: Path
+) -> Summary:
+    encoder, guessed = Encoder(load_tokenizer(tokenizer_files), vocabulary), dict[str, Path]()
+
+    def records() -> Iterator[tuple[Record, str | None]]:
+        for file in files:
+            for record, own in with_columns(
+                read_records(file, [column] if column else COLUMNS, len(files) == 1), column
+            ):
+                if own and not column:
+                    guessed.setdefault(own, file.path)
+                yield record, own
+
+    try:
+        summary = write_batches(in_parallel(encoder, in_batches(records(), lambda each: each[0].size)), entry)
+    except RecursionError:  # on its way to a worker
+        raise ValueError(f"a record of {files[0].path}, or of a file after it, is nested too deeply") from None
+    summary["notes"] += [f"took the column {name!r} of {path} as plain text" for name, path in guessed.items()]
+    return summary | {"stops": list(dict.fromkeys(summary["stops"] + encoder.closing))}
 
 
-def _finished(entry: Path) -> int | None:
-    """The entry's checksum, if it was written to the end and its files are still whole."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        summary = json.loads((entry / "summary.json").read_bytes())
-        if all((entry / name).stat().st_size == size for name, size in summary["sizes"].items()):
-            return summary["checksum"]
-    return None
+def assemble(
+    files: Sequence[DataFile],
+    tokenizer_files: Files,
+    vocabulary: int,
+    settings: object,
+    write: Callable[[Sequence[DataFile], Path], Summary],
+) -> list[tuple[Path, Summary]]:
+    """A corpus's parts. `write` tokenizes into a cache entry, and `settings` is whatever else its result depends on."""
 
+    def make(entry: Path) -> Summary:
+        if (summary := write(texts, entry))["tokens"] < 2:
+            raise ValueError(f"{texts[0].path} holds no text to train on")
+        return summary
 
-def _write_tokens(files: Sequence[Path], tokenizer_files: Mapping[str, bytes], vocabulary: int, entry: Path) -> int:
-    tokenizer, count, checksum = load_tokenizer(tokenizer_files), 0, 0
-    examples = (to_example(record, tokenizer) for file in files for record in read_records(file, len(files) == 1))
-    with (entry / "tokens").open("wb") as tokens, (entry / "bounds").open("wb") as bounds:
-        bounds.write(bytes(8))
-        for ids, ends in tokenize(examples, tokenizer, vocabulary):
-            tokens.write(data := ids.astype("<i4").tobytes())
-            count, checksum = count + len(ids), zlib.crc32(data, checksum)
-            if ends:
-                bounds.write(count.to_bytes(8, "little"))
-    if count < 2:
-        raise ValueError(f"{files[0]} holds no text to train on")
-    return checksum
-
-
-def _scan(index: Path, vocabulary: int, entry: Path) -> int:
-    """The entry only records that the check was made."""
-    return scan(index, vocabulary)
-
-
-def prepare_corpus(names: Sequence[str], tokenizer_files: Mapping[str, bytes], vocabulary: int) -> Corpus:
-    """Reads and checks everything, so that a bad record stops the run before it starts."""
-    files, found = find_files(names), []
-    if texts := [file for file in files if kind_of(file) != "indexed"]:
-        settings = vocabulary, [(name, zlib.crc32(data)) for name, data in sorted(tokenizer_files.items())]
-        found.append(_cached(texts, settings, partial(_write_tokens, texts, tokenizer_files, vocabulary)))
-    for index in (file for file in files if kind_of(file) == "indexed"):
+    found = []
+    if texts := [file for file in files if file.kind != "indexed"]:
+        tokenizer = [(name, zlib.crc32(data)) for name, data in sorted(tokenizer_files.items())]
+        key = settings, vocabulary, tokenizer, [file.kind for file in texts]
+        found.append(cached([file.path for file in texts], key, make))
+    for index in (file.path for file in files if file.kind == "indexed"):
         open_indexed(index)
-        _, checksum = _cached([index, partner(index, ".bin")], vocabulary, partial(_scan, index, vocabulary))
-        found.append((index, checksum))
-    return Corpus([part for part, _ in found], zlib.crc32(repr([checksum for _, checksum in found]).encode()))
+        found.append((index, cached([index, partner(index, ".bin")], vocabulary, partial(_scan, index, vocabulary))[1]))
+    return found
+
+
+def _scan(index: Path, vocabulary: int, entry: Path) -> Summary:
+    """The entry only records that the check was made."""
+    return {"checksum": scan(index, vocabulary)}
+
+
+def prepare_corpus(
+    names: Sequence[str],
+    tokenizer_files: Files,
+    vocabulary: int,
+    *,
+    column: str | None = None,
+    skip: Skip = lambda path: False,
+    held_out: bool = False,
+) -> Corpus:
+    """Reads and checks everything, so that a bad record stops the run before it starts."""
+    files = find_files(names, skip, held_out)
+    if column and all(file.kind in ("text", "indexed") for file in files) and not held_out:
+        raise ValueError(f"--text-column {column} needs a file of records, and {files[0].path} has no columns")
+
+    def write(texts: Sequence[DataFile], entry: Path) -> Summary:
+        return _write_tokens(texts, tokenizer_files, vocabulary, column, entry)
+
+    parts, summaries = zip(*assemble(files, tokenizer_files, vocabulary, column, write), strict=True)
+    for note in summaries[0].get("notes", ()):
+        warnings.warn(note, stacklevel=1)
+    fingerprint = zlib.crc32(repr([(each["checksum"], each.get("layout")) for each in summaries]).encode())
+    return Corpus(list(parts), fingerprint, summaries[0].get("stops", []))

@@ -1,81 +1,84 @@
-"""Finds data files, and opens text however it was saved."""
+"""What kind of data a file holds, and its text however it was saved."""
 
+import bz2
 import gzip
 import io
 import json
+import lzma
 import re
-import sysconfig
-import warnings
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, NamedTuple, TextIO
 
 KINDS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst", ".py"), "text"),
-    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
+    **dict.fromkeys((".json", ".jsonl", ".ndjson", ".jsonlines", ".jl"), "json"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
     **dict.fromkeys((".bin", ".idx"), "indexed"),
     ".parquet": "parquet",
 }
-REFUSED = (".csv", ".tsv", ".xlsx", ".pkl", ".pickle", ".pt", ".npy", ".npz", ".arrow", ".zip", ".tar", ".zst", ".pdf")
+REFUSED = (".xlsx", ".xls", ".pkl", ".pickle", ".pt", ".npy", ".npz", ".zip", ".tar", ".tgz", ".7z", ".lz4", ".pdf")
+_WRAPPING = re.compile(r"(\.(gz|bz2|xz|zst|zstd|\d+)|-\d+-of-\d+)+$")  # compression, and a shard's number
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+# A file that was cut by size begins in the middle of a record, so the second line counts too.
+_BEGINS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"|.*\}\s*\n\{\s*"')
 
 
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+class DataFile(NamedTuple):
+    path: Path
+    kind: str
+
+
+def suffix_of(path: Path) -> str:
+    return Path(_WRAPPING.sub("", path.name.lower())).suffix
+
+
+def begins_as_json(path: Path) -> bool:
+    if not path.is_file():  # A pipe can be read only once.
+        return False
+    with open_text(path) as file:
+        return bool(_BEGINS_AS_JSON.match(file.read(2**16)))
 
 
 def kind_of(path: Path) -> str:
-    if _suffix(path) in REFUSED:
-        raise ValueError(
-            f"{path} is a {_suffix(path)} file; data is text, JSON, JSON Lines, Parquet, or .bin with .idx"
-        )
-    return KINDS.get(_suffix(path), "text")
+    """By its name, or where that says nothing, by how it begins."""
+    if (suffix := suffix_of(path)) in REFUSED:
+        raise ValueError(f"{path} is a {suffix} file; data is text, JSON, CSV, Parquet, Arrow, or .bin with .idx")
+    return KINDS.get(suffix) or ("json" if begins_as_json(path) else "text")
 
 
 def partner(path: Path, suffix: str) -> Path:
     """The other half of an indexed data set, in whichever case its extension is."""
-    stem = path.with_suffix("") if _suffix(path) in (".bin", ".idx") else path
+    stem = path.with_suffix("") if path.suffix.lower() in (".bin", ".idx") else path
     options = [stem.with_name(stem.name + ending) for ending in (suffix, suffix.upper())]
     return next((option for option in options if option.is_file()), options[0])
 
 
-def _in_folder(folder: Path) -> list[Path]:
-    visible = [
-        p for p in folder.rglob("*") if p.is_file() and not any(n[0] == "." for n in p.relative_to(folder).parts)
-    ]
-    if not (known := sorted((path for path in visible if _suffix(path) in KINDS), key=lambda p: str(p).lower())):
-        raise ValueError(f"{folder} holds no {', '.join(KINDS)} file")
-    if others := sorted(set(visible) - set(known)):
-        warnings.warn(
-            f"left out {len(others)} file(s) of other kinds in {folder}, such as {others[0].name}", stacklevel=1
-        )
-    return known
+def _open_zstd(raw: io.BufferedReader) -> io.BufferedReader:
+    import pyarrow
+
+    return io.BufferedReader(pyarrow.CompressedInputStream(raw, "zstd"))
 
 
-def find_files(names: Sequence[str]) -> list[Path]:
-    """With no names, the Python standard library's own source files. An indexed data set appears as its .idx."""
-    if not names:
-        return sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    found: list[Path] = []
-    for path in (Path(name).expanduser() for name in names):
-        if not path.exists() and not partner(path, ".idx").is_file():
-            raise FileNotFoundError(f"data file {path} does not exist")
-        found += _in_folder(path) if path.is_dir() else [path if path.exists() else partner(path, ".idx")]
-    indexed = dict.fromkeys(partner(path, ".idx") for path in found if kind_of(path) == "indexed")
-    return [*(path for path in found if kind_of(path) != "indexed"), *indexed]
+_COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d(1AY&SY|\x17rE8)": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+    rb"\x28\xb5\x2f\xfd|P\*M\x18": _open_zstd,
+}
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Undoes gzip, a BOM, UTF-16 or UTF-32, and CRLF. Bytes that are not text are left for `check_text` to name."""
+    """Undoes compression, a BOM, UTF-16 or UTF-32, and CRLF. Bytes that are not text are left for `check_text`."""
     with path.open("rb") as raw:
-        stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
         try:
-            encoding = json.detect_encoding(stream.peek(4)[:4])
-            yield io.TextIOWrapper(stream, encoding, errors="surrogateescape")
-        except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeDecodeError) as error:
+            stream = next((undo(raw) for magic, undo in _COMPRESSIONS.items() if re.match(magic, raw.peek(10))), raw)
+            yield io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="surrogateescape")
+        except (EOFError, OSError, zlib.error, lzma.LZMAError, UnicodeDecodeError) as error:
             raise ValueError(f"{path} is cut short or damaged: {error}") from None
 
 

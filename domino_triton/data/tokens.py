@@ -1,79 +1,142 @@
-"""Tokenizers, and examples as int32 tokens. A token that carries no loss is stored as its complement, ~id."""
+"""Records as int32 tokens. A token that carries no loss is stored as its complement, ~id."""
 
-import json
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
-from typing import Any
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from .examples import Example
+from .examples import Example, Examples, Tokenized
+from .marks import Span
+from .readers import Record
+from .store import NOTHING, PLAIN, Batch
 
-END = "<|endoftext|>"
+T = TypeVar("T")
 BATCH_CHARACTERS = 2**18
+PIECE = 2**16  # characters; a tokenizer takes some 200 bytes for each
+_SEAMS = [re.compile(pattern) for pattern in (r"(?<=\S)(?= \S)", r"(?<=\n)(?=\S)", r"(?=<)", r"")]  # best first
 
 
-def byte_tokenizer_files() -> dict[str, bytes]:
-    """Token i is byte i, and 256 ends a document."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
-    # ByteLevel shows a byte as itself if it is printable, and otherwise as the next character from 256 up.
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    others = (character for character in alphabet if ord(character) > 255)
-    tokenizer = Tokenizer(models.BPE({chr(b) if chr(b) in alphabet else next(others): b for b in range(256)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens([END])
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END, "pad_token": END}
-    settings_file = json.dumps(settings | {"model_input_names": ["input_ids", "attention_mask"]}, indent=2).encode()
-    return {"tokenizer.json": tokenizer.to_str().encode(), "tokenizer_config.json": settings_file}
-
-
-def load_tokenizer(files: Mapping[str, bytes]) -> Any:
-    from transformers import AutoTokenizer
-
-    if not files.keys() & {"tokenizer.json", "vocab.json", "tokenizer.model"}:
-        raise ValueError("the model has no tokenizer files; name a model that has with --tokenizer")
-    with tempfile.TemporaryDirectory() as folder:
-        for name, data in files.items():
-            (Path(folder) / name).write_bytes(data)
-        try:
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, model_max_length=2**62)
-        except Exception as error:  # The tokenizers library raises bare Exceptions.
-            raise ValueError(f"the tokenizer's files cannot be read: {error}") from None
-
-
-def _in_batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
+def in_batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
     batch, size = [], 0
-    for example in examples:
-        batch.append(example)
-        if (size := size + len(example.text) + 64) >= BATCH_CHARACTERS:
+    for item in items:
+        batch.append(item)
+        if (size := size + size_of(item) + 64) >= BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
     if batch:
         yield batch
 
 
-def tokenize(examples: Iterable[Example], tokenizer: Any, vocabulary: int) -> Iterator[tuple[np.ndarray, bool]]:
-    """Each example's tokens, and whether a document ends with them. Empty documents are left out."""
+class _Piece(NamedTuple):
+    """Of an example's text. One that goes on from another is put behind a `lead`, lest it be read as a beginning."""
+
+    number: int
+    begins: int
+    lead: str
+    text: str
+
+
+def _pieces(number: int, example: Example) -> Iterator[_Piece]:
+    text, begins = example.text, 0
+    while True:
+        ends = len(text)
+        if ends - begins > 2 * PIECE:
+            seams = (seam.search(text, begins + PIECE, begins + 2 * PIECE) for seam in _SEAMS)
+            ends = next(filter(None, seams)).start()
+        lead = "" if example.first and not begins else "a" if text[begins : begins + 1].isspace() else "\n"
+        yield _Piece(number, begins, lead, text[begins:ends])
+        if (begins := ends) == len(text):
+            return
+
+
+def overlapping(offsets: np.ndarray, spans: list[Span]) -> np.ndarray:
+    """For each token, whether any of its characters lie in a span."""
+    starts, ends = offsets.T
+    firsts, lasts = np.array([*sorted(span for span in spans if span[0] < span[1]), (2**62, 2**62)]).T
+    return firsts[np.searchsorted(lasts, starts, "right")] < np.maximum(ends, starts + 1)
+
+
+def opening_of(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before a text: its BOS, or nothing."""
     marked = tokenizer("a")["input_ids"]
-    opening = marked[: marked.index(tokenizer("a", add_special_tokens=False)["input_ids"][0])]
-    closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    for batch in _in_batches(examples):
-        ranged = any(example.labelled is not None for example in batch)
-        texts = [example.text for example in batch]
-        encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, return_offsets_mapping=ranged)
-        for number, example in enumerate(batch):
-            ids = np.array(encoded["input_ids"][number], dtype=np.int32)
-            if not len(ids) and example.first:
+    return marked[: marked.index(tokenizer("a", add_special_tokens=False)["input_ids"][0])]
+
+
+def check_vocabulary(ids: np.ndarray, vocabulary: int, where: str) -> None:
+    if (highest := np.maximum(ids, ~ids).max(initial=0)) >= vocabulary:
+        raise ValueError(f"{where}: token {highest} is outside the model's vocabulary of {vocabulary}")
+
+
+class Encoder:
+    """Called with a batch of records, in whichever process."""
+
+    def __init__(self, tokenizer: Any, vocabulary: int) -> None:
+        self.tokenizer, self.vocabulary, self.examples = tokenizer, vocabulary, Examples(tokenizer)
+        self.opening = opening_of(tokenizer)
+        self.closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self.leads = {lead: tokenizer(lead, add_special_tokens=False)["input_ids"] for lead in ("", "a", "\n")}
+
+    def _bare(self, example: Example) -> Example:
+        """Less the EOS at its end, which `_framed` adds, and any BOS at its start that is one too many."""
+        if example.templated:
+            return example
+        text, bos, eos = example.text, self.tokenizer.bos_token, self.tokenizer.eos_token
+        ends, begins = len(text), 0
+        if eos and example.last and (bare := text.rstrip()).endswith(eos):
+            ends = len(bare)
+            while bare.endswith(eos, 0, ends):
+                ends -= len(eos)
+        while bos and example.first and text.startswith(bos if self.opening else 2 * bos, begins):
+            begins += len(bos)
+        spans = example.learnt and [(max(first - begins, 0), last - begins) for first, last in example.learnt]
+        return example._replace(text=text[begins:ends], learnt=spans)
+
+    def _tokenize(self, pieces: list[_Piece], examples: list[Any]) -> Iterator[tuple[int, np.ndarray]]:
+        ranged = any(examples[piece.number].learnt is not None for piece in pieces)
+        options = {"add_special_tokens": False, "return_attention_mask": False, "return_offsets_mapping": ranged}
+        encoded = self.tokenizer([piece.lead + piece.text for piece in pieces], **options)
+        for at, piece in enumerate(pieces):
+            skip = len(self.leads[piece.lead])
+            ids = np.array(encoded["input_ids"][at][skip:], np.int32)
+            if (spans := examples[piece.number].learnt) is not None:
+                offsets = np.array(encoded["offset_mapping"][at][skip:], np.int64).reshape(-1, 2)
+                ids = np.where(overlapping(offsets + piece.begins - len(piece.lead), spans), ids, ~ids)
+            yield piece.number, ids
+
+    def _framed(self, example: Example, ids: np.ndarray) -> np.ndarray:
+        if example.templated or (example.first and not len(ids)):
+            return ids
+        return np.concatenate([self.opening * example.first, ids, self.closing * example.last]).astype(np.int32)
+
+    def _example(self, record: Record, column: str | None) -> Example | Tokenized:
+        try:
+            example = self.examples.of(record, column)
+        except RecursionError:
+            raise ValueError(f"{record.where}: the record is nested too deeply") from None
+        return self._bare(example) if isinstance(example, Example) else example
+
+    def __call__(self, records: list[tuple[Record, str | None]]) -> Batch:
+        """Empty documents are left out."""
+        examples, batch = [self._example(*each) for each in records], Batch()
+        pieces = (p for n, example in enumerate(examples) if isinstance(example, Example) for p in _pieces(n, example))
+        parts = (part for some in in_batches(pieces, lambda p: len(p.text)) for part in self._tokenize(some, examples))
+        made = {n: np.concatenate([ids for _, ids in own]) for n, own in groupby(parts, lambda part: part[0])}
+        for number, example in enumerate(examples):
+            if isinstance(example, Tokenized):
+                ids, first, last = example.ids, True, True
+                ids = ids if example.learnt is None else np.where(example.learnt, ids, ~ids)
+            else:
+                ids, first, last = self._framed(example, made[number]), example.first, example.last
+                batch.note(example.notes, example.where)
+                batch.stops.update(self.tokenizer.convert_tokens_to_ids(list(example.stops)))
+            if first and not len(ids):
                 continue
-            if example.labelled is not None:
-                starts, ends = np.array(encoded["offset_mapping"][number]).T
-                labelled = np.any([(np.maximum(ends, starts + 1) > a) & (starts < b) for a, b in example.labelled], 0)
-                ids = np.where(labelled, ids, ~ids)
-            if not example.templated:
-                ids = np.concatenate([opening * example.first, ids, closing * example.last]).astype(np.int32)
-            if (highest := np.maximum(ids, ~ids).max(initial=0)) >= vocabulary:
-                raise ValueError(f"{example.where}: token {highest} is outside the model's vocabulary of {vocabulary}")
-            yield ids, example.last
+            check_vocabulary(ids, self.vocabulary, example.where)
+            if example.learnt is None:
+                batch.add(ids, PLAIN, last)
+            else:  # Nothing comes before a document's first token, so that one is never learnt.
+                learnt = np.flatnonzero(ids[1:] >= 0)
+                batch.add(ids, learnt[0] + 1 if len(learnt) else NOTHING, last)
+        return batch

@@ -15,6 +15,7 @@ from .families import family_of
 from .hub import WEIGHTS
 
 FORMAT_VERSION = 1
+VERSION_KEY = "domino_triton_version"  # in the metadata of each weights file
 FILE_BYTES = 5 * 10**9
 
 
@@ -51,7 +52,7 @@ def write_folder(
         staging, contents, size = Path(name), [], 0
         for number, held in enumerate(_in_files(tensors)):
             try:
-                save_file(held, staging / str(number), {"format": "pt", "domino_triton_version": str(FORMAT_VERSION)})
+                save_file(held, staging / str(number), {"format": "pt", VERSION_KEY: str(FORMAT_VERSION)})
             except SafetensorError as error:
                 raise OSError(f"cannot write {folder}: {error}") from None
             contents.append(list(held))

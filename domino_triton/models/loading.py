@@ -81,16 +81,20 @@ def from_pretrained(
     dtype: torch.dtype = torch.float32,
     overlap: Overlap | None = None,
     recompute: str | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
     **overrides: Any,
 ) -> CausalLM:
     """A model from a folder or the hub, in training mode. A rank reads only its own slices of the safetensors files.
 
-    Other keywords override the config; a smaller `num_hidden_layers` keeps the first layers.
+    `revision` and `token` are the hub's. Other keywords override the config; a smaller `num_hidden_layers` keeps the
+    first layers.
     """
     if is_preset(name):
         raise ValueError(f"{name!r} is a preset and has no weights; use from_config")
-    model = CausalLM(load_config(name, **overrides), ranks_of(mesh), dtype, overlap, recompute)
-    folder = fetch(name, [*WEIGHTS, *COMPANIONS])
+    config = load_config(fetch(name, [], revision=revision, token=token), **overrides)
+    model = CausalLM(config, ranks_of(mesh), dtype, overlap, recompute)
+    folder = fetch(name, [*WEIGHTS, *COMPANIONS], revision=revision, token=token)
     _load_weights(model, folder, cut=not overrides.keys().isdisjoint(("num_hidden_layers", "n_layer")))
     model.companions = read_companions(folder)
     return model

@@ -19,7 +19,7 @@ from ..nn.placement import Box
 from ..nn.ranks import ranks_in
 from ..nn.whole import placements, settle, tp_of, weights_changed
 from ..scheduler.collectives import TIMEOUT, host_group, refuse_emulation
-from .manifest import Manifest, decode, encode, saves_in
+from .manifest import Manifest, decode, encode, remove_save, saves_in, strangers_in
 from .optimizer import ShardedOptimizer, settings_of
 from .slots import WEIGHT, Slot, single_box, slots_of
 from .storage import Reader, Writer, as_state_dict
@@ -144,7 +144,10 @@ def save_checkpoint(
             if team.rank == 0:
                 shutil.rmtree(writer.staging, ignore_errors=True)
         for old in saves_in(root)[:-keep] if team.rank == 0 else ():
-            shutil.rmtree(old.rename(root / f".{old.name}"))  # Renamed first, so that a kill leaves no half save.
+            if strangers := strangers_in(old):
+                warnings.warn(f"kept {old}, since no save wrote {strangers[0]}", stacklevel=1)
+            else:
+                remove_save(old)
         return team.together(lambda: target)
 
     done = team.worker.submit(write)

@@ -1,19 +1,35 @@
 """Everything about a run that can be settled, and refused, before any rank starts."""
 
+import math
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..data.corpus import Corpus, prepare_corpus
-from ..data.tokens import byte_tokenizer_files
-from ..models.configs import is_preset, load_config
-from ..models.hub import COMPANIONS, WEIGHTS, fetch, read_companions
-from ..models.loading import weight_files
+from ..data.census import Census
+from ..data.corpus import Corpus
+from ..data.packing import Samples
+from ..models.configs import config_from_settings, is_preset
 from ..models.outline import outline
 from ..nn.ranks import choose_device
+from .manifest import Manifest
 from .run_folder import RunFolder
 from .settings import Settings
+from .sources import DATA_RULES, Sources
+
+STEPS = 100
+# Settings of a model that do not change what its weights compute once it is exported.
+_INCIDENTAL = (
+    "token_id",
+    "dtype",
+    "_name_or_path",
+    "architectures",
+    "_version",
+    "use_cache",
+    "drop",
+    "dropout",
+    "initializer_range",
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +54,11 @@ class Job:
     companions: dict[str, bytes]
     data: Corpus
     eval_data: Corpus | None
+    data_rules: int
+    census: Census
+    steps: int
+    last_sample: float  # where --epochs ends the run; otherwise infinite
+    finished: bool  # A resumed run has nothing left to do.
 
 
 def split_ranks(tp: int | None, dp: int | None) -> tuple[int, int]:
@@ -54,17 +75,21 @@ def local_device(device: str | None, ranks: int, share_gpu: bool) -> str:
     return choose_device(device, int(os.environ.get("LOCAL_WORLD_SIZE", ranks)), share_gpu)
 
 
+def sequence_length(seq: int | None, config: Any, device: str) -> int:
+    positions = config.max_position_embeddings
+    if (seq := seq or min(positions, 1024 if device == "cuda" else 128)) > positions:
+        raise ValueError(f"--seq {seq} is more than this model's {positions} positions; use --seq <= {positions}")
+    return seq
+
+
 def lay_out(settings: Settings, config: Any) -> Layout:
     tp, dp = split_ranks(settings.tp, settings.dp)
     outline(config, tp)  # Refuses a model that cannot be cut so.
     if settings.dry_run:  # It plans for a machine that need not be this one.
-        device = settings.device or "cuda"
+        device: str = settings.device or "cuda"
     else:
         device = local_device(settings.device, tp * dp, settings.share_gpu)
-    positions = config.max_position_embeddings
-    if (seq := settings.seq or min(positions, 1024 if device == "cuda" else 128)) > positions:
-        raise ValueError(f"--seq {seq} is more than this model's {positions} positions; use --seq <= {positions}")
-    own = -(-settings.batch // dp)
+    seq, own = sequence_length(settings.seq, config, device), -(-settings.batch // dp)
     micro = min(settings.micro_batch or own, own)
     dtype = settings.dtype or ("bfloat16" if device == "cuda" else "float32")
     return Layout(tp, dp, device, dtype, seq, micro, -(-own // micro))
@@ -75,40 +100,82 @@ def _absolute(name: str) -> str:
     return str(path.resolve()) if not is_preset(name) and (path := Path(name).expanduser()).exists() else name
 
 
-def prepare(settings: Settings) -> Job:
-    folder, preset = RunFolder(settings.out), is_preset(settings.model)
-    folder.check(settings)
-    manifest = folder.last_checkpoint() if settings.resume else None
-    config = load_config(settings.model)
-    layout = lay_out(settings, config)
-    source = settings.tokenizer or (None if preset else settings.model)
-    companions = read_companions(fetch(source, list(COMPANIONS))) if source else byte_tokenizer_files()
-    data = prepare_corpus(settings.data, companions, config.vocab_size)
-    held_out = prepare_corpus(settings.eval_data, companions, config.vocab_size) if settings.eval_data else None
-    weights = None if preset or manifest else fetch(settings.model, list(WEIGHTS))
-    if weights:
-        weight_files(weights)
-    if manifest:
-        place = manifest.state["extra"]
-        for name, now in ("seed", settings.seed), ("seq", layout.seq), ("data", data.fingerprint):
-            if place[name] != now:
-                raise ValueError(
-                    f"--{name} differs from that of {manifest.folder}, so its place in the data means nothing"
-                )
-        if place["step"] > settings.steps:
-            raise ValueError(
-                f"--steps {settings.steps} is before step {place['step']}, which {manifest.folder} has reached"
-            )
-    rate = (3e-3 if settings.model == "tiny" else 3e-4) if preset else 5e-5
-    settled = replace(
+def _check_same_model(manifest: Manifest, config: Any) -> None:
+    saved, now = config_from_settings(manifest.state["config"]).to_dict(), config.to_dict()
+    for name in sorted(saved.keys() & now.keys(), key=lambda name: (name != "model_type", name)):
+        if saved[name] != now[name] and not name.endswith(_INCIDENTAL):
+            difference = f"{name} is {saved[name]!r} there, and {now[name]!r} here"
+            raise ValueError(f"--model differs from that of {manifest.folder}: {difference}; start a new run")
+
+
+def _check_same_rows(manifest: Manifest, **now: int) -> None:
+    for name, value in now.items():
+        if manifest.state["extra"][name] != value:
+            what = "--data, or its tokenizer or chat template," if name == "data" else f"--{name}"
+            raise ValueError(f"{what} differs from that of {manifest.folder}, so its place in the data means nothing")
+
+
+def _length(settings: Settings, rows: int, manifest: Manifest | None) -> tuple[int, float]:
+    """The last step, and the number of samples at which the data ends."""
+    step, samples = (manifest.state["extra"][name] for name in ("step", "samples")) if manifest else (0, 0)
+    if settings.epochs is None:
+        if (steps := settings.steps or STEPS) < step and manifest:
+            raise ValueError(f"--steps {steps} is before step {step}, which {manifest.folder} has reached")
+        return steps, math.inf
+    if (last := max(round(settings.epochs * rows), 1)) < samples and manifest:
+        raise ValueError(
+            f"--epochs {settings.epochs:g} is less than the {samples / rows:.3g} that {manifest.folder} has made"
+        )
+    return step + -(-(last - samples) // settings.batch), last
+
+
+def _settled(settings: Settings, layout: Layout, steps: int) -> Settings:
+    """As they are saved: with the defaults that a resumed run must keep, and paths that hold from any folder."""
+    rate = (3e-3 if settings.model == "tiny" else 3e-4) if is_preset(settings.model) else 5e-5
+    return replace(
         settings,
         model=_absolute(settings.model),
         tokenizer=settings.tokenizer and _absolute(settings.tokenizer),
+        chat_template=settings.chat_template and _absolute(settings.chat_template),
         data=tuple(os.path.abspath(os.path.expanduser(name)) for name in settings.data),
         eval_data=tuple(os.path.abspath(os.path.expanduser(name)) for name in settings.eval_data),
         tp=layout.tp,
         seq=layout.seq,
+        steps=steps if settings.epochs is None else None,
         lr=rate if settings.lr is None else settings.lr,
-        warmup=settings.steps // 10 if settings.warmup is None else settings.warmup,
+        warmup=steps // 10 if settings.warmup is None else settings.warmup,
     )
-    return Job(settled, layout, config, weights, companions, data, held_out)
+
+
+def prepare(settings: Settings) -> Job:
+    folder, sources = RunFolder(settings.out), Sources(settings)
+    folder.refuse_if_held()
+    folder.check(settings)
+    manifest = folder.last_checkpoint() if settings.resume else None
+    layout, rules = lay_out(settings, sources.config), DATA_RULES
+    if manifest:
+        _check_same_model(manifest, sources.config)
+        _check_same_rows(manifest, seed=settings.seed, seq=layout.seq)
+        rules = manifest.state["extra"].get("data_rules", 1)
+    data = sources.corpus(rules=rules)
+    if manifest:
+        _check_same_rows(manifest, data=data.fingerprint)
+    (census := Census.of(Samples(data, layout.seq, None))).check("--data")
+    if held_out := sources.corpus(held_out=True, rules=rules) if settings.eval_data else None:
+        Census.of(Samples(held_out, layout.seq, None)).check("--eval-data")
+    steps, last_sample = _length(settings, census.rows, manifest)
+    at_end = manifest is not None and manifest.state["extra"]["step"] == steps
+    return Job(
+        settings=_settled(settings, layout, steps),
+        layout=layout,
+        companions=sources.companions(data.stops),
+        config=sources.config,
+        weights=None if manifest else sources.weights(),
+        data=data,
+        eval_data=held_out,
+        data_rules=rules,
+        census=census,
+        steps=steps,
+        last_sample=last_sample,
+        finished=at_end and folder.finished(steps, evaluated=held_out is not None),
+    )

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from torch import Tensor
 
+from ..messages import one_line
 from ..scheduler.nvml import Sampler, with_energy_per_token
 from .job import Job
 from .run_folder import RunFolder
@@ -34,23 +35,28 @@ class Journal(ExitStack):
     def __init__(self, job: Job, device: torch.device, done: int, active: bool) -> None:
         super().__init__()
         self.job, self.device, self.active, self.folder = job, device, active, RunFolder(job.settings.out)
+        self.done = done
         self.pending: tuple[int, float, Tensor, Any, Any] | None = None
         if not active:
             return
         self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
         self.bar = self.enter_context(Progress(*columns, console=self.console, disable=not self.console.is_terminal))
-        self.task = self.bar.add_task("", total=job.settings.steps, completed=done)
+        self.task = self.bar.add_task("", total=job.steps, completed=done)
         self.sampler, self.board = self.enter_context(Sampler(device, window=1.0, period=0.25)), None
-        if job.settings.tensorboard:
-            self.board = self.enter_context(
-                require_tensorboard()(str(self.folder.path / "tensorboard"), purge_step=done + 1)
-            )
         self.restart_clock()
+
+    def begin(self) -> None:
+        """Makes the folder this run's. Until then nothing is written there."""
+        if self.active:
+            self.folder.begin(self.job.settings, self.done)
+        if self.active and self.job.settings.tensorboard:
+            writer = require_tensorboard()(str(self.folder.path / "tensorboard"), purge_step=self.done + 1)
+            self.board = self.enter_context(writer)
 
     def say(self, text: str) -> None:
         if self.active:
-            self.console.print(text)
+            self.console.print(one_line(text))
 
     def restart_clock(self) -> None:
         self.clock = _now(self.device)
@@ -62,6 +68,16 @@ class Journal(ExitStack):
             began, self.clock = self.clock, _now(results.device)
             self.flush()
             self.pending = step, lr, copy, began, self.clock
+
+    def add_evaluation(self, step: int, loss: float) -> None:
+        if self.pending is not None:
+            self.flush(eval_loss=loss)
+        elif self.active:  # A save has had the step's line written.
+            self.folder.amend(step, {"eval_loss": loss})
+            if self.board is not None:
+                self.board.add_scalar("eval_loss", loss, step)
+        self.say(f"step {step}  held-out loss {loss:.4f}")
+        self.restart_clock()
 
     def flush(self, **more: float) -> None:
         if self.pending is None:
@@ -81,5 +97,5 @@ class Journal(ExitStack):
                 self.board.add_scalar(name, value, step)
         summary = f"loss {loss:.4f}  {speed:,.0f} tokens/s"
         self.bar.update(self.task, completed=step, description=summary)
-        if not self.console.is_terminal and (step % max(settings.steps // 10, 1) == 0 or step in (1, settings.steps)):
-            self.say(f"step {step}/{settings.steps}  {summary}")
+        if not self.console.is_terminal and (step % max(self.job.steps // 10, 1) == 0 or step in (1, self.job.steps)):
+            self.say(f"step {step}/{self.job.steps}  {summary}")

@@ -1,21 +1,25 @@
 """The loop that each rank of `domino-triton train` runs."""
 
+import shlex
 import signal
 from concurrent.futures import Future
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from ..messages import one_line
 from ..nn.ranks import init, ranks_of
-from ..scheduler.collectives import host_group, refuse_emulation
+from ..scheduler.collectives import host_group, lost_a_peer, refuse_emulation
 from ..scheduler.graphs import WARM_UP, Graphed
-from ..scheduler.measure import measure_overlap
 from ..tuning.suites import describe_kernels
 from .checkpoint import load_checkpoint, save_checkpoint
 from .estimate import out_of_memory_advice
 from .job import Job
 from .journal import Journal
+from .overlap_check import check_overlap
+from .ownership import is_run
 from .run_folder import RunFolder
 from .trainer import Trainer
 
@@ -23,7 +27,8 @@ from .trainer import Trainer
 class Loop:
     def __init__(self, job: Job) -> None:
         self.job, self.folder, settings = job, RunFolder(job.settings.out), job.settings
-        self.doing, self.signal = "the other ranks to start", 0
+        self.doing = "the other ranks to start"
+        self.signal = self.stopped = 0  # the signal that this rank got, and the one that all have agreed on
         self.saving: Future[Path] | None = None
         self.step = Graphed(lambda *inputs: self.trainer.step(*inputs), settings.timeout, None)
 
@@ -33,29 +38,60 @@ class Loop:
         refuse_emulation("train")
         ranks = ranks_of(init(layout.tp, device=layout.device, share_gpu=settings.share_gpu, timeout=settings.timeout))
         self.peers = self.step.peers = host_group(settings.timeout)
-        self.trainer = trainer = Trainer(self.job, ranks)
-        if settings.resume and self.folder.last_checkpoint():
-            place = load_checkpoint(self.folder.checkpoints, trainer.model, trainer.optimizer)
-            trainer.steps_done, trainer.samples_seen = place["step"], place["samples"]
-        for number in signal.SIGINT, signal.SIGTERM:
-            signal.signal(number, lambda number, frame: setattr(self, "signal", number))
-        self._agree_to_stop()  # Every rank has now looked at the folder as it was.
-        if first := dist.get_rank() == 0:
-            self.folder.begin(settings, trainer.steps_done)
-        with Journal(self.job, ranks.device, trainer.steps_done, first) as self.journal:
-            self._introduce()
-            stopped = self._take_steps()
-            self._save().result()
-        if stopped:
-            self.journal.say(
-                f"stopped after step {trainer.steps_done} and saved; go on with --resume --out {self.folder.path}"
-            )
-            return 128 + stopped
+        self.first = dist.get_rank() == 0
+        with ExitStack() as held:
+            self._claim_folder(held)
+            self.trainer = trainer = Trainer(self.job, ranks)
+            if settings.resume and self.folder.last_checkpoint():
+                place = load_checkpoint(self.folder.checkpoints, trainer.model, trainer.optimizer)
+                trainer.steps_done, trainer.samples_seen = place["step"], place["samples"]
+            self.saved_step = trainer.steps_done
+            for number in signal.SIGINT, signal.SIGTERM:
+                signal.signal(number, lambda number, frame: setattr(self, "signal", number))
+            self._agree_to_stop()  # Every rank has now looked at the folder as it was.
+            with Journal(self.job, ranks.device, trainer.steps_done, self.first) as self.journal:
+                self._train()
+            return self._leave()
+
+    def _claim_folder(self, held: ExitStack) -> None:
+        """The first rank takes the lock, and looks again, since the data may have taken hours."""
+        refusal: list[str | None] = [None]
+        try:
+            if self.first:
+                held.enter_context(self.folder.held())
+                self.folder.check(self.job.settings)
+        except (OSError, ValueError) as error:
+            refusal = [str(error)]
+        if self.peers is not None:
+            dist.broadcast_object_list(refusal, 0, self.peers)
+        if refusal[0]:
+            raise ValueError(refusal[0])
+
+    def _train(self) -> None:
+        self.replacing = self.first and self.job.settings.overwrite and is_run(self.folder.path)
+        if not self.replacing:
+            self.journal.begin()
+        self._introduce()
+        self._take_steps()
+        self.step.release()  # Its memory is of more use to the evaluation and the export.
+        if self.trainer.steps_done > self.saved_step:
+            self._save()
+        if self.saving is not None:
+            self.saving.result()
+        if self.job.eval_data and not self.stopped:
+            self._evaluate()
+
+    def _leave(self) -> int:
+        say, done = self.journal.say, self.trainer.steps_done
+        if self.stopped:
+            go_on = f"go on with --resume --out {shlex.quote(str(self.folder.path))}"
+            say(f"stopped after step {done} and saved; {go_on}" if done else "stopped before the first step")
+            return 128 + self.stopped
         self.doing = "the export"
-        trainer.model.save_pretrained(self.folder.path / "model")
-        if first:
-            self.folder.plot_loss(settings.model)
-        self.journal.say(f"the model is in {self.folder.path / 'model'}")
+        self.trainer.model.save_pretrained(self.folder.model)
+        if self.first:
+            self.folder.plot_loss(one_line(self.job.settings.model))
+        say(f"the model is in {self.folder.model}")
         return 0
 
     def _introduce(self) -> None:
@@ -66,7 +102,10 @@ class Loop:
         say(f"device   {device}, {layout.dtype}, tp={layout.tp} dp={layout.dp} over {dist.get_backend()}{sharing}")
         say(f"model    {job.settings.model}")
         say(f"data     {data.tokens:,} tokens in {data.documents:,} document(s)")
-        say(f"batch    {job.settings.batch} x {layout.seq} tokens")
+        say(
+            f"rows     {job.census.rows:,} in an epoch, {job.census.filled / (job.census.rows * layout.seq):.1%} filled"
+        )
+        say(f"batch    {job.settings.batch} x {layout.seq} tokens, {job.steps:,} step(s)")
         if job.settings.resume:
             done = self.trainer.steps_done
             say(f"resume   after step {done}" if done else "resume   no checkpoint yet, so from the start")
@@ -82,29 +121,38 @@ class Loop:
     def _captures(self) -> bool:
         return self.job.settings.graph and self.job.layout.device == "cuda"
 
-    def _take_steps(self) -> int:
-        """Returns the signal that ended them early, or 0."""
-        settings, trainer, journal = self.job.settings, self.trainer, self.journal
+    def _take_steps(self) -> None:
+        job, settings, trainer, journal = self.job, self.job.settings, self.trainer, self.journal
         step, first = self.step if self._captures() else trainer.step, trainer.steps_done + 1
-        for number in range(first, settings.steps + 1):
+        for number in range(first, job.steps + 1):
             self.doing = f"the other ranks to begin step {number}"
-            if stopped := self._agree_to_stop():
-                return stopped
+            if self._agree_to_stop():
+                return
             self.doing, inputs = f"the collectives of step {number}", trainer.next_inputs()
             rate = trainer.advance()
-            journal.add(number, rate, step(*inputs))
+            journal.add(number, rate, results := step(*inputs))
             if number == first:
-                self._describe_plan()
-            if self.job.eval_data and (number == settings.steps or _due(number, settings.eval_every)):
-                self.doing, loss = f"the evaluation after step {number}", trainer.evaluate()
-                journal.flush(eval_loss=loss)
-                journal.say(f"step {number}  held-out loss {loss:.4f}")
-                journal.restart_clock()
-            if _due(number, settings.save_every) and number < settings.steps:
+                self._after_first_step(results)
+            if number < job.steps and _due(number, settings.eval_every):
+                self._evaluate()
+            if number < job.steps and _due(number, settings.save_every):
                 self._save()
-            if number == first + WARM_UP - 1 and dist.get_world_size() > 1:
-                self._check_overlap(*inputs)
-        return 0
+            if number == first + WARM_UP - 1 and settings.overlap_check and dist.get_world_size() > 1:
+                self.doing, out = "the overlap check", self.folder.path / "overlap" if self.first else None
+                journal.flush()
+                check_overlap(trainer, self.step if self._captures() else None, inputs, out, journal.say)
+                journal.restart_clock()
+
+    def _after_first_step(self, results: torch.Tensor) -> None:
+        if self.replacing:
+            results.cpu()  # They are sums over all ranks, so every rank has now made the step.
+            self.journal.begin()
+        self._describe_plan()
+
+    def _evaluate(self) -> None:
+        self.doing = f"the evaluation after step {self.trainer.steps_done}"
+        if (loss := self.trainer.evaluate(self._agree_to_stop)) is not None:
+            self.journal.add_evaluation(self.trainer.steps_done, loss)
 
     def _agree_to_stop(self) -> int:
         """A signal to any rank stops all of them after the same step."""
@@ -113,35 +161,15 @@ class Loop:
             dist.all_reduce(seen, dist.ReduceOp.MAX, self.peers)
         if self.saving is not None and self.saving.done():
             self.saving.result()  # A failed save ends the run now, not at the next one.
-        return int(seen)
+        self.stopped = int(seen)
+        return self.stopped
 
-    def _save(self) -> Future[Path]:
+    def _save(self) -> None:
         trainer, self.doing = self.trainer, f"the checkpoint of step {self.trainer.steps_done}"
         self.journal.flush()
         options = {"extra": trainer.place(), "keep": self.job.settings.keep, "background": True}
         self.saving = save_checkpoint(self.folder.checkpoints, trainer.model, trainer.optimizer, **options)  # type: ignore[arg-type]
-        return self.saving
-
-    def _check_overlap(self, batches: torch.Tensor, key: torch.Tensor) -> None:
-        """On passes whose gradients are thrown away, and before the step's own graph takes its memory."""
-        self.doing = "the overlap check"
-        self.journal.flush()
-        probe = Graphed(self.trainer.gradients, self.job.settings.timeout, self.peers)
-        probe.stream = self.step.stream
-        report = measure_overlap(probe if self._captures() else self.trainer.gradients, batches[:1], key)
-        probe.release()
-        self.trainer.optimizer.zero_grad()
-        if self.journal.active:
-            report.save(self.folder.path / "overlap")
-            self.journal.say(
-                f"overlap  {report.hidden_fraction:.0%} of {report.collective_ms:.1f} ms of collectives hidden"
-            )
-            if self.job.layout.device == "cuda":
-                self.journal.say(f"NVML     {report.nvml['check']}")
-            if cause := report.likely_cause():
-                cause = "the ranks take turns on one card" if self.trainer.ranks.shared_gpu else cause
-                self.journal.say(f"warning: little is hidden: {cause}")
-        self.journal.restart_clock()
+        self.saved_step = trainer.steps_done
 
 
 def _due(step: int, every: int | None) -> bool:
@@ -156,7 +184,7 @@ def train(job: Job) -> int:
         text = str(error)
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
             raise MemoryError(out_of_memory_advice(job.layout, job.settings.recompute)) from None
-        if isinstance(error, dist.DistError) or "gloo" in text.lower():
+        if lost_a_peer(error):
             rank, reason = dist.get_rank() if dist.is_initialized() else "?", text.splitlines()[0].rpartition("] ")[2]
             raise ConnectionError(
                 f"rank {rank} was waiting for {loop.doing}, and a peer has died or stalled ({reason[:80]})"

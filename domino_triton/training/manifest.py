@@ -5,6 +5,7 @@ Nothing in it is pickled, and every file has a checksum.
 
 import json
 import re
+import shutil
 import zlib
 from collections import Counter
 from collections.abc import Iterable
@@ -16,6 +17,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from ..models.hub import COMPANIONS
 from ..nn.placement import slices_at
 
 FORMAT_VERSION = 1
@@ -63,6 +65,18 @@ def saves_in(root: Path) -> list[Path]:
     """The finished ones, oldest first."""
     found = [path for path in root.glob("save-*") if re.fullmatch(r"save-\d+", path.name)]
     return sorted(found, key=lambda path: int(path.name[5:]))
+
+
+def strangers_in(save: Path) -> list[Path]:
+    """What no save writes. A link or a file by a save's name is itself a stranger."""
+    if save.is_symlink() or not save.is_dir():
+        return [save]
+    others = (path for path in save.iterdir() if path.name not in (MANIFEST, *COMPANIONS))
+    return sorted(path for path in others if not re.fullmatch(r"rank-\d+\.safetensors|\.nfs\w+", path.name))
+
+
+def remove_save(save: Path) -> None:
+    shutil.rmtree(save.rename(save.with_name(f".{save.name}")))  # Renamed first, so that a kill leaves no half save.
 
 
 @dataclass(frozen=True)

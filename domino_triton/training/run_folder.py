@@ -1,52 +1,98 @@
 """What a run keeps in its folder."""
 
+import fcntl
 import json
 import math
 import os
-import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from ..folders import writing
+from . import ownership
 from .manifest import Manifest, saves_in
 from .settings import SAVED, Settings
 
-OURS = (SAVED, "metrics.jsonl", "checkpoints", "model", "overlap", "tensorboard", "loss.png")
+LOCK = ".domino-triton.lock"
+LOCK_SECONDS = 2.0  # for the ranks of a run that was just killed to go, and for another launch's glance
 
 
 def _replace_text(path: Path, text: str) -> None:
-    (partial := path.with_name(f".{path.name}")).write_text(text, "utf-8")
+    with writing(path):
+        (partial := path.with_name(f".{path.name}")).write_text(text, "utf-8")
     os.replace(partial, path)
+
+
+def _as_json(line: dict[str, Any]) -> str:
+    """JSON has no NaN, so a number that is not finite becomes null."""
+    return json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}) + "\n"
 
 
 class RunFolder:
     def __init__(self, path: str) -> None:
         self.path = Path(path).expanduser()
         self.metrics, self.checkpoints = self.path / "metrics.jsonl", self.path / "checkpoints"
+        self.model, self.picture = self.path / "model", self.path / "loss.png"
+
+    def _lock(self, file: IO[bytes], mode: int) -> None:
+        """The system drops the lock when its process ends, however that happens."""
+        deadline = time.monotonic() + LOCK_SECONDS
+        while time.monotonic() < deadline:
+            with suppress(BlockingIOError):
+                return fcntl.flock(file, mode | fcntl.LOCK_NB)
+            time.sleep(0.05)
+        raise ValueError(f"{self.path} is in use by another run; wait for it or end it, or use another --out")
+
+    def refuse_if_held(self) -> None:
+        """A glance that changes nothing, so that the refusal comes before the data is read."""
+        with suppress(FileNotFoundError, NotADirectoryError), (self.path / LOCK).open("rb") as file:
+            self._lock(file, fcntl.LOCK_SH)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / LOCK).open("ab") as file:
+            self._lock(file, fcntl.LOCK_EX)
+            yield
 
     def check(self, settings: Settings) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"--out {self.path} is a file, not a folder")
-        found = [self.path / name for name in OURS if (self.path / name).exists()]
-        if found and not (settings.resume or settings.overwrite):
-            raise ValueError(
-                f"{self.path} already holds a run ({found[0].name}); add --resume or --overwrite, or use another --out"
-            )
-        if found and settings.resume and not (self.path / SAVED).is_file():
-            raise ValueError(f"{self.path} has no {SAVED}, so it is not a run that can be resumed")
-        for source in (settings.model, *settings.data, *settings.eval_data):
-            if Path(source).exists() and any(Path(source).resolve().is_relative_to(path.resolve()) for path in found):
+        if not (found := ownership.taken(self.path)):
+            return
+        named = settings.model, settings.tokenizer, settings.chat_template, *settings.data, *settings.eval_data
+        for source in (Path(name).expanduser() for name in named if name):
+            if source.exists() and any(source.resolve().is_relative_to(path.resolve()) for path in found):
                 raise ValueError(f"{source} lies in {self.path} and would be replaced; use another --out")
+        if not ownership.is_run(self.path):
+            cause = f"{self.path} has no {SAVED} of a run's, so its {found[0].name} is someone else's"
+            raise ValueError(f"{cause} and is neither resumed nor replaced; move it, or use another --out")
+        if not (settings.resume or settings.overwrite):
+            raise ValueError(f"{self.path} already holds a run; add --resume or --overwrite, or use another --out")
+        if strangers := ownership.in_the_way(self.path, replacing=settings.overwrite):
+            raise ValueError(
+                f"the run did not write {strangers[0]}, which would be lost; move it, or use another --out"
+            )
 
     def last_checkpoint(self) -> Manifest | None:
         return Manifest.read(self.checkpoints) if saves_in(self.checkpoints) else None
 
+    def finished(self, step: int, evaluated: bool) -> bool:
+        """Whether all that follows the last step was done. The picture goes when a run begins, and is drawn last."""
+        last = (self.history() or [{}])[-1]
+        done = last.get("step") == step and ("eval_loss" in last or not evaluated)
+        return done and self.picture.exists() and (self.model / "config.json").exists()
+
     def begin(self, settings: Settings, step: int) -> None:
         """Forgets whatever came after `step`, so that metrics.jsonl has each step once."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        for path in (self.path / name for name in OURS if settings.overwrite):
-            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+        if settings.overwrite and ownership.is_run(self.path):
+            self.check(settings)  # The first step may have taken minutes.
+            ownership.remove_run(self.path)
+        self.picture.unlink(missing_ok=True)
         _replace_text(self.path / SAVED, settings.to_toml())
-        _replace_text(self.metrics, "".join(json.dumps(line) + "\n" for line in self.history() if line["step"] <= step))
+        _replace_text(self.metrics, "".join(_as_json(line) for line in self.history() if line["step"] <= step))
 
     def history(self) -> list[dict[str, Any]]:
         lines = []
@@ -58,10 +104,12 @@ class RunFolder:
         return lines
 
     def append(self, line: dict[str, Any]) -> None:
-        """JSON has no NaN, so a number that is not finite becomes null."""
-        finite = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in line.items()}
-        with self.metrics.open("a") as file:
-            file.write(json.dumps(finite) + "\n")
+        with writing(self.metrics), self.metrics.open("a") as file:
+            file.write(_as_json(line))
+
+    def amend(self, step: int, more: dict[str, Any]) -> None:
+        lines = (line | more if line["step"] == step else line for line in self.history())
+        _replace_text(self.metrics, "".join(map(_as_json, lines)))
 
     def plot_loss(self, title: str) -> None:
         from matplotlib.figure import Figure
@@ -77,4 +125,5 @@ class RunFolder:
         axes.set(xlabel="step", ylabel="loss")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.spines[["top", "right"]].set_visible(False)
-        figure.savefig(self.path / "loss.png")
+        with writing(self.picture):
+            figure.savefig(self.picture)

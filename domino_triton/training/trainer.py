@@ -1,7 +1,6 @@
 """One rank's model, optimizer and data, and the steps that it can take."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,13 +13,7 @@ from ..nn.overlap import Overlap
 from ..nn.ranks import Ranks
 from .job import Job
 from .optimizer import ShardedOptimizer
-
-
-def rate_factor(step: int, warmup: int, steps: int) -> float:
-    """For step 1, 2, ...: up in a line, then down a cosine to a tenth."""
-    if step <= warmup:
-        return step / warmup
-    return 0.55 + 0.45 * math.cos(math.pi * (step - warmup - 1) / max(steps - warmup - 1, 1))
+from .schedules import rate_factor
 
 
 class Trainer:
@@ -33,18 +26,19 @@ class Trainer:
             if job.weights
             else from_config(job.config, ranks, seed=settings.seed, **options)
         )
-        self.model.companions = job.companions
+        self.model.companions, self.model.config = job.companions, job.config  # These say where generation stops.
         groups = [
             {"params": [p for p in self.model.parameters() if (p.ndim > 1) == matrix]} for matrix in (True, False)
         ]
         self.optimizer = ShardedOptimizer(self.model, params=groups, clip=settings.clip or None, betas=(0.9, 0.95))
         self.samples = Samples(job.data, job.layout.seq, settings.seed)
+        self.held_out = Samples(job.eval_data, job.layout.seq, None) if job.eval_data else None
         self.steps_done = self.samples_seen = 0
 
     def place(self) -> dict[str, int]:
         """In the data, with what it depends on."""
         data = {"seed": self.job.settings.seed, "seq": self.job.layout.seq, "data": self.job.data.fingerprint}
-        return {"step": self.steps_done, "samples": self.samples_seen, **data}
+        return {"step": self.steps_done, "samples": self.samples_seen, "data_rules": self.job.data_rules, **data}
 
     def _own_rows(self, samples: Samples, numbers: Sequence[int]) -> tuple[Tensor, int]:
         """[micro-batches, 3, sequences, tokens], filled up with empty rows; and the first one's place in `numbers`."""
@@ -59,18 +53,24 @@ class Trainer:
         device = self.ranks.device
         return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
+    def _coming(self) -> range:
+        """The samples of the coming step. Under --epochs the last step takes what is left."""
+        return range(self.samples_seen, int(min(self.samples_seen + self.job.settings.batch, self.job.last_sample)))
+
     def next_inputs(self) -> tuple[Tensor, Tensor]:
         """The batches of the coming step, and its dropout key and first row."""
         settings = self.job.settings
-        batches, first = self._own_rows(self.samples, range(self.samples_seen, self.samples_seen + settings.batch))
+        batches, first = self._own_rows(self.samples, self._coming())
         key = (settings.seed * 2**32 + self.steps_done) % 2**62
         return batches, self._on_device(torch.tensor([key, first * self.job.layout.seq]))
 
     def advance(self) -> float:
         """Counts the coming step, and returns its learning rate."""
         settings = self.job.settings
-        self.steps_done, self.samples_seen = self.steps_done + 1, self.samples_seen + settings.batch
-        rate = (settings.lr or 0.0) * rate_factor(self.steps_done, settings.warmup or 0, settings.steps)
+        self.steps_done, self.samples_seen = self.steps_done + 1, self._coming().stop
+        rate = (settings.lr or 0.0) * rate_factor(
+            settings.schedule, self.steps_done, settings.warmup or 0, self.job.steps
+        )
         for group, decay in zip(self.optimizer.param_groups, (settings.weight_decay, 0.0), strict=True):
             group.update(lr=rate, weight_decay=decay)
         return rate
@@ -91,16 +91,23 @@ class Trainer:
         return torch.stack([loss, self.optimizer.grad_norm, self.optimizer.skipped.float()])
 
     @torch.no_grad()
-    def evaluate(self) -> float:
-        """The mean loss over all the held-out tokens. A replica that runs out of samples takes empty ones."""
-        assert self.job.eval_data is not None
-        samples, size = Samples(self.job.eval_data, self.job.layout.seq, None), self.job.settings.batch
+    def evaluate(self, interrupted: Callable[[], int]) -> float | None:
+        """The mean loss over all the held-out tokens; None if it was interrupted, which is asked before each batch.
+
+        A replica that runs out of samples takes empty ones.
+        """
+        assert self.held_out is not None
+        samples, size = self.held_out, self.job.settings.batch
         total, count = torch.zeros(2, dtype=torch.float64, device=self.ranks.device)
         self.model.eval()
-        for first in range(0, samples.per_epoch, size):
-            batches, _ = self._own_rows(samples, range(first, min(first + size, samples.per_epoch)))
-            for ids, positions, labels in batches:
-                total += self.model(ids, None, positions, labels, 1).loss
-                count += (labels != -100).sum()
-        self.model.train()
+        try:
+            for first in range(0, samples.per_epoch, size):
+                if interrupted():
+                    return None
+                batches, _ = self._own_rows(samples, range(first, min(first + size, samples.per_epoch)))
+                for ids, positions, labels in batches:
+                    total += self.model(ids, None, positions, labels, 1).loss
+                    count += (labels != -100).sum()
+        finally:
+            self.model.train()
         return (total / self.ranks.dp.all_reduce(count).clamp(min=1)).item()

@@ -3,6 +3,7 @@
 import json
 import sys
 
+import huggingface_hub
 import pytest
 import torch
 
@@ -10,12 +11,15 @@ import domino_triton as dt
 from domino_triton.cli import app, verify
 from domino_triton.cli.trial import Trial
 from domino_triton.nn.ledger import Ledger
+from domino_triton.nn.ranks import Ranks
+from domino_triton.scheduler.collectives import Collectives
 from domino_triton.scheduler.emulated import emulate
 from domino_triton.scheduler.links import PRESETS
 from domino_triton.training import job, loop
 from domino_triton.training.settings import Settings, combine, read_toml
 from tests.command import run
 from tests.ranks import on_ranks, rank
+from tests.records import BYTES, lines, write
 from tests.reference import reference_model
 
 
@@ -47,8 +51,19 @@ def command(monkeypatch, capsys, tmp_path):
         ("train --lr nan", "--lr nan must be"),
         ("train --dtype int8", "--dtype int8 is not one of"),
         ("train --config a.txt", "a.txt is not valid TOML"),
-        ("train --out old", "old already holds a run (metrics.jsonl); add --resume or --overwrite"),
-        ("train --out old --resume", "old has no settings.toml"),
+        ("train --out old", "old already holds a run; add --resume or --overwrite"),
+        ("train --out theirs --resume", "theirs has no settings.toml of a run's"),
+        ("train --out theirs --overwrite", "theirs has no settings.toml of a run's"),
+        ("train --steps 5 --epochs 1", "--steps and --epochs both"),
+        ("train --epochs 0", "--epochs 0 must be"),
+        ("train --schedule step", "--schedule step is not one of 'cosine', 'linear', 'constant' or 'wsd'"),
+        ("train --revision v2", "--revision v2 needs a model on the hub, and tiny is a preset"),
+        ("train --model old --revision v2", "revision 'v2' needs a model on the hub, and old is a folder"),
+        ("train --chat-template missing.jinja", "--chat-template missing.jinja does not exist"),
+        ("train --chat-template old", "--chat-template old has no chat template"),
+        ("train --data a.txt --text-column body", "a.txt has no columns"),
+        ("train --data long.jsonl --seq 4", "nothing is left to learn"),
+        ("data --data bad.jsonl", "bad.jsonl, line 2"),
         ("train --out old --overwrite --data old/metrics.jsonl", "would be replaced"),
         ("train --out old --overwrite --data bad.jsonl", "bad.jsonl, line 2"),
         ("overlap --link wifi", "the presets are nvlink-ring"),
@@ -59,18 +74,70 @@ def command(monkeypatch, capsys, tmp_path):
 )
 def test_bad_input_gets_one_line_and_loses_nothing(command, arguments, message, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    (tmp_path / "old").mkdir()
-    for name, text in ("a.txt", "some text"), ("bad.jsonl", '{"text": "a"}\n{oops}'), ("old/metrics.jsonl", "kept"):
-        (tmp_path / name).write_text(text)
+    files = {"a.txt": "some text", "bad.jsonl": '{"text": "a"}\n{oops}', "old/metrics.jsonl": "kept"}
+    files |= {"old/settings.toml": Settings().to_toml(), "long.jsonl": lines({"prompt": "abcd", "completion": "e"})}
+    files |= {"theirs/settings.toml": "version = 1", "theirs/model/config.json": "{}", "theirs/checkpoints/a.pt": "a"}
+    for name, text in files.items():
+        write(tmp_path / name, text)
     status, _, errors = command(*arguments.split())
     assert status == 1 and errors.startswith("error: ") and errors.count("\n") == 1 and message in errors
-    assert (tmp_path / "old/metrics.jsonl").read_text() == "kept" and not (tmp_path / "run").exists()
+    assert (
+        all((tmp_path / name).read_text() == text for name, text in files.items()) and not (tmp_path / "run").exists()
+    )
 
 
 def test_a_users_text_stays_text(command):
     assert (
         command("train", "--data", "a\n\x1b[2J[red].txt")[2] == "error: data file a \\x1b[2J[red].txt does not exist\n"
     )
+
+
+def test_data_counts_and_shows_what_is_learnt(command, tmp_path):
+    pairs = [("2+2=\x1b[2J", "4"), ("[red]9+9=", "eighteen"), ("a prompt that is far too long", "x")]
+    write(tmp_path / "a.jsonl", lines(*({"prompt": prompt, "completion": rest} for prompt, rest in pairs)))
+    status, shown, warned = command("data", "--data", "a.jsonl", "--seq", 12, "--show", 2)
+    assert warned.startswith("warning: 2 of the 3 example(s) in --data are longer than --seq 12")
+    assert status == 0 and shown.splitlines() == [
+        "documents  3: 3 example(s), 0 of plain text",
+        "tokens     59",
+        "lengths    shortest 10, median 18, 99th percentile 31, longest 31",
+        "rows       2 of 12 tokens in an epoch, 91.7% filled",
+        "learnt     8.5% of the tokens (5)",
+        "cut        62.7% of the tokens (37): 1 example(s) lose their end, 1 are left out",
+        "",
+        "document 1: 10 tokens",
+        r"  context  '2+2=\x1b[2J'",
+        "  learnt   '4<|endoftext|>'",
+        "",
+        "document 2: 18 tokens",
+        "  context  '[red]9+9='",
+        "  learnt   'eig'",
+        "  cut      'hteen<|endoftext|>'",
+    ]
+
+
+def test_a_revision_and_a_token_reach_the_hub_and_the_token_is_kept_nowhere(tmp_path, monkeypatch):
+    def download(name, allow_patterns, revision, token):
+        asked.add((name, revision, token))
+        if name == "org/gated":
+            raise PermissionError(f"401 for Bearer {token}")
+        return tmp_path
+
+    asked = set()
+    reference_model("gpt2", vocab_size=257).save_pretrained(tmp_path)
+    for name, data in (BYTES | {"a.txt": b"some text"}).items():
+        write(tmp_path / name, data)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    flags = {"revision": "v2", "token": "secret", "data": [str(tmp_path / "a.txt")], "out": str(tmp_path / "run")}
+    settings = job.prepare(combine(flags | {"model": "org/model", "tokenizer": "org/other"}, None)).settings
+    assert asked == {("org/model", "v2", "secret"), ("org/other", None, "secret")}
+    assert 'revision = "v2"' in settings.to_toml() and "secret" not in settings.to_toml() + repr(settings)
+    alone = Ranks(Collectives(None), Collectives(None), torch.device("cpu"))
+    asked.clear()
+    dt.from_pretrained("org/model", alone, revision="v3", token="secret")
+    assert asked == {("org/model", "v3", "secret")}
+    with pytest.raises(FileNotFoundError, match=r"Bearer \*\*\*.*needs an access token"):
+        dt.from_pretrained("org/gated", alone, token="secret")
 
 
 def test_version_and_a_dry_run(command):
@@ -88,7 +155,12 @@ def test_settings_survive_their_file_and_flags_win(tmp_path):
         assert Settings(**read_toml(file)) == settings
     resumed = combine({"resume": True, "out": str(tmp_path), "lr": 2.0}, None)
     assert (resumed.lr, resumed.data) == (2.0, ("x", "y"))
+    file.write_text(Settings(steps=9, revision="v2").to_toml())
+    resumed = combine({"resume": True, "out": str(tmp_path), "epochs": 2.0, "model": "other"}, None)
+    assert (resumed.steps, resumed.epochs, resumed.revision) == (None, 2, None)
     for text, message in (
+        ("data = 3", "must be a path or a list"),
+        ("graph = 1", "must be of type bool"),
         ("stepz = 1", "'stepz' is not a setting"),
         ('steps = "9"', "must be of type int"),
         ("version = 2", "version 2"),

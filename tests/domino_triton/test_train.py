@@ -15,9 +15,9 @@ import pytest
 import torch
 import transformers
 
-from domino_triton.data.tokens import byte_tokenizer_files
+from domino_triton.data.tokenizer import byte_tokenizer_files
 from domino_triton.scheduler import lanes
-from domino_triton.training import loop, trainer
+from domino_triton.training import loop, overlap_check, trainer
 from domino_triton.training.job import prepare
 from domino_triton.training.settings import combine
 from tests import pretend_cuda
@@ -168,7 +168,7 @@ def test_when_a_rank_fails_the_others_say_what_they_were_waiting_for(job, fate, 
 
 @on_ranks(4)
 def test_a_run_in_stand_in_graphs_replays_through_its_saves_and_checks(job, plain, tmp_path):
-    def measure(probe, *inputs, real=loop.measure_overlap):
+    def measure(probe, *inputs, real=overlap_check.measure_overlap):
         while not probe.replays:
             probe(*inputs)
         return real(probe.function, *inputs)  # A replay has no lanes to time.
@@ -178,10 +178,11 @@ def test_a_run_in_stand_in_graphs_replays_through_its_saves_and_checks(job, plai
     ours = loop.Loop(prepare(settings))
     ours.step.stream, ours._captures = pretend_cuda.install(patch), lambda: True
     patch.setattr(lanes._Threads, "run", lambda self: [self._perform(*each) for each in enumerate(self.steps)])
-    patch.setattr(loop, "measure_overlap", measure)
+    patch.setattr(overlap_check, "measure_overlap", measure)
     patch.setattr(trainer, "ShardedOptimizer", partial(trainer.ShardedOptimizer, fused=True))
     assert ours.run() == 0 and ours.step.replays == STEPS - 2
     assert_same_run(tmp_path, plain)
+    assert (tmp_path / "overlap/overlap.json").exists() and not ours.step.captured
 
 
 @pytest.mark.gpu
@@ -189,19 +190,6 @@ def test_a_run_in_stand_in_graphs_replays_through_its_saves_and_checks(job, plai
 def test_a_captured_run_on_nccl_follows_the_cpu(job, plain, dtype, tolerance, tmp_path):
     shown = run(*job, "--tp", 2, "--dp", 2, "--share-gpu", "--dtype", dtype, "--out", tmp_path)
     assert "over nccl" in shown.stdout and "captured in a CUDA graph" in shown.stdout and "eagerly" not in shown.stderr
+    assert "of collectives hidden" in shown.stdout
     assert_same_run(tmp_path, plain, tolerance)
     assert metrics(tmp_path, "nvml")[-1]["power_w"] > 10
-
-
-@pytest.mark.hub
-def test_a_chat_model_fine_tunes_and_its_export_generates(tmp_path):
-    question = [{"role": "user", "content": "Who keeps the gates?"}]
-    chat = json.dumps({"messages": [*question, {"role": "assistant", "content": "The miller does."}]})
-    (tmp_path / "chat.jsonl").write_text(chat)
-    flags = ["--data", tmp_path / "chat.jsonl", "--tp", 2, "--device", "cpu"]
-    flags += ["--steps", 4, "--batch", 1, "--seq", 48, "--lr", 2e-4]
-    run("train", "--model", "HuggingFaceTB/SmolLM2-135M-Instruct", *flags, "--out", tmp_path / "run")
-    reply = transformers.pipeline("text-generation", str(tmp_path / "run/model"), device="cpu")(
-        question, do_sample=False, max_new_tokens=9
-    )
-    assert reply[0]["generated_text"][-1]["content"] == "The miller does."

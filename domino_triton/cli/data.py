@@ -1,0 +1,62 @@
+"""`domino-triton data`."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+
+from ..data.census import Census, learnt_tokens
+from ..data.packing import Samples
+from ..data.store import PLAIN
+from ..data.tokenizer import load_tokenizer
+from ..training.job import sequence_length
+from ..training.settings import Settings
+from ..training.sources import Sources
+
+SHOWN = 2000  # tokens of one stretch
+STYLES = {"context": "", "learnt": "green", "cut": "red"}
+
+
+def _counts(samples: Samples, census: Census) -> dict[str, str]:
+    corpus, length = samples.corpus, samples.length
+    lengths, learnt, lost = corpus.lengths(), learnt_tokens(samples), corpus.tokens - samples.filled
+    least, median, tail, most = np.quantile(lengths, [0, 0.5, 0.99, 1], method="higher")
+    filled, plain = census.filled / max(census.rows * length, 1), corpus.documents - census.examples
+    fates = f"{census.cut:,} example(s) lose their end, {census.lost + census.idle:,} are left out"
+    return {
+        "documents": f"{corpus.documents:,}: {census.examples:,} example(s), {plain:,} of plain text",
+        "tokens": f"{corpus.tokens:,}",
+        "lengths": f"shortest {least:,}, median {median:,}, 99th percentile {tail:,}, longest {most:,}",
+        "rows": f"{census.rows:,} of {length:,} tokens in an epoch, {filled:.1%} filled",
+        "learnt": f"{learnt / corpus.tokens:.1%} of the tokens ({learnt:,})",
+        "cut": f"{lost / corpus.tokens:.1%} of the tokens ({lost:,}): {fates}",
+    }
+
+
+def _stretches(document: np.ndarray, kept: int, tokenizer: Any) -> Iterator[tuple[str, str]]:
+    """Each run of tokens with one fate, as a Python string, so that nothing in it can pass for a mark."""
+    fates = (document >= 0).astype(np.int8)
+    fates[0], fates[kept:] = 0, 2
+    edges = [0, *np.flatnonzero(np.diff(fates)) + 1, len(fates)]
+    for begin, end in pairwise(edges):
+        ids = [max(token, ~token) for token in document[begin : min(end, begin + SHOWN)].tolist()]
+        more = f" and {end - begin - SHOWN:,} more tokens" if end - begin > SHOWN else ""
+        yield list(STYLES)[fates[begin]], repr(tokenizer.decode(ids, clean_up_tokenization_spaces=False)) + more
+
+
+def show_data(settings: Settings, show: int) -> None:
+    sources, console = Sources(settings), Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    length = sequence_length(settings.seq, sources.config, "cuda")
+    samples = Samples(corpus := sources.corpus(), length, None)
+    for name, figures in _counts(samples, census := Census.of(samples)).items():
+        console.print(f"{name:10} {figures}")
+    tokenizer = load_tokenizer(sources.tokenizer_files) if show else None
+    for number, onset in enumerate(corpus.onsets()[:show]):
+        document = corpus.document(number)
+        kept = len(document) if onset == PLAIN else length if onset < length else 0
+        console.print(f"\ndocument {number + 1}: {len(document):,} tokens")
+        for fate, text in _stretches(document, kept, tokenizer):
+            console.print(f"  {fate:8} {text}", style=STYLES[fate])
+    census.check("--data")

@@ -1,0 +1,259 @@
+"""Renders a conversation with its chat template, and finds the span of each reply from the rendering itself.
+
+A reply runs from the end of its generation prompt through its end of turn. The template's own generation tags say so
+where it has them. Otherwise marks.py gives the reply's turn, and the same chat with stand-ins for its text shows which
+part of that turn is the header. The stand-ins also show what the template leaves out.
+"""
+
+import json
+import re
+from bisect import bisect_right
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+from .conversations import REASONING, Conversation, Message, function_of, with_function
+from .fields import encodable
+from .marks import Marked, Span, read_marks, with_marks, with_places
+
+TEXT, THOUGHT, CALL = range(3)
+_STAND_IN = re.compile(r"80417(\d)(\d+?)59263071")  # Digits come through any filter unchanged.
+
+_FOR_TOOLS = "give --chat-template one that has them, such as the built-in chatml"
+NO_TOOLS = "the chat template leaves out the tools of {count} chat(s), first at {where}; " + _FOR_TOOLS
+NO_CALLS = "the chat template leaves out the tool calls of {count} chat(s), first at {where}, so those replies are "
+NO_CALLS += "not learnt; " + _FOR_TOOLS
+NO_REASONING = (
+    "the chat template cuts the reasoning (<think>) out of replies in {count} chat(s), first at {where}, so it is not "
+    "learnt; give --chat-template a copy that keeps it, or if only earlier turns lose it, end a chat at each reply"
+)
+NO_TEXT = (
+    "the chat template leaves out a message's text in {count} chat(s), first at {where}, so it is neither seen nor "
+    "learnt; use the roles that the template knows, or give another --chat-template"
+)
+NO_END = (
+    "the last reply of {count} chat(s), first at {where}, does not end in a special token of this tokenizer, so the "
+    "model will not learn to stop; give --chat-template one that ends each reply with eos_token"
+)
+
+
+class Rendered(NamedTuple):
+    text: str
+    spans: list[Span]
+    stops: set[str]  # the tokens with which the model hands the turn back
+    notes: set[str]  # each with {count} and {where} to be filled in
+
+
+def _stand_in(part: int, place: int) -> str:
+    return f"80417{part}{place}59263071"
+
+
+def _shared(one: str, other: str) -> str:
+    """What both begin with."""
+    return one[: next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(other))]
+
+
+def _reasons(message: Message) -> bool:
+    thought, end, _ = message["content"].rpartition("</think>")
+    return bool(message.get(REASONING[0]) or (end and thought.replace("<think>", "").strip()))
+
+
+def _hollow(message: Message, place: int) -> Message:
+    """The message in the same form, with stand-ins for what it says."""
+    text, thought = (
+        _stand_in(TEXT, place) if message["content"].strip() else message["content"],
+        _stand_in(THOUGHT, place),
+    )
+    if message.get(REASONING[0]):
+        message = message | dict.fromkeys(REASONING[:2], thought)
+    elif message["role"] == "assistant" and _reasons(message):
+        text = f"<think>{thought}</think>{text}"
+    if calls := message.get("tool_calls"):
+        message = message | {"tool_calls": [with_function(call, name=_stand_in(CALL, place)) for call in calls]}
+    return message | {"content": text}
+
+
+def _arguments_as_text(message: Message) -> Message:
+    def spelled(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = function_of(call)["arguments"]
+        return (
+            call
+            if isinstance(arguments, str)
+            else with_function(call, arguments=json.dumps(arguments, ensure_ascii=False))
+        )
+
+    return message | {"tool_calls": list(map(spelled, message["tool_calls"]))} if "tool_calls" in message else message
+
+
+class Template:
+    def __init__(self, tokenizer: Any, source: str) -> None:
+        self.tokenizer, self.source = tokenizer, source
+        added = sorted(tokenizer.added_tokens_decoder.values(), key=lambda token: -len(token.content))
+        self._added = [token.content for token in added if token.content.strip()]
+        self._special = re.compile(
+            r"\s*(" + "|".join([*(re.escape(t.content) for t in added if t.special), "(?!)"]) + ")"
+        )
+        self._ending = lru_cache(2**10)(lambda tail: next((t for t in self._added if tail.endswith(t)), None))
+
+    def _render(
+        self, messages: list[Message], options: dict[str, Any], prompt: bool = False, marks: bool = False
+    ) -> str:
+        source, messages = (self._marked_source, with_places(messages)) if marks else (self.source, messages)
+        return self.tokenizer.apply_chat_template(
+            messages, chat_template=source, tokenize=False, add_generation_prompt=prompt, **options
+        )
+
+    def _attempt(self, messages: list[Message], options: dict[str, Any], **how: bool) -> str:
+        """For a rendering that only helps us, and so may fail: then it is empty."""
+        try:
+            return self._render(messages, options, **how)
+        except Exception:  # A template is a program, and may raise anything.
+            return ""
+
+    @cached_property
+    def _marked_source(self) -> str:
+        return with_marks(self.source)
+
+    @cached_property
+    def _wants_arguments_as_text(self) -> bool:
+        """Most templates encode a call's arguments themselves. The others fail on an object, or print Python's form."""
+        call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {"k": "v"}}}
+        chat: list[Message] = [
+            {"role": "user", "content": "a"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        ]
+        as_object = self._attempt(chat, {})
+        return (not as_object or "{'k': 'v'}" in as_object) and '{"k": "v"}' in self._attempt(
+            list(map(_arguments_as_text, chat)), {}
+        )
+
+    def _generation_prompt(self, opening: list[Message], options: dict[str, Any]) -> str:
+        """Some templates put an EOS where it would stand, so what they share is cut off at the last turn's end."""
+        prompted, plain = (
+            self._attempt(opening, options, prompt=True),
+            read_marks(self._attempt(opening, options, marks=True)),
+        )
+        end = max((end for _, end in plain.turns.values()), default=len(plain.text))
+        return "" if prompted == plain.text else prompted[len(_shared(prompted, plain.text[:end])) :]
+
+    def _end_of_turn(self, text: str, span: Span) -> str | None:
+        return self._ending(text[span[0] : span[1]].rstrip()[-64:])
+
+    def _in_turn(self, place: int, real: Marked, hollow: Marked, prompt: str) -> Span | None:
+        """None if the reply has no turn to itself."""
+        if place not in real.turns or place not in hollow.turns:
+            return None
+        turn, outline = real.text[slice(*real.turns[place])], hollow.text[slice(*hollow.turns[place])]
+        stand_ins = list(_STAND_IN.finditer(outline))
+        if any(int(found[2]) != place for found in stand_ins):
+            return None
+        header = _shared(outline[: stand_ins[0].start()] if stand_ins else outline, turn)
+        if prompt and prompt in header:
+            header = header[: header.index(prompt) + len(prompt)]
+        elif not stand_ins or int(stand_ins[0][1]) != TEXT:  # What opens a call or a thought is the model's to write.
+            header = _shared(header, prompt)
+        begins = real.turns[place][0]
+        span = begins + len(header), begins + len(turn.rstrip())
+        if not self._end_of_turn(real.text, span) and self._special.match(hollow.text, hollow.turns[place][1]):
+            closing = self._special.match(real.text, span[1])  # The next turn, or the template's last line, ends it.
+            return span[0], closing.end() if closing else span[1]
+        return span
+
+    def _between_renderings(self, place: int, chat: Conversation, text: str, where: str) -> Span:
+        """For a template that marks cannot follow. It renders the chat again for each reply."""
+        before = self._attempt(chat.messages[:place], chat.options, prompt=True)
+        through = self._attempt(chat.messages[: place + 1], chat.options).rstrip()
+        if not (before and through.startswith(before) and text.startswith(through)):
+            raise ValueError(
+                f"{where}: the chat template does not show where the reply in message {place + 1} begins and ends; "
+                "give --chat-template a copy with {% generation %} and {% endgeneration %} around each reply"
+            )
+        return len(before), len(through)
+
+    def _spans(self, chat: Conversation, text: str, hollow: Marked, where: str) -> list[tuple[int, Span]]:
+        """Those of `chat.learnt`, each with its place."""
+        real = read_marks(self._attempt(chat.messages, chat.options, marks=True))
+        if real.text != text:  # The marks changed what the template does.
+            real = Marked(text, {}, [])
+        replies = [place for place, message in enumerate(chat.messages) if message["role"] == "assistant"]
+        if real.generated and (owned := _owners(real.generated, replies, chat.learnt)) is not None:
+            return owned
+        prompt = self._generation_prompt(_opening(chat.messages), chat.options)
+        return [
+            (place, self._in_turn(place, real, hollow, prompt) or self._between_renderings(place, chat, text, where))
+            for place in chat.learnt
+        ]
+
+    def render(self, chat: Conversation, where: str) -> Rendered:
+        messages = chat.messages
+        if any("tool_calls" in message for message in messages) and self._wants_arguments_as_text:
+            messages = list(map(_arguments_as_text, messages))
+        hollowed = [_hollow(message, place) for place, message in enumerate(messages)]
+        try:
+            text = self._render(messages, chat.options)
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise ValueError(f"{where}: the chat template refuses it: {error}") from None
+        encodable(text, "the chat", where)
+        hollow = read_marks(self._attempt(hollowed, chat.options, marks=True) or self._attempt(hollowed, chat.options))
+        notes, unseen = _left_out(chat, hollow.text) if hollow.text else (set(), set())
+        if "tools" in chat.options:
+            opening, others = _opening(messages), {k: v for k, v in chat.options.items() if k != "tools"}
+            if (shown := self._attempt(opening, chat.options)) and shown == self._attempt(opening, others):
+                notes.add(NO_TOOLS)
+
+        learnt = [place for place in chat.learnt if place not in unseen]
+        spans = self._spans(Conversation(messages, learnt, chat.options), text, hollow, where)
+        ends = {place: self._end_of_turn(text, span) for place, span in spans}
+        if doubled := {place for place, span in spans if _ends_twice(messages[place], text[slice(*span)], ends[place])}:
+            once = [
+                m | {"content": m["content"].rstrip().removesuffix(ends[n])} if n in doubled else m
+                for n, m in enumerate(chat.messages)
+            ]
+            return self.render(chat._replace(messages=once), where)
+        last = max(ends, default=None)
+        if last is not None and not ends[last]:
+            notes.add(NO_END)
+        # An earlier turn may end in another token, which some templates also use inside a reply.
+        stops = {end for place, end in ends.items() if end and (place == last or "tool_calls" in messages[place])}
+        return Rendered(text, [span for _, span in spans], stops, notes)
+
+
+def _ends_twice(message: Message, reply: str, end: str | None) -> bool:
+    """Whether the data has written out the end of turn that the template adds."""
+    if not end or not message["content"].rstrip().endswith(end):
+        return False
+    return reply.rstrip().removesuffix(end).rstrip().endswith(end)
+
+
+def _opening(messages: list[Message]) -> list[Message]:
+    """A start of the chat after which a reply is due."""
+    first = next((place for place, message in enumerate(messages) if message["role"] == "user"), None)
+    return [{"role": "user", "content": "a"}] if first is None else messages[: first + 1]
+
+
+def _owners(
+    generated: list[tuple[int | None, Span]], replies: list[int], learnt: list[int]
+) -> list[tuple[int, Span]] | None:
+    """The tagged spans of the replies that are learnt; None if that cannot be told."""
+    if any(place is None for place, _ in generated):
+        if len(generated) != len(replies):
+            return [(replies[-1], span) for _, span in generated] if learnt == replies else None
+        generated = [(place, span) for place, (_, span) in zip(replies, generated, strict=True)]
+    wanted, owners = set(learnt), (replies[max(bisect_right(replies, place or 0) - 1, 0)] for place, _ in generated)
+    return [(owner, span) for owner, (_, span) in zip(owners, generated, strict=True) if owner in wanted]
+
+
+def _left_out(chat: Conversation, hollow: str) -> tuple[set[str], set[int]]:
+    """Notes on what the template drops, and the replies of which too little is left to learn."""
+    shown = {(int(part), int(place)) for part, place in _STAND_IN.findall(hollow)}
+    notes, unseen, learnt = set(), set(), set(chat.learnt)
+    for place, message in enumerate(chat.messages):
+        calls = "tool_calls" in message
+        if calls and (CALL, place) not in shown:
+            notes.add(NO_CALLS)
+            unseen.add(place)
+        if place in learnt and _reasons(message) and (THOUGHT, place) not in shown:
+            notes.add(NO_REASONING)
+        if message["content"].strip() and (TEXT, place) not in shown:
+            notes.add(NO_TEXT)
+            unseen |= set() if calls else {place}
+    return notes, unseen

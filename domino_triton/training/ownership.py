@@ -1,0 +1,86 @@
+"""Which files in a folder a run wrote. Nothing else is ever deleted or written over."""
+
+import shutil
+import tomllib
+from contextlib import suppress
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from ..data.files import open_text
+from ..folders import cache_folder
+from ..models.export import VERSION_KEY
+from ..models.hub import COMPANIONS, WEIGHTS
+from ..scheduler.report import FILES as OVERLAP_FILES
+from .manifest import Manifest, remove_save, saves_in, strangers_in
+from .settings import SAVED
+
+NAMES = (SAVED, "metrics.jsonl", "checkpoints", "model", "overlap", "tensorboard", "loss.png")
+# A run writes out every setting. A file of that name written by hand has not all of these.
+_ALWAYS_SAVED = {"version", "model", "batch", "weight_decay", "recompute", "graph", "keep", "share_gpu", "timeout"}
+
+
+def is_run(folder: Path) -> bool:
+    with suppress(OSError, ValueError), open_text(folder / SAVED) as file:
+        return tomllib.loads(file.read()).keys() >= _ALWAYS_SAVED
+    return False
+
+
+def is_no_data(path: Path) -> bool:
+    """What we wrote ourselves, and may lie inside a folder of data."""
+    return (path.name in NAMES and is_run(path.parent)) or (
+        path.is_dir() and path.resolve() == cache_folder().resolve()
+    )
+
+
+def taken(folder: Path) -> list[Path]:
+    """The names that a run uses, and at which something lies."""
+    paths = (folder / name for name in NAMES)
+    return [path for path in paths if (any(path.iterdir()) if path.is_dir() else path.exists() or path.is_symlink())]
+
+
+def _export_files(model: Path, companions: tuple[str, ...] = COMPANIONS) -> list[Path]:
+    return [path for pattern in ("config.json", *WEIGHTS, *companions) for path in sorted(model.glob(pattern))]
+
+
+def _is_export(file: Path) -> bool:
+    with suppress(SafetensorError, OSError), safe_open(file, "pt") as weights:
+        return VERSION_KEY in (weights.metadata() or {})
+    return False
+
+
+def _saved_by_a_run(save: Path) -> bool:
+    with suppress(OSError, ValueError):  # One that is damaged has only its files' names to go by.
+        return isinstance(extra := Manifest.read(save).state["extra"], dict) and "samples" in extra
+    return True
+
+
+def in_the_way(run: Path, replacing: bool) -> list[Path]:
+    """What someone else has put in a run's folder, and the run would write over or take for its own."""
+    model = _export_files(run / "model")
+    weights = [path for path in model if path.suffix == ".safetensors"]
+    found = [] if weights and all(map(_is_export, weights)) else model
+    found += [run / name for name in ("model", "checkpoints") if (run / name).is_file()]
+    for save in saves_in(run / "checkpoints") if replacing else ():
+        found += strangers_in(save) if _saved_by_a_run(save) else [save]
+    return found
+
+
+def remove_run(run: Path) -> None:
+    """All but its settings, so that a kill on the way leaves a folder which `--overwrite` still takes."""
+    companions: tuple[str, ...] = COMPANIONS
+    with suppress(OSError, ValueError):  # A checkpoint lists those that the export got.
+        companions = tuple(name for name in Manifest.read(run / "checkpoints").files if name in COMPANIONS)
+    # The weights go last, since it is by them that the rest is known.
+    model = sorted(_export_files(run / "model", companions), key=lambda path: path.suffix == ".safetensors")
+    logs = [*(run / "overlap" / name for name in OVERLAP_FILES), *run.glob("tensorboard/events.out.tfevents.*")]
+    for path in run / "loss.png", *model, *logs, run / "metrics.jsonl":
+        with suppress(FileNotFoundError, NotADirectoryError):
+            path.unlink()
+    for save in saves_in(run / "checkpoints"):
+        remove_save(save)
+    for leftover in *run.glob("checkpoints/.save-*"), *run.glob("model/.writing-*"):
+        shutil.rmtree(leftover)
+    for name in "model", "checkpoints", "overlap", "tensorboard":
+        with suppress(OSError):  # It stays if it is a link, or holds someone else's files.
+            (run / name).rmdir()

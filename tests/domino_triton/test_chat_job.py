@@ -1,0 +1,91 @@
+"""From a file of chats with tool calls to a model that transformers loads, that answers, and that stops by itself."""
+
+import json
+import os
+
+import pytest
+import transformers
+
+from domino_triton.training import loop
+from domino_triton.training.job import prepare
+from domino_triton.training.settings import Settings
+from domino_triton.tuning import plans
+from tests.command import metrics, run
+from tests.ranks import on_ranks
+from tests.records import call, lines, reply, user, with_tokens, write
+
+TOOLS = [{"name": "depth"}]
+CHAT = [user("How deep?"), call("depth", '{"at": "mill"}'), {"role": "tool", "content": "3"}, reply("Three feet.")]
+ANSWERS = {1: '<tool_call>\n{"name": "depth", "arguments": {"at": "mill"}}\n</tool_call>', 3: "Three feet."}
+
+
+def assert_answers_and_stops(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    messages = [CHAT[0], call("depth", {"at": "mill"}) | {"content": ""}, CHAT[2]]
+    for count, answer in ANSWERS.items():
+        prompt = tokenizer.apply_chat_template(messages[:count], TOOLS, add_generation_prompt=True, return_tensors="pt")
+        written = model.generate(**prompt, do_sample=False, max_new_tokens=99)[0, prompt["input_ids"].shape[1] :]
+        assert tokenizer.decode(written) == answer + "<|im_end|>"
+
+
+@pytest.fixture
+def chats(tmp_path):
+    return write(tmp_path / "chats.jsonl", lines({"messages": CHAT, "tools": TOOLS}))
+
+
+@pytest.fixture
+def tiny(chats, tmp_path):
+    """Settings for a model with no weights to download, and a tokenizer from `save_pretrained`."""
+    files = tmp_path / "files"
+    for name, data in with_tokens("<|im_start|>", "<|im_end|>").items():
+        write(files / name, data)
+    transformers.AutoTokenizer.from_pretrained(files).save_pretrained(tmp_path / "tokenizer")
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 4}
+    transformers.set_seed(0)
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=264, **sizes)).save_pretrained(tmp_path / "base")
+    names = {
+        name: str(tmp_path / folder) for name, folder in (("model", "base"), ("tokenizer", "tokenizer"), ("out", "run"))
+    }
+    return names | {"chat_template": "chatml", "tp": 2, "steps": 120, "batch": 1, "seq": 256, "lr": 1e-2}
+
+
+def flags_of(settings):
+    return [part for name, value in settings.items() for part in ("--" + name.replace("_", "-"), value)]
+
+
+def test_with_a_tokenizer_from_elsewhere_and_through_export(tiny, chats, tmp_path):
+    run("train", *flags_of(tiny), "--data", chats, "--device", "cpu")
+    run("export", tmp_path / "run", tmp_path / "exported")
+    for folder in "run/model", "exported":
+        assert_answers_and_stops(tmp_path / folder)
+        assert json.loads((tmp_path / folder / "config.json").read_text())["eos_token_id"] == [258, 256]
+
+
+@pytest.mark.hub
+def test_smollm2(chats, tmp_path):
+    settings = {"model": "HuggingFaceTB/SmolLM2-135M", "chat_template": "chatml", "data": chats, "tp": 2}
+    settings |= {"epochs": 10, "batch": 1, "seq": 80, "lr": 5e-4, "device": "cpu", "out": tmp_path / "run"}
+    run("train", *flags_of(settings), "--no-overlap-check")
+    assert_answers_and_stops(tmp_path / "run/model")
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_it_is_captured_and_exits(tiny, chats, tmp_path):
+    shown = run("train", *flags_of(tiny), "--data", chats, "--share-gpu", timeout=300)
+    assert all(line in shown.stdout for line in ("kernels  Triton", "captured in a CUDA graph", "collectives hidden"))
+    assert "eagerly" not in shown.stderr
+    assert_answers_and_stops(tmp_path / "run/model")
+
+
+@pytest.mark.gpu
+@on_ranks(2)
+def test_on_a_gpu_the_plan_is_tuned_over_nccl(tiny, chats, tmp_path):
+    """Ranks that share a card do not tune, as their times mean nothing. These are told to."""
+    plans.tunes, plans.MEASURE_MS, os.environ["DOMINO_TRITON_CACHE"] = lambda ranks: True, 1, str(tmp_path / "cache")
+    settings = Settings(**tiny | {"steps": 12}, data=(str(chats),), share_gpu=True, overlap_check=False)
+    ours = loop.Loop(prepare(settings))
+    assert ours.run() == 0 and ours.step.replays == 10
+    (chosen,) = (json.loads(path.read_text()) for path in (tmp_path / "cache/tuning").iterdir())
+    assert repr(ours.trainer.model.program.setup.overlap) == chosen["choice"] and len(chosen["ms"]) > 5
+    assert metrics(tmp_path / "run")[-1] < metrics(tmp_path / "run")[0] - 1

@@ -1,0 +1,304 @@
+"""What is learnt of each form of record. In the expected texts it stands between guillemets."""
+
+import json
+import re
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from domino_triton.data import chats, tokens
+from domino_triton.data.conversations import Conversation
+from domino_triton.data.corpus import prepare_corpus
+from domino_triton.data.tokenizer import BUILT_IN, load_tokenizer
+from domino_triton.training.settings import Settings
+from domino_triton.training.sources import Sources
+from tests.records import BYTES, call, documents, lines, marked, reply, user, with_tokens, write
+
+# "<" opens a turn and "$" ends one.
+PROMPT = "{% if add_generation_prompt %}<assistant>{% endif %}"
+TOOLS = "{% if tools %}<tools>{{ tools | tojson }}${% endif %}"
+CALLS = "{% for c in m.tool_calls or [] %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
+
+
+def each_turn(body, after=PROMPT):
+    return TOOLS + "{% for m in messages %}" + body + "{% endfor %}" + after
+
+
+PLAIN = each_turn("<{{ m.role }}>{{ m.content }}" + CALLS + "$ ")
+# Only the last reply keeps its reasoning, and it opens with an empty block if it has none.
+THINKING = each_turn(
+    "<{{ m.role }}>{% if m.role == 'assistant' and loop.last %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content | trim }}" + CALLS + "$ "
+)
+TAGGED = each_turn(
+    "<{{ m.role }}>{% if m.role == 'assistant' %}~{% generation %}{{ m.content }}$ {% endgeneration %}"
+    "{% else %}{{ m.content }}$ {% endif %}"
+)
+SYSTEM_IN_LOOP = each_turn("{% if loop.first %}<system>Be a helper$ {% endif %}<{{ m.role }}>{{ m.content }}$ ")
+NO_THOUGHTS = each_turn(
+    "<{{ m.role }}>{{ m.content.split('</think>')[-1] }}$",
+    "{% if add_generation_prompt %}<assistant><think>{% endif %}",
+)
+INSTRUCT = each_turn("{% if m.role == 'user' %}[{{ m.content }}]{% else %}{{ m.content }}${% endif %}", "")
+NO_PROMPT = each_turn("{{ m.role }}:{% if loop.last %}(last){% endif %}{{ m.content }}$", "")
+EOS_AFTER = each_turn("<{{ m.role }}>{{ m.content }}$", "{{ '<assistant>' if add_generation_prompt else eos_token }}")
+CLOSED_BY_NEXT = each_turn("{{ '' if loop.first else '$' }}<{{ m.role }}>{{ m.content }}", "$" + PROMPT)
+BY_INDEX = "{% for i in range(messages | length) %}{% set m = messages[i] %}<{{ m.role }}>{{ m.content }}${% endfor %}"
+WHITE_SPACE = """{%- for m in messages if m.role != 'x' %}
+    {%- if m.role == 'system' %}{% continue %}{% endif %}
+<{{ m.role }}>{  {{- m.content }}$
+  {% endfor +%}
+{% if add_generation_prompt %}<assistant>{ {%- endif %}"""
+CHAT = [user("Say a"), reply("a"), user("a$"), reply("x = 1\n"), user("Bye"), reply("Bye")]
+WEATHER = [{"name": "weather"}]
+USING_A_TOOL = [user("Oslo?"), call("weather", {"city": "Oslo"}), {"role": "tool", "content": "3"}, reply("Cold")]
+USED = '<tools>[{"name": "weather"}]$<user>Oslo?$ <assistant>«weather{"city": "Oslo"}$» <tool>3$ <assistant>«Cold$» '
+
+TOKENIZER = load_tokenizer(with_tokens("$"))
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+@pytest.fixture
+def learnt(tmp_path):
+    def of(record, template=PLAIN, **tokenizer):
+        record = {"messages": record} if isinstance(record, list) else record
+        (text,) = marked(write(tmp_path / "a.jsonl", lines(record)), with_tokens("$", template=template, **tokenizer))
+        return text
+
+    return of
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "expected"),
+    [
+        (PLAIN, CHAT, "<user>Say a$ <assistant>«a$» <user>a$$ <assistant>«x = 1\n$» <user>Bye$ <assistant>«Bye$» "),
+        (
+            THINKING,
+            CHAT[:4] + CHAT[:2],
+            "<user>Say a$ <assistant>«a$» <user>a$$ <assistant>«x = 1$» <user>Say a$ <assistant>«<think></think>a$» ",
+        ),
+        (
+            THINKING,
+            USING_A_TOOL,
+            '<user>Oslo?$ <assistant>«weather{"city": "Oslo"}$» <tool>3$ <assistant>«<think></think>Cold$» ',
+        ),
+        (THINKING, [user("q"), reply("a", reasoning="hm")], "<user>q$ <assistant>«<think>hm</think>a$» "),
+        (
+            SYSTEM_IN_LOOP,
+            [reply("a"), user("q"), reply("b")],
+            "<system>Be a helper$ <assistant>«a$» <user>q$ <assistant>«b$» ",
+        ),
+        (PLAIN, [user("q"), reply("a", weight=0), reply("b", weight=1)], "<user>q$ <assistant>a$ <assistant>«b$» "),
+        (
+            TAGGED,
+            [user("q"), reply("a", weight=0), user("r"), reply("b")],
+            "<user>q$ <assistant>~a$ <user>r$ <assistant>~«b$ »",
+        ),
+        (PLAIN, [user("q"), reply("a$")], "<user>q$ <assistant>«a$» "),
+        (NO_THOUGHTS, [user("q"), reply("<tt>")], "<user>q$<assistant>«<tt>$»"),
+        (INSTRUCT, [user("q"), reply("<think>b</think>a"), user("r"), reply("[")], "[q]«<think>b</think>a$»[r]«[$»"),
+        (NO_PROMPT, CHAT[:2] * 2, "user:Say a$assistant:«a$»user:Say a$assistant:(last)«a$»"),
+        (EOS_AFTER, CHAT[:2] * 2, "<user>Say a$<assistant>«a$»<user>Say a$<assistant>«a$»<|endoftext|>"),
+        (CLOSED_BY_NEXT, CHAT[:2] * 2, "<user>Say a$<assistant>«a$»<user>Say a$<assistant>«a$»"),
+        (BY_INDEX + PROMPT, CHAT[:2] * 2, "<user>Say a$<assistant>«a$»<user>Say a$<assistant>«a$»"),
+        (WHITE_SPACE, [{"role": "system", "content": ""}, *CHAT[:2]], "<user>{Say a$\n<assistant>{«a$»\n\n"),
+    ],
+    ids=range(15),
+)
+def test_a_reply_is_learnt_from_its_prompt_through_its_end_of_turn(learnt, template, messages, expected):
+    assert learnt(messages, template) == expected
+
+
+@given(st.lists(st.tuples(st.booleans(), st.lists(st.sampled_from(["a", " ", "\n", "<assistant>", "$<user>"])))))
+def test_no_text_is_found_in_the_wrong_place(turns):
+    """Against transformers' own mask, for the same template with generation tags."""
+    messages = [(reply if replies else user)("".join(words)) for replies, words in [*turns, (True, ["a"])]]
+    rest = THINKING.partition("<{{ m.role }}>")[2].partition("$")[0] + "$"
+    replying = "<assistant>{% generation %}" + rest + "{% endgeneration %}"
+    tagged = "{% if m.role == 'user' %}<user>" + rest + "{% else %}" + replying + "{% endif %} "
+    options = {"chat_template": each_turn(tagged), "return_assistant_tokens_mask": True, "return_dict": True}
+    mask = TOKENIZER.apply_chat_template(messages, **options)["assistant_masks"]
+    chat = Conversation(messages, [n for n, message in enumerate(messages) if message["role"] == "assistant"], {})
+    text, spans, *_ = chats.Template(TOKENIZER, THINKING).render(chat, "")
+    assert [int(any(a <= n < b for a, b in spans)) for n in range(len(text))] == mask
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": USING_A_TOOL, "tools": WEATHER},
+        {"messages": json.dumps(USING_A_TOOL), "tools": json.dumps(WEATHER)},
+        {"messages": [USING_A_TOOL[0], call("weather", '{"city": "Oslo"}'), *USING_A_TOOL[2:]], "tools": WEATHER},
+        {"prompt": USING_A_TOOL[:1], "completion": USING_A_TOOL[1:], "tools": WEATHER},
+        {
+            "conversations": [
+                {"from": "human", "value": "Oslo?"},
+                {"from": "function_call", "value": '{"name": "weather", "arguments": {"city": "Oslo"}}'},
+                {"from": "observation", "value": 3},
+                {"from": "gpt", "value": [{"type": "text", "text": "Cold"}]},
+            ],
+            "tools": json.dumps(WEATHER),
+        },
+    ],
+    ids=range(5),
+)
+def test_tools_and_calls_in_each_spelling(learnt, record):
+    assert learnt(record) == USED
+
+
+@pytest.mark.parametrize("printed", ["{{ c.function.arguments }}", "{{ '' + c.function.arguments }}"])
+def test_a_template_that_takes_arguments_as_text_gets_json(learnt, printed):
+    template = PLAIN.replace("{{ c.function.arguments | tojson }}", printed)
+    assert learnt({"messages": USING_A_TOOL, "tools": WEATHER}, template) == USED
+
+
+def test_a_call_in_parquet_keeps_only_its_own_arguments(learnt, tmp_path):
+    rows = [{"messages": [user("q"), call("f", {name: 1})], "tools": [{name: 2}]} for name in "ab"]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert marked(tmp_path / "a.parquet", with_tokens("$", template=PLAIN)) == [
+        f'<tools>[{{"{name}": 2}}]$<user>q$ <assistant>«f{{"{name}": 1}}$» ' for name in "ab"
+    ]
+    assert '{"a": null}' in learnt([user("q"), call("f", {"a": None})])
+
+
+@pytest.mark.parametrize(
+    ("template", "record", "warning", "expected"),
+    [
+        (NO_THOUGHTS, [user("q"), reply("<think>hm</think>a")], "cuts the reasoning", "<user>q$<assistant>«a$»"),
+        (PLAIN, [user("q"), reply("a", reasoning_content="hm")], "cuts the reasoning", "<user>q$ <assistant>«a$» "),
+        (EOS_AFTER, USING_A_TOOL, "leaves out the tool calls", "<assistant>$<tool>3$<assistant>«Cold$»"),
+        (BY_INDEX + PROMPT, {"messages": CHAT[:2], "tools": WEATHER}, "leaves out the tools", "«a$»"),
+        (WHITE_SPACE, {"messages": CHAT[:2], "system": "s"}, "leaves out a message's text", "«a$»"),
+        (PLAIN.replace("$", "<end>"), CHAT[:2], "will not learn to stop", "«a<end>»"),
+    ],
+    ids=range(6),
+)
+def test_what_a_template_makes_impossible_is_said_with_the_way_out(learnt, template, record, warning, expected):
+    with pytest.warns(match=rf"(?=.*{warning})(?=.*1 chat\(s\), first at .*a.jsonl, line 1).*--chat-template"):
+        assert expected in learnt(record, template)
+
+
+def test_a_warning_is_repeated_from_the_cache(tmp_path):
+    file = write(tmp_path / "{a}.jsonl", lines({"messages": [user("q"), reply("<think>hm</think>a")]}))
+    for _ in range(2):
+        with pytest.warns(match="cuts the reasoning"):
+            marked(file, with_tokens("$", template=NO_THOUGHTS))
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (
+            BY_INDEX.replace("${%", "{{ '!' if loop.last }}${%") + PROMPT,
+            r"where the reply in message 2 .*generation %}",
+        ),
+        ("{{ raise_exception('no thanks') }}", "line 1: the chat template refuses it: no thanks"),
+        ("{% for %}", "line 1: the chat template refuses it"),
+    ],
+)
+def test_a_template_that_cannot_be_followed_is_refused(learnt, template, message):
+    with pytest.raises(ValueError, match=message):
+        learnt(CHAT, template)
+
+
+@pytest.mark.parametrize("template", [PLAIN, THINKING, TAGGED, SYSTEM_IN_LOOP, NO_THOUGHTS, INSTRUCT], ids=range(6))
+def test_the_work_grows_with_a_chats_length_and_no_faster(learnt, template, monkeypatch):
+    def counting(self, messages, *arguments, real=chats.Template._render, **options):
+        rendered.append(len(messages))
+        return real(self, messages, *arguments, **options)
+
+    rendered = []
+    monkeypatch.setattr(chats.Template, "_render", counting)
+    assert learnt(CHAT[:2] * 1000, template).count("«") == 1000 and sum(rendered) < 4 * 2000
+
+
+def test_the_built_in_template(tmp_path):
+    files = with_tokens("<|im_start|>", "<|im_end|>", template=BUILT_IN["chatml"].read_text())
+    messages = [*USING_A_TOOL[:3], reply("Cold", reasoning_content="hm")]
+    file = write(tmp_path / "a.jsonl", lines({"messages": messages, "tools": WEATHER, "system": "Be brief."}))
+    assert marked(file, files)[0].replace("<|im_start|>", "<").replace("<|im_end|>", "$") == (
+        '<system\nBe brief.\n\nTools that you may call:\n{"name": "weather"}$\n<user\nOslo?$\n'
+        '<assistant\n«<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>$»\n'
+        "<tool\n3$\n<assistant\n«<think>\nhm\n</think>\n\nCold$»\n"
+    )
+    assert prepare_corpus([str(file)], files, 259).stops == [258, 256]
+
+
+END = "<|endoftext|>"
+
+
+@pytest.mark.parametrize(
+    ("record", "template", "expected"),
+    [
+        ({"text": f"^a{END}"}, None, f"^«a{END}»"),
+        ({"text": f"^^a{END}{END}\n"}, None, f"^«a{END}»"),
+        ({"content": "a", "path": "a.py"}, None, f"^«a{END}»"),
+        ({"prompt": "^a", "completion": f"b{END}"}, None, f"^a«b{END}»"),
+        ({"instruction": "Add", "input": "1 2", "output": "3", "text": "x"}, None, f"^Add\n\n1 2\n«3{END}»"),
+        ({"instruction": "Add", "input": "1 2", "output": "3"}, "{{ bos_token }}" + INSTRUCT, "^[Add\n\n1 2]«3$»"),
+        ({"instruction": "b", "input": "", "output": "c", "history": [["q", "a"]]}, INSTRUCT, "[q]«a$»[b]«c$»"),
+        ({"prompt": [user("q"), reply("a"), user("r")], "completion": [reply("b")]}, INSTRUCT, "[q]a$[r]«b$»"),
+        ({"prompt": [user("q")], "completion": "b"}, INSTRUCT, "[q]«b$»"),
+        ({"messages": CHAT[:2], "chat_template_kwargs": {"x": 7}}, "{{ x }}" + INSTRUCT, "7[Say a]«a$»"),
+        ({"input_ids": [97, 98, 99, 100], "labels": [-100, -100, 99, -100], "text": "x"}, None, "ab«c»d"),
+        ({"input_ids": [0, 97, 98], "labels": [0, 97, 98], "attention_mask": [0, 1, 1]}, None, "a«b»"),
+        ({"input_ids": [97, 98, 99], "completion_mask": [0, 0, 1]}, None, "ab«c»"),
+        ({"input_ids": [97, 98]}, None, "a«b»"),
+    ],
+    ids=range(14),
+)
+def test_each_form_of_record_with_one_bos_and_one_eos(learnt, record, template, expected):
+    assert learnt(record, template, bos="^") == expected
+
+
+def test_a_text_column_of_another_name(tmp_path):
+    with pytest.warns(match="took the column 'body' of .*a.jsonl as plain text"):
+        assert marked(write(tmp_path / "a.jsonl", lines({"id": 1, "body": "ab"}))) == [f"a«b{END}»"]
+    assert marked(write(tmp_path / "a.csv", "text,Body\nx,ab\n"), column="Body") == [f"a«b{END}»"]
+    with pytest.raises(ValueError, match="line 2: the text column 'story' is missing"):
+        marked(tmp_path / "a.csv", column="story")
+
+
+def _word_pieces():
+    """A tokenizer that, like SentencePiece, puts a space before a text."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    vocabulary = {piece: n for n, piece in enumerate([END, "▁", "\n", "a", "b", ".", "ab", "▁ab"])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [("a", "b"), ("▁", "ab")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    return BYTES | {"tokenizer.json": tokenizer.to_str().encode()}
+
+
+@pytest.mark.parametrize("files", [BYTES, _word_pieces()], ids=["bytes", "word pieces"])
+def test_a_long_record_is_tokenized_in_pieces_to_the_same_tokens(files, tmp_path, monkeypatch):
+    def spying(self, pieces, examples, real=tokens.Encoder._tokenize):
+        sizes.extend(len(piece.text) for piece in pieces)
+        return real(self, pieces, examples)
+
+    text, sizes = "ab b.\nab ab " * 20 + "ab.\n" * 20 + "." * 70, []
+    records = lines({"text": text}, {"prompt": text, "completion": text})
+    whole = documents(write(tmp_path / "a.jsonl", records), files=files)
+    monkeypatch.setattr(tokens, "PIECE", 16)
+    monkeypatch.setattr(tokens.Encoder, "_tokenize", spying)
+    assert documents(write(tmp_path / "b.jsonl", records), files=files) == whole and max(sizes) <= 32
+
+
+@pytest.mark.hub
+def test_gpt2_learns_its_end_of_text(tmp_path):
+    file = write(tmp_path / "a.jsonl", lines({"prompt": "Legs on a beetle:", "completion": " six"}))
+    document = Sources(Settings(model="distilbert/distilgpt2", data=(str(file),))).corpus().document(0)
+    assert document[document >= 0].tolist() == [2237, 50256]
+
+
+@pytest.mark.hub
+def test_a_real_template_from_another_model(tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M"
+    files = Sources(Settings(model=name, chat_template=f"{name}-Instruct")).tokenizer_files
+    messages = [reply("a"), *CHAT[:2]]
+    (text,) = marked(write(tmp_path / "a.jsonl", lines({"messages": messages})), files)
+    assert re.findall("«(.*?)»", text) == ["a<|im_end|>"] * 2 and "SmolLM" in text.partition("«")[0]
+    assert re.sub("[«»]", "", text) == load_tokenizer(files).apply_chat_template(messages, tokenize=False)

@@ -1,0 +1,207 @@
+"""A run's folder is safe, and a run does what its flags say. Each run is in its test's own process, to be quick."""
+
+import json
+import os
+import shutil
+import signal
+import warnings
+from contextlib import redirect_stdout
+from io import StringIO
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from domino_triton.scheduler import profiling
+from domino_triton.scheduler.timeline import Timeline
+from domino_triton.training import loop, overlap_check
+from domino_triton.training.job import prepare
+from domino_triton.training.run_folder import RunFolder
+from domino_triton.training.schedules import rate_factor
+from domino_triton.training.settings import combine
+from domino_triton.training.trainer import Trainer
+from tests.command import metrics
+from tests.ranks import on_ranks, rank
+from tests.records import BYTES, lines, write
+from tests.reference import reference_model
+
+RUN = Path("run")
+PAIRS = [{"prompt": f"{n} squared is ", "completion": str(n * n)} for n in range(11)]
+
+
+@pytest.fixture
+def home(tmp_path):
+    reference_model("llama", vocab_size=257, num_hidden_layers=1).save_pretrained(tmp_path / "base")
+    for name, data in BYTES.items():
+        write(tmp_path / "base" / name, data)
+    write(tmp_path / "data/a.jsonl", lines(*PAIRS))
+    return tmp_path
+
+
+def train(home, status=0, **flags):
+    """Returns what was shown; None if the run had finished before."""
+    os.chdir(home)
+    fresh = {"model": "base", "data": ["data"], "seq": 24, "batch": 2} | ({} if "epochs" in flags else {"steps": 2})
+    job = prepare(combine(({} if flags.get("resume") else fresh) | {"device": "cpu"} | flags, None))
+    if job.finished:
+        return None
+    with redirect_stdout(StringIO()) as shown:
+        assert loop.train(job) == status
+    return shown.getvalue()
+
+
+def contents(folder=RUN):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+
+
+@on_ranks(1)
+def test_overwriting_deletes_only_what_the_run_wrote_and_only_after_a_step(home):
+    train(home, save_every=1, tensorboard=True)
+    theirs = ["notes.txt", "model/README.md", "model/vocab.json", "checkpoints/best/a.pt", "tensorboard/other/events"]
+    for name in theirs:
+        write(RUN / name, "theirs")
+    before, step = contents(), Trainer.step
+    Trainer.step = lambda *inputs: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        train(home, overwrite=True, tensorboard=True)
+    Trainer.step, introduce = step, loop.Loop._introduce
+    loop.Loop._introduce = lambda self: signal.raise_signal(signal.SIGTERM)
+    assert "before the first step" in train(home, 143, overwrite=True)
+    assert contents() == before
+
+    loop.Loop._introduce = introduce
+    train(home, overwrite=True, steps=1)
+    assert all((RUN / name).read_text() == "theirs" for name in theirs) and metrics(RUN, "step") == [1]
+    assert sorted(os.listdir(RUN / "checkpoints")) == ["best", "save-000001"]
+    assert os.listdir(RUN / "tensorboard") == ["other"]
+
+
+@on_ranks(1)
+def test_a_strangers_files_are_not_written_over_or_rotated_away(home):
+    train(home)
+    write(RUN / "checkpoints/save-000001/converted/a.bin", "theirs")
+    with pytest.raises(ValueError, match=r"did not write run/checkpoints/save-000001/converted"):
+        train(home, overwrite=True)
+    with pytest.warns(match="kept run/checkpoints/save-000001"):
+        train(home, resume=True, steps=4, keep=1, save_every=1)
+    assert sorted(os.listdir(RUN / "checkpoints")) == ["save-000001", "save-000003"]
+    shutil.copytree("base", RUN / "model", dirs_exist_ok=True)
+    for flags in {"overwrite": True}, {"resume": True, "steps": 5}:
+        with pytest.raises(ValueError, match=r"did not write run/model/config.json"):
+            train(home, **flags)
+
+
+@on_ranks(2)
+def test_a_second_run_in_one_folder_is_refused_on_every_rank(home):
+    train(home)
+    job, before = prepare(combine({"resume": True, "steps": 3, "device": "cpu"}, None)), contents()
+    torch.distributed.barrier()
+    with RunFolder("run").held() if rank() else RunFolder("other").held():
+        torch.distributed.barrier()
+        for attempt in lambda: train(home, overwrite=True), lambda: loop.train(job):
+            with pytest.raises(ValueError, match="run is in use by another run"):
+                attempt()
+    assert all(contents()[path] == before[path] for path in before if path.name != "loss.png")
+
+
+@on_ranks(1)
+def test_a_signal_in_the_last_evaluation_loses_nothing_and_a_finished_run_stays_as_it_is(home):
+    def evaluate(self, interrupted, real=Trainer.evaluate):
+        assert RunFolder("run").last_checkpoint().state["extra"]["step"] == 2
+        signal.raise_signal(signal.SIGTERM)
+        return real(self, interrupted)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trainer, "evaluate", evaluate)
+        assert "go on with --resume --out run" in train(home, 143, eval_data=["data"], keep=1)
+    saves = contents(RUN / "checkpoints")
+    train(home, resume=True)
+    assert metrics(RUN, "eval_loss")[1] > 0 and (RUN / "model").exists() and contents(RUN / "checkpoints") == saves
+    before = contents()
+    assert train(home, resume=True) is None and contents() == before
+
+
+@on_ranks(1)
+def test_a_run_inside_its_data_resumes_but_not_with_another_model(home):
+    os.environ["DOMINO_TRITON_CACHE"], out = str(home / "data/cache"), {"out": "data/run"}
+    train(home, **out)
+    assert "after step 2" in train(home, resume=True, steps=3, **out)
+    config = json.loads(Path("base/config.json").read_text())
+    for change, message in ({"rope_parameters": {"rope_theta": 9.0}}, "rope"), ({"rms_norm_eps": 0.1}, "rms_norm_eps"):
+        write(Path("base/config.json"), json.dumps(config | change))
+        with pytest.raises(ValueError, match=f"--model differs from that of .*: {message}"):
+            train(home, resume=True, steps=4, **out)
+
+
+@on_ranks(1)
+def test_a_run_of_the_first_release_resumes_on_its_own_rows(tmp_path):
+    """run_v1 was stopped after step 4 of 8, and saved at step 3. Its data would be read otherwise today."""
+    shutil.copytree(Path(__file__).with_name("run_v1"), tmp_path, dirs_exist_ok=True)
+    want, advance = json.loads((tmp_path / "uninterrupted.json").read_text()), Trainer.advance
+    Trainer.advance = lambda self: (self.steps_done == 4 and signal.raise_signal(signal.SIGTERM), advance(self))[1]
+    for status in 143, 0:
+        with pytest.warns(match="keeps the rows of the release that began it"):
+            train(tmp_path, status, resume=True)
+    assert metrics(RUN) == pytest.approx(want["loss"], rel=1e-4)
+    assert metrics(RUN, "eval_loss")[-1] == pytest.approx(want["eval_loss"], rel=1e-4)
+    train(tmp_path, overwrite=True, model="tiny", data=["data/train.jsonl"], chat_template="base", seq=128, steps=1)
+
+
+@on_ranks(2)
+def test_epochs_show_each_example_that_often_and_the_loss_is_transformers(home):
+    def next_inputs(self, real=Trainer.next_inputs):
+        batches, key = real(self)
+        seen.extend(bytes(row[(row > 0) & (row < 256)].tolist()) for row in batches[:, 0].flatten(0, 1) if row.any())
+        return batches, key
+
+    seen, Trainer.next_inputs = [], next_inputs
+    train(home, epochs=1, tp=1, dp=2, batch=4, lr=0, eval_data=["data"], overlap_check=False)
+    torch.distributed.barrier()
+    train(home, resume=True, epochs=2, batch=5)
+    torch.distributed.all_gather_object(both := [None, None], seen)
+    assert sorted(both[0] + both[1]) == sorted((pair["prompt"] + pair["completion"]).encode() for pair in PAIRS * 2)
+    assert metrics(RUN, "step") == [1, 2, 3, 4, 5, 6] and not (RUN / "overlap").exists()
+    model, total = transformers.AutoModelForCausalLM.from_pretrained("base"), 0
+    for pair in PAIRS:
+        prompt, rest = list(pair["prompt"].encode()), [*pair["completion"].encode(), 256]
+        labels = torch.tensor([[-100] * len(prompt) + rest])
+        total += model(torch.tensor([prompt + rest]), labels=labels, num_items_in_batch=1).loss.item()
+    assert metrics(RUN, "eval_loss")[-1] == pytest.approx(total / 30, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [
+        ("constant", [1] * 8),
+        ("linear", [n / 8 for n in range(8, 0, -1)]),
+        ("wsd", [1] * 6 + [2 / 3, 1 / 3]),
+        ("cosine", [1, 0.9554, 0.8306, 0.6501, 0.4499, 0.2694, 0.1446, 0.1]),
+    ],
+)
+def test_schedules(schedule, rates):
+    assert [rate_factor(schedule, step, 2, 10) for step in range(1, 11)] == pytest.approx([0.5, 1, *rates], abs=1e-4)
+
+
+@on_ranks(2)
+def test_no_fault_of_the_overlap_check_ends_a_run_or_changes_it(home):
+    def out_of_memory(step, *inputs):
+        step(*inputs)
+        raise torch.OutOfMemoryError("no room")
+
+    train(home, steps=3, schedule="linear", lr=0.03, overlap_check=False, out="unchecked")
+    profiling.cpu_timeline = lambda call: (call(), Timeline([]))[1]
+    for out in "blind", "full":
+        shown = train(home, steps=3, schedule="linear", lr=0.03, out=out)
+        assert rank() or "overlap  not available" in shown
+        assert metrics(Path(out)) == metrics(Path("unchecked"))
+        overlap_check.measure_overlap = out_of_memory
+    assert metrics(Path("full"), "lr") == pytest.approx([0.03, 0.02, 0.01])
+
+
+@on_ranks(1)
+def test_a_users_text_stays_text(home):
+    warnings.simplefilter("ignore")
+    os.rename(home / "base", home / "a\x1b[2J")
+    shown = train(home, model="a\x1b[2J", out="b\x1b]0;c\a")
+    assert "\x1b" not in shown and r"a\x1b[2J" in shown and r"b\x1b]0;c\x07" in shown
