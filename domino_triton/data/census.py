@@ -37,7 +37,7 @@ class Census:
 
     def check(self, flag: str) -> None:
         """Warns of what is cut or left out, and refuses if that is everything."""
-        of_all, way_out = f"of the {self.examples:,} example(s) in {flag}", f"--seq {self.longest} holds the longest"
+        of_all, way_out = f"of the {self.examples:,} example(s) in {flag}", f"the longest needs --seq {self.longest}"
         if not self.rows and self.lost:
             cause = f"{self.lost:,} {of_all} have a prompt longer than --seq {self.length}"
             raise ValueError(f"nothing is left to learn: {cause}; {way_out}")

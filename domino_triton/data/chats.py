@@ -11,7 +11,7 @@ from bisect import bisect_right
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from .conversations import REASONING, Conversation, Message, function_of, with_function
+from .conversations import KNOWN_ROLES, REASONING, Conversation, Message, function_of, with_function
 from .fields import encodable
 from .marks import Marked, Span, read_marks, with_marks, with_places
 
@@ -29,6 +29,10 @@ NO_REASONING = (
 NO_TEXT = (
     "the chat template leaves out a message's text in {count} chat(s), first at {where}, so it is neither seen nor "
     "learnt; use the roles that the template knows, or give another --chat-template"
+)
+ODD_ROLE = (
+    "{count} chat(s), first at {where}, have a role that is not system, user, assistant or tool; such a message is "
+    "context, so rename the role to assistant if it should be learnt"
 )
 NO_END = (
     "the last reply of {count} chat(s), first at {where}, does not end in a special token of this tokenizer, so the "
@@ -248,6 +252,8 @@ def _left_out(chat: Conversation, hollow: str) -> tuple[set[str], set[int]]:
     notes, unseen, learnt = set(), set(), set(chat.learnt)
     for place, message in enumerate(chat.messages):
         calls = "tool_calls" in message
+        if message["role"] not in KNOWN_ROLES:
+            notes.add(ODD_ROLE)
         if calls and (CALL, place) not in shown:
             notes.add(NO_CALLS)
             unseen.add(place)

@@ -8,6 +8,7 @@ from .fields import nested, present, string
 Message = dict[str, Any]
 ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
 ROLES |= {"function_call": "assistant", "observation": "tool", "function": "tool", "function_response": "tool"}
+KNOWN_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython", "environment"}
 REASONING = ("reasoning_content", "thinking", "reasoning")  # Templates read the first or the second.
 
 

@@ -1,5 +1,6 @@
 """Turns a record, in any of the forms that data sets have, into text or tokens and the part of it that is learnt."""
 
+import re
 from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ CHATS, TEXTS, OUTPUTS = ("messages", "conversations", "conversation"), ("text", 
 MASKS = ("completion_mask", "assistant_masks")
 FORMS = (*CHATS, *TEXTS, "prompt", "completion", "instruction", "input_ids")
 COLUMNS = (*FORMS, *OUTPUTS, *MASKS, "input", "context", "history", "system", "tools", "labels", "attention_mask")
+_SPELLED_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
 
 
 class Example(NamedTuple):
@@ -76,8 +78,14 @@ def _pair(prompt: str, completion: str, where: str) -> Example:
 
 def _are_messages(value: Any) -> bool:
     if isinstance(value, str):  # as a table holds them
-        return value.startswith(('[{"role":', '[{"content":')) and value.endswith("}]") and '"role":' in value
+        return bool(_SPELLED_MESSAGES.match(value)) and value.rstrip().endswith("]")
     return isinstance(value, list) and any(isinstance(m, dict) and m.keys() & {"role", "from"} for m in value)
+
+
+def _once_a_table(record: dict[str, Any]) -> bool:
+    """JSON written from a table keeps its filled-in nulls, and shows it by a user's message with null tool calls."""
+    messages = messages if isinstance(messages := record.get("messages"), list) else []
+    return any(isinstance(m, dict) and m.get("role") == "user" and m.get("tool_calls", 0) is None for m in messages)
 
 
 class Examples:
@@ -123,7 +131,7 @@ class Examples:
             return Example(value.text, where, None, value.first, value.last)
         if not isinstance(value, dict):
             raise ValueError(f"{where}: the record is a {type(value).__name__}, not an object")
-        record = without_nulls(value) if given.columnar else present(value)
+        record = without_nulls(value) if given.columnar or _once_a_table(value) else present(value)
         if column:
             if column not in record:
                 raise ValueError(f"{where}: the text column {column!r} is missing; the record has {sorted(record)[:8]}")

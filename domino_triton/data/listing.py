@@ -66,8 +66,9 @@ def _one_split(folder: Path, files: list[DataFile], held_out: bool) -> list[Data
     found = set(splits.values())
     if found.isdisjoint(("validation", "test")):
         return files
-    if "train" not in found and all(file.kind == "text" for file in files):
-        return files  # The word is likelier a part of a title.
+    unnamed = [file for file in files if not splits[file] and suffix_of(file.path) not in _DOCUMENTS]
+    if all(file.kind == "text" for file in files) and (unnamed or "train" not in found):
+        return files  # The words are likelier parts of titles.
     wanted = [split for split in (("validation", "test") if held_out else ("train", None)) if split in found]
     if not wanted or len(found) == 1:
         return files

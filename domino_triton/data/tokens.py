@@ -76,6 +76,7 @@ class Encoder:
         self.tokenizer, self.vocabulary, self.examples = tokenizer, vocabulary, Examples(tokenizer)
         self.opening = opening_of(tokenizer)
         self.closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self._special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.leads = {lead: tokenizer(lead, add_special_tokens=False)["input_ids"] for lead in ("", "a", "\n")}
 
     def _bare(self, example: Example) -> Example:
@@ -126,7 +127,9 @@ class Encoder:
         for number, example in enumerate(examples):
             if isinstance(example, Tokenized):
                 ids, first, last = example.ids, True, True
-                ids = ids if example.learnt is None else np.where(example.learnt, ids, ~ids)
+                if example.learnt is not None and not example.learnt.all():
+                    batch.stops |= self._special.intersection(ids[example.learnt][-2:].tolist())  # A "\n" may follow.
+                    ids = np.where(example.learnt, ids, ~ids)
             else:
                 ids, first, last = self._framed(example, made[number]), example.first, example.last
                 batch.note(example.notes, example.where)

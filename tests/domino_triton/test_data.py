@@ -138,7 +138,7 @@ def test_a_data_sets_folder_gives_one_split(train, held_out, card, tmp_path):
 
 
 def test_documents_are_not_taken_for_splits(tmp_path):
-    names = "README.md", "test_train.py", "the test of time.txt", "train.py"
+    names = "a.txt", "night train.txt", "README.md", "test_train.py", "the test of time.txt", "train.py"
     for name in names:
         write(tmp_path / name, name)
     assert documents(tmp_path) == as_bytes(*names)

@@ -162,6 +162,8 @@ def test_a_call_in_parquet_keeps_only_its_own_arguments(learnt, tmp_path):
     assert marked(tmp_path / "a.parquet", with_tokens("$", template=PLAIN)) == [
         f'<tools>[{{"{name}": 2}}]$<user>q$ <assistant>«f{{"{name}": 1}}$» ' for name in "ab"
     ]
+    exported = pyarrow.parquet.read_table(tmp_path / "a.parquet").to_pylist()[0]
+    assert "null" in json.dumps(exported) and "null" not in learnt(exported)
     assert '{"a": null}' in learnt([user("q"), call("f", {"a": None})])
 
 
@@ -180,6 +182,18 @@ def test_a_call_in_parquet_keeps_only_its_own_arguments(learnt, tmp_path):
 def test_what_a_template_makes_impossible_is_said_with_the_way_out(learnt, template, record, warning, expected):
     with pytest.warns(match=rf"(?=.*{warning})(?=.*1 chat\(s\), first at .*a.jsonl, line 1).*--chat-template"):
         assert expected in learnt(record, template)
+
+
+def test_a_misspelt_role_and_a_list_in_pythons_spelling_do_not_pass_in_silence(learnt):
+    with pytest.warns(match="have a role that is not"):
+        learnt([user("q"), {"role": "asistant", "content": "a"}, *CHAT])
+    with pytest.raises(ValueError, match="'prompt' is a string that is not valid JSON"):
+        learnt({"prompt": repr(CHAT[:1]), "completion": repr(CHAT[1:2])})
+
+
+def test_tokens_that_come_with_labels_name_their_end_of_turn(tmp_path):
+    file = write(tmp_path / "a.jsonl", lines({"input_ids": [257, 97, 258, 10], "labels": [-100, 97, 258, 10]}))
+    assert prepare_corpus([str(file)], with_tokens("<|im_start|>", "<|im_end|>"), 259).stops == [258, 256]
 
 
 def test_a_warning_is_repeated_from_the_cache(tmp_path):
