@@ -41,7 +41,9 @@ PARTS = ("readme", "tests", "benchmarks")
 
 
 def readme_commands() -> list[str]:
-    return [line.strip() for line in re.findall(r"^domino-triton [^#\n]+", (ROOT / "README.md").read_text(), re.M)]
+    """Those that need none of the reader's own data. The tests train on chats."""
+    lines = re.findall(r"^domino-triton [^#\n]+", (ROOT / "README.md").read_text().replace("\\\n", ""), re.MULTILINE)
+    return [line.strip() for line in lines if "--data" not in line]
 
 
 class Runner:
