@@ -23,13 +23,13 @@ def _counts(samples: Samples, census: Census) -> dict[str, str]:
     corpus, length = samples.corpus, samples.length
     lengths, learnt, lost = corpus.lengths(), learnt_tokens(samples), corpus.tokens - samples.filled
     least, median, tail, most = np.quantile(lengths, [0, 0.5, 0.99, 1], method="higher")
-    filled, plain = census.filled / max(census.rows * length, 1), corpus.documents - census.examples
+    plain = corpus.documents - census.examples
     fates = f"{census.cut:,} example(s) lose their end, {census.lost + census.idle:,} are left out"
     return {
         "documents": f"{corpus.documents:,}: {census.examples:,} example(s), {plain:,} of plain text",
         "tokens": f"{corpus.tokens:,}",
         "lengths": f"shortest {least:,}, median {median:,}, 99th percentile {tail:,}, longest {most:,}",
-        "rows": f"{census.rows:,} of {length:,} tokens in an epoch, {filled:.1%} filled",
+        "rows": f"{census.rows:,} of {length:,} tokens in an epoch, {census.fill:.1%} filled",
         "learnt": f"{learnt / corpus.tokens:.1%} of the tokens ({learnt:,})",
         "cut": f"{lost / corpus.tokens:.1%} of the tokens ({lost:,}): {fates}",
     }

@@ -35,6 +35,10 @@ class Census:
             idle=int((onsets == NOTHING).sum()),
         )
 
+    @property
+    def fill(self) -> float:
+        return self.filled / max(self.rows * self.length, 1)
+
     def check(self, flag: str) -> None:
         """Warns of what is cut or left out, and refuses if that is everything."""
         of_all, way_out = f"of the {self.examples:,} example(s) in {flag}", f"the longest needs --seq {self.longest}"

@@ -11,29 +11,11 @@ from bisect import bisect_right
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from .conversations import KNOWN_ROLES, REASONING, Conversation, Message, function_of, with_function
+from .conversations import Conversation, Message, function_of, with_function
 from .fields import encodable
 from .marks import Marked, Span, read_marks, with_marks, with_places
+from .stand_ins import NO_TOOLS, STAND_IN, TEXT, hollowed, left_out
 
-TEXT, THOUGHT, CALL = range(3)
-_STAND_IN = re.compile(r"80417(\d)(\d+?)59263071")  # Digits come through any filter unchanged.
-
-_FOR_TOOLS = "give --chat-template one that has them, such as the built-in chatml"
-NO_TOOLS = "the chat template leaves out the tools of {count} chat(s), first at {where}; " + _FOR_TOOLS
-NO_CALLS = "the chat template leaves out the tool calls of {count} chat(s), first at {where}, so those replies are "
-NO_CALLS += "not learnt; " + _FOR_TOOLS
-NO_REASONING = (
-    "the chat template cuts the reasoning (<think>) out of replies in {count} chat(s), first at {where}, so it is not "
-    "learnt; give --chat-template a copy that keeps it, or if only earlier turns lose it, end a chat at each reply"
-)
-NO_TEXT = (
-    "the chat template leaves out a message's text in {count} chat(s), first at {where}, so it is neither seen nor "
-    "learnt; use the roles that the template knows, or give another --chat-template"
-)
-ODD_ROLE = (
-    "{count} chat(s), first at {where}, have a role that is not system, user, assistant or tool; such a message is "
-    "context, so rename the role to assistant if it should be learnt"
-)
 NO_END = (
     "the last reply of {count} chat(s), first at {where}, does not end in a special token of this tokenizer, so the "
     "model will not learn to stop; give --chat-template one that ends each reply with eos_token"
@@ -47,43 +29,16 @@ class Rendered(NamedTuple):
     notes: set[str]  # each with {count} and {where} to be filled in
 
 
-def _stand_in(part: int, place: int) -> str:
-    return f"80417{part}{place}59263071"
-
-
 def _shared(one: str, other: str) -> str:
     """What both begin with."""
     return one[: next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(other))]
 
 
-def _reasons(message: Message) -> bool:
-    thought, end, _ = message["content"].rpartition("</think>")
-    return bool(message.get(REASONING[0]) or (end and thought.replace("<think>", "").strip()))
-
-
-def _hollow(message: Message, place: int) -> Message:
-    """The message in the same form, with stand-ins for what it says."""
-    text, thought = (
-        _stand_in(TEXT, place) if message["content"].strip() else message["content"],
-        _stand_in(THOUGHT, place),
-    )
-    if message.get(REASONING[0]):
-        message = message | dict.fromkeys(REASONING[:2], thought)
-    elif message["role"] == "assistant" and _reasons(message):
-        text = f"<think>{thought}</think>{text}"
-    if calls := message.get("tool_calls"):
-        message = message | {"tool_calls": [with_function(call, name=_stand_in(CALL, place)) for call in calls]}
-    return message | {"content": text}
-
-
 def _arguments_as_text(message: Message) -> Message:
     def spelled(call: dict[str, Any]) -> dict[str, Any]:
         arguments = function_of(call)["arguments"]
-        return (
-            call
-            if isinstance(arguments, str)
-            else with_function(call, arguments=json.dumps(arguments, ensure_ascii=False))
-        )
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        return with_function(call, arguments=text)
 
     return message | {"tool_calls": list(map(spelled, message["tool_calls"]))} if "tool_calls" in message else message
 
@@ -93,15 +48,14 @@ class Template:
         self.tokenizer, self.source = tokenizer, source
         added = sorted(tokenizer.added_tokens_decoder.values(), key=lambda token: -len(token.content))
         self._added = [token.content for token in added if token.content.strip()]
-        self._special = re.compile(
-            r"\s*(" + "|".join([*(re.escape(t.content) for t in added if t.special), "(?!)"]) + ")"
-        )
+        special = "|".join(re.escape(token.content) for token in added if token.special) or "(?!)"
+        self._special = re.compile(rf"\s*({special})")
         self._ending = lru_cache(2**10)(lambda tail: next((t for t in self._added if tail.endswith(t)), None))
 
     def _render(
         self, messages: list[Message], options: dict[str, Any], prompt: bool = False, marks: bool = False
     ) -> str:
-        source, messages = (self._marked_source, with_places(messages)) if marks else (self.source, messages)
+        source = self._marked_source if marks else self.source
         return self.tokenizer.apply_chat_template(
             messages, chat_template=source, tokenize=False, add_generation_prompt=prompt, **options
         )
@@ -125,17 +79,13 @@ class Template:
             {"role": "user", "content": "a"},
             {"role": "assistant", "content": "", "tool_calls": [call]},
         ]
-        as_object = self._attempt(chat, {})
-        return (not as_object or "{'k': 'v'}" in as_object) and '{"k": "v"}' in self._attempt(
-            list(map(_arguments_as_text, chat)), {}
-        )
+        as_object, as_text = self._attempt(chat, {}), self._attempt(list(map(_arguments_as_text, chat)), {})
+        return (not as_object or "{'k': 'v'}" in as_object) and '{"k": "v"}' in as_text
 
     def _generation_prompt(self, opening: list[Message], options: dict[str, Any]) -> str:
         """Some templates put an EOS where it would stand, so what they share is cut off at the last turn's end."""
-        prompted, plain = (
-            self._attempt(opening, options, prompt=True),
-            read_marks(self._attempt(opening, options, marks=True)),
-        )
+        prompted = self._attempt(opening, options, prompt=True)
+        plain = read_marks(self._attempt(with_places(opening), options, marks=True))
         end = max((end for _, end in plain.turns.values()), default=len(plain.text))
         return "" if prompted == plain.text else prompted[len(_shared(prompted, plain.text[:end])) :]
 
@@ -147,7 +97,7 @@ class Template:
         if place not in real.turns or place not in hollow.turns:
             return None
         turn, outline = real.text[slice(*real.turns[place])], hollow.text[slice(*hollow.turns[place])]
-        stand_ins = list(_STAND_IN.finditer(outline))
+        stand_ins = list(STAND_IN.finditer(outline))
         if any(int(found[2]) != place for found in stand_ins):
             return None
         header = _shared(outline[: stand_ins[0].start()] if stand_ins else outline, turn)
@@ -175,9 +125,9 @@ class Template:
 
     def _spans(self, chat: Conversation, text: str, hollow: Marked, where: str) -> list[tuple[int, Span]]:
         """Those of `chat.learnt`, each with its place."""
-        real = read_marks(self._attempt(chat.messages, chat.options, marks=True))
-        if real.text != text:  # The marks changed what the template does.
-            real = Marked(text, {}, [])
+        # Marks may change what a template does. Without the places, only its generation tags leave any.
+        tries = (self._attempt(each, chat.options, marks=True) for each in (with_places(chat.messages), chat.messages))
+        real = next((marked for marked in map(read_marks, tries) if marked.text == text), Marked(text, {}, []))
         replies = [place for place, message in enumerate(chat.messages) if message["role"] == "assistant"]
         if real.generated and (owned := _owners(real.generated, replies, chat.learnt)) is not None:
             return owned
@@ -191,14 +141,16 @@ class Template:
         messages = chat.messages
         if any("tool_calls" in message for message in messages) and self._wants_arguments_as_text:
             messages = list(map(_arguments_as_text, messages))
-        hollowed = [_hollow(message, place) for place, message in enumerate(messages)]
+        outline = [hollowed(message, place) for place, message in enumerate(messages)]
         try:
             text = self._render(messages, chat.options)
         except Exception as error:  # A template is a program, and may raise anything.
             raise ValueError(f"{where}: the chat template refuses it: {error}") from None
         encodable(text, "the chat", where)
-        hollow = read_marks(self._attempt(hollowed, chat.options, marks=True) or self._attempt(hollowed, chat.options))
-        notes, unseen = _left_out(chat, hollow.text) if hollow.text else (set(), set())
+        hollow = read_marks(
+            self._attempt(with_places(outline), chat.options, marks=True) or self._attempt(outline, chat.options)
+        )
+        notes, unseen = left_out(chat, hollow.text) if hollow.text else (set(), set())
         if "tools" in chat.options:
             opening, others = _opening(messages), {k: v for k, v in chat.options.items() if k != "tools"}
             if (shown := self._attempt(opening, chat.options)) and shown == self._attempt(opening, others):
@@ -244,22 +196,3 @@ def _owners(
         generated = [(place, span) for place, (_, span) in zip(replies, generated, strict=True)]
     wanted, owners = set(learnt), (replies[max(bisect_right(replies, place or 0) - 1, 0)] for place, _ in generated)
     return [(owner, span) for owner, (_, span) in zip(owners, generated, strict=True) if owner in wanted]
-
-
-def _left_out(chat: Conversation, hollow: str) -> tuple[set[str], set[int]]:
-    """Notes on what the template drops, and the replies of which too little is left to learn."""
-    shown = {(int(part), int(place)) for part, place in _STAND_IN.findall(hollow)}
-    notes, unseen, learnt = set(), set(), set(chat.learnt)
-    for place, message in enumerate(chat.messages):
-        calls = "tool_calls" in message
-        if message["role"] not in KNOWN_ROLES:
-            notes.add(ODD_ROLE)
-        if calls and (CALL, place) not in shown:
-            notes.add(NO_CALLS)
-            unseen.add(place)
-        if place in learnt and _reasons(message) and (THOUGHT, place) not in shown:
-            notes.add(NO_REASONING)
-        if message["content"].strip() and (TEXT, place) not in shown:
-            notes.add(NO_TEXT)
-            unseen |= set() if calls else {place}
-    return notes, unseen

@@ -6,6 +6,7 @@ import io
 import json
 import lzma
 import re
+import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -47,6 +48,8 @@ def kind_of(path: Path) -> str:
     """By its name, or where that says nothing, by how it begins."""
     if (suffix := suffix_of(path)) in REFUSED:
         raise ValueError(f"{path} is a {suffix} file; data is text, JSON, CSV, Parquet, Arrow, or .bin with .idx")
+    if suffix == ".txt" and begins_as_json(path):
+        warnings.warn(f"{path} begins as JSON, but is learnt as text; for its records, name it .jsonl", stacklevel=1)
     return KINDS.get(suffix) or ("json" if begins_as_json(path) else "text")
 
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,18 +19,8 @@ from .settings import Settings
 from .sources import DATA_RULES, Sources
 
 STEPS = 100
-# Settings of a model that do not change what its weights compute once it is exported.
-_INCIDENTAL = (
-    "token_id",
-    "dtype",
-    "_name_or_path",
-    "architectures",
-    "_version",
-    "use_cache",
-    "drop",
-    "dropout",
-    "initializer_range",
-)
+# Endings of the names in a config that do not bear on what an exported model's weights compute.
+_INCIDENTAL = re.compile(r"(token_id|dtype|_path|architectures|_version|use_cache|pdrop|dropout|initializer_range)$")
 
 
 @dataclass(frozen=True)
@@ -103,7 +94,7 @@ def _absolute(name: str) -> str:
 def _check_same_model(manifest: Manifest, config: Any) -> None:
     saved, now = config_from_settings(manifest.state["config"]).to_dict(), config.to_dict()
     for name in sorted(saved.keys() & now.keys(), key=lambda name: (name != "model_type", name)):
-        if saved[name] != now[name] and not name.endswith(_INCIDENTAL):
+        if saved[name] != now[name] and not _INCIDENTAL.search(name):
             difference = f"{name} is {saved[name]!r} there, and {now[name]!r} here"
             raise ValueError(f"--model differs from that of {manifest.folder}: {difference}; start a new run")
 

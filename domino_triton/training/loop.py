@@ -102,9 +102,7 @@ class Loop:
         say(f"device   {device}, {layout.dtype}, tp={layout.tp} dp={layout.dp} over {dist.get_backend()}{sharing}")
         say(f"model    {job.settings.model}")
         say(f"data     {data.tokens:,} tokens in {data.documents:,} document(s)")
-        say(
-            f"rows     {job.census.rows:,} in an epoch, {job.census.filled / (job.census.rows * layout.seq):.1%} filled"
-        )
+        say(f"rows     {job.census.rows:,} in an epoch, {job.census.fill:.1%} filled")
         say(f"batch    {job.settings.batch} x {layout.seq} tokens, {job.steps:,} step(s)")
         if job.settings.resume:
             done = self.trainer.steps_done
@@ -140,7 +138,7 @@ class Loop:
             if number == first + WARM_UP - 1 and settings.overlap_check and dist.get_world_size() > 1:
                 self.doing, out = "the overlap check", self.folder.path / "overlap" if self.first else None
                 journal.flush()
-                check_overlap(trainer, self.step if self._captures() else None, inputs, out, journal.say)
+                check_overlap(trainer, self.step if self._captures() else None, self.peers, inputs, out, journal.say)
                 journal.restart_clock()
 
     def _after_first_step(self, results: torch.Tensor) -> None:

@@ -1,8 +1,11 @@
 """A run's measurement of its own overlap. It is a diagnosis, so no fault in it ends the run."""
 
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ..scheduler.collectives import lost_a_peer
@@ -10,6 +13,8 @@ from ..scheduler.graphs import Graphed
 from ..scheduler.measure import measure_overlap
 from ..scheduler.report import Report
 from .trainer import Trainer
+
+GRACE = 60.0  # seconds that a rank whose check has failed waits for the others to come out of theirs
 
 
 def _describe(report: Report, trainer: Trainer, say: Callable[[str], None]) -> None:
@@ -23,28 +28,54 @@ def _describe(report: Report, trainer: Trainer, say: Callable[[str], None]) -> N
         say(f"warning: little is hidden: {'the ranks take turns on one card' if trainer.ranks.shared_gpu else cause}")
 
 
-def check_overlap(
-    trainer: Trainer, step: Graphed | None, inputs: tuple[Tensor, Tensor], out: Path | None, say: Callable[[str], None]
-) -> None:
-    """On one micro-batch, whose gradients are thrown away. Call it before `step` is captured and takes its memory."""
-
+def _measure(trainer: Trainer, step: Graphed | None, batches: Tensor, key: Tensor) -> Report:
     def gradients(batches: Tensor, key: Tensor) -> Tensor:
         trainer.optimizer.zero_grad()
         return trainer.gradients(batches, key)
 
-    probe = step and Graphed(gradients, step.timeout, step.peers)
-    if step and probe:
-        probe.stream = step.stream
+    if step is None:
+        return measure_overlap(gradients, batches[:1], key)
+    probe = Graphed(gradients, step.timeout, step.peers)
+    probe.stream = step.stream
     try:
-        report = measure_overlap(probe or gradients, inputs[0][:1], inputs[1])
-        _describe(report, trainer, say)
-        if out:
-            report.save(out)
+        return measure_overlap(probe, batches[:1], key)
+    finally:
+        probe.release()
+
+
+def _meet(peers: dist.ProcessGroup | None, failure: Exception | None) -> None:
+    """A rank that failed alone has left the others inside a collective. Only that cannot be survived."""
+    meeting = dist.all_reduce(torch.zeros(1, device="cpu"), group=peers, async_op=True)
+    try:
+        meeting.wait(timedelta(seconds=GRACE)) if failure else meeting.wait()
+    except RuntimeError as error:
+        raise failure or error from None
+
+
+def check_overlap(
+    trainer: Trainer,
+    step: Graphed | None,
+    peers: dist.ProcessGroup | None,
+    inputs: tuple[Tensor, Tensor],
+    out: Path | None,
+    say: Callable[[str], None],
+) -> None:
+    """On one micro-batch, whose gradients are thrown away. Call it before `step` is captured and takes its memory."""
+    report, failure = None, None
+    try:
+        report = _measure(trainer, step, *inputs)
     except Exception as error:
         if lost_a_peer(error):
             raise
-        say(f"overlap  not available: {type(error).__name__}: {error}; --no-overlap-check skips the attempt")
-    finally:
-        if probe:
-            probe.release()
-        trainer.optimizer.zero_grad()
+        failure = error.with_traceback(None)  # Its frames hold activations.
+    trainer.optimizer.zero_grad()
+    _meet(peers, failure)
+    try:
+        if report:
+            _describe(report, trainer, say)
+        if report and out:
+            report.save(out)
+    except Exception as error:
+        failure = error
+    if failure:
+        say(f"overlap  not available: {type(failure).__name__}: {failure}; --no-overlap-check skips the attempt")

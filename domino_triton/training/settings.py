@@ -96,9 +96,8 @@ def _validated(given: Mapping[str, Any], file: Path | None = None) -> Settings:
         "tuple_type": "must be a path or a list of paths",
     }
     subject = f"{file}: {name} = {given[name]!r}" if file else f"{flag_of(name)} {given[name]}"
-    raise ValueError(
-        f"{subject} {complaints.get(fault['type'], 'must be of type ' + fault['type'].removesuffix('_type'))}"
-    )
+    complaint = complaints.get(fault["type"], f"must be of type {fault['type'].removesuffix('_type')}")
+    raise ValueError(f"{subject} {complaint}")
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -115,12 +114,9 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def _over(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
     """A length replaces one that was given the other way, and another model does not inherit a revision."""
-    gone = LENGTHS if upper.keys() & LENGTHS else set()
-    gone = (
-        gone | {"revision"}
-        if upper.get("model", lower.get("model")) != lower.get("model", upper.get("model"))
-        else gone
-    )
+    gone = set(LENGTHS) if upper.keys() & LENGTHS else set()
+    if "model" in upper and "model" in lower and upper["model"] != lower["model"]:
+        gone.add("revision")
     return {name: value for name, value in lower.items() if name not in gone} | dict(upper)
 
 

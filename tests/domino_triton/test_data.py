@@ -78,6 +78,8 @@ def test_json_records_however_they_are_laid_out(text, tmp_path):
 def test_json_lines_under_any_name(name, tmp_path):
     assert documents(write(tmp_path / name, LINES)) == documents(tmp_path) == as_bytes(*TEXTS)
     assert documents(write(tmp_path / "notes", "{see below}")) == as_bytes("{see below}")
+    with pytest.warns(match="begins as JSON, but is learnt as text"):
+        assert documents(write(tmp_path / "a.txt", LINES)) == as_bytes(LINES.strip())
 
 
 @pytest.mark.parametrize("delimiter", ",;\t|")

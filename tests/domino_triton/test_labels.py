@@ -47,6 +47,7 @@ NO_PROMPT = each_turn("{{ m.role }}:{% if loop.last %}(last){% endif %}{{ m.cont
 EOS_AFTER = each_turn("<{{ m.role }}>{{ m.content }}$", "{{ '<assistant>' if add_generation_prompt else eos_token }}")
 CLOSED_BY_NEXT = each_turn("{{ '' if loop.first else '$' }}<{{ m.role }}>{{ m.content }}", "$" + PROMPT)
 BY_INDEX = "{% for i in range(messages | length) %}{% set m = messages[i] %}<{{ m.role }}>{{ m.content }}${% endfor %}"
+DUMPING = TAGGED.replace("<{{ m.role }}>", "{{ m | length }}").replace("~", "").replace("$ ", "$")
 WHITE_SPACE = """{%- for m in messages if m.role != 'x' %}
     {%- if m.role == 'system' %}{% continue %}{% endif %}
 <{{ m.role }}>{  {{- m.content }}$
@@ -98,6 +99,7 @@ def learnt(tmp_path):
             [user("q"), reply("a", weight=0), user("r"), reply("b")],
             "<user>q$ <assistant>~a$ <user>r$ <assistant>~«b$ »",
         ),
+        (DUMPING, [user("q"), reply("a"), reply("b", weight=0)], "2q$2«a$»2b$"),
         (PLAIN, [user("q"), reply("a$")], "<user>q$ <assistant>«a$» "),
         (NO_THOUGHTS, [user("q"), reply("<tt>")], "<user>q$<assistant>«<tt>$»"),
         (INSTRUCT, [user("q"), reply("<think>b</think>a"), user("r"), reply("[")], "[q]«<think>b</think>a$»[r]«[$»"),
@@ -107,7 +109,7 @@ def learnt(tmp_path):
         (BY_INDEX + PROMPT, CHAT[:2] * 2, "<user>Say a$<assistant>«a$»<user>Say a$<assistant>«a$»"),
         (WHITE_SPACE, [{"role": "system", "content": ""}, *CHAT[:2]], "<user>{Say a$\n<assistant>{«a$»\n\n"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_a_reply_is_learnt_from_its_prompt_through_its_end_of_turn(learnt, template, messages, expected):
     assert learnt(messages, template) == expected

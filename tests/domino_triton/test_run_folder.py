@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import time
 import warnings
 from contextlib import redirect_stdout
 from io import StringIO
@@ -197,6 +198,22 @@ def test_no_fault_of_the_overlap_check_ends_a_run_or_changes_it(home):
         assert metrics(Path(out)) == metrics(Path("unchecked"))
         overlap_check.measure_overlap = out_of_memory
     assert metrics(Path("full"), "lr") == pytest.approx([0.03, 0.02, 0.01])
+
+
+@on_ranks(2)
+def test_a_rank_that_fails_alone_inside_the_check_says_why_and_does_not_hang(home):
+    def measure(step, *inputs):
+        if rank():
+            raise torch.OutOfMemoryError("no room")
+        while not (home / "told").exists():  # As if inside a collective.
+            time.sleep(0.01)
+        os._exit(0)
+
+    overlap_check.measure_overlap, overlap_check.GRACE = measure, 0.2
+    with pytest.raises(MemoryError, match="out of memory; try"):
+        train(home)
+    (home / "told").touch()
+    os._exit(0)
 
 
 @on_ranks(1)
