@@ -11,7 +11,7 @@ demo: .venv/installed
 	$(BIN)/domino-triton train --tp 2 --share-gpu --out run --overwrite
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist worksteal
 
 gpu:
 	@python=$(PYTHON); \

@@ -101,25 +101,9 @@ def _describe_link() -> str:
     return f"real {dist.get_backend()} link" if dist.is_initialized() else "no link"
 
 
-def measure_overlap(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
-    """Really runs `step(*args, **kwargs)`, several times, so an optimizer in it moves the weights.
-
-    Every rank must call it, and gets a report of its own device. On a GPU the step also runs with all its lanes on
-    one stream, for NVML to compare.
-    """
-    call, participants = partial(step, *args, **kwargs), Participants()
-    with participants.finding():
-        call()
-    found = [*participants.parameters, *(step.participants.parameters if isinstance(step, Graphed) else ())]
-    device = next((p.device for p in found if p.is_cuda), None)
-    if device is None:
-        timelines = sorted((profiling.cpu_timeline(call) for _ in range(3)), key=lambda t: t.step_ms)
-        if not timelines[0].intervals:
-            raise ValueError("the step ran no domino_triton model or stack, so there is no timeline to take")
-        reading = nvml.unavailable("the run is on a CPU")
-        verdict = {"agrees": None, "check": reading["tensor_activity_percent"]}
-        return Report(timelines[1], reading | verdict, "cpu", _describe_link(), replayed=False)
-
+def _on_gpu(device: torch.device, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Every rank makes the same calls whatever its profiler does, since they hold collectives."""
+    call = partial(step, *args, **kwargs)
     timeline = gpu_timeline(step, *args, **kwargs)
     steps = _steps_to_sample(call, device)
     ours = _sample(call, device, steps)
@@ -139,3 +123,24 @@ def measure_overlap(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Repo
         torch.cuda.empty_cache()
     readings = ours | check(ours, theirs, timeline, baseline) | {"blocking": theirs}
     return Report(timeline, readings, torch.cuda.get_device_name(device), _describe_link(), replayed)
+
+
+def measure_overlap(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
+    """Really runs `step(*args, **kwargs)`, several times, so an optimizer in it moves the weights.
+
+    Every rank must call it, and gets a report of its own device. On a GPU the step also runs with all its lanes on
+    one stream, for NVML to compare.
+    """
+    call, participants = partial(step, *args, **kwargs), Participants()
+    with participants.finding():
+        call()
+    found = [*participants.parameters, *(step.participants.parameters if isinstance(step, Graphed) else ())]
+    device = next((p.device for p in found if p.is_cuda), None)
+    if device is None:
+        timelines = sorted((profiling.cpu_timeline(call) for _ in range(3)), key=lambda t: t.step_ms)
+        if not timelines[0].intervals:
+            raise ValueError("the step ran no domino_triton model or stack, so there is no timeline to take")
+        reading = nvml.unavailable("the run is on a CPU")
+        verdict = {"agrees": None, "check": reading["tensor_activity_percent"]}
+        return Report(timelines[1], reading | verdict, "cpu", _describe_link(), replayed=False)
+    return _on_gpu(device, step, *args, **kwargs)

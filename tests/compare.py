@@ -1,8 +1,12 @@
 import torch
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 ROUNDING = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
+
+
+def device():
+    """Asked each time, since the process that ranks fork from imports this and is shown no GPU."""
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def assert_close(got, want, tolerance=None, name="", floor=1e-30):
@@ -16,8 +20,8 @@ def assert_close(got, want, tolerance=None, name="", floor=1e-30):
 
 
 def normal(*shape, dtype=torch.float32, scale=1.0):
-    return (torch.randn(*shape) * scale).to(DEVICE, dtype)
+    return (torch.randn(*shape) * scale).to(device(), dtype)
 
 
 def poisoned(*shape, dtype=torch.float32):
-    return torch.full(shape, torch.nan, dtype=dtype, device=DEVICE)
+    return torch.full(shape, torch.nan, dtype=dtype, device=device())

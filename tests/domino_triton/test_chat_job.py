@@ -4,14 +4,16 @@ import json
 import os
 
 import pytest
+import torch
 import transformers
 
 from domino_triton.training import loop
 from domino_triton.training.job import prepare
 from domino_triton.training.settings import Settings
+from domino_triton.training.unpack import export_checkpoint
 from domino_triton.tuning import plans
 from tests.command import metrics, run
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, rank
 from tests.records import call, lines, reply, user, with_tokens, write
 
 TOOLS = [{"name": "depth"}]
@@ -54,20 +56,40 @@ def flags_of(settings):
     return [part for name, value in settings.items() for part in ("--" + name.replace("_", "-"), value)]
 
 
+def train(**settings):
+    """In the test's own ranks, which spares a start of the command."""
+    assert loop.train(prepare(Settings(**settings, device="cpu", overlap_check=False))) == 0
+
+
+@on_ranks(1)
 def test_with_a_tokenizer_from_elsewhere_and_through_export(tiny, chats, tmp_path):
-    run("train", *flags_of(tiny), "--data", chats, "--device", "cpu")
-    run("export", tmp_path / "run", tmp_path / "exported")
+    train(**tiny | {"tp": 1}, data=(str(chats),))
+    export_checkpoint(tmp_path / "run", tmp_path / "exported", torch.float32)
     for folder in "run/model", "exported":
         assert_answers_and_stops(tmp_path / folder)
         assert json.loads((tmp_path / folder / "config.json").read_text())["eos_token_id"] == [258, 256]
 
 
 @pytest.mark.hub
+@on_ranks(1)
+def test_a_tokenizer_that_only_its_config_explains_survives_another_models_export(tiny, tmp_path):
+    transformers.LlamaForCausalLM(
+        transformers.LlamaConfig.from_pretrained(tiny["model"], vocab_size=50257)
+    ).save_pretrained(tiny["model"])
+    data = write(tmp_path / "a.txt", "Six legs")
+    train(model=tiny["model"], tokenizer="distilbert/distilgpt2", data=(str(data),), out=tiny["out"], steps=1, seq=4)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "run/model")
+    assert tokenizer(" six")["input_ids"] == [2237] and tokenizer.eos_token_id == 50256
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "run/model").eos_token_id == 50256
+
+
+@pytest.mark.hub
+@on_ranks(2)
 def test_smollm2(chats, tmp_path):
-    settings = {"model": "HuggingFaceTB/SmolLM2-135M", "chat_template": "chatml", "data": chats, "tp": 2}
-    settings |= {"epochs": 10, "batch": 1, "seq": 80, "lr": 5e-4, "device": "cpu", "out": tmp_path / "run"}
-    run("train", *flags_of(settings), "--no-overlap-check")
-    assert_answers_and_stops(tmp_path / "run/model")
+    options = {"chat_template": "chatml", "tp": 2, "epochs": 10, "batch": 1, "seq": 80, "lr": 5e-4, "schedule": "wsd"}
+    train(model="HuggingFaceTB/SmolLM2-135M", data=(str(chats),), out=str(tmp_path / "run"), **options)
+    if rank() == 0:
+        assert_answers_and_stops(tmp_path / "run/model")
 
 
 @pytest.mark.gpu

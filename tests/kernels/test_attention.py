@@ -7,9 +7,10 @@ from domino_triton.kernels import attention
 from domino_triton.kernels.heads import Heads, Span, row_statistics, stops
 from domino_triton.kernels.randomness import Dropout, dropout_factors
 from domino_triton.kernels.suite import TWINS, triton_suite, vendor_suite
-from tests.compare import DEVICE, DTYPES, ROUNDING, assert_close, normal, poisoned
+from tests.compare import DTYPES, ROUNDING, assert_close, device, normal, poisoned
 
 pytestmark = pytest.mark.kernel
+DEVICE = device()
 
 
 def starts(*lengths, window=10**6):

@@ -6,9 +6,10 @@ from domino_triton.kernels.activations import FUNCTIONS, Activation
 from domino_triton.kernels.epilogues import Accumulate, Activate, ActivateGradient, Bias, matmul_cublas, matmul_twin
 from domino_triton.kernels.matmul import matmul, tiles
 from domino_triton.kernels.operands import aligned_rows
-from tests.compare import DEVICE, DTYPES, ROUNDING, assert_close, normal, poisoned
+from tests.compare import DTYPES, ROUNDING, assert_close, device, normal, poisoned
 
 pytestmark = pytest.mark.kernel
+DEVICE = device()
 
 # The first suits TMA, the second only pointers.
 SHAPES = [(136, 264, 72), (37, 51, 29)]

@@ -10,9 +10,10 @@ from domino_triton.kernels.operands import aligned_rows
 from domino_triton.kernels.randomness import Dropout, dropout_factors, random_bits
 from domino_triton.kernels.rotary import HeadNorm, turns
 from domino_triton.kernels.suite import TWINS, triton_suite
-from tests.compare import DEVICE, DTYPES, ROUNDING, assert_close, normal, poisoned
+from tests.compare import DTYPES, ROUNDING, assert_close, device, normal, poisoned
 
 pytestmark = pytest.mark.kernel
+DEVICE = device()
 
 suites = pytest.mark.parametrize("suite", [triton_suite(), TWINS], ids=["triton", "twin"])
 dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=str)

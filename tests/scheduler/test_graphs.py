@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import destroy_process_group
 
+from domino_triton.scheduler import measure, profiling
 from domino_triton.scheduler.graphs import Graphed, capturing, on_replay
 from tests import pretend_cuda
 from tests.compare import assert_close
@@ -100,6 +101,23 @@ def test_gradients_accumulate_across_eager_and_replayed_calls(graphed):
             step(part)
     assert_close(model[0].weight.grad, torch.autograd.grad(model(parts).sum(), model[0].weight)[0])
     assert len(calls) == step.replays == 8
+
+
+def test_a_gpus_measurement_outlives_a_blind_profiler_and_holds_one_graph_at_a_time(graphed, monkeypatch):
+    def watched(x):
+        if capturing():
+            captures.append((measure.blocking_requested(), step.captured))
+        return plain(x)
+
+    (_, _, plain), captures = training(fused=True), []
+    step = graphed(watched)
+    monkeypatch.setattr(profiling, "trace", lambda call: [call()][:0])
+    monkeypatch.setattr(measure, "NVML_SECONDS", 1e-9)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: None)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "H100")
+    report = measure._on_gpu(torch.device("cpu"), step, torch.randn(2, 3))
+    assert "not available: the profiler" in str(report) and report.replayed
+    assert captures == [(False, False), (True, False)]
 
 
 @pytest.mark.parametrize("order", ["step first", "group first", "a later group", "a subgroup goes"])
