@@ -23,7 +23,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy domino_triton
 
+# pip would compile on one core. A few packages ship files that this Python cannot compile, and never imports.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib domino_triton domino_triton/kernels/ domino_triton/scheduler/ || true
 	touch $@

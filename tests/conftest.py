@@ -10,6 +10,7 @@ if not torch.cuda.is_available():
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the commands that tests start; tests already fill the cores
 
 
 def pytest_collection_modifyitems(items):

@@ -10,7 +10,7 @@ from rich.console import Console
 from ..data.census import Census, learnt_tokens
 from ..data.packing import Samples
 from ..data.store import PLAIN
-from ..data.tokenizer import load_tokenizer
+from ..data.tokenizer import is_tokenizer, load_tokenizer
 from ..training.job import sequence_length
 from ..training.settings import Settings
 from ..training.sources import Sources
@@ -43,7 +43,8 @@ def _stretches(document: np.ndarray, kept: int, tokenizer: Any) -> Iterator[tupl
     for begin, end in pairwise(edges):
         ids = [max(token, ~token) for token in document[begin : min(end, begin + SHOWN)].tolist()]
         more = f" and {end - begin - SHOWN:,} more tokens" if end - begin > SHOWN else ""
-        yield list(STYLES)[fates[begin]], repr(tokenizer.decode(ids, clean_up_tokenization_spaces=False)) + more
+        shown = ids if tokenizer is None else tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        yield list(STYLES)[fates[begin]], repr(shown) + more
 
 
 def show_data(settings: Settings, show: int) -> None:
@@ -52,7 +53,7 @@ def show_data(settings: Settings, show: int) -> None:
     samples = Samples(corpus := sources.corpus(), length, None)
     for name, figures in _counts(samples, census := Census.of(samples)).items():
         console.print(f"{name:10} {figures}")
-    tokenizer = load_tokenizer(sources.tokenizer_files) if show else None
+    tokenizer = load_tokenizer(sources.tokenizer_files) if show and is_tokenizer(sources.tokenizer_files) else None
     for number, onset in enumerate(corpus.onsets()[:show]):
         document = corpus.document(number)
         kept = len(document) if onset == PLAIN else length if onset < length else 0

@@ -15,7 +15,7 @@ from .indexed import open_indexed, scan
 from .listing import Skip, find_files
 from .readers import Record, read_records
 from .store import PLAIN, Summary, cached, write_batches
-from .tokenizer import Files, load_tokenizer
+from .tokenizer import Files, is_tokenizer, load_tokenizer
 from .tokens import Encoder, in_batches
 from .workers import in_parallel
 
@@ -74,7 +74,8 @@ class Corpus:
 def _write_tokens(
     files: Sequence[DataFile], tokenizer_files: Files, vocabulary: int, column: str | None, entry: Path
 ) -> Summary:
-    encoder, guessed = Encoder(load_tokenizer(tokenizer_files), vocabulary), dict[str, Path]()
+    tokenizer = load_tokenizer(tokenizer_files) if is_tokenizer(tokenizer_files) else None
+    encoder, guessed = Encoder(tokenizer, vocabulary), dict[str, Path]()
 
     def records() -> Iterator[tuple[Record, str | None]]:
         for file in files:

@@ -91,9 +91,10 @@ def _once_a_table(record: dict[str, Any]) -> bool:
 class Examples:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer, self._template = tokenizer, cache(lambda source: Template(tokenizer, source))
+        self._has_template = tokenizer is not None and bool(tokenizer.chat_template)
 
     def _chat(self, chat: Conversation, field: str, where: str) -> Example:
-        if not self.tokenizer.chat_template:
+        if not self._has_template:
             way_out = "give --chat-template a Jinja file, a chat model's name, or chatml"
             raise ValueError(f"{where}: {field!r} needs a chat template, and this tokenizer has none; {way_out}")
         template = self._template(self.tokenizer.get_chat_template(None, chat.options.get("tools")))
@@ -115,7 +116,7 @@ class Examples:
         parts = [string(record, field, where) for field in ("instruction", "input", "context") if record.get(field)]
         answer = string(record, next((field for field in OUTPUTS if field in record), "output"), where)
         history = nested(record.get("history") or [], list, "'history'", where)
-        if not self.tokenizer.chat_template and not history:
+        if not self._has_template and not history:
             system = [string(record, "system", where)] if record.get("system") else []
             return _pair("\n\n".join(system + parts) + "\n", answer, where)
         if not all(isinstance(turn, list) and len(turn) == 2 for turn in history):

@@ -12,6 +12,7 @@ from .files import check_text, open_text
 END = "<|endoftext|>"
 SETTINGS, TEMPLATE, GENERATION = "tokenizer_config.json", "chat_template.jinja", "generation_config.json"
 BUILT_IN = {"chatml": Path(__file__).with_name("chatml.jinja")}
+NO_TOKENIZER = "the model has no tokenizer files; name a model that has with --tokenizer"
 Files = Mapping[str, bytes]
 
 
@@ -31,12 +32,16 @@ def byte_tokenizer_files() -> dict[str, bytes]:
     return {"tokenizer.json": tokenizer.to_str().encode(), "tokenizer_config.json": settings_file}
 
 
+def is_tokenizer(files: Files) -> bool:
+    return bool(files.keys() & {"tokenizer.json", "vocab.json", "tokenizer.model"})
+
+
 def load_tokenizer(files: Files) -> Any:
     """An older model's tokenizer learns its class, and so its special tokens, only from a config.json among them."""
     from transformers import AutoTokenizer
 
-    if not files.keys() & {"tokenizer.json", "vocab.json", "tokenizer.model"}:
-        raise ValueError("the model has no tokenizer files; name a model that has with --tokenizer")
+    if not is_tokenizer(files):
+        raise ValueError(NO_TOKENIZER)
     with tempfile.TemporaryDirectory() as folder:
         for name, data in files.items():
             with writing(path := Path(folder) / name, "free some space, or set TMPDIR"):

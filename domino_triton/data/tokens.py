@@ -11,6 +11,7 @@ from .examples import Example, Examples, Tokenized
 from .marks import Span
 from .readers import Record
 from .store import NOTHING, PLAIN, Batch
+from .tokenizer import NO_TOKENIZER
 
 T = TypeVar("T")
 BATCH_CHARACTERS = 2**18
@@ -70,10 +71,13 @@ def check_vocabulary(ids: np.ndarray, vocabulary: int, where: str) -> None:
 
 
 class Encoder:
-    """Called with a batch of records, in whichever process."""
+    """Called with a batch of records, in whichever process. Records that are all tokens need no tokenizer."""
 
     def __init__(self, tokenizer: Any, vocabulary: int) -> None:
         self.tokenizer, self.vocabulary, self.examples = tokenizer, vocabulary, Examples(tokenizer)
+        self.closing, self._special = list[int](), set[int]()
+        if tokenizer is None:
+            return
         self.opening = opening_of(tokenizer)
         self.closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self._special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
@@ -116,7 +120,11 @@ class Encoder:
             example = self.examples.of(record, column)
         except RecursionError:
             raise ValueError(f"{record.where}: the record is nested too deeply") from None
-        return self._bare(example) if isinstance(example, Example) else example
+        if isinstance(example, Tokenized):
+            return example
+        if self.tokenizer is None:
+            raise ValueError(NO_TOKENIZER)
+        return self._bare(example)
 
     def __call__(self, records: list[tuple[Record, str | None]]) -> Batch:
         """Empty documents are left out."""

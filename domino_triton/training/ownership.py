@@ -27,10 +27,11 @@ def is_run(folder: Path) -> bool:
 
 
 def is_no_data(path: Path) -> bool:
-    """What we wrote ourselves, and may lie inside a folder of data."""
-    return (path.name in NAMES and is_run(path.parent)) or (
-        path.is_dir() and path.resolve() == cache_folder().resolve()
-    )
+    """What may lie inside a folder of data: a run's own files, a model, and the cache folder."""
+    if path.name in NAMES and is_run(path.parent):
+        return True
+    model = (path / "config.json").is_file() and any((path / name).is_file() for name in WEIGHTS[:2])
+    return model or (path.is_dir() and path.resolve() == cache_folder().resolve())
 
 
 def taken(folder: Path) -> list[Path]:

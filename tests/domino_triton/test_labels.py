@@ -198,6 +198,12 @@ def test_tokens_that_come_with_labels_name_their_end_of_turn(tmp_path):
     assert prepare_corpus([str(file)], with_tokens("<|im_start|>", "<|im_end|>"), 259).stops == [258, 256]
 
 
+def test_only_tokens_need_no_tokenizer(tmp_path):
+    assert documents(write(tmp_path / "a.json", '{"input_ids": [1, 2], "labels": [-100, 2]}'), files={}) == [[~1, 2]]
+    with pytest.raises(ValueError, match="the model has no tokenizer files"):
+        documents(write(tmp_path / "a.txt", "text"), files={})
+
+
 def test_a_warning_is_repeated_from_the_cache(tmp_path):
     file = write(tmp_path / "{a}.jsonl", lines({"messages": [user("q"), reply("<think>hm</think>a")]}))
     for _ in range(2):

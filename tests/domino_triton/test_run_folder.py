@@ -126,6 +126,7 @@ def test_a_signal_in_the_last_evaluation_loses_nothing_and_a_finished_run_stays_
 @on_ranks(1)
 def test_a_run_inside_its_data_resumes_but_not_with_another_model(home):
     os.environ["DOMINO_TRITON_CACHE"], out = str(home / "data/cache"), {"out": "data/run"}
+    shutil.copytree(home / "base", home / "data/a model")
     train(home, **out)
     assert "after step 2" in train(home, resume=True, steps=3, **out)
     config = json.loads(Path("base/config.json").read_text())
