@@ -222,7 +222,7 @@ def test_megatrons_indexed_data(kind, tmp_path):
         ("a.jsonl", '{"text": "' + "a" * 2**25, "line 1: the record is over the limit of 16,777,216"),
         ("a.txt", b"one\ntwo\ncaf\xe9", "a.txt, line 3: this is not UTF-8"),
         ("a.txt", " \n", "a.txt holds no text"),
-        ("a.txt.gz", gzip.compress(LINES.encode())[:-9], "a.txt.gz is cut short"),
+        ("a.txt.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "a.txt.gz is cut short"),
         ("a.parquet", "text", "a.parquet is not a sound Parquet file"),
         ("a.jsonl.zst", zstd(LINES)[:-3], "a.jsonl.zst is cut short"),
         ("a.txt.bz2", bz2.compress(LINES.encode())[:-9], "a.txt.bz2 is cut short"),
