@@ -86,8 +86,10 @@ class Runner:
         workers = min(max(len(os.sched_getaffinity(0)) // 2, 1), MAX_WORKERS, len(names))
         plugin = ["-p", "bench.outcomes", f"--outcomes={self.out}", f"--card={self.card}"]
         options = ["-q", "--tb=short", f"-n{workers}", "--dist=worksteal", f"--timeout={TESTS_SECONDS * 2 // 3}"]
-        if names:
+        while names:  # A slow machine misses the deadline, and then goes on with those that are left.
             self._python(f"{len(names)} tests", ["-m", "pytest", *plugin, *options, *names], TESTS_SECONDS, folder)
+            left = self.outcomes.unrun("tests", names)
+            names = left if len(left) < len(names) else []
 
     def benchmarks(self, names: list[str]) -> None:
         for name in names:

@@ -30,6 +30,11 @@ class Outcomes:
         unsettled = [name for name in names if not self._passed(kind, held.get(name, {}))]
         return sorted(unsettled, key=lambda name: "commit" in held.get(name, {}))
 
+    def unrun(self, kind: str, names: list[str]) -> list[str]:
+        """Those with no outcome at all for this code on this card."""
+        held = results_file.read(self.path).get(kind, {})
+        return [name for name in names if not self.current[kind].items() <= held.get(name, {}).items()]
+
     def expect(self, kind: str, names: list[str]) -> None:
         """Lists them all, so that one which never ran counts against the share, and forgets those that are gone."""
         held = results_file.read(self.path).get(kind, {})

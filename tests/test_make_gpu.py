@@ -28,6 +28,7 @@ def test_each_outcome_is_written_as_it_arrives(tmp_path, monkeypatch):
     def cut_off(self, timeout=None, real=gpu.subprocess.Popen.wait):
         while timeout and results(tmp_path)["tests"][names[3]]["outcome"] == "not run" and self.poll() is None:
             time.sleep(0.05)
+        runner.ends = time.monotonic()
         return real(self, timeout and 0.5)
 
     (tmp_path / "test_a.py").write_text(SAMPLE)
@@ -49,6 +50,7 @@ def test_what_has_no_pass_for_this_code_and_card_goes_first(tmp_path):
         outcomes.record("tests", name, name, 1.0)
     assert outcomes.open("tests", names) == ["new", "failed"]
     assert Outcomes(tmp_path, "A100").open("tests", names) == ["new", "passed", "failed"]
+    assert outcomes.unrun("tests", names) == ["new"]
     outcomes.current["tests"]["code"] = "changed"
     outcomes.expect("tests", names)
     assert len(outcomes.open("tests", names)) == 3 and results(tmp_path)["headline"]["share_passed"] == 0
