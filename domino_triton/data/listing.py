@@ -61,13 +61,13 @@ def _one_split(folder: Path, files: list[DataFile], held_out: bool) -> list[Data
     names = {file: file.path.relative_to(folder).as_posix() for file in files}
     card = _splits_on_card(folder / "README.md")
     splits = {file: next((s for p, s in card.items() if fnmatch(name, p)), None) for file, name in names.items()}
-    if not any(splits.values()):
+    if not (listed := any(splits.values())):
         splits = {f: None if suffix_of(f.path) in _DOCUMENTS else _split_named(name) for f, name in names.items()}
     found = set(splits.values())
-    if found.isdisjoint(("validation", "test")):
+    if not listed and found.isdisjoint(("validation", "test")):
         return files
     unnamed = [file for file in files if not splits[file] and suffix_of(file.path) not in _DOCUMENTS]
-    if all(file.kind == "text" for file in files) and (unnamed or "train" not in found):
+    if not listed and all(file.kind == "text" for file in files) and (unnamed or "train" not in found):
         return files  # The words are likelier parts of titles.
     wanted = [split for split in (("validation", "test") if held_out else ("train", None)) if split in found]
     if not wanted or len(found) == 1:

@@ -139,6 +139,14 @@ def test_a_data_sets_folder_gives_one_split(train, held_out, card, tmp_path):
         assert documents(tmp_path, held_out=True) == as_bytes("unseen")
 
 
+def test_a_card_keeps_a_data_sets_other_configurations_out(tmp_path):
+    for name in "b.jsonl", "other/b.jsonl":
+        write(tmp_path / name, lines({"text": name}))
+    write(tmp_path / "README.md", CARD)
+    with pytest.warns(match="took its train split"):
+        assert documents(tmp_path) == as_bytes("b.jsonl")
+
+
 def test_documents_are_not_taken_for_splits(tmp_path):
     names = "a.txt", "night train.txt", "README.md", "test_train.py", "the test of time.txt", "train.py"
     for name in names:
