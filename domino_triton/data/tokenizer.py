@@ -63,11 +63,10 @@ def _saved(settings: dict[str, Any]) -> bytes:
     return json.dumps(settings, indent=2, ensure_ascii=False).encode()
 
 
-def standing_alone(files: Files) -> dict[str, bytes]:
+def standing_alone(files: Files, tokenizer: Any) -> dict[str, bytes]:
     """With its class and special tokens written out, so that it reads the same beside another model's config.json."""
     if "tokenizer_class" in (settings := settings_in(files, SETTINGS)):
         return dict(files)
-    tokenizer = load_tokenizer(files)
     implied = {"tokenizer_class": type(tokenizer).__name__, **tokenizer.special_tokens_map}
     return {**files, SETTINGS: _saved(implied | settings)}
 

@@ -86,7 +86,8 @@ class Sources:
         files, config, foreign = self.tokenizer_files, self.config, bool(self.settings.tokenizer)
         defaults = {name: getattr(config, name, None) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
         if foreign:  # The model's own token numbers mean nothing in it.
-            files, own = tokenizer.standing_alone(files), tokenizer.load_tokenizer(files)
+            own = tokenizer.load_tokenizer(files)
+            files = tokenizer.standing_alone(files, own)
             config.bos_token_id, defaults = own.bos_token_id, {"bos_token_id": own.bos_token_id}
             stops = stops or ([] if own.eos_token_id is None else [own.eos_token_id])
         stopping, ends = tokenizer.stopping_at(files, stops, defaults)
