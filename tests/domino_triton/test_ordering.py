@@ -1,0 +1,75 @@
+"""Every order of ops that a plan's waits allow must give transformers' gradients."""
+
+import itertools
+
+import pytest
+import torch
+
+import domino_triton as dt
+from domino_triton.nn.ranks import ranks_of
+from domino_triton.scheduler.plan import DATA, MAIN, SECOND
+from tests.ranks import mesh, on_ranks
+from tests.reference import assert_parity, assert_same_tensors, gradients_of, ours_like, reference_model, tokens
+from tests.shuffling import Shuffled
+
+
+def shuffled(tp):
+    torch.use_deterministic_algorithms(True)  # Makes torch.empty fill with NaN.
+    ranks = ranks_of(mesh(tp))
+    ranks.lanes = Shuffled(seed=ranks.tp.rank)
+    return ranks
+
+
+def batch_of(ids):
+    return {"input_ids": ids, "labels": ids}
+
+
+@on_ranks(2)
+def test_every_plan_in_shuffled_orders():
+    ranks, plans = shuffled(2), [dt.Overlap(2), dt.Overlap(3, 2), dt.Overlap(4, sharded=False)]
+    for family, overlap, recompute in itertools.product(("gpt2", "qwen3"), plans, ("off", "regather", "sublayers")):
+        reference = reference_model(family)
+        model = ours_like(reference, ranks, overlap=overlap, recompute=recompute)
+        for seed in range(2):
+            assert_parity(model, reference, batch_of(tokens(1, 19, seed)))  # Every chunk cuts the sequence.
+
+
+def train_beside(reference, model, optimizer, ranks, steps):
+    theirs = torch.optim.SGD(reference.parameters(), 0.1)
+    for step in range(steps):
+        ids = tokens(ranks.dp.size, 19, step)
+        for each in theirs, optimizer:
+            each.zero_grad()
+        reference(**batch_of(ids)).loss.backward()
+        model(**batch_of(ids[ranks.dp.rank, None])).loss.backward()
+        assert_same_tensors(dt.full_gradients(model), gradients_of(reference))
+        for each in theirs, optimizer:
+            each.step()
+
+
+@on_ranks(4)
+def test_the_dp_lane_in_shuffled_orders():
+    ranks = shuffled(2)
+    for options in None, {}, {"overlap_reduce": False}:
+        model = ours_like(reference := reference_model("llama"), ranks)
+        optimizer = (
+            torch.optim.SGD(model.parameters(), 0.1)
+            if options is None
+            else dt.ShardedOptimizer(model, torch.optim.SGD, lr=0.1, bucket_bytes=9000, **options)
+        )
+        train_beside(reference, model, optimizer, ranks, steps=4)
+
+
+@on_ranks(2)
+def test_shuffling_finds_a_wait_that_is_missing():
+    """Between the compute lanes, and to and from the dp lane. With tp=1 and one seed, both ranks fail at one op."""
+    ranks = shuffled(1)
+    for backward, waiting, awaited in (0, SECOND, MAIN), (1, MAIN, SECOND), (0, MAIN, DATA), (1, DATA, MAIN):
+        model = ours_like(reference := reference_model("llama"), ranks, overlap=dt.Overlap(2))
+        optimizer = dt.ShardedOptimizer(model, torch.optim.SGD, lr=0.1, bucket_bytes=9000)
+        train_beside(reference, model, optimizer, ranks, steps=2)
+        steps = (model.program.backward()[0] if backward else model.program.forward(tuple(model.sharded_buckets))).steps
+        step = next(s for s in steps if s.op.lane == waiting and any(steps[n].op.lane == awaited for n in s.waits))
+        step.waits = [n for n in step.waits if steps[n].op.lane != awaited]
+        with pytest.raises((AssertionError, KeyError)):
+            train_beside(reference, model, optimizer, ranks, steps=12)
