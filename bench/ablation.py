@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from bench.harness import Bench, Call, parser
 from bench.workloads import SHAPES, Layers, Shape, on_vendor
 from domino_triton.kernels import cards
-from domino_triton.nn.overlap import BLOCKING
+from domino_triton.planning.overlap import BLOCKING
 from domino_triton.scheduler.collectives import emulating
 from domino_triton.scheduler.links import PRESETS
 

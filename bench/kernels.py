@@ -23,7 +23,7 @@ from domino_triton.kernels.epilogues import PLAIN, Accumulate, Activate, Activat
 from domino_triton.kernels.heads import Heads, Span, row_statistics, stops
 from domino_triton.kernels.rotary import turns
 from domino_triton.kernels.suite import TWINS, Suite
-from domino_triton.nn.overlap import Overlap
+from domino_triton.planning.overlap import Overlap
 from domino_triton.tuning.suites import choose_suites
 from domino_triton.tuning.timing import elapsed_ms, race
 

@@ -13,7 +13,7 @@ import domino_triton as dt
 from bench.harness import Bench, Call
 from bench.peers import megatron_core, pytorch_tp
 from bench.workloads import Layers, Shape, on_vendor, reference_plans
-from domino_triton.nn.overlap import BLOCKING
+from domino_triton.planning.overlap import BLOCKING
 from domino_triton.scheduler.collectives import emulating
 from domino_triton.scheduler.links import PRESETS
 from domino_triton.scheduler.measure import gpu_timeline

@@ -7,7 +7,8 @@ from typing import Any
 from bench import results_file
 
 FORMAT_VERSION = 1
-_ENGINE = ("kernels/*.py", "scheduler/*.py", *(f"domino_triton/{name}/*.py" for name in ("nn", "models", "tuning")))
+_FLOORS = ("sharding", "planning", "tuning", "nn", "models")
+_ENGINE = ("kernels/*.py", "scheduler/*.py", *(f"domino_triton/{name}/*.py" for name in _FLOORS))
 DEPENDS_ON = {
     "tests": (*_ENGINE, "domino_triton/**/*.py", "domino_triton/**/*.jinja", "tests/**/*.py"),
     "benchmarks": (*_ENGINE, "domino_triton/training/*.py", "bench/*.py"),

@@ -12,10 +12,10 @@ from bench.harness import Bench, summary
 from bench.workloads import Shape, reference_plans
 from domino_triton.cli.trial import made_up_tokens
 from domino_triton.models.configs import load_config
-from domino_triton.nn.ranks import Ranks
 from domino_triton.scheduler.collectives import Collectives
 from domino_triton.scheduler.measure import gpu_timeline
 from domino_triton.scheduler.plan import DATA
+from domino_triton.sharding.ranks import Ranks
 
 
 def full_depth(shape: Shape) -> Shape:

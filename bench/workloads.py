@@ -10,7 +10,7 @@ import domino_triton as dt
 from bench.harness import Bench
 from domino_triton.models.configs import load_config
 from domino_triton.models.families import family_of
-from domino_triton.nn.overlap import BLOCKING, DOMINO
+from domino_triton.planning.overlap import BLOCKING, DOMINO
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,8 @@ class Layers:
         self.stack = dt.nn.Stack(
             sublayers, bench.ranks, dtype=bench.dtype, overlap=overlap, recompute=recompute, seed=0
         )
-        self.x, self.dy = torch.randn(
-            2, shape.batch, shape.seq, config.hidden_size, device=bench.device, dtype=bench.dtype
-        )
+        size, generator = (2, shape.batch, shape.seq, config.hidden_size), torch.Generator(bench.device).manual_seed(0)
+        self.x, self.dy = torch.randn(size, generator=generator, device=bench.device, dtype=bench.dtype)
 
     def __call__(self) -> Tensor:
         x = self.x.detach().requires_grad_()

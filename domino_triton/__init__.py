@@ -31,19 +31,19 @@ if not all((Path(__file__).parent / folder).is_dir() for folder in ("kernels", "
 if TYPE_CHECKING:
     from . import nn
     from .models.loading import from_config, from_pretrained
-    from .nn.overlap import Overlap
-    from .nn.ranks import init
-    from .nn.whole import clip_grad_norm_, full_gradients, full_state_dict, load_full_state_dict
+    from .planning.overlap import Overlap
     from .scheduler.graphs import graphed
     from .scheduler.measure import measure_overlap
+    from .sharding.start import init
+    from .sharding.whole import clip_grad_norm_, full_gradients, full_state_dict, load_full_state_dict
     from .training.checkpoint import load_checkpoint, save_checkpoint
     from .training.optimizer import ShardedOptimizer
 else:
     _HOMES = {
         "models.loading": ("from_config", "from_pretrained"),
-        "nn.overlap": ("Overlap",),
-        "nn.ranks": ("init",),
-        "nn.whole": ("clip_grad_norm_", "full_gradients", "full_state_dict", "load_full_state_dict"),
+        "planning.overlap": ("Overlap",),
+        "sharding.start": ("init",),
+        "sharding.whole": ("clip_grad_norm_", "full_gradients", "full_state_dict", "load_full_state_dict"),
         "scheduler.graphs": ("graphed",),
         "scheduler.measure": ("measure_overlap",),
         "training.checkpoint": ("load_checkpoint", "save_checkpoint"),

@@ -14,6 +14,11 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
+def backend_of(group: dist.ProcessGroup | None, device: str) -> str | None:
+    """What carries the group's tensors on that kind of device, however its back end was named; None is the world."""
+    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(",")).get(device)
+
+
 class Collectives:
     """Over one process group; None is a group of one. Shards are equal runs of the first dimension."""
 
@@ -24,7 +29,7 @@ class Collectives:
     @property
     def nccl(self) -> bool:
         """Whether there are peers, and NCCL reaches them."""
-        return self.size > 1 and "nccl" in dist.get_backend(self.group)
+        return self.size > 1 and backend_of(self.group, "cuda") == "nccl"
 
     def shard(self, full: Tensor) -> Tensor:
         rows = len(full) // self.size

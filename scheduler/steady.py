@@ -12,6 +12,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 
+def put_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
+    """Sets `.grad` past any subclass that would take that for the user's wish to replace a gradient."""
+    Tensor.grad.__set__(parameter, gradient)  # type: ignore[union-attr]
+
+
 def _takes_device_rate(group: dict[str, Any]) -> bool:
     return bool(group.get("capturable") or group.get("fused")) and not isinstance(group.get("lr"), Tensor)
 
@@ -129,7 +134,7 @@ class Gradients:
             if gradient is not None and (gradient._version != version or parameter.grad is gradient):
                 self.read.append((parameter, gradient))
             self.left.append((parameter, parameter.grad))
-            parameter.grad = gradient  # A capture runs nothing.
+            put_gradient(parameter, gradient)  # A capture runs nothing.
 
     def before_replay(self) -> None:
         for parameter, gradient in self.read:
@@ -138,4 +143,4 @@ class Gradients:
 
     def after_replay(self) -> None:
         for parameter, gradient in self.left:
-            parameter.grad = gradient
+            put_gradient(parameter, gradient)

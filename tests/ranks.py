@@ -10,10 +10,10 @@ import torch
 
 import domino_triton as dt
 from domino_triton.cli.launch import launch, preload
-from domino_triton.nn.ranks import Ranks, ranks_of
 from domino_triton.scheduler.links import Late
+from domino_triton.sharding.ranks import Ranks, ranks_of
 
-PRELOADED = ["tests.reference", "domino_triton.training.loop", "domino_triton.tuning.plans", "torch._dynamo", "pytest"]
+PRELOADED = ["tests.reference", "domino_triton.run.loop", "domino_triton.tuning.plans", "torch._dynamo", "pytest"]
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 

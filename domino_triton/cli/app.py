@@ -9,7 +9,7 @@ import typer
 
 from .. import __version__
 from ..messages import EXPECTED, complain, one_line, plain_warnings
-from ..training.settings import FIELDS, Settings
+from ..run.settings import FIELDS, Settings
 from .flags import with_settings
 from .launch import launch, preload
 
@@ -49,8 +49,8 @@ def _options(
 @with_settings(FIELDS)
 def train(settings: Settings) -> None:
     """Train or fine-tune a model. With no flags, a tiny byte-level one on Python's own source."""
-    _start_early("training.loop", 1 if settings.dry_run else (settings.tp or 1) * (settings.dp or 1))
-    from ..training import estimate, job, journal, loop, sources
+    _start_early("run.loop", 1 if settings.dry_run else (settings.tp or 1) * (settings.dp or 1))
+    from ..run import estimate, job, journal, loop, sources
 
     if settings.dry_run:
         model = sources.Sources(settings).config
@@ -111,7 +111,7 @@ def verify(
 ) -> None:
     """Compare our loss and gradients with transformers'. Exits with 1 if they differ."""
     _start_early("cli.verify", tp or 2)
-    from ..training.job import local_device
+    from ..run.job import local_device
     from .trial import Trial
     from .verify import compare
 

@@ -11,9 +11,9 @@ from ..data.census import Census, learnt_tokens
 from ..data.packing import Samples
 from ..data.store import PLAIN
 from ..data.tokenizer import is_tokenizer, load_tokenizer
-from ..training.job import sequence_length
-from ..training.settings import Settings
-from ..training.sources import Sources
+from ..run.job import sequence_length
+from ..run.settings import Settings
+from ..run.sources import Sources
 
 SHOWN = 2000  # tokens of one stretch
 STYLES = {"context": "", "learnt": "green", "cut": "red"}

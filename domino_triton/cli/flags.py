@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from ..training.settings import FIELDS, combine, flag_of
+from ..run.settings import FIELDS, combine, flag_of
 
 Command = Callable[..., None]
 

@@ -11,13 +11,14 @@ from torch import Tensor
 from ..messages import one_line
 from ..models.causal_lm import CausalLM
 from ..models.loading import from_config
-from ..nn.ranks import Ranks, choose_device, init, ranks_of
+from ..run.job import local_device
 from ..scheduler.emulated import emulate
 from ..scheduler.graphs import graphed
 from ..scheduler.links import Delayed, Link, find_link, link_near
 from ..scheduler.measure import measure_overlap
 from ..scheduler.profiling import cpu_timeline
-from ..training.job import local_device
+from ..sharding.ranks import Ranks, ranks_of
+from ..sharding.start import choose_device, init
 from .launch import launch
 from .trial import Trial
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ..models.configs import load_config
 from ..models.outline import outline
-from ..nn.overlap import Overlap
-from ..nn.placement import cuts
+from ..planning.overlap import Overlap
+from ..run.job import split_ranks
 from ..scheduler.collectives import emulating
-from ..training.job import split_ranks
+from ..sharding.placement import cuts
 
 
 def made_up_tokens(vocabulary: int, shape: tuple[int, int], tp: int) -> Tensor:

@@ -9,8 +9,9 @@ from torch import Tensor
 from ..models.configs import is_preset
 from ..models.hub import WEIGHTS, fetch
 from ..models.loading import from_config, from_pretrained
-from ..nn.ranks import init, ranks_of
-from ..nn.whole import full_gradients, full_state_dict
+from ..sharding.ranks import ranks_of
+from ..sharding.start import init
+from ..sharding.whole import full_gradients, full_state_dict
 from ..tuning.suites import describe_kernels
 from .trial import Trial
 

@@ -10,18 +10,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..nn.faults import HOLES, flag
-from ..nn.overlap import Overlap
-from ..nn.pipeline import Pipeline
-from ..nn.placement import Maker, place, placement_of
-from ..nn.ranks import Ranks
-from ..nn.rows import Rows, to_device
-from ..nn.sublayer import Sublayer
-from ..nn.vocabulary import IDS, POSITIONS, TARGETS, Embedding
-from ..nn.whole import whole_tensors
+from ..nn.planned import PlannedModule
+from ..nn.stack import trial_like
+from ..nn.vocabulary import Embedding
+from ..planning.call import Inputs
+from ..planning.objective import Logits, LogProbability
+from ..planning.overlap import Overlap
+from ..planning.rows import Rows, to_device
+from ..planning.sublayer import Sublayer
+from ..planning.uncalled import Uncalled
 from ..scheduler.collectives import refuse_emulation
+from ..sharding.agreement import Activity, require_replicas
+from ..sharding.maker import Maker
+from ..sharding.ranks import Ranks
+from ..sharding.record import place, placement_of
+from ..sharding.whole import whole_tensors
 from .export import write_folder
 from .families import Family, family_of
+from .token_checks import TokenChecks
 
 
 @dataclass
@@ -34,7 +40,8 @@ class Output:
     @cached_property
     def last_hidden_state(self) -> Tensor:
         """[batch, sequence, hidden] after the final norm; differentiable, and put together only when read."""
-        return _unflatten(self._hidden, self._shape)
+        with torch.inference_mode(False), torch.enable_grad():  # The call decides that, not the first reader.
+            return _unflatten(self._hidden, self._shape)
 
 
 def _unflatten(chunks: Sequence[Tensor], shape: torch.Size) -> Tensor:
@@ -57,33 +64,30 @@ def _rename(sublayer: Sublayer, role: str, prefix: str, family: Family, layers: 
         place(parameter, replace(placement, pieces=tuple(pieces), transposed=transposed, std=std))
 
 
-class CausalLM(Pipeline):
+class Layer(Uncalled, nn.ModuleDict):
+    """Its sublayers by role."""
+
+
+class CausalLM(PlannedModule):
     """Made by `from_pretrained` and `from_config`, which fill its weights."""
 
     names_its_tensors = True
-    outputs = (("result", "d result"), ("normed", "d hidden"))
 
     def __init__(
         self, config: Any, ranks: Ranks, dtype: torch.dtype, overlap: Overlap | None, recompute: str | None
     ) -> None:
-        family, size, positions = family_of(config), config.vocab_size, config.max_position_embeddings
-        faults = [
-            f"token id {{}} is outside this model's vocabulary of {size}",
-            f"label {{}} is outside this model's vocabulary of {size}; -100 marks a token with no label",
-            f"position {{}} is outside this model's {positions} positions; use shorter sequences",
-            HOLES,
-        ]
-        super().__init__(ranks, overlap, recompute, faults)
-        self.config, self.family = config, family
+        family, checks = family_of(config), TokenChecks(config.vocab_size, config.max_position_embeddings, ranks)
+        super().__init__(ranks, overlap, recompute, checks.messages)
+        self.config, self.family, self.checks = config, family, checks
         self.companions: dict[str, bytes] = {}  # the tokenizer's files, for an export
         maker = Maker(ranks.tp.rank, ranks.tp.size, ranks.device, dtype, config.initializer_range)
         embedding, layers, head = family.build(config)
         self.embedding = embedding
-        self.layers = nn.ModuleList(nn.ModuleDict({"attention": attention, "mlp": mlp}) for attention, mlp in layers)
+        self.layers = nn.ModuleList(Layer({"attention": attention, "mlp": mlp}) for attention, mlp in layers)
         self.head = head
-        inner = {}
+        inner: dict[str, Sublayer] = {}
         for number, pair in enumerate(layers):
-            for role, sublayer in zip(("attention", "mlp"), pair, strict=True):
+            for role, sublayer in dict[str, Sublayer](attention=pair[0], mlp=pair[1]).items():
                 sublayer.bind(maker)
                 _rename(sublayer, role, family.layer.format(number), family, len(layers))
                 inner[f"layers.{number}.{role}"] = sublayer
@@ -94,7 +98,7 @@ class CausalLM(Pipeline):
         if config.tie_word_embeddings:
             head.weight = embedding.weight
             self.tied_names = {f"{family.names['head']}.weight": f"{family.names['embedding']}.weight"}
-        self.sublayers = {"embedding": embedding, **inner, "head": head}
+        self.arrange({"embedding": embedding, **inner, "head": head}, trial_like)
 
     def get_input_embeddings(self) -> Embedding:
         return self.embedding
@@ -109,10 +113,12 @@ class CausalLM(Pipeline):
         *,
         dropout_key: Tensor | int | None = None,
         first_row: Tensor | int | None = None,
+        output_logits: bool | None = None,
     ) -> Output:
         """With labels, the loss is the mean over all dp ranks' labelled tokens, or their sum / `num_items_in_batch`.
 
         Dropout masks follow from `dropout_key` and each token's row in the global batch, counted from `first_row`.
+        A call without labels gives logits, unless `output_logits=False` spares it the vocabulary's matmul.
         """
         for name, tensor in ("input_ids", input_ids), ("labels", labels):
             if tensor is not None and (
@@ -123,37 +129,39 @@ class CausalLM(Pipeline):
                 )
         if labels is None and num_items_in_batch is not None:
             raise ValueError("num_items_in_batch divides the loss, so it needs labels")
+        if labels is not None and output_logits:
+            raise ValueError("output_logits=True needs a call without labels; one with labels never gathers the logits")
         self.faults.check()
-        device, dp, size = self.ranks.device, self.ranks.dp, self.config.vocab_size
-        rows, ids = Rows.of(input_ids.shape, attention_mask, position_ids, device), to_device(input_ids, device).long()
+        device, dp, shape = self.ranks.device, self.ranks.dp, input_ids.shape
+        rows, ids = Rows.of(shape, attention_mask, position_ids, device), to_device(input_ids, device).long()
         targets = torch.full_like(ids, -100) if labels is None else rows.targets(to_device(labels, device).long())
-        labelled, beyond = targets != -100, (rows.position < 0) | (rows.position >= self.config.max_position_embeddings)
-        flags = [
-            flag(ids, ((ids < 0) | (ids >= size)) & rows.real),
-            flag(targets, ((targets < 0) | (targets >= size)) & labelled),
-            flag(rows.position, beyond),
-            flag(torch.arange(rows.batch, device=device), rows.holes()),
-        ]
-        inputs = {IDS: ids.flatten(), POSITIONS: rows.position.flatten()}
+        labelled = targets != -100
+        ids, fault = self.checks.examine(ids, targets, labelled, rows, masked=attention_mask is not None)
+        inputs = Inputs(
+            rows=rows,
+            ids=ids.flatten(),
+            targets=targets.flatten(),
+            objective=LogProbability() if labels is not None else None if output_logits is False else Logits(),
+            dropout_key=dropout_key,
+            first_row=first_row,
+        )
+        call = self.describe(inputs)
+        fault, count = self.agree(call, fault, None if labels is None else labelled.sum())
+        hidden, *result = self.run(call, inputs)
         if labels is None:
-            self.faults.record(torch.stack(flags))
-            logits, hidden = self.run(rows, inputs, None, dropout_key, first_row)
-            return Output(None, _unflatten(logits, ids.shape), hidden, ids.shape)
+            return Output(None, _unflatten(result[0], shape) if result else None, hidden, shape)
 
-        # The count travels with the flags, so that one dp rank's bad batch is an error on all of them.
-        everyone = dp.stack(torch.stack([labelled.sum(), *flags]))
-        self.faults.record(found := everyone[:, 1:].amax(0))
-        losses, hidden = self.run(rows, inputs | {TARGETS: targets.flatten()}, None, dropout_key, first_row)
-        count = everyone[:, 0].sum() if num_items_in_batch is None else num_items_in_batch
+        count = count if num_items_in_batch is None else num_items_in_batch
         count = to_device(count, device).reshape(()).clamp(min=1) if isinstance(count, Tensor) else max(count, 1)
-        share = _unflatten(losses, ids.shape).where(labelled, 0).sum() / count
+        share = _unflatten(result[0], shape).where(labelled, 0).sum() / -count
         # Gradients are averaged over dp, so each rank's share of the mean counts dp times.
         loss = dp.all_reduce(share.detach().clone()) + (share - share.detach()) * dp.size
-        return Output(loss.masked_fill(found.any(), torch.nan), None, hidden, ids.shape)
+        return Output(loss.masked_fill(fault.bool(), torch.nan), None, hidden, shape)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes a folder that transformers loads. Every rank calls it; the first one writes."""
         refuse_emulation("export a model")
+        require_replicas(self.ranks.dp, self.ranks.device, Activity.SAVING)
         tp, dp, tensors, failure = self.ranks.tp, self.ranks.dp, whole_tensors(self), None
         if tp.rank == dp.rank == 0:
             try:

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,13 @@ def _replace_rope(settings: dict[str, Any], rope: dict[str, Any], default_theta:
     settings["rope_parameters"] = {"rope_type": rope.get("type", "default"), "rope_theta": theta, **rope}
 
 
-def _update_layer_types(settings: dict[str, Any], changed: set[str]) -> None:
-    """Cuts the list to the new depth, or drops it for transformers to derive again."""
-    if changed & {"use_sliding_window", "sliding_window", "max_window_layers"} and "layer_types" not in changed:
+def _update_layer_types(settings: dict[str, Any], changed: set[str], derived: bool) -> None:
+    """Cuts the list to the new depth, or drops it where transformers derives it from other settings."""
+    if (
+        derived
+        and changed & {"use_sliding_window", "sliding_window", "max_window_layers"}
+        and "layer_types" not in changed
+    ):
         settings.pop("layer_types", None)
     if "num_hidden_layers" in changed:
         kinds, depth = settings.pop("layer_types", None), settings.get("num_hidden_layers")
@@ -28,11 +33,17 @@ def _update_layer_types(settings: dict[str, Any], changed: set[str]) -> None:
             settings["layer_types"] = kinds[:depth]
 
 
+def as_transformers_reads(settings: dict[str, Any]) -> dict[str, Any]:
+    """A stored Mistral config with `layer_types` is a Ministral's."""
+    alternating = settings.get("model_type") == "mistral" and "layer_types" in settings
+    return settings | {"model_type": "ministral"} if alternating else settings
+
+
 def config_from_settings(settings: dict[str, Any], overrides: dict[str, Any] | None = None) -> Any:
     """An override that the family does not know is an error, not a new attribute."""
     from transformers import AutoConfig
 
-    settings = copy.deepcopy(settings)
+    settings = copy.deepcopy(as_transformers_reads(settings))
     family_named(kind := settings.pop("model_type", None))  # Refuses the others before transformers sees them.
     known, rope = AutoConfig.for_model(kind), {}
     for name, value in (overrides or {}).items():
@@ -44,11 +55,13 @@ def config_from_settings(settings: dict[str, Any], overrides: dict[str, Any] | N
             _replace_rope(settings, value or {}, known.rope_parameters["rope_theta"])
         else:
             settings[known.attribute_map.get(name, name)] = value
-    _update_layer_types(settings, set(overrides or ()))
+    _update_layer_types(settings, set(overrides or ()), derived=hasattr(known, "max_window_layers"))
     try:
         config = AutoConfig.for_model(kind, **settings)
     except Exception as error:  # transformers validates with exception types of its own.
         raise ValueError(f"the {kind} config is not valid: {error}") from None
+    if kind == "ministral" and config.head_dim is None:  # transformers' Ministral cannot do without it.
+        config.head_dim = config.hidden_size // config.num_attention_heads
     if rope:
         config.rope_parameters |= rope
     return config
@@ -72,7 +85,12 @@ def load_config(source: Any, **overrides: Any) -> Any:
             raise TypeError(
                 f"a {type(source).__name__} is not a transformers config; the presets are {', '.join(PRESETS)}"
             )
-        return config_from_settings(source.to_dict(), overrides)
+        settings = source.to_dict()
+        if source.model_type == "mistral" and settings.pop("layer_types", None):
+            warnings.warn(
+                "transformers' Mistral ignores layer_types, and so do we; use a MinistralConfig", stacklevel=3
+            )
+        return config_from_settings(settings, overrides)
     if is_preset(source):
         return config_from_settings(PRESETS[str(source)], overrides)
     return config_from_settings(read_json(fetch(source, ["config.json"]) / "config.json"), overrides)

@@ -68,7 +68,7 @@ def _rope(config: Any) -> Rope:
 
 
 def _window(config: Any, number: int) -> int | None:
-    kinds = config.layer_types if config.model_type.startswith("qwen") else None
+    kinds = config.layer_types if config.model_type in ("ministral", "qwen2", "qwen3") else None
     if kinds is None:
         return config.sliding_window if config.model_type == "mistral" else None
     if kinds[number] not in ("full_attention", "sliding_attention"):
@@ -123,13 +123,23 @@ _GPT2_NAMES = {
 
 
 def _llama_family(name: str, options: Callable[[Any], tuple[dict[str, Any], dict[str, Any]]]) -> Family:
-    names = f"{name}ForCausalLM", "model.", "model.layers.{}.", _LLAMA_NAMES
-    return Family(*names, _llama_like(options), ignored=("rotary_emb.inv_freq",))
+    return Family(
+        architecture=f"{name}ForCausalLM",
+        base="model.",
+        layer="model.layers.{}.",
+        names=_LLAMA_NAMES,
+        build=_llama_like(options),
+        ignored=("rotary_emb.inv_freq",),
+    )
 
 
 FAMILIES = {
     "gpt2": Family(
-        *("GPT2LMHeadModel", "transformer.", "transformer.h.{}.", _GPT2_NAMES, _gpt2),
+        architecture="GPT2LMHeadModel",
+        base="transformer.",
+        layer="transformer.h.{}.",
+        names=_GPT2_NAMES,
+        build=_gpt2,
         fused=("attention.q", "attention.k", "attention.v"),
         transposed=True,
         scaled=("attention.out", "mlp.down"),
@@ -138,6 +148,7 @@ FAMILIES = {
     ),
     "llama": _llama_family("Llama", lambda c: ({"bias": c.attention_bias}, {"bias": c.mlp_bias})),
     "mistral": _llama_family("Mistral", lambda c: ({}, {})),
+    "ministral": _llama_family("Ministral", lambda c: ({}, {})),
     "qwen2": _llama_family("Qwen2", lambda c: ({"bias": True, "out_bias": False}, {})),
     "qwen3": _llama_family("Qwen3", lambda c: ({"bias": c.attention_bias, "qk_norm": True}, {})),
 }

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ..nn.overlap import Overlap
-from ..nn.placement import initialise
-from ..nn.ranks import Mesh, ranks_of
-from ..nn.whole import load_slices
+from ..planning.overlap import Overlap
+from ..sharding.maker import initialise
+from ..sharding.ranks import Mesh, ranks_of
+from ..sharding.whole import load_slices
 from .causal_lm import CausalLM
 from .configs import is_preset, load_config, read_json
 from .hub import COMPANIONS, WEIGHTS, fetch, read_companions

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from ..nn.ranks import Ranks
 from ..scheduler.collectives import Collectives
+from ..sharding.ranks import Ranks
 from .causal_lm import CausalLM
 
 

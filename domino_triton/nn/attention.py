@@ -1,6 +1,6 @@
 """The causal self-attention sublayer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -8,24 +8,46 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.epilogues import Bias
 from ..kernels.heads import Heads, Span, row_statistics, stops
 from ..kernels.rotary import HeadNorm, turns
+from ..planning.call import Inputs
+from ..planning.rows import pad_rows
+from ..planning.setup import Setup
+from ..planning.site import KEY, Buffer, Contribution, Shared
+from ..planning.sublayer import Sources, check_probability, check_sizes
 from ..scheduler.collectives import Collectives
 from ..scheduler.plan import Op
-from .placement import Maker, Piece, cuts
+from ..sharding.maker import Maker
+from ..sharding.placement import Piece, cuts
+from ..sharding.record import placement_of
+from .projection import Multiply
 from .rope import STILL, Rope
-from .rows import Rows, pad_rows
-from .site import Contribution, Setup, Site
-from .sublayer import Sandwich, check_probability, check_sizes, row_sum
+from .sandwich import Sandwich, SandwichSite
+
+Limits = tuple[Tensor, Tensor]  # for each row, the first key that it sees and the last query that sees it
 
 
-class Attention(Sandwich):
+class AttentionSite(SandwichSite):
+    packed = Shared()  # Q, K and V of all rows, since a chunk sees the keys of those before it
+    lse = Shared()
+    d_narrow = Shared()
+    delta = Shared()
+    raw = Buffer()  # Q and K before their norm
+    saved = Buffer()  # what the kernel hands to its backward pass
+    sums = Buffer()  # of the Q and K norms' gradients
+    projected = Buffer()  # These three only say that the chunk's rows of a shared buffer are filled.
+    d_projected = Buffer()
+    attended = Buffer()
+
+
+class Attention(Sandwich[AttentionSite]):
     """x + dropout(out(attention(qkv(norm(x))))).
 
     `rope` is the rotary base, or None for no rotary embedding. `window` limits a token to that many keys, its own
     included. `dropout` acts on the attention weights. `out_bias` defaults to `bias`, which is that of Q, K and V.
     """
+
+    site_type = AttentionSite
 
     def __init__(
         self,
@@ -87,12 +109,12 @@ class Attention(Sandwich):
         self.key_norm = maker.replicated("k_norm.weight", size, 1.0) if self.qk_norm else None
         self.frequencies = self.rope and self.rope.frequencies(size).to(maker.device)  # No buffer: it must stay fp32.
 
-    def drops(self) -> bool:
-        return super().drops() or (self.training and self.dropout > 0)
+    def choices(self) -> Hashable:
+        return super().choices(), self.dropout, self.window
 
     def shared_rows(self, parameter: Tensor) -> Callable[..., Tensor] | None:
         shared = [kv for kv, holders in enumerate(self.kv_holders) if len(holders) > 1]
-        if not shared or (parameter is not self.in_weight and parameter is not self.in_bias):
+        if not shared or (placement := placement_of(parameter)) is None or placement.replicated or placement.dim:
             return None
         heads, first = self.heads, self.heads.first // self.heads.group
         slots = [(slot, kv - first) for slot, kv in enumerate(shared) if 0 <= kv - first < heads.kv_count]
@@ -117,92 +139,132 @@ class Attention(Sandwich):
     def _turns(self) -> str:
         return f"turns of {self.rope}, size {self.heads.size}"
 
-    def prepare(self, rows: Rows, setup: Setup, buffers: dict[str, Any]) -> None:
-        if self._limits not in buffers:
-            buffers[self._limits] = (start := rows.start(setup.rows, self.window)), stops(start)
-        if self.frequencies is not None and self._turns not in buffers:
-            buffers[self._turns] = turns(pad_rows(rows.position.flatten(), setup.rows), self.frequencies)
+    @property
+    def _key(self) -> str | None:
+        return KEY if self.training and self.dropout else None
 
-    def _span(self, site: Site) -> tuple[Callable[[tuple[Tensor, Tensor]], Span], list[Site], list[Site]]:
+    def sources(self, setup: Setup) -> Sources:
+        def limits(inputs: Inputs) -> Limits:
+            return (start := inputs.rows.start(setup.rows, self.window)), stops(start)
+
+        found: dict[str, Callable[[Inputs], Any]] = {self._limits: limits}
+        if (frequencies := self.frequencies) is not None:
+            found[self._turns] = lambda inputs: turns(pad_rows(inputs.rows.position.flatten(), setup.rows), frequencies)
+        return found | ({KEY: lambda inputs: inputs.key(setup.ranks)} if self._key else {})
+
+    def _span(self, site: AttentionSite) -> tuple[Callable[[Limits], Span], list[AttentionSite], list[AttentionSite]]:
         """The chunk's span given the limits; and the chunks whose keys it sees, and whose queries see its keys."""
-        setup, chunk, sequence = site.setup, site.chunk, site.setup.sequence
+        setup, chunk, sequence = site.setup, site.chunk, site.setup.call.sequence
         floor, reach = chunk.begin // sequence * sequence, min(-(-chunk.end // sequence) * sequence, setup.rows)
-        plain = setup.plain and (self.window or sequence) >= sequence
+        plain = setup.call.plain and (self.window or sequence) >= sequence
         earlier = [site.at(c) for c in setup.chunks if floor < c.end <= chunk.end]
         later = [site.at(c) for c in setup.chunks if chunk.begin <= c.begin < reach]
         return lambda limits: Span(chunk.begin, chunk.end, reach, sequence, *limits, plain), earlier, later
 
-    def _allocate(self, site: Site, rows: str, statistics: str, width: int) -> Op:
+    def _allocate(self, site: AttentionSite, rows: str, statistics: str, width: int) -> Op:
         def allocate() -> tuple[Tensor, Tensor]:
-            buffer = torch.empty(site.setup.rows, width, dtype=site.setup.dtype, device=self.in_weight.device)
+            buffer = torch.empty(site.setup.rows, width, dtype=site.setup.dtype, device=site.setup.ranks.device)
             return buffer, row_statistics(buffer, self.heads)
 
-        return site.op("buffers", allocate, [], [site.whole(rows), site.whole(statistics)])
+        return site.op("buffers", allocate, writes=[rows, statistics])
 
-    def _norm(self, query_weight: Tensor | None, key_weight: Tensor | None, raw: Tensor | None) -> HeadNorm | None:
-        if query_weight is None or key_weight is None or raw is None:
+    def _norm(self, query_norm: Tensor | None, key_norm: Tensor | None, raw: Tensor | None) -> HeadNorm | None:
+        if query_norm is None or key_norm is None or raw is None:
             return None
-        return HeadNorm(query_weight, key_weight, self.eps, raw)
+        return HeadNorm(query_norm, key_norm, self.eps, raw)
 
-    def inner_ops(self, site: Site) -> list[Op]:
+    def _rotary_reads(self, setup: Setup) -> dict[str, Any]:
+        norms = {"query_norm": setup.stored(self.query_norm), "key_norm": setup.stored(self.key_norm)}
+        return {"angles": self._turns if self.rope else None, **norms}
+
+    def inner_ops(self, site: AttentionSite) -> list[Op]:
         setup, heads, rows, kernels = site.setup, self.heads, site.chunk.rows, site.setup.kernels
         span, earlier, _ = self._span(site)
 
-        def project(x: Tensor, packed: Tensor, weight: Tensor, bias: Tensor | None, *rotary: Any) -> tuple:
-            kernels.matmul(x, weight.T, packed[rows], Bias(bias))
-            raw = x.new_empty(len(x), (heads.queries + heads.kv_count) * heads.size) if self.qk_norm else None
-            if rotary:
-                kernels.rotate(packed[rows], rotary[0][rows], heads, self._norm(rotary[1], rotary[2], raw))
+        def project(qkv: Multiply, packed: Tensor, angles: Any, query_norm: Any, key_norm: Any) -> tuple:
+            qkv(own := packed[rows])
+            raw = site.empty((heads.queries + heads.kv_count) * heads.size) if self.qk_norm else None
+            if angles is not None:
+                kernels.rotate(own, angles[rows], heads, self._norm(query_norm, key_norm, raw))
             return None, raw
 
-        def attend(packed: Tensor, lse: Tensor, limits: tuple[Tensor, Tensor], key: Tensor | None) -> tuple:
+        def attend(packed: Tensor, lse: Tensor, limits: Limits, key: Tensor | None) -> tuple:
             return kernels.attend(packed, lse, heads, span(limits), site.dropout(self.dropout, key, 1))
 
-        packed = site.whole("packed")
-        weights = [setup.weight(self.in_weight), setup.stored(self.in_bias), *self._rotary_reads(setup)]
-        reads = [packed, site.whole("lse"), self._limits, site.key(self.dropout)]
+        qkv = self.projections["in"].forward(site, site.normed)
         return [
-            *([self._allocate(site, "packed", "lse", heads.width)] if site.chunk is setup.chunks[0] else []),
-            site.op("qkv", project, [site["normed"], packed, *weights], [site["projected"], site["raw"]]),
-            site.op("attention", attend, reads, [site["narrow"], site["saved"]], [s["projected"] for s in earlier]),
+            *([self._allocate(site, site.packed, site.lse, heads.width)] if site.chunk is setup.chunks[0] else []),
+            *qkv.first,
+            site.op(
+                "qkv",
+                project,
+                qkv=qkv,
+                packed=site.packed,
+                writes=[site.projected, site.raw],
+                **self._rotary_reads(setup),
+            ),
+            site.op(
+                "attention",
+                attend,
+                packed=site.packed,
+                lse=site.lse,
+                limits=self._limits,
+                key=self._key,
+                writes=[site.narrow, site.saved],
+                after=[each.projected for each in earlier],
+            ),
         ]
 
-    def _rotary_reads(self, setup: Setup) -> list[str | None]:
-        return [self._turns, setup.stored(self.query_norm), setup.stored(self.key_norm)] if self.rope else []
-
-    def backward_ops(self, site: Site) -> list[Op]:
+    def backward_ops(self, site: AttentionSite) -> list[Op]:
         setup, heads, rows, kernels = site.setup, self.heads, site.chunk.rows, site.setup.kernels
         span, earlier, later = self._span(site)
 
-        def project(dy: Tensor, weight: Tensor, d_narrow: Tensor) -> None:
-            kernels.matmul(dy, weight, d_narrow[rows])
+        def project(out: Multiply, d_narrow: Tensor) -> None:
+            out(d_narrow[rows])
 
         def attend(
-            packed: Tensor, lse: Tensor, out: Tensor, saved: Any, d_out: Tensor, delta: Tensor, *rest: Any
+            packed: Tensor,
+            lse: Tensor,
+            forward: tuple[Tensor, Any],
+            d_narrow: Tensor,
+            delta: Tensor,
+            limits: Limits,
+            key: Tensor | None,
+            raw: Tensor | None,
+            angles: Tensor | None,
+            query_norm: Tensor | None,
+            key_norm: Tensor | None,
         ) -> tuple:
-            limits, key, raw, *rotary = rest
             dropout = site.dropout(self.dropout, key, 1)
-            d_wide = kernels.attend_backward(packed, lse, (out, saved), d_out, delta, heads, span(limits), dropout)
-            if not rotary:
+            d_wide = kernels.attend_backward(packed, lse, forward, d_narrow, delta, heads, span(limits), dropout)
+            if angles is None:
                 return d_wide, None, None
-            norm = self._norm(rotary[1], rotary[2], raw)
-            return d_wide, kernels.rotate(d_wide, rotary[0][rows], heads, norm, backward=True), None
+            norm = self._norm(query_norm, key_norm, raw)
+            return d_wide, kernels.rotate(d_wide, angles[rows], heads, norm, backward=True), None
 
-        d_narrow, last = site.whole("d narrow"), site.chunk is setup.chunks[-1]
-        reads = [site.whole("packed"), site.whole("lse"), site["narrow"], site["saved"], d_narrow, site.whole("delta")]
-        extras = [self._limits, site.key(self.dropout), site["raw"], *self._rotary_reads(setup)]
-        after = [site["d projected"], *(s["projected"] for s in earlier), *(s["attended"] for s in later[1:])]
+        out, last = self.projections["out"].input_gradient(site, site.d_partial), site.chunk is setup.chunks[-1]
         return [
-            *([self._allocate(site, "d narrow", "delta", heads.queries * heads.size)] if last else []),
+            *([self._allocate(site, site.d_narrow, site.delta, heads.queries * heads.size)] if last else []),
+            *out.first,
+            site.op("output gradient", project, out=out, d_narrow=site.d_narrow, writes=[site.d_projected]),
             site.op(
-                "output gradient", project, [site["d partial"], setup.weight(self.out_weight), d_narrow], [after[0]]
-            ),
-            site.op(
-                "attention gradient", attend, reads + extras, [site["d wide"], site["sums"], site["attended"]], after
+                "attention gradient",
+                attend,
+                packed=site.packed,
+                lse=site.lse,
+                forward=(site.narrow, site.saved),
+                d_narrow=site.d_narrow,
+                delta=site.delta,
+                limits=self._limits,
+                key=self._key,
+                raw=site.raw,
+                writes=[site.d_wide, site.sums, site.attended],
+                after=[site.d_projected, *(s.projected for s in earlier), *(s.attended for s in later[1:])],
+                **self._rotary_reads(setup),
             ),
             *self.input_gradient_ops(site),
         ]
 
-    def weight_gradients(self, site: Site) -> list[Contribution]:
+    def weight_gradients(self, site: AttentionSite) -> list[Contribution]:
         norms = enumerate((self.query_norm, self.key_norm))
-        return super().weight_gradients(site) + [row_sum(site, p, site["sums"], itemgetter(n)) for n, p in norms]
+        return super().weight_gradients(site) + [site.row_sum(p, site.sums, itemgetter(n)) for n, p in norms]

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from ..kernels.suite import TWINS
+from ..sharding.ranks import Ranks
+from ..sharding.record import placement_of
+from ..sharding.whole import assemble
 from .linear import without_collectives
-from .placement import placement_of
-from .ranks import Ranks
-from .whole import assemble
 
 BREACHES = (
     "must return exactly what its RowParallelLinear returns, and call it once",

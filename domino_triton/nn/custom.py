@@ -1,28 +1,34 @@
 """A user's own module as a sublayer."""
 
-from functools import partial
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from ..planning.ledger import add_into
+from ..planning.site import Buffer, Contribution, Site
+from ..planning.sublayer import Sublayer
 from ..scheduler.plan import Op
+from ..sharding.maker import Maker
+from ..sharding.record import placement_of
 from .contract import check_contract
-from .ledger import add_into
 from .linear import RowParallelLinear, without_collectives
-from .placement import Maker, placement_of
-from .rows import Rows
-from .site import Contribution, Setup, Site
-from .sublayer import Sublayer
 
 
-class Custom(Sublayer):
+class CustomSite(Site):
+    graph = Buffer()  # the module's output, and the leaves of its autograd graph
+    gradients = Buffer()
+
+
+class Custom(Sublayer[CustomSite]):
     """x + dropout(module(norm(x))), chunked and overlapped like our own sublayers; autograd supplies its backward.
 
     The module takes [rows, hidden] and must treat each row alone, draw no random numbers, act on column-parallel
     features one by one, and return what its one `RowParallelLinear` returns. Its first use checks all that.
     """
+
+    site_type = CustomSite
 
     def __init__(
         self, module: nn.Module, *, norm: str | None = "rms", eps: float = 1e-5, residual_dropout: float = 0.0
@@ -46,21 +52,27 @@ class Custom(Sublayer):
             if placement_of(tensor) is None:  # Replicated, so it must start out the same everywhere.
                 ranks.dp.broadcast(ranks.tp.broadcast(tensor.data))
 
+    def own_parameters(self) -> list[Tensor]:
+        return list(self.parameters())
+
     def output_bias(self) -> Tensor | None:
         return self.ends[0].bias
 
     def _inside(self) -> dict[str, Tensor]:
         return {name: p for name, p in self.module.named_parameters() if p is not self.output_bias()}
 
-    def prepare(self, rows: Rows, setup: Setup, buffers: dict[str, Any]) -> None:
+    def choices(self) -> Hashable:
+        return super().choices(), self.module.training
+
+    def check(self) -> None:
         if self.module.training not in self.checked:
             check_contract(self.module, self.hidden, self.ends[0].ranks)
             self.checked.add(self.module.training)
 
-    def inner_ops(self, site: Site) -> list[Op]:
+    def inner_ops(self, site: CustomSite) -> list[Op]:
         setup, inside = site.setup, self._inside()
 
-        def call(x: Tensor, *weights: Tensor) -> tuple[Tensor, list[Tensor]]:
+        def call(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
             leaves = [x.detach().requires_grad_(), *(w.detach().requires_grad_(w.requires_grad) for w in weights)]
             autocast = torch.autocast(x.device.type, setup.dtype, x.dtype != weights[0].dtype, cache_enabled=False)
             with (
@@ -73,15 +85,16 @@ class Custom(Sublayer):
                     self.module, dict(zip(inside, leaves[1:], strict=True)), leaves[0].clone()
                 ), leaves
 
-        return [site.op("module", call, [site["normed"], *map(setup.stored, inside.values())], [site["graph"]])]
+        weights = [setup.stored(parameter) for parameter in inside.values()]
+        return [site.op("module", call, x=site.normed, weights=weights, writes=[site.graph])]
 
-    def outer_ops(self, site: Site) -> list[Op]:
+    def outer_ops(self, site: CustomSite) -> list[Op]:
         def release(graph: tuple[Tensor, list[Tensor]]) -> Tensor:
             return graph[0].detach()
 
-        return [site.op("output", release, [site["graph"]], [site["partial 0"]], [site["normed"]])]
+        return [site.op("output", release, graph=site.graph, writes=site.partial, after=[site.normed])]
 
-    def backward_ops(self, site: Site) -> list[Op]:
+    def backward_ops(self, site: CustomSite) -> list[Op]:
         def differentiate(dy: Tensor, graph: tuple[Tensor, list[Tensor]]) -> tuple[Tensor, list[Tensor | None]]:
             out, leaves = graph
             wanted = [leaf for leaf in leaves if leaf.requires_grad]
@@ -90,11 +103,16 @@ class Custom(Sublayer):
             assert d_x is not None
             return d_x.contiguous(), rest
 
-        reads, writes = [site["d partial"], site["graph"]], [site["d normed 0"], site["gradients"]]
-        return [site.op("module gradient", differentiate, reads, writes, [site["normed"]])]
+        writes, after = [*site.d_normed, site.gradients], [site.normed]
+        return [
+            site.op("module gradient", differentiate, dy=site.d_partial, graph=site.graph, writes=writes, after=after)
+        ]
 
-    def weight_gradients(self, site: Site) -> list[Contribution]:
-        def add(number: int, total: Tensor | None, out: Tensor, gradients: list[Tensor]) -> None:
-            add_into(total, out, gradients[number])
+    def weight_gradients(self, site: CustomSite) -> list[Contribution]:
+        def share(number: int, parameter: Tensor) -> Contribution:
+            def add(total: Tensor | None, out: Tensor, gradients: list[Tensor]) -> None:
+                add_into(total, out, gradients[number])
 
-        return [Contribution(p, partial(add, n), [site["gradients"]]) for n, p in enumerate(self._inside().values())]
+            return site.share(parameter, add, gradients=site.gradients)
+
+        return [share(number, parameter) for number, parameter in enumerate(self._inside().values())]

@@ -6,16 +6,18 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..kernels.epilogues import Bias
 from ..kernels.suite import Suite
+from ..planning.overlap import BLOCKING
+from ..planning.sublayer import check_sizes
 from ..scheduler.collectives import Collectives
+from ..sharding.maker import Maker, initialise
+from ..sharding.module import Sharded
+from ..sharding.ranks import Mesh, ranks_of
+from ..sharding.record import owner_of
 from ..tuning.suites import choose_suites
-from .overlap import BLOCKING
-from .placement import Maker, initialise
-from .ranks import Mesh, ranks_of
-from .sublayer import check_sizes
 
 
 class Partials(NamedTuple):
@@ -71,15 +73,15 @@ class _Sum(torch.autograd.Function):
         return peers.all_reduce((gradient * scale).contiguous()) if backward else gradient, None, None, None
 
 
-class _Linear(nn.Module):
+class _Linear(Sharded):
     row_parallel: bool
 
     def __init__(
         self, in_features: int, out_features: int, mesh: Mesh, bias: bool = True, *, dtype: torch.dtype = torch.float32
     ) -> None:
-        super().__init__()
+        super().__init__(ranks_of(mesh))
         check_sizes(in_features=in_features, out_features=out_features)
-        self.in_features, self.out_features, self.ranks = in_features, out_features, ranks_of(mesh)
+        self.in_features, self.out_features = in_features, out_features
         self.kernels = choose_suites(BLOCKING, self.ranks)[0]
         maker = Maker(self.ranks.tp.rank, self.ranks.tp.size, self.ranks.device, dtype, (3 * in_features) ** -0.5)
         if self.row_parallel:
@@ -98,7 +100,7 @@ class _Linear(nn.Module):
     def _averaged(self, parameter: Tensor | None) -> Any:
         """With its gradient averaged over dp, unless a sharded optimizer or a stack sees to that."""
         dp = self.ranks.dp
-        if parameter is None or dp.size == 1 or _PARTIALS.get() or "gather_gradient" in vars(parameter):
+        if parameter is None or dp.size == 1 or _PARTIALS.get() or owner_of(parameter):
             return parameter
         return _Sum.apply(parameter, dp, True, 1 / dp.size)
 

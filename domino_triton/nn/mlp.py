@@ -4,17 +4,25 @@ from torch import Tensor
 
 from ..kernels.activations import FUNCTIONS, Activation
 from ..kernels.epilogues import Activate, ActivateGradient
+from ..planning.site import Buffer
+from ..planning.sublayer import check_sizes
 from ..scheduler.plan import Op
-from .placement import Maker
-from .site import Site
-from .sublayer import Sandwich, check_sizes
+from ..sharding.maker import Maker
+from .projection import Multiply
+from .sandwich import Sandwich, SandwichSite
 
 
-class MLP(Sandwich):
+class MLPSite(SandwichSite):
+    wide = Buffer()  # before the activation
+
+
+class MLP(Sandwich[MLPSite]):
     """x + dropout(down(activation(up(norm(x))))). With `gated`, activation(gate(...)) * up(...) goes down instead.
 
     `width` defaults to 4 * hidden. `activation` is "gelu_tanh", "gelu", "silu" or "relu"; "silu" gated is SwiGLU.
     """
+
+    site_type = MLPSite
 
     def __init__(
         self,
@@ -45,18 +53,20 @@ class MLP(Sandwich):
         self.out_weight = maker.matrix([down], self.hidden, dim=1)
         self.out_bias = maker.replicated("down.bias", self.hidden) if self.biased else None
 
-    def inner_ops(self, site: Site) -> list[Op]:
-        def expand(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-            wide, narrow = x.new_empty(len(x), len(weight)), x.new_empty(len(x), self.out_weight.shape[1])
-            return wide, site.setup.kernels.matmul(x, weight.T, narrow, Activate(self.activation, wide, bias))
+    def inner_ops(self, site: MLPSite) -> list[Op]:
+        wide_size, narrow_size = len(self.in_weight), self.out_weight.shape[1]
 
-        reads = [site["normed"], site.setup.weight(self.in_weight), site.setup.stored(self.in_bias)]
-        return [site.op("up", expand, reads, [site["wide"], site["narrow"]])]
+        def expand(up: Multiply) -> tuple[Tensor, Tensor]:
+            wide = site.empty(wide_size)
+            return wide, up(site.empty(narrow_size), Activate(self.activation, wide))
 
-    def backward_ops(self, site: Site) -> list[Op]:
-        def expand(dy: Tensor, weight: Tensor, wide: Tensor) -> Tensor:
-            epilogue = ActivateGradient(self.activation, wide)
-            return site.setup.kernels.matmul(dy, weight, wide.new_empty(wide.shape), epilogue)
+        up = self.projections["in"].forward(site, site.normed)
+        return [*up.first, site.op("up", expand, up=up, writes=[site.wide, site.narrow])]
 
-        reads = [site["d partial"], site.setup.weight(self.out_weight), site["wide"]]
-        return [site.op("activation gradient", expand, reads, [site["d wide"]]), *self.input_gradient_ops(site)]
+    def backward_ops(self, site: MLPSite) -> list[Op]:
+        def expand(down: Multiply, wide: Tensor) -> Tensor:
+            return down(wide.new_empty(wide.shape), ActivateGradient(self.activation, wide))
+
+        down = self.projections["out"].input_gradient(site, site.d_partial)
+        gradient = site.op("activation gradient", expand, down=down, wide=site.wide, writes=[site.d_wide])
+        return [*down.first, gradient, *self.input_gradient_ops(site)]

@@ -5,36 +5,57 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from ..planning.call import Inputs
+from ..planning.overlap import Overlap
+from ..planning.rows import Rows, pad_rows
+from ..planning.setup import Setup
+from ..planning.site import Site
+from ..planning.sublayer import Sources, Sublayer
 from ..scheduler.plan import Op
-from .faults import HOLES, flag
-from .overlap import Overlap
-from .pipeline import Pipeline
-from .placement import Maker, initialise
-from .ranks import Mesh, ranks_of
-from .rows import Rows
-from .site import Site
-from .sublayer import Sublayer
+from ..sharding.agreement import digest, unlike_rows
+from ..sharding.maker import Maker, initialise
+from ..sharding.ranks import Mesh, Ranks, ranks_of
+from ..tuning.plans import Trial
+from .planned import PlannedModule
+from .sandwich import Sandwich
+
+INPUT = "input"
+TRIAL_SUBLAYERS = 8
 
 
-class Entry(Sublayer):
+class Entry(Sublayer[Site]):
     exact = complete = True
+
+    def sources(self, setup: Setup) -> Sources:
+        return {INPUT: lambda inputs: pad_rows(inputs.x, setup.rows).detach()}
 
     def outer_ops(self, site: Site) -> list[Op]:
-        return [site.op("rows", lambda x: x[site.chunk.rows], ["input"], [site["partial 0"]])]
+        return [site.op("rows", lambda x: x[site.chunk.rows], x=INPUT, writes=site.partial)]
 
 
-class Exit(Sublayer):
+class Exit(Sublayer[Site]):
     exact = complete = True
 
+    def outputs(self, site: Site) -> list[tuple[str, str]]:
+        return [(site.normed, site.d_normed[0])]
 
-class Stack(Pipeline):
+
+def trial_like(sublayers: Sequence[Sublayer]) -> Trial | None:
+    """For the tuner: new stacks like the first few of these."""
+    like = [(type(each), each.options) for each in sublayers if isinstance(each, Sandwich)][:TRIAL_SUBLAYERS]
+
+    def build(ranks: Ranks, dtype: torch.dtype, recompute: str | None) -> Stack:
+        return Stack([kind(**options) for kind, options in like], ranks, dtype=dtype, recompute=recompute, seed=0)
+
+    return Trial(shapes=[options for _, options in like], build=build) if like else None
+
+
+class Stack(PlannedModule):
     """Pre-norm residual sublayers, run with their collectives hidden. It has no final norm.
 
     `overlap=None` leaves the plan to the tuner. `recompute` is "off", "regather" or "sublayers". The weights of
     `Attention` and `MLP` start from `seed` (by default drawn from torch's generator), and are the same at any tp.
     """
-
-    outputs = (("normed", "d normed 0"),)
 
     def __init__(
         self,
@@ -46,7 +67,7 @@ class Stack(Pipeline):
         recompute: str | None = None,
         seed: int | None = None,
     ) -> None:
-        super().__init__(ranks := ranks_of(mesh), overlap, recompute, [HOLES])
+        super().__init__(ranks := ranks_of(mesh), overlap, recompute, {})
         self.layers = nn.ModuleList(sublayers := list(sublayers))
         for sublayer in sublayers:
             if not isinstance(sublayer, Sublayer):
@@ -59,7 +80,7 @@ class Stack(Pipeline):
             sublayer.bind(Maker(ranks.tp.rank, ranks.tp.size, ranks.device, dtype))
             for parameter in sublayer.parameters(recurse=False):
                 initialise(parameter, seed, name)
-        self.sublayers = {"entry": Entry(self.hidden), **named, "exit": Exit(self.hidden)}
+        self.arrange({"entry": Entry(self.hidden), **named, "exit": Exit(self.hidden)}, trial_like)
 
     def forward(
         self,
@@ -77,7 +98,16 @@ class Stack(Pipeline):
             raise ValueError(f"x is {x.dtype} on {x.device}; it must be fp32, bf16 or fp16 on {self.ranks.device}")
         self.faults.check()
         rows = Rows.of(x.shape, attention_mask, position_ids, x.device)
-        if attention_mask is not None:
-            self.faults.record(flag(torch.arange(rows.batch, device=x.device), rows.holes())[None])
-        (chunks,) = self.run(rows, {}, x.reshape(rows.tokens, -1), dropout_key, first_row)
+        inputs = Inputs(rows=rows, x=x.reshape(rows.tokens, -1), dropout_key=dropout_key, first_row=first_row)
+        call = self.describe(inputs)
+        self.agree(call, self._fault(inputs, masked=attention_mask is not None))
+        (chunks,) = self.run(call, inputs)
         return torch.cat(chunks)[: rows.tokens].view(x.shape)
+
+    def _fault(self, inputs: Inputs, masked: bool) -> Tensor | None:
+        rows, fault = inputs.rows, inputs.rows.holes() if masked else None
+        if self.ranks.tp.size > 1 and inputs.x is not None:
+            layout = rows.shape_number if rows.plain else digest(rows.position) + rows.shape_number
+            unlike = unlike_rows(self.ranks.tp, inputs.x, layout)
+            fault = unlike if fault is None else fault.maximum(unlike)
+        return fault

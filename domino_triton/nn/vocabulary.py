@@ -1,17 +1,30 @@
 """The embedding and the head, cut by vocabulary. They are sublayers, so their collectives are hidden like the rest."""
 
-from functools import partial
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kernels.operands import aligned_rows
-from ..scheduler.plan import COMM, Op
-from .placement import Maker, cuts
-from .site import Contribution, Site
-from .sublayer import Sublayer, outer_product
+from ..planning.objective import HeadSite
+from ..planning.rows import pad_rows
+from ..planning.setup import Setup
+from ..planning.site import Contribution, Site
+from ..planning.sublayer import Sources, Sublayer
+from ..scheduler.plan import Op
+from ..sharding.maker import Maker
+from ..sharding.placement import cuts
+from .projection import Multiply, Projecting, Projection
 
-IDS, POSITIONS, TARGETS = "ids", "positions", "targets"
+IDS, POSITIONS = "ids", "positions"
+
+
+class Table(NamedTuple):
+    weight: str  # the parameter's name
+    ids: str  # the buffer that indexes it
+    first: int  # the id of this rank's first row
+    skipped: int | None  # the id whose row gets no gradient
 
 
 def _look_up(table: Tensor, ids: Tensor) -> Tensor:
@@ -20,7 +33,7 @@ def _look_up(table: Tensor, ids: Tensor) -> Tensor:
     return table.index_select(0, inside).masked_fill_((inside != ids)[:, None], 0)
 
 
-class Embedding(Sublayer):
+class Embedding(Sublayer[Site]):
     """Learned positions are cut like the vocabulary and join the same sum. `padding_id`'s row gets no gradient."""
 
     exact = True
@@ -33,40 +46,55 @@ class Embedding(Sublayer):
         super().bind(maker)
         own = maker.cut("weight", self.size, "vocabulary entries")
         self.weight = maker.matrix([own], self.hidden)
-        self.tables = [("weight", IDS, own.offset)]
+        self.tables = [Table(weight="weight", ids=IDS, first=own.offset, skipped=self.padding_id)]
         if self.positions:
             own = maker.cut("position.weight", self.positions, "positions")
             self.position_weight = maker.matrix([own], self.hidden)
-            self.tables.append(("position_weight", POSITIONS, own.offset))
+            self.tables.append(Table(weight="position_weight", ids=POSITIONS, first=own.offset, skipped=None))
+
+    def sources(self, setup: Setup) -> Sources:
+        every: Sources = {
+            IDS: lambda inputs: pad_rows(inputs.ids, setup.rows, -100),
+            POSITIONS: lambda inputs: pad_rows(inputs.rows.position.flatten(), setup.rows, -100),
+        }
+        return {table.ids: every[table.ids] for table in self.tables}
 
     def outer_ops(self, site: Site) -> list[Op]:
-        def embed(*buffers: Tensor) -> Tensor:
-            triples = zip(buffers[::2], buffers[1::2], self.tables, strict=True)
-            first, *more = (_look_up(table, ids[site.chunk.rows] - offset) for table, ids, (_, _, offset) in triples)
+        def embed(weights: Sequence[Tensor], indices: Sequence[Tensor]) -> Tensor:
+            triples = zip(weights, indices, self.tables, strict=True)
+            first, *more = (_look_up(weight, ids[site.chunk.rows] - table.first) for weight, ids, table in triples)
             return first.add_(*more) if more else first
 
-        reads = [name for table, ids, _ in self.tables for name in (site.setup.stored(getattr(self, table)), ids)]
-        return [site.op("lookup", embed, reads, [site["partial 0"]])]
+        weights = [site.setup.stored(getattr(self, table.weight)) for table in self.tables]
+        return [site.op("lookup", embed, weights=weights, indices=[t.ids for t in self.tables], writes=site.partial)]
 
-    def weight_gradients(self, site: Site) -> list[Contribution]:
-        def add(offset: int, skipped: int | None, total: Tensor | None, out: Tensor, dy: Tensor, ids: Tensor) -> None:
+    def _gradient(self, site: Site, table: Table) -> Contribution:
+        def add(total: Tensor | None, out: Tensor, dy: Tensor, ids: Tensor) -> None:
             if total is None:
                 total = out.zero_() if out.dtype == torch.float32 else torch.zeros_like(out, dtype=torch.float32)
             ids = ids[site.chunk.rows]
-            site.setup.kernels.scatter_rows(
-                dy, (ids if skipped is None else ids.where(ids != skipped, -1)) - offset, total
-            )
+            ids = ids if table.skipped is None else ids.where(ids != table.skipped, -1)
+            site.setup.kernels.scatter_rows(dy, ids - table.first, total)
             if total is not out:
                 out.copy_(total)
 
-        return [
-            Contribution(getattr(self, name), partial(add, offset, skipped), [site["d partial"], ids])
-            for (name, ids, offset), skipped in zip(self.tables, (self.padding_id, None), strict=False)
-        ]
+        return site.share(getattr(self, table.weight), add, dy=site.d_partial, ids=table.ids)
+
+    def weight_gradients(self, site: Site) -> list[Contribution]:
+        return [self._gradient(site, table) for table in self.tables]
 
 
-class Head(Sublayer):
-    """Its "result" is each row's loss when there are labels, and otherwise its gathered logits."""
+def _add_nothing(total: Tensor | None, out: Tensor) -> None:
+    if total is None:
+        out.zero_()
+    elif total is not out:
+        out.copy_(total)
+
+
+class Head(Projecting[HeadSite]):
+    """Returns its normalised input, and what the call's objective makes of the logits. With none it has no matmul."""
+
+    site_type = HeadSite
 
     def __init__(self, hidden: int, size: int, norm: str, eps: float) -> None:
         super().__init__(hidden, norm, eps)
@@ -77,65 +105,46 @@ class Head(Sublayer):
         self.runs = cuts(self.size, maker.size, "vocabulary entries")
         self.own = self.runs[maker.rank]
         self.weight = maker.matrix([maker.cut("weight", self.size, "vocabulary entries")], self.hidden)
+        self.projections = {"logits": Projection(self, "weight", budgeted=False)}
 
-    def matrices(self) -> list[Tensor]:
-        return [self.weight]
+    def sources(self, setup: Setup) -> Sources:
+        return setup.call.objective.sources(setup) if setup.call.objective else {}
 
-    def outer_ops(self, site: Site) -> list[Op]:
-        setup, rows = site.setup, site.chunk.rows
+    def outputs(self, site: HeadSite) -> list[tuple[str, str]]:
+        return [(site.normed, site.d_hidden), *([(site.result, site.d_result)] if site.setup.call.objective else [])]
 
-        def project(x: Tensor, weight: Tensor) -> Tensor:
-            return setup.unbudgeted.matmul(x, weight.T, aligned_rows(x, len(weight)))
+    def opening_ops(self, setup: Setup) -> list[Op]:
+        return super().opening_ops(setup) if setup.call.objective else []
 
-        def summarise(logits: Tensor, targets: Tensor) -> Tensor:
-            return setup.kernels.summarise(logits, targets[rows] - self.own.start)
+    def outer_ops(self, site: HeadSite) -> list[Op]:
+        def project(multiply: Multiply) -> Tensor:
+            return multiply(aligned_rows(site.empty(0), len(self.own)))
 
-        def combine(summary: Tensor) -> tuple[Tensor, Tensor]:
-            levels, picked = setup.tp.stack(summary).unbind(1)
-            return (lse := levels.logsumexp(0)), lse - picked.sum(0)
+        if not (objective := site.setup.call.objective):
+            return []
+        product = self.projections["logits"].forward(site, site.normed)
+        logits = site.op("logits", project, multiply=product, writes=[site.logits])
+        return [*product.first, logits, *objective.forward_ops(site, self.runs)]
 
-        def gather(logits: Tensor) -> Tensor:
-            full = logits.new_zeros(setup.tp.size, len(logits), max(map(len, self.runs)))
-            full[setup.tp.rank, :, : len(self.own)] = logits
-            shards = zip(setup.tp.all_gather(full), self.runs, strict=True)
-            return torch.cat([shard[:, : len(run)] for shard, run in shards], 1)
+    def backward_ops(self, site: HeadSite) -> list[Op]:
+        first = site.setup.tp.rank == 0  # Every rank gets all of d_hidden, which must enter the sum once.
 
-        lane = COMM if setup.tp.size > 1 else None
-        logits = site.op("logits", project, [site["normed"], setup.weight(self.weight)], [site["logits"]])
-        if not setup.labelled:
-            return [logits, site.op("all_gather", gather, [site["logits"]], [site["result"]], lane=lane)]
-        return [
-            logits,
-            site.op("softmax", summarise, [site["logits"], TARGETS], [site["summary"]]),
-            site.op(
-                "all_gather" if lane else "loss", combine, [site["summary"]], [site["lse"], site["result"]], lane=lane
-            ),
-        ]
+        def pass_on(d_hidden: Tensor) -> Tensor:
+            return d_hidden.clone() if first else torch.zeros_like(d_hidden)
 
-    def backward_ops(self, site: Site) -> list[Op]:
-        setup, rows = site.setup, site.chunk.rows
+        def project(multiply: Multiply, d_hidden: Tensor | None) -> Tensor:
+            partial = multiply(site.empty(self.hidden))
+            return partial.add_(d_hidden) if first and d_hidden is not None else partial
 
-        def from_losses(weights: Tensor, logits: Tensor, targets: Tensor, lse: Tensor) -> Tensor:
-            setup.kernels.differentiate(logits, targets[rows] - self.own.start, lse, weights)
-            return logits
+        if not (objective := site.setup.call.objective):
+            return [site.op("input gradient", pass_on, d_hidden=site.d_hidden, writes=site.d_normed)]
+        product = self.projections["logits"].input_gradient(site, site.logits)
+        gradient = site.op("input gradient", project, multiply=product, d_hidden=site.d_hidden, writes=site.d_normed)
+        return [*objective.backward_ops(site, self.runs), *product.first, gradient]
 
-        def from_logits(d_logits: Tensor) -> Tensor:
-            return aligned_rows(d_logits, len(self.own)).copy_(d_logits[:, self.own.start : self.own.stop])
-
-        def project(d_logits: Tensor, weight: Tensor, d_hidden: Tensor | None) -> Tensor:
-            partial = setup.unbudgeted.matmul(d_logits, weight, weight.new_empty(len(d_logits), self.hidden))
-            return partial if d_hidden is None or setup.tp.rank else partial.add_(d_hidden)
-
-        reads = [site["d result"], *((site["logits"], TARGETS, site["lse"]) if setup.labelled else ())]
-        return [
-            site.op("logit gradient", from_losses if setup.labelled else from_logits, reads, [site["logits"]]),
-            site.op(
-                "input gradient",
-                project,
-                [site["logits"], setup.weight(self.weight), site["d hidden"]],
-                [site["d normed 0"]],
-            ),
-        ]
-
-    def weight_gradients(self, site: Site) -> list[Contribution]:
-        return [outer_product(site, self.weight, site["logits"], site["normed"], unbudgeted=True)]
+    def weight_gradients(self, site: HeadSite) -> list[Contribution]:
+        if (
+            not site.setup.call.objective
+        ):  # Zeros, so that dp gets the same buckets from a replica that used the logits.
+            return [site.share(matrix, _add_nothing) for matrix in self.matrices()]
+        return self.projections["logits"].weight_gradients(site, dy=site.logits, x=site.normed)

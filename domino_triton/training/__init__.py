@@ -1,1 +1,1 @@
-"""The sharded optimizer, checkpoints, data, and the loop behind `domino-triton train`."""
+"""The sharded optimizer, and checkpoints."""

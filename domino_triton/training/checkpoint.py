@@ -15,13 +15,16 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.optim import Optimizer
 
-from ..nn.placement import Box
-from ..nn.ranks import ranks_in
-from ..nn.whole import placements, settle, tp_of, weights_changed
+from ..models.configs import as_transformers_reads
 from ..scheduler.collectives import TIMEOUT, host_group, refuse_emulation
+from ..sharding.agreement import Activity, require_replicas
+from ..sharding.placement import Box
+from ..sharding.ranks import ranks_in
+from ..sharding.record import weights_loaded
+from ..sharding.whole import placements, settle, tp_of
 from .manifest import Manifest, decode, encode, remove_save, saves_in, strangers_in
 from .optimizer import ShardedOptimizer, settings_of
-from .slots import WEIGHT, Slot, single_box, slots_of
+from .slots import PART, WEIGHT, Slot, single_box, slots_of
 from .storage import Reader, Writer, as_state_dict
 
 T = TypeVar("T")
@@ -38,8 +41,10 @@ class _Team:
         self.pending: Future[Path] | None = None
 
     @classmethod
-    def of(cls, model: nn.Module) -> "_Team":
+    def of(cls, model: nn.Module, activity: Activity) -> "_Team":
         """Waits for the model's last save, and raises its error."""
+        if ranks := ranks_in(model):
+            require_replicas(ranks.dp, ranks.device, activity)
         team = vars(model).get("_checkpoint_team") or vars(model).setdefault("_checkpoint_team", cls(model))
         pending, team.pending = team.pending, None
         if pending is not None:
@@ -47,7 +52,11 @@ class _Team:
         return team
 
     def together(self, work: Callable[[], T]) -> T:
-        """The first rank's result. An error on any rank is raised on all."""
+        """The first rank's result."""
+        return self.results(work)[0]
+
+    def results(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's. An error on any rank is raised on all."""
         try:
             outcome: Any = work()
         except (OSError, ValueError, TypeError) as error:
@@ -58,7 +67,7 @@ class _Team:
         for each in outcomes:
             if isinstance(each, Exception):
                 raise each
-        return outcomes[0]
+        return outcomes
 
     def run(self, operation: Callable[..., Any], boxes: list[Box], what: str, **storage: Any) -> None:
         try:
@@ -81,16 +90,16 @@ def _optimizer_name(optimizer: Optimizer) -> str:
     return type(optimizer.inner if isinstance(optimizer, ShardedOptimizer) else optimizer).__name__
 
 
-def _staged_boxes(model: nn.Module, optimizer: Optimizer | None, rank: int) -> Iterator[Box]:
+def _staged_boxes(model: nn.Module, slots: list[Slot], rank: int, local: bool) -> Iterator[Box]:
     """CPU copies of what this rank answers for, so that training can go on while they are written."""
     ranks, tp_rank = ranks_in(model), tp_of(model).rank
     first_replica = (ranks.dp.rank if ranks else rank) == 0
     boxes = [
         single_box(f"random/{kind}/{rank}", generator.get_state()) for kind, generator in _generators(model).items()
     ]
-    for slot in slots_of(model, optimizer):
+    for slot in slots:
         if slot.start is not None or first_replica:
-            boxes += [*slot.boxes(WEIGHT, slot.values), *slot.state_boxes()]
+            boxes += [*slot.boxes(WEIGHT, slot.values), *slot.state_boxes(local)]
     for box in boxes:
         if box.holders[:1] in ((), (tp_rank,)):
             yield box._replace(values=box.values.to("cpu", copy=True, memory_format=torch.contiguous_format))
@@ -121,7 +130,7 @@ def save_checkpoint(
     refuse_emulation("save a checkpoint")
     if keep < 1:
         raise ValueError(f"keep={keep} would remove the new save too; use at least 1")
-    root, team = Path(folder), _Team.of(model)
+    root, team = Path(folder), _Team.of(model, Activity.SAVING)
     settle(model)
     state = {"ranks": team.size, "extra": extra, "scheduler": scheduler and scheduler.state_dict()}
     if config := getattr(model, "config", None):
@@ -132,7 +141,9 @@ def save_checkpoint(
     if isinstance(optimizer, ShardedOptimizer):
         state["loss_scale"] = optimizer.loss_scale.tensors
     state, boxes = decode(team.together(lambda: encode(state))), list[Box]()
-    team.together(lambda: boxes.extend(_staged_boxes(model, optimizer, team.rank)))
+    slots = slots_of(model, optimizer)
+    local = any(team.results(lambda: any(slot.has_local_state() for slot in slots)))
+    team.together(lambda: boxes.extend(_staged_boxes(model, slots, team.rank, local)))
     target = team.together(lambda: _next_save(root) if team.rank == 0 else root)
     writer = Writer(root / f".{target.name}", target, team.rank, state, getattr(model, "companions", {}))
 
@@ -173,7 +184,7 @@ def _check_match(
     if more := sorted({name.split(" on dp ranks")[0] for name in manifest.tensors if name.startswith(WEIGHT)} - ours):
         raise ValueError(f"{where} has {more[0].removeprefix(WEIGHT)}, which this model lacks")
     for name in "model_type", "num_attention_heads", "n_head", "hidden_act", "activation_function":
-        saved = (state.get("config") or {}).get(name)
+        saved = as_transformers_reads(state.get("config") or {}).get(name)
         if saved is not None and saved != (now := getattr(getattr(model, "config", None), name, saved)):
             raise ValueError(f"{name} is {saved!r} in {where}, and {now!r} in this model")
     if optimizer is not None:
@@ -181,6 +192,13 @@ def _check_match(
         theirs, mine = (saved["class"], len(saved["groups"])), (_optimizer_name(optimizer), len(optimizer.param_groups))
         if theirs != mine:
             raise ValueError("{} holds {} with {} parameter group(s), not {} with {}".format(where, *theirs, *mine))
+        parts = {name.split("/", 2)[2] for name in manifest.tensors if PART in name}
+        parted = {name.partition(PART)[0] for name in parts}
+        if any(slot.optimizer and slot.name in parted and slot.local_name not in parts for slot in slots):
+            raise ValueError(
+                f"the state of {mine[0]} in {where} is not element-wise, so it loads only at the layout that saved it; "
+                "leave the optimizer out to load the weights alone"
+            )
     if scheduler is not None and (state["scheduler"] or {}).keys() != scheduler.state_dict().keys():
         raise ValueError(f"{where} holds no state of a {type(scheduler).__name__}")
 
@@ -193,7 +211,7 @@ def load_checkpoint(
 
     Every rank calls it. A damaged or mismatched checkpoint is refused before anything changes.
     """
-    team, slots = _Team.of(model), slots_of(model, optimizer)
+    team, slots = _Team.of(model, Activity.LOADING), slots_of(model, optimizer)
     manifest = Manifest.read(team.together(lambda: Manifest.read(Path(folder)).folder))
     team.together(lambda: _check_match(manifest, model, slots, optimizer, scheduler))
     team.together(lambda: manifest.verify(team.rank, team.size))
@@ -205,9 +223,9 @@ def load_checkpoint(
             kind, key, name = entry.split("/", 2)
             keys[name].append((kind, key))
     boxes = [box for slot in slots for box in slot.boxes(WEIGHT, slot.values)]
-    boxes += [box for slot in slots if slot.optimizer for box in slot.make_room(keys[slot.name], manifest)]
+    boxes += [box for slot in slots if slot.optimizer for box in slot.make_room(keys, manifest)]
     team.run(dcp.load, boxes, f"read {manifest.folder}", storage_reader=Reader(manifest))
-    weights_changed(slot.values for slot in slots)
+    weights_loaded(slot.values for slot in slots)
 
     for group, saved in zip(optimizer.param_groups, state["optimizer"]["groups"], strict=True) if optimizer else ():
         for key, value in saved.items():

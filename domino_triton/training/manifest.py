@@ -18,7 +18,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ..models.hub import COMPANIONS
-from ..nn.placement import slices_at
+from ..sharding.placement import slices_at
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"

@@ -1,5 +1,6 @@
 """ZeRO stage 2 around any element-wise torch optimizer."""
 
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,23 +9,32 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..nn.buckets import BUCKET_BYTES, fill_buckets
-from ..nn.pipeline import Pipeline
-from ..nn.placement import is_replicated
-from ..nn.ranks import ranks_in
-from ..nn.whole import placements, sum_of_squares
+from ..nn.planned import PlannedModule
+from ..planning.program import gradient_order
 from ..scheduler.collectives import Collectives
 from ..scheduler.graphs import on_replay
+from ..sharding.agreement import MESSAGES, Activity, roll_call
+from ..sharding.buckets import BUCKET_BYTES, fill_buckets
+from ..sharding.faults import Faults
+from ..sharding.held import extend_zero_grad
+from ..sharding.ranks import ranks_in
+from ..sharding.record import is_cut, is_replicated, owners_of
+from ..sharding.shards import ShardedBucket, Slice
+from ..sharding.watch import is_element_wise
+from ..sharding.whole import placements, settle, sum_of_squares
 from .guards import LossScale, SkipNotice, has_state, step_unless
-from .shards import ShardedBucket, Slice
 
 FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
-NOT_ELEMENT_WISE = ("Adafactor", "LBFGS", "Muon", "SparseAdam")
 NOT_SETTINGS = ("params", "param_names", "reduce_group")
 
 
 def settings_of(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in NOT_SETTINGS}
+
+
+def _refuse_unless_element_wise(kind: type) -> None:
+    if not is_element_wise(kind) or issubclass(kind, torch.optim.SparseAdam):
+        raise ValueError(f"{kind.__name__} is not element-wise, so it cannot step a flat shard of a parameter")
 
 
 class ShardedOptimizer(Optimizer):
@@ -35,7 +45,7 @@ class ShardedOptimizer(Optimizer):
     each bucket during the backward pass, and `overlap_gather` fetches updated weights under the next forward pass.
 
     `step()` clips to `clip`, skips a non-finite step on all ranks, and clears the gradients. After it, `grad_norm` and
-    `skipped` are scalars on the device.
+    `skipped` are scalars on the device. It takes over from an earlier sharded optimizer of any of its parameters.
     """
 
     def __init__(
@@ -56,8 +66,8 @@ class ShardedOptimizer(Optimizer):
             )
         if not (clip is None or clip > 0) or bucket_bytes < 1:
             raise ValueError(f"clip={clip} and bucket_bytes={bucket_bytes} must be positive; clip=None does not clip")
-        if getattr(optimizer, "__name__", None) in NOT_ELEMENT_WISE:
-            raise ValueError(f"{optimizer.__name__} is not element-wise, so it cannot step a flat shard of a parameter")
+        if isinstance(optimizer, type):
+            _refuse_unless_element_wise(optimizer)
         self.buckets: list[ShardedBucket] = []
         super().__init__([p for p in model.parameters() if p.requires_grad] if params is None else params, {})
         self.clip, self.overlap_gather, self.placements = clip, overlap_gather, placements(model)
@@ -65,7 +75,9 @@ class ShardedOptimizer(Optimizer):
         world = Collectives(dist.group.WORLD if dist.is_initialized() else None)
         self.tp, self.dp = (ranks.tp, ranks.dp) if ranks else (Collectives(None), world)
         self.everyone = [world] if any(g.get("reduce_group") for g in self.param_groups) else [self.tp, self.dp]
-        self.loose = self._make_buckets(model, bucket_bytes, overlap_reduce)
+        if ranks is None and any(map(is_cut, self.placements)):
+            raise ValueError("the first argument is a part of a model; give the whole model, and the part's params=")
+        self._make_buckets(model, bucket_bytes, overlap_reduce)
         self.slices: dict[Tensor, Slice] = {p: own for bucket in self.buckets for p, own in bucket.slices.items()}
         self.counted = [part for own in self.slices.values() for part in self._answered_for(own)]
 
@@ -73,35 +85,45 @@ class ShardedOptimizer(Optimizer):
             options["fused"] = True
         masters = [[self.slices[p].master for p in group["params"] if p in self.slices] for group in self.param_groups]
         groups = [settings_of(group) | {"params": own} for group, own in zip(self.param_groups, masters, strict=True)]
-        self.inner = optimizer(groups, **options)
+        try:
+            self.inner = optimizer(groups, **options)
+            _refuse_unless_element_wise(type(self.inner))
+        except Exception:
+            for bucket in self.buckets:
+                bucket.release()
+            raise
         self._take_settings_out()
         self.loss_scale, self.notice = LossScale(self.device), SkipNotice(self.device)
+        self.faults = Faults(MESSAGES, self.device)
         self.grad_norm = torch.zeros((), device=self.device)
         self.skipped = torch.zeros((), dtype=torch.bool, device=self.device)
+        extend_zero_grad()
 
-    def _make_buckets(self, model: nn.Module, capacity: int, overlap_reduce: bool) -> list[ShardedBucket]:
-        """Returns the buckets that no plan looks after: those of the user's own parameters."""
+    def _make_buckets(self, model: nn.Module, capacity: int, overlapped: bool) -> None:
         peers: dict[Tensor, Collectives] = {}
         for group in self.param_groups:
             own = Collectives(group["reduce_group"]) if group.get("reduce_group") else self.dp
             peers |= dict.fromkeys(group["params"], own)
         if any(p not in self.placements for p in peers):
             raise ValueError("params holds a tensor that is not one of the model's parameters")
+        settle(model)
+        replaced = [owner.optimizer for owner in owners_of(peers)]
+        for owner in owners_of(model.parameters()):
+            if any(owner.optimizer is each for each in replaced):
+                owner.release()
 
-        def buckets_of(order: Iterable[Tensor]) -> list[ShardedBucket]:
+        def fill(order: Iterable[Tensor], planned: bool) -> None:
             ours = [p for p in order if p in peers]
-            groups = fill_buckets(ours, lambda p: (peers[p].group, p.dtype, is_replicated(p)), capacity)
-            self.buckets += (made := [ShardedBucket(group, peers[group[0]]) for group in groups])
+            for group in fill_buckets(ours, lambda p: (peers[p].group, p.dtype, is_replicated(p)), capacity):
+                self.buckets.append(ShardedBucket(group, peers[group[0]], me, planned, overlapped))
             for parameter in ours:
                 del peers[parameter]
-            return made
 
-        for pipeline in model.modules():
-            if isinstance(pipeline, Pipeline):
-                pipeline.settle()
-                pipeline.sharded_buckets = buckets_of(pipeline.gradient_order())
-                pipeline.overlap_reduce = overlap_reduce
-        return buckets_of(list(peers))
+        me = weakref.ref[Optimizer](self)
+        for module in model.modules():
+            if isinstance(module, PlannedModule):
+                fill(gradient_order(module.sublayers.values()), planned=True)
+        fill(list(peers), planned=False)  # the user's own
 
     def _answered_for(self, own: Slice) -> list[Tensor]:
         """The parts of a gradient that this tp rank counts in the norm."""
@@ -122,16 +144,34 @@ class ShardedOptimizer(Optimizer):
         return loss * self.loss_scale.value
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        super().zero_grad(set_to_none)
+        self._refuse_if_replaced()
         for bucket in self.buckets:
-            bucket.clear()
+            bucket.forget(bucket.parameters)
+        super().zero_grad(set_to_none)
+
+    def _refuse_if_replaced(self) -> None:
+        if any(bucket.released for bucket in self.buckets):
+            raise RuntimeError(
+                "a second ShardedOptimizer has taken over parameters of this one; give each its own params="
+            )
+
+    def reconcile(self) -> None:
+        """Brings the masters in line with what has been done to the model since the last step."""
+        self._refuse_if_replaced()
+        for bucket in self.buckets:
+            bucket.reconcile()
+        on_replay(self.reconcile)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
+        self.reconcile()
+        if self.dp.size > 1:
+            self.faults.check()
+            self.faults.record(roll_call(self.dp, Activity.STEPPING, self.faults.none, self.faults.none)[0], wait=False)
         for bucket in self.buckets:
-            if bucket in self.loose or any(p.grad is not None for p in bucket.parameters):
+            if bucket.incomplete():
                 bucket.collect()
         squares = sum_of_squares(self.counted, self.device)
         for peers in self.everyone:
@@ -143,7 +183,7 @@ class ShardedOptimizer(Optimizer):
             divisor *= ((self.grad_norm + 1e-6) / self.clip).clamp(min=1.0)
 
         for own in self.slices.values():
-            own.master.grad = own.gradient if own.parameter.requires_grad else None
+            own.master.grad = own.gradient if own.parameter.requires_grad or own.record.held else None
         self._pass_settings_in()
         step_unless(self.skipped, self.inner, divisor)
         self.loss_scale.update(self.skipped)
@@ -157,7 +197,7 @@ class ShardedOptimizer(Optimizer):
         """Carries the masters into the model's weights: now, or for our layers under their next forward pass."""
         for bucket in self.buckets:
             bucket.publish()
-            if wait or bucket in self.loose:
+            if wait or not bucket.planned:
                 bucket.gather()
         if not wait:
             on_replay(self._mark_stale)
@@ -165,7 +205,7 @@ class ShardedOptimizer(Optimizer):
     def _mark_stale(self) -> None:
         """Leaves our layers' weights for their next forward pass to gather."""
         for bucket in self.buckets:
-            if bucket not in self.loose:
+            if bucket.planned:
                 bucket.stale = bucket.peers.size > 1
 
     def before_capture(self) -> None:
@@ -175,15 +215,18 @@ class ShardedOptimizer(Optimizer):
 
     def graph_state(self) -> tuple[Any, ...]:
         # A step that asks the host cannot be captured, and a new object equals no earlier state.
-        return self.clip, [bucket.fresh for bucket in self.buckets], has_state(self.inner) or object()
+        buckets = [bucket.graph_state() for bucket in self.buckets]
+        return self.clip, buckets, self.faults.pending(), has_state(self.inner) or object()
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's shard, which loads only at the same layout. `dt.save_checkpoint` loads at any."""
+        self.reconcile()
         self._pass_settings_in()
         masters = [bucket.master for bucket in self.buckets]
         return self.inner.state_dict() | {"masters": masters, "loss_scale": self.loss_scale.tensors}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.reconcile()
         ours, theirs = [bucket.master for bucket in self.buckets], state_dict.get("masters", [])
         if [len(master) for master in ours] != [len(master) for master in theirs]:
             raise ValueError("the state is of another model or layout; dt.load_checkpoint loads at any layout")

@@ -2,9 +2,12 @@
 
 "weight/NAME" holds the fp32 master where there is one. "state/KEY/NAME" is optimizer state shaped like the weight,
 and "scalar/KEY/NAME" and "number/KEY/NAME" are its 0-d tensors and Python numbers.
+
+State that follows no element, such as an 8-bit optimizer's scales, is "local/KEY/NAME". All of that optimizer's state
+then has the rank's part of the parameter after its NAME, and so loads only where the parts are the same.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,12 +16,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..nn.placement import Box, Placement
-from ..nn.whole import placements
+from ..scheduler.collectives import Collectives
+from ..sharding.placement import Box, Placement
+from ..sharding.whole import placements, tp_of
 from .manifest import Manifest
 from .optimizer import ShardedOptimizer
 
-WEIGHT = "weight/"
+WEIGHT, PART = "weight/", " as part "
 
 
 def single_box(name: str, value: Tensor) -> Box:
@@ -35,6 +39,7 @@ class Slot:
     start: int | None
     optimizer: Optimizer | None  # the one that steps `values`
     group: dict[str, Any]
+    tp: Collectives
 
     @property
     def name(self) -> str:
@@ -48,30 +53,51 @@ class Slot:
             own = self.placement.boxes_of_run(values, self.shape, self.start)
         return (box._replace(name=prefix + box.name) for box in own)
 
-    def state_boxes(self) -> Iterator[Box]:
-        for key, value in (self.optimizer.state.get(self.values, {}) if self.optimizer else {}).items():
+    @property
+    def local_name(self) -> str:
+        return f"{self.name}{PART}{self.start or 0}+{self.values.numel()} of tp rank {self.tp.rank} of {self.tp.size}"
+
+    @property
+    def _state(self) -> dict[str, Any]:
+        return self.optimizer.state.get(self.values, {}) if self.optimizer else {}
+
+    def has_local_state(self) -> bool:
+        tensors = (value for value in self._state.values() if isinstance(value, Tensor) and value.ndim)
+        return any(value.shape != self.values.shape or not value.is_floating_point() for value in tensors)
+
+    def state_boxes(self, local: bool) -> Iterator[Box]:
+        name = self.local_name if local else self.name
+        for key, value in self._state.items():
             if isinstance(value, int | float):
                 dtype = torch.float64 if isinstance(value, float) else None
-                yield single_box(f"number/{key}/{self.name}", torch.tensor(value, dtype=dtype))
-            elif isinstance(value, Tensor) and value.shape == self.values.shape and key != "step":
+                yield single_box(f"number/{key}/{name}", torch.tensor(value, dtype=dtype))
+            elif isinstance(value, Tensor) and value.shape == self.values.shape and key != "step" and not local:
                 yield from self.boxes(f"state/{key}/", value)
-            elif isinstance(value, Tensor) and value.ndim == 0:
-                yield single_box(f"scalar/{key}/{self.name}", value)
+            elif isinstance(value, Tensor):
+                yield single_box(f"{'local' if value.ndim else 'scalar'}/{key}/{name}", value)
             elif value is not None:
-                raise ValueError(f"the optimizer's {key!r} is not element-wise, so it could not load at another layout")
+                raise ValueError(
+                    f"the optimizer's {key!r} is a {type(value).__name__}; only tensors and numbers are saved"
+                )
 
-    def make_room(self, saved: list[tuple[str, str]], manifest: Manifest) -> Iterator[Box]:
-        """Boxes to load state of these kinds and keys into. Existing tensors stay, since a graph may hold them."""
+    def make_room(self, keys: Mapping[str, list[tuple[str, str]]], manifest: Manifest) -> Iterator[Box]:
+        """Boxes to load its state into, given each name's kinds and keys. Tensors stay, since a graph may hold them."""
         assert self.optimizer is not None
+        saved = keys.get(own := self.local_name if self.local_name in keys else self.name, [])
         state = self.optimizer.state[self.values]
         for key in state.keys() - {key for _, key in saved}:  # Saved before its first step.
             state[key].zero_() if isinstance(state[key], Tensor) else state.pop(key)
         for kind, key in saved:
-            name = f"{kind}/{key}/{self.name}"
+            name = f"{kind}/{key}/{own}"
             if kind == "state":
                 if not isinstance(state.get(key), Tensor):
                     state[key] = torch.zeros_like(self.values)
                 yield from self.boxes(f"state/{key}/", state[key])
+            elif kind == "local":
+                shape, dtype, old = manifest.tensors[name]["shape"], manifest.dtype(name), state.get(key)
+                if not isinstance(old, Tensor) or (list(old.shape), old.dtype) != (shape, dtype):
+                    state[key] = self.values.new_zeros(shape, dtype=dtype)
+                yield single_box(name, state[key])
             elif kind == "number":
                 state[key] = manifest.whole(name).item()
             else:
@@ -95,13 +121,17 @@ def _named_for_its_group(placement: Placement, group: dict[str, Any], optimizer:
 
 def slots_of(model: nn.Module, optimizer: Optimizer | None) -> list[Slot]:
     groups = {p: group for group in (optimizer.param_groups if optimizer else ()) for p in group["params"]}
-    slots = []
+    slots, tp = [], tp_of(model)
+    if isinstance(optimizer, ShardedOptimizer):
+        optimizer.reconcile()
     for tensor, placement in placements(model, buffers=True).items():
+        slot = Slot(placement=placement, shape=tensor.shape, values=tensor, start=None, optimizer=None, group={}, tp=tp)
         if (group := groups.get(tensor)) is None:
-            slots.append(Slot(placement, tensor.shape, tensor, None, None, {}))
+            slots.append(slot)
         elif not isinstance(optimizer, ShardedOptimizer):
-            slots.append(Slot(placement, tensor.shape, tensor, None, optimizer, group))
+            slots.append(replace(slot, optimizer=optimizer, group=group))
         elif own := optimizer.slices.get(tensor):
             placement = _named_for_its_group(placement, group, optimizer)
-            slots.append(Slot(placement, tensor.shape, own.master, own.start, optimizer.inner, group))
+            slot = replace(slot, placement=placement, values=own.master, start=own.start)
+            slots.append(replace(slot, optimizer=optimizer.inner, group=group))
     return slots

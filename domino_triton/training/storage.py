@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWrite
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
-from ..nn.placement import Box, slices_at
+from ..sharding.placement import Box, slices_at
 from .manifest import MANIFEST, Manifest, block_key, checksum
 
 

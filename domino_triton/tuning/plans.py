@@ -4,41 +4,45 @@ import gc
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ..kernels import cards
-from ..nn.overlap import BLOCKING, Overlap
-from ..nn.ranks import Ranks
-from ..nn.rows import Rows
-from ..nn.stack import Stack
-from ..nn.sublayer import Sandwich, Sublayer
-from ..scheduler.collectives import Collectives
-from ..scheduler.graphs import WARM_UP, Graphed, inside_graphed_step
+from ..planning.call import Call
+from ..planning.overlap import BLOCKING, Overlap
+from ..planning.rows import Rows
+from ..scheduler.collectives import Collectives, backend_of
+from ..scheduler.graphs import WARM_UP, Graphed, capturing
+from ..sharding.ranks import Ranks
 from .cache import bucket, choices_for, show_progress
 from .search import Search
 from .suites import tunes
 from .timing import elapsed_ms
 
-SUBLAYERS = 8
 MEASURE_MS = 150.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """`build(ranks, dtype, recompute)` makes a `dt.nn.Stack` to time, and `shapes` tell it from others in the cache."""
+
+    shapes: Sequence[Mapping[str, Any]]
+    build: Callable[[Ranks, torch.dtype, str | None], Any]
 
 
 class Rehearsal:
     """A stack of its own with made-up rows, so no weight, gradient or random state of the model's is touched."""
 
-    def __init__(
-        self, ranks: Ranks, like: Sequence[Sandwich], rows: Rows, dtype: torch.dtype, recompute: str | None
-    ) -> None:
-        self.tp, self.device, self.graphed = ranks.tp, ranks.device, inside_graphed_step()
-        layers = [type(sublayer)(**sublayer.options) for sublayer in like]
-        self.stack = Stack(layers, replace(ranks, dp=Collectives(None)), dtype=dtype, recompute=recompute, seed=0)
+    def __init__(self, ranks: Ranks, trial: Trial, call: Call, rows: Rows) -> None:
+        self.tp, self.device, self.graphed = ranks.tp, ranks.device, call.graphed
+        self.stack = trial.build(replace(ranks, dp=Collectives(None)), call.dtype, call.recompute)
         shape, generator = (rows.batch, rows.sequence, self.stack.hidden), torch.Generator(self.device).manual_seed(0)
-        self.x = torch.randn(shape, generator=generator, dtype=dtype, device=self.device)
+        self.x = torch.randn(shape, generator=generator, dtype=call.dtype, device=self.device)
         self.positions = None if rows.plain else rows.position
 
     def _step(self) -> Tensor:
@@ -75,20 +79,18 @@ def _link_key(tp: Collectives) -> list[object]:
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size()))
     nodes = len({rank // per_node for rank in dist.get_process_group_ranks(tp.group)})
     settings = [os.environ.get(f"NCCL_{name}") for name in ("ALGO", "PROTO", "NVLS_ENABLE", "P2P_DISABLE", "MAX_CTAS")]
-    return [tp.size, nodes, str(dist.get_backend(tp.group)), getattr(tp.group, "link", None), settings]
+    return [tp.size, nodes, backend_of(tp.group, "cuda"), getattr(tp.group, "link", None), settings]
 
 
-def choose_overlap(
-    ranks: Ranks, sublayers: Sequence[Sublayer], rows: Rows, dtype: torch.dtype, recompute: str | None
-) -> Overlap:
-    tp, like = ranks.tp, [sublayer for sublayer in sublayers if isinstance(sublayer, Sandwich)][:SUBLAYERS]
-    if tp.size == 1 or not like or not tunes(ranks):
+def choose_overlap(ranks: Ranks, trial: Trial | None, call: Call, rows: Rows) -> Overlap:
+    tp, dtype, recompute = ranks.tp, call.dtype, call.recompute
+    if tp.size == 1 or trial is None or not tunes(ranks):
         return default_overlap(ranks)
     search = Search(cards.of(ranks.device).sms, ranks.capped, sharded_only=recompute is not None)
     space = search.space()
     names, choices = [repr(plan) for plan in space], choices_for(ranks.device)
-    shapes = [s.options for s in like], bucket(rows.tokens), bucket(rows.sequence), rows.plain
-    key = "plan", _link_key(tp), shapes, dtype, recompute, inside_graphed_step()
+    shapes = list(trial.shapes), bucket(rows.tokens), bucket(rows.sequence), rows.plain
+    key = "plan", _link_key(tp), shapes, dtype, recompute, call.graphed
     known = choices.get(key, names) if tp.rank == 0 else None
     if (number := int(tp.broadcast(torch.tensor(names.index(known) if known else -1, device=ranks.device)))) >= 0:
         return space[number]
@@ -96,10 +98,30 @@ def choose_overlap(
     began = time.perf_counter()
     show_progress(f"plans and tiles for {rows.batch} x {rows.sequence} tokens at tp={tp.size}; later runs skip this")
     with torch.autocast(ranks.device.type, enabled=False):  # Every rank sees the same times, and so the same best.
-        best, times = search.run(Rehearsal(ranks, like, rows, dtype, recompute).measure)
+        best, times = search.run(Rehearsal(ranks, trial, call, rows).measure)
     gc.collect()  # The rehearsal's weights, a GiB for a 70B model, lie in reference cycles.
     torch.cuda.empty_cache()
     if tp.rank == 0:
         choices.put(key, repr(best), {repr(plan): ms for plan, ms in times.items()})
     show_progress(f"chose {best}, {best.kernels} kernels, in {time.perf_counter() - began:.0f} s")
     return best
+
+
+class TunedPlans:
+    """One module's choices so far."""
+
+    def __init__(self, ranks: Ranks, trial: Trial | None) -> None:
+        self.ranks, self.trial = ranks, trial
+        self.chosen: dict[tuple[Any, bool], Overlap] = {}
+
+    def overlap_for(self, call: Call, rows: Rows) -> Overlap:
+        """A graphed step never takes what was chosen for eager launches, which may be no overlap at all.
+
+        An eager call does take a graphed step's plan, since it only stands in for one or looks at it.
+        """
+        size = bucket(rows.tokens), bucket(rows.sequence), call.dtype, call.recompute
+        if known := self.chosen.get((size, call.graphed)) or self.chosen.get((size, True)):
+            return known
+        if capturing() or not torch.is_grad_enabled():
+            return self.chosen.get((size, False)) or default_overlap(self.ranks)
+        return self.chosen.setdefault((size, call.graphed), choose_overlap(self.ranks, self.trial, call, rows))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import product
 
-from ..nn.overlap import BLOCKING, Overlap
+from ..planning.overlap import BLOCKING, Overlap
 from .suites import NCCL_SMS
 
 # The noise. An overlapped plan must beat the blocking one by more, and so must an all-reduce boundary beat the sharded

@@ -2,26 +2,23 @@
 
 import os
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from ..kernels import cards
 from ..kernels.suite import TWINS, Suite, triton_suite, vendor_suite, with_attention
+from ..planning.overlap import Overlap
+from ..sharding.ranks import Ranks
 from .cache import tuning_is_on
 from .tiles import TileTuner
-
-if TYPE_CHECKING:
-    from ..nn.overlap import Overlap
-    from ..nn.ranks import Ranks
 
 NCCL_SMS = (24, 16)  # what a collective holds on an H100: as a ring, and with NVLS
 
 
-def tunes(ranks: "Ranks") -> bool:
+def tunes(ranks: Ranks) -> bool:
     """Ranks that share a card take turns on it, so their times mean nothing."""
     return ranks.device.type == "cuda" and tuning_is_on() and not ranks.shared_gpu
 
 
-def choose_suites(overlap: "Overlap", ranks: "Ranks") -> tuple[Suite, Suite]:
+def choose_suites(overlap: Overlap, ranks: Ranks) -> tuple[Suite, Suite]:
     """The plan's kernels, and the same with no SM budget."""
     if ranks.device.type != "cuda":
         if overlap.kernels == "tuned" and not overlap.sms:
@@ -42,7 +39,7 @@ def choose_suites(overlap: "Overlap", ranks: "Ranks") -> tuple[Suite, Suite]:
     return tuned(overlap.sms, held if beside else 0), tuned(None, 0)
 
 
-def describe_kernels(overlap: "Overlap", ranks: "Ranks") -> str:
+def describe_kernels(overlap: Overlap, ranks: Ranks) -> str:
     if ranks.device.type != "cuda":
         return "torch twins"
     if overlap.kernels == "vendor":

@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 
-from domino_triton.training import loop
-from domino_triton.training.job import prepare
-from domino_triton.training.settings import Settings
+from domino_triton.run import loop
+from domino_triton.run.job import prepare
+from domino_triton.run.settings import Settings
 from domino_triton.training.unpack import export_checkpoint
 from domino_triton.tuning import plans
 from tests.command import metrics, run

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import domino_triton as dt
-from domino_triton.nn.placement import Piece, Placement
+from domino_triton.sharding.placement import Piece, Placement
 from domino_triton.training import storage
 from domino_triton.training.manifest import decode, encode
 from domino_triton.training.unpack import export_checkpoint

@@ -10,13 +10,13 @@ import torch
 import domino_triton as dt
 from domino_triton.cli import app, verify
 from domino_triton.cli.trial import Trial
-from domino_triton.nn.ledger import Ledger
-from domino_triton.nn.ranks import Ranks
+from domino_triton.planning.ledger import Ledger
+from domino_triton.run import job, loop
+from domino_triton.run.settings import Settings, combine, read_toml
 from domino_triton.scheduler.collectives import Collectives
 from domino_triton.scheduler.emulated import emulate
 from domino_triton.scheduler.links import PRESETS
-from domino_triton.training import job, loop
-from domino_triton.training.settings import Settings, combine, read_toml
+from domino_triton.sharding.ranks import Ranks
 from tests.command import run
 from tests.ranks import on_ranks, rank
 from tests.records import BYTES, lines, write

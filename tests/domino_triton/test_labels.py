@@ -13,8 +13,8 @@ from domino_triton.data import chats, tokens
 from domino_triton.data.conversations import Conversation
 from domino_triton.data.corpus import prepare_corpus
 from domino_triton.data.tokenizer import BUILT_IN, load_tokenizer
-from domino_triton.training.settings import Settings
-from domino_triton.training.sources import Sources
+from domino_triton.run.settings import Settings
+from domino_triton.run.sources import Sources
 from tests.records import BYTES, call, documents, lines, marked, reply, user, with_tokens, write
 
 # "<" opens a turn and "$" ends one.

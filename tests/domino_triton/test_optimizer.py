@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 import domino_triton as dt
-from domino_triton.nn.ranks import ranks_of
 from domino_triton.scheduler.collectives import Collectives
+from domino_triton.sharding.ranks import ranks_of
 from tests.compare import assert_close
 from tests.ranks import late, mesh, on_ranks, rank
 from tests.reference import (

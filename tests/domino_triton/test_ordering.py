@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import domino_triton as dt
-from domino_triton.nn.ranks import ranks_of
 from domino_triton.scheduler.plan import DATA, MAIN, SECOND
+from domino_triton.sharding.ranks import ranks_of
 from tests.ranks import mesh, on_ranks
 from tests.reference import assert_parity, assert_same_tensors, gradients_of, ours_like, reference_model, tokens
 from tests.shuffling import Shuffled

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import domino_triton as dt
-from domino_triton.nn.overlap import BLOCKING, DOMINO
+from domino_triton.planning.overlap import BLOCKING, DOMINO
 from domino_triton.scheduler.plan import COMM, MAIN, SECOND, Plan
 from tests import interpreter
 from tests.compare import assert_close

@@ -14,14 +14,14 @@ import pytest
 import torch
 import transformers
 
+from domino_triton.run import loop, overlap_check
+from domino_triton.run.job import prepare
+from domino_triton.run.run_folder import RunFolder
+from domino_triton.run.schedules import rate_factor
+from domino_triton.run.settings import combine
+from domino_triton.run.trainer import Trainer
 from domino_triton.scheduler import profiling
 from domino_triton.scheduler.timeline import Timeline
-from domino_triton.training import loop, overlap_check
-from domino_triton.training.job import prepare
-from domino_triton.training.run_folder import RunFolder
-from domino_triton.training.schedules import rate_factor
-from domino_triton.training.settings import combine
-from domino_triton.training.trainer import Trainer
 from tests.command import metrics
 from tests.ranks import on_ranks, rank
 from tests.records import BYTES, lines, write

@@ -16,10 +16,10 @@ import torch
 import transformers
 
 from domino_triton.data.tokenizer import byte_tokenizer_files
+from domino_triton.run import loop, overlap_check, trainer
+from domino_triton.run.job import prepare
+from domino_triton.run.settings import combine
 from domino_triton.scheduler import lanes
-from domino_triton.training import loop, overlap_check, trainer
-from domino_triton.training.job import prepare
-from domino_triton.training.settings import combine
 from tests import pretend_cuda
 from tests.command import COMMAND, ROOT, TORCHRUN, metrics, run
 from tests.ranks import on_ranks

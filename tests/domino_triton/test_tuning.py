@@ -12,8 +12,8 @@ from domino_triton.kernels.attention import default_tiles
 from domino_triton.kernels.epilogues import Accumulate
 from domino_triton.kernels.heads import Heads, Span, row_statistics, stops
 from domino_triton.kernels.suite import TWINS, vendor_suite
-from domino_triton.nn.overlap import BLOCKING
-from domino_triton.nn.ranks import ranks_of
+from domino_triton.planning.overlap import BLOCKING
+from domino_triton.sharding.ranks import ranks_of
 from domino_triton.tuning import plans, tiles
 from domino_triton.tuning.cache import Choices, _choices, bucket
 from domino_triton.tuning.search import Search

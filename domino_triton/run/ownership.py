@@ -12,7 +12,7 @@ from ..folders import cache_folder
 from ..models.export import VERSION_KEY
 from ..models.hub import COMPANIONS, WEIGHTS
 from ..scheduler.report import FILES as OVERLAP_FILES
-from .manifest import Manifest, remove_save, saves_in, strangers_in
+from ..training.manifest import Manifest, remove_save, saves_in, strangers_in
 from .settings import SAVED
 
 NAMES = (SAVED, "metrics.jsonl", "checkpoints", "model", "overlap", "tensorboard", "loss.png")

@@ -10,11 +10,12 @@ import torch
 import torch.distributed as dist
 
 from ..messages import one_line
-from ..nn.ranks import init, ranks_of
 from ..scheduler.collectives import host_group, lost_a_peer, refuse_emulation
 from ..scheduler.graphs import WARM_UP, Graphed
+from ..sharding.ranks import ranks_of
+from ..sharding.start import init
+from ..training.checkpoint import load_checkpoint, save_checkpoint
 from ..tuning.suites import describe_kernels
-from .checkpoint import load_checkpoint, save_checkpoint
 from .estimate import out_of_memory_advice
 from .job import Job
 from .journal import Journal

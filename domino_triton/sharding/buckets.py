@@ -31,14 +31,14 @@ def fill_buckets(parameters: Iterable[Tensor], kind: Callable[[Tensor], Hashable
 
 
 class Bucket:
-    """Averages gradients as DDP does: what has accumulated in `.grad` is averaged along with them."""
+    """Averages a pass's gradients. With `fold`, what `no_sync()` has left in `.grad` is averaged along with them."""
 
     collective = "all_reduce"
     fresh = True  # `open` gives zeros, so the first share of a gradient can overwrite them.
-    stale = False  # The parameters wait for `gather`.
+    overlapped = True  # The compute lanes go on while it is reduced.
 
-    def __init__(self, parameters: Sequence[Tensor], peers: Collectives) -> None:
-        self.parameters, self.peers = list(parameters), peers
+    def __init__(self, parameters: Sequence[Tensor], peers: Collectives, fold: bool = False) -> None:
+        self.parameters, self.peers, self.fold = list(parameters), peers, fold
         *offsets, end = accumulate((_round_up(p.numel(), ALIGNMENT) for p in parameters), initial=0)
         self.offsets = dict(zip(parameters, offsets, strict=True))
         self.size = _round_up(end, ALIGNMENT * peers.size)
@@ -52,11 +52,8 @@ class Bucket:
     def close(self, flat: Tensor, sync: bool) -> dict[Tensor, Tensor]:
         """The gradients to hand to autograd."""
         for parameter in self.parameters:
-            if parameter.grad is not None:
+            if self.fold and parameter.grad is not None:
                 self.view(flat, parameter).add_(parameter.grad)
                 parameter.grad.zero_()
         self.peers.all_reduce(flat).div_(self.peers.size)
         return {parameter: self.view(flat, parameter).to(parameter.dtype) for parameter in self.parameters}
-
-    def gather(self) -> None:
-        """Brings stale parameters up to date."""

@@ -12,8 +12,8 @@ from ..data.corpus import Corpus
 from ..data.packing import Samples
 from ..models.configs import config_from_settings, is_preset
 from ..models.outline import outline
-from ..nn.ranks import choose_device
-from .manifest import Manifest
+from ..sharding.start import choose_device
+from ..training.manifest import Manifest
 from .run_folder import RunFolder
 from .settings import Settings
 from .sources import DATA_RULES, Sources

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..folders import writing
+from ..training.manifest import Manifest, saves_in
 from . import ownership
-from .manifest import Manifest, saves_in
 from .settings import SAVED, Settings
 
 LOCK = ".domino-triton.lock"

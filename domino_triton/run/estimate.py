@@ -4,8 +4,8 @@ from typing import Any
 
 from ..models.causal_lm import CausalLM
 from ..models.outline import outline
-from ..nn.buckets import BUCKET_BYTES
-from ..nn.sublayer import Sandwich
+from ..nn.sandwich import Sandwich
+from ..sharding.buckets import BUCKET_BYTES
 from .job import Layout
 
 

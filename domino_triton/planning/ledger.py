@@ -1,7 +1,7 @@
 """Turns chunks' shares of weight gradients into ops: added in a fixed order, summed over tp, then sent over dp."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from ..scheduler.plan import COMM, Op
-from .buckets import Bucket
-from .placement import is_replicated
-from .site import Contribution, Setup, Site
+from ..sharding.buckets import Bucket
+from ..sharding.record import is_replicated
+from .boundary_spec import BoundarySpec
+from .setup import Setup
+from .site import Contribution, Site
 from .sublayer import Sublayer
 
 
@@ -29,14 +31,20 @@ class Ledger:
     """
 
     def __init__(
-        self, setup: Setup, sublayers: Sequence[Sublayer], buckets: Sequence[Bucket], sync: bool, overlapped: bool
+        self,
+        setup: Setup,
+        sublayers: Sequence[Sublayer],
+        specs: Sequence[BoundarySpec],
+        wanted: Container[Tensor],
+        buckets: Sequence[Bucket],
+        sync: bool,
     ) -> None:
-        self.setup, self.sync, self.overlapped = setup, sync, overlapped
-        trainable = [(sublayer, p) for sublayer in sublayers for p in sublayer.parameters() if p.requires_grad]
+        self.setup, self.sync, self.data_lane = setup, sync, setup.ranks.data_lane
+        trainable = [(sublayer, p) for sublayer in sublayers for p in sublayer.own_parameters() if p in wanted]
         self.owed: Counter[Tensor] = Counter(p for _, p in trainable for _ in setup.chunks)
         self.row_sums = {p: total for sublayer, p in trainable if (total := sublayer.shared_rows(p))}
         # Behind an all-reduce every rank normalises every row, and so has the whole of a norm's gradient.
-        whole = set() if setup.sharded else {p for s in sublayers for p in (s.norm_weight, s.norm_bias)}
+        whole = set() if setup.sharded else {p for spec in specs for p in spec.row_parameters()}
         self.summed = {p: None for p in self.owed if setup.tp.size > 1 and is_replicated(p) and p not in whole}
         self.waiting = [bucket for bucket in buckets if any(p in self.owed for p in bucket.parameters)]
         self.bucket_of = {p: bucket for bucket in self.waiting for p in bucket.parameters}
@@ -51,7 +59,7 @@ class Ledger:
         for parameter in parameters:
             if (bucket := self.bucket_of.get(parameter)) and (name := self.names[bucket]) not in self.written:
                 self.written.add(name)
-                ops.append(Op(f"{name} open", None, self.setup.data_lane, partial(bucket.open, self.sync), [], [name]))
+                ops.append(Op(f"{name} open", None, self.data_lane, partial(bucket.open, self.sync), [], [name]))
         return ops
 
     def add(self, site: Site, shares: Iterable[Contribution]) -> list[Op]:
@@ -66,6 +74,8 @@ class Ledger:
     def ready(self, final: bool = False) -> list[Op]:
         """What can leave now. Small replicated gradients wait for the end, and are summed in one collective."""
         ops, setup = [], self.setup
+        if final and (unused := next((p for p, owed in self.owed.items() if owed), None)) is not None:
+            raise ValueError(f"{setup.names[unused]} would never learn, since its sublayer does not use it")
         for parameter in [p for p in self.row_sums if not self.owed[p]]:
             keys, run = [self._sum(parameter)], partial(self.row_sums.pop(parameter), tp=setup.tp)
             ops.append(Op(f"{setup.names[parameter]} all_reduce", None, COMM, run, keys, keys))
@@ -133,8 +143,8 @@ class Ledger:
         what = bucket.collective if self.sync and bucket.peers.size > 1 else "close"
         self.results.append(done := f"{name} done")
         close = partial(bucket.close, sync=self.sync)
-        ops = [Op(f"{name} {what}", None, self.setup.data_lane, close, [name], [done], filled)]
-        for lane in () if self.overlapped else dict.fromkeys(chunk.lane for chunk in self.setup.chunks):
+        ops = [Op(f"{name} {what}", None, self.data_lane, close, [name], [done], filled)]
+        for lane in () if bucket.overlapped else dict.fromkeys(chunk.lane for chunk in self.setup.chunks):
             self.results.append(waited := f"{done} on {lane}")
             ops.append(Op(f"{name} wait", None, lane, dict, [], [waited], [done]))
         return ops

@@ -9,10 +9,10 @@ from torch import Tensor
 from ..data.packing import Samples
 from ..models.causal_lm import CausalLM
 from ..models.loading import from_config, from_pretrained
-from ..nn.overlap import Overlap
-from ..nn.ranks import Ranks
+from ..planning.overlap import Overlap
+from ..sharding.ranks import Ranks
+from ..training.optimizer import ShardedOptimizer
 from .job import Job
-from .optimizer import ShardedOptimizer
 from .schedules import rate_factor
 
 

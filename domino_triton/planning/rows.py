@@ -8,7 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..scheduler.plan import MAIN, SECOND
+from ..sharding.faults import Kind
 from .overlap import Overlap
+
+HOLES = "attention_mask has padding between real tokens in sequence {}; pad on the left or the right only"
 
 
 class Chunk(NamedTuple):
@@ -29,7 +32,8 @@ def cut_chunks(tokens: int, tp: int, overlap: Overlap) -> tuple[Chunk, ...]:
     return tuple(Chunk(n, n * size, (n + 1) * size, lanes[n % 2]) for n in range(overlap.chunks))
 
 
-def pad_rows(rows: Tensor, total: int, value: float = 0) -> Tensor:
+def pad_rows(rows: Tensor | None, total: int, value: float = 0) -> Tensor:
+    assert rows is not None, "a sublayer needs an input that this call does not have"
     spare = total - len(rows)
     return F.pad(rows, (0, 0) * (rows.ndim - 1) + (0, spare), value=value) if spare else rows.contiguous()
 
@@ -64,6 +68,10 @@ class Rows:
     def tokens(self) -> int:
         return self.batch * self.sequence
 
+    @property
+    def shape_number(self) -> int:
+        return self.batch << 32 | self.sequence
+
     def start(self, total: int, window: int | None) -> Tensor:
         index = torch.arange(total, dtype=torch.int32, device=self.real.device)
         begins = self.begins * index[: self.tokens].view_as(self.begins)
@@ -71,8 +79,9 @@ class Rows:
         return start if window is None else start.maximum(index - (window - 1))
 
     def holes(self) -> Tensor:
-        """For each sequence, whether its mask has real tokens on both sides of padding."""
-        return (self.real[:, 1:] & ~self.real[:, :-1]).sum(1) + self.real[:, 0] > 1
+        """The fault if a sequence's mask has real tokens on both sides of padding."""
+        broken = (self.real[:, 1:] & ~self.real[:, :-1]).sum(1) + self.real[:, 0] > 1
+        return (torch.arange(self.batch, device=broken.device).add_(Kind.HOLES.code) * broken).max()
 
     def targets(self, labels: Tensor) -> Tensor:
         """What each row predicts, or -100: nothing is predicted across padding or documents."""

@@ -1,87 +1,17 @@
-"""Starts torch.distributed, and holds what a layer needs to know of its place in the job."""
+"""Starts torch.distributed, and makes the mesh."""
 
 import atexit
 import os
-from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import cached_property
 
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..scheduler.collectives import TIMEOUT, Collectives
-from ..scheduler.lanes import Lanes
-from ..scheduler.plan import COMM, DATA
+from ..scheduler.collectives import TIMEOUT, Collectives, backend_of
+from .ranks import ranks_of
 
 CTA_LIMITS = (8, 16)
-
-
-@dataclass(eq=False)
-class Ranks:
-    tp: Collectives
-    dp: Collectives
-    device: torch.device
-    capped: dict[int, Collectives] = field(default_factory=dict)  # the tp group again, by NCCL's max_ctas
-    shared_gpu: bool = False
-    timeout: float = TIMEOUT
-
-    @cached_property
-    def lanes(self) -> Lanes:
-        return Lanes(self.device)
-
-    @cached_property
-    def blocking_lanes(self) -> Lanes:
-        return Lanes(self.device, blocking=True)
-
-    @cached_property
-    def data_lane(self) -> str:
-        """Two communicators on two streams can deadlock, unless NCCL orders their launches itself."""
-        both = self.device.type == "cuda" and self.tp.nccl and self.dp.nccl
-        return COMM if both and os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT") != "1" else DATA
-
-    def common_seed(self) -> int:
-        """Drawn from torch's generator on every rank; the first rank's counts."""
-        seed = torch.randint(2**62, (1,), device="cpu").to(self.device)
-        return int(self.dp.broadcast(self.tp.broadcast(seed)))
-
-
-Mesh = DeviceMesh | dist.ProcessGroup | Ranks
-
-
-class _Uncopied(list[Ranks]):
-    """DTensor and torch.compile copy and pickle meshes, which process groups and streams cannot follow."""
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Uncopied, ()
-
-
-def ranks_of(mesh: Mesh) -> Ranks:
-    if isinstance(mesh, Ranks):
-        return mesh
-    if isinstance(mesh, dist.ProcessGroup):
-        on_gpu = torch.cuda.is_available() and dist.get_backend(mesh) != "gloo"
-        return Ranks(Collectives(mesh), Collectives(None), _device("cuda" if on_gpu else "cpu"))
-    if not isinstance(mesh, DeviceMesh):
-        raise TypeError(f"mesh is a {type(mesh).__name__}; pass what dt.init() returns, or a tp ProcessGroup")
-    names = mesh.mesh_dim_names or ()
-    if mesh.ndim > 1 and (not names or set(names) - {"dp", "tp"}):
-        raise ValueError(f"the mesh's dimensions are {names}; they must be named 'dp' and 'tp'")
-    if not (held := vars(mesh).setdefault("_domino_ranks", _Uncopied())):
-        groups = {name: mesh.get_group(name) for name in names} if "dp" in names else {"tp": mesh.get_group()}
-        ranks = Ranks(Collectives(groups.get("tp")), Collectives(groups.get("dp")), _device(mesh.device_type))
-        held.append(ranks)
-    return held[0]
-
-
-def ranks_in(model: nn.Module) -> Ranks | None:
-    """Those of the first of our layers in `model`."""
-    return next((ranks for m in model.modules() if isinstance(ranks := getattr(m, "ranks", None), Ranks)), None)
-
-
-def _device(kind: str) -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
 
 
 def choose_device(device: str | None, local_ranks: int, share_gpu: bool) -> str:
@@ -119,9 +49,9 @@ def _start(device: str | None, share_gpu: bool, timeout: timedelta) -> tuple[str
     return kind, shared
 
 
-def _own_group(rows: torch.Tensor, timeout: timedelta, ctas: int | None = None) -> dist.ProcessGroup:
+def _own_group(rows: torch.Tensor, nccl: bool, timeout: timedelta, ctas: int | None = None) -> dist.ProcessGroup:
     options = None
-    if dist.get_backend() == "nccl":  # A communicator costs nothing until its first collective.
+    if nccl:  # A communicator costs nothing until its first collective.
         options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
         options._timeout = timeout  # torch warns if the two differ.
         if ctas:
@@ -144,14 +74,16 @@ def init(
         advice = f"start it with `torchrun --nproc-per-node {tp}`" if world == 1 else "use a tp that does"
         raise ValueError(f"tp={tp} does not divide this job's {world} rank(s); {advice}")
     if live:
-        kind, shared = choose_device(device or ("cpu" if dist.get_backend() == "gloo" else None), 1, True), False
+        for_cpus = backend_of(None, "cuda") in (None, "gloo")
+        kind, shared = choose_device(device or ("cpu" if for_cpus else None), 1, True), False
     else:
         kind, shared = _start(device, share_gpu, patience)
     grid = torch.arange(world, device="cpu").view(-1, tp)
-    groups = [_own_group(grid.T, patience), _own_group(grid, patience)]
+    nccl = backend_of(None, kind) == "nccl"
+    groups = [_own_group(grid.T, nccl, patience), _own_group(grid, nccl, patience)]
     mesh = DeviceMesh.from_group(groups, kind, grid, mesh_dim_names=("dp", "tp"))
     ranks = ranks_of(mesh)
     ranks.shared_gpu, ranks.timeout = shared, timeout
-    if ranks.tp.nccl:
-        ranks.capped = {ctas: Collectives(_own_group(grid, patience, ctas)) for ctas in CTA_LIMITS}
+    if nccl and tp > 1:
+        ranks.capped = {ctas: Collectives(_own_group(grid, nccl, patience, ctas)) for ctas in CTA_LIMITS}
     return mesh

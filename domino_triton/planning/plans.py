@@ -7,40 +7,47 @@ comm               | bdry A | bdry B | bdry A | bdry B
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 
 from torch import Tensor
 
-from ..scheduler.plan import MAIN, Op, Plan
+from ..scheduler.plan import Op, Plan
+from ..sharding.shards import ShardedBucket
 from .boundary import Boundary
-from .buckets import Bucket
+from .boundary_spec import BoundarySpec
 from .ledger import Ledger
 from .rows import Chunk
-from .site import Setup, Site
+from .setup import Setup
+from .site import Site
 from .sublayer import Sublayer
 
 RECOMPUTE = (None, "regather", "sublayers")
-SEND, RECEIVE = 0, 1
 
 
 class Planner:
-    def __init__(self, setup: Setup, sublayers: Mapping[str, Sublayer], recompute: str | None) -> None:
-        self.setup, self.recompute = setup, recompute
+    def __init__(self, setup: Setup, sublayers: Mapping[str, Sublayer]) -> None:
+        self.setup, self.recompute = setup, setup.call.recompute
         self.names, self.sublayers = list(sublayers), list(sublayers.values())
         self.last = len(sublayers) - 1
+        self.columns = [sublayer.columns(setup) for sublayer in self.sublayers]
+        self.specs = [
+            BoundarySpec.between(before, after, setup, first=n == 0, last=n + 1 == self.last)
+            for n, (before, after) in enumerate(pairwise(self.sublayers))
+        ]
 
-    def forward(self, stale: Sequence[Bucket]) -> Plan:
+    def forward(self, stale: Sequence[ShardedBucket]) -> Plan:
         """While one chunk crosses a boundary, the next one computes."""
         plan, waiting = Plan(), list(reversed(stale))
         for n, sublayer in enumerate(self.sublayers):
             plan.add(self._gather(waiting, self.sublayers[n : n + 3]))
-            plan.add(self._cast(sublayer))
+            plan.add(sublayer.opening_ops(self.setup))
             for chunk in self.setup.chunks:
                 site = self.site(n, chunk)
                 if n > 0:
-                    plan.add(self._boundary(n - 1, chunk).forward()[RECEIVE])
+                    plan.add(self._boundary(n - 1, chunk).forward().receive)
                 plan.add(sublayer.inner_ops(site) + sublayer.outer_ops(site))
                 if n < self.last:
-                    plan.add(self._boundary(n, chunk).forward()[SEND])
+                    plan.add(self._boundary(n, chunk).forward().send)
         return plan
 
     def backward(self, ledger: Ledger) -> Plan:
@@ -57,24 +64,30 @@ class Planner:
                 site = self.site(n, chunk)
                 shares = sublayer.weight_gradients(site)
                 if n < self.last:
-                    plan.add(self._boundary(n, chunk).backward()[RECEIVE])
-                    if blocking and shares and site["d partial"] in shares[0].reads:
+                    plan.add(self._boundary(n, chunk).backward().receive)
+                    if blocking and shares and site.d_partial in shares[0].reads:
                         plan.add(ledger.add(site, [shares.pop(0)]))
                     shares += self._boundary(n, chunk).weight_gradients()
                 plan.add(sublayer.backward_ops(site))
                 if n > 0:
-                    plan.add(self._boundary(n - 1, chunk).backward()[SEND])
+                    plan.add(self._boundary(n - 1, chunk).backward().send)
                 plan.add(ledger.add(site, shares))
             plan.add(ledger.ready(final=n == 0))
         return plan
 
     def site(self, n: int, chunk: Chunk) -> Site:
-        return Site(self.setup, self.names[n], n, chunk)
+        kind = self.sublayers[n].site_type
+        return kind(setup=self.setup, name=self.names[n], number=n, chunk=chunk, columns=self.columns[n])
 
     def _boundary(self, n: int, chunk: Chunk) -> Boundary:
         """The one after sublayer n."""
-        sites = self.site(n, chunk), self.site(n + 1, chunk)
-        return Boundary(self.sublayers[n], self.sublayers[n + 1], *sites, first=n == 0, last=n + 1 == self.last)
+        return Boundary(
+            spec=self.specs[n],
+            left=self.site(n, chunk),
+            right=self.site(n + 1, chunk),
+            complete_forward=self.sublayers[n].complete,
+            complete_backward=self.sublayers[n + 1].complete,
+        )
 
     def _restore(self, n: int) -> list[Op]:
         """Gathers the input of the sublayer that comes next under this one's work, and redoes this one's inside."""
@@ -85,25 +98,17 @@ class Planner:
             ops += [op for chunk in chunks for op in self.sublayers[n].inner_ops(self.site(n, chunk))]
         return ops
 
-    def _gather(self, waiting: list[Bucket], soon: Sequence[Sublayer]) -> Iterable[Op]:
+    def _gather(self, waiting: list[ShardedBucket], soon: Sequence[Sublayer]) -> Iterable[Op]:
         """Updated weights arrive in one order on all dp ranks, two sublayers ahead of their use."""
 
-        def gather(bucket: Bucket, *weights: Tensor) -> Tensor | tuple[Tensor, ...]:
+        def gather(bucket: ShardedBucket, *weights: Tensor) -> Tensor | tuple[Tensor, ...]:
             bucket.gather()
             return weights if len(weights) > 1 else weights[0]
 
-        wanted = {p for sublayer in soon for p in sublayer.parameters()}
+        wanted = {p for sublayer in soon for p in sublayer.own_parameters()}
         while any(not wanted.isdisjoint(bucket.parameters) for bucket in waiting):
             bucket = waiting.pop(0)
-            keys = [key for p in bucket.parameters if (key := self.setup.stored(p))]
-            name = f"{self.setup.names[bucket.parameters[-1]]} all_gather"
-            yield Op(name, None, self.setup.data_lane, partial(gather, bucket), keys, keys)
-
-    def _cast(self, sublayer: Sublayer) -> Iterable[Op]:
-        setup = self.setup
-        for weight in sublayer.matrices():
-            if weight.dtype != setup.dtype:
-                narrow = partial(Tensor.to, dtype=setup.dtype)
-                yield Op(
-                    f"{setup.names[weight]} cast", None, MAIN, narrow, [setup.stored(weight)], [setup.weight(weight)]
-                )
+            ours = [p for p in bucket.parameters if p in self.setup.names]  # Stacks that share a weight share a bucket.
+            keys = [key for p in ours if (key := self.setup.stored(p))]
+            name = f"{self.setup.names[ours[-1]]} all_gather"
+            yield Op(name, None, self.setup.ranks.data_lane, partial(gather, bucket), keys, keys)

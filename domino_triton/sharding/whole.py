@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ..scheduler.collectives import Collectives
-from .pipeline import Pipeline
-from .placement import Box, Piece, Placement, placement_of
+from .agreement import Activity, require_replicas
+from .module import Sharded
+from .placement import Box, Piece, Placement
 from .ranks import ranks_in
+from .record import owner_of, owners_of, placement_of, record_of, weights_loaded
 
 
 def tp_of(model: nn.Module) -> Collectives:
@@ -41,7 +43,7 @@ def placements(model: nn.Module, buffers: bool = False) -> dict[Tensor, Placemen
 def settle(model: nn.Module) -> None:
     """Finishes what steps leave for later: gathers of updated weights, and errors found on the device."""
     for module in model.modules():
-        if isinstance(module, Pipeline):
+        if isinstance(module, Sharded):
             module.settle()
 
 
@@ -74,12 +76,16 @@ def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
 
 def gradient_of(parameter: Tensor) -> Tensor | None:
     """`.grad`, or what a sharded optimizer holds in its place."""
-    fetch = vars(parameter).get("gather_gradient")
-    return fetch() if fetch and parameter.requires_grad else parameter.grad
+    owner = owner_of(parameter)
+    if owner and (parameter.requires_grad or record_of(parameter).held):
+        return owner.whole_gradient(parameter)
+    return parameter.grad
 
 
 def full_gradients(model: nn.Module) -> dict[str, Tensor]:
     """Like `full_state_dict`, for the parameters that have a gradient."""
+    if owners_of(model.parameters()) and (ranks := ranks_in(model)):
+        require_replicas(ranks.dp, ranks.device, Activity.READING)
     held = ((placement, gradient_of(parameter)) for parameter, placement in placements(model).items())
     wholes = (assemble(placement.boxes(gradient), tp_of(model)) for placement, gradient in held if gradient is not None)
     return _with_aliases(model, itertools.chain.from_iterable(wholes))
@@ -100,14 +106,7 @@ def load_slices(model: nn.Module, shapes: Mapping[str, Any], read: Callable[[Box
     settle(model)
     for box in boxes:
         box.values.copy_(read(box))
-    weights_changed(model.parameters())
-
-
-def weights_changed(parameters: Iterable[Tensor]) -> None:
-    """Tells a sharded optimizer, whose masters would otherwise undo the change."""
-    for parameter in parameters:
-        if changed := vars(parameter).get("on_load"):
-            changed()
+    weights_loaded(model.parameters())
 
 
 def load_full_state_dict(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
@@ -130,7 +129,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     if not max_norm > 0:
         raise ValueError(f"max_norm={max_norm} is not positive; float('inf') measures without clipping")
     held, tp = placements(model), tp_of(model)
-    if any("gather_gradient" in vars(parameter) for parameter in held):
+    if owners_of(held):
         raise RuntimeError("a ShardedOptimizer holds this model's gradients; give it clip= and read its grad_norm")
     gradients = [(p.grad, placement) for p, placement in held.items() if p.grad is not None]
     own = [box.values for g, placement in gradients for box in placement.boxes(g) if box.holders[0] == tp.rank]

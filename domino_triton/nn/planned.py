@@ -1,0 +1,142 @@
+"""What a stack and a language model share: a module whose row of sublayers runs as planned programs."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..planning.call import Call, Inputs
+from ..planning.node import run_program
+from ..planning.objective import LogProbability
+from ..planning.overlap import Overlap
+from ..planning.plans import RECOMPUTE
+from ..planning.program import Program, Programs, gradient_order
+from ..planning.rows import HOLES, cut_chunks
+from ..planning.setup import Setup
+from ..planning.sublayer import Sublayer
+from ..scheduler.graphs import inside_graphed_step
+from ..scheduler.measure import blocking_requested
+from ..sharding.agreement import MESSAGES, Activity, roll_call
+from ..sharding.faults import Faults, Kind, Messages
+from ..sharding.module import Sharded
+from ..sharding.ranks import Ranks
+from ..sharding.record import owner_of, owners_of
+from ..sharding.shards import ShardedBucket
+from ..tuning.plans import Trial, TunedPlans
+from ..tuning.suites import choose_suites
+from .structure import Structure
+
+
+class PlannedModule(Sharded):
+    """A subclass makes its sublayers, gives them to `arrange`, and in `forward` calls `describe`, `agree` and `run`."""
+
+    def __init__(self, ranks: Ranks, overlap: Overlap | None, recompute: str | None, messages: Messages) -> None:
+        super().__init__(ranks)
+        if not (overlap is None or isinstance(overlap, Overlap)):
+            raise TypeError(f"overlap={overlap!r} is not a dt.Overlap; None leaves the plan to the tuner")
+        if overlap and overlap.ctas and overlap.ctas not in ranks.capped:
+            raise ValueError(
+                f"ctas={overlap.ctas} is not available; it is 8 or 16, and needs NCCL with tp > 1 from dt.init"
+            )
+        self.overlap, self.sync = overlap, True
+        self.recompute = None if recompute in (False, "off") else recompute
+        if self.recompute not in RECOMPUTE:
+            raise ValueError(f"recompute={recompute!r} is not 'off', 'regather' or 'sublayers'")
+        self.faults = Faults({**MESSAGES, Kind.HOLES: HOLES.format, **messages}, ranks.device)
+        self.programs = Programs()
+        self.program: Program | None = None  # of the latest call; print it to read the plan
+
+    def arrange(self, sublayers: Mapping[str, Sublayer], trial: Callable[[Sequence[Sublayer]], Trial | None]) -> None:
+        """`trial` gives the tuner layers like these."""
+        self.sublayers, self.structure = sublayers, Structure(self)
+        self.tuned = TunedPlans(self.ranks, trial(list(sublayers.values())))
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Gradients stay on this dp rank until a backward pass outside the block."""
+        before, self.sync = self.sync, False
+        try:
+            yield
+        finally:
+            self.sync = before
+
+    def settle(self) -> None:
+        super().settle()
+        self.faults.check()
+
+    def graph_state(self) -> tuple[Any, ...]:
+        return self.sync, self.overlap, self.recompute, self.faults.pending()
+
+    @property
+    def sharded_buckets(self) -> list[ShardedBucket]:
+        return list(owners_of(gradient_order(self.sublayers.values())))
+
+    def describe(self, inputs: Inputs) -> Call:
+        parameters, device, x = tuple(self.parameters()), self.ranks.device, inputs.x
+        if parameters[0].device != device:
+            raise ValueError(f"the parameters are on {parameters[0].device}, but the mesh is on {device}")
+        stored, recording = parameters[0].dtype, torch.is_grad_enabled()
+        return Call(
+            batch=inputs.rows.batch,
+            sequence=inputs.rows.sequence,
+            plain=inputs.rows.plain,
+            objective=inputs.objective,
+            input_gradient=recording and x is not None and x.requires_grad,
+            dtype=torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else stored,
+            residual_dtype=stored if x is None else x.dtype,
+            choices=tuple([sublayer.choices() for sublayer in self.sublayers.values()]),
+            parameters=parameters,
+            identities=tuple(map(id, parameters)),
+            stored_dtypes=tuple([p.dtype for p in parameters]),
+            trainable=tuple([recording and p.requires_grad for p in parameters]),
+            owners=tuple(map(owner_of, parameters)),
+            overlap=self.overlap,
+            recompute=self.recompute,
+            graphed=inside_graphed_step(),
+            blocking=blocking_requested(),
+        )
+
+    def agree(self, call: Call, fault: Tensor | None, count: Tensor | None = None) -> tuple[Any, Any]:
+        """Records the worst fault, and returns it with the summed count: over dp, if this call involves dp anyway.
+
+        Any other call is this replica's own affair, as when one generates text alone.
+        """
+        labelled, learns = isinstance(call.objective, LogProbability), any(call.trainable)
+        if self.ranks.dp.size > 1 and (
+            labelled or (learns and self.training and self.sync) or any(owner and owner.stale for owner in call.owners)
+        ):
+            activity = (
+                Activity.UNSYNCED if learns and not self.sync else Activity.LABELLED if labelled else Activity.FORWARD
+            )
+            fault = self.faults.none if fault is None else fault
+            fault, count = roll_call(self.ranks.dp, activity, fault, self.faults.none if count is None else count)
+        if fault is not None:
+            self.faults.record(fault, wait=not torch.is_grad_enabled())
+        return fault, count
+
+    def run(self, call: Call, inputs: Inputs) -> list[tuple[Tensor, ...]]:
+        """Each of the last sublayer's outputs, as its chunks."""
+        if call.overlap is None:
+            call = replace(call, overlap=self.tuned.overlap_for(call, inputs.rows))
+        self.program = self.programs.get(call, self._build)
+        return run_program(self.program, inputs, lambda: self.sync)
+
+    def _build(self, call: Call) -> Program:
+        assert call.overlap is not None
+        self.structure.check(self)
+        for sublayer in self.sublayers.values():
+            sublayer.check()
+        kernels, unbudgeted = choose_suites(call.overlap, self.ranks)
+        setup = Setup(
+            call=call,
+            ranks=self.ranks,
+            overlap=call.overlap,
+            chunks=cut_chunks(call.batch * call.sequence, self.ranks.tp.size, call.overlap),
+            kernels=kernels,
+            unbudgeted=unbudgeted,
+            names={parameter: name for name, parameter in self.named_parameters()},
+        )
+        return Program(setup, self.sublayers)

@@ -1,0 +1,53 @@
+"""What attention and the MLP share."""
+
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from ..planning.setup import Setup
+from ..planning.site import Buffer, Contribution, Site
+from ..scheduler.plan import Op
+from ..sharding.maker import Maker
+from .projection import Projecting, Projection, by_columns
+
+
+class SandwichSite(Site):
+    narrow = Buffer()
+    d_wide = Buffer()
+
+
+W = TypeVar("W", bound=SandwichSite)
+
+
+class Sandwich(Projecting[W]):
+    """A column-parallel projection, "in", to wide rows; something that makes them narrow; a row-parallel one, "out"."""
+
+    in_weight: Tensor
+    in_bias: Tensor | None
+    out_weight: Tensor
+    out_bias: Tensor | None
+    options: dict[str, Any]  # the arguments that make another like it
+
+    def bind(self, maker: Maker) -> None:
+        super().bind(maker)
+        self.projections = {"in": Projection(self, "in_weight", "in_bias"), "out": Projection(self, "out_weight")}
+
+    def output_bias(self) -> Tensor | None:
+        return self.out_bias
+
+    def columns(self, setup: Setup) -> list[slice]:
+        return setup.column_pieces(self.hidden)
+
+    def outer_ops(self, site: W) -> list[Op]:
+        return by_columns(site, "output", self.projections["out"].forward(site, site.narrow), site.partial)
+
+    def input_gradient_ops(self, site: W) -> list[Op]:
+        return by_columns(
+            site, "input gradient", self.projections["in"].input_gradient(site, site.d_wide), site.d_normed
+        )
+
+    def weight_gradients(self, site: W) -> list[Contribution]:
+        return [
+            *self.projections["out"].weight_gradients(site, dy=site.d_partial, x=site.narrow),
+            *self.projections["in"].weight_gradients(site, dy=site.d_wide, x=site.normed),
+        ]

@@ -1,0 +1,77 @@
+"""How a chunk's rows travel between two sublayers. What is done to them on the way is a `BoundarySpec`.
+
+Sharded, a boundary is a reduce-scatter, the join on 1/tp of the rows, and an all-gather, all on the comm lane.
+Otherwise it is an all-reduce there, and the join on all rows when the chunk's turn comes on its compute lane.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..scheduler.plan import COMM, Op
+from .boundary_spec import BoundarySpec
+from .join import Join
+from .site import Contribution, Site
+
+
+class Crossing(NamedTuple):
+    send: list[Op]  # after the sublayer that feeds it
+    receive: list[Op]  # before the sublayer that it feeds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Boundary:
+    spec: BoundarySpec
+    left: Site
+    right: Site
+    complete_forward: bool  # The rows that arrive are the same on every rank, and need no sum.
+    complete_backward: bool
+
+    def _join(self, on_shard: bool) -> Join:
+        return Join(self.spec, self.left, self.right, on_shard)
+
+    def _cross(
+        self,
+        name: str,
+        site: Site,
+        pieces: Sequence[str],
+        complete: bool,
+        join: Callable[[Join, Sequence[str]], list[Op]],
+        full: str,
+    ) -> Crossing:
+        """From `site`'s `pieces` to the buffer `full`."""
+        setup, tp = site.setup, site.setup.tp
+        # A branch's backward pass needs the rows that its forward pass had, which behind a sum were this rank's.
+        if tp.size == 1 or (complete and not (setup.sharded and self.spec.branch)):
+            return Crossing([], join(self._join(on_shard=False), pieces))
+        if not setup.sharded:
+            sums = [site.op(f"{name} all_reduce", tp.all_reduce, partial=p, writes=[p], lane=COMM) for p in pieces]
+            return Crossing(sums, join(self._join(on_shard=False), pieces))
+        shards = [f"{piece} shard" for piece in pieces]
+        scatter = [
+            site.op(f"{name} own rows", tp.shard, full=piece, writes=[shard], lane=COMM)
+            if complete
+            else site.op(f"{name} reduce_scatter", tp.reduce_scatter, partial=piece, writes=[shard], lane=COMM)
+            for piece, shard in zip(pieces, shards, strict=True)
+        ]
+        gather = site.op(f"{name} all_gather", tp.all_gather, full=full, writes=[full], lane=COMM)
+        return Crossing([*scatter, *join(self._join(on_shard=True), shards), gather], [])
+
+    def forward(self) -> Crossing:
+        left, right = self.left, self.right
+        return self._cross("forward", left, left.partial, self.complete_forward, Join.forward, right.normed)
+
+    def backward(self) -> Crossing:
+        left, right = self.left, self.right
+        return self._cross("backward", right, right.d_normed, self.complete_backward, Join.backward, left.d_partial)
+
+    def regather(self) -> list[Op]:
+        """Makes the later sublayer's input again from this rank's rows of the residual stream."""
+        right, setup = self.right, self.right.setup
+        gather = right.op(
+            "regather all_gather", setup.tp.all_gather, full=right.normed, writes=[right.normed], lane=COMM
+        )
+        return [self._join(setup.sharded).normalise_again(), *([gather] if setup.sharded else [])]
+
+    def weight_gradients(self) -> list[Contribution]:
+        return self._join(self.left.setup.sharded).weight_gradients()

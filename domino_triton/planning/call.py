@@ -1,0 +1,68 @@
+"""Everything that selects a program, and the tensors that a call brings to it."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ..sharding.ranks import Ranks
+from ..sharding.shards import ShardedBucket
+from .overlap import Overlap
+from .rows import Rows, to_device
+
+if TYPE_CHECKING:
+    from .objective import Objective
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """Equal calls run the same program. What changes a plan, and is not here, would be ignored after the first call."""
+
+    batch: int
+    sequence: int
+    plain: bool  # no mask and no positions were given
+    objective: "Objective | None"
+    input_gradient: bool
+    dtype: torch.dtype  # of matmuls
+    residual_dtype: torch.dtype
+    choices: tuple[Hashable, ...]  # each sublayer's: its mode, its dropout, its kinds of projection
+    parameters: tuple[Tensor, ...] = field(compare=False, repr=False)  # Tensors compare by value, so the next four do.
+    identities: tuple[int, ...]
+    stored_dtypes: tuple[torch.dtype, ...]
+    trainable: tuple[bool, ...]
+    owners: tuple[ShardedBucket | None, ...]
+    overlap: Overlap | None  # None until the tuner has chosen
+    recompute: str | None
+    graphed: bool
+    blocking: bool  # all lanes on one stream, for measure_overlap to compare with
+
+    @property
+    def differentiable(self) -> bool:
+        return self.input_gradient or any(self.trainable)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """`x` is [tokens, hidden]; `ids` and `targets` have a value a token."""
+
+    rows: Rows
+    x: Tensor | None = None
+    ids: Tensor | None = None
+    targets: Tensor | None = None
+    objective: "Objective | None" = None
+    dropout_key: Tensor | int | None = None
+    first_row: Tensor | int | None = None
+
+    def key(self, ranks: Ranks) -> Tensor:
+        """What dropout masks follow from: a seed, and the place of the first token in the global batch."""
+        device, seed = ranks.device, self.dropout_key
+        if seed is None:
+            seed = ranks.tp.broadcast(torch.randint(2**62, (1,), device=device))
+        first_row = ranks.dp.rank * self.rows.tokens if self.first_row is None else self.first_row
+        parts = (
+            to_device(value, device) if isinstance(value, Tensor) else torch.full((), value, device=device)
+            for value in (seed, first_row)
+        )
+        return torch.stack([part.long().reshape(()) for part in parts])

@@ -1,0 +1,145 @@
+"""The schedules for one kind of call."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..scheduler.collectives import Collectives
+from ..scheduler.plan import Plan, Schedule
+from ..sharding.buckets import BUCKET_BYTES, Bucket, fill_buckets
+from ..sharding.record import Record, is_replicated, owners_of, record_of
+from ..sharding.shards import ShardedBucket
+from .call import Call, Inputs
+from .ledger import Ledger
+from .plans import Planner
+from .setup import Setup
+from .site import KEY
+from .sublayer import Sublayer
+
+PROGRAMS_KEPT = 32
+
+
+def gradient_order(sublayers: Iterable[Sublayer]) -> list[Tensor]:
+    """Parameters as their gradients become ready: the replicated ones last, after their sum over tp."""
+    first_use = dict.fromkeys(p for sublayer in sublayers for p in sublayer.own_parameters())
+    return [p for late in (False, True) for p in reversed(first_use) if is_replicated(p) == late]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What one backward pass is asked for, which the forward pass could not know."""
+
+    wanted: tuple[bool, ...]  # for each of the call's parameters
+    accumulate: bool = True  # as backward() does; torch.autograd.grad touches no gradient that is stored
+    sync: bool = True
+    fold: bool = False  # see Bucket
+    result_used: bool = True  # The objective's result has a gradient.
+
+
+class Backward(NamedTuple):
+    schedule: Schedule
+    results: list[str]  # see Ledger
+    marks: list[tuple[Record, bool, bool]]  # each record's `held` and `unsent` after the pass
+
+
+class Program:
+    """Print one to read its plans."""
+
+    def __init__(self, setup: Setup, sublayers: Mapping[str, Sublayer]) -> None:
+        self.setup, self.call, self.sublayers = setup, setup.call, sublayers
+        self.lanes = setup.ranks.blocking_lanes if setup.call.blocking else setup.ranks.lanes
+        self.planner = planner = Planner(setup, sublayers)
+        self.order = gradient_order(planner.sublayers)
+        self.owners = [owner for owner in owners_of(self.order) if owner.planned]
+        self.records = [record_of(parameter) for parameter in self.order]
+        self.weights = {name: p for p in setup.call.parameters if (name := setup.stored(p))}
+        self.sources = {name: make for each in planner.sublayers for name, make in each.sources(setup).items()}
+        if any(spec.dropout for spec in planner.specs) or KEY in self.sources:
+            self.sources[KEY] = lambda inputs: inputs.key(setup.ranks)
+
+        by_chunk = [planner.sublayers[-1].outputs(planner.site(planner.last, chunk)) for chunk in setup.chunks]
+        pairs = [pair for chunks in zip(*by_chunk, strict=True) for pair in chunks]
+        self.outputs, self.incoming = [name for name, _ in pairs], [name for _, name in pairs]
+        self.outgoing = [planner.site(0, chunk).d_partial for chunk in setup.chunks if setup.call.input_gradient]
+        self._forward: dict[tuple[ShardedBucket, ...], Schedule] = {}
+        self._backward: dict[Request, Backward] = {}
+        self.usual = Request(wanted=setup.call.trainable)
+        self._usual_plan = self._backward_plan(self.usual) if setup.call.differentiable else None
+        self.saved = self._usual_plan[0].needs() - set(self.incoming) if self._usual_plan else set()
+
+    def buffers(self, inputs: Inputs) -> dict[str, Any]:
+        """What the forward plan starts from."""
+        return self.weights | {name: make(inputs) for name, make in self.sources.items()}
+
+    def forward(self, stale: tuple[ShardedBucket, ...] = ()) -> Schedule:
+        if stale not in self._forward:
+            plan = self.planner.forward(stale)
+            unwritten = {*self.saved, *self.outputs} - {name for op in plan.ops for name in op.writes}
+            if unknown := (plan.needs() | unwritten) - self.weights.keys() - self.sources.keys():
+                raise TypeError(f"the plan reads {min(unknown)!r}, which no earlier op writes and no sublayer provides")
+            self._forward[stale] = plan.schedule(self.saved | set(self.outputs))
+        return self._forward[stale]
+
+    def backward(self, request: Request | None = None) -> Backward:
+        if (request := request or self.usual) not in self._backward:
+            plan, results = (request == self.usual and self._usual_plan) or self._backward_plan(request)
+            forward = next(iter(self._forward.values()), None) or self.forward()  # Gathers change no buffer's home.
+            homes = {name: lane for name, lane in forward.homes.items() if name in self.saved}
+            schedule = plan.schedule([*results, *self.outgoing], homes)
+            self._backward[request] = Backward(schedule, results, self._marks(request))
+        return self._backward[request]
+
+    def _wanted(self, request: Request) -> dict[Tensor, ShardedBucket | None]:
+        """With their owners, in the order of their gradients."""
+        chosen = zip(self.call.parameters, self.call.owners, request.wanted, strict=True)
+        owners = {parameter: owner for parameter, owner, wanted in chosen if wanted}
+        return {parameter: owners[parameter] for parameter in self.order if parameter in owners}
+
+    def _peers(self, owner: ShardedBucket | None) -> Collectives:
+        return owner.peers if owner else self.setup.ranks.dp
+
+    def _marks(self, request: Request) -> list[tuple[Record, bool, bool]]:
+        return [
+            (
+                record_of(parameter),
+                owner is not None and owner.planned,
+                not request.sync and self._peers(owner).size > 1,
+            )
+            for parameter, owner in self._wanted(request).items()
+            if request.accumulate and (owner or self.setup.ranks.dp.size > 1)
+        ]
+
+    def _backward_plan(self, request: Request) -> tuple[Plan, list[str]]:
+        planner, wanted = self.planner, self._wanted(request)
+        if not request.result_used:
+            planner = Planner(replace(self.setup, call=replace(self.call, objective=None)), self.sublayers)
+        buckets: list[Bucket] = [*self.owners] if request.accumulate else []
+        peers = {p: self._peers(owner) for p, owner in wanted.items() if owner not in buckets}
+        rest = [p for p in peers if request.sync and peers[p].size > 1]
+        for group in fill_buckets(rest, lambda p: (peers[p].group, is_replicated(p)), BUCKET_BYTES):
+            buckets.append(Bucket(group, peers[group[0]], request.fold))
+        ledger = Ledger(planner.setup, planner.sublayers, planner.specs, wanted, buckets, request.sync)
+        plan = planner.backward(ledger)
+        plan.prune([*ledger.results, *self.outgoing])  # So the pass stops where everything before it is frozen.
+        return plan, ledger.results
+
+    def __str__(self) -> str:
+        backward = f"\nbackward\n{self.backward().schedule}" if self.call.differentiable else ""
+        return f"forward\n{self.forward()}{backward}"
+
+
+class Programs:
+    """Those of the latest calls."""
+
+    def __init__(self) -> None:
+        self.kept: OrderedDict[Call, Program] = OrderedDict()
+
+    def get(self, call: Call, build: Callable[[Call], Program]) -> Program:
+        program = self.kept.pop(call, None) or build(call)
+        self.kept[program.call] = program  # Its own call holds the parameters whose identities are in the key.
+        if len(self.kept) > PROGRAMS_KEPT:
+            self.kept.popitem(last=False)
+        return program

@@ -1,0 +1,55 @@
+"""What a program's plans are built for: a call, and what follows from it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from ..kernels.suite import Suite
+from ..scheduler.collectives import Collectives
+from ..sharding.ranks import Ranks
+from .call import Call
+from .overlap import Overlap
+from .rows import Chunk
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    call: Call
+    ranks: Ranks
+    overlap: Overlap
+    chunks: tuple[Chunk, ...]
+    kernels: Suite
+    unbudgeted: Suite  # for the head, whose matmuls far outlast the collectives beside them
+    names: Mapping[Tensor, str]  # of the parameters
+
+    @property
+    def tp(self) -> Collectives:
+        return self.ranks.capped[self.overlap.ctas] if self.overlap.ctas else self.ranks.tp
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.call.dtype
+
+    @property
+    def rows(self) -> int:
+        return self.chunks[-1].end
+
+    @property
+    def sharded(self) -> bool:
+        return self.overlap.sharded and self.tp.size > 1
+
+    def stored(self, parameter: Tensor | None) -> str | None:
+        """The buffer that holds it."""
+        return None if parameter is None else f"weight {self.names[parameter]}"
+
+    def column_pieces(self, width: int) -> list[slice]:
+        """Equal but for the last, and aligned where the width allows."""
+        count = self.overlap.columns
+        unit = 8 if width >= 8 * count * count else 1
+        if count > width:
+            raise ValueError(f"columns={count} is more than the hidden size of {width}")
+        size = width // (count * unit) * unit
+        return [slice(a, b) for a, b in pairwise([*range(0, count * size, size), width])]

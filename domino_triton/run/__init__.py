@@ -1,0 +1,1 @@
+"""The `train` job: its settings, run folder, journal and loop."""

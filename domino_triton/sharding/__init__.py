@@ -1,0 +1,1 @@
+"""Where tensors lie on the ranks: groups, placements, buckets and whole tensors."""

@@ -1,0 +1,100 @@
+"""Whether the ranks are doing the same thing: a tp group with one batch, and replicas with the same calls.
+
+Each check is one collective of a fixed size, so it completes whatever the ranks disagree on, and gives all of them the
+same fault.
+"""
+
+from enum import IntEnum
+from types import MappingProxyType
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..scheduler.collectives import Collectives, lost_a_peer
+from .faults import Kind, Messages, refuse
+
+SAMPLES = 256
+DRIFT = 0.05  # of the largest sample; rounding can part the ranks' copies of a user's own layers, but by far less
+SAME_CALLS = "every replica must make the same calls, so give each as many batches (drop or pad the last ones)"
+
+
+class Activity(IntEnum):
+    FORWARD = 0
+    LABELLED = 1
+    UNSYNCED = 2
+    STEPPING = 3
+    READING = 4
+    SAVING = 5
+    LOADING = 6
+
+    def __str__(self) -> str:
+        return (
+            "a forward pass without labels",
+            "a forward pass with labels",
+            "a forward pass inside no_sync()",
+            "the optimizer's step",
+            "a read of the weights or gradients",
+            "a save",
+            "a load",
+        )[self]
+
+
+def _out_of_step(pair: int) -> str:
+    first, second = map(Activity, divmod(pair, len(Activity)))
+    return f"one dp replica is in {first!s} while another is in {second!s}; {SAME_CALLS}"
+
+
+def _unlike_batches(_: int) -> str:
+    return (
+        "the ranks of a tp group got different batches, and must get the same one; "
+        "choose the data, and seed whatever comes before the stack, by mesh['dp'].get_local_rank()"
+    )
+
+
+MESSAGES: Messages = MappingProxyType({Kind.OUT_OF_STEP: _out_of_step, Kind.UNLIKE_BATCHES: _unlike_batches})
+
+
+def digest(integers: Tensor) -> Tensor:
+    """One number that depends on every value and on their order."""
+    running = integers.flatten().cumsum(0)
+    return running.mul_(running).sum()
+
+
+def unlike_numbers(tp: Collectives, own: Tensor) -> Tensor:
+    """The fault if the ranks' `own`, an integer, is not the same."""
+    least, most = tp.stack(own).aminmax()
+    return (least != most) * Kind.UNLIKE_BATCHES.code
+
+
+def unlike_rows(tp: Collectives, x: Tensor, number: Tensor | int) -> Tensor:
+    """The same for `number` and, within rounding, for a sample of x."""
+    own, flat = x.new_zeros(1 + SAMPLES, dtype=torch.float64), x.detach().flatten()
+    sample = flat[:: len(flat) // SAMPLES | 1][:SAMPLES]  # An odd stride visits many columns.
+    own[1 : 1 + len(sample)] = sample
+    own[0].fill_(number % 2**52)
+    least, most = (everyone := tp.stack(own)).aminmax(dim=0)
+    spread = most.sub_(least)
+    return (spread[0] + (spread[1:].max() > DRIFT * everyone[:, 1:].abs().max()) > 0) * Kind.UNLIKE_BATCHES.code
+
+
+def roll_call(dp: Collectives, activity: Activity, fault: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+    """The replicas' worst fault, and the sum of their counts."""
+    try:
+        everyone = dp.stack(torch.stack([fault.new_full((), activity), fault, count]))
+    except RuntimeError as error:
+        if not lost_a_peer(error):
+            raise
+        raise dist.DistError(
+            f"a dp replica did not join {activity!s}: it has ended, failed or is elsewhere; {SAME_CALLS}. {error}"
+        ) from None
+    least, most = everyone.aminmax(dim=0)
+    out_of_step = torch.add(most[0], least[0], alpha=len(Activity)).add_(Kind.OUT_OF_STEP.code)
+    return most[1].where(least[0] == most[0], out_of_step), everyone[:, 2].sum()
+
+
+def require_replicas(dp: Collectives, device: torch.device, activity: Activity) -> None:
+    """Waits for the answer, so it is for calls outside a step."""
+    if dp.size > 1:
+        nothing = torch.zeros((), dtype=torch.int64, device=device)
+        refuse(int(roll_call(dp, activity, nothing, nothing)[0]), MESSAGES)

@@ -1,0 +1,212 @@
+"""A bucket under ZeRO-2: every dp rank keeps all its weights, and 1/dp of its fp32 masters and gradients."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..scheduler.collectives import Collectives
+from ..scheduler.graphs import on_replay
+from ..scheduler.steady import put_gradient
+from .buckets import Bucket
+from .held import HeldParameter
+from .record import Record, record_of, stamp
+
+
+class Slice(NamedTuple):
+    """This rank's run of one flattened parameter."""
+
+    parameter: Tensor
+    record: Record
+    start: int
+    master: Tensor
+    gradient: Tensor
+
+
+class ShardedBucket(Bucket):
+    """The owner in its parameters' records. Plans fill and gather one that is `planned`; `step()` does the others."""
+
+    collective = "reduce_scatter"
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        parameters: Sequence[Tensor],
+        peers: Collectives,
+        optimizer: weakref.ref[Optimizer],
+        planned: bool,
+        overlapped: bool,
+    ) -> None:
+        super().__init__(parameters, peers)
+        self.optimizer, self.planned, self.overlapped = optimizer, planned, overlapped
+        self.stale = self.released = False  # Stale parameters wait for `gather`.
+        self.records = {parameter: record_of(parameter) for parameter in parameters}
+        self.shapes = {parameter: parameter.shape for parameter in parameters}
+        self._lay_out()
+        peers.broadcast(self.weights)
+        self.master = self.own.float()  # For fp32 weights, the very same memory.
+        self.gradient = torch.zeros_like(self.master)
+        # Where whole gradients add up between reductions: needed at dp=1, and from the first use of no_sync().
+        self.pile = self.gradient if peers.size == 1 else None
+        self.fresh = self.pile is None
+        self.slices = {each.parameter: each for each in self._slices()}
+        for parameter, record in self.records.items():
+            record.owner, record.known = self, stamp(parameter)
+            if planned and type(parameter) is nn.Parameter:
+                parameter.__class__ = HeldParameter
+
+    def _lay_out(self) -> None:
+        self.weights = self.parameters[0].new_zeros(self.size)
+        self.own = self.peers.shard(self.weights)
+        for parameter in self.parameters:
+            parameter.data = self.view(self.weights, parameter).copy_(parameter)
+
+    def _slices(self) -> Iterator[Slice]:
+        first = self.peers.rank * len(self.own)
+        for parameter, offset in self.offsets.items():
+            low, high = max(offset - first, 0), min(offset + parameter.numel() - first, len(self.own))
+            if low < high:
+                yield Slice(
+                    parameter=parameter,
+                    record=self.records[parameter],
+                    start=first + low - offset,
+                    master=self.master[low:high],
+                    gradient=self.gradient[low:high],
+                )
+
+    def open(self, sync: bool) -> Tensor:
+        if self.pile is None and not sync:
+            self.pile, self.fresh = super().open(sync), False
+        return super().open(sync) if self.pile is None else self.pile
+
+    def close(self, flat: Tensor, sync: bool) -> dict[Tensor, Tensor]:
+        if sync and self.peers.size > 1:
+            self.gradient.add_(self.peers.reduce_scatter(flat), alpha=1 / self.peers.size)
+            if flat is self.pile:
+                flat.zero_()
+        return {}
+
+    def incomplete(self) -> bool:
+        """Whether `gradient` lacks something that autograd has left in `.grad`, or that no_sync() has kept back."""
+        return not self.planned or any(record.unsent or p.grad is not None for p, record in self.records.items())
+
+    def graph_state(self) -> tuple[bool, ...]:
+        """What decides the kernels of a step, beyond the parameters' own flags."""
+        unsent = any(record.unsent for record in self.records.values())
+        return self.fresh, unsent, any(record.held and not p.requires_grad for p, record in self.records.items())
+
+    @torch.no_grad()
+    def collect(self) -> None:
+        flat = self.open(sync=True)
+        for parameter, record in self.records.items():
+            if parameter.grad is not None:
+                self.view(flat, parameter).add_(parameter.grad)
+                put_gradient(parameter, None)
+                record.held = True
+            record.unsent = False
+        self.close(flat, sync=True)
+
+    def whole_gradient(self, parameter: Tensor) -> Tensor:
+        whole = parameter.new_zeros(parameter.shape, dtype=torch.float32)
+        if parameter.grad is not None:
+            whole.add_(parameter.grad, alpha=1 / self.peers.size)
+        if self.pile is not None and self.records[parameter].unsent:
+            whole.add_(self.view(self.pile, parameter), alpha=1 / self.peers.size)
+        if own := self.slices.get(parameter):
+            whole.view(-1)[own.start : own.start + len(own.gradient)] += own.gradient
+        return self.peers.all_reduce(whole)
+
+    def clear(self) -> None:
+        self.gradient.zero_()
+        if self.pile is not None and self.pile is not self.gradient:
+            self.pile.zero_()
+        self._mark_empty(self.parameters)
+
+    def forget(self, parameters: Sequence[Tensor]) -> None:
+        """Clears these parameters' gradients, at no cost where there are none."""
+        held = [p for p in parameters if self.records[p].held]
+        if len(held) < len(parameters):  # A graph then has no kernel for them, though a replay may find some.
+            on_replay(partial(self.forget, [p for p in parameters if not self.records[p].held]))
+        if len(held) == len(self.parameters):
+            self.clear()
+        elif held:
+            for parameter in held:
+                if own := self.slices.get(parameter):
+                    own.gradient.zero_()
+                if self.pile is not None and self.pile is not self.gradient:
+                    self.view(self.pile, parameter).zero_()
+            self._mark_empty(held)
+
+    def _mark_empty(self, parameters: Sequence[Tensor]) -> None:
+        for parameter in parameters:
+            record = self.records[parameter]
+            record.held = record.unsent = False
+        on_replay(partial(self._mark_empty, parameters))
+
+    def publish(self) -> None:
+        """After the masters have changed."""
+        if self.master is not self.own:
+            self.own.copy_(self.master)
+        self.stale = self.peers.size > 1
+        self._mark_changed()
+
+    def _mark_changed(self) -> None:
+        """So that a backward pass which needs the old values is refused, as after any optimizer's step."""
+        torch.autograd.graph.increment_version(self.parameters)
+        for parameter, record in self.records.items():
+            record.known = stamp(parameter)
+        on_replay(self._mark_changed)
+
+    def gather(self) -> None:
+        self.peers.all_gather(self.weights)
+        self.stale = False
+
+    def reconcile(self, exact: bool = False) -> None:
+        """Follows what others have done to the parameters. It is local: stale ones are right where this rank owns them.
+
+        A master keeps its extra bits wherever the weight is still its rounding, unless `exact`.
+        """
+        if changed := [p for p, record in self.records.items() if record.known != stamp(p)]:
+            with torch.no_grad():
+                self._take_back(changed)
+                for parameter in changed:
+                    if self.master is not self.own and (own := self.slices.get(parameter)):
+                        weight = parameter.view(-1)[own.start : own.start + len(own.master)]
+                        own.master.copy_(weight if exact else own.master.where(own.master.to(weight) == weight, weight))
+                    self.records[parameter].known = stamp(parameter)
+
+    def _take_back(self, parameters: Sequence[Tensor]) -> None:
+        """After `model.to(...)`, which gives parameters memory of their own."""
+        dtype, device = self.parameters[0].dtype, self.weights.device
+        for p, shape in self.shapes.items():
+            if (p.dtype, p.device, p.shape) != (dtype, device, shape):
+                raise RuntimeError(
+                    f"a parameter that was {self.weights.dtype} {list(shape)} on {device} when its ShardedOptimizer "
+                    f"was made is now {p.dtype} {list(p.shape)} on {p.device}, beside others of {dtype}; "
+                    "move, resize or partly cast the model before making the optimizer"
+                )
+        if dtype != self.weights.dtype:
+            self._lay_out()
+            self.master = self.own.float()
+            for new in self._slices():
+                self.slices[new.parameter].master.data = new.master  # The inner optimizer holds the old object.
+        for parameter in parameters:
+            if (home := self.view(self.weights, parameter)).data_ptr() != parameter.data_ptr():
+                parameter.data = home.copy_(parameter)
+
+    def release(self) -> None:
+        """Gives the parameters back, up to date and with their gradients. All its peers call it."""
+        self.reconcile()
+        if self.stale:
+            self.gather()
+        for parameter, record in self.records.items():
+            gradient = self.whole_gradient(parameter).to(parameter.dtype) if record.held else parameter.grad
+            record.owner, record.held, record.unsent = None, False, False
+            if type(parameter) is HeldParameter:
+                parameter.__class__ = nn.Parameter  # type: ignore[assignment]
+            parameter.grad = gradient
+        self.released = True

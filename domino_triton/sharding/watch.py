@@ -1,0 +1,74 @@
+"""Notices, through torch's global hooks, the wrappers and optimizers that would take our shards for whole tensors."""
+
+import functools
+import re
+import warnings
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.autograd.graph import increment_version
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ..scheduler.graphs import on_replay
+from .ranks import ranks_in
+from .record import find_record, is_cut
+
+# Their update of one value depends on others: on a row, a norm or the whole matrix.
+NOT_ELEMENT_WISE = re.compile("adafactor|lbfgs|muon|lamb(?!da)|lars|shampoo|soap|novograd|galore|apollo", re.IGNORECASE)
+
+
+def is_element_wise(kind: type) -> bool:
+    """As far as its name, and the names of its bases, tell."""
+    return not any(NOT_ELEMENT_WISE.search(base.__name__) for base in kind.__mro__)
+
+
+def _refuse_ddp(wrapper: nn.Module, name: str, module: nn.Module | None) -> None:
+    """DDP takes its module in before it sends anything."""
+    if isinstance(wrapper, DistributedDataParallel) and module is not None:
+        if not (ranks := ranks_in(module)) or ranks.tp.size == 1:
+            return
+        theirs, ours = (set(dist.get_process_group_ranks(g)) for g in (wrapper.process_group, ranks.tp.group))
+        if len(theirs & ours) > 1:
+            raise ValueError(
+                f"DistributedDataParallel over ranks {sorted(theirs)} would overwrite this model's tp={ranks.tp.size} "
+                "shards with the first rank's. The model averages its own gradients over dp, so leave it unwrapped; "
+                "with accelerate, do not pass it to prepare()"
+            )
+
+
+def _before_step(optimizer: Optimizer, arguments: Any, keywords: Any) -> None:
+    if torch.compiler.is_compiling():
+        return
+    name, stepped, problem = type(optimizer).__name__, [], None
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if (record := find_record(parameter)) is None:
+                continue
+            if record.owner:
+                if record.owner.planned and record.owner.optimizer() is not optimizer:
+                    problem = "cannot step parameters whose gradients a ShardedOptimizer holds; use only one of them"
+            elif parameter.grad is not None:
+                stepped.append(parameter)
+                if record.unsent:
+                    problem = (
+                        "steps on gradients that no_sync() has kept from being averaged, so the replicas drift apart; "
+                        "make the last backward pass outside it"
+                    )
+    if not is_element_wise(type(optimizer)) and any(map(is_cut, stepped)):
+        problem = "is not element-wise and sees only this rank's shard of a weight, so its result depends on tp"
+    if problem:
+        warnings.warn(f"{name} {problem}", stacklevel=3)
+    if stepped:  # A fused or replayed step leaves no trace by which a late backward pass could be refused.
+        increment_version(stepped)
+        on_replay(functools.partial(increment_version, stepped))
+
+
+@functools.cache
+def watch_torch() -> None:
+    register_module_module_registration_hook(_refuse_ddp)
+    register_optimizer_step_pre_hook(_before_step)
