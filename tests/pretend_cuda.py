@@ -67,18 +67,23 @@ def install(monkeypatch):
     @contextmanager
     def capture(graph, *arguments, **options):
         recording.append(graph)
-        with graph:
+        with torch.random.fork_rng([]), graph:
             yield
         for tensor, before in reversed(recording.pop().undo):
             tensor.data.copy_(before)
 
-    def transfer(*arguments, real=Collectives.transfer):
-        with _disable_current_modes():
-            real(*arguments)
-        for graph in recording:
-            graph.calls.append((real, arguments, {}, None))
+    def recorded(real):
+        def collective(*arguments):
+            with _disable_current_modes():
+                result = real(*arguments)
+            for graph in recording:
+                graph.calls.append((real, arguments, {}, result))
+            return result
 
-    monkeypatch.setattr(Collectives, "transfer", transfer)
+        return collective
+
+    for name in "transfer", "broadcast":
+        monkeypatch.setattr(Collectives, name, recorded(getattr(Collectives, name)))
     fakes = {"Stream": Stream, "CUDAGraph": Graph, "graph": capture, "stream": nullcontext, "synchronize": lambda: None}
     fakes |= {"current_stream": lambda *device: streams[-1], "set_stream": streams.append}
     fakes |= {"is_initialized": lambda: True, "is_current_stream_capturing": lambda: bool(recording)}

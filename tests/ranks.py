@@ -19,7 +19,7 @@ devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=p
 
 def _body(module, name, arguments):
     torch.set_num_threads(1)
-    torch.manual_seed(0)
+    torch.manual_seed(100 + rank())  # as in a job that nobody has seeded
     try:
         getattr(importlib.import_module(module), name).__wrapped__(**arguments)
     except Exception as error:  # pytest cannot explain an assertion in another process, so show the values.
@@ -50,6 +50,12 @@ def mesh(tp=None, device="cpu"):
 def late(mesh, seconds=0.001):
     ranks = ranks_of(mesh)
     return Ranks(Late(ranks.tp.group, seconds), Late(ranks.dp.group, seconds), ranks.device)
+
+
+def gathered(value):
+    """Every rank's."""
+    torch.distributed.all_gather_object(values := [None] * torch.distributed.get_world_size(), value)
+    return values
 
 
 def rank():

@@ -1,5 +1,10 @@
 """Small random models in transformers, the independent reference."""
 
+import json
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
 import torch
 import transformers
 from transformers import AutoModelForCausalLM, GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401 (loaded before ranks fork)
@@ -31,11 +36,24 @@ def config_of(family, **changes):
     return transformers.AutoConfig.for_model(family, **(FAMILIES[family] | changes))
 
 
+@contextmanager
+def config_folder(settings):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(settings))
+        yield folder
+
+
 def reference_model(family, **changes):
-    """With every parameter far from its initial value, so that none can be dropped unnoticed."""
-    with torch.random.fork_rng([]):
+    """With every parameter far from its initial value, so that none can be dropped unnoticed.
+
+    transformers reads its config from a file, which `ours_like` reads too: neither sees the other's reading.
+    """
+    settings = {"model_type": family} | FAMILIES[family] | changes
+    with torch.random.fork_rng([]), config_folder(settings) as folder:
         torch.manual_seed(1)
-        model = AutoModelForCausalLM.from_config(config_of(family, **changes), attn_implementation="eager")
+        config = transformers.AutoConfig.from_pretrained(folder)
+        model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+        model.stored_settings = settings
         for name, parameter in model.named_parameters():
             gain = parameter.ndim == 1 and name.endswith("weight")
             torch.nn.init.normal_(parameter, float(gain), 0.15)
@@ -43,13 +61,19 @@ def reference_model(family, **changes):
 
 
 def ours_like(reference, mesh, **options):
-    model = dt.from_config(reference.config, mesh, **options)
+    with config_folder(reference.stored_settings) as folder:
+        model = dt.from_config(folder, mesh, **options)
     dt.load_full_state_dict(model, reference.state_dict())
     return model
 
 
 def tokens(batch, length, seed=0):
     return torch.randint(VOCABULARY, (batch, length), generator=torch.Generator().manual_seed(seed))
+
+
+def same_normal(*shape, seed=0):
+    """On every rank, whatever its own generator has been through."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def padded_batch(batch=3, length=17, seed=0):
@@ -64,7 +88,7 @@ def gradients_of(reference):
 
 def assert_same_tensors(got, want, tolerance=1e-4):
     """A key's bias has a gradient of zero, so each is measured against at least a little of the largest."""
-    floor = 1e-2 * max(tensor.float().square().mean().sqrt().item() for tensor in want.values())
+    floor = 1e-2 * max(tensor.float().square().mean().sqrt().item() for tensor in want.values()) + 1e-30
     assert got.keys() - {"lm_head.weight"} == want.keys() - {"lm_head.weight"}
     for name, tensor in want.items():
         assert_close(got[name], tensor, tolerance, name, floor)

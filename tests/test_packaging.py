@@ -12,7 +12,6 @@ import domino_triton as dt
 from domino_triton.run.settings import Settings
 from tests.command import ROOT, run
 
-
 FLOORS = ["cli", "run", "data", "integrations", "training", "models", "nn", "tuning", "planning", "sharding"]
 GROUND = ["kernels", "scheduler"]
 LEAVES = ["folders", "messages", "processes", "__version__"]  # These import nothing of ours.

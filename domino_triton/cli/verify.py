@@ -1,5 +1,6 @@
 """`domino-triton verify`."""
 
+import copy
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from ..models.configs import is_preset
 from ..models.hub import WEIGHTS, fetch
 from ..models.loading import from_config, from_pretrained
+from ..models.presets import PRESETS
 from ..sharding.ranks import ranks_of
 from ..sharding.start import init
 from ..sharding.whole import full_gradients, full_state_dict
@@ -37,16 +39,17 @@ def _backward(model: Any, batch: dict[str, Tensor], scale: float) -> float:
 def _reference(
     trial: Trial, weights: dict[str, Tensor] | None, batch: dict[str, Tensor], dtype: torch.dtype, scale: float
 ) -> Result:
-    """transformers reads a checkpoint for itself, so a fault in our loading shows too."""
-    from transformers import AutoModelForCausalLM, logging
+    """transformers reads the checkpoint and its config for itself, so a fault in our reading of either shows too."""
+    from transformers import AutoConfig, AutoModelForCausalLM, logging
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     if weights is None:
         folder = fetch(trial.model, list(WEIGHTS))
-        model = AutoModelForCausalLM.from_pretrained(folder, config=trial.config, dtype=dtype, use_safetensors=True)
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, use_safetensors=True, **trial.overrides)
     else:
-        (model := AutoModelForCausalLM.from_config(trial.config, dtype=dtype)).load_state_dict(weights)
+        (config := AutoConfig.for_model(**copy.deepcopy(PRESETS[trial.model]))).update(trial.overrides)
+        (model := AutoModelForCausalLM.from_config(config, dtype=dtype)).load_state_dict(weights)
     loss = _backward(model.to(batch["input_ids"].device), batch, scale)
     return loss, {name: p.grad.float().cpu() for name, p in model.named_parameters()}
 

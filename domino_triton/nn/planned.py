@@ -104,6 +104,8 @@ class PlannedModule(Sharded):
 
         Any other call is this replica's own affair, as when one generates text alone.
         """
+        for sublayer in self.sublayers.values():
+            sublayer.check()
         labelled, learns = isinstance(call.objective, LogProbability), any(call.trainable)
         if self.ranks.dp.size > 1 and (
             labelled or (learns and self.training and self.sync) or any(owner and owner.stale for owner in call.owners)
@@ -127,8 +129,6 @@ class PlannedModule(Sharded):
     def _build(self, call: Call) -> Program:
         assert call.overlap is not None
         self.structure.check(self)
-        for sublayer in self.sublayers.values():
-            sublayer.check()
         kernels, unbudgeted = choose_suites(call.overlap, self.ranks)
         setup = Setup(
             call=call,

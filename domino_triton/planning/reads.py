@@ -31,7 +31,9 @@ def _in_order(run: Any, reads: Mapping[str, Any], skipped: int = 0, more: bool =
     names = code.co_varnames[ismethod(run) + skipped : code.co_argcount]
     required = 0 if more else len(names) - len(run.__defaults__ or ())
     if set(names[: max(len(reads), required)]) != reads.keys():
-        raise TypeError(f"{run.__qualname__} takes {', '.join(names) or 'nothing'}, but is given {', '.join(reads)}")
+        raise TypeError(
+            f"{run.__qualname__} takes {', '.join(names) or 'nothing'}, but is given {', '.join(reads) or 'nothing'}"
+        )
     return [reads[name] for name in names[: len(reads)]]
 
 

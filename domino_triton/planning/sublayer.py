@@ -71,7 +71,7 @@ class Sublayer(Uncalled, Generic[S]):
         return self.training, self.residual_dropout, self.eps, self.branch
 
     def check(self) -> None:
-        """Before a program is built, on every tp rank."""
+        """Before each call, on every tp rank."""
 
     def own_parameters(self) -> list[Tensor]:
         """Those whose gradients its plans make. A module that a user hangs on it is the user's."""

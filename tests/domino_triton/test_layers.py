@@ -9,8 +9,8 @@ from torch import nn
 
 import domino_triton as dt
 from tests.compare import assert_close
-from tests.ranks import devices, late, mesh, on_ranks, rank
-from tests.reference import assert_same_tensors
+from tests.ranks import devices, gathered, late, mesh, on_ranks, rank
+from tests.reference import assert_same_tensors, same_normal
 
 HIDDEN = 24
 
@@ -46,7 +46,9 @@ def plain_stack(w, x):
 
 
 def randomised(model):
-    weights = {name: torch.randn(t.shape) * 0.3 for name, t in dt.full_state_dict(model).items()}
+    weights = {
+        name: same_normal(*t.shape, seed=n) * 0.3 for n, (name, t) in enumerate(dt.full_state_dict(model).items())
+    }
     dt.load_full_state_dict(model, weights)
     return {name: t.requires_grad_() for name, t in weights.items()}
 
@@ -68,7 +70,7 @@ def test_a_stack_with_a_custom_sublayer(device):
         (dt.Overlap(2), "sublayers"),
     ):
         model = stack(link, overlap=overlap, recompute=recompute)
-        weights, source, incoming = randomised(model), torch.randn(HIDDEN, 7, 3), torch.randn(3, 7, HIDDEN)
+        weights, source, incoming = randomised(model), same_normal(HIDDEN, 7, 3), same_normal(3, 7, HIDDEN, seed=1)
         x = source.permute(2, 1, 0).requires_grad_()
         mine = source.to(device, copy=True).permute(2, 1, 0).requires_grad_()
         given = incoming.to(device, copy=True)
@@ -91,7 +93,7 @@ def test_a_stack_with_a_custom_sublayer(device):
 @on_ranks(4)
 def test_the_linear_layers_alone_with_dp(device):
     model = Gated(mesh(2, device)).to(device)
-    weights, x = randomised(model), torch.randn(2, 5, HIDDEN, requires_grad=True)
+    weights, x = randomised(model), same_normal(2, 5, HIDDEN).requires_grad_()
     mine = x[rank() // 2].detach().to(device).requires_grad_()
     (want := plain_gated(weights, "", x)).square().sum().div(2).backward()
     (got := model(mine)).square().sum().backward()
@@ -106,7 +108,7 @@ def test_the_linear_layers_alone_with_dp(device):
 def test_a_users_model_around_a_stack_under_the_sharded_optimizer():
     link = mesh(2)
     model = nn.ModuleDict({"inner": stack(link), "last": nn.Linear(HIDDEN, 2)})
-    weights, x = randomised(model), torch.randn(2, 7, HIDDEN)
+    weights, x = randomised(model), same_normal(2, 7, HIDDEN)
     ours, theirs = dt.ShardedOptimizer(model, torch.optim.SGD, lr=0.1, clip=0.5), torch.optim.SGD(weights.values(), 0.1)
     for _ in range(3):
         model["last"](model["inner"](x[rank() // 2, None])).square().mean().backward()
@@ -117,6 +119,22 @@ def test_a_users_model_around_a_stack_under_the_sharded_optimizer():
             each.step()
             each.zero_grad()
     assert_same_tensors(dt.full_state_dict(model), weights)
+
+
+@on_ranks(4)
+def test_ranks_with_different_seeds_build_one_model_and_keep_it_one():
+    link = mesh(2)
+    layers = [dt.nn.Attention(HIDDEN, 6, 1, dropout=0.2), dt.nn.Custom(Gated(link), residual_dropout=0.2)]
+    model, x = dt.nn.Stack(layers, link), same_normal(2, 7, HIDDEN, seed=rank() // 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(2):
+        (y := model(x)).square().mean().backward()
+        optimizer.step()
+    assert len({*gathered(torch.initial_seed())}) == 4
+    assert torch.equal(gathered(y.detach())[rank() ^ 1], y)
+    for name, tensor in dt.full_state_dict(model).items():
+        assert all(torch.equal(tensor, other) for other in gathered(tensor)), name
+    assert torch.equal(*gathered(layers[1].module.scale.detach())[:2])  # The whole tensor is the first rank's copy.
 
 
 @on_ranks(2)

@@ -8,12 +8,24 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import domino_triton as dt
-from domino_triton.models import export, loading
+from domino_triton.cli import verify
+from domino_triton.cli.trial import Trial
+from domino_triton.models import configs, export, loading
 from domino_triton.models.configs import load_config
 from domino_triton.models.outline import outline
 from tests.compare import assert_close
 from tests.ranks import mesh, on_ranks, rank
-from tests.reference import FAMILIES, VOCABULARY, assert_same_tensors, config_of, reference_model, tokens
+from tests.reference import (
+    FAMILIES,
+    VOCABULARY,
+    assert_parity,
+    assert_same_tensors,
+    config_of,
+    ours_like,
+    padded_batch,
+    reference_model,
+    tokens,
+)
 
 
 @on_ranks(2)
@@ -30,6 +42,52 @@ def test_every_family_goes_in_and_out_in_several_files(tmp_path):
         listed = set(json.loads((tmp_path / "out/model.safetensors.index.json").read_text())["weight_map"].values())
         assert listed == {path.name for path in (tmp_path / "out").glob("*.safetensors")}
         torch.distributed.barrier()
+
+
+ALTERNATING = {"layer_types": ["full_attention", "sliding_attention"], "head_dim": 6}
+OLD_ROPE = {"rope_theta": 300.0, "rope_scaling": {"type": "linear", "factor": 3.0}}
+
+
+def save_as_published(folder, family, changes):
+    """With the config as its authors wrote it, not as transformers writes it back."""
+    if rank() == 0:
+        (reference := reference_model(family, **changes)).save_pretrained(folder)
+        (folder / "config.json").write_text(json.dumps(reference.stored_settings))
+    torch.distributed.barrier()
+
+
+@on_ranks(2)
+def test_a_stored_config_means_what_it_means_to_transformers(tmp_path):
+    link = mesh()
+    for number, (family, changes) in enumerate([("mistral", ALTERNATING), ("mistral", OLD_ROPE), ("qwen2", OLD_ROPE)]):
+        save_as_published(source := tmp_path / str(number), family, changes)
+        (model := dt.from_pretrained(source, link)).save_pretrained(tmp_path / "out")
+        for folder in source, tmp_path / "out":
+            assert_parity(model, transformers.AutoModelForCausalLM.from_pretrained(folder), padded_batch())
+        torch.distributed.barrier()
+    with pytest.warns(UserWarning, match="Mistral ignores layer_types"):
+        model = dt.from_config(config := config_of("mistral", **ALTERNATING), link)
+    (reference := transformers.MistralForCausalLM(config)).load_state_dict(dt.full_state_dict(model))
+    assert_parity(model, reference, padded_batch())
+
+
+@on_ranks(2)
+def test_verify_fails_when_we_misread_a_config(tmp_path):
+    mesh()
+    save_as_published(tmp_path, "mistral", ALTERNATING)
+    for layers in None, 1:
+        assert verify.compare(Trial.of(str(tmp_path), 2, None, layers, 2, 16), "float32", "off", "cpu", False) == 0
+    configs.as_transformers_reads = lambda settings: settings
+    assert verify.compare(Trial.of(str(tmp_path), 2, None, None, 2, 16), "float32", "off", "cpu", False) == 1 - rank()
+
+
+@on_ranks(1)
+def test_a_checkpoint_that_calls_a_ministral_a_mistral_still_loads(tmp_path):
+    model = ours_like(reference := reference_model("mistral", **ALTERNATING), link := mesh())
+    model.config = config_of("mistral", **ALTERNATING)
+    dt.save_checkpoint(tmp_path, model)
+    dt.load_checkpoint(tmp_path, model := dt.from_config(reference.config, link))
+    assert_parity(model, reference, padded_batch())
 
 
 @on_ranks(4)

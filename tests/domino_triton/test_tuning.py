@@ -13,11 +13,12 @@ from domino_triton.kernels.epilogues import Accumulate
 from domino_triton.kernels.heads import Heads, Span, row_statistics, stops
 from domino_triton.kernels.suite import TWINS, vendor_suite
 from domino_triton.planning.overlap import BLOCKING
+from domino_triton.scheduler.graphs import Graphed
 from domino_triton.sharding.ranks import ranks_of
 from domino_triton.tuning import plans, tiles
 from domino_triton.tuning.cache import Choices, _choices, bucket
 from domino_triton.tuning.search import Search
-from tests import interpreter
+from tests import interpreter, pretend_cuda
 from tests.compare import assert_close, normal
 from tests.ranks import mesh, on_ranks, rank
 from tests.reference import assert_parity, ours_like, padded_batch, reference_model, tokens
@@ -105,6 +106,26 @@ def test_the_plan_is_timed_on_the_group_and_leaves_no_trace(tmp_path):
         assert model.program.setup.overlap == dt.Overlap(4) and bool(measured) == (cache != "warm")
         assert all(stack() is None for stack in measured)
     assert torch.equal(torch.get_rng_state(), state) and not (tmp_path / "1").exists()
+
+
+@on_ranks(1)
+def test_a_graphed_step_does_not_keep_the_plan_of_an_eager_call():
+    def choose(ranks, trial, call, rows):
+        asked.append(call.graphed)
+        return dt.Overlap(3) if call.graphed else BLOCKING
+
+    model, ids, asked = dt.from_config("tiny", mesh(), num_hidden_layers=1), tokens(2, 8), []
+    plans.choose_overlap, step = choose, Graphed(lambda: model(ids, labels=ids).loss.backward())
+    step.stream = pretend_cuda.install(pytest.MonkeyPatch())
+    for call, want in (
+        (step.function, BLOCKING),
+        (step, dt.Overlap(3)),
+        (step, dt.Overlap(3)),
+        (step.function, BLOCKING),
+    ):
+        call()
+        assert model.program.setup.overlap == want
+    assert asked == [False, True]
 
 
 @pytest.mark.gpu

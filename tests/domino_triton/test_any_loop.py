@@ -1,0 +1,181 @@
+"""Seeded sequences of what a user may do, held against transformers' model and torch's optimizer in one process."""
+
+import copy
+import random
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+
+import domino_triton as dt
+from domino_triton.sharding.ranks import ranks_of
+from tests.compare import assert_close
+from tests.ranks import mesh, on_ranks
+from tests.reference import assert_same_tensors, gradients_of, ours_like, reference_model, tokens
+
+SGD = partial(torch.optim.SGD, lr=0.2, momentum=0.5, weight_decay=0.05)
+TOLERANCE = {torch.float32: 2e-4, torch.float16: 1e-2}
+ACTIONS = {"forward": 3, "backward": 4, "accumulate": 4, "accumulate_unsynced": 2, "zero_grad": 3, "step": 5}
+ACTIONS |= {"freeze": 2, "load": 2, "cast": 2, "evaluate": 1, "differentiate": 1, "save": 1, "resume": 1, "compare": 2}
+
+
+class Drifted(Exception):
+    """The user was warned that the replicas have parted, so nothing more can be compared."""
+
+
+class Loop:
+    """Does everything to both sides. The reference departs from torch only as the sharded optimizer's manual says."""
+
+    def __init__(self, link, sharded, draw, folder):
+        self.dp, self.sharded, self.draw, self.folder = ranks_of(link).dp, sharded, draw, folder
+        self.reference = reference_model("qwen2", num_hidden_layers=1)
+        self.model, self.theirs = ours_like(self.reference, link), SGD(self.reference.parameters())
+        self.ours = dt.ShardedOptimizer(self.model, SGD, bucket_bytes=9000) if sharded else SGD(self.model.parameters())
+        self.parts = [(self.model.embedding, self.reference.model.embed_tokens)]
+        self.parts.append((self.model.layers[0], self.reference.model.layers[0]))
+        self.pending, self.unsent, self.saved = [], set(), None
+        self.dtype, self.tolerance, self.changes = torch.float32, TOLERANCE[torch.float32], 0
+        self.start = copy.deepcopy((self.model.state_dict(), self.reference.state_dict()))
+
+    def losses(self):
+        ids = tokens(self.dp.size, 7, self.draw.randrange(1000))
+        got, want = self.model(own := ids[self.dp.rank, None], labels=own).loss, self.reference(ids, labels=ids).loss
+        assert_close(got, want, self.tolerance, "loss")
+        return got, want
+
+    def forward(self):
+        loss, want = self.losses()
+        trainable = [p for p in self.reference.parameters() if p.requires_grad]
+        self.pending.append(
+            (loss, dict(zip(trainable, torch.autograd.grad(want, trainable), strict=True)), self.changes)
+        )
+
+    def backward(self, number=None, sync=True):
+        if not self.pending:
+            return
+        loss, gradients, changes = self.pending.pop(
+            self.draw.randrange(len(self.pending)) if number is None else number
+        )
+        try:
+            loss.backward()
+        except RuntimeError as error:
+            assert changes != self.changes and "between this forward pass and its backward" in str(error)
+            return
+        for parameter, gradient in gradients.items():
+            if parameter.requires_grad:
+                parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
+                self.unsent.discard(parameter) if sync else self.unsent.add(parameter)
+
+    def accumulate(self, sync=True):
+        with nullcontext() if sync else self.model.no_sync():
+            self.forward()
+            self.backward(-1, sync)
+
+    def accumulate_unsynced(self):
+        self.accumulate(sync=False)
+
+    def zero_grad(self):
+        def by_hand(module):
+            for parameter in module.parameters():
+                parameter.grad = None
+
+        wholes = (self.model, self.reference), (self.ours, self.theirs)
+        ours, theirs = self.draw.choice([*wholes, (torch.nn.Sequential(self.model), self.reference), self.parts[1]])
+        # torch goes on stepping a frozen parameter whose gradient is zeros, which the sharded optimizer does not keep.
+        to_none = self.draw.random() < 0.5
+        if to_none and ours is not self.ours and self.draw.random() < 0.5:
+            by_hand(ours)
+        else:
+            ours.zero_grad(set_to_none=to_none)
+        theirs.zero_grad(set_to_none=to_none or self.sharded)
+        self.unsent = {p for p in self.unsent if p.grad is not None}
+
+    def step(self):
+        if self.unsent and self.dp.size > 1 and not self.sharded:
+            with pytest.warns(UserWarning, match="replicas drift apart"):
+                self.ours.step()
+            raise Drifted
+        for parameter in self.reference.parameters() if self.sharded else ():
+            if parameter.requires_grad and parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        self.ours.step()
+        self.theirs.step()
+        self.changed(cleared=self.sharded)
+
+    def changed(self, cleared=False):
+        self.changes += 1
+        if cleared:
+            self.theirs.zero_grad()
+            self.unsent.clear()
+
+    def freeze(self):
+        trainable = self.draw.random() < 0.5
+        for module in self.draw.choice(self.parts):
+            module.requires_grad_(trainable)
+
+    def load(self):
+        own, whole = self.start
+        self.model.load_state_dict(own) if self.draw.random() < 0.5 else dt.load_full_state_dict(self.model, whole)
+        self.reference.load_state_dict(whole)
+        self.changed()
+
+    def cast(self):
+        self.dtype = self.draw.choice(list(TOLERANCE))
+        self.model.to(self.dtype)
+        self.tolerance = max(self.tolerance, TOLERANCE[self.dtype])
+        self.changed()
+
+    def evaluate(self):
+        with torch.no_grad():
+            self.model.eval()
+            self.losses()
+            self.model.train()
+
+    def differentiate(self):
+        (loss, want), weights = self.losses(), (self.model.head.norm_weight, self.reference.model.norm.weight)
+        assert_close(*torch.autograd.grad(loss, weights[0]), *torch.autograd.grad(want, weights[1]), self.tolerance)
+
+    def save(self):
+        dt.save_checkpoint(self.folder, self.model, self.ours, keep=1)
+        self.saved = copy.deepcopy((self.reference.state_dict(), self.theirs.state_dict()))
+
+    def resume(self):
+        if self.saved:
+            dt.load_checkpoint(self.folder, self.model, self.ours)
+            self.reference.load_state_dict(self.saved[0])
+            self.theirs.load_state_dict(copy.deepcopy(self.saved[1]))
+            self.changed(cleared=self.sharded)
+
+    def compare(self):
+        assert_same_tensors(dt.full_state_dict(self.model), self.reference.state_dict(), self.tolerance)
+        got, want = dt.full_gradients(self.model), gradients_of(self.reference)
+        if self.sharded:
+            assert not any(tensor.any() for name, tensor in got.items() if name not in want)
+            got = {name: got[name] for name in want}
+        if want and (self.sharded or not self.unsent):
+            assert_same_tensors(got, want, 3 * self.tolerance)
+
+
+def follow(link, sharded, seed, folder):
+    draw, done = random.Random(seed), []
+    loop = Loop(link, sharded, draw, folder / str(seed))
+    try:
+        for action in [*draw.choices(list(ACTIONS), list(ACTIONS.values()), k=25), "compare", "step", "compare"]:
+            done.append(action)
+            getattr(loop, action)()
+    except Drifted:
+        pass
+    except BaseException as error:
+        error.add_note(f"seed {seed}, after {', '.join(done)}")
+        raise
+
+
+@pytest.mark.parametrize(
+    ("tp", "dp", "sharded", "seeds"), [(1, 1, True, 12), (1, 2, True, 8), (2, 2, True, 2), (1, 2, False, 6)]
+)
+@on_ranks(lambda p: p["tp"] * p["dp"])
+def test_any_sequence_of_actions_gives_torchs_result_or_a_clear_refusal(tp, dp, sharded, seeds, tmp_path):
+    link = mesh(tp)
+    for seed in range(seeds):
+        follow(link, sharded, 1000 * (tp + dp) + seed, tmp_path)

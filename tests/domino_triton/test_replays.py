@@ -1,0 +1,144 @@
+"""Our models inside stand-in graphs, whose replays run no Python and write into the very tensors of the capture."""
+
+import warnings
+from functools import partial
+
+import pytest
+import torch
+
+import domino_triton as dt
+from domino_triton.scheduler.collectives import host_group
+from domino_triton.scheduler.graphs import Graphed
+from domino_triton.scheduler.plan import COMM, DATA, SECOND
+from domino_triton.sharding.ranks import ranks_of
+from tests import pretend_cuda
+from tests.ranks import mesh, on_ranks
+from tests.reference import assert_same_tensors, config_of, tokens
+
+aten = torch.ops.aten
+DROPPING = {"attn_pdrop": 0.1, "resid_pdrop": 0.1, "n_layer": 1}
+
+
+def pretend(tp):
+    """The ranks, and what `dt.graphed` would be on a GPU."""
+    torch.use_deterministic_algorithms(True)  # A replay then starts with NaN in every buffer that was torch.empty.
+    warnings.filterwarnings("ignore", "a graphed step ran eagerly")
+    ranks, stream = ranks_of(mesh(tp)), pretend_cuda.install(pytest.MonkeyPatch())
+    ranks.lanes.streams = {lane: pretend_cuda.Stream() for lane in (SECOND, COMM, DATA)}
+
+    def graphed(function):
+        (step := Graphed(function, 120, host_group(120))).stream = stream
+        return step
+
+    return ranks, graphed
+
+
+def assert_as_eager(job, ranks, graphed, tolerance=1e-6):
+    """`job(wrap, batches)` returns its wrapped step and its tensors. Returns that step."""
+    results = []
+    for wrap in lambda step: step, graphed:
+        torch.manual_seed(ranks.dp.rank * 10 + ranks.tp.rank)
+        results.append(job(wrap, (tokens(2, 12, seed * 2 + ranks.dp.rank) for seed in range(99))))
+    (_, want), (step, got) = results
+    assert_same_tensors(got, want, tolerance)
+    return step
+
+
+@on_ranks(4)
+def test_replayed_steps_follow_new_batches_rates_reads_and_loads():
+    def job(sharded, dtype, wrap, batches):
+        model = dt.from_config(config_of("gpt2", **DROPPING), ranks, dtype=dtype)
+        make = partial(torch.optim.SGD, lr=0.125, fused=True)
+        optimizer, found = dt.ShardedOptimizer(model, make, clip=1.0) if sharded else make(model.parameters()), {}
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)
+        start = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+        @wrap
+        def step(ids):
+            model.zero_grad()
+            (loss := model(ids, labels=ids).loss).backward()
+            optimizer.step()
+            return loss
+
+        for number in range(9):
+            found[f"loss {number}"] = step(ids := next(batches)).detach()
+            schedule.step()
+            if number == 3:
+                with torch.no_grad():
+                    found["evaluation"] = model(ids, labels=ids).loss
+            if number == 4:
+                model(ids, labels=ids).loss.backward()  # The step's zero_grad must drop this.
+            if number == 5:
+                model.load_state_dict(start)
+            if number == 6:
+                with torch.no_grad():
+                    model.head.norm_weight.mul_(2)
+        return step, found | dt.full_state_dict(model)
+
+    ranks, graphed = pretend(2)
+    for sharded, dtype in (True, torch.bfloat16), (False, torch.float32):
+        assert assert_as_eager(partial(job, sharded, dtype), ranks, graphed).replays == 7
+
+
+@on_ranks(2)
+def test_replayed_micro_batches_under_no_sync_reach_an_eager_step():
+    def job(sharded, wrap, batches):
+        model = dt.from_config(config_of("llama", num_hidden_layers=1), ranks)
+        make = partial(torch.optim.SGD, lr=0.5)
+        optimizer = dt.ShardedOptimizer(model, make) if sharded else make(model.parameters())
+
+        @wrap
+        def accumulate(ids):
+            with model.no_sync():
+                model(ids, labels=ids).loss.backward()
+
+        for number in range(4):
+            for _ in range(3):
+                accumulate(next(batches))
+            if number == 2:
+                model.zero_grad(set_to_none=False)
+                accumulate(next(batches))
+            if not sharded:
+                model(ids := next(batches), labels=ids).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+        return accumulate, dt.full_state_dict(model)
+
+    ranks, graphed = pretend(1)
+    for sharded in True, False:
+        assert assert_as_eager(partial(job, sharded), ranks, graphed).replays == 11
+
+
+@on_ranks(4)
+def test_a_replay_reads_nothing_on_the_host_and_still_finds_faults():
+    ranks, graphed = pretend(2)
+    model, ids = dt.from_config(config_of("llama", num_hidden_layers=1), ranks), tokens(2, 12)
+    step = graphed(lambda ids: (model.zero_grad(), (loss := model(ids, labels=ids).loss).backward(), loss)[2])
+    for bad, message in (ids + 999 * ranks.dp.rank, "token id"), (ids.roll(ranks.tp.rank * ranks.dp.rank), "different"):
+        for _ in range(3):
+            step(ids)
+        replays = step.replays
+        assert step(bad).isnan() and step.replays == replays + 1
+        assert not any(p.grad.any() for p in model.parameters())
+        with pytest.raises(ValueError, match=message):
+            step(ids)
+    read = [args[0] for function, args, *_ in step._capture.graph.calls if function is aten._local_scalar_dense.default]
+    assert {tensor.dtype for tensor in read} == {torch.int32}  # Only attention's torch twin reads, its `start`.
+
+
+@on_ranks(1)
+def test_a_replayed_step_between_a_forward_and_its_backward_is_refused():
+    ranks, graphed = pretend(1)
+    for make in dt.ShardedOptimizer, lambda model, kind, **options: kind(model.parameters(), **options):
+        model, ids = dt.from_config(config_of("llama", num_hidden_layers=1), ranks), tokens(2, 12)
+        optimizer = make(model, torch.optim.SGD, lr=0.1, fused=True)
+        step = graphed(
+            lambda m=model, o=optimizer, ids=ids: (o.zero_grad(), m(ids, labels=ids).loss.backward(), o.step())
+        )
+        for _ in range(4):
+            step()
+        loss = model(ids, labels=ids).loss
+        step()
+        assert step.replays == 3
+        with pytest.raises(RuntimeError, match="between this forward pass and its backward"):
+            loss.backward()
