@@ -32,7 +32,7 @@ class Collectives:
         return self.size > 1 and backend_of(self.group, "cuda") == "nccl"
 
     def shard(self, full: Tensor) -> Tensor:
-        rows = len(full) // self.size
+        rows = full.shape[0] // self.size
         return full[self.rank * rows : (self.rank + 1) * rows]
 
     def all_reduce(self, partial: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:

@@ -30,7 +30,7 @@ class Op:
     def label(self) -> str:
         return self.name if self.chunk is None else f"{self.name} [{self.chunk}]"
 
-    @property
+    @cached_property
     def inputs(self) -> list[str]:
         return [name for name in (*self.reads, *self.after) if name is not None]
 
@@ -50,8 +50,10 @@ class Step:
             del buffers[name]
         op = self.op
         result = op.run(*[None if name is None else buffers[name] for name in op.reads])
-        if op.writes:
-            buffers.update(zip(op.writes, (result,) if len(op.writes) == 1 else result, strict=True))
+        if len(op.writes) == 1:
+            buffers[op.writes[0]] = result
+        elif op.writes:
+            buffers.update(zip(op.writes, result, strict=True))
         for name in self.release_after:
             del buffers[name]
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..planning.call import Call, Inputs
 from ..planning.node import run_program
@@ -28,6 +28,17 @@ from ..sharding.shards import ShardedBucket
 from ..tuning.plans import Trial, TunedPlans
 from ..tuning.suites import choose_suites
 from .structure import Structure
+
+
+def _parameters_of(module: nn.Module, found: dict[int, Tensor]) -> dict[int, Tensor]:
+    """`module.parameters()` by identity, without the names that make it a hundredth of a step's launching."""
+    for parameter in module._parameters.values():
+        if parameter is not None:
+            found[id(parameter)] = parameter
+    for child in module._modules.values():
+        if child is not None:
+            _parameters_of(child, found)
+    return found
 
 
 class PlannedModule(Sharded):
@@ -75,7 +86,7 @@ class PlannedModule(Sharded):
         return list(owners_of(gradient_order(self.sublayers.values())))
 
     def describe(self, inputs: Inputs) -> Call:
-        parameters, device, x = tuple(self.parameters()), self.ranks.device, inputs.x
+        parameters, device, x = tuple(_parameters_of(self, {}).values()), self.ranks.device, inputs.x
         if parameters[0].device != device:
             raise ValueError(f"the parameters are on {parameters[0].device}, but the mesh is on {device}")
         stored, recording = parameters[0].dtype, torch.is_grad_enabled()

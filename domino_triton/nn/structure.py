@@ -3,7 +3,7 @@
 from torch import nn
 
 from ..planning.sublayer import Sublayer
-from ..sharding.record import is_cut
+from ..sharding.record import place, placement_of
 
 ADVICE = "so peft, parametrizations and pruning cannot reach it. Put a module of your own in dt.nn.Custom"
 
@@ -17,22 +17,25 @@ class Structure:
 
     def __init__(self, module: nn.Module) -> None:
         self.sublayers = _sublayers(module)
-        self.cut = {  # for each parameter that a sublayer has made
-            f"{name}.{own}": is_cut(parameter)
+        self.made = {
+            f"{name}.{own}": (parameter.shape, placement)
             for name, sublayer in self.sublayers.items()
             for own, parameter in sublayer.named_parameters(recurse=False)
+            if (placement := placement_of(parameter))
         }
 
     def check(self, module: nn.Module) -> None:
+        """A tensor that stands in for one of ours, as under `functional_call`, takes over its placement."""
         if changed := {name for name, _ in self.sublayers.items() ^ _sublayers(module).items()}:
             raise RuntimeError(
                 f"{min(changed)} was wrapped, replaced, added or removed after the model was built; "
                 f"a sublayer is never called as a module, {ADVICE}"
             )
         parameters = dict(module.named_parameters(remove_duplicate=False))
-        for name, cut in self.cut.items():
-            if name not in parameters or is_cut(parameters[name]) != cut:
+        for name, (shape, placement) in self.made.items():
+            if (now := parameters.get(name)) is None or (placement.cut and now.shape != shape):
                 raise RuntimeError(
-                    f"{name} was replaced after the model was built; copy new values into it instead. "
-                    f"Kernels read it directly, {ADVICE}"
+                    f"{name} is no longer a parameter of {list(shape)}; kernels read it directly, {ADVICE}"
                 )
+            if now.shape == shape and placement_of(now) is None:
+                place(now, placement)

@@ -6,6 +6,7 @@ Otherwise it is an all-reduce there, and the join on all rows when the chunk's t
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from ..scheduler.plan import COMM, Op
@@ -57,10 +58,12 @@ class Boundary:
         gather = site.op(f"{name} all_gather", tp.all_gather, full=full, writes=[full], lane=COMM)
         return Crossing([*scatter, *join(self._join(on_shard=True), shards), gather], [])
 
+    @cached_property
     def forward(self) -> Crossing:
         left, right = self.left, self.right
         return self._cross("forward", left, left.partial, self.complete_forward, Join.forward, right.normed)
 
+    @cached_property
     def backward(self) -> Crossing:
         left, right = self.left, self.right
         return self._cross("backward", right, right.d_normed, self.complete_backward, Join.backward, left.d_partial)

@@ -46,12 +46,12 @@ class Join:
         return full, self.left.setup.tp.shard(full) if self.on_shard else full
 
     def _rows_like(self, piece: Tensor) -> Tensor:
-        return piece.new_empty(len(piece), self.spec.hidden, dtype=self.left.setup.call.residual_dtype)
+        return piece.new_empty(piece.shape[0], self.spec.hidden, dtype=self.left.setup.call.residual_dtype)
 
     def _dropout(self, key: Tensor | None, rows: Tensor) -> Dropout | None:
         if key is None:
             return None
-        row = self.left.chunk.begin + (self.left.setup.tp.rank * len(rows) if self.on_shard else 0)
+        row = self.left.chunk.begin + (self.left.setup.tp.rank * rows.shape[0] if self.on_shard else 0)
         return self.left.dropout(self.spec.dropout, key, 0, row)
 
     def _stream(self, rows: Tensor) -> Tensor:

@@ -30,6 +30,7 @@ class Planner:
         self.names, self.sublayers = list(sublayers), list(sublayers.values())
         self.last = len(sublayers) - 1
         self.columns = [sublayer.columns(setup) for sublayer in self.sublayers]
+        self.boundaries: dict[tuple[int, Chunk], Boundary] = {}
         self.specs = [
             BoundarySpec.between(before, after, setup, first=n == 0, last=n + 1 == self.last)
             for n, (before, after) in enumerate(pairwise(self.sublayers))
@@ -44,10 +45,10 @@ class Planner:
             for chunk in self.setup.chunks:
                 site = self.site(n, chunk)
                 if n > 0:
-                    plan.add(self._boundary(n - 1, chunk).forward().receive)
+                    plan.add(self._boundary(n - 1, chunk).forward.receive)
                 plan.add(sublayer.inner_ops(site) + sublayer.outer_ops(site))
                 if n < self.last:
-                    plan.add(self._boundary(n, chunk).forward().send)
+                    plan.add(self._boundary(n, chunk).forward.send)
         return plan
 
     def backward(self, ledger: Ledger) -> Plan:
@@ -64,13 +65,13 @@ class Planner:
                 site = self.site(n, chunk)
                 shares = sublayer.weight_gradients(site)
                 if n < self.last:
-                    plan.add(self._boundary(n, chunk).backward().receive)
+                    plan.add(self._boundary(n, chunk).backward.receive)
                     if blocking and shares and site.d_partial in shares[0].reads:
                         plan.add(ledger.add(site, [shares.pop(0)]))
                     shares += self._boundary(n, chunk).weight_gradients()
                 plan.add(sublayer.backward_ops(site))
                 if n > 0:
-                    plan.add(self._boundary(n - 1, chunk).backward().send)
+                    plan.add(self._boundary(n - 1, chunk).backward.send)
                 plan.add(ledger.add(site, shares))
             plan.add(ledger.ready(final=n == 0))
         return plan
@@ -81,13 +82,15 @@ class Planner:
 
     def _boundary(self, n: int, chunk: Chunk) -> Boundary:
         """The one after sublayer n."""
-        return Boundary(
-            spec=self.specs[n],
-            left=self.site(n, chunk),
-            right=self.site(n + 1, chunk),
-            complete_forward=self.sublayers[n].complete,
-            complete_backward=self.sublayers[n + 1].complete,
-        )
+        if (n, chunk) not in self.boundaries:
+            self.boundaries[n, chunk] = Boundary(
+                spec=self.specs[n],
+                left=self.site(n, chunk),
+                right=self.site(n + 1, chunk),
+                complete_forward=self.sublayers[n].complete,
+                complete_backward=self.sublayers[n + 1].complete,
+            )
+        return self.boundaries[n, chunk]
 
     def _restore(self, n: int) -> list[Op]:
         """Gathers the input of the sublayer that comes next under this one's work, and redoes this one's inside."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import torch
@@ -25,7 +26,7 @@ class Setup:
     unbudgeted: Suite  # for the head, whose matmuls far outlast the collectives beside them
     names: Mapping[Tensor, str]  # of the parameters
 
-    @property
+    @cached_property
     def tp(self) -> Collectives:
         return self.ranks.capped[self.overlap.ctas] if self.overlap.ctas else self.ranks.tp
 
@@ -37,7 +38,7 @@ class Setup:
     def rows(self) -> int:
         return self.chunks[-1].end
 
-    @property
+    @cached_property
     def sharded(self) -> bool:
         return self.overlap.sharded and self.tp.size > 1
 

@@ -1,5 +1,6 @@
 """Flat fp32 buffers in which gradients cross the dp ranks."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import accumulate
 
@@ -14,6 +15,10 @@ ALIGNMENT = 64  # elements; parameters and shards begin on multiples of it
 
 def _round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
+
+
+def _strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
 
 
 def fill_buckets(parameters: Iterable[Tensor], kind: Callable[[Tensor], Hashable], capacity: int) -> list[list[Tensor]]:
@@ -41,10 +46,12 @@ class Bucket:
         self.parameters, self.peers, self.fold = list(parameters), peers, fold
         *offsets, end = accumulate((_round_up(p.numel(), ALIGNMENT) for p in parameters), initial=0)
         self.offsets = dict(zip(parameters, offsets, strict=True))
+        self.layouts = {p: (p.shape, _strides(p.shape), offset) for p, offset in self.offsets.items()}
         self.size = _round_up(end, ALIGNMENT * peers.size)
 
     def view(self, flat: Tensor, parameter: Tensor) -> Tensor:
-        return flat.narrow(0, self.offsets[parameter], parameter.numel()).view(parameter.shape)
+        """`flat` begins its storage."""
+        return flat.as_strided(*self.layouts[parameter])
 
     def open(self, sync: bool) -> Tensor:
         return torch.zeros(self.size, dtype=torch.float32, device=self.parameters[0].device)

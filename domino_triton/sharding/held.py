@@ -23,6 +23,9 @@ class HeldParameter(nn.Parameter):
         record_of(self).known = None  # A write through `.data` leaves no other trace.
         return _DATA.__get__(self)
 
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return repr(nn.Parameter(self.detach(), self.requires_grad))
+
     grad: Any = property(_GRAD.__get__, _set_grad)
     data: Any = property(_get_data, _DATA.__set__)
 

@@ -1,7 +1,7 @@
 """A bucket under ZeRO-2: every dp rank keeps all its weights, and 1/dp of its fp32 masters and gradients."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -45,7 +45,6 @@ class ShardedBucket(Bucket):
         self.optimizer, self.planned, self.overlapped = optimizer, planned, overlapped
         self.stale = self.released = False  # Stale parameters wait for `gather`.
         self.records = {parameter: record_of(parameter) for parameter in parameters}
-        self.shapes = {parameter: parameter.shape for parameter in parameters}
         self._lay_out()
         peers.broadcast(self.weights)
         self.master = self.own.float()  # For fp32 weights, the very same memory.
@@ -124,7 +123,7 @@ class ShardedBucket(Bucket):
         self.gradient.zero_()
         if self.pile is not None and self.pile is not self.gradient:
             self.pile.zero_()
-        self._mark_empty(self.parameters)
+        self._mark_empty(self.records.values())
 
     def forget(self, parameters: Sequence[Tensor]) -> None:
         """Clears these parameters' gradients, at no cost where there are none."""
@@ -139,13 +138,12 @@ class ShardedBucket(Bucket):
                     own.gradient.zero_()
                 if self.pile is not None and self.pile is not self.gradient:
                     self.view(self.pile, parameter).zero_()
-            self._mark_empty(held)
+            self._mark_empty([self.records[parameter] for parameter in held])
 
-    def _mark_empty(self, parameters: Sequence[Tensor]) -> None:
-        for parameter in parameters:
-            record = self.records[parameter]
+    def _mark_empty(self, records: Collection[Record]) -> None:
+        for record in records:
             record.held = record.unsent = False
-        on_replay(partial(self._mark_empty, parameters))
+        on_replay(partial(self._mark_empty, records))
 
     def publish(self) -> None:
         """After the masters have changed."""
@@ -182,7 +180,7 @@ class ShardedBucket(Bucket):
     def _take_back(self, parameters: Sequence[Tensor]) -> None:
         """After `model.to(...)`, which gives parameters memory of their own."""
         dtype, device = self.parameters[0].dtype, self.weights.device
-        for p, shape in self.shapes.items():
+        for p, (shape, _, _) in self.layouts.items():
             if (p.dtype, p.device, p.shape) != (dtype, device, shape):
                 raise RuntimeError(
                     f"a parameter that was {self.weights.dtype} {list(shape)} on {device} when its ShardedOptimizer "

@@ -113,7 +113,12 @@ class Square(Sublayer[SquareSite]):
 @on_ranks(1)
 def test_a_wrong_name_fails_when_the_plan_is_built():
     link, x = mesh(), same_normal(1, 3, HIDDEN)
-    assert_close(dt.nn.Stack([Square(lambda site: {"x": site.normed})], link)(x), x + F.rms_norm(x, [HIDDEN], eps=1e-5).square())
+    with pytest.raises(TypeError, match=r"reads 'layers\.0 d normed 0"):  # It has no backward pass.
+        dt.nn.Stack([Square(lambda site: {"x": site.normed})], link)(x)
+    torch.set_grad_enabled(False)
+    assert_close(
+        dt.nn.Stack([Square(lambda site: {"x": site.normed})], link)(x), x + F.rms_norm(x, [HIDDEN], eps=1e-5).square()
+    )
     for reads, error, message in [
         (lambda site: {"x": site.nromed}, AttributeError, "nromed"),
         (lambda site: {"y": site.normed}, TypeError, "takes x, but is given y"),

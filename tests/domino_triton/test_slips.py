@@ -387,14 +387,21 @@ def test_changes_to_the_module_tree():
     link = mesh(2)
     for change, message in [
         (wrap, r"layers\.0\.mlp was wrapped.* peft"),
-        (lambda layer: parametrizations.weight_norm(layer["mlp"], "in_weight"), r"mlp\.in_weight was replaced"),
-        (lambda layer: setattr(layer["mlp"], "in_weight", nn.Parameter(layer["mlp"].in_weight + 0)), "was replaced"),
+        (
+            lambda layer: parametrizations.weight_norm(layer["mlp"], "in_weight"),
+            r"mlp\.in_weight is no longer a parameter",
+        ),
+        (lambda layer: setattr(layer["mlp"], "in_weight", nn.Parameter(layer["mlp"].in_weight[1:])), "no longer"),
         (lambda layer: setattr(layer["mlp"], "gain", nn.Parameter(torch.ones(2))), r"mlp\.gain would never learn"),
     ]:
         (pair := Pair(link)).loss()
         change(pair.model.layers[0])
         with pytest.raises((RuntimeError, ValueError), match=message):
             pair.loss()
+    mlp = (pair := Pair(link)).model.layers[0]["mlp"]
+    mlp.in_weight = nn.Parameter(mlp.in_weight + 0)
+    pair.backward()
+    pair.assert_same_gradients()
     pair = Pair(link)
     pair.model.value = pair.model.head.value = nn.Linear(48, 1)  # One's own parts beside ours are fine.
     pair.model.value(pair.model(pair.ids()).last_hidden_state).sum().backward()
