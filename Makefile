@@ -22,6 +22,7 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy domino_triton
+	$(BIN)/python bench/tables.py --check
 
 # pip would compile on one core. A few packages ship files that this Python cannot compile, and never imports.
 .venv/installed: pyproject.toml constraints.txt

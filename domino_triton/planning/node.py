@@ -95,7 +95,8 @@ def _request(ctx: Any, result_used: bool) -> Request:
     wanted, accumulate = _asked_for(program.call.parameters, ctx.next_functions)
     sync = ctx.synced and ctx.syncs()
     # A graph cannot ask again at each replay whether there is something to fold.
-    fold = accumulate and sync and (program.call.graphed or any(record.unsent for record in program.records))
+    unsent = program.call.graphed or any(record.unsent and p.requires_grad for p, record in program.records.items())
+    fold = accumulate and sync and unsent
     request = Request(wanted=wanted, accumulate=accumulate, sync=sync, fold=fold, result_used=result_used)
     if accumulate:
         _warn_of_hooks(program, request)

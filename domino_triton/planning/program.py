@@ -54,7 +54,7 @@ class Program:
         self.planner = planner = Planner(setup, sublayers)
         self.order = gradient_order(planner.sublayers)
         self.owners = [owner for owner in owners_of(self.order) if owner.planned]
-        self.records = [record_of(parameter) for parameter in self.order]
+        self.records = {parameter: record_of(parameter) for parameter in self.order}
         self.weights = {name: p for p in setup.call.parameters if (name := setup.stored(p))}
         self.sources = {name: make for each in planner.sublayers for name, make in each.sources(setup).items()}
         if any(spec.dropout for spec in planner.specs) or KEY in self.sources:

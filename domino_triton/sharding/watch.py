@@ -19,7 +19,9 @@ from .ranks import ranks_in
 from .record import find_record, is_cut
 
 # Their update of one value depends on others: on a row, a norm or the whole matrix.
-NOT_ELEMENT_WISE = re.compile("adafactor|lbfgs|muon|lamb(?!da)|lars|shampoo|soap|novograd|galore|apollo", re.IGNORECASE)
+NOT_ELEMENT_WISE = re.compile(
+    "Ada[fF]actor|LBFGS|Muon|La(mb|rs)(?![a-z])|LAMB(?!DA)|LARS|Shampoo|SOAP|Novo[gG]rad|GaLore|APOLLO"
+)
 
 
 def is_element_wise(kind: type) -> bool:

@@ -1,0 +1,42 @@
+"""The docs' figures are the results files', and the code that they point to exists."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from bench import tables
+from tests.command import ROOT
+
+
+@pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
+def test_tables_follow_the_results(page, tmp_path):
+    text = page.read_text("utf-8")
+    assert tables.filled(text) == text
+    shutil.copytree(tables.RESULTS, tmp_path, dirs_exist_ok=True)
+    results = json.loads((tmp_path / "step.json").read_text())
+    results["headline"]["llama3-8b.over_megatron"] = 9.876
+    (tmp_path / "step.json").write_text(json.dumps(results))
+    assert "| 9.88 |" in tables.filled(text, tmp_path)
+
+
+def test_the_tour_names_real_files_and_functions():
+    places = re.findall(r"`([\w/]+\.py): ([\w.]+)`", (ROOT / "docs/architecture.md").read_text("utf-8"))
+    assert len(places) > 30
+    for file, name in places:
+        source = (ROOT / "domino_triton" / file).read_text()
+        assert all(re.search(rf"(class|def) {part}\b", source) for part in name.split(".")), (file, name)
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in ROOT / "README.md", *(ROOT / "docs").glob("*.md"):
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8"))
+                assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (
+                    page.name,
+                    anchor,
+                )
