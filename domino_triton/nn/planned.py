@@ -30,14 +30,14 @@ from ..tuning.suites import choose_suites
 from .structure import Structure
 
 
-def _parameters_of(module: nn.Module, found: dict[int, Tensor]) -> dict[int, Tensor]:
-    """`module.parameters()` by identity, without the names that make it a hundredth of a step's launching."""
+def _members(module: nn.Module, found: dict[int, Any]) -> dict[int, Any]:
+    """Its parameters and modules by identity, without the names that make torch's walk a hundredth of a step."""
     for parameter in module._parameters.values():
-        if parameter is not None:
-            found[id(parameter)] = parameter
+        found[id(parameter)] = parameter
     for child in module._modules.values():
         if child is not None:
-            _parameters_of(child, found)
+            found[id(child)] = None
+            _members(child, found)
     return found
 
 
@@ -86,7 +86,8 @@ class PlannedModule(Sharded):
         return list(owners_of(gradient_order(self.sublayers.values())))
 
     def describe(self, inputs: Inputs) -> Call:
-        parameters, device, x = tuple(_parameters_of(self, {}).values()), self.ranks.device, inputs.x
+        members, device, x = _members(self, {}), self.ranks.device, inputs.x
+        parameters = tuple([member for member in members.values() if member is not None])
         if parameters[0].device != device:
             raise ValueError(f"the parameters are on {parameters[0].device}, but the mesh is on {device}")
         stored, recording = parameters[0].dtype, torch.is_grad_enabled()
@@ -100,7 +101,7 @@ class PlannedModule(Sharded):
             residual_dtype=stored if x is None else x.dtype,
             choices=tuple([sublayer.choices() for sublayer in self.sublayers.values()]),
             parameters=parameters,
-            identities=tuple(map(id, parameters)),
+            identities=tuple(members),
             stored_dtypes=tuple([p.dtype for p in parameters]),
             trainable=tuple([recording and p.requires_grad for p in parameters]),
             owners=tuple(map(owner_of, parameters)),
@@ -121,9 +122,9 @@ class PlannedModule(Sharded):
         if self.ranks.dp.size > 1 and (
             labelled or (learns and self.training and self.sync) or any(owner and owner.stale for owner in call.owners)
         ):
-            activity = (
-                Activity.UNSYNCED if learns and not self.sync else Activity.LABELLED if labelled else Activity.FORWARD
-            )
+            activity = Activity.LABELLED if labelled else Activity.FORWARD
+            if learns and not self.sync:
+                activity = Activity.UNSYNCED
             fault = self.faults.none if fault is None else fault
             fault, count = roll_call(self.ranks.dp, activity, fault, self.faults.none if count is None else count)
         if fault is not None:

@@ -1,5 +1,8 @@
 """Notices changes to a module tree that its plans, which call no module, would not follow."""
 
+import warnings
+from itertools import takewhile
+
 from torch import nn
 
 from ..planning.sublayer import Sublayer
@@ -8,34 +11,49 @@ from ..sharding.record import place, placement_of
 ADVICE = "so peft, parametrizations and pruning cannot reach it. Put a module of your own in dt.nn.Custom"
 
 
-def _sublayers(module: nn.Module) -> dict[str, Sublayer]:
-    return {name: each for name, each in module.named_modules(remove_duplicate=False) if isinstance(each, Sublayer)}
+def _paths(module: nn.Module) -> dict[Sublayer, str]:
+    return {each: path for path, each in module.named_modules() if isinstance(each, Sublayer)}
+
+
+def _common(first: str, second: str) -> str:
+    pairs = zip(first.split("."), second.split("."), strict=False)
+    return ".".join(part for part, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 class Structure:
     """As it was built. Modules and parameters that a user adds beside the sublayers are theirs."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.sublayers = _sublayers(module)
+        self.paths = _paths(module)
         self.made = {
-            f"{name}.{own}": (parameter.shape, placement)
-            for name, sublayer in self.sublayers.items()
-            for own, parameter in sublayer.named_parameters(recurse=False)
+            (sublayer, name): (parameter.shape, placement)
+            for sublayer in self.paths
+            for name, parameter in sublayer.named_parameters(recurse=False)
             if (placement := placement_of(parameter))
         }
 
     def check(self, module: nn.Module) -> None:
-        """A tensor that stands in for one of ours, as under `functional_call`, takes over its placement."""
-        if changed := {name for name, _ in self.sublayers.items() ^ _sublayers(module).items()}:
-            raise RuntimeError(
-                f"{min(changed)} was wrapped, replaced, added or removed after the model was built; "
-                f"a sublayer is never called as a module, {ADVICE}"
-            )
-        parameters = dict(module.named_parameters(remove_duplicate=False))
-        for name, (shape, placement) in self.made.items():
-            if (now := parameters.get(name)) is None or (placement.cut and now.shape != shape):
+        self._check_sublayers(module)
+        for (sublayer, name), (shape, placement) in self.made.items():
+            now = dict(sublayer.named_parameters(recurse=False)).get(name)
+            if now is None or (placement.cut and now.shape != shape):
                 raise RuntimeError(
-                    f"{name} is no longer a parameter of {list(shape)}; kernels read it directly, {ADVICE}"
+                    f"{self.paths[sublayer]}.{name} is no longer a parameter of {list(shape)}; "
+                    f"kernels read it directly, {ADVICE}"
                 )
-            if now.shape == shape and placement_of(now) is None:
+            if now.shape == shape and placement_of(now) is None:  # a stand-in, as under `functional_call`
                 place(now, placement)
+
+    def _check_sublayers(self, module: nn.Module) -> None:
+        paths = _paths(module)
+        if changed := [(paths | self.paths)[sublayer] for sublayer in paths.keys() ^ self.paths.keys()]:
+            raise RuntimeError(f"{min(changed)} was replaced, added or removed after the model was built; build anew")
+        if wrapped := sorted(_common(path, paths[each]) for each, path in self.paths.items() if paths[each] != path):
+            ours = {parameter for sublayer in paths for parameter in sublayer.parameters()}
+            for path in wrapped:
+                if not ours.issuperset(module.get_submodule(path).parameters()):
+                    raise RuntimeError(
+                        f"{path} was wrapped in a module whose parameters would never learn; "
+                        f"a sublayer is never called as a module, {ADVICE}"
+                    )
+            warnings.warn(f"the wrapper around {wrapped[0]} does nothing, since a plan calls no module", stacklevel=1)

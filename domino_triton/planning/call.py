@@ -29,7 +29,7 @@ class Call:
     residual_dtype: torch.dtype
     choices: tuple[Hashable, ...]  # each sublayer's: its mode, its dropout, its kinds of projection
     parameters: tuple[Tensor, ...] = field(compare=False, repr=False)  # Tensors compare by value, so the next four do.
-    identities: tuple[int, ...]
+    identities: tuple[int, ...]  # of the parameters, and of the modules that hold them
     stored_dtypes: tuple[torch.dtype, ...]
     trainable: tuple[bool, ...]
     owners: tuple[ShardedBucket | None, ...]

@@ -23,10 +23,8 @@ def run_program(program: Program, inputs: Inputs, syncs: Callable[[], bool]) -> 
         owner.reconcile()
     if program.owners:
         on_replay(partial(_mark_gathered, stale) if stale else partial(_gather, program.owners))
-    outputs, count = (
-        _Node.apply(program, inputs, stale, syncs, inputs.x, *program.call.parameters),
-        len(program.setup.chunks),
-    )
+    outputs = _Node.apply(program, inputs, stale, syncs, inputs.x, *program.call.parameters)
+    count = len(program.setup.chunks)
     return [outputs[at : at + count] for at in range(0, len(outputs), count)]
 
 
@@ -88,9 +86,8 @@ def _warn_of_hooks(program: Program, request: Request) -> None:
 
 def _request(ctx: Any, result_used: bool) -> Request:
     program: Program = ctx.program
-    if (
-        not program.owners and program.setup.ranks.dp.size == 1
-    ):  # Autograd gets every gradient, and keeps what it wants.
+    if not program.owners and program.setup.ranks.dp.size == 1:
+        # Autograd gets every gradient, and keeps those that it wants.
         return Request(wanted=program.call.trainable, result_used=result_used)
     wanted, accumulate = _asked_for(program.call.parameters, ctx.next_functions)
     sync = ctx.synced and ctx.syncs()
@@ -144,9 +141,6 @@ class _Node(torch.autograd.Function):
         ctx.context.run(_mark, marks)
         program.lanes.run(schedule, buffers)
         found = {parameter: gradient for name in results for parameter, gradient in buffers.pop(name).items()}
-        d_x = None
-        if program.outgoing:
-            d_x = torch.cat([buffers.pop(name) for name in program.outgoing])[
-                : program.call.batch * program.call.sequence
-            ]
+        tokens = program.call.batch * program.call.sequence
+        d_x = torch.cat([buffers.pop(name) for name in program.outgoing])[:tokens] if program.outgoing else None
         return None, None, None, None, d_x, *(found.pop(parameter, None) for parameter in program.call.parameters)

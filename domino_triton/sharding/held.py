@@ -23,7 +23,7 @@ class HeldParameter(nn.Parameter):
         record_of(self).known = None  # A write through `.data` leaves no other trace.
         return _DATA.__get__(self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(nn.Parameter(self.detach(), self.requires_grad))
 
     grad: Any = property(_GRAD.__get__, _set_grad)

@@ -386,6 +386,7 @@ def test_changes_to_the_module_tree():
 
     link = mesh(2)
     for change, message in [
+        (lambda layer: layer.pop("mlp"), r"layers\.0\.mlp was replaced, added or removed"),
         (wrap, r"layers\.0\.mlp was wrapped.* peft"),
         (
             lambda layer: parametrizations.weight_norm(layer["mlp"], "in_weight"),
@@ -398,8 +399,11 @@ def test_changes_to_the_module_tree():
         change(pair.model.layers[0])
         with pytest.raises((RuntimeError, ValueError), match=message):
             pair.loss()
-    mlp = (pair := Pair(link)).model.layers[0]["mlp"]
-    mlp.in_weight = nn.Parameter(mlp.in_weight + 0)
+    (pair := Pair(link)).loss()
+    pair.model.layers[0] = nn.Sequential(layer := pair.model.layers[0])
+    with pytest.warns(UserWarning, match=r"the wrapper around layers\.0 does nothing"):
+        pair.loss()
+    pair.model.layers[0], layer["mlp"].in_weight = layer, nn.Parameter(layer["mlp"].in_weight + 0)
     pair.backward()
     pair.assert_same_gradients()
     pair = Pair(link)
