@@ -169,7 +169,7 @@ class ShardedBucket(Bucket):
         A master keeps its extra bits wherever the weight is still its rounding, unless `exact`.
         """
         if changed := [p for p, record in self.records.items() if record.known != stamp(p)]:
-            with torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad():
                 self._take_back(changed)
                 for parameter in changed:
                     if self.master is not self.own and (own := self.slices.get(parameter)):
@@ -208,3 +208,4 @@ class ShardedBucket(Bucket):
                 parameter.__class__ = nn.Parameter  # type: ignore[assignment]
             parameter.grad = gradient
         self.released = True
+        self._mark_changed()  # A pass that is under way would leave its gradients here.

@@ -1,7 +1,6 @@
 """Data parallelism, and the sharded optimizer against torch's in one process."""
 
 import contextlib
-import copy
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ import domino_triton as dt
 from domino_triton.scheduler.collectives import Collectives
 from domino_triton.sharding.ranks import ranks_of
 from tests.compare import assert_close
-from tests.ranks import late, mesh, on_ranks, rank
+from tests.ranks import gathered, late, mesh, on_ranks, rank
 from tests.reference import (
     assert_same_tensors,
     config_of,
@@ -138,7 +137,7 @@ def test_odd_sized_sixteen_bit_parameters_get_aligned_shards():
     model = torch.nn.Sequential(
         torch.nn.Linear(7, 33), torch.nn.Linear(33, 5).bfloat16(), torch.nn.Linear(5, 91).bfloat16()
     )
-    masters = copy.deepcopy(model).float()
+    masters = gathered(model)[0].float()  # The optimizer starts every replica from the first one's weights.
     ours = dt.ShardedOptimizer(model, torch.optim.RMSprop, lr=1e-2)
     theirs = torch.optim.RMSprop(masters.parameters(), 1e-2)
     for p, master in zip(model.parameters(), masters.parameters(), strict=True):

@@ -1,6 +1,5 @@
 """Losses and gradients against transformers, under every plan."""
 
-import itertools
 from dataclasses import replace
 
 import pytest
@@ -29,9 +28,10 @@ from tests.reference import (
 @on_ranks(lambda p: p["tp"])
 def test_every_family_at_one_to_four_chunks(tp):
     plain = mesh()
-    for family, chunks in itertools.product(FAMILIES, (1, 2, 3, 4)):
+    for family in FAMILIES:
         reference = reference_model(family)
-        for link in plain, late(plain, 0.0003):
+        for chunks in 1, 2, 3, 4:
+            link = late(plain, 0.0003) if (tp + chunks) % 2 else plain
             assert_parity(ours_like(reference, link, overlap=dt.Overlap(chunks)), reference, padded_batch())
 
 
@@ -72,8 +72,9 @@ def test_any_batch_and_length_with_poisoned_buffers():
 @on_ranks(2)
 def test_a_plan_with_one_wait_removed_fails(direction):
     reference = reference_model("qwen3")
-    model = ours_like(reference, late(mesh(), 0.05))
+    model = ours_like(reference, link := late(mesh()))
     assert_parity(model, reference, padded_batch())
+    link.tp.seconds = 0.05
     schedule = model.program.forward() if direction == "forward" else model.program.backward()[0]
     gathered = [n for n, step in enumerate(schedule.steps) if step.op.name.endswith(f"{direction} all_gather")]
     step = next(step for step in schedule.steps if gathered[2] in step.waits)

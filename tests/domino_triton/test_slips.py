@@ -120,6 +120,13 @@ def test_casts_and_loads_after_the_optimizer_was_made():
             pair.loss(seed).backward()
             optimizer.step()
     assert early.loss() == late.loss() < 0.9 * late.their_loss()
+    optimizers[1].step()  # So that the next call has weights to gather.
+    late.model.float()
+    with torch.inference_mode():
+        before = late.loss()
+    late.loss().backward()
+    optimizers[1].step()
+    assert late.loss() < before
 
     pair = Pair(link, dtype=torch.bfloat16)
     optimizer, start = dt.ShardedOptimizer(model := pair.model, SGD), copy.deepcopy(pair.model.state_dict())
@@ -189,7 +196,10 @@ def test_two_optimizers_on_one_model():
         SGD(pair.reference.parameters()).step()
         pair.reference.zero_grad()
     pair.backward()
-    newer = dt.ShardedOptimizer(pair.model, SGD)  # It inherits that gradient.
+    under_way = pair.loss()
+    newer = dt.ShardedOptimizer(pair.model, SGD)  # It inherits the gradient so far.
+    with pytest.raises(RuntimeError, match="between this forward pass and its backward"):
+        under_way.backward()
     for optimizer in optimizers:
         with pytest.raises(RuntimeError, match="a second ShardedOptimizer has taken over"):
             optimizer.step()
