@@ -167,7 +167,7 @@ def test_dropout_does_not_depend_on_the_split(device):
 
     def run(link, seed=5, **options):
         model = dt.from_config(config, link, seed=3, **options)
-        torch.manual_seed(seed)
+        torch.manual_seed(seed + 100 * model.ranks.tp.rank)  # Only the first tp rank's counts.
         (loss := model(**padded_batch()).loss).backward()
         return model, loss, dt.full_gradients(model)
 

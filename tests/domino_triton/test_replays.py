@@ -67,9 +67,9 @@ def test_replayed_steps_follow_new_batches_rates_reads_and_loads():
                 with torch.no_grad():
                     found["evaluation"] = model(ids, labels=ids).loss
             if number == 4:
-                model(ids, labels=ids).loss.backward()  # The step's zero_grad must drop this.
-            if number == 5:
                 model.load_state_dict(start)
+            if number == 5:
+                model(ids, labels=ids).loss.backward()  # The step's zero_grad must drop this.
             if number == 6:
                 with torch.no_grad():
                     model.head.norm_weight.mul_(2)
