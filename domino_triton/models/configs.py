@@ -21,11 +21,8 @@ def _replace_rope(settings: dict[str, Any], rope: dict[str, Any], default_theta:
 
 def _update_layer_types(settings: dict[str, Any], changed: set[str], derived: bool) -> None:
     """Cuts the list to the new depth, or drops it where transformers derives it from other settings."""
-    if (
-        derived
-        and changed & {"use_sliding_window", "sliding_window", "max_window_layers"}
-        and "layer_types" not in changed
-    ):
+    windows = {"use_sliding_window", "sliding_window", "max_window_layers"}
+    if derived and changed & windows and "layer_types" not in changed:
         settings.pop("layer_types", None)
     if "num_hidden_layers" in changed:
         kinds, depth = settings.pop("layer_types", None), settings.get("num_hidden_layers")

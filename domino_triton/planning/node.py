@@ -53,8 +53,8 @@ def _refuse_changes(program: Program, before: list[tuple[int, torch.dtype]]) -> 
     if (now := _versions(program)) != before:
         changed = next(p for p, a, b in zip(program.call.parameters, before, now, strict=True) if a != b)
         raise RuntimeError(
-            f"{program.setup.names[changed]} was modified by an inplace operation, such as an optimizer's step, a load, "
-            "a cast or a new optimizer, between this forward pass and its backward pass; call backward() first"
+            f"{program.setup.names[changed]} was modified by an inplace operation, such as an optimizer's step, "
+            "a load, a cast or a new optimizer, between this forward pass and its backward pass; call backward() first"
         )
 
 
