@@ -143,6 +143,9 @@ class Attention(Sandwich[AttentionSite]):
     def _key(self) -> str | None:
         return KEY if self.training and self.dropout else None
 
+    def drops(self) -> bool:
+        return super().drops() or self._key is not None
+
     def sources(self, setup: Setup) -> Sources:
         def limits(inputs: Inputs) -> Limits:
             return (start := inputs.rows.start(setup.rows, self.window)), stops(start)
@@ -150,7 +153,7 @@ class Attention(Sandwich[AttentionSite]):
         found: dict[str, Callable[[Inputs], Any]] = {self._limits: limits}
         if (frequencies := self.frequencies) is not None:
             found[self._turns] = lambda inputs: turns(pad_rows(inputs.rows.position.flatten(), setup.rows), frequencies)
-        return found | ({KEY: lambda inputs: inputs.key(setup.ranks)} if self._key else {})
+        return found
 
     def _span(self, site: AttentionSite) -> tuple[Callable[[Limits], Span], list[AttentionSite], list[AttentionSite]]:
         """The chunk's span given the limits; and the chunks whose keys it sees, and whose queries see its keys."""

@@ -13,7 +13,7 @@ from ..planning.node import run_program
 from ..planning.objective import LogProbability
 from ..planning.overlap import Overlap
 from ..planning.plans import RECOMPUTE
-from ..planning.program import Program, Programs, gradient_order
+from ..planning.program import Program, Programs
 from ..planning.rows import HOLES, cut_chunks
 from ..planning.setup import Setup
 from ..planning.sublayer import Sublayer
@@ -23,9 +23,8 @@ from ..sharding.agreement import MESSAGES, Activity, roll_call
 from ..sharding.faults import Faults, Kind, Messages
 from ..sharding.module import Sharded
 from ..sharding.ranks import Ranks
-from ..sharding.record import owner_of, owners_of
-from ..sharding.shards import ShardedBucket
-from ..tuning.plans import Trial, TunedPlans
+from ..sharding.record import owner_of
+from ..tuning.plans import TrialLayers, TunedPlans
 from ..tuning.suites import choose_suites
 from .structure import Structure
 
@@ -60,7 +59,9 @@ class PlannedModule(Sharded):
         self.programs = Programs()
         self.program: Program | None = None  # of the latest call; print it to read the plan
 
-    def arrange(self, sublayers: Mapping[str, Sublayer], trial: Callable[[Sequence[Sublayer]], Trial | None]) -> None:
+    def arrange(
+        self, sublayers: Mapping[str, Sublayer], trial: Callable[[Sequence[Sublayer]], TrialLayers | None]
+    ) -> None:
         """`trial` gives the tuner layers like these."""
         self.sublayers, self.structure = sublayers, Structure(self)
         self.tuned = TunedPlans(self.ranks, trial(list(sublayers.values())))
@@ -80,10 +81,6 @@ class PlannedModule(Sharded):
 
     def graph_state(self) -> tuple[Any, ...]:
         return self.sync, self.overlap, self.recompute, self.faults.pending()
-
-    @property
-    def sharded_buckets(self) -> list[ShardedBucket]:
-        return list(owners_of(gradient_order(self.sublayers.values())))
 
     def describe(self, inputs: Inputs) -> Call:
         members, device, x = _members(self, {}), self.ranks.device, inputs.x

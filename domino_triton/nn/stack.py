@@ -15,7 +15,7 @@ from ..scheduler.plan import Op
 from ..sharding.agreement import digest, unlike_rows
 from ..sharding.maker import Maker, initialise
 from ..sharding.ranks import Mesh, Ranks, ranks_of
-from ..tuning.plans import Trial
+from ..tuning.plans import TrialLayers
 from .planned import PlannedModule
 from .sandwich import Sandwich
 
@@ -40,14 +40,14 @@ class Exit(Sublayer[Site]):
         return [(site.normed, site.d_normed[0])]
 
 
-def trial_like(sublayers: Sequence[Sublayer]) -> Trial | None:
+def trial_like(sublayers: Sequence[Sublayer]) -> TrialLayers | None:
     """For the tuner: new stacks like the first few of these."""
     like = [(type(each), each.options) for each in sublayers if isinstance(each, Sandwich)][:TRIAL_SUBLAYERS]
 
     def build(ranks: Ranks, dtype: torch.dtype, recompute: str | None) -> Stack:
         return Stack([kind(**options) for kind, options in like], ranks, dtype=dtype, recompute=recompute, seed=0)
 
-    return Trial(shapes=[options for _, options in like], build=build) if like else None
+    return TrialLayers(shapes=[options for _, options in like], build=build) if like else None
 
 
 class Stack(PlannedModule):

@@ -143,8 +143,7 @@ class Head(Projecting[HeadSite]):
         return [*objective.backward_ops(site, self.runs), *product.first, gradient]
 
     def weight_gradients(self, site: HeadSite) -> list[Contribution]:
-        if (
-            not site.setup.call.objective
-        ):  # Zeros, so that dp gets the same buckets from a replica that used the logits.
+        if not site.setup.call.objective:
+            # Zeros, so that dp gets the same buckets from a replica that used the logits.
             return [site.share(matrix, _add_nothing) for matrix in self.matrices()]
         return self.projections["logits"].weight_gradients(site, dy=site.logits, x=site.normed)

@@ -57,7 +57,7 @@ class Program:
         self.records = {parameter: record_of(parameter) for parameter in self.order}
         self.weights = {name: p for p in setup.call.parameters if (name := setup.stored(p))}
         self.sources = {name: make for each in planner.sublayers for name, make in each.sources(setup).items()}
-        if any(spec.dropout for spec in planner.specs) or KEY in self.sources:
+        if any(sublayer.drops() for sublayer in planner.sublayers):
             self.sources[KEY] = lambda inputs: inputs.key(setup.ranks)
 
         by_chunk = [planner.sublayers[-1].outputs(planner.site(planner.last, chunk)) for chunk in setup.chunks]

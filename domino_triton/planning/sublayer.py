@@ -70,6 +70,10 @@ class Sublayer(Uncalled, Generic[S]):
         """What may change between calls, and changes its ops."""
         return self.training, self.residual_dropout, self.eps, self.branch
 
+    def drops(self) -> bool:
+        """Whether the call needs a dropout key."""
+        return self.training and self.residual_dropout > 0
+
     def check(self) -> None:
         """Before each call, on every tp rank."""
 

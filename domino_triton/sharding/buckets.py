@@ -45,8 +45,7 @@ class Bucket:
     def __init__(self, parameters: Sequence[Tensor], peers: Collectives, fold: bool = False) -> None:
         self.parameters, self.peers, self.fold = list(parameters), peers, fold
         *offsets, end = accumulate((_round_up(p.numel(), ALIGNMENT) for p in parameters), initial=0)
-        self.offsets = dict(zip(parameters, offsets, strict=True))
-        self.layouts = {p: (p.shape, _strides(p.shape), offset) for p, offset in self.offsets.items()}
+        self.layouts = {p: (p.shape, _strides(p.shape), offset) for p, offset in zip(parameters, offsets, strict=True)}
         self.size = _round_up(end, ALIGNMENT * peers.size)
 
     def view(self, flat: Tensor, parameter: Tensor) -> Tensor:

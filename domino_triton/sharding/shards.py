@@ -66,7 +66,7 @@ class ShardedBucket(Bucket):
 
     def _slices(self) -> Iterator[Slice]:
         first = self.peers.rank * len(self.own)
-        for parameter, offset in self.offsets.items():
+        for parameter, (_, _, offset) in self.layouts.items():
             low, high = max(offset - first, 0), min(offset + parameter.numel() - first, len(self.own))
             if low < high:
                 yield Slice(

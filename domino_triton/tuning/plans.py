@@ -28,7 +28,7 @@ MEASURE_MS = 150.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trial:
+class TrialLayers:
     """`build(ranks, dtype, recompute)` makes a `dt.nn.Stack` to time, and `shapes` tell it from others in the cache."""
 
     shapes: Sequence[Mapping[str, Any]]
@@ -38,7 +38,7 @@ class Trial:
 class Rehearsal:
     """A stack of its own with made-up rows, so no weight, gradient or random state of the model's is touched."""
 
-    def __init__(self, ranks: Ranks, trial: Trial, call: Call, rows: Rows) -> None:
+    def __init__(self, ranks: Ranks, trial: TrialLayers, call: Call, rows: Rows) -> None:
         self.tp, self.device, self.graphed = ranks.tp, ranks.device, call.graphed
         self.stack = trial.build(replace(ranks, dp=Collectives(None)), call.dtype, call.recompute)
         shape, generator = (rows.batch, rows.sequence, self.stack.hidden), torch.Generator(self.device).manual_seed(0)
@@ -82,7 +82,7 @@ def _link_key(tp: Collectives) -> list[object]:
     return [tp.size, nodes, backend_of(tp.group, "cuda"), getattr(tp.group, "link", None), settings]
 
 
-def choose_overlap(ranks: Ranks, trial: Trial | None, call: Call, rows: Rows) -> Overlap:
+def choose_overlap(ranks: Ranks, trial: TrialLayers | None, call: Call, rows: Rows) -> Overlap:
     tp, dtype, recompute = ranks.tp, call.dtype, call.recompute
     if tp.size == 1 or trial is None or not tunes(ranks):
         return default_overlap(ranks)
@@ -110,7 +110,7 @@ def choose_overlap(ranks: Ranks, trial: Trial | None, call: Call, rows: Rows) ->
 class TunedPlans:
     """One module's choices so far."""
 
-    def __init__(self, ranks: Ranks, trial: Trial | None) -> None:
+    def __init__(self, ranks: Ranks, trial: TrialLayers | None) -> None:
         self.ranks, self.trial = ranks, trial
         self.chosen: dict[tuple[Any, bool], Overlap] = {}
 

@@ -50,7 +50,7 @@ def test_twenty_steps_follow_adamw_over_a_late_link(family, overlapped):
         if step in (7, 19):
             assert_same_tensors(dt.full_state_dict(model), reference.state_dict())
     assert all(p.grad is None for p in model.parameters())
-    assert "all_gather" in str(model.program.forward(tuple(model.sharded_buckets))).splitlines()[0]
+    assert "all_gather" in str(model.program.forward(tuple(model.program.owners))).splitlines()[0]
     assert len(ours.buckets) > 5
 
 

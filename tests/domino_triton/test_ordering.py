@@ -68,7 +68,7 @@ def test_shuffling_finds_a_wait_that_is_missing():
         model = ours_like(reference := reference_model("llama"), ranks, overlap=dt.Overlap(2))
         optimizer = dt.ShardedOptimizer(model, torch.optim.SGD, lr=0.1, bucket_bytes=9000)
         train_beside(reference, model, optimizer, ranks, steps=2)
-        steps = (model.program.backward()[0] if backward else model.program.forward(tuple(model.sharded_buckets))).steps
+        steps = (model.program.backward()[0] if backward else model.program.forward(tuple(model.program.owners))).steps
         step = next(s for s in steps if s.op.lane == waiting and any(steps[n].op.lane == awaited for n in s.waits))
         step.waits = [n for n in step.waits if steps[n].op.lane != awaited]
         with pytest.raises((AssertionError, KeyError)):

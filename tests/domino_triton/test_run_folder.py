@@ -23,7 +23,7 @@ from domino_triton.run.trainer import Trainer
 from domino_triton.scheduler import profiling
 from domino_triton.scheduler.timeline import Timeline
 from tests.command import metrics
-from tests.ranks import on_ranks, rank
+from tests.ranks import gathered, on_ranks, rank
 from tests.records import BYTES, lines, write
 from tests.reference import reference_model
 
@@ -161,7 +161,7 @@ def test_epochs_show_each_example_that_often_and_the_loss_is_transformers(home):
     train(home, epochs=1, tp=1, dp=2, batch=4, lr=0, eval_data=["data"], overlap_check=False)
     torch.distributed.barrier()
     train(home, resume=True, epochs=2, batch=5)
-    torch.distributed.all_gather_object(both := [None, None], seen)
+    both = gathered(seen)
     assert sorted(both[0] + both[1]) == sorted((pair["prompt"] + pair["completion"]).encode() for pair in PAIRS * 2)
     assert metrics(RUN, "step") == [1, 2, 3, 4, 5, 6] and not (RUN / "overlap").exists()
     model, total = transformers.AutoModelForCausalLM.from_pretrained("base"), 0
