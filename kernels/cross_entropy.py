@@ -1,4 +1,9 @@
-"""Cross-entropy over one shard of the vocabulary. A target outside the shard, or negative, matches no column."""
+"""The softmax over one block of the vocabulary. A target outside the block, or negative, matches no column.
+
+A summary is fp32, with a column for each row of z = logits * scale. Its rows are the log-sum-exp, the target's z or 0,
+and the mean of z under the softmax. With `details` there follow the largest z, whether the target is the first to reach
+it, the sum of z, and the log-sum-exp of 2z.
+"""
 
 import torch
 import triton
@@ -8,23 +13,46 @@ from torch import Tensor
 from . import cards
 
 BLOCK = 4096
+Entropy = tuple[Tensor, Tensor]  # each row's, and its gradient
 
 
 @triton.jit
 def _summarise(
-    logits: tl.tensor, targets: tl.tensor, out: tl.tensor, width: tl.tensor, stride: tl.tensor, BLOCK: tl.constexpr
+    logits: tl.tensor,
+    targets: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    stride: tl.tensor,
+    scale: tl.tensor,
+    DETAILS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0)
+    row, rows = tl.program_id(0), tl.num_programs(0)
     logits += row.to(tl.int64) * stride
-    top, total = tl.full((), -1e30, tl.float32), tl.zeros((), tl.float32)
+    top, best = tl.full((), -1e30, tl.float32), tl.zeros((), tl.int32)
+    total, weighted = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
+    plain, squares = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
     for first in range(0, width, BLOCK):
         columns = first + tl.arange(0, BLOCK)
-        x = tl.load(logits + columns, columns < width, -float("inf")).to(tl.float32)
-        higher = tl.maximum(top, tl.max(x))
-        top, total = higher, total * tl.exp(top - higher) + tl.sum(tl.exp(x - higher))
+        z = tl.load(logits + columns, columns < width, 0.0).to(tl.float32) * scale
+        masked = tl.where(columns < width, z, -float("inf"))
+        higher = tl.maximum(top, tl.max(masked))
+        fade, e = tl.exp(top - higher), tl.exp(masked - higher)
+        total, weighted = total * fade + tl.sum(e), weighted * fade + tl.sum(e * z)
+        if DETAILS:
+            best = tl.where(higher > top, tl.min(tl.where(masked == higher, columns, width)), best)
+            plain, squares = plain + tl.sum(z), squares * fade * fade + tl.sum(e * e)
+        top = higher
     target = tl.load(targets + row)
+    picked = tl.load(logits + target, (target >= 0) & (target < width), 0.0).to(tl.float32) * scale
     tl.store(out + row, top + tl.log(total))
-    tl.store(out + tl.num_programs(0) + row, tl.load(logits + target, (target >= 0) & (target < width), 0.0))
+    tl.store(out + rows + row, picked)
+    tl.store(out + 2 * rows + row, weighted / total)
+    if DETAILS:
+        tl.store(out + 3 * rows + row, top)
+        tl.store(out + 4 * rows + row, tl.where(best == target, 1.0, 0.0))
+        tl.store(out + 5 * rows + row, plain)
+        tl.store(out + 6 * rows + row, 2 * top + tl.log(squares))
 
 
 @triton.jit
@@ -33,29 +61,50 @@ def _differentiate(
     targets: tl.tensor,
     lse: tl.tensor,
     weights: tl.tensor,
+    entropy: tl.tuple,
     width: tl.tensor,
     stride: tl.tensor,
+    scale: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at = logits + row.to(tl.int64) * stride + columns
-    p = tl.exp(tl.load(at, columns < width, -float("inf")).to(tl.float32) - tl.load(lse + row))
-    p -= tl.where(columns == tl.load(targets + row), 1.0, 0.0)
-    tl.store(at, p * tl.load(weights + row), columns < width)
+    log_p = tl.load(at, columns < width, 0.0).to(tl.float32) * scale - tl.load(lse + row)
+    p = tl.exp(log_p)
+    gradient = (p - tl.where(columns == tl.load(targets + row), 1.0, 0.0)) * tl.load(weights + row)
+    if entropy is not None:
+        gradient -= p * (log_p + tl.load(entropy[0] + row)) * tl.load(entropy[1] + row)
+    tl.store(at, gradient * scale, columns < width)
 
 
-def summarise(logits: Tensor, targets: Tensor) -> Tensor:
-    """fp32 [2, rows]: each row's log-sum-exp over this shard, and its target's logit or 0."""
-    out = logits.new_empty(2, len(logits), dtype=torch.float32)
-    _summarise[(len(logits),)](logits, targets, out, logits.shape[1], logits.stride(0), BLOCK, num_warps=8)
+def summarise(logits: Tensor, targets: Tensor, scale: float = 1.0, details: bool = False) -> Tensor:
+    out = logits.new_empty(7 if details else 3, len(logits), dtype=torch.float32)
+    _summarise[(len(logits),)](
+        logits, targets, out, logits.shape[1], logits.stride(0), scale, details, BLOCK, num_warps=8
+    )
     return out
 
 
-def differentiate(logits: Tensor, targets: Tensor, lse: Tensor, weights: Tensor) -> None:
-    """Overwrites the logits with the gradient of sum(weights * loss). `lse` is over the whole vocabulary."""
+def differentiate(
+    logits: Tensor, targets: Tensor, lse: Tensor, weights: Tensor, scale: float = 1.0, entropy: Entropy | None = None
+) -> None:
+    """Overwrites the logits with the gradient of sum(weights * loss), and of the entropy. `lse` is the whole row's."""
     rows, width = logits.shape
     grid = rows, cards.blocks(width, BLOCK)
-    _differentiate[grid](logits, targets, lse, weights, width, logits.stride(0), BLOCK, num_warps=8)
+    _differentiate[grid](logits, targets, lse, weights, entropy, width, logits.stride(0), scale, BLOCK, num_warps=8)
+
+
+def merge(summaries: Tensor) -> Tensor:
+    """One summary from those of blocks, which are stacked in the vocabulary's order."""
+    if len(summaries) == 1:
+        return summaries[0]
+    levels, picked, means, *details = summaries.unbind(1)
+    merged = [levels.logsumexp(0), picked.sum(0), (levels.softmax(0) * means).sum(0)]
+    if details:
+        tops, hits, sums, squares = details
+        top, block = tops.max(0)
+        merged += [top, hits.gather(0, block[None])[0], sums.sum(0), squares.logsumexp(0)]
+    return torch.stack(merged)
 
 
 def _hits(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -64,11 +113,21 @@ def _hits(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     return column[:, None].long(), (column == targets)[:, None]
 
 
-def summarise_twin(logits: Tensor, targets: Tensor) -> Tensor:
-    column, hit = _hits(logits, targets)
-    return torch.stack([logits.float().logsumexp(1), (logits.gather(1, column).float() * hit)[:, 0]])
+def summarise_twin(logits: Tensor, targets: Tensor, scale: float = 1.0, details: bool = False) -> Tensor:
+    (column, hit), z = _hits(logits, targets), logits.float() * scale
+    top = z.amax(1)
+    total = (e := (z - top[:, None]).exp_()).sum(1)
+    summary = [top + total.log(), (z.gather(1, column) * hit)[:, 0], torch.linalg.vecdot(e, z) / total]
+    if details:
+        summary += [top, (z.argmax(1) == targets).float(), z.sum(1), 2 * top + e.square_().sum(1).log()]
+    return torch.stack(summary)
 
 
-def differentiate_twin(logits: Tensor, targets: Tensor, lse: Tensor, weights: Tensor) -> None:
-    column, hit = _hits(logits, targets)
-    logits.copy_((logits - lse[:, None]).exp_().scatter_add_(1, column, -hit.float()).mul_(weights[:, None]))
+def differentiate_twin(
+    logits: Tensor, targets: Tensor, lse: Tensor, weights: Tensor, scale: float = 1.0, entropy: Entropy | None = None
+) -> None:
+    (column, hit), log_p = _hits(logits, targets), torch.add(-lse[:, None], logits, alpha=scale)
+    gradient = log_p.exp().scatter_add_(1, column, -hit.float()).mul_(weights[:, None] * scale)
+    if entropy is not None:
+        gradient -= log_p.exp() * (log_p + entropy[0][:, None]) * (entropy[1][:, None] * scale)
+    logits.copy_(gradient)

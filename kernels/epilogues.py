@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,11 +10,19 @@ from torch import Tensor
 from .activations import Activation, activate, activate_twin
 
 
+class LowRank(NamedTuple):
+    """A second product, a [M, R] @ b [R, N], that counts as part of the first. It is laid out as the first is."""
+
+    a: Tensor
+    b: Tensor
+
+
 @dataclass(frozen=True)
 class Bias:
     """out = product + bias."""
 
     bias: Tensor | None = None
+    low_rank: LowRank | None = None
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,7 @@ class Activate:
     activation: Activation
     pre: Tensor
     bias: Tensor | None = None
+    low_rank: LowRank | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,7 @@ class ActivateGradient:
 
     activation: Activation
     pre: Tensor
+    low_rank: LowRank | None = None
 
 
 @dataclass(frozen=True)
@@ -44,7 +55,9 @@ Epilogue = Bias | Activate | ActivateGradient | Accumulate
 PLAIN = Bias()
 
 
-def _product(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None) -> Tensor:
+def _product(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, low_rank: LowRank | None) -> Tensor:
+    if low_rank is not None:  # The small one goes first, so that the sum is rounded once.
+        return _product(*low_rank, out, bias, None).addmm_(a, b)
     return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias.to(a.dtype), a, b, out=out)
 
 
@@ -66,12 +79,12 @@ def _accumulate(a: Tensor, b: Tensor, out: Tensor, total: Tensor | None) -> None
 
 def _unfused(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue, pointwise: Callable[..., None]) -> Tensor:
     match epilogue:
-        case Bias(bias):
-            _product(a, b, out, bias)
-        case Activate(activation, pre, bias):
-            pointwise(activation, _product(a, b, pre, bias), out)
-        case ActivateGradient(activation, pre):
-            pointwise(activation, pre, out, a @ b)
+        case Bias(bias, low_rank):
+            _product(a, b, out, bias, low_rank)
+        case Activate(activation, pre, bias, low_rank):
+            pointwise(activation, _product(a, b, pre, bias, low_rank), out)
+        case ActivateGradient(activation, pre, low_rank):
+            pointwise(activation, pre, out, _product(a, b, a.new_empty(len(a), b.shape[1]), None, low_rank))
         case Accumulate(total):
             _accumulate(a, b, out, total)
     return out

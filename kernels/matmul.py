@@ -1,6 +1,6 @@
 """A persistent matmul that keeps to an SM budget and fuses its epilogue. Its twin is in epilogues.py."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -59,10 +59,25 @@ def _load_gated(
     return tile
 
 
-@triton.jit(do_not_specialize=["M", "N", "K"])
+@triton.jit
+def _either(first: tl.tensor, one: tl.tensor, other: tl.tensor, TMA: tl.constexpr) -> tl.tensor:
+    if TMA:
+        if first:  # noqa: SIM108 (Triton's conditional expression takes no descriptors.)
+            chosen = one
+        else:
+            chosen = other
+    else:  # Part by part, since Triton makes a constant of a size that is 1.
+        base, height = one[0] if first else other[0], tl.where(first, one[1], other[1])
+        chosen = base, height, tl.where(first, one[2], other[2]), tl.where(first, one[3], other[3])
+    return chosen
+
+
+@triton.jit(do_not_specialize=["M", "N", "K", "R"])
 def _matmul(
     a: tl.tensor,
     b: tl.tensor,
+    low_a: tl.tensor,
+    low_b: tl.tensor,
     out: tl.tensor,
     out_up: tl.tensor,
     side: tl.tensor,
@@ -71,6 +86,7 @@ def _matmul(
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
+    R: tl.tensor,
     EPILOGUE: tl.constexpr,
     FUNCTION: tl.constexpr,
     FAST: tl.constexpr,
@@ -82,11 +98,15 @@ def _matmul(
     BK: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
-    """`side` is the epilogue's other matrix (pre, or total). The `_up` operands are the value halves when gated."""
+    """`side` is the epilogue's other matrix (pre, or total). The `_up` operands are the value halves when gated.
+
+    The low-rank product is the last steps of the same loop, and so shares its pipeline and its shared memory.
+    """
     PAIRED: tl.constexpr = EPILOGUE == "activate" and side_up is not None
     STEP: tl.constexpr = BN // 2 if PAIRED else BN
     WIDTH: tl.constexpr = BN // PARTS
-    tall, wide, steps = tl.cdiv(M, BM), tl.cdiv(N, STEP), tl.cdiv(K, BK)
+    tall, wide, deep = tl.cdiv(M, BM), tl.cdiv(N, STEP), tl.cdiv(K, BK)
+    steps = deep if low_a is None else deep + tl.cdiv(R, BK)
     tl.assume(steps > 0)  # Without it ptxas may wait after every wgmma.
     for index in tl.range(tl.program_id(0), tall * wide, tl.num_programs(0), flatten=TMA):
         band = index // (8 * wide) * 8  # Tiles go down bands of 8, so that neighbours share operands in L2.
@@ -94,12 +114,15 @@ def _matmul(
         m, corner = (band + index % (8 * wide) % height) * BM, index % (8 * wide) // height * STEP
         total = tl.zeros((BM, BN), tl.float32)
         for step in range(steps):
-            k = step * BK
-            x = load_tile(a, k, m, BK, BM, TMA).T if A_TRANSPOSED else load_tile(a, m, k, BM, BK, TMA)
+            p, q, k = a, b, step * BK
+            if low_a is not None:
+                p, q = _either(step < deep, a, low_a, TMA), _either(step < deep, b, low_b, TMA)
+                k = tl.where(step < deep, k, k - deep * BK)
+            x = load_tile(p, k, m, BK, BM, TMA).T if A_TRANSPOSED else load_tile(p, m, k, BM, BK, TMA)
             if PAIRED:
-                w = _load_gated(b, corner, k, N, BN, BK, TMA).T
+                w = _load_gated(q, corner, k, N, BN, BK, TMA).T
             else:
-                w = load_tile(b, corner, k, BN, BK, TMA).T if B_TRANSPOSED else load_tile(b, k, corner, BK, BN, TMA)
+                w = load_tile(q, corner, k, BN, BK, TMA).T if B_TRANSPOSED else load_tile(q, k, corner, BK, BN, TMA)
             total = tl.dot(x, w, total, input_precision="ieee")
 
         parts = _parts(total, PARTS)
@@ -145,6 +168,11 @@ def _stored(matrix: Tensor) -> tuple[Tensor, bool]:
     return (matrix if matrix.stride(1) == 1 else matrix.contiguous()), False
 
 
+def _stored_as(matrix: Tensor, transposed: bool) -> Tensor:
+    matrix = matrix.T if transposed else matrix
+    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
+
+
 def matmul(
     a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = PLAIN, tile: Tile | None = None, sms: int | None = None
 ) -> Tensor:
@@ -170,24 +198,32 @@ def matmul(
         else:
             out, out_up = out.chunk(2, 1)
 
-    card, tma = cards.of(a.device), a.itemsize == 2 and fits_tma(a, b, out, out_up, side, side_up)
+    low_a = low_b = None
+    if low_rank := getattr(epilogue, "low_rank", None):
+        low_a, low_b = _stored_as(low_rank.a, a_transposed), _stored_as(low_rank.b, b_transposed)
+
+    card, tma = cards.of(a.device), a.itemsize == 2 and fits_tma(a, b, low_a, low_b, out, out_up, side, side_up)
     if tma and side is out:
         kind, side = "reduce", None
     rows, columns, depth, warps, stages, parts = tile or tiles(card, a.itemsize, tma)[0]
     if kind == "add" and columns > 128:  # The fp32 operand needs a stage's worth of shared memory.
         stages, parts = 3, 4
-    if paired and tma:
-        weight = operand(b.unflatten(0, (2, N)), [2, columns // 2, depth], tma)
-    else:
-        weight = operand(b, [columns, depth] if b_transposed else [depth, columns], tma)
+
+    def factors(a: Tensor | None, b: Tensor | None) -> tuple[Any, Any]:
+        left = operand(a, [depth, rows] if a_transposed else [rows, depth], tma)
+        if paired and tma and b is not None:
+            return left, operand(b.unflatten(0, (2, N)), [2, columns // 2, depth], tma)
+        return left, operand(b, [columns, depth] if b_transposed else [depth, columns], tma)
+
     count = cards.blocks(M, rows) * cards.blocks(N, columns // 2 if paired else columns)
     # The fewest programs that need no more waves: the SMs left over go to the other chunk's stream.
     programs = cards.blocks(count, cards.blocks(count, sms or card.sms)) if tma or sms else count
     _matmul[(programs,)](
-        operand(a, [depth, rows] if a_transposed else [rows, depth], tma),
-        weight,
+        *factors(a, b),
+        *factors(low_a, low_b),
         *(operand(t, [rows, columns // parts], tma) for t in (out, out_up, side, side_up)),
-        *(bias, M, N, K, kind, function, approximate(a), a_transposed, b_transposed, tma, rows, columns, depth, parts),
+        *(bias, M, N, K, len(low_rank.b) if low_rank else 0),
+        *(kind, function, approximate(a), a_transposed, b_transposed, tma, rows, columns, depth, parts),
         num_warps=warps,
         num_stages=stages,
     )

@@ -7,7 +7,18 @@ from typing import Any
 
 from torch import Tensor
 
-from . import attention, attention_torch, boundary, cross_entropy, epilogues, matmul, reductions, rotary
+from . import (
+    activations,
+    attention,
+    attention_torch,
+    boundary,
+    cross_entropy,
+    dropout,
+    epilogues,
+    matmul,
+    reductions,
+    rotary,
+)
 from .heads import Heads, Span
 from .randomness import Dropout
 
@@ -24,6 +35,8 @@ class Suite:
     differentiate: Callable[..., None]
     sum_rows: Callable[..., None]
     scatter_rows: Callable[..., None]
+    activate: Callable[..., None]
+    drop_rows: Callable[..., Tensor]
 
 
 TWINS = Suite(
@@ -37,6 +50,8 @@ TWINS = Suite(
     cross_entropy.differentiate_twin,
     reductions.sum_rows_twin,
     reductions.scatter_rows_twin,
+    activations.activate_twin,
+    dropout.drop_rows_twin,
 )
 
 
@@ -53,6 +68,8 @@ def triton_suite(sms: int | None = None) -> Suite:
         cross_entropy.differentiate,
         reductions.sum_rows,
         reductions.scatter_rows,
+        activations.activate,
+        dropout.drop_rows,
     )
 
 

@@ -27,7 +27,8 @@ def _variant(out: Tensor, epilogue: Epilogue) -> tuple[Any, ...]:
     """What about an epilogue changes the kernel."""
     if isinstance(epilogue, Accumulate):
         return out.dtype, epilogue.total is None, epilogue.total is out
-    return type(epilogue).__name__, getattr(epilogue, "activation", None), getattr(epilogue, "bias", None) is None
+    kind = type(epilogue).__name__ + (" with a low rank" if epilogue.low_rank else "")
+    return kind, getattr(epilogue, "activation", None), getattr(epilogue, "bias", None) is None
 
 
 class TileTuner:

@@ -18,7 +18,7 @@ from triton.runtime.jit import JITFunction
 from domino_triton.kernels import activations, attention, cards, matmul
 from domino_triton.kernels.activations import Activation
 from domino_triton.kernels.boundary import Norm
-from domino_triton.kernels.epilogues import Accumulate, Activate, ActivateGradient, Bias
+from domino_triton.kernels.epilogues import Accumulate, Activate, ActivateGradient, Bias, LowRank
 from domino_triton.kernels.heads import Heads, Span, row_statistics
 from domino_triton.kernels.randomness import Dropout
 from domino_triton.kernels.rotary import HeadNorm
@@ -64,6 +64,10 @@ def matmuls(dtype, tile):
         matmul.matmul(x, x, x, ActivateGradient(gelu, x.clone()), tile)
         matmul.matmul(x, x, wide, ActivateGradient(swiglu, wide.clone()), tile)
         matmul.matmul(x.T, x, x, Accumulate(total), tile)
+        low, up = x.new_empty(512, 48), x.new_empty(1024, 48)
+        matmul.matmul(x, x.T, x, Bias(None, LowRank(low, up[:512].T)), tile)
+        matmul.matmul(x, x.new_empty(1024, 512).T, x, Activate(swiglu, wide, None, LowRank(low, up.T)), tile)
+        matmul.matmul(x, x, wide, ActivateGradient(swiglu, wide.clone(), LowRank(low, x[:48])), tile)
 
 
 def attentions(dtype, heads, rows, dropout, every):
@@ -84,7 +88,10 @@ def row_kernels(dtype):
     for backward in False, True:
         suite.rotate(x[:, : heads.width], x.float(), heads, HeadNorm(x[0], x[0], 1e-6, x), backward)
         activations.activate(Activation("silu", True), x, x, x if backward else None)
-    suite.differentiate(x, ids, *suite.summarise(x, ids))
+    lse = suite.summarise(x, ids)[0]
+    suite.differentiate(x, ids, lse, lse)
+    suite.differentiate(x, ids, lse, lse, 0.5, suite.summarise(x, ids, 0.5, True).unbind()[:2])
+    suite.drop_rows(x, x, KEY, 0, True)
     suite.sum_rows(x, x[0].float(), x[0])
     suite.scatter_rows(x, ids, x.float())
 

@@ -22,7 +22,7 @@ def test_every_kernel_compiles_and_fits(architecture):
     result = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=ROOT)
     assert result.returncode == 0, result.stderr
     builds = [json.loads(line) for line in result.stdout.splitlines()]
-    assert len({build["kernel"] for build in builds}) == 13
+    assert len({build["kernel"] for build in builds}) == 14
     for build in builds:
         assert build["shared"] <= SHARED_MEMORY[architecture] and build["stack"] <= STACK, build
         assert not build["wgmma"] or build["waits"] < build["wgmma"], build  # As many waits: ptxas serialised them.

@@ -3,7 +3,15 @@ import torch
 
 from domino_triton.kernels import cards
 from domino_triton.kernels.activations import FUNCTIONS, Activation
-from domino_triton.kernels.epilogues import Accumulate, Activate, ActivateGradient, Bias, matmul_cublas, matmul_twin
+from domino_triton.kernels.epilogues import (
+    Accumulate,
+    Activate,
+    ActivateGradient,
+    Bias,
+    LowRank,
+    matmul_cublas,
+    matmul_twin,
+)
 from domino_triton.kernels.matmul import matmul, tiles
 from domino_triton.kernels.operands import aligned_rows
 from tests.compare import DTYPES, ROUNDING, assert_close, device, normal, poisoned
@@ -53,6 +61,23 @@ def test_activation_and_its_gradient(dtype, shape, activation):
         leaf = pre.double().requires_grad_()
         activated(activation, leaf).backward(dy.double() @ down.double())
         assert_close(way(dy, down, poisoned(m, wide * n, dtype=dtype), ActivateGradient(activation, pre)), leaf.grad)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("shape", "rank"), [((136, 40, 72), 8), ((24, 136, 24), 72), ((37, 51, 29), 5)], ids=str)
+def test_a_low_rank_term_joins_the_product_before_each_epilogue(dtype, shape, rank):
+    (m, n, k), activation = shape, Activation("silu", True)
+    (x, w), (low, up), bias = operands(shape, dtype, 2), operands((m, n, rank), dtype, 2), normal(2 * n, dtype=dtype)
+    dy, down, down_low = normal(m, k, dtype=dtype), normal(k, n, dtype=dtype), normal(rank, n, dtype=dtype)
+    want = x.double() @ w.double().T + low.double() @ up.double().T + bias
+    for way in WAYS:
+        pre, term = poisoned(m, 2 * n, dtype=dtype), LowRank(low, up.T)
+        assert_close(way(x, w.T, poisoned(m, 2 * n, dtype=dtype), Bias(bias, term)), want)
+        out = way(x, w.T, poisoned(m, n, dtype=dtype), Activate(activation, pre, bias, term))
+        assert_close(out, activated(activation, want))
+        leaf, epilogue = pre.double().requires_grad_(), ActivateGradient(activation, pre, LowRank(low, down_low))
+        activated(activation, leaf).backward(dy.double() @ down.double() + low.double() @ down_low.double())
+        assert_close(way(dy, down, poisoned(m, 2 * n, dtype=dtype), epilogue), leaf.grad)
 
 
 @every_case

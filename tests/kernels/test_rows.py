@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from domino_triton.kernels.boundary import Norm
+from domino_triton.kernels.cross_entropy import merge
 from domino_triton.kernels.heads import Heads
 from domino_triton.kernels.operands import aligned_rows
 from domino_triton.kernels.randomness import Dropout, dropout_factors, random_bits
@@ -91,7 +92,7 @@ def test_cross_entropy_over_two_shards(suite, dtype):
         (aligned_rows(t, t.shape[1]).copy_(t), targets - at)
         for t, at in zip(logits.split(4101, 1), (0, 4101), strict=True)
     ]
-    levels, picked = torch.stack([suite.summarise(*shard) for shard in shards], 1)
+    levels, picked, _ = torch.stack([suite.summarise(*shard) for shard in shards], 1)
     lse = levels.logsumexp(0)
     for shard in shards:
         suite.differentiate(*shard, lse, weights)
@@ -103,6 +104,39 @@ def test_cross_entropy_over_two_shards(suite, dtype):
     assert_close(torch.cat([shard for shard, _ in shards], 1), leaf.grad)
 
 
+@suites
+@dtypes
+def test_entropy_and_details_at_a_temperature(suite, dtype):
+    logits, weights, spread, scale = normal(5, 4200, dtype=dtype, scale=4), normal(5), normal(5), 1 / 0.7
+    targets = torch.tensor([0, 4199, 4100, 4101, 17], device=DEVICE)
+    logits[0, 0] = logits[0, 4150] = logits[1, 4199] = logits[3, 4101] = logits[3, 5] = 30  # Of equals the first wins.
+    parts = zip(logits.split(4101, 1), (0, 4101), strict=True)
+    shards = [(aligned_rows(t, t.shape[1]).copy_(t), targets - at) for t, at in parts]
+    summaries = torch.stack([suite.summarise(*shard, scale, True) for shard in shards])
+    lse, picked, mean, top, hit, total, squares = merge(summaries)
+    for shard in shards:
+        suite.differentiate(*shard, lse, weights, scale, (lse - mean, spread))
+
+    z = (leaf := leaves(logits)[0]) * scale
+    losses, entropy = F.cross_entropy(z, targets, reduction="none"), torch.distributions.Categorical(logits=z).entropy()
+    (losses * weights + entropy * spread).sum().backward()
+    pairs = (lse - picked, losses), (lse - mean, entropy), (top, z.amax(1)), (total, z.sum(1))
+    for got, want in *pairs, (squares, (2 * z).logsumexp(1)):
+        assert_close(got, want)
+    assert hit.tolist() == [1, 1, 0, 0, 0]
+    assert_close(torch.cat([shard for shard, _ in shards], 1), leaf.grad)
+
+
+@suites
+@dtypes
+def test_dropping_some_columns_of_rows(suite, dtype):
+    x, before = normal(11, 300, dtype=dtype), normal(11, 300, dtype=dtype)
+    dropout = Dropout(0.3, torch.tensor([5, 40], device=DEVICE), 2**20, 7)
+    want = x.double() * dropout_factors(dropout, count(11)[:, None], count(320))[:, 20:]
+    assert_close(suite.drop_rows(x, poisoned(11, 300, dtype=dtype), dropout, 20), want)
+    assert_close(suite.drop_rows(x, before.clone(), dropout, 20, add=True), before + want)
+
+
 @pytest.mark.gpu
 def test_logits_past_two_to_the_31():
     suite, rows, width = triton_suite(), 16384, 151936
@@ -112,7 +146,7 @@ def test_logits_past_two_to_the_31():
     (leaf,) = leaves(logits[-1])
     loss = F.cross_entropy(leaf, targets[-1])
     loss.backward()
-    lse, picked = suite.summarise(logits, targets)
+    lse, picked, _ = suite.summarise(logits, targets)
     suite.differentiate(logits, targets, lse, torch.ones_like(lse))
     assert_close((lse - picked)[-1], loss)
     assert_close(logits[-1], leaf.grad)
