@@ -33,7 +33,7 @@ class Ours:
         self.optimizer = dt.ShardedOptimizer(self.model, lr=1e-5, clip=1.0)
 
     def __call__(self) -> Tensor:
-        (loss := self.model(self.ids, labels=self.ids).loss).backward()
+        (loss := self.model(self.ids, labels=self.ids, keep_logits=True).loss).backward()
         self.optimizer.step()
         return loss
 

@@ -11,6 +11,7 @@ __all__ = [
     "clip_grad_norm_",
     "from_config",
     "from_pretrained",
+    "from_transformers",
     "full_gradients",
     "full_state_dict",
     "graphed",
@@ -30,7 +31,7 @@ if not all((Path(__file__).parent / folder).is_dir() for folder in ("kernels", "
 
 if TYPE_CHECKING:
     from . import nn
-    from .models.loading import from_config, from_pretrained
+    from .models.loading import from_config, from_pretrained, from_transformers
     from .planning.overlap import Overlap
     from .scheduler.graphs import graphed
     from .scheduler.measure import measure_overlap
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
     from .training.optimizer import ShardedOptimizer
 else:
     _HOMES = {
-        "models.loading": ("from_config", "from_pretrained"),
+        "models.loading": ("from_config", "from_pretrained", "from_transformers"),
         "planning.overlap": ("Overlap",),
         "sharding.start": ("init",),
         "sharding.whole": ("clip_grad_norm_", "full_gradients", "full_state_dict", "load_full_state_dict"),

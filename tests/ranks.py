@@ -14,6 +14,7 @@ from domino_triton.scheduler.links import Late
 from domino_triton.sharding.ranks import Ranks, ranks_of
 
 PRELOADED = ["tests.reference", "domino_triton.run.loop", "domino_triton.tuning.plans", "torch._dynamo", "pytest"]
+PRELOADED += ["tests.adapters", "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer"]
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 

@@ -54,7 +54,7 @@ def train(settings: Settings) -> None:
 
     if settings.dry_run:
         model = sources.Sources(settings).config
-        print(estimate.describe(model, job.lay_out(settings, model), settings.recompute))
+        print(estimate.describe(model, job.lay_out(settings, model), settings.recompute, settings.adapter))
         return
     if settings.tensorboard:
         journal.require_tensorboard()
@@ -127,7 +127,7 @@ def export(
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     dtype: Annotated[Dtype, typer.Option(help="Of the weights written.")] = "float32",
 ) -> None:
-    """Turn the newest checkpoint into a folder that transformers loads."""
+    """Turn the newest checkpoint into a folder that transformers loads, with any adapter merged in."""
     if folder.exists() and any(folder.iterdir()):
         raise ValueError(f"{folder} is not empty; export to a new folder")
     import torch

@@ -26,7 +26,7 @@ from .trial import Trial
 def _step_of(model: CausalLM) -> Callable[[Tensor], Tensor]:
     def step(ids: Tensor) -> Tensor:
         model.zero_grad()
-        (loss := model(ids, labels=ids).loss).backward()
+        (loss := model(ids, labels=ids, keep_logits=True).loss).backward()
         return loss
 
     return step

@@ -1,51 +1,37 @@
 """A whole language model: embedding, layers and head in one plan."""
 
+import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..nn.planned import PlannedModule
+from ..nn.embedding import Embedding
 from ..nn.stack import trial_like
-from ..nn.vocabulary import Embedding
 from ..planning.call import Inputs
-from ..planning.objective import Logits, LogProbability
+from ..planning.objective import Logits, LogProbability, Objective
 from ..planning.overlap import Overlap
 from ..planning.rows import Rows, to_device
-from ..planning.sublayer import Sublayer
+from ..planning.sublayer import Sublayer, check_sizes
 from ..planning.uncalled import Uncalled
 from ..scheduler.collectives import refuse_emulation
 from ..sharding.agreement import Activity, require_replicas
 from ..sharding.maker import Maker
+from ..sharding.placement import cuts
 from ..sharding.ranks import Ranks
-from ..sharding.record import place, placement_of
-from ..sharding.whole import whole_tensors
+from ..sharding.record import owners_of, place, placement_of
+from ..sharding.whole import assemble, placements, whole_tensors
+from .adaptable import Adaptable
+from .adapter_files import adapter_config, adapter_tensors, write_adapter
 from .export import write_folder
 from .families import Family, family_of
+from .output import Output, unflatten
+from .resizing import resize
 from .token_checks import TokenChecks
-
-
-@dataclass
-class Output:
-    loss: Tensor | None  # with labels
-    logits: Tensor | None  # without
-    _hidden: Sequence[Tensor] = field(repr=False)
-    _shape: torch.Size = field(repr=False)
-
-    @cached_property
-    def last_hidden_state(self) -> Tensor:
-        """[batch, sequence, hidden] after the final norm; differentiable, and put together only when read."""
-        with torch.inference_mode(False), torch.enable_grad():  # The call decides that, not the first reader.
-            return _unflatten(self._hidden, self._shape)
-
-
-def _unflatten(chunks: Sequence[Tensor], shape: torch.Size) -> Tensor:
-    return torch.cat(list(chunks))[: shape.numel()].unflatten(0, shape)
 
 
 def _rename(sublayer: Sublayer, role: str, prefix: str, family: Family, layers: int) -> None:
@@ -64,12 +50,18 @@ def _rename(sublayer: Sublayer, role: str, prefix: str, family: Family, layers: 
         place(parameter, replace(placement, pieces=tuple(pieces), transposed=transposed, std=std))
 
 
+def _check_ids(input_ids: Tensor, labels: Tensor | None) -> None:
+    for name, tensor in ("input_ids", input_ids), ("labels", labels):
+        if tensor is not None and (tensor.ndim != 2 or tensor.is_floating_point() or tensor.shape != input_ids.shape):
+            raise ValueError(f"{name} is {tensor.dtype} {list(tensor.shape)}; it must be integers, [batch, sequence]")
+
+
 class Layer(Uncalled, nn.ModuleDict):
     """Its sublayers by role."""
 
 
-class CausalLM(PlannedModule):
-    """Made by `from_pretrained` and `from_config`, which fill its weights."""
+class CausalLM(Adaptable):
+    """Made by `from_pretrained`, `from_config` and `from_transformers`, which fill its weights."""
 
     names_its_tensors = True
 
@@ -79,7 +71,7 @@ class CausalLM(PlannedModule):
         family, checks = family_of(config), TokenChecks(config.vocab_size, config.max_position_embeddings, ranks)
         super().__init__(ranks, overlap, recompute, checks.messages)
         self.config, self.family, self.checks = config, family, checks
-        self.companions: dict[str, bytes] = {}  # the tokenizer's files, for an export
+        self.companions = {}
         maker = Maker(ranks.tp.rank, ranks.tp.size, ranks.device, dtype, config.initializer_range)
         embedding, layers, head = family.build(config)
         self.embedding = embedding
@@ -100,9 +92,6 @@ class CausalLM(PlannedModule):
             self.tied_names = {f"{family.names['head']}.weight": f"{family.names['embedding']}.weight"}
         self.arrange({"embedding": embedding, **inner, "head": head}, trial_like)
 
-    def get_input_embeddings(self) -> Embedding:
-        return self.embedding
-
     def forward(
         self,
         input_ids: Tensor,
@@ -111,24 +100,32 @@ class CausalLM(PlannedModule):
         labels: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
         *,
+        temperature: float = 1.0,
+        keep_logits: bool = False,
         dropout_key: Tensor | int | None = None,
         first_row: Tensor | int | None = None,
         output_logits: bool | None = None,
+        use_cache: bool | None = None,
+        return_dict: bool | None = None,
+        _details: bool = False,
     ) -> Output:
         """With labels, the loss is the mean over all dp ranks' labelled tokens, or their sum / `num_items_in_batch`.
 
+        Such a call holds a block of logits at a time, and makes them again in the backward pass; `keep_logits` spends
+        the memory of this rank's logits to save that matmul. `temperature` divides them.
         Dropout masks follow from `dropout_key` and each token's row in the global batch, counted from `first_row`.
         A call without labels gives logits, unless `output_logits=False` spares it the vocabulary's matmul.
         """
-        for name, tensor in ("input_ids", input_ids), ("labels", labels):
-            if tensor is not None and (
-                tensor.ndim != 2 or tensor.is_floating_point() or tensor.shape != input_ids.shape
-            ):
-                raise ValueError(
-                    f"{name} is {tensor.dtype} {list(tensor.shape)}; it must be integers, [batch, sequence]"
-                )
+        _check_ids(input_ids, labels)
+        if use_cache or return_dict is False:
+            name, value = ("use_cache", use_cache) if use_cache else ("return_dict", return_dict)
+            raise ValueError(f"{name}={value!r} is not supported; leave it out")
+        if not (isinstance(temperature, int | float) and 0 < temperature < math.inf):
+            raise ValueError(f"temperature={temperature!r} is not a positive number")
         if labels is None and num_items_in_batch is not None:
             raise ValueError("num_items_in_batch divides the loss, so it needs labels")
+        if labels is None and (temperature != 1 or keep_logits):
+            raise ValueError("temperature and keep_logits bear on the labels' log-probabilities, so they need labels")
         if labels is not None and output_logits:
             raise ValueError("output_logits=True needs a call without labels; one with labels never gathers the logits")
         self.faults.check()
@@ -137,35 +134,45 @@ class CausalLM(PlannedModule):
         targets = torch.full_like(ids, -100) if labels is None else rows.targets(to_device(labels, device).long())
         labelled = targets != -100
         ids, fault = self.checks.examine(ids, targets, labelled, rows, masked=attention_mask is not None)
+        objective: Objective | None = None if output_logits is False else Logits()
+        if labels is not None:
+            objective = LogProbability(kept=keep_logits and torch.is_grad_enabled(), details=_details)
         inputs = Inputs(
             rows=rows,
             ids=ids.flatten(),
             targets=targets.flatten(),
-            objective=LogProbability() if labels is not None else None if output_logits is False else Logits(),
+            objective=objective,
+            temperature=temperature,
             dropout_key=dropout_key,
             first_row=first_row,
         )
         call = self.describe(inputs)
         fault, count = self.agree(call, fault, None if labels is None else labelled.sum())
-        hidden, *result = self.run(call, inputs)
+        hidden, *results = self.run(call, inputs)
         if labels is None:
-            return Output(None, _unflatten(result[0], shape) if result else None, hidden, shape)
+            return Output(shape=shape, hidden=hidden, logits=unflatten(results[0], shape) if results else None)
 
         count = count if num_items_in_batch is None else num_items_in_batch
         count = to_device(count, device).reshape(()).clamp(min=1) if isinstance(count, Tensor) else max(count, 1)
-        share = _unflatten(result[0], shape).where(labelled, 0).sum() / -count
+        share = unflatten(results[0], shape).where(labelled, 0).sum() / -count
         # Gradients are averaged over dp, so each rank's share of the mean counts dp times.
         loss = dp.all_reduce(share.detach().clone()) + (share - share.detach()) * dp.size
-        return Output(loss.masked_fill(fault.bool(), torch.nan), None, hidden, shape)
+        loss = loss.masked_fill(fault.bool(), torch.nan)
+        return Output(shape=shape, hidden=hidden, loss=loss, per_token=results, labelled=labelled, fault=fault)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Writes a folder that transformers loads. Every rank calls it; the first one writes."""
+        """Writes a folder that transformers loads, or the adapter's for peft. Every rank calls it; the first writes."""
         refuse_emulation("export a model")
         require_replicas(self.ranks.dp, self.ranks.device, Activity.SAVING)
-        tp, dp, tensors, failure = self.ranks.tp, self.ranks.dp, whole_tensors(self), None
+        tp, dp, failure = self.ranks.tp, self.ranks.dp, None
+        if self.adapter is None:
+            write, config, tensors = write_folder, self.config, whole_tensors(self)
+        else:
+            write, config = write_adapter, adapter_config(self, self.adapter)
+            tensors = adapter_tensors(self, self.adapter)
         if tp.rank == dp.rank == 0:
             try:
-                write_folder(Path(folder), self.config, tensors, self.companions)
+                write(Path(folder), config, tensors, self.exported_companions())
             except OSError as error:
                 failure = error
         for _ in tensors:  # The other ranks take part in the gathers.
@@ -173,3 +180,39 @@ class CausalLM(PlannedModule):
         failed = torch.tensor(int(failure is not None), device=self.ranks.device)
         if dp.broadcast(tp.broadcast(failed)):
             raise failure or OSError(f"the first rank could not write {folder}")
+
+    def stream_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Whole weights on the device, one at a time, with transformers' names and any adapter merged in.
+
+        Every rank takes all of them, since each is gathered as it is asked for.
+        """
+        self.settle()
+        loras = {lora.weight: lora for lora in self.adapter.projections.values()} if self.adapter else {}
+        factors = {factor for lora in loras.values() for factor in lora.factors}
+        used = {parameter for sublayer in self.sublayers.values() for parameter in sublayer.own_parameters()}
+        for parameter, placement in placements(self).items():
+            if parameter in used and parameter not in factors:
+                own = loras[parameter].merged() if parameter in loras else parameter
+                yield from assemble(placement.boxes(own), self.ranks.tp)
+
+    def resize_token_embeddings(
+        self, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, mean_resizing: bool = True
+    ) -> Embedding:
+        """As in transformers. Every rank calls it, before there is an adapter or an optimizer."""
+        check_sizes(new_num_tokens=new_num_tokens, pad_to_multiple_of=pad_to_multiple_of)
+        unit, embedding, head = pad_to_multiple_of or 1, self.embedding, self.head
+        if (size := -(-(new_num_tokens or self.vocab_size) // unit) * unit) == self.vocab_size:
+            return embedding
+        if self.adapter is not None or owners_of([embedding.weight, head.weight]):
+            raise ValueError("resize the embeddings before adding an adapter or making an optimizer")
+        cuts(size, self.ranks.tp.size, "vocabulary entries")  # It may refuse, and nothing has changed yet.
+        seed, tied = None if mean_resizing else self.ranks.common_seed(), head.weight is embedding.weight
+        for end in embedding, head:
+            resize(end, size, self.ranks, seed)
+        if tied:
+            head.weight = embedding.weight
+        self.config.vocab_size, self.resized = size, True
+        self.checks = TokenChecks(size, self.config.max_position_embeddings, self.ranks)
+        self.faults.messages = {**self.faults.messages, **self.checks.messages}
+        self.restructure()
+        return embedding

@@ -3,7 +3,9 @@
 import json
 import os
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from .families import family_of
-from .hub import WEIGHTS
+from .hub import ADAPTER, WEIGHTS
 
 FORMAT_VERSION = 1
 VERSION_KEY = "domino_triton_version"  # in the metadata of each weights file
@@ -43,18 +45,38 @@ def _in_files(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tenso
     yield held
 
 
+@contextmanager
+def staging_in(folder: Path) -> Iterator[Path]:
+    """An earlier export in the folder stays whole until every new file is written here."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as name:
+        yield Path(name)
+
+
+def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        save_file(tensors, path, {"format": "pt", VERSION_KEY: str(FORMAT_VERSION)})
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path.parent.parent}: {error}") from None
+
+
+def publish(staging: Path, small: Mapping[str, bytes]) -> None:
+    """Adds the small files, and moves all into place. safetensors would leave its own readable by their owner alone."""
+    for file, data in small.items():
+        (staging / file).write_bytes(data)
+    mode = (staging / next(iter(small))).stat().st_mode
+    for path in list(staging.iterdir()):
+        path.chmod(mode)
+        os.replace(path, staging.parent / path.name)
+
+
 def write_folder(
     folder: Path, config: Any, tensors: Iterable[tuple[str, Tensor]], companions: Mapping[str, bytes]
 ) -> None:
-    """An earlier export in the folder stays whole until every new file is written."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as name:
-        staging, contents, size = Path(name), [], 0
+    with staging_in(folder) as staging:
+        contents, size = [], 0
         for number, held in enumerate(_in_files(tensors)):
-            try:
-                save_file(held, staging / str(number), {"format": "pt", VERSION_KEY: str(FORMAT_VERSION)})
-            except SafetensorError as error:
-                raise OSError(f"cannot write {folder}: {error}") from None
+            write_tensors(held, staging / str(number))
             contents.append(list(held))
             size += sum(tensor.nbytes for tensor in held.values())
             dtype = str(next(iter(held.values())).dtype).removeprefix("torch.")
@@ -64,12 +86,11 @@ def write_folder(
         if count > 1:
             homes = {tensor: file for file, names in zip(files, contents, strict=True) for tensor in names}
             small[WEIGHTS[1]] = json.dumps({"metadata": {"total_size": size}, "weight_map": homes}, indent=2).encode()
-        for file, data in small.items():
-            (staging / file).write_bytes(data)
         for number, file in enumerate(files):
-            (staging / str(number)).rename(staging / file).chmod((staging / "config.json").stat().st_mode)
-        outdated = [path for pattern in WEIGHTS for path in folder.glob(pattern) if not (staging / path.name).exists()]
-        for path in staging.iterdir():
-            os.replace(path, folder / path.name)
+            (staging / str(number)).rename(staging / file)
+        outdated = [path for pattern in WEIGHTS for path in folder.glob(pattern) if path.name not in (*files, *small)]
+        publish(staging, small)
         for path in outdated:
             path.unlink()
+    if (folder / ADAPTER[0]).is_file():
+        warnings.warn(f"{folder} also holds an adapter, which transformers will add to these weights", stacklevel=1)

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..nn.attention import Attention
+from ..nn.embedding import Embedding
+from ..nn.head import Head
 from ..nn.mlp import MLP
 from ..nn.rope import Rope
-from ..nn.vocabulary import Embedding, Head
 
 ACTIVATIONS = {
     **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh"),
@@ -23,6 +24,7 @@ class Family:
     layer: str
     names: Mapping[str, str]  # ours, less ".weight" or ".bias", to transformers'
     build: Callable[[Any], Parts]
+    lora_targets: tuple[str, ...] = ("q_proj", "v_proj")  # peft's default
     fused: tuple[str, ...] = ()  # ours that lie end to end in one of theirs
     transposed: bool = False  # the layers' matrices are stored [in, out]
     scaled: tuple[str, ...] = ()  # these start 1 / sqrt(2 * layers) smaller
@@ -140,6 +142,7 @@ FAMILIES = {
         layer="transformer.h.{}.",
         names=_GPT2_NAMES,
         build=_gpt2,
+        lora_targets=("c_attn",),
         fused=("attention.q", "attention.k", "attention.v"),
         transposed=True,
         scaled=("attention.out", "mlp.down"),

@@ -11,6 +11,7 @@ COMPANIONS = (
     *("vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json", "generation_config.json"),
 )
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
+ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 
 
 def _download(name: str, files: list[str], revision: str | None, token: str | bool | None) -> Path:
@@ -49,7 +50,8 @@ def fetch(
     elif revision:
         raise ValueError(f"revision {revision!r} needs a model on the hub, and {name} is a folder")
     if config and not (folder / "config.json").is_file():
-        raise FileNotFoundError(f"model {str(name)!r} has no config.json")
+        adapter = "; it is an adapter, so load its base and call load_adapter" * (folder / ADAPTER[0]).is_file()
+        raise FileNotFoundError(f"model {str(name)!r} has no config.json{adapter}")
     return folder
 
 

@@ -1,7 +1,10 @@
 """Builds a model with pretrained or fresh weights."""
 
+import copy
+import functools
 import os
 import re
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,10 +15,10 @@ from safetensors import SafetensorError, safe_open
 from ..planning.overlap import Overlap
 from ..sharding.maker import initialise
 from ..sharding.ranks import Mesh, ranks_of
-from ..sharding.whole import load_slices
+from ..sharding.whole import load_slices, placements
 from .causal_lm import CausalLM
 from .configs import is_preset, load_config, read_json
-from .hub import COMPANIONS, WEIGHTS, fetch, read_companions
+from .hub import ADAPTER, COMPANIONS, WEIGHTS, fetch, read_companions
 
 
 def from_config(
@@ -96,5 +99,48 @@ def from_pretrained(
     model = CausalLM(config, ranks_of(mesh), dtype, overlap, recompute)
     folder = fetch(name, [*WEIGHTS, *COMPANIONS], revision=revision, token=token)
     _load_weights(model, folder, cut=not overrides.keys().isdisjoint(("num_hidden_layers", "n_layer")))
-    model.companions = read_companions(folder)
+    model.companions, model.revision = read_companions(folder), revision
+    model.config.name_or_path = os.fspath(name)
+    if (folder / ADAPTER[0]).is_file():
+        warnings.warn(f"{name} also holds an adapter, which is not applied until you call load_adapter", stacklevel=2)
     return model
+
+
+def from_transformers(
+    loaded: Any,
+    mesh: Mesh,
+    *,
+    dtype: torch.dtype | None = None,
+    overlap: Overlap | None = None,
+    recompute: str | None = None,
+) -> CausalLM:
+    """A copy of a transformers model, with the first rank's weights, and its type, mode and frozen parameters."""
+    if getattr(loaded, "peft_config", None):
+        raise ValueError(
+            "the model has a peft adapter; pass its base, and then call add_adapter or load_adapter on the result"
+        )
+    if not hasattr(loaded, "get_output_embeddings") or (head := loaded.get_output_embeddings()) is None:
+        raise TypeError(f"a {type(loaded).__name__} is not a transformers model with a language-model head")
+    tensors, ranks = loaded.state_dict(), ranks_of(mesh)
+    if empty := [name for name, tensor in tensors.items() if tensor.is_meta]:
+        raise ValueError(f"{empty[0]} is on the meta device, and has no values; use dt.from_pretrained")
+    config = load_config(loaded.config, tie_word_embeddings=head.weight is loaded.get_input_embeddings().weight)
+    if recompute is None and loaded.is_gradient_checkpointing:
+        recompute = "sublayers"
+    model = CausalLM(config, ranks, dtype or loaded.dtype, overlap, recompute)
+
+    @functools.lru_cache(1)  # Every rank holds a part of each tensor, and asks for them in one order.
+    def whole(name: str) -> torch.Tensor:
+        own = tensors[name].to(ranks.device, copy=True, memory_format=torch.contiguous_format)
+        return ranks.dp.broadcast(ranks.tp.broadcast(own))
+
+    learns = {name: p.requires_grad for name, p in loaded.named_parameters(remove_duplicate=False)}
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    load_slices(model, shapes, lambda box: whole(box.name)[box.slices], f"the {type(loaded).__name__}")
+    for parameter, placement in placements(model).items():
+        flags = {piece.name: learns[piece.name] for piece in placement.pieces}
+        if len(set(flags.values())) > 1:
+            raise ValueError(f"{' and '.join(flags)} are one parameter here; freeze all of them or none")
+        parameter.requires_grad_(all(flags.values()))
+    model.config.name_or_path, model.generation_config = loaded.name_or_path, copy.deepcopy(loaded.generation_config)
+    return model.train(loaded.training)

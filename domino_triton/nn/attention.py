@@ -117,11 +117,14 @@ class Attention(Sandwich[AttentionSite]):
         if not shared or (placement := placement_of(parameter)) is None or placement.replicated or placement.dim:
             return None
         heads, first = self.heads, self.heads.first // self.heads.group
+        rows, queries = self.projections["in"].rows_of(parameter), heads.queries * heads.size
+        if rows.stop <= queries:
+            return None
         slots = [(slot, kv - first) for slot, kv in enumerate(shared) if 0 <= kv - first < heads.kv_count]
 
         def total(gradient: Tensor, tp: Collectives) -> Tensor:
-            own = gradient[heads.queries * heads.size :].view(2, heads.kv_count, -1)
-            exchanged = gradient.new_zeros(2, len(shared), own.shape[2])
+            own = gradient[max(queries - rows.start, 0) :].view(-1, heads.kv_count, heads.size * gradient[0].numel())
+            exchanged = gradient.new_zeros(len(own), len(shared), own.shape[2])  # for K, V or both
             for slot, kv in slots:
                 exchanged[:, slot] = own[:, kv]
             tp.all_reduce(exchanged)

@@ -51,7 +51,7 @@ class PlannedModule(Sharded):
             raise ValueError(
                 f"ctas={overlap.ctas} is not available; it is 8 or 16, and needs NCCL with tp > 1 from dt.init"
             )
-        self.overlap, self.sync = overlap, True
+        self.overlap, self.sync, self.adapted = overlap, True, True
         self.recompute = None if recompute in (False, "off") else recompute
         if self.recompute not in RECOMPUTE:
             raise ValueError(f"recompute={recompute!r} is not 'off', 'regather' or 'sublayers'")
@@ -65,6 +65,10 @@ class PlannedModule(Sharded):
         """`trial` gives the tuner layers like these."""
         self.sublayers, self.structure = sublayers, Structure(self)
         self.tuned = TunedPlans(self.ranks, trial(list(sublayers.values())))
+
+    def restructure(self) -> None:
+        """After a change of ours to its parameters. The programs so far would keep the old ones alive."""
+        self.structure, self.programs, self.program = Structure(self), Programs(), None
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -80,7 +84,11 @@ class PlannedModule(Sharded):
         self.faults.check()
 
     def graph_state(self) -> tuple[Any, ...]:
-        return self.sync, self.overlap, self.recompute, self.faults.pending()
+        return self.sync, self.adapted, self.overlap, self.recompute, self.faults.pending()
+
+    def adapter_parameters(self) -> Mapping[Tensor, Tensor | None]:
+        """Each with the frozen one, if any, that is read in its place while the adapter is off."""
+        return {}
 
     def describe(self, inputs: Inputs) -> Call:
         members, device, x = _members(self, {}), self.ranks.device, inputs.x
@@ -88,6 +96,7 @@ class PlannedModule(Sharded):
         if parameters[0].device != device:
             raise ValueError(f"the parameters are on {parameters[0].device}, but the mesh is on {device}")
         stored, recording = parameters[0].dtype, torch.is_grad_enabled()
+        resting = {} if self.adapted else self.adapter_parameters()
         return Call(
             batch=inputs.rows.batch,
             sequence=inputs.rows.sequence,
@@ -100,8 +109,9 @@ class PlannedModule(Sharded):
             parameters=parameters,
             identities=tuple(members),
             stored_dtypes=tuple([p.dtype for p in parameters]),
-            trainable=tuple([recording and p.requires_grad for p in parameters]),
+            trainable=tuple([recording and p.requires_grad and not (resting and p in resting) for p in parameters]),
             owners=tuple(map(owner_of, parameters)),
+            adapted=self.adapted,
             overlap=self.overlap,
             recompute=self.recompute,
             graphed=inside_graphed_step(),
@@ -139,6 +149,7 @@ class PlannedModule(Sharded):
         assert call.overlap is not None
         self.structure.check(self)
         kernels, unbudgeted = choose_suites(call.overlap, self.ranks)
+        resting = {} if call.adapted else self.adapter_parameters()
         setup = Setup(
             call=call,
             ranks=self.ranks,
@@ -147,5 +158,6 @@ class PlannedModule(Sharded):
             kernels=kernels,
             unbudgeted=unbudgeted,
             names={parameter: name for name, parameter in self.named_parameters()},
+            stand_ins={parameter: frozen for parameter, frozen in resting.items() if frozen is not None},
         )
         return Program(setup, self.sublayers)

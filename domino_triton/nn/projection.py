@@ -44,6 +44,13 @@ class Projection:
     def matrices(self) -> list[Tensor]:
         return [self.weight]
 
+    def rows_of(self, parameter: Tensor) -> slice:
+        """The rows of the weight that one of its parameters follows, if it is cut by rows."""
+        return slice(0, len(self.weight))
+
+    def drops(self) -> bool:
+        return False
+
     def matmul(self, setup: Setup) -> Callable[..., Tensor]:
         return (setup.kernels if self.budgeted else setup.unbudgeted).matmul
 
@@ -114,6 +121,9 @@ class Projecting(Sublayer[S]):
 
     def choices(self) -> Hashable:
         return super().choices(), *self.projections.values()
+
+    def drops(self) -> bool:
+        return super().drops() or any(projection.drops() for projection in self.projections.values())
 
     def matrices(self) -> list[Tensor]:
         return [matrix for projection in self.projections.values() for matrix in projection.matrices()]

@@ -8,7 +8,9 @@ from torch import nn
 from ..planning.sublayer import Sublayer
 from ..sharding.record import place, placement_of
 
-ADVICE = "so peft, parametrizations and pruning cannot reach it. Put a module of your own in dt.nn.Custom"
+ADVICE = (
+    "so peft, parametrizations and pruning cannot reach it. Use add_adapter, or a module of your own in dt.nn.Custom"
+)
 
 
 def _paths(module: nn.Module) -> dict[Sublayer, str]:

@@ -33,6 +33,7 @@ class Call:
     stored_dtypes: tuple[torch.dtype, ...]
     trainable: tuple[bool, ...]
     owners: tuple[ShardedBucket | None, ...]
+    adapted: bool  # An adapter, if there is one, is switched on.
     overlap: Overlap | None  # None until the tuner has chosen
     recompute: str | None
     graphed: bool
@@ -52,6 +53,7 @@ class Inputs:
     ids: Tensor | None = None
     targets: Tensor | None = None
     objective: "Objective | None" = None
+    temperature: float = 1.0
     dropout_key: Tensor | int | None = None
     first_row: Tensor | int | None = None
 

@@ -16,6 +16,8 @@ from .setup import Setup
 from .site import Contribution, Site
 from .sublayer import Sublayer
 
+REPLICATED_BYTES = 8 * 2**20  # so that a large adapter's gradients travel under the layers before them
+
 
 def add_into(total: Tensor | None, out: Tensor, share: Tensor) -> None:
     if total is None:
@@ -69,10 +71,13 @@ class Ledger:
                 self.owed[parameter] -= 1
                 apart = parameter in self.summed or parameter in self.row_sums
                 ops += self._write(parameter, share, site.chunk.number, site.chunk.lane, apart)
+            elif share.writes:
+                run, chunk = partial(share.add, None, None), site.chunk
+                ops.append(Op(f"{site.name} gradient", chunk.number, chunk.lane, run, share.reads, [share.writes]))
         return ops
 
     def ready(self, final: bool = False) -> list[Op]:
-        """What can leave now. Small replicated gradients wait for the end, and are summed in one collective."""
+        """What can leave now. Replicated gradients are summed together: at the end, or when they have grown large."""
         ops, setup = [], self.setup
         if final and (unused := next((p for p, owed in self.owed.items() if owed), None)) is not None:
             raise ValueError(f"{setup.names[unused]} would never learn, since its sublayer does not use it")
@@ -80,8 +85,9 @@ class Ledger:
             keys, run = [self._sum(parameter)], partial(self.row_sums.pop(parameter), tp=setup.tp)
             ops.append(Op(f"{setup.names[parameter]} all_reduce", None, COMM, run, keys, keys))
             ops += self._deliver(parameter, Contribution(parameter, add_into, keys))
-        if final and self.summed:
-            ops += self._sum_replicated(list(self.summed))
+        finished = [p for p in self.summed if not self.owed[p]]
+        if finished and (final or 4 * sum(p.numel() for p in finished) >= REPLICATED_BYTES):
+            ops += self._sum_replicated(finished)
         # Always in one order: dp ranks may run different plans, but must issue the same collectives.
         while self.waiting and all(p in self.delivered or p not in self.owed for p in self.waiting[0].parameters):
             ops += self._close(self.waiting.pop(0))
@@ -101,9 +107,11 @@ class Ledger:
             add_into(total, out, flat[at : at + out.numel()].view(out.shape))
 
         sums, at = [self._sum(parameter) for parameter in parameters], 0
-        ops = [Op("norms and biases all_reduce", None, COMM, exchange, sums, ["flat"])]
+        flat = f"flat from {sums[0]}"
+        ops = [Op("replicated gradients all_reduce", None, COMM, exchange, sums, [flat])]
         for parameter in parameters:
-            ops += self._deliver(parameter, Contribution(parameter, partial(take, at), ["flat"]))
+            del self.summed[parameter]
+            ops += self._deliver(parameter, Contribution(parameter, partial(take, at), [flat]))
             at += parameter.numel()
         return ops
 
@@ -118,25 +126,27 @@ class Ledger:
         self.written.add(key)
         if last:
             self.delivered.add(parameter)
-        name = f"{self.setup.names[parameter]} gradient"
+        name, more = f"{self.setup.names[parameter]} gradient", [share.writes] if share.writes else []
 
-        def into_bucket(bucket: Bucket, flat: Tensor, *reads: Any) -> None:
+        def into_bucket(bucket: Bucket, flat: Tensor, *reads: Any) -> Any:
             out = bucket.view(flat, parameter)
-            share.add(None if first and bucket.fresh else out, out, *reads)
+            written = share.add(None if first and bucket.fresh else out, out, *reads)
+            return (None, written) if more else None
 
         def into_tensor(total: Tensor | None, *reads: Any) -> Any:
             dtype = parameter.dtype if last else torch.float32  # The last share narrows the fp32 sum as it adds.
             out = total if total is not None and total.dtype == dtype else torch.empty_like(parameter, dtype=dtype)
-            share.add(total, out, *reads)
-            return {parameter: out} if last else out
+            written, result = share.add(total, out, *reads), {parameter: out} if last else out
+            return (result, written) if more else result
 
         if bucket:
             reads = [self.names[bucket], *share.reads]
-            op = Op(name, chunk, lane, partial(into_bucket, bucket), reads, [key], [] if first else [key])
+            op = Op(name, chunk, lane, partial(into_bucket, bucket), reads, [key, *more], [] if first else [key])
             return [*self.open([parameter]), op]
         if last:
             self.results.append(name)
-        return [Op(name, chunk, lane, into_tensor, [None if first else key, *share.reads], [name if last else key])]
+        reads = [None if first else key, *share.reads]
+        return [Op(name, chunk, lane, into_tensor, reads, [name if last else key, *more])]
 
     def _close(self, bucket: Bucket) -> list[Op]:
         name, filled = self.names[bucket], [self._filled(p) for p in bucket.parameters if p in self.owed]

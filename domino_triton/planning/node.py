@@ -12,7 +12,7 @@ from torch import Tensor
 from ..scheduler.graphs import on_replay
 from ..sharding.record import Record
 from ..sharding.shards import ShardedBucket
-from .call import Inputs
+from .call import Call, Inputs
 from .program import Program, Request
 
 
@@ -23,7 +23,8 @@ def run_program(program: Program, inputs: Inputs, syncs: Callable[[], bool]) -> 
         owner.reconcile()
     if program.owners:
         on_replay(partial(_mark_gathered, stale) if stale else partial(_gather, program.owners))
-    outputs = _Node.apply(program, inputs, stale, syncs, inputs.x, *program.call.parameters)
+    with torch.set_grad_enabled(program.call.differentiable):  # An adapter that is off still has `requires_grad`.
+        outputs = _Node.apply(program, inputs, stale, syncs, inputs.x, *program.call.parameters)
     count = len(program.setup.chunks)
     return [outputs[at : at + count] for at in range(0, len(outputs), count)]
 
@@ -58,15 +59,15 @@ def _refuse_changes(program: Program, before: list[tuple[int, torch.dtype]]) -> 
         )
 
 
-def _asked_for(parameters: Sequence[Tensor], nodes: Sequence[tuple[Any, int]]) -> tuple[tuple[bool, ...], bool]:
+def _asked_for(call: Call, nodes: Sequence[tuple[Any, int]]) -> tuple[tuple[bool, ...], bool]:
     """The parameters whose gradients the engine wants, and whether it will add them to `.grad`.
 
     torch has no public way to ask; its own `register_multi_grad_hook` asks this way.
     """
-    wanted, accumulate = [], True
-    for parameter, (node, _) in zip(parameters, nodes[len(nodes) - len(parameters) :], strict=True):
+    wanted, accumulate, own = [], True, nodes[len(nodes) - len(call.parameters) :]
+    for parameter, trainable, (node, _) in zip(call.parameters, call.trainable, own, strict=True):
         try:
-            wanted.append(node is not None and parameter.requires_grad and torch._C._will_engine_execute_node(node))
+            wanted.append(trainable and parameter.requires_grad and torch._C._will_engine_execute_node(node))
         except RuntimeError:  # for a leaf whose gradient torch.autograd.grad is to return
             wanted.append(True)
             accumulate = False
@@ -89,7 +90,7 @@ def _request(ctx: Any, result_used: bool) -> Request:
     if not program.owners and program.setup.ranks.dp.size == 1:
         # Autograd gets every gradient, and keeps those that it wants.
         return Request(wanted=program.call.trainable, result_used=result_used)
-    wanted, accumulate = _asked_for(program.call.parameters, ctx.next_functions)
+    wanted, accumulate = _asked_for(program.call, ctx.next_functions)
     sync = ctx.synced and ctx.syncs()
     # A graph cannot ask again at each replay whether there is something to fold.
     unsent = program.call.graphed or any(record.unsent and p.requires_grad for p, record in program.records.items())

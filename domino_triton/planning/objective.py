@@ -1,20 +1,24 @@
-"""What a head makes of its shard of the logits: a result a row, which takes a gradient a row."""
+"""What a head makes of its shard of the logits: results a row, which take gradients a row."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ..kernels.cross_entropy import merge
 from ..kernels.operands import aligned_rows
 from ..scheduler.plan import COMM, Op
+from .reads import Product
 from .rows import pad_rows
 from .setup import Setup
 from .site import Buffer, Site
 from .sublayer import Sources
 
-TARGETS = "targets"
+TARGETS, SCALE = "targets", "1 / temperature"
+Summarise = Callable[[Tensor, int], Tensor]  # These two take a block of logits, and the id of its first column.
+Differentiate = Callable[[Tensor, int], Tensor]
 
 
 class HeadSite(Site):
@@ -23,6 +27,10 @@ class HeadSite(Site):
     lse = Buffer()
     result = Buffer()
     d_result = Buffer()
+    entropy = Buffer()
+    d_entropy = Buffer()
+    details = Buffer()
+    d_details = Buffer()  # never read
     d_hidden = Buffer()
 
 
@@ -32,13 +40,16 @@ class Objective(ABC):
     def sources(self, setup: Setup) -> Sources:
         return {}
 
+    def outputs(self, site: HeadSite) -> list[tuple[str, str]]:
+        return [(site.result, site.d_result)]
+
     @abstractmethod
     def forward_ops(self, site: HeadSite, runs: Sequence[range]) -> list[Op]:
-        """From `logits` to `result`."""
+        """From `logits` to the outputs."""
 
     @abstractmethod
     def backward_ops(self, site: HeadSite, runs: Sequence[range]) -> list[Op]:
-        """From `d_result` to the gradient of the logits, as `logits`."""
+        """From their gradients to that of the logits, as `logits`."""
 
 
 @dataclass(frozen=True)
@@ -65,44 +76,77 @@ class Logits(Objective):
         return [site.op("logit gradient", take, d_result=site.d_result, writes=[site.logits])]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LogProbability(Objective):
-    """Of the row's target, in fp32. Only two numbers a row cross the ranks."""
+    """Of the row's target, and the row's entropy, in fp32. Only a few numbers a row cross the ranks.
+
+    It can take the vocabulary a block at a time, which the head does unless the logits are `kept`. Trainers log
+    the `details`: whether the target is the likeliest, the mean logit, and the log of the summed squared probabilities.
+    """
+
+    kept: bool = False
+    details: bool = False
 
     def sources(self, setup: Setup) -> Sources:
-        return {TARGETS: lambda inputs: pad_rows(inputs.targets, setup.rows, -100)}
+        return {
+            TARGETS: lambda inputs: pad_rows(inputs.targets, setup.rows, -100),
+            SCALE: lambda inputs: 1 / inputs.temperature,
+        }
 
-    def forward_ops(self, site: HeadSite, runs: Sequence[range]) -> list[Op]:
-        setup, tp, first = site.setup, site.setup.tp, runs[site.setup.tp.rank].start
+    def outputs(self, site: HeadSite) -> list[tuple[str, str]]:
+        pairs = [(site.result, site.d_result), (site.entropy, site.d_entropy)]
+        return pairs + [(site.details, site.d_details)] * self.details
 
-        def summarise(logits: Tensor, targets: Tensor) -> Tensor:
-            return setup.kernels.summarise(logits, targets[site.chunk.rows] - first)
+    def summariser(self, site: HeadSite) -> Product:
+        def summarise(targets: Tensor, scale: float, logits: Tensor, first: int) -> Tensor:
+            return site.setup.kernels.summarise(logits, targets[site.chunk.rows] - first, scale, self.details)
 
-        def combine(summary: Tensor) -> tuple[Tensor, Tensor]:
-            levels, picked = tp.stack(summary).unbind(1)
-            return (lse := levels.logsumexp(0)), picked.sum(0) - lse
+        return Product(summarise, {"targets": TARGETS, "scale": SCALE})
 
-        what, lane = ("all_gather", COMM) if tp.size > 1 else ("loss", None)
-        return [
-            site.op("softmax", summarise, logits=site.logits, targets=TARGETS, writes=[site.summary]),
-            site.op(what, combine, summary=site.summary, writes=[site.lse, site.result], lane=lane),
-        ]
+    def differentiator(self, site: HeadSite) -> Product:
+        """It overwrites the block."""
 
-    def backward_ops(self, site: HeadSite, runs: Sequence[range]) -> list[Op]:
-        kernels, first = site.setup.kernels, runs[site.setup.tp.rank].start
-
-        def differentiate(d_result: Tensor, logits: Tensor, targets: Tensor, lse: Tensor) -> Tensor:
-            kernels.differentiate(logits, targets[site.chunk.rows] - first, lse, -d_result)
+        def differentiate(
+            targets: Tensor,
+            scale: float,
+            lse: Tensor,
+            d_result: Tensor | None,
+            entropy: Tensor,
+            d_entropy: Tensor | None,
+            logits: Tensor,
+            first: int,
+        ) -> Tensor:
+            weights = torch.zeros_like(lse) if d_result is None else -d_result
+            spread = None if d_entropy is None else (entropy, d_entropy)
+            site.setup.kernels.differentiate(logits, targets[site.chunk.rows] - first, lse, weights, scale, spread)
             return logits
 
-        return [
-            site.op(
-                "logit gradient",
-                differentiate,
-                d_result=site.d_result,
-                logits=site.logits,
-                targets=TARGETS,
-                lse=site.lse,
-                writes=[site.logits],
-            )
-        ]
+        reads = {"targets": TARGETS, "scale": SCALE, "lse": site.lse, "d_result": site.d_result}
+        return Product(differentiate, reads | {"entropy": site.entropy, "d_entropy": site.d_entropy})
+
+    def combine(self, site: HeadSite, runs: Sequence[range]) -> Op:
+        """From this rank's `summary` to the outputs."""
+        tp = site.setup.tp
+
+        def combine(summary: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+            lse, picked, mean, *more = merge(tp.stack(summary))
+            details = torch.stack([more[1], more[2] / runs[-1].stop, more[3] - 2 * lse], 1) if more else None
+            return lse, picked - lse, lse - mean, details
+
+        what, lane = ("all_gather", COMM) if tp.size > 1 else ("loss", None)
+        writes = [site.lse, site.result, site.entropy, site.details]
+        return site.op(what, combine, summary=site.summary, writes=writes, lane=lane)
+
+    def forward_ops(self, site: HeadSite, runs: Sequence[range]) -> list[Op]:
+        def softmax(summarise: Summarise, logits: Tensor) -> Tensor:
+            return summarise(logits, runs[site.setup.tp.rank].start)
+
+        op = site.op("softmax", softmax, summarise=self.summariser(site), logits=site.logits, writes=[site.summary])
+        return [op, self.combine(site, runs)]
+
+    def backward_ops(self, site: HeadSite, runs: Sequence[range]) -> list[Op]:
+        def gradient(differentiate: Differentiate, logits: Tensor) -> Tensor:
+            return differentiate(logits, runs[site.setup.tp.rank].start)
+
+        product = self.differentiator(site)
+        return [site.op("logit gradient", gradient, differentiate=product, logits=site.logits, writes=[site.logits])]

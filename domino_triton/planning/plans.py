@@ -70,9 +70,10 @@ class Planner:
                         plan.add(ledger.add(site, [shares.pop(0)]))
                     shares += self._boundary(n, chunk).weight_gradients()
                 plan.add(sublayer.backward_ops(site))
+                plan.add(ledger.add(site, [share for share in shares if share.writes]))
                 if n > 0:
                     plan.add(self._boundary(n - 1, chunk).backward.send)
-                plan.add(ledger.add(site, shares))
+                plan.add(ledger.add(site, [share for share in shares if not share.writes]))
             plan.add(ledger.ready(final=n == 0))
         return plan
 

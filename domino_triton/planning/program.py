@@ -55,7 +55,7 @@ class Program:
         self.order = gradient_order(planner.sublayers)
         self.owners = [owner for owner in owners_of(self.order) if owner.planned]
         self.records = {parameter: record_of(parameter) for parameter in self.order}
-        self.weights = {name: p for p in setup.call.parameters if (name := setup.stored(p))}
+        self.weights = {name: setup.stand_ins.get(p, p) for p in setup.call.parameters if (name := setup.stored(p))}
         self.sources = {name: make for each in planner.sublayers for name, make in each.sources(setup).items()}
         if any(sublayer.drops() for sublayer in planner.sublayers):
             self.sources[KEY] = lambda inputs: inputs.key(setup.ranks)

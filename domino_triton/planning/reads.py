@@ -12,13 +12,13 @@ from ..scheduler.plan import Op
 
 @dataclass(frozen=True)
 class Product:
-    """A function whose first arguments are buffers. An op that reads it gets it with those filled in.
+    """A function whose first arguments are buffers or other products. An op that reads it gets it with those given.
 
     `first` are the ops that must be in the plan before any op that reads it.
     """
 
     run: Callable[..., Any]
-    reads: Mapping[str, str | None]
+    reads: Mapping[str, "str | Product | None"]
     first: Sequence[Op] = ()
 
 
@@ -37,8 +37,20 @@ def _in_order(run: Any, reads: Mapping[str, Any], skipped: int = 0, more: bool =
     return [reads[name] for name in names[: len(reads)]]
 
 
-def _filled(run: Callable[..., Any], part: slice, values: Sequence[Any]) -> Callable[..., Any]:
-    return partial(run, *values[part])
+def _taker(read: Read, names: list[str | None]) -> Callable[[Sequence[Any]], Any]:
+    """Adds the read's buffers to `names`, and returns what makes its argument from all their values."""
+    at = len(names)
+    if read is None or isinstance(read, str):
+        names.append(read)
+        return itemgetter(at)
+    if not isinstance(read, Product):
+        names += read
+        return itemgetter(slice(at, len(names)))
+    run, inner = read.run, _in_order(read.run, read.reads, more=True)
+    takers, own = [_taker(each, names) for each in inner], slice(at, len(names))
+    if any(isinstance(each, Product) for each in inner):
+        return lambda values: partial(run, *[take(values) for take in takers])
+    return lambda values: partial(run, *values[own])
 
 
 def by_position(
@@ -48,17 +60,6 @@ def by_position(
     ordered = _in_order(run, reads, skipped)
     if all(read is None or isinstance(read, str) for read in ordered):
         return run, ordered
-    names: list[str | None] = []
-    takers: list[Callable[[Any], Any]] = [itemgetter(number) for number in range(skipped)]
-    for read in ordered:
-        at = skipped + len(names)
-        if read is None or isinstance(read, str):
-            names.append(read)
-            takers.append(itemgetter(at))
-        elif isinstance(read, Product):
-            names += _in_order(read.run, read.reads, more=True)
-            takers.append(partial(_filled, read.run, slice(at, skipped + len(names))))
-        else:
-            names += read
-            takers.append(itemgetter(slice(at, skipped + len(names))))
-    return lambda *values: run(*[take(values) for take in takers]), names
+    names: list[str | None] = [None] * skipped
+    takers: list[Callable[..., Any]] = [*map(itemgetter, range(skipped)), *(_taker(read, names) for read in ordered)]
+    return lambda *values: run(*[take(values) for take in takers]), names[skipped:]

@@ -25,6 +25,7 @@ class Setup:
     kernels: Suite
     unbudgeted: Suite  # for the head, whose matmuls far outlast the collectives beside them
     names: Mapping[Tensor, str]  # of the parameters
+    stand_ins: Mapping[Tensor, Tensor]  # read in the place of some of them
 
     @cached_property
     def tp(self) -> Collectives:

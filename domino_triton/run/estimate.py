@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from ..models.adapter import Adapter
 from ..models.causal_lm import CausalLM
+from ..models.lora_settings import LoraSettings
 from ..models.outline import outline
 from ..nn.sandwich import Sandwich
 from ..sharding.buckets import BUCKET_BYTES
@@ -12,22 +14,26 @@ from .job import Layout
 def memory(model: CausalLM, layout: Layout, recompute: str) -> dict[str, float]:
     """Bytes, by use. It leaves out CUDA's context, NCCL's buffers and what the allocator holds in reserve."""
     size, hidden = 4 if layout.dtype == "float32" else 2, model.head.hidden
-    parameters, tokens = sum(p.numel() for p in model.parameters()), layout.micro_batch * layout.seq
+    frozen, learning = ([p.numel() for p in model.parameters() if p.requires_grad == flag] for flag in (False, True))
+    parameters, tokens = sum(learning), layout.micro_batch * layout.seq
+    own = 4 if model.adapter else size  # An adapter is fp32, and so its own master.
     inside = [len(s.in_weight) + s.out_weight.shape[1] for s in model.sublayers.values() if isinstance(s, Sandwich)]
     kept = len(inside) * hidden * (1 / layout.tp + (recompute == "off"))
     kept += max(inside) if recompute == "sublayers" else sum(inside)
-    largest = max(4 * p.numel() for p in model.parameters())
+    largest, vocabulary = 4 * max(learning), len(model.head.own)
     return {
-        "weights": parameters * size,
-        "masters and AdamW": parameters * (8 if size == 4 else 12) / layout.dp,
+        "weights": parameters * own + sum(frozen) * size,
+        "masters and AdamW": parameters * (8 if own == 4 else 12) / layout.dp,
         "gradients": parameters * 4 / layout.dp + (layout.dp > 1) * min(largest + 3 * BUCKET_BYTES, parameters * 4),
         "activations": tokens * size * (kept + max(inside) + 4 * hidden),
-        "logits": tokens * size * len(model.head.own),
+        "logits": tokens * size * (model.head.block if recompute == "sublayers" else vocabulary),
     }
 
 
-def describe(config: Any, layout: Layout, recompute: str) -> str:
+def describe(config: Any, layout: Layout, recompute: str, adapter: dict[str, Any] | None = None) -> str:
     models = [outline(config, layout.tp, rank) for rank in range(layout.tp)]
+    for model in models if adapter else ():
+        model.peft = Adapter(model, LoraSettings.of(adapter))
     lines = [
         f"tp={layout.tp} dp={layout.dp}, {layout.dtype} on {layout.device}, recompute {recompute}",
         f"a replica's step is {layout.micro_batches} micro-batch(es) of {layout.micro_batch} x {layout.seq} tokens",

@@ -11,6 +11,7 @@ from ..data.census import Census
 from ..data.corpus import Corpus
 from ..data.packing import Samples
 from ..models.configs import config_from_settings, is_preset
+from ..models.lora_settings import LoraSettings
 from ..models.outline import outline
 from ..sharding.start import choose_device
 from ..training.manifest import Manifest
@@ -76,6 +77,8 @@ def sequence_length(seq: int | None, config: Any, device: str) -> int:
 def lay_out(settings: Settings, config: Any) -> Layout:
     tp, dp = split_ranks(settings.tp, settings.dp)
     outline(config, tp)  # Refuses a model that cannot be cut so.
+    if settings.adapter:
+        LoraSettings.of(settings.adapter, "--lora")
     if settings.dry_run:  # It plans for a machine that need not be this one.
         device: str = settings.device or "cuda"
     else:
@@ -91,7 +94,10 @@ def _absolute(name: str) -> str:
     return str(path.resolve()) if not is_preset(name) and (path := Path(name).expanduser()).exists() else name
 
 
-def _check_same_model(manifest: Manifest, config: Any) -> None:
+def _check_same_model(manifest: Manifest, config: Any, lora: int | None) -> None:
+    if (rank := (manifest.state.get("adapter") or {}).get("r")) != lora:
+        had = f"--lora {rank}" if rank else "no --lora"
+        raise ValueError(f"{manifest.folder} is of a run with {had}, and a resumed run keeps that; start a new run")
     saved, now = config_from_settings(manifest.state["config"]).to_dict(), config.to_dict()
     for name in sorted(saved.keys() & now.keys(), key=lambda name: (name != "model_type", name)):
         if saved[name] != now[name] and not _INCIDENTAL.search(name):
@@ -122,7 +128,9 @@ def _length(settings: Settings, rows: int, manifest: Manifest | None) -> tuple[i
 
 def _settled(settings: Settings, layout: Layout, steps: int) -> Settings:
     """As they are saved: with the defaults that a resumed run must keep, and paths that hold from any folder."""
-    rate = (3e-3 if settings.model == "tiny" else 3e-4) if is_preset(settings.model) else 5e-5
+    rate = (
+        (3e-3 if settings.model == "tiny" else 3e-4) if is_preset(settings.model) else 2e-4 if settings.lora else 5e-5
+    )
     return replace(
         settings,
         model=_absolute(settings.model),
@@ -145,7 +153,7 @@ def prepare(settings: Settings) -> Job:
     manifest = folder.last_checkpoint() if settings.resume else None
     layout, rules = lay_out(settings, sources.config), DATA_RULES
     if manifest:
-        _check_same_model(manifest, sources.config)
+        _check_same_model(manifest, sources.config, settings.lora)
         _check_same_rows(manifest, seed=settings.seed, seq=layout.seq)
         rules = manifest.state["extra"].get("data_rules", 1)
     data = sources.corpus(rules=rules)

@@ -92,7 +92,7 @@ class Loop:
         self.trainer.model.save_pretrained(self.folder.model)
         if self.first:
             self.folder.plot_loss(one_line(self.job.settings.model))
-        say(f"the model is in {self.folder.model}")
+        say(f"the {'adapter' if self.job.settings.lora else 'model'} is in {self.folder.model}")
         return 0
 
     def _introduce(self) -> None:
@@ -102,6 +102,9 @@ class Loop:
         layout, data = job.layout, job.data
         say(f"device   {device}, {layout.dtype}, tp={layout.tp} dp={layout.dp} over {dist.get_backend()}{sharing}")
         say(f"model    {job.settings.model}")
+        if job.settings.lora:
+            learning = self.trainer.model.num_parameters(only_trainable=True)
+            say(f"adapter  LoRA of rank {job.settings.lora}, {learning:,} parameters; the rest is frozen")
         say(f"data     {data.tokens:,} tokens in {data.documents:,} document(s)")
         say(f"rows     {job.census.rows:,} in an epoch, {job.census.fill:.1%} filled")
         say(f"batch    {job.settings.batch} x {layout.seq} tokens, {job.steps:,} step(s)")

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from ..data.files import open_text
 from ..folders import cache_folder
 from ..models.export import VERSION_KEY
-from ..models.hub import COMPANIONS, WEIGHTS
+from ..models.hub import ADAPTER, COMPANIONS, WEIGHTS
 from ..scheduler.report import FILES as OVERLAP_FILES
 from ..training.manifest import Manifest, remove_save, saves_in, strangers_in
 from .settings import SAVED
@@ -27,11 +27,15 @@ def is_run(folder: Path) -> bool:
 
 
 def is_no_data(path: Path) -> bool:
-    """What may lie inside a folder of data: a run's own files, a model, and the cache folder."""
+    """What may lie inside a folder of data: a run's own files, a model or an adapter, and the cache folder."""
     if path.name in NAMES and is_run(path.parent):
         return True
     model = (path / "config.json").is_file() and any((path / name).is_file() for name in WEIGHTS[:2])
-    return model or (path.is_dir() and path.resolve() == cache_folder().resolve())
+    return (
+        model
+        or all((path / name).is_file() for name in ADAPTER)
+        or (path.is_dir() and path.resolve() == cache_folder().resolve())
+    )
 
 
 def taken(folder: Path) -> list[Path]:
@@ -41,7 +45,9 @@ def taken(folder: Path) -> list[Path]:
 
 
 def _export_files(model: Path, companions: tuple[str, ...] = COMPANIONS) -> list[Path]:
-    return [path for pattern in ("config.json", *WEIGHTS, *companions) for path in sorted(model.glob(pattern))]
+    return [
+        path for pattern in ("config.json", *WEIGHTS, *ADAPTER, *companions) for path in sorted(model.glob(pattern))
+    ]
 
 
 def _is_export(file: Path) -> bool:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..folders import writing
+from ..models.hub import ADAPTER
 from ..training.manifest import Manifest, saves_in
 from . import ownership
 from .settings import SAVED, Settings
@@ -83,7 +84,9 @@ class RunFolder:
         """Whether all that follows the last step was done. The picture goes when a run begins, and is drawn last."""
         last = (self.history() or [{}])[-1]
         done = last.get("step") == step and ("eval_loss" in last or not evaluated)
-        return done and self.picture.exists() and (self.model / "config.json").exists()
+        return (
+            done and self.picture.exists() and any((self.model / name).exists() for name in ("config.json", ADAPTER[0]))
+        )
 
     def begin(self, settings: Settings, step: int) -> None:
         """Forgets whatever came after `step`, so that metrics.jsonl has each step once."""

@@ -35,6 +35,7 @@ class Settings:
     text_column: str | None = _option(None, "Learn this column of every record, as plain text.")
     eval_data: Paths = _option((), "Held-out files or folders.")
     eval_every: int | None = _option(None, "Steps between evaluations. There is always one at the end.", 1)
+    lora: int | None = _option(None, "Freeze the model, and train a LoRA adapter of this rank on its layers.", 1)
     tp: int | None = _option(None, "Tensor-parallel ranks. By default 1, or all that torchrun's job leaves.", 1)
     dp: int | None = _option(
         None, "Data-parallel replicas. By default 1, or all that torchrun's job leaves.", 1, saved=False
@@ -46,7 +47,9 @@ class Settings:
         None, "Sequences in one forward pass of a replica. By default, all of its own.", 1
     )
     seq: int | None = _option(None, "Tokens in a sequence. By default 1024, and to train on a CPU 128.", 2)
-    lr: float | None = _option(None, "Peak learning rate. By default 5e-5; for presets 3e-4, and for tiny 3e-3.", 0)
+    lr: float | None = _option(
+        None, "Peak learning rate. By default 5e-5, or 2e-4 with --lora; for presets 3e-4, and for tiny 3e-3.", 0
+    )
     warmup: int | None = _option(None, "Steps of linear warm-up. By default a tenth of them.", 0)
     schedule: Literal["cosine", "linear", "constant", "wsd"] = _option("cosine", "How the rate falls after that.")
     weight_decay: float = _option(0.1, "AdamW's, on matrices only.", 0)
@@ -69,6 +72,11 @@ class Settings:
     share_gpu: bool = _option(False, "Let ranks share a card where there are too few. For trying things out.")
     timeout: float = _option(600.0, "Seconds that a rank waits for a dead or stalled peer.", 1)
     dry_run: bool = _option(False, "Print the split and the memory that a rank needs, and stop.", saved=False)
+
+    @property
+    def adapter(self) -> dict[str, Any] | None:
+        """As the fields of a peft `LoraConfig`."""
+        return {"r": self.lora, "lora_alpha": 2 * self.lora, "target_modules": "all-linear"} if self.lora else None
 
     def to_toml(self) -> str:
         return tomli_w.dumps({"version": FORMAT_VERSION} | TypeAdapter(Settings).dump_python(self, exclude_none=True))

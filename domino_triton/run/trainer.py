@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..data.packing import Samples
 from ..models.causal_lm import CausalLM
+from ..models.configs import is_preset
 from ..models.loading import from_config, from_pretrained
 from ..planning.overlap import Overlap
 from ..sharding.ranks import Ranks
@@ -27,9 +28,13 @@ class Trainer:
             else from_config(job.config, ranks, seed=settings.seed, **options)
         )
         self.model.companions, self.model.config = job.companions, job.config  # These say where generation stops.
-        groups = [
-            {"params": [p for p in self.model.parameters() if (p.ndim > 1) == matrix]} for matrix in (True, False)
-        ]
+        if settings.adapter:
+            self.model.config.name_or_path = "" if is_preset(settings.model) else settings.model  # the adapter's base
+            self.model.revision = settings.revision
+            torch.manual_seed(settings.seed)
+            self.model.add_adapter(settings.adapter)
+        learning = [p for p in self.model.parameters() if p.requires_grad]
+        groups = [{"params": [p for p in learning if (p.ndim > 1) == matrix]} for matrix in (True, False)]
         self.optimizer = ShardedOptimizer(self.model, params=groups, clip=settings.clip or None, betas=(0.9, 0.95))
         self.samples = Samples(job.data, job.layout.seq, settings.seed)
         self.held_out = Samples(job.eval_data, job.layout.seq, None) if job.eval_data else None
@@ -78,9 +83,10 @@ class Trainer:
     def gradients(self, batches: Tensor, key: Tensor) -> Tensor:
         """Forward and backward over the micro-batches; returns the mean loss of the global batch."""
         count, losses = self.ranks.dp.all_reduce((batches[:, 2] != -100).sum()), []
+        keep_logits = self.job.settings.recompute != "sublayers"
         for number, (ids, positions, labels) in enumerate(batches):
-            first_row = key[1] + number * ids.numel()
-            loss = self.model(ids, None, positions, labels, count, dropout_key=key[0], first_row=first_row).loss
+            masks = {"dropout_key": key[0], "first_row": key[1] + number * ids.numel()}
+            loss = self.model(ids, None, positions, labels, count, keep_logits=keep_logits, **masks).loss
             (self.optimizer.scale(loss) if self.job.layout.dtype == "float16" else loss).backward()
             losses.append(loss.detach())
         return torch.stack(losses).sum()

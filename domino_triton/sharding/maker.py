@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.randomness import random_bits
-from .placement import Piece, Placement, cuts
+from .placement import Box, Piece, Placement, cuts
 from .record import place, placement_of
 
 
@@ -31,9 +31,9 @@ class Maker:
         own = cuts(total, self.size, what)[self.rank]
         return Piece(name, total, own.start, len(own), (self.rank,))
 
-    def matrix(self, pieces: Sequence[Piece], other: int, dim: int = 0) -> nn.Parameter:
-        size = sum(piece.size for piece in pieces)
-        return self._make((other, size) if dim else (size, other), Placement(tuple(pieces), dim, std=self.std))
+    def matrix(self, pieces: Sequence[Piece], other: int, dim: int = 0, replicated: bool = False) -> nn.Parameter:
+        size, placement = sum(piece.size for piece in pieces), Placement(tuple(pieces), dim, replicated, std=self.std)
+        return self._make((other, size) if dim else (size, other), placement)
 
     def bias(self, pieces: Sequence[Piece]) -> nn.Parameter:
         """For the rows of a matrix with these pieces."""
@@ -56,11 +56,16 @@ def initialise(parameter: Tensor, seed: int, prefix: str = "") -> None:
     placement = placement_of(parameter)
     assert placement is not None
     parameter.fill_(placement.mean)
-    key = torch.tensor(seed % 2**63, device=parameter.device)
     for box in placement.boxes(parameter) if placement.std else ():
-        salt = zlib.crc32((prefix + box.name).encode()) >> 1
-        rows, columns = (torch.arange(part.start, part.stop, device=key.device) for part in box.slices)
-        step = max(2**24 // len(columns), 1)
-        for some, values in zip(rows.split(step), box.values.split(step), strict=True):
-            uniform = (2 * random_bits(key, salt, some[:, None], columns) + 1 - 2**24) / 2**24
-            values.copy_(torch.erfinv(uniform) * (math.sqrt(2) * placement.std))
+        fill(box._replace(name=prefix + box.name), seed, placement.std)
+
+
+@torch.no_grad()
+def fill(box: Box, seed: int, spread: float, normal: bool = True) -> None:
+    """Around zero. `spread` is the standard deviation, or for uniform values their bound."""
+    key, salt = torch.tensor(seed % 2**63, device=box.values.device), zlib.crc32(box.name.encode()) >> 1
+    rows, columns = (torch.arange(part.start, part.stop, device=key.device) for part in box.slices)
+    step = max(2**24 // len(columns), 1)
+    for some, values in zip(rows.split(step), box.values.split(step), strict=True):
+        uniform = (2 * random_bits(key, salt, some[:, None], columns) + 1 - 2**24) / 2**24
+        values.copy_(torch.erfinv(uniform) * (math.sqrt(2) * spread) if normal else uniform * spread)

@@ -92,9 +92,16 @@ def full_gradients(model: nn.Module) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def load_slices(model: nn.Module, shapes: Mapping[str, Any], read: Callable[[Box], Tensor], source: str) -> None:
+def load_slices(
+    model: nn.Module,
+    shapes: Mapping[str, Any],
+    read: Callable[[Box], Tensor],
+    source: str,
+    only: Mapping[Tensor, Placement] | None = None,
+) -> None:
     """Checks every name and shape before it changes a weight, and reads only this rank's boxes."""
-    boxes = [box for tensor, placement in placements(model, buffers=True).items() for box in placement.boxes(tensor)]
+    chosen = placements(model, buffers=True) if only is None else only
+    boxes = [box for tensor, placement in chosen.items() for box in placement.boxes(tensor)]
     wanted = {box.name: box.shape for box in boxes}
     extra = shapes.keys() - wanted.keys() - getattr(model, "tied_names", {}).keys()
     for problem, names in ("lacks", wanted.keys() - shapes.keys()), ("has no place in this model for", extra):

@@ -15,6 +15,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.optim import Optimizer
 
+from ..models.adaptable import Adaptable
 from ..models.configs import as_transformers_reads
 from ..scheduler.collectives import TIMEOUT, host_group, refuse_emulation
 from ..sharding.agreement import Activity, require_replicas
@@ -90,6 +91,10 @@ def _optimizer_name(optimizer: Optimizer) -> str:
     return type(optimizer.inner if isinstance(optimizer, ShardedOptimizer) else optimizer).__name__
 
 
+def _adapter_settings(model: nn.Module) -> dict[str, Any] | None:
+    return model.adapter.settings.model_dump() if isinstance(model, Adaptable) and model.adapter else None
+
+
 def _staged_boxes(model: nn.Module, slots: list[Slot], rank: int, local: bool) -> Iterator[Box]:
     """CPU copies of what this rank answers for, so that training can go on while they are written."""
     ranks, tp_rank = ranks_in(model), tp_of(model).rank
@@ -121,11 +126,13 @@ def save_checkpoint(
     extra: Any = None,
     keep: int = 3,
     background: bool = False,
+    frozen: bool = True,
 ) -> Future[Path]:
     """Adds a save to `folder`, atomically, and removes all but the last `keep`. Every rank calls it.
 
     `extra` is any nest of numbers, strings, lists and dicts, such as the place in the data. With `background` the call
     returns once the tensors are copied to the host; wait on the result before the process group ends.
+    `frozen=False` leaves out the frozen parameters, such as an adapter's base. A load then leaves those alone.
     """
     refuse_emulation("save a checkpoint")
     if keep < 1:
@@ -135,17 +142,19 @@ def save_checkpoint(
     state = {"ranks": team.size, "extra": extra, "scheduler": scheduler and scheduler.state_dict()}
     if config := getattr(model, "config", None):
         state["config"] = config.to_dict() | {"dtype": None} if hasattr(config, "model_type") else None
+    state |= {"frozen": frozen, "adapter": _adapter_settings(model)}
     if optimizer is not None:
         groups = [{k: v for k, v in settings_of(g).items() if k not in HOW_IT_RUNS} for g in optimizer.param_groups]
         state["optimizer"] = {"class": _optimizer_name(optimizer), "groups": groups}
     if isinstance(optimizer, ShardedOptimizer):
         state["loss_scale"] = optimizer.loss_scale.tensors
     state, boxes = decode(team.together(lambda: encode(state))), list[Box]()
-    slots = slots_of(model, optimizer)
+    slots = [slot for slot in slots_of(model, optimizer) if frozen or not slot.frozen]
     local = any(team.results(lambda: any(slot.has_local_state() for slot in slots)))
     team.together(lambda: boxes.extend(_staged_boxes(model, slots, team.rank, local)))
     target = team.together(lambda: _next_save(root) if team.rank == 0 else root)
-    writer = Writer(root / f".{target.name}", target, team.rank, state, getattr(model, "companions", {}))
+    companions = model.exported_companions() if isinstance(model, Adaptable) else getattr(model, "companions", {})
+    writer = Writer(root / f".{target.name}", target, team.rank, state, companions)
 
     def write() -> Path:
         try:
@@ -187,6 +196,10 @@ def _check_match(
         saved = as_transformers_reads(state.get("config") or {}).get(name)
         if saved is not None and saved != (now := getattr(getattr(model, "config", None), name, saved)):
             raise ValueError(f"{name} is {saved!r} in {where}, and {now!r} in this model")
+    if (saved := state.get("adapter")) and (adapter := _adapter_settings(model)):
+        for name in "lora_alpha", "alpha_pattern", "use_rslora":  # The rest shows in the tensors' names and shapes.
+            if saved[name] != adapter[name]:
+                raise ValueError(f"{name} is {saved[name]!r} in {where}, and {adapter[name]!r} in this adapter")
     if optimizer is not None:
         saved = state.get("optimizer") or {"class": "no optimizer", "groups": []}
         theirs, mine = (saved["class"], len(saved["groups"])), (_optimizer_name(optimizer), len(optimizer.param_groups))
@@ -213,6 +226,8 @@ def load_checkpoint(
     """
     team, slots = _Team.of(model, Activity.LOADING), slots_of(model, optimizer)
     manifest = Manifest.read(team.together(lambda: Manifest.read(Path(folder)).folder))
+    if not manifest.state.get("frozen", True):
+        slots = [slot for slot in slots if not slot.frozen or WEIGHT + slot.name in manifest.tensors]
     team.together(lambda: _check_match(manifest, model, slots, optimizer, scheduler))
     team.together(lambda: manifest.verify(team.rank, team.size))
     settle(model)

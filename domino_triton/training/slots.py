@@ -40,6 +40,7 @@ class Slot:
     optimizer: Optimizer | None  # the one that steps `values`
     group: dict[str, Any]
     tp: Collectives
+    frozen: bool  # a parameter that neither learns nor has an optimizer
 
     @property
     def name(self) -> str:
@@ -125,7 +126,16 @@ def slots_of(model: nn.Module, optimizer: Optimizer | None) -> list[Slot]:
     if isinstance(optimizer, ShardedOptimizer):
         optimizer.reconcile()
     for tensor, placement in placements(model, buffers=True).items():
-        slot = Slot(placement=placement, shape=tensor.shape, values=tensor, start=None, optimizer=None, group={}, tp=tp)
+        slot = Slot(
+            placement=placement,
+            shape=tensor.shape,
+            values=tensor,
+            start=None,
+            optimizer=None,
+            group={},
+            tp=tp,
+            frozen=isinstance(tensor, nn.Parameter) and not tensor.requires_grad and tensor not in groups,
+        )
         if (group := groups.get(tensor)) is None:
             slots.append(slot)
         elif not isinstance(optimizer, ShardedOptimizer):

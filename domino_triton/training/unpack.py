@@ -1,14 +1,33 @@
 """Turns a checkpoint into a Hugging Face folder, in one process."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
+from ..models.adapter import ORIGINAL
 from ..models.configs import config_from_settings
 from ..models.export import write_folder
+from ..models.families import Family, family_of
 from ..models.hub import COMPANIONS
+from ..models.lora_settings import LoraSettings
 from .manifest import Manifest
 from .slots import WEIGHT
+
+
+def _weights(manifest: Manifest, family: Family) -> Iterator[tuple[str, Tensor]]:
+    """With any adapter merged in."""
+    adapter = manifest.state.get("adapter") and LoraSettings.of(manifest.state["adapter"])
+    for entry in sorted(manifest.tensors):
+        if not entry.startswith(WEIGHT) or ORIGINAL in entry or ".lora_" in entry:
+            continue
+        name, tensor, module = entry.removeprefix(WEIGHT), manifest.whole(entry), entry.removesuffix(".weight")
+        if adapter and f"{module}.lora_A.weight" in manifest.tensors:
+            a, b = (manifest.whole(f"{module}.lora_{factor}.weight").float() for factor in "AB")
+            change = b @ a * adapter.scale_of(module.removeprefix(WEIGHT))
+            tensor = tensor + (change.T if family.transposed else change)
+        yield name, tensor
 
 
 def export_checkpoint(source: Path, folder: Path, dtype: torch.dtype) -> Path:
@@ -16,9 +35,12 @@ def export_checkpoint(source: Path, folder: Path, dtype: torch.dtype) -> Path:
     manifest = Manifest.read(source / "checkpoints" if (source / "checkpoints").is_dir() else source)
     if not manifest.state.get("config"):
         raise ValueError(f"{manifest.folder} is of a model of your own, which has no Hugging Face form")
+    if not manifest.state.get("frozen", True):
+        raise ValueError(f"{manifest.folder} has no frozen weights; load it into its model, and call save_pretrained")
     manifest.verify()
-    names = [name for name in manifest.tensors if name.startswith(WEIGHT)]
-    tensors = ((name.removeprefix(WEIGHT), manifest.whole(name).to(dtype)) for name in sorted(names))
+    family = family_of(config := config_from_settings(manifest.state["config"]))
+    config.tie_word_embeddings = f"{WEIGHT}{family.names['head']}.weight" not in manifest.tensors
+    tensors = ((name, tensor.to(dtype)) for name, tensor in _weights(manifest, family))
     companions = {name: (manifest.folder / name).read_bytes() for name in COMPANIONS if name in manifest.files}
-    write_folder(folder, config_from_settings(manifest.state["config"]), tensors, companions)
+    write_folder(folder, config, tensors, companions)
     return manifest.folder

@@ -1,0 +1,168 @@
+"""A LoRA adapter on a language model: which weights it reaches, and putting it on and taking it off."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..nn.lora import LoRA, Target
+from ..nn.sandwich import Sandwich
+from ..planning.sublayer import Sublayer
+from ..sharding.maker import Maker, fill
+from ..sharding.placement import Placement
+from ..sharding.record import place, placement_of
+from .conventions import LikeTransformers
+from .lora_settings import LoraSettings
+
+ORIGINAL = ".original_module"  # in the name of a frozen tensor whose trainable copy has taken its name
+
+
+class Slot(NamedTuple):
+    """Where a parameter is used. A tied one has two."""
+
+    sublayer: Sublayer
+    name: str
+    parameter: Tensor
+    modules: list[str]  # as transformers calls those that it is a part of
+
+
+def _placement(parameter: Tensor) -> Placement:
+    placement = placement_of(parameter)
+    assert placement is not None
+    return placement
+
+
+def _modules_of(parameter: Tensor) -> list[str]:
+    return list(dict.fromkeys(piece.name.rpartition(".")[0] for piece in _placement(parameter).pieces))
+
+
+def _called(placement: Placement, modules: dict[str, str]) -> Placement:
+    """With some of its modules under other names."""
+    parts = (piece.name.rpartition(".") for piece in placement.pieces)
+    names = (f"{modules.get(module, module)}.{ending}" for module, _, ending in parts)
+    return replace(placement, pieces=tuple(p._replace(name=n) for p, n in zip(placement.pieces, names, strict=True)))
+
+
+def _slots(model: LikeTransformers) -> Iterator[Slot]:
+    for sublayer in model.sublayers.values():
+        for name, parameter in sublayer.named_parameters(recurse=False):
+            is_head = sublayer is model.head and name == "weight"
+            yield Slot(sublayer, name, parameter, [model.family.names["head"]] if is_head else _modules_of(parameter))
+
+
+def _saved_slots(model: LikeTransformers, settings: LoraSettings) -> list[Slot]:
+    slots = list(_slots(model))
+    for name in settings.modules_to_save or ():
+        if not any(f".{name}." in f".{module}." for slot in slots for module in slot.modules):
+            raise ValueError(f"modules_to_save has {name!r}, which is no module of this model")
+    saved = [slot for slot in slots if any(map(settings.saves, slot.modules))]
+    for slot in saved:
+        if not all(map(settings.saves, slot.modules)):
+            raise ValueError(f"{' and '.join(slot.modules)} are one weight here; put all or none in modules_to_save")
+    copied = {slot.parameter for slot in saved}
+    return [slot for slot in slots if slot.parameter in copied] if settings.ensure_weight_tying else saved
+
+
+def _targets(model: LikeTransformers, settings: LoraSettings) -> dict[tuple[Sandwich, str], list[Target]]:
+    """Those of each projection that has any."""
+    sandwiches = [sublayer for sublayer in model.sublayers.values() if isinstance(sublayer, Sandwich)]
+    linear = {(each, key): _modules_of(p.weight) for each in sandwiches for key, p in each.projections.items()}
+    matrices, numbers = {module for modules in linear.values() for module in modules}, itertools.count()
+    for slot in _slots(model):
+        for module in slot.modules:
+            if module not in matrices and settings.selects(module, linear=False):
+                raise ValueError(
+                    f"target_modules has {module}, which is not supported; LoRA goes on the layers' matrices, "
+                    "and modules_to_save trains any other module whole"
+                )
+    found = {
+        projection: [
+            Target(module=module, rank=settings.rank_of(module), scale=settings.scale_of(module), number=next(numbers))
+            for module in modules
+            if settings.selects(module, linear=True)
+        ]
+        for projection, modules in linear.items()
+    }
+    if not any(found.values()):
+        known = ", ".join(sorted({module.rpartition(".")[2] for module in matrices}))
+        raise ValueError(f"target_modules={settings.target_modules!r:.80} leaves no module; this model has {known}")
+    return {projection: targets for projection, targets in found.items() if targets}
+
+
+class Adapter(nn.Module):
+    """The trainable parameters are the sublayers'. Its own are the frozen originals of `modules_to_save`.
+
+    Making one changes the model, unless it raises.
+    """
+
+    def __init__(self, model: LikeTransformers, settings: LoraSettings) -> None:
+        super().__init__()
+        if settings.target_modules is None:
+            settings = settings.model_copy(update={"target_modules": list(model.family.lora_targets)})
+        targets, self.saved = _targets(model, settings), _saved_slots(model, settings)
+        self.settings, ranks = settings, model.ranks
+        # What `undo` restores.
+        self.tied_names, self.learning = model.tied_names, {p: p.requires_grad for p in model.parameters()}
+        self.placements = {slot.parameter: _placement(slot.parameter) for slot in self.saved}
+        model.requires_grad_(False)
+        self.originals = nn.ParameterList(self.placements)
+        self.trained: dict[Tensor, Tensor | None] = {}  # each with its original
+        self._copy_saved(model)
+        maker = Maker(ranks.tp.rank, ranks.tp.size, ranks.device, torch.float32)
+        self.projections: dict[tuple[Sandwich, str], LoRA] = {}
+        for (sublayer, key), own in targets.items():
+            lora = LoRA(sublayer.projections[key], own, settings.lora_dropout, maker)
+            sublayer.projections[key] = self.projections[sublayer, key] = lora
+            self.trained |= dict.fromkeys(lora.factors)
+
+    def _copy_saved(self, model: LikeTransformers) -> None:
+        """As in peft, a tied embedding and head each get a copy of their own, unless `ensure_weight_tying`."""
+        copies: dict[Tensor, nn.Parameter] = {}
+        for sublayer, name, original, modules in self.saved:
+            if not (self.settings.ensure_weight_tying and original in copies):
+                copies[original] = copy = nn.Parameter(original.detach().clone())
+                place(copy, _called(_placement(original), dict(zip(_modules_of(original), modules, strict=True))))
+                self.trained[copy] = original
+            setattr(sublayer, name, copies[original])
+        users = {slot.parameter: slot.modules for slot in _slots(model)}
+        for original in copies:
+            own = _modules_of(original)
+            names = users.get(original) or [module + ORIGINAL for module in own]
+            place(original, _called(_placement(original), dict(zip(own, names, strict=True))))
+        if model.head.weight is not model.embedding.weight:
+            model.tied_names = {}
+
+    def initialise(self, seed: int) -> None:
+        """From the distributions that peft draws from, and the same at any tp."""
+        how = self.settings.init_lora_weights
+        for lora in self.projections.values():
+            a, *bs = lora.factors
+            for box in _placement(a).boxes(a.detach()):
+                rank, inputs = box.shape
+                fill(box, seed, 1 / rank if how == "gaussian" else inputs**-0.5, normal=how == "gaussian")
+            for box in (box for b in bs for box in _placement(b).boxes(b.detach())):
+                fill(box, seed, box.shape[1] ** -0.5, normal=False) if how is False else box.values.zero_()
+
+    def _remove_projections(self) -> None:
+        for (sublayer, key), lora in self.projections.items():
+            sublayer.projections[key] = lora.remove()
+
+    @torch.no_grad()
+    def merge(self) -> None:
+        """Leaves the model with plain weights, which compute what it and the adapter did."""
+        for lora in self.projections.values():
+            lora.weight.copy_(lora.merged())
+        self._remove_projections()
+
+    def undo(self, model: LikeTransformers) -> None:
+        """Leaves the model as it was before."""
+        self._remove_projections()
+        for sublayer, name, original, _ in self.saved:
+            setattr(sublayer, name, original)
+            place(original, self.placements[original])
+        for parameter, learns in self.learning.items():
+            parameter.requires_grad_(learns)
+        model.tied_names = self.tied_names

@@ -1,0 +1,89 @@
+"""peft's folder: adapter_config.json and adapter_model.safetensors."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ..sharding.placement import Placement
+from ..sharding.whole import assemble, load_slices, placements
+from .adapter import ORIGINAL, Adapter
+from .configs import read_json
+from .conventions import LikeTransformers
+from .export import publish, staging_in, write_tensors
+from .hub import ADAPTER, fetch
+from .lora_settings import LoraSettings
+
+PREFIX = "base_model.model."
+
+
+def _vocabulary(model: LikeTransformers) -> dict[Tensor, Placement]:
+    """peft stores these too where the base's vocabulary was resized, since no file of the base has the new rows."""
+    every = placements(model)
+    return {weight: every[weight] for weight in (model.embedding.weight, model.head.weight)}
+
+
+def _with_aliases(model: LikeTransformers, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in tensors:
+        yield name, tensor
+        yield from ((alias, tensor.clone()) for alias, tied in model.tied_names.items() if tied == name)
+
+
+def adapter_tensors(model: LikeTransformers, adapter: Adapter) -> Iterator[tuple[str, Tensor]]:
+    """Whole, and one at a time. Every rank of the tp group takes part."""
+    model.settle()
+    own = {p: placement for p, placement in placements(model).items() if p in adapter.trained}
+    for parameter, placement in (own | (_vocabulary(model) if model.resized else {})).items():
+        yield from _with_aliases(model, assemble(placement.boxes(parameter), model.ranks.tp))
+
+
+def adapter_config(model: LikeTransformers, adapter: Adapter) -> dict[str, Any]:
+    return adapter.settings.model_dump() | {
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": model.name_or_path or None,
+        "revision": model.revision,
+        "fan_in_fan_out": model.family.transposed,
+        "inference_mode": True,
+    }
+
+
+def write_adapter(
+    folder: Path, config: Mapping[str, Any], tensors: Iterable[tuple[str, Tensor]], companions: Mapping[str, bytes]
+) -> None:
+    with staging_in(folder) as staging:
+        write_tensors({PREFIX + name: tensor.cpu().contiguous() for name, tensor in tensors}, staging / ADAPTER[1])
+        publish(staging, {**companions, ADAPTER[0]: json.dumps(config, indent=2, sort_keys=True).encode()})
+
+
+def find_adapter(
+    name: str | os.PathLike[str], revision: str | None, token: str | bool | None
+) -> tuple[LoraSettings, Path]:
+    """Its settings, and the file of its tensors."""
+    folder = fetch(name, list(ADAPTER), revision=revision, token=token, config=False)
+    config, weights = (folder / file for file in ADAPTER)
+    if not config.is_file():
+        raise FileNotFoundError(f"{name} has no {config.name}, so it is no adapter")
+    if not weights.is_file():
+        raise FileNotFoundError(f"{name} has no {weights.name}; pickled weights (.bin, .pt) are never loaded")
+    return LoraSettings.of(read_json(config), str(config)), weights
+
+
+def load_adapter_tensors(model: LikeTransformers, adapter: Adapter, path: Path) -> None:
+    """A rank reads only its own slices. Nothing changes unless every name and shape fits."""
+    try:
+        opened = safe_open(path, "pt")
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged or is not a safetensors file: {error}") from None
+    with opened as file:
+        # Some releases of peft store a saved module a second time, and its original too.
+        stored = [name for name in file.keys() if ORIGINAL not in name]  # noqa: SIM118
+        slices = {name.removeprefix(PREFIX).replace(".modules_to_save.", "."): file.get_slice(name) for name in stored}
+        wanted = {p: placement for p, placement in placements(model).items() if p in adapter.trained}
+        extra = {p: each for p, each in _vocabulary(model).items() if each.pieces[0].name in slices and p not in wanted}
+        shapes = {name: part.get_shape() for name, part in slices.items()}
+        load_slices(model, shapes, lambda box: slices[box.name][box.slices], str(path), only=wanted | extra)
+        model.resized |= bool(extra)

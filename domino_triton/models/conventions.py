@@ -1,0 +1,115 @@
+"""The attributes and methods that trainers expect of a transformers model."""
+
+import json
+import math
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ..nn.embedding import Embedding
+from ..nn.head import Head
+from ..nn.planned import PlannedModule
+from ..sharding.whole import placements
+from .families import Family
+
+GENERATION = "generation_config.json"
+_CHECKPOINTING = [
+    *(("use_reentrant", True), ("use_reentrant", False), ("preserve_rng_state", True)),
+    *(("every_n_layers", 1), ("offload", False)),
+]
+
+
+class LikeTransformers(PlannedModule):
+    main_input_name, input_modalities, loss_type = "input_ids", "text", "ForCausalLM"
+    supports_gradient_checkpointing = True
+    model_tags: list[str] | None = None
+    revision: str | None = None  # on the hub
+    resized = False  # The embeddings are no longer those of the model's files.
+    config: Any
+    family: Family
+    tied_names: dict[str, str]  # transformers' second name for a tensor, and its first
+    embedding: Embedding
+    head: Head
+    companions: dict[str, bytes]  # the tokenizer's files, for an export
+
+    @property
+    def device(self) -> torch.device:
+        return self.embedding.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.embedding.weight.dtype
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
+
+    @property
+    def name_or_path(self) -> str:
+        return self.config.name_or_path
+
+    @cached_property
+    def generation_config(self) -> Any:
+        """An export has it as it then stands."""
+        from transformers import GenerationConfig
+
+        if GENERATION in self.companions:
+            return GenerationConfig.from_dict(json.loads(self.companions[GENERATION]))
+        return GenerationConfig.from_model_config(self.config)
+
+    def exported_companions(self) -> dict[str, bytes]:
+        if "generation_config" not in vars(self):
+            return self.companions
+        return self.companions | {GENERATION: self.generation_config.to_json_string().encode()}
+
+    def can_generate(self) -> bool:
+        """There is no KV cache, and no `generate`."""
+        return False
+
+    def get_input_embeddings(self) -> Embedding:
+        return self.embedding
+
+    def get_output_embeddings(self) -> Head:
+        return self.head
+
+    def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+        """Of the whole model, not of this rank's shards."""
+        left_out = set(self.embedding.parameters()) if exclude_embeddings else set()
+        chosen = ((p, each) for p, each in placements(self).items() if p.requires_grad or not only_trainable)
+        shapes = {box.name: box.shape for p, each in chosen if p not in left_out for box in each.boxes(p.detach())}
+        return sum(map(math.prod, shapes.values()))
+
+    def add_model_tags(self, tags: list[str] | str) -> None:
+        self.model_tags = list(dict.fromkeys([*(self.model_tags or ()), *([tags] if isinstance(tags, str) else tags)]))
+
+    def enable_input_require_grads(self) -> None:
+        """Recomputation here reaches an adapter without it, so what it asks for already holds."""
+
+    def gradient_checkpointing_enable(
+        self,
+        gradient_checkpointing_kwargs: dict[str, Any] | None = None,
+        every_n_layers: int = 1,
+        offload: bool = False,
+    ) -> None:
+        """Sets `recompute="sublayers"`. That is right under either `use_reentrant`, and repeats dropout's masks."""
+        given = {**(gradient_checkpointing_kwargs or {}), "every_n_layers": every_n_layers, "offload": offload}
+        for name, value in given.items():
+            if (name, value) not in _CHECKPOINTING:
+                raise ValueError(f"gradient checkpointing with {name}={value!r} is not supported; leave it out")
+        self.recompute = "sublayers"
+
+    def gradient_checkpointing_disable(self) -> None:
+        self.recompute = None
+
+    @property
+    def is_gradient_checkpointing(self) -> bool:
+        return self.recompute == "sublayers"
+
+    def activation_checkpointing_enable(
+        self, activation_checkpointing_kwargs: dict[str, Any] | None = None, **options: Any
+    ) -> None:
+        self.gradient_checkpointing_enable(activation_checkpointing_kwargs, **options)
+
+    activation_checkpointing_disable = gradient_checkpointing_disable
+    is_activation_checkpointing = is_gradient_checkpointing

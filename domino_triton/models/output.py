@@ -1,0 +1,95 @@
+"""What a call of a language model returns."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@contextmanager
+def _as_in_the_call() -> Iterator[None]:
+    """The call decides whether a result has a gradient, not its first reader."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def unflatten(chunks: Sequence[Tensor], shape: torch.Size) -> Tensor:
+    return torch.cat(list(chunks))[: shape.numel()].unflatten(0, shape)
+
+
+class Output(Mapping[str, Tensor]):
+    """Read it by attribute, key or number, as transformers' own. All is differentiable, and put together when read.
+
+    `per_token` are the head's results for each row, as chunks; `labelled` says which rows predict something.
+    """
+
+    def __init__(
+        self,
+        *,
+        shape: torch.Size,
+        hidden: Sequence[Tensor],
+        loss: Tensor | None = None,
+        logits: Tensor | None = None,
+        per_token: Sequence[Sequence[Tensor]] = (),
+        labelled: Tensor | None = None,
+        fault: Tensor | None = None,
+    ) -> None:
+        self.loss, self.logits = loss, logits
+        self._shape, self._hidden, self._fault = shape, hidden, fault
+        self._per_token, self._labelled = per_token, labelled
+
+    @cached_property
+    def last_hidden_state(self) -> Tensor:
+        """[batch, sequence, hidden], after the final norm."""
+        with _as_in_the_call():
+            return unflatten(self._hidden, self._shape)
+
+    @cached_property
+    def token_logprobs(self) -> Tensor | None:
+        """With labels: [batch, sequence] in fp32; at place i, of labels[i] given the tokens before it, or 0."""
+        return self._by_label(self._per_token[0]) if self._per_token else None
+
+    @cached_property
+    def token_entropy(self) -> Tensor | None:
+        """Likewise, of the distribution from which labels[i] is predicted."""
+        return self._by_label(self._per_token[1]) if self._per_token else None
+
+    def _by_label(self, chunks: Sequence[Tensor]) -> Tensor:
+        assert self._labelled is not None and self._fault is not None
+        with _as_in_the_call():
+            values = unflatten(chunks, self._shape).where(self._labelled, 0)
+            return F.pad(values[:, :-1], (1, 0)).masked_fill(self._fault.bool(), torch.nan)
+
+    def _details(self) -> list[Tensor]:
+        """Those of `LogProbability(details=True)`, placed like the log-probabilities, after the labels' mask."""
+        assert self._labelled is not None
+        columns = ([chunk.detach()[:, n] for chunk in self._per_token[2]] for n in range(3))
+        return [self._labelled.roll(1, 1), *map(self._by_label, columns)]
+
+    def __iter__(self) -> Iterator[str]:
+        yield from (name for name in ("loss", "logits") if getattr(self, name) is not None)
+        yield from ("token_logprobs", "token_entropy") if self._per_token else ()
+        yield "last_hidden_state"
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __contains__(self, key: object) -> bool:
+        return any(key == name for name in self)
+
+    def __getitem__(self, key: str | int | slice) -> Any:
+        if isinstance(key, slice):
+            return tuple(self[name] for name in list(self)[key])
+        if isinstance(key, str) and key not in self:
+            raise KeyError(f"this output has no {key!r}; it has {', '.join(self)}")
+        return getattr(self, key if isinstance(key, str) else list(self)[key])
+
+    def to_tuple(self) -> tuple[Tensor, ...]:
+        return self[:]
+
+    def __repr__(self) -> str:
+        return f"Output(loss={self.loss!r}, logits={self.logits!r})"

@@ -1,0 +1,89 @@
+"""The embedding, cut by vocabulary. It is a sublayer, so its collectives are hidden like the rest."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..planning.rows import pad_rows
+from ..planning.setup import Setup
+from ..planning.site import Contribution, Site
+from ..planning.sublayer import Sources, Sublayer
+from ..scheduler.plan import Op
+from ..sharding.maker import Maker
+
+IDS, POSITIONS = "ids", "positions"
+
+
+class Table(NamedTuple):
+    weight: str  # the parameter's name
+    ids: str  # the buffer that indexes it
+    first: int  # the id of this rank's first row
+    skipped: int | None  # the id whose row gets no gradient
+
+
+def _look_up(table: Tensor, ids: Tensor) -> Tensor:
+    """Zeros for the ids that another rank holds."""
+    inside = ids.clamp(0, len(table) - 1)
+    return table.index_select(0, inside).masked_fill_((inside != ids)[:, None], 0)
+
+
+class Embedding(Sublayer[Site]):
+    """Learned positions are cut like the vocabulary and join the same sum. `padding_id`'s row gets no gradient."""
+
+    exact = True
+
+    def __init__(self, hidden: int, size: int, positions: int | None, padding_id: int | None, dropout: float) -> None:
+        super().__init__(hidden, residual_dropout=dropout)
+        self.size, self.positions, self.padding_id = size, positions, padding_id
+
+    def bind(self, maker: Maker) -> None:
+        super().bind(maker)
+        self.tables: list[Table] = []
+        self.make_weight(maker)
+        if self.positions:
+            own = maker.cut("position.weight", self.positions, "positions")
+            self.position_weight = maker.matrix([own], self.hidden)
+            self.tables.append(Table(weight="position_weight", ids=POSITIONS, first=own.offset, skipped=None))
+
+    def make_weight(self, maker: Maker) -> None:
+        own = maker.cut("weight", self.size, "vocabulary entries")
+        self.weight = maker.matrix([own], self.hidden)
+        self.tables[:1] = [Table(weight="weight", ids=IDS, first=own.offset, skipped=self.padding_id)]
+
+    @property
+    def num_embeddings(self) -> int:
+        """Of the whole vocabulary, where `weight` is this rank's rows."""
+        return self.size
+
+    def sources(self, setup: Setup) -> Sources:
+        every: Sources = {
+            IDS: lambda inputs: pad_rows(inputs.ids, setup.rows, -100),
+            POSITIONS: lambda inputs: pad_rows(inputs.rows.position.flatten(), setup.rows, -100),
+        }
+        return {table.ids: every[table.ids] for table in self.tables}
+
+    def outer_ops(self, site: Site) -> list[Op]:
+        def embed(weights: Sequence[Tensor], indices: Sequence[Tensor]) -> Tensor:
+            triples = zip(weights, indices, self.tables, strict=True)
+            first, *more = (_look_up(weight, ids[site.chunk.rows] - table.first) for weight, ids, table in triples)
+            return first.add_(*more) if more else first
+
+        weights = [site.setup.stored(getattr(self, table.weight)) for table in self.tables]
+        return [site.op("lookup", embed, weights=weights, indices=[t.ids for t in self.tables], writes=site.partial)]
+
+    def _gradient(self, site: Site, table: Table) -> Contribution:
+        def add(total: Tensor | None, out: Tensor, dy: Tensor, ids: Tensor) -> None:
+            if total is None:
+                total = out.zero_() if out.dtype == torch.float32 else torch.zeros_like(out, dtype=torch.float32)
+            ids = ids[site.chunk.rows]
+            ids = ids if table.skipped is None else ids.where(ids != table.skipped, -1)
+            site.setup.kernels.scatter_rows(dy, ids - table.first, total)
+            if total is not out:
+                out.copy_(total)
+
+        return site.share(getattr(self, table.weight), add, dy=site.d_partial, ids=table.ids)
+
+    def weight_gradients(self, site: Site) -> list[Contribution]:
+        return [self._gradient(site, table) for table in self.tables]

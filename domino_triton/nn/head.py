@@ -1,0 +1,153 @@
+"""The head, cut by vocabulary. It is a sublayer, so its collectives are hidden like the rest."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..kernels import cards
+from ..kernels.cross_entropy import merge
+from ..kernels.epilogues import PLAIN, Accumulate
+from ..kernels.operands import aligned_rows
+from ..planning.objective import Differentiate, HeadSite, LogProbability, Summarise
+from ..planning.setup import Setup
+from ..planning.site import Contribution
+from ..planning.sublayer import Sources
+from ..scheduler.plan import Op
+from ..sharding.maker import Maker
+from ..sharding.placement import cuts
+from .projection import Multiply, Projecting, Projection
+
+BLOCK = 8192  # columns of logits at a time, or an eighth of a smaller vocabulary
+
+
+def _add_nothing(total: Tensor | None, out: Tensor) -> None:
+    if total is None:
+        out.zero_()
+    elif total is not out:
+        out.copy_(total)
+
+
+def _in_blocks(setup: Setup) -> LogProbability | None:
+    """The objective, if each block of logits is dropped at once and made again in the backward pass."""
+    objective = setup.call.objective
+    return objective if isinstance(objective, LogProbability) and not objective.kept else None
+
+
+class Head(Projecting[HeadSite]):
+    """Returns its normalised input, and what the call's objective makes of the logits. With none it has no matmul."""
+
+    site_type = HeadSite
+
+    def __init__(self, hidden: int, size: int, norm: str, eps: float) -> None:
+        super().__init__(hidden, norm, eps)
+        self.size = size
+
+    def bind(self, maker: Maker) -> None:
+        super().bind(maker)
+        self.make_weight(maker)
+        self.projections = {"logits": Projection(self, "weight", budgeted=False)}
+
+    def make_weight(self, maker: Maker) -> None:
+        self.runs = cuts(self.size, maker.size, "vocabulary entries")
+        self.own = self.runs[maker.rank]
+        self.block = min(BLOCK, cards.blocks(self.size, 8 * 64) * 64, len(self.own))
+        self.weight = maker.matrix([maker.cut("weight", self.size, "vocabulary entries")], self.hidden)
+
+    def sources(self, setup: Setup) -> Sources:
+        return setup.call.objective.sources(setup) if setup.call.objective else {}
+
+    def outputs(self, site: HeadSite) -> list[tuple[str, str]]:
+        objective = site.setup.call.objective
+        return [(site.normed, site.d_hidden), *(objective.outputs(site) if objective else [])]
+
+    def opening_ops(self, setup: Setup) -> list[Op]:
+        return super().opening_ops(setup) if setup.call.objective else []
+
+    def _blocks(self, site: HeadSite, multiply: Multiply) -> Iterator[tuple[slice, Tensor]]:
+        """Each block's place in this rank's shard, and its logits, which take the place of the last block's."""
+        room, own = aligned_rows(site.empty(0), self.block), len(self.own)
+        for first in range(0, own, self.block):
+            block = slice(first, min(first + self.block, own))
+            yield block, multiply(room[:, : block.stop - first], PLAIN, block)
+
+    def outer_ops(self, site: HeadSite) -> list[Op]:
+        def project(multiply: Multiply) -> Tensor:
+            return multiply(aligned_rows(site.empty(0), len(self.own)))
+
+        def scan(multiply: Multiply, summarise: Summarise) -> Tensor:
+            blocks = self._blocks(site, multiply)
+            return merge(torch.stack([summarise(logits, self.own.start + block.start) for block, logits in blocks]))
+
+        if not (objective := site.setup.call.objective):
+            return []
+        product = self.projections["logits"].forward(site, site.normed)
+        if blocked := _in_blocks(site.setup):
+            summarise = blocked.summariser(site)
+            softmax = site.op("softmax", scan, multiply=product, summarise=summarise, writes=[site.summary])
+            return [*product.first, softmax, blocked.combine(site, self.runs)]
+        logits = site.op("logits", project, multiply=product, writes=[site.logits])
+        return [*product.first, logits, *objective.forward_ops(site, self.runs)]
+
+    def _with_own_gradient(self, site: HeadSite, partial: Tensor, d_hidden: Tensor | None) -> Tensor:
+        """Every rank gets all of d_hidden, which must enter the sum once."""
+        return partial.add_(d_hidden) if site.setup.tp.rank == 0 and d_hidden is not None else partial
+
+    def backward_ops(self, site: HeadSite) -> list[Op]:
+        def pass_on(d_hidden: Tensor) -> Tensor:
+            return self._with_own_gradient(site, torch.zeros_like(d_hidden), d_hidden)
+
+        def project(multiply: Multiply, d_hidden: Tensor | None) -> Tensor:
+            return self._with_own_gradient(site, multiply(site.empty(self.hidden)), d_hidden)
+
+        if not (objective := site.setup.call.objective):
+            return [site.op("input gradient", pass_on, d_hidden=site.d_hidden, writes=site.d_normed)]
+        if _in_blocks(site.setup):
+            return []  # The weight's share writes the input's gradient too.
+        product = self.projections["logits"].input_gradient(site, site.logits)
+        gradient = site.op("input gradient", project, multiply=product, d_hidden=site.d_hidden, writes=site.d_normed)
+        return [*objective.backward_ops(site, self.runs), *product.first, gradient]
+
+    def weight_gradients(self, site: HeadSite) -> list[Contribution]:
+        if not site.setup.call.objective:
+            # Zeros, so that dp gets the same buckets from a replica that used the logits.
+            return [site.share(matrix, _add_nothing) for matrix in self.matrices()]
+        if blocked := _in_blocks(site.setup):
+            return [self._both_gradients(site, blocked)]
+        return self.projections["logits"].weight_gradients(site, dy=site.logits, x=site.normed)
+
+    def _both_gradients(self, site: HeadSite, objective: LogProbability) -> Contribution:
+        """The weight's and the input's, from each block of logits while it lasts."""
+        projection = self.projections["logits"]
+        if type(projection) is not Projection:
+            raise TypeError(f"a head with a {type(projection).__name__} has no blocks; call it with keep_logits=True")
+        matmul = projection.matmul(site.setup)
+
+        def add(
+            total: Tensor | None,
+            out: Tensor | None,
+            multiply: Multiply,
+            differentiate: Differentiate,
+            x: Tensor,
+            weight: Tensor,
+            d_hidden: Tensor | None,
+        ) -> Tensor:
+            partial, so_far, sums = site.empty(self.hidden), None, site.empty(self.hidden, torch.float32)
+            for block, logits in self._blocks(site, multiply):
+                dy = differentiate(logits, self.own.start + block.start)
+                so_far = matmul(dy, weight[block], partial if block.stop == len(weight) else sums, Accumulate(so_far))
+                if out is not None:
+                    rows = out[block]
+                    matmul(dy.T, x, rows, Accumulate(rows if total is out else None if total is None else total[block]))
+            return self._with_own_gradient(site, partial, d_hidden)
+
+        share = site.share(
+            self.weight,
+            add,
+            multiply=projection.forward(site, site.normed),
+            differentiate=objective.differentiator(site),
+            x=site.normed,
+            weight=projection.operand(site.setup, self.weight),
+            d_hidden=site.d_hidden,
+        )
+        return share._replace(writes=site.d_normed[0])

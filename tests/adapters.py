@@ -1,0 +1,64 @@
+"""peft on the small reference models, as the independent reference for adapters."""
+
+import copy
+import tempfile
+import warnings
+
+import peft
+import torch
+
+import domino_triton as dt
+from tests.compare import assert_close
+from tests.reference import assert_same_tensors, ours_like, reference_model
+
+
+def lora(**options):
+    return peft.LoraConfig(**{"r": 4, "lora_alpha": 12, "target_modules": "all-linear"} | options)
+
+
+def with_peft(base, config):
+    """Every trainable tensor is moved from its initial value, so that each has a gradient that counts."""
+    with torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"), torch.no_grad():
+        torch.manual_seed(2)
+        model = peft.get_peft_model(copy.deepcopy(base), copy.deepcopy(config))
+        for parameter in trainable(model):
+            parameter.normal_(0, 0.1) if not parameter.any() else parameter.mul_(1.1)
+    return model
+
+
+def adapted_pair(family, mesh, config=None, changes=None, **options):
+    """Ours and peft's, with one adapter, which reaches ours through peft's folder."""
+    base = reference_model(family, **changes or {})
+    theirs, model = with_peft(base, config or lora()), ours_like(base, mesh, **options)
+    with tempfile.TemporaryDirectory() as folder:
+        theirs.save_pretrained(folder, save_embedding_layers=False)
+        model.load_adapter(folder)
+    return model, theirs
+
+
+def trainable(model):
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def our_name(name):
+    return name.removeprefix("base_model.model.").replace(".default", "").replace(".modules_to_save", "")
+
+
+def peft_gradients(theirs):
+    named = theirs.named_parameters(remove_duplicate=False)
+    return {our_name(name): parameter.grad for name, parameter in named if parameter.grad is not None}
+
+
+def assert_same_gradients(model, theirs, tolerance=1e-4):
+    got, want = dt.full_gradients(model), peft_gradients(theirs)
+    assert got.keys() == want.keys()
+    assert_same_tensors(got, want, tolerance)
+
+
+def assert_like_peft(model, theirs, batch, tolerance=1e-4):
+    for each in model, theirs:
+        each.zero_grad()
+    (want := theirs(**batch).loss).backward()
+    (got := model(**batch).loss).backward()
+    assert_close(got, want, tolerance, "loss")
+    assert_same_gradients(model, theirs, tolerance)
