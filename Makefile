@@ -3,6 +3,7 @@ BIN := .venv/bin
 MINUTES ?= 60
 # A GPU machine's own torch suits its driver, so `make gpu` builds the .venv only where a package is missing.
 NEEDED := torch triton transformers pyarrow pydantic tomli_w typer pynvml matplotlib hypothesis xdist pytest_timeout
+NEEDED += accelerate peft trl datasets
 FIND_ALL := import importlib.util, sys; sys.exit(not all(map(importlib.util.find_spec, sys.argv[1:])))
 
 .PHONY: demo test lint gpu

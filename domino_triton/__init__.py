@@ -8,6 +8,8 @@ __version__ = "0.1.0"
 __all__ = [
     "Overlap",
     "ShardedOptimizer",
+    "Trainer",
+    "TrainerMixin",
     "clip_grad_norm_",
     "from_config",
     "from_pretrained",
@@ -31,6 +33,7 @@ if not all((Path(__file__).parent / folder).is_dir() for folder in ("kernels", "
 
 if TYPE_CHECKING:
     from . import nn
+    from .integrations.trainer import Trainer, TrainerMixin
     from .models.loading import from_config, from_pretrained, from_transformers
     from .planning.overlap import Overlap
     from .scheduler.graphs import graphed
@@ -41,6 +44,7 @@ if TYPE_CHECKING:
     from .training.optimizer import ShardedOptimizer
 else:
     _HOMES = {
+        "integrations.trainer": ("Trainer", "TrainerMixin"),
         "models.loading": ("from_config", "from_pretrained", "from_transformers"),
         "planning.overlap": ("Overlap",),
         "sharding.start": ("init",),

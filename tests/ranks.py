@@ -1,6 +1,7 @@
 """Runs a test's body on real ranks: gloo on a CPU, or NCCL ranks that share the GPU."""
 
 import functools
+import gc
 import importlib
 import os
 import traceback
@@ -19,6 +20,7 @@ devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=p
 
 
 def _body(module, name, arguments):
+    gc.freeze()  # A collection would otherwise copy every page that the rank was forked with.
     torch.set_num_threads(1)
     torch.manual_seed(100 + rank())  # as in a job that nobody has seeded
     try:

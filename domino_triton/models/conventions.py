@@ -21,8 +21,8 @@ _CHECKPOINTING = [
 
 
 class LikeTransformers(PlannedModule):
-    main_input_name, input_modalities, loss_type = "input_ids", "text", "ForCausalLM"
-    supports_gradient_checkpointing = True
+    main_input_name, input_modalities = "input_ids", "text"
+    supports_gradient_checkpointing = accepts_loss_kwargs = True
     model_tags: list[str] | None = None
     revision: str | None = None  # on the hub
     resized = False  # The embeddings are no longer those of the model's files.
@@ -44,6 +44,11 @@ class LikeTransformers(PlannedModule):
     @property
     def vocab_size(self) -> int:
         return self.config.vocab_size
+
+    @property
+    def loss_type(self) -> str | None:
+        """transformers takes it from the class's name. With none, as for GPT-2, its Trainer counts first labels too."""
+        return "ForCausalLM" if self.family.architecture.endswith("ForCausalLM") else None
 
     @property
     def name_or_path(self) -> str:

@@ -53,7 +53,7 @@ def weight_files(folder: Path) -> list[Path]:
     return files
 
 
-def _load_weights(model: CausalLM, folder: Path, cut: bool) -> None:
+def load_weights(model: CausalLM, folder: Path, cut: bool = False) -> None:
     """`cut` lets the files hold layers beyond the model's last."""
     family, slices = model.family, {}
     layer = re.compile(re.escape(family.layer).replace(r"\{\}", r"(\d+)"))
@@ -98,7 +98,7 @@ def from_pretrained(
     config = load_config(fetch(name, [], revision=revision, token=token), **overrides)
     model = CausalLM(config, ranks_of(mesh), dtype, overlap, recompute)
     folder = fetch(name, [*WEIGHTS, *COMPANIONS], revision=revision, token=token)
-    _load_weights(model, folder, cut=not overrides.keys().isdisjoint(("num_hidden_layers", "n_layer")))
+    load_weights(model, folder, cut=not overrides.keys().isdisjoint(("num_hidden_layers", "n_layer")))
     model.companions, model.revision = read_companions(folder), revision
     model.config.name_or_path = os.fspath(name)
     if (folder / ADAPTER[0]).is_file():

@@ -64,11 +64,14 @@ class Output(Mapping[str, Tensor]):
             values = unflatten(chunks, self._shape).where(self._labelled, 0)
             return F.pad(values[:, :-1], (1, 0)).masked_fill(self._fault.bool(), torch.nan)
 
-    def _details(self) -> list[Tensor]:
-        """Those of `LogProbability(details=True)`, placed like the log-probabilities, after the labels' mask."""
+    def _predicted(self) -> Tensor:
+        """The places that have a log-probability."""
         assert self._labelled is not None
-        columns = ([chunk.detach()[:, n] for chunk in self._per_token[2]] for n in range(3))
-        return [self._labelled.roll(1, 1), *map(self._by_label, columns)]
+        return self._labelled.roll(1, 1)
+
+    def _details(self) -> list[Tensor]:
+        """Those of `LogProbability(details=True)`, placed like the log-probabilities."""
+        return [self._by_label([chunk.detach()[:, n] for chunk in self._per_token[2]]) for n in range(3)]
 
     def __iter__(self) -> Iterator[str]:
         yield from (name for name in ("loss", "logits") if getattr(self, name) is not None)

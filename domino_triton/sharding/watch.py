@@ -39,7 +39,7 @@ def _refuse_ddp(wrapper: nn.Module, name: str, module: nn.Module | None) -> None
             raise ValueError(
                 f"DistributedDataParallel over ranks {sorted(theirs)} would overwrite this model's tp={ranks.tp.size} "
                 "shards with the first rank's. The model averages its own gradients over dp, so leave it unwrapped; "
-                "with accelerate, do not pass it to prepare()"
+                "with accelerate, do not pass it to prepare(), and in place of transformers' Trainer use dt.Trainer"
             )
 
 

@@ -80,7 +80,7 @@ class _Team:
             raise OSError(f"rank {rank} could not {what}: {cause}") from None
 
 
-def _generators(model: nn.Module) -> dict[str, torch.Generator]:
+def generators_of(model: nn.Module) -> dict[str, torch.Generator]:
     device = next(model.parameters()).device
     return {"cpu": torch.default_generator} | (
         {"cuda": torch.cuda.default_generators[device.index]} if device.type == "cuda" else {}
@@ -100,7 +100,7 @@ def _staged_boxes(model: nn.Module, slots: list[Slot], rank: int, local: bool) -
     ranks, tp_rank = ranks_in(model), tp_of(model).rank
     first_replica = (ranks.dp.rank if ranks else rank) == 0
     boxes = [
-        single_box(f"random/{kind}/{rank}", generator.get_state()) for kind, generator in _generators(model).items()
+        single_box(f"random/{kind}/{rank}", generator.get_state()) for kind, generator in generators_of(model).items()
     ]
     for slot in slots:
         if slot.start is not None or first_replica:
@@ -252,7 +252,7 @@ def load_checkpoint(
             scalar.fill_(value)
     if scheduler is not None:
         scheduler.load_state_dict(state["scheduler"])
-    for kind, generator in _generators(model).items():
+    for kind, generator in generators_of(model).items():
         if (name := f"random/{kind}/{team.rank % state['ranks']}") in manifest.tensors:
             generator.set_state(manifest.whole(name))
     return state["extra"]

@@ -145,6 +145,8 @@ def test_version_and_a_dry_run(command):
     status, shown, _ = command("train", "--model", "llama3-70b", "--tp", 8, "--dp", 4, "--dry-run")
     assert status == 0 and shown.splitlines()[3].split() == ["0", "8", "1", "3584", "16032", "8,820,367,360"]
     assert "masters and AdamW     24.64 GiB" in shown
+    shown = command("train", "--model", "llama3.2-1b", "--lora", 16, "--dry-run")[1]
+    assert "1,247,086,592" in shown and "masters and AdamW      0.08 GiB" in shown  # 11,272,192 of them learn.
 
 
 def test_settings_survive_their_file_and_flags_win(tmp_path):

@@ -10,6 +10,7 @@ from contextlib import redirect_stdout
 from io import StringIO
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
@@ -22,10 +23,12 @@ from domino_triton.run.settings import combine
 from domino_triton.run.trainer import Trainer
 from domino_triton.scheduler import profiling
 from domino_triton.scheduler.timeline import Timeline
+from domino_triton.training.unpack import export_checkpoint
 from tests.command import metrics
+from tests.compare import assert_close
 from tests.ranks import gathered, on_ranks, rank
 from tests.records import BYTES, lines, write
-from tests.reference import reference_model
+from tests.reference import reference_model, tokens
 
 RUN = Path("run")
 PAIRS = [{"prompt": f"{n} squared is ", "completion": str(n * n)} for n in range(11)]
@@ -54,6 +57,29 @@ def train(home, status=0, **flags):
 
 def contents(folder=RUN):
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+
+
+@on_ranks(2)
+def test_a_lora_run_resumes_at_another_layout_and_leaves_an_adapter_for_peft(home):
+    flags = {"lora": 4, "lr": 1e-2, "warmup": 0, "schedule": "constant", "overlap_check": False}
+    assert "LoRA of rank 4" in train(home, tp=2, steps=4, out="whole", **flags) or rank()
+    train(home, tp=1, recompute="sublayers", **flags)
+    torch.distributed.barrier()
+    with pytest.raises(ValueError, match="a run with --lora 4"):
+        train(home, resume=True, lora=8, steps=4)
+    train(home, resume=True, tp=2, steps=4)
+    torch.distributed.barrier()
+    assert metrics(RUN) == pytest.approx(metrics(Path("whole")), rel=1e-4) and train(home, resume=True) is None
+
+    export_checkpoint(RUN, merged := Path(f"merged {rank()}"), torch.float32)
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(RUN / "model")
+    want = transformers.AutoModelForCausalLM.from_pretrained(merged)(tokens(1, 9)).logits
+    assert_close(adapted(tokens(1, 9)).logits, want, 1e-4)
+    with adapted.disable_adapter():
+        assert (adapted(tokens(1, 9)).logits - want).abs().max() > 0.1
+    torch.distributed.barrier()
+    train(home, overwrite=True, steps=1)
+    assert not list(RUN.glob("model/adapter*"))
 
 
 @on_ranks(1)

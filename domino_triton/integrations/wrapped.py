@@ -1,0 +1,53 @@
+"""The model as a trainer calls it, in the place where DDP's wrapper would be."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from ..models.causal_lm import CausalLM
+
+# Collators add these beside position_ids, which say the same.
+PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+
+
+class Wrapped:
+    """A call runs under autocast to `dtype`, and its loss is this replica's own. Other attributes are the model's."""
+
+    def __init__(self, module: CausalLM, dtype: torch.dtype | None) -> None:
+        self.module, self.autocast_dtype = module, dtype
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "module"), name)
+
+    def __call__(
+        self, *positional: Any, num_items_in_batch: Any = None, fused_lm_head: bool = False, **inputs: Any
+    ) -> Any:
+        """`fused_lm_head` is how TRL asks for results a token, with its names and without the first place."""
+        if inputs.get("position_ids") is not None:
+            inputs = {name: value for name, value in inputs.items() if name not in PACKING}
+        with torch.autocast(self.module.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None):
+            out = self.module(*positional, **inputs, _details=fused_lm_head)
+        if out.logits is not None and self.autocast_dtype is not None:
+            out.logits = out.logits.float()
+        if out.loss is not None:
+            count = out._predicted().sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch)
+            out.loss = -out.token_logprobs.sum() / count.clamp(min=1)
+        if not fused_lm_head:
+            return out
+        likeliest, mean, squares = (each[:, 1:] for each in out._details())
+        return SimpleNamespace(
+            loss=out.loss,
+            log_probs=out.token_logprobs[:, 1:],
+            entropy=out.token_entropy[:, 1:],
+            label_mask=out._predicted()[:, 1:],
+            is_top1=likeliest == 1,
+            mean_logits=mean,
+            log_sum_sq_probs=squares,
+        )
+
+    forward = __call__
+
+
+def autocast_dtype(args: Any) -> torch.dtype | None:
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision)
