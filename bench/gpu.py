@@ -27,6 +27,8 @@ SHAPES = ("llama3-8b", "gpt3-13b", "llama3-70b")
 BENCHMARKS = (
     "kernels.py",
     "step.py --parts one-gpu",
+    "step.py --parts lora",
+    "step.py --parts dpo",
     "step.py --parts dp",
     *(f"step.py --parts whole --shapes {shape}" for shape in SHAPES[:2]),
     "ablation.py --captured --shapes llama3-8b",

@@ -9,13 +9,13 @@ if not __package__:  # Run as a file: bench/kernels.py must not shadow the `kern
 from itertools import product
 from typing import Any
 
-from bench import layers, training
+from bench import layers, post_training, training
 from bench.harness import Bench, parser
 from bench.workloads import SHAPES, Shape
 from domino_triton.scheduler.collectives import Collectives, emulating
 from domino_triton.scheduler.links import PRESETS
 
-PARTS = ("layers", "links", "recompute", "whole", "dp", "one-gpu")
+PARTS = ("layers", "links", "recompute", "whole", "dp", "one-gpu", "lora", "dpo")
 
 
 def main() -> None:
@@ -46,6 +46,10 @@ def main() -> None:
             record("whole", {name: training.whole_steps(bench, training.full_depth(SHAPES[name]).on(bench))})
     if "one-gpu" in given.parts:
         record("one_gpu", {"llama3.2-1b": training.one_gpu(bench, Shape("llama3.2-1b", 16, 2, 2048).on(bench))})
+    for part, compare, rows in ("lora", post_training.lora, 2), ("dpo", post_training.dpo, 8):
+        if part in given.parts and emulating():  # They use no link, and under torchrun TRL would start DDP.
+            details, headline = compare(bench, Shape("llama3.2-1b", 16, rows, 2048).on(bench))
+            record(part, {"llama3.2-1b": details}, headline=headline)
     if "dp" in given.parts and replicas.size > 1:
         bench.ranks.dp = replicas
         if emulating():

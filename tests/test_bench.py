@@ -18,8 +18,8 @@ def test_step(tmp_path):
     bench("step", tmp_path, "--shapes", "gpt3-13b", "--links", "pcie", "--tokens", 512)
     results = json.loads((tmp_path / "step.json").read_text())
     assert (results["card"], results["link"]) == ("cpu", "emulated link nvlink-ring")
-    assert {"gpt3-13b.over_domino", "gpt3-13b.over_pytorch"} <= results["headline"].keys()
-    assert all(results[part] for part in ("layers", "links", "recompute", "whole", "dp", "one_gpu"))
+    assert {"gpt3-13b.over_domino", "gpt3-13b.over_pytorch", "lora.over_peft"} <= results["headline"].keys()
+    assert all(results[part] for part in ("layers", "links", "recompute", "whole", "dp", "one_gpu", "lora", "dpo"))
 
 
 @pytest.mark.parametrize(

@@ -7,17 +7,32 @@ import runpy
 import pytest
 
 from tests.command import ROOT, run, torchrun
+from tests.compare import assert_close
 from tests.ranks import mesh, on_ranks
 
-EXAMPLES = sorted(path.name for path in (ROOT / "examples").glob("*.py"))
+EXAMPLES = [
+    pytest.param(path.name, marks=[pytest.mark.hub] * ("distilgpt2" in path.read_text()))
+    for path in sorted((ROOT / "examples").glob("*.py"))
+    if path.name not in ("fine_tune.py", "grpo.py")
+]
 
 
-@pytest.mark.parametrize("name", [name for name in EXAMPLES if name != "fine_tune.py"])
+@pytest.mark.parametrize("name", EXAMPLES)
 @on_ranks(2)
-def test_an_example_learns(name):
+def test_an_example_learns(name, tmp_path):
     mesh()
+    os.chdir(tmp_path)
     first, *_, last = runpy.run_path(ROOT / "examples" / name)["losses"]
     assert last < first / 2
+
+
+@pytest.mark.hub
+@on_ranks(2)
+def test_a_grpo_update_favours_the_rewarded_completions_and_reaches_the_engine():
+    mesh()
+    found = runpy.run_path(ROOT / "examples/grpo.py")
+    assert ((found["new"] - found["old"]).sum(1) * found["advantages"]).sum() > 0.1
+    assert_close(found["engine"](found["ids"]).logits, found["model"](found["ids"]).logits, 1e-4)
 
 
 @pytest.mark.hub
@@ -27,7 +42,9 @@ def test_the_fine_tuning_example_under_torchrun(tmp_path):
     assert "The river ran high that spring." in shown
 
 
-@pytest.mark.parametrize("page", [pytest.param("README.md", marks=pytest.mark.hub), "docs/library.md"])
+@pytest.mark.parametrize(
+    "page", [pytest.param("README.md", marks=pytest.mark.hub), "docs/library.md", "docs/post-training.md"]
+)
 @on_ranks(2)
 def test_a_pages_snippets_run_in_order(page, tmp_path):
     mesh()

@@ -1,0 +1,137 @@
+"""LoRA beside peft, and DPO beside TRL, on one GPU with nothing emulated. All arms tune one adapter on a bf16 base."""
+
+import tempfile
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import domino_triton as dt
+from bench.harness import Bench
+from bench.workloads import Shape
+from domino_triton.scheduler.collectives import Collectives
+from domino_triton.sharding.ranks import Ranks
+
+ADAPTER = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
+DOCUMENTS = (1, 4, 2, 6, 3)  # sixteenths of a packed row
+BETA = 0.1
+Results = tuple[dict[str, Any], dict[str, float]]  # the details, and the headline
+
+
+def _ids(bench: Bench, shape: Shape) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(shape.config.vocab_size, (shape.batch, shape.seq), generator=generator).to(bench.device)
+
+
+def _ours(bench: Bench, shape: Shape, recompute: str | None = None) -> Any:
+    alone = Ranks(Collectives(None), Collectives(None), bench.device)
+    model = dt.from_config(shape.config, alone, dtype=bench.dtype, recompute=recompute)
+    model.add_adapter(ADAPTER)
+    return model
+
+
+def _base(bench: Bench, shape: Shape, attention: str = "sdpa") -> Any:
+    from transformers import AutoModelForCausalLM
+
+    with bench.device:
+        return AutoModelForCausalLM.from_config(shape.config, attn_implementation=attention, dtype=bench.dtype).train()
+
+
+def _peft_step(bench: Bench, shape: Shape, batch: dict[str, Tensor], attention: str, compiled: bool) -> Callable:
+    import peft
+
+    model = peft.get_peft_model(_base(bench, shape, attention), peft.LoraConfig(**ADAPTER))
+    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(learning, 1e-5, fused=True)
+    forward = torch.compile(model, dynamic=False) if compiled else model
+
+    def step() -> None:
+        with torch.autocast(bench.device.type, torch.bfloat16, enabled=bench.gpu):
+            loss = forward(**batch, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(learning, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step()
+    return step
+
+
+def lora(bench: Bench, shape: Shape) -> Results:
+    """Whole steps on packed rows. Each form of the peer takes turns with ours, and the fastest counts."""
+    ids, lengths = _ids(bench, shape), [share * shape.seq // 16 for share in DOCUMENTS]
+    positions = torch.cat([torch.arange(length) for length in lengths]).to(bench.device).repeat(shape.batch, 1)
+    batch = {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(positions == 0, -100)}
+    optimizer = dt.ShardedOptimizer(model := _ours(bench, shape), lr=1e-5, clip=1.0)
+
+    def step() -> None:
+        model(**batch, keep_logits=True).loss.backward()
+        optimizer.step()
+
+    kinds = ["sdpa", *(["flex_attention"] + ["flash_attention_2"] * bool(find_spec("flash_attn")) if bench.gpu else [])]
+    ours, arms = bench.captured(step), {}
+    for attention in kinds:
+        for compiled in (False, True) if bench.gpu else (False,):
+            times = bench.in_turns({"ours": ours, "peer": _peft_step(bench, shape, batch, attention, compiled)})
+            name = f"peft, {attention}{', compiled' * compiled}"
+            arms[name] = {"ms": times["peer"]["ms"], "ours_ms": times["ours"]["ms"]}
+    speed = min(arm["ms"] / arm["ours_ms"] for arm in arms.values())
+    return {"shape": str(shape), "link": "none needed", "arms": arms}, {"lora.over_peft": speed}
+
+
+def _our_dpo_peak(bench: Bench, shape: Shape, ids: Tensor, completion: Tensor) -> float | None:
+    model, labels = _ours(bench, shape, "sublayers"), ids.masked_fill(completion == 0, -100)
+    weights, optimizer = bench.allocated_gib(), dt.ShardedOptimizer(model, lr=1e-5, clip=1.0)
+
+    def step() -> None:
+        with model.disable_adapter():
+            reference = model(ids, labels=labels).token_logprobs.sum(1)
+        chosen, rejected = (model(ids, labels=labels).token_logprobs.sum(1) - reference).chunk(2)
+        (-F.logsigmoid(BETA * (chosen - rejected)).mean()).backward()
+        optimizer.step()
+
+    step()  # It tunes, on layers of its own.
+    return bench.peak_gib(step, weights)
+
+
+def _trl_dpo_peak(bench: Bench, shape: Shape, ids: Tensor, completion: Tensor) -> float | None:
+    import datasets
+    import peft
+    import trl
+    from transformers import ByT5Tokenizer
+
+    batch = {
+        "input_ids": ids.cpu(),
+        "attention_mask": torch.ones(ids.shape).long(),
+        "completion_mask": completion.cpu(),
+    }
+    unread = datasets.Dataset.from_dict({name: ["text"] * 2 for name in ("prompt", "chosen", "rejected")})
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"max_steps": 2, "per_device_train_batch_size": 1, "save_strategy": "no", "disable_tqdm": True}
+        args = trl.DPOConfig(folder, beta=BETA, bf16=bench.gpu, use_cpu=not bench.gpu, **options)
+        args._n_gpu = min(args.n_gpu, 1)
+        trainer = trl.DPOTrainer(
+            _base(bench, shape),
+            args=args,
+            data_collator=lambda rows: dict(batch),
+            train_dataset=unread,
+            processing_class=ByT5Tokenizer(),
+            peft_config=peft.LoraConfig(**ADAPTER),
+        )
+        weights = bench.allocated_gib()
+        trainer.train()
+        return bench.peak_gib(trainer.train, weights)
+
+
+def dpo(bench: Bench, shape: Shape) -> Results:
+    """The peak of a step above the weights. TRL has its defaults, checkpointing among them, so we recompute too."""
+    completion = (torch.arange(shape.seq, device=bench.device) >= shape.seq // 4).long().repeat(shape.batch, 1)
+    peaks = {}
+    for name, peak in ("ours", _our_dpo_peak), ("trl", _trl_dpo_peak):
+        peaks[name] = peak(bench, shape, _ids(bench, shape), completion)
+        bench.forget_arms()
+    headline = {"dpo.memory_of_trl": peaks["ours"] / peaks["trl"]} if peaks["ours"] and peaks["trl"] else {}
+    return {"shape": str(shape), "link": "none needed", "peak_gib": peaks}, headline

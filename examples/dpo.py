@@ -1,0 +1,31 @@
+"""DPO in a plain loop. The reference is the same model with its adapter switched off. Run it under torchrun."""
+
+import torch
+import torch.nn.functional as F
+from peft import LoraConfig
+from transformers import AutoTokenizer
+
+import domino_triton as dt
+
+NAME, BETA = "distilbert/distilgpt2", 0.1
+PROMPT, CHOSEN, REJECTED = "The river ran", " high that spring.", " dry."
+
+model = dt.from_pretrained(NAME, dt.init()).eval()  # Dropout would give the two passes different masks.
+model.add_adapter(LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+optimizer = dt.ShardedOptimizer(model, torch.optim.AdamW, lr=1e-3, clip=1.0)
+
+tokenizer = AutoTokenizer.from_pretrained(NAME, pad_token="<|endoftext|>")
+ids, mask = tokenizer([PROMPT + CHOSEN, PROMPT + REJECTED], padding=True, return_tensors="pt").values()
+labels = ids.masked_fill(mask == 0, -100)
+labels[:, : len(tokenizer.encode(PROMPT))] = -100
+
+losses = []
+for _ in range(4):
+    with model.disable_adapter():
+        reference = model(ids, mask, labels=labels).token_logprobs.sum(1)
+    chosen, rejected = (model(ids, mask, labels=labels).token_logprobs.sum(1) - reference).chunk(2)
+    loss = -F.logsigmoid(BETA * (chosen - rejected)).mean()
+    loss.backward()
+    optimizer.step()
+    losses.append(loss.item())
+print(f"loss {losses[0]:.3f} -> {losses[-1]:.3f}")
