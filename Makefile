@@ -6,13 +6,21 @@ NEEDED := torch triton transformers pyarrow pydantic tomli_w typer pynvml matplo
 NEEDED += accelerate peft trl datasets
 FIND_ALL := import importlib.util, sys; sys.exit(not all(map(importlib.util.find_spec, sys.argv[1:])))
 
-.PHONY: demo test lint gpu
+# Python compiles only what is imported, and once; pip would compile everything, on one core.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint imports gpu
 
 demo: .venv/installed
 	$(BIN)/domino-triton train --tp 2 --share-gpu --out run --overwrite
 
-test: lint
+test: .venv/installed
+	$(MAKE) --no-print-directory -j 2 lint imports
 	$(BIN)/pytest -n 2 --dist worksteal
+
+# Compiles the tests' imports while mypy has the other core. The tests themselves report what fails.
+imports:
+	@$(BIN)/pytest --collect-only >/dev/null || true
 
 gpu:
 	@python=$(PYTHON); \
@@ -25,9 +33,7 @@ lint: .venv/installed
 	$(BIN)/mypy domino_triton
 	$(BIN)/python bench/tables.py --check
 
-# pip would compile on one core. A few packages ship files that this Python cannot compile, and never imports.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
-	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib domino_triton domino_triton/kernels/ domino_triton/scheduler/ || true
 	touch $@

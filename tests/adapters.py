@@ -6,6 +6,7 @@ import warnings
 
 import peft
 import torch
+from safetensors.torch import save_file
 
 import domino_triton as dt
 from tests.compare import assert_close
@@ -21,17 +22,20 @@ def with_peft(base, config):
     with torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"), torch.no_grad():
         torch.manual_seed(2)
         model = peft.get_peft_model(copy.deepcopy(base), copy.deepcopy(config))
+        model.peft_config["default"].base_model_name_or_path = None  # It is a folder that is gone.
         for parameter in trainable(model):
             parameter.normal_(0, 0.1) if not parameter.any() else parameter.mul_(1.1)
     return model
 
 
-def adapted_pair(family, mesh, config=None, changes=None, **options):
+def adapted_pair(family, mesh, config=None, **options):
     """Ours and peft's, with one adapter, which reaches ours through peft's folder."""
-    base = reference_model(family, **changes or {})
+    base = reference_model(family)
     theirs, model = with_peft(base, config or lora()), ours_like(base, mesh, **options)
     with tempfile.TemporaryDirectory() as folder:
-        theirs.save_pretrained(folder, save_embedding_layers=False)
+        theirs.peft_config["default"].save_pretrained(folder)  # The model's own method is slow, for its model card.
+        tensors = peft.get_peft_model_state_dict(theirs, save_embedding_layers=False)
+        save_file({name: tensor.clone() for name, tensor in tensors.items()}, f"{folder}/adapter_model.safetensors")
         model.load_adapter(folder)
     return model, theirs
 

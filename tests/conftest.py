@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -12,9 +13,13 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the commands that tests start; tests already fill the cores
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made.
+os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # Page faults are a sixth of a real model's test.
+gc.disable()  # A quarter of the time of the imports, and of what they leave nothing is garbage.
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()
+    gc.enable()
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

@@ -4,7 +4,11 @@ import functools
 import gc
 import importlib
 import os
+import runpy
+import sys
+import tempfile
 import traceback
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,9 +17,10 @@ import domino_triton as dt
 from domino_triton.cli.launch import launch, preload
 from domino_triton.scheduler.links import Late
 from domino_triton.sharding.ranks import Ranks, ranks_of
+from tests.command import ROOT
 
 PRELOADED = ["tests.reference", "domino_triton.run.loop", "domino_triton.tuning.plans", "torch._dynamo", "pytest"]
-PRELOADED += ["tests.adapters", "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer"]
+PRELOADED += ["tests.adapters", "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer", "matplotlib.figure"]
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
@@ -44,6 +49,30 @@ def on_ranks(count):
         return run
 
     return decorate
+
+
+def _program(path, arguments, alone, environment, shown):
+    gc.freeze()
+    if rank() == 0:
+        os.dup2(os.open(shown, os.O_WRONLY), 1)
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE") if alone else ():
+        del os.environ[name]
+    os.environ.update(environment)
+    os.chdir(ROOT)
+    sys.argv = [path, *arguments]
+    try:
+        runpy.run_path(path, run_name="__main__") if path.endswith(".py") else runpy.run_module(path, None, "__main__")
+    except SystemExit as end:
+        assert not end.code, end.code
+
+
+def run_forked(path, *arguments, ranks=None, **environment):
+    """Runs a script or a module with its imports already done: alone, or as under torchrun. Returns what it shows."""
+    preload(*PRELOADED)
+    with tempfile.NamedTemporaryFile() as shown:
+        given = [path, list(map(str, arguments)), ranks is None, environment, shown.name]
+        assert launch(_program, given, ranks or 1, inline=False) == 0
+        return Path(shown.name).read_text()
 
 
 def mesh(tp=None, device="cpu"):

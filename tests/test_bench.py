@@ -2,16 +2,14 @@
 
 import json
 import os
-import sys
 
 import pytest
 
-from tests.command import run, torchrun
+from tests.ranks import run_forked
 
 
-def bench(script, out, *flags, program=(sys.executable,)):
-    no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    run(f"bench/{script}.py", "--small", "--out", out, *flags, program=program, env=no_gpu)
+def bench(script, out, *flags, ranks=None):
+    run_forked(f"bench/{script}.py", "--small", "--out", out, *flags, ranks=ranks, CUDA_VISIBLE_DEVICES="")
 
 
 def test_step(tmp_path):
@@ -37,7 +35,7 @@ def test_the_others(script, flags, files, tmp_path):
 
 
 def test_on_real_ranks(tmp_path):
-    bench("step", tmp_path, "--parts", "layers", "--shapes", "llama3-8b", program=torchrun(2))
-    bench("fit_link", tmp_path, program=torchrun(2))
+    bench("step", tmp_path, "--parts", "layers", "--shapes", "llama3-8b", ranks=2)
+    bench("fit_link", tmp_path, ranks=2)
     assert json.loads((tmp_path / "step.json").read_text())["link"] == "real gloo link"
     assert json.loads((tmp_path / "link.json").read_text())["all_reduce"][1] > 0

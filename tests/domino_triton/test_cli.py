@@ -18,7 +18,7 @@ from domino_triton.scheduler.emulated import emulate
 from domino_triton.scheduler.links import PRESETS
 from domino_triton.sharding.ranks import Ranks
 from tests.command import run
-from tests.ranks import on_ranks, rank
+from tests.ranks import on_ranks, rank, run_forked
 from tests.records import BYTES, lines, write
 from tests.reference import reference_model
 
@@ -188,7 +188,9 @@ def test_training_names_ways_out_of_memory_and_refuses_the_emulated_link(tmp_pat
 def test_two_chunks_hide_more_than_one(tmp_path):
     reports = []
     for chunks in 1, 2:
-        shown = run("overlap", "--tp", 2, "--chunks", chunks, "--device", "cpu", "--out", tmp_path).stdout
+        shown = run_forked(
+            "domino_triton", "overlap", "--chunks", chunks, "--device", "cpu", "--out", tmp_path, ranks=2
+        )
         reports.append(json.loads((tmp_path / "overlap.json").read_text()))
         assert "emulated link" in shown and "emulated link" in reports[-1]["link"]
     assert reports[1]["hidden_fraction"] >= reports[0]["hidden_fraction"] + 0.2

@@ -34,16 +34,12 @@ from tests.reference import (
 )
 
 OPTIONS = [
-    {"target_modules": None},
-    {"target_modules": ["k_proj", "up_proj"], "use_rslora": True},
-    {"target_modules": r".*\.1\..*(v|down)_proj", "r": 9},
+    {"target_modules": None, "modules_to_save": ["lm_head"]},
+    {"target_modules": ["k_proj", "up_proj"], "use_rslora": True, "modules_to_save": ["embed_tokens", "lm_head"]},
+    {"target_modules": r".*\.1\..*(v|down)_proj", "r": 9, "modules_to_save": ["embed_tokens", "input_layernorm"]},
     {"rank_pattern": {"q_proj": 2, r"layers.1.mlp.gate_proj": 7}, "alpha_pattern": {"o_proj": 3, "up_proj": 20}},
-    {"exclude_modules": ["o_proj", "k_proj"]},
+    {"exclude_modules": ["o_proj", "k_proj"], "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
     {"target_modules": ["q_proj", "down_proj"], "layers_to_transform": [1], "layers_pattern": "layers"},
-    {"modules_to_save": ["lm_head"]},
-    {"modules_to_save": ["embed_tokens", "input_layernorm"]},
-    {"modules_to_save": ["embed_tokens", "lm_head"]},
-    {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
     {"target_modules": ["q_proj"], "modules_to_save": ["down_proj"]},
 ]
 
@@ -64,18 +60,18 @@ def test_every_familys_gradients_are_pefts(device, tp):
 
 @on_ranks(2)
 def test_each_option_trains_saves_disables_and_merges_as_in_peft(tmp_path):
-    link, batch = mesh(), padded_batch()
+    link, batch, base = mesh(), padded_batch(), reference_model("llama")
     warnings.simplefilter("ignore", UserWarning)  # peft's advice on tied weights
     for number, options in enumerate(OPTIONS):
         model, theirs = adapted_pair("llama", link, lora(**options))
         assert_like_peft(model, theirs, batch)
         with model.disable_adapter():
-            assert_close(logits_of(model), logits_of(reference_model("llama")), 1e-4)
+            assert_close(logits_of(model), logits_of(base), 1e-4)
 
         model.save_pretrained(folder := tmp_path / str(number))
         want = peft.get_peft_model_state_dict(theirs, save_embedding_layers=False)
         assert_same_tensors(load_file(folder / "adapter_model.safetensors"), want, 1e-7)
-        assert_close(logits_of(peft.PeftModel.from_pretrained(reference_model("llama"), folder)), logits_of(theirs))
+        assert_close(logits_of(peft.PeftModel.from_pretrained(copy.deepcopy(base), folder)), logits_of(theirs))
 
         dt.save_checkpoint(folder, model)
         want, streamed = logits_of(theirs), dict(model.stream_weights())

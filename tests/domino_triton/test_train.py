@@ -22,7 +22,7 @@ from domino_triton.run.settings import combine
 from domino_triton.scheduler import lanes
 from tests import pretend_cuda
 from tests.command import COMMAND, ROOT, TORCHRUN, metrics, run
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, run_forked
 from tests.reference import reference_model
 
 STEPS = 24
@@ -49,8 +49,8 @@ def job(tmp_path_factory):
 @pytest.fixture(scope="module")
 def plain(job, tmp_path_factory):
     out = tmp_path_factory.mktemp("plain")
-    environment = os.environ | {"DOMINO_TRITON_CACHE": str(out.parent / "cache")}
-    run(*job, "--device", "cpu", "--out", out, "--tensorboard", env=environment)
+    cache = str(out.parent / "cache")
+    run_forked("domino_triton", *job, "--device", "cpu", "--out", out, "--tensorboard", DOMINO_TRITON_CACHE=cache)
     return out
 
 
@@ -109,7 +109,7 @@ def test_a_run_learns_and_leaves_what_it_promises(job, plain, tmp_path):
     samples = torch.tensor([*tokenizer(job[6].read_text().strip())["input_ids"], 256]).split(16)
     total = sum(model(s[None], labels=s[None]).loss.item() * (len(s) - 1) for s in samples)
     assert len(samples) == 5 and metrics(plain, "eval_loss")[-1] == pytest.approx(total / 63, rel=1e-4)
-    run("export", plain, tmp_path)
+    run_forked("domino_triton", "export", plain, tmp_path)
     exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
     assert all(torch.equal(tensor, exported[name]) for name, tensor in model.state_dict().items())
     assert (tmp_path / "tokenizer.json").read_bytes() == (plain / "model/tokenizer.json").read_bytes()
@@ -132,7 +132,7 @@ def test_kills_and_a_signal_then_resumes_at_other_layouts_repeat_the_run(job, pl
         process.terminate()
         assert "and saved" in process.communicate()[0] and process.returncode == 143
     stopped = len(metrics(tmp_path))
-    assert f"after step {stopped}" in run("train", "--resume", "--tp", 1, *flags).stdout
+    assert f"after step {stopped}" in run_forked("domino_triton", "train", "--resume", "--tp", 1, *flags)
     assert_same_run(tmp_path, plain)
 
 

@@ -39,7 +39,7 @@ def compile_instead_of_running(architecture):
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(kernel.asm["cubin"])
             file.flush()
-            wanted = ["-res-usage", "-sass"] if architecture == 90 else ["-res-usage"]
+            wanted = ["-res-usage", "-sass"] if "wgmma" in kernel.asm["ptx"] else ["-res-usage"]
             text = subprocess.run([CUOBJDUMP, *wanted, file.name], capture_output=True, text=True, check=True).stdout
         registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", text).groups())
         constants = [a for a, p in zip(args, self.params, strict=False) if p.is_constexpr]
