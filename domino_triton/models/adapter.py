@@ -103,6 +103,9 @@ class Adapter(nn.Module):
         if settings.target_modules is None:
             settings = settings.model_copy(update={"target_modules": list(model.family.lora_targets)})
         targets, self.saved = _targets(model, settings), _saved_slots(model, settings)
+        if settings.all_linear:  # peft's files have the names, and inference engines expect them.
+            names = {target.module.rpartition(".")[2] for own in targets.values() for target in own}
+            settings = settings.model_copy(update={"target_modules": sorted(names)})
         self.settings, ranks = settings, model.ranks
         # What `undo` restores.
         self.tied_names, self.learning = model.tied_names, {p: p.requires_grad for p in model.parameters()}

@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-ALL_LINEAR = "all-linear"
 # These describe the file or the base, or serve only an option that is refused.
 _NO_EFFECT = {
     *("auto_mapping", "base_model_name_or_path", "fan_in_fan_out", "inference_mode", "megatron_core", "modules_to_tie"),
@@ -82,7 +81,15 @@ class LoraSettings(BaseModel):
         for name, value in given.items():
             if value and name not in cls.model_fields and name not in _NO_EFFECT:
                 raise ValueError(f"{source} has {name}={value!r:.80}, which is not supported; we have plain LoRA")
+        if settings.layers_to_transform and isinstance(settings.target_modules, str):
+            raise ValueError(f"{source} has layers_to_transform, which needs target_modules to be a list of names")
+        if settings.layers_pattern and settings.layers_to_transform is None:
+            raise ValueError(f"{source} has layers_pattern, which needs layers_to_transform")
         return settings
+
+    @property
+    def all_linear(self) -> bool:
+        return isinstance(self.target_modules, str) and self.target_modules.lower() == "all-linear"
 
     def saves(self, module: str) -> bool:
         """Whether it is, or lies inside, one of `modules_to_save`."""
@@ -94,7 +101,7 @@ class LoraSettings(BaseModel):
         if self.saves(module) or _named(module, self.exclude_modules):
             return False
         if isinstance(targets, str):
-            return linear if targets.lower() == ALL_LINEAR else _named(module, targets)
+            return linear if self.all_linear else _named(module, targets)
         if module in (targets or ()) or not self.layers_to_transform:
             return _named(module, targets)
         places = (re.search(rf"(?:^|\.)(?:{name})\.(?P<n>\d+)\.", module) for name in self.layers_pattern or [r"\w+"])

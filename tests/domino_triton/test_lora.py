@@ -277,6 +277,9 @@ def test_what_is_not_plain_lora_is_refused_by_name_and_changes_nothing():
     for options, named in [*cases, ({"modules_to_save": ["q_proj"]}, "k_proj")]:
         with pytest.raises(ValueError, match=named):
             model.add_adapter(lora(**options))
+    for options in {"target_modules": "all-linear", "layers_to_transform": 0}, {"layers_pattern": "layers"}:
+        with pytest.raises(ValueError, match="layers_to_transform"):  # A LoraConfig refuses these itself.
+            model.add_adapter(options)
     with pytest.raises(ValueError, match="IA3"):
         model.add_adapter(peft.IA3Config())
     for call in model.merge_and_unload, model.disable_adapter().__enter__:
@@ -286,6 +289,16 @@ def test_what_is_not_plain_lora_is_refused_by_name_and_changes_nothing():
     model.add_adapter(lora())
     with pytest.raises(ValueError, match="already has an adapter"):
         model.add_adapter(lora())
+
+
+@on_ranks(1)
+def test_all_linear_is_saved_as_names_that_select_the_same_modules(tmp_path):
+    config = lora(exclude_modules=["h.0.mlp.c_proj"])
+    (model := ours_like(base := reference_model("gpt2"), mesh())).add_adapter(config)
+    model.save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["target_modules"] == ["c_attn", "c_fc", "c_proj"]
+    loaded = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path)
+    assert loaded.targeted_module_names == with_peft(base, config).targeted_module_names
 
 
 @on_ranks(2)
