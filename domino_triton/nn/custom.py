@@ -29,6 +29,7 @@ class Custom(Sublayer[CustomSite]):
     """
 
     site_type = CustomSite
+    row_wise = True
 
     def __init__(
         self, module: nn.Module, *, norm: str | None = "rms", eps: float = 1e-5, residual_dropout: float = 0.0

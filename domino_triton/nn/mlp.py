@@ -23,6 +23,7 @@ class MLP(Sandwich[MLPSite]):
     """
 
     site_type = MLPSite
+    row_wise = True
 
     def __init__(
         self,

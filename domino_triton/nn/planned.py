@@ -64,7 +64,8 @@ class PlannedModule(Sharded):
     ) -> None:
         """`trial` gives the tuner layers like these."""
         self.sublayers, self.structure = sublayers, Structure(self)
-        self.tuned = TunedPlans(self.ranks, trial(list(sublayers.values())))
+        row = list(sublayers.values())
+        self.tuned = TunedPlans(self.ranks, trial(row), row[-1].hidden)
 
     def restructure(self) -> None:
         """After a change of ours to its parameters. The programs so far would keep the old ones alive."""

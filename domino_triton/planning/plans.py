@@ -64,6 +64,8 @@ class Planner:
             for chunk in reversed(setup.chunks):
                 site = self.site(n, chunk)
                 shares = sublayer.weight_gradients(site)
+                if sublayer.row_wise:  # So only one chunk's inside exists at a time.
+                    plan.add(self._redo(n, chunk))
                 if n < self.last:
                     plan.add(self._boundary(n, chunk).backward.receive)
                     if blocking and shares and site.d_partial in shares[0].reads:
@@ -94,13 +96,32 @@ class Planner:
         return self.boundaries[n, chunk]
 
     def _restore(self, n: int) -> list[Op]:
-        """Gathers the input of the sublayer that comes next under this one's work, and redoes this one's inside."""
+        """Gathers the input of the sublayer that comes next under this one's work, and redoes what spans chunks."""
         ops, chunks = [], self.setup.chunks
-        if self.recompute and n > 1:
+        if self.recompute and n > 1 and not self._remade(n - 1):
             ops += [op for chunk in chunks for op in self._boundary(n - 2, chunk).regather()]
-        if self.recompute == "sublayers":
-            ops += [op for chunk in chunks for op in self.sublayers[n].inner_ops(self.site(n, chunk))]
+        if self._remade(n):
+            ops += [op for chunk in chunks for op in self.sublayers[n - 1].inner_ops(self.site(n - 1, chunk))]
+        if not self.sublayers[n].row_wise:
+            ops += [op for chunk in chunks for op in self._redo(n, chunk)]
         return ops
+
+    def _remade(self, n: int) -> bool:
+        """Whether sublayer n's input is not kept, but made again by the sublayer before it.
+
+        Only at tp=1. Elsewhere that would take a collective, and a rank keeps only its own rows anyway.
+        """
+        return self.recompute == "sublayers" and self.setup.tp.size == 1 and 0 < n < self.last and n % 2 == 0
+
+    def _redo(self, n: int, chunk: Chunk) -> list[Op]:
+        """The sublayer's inside, unless it is still there from making the next one's input."""
+        if self.recompute != "sublayers" or self._remade(n + 1):
+            return []
+        inside = self.sublayers[n].inner_ops(self.site(n, chunk))
+        if not self._remade(n):
+            return inside
+        before = self.sublayers[n - 1].outer_ops(self.site(n - 1, chunk))
+        return [*before, *self._boundary(n - 1, chunk).forward.receive, *inside]
 
     def _gather(self, waiting: list[ShardedBucket], soon: Sequence[Sublayer]) -> Iterable[Op]:
         """Updated weights arrive in one order on all dp ranks, two sublayers ahead of their use."""

@@ -37,6 +37,7 @@ class Sublayer(Uncalled, Generic[S]):
     site_type: type[Site] = Site  # where its buffers are declared
     exact = False  # Its rows cross the boundary in the residual's type, under autocast too.
     complete = False  # What it leaves is the same on every rank, and needs no reduction.
+    row_wise = False  # A chunk's ops need nothing of any other chunk's.
     branch: tuple[BranchStep, ...] = ()  # done to its summed output; set before `bind`
     norm_weight: Tensor | None
     norm_bias: Tensor | None

@@ -8,6 +8,7 @@ from ..models.lora_settings import LoraSettings
 from ..models.outline import outline
 from ..nn.sandwich import Sandwich
 from ..sharding.buckets import BUCKET_BYTES
+from ..tuning.plans import default_overlap
 from .job import Layout
 
 
@@ -20,12 +21,16 @@ def memory(model: CausalLM, layout: Layout, recompute: str) -> dict[str, float]:
     inside = [len(s.in_weight) + s.out_weight.shape[1] for s in model.sublayers.values() if isinstance(s, Sandwich)]
     kept = len(inside) * hidden * (1 / layout.tp + (recompute == "off"))
     kept += max(inside) if recompute == "sublayers" else sum(inside)
+    working: float = max(inside)
+    if recompute == "sublayers" and layout.tp == 1:  # One input a layer, attention's inside, and a chunk of the MLP's.
+        kept = len(inside) * hidden / 2 + inside[0]
+        working *= 2 / default_overlap(model.ranks, recompute, tokens, hidden).chunks
     largest, vocabulary = 4 * max(learning), len(model.head.own)
     return {
         "weights": parameters * own + sum(frozen) * size,
         "masters and AdamW": parameters * (8 if own == 4 else 12) / layout.dp,
         "gradients": parameters * 4 / layout.dp + (layout.dp > 1) * min(largest + 3 * BUCKET_BYTES, parameters * 4),
-        "activations": tokens * size * (kept + max(inside) + 4 * hidden),
+        "activations": tokens * size * (kept + working + 4 * hidden),
         "logits": tokens * size * (model.head.block if recompute == "sublayers" else vocabulary),
     }
 

@@ -25,6 +25,7 @@ from .suites import tunes
 from .timing import elapsed_ms
 
 MEASURE_MS = 150.0
+CHUNK_VALUES = 2**23  # rows x hidden, from which a chunk's matmuls should outlast their launches
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,8 +70,12 @@ class Rehearsal:
         return ms
 
 
-def default_overlap(ranks: Ranks) -> Overlap:
-    return BLOCKING if ranks.tp.size == 1 else Overlap()
+def default_overlap(ranks: Ranks, recompute: str | None, tokens: int, hidden: int) -> Overlap:
+    """At tp=1 there is nothing to hide, and chunks serve only to recompute a large batch a part at a time."""
+    if ranks.tp.size > 1:
+        return Overlap()
+    parts = bucket(tokens) * hidden // CHUNK_VALUES if recompute == "sublayers" else 1
+    return replace(BLOCKING, chunks=min(max(parts, 1), 4))
 
 
 def _link_key(tp: Collectives) -> list[object]:
@@ -82,10 +87,11 @@ def _link_key(tp: Collectives) -> list[object]:
     return [tp.size, nodes, backend_of(tp.group, "cuda"), getattr(tp.group, "link", None), settings]
 
 
-def choose_overlap(ranks: Ranks, trial: TrialLayers | None, call: Call, rows: Rows) -> Overlap:
+def choose_overlap(ranks: Ranks, trial: TrialLayers | None, call: Call, rows: Rows) -> Overlap | None:
+    """None if there is nothing to time."""
     tp, dtype, recompute = ranks.tp, call.dtype, call.recompute
     if tp.size == 1 or trial is None or not tunes(ranks):
-        return default_overlap(ranks)
+        return None
     search = Search(cards.of(ranks.device).sms, ranks.capped, sharded_only=recompute is not None)
     space = search.space()
     names, choices = [repr(plan) for plan in space], choices_for(ranks.device)
@@ -110,8 +116,8 @@ def choose_overlap(ranks: Ranks, trial: TrialLayers | None, call: Call, rows: Ro
 class TunedPlans:
     """One module's choices so far."""
 
-    def __init__(self, ranks: Ranks, trial: TrialLayers | None) -> None:
-        self.ranks, self.trial = ranks, trial
+    def __init__(self, ranks: Ranks, trial: TrialLayers | None, hidden: int) -> None:
+        self.ranks, self.trial, self.hidden = ranks, trial, hidden
         self.chosen: dict[tuple[Any, bool], Overlap] = {}
 
     def overlap_for(self, call: Call, rows: Rows) -> Overlap:
@@ -122,6 +128,8 @@ class TunedPlans:
         size = bucket(rows.tokens), bucket(rows.sequence), call.dtype, call.recompute
         if known := self.chosen.get((size, call.graphed)) or self.chosen.get((size, True)):
             return known
+        default = default_overlap(self.ranks, call.recompute, rows.tokens, self.hidden)
         if capturing() or not torch.is_grad_enabled():
-            return self.chosen.get((size, False)) or default_overlap(self.ranks)
-        return self.chosen.setdefault((size, call.graphed), choose_overlap(self.ranks, self.trial, call, rows))
+            return self.chosen.get((size, False)) or default
+        best = choose_overlap(self.ranks, self.trial, call, rows)
+        return self.chosen.setdefault((size, call.graphed), best or default)

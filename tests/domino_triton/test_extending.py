@@ -1,6 +1,7 @@
 """A new kind of projection, option at a boundary or sublayer needs no change to what is there."""
 
 import itertools
+from operator import itemgetter
 
 import pytest
 import torch
@@ -80,8 +81,9 @@ def test_a_new_kind_of_projection(device):
 
 
 @devices
-@on_ranks(2)
-def test_options_at_the_boundary(device):
+@pytest.mark.parametrize("tp", [1, 2])
+@on_ranks(itemgetter("tp"))
+def test_options_at_the_boundary(tp, device):
     def branch(w, layer, y):
         return 0.3 * F.rms_norm(y, [HIDDEN], w[f"layers.{layer}.post_norm.weight"], 1e-5)
 

@@ -61,8 +61,9 @@ def stack(link, **options):
 
 
 @devices
-@on_ranks(2)
-def test_a_stack_with_a_custom_sublayer(device):
+@pytest.mark.parametrize("tp", [1, 2])
+@on_ranks(lambda given: given["tp"])
+def test_a_stack_with_a_custom_sublayer(tp, device):
     link = late(mesh(device=device))
     for overlap, recompute in (
         (dt.Overlap(2), "off"),

@@ -1,0 +1,73 @@
+"""At tp=1, recomputation keeps every other sublayer's input, and takes a large batch a chunk at a time."""
+
+import itertools
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+import domino_triton as dt
+from domino_triton.planning.overlap import BLOCKING
+from domino_triton.scheduler.plan import Step
+from domino_triton.sharding.ranks import ranks_of
+from tests.adapters import adapted_pair, assert_like_peft, lora
+from tests.ranks import devices, mesh, on_ranks
+from tests.reference import assert_parity, assert_same_tensors, config_of, ours_like, reference_model, tokens
+from tests.shuffling import Shuffled
+
+PLANS = BLOCKING, dt.Overlap(4, streams=False), dt.Overlap(3, 2)
+
+
+def batch_of(ids):
+    return {"input_ids": ids, "labels": ids}
+
+
+@devices
+@on_ranks(1)
+def test_one_rank_remakes_inputs_and_has_the_references_gradients(device):
+    ranks, batch = ranks_of(mesh(device=device)), batch_of(tokens(1, 19))
+    if device == "cpu":
+        torch.use_deterministic_algorithms(True)  # Makes torch.empty fill with NaN.
+        ranks.lanes = Shuffled(seed=0)
+    for family, overlap in itertools.product(("gpt2", "qwen3"), PLANS):
+        options, reference = {"overlap": overlap, "recompute": "sublayers"}, reference_model(family)
+        assert_parity(ours_like(reference, ranks, **options), reference, batch)
+        for config in lora(), lora(target_modules=["c_fc", "down_proj"], layers_to_transform=[1]):
+            assert_like_peft(*adapted_pair(family, ranks, config, **options), batch)
+
+
+@on_ranks(1)
+def test_remade_inputs_have_the_dropout_of_the_forward_pass():
+    def gradients(**options):
+        model = dt.from_config(config_of("gpt2", attn_pdrop=0.1, resid_pdrop=0.1, embd_pdrop=0.1), link, **options)
+        model(**batch_of(tokens(2, 11)), dropout_key=7).loss.backward()
+        return dt.full_gradients(model)
+
+    link = mesh()
+    for overlap in PLANS:
+        assert_same_tensors(gradients(overlap=overlap, recompute="sublayers"), gradients())
+
+
+@on_ranks(1)
+def test_the_peak_is_one_input_a_layer_and_a_chunk_of_the_mlp():
+    def perform(step, buffers):
+        before = list(buffers.values())
+        plain(step, buffers)
+        tensors = [each for each in tree_leaves([before, buffers]) if isinstance(each, torch.Tensor)]
+        storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
+        peaks[-1] = max(peaks[-1], sum(size for at, size in storages.items() if at not in weights))
+
+    link, ids, plain, peaks, patch = mesh(), tokens(8, 64), Step.perform, [], pytest.MonkeyPatch()
+    patch.setattr(Step, "perform", perform)
+    patch.setattr("domino_triton.tuning.plans.CHUNK_VALUES", 1024)
+    for layers, width in (2, 256), (4, 256), (2, 512):
+        config = config_of("llama", num_hidden_layers=layers, intermediate_size=width)
+        (model := dt.from_config(config, link, recompute="sublayers")).add_adapter(lora(r=1, target_modules=["q_proj"]))
+        weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+        peaks.append(0)
+        model(**batch_of(ids)).loss.backward()
+    small, deeper, wider = (peak / (4 * ids.numel()) for peak in peaks)  # values a token
+    assert deeper - small == pytest.approx(2 * config.hidden_size, rel=0.1)
+    assert wider - small == pytest.approx(5 * 256 / 4, rel=0.25)  # Gate, up, their gradients and their product.
+    model(**batch_of(ids[:1, :8]))
+    assert model.program.call.overlap == BLOCKING
