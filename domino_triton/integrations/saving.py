@@ -12,6 +12,7 @@ import torch
 from ..models.adapter_files import find_adapter, load_adapter_tensors
 from ..models.conventions import GENERATION
 from ..models.loading import load_weights
+from ..sharding.agreement import share_write_failure
 from ..training.checkpoint import generators_of, load_checkpoint, save_checkpoint
 from ..training.manifest import saves_in
 
@@ -33,11 +34,16 @@ class Saving(Base):
             self.model.save_pretrained(folder)
         finally:
             self.model.companions = companions
+        ranks, failure = self.model.ranks, None
         if self.args.should_save:
-            if tokenizer is not None:
-                tokenizer.save_pretrained(folder)
-            torch.save(self.args, folder / "training_args.bin")
-        self.accelerator.wait_for_everyone()
+            try:
+                if tokenizer is not None:
+                    tokenizer.save_pretrained(folder)
+                with (folder / "training_args.bin").open("wb") as file:
+                    torch.save(self.args, file)
+            except OSError as error:
+                failure = error
+        share_write_failure(ranks.tp, ranks.dp, ranks.device, folder, failure)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         super()._save_checkpoint(model, trial)

@@ -19,7 +19,7 @@ from ..planning.rows import Rows, to_device
 from ..planning.sublayer import Sublayer, check_sizes
 from ..planning.uncalled import Uncalled
 from ..scheduler.collectives import refuse_emulation
-from ..sharding.agreement import Activity, require_replicas
+from ..sharding.agreement import Activity, require_replicas, share_write_failure
 from ..sharding.maker import Maker
 from ..sharding.placement import cuts
 from ..sharding.ranks import Ranks
@@ -177,9 +177,7 @@ class CausalLM(Adaptable):
                 failure = error
         for _ in tensors:  # The other ranks take part in the gathers.
             pass
-        failed = torch.tensor(int(failure is not None), device=self.ranks.device)
-        if dp.broadcast(tp.broadcast(failed)):
-            raise failure or OSError(f"the first rank could not write {folder}")
+        share_write_failure(tp, dp, self.ranks.device, folder, failure)
 
     def stream_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Whole weights on the device, one at a time, with transformers' names and any adapter merged in.

@@ -98,3 +98,11 @@ def require_replicas(dp: Collectives, device: torch.device, activity: Activity) 
     if dp.size > 1:
         nothing = torch.zeros((), dtype=torch.int64, device=device)
         refuse(int(roll_call(dp, activity, nothing, nothing)[0]), MESSAGES)
+
+
+def share_write_failure(
+    tp: Collectives, dp: Collectives, device: torch.device, folder: object, failure: OSError | None
+) -> None:
+    """Waits for the first rank, which alone wrote the folder, and raises on every rank if it could not."""
+    if dp.broadcast(tp.broadcast(torch.tensor(int(failure is not None), device=device))):
+        raise failure or OSError(f"the first rank could not write {folder}")

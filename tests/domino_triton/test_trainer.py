@@ -175,6 +175,15 @@ def test_a_tp_group_gets_one_batch_and_replicas_get_others(tmp_path):
 
 
 @on_ranks(2)
+def test_a_file_that_the_first_rank_cannot_write_fails_on_every_rank(tmp_path):
+    trainer = build(dt.Trainer, ours_like(reference_model("llama"), mesh()), settings(tmp_path))
+    for name in "tokenizer_config.json", "training_args.bin":
+        (tmp_path / name / name).mkdir(parents=True, exist_ok=True)
+        with pytest.raises(OSError, match=name):
+            trainer.save_model(tmp_path / name)
+
+
+@on_ranks(2)
 def test_what_cannot_be_honoured_is_refused_by_name(tmp_path):
     model = ours_like(reference := reference_model("llama"), mesh())
     refused = {"neftune_noise_alpha": 5.0, "torch_compile": True, "auto_find_batch_size": True, "optim": "adafactor"}
