@@ -8,7 +8,6 @@ from transformers import set_seed
 from ..models.causal_lm import CausalLM
 from ..nn.attention import Attention
 from .reference import Reference
-from .wrapped import autocast_dtype
 
 if TYPE_CHECKING:
     from trl import DPOTrainer as Base
@@ -46,7 +45,7 @@ def _prepare(given: dict[str, Any], dpo: bool) -> None:
         if isinstance(each, CausalLM):
             _disable_dropout(each)
     if dpo and reference is None and (model.adapter or not args.precompute_ref_log_probs):
-        given["ref_model"] = Reference(model, autocast_dtype(args), base=config is not None)
+        given["ref_model"] = Reference(model, args, base=config is not None)
 
 
 class ForTrl(Base):
@@ -62,7 +61,7 @@ class ForTrl(Base):
     def compute_ref_log_probs(self, model: Any, inputs: dict[str, Tensor]) -> Any:
         """With no reference, DPO reads the model itself before it learns."""
         if model is self.model:
-            model = Reference(model, autocast_dtype(self.args), copy=False)
+            model = Reference(model, self.args, copy=False)
         return super().compute_ref_log_probs(model, inputs)
 
     def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:

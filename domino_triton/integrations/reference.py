@@ -8,7 +8,8 @@ import torch
 
 from ..models.adapter import Adapter
 from ..models.causal_lm import CausalLM
-from .wrapped import Wrapped
+from .arguments import recomputes
+from .wrapped import Wrapped, autocast_dtype
 
 
 def _changes_nothing(model: CausalLM, adapter: Adapter) -> bool:
@@ -26,8 +27,10 @@ class Reference(Wrapped):
     Nor does one that is used only before the first step.
     """
 
-    def __init__(self, module: CausalLM, dtype: torch.dtype | None, *, base: bool = False, copy: bool = True) -> None:
-        super().__init__(module, dtype)
+    def __init__(self, module: CausalLM, args: Any, *, base: bool = False, copy: bool = True) -> None:
+        super().__init__(module, autocast_dtype(args))
+        # TRL switches recomputation off around its reference, which would lose the training calls' plan.
+        self.recompute = "sublayers" if recomputes(args) else module.recompute
         self.base = base or (module.adapter is not None and _changes_nothing(module, module.adapter))
         module.settle()
         copied = module.parameters() if copy and not self.base else ()
@@ -46,10 +49,10 @@ class Reference(Wrapped):
                 parameter.data = values
 
     def __call__(self, *positional: Any, **inputs: Any) -> Any:
-        training = self.module.training
+        training, recompute = self.module.training, self.module.recompute
         try:
-            self.module.eval()
+            self.module.eval().recompute = self.recompute
             with torch.no_grad(), self.module.disable_adapter() if self.base else self._copies_in_place():
                 return super().__call__(*positional, **inputs)
         finally:
-            self.module.train(training)
+            self.module.train(training).recompute = recompute

@@ -90,6 +90,7 @@ def test_a_peft_config_adds_an_adapter_whose_reference_is_the_base_at_no_memory(
         trainer = build(DPO, "DPO", model, settings(tmp_path, max_steps=3), peft_config=lora(), **more)
         found.append(finish(trainer))
         assert given or (trainer.ref_model.base and not trainer.ref_model.copies)
+        assert {call.recompute for call in model.programs.kept} == {"sublayers"}  # The reference has the same plan.
     assert_same_logs(*found)
     assert found[0][0]["loss"] == pytest.approx(0.693147, rel=1e-4) != found[0][2]["loss"]
     assert (tmp_path / "adapter_config.json").is_file()
