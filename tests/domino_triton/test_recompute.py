@@ -11,8 +11,17 @@ from domino_triton.planning.overlap import BLOCKING
 from domino_triton.scheduler.plan import Step
 from domino_triton.sharding.ranks import ranks_of
 from tests.adapters import adapted_pair, assert_like_peft, lora
+from tests.domino_triton.test_layers import Gated
 from tests.ranks import devices, mesh, on_ranks
-from tests.reference import assert_parity, assert_same_tensors, config_of, ours_like, reference_model, tokens
+from tests.reference import (
+    assert_parity,
+    assert_same_tensors,
+    config_of,
+    ours_like,
+    reference_model,
+    same_normal,
+    tokens,
+)
 from tests.shuffling import Shuffled
 
 PLANS = BLOCKING, dt.Overlap(4, streams=False), dt.Overlap(3, 2)
@@ -71,3 +80,24 @@ def test_the_peak_is_one_input_a_layer_and_a_chunk_of_the_mlp():
     assert wider - small == pytest.approx(5 * 256 / 4, rel=0.25)  # Gate, up, their gradients and their product.
     model(**batch_of(ids[:1, :8]))
     assert model.program.call.overlap == BLOCKING
+
+
+@on_ranks(1)
+def test_any_sublayer_can_remake_any_others_input():
+    def gradients(order, **options):
+        stack = dt.nn.Stack([kinds[name]() for name in order], ranks, **options)
+        stack(x := same_normal(1, 13, 24).requires_grad_()).square().sum().backward()
+        return dt.full_gradients(stack) | {"x": x.grad}
+
+    ranks = ranks_of(mesh())
+    ranks.lanes = Shuffled(seed=0)
+    kinds = {
+        "a": lambda: dt.nn.Attention(24, 2),
+        "m": lambda: dt.nn.MLP(24, norm=None),
+        "c": lambda: dt.nn.Custom(Gated(ranks)),
+    }
+    for order in "maaam", "cmcamm":
+        torch.manual_seed(0)
+        want = gradients(order)
+        torch.manual_seed(0)
+        assert_same_tensors(gradients(order, overlap=dt.Overlap(3), recompute="sublayers"), want)
