@@ -11,6 +11,7 @@ from torch import Tensor
 
 import domino_triton as dt
 from bench.harness import Bench
+from bench.training import peer_step, tokens_for
 from bench.workloads import Shape
 from domino_triton.scheduler.collectives import Collectives
 from domino_triton.sharding.ranks import Ranks
@@ -19,11 +20,6 @@ ADAPTER = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 DOCUMENTS = (1, 4, 2, 6, 3)  # sixteenths of a packed row
 BETA = 0.1
 Results = tuple[dict[str, Any], dict[str, float]]  # the details, and the headline
-
-
-def _ids(bench: Bench, shape: Shape) -> Tensor:
-    generator = torch.Generator().manual_seed(0)
-    return torch.randint(shape.config.vocab_size, (shape.batch, shape.seq), generator=generator).to(bench.device)
 
 
 def _ours(bench: Bench, shape: Shape, recompute: str | None = None) -> Any:
@@ -44,25 +40,12 @@ def _peft_step(bench: Bench, shape: Shape, batch: dict[str, Tensor], attention: 
     import peft
 
     model = peft.get_peft_model(_base(bench, shape, attention), peft.LoraConfig(**ADAPTER))
-    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(learning, 1e-5, fused=True)
-    forward = torch.compile(model, dynamic=False) if compiled else model
-
-    def step() -> None:
-        with torch.autocast(bench.device.type, torch.bfloat16, enabled=bench.gpu):
-            loss = forward(**batch, use_cache=False).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(learning, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    step()
-    return step
+    return peer_step(bench, model, batch, compiled)
 
 
 def lora(bench: Bench, shape: Shape) -> Results:
     """Whole steps on packed rows. Each form of the peer takes turns with ours, and the fastest counts."""
-    ids, lengths = _ids(bench, shape), [share * shape.seq // 16 for share in DOCUMENTS]
+    ids, lengths = tokens_for(bench, shape, 1), [share * shape.seq // 16 for share in DOCUMENTS]
     positions = torch.cat([torch.arange(length) for length in lengths]).to(bench.device).repeat(shape.batch, 1)
     batch = {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(positions == 0, -100)}
     optimizer = dt.ShardedOptimizer(model := _ours(bench, shape), lr=1e-5, clip=1.0)
@@ -131,7 +114,7 @@ def dpo(bench: Bench, shape: Shape) -> Results:
     completion = (torch.arange(shape.seq, device=bench.device) >= shape.seq // 4).long().repeat(shape.batch, 1)
     peaks = {}
     for name, peak in ("ours", _our_dpo_peak), ("trl", _trl_dpo_peak):
-        peaks[name] = peak(bench, shape, _ids(bench, shape), completion)
+        peaks[name] = peak(bench, shape, tokens_for(bench, shape, 1), completion)
         bench.forget_arms()
     headline = {"dpo.memory_of_trl": peaks["ours"] / peaks["trl"]} if peaks["ours"] and peaks["trl"] else {}
     return {"shape": str(shape), "link": "none needed", "peak_gib": peaks}, headline

@@ -22,14 +22,14 @@ def full_depth(shape: Shape) -> Shape:
     return replace(shape, layers=load_config(shape.preset).num_hidden_layers)
 
 
-def _tokens(bench: Bench, shape: Shape, tp: int) -> Tensor:
+def tokens_for(bench: Bench, shape: Shape, tp: int) -> Tensor:
     return made_up_tokens(shape.config.vocab_size, (shape.batch, shape.seq), tp).to(bench.device)
 
 
 class Ours:
     def __init__(self, bench: Bench, shape: Shape, ranks: Ranks) -> None:
         self.model = dt.from_config(shape.config, ranks, dtype=bench.dtype)
-        self.ids = _tokens(bench, shape, ranks.tp.size)
+        self.ids = tokens_for(bench, shape, ranks.tp.size)
         self.optimizer = dt.ShardedOptimizer(self.model, lr=1e-5, clip=1.0)
 
     def __call__(self) -> Tensor:
@@ -69,26 +69,33 @@ def data_parallel(bench: Bench, shape: Shape) -> dict[str, Any]:
     return results
 
 
-def _transformers_step(bench: Bench, shape: Shape, compiled: bool) -> Callable[[], Tensor]:
-    """The same recipe as ours: fp32 weights, 16-bit matmuls, clipping and fused AdamW."""
-    from transformers import AutoModelForCausalLM
-
-    with bench.device:
-        model = AutoModelForCausalLM.from_config(shape.config, attn_implementation="sdpa").train()
-    ids, optimizer = _tokens(bench, shape, 1), torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+def peer_step(bench: Bench, model: Any, batch: dict[str, Tensor], compiled: bool) -> Callable[[], Tensor]:
+    """Of a transformers model, with the same recipe as ours: 16-bit matmuls, clipping and fused AdamW."""
+    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(learning, 1e-5, fused=True)
     forward = torch.compile(model, dynamic=False) if compiled else model
 
     def step() -> Tensor:
         with torch.autocast(bench.device.type, torch.bfloat16, enabled=bench.gpu):
-            loss = forward(ids, labels=ids, use_cache=False).loss
+            loss = forward(**batch, use_cache=False).loss
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(learning, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         return loss
 
     step()
     return step
+
+
+def _transformers_step(bench: Bench, shape: Shape, compiled: bool) -> Callable[[], Tensor]:
+    """Its weights are fp32, as our masters are."""
+    from transformers import AutoModelForCausalLM
+
+    with bench.device:
+        model = AutoModelForCausalLM.from_config(shape.config, attn_implementation="sdpa").train()
+    ids = tokens_for(bench, shape, 1)
+    return peer_step(bench, model, {"input_ids": ids, "labels": ids}, compiled)
 
 
 def one_gpu(bench: Bench, shape: Shape) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..kernels import cards
 from ..nn.embedding import Embedding
 from ..nn.stack import trial_like
 from ..planning.call import Inputs
@@ -199,7 +200,7 @@ class CausalLM(Adaptable):
         """As in transformers. Every rank calls it, before there is an adapter or an optimizer."""
         check_sizes(new_num_tokens=new_num_tokens, pad_to_multiple_of=pad_to_multiple_of)
         unit, embedding, head = pad_to_multiple_of or 1, self.embedding, self.head
-        if (size := -(-(new_num_tokens or self.vocab_size) // unit) * unit) == self.vocab_size:
+        if (size := cards.blocks(new_num_tokens or self.vocab_size, unit) * unit) == self.vocab_size:
             return embedding
         if self.adapter is not None or owners_of([embedding.weight, head.weight]):
             raise ValueError("resize the embeddings before adding an adapter or making an optimizer")

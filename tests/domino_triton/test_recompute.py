@@ -9,9 +9,9 @@ from torch.utils._pytree import tree_leaves
 import domino_triton as dt
 from domino_triton.planning.overlap import BLOCKING
 from domino_triton.scheduler.plan import Step
-from domino_triton.sharding.ranks import ranks_of
 from tests.adapters import adapted_pair, assert_like_peft, lora
 from tests.domino_triton.test_layers import Gated
+from tests.domino_triton.test_ordering import batch_of, shuffled
 from tests.ranks import devices, mesh, on_ranks
 from tests.reference import (
     assert_parity,
@@ -22,22 +22,14 @@ from tests.reference import (
     same_normal,
     tokens,
 )
-from tests.shuffling import Shuffled
 
 PLANS = BLOCKING, dt.Overlap(4, streams=False), dt.Overlap(3, 2)
-
-
-def batch_of(ids):
-    return {"input_ids": ids, "labels": ids}
 
 
 @devices
 @on_ranks(1)
 def test_one_rank_remakes_inputs_and_has_the_references_gradients(device):
-    ranks, batch = ranks_of(mesh(device=device)), batch_of(tokens(1, 19))
-    if device == "cpu":
-        torch.use_deterministic_algorithms(True)  # Makes torch.empty fill with NaN.
-        ranks.lanes = Shuffled(seed=0)
+    ranks, batch = shuffled(1) if device == "cpu" else mesh(1, device), batch_of(tokens(1, 19))
     for family, overlap in itertools.product(("gpt2", "qwen3"), PLANS):
         options, reference = {"overlap": overlap, "recompute": "sublayers"}, reference_model(family)
         assert_parity(ours_like(reference, ranks, **options), reference, batch)
@@ -89,8 +81,7 @@ def test_any_sublayer_can_remake_any_others_input():
         stack(x := same_normal(1, 13, 24).requires_grad_()).square().sum().backward()
         return dt.full_gradients(stack) | {"x": x.grad}
 
-    ranks = ranks_of(mesh())
-    ranks.lanes = Shuffled(seed=0)
+    ranks = shuffled(1)
     kinds = {
         "a": lambda: dt.nn.Attention(24, 2),
         "m": lambda: dt.nn.MLP(24, norm=None),
