@@ -18,7 +18,7 @@ import triton
 
 import domino_triton as dt
 from bench import results_file
-from domino_triton.scheduler.collectives import emulating
+from domino_triton.scheduler.collectives import Collectives, emulating
 from domino_triton.scheduler.emulated import emulate
 from domino_triton.scheduler.graphs import WARM_UP, Graphed
 from domino_triton.scheduler.links import Link, find_link
@@ -65,6 +65,11 @@ class Bench:
             yield
         finally:
             group.link = before
+
+    @property
+    def alone(self) -> Ranks:
+        """For work on one GPU, with nothing emulated."""
+        return Ranks(Collectives(None), Collectives(None), self.device)
 
     @cached_property
     def _arena(self) -> tuple[Any, Any]:
@@ -129,6 +134,12 @@ class Bench:
             "versions": {"torch": torch.__version__, "triton": triton.__version__, "cuda": torch.version.cuda},
             "commit": results_file.commit(),
         }
+
+    def record_part(self, part: str, results: dict[str, Any], **more: Any) -> None:
+        """To step.json, with each result's commit and card."""
+        origin = {key: value for key, value in self.provenance().items() if key in ("commit", "card")}
+        self.record("step.json", {**more, part: {name: each | origin for name, each in results.items()}})
+        self.forget_arms()
 
     def record(self, file: str, results: dict[str, Any]) -> None:
         """Adds to what the file holds, so that a benchmark can be run a part at a time."""

@@ -21,7 +21,7 @@ from domino_triton.kernels.activations import Activation
 from domino_triton.kernels.boundary import Norm
 from domino_triton.kernels.epilogues import PLAIN, Accumulate, Activate, ActivateGradient, matmul_cublas
 from domino_triton.kernels.heads import Heads, Span, row_statistics, stops
-from domino_triton.kernels.rotary import turns
+from domino_triton.kernels.rotary import Turns, turns
 from domino_triton.kernels.suite import TWINS, Suite
 from domino_triton.planning.overlap import Overlap
 from domino_triton.tuning.suites import choose_suites
@@ -128,7 +128,8 @@ class Kernels:
         logits = self.random(rows, 16032)
         packed = self.random(rows, heads.width)
         index = torch.arange(rows, device=self.bench.device)
-        table, weights = turns(index, torch.rand(64, device=index.device)), torch.ones(rows, device=index.device)
+        table = Turns(turns(index, torch.rand(64, device=index.device)))
+        weights = torch.ones(rows, device=index.device)
 
         def loss(suite: Suite) -> None:
             suite.differentiate(logits, index, suite.summarise(logits, index)[0], weights)

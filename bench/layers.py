@@ -21,7 +21,7 @@ from domino_triton.scheduler.measure import gpu_timeline
 OPTIMUM, FLOOR = "Megatron's plan, no communication", "sharded norms, no communication"
 
 
-def _profile(step: Call) -> dict[str, Any]:
+def profile(step: Call) -> dict[str, Any]:
     """Where a replay's time goes."""
     timeline, kernels = gpu_timeline(step), dict[str, float]()
     for each in timeline.intervals:
@@ -73,7 +73,7 @@ def against_peers(bench: Bench, shape: Shape, peers: bool) -> tuple[dict[str, An
     details = {"shape": str(shape), "plan": repr(ours.plan), "first_steps_s": first_steps_s}
     details |= {"arms": {name: each | {"peak_gib": memory.get(name)} for name, each in times.items()}}
     if bench.gpu:
-        details |= {"profile": {name: _profile(arms[name]) for name in ("ours", OPTIMUM) if name in arms}}
+        details |= {"profile": {name: profile(arms[name]) for name in ("ours", OPTIMUM) if name in arms}}
     return details, {f"{shape.preset}.{key}": min(t) / ms["ours"] for key, t in peer_times.items() if t}
 
 

@@ -13,8 +13,6 @@ import domino_triton as dt
 from bench.harness import Bench
 from bench.training import peer_step, tokens_for
 from bench.workloads import Shape
-from domino_triton.scheduler.collectives import Collectives
-from domino_triton.sharding.ranks import Ranks
 
 ADAPTER = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 DOCUMENTS = (1, 4, 2, 6, 3)  # sixteenths of a packed row
@@ -23,8 +21,7 @@ Results = tuple[dict[str, Any], dict[str, float]]  # the details, and the headli
 
 
 def _ours(bench: Bench, shape: Shape, recompute: str | None = None) -> Any:
-    alone = Ranks(Collectives(None), Collectives(None), bench.device)
-    model = dt.from_config(shape.config, alone, dtype=bench.dtype, recompute=recompute)
+    model = dt.from_config(shape.config, bench.alone, dtype=bench.dtype, recompute=recompute)
     model.add_adapter(ADAPTER)
     return model
 

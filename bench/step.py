@@ -7,7 +7,6 @@ if not __package__:  # Run as a file: bench/kernels.py must not shadow the `kern
     sys.path[0] = str(Path(__file__).parents[1])
 
 from itertools import product
-from typing import Any
 
 from bench import layers, post_training, training
 from bench.harness import Bench, parser
@@ -28,11 +27,7 @@ def main() -> None:
     given = options.parse_args()
     bench, llama = Bench(given, dp=8 if "dp" in given.parts else 1), SHAPES["llama3-8b"]
     replicas, bench.ranks.dp = bench.ranks.dp, Collectives(None)
-
-    def record(part: str, results: dict[str, Any], **more: Any) -> None:
-        origin = {key: value for key, value in bench.provenance().items() if key in ("commit", "card")}
-        bench.record("step.json", {**more, part: {name: each | origin for name, each in results.items()}})
-        bench.forget_arms()
+    record = bench.record_part
 
     for name in given.shapes if "layers" in given.parts else ():
         details, headline = layers.against_peers(bench, SHAPES[name].on(bench), not given.no_peers)

@@ -12,7 +12,6 @@ from bench.harness import Bench, summary
 from bench.workloads import Shape, reference_plans
 from domino_triton.cli.trial import made_up_tokens
 from domino_triton.models.configs import load_config
-from domino_triton.scheduler.collectives import Collectives
 from domino_triton.scheduler.measure import gpu_timeline
 from domino_triton.scheduler.plan import DATA
 from domino_triton.sharding.ranks import Ranks
@@ -88,23 +87,23 @@ def peer_step(bench: Bench, model: Any, batch: dict[str, Tensor], compiled: bool
     return step
 
 
-def _transformers_step(bench: Bench, shape: Shape, compiled: bool) -> Callable[[], Tensor]:
+def transformers_step(bench: Bench, shape: Shape, compiled: bool, attention: str = "sdpa") -> Callable[[], Tensor]:
     """Its weights are fp32, as our masters are."""
     from transformers import AutoModelForCausalLM
 
     with bench.device:
-        model = AutoModelForCausalLM.from_config(shape.config, attn_implementation="sdpa").train()
+        model = AutoModelForCausalLM.from_config(shape.config, attn_implementation=attention).train()
     ids = tokens_for(bench, shape, 1)
     return peer_step(bench, model, {"input_ids": ids, "labels": ids}, compiled)
 
 
 def one_gpu(bench: Bench, shape: Shape) -> dict[str, Any]:
     """Nothing is emulated here. The three do not fit the card together, so each peer takes turns with ours."""
-    ours = bench.captured(Ours(bench, shape, Ranks(Collectives(None), Collectives(None), bench.device)))
+    ours = bench.captured(Ours(bench, shape, bench.alone))
     results: dict[str, Any] = {"shape": str(shape), "link": "none needed"}
     for name, compiled in ("transformers", False), ("transformers + torch.compile", bench.gpu):
         torch.cuda.empty_cache()
-        times = bench.in_turns({"ours": ours, "peer": _transformers_step(bench, shape, compiled)})
+        times = bench.in_turns({"ours": ours, "peer": transformers_step(bench, shape, compiled)})
         results[name] = {
             "ms": times["peer"]["ms"],
             "ours_ms": times["ours"]["ms"],

@@ -11,6 +11,7 @@ from bench.harness import Bench
 from domino_triton.models.configs import load_config
 from domino_triton.models.families import family_of
 from domino_triton.planning.overlap import BLOCKING, DOMINO
+from domino_triton.sharding.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,12 @@ class Shape:
                 "bos_token_id": 0,
                 "eos_token_id": 0,
             }
-            sizes |= {"intermediate_size": 128, "num_key_value_heads": 8} if "llama" in self.preset else {}
+            sizes |= {} if "gpt" in self.preset else {"intermediate_size": 128, "num_key_value_heads": 8, "head_dim": 8}
+            sizes |= (
+                {"moe_intermediate_size": 16, "num_experts": 8, "num_experts_per_tok": 2}
+                if "a3b" in self.preset
+                else {}
+            )
         return load_config(self.preset, **sizes)
 
     def on(self, bench: Bench) -> "Shape":
@@ -59,11 +65,18 @@ def reference_plans(bench: Bench) -> dict[str, dt.Overlap]:
 class Layers:
     """Calling it runs forward and backward, with gradients for the input and every weight."""
 
-    def __init__(self, bench: Bench, shape: Shape, overlap: dt.Overlap | None, recompute: str | None = None) -> None:
+    def __init__(
+        self,
+        bench: Bench,
+        shape: Shape,
+        overlap: dt.Overlap | None,
+        recompute: str | None = None,
+        ranks: Ranks | None = None,
+    ) -> None:
         config = shape.config
-        sublayers = [sublayer for pair in family_of(config).build(config)[1] for sublayer in pair]
+        sublayers = [sublayer for pair in family_of(config).build(config).layers for sublayer in pair]
         self.stack = dt.nn.Stack(
-            sublayers, bench.ranks, dtype=bench.dtype, overlap=overlap, recompute=recompute, seed=0
+            sublayers, ranks or bench.ranks, dtype=bench.dtype, overlap=overlap, recompute=recompute, seed=0
         )
         size, generator = (2, shape.batch, shape.seq, config.hidden_size), torch.Generator(bench.device).manual_seed(0)
         self.x, self.dy = torch.randn(size, generator=generator, device=bench.device, dtype=bench.dtype)

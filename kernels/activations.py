@@ -17,6 +17,7 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "silu": F.silu,
     "relu": F.relu,
+    "relu2": lambda x: F.relu(x).square(),
 }
 
 
@@ -42,6 +43,12 @@ def _sigmoid(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Not the hardware's, whose error a soft cap would multiply."""
+    return 2 * _sigmoid(2 * x, False) - 1
+
+
+@triton.jit
 def value_and_slope(x: tl.tensor, FUNCTION: tl.constexpr, FAST: tl.constexpr) -> tl.tuple:
     """Each function is x * gate(x). The compiler drops whichever result is not used."""
     if FUNCTION == "gelu_tanh":
@@ -53,6 +60,9 @@ def value_and_slope(x: tl.tensor, FUNCTION: tl.constexpr, FAST: tl.constexpr) ->
     elif FUNCTION == "silu":
         gate = _sigmoid(x, FAST)
         slope = gate + x * gate * (1 - gate)
+    elif FUNCTION == "relu2":
+        gate = tl.maximum(x, 0.0)
+        slope = 2 * gate
     else:
         gate = tl.where(x > 0, 1.0, 0.0)
         slope = gate

@@ -2,6 +2,8 @@
 
 The backward pass is two kernels, one for queries and one for keys and values, so no atomics are needed and the bits
 repeat. Each has one loop with an `if` for the mask: two loops make ptxas serialise the wgmmas.
+
+A score is product * scale, or under a soft cap tanh(product * squash) * scale.
 """
 
 from typing import Any, NamedTuple
@@ -11,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import cards
+from .activations import tanh
 from .heads import Heads, Span
 from .operands import fits_tma, load_head, operand, pointers, store_head
 from .randomness import Dropout, drop, dropout_argument, row_seeds
@@ -47,6 +50,18 @@ def _between(low: tl.tensor, high: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     return (columns >= low[:, None]) & (columns <= high[:, None])
 
 
+@triton.jit
+def _products(a: tl.tensor, b: tl.tensor, squash: tl.tensor) -> tl.tensor:
+    s = tl.dot(a, b.T, input_precision="ieee")
+    return s if squash is None else tanh(s * squash)
+
+
+@triton.jit
+def _unsquashed(gradient: tl.tensor, s: tl.tensor, squash: tl.tensor) -> tl.tensor:
+    """The gradient of the products, from that of `_products`' result s."""
+    return gradient if squash is None else gradient * (squash - s * s * squash)
+
+
 @triton.jit(do_not_specialize=VARYING)
 def _forward(
     queries: tl.tensor,
@@ -64,6 +79,7 @@ def _forward(
     group: tl.tensor,
     first_head: tl.tensor,
     scale: tl.tensor,
+    squash: tl.tensor,
     D: tl.constexpr,
     TMA: tl.constexpr,
     BM: tl.constexpr,
@@ -80,7 +96,7 @@ def _forward(
     result, top, total = tl.zeros((BM, D), tl.float32), tl.full((BM,), -1e30, tl.float32), tl.zeros((BM,), tl.float32)
     for n in range(tl.load(start + m), last, BN):
         columns = n + tl.arange(0, BN)
-        s = tl.dot(q, load_head(keys, n, key_head, BN, D, TMA).T, input_precision="ieee")
+        s = _products(q, load_head(keys, n, key_head, BN, D, TMA), squash)
         if (n + BN > m) | (n < clear):
             s = tl.where(_between(first - n, rows - n, BN), s, -float("inf"))
         higher = tl.maximum(top, tl.max(s, 1) * scale)
@@ -114,6 +130,7 @@ def _query_gradient(
     group: tl.tensor,
     first_head: tl.tensor,
     scale: tl.tensor,
+    squash: tl.tensor,
     D: tl.constexpr,
     TMA: tl.constexpr,
     BM: tl.constexpr,
@@ -133,13 +150,14 @@ def _query_gradient(
     for n in range(tl.load(start + m), last, BN):
         columns = n + tl.arange(0, BN)
         k = load_head(keys, n, key_head, BN, D, TMA)
-        p = tl.exp2(tl.dot(q, k.T, input_precision="ieee") * (scale * LOG2_E) - level[:, None])
+        s = _products(q, k, squash)
+        p = tl.exp2(s * (scale * LOG2_E) - level[:, None])
         dp = tl.dot(do, load_head(keys, n, key_head + kv_heads, BN, D, TMA).T, input_precision="ieee")
         if (n + BN > m) | (n < clear):
             p = tl.where(_between(first - n, rows - n, BN), p, 0.0)
         if dropout is not None:
             dp = drop(dp, dropout, seeds[:, None], rows[:, None] - columns[None, :])
-        dq = tl.dot((p * (dp - mean[:, None])).to(q.dtype), k, dq, input_precision="ieee")
+        dq = tl.dot(_unsquashed(p * (dp - mean[:, None]), s, squash).to(q.dtype), k, dq, input_precision="ieee")
     store_head(d_packed, m - begin, head, dq * scale, TMA)
 
 
@@ -164,13 +182,18 @@ def _key_gradient(
     group: tl.tensor,
     first_head: tl.tensor,
     scale: tl.tensor,
+    squash: tl.tensor,
     D: tl.constexpr,
     TMA: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     WHOLE_GROUP: tl.constexpr,
+    WANTED: tl.constexpr,
 ) -> None:
-    """A program takes a block of keys through every query that sees it: of a whole group, or of one query head."""
+    """A program takes a block of keys through every query that sees it: of a whole group, or of one query head.
+
+    It stores the gradient of the "keys", the "values" or "both". The compiler drops the work for any other.
+    """
     slots, phase = kv_heads if WHOLE_GROUP else heads, first_head % group
     slot, n = _place(begin, sequences, slots, BN, False)
     if WHOLE_GROUP:
@@ -188,7 +211,8 @@ def _key_gradient(
         rows = m + tl.arange(0, BM)
         q, do = load_head(queries, m, member, BM, D, TMA), load_head(d_out, m, member, BM, D, TMA)
         level = tl.load(lse + member * stride + rows, rows < reach, 0.0)
-        p = tl.exp2(tl.dot(k, q.T, input_precision="ieee") * (scale * LOG2_E) - level[None, :])
+        s = _products(k, q, squash)
+        p = tl.exp2(s * (scale * LOG2_E) - level[None, :])
         dp = tl.dot(v, do.T, input_precision="ieee")
         if (m < n + BN) | (m + BM > clear):
             p = tl.where(_between(columns - m, beyond - 1 - m, BM), p, 0.0)
@@ -199,9 +223,11 @@ def _key_gradient(
             kept, dp = p * factors, dp * factors
         dv = tl.dot(kept.to(q.dtype), do, dv, input_precision="ieee")
         mean = tl.load(delta + member * stride + rows, rows < reach, 0.0)
-        dk = tl.dot((p * (dp - mean[None, :])).to(q.dtype), q, dk, input_precision="ieee")
-    store_head(target, n - begin, target_head + slot, dk * scale, TMA)
-    store_head(target, n - begin, target_head + slots + slot, dv, TMA)
+        dk = tl.dot(_unsquashed(p * (dp - mean[None, :]), s, squash).to(q.dtype), q, dk, input_precision="ieee")
+    if WANTED != "values":
+        store_head(target, n - begin, target_head + slot, dk * scale, TMA)
+    if WANTED != "keys":
+        store_head(target, n - begin, target_head + slots + slot, dv, TMA)
 
 
 @triton.jit(do_not_specialize=["heads", "kv_heads", "group", "phase"])
@@ -231,15 +257,27 @@ def tiles(packed: Tensor, heads: Heads, dropout: Dropout | None = None) -> tuple
     """For each kernel of `Tiles`, the shapes worth timing, the default first."""
     if packed.itemsize == 4:
         return ([Blocks(16, 16, 4 if heads.size <= 64 else 8, 1)],) * 3
-    if heads.size > 128:
+    hopper = cards.of(packed.device).major == 9 and _by_descriptor(packed, heads)
+    if heads.size > 128 and not hopper:
         return [Blocks(32, 32, 8, 1)], [Blocks(32, 32, 8, 1)], [Blocks(16, 32, 8, 1)]
-    if cards.of(packed.device).major != 9 or not _by_descriptor(packed, heads):
+    if heads.size > 128:
+        return (
+            [Blocks(128, 64, 8, 2), Blocks(64, 32, 4, 2)],
+            [Blocks(128, 32, 8, 2), Blocks(64, 32, 4, 2)],
+            [Blocks(32, 128, 8, 2), Blocks(32, 64, 4, 2)],
+        )
+    if not hopper:
         return [Blocks(64, 32, 4, 2)], [Blocks(64, 32, 4, 2)], [Blocks(32, 64, 8, 2)]
     wide, narrow = Blocks(64, 64, 4, 2), Blocks(32, 64, 4, 3)
     by_key = [narrow, wide] if dropout and heads.size > 64 else [wide, narrow]  # Dropout's bits would spill.
     return (
         [Blocks(64, 64, 4, 3), Blocks(128, 128, 8, 3), Blocks(64, 128, 4, 2), Blocks(128, 64, 8, 3)],
-        [Blocks(64, 64, 4, 2), Blocks(128, 64, 8, 3), Blocks(64, 64, 4, 3), Blocks(128, 128, 8, 2)],
+        [
+            Blocks(64, 64, 4, 2),
+            Blocks(128, 64, 8, 3),
+            Blocks(64, 64, 4, 3),
+            Blocks(128, 64 if heads.cap else 128, 8, 2),
+        ],
         [*by_key, Blocks(64, 128, 8, 3), Blocks(64, 64, 4, 3)],
     )
 
@@ -261,10 +299,11 @@ class _Launch:
     def __call__(self, kernel: Any, slots: int, block: int, shape: Blocks, *arguments: Any, **options: Any) -> None:
         heads, span = self.heads, self.span
         sequences = 1 if span.sequence % block else span.sequences or 1
+        scales = (heads.cap, heads.scale / heads.cap) if heads.cap else (heads.scale, None)
         kernel[(slots * cards.blocks(span.rows, block),)](
             *arguments,
             *(span.begin, span.end, self.stride, sequences, heads.queries, heads.kv_count, heads.group, heads.first),
-            *(heads.scale, self.size, self.tma, shape.queries, shape.keys),
+            *(*scales, self.size, self.tma, shape.queries, shape.keys),
             num_warps=shape.warps,
             num_stages=shape.stages,
             **options,
@@ -319,13 +358,16 @@ def attend_backward(
     whole = grouped and heads.kv_count * span.rows >= 6 * by_key.keys * cards.of(packed.device).sms
     apart = grouped and not whole
     target = packed.new_empty(span.rows, 2 * heads.queries * heads.size) if apart else d_packed
-    launch(
-        *(_key_gradient, heads.kv_count if whole else heads.queries, by_key.keys, by_key),
-        *(launch.operand(packed[: span.reach], by_key.queries), launch.operand(seen, by_key.keys)),
-        *(launch.operand(d_out[: span.reach], by_key.queries), launch.operand(target, by_key.keys)),
-        *(lse, delta, span.stop, key, 0 if apart else heads.queries, span.reach),
-        WHOLE_GROUP=whole,
-    )
+    fits = launch.size * by_key.keys < 4096 * by_key.warps  # Else the two sums would take all of a thread's registers.
+    for wanted in ("both",) if fits else ("keys", "values"):
+        launch(
+            *(_key_gradient, heads.kv_count if whole else heads.queries, by_key.keys, by_key),
+            *(launch.operand(packed[: span.reach], by_key.queries), launch.operand(seen, by_key.keys)),
+            *(launch.operand(d_out[: span.reach], by_key.queries), launch.operand(target, by_key.keys)),
+            *(lse, delta, span.stop, key, 0 if apart else heads.queries, span.reach),
+            WHOLE_GROUP=whole,
+            WANTED=wanted,
+        )
     if apart:
         _sum_groups[cards.blocks(span.rows, 16), 2 * heads.kv_count](
             *(operand(heads.view(t).transpose(0, 1), [], False) for t in (target, d_packed)),

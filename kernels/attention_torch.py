@@ -26,15 +26,20 @@ def _by_head(packed: Tensor, heads: Heads, rows: slice, keys: slice) -> list[Ten
 
 def _scores(
     q: Tensor, k: Tensor, heads: Heads, span: Span, rows: slice, keys: slice, dropout: Dropout | None
-) -> tuple[Tensor, Tensor | float]:
-    """Masked scores, and dropout's factors."""
+) -> tuple[Tensor, Tensor | float, Tensor | float]:
+    """Masked scores, their slope by the products, and dropout's factors."""
     row = torch.arange(rows.start, rows.stop, device=q.device)[:, None]
     column = torch.arange(keys.start, keys.stop, device=q.device)
-    scores = (q @ k.mT * heads.scale).masked_fill((column > row) | (column < span.start[rows, None]), -torch.inf)
+    scores = q @ k.mT * heads.scale
+    slope: Tensor | float = heads.scale
+    if heads.cap:
+        squashed = (scores / heads.cap).tanh()
+        scores, slope = squashed * heads.cap, (1 - squashed.square()) * heads.scale
+    scores = scores.masked_fill((column > row) | (column < span.start[rows, None]), -torch.inf)
     if dropout is None:
-        return scores, 1.0
+        return scores, slope, 1.0
     head = heads.first + torch.arange(heads.queries, device=q.device)[:, None, None]
-    return scores, dropout_factors(dropout, row, row - column, head)
+    return scores, slope, dropout_factors(dropout, row, row - column, head)
 
 
 def attend_twin(
@@ -44,7 +49,7 @@ def attend_twin(
     for rows in _blocks(span.begin, span.end):
         keys = slice(int(span.start[rows.start]), rows.stop)
         q, k, v = _by_head(packed, heads, rows, keys)
-        scores, factors = _scores(q, k, heads, span, rows, keys, dropout)
+        scores, _, factors = _scores(q, k, heads, span, rows, keys, dropout)
         lse[:, rows] = scores.logsumexp(-1)
         outs.append(((scores.softmax(-1) * factors) @ v).transpose(0, 1).flatten(1))
     return torch.cat(outs).to(packed.dtype), None
@@ -70,9 +75,9 @@ def attend_backward_twin(
         if keys.start >= keys.stop:
             break
         q, k, v = _by_head(packed, heads, rows, keys)
-        scores, factors = _scores(q, k, heads, span, rows, keys, dropout)
+        scores, slope, factors = _scores(q, k, heads, span, rows, keys, dropout)
         p, do = (scores - lse[:, rows, None]).exp(), heads.view(d_out[rows]).transpose(0, 1).float()
-        ds = p * (do @ v.mT * factors - delta[:, rows, None]) * heads.scale
+        ds = p * (do @ v.mT * factors - delta[:, rows, None]) * slope
         dq[rows] = (ds @ k).transpose(0, 1)
         dk[keys].index_add_(1, index, (ds.mT @ q).transpose(0, 1))
         dv[keys].index_add_(1, index, ((p * factors).mT @ do).transpose(0, 1))
@@ -80,9 +85,9 @@ def attend_backward_twin(
 
 
 def suits_sdpa(heads: Heads, span: Span, dropout: Dropout | None) -> bool:
-    """SDPA knows only whole causal sequences and equal groups, and draws its own dropout masks."""
+    """SDPA knows only whole causal sequences and equal groups, has no soft cap, and draws its own dropout masks."""
     even = heads.kv_count == 1 or heads.queries == heads.kv_count * heads.group
-    return span.plain and span.sequences > 0 and even and dropout is None
+    return span.plain and span.sequences > 0 and even and dropout is None and heads.cap is None
 
 
 def _by_sequence(rows: Tensor, span: Span) -> Tensor:

@@ -1,4 +1,4 @@
-"""What happens between two sublayers, in one pass over the rows: bias, dropout, residual and norm."""
+"""What happens between two sublayers, in one pass: bias, a norm, a scale, dropout, residual, norm."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,11 +18,25 @@ class Norm(NamedTuple):
     bias: Tensor | None
     eps: float
     centred: bool  # LayerNorm; otherwise RMSNorm
+    offset: float = 0.0  # The gain is offset + weight.
+
+
+class Branch(NamedTuple):
+    """What is done to a sublayer's summed output before its dropout."""
+
+    norm: Norm | None = None  # an RMSNorm
+    scale: float | None = None
+    pieces: Sequence[Tensor] = ()  # With these two, the backward pass makes that norm's input again.
+    bias: Tensor | None = None
+
+
+UNCHANGED = Branch()
 
 
 class Gradients(NamedTuple):
     residual: Tensor
     sums: Tensor | None  # fp32 [1 or 2, any, hidden]: column sums give the norm's weight and bias gradients
+    branch_sums: Tensor | None  # fp32 [any, hidden]: likewise, of the branch's norm
 
 
 @triton.jit
@@ -43,15 +57,42 @@ def _two_means(a: tl.tensor, b: tl.tensor, H: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _vector(at: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return tl.load(at, inside, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _gain(weight: tl.tensor, offset: tl.tensor) -> tl.tensor:
+    return weight.to(tl.float32) if offset is None else weight.to(tl.float32) + offset
+
+
+@triton.jit
+def _normalised(x: tl.tensor, norm: tl.tuple, columns: tl.tensor, H: tl.constexpr) -> tl.tensor:
+    """`norm` is the weight, eps and offset."""
+    return x * (tl.rsqrt(tl.sum(x * x) / H + norm[1]) * _gain(tl.load(norm[0] + columns, columns < H, 0.0), norm[2]))
+
+
+@triton.jit
+def _norm_gradients(
+    x: tl.tensor, g: tl.tensor, scaled: tl.tensor, shift: tl.tensor, eps: tl.tensor, H: tl.constexpr
+) -> tl.tuple:
+    """Of the input and the weight, from the output's gradient g, and `scaled`, which is g times the gain."""
+    variance, along = _two_means(x * x, x * scaled, H)
+    shrink = tl.rsqrt(variance + eps)
+    return (scaled - shift - x * (along * shrink * shrink)) * shrink, g * x * shrink
+
+
+@triton.jit
 def _join(
     pieces: tl.tuple,
     bias: tl.tensor,
+    branch_norm: tl.tuple,
+    scale: tl.tensor,
     dropout: tl.tuple,
     residual: tl.tensor,
     joined: tl.tensor,
-    weight: tl.tensor,
+    norm: tl.tuple,
     shift: tl.tensor,
-    eps: tl.tensor,
     out: tl.tensor,
     CENTRED: tl.constexpr,
     H: tl.constexpr,
@@ -62,20 +103,24 @@ def _join(
     inside, at = columns < H, row * H + columns
     x = _row(pieces, row, columns, H, WIDTH)
     if bias is not None:
-        x += tl.load(bias + columns, inside, 0.0).to(tl.float32)
+        x += _vector(bias + columns, inside)
+    if branch_norm is not None:
+        x = _normalised(x, branch_norm, columns, H)
+    if scale is not None:
+        x *= scale
     if dropout is not None:
         x = drop(x, dropout, row_seeds(dropout, row, 0), columns)
     if residual is not None:
-        x += tl.load(residual + at, inside, 0.0).to(tl.float32)
+        x += _vector(residual + at, inside)
     if joined is not None:
         tl.store(joined + at, x, inside)
         x = x.to(joined.dtype.element_ty).to(tl.float32)  # The backward pass sees the rounded value.
-    if weight is not None:
+    if norm is not None:
         if CENTRED:
             x = tl.where(inside, x - tl.sum(x) / H, 0.0)
-        x *= tl.rsqrt(tl.sum(x * x) / H + eps) * tl.load(weight + columns, inside, 0.0).to(tl.float32)
+        x = _normalised(x, norm, columns, H)
     if shift is not None:
-        x += tl.load(shift + columns, inside, 0.0).to(tl.float32)
+        x += _vector(shift + columns, inside)
     tl.store(out + at, x, inside)
 
 
@@ -85,46 +130,62 @@ def _join_backward(
     dropout: tl.tuple,
     later: tl.tensor,
     joined: tl.tensor,
-    weight: tl.tensor,
-    eps: tl.tensor,
+    norm: tl.tuple,
+    scale: tl.tensor,
+    branch_norm: tl.tuple,
+    branch_pieces: tl.tuple,
+    bias: tl.tensor,
     d_residual: tl.tensor,
     out: tl.tensor,
     sums: tl.tensor,
+    branch_sums: tl.tensor,
     rows: tl.tensor,
     CENTRED: tl.constexpr,
     SHIFTED: tl.constexpr,
     H: tl.constexpr,
     WIDTH: tl.constexpr,
+    BRANCH_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, BLOCK)
     inside = columns < H
     d_weight, d_shift = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
-    if weight is not None:
-        gain = tl.load(weight + columns, inside, 0.0)
+    d_branch_weight = tl.zeros((BLOCK,), tl.float32)
+    if norm is not None:
+        weight = tl.load(norm[0] + columns, inside, 0.0)
+    if branch_norm is not None:
+        branch_weight = tl.load(branch_norm[0] + columns, inside, 0.0)
     for index in tl.range(tl.program_id(0), rows, tl.num_programs(0), num_stages=STAGES):
         row = tl.cast(index, tl.int64)
         at = row * H + columns
         g = _row(pieces, row, columns, H, WIDTH)
-        if weight is not None:
-            x, scaled, shift = tl.load(joined + at, inside, 0.0).to(tl.float32), g * gain.to(tl.float32), 0.0
+        if norm is not None:
+            x, scaled, shift = _vector(joined + at, inside), g * _gain(weight, norm[2]), 0.0
             if CENTRED:
                 mean, shift = _two_means(x, scaled, H)
                 x = tl.where(inside, x - mean, 0.0)
-            variance, along = _two_means(x * x, x * scaled, H)
-            shrink = tl.rsqrt(variance + eps)
-            d_weight += g * x * shrink
             d_shift += g
-            g = (scaled - shift - x * (along * shrink * shrink)) * shrink
+            g, share = _norm_gradients(x, g, scaled, shift, norm[1], H)
+            d_weight += share
         if later is not None:
-            g += tl.load(later + at, inside, 0.0).to(tl.float32)
+            g += _vector(later + at, inside)
         if d_residual is not None:
             tl.store(d_residual + at, g, inside)
         if dropout is not None:
             g = drop(g, dropout, row_seeds(dropout, row, 0), columns)
+        if scale is not None:
+            g *= scale
+        if branch_norm is not None:
+            x = _row(branch_pieces, row, columns, H, BRANCH_WIDTH)
+            if bias is not None:
+                x += _vector(bias + columns, inside)
+            g, share = _norm_gradients(x, g, g * _gain(branch_weight, branch_norm[2]), 0.0, branch_norm[1], H)
+            d_branch_weight += share
         tl.store(out + at, g, inside)
-    if weight is not None:
+    if branch_norm is not None:
+        tl.store(branch_sums + tl.program_id(0) * H + columns, d_branch_weight, inside)
+    if norm is not None:
         tl.store(sums + tl.program_id(0) * H + columns, d_weight, inside)
         if SHIFTED:
             tl.store(sums + (tl.num_programs(0) + tl.program_id(0)) * H + columns, d_shift, inside)
@@ -132,6 +193,10 @@ def _join_backward(
 
 def _warps(block: int) -> int:
     return min(max(block // 512, 1), 32)
+
+
+def _argument(norm: Norm | None) -> tuple[Tensor, float, float | None] | None:
+    return norm and (norm.weight, norm.eps, norm.offset or None)
 
 
 def join(
@@ -142,13 +207,15 @@ def join(
     residual: Tensor | None = None,
     joined: Tensor | None = None,
     norm: Norm | None = None,
+    branch: Branch = UNCHANGED,
 ) -> None:
-    """joined = residual + dropout(cat(pieces, 1) + bias); out = norm(joined). All are contiguous."""
+    """joined = residual + dropout(branch(cat(pieces, 1) + bias)); out = norm(joined). All are contiguous."""
     rows, hidden = out.shape
-    weight, shift, eps, centred = norm or (None, None, 0.0, False)
+    shift, centred = (norm.bias, norm.centred) if norm else (None, False)
     block = cards.power_of_two(hidden)
     _join[(rows,)](
-        *(tuple(pieces), bias, dropout_argument(dropout), residual, joined, weight, shift, eps, out),
+        *(tuple(pieces), bias, _argument(branch.norm), branch.scale),
+        *(dropout_argument(dropout), residual, joined, _argument(norm), shift, out),
         *(centred, hidden, pieces[0].shape[1], block),
         num_warps=max(_warps(block) // 2, 1),
     )
@@ -161,25 +228,31 @@ def join_backward(
     dropout: Dropout | None = None,
     later: Tensor | None = None,
     norm: Norm | None = None,
+    branch: Branch = UNCHANGED,
 ) -> Gradients:
     """From the gradients of `join`'s out (pieces) and joined (later), writes that of its pieces to `out`.
 
-    The residual's gradient is `out` itself where no dropout or cast stands between them.
+    The residual's gradient is `out` itself where no branch, dropout or cast stands between them.
     """
     rows, hidden = out.shape
-    weight, shift, eps, centred = norm or (None, None, 0.0, False)
+    shift, centred = (norm.bias, norm.centred) if norm else (None, False)
     block, card = cards.power_of_two(hidden), cards.of(out.device)
     programs = min(cards.blocks(rows, 8), card.sms * max(8192 // block, 1))
-    d_residual = None if dropout is None and out.dtype == joined.dtype else torch.empty_like(joined)
+    same = dropout is None and branch.norm is None and branch.scale is None and out.dtype == joined.dtype
+    d_residual = None if same else torch.empty_like(joined)
     sums = out.new_empty(1 + (shift is not None), programs, hidden, dtype=torch.float32) if norm else None
+    branch_sums = out.new_empty(programs, hidden, dtype=torch.float32) if branch.norm else None
     # Prefetched rows wait in shared memory, of which a program keeps under 96 KiB.
-    ahead = min(96 * 1024 // (block * (len(pieces) * out.itemsize + 2 * joined.itemsize)), 2) if card.tma else 0
+    row_bytes = block * ((len(pieces) + len(branch.pieces)) * out.itemsize + 2 * joined.itemsize)
+    ahead = min(96 * 1024 // row_bytes, 2) if card.tma else 0
     _join_backward[(programs,)](
-        *(tuple(pieces), dropout_argument(dropout), later, joined, weight, eps, d_residual, out, sums, rows),
-        *(centred, shift is not None, hidden, pieces[0].shape[1], block, 1 + ahead),
+        *(tuple(pieces), dropout_argument(dropout), later, joined, _argument(norm)),
+        *(branch.scale, _argument(branch.norm), tuple(branch.pieces) or None, branch.bias),
+        *(d_residual, out, sums, branch_sums, rows, centred, shift is not None),
+        *(hidden, pieces[0].shape[1], (branch.pieces or pieces)[0].shape[1], block, 1 + ahead),
         num_warps=_warps(block),
     )
-    return Gradients(out if d_residual is None else d_residual, sums)
+    return Gradients(out if d_residual is None else d_residual, sums, branch_sums)
 
 
 def _dropped(x: Tensor, dropout: Dropout | None) -> Tensor:
@@ -187,6 +260,29 @@ def _dropped(x: Tensor, dropout: Dropout | None) -> Tensor:
         return x
     rows, columns = (torch.arange(size, device=x.device) for size in x.shape)
     return x * dropout_factors(dropout, rows[:, None], columns)
+
+
+def _summed(pieces: Sequence[Tensor], bias: Tensor | None = None) -> Tensor:
+    x = torch.cat(list(pieces), 1).float()
+    return x if bias is None else x + bias
+
+
+def _through(norm: Norm | None, x: Tensor) -> Tensor:
+    if norm is None:
+        return x
+    x = (F.layer_norm if norm.centred else F.rms_norm)(x, x.shape[1:], norm.weight.float() + norm.offset, eps=norm.eps)
+    return x if norm.bias is None else x + norm.bias
+
+
+def _back_through(norm: Norm, x: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradient of x, and `Gradients.sums`."""
+    x = x - x.mean(1, keepdim=True) if norm.centred else x
+    shrink = torch.rsqrt(x.square().mean(1, keepdim=True) + norm.eps)
+    unit = x * shrink
+    sums = torch.stack([(g * unit).sum(0), g.sum(0)])[: 1 + (norm.bias is not None), None]
+    g = g * (norm.weight.float() + norm.offset)
+    g = g - unit * (g * unit).mean(1, keepdim=True) - (g.mean(1, keepdim=True) if norm.centred else 0)
+    return g * shrink, sums
 
 
 def join_twin(
@@ -197,17 +293,15 @@ def join_twin(
     residual: Tensor | None = None,
     joined: Tensor | None = None,
     norm: Norm | None = None,
+    branch: Branch = UNCHANGED,
 ) -> None:
-    x = torch.cat(list(pieces), 1).float()
-    x = _dropped(x if bias is None else x + bias, dropout)
+    x = _through(branch.norm, _summed(pieces, bias))
+    x = _dropped(x if branch.scale is None else x * branch.scale, dropout)
     if residual is not None:
         x = x + residual
     if joined is not None:
         x = joined.copy_(x).float()
-    if norm is not None:
-        x = (F.layer_norm if norm.centred else F.rms_norm)(x, x.shape[1:], norm.weight.float(), eps=norm.eps)
-        x = x if norm.bias is None else x + norm.bias
-    out.copy_(x)
+    out.copy_(_through(norm, x))
 
 
 def join_backward_twin(
@@ -217,17 +311,15 @@ def join_backward_twin(
     dropout: Dropout | None = None,
     later: Tensor | None = None,
     norm: Norm | None = None,
+    branch: Branch = UNCHANGED,
 ) -> Gradients:
-    g, sums = torch.cat(list(pieces), 1).float(), None
+    g, sums, branch_sums = _summed(pieces), None, None
     if norm is not None:
-        x = joined.float()
-        x = x - x.mean(1, keepdim=True) if norm.centred else x
-        shrink = torch.rsqrt(x.square().mean(1, keepdim=True) + norm.eps)
-        unit = x * shrink
-        sums = torch.stack([(g * unit).sum(0), g.sum(0)])[: 1 + (norm.bias is not None), None]
-        g = g * norm.weight
-        g = (g - unit * (g * unit).mean(1, keepdim=True) - (g.mean(1, keepdim=True) if norm.centred else 0)) * shrink
+        g, sums = _back_through(norm, joined.float(), g)
     if later is not None:
         g = g + later
-    out.copy_(_dropped(g, dropout))
-    return Gradients(g.to(joined.dtype), sums)
+    d_branch = _dropped(g if branch.scale is None else g * branch.scale, dropout)
+    if branch.norm is not None:
+        d_branch, (branch_sums,) = _back_through(branch.norm, _summed(branch.pieces, branch.bias), d_branch)
+    out.copy_(d_branch)
+    return Gradients(g.to(joined.dtype), sums, branch_sums)

@@ -1,6 +1,8 @@
 """The softmax over one block of the vocabulary. A target outside the block, or negative, matches no column.
 
-A summary is fp32, with a column for each row of z = logits * scale. Its rows are the log-sum-exp, the target's z or 0,
+z is logits * scale, or under a soft cap tanh(logits * squash) * scale.
+
+A summary is fp32, with a column for each row of z. Its rows are the log-sum-exp, the target's z or 0,
 and the mean of z under the softmax. With `details` there follow the largest z, whether the target is the first to reach
 it, the sum of z, and the log-sum-exp of 2z.
 """
@@ -11,9 +13,16 @@ import triton.language as tl
 from torch import Tensor
 
 from . import cards
+from .activations import tanh
 
 BLOCK = 4096
 Entropy = tuple[Tensor, Tensor]  # each row's, and its gradient
+
+
+@triton.jit
+def _load(at: tl.tensor, inside: tl.tensor, squash: tl.tensor) -> tl.tensor:
+    x = tl.load(at, inside, 0.0).to(tl.float32)
+    return x if squash is None else tanh(x * squash)
 
 
 @triton.jit
@@ -24,6 +33,7 @@ def _summarise(
     width: tl.tensor,
     stride: tl.tensor,
     scale: tl.tensor,
+    squash: tl.tensor,
     DETAILS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -34,7 +44,7 @@ def _summarise(
     plain, squares = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
     for first in range(0, width, BLOCK):
         columns = first + tl.arange(0, BLOCK)
-        z = tl.load(logits + columns, columns < width, 0.0).to(tl.float32) * scale
+        z = _load(logits + columns, columns < width, squash) * scale
         masked = tl.where(columns < width, z, -float("inf"))
         higher = tl.maximum(top, tl.max(masked))
         fade, e = tl.exp(top - higher), tl.exp(masked - higher)
@@ -44,7 +54,7 @@ def _summarise(
             plain, squares = plain + tl.sum(z), squares * fade * fade + tl.sum(e * e)
         top = higher
     target = tl.load(targets + row)
-    picked = tl.load(logits + target, (target >= 0) & (target < width), 0.0).to(tl.float32) * scale
+    picked = _load(logits + target, (target >= 0) & (target < width), squash) * scale
     tl.store(out + row, top + tl.log(total))
     tl.store(out + rows + row, picked)
     tl.store(out + 2 * rows + row, weighted / total)
@@ -65,33 +75,47 @@ def _differentiate(
     width: tl.tensor,
     stride: tl.tensor,
     scale: tl.tensor,
+    squash: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at = logits + row.to(tl.int64) * stride + columns
-    log_p = tl.load(at, columns < width, 0.0).to(tl.float32) * scale - tl.load(lse + row)
+    x = _load(at, columns < width, squash)
+    log_p = x * scale - tl.load(lse + row)
     p = tl.exp(log_p)
     gradient = (p - tl.where(columns == tl.load(targets + row), 1.0, 0.0)) * tl.load(weights + row)
     if entropy is not None:
         gradient -= p * (log_p + tl.load(entropy[0] + row)) * tl.load(entropy[1] + row)
+    if squash is not None:
+        gradient *= (1 - x * x) * squash
     tl.store(at, gradient * scale, columns < width)
 
 
-def summarise(logits: Tensor, targets: Tensor, scale: float = 1.0, details: bool = False) -> Tensor:
+def summarise(
+    logits: Tensor, targets: Tensor, scale: float = 1.0, details: bool = False, squash: float | None = None
+) -> Tensor:
     out = logits.new_empty(7 if details else 3, len(logits), dtype=torch.float32)
     _summarise[(len(logits),)](
-        logits, targets, out, logits.shape[1], logits.stride(0), scale, details, BLOCK, num_warps=8
+        logits, targets, out, logits.shape[1], logits.stride(0), scale, squash, details, BLOCK, num_warps=8
     )
     return out
 
 
 def differentiate(
-    logits: Tensor, targets: Tensor, lse: Tensor, weights: Tensor, scale: float = 1.0, entropy: Entropy | None = None
+    logits: Tensor,
+    targets: Tensor,
+    lse: Tensor,
+    weights: Tensor,
+    scale: float = 1.0,
+    entropy: Entropy | None = None,
+    squash: float | None = None,
 ) -> None:
     """Overwrites the logits with the gradient of sum(weights * loss), and of the entropy. `lse` is the whole row's."""
     rows, width = logits.shape
     grid = rows, cards.blocks(width, BLOCK)
-    _differentiate[grid](logits, targets, lse, weights, entropy, width, logits.stride(0), scale, BLOCK, num_warps=8)
+    _differentiate[grid](
+        logits, targets, lse, weights, entropy, width, logits.stride(0), scale, squash, BLOCK, num_warps=8
+    )
 
 
 def merge(summaries: Tensor) -> Tensor:
@@ -113,8 +137,14 @@ def _hits(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     return column[:, None].long(), (column == targets)[:, None]
 
 
-def summarise_twin(logits: Tensor, targets: Tensor, scale: float = 1.0, details: bool = False) -> Tensor:
-    (column, hit), z = _hits(logits, targets), logits.float() * scale
+def _squashed(logits: Tensor, squash: float | None) -> Tensor:
+    return logits if squash is None else (logits.float() * squash).tanh_()
+
+
+def summarise_twin(
+    logits: Tensor, targets: Tensor, scale: float = 1.0, details: bool = False, squash: float | None = None
+) -> Tensor:
+    (column, hit), z = _hits(logits, targets), _squashed(logits, squash).float() * scale
     top = z.amax(1)
     total = (e := (z - top[:, None]).exp_()).sum(1)
     summary = [top + total.log(), (z.gather(1, column) * hit)[:, 0], torch.linalg.vecdot(e, z) / total]
@@ -124,10 +154,17 @@ def summarise_twin(logits: Tensor, targets: Tensor, scale: float = 1.0, details:
 
 
 def differentiate_twin(
-    logits: Tensor, targets: Tensor, lse: Tensor, weights: Tensor, scale: float = 1.0, entropy: Entropy | None = None
+    logits: Tensor,
+    targets: Tensor,
+    lse: Tensor,
+    weights: Tensor,
+    scale: float = 1.0,
+    entropy: Entropy | None = None,
+    squash: float | None = None,
 ) -> None:
-    (column, hit), log_p = _hits(logits, targets), torch.add(-lse[:, None], logits, alpha=scale)
+    x = _squashed(logits, squash)
+    (column, hit), log_p = _hits(logits, targets), torch.add(-lse[:, None], x, alpha=scale)
     gradient = log_p.exp().scatter_add_(1, column, -hit.float()).mul_(weights[:, None] * scale)
     if entropy is not None:
         gradient -= log_p.exp() * (log_p + entropy[0][:, None]) * (entropy[1][:, None] * scale)
-    logits.copy_(gradient)
+    logits.copy_(gradient if squash is None else gradient * (1 - x * x) * squash)

@@ -14,6 +14,7 @@ class Heads(NamedTuple):
     group: int  # query heads to a KV head, in the whole model
     scale: float
     first: int = 0  # the first one's index in the whole model
+    cap: float | None = None  # Scores s become cap * tanh(s / cap).
 
     @property
     def phase(self) -> int:

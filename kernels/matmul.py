@@ -27,7 +27,7 @@ def _halves(tile: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _parts(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
+def column_parts(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
     left, right = _halves(tile)
     if PARTS == 2:
         return left, right
@@ -125,7 +125,7 @@ def _matmul(
                 w = load_tile(q, corner, k, BN, BK, TMA).T if B_TRANSPOSED else load_tile(q, k, corner, BK, BN, TMA)
             total = tl.dot(x, w, total, input_precision="ieee")
 
-        parts = _parts(total, PARTS)
+        parts = column_parts(total, PARTS)
         for i in tl.static_range(STEP // WIDTH):
             n = corner + i * WIDTH
             part = _biased(parts[i], bias, 0, n, N)

@@ -15,9 +15,12 @@ from . import (
     cross_entropy,
     dropout,
     epilogues,
+    grouped,
+    grouped_torch,
     matmul,
     reductions,
     rotary,
+    routing,
 )
 from .heads import Heads, Span
 from .randomness import Dropout
@@ -28,7 +31,8 @@ class Suite:
     matmul: Callable[..., Tensor]
     attend: Callable[..., tuple[Tensor, Any]]
     attend_backward: Callable[..., Tensor]
-    rotate: Callable[..., tuple[Tensor, Tensor] | None]
+    rotate: Callable[..., tuple[Tensor, ...] | None]
+    measure: Callable[..., Tensor]
     join: Callable[..., None]
     join_backward: Callable[..., boundary.Gradients]
     summarise: Callable[..., Tensor]
@@ -37,40 +41,68 @@ class Suite:
     scatter_rows: Callable[..., None]
     activate: Callable[..., None]
     drop_rows: Callable[..., Tensor]
+    route: Callable[..., routing.Choice]
+    expand: Callable[..., tuple[Tensor, Tensor]]
+    expand_backward: Callable[..., tuple[Tensor, Tensor]]
+    contract: Callable[..., None]
+    expert_gradient: Callable[..., None]
 
 
 TWINS = Suite(
-    epilogues.matmul_twin,
-    attention_torch.attend_twin,
-    attention_torch.attend_backward_twin,
-    rotary.rotate_twin,
-    boundary.join_twin,
-    boundary.join_backward_twin,
-    cross_entropy.summarise_twin,
-    cross_entropy.differentiate_twin,
-    reductions.sum_rows_twin,
-    reductions.scatter_rows_twin,
-    activations.activate_twin,
-    dropout.drop_rows_twin,
+    matmul=epilogues.matmul_twin,
+    attend=attention_torch.attend_twin,
+    attend_backward=attention_torch.attend_backward_twin,
+    rotate=rotary.rotate_twin,
+    measure=rotary.measure_twin,
+    join=boundary.join_twin,
+    join_backward=boundary.join_backward_twin,
+    summarise=cross_entropy.summarise_twin,
+    differentiate=cross_entropy.differentiate_twin,
+    sum_rows=reductions.sum_rows_twin,
+    scatter_rows=reductions.scatter_rows_twin,
+    activate=activations.activate_twin,
+    drop_rows=dropout.drop_rows_twin,
+    route=routing.route_twin,
+    expand=grouped_torch.expand_twin,
+    expand_backward=grouped_torch.expand_backward_twin,
+    contract=grouped_torch.contract_twin,
+    expert_gradient=grouped_torch.weight_gradient_twin,
 )
+
+
+GROUPED: dict[str, Callable[..., Any]] = {
+    "expand": grouped.expand,
+    "expand_backward": grouped.expand_backward,
+    "contract": grouped.contract,
+    "expert_gradient": grouped.weight_gradient,
+}
 
 
 def triton_suite(sms: int | None = None) -> Suite:
     """Our kernels with their default tiles."""
     return Suite(
-        partial(matmul.matmul, sms=sms),
-        attention.attend,
-        attention.attend_backward,
-        rotary.rotate,
-        boundary.join,
-        boundary.join_backward,
-        cross_entropy.summarise,
-        cross_entropy.differentiate,
-        reductions.sum_rows,
-        reductions.scatter_rows,
-        activations.activate,
-        dropout.drop_rows,
+        matmul=partial(matmul.matmul, sms=sms),
+        attend=attention.attend,
+        attend_backward=attention.attend_backward,
+        rotate=rotary.rotate,
+        measure=rotary.measure,
+        join=boundary.join,
+        join_backward=boundary.join_backward,
+        summarise=cross_entropy.summarise,
+        differentiate=cross_entropy.differentiate,
+        sum_rows=reductions.sum_rows,
+        scatter_rows=reductions.scatter_rows,
+        activate=activations.activate,
+        drop_rows=dropout.drop_rows,
+        route=routing.route,
+        **{name: partial(kernel, sms=sms) for name, kernel in GROUPED.items()},
     )
+
+
+def with_experts(suite: Suite, launch: Callable[..., Any]) -> Suite:
+    """`launch` gets a grouped kernel and its arguments, and chooses the tile."""
+    chosen: dict[str, Any] = {name: partial(launch, kernel) for name, kernel in GROUPED.items()}
+    return replace(suite, **chosen)
 
 
 # The tiles for an attention call, or None for SDPA.
@@ -103,7 +135,7 @@ def with_attention(suite: Suite, choose: AttentionChoice) -> Suite:
 
 
 def vendor_suite() -> Suite:
-    """cuBLAS, and SDPA wherever it can express the mask. The pointwise kernels stay ours."""
+    """cuBLAS, and SDPA wherever it can express the mask. The pointwise kernels and the experts' stay ours."""
 
     def choose(packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None) -> attention.Tiles | None:
         return (

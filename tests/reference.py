@@ -1,5 +1,6 @@
 """Small random models in transformers, the independent reference."""
 
+import copy
 import json
 import tempfile
 from contextlib import contextmanager
@@ -10,9 +11,13 @@ import transformers
 from transformers import AutoModelForCausalLM, GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401 (loaded before ranks fork)
 
 import domino_triton as dt
+from domino_triton.models.causal_lm import CausalLM
+from domino_triton.models.configs import load_config
+from domino_triton.sharding.ranks import ranks_of
 from tests.compare import assert_close
 
 VOCABULARY = 101
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 _COMMON = {"hidden_size": 48, "intermediate_size": 70, "num_hidden_layers": 2, "vocab_size": VOCABULARY}
 _COMMON |= {"max_position_embeddings": 64, "bos_token_id": 0, "eos_token_id": 0}
 _LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 16}
@@ -30,10 +35,60 @@ FAMILIES = {
     | {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
     "qwen3": _COMMON | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16},
 }
+FIRST_FAMILIES = list(FAMILIES)
+
+# Four query heads on two KV heads, which tp=3 cuts inside a group.
+_SMALL = _COMMON | {"hidden_size": 32, "intermediate_size": 38, "pad_token_id": None}
+_SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+_HEADS = _SMALL | {"head_dim": 12}
+_LAYERS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA2 = _HEADS | _LAYERS | {"query_pre_attn_scalar": 5, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.5}
+_GRANITE = _SMALL | {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.2}
+_GRANITE |= {"logits_scaling": 1.7}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+_LONG = {"type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.1, 2.0, 5.0]}
+_BALANCED = {"num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.3}
+_SPARSE = _SMALL | _BALANCED | {"num_experts": 5}
+FAMILIES |= {
+    "arcee": _SMALL,
+    "cwm": _HEADS | _LAYERS,
+    "ernie4_5": _HEADS | {"use_bias": True},
+    "exaone4": _SMALL | {"sliding_window": 5, "sliding_window_pattern": 2},
+    "flex_olmo": _SPARSE,
+    "gemma": _HEADS | {"hidden_act": "gelu", "pad_token_id": 3},
+    "gemma2": _GEMMA2,
+    "gemma3_text": _HEADS
+    | {"num_key_value_heads": 1, "sliding_window": 5, "sliding_window_pattern": 2, "query_pre_attn_scalar": 5}
+    | {"rope_theta": 900.0, "rope_local_base_freq": 30.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "glm": _HEADS,
+    "glm4": _HEADS,
+    "gpt_bigcode": {name: value for name, value in FAMILIES["gpt2"].items() if "inverse" not in name},
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE | _BALANCED | {"num_local_experts": 5},
+    "helium": _SMALL | {"head_dim": 8},
+    "hyperclovax": _GRANITE,
+    "jais2": _SMALL,
+    "ministral": _HEADS | _LAYERS,
+    "mixtral": _SMALL | _BALANCED | {"num_local_experts": 4, "sliding_window": 5},
+    "olmo2": _SMALL | {"attention_bias": True},
+    "olmo3": _SMALL | _LAYERS | {"rope_theta": 300.0, "rope_scaling": _YARN},
+    "olmoe": _SPARSE,
+    "phi3": _SMALL | {"partial_rotary_factor": 0.75, "original_max_position_embeddings": 12, "rope_scaling": _LONG},
+    "qwen2_moe": _SPARSE | {"moe_intermediate_size": 13, "shared_expert_intermediate_size": 22, "mlp_only_layers": [0]},
+    "qwen3_moe": _SPARSE | {"moe_intermediate_size": 13, "head_dim": 12, "norm_topk_prob": True},
+    "seed_oss": _HEADS | {"attention_dropout": 0.0, "residual_dropout": 0.0},
+    "smollm3": _SMALL | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 5},
+    "stablelm": _SMALL | {"use_qkv_bias": True, "partial_rotary_factor": 0.5},
+    "starcoder2": _SMALL | {"sliding_window": 5},
+    "vaultgemma": _GEMMA2,
+}
+SPARSE_FAMILIES = [name for name, settings in FAMILIES.items() if "num_experts_per_tok" in settings]
+# Between them, these have each building block that the first families lack.
+BLOCKS = ["gemma2", "gemma3_text", "glm4", "granite", "olmo3", "phi3", "olmoe", "qwen2_moe"]
 
 
 def config_of(family, **changes):
-    return transformers.AutoConfig.for_model(family, **(FAMILIES[family] | changes))
+    return transformers.AutoConfig.for_model(family, **copy.deepcopy(FAMILIES[family] | changes))
 
 
 @contextmanager
@@ -52,7 +107,7 @@ def reference_model(family, **changes):
     with torch.random.fork_rng([]), config_folder(settings) as folder:
         torch.manual_seed(1)
         config = transformers.AutoConfig.from_pretrained(folder)
-        model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+        model = AutoModelForCausalLM.from_config(config, **EAGER)
         model.stored_settings = settings
         for name, parameter in model.named_parameters():
             gain = parameter.ndim == 1 and name.endswith("weight")
@@ -60,9 +115,15 @@ def reference_model(family, **changes):
     return model
 
 
-def ours_like(reference, mesh, **options):
+def loaded_in_transformers(folder):
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **EAGER)
+    assert not any(report.values()), report
+    return model
+
+
+def ours_like(reference, mesh, dtype=torch.float32, overlap=None, recompute=None):
     with config_folder(reference.stored_settings) as folder:
-        model = dt.from_config(folder, mesh, **options)
+        model = CausalLM(load_config(folder), ranks_of(mesh), dtype, overlap, recompute)
     dt.load_full_state_dict(model, reference.state_dict())
     return model
 

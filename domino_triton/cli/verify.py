@@ -10,6 +10,7 @@ from torch import Tensor
 from ..models.configs import is_preset
 from ..models.hub import WEIGHTS, fetch
 from ..models.loading import from_config, from_pretrained
+from ..models.multimodal import text_tensors
 from ..models.presets import PRESETS
 from ..sharding.ranks import ranks_of
 from ..sharding.start import init
@@ -44,14 +45,18 @@ def _reference(
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()
+    # Its other attention leaves out a soft cap, and its other experts need aligned sizes.
+    options = {"dtype": dtype, "experts_implementation": "eager"}
+    options |= {"attn_implementation": "eager"} if getattr(trial.config, "attn_logit_softcapping", None) else {}
     if weights is None:
-        folder = fetch(trial.model, list(WEIGHTS))
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, use_safetensors=True, **trial.overrides)
+        config = AutoConfig.from_pretrained(folder := fetch(trial.model, list(WEIGHTS)))
+        config.get_text_config().update(trial.overrides)
+        model = AutoModelForCausalLM.from_pretrained(folder, config=config, use_safetensors=True, **options)
     else:
         (config := AutoConfig.for_model(**copy.deepcopy(PRESETS[trial.model]))).update(trial.overrides)
-        (model := AutoModelForCausalLM.from_config(config, dtype=dtype)).load_state_dict(weights)
+        (model := AutoModelForCausalLM.from_config(config, **options)).load_state_dict(weights)
     loss = _backward(model.to(batch["input_ids"].device), batch, scale)
-    return loss, {name: p.grad.float().cpu() for name, p in model.named_parameters()}
+    return loss, {name: p.grad.float().cpu() for name, p in text_tensors(dict(model.named_parameters())).items()}
 
 
 def compare(trial: Trial, dtype_name: str, recompute: str, device: str, share_gpu: bool) -> int:

@@ -23,8 +23,9 @@ from .wrapped import Wrapped
 class Replicas(Accelerator):
     dispatch_batches = all_are_main = False
 
-    def __init__(self, model: CausalLM, dtype: torch.dtype | None, **options: Any) -> None:
+    def __init__(self, model: CausalLM, dtype: torch.dtype | None, summed: bool, **options: Any) -> None:
         self.model, self.dtype, self.tp, self.dp = model, dtype, model.ranks.tp, model.ranks.dp
+        self.summed = summed  # see Wrapped
         self.sharded: ShardedOptimizer | None = None
         super().__init__(**options)
         self.scaler = None  # The sharded optimizer has its own.
@@ -48,7 +49,7 @@ class Replicas(Accelerator):
 
     def prepare_model(self, model: Any, *arguments: Any, **options: Any) -> Any:
         if isinstance(model, CausalLM):
-            return Wrapped(model, self.dtype)
+            return Wrapped(model, self.dtype, self.summed)
         return model if isinstance(model, Wrapped) else super().prepare_model(model, *arguments, **options)
 
     def unwrap_model(self, model: Any, *arguments: Any, **options: Any) -> Any:

@@ -63,7 +63,8 @@ class TrainerMixin(ForTrl, Saving):
 
         follow_the_model(self.args, self.model.device)
         super().create_accelerator_and_postprocess()
-        self.accelerator: Any = Replicas(self.model, autocast_dtype(self.args), **self._accelerator_args)
+        dtype, summed = autocast_dtype(self.args), self.args.average_tokens_across_devices
+        self.accelerator: Any = Replicas(self.model, dtype, summed, **self._accelerator_args)
         objects = self.args.eval_use_gather_object
         self.gather_function = partial(self.accelerator.gather_for_metrics, use_gather_object=objects)
 

@@ -12,10 +12,13 @@ PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "se
 
 
 class Wrapped:
-    """A call runs under autocast to `dtype`, and its loss is this replica's own. Other attributes are the model's."""
+    """A call runs under autocast to `dtype`, and its loss is this replica's own. Other attributes are the model's.
 
-    def __init__(self, module: CausalLM, dtype: torch.dtype | None) -> None:
-        self.module, self.autocast_dtype = module, dtype
+    With `summed`, a trainer that gives `num_items_in_batch` takes the loss for this replica's part of a sum.
+    """
+
+    def __init__(self, module: CausalLM, dtype: torch.dtype | None, summed: bool = False) -> None:
+        self.module, self.autocast_dtype, self.summed = module, dtype, summed
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "module"), name)
@@ -33,11 +36,15 @@ class Wrapped:
         if out.loss is not None:
             count = out._predicted().sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch)
             out.loss = -out.token_logprobs.sum() / count.clamp(min=1)
+            if "aux_loss" in out:  # It is that of all replicas' tokens.
+                parts = self.module.ranks.dp.size if self.summed and num_items_in_batch is not None else 1
+                out.loss = out.loss + self.module.config.router_aux_loss_coef / parts * out.aux_loss
         if not fused_lm_head:
             return out
         likeliest, mean, squares = (each[:, 1:] for each in out._details())
         return SimpleNamespace(
             loss=out.loss,
+            aux_loss=out.aux_loss,
             log_probs=out.token_logprobs[:, 1:],
             entropy=out.token_entropy[:, 1:],
             label_mask=out._predicted()[:, 1:],

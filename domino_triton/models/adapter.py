@@ -3,12 +3,16 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ..nn.attention import Attention
+from ..nn.experts import Experts
 from ..nn.lora import LoRA, Target
+from ..nn.mlp import MLP
 from ..nn.sandwich import Sandwich
 from ..planning.sublayer import Sublayer
 from ..sharding.maker import Maker, fill
@@ -16,6 +20,8 @@ from ..sharding.placement import Placement
 from ..sharding.record import place, placement_of
 from .conventions import LikeTransformers
 from .lora_settings import LoraSettings
+from .multimodal import name_in_base
+from .stored import FUSED
 
 ORIGINAL = ".original_module"  # in the name of a frozen tensor whose trainable copy has taken its name
 
@@ -66,28 +72,65 @@ def _saved_slots(model: LikeTransformers, settings: LoraSettings) -> list[Slot]:
     return [slot for slot in slots if slot.parameter in copied] if settings.ensure_weight_tying else saved
 
 
+def _adaptable(model: LikeTransformers) -> dict[tuple[Sandwich, str], list[str]]:
+    """The projections that can have an adapter, with their modules.
+
+    Where a model has experts, peft takes the names of an MLP's matrices to mean theirs too. So only attention can.
+    """
+    kind = Attention if model.has_experts else Sandwich
+    sandwiches: list[Sandwich] = [sublayer for sublayer in model.sublayers.values() if isinstance(sublayer, kind)]
+    return {(each, key): _modules_of(p.weight) for each in sandwiches for key, p in each.projections.items()}
+
+
+def _adaptable_names(model: LikeTransformers) -> list[str]:
+    return sorted({module.rpartition(".")[2] for modules in _adaptable(model).values() for module in modules})
+
+
+def everywhere(model: LikeTransformers, config: dict[str, Any]) -> dict[str, Any]:
+    return config | {"target_modules": _adaptable_names(model)}
+
+
+def _refuse_experts(model: LikeTransformers, settings: LoraSettings) -> None:
+    """By any name that peft knows them by."""
+    names = *FUSED, "gate_proj", "up_proj", *model.family.per_expert
+    for slot in _slots(model):
+        if isinstance(slot.sublayer, Experts | MLP) and slot.parameter.ndim > 1:
+            inside = (
+                [f"{slot.modules[0]}{place}.{name}" for place in ("", ".0") for name in names]
+                if slot.parameter.ndim > 2
+                else []
+            )
+            if any(settings.selects(module, linear=True) for module in slot.modules + inside):
+                raise ValueError(
+                    f"target_modules={settings.target_modules!r:.80} reaches {slot.modules[0]}, but in a model with "
+                    f"experts LoRA goes only on attention; use target_modules={_adaptable_names(model)}"
+                )
+
+
 def _targets(model: LikeTransformers, settings: LoraSettings) -> dict[tuple[Sandwich, str], list[Target]]:
     """Those of each projection that has any."""
-    sandwiches = [sublayer for sublayer in model.sublayers.values() if isinstance(sublayer, Sandwich)]
-    linear = {(each, key): _modules_of(p.weight) for each in sandwiches for key, p in each.projections.items()}
-    matrices, numbers = {module for modules in linear.values() for module in modules}, itertools.count()
+    linear, numbers, named = _adaptable(model), itertools.count(), partial(name_in_base, model.config)
+    matrices = {module for modules in linear.values() for module in modules}
+    if model.has_experts:
+        _refuse_experts(model, settings)
     for slot in _slots(model):
         for module in slot.modules:
-            if module not in matrices and settings.selects(module, linear=False):
+            if module not in matrices and settings.selects(named(module), linear=False):
                 raise ValueError(
                     f"target_modules has {module}, which is not supported; LoRA goes on the layers' matrices, "
                     "and modules_to_save trains any other module whole"
                 )
+
+    def target(module: str) -> Target:
+        rank, scale = settings.rank_of(named(module)), settings.scale_of(named(module))
+        return Target(module=module, rank=rank, scale=scale, number=next(numbers))
+
     found = {
-        projection: [
-            Target(module=module, rank=settings.rank_of(module), scale=settings.scale_of(module), number=next(numbers))
-            for module in modules
-            if settings.selects(module, linear=True)
-        ]
+        projection: [target(module) for module in modules if settings.selects(named(module), linear=True)]
         for projection, modules in linear.items()
     }
     if not any(found.values()):
-        known = ", ".join(sorted({module.rpartition(".")[2] for module in matrices}))
+        known = ", ".join(_adaptable_names(model))
         raise ValueError(f"target_modules={settings.target_modules!r:.80} leaves no module; this model has {known}")
     return {projection: targets for projection, targets in found.items() if targets}
 

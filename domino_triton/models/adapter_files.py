@@ -17,6 +17,7 @@ from .conventions import LikeTransformers
 from .export import publish, staging_in, write_tensors
 from .hub import ADAPTER, fetch
 from .lora_settings import LoraSettings
+from .multimodal import VISION, is_text_model, name_in_base, text_name
 
 PREFIX = "base_model.model."
 
@@ -38,11 +39,14 @@ def adapter_tensors(model: LikeTransformers, adapter: Adapter) -> Iterator[tuple
     model.settle()
     own = {p: placement for p, placement in placements(model).items() if p in adapter.trained}
     for parameter, placement in (own | (_vocabulary(model) if model.resized else {})).items():
-        yield from _with_aliases(model, assemble(placement.boxes(parameter), model.ranks.tp))
+        for name, tensor in _with_aliases(model, assemble(placement.boxes(parameter), model.ranks.tp)):
+            yield name_in_base(model.config, name), tensor
 
 
 def adapter_config(model: LikeTransformers, adapter: Adapter) -> dict[str, Any]:
+    vision = VISION if is_text_model(model.config) else None  # It has modules with the text model's names.
     return adapter.settings.model_dump() | {
+        "exclude_modules": adapter.settings.exclude_modules or vision,
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": model.name_or_path or None,
         "revision": model.revision,
@@ -81,7 +85,8 @@ def load_adapter_tensors(model: LikeTransformers, adapter: Adapter, path: Path) 
     with opened as file:
         # Some releases of peft store a saved module a second time, and its original too.
         stored = [name for name in file.keys() if ORIGINAL not in name]  # noqa: SIM118
-        slices = {name.removeprefix(PREFIX).replace(".modules_to_save.", "."): file.get_slice(name) for name in stored}
+        names = {name: text_name(name.removeprefix(PREFIX).replace(".modules_to_save.", ".")) for name in stored}
+        slices = {ours: file.get_slice(name) for name, ours in names.items()}
         wanted = {p: placement for p, placement in placements(model).items() if p in adapter.trained}
         extra = {p: each for p, each in _vocabulary(model).items() if each.pieces[0].name in slices and p not in wanted}
         shapes = {name: part.get_shape() for name, part in slices.items()}

@@ -2,8 +2,10 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels import cards
+from ..nn.balance import usage_of
 from ..nn.embedding import Embedding
+from ..nn.experts import Experts
 from ..nn.stack import trial_like
 from ..planning.call import Inputs
-from ..planning.objective import Logits, LogProbability, Objective
+from ..planning.objective import Logits, Objective
 from ..planning.overlap import Overlap
 from ..planning.rows import Rows, to_device
 from ..planning.sublayer import Sublayer, check_sizes
@@ -29,7 +33,8 @@ from ..sharding.whole import assemble, placements, whole_tensors
 from .adaptable import Adaptable
 from .adapter_files import adapter_config, adapter_tensors, write_adapter
 from .export import write_folder
-from .families import Family, family_of
+from .families import family_of
+from .family import Family
 from .output import Output, unflatten
 from .resizing import resize
 from .token_checks import TokenChecks
@@ -38,17 +43,23 @@ from .token_checks import TokenChecks
 def _rename(sublayer: Sublayer, role: str, prefix: str, family: Family, layers: int) -> None:
     """Gives the sublayer's pieces the names and the layout that transformers has for them."""
     for parameter in sublayer.parameters():
-        placement, pieces = placement_of(parameter), []
+        placement, offsets, lengths = placement_of(parameter), {}, Counter[str]()
         assert placement is not None
-        for piece in placement.pieces:
-            ours, _, ending = f"{role}.{piece.name}".rpartition(".")
-            if ours in family.fused:
-                offset = family.fused.index(ours) * piece.length + piece.offset
-                piece = piece._replace(length=len(family.fused) * piece.length, offset=offset)
-            pieces.append(piece._replace(name=f"{prefix}{family.names[ours]}.{ending}"))
+        theirs = {}
+        for own, length in {piece.name: piece.length for piece in placement.pieces}.items():
+            ours, _, ending = f"{role}.{own}".rpartition(".")
+            theirs[own] = name = prefix + family.names[ours] + (f".{ending}" if parameter.ndim < 3 else "")
+            offsets[own] = lengths[name]
+            lengths[name] += length
+        pieces = tuple(
+            piece._replace(
+                name=theirs[piece.name], length=lengths[theirs[piece.name]], offset=offsets[piece.name] + piece.offset
+            )
+            for piece in placement.pieces
+        )
         transposed = family.transposed and bool(prefix) and parameter.ndim == 2
         std = placement.std * ((2 * layers) ** -0.5 if ours in family.scaled else 1)
-        place(parameter, replace(placement, pieces=tuple(pieces), transposed=transposed, std=std))
+        place(parameter, replace(placement, pieces=pieces, transposed=transposed, std=std))
 
 
 def _check_ids(input_ids: Tensor, labels: Tensor | None) -> None:
@@ -77,7 +88,7 @@ class CausalLM(Adaptable):
         embedding, layers, head = family.build(config)
         self.embedding = embedding
         self.layers = nn.ModuleList(Layer({"attention": attention, "mlp": mlp}) for attention, mlp in layers)
-        self.head = head
+        self.head, self.has_experts = head, any(isinstance(mlp, Experts) for _, mlp in layers)
         inner: dict[str, Sublayer] = {}
         for number, pair in enumerate(layers):
             for role, sublayer in dict[str, Sublayer](attention=pair[0], mlp=pair[1]).items():
@@ -106,6 +117,7 @@ class CausalLM(Adaptable):
         dropout_key: Tensor | int | None = None,
         first_row: Tensor | int | None = None,
         output_logits: bool | None = None,
+        output_router_logits: bool | None = None,
         use_cache: bool | None = None,
         return_dict: bool | None = None,
         _details: bool = False,
@@ -116,6 +128,7 @@ class CausalLM(Adaptable):
         the memory of this rank's logits to save that matmul. `temperature` divides them.
         Dropout masks follow from `dropout_key` and each token's row in the global batch, counted from `first_row`.
         A call without labels gives logits, unless `output_logits=False` spares it the vocabulary's matmul.
+        With `output_router_logits`, which defaults to the config's, the loss includes the experts' balancing loss.
         """
         _check_ids(input_ids, labels)
         if use_cache or return_dict is False:
@@ -129,37 +142,52 @@ class CausalLM(Adaptable):
             raise ValueError("temperature and keep_logits bear on the labels' log-probabilities, so they need labels")
         if labels is not None and output_logits:
             raise ValueError("output_logits=True needs a call without labels; one with labels never gathers the logits")
+        if output_router_logits and not self.has_experts:
+            raise ValueError("output_router_logits=True needs a model with experts")
+        routers = self.has_experts and (
+            self.config.output_router_logits if output_router_logits is None else output_router_logits
+        )
         self.faults.check()
-        device, dp, shape = self.ranks.device, self.ranks.dp, input_ids.shape
+        device, shape = self.ranks.device, input_ids.shape
         rows, ids = Rows.of(shape, attention_mask, position_ids, device), to_device(input_ids, device).long()
         targets = torch.full_like(ids, -100) if labels is None else rows.targets(to_device(labels, device).long())
         labelled = targets != -100
         ids, fault = self.checks.examine(ids, targets, labelled, rows, masked=attention_mask is not None)
         objective: Objective | None = None if output_logits is False else Logits()
         if labels is not None:
-            objective = LogProbability(kept=keep_logits and torch.is_grad_enabled(), details=_details)
+            objective = self.head.log_probability(kept=keep_logits and torch.is_grad_enabled(), details=_details)
         inputs = Inputs(
             rows=rows,
             ids=ids.flatten(),
             targets=targets.flatten(),
             objective=objective,
+            router_logits=bool(routers),
             temperature=temperature,
             dropout_key=dropout_key,
             first_row=first_row,
         )
         call = self.describe(inputs)
         fault, count = self.agree(call, fault, None if labels is None else labelled.sum())
-        hidden, *results = self.run(call, inputs)
+        (hidden, *results), side = self.run(call, inputs)
+        usages, router_logits = (side[::2], side[1::2]) if routers else (side, [])
+        usage = usage_of(usages) if usages else None
+        make = partial(Output, shape=shape, hidden=hidden, router_logits=router_logits)
         if labels is None:
-            return Output(shape=shape, hidden=hidden, logits=unflatten(results[0], shape) if results else None)
+            return make(logits=self.head.shaped(unflatten(results[0], shape)) if results else None, usage=usage)
 
         count = count if num_items_in_batch is None else num_items_in_batch
         count = to_device(count, device).reshape(()).clamp(min=1) if isinstance(count, Tensor) else max(count, 1)
-        share = unflatten(results[0], shape).where(labelled, 0).sum() / -count
-        # Gradients are averaged over dp, so each rank's share of the mean counts dp times.
-        loss = dp.all_reduce(share.detach().clone()) + (share - share.detach()) * dp.size
-        loss = loss.masked_fill(fault.bool(), torch.nan)
-        return Output(shape=shape, hidden=hidden, loss=loss, per_token=results, labelled=labelled, fault=fault)
+        loss = self._of_all_replicas(unflatten(results[0], shape).where(labelled, 0).sum() / -count, fault)
+        usage = None if usage is None else self._of_all_replicas(usage, fault)
+        out = make(loss=loss, usage=usage, per_token=results, labelled=labelled, fault=fault)
+        if routers:
+            out.loss = loss + self.config.router_aux_loss_coef * out.aux_loss
+        return out
+
+    def _of_all_replicas(self, share: Tensor, fault: Tensor) -> Tensor:
+        """The sum. Gradients are averaged over dp, so this rank's share counts dp times in them."""
+        total = self.ranks.dp.all_reduce(share.detach().clone()) + (share - share.detach()) * self.ranks.dp.size
+        return total.masked_fill(fault.bool(), torch.nan)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes a folder that transformers loads, or the adapter's for peft. Every rank calls it; the first writes."""

@@ -11,7 +11,7 @@ from ..nn.embedding import Embedding
 from ..nn.head import Head
 from ..nn.planned import PlannedModule
 from ..sharding.whole import placements
-from .families import Family
+from .family import Family
 
 GENERATION = "generation_config.json"
 _CHECKPOINTING = [
@@ -26,6 +26,7 @@ class LikeTransformers(PlannedModule):
     model_tags: list[str] | None = None
     revision: str | None = None  # on the hub
     resized = False  # The embeddings are no longer those of the model's files.
+    has_experts: bool
     config: Any
     family: Family
     tied_names: dict[str, str]  # transformers' second name for a tensor, and its first

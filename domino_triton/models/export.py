@@ -15,10 +15,25 @@ from torch import Tensor
 
 from .families import family_of
 from .hub import ADAPTER, WEIGHTS
+from .readings import has_rope_by_layer
+from .stored import as_stored
 
 FORMAT_VERSION = 1
 VERSION_KEY = "domino_triton_version"  # in the metadata of each weights file
 FILE_BYTES = 5 * 10**9
+
+
+def _rope_for_version_4(rope: dict[str, Any], model_type: str) -> dict[str, Any]:
+    """It ignores `rope_parameters`, and would take its own default theta."""
+    settings = {}
+    if has_rope_by_layer(rope):
+        rope, settings = rope["full_attention"], {"rope_local_base_freq": rope["sliding_attention"]["rope_theta"]}
+    scaling = None if rope.get("rope_type", "default") == "default" else rope
+    if scaling and model_type == "phi3":  # It refuses any but three keys, and has a place outside for most others.
+        outside = ("rope_type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+        scaling = {name: value for name, value in rope.items() if name not in outside} | {"type": "longrope"}
+    shared = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+    return settings | shared | {"rope_scaling": scaling}
 
 
 def _settings(config: Any, dtype: str) -> dict[str, Any]:
@@ -28,20 +43,21 @@ def _settings(config: Any, dtype: str) -> dict[str, Any]:
         "torch_dtype": dtype,
     }
     settings.pop("_name_or_path", None)
-    if rope := settings.get("rope_parameters"):  # Version 4 ignores this key, and would take a theta of 10000.
-        scaling = None if rope.get("rope_type", "default") == "default" else rope
-        settings |= {"rope_theta": rope["rope_theta"], "rope_scaling": scaling}
+    if rope := settings.get("rope_parameters"):
+        settings |= _rope_for_version_4(rope, config.model_type)
+    if config.model_type == "qwen3_moe":  # Version 5 stores it under another name.
+        settings["num_experts"] = config.num_experts
     return settings
 
 
 def _in_files(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
     """Only one file's worth is in memory at a time."""
-    held: dict[str, Tensor] = {}
+    held, size = dict[str, Tensor](), 0
     for name, tensor in tensors:
-        if held and sum(t.nbytes for t in held.values()) + tensor.nbytes > FILE_BYTES:
+        if held and size + tensor.nbytes > FILE_BYTES:
             yield held
-            held = {}
-        held[name] = tensor.cpu().contiguous()
+            held, size = {}, 0
+        held[name], size = tensor.cpu().contiguous(), size + tensor.nbytes
     yield held
 
 
@@ -75,7 +91,7 @@ def write_folder(
 ) -> None:
     with staging_in(folder) as staging:
         contents, size = [], 0
-        for number, held in enumerate(_in_files(tensors)):
+        for number, held in enumerate(_in_files(as_stored(family_of(config), tensors))):
             write_tensors(held, staging / str(number))
             contents.append(list(held))
             size += sum(tensor.nbytes for tensor in held.values())

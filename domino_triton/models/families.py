@@ -1,172 +1,258 @@
-"""A family is a table of names and a reading of its config. What a config asks for and we lack is refused by name."""
+"""The families, each a table of names and options. What a config asks for and we lack is refused by name."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+import difflib
 from typing import Any
 
-from ..nn.attention import Attention
-from ..nn.embedding import Embedding
-from ..nn.head import Head
-from ..nn.mlp import MLP
-from ..nn.rope import Rope
+from . import readings
+from .family import Family, Setting
+from .readings import activation, lacking, positive
 
-ACTIVATIONS = {
-    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh"),
-    **{"gelu": "gelu", "silu": "silu", "swish": "silu", "relu": "relu"},
+_BIAS = {"bias": Setting("attention_bias")}
+_WINDOW = {"window": Setting("sliding_window")}
+_WINDOW_BY_LAYER = {"window": readings.window_by_layer}
+_PARTIAL_ROPE = {"rope": readings.partial_rope}
+_LAYER_NORM = {"norm": "layer", "eps": Setting("layer_norm_eps")}
+_GATE_UP = dict.fromkeys(("mlp.gate", "mlp.up"), "mlp.gate_up_proj")
+_POST_NORMS = {"attention.post_norm": "post_attention_layernorm", "mlp.post_norm": "post_feedforward_layernorm"}
+
+# The others start from this, which has no option that a Llama-like family may lack.
+_PLAIN = Family(
+    architecture="",
+    names={
+        "embedding": "model.embed_tokens",
+        "attention.norm": "input_layernorm",
+        **{f"attention.{name}": f"self_attn.{name}_proj" for name in "qkv"},
+        **{f"attention.{name}_norm": f"self_attn.{name}_norm" for name in "qk"},
+        "attention.out": "self_attn.o_proj",
+        "mlp.norm": "post_attention_layernorm",
+        **{f"mlp.{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
+        "head.norm": "model.norm",
+        "head": "lm_head",
+    },
+    embedding={"size": Setting("vocab_size"), "padding_id": readings.padding_id},
+    norms={"norm": "rms", "eps": Setting("rms_norm_eps")},
+    attention={
+        "heads": Setting("num_attention_heads"),
+        "kv_heads": Setting("num_key_value_heads"),
+        "head_size": Setting("head_dim"),
+        "rope": readings.rope,
+        "dropout": Setting("attention_dropout"),
+    },
+    mlp={"width": Setting("intermediate_size"), "activation": activation("hidden_act"), "gated": True},
+    head={"size": Setting("vocab_size")},
+)
+
+
+def _experts_in(module: str, router: str = "gate") -> dict[str, str]:
+    return {
+        "mlp.router": f"{module}.{router}",
+        **dict.fromkeys(("mlp.experts.gate", "mlp.experts.up"), f"{module}.experts.gate_up_proj"),
+        "mlp.experts.down": f"{module}.experts.down_proj",
+    }
+
+
+_SPARSE: dict[str, Any] = {
+    "names": _experts_in("mlp"),
+    "sparse": lambda config, layer: True,
+    "experts": {
+        "width": Setting("intermediate_size"),
+        "experts": Setting("num_experts"),
+        "top_k": Setting("num_experts_per_tok"),
+        "activation": activation("hidden_act"),
+        "norm_topk_prob": Setting("norm_topk_prob"),
+    },
+    "per_expert": ("gate_proj", "up_proj", "down_proj"),
 }
-Parts = tuple[Embedding, list[tuple[Attention, MLP]], Head]
+_ALWAYS_NORMALISED = {"experts": Setting("num_local_experts"), "norm_topk_prob": True}
+_MOE = _PLAIN.but("", **_SPARSE)
+_QWEN_MOE = _MOE.but("", sparse=readings.qwen_sparse, experts={"width": Setting("moe_intermediate_size")})
 
-
-@dataclass(frozen=True)
-class Family:
-    architecture: str
-    base: str  # the prefix that some checkpoints leave out
-    layer: str
-    names: Mapping[str, str]  # ours, less ".weight" or ".bias", to transformers'
-    build: Callable[[Any], Parts]
-    lora_targets: tuple[str, ...] = ("q_proj", "v_proj")  # peft's default
-    fused: tuple[str, ...] = ()  # ours that lie end to end in one of theirs
-    transposed: bool = False  # the layers' matrices are stored [in, out]
-    scaled: tuple[str, ...] = ()  # these start 1 / sqrt(2 * layers) smaller
-    ignored: tuple[str, ...] = ()  # endings of stored tensors that are not weights
-    required: Mapping[str, Any] = field(default_factory=dict)  # settings of which we have one value only
-
-
-def _lacking(name: str, value: Any, have: Any) -> ValueError:
-    return ValueError(f"the config has {name}={value!r}, which is not supported; we have {have}")
-
-
-def _activation(config: Any, name: str) -> str:
-    if (value := getattr(config, name)) not in ACTIVATIONS:
-        raise _lacking(name, value, ", ".join(ACTIVATIONS))
-    return ACTIVATIONS[value]
-
-
-def _gpt2(config: Any) -> Parts:
-    hidden, eps = config.n_embd, config.layer_norm_epsilon
-    common: dict[str, Any] = {"bias": True, "norm": "layer", "eps": eps, "residual_dropout": config.resid_pdrop}
-
-    def layer(number: int) -> tuple[Attention, MLP]:
-        scale = (hidden // config.n_head) ** -0.5 if config.scale_attn_weights else 1.0
-        scale /= number + 1 if config.scale_attn_by_inverse_layer_idx else 1
-        attention = Attention(hidden, config.n_head, scale=scale, dropout=config.attn_pdrop, **common)
-        return attention, MLP(hidden, config.n_inner, activation=_activation(config, "activation_function"), **common)
-
-    embedding = Embedding(hidden, config.vocab_size, config.n_positions, None, config.embd_pdrop)
-    return embedding, [layer(number) for number in range(config.n_layer)], Head(hidden, config.vocab_size, "layer", eps)
-
-
-def _rope(config: Any) -> Rope:
-    given = config.rope_parameters
-    kind, theta = given.get("rope_type", "default"), float(given["rope_theta"])
-    if given.get("partial_rotary_factor", 1.0) != 1.0:
-        raise _lacking("partial_rotary_factor", given["partial_rotary_factor"], 1.0)
-    if kind == "llama3":
-        band = given["low_freq_factor"], given["high_freq_factor"], given["original_max_position_embeddings"]
-        return Rope(theta, given["factor"], band)
-    if kind not in ("default", "linear"):
-        raise _lacking("rope_type", kind, "default, linear and llama3")
-    return Rope(theta, given["factor"] if kind == "linear" else 1.0)
-
-
-def _window(config: Any, number: int) -> int | None:
-    kinds = config.layer_types if config.model_type in ("ministral", "qwen2", "qwen3") else None
-    if kinds is None:
-        return config.sliding_window if config.model_type == "mistral" else None
-    if kinds[number] not in ("full_attention", "sliding_attention"):
-        raise _lacking("layer_types", kinds[number], "full_attention and sliding_attention")
-    return config.sliding_window if kinds[number] == "sliding_attention" else None
-
-
-def _llama_like(options: Callable[[Any], tuple[dict[str, Any], dict[str, Any]]]) -> Callable[[Any], Parts]:
-    """`options` gives what is special about the family's attention and its MLP."""
-
-    def build(config: Any) -> Parts:
-        hidden, eps, vocabulary = config.hidden_size, config.rms_norm_eps, config.vocab_size
-        heads, (attention, mlp) = (config.num_attention_heads, config.num_key_value_heads), options(config)
-        attention |= {"head_size": getattr(config, "head_dim", None), "dropout": config.attention_dropout}
-        mlp |= {"activation": _activation(config, "hidden_act"), "gated": True}
-        layers = [
-            (
-                Attention(hidden, *heads, rope=_rope(config), window=_window(config, number), eps=eps, **attention),
-                MLP(hidden, config.intermediate_size, eps=eps, **mlp),
-            )
-            for number in range(config.num_hidden_layers)
-        ]
-        padding = None if config.pad_token_id is None else config.pad_token_id % vocabulary
-        return Embedding(hidden, vocabulary, None, padding, 0.0), layers, Head(hidden, vocabulary, "rms", eps)
-
-    return build
-
-
-_LLAMA_NAMES = {
-    "embedding": "model.embed_tokens",
-    "attention.norm": "input_layernorm",
-    **{f"attention.{name}": f"self_attn.{name}_proj" for name in "qkv"},
-    **{f"attention.{name}_norm": f"self_attn.{name}_norm" for name in "qk"},
-    "attention.out": "self_attn.o_proj",
-    "mlp.norm": "post_attention_layernorm",
-    **{f"mlp.{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
-    "head.norm": "model.norm",
-    "head": "lm_head",
-}
-_GPT2_NAMES = {
-    "embedding": "transformer.wte",
-    "embedding.position": "transformer.wpe",
-    "attention.norm": "ln_1",
-    **{f"attention.{name}": "attn.c_attn" for name in "qkv"},
-    "attention.out": "attn.c_proj",
-    "mlp.norm": "ln_2",
-    "mlp.up": "mlp.c_fc",
-    "mlp.down": "mlp.c_proj",
-    "head.norm": "transformer.ln_f",
-    "head": "lm_head",
-}
-
-
-def _llama_family(name: str, options: Callable[[Any], tuple[dict[str, Any], dict[str, Any]]]) -> Family:
-    return Family(
-        architecture=f"{name}ForCausalLM",
-        base="model.",
-        layer="model.layers.{}.",
-        names=_LLAMA_NAMES,
-        build=_llama_like(options),
-        ignored=("rotary_emb.inv_freq",),
-    )
-
+GPT2 = _PLAIN.but(
+    "GPT2LMHeadModel",
+    names={
+        "embedding": "transformer.wte",
+        "embedding.position": "transformer.wpe",
+        "attention.norm": "ln_1",
+        **{f"attention.{name}": "attn.c_attn" for name in "qkv"},
+        "attention.out": "attn.c_proj",
+        "mlp.norm": "ln_2",
+        "mlp.up": "mlp.c_fc",
+        "mlp.down": "mlp.c_proj",
+        "head.norm": "transformer.ln_f",
+    },
+    embedding={"positions": Setting("n_positions"), "padding_id": None, "dropout": Setting("embd_pdrop")},
+    norms={"norm": "layer", "eps": Setting("layer_norm_epsilon")},
+    layers={"bias": True, "residual_dropout": Setting("resid_pdrop")},
+    attention={
+        **dict.fromkeys(("kv_heads", "head_size", "rope")),
+        "scale": readings.gpt2_scale,
+        "dropout": Setting("attn_pdrop"),
+    },
+    mlp={"width": Setting("n_inner"), "activation": activation("activation_function"), "gated": False},
+    required={"add_cross_attention": False},
+    base="transformer.",
+    layer="transformer.h.{}.",
+    lora_targets=("c_attn",),
+    transposed=True,
+    scaled=("attention.out", "mlp.down"),
+    ignored=(".attn.bias", ".attn.masked_bias"),
+)
+LLAMA = _PLAIN.but("LlamaForCausalLM", attention=_BIAS, mlp={"bias": Setting("mlp_bias")})
+GEMMA = _PLAIN.but(
+    "GemmaForCausalLM",
+    embedding={"scale": positive("hidden_size", 0.5)},
+    norms={"norm": "rms+1"},
+    attention=_BIAS,
+    required={"use_bidirectional_attention": False},
+)
+VAULT_GEMMA = GEMMA.but(
+    "VaultGemmaForCausalLM",
+    names={"mlp.norm": "pre_feedforward_layernorm"},
+    attention={
+        **_WINDOW_BY_LAYER,
+        "scale": positive("query_pre_attn_scalar", -0.5),
+        "softcap": Setting("attn_logit_softcapping"),
+    },
+    mlp={"activation": activation("hidden_activation")},
+    head={"cap": Setting("final_logit_softcapping")},
+)
+GEMMA2 = VAULT_GEMMA.but("Gemma2ForCausalLM", names=_POST_NORMS, layers={"post_norm": "rms+1"})
+GLM = _PLAIN.but(
+    "GlmForCausalLM", names=_GATE_UP, attention={**_BIAS, **_PARTIAL_ROPE, "out_bias": False, "interleaved": True}
+)
+GRANITE = LLAMA.but(
+    "GraniteForCausalLM",
+    embedding={"scale": Setting("embedding_multiplier")},
+    layers={"residual_scale": Setting("residual_multiplier")},
+    attention={"scale": Setting("attention_multiplier")},
+    head={"scale": positive("logits_scaling", -1)},
+)
+OLMO2 = _PLAIN.but(
+    "Olmo2ForCausalLM",
+    names=_POST_NORMS,
+    layers={"norm": None, "post_norm": "rms"},
+    attention={**_BIAS, "qk_norm": "all"},
+)
 
 FAMILIES = {
-    "gpt2": Family(
-        architecture="GPT2LMHeadModel",
-        base="transformer.",
-        layer="transformer.h.{}.",
-        names=_GPT2_NAMES,
-        build=_gpt2,
-        lora_targets=("c_attn",),
-        fused=("attention.q", "attention.k", "attention.v"),
-        transposed=True,
-        scaled=("attention.out", "mlp.down"),
-        ignored=(".attn.bias", ".attn.masked_bias"),
-        required={"add_cross_attention": False},
+    "arcee": LLAMA.but("ArceeForCausalLM", mlp={"gated": False}),
+    "cwm": LLAMA.but("CwmForCausalLM", attention={**_WINDOW_BY_LAYER, "bias": False}),
+    "ernie4_5": _PLAIN.but(
+        "Ernie4_5ForCausalLM", layers={"bias": Setting("use_bias")}, attention={"interleaved": True, "dropout": 0.0}
     ),
-    "llama": _llama_family("Llama", lambda c: ({"bias": c.attention_bias}, {"bias": c.mlp_bias})),
-    "mistral": _llama_family("Mistral", lambda c: ({}, {})),
-    "ministral": _llama_family("Ministral", lambda c: ({}, {})),
-    "qwen2": _llama_family("Qwen2", lambda c: ({"bias": True, "out_bias": False}, {})),
-    "qwen3": _llama_family("Qwen3", lambda c: ({"bias": c.attention_bias, "qk_norm": True}, {})),
+    "exaone4": OLMO2.but(
+        "Exaone4ForCausalLM",
+        attention={**_WINDOW_BY_LAYER, "bias": False, "qk_norm": True, "rope": readings.exaone4_rope},
+    ),
+    "flex_olmo": OLMO2.but("FlexOlmoForCausalLM", **_SPARSE),
+    "gemma": GEMMA,
+    "gemma2": GEMMA2,
+    "gemma3_text": GEMMA2.but(
+        "Gemma3ForCausalLM",
+        attention={"qk_norm": True},
+        required={"attn_logit_softcapping": None},  # transformers takes one, and does not apply it.
+    ),
+    "glm": GLM,
+    "glm4": GLM.but(
+        "Glm4ForCausalLM",
+        names={"attention.post_norm": "post_self_attn_layernorm", "mlp.post_norm": "post_mlp_layernorm"},
+        layers={"post_norm": "rms"},
+    ),
+    "gpt2": GPT2,
+    "gpt_bigcode": GPT2.but(
+        "GPTBigCodeForCausalLM", attention={"kv_heads": 1}, required={"multi_query": True}, transposed=False
+    ),
+    "granite": GRANITE,
+    "granitemoe": GRANITE.but("", **_SPARSE).but(
+        "GraniteMoeForCausalLM",
+        names=_experts_in("block_sparse_moe", "router"),
+        experts=_ALWAYS_NORMALISED,
+        stored_as={
+            "experts.gate_up_proj": "input_linear.weight",
+            "experts.down_proj": "output_linear.weight",
+            "router.weight": "router.layer.weight",
+        },
+        per_expert=(),
+    ),
+    "helium": LLAMA.but("HeliumForCausalLM", attention={"out_bias": False, "interleaved": True}),
+    "hyperclovax": GRANITE.but(
+        "HyperCLOVAXForCausalLM",
+        names={"attention.post_norm": "post_norm1", "mlp.post_norm": "post_norm2"},
+        layers={"post_norm": lambda config, layer: "rms" if config.use_post_norm else None},
+        head={"scale": positive("logits_scaling", 1)},
+    ),
+    "jais2": LLAMA.but("Jais2ForCausalLM", norms=_LAYER_NORM, mlp={"gated": False}),
+    "llama": LLAMA,
+    "ministral": _PLAIN.but("MinistralForCausalLM", attention=_WINDOW_BY_LAYER),
+    "mistral": _PLAIN.but("MistralForCausalLM", attention=_WINDOW),
+    "mixtral": _MOE.but(
+        "MixtralForCausalLM",
+        attention=_WINDOW,
+        experts=_ALWAYS_NORMALISED,
+        required={"router_jitter_noise": 0},
+        stored_as={".mlp.": ".block_sparse_moe."},
+        per_expert=("w1", "w3", "w2"),
+    ),
+    "olmo2": OLMO2,
+    "olmo3": OLMO2.but("Olmo3ForCausalLM", attention=_WINDOW_BY_LAYER),
+    "olmoe": _MOE.but("OlmoeForCausalLM", attention={**_BIAS, "qk_norm": "all"}, required={"clip_qkv": None}),
+    "phi3": _PLAIN.but(
+        "Phi3ForCausalLM",
+        names=_GATE_UP | {f"attention.{name}": "self_attn.qkv_proj" for name in "qkv"},
+        layers={"residual_dropout": Setting("resid_pdrop")},
+        attention={**_WINDOW, **_PARTIAL_ROPE},
+        lora_targets=("qkv_proj",),
+    ),
+    "qwen2": _PLAIN.but("Qwen2ForCausalLM", attention={**_WINDOW_BY_LAYER, "bias": True, "out_bias": False}),
+    "qwen2_moe": _QWEN_MOE.but(
+        "Qwen2MoeForCausalLM",
+        names={f"mlp.shared.{name}": f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")}
+        | {"mlp.shared_gate": "mlp.shared_expert_gate"},
+        attention={**_WINDOW_BY_LAYER, "bias": Setting("qkv_bias"), "out_bias": False},
+        experts={"shared_width": Setting("shared_expert_intermediate_size"), "shared_gate": True},
+    ),
+    "qwen3": _PLAIN.but("Qwen3ForCausalLM", attention={**_BIAS, **_WINDOW_BY_LAYER, "qk_norm": True}),
+    "qwen3_moe": _QWEN_MOE.but("Qwen3MoeForCausalLM", attention={**_BIAS, **_WINDOW, "qk_norm": True}),
+    "seed_oss": LLAMA.but(
+        "SeedOssForCausalLM",
+        layers={"residual_dropout": Setting("residual_dropout")},
+        attention={"out_bias": Setting("attention_out_bias")},
+    ),
+    "smollm3": LLAMA.but("SmolLM3ForCausalLM", attention={**_WINDOW_BY_LAYER, "rope": readings.smollm3_rope}),
+    "stablelm": _PLAIN.but(
+        "StableLmForCausalLM",
+        norms=_LAYER_NORM,
+        attention={**_PARTIAL_ROPE, "head_size": None, "bias": Setting("use_qkv_bias"), "out_bias": False},
+        mlp={"residual_dropout": Setting("hidden_dropout")},
+        required={"qk_layernorm": False, "use_parallel_residual": False},
+    ),
+    "starcoder2": _PLAIN.but(
+        "Starcoder2ForCausalLM",
+        names={"mlp.up": "mlp.c_fc", "mlp.down": "mlp.c_proj"},
+        embedding={"dropout": Setting("embedding_dropout")},
+        norms={"norm": "layer", "eps": Setting("norm_epsilon")},
+        layers={"bias": Setting("use_bias"), "residual_dropout": Setting("residual_dropout")},
+        attention=_WINDOW,
+        mlp={"gated": False},
+    ),
+    "vaultgemma": VAULT_GEMMA,
 }
 _REQUIRED = {"quantization_config": None, "is_causal": True, "output_attentions": False, "output_hidden_states": False}
 
 
 def family_named(model_type: Any) -> Family:
-    if model_type not in FAMILIES:
-        raise _lacking("model_type", model_type, ", ".join(FAMILIES))
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        nearest = difflib.get_close_matches(str(model_type)[:64].lower(), FAMILIES, cutoff=0)
+        raise ValueError(
+            f"the config has model_type={model_type!r:.80}, which is not supported; the nearest that we have are "
+            f"{', '.join(nearest)}, and the others are {', '.join(sorted(FAMILIES.keys() - nearest))}"
+        )
     return FAMILIES[model_type]
 
 
 def family_of(config: Any) -> Family:
     family = family_named(config.model_type)
     for name, only in (_REQUIRED | dict(family.required)).items():
-        if (value := getattr(config, name, only)) != only:
-            raise _lacking(name, value, f"only {only}")
+        if (value := getattr(config, name, only)) != only and (value, only) != (None, False):
+            raise lacking(name, value, f"only {only}")
     return family

@@ -19,6 +19,8 @@ from ..sharding.whole import load_slices, placements
 from .causal_lm import CausalLM
 from .configs import is_preset, load_config, read_json
 from .hub import ADAPTER, COMPANIONS, WEIGHTS, fetch, read_companions
+from .multimodal import is_text_model, text_name, text_tensors
+from .stored import as_in_memory
 
 
 def from_config(
@@ -53,9 +55,17 @@ def weight_files(folder: Path) -> list[Path]:
     return files
 
 
+def _text_of(config: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+    if not is_text_model(config):
+        return tensors
+    if len(text := text_tensors(tensors)) < len(tensors):
+        warnings.warn("only the text model of this checkpoint is loaded, and an export has only that", stacklevel=1)
+    return text
+
+
 def load_weights(model: CausalLM, folder: Path, cut: bool = False) -> None:
     """`cut` lets the files hold layers beyond the model's last."""
-    family, slices = model.family, {}
+    family, stored, slices = model.family, dict[str, Any](), {}
     layer = re.compile(re.escape(family.layer).replace(r"\{\}", r"(\d+)"))
     with ExitStack() as stack:
         for path in weight_files(folder):
@@ -63,11 +73,12 @@ def load_weights(model: CausalLM, folder: Path, cut: bool = False) -> None:
                 file = stack.enter_context(safe_open(path, "pt"))
             except SafetensorError as error:
                 raise ValueError(f"{path} is damaged or is not a safetensors file: {error}") from None
-            for stored in file.keys():  # noqa: SIM118
-                name = stored if stored.startswith((family.base, family.names["head"])) else family.base + stored
-                beyond = cut and (match := layer.match(name)) and int(match[1]) >= len(model.layers)
-                if not beyond and not name.endswith(family.ignored):
-                    slices[name] = file.get_slice(stored)
+            stored |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        for name, part in as_in_memory(family, _text_of(model.config, stored), str(folder)).items():
+            name = name if name.startswith((family.base, family.names["head"])) else family.base + name
+            beyond = cut and (match := layer.match(name)) and int(match[1]) >= len(model.layers)
+            if not beyond and not name.endswith(family.ignored):
+                slices[name] = part
         for alias, name in model.tied_names.items():
             if alias in slices and not torch.equal(slices.setdefault(name, slices[alias])[:8], slices[alias][:8]):
                 raise ValueError(
@@ -125,6 +136,7 @@ def from_transformers(
     if empty := [name for name, tensor in tensors.items() if tensor.is_meta]:
         raise ValueError(f"{empty[0]} is on the meta device, and has no values; use dt.from_pretrained")
     config = load_config(loaded.config, tie_word_embeddings=head.weight is loaded.get_input_embeddings().weight)
+    tensors = _text_of(config, tensors)
     if recompute is None and loaded.is_gradient_checkpointing:
         recompute = "sublayers"
     model = CausalLM(config, ranks, dtype or loaded.dtype, overlap, recompute)
@@ -134,7 +146,7 @@ def from_transformers(
         own = tensors[name].to(ranks.device, copy=True, memory_format=torch.contiguous_format)
         return ranks.dp.broadcast(ranks.tp.broadcast(own))
 
-    learns = {name: p.requires_grad for name, p in loaded.named_parameters(remove_duplicate=False)}
+    learns = {text_name(name): p.requires_grad for name, p in loaded.named_parameters(remove_duplicate=False)}
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
     load_slices(model, shapes, lambda box: whole(box.name)[box.slices], f"the {type(loaded).__name__}")
     for parameter, placement in placements(model).items():

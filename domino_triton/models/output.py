@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..nn.balance import balancing_loss
+
 
 @contextmanager
 def _as_in_the_call() -> Iterator[None]:
@@ -25,6 +27,7 @@ class Output(Mapping[str, Tensor]):
     """Read it by attribute, key or number, as transformers' own. All is differentiable, and put together when read.
 
     `per_token` are the head's results for each row, as chunks; `labelled` says which rows predict something.
+    `usage` is the experts', and `router_logits` are each such layer's chunks, if they were asked for.
     """
 
     def __init__(
@@ -37,10 +40,13 @@ class Output(Mapping[str, Tensor]):
         per_token: Sequence[Sequence[Tensor]] = (),
         labelled: Tensor | None = None,
         fault: Tensor | None = None,
+        usage: Tensor | None = None,
+        router_logits: Sequence[Sequence[Tensor]] = (),
     ) -> None:
         self.loss, self.logits = loss, logits
         self._shape, self._hidden, self._fault = shape, hidden, fault
         self._per_token, self._labelled = per_token, labelled
+        self._usage, self._router_logits = usage, router_logits
 
     @cached_property
     def last_hidden_state(self) -> Tensor:
@@ -58,6 +64,23 @@ class Output(Mapping[str, Tensor]):
         """Likewise, of the distribution from which labels[i] is predicted."""
         return self._by_label(self._per_token[1]) if self._per_token else None
 
+    @cached_property
+    def aux_loss(self) -> Tensor | None:
+        """With experts: their balancing loss, over the real tokens; with labels, over those of all dp ranks."""
+        with _as_in_the_call():
+            return None if self._usage is None else balancing_loss(self._usage)
+
+    @property
+    def expert_counts(self) -> Tensor | None:
+        """[layers with experts, experts]: how many of those tokens chose each."""
+        return None if self._usage is None else self._usage.detach()[:, 1]
+
+    @cached_property
+    def router_logits(self) -> tuple[Tensor, ...] | None:
+        """With `output_router_logits`: [tokens, experts] in fp32 for each layer that has experts."""
+        with _as_in_the_call():
+            return tuple(unflatten(chunks, self._shape).flatten(0, 1) for chunks in self._router_logits) or None
+
     def _by_label(self, chunks: Sequence[Tensor]) -> Tensor:
         assert self._labelled is not None and self._fault is not None
         with _as_in_the_call():
@@ -74,7 +97,9 @@ class Output(Mapping[str, Tensor]):
         return [self._by_label([chunk.detach()[:, n] for chunk in self._per_token[2]]) for n in range(3)]
 
     def __iter__(self) -> Iterator[str]:
-        yield from (name for name in ("loss", "logits") if getattr(self, name) is not None)
+        first = ("loss", "aux_loss", "logits") if self._router_logits else ("loss", "logits")
+        yield from (name for name in first if getattr(self, name) is not None)
+        yield from ("router_logits",) if self._router_logits else ()
         yield from ("token_logprobs", "token_entropy") if self._per_token else ()
         yield "last_hidden_state"
 

@@ -2,8 +2,9 @@
 
 from .attention import Attention
 from .custom import Custom
+from .experts import Experts
 from .linear import ColumnParallelLinear, RowParallelLinear
 from .mlp import MLP
 from .stack import Stack
 
-__all__ = ["MLP", "Attention", "ColumnParallelLinear", "Custom", "RowParallelLinear", "Stack"]
+__all__ = ["MLP", "Attention", "ColumnParallelLinear", "Custom", "Experts", "RowParallelLinear", "Stack"]

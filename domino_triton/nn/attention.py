@@ -1,6 +1,6 @@
 """The causal self-attention sublayer."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -9,19 +9,21 @@ import torch
 from torch import Tensor
 
 from ..kernels.heads import Heads, Span, row_statistics, stops
-from ..kernels.rotary import HeadNorm, turns
+from ..kernels.rotary import HeadNorm, Turns
+from ..planning.boundary_spec import offset_of
 from ..planning.call import Inputs
+from ..planning.reads import Product
 from ..planning.rows import pad_rows
 from ..planning.setup import Setup
 from ..planning.site import KEY, Buffer, Contribution, Shared
-from ..planning.sublayer import Sources, check_probability, check_sizes
+from ..planning.sublayer import Sources, arguments, check_positive, check_probability, check_sizes
 from ..scheduler.collectives import Collectives
-from ..scheduler.plan import Op
+from ..scheduler.plan import COMM, Op
 from ..sharding.maker import Maker
 from ..sharding.placement import Piece, cuts
 from ..sharding.record import placement_of
 from .projection import Multiply
-from .rope import STILL, Rope
+from .rope import Rope
 from .sandwich import Sandwich, SandwichSite
 
 Limits = tuple[Tensor, Tensor]  # for each row, the first key that it sees and the last query that sees it
@@ -34,6 +36,8 @@ class AttentionSite(SandwichSite):
     delta = Shared()
     raw = Buffer()  # Q and K before their norm
     saved = Buffer()  # what the kernel hands to its backward pass
+    squares = Buffer()  # These two are the sums of a norm over all heads.
+    alongs = Buffer()
     sums = Buffer()  # of the Q and K norms' gradients
     projected = Buffer()  # These three only say that the chunk's rows of a shared buffer are filled.
     d_projected = Buffer()
@@ -43,8 +47,9 @@ class AttentionSite(SandwichSite):
 class Attention(Sandwich[AttentionSite]):
     """x + dropout(out(attention(qkv(norm(x))))).
 
-    `rope` is the rotary base, or None for no rotary embedding. `window` limits a token to that many keys, its own
-    included. `dropout` acts on the attention weights. `out_bias` defaults to `bias`, which is that of Q, K and V.
+    `rope` is the rotary base, transformers' `rope_parameters`, or None for no rotary embedding. `qk_norm` is True for
+    an RMSNorm of each head, or "all" for one over all heads. `window` limits a token to that many keys, with its own.
+    `dropout` acts on the attention weights. `out_bias` defaults to `bias`, which is that of Q, K and V.
     """
 
     site_type = AttentionSite
@@ -56,19 +61,23 @@ class Attention(Sandwich[AttentionSite]):
         kv_heads: int | None = None,
         *,
         head_size: int | None = None,
-        rope: float | Rope | None = None,
+        rope: float | Mapping[str, Any] | None = None,
+        interleaved: bool = False,
         window: int | None = None,
-        qk_norm: bool = False,
+        qk_norm: bool | str = False,
         scale: float | None = None,
+        softcap: float | None = None,
         bias: bool = False,
         out_bias: bool | None = None,
         norm: str | None = "rms",
         eps: float = 1e-5,
         dropout: float = 0.0,
         residual_dropout: float = 0.0,
+        post_norm: str | None = None,
+        residual_scale: float = 1.0,
     ) -> None:
-        options = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
-        super().__init__(hidden, norm, eps, residual_dropout)
+        options = arguments(locals())
+        super().__init__(hidden, norm, eps, residual_dropout, post_norm, residual_scale)
         check_sizes(heads=heads, kv_heads=kv_heads, head_size=head_size, window=window)
         size, kv_heads = head_size or hidden // heads, kv_heads or heads
         if head_size is None and hidden % heads:
@@ -77,11 +86,14 @@ class Attention(Sandwich[AttentionSite]):
             raise ValueError(f"{kv_heads} KV heads do not divide {heads} heads")
         if size > 256 or (size % 2 and (rope or qk_norm)):
             raise ValueError(f"a head size of {size} is not supported; use at most 256, and an even one with rope")
-        if not (scale is None or scale > 0):
-            raise ValueError(f"scale={scale} is not positive")
+        if qk_norm not in (False, True, "all"):
+            raise ValueError(f"qk_norm={qk_norm!r} is not False, True or 'all'")
+        check_positive(scale=scale, softcap=softcap)
         self.options, self.window, self.dropout = options, window, check_probability("dropout", dropout)
-        self.all_heads = Heads(heads, size, heads // kv_heads, scale or size**-0.5)
-        self.rope = Rope(rope) if isinstance(rope, int | float) else rope or (STILL if qk_norm else None)
+        self.all_heads = Heads(heads, size, heads // kv_heads, scale or size**-0.5, cap=softcap)
+        if interleaved and rope is None:
+            raise ValueError("interleaved says which columns turn together, so it needs rope")
+        self.rope, self.interleaved = None if rope is None else Rope(rope, size), interleaved
         self.biased, self.out_biased, self.qk_norm = bias, bias if out_bias is None else out_bias, qk_norm
 
     def bind(self, maker: Maker) -> None:
@@ -105,9 +117,16 @@ class Attention(Sandwich[AttentionSite]):
         self.in_bias = maker.bias(rows) if self.biased else None
         self.out_weight = maker.matrix([query._replace(name="out.weight")], self.hidden, dim=1)
         self.out_bias = maker.replicated("out.bias", self.hidden) if self.out_biased else None
-        self.query_norm = maker.replicated("q_norm.weight", size, 1.0) if self.qk_norm else None
-        self.key_norm = maker.replicated("k_norm.weight", size, 1.0) if self.qk_norm else None
-        self.frequencies = self.rope and self.rope.frequencies(size).to(maker.device)  # No buffer: it must stay fp32.
+        self.query_norm = self._norm_weight(maker, "q", rows)
+        self.key_norm = self._norm_weight(maker, "k", rows)
+        if self.rope:
+            self.rope.move(maker.device)
+
+    def _norm_weight(self, maker: Maker, kind: str, rows: list[Piece]) -> Tensor | None:
+        name, value = f"{kind}_norm.weight", 1 - offset_of(self.norm)
+        if self.qk_norm == "all":
+            return maker.vector([piece._replace(name=name) for piece in rows if piece.name == f"{kind}.weight"], value)
+        return maker.replicated(name, self.heads.size, value) if self.qk_norm else None
 
     def choices(self) -> Hashable:
         return super().choices(), self.dropout, self.window
@@ -118,7 +137,9 @@ class Attention(Sandwich[AttentionSite]):
             return None
         heads, first = self.heads, self.heads.first // self.heads.group
         rows, queries = self.projections["in"].rows_of(parameter), heads.queries * heads.size
-        if rows.stop <= queries:
+        if parameter is self.key_norm:
+            rows = slice(queries, queries + len(parameter))
+        if parameter is self.query_norm or rows.stop <= queries:
             return None
         slots = [(slot, kv - first) for slot, kv in enumerate(shared) if 0 <= kv - first < heads.kv_count]
 
@@ -140,7 +161,7 @@ class Attention(Sandwich[AttentionSite]):
 
     @property
     def _turns(self) -> str:
-        return f"turns of {self.rope}, size {self.heads.size}"
+        return f"turns of {self.rope}"
 
     @property
     def _key(self) -> str | None:
@@ -154,8 +175,8 @@ class Attention(Sandwich[AttentionSite]):
             return (start := inputs.rows.start(setup.rows, self.window)), stops(start)
 
         found: dict[str, Callable[[Inputs], Any]] = {self._limits: limits}
-        if (frequencies := self.frequencies) is not None:
-            found[self._turns] = lambda inputs: turns(pad_rows(inputs.rows.position.flatten(), setup.rows), frequencies)
+        if rope := self.rope:
+            found[self._turns] = lambda inputs: rope.table(pad_rows(inputs.rows.position.flatten(), setup.rows))
         return found
 
     def _span(self, site: AttentionSite) -> tuple[Callable[[Limits], Span], list[AttentionSite], list[AttentionSite]]:
@@ -174,56 +195,89 @@ class Attention(Sandwich[AttentionSite]):
 
         return site.op("buffers", allocate, writes=[rows, statistics])
 
-    def _norm(self, query_norm: Tensor | None, key_norm: Tensor | None, raw: Tensor | None) -> HeadNorm | None:
-        if query_norm is None or key_norm is None or raw is None:
-            return None
-        return HeadNorm(query_norm, key_norm, self.eps, raw)
+    def _rotary(self, site: AttentionSite, kernel: Callable[..., Any], backward: bool, summed: bool = True) -> Product:
+        """`kernel` on packed rows and `raw`. Until it is `summed`, this direction has no sum over all heads."""
+        stored, every, spans = site.setup.stored, self.all_heads, self.qk_norm == "all"
+        widths = (every.queries * every.size, every.kv_count * every.size) if spans else None
 
-    def _rotary_reads(self, setup: Setup) -> dict[str, Any]:
-        norms = {"query_norm": setup.stored(self.query_norm), "key_norm": setup.stored(self.key_norm)}
-        return {"angles": self._turns if self.rope else None, **norms}
+        def run(table: Any, query_norm: Any, key_norm: Any, squares: Any, alongs: Any, rows: Tensor, raw: Any) -> Any:
+            angles = None if table is None else Turns(table[site.chunk.rows], self.interleaved)
+            norm = HeadNorm(query_norm, key_norm, self.eps, raw, offset_of(self.norm), widths, squares, alongs)
+            if angles or self.qk_norm:
+                return kernel(rows, angles, self.heads, norm if self.qk_norm else None, backward)
 
-    def inner_ops(self, site: AttentionSite) -> list[Op]:
-        setup, heads, rows, kernels = site.setup, self.heads, site.chunk.rows, site.setup.kernels
+        reads = {
+            "table": self._turns if self.rope else None,
+            "query_norm": stored(self.query_norm),
+            "key_norm": stored(self.key_norm),
+            "squares": site.squares if spans and (backward or summed) else None,
+            "alongs": site.alongs if spans and backward and summed else None,
+        }
+        return Product(run, reads)
+
+    def _sum_over_heads(self, site: AttentionSite, sums: str) -> list[Op]:
+        tp = site.setup.tp
+        return [site.op("norm all_reduce", tp.all_reduce, partial=sums, writes=[sums], lane=COMM)] * (tp.size > 1)
+
+    def _raw(self, site: AttentionSite) -> Tensor | None:
+        return site.empty((self.heads.queries + self.heads.kv_count) * self.heads.size) if self.qk_norm else None
+
+    def _project(self, site: AttentionSite, run: Callable[..., Any], then: Product, writes: list[str]) -> list[Op]:
+        qkv, first = self.projections["in"].forward(site, site.normed), site.chunk is site.setup.chunks[0]
+        return [
+            *([self._allocate(site, site.packed, site.lse, self.heads.width)] if first else []),
+            *qkv.first,
+            site.op("qkv", run, qkv=qkv, packed=site.packed, then=then, writes=writes),
+        ]
+
+    def _attend(self, site: AttentionSite) -> Op:
         span, earlier, _ = self._span(site)
 
-        def project(qkv: Multiply, packed: Tensor, angles: Any, query_norm: Any, key_norm: Any) -> tuple:
-            qkv(own := packed[rows])
-            raw = site.empty((heads.queries + heads.kv_count) * heads.size) if self.qk_norm else None
-            if angles is not None:
-                kernels.rotate(own, angles[rows], heads, self._norm(query_norm, key_norm, raw))
+        def attend(packed: Tensor, lse: Tensor, limits: Limits, key: Tensor | None) -> tuple:
+            return site.setup.kernels.attend(packed, lse, self.heads, span(limits), site.dropout(self.dropout, key, 1))
+
+        return site.op(
+            "attention",
+            attend,
+            packed=site.packed,
+            lse=site.lse,
+            limits=self._limits,
+            key=self._key,
+            writes=[site.narrow, site.saved],
+            after=[each.projected for each in earlier],
+        )
+
+    def inner_ops(self, site: AttentionSite) -> list[Op]:
+        def project(qkv: Multiply, packed: Tensor, then: Callable[..., None]) -> tuple:
+            then(qkv(packed[site.chunk.rows]), raw := self._raw(site))
             return None, raw
 
-        def attend(packed: Tensor, lse: Tensor, limits: Limits, key: Tensor | None) -> tuple:
-            return kernels.attend(packed, lse, heads, span(limits), site.dropout(self.dropout, key, 1))
+        rotate = self._rotary(site, site.setup.kernels.rotate, backward=False)
+        return [*self._project(site, project, rotate, [site.projected, site.raw]), self._attend(site)]
 
-        qkv = self.projections["in"].forward(site, site.normed)
+    def forward_phases(self, site: AttentionSite) -> list[list[Op]]:
+        """A norm over all heads waits for two numbers a row. They are kept, so `inner_ops` is redone without that."""
+
+        def project(qkv: Multiply, packed: Tensor, then: Callable[..., Tensor]) -> Tensor:
+            return then(own := qkv(packed[site.chunk.rows]), own)
+
+        def turn(packed: Tensor, rotate: Callable[..., None]) -> tuple:
+            rotate(packed[site.chunk.rows], raw := self._raw(site))
+            return None, raw
+
+        if self.qk_norm != "all":
+            return super().forward_phases(site)
+        measure = self._rotary(site, site.setup.kernels.measure, backward=False, summed=False)
+        rotate = self._rotary(site, site.setup.kernels.rotate, backward=False)
+        rotary = site.op("rotary", turn, packed=site.packed, rotate=rotate, writes=[site.projected, site.raw])
         return [
-            *([self._allocate(site, site.packed, site.lse, heads.width)] if site.chunk is setup.chunks[0] else []),
-            *qkv.first,
-            site.op(
-                "qkv",
-                project,
-                qkv=qkv,
-                packed=site.packed,
-                writes=[site.projected, site.raw],
-                **self._rotary_reads(setup),
-            ),
-            site.op(
-                "attention",
-                attend,
-                packed=site.packed,
-                lse=site.lse,
-                limits=self._limits,
-                key=self._key,
-                writes=[site.narrow, site.saved],
-                after=[each.projected for each in earlier],
-            ),
+            [*self._project(site, project, measure, [site.squares]), *self._sum_over_heads(site, site.squares)],
+            [rotary, self._attend(site), *self.outer_ops(site)],
         ]
 
     def backward_ops(self, site: AttentionSite) -> list[Op]:
         setup, heads, rows, kernels = site.setup, self.heads, site.chunk.rows, site.setup.kernels
-        span, earlier, later = self._span(site)
+        (span, earlier, later), spans = self._span(site), self.qk_norm == "all"
 
         def project(out: Multiply, d_narrow: Tensor) -> None:
             out(d_narrow[rows])
@@ -237,19 +291,18 @@ class Attention(Sandwich[AttentionSite]):
             limits: Limits,
             key: Tensor | None,
             raw: Tensor | None,
-            angles: Tensor | None,
-            query_norm: Tensor | None,
-            key_norm: Tensor | None,
+            then: Callable[..., Any],
         ) -> tuple:
             dropout = site.dropout(self.dropout, key, 1)
             d_wide = kernels.attend_backward(packed, lse, forward, d_narrow, delta, heads, span(limits), dropout)
-            if angles is None:
-                return d_wide, None, None
-            norm = self._norm(query_norm, key_norm, raw)
-            return d_wide, kernels.rotate(d_wide, angles[rows], heads, norm, backward=True), None
+            return d_wide, then(d_wide, raw), None
+
+        def turn(d_wide: Tensor, raw: Tensor, rotate: Callable[..., Any]) -> tuple:
+            return d_wide, rotate(d_wide, raw)
 
         out, last = self.projections["out"].input_gradient(site, site.d_partial), site.chunk is setup.chunks[-1]
-        return [
+        rotate = self._rotary(site, kernels.rotate, backward=True)
+        ops = [
             *([self._allocate(site, site.d_narrow, site.delta, heads.queries * heads.size)] if last else []),
             *out.first,
             site.op("output gradient", project, out=out, d_narrow=site.d_narrow, writes=[site.d_projected]),
@@ -264,12 +317,16 @@ class Attention(Sandwich[AttentionSite]):
                 limits=self._limits,
                 key=self._key,
                 raw=site.raw,
-                writes=[site.d_wide, site.sums, site.attended],
+                then=self._rotary(site, kernels.measure, backward=True, summed=False) if spans else rotate,
+                writes=[site.d_wide, site.alongs if spans else site.sums, site.attended],
                 after=[site.d_projected, *(s.projected for s in earlier), *(s.attended for s in later[1:])],
-                **self._rotary_reads(setup),
             ),
-            *self.input_gradient_ops(site),
         ]
+        if spans:
+            writes = [site.d_wide, site.sums]
+            ops += self._sum_over_heads(site, site.alongs)
+            ops.append(site.op("rotary gradient", turn, d_wide=site.d_wide, raw=site.raw, rotate=rotate, writes=writes))
+        return ops + self.input_gradient_ops(site)
 
     def weight_gradients(self, site: AttentionSite) -> list[Contribution]:
         norms = enumerate((self.query_norm, self.key_norm))

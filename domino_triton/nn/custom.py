@@ -32,14 +32,21 @@ class Custom(Sublayer[CustomSite]):
     row_wise = True
 
     def __init__(
-        self, module: nn.Module, *, norm: str | None = "rms", eps: float = 1e-5, residual_dropout: float = 0.0
+        self,
+        module: nn.Module,
+        *,
+        norm: str | None = "rms",
+        eps: float = 1e-5,
+        residual_dropout: float = 0.0,
+        post_norm: str | None = None,
+        residual_scale: float = 1.0,
     ) -> None:
         ends = [each for each in module.modules() if isinstance(each, RowParallelLinear)]
         if len(ends) != 1:
             raise ValueError(
                 f"{type(module).__name__} has {len(ends)} RowParallelLinear layers; Custom needs exactly one"
             )
-        super().__init__(ends[0].out_features, norm, eps, residual_dropout)
+        super().__init__(ends[0].out_features, norm, eps, residual_dropout, post_norm, residual_scale)
         self.module, self.ends = module, ends
         self.checked: set[bool] = set()
 

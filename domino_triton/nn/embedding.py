@@ -34,8 +34,16 @@ class Embedding(Sublayer[Site]):
 
     exact = True
 
-    def __init__(self, hidden: int, size: int, positions: int | None, padding_id: int | None, dropout: float) -> None:
-        super().__init__(hidden, residual_dropout=dropout)
+    def __init__(
+        self,
+        hidden: int,
+        size: int,
+        positions: int | None = None,
+        padding_id: int | None = None,
+        dropout: float = 0.0,
+        scale: float = 1.0,
+    ) -> None:
+        super().__init__(hidden, residual_dropout=dropout, residual_scale=scale)
         self.size, self.positions, self.padding_id = size, positions, padding_id
 
     def bind(self, maker: Maker) -> None:
@@ -51,6 +59,10 @@ class Embedding(Sublayer[Site]):
         own = maker.cut("weight", self.size, "vocabulary entries")
         self.weight = maker.matrix([own], self.hidden)
         self.tables[:1] = [Table(weight="weight", ids=IDS, first=own.offset, skipped=self.padding_id)]
+
+    def output_scale(self) -> float:
+        """Rounded to the weights' type, as Gemma was trained: in bf16 the root of 1152 is 34."""
+        return torch.tensor(self.residual_scale, dtype=self.weight.dtype, device="cpu").item()
 
     @property
     def num_embeddings(self) -> int:

@@ -12,7 +12,7 @@ from ..kernels.operands import aligned_rows
 from ..planning.objective import Differentiate, HeadSite, LogProbability, Summarise
 from ..planning.setup import Setup
 from ..planning.site import Contribution
-from ..planning.sublayer import Sources
+from ..planning.sublayer import Sources, check_positive
 from ..scheduler.plan import Op
 from ..sharding.maker import Maker
 from ..sharding.placement import cuts
@@ -39,9 +39,21 @@ class Head(Projecting[HeadSite]):
 
     site_type = HeadSite
 
-    def __init__(self, hidden: int, size: int, norm: str, eps: float) -> None:
+    def __init__(
+        self, hidden: int, size: int, norm: str, eps: float, scale: float = 1.0, cap: float | None = None
+    ) -> None:
         super().__init__(hidden, norm, eps)
-        self.size = size
+        check_positive(scale=scale, cap=cap)
+        self.size, self.scale, self.cap = size, scale, cap
+
+    def log_probability(self, kept: bool, details: bool) -> LogProbability:
+        return LogProbability(kept=kept, details=details, scale=self.scale, cap=self.cap)
+
+    def shaped(self, logits: Tensor) -> Tensor:
+        """The scale and the soft cap on gathered logits, which `log_probability` leaves to its kernels."""
+        if self.cap:
+            return (logits * (self.scale / self.cap)).tanh_() * self.cap
+        return logits if self.scale == 1 else logits * self.scale
 
     def bind(self, maker: Maker) -> None:
         super().bind(maker)

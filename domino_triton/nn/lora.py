@@ -21,7 +21,7 @@ from ..planning.setup import Setup
 from ..planning.site import KEY, Contribution, Site
 from ..scheduler.plan import MAIN, Op
 from ..sharding.maker import Maker
-from ..sharding.placement import Piece, Placement
+from ..sharding.placement import Placement
 from ..sharding.record import placement_of
 from .projection import Multiply, Projection
 
@@ -58,8 +58,8 @@ class LoRA(Projection):
 
     def _cut_b(self, placement: Placement, maker: Maker) -> tuple[list[Tensor], list[slice]]:
         """For a column-parallel weight: the factors, and the rows of the weight that each B follows."""
-        everyone, pieces = tuple(range(maker.size)), placement.pieces
-        whole = [Piece(f"{each.module}.lora_A.weight", each.rank, 0, each.rank, everyone) for each in self.targets]
+        pieces = placement.pieces
+        whole = [maker.whole(f"{each.module}.lora_A.weight", each.rank) for each in self.targets]
         factors: list[Tensor] = [maker.matrix(whole, self.weight.shape[1], replicated=True)]
         starts, rows = list(accumulate((piece.size for piece in pieces), initial=0)), []
         for target in self.targets:
@@ -72,7 +72,7 @@ class LoRA(Projection):
     def _cut_a(self, placement: Placement, maker: Maker) -> tuple[list[Tensor], list[slice]]:
         (target,), (piece,), height = self.targets, placement.pieces, len(self.weight)
         a = maker.matrix([piece._replace(name=f"{target.module}.lora_A.weight")], target.rank, dim=1)
-        whole = Piece(f"{target.module}.lora_B.weight", height, 0, height, tuple(range(maker.size)))
+        whole = maker.whole(f"{target.module}.lora_B.weight", height)
         return [a, maker.matrix([whole], target.rank, replicated=True)], [slice(0, height)]
 
     @property

@@ -5,11 +5,17 @@ from torch import Tensor
 from ..kernels.activations import FUNCTIONS, Activation
 from ..kernels.epilogues import Activate, ActivateGradient
 from ..planning.site import Buffer
-from ..planning.sublayer import check_sizes
+from ..planning.sublayer import arguments, check_sizes
 from ..scheduler.plan import Op
 from ..sharding.maker import Maker
 from .projection import Multiply
 from .sandwich import Sandwich, SandwichSite
+
+
+def check_activation(activation: str) -> str:
+    if activation not in FUNCTIONS:
+        raise ValueError(f"activation={activation!r} is not one of {', '.join(FUNCTIONS)}")
+    return activation
 
 
 class MLPSite(SandwichSite):
@@ -19,7 +25,7 @@ class MLPSite(SandwichSite):
 class MLP(Sandwich[MLPSite]):
     """x + dropout(down(activation(up(norm(x))))). With `gated`, activation(gate(...)) * up(...) goes down instead.
 
-    `width` defaults to 4 * hidden. `activation` is "gelu_tanh", "gelu", "silu" or "relu"; "silu" gated is SwiGLU.
+    `width` defaults to 4 * hidden. `activation` is "gelu_tanh", "gelu", "silu", "relu" or "relu2".
     """
 
     site_type = MLPSite
@@ -36,14 +42,14 @@ class MLP(Sandwich[MLPSite]):
         norm: str | None = "rms",
         eps: float = 1e-5,
         residual_dropout: float = 0.0,
+        post_norm: str | None = None,
+        residual_scale: float = 1.0,
     ) -> None:
-        options = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
-        super().__init__(hidden, norm, eps, residual_dropout)
+        options = arguments(locals())
+        super().__init__(hidden, norm, eps, residual_dropout, post_norm, residual_scale)
         check_sizes(width=width)
-        if activation not in FUNCTIONS:
-            raise ValueError(f"activation={activation!r} is not one of {', '.join(FUNCTIONS)}")
         self.options, self.width, self.biased = options, width or 4 * hidden, bias
-        self.activation = Activation(activation, gated)
+        self.activation = Activation(check_activation(activation), gated)
 
     def bind(self, maker: Maker) -> None:
         super().bind(maker)

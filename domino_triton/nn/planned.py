@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..planning.call import Call, Inputs
-from ..planning.node import run_program
+from ..planning.node import Results, run_program
 from ..planning.objective import LogProbability
 from ..planning.overlap import Overlap
 from ..planning.plans import RECOMPUTE
@@ -103,6 +103,7 @@ class PlannedModule(Sharded):
             sequence=inputs.rows.sequence,
             plain=inputs.rows.plain,
             objective=inputs.objective,
+            router_logits=inputs.router_logits,
             input_gradient=recording and x is not None and x.requires_grad,
             dtype=torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else stored,
             residual_dtype=stored if x is None else x.dtype,
@@ -139,8 +140,7 @@ class PlannedModule(Sharded):
             self.faults.record(fault, wait=not torch.is_grad_enabled())
         return fault, count
 
-    def run(self, call: Call, inputs: Inputs) -> list[tuple[Tensor, ...]]:
-        """Each of the last sublayer's outputs, as its chunks."""
+    def run(self, call: Call, inputs: Inputs) -> Results:
         if call.overlap is None:
             call = replace(call, overlap=self.tuned.overlap_for(call, inputs.rows))
         self.program = self.programs.get(call, self._build)

@@ -1,6 +1,6 @@
 """What attention and the MLP share."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -26,7 +26,6 @@ class Sandwich(Projecting[W]):
     in_bias: Tensor | None
     out_weight: Tensor
     out_bias: Tensor | None
-    options: dict[str, Any]  # the arguments that make another like it
 
     def bind(self, maker: Maker) -> None:
         super().bind(maker)
@@ -34,6 +33,9 @@ class Sandwich(Projecting[W]):
 
     def output_bias(self) -> Tensor | None:
         return self.out_bias
+
+    def footprint(self) -> tuple[int, int]:
+        return (inside := len(self.in_weight) + self.out_weight.shape[1]), inside
 
     def columns(self, setup: Setup) -> list[slice]:
         return setup.column_pieces(self.hidden)

@@ -1,6 +1,7 @@
 """A row of sublayers for use inside one's own model."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +17,9 @@ from ..sharding.agreement import digest, unlike_rows
 from ..sharding.maker import Maker, initialise
 from ..sharding.ranks import Mesh, Ranks, ranks_of
 from ..tuning.plans import TrialLayers
+from .balance import balancing_loss, usage_of
+from .experts import Experts
 from .planned import PlannedModule
-from .sandwich import Sandwich
 
 INPUT = "input"
 TRIAL_SUBLAYERS = 8
@@ -42,7 +44,7 @@ class Exit(Sublayer[Site]):
 
 def trial_like(sublayers: Sequence[Sublayer]) -> TrialLayers | None:
     """For the tuner: new stacks like the first few of these."""
-    like = [(type(each), each.options) for each in sublayers if isinstance(each, Sandwich)][:TRIAL_SUBLAYERS]
+    like = [(type(each), each.options) for each in sublayers if each.options][:TRIAL_SUBLAYERS]
 
     def build(ranks: Ranks, dtype: torch.dtype, recompute: str | None) -> Stack:
         return Stack([kind(**options) for kind, options in like], ranks, dtype=dtype, recompute=recompute, seed=0)
@@ -54,7 +56,7 @@ class Stack(PlannedModule):
     """Pre-norm residual sublayers, run with their collectives hidden. It has no final norm.
 
     `overlap=None` leaves the plan to the tuner. `recompute` is "off", "regather" or "sublayers". The weights of
-    `Attention` and `MLP` start from `seed` (by default drawn from torch's generator), and are the same at any tp.
+    all but `Custom` start from `seed` (by default drawn from torch's generator), and are the same at any tp.
     """
 
     def __init__(
@@ -90,8 +92,14 @@ class Stack(PlannedModule):
         *,
         dropout_key: Tensor | int | None = None,
         first_row: Tensor | int | None = None,
-    ) -> Tensor:
-        """[batch, sequence, hidden] in and out, the same on every tp rank."""
+        return_aux_loss: bool = False,
+    ) -> Any:
+        """[batch, sequence, hidden] in and out, the same on every tp rank.
+
+        With `return_aux_loss` the result is a pair, whose second is the balancing loss of the `Experts` on these rows.
+        """
+        if return_aux_loss and len(counts := {each.experts for each in self.layers if isinstance(each, Experts)}) != 1:
+            raise ValueError(f"return_aux_loss needs Experts that all have one count, and these have {sorted(counts)}")
         if x.ndim != 3 or x.shape[2] != self.hidden:
             raise ValueError(f"x is {list(x.shape)}, not [batch, sequence, {self.hidden}]")
         if x.device != self.ranks.device or x.dtype not in (torch.float32, torch.bfloat16, torch.float16):
@@ -101,8 +109,9 @@ class Stack(PlannedModule):
         inputs = Inputs(rows=rows, x=x.reshape(rows.tokens, -1), dropout_key=dropout_key, first_row=first_row)
         call = self.describe(inputs)
         self.agree(call, self._fault(inputs, masked=attention_mask is not None))
-        (chunks,) = self.run(call, inputs)
-        return torch.cat(chunks)[: rows.tokens].view(x.shape)
+        (chunks,), usages = self.run(call, inputs)
+        y = torch.cat(chunks)[: rows.tokens].view(x.shape)
+        return (y, balancing_loss(usage_of(usages))) if return_aux_loss else y
 
     def _fault(self, inputs: Inputs, masked: bool) -> Tensor | None:
         rows, fault = inputs.rows, inputs.rows.holes() if masked else None

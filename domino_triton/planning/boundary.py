@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ..scheduler.plan import COMM, Op
 from .boundary_spec import BoundarySpec
-from .join import Join
+from .join import Join, shards_of
 from .site import Contribution, Site
 
 
@@ -42,13 +42,13 @@ class Boundary:
     ) -> Crossing:
         """From `site`'s `pieces` to the buffer `full`."""
         setup, tp = site.setup, site.setup.tp
-        # A branch's backward pass needs the rows that its forward pass had, which behind a sum were this rank's.
-        if tp.size == 1 or (complete and not (setup.sharded and self.spec.branch)):
+        # A post-norm's backward pass needs the rows that its forward pass had, which behind a sum were this rank's.
+        if tp.size == 1 or (complete and not (setup.sharded and self.spec.post_norm.kind)):
             return Crossing([], join(self._join(on_shard=False), pieces))
         if not setup.sharded:
             sums = [site.op(f"{name} all_reduce", tp.all_reduce, partial=p, writes=[p], lane=COMM) for p in pieces]
             return Crossing(sums, join(self._join(on_shard=False), pieces))
-        shards = [f"{piece} shard" for piece in pieces]
+        shards = shards_of(pieces)
         scatter = [
             site.op(f"{name} own rows", tp.shard, full=piece, writes=[shard], lane=COMM)
             if complete

@@ -1,60 +1,51 @@
 """What happens between two sublayers, as data. boundary.py decides where the rows are when it happens.
 
-residual = residual + dropout(branch(sum of partials + bias));  the next input = norm(residual)
+residual = residual + dropout(scale * post_norm(sum of partials + bias));  the next input = norm(residual)
 """
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 
-from ..scheduler.plan import Op
-from ..sharding.maker import Maker
+from ..kernels.boundary import Norm
 from .setup import Setup
-from .site import Contribution, Site
 
 if TYPE_CHECKING:
     from .sublayer import Sublayer
 
+NORMS = ("rms", "rms+1", "layer")
 
-class BranchStep(ABC):
-    """Something done to each row of a sublayer's summed output, before it joins the residual stream.
 
-    It may get all of a chunk's rows or only this rank's, and writes over nothing that it reads.
-    """
+def offset_of(norm: str | None) -> float:
+    """What that kind of norm adds to its weight."""
+    return float(norm == "rms+1")
 
-    def bind(self, sublayer: "Sublayer[Any]", maker: Maker) -> None:
-        """Gives the sublayer its parameters, which are replicated."""
-        self.sublayer = sublayer
 
-    def parameters(self) -> list[Tensor]:
-        return []
+@dataclass(frozen=True, eq=False)
+class NormSpec:
+    kind: str | None
+    eps: float
+    weight: Tensor | None
+    bias: Tensor | None = None
 
-    @abstractmethod
-    def forward(self, site: Site, rows: str, out: str) -> list[Op]: ...
-
-    @abstractmethod
-    def backward(self, site: Site, rows: str, d_out: str, d_rows: str) -> list[Op]: ...
-
-    def weight_gradients(self, site: Site) -> list[Contribution]:
-        return []
+    def given(self, weight: Tensor | None, bias: Tensor | None = None) -> Norm | None:
+        """For a kernel, with the values that an op has read."""
+        return None if weight is None else Norm(weight, bias, self.eps, self.kind == "layer", offset_of(self.kind))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class BoundarySpec:
     hidden: int
     bias: Tensor | None
-    branch: tuple[BranchStep, ...]
+    post_norm: NormSpec
+    scale: float
     dropout: float
     takes_residual: bool  # There is no stream before the first sublayer,
     gives_residual: bool  # no gradient of it comes from after the last,
     keeps_residual: bool  # and one that is only handed on need not be stored.
-    norm_weight: Tensor | None
-    norm_bias: Tensor | None
-    eps: float
-    centred: bool  # LayerNorm; otherwise RMSNorm
+    norm: NormSpec
     dtype: torch.dtype  # of the next sublayer's input
     gradient_dtype: torch.dtype  # of the gradient that goes back to the one before
 
@@ -63,19 +54,17 @@ class BoundarySpec:
         return cls(
             hidden=after.hidden,
             bias=before.output_bias(),
-            branch=before.branch,
+            post_norm=NormSpec(before.post_norm, before.eps, before.post_norm_weight),
+            scale=before.output_scale(),
             dropout=before.residual_dropout if before.training else 0.0,
             takes_residual=not first,
             gives_residual=not last,
             keeps_residual=not after.complete,
-            norm_weight=after.norm_weight,
-            norm_bias=after.norm_bias,
-            eps=after.eps,
-            centred=after.norm == "layer",
+            norm=NormSpec(after.norm, after.eps, after.norm_weight, after.norm_bias),
             dtype=setup.call.residual_dtype if after.exact else setup.dtype,
             gradient_dtype=setup.call.residual_dtype if before.exact else setup.dtype,
         )
 
     def row_parameters(self) -> list[Tensor | None]:
         """Those whose gradients come from the rows that this rank works on."""
-        return [self.norm_weight, self.norm_bias, *(p for step in self.branch for p in step.parameters())]
+        return [self.norm.weight, self.norm.bias, self.post_norm.weight]

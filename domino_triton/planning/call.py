@@ -24,6 +24,7 @@ class Call:
     sequence: int
     plain: bool  # no mask and no positions were given
     objective: "Objective | None"
+    router_logits: bool  # They are among the outputs.
     input_gradient: bool
     dtype: torch.dtype  # of matmuls
     residual_dtype: torch.dtype
@@ -53,6 +54,7 @@ class Inputs:
     ids: Tensor | None = None
     targets: Tensor | None = None
     objective: "Objective | None" = None
+    router_logits: bool = False
     temperature: float = 1.0
     dropout_key: Tensor | int | None = None
     first_row: Tensor | int | None = None

@@ -1,18 +1,24 @@
 """The ops that carry out a `BoundarySpec` on one chunk's summed rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..kernels.boundary import Norm
+from ..kernels.boundary import Branch
 from ..kernels.randomness import Dropout
 from ..scheduler.plan import COMM, Op
 from .boundary_spec import BoundarySpec
+from .reads import Product
 from .site import KEY, Contribution, Site
+
+
+def shards_of(pieces: Sequence[str]) -> list[str]:
+    """The buffers with this rank's rows of their sums."""
+    return [f"{piece} shard" for piece in pieces]
 
 
 @dataclass(frozen=True)
@@ -35,10 +41,7 @@ class Join:
     @property
     def _norm_reads(self) -> dict[str, Any]:
         stored = self.left.setup.stored
-        return {"weight": stored(self.spec.norm_weight), "shift": stored(self.spec.norm_bias)}
-
-    def _norm(self, weight: Tensor | None, shift: Tensor | None) -> Norm | None:
-        return None if weight is None else Norm(weight, shift, self.spec.eps, self.spec.centred)
+        return {"weight": stored(self.spec.norm.weight), "shift": stored(self.spec.norm.bias)}
 
     def _full_rows(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """A new buffer, and the part of it to fill."""
@@ -58,85 +61,71 @@ class Join:
         """The residual stream's part of what the kernel has worked on."""
         return self.left.setup.tp.shard(rows) if not self.on_shard and self.left.setup.sharded else rows
 
-    def _branch_site(self, number: int) -> Site:
-        return replace(
-            self.left, name=f"{self.left.name} branch {number}", chunk=self.left.chunk._replace(lane=self._lane)
+    def _branch(self, weight: Tensor | None, pieces: Sequence[Tensor] = (), bias: Tensor | None = None) -> Branch:
+        return Branch(
+            self.spec.post_norm.given(weight), None if self.spec.scale == 1 else self.spec.scale, pieces, bias
         )
-
-    def _branch_rows(self, prefix: str = "") -> list[str]:
-        """The rows before each step of the branch, and after the last."""
-        return [self.left.named(f"{prefix}branch {number}") for number in range(len(self.spec.branch) + 1)]
 
     def forward(self, pieces: Sequence[str]) -> list[Op]:
         """Writes the next sublayer's `normed` and `residual`."""
         spec, left, right, kernels = self.spec, self.left, self.right, self.left.setup.kernels
 
-        def add_bias(pieces: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-            kernels.join(pieces, rows := self._rows_like(pieces[0]), bias)
-            return rows
-
-        def join(pieces: Sequence[Tensor], bias: Any, key: Any, residual: Any, weight: Any, shift: Any) -> tuple:
+        def join(
+            pieces: Sequence[Tensor], bias: Any, post: Any, key: Any, residual: Any, weight: Any, shift: Any
+        ) -> tuple:
             full, out = self._full_rows(spec.dtype)
-            joined = self._rows_like(out) if spec.keeps_residual else None
-            kernels.join(pieces, out, bias, self._dropout(key, out), residual, joined, self._norm(weight, shift))
+            joined, norm = self._rows_like(out) if spec.keeps_residual else None, spec.norm.given(weight, shift)
+            kernels.join(pieces, out, bias, self._dropout(key, out), residual, joined, norm, self._branch(post))
             return full, None if joined is None else self._stream(joined)
 
-        ops, bias = [], left.setup.stored(spec.bias)
-        if spec.branch:
-            rows = self._branch_rows()
-            ops.append(left.op("bias", add_bias, pieces=pieces, bias=bias, writes=rows[:1], lane=self._lane))
-            for n, step in enumerate(spec.branch):
-                ops += step.forward(self._branch_site(n), rows[n], rows[n + 1])
-            pieces, bias = rows[-1:], None
         fused = left.op(
             "forward norm",
             join,
             pieces=pieces,
-            bias=bias,
+            bias=left.setup.stored(spec.bias),
+            post=left.setup.stored(spec.post_norm.weight),
             key=self._key,
             residual=left.residual if spec.takes_residual else None,
             writes=[right.normed, right.residual],
             lane=self._lane,
             **self._norm_reads,
         )
-        return [*ops, fused]
+        return [fused]
+
+    def _branch_again(self) -> Product:
+        """A post-norm's input is not stored: the summed pieces are kept in its place."""
+        left, stored = self.left, self.left.setup.stored
+        if self.spec.post_norm.weight is None:
+            return Product(self._branch, {"weight": None})
+        pieces = shards_of(left.partial) if self.on_shard else left.partial
+        reads = {"weight": stored(self.spec.post_norm.weight), "pieces": pieces, "bias": stored(self.spec.bias)}
+        return Product(self._branch, reads)
 
     def backward(self, pieces: Sequence[str]) -> list[Op]:
         """Writes the earlier sublayer's `d_partial` and `d_residual`."""
         spec, left, right, kernels = self.spec, self.left, self.right, self.left.setup.kernels
 
-        def join(pieces: Sequence[Tensor], key: Any, joined: Any, later: Any, weight: Any, shift: Any) -> tuple:
-            full, out = (self._rows_like(pieces[0]),) * 2 if spec.branch else self._full_rows(spec.gradient_dtype)
-            stream = pieces[0] if joined is None else joined
-            found = kernels.join_backward(
-                pieces, out, stream, self._dropout(key, out), later, self._norm(weight, shift)
-            )
-            return full, self._stream(found.residual), found.sums
-
-        def widen(rows: Tensor) -> Tensor:
+        def join(
+            pieces: Sequence[Tensor], key: Any, joined: Any, later: Any, weight: Any, shift: Any, branch: Any
+        ) -> tuple:
             full, out = self._full_rows(spec.gradient_dtype)
-            out.copy_(rows)
-            return full
+            stream, norm = pieces[0] if joined is None else joined, spec.norm.given(weight, shift)
+            found = kernels.join_backward(pieces, out, stream, self._dropout(key, out), later, norm, branch())
+            return full, self._stream(found.residual), found.sums, found.branch_sums
 
-        rows, d_rows = self._branch_rows(), self._branch_rows("d ")
-        ops = [
-            right.op(
-                "backward norm",
-                join,
-                pieces=pieces,
-                key=self._key,
-                joined=right.residual,
-                later=right.d_residual if spec.gives_residual else None,
-                writes=[d_rows[-1] if spec.branch else left.d_partial, left.d_residual, right.norm_sums],
-                lane=self._lane,
-                **self._norm_reads,
-            )
-        ]
-        if spec.branch:
-            for n, step in reversed(list(enumerate(spec.branch))):
-                ops += step.backward(self._branch_site(n), rows[n], d_rows[n + 1], d_rows[n])
-            ops.append(left.op("branch gradient", widen, rows=d_rows[0], writes=[left.d_partial], lane=self._lane))
-        return ops
+        fused = right.op(
+            "backward norm",
+            join,
+            pieces=pieces,
+            key=self._key,
+            joined=right.residual,
+            later=right.d_residual if spec.gives_residual else None,
+            branch=self._branch_again(),
+            writes=[left.d_partial, left.d_residual, right.norm_sums, left.post_norm_sums],
+            lane=self._lane,
+            **self._norm_reads,
+        )
+        return [fused]
 
     def normalise_again(self) -> Op:
         """Writes the next sublayer's `normed` from the residual stream."""
@@ -144,7 +133,7 @@ class Join:
 
         def normalise(joined: Tensor, weight: Tensor | None, shift: Tensor | None) -> Tensor:
             full, out = self._full_rows(self.spec.dtype)
-            right.setup.kernels.join([joined], out, norm=self._norm(weight, shift))
+            right.setup.kernels.join([joined], out, norm=self.spec.norm.given(weight, shift))
             return full
 
         reads = {"joined": right.residual, **self._norm_reads}
@@ -154,7 +143,7 @@ class Join:
         spec, left = self.spec, self.left
         return [
             left.row_sum(spec.bias, left.d_partial, left.setup.tp.shard),
-            left.row_sum(spec.norm_weight, self.right.norm_sums, itemgetter(0)),
-            left.row_sum(spec.norm_bias, self.right.norm_sums, itemgetter(1)),
-            *(share for n, step in enumerate(spec.branch) for share in step.weight_gradients(self._branch_site(n))),
+            left.row_sum(spec.norm.weight, self.right.norm_sums, itemgetter(0)),
+            left.row_sum(spec.norm.bias, self.right.norm_sums, itemgetter(1)),
+            left.row_sum(spec.post_norm.weight, left.post_norm_sums, lambda rows: rows),
         ]

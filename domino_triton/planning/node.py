@@ -4,7 +4,7 @@ import contextvars
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +16,15 @@ from .call import Call, Inputs
 from .program import Program, Request
 
 
-def run_program(program: Program, inputs: Inputs, syncs: Callable[[], bool]) -> list[tuple[Tensor, ...]]:
-    """Each output as its chunks. `syncs` says whether gradients are to leave this dp rank, now and later."""
+class Results(NamedTuple):
+    """Each output as its chunks."""
+
+    last: list[tuple[Tensor, ...]]  # the last sublayer's
+    side: list[tuple[Tensor, ...]]  # any sublayer's, in their order
+
+
+def run_program(program: Program, inputs: Inputs, syncs: Callable[[], bool]) -> Results:
+    """`syncs` says whether gradients are to leave this dp rank, now and later."""
     stale = tuple(owner for owner in program.owners if owner.stale)
     for owner in stale:
         owner.reconcile()
@@ -26,7 +33,8 @@ def run_program(program: Program, inputs: Inputs, syncs: Callable[[], bool]) -> 
     with torch.set_grad_enabled(program.call.differentiable):  # An adapter that is off still has `requires_grad`.
         outputs = _Node.apply(program, inputs, stale, syncs, inputs.x, *program.call.parameters)
     count = len(program.setup.chunks)
-    return [outputs[at : at + count] for at in range(0, len(outputs), count)]
+    every, side = [outputs[at : at + count] for at in range(0, len(outputs), count)], program.first_side_output // count
+    return Results(every[:side], every[side:])
 
 
 def _gather(owners: Sequence[ShardedBucket]) -> None:
@@ -132,7 +140,7 @@ class _Node(torch.autograd.Function):
             )
         _refuse_changes(program, ctx.versions)
         chunks, (shape, dtype) = len(program.setup.chunks), ctx.first_output
-        result_used = any(gradient is not None for gradient in incoming[chunks:])
+        result_used = any(gradient is not None for gradient in incoming[chunks : program.first_side_output])
         schedule, results, marks = program.backward(_request(ctx, result_used or program.call.objective is None))
         buffers, ctx.buffers = ctx.buffers, None
         for number, (name, gradient) in enumerate(zip(program.incoming, incoming, strict=True)):

@@ -16,7 +16,7 @@ from .setup import Setup
 from .site import Buffer, Site
 from .sublayer import Sources
 
-TARGETS, SCALE = "targets", "1 / temperature"
+TARGETS, SCALE = "targets", "logit scale"
 Summarise = Callable[[Tensor, int], Tensor]  # These two take a block of logits, and the id of its first column.
 Differentiate = Callable[[Tensor, int], Tensor]
 
@@ -82,15 +82,22 @@ class LogProbability(Objective):
 
     It can take the vocabulary a block at a time, which the head does unless the logits are `kept`. Trainers log
     the `details`: whether the target is the likeliest, the mean logit, and the log of the summed squared probabilities.
+    Logits z are first made `scale` * z, and then with a `cap`, cap * tanh(z / cap).
     """
 
     kept: bool = False
     details: bool = False
+    scale: float = 1.0
+    cap: float | None = None
+
+    @property
+    def _squash(self) -> float | None:
+        return self.cap and self.scale / self.cap
 
     def sources(self, setup: Setup) -> Sources:
         return {
             TARGETS: lambda inputs: pad_rows(inputs.targets, setup.rows, -100),
-            SCALE: lambda inputs: 1 / inputs.temperature,
+            SCALE: lambda inputs: (self.cap or self.scale) / inputs.temperature,
         }
 
     def outputs(self, site: HeadSite) -> list[tuple[str, str]]:
@@ -99,7 +106,9 @@ class LogProbability(Objective):
 
     def summariser(self, site: HeadSite) -> Product:
         def summarise(targets: Tensor, scale: float, logits: Tensor, first: int) -> Tensor:
-            return site.setup.kernels.summarise(logits, targets[site.chunk.rows] - first, scale, self.details)
+            return site.setup.kernels.summarise(
+                logits, targets[site.chunk.rows] - first, scale, self.details, self._squash
+            )
 
         return Product(summarise, {"targets": TARGETS, "scale": SCALE})
 
@@ -118,7 +127,8 @@ class LogProbability(Objective):
         ) -> Tensor:
             weights = torch.zeros_like(lse) if d_result is None else -d_result
             spread = None if d_entropy is None else (entropy, d_entropy)
-            site.setup.kernels.differentiate(logits, targets[site.chunk.rows] - first, lse, weights, scale, spread)
+            own = targets[site.chunk.rows] - first
+            site.setup.kernels.differentiate(logits, own, lse, weights, scale, spread, self._squash)
             return logits
 
         reads = {"targets": TARGETS, "scale": SCALE, "lse": site.lse, "d_result": site.d_result}

@@ -42,13 +42,9 @@ class Planner:
         for n, sublayer in enumerate(self.sublayers):
             plan.add(self._gather(waiting, self.sublayers[n : n + 3]))
             plan.add(sublayer.opening_ops(self.setup))
-            for chunk in self.setup.chunks:
-                site = self.site(n, chunk)
-                if n > 0:
-                    plan.add(self._boundary(n - 1, chunk).forward.receive)
-                plan.add(sublayer.inner_ops(site) + sublayer.outer_ops(site))
-                if n < self.last:
-                    plan.add(self._boundary(n, chunk).forward.send)
+            chunks = [self._phases(n, chunk) for chunk in self.setup.chunks]
+            for phase in zip(*chunks, strict=True):
+                plan.add(op for ops in phase for op in ops)
         return plan
 
     def backward(self, ledger: Ledger) -> Plan:
@@ -82,6 +78,15 @@ class Planner:
     def site(self, n: int, chunk: Chunk) -> Site:
         kind = self.sublayers[n].site_type
         return kind(setup=self.setup, name=self.names[n], number=n, chunk=chunk, columns=self.columns[n])
+
+    def _phases(self, n: int, chunk: Chunk) -> list[list[Op]]:
+        """Sublayer n's forward pass, with its side of each boundary."""
+        phases = self.sublayers[n].forward_phases(self.site(n, chunk))
+        if n > 0:
+            phases[0] = self._boundary(n - 1, chunk).forward.receive + phases[0]
+        if n < self.last:
+            phases[-1] = phases[-1] + self._boundary(n, chunk).forward.send
+        return phases
 
     def _boundary(self, n: int, chunk: Chunk) -> Boundary:
         """The one after sublayer n."""

@@ -60,8 +60,13 @@ class Program:
         if any(sublayer.drops() for sublayer in planner.sublayers):
             self.sources[KEY] = lambda inputs: inputs.key(setup.ranks)
 
-        by_chunk = [planner.sublayers[-1].outputs(planner.site(planner.last, chunk)) for chunk in setup.chunks]
-        pairs = [pair for chunks in zip(*by_chunk, strict=True) for pair in chunks]
+        def by_chunk(outputs: Callable[[Any], list[tuple[str, str]]], n: int) -> list[tuple[str, str]]:
+            each = [outputs(planner.site(n, chunk)) for chunk in setup.chunks]
+            return [pair for chunks in zip(*each, strict=True) for pair in chunks]
+
+        pairs = by_chunk(planner.sublayers[-1].outputs, planner.last)
+        self.first_side_output = len(pairs)
+        pairs += [pair for n, each in enumerate(planner.sublayers) for pair in by_chunk(each.side_outputs, n)]
         self.outputs, self.incoming = [name for name, _ in pairs], [name for _, name in pairs]
         self.outgoing = [planner.site(0, chunk).d_partial for chunk in setup.chunks if setup.call.input_gradient]
         self._forward: dict[tuple[ShardedBucket, ...], Schedule] = {}

@@ -18,7 +18,7 @@ class Product:
     """
 
     run: Callable[..., Any]
-    reads: Mapping[str, "str | Product | None"]
+    reads: Mapping[str, "Read"]
     first: Sequence[Op] = ()
 
 
@@ -37,6 +37,10 @@ def _in_order(run: Any, reads: Mapping[str, Any], skipped: int = 0, more: bool =
     return [reads[name] for name in names[: len(reads)]]
 
 
+def _all_single(reads: Sequence[Read]) -> bool:
+    return all(read is None or isinstance(read, str) for read in reads)
+
+
 def _taker(read: Read, names: list[str | None]) -> Callable[[Sequence[Any]], Any]:
     """Adds the read's buffers to `names`, and returns what makes its argument from all their values."""
     at = len(names)
@@ -48,7 +52,7 @@ def _taker(read: Read, names: list[str | None]) -> Callable[[Sequence[Any]], Any
         return itemgetter(slice(at, len(names)))
     run, inner = read.run, _in_order(read.run, read.reads, more=True)
     takers, own = [_taker(each, names) for each in inner], slice(at, len(names))
-    if any(isinstance(each, Product) for each in inner):
+    if not _all_single(inner):
         return lambda values: partial(run, *[take(values) for take in takers])
     return lambda values: partial(run, *values[own])
 
@@ -58,7 +62,7 @@ def by_position(
 ) -> tuple[Callable[..., Any], list[str | None]]:
     """A function of a flat list of buffers, after `skipped` other arguments; and that list."""
     ordered = _in_order(run, reads, skipped)
-    if all(read is None or isinstance(read, str) for read in ordered):
+    if _all_single(ordered):
         return run, ordered
     names: list[str | None] = [None] * skipped
     takers: list[Callable[..., Any]] = [*map(itemgetter, range(skipped)), *(_taker(read, names) for read in ordered)]

@@ -71,6 +71,7 @@ class Site:
     residual = Buffer()  # the stream that its input was normalised from
     d_residual = Buffer()
     norm_sums = Buffer()  # of the norm's gradients
+    post_norm_sums = Buffer()
 
     def named(self, what: str) -> str:
         return f"{self.name} {what} [{self.chunk.number}]"

@@ -1,9 +1,10 @@
 """What a plan asks of a sublayer: it takes full normalised rows, uses its shard of the weights, leaves a partial sum.
 
 For each chunk it reads `site.normed` and writes `site.partial`, a buffer a column piece. Backward, it reads
-`site.d_partial` and writes `site.d_normed`. The boundaries on either side apply its norm and its output bias.
+`site.d_partial` and writes `site.d_normed`. The boundaries on either side apply its norms, output bias and scale.
 """
 
+import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Generic, TypeVar
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from ..scheduler.plan import Op
 from ..sharding.maker import Maker
-from .boundary_spec import BranchStep
+from .boundary_spec import NORMS, offset_of
 from .call import Inputs
 from .setup import Setup
 from .site import Contribution, Site
@@ -27,6 +28,17 @@ def check_sizes(**sizes: int | None) -> None:
             raise ValueError(f"{name}={value!r} is not a whole number of at least 1")
 
 
+def check_positive(**factors: float | None) -> None:
+    for name, value in factors.items():
+        if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+            raise ValueError(f"{name}={value!r} is not a positive number")
+
+
+def arguments(given: Mapping[str, Any]) -> dict[str, Any]:
+    """From the `locals()` at the start of a constructor."""
+    return {name: value for name, value in given.items() if name not in ("self", "__class__")}
+
+
 def check_probability(name: str, p: float) -> float:
     if not 0 <= p < 1:
         raise ValueError(f"{name}={p} is not a probability below 1")
@@ -38,19 +50,31 @@ class Sublayer(Uncalled, Generic[S]):
     exact = False  # Its rows cross the boundary in the residual's type, under autocast too.
     complete = False  # What it leaves is the same on every rank, and needs no reduction.
     row_wise = False  # A chunk's ops need nothing of any other chunk's.
-    branch: tuple[BranchStep, ...] = ()  # done to its summed output; set before `bind`
+    options: dict[str, Any] | None = None  # the arguments that make another like it, for the tuner to time
     norm_weight: Tensor | None
     norm_bias: Tensor | None
+    post_norm_weight: Tensor | None
 
-    def __init__(self, hidden: int, norm: str | None = None, eps: float = 1e-5, residual_dropout: float = 0.0) -> None:
+    def __init__(
+        self,
+        hidden: int,
+        norm: str | None = None,
+        eps: float = 1e-5,
+        residual_dropout: float = 0.0,
+        post_norm: str | None = None,
+        residual_scale: float = 1.0,
+    ) -> None:
         super().__init__()
         check_sizes(hidden=hidden)
-        if norm not in ("layer", "rms", None):
-            raise ValueError(f"norm={norm!r} is not 'layer', 'rms' or None")
+        check_positive(residual_scale=residual_scale)
+        for name, kind, kinds in ("norm", norm, NORMS), ("post_norm", post_norm, NORMS[:2]):
+            if kind not in (*kinds, None):
+                raise ValueError(f"{name}={kind!r} is not {', '.join(map(repr, kinds))} or None")
+        self.post_norm, self.residual_scale = post_norm, residual_scale
         self.hidden, self.norm, self.eps, self.bound = hidden, norm, eps, False
         self.residual_dropout = check_probability("residual_dropout", residual_dropout)
-        self.register_parameter("norm_weight", None)
-        self.register_parameter("norm_bias", None)
+        for name in "norm_weight", "norm_bias", "post_norm_weight":
+            self.register_parameter(name, None)
 
     def bind(self, maker: Maker) -> None:
         """Makes this rank's parameters."""
@@ -58,18 +82,18 @@ class Sublayer(Uncalled, Generic[S]):
             raise ValueError(f"this {type(self).__name__} is already in a stack; make a new one for each place")
         self.bound = True
         if self.norm:
-            self.norm_weight = maker.replicated("norm.weight", self.hidden, 1.0)
+            self.norm_weight = maker.replicated("norm.weight", self.hidden, 1 - offset_of(self.norm))
         if self.norm == "layer":
             self.norm_bias = maker.replicated("norm.bias", self.hidden)
-        for step in self.branch:
-            step.bind(self, maker)
+        if self.post_norm:
+            self.post_norm_weight = maker.replicated("post_norm.weight", self.hidden, 1 - offset_of(self.post_norm))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"{type(self).__name__} runs only inside a dt.nn.Stack")
 
     def choices(self) -> Hashable:
         """What may change between calls, and changes its ops."""
-        return self.training, self.residual_dropout, self.eps, self.branch
+        return self.training, self.residual_dropout, self.eps, self.residual_scale
 
     def drops(self) -> bool:
         """Whether the call needs a dropout key."""
@@ -84,6 +108,13 @@ class Sublayer(Uncalled, Generic[S]):
 
     def output_bias(self) -> Tensor | None:
         return None
+
+    def output_scale(self) -> float:
+        return self.residual_scale
+
+    def footprint(self) -> tuple[int, int]:
+        """Values a row: those that it keeps for the backward pass, and those that it works with meanwhile."""
+        return 0, 0
 
     def matrices(self) -> list[Tensor]:
         """The large parameters, whose buckets open a sublayer ahead."""
@@ -104,6 +135,10 @@ class Sublayer(Uncalled, Generic[S]):
         """As the last sublayer: the buffers that a call returns, each with the one in which its gradient comes back."""
         return []
 
+    def side_outputs(self, site: S) -> list[tuple[str, str]]:
+        """Likewise, but wherever it stands. A gradient may be None, and is otherwise the same on every rank."""
+        return []
+
     def opening_ops(self, setup: Setup) -> list[Op]:
         """Once a call, before its first chunk."""
         return []
@@ -115,6 +150,10 @@ class Sublayer(Uncalled, Generic[S]):
     def outer_ops(self, site: S) -> list[Op]:
         """The rest of the forward pass."""
         return []
+
+    def forward_phases(self, site: S) -> list[list[Op]]:
+        """Every chunk takes a phase before any takes the next, so that a collective inside it waits for no boundary."""
+        return [self.inner_ops(site) + self.outer_ops(site)]
 
     def backward_ops(self, site: S) -> list[Op]:
         return []

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from ..models.adapter import Adapter
+from ..models.adapter import Adapter, everywhere
 from ..models.causal_lm import CausalLM
 from ..models.lora_settings import LoraSettings
 from ..models.outline import outline
-from ..nn.sandwich import Sandwich
 from ..sharding.buckets import BUCKET_BYTES
 from ..tuning.plans import default_overlap
 from .job import Layout
@@ -18,12 +17,14 @@ def memory(model: CausalLM, layout: Layout, recompute: str) -> dict[str, float]:
     frozen, learning = ([p.numel() for p in model.parameters() if p.requires_grad == flag] for flag in (False, True))
     parameters, tokens = sum(learning), layout.micro_batch * layout.seq
     own = 4 if model.adapter else size  # An adapter is fp32, and so its own master.
-    inside = [len(s.in_weight) + s.out_weight.shape[1] for s in model.sublayers.values() if isinstance(s, Sandwich)]
-    kept = len(inside) * hidden * (1 / layout.tp + (recompute == "off"))
+    sublayers = list(model.sublayers.values())[1:-1]
+    inside, working_widths = zip(*(each.footprint() for each in sublayers), strict=True)
+    post_norms = sum(each.post_norm is not None for each in sublayers)  # Each keeps its input.
+    kept = len(inside) * hidden * (1 / layout.tp + (recompute == "off")) + post_norms * hidden / layout.tp
     kept += max(inside) if recompute == "sublayers" else sum(inside)
-    working: float = max(inside)
+    working: float = max(working_widths)
     if recompute == "sublayers" and layout.tp == 1:  # One input a layer, attention's inside, and a chunk of the MLP's.
-        kept = len(inside) * hidden / 2 + inside[0]
+        kept = (len(inside) + post_norms) * hidden / 2 + inside[0]
         working *= 2 / default_overlap(model.ranks, recompute, tokens, hidden).chunks
     largest, vocabulary = 4 * max(learning), len(model.head.own)
     return {
@@ -37,8 +38,9 @@ def memory(model: CausalLM, layout: Layout, recompute: str) -> dict[str, float]:
 
 def describe(config: Any, layout: Layout, recompute: str, adapter: dict[str, Any] | None = None) -> str:
     models = [outline(config, layout.tp, rank) for rank in range(layout.tp)]
-    for model in models if adapter else ():
-        model.peft = Adapter(model, LoraSettings.of(adapter))
+    if adapter:
+        for model in models:
+            model.peft = Adapter(model, LoraSettings.of(everywhere(model, adapter)))
     lines = [
         f"tp={layout.tp} dp={layout.dp}, {layout.dtype} on {layout.device}, recompute {recompute}",
         f"a replica's step is {layout.micro_batches} micro-batch(es) of {layout.micro_batch} x {layout.seq} tokens",
@@ -46,7 +48,7 @@ def describe(config: Any, layout: Layout, recompute: str, adapter: dict[str, Any
     ]
     for rank, model in enumerate(models):
         attention, mlp = list(model.sublayers.values())[1:3]
-        shares: list[Any] = [attention.heads.queries, attention.heads.kv_count, mlp.out_weight.shape[1]]  # type: ignore[union-attr, index]
+        shares: list[Any] = [attention.heads.queries, attention.heads.kv_count, mlp.matrices()[1].shape[-1]]  # type: ignore[union-attr]
         shares += [len(model.head.own), sum(p.numel() for p in model.parameters())]
         lines.append("{:7} {:7} {:9} {:12} {:11} {:14,}".format(rank, *shares))
     uses = max((memory(model, layout, recompute) for model in models), key=lambda each: sum(each.values()))

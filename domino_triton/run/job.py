@@ -21,7 +21,9 @@ from .sources import DATA_RULES, Sources
 
 STEPS = 100
 # Endings of the names in a config that do not bear on what an exported model's weights compute.
-_INCIDENTAL = re.compile(r"(token_id|dtype|_path|architectures|_version|use_cache|pdrop|dropout|initializer_range)$")
+_INCIDENTAL = re.compile(
+    r"(token_id|dtype|_path|architectures|_version|use_cache|pdrop|dropout|initializer_range|router_logits|loss_coef)$"
+)
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,9 @@ def sequence_length(seq: int | None, config: Any, device: str) -> int:
 
 def lay_out(settings: Settings, config: Any) -> Layout:
     tp, dp = split_ranks(settings.tp, settings.dp)
-    outline(config, tp)  # Refuses a model that cannot be cut so.
+    model = outline(config, tp)  # Refuses one that cannot be cut so.
+    if settings.router_aux_loss_coef and not model.has_experts:
+        raise ValueError(f"--router-aux-loss-coef needs a model with experts, and {settings.model} has none")
     if settings.adapter:
         LoraSettings.of(settings.adapter, "--lora")
     if settings.dry_run:  # It plans for a machine that need not be this one.

@@ -14,6 +14,8 @@ from ..scheduler.nvml import Sampler, with_energy_per_token
 from .job import Job
 from .run_folder import RunFolder
 
+BALANCE = ("aux_loss", "expert_load", "idle_experts")
+
 
 def require_tensorboard() -> Any:
     try:
@@ -62,7 +64,7 @@ class Journal(ExitStack):
         self.clock = _now(self.device)
 
     def add(self, step: int, lr: float, results: Tensor) -> None:
-        """`results` holds the loss, the gradient norm and whether the step was skipped."""
+        """`results` holds the gradient norm, whether the step was skipped, the loss, and with experts `BALANCE`."""
         if self.active:
             copy = results.to("cpu", non_blocking=True)
             began, self.clock = self.clock, _now(results.device)
@@ -87,8 +89,9 @@ class Journal(ExitStack):
             ended.synchronize()
         seconds = ended - began if isinstance(ended, float) else began.elapsed_time(ended) / 1e3
         settings, layout = self.job.settings, self.job.layout
-        (loss, norm, skipped), speed = results.tolist(), settings.batch * layout.seq / seconds
+        (norm, skipped, loss, *balance), speed = results.tolist(), settings.batch * layout.seq / seconds
         numbers = {"loss": loss, "grad_norm": norm, "lr": lr, "tokens_per_s": speed, **more}
+        numbers |= zip(BALANCE, balance, strict=False)
         nvml = with_energy_per_token(self.sampler.latest, speed / (layout.tp * layout.dp))
         extra = ({"skipped": True} if skipped else {}) | ({"nvml": nvml} if layout.device == "cuda" else {})
         self.folder.append({"step": step, **numbers, **extra})
@@ -96,6 +99,8 @@ class Journal(ExitStack):
             if self.board is not None and isinstance(value, float):
                 self.board.add_scalar(name, value, step)
         summary = f"loss {loss:.4f}  {speed:,.0f} tokens/s"
+        if balance:
+            summary += f"  busiest expert {numbers['expert_load']:.1f}x the mean"
         self.bar.update(self.task, completed=step, description=summary)
         if not self.console.is_terminal and (step % max(self.job.steps // 10, 1) == 0 or step in (1, self.job.steps)):
             self.say(f"step {step}/{self.job.steps}  {summary}")

@@ -104,7 +104,13 @@ class Loop:
         say(f"model    {job.settings.model}")
         if job.settings.lora:
             learning = self.trainer.model.num_parameters(only_trainable=True)
-            say(f"adapter  LoRA of rank {job.settings.lora}, {learning:,} parameters; the rest is frozen")
+            where = " on attention" * self.trainer.model.has_experts
+            say(f"adapter  LoRA of rank {job.settings.lora}, {learning:,} parameters{where}; the rest is frozen")
+        if self.trainer.model.has_experts:
+            weight = (
+                f"x {coefficient:g}" if (coefficient := self.trainer.balancing) else "off; see --router-aux-loss-coef"
+            )
+            say(f"experts  {job.config.num_experts_per_tok} a token, balancing loss {weight}")
         say(f"data     {data.tokens:,} tokens in {data.documents:,} document(s)")
         say(f"rows     {job.census.rows:,} in an epoch, {job.census.fill:.1%} filled")
         say(f"batch    {job.settings.batch} x {layout.seq} tokens, {job.steps:,} step(s)")

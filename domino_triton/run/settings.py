@@ -54,6 +54,9 @@ class Settings:
     schedule: Literal["cosine", "linear", "constant", "wsd"] = _option("cosine", "How the rate falls after that.")
     weight_decay: float = _option(0.1, "AdamW's, on matrices only.", 0)
     clip: float = _option(1.0, "Largest gradient norm; 0 does not clip.", 0)
+    router_aux_loss_coef: float | None = _option(
+        None, "Weight of the experts' balancing loss. By default the config's if it has output_router_logits, or 0.", 0
+    )
     seed: int = _option(0, "Sets fresh weights, the order of the data, and dropout.", 0)
     dtype: Literal["float32", "bfloat16", "float16"] | None = _option(
         None, "Of the matmuls. By default bfloat16 on a GPU. Masters are fp32."
@@ -75,8 +78,8 @@ class Settings:
 
     @property
     def adapter(self) -> dict[str, Any] | None:
-        """As the fields of a peft `LoraConfig`."""
-        return {"r": self.lora, "lora_alpha": 2 * self.lora, "target_modules": "all-linear"} if self.lora else None
+        """As the fields of a peft `LoraConfig`, but for its targets."""
+        return {"r": self.lora, "lora_alpha": 2 * self.lora} if self.lora else None
 
     def to_toml(self) -> str:
         return tomli_w.dumps({"version": FORMAT_VERSION} | TypeAdapter(Settings).dump_python(self, exclude_none=True))

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from ..data.packing import Samples
+from ..models.adapter import everywhere
 from ..models.causal_lm import CausalLM
 from ..models.configs import is_preset
 from ..models.loading import from_config, from_pretrained
+from ..nn.balance import unevenness
 from ..planning.overlap import Overlap
 from ..sharding.ranks import Ranks
 from ..training.optimizer import ShardedOptimizer
@@ -32,13 +34,16 @@ class Trainer:
             self.model.config.name_or_path = "" if is_preset(settings.model) else settings.model  # the adapter's base
             self.model.revision = settings.revision
             torch.manual_seed(settings.seed)
-            self.model.add_adapter(settings.adapter)
+            self.model.add_adapter(everywhere(self.model, settings.adapter))
         learning = [p for p in self.model.parameters() if p.requires_grad]
         groups = [{"params": [p for p in learning if (p.ndim > 1) == matrix]} for matrix in (True, False)]
         self.optimizer = ShardedOptimizer(self.model, params=groups, clip=settings.clip or None, betas=(0.9, 0.95))
         self.samples = Samples(job.data, job.layout.seq, settings.seed)
         self.held_out = Samples(job.eval_data, job.layout.seq, None) if job.eval_data else None
         self.steps_done = self.samples_seen = 0
+        self.balancing = settings.router_aux_loss_coef
+        if self.balancing is None and self.model.has_experts:
+            self.balancing = job.config.router_aux_loss_coef * job.config.output_router_logits
 
     def place(self) -> dict[str, int]:
         """In the data, with what it depends on."""
@@ -80,21 +85,39 @@ class Trainer:
             group.update(lr=rate, weight_decay=decay)
         return rate
 
+    def _real(self, positions: Tensor) -> tuple[Sequence[Tensor | None], Tensor | None]:
+        """For a model with experts: each micro-batch's mask, and its share of the step's tokens.
+
+        Padding is the run of positions 0 that ends a row. Only the experts' usage would notice it.
+        """
+        if not self.model.has_experts:
+            return [None] * len(positions), None
+        masks = positions.flip(-1).cummax(-1).values.flip(-1) > 0
+        tokens = self.ranks.dp.all_reduce(masks.sum((1, 2)))
+        return masks.unbind(), tokens / tokens.sum().clamp(min=1)
+
     def gradients(self, batches: Tensor, key: Tensor) -> Tensor:
-        """Forward and backward over the micro-batches; returns the mean loss of the global batch."""
-        count, losses = self.ranks.dp.all_reduce((batches[:, 2] != -100).sum()), []
-        keep_logits = self.job.settings.recompute != "sublayers"
+        """Forward and backward over the micro-batches. Returns the step's mean loss, and the journal's `BALANCE`."""
+        count, (masks, shares) = self.ranks.dp.all_reduce((batches[:, 2] != -100).sum()), self._real(batches[:, 1])
+        options: dict[str, Any] = {"keep_logits": self.job.settings.recompute != "sublayers", "dropout_key": key[0]}
+        losses, counts = [], []
         for number, (ids, positions, labels) in enumerate(batches):
-            masks = {"dropout_key": key[0], "first_row": key[1] + number * ids.numel()}
-            loss = self.model(ids, None, positions, labels, count, keep_logits=keep_logits, **masks).loss
-            (self.optimizer.scale(loss) if self.job.layout.dtype == "float16" else loss).backward()
-            losses.append(loss.detach())
-        return torch.stack(losses).sum()
+            options |= {"first_row": key[1] + number * ids.numel(), "output_router_logits": False}
+            out = self.model(ids, masks[number], positions, labels, count, **options)
+            terms = [out.loss] if shares is None else [out.loss, out.aux_loss * shares[number]]
+            if self.balancing:
+                terms[0] = terms[0] + self.balancing * terms[1]
+            (self.optimizer.scale(terms[0]) if self.job.layout.dtype == "float16" else terms[0]).backward()
+            losses.append(torch.stack(terms).detach())
+            counts.append(out.expert_counts)
+            del out  # Its hidden states would outlast the next forward pass.
+        totals = torch.stack(losses).sum(0)
+        return totals if shares is None else torch.cat([totals, unevenness(torch.stack(counts).sum(0))])
 
     def step(self, batches: Tensor, key: Tensor) -> Tensor:
-        loss = self.gradients(batches, key)
+        results = self.gradients(batches, key)
         self.optimizer.step()
-        return torch.stack([loss, self.optimizer.grad_norm, self.optimizer.skipped.float()])
+        return torch.cat([torch.stack([self.optimizer.grad_norm, self.optimizer.skipped.float()]), results])
 
     @torch.no_grad()
     def evaluate(self, interrupted: Callable[[], int]) -> float | None:
@@ -112,7 +135,7 @@ class Trainer:
                     return None
                 batches, _ = self._own_rows(samples, range(first, min(first + size, samples.per_epoch)))
                 for ids, positions, labels in batches:
-                    total += self.model(ids, None, positions, labels, 1).loss
+                    total += self.model(ids, None, positions, labels, 1, output_router_logits=False).loss
                     count += (labels != -100).sum()
         finally:
             self.model.train()

@@ -31,6 +31,10 @@ from .storage import Reader, Writer, as_state_dict
 T = TypeVar("T")
 HOW_IT_RUNS = ("capturable", "fused", "foreach")  # an optimizer's settings that belong to the machine
 
+# Settings of a model that do not show in its tensors' shapes.
+UNSEEN: tuple[str, ...] = ("model_type", "num_attention_heads", "n_head", "num_experts_per_tok")
+UNSEEN += ("hidden_act", "hidden_activation", "activation_function")
+
 
 class _Team:
     """A model's ranks as they meet on the host, and the save that they have under way."""
@@ -192,7 +196,7 @@ def _check_match(
     ours = {WEIGHT + piece.name for placement in placements(model, buffers=True).values() for piece in placement.pieces}
     if more := sorted({name.split(" on dp ranks")[0] for name in manifest.tensors if name.startswith(WEIGHT)} - ours):
         raise ValueError(f"{where} has {more[0].removeprefix(WEIGHT)}, which this model lacks")
-    for name in "model_type", "num_attention_heads", "n_head", "hidden_act", "activation_function":
+    for name in UNSEEN:
         saved = as_transformers_reads(state.get("config") or {}).get(name)
         if saved is not None and saved != (now := getattr(getattr(model, "config", None), name, saved)):
             raise ValueError(f"{name} is {saved!r} in {where}, and {now!r} in this model")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,14 +10,16 @@ from torch import Tensor
 from ..models.adapter import ORIGINAL
 from ..models.configs import config_from_settings
 from ..models.export import write_folder
-from ..models.families import Family, family_of
+from ..models.families import family_of
+from ..models.family import Family
 from ..models.hub import COMPANIONS
 from ..models.lora_settings import LoraSettings
+from ..models.multimodal import name_in_base
 from .manifest import Manifest
 from .slots import WEIGHT
 
 
-def _weights(manifest: Manifest, family: Family) -> Iterator[tuple[str, Tensor]]:
+def _weights(manifest: Manifest, config: Any, family: Family) -> Iterator[tuple[str, Tensor]]:
     """With any adapter merged in."""
     adapter = manifest.state.get("adapter") and LoraSettings.of(manifest.state["adapter"])
     for entry in sorted(manifest.tensors):
@@ -25,7 +28,7 @@ def _weights(manifest: Manifest, family: Family) -> Iterator[tuple[str, Tensor]]
         name, tensor, module = entry.removeprefix(WEIGHT), manifest.whole(entry), entry.removesuffix(".weight")
         if adapter and f"{module}.lora_A.weight" in manifest.tensors:
             a, b = (manifest.whole(f"{module}.lora_{factor}.weight").float() for factor in "AB")
-            change = b @ a * adapter.scale_of(module.removeprefix(WEIGHT))
+            change = b @ a * adapter.scale_of(name_in_base(config, module.removeprefix(WEIGHT)))
             tensor = tensor + (change.T if family.transposed else change)
         yield name, tensor
 
@@ -40,7 +43,7 @@ def export_checkpoint(source: Path, folder: Path, dtype: torch.dtype) -> Path:
     manifest.verify()
     family = family_of(config := config_from_settings(manifest.state["config"]))
     config.tie_word_embeddings = f"{WEIGHT}{family.names['head']}.weight" not in manifest.tensors
-    tensors = ((name, tensor.to(dtype)) for name, tensor in _weights(manifest, family))
+    tensors = ((name, tensor.to(dtype)) for name, tensor in _weights(manifest, config, family))
     companions = {name: (manifest.folder / name).read_bytes() for name in COMPANIONS if name in manifest.files}
     write_folder(folder, config, tensors, companions)
     return manifest.folder

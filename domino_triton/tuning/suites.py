@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 
 from ..kernels import cards
-from ..kernels.suite import TWINS, Suite, triton_suite, vendor_suite, with_attention
+from ..kernels.suite import TWINS, Suite, triton_suite, vendor_suite, with_attention, with_experts
 from ..planning.overlap import Overlap
 from ..sharding.ranks import Ranks
 from .cache import tuning_is_on
@@ -32,7 +32,9 @@ def choose_suites(overlap: Overlap, ranks: Ranks) -> tuple[Suite, Suite]:
 
     def tuned(sms: int | None, held: int) -> Suite:
         tuner = TileTuner(ranks.device, sms, held, vendor=overlap.kernels == "tuned")
-        return with_attention(replace(triton_suite(), matmul=tuner.multiply), tuner.attention_tiles)
+        return with_attention(
+            replace(with_experts(triton_suite(), tuner.grouped), matmul=tuner.multiply), tuner.attention_tiles
+        )
 
     beside = ranks.tp.size > 1 and overlap.chunks * overlap.columns > 1
     held = max(cards.of(ranks.device).sms - overlap.sms, 0) if overlap.sms else overlap.ctas or NCCL_SMS[0]

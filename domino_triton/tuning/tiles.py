@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..kernels import attention, cards, matmul
+from ..kernels import attention, cards, grouped, matmul
 from ..kernels.attention_torch import attend_backward_sdpa, attend_sdpa, suits_sdpa
 from ..kernels.epilogues import PLAIN, Accumulate, Activate, Epilogue, matmul_cublas
 from ..kernels.heads import Heads, Span, row_statistics
 from ..kernels.operands import fits_tma
 from ..kernels.randomness import Dropout
+from ..kernels.routing import Groups
 from ..scheduler.graphs import capturing
 from .cache import bucket, choices_for, show_progress
 from .timing import Call, race
@@ -74,13 +75,30 @@ class TileTuner:
         key = "matmul", sizes, a.stride(1) == 1, b.stride(1) == 1, a.dtype, _variant(out, epilogue), self.sms
         return ways[self._choose(key, list(ways), calls)]
 
+    def grouped(self, kernel: Callable[..., Any], a: Tensor, b: Tensor, groups: Groups, *rest: Any) -> Any:
+        """One of grouped.py's kernels. It is timed on the groups that the first call has."""
+        experts, kinds = len(groups.edges) - 1, [each.dtype if isinstance(each, Tensor) else each for each in rest]
+        exact = kernel, a.shape, b.shape, b.stride(), a.dtype, experts, groups.k, *kinds
+        if exact not in self.chosen:
+            tiles = {str(tile): tile for tile in grouped.tiles(a, b)}
+
+            def calls() -> dict[str, Call]:
+                scratch = cache(_scratch)  # A sum that is added to in place stays one tensor.
+                given = a, b, groups, *(scratch(each) if isinstance(each, Tensor) else each for each in rest)
+                return {name: partial(kernel, *given, tile=tile, sms=self.sms) for name, tile in tiles.items()}
+
+            sizes = "x".join(map(str, (experts, bucket(len(groups.order) // experts + 1), a.shape[1], *b.shape[1:])))
+            key = f"experts {kernel.__name__}", sizes, b.stride(-1) == 1, a.dtype, kinds, self.sms
+            self.chosen[exact] = tiles[self._choose(key, list(tiles), calls)]
+        return kernel(a, b, groups, *rest, tile=self.chosen[exact], sms=self.sms)
+
     def attention_tiles(
         self, packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None
     ) -> attention.Tiles | None:
         # cuDNN's backward pass adds atomically, so its bits vary from run to run.
         sdpa = self.vendor and suits_sdpa(heads, span, dropout) and not torch.are_deterministic_algorithms_enabled()
         shape = heads.queries, heads.kv_count, heads.size, bucket(span.rows), bucket(span.sequence)
-        key = shape, packed.dtype, dropout is None, sdpa
+        key = shape, packed.dtype, dropout is None, heads.cap is None, sdpa
         if key not in self.chosen:
             self.chosen[key] = self._choose_attention(key, packed, heads, span._replace(reach=span.end), dropout, sdpa)
         return self.chosen[key]

@@ -47,7 +47,7 @@ def train(model, optimizer, scheduler, steps):
     return torch.stack(losses)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "flex_olmo"])
 @on_ranks(4)
 def test_a_run_resumes_at_any_layout(family, tmp_path):
     run = start(mesh(2), family)

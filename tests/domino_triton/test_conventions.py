@@ -9,7 +9,7 @@ from tests.adapters import lora, with_peft
 from tests.compare import assert_close
 from tests.ranks import mesh, on_ranks, rank
 from tests.reference import (
-    FAMILIES,
+    FIRST_FAMILIES,
     VOCABULARY,
     assert_parity,
     assert_same_tensors,
@@ -23,7 +23,7 @@ from tests.reference import (
 @on_ranks(4)
 def test_a_model_in_memory_is_taken_with_the_first_ranks_weights_and_its_frozen_parts():
     link = mesh(2)
-    for family in FAMILIES:
+    for family in "phi3", "mixtral", *FIRST_FAMILIES:
         reference, loaded = reference_model(family), reference_model(family)
         for each in reference, loaded:
             each.get_input_embeddings().requires_grad_(False)

@@ -1,4 +1,4 @@
-"""A new kind of projection, option at a boundary or sublayer needs no change to what is there."""
+"""A new kind of projection or sublayer needs no change to what is there; and the options at a boundary."""
 
 import itertools
 from operator import itemgetter
@@ -8,8 +8,6 @@ import torch
 import torch.nn.functional as F
 
 import domino_triton as dt
-from domino_triton.nn.post_norm import PostNorm
-from domino_triton.nn.residual_scale import ResidualScale
 from domino_triton.planning.site import Buffer, Site
 from domino_triton.planning.sublayer import Sublayer
 from domino_triton.sharding.maker import Maker
@@ -25,8 +23,9 @@ HIDDEN = 24
 PLANS = (dt.Overlap(2), "off"), (dt.Overlap(3, 2, sharded=False), "regather"), (dt.Overlap(2, 2), "sublayers")
 
 
-def layers():
-    return [dt.nn.Attention(HIDDEN, 6, 1, bias=True), dt.nn.MLP(HIDDEN, 35, activation="silu", gated=True, bias=True)]
+def layers(**options):
+    options["bias"] = True
+    return [dt.nn.Attention(HIDDEN, 6, 1, **options), dt.nn.MLP(HIDDEN, 35, activation="silu", gated=True, **options)]
 
 
 def plain(w, x, weight=lambda w, name: w[f"{name}.weight"], branch=lambda w, layer, y: y):
@@ -90,8 +89,7 @@ def test_options_at_the_boundary(tp, device):
     interpreter.mend()
     ranks = link_on(device)
     for overlap, recompute in *PLANS, (dt.Overlap(1, kernels="triton"), "off"):
-        for sublayer in (sublayers := layers()):
-            sublayer.branch = PostNorm(), ResidualScale(0.3)
+        sublayers = layers(post_norm="rms", residual_scale=0.3)
         assert_like(
             dt.nn.Stack(sublayers, ranks, overlap=overlap, recompute=recompute), lambda w, x: plain(w, x, branch=branch)
         )

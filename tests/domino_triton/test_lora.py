@@ -23,7 +23,10 @@ from tests.domino_triton.test_ordering import shuffled
 from tests.domino_triton.test_replays import assert_as_eager, pretend
 from tests.ranks import devices, gathered, mesh, on_ranks, rank
 from tests.reference import (
+    BLOCKS,
     FAMILIES,
+    FIRST_FAMILIES,
+    SPARSE_FAMILIES,
     assert_parity,
     assert_same_tensors,
     config_of,
@@ -54,8 +57,9 @@ def logits_of(model):
 @on_ranks(lambda p: p["tp"])
 def test_every_familys_gradients_are_pefts(device, tp):
     link = mesh(tp, device)
-    for family in FAMILIES:
-        assert_like_peft(*adapted_pair(family, link), padded_batch())
+    for family in FAMILIES if tp == 1 else FIRST_FAMILIES + BLOCKS:
+        config = lora(target_modules=["q_proj", "k_proj", "o_proj"]) if family in SPARSE_FAMILIES else None
+        assert_like_peft(*adapted_pair(family, link, config), padded_batch())
 
 
 @on_ranks(2)

@@ -21,6 +21,7 @@ from tests.reference import (
     assert_parity,
     assert_same_tensors,
     config_of,
+    loaded_in_transformers,
     ours_like,
     padded_batch,
     reference_model,
@@ -33,14 +34,17 @@ def test_every_family_goes_in_and_out_in_several_files(tmp_path):
     link, export.FILE_BYTES = mesh(), 40000
     for family in FAMILIES:
         reference, source = reference_model(family), tmp_path / family
-        reference.save_pretrained(source, max_shard_size="50KB")  # Only the first rank writes.
+        reference.save_pretrained(source, max_shard_size="30KB")  # Only the first rank writes.
         torch.distributed.barrier()
         dt.from_pretrained(source, link).save_pretrained(tmp_path / "out")  # Over the last family's.
-        back, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
-        assert not any(report.values())
-        assert_close(back(tokens(1, 30)).logits, reference(tokens(1, 30)).logits)
-        listed = set(json.loads((tmp_path / "out/model.safetensors.index.json").read_text())["weight_map"].values())
-        assert listed == {path.name for path in (tmp_path / "out").glob("*.safetensors")}
+        if rank() == 0:
+            back, index = loaded_in_transformers(tmp_path / "out"), "model.safetensors.index.json"
+            assert_close(back(tokens(1, 30)).logits, reference(tokens(1, 30)).logits)
+            homes, theirs = (
+                json.loads((each / index).read_text())["weight_map"] for each in (tmp_path / "out", source)
+            )
+            assert set(homes.values()) == {path.name for path in (tmp_path / "out").glob("*.safetensors")}
+            assert homes.keys() == theirs.keys() and back.config.architectures == [type(reference).__name__]
         torch.distributed.barrier()
 
 
@@ -130,7 +134,10 @@ def test_a_bad_folder_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, "rope_type='yarn'"),
+        ("llama", {"rope_scaling": {"rope_type": "proportional"}}, "rope_type='proportional'"),
+        ("mixtral", {"num_experts_per_tok": 9}, "num_local_experts=4 is not between num_experts_per_tok=9 and 512"),
+        ("llama", {"per_layer_config": {1: {"intermediate_size": 20}}}, "per_layer_config="),
+        ("gemma2", {"sliding_window": None}, "sliding_window=None"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
         ("qwen2", {"hidden_act": "mish"}, "hidden_act='mish'"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention=True"),
@@ -144,8 +151,9 @@ def test_what_we_lack_is_refused_by_name(family, changes, message):
 
 
 def test_other_families_and_quantised_models_are_refused():
-    with pytest.raises(ValueError, match="model_type='gemma'"):
-        load_config(transformers.GemmaConfig())
+    for kind, nearest in ("gemma3n_text", "gemma3_text, gemma"), ("qwen3_next", "qwen3_moe, qwen3"), ([], ""):
+        with pytest.raises(ValueError, match=f"model_type=.* the nearest that we have are {nearest}.*llama"):
+            configs.config_from_settings({"model_type": kind})
     with pytest.raises(ValueError, match="quantization_config"):
         outline(load_config(config_of("llama", quantization_config={"bits": 4})), 1)
 
@@ -154,9 +162,28 @@ def test_overrides_reach_the_layers():
     attention = outline(load_config(config_of("qwen2"), rope_theta=77.0, max_window_layers=0), 1).layers[0]["attention"]
     assert (attention.rope.theta, attention.window) == (77.0, 7)
 
+    def attentions(family, **changes):
+        return [layer["attention"] for layer in outline(load_config(config_of(family), **changes), 1).layers]
+
+    assert [each.rope.theta for each in attentions("gemma3_text", rope_theta=77.0)] == [30.0, 77.0]
+    assert [each.rope.magnitude for each in attentions("olmo3", rope_scaling=None)] == [1.0, 1.0]
+    assert [len(each.rope.frequencies) for each in attentions("phi3", rope_scaling=None)] == [3, 3]
+    assert [each.window for each in attentions("smollm3", no_rope_layer_interval=1)] == [5, 5]
+    assert [each.rope is None for each in attentions("smollm3", num_hidden_layers=4)] == [False, True] * 2
+    assert [each.window for each in attentions("exaone4", sliding_window_pattern=3)] == [5, 5]
+    assert outline(load_config("qwen3-30b-a3b", num_experts=16, num_hidden_layers=1), 1).layers[0]["mlp"].experts == 16
+
 
 @pytest.mark.parametrize(
-    ("preset", "billions"), [("gpt3-13b", 12.85), ("llama3-8b", 8.03), ("llama3-70b", 70.55), ("llama3.2-1b", 1.24)]
+    ("preset", "billions"),
+    [
+        ("gpt3-13b", 12.85),
+        ("llama3-8b", 8.03),
+        ("llama3-70b", 70.55),
+        ("llama3.2-1b", 1.24),
+        ("gemma3-1b", 1.0),
+        ("qwen3-30b-a3b", 30.53),
+    ],
 )
 def test_presets_have_their_published_sizes(preset, billions):
     assert round(sum(p.numel() for p in outline(load_config(preset), 1).parameters()) / 1e9, 2) == billions

@@ -34,6 +34,17 @@ def test_every_plan_in_shuffled_orders():
             assert_parity(model, reference, batch_of(tokens(1, 19, seed)))  # Every chunk cuts the sequence.
 
 
+@pytest.mark.parametrize("tp", [1, 3])
+@on_ranks(lambda p: p["tp"])
+def test_post_norms_a_norm_over_all_heads_and_experts_in_shuffled_orders(tp):
+    ranks, plans = shuffled(tp), itertools.cycle([dt.Overlap(2), dt.Overlap(3, 2), dt.Overlap(3, sharded=False)])
+    for family in "flex_olmo", "gemma2", "qwen2_moe":
+        reference = reference_model(family)
+        for recompute in "sublayers", "off", "regather", "sublayers":
+            model = ours_like(reference, ranks, overlap=next(plans), recompute=recompute)
+            assert_parity(model, reference, batch_of(tokens(1, 19)))
+
+
 def train_beside(reference, model, optimizer, ranks, steps):
     theirs = torch.optim.SGD(reference.parameters(), 0.1)
     for step in range(steps):

@@ -1,6 +1,7 @@
 """Losses and gradients against transformers, under every plan."""
 
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 import torch
@@ -12,7 +13,9 @@ from tests import interpreter
 from tests.compare import assert_close
 from tests.ranks import devices, late, mesh, on_ranks
 from tests.reference import (
+    BLOCKS,
     FAMILIES,
+    FIRST_FAMILIES,
     assert_parity,
     assert_same_tensors,
     config_of,
@@ -28,26 +31,30 @@ from tests.reference import (
 @on_ranks(lambda p: p["tp"])
 def test_every_family_at_one_to_four_chunks(tp):
     plain = mesh()
-    for family in FAMILIES:
+    for number, family in enumerate(FAMILIES if tp == 2 else FIRST_FAMILIES + BLOCKS):
         reference = reference_model(family)
-        for chunks in 1, 2, 3, 4:
+        for chunks in (1, 2, 3, 4) if family in FIRST_FAMILIES else [1 + (number + tp) % 4]:
             link = late(plain, 0.0003) if (tp + chunks) % 2 else plain
             assert_parity(ours_like(reference, link, overlap=dt.Overlap(chunks)), reference, padded_batch())
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 6e-2)], ids=str)
-@pytest.mark.parametrize(("family", "tp", "chunks"), list(zip(FAMILIES, (2, 2, 4, 1, 3), (2, 3, 2, 4, 1), strict=True)))
+@pytest.mark.parametrize(
+    ("family", "tp", "chunks"), list(zip(FIRST_FAMILIES + BLOCKS, cycle((2, 2, 4, 1, 3)), cycle((2, 3, 2, 4, 1))))
+)
 @on_ranks(lambda p: p["tp"])
 def test_every_family_on_nccl(family, tp, chunks, dtype, tolerance):
-    reference, plain = reference_model(family).to(dtype).float(), mesh(device="cuda")
+    # With every expert chosen, rounding cannot send a token elsewhere.
+    changes = {"num_experts_per_tok": 5} if "num_experts" in FAMILIES[family] and dtype != torch.float32 else {}
+    reference, plain = reference_model(family, **changes).to(dtype).float(), mesh(device="cuda")
     for link in plain, late(plain):
         model = ours_like(reference, link, overlap=dt.Overlap(chunks), dtype=dtype)
         assert_parity(model, reference, padded_batch(), tolerance)
 
 
 @devices
-@pytest.mark.parametrize("family", ["gpt2", "qwen3"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen3", "olmo3", "qwen2_moe"])
 @on_ranks(2)
 def test_every_plan_and_recomputation(family, device):
     reference, link = reference_model(family), late(mesh(device=device))
@@ -184,12 +191,13 @@ def test_dropout_does_not_depend_on_the_split(device):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run on the GPU instead")
-@pytest.mark.parametrize("family", ["gpt2", "qwen3"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen3", "gemma2", "olmoe"])
 @on_ranks(2)
 def test_a_step_through_the_triton_kernels_in_the_interpreter(family):
     interpreter.mend()
     drop = {"attn_pdrop": 0.2, "resid_pdrop": 0.2} if family == "gpt2" else {"attention_dropout": 0.2}
-    reference, link, results = reference_model(family, num_hidden_layers=1, **drop), mesh(), []
+    one = {"num_hidden_layers": 1} | ({"layer_types": ["sliding_attention"]} if family == "gemma2" else {})
+    reference, link, results = reference_model(family, **one, **drop), mesh(), []
     for kernels in "triton", "tuned":
         model = ours_like(reference, link, overlap=dt.Overlap(2, kernels=kernels))
         model(**padded_batch(1, 11), dropout_key=7).loss.backward()

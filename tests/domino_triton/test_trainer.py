@@ -57,6 +57,17 @@ def test_logs_and_saved_weights_are_the_stock_trainers(device, tp, dp, tmp_path)
     follow(device=device, tp=tp, dp=dp, folder=tmp_path, want=want)
 
 
+@on_ranks(2)
+def balance(folder, want):
+    trainer = build(dt.Trainer, ours_like(reference_model("mixtral"), mesh(1)), settings(folder / "ours", 2))
+    assert_same_logs(finish(trainer), want)
+    assert_same_files(folder / "ours", folder / "stock")
+
+
+def test_two_replicas_have_the_balancing_loss_of_one_process(tmp_path):
+    balance(folder=tmp_path, want=stock(reference_model("mixtral"), tmp_path / "stock", {}))
+
+
 def z_loss(outputs, labels, num_items_in_batch):
     logits, labels = outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
     total = F.cross_entropy(logits, labels, reduction="sum") + logits[labels != -100].logsumexp(1).square().sum() / 10

@@ -20,6 +20,8 @@ JOBS = {
     "dpo": ("DPO", "llama", True, EVALUATING),
     "dpo, full": ("DPO", "gpt2", False, {"loss_type": ["sigmoid", "ipo"], "use_weighting": True}),
     "dpo, precomputed": ("DPO", "qwen2", False, {"precompute_ref_log_probs": True}),
+    "sft, experts": ("SFT", "qwen3_moe", False, {"router_aux_loss_coef": 0.5}),
+    "dpo, experts": ("DPO", "olmoe", False, {}),
 }
 
 
@@ -49,7 +51,7 @@ def base_of(family):
 def stock(name, folder):
     method, family, adapted, changes = JOBS[name]
     model = with_peft(base_of(family), lora(lora_dropout=0.1 * (method == "DPO"))) if adapted else base_of(family)
-    more = {"ref_model": base_of(family)} if name == "dpo, full" else {}
+    more = {"ref_model": base_of(family)} if name in ("dpo, full", "dpo, experts") else {}
     options = settings(folder / name, use_cpu=True, max_steps=3, gradient_checkpointing=False, **changes)
     return finish(build(getattr(trl, f"{method}Trainer"), method, model, options, **more))
 
@@ -72,7 +74,12 @@ def follow(device, tp, dp, folder, want):
 @devices
 @pytest.mark.parametrize(
     ("tp", "dp", "names"),
-    [(1, 1, ["sft", "dpo"]), (3, 1, ["sft", "dpo"]), (2, 1, list(JOBS)[1:3]), (2, 2, ["sft", *list(JOBS)[3:]])],
+    [
+        (1, 1, ["sft", "dpo"]),
+        (3, 1, ["sft", "dpo"]),
+        (2, 1, [*list(JOBS)[1:3], "dpo, experts"]),
+        (2, 2, ["sft", *list(JOBS)[3:7]]),
+    ],
     ids=["1", "3", "2", "2x2"],
 )
 def test_logs_and_saved_weights_are_trls(device, tp, dp, names, tmp_path):

@@ -8,9 +8,11 @@ import pytest
 import torch
 
 import domino_triton as dt
+from domino_triton.kernels import grouped
 from domino_triton.kernels.attention import default_tiles
 from domino_triton.kernels.epilogues import Accumulate
 from domino_triton.kernels.heads import Heads, Span, row_statistics, stops
+from domino_triton.kernels.routing import Groups
 from domino_triton.kernels.suite import TWINS, vendor_suite
 from domino_triton.planning.overlap import BLOCKING
 from domino_triton.scheduler.graphs import Graphed
@@ -184,10 +186,12 @@ def test_tiles_are_timed_alone_and_beside_a_collective_and_never_into_live_buffe
     monkeypatch.setattr(tiles, "race", race)
     x, heads, raced = normal(16, 48, dtype=torch.float16), Heads(1, 16, 1, 0.25), []
     start = torch.zeros(16, dtype=torch.int32, device=x.device)
-    for expected in [0, 24] * 5, []:
+    for expected in [0, 24] * (5 + (len(grouped.tiles(x, x)) > 1)), []:
         raced.clear()
         tuner, total = tiles.TileTuner(x.device, None, 24, vendor=True), normal(48, 48)
         want = total + x.double().T @ x.double()
         assert_close(tuner.multiply(x.T, x, total, Accumulate(total)), want)
+        tuner.grouped(grouped.weight_gradient, x, x, Groups.one(normal(16, 1)), True, *[total[None]] * 2)
+        assert_close(total, want + x.double().T @ x.double())
         shapes = tuner.attention_tiles(x, heads, Span(0, 16, 16, 16, start, stops(start), True), None)
         assert raced == expected and shapes == (default_tiles(x, heads) if winner is min else None)

@@ -15,13 +15,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from domino_triton.kernels import activations, attention, cards, matmul
+from domino_triton.kernels import activations, attention, cards, grouped, matmul, routing
 from domino_triton.kernels.activations import Activation
-from domino_triton.kernels.boundary import Norm
+from domino_triton.kernels.boundary import Branch, Norm
 from domino_triton.kernels.epilogues import Accumulate, Activate, ActivateGradient, Bias, LowRank
 from domino_triton.kernels.heads import Heads, Span, row_statistics
 from domino_triton.kernels.randomness import Dropout
-from domino_triton.kernels.rotary import HeadNorm
+from domino_triton.kernels.rotary import HeadNorm, Turns
 from domino_triton.kernels.suite import triton_suite
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
@@ -50,7 +50,7 @@ def compile_instead_of_running(architecture):
     triton.runtime.driver.set_active(Driver())
     JITFunction.run = report
     cards.of = lambda device: cards.Card(132, architecture // 10)
-    matmul.approximate = activations.approximate = lambda tensor: tensor.itemsize == 2
+    grouped.approximate = matmul.approximate = activations.approximate = lambda tensor: tensor.itemsize == 2
 
 
 def matmuls(dtype, tile):
@@ -78,6 +78,20 @@ def attentions(dtype, heads, rows, dropout, every):
         attention.attend_backward(packed, lse, forward, forward[0], lse, heads, span, dropout, attention.Tiles(*shapes))
 
 
+def experts(dtype, hidden, width, count, k, every):
+    x, up = torch.empty(256, hidden, dtype=dtype), torch.empty(count, 2 * width, hidden, dtype=dtype)
+    down, total = x.new_empty(count, hidden, width), torch.empty(up.shape)
+    groups = routing.Groups.of(routing.route(x, x.new_empty(count, hidden), x[:, 0].bool(), k, True))
+    for tile in grouped.tiles(x, down)[: None if every else 1]:
+        wide, narrow = grouped.expand(x, up, groups, "silu", tile)
+        grouped.expand_backward(x, down, groups, "silu", wide, tile)
+        grouped.contract(narrow, down.mT, groups, x.new_empty(256, k, hidden), tile)
+        grouped.weight_gradient(wide, x, groups, True, total, total, tile)
+        if every:
+            grouped.contract(wide, up, groups, x.new_empty(256, k, hidden), tile)
+            grouped.weight_gradient(x, narrow, groups, False, None, down, tile)
+
+
 def row_kernels(dtype):
     suite, heads, ids = triton_suite(), Heads(4, 128, 4, 1.0), torch.zeros(64, dtype=torch.int64)
     for hidden, dropout, centred in (5120, KEY, True), (8192, None, False):
@@ -85,12 +99,20 @@ def row_kernels(dtype):
         norm = Norm(x[0], x[0] if centred else None, 1e-5, centred)
         suite.join([x], x, x[0], dropout, x, x, norm)
         suite.join_backward([x], x, x, dropout, x, norm)
+    y = torch.empty(64, 5376, dtype=dtype)
+    branch = Branch(norm := Norm(y[0], None, 1e-6, False, 1.0), 0.5, [y])
+    suite.join([y], y, None, None, y, y, norm, branch)
+    suite.join_backward([y], y, y, None, y, norm, branch)
+    packed, table, by_head = x[:, : heads.width], torch.empty(64, 128), HeadNorm(x[0], x[0], 1e-6, x)
+    over_all = by_head._replace(widths=(4096, 1024), squares=table, alongs=table)
+    suite.measure(packed, Turns(table[:, :96]), heads, over_all._replace(alongs=None), True)
     for backward in False, True:
-        suite.rotate(x[:, : heads.width], x.float(), heads, HeadNorm(x[0], x[0], 1e-6, x), backward)
+        suite.rotate(packed, Turns(table), heads, by_head, backward)
+        suite.rotate(packed, Turns(table[:, :64], interleaved=True), heads, over_all, backward)
         activations.activate(Activation("silu", True), x, x, x if backward else None)
     lse = suite.summarise(x, ids)[0]
     suite.differentiate(x, ids, lse, lse)
-    suite.differentiate(x, ids, lse, lse, 0.5, suite.summarise(x, ids, 0.5, True).unbind()[:2])
+    suite.differentiate(x, ids, lse, lse, 0.5, suite.summarise(x, ids, 0.5, True, 0.1).unbind()[:2], 0.1)
     suite.drop_rows(x, x, KEY, 0, True)
     suite.sum_rows(x, x[0].float(), x[0])
     suite.scatter_rows(x, ids, x.float())
@@ -105,9 +127,18 @@ def main(architecture, every):
     attentions(torch.bfloat16, Heads(4, 128, 4, 0.1), 256, None, every)
     attentions(torch.bfloat16, Heads(32, 64, 4, 0.1), 16384, None, every)
     attentions(torch.float16, Heads(2, 80, 1, 0.1), 256, KEY, False)
-    attentions(torch.bfloat16, Heads(2, 256, 1, 0.1), 256, None, False)
+    attentions(torch.bfloat16, Heads(2, 256, 1, 0.1, cap=50.0), 256, None, every)
     attentions(torch.float32, Heads(2, 64, 1, 0.1), 256, None, False)
     row_kernels(torch.bfloat16)
+    experts(torch.bfloat16, 2048, 192, 128, 8, every)
+    if every:
+        attentions(torch.bfloat16, Heads(4, 256, 4, 0.1), 256, None, every)
+        attentions(torch.bfloat16, Heads(4, 128, 2, 0.1, cap=50.0), 256, None, every)
+        experts(torch.bfloat16, 4096, 1792, 8, 2, every)
+        experts(torch.float16, 2048, 464, 60, 4, every)
+        experts(torch.bfloat16, 100, 35, routing.MAX_EXPERTS, 3, every)
+        experts(torch.bfloat16, 2048, 1408, 1, 1, every)
+        experts(torch.float32, 256, 64, 128, 8, every)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,8 @@ def reference(packed, d_out, heads, start, dropout):
     head = heads.first + torch.arange(heads.queries, device=DEVICE)
     kv = head // heads.group - heads.first // heads.group
     seen = (rows <= rows[:, None]) & (rows >= start[:, None])
-    p = (q @ k[kv].mT * heads.scale).masked_fill(~seen, -torch.inf).softmax(-1)
+    scores = q @ k[kv].mT * heads.scale
+    p = (heads.cap * (scores / heads.cap).tanh() if heads.cap else scores).masked_fill(~seen, -torch.inf).softmax(-1)
     if dropout:
         p = p * dropout_factors(dropout, rows[:, None], rows[:, None] - rows, head[:, None, None])
     out = (p @ v[kv]).transpose(0, 1).flatten(1)
@@ -69,6 +70,12 @@ def test_documents_padding_and_cuts_inside_a_sequence(dtype, p):
 @pytest.mark.parametrize("size", [16, 20, 64, 80, 96, 128, 256])
 def test_head_sizes(size):
     check(WAYS, Heads(2, size, 1, size**-0.5), starts(26, 45), [], torch.bfloat16)
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(16, torch.float32), (256, torch.bfloat16)], ids=str)
+def test_a_soft_cap(size, dtype):
+    heads, vendor = Heads(2, size, 2, size**-0.5, cap=1.5), vendor_suite()
+    check([*WAYS, (vendor.attend, vendor.attend_backward)], heads, starts(24, 24), [24], dtype, sequence=24)
 
 
 def test_a_sliding_window():

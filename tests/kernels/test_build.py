@@ -22,9 +22,10 @@ def test_every_kernel_compiles_and_fits(architecture):
     result = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=ROOT)
     assert result.returncode == 0, result.stderr
     builds = [json.loads(line) for line in result.stdout.splitlines()]
-    assert len({build["kernel"] for build in builds}) == 14
+    assert len({build["kernel"] for build in builds}) == 17
     for build in builds:
         assert build["shared"] <= SHARED_MEMORY[architecture] and build["stack"] <= STACK, build
         assert not build["wgmma"] or build["waits"] < build["wgmma"], build  # As many waits: ptxas serialised them.
     on_wgmma = {build["kernel"] for build in builds if build["wgmma"]}
-    assert on_wgmma == ({"_matmul", "_forward", "_query_gradient", "_key_gradient"} if architecture == 90 else set())
+    matmuls = {"_matmul", "_grouped_matmul", "_grouped_gradient", "_forward", "_query_gradient", "_key_gradient"}
+    assert on_wgmma == (matmuls if architecture == 90 else set())

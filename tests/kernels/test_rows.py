@@ -4,12 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from domino_triton.kernels.boundary import Norm
+from domino_triton.kernels.boundary import Branch, Norm
 from domino_triton.kernels.cross_entropy import merge
 from domino_triton.kernels.heads import Heads
 from domino_triton.kernels.operands import aligned_rows
 from domino_triton.kernels.randomness import Dropout, dropout_factors, random_bits
-from domino_triton.kernels.rotary import HeadNorm, turns
+from domino_triton.kernels.rotary import HeadNorm, Turns, turns
 from domino_triton.kernels.suite import TWINS, triton_suite
 from tests.compare import DTYPES, ROUNDING, assert_close, device, normal, poisoned
 
@@ -58,29 +58,100 @@ def test_boundary(suite, dtype, centred, p, width):
 
 
 @suites
-@dtypes
-@pytest.mark.parametrize(("size", "normed"), [(16, False), (80, True)])
-def test_rotary(suite, dtype, size, normed):
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize(("normed", "offset", "p"), [(True, 1.0, 0), (True, 0.0, 0.3), (False, 1.0, 0)])
+def test_a_boundary_with_a_norm_and_a_scale_on_its_branch(suite, dtype, normed, offset, p):
+    rows, hidden = 19, 100
+    partial, residual, d_out = (normal(rows, hidden, dtype=dtype) for _ in range(3))
+    bias, weight, post = (normal(hidden, dtype=dtype) for _ in range(3))
+    dropout = Dropout(p, torch.tensor([99, 5], device=DEVICE), 2, 4100) if p else None
+    pieces, norm = [t.contiguous() for t in partial.split(40, 1)], Norm(weight, None, 1e-5, False, offset)
+    branch = Branch(Norm(post, None, 0.1, False, offset), 0.3, pieces, bias) if normed else Branch(scale=0.3)
+    out, joined, d_partial = (poisoned(rows, hidden, dtype=dtype) for _ in range(3))
+    suite.join(pieces, out, bias, dropout, residual, joined, norm, branch)
+    got = suite.join_backward([d_out], d_partial, joined, dropout, None, norm, branch)
+
+    x, r, w, gain = leaves(partial, residual, weight, post)
+    y = 0.3 * (F.rms_norm(x + bias, [hidden], offset + gain, 0.1) if normed else x + bias)
+    total = r + y * (dropout_factors(dropout, count(rows)[:, None], count(hidden)) if p else 1)
+    (want := F.rms_norm(total, [hidden], offset + w, 1e-5)).backward(d_out.double())
+    pairs = [(out, want), (d_partial, x.grad), (got.residual, r.grad), (got.sums[0].sum(0), w.grad)]
+    for pair in pairs + ([(got.branch_sums.sum(0), gain.grad)] if normed else []):
+        assert_close(*pair, ROUNDING[dtype])
+
+
+def turned_by_hand(x, frequencies, interleaved):
+    """As complex numbers."""
+    first, width = count(len(frequencies)) * (1 + interleaved), len(frequencies)
+    second = first + (1 if interleaved else width)
+    z = torch.complex(x[..., first], x[..., second]) * torch.exp(1j * count(len(x))[:, None, None] * frequencies)
+    return x.index_copy(2, first, z.real).index_copy(2, second, z.imag)
+
+
+@suites
+@pytest.mark.parametrize(
+    ("size", "pairs", "interleaved", "offset", "dtype"),
+    [
+        *((16, 8, False, None, dtype) for dtype in DTYPES),
+        *((80, 40, False, 0.0, dtype) for dtype in DTYPES),
+        (24, 9, False, 1.0, torch.float32),
+        (24, 5, True, 1.0, torch.float32),
+        (16, 8, True, None, torch.bfloat16),
+        (24, 0, False, 0.0, torch.float32),
+    ],
+    ids=str,
+)
+def test_rotary(suite, size, pairs, interleaved, offset, dtype):
+    normed = offset is not None
     heads, rows = Heads(3, size, 2, 1.0), 21
     source, gradient = (normal(rows, heads.width, dtype=dtype) for _ in range(2))
     weights = normal(size, dtype=dtype), normal(size, dtype=dtype)
-    frequencies = 100.0 ** -(count(size // 2) / (size // 2))
-    norm = HeadNorm(*weights, 1e-6, poisoned(rows, 5 * size, dtype=dtype)) if normed else None
-    packed, d_packed, table = source.clone(), gradient.clone(), turns(count(rows), frequencies)
+    frequencies = 100.0 ** -(count(pairs) / pairs)
+    norm = HeadNorm(*weights, 1e-6, poisoned(rows, 5 * size, dtype=dtype), offset) if normed else None
+    table = Turns(turns(count(rows), frequencies), interleaved) if pairs else None
+    packed, d_packed = source.clone(), gradient.clone()
     suite.rotate(packed, table, heads, norm)
     sums = suite.rotate(d_packed, table, heads, norm, backward=True)
 
     x, *gains = leaves(source, *weights)
     *turned, v = heads.split(x)
     if normed:
-        turned = [F.rms_norm(t, [size], gain, 1e-6) for t, gain in zip(turned, gains, strict=True)]
-    z = torch.complex(*torch.cat(turned, 1).chunk(2, -1)) * torch.exp(1j * count(rows)[:, None, None] * frequencies)
-    want = torch.cat([torch.cat([z.real, z.imag], -1), v], 1).flatten(1)
+        turned = [F.rms_norm(t, [size], offset + gain, 1e-6) for t, gain in zip(turned, gains, strict=True)]
+    want = torch.cat([turned_by_hand(torch.cat(turned, 1), frequencies, interleaved), v], 1).flatten(1)
     want.backward(gradient.double())
     assert_close(packed, want)
     assert_close(d_packed, x.grad)
     for got, gain in zip(sums or [], gains if normed else [], strict=True):
         assert_close(got.sum(0), gain.grad, ROUNDING[dtype])
+
+
+@suites
+def test_a_norm_over_all_heads_on_two_ranks_that_share_a_kv_head(suite):
+    whole, size, rows = Heads(6, 12, 2, 1.0), 12, 21
+    frequencies, source = 100.0 ** -(count(6) / 6), normal(rows, whole.width)
+    x, *gains = leaves(source, normal(6 * size), normal(3 * size))
+    q, k, v = whole.split(x)
+    normed = [F.rms_norm(t.flatten(1), gain.shape, gain, 1e-6) for t, gain in zip((q, k), gains, strict=True)]
+    want = torch.cat([turned_by_hand(whole.view(torch.cat(normed, 1)), frequencies, False), v], 1)
+
+    table, ranks = Turns(turns(count(rows), frequencies)), []
+    for first, own in (0, [0, 1, 2, 6, 7, 9, 10]), (3, [3, 4, 5, 7, 8, 10, 11]):
+        weights = whole.view(torch.cat(gains).detach().float()[None])[0, own[:5]].flatten().split(3 * size)
+        norm = HeadNorm(*weights, 1e-6, poisoned(rows, 5 * size), widths=(6 * size, 3 * size))
+        ranks.append((whole._replace(queries=3, first=first), own, norm, whole.view(source)[:, own].flatten(1)))
+    squares = sum(suite.measure(packed, table, heads, norm) for heads, _, norm, packed in ranks)
+    for heads, own, norm, packed in ranks:
+        suite.rotate(packed, table, heads, norm._replace(squares=squares))
+        assert_close(packed, want[:, own].flatten(1))
+        want[:, own].backward(whole.view(packed.normal_()).double(), retain_graph=True)  # Now it is the gradient.
+    alongs = sum(suite.measure(d, table, heads, norm._replace(squares=squares), True) for heads, _, norm, d in ranks)
+    d_source, d_gains = whole.view(torch.zeros_like(source)), torch.zeros(9, size, device=DEVICE)
+    for heads, own, norm, d_packed in ranks:
+        sums = suite.rotate(d_packed, table, heads, norm._replace(squares=squares, alongs=alongs), True)
+        d_source[:, own] += whole.view(d_packed)
+        d_gains[own[:5]] += torch.cat(sums, 1).sum(0).view(5, size)
+    assert_close(d_source.flatten(1), x.grad)
+    assert_close(d_gains.flatten(), torch.cat([gain.grad for gain in gains]))
 
 
 @suites
@@ -105,19 +176,21 @@ def test_cross_entropy_over_two_shards(suite, dtype):
 
 
 @suites
-@dtypes
-def test_entropy_and_details_at_a_temperature(suite, dtype):
-    logits, weights, spread, scale = normal(5, 4200, dtype=dtype, scale=4), normal(5), normal(5), 1 / 0.7
+@pytest.mark.parametrize(("dtype", "cap"), [*((dtype, None) for dtype in DTYPES), (torch.float32, 20.0)], ids=str)
+def test_entropy_and_details_at_a_temperature(suite, dtype, cap):
+    logits, weights, spread, scale = normal(5, 4200, dtype=dtype, scale=4), normal(5), normal(5), (cap or 1) / 0.7
+    squash = cap and 1 / cap
     targets = torch.tensor([0, 4199, 4100, 4101, 17], device=DEVICE)
     logits[0, 0] = logits[0, 4150] = logits[1, 4199] = logits[3, 4101] = logits[3, 5] = 30  # Of equals the first wins.
     parts = zip(logits.split(4101, 1), (0, 4101), strict=True)
     shards = [(aligned_rows(t, t.shape[1]).copy_(t), targets - at) for t, at in parts]
-    summaries = torch.stack([suite.summarise(*shard, scale, True) for shard in shards])
+    summaries = torch.stack([suite.summarise(*shard, scale, True, squash) for shard in shards])
     lse, picked, mean, top, hit, total, squares = merge(summaries)
     for shard in shards:
-        suite.differentiate(*shard, lse, weights, scale, (lse - mean, spread))
+        suite.differentiate(*shard, lse, weights, scale, (lse - mean, spread), squash)
 
-    z = (leaf := leaves(logits)[0]) * scale
+    (leaf,) = leaves(logits)
+    z = (torch.tanh(leaf / cap) if cap else leaf) * scale
     losses, entropy = F.cross_entropy(z, targets, reduction="none"), torch.distributions.Categorical(logits=z).entropy()
     (losses * weights + entropy * spread).sum().backward()
     pairs = (lse - picked, losses), (lse - mean, entropy), (top, z.amax(1)), (total, z.sum(1))

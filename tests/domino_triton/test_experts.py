@@ -1,0 +1,275 @@
+"""Experts: the sublayer against plain torch, and models that have them against transformers."""
+
+import json
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+
+import domino_triton as dt
+from domino_triton.cli import verify
+from domino_triton.cli.trial import Trial
+from domino_triton.data.tokenizer import byte_tokenizer_files
+from domino_triton.nn.stack import trial_like
+from domino_triton.scheduler.plan import COMM
+from domino_triton.training.unpack import export_checkpoint
+from tests import interpreter
+from tests.adapters import adapted_pair, assert_like_peft, lora
+from tests.command import metrics
+from tests.compare import assert_close
+from tests.domino_triton.test_extending import HIDDEN, PLANS, assert_like, link_on
+from tests.domino_triton.test_replays import pretend
+from tests.pretend_cuda import Graph
+from tests.ranks import devices, mesh, on_ranks, rank, run_forked
+from tests.reference import (
+    assert_parity,
+    assert_same_tensors,
+    config_of,
+    gradients_of,
+    loaded_in_transformers,
+    ours_like,
+    padded_batch,
+    reference_model,
+    same_normal,
+    tokens,
+)
+
+
+def plain(w, x, top_k, normalised):
+    """Every expert takes every row."""
+    w = {name.removeprefix("layers.0.").removesuffix(".weight"): tensor for name, tensor in w.items()}
+    h = F.rms_norm(x, [HIDDEN], w["norm"], 1e-5)
+    p = F.linear(h, w["router"]).softmax(-1)
+    p = p * (p >= p.topk(top_k).values[..., -1:])
+    gates, values = (torch.einsum("bsh,ewh->bsew", h, w[f"experts.{name}"]) for name in ("gate", "up"))
+    y = torch.einsum(
+        "bse,bsew,ehw->bsh", p / p.sum(-1, True) if normalised else p, F.gelu(gates) * values, w["experts.down"]
+    )
+    if "shared.up" in w:
+        shared = F.linear(F.gelu(F.linear(h, w["shared.gate"])) * F.linear(h, w["shared.up"]), w["shared.down"])
+        y = y + shared * (F.linear(h, w["shared_gate"]).sigmoid() if "shared_gate" in w else 1)
+    return x + y
+
+
+@devices
+@on_ranks(3)
+def test_the_sublayer_with_more_ranks_than_experts_and_each_kind_of_shared_one(device):
+    interpreter.mend()
+    ranks, gated = link_on(device), {"shared_width": 10, "shared_gate": True}
+    cases = [(2, 1, False, {}), (6, 6, True, {"shared_width": 7}), (6, 3, False, gated), (3, 2, True, gated)]
+    for (experts, top_k, normalised, shared), (overlap, recompute) in zip(
+        cases, [*PLANS, (dt.Overlap(1, 2, kernels="triton"), "off")], strict=True
+    ):
+        sublayer = dt.nn.Experts(HIDDEN, 11, experts, top_k, activation="gelu", norm_topk_prob=normalised, **shared)
+        stack = dt.nn.Stack([sublayer], ranks, overlap=overlap, recompute=recompute)
+        assert_like(stack, partial(plain, top_k=top_k, normalised=normalised))
+
+
+@on_ranks(2)
+def test_a_stacks_balancing_loss_and_its_weights_at_any_tp():
+    def run(link):
+        stack = dt.nn.Stack([dt.nn.Experts(HIDDEN, 10, 4, 2)], link, seed=3)
+        stack(x, mask, return_aux_loss=True)[1].backward()
+        return stack
+
+    x, mask = same_normal(2, 9, HIDDEN), torch.arange(18).view(2, 9) < 15
+    both, alone = run(mesh(2)), run(mesh(1)["tp"].get_group())
+    weights = {name: tensor.requires_grad_() for name, tensor in dt.full_state_dict(alone).items()}
+    assert_same_tensors(dt.full_state_dict(both), weights, 1e-12)
+    assert len(weights["layers.0.experts.up.weight"].unique()) == 4 * 10 * HIDDEN
+    h = F.rms_norm(x[mask], [HIDDEN], weights["layers.0.norm.weight"], 1e-5)
+    p = F.linear(h, weights["layers.0.router.weight"]).softmax(-1)
+    (4 * (p.mean(0) * p.topk(2).indices.flatten().bincount(minlength=4) / 15).sum()).backward()
+    want = {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in weights.items()}
+    assert_same_tensors(dt.full_gradients(both), want)
+    assert trial_like(list(both.layers)).build(both.ranks, torch.float32, None)(x).shape == x.shape
+    with pytest.raises(ValueError, match="return_aux_loss needs Experts"):
+        dt.nn.Stack([dt.nn.MLP(HIDDEN)], both.ranks)(x, return_aux_loss=True)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "message"),
+    [
+        ((8, 4, 5), {}, "experts=4 is not between top_k=5"),
+        ((8, 513, 1), {}, "experts=513"),
+        ((8, 4, 0), {}, "top_k=0"),
+        ((8, 4, 1), {"shared_gate": True}, "needs shared_width"),
+        ((8, 4, 1), {"post_norm": "layer"}, "post_norm='layer'"),
+        ((8, 4, 1), {"residual_scale": 0}, "residual_scale=0"),
+    ],
+)
+def test_bad_options_are_named(sizes, options, message):
+    with pytest.raises(ValueError, match=message):
+        dt.nn.Experts(HIDDEN, *sizes, **options)
+
+
+@devices
+@on_ranks(4)
+def test_replicas_with_a_sharded_optimizer_have_the_losses_and_counts_of_the_whole_batch(device):
+    reference, batch = reference_model("qwen3_moe"), padded_batch(4)
+    model, theirs = ours_like(reference, mesh(2, device)), torch.optim.SGD(reference.parameters(), 0.1)
+    optimizer = dt.ShardedOptimizer(model, torch.optim.SGD, lr=0.1, bucket_bytes=9000)
+    for _ in range(2):
+        (want := reference(**batch)).loss.backward()
+        (got := model(**{name: rows[model.ranks.dp.rank :: 2] for name, rows in batch.items()})).loss.backward()
+        chosen = [logits[batch["attention_mask"].flatten() == 1].topk(2).indices for logits in want.router_logits]
+        assert got.expert_counts.tolist() == [each.flatten().bincount(minlength=5).tolist() for each in chosen]
+        assert_close(torch.stack([got.loss, got["aux_loss"]]), torch.stack([want.loss, want.aux_loss]))
+        assert_same_tensors(dt.full_gradients(model), gradients_of(reference))
+        for each in optimizer, theirs:
+            each.step()
+            each.zero_grad()
+
+
+@on_ranks(2)
+def test_losses_on_router_logits_packing_a_frozen_router_and_autocast():
+    reference, link = reference_model("qwen2_moe", output_router_logits=False, mlp_only_layers=[]), mesh()
+    model, ids = ours_like(reference, link), tokens(2, 9)
+    for each in model, reference:
+        out = each(ids, output_router_logits=True)
+        (
+            out.aux_loss + sum(z.logsumexp(1).square().mean() for z in out.router_logits) + 0 * out.logits.sum()
+        ).backward()
+    assert_same_tensors(dt.full_gradients(model), gradients_of(reference))
+    out = model(ids, labels=ids)
+    assert out.router_logits is None and "aux_loss" not in out
+
+    packed = model(ids.view(1, -1), None, torch.arange(18)[None] % 9, ids.view(1, -1), output_router_logits=True)
+    assert_close(packed.loss, reference(ids, labels=ids, output_router_logits=True).loss)
+    for mine, theirs in zip(model.layers, reference.model.layers, strict=True):
+        for frozen in mine["mlp"].router_weight, theirs.mlp.gate.weight:
+            frozen.requires_grad_(False)
+    assert_parity(model, reference, padded_batch())
+
+    model = ours_like(reference := reference_model("qwen2_moe", num_experts_per_tok=5), link)  # No choice can flip.
+    reference(**padded_batch()).loss.backward()
+    with torch.autocast("cpu", torch.bfloat16):
+        model(**padded_batch()).loss.backward()
+    assert_same_tensors(dt.full_gradients(model), gradients_of(reference), 8e-2)
+    with pytest.raises(ValueError, match="needs a model with experts"):
+        dt.from_config(config_of("qwen3"), link)(ids, output_router_logits=True)
+
+
+@on_ranks(2)
+def test_experts_add_no_collective_to_a_layer():
+    def collectives(family):
+        model = dt.from_config(config_of(family), link)
+        model(**padded_batch())
+        steps = *model.program.forward().steps, *model.program.backward().schedule.steps
+        return [step.op.label for step in steps if step.op.lane == COMM and "weight" not in step.op.label]
+
+    link = mesh()
+    assert collectives("qwen3_moe") == collectives("qwen3") != []
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a real graph is tested instead")
+@on_ranks(1)
+def test_a_replay_follows_the_routing_of_a_new_batch():
+    """On the Triton kernels, since the twins read the counts on the host. A stand-in graph replays their launches."""
+    from triton.runtime.interpreter import GridExecutor
+
+    def recorded(self, *arguments, **options):
+        with torch.utils._python_dispatch._disable_current_modes():
+            launch(self, *arguments, **options)
+        if isinstance(graph := torch.utils._python_dispatch._get_current_dispatch_mode(), Graph):
+            graph.calls.append((partial(launch, self), arguments, options, None))
+
+    def step(x):
+        y, balance = stack(x, return_aux_loss=True)
+        return torch.autograd.grad(y.square().sum() + balance, list(stack.parameters()))
+
+    interpreter.mend()
+    (ranks, graphed), launch, GridExecutor.__call__ = pretend(1), GridExecutor.__call__, recorded
+    stack = dt.nn.Stack([dt.nn.Experts(16, 8, 3, 1)], ranks, overlap=dt.Overlap(1, kernels="triton"))
+    replayed = graphed(step)
+    for seed in range(4):
+        got = replayed(x := same_normal(1, 6, 16, seed=seed))
+    assert replayed.captured and all(map(torch.equal, got, step(x)))
+
+
+@pytest.mark.gpu
+@on_ranks(2)
+def test_a_step_is_captured_and_follows_the_routing_of_new_batches():
+    def step(ids):
+        (loss := model(ids, labels=ids).loss).backward()
+        optimizer.step()
+        return loss
+
+    link, losses = mesh(2, "cuda"), []
+    for run in step, dt.graphed(step):
+        model = dt.from_config(config_of("qwen2_moe"), link, dtype=torch.bfloat16)
+        optimizer = dt.ShardedOptimizer(model, lr=1e-2)
+        losses.append(torch.stack([run(tokens(2, 32, seed).cuda()).detach().clone() for seed in range(8)]))
+    assert run.captured
+    assert_close(*losses, 1e-3)
+
+
+@on_ranks(1)
+def test_lora_is_refused_on_experts_by_any_of_their_names():
+    link = mesh()
+    for family, targets in [
+        *(("qwen2_moe", each) for each in ("all-linear", ["q_proj", "up_proj"], ["shared_expert_gate"], ["gate"])),
+        *(("mixtral", ["q_proj", name]) for name in ("w1", "gate_up_proj", "down_proj")),
+        ("olmoe", r".*\.(q_proj|experts\.\d+\.up_proj)"),
+    ]:
+        with pytest.raises(ValueError, match=r"LoRA goes only on attention; use target_modules=\['k_proj', 'o_proj'"):
+            ours_like(reference_model(family), link).add_adapter(lora(target_modules=targets))
+    config = lora(target_modules=["v_proj"], modules_to_save=["input_layernorm"])
+    assert_like_peft(*adapted_pair("qwen2_moe", link, config), padded_batch())
+
+
+@on_ranks(2)
+def test_files_with_fused_experts_and_with_one_missing_or_misshapen(tmp_path):
+    link, reference, folder = mesh(), reference_model("mixtral"), tmp_path / str(rank())
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(reference.stored_settings))
+    save_file(reference.state_dict(), file := folder / "model.safetensors")
+    assert_same_tensors(dt.full_state_dict(model := dt.from_pretrained(folder, link)), reference.state_dict(), 1e-12)
+    assert verify.compare(Trial.of(str(folder), 2, None, 1, 2, 16), "float32", "sublayers", "cpu", False) == 0
+    dt.save_checkpoint(tmp_path / "saves", model)
+    export_checkpoint(tmp_path / "saves", folder, torch.float32)
+    assert_same_tensors(loaded_in_transformers(folder).state_dict(), reference.state_dict(), 1e-12)
+
+    tensors, name = (
+        {n: t.clone() for n, t in load_file(file).items()},
+        "model.layers.1.block_sparse_moe.experts.{}.w3.weight",
+    )
+    for spoilt, message in [
+        ({n: t for n, t in tensors.items() if n != name.format(2)}, r"lacks .*experts\.2\.w3"),
+        ({n: t for n, t in tensors.items() if ".experts.3." not in n}, r"is \[3, 76, 32\] .* \[4, 76, 32\]"),
+        (tensors | {name.format(1): torch.ones(3, 3)}, r"experts\.1\.w3\.weight is \[3, 3\]"),
+        (tensors | {name.format(999999999): torch.ones(3, 3)}, r"lacks .*experts\.4\.w1"),
+    ]:
+        save_file(spoilt, file)
+        with pytest.raises(ValueError, match=message):
+            dt.from_pretrained(folder, link)
+
+
+def test_train_logs_the_experts_use_on_real_tokens_and_adds_their_loss(tmp_path):
+    reference, texts = reference_model("mixtral", vocab_size=257), ["the mill was quiet", "two rivers meet", "snow"]
+    reference.save_pretrained(tmp_path / "model")
+    for name, data in byte_tokenizer_files().items():
+        (tmp_path / "model" / name).write_bytes(data)
+    rows = [[*text.encode(), 256] for text in texts]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"input_ids": row, "labels": row}) + "\n" for row in rows))
+    job = ["train", "--model", tmp_path / "model", "--data", tmp_path / "a.jsonl", "--seq", 22, "--batch", 2]
+    job += ["--steps", 1, "--device", "cpu", "--no-overlap-check"]
+    run_forked("domino_triton", *job, "--tp", 1, "--out", tmp_path / "a", ranks=2)
+    shown = run_forked(
+        "domino_triton", *job, "--micro-batch", 1, "--router-aux-loss-coef", 0, "--lora", 2, "--out", tmp_path / "b"
+    )
+
+    ids = torch.tensor([row + [-100] * (22 - len(row)) for row in rows])
+    want = reference(ids.clamp(min=0), ids >= 0, labels=ids)
+    counts = torch.stack(
+        [z[ids.flatten() >= 0].topk(2).indices.flatten().bincount(minlength=4) for z in want.router_logits]
+    )
+    load = (counts.amax(1) / counts.float().mean(1)).mean().item()
+    for name, value in ("loss", want.loss.item()), ("aux_loss", want.aux_loss.item()), ("expert_load", load):
+        assert metrics(tmp_path / "a", name) == pytest.approx([value], rel=1e-4)
+    assert metrics(tmp_path / "b") == pytest.approx([(want.loss - 0.3 * want.aux_loss).item()], rel=1e-4)
+    assert metrics(tmp_path / "b", "expert_load") == pytest.approx([load], rel=1e-4)
+    assert metrics(tmp_path / "b", "idle_experts") == [(counts == 0).float().mean().item()]
+    assert f"busiest expert {load:.1f}x" in shown and "on attention" in shown
