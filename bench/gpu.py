@@ -29,6 +29,7 @@ BENCHMARKS = (
     "step.py --parts one-gpu",
     "step.py --parts lora",
     "step.py --parts dpo",
+    *(f"models.py --parts {part}" for part in ("gemma3", "moe", "moe-link")),
     "step.py --parts dp",
     *(f"step.py --parts whole --shapes {shape}" for shape in SHAPES[:2]),
     "ablation.py --captured --shapes llama3-8b",

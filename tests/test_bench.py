@@ -20,6 +20,15 @@ def test_step(tmp_path):
     assert all(results[part] for part in ("layers", "links", "recompute", "whole", "dp", "one_gpu", "lora", "dpo"))
 
 
+def test_models(tmp_path):
+    bench("models", tmp_path)
+    results = json.loads((tmp_path / "step.json").read_text())
+    keys = {"gemma3.over_compile", "moe.over_transformers", "qwen3-30b-a3b.nvls.of_optimum"}
+    assert results["headline"].keys() == keys and "link" not in results  # That would relabel the other parts.
+    assert results["moe_link"]["qwen3-30b-a3b"]["link"] == "emulated link nvlink-multimem"
+    assert all("ms" in arm for arm in results["moe"]["qwen3-30b-a3b"]["arms"].values())
+
+
 @pytest.mark.parametrize(
     ("script", "flags", "files"),
     [
