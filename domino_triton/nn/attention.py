@@ -1,7 +1,6 @@
 """The causal self-attention sublayer."""
 
 from collections.abc import Callable, Hashable, Mapping
-from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
@@ -17,11 +16,11 @@ from ..planning.rows import pad_rows
 from ..planning.setup import Setup
 from ..planning.site import KEY, Buffer, Contribution, Shared
 from ..planning.sublayer import Sources, arguments, check_positive, check_probability, check_sizes
-from ..scheduler.collectives import Collectives
 from ..scheduler.plan import COMM, Op
 from ..sharding.maker import Maker
-from ..sharding.placement import Piece, cuts
+from ..sharding.placement import Piece
 from ..sharding.record import placement_of
+from .head_split import HeadSplit
 from .projection import Multiply
 from .rope import Rope
 from .sandwich import Sandwich, SandwichSite
@@ -98,24 +97,11 @@ class Attention(Sandwich[AttentionSite]):
 
     def bind(self, maker: Maker) -> None:
         super().bind(maker)
-        every, size = self.all_heads, self.all_heads.size
-        runs = cuts(every.queries, maker.size, "heads", unit=1)
-        own = runs[maker.rank]
-        self.heads = every._replace(queries=len(own), first=own.start)
-        self.kv_holders = [
-            tuple(rank for rank, run in enumerate(runs) if run[0] // every.group <= kv <= run[-1] // every.group)
-            for kv in range(every.kv_count)
-        ]
-        query = Piece("q.weight", every.queries * size, own.start * size, len(own) * size, (maker.rank,))
-        rows = [query]
-        for name in "k.weight", "v.weight":
-            for holders, group in groupby(range(every.kv_count), self.kv_holders.__getitem__):
-                if maker.rank in holders:
-                    run = list(group)
-                    rows.append(Piece(name, every.kv_count * size, run[0] * size, len(run) * size, holders))
+        self.split = HeadSplit(self.all_heads, maker.rank, maker.size)
+        self.heads, rows = self.split.heads, self.split.pieces
         self.in_weight = maker.matrix(rows, self.hidden)
         self.in_bias = maker.bias(rows) if self.biased else None
-        self.out_weight = maker.matrix([query._replace(name="out.weight")], self.hidden, dim=1)
+        self.out_weight = maker.matrix([rows[0]._replace(name="out.weight")], self.hidden, dim=1)
         self.out_bias = maker.replicated("out.bias", self.hidden) if self.out_biased else None
         self.query_norm = self._norm_weight(maker, "q", rows)
         self.key_norm = self._norm_weight(maker, "k", rows)
@@ -132,28 +118,14 @@ class Attention(Sandwich[AttentionSite]):
         return super().choices(), self.dropout, self.window
 
     def shared_rows(self, parameter: Tensor) -> Callable[..., Tensor] | None:
-        shared = [kv for kv, holders in enumerate(self.kv_holders) if len(holders) > 1]
-        if not shared or (placement := placement_of(parameter)) is None or placement.replicated or placement.dim:
+        if not self.split.shared or (placement := placement_of(parameter)) is None:
             return None
-        heads, first = self.heads, self.heads.first // self.heads.group
-        rows, queries = self.projections["in"].rows_of(parameter), heads.queries * heads.size
+        if placement.replicated or placement.dim or parameter is self.query_norm:
+            return None
         if parameter is self.key_norm:
-            rows = slice(queries, queries + len(parameter))
-        if parameter is self.query_norm or rows.stop <= queries:
-            return None
-        slots = [(slot, kv - first) for slot, kv in enumerate(shared) if 0 <= kv - first < heads.kv_count]
-
-        def total(gradient: Tensor, tp: Collectives) -> Tensor:
-            own = gradient[max(queries - rows.start, 0) :].view(-1, heads.kv_count, heads.size * gradient[0].numel())
-            exchanged = gradient.new_zeros(len(own), len(shared), own.shape[2])  # for K, V or both
-            for slot, kv in slots:
-                exchanged[:, slot] = own[:, kv]
-            tp.all_reduce(exchanged)
-            for slot, kv in slots:
-                own[:, kv] = exchanged[:, slot]
-            return gradient
-
-        return total
+            return self.split.sum_of_shared(0)
+        rows, queries = self.projections["in"].rows_of(parameter), self.heads.queries * self.heads.size
+        return self.split.sum_of_shared(max(queries - rows.start, 0)) if rows.stop > queries else None
 
     @property
     def _limits(self) -> str:
