@@ -1,11 +1,15 @@
 """`domino-triton verify`."""
 
 import copy
-from typing import Any
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ..models.configs import is_preset
 from ..models.hub import WEIGHTS, fetch
@@ -19,26 +23,56 @@ from ..tuning.suites import describe_kernels
 from .trial import Trial
 
 FP32_LIMIT = 1e-3  # Rounding alone gives up to 6e-5 in distilgpt2, and may give more in a larger model.
-Result = tuple[float, dict[str, Tensor]]
+
+
+class Result(NamedTuple):
+    loss: float
+    gradients: dict[str, Tensor]
+    router_logits: Tensor | None  # [layers, real tokens, experts]
+
+
+class SameExperts(TorchFunctionMode):
+    """Makes transformers choose the experts that our logits choose, a layer after another, and again for its loss.
+
+    Rounding can send a token at a near tie to another expert, which moves a gradient by far more than rounding does.
+    """
+
+    def __init__(self, router_logits: Sequence[Tensor]) -> None:
+        self.logits = itertools.cycle(router_logits)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if function not in (torch.topk, Tensor.topk):
+            return result
+        chosen = next(self.logits).topk(result.indices.shape[-1]).indices
+        return args[0].gather(-1, chosen), chosen
 
 
 def errors(got: Result, want: Result) -> dict[str, float]:
     """Relative. A gradient that should be zero is measured against a small share of the whole norm."""
-    floor = 1e-4 * sum(gradient.square().sum().item() for gradient in want[1].values()) ** 0.5
-    found = {"loss": abs(got[0] - want[0]) / abs(want[0])}
-    for name, gradient in want[1].items():
-        error = (got[1][name].float() - gradient).norm() / gradient.norm().clamp(min=floor)
-        found[name] = error.nan_to_num(torch.inf).item()
+    floor = 1e-4 * sum(gradient.square().sum().item() for gradient in want.gradients.values()) ** 0.5
+    pairs = {name: (got.gradients[name], gradient, floor) for name, gradient in want.gradients.items()}
+    if got.router_logits is not None and want.router_logits is not None:
+        pairs["router logits"] = got.router_logits, want.router_logits, 1e-30
+    found = {"loss": abs(got.loss - want.loss) / abs(want.loss)}
+    for name, (ours, theirs, least) in pairs.items():
+        found[name] = ((ours.float() - theirs).norm() / theirs.norm().clamp(min=least)).nan_to_num(torch.inf).item()
     return found
 
 
-def _backward(model: Any, batch: dict[str, Tensor], scale: float) -> float:
-    (loss := model.eval()(**batch).loss).mul(scale).backward()
-    return loss.item()
+def _backward(out: Any, batch: dict[str, Any], scale: float, gradients: Callable[[], dict[str, Tensor]]) -> Result:
+    out.loss.mul(scale).backward()
+    logits, real = out.get("router_logits"), batch["attention_mask"].flatten().bool()
+    return Result(out.loss.item(), gradients(), torch.stack(logits).detach()[:, real].float() if logits else None)
 
 
 def _reference(
-    trial: Trial, weights: dict[str, Tensor] | None, batch: dict[str, Tensor], dtype: torch.dtype, scale: float
+    trial: Trial,
+    weights: dict[str, Tensor] | None,
+    batch: dict[str, Any],
+    routing: SameExperts,
+    dtype: torch.dtype,
+    scale: float,
 ) -> Result:
     """transformers reads the checkpoint and its config for itself, so a fault in our reading of either shows too."""
     from transformers import AutoConfig, AutoModelForCausalLM, logging
@@ -55,8 +89,10 @@ def _reference(
     else:
         (config := AutoConfig.for_model(**copy.deepcopy(PRESETS[trial.model]))).update(trial.overrides)
         (model := AutoModelForCausalLM.from_config(config, **options)).load_state_dict(weights)
-    loss = _backward(model.to(batch["input_ids"].device), batch, scale)
-    return loss, {name: p.grad.float().cpu() for name, p in text_tensors(dict(model.named_parameters())).items()}
+    parameters = text_tensors(dict(model.to(batch["input_ids"].device).eval().named_parameters()))
+    with routing:
+        out = model(**batch)
+    return _backward(out, batch, scale, lambda: {name: p.grad.float().cpu() for name, p in parameters.items()})
 
 
 def compare(trial: Trial, dtype_name: str, recompute: str, device: str, share_gpu: bool) -> int:
@@ -67,8 +103,10 @@ def compare(trial: Trial, dtype_name: str, recompute: str, device: str, share_gp
     ids, scale = trial.tokens(ranks.device), 256.0 if dtype == torch.float16 else 1.0
     mask = torch.ones_like(ids)
     mask[-1, max(ids.shape[1] * 2 // 3, 2) :] = 0
-    batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
-    ours = _backward(model, batch, scale), full_gradients(model)
+    batch: dict[str, Any] = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+    batch |= {"output_router_logits": True} if model.has_experts else {}
+    ours = _backward(out := model.eval()(**batch), batch, scale, partial(full_gradients, model))
+    routing = SameExperts([logits.detach() for logits in out.router_logits or ()])
     weights = full_state_dict(model) if preset else None
     if dist.get_rank():
         return 0
@@ -77,15 +115,18 @@ def compare(trial: Trial, dtype_name: str, recompute: str, device: str, share_gp
     plan = model.program.setup.overlap
     print(f"{trial.config.num_hidden_layers} layers, {dtype_name} on {device}, tp={trial.tp}")
     print(f"plan: {plan}; kernels: {describe_kernels(plan, ranks)}")
-    del model
-    want, limit = _reference(trial, weights, batch, torch.float32, scale), FP32_LIMIT
+    del model, out
+    want, limit = _reference(trial, weights, batch, routing, torch.float32, scale), FP32_LIMIT
     if dtype != torch.float32:
-        theirs = max(errors(_reference(trial, weights, batch, dtype, scale), want).values())
+        theirs = max(errors(_reference(trial, weights, batch, routing, dtype, scale), want).values())
         print(f"transformers' own worst error in {dtype_name} is {theirs:.1e}; ours may be three times that")
         limit = max(3 * theirs, limit)
     found = errors(ours, want)
-    print(f"loss {ours[0]:.6f}, and {want[0]:.6f} in transformers\nworst relative errors of {len(want[1])} gradients:")
-    for name in sorted(want[1], key=found.__getitem__, reverse=True)[:5]:
+    print(f"loss {ours.loss:.6f}, and {want.loss:.6f} in transformers")
+    if "router logits" in found:
+        print(f"relative error of the router logits {found['router logits']:.1e}; both sides take our experts")
+    print(f"worst relative errors of {len(want.gradients)} gradients:")
+    for name in sorted(want.gradients, key=found.__getitem__, reverse=True)[:5]:
         print(f"  {found[name]:.1e}  {name}")
     passed = all(error <= limit < float("inf") for error in found.values())
     print(f"{'passed' if passed else 'FAILED'}: the limit is {limit:.1e}")

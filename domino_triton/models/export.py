@@ -27,7 +27,8 @@ def _rope_for_version_4(rope: dict[str, Any], model_type: str) -> dict[str, Any]
     """It ignores `rope_parameters`, and would take its own default theta."""
     settings = {}
     if has_rope_by_layer(rope):
-        rope, settings = rope["full_attention"], {"rope_local_base_freq": rope["sliding_attention"]["rope_theta"]}
+        rope, local = rope["full_attention"], rope["sliding_attention"]["rope_theta"]
+        settings = {"rope_local_base_freq": local} if model_type == "gemma3_text" else {}
     scaling = None if rope.get("rope_type", "default") == "default" else rope
     if scaling and model_type == "phi3":  # It refuses any but three keys, and has a place outside for most others.
         outside = ("rope_type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings")

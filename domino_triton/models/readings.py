@@ -9,6 +9,7 @@ ACTIVATIONS = {
     **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh"),
     **{"gelu": "gelu", "silu": "silu", "swish": "silu", "relu": "relu", "relu2": "relu2"},
 }
+LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 def lacking(name: str, value: Any, have: Any) -> ValueError:
@@ -40,8 +41,8 @@ def padding_id(config: Any, layer: int) -> int | None:
 
 
 def slides(config: Any, layer: int) -> bool:
-    if (kind := config.layer_types[layer]) not in ("full_attention", "sliding_attention"):
-        raise lacking("layer_types", kind, "full_attention and sliding_attention")
+    if (kind := config.layer_types[layer]) not in LAYER_TYPES:
+        raise lacking("layer_types", kind, " and ".join(LAYER_TYPES))
     return kind == "sliding_attention"
 
 
@@ -52,20 +53,20 @@ def window_by_layer(config: Any, layer: int) -> int | None:
 
 
 def has_rope_by_layer(parameters: Any) -> bool:
-    return any(isinstance(value, dict) for value in (parameters or {}).values())
+    return any(kind in (parameters or {}) for kind in LAYER_TYPES)
 
 
 def partial_rope(config: Any, layer: int) -> dict[str, Any]:
     """Less the keys that its kind has no use for, which transformers passes over too."""
     given = config.rope_parameters
-    if has_rope_by_layer(given):
+    if has_rope_by_layer(given) and hasattr(config, "layer_types"):
         given = given.get(config.layer_types[layer]) or {}
         if given.get("truncate") is False:  # transformers looks for it only outside.
             raise lacking("truncate", False, "that only in rope_parameters that all layers share")
     given = {name: value for name, value in given.items() if value is not None}
     if (kind := given.get("rope_type", "default")) == "dynamic":  # It changes only positions that we refuse.
         given["rope_type"] = kind = "default"
-    if kind not in KINDS:
+    if str(kind) not in KINDS:
         raise lacking("rope_type", kind, f"{', '.join(KINDS)} and dynamic")
     if kind in ("yarn", "longrope") and (original := given.get("original_max_position_embeddings")):
         given.setdefault("factor", config.max_position_embeddings / original)
@@ -90,7 +91,7 @@ def exaone4_rope(config: Any, layer: int) -> dict[str, Any] | None:
 
 
 def gpt2_scale(config: Any, layer: int) -> float:
-    scale = (config.n_embd // config.n_head) ** -0.5 if config.scale_attn_weights else 1.0
+    scale = (config.n_embd // max(config.n_head, 1)) ** -0.5 if config.scale_attn_weights else 1.0
     return scale / (layer + 1 if config.model_type == "gpt2" and config.scale_attn_by_inverse_layer_idx else 1)
 
 

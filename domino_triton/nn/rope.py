@@ -40,7 +40,7 @@ def _scaled(settings: str, size: int, length: int | None = None) -> tuple[Tensor
 
 def _check(given: Mapping[str, Any], size: int) -> int:
     """Returns how many of a head's columns turn."""
-    if (kind := given["rope_type"]) not in KINDS:
+    if (kind := str(given["rope_type"])) not in KINDS:
         raise ValueError(f"rope_type={kind!r} is not supported; we have {', '.join(KINDS)}")
     needed, optional = KINDS[kind]
     if unknown := sorted(given.keys() - {*COMMON, *needed, *optional}):

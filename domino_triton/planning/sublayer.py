@@ -40,7 +40,7 @@ def arguments(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_probability(name: str, p: float) -> float:
-    if not 0 <= p < 1:
+    if p is None or not 0 <= p < 1:
         raise ValueError(f"{name}={p} is not a probability below 1")
     return p
 

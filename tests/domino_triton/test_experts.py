@@ -12,6 +12,7 @@ import domino_triton as dt
 from domino_triton.cli import verify
 from domino_triton.cli.trial import Trial
 from domino_triton.data.tokenizer import byte_tokenizer_files
+from domino_triton.kernels.suite import TWINS
 from domino_triton.nn.stack import trial_like
 from domino_triton.scheduler.plan import COMM
 from domino_triton.training.unpack import export_checkpoint
@@ -227,7 +228,6 @@ def test_files_with_fused_experts_and_with_one_missing_or_misshapen(tmp_path):
     (folder / "config.json").write_text(json.dumps(reference.stored_settings))
     save_file(reference.state_dict(), file := folder / "model.safetensors")
     assert_same_tensors(dt.full_state_dict(model := dt.from_pretrained(folder, link)), reference.state_dict(), 1e-12)
-    assert verify.compare(Trial.of(str(folder), 2, None, 1, 2, 16), "float32", "sublayers", "cpu", False) == 0
     dt.save_checkpoint(tmp_path / "saves", model)
     export_checkpoint(tmp_path / "saves", folder, torch.float32)
     assert_same_tensors(loaded_in_transformers(folder).state_dict(), reference.state_dict(), 1e-12)
@@ -245,6 +245,24 @@ def test_files_with_fused_experts_and_with_one_missing_or_misshapen(tmp_path):
         save_file(spoilt, file)
         with pytest.raises(ValueError, match=message):
             dt.from_pretrained(folder, link)
+
+
+@on_ranks(1)
+def test_verify_passes_at_near_ties_and_fails_on_a_wrong_choice(tmp_path):
+    def status(dtype):
+        return verify.compare(Trial.of(str(tmp_path), 1, None, None, 2, 16), dtype, "off", "cpu", False)
+
+    mesh()
+    reference = reference_model("granitemoe")
+    for layer in reference.model.layers:  # Experts 1 and 2 tie to within the rounding of bf16.
+        router = layer.block_sparse_moe.router.weight.data
+        router[2] = router[1] * (1 + 1e-3 * same_normal(32))
+    reference.save_pretrained(tmp_path)
+    assert status("float32") == 0
+    assert status("bfloat16") == 0
+    route = TWINS.route
+    vars(TWINS)["route"] = lambda *given: (choice := route(*given))._replace(experts=choice.experts.flip(1))
+    assert status("float32") == 1
 
 
 def test_train_logs_the_experts_use_on_real_tokens_and_adds_their_loss(tmp_path):
