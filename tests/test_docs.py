@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from bench import tables
+from domino_triton.models import families, presets
 from tests.command import ROOT
 
 
@@ -27,6 +28,13 @@ def test_the_tour_names_real_files_and_functions():
     for file, name in places:
         source = (ROOT / "domino_triton" / file).read_text()
         assert all(re.search(rf"(class|def) {part}\b", source) for part in name.split(".")), (file, name)
+
+
+def test_the_models_page_has_every_family_and_preset_and_a_real_entry():
+    page = (ROOT / "docs/models.md").read_text("utf-8")
+    assert all(f"`{name}`" in page for name in (*families.FAMILIES, *presets.PRESETS))
+    assert re.findall(r"```py\n(.*?)```", page, re.DOTALL)[0] in (ROOT / "domino_triton/models/families.py").read_text()
+    assert f"[{len(families.FAMILIES)} model types]" in (ROOT / "README.md").read_text("utf-8")
 
 
 def test_links_between_pages_lead_somewhere():

@@ -43,7 +43,8 @@ def test_the_fine_tuning_example_under_torchrun(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", [pytest.param("README.md", marks=pytest.mark.hub), "docs/library.md", "docs/post-training.md"]
+    "page",
+    [pytest.param("README.md", marks=pytest.mark.hub), "docs/library.md", "docs/post-training.md", "docs/models.md"],
 )
 @on_ranks(2)
 def test_a_pages_snippets_run_in_order(page, tmp_path):
