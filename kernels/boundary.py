@@ -64,14 +64,9 @@ def _vector(at: tl.tensor, inside: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _gain(weight: tl.tensor, offset: tl.tensor) -> tl.tensor:
-    return weight.to(tl.float32) if offset is None else weight.to(tl.float32) + offset
-
-
-@triton.jit
 def _normalised(x: tl.tensor, norm: tl.tuple, columns: tl.tensor, H: tl.constexpr) -> tl.tensor:
     """`norm` is the weight, eps and offset."""
-    return x * (tl.rsqrt(tl.sum(x * x) / H + norm[1]) * _gain(tl.load(norm[0] + columns, columns < H, 0.0), norm[2]))
+    return x * (tl.rsqrt(tl.sum(x * x) / H + norm[1]) * (_vector(norm[0] + columns, columns < H) + norm[2]))
 
 
 @triton.jit
@@ -163,7 +158,7 @@ def _join_backward(
         at = row * H + columns
         g = _row(pieces, row, columns, H, WIDTH)
         if norm is not None:
-            x, scaled, shift = _vector(joined + at, inside), g * _gain(weight, norm[2]), 0.0
+            x, scaled, shift = _vector(joined + at, inside), g * (weight.to(tl.float32) + norm[2]), 0.0
             if CENTRED:
                 mean, shift = _two_means(x, scaled, H)
                 x = tl.where(inside, x - mean, 0.0)
@@ -182,7 +177,8 @@ def _join_backward(
             x = _row(branch_pieces, row, columns, H, BRANCH_WIDTH)
             if bias is not None:
                 x += _vector(bias + columns, inside)
-            g, share = _norm_gradients(x, g, g * _gain(branch_weight, branch_norm[2]), 0.0, branch_norm[1], H)
+            scaled = g * (branch_weight.to(tl.float32) + branch_norm[2])
+            g, share = _norm_gradients(x, g, scaled, 0.0, branch_norm[1], H)
             d_branch_weight += share
         tl.store(out + at, g, inside)
     if branch_norm is not None:
@@ -197,8 +193,8 @@ def _warps(block: int) -> int:
     return min(max(block // 512, 1), 32)
 
 
-def _argument(norm: Norm | None) -> tuple[Tensor, float, float | None] | None:
-    return norm and (norm.weight, norm.eps, norm.offset or None)
+def _argument(norm: Norm | None) -> tuple[Tensor, float, float] | None:
+    return norm and (norm.weight, norm.eps, norm.offset)
 
 
 def join(
