@@ -87,6 +87,7 @@ def _adaptable_names(model: LikeTransformers) -> list[str]:
 
 
 def everywhere(model: LikeTransformers, config: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a `LoraConfig`, with all the targets that this model can have."""
     return config | {"target_modules": _adaptable_names(model)}
 
 
@@ -95,12 +96,10 @@ def _refuse_experts(model: LikeTransformers, settings: LoraSettings) -> None:
     names = *FUSED, "gate_proj", "up_proj", *model.family.per_expert
     for slot in _slots(model):
         if isinstance(slot.sublayer, Experts | MLP) and slot.parameter.ndim > 1:
-            inside = (
-                [f"{slot.modules[0]}{place}.{name}" for place in ("", ".0") for name in names]
-                if slot.parameter.ndim > 2
-                else []
-            )
-            if any(settings.selects(module, linear=True) for module in slot.modules + inside):
+            modules = list(slot.modules)
+            if slot.parameter.ndim > 2:
+                modules += [f"{modules[0]}{place}.{name}" for place in ("", ".0") for name in names]
+            if any(settings.selects(module, linear=True) for module in modules):
                 raise ValueError(
                     f"target_modules={settings.target_modules!r:.80} reaches {slot.modules[0]}, but in a model with "
                     f"experts LoRA goes only on attention; use target_modules={_adaptable_names(model)}"

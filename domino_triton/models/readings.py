@@ -63,7 +63,7 @@ def partial_rope(config: Any, layer: int) -> dict[str, Any]:
         given = given.get(config.layer_types[layer]) or {}
         if given.get("truncate") is False:  # transformers looks for it only outside.
             raise lacking("truncate", False, "that only in rope_parameters that all layers share")
-    given = {name: value for name, value in given.items() if value is not None}
+    given = {name: value for name, value in given.items() if value is not None or name == "rope_type"}
     if (kind := given.get("rope_type", "default")) == "dynamic":  # It changes only positions that we refuse.
         given["rope_type"] = kind = "default"
     if str(kind) not in KINDS:

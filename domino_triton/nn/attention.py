@@ -85,7 +85,7 @@ class Attention(Sandwich[AttentionSite]):
             raise ValueError(f"{kv_heads} KV heads do not divide {heads} heads")
         if size > 256 or (size % 2 and (rope or qk_norm)):
             raise ValueError(f"a head size of {size} is not supported; use at most 256, and an even one with rope")
-        if qk_norm not in (False, True, "all"):
+        if qk_norm not in (None, False, True, "all"):
             raise ValueError(f"qk_norm={qk_norm!r} is not False, True or 'all'")
         check_positive(scale=scale, softcap=softcap)
         self.options, self.window, self.dropout = options, window, check_probability("dropout", dropout)

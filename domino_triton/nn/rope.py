@@ -47,19 +47,18 @@ def _check(given: Mapping[str, Any], size: int) -> int:
         raise ValueError(f"{unknown[0]} is not a setting of rope_type={kind!r}")
     if missing := [name for name in ("rope_theta", *needed) if given.get(name) is None]:
         raise ValueError(f"rope_type={kind!r} needs {missing[0]}")
-    share, lists = (
-        given.get("partial_rotary_factor", 1.0),
-        [name for name in needed if name in ("short_factor", "long_factor")],
-    )
-    check_positive(
-        partial_rotary_factor=share, **{name: given[name] for name in ("rope_theta", *needed) if name not in lists}
-    )
+    share = given.get("partial_rotary_factor", 1.0)
+    check_positive(partial_rotary_factor=share, **{name: given.get(name) or None for name in optional})
     if not 0 < (columns := int(size * share)) <= size or columns % 2:
         raise ValueError(
-            f"partial_rotary_factor={share} would turn {columns} of a head's {size} columns, which turn in pairs"
+            f"partial_rotary_factor={share} would turn {columns} of a head's {size} columns; they turn in pairs"
         )
-    for name in lists:
-        if not isinstance(given[name], list | tuple) or len(given[name]) != columns // 2:
+    for name in "rope_theta", *needed:
+        if name not in ("short_factor", "long_factor"):
+            check_positive(**{name: given[name]})
+        elif isinstance(given[name], list | tuple) and len(given[name]) == columns // 2:
+            check_positive(**{f"{name}[{number}]": value for number, value in enumerate(given[name])})
+        else:
             raise ValueError(f"{name} is not a list of {columns // 2} numbers, one for each pair of columns")
     return columns
 
@@ -86,8 +85,8 @@ class Rope:
 
     def table(self, position: Tensor) -> Tensor:
         """As in transformers, LongRoPE takes its long factors for all of a call in which any position needs them."""
-        frequencies = (
-            self.frequencies.where(position.max() < self.original, self.beyond) if self.original else self.frequencies
-        )
+        frequencies = self.frequencies
+        if self.original:
+            frequencies = frequencies.where(position.max() < self.original, self.beyond)
         table = turns(position, frequencies)
         return table if self.magnitude == 1 else table.mul_(self.magnitude)

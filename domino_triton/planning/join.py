@@ -62,9 +62,8 @@ class Join:
         return self.left.setup.tp.shard(rows) if not self.on_shard and self.left.setup.sharded else rows
 
     def _branch(self, weight: Tensor | None, pieces: Sequence[Tensor] = (), bias: Tensor | None = None) -> Branch:
-        return Branch(
-            self.spec.post_norm.given(weight), None if self.spec.scale == 1 else self.spec.scale, pieces, bias
-        )
+        scale = None if self.spec.scale == 1 else self.spec.scale
+        return Branch(self.spec.post_norm.given(weight), scale, pieces, bias)
 
     def forward(self, pieces: Sequence[str]) -> list[Op]:
         """Writes the next sublayer's `normed` and `residual`."""

@@ -6,6 +6,7 @@ For each chunk it reads `site.normed` and writes `site.partial`, a buffer a colu
 
 import math
 from collections.abc import Callable, Hashable, Mapping
+from numbers import Real
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
@@ -30,7 +31,7 @@ def check_sizes(**sizes: int | None) -> None:
 
 def check_positive(**factors: float | None) -> None:
     for name, value in factors.items():
-        if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+        if value is not None and not (isinstance(value, Real) and 0 < float(value) < math.inf):
             raise ValueError(f"{name}={value!r} is not a positive number")
 
 

@@ -13,7 +13,11 @@ from domino_triton.cli import verify
 from domino_triton.cli.trial import Trial
 from domino_triton.data.tokenizer import byte_tokenizer_files
 from domino_triton.kernels.suite import TWINS
+from domino_triton.models.configs import load_config
+from domino_triton.models.outline import outline
 from domino_triton.nn.stack import trial_like
+from domino_triton.run import estimate
+from domino_triton.run.job import Layout
 from domino_triton.scheduler.plan import COMM
 from domino_triton.training.unpack import export_checkpoint
 from tests import interpreter
@@ -263,6 +267,18 @@ def test_verify_passes_at_near_ties_and_fails_on_a_wrong_choice(tmp_path):
     route = TWINS.route
     vars(TWINS)["route"] = lambda *given: (choice := route(*given))._replace(experts=choice.experts.flip(1))
     assert status("float32") == 1
+
+
+def test_a_dry_run_counts_the_chosen_experts_activations():
+    def activations(top_k):
+        model = outline(load_config("qwen3-30b-a3b", num_hidden_layers=2, num_experts_per_tok=top_k), 4)
+        return estimate.memory(model, layout, "off")["activations"]
+
+    layout = Layout(tp=4, dp=1, device="cuda", dtype="bfloat16", seq=1000, micro_batch=1, micro_batches=1)
+    # A choice has three slices of 192 in each of two layers and in one gradient, and one slot of 2048.
+    assert activations(8) - activations(7) == 1000 * 2 * (3 * 3 * 192 + 2048)
+    shown = estimate.describe(load_config("qwen3-30b-a3b", num_hidden_layers=1), layout, "off", {"r": 4})
+    assert shown.splitlines()[3].split()[:5] == ["0", "8", "1", "192", "37984"]
 
 
 def test_train_logs_the_experts_use_on_real_tokens_and_adds_their_loss(tmp_path):

@@ -139,6 +139,8 @@ def test_a_bad_folder_is_named(tmp_path):
         ("llama", {"per_layer_config": {1: {"intermediate_size": 20}}}, "per_layer_config="),
         ("granite", {"rope_scaling": {"rope_type": ["yarn"]}}, r"rope_type=\['yarn'\]"),
         ("phi3", {"rope_scaling": None, "partial_rotary_factor": 0.4}, "would turn 3 of a head's 8 columns"),
+        ("granite", {"rope_scaling": {"rope_type": None, "factor": 2.0}}, "rope_type=None"),
+        ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 2.0, "mscale": "x"}}, "mscale='x'"),
         ("gemma2", {"sliding_window": None}, "sliding_window=None"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
         ("qwen2", {"hidden_act": "mish"}, "hidden_act='mish'"),
