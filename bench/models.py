@@ -8,7 +8,6 @@ if not __package__:  # Run as a file: bench/kernels.py must not shadow the `kern
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from importlib.util import find_spec
 from itertools import product
 from typing import Any
 
@@ -16,7 +15,7 @@ import torch
 
 from bench.harness import Bench, Call, parser
 from bench.layers import OPTIMUM, profile
-from bench.training import Ours, transformers_step
+from bench.training import Ours, attention_kinds, beside, transformers_step
 from bench.workloads import Layers, Shape, on_vendor
 from domino_triton.planning.overlap import BLOCKING
 from domino_triton.scheduler.collectives import emulating
@@ -27,29 +26,17 @@ NVLS, TP = "nvlink-multimem", 4
 Results = tuple[dict[str, Any], float]  # the details, and the headline
 
 
-def _beside(
-    bench: Bench, ours: Call, peers: Mapping[str, Callable[[], Call]], optional: Callable[[str], bool]
-) -> Results:
-    """Each form of the peer takes turns with ours, and the fastest counts. An optional one may fail, and says why."""
-    arms: dict[str, dict[str, Any]] = {}
-    for name, build in peers.items():
-        torch.cuda.empty_cache()
-        try:
-            times = bench.in_turns({"ours": ours, "peer": build()})
-            arms[name] = {"ms": times["peer"]["ms"], "ours_ms": times["ours"]["ms"]}
-        except Exception as error:
-            if not optional(name):
-                raise
-            arms[name] = {"failed": f"{type(error).__name__}: {error}"[:200]}
-    details = {"link": "none needed", "arms": arms} | ({"profile": profile(ours)} if bench.gpu else {})
-    return details, min(arm["ms"] / arm["ours_ms"] for arm in arms.values() if "ms" in arm)
+def _profiled(bench: Bench, ours: Call, peers: Mapping[str, Callable[[], Call]], needed: int) -> Results:
+    """The first `needed` peers must run."""
+    details, speed = beside(bench, ours, peers, optional=list(peers)[needed:])
+    return details | ({"profile": profile(ours)} if bench.gpu else {}), speed
 
 
 def gemma3(bench: Bench, shape: Shape) -> Results:
     """Whole steps. SDPA needs a mask for a window, so the peer also gets the kernels that do not."""
-    kinds = ["sdpa", *(["flex_attention"] + ["flash_attention_2"] * bool(find_spec("flash_attn")) if bench.gpu else [])]
+    kinds = attention_kinds(bench)
     peers = {f"{kind}, compiled": partial(transformers_step, bench, shape, bench.gpu, kind) for kind in kinds}
-    return _beside(bench, bench.captured(Ours(bench, shape, bench.alone)), peers, lambda name: "sdpa" not in name)
+    return _profiled(bench, bench.captured(Ours(bench, shape, bench.alone)), peers, needed=1)
 
 
 def _transformers_layers(bench: Bench, shape: Shape, ours: Layers, experts: str, compiled: bool) -> Call:
@@ -78,7 +65,7 @@ def moe(bench: Bench, shape: Shape) -> Results:
         forms += [("grouped_mm", True), *product(("sonicmoe", "deepgemm"), (False, True))]
     for experts, compiled in forms:
         peers[experts + ", compiled" * compiled] = partial(_transformers_layers, bench, shape, ours, experts, compiled)
-    return _beside(bench, bench.captured(ours), peers, lambda name: name not in ("eager", "grouped_mm"))
+    return _profiled(bench, bench.captured(ours), peers, needed=2)
 
 
 def moe_link(bench: Bench, shape: Shape) -> Results:

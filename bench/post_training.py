@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
-from importlib.util import find_spec
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 import domino_triton as dt
 from bench.harness import Bench
-from bench.training import peer_step, tokens_for
+from bench.training import attention_kinds, beside, peer_step, tokens_for
 from bench.workloads import Shape
 
 ADAPTER = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
@@ -51,15 +51,13 @@ def lora(bench: Bench, shape: Shape) -> Results:
         model(**batch, keep_logits=True).loss.backward()
         optimizer.step()
 
-    kinds = ["sdpa", *(["flex_attention"] + ["flash_attention_2"] * bool(find_spec("flash_attn")) if bench.gpu else [])]
-    ours, arms = bench.captured(step), {}
-    for attention in kinds:
-        for compiled in (False, True) if bench.gpu else (False,):
-            times = bench.in_turns({"ours": ours, "peer": _peft_step(bench, shape, batch, attention, compiled)})
-            name = f"peft, {attention}{', compiled' * compiled}"
-            arms[name] = {"ms": times["peer"]["ms"], "ours_ms": times["ours"]["ms"]}
-    speed = min(arm["ms"] / arm["ours_ms"] for arm in arms.values())
-    return {"shape": str(shape), "link": "none needed", "arms": arms}, {"lora.over_peft": speed}
+    peers = {
+        f"peft, {attention}{', compiled' * compiled}": partial(_peft_step, bench, shape, batch, attention, compiled)
+        for attention in attention_kinds(bench)
+        for compiled in ((False, True) if bench.gpu else (False,))
+    }
+    details, speed = beside(bench, bench.captured(step), peers)
+    return {"shape": str(shape), **details}, {"lora.over_peft": speed}
 
 
 def _our_dpo_peak(bench: Bench, shape: Shape, ids: Tensor, completion: Tensor) -> float | None:

@@ -1,14 +1,15 @@
 """Whole training steps: embedding, layers, loss, clipping and AdamW on fp32 masters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import domino_triton as dt
-from bench.harness import Bench, summary
+from bench.harness import Bench, Call, summary
 from bench.workloads import Shape, reference_plans
 from domino_triton.cli.trial import made_up_tokens
 from domino_triton.models.configs import load_config
@@ -95,6 +96,29 @@ def transformers_step(bench: Bench, shape: Shape, compiled: bool, attention: str
         model = AutoModelForCausalLM.from_config(shape.config, attn_implementation=attention).train()
     ids = tokens_for(bench, shape, 1)
     return peer_step(bench, model, {"input_ids": ids, "labels": ids}, compiled)
+
+
+def attention_kinds(bench: Bench) -> list[str]:
+    """Those of transformers that can run here, SDPA first."""
+    return ["sdpa", *(["flex_attention"] + ["flash_attention_2"] * bool(find_spec("flash_attn")) if bench.gpu else [])]
+
+
+def beside(
+    bench: Bench, ours: Call, peers: Mapping[str, Callable[[], Call]], optional: Container[str] = ()
+) -> tuple[dict[str, Any], float]:
+    """Each form of the peer takes turns with ours, and the fastest counts. An optional one may fail, and says why."""
+    arms: dict[str, dict[str, Any]] = {}
+    for name, build in peers.items():
+        torch.cuda.empty_cache()
+        try:
+            times = bench.in_turns({"ours": ours, "peer": build()})
+            arms[name] = {"ms": times["peer"]["ms"], "ours_ms": times["ours"]["ms"]}
+        except Exception as error:
+            if name not in optional:
+                raise
+            arms[name] = {"failed": f"{type(error).__name__}: {error}"[:200]}
+    speed = min(arm["ms"] / arm["ours_ms"] for arm in arms.values() if "ms" in arm)
+    return {"link": "none needed", "arms": arms}, speed
 
 
 def one_gpu(bench: Bench, shape: Shape) -> dict[str, Any]:

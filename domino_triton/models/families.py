@@ -160,7 +160,10 @@ FAMILIES = {
     ),
     "gpt2": GPT2,
     "gpt_bigcode": GPT2.but(
-        "GPTBigCodeForCausalLM", attention={"kv_heads": 1}, required={"multi_query": True}, transposed=False
+        "GPTBigCodeForCausalLM",
+        attention={"kv_heads": 1, "scale": readings.bigcode_scale},
+        required={"multi_query": True},
+        transposed=False,
     ),
     "granite": GRANITE,
     "granitemoe": GRANITE.but("", **_SPARSE).but(

@@ -90,9 +90,12 @@ def exaone4_rope(config: Any, layer: int) -> dict[str, Any] | None:
     return rope(config, layer) if config.sliding_window is None or slides(config, layer) else None
 
 
+def bigcode_scale(config: Any, layer: int) -> float:
+    return (config.n_embd // max(config.n_head, 1)) ** -0.5 if config.scale_attn_weights else 1.0
+
+
 def gpt2_scale(config: Any, layer: int) -> float:
-    scale = (config.n_embd // max(config.n_head, 1)) ** -0.5 if config.scale_attn_weights else 1.0
-    return scale / (layer + 1 if config.model_type == "gpt2" and config.scale_attn_by_inverse_layer_idx else 1)
+    return bigcode_scale(config, layer) / (layer + 1 if config.scale_attn_by_inverse_layer_idx else 1)
 
 
 def qwen_sparse(config: Any, layer: int) -> bool:

@@ -136,7 +136,11 @@ class Experts(Projecting[ExpertsSite]):
                 slots=slots,
                 up=self._operand(site, f"{name}_in"),
                 down=self._operand(site, f"{name}_out"),
-                **{buffer: site.named(f"{name} {buffer}") for buffer in Bank._fields[4:]},
+                groups=site.named(f"{name} groups"),
+                wide=site.named(f"{name} wide"),
+                narrow=site.named(f"{name} narrow"),
+                d_wide=site.named(f"{name} d_wide"),
+                d_weights=site.named(f"{name} d_weights"),
             )
             for name, slots in zip(self.widths, (slice(self.top_k), slice(self.top_k, self._slots)), strict=False)
         ]

@@ -100,19 +100,23 @@ class Trainer:
         """Forward and backward over the micro-batches. Returns the step's mean loss, and the journal's `BALANCE`."""
         count, (masks, shares) = self.ranks.dp.all_reduce((batches[:, 2] != -100).sum()), self._real(batches[:, 1])
         options: dict[str, Any] = {"keep_logits": self.job.settings.recompute != "sublayers", "dropout_key": key[0]}
-        losses, counts = [], []
+        losses, balances, counts = [], [], []
         for number, (ids, positions, labels) in enumerate(batches):
-            options |= {"first_row": key[1] + number * ids.numel(), "output_router_logits": False}
-            out = self.model(ids, masks[number], positions, labels, count, **options)
-            terms = [out.loss] if shares is None else [out.loss, out.aux_loss * shares[number]]
-            if self.balancing:
-                terms[0] = terms[0] + self.balancing * terms[1]
-            (self.optimizer.scale(terms[0]) if self.job.layout.dtype == "float16" else terms[0]).backward()
-            losses.append(torch.stack(terms).detach())
-            counts.append(out.expert_counts)
+            options["first_row"] = key[1] + number * ids.numel()
+            out = self.model(ids, masks[number], positions, labels, count, output_router_logits=False, **options)
+            loss = out.loss
+            if shares is not None:
+                balance = out.aux_loss * shares[number]
+                loss = loss + self.balancing * balance if self.balancing else loss
+                balances.append(balance.detach())
+                counts.append(out.expert_counts)
             del out  # Its hidden states would outlast the next forward pass.
-        totals = torch.stack(losses).sum(0)
-        return totals if shares is None else torch.cat([totals, unevenness(torch.stack(counts).sum(0))])
+            (self.optimizer.scale(loss) if self.job.layout.dtype == "float16" else loss).backward()
+            losses.append(loss.detach())
+        results = [torch.stack(losses).sum()]
+        if shares is not None:
+            results += [torch.stack(balances).sum(), *unevenness(torch.stack(counts).sum(0))]
+        return torch.stack(results)
 
     def step(self, batches: Tensor, key: Tensor) -> Tensor:
         results = self.gradients(batches, key)
