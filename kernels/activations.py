@@ -29,8 +29,8 @@ class Activation(NamedTuple):
 
 
 def approximate(tensor: Tensor) -> bool:
-    """The hardware's tanh is good to 11 bits, which is enough for 16-bit results."""
-    return tensor.is_cuda and tensor.itemsize == 2
+    """NVIDIA's tanh instruction is good to 11 bits, which is enough for 16-bit results."""
+    return tensor.itemsize == 2 and cards.of(tensor.device).ptx
 
 
 @triton.jit

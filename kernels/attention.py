@@ -6,7 +6,7 @@ repeat. Each has one loop with an `if` for the mask: two loops make ptxas serial
 A score is product * scale, or under a soft cap tanh(product * squash) * scale.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -14,25 +14,13 @@ from torch import Tensor
 
 from . import cards
 from .activations import tanh
+from .attention_tiles import Blocks, Tiles, by_descriptor, default_tiles
 from .heads import Heads, Span
-from .operands import fits_tma, load_head, operand, pointers, store_head
+from .operands import load_head, operand, pointers, store_head
 from .randomness import Dropout, drop, dropout_argument, row_seeds
 
 LOG2_E = tl.constexpr(1.4426950409)
 VARYING = ["sequences", "heads", "kv_heads", "group", "first_head"]
-
-
-class Blocks(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-
-
-class Tiles(NamedTuple):
-    forward: Blocks
-    queries: Blocks
-    keys: Blocks
 
 
 @triton.jit
@@ -249,49 +237,12 @@ def _sum_groups(
     store_head(target, row, heads + tl.program_id(1), total, False)
 
 
-def _by_descriptor(packed: Tensor, heads: Heads) -> bool:
-    return packed.itemsize == 2 and heads.size % 8 == 0 and fits_tma(packed)
-
-
-def tiles(packed: Tensor, heads: Heads, dropout: Dropout | None = None) -> tuple[list[Blocks], ...]:
-    """For each kernel of `Tiles`, the shapes worth timing, the default first."""
-    if packed.itemsize == 4:
-        return ([Blocks(16, 16, 4 if heads.size <= 64 else 8, 1)],) * 3
-    hopper = cards.of(packed.device).major == 9 and _by_descriptor(packed, heads)
-    if heads.size > 128 and not hopper:
-        return [Blocks(32, 32, 8, 1)], [Blocks(32, 32, 8, 1)], [Blocks(16, 32, 8, 1)]
-    if heads.size > 128:
-        return (
-            [Blocks(128, 64, 8, 2), Blocks(64, 32, 4, 2)],
-            [Blocks(128, 32, 8, 2), Blocks(64, 32, 4, 2)],
-            [Blocks(32, 128, 8, 2), Blocks(32, 64, 4, 2)],
-        )
-    if not hopper:
-        return [Blocks(64, 32, 4, 2)], [Blocks(64, 32, 4, 2)], [Blocks(32, 64, 8, 2)]
-    wide, narrow = Blocks(64, 64, 4, 2), Blocks(32, 64, 4, 3)
-    by_key = [narrow, wide] if dropout and heads.size > 64 else [wide, narrow]  # Dropout's bits would spill.
-    return (
-        [Blocks(64, 64, 4, 3), Blocks(128, 128, 8, 3), Blocks(64, 128, 4, 2), Blocks(128, 64, 8, 3)],
-        [
-            Blocks(64, 64, 4, 2),
-            Blocks(128, 64, 8, 3),
-            Blocks(64, 64, 4, 3),
-            Blocks(128, 64 if heads.cap else 128, 8, 2),
-        ],
-        [*by_key, Blocks(64, 128, 8, 3), Blocks(64, 64, 4, 3)],
-    )
-
-
-def default_tiles(packed: Tensor, heads: Heads, dropout: Dropout | None = None) -> Tiles:
-    return Tiles(*(shapes[0] for shapes in tiles(packed, heads, dropout)))
-
-
 class _Launch:
     """The arguments that the three kernels share."""
 
     def __init__(self, packed: Tensor, lse: Tensor, heads: Heads, span: Span) -> None:
         self.heads, self.span, self.stride = heads, span, lse.stride(0)
-        self.size, self.tma = max(16, cards.power_of_two(heads.size)), _by_descriptor(packed, heads)
+        self.size, self.tma = max(16, cards.power_of_two(heads.size)), by_descriptor(packed, heads)
 
     def operand(self, rows: Tensor, block: int) -> Any:
         return operand(self.heads.view(rows).transpose(0, 1), [1, block, self.size], self.tma)

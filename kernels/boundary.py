@@ -189,10 +189,6 @@ def _join_backward(
             tl.store(sums + (tl.num_programs(0) + tl.program_id(0)) * H + columns, d_shift, inside)
 
 
-def _warps(block: int) -> int:
-    return min(max(block // 512, 1), 32)
-
-
 def _argument(norm: Norm | None) -> tuple[Tensor, float, float] | None:
     return norm and (norm.weight, norm.eps, norm.offset)
 
@@ -215,7 +211,7 @@ def join(
         *(tuple(pieces), bias, _argument(branch.norm), branch.scale),
         *(dropout_argument(dropout), residual, joined, _argument(norm), shift, out),
         *(centred, hidden, pieces[0].shape[1], block),
-        num_warps=max(_warps(block) // 2, 1),
+        num_warps=cards.of(out.device).warps(min(block // 32, 512)),
     )
 
 
@@ -248,6 +244,6 @@ def join_backward(
         *(branch.scale, _argument(branch.norm), tuple(branch.pieces) or None, branch.bias),
         *(d_residual, out, sums, branch_sums, rows, centred, shift is not None),
         *(hidden, pieces[0].shape[1], (branch.pieces or pieces)[0].shape[1], block, 1 + ahead),
-        num_warps=_warps(block),
+        num_warps=card.warps(block // 16),
     )
     return Gradients(out if d_residual is None else d_residual, sums, branch_sums)

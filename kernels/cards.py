@@ -5,23 +5,53 @@ from typing import NamedTuple
 
 import torch
 
+_LIKE = {"sm_80": "A100", "sm_90": "H100", "sm_100": "B200", "sm_103": "B200", "interpreter": "H100"}
+
 
 class Card(NamedTuple):
-    sms: int
-    major: int
+    sms: int  # AMD calls them compute units
+    architecture: str  # the compiler's name, such as sm_90 or gfx942
+    lanes: int = 32  # threads in a warp, which AMD calls a wave
+
+    @property
+    def amd(self) -> bool:
+        return self.architecture.startswith("gfx")
+
+    @property
+    def ptx(self) -> bool:
+        return self.architecture.startswith("sm_")
+
+    @property
+    def like(self) -> str:
+        """The card whose tiles it takes. Of NVIDIA's, the L40S has the least shared memory."""
+        return "MI300X" if self.amd else _LIKE.get(self.architecture, "L40S")
 
     @property
     def tma(self) -> bool:
         """Whether it has the tensor copy engine and the shared memory that our descriptor tiles need."""
-        return self.major in (9, 10)
+        return self.like in ("H100", "B200")
+
+    @property
+    def fp8(self) -> tuple[torch.dtype, ...]:
+        """What its matrix units take. gfx942's types have another exponent bias than all others', and no infinity."""
+        if self.architecture == "gfx942":
+            return torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
+        recent = int(self.architecture[3:]) >= 89 if self.ptx else self.architecture.startswith(("gfx95", "gfx12"))
+        return (torch.float8_e4m3fn, torch.float8_e5m2) if recent else ()
+
+    def warps(self, threads: int) -> int:
+        """For a program of that many threads, or of the 1,024 that it may have."""
+        return max(min(threads, 1024) // self.lanes, 1)
 
 
 @cache
 def of(device: torch.device) -> Card:
     if device.type != "cuda":
-        return Card(sms=3, major=9)  # Triton's interpreter: few programs, so that persistent loops go round.
-    properties = torch.cuda.get_device_properties(device)
-    return Card(properties.multi_processor_count, properties.major)
+        return Card(sms=3, architecture="interpreter")  # Few programs, so that persistent loops go round.
+    found = torch.cuda.get_device_properties(device)
+    # AMD's cards have version numbers too: gfx942 is 9.4. Their names end in features, as in gfx942:xnack-.
+    architecture = found.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{found.major}{found.minor}"
+    return Card(found.multi_processor_count, architecture, found.warp_size)
 
 
 def blocks(size: int, block: int) -> int:

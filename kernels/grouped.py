@@ -17,6 +17,20 @@ from .matmul import Tile, column_parts
 from .operands import fits_tma, operand
 from .routing import Groups
 
+# For aligned 16-bit operands, by card.
+_TILES = {
+    "H100": (
+        Tile(128, 128, 64, 8, 3, 4),
+        Tile(128, 128, 64, 8, 5, 4),
+        Tile(64, 128, 64, 4, 4, 4),
+        Tile(128, 256, 64, 8, 4, 4),
+    ),
+    "B200": (Tile(128, 128, 64, 8, 4, 4), Tile(128, 256, 64, 8, 3, 4)),
+    "A100": (Tile(128, 128, 32, 8, 3, 4), Tile(128, 128, 64, 8, 3, 4)),
+    "L40S": (Tile(128, 128, 32, 8, 3, 4), Tile(64, 128, 32, 4, 4, 4)),
+    "MI300X": (Tile(128, 128, 32, 4, 2, 4), Tile(128, 128, 64, 4, 2, 4)),
+}
+
 
 @triton.jit
 def _within(indices: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
@@ -183,10 +197,7 @@ def tiles(a: Tensor, b: Tensor) -> list[Tile]:
         return [Tile(32, 64, 16, 4, 2, 2)]
     if unit % 16:  # Rows may then be unaligned, and each value a load of its own.
         return [Tile(64, 64, 32, 8, 2, 2)]
-    if cards.of(a.device).major != 9:
-        return [Tile(128, 128, 32, 8, 3, 4)]
-    shapes = [Tile(128, 128, 64, 8, 3, 4), Tile(128, 128, 64, 8, 5, 4), Tile(64, 128, 64, 4, 4, 4)]
-    return shapes + [Tile(128, 256, 64, 8, 4, 4)] * (unit % 256 == 0)
+    return [tile for tile in _TILES[cards.of(a.device).like] if tile.columns < 256 or unit % 256 == 0]
 
 
 def _programs(count: int, like: Tensor, tile: Tile, sms: int | None) -> tuple[int]:

@@ -21,6 +21,16 @@ class Tile(NamedTuple):
     parts: int  # The epilogue takes the tile in 2 or 4 column parts, which keeps it in registers.
 
 
+# For 16-bit operands, by card.
+_TILES = {
+    "H100": (Tile(128, 256, 64, 8, 4, 4), Tile(128, 256, 64, 8, 3, 2), Tile(128, 128, 64, 8, 5, 2)),
+    "B200": (Tile(128, 128, 64, 8, 4, 4), Tile(128, 256, 64, 8, 4, 4), Tile(128, 128, 64, 4, 4, 4)),
+    "A100": (Tile(128, 128, 32, 8, 3, 4), Tile(128, 128, 32, 8, 5, 4), Tile(64, 256, 32, 8, 4, 4)),
+    "L40S": (Tile(128, 128, 32, 8, 3, 4), Tile(64, 256, 32, 8, 4, 4), Tile(64, 128, 32, 4, 3, 4)),
+    "MI300X": (Tile(128, 128, 64, 4, 2, 4), Tile(128, 256, 64, 8, 2, 4), Tile(256, 128, 32, 8, 2, 4)),
+}
+
+
 @triton.jit
 def _halves(tile: tl.tensor) -> tl.tuple:
     return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
@@ -154,11 +164,9 @@ def tiles(card: cards.Card, itemsize: int, tma: bool) -> list[Tile]:
     """The shapes worth timing, the default first."""
     if itemsize == 4:
         return [Tile(64, 64, 16, 4, 2, 2)]
-    if not tma:
+    if card.tma and not tma:
         return [Tile(128, 128, 32, 8, 3, 4), Tile(64, 128, 32, 4, 3, 4)]
-    if card.major != 9:
-        return [Tile(128, 128, 64, 8, 4, 4)]
-    return [Tile(128, 256, 64, 8, 4, 4), Tile(128, 256, 64, 8, 3, 2), Tile(128, 128, 64, 8, 5, 2)]
+    return list(_TILES[card.like])
 
 
 def _stored(matrix: Tensor) -> tuple[Tensor, bool]:
@@ -203,10 +211,10 @@ def matmul(
         low_a, low_b = _stored_as(low_rank.a, a_transposed), _stored_as(low_rank.b, b_transposed)
 
     card, tma = cards.of(a.device), a.itemsize == 2 and fits_tma(a, b, low_a, low_b, out, out_up, side, side_up)
-    if tma and side is out:
-        kind, side = "reduce", None
     rows, columns, depth, warps, stages, parts = tile or tiles(card, a.itemsize, tma)[0]
-    if kind == "add" and columns > 128:  # The fp32 operand needs a stage's worth of shared memory.
+    if tma and side is out and (columns <= 128 or card.like == "H100"):  # A B200 would stage all of a wide tile.
+        kind, side = "reduce", None
+    if tma and kind == "add" and columns > 128:  # The fp32 operand needs a stage's worth of shared memory.
         stages, parts = 3, 4
 
     def factors(a: Tensor | None, b: Tensor | None) -> tuple[Any, Any]:

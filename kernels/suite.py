@@ -23,6 +23,7 @@ from . import (
     rotary,
     routing,
 )
+from .attention_tiles import Tiles, default_tiles
 from .heads import Heads, Span
 from .randomness import Dropout
 
@@ -107,7 +108,7 @@ def with_experts(suite: Suite, launch: Callable[..., Any]) -> Suite:
 
 
 # The tiles for an attention call, or None for SDPA.
-AttentionChoice = Callable[[Tensor, Heads, Span, Dropout | None], attention.Tiles | None]
+AttentionChoice = Callable[[Tensor, Heads, Span, Dropout | None], Tiles | None]
 
 
 def with_attention(suite: Suite, choose: AttentionChoice) -> Suite:
@@ -128,7 +129,7 @@ def with_attention(suite: Suite, choose: AttentionChoice) -> Suite:
         span: Span,
         dropout: Dropout | None = None,
     ) -> Tensor:
-        if isinstance(forward[1], attention.Tiles):
+        if isinstance(forward[1], Tiles):
             return attention.attend_backward(packed, lse, forward, d_out, delta, heads, span, dropout, forward[1])
         return attention_torch.attend_backward_sdpa(forward, d_out, heads, span)
 
@@ -138,11 +139,7 @@ def with_attention(suite: Suite, choose: AttentionChoice) -> Suite:
 def vendor_suite() -> Suite:
     """cuBLAS, and SDPA wherever it can express the mask. The pointwise kernels and the experts' stay ours."""
 
-    def choose(packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None) -> attention.Tiles | None:
-        return (
-            None
-            if attention_torch.suits_sdpa(heads, span, dropout)
-            else attention.default_tiles(packed, heads, dropout)
-        )
+    def choose(packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None) -> Tiles | None:
+        return None if attention_torch.suits_sdpa(heads, span, dropout) else default_tiles(packed, heads, dropout)
 
     return with_attention(replace(triton_suite(), matmul=epilogues.matmul_cublas), choose)

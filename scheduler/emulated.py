@@ -4,6 +4,7 @@ A collective holds the link's SMs for the link's time and writes its output once
 rank skew, none of NCCL's staging traffic and none of its clusters.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,11 +13,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import globaltimer
+from triton.language.extra.hip import memrealtime
 
 from .links import Link
 
 BLOCK = 16384  # int32s. Three take 48 registers in each of 1024 threads, so no matmul or attention fits beside them.
 LAUNCH_NS = 2500  # what a kernel that does nothing takes in a stream
+
+
+@triton.jit
+def _nanoseconds() -> tl.tensor:
+    return 10 * memrealtime() if tl.target_info.is_hip() else globaltimer()  # AMD's counter ticks at 100 MHz.
 
 
 @triton.jit(do_not_specialize=["out_blocks", "source_blocks", "nanoseconds"])
@@ -28,7 +35,7 @@ def _emulated_collective(
     nanoseconds: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    began, words = globaltimer(), tl.arange(0, BLOCK)
+    began, words = _nanoseconds(), tl.arange(0, BLOCK)
     for index in range(3 * tl.program_id(0), out_blocks, 3 * tl.num_programs(0)):
         i, j, k = index, tl.minimum(index + 1, out_blocks - 1), tl.minimum(index + 2, out_blocks - 1)
         first = tl.load(source + tl.cast(i % source_blocks, tl.int64) * BLOCK + words, volatile=True)
@@ -38,14 +45,24 @@ def _emulated_collective(
         tl.store(out + tl.cast(i, tl.int64) * BLOCK + words, first)
         tl.store(out + tl.cast(j, tl.int64) * BLOCK + words, second)
         tl.store(out + tl.cast(k, tl.int64) * BLOCK + words, third)
-    while globaltimer() - began < nanoseconds:
+    while _nanoseconds() - began < nanoseconds:
         pass
+
+
+@cache
+def _lanes() -> int:
+    return triton.runtime.driver.active.get_current_target().warp_size
+
+
+def _hold(sms: int, seconds: float, out: Tensor, source: Tensor, blocks: tuple[int, int]) -> None:
+    warps = 1024 // _lanes()
+    _emulated_collective[(sms,)](out, source, *blocks, max(int(seconds * 1e9) - LAUNCH_NS, 0), BLOCK, num_warps=warps)
 
 
 def hold_sms(sms: int, seconds: float, device: torch.device) -> None:
     """Occupies SMs on the current stream as a collective would."""
     nothing = torch.empty(4, dtype=torch.int32, device=device)
-    _emulated_collective[(sms,)](nothing, nothing, 0, 1, max(int(seconds * 1e9) - LAUNCH_NS, 0), BLOCK, num_warps=32)
+    _hold(sms, seconds, nothing, nothing, (0, 1))
 
 
 def _move(link: Link, kind: str, out: Tensor, source: Tensor, rank: int) -> None:
@@ -55,9 +72,8 @@ def _move(link: Link, kind: str, out: Tensor, source: Tensor, rank: int) -> None
         source = source[rank * len(out) : (rank + 1) * len(out)]
     timed = out.is_cuda and link.sms > 0
     if timed and source.nbytes and source.nbytes % (4 * BLOCK) == 0:
-        words = out.view(torch.int32), source.view(torch.int32)
-        nanoseconds = int(seconds * 1e9) - LAUNCH_NS
-        _emulated_collective[(link.sms,)](*words, *(len(w) // BLOCK for w in words), nanoseconds, BLOCK, num_warps=32)
+        out, source = out.view(torch.int32), source.view(torch.int32)
+        _hold(link.sms, seconds, out, source, (len(out) // BLOCK, len(source) // BLOCK))
         return
     if kind != "all_reduce":
         out.view(-1, len(source)).copy_(source.clone())  # A gather's source may lie inside its output.

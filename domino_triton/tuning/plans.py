@@ -92,7 +92,7 @@ def choose_overlap(ranks: Ranks, trial: TrialLayers | None, call: Call, rows: Ro
     tp, dtype, recompute = ranks.tp, call.dtype, call.recompute
     if tp.size == 1 or trial is None or not tunes(ranks):
         return None
-    search = Search(cards.of(ranks.device).sms, ranks.capped, sharded_only=recompute is not None)
+    search = Search(cards.of(ranks.device), ranks.capped, sharded_only=recompute is not None)
     space = search.space()
     names, choices = [repr(plan) for plan in space], choices_for(ranks.device)
     shapes = list(trial.shapes), bucket(rows.tokens), bucket(rows.sequence), rows.plain

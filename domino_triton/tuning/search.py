@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import product
 
+from ..kernels.cards import Card
 from ..planning.overlap import BLOCKING, Overlap
-from .suites import NCCL_SMS
+from .suites import COLLECTIVE_SMS
 
 # The noise. An overlapped plan must beat the blocking one by more, and so must an all-reduce boundary beat the sharded
 # one, which keeps a fifth less in memory.
@@ -15,9 +16,9 @@ MARGIN = 1.01
 class Search:
     """Greedy, an option at a time. Regathering saves memory only behind a sharded boundary, hence `sharded_only`."""
 
-    def __init__(self, card_sms: int, ctas: Iterable[int], sharded_only: bool) -> None:
-        self.budgets = [card_sms - held for held in NCCL_SMS if card_sms > 2 * held]
-        self.ctas = {ctas: card_sms - ctas for ctas in ctas if card_sms > 2 * ctas}
+    def __init__(self, card: Card, ctas: Iterable[int], sharded_only: bool) -> None:
+        self.budgets = [card.sms - held for held in COLLECTIVE_SMS[card.like] if card.sms > 2 * held]
+        self.ctas = {ctas: card.sms - ctas for ctas in ctas if card.sms > 2 * ctas}
         self.forms = (True,) if sharded_only else (True, False)
         self.blocking = replace(BLOCKING, sharded=sharded_only)
 

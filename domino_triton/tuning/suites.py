@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from types import MappingProxyType
 
 from ..kernels import cards
 from ..kernels.suite import TWINS, Suite, triton_suite, vendor_suite, with_attention, with_experts
@@ -10,7 +11,10 @@ from ..sharding.ranks import Ranks
 from .cache import tuning_is_on
 from .tiles import TileTuner
 
-NCCL_SMS = (24, 16)  # what a collective holds on an H100: as a ring, and with NVLS
+# The SMs that a collective holds, the most first. docs/architecture.md says where each figure comes from.
+COLLECTIVE_SMS = MappingProxyType(
+    {"A100": (24, 16), "L40S": (4, 2), "H100": (24, 16), "B200": (32, 24, 16), "MI300X": (112, 64)}
+)
 
 
 def tunes(ranks: Ranks) -> bool:
@@ -36,8 +40,8 @@ def choose_suites(overlap: Overlap, ranks: Ranks) -> tuple[Suite, Suite]:
             replace(with_experts(triton_suite(), tuner.grouped), matmul=tuner.multiply), tuner.attention_tiles
         )
 
-    beside = ranks.tp.size > 1 and overlap.chunks * overlap.columns > 1
-    held = max(cards.of(ranks.device).sms - overlap.sms, 0) if overlap.sms else overlap.ctas or NCCL_SMS[0]
+    card, beside = cards.of(ranks.device), ranks.tp.size > 1 and overlap.chunks * overlap.columns > 1
+    held = max(card.sms - overlap.sms, 0) if overlap.sms else overlap.ctas or COLLECTIVE_SMS[card.like][0]
     return tuned(overlap.sms, held if beside else 0), tuned(None, 0)
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels import attention, cards, grouped, matmul
+from ..kernels import attention, attention_tiles, cards, grouped, matmul
+from ..kernels.attention_tiles import Tiles, default_tiles
 from ..kernels.attention_torch import attend_backward_sdpa, attend_sdpa, suits_sdpa
 from ..kernels.epilogues import PLAIN, Accumulate, Activate, Epilogue, matmul_cublas
 from ..kernels.heads import Heads, Span, row_statistics
@@ -92,9 +93,7 @@ class TileTuner:
             self.chosen[exact] = tiles[self._choose(key, list(tiles), calls)]
         return kernel(a, b, groups, *rest, tile=self.chosen[exact], sms=self.sms)
 
-    def attention_tiles(
-        self, packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None
-    ) -> attention.Tiles | None:
+    def attention_tiles(self, packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None) -> Tiles | None:
         # cuDNN's backward pass adds atomically, so its bits vary from run to run.
         sdpa = self.vendor and suits_sdpa(heads, span, dropout) and not torch.are_deterministic_algorithms_enabled()
         shape = heads.queries, heads.kv_count, heads.size, bucket(span.rows), bucket(span.sequence)
@@ -105,23 +104,23 @@ class TileTuner:
 
     def _choose_attention(
         self, key: tuple[Any, ...], packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None, sdpa: bool
-    ) -> attention.Tiles | None:
+    ) -> Tiles | None:
         lse, delta = row_statistics(packed, heads), row_statistics(packed, heads)
         # Laid out as the real one will be: torch reuses a cuDNN backward plan whatever the gradient's strides.
         d_out = packed[:, : heads.queries * heads.size].contiguous()
 
-        def run(shapes: attention.Tiles | None) -> None:
+        def run(shapes: Tiles | None) -> None:
             if shapes is None:
                 attend_backward_sdpa(attend_sdpa(packed, heads, span), d_out, heads, span)
             else:
                 forward = attention.attend(packed, lse, heads, span, dropout, shapes)
                 attention.attend_backward(packed, lse, forward, d_out, delta, heads, span, dropout, shapes)
 
-        def best_of(what: str, options: Mapping[str, attention.Tiles | None]) -> attention.Tiles | None:
+        def best_of(what: str, options: Mapping[str, Tiles | None]) -> Tiles | None:
             calls = {name: partial(run, shapes) for name, shapes in options.items()}
             return options[self._choose((f"attention {what}", *key), list(options), lambda: calls)]
 
-        best = attention.default_tiles(packed, heads, dropout)
-        for kernel, shapes in zip(best._fields, attention.tiles(packed, heads, dropout), strict=True):
+        best = default_tiles(packed, heads, dropout)
+        for kernel, shapes in zip(best._fields, attention_tiles.tiles(packed, heads, dropout), strict=True):
             best = best_of(kernel, {str(shape): best._replace(**{kernel: shape}) for shape in shapes}) or best
         return best_of("library", {"Triton": best, "SDPA": None}) if sdpa else best

@@ -9,7 +9,7 @@ import torch
 
 import domino_triton as dt
 from domino_triton.kernels import grouped
-from domino_triton.kernels.attention import default_tiles
+from domino_triton.kernels.attention_tiles import default_tiles
 from domino_triton.kernels.epilogues import Accumulate
 from domino_triton.kernels.heads import Heads, Span, row_statistics, stops
 from domino_triton.kernels.routing import Groups
@@ -22,12 +22,15 @@ from domino_triton.tuning.cache import Choices, _choices, bucket
 from domino_triton.tuning.search import Search
 from tests import interpreter, pretend_cuda
 from tests.compare import assert_close, normal
+from tests.kernels.targets import TARGETS
 from tests.ranks import mesh, on_ranks, rank
 from tests.reference import assert_parity, ours_like, padded_batch, reference_model, tokens
 
+H100 = TARGETS["sm_90"].card
+
 
 def test_the_search_finds_the_best_value_of_every_option():
-    best, search = dt.Overlap(4, sharded=True, sms=124, ctas=8, kernels="triton"), Search(132, (8, 16), False)
+    best, search = dt.Overlap(4, sharded=True, sms=124, ctas=8, kernels="triton"), Search(H100, (8, 16), False)
 
     def distance(plan):
         return (
@@ -38,14 +41,24 @@ def test_the_search_finds_the_best_value_of_every_option():
     assert chosen == best and set(times) <= set(search.space()) and len(times) < 20
 
 
+@pytest.mark.parametrize(("architecture", "held"), [("sm_80", 24), ("sm_89", 4), ("sm_100", 32), ("gfx942", 112)])
+def test_a_budget_leaves_room_for_each_cards_collectives(architecture, held):
+    card = TARGETS[architecture].card
+
+    def milliseconds(plan):
+        return 10 if plan.chunks == 1 or not plan.sms or plan.sms + held > card.sms else 9 - plan.sms / 100
+
+    assert Search(card, (), False).run(milliseconds)[0].sms == card.sms - held
+
+
 def test_the_blocking_plan_wins_a_tie():
-    assert Search(132, (), False).run(lambda plan: 10.0 if plan == BLOCKING else 9.95)[0] == BLOCKING
-    assert all(plan.sharded for plan in Search(132, (), True).run(lambda plan: 1.0)[1])
+    assert Search(H100, (), False).run(lambda plan: 10.0 if plan == BLOCKING else 9.95)[0] == BLOCKING
+    assert all(plan.sharded for plan in Search(H100, (), True).run(lambda plan: 1.0)[1])
 
 
 @pytest.mark.parametrize(("all_reduce_ms", "sharded"), [(24.49, True), (24.0, False)])
 def test_the_sharded_boundary_wins_a_tie(all_reduce_ms, sharded):
-    chosen, _ = Search(132, (), False).run(lambda p: 28.6 if p.chunks == 1 else 24.54 if p.sharded else all_reduce_ms)
+    chosen, _ = Search(H100, (), False).run(lambda p: 28.6 if p.chunks == 1 else 24.54 if p.sharded else all_reduce_ms)
     assert chosen.sharded == sharded and chosen.chunks == 2
 
 

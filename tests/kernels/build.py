@@ -1,81 +1,76 @@
 """Compiles every kernel for one architecture with no GPU, and prints a JSON line of resources for each.
 
-Run as `python -m tests.kernels.build 90`; add `all` for every tile that the tuner may try.
+Run as `python -m tests.kernels.build sm_90`. Add `all` to try every tile on every kind of call, and not only on the
+hardest.
 """
 
 import json
-import re
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from domino_triton.kernels import activations, attention, cards, grouped, matmul, routing
+from domino_triton.kernels import activations, attention, attention_tiles, cards, grouped, matmul, routing
 from domino_triton.kernels.activations import Activation
+from domino_triton.kernels.attention_tiles import Tiles
 from domino_triton.kernels.boundary import Branch, Norm
 from domino_triton.kernels.epilogues import Accumulate, Activate, ActivateGradient, Bias, LowRank
 from domino_triton.kernels.heads import Heads, Span, row_statistics
 from domino_triton.kernels.randomness import Dropout
 from domino_triton.kernels.rotary import HeadNorm, Turns
 from domino_triton.kernels.suite import triton_suite
+from domino_triton.scheduler.emulated import hold_sms
+from tests.kernels.targets import TARGETS, resources
 
-CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 KEY = Dropout(0.1, torch.zeros(2, dtype=torch.int64), 1)
 
 
-def compile_instead_of_running(architecture):
+def compile_instead_of_running(target):
     class Driver:
-        get_current_target = staticmethod(lambda: GPUTarget("cuda", architecture, 32))
+        get_current_target = staticmethod(lambda: target.compiler)
         get_current_device = staticmethod(lambda: 0)
         get_current_stream = staticmethod(lambda device=None: 0)
 
     def report(self, *args, grid, warmup, run=JITFunction.run, **options):
         kernel = run(self, *args, grid=grid, warmup=True, **options)
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(kernel.asm["cubin"])
-            file.flush()
-            wanted = ["-res-usage", "-sass"] if "wgmma" in kernel.asm["ptx"] else ["-res-usage"]
-            text = subprocess.run([CUOBJDUMP, *wanted, file.name], capture_output=True, text=True, check=True).stdout
-        registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", text).groups())
         constants = [a for a, p in zip(args, self.params, strict=False) if p.is_constexpr]
-        line = {"kernel": kernel.name, "registers": registers, "stack": stack, "shared": kernel.metadata.shared}
-        line |= {"wgmma": text.count("HGMMA"), "waits": text.count("WARPGROUP.DEPBAR")}
-        print(json.dumps(line | {"case": f"{constants} {list(options.values())}"}), flush=True)
+        print(json.dumps(resources(kernel) | {"case": f"{constants} {list(options.values())}"}), flush=True)
 
     triton.runtime.driver.set_active(Driver())
     JITFunction.run = report
-    cards.of = lambda device: cards.Card(132, architecture // 10)
-    grouped.approximate = matmul.approximate = activations.approximate = lambda tensor: tensor.itemsize == 2
+    cards.of = lambda device: target.card
 
 
-def matmuls(dtype, tile):
+def matmuls(dtype, tile, every):
     x, total = torch.empty(512, 512, dtype=dtype), torch.empty(512, 512)
     wide, gelu, swiglu = x.new_empty(512, 1024), Activation("gelu_tanh"), Activation("silu", True)
     matmul.matmul(x, x.new_empty(1024, 512).T, x, Activate(swiglu, wide), tile)
     matmul.matmul(x.T, x, total, Accumulate(total), tile)
-    if dtype == torch.bfloat16:
+    if every:
         matmul.matmul(x, x.T, x, Bias(x[0]), tile)
         matmul.matmul(x, x.T, x, Activate(gelu, x.clone(), x[0]), tile)
         matmul.matmul(x, x, x, ActivateGradient(gelu, x.clone()), tile)
         matmul.matmul(x, x, wide, ActivateGradient(swiglu, wide.clone()), tile)
         matmul.matmul(x.T, x, x, Accumulate(total), tile)
+        matmul.matmul(x.T, x, total, Accumulate(None), tile)
         low, up = x.new_empty(512, 48), x.new_empty(1024, 48)
         matmul.matmul(x, x.T, x, Bias(None, LowRank(low, up[:512].T)), tile)
         matmul.matmul(x, x.new_empty(1024, 512).T, x, Activate(swiglu, wide, None, LowRank(low, up.T)), tile)
         matmul.matmul(x, x, wide, ActivateGradient(swiglu, wide.clone(), LowRank(low, x[:48])), tile)
 
 
+def in_fp8(card):
+    values, gradients = (torch.empty(512, 512, dtype=dtype) for dtype in card.fp8)
+    matmul.matmul(gradients, values.T, torch.empty(512, 512, dtype=torch.bfloat16))
+
+
 def attentions(dtype, heads, rows, dropout, every):
     packed, start = torch.empty(rows, heads.width, dtype=dtype), torch.empty(rows, dtype=torch.int32)
     span, lse = Span(0, rows, rows, rows, start, start), row_statistics(packed, heads)
-    for shapes in list(zip(*attention.tiles(packed, heads, dropout), strict=True))[: None if every else 1]:
-        forward = attention.attend(packed, lse, heads, span, dropout, attention.Tiles(*shapes))
-        attention.attend_backward(packed, lse, forward, forward[0], lse, heads, span, dropout, attention.Tiles(*shapes))
+    for shapes in list(zip(*attention_tiles.tiles(packed, heads, dropout), strict=True))[: None if every else 1]:
+        forward = attention.attend(packed, lse, heads, span, dropout, Tiles(*shapes))
+        attention.attend_backward(packed, lse, forward, forward[0], lse, heads, span, dropout, Tiles(*shapes))
 
 
 def experts(dtype, hidden, width, count, k, every):
@@ -119,17 +114,21 @@ def row_kernels(dtype):
 
 
 def main(architecture, every):
-    compile_instead_of_running(architecture)
+    compile_instead_of_running(TARGETS[architecture])
     card = cards.of(None)
-    for dtype in torch.bfloat16, torch.float16, torch.float32:
-        for tile in matmul.tiles(card, dtype.itemsize, card.tma)[: None if every else 1]:
-            matmuls(dtype, tile)
-    attentions(torch.bfloat16, Heads(4, 128, 4, 0.1), 256, None, every)
+    for index, tile in enumerate(matmul.tiles(card, 2, card.tma)):
+        matmuls(torch.bfloat16, tile, every or not index)
+    matmuls(torch.float16, None, every)
+    matmuls(torch.float32, None, False)
+    if card.amd:
+        in_fp8(card)
+    attentions(torch.bfloat16, Heads(4, 128, 4, 0.1), 256, None, True)
     attentions(torch.bfloat16, Heads(32, 64, 4, 0.1), 16384, None, every)
     attentions(torch.float16, Heads(2, 80, 1, 0.1), 256, KEY, False)
     attentions(torch.bfloat16, Heads(2, 256, 1, 0.1, cap=50.0), 256, None, every)
     attentions(torch.float32, Heads(2, 64, 1, 0.1), 256, None, False)
     row_kernels(torch.bfloat16)
+    hold_sms(16, 1e-3, "cpu")
     experts(torch.bfloat16, 2048, 192, 128, 8, every)
     if every:
         attentions(torch.bfloat16, Heads(4, 256, 4, 0.1), 256, None, every)
@@ -142,4 +141,4 @@ def main(architecture, every):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), "all" in sys.argv)
+    main(sys.argv[1], "all" in sys.argv)

@@ -3,7 +3,8 @@ from functools import partial
 import pytest
 import torch
 
-from domino_triton.kernels import attention
+from domino_triton.kernels import attention, attention_tiles
+from domino_triton.kernels.attention_tiles import Tiles
 from domino_triton.kernels.heads import Heads, Span, row_statistics, stops
 from domino_triton.kernels.randomness import Dropout, dropout_factors
 from domino_triton.kernels.suite import TWINS, triton_suite, vendor_suite
@@ -87,12 +88,21 @@ def test_groups_summed_inside_the_kernel(monkeypatch):
     check(WAYS[:1], Heads(5, 16, 3, 0.25, first=1), starts(70, 30), [48], torch.float16)
 
 
+def with_every_tile(heads):
+    shapes = map(Tiles._make, zip(*attention_tiles.tiles(normal(1, heads.width).half(), heads), strict=True))
+    return [(partial(attention.attend, shapes=s), partial(attention.attend_backward, shapes=s)) for s in shapes]
+
+
 def test_whole_sequences_with_every_tile_and_with_sdpa():
     heads, vendor = Heads(2, 64, 2, 0.125), vendor_suite()
-    shapes = map(attention.Tiles._make, zip(*attention.tiles(normal(1, heads.width).half(), heads), strict=True))
-    ways = [(partial(attention.attend, shapes=s), partial(attention.attend_backward, shapes=s)) for s in shapes]
-    ways.append((vendor.attend, vendor.attend_backward))
+    ways = [*with_every_tile(heads), (vendor.attend, vendor.attend_backward)]
     check(ways, heads, starts(128, 128, 128), [256], torch.float16, sequence=128)
+
+
+@pytest.mark.usefixtures("other_card")
+def test_the_tiles_of_other_cards():
+    heads = Heads(1, 16, 1, 0.25)
+    check(with_every_tile(heads), heads, starts(150, 20), [], torch.float16)
 
 
 @pytest.mark.gpu

@@ -1,31 +1,69 @@
+"""Every kernel, compiled for cards that need not be here."""
+
 import json
 import os
-import subprocess
 import sys
+from functools import cache
+from types import SimpleNamespace
 
 import pytest
+import torch
 
-from tests.command import ROOT
+from domino_triton.kernels import cards
+from tests.command import run
+from tests.kernels.targets import TARGETS
 
-SHARED_MEMORY = {
-    80: 99 * 1024,
-    90: 227 * 1024,
-    100: 227 * 1024,
-}  # sm_80's kernels also serve the smaller sm_86 and sm_89.
 STACK = 64  # bytes: a few spilled words
+MATMULS = {"_matmul", "_grouped_matmul", "_grouped_gradient", "_forward", "_query_gradient", "_key_gradient"}
 
 
-@pytest.mark.parametrize("architecture", SHARED_MEMORY)
-def test_every_kernel_compiles_and_fits(architecture):
+@cache
+def compiled(architecture):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.build", str(architecture)]
-    result = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=ROOT)
-    assert result.returncode == 0, result.stderr
-    builds = [json.loads(line) for line in result.stdout.splitlines()]
-    assert len({build["kernel"] for build in builds}) == 17
+    shown = run("-m", "tests.kernels.build", architecture, program=[sys.executable], env=environment).stdout
+    builds, target = [json.loads(line) for line in shown.splitlines()], TARGETS[architecture]
+    assert len({build["kernel"] for build in builds}) == 18
     for build in builds:
-        assert build["shared"] <= SHARED_MEMORY[architecture] and build["stack"] <= STACK, build
+        assert build["shared"] <= target.shared * 1024 and build["stack"] <= STACK, build
+        assert build["warps"] * target.card.lanes <= 1024, build
+    assert {build["kernel"] for build in builds if target.instruction in " ".join(build["products"])} >= MATMULS
+    return builds
+
+
+@pytest.mark.parametrize("architecture", [name for name in TARGETS if name.startswith("sm_")])
+def test_every_kernel_compiles_and_fits(architecture):
+    for build in compiled(architecture):
         assert not build["wgmma"] or build["waits"] < build["wgmma"], build  # As many waits: ptxas serialised them.
-    on_wgmma = {build["kernel"] for build in builds if build["wgmma"]}
-    matmuls = {"_matmul", "_grouped_matmul", "_grouped_gradient", "_forward", "_query_gradient", "_key_gradient"}
-    assert on_wgmma == (matmuls if architecture == 90 else set())
+        assert build["tensor_memory"] <= 512, build  # columns, on a B200
+        assert architecture == "sm_90" or build["kernel"] not in MATMULS or not build["stack"], build
+
+
+def test_every_kernel_compiles_for_gfx942_with_no_ptx_in_waves_of_64_and_takes_its_fp8():
+    builds = compiled("gfx942")
+    assert all(build["lanes"] == 64 and not build["ptx"] for build in builds)
+    assert not any(build["stack"] for build in builds if build["kernel"] in MATMULS)
+    assert any(
+        product.endswith("_bf8_fp8") or product.endswith("_fp8_bf8") for b in builds for product in b["products"]
+    )
+
+
+def card_of(monkeypatch, hip, **properties):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(**properties))
+    return cards.of.__wrapped__(torch.device("cuda"))
+
+
+def test_gfx942_is_not_taken_for_hopper(monkeypatch):
+    sizes = {"multi_processor_count": 304, "warp_size": 64}
+    card = card_of(monkeypatch, "7.0", major=9, minor=4, gcnArchName="gfx942:sramecc+:xnack-", **sizes)
+    assert card == TARGETS["gfx942"].card and (card.like, card.tma, card.ptx) == ("MI300X", False, False)
+    assert card.fp8 == (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+
+
+@pytest.mark.parametrize(
+    ("version", "like", "fp8"),
+    [(80, "A100", 0), (86, "L40S", 0), (89, "L40S", 2), (90, "H100", 2), (100, "B200", 2), (120, "L40S", 2)],
+)
+def test_which_tiles_an_nvidia_card_takes(version, like, fp8, monkeypatch):
+    card = card_of(monkeypatch, None, major=version // 10, minor=version % 10, multi_processor_count=1, warp_size=32)
+    assert (card.like, len(card.fp8), card.tma) == (like, fp8, like in ("H100", "B200"))

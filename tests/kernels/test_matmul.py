@@ -99,6 +99,15 @@ def test_every_tile_on_a_budget(sms):
         assert_close(out, x.double() @ w.double().T)
 
 
+def test_the_tiles_of_other_cards(other_card):
+    x, w = operands((264, 264, 72), torch.float16)
+    want = x.double() @ w.double().T
+    for tile in tiles(other_card, 2, other_card.tma):
+        assert_close(matmul(x, w.T, poisoned(264, 264, dtype=x.dtype), tile=tile), want)
+        total = torch.ones(264, 264)
+        assert_close(matmul(x, w.T, total, Accumulate(total), tile), want + 1)
+
+
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 9, 8), (8, 1, 8), (8, 8, 1)], ids=str)
 def test_single_rows_and_columns(shape):
     x, w = operands(shape, torch.float16)

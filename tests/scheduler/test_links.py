@@ -80,9 +80,9 @@ def test_a_deep_models_gradient_stays_finite_on_the_emulated_link():
 
 def test_a_stuck_replay_ends_the_process_and_says_why():
     code = """
-import time, types
+import time, torch, types
 from domino_triton.scheduler.deadline import Deadline
-deadline = Deadline(0.2)
+deadline = Deadline(0.2, torch.device("cpu"))
 deadline.watch(types.SimpleNamespace(query=lambda: True), "step 1")
 deadline.watch(types.SimpleNamespace(query=lambda: False), "step 2")
 time.sleep(60)
