@@ -1,5 +1,7 @@
 """The transport that plans use. Calls block: on a GPU they run on the current stream."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -76,16 +78,35 @@ class Collectives:
             _all_gather(out, source, self.group)
 
 
+class Unreachable(ConnectionError, RuntimeError):
+    """gloo has found no way between ranks that are all alive."""
+
+
+@contextmanager
+def connecting() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not any(sign in str(error) for sign in ("connectFullMesh", "Unable to find address")):
+            raise
+        raise Unreachable(
+            f"gloo cannot connect the ranks ({str(error).splitlines()[0].rpartition('] ')[2][:120]}); "
+            "set GLOO_SOCKET_IFNAME to a network interface over which all hosts reach each other"
+        ) from error
+
+
 def host_group(timeout: float) -> dist.ProcessGroup | None:
     """A new gloo group of all ranks, for agreeing without touching the GPU. None where this process has no peers."""
     if not dist.is_initialized() or dist.get_world_size() == 1 or emulating():
         return None
-    return dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+    with connecting():
+        return dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
 
 
 def lost_a_peer(error: BaseException) -> bool:
     """gloo raises plain RuntimeErrors."""
-    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error).lower())
+    from_gloo = isinstance(error, RuntimeError) and "gloo" in str(error).lower()
+    return isinstance(error, dist.DistError) or (from_gloo and not isinstance(error, Unreachable))
 
 
 def emulating() -> bool:

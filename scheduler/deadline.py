@@ -7,6 +7,7 @@ import time
 from collections import deque
 from typing import Protocol
 
+import torch
 import torch.distributed as dist
 
 
@@ -14,11 +15,17 @@ class Marker(Protocol):
     def query(self) -> bool: ...
 
 
+def use_in_this_thread(device: torch.device) -> None:
+    """A new thread starts on card 0, and its first CUDA call would open a context there for every rank."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
 class Deadline:
     """Ends the process if a watched event is not reached in time: a stuck collective cannot be interrupted."""
 
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
+    def __init__(self, seconds: float, device: torch.device) -> None:
+        self.seconds, self.device = seconds, device
         self.pending: deque[tuple[Marker, str]] = deque()
         self.closed = threading.Event()
         self.thread = threading.Thread(target=self._watch, name="replay deadline", daemon=True)
@@ -33,6 +40,7 @@ class Deadline:
             self.thread.join()
 
     def _watch(self) -> None:
+        use_in_this_thread(self.device)
         since = time.monotonic()
         while not self.closed.wait(min(self.seconds / 10, 1.0)):
             if not self.pending:

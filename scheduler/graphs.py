@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from .collectives import TIMEOUT, host_group
 from .deadline import Deadline
+from .hazards import in_settings
 from .shutdown import release_before_shutdown
 from .steady import Gradients, Participants, Rates
 
@@ -113,9 +114,7 @@ class Graphed:
         if self.calls > WARM_UP:
             fits, steady = self._all_agree(fits, steady)
         if steady and not fits:
-            self.release()
-            self._capture, self._deadline = _Capture(self, (args, kwargs), signature, self.pool), Deadline(self.timeout)
-            weakref.finalize(self._capture, self._deadline.close)
+            self._capture_anew((args, kwargs), signature)
         elif not fits:
             if self.captured or self.calls == 10 * WARM_UP:
                 reason = "on some rank its shapes, Python values, mode, frozen parameters or optimizer settings changed"
@@ -127,6 +126,15 @@ class Graphed:
         self._last_replay = torch.cuda.current_stream().record_event()
         self._deadline.watch(self._last_replay, f"the collectives in its replay of step {self.calls}")
         return outputs
+
+    def _capture_anew(self, arguments: Any, signature: Any) -> None:
+        assert self.stream is not None
+        for hazard in in_settings(self.peers is not None) if self.stream.device.type == "cuda" else ():
+            warnings.warn(str(hazard), stacklevel=3)
+        self.release()
+        self._capture = _Capture(self, arguments, signature, self.pool)
+        self._deadline = Deadline(self.timeout, self.stream.device)
+        weakref.finalize(self._capture, self._deadline.close)
 
     def eagerly(self, *args: Any, **kwargs: Any) -> Any:
         """One real step outside the graph. It runs on the capture's stream, to which autograd's nodes get tied."""

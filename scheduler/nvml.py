@@ -8,6 +8,8 @@ from typing import Any
 import pynvml
 import torch
 
+from .amd_smi import AmdMeter, Unanswered, address_of
+
 Reading = dict[str, float | str | list[str]]
 
 # Classic utilisation reads 100% with only a collective running, so the check needs GPM (Hopper and later).
@@ -37,21 +39,54 @@ def unavailable(reason: object) -> Reading:
     return dict.fromkeys(COUNTERS, missing(reason))
 
 
-def _attempt(call: Callable[..., Any], *arguments: Any) -> Any:
+def attempt(call: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return call(*arguments)
-    except pynvml.NVMLError as error:
+    except (pynvml.NVMLError, Unanswered) as error:
         return missing(error)
 
 
-def _handle(device: torch.device) -> Any:
-    """By UUID: NVML's own numbering ignores CUDA_VISIBLE_DEVICES."""
-    pynvml.nvmlInit()
-    return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
+class NvidiaMeter:
+    def __init__(self, uuid: str) -> None:
+        pynvml.nvmlInit()
+        self.card = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+
+    def watts(self) -> float:
+        return pynvml.nvmlDeviceGetPowerUsage(self.card) / 1e3
+
+    def megahertz(self) -> float:
+        return pynvml.nvmlDeviceGetClockInfo(self.card, pynvml.NVML_CLOCK_SM)
+
+    def joules(self) -> float:
+        return pynvml.nvmlDeviceGetTotalEnergyConsumption(self.card) / 1e3
+
+    def throttles(self) -> int:
+        return pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(self.card)
+
+    def activity(self) -> Any:
+        if not pynvml.nvmlGpmQueryDeviceSupport(self.card).isSupportedDevice:
+            return missing("GPM counters need a Hopper or later card")
+        return pynvml.nvmlGpmSampleGet(self.card, pynvml.nvmlGpmSampleAlloc())
+
+    def driver(self) -> str:
+        return pynvml.nvmlSystemGetDriverVersion()
+
+    def link_to(self, other: "NvidiaMeter") -> str:
+        status = pynvml.nvmlDeviceGetP2PStatus(self.card, other.card, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+        return "NVLink" if status == pynvml.NVML_P2P_STATUS_OK else "PCIe"
+
+
+def identity_of(device: torch.device) -> str:
+    """What the driver knows a card by: its own numbering ignores CUDA_VISIBLE_DEVICES."""
+    return address_of(device) if torch.version.hip else f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+
+
+def meter(identity: str) -> Any:
+    return (AmdMeter if torch.version.hip else NvidiaMeter)(identity)
 
 
 class Sampler:
-    """Makes every NVML call on a thread of its own, and sums up each `window` seconds in `latest`.
+    """Makes every call to the driver on a thread of its own, and sums up each `window` seconds in `latest`.
 
     With no window there is one reading, of the whole `with` block.
     """
@@ -75,7 +110,7 @@ class Sampler:
 
     def _run(self) -> None:
         try:
-            card = _attempt(_handle, self.device)
+            card = attempt(meter, identity_of(self.device))
             if isinstance(card, str):
                 self.latest = dict.fromkeys(COUNTERS, card)
                 return
@@ -86,36 +121,30 @@ class Sampler:
             self._started.set()
 
     def _observe(self, card: Any) -> Reading:
-        before, energy = _attempt(_gpm_sample, card), _attempt(pynvml.nvmlDeviceGetTotalEnergyConsumption, card)
+        before, energy = attempt(card.activity), attempt(card.joules)
         self._started.set()
         power, clock, reasons = [], [], []
         while True:
             stopped = self._stop.wait(self.period)
-            power.append(_attempt(lambda: pynvml.nvmlDeviceGetPowerUsage(card) / 1e3))
-            clock.append(_attempt(pynvml.nvmlDeviceGetClockInfo, card, pynvml.NVML_CLOCK_SM))
-            reasons.append(_attempt(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, card))
+            power.append(attempt(card.watts))
+            clock.append(attempt(card.megahertz))
+            reasons.append(attempt(card.throttles))
             if stopped or (self.window is not None and len(power) * self.period >= self.window):
                 break
-        reading = _gpm_between(before, _attempt(_gpm_sample, card))
-        energies = [energy, _attempt(pynvml.nvmlDeviceGetTotalEnergyConsumption, card)]
+        reading = _gpm_between(before, attempt(card.activity))
+        energies = [energy, attempt(card.joules)]
         return reading | {
             "power_w": _summary(power, statistics.fmean),
             "sm_clock_mhz": _summary(clock, statistics.fmean),
             "throttle_reasons": _summary(
                 reasons, lambda rs: [n for b, n in THROTTLES.items() if any(r & b for r in rs)]
             ),
-            "energy_j": _summary(energies, lambda mj: (mj[1] - mj[0]) / 1e3 or missing("the counter has not moved")),
+            "energy_j": _summary(energies, lambda both: both[1] - both[0] or missing("the counter has not moved")),
         }
 
 
 def _summary(samples: list[Any], combine: Callable[[list[Any]], Any]) -> Any:
     return next((sample for sample in samples if isinstance(sample, str)), None) or combine(samples)
-
-
-def _gpm_sample(card: Any) -> Any:
-    if not pynvml.nvmlGpmQueryDeviceSupport(card).isSupportedDevice:
-        return missing("GPM counters need a Hopper or later card")
-    return pynvml.nvmlGpmSampleGet(card, pynvml.nvmlGpmSampleAlloc())
 
 
 def _gpm_between(before: Any, after: Any) -> Reading:
@@ -125,12 +154,12 @@ def _gpm_between(before: Any, after: Any) -> Reading:
         query.sample1, query.sample2 = samples
         for metric, name in zip(query.metrics, GPM.values(), strict=False):
             metric.metricId = getattr(pynvml, f"NVML_GPM_METRIC_{name}")
-        return _attempt(pynvml.nvmlGpmMetricsGet, query)
+        return attempt(pynvml.nvmlGpmMetricsGet, query)
 
     result = _summary([before, after], compare)
     for sample in before, after:
         if not isinstance(sample, str):
-            _attempt(pynvml.nvmlGpmSampleFree, sample)
+            attempt(pynvml.nvmlGpmSampleFree, sample)
     if isinstance(result, str):
         return dict.fromkeys(GPM, result)
     return {
