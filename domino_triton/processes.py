@@ -2,7 +2,11 @@
 
 import multiprocessing
 import os
+import signal
 import threading
+
+# A run saves and stops on these. Schedulers warn of a job's end with the last two.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def die_with_parent() -> None:

@@ -13,7 +13,7 @@ from tests.ranks import mesh, on_ranks
 EXAMPLES = [
     pytest.param(path.name, marks=[pytest.mark.hub] * ("distilgpt2" in path.read_text()))
     for path in sorted((ROOT / "examples").glob("*.py"))
-    if path.name not in ("fine_tune.py", "grpo.py")
+    if path.name not in ("fine_tune.py", "grpo.py", "pipeline.py")
 ]
 
 

@@ -14,7 +14,7 @@ from tests.command import ROOT, run
 
 FLOORS = ["cli", "run", "data", "integrations", "training", "models", "nn", "tuning", "planning", "sharding"]
 GROUND = ["kernels", "scheduler"]
-LEAVES = ["folders", "messages", "processes", "__version__"]  # These import nothing of ours.
+LEAVES = ["folders", "messages", "processes", "slurm", "__version__"]  # These import nothing of ours.
 
 
 def imported_by(path, package):

@@ -10,13 +10,14 @@ import typer
 from .. import __version__
 from ..messages import EXPECTED, complain, one_line, plain_warnings
 from ..run.settings import FIELDS, Settings
+from ..slurm import join_step
 from .flags import with_settings
 from .launch import launch, preload
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 Dtype = Literal["float32", "bfloat16", "float16"]
-Tp = Annotated[int | None, typer.Option(min=1, help="Tensor-parallel ranks. By default 2, or all of torchrun's.")]
+Tp = Annotated[int | None, typer.Option(min=1, help="Tensor-parallel ranks. By default 2, or all of the launcher's.")]
 Chunks = Annotated[int | None, typer.Option(min=1, help="Pins the plan to this many chunks. By default it is tuned.")]
 Layers = Annotated[int | None, typer.Option(min=1, help="Keep only the model's first layers.")]
 Batch = Annotated[int, typer.Option(min=1, help="Sequences.")]
@@ -26,6 +27,7 @@ ShareGpu = Annotated[bool, typer.Option("--share-gpu", help="Let ranks share a c
 
 
 def _start_early(module: str, ranks: int) -> None:
+    join_step()
     if ranks > 1 and "RANK" not in os.environ:
         preload(f"domino_triton.{module}", "transformers.models.auto.configuration_auto")
 
@@ -50,7 +52,8 @@ def _options(
 def train(settings: Settings) -> None:
     """Train or fine-tune a model. With no flags, a tiny byte-level one on Python's own source."""
     _start_early("run.loop", 1 if settings.dry_run else (settings.tp or 1) * (settings.dp or 1))
-    from ..run import estimate, job, journal, loop, sources
+    from ..run import across_hosts, estimate, job, journal, loop, sources
+    from ..sharding.meeting import several_hosts
 
     if settings.dry_run:
         model = sources.Sources(settings).config
@@ -58,7 +61,7 @@ def train(settings: Settings) -> None:
         return
     if settings.tensorboard:
         journal.require_tensorboard()
-    if (prepared := job.prepare(settings)).finished:
+    if (prepared := (across_hosts.prepare_together if several_hosts() else job.prepare)(settings)).finished:
         print(
             one_line(f"{settings.out} has finished, at step {prepared.steps}; to go on, give more --steps or --epochs")
         )

@@ -1,4 +1,4 @@
-"""Runs a function on every rank: in torchrun's job if this process is part of one, or else on ranks started here."""
+"""Runs a function on every rank: in the launcher's job that this process is part of, or on ranks started here."""
 
 import multiprocessing
 import multiprocessing.forkserver
@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
 
 from ..messages import EXPECTED, complain, plain_warnings
-from ..processes import die_with_parent
+from ..processes import STOP_SIGNALS, die_with_parent
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 GRACE = 3.0  # seconds for the other ranks to say what they were waiting for, once one has failed
@@ -23,15 +23,19 @@ def preload(*modules: str) -> None:
     """Starts the process that ranks are forked from, so that its imports run beside the caller's own.
 
     It is shown no GPU: some libraries start CUDA when they are imported, which would spoil it for every fork. A rank
-    gets the real environment back before it runs anything.
+    gets the real environment back before it runs anything. It is deaf to signals, which a scheduler sends to every
+    process of a job: the ranks would be taken for dead with it, in the middle of their save.
     """
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # Asking for a GPU then does not start CUDA.
     multiprocessing.set_forkserver_preload(list(modules))
     visible = os.environ.get(VISIBLE)
     os.environ[VISIBLE] = ""
+    handlers = {number: signal.signal(number, signal.SIG_IGN) for number in STOP_SIGNALS[1:]}
     try:
         multiprocessing.forkserver.ensure_running()
     finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
         os.environ.pop(VISIBLE) if visible is None else os.environ.update({VISIBLE: visible})
 
 
@@ -64,6 +68,8 @@ def _rank(
 ) -> None:
     import torch
 
+    for number in STOP_SIGNALS[1:]:
+        signal.signal(number, signal.SIG_DFL)
     os.environ.clear()
     os.environ.update(environment)
     die_with_parent()
@@ -114,7 +120,7 @@ def launch(function: Callable[..., int | None], arguments: Sequence[Any], ranks:
             if process.is_alive():
                 os.kill(process.pid, number)
 
-    before = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM)}
+    before = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
     try:
         for rank, (_, pipe) in enumerate(pipes):
             environment = common | {"RANK": str(rank), "LOCAL_RANK": str(rank)}

@@ -67,7 +67,7 @@ def show_overlap(trial: Trial, link_name: str | None, device: str | None, share_
     link = find_link(link_name) if link_name else None
     alone = link is not None and choose_device(device, 1, False) == "cuda"
     if alone and "RANK" in os.environ:
-        raise ValueError("--link makes one GPU play one rank, so run it without torchrun")
+        raise ValueError("--link makes one GPU play one rank, so run it without torchrun or srun")
     device = local_device(device, ranks := 1 if alone else trial.tp, share_gpu)
     out.mkdir(parents=True, exist_ok=True)
     return launch(_measure, [trial, link, device, share_gpu, out], ranks)

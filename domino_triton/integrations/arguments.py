@@ -65,5 +65,8 @@ def follow_the_model(args: Any, device: torch.device) -> None:
     if args.device.type != device.type or (args.device.index or 0) != (device.index or 0):
         raise ValueError(f"the arguments train on {args.device}, and the mesh is on {device}; see use_cpu and dt.init")
     if args.world_size != (world := dist.get_world_size() if dist.is_initialized() else 1):
-        raise ValueError(f"accelerate sees {args.world_size} of this job's {world} ranks; start it with torchrun")
+        raise ValueError(
+            f"accelerate sees {args.world_size} of this job's {world} ranks; start it with torchrun, "
+            "or call dt.init before making the arguments"
+        )
     args._n_gpu = min(args.n_gpu, 1)  # One process would otherwise copy the model to every card that it sees.

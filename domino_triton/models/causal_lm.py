@@ -3,7 +3,7 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -29,7 +29,7 @@ from ..sharding.maker import Maker
 from ..sharding.placement import cuts
 from ..sharding.ranks import Ranks
 from ..sharding.record import owners_of, place, placement_of
-from ..sharding.whole import assemble, placements, whole_tensors
+from ..sharding.whole import assemble, placements, whole_outline, whole_tensors
 from .adaptable import Adaptable
 from .adapter_files import adapter_config, adapter_tensors, write_adapter
 from .export import write_folder
@@ -80,6 +80,8 @@ class CausalLM(Adaptable):
     def __init__(
         self, config: Any, ranks: Ranks, dtype: torch.dtype, overlap: Overlap | None, recompute: str | None
     ) -> None:
+        if ranks.pp.size > 1:
+            raise ValueError(f"a whole model cannot be one of pp={ranks.pp.size} stages; make each of a dt.nn.Stack")
         family, checks = family_of(config), TokenChecks(config.vocab_size, config.max_position_embeddings, ranks)
         super().__init__(ranks, overlap, recompute, checks.messages)
         self.config, self.family, self.checks = config, family, checks
@@ -194,8 +196,10 @@ class CausalLM(Adaptable):
         refuse_emulation("export a model")
         require_replicas(self.ranks.dp, self.ranks.device, Activity.SAVING)
         tp, dp, failure = self.ranks.tp, self.ranks.dp, None
+        write: Callable[..., None]
         if self.adapter is None:
-            write, config, tensors = write_folder, self.config, whole_tensors(self)
+            write, config = partial(write_folder, outline=whole_outline(self)), self.config
+            tensors = whole_tensors(self)
         else:
             write, config = write_adapter, adapter_config(self, self.adapter)
             tensors = adapter_tensors(self, self.adapter)

@@ -13,10 +13,12 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ..folders import writing
 from .families import family_of
 from .hub import ADAPTER, WEIGHTS
 from .readings import has_rope_by_layer
 from .stored import as_stored
+from .tensor_files import write_as_they_come
 
 FORMAT_VERSION = 1
 VERSION_KEY = "domino_triton_version"  # in the metadata of each weights file
@@ -52,13 +54,12 @@ def _settings(config: Any, dtype: str) -> dict[str, Any]:
 
 
 def _in_files(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    """Only one file's worth is in memory at a time."""
     held, size = dict[str, Tensor](), 0
     for name, tensor in tensors:
         if held and size + tensor.nbytes > FILE_BYTES:
             yield held
             held, size = {}, 0
-        held[name], size = tensor.cpu().contiguous(), size + tensor.nbytes
+        held[name], size = tensor, size + tensor.nbytes
     yield held
 
 
@@ -70,9 +71,13 @@ def staging_in(folder: Path) -> Iterator[Path]:
         yield Path(name)
 
 
+def _metadata() -> dict[str, str]:
+    return {"format": "pt", VERSION_KEY: str(FORMAT_VERSION)}
+
+
 def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     try:
-        save_file(tensors, path, {"format": "pt", VERSION_KEY: str(FORMAT_VERSION)})
+        save_file(tensors, path, _metadata())
     except SafetensorError as error:
         raise OSError(f"cannot write {path.parent.parent}: {error}") from None
 
@@ -88,23 +93,26 @@ def publish(staging: Path, small: Mapping[str, bytes]) -> None:
 
 
 def write_folder(
-    folder: Path, config: Any, tensors: Iterable[tuple[str, Tensor]], companions: Mapping[str, bytes]
+    folder: Path,
+    config: Any,
+    tensors: Iterable[tuple[str, Tensor]],
+    companions: Mapping[str, bytes],
+    outline: Iterable[tuple[str, Tensor]],
 ) -> None:
-    with staging_in(folder) as staging:
-        contents, size = [], 0
-        for number, held in enumerate(_in_files(as_stored(family_of(config), tensors))):
-            write_tensors(held, staging / str(number))
-            contents.append(list(held))
-            size += sum(tensor.nbytes for tensor in held.values())
-            dtype = str(next(iter(held.values())).dtype).removeprefix("torch.")
-        count = len(contents)
-        files = [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)] if count > 1 else [WEIGHTS[0]]
-        small = {**companions, "config.json": json.dumps(_settings(config, dtype), indent=2, sort_keys=True).encode()}
-        if count > 1:
-            homes = {tensor: file for file, names in zip(files, contents, strict=True) for tensor in names}
-            small[WEIGHTS[1]] = json.dumps({"metadata": {"total_size": size}, "weight_map": homes}, indent=2).encode()
-        for number, file in enumerate(files):
-            (staging / str(number)).rename(staging / file)
+    """One tensor is in memory at a time. `outline` has the same ones, on the meta device."""
+    family = family_of(config)
+    contents, stream = list(_in_files(as_stored(family, outline))), as_stored(family, tensors)
+    count, every = len(contents), [tensor for held in contents for tensor in held.values()]
+    files = [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)] if count > 1 else [WEIGHTS[0]]
+    settings = _settings(config, str(every[0].dtype).removeprefix("torch."))
+    small = {**companions, "config.json": json.dumps(settings, indent=2, sort_keys=True).encode()}
+    if count > 1:
+        homes = {name: file for file, held in zip(files, contents, strict=True) for name in held}
+        index = {"metadata": {"total_size": sum(tensor.nbytes for tensor in every)}, "weight_map": homes}
+        small[WEIGHTS[1]] = json.dumps(index, indent=2).encode()
+    with staging_in(folder) as staging, writing(folder):
+        for file, held in zip(files, contents, strict=True):
+            write_as_they_come(staging / file, held, stream, _metadata())
         outdated = [path for pattern in WEIGHTS for path in folder.glob(pattern) if path.name not in (*files, *small)]
         publish(staging, small)
         for path in outdated:

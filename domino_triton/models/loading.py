@@ -5,12 +5,10 @@ import functools
 import os
 import re
 import warnings
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from ..planning.overlap import Overlap
 from ..sharding.maker import initialise
@@ -21,6 +19,7 @@ from .configs import is_preset, load_config, read_json
 from .hub import ADAPTER, COMPANIONS, WEIGHTS, fetch, read_companions
 from .multimodal import is_text_model, text_name, text_tensors
 from .stored import as_in_memory
+from .tensor_files import Files
 
 
 def from_config(
@@ -65,27 +64,19 @@ def _text_of(config: Any, tensors: dict[str, Any]) -> dict[str, Any]:
 
 def load_weights(model: CausalLM, folder: Path, cut: bool = False) -> None:
     """`cut` lets the files hold layers beyond the model's last."""
-    family, stored, slices = model.family, dict[str, Any](), {}
+    family, files, slices = model.family, Files(), {}
     layer = re.compile(re.escape(family.layer).replace(r"\{\}", r"(\d+)"))
-    with ExitStack() as stack:
-        for path in weight_files(folder):
-            try:
-                file = stack.enter_context(safe_open(path, "pt"))
-            except SafetensorError as error:
-                raise ValueError(f"{path} is damaged or is not a safetensors file: {error}") from None
-            stored |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-        for name, part in as_in_memory(family, _text_of(model.config, stored), str(folder)).items():
-            name = name if name.startswith((family.base, family.names["head"])) else family.base + name
-            beyond = cut and (match := layer.match(name)) and int(match[1]) >= len(model.layers)
-            if not beyond and not name.endswith(family.ignored):
-                slices[name] = part
-        for alias, name in model.tied_names.items():
-            if alias in slices and not torch.equal(slices.setdefault(name, slices[alias])[:8], slices[alias][:8]):
-                raise ValueError(
-                    f"{folder} has a head unlike its embedding, yet ties them; pass tie_word_embeddings=False"
-                )
-        shapes = {name: part.get_shape() for name, part in slices.items()}
-        load_slices(model, shapes, lambda box: slices[box.name][box.slices], str(folder))
+    stored = {name: part for path in weight_files(folder) for name, part in files.contents(path).items()}
+    for name, part in as_in_memory(family, _text_of(model.config, stored), str(folder)).items():
+        name = name if name.startswith((family.base, family.names["head"])) else family.base + name
+        beyond = cut and (match := layer.match(name)) and int(match[1]) >= len(model.layers)
+        if not beyond and not name.endswith(family.ignored):
+            slices[name] = part
+    for alias, name in model.tied_names.items():
+        if alias in slices and not torch.equal(slices.setdefault(name, slices[alias])[:8], slices[alias][:8]):
+            raise ValueError(f"{folder} has a head unlike its embedding, yet ties them; pass tie_word_embeddings=False")
+    shapes = {name: part.get_shape() for name, part in slices.items()}
+    load_slices(model, shapes, lambda box: slices[box.name][box.slices], str(folder))
 
 
 def from_pretrained(

@@ -73,4 +73,4 @@ def as_stored(family: Family, tensors: Iterable[tuple[str, Tensor]]) -> Iterator
             continue
         for number, expert in enumerate(tensor):
             for kind, matrix in zip(kinds, expert.chunk(len(kinds)), strict=True):
-                yield f"{prefix}.{number}.{kind}.weight", matrix.to("cpu", copy=True)  # safetensors takes no views.
+                yield f"{prefix}.{number}.{kind}.weight", matrix

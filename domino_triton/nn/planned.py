@@ -141,6 +141,8 @@ class PlannedModule(Sharded):
         return fault, count
 
     def run(self, call: Call, inputs: Inputs) -> Results:
+        if call.graphed and self.ranks.pp.size > 1:
+            raise ValueError("dt.graphed does not capture a pipeline's step; call the schedule without it")
         if call.overlap is None:
             call = replace(call, overlap=self.tuned.overlap_for(call, inputs.rows))
         self.program = self.programs.get(call, self._build)

@@ -64,6 +64,8 @@ class Inputs:
         device, seed = ranks.device, self.dropout_key
         if seed is None:
             seed = ranks.tp.broadcast(torch.randint(2**62, (1,), device=device))
+        if ranks.stage_salt:
+            seed = seed ^ ranks.stage_salt
         first_row = ranks.dp.rank * self.rows.tokens if self.first_row is None else self.first_row
         parts = (
             to_device(value, device) if isinstance(value, Tensor) else torch.full((), value, device=device)

@@ -136,7 +136,8 @@ class _Node(torch.autograd.Function):
         program: Program = ctx.program
         if ctx.buffers is None:
             raise RuntimeError(
-                "backward ran twice through one forward pass, whose buffers it reuses; add the losses first"
+                "backward ran twice through one forward pass, whose buffers it reuses; add the losses first, "
+                "and in a pipeline use a schedule that keeps backward whole, which zero-bubble ones do not"
             )
         _refuse_changes(program, ctx.versions)
         chunks, (shape, dtype) = len(program.setup.chunks), ctx.first_output

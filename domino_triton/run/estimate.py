@@ -36,6 +36,11 @@ def memory(model: CausalLM, layout: Layout, recompute: str) -> dict[str, float]:
     }
 
 
+def checkpoint_bytes(model: CausalLM) -> int:
+    """Over all ranks: a master and two moments of what learns, and the rest as it is."""
+    return model.ranks.tp.size * sum(12 * p.numel() if p.requires_grad else p.nbytes for p in model.parameters())
+
+
 def describe(config: Any, layout: Layout, recompute: str, adapter: dict[str, Any] | None = None) -> str:
     models = [outline(config, layout.tp, rank) for rank in range(layout.tp)]
     if adapter:

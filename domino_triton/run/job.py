@@ -14,6 +14,7 @@ from ..models.configs import config_from_settings, is_preset
 from ..models.lora_settings import LoraSettings
 from ..models.outline import outline
 from ..sharding.start import choose_device
+from ..slurm import started_by_srun
 from ..training.manifest import Manifest
 from .run_folder import RunFolder
 from .settings import Settings
@@ -61,7 +62,9 @@ def split_ranks(tp: int | None, dp: int | None) -> tuple[int, int]:
     world = int(os.environ["WORLD_SIZE"])
     tp = tp or max(world // (dp or 1), 1)
     if tp * (dp := dp or max(world // tp, 1)) != world:
-        raise ValueError(f"tp={tp} times dp={dp} is not the {world} ranks that torchrun started")
+        raise ValueError(
+            f"tp={tp} times dp={dp} is not the {world} ranks that {'srun' if started_by_srun() else 'torchrun'} started"
+        )
     return tp, dp
 
 

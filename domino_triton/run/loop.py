@@ -1,7 +1,8 @@
 """The loop that each rank of `domino-triton train` runs."""
 
 import shlex
-import signal
+import time
+import warnings
 from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,12 +17,13 @@ from ..sharding.ranks import ranks_of
 from ..sharding.start import init
 from ..training.checkpoint import load_checkpoint, save_checkpoint
 from ..tuning.suites import describe_kernels
-from .estimate import out_of_memory_advice
+from .estimate import checkpoint_bytes, out_of_memory_advice
 from .job import Job
 from .journal import Journal
 from .overlap_check import check_overlap
 from .ownership import is_run
 from .run_folder import RunFolder
+from .stopping import Stopping
 from .trainer import Trainer
 
 
@@ -29,7 +31,7 @@ class Loop:
     def __init__(self, job: Job) -> None:
         self.job, self.folder, settings = job, RunFolder(job.settings.out), job.settings
         self.doing = "the other ranks to start"
-        self.signal = self.stopped = 0  # the signal that this rank got, and the one that all have agreed on
+        self.stopped = 0  # the signal that all ranks have agreed to stop for
         self.saving: Future[Path] | None = None
         self.step = Graphed(lambda *inputs: self.trainer.step(*inputs), settings.timeout, None)
 
@@ -47,8 +49,9 @@ class Loop:
                 place = load_checkpoint(self.folder.checkpoints, trainer.model, trainer.optimizer)
                 trainer.steps_done, trainer.samples_seen = place["step"], place["samples"]
             self.saved_step = trainer.steps_done
-            for number in signal.SIGINT, signal.SIGTERM:
-                signal.signal(number, lambda number, frame: setattr(self, "signal", number))
+            self.stopping = Stopping(checkpoint_bytes(trainer.model))
+            if self.first and (doubt := self.stopping.cut_short()):
+                warnings.warn(doubt, stacklevel=1)
             self._agree_to_stop()  # Every rank has now looked at the folder as it was.
             with Journal(self.job, ranks.device, trainer.steps_done, self.first) as self.journal:
                 self._train()
@@ -85,6 +88,8 @@ class Loop:
     def _leave(self) -> int:
         say, done = self.journal.say, self.trainer.steps_done
         if self.stopped:
+            if self.stopping.time_is_short():
+                say("the job's time is nearly up")
             go_on = f"go on with --resume --out {shlex.quote(str(self.folder.path))}"
             say(f"stopped after step {done} and saved; {go_on}" if done else "stopped before the first step")
             return 128 + self.stopped
@@ -134,6 +139,7 @@ class Loop:
         step, first = self.step if self._captures() else trainer.step, trainer.steps_done + 1
         for number in range(first, job.steps + 1):
             self.doing = f"the other ranks to begin step {number}"
+            self.stopping.step_begins()
             if self._agree_to_stop():
                 return
             self.doing, inputs = f"the collectives of step {number}", trainer.next_inputs()
@@ -164,7 +170,7 @@ class Loop:
 
     def _agree_to_stop(self) -> int:
         """A signal to any rank stops all of them after the same step."""
-        seen = torch.tensor(self.signal)
+        seen = torch.tensor(self.stopping.vote())
         if self.peers is not None:
             dist.all_reduce(seen, dist.ReduceOp.MAX, self.peers)
         if self.saving is not None and self.saving.done():
@@ -176,7 +182,11 @@ class Loop:
         trainer, self.doing = self.trainer, f"the checkpoint of step {self.trainer.steps_done}"
         self.journal.flush()
         options = {"extra": trainer.place(), "keep": self.job.settings.keep, "background": True}
+        if self.saving is not None:
+            self.saving.result()
+        began = time.monotonic()
         self.saving = save_checkpoint(self.folder.checkpoints, trainer.model, trainer.optimizer, **options)  # type: ignore[arg-type]
+        self.saving.add_done_callback(lambda _: setattr(self.stopping, "save_seconds", time.monotonic() - began))
         self.saved_step = trainer.steps_done
 
 

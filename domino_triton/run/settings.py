@@ -36,9 +36,9 @@ class Settings:
     eval_data: Paths = _option((), "Held-out files or folders.")
     eval_every: int | None = _option(None, "Steps between evaluations. There is always one at the end.", 1)
     lora: int | None = _option(None, "Freeze the model, and train a LoRA adapter of this rank on its layers.", 1)
-    tp: int | None = _option(None, "Tensor-parallel ranks. By default 1, or all that torchrun's job leaves.", 1)
+    tp: int | None = _option(None, "Tensor-parallel ranks. By default 1, or all that the launcher's job leaves.", 1)
     dp: int | None = _option(
-        None, "Data-parallel replicas. By default 1, or all that torchrun's job leaves.", 1, saved=False
+        None, "Data-parallel replicas. By default 1, or all that the launcher's job leaves.", 1, saved=False
     )
     steps: int | None = _option(None, "Optimizer steps in the whole run. By default 100.", 1)
     epochs: float | None = _option(None, "Passes over the data, in place of --steps.", 0)

@@ -75,7 +75,7 @@ def fill(box: Box, seed: int, spread: float, normal: bool = True) -> None:
     key, salt = torch.tensor(seed % 2**63, device=box.values.device), zlib.crc32(box.name.encode()) >> 1
     *leading, columns = (torch.arange(part.start, part.stop, device=key.device) for part in box.slices)
     rows = leading[0] if len(leading) == 1 else leading[0][:, None] * box.shape[1] + leading[1]
-    step = max(2**24 // box.values[0].numel(), 1)
+    step = max((2**24 if key.is_cuda else 2**18) // box.values[0].numel(), 1)  # Each value takes ten words meanwhile.
     for some, values in zip(rows.split(step), box.values.split(step), strict=True):
         uniform = (2 * random_bits(key, salt, some[..., None], columns) + 1 - 2**24) / 2**24
         values.copy_(torch.erfinv(uniform) * (math.sqrt(2) * spread) if normal else uniform * spread)

@@ -22,6 +22,7 @@ class Ranks:
     capped: dict[int, Collectives] = field(default_factory=dict)  # the tp group again, by NCCL's max_ctas
     shared_gpu: bool = False
     timeout: float = TIMEOUT
+    pp: Collectives = field(default_factory=lambda: Collectives(None))  # the same place in each pipeline stage
 
     @cached_property
     def lanes(self) -> Lanes:
@@ -37,10 +38,15 @@ class Ranks:
         both = self.device.type == "cuda" and self.tp.nccl and self.dp.nccl
         return COMM if both and os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT") != "1" else DATA
 
+    @property
+    def stage_salt(self) -> int:
+        """Parts the random numbers of pipeline stages, whose generators a user may well have seeded alike."""
+        return self.pp.rank * 0x9E3779B97F4A7C15 % 2**62
+
     def common_seed(self) -> int:
         """Drawn from torch's generator on every rank; the first rank's counts."""
         seed = torch.randint(2**62, (1,), device="cpu").to(self.device)
-        return int(self.dp.broadcast(self.tp.broadcast(seed)))
+        return int(self.dp.broadcast(self.tp.broadcast(seed))) ^ self.stage_salt
 
 
 Mesh = DeviceMesh | dist.ProcessGroup | Ranks
@@ -62,12 +68,12 @@ def ranks_of(mesh: Mesh) -> Ranks:
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"mesh is a {type(mesh).__name__}; pass what dt.init() returns, or a tp ProcessGroup")
     names = mesh.mesh_dim_names or ()
-    if mesh.ndim > 1 and (not names or set(names) - {"dp", "tp"}):
-        raise ValueError(f"the mesh's dimensions are {names}; they must be named 'dp' and 'tp'")
+    if mesh.ndim > 1 and (not names or set(names) - {"pp", "dp", "tp"}):
+        raise ValueError(f"the mesh's dimensions are {names}; they must be named 'dp' and 'tp', and any third 'pp'")
     if not (held := vars(mesh).setdefault("_domino_ranks", _Uncopied())):
-        groups = {name: mesh.get_group(name) for name in names} if "dp" in names else {"tp": mesh.get_group()}
-        ranks = Ranks(Collectives(groups.get("tp")), Collectives(groups.get("dp")), _device(mesh.device_type))
-        held.append(ranks)
+        groups = {name: mesh.get_group(name) for name in names} if {"pp", "dp"} & {*names} else {"tp": mesh.get_group()}
+        tp, dp, pp = (Collectives(groups.get(name)) for name in ("tp", "dp", "pp"))
+        held.append(Ranks(tp, dp, _device(mesh.device_type), pp=pp))
     return held[0]
 
 

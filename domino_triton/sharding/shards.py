@@ -125,6 +125,14 @@ class ShardedBucket(Bucket):
             self.pile.zero_()
         self._mark_empty(self.records.values())
 
+    def gradients_of(self, parameters: Sequence[Tensor]) -> Iterator[Tensor]:
+        """Every place where this rank keeps some of them."""
+        for parameter in parameters:
+            if own := self.slices.get(parameter):
+                yield own.gradient
+            if self.pile is not None and self.pile is not self.gradient:
+                yield self.view(self.pile, parameter)
+
     def forget(self, parameters: Sequence[Tensor]) -> None:
         """Clears these parameters' gradients, at no cost where there are none."""
         held = [p for p in parameters if self.records[p].held]
@@ -133,11 +141,8 @@ class ShardedBucket(Bucket):
         if len(held) == len(self.parameters):
             self.clear()
         elif held:
-            for parameter in held:
-                if own := self.slices.get(parameter):
-                    own.gradient.zero_()
-                if self.pile is not None and self.pile is not self.gradient:
-                    self.view(self.pile, parameter).zero_()
+            for gradient in self.gradients_of(held):
+                gradient.zero_()
             self._mark_empty([self.records[parameter] for parameter in held])
 
     def _mark_empty(self, records: Collection[Record]) -> None:

@@ -20,6 +20,10 @@ def tp_of(model: nn.Module) -> Collectives:
     return ranks.tp if (ranks := ranks_in(model)) else Collectives(None)
 
 
+def pp_of(model: nn.Module) -> Collectives:
+    return ranks.pp if (ranks := ranks_in(model)) else Collectives(None)
+
+
 def placements(model: nn.Module, buffers: bool = False) -> dict[Tensor, Placement]:
     """With each piece under its name in the whole model. A tensor that is not ours counts as replicated."""
     found: dict[Tensor, Placement] = {}
@@ -62,6 +66,12 @@ def whole_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     settle(model)
     for tensor, placement in placements(model, buffers=True).items():
         yield from assemble(placement.boxes(tensor), tp_of(model))
+
+
+def whole_outline(model: nn.Module) -> list[tuple[str, Tensor]]:
+    """What `whole_tensors` will give, without the values. It is not collective."""
+    boxes = {box.name: box for t, placement in placements(model, buffers=True).items() for box in placement.boxes(t)}
+    return [(name, box.values.new_empty(box.shape, device="meta")) for name, box in boxes.items()]
 
 
 def _with_aliases(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
@@ -140,7 +150,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
         raise RuntimeError("a ShardedOptimizer holds this model's gradients; give it clip= and read its grad_norm")
     gradients = [(p.grad, placement) for p, placement in held.items() if p.grad is not None]
     own = [box.values for g, placement in gradients for box in placement.boxes(g) if box.holders[0] == tp.rank]
-    norm = tp.all_reduce(sum_of_squares(own, next(iter(held)).device)).sqrt()
+    norm = pp_of(model).all_reduce(tp.all_reduce(sum_of_squares(own, next(iter(held)).device))).sqrt()
     if gradients:
         torch._foreach_mul_([g for g, _ in gradients], (max_norm / (norm + 1e-6)).clamp(max=1.0))
     return norm

@@ -6,6 +6,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,15 +18,16 @@ from torch.optim import Optimizer
 
 from ..models.adaptable import Adaptable
 from ..models.configs import as_transformers_reads
-from ..scheduler.collectives import TIMEOUT, host_group, refuse_emulation
+from ..scheduler.collectives import TIMEOUT, Collectives, host_group, refuse_emulation
+from ..scheduler.deadline import use_in_this_thread
 from ..sharding.agreement import Activity, require_replicas
 from ..sharding.placement import Box
 from ..sharding.ranks import ranks_in
-from ..sharding.record import weights_loaded
-from ..sharding.whole import placements, settle, tp_of
+from ..sharding.record import placement_of, weights_loaded
+from ..sharding.whole import placements, pp_of, settle, tp_of
 from .manifest import Manifest, decode, encode, remove_save, saves_in, strangers_in
 from .optimizer import ShardedOptimizer, settings_of
-from .slots import PART, WEIGHT, Slot, single_box, slots_of
+from .slots import PART, WEIGHT, Slot, single_box, slots_of, stage_suffix
 from .storage import Reader, Writer, as_state_dict
 
 T = TypeVar("T")
@@ -42,7 +44,7 @@ class _Team:
     def __init__(self, model: nn.Module) -> None:
         self.group = host_group(ranks.timeout if (ranks := ranks_in(model)) else TIMEOUT)
         self.rank, self.size = (0, 1) if self.group is None else (self.group.rank(), self.group.size())
-        self.worker = ThreadPoolExecutor(1, "checkpoint")
+        self.worker = ThreadPoolExecutor(1, "checkpoint", use_in_this_thread, (next(model.parameters()).device,))
         self.pending: Future[Path] | None = None
 
     @classmethod
@@ -114,6 +116,34 @@ def _staged_boxes(model: nn.Module, slots: list[Slot], rank: int, local: bool) -
             yield box._replace(values=box.values.to("cpu", copy=True, memory_format=torch.contiguous_format))
 
 
+def _refuse_unknown_stages(team: _Team, model: nn.Module) -> None:
+    """Ranks outside the model's mesh are taken for replicas, of which only one is saved."""
+    if (ranks := ranks_in(model)) is None or team.size == ranks.tp.size * ranks.dp.size * ranks.pp.size:
+        return
+    ours = [p.detach().flatten()[:1].float() for p in model.parameters() if placement_of(p)]
+    seen: dict[tuple[int, int], torch.Tensor] = {}
+    for place, sample in team.results(lambda: ((ranks.pp.rank, ranks.tp.rank), torch.cat(ours).cpu())):
+        first = seen.setdefault(place, sample)
+        if first.shape != sample.shape or not first.allclose(sample, 1e-2, 1e-4, equal_nan=True):
+            raise ValueError(
+                "ranks outside this model's mesh hold other weights under the same names; "
+                "for pipeline stages, give the layers the whole mesh of dt.init(tp, pp=...)"
+            )
+
+
+def _common_state(team: _Team, own: dict[str, Any], pp: Collectives) -> dict[str, Any]:
+    """The first rank's. Pipeline stages have their own optimizers and schedulers."""
+    stages, states = zip(*team.results(lambda: (pp.rank, encode(own))), strict=True)
+    each = [decode(states[stages.index(number)]) for number in range(pp.size)]
+    return each[0] | ({"stages": each} if pp.size > 1 else {})
+
+
+def _for_this_stage(manifest: Manifest, pp: Collectives) -> Manifest:
+    if len(stages := manifest.state.get("stages", [manifest.state])) != pp.size:
+        raise ValueError(f"{manifest.folder} has {len(stages)} pipeline stage(s), and this job {pp.size}; keep its pp")
+    return replace(manifest, state=stages[pp.rank])
+
+
 def _next_save(root: Path) -> Path:
     root.mkdir(parents=True, exist_ok=True)
     for leftover in root.glob(".save-*"):
@@ -152,7 +182,8 @@ def save_checkpoint(
         state["optimizer"] = {"class": _optimizer_name(optimizer), "groups": groups}
     if isinstance(optimizer, ShardedOptimizer):
         state["loss_scale"] = optimizer.loss_scale.tensors
-    state, boxes = decode(team.together(lambda: encode(state))), list[Box]()
+    _refuse_unknown_stages(team, model)
+    state, boxes = _common_state(team, state, pp_of(model)), list[Box]()
     slots = [slot for slot in slots_of(model, optimizer) if frozen or not slot.frozen]
     local = any(team.results(lambda: any(slot.has_local_state() for slot in slots)))
     team.together(lambda: boxes.extend(_staged_boxes(model, slots, team.rank, local)))
@@ -194,7 +225,8 @@ def _check_match(
                 f"{box.name.removeprefix(WEIGHT)} is {shape} in {where}, and {list(box.shape)} in this model"
             )
     ours = {WEIGHT + piece.name for placement in placements(model, buffers=True).values() for piece in placement.pieces}
-    if more := sorted({name.split(" on dp ranks")[0] for name in manifest.tensors if name.startswith(WEIGHT)} - ours):
+    stage, weights = stage_suffix(model), (n.split(" on dp ranks")[0] for n in manifest.tensors if n.startswith(WEIGHT))
+    if more := sorted({name.removesuffix(stage) for name in weights if name.endswith(stage)} - ours):
         raise ValueError(f"{where} has {more[0].removeprefix(WEIGHT)}, which this model lacks")
     for name in UNSEEN:
         saved = as_transformers_reads(state.get("config") or {}).get(name)
@@ -230,6 +262,7 @@ def load_checkpoint(
     """
     team, slots = _Team.of(model, Activity.LOADING), slots_of(model, optimizer)
     manifest = Manifest.read(team.together(lambda: Manifest.read(Path(folder)).folder))
+    manifest = _for_this_stage(manifest, pp_of(model))
     if not manifest.state.get("frozen", True):
         slots = [slot for slot in slots if not slot.frozen or WEIGHT + slot.name in manifest.tensors]
     team.together(lambda: _check_match(manifest, model, slots, optimizer, scheduler))

@@ -21,8 +21,9 @@ from ..sharding.ranks import ranks_in
 from ..sharding.record import is_cut, is_replicated, owners_of
 from ..sharding.shards import ShardedBucket, Slice
 from ..sharding.watch import is_element_wise
-from ..sharding.whole import placements, settle, sum_of_squares
+from ..sharding.whole import placements, pp_of, settle, sum_of_squares
 from .guards import LossScale, SkipNotice, has_state, step_unless
+from .stages import extend_scale_grads
 
 FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 NOT_SETTINGS = ("params", "param_names", "reduce_group")
@@ -74,7 +75,9 @@ class ShardedOptimizer(Optimizer):
         self.device, ranks = self.param_groups[0]["params"][0].device, ranks_in(model)
         world = Collectives(dist.group.WORLD if dist.is_initialized() else None)
         self.tp, self.dp = (ranks.tp, ranks.dp) if ranks else (Collectives(None), world)
-        self.everyone = [world] if any(g.get("reduce_group") for g in self.param_groups) else [self.tp, self.dp]
+        self.everyone = (
+            [world] if any(g.get("reduce_group") for g in self.param_groups) else [self.tp, self.dp, pp_of(model)]
+        )
         if ranks is None and any(map(is_cut, self.placements)):
             raise ValueError("the first argument is a part of a model; give the whole model, and the part's params=")
         self._make_buckets(model, bucket_bytes, overlap_reduce)
@@ -98,6 +101,7 @@ class ShardedOptimizer(Optimizer):
         self.grad_norm = torch.zeros((), device=self.device)
         self.skipped = torch.zeros((), dtype=torch.bool, device=self.device)
         extend_zero_grad()
+        extend_scale_grads()
 
     def _make_buckets(self, model: nn.Module, capacity: int, overlapped: bool) -> None:
         peers: dict[Tensor, Collectives] = {}

@@ -5,6 +5,8 @@ and "scalar/KEY/NAME" and "number/KEY/NAME" are its 0-d tensors and Python numbe
 
 State that follows no element, such as an 8-bit optimizer's scales, is "local/KEY/NAME". All of that optimizer's state
 then has the rank's part of the parameter after its NAME, and so loads only where the parts are the same.
+
+In a pipeline, each NAME ends in its stage's number.
 """
 
 from collections.abc import Iterator, Mapping
@@ -18,7 +20,7 @@ from torch.optim import Optimizer
 
 from ..scheduler.collectives import Collectives
 from ..sharding.placement import Box, Placement
-from ..sharding.whole import placements, tp_of
+from ..sharding.whole import placements, pp_of, tp_of
 from .manifest import Manifest
 from .optimizer import ShardedOptimizer
 
@@ -111,21 +113,30 @@ class Slot:
             del self.optimizer.state[self.values]
 
 
-def _named_for_its_group(placement: Placement, group: dict[str, Any], optimizer: ShardedOptimizer) -> Placement:
+def _renamed(placement: Placement, suffix: str) -> Placement:
+    return replace(placement, pieces=tuple(piece._replace(name=piece.name + suffix) for piece in placement.pieces))
+
+
+def stage_suffix(model: nn.Module) -> str:
+    """Each pipeline stage names its tensors from the start."""
+    return f" in stage {pp.rank}" if (pp := pp_of(model)).size > 1 else ""
+
+
+def _named_for_its_group(placement: Placement, group: dict[str, Any], others: int, tp: int) -> Placement:
     """Other reduce groups hold other values under the same name, so such a tensor loads only into the same groups."""
     peers = group.get("reduce_group")
-    if peers is None or peers.size() * optimizer.tp.size == dist.get_world_size():
+    if peers is None or peers.size() * others == dist.get_world_size():
         return placement
-    suffix = f" on dp ranks {[rank // optimizer.tp.size for rank in dist.get_process_group_ranks(peers)]}"
-    return replace(placement, pieces=tuple(piece._replace(name=piece.name + suffix) for piece in placement.pieces))
+    return _renamed(placement, f" on dp ranks {[rank // tp for rank in dist.get_process_group_ranks(peers)]}")
 
 
 def slots_of(model: nn.Module, optimizer: Optimizer | None) -> list[Slot]:
     groups = {p: group for group in (optimizer.param_groups if optimizer else ()) for p in group["params"]}
-    slots, tp = [], tp_of(model)
+    slots, tp, stage = [], tp_of(model), stage_suffix(model)
     if isinstance(optimizer, ShardedOptimizer):
         optimizer.reconcile()
     for tensor, placement in placements(model, buffers=True).items():
+        placement = _renamed(placement, stage)
         slot = Slot(
             placement=placement,
             shape=tensor.shape,
@@ -141,7 +152,7 @@ def slots_of(model: nn.Module, optimizer: Optimizer | None) -> list[Slot]:
         elif not isinstance(optimizer, ShardedOptimizer):
             slots.append(replace(slot, optimizer=optimizer, group=group))
         elif own := optimizer.slices.get(tensor):
-            placement = _named_for_its_group(placement, group, optimizer)
+            placement = _named_for_its_group(placement, group, tp.size * pp_of(model).size, tp.size)
             slot = replace(slot, placement=placement, values=own.master, start=own.start)
             slots.append(replace(slot, optimizer=optimizer.inner, group=group))
     return slots

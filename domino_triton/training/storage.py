@@ -5,12 +5,10 @@ Its own file reader unpickles, and a DTensor cannot describe uneven or fused sha
 
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
@@ -18,6 +16,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWrite
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
+from ..models.tensor_files import Files
 from ..sharding.placement import Box, slices_at
 from .manifest import MANIFEST, Manifest, block_key, checksum
 
@@ -166,11 +165,9 @@ class Reader(_OneFolder, StorageReader):
             for name, entry in manifest.tensors.items()
             for b in entry["blocks"]
         }
-        with ExitStack() as stack:
-            files = {name: stack.enter_context(safe_open(manifest.folder / name, "pt")) for name in set(homes.values())}
-            for item in plan.items:
-                key = block_key(item.storage_index.fqn, item.storage_index.offset or ())
-                index = slices_at(item.storage_offsets, item.lengths)
-                file = files[homes[key]]
-                planner.resolve_tensor(item).copy_(file.get_slice(key)[index] if index else file.get_tensor(key))
+        files = Files()
+        for item in plan.items:
+            key = block_key(item.storage_index.fqn, item.storage_index.offset or ())
+            index = slices_at(item.storage_offsets, item.lengths)
+            planner.resolve_tensor(item).copy_(files.read(manifest.folder / homes[key], key, index))
         return _finished(None)

@@ -19,12 +19,14 @@ from .manifest import Manifest
 from .slots import WEIGHT
 
 
+def _entries(manifest: Manifest) -> list[str]:
+    return [e for e in sorted(manifest.tensors) if e.startswith(WEIGHT) and ORIGINAL not in e and ".lora_" not in e]
+
+
 def _weights(manifest: Manifest, config: Any, family: Family) -> Iterator[tuple[str, Tensor]]:
     """With any adapter merged in."""
     adapter = manifest.state.get("adapter") and LoraSettings.of(manifest.state["adapter"])
-    for entry in sorted(manifest.tensors):
-        if not entry.startswith(WEIGHT) or ORIGINAL in entry or ".lora_" in entry:
-            continue
+    for entry in _entries(manifest):
         name, tensor, module = entry.removeprefix(WEIGHT), manifest.whole(entry), entry.removesuffix(".weight")
         if adapter and f"{module}.lora_A.weight" in manifest.tensors:
             a, b = (manifest.whole(f"{module}.lora_{factor}.weight").float() for factor in "AB")
@@ -45,5 +47,7 @@ def export_checkpoint(source: Path, folder: Path, dtype: torch.dtype) -> Path:
     config.tie_word_embeddings = f"{WEIGHT}{family.names['head']}.weight" not in manifest.tensors
     tensors = ((name, tensor.to(dtype)) for name, tensor in _weights(manifest, config, family))
     companions = {name: (manifest.folder / name).read_bytes() for name in COMPANIONS if name in manifest.files}
-    write_folder(folder, config, tensors, companions)
+    shapes = {entry.removeprefix(WEIGHT): manifest.tensors[entry]["shape"] for entry in _entries(manifest)}
+    outline = [(name, torch.empty(shape, dtype=dtype, device="meta")) for name, shape in shapes.items()]
+    write_folder(folder, config, tensors, companions, outline)
     return manifest.folder
