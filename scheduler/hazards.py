@@ -34,7 +34,11 @@ _SETTINGS = (
 def registration_faults() -> bool:
     """NCCL registers a captured collective's buffers, and before Blackwell faults on those of expandable segments."""
     expandable = any(re.search(r"expandable_segments\s*:\s*True", os.environ.get(name, "")) for name in ALLOCATOR)
-    return expandable and not torch.version.hip and torch.cuda.get_device_capability()[0] < 10
+    return (
+        expandable
+        and not torch.version.hip
+        and not (torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 10)
+    )
 
 
 def in_settings(peers: bool) -> list[Hazard]:

@@ -125,6 +125,25 @@ def verify(
 
 
 @app.command()
+def doctor(
+    tp: Annotated[
+        int | None,
+        typer.Option(min=1, help="Tensor-parallel ranks. By default all: the launcher's, or one for each GPU."),
+    ] = None,
+    device: Device = None,
+    share_gpu: ShareGpu = False,
+    timeout: Annotated[int, typer.Option(min=1, max=86400, help="Seconds before a check counts as hung.")] = 120,
+) -> None:
+    """Check these machines, and print a report fit to paste into a bug. Start it as you would train."""
+    _start_early("cli.doctor.visit", tp or 2)
+    from ..run.job import local_device, split_ranks
+    from .doctor.visit import examine, own_ranks
+
+    tp = split_ranks(tp if "RANK" in os.environ else tp or own_ranks(device), None)[0]
+    raise typer.Exit(launch(examine, [tp, local_device(device, tp, share_gpu), share_gpu, timeout], tp))
+
+
+@app.command()
 def export(
     run: Annotated[Path, typer.Argument(help="A run's folder, or a checkpoint.")],
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],

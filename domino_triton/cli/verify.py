@@ -16,7 +16,7 @@ from ..models.hub import WEIGHTS, fetch
 from ..models.loading import from_config, from_pretrained
 from ..models.multimodal import text_tensors
 from ..models.presets import PRESETS
-from ..sharding.ranks import ranks_of
+from ..sharding.ranks import Ranks, ranks_of
 from ..sharding.start import init
 from ..sharding.whole import full_gradients, full_state_dict
 from ..tuning.suites import describe_kernels
@@ -95,8 +95,10 @@ def _reference(
     return _backward(out, batch, scale, lambda: {name: p.grad.float().cpu() for name, p in parameters.items()})
 
 
-def compare(trial: Trial, dtype_name: str, recompute: str, device: str, share_gpu: bool) -> int:
-    ranks = ranks_of(init(trial.tp, device=device, share_gpu=share_gpu))
+def agrees(
+    trial: Trial, ranks: Ranks, dtype_name: str, recompute: str, say: Callable[[str], None], listed: int
+) -> bool:
+    """Collective. Only the first rank compares; it names the `listed` worst gradients."""
     dtype, preset = getattr(torch, dtype_name), is_preset(trial.model)
     options: dict[str, Any] = {"dtype": dtype, "overlap": trial.overlap, "recompute": recompute, **trial.overrides}
     model = (from_config if preset else from_pretrained)(trial.model, ranks, **options)
@@ -109,25 +111,30 @@ def compare(trial: Trial, dtype_name: str, recompute: str, device: str, share_gp
     routing = SameExperts([logits.detach() for logits in out.router_logits or ()])
     weights = full_state_dict(model) if preset else None
     if dist.get_rank():
-        return 0
+        return True
 
     assert model.program is not None
     plan = model.program.setup.overlap
-    print(f"{trial.config.num_hidden_layers} layers, {dtype_name} on {device}, tp={trial.tp}")
-    print(f"plan: {plan}; kernels: {describe_kernels(plan, ranks)}")
+    say(f"{trial.config.num_hidden_layers} layers, {dtype_name} on {ranks.device.type}, tp={trial.tp}")
+    say(f"plan: {plan}; kernels: {describe_kernels(plan, ranks)}")
     del model, out
     want, limit = _reference(trial, weights, batch, routing, torch.float32, scale), FP32_LIMIT
     if dtype != torch.float32:
         theirs = max(errors(_reference(trial, weights, batch, routing, dtype, scale), want).values())
-        print(f"transformers' own worst error in {dtype_name} is {theirs:.1e}; ours may be three times that")
+        say(f"transformers' own worst error in {dtype_name} is {theirs:.1e}; ours may be three times that")
         limit = max(3 * theirs, limit)
     found = errors(ours, want)
-    print(f"loss {ours.loss:.6f}, and {want.loss:.6f} in transformers")
+    say(f"loss {ours.loss:.6f}, and {want.loss:.6f} in transformers")
     if "router logits" in found:
-        print(f"relative error of the router logits {found['router logits']:.1e}; both sides take our experts")
-    print(f"worst relative errors of {len(want.gradients)} gradients:")
-    for name in sorted(want.gradients, key=found.__getitem__, reverse=True)[:5]:
-        print(f"  {found[name]:.1e}  {name}")
+        say(f"relative error of the router logits {found['router logits']:.1e}; both sides take our experts")
+    say(f"worst relative errors of {len(want.gradients)} gradients:")
+    for name in sorted(want.gradients, key=found.__getitem__, reverse=True)[:listed]:
+        say(f"  {found[name]:.1e}  {name}")
     passed = all(error <= limit < float("inf") for error in found.values())
-    print(f"{'passed' if passed else 'FAILED'}: the limit is {limit:.1e}")
-    return 0 if passed else 1
+    say(f"{'passed' if passed else 'FAILED'}: the limit is {limit:.1e}")
+    return passed
+
+
+def compare(trial: Trial, dtype_name: str, recompute: str, device: str, share_gpu: bool) -> int:
+    ranks = ranks_of(init(trial.tp, device=device, share_gpu=share_gpu))
+    return 0 if agrees(trial, ranks, dtype_name, recompute, print, listed=5) else 1

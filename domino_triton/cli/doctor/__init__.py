@@ -1,0 +1,1 @@
+"""`domino-triton doctor`: looks at the machines, tries them, and reports."""
