@@ -16,7 +16,7 @@ def make_stage(number: int, mesh: DeviceMesh) -> nn.Module:
     stack = dt.nn.Stack([dt.nn.Attention(HIDDEN, 4), dt.nn.MLP(HIDDEN)], mesh, seed=number)
     before = [nn.Embedding(256, HIDDEN)] if number == 0 else []
     after = [nn.RMSNorm(HIDDEN), nn.Linear(HIDDEN, 256)] if number == STAGES - 1 else []
-    return nn.Sequential(*before, stack, *after).to(mesh.device_type)
+    return nn.Sequential(*before, stack, *after)
 
 
 def loss_of(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -25,7 +25,7 @@ def loss_of(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
 
 mesh = dt.init(2, pp=STAGES)
 number = mesh["pp"].get_local_rank()
-model = make_stage(number, mesh)
+model = make_stage(number, mesh).to(mesh.device_type)
 optimizer = dt.ShardedOptimizer(model, torch.optim.AdamW, lr=3e-3, clip=1.0)  # It clips by the norm of all stages.
 stage = PipelineStage(model, number, STAGES, next(model.parameters()).device, group=mesh["pp"].get_group())
 schedule = Schedule1F1B(stage, MICRO_BATCHES, loss_of)

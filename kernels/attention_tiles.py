@@ -67,7 +67,7 @@ def _on_hopper(heads: Heads, dropout: Dropout | None) -> tuple[list[Blocks], ...
 def tiles(packed: Tensor, heads: Heads, dropout: Dropout | None = None) -> tuple[list[Blocks], ...]:
     """For each kernel of `Tiles`, the shapes worth timing, the default first."""
     if packed.itemsize == 4:
-        return ([Blocks(16, 16, 4 if heads.size <= 64 else 8, 1)],) * 3
+        return ([Blocks(16, 16, 8, 1)],) * 3
     card, described = cards.of(packed.device), by_descriptor(packed, heads)
     if card.like == "H100" and described:
         return _on_hopper(heads, dropout)

@@ -163,7 +163,7 @@ def _matmul(
 def tiles(card: cards.Card, itemsize: int, tma: bool) -> list[Tile]:
     """The shapes worth timing, the default first."""
     if itemsize == 4:
-        return [Tile(64, 64, 16, 4, 2, 2)]
+        return [Tile(64, 64, 16, 8, 2, 2)]
     if card.tma and not tma:
         return [Tile(128, 128, 32, 8, 3, 4), Tile(64, 128, 32, 4, 3, 4)]
     return list(_TILES[card.like])

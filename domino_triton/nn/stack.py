@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..planning.call import Inputs
@@ -16,6 +17,7 @@ from ..scheduler.plan import Op
 from ..sharding.agreement import digest, unlike_rows
 from ..sharding.maker import Maker, initialise
 from ..sharding.ranks import Mesh, Ranks, ranks_of
+from ..sharding.stages import fit_into_pipelines
 from ..tuning.plans import TrialLayers
 from .balance import balancing_loss, usage_of
 from .experts import Experts
@@ -83,6 +85,8 @@ class Stack(PlannedModule):
             for parameter in sublayer.parameters(recurse=False):
                 initialise(parameter, seed, name)
         self.arrange({"entry": Entry(self.hidden), **named, "exit": Exit(self.hidden)}, trial_like)
+        if dist.is_initialized() and dist.get_world_size() > ranks.tp.size:
+            fit_into_pipelines()
 
     def forward(
         self,

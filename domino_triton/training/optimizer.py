@@ -20,10 +20,10 @@ from ..sharding.held import extend_zero_grad
 from ..sharding.ranks import ranks_in
 from ..sharding.record import is_cut, is_replicated, owners_of
 from ..sharding.shards import ShardedBucket, Slice
+from ..sharding.stages import fit_into_pipelines
 from ..sharding.watch import is_element_wise
 from ..sharding.whole import placements, pp_of, settle, sum_of_squares
 from .guards import LossScale, SkipNotice, has_state, step_unless
-from .stages import extend_scale_grads
 
 FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 NOT_SETTINGS = ("params", "param_names", "reduce_group")
@@ -101,7 +101,7 @@ class ShardedOptimizer(Optimizer):
         self.grad_norm = torch.zeros((), device=self.device)
         self.skipped = torch.zeros((), dtype=torch.bool, device=self.device)
         extend_zero_grad()
-        extend_scale_grads()
+        fit_into_pipelines()
 
     def _make_buckets(self, model: nn.Module, capacity: int, overlapped: bool) -> None:
         peers: dict[Tensor, Collectives] = {}

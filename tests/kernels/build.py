@@ -116,13 +116,14 @@ def row_kernels(dtype):
 def main(architecture, every):
     compile_instead_of_running(TARGETS[architecture])
     card = cards.of(None)
-    for index, tile in enumerate(matmul.tiles(card, 2, card.tma)):
+    each_tile = every or card.like != "H100"  # The H100's are many, and its GPU tests run them all.
+    for index, tile in enumerate(matmul.tiles(card, 2, card.tma)[: None if each_tile else 1]):
         matmuls(torch.bfloat16, tile, every or not index)
     matmuls(torch.float16, None, every)
     matmuls(torch.float32, None, False)
     if card.amd:
         in_fp8(card)
-    attentions(torch.bfloat16, Heads(4, 128, 4, 0.1), 256, None, True)
+    attentions(torch.bfloat16, Heads(4, 128, 4, 0.1), 256, None, each_tile)
     attentions(torch.bfloat16, Heads(32, 64, 4, 0.1), 16384, None, every)
     attentions(torch.float16, Heads(2, 80, 1, 0.1), 256, KEY, False)
     attentions(torch.bfloat16, Heads(2, 256, 1, 0.1, cap=50.0), 256, None, every)

@@ -1,3 +1,4 @@
+import sys
 import threading
 from types import SimpleNamespace
 
@@ -69,6 +70,39 @@ def test_an_older_card_and_no_driver_are_no_errors(driver, monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlInit", refuse(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
     assert set(read().values()) == {"not available: NVML Shared Library Not Found"}
     assert set(read("cpu").values()) == {"not available: the run is on a CPU"}
+
+
+@pytest.fixture
+def amd(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    place = SimpleNamespace(pci_domain_id=0, pci_bus_id=0x2F, pci_device_id=0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: place)
+
+
+def test_an_amd_card_is_read_with_amdsmi(amd, monkeypatch):
+    def refused(*arguments):
+        raise LookupError("Error code:\n\t2 | AMDSMI_STATUS_NOT_SUPPORTED")
+
+    energy = iter(range(0, 10**9, 10**6))
+    smi = SimpleNamespace(
+        AmdSmiException=LookupError,
+        AmdSmiClkType=SimpleNamespace(GFX=0),
+        amdsmi_init=lambda: None,
+        amdsmi_get_processor_handle_from_bdf={"0000:05:00.0": 100, "0000:2f:00.0": 700}.__getitem__,
+        amdsmi_get_power_info=lambda card: {"current_socket_power": "N/A", "average_socket_power": card},
+        amdsmi_get_clock_info=refused,
+        amdsmi_get_energy_count=lambda card: {"energy_accumulator": next(energy), "counter_resolution": 15.0},
+    )
+    monkeypatch.setitem(sys.modules, "amdsmi", smi)
+    reading = read()
+    assert (reading["power_w"], reading["energy_j"]) == (700, 15)
+    assert reading["sm_clock_mhz"] == "not available: Error code: 2 | AMDSMI_STATUS_NOT_SUPPORTED"
+    assert reading["tensor_activity_percent"] == "not available: we read it from NVML alone"
+
+
+def test_without_amdsmi_every_counter_says_so(amd, monkeypatch):
+    monkeypatch.setitem(sys.modules, "amdsmi", None)
+    assert all(value.startswith("not available: amdsmi cannot be imported") for value in read().values())
 
 
 @pytest.mark.gpu

@@ -1,0 +1,124 @@
+"""`domino-triton doctor`."""
+
+import os
+import socket
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from domino_triton.cli import launch
+from domino_triton.cli.doctor import machines, report, trials, visit
+from domino_triton.scheduler import nvml
+from domino_triton.scheduler.collectives import Collectives, host_group
+from domino_triton.sharding.ranks import ranks_of
+from tests import pretend_cuda
+from tests.command import run
+from tests.ranks import PRELOADED, mesh, on_ranks, rank, run_forked
+
+TOPICS = ["versions", "ranks", "cards", "links", "settings", "collectives", "gradients", "capture", "result"]
+
+
+def test_the_report_has_every_check_and_nothing_private():
+    private = {"HF_TOKEN": "hf_abcdefgh", "NCCL_AUTH_KEY": "77", "NCCL_TOPO_FILE": "/home/x/topo.xml"}
+    private |= {"NCCL_COMM_ID": "10.1.2.3:29500", "TRITON_REMOTE_CACHE_BACKEND": "redis://me:hunter2@cache"}
+    harmful = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    shown = run_forked("domino_triton", "doctor", "--tp", 2, "--device", "cpu", ranks=4, **private, **harmful)
+    assert [line.split()[0] for line in shown.splitlines() if not line.startswith(" ")] == TOPICS
+    for line in (
+        f"torch {torch.__version__}",
+        "tp=2 dp=2",
+        "dp reduce-scatter",
+        "NCCL_TOPO_FILE=<set>",
+        "passed: the limit",
+    ):
+        assert line in shown
+    assert torch.cuda.is_available() or "fix: set NCCL_GRAPH_REGISTER=0" in shown
+    for secret in "hf_abc", "NCCL_AUTH", "/home/x", "10.1.2.3", "hunter2", socket.gethostname(), str(Path.home()):
+        assert secret not in shown
+
+
+def test_an_error_is_scrubbed(monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", "s3cr3t-value")
+    monkeypatch.setenv("MASTER_ADDR", "gpu07")
+    text = "[/src/pair.cc:152] gpu07.corp.example [10.0.0.7]:80, fe80::1a:2b, "
+    text += "s3cr3t-value at https://a.b/c?d, 3/4 at 2.13.0"
+    assert report.scrubbed(text) == "[<path> <host> [<address>]:80, <address>, <secret> at <url> 3/4 at 2.13.0"
+    assert report.name_ranks([0, 1, 2, 5, 7, 8]) == "ranks 0-2, 5, 7-8" and report.name_ranks([3]) == "rank 3"
+
+
+def _spoiled(fault, shown):
+    os.dup2(os.open(shown, os.O_WRONLY | os.O_APPEND | os.O_CREAT), 1)
+    transfer = Collectives.transfer
+
+    def spoil(self, kind, out, *more):
+        if rank() == 1 and fault == "hang":
+            time.sleep(60)
+        if rank() == 1 and fault == "error":
+            raise RuntimeError(f"no luck on {socket.gethostname()}")
+        transfer(self, kind, out, *more)
+        if rank() == 1 and kind == "reduce_scatter":
+            out.mul_(1.1)
+
+    def check(self, topic, find, real=visit.Visit.check):
+        self.timeout = 1 if (fault, topic) == ("hang", "collectives") else 100
+        real(self, topic, find)
+
+    Collectives.transfer, visit.Visit.check = spoil, check
+    return visit.examine(2, "cpu", False, 100)
+
+
+@pytest.mark.parametrize(
+    ("fault", "lines"),
+    [
+        ("wrong", ["wrong values on rank 1", "our gradients differ", "FAILED: 2 failure(s)"]),
+        ("hang", ["collectives  FAILED: on rank 0, it had not ended after 1 s", "fix: NCCL_DEBUG=INFO"]),
+        ("error", ["collectives  FAILED: on rank 1, RuntimeError: no luck on <host>"]),
+    ],
+)
+def test_a_bad_link_fails_the_report(fault, lines, tmp_path):
+    launch.preload(*PRELOADED)
+    assert launch.launch(_spoiled, [fault, tmp_path / "shown"], 2) == 1
+    for line in lines:
+        assert line in (tmp_path / "shown").read_text()
+
+
+@on_ranks(4)
+def test_links_versions_and_capture_on_stand_in_cards():
+    """Each host has two, which NVLink joins on the first host alone."""
+    patch, inside, across = pytest.MonkeyPatch(), ranks_of(mesh(2)), ranks_of(mesh(4))
+    patch.setattr(machines, "host_identity", lambda: rank() // 2)
+    patch.setattr(machines, "software", lambda: f"torch {rank() // 2}")
+    patch.setattr(machines, "meter", nvml.NvidiaMeter)
+    fakes = {"nvmlInit": lambda: None, "nvmlDeviceGetHandleByUUID": int}
+    for name, fake in (fakes | {"nvmlDeviceGetP2PStatus": lambda one, other, kind: int(one > 1)}).items():
+        patch.setattr(nvml.pynvml, name, fake)
+    found = {}
+    for name, ranks in ("inside", inside), ("across", across):
+        found[name] = machines.Machines(ranks, host_group(60))
+        found[name].cards, found[name].gpu = list("0123"), True
+    assert found["inside"].links().lines == [
+        "tp, from ranks 0-1 to the next: NVLink",
+        "tp, from ranks 2-3 to the next: PCIe",
+        "dp, from ranks 0-3 to the next: the network",
+    ]
+    assert [each.cause for each in found["inside"].links().hazards] == ["the tp group crosses a slow link, PCIe"]
+    assert "--tp 2 or less" in found["across"].links().hazards[0].fix
+    assert found["inside"].layout().hazards[0].cause == "other versions on ranks 2-3: torch 1"
+
+    def graphed(*arguments, real=trials.Graphed):
+        (step := real(*arguments)).stream = stream
+        return step
+
+    stream = pretend_cuda.install(patch)
+    patch.setattr(trials, "Graphed", graphed)
+    assert "right values in 3 replays" in trials.capture(found["inside"], 60).lines[0]
+    patch.setattr(pretend_cuda.Graph, "replay", lambda self: None)
+    assert trials.capture(found["inside"], 60).hazards[0].fatal
+
+
+@pytest.mark.gpu
+def test_the_doctor_passes_on_nccl():
+    shown = run("doctor", "--tp", 2, "--share-gpu").stdout
+    assert "over nccl" in shown and "an all-reduce was captured" in shown and "not available" not in shown
