@@ -57,7 +57,9 @@ def train(settings: Settings) -> None:
 
     if settings.dry_run:
         model = sources.Sources(settings).config
-        print(estimate.describe(model, job.lay_out(settings, model), settings.recompute, settings.adapter))
+        shown = estimate.describe(model, job.lay_out(settings, model), settings.recompute, settings.adapter)
+        if os.environ.get("RANK", "0") == "0":
+            print(shown)
         return
     if settings.tensorboard:
         journal.require_tensorboard()

@@ -1,5 +1,7 @@
 """How a run is split, and about how much memory a rank needs."""
 
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
 from ..models.adapter import Adapter, everywhere
@@ -11,29 +13,65 @@ from ..tuning.plans import default_overlap
 from .job import Layout
 
 
-def memory(model: CausalLM, layout: Layout, recompute: str) -> dict[str, float]:
-    """Bytes, by use. It leaves out CUDA's context, NCCL's buffers and what the allocator holds in reserve."""
-    size, hidden = 4 if layout.dtype == "float32" else 2, model.head.hidden
-    frozen, learning = ([p.numel() for p in model.parameters() if p.requires_grad == flag] for flag in (False, True))
-    parameters, tokens = sum(learning), layout.micro_batch * layout.seq
-    own = 4 if model.adapter else size  # An adapter is fp32, and so its own master.
-    sublayers = list(model.sublayers.values())[1:-1]
-    inside, working_widths = zip(*(each.footprint() for each in sublayers), strict=True)
-    post_norms = sum(each.post_norm is not None for each in sublayers)  # Each keeps its input.
-    kept = len(inside) * hidden * (1 / layout.tp + (recompute == "off")) + post_norms * hidden / layout.tp
-    kept += max(inside) if recompute == "sublayers" else sum(inside)
-    working: float = max(working_widths)
+def _column(layout: Layout) -> int:
+    """The bytes of one value for each token of a forward pass."""
+    return layout.micro_batch * layout.seq * (4 if layout.dtype == "float32" else 2)
+
+
+def _streams(model: CausalLM) -> int:
+    """How often the boundaries keep their rows: the residual, and the input of any norm of the output."""
+    return sum(1 + (each.post_norm is not None) for each in list(model.sublayers.values())[1:-1])
+
+
+def _rows(model: CausalLM, layout: Layout, recompute: str) -> tuple[float, float]:
+    """Values a token: those that the layers keep for the backward pass, and those that one of them works with."""
+    hidden, sublayers = model.head.hidden, list(model.sublayers.values())[1:-1]
+    inside, working = zip(*(each.footprint() for each in sublayers), strict=True)
     if recompute == "sublayers" and layout.tp == 1:  # One input a layer, attention's inside, and a chunk of the MLP's.
-        kept = (len(inside) + post_norms) * hidden / 2 + inside[0]
-        working *= 2 / default_overlap(model.ranks, recompute, tokens, hidden).chunks
-    largest, vocabulary = 4 * max(learning), len(model.head.own)
-    return {
-        "weights": parameters * own + sum(frozen) * size,
-        "masters and AdamW": parameters * (8 if own == 4 else 12) / layout.dp,
-        "gradients": parameters * 4 / layout.dp + (layout.dp > 1) * min(largest + 3 * BUCKET_BYTES, parameters * 4),
-        "activations": tokens * size * (kept + working + 4 * hidden),
-        "logits": tokens * size * (model.head.block if recompute == "sublayers" else vocabulary),
-    }
+        chunks = default_overlap(model.ranks, recompute, layout.micro_batch * layout.seq, hidden).chunks
+        return _streams(model) * hidden / 2, inside[0] + 2 * max(working) / chunks
+    inputs = _streams(model) * hidden / layout.tp + (recompute == "off") * len(inside) * hidden
+    if recompute == "sublayers":
+        return inputs, max(inside) + max(working)
+    return inputs + sum(inside), max(working)
+
+
+def _buckets(model: CausalLM, dp: int) -> tuple[float, float]:
+    """Bytes of whole gradients on their way over dp: while the head runs backward, and while a layer does."""
+    if dp == 1:
+        return 0, 0
+    _, *layers, head = (4 * sum(p.numel() for p in s.matrices() if p.requires_grad) for s in model.sublayers.values())
+    tied = head if model.config.tie_word_embeddings else 0  # Its bucket waits for the embedding.
+    shared = min(BUCKET_BYTES, sum(layers))  # Small matrices lie in one bucket with their neighbours.
+    pair = max(a + b + max(a, b) / dp for a, b in pairwise(layers))
+    return head * (1 + 1 / dp) + max(layers[-1], shared), tied + max(pair, min(shared * (2 + 1 / dp), sum(layers)))
+
+
+def memory(model: CausalLM, layout: Layout, recompute: str) -> dict[str, float]:
+    """Bytes, by use, at the fuller of two moments: in the head's backward pass, or in the last layer's.
+
+    It leaves out CUDA's context, NCCL's buffers and what the allocator holds in reserve.
+    """
+    size, hidden = 4 if layout.dtype == "float32" else 2, model.head.hidden
+    frozen, learning = (sum(p.numel() for p in model.parameters() if p.requires_grad == on) for on in (False, True))
+    own = 4 if model.adapter else size  # An adapter is fp32, and so its own master.
+    (kept, working), (at_head, in_layer) = _rows(model, layout, recompute), _buckets(model, layout.dp)
+    logits = model.head.block if recompute == "sublayers" else len(model.head.own)
+
+    def moment(buckets: float, values: float, logits: int) -> dict[str, float]:
+        return {
+            "weights": learning * own + frozen * size,
+            "masters and AdamW": learning * (8 if own == 4 else 12) / layout.dp,
+            "gradients": learning * 4 / layout.dp + buckets,
+            "activations": _column(layout) * (kept + values),
+            "logits": _column(layout) * logits,
+        }
+
+    return _fullest([moment(at_head, 3 * hidden, logits), moment(in_layer, working + 4 * hidden, 0)])
+
+
+def _fullest(candidates: Iterable[dict[str, float]]) -> dict[str, float]:
+    return max(candidates, key=lambda uses: sum(uses.values()))
 
 
 def checkpoint_bytes(model: CausalLM) -> int:
@@ -56,9 +94,13 @@ def describe(config: Any, layout: Layout, recompute: str, adapter: dict[str, Any
         shares: list[Any] = [attention.heads.queries, attention.heads.kv_count, mlp.matrices()[1].shape[-1]]  # type: ignore[union-attr]
         shares += [len(model.head.own), sum(p.numel() for p in model.parameters())]
         lines.append("{:7} {:7} {:9} {:12} {:11} {:14,}".format(rank, *shares))
-    uses = max((memory(model, layout, recompute) for model in models), key=lambda each: sum(each.values()))
+    uses = _fullest(memory(model, layout, recompute) for model in models)
     lines.append("estimated memory of the fullest rank")
     lines += [f"  {use:18} {size / 2**30:8.2f} GiB" for use, size in (uses | {"total": sum(uses.values())}).items()]
+    if layout.device == "cuda" and layout.tp > 1 and recompute == "off":
+        rows = _streams(models[0]) * models[0].head.hidden * (1 - 1 / layout.tp)
+        lines.append(f"the tuner may choose all-reduces, which keep {rows * _column(layout) / 2**30:.2f} GiB more")
+        lines[-1] += "; --chunks 2 rules them out"
     return "\n".join(lines)
 
 

@@ -77,6 +77,10 @@ class Loop:
             self.journal.begin()
         self._introduce()
         self._take_steps()
+        if self.job.layout.device == "cuda":
+            self.journal.say(
+                f"memory   the first rank's tensors peaked at {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB"
+            )
         self.step.release()  # Its memory is of more use to the evaluation and the export.
         if self.trainer.steps_done > self.saved_step:
             self._save()

@@ -48,7 +48,7 @@ def decode(value: Any) -> Any:
 def checksum(path: Path) -> int:
     total = 0
     with path.open("rb") as file:
-        while block := file.read(2**24):
+        while block := file.read(2**20):
             total = zlib.crc32(block, total)
     return total
 

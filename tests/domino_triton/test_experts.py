@@ -271,7 +271,7 @@ def test_verify_passes_at_near_ties_and_fails_on_a_wrong_choice(tmp_path):
 
 def test_a_dry_run_counts_the_chosen_experts_activations():
     def activations(top_k):
-        model = outline(load_config("qwen3-30b-a3b", num_hidden_layers=2, num_experts_per_tok=top_k), 4)
+        model = outline(load_config("qwen3-30b-a3b", num_hidden_layers=2, num_experts_per_tok=top_k, vocab_size=64), 4)
         return estimate.memory(model, layout, "off")["activations"]
 
     layout = Layout(tp=4, dp=1, device="cuda", dtype="bfloat16", seq=1000, micro_batch=1, micro_batches=1)
