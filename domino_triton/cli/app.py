@@ -2,6 +2,8 @@
 
 import os
 import sys
+import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -55,18 +57,21 @@ def train(settings: Settings) -> None:
     from ..run import across_hosts, estimate, job, journal, loop, sources
     from ..sharding.meeting import several_hosts
 
+    first = os.environ.get("RANK", "0") == "0"  # Under a launcher every rank comes this way, and would say the same.
     if settings.dry_run:
         model = sources.Sources(settings).config
         shown = estimate.describe(model, job.lay_out(settings, model), settings.recompute, settings.adapter)
-        if os.environ.get("RANK", "0") == "0":
+        if first:
             print(shown)
         return
     if settings.tensorboard:
         journal.require_tensorboard()
-    if (prepared := (across_hosts.prepare_together if several_hosts() else job.prepare)(settings)).finished:
-        print(
-            one_line(f"{settings.out} has finished, at step {prepared.steps}; to go on, give more --steps or --epochs")
-        )
+    with nullcontext() if first else warnings.catch_warnings(action="ignore"):
+        prepared = (across_hosts.prepare_together if several_hosts() else job.prepare)(settings)
+    if prepared.finished:
+        if first:
+            advice = "to go on, give more --steps or --epochs"
+            print(one_line(f"{settings.out} has finished, at step {prepared.steps}; {advice}"))
         return
     raise typer.Exit(launch(loop.train, [prepared], prepared.layout.tp * prepared.layout.dp))
 

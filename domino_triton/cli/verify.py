@@ -115,7 +115,7 @@ def agrees(
 
     assert model.program is not None
     plan = model.program.setup.overlap
-    say(f"{trial.config.num_hidden_layers} layers, {dtype_name} on {ranks.device.type}, tp={trial.tp}")
+    say(f"{trial.config.num_hidden_layers} layer(s), {dtype_name} on {ranks.device.type}, tp={trial.tp}")
     say(f"plan: {plan}; kernels: {describe_kernels(plan, ranks)}")
     del model, out
     want, limit = _reference(trial, weights, batch, routing, torch.float32, scale), FP32_LIMIT

@@ -11,7 +11,7 @@ from ..sharding.ranks import Ranks
 from .cache import tuning_is_on
 from .tiles import TileTuner
 
-# The SMs that a collective holds, the most first. docs/architecture.md says where each figure comes from.
+# The SMs that a collective holds, the most first. docs/clusters.md says where each figure comes from.
 COLLECTIVE_SMS = MappingProxyType(
     {"A100": (24, 16), "L40S": (4, 2), "H100": (24, 16), "B200": (32, 24, 16), "MI300X": (112, 64)}
 )
