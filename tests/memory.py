@@ -1,6 +1,7 @@
 """Measures peaks of memory: of this process, and of the tensors in it."""
 
 import ctypes
+import gc
 import re
 from contextlib import contextmanager
 from itertools import accumulate
@@ -18,6 +19,7 @@ def _status(field):
 @contextmanager
 def resident():
     """Afterwards, `.peak` is the most bytes by which this process's resident memory had grown."""
+    gc.collect()  # Garbage that is freed meanwhile would hide as much growth.
     libc = ctypes.CDLL(None)
     libc.mallopt(-3, 2**14)  # M_MMAP_THRESHOLD: as with a real model's tensors, what is freed goes back at once.
     libc.malloc_trim(0)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..planning.call import Inputs
@@ -85,8 +84,7 @@ class Stack(PlannedModule):
             for parameter in sublayer.parameters(recurse=False):
                 initialise(parameter, seed, name)
         self.arrange({"entry": Entry(self.hidden), **named, "exit": Exit(self.hidden)}, trial_like)
-        if dist.is_initialized() and dist.get_world_size() > ranks.tp.size:
-            fit_into_pipelines()
+        fit_into_pipelines(ranks.tp.size * ranks.dp.size)
 
     def forward(
         self,

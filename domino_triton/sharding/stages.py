@@ -1,8 +1,10 @@
 """Two changes to `torch.distributed.pipelining` that let our layers be its stages. It has no hook for either."""
 
 import functools
+import sys
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from .record import owners_of
@@ -37,10 +39,16 @@ def _infer_shapes_on_zeros(stage: Any) -> None:
 
 
 @functools.cache
-def fit_into_pipelines() -> None:
+def _wrap() -> None:
     from torch.distributed.pipelining import PipelineStage
     from torch.distributed.pipelining.stage import _PipelineStageBase
 
     _extend_scale_grads(_PipelineStageBase)
     if hasattr(PipelineStage, "_to_tensor"):  # torch 2.11 uses zeros by itself.
         _infer_shapes_on_zeros(PipelineStage)
+
+
+def fit_into_pipelines(holders: int) -> None:
+    """For a model on that many ranks. A job with no other ranks, and no use for pipelining so far, is left alone."""
+    if "torch.distributed.pipelining" in sys.modules or (dist.is_initialized() and dist.get_world_size() > holders):
+        _wrap()

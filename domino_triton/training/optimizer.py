@@ -101,7 +101,7 @@ class ShardedOptimizer(Optimizer):
         self.grad_norm = torch.zeros((), device=self.device)
         self.skipped = torch.zeros((), dtype=torch.bool, device=self.device)
         extend_zero_grad()
-        fit_into_pipelines()
+        fit_into_pipelines(self.tp.size * self.dp.size)
 
     def _make_buckets(self, model: nn.Module, capacity: int, overlapped: bool) -> None:
         peers: dict[Tensor, Collectives] = {}

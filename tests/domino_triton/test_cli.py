@@ -212,7 +212,7 @@ def test_a_replays_kernels_are_named_on_the_emulated_link(tmp_path):
 def test_verify_passes(tmp_path):
     reference_model("qwen3").save_pretrained(tmp_path)
     shown = run("verify", tmp_path, "--tp", 3, "--layers", 1, "--dtype", "bfloat16", "--share-gpu").stdout
-    assert "1 layers" in shown and "passed" in shown
+    assert "1 layer(s)" in shown and "passed" in shown
 
 
 @on_ranks(2)

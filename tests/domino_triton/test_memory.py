@@ -61,7 +61,7 @@ def test_loading_saving_and_exporting_keep_a_ranks_host_memory_near_its_shard(tm
     shares = {stage: round(peak / shard, 2) for stage, peak in found.items()}
     print(f"rank {rank()}, in shards of {shard / 2**20:.0f} MiB: {shares}")
     # The whole model is 4 shards. A save copies the weights and AdamW's two moments.
-    limits = {"load": 1.8, "save": 3.4, "save in the background": 3.4, "resume": 1.2}
+    limits = {"load": 1.8, "save": 3.6, "save in the background": 3.6, "resume": 1.2}
     assert not {stage for stage, share in shares.items() if share > limits.get(stage, 0.7)}
     assert shares["load"] >= 1 and shares["save"] >= 2.5  # So the measure sees them.
 
