@@ -38,6 +38,16 @@ def on_replay(effect: Callable[[], None]) -> None:
         effects.append(effect)
 
 
+def keep_with_graph(value: object) -> None:
+    """During a capture, keeps `value` alive for as long as the graph, which reads its memory."""
+    on_replay(lambda kept=value: None)  # type: ignore[misc]
+
+
+def graphed_call() -> object:
+    """The same object throughout one call of a graphed step, and None outside any."""
+    return _EFFECTS.get()
+
+
 @contextmanager
 def _collecting_effects() -> Iterator[list[Callable[[], None]]]:
     token = _EFFECTS.set(effects := list[Callable[[], None]]())

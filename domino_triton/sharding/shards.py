@@ -119,8 +119,10 @@ class ShardedBucket(Bucket):
             whole.view(-1)[own.start : own.start + len(own.gradient)] += own.gradient
         return self.peers.all_reduce(whole)
 
-    def clear(self) -> None:
-        self.gradient.zero_()
+    def clear(self, zeroed: bool = False) -> None:
+        """`zeroed` says that a step has already cleared this rank's shard."""
+        if not zeroed:
+            self.gradient.zero_()
         if self.pile is not None and self.pile is not self.gradient:
             self.pile.zero_()
         self._mark_empty(self.records.values())
@@ -150,9 +152,9 @@ class ShardedBucket(Bucket):
             record.held = record.unsent = False
         on_replay(partial(self._mark_empty, records))
 
-    def publish(self) -> None:
-        """After the masters have changed."""
-        if self.master is not self.own:
+    def publish(self, copied: bool = False) -> None:
+        """After the masters have changed. `copied` says that a step has already rounded them into the weights."""
+        if self.master is not self.own and not copied:
             self.own.copy_(self.master)
         self.stale = self.peers.size > 1
         self._mark_changed()

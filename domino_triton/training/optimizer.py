@@ -23,6 +23,7 @@ from ..sharding.shards import ShardedBucket, Slice
 from ..sharding.stages import fit_into_pipelines
 from ..sharding.watch import is_element_wise
 from ..sharding.whole import placements, pp_of, settle, sum_of_squares
+from .fused_adam import FusedAdam, takes_over
 from .guards import LossScale, SkipNotice, has_state, step_unless
 
 FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
@@ -82,6 +83,7 @@ class ShardedOptimizer(Optimizer):
             raise ValueError("the first argument is a part of a model; give the whole model, and the part's params=")
         self._make_buckets(model, bucket_bytes, overlap_reduce)
         self.slices: dict[Tensor, Slice] = {p: own for bucket in self.buckets for p, own in bucket.slices.items()}
+        self.by_master, self.fused = {own.master: own for own in self.slices.values()}, FusedAdam()
         self.counted = [part for own in self.slices.values() for part in self._answered_for(own)]
 
         if self.device.type == "cuda" and optimizer in FUSED and not options.keys() & {"foreach", "fused"}:
@@ -189,18 +191,21 @@ class ShardedOptimizer(Optimizer):
         for own in self.slices.values():
             own.master.grad = own.gradient if own.parameter.requires_grad or own.record.held else None
         self._pass_settings_in()
-        step_unless(self.skipped, self.inner, divisor)
+        if fused := takes_over(self.inner, self.slices.values(), self.skipped):
+            self.fused.step(self.inner, self.by_master, self.skipped, divisor)
+        else:
+            step_unless(self.skipped, self.inner, divisor)
         self.loss_scale.update(self.skipped)
         self.notice.add(self.skipped)
         for bucket in self.buckets:
-            bucket.clear()
-        self.publish(wait=not self.overlap_gather)
+            bucket.clear(zeroed=fused)
+        self.publish(wait=not self.overlap_gather, copied=fused)
         return loss
 
-    def publish(self, wait: bool = True) -> None:
+    def publish(self, wait: bool = True, copied: bool = False) -> None:
         """Carries the masters into the model's weights: now, or for our layers under their next forward pass."""
         for bucket in self.buckets:
-            bucket.publish()
+            bucket.publish(copied)
             if wait or not bucket.planned:
                 bucket.gather()
         if not wait:
