@@ -72,11 +72,18 @@ class Layers:
         overlap: dt.Overlap | None,
         recompute: str | None = None,
         ranks: Ranks | None = None,
+        precision: str | None = None,
     ) -> None:
         config = shape.config
         sublayers = [sublayer for pair in family_of(config).build(config).layers for sublayer in pair]
         self.stack = dt.nn.Stack(
-            sublayers, ranks or bench.ranks, dtype=bench.dtype, overlap=overlap, recompute=recompute, seed=0
+            sublayers,
+            ranks or bench.ranks,
+            dtype=bench.dtype,
+            overlap=overlap,
+            recompute=recompute,
+            precision=precision,
+            seed=0,
         )
         size, generator = (2, shape.batch, shape.seq, config.hidden_size), torch.Generator(bench.device).manual_seed(0)
         self.x, self.dy = torch.randn(size, generator=generator, device=bench.device, dtype=bench.dtype)

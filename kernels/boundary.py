@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import cards
+from .fp8 import Scaled, magnitudes, row_argument, row_target
 from .randomness import Dropout, drop, dropout_argument, row_seeds
 
 
@@ -80,6 +81,12 @@ def _norm_gradients(
 
 
 @triton.jit
+def _store_fp8(fp8: tl.tuple, row: tl.tensor, columns: tl.tensor, x: tl.tensor, H: tl.constexpr) -> None:
+    values, inverse = row_target(fp8, row, tl.max(magnitudes(x)))
+    tl.store(values + columns, (x * inverse).to(values.dtype.element_ty), columns < H)
+
+
+@triton.jit
 def _join(
     pieces: tl.tuple,
     bias: tl.tensor,
@@ -91,6 +98,7 @@ def _join(
     norm: tl.tuple,
     shift: tl.tensor,
     out: tl.tensor,
+    fp8: tl.tuple,
     CENTRED: tl.constexpr,
     H: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -118,7 +126,10 @@ def _join(
         x = _normalised(x, norm, columns, H)
     if shift is not None:
         x += _vector(shift + columns, inside)
-    tl.store(out + at, x, inside)
+    if fp8 is not None:
+        _store_fp8(fp8, row, columns, x, H)
+    else:
+        tl.store(out + at, x, inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -134,6 +145,7 @@ def _join_backward(
     bias: tl.tensor,
     d_residual: tl.tensor,
     out: tl.tensor,
+    fp8: tl.tuple,
     sums: tl.tensor,
     branch_sums: tl.tensor,
     rows: tl.tensor,
@@ -181,6 +193,8 @@ def _join_backward(
             g, share = _norm_gradients(x, g, scaled, 0.0, branch_norm[1], H)
             d_branch_weight += share
         tl.store(out + at, g, inside)
+        if fp8 is not None:
+            _store_fp8(fp8, row, columns, tl.where(inside, g, 0.0), H)
     if branch_norm is not None:
         tl.store(branch_sums + tl.program_id(0) * H + columns, d_branch_weight, inside)
     if norm is not None:
@@ -195,7 +209,7 @@ def _argument(norm: Norm | None) -> tuple[Tensor, float, float] | None:
 
 def join(
     pieces: Sequence[Tensor],
-    out: Tensor,
+    out: Tensor | Scaled,
     bias: Tensor | None = None,
     dropout: Dropout | None = None,
     residual: Tensor | None = None,
@@ -204,14 +218,15 @@ def join(
     branch: Branch = UNCHANGED,
 ) -> None:
     """joined = residual + dropout(branch(cat(pieces, 1) + bias)); out = norm(joined). All are contiguous."""
-    rows, hidden = out.shape
+    plain, fp8 = (None, out) if isinstance(out, Scaled) else (out, None)
+    rows, hidden = len(pieces[0]), sum(piece.shape[1] for piece in pieces)
     shift, centred = (norm.bias, norm.centred) if norm else (None, False)
     block = cards.power_of_two(hidden)
     _join[(rows,)](
         *(tuple(pieces), bias, _argument(branch.norm), branch.scale),
-        *(dropout_argument(dropout), residual, joined, _argument(norm), shift, out),
+        *(dropout_argument(dropout), residual, joined, _argument(norm), shift, plain, row_argument(fp8)),
         *(centred, hidden, pieces[0].shape[1], block),
-        num_warps=cards.of(out.device).warps(min(block // 32, 512)),
+        num_warps=cards.of(pieces[0].device).warps(min(block // 32, 512)),
     )
 
 
@@ -223,8 +238,9 @@ def join_backward(
     later: Tensor | None = None,
     norm: Norm | None = None,
     branch: Branch = UNCHANGED,
+    fp8: Scaled | None = None,
 ) -> Gradients:
-    """From the gradients of `join`'s out (pieces) and joined (later), writes that of its pieces to `out`.
+    """From the gradients of `join`'s out (pieces) and joined (later), writes that of its pieces to `out` and `fp8`.
 
     The residual's gradient is `out` itself where no branch, dropout or cast stands between them.
     """
@@ -242,7 +258,7 @@ def join_backward(
     _join_backward[(programs,)](
         *(tuple(pieces), dropout_argument(dropout), later, joined, _argument(norm)),
         *(branch.scale, _argument(branch.norm), tuple(branch.pieces) or None, branch.bias),
-        *(d_residual, out, sums, branch_sums, rows, centred, shift is not None),
+        *(d_residual, out, row_argument(fp8), sums, branch_sums, rows, centred, shift is not None),
         *(hidden, pieces[0].shape[1], (branch.pieces or pieces)[0].shape[1], block, 1 + ahead),
         num_warps=card.warps(block // 16),
     )

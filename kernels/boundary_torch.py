@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .boundary import UNCHANGED, Branch, Gradients, Norm
+from .fp8 import Scaled
+from .fp8_torch import round_into
 from .randomness import Dropout, dropout_factors
 
 
@@ -42,7 +44,7 @@ def _back_through(norm: Norm, x: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
 
 def join_twin(
     pieces: Sequence[Tensor],
-    out: Tensor,
+    out: Tensor | Scaled,
     bias: Tensor | None = None,
     dropout: Dropout | None = None,
     residual: Tensor | None = None,
@@ -56,7 +58,10 @@ def join_twin(
         x = x + residual
     if joined is not None:
         x = joined.copy_(x).float()
-    out.copy_(_through(norm, x))
+    if isinstance(out, Scaled):
+        round_into(out, _through(norm, x))
+    else:
+        out.copy_(_through(norm, x))
 
 
 def join_backward_twin(
@@ -67,6 +72,7 @@ def join_backward_twin(
     later: Tensor | None = None,
     norm: Norm | None = None,
     branch: Branch = UNCHANGED,
+    fp8: Scaled | None = None,
 ) -> Gradients:
     g, sums, branch_sums = _summed(pieces), None, None
     if norm is not None:
@@ -77,4 +83,6 @@ def join_backward_twin(
     if branch.norm is not None:
         d_branch, (branch_sums,) = _back_through(branch.norm, _summed(branch.pieces, branch.bias), d_branch)
     out.copy_(d_branch)
+    if fp8 is not None:
+        round_into(fp8, d_branch)
     return Gradients(g.to(joined.dtype), sums, branch_sums)

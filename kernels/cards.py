@@ -36,7 +36,10 @@ class Card(NamedTuple):
         """What its matrix units take. gfx942's types have another exponent bias than all others', and no infinity."""
         if self.architecture == "gfx942":
             return torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
-        recent = int(self.architecture[3:]) >= 89 if self.ptx else self.architecture.startswith(("gfx95", "gfx12"))
+        if self.architecture.startswith("sm_"):
+            recent = int(self.architecture[3:]) >= 89
+        else:
+            recent = self.architecture.startswith(("gfx95", "gfx12", "interpreter"))
         return (torch.float8_e4m3fn, torch.float8_e5m2) if recent else ()
 
     def warps(self, threads: int) -> int:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from . import cards
 from .activations import approximate, value_and_slope
-from .matmul import Tile, column_parts
+from .endings import Tile, column_parts
 from .operands import fits_tma, operand
 from .routing import Groups
 

@@ -16,6 +16,9 @@ from . import (
     cross_entropy,
     dropout,
     epilogues,
+    fp8,
+    fp8_matmul,
+    fp8_torch,
     grouped,
     grouped_torch,
     matmul,
@@ -31,6 +34,8 @@ from .randomness import Dropout
 @dataclass(frozen=True)
 class Suite:
     matmul: Callable[..., Tensor]
+    fp8_matmul: Callable[..., Tensor]
+    cast: Callable[..., fp8.Layouts]
     attend: Callable[..., tuple[Tensor, Any]]
     attend_backward: Callable[..., Tensor]
     rotate: Callable[..., tuple[Tensor, ...] | None]
@@ -52,6 +57,8 @@ class Suite:
 
 TWINS = Suite(
     matmul=epilogues.matmul_twin,
+    fp8_matmul=fp8_torch.matmul_twin,
+    cast=fp8_torch.cast_twin,
     attend=attention_torch.attend_twin,
     attend_backward=attention_torch.attend_backward_twin,
     rotate=rotary.rotate_twin,
@@ -84,6 +91,8 @@ def triton_suite(sms: int | None = None) -> Suite:
     """Our kernels with their default tiles."""
     return Suite(
         matmul=partial(matmul.matmul, sms=sms),
+        fp8_matmul=partial(fp8_matmul.matmul, sms=sms),
+        cast=fp8.cast,
         attend=attention.attend,
         attend_backward=attention.attend_backward,
         rotate=rotary.rotate,
@@ -137,7 +146,7 @@ def with_attention(suite: Suite, choose: AttentionChoice) -> Suite:
 
 
 def vendor_suite() -> Suite:
-    """cuBLAS, and SDPA wherever it can express the mask. The pointwise kernels and the experts' stay ours."""
+    """cuBLAS, and SDPA wherever it can express the mask. The pointwise kernels, fp8's and the experts' stay ours."""
 
     def choose(packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None) -> Tiles | None:
         return None if attention_torch.suits_sdpa(heads, span, dropout) else default_tiles(packed, heads, dropout)

@@ -121,9 +121,9 @@ def loaded_in_transformers(folder):
     return model
 
 
-def ours_like(reference, mesh, dtype=torch.float32, overlap=None, recompute=None):
+def ours_like(reference, mesh, dtype=torch.float32, overlap=None, recompute=None, precision=None):
     with config_folder(reference.stored_settings) as folder:
-        model = CausalLM(load_config(folder), ranks_of(mesh), dtype, overlap, recompute)
+        model = CausalLM(load_config(folder), ranks_of(mesh), dtype, overlap, recompute, precision)
     dt.load_full_state_dict(model, reference.state_dict())
     return model
 

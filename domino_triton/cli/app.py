@@ -116,6 +116,7 @@ def verify(
     seq: Seq = 64,
     dtype: Annotated[Dtype, typer.Option(help="Of our model. The reference is always fp32.")] = "float32",
     recompute: Annotated[Literal["off", "regather", "sublayers"], typer.Option(help="As in train.")] = "off",
+    precision: Annotated[Literal["auto", "bf16", "fp8"], typer.Option(help="As in train.")] = "auto",
     device: Device = None,
     share_gpu: ShareGpu = False,
 ) -> None:
@@ -125,7 +126,7 @@ def verify(
     from .trial import Trial
     from .verify import compare
 
-    trial = Trial.of(model, tp, chunks, layers, batch, seq)
+    trial = Trial.of(model, tp, chunks, layers, batch, seq, precision)
     raise typer.Exit(
         launch(compare, [trial, dtype, recompute, local_device(device, trial.tp, share_gpu), share_gpu], trial.tp)
     )

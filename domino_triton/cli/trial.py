@@ -29,16 +29,26 @@ class Trial:
     tp: int
     overlap: Overlap | None
     shape: tuple[int, int]
+    precision: str | None = None
 
     @classmethod
-    def of(cls, model: str, tp: int | None, chunks: int | None, layers: int | None, batch: int, seq: int) -> "Trial":
+    def of(
+        cls,
+        model: str,
+        tp: int | None,
+        chunks: int | None,
+        layers: int | None,
+        batch: int,
+        seq: int,
+        precision: str = "auto",
+    ) -> "Trial":
         tp = split_ranks(tp if "RANK" in os.environ else tp or 2, None)[0]
         if layers and layers > (depth := load_config(model).num_hidden_layers):
             raise ValueError(f"--layers {layers} is more than this model's {depth} layers")
         config = load_config(model, **(overrides := {"num_hidden_layers": layers} if layers else {}))
-        outline(config, tp)
+        outline(config, tp, precision=(chosen := None if precision == "auto" else precision))
         shape = batch, min(seq, config.max_position_embeddings)
-        return cls(model, overrides, config, tp, Overlap(chunks) if chunks else None, shape)
+        return cls(model, overrides, config, tp, Overlap(chunks) if chunks else None, shape, chosen)
 
     def tokens(self, device: torch.device) -> Tensor:
         return made_up_tokens(self.config.vocab_size, self.shape, self.tp).to(device)

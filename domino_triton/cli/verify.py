@@ -16,10 +16,12 @@ from ..models.hub import WEIGHTS, fetch
 from ..models.loading import from_config, from_pretrained
 from ..models.multimodal import text_tensors
 from ..models.presets import PRESETS
+from ..run.job import types_in_words
 from ..sharding.ranks import Ranks, ranks_of
 from ..sharding.start import init
 from ..sharding.whole import full_gradients, full_state_dict
 from ..tuning.suites import describe_kernels
+from .rounding import round_to_fp8
 from .trial import Trial
 
 FP32_LIMIT = 1e-3  # Rounding alone gives up to 6e-5 in distilgpt2, and may give more in a larger model.
@@ -73,6 +75,7 @@ def _reference(
     routing: SameExperts,
     dtype: torch.dtype,
     scale: float,
+    fp8: bool = False,
 ) -> Result:
     """transformers reads the checkpoint and its config for itself, so a fault in our reading of either shows too."""
     from transformers import AutoConfig, AutoModelForCausalLM, logging
@@ -91,7 +94,7 @@ def _reference(
         (model := AutoModelForCausalLM.from_config(config, **options)).load_state_dict(weights)
     parameters = text_tensors(dict(model.to(batch["input_ids"].device).eval().named_parameters()))
     with routing:
-        out = model(**batch)
+        out = (round_to_fp8(model) if fp8 else model)(**batch)
     return _backward(out, batch, scale, lambda: {name: p.grad.float().cpu() for name, p in parameters.items()})
 
 
@@ -101,7 +104,7 @@ def agrees(
     """Collective. Only the first rank compares; it names the `listed` worst gradients."""
     dtype, preset = getattr(torch, dtype_name), is_preset(trial.model)
     options: dict[str, Any] = {"dtype": dtype, "overlap": trial.overlap, "recompute": recompute, **trial.overrides}
-    model = (from_config if preset else from_pretrained)(trial.model, ranks, **options)
+    model = (from_config if preset else from_pretrained)(trial.model, ranks, precision=trial.precision, **options)
     ids, scale = trial.tokens(ranks.device), 256.0 if dtype == torch.float16 else 1.0
     mask = torch.ones_like(ids)
     mask[-1, max(ids.shape[1] * 2 // 3, 2) :] = 0
@@ -115,13 +118,18 @@ def agrees(
 
     assert model.program is not None
     plan = model.program.setup.overlap
-    say(f"{trial.config.num_hidden_layers} layer(s), {dtype_name} on {ranks.device.type}, tp={trial.tp}")
+    types = types_in_words(dtype_name, trial.precision)
+    say(f"{trial.config.num_hidden_layers} layer(s), {types} on {ranks.device.type}, tp={trial.tp}")
     say(f"plan: {plan}; kernels: {describe_kernels(plan, ranks)}")
     del model, out
     want, limit = _reference(trial, weights, batch, routing, torch.float32, scale), FP32_LIMIT
-    if dtype != torch.float32:
-        theirs = max(errors(_reference(trial, weights, batch, routing, dtype, scale), want).values())
-        say(f"transformers' own worst error in {dtype_name} is {theirs:.1e}; ours may be three times that")
+    if trial.precision == "fp8":
+        theirs = max(errors(_reference(trial, weights, batch, routing, dtype, scale, fp8=True), want).values())
+        say(f"transformers' worst error with its layers rounded to fp8 is {theirs:.1e}; ours may be 1.5 times that")
+        limit = 1.5 * theirs
+    elif (narrow := "bfloat16" if trial.precision else dtype_name) != "float32":
+        theirs = max(errors(_reference(trial, weights, batch, routing, getattr(torch, narrow), scale), want).values())
+        say(f"transformers' own worst error in {narrow} is {theirs:.1e}; ours may be three times that")
         limit = max(3 * theirs, limit)
     found = errors(ours, want)
     say(f"loss {ours.loss:.6f}, and {want.loss:.6f} in transformers")

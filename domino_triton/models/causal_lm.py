@@ -78,12 +78,18 @@ class CausalLM(Adaptable):
     names_its_tensors = True
 
     def __init__(
-        self, config: Any, ranks: Ranks, dtype: torch.dtype, overlap: Overlap | None, recompute: str | None
+        self,
+        config: Any,
+        ranks: Ranks,
+        dtype: torch.dtype,
+        overlap: Overlap | None,
+        recompute: str | None,
+        precision: str | None = None,
     ) -> None:
         if ranks.pp.size > 1:
             raise ValueError(f"a whole model cannot be one of pp={ranks.pp.size} stages; make each of a dt.nn.Stack")
         family, checks = family_of(config), TokenChecks(config.vocab_size, config.max_position_embeddings, ranks)
-        super().__init__(ranks, overlap, recompute, checks.messages)
+        super().__init__(ranks, overlap, recompute, precision, checks.messages)
         self.config, self.family, self.checks = config, family, checks
         self.companions = {}
         maker = Maker(ranks.tp.rank, ranks.tp.size, ranks.device, dtype, config.initializer_range)

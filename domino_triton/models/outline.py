@@ -9,7 +9,9 @@ from ..sharding.ranks import Ranks
 from .causal_lm import CausalLM
 
 
-def outline(config: Any, tp: int, rank: int = 0) -> CausalLM:
+def outline(config: Any, tp: int, rank: int = 0, precision: str | None = None) -> CausalLM:
     imagined = Collectives(None)
     imagined.size, imagined.rank = tp, rank
-    return CausalLM(config, Ranks(imagined, Collectives(None), torch.device("meta")), torch.float32, None, None)
+    return CausalLM(
+        config, Ranks(imagined, Collectives(None), torch.device("meta")), torch.float32, None, None, precision
+    )

@@ -104,6 +104,9 @@ class LoRA(Projection):
     def drops(self) -> bool:
         return self.sublayer.training and self.dropout > 0
 
+    def takes_fp8(self, setup: Setup) -> bool:
+        return not setup.call.adapted and self.base.takes_fp8(setup)
+
     def _operands(self, setup: Setup) -> tuple[str, str]:
         """A and the scaled Bs, which lie on a block diagonal, in the matmuls' type and padded with zeros."""
         return f"down {setup.names[self.weight]}", f"up {setup.names[self.weight]}"

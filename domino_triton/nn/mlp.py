@@ -29,7 +29,7 @@ class MLP(Sandwich[MLPSite]):
     """
 
     site_type = MLPSite
-    row_wise = True
+    row_wise = activates = True
 
     def __init__(
         self,

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -26,7 +25,10 @@ from ..sharding.ranks import Ranks
 from ..sharding.record import owner_of
 from ..tuning.plans import TrialLayers, TunedPlans
 from ..tuning.suites import choose_suites
+from .fp8 import use_fp8
 from .structure import Structure
+
+PRECISIONS = (None, "bf16", "fp8")
 
 
 def _members(module: nn.Module, found: dict[int, Any]) -> dict[int, Any]:
@@ -43,8 +45,13 @@ def _members(module: nn.Module, found: dict[int, Any]) -> dict[int, Any]:
 class PlannedModule(Sharded):
     """A subclass makes its sublayers, gives them to `arrange`, and in `forward` calls `describe`, `agree` and `run`."""
 
-    def __init__(self, ranks: Ranks, overlap: Overlap | None, recompute: str | None, messages: Messages) -> None:
+    def __init__(
+        self, ranks: Ranks, overlap: Overlap | None, recompute: str | None, precision: str | None, messages: Messages
+    ) -> None:
         super().__init__(ranks)
+        if precision not in PRECISIONS:
+            raise ValueError(f"precision={precision!r} is not 'fp8', 'bf16' or None")
+        self._precision = precision
         if not (overlap is None or isinstance(overlap, Overlap)):
             raise TypeError(f"overlap={overlap!r} is not a dt.Overlap; None leaves the plan to the tuner")
         if overlap and overlap.ctas and overlap.ctas not in ranks.capped:
@@ -59,13 +66,20 @@ class PlannedModule(Sharded):
         self.programs = Programs()
         self.program: Program | None = None  # of the latest call; print it to read the plan
 
+    @property
+    def precision(self) -> str | None:
+        """Fixed when the module is built."""
+        return self._precision
+
     def arrange(
-        self, sublayers: Mapping[str, Sublayer], trial: Callable[[Sequence[Sublayer]], TrialLayers | None]
+        self, sublayers: Mapping[str, Sublayer], trial: Callable[[Sequence[Sublayer], str | None], TrialLayers | None]
     ) -> None:
         """`trial` gives the tuner layers like these."""
         self.sublayers, self.structure = sublayers, Structure(self)
         row = list(sublayers.values())
-        self.tuned = TunedPlans(self.ranks, trial(row), row[-1].hidden)
+        if self.precision == "fp8":
+            use_fp8(row[1:-1], self.ranks.device)
+        self.tuned = TunedPlans(self.ranks, trial(row, self.precision), row)
 
     def restructure(self) -> None:
         """After a change of ours to its parameters. The programs so far would keep the old ones alive."""
@@ -91,6 +105,13 @@ class PlannedModule(Sharded):
         """Each with the frozen one, if any, that is read in its place while the adapter is off."""
         return {}
 
+    def _matmul_dtype(self, stored: torch.dtype) -> torch.dtype:
+        kind = self.ranks.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else stored
+        if self.precision == "bf16" and dtype == torch.float16:
+            raise ValueError("precision='bf16' contradicts the float16 of the parameters or of autocast; drop one")
+        return torch.bfloat16 if self.precision == "bf16" else dtype
+
     def describe(self, inputs: Inputs) -> Call:
         members, device, x = _members(self, {}), self.ranks.device, inputs.x
         parameters = tuple([member for member in members.values() if member is not None])
@@ -105,7 +126,7 @@ class PlannedModule(Sharded):
             objective=inputs.objective,
             router_logits=inputs.router_logits,
             input_gradient=recording and x is not None and x.requires_grad,
-            dtype=torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else stored,
+            dtype=self._matmul_dtype(stored),
             residual_dtype=stored if x is None else x.dtype,
             choices=tuple([sublayer.choices() for sublayer in self.sublayers.values()]),
             parameters=parameters,
@@ -144,7 +165,7 @@ class PlannedModule(Sharded):
         if call.graphed and self.ranks.pp.size > 1:
             raise ValueError("dt.graphed does not capture a pipeline's step; call the schedule without it")
         if call.overlap is None:
-            call = replace(call, overlap=self.tuned.overlap_for(call, inputs.rows))
+            call = self.tuned.planned(call, inputs.rows)
         self.program = self.programs.get(call, self._build)
         return run_program(self.program, inputs, lambda: self.sync)
 

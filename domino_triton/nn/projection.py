@@ -51,6 +51,10 @@ class Projection:
     def drops(self) -> bool:
         return False
 
+    def takes_fp8(self, setup: Setup) -> bool:
+        """Whether its products need their rows in fp8 alone."""
+        return False
+
     def matmul(self, setup: Setup) -> Callable[..., Tensor]:
         return (setup.kernels if self.budgeted else setup.unbudgeted).matmul
 

@@ -22,6 +22,7 @@ W = TypeVar("W", bound=SandwichSite)
 class Sandwich(Projecting[W]):
     """A column-parallel projection, "in", to wide rows; something that makes them narrow; a row-parallel one, "out"."""
 
+    activates = False  # The epilogues of "in", and of the gradient of "out", write all of `narrow` and `d_wide`.
     in_weight: Tensor
     in_bias: Tensor | None
     out_weight: Tensor
@@ -33,6 +34,9 @@ class Sandwich(Projecting[W]):
 
     def output_bias(self) -> Tensor | None:
         return self.out_bias
+
+    def all_fp8(self, setup: Setup) -> bool:
+        return all(projection.takes_fp8(setup) for projection in self.projections.values())
 
     def footprint(self) -> tuple[int, int]:
         return (inside := len(self.in_weight) + self.out_weight.shape[1]), inside

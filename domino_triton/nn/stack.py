@@ -43,21 +43,23 @@ class Exit(Sublayer[Site]):
         return [(site.normed, site.d_normed[0])]
 
 
-def trial_like(sublayers: Sequence[Sublayer]) -> TrialLayers | None:
+def trial_like(sublayers: Sequence[Sublayer], precision: str | None) -> TrialLayers | None:
     """For the tuner: new stacks like the first few of these."""
     like = [(type(each), each.options) for each in sublayers if each.options][:TRIAL_SUBLAYERS]
 
     def build(ranks: Ranks, dtype: torch.dtype, recompute: str | None) -> Stack:
-        return Stack([kind(**options) for kind, options in like], ranks, dtype=dtype, recompute=recompute, seed=0)
+        fresh = [kind(**options) for kind, options in like]
+        return Stack(fresh, ranks, dtype=dtype, recompute=recompute, precision=precision, seed=0)
 
-    return TrialLayers(shapes=[options for _, options in like], build=build) if like else None
+    return TrialLayers(shapes=[options for _, options in like], precision=precision, build=build) if like else None
 
 
 class Stack(PlannedModule):
     """Pre-norm residual sublayers, run with their collectives hidden. It has no final norm.
 
-    `overlap=None` leaves the plan to the tuner. `recompute` is "off", "regather" or "sublayers". The weights of
-    all but `Custom` start from `seed` (by default drawn from torch's generator), and are the same at any tp.
+    `overlap=None` leaves the plan to the tuner. `recompute` is "off", "regather" or "sublayers". `precision` is
+    "fp8" or "bf16" for the matmuls, or None to follow `dtype` and autocast. The weights of all but `Custom`
+    start from `seed` (by default drawn from torch's generator), and are the same at any tp.
     """
 
     def __init__(
@@ -68,9 +70,10 @@ class Stack(PlannedModule):
         dtype: torch.dtype = torch.float32,
         overlap: Overlap | None = None,
         recompute: str | None = None,
+        precision: str | None = None,
         seed: int | None = None,
     ) -> None:
-        super().__init__(ranks := ranks_of(mesh), overlap, recompute, {})
+        super().__init__(ranks := ranks_of(mesh), overlap, recompute, precision, {})
         self.layers = nn.ModuleList(sublayers := list(sublayers))
         for sublayer in sublayers:
             if not isinstance(sublayer, Sublayer):

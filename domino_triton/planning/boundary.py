@@ -60,21 +60,20 @@ class Boundary:
 
     @cached_property
     def forward(self) -> Crossing:
-        left, right = self.left, self.right
-        return self._cross("forward", left, left.partial, self.complete_forward, Join.forward, right.normed)
+        left, full = self.left, self._join(on_shard=True).normed
+        return self._cross("forward", left, left.partial, self.complete_forward, Join.forward, full)
 
     @cached_property
     def backward(self) -> Crossing:
-        left, right = self.left, self.right
-        return self._cross("backward", right, right.d_normed, self.complete_backward, Join.backward, left.d_partial)
+        right, full = self.right, self._join(on_shard=True).d_partial
+        return self._cross("backward", right, right.d_normed, self.complete_backward, Join.backward, full)
 
     def regather(self) -> list[Op]:
         """Makes the later sublayer's input again from this rank's rows of the residual stream."""
-        right, setup = self.right, self.right.setup
-        gather = right.op(
-            "regather all_gather", setup.tp.all_gather, full=right.normed, writes=[right.normed], lane=COMM
-        )
-        return [self._join(setup.sharded).normalise_again(), *([gather] if setup.sharded else [])]
+        setup = self.right.setup
+        full = (join := self._join(setup.sharded)).normed
+        gather = self.right.op("regather all_gather", setup.tp.all_gather, full=full, writes=[full], lane=COMM)
+        return [join.normalise_again(), *([gather] if setup.sharded else [])]
 
     def weight_gradients(self) -> list[Contribution]:
         return self._join(self.left.setup.sharded).weight_gradients()

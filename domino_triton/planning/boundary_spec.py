@@ -48,6 +48,8 @@ class BoundarySpec:
     norm: NormSpec
     dtype: torch.dtype  # of the next sublayer's input
     gradient_dtype: torch.dtype  # of the gradient that goes back to the one before
+    fp8: bool  # These two say that each is cast to fp8 before it is gathered.
+    gradient_fp8: bool
 
     @classmethod
     def between(cls, before: "Sublayer[Any]", after: "Sublayer[Any]", setup: Setup, first: bool, last: bool) -> Self:
@@ -63,6 +65,8 @@ class BoundarySpec:
             norm=NormSpec(after.norm, after.eps, after.norm_weight, after.norm_bias),
             dtype=setup.call.residual_dtype if after.exact else setup.dtype,
             gradient_dtype=setup.call.residual_dtype if before.exact else setup.dtype,
+            fp8=after.all_fp8(setup),
+            gradient_fp8=before.all_fp8(setup),
         )
 
     def row_parameters(self) -> list[Tensor | None]:

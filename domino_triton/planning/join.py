@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from ..kernels.boundary import Branch
+from ..kernels.fp8 import Scaled
 from ..kernels.randomness import Dropout
 from ..scheduler.plan import COMM, Op
 from .boundary_spec import BoundarySpec
 from .reads import Product
-from .site import KEY, Contribution, Site
+from .site import KEY, Contribution, Site, fp8_of
 
 
 def shards_of(pieces: Sequence[str]) -> list[str]:
@@ -43,13 +44,25 @@ class Join:
         stored = self.left.setup.stored
         return {"weight": stored(self.spec.norm.weight), "shift": stored(self.spec.norm.bias)}
 
-    def _full_rows(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """A new buffer, and the part of it to fill."""
-        full = self.left.empty(self.spec.hidden, dtype)
-        return full, self.left.setup.tp.shard(full) if self.on_shard else full
+    @property
+    def normed(self) -> str:
+        """The full buffer that the forward pass writes."""
+        return fp8_of(self.right.normed) if self.spec.fp8 else self.right.normed
 
-    def _rows_like(self, piece: Tensor) -> Tensor:
-        return piece.new_empty(piece.shape[0], self.spec.hidden, dtype=self.left.setup.call.residual_dtype)
+    @property
+    def d_partial(self) -> str:
+        return fp8_of(self.left.d_partial) if self.spec.gradient_fp8 else self.left.d_partial
+
+    def _full_rows(self, dtype: torch.dtype, fp8: bool) -> tuple[Tensor, Any]:
+        """A new buffer, and the part of it to fill."""
+        site, hidden = self.left, self.spec.hidden
+        rows, device = site.chunk.end - site.chunk.begin, site.setup.ranks.device
+        full = Scaled.memory(rows, hidden, device) if fp8 else site.empty(hidden, dtype)
+        own = site.setup.tp.shard(full) if self.on_shard else full
+        return full, Scaled.within(own, hidden) if fp8 else own
+
+    def _rows_like(self, piece: Tensor, dtype: torch.dtype) -> Tensor:
+        return piece.new_empty(piece.shape[0], self.spec.hidden, dtype=dtype)
 
     def _dropout(self, key: Tensor | None, rows: Tensor) -> Dropout | None:
         if key is None:
@@ -72,10 +85,12 @@ class Join:
         def join(
             pieces: Sequence[Tensor], bias: Any, post: Any, key: Any, residual: Any, weight: Any, shift: Any
         ) -> tuple:
-            full, out = self._full_rows(spec.dtype)
-            joined, norm = self._rows_like(out) if spec.keeps_residual else None, spec.norm.given(weight, shift)
-            kernels.join(pieces, out, bias, self._dropout(key, out), residual, joined, norm, self._branch(post))
-            return full, None if joined is None else self._stream(joined)
+            (full, out), norm = self._full_rows(spec.dtype, spec.fp8), spec.norm.given(weight, shift)
+            joined = self._rows_like(pieces[0], left.setup.call.residual_dtype) if spec.keeps_residual else None
+            kernels.join(pieces, out, bias, self._dropout(key, pieces[0]), residual, joined, norm, self._branch(post))
+            if joined is not None and (own := self._stream(joined)) is not joined:
+                joined = own.clone()  # A view would keep all the rows until the backward pass.
+            return full, joined
 
         fused = left.op(
             "forward norm",
@@ -85,7 +100,7 @@ class Join:
             post=left.setup.stored(spec.post_norm.weight),
             key=self._key,
             residual=left.residual if spec.takes_residual else None,
-            writes=[right.normed, right.residual],
+            writes=[self.normed, right.residual],
             lane=self._lane,
             **self._norm_reads,
         )
@@ -107,10 +122,13 @@ class Join:
         def join(
             pieces: Sequence[Tensor], key: Any, joined: Any, later: Any, weight: Any, shift: Any, branch: Any
         ) -> tuple:
-            full, out = self._full_rows(spec.gradient_dtype)
+            (full, out), fp8 = self._full_rows(spec.gradient_dtype, spec.gradient_fp8), None
+            if spec.gradient_fp8:  # The wider rows serve a bias's gradient, and most often as the residual's too.
+                out, fp8 = self._rows_like(pieces[0], spec.gradient_dtype), out
             stream, norm = pieces[0] if joined is None else joined, spec.norm.given(weight, shift)
-            found = kernels.join_backward(pieces, out, stream, self._dropout(key, out), later, norm, branch())
-            return full, self._stream(found.residual), found.sums, found.branch_sums
+            found = kernels.join_backward(pieces, out, stream, self._dropout(key, out), later, norm, branch(), fp8)
+            own = (out if self.on_shard else left.setup.tp.shard(out)) if fp8 else None
+            return full, own, self._stream(found.residual), found.sums, found.branch_sums
 
         fused = right.op(
             "backward norm",
@@ -120,7 +138,7 @@ class Join:
             joined=right.residual,
             later=right.d_residual if spec.gives_residual else None,
             branch=self._branch_again(),
-            writes=[left.d_partial, left.d_residual, right.norm_sums, left.post_norm_sums],
+            writes=[self.d_partial, left.own_d_partial, left.d_residual, right.norm_sums, left.post_norm_sums],
             lane=self._lane,
             **self._norm_reads,
         )
@@ -131,17 +149,18 @@ class Join:
         right = self.right
 
         def normalise(joined: Tensor, weight: Tensor | None, shift: Tensor | None) -> Tensor:
-            full, out = self._full_rows(self.spec.dtype)
+            full, out = self._full_rows(self.spec.dtype, self.spec.fp8)
             right.setup.kernels.join([joined], out, norm=self.spec.norm.given(weight, shift))
             return full
 
         reads = {"joined": right.residual, **self._norm_reads}
-        return right.op("regather norm", normalise, writes=[right.normed], lane=self._lane, **reads)
+        return right.op("regather norm", normalise, writes=[self.normed], lane=self._lane, **reads)
 
     def weight_gradients(self) -> list[Contribution]:
         spec, left = self.spec, self.left
+        own = (left.own_d_partial, lambda rows: rows) if spec.gradient_fp8 else (left.d_partial, left.setup.tp.shard)
         return [
-            left.row_sum(spec.bias, left.d_partial, left.setup.tp.shard),
+            left.row_sum(spec.bias, *own),
             left.row_sum(spec.norm.weight, self.right.norm_sums, itemgetter(0)),
             left.row_sum(spec.norm.bias, self.right.norm_sums, itemgetter(1)),
             left.row_sum(spec.post_norm.weight, left.post_norm_sums, lambda rows: rows),

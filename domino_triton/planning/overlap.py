@@ -17,6 +17,7 @@ class Overlap:
     ctas:    NCCL's max_ctas, 8 or 16, on a mesh from `dt.init`; None leaves it to NCCL.
     kernels: "tuned" takes the fastest for each shape (on a CPU, the torch twins), "triton" always ours,
              "vendor" cuBLAS and cuDNN wherever they apply.
+    staggered: on two streams, a chunk waits until the other has reached the last op of its turn.
     """
 
     chunks: int = 2
@@ -26,6 +27,7 @@ class Overlap:
     sms: int | None = None
     ctas: int | None = None
     kernels: str = "tuned"
+    staggered: bool = False
 
     def __post_init__(self) -> None:
         for name in "chunks", "columns", "sms", "ctas":
@@ -36,13 +38,15 @@ class Overlap:
             raise ValueError(f"kernels={self.kernels!r} is not one of {', '.join(KERNELS)}")
         if self.kernels == "vendor" and self.sms:
             raise ValueError(f"sms={self.sms} needs our matmul, since cuBLAS takes no budget; drop kernels='vendor'")
+        if self.staggered and not (self.streams and self.chunks > 1):
+            raise ValueError("staggered orders the chunks of two streams, so it needs streams and chunks > 1")
 
     def __str__(self) -> str:
         words = [
             f"{self.chunks} chunk{'s' * (self.chunks > 1)}",
             self.columns > 1 and f"{self.columns} column pieces",
             f"{'sharded' if self.sharded else 'all-reduce'} boundary",
-            self.streams and self.chunks > 1 and "2 streams",
+            self.streams and self.chunks > 1 and f"2{' staggered' * self.staggered} streams",
             self.sms and f"matmuls on {self.sms} SMs",
             self.ctas and f"NCCL on {self.ctas} CTAs",
         ]

@@ -60,6 +60,8 @@ class Planner:
             for chunk in reversed(setup.chunks):
                 site = self.site(n, chunk)
                 shares = sublayer.weight_gradients(site)
+                if self.recompute == "regather" and 0 < n < self.last:  # Only the turn's last op needs it.
+                    plan.add(self._boundary(n - 1, chunk).regather())
                 if sublayer.row_wise:  # So only one chunk's inside exists at a time.
                     plan.add(self._redo(n, chunk))
                 if n < self.last:
@@ -103,7 +105,7 @@ class Planner:
     def _restore(self, n: int) -> list[Op]:
         """Gathers the input of the sublayer that comes next under this one's work, and redoes what spans chunks."""
         ops, chunks = [], self.setup.chunks
-        if self.recompute and n > 1 and not self._remade(n - 1):
+        if self.recompute == "sublayers" and n > 1 and not self._remade(n - 1):
             ops += [op for chunk in chunks for op in self._boundary(n - 2, chunk).regather()]
         if self._remade(n):
             ops += [op for chunk in chunks for op in self.sublayers[n - 1].inner_ops(self.site(n - 1, chunk))]

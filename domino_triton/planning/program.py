@@ -17,6 +17,7 @@ from .ledger import Ledger
 from .plans import Planner
 from .setup import Setup
 from .site import KEY
+from .stagger import staggered
 from .sublayer import Sublayer
 
 PROGRAMS_KEPT = 32
@@ -85,7 +86,7 @@ class Program:
             unwritten = {*self.saved, *self.outputs} - {name for op in plan.ops for name in op.writes}
             if unknown := (plan.needs() | unwritten) - self.weights.keys() - self.sources.keys():
                 raise TypeError(f"the plan reads {min(unknown)!r}, which no earlier op writes and no sublayer provides")
-            self._forward[stale] = plan.schedule(self.saved | set(self.outputs))
+            self._forward[stale] = self._in_turns(plan).schedule(self.saved | set(self.outputs))
         return self._forward[stale]
 
     def backward(self, request: Request | None = None) -> Backward:
@@ -93,9 +94,15 @@ class Program:
             plan, results = (request == self.usual and self._usual_plan) or self._backward_plan(request)
             forward = next(iter(self._forward.values()), None) or self.forward()  # Gathers change no buffer's home.
             homes = {name: lane for name, lane in forward.homes.items() if name in self.saved}
-            schedule = plan.schedule([*results, *self.outgoing], homes)
+            schedule = self._in_turns(plan).schedule([*results, *self.outgoing], homes)
             self._backward[request] = Backward(schedule, results, self._marks(request))
         return self._backward[request]
+
+    def _in_turns(self, plan: Plan) -> Plan:
+        if not self.setup.overlap.staggered:
+            return plan
+        (ordered := Plan()).add(staggered(plan.ops))
+        return ordered
 
     def _wanted(self, request: Request) -> dict[Tensor, ShardedBucket | None]:
         """With their owners, in the order of their gradients."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import compress, pairwise
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from ..kernels.suite import Suite
 from ..scheduler.collectives import Collectives
 from ..sharding.ranks import Ranks
+from ..sharding.record import Record, owner_of, record_of
 from .call import Call
 from .overlap import Overlap
 from .rows import Chunk
@@ -42,6 +43,15 @@ class Setup:
     @cached_property
     def sharded(self) -> bool:
         return self.overlap.sharded and self.tp.size > 1
+
+    @cached_property
+    def learning(self) -> set[Tensor]:
+        return set(compress(self.call.parameters, self.call.trainable))
+
+    @cached_property
+    def stepped_record(self) -> Record | None:
+        """Of a parameter that learns under a sharded optimizer. It is `held` from a step's first backward pass on."""
+        return next((record_of(p) for p in self.call.parameters if p in self.learning and owner_of(p)), None)
 
     def stored(self, parameter: Tensor | None) -> str | None:
         """The buffer that holds it."""

@@ -28,6 +28,11 @@ class Contribution(NamedTuple):
     writes: str | None = None
 
 
+def fp8_of(rows: str) -> str:
+    """The buffer with those rows in fp8."""
+    return f"{rows} in fp8"
+
+
 class _Declared:
     def __set_name__(self, owner: type, name: str) -> None:
         self.what = name.replace("_", " ")
@@ -67,6 +72,7 @@ class Site:
     normed = Buffer()  # its input: full rows
     partial = Pieces()  # its output, still to be summed over tp
     d_partial = Buffer()
+    own_d_partial = Buffer()  # this rank's rows of it, where the full ones are in fp8
     d_normed = Pieces()
     residual = Buffer()  # the stream that its input was normalised from
     d_residual = Buffer()

@@ -113,6 +113,10 @@ class Sublayer(Uncalled, Generic[S]):
     def output_scale(self) -> float:
         return self.residual_scale
 
+    def all_fp8(self, setup: Setup) -> bool:
+        """Whether it reads `fp8_of` its `normed` and `d_partial` in their place."""
+        return False
+
     def footprint(self) -> tuple[int, int]:
         """Values a row: those that it keeps for the backward pass, and those that it works with meanwhile."""
         return 0, 0

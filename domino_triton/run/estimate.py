@@ -10,7 +10,7 @@ from ..models.lora_settings import LoraSettings
 from ..models.outline import outline
 from ..sharding.buckets import BUCKET_BYTES
 from ..tuning.plans import default_overlap
-from .job import Layout
+from .job import Layout, types_in_words
 
 
 def _column(layout: Layout) -> int:
@@ -84,8 +84,9 @@ def describe(config: Any, layout: Layout, recompute: str, adapter: dict[str, Any
     if adapter:
         for model in models:
             model.peft = Adapter(model, LoraSettings.of(everywhere(model, adapter)))
+    types = types_in_words(layout.dtype, layout.precision)
     lines = [
-        f"tp={layout.tp} dp={layout.dp}, {layout.dtype} on {layout.device}, recompute {recompute}",
+        f"tp={layout.tp} dp={layout.dp}, {types} on {layout.device}, recompute {recompute}",
         f"a replica's step is {layout.micro_batches} micro-batch(es) of {layout.micro_batch} x {layout.seq} tokens",
         "tp rank   heads  KV heads  MLP columns  vocabulary     parameters",
     ]

@@ -38,6 +38,15 @@ class Layout:
     seq: int
     micro_batch: int
     micro_batches: int
+    precision: str | None = None
+
+
+def types_in_words(dtype: str, precision: str | None) -> str:
+    return (
+        dtype
+        if precision is None or (dtype, precision) == ("bfloat16", "bf16")
+        else f"{dtype} with {precision} matmuls"
+    )
 
 
 @dataclass(frozen=True)
@@ -81,7 +90,8 @@ def sequence_length(seq: int | None, config: Any, device: str) -> int:
 
 def lay_out(settings: Settings, config: Any) -> Layout:
     tp, dp = split_ranks(settings.tp, settings.dp)
-    model = outline(config, tp)  # Refuses one that cannot be cut so.
+    precision = None if settings.precision == "auto" else settings.precision
+    model = outline(config, tp, precision=precision)  # Refuses one that cannot be cut or run so.
     if settings.router_aux_loss_coef and not model.has_experts:
         raise ValueError(f"--router-aux-loss-coef needs a model with experts, and {settings.model} has none")
     if settings.adapter:
@@ -92,8 +102,10 @@ def lay_out(settings: Settings, config: Any) -> Layout:
         device = local_device(settings.device, tp * dp, settings.share_gpu)
     seq, own = sequence_length(settings.seq, config, device), -(-settings.batch // dp)
     micro = min(settings.micro_batch or own, own)
-    dtype = settings.dtype or ("bfloat16" if device == "cuda" else "float32")
-    return Layout(tp, dp, device, dtype, seq, micro, -(-own // micro))
+    dtype = settings.dtype or ("bfloat16" if device == "cuda" or precision == "bf16" else "float32")
+    if precision == "bf16" and dtype != "bfloat16":
+        raise ValueError(f"--precision bf16 contradicts --dtype {dtype}; give --dtype bfloat16, or --precision auto")
+    return Layout(tp, dp, device, dtype, seq, micro, -(-own // micro), precision)
 
 
 def _absolute(name: str) -> str:

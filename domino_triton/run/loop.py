@@ -18,7 +18,7 @@ from ..sharding.start import init
 from ..training.checkpoint import load_checkpoint, save_checkpoint
 from ..tuning.suites import describe_kernels
 from .estimate import checkpoint_bytes, out_of_memory_advice
-from .job import Job
+from .job import Job, types_in_words
 from .journal import Journal
 from .overlap_check import check_overlap
 from .ownership import is_run
@@ -109,7 +109,8 @@ class Loop:
         device = torch.cuda.get_device_name(ranks.device) if job.layout.device == "cuda" else "cpu"
         sharing = ", sharing the card" if ranks.shared_gpu else ""
         layout, data = job.layout, job.data
-        say(f"device   {device}, {layout.dtype}, tp={layout.tp} dp={layout.dp} over {dist.get_backend()}{sharing}")
+        types = types_in_words(layout.dtype, layout.precision)
+        say(f"device   {device}, {types}, tp={layout.tp} dp={layout.dp} over {dist.get_backend()}{sharing}")
         say(f"model    {job.settings.model}")
         if job.settings.lora:
             learning = self.trainer.model.num_parameters(only_trainable=True)

@@ -59,8 +59,9 @@ class Settings:
     )
     seed: int = _option(0, "Sets fresh weights, the order of the data, and dropout.", 0)
     dtype: Literal["float32", "bfloat16", "float16"] | None = _option(
-        None, "Of the matmuls. By default bfloat16 on a GPU. Masters are fp32."
+        None, "Of weights and activations. By default bfloat16 on a GPU. Masters are fp32."
     )
+    precision: Literal["auto", "bf16", "fp8"] = _option("auto", "Of the layers' matmuls; auto follows --dtype.")
     recompute: Literal["off", "regather", "sublayers"] = _option("off", "Trades time for memory.")
     chunks: int | None = _option(None, "Pins the plan to this many chunks. By default it is tuned.", 1)
     graph: bool = _option(True, "On a GPU, capture the step in a CUDA graph.")

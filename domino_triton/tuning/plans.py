@@ -16,10 +16,12 @@ from ..kernels import cards
 from ..planning.call import Call
 from ..planning.overlap import BLOCKING, Overlap
 from ..planning.rows import Rows
+from ..planning.sublayer import Sublayer
 from ..scheduler.collectives import Collectives, backend_of
 from ..scheduler.graphs import WARM_UP, Graphed, capturing
 from ..sharding.ranks import Ranks
 from .cache import bucket, choices_for, show_progress
+from .room import short_of_memory
 from .search import Search
 from .suites import tunes
 from .timing import elapsed_ms
@@ -33,6 +35,7 @@ class TrialLayers:
     """`build(ranks, dtype, recompute)` makes a `dt.nn.Stack` to time, and `shapes` tell it from others in the cache."""
 
     shapes: Sequence[Mapping[str, Any]]
+    precision: str | None
     build: Callable[[Ranks, torch.dtype, str | None], Any]
 
 
@@ -96,7 +99,7 @@ def choose_overlap(ranks: Ranks, trial: TrialLayers | None, call: Call, rows: Ro
     space = search.space()
     names, choices = [repr(plan) for plan in space], choices_for(ranks.device)
     shapes = list(trial.shapes), bucket(rows.tokens), bucket(rows.sequence), rows.plain
-    key = "plan", _link_key(tp), shapes, dtype, recompute, call.graphed
+    key = "plan", _link_key(tp), shapes, dtype, trial.precision, recompute, call.graphed
     known = choices.get(key, names) if tp.rank == 0 else None
     if (number := int(tp.broadcast(torch.tensor(names.index(known) if known else -1, device=ranks.device)))) >= 0:
         return space[number]
@@ -116,9 +119,24 @@ def choose_overlap(ranks: Ranks, trial: TrialLayers | None, call: Call, rows: Ro
 class TunedPlans:
     """One module's choices so far."""
 
-    def __init__(self, ranks: Ranks, trial: TrialLayers | None, hidden: int) -> None:
-        self.ranks, self.trial, self.hidden = ranks, trial, hidden
+    def __init__(self, ranks: Ranks, trial: TrialLayers | None, sublayers: Sequence[Sublayer]) -> None:
+        self.ranks, self.trial, self.sublayers, self.hidden = ranks, trial, sublayers, sublayers[-1].hidden
         self.chosen: dict[tuple[Any, bool], Overlap] = {}
+        self.short: dict[tuple[int, torch.dtype], bool] = {}
+
+    def planned(self, call: Call, rows: Rows) -> Call:
+        """The call with its plan, which regathers if keeping every sublayer's input might not fit the card."""
+        if call.recompute is None and call.differentiable and self._short_of_memory(call, rows):
+            call = replace(call, recompute="regather")
+        return replace(call, overlap=self.overlap_for(call, rows))
+
+    def _short_of_memory(self, call: Call, rows: Rows) -> bool:
+        size, ranks = (bucket(rows.tokens), call.dtype), self.ranks
+        if size not in self.short and ranks.tp.size > 1 and tunes(ranks) and not capturing():
+            self.short[size] = short_of_memory(ranks, self.sublayers, call, size[0])
+            if self.short[size]:
+                show_progress(f"memory is short for {rows.batch} x {rows.sequence} tokens, so the plan regathers")
+        return self.short.get(size, False)
 
     def overlap_for(self, call: Call, rows: Rows) -> Overlap:
         """A graphed step never takes what was chosen for eager launches, which may be no overlap at all.

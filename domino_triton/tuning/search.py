@@ -28,7 +28,8 @@ class Search:
         options = product(
             (1, 2, 4), (1, 2), self.forms, (True, False), budgets, (None, *self.ctas), ("tuned", "triton", "vendor")
         )
-        return [Overlap(*each) for each in options if not (each[4] and each[6] == "vendor")]
+        plans = [Overlap(*each) for each in options if not (each[4] and each[6] == "vendor")]
+        return plans + [replace(plan, staggered=True) for plan in plans if plan.streams and plan.chunks > 1]
 
     def run(self, measure: Callable[[Overlap], float]) -> tuple[Overlap, dict[Overlap, float]]:
         times: dict[Overlap, float] = {}
@@ -48,6 +49,7 @@ class Search:
         best = best_of(best, *budgeted, replace(best, sms=None, kernels="vendor"))
         best = best_of(best, *(replace(best, ctas=ctas, sms=best.sms and sms) for ctas, sms in self.ctas.items()))
         best = best_of(best, replace(best, streams=False), replace(best, chunks=4), replace(best, columns=2))
+        best = best_of(best, replace(best, streams=True, staggered=True))
         if times[best] * 1.1 > times[self.blocking]:  # Chunks gain little here, so try hiding without them.
             best_of(replace(self.blocking, sharded=True), replace(self.blocking, columns=2))
         best_of(replace(self.blocking, kernels="vendor"))

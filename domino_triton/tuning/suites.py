@@ -36,9 +36,8 @@ def choose_suites(overlap: Overlap, ranks: Ranks) -> tuple[Suite, Suite]:
 
     def tuned(sms: int | None, held: int) -> Suite:
         tuner = TileTuner(ranks.device, sms, held, vendor=overlap.kernels == "tuned")
-        return with_attention(
-            replace(with_experts(triton_suite(), tuner.grouped), matmul=tuner.multiply), tuner.attention_tiles
-        )
+        suite = replace(triton_suite(), matmul=tuner.multiply, fp8_matmul=tuner.multiply_fp8)
+        return with_attention(with_experts(suite, tuner.grouped), tuner.attention_tiles)
 
     card, beside = cards.of(ranks.device), ranks.tp.size > 1 and overlap.chunks * overlap.columns > 1
     held = max(card.sms - overlap.sms, 0) if overlap.sms else overlap.ctas or COLLECTIVE_SMS[card.like][0]

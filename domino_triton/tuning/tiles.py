@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels import attention, attention_tiles, cards, grouped, matmul
+from ..kernels import attention, attention_tiles, cards, fp8_matmul, grouped, matmul
 from ..kernels.attention_tiles import Tiles, default_tiles
 from ..kernels.attention_torch import attend_backward_sdpa, attend_sdpa, suits_sdpa
 from ..kernels.epilogues import PLAIN, Accumulate, Activate, Epilogue, matmul_cublas
+from ..kernels.fp8 import Peaks, Scaled
 from ..kernels.heads import Heads, Span, row_statistics
 from ..kernels.operands import fits_tma
 from ..kernels.randomness import Dropout
@@ -31,6 +32,14 @@ def _variant(out: Tensor, epilogue: Epilogue) -> tuple[Any, ...]:
         return out.dtype, epilogue.total is None, epilogue.total is out
     kind = type(epilogue).__name__ + (" with a low rank" if epilogue.low_rank else "")
     return kind, getattr(epilogue, "activation", None), getattr(epilogue, "bias", None) is None
+
+
+def _harmless(out: Tensor, epilogue: Epilogue) -> tuple[Tensor, Epilogue]:
+    """The same results, into scratch buffers."""
+    spare = _scratch(out)
+    if isinstance(epilogue, Activate):
+        return spare, replace(epilogue, pre=_scratch(epilogue.pre))
+    return spare, Accumulate(spare) if isinstance(epilogue, Accumulate) and epilogue.total is out else epilogue
 
 
 class TileTuner:
@@ -65,16 +74,29 @@ class TileTuner:
         ways |= {"cuBLAS": matmul_cublas} if self.vendor else {}
 
         def calls() -> dict[str, Call]:
-            spare, harmless = _scratch(out), epilogue
-            if isinstance(epilogue, Activate):
-                harmless = replace(epilogue, pre=_scratch(epilogue.pre))
-            elif isinstance(epilogue, Accumulate) and epilogue.total is out:
-                harmless = Accumulate(spare)
-            return {name: partial(way, a, b, spare, harmless) for name, way in ways.items()}
+            results = _harmless(out, epilogue)
+            return {name: partial(way, a, b, *results) for name, way in ways.items()}
 
         sizes = "x".join(str(bucket(size)) for size in (len(a), b.shape[1], len(b)))
         key = "matmul", sizes, a.stride(1) == 1, b.stride(1) == 1, a.dtype, _variant(out, epilogue), self.sms
         return ways[self._choose(key, list(ways), calls)]
+
+    def multiply_fp8(
+        self, a: Scaled, b: Scaled, out: Tensor, epilogue: Epilogue = PLAIN, peaks: Peaks | None = None
+    ) -> Tensor:
+        shape = len(a.values), *b.values.shape
+        variant = out.dtype, _variant(out, epilogue), peaks and peaks.columns is None
+        if (exact := ("fp8", shape, out.stride(), variant)) not in self.chosen:
+            tiles = {str(tile): tile for tile in fp8_matmul.tiles_for(out, epilogue)}
+
+            def calls() -> dict[str, Call]:
+                spare = peaks and Peaks(*(None if each is None else _scratch(each) for each in peaks))
+                given = a, b, *_harmless(out, epilogue), spare
+                return {name: partial(fp8_matmul.matmul, *given, tile, self.sms) for name, tile in tiles.items()}
+
+            key = "fp8 matmul", "x".join(str(bucket(size)) for size in shape), variant, self.sms
+            self.chosen[exact] = tiles[self._choose(key, list(tiles), calls)]
+        return fp8_matmul.matmul(a, b, out, epilogue, peaks, self.chosen[exact], self.sms)
 
     def grouped(self, kernel: Callable[..., Any], a: Tensor, b: Tensor, groups: Groups, *rest: Any) -> Any:
         """One of grouped.py's kernels. It is timed on the groups that the first call has."""

@@ -6,16 +6,28 @@ hardest.
 
 import json
 import sys
+from functools import partial
 
 import torch
 import triton
 from triton.runtime.jit import JITFunction
 
-from domino_triton.kernels import activations, attention, attention_tiles, cards, grouped, matmul, routing
+from domino_triton.kernels import (
+    activations,
+    adam,
+    attention,
+    attention_tiles,
+    cards,
+    fp8_matmul,
+    grouped,
+    matmul,
+    routing,
+)
 from domino_triton.kernels.activations import Activation
 from domino_triton.kernels.attention_tiles import Tiles
 from domino_triton.kernels.boundary import Branch, Norm
 from domino_triton.kernels.epilogues import Accumulate, Activate, ActivateGradient, Bias, LowRank
+from domino_triton.kernels.fp8 import Peaks, Scaled
 from domino_triton.kernels.heads import Heads, Span, row_statistics
 from domino_triton.kernels.randomness import Dropout
 from domino_triton.kernels.rotary import HeadNorm, Turns
@@ -60,9 +72,40 @@ def matmuls(dtype, tile, every):
         matmul.matmul(x, x, wide, ActivateGradient(swiglu, wide.clone(), LowRank(low, x[:48])), tile)
 
 
-def in_fp8(card):
-    values, gradients = (torch.empty(512, 512, dtype=dtype) for dtype in card.fp8)
-    matmul.matmul(gradients, values.T, torch.empty(512, 512, dtype=torch.bfloat16))
+def in_fp8(dtype, tile, every):
+    x, total, swiglu = torch.empty(512, 512, dtype=dtype), torch.empty(512, 512), Activation("silu", True)
+    wide, (a, b) = x.new_empty(512, 1024), (Scaled.empty(rows, 512, x.device) for rows in (512, 1024))
+    narrow_peaks, wide_peaks = (Peaks.zeros(512, width, x.device) for width in (512, 1024))
+    multiply, low, up = partial(fp8_matmul.matmul, a, tile=tile), x.new_empty(512, 48), x.new_empty(1024, 48)
+    multiply(a, wide, ActivateGradient(swiglu, wide.clone()), wide_peaks)
+    if every or tile is None:
+        multiply(b, x, Activate(swiglu, wide), narrow_peaks)
+        multiply(a, total, Accumulate(total))
+    if every:
+        gelu = Activation("gelu_tanh")
+        multiply(a, x)
+        multiply(a, x, Bias(x[0]))
+        multiply(a, x, Activate(gelu, x.clone(), x[0]), narrow_peaks)
+        multiply(a, x, ActivateGradient(gelu, x.clone()), narrow_peaks)
+        multiply(a, x, Accumulate(total))
+        multiply(a, total, Accumulate(None))
+        multiply(a, x, Bias(None, LowRank(low, up[:512].T)))
+        multiply(b, x, Activate(swiglu, wide, None, LowRank(low, up.T)))
+        multiply(a, wide, ActivateGradient(swiglu, wide.clone(), LowRank(low, x[:48])))
+
+
+def casts():
+    x, suite = torch.empty(256, 4096, dtype=torch.bfloat16), triton_suite()
+    rows, norm = suite.cast(x, True, True)[0], Norm(x[0], None, 1e-5, False)
+    suite.cast(rows, False, True)
+    suite.join([x], rows, None, None, x, x, norm)
+    suite.join_backward([x], x, x, None, x, norm, fp8=rows)
+
+
+def adam_step():
+    table, one = adam.Table([adam.Entry(*[16] * 8)], torch.bfloat16, "cpu"), torch.ones(())
+    options = {"betas": (0.9, 0.95), "eps": 1e-8, "decay": 0.1, "decoupled": True, "amsgrad": False, "maximize": False}
+    adam.step(table, adam.Settings(rate=one, **options), one.bool(), one)
 
 
 def attentions(dtype, heads, rows, dropout, every):
@@ -121,8 +164,14 @@ def main(architecture, every):
         matmuls(torch.bfloat16, tile, every or not index)
     matmuls(torch.float16, None, every)
     matmuls(torch.float32, None, False)
-    if card.amd:
-        in_fp8(card)
+    if card.fp8:
+        for tile in [None, *fp8_matmul.tiles(card, False, card.tma)[1 : None if each_tile else 1]]:
+            in_fp8(torch.bfloat16, tile, every)
+        casts()
+    if card.fp8 and every:
+        in_fp8(torch.float16, None, every)
+        in_fp8(torch.float32, None, every)
+    adam_step()
     attentions(torch.bfloat16, Heads(4, 128, 4, 0.1), 256, None, each_tile)
     attentions(torch.bfloat16, Heads(32, 64, 4, 0.1), 16384, None, every)
     attentions(torch.float16, Heads(2, 80, 1, 0.1), 256, KEY, False)

@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 
 from domino_triton.kernels.cards import Card
 
-CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
 
 
 class Target(NamedTuple):
@@ -34,17 +34,20 @@ TARGETS = {
 }
 
 
+def _shown(tool, *arguments):
+    return subprocess.run([TOOLS / tool, *arguments], capture_output=True, text=True, check=True).stdout
+
+
 def _nvidia(kernel):
     text = kernel.asm["ptx"]
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        usage = subprocess.run([CUOBJDUMP, "-res-usage", file.name], capture_output=True, text=True, check=True).stdout
-        wanted = [CUOBJDUMP, "-sass", file.name]
-        sass = subprocess.run(wanted, capture_output=True, text=True, check=True).stdout if "wgmma" in text else ""
+        usage = _shown("cuobjdump", "-res-usage", file.name)
+        sass = _shown("nvdisasm", "-c", "-ndf", file.name) if "wgmma" in text else ""
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     found = {"registers": registers, "stack": stack, "tensor_memory": kernel.metadata.tmem_size}
-    found |= {"wgmma": sass.count("HGMMA"), "waits": sass.count("WARPGROUP.DEPBAR")}
+    found |= {"wgmma": sass.count("GMMA."), "waits": sass.count("WARPGROUP.DEPBAR")}
     return found | {"products": sorted(set(re.findall(r"\b(?:mma\.sync|wgmma\.mma|tcgen05\.mma)[\w.:]*", text)))}
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from functools import cache
 from types import SimpleNamespace
@@ -15,18 +16,22 @@ from tests.kernels.targets import TARGETS
 
 STACK = 64  # bytes: a few spilled words
 MATMULS = {"_matmul", "_grouped_matmul", "_grouped_gradient", "_forward", "_query_gradient", "_key_gradient"}
+MATMULS |= {"_fp8_matmul"}
 
 
 @cache
 def compiled(architecture):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     shown = run("-m", "tests.kernels.build", architecture, program=[sys.executable], env=environment).stdout
+    absent = set() if TARGETS[architecture].card.fp8 else {"_fp8_matmul"}
     builds, target = [json.loads(line) for line in shown.splitlines()], TARGETS[architecture]
-    assert len({build["kernel"] for build in builds}) == 18
+    assert len({build["kernel"] for build in builds}) == (22 if target.card.fp8 else 19)
     for build in builds:
         assert build["shared"] <= target.shared * 1024 and build["stack"] <= STACK, build
         assert build["warps"] * target.card.lanes <= 1024, build
-    assert {build["kernel"] for build in builds if target.instruction in " ".join(build["products"])} >= MATMULS
+    assert {
+        build["kernel"] for build in builds if target.instruction in " ".join(build["products"])
+    } >= MATMULS - absent
     return builds
 
 
@@ -34,6 +39,8 @@ def compiled(architecture):
 def test_every_kernel_compiles_and_fits(architecture):
     for build in compiled(architecture):
         assert not build["wgmma"] or build["waits"] < build["wgmma"], build  # As many waits: ptxas serialised them.
+        if build["kernel"] == "_fp8_matmul":  # Not widened to fp16 on the way, as Triton does where it must.
+            assert re.search("e4m3|f8f6f4", " ".join(build["products"])), build
         assert build["tensor_memory"] <= 512, build  # columns, on a B200
         assert architecture == "sm_90" or build["kernel"] not in MATMULS or not build["stack"], build
 
@@ -42,9 +49,7 @@ def test_every_kernel_compiles_for_gfx942_with_no_ptx_in_waves_of_64_and_takes_i
     builds = compiled("gfx942")
     assert all(build["lanes"] == 64 and not build["ptx"] for build in builds)
     assert not any(build["stack"] for build in builds if build["kernel"] in MATMULS)
-    assert any(
-        product.endswith("_bf8_fp8") or product.endswith("_fp8_bf8") for b in builds for product in b["products"]
-    )
+    assert all("_fp8_fp8" in " ".join(build["products"]) for build in builds if build["kernel"] == "_fp8_matmul")
 
 
 def card_of(monkeypatch, hip, **properties):

@@ -1,0 +1,163 @@
+"""A projection whose three products run in fp8.
+
+A product needs both operands scaled, and laid out, along the dimension that it sums. So the weight, the input and the
+output's gradient are each cast twice: by rows for one product, and as their transpose for another.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels import cards
+from ..kernels.epilogues import PLAIN, Accumulate
+from ..kernels.fp8 import Layouts, Peaks, Scaled
+from ..planning.reads import Product
+from ..planning.setup import Setup
+from ..planning.site import Contribution, fp8_of
+from ..planning.sublayer import Sublayer
+from ..scheduler.graphs import capturing, graphed_call
+from ..scheduler.plan import MAIN, Op
+from ..sharding.record import stamp
+from .projection import Projection
+from .sandwich import Sandwich, SandwichSite
+
+
+class _Kept(NamedTuple):
+    """The weight's casts, and what must still hold for another call to use them."""
+
+    layouts: Layouts
+    state: tuple[Any, ...]
+    graphed_call: object  # A graph must make its own, since no replay looks at the state.
+
+
+class Fp8(Projection):
+    """Of a sandwich. If that is `all_fp8`, the boundaries beside it cast their rows before they gather them."""
+
+    sublayer: Sandwich
+
+    def __init__(self, plain: Projection) -> None:
+        super().__init__(plain.sublayer, plain.weight_name, plain.bias_name)
+        self.kept: _Kept | None = None
+
+    def takes_fp8(self, setup: Setup) -> bool:
+        return True
+
+    def _casts(self, setup: Setup) -> list[str]:
+        return [f"fp8 {setup.names[self.weight]}", f"fp8 transposed {setup.names[self.weight]}"]
+
+    def opening_ops(self, setup: Setup) -> list[Op]:
+        """Micro-batches share one cast. Only a sharded optimizer says for certain that a step is still under way."""
+        witness = setup.stepped_record
+
+        def cast(weight: Tensor) -> Layouts:
+            if witness is None:
+                return setup.kernels.cast(weight, True, setup.call.differentiable)
+            state, call, kept, self.kept = (stamp(weight), capturing()), graphed_call(), self.kept, None
+            if not (witness.held and kept and kept.state == state and kept.graphed_call is call):
+                del kept
+                kept = _Kept(setup.kernels.cast(weight, True, True), state, call)
+            self.kept = kept
+            return kept.layouts
+
+        name, reads = f"{setup.names[self.weight]} cast", [setup.stored(self.weight)]
+        return [Op(name, None, MAIN, cast, reads, self._casts(setup))]
+
+    def _from_boundary(self, site: SandwichSite, rows: str) -> bool:
+        return rows in (site.normed, site.d_partial) and self.sublayer.all_fp8(site.setup)
+
+    def _peaks(self, site: SandwichSite, rows: str) -> str | None:
+        """The buffer in which the matmul that makes those rows leaves their peaks, if it does."""
+        measured = self.sublayer.activates and self.sublayer.all_fp8(site.setup)
+        return f"{rows} peaks" if measured and rows in (site.narrow, site.d_wide) else None
+
+    def _transposed_early(self, site: SandwichSite, rows: str) -> str | None:
+        """The buffer for their transpose, if one pass writes both. It would undo the saving of making rows again."""
+        remade = rows == site.normed or (rows == site.narrow and site.setup.call.recompute == "sublayers")
+        early = self.weight in site.setup.learning and not remade and not self._from_boundary(site, rows)
+        return f"{fp8_of(rows)} transposed" if early else None
+
+    def _product(self, site: SandwichSite, rows: str, backward: bool) -> Product:
+        setup, transposed, first = site.setup, self._transposed_early(site, rows), []
+        result = site.d_wide if backward else site.narrow
+        peaks = self._peaks(site, result) if self._from_boundary(site, rows) else None
+
+        def cast(source: Tensor, peaks: Peaks | None) -> Any:
+            layouts = setup.kernels.cast(source, True, transposed is not None, peaks)
+            return layouts if transposed else layouts[0]
+
+        def no_peaks_yet() -> Peaks:
+            reader = self.sublayer.in_weight if backward else self.sublayer.out_weight
+            columns = reader.shape[0 if backward else 1] if reader in setup.learning else 0
+            return Peaks.zeros(site.chunk.end - site.chunk.begin, columns, setup.ranks.device)
+
+        def multiply(
+            a: Scaled | Tensor,
+            weight: Scaled,
+            bias: Tensor | None,
+            peaks: Peaks | None,
+            out: Tensor,
+            epilogue: Any = PLAIN,
+            columns: slice | None = None,
+        ) -> Tensor:
+            epilogue = epilogue if bias is None else replace(epilogue, bias=bias[columns] if columns else bias)
+            return setup.kernels.fp8_matmul(
+                _scaled(a, weight.values.shape[1]), weight.rows(columns), out, epilogue, peaks
+            )
+
+        if not self._from_boundary(site, rows):
+            writes = [fp8_of(rows), *filter(None, [transposed])]
+            first.append(site.op("cast", cast, source=rows, peaks=self._peaks(site, rows), writes=writes))
+        if peaks:
+            first.append(site.op("peaks", no_peaks_yet, writes=[peaks]))
+        bias = None if backward else setup.stored(self.bias)
+        reads = {"a": fp8_of(rows), "weight": self._casts(setup)[backward], "bias": bias, "peaks": peaks}
+        return Product(multiply, reads, first)
+
+    def forward(self, site: Any, x: str) -> Product:
+        return self._product(site, x, backward=False)
+
+    def input_gradient(self, site: Any, dy: str) -> Product:
+        return self._product(site, dy, backward=True)
+
+    def _transpose(self, site: SandwichSite, rows: str, width: int) -> Product:
+        """Unless it is there, it is made for the weight's gradient alone: off the critical path, and not kept."""
+
+        def cast(source: Tensor, peaks: Peaks | None) -> Scaled | None:
+            return site.setup.kernels.cast(_scaled(source, width) if packed else source, False, True, peaks)[1]
+
+        if early := self._transposed_early(site, rows):
+            return Product(lambda ready: ready, {"ready": early})
+        packed = self._from_boundary(site, rows)
+        return Product(cast, {"source": fp8_of(rows) if packed else rows, "peaks": self._peaks(site, rows)})
+
+    def weight_gradients(self, site: Any, dy: str, x: str) -> list[Contribution]:
+        def add(total: Tensor | None, out: Tensor, dy: Any, x: Any) -> None:
+            site.setup.kernels.fp8_matmul(dy(), x(), out, Accumulate(total))
+
+        height, width = self.weight.shape
+        share = site.share(self.weight, add, dy=self._transpose(site, dy, height), x=self._transpose(site, x, width))
+        return [share, site.row_sum(self.bias, dy, lambda rows: rows)]
+
+
+def _scaled(rows: Scaled | Tensor, width: int) -> Scaled:
+    """A boundary hands over the bytes that it has gathered."""
+    return rows if isinstance(rows, Scaled) else Scaled.within(rows, width)
+
+
+def check_card(device: torch.device) -> None:
+    if not (card := cards.of(device)).fp8:
+        raise ValueError(
+            f"precision fp8 needs fp8 matrix units (sm_89, gfx942 or later), and this card is {card.architecture}"
+        )
+
+
+def use_fp8(sublayers: Iterable[Sublayer], device: torch.device) -> None:
+    """For those between a model's two ends, once they are bound."""
+    check_card(device)
+    for sublayer in sublayers:
+        if not isinstance(sublayer, Sandwich):
+            raise ValueError(f"precision fp8 covers Attention and MLP, and not {type(sublayer).__name__}; leave it out")
+        sublayer.projections = {name: Fp8(plain) for name, plain in sublayer.projections.items()}

@@ -1,0 +1,46 @@
+"""Whether a plan that keeps every sublayer's input leaves the card enough memory."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from ..planning.call import Call
+from ..planning.objective import LogProbability
+from ..planning.sublayer import Sublayer
+from ..sharding.ranks import Ranks
+
+SHARE = 0.85  # of what is free; the rest is for the allocator's gaps, a graph's pool and the user's own tensors
+
+
+def free_bytes(device: torch.device) -> int:
+    spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + spare
+
+
+def _state_to_come(call: Call) -> float:
+    """Bytes of gradients and of AdamW's moments that the first step has yet to allocate, as far as can be told."""
+    total = 0.0
+    for parameter, trainable, owner in zip(call.parameters, call.trainable, call.owners, strict=True):
+        if trainable and owner is None:
+            total += (2 + (parameter.grad is None)) * parameter.nbytes
+        elif trainable and owner and not getattr(owner.optimizer(), "state", None):
+            total += 8 * parameter.numel() / owner.peers.size
+    return total
+
+
+def needed_bytes(sublayers: Sequence[Sublayer], call: Call, tokens: int) -> float:
+    """At most: behind all-reduces, which keep each sublayer's full input twice, before its norm and after."""
+    kept, working = zip(*(each.footprint() for each in sublayers), strict=True)
+    hidden, objective = sublayers[-1].hidden, call.objective
+    in_blocks = objective is None or (isinstance(objective, LogProbability) and not objective.kept)
+    logits = 0 if in_blocks else sum(len(matrix) for matrix in sublayers[-1].matrices())
+    values = sum(kept) + max(*working, logits) + (len(sublayers) + 2) * hidden
+    stream = (len(sublayers) - 1) * hidden * call.residual_dtype.itemsize
+    return tokens * (values * call.dtype.itemsize + stream) + _state_to_come(call)
+
+
+def short_of_memory(ranks: Ranks, sublayers: Sequence[Sublayer], call: Call, tokens: int) -> bool:
+    """Collective: true if it is so on any tp rank."""
+    short = needed_bytes(sublayers, call, tokens) > SHARE * free_bytes(ranks.device)
+    return bool(ranks.tp.all_reduce(torch.tensor(int(short), device=ranks.device), dist.ReduceOp.MAX))

@@ -1,0 +1,212 @@
+"""fp8 models against transformers in fp32, and against transformers with its layers rounded in plain torch."""
+
+import copy
+import itertools
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+import domino_triton as dt
+from domino_triton.cli.rounding import round_to_fp8
+from domino_triton.kernels import cards
+from domino_triton.kernels.suite import TWINS
+from domino_triton.planning.overlap import BLOCKING
+from domino_triton.tuning import suites
+from tests import interpreter
+from tests.adapters import adapted_pair, lora, peft_gradients
+from tests.domino_triton.test_layers import Gated
+from tests.domino_triton.test_ordering import batch_of, shuffled
+from tests.domino_triton.test_replays import assert_as_eager, pretend
+from tests.kernels.targets import TARGETS
+from tests.ranks import devices, mesh, on_ranks
+from tests.reference import config_of, gradients_of, ours_like, padded_batch, reference_model, same_normal, tokens
+
+
+def distance(got, want):
+    """Of all the gradients as one vector, relative to `want`."""
+    squares = [((got[name].cpu().float() - each).square().sum(), each.square().sum()) for name, each in want.items()]
+    return (sum(error for error, _ in squares) / sum(size for _, size in squares)).sqrt().item()
+
+
+def ours(model, batch, **options):
+    model.zero_grad()
+    model(**batch, **options).loss.backward()
+    return dt.full_gradients(model)
+
+
+def exact_and_rounded(reference, batch, gradients=gradients_of):
+    for model in (models := [copy.deepcopy(reference), round_to_fp8(copy.deepcopy(reference))]):
+        model(**batch).loss.backward()
+    return map(gradients, models)
+
+
+def assert_as_accurate(got, exact, rounded):
+    """Neither worse than the recipe, nor so much better that a product cannot have been in fp8."""
+    assert 0.8 < distance(got, exact) / distance(rounded, exact) < 1.1
+
+
+@on_ranks(1)
+def test_one_rank_rounds_exactly_as_the_recipe_does():
+    ranks, batch = shuffled(1), batch_of(tokens(1, 19))
+    for family, recompute in itertools.product(("gpt2", "qwen3"), ("off", "regather", "sublayers")):
+        exact, rounded = exact_and_rounded(reference := reference_model(family), batch)
+        for overlap in BLOCKING, dt.Overlap(3, 2):
+            got = ours(ours_like(reference, ranks, overlap=overlap, recompute=recompute, precision="fp8"), batch)
+            assert distance(got, rounded) < 1e-3 < 0.03 < distance(rounded, exact)
+
+
+@on_ranks(3)
+def test_the_plan_all_but_never_changes_the_result():
+    """On uneven shards, with dropout. Only values too small for their column's scale can round another way."""
+    ranks, batch = shuffled(3), batch_of(tokens(2, 19))
+    plans = dt.Overlap(2), dt.Overlap(3, 2, staggered=True), dt.Overlap(4, sharded=False)
+    for config in config_of("gpt2", resid_pdrop=0.1), config_of("olmo2"):
+        build = partial(dt.from_config, config, ranks)
+        want = ours(build(overlap=BLOCKING, precision="fp8"), batch, dropout_key=3)
+        assert distance(want, ours(build(), batch, dropout_key=3)) > 0.02
+        for overlap, recompute in zip(plans, ("regather", "sublayers", "off"), strict=True):
+            got = ours(model := build(overlap=overlap, recompute=recompute, precision="fp8"), batch, dropout_key=3)
+            assert distance(got, want) < 1e-3
+    kept = [name for name in model.program.saved if name.startswith("layers.0.mlp n")]
+    assert {name.split()[1] for name in kept} == {"normed", "narrow"} and all("in fp8" in name for name in kept)
+
+
+@devices
+@on_ranks(2)
+def test_the_error_is_the_recipes_with_outliers_too(device):
+    ranks, batch = mesh(2, device), padded_batch(8, 32)
+    for family, outlier, dtype in (
+        ("llama", 1, torch.float32),
+        ("gpt2", 1, torch.bfloat16),
+        ("qwen3", 30, torch.float16),
+    ):
+        reference = reference_model(family).to(dtype).float()
+        with torch.no_grad():
+            reference.get_input_embeddings().weight[::7, 5] *= outlier
+        assert_as_accurate(
+            ours(ours_like(reference, ranks, dtype, precision="fp8"), batch), *exact_and_rounded(reference, batch)
+        )
+
+
+@devices
+@on_ranks(2)
+def test_adapters_and_frozen_weights(device):
+    ranks, batch = mesh(2, device), padded_batch(8, 32)
+    masked = lora(lora_dropout=1e-9)  # It drops nothing, but takes the ops of a mask.
+    for config in lora(), masked, lora(target_modules=["down_proj"], layers_to_transform=[1]):
+        model, theirs = adapted_pair(
+            "qwen3", ranks, config, precision="fp8", recompute="sublayers" if config is masked else None
+        )
+        assert_as_accurate(ours(model, batch), *exact_and_rounded(theirs, batch, peft_gradients))
+        assert not any("transposed" in name and "[" in name for name in model.program.saved)
+    base = ours_like(reference_model("qwen3"), ranks, precision="fp8")
+    with model.disable_adapter():
+        assert model(**batch).loss == base(**batch).loss
+    whole = ours(base, batch)
+    for frozen in base.layers[0].mlp.in_weight, base.layers[1].mlp.out_weight, base.layers[0], base.embedding:
+        frozen.requires_grad_(False)
+        assert len(left := ours(base, batch)) < len(whole) and distance(whole, left) < 1e-6
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs these kernels in the other tests")
+@on_ranks(1)
+def test_the_triton_kernels_give_the_twins_gradients():
+    def gradients(kernels):
+        layers = [dt.nn.Attention(32, 2, bias=True), dt.nn.MLP(32, 24, gated=True)]
+        stack = dt.nn.Stack(layers, ranks, overlap=dt.Overlap(1, kernels=kernels), precision="fp8", seed=0)
+        stack(x := same_normal(1, 16, 32).requires_grad_()).square().sum().backward()
+        return dt.full_gradients(stack) | {"x": x.grad}
+
+    interpreter.mend()
+    ranks = mesh()
+    assert distance(gradients("triton"), gradients("tuned")) < 1e-3
+
+
+@on_ranks(2)
+def test_weights_are_cast_once_a_step_and_never_stale():
+    def cast(source, *rest):
+        casts.append(source is model.layers[0].mlp.in_weight)
+        return TWINS.cast(source, *rest)
+
+    def loss():
+        casts.clear()
+        (found := model(**batch).loss).backward()
+        return found.item(), sum(casts)
+
+    ranks, batch, casts, suites.TWINS = mesh(1), batch_of(tokens(2, 9)), [], replace(TWINS, cast=cast)
+    model = dt.from_config(config_of("llama"), ranks, precision="fp8")
+    first, weight = loss(), model.layers[0].mlp.in_weight
+    weight.data.mul_(2)  # This leaves no trace, so without a sharded optimizer nothing is kept.
+    assert (second := loss()) != first and second[1] == 1
+    model.zero_grad()
+    optimizer = dt.ShardedOptimizer(model, lr=0.01)
+    for _ in range(2):
+        assert (now := loss())[1] == 1 and loss() == loss() == (now[0], 0)
+        with torch.no_grad():
+            weight.mul_(2)
+        assert (edited := loss())[1] == 1 and edited[0] != now[0]
+        optimizer.step()
+
+
+@on_ranks(2)
+def test_replays_cast_the_weights_of_their_own_step():
+    def job(whole_step, wrap, batches):
+        model = dt.from_config(config_of("gpt2", n_layer=1), ranks, precision="fp8")
+        optimizer = dt.ShardedOptimizer(model, torch.optim.SGD, lr=0.125, fused=True)
+
+        @wrap
+        def step(ids):
+            for part in ids.split(1):
+                model(part, labels=part).loss.backward()
+            if whole_step:
+                optimizer.step()
+
+        for number in range(7):
+            step(next(batches))
+            if not whole_step and number in (3, 5):  # So the capture finds a step under way.
+                optimizer.step()
+        return step, dt.full_state_dict(model)
+
+    ranks, graphed = pretend(1)
+    for whole_step in True, False:
+        assert assert_as_eager(partial(job, whole_step), ranks, graphed).replays == 5
+
+
+@on_ranks(2)
+def test_checkpoints_move_between_precisions_and_an_overflow_skips_the_step(tmp_path):
+    ranks, batch, saved = mesh(2), batch_of(tokens(2, 9)), None
+    for precision in None, "fp8", "bf16":
+        model = dt.from_config(config_of("llama"), ranks, precision=precision)
+        optimizer = dt.ShardedOptimizer(model, lr=0.01)
+        if saved:
+            dt.load_checkpoint(tmp_path, model, optimizer)
+            assert distance(dt.full_state_dict(model), saved) == 0
+        model(**batch).loss.mul(torch.inf).backward()
+        with pytest.warns(UserWarning, match="skipped"):
+            optimizer.step()
+        model(**batch).loss.backward()
+        optimizer.step()
+        dt.save_checkpoint(tmp_path, model, optimizer)
+        saved = dt.full_state_dict(model)
+        assert model.precision == precision and model.program.call.dtype == {"bf16": torch.bfloat16}.get(
+            precision, torch.float32
+        )
+    assert all(state["step"] == 3 for state in optimizer.state.values())
+
+
+@on_ranks(1)
+def test_what_fp8_does_not_cover_is_refused_by_name():
+    ranks = mesh()
+    with pytest.raises(ValueError, match="not Experts"):
+        dt.from_config(config_of("mixtral"), ranks, precision="fp8")
+    with pytest.raises(ValueError, match="not Custom"):
+        dt.nn.Stack([dt.nn.Custom(Gated(ranks))], ranks, precision="fp8")
+    with pytest.raises(ValueError, match="precision='fp4'"):
+        dt.from_config("tiny", ranks, precision="fp4")
+    with pytest.raises(ValueError, match="contradicts"):
+        dt.from_config("tiny", ranks, precision="bf16", dtype=torch.float16)(tokens(1, 4))
+    cards.of = lambda device: TARGETS["sm_80"].card
+    with pytest.raises(ValueError, match="this card is sm_80"):
+        dt.from_transformers(reference_model("llama"), ranks, precision="fp8")

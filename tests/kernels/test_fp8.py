@@ -1,0 +1,142 @@
+"""The casts against torch's rounding, and the matmul against fp64 on the same fp8 values."""
+
+import pytest
+import torch
+
+from domino_triton.kernels import cards, fp8_matmul
+from domino_triton.kernels.activations import Activation
+from domino_triton.kernels.boundary import Norm
+from domino_triton.kernels.epilogues import Accumulate, Activate, ActivateGradient, Bias, LowRank
+from domino_triton.kernels.fp8 import Peaks, Scaled, fp8_type
+from domino_triton.kernels.suite import TWINS, triton_suite
+from tests.compare import assert_close, device, normal, poisoned
+from tests.kernels.test_matmul import activated
+
+DEVICE = torch.device(device())
+pytestmark = [pytest.mark.kernel, pytest.mark.skipif(not cards.of(DEVICE).fp8, reason="this card has no fp8")]
+suites = pytest.mark.parametrize("suite", [triton_suite(), TWINS], ids=["triton", "twin"])
+SHORT_SUMS = 1e-3 if DEVICE.type == "cuda" else 1e-5  # Matrix units add fp8 products with about 14 bits.
+
+
+def spread(rows, columns, dtype):
+    """Rows and columns of very different sizes."""
+    return (normal(rows, columns) * normal(rows, 1).mul(2).exp() * normal(columns).exp() / 50).to(dtype)
+
+
+def assert_rounded(got, x):
+    """The scale is the least power of two that fits, and each value the nearest one."""
+    largest, peaks = torch.finfo(fp8_type(DEVICE)).max, x.float().abs().amax(1)
+    assert (torch.frexp(got.scales).mantissa == 0.5).all()
+    assert ((peaks / got.scales <= largest) & ((peaks / got.scales > largest / 2) | (peaks == 0))).all()
+    assert torch.equal(got.values.float(), (x.float() / got.scales[:, None]).to(got.values.dtype).float())
+
+
+def rounded(rows, columns, scale=1.0):
+    matrix = TWINS.cast(normal(rows, columns, scale=scale) * normal(rows, 1).mul(0.5).exp(), True, False)[0]
+    return matrix, matrix.widened().double()
+
+
+@suites
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((144, 160), torch.bfloat16), ((37, 131), torch.float16), ((1, 1), torch.float32)], ids=str
+)
+def test_both_layouts_and_a_transpose_of_rows_that_are_already_fp8(suite, shape, dtype):
+    x = spread(*shape, dtype)
+    x[1:2], x[2:4, :1] = 0, 448
+    x[3:4, :1] *= 1.01  # Just within the range, and just past it.
+    rows, columns = suite.cast(x, True, True)
+    assert_rounded(rows, x)
+    assert_rounded(columns, x.T)
+    nothing, again = suite.cast(rows, False, True)
+    assert_rounded(again, rows.widened().T)
+    assert nothing is None and suite.cast(x, True, False)[1] is None
+
+
+@suites
+@pytest.mark.parametrize("bad", [torch.inf, torch.nan])
+def test_what_is_not_finite_reaches_every_product_that_it_would_in_bf16(suite, bad):
+    x, (w, _) = normal(20, 32, dtype=torch.bfloat16), rounded(24, 32)
+    x[3, 5] = bad
+    rows, columns = suite.cast(x, True, True)
+    assert (~suite.fp8_matmul(rows, w, x.new_empty(20, 24)).isfinite()).all(1).nonzero().tolist() == [[3]]
+    assert columns.scales.isnan().nonzero().tolist() == [[5]] and suite.cast(rows, False, True)[1].scales[5].isnan()
+
+
+@suites
+def test_a_boundary_casts_its_rows_each_way(suite):
+    partial, residual, d_out = (spread(9, 100, torch.float32) for _ in range(3))
+    norm, (plain, joined), fp8 = Norm(normal(100), normal(100), 1e-5, True), poisoned(2, 9, 100), rounded(9, 100)[0]
+    for out in plain, fp8:
+        suite.join([partial], out, None, None, residual, joined, norm)
+    assert_rounded(fp8, plain)
+    suite.join_backward([d_out], plain, joined, None, None, norm, fp8=fp8)
+    assert_rounded(fp8, plain)
+
+
+@suites
+@pytest.mark.parametrize(
+    ("shape", "dtype", "activation", "rank"),
+    [
+        ((136, 136, 144), torch.bfloat16, Activation("silu", True), 0),
+        ((24, 40, 32), torch.float16, Activation("silu", True), 40),
+        ((37, 51, 29), torch.bfloat16, Activation("gelu_tanh"), 0),
+        ((37, 51, 29), torch.float32, Activation("gelu", True), 5),
+    ],
+    ids=str,
+)
+def test_each_epilogue_with_the_peaks_of_its_result(suite, shape, dtype, activation, rank):
+    def assert_peaks(peaks, out):
+        for dim, found in zip((1, 0), peaks, strict=True):
+            assert_close(found.view(torch.float32), out.float().abs().amax(dim), 1e-7)
+
+    (m, n, k), tolerance = shape, SHORT_SUMS if dtype == torch.float32 else None
+    wide = n * (1 + activation.gated)
+    (a, x), (b, w), (c, down) = rounded(m, k), rounded(wide, k, k**-0.5), rounded(n, k)
+    low, up, bias = normal(m, rank, dtype=dtype), normal(wide, rank, dtype=dtype), normal(wide, dtype=dtype, scale=9)
+    term, back_term = (LowRank(low, up.T), LowRank(low, up[:n].T.contiguous())) if rank else (None, None)
+    want = x @ w.T + low.double() @ up.double().T + bias
+    assert_close(suite.fp8_matmul(a, b, pre := poisoned(m, wide, dtype=dtype), Bias(bias, term)), want, tolerance)
+
+    epilogue, peaks = Activate(activation, pre.fill_(torch.nan), bias, term), Peaks.zeros(m, n, DEVICE)
+    out = suite.fp8_matmul(a, b, poisoned(m, n, dtype=dtype), epilogue, peaks)
+    assert_close(pre, want, tolerance)
+    assert_close(out, activated(activation, want), tolerance)
+    assert_peaks(peaks, out)
+    assert_rounded(suite.cast(out, True, True, peaks)[1], out.T)
+
+    leaf, peaks = pre.double().requires_grad_(), Peaks.zeros(m, wide, DEVICE)
+    activated(activation, leaf).backward(x @ down.T + low.double() @ up[:n].double().T)
+    out = suite.fp8_matmul(a, c, poisoned(m, wide, dtype=dtype), ActivateGradient(activation, pre, back_term), peaks)
+    assert_close(out, leaf.grad, tolerance)
+    assert_peaks(peaks, out)
+
+
+@suites
+@pytest.mark.parametrize("shape", [(40, 72, 200), (37, 51, 29), (1, 1, 1)], ids=str)
+def test_weight_gradients_add_up_in_fp32(suite, shape):
+    m, n, k = shape
+    (a, dy), (b, x) = rounded(m, k), rounded(n, k)
+    total = suite.fp8_matmul(a, b, poisoned(m, n), Accumulate(None))
+    assert_close(suite.fp8_matmul(a, b, total, Accumulate(total)), 2 * dy @ x.T, SHORT_SUMS)
+    assert_close(suite.fp8_matmul(a, b, poisoned(m, n, dtype=torch.bfloat16), Accumulate(total)), 3 * dy @ x.T)
+
+
+def assert_every_tile(card):
+    (a, x), (b, w) = rounded(136, 32), rounded(272, 32)
+    for tile in fp8_matmul.tiles(card, False, card.tma):
+        out = fp8_matmul.matmul(a, b.rows(slice(8, None)), poisoned(136, 264, dtype=torch.float16), tile=tile, sms=2)
+        assert_close(out, x @ w[8:].T)
+
+
+def test_every_tile_on_a_budget():
+    assert_every_tile(cards.of(DEVICE))
+
+
+@pytest.mark.parametrize("other_card", ["sm_89", "sm_100", "gfx942"], indirect=True)
+def test_the_types_and_tiles_of_other_cards(other_card):
+    x = spread(9, 40, torch.float32)
+    x[2:4, 0] = torch.tensor([240, 241])
+    for suite in triton_suite(), TWINS:
+        assert_rounded(rows := suite.cast(x, True, False)[0], x)
+        assert isinstance(rows, Scaled) and rows.values.dtype == other_card.fp8[0]
+    assert_every_tile(other_card)
