@@ -71,13 +71,46 @@ def _normalised(x: tl.tensor, norm: tl.tuple, columns: tl.tensor, H: tl.constexp
 
 
 @triton.jit
+def _moments(x: tl.tensor, scaled: tl.tensor, inside: tl.tensor, ROUNDED: tl.constexpr, H: tl.constexpr) -> tl.tuple:
+    """For a LayerNorm: x less its mean; and the means of `scaled`, of that x squared, and of that x times `scaled`.
+
+    One exchange can give them all, by differences that lose bits. Far fewer, though, than a `ROUNDED` x has lost.
+    """
+    if ROUNDED:
+        firsts, seconds = tl.split(tl.sum(tl.join(tl.join(x, scaled), tl.join(x * x, x * scaled)), 0) / H)
+        mean, shift = tl.split(firsts)
+        square, along = tl.split(seconds)
+        x, variance, along = (
+            tl.where(inside, x - mean, 0.0),
+            tl.maximum(square - mean * mean, 0.0),
+            along - mean * shift,
+        )
+    else:
+        mean, shift = _two_means(x, scaled, H)
+        x = tl.where(inside, x - mean, 0.0)
+        variance, along = _two_means(x * x, x * scaled, H)
+    return x, shift, variance, along
+
+
+@triton.jit
 def _norm_gradients(
-    x: tl.tensor, g: tl.tensor, scaled: tl.tensor, shift: tl.tensor, eps: tl.tensor, H: tl.constexpr
+    x: tl.tensor,
+    g: tl.tensor,
+    scaled: tl.tensor,
+    inside: tl.tensor,
+    eps: tl.tensor,
+    CENTRED: tl.constexpr,
+    ROUNDED: tl.constexpr,
+    H: tl.constexpr,
 ) -> tl.tuple:
     """Of the input and the weight, from the output's gradient g, and `scaled`, which is g times the gain."""
-    variance, along = _two_means(x * x, x * scaled, H)
+    if CENTRED:
+        x, shift, variance, along = _moments(x, scaled, inside, ROUNDED, H)
+        scaled -= shift
+    else:
+        variance, along = _two_means(x * x, x * scaled, H)
     shrink = tl.rsqrt(variance + eps)
-    return (scaled - shift - x * (along * shrink * shrink)) * shrink, g * x * shrink
+    return (scaled - x * (along * shrink * shrink)) * shrink, g * x * shrink
 
 
 @triton.jit
@@ -170,12 +203,9 @@ def _join_backward(
         at = row * H + columns
         g = _row(pieces, row, columns, H, WIDTH)
         if norm is not None:
-            x, scaled, shift = _vector(joined + at, inside), g * (weight.to(tl.float32) + norm[2]), 0.0
-            if CENTRED:
-                mean, shift = _two_means(x, scaled, H)
-                x = tl.where(inside, x - mean, 0.0)
+            x, scaled = _vector(joined + at, inside), g * (weight.to(tl.float32) + norm[2])
             d_shift += g
-            g, share = _norm_gradients(x, g, scaled, shift, norm[1], H)
+            g, share = _norm_gradients(x, g, scaled, inside, norm[1], CENTRED, joined.dtype.element_ty != tl.float32, H)
             d_weight += share
         if later is not None:
             g += _vector(later + at, inside)
@@ -190,7 +220,7 @@ def _join_backward(
             if bias is not None:
                 x += _vector(bias + columns, inside)
             scaled = g * (branch_weight.to(tl.float32) + branch_norm[2])
-            g, share = _norm_gradients(x, g, scaled, 0.0, branch_norm[1], H)
+            g, share = _norm_gradients(x, g, scaled, inside, branch_norm[1], False, False, H)
             d_branch_weight += share
         tl.store(out + at, g, inside)
         if fp8 is not None:

@@ -80,6 +80,17 @@ def test_a_boundary_with_a_norm_and_a_scale_on_its_branch(suite, dtype, normed, 
         assert_close(*pair, ROUNDING[dtype])
 
 
+@suites
+@dtypes
+def test_a_layer_norms_gradient_far_from_zero(suite, dtype):
+    (joined, d_out), weight = normal(2, 5, 700, dtype=dtype), normal(700, dtype=dtype)
+    joined += 60
+    suite.join_backward([d_out], got := torch.empty_like(d_out), joined, norm=Norm(weight, None, 1e-5, True))
+    (x,) = leaves(joined)
+    F.layer_norm(x, [700], weight.double()).backward(d_out.double())
+    assert_close(got, x.grad)
+
+
 def turned_by_hand(x, frequencies, interleaved):
     """As complex numbers."""
     first, width = count(len(frequencies)) * (1 + interleaved), len(frequencies)
