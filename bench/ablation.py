@@ -28,6 +28,7 @@ def shares(bench: Bench, shape: Shape, captured: bool) -> dict[str, float]:
         "+ fused kernels": {"kernels": "triton"} if bench.gpu else {},
         "+ SM budget": {"sms": cards.of(bench.device).sms - bench.link.sms} if bench.gpu else {},
         "+ streams": {"streams": True},
+        "+ staggered": {"staggered": True},
     }
     plan, arms = on_vendor(bench, BLOCKING), dict[str, Call]()
     for name, change in changes.items():

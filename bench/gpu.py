@@ -25,8 +25,11 @@ MAX_WORKERS = 8  # Each runs up to four ranks on the one card.
 README = "README: "
 SHAPES = ("llama3-8b", "gpt3-13b", "llama3-70b")
 BENCHMARKS = (
-    "kernels.py",
+    *(f"step.py --parts {part} --shapes {shape}" for shape in SHAPES[::2] for part in ("fp8", "layers")),
     "step.py --parts one-gpu",
+    "kernels.py",
+    *(f"accuracy.py --parts {part}" for part in ("gradients", "loss")),
+    "step.py --parts memory --shapes llama3-8b",
     "step.py --parts lora",
     "step.py --parts dpo",
     *(f"models.py --parts {part}" for part in ("gemma3", "moe", "moe-link")),
@@ -35,7 +38,9 @@ BENCHMARKS = (
     "ablation.py --captured --shapes llama3-8b",
     "fit_link.py",
     "timeline.py",
-    *(f"step.py --parts layers --shapes {shape}" for shape in SHAPES),
+    *(f"step.py --parts {part} --shapes {SHAPES[1]}" for part in ("fp8", "layers")),
+    *(f"step.py --parts layers --shapes {shape} --link nvlink-ring" for shape in SHAPES),
+    *(f"cold.py --precision {precision}" for precision in ("bf16", "fp8")),
     "step.py --parts recompute",
     *(f"step.py --parts links --tokens {tokens}" for tokens in (16384, 512, 65536)),
     "ablation.py --shapes llama3-8b",

@@ -26,12 +26,14 @@ from domino_triton.sharding.ranks import Ranks, ranks_of
 from domino_triton.tuning.timing import elapsed_ms
 
 ROUNDS = 3
+NVLS = "nvlink-multimem"
+KEYS = {NVLS: ".nvls", "nvlink-ring": ""}  # what follows a model's name in the results of each link
 Call = Callable[[], Any]
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description)
-    options.add_argument("--link", default="nvlink-ring", help="the preset or file to emulate, unless under torchrun")
+    options.add_argument("--link", default=NVLS, help="the preset or file to emulate, unless under torchrun")
     options.add_argument("--small", action="store_true", help="tiny shapes, to try the script; needs --out")
     options.add_argument("--out", type=Path, help="the folder for results (default: bench/results)")
     return options
@@ -44,9 +46,9 @@ def summary(times: list[float]) -> dict[str, float]:
 class Bench:
     """Under torchrun the real ranks; otherwise this process plays one of `tp * dp` on an emulated link."""
 
-    def __init__(self, options: argparse.Namespace, tp: int = 8, dp: int = 1) -> None:
+    def __init__(self, options: argparse.Namespace, tp: int = 8, dp: int = 1, needs_gpu: bool = True) -> None:
         self.small, self.out, self.link = options.small, options.out or results_file.RESULTS, find_link(options.link)
-        if not (torch.cuda.is_available() or self.small) or (self.small and not options.out):
+        if (needs_gpu and not (torch.cuda.is_available() or self.small)) or (self.small and not options.out):
             raise SystemExit("the figures need a GPU; to try the script without one, give --small and --out")
         if "RANK" not in os.environ:
             emulate(tp * dp, self.link)
@@ -55,6 +57,10 @@ class Bench:
         self.device, self.gpu = self.ranks.device, self.ranks.device.type == "cuda"
         self.dtype = torch.bfloat16 if self.gpu else torch.float32
         self.link_name = f"emulated link {self.link.name}" if emulating() else f"real {dist.get_backend()} link"
+
+    def key(self, preset: str) -> str:
+        """Names a model's results on this link."""
+        return preset + (KEYS.get(self.link.name, f".{self.link.name}") if emulating() else ".real")
 
     @contextmanager
     def over(self, link: Link, group: Any = None) -> Iterator[None]:
@@ -136,9 +142,9 @@ class Bench:
         }
 
     def record_part(self, part: str, results: dict[str, Any], **more: Any) -> None:
-        """To step.json, with each result's commit and card."""
-        origin = {key: value for key, value in self.provenance().items() if key in ("commit", "card")}
-        self.record("step.json", {**more, part: {name: each | origin for name, each in results.items()}})
+        """To step.json, with where each result is from. One that uses no link, or another, says so itself."""
+        origin = self.provenance()
+        self.record("step.json", {**more, part: {name: origin | each for name, each in results.items()}})
         self.forget_arms()
 
     def record(self, file: str, results: dict[str, Any]) -> None:

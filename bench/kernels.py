@@ -15,11 +15,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import domino_triton as dt
 from bench.harness import Bench, Call, parser
 from domino_triton.kernels import cards
 from domino_triton.kernels.activations import Activation
 from domino_triton.kernels.boundary import Norm
 from domino_triton.kernels.epilogues import PLAIN, Accumulate, Activate, ActivateGradient, matmul_cublas
+from domino_triton.kernels.fp8 import Peaks
 from domino_triton.kernels.heads import Heads, Span, row_statistics, stops
 from domino_triton.kernels.rotary import Turns, turns
 from domino_triton.kernels.suite import TWINS, Suite
@@ -92,6 +94,48 @@ class Kernels:
             "fused, geometric mean": {k: statistics.geometric_mean(f[k] for f in fused) for k in ("alone", "beside")}
         }
 
+    def fp8_matmuls(self) -> dict[str, Any]:
+        """Beside our own in bf16, and where there is no epilogue to fuse, beside cuBLAS with the same scales."""
+        suite, found = self.alone, dict[str, Any]()
+        for name, (a, b, out, epilogue) in self._products():
+            x, w = (suite.cast(each.contiguous(), True, False)[0] for each in (a, b.T))
+            assert x and w
+            peaks = Peaks.zeros(*out.shape, out.device) if isinstance(epilogue, Activate | ActivateGradient) else None
+            ours = partial(suite.fp8_matmul, x, w, out, epilogue, peaks)
+            times = self.speed(ours, partial(suite.matmul, a, b, out, epilogue))
+            found[name] = {"over_ours_in_bf16": times["speed"], "us": times["us"]}
+            if epilogue is PLAIN and self.bench.gpu:
+                operands = x.values.contiguous(), w.values.contiguous().T
+                scales = x.scales.contiguous()[:, None], w.scales.contiguous()[None]
+                peer = partial(torch._scaled_mm, *operands, *scales, out_dtype=out.dtype, use_fast_accum=True)
+                found[name]["over_cublas_in_fp8"] = self.speed(ours, peer)["speed"]
+        return found
+
+    def casts(self) -> dict[str, float]:
+        """As shares of a copy's speed, which moves as many bytes as one pass that writes both layouts."""
+        x, cast = self.random(8192 // self.shrink, 4096), self.alone.cast
+        copy, peaks = partial(x.clone().copy_, x), Peaks.zeros(*x.shape, x.device)
+        for each in peaks:
+            each.copy_(x.float().abs().max().view(torch.int32))
+        ways = {
+            "both layouts, peaks known": partial(cast, x, True, True, peaks),
+            "both layouts": partial(cast, x, True, True),
+            "transpose of fp8": partial(cast, cast(x, True, False)[0], False, True),
+        }
+        return {name: self.speed(way, copy)["speed"] for name, way in ways.items()}
+
+    def adamw(self) -> dict[str, float]:
+        """A whole sharded step, with its norm: on our kernel, and on torch's fused one, which a subclass keeps."""
+        steps = []
+        for kind in torch.optim.AdamW, type("Torchs", (torch.optim.AdamW,), {}):
+            weights = torch.nn.ParameterList(self.random(8192 // self.shrink, 2048) for _ in range(8))
+            groups = [{"params": list(weights), "reduce_group": self.bench.mesh["dp"].get_group()}]
+            optimizer = dt.ShardedOptimizer(
+                weights, kind, params=groups, clip=1.0, fused=True, capturable=self.bench.gpu
+            )
+            steps.append(optimizer.step)
+        return self.speed(*steps)
+
     def attention(self, batch: int, count: int, kv_count: int, sequence: int, size: int) -> dict[str, Any]:
         sequence //= self.shrink
         heads, rows, suite = Heads(count, size, count // kv_count, size**-0.5), batch * sequence, self.alone
@@ -152,6 +196,9 @@ def main() -> None:
     bench.record("kernels.json", {"attention": {str(shape): kernels.attention(*shape) for shape in ATTENTIONS}})
     norms = {"LayerNorm 5120": (5120, True), "RMSNorm 4096": (4096, False), "RMSNorm 8192": (8192, False)}
     bench.record("kernels.json", {"boundary": {name: kernels.boundary(*shape) for name, shape in norms.items()}})
+    bench.record("kernels.json", {"adamw": kernels.adamw()})
+    if cards.of(bench.device).fp8:
+        bench.record("kernels.json", {"fp8_matmul": kernels.fp8_matmuls(), "fp8_casts": kernels.casts()})
     bench.record("kernels.json", {"against_torch_compile": kernels.against_compile()})
 
 

@@ -1,4 +1,4 @@
-"""Forward and backward of a few layers: against the peers, over other links and sizes, and with recomputation."""
+"""Forward and backward of a few layers: against the peers, in fp8, over other links and sizes, and in less memory."""
 
 import importlib.util
 import time
@@ -11,14 +11,16 @@ import torch.distributed as dist
 
 import domino_triton as dt
 from bench.harness import Bench, Call
-from bench.peers import megatron_core, pytorch_tp
+from bench.peers import RECIPES, megatron_core, pytorch_tp
 from bench.workloads import Layers, Shape, on_vendor, reference_plans
 from domino_triton.planning.overlap import BLOCKING
 from domino_triton.scheduler.collectives import emulating
-from domino_triton.scheduler.links import PRESETS
+from domino_triton.scheduler.links import PRESETS, Still
 from domino_triton.scheduler.measure import gpu_timeline
+from domino_triton.sharding.ranks import Ranks
 
-OPTIMUM, FLOOR = "Megatron's plan, no communication", "sharded norms, no communication"
+OPTIMUM, FLOOR = "Megatron's plan, no communication", "sharded norms, nothing moved"
+SEQUENCE_PARALLEL = "Megatron-Core in bf16, sequence parallel"
 
 
 def profile(step: Call) -> dict[str, Any]:
@@ -31,50 +33,105 @@ def profile(step: Call) -> dict[str, Any]:
     return figures | {"kernel_ms": dict(sorted(kernels.items(), key=lambda pair: -pair[1])[:14])}
 
 
-def against_peers(bench: Bench, shape: Shape, peers: bool) -> tuple[dict[str, Any], dict[str, float]]:
-    """The arms' figures, and the headline ratios."""
-    arms: dict[str, Call] = {}
-    memory: dict[str, float | None] = {}
+class Arms:
+    """Ways to do one job, captured as they are entered, and then timed in turns."""
 
-    def enter(name: str, build: Callable[[], Call], eager: bool = False, peer: bool = False) -> Any:
+    def __init__(self, bench: Bench, shape: Shape) -> None:
+        self.bench, self.shape = bench, shape
+        self.calls: dict[str, Call] = {}
+        self.memory: dict[str, float | None] = {}
+        self.times: dict[str, dict[str, float]] = {}
+
+    def enter(self, name: str, build: Callable[[], Call], eager: bool = False, peer: bool = False) -> Any:
+        bench = self.bench
         base, call = bench.allocated_gib(), build()
-        arms[name] = bench.bare_graph(call) if peer else bench.captured(call)
-        memory[name] = bench.peak_gib(call, base)
+        self.calls[name] = bench.bare_graph(call) if peer else bench.captured(call)
+        self.memory[name] = bench.peak_gib(call, base)
         if eager:
-            arms[f"{name}, no graph"] = call
+            self.calls[f"{name}, no graph"] = call
         return call
 
-    began = time.perf_counter()
-    ours = enter("ours", partial(Layers, bench, shape, None), eager=True)
+    def ours(self, name: str, plan: dt.Overlap | None = None, eager: bool = False, **options: Any) -> Layers:
+        return self.enter(name, partial(Layers, self.bench, self.shape, plan, **options), eager)
+
+    def megatron(self, forms: tuple[bool, ...] = (False, True)) -> None:
+        if self.bench.gpu and importlib.util.find_spec("megatron"):
+            for sharded in forms:
+                name = SEQUENCE_PARALLEL if sharded else "Megatron-Core in bf16"
+                self.enter(name, partial(megatron_core, self.bench, self.shape, sharded), eager=True, peer=True)
+        elif dist.get_rank() == 0:
+            print("Megatron-Core is left out: it needs a GPU and this package's [bench] extra")
+
+    def race(self, profiled: tuple[str, ...]) -> dict[str, Any]:
+        self.times = self.bench.in_turns(self.calls)
+        arms = {name: each | {"peak_gib": self.memory.get(name)} for name, each in self.times.items()}
+        profiles = {name: profile(self.calls[name]) for name in profiled if name in self.calls and self.bench.gpu}
+        return {"shape": str(self.shape), "arms": arms, "profile": profiles}
+
+    def ratios(self, ours: str, **beginnings: str) -> dict[str, float]:
+        """Each key has the least time of the arms whose names begin so, if any ran, over that of `ours`."""
+        model, ms = self.bench.key(self.shape.preset), {name: each["ms"] for name, each in self.times.items()}
+        found = {key: [t for name, t in ms.items() if name.startswith(start)] for key, start in beginnings.items()}
+        return {f"{model}.{key}": min(times) / ms[ours] for key, times in found.items() if times}
+
+
+Results = tuple[dict[str, Any], dict[str, float]]  # the arms' figures, and the headline ratios
+
+
+def against_peers(bench: Bench, shape: Shape, peers: bool) -> Results:
+    arms, began = Arms(bench, shape), time.perf_counter()
+    ours = arms.ours("ours", eager=True)
     first_steps_s = time.perf_counter() - began
     for name, plan in reference_plans(bench).items():
-        enter(name, partial(Layers, bench, shape, plan))
-    if emulating() and bench.gpu:  # The link is fixed when an arm is captured.
-        with bench.over(PRESETS["none"]):
-            enter(OPTIMUM, partial(Layers, bench, shape, on_vendor(bench, BLOCKING)))
-            enter(FLOOR, partial(Layers, bench, shape, on_vendor(bench, replace(BLOCKING, sharded=True))))
+        arms.ours(name, plan)
+    if emulating():
+        with bench.over(PRESETS["none"]):  # The link is fixed when an arm is captured.
+            arms.ours(OPTIMUM, on_vendor(bench, BLOCKING))
+        still = Ranks(Still(bench.ranks.tp.group), bench.alone.dp, bench.device)
+        arms.ours(FLOOR, on_vendor(bench, replace(BLOCKING, sharded=True)), ranks=still)
     if peers:
-        enter("PyTorch TP + torch.compile", partial(pytorch_tp, bench, shape), eager=True, peer=True)
-    if peers and bench.gpu and importlib.util.find_spec("megatron"):
-        enter("Megatron-Core", partial(megatron_core, bench, shape, False), eager=True, peer=True)
-        enter("Megatron-Core, sequence parallel", partial(megatron_core, bench, shape, True), eager=True, peer=True)
-    elif peers and dist.get_rank() == 0:
-        print("Megatron-Core is left out: it needs a GPU and this package's [bench] extra")
+        arms.enter("PyTorch TP + torch.compile", partial(pytorch_tp, bench, shape), eager=True, peer=True)
+        arms.megatron()
+    details = arms.race(("ours", OPTIMUM)) | {"plan": repr(ours.plan), "first_steps_s": first_steps_s}
+    return details, arms.ratios(
+        "ours",
+        over_megatron="Megatron-Core",
+        over_pytorch="PyTorch",
+        over_domino="released Domino's plan",
+        of_optimum=OPTIMUM,
+        of_floor=FLOOR,
+        eager_over_graphed_time="ours, no graph",
+    )
 
-    times = bench.in_turns(arms)
-    ms = {name: each["ms"] for name, each in times.items()}
-    peer_times = {
-        "over_megatron": [t for name, t in ms.items() if name.startswith("Megatron-Core")],
-        "over_pytorch": [t for name, t in ms.items() if name.startswith("PyTorch")],
-        "over_domino": [ms["released Domino's plan"]],
-        "of_optimum": [t for name, t in ms.items() if name == OPTIMUM],
-        "eager_over_graphed_time": [ms["ours, no graph"]],
-    }
-    details = {"shape": str(shape), "plan": repr(ours.plan), "first_steps_s": first_steps_s}
-    details |= {"arms": {name: each | {"peak_gib": memory.get(name)} for name, each in times.items()}}
-    if bench.gpu:
-        details |= {"profile": {name: profile(arms[name]) for name in ("ours", OPTIMUM) if name in arms}}
-    return details, {f"{shape.preset}.{key}": min(t) / ms["ours"] for key, t in peer_times.items() if t}
+
+def in_fp8(bench: Bench, shape: Shape, peers: bool) -> Results:
+    """Every pass casts the weights, as one that follows an optimizer's step would."""
+    arms, name = Arms(bench, shape), "ours in fp8"
+    ours = arms.ours(name, precision="fp8")
+    arms.ours("ours in bf16")
+    if peers and importlib.util.find_spec("torchao"):
+        for recipe in RECIPES:
+            peer = f"PyTorch TP + torchao's {recipe} fp8 + torch.compile"
+            arms.enter(peer, partial(pytorch_tp, bench, shape, recipe), eager=True, peer=True)
+    elif peers and dist.get_rank() == 0:
+        print("torchao is left out: it needs this package's [bench] extra")
+    if peers:
+        arms.megatron()
+    details = arms.race((name,)) | {"plan": repr(ours.plan)}
+    ratios = {"fp8_over_megatron": "Megatron-Core", "fp8_over_torchao": "PyTorch", "fp8_over_bf16": "ours in bf16"}
+    return details, arms.ratios(name, **ratios)
+
+
+def in_less_memory(bench: Bench, shape: Shape, peers: bool) -> Results:
+    """The plan that regathers, tuned for itself, beside our best and the leanest peer."""
+    arms, name = Arms(bench, shape), "regathering"
+    plans = {"plan": repr(arms.ours("ours").plan), "regathering_plan": repr(arms.ours(name, recompute="regather").plan)}
+    if peers:
+        arms.megatron((True,))
+    details, ratios = arms.race((name,)) | plans, arms.ratios("ours", regather_over_best_time=name)
+    if (ours := arms.memory[name]) and (theirs := arms.memory.get(SEQUENCE_PARALLEL)):
+        ratios[f"{bench.key(shape.preset)}.regather_peak_over_megatron"] = ours / theirs
+    return details, ratios
 
 
 def over_link(bench: Bench, shape: Shape, link: str, tokens: int) -> dict[str, Any]:
@@ -84,7 +141,12 @@ def over_link(bench: Bench, shape: Shape, link: str, tokens: int) -> dict[str, A
         ours, blocking = Layers(bench, shape, None), Layers(bench, shape, on_vendor(bench, BLOCKING))
         times = bench.in_turns({"tuned": bench.captured(ours), "blocking": bench.captured(blocking)}, window_ms=100)
     ms = times["tuned"]["ms"]
-    return {"over_blocking": times["blocking"]["ms"] / ms, "ms": ms, "plan": repr(ours.plan)}
+    return {
+        "over_blocking": times["blocking"]["ms"] / ms,
+        "ms": ms,
+        "plan": repr(ours.plan),
+        "link": f"emulated link {link}",
+    }
 
 
 def recomputation(bench: Bench, shape: Shape) -> dict[str, Any]:

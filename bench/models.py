@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from bench.harness import Bench, Call, parser
+from bench.harness import NVLS, Bench, Call, parser
 from bench.layers import OPTIMUM, profile
 from bench.training import Ours, attention_kinds, beside, transformers_step
 from bench.workloads import Layers, Shape, on_vendor
@@ -22,7 +22,7 @@ from domino_triton.scheduler.collectives import emulating
 from domino_triton.scheduler.links import PRESETS
 
 GEMMA, MOE = Shape("gemma3-1b", 26, 2, 2048), Shape("qwen3-30b-a3b", 4, 4, 4096)
-NVLS, TP = "nvlink-multimem", 4
+TP = 4
 Results = tuple[dict[str, Any], float]  # the details, and the headline
 
 
@@ -90,7 +90,6 @@ PARTS = {
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    options.set_defaults(link=NVLS)
     bench = Bench(given := options.parse_args(), TP)
     if not emulating():
         raise SystemExit("these figures are of one GPU; run it without torchrun")

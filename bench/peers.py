@@ -4,6 +4,7 @@ They do a little less work than we do: no rotary embedding, and RMSNorm even for
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,8 @@ from torch.distributed.tensor import Replicate, Shard, parallel
 
 from bench.harness import Bench, Call
 from bench.workloads import Shape
+
+RECIPES = ("tensorwise", "rowwise", "rowwise_with_gw_hp")  # torchao's for fp8
 
 
 class Sizes(NamedTuple):
@@ -85,20 +88,38 @@ class _Block(nn.Module):
         return x + self.mlp(self.second(x))
 
 
-def pytorch_tp(bench: Bench, shape: Shape) -> Call:
-    """torchtitan's recipe: sequence-parallel norms, one gather before each sublayer, and a compiled block."""
-    sizes, blocks = Sizes.of(shape), nn.Sequential()
+def with_torchao(module: nn.Module, recipe: str, bench: Bench) -> None:
+    """Its linear layers in fp8, in place. Without a GPU torchao rounds alike, and multiplies in fp32."""
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    config = replace(Float8LinearConfig.from_recipe_name(recipe), emulate=not bench.gpu)
+    convert_to_float8_training(module, config=config)
+
+
+def _styles(recipe: str | None) -> tuple[Any, Any, Any]:
+    """Column-parallel, row-parallel, and the gather. With one scale a tensor, torchao gathers in fp8."""
+    if recipe != "tensorwise":
+        return parallel.ColwiseParallel, parallel.RowwiseParallel, parallel.PrepareModuleInput
+    from torchao.float8 import float8_tensor_parallel as fp8
+
+    return fp8.Float8ColwiseParallel, fp8.Float8RowwiseParallel, fp8.PrepareFloat8ModuleInput
+
+
+def pytorch_tp(bench: Bench, shape: Shape, recipe: str | None = None) -> Call:
+    """torchtitan's way: sequence-parallel norms, one gather before each sublayer, and a compiled block."""
+    sizes, blocks, (by_columns, by_rows, gather) = Sizes.of(shape), nn.Sequential(), _styles(recipe)
     columns = ["attention.q", "attention.k", "attention.v", "mlp.up", *["mlp.gate"] * sizes.gated]
+    torch._dynamo.config.recompile_limit = 64  # Past its limit, a block would run uncompiled.
     for _ in range(shape.layers):
         with bench.device:
             block = _Block(sizes).to(bench.dtype)
-        plan: dict[str, Any] = {name: parallel.ColwiseParallel() for name in columns}
+        if recipe:
+            with_torchao(block, recipe, bench)
+        plan: dict[str, Any] = {name: by_columns() for name in columns}
         for norm, sublayer, last in ("first", "attention", "out"), ("second", "mlp", "down"):
             plan[norm] = parallel.SequenceParallel(sequence_dim=0)
-            plan[sublayer] = parallel.PrepareModuleInput(
-                input_layouts=(Shard(0),), desired_input_layouts=(Replicate(),)
-            )
-            plan[f"{sublayer}.{last}"] = parallel.RowwiseParallel(output_layouts=Shard(0))
+            plan[sublayer] = gather(input_layouts=(Shard(0),), desired_input_layouts=(Replicate(),))
+            plan[f"{sublayer}.{last}"] = by_rows(output_layouts=Shard(0))
         blocks.append(parallel.parallelize_module(block, bench.mesh["tp"], plan, src_data_rank=None))
         if bench.gpu:
             block.compile(dynamic=False)

@@ -8,13 +8,15 @@ if not __package__:  # Run as a file: bench/kernels.py must not shadow the `kern
 
 from itertools import product
 
+import torch
+
 from bench import layers, post_training, training
 from bench.harness import Bench, parser
 from bench.workloads import SHAPES, Shape
 from domino_triton.scheduler.collectives import Collectives, emulating
 from domino_triton.scheduler.links import PRESETS
 
-PARTS = ("layers", "links", "recompute", "whole", "dp", "one-gpu", "lora", "dpo")
+PARTS = ("layers", "fp8", "memory", "links", "recompute", "whole", "dp", "one-gpu", "lora", "dpo")
 
 
 def main() -> None:
@@ -23,15 +25,16 @@ def main() -> None:
     options.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     options.add_argument("--links", nargs="+", choices=PRESETS, default=list(PRESETS), help="for the part 'links'")
     options.add_argument("--tokens", nargs="+", type=int, default=[512, 16384, 65536], help="for the part 'links'")
-    options.add_argument("--no-peers", action="store_true", help="leave out Megatron-Core and PyTorch TP")
+    options.add_argument("--no-peers", action="store_true", help="leave out Megatron-Core, PyTorch TP and torchao")
     given = options.parse_args()
     bench, llama = Bench(given, dp=8 if "dp" in given.parts else 1), SHAPES["llama3-8b"]
     replicas, bench.ranks.dp = bench.ranks.dp, Collectives(None)
     record = bench.record_part
 
-    for name in given.shapes if "layers" in given.parts else ():
-        details, headline = layers.against_peers(bench, SHAPES[name].on(bench), not given.no_peers)
-        record("layers", {name: details}, **bench.provenance(), headline=headline)
+    compared = {"layers": layers.against_peers, "fp8": layers.in_fp8, "memory": layers.in_less_memory}
+    for part, name in product((part for part in compared if part in given.parts), given.shapes):
+        details, headline = compared[part](bench, SHAPES[name].on(bench), not given.no_peers)
+        record(part, {bench.key(name): details}, headline=headline)
     if "recompute" in given.parts:
         record("recompute", layers.recomputation(bench, llama.on(bench)))
     for tokens, link in product(given.tokens, given.links) if "links" in given.parts and emulating() else ():
@@ -40,7 +43,12 @@ def main() -> None:
         if name != "llama3-70b":  # One rank of eight does not fit a card.
             record("whole", {name: training.whole_steps(bench, training.full_depth(SHAPES[name]).on(bench))})
     if "one-gpu" in given.parts:
-        record("one_gpu", {"llama3.2-1b": training.one_gpu(bench, Shape("llama3.2-1b", 16, 2, 2048).on(bench))})
+        roomy = bench.gpu and torch.cuda.mem_get_info()[1] > 120 * 2**30  # Four rows of both sides do not fit 80 GB.
+        for precision in None, "fp8":
+            details, headline = training.one_gpu(
+                bench, Shape("llama3.2-1b", 16, 4 if roomy else 2, 2048).on(bench), precision
+            )
+            record("one_gpu", {"llama3.2-1b" + " in fp8" * bool(precision): details}, headline=headline)
     for part, compare, rows in ("lora", post_training.lora, 2), ("dpo", post_training.dpo, 8):
         if part in given.parts and emulating():  # They use no link, and under torchrun TRL would start DDP.
             details, headline = compare(bench, Shape("llama3.2-1b", 16, rows, 2048).on(bench))

@@ -22,38 +22,59 @@ RATIOS = {
     "over_pytorch": "over PyTorch TP + torch.compile",
     "over_domino": "over released Domino's plan",
     "of_optimum": "as a share of Megatron's plan with no communication",
+    "fp8_over_megatron": "in fp8, over Megatron-Core in bf16",
+    "fp8_over_torchao": "in fp8, over PyTorch TP + torchao's fp8 + torch.compile",
 }
+MODELS = ("llama3-8b", "gpt3-13b", "llama3-70b")
 Results = dict[str, Any]
 
 
-def _table(results: Results, what: str, columns: Iterable[str], rows: Iterable[Sequence[str]]) -> str:
+def _all(runs: Iterable[Results], key: str) -> str:
+    return ", ".join(sorted({str(run[key]) for run in runs}))
+
+
+def _lines(lines: Sequence[Sequence[str]]) -> str:
+    ruled = [lines[0], ["---"] * len(lines[0]), *lines[1:]]
+    return "".join(f"| {' | '.join(cell.replace('|', '&#124;') for cell in line)} |\n" for line in ruled)
+
+
+def _table(runs: Sequence[Results], what: str, columns: Iterable[str], rows: Iterable[Sequence[str]]) -> str:
     """The corner names the card and the link, so that no figure stands without them."""
-    head = [f"{what}; {results['card']}, {results['link']}", *columns]
-    lines = [head, ["---"] * len(head), *rows]
-    return "".join(f"| {' | '.join(cell.replace('|', '&#124;') for cell in line)} |\n" for line in lines)
+    return _lines([[f"{what}; {_all(runs, 'card')}, {_all(runs, 'link')}", *columns], *rows])
 
 
-def _origin(results: Results, commits: Iterable[str]) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    return f"\nOne rank of {results['ranks']}, at commit {', '.join(sorted(set(commits)))}, with {versions}.\n"
+def _origin(runs: Sequence[Results]) -> str:
+    versions = sorted({f"{name} {version}" for run in runs for name, version in run["versions"].items()})
+    return f"\nOne rank of {_all(runs, 'ranks')}, at commit {_all(runs, 'commit')}, with {', '.join(versions)}.\n"
 
 
 def speed(step: Results) -> str:
-    shapes, ratios = list(step["layers"]), step["headline"]
-    rows = [[label, *(f"{ratios[f'{shape}.{key}']:.2f}" for shape in shapes)] for key, label in RATIOS.items()]
-    return _table(step, "speed of a few layers", shapes, rows)
+    def cell(model: str, key: str) -> str:
+        nvls, ring = (step["headline"].get(f"{model}{link}.{key}") for link in (".nvls", ""))
+        return (f"{nvls:.2f}" if nvls else "not measured") + (f" ({ring:.2f})" if ring else "")
+
+    cards = _all([*step["layers"].values(), *step.get("fp8", {}).values()], "card")
+    rows = [[label, *(cell(model, key) for model in MODELS)] for key, label in RATIOS.items()]
+    return _lines([[f"speed of a few layers; {cards}, emulated NVLS link (emulated ring)", *MODELS], *rows])
+
+
+def _layers(step: Results) -> dict[str, Results]:
+    """On NVLS, or until that has been measured, on the ring."""
+    nvls = {model: run for model in MODELS if (run := step["layers"].get(f"{model}.nvls"))}
+    return nvls or {model: step["layers"][model] for model in MODELS}
 
 
 def arms(step: Results) -> str:
-    def cell(arm: Results) -> str:
+    def cell(arm: Results | None) -> str:
+        if arm is None:
+            return "not measured"
         return f"{arm['ms']:.1f} ({arm['spread']:.1%})" + (f" / {arm['peak_gib']:.1f}" if arm["peak_gib"] else "")
 
-    runs = list(step["layers"].values())
-    rows = [[name, *(cell(run["arms"][name]) for run in runs)] for name in runs[0]["arms"]]
+    runs = list(_layers(step).values())
+    rows = [[name, *(cell(run["arms"].get(name)) for run in runs)] for name in runs[0]["arms"]]
     rows.append(["our tuned plan", *(f"`{run['plan']}`" for run in runs)])
     rows.append(["seconds to tune, with kernels compiled", *(f"{run['first_steps_s']:.0f}" for run in runs)])
-    table = _table(step, "ms (spread) / peak GiB", (run["shape"] for run in runs), rows)
-    return table + _origin(step, (run["commit"] for run in runs))
+    return _table(runs, "ms (spread) / peak GiB", (run["shape"] for run in runs), rows) + _origin(runs)
 
 
 def profile(step: Results) -> str:
@@ -63,15 +84,32 @@ def profile(step: Results) -> str:
         "our compute lanes are busy": ("ours", "compute_ms"),
         "those of Megatron's plan with no communication": ("Megatron's plan, no communication", "compute_ms"),
     }
-    runs = step["layers"].values()
+    runs = list(_layers(step).values())
     rows = [[label, *(f"{run['profile'][arm][key]:.1f}" for run in runs)] for label, (arm, key) in lines.items()]
-    return _table(step, "ms of one profiled replay", step["layers"], rows)
+    return _table(runs, "ms of one profiled replay", _layers(step), rows)
 
 
 def recompute(step: Results) -> str:
-    modes = step["recompute"]
-    rows = [[f'`"{mode}"`', f"{run['ms']:.1f}", f"{run['peak_gib']:.1f}"] for mode, run in modes.items()]
-    return _table(step, "`recompute=`", ["ms", "peak GiB"], rows) + _origin(step, (r["commit"] for r in modes.values()))
+    rows = [[f'`"{mode}"`', f"{run['ms']:.1f}", f"{run['peak_gib']:.1f}"] for mode, run in step["recompute"].items()]
+    return _table(runs := list(step["recompute"].values()), "`recompute=`", ["ms", "peak GiB"], rows) + _origin(runs)
+
+
+def gradients(accuracy: Results) -> str:
+    runs, columns = accuracy["gradients"], ["ours", "torchao, row-wise", "ratio", "worst tensor's ratio"]
+    keys = {"ours": ".3f", "torchao": ".3f", "ratio": ".2f", "worst_ratio": ".2f"}
+    rows = [[name, *(format(run[key], form) for key, form in keys.items())] for name, run in runs.items()]
+    card, commit, peer, hidden, tokens = (
+        _all(runs.values(), key) for key in ("card", "commit", "torchao_version", "hidden", "tokens")
+    )
+    table = _lines([[f"relative error of fp8 gradients, by outliers; {card}", *columns], *rows])
+    return f"{table}\nHidden size {hidden} and {tokens} tokens, at commit {commit}, with torchao {peer}.\n"
+
+
+def losses(accuracy: Results) -> str:
+    runs = accuracy["loss"]
+    rows = [[name, *(f"{run[key]:.3f}" for key in ("bf16", "fp8", "ratio"))] for name, run in runs.items()]
+    card, commit, steps = (_all(runs.values(), key) for key in ("card", "commit", "steps"))
+    return _lines([[f"loss after {steps} steps; {card}", "bf16", "fp8", "ratio"], *rows]) + f"\nAt commit {commit}.\n"
 
 
 def overlap(timeline: Results) -> str:
@@ -89,16 +127,16 @@ def overlap(timeline: Results) -> str:
         ]
 
     columns = ["ms", "collective time hidden", "tensor activity", "SM activity", "clock, MHz", "NVML agrees"]
-    table = _table(timeline, timeline["shape"], columns, (row(*pair) for pair in timeline["plans"].items()))
+    table = _table([timeline], timeline["shape"], columns, (row(*pair) for pair in timeline["plans"].items()))
     cost = f"Sampling NVML changed the step's time by {timeline['nvml_sampling_cost']:+.1%}.\n"
-    return table + _origin(timeline, [timeline["commit"]]) + cost
+    return table + _origin([timeline]) + cost
 
 
 def stages(ablation: Results) -> str:
     shapes = ablation["of_optimum"]
     rows = [[stage, *(f"{each[stage]:.2f}" for each in shapes.values())] for stage in next(iter(shapes.values()))]
-    table = _table(ablation, "share of the speed with no communication", shapes, rows)
-    return table + _origin(ablation, [ablation["commit"]])
+    table = _table([ablation], "share of the speed with no communication", shapes, rows)
+    return table + _origin([ablation])
 
 
 TABLES: dict[str, tuple[str, Callable[[Results], str]]] = {
@@ -106,6 +144,8 @@ TABLES: dict[str, tuple[str, Callable[[Results], str]]] = {
     "arms": ("step.json", arms),
     "profile": ("step.json", profile),
     "recompute": ("step.json", recompute),
+    "gradients": ("accuracy.json", gradients),
+    "losses": ("accuracy.json", losses),
     "overlap": ("timeline.json", overlap),
     "stages": ("ablation.json", stages),
 }

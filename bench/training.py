@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,9 +11,11 @@ from torch import Tensor
 
 import domino_triton as dt
 from bench.harness import Bench, Call, summary
+from bench.layers import profile
 from bench.workloads import Shape, reference_plans
 from domino_triton.cli.trial import made_up_tokens
 from domino_triton.models.configs import load_config
+from domino_triton.scheduler.collectives import emulating
 from domino_triton.scheduler.measure import gpu_timeline
 from domino_triton.scheduler.plan import DATA
 from domino_triton.sharding.ranks import Ranks
@@ -27,8 +30,8 @@ def tokens_for(bench: Bench, shape: Shape, tp: int) -> Tensor:
 
 
 class Ours:
-    def __init__(self, bench: Bench, shape: Shape, ranks: Ranks) -> None:
-        self.model = dt.from_config(shape.config, ranks, dtype=bench.dtype)
+    def __init__(self, bench: Bench, shape: Shape, ranks: Ranks, precision: str | None = None) -> None:
+        self.model = dt.from_config(shape.config, ranks, dtype=bench.dtype, precision=precision)
         self.ids = tokens_for(bench, shape, ranks.tp.size)
         self.optimizer = dt.ShardedOptimizer(self.model, lr=1e-5, clip=1.0)
 
@@ -60,6 +63,7 @@ def data_parallel(bench: Bench, shape: Shape) -> dict[str, Any]:
     kept = [t for b in ours.optimizer.buckets for t in (b.master, b.gradient)]
     kept += [t for state in ours.optimizer.inner.state.values() for t in state.values()]
     results = {"shape": str(shape), "dp": bench.ranks.dp.size, "ms": bench.sustained_ms(step, window_ms=500)}
+    results["dp_link"] = "emulated link infiniband" if emulating() else bench.link_name
     results["skipped_steps"] = int(ours.optimizer.notice.count)
     results["state_bytes_per_parameter"] = sum(t.nbytes for t in kept) / parameters
     if bench.gpu:
@@ -121,16 +125,13 @@ def beside(
     return {"link": "none needed", "arms": arms}, speed
 
 
-def one_gpu(bench: Bench, shape: Shape) -> dict[str, Any]:
-    """Nothing is emulated here. The three do not fit the card together, so each peer takes turns with ours."""
-    ours = bench.captured(Ours(bench, shape, bench.alone))
-    results: dict[str, Any] = {"shape": str(shape), "link": "none needed"}
-    for name, compiled in ("transformers", False), ("transformers + torch.compile", bench.gpu):
-        torch.cuda.empty_cache()
-        times = bench.in_turns({"ours": ours, "peer": transformers_step(bench, shape, compiled)})
-        results[name] = {
-            "ms": times["peer"]["ms"],
-            "ours_ms": times["ours"]["ms"],
-            "speed": times["peer"]["ms"] / times["ours"]["ms"],
-        }
-    return results
+def one_gpu(bench: Bench, shape: Shape, precision: str | None) -> tuple[dict[str, Any], dict[str, float]]:
+    """Nothing is emulated here. The peers do not fit the card together, so each takes turns with ours."""
+    ours, compiled = bench.captured(Ours(bench, shape, bench.alone, precision)), "transformers in bf16 + torch.compile"
+    forms = {compiled: bench.gpu} | ({} if precision else {"transformers in bf16": False})
+    details, _ = beside(
+        bench, ours, {name: partial(transformers_step, bench, shape, form) for name, form in forms.items()}
+    )
+    details |= {"shape": str(shape), "profile": profile(ours) if bench.gpu else {}}
+    key, arm = f"one_gpu.{'fp8_' * bool(precision)}over_compile", details["arms"][compiled]
+    return details, {key: arm["ms"] / arm["ours_ms"]}

@@ -87,9 +87,9 @@ def _fp8_matmul(
 def tiles(card: cards.Card, wide_results: bool, tma: bool) -> list[Tile]:
     """The shapes worth timing, the default first. `wide_results` are a model's rows in fp32."""
     if wide_results:
-        return [Tile(64, 64, 64, 8, 2, 2)]
+        return [Tile(64, 64, 128, 8, 2, 2)]
     if card.tma and not tma:
-        return [Tile(128, 128, 64, 8, 3, 4)]
+        return [Tile(64, 128, 128, 8, 3, 4)]
     return list(_TILES[card.like])
 
 
@@ -124,6 +124,8 @@ def matmul(
     (M, K), N = a.values.shape, len(b.values) // (1 + ending.paired)
     if tma and low_a is not None and tile.columns > 128:  # Its tiles need a stage's worth of shared memory.
         tile = tile._replace(stages=3)
+    if ending.kind == "gradient":  # In two parts, with the peaks, it spills.
+        tile = tile._replace(parts=4)
     _fp8_matmul[(persistent_programs(M, N, tile, ending.paired, layout.card, tma, sms),)](
         operand(a.values, [tile.rows, tile.depth], tma),
         weight_operand(b.values, tile.columns, tile.depth, ending.paired, tma),

@@ -97,6 +97,28 @@ class Delayed(Collectives):
         time.sleep(self.link.seconds(kind, max(out.nbytes, source.nbytes)))
 
 
+class Still(Collectives):
+    """Moves nothing, not even the copies of a free link: the floor for any transport. For timing only.
+
+    A gather gives what the first of its shape gave. Memory that nobody wrote would turn to NaN, which draws less power.
+    """
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        super().__init__(group)
+        self.gathered: dict[tuple[Any, ...], Tensor] = {}
+
+    def all_reduce(self, partial: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+        return partial
+
+    def reduce_scatter(self, partial: Tensor) -> Tensor:
+        return self.shard(partial)
+
+    def all_gather(self, full: Tensor) -> Tensor:
+        if (kind := (full.shape, full.dtype)) not in self.gathered:
+            self.gathered[kind] = torch.cat([self.shard(full)] * self.size)
+        return self.gathered[kind]
+
+
 class Late(Collectives):
     """Real collectives that finish late, with NaN in their output until then, so that a missing wait shows."""
 

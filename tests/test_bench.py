@@ -2,6 +2,7 @@
 
 import json
 import os
+from importlib.util import find_spec
 
 import pytest
 
@@ -15,16 +16,31 @@ def bench(script, out, *flags, ranks=None):
 def test_step(tmp_path):
     bench("step", tmp_path, "--shapes", "gpt3-13b", "--links", "pcie", "--tokens", 512)
     results = json.loads((tmp_path / "step.json").read_text())
-    assert (results["card"], results["link"]) == ("cpu", "emulated link nvlink-ring")
-    assert {"gpt3-13b.over_domino", "gpt3-13b.over_pytorch", "lora.over_peft"} <= results["headline"].keys()
-    assert all(results[part] for part in ("layers", "links", "recompute", "whole", "dp", "one_gpu", "lora", "dpo"))
+    layers, links = results["layers"]["gpt3-13b.nvls"], results["links"]["pcie, 512 tokens"]
+    assert (layers["card"], layers["link"], links["link"]) == (
+        "cpu",
+        "emulated link nvlink-multimem",
+        "emulated link pcie",
+    )
+    keys = "over_domino", "over_pytorch", "of_optimum", "of_floor", "fp8_over_bf16", "regather_over_best_time"
+    assert {f"gpt3-13b.nvls.{key}" for key in keys} <= results["headline"].keys()
+    assert {"lora.over_peft", "one_gpu.over_compile", "one_gpu.fp8_over_compile"} <= results["headline"].keys()
+    assert all(results[part] for part in ("recompute", "whole", "dp", "one_gpu", "lora", "dpo"))
+
+
+@pytest.mark.skipif(not find_spec("torchao"), reason="needs the [bench] extra")
+def test_beside_torchao(tmp_path):
+    bench("step", tmp_path, "--parts", "fp8", "--shapes", "llama3-8b")
+    assert "llama3-8b.nvls.fp8_over_torchao" in json.loads((tmp_path / "step.json").read_text())["headline"]
+    bench("accuracy", tmp_path, "--parts", "gradients")
+    assert json.loads((tmp_path / "accuracy.json").read_text())["headline"]["fp8.gradient_error_over_torchao"] < 1.1
 
 
 def test_models(tmp_path):
     bench("models", tmp_path)
     results = json.loads((tmp_path / "step.json").read_text())
     keys = {"gemma3.over_compile", "moe.over_transformers", "qwen3-30b-a3b.nvls.of_optimum"}
-    assert results["headline"].keys() == keys and "link" not in results  # That would relabel the other parts.
+    assert results["headline"].keys() == keys
     assert results["moe_link"]["qwen3-30b-a3b"]["link"] == "emulated link nvlink-multimem"
     assert all("ms" in arm for arm in results["moe"]["qwen3-30b-a3b"]["arms"].values())
 
@@ -46,5 +62,5 @@ def test_the_others(script, flags, files, tmp_path):
 def test_on_real_ranks(tmp_path):
     bench("step", tmp_path, "--parts", "layers", "--shapes", "llama3-8b", ranks=2)
     bench("fit_link", tmp_path, ranks=2)
-    assert json.loads((tmp_path / "step.json").read_text())["link"] == "real gloo link"
+    assert json.loads((tmp_path / "step.json").read_text())["layers"]["llama3-8b.real"]["link"] == "real gloo link"
     assert json.loads((tmp_path / "link.json").read_text())["all_reduce"][1] > 0

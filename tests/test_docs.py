@@ -17,9 +17,9 @@ def test_tables_follow_the_results(page, tmp_path):
     assert tables.filled(text) == text
     shutil.copytree(tables.RESULTS, tmp_path, dirs_exist_ok=True)
     results = json.loads((tmp_path / "step.json").read_text())
-    results["headline"]["llama3-8b.over_megatron"] = 9.876
+    results["headline"]["llama3-8b.nvls.over_megatron"] = 9.876
     (tmp_path / "step.json").write_text(json.dumps(results))
-    assert "| 9.88 |" in tables.filled(text, tmp_path)
+    assert "| 9.88 (" in tables.filled(text, tmp_path)
 
 
 def test_the_tour_names_real_files_and_functions():

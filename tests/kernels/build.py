@@ -72,11 +72,11 @@ def matmuls(dtype, tile, every):
         matmul.matmul(x, x, wide, ActivateGradient(swiglu, wide.clone(), LowRank(low, x[:48])), tile)
 
 
-def in_fp8(dtype, tile, every):
-    x, total, swiglu = torch.empty(512, 512, dtype=dtype), torch.empty(512, 512), Activation("silu", True)
-    wide, (a, b) = x.new_empty(512, 1024), (Scaled.empty(rows, 512, x.device) for rows in (512, 1024))
-    narrow_peaks, wide_peaks = (Peaks.zeros(512, width, x.device) for width in (512, 1024))
-    multiply, low, up = partial(fp8_matmul.matmul, a, tile=tile), x.new_empty(512, 48), x.new_empty(1024, 48)
+def in_fp8(dtype, tile, every, n=512):
+    x, total, swiglu = torch.empty(n, n, dtype=dtype), torch.empty(n, n), Activation("silu", True)
+    wide, (a, b) = x.new_empty(n, 2 * n), (Scaled.empty(rows, n, x.device) for rows in (n, 2 * n))
+    narrow_peaks, wide_peaks = (Peaks.zeros(n, width, x.device) for width in (n, 2 * n))
+    multiply, low, up = partial(fp8_matmul.matmul, a, tile=tile), x.new_empty(n, 48), x.new_empty(2 * n, 48)
     multiply(a, wide, ActivateGradient(swiglu, wide.clone()), wide_peaks)
     if every or tile is None:
         multiply(b, x, Activate(swiglu, wide), narrow_peaks)
@@ -89,7 +89,7 @@ def in_fp8(dtype, tile, every):
         multiply(a, x, ActivateGradient(gelu, x.clone()), narrow_peaks)
         multiply(a, x, Accumulate(total))
         multiply(a, total, Accumulate(None))
-        multiply(a, x, Bias(None, LowRank(low, up[:512].T)))
+        multiply(a, x, Bias(None, LowRank(low, up[:n].T)))
         multiply(b, x, Activate(swiglu, wide, None, LowRank(low, up.T)))
         multiply(a, wide, ActivateGradient(swiglu, wide.clone(), LowRank(low, x[:48])))
 
@@ -171,6 +171,7 @@ def main(architecture, every):
     if card.fp8 and every:
         in_fp8(torch.float16, None, every)
         in_fp8(torch.float32, None, every)
+        in_fp8(torch.bfloat16, None, every, 515)
     adam_step()
     attentions(torch.bfloat16, Heads(4, 128, 4, 0.1), 256, None, each_tile)
     attentions(torch.bfloat16, Heads(32, 64, 4, 0.1), 16384, None, every)
