@@ -31,6 +31,7 @@ OUTLIERS = {
     "4 channels x 100": (slice(None), slice(1, 5), 100),
     "1 channel of every 16th token x 10,000": (slice(None, None, 16), slice(1, 2), 10_000),
 }
+SEEDS = 8
 LAST = 50  # steps, over which the loss is averaged
 
 
@@ -39,28 +40,31 @@ def _gradients(model: Any, ids: Tensor) -> dict[str, Tensor]:
     return {name: parameter.grad.float().cpu() for name, parameter in model.named_parameters()}
 
 
-def gradient_errors(bench: Bench, outliers: tuple[slice, slice, int]) -> dict[str, float]:
-    """Both sides are in bf16 around their fp8 matmuls. The errors are relative to transformers in fp32."""
+def _errors(bench: Bench, hidden: int, shape: tuple[int, int], outliers: tuple[slice, slice, int], seed: int) -> Tensor:
+    """[ours or torchao's, tensors], relative to transformers in fp32. Both are in bf16 around their fp8 matmuls."""
     from transformers import AutoModelForCausalLM
 
-    hidden, shape = (64, (2, 16)) if bench.small else (2048, (4, 2048)) if bench.gpu else (512, (4, 256))
     sizes = {"hidden_size": hidden, "intermediate_size": 4 * hidden, "num_hidden_layers": 2, "vocab_size": 1024}
     heads = {"num_attention_heads": hidden // 64, "num_key_value_heads": -(-hidden // 256), "head_dim": 64}
     config = load_config("llama3-8b", **sizes, **heads, bos_token_id=0, eos_token_id=0)
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     with bench.device, torch.no_grad():
         narrow, ids = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), torch.randint(1024, shape)
         narrow.get_input_embeddings().weight[outliers[:2]] *= outliers[2]
     exact = _gradients(copy.deepcopy(narrow).float(), ids)
     (ours := dt.from_transformers(narrow, bench.alone, precision="fp8"))(ids, labels=ids).loss.backward()
     with_torchao(narrow.model.layers, "rowwise", bench)
-    errors = [
-        torch.stack([(got[name].float() - want).norm() / want.norm() for name, want in exact.items()])
-        for got in (dt.full_gradients(ours), _gradients(narrow, ids))
-    ]
-    found = {name: each.square().mean().sqrt().item() for name, each in zip(("ours", "torchao"), errors, strict=True)}
-    ratios = {"ratio": found["ours"] / found["torchao"], "worst_ratio": (errors[0] / errors[1]).max().item()}
-    return found | ratios | {"hidden": hidden, "tokens": ids.numel()}
+    found = dt.full_gradients(ours), _gradients(narrow, ids)
+    return torch.tensor([[(got[name] - want).norm() / want.norm() for name, want in exact.items()] for got in found])
+
+
+def gradient_errors(bench: Bench, outliers: tuple[slice, slice, int]) -> dict[str, float]:
+    """Over several seeds: where a few channels make up a norm's gradient, its error is a matter of luck."""
+    hidden, shape = (64, (2, 16)) if bench.small else (2048, (4, 2048)) if bench.gpu else (512, (4, 256))
+    errors = torch.stack([_errors(bench, hidden, shape, outliers, seed) for seed in range(SEEDS)]).square().mean(0)
+    (ours, theirs), worst = errors.mean(1).sqrt().tolist(), (errors[0] / errors[1]).max().sqrt().item()
+    found = {"ours": ours, "torchao": theirs, "ratio": ours / theirs, "worst_ratio": worst}
+    return found | {"hidden": hidden, "tokens": shape[0] * shape[1]}
 
 
 def final_loss(steps: int, precision: str, seed: int) -> float:

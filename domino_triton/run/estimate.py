@@ -13,9 +13,13 @@ from ..tuning.plans import default_overlap
 from .job import Layout, types_in_words
 
 
+def _size(layout: Layout) -> int:
+    return 4 if layout.dtype == "float32" else 2
+
+
 def _column(layout: Layout) -> int:
     """The bytes of one value for each token of a forward pass."""
-    return layout.micro_batch * layout.seq * (4 if layout.dtype == "float32" else 2)
+    return layout.micro_batch * layout.seq * _size(layout)
 
 
 def _streams(model: CausalLM) -> int:
@@ -30,10 +34,14 @@ def _rows(model: CausalLM, layout: Layout, recompute: str) -> tuple[float, float
     if recompute == "sublayers" and layout.tp == 1:  # One input a layer, attention's inside, and a chunk of the MLP's.
         chunks = default_overlap(model.ranks, recompute, layout.micro_batch * layout.seq, hidden).chunks
         return _streams(model) * hidden / 2, inside[0] + 2 * max(working) / chunks
-    inputs = _streams(model) * hidden / layout.tp + (recompute == "off") * len(inside) * hidden
+    shrunk = layout.precision == "fp8" and not model.adapter  # An adapter needs its rows as they are.
+    share = 1 / _size(layout) if shrunk else 1
+    inputs = _streams(model) * hidden / layout.tp + (recompute == "off") * len(inside) * hidden * share
     if recompute == "sublayers":
         return inputs, max(inside) + max(working)
-    return inputs + sum(inside), max(working)
+    # In fp8, the input of "out" is kept as a byte a value: beside attention's own result, and in place of the MLP's.
+    narrow = [each.matrices()[1].shape[-1] * (share - each.row_wise) for each in sublayers if shrunk]
+    return inputs + sum(inside) + sum(narrow), max(working)
 
 
 def _buckets(model: CausalLM, dp: int) -> tuple[float, float]:
@@ -52,15 +60,17 @@ def memory(model: CausalLM, layout: Layout, recompute: str) -> dict[str, float]:
 
     It leaves out CUDA's context, NCCL's buffers and what the allocator holds in reserve.
     """
-    size, hidden = 4 if layout.dtype == "float32" else 2, model.head.hidden
+    size, hidden = _size(layout), model.head.hidden
     frozen, learning = (sum(p.numel() for p in model.parameters() if p.requires_grad == on) for on in (False, True))
     own = 4 if model.adapter else size  # An adapter is fp32, and so its own master.
     (kept, working), (at_head, in_layer) = _rows(model, layout, recompute), _buckets(model, layout.dp)
     logits = model.head.block if recompute == "sublayers" else len(model.head.own)
+    layers = list(model.sublayers.values())[1:-1] if layout.precision == "fp8" else []
+    casts = 2 * sum(matrix.numel() for each in layers for matrix in each.matrices())  # in both layouts
 
     def moment(buckets: float, values: float, logits: int) -> dict[str, float]:
         return {
-            "weights": learning * own + frozen * size,
+            "weights": learning * own + frozen * size + casts,
             "masters and AdamW": learning * (8 if own == 4 else 12) / layout.dp,
             "gradients": learning * 4 / layout.dp + buckets,
             "activations": _column(layout) * (kept + values),

@@ -20,7 +20,7 @@ from domino_triton.scheduler.emulated import emulate
 from domino_triton.scheduler.links import PRESETS
 from domino_triton.sharding import maker
 from domino_triton.sharding.ranks import ranks_of
-from domino_triton.training import optimizer
+from domino_triton.training import fused_adam, optimizer
 from domino_triton.training.unpack import export_checkpoint
 from domino_triton.tuning import suites
 from tests.memory import allocated, resident
@@ -75,7 +75,7 @@ def launch_no_kernels():
 
     JITFunction.run = InterpretedFunction.run = maker.fill = lambda *given, **named: None
     suites.TWINS, lanes._Threads.run = replace(triton_suite(), route=TWINS.route), in_order
-    trainer.ShardedOptimizer = partial(dt.ShardedOptimizer, fused=True)
+    trainer.ShardedOptimizer, fused_adam.on_gpu = partial(dt.ShardedOptimizer, fused=True), lambda tensor: True
     optimizer.sum_of_squares = lambda tensors, device: torch.zeros(())
 
 
@@ -88,6 +88,8 @@ def launch_no_kernels():
         ("llama3.2-1b", 1, 4, {"recompute": "sublayers"}),
         ("llama3-8b", 2, 1, {"lora": 16}),
         ("qwen3-30b-a3b", 2, 2, {}),
+        ("llama3-8b", 2, 1, {"precision": "fp8"}),
+        ("llama3.2-1b", 1, 1, {"precision": "fp8", "recompute": "sublayers"}),
     ],
 )
 @on_ranks(1)
