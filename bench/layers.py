@@ -27,7 +27,8 @@ def profile(step: Call) -> dict[str, Any]:
     """Where a replay's time goes."""
     timeline, kernels = gpu_timeline(step), dict[str, float]()
     for each in timeline.intervals:
-        kind = each.name.partition(" ")[2] if "weight" not in each.name else "weight gradient"
+        first, _, rest = each.name.partition(" ")
+        kind = f"weight {rest}" if first.endswith("weight") else rest or first
         kernels[kind] = kernels.get(kind, 0.0) + each.end - each.start
     figures = {name: getattr(timeline, name) for name in ("step_ms", "compute_ms", "collective_ms", "exposed_ms")}
     return figures | {"kernel_ms": dict(sorted(kernels.items(), key=lambda pair: -pair[1])[:14])}

@@ -49,8 +49,8 @@ class Table:
     def __init__(self, entries: Sequence[Entry], weights: torch.dtype, device: torch.device) -> None:
         counts = torch.tensor([cards.blocks(entry.size, BLOCK) for entry in entries], device="cpu")
         rows = torch.column_stack([counts.cumsum(0) - counts, torch.tensor(entries, device="cpu")])
-        self.entries, self.weights = entries, weights
-        self.rows, self.owners = rows.to(device), torch.repeat_interleave(counts.int()).to(device)
+        self.rows, self.weights = rows.to(device), weights
+        self.owners = torch.repeat_interleave(counts.int()).to(device)  # each block's entry
 
 
 @triton.jit

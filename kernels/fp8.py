@@ -115,7 +115,7 @@ def _find_peaks(
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    m, n = tl.program_id(0) * BM, tl.program_id(1) * BN
+    m, n = tl.program_id(1) * BM, tl.program_id(0) * BN
     bits = magnitudes(_load(source, scales, m, n, BM, BN))
     if row_peaks is not None:
         raise_peaks(row_peaks, m, tl.max(bits, 1), source[1])
@@ -146,7 +146,7 @@ def _cast(
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    m, n = tl.program_id(0) * BM, tl.program_id(1) * BN
+    m, n = tl.program_id(1) * BM, tl.program_id(0) * BN
     x = _load(source, scales, m, n, BM, BN)
     if rows is not None:
         y = x * _inverses(row_peaks, rows, row_scales, m, n == 0, BM)[:, None]
@@ -179,9 +179,9 @@ def cast(source: Tensor | Scaled, rows: bool, columns: bool, peaks: Peaks | None
     (M, N), device, warps = plain.shape, plain.device, cards.of(plain.device).warps(256)
     if peaks is None:
         peaks = Peaks.zeros(M * rows, N * columns, device)
-        _find_peaks[cards.blocks(M, 128), cards.blocks(N, 128)](*_parts(source), *peaks, 128, 128, num_warps=warps)
+        _find_peaks[cards.blocks(N, 128), cards.blocks(M, 128)](*_parts(source), *peaks, 128, 128, num_warps=warps)
     same, turned = Scaled.empty(M, N, device) if rows else None, Scaled.empty(N, M, device) if columns else None
-    _cast[cards.blocks(M, 128), cards.blocks(N, 64)](
+    _cast[cards.blocks(N, 64), cards.blocks(M, 128)](
         *_parts(source), peaks.rows, *_parts(same), peaks.columns, *_parts(turned), 128, 64, num_warps=warps
     )
     return same, turned

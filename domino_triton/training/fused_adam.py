@@ -1,7 +1,8 @@
 """Steps torch's Adam or AdamW with our kernel. The settings and the state stay the torch optimizer's own."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -45,6 +46,11 @@ def _entry(own: Slice, state: dict[str, Any], amsgrad: bool) -> adam.Entry:
     if not state:
         state["step"] = own.master.new_zeros(())
         state.update({name: torch.zeros_like(own.master) for name in MOMENTS[: 2 + amsgrad]})
+    for name in "step", *MOMENTS[: 2 + amsgrad]:  # The kernel has only their addresses.
+        value, (shape, unit) = state[name], ((), 4) if name == "step" else (own.master.shape, 16)
+        like = (value.shape, value.dtype, value.device) == (shape, torch.float32, own.master.device)
+        if not like or value.data_ptr() % unit:
+            raise ValueError(f"the optimizer's {name} does not fit its master; load a state of this model and layout")
     return adam.Entry(
         size=len(own.master),
         master=own.master.data_ptr(),
@@ -61,7 +67,8 @@ class FusedAdam:
     """One launch for each parameter group and type of weight."""
 
     def __init__(self) -> None:
-        self.tables: dict[tuple[int, torch.dtype], adam.Table] = {}
+        # The last few of each, so that a capture finds its own though a step with other frozen parameters came between.
+        self.tables: dict[Any, Callable[..., adam.Table]] = defaultdict(lambda: lru_cache(4)(adam.Table))
 
     def step(self, optimizer: Optimizer, slices: Mapping[Tensor, Slice], skipped: Tensor, divisor: Tensor) -> None:
         """`slices` are by master. Those that are stepped also get their weights, and their gradients are cleared."""
@@ -75,7 +82,6 @@ class FusedAdam:
         if counts:
             torch._foreach_add_(counts, [(~skipped).float()] * len(counts))
         for (number, dtype), found in entries.items():
-            if (table := self.tables.get((number, dtype))) is None or table.entries != found:
-                table = self.tables[number, dtype] = adam.Table(found, dtype, skipped.device)
+            table = self.tables[number, dtype](tuple(found), dtype, skipped.device)
             adam.step(table, _settings(optimizer.param_groups[number]), skipped, divisor)
-            keep_with_graph(table)  # A step outside the graph may replace it.
+            keep_with_graph(table)

@@ -55,6 +55,9 @@ def command(monkeypatch, capsys, tmp_path):
         ("train --out theirs --resume", "theirs has no settings.toml of a run's"),
         ("train --out theirs --overwrite", "theirs has no settings.toml of a run's"),
         ("train --steps 5 --epochs 1", "--steps and --epochs both"),
+        ("train --precision fp4", "--precision fp4 is not one of 'auto', 'bf16' or 'fp8'"),
+        ("train --precision bf16 --dtype float16", "--precision bf16 contradicts --dtype float16"),
+        ("train --model qwen3-30b-a3b --precision fp8", "fp8 covers Attention and MLP, and not Experts"),
         ("train --epochs 0", "--epochs 0 must be"),
         ("train --schedule step", "--schedule step is not one of 'cosine', 'linear', 'constant' or 'wsd'"),
         ("train --revision v2", "--revision v2 needs a model on the hub, and tiny is a preset"),
@@ -217,11 +220,11 @@ def test_verify_passes(tmp_path):
 
 @on_ranks(2)
 def test_verify_fails_when_a_gradient_is_wrong():
-    trial = Trial.of("tiny", 2, None, 1, 2, 16)
-    assert verify.compare(trial, "float32", "off", "cpu", False) == 0
+    trials = [Trial.of("tiny", 2, None, 1, 2, 16, precision) for precision in ("auto", "fp8")]
+    assert not any(verify.compare(trial, "float32", "off", "cpu", False) for trial in trials)
     sum_replicated = Ledger._sum_replicated
     Ledger._sum_replicated = lambda self, parameters: [
         op if n else type(op)(**vars(op) | {"run": lambda *shares: torch.cat(shares)})
         for n, op in enumerate(sum_replicated(self, parameters))
     ]
-    assert verify.compare(trial, "float32", "off", "cpu", False) == (rank() == 0)
+    assert [verify.compare(trial, "float32", "off", "cpu", False) for trial in trials] == [rank() == 0] * 2

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 from dataclasses import replace
 from functools import partial
 
@@ -16,6 +17,7 @@ from domino_triton.planning.overlap import BLOCKING
 from domino_triton.tuning import suites
 from tests import interpreter
 from tests.adapters import adapted_pair, lora, peft_gradients
+from tests.compare import assert_close
 from tests.domino_triton.test_layers import Gated
 from tests.domino_triton.test_ordering import batch_of, shuffled
 from tests.domino_triton.test_replays import assert_as_eager, pretend
@@ -172,6 +174,33 @@ def test_replays_cast_the_weights_of_their_own_step():
     ranks, graphed = pretend(1)
     for whole_step in True, False:
         assert assert_as_eager(partial(job, whole_step), ranks, graphed).replays == 5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [1, 4])
+@on_ranks(lambda p: p["count"])
+def test_a_captured_run_with_micro_batches_follows_an_eager_one_and_bf16(count, tmp_path):
+    """One rank tunes its tiles. Four share the card, at tp=2 and dp=2."""
+
+    def losses(precision, wrap):
+        model = dt.from_config("tiny", link, dtype=torch.bfloat16, precision=precision, num_hidden_layers=2)
+        optimizer = dt.ShardedOptimizer(model, lr=1e-3, clip=1.0)
+
+        @wrap
+        def step(ids):
+            for part in ids.chunk(2):
+                (loss := model(part, labels=part).loss).backward()
+            optimizer.step()
+            return loss.detach()
+
+        return torch.stack([step(tokens(4, 128, seed % 2).cuda()) for seed in range(8)]), step
+
+    os.environ.update(DOMINO_TRITON_CACHE=str(tmp_path), DOMINO_TRITON_TUNE="1")
+    link = mesh(min(count, 2), "cuda")
+    (eager, _), (replayed, step), (plain, _) = losses("fp8", partial), losses("fp8", dt.graphed), losses(None, partial)
+    assert step.replays == 6 and eager[-1] < eager[0] - 0.3
+    assert_close(replayed, eager, 2e-3)
+    assert_close(eager, plain, 1e-2)
 
 
 @on_ranks(2)

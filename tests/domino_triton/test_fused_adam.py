@@ -63,3 +63,6 @@ def test_steps_follow_torchs_through_clipping_a_skip_freezing_and_a_load():
                     optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
             pair_of_steps(number)
         assert pairs[0][1].notice.count == 1
+    next(iter(pairs[0][1].state.values()))["exp_avg"] = torch.zeros(5, device=device())
+    with pytest.raises(ValueError, match="exp_avg does not fit"):
+        pair_of_steps(5)

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,12 +11,14 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 import domino_triton as dt
+from bench.results_file import RESULTS, read
+from bench.workloads import SHAPES, Layers
 from domino_triton.kernels.suite import TWINS, triton_suite
 from domino_triton.models.configs import load_config
 from domino_triton.run import estimate, trainer
 from domino_triton.run.job import prepare
 from domino_triton.run.settings import combine
-from domino_triton.scheduler import lanes
+from domino_triton.scheduler import emulated, lanes
 from domino_triton.scheduler.emulated import emulate
 from domino_triton.scheduler.links import PRESETS
 from domino_triton.sharding import maker
@@ -116,3 +119,21 @@ def test_a_dry_run_is_within_a_tenth_of_the_peak(device, model, tp, dp, flags):
     estimated = float(re.search(r"total +([\d.]+) GiB", shown)[1]) * 2**30
     print(f"estimated {estimated / measured.peak:.2f} of a peak of {measured.peak / 2**20:.0f} MiB")
     assert estimated == pytest.approx(measured.peak, rel=0.1)
+
+
+@devices
+@on_ranks(1)
+def test_regathering_keeps_the_benchmarks_layers_near_megatrons_peak(device):
+    if device == "cpu":  # Nothing is written either, so those GiB are never resident.
+        launch_no_kernels()
+        emulated._move = dt.nn.Stack._fault = lambda *given, **named: None
+        torch.randn = lambda size, generator, **options: torch.empty(size, **options)
+    emulate(8, PRESETS["none"])
+    ranks = ranks_of(dt.init(8, device=device))
+    bench = SimpleNamespace(ranks=ranks, dtype=torch.bfloat16, device=ranks.device)
+    with allocated(device) as measured:
+        Layers(bench, SHAPES["llama3-8b"], dt.Overlap(4), "regather")()
+    arms = read(RESULTS / "step.json")["layers"]["llama3-8b"]["arms"]
+    theirs = min(arm["peak_gib"] for name, arm in arms.items() if name.endswith("sequence parallel"))
+    print(f"{(ours := measured.peak / 2**30):.2f} GiB, {ours / theirs:.2f} times Megatron-Core's")
+    assert theirs < ours < 1.15 * theirs

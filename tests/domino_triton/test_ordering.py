@@ -26,7 +26,7 @@ def batch_of(ids):
 
 @on_ranks(2)
 def test_every_plan_in_shuffled_orders():
-    ranks, plans = shuffled(2), [dt.Overlap(2), dt.Overlap(3, 2), dt.Overlap(4, sharded=False)]
+    ranks, plans = shuffled(2), [dt.Overlap(2), dt.Overlap(3, 2, staggered=True), dt.Overlap(4, sharded=False)]
     for family, overlap, recompute in itertools.product(("gpt2", "qwen3"), plans, ("off", "regather", "sublayers")):
         reference = reference_model(family)
         model = ours_like(reference, ranks, overlap=overlap, recompute=recompute)
@@ -43,6 +43,28 @@ def test_post_norms_a_norm_over_all_heads_and_experts_in_shuffled_orders(tp):
         for recompute in "sublayers", "off", "regather", "sublayers":
             model = ours_like(reference, ranks, overlap=next(plans), recompute=recompute)
             assert_parity(model, reference, batch_of(tokens(1, 19)))
+
+
+@on_ranks(2)
+def test_a_staggered_chunk_never_starts_before_the_other_feeds_its_collective():
+    def always_in_turn(overlap):
+        (model := ours_like(reference_model("qwen3"), ranks, overlap=overlap))(**batch_of(tokens(2, 8)))
+        passes = (
+            (model.program.forward(), "attention [0]", "qkv [1]"),
+            (model.program.backward().schedule, "attention gradient [1]", "output gradient [0]"),
+        )
+        found = []
+        for schedule, first, second in passes:
+            orders = [[step.op.label for step in ranks.lanes.order(schedule)] for _ in range(30)]
+            found.append(
+                all(o.index(f"layers.1.attention {first}") < o.index(f"layers.1.attention {second}") for o in orders)
+            )
+        return found
+
+    ranks = shuffled(2)
+    assert always_in_turn(dt.Overlap(staggered=True)) == [True, True] and always_in_turn(dt.Overlap()) == [False, False]
+    with pytest.raises(ValueError, match="needs streams"):
+        dt.Overlap(1, staggered=True)
 
 
 def train_beside(reference, model, optimizer, ranks, steps):

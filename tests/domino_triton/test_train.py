@@ -58,6 +58,14 @@ def test_kills_and_a_signal_then_resumes_at_other_layouts_repeat_the_run(job, pl
     assert_same_run(tmp_path, plain)
 
 
+def test_a_run_in_fp8_follows_the_plain_one_and_resumes_in_bf16(job, plain, tmp_path):
+    flags = "--device", "cpu", "--out", tmp_path
+    assert "float32 with fp8 matmuls" in run_forked("domino_triton", *job, "--tp", 1, "--precision", "fp8", *flags)
+    assert metrics(tmp_path) == pytest.approx(metrics(plain), rel=0.03) and metrics(tmp_path)[0] != metrics(plain)[0]
+    shown = run_forked("domino_triton", "train", "--resume", "--steps", STEPS + 1, "--precision", "bf16", *flags)
+    assert "cpu, bfloat16, tp=1" in shown and metrics(tmp_path)[-1] < metrics(plain)[0] - 1.5
+
+
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "stalls"])
 def test_when_a_rank_fails_the_others_say_what_they_were_waiting_for(job, fate, tmp_path):
     with started(

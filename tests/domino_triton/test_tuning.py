@@ -8,16 +8,18 @@ import pytest
 import torch
 
 import domino_triton as dt
-from domino_triton.kernels import grouped
+from domino_triton.kernels import fp8_matmul, grouped
+from domino_triton.kernels.activations import Activation
 from domino_triton.kernels.attention_tiles import default_tiles
-from domino_triton.kernels.epilogues import Accumulate
+from domino_triton.kernels.epilogues import Accumulate, Activate
+from domino_triton.kernels.fp8 import Peaks
 from domino_triton.kernels.heads import Heads, Span, row_statistics, stops
 from domino_triton.kernels.routing import Groups
 from domino_triton.kernels.suite import TWINS, vendor_suite
 from domino_triton.planning.overlap import BLOCKING
 from domino_triton.scheduler.graphs import Graphed
 from domino_triton.sharding.ranks import ranks_of
-from domino_triton.tuning import plans, tiles
+from domino_triton.tuning import plans, room, tiles
 from domino_triton.tuning.cache import Choices, _choices, bucket
 from domino_triton.tuning.search import Search
 from tests import interpreter, pretend_cuda
@@ -30,7 +32,10 @@ H100 = TARGETS["sm_90"].card
 
 
 def test_the_search_finds_the_best_value_of_every_option():
-    best, search = dt.Overlap(4, sharded=True, sms=124, ctas=8, kernels="triton"), Search(H100, (8, 16), False)
+    best, search = (
+        dt.Overlap(4, sharded=True, sms=124, ctas=8, kernels="triton", staggered=True),
+        Search(H100, (8, 16), False),
+    )
 
     def distance(plan):
         return (
@@ -111,6 +116,7 @@ def test_the_plan_is_timed_on_the_group_and_leaves_no_trace(tmp_path):
     gc.disable()
     assert_parity(ours_like(reference, link), reference, padded_batch())
     assert not measured
+    room.free_bytes = lambda device: 2**30
     plans.tunes, state = lambda ranks: True, torch.get_rng_state()
     for cache in "cold", "warm", "cut short":
         measured.clear()
@@ -141,6 +147,20 @@ def test_a_graphed_step_does_not_keep_the_plan_of_an_eager_call():
         call()
         assert model.program.setup.overlap == want
     assert asked == [False, True]
+
+
+@on_ranks(2)
+def test_all_ranks_regather_when_one_is_short_of_memory():
+    reference, link, tried = reference_model("qwen3"), mesh(), []
+    plans.tunes = lambda ranks: True
+    plans.choose_overlap = lambda ranks, trial, call, rows: tried.append((call.recompute, trial.precision))
+    for free, want in (2**30, None), (2**16 if rank() else 2**30, "regather"):
+        room.free_bytes = lambda device, free=free: free
+        assert_parity(model := ours_like(reference, link), reference, padded_batch())
+        assert model.program.call.recompute == want and model.recompute is None
+    for overlap in None, dt.Overlap():
+        (model := ours_like(reference, link, overlap=overlap, precision="fp8"))(**padded_batch())
+    assert model.program.call.recompute is None and tried == [(None, None), ("regather", None), ("regather", "fp8")]
 
 
 @pytest.mark.gpu
@@ -208,3 +228,23 @@ def test_tiles_are_timed_alone_and_beside_a_collective_and_never_into_live_buffe
         assert_close(total, want + x.double().T @ x.double())
         shapes = tuner.attention_tiles(x, heads, Span(0, 16, 16, 16, start, stops(start), True), None)
         assert raced == expected and shapes == (default_tiles(x, heads) if winner is min else None)
+
+
+def test_fp8_tiles_are_timed_into_scratch_buffers(tmp_path, monkeypatch):
+    def race(calls, device, held=0):
+        for call in calls.values():
+            call()
+        raced.append(len(calls))
+        return {name: -number for number, name in enumerate(calls)}
+
+    interpreter.mend()
+    monkeypatch.setenv("DOMINO_TRITON_CACHE", str(tmp_path))
+    monkeypatch.setattr(tiles, "race", race)
+    x, total, raced = TWINS.cast(normal(16, 32), True, False)[0], normal(16, 16), []
+    tuner, product = tiles.TileTuner(total.device, None, 0, vendor=True), x.widened() @ x.widened().T
+    want, (pre, out), peaks = total + product, normal(2, 16, 16, dtype=torch.float16), Peaks.zeros(16, 0, total.device)
+    assert_close(tuner.multiply_fp8(x, x, total, Accumulate(total)), want, 1e-3)
+    for _ in range(2):
+        assert_close(tuner.multiply_fp8(x, x, out, Activate(Activation("relu"), pre), peaks), product.relu())
+    assert torch.equal(peaks.rows.view(torch.float32), out.amax(1).float())
+    assert raced == [len(fp8_matmul.tiles_for(total, Accumulate(total)))] * 2
