@@ -19,6 +19,20 @@ from domino_triton.scheduler.links import PRESETS
 PARTS = ("layers", "fp8", "memory", "links", "recompute", "whole", "dp", "one-gpu", "lora", "dpo")
 
 
+def on_one_gpu(bench: Bench, parts: list[str]) -> None:
+    if "one-gpu" in parts:
+        roomy = bench.gpu and torch.cuda.mem_get_info()[1] > 120 * 2**30  # Four rows of both sides do not fit 80 GB.
+        for precision in None, "fp8":
+            details, headline = training.one_gpu(
+                bench, Shape("llama3.2-1b", 16, 4 if roomy else 2, 2048).on(bench), precision
+            )
+            bench.record_part("one_gpu", {"llama3.2-1b" + " in fp8" * bool(precision): details}, headline=headline)
+    for part, compare, rows in ("lora", post_training.lora, 2), ("dpo", post_training.dpo, 8):
+        if part in parts and emulating():  # They use no link, and under torchrun TRL would start DDP.
+            details, headline = compare(bench, Shape("llama3.2-1b", 16, rows, 2048).on(bench))
+            bench.record_part(part, {"llama3.2-1b": details}, headline=headline)
+
+
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
@@ -42,17 +56,7 @@ def main() -> None:
     for name in given.shapes if "whole" in given.parts else ():
         if name != "llama3-70b":  # One rank of eight does not fit a card.
             record("whole", {name: training.whole_steps(bench, training.full_depth(SHAPES[name]).on(bench))})
-    if "one-gpu" in given.parts:
-        roomy = bench.gpu and torch.cuda.mem_get_info()[1] > 120 * 2**30  # Four rows of both sides do not fit 80 GB.
-        for precision in None, "fp8":
-            details, headline = training.one_gpu(
-                bench, Shape("llama3.2-1b", 16, 4 if roomy else 2, 2048).on(bench), precision
-            )
-            record("one_gpu", {"llama3.2-1b" + " in fp8" * bool(precision): details}, headline=headline)
-    for part, compare, rows in ("lora", post_training.lora, 2), ("dpo", post_training.dpo, 8):
-        if part in given.parts and emulating():  # They use no link, and under torchrun TRL would start DDP.
-            details, headline = compare(bench, Shape("llama3.2-1b", 16, rows, 2048).on(bench))
-            record(part, {"llama3.2-1b": details}, headline=headline)
+    on_one_gpu(bench, given.parts)
     if "dp" in given.parts and replicas.size > 1:
         bench.ranks.dp = replicas
         if emulating():

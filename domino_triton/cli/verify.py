@@ -25,6 +25,7 @@ from .rounding import round_to_fp8
 from .trial import Trial
 
 FP32_LIMIT = 1e-3  # Rounding alone gives up to 6e-5 in distilgpt2, and may give more in a larger model.
+LOSS_LIMIT = 5e-2  # In fp8 the gradients' limit can be ten times that, and would let any loss pass.
 
 
 class Result(NamedTuple):
@@ -138,8 +139,9 @@ def agrees(
     say(f"worst relative errors of {len(want.gradients)} gradients:")
     for name in sorted(want.gradients, key=found.__getitem__, reverse=True)[:listed]:
         say(f"  {found[name]:.1e}  {name}")
-    passed = all(error <= limit < float("inf") for error in found.values())
-    say(f"{'passed' if passed else 'FAILED'}: the limit is {limit:.1e}")
+    passed = all(error <= limit < float("inf") for error in found.values()) and found["loss"] <= LOSS_LIMIT
+    of_loss = f", and {LOSS_LIMIT:.0e} for the loss" * (limit > LOSS_LIMIT)
+    say(f"{'passed' if passed else 'FAILED'}: the limit is {limit:.1e}{of_loss}")
     return passed
 
 

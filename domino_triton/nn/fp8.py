@@ -6,7 +6,7 @@ output's gradient are each cast twice: by rows for one product, and as their tra
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from ..planning.site import Contribution, fp8_of
 from ..planning.sublayer import Sublayer
 from ..scheduler.graphs import capturing, graphed_call
 from ..scheduler.plan import MAIN, Op
-from ..sharding.record import stamp
+from ..sharding.record import record_of, stamp
 from .projection import Projection
 from .sandwich import Sandwich, SandwichSite
 
@@ -30,7 +30,18 @@ class _Kept(NamedTuple):
 
     layouts: Layouts
     state: tuple[Any, ...]
-    graphed_call: object  # A graph must make its own, since no replay looks at the state.
+    known: object  # the record's, which is dropped or replaced once someone has had the weight's `.data`
+    graphed_call: object  # A graph must make its own, since no replay looks at the rest.
+
+    @classmethod
+    def of(cls, weight: Tensor, layouts: Layouts) -> Self:
+        record = record_of(weight)
+        known = record.owner and (record.known or object())
+        return cls(layouts, (stamp(weight), capturing()), known, graphed_call())
+
+    def holds(self, weight: Tensor) -> bool:
+        now = self.of(weight, self.layouts)
+        return now.state == self.state and now.known is self.known and now.graphed_call is self.graphed_call
 
 
 class Fp8(Projection):
@@ -55,12 +66,10 @@ class Fp8(Projection):
         def cast(weight: Tensor) -> Layouts:
             if witness is None:
                 return setup.kernels.cast(weight, True, setup.call.differentiable)
-            state, call, kept, self.kept = (stamp(weight), capturing()), graphed_call(), self.kept, None
-            if not (witness.held and kept and kept.state == state and kept.graphed_call is call):
-                del kept
-                kept = _Kept(setup.kernels.cast(weight, True, True), state, call)
-            self.kept = kept
-            return kept.layouts
+            if not (witness.held and self.kept and self.kept.holds(weight)):
+                self.kept = None  # Its memory serves the new casts.
+                self.kept = _Kept.of(weight, setup.kernels.cast(weight, True, True))
+            return self.kept.layouts
 
         name, reads = f"{setup.names[self.weight]} cast", [setup.stored(self.weight)]
         return [Op(name, None, MAIN, cast, reads, self._casts(setup))]

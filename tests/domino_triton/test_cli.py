@@ -214,7 +214,9 @@ def test_a_replays_kernels_are_named_on_the_emulated_link(tmp_path):
 
 def test_verify_passes(tmp_path):
     reference_model("qwen3").save_pretrained(tmp_path)
-    shown = run("verify", tmp_path, "--tp", 3, "--layers", 1, "--dtype", "bfloat16", "--share-gpu").stdout
+    shown = run_forked(
+        "domino_triton", "verify", tmp_path, "--layers", 1, "--dtype", "bfloat16", "--share-gpu", ranks=3
+    )
     assert "1 layer(s)" in shown and "passed" in shown
 
 

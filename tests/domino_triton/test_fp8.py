@@ -146,9 +146,10 @@ def test_weights_are_cast_once_a_step_and_never_stale():
     optimizer = dt.ShardedOptimizer(model, lr=0.01)
     for _ in range(2):
         assert (now := loss())[1] == 1 and loss() == loss() == (now[0], 0)
-        with torch.no_grad():
-            weight.mul_(2)
-        assert (edited := loss())[1] == 1 and edited[0] != now[0]
+        for values in weight.detach, lambda: weight.data, lambda: weight.data:
+            values().mul_(1.5)
+            assert (edited := loss())[1] == 1 and edited[0] != now[0]
+            now = edited
         optimizer.step()
 
 

@@ -105,8 +105,10 @@ def test_memory_is_not_reused_early_when_one_lane_lags(lane):
 
     Plan.add = lambda self, ops: self.ops.extend(map(lagging, ops))
     reference, link = reference_model("qwen3"), mesh(device="cuda")
-    for recompute in "off", "sublayers":
-        model = ours_like(reference, link, overlap=dt.Overlap(2), recompute=recompute)
+    for recompute in "off", "regather", "sublayers":
+        model = ours_like(
+            reference, link, overlap=dt.Overlap(2, staggered=recompute == "regather"), recompute=recompute
+        )
         for seed in range(2):
             assert_parity(model, reference, padded_batch(seed=seed))
 
