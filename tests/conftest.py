@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from domino_triton.kernels import cards
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined, so before any is imported.
 
@@ -17,12 +19,19 @@ os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # Page faults
 gc.disable()  # A quarter of the time of the imports, and of what they leave nothing is garbage.
 
 
+def _on_a_card_without_fp8(item):
+    on_gpu = torch.cuda.is_available() and (item.get_closest_marker("gpu") or item.get_closest_marker("kernel"))
+    return on_gpu and not cards.of(torch.device("cuda")).fp8
+
+
 def pytest_collection_modifyitems(items):
     gc.freeze()
     gc.enable()
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        elif item.get_closest_marker("fp8") and _on_a_card_without_fp8(item):
+            item.add_marker(pytest.mark.skip(reason="this card has no fp8"))
 
 
 @pytest.fixture(autouse=True)

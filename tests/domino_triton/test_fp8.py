@@ -25,6 +25,8 @@ from tests.kernels.targets import TARGETS
 from tests.ranks import devices, mesh, on_ranks
 from tests.reference import config_of, gradients_of, ours_like, padded_batch, reference_model, same_normal, tokens
 
+pytestmark = pytest.mark.fp8
+
 
 def distance(got, want):
     """Of all the gradients as one vector, relative to `want`."""
@@ -145,11 +147,12 @@ def test_weights_are_cast_once_a_step_and_never_stale():
     model.zero_grad()
     optimizer = dt.ShardedOptimizer(model, lr=0.01)
     for _ in range(2):
-        assert (now := loss())[1] == 1 and loss() == loss() == (now[0], 0)
+        now = loss()
+        assert now[1] == 1 and loss() == loss() == (now[0], 0)
         for values in weight.detach, lambda: weight.data, lambda: weight.data:
             values().mul_(1.5)
-            assert (edited := loss())[1] == 1 and edited[0] != now[0]
-            now = edited
+            before, now = now, loss()
+            assert now[1] == 1 and now[0] != before[0]
         optimizer.step()
 
 

@@ -91,8 +91,8 @@ def launch_no_kernels():
         ("llama3.2-1b", 1, 4, {"recompute": "sublayers"}),
         ("llama3-8b", 2, 1, {"lora": 16}),
         ("qwen3-30b-a3b", 2, 2, {}),
-        ("llama3-8b", 2, 1, {"precision": "fp8"}),
-        ("llama3.2-1b", 1, 1, {"precision": "fp8", "recompute": "sublayers"}),
+        pytest.param("llama3-8b", 2, 1, {"precision": "fp8"}, marks=pytest.mark.fp8),
+        pytest.param("llama3.2-1b", 1, 1, {"precision": "fp8", "recompute": "sublayers"}, marks=pytest.mark.fp8),
     ],
 )
 @on_ranks(1)

@@ -230,6 +230,8 @@ def test_tiles_are_timed_alone_and_beside_a_collective_and_never_into_live_buffe
         assert raced == expected and shapes == (default_tiles(x, heads) if winner is min else None)
 
 
+@pytest.mark.kernel
+@pytest.mark.fp8
 def test_fp8_tiles_are_timed_into_scratch_buffers(tmp_path, monkeypatch):
     def race(calls, device, held=0):
         for call in calls.values():

@@ -13,7 +13,7 @@ from tests.compare import assert_close, device, normal, poisoned
 from tests.kernels.test_matmul import activated
 
 DEVICE = torch.device(device())
-pytestmark = [pytest.mark.kernel, pytest.mark.skipif(not cards.of(DEVICE).fp8, reason="this card has no fp8")]
+pytestmark = [pytest.mark.kernel, pytest.mark.fp8]
 suites = pytest.mark.parametrize("suite", [triton_suite(), TWINS], ids=["triton", "twin"])
 SHORT_SUMS = 1e-3 if DEVICE.type == "cuda" else 1e-5  # Matrix units add fp8 products with about 14 bits.
 
