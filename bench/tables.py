@@ -108,6 +108,7 @@ def gradients(accuracy: Results) -> str:
 def losses(accuracy: Results) -> str:
     runs = accuracy["loss"]
     rows = [[name, *(f"{run[key]:.3f}" for key in ("bf16", "fp8", "ratio"))] for name, run in runs.items()]
+    rows.append(["mean", "", "", f"{accuracy['headline']['fp8.loss_over_bf16']:.3f}"])
     card, commit, steps = (_all(runs.values(), key) for key in ("card", "commit", "steps"))
     return _lines([[f"loss after {steps} steps; {card}", "bf16", "fp8", "ratio"], *rows]) + f"\nAt commit {commit}.\n"
 
