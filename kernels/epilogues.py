@@ -56,6 +56,8 @@ PLAIN = Bias()
 
 
 def _product(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, low_rank: LowRank | None) -> Tensor:
+    if not a.is_cuda and a.itemsize == 2 and a.stride(1) == 1:
+        a = a.contiguous()  # On AMX, oneDNN reads past a row's end, and a NaN that lies there reaches the result.
     if low_rank is not None:  # The small one goes first, so that the sum is rounded once.
         return _product(*low_rank, out, bias, None).addmm_(a, b)
     return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias.to(a.dtype), a, b, out=out)
@@ -63,7 +65,7 @@ def _product(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, low_rank: L
 
 def _accumulate(a: Tensor, b: Tensor, out: Tensor, total: Tensor | None) -> None:
     if total is None and out.dtype == a.dtype:
-        torch.mm(a, b, out=out)
+        _product(a, b, out, None, None)
         return
     if not a.is_cuda:  # Only CUDA multiplies 16-bit operands into fp32.
         a, b = a.float(), b.float()

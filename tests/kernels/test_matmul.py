@@ -80,6 +80,15 @@ def test_a_low_rank_term_joins_the_product_before_each_epilogue(dtype, shape, ra
         assert_close(way(dy, down, poisoned(m, 2 * n, dtype=dtype), epilogue), leaf.grad)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_what_lies_beside_an_operands_rows_does_not_count(dtype):
+    x, w = normal(26, 53, dtype=dtype), normal(53, 72, dtype=dtype)
+    cut, want = poisoned(26, 64, dtype=dtype)[:, :53].copy_(x), x.double() @ w.double()
+    for way in WAYS:
+        assert_close(way(cut, w, poisoned(26, 72, dtype=dtype), Accumulate(None)), want)
+        assert_close(way(cut, w, poisoned(26, 72, dtype=dtype), Bias(None, LowRank(cut, w))), 2 * want)
+
+
 @every_case
 def test_weight_gradients_add_up_in_fp32(dtype, shape):
     m, n, k = shape
