@@ -89,7 +89,7 @@ def test_a_stacks_balancing_loss_and_its_weights_at_any_tp():
     (4 * (p.mean(0) * p.topk(2).indices.flatten().bincount(minlength=4) / 15).sum()).backward()
     want = {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in weights.items()}
     assert_same_tensors(dt.full_gradients(both), want)
-    assert trial_like(list(both.layers)).build(both.ranks, torch.float32, None)(x).shape == x.shape
+    assert trial_like(list(both.layers), None).build(both.ranks, torch.float32, None)(x).shape == x.shape
     with pytest.raises(ValueError, match="return_aux_loss needs Experts"):
         dt.nn.Stack([dt.nn.MLP(HIDDEN)], both.ranks)(x, return_aux_loss=True)
 
