@@ -6,6 +6,7 @@ import re
 import pyarrow
 import pyarrow.parquet
 import pytest
+from huggingface_hub import snapshot_download
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -319,6 +320,10 @@ def test_gpt2_learns_its_end_of_text(tmp_path):
 @pytest.mark.hub
 def test_a_real_template_from_another_model(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M"
+    try:
+        snapshot_download(f"{name}-Instruct", allow_patterns="tokenizer_config.json")
+    except OSError as error:  # A mirror of the hub may lack it.
+        pytest.skip(f"the hub does not serve {name}-Instruct ({type(error).__name__})")
     files = Sources(Settings(model=name, chat_template=f"{name}-Instruct")).tokenizer_files
     messages = [reply("a"), *CHAT[:2]]
     (text,) = marked(write(tmp_path / "a.jsonl", lines({"messages": messages})), files)

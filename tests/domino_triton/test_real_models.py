@@ -13,10 +13,10 @@ from tests.ranks import mesh, on_ranks, rank
 pytestmark = pytest.mark.hub
 
 S = "The river ran high that spring, and the miller kept his gates open until the last of the snow had left the hills."
-DISTIL, GPT2, SMOL = "distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-LOSS_ON_S = {DISTIL: 4.458349, GPT2: 3.839232, SMOL: 3.570546}
-LOSSES_ON_P = {DISTIL: [4.873047, 3.593108, 2.477751, 1.658602], SMOL: [4.040640, 2.294028, 1.279642, 0.835424]}
-NORMS = {DISTIL: [30.472, 25.448, 20.661], SMOL: [16.445, 12.967, 8.650]}
+DISTIL, GPT2, SMOL = "distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
+LOSS_ON_S = {DISTIL: 4.458349, GPT2: 3.839232, SMOL: 3.399006}
+LOSSES_ON_P = {DISTIL: [4.873047, 3.593108, 2.477751, 1.658602], SMOL: [3.737819, 2.029750, 0.927013, 0.366991]}
+NORMS = {DISTIL: [30.472, 25.448, 20.661], SMOL: [42.987, 39.633, 19.428]}
 NORM_TOLERANCE = 3e-4  # Adam magnifies rounding: transformers' own third norm moves by 1e-4 between processors.
 
 
