@@ -24,7 +24,7 @@ imports:
 
 gpu:
 	@python=$(PYTHON); \
-	$$python -c "$(FIND_ALL)" $(NEEDED) || { $(MAKE) .venv/installed && python=$(BIN)/python; } && \
+	$$python -c "$(FIND_ALL)" $(NEEDED) || { $(MAKE) .venv/peers && python=$(BIN)/python; } && \
 	$$python -m bench.gpu --minutes $(MINUTES) $(FLAGS)
 
 lint: .venv/installed
@@ -36,4 +36,8 @@ lint: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+.venv/peers: .venv/installed
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[bench]"
 	touch $@
