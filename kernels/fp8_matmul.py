@@ -20,7 +20,7 @@ LOW_DEPTH = 32  # of a low-rank term, at a time
 
 _TILES = {
     "H100": (Tile(128, 256, 128, 8, 4, 4), Tile(128, 256, 128, 8, 3, 2), Tile(128, 128, 128, 8, 5, 2)),
-    "B200": (Tile(128, 128, 128, 8, 4, 4), Tile(128, 256, 128, 8, 3, 4)),
+    "B200": (Tile(128, 128, 128, 8, 4, 4),),  # A wider one spills, or outgrows shared or tensor memory.
     "L40S": (Tile(128, 128, 64, 8, 3, 4), Tile(64, 128, 64, 4, 3, 4)),
     "MI300X": (Tile(128, 128, 128, 8, 2, 4), Tile(128, 256, 64, 8, 2, 4)),
 }
