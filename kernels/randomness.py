@@ -5,6 +5,7 @@ The Triton and torch versions give the same bits. The mixer has the constants of
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch import Tensor
 
 class Dropout(NamedTuple):
     p: float
-    key: Tensor  # int64 [2] on the device: the seed, and the batch's first row in the global batch
+    key: Tensor  # see `dropout_key`
     salt: int  # tells the sublayers apart
     row: int = 0  # of the tensor's first row in the batch
 
@@ -25,11 +26,17 @@ class Dropout(NamedTuple):
         return 1 / (1 - self.p)
 
 
+def dropout_key(seed: Tensor, places: Tensor) -> Tensor:
+    """int32: the two halves of an int64 seed, and then the place in the global batch of each of the batch's rows."""
+    return torch.cat([seed.reshape(1).contiguous().view(torch.int32), places.int()])
+
+
 def dropout_argument(dropout: Dropout | None) -> Any:
     """Floats (exact to 2^24), because Triton compiles a kernel anew for each alignment of the integers in a tuple."""
     if dropout is None:
         return None
-    return dropout.key, float(dropout.salt), float(dropout.row), float(dropout.threshold), dropout.gain
+    last = float(len(dropout.key) - 3)
+    return dropout.key, float(dropout.salt), float(dropout.row), float(dropout.threshold), dropout.gain, last
 
 
 @triton.jit
@@ -41,11 +48,10 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def row_seeds(dropout: tl.tuple, rows: tl.tensor, head: tl.tensor) -> tl.tensor:
-    key, salt, row, _threshold, _gain = dropout
-    seed = tl.load(key)
-    first = tl.load(key + 1) + tl.cast(row, tl.int64)
-    stream = _mix(_mix(seed.to(tl.uint32) ^ tl.cast(salt, tl.uint32)) + tl.cast(head, tl.uint32))
-    return _mix(_mix(stream + (first + rows).to(tl.uint32)) ^ (seed >> 32).to(tl.uint32))
+    key, salt, row, _threshold, _gain, last = dropout
+    places = tl.load(key + 2 + tl.minimum(tl.cast(row, tl.int32) + rows, tl.cast(last, tl.int32)))
+    stream = _mix(_mix(tl.load(key).to(tl.uint32) ^ tl.cast(salt, tl.uint32)) + tl.cast(head, tl.uint32))
+    return _mix(_mix(stream + places.to(tl.uint32)) ^ tl.load(key + 1).to(tl.uint32))
 
 
 @triton.jit
@@ -70,5 +76,6 @@ def random_bits(seed: Tensor, salt: int, rows: Tensor, columns: Tensor, head: Te
 
 def dropout_factors(dropout: Dropout, rows: Tensor, columns: Tensor, head: Tensor | int = 0) -> Tensor:
     """What `drop` multiplies by: 0 or 1 / (1 - p)."""
-    bits = random_bits(dropout.key[0], dropout.salt, dropout.key[1] + dropout.row + rows, columns, head)
+    seed, places = dropout.key[:2].view(torch.int64)[0], dropout.key[2 + dropout.row + rows]
+    bits = random_bits(seed, dropout.salt, places, columns, head)
     return (bits >= dropout.threshold) * dropout.gain

@@ -61,6 +61,10 @@ class Collectives:
         full[self.rank] = own
         return self.all_gather(full)
 
+    def any(self, own: bool, device: torch.device) -> bool:
+        """Whether it is true on some rank. It waits for the answer."""
+        return bool(self.all_reduce(torch.tensor(int(own), device=device), dist.ReduceOp.MAX))
+
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
         if self.size > 1:
             dist.broadcast(tensor, group=self.group, group_src=source)

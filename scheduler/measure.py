@@ -20,6 +20,7 @@ from .timeline import Timeline
 
 NVML_SECONDS = 0.6  # GPM counters want at least 0.1 s between samples.
 _BLOCKING: ContextVar[bool] = ContextVar("blocking", default=False)
+_LAUNCHES: ContextVar[bool] = ContextVar("launches", default=False)
 
 
 def blocking_requested() -> bool:
@@ -27,21 +28,37 @@ def blocking_requested() -> bool:
     return _BLOCKING.get()
 
 
+def launches_requested() -> bool:
+    """Whether plans should run op by op although they could be replayed, so that a trace has the ops' names."""
+    return _LAUNCHES.get()
+
+
 @contextmanager
-def _blocking() -> Iterator[None]:
-    token = _BLOCKING.set(True)
+def _requesting(what: ContextVar[bool]) -> Iterator[None]:
+    token = what.set(True)
     try:
         yield
     finally:
-        _BLOCKING.reset(token)
+        what.reset(token)
+
+
+def _plain_timeline(call: Callable[[], Any]) -> tuple[Timeline, bool]:
+    """Of a step whose stacks may capture themselves, and whether they did."""
+    with _requesting(_LAUNCHES):
+        call()
+        eager = profiling.trace(call)
+    for _ in range(WARM_UP + 1):
+        call()
+    if profiling.has_replays(events := profiling.trace(call)):
+        return profiling.replay_timeline(events, eager), True
+    return profiling.eager_timeline(events), False
 
 
 def gpu_timeline(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Timeline:
-    """Of a replay if the step is graphed, which this brings to its capture."""
+    """Of a replay if the step comes to one, which this brings about."""
     call = partial(step, *args, **kwargs)
     if not isinstance(step, Graphed):
-        call()
-        return profiling.eager_timeline(profiling.trace(call))
+        return _plain_timeline(call)[0]
     if not step.calls:
         call()
     eager = profiling.trace(partial(step.eagerly, *args, **kwargs))
@@ -104,17 +121,19 @@ def _describe_link() -> str:
 def _on_gpu(device: torch.device, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Every rank makes the same calls whatever its profiler does, since they hold collectives."""
     call = partial(step, *args, **kwargs)
-    timeline = gpu_timeline(step, *args, **kwargs)
-    steps = _steps_to_sample(call, device)
+    if isinstance(step, Graphed):
+        timeline, replayed = gpu_timeline(step, *args, **kwargs), step.captured
+    else:
+        timeline, replayed = _plain_timeline(call)
+    other, steps = step, _steps_to_sample(call, device)
     ours = _sample(call, device, steps)
-    other, replayed = step, isinstance(step, Graphed) and step.captured
     if isinstance(step, Graphed):
         step.release()  # So that two graphs' memory is never needed. Its next call captures it again.
         other = Graphed(step.function, step.timeout, step.peers)
         other.stream = step.stream
     torch.cuda.empty_cache()  # What the other streams have cached is of no use to the one that is left.
     try:
-        with _blocking():
+        with _requesting(_BLOCKING):
             baseline = gpu_timeline(other, *args, **kwargs)
             theirs = _sample(partial(other, *args, **kwargs), device, steps)
     finally:

@@ -25,6 +25,7 @@ class Op:
     reads: Sequence[str | None] = ()
     writes: Sequence[str] = ()
     after: Sequence[str] = ()
+    uncaptured: bool = False  # Its peers may be in other plans, so it is in a graph only if their whole step is.
 
     @cached_property
     def label(self) -> str:

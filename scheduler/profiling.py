@@ -53,6 +53,10 @@ def trace(call: Callable[[], Any]) -> list[Event]:
     return []
 
 
+def has_replays(events: list[Event]) -> bool:
+    return any("GraphLaunch" in e["name"] for e in events if e.get("cat") in ("cuda_runtime", "cuda_driver"))
+
+
 def _device_work(events: list[Event]) -> list[Event]:
     return sorted((e for e in events if e.get("cat") in DEVICE_WORK), key=lambda e: e["ts"])
 

@@ -1,5 +1,7 @@
 import torch
 
+from domino_triton.kernels.randomness import dropout_key
+
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 ROUNDING = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
 
@@ -21,6 +23,11 @@ def assert_close(got, want, tolerance=None, name="", floor=1e-30):
 
 def normal(*shape, dtype=torch.float32, scale=1.0):
     return (torch.randn(*shape) * scale).to(device(), dtype)
+
+
+def scattered_key(seed, rows):
+    """For dropout on rows that lie apart in their batch, as real ones do between its padding."""
+    return dropout_key(torch.tensor(seed), 700 + torch.arange(rows) * 3 // 2).to(device())
 
 
 def poisoned(*shape, dtype=torch.float32):

@@ -37,7 +37,7 @@ def _prepare(given: dict[str, Any], dpo: bool) -> None:
         raise ValueError("quantization_config is not supported; a frozen base can be bfloat16")
     model, reference = given["model"], given.get("ref_model")
     if args.pad_to_multiple_of == "auto":
-        args.pad_to_multiple_of = 128  # As for SDPA, since each new shape needs a new plan.
+        args.pad_to_multiple_of = None  # The model rounds its rows itself.
     if (config := given.pop("peft_config", None)) is not None:
         set_seed(args.seed)
         model.add_adapter(config)

@@ -17,10 +17,11 @@ from ..nn.balance import usage_of
 from ..nn.embedding import Embedding
 from ..nn.experts import Experts
 from ..nn.stack import trial_like
+from ..planning.batch import Batch, to_device
 from ..planning.call import Inputs
 from ..planning.objective import Logits, Objective
 from ..planning.overlap import Overlap
-from ..planning.rows import Rows, to_device
+from ..planning.rows import Rows
 from ..planning.sublayer import Sublayer, check_sizes
 from ..planning.uncalled import Uncalled
 from ..scheduler.collectives import refuse_emulation
@@ -30,12 +31,13 @@ from ..sharding.placement import cuts
 from ..sharding.ranks import Ranks
 from ..sharding.record import owners_of, place, placement_of
 from ..sharding.whole import assemble, placements, whole_outline, whole_tensors
+from . import flattened
 from .adaptable import Adaptable
 from .adapter_files import adapter_config, adapter_tensors, write_adapter
 from .export import write_folder
 from .families import family_of
 from .family import Family
-from .output import Output, unflatten
+from .output import Output
 from .resizing import resize
 from .token_checks import TokenChecks
 
@@ -85,11 +87,12 @@ class CausalLM(Adaptable):
         overlap: Overlap | None,
         recompute: str | None,
         precision: str | None = None,
+        graphs: bool = True,
     ) -> None:
         if ranks.pp.size > 1:
             raise ValueError(f"a whole model cannot be one of pp={ranks.pp.size} stages; make each of a dt.nn.Stack")
         family, checks = family_of(config), TokenChecks(config.vocab_size, config.max_position_embeddings, ranks)
-        super().__init__(ranks, overlap, recompute, precision, checks.messages)
+        super().__init__(ranks, overlap, recompute, precision, graphs, {**checks.messages, **flattened.MESSAGES})
         self.config, self.family, self.checks = config, family, checks
         self.companions = {}
         maker = Maker(ranks.tp.rank, ranks.tp.size, ranks.device, dtype, config.initializer_range)
@@ -128,6 +131,11 @@ class CausalLM(Adaptable):
         output_router_logits: bool | None = None,
         use_cache: bool | None = None,
         return_dict: bool | None = None,
+        cu_seq_lens_q: Tensor | None = None,
+        cu_seq_lens_k: Tensor | None = None,
+        max_length_q: int | None = None,
+        max_length_k: int | None = None,
+        seq_idx: Tensor | None = None,
         _details: bool = False,
     ) -> Output:
         """With labels, the loss is the mean over all dp ranks' labelled tokens, or their sum / `num_items_in_batch`.
@@ -137,6 +145,8 @@ class CausalLM(Adaptable):
         Dropout masks follow from `dropout_key` and each token's row in the global batch, counted from `first_row`.
         A call without labels gives logits, unless `output_logits=False` spares it the vocabulary's matmul.
         With `output_router_logits`, which defaults to the config's, the loss includes the experts' balancing loss.
+        `cu_seq_lens_q`, `cu_seq_lens_k` and `seq_idx` say where documents begin, as transformers' flattening collator
+        gives them. Its two `max_length`s size other kernels' grids, and ours need no such bound.
         """
         _check_ids(input_ids, labels)
         if use_cache or return_dict is False:
@@ -157,17 +167,22 @@ class CausalLM(Adaptable):
         )
         self.faults.check()
         device, shape = self.ranks.device, input_ids.shape
-        rows, ids = Rows.of(shape, attention_mask, position_ids, device), to_device(input_ids, device).long()
-        targets = torch.full_like(ids, -100) if labels is None else rows.targets(to_device(labels, device).long())
+        documents, unsound = flattened.documents_of(shape, cu_seq_lens_q, cu_seq_lens_k, seq_idx, device)
+        batch, ids = (
+            Batch.of(shape, attention_mask, position_ids, device, documents),
+            to_device(input_ids, device).long(),
+        )
+        targets = torch.full_like(ids, -100) if labels is None else batch.targets(to_device(labels, device).long())
         labelled = targets != -100
-        ids, fault = self.checks.examine(ids, targets, labelled, rows, masked=attention_mask is not None)
+        ids, fault, real = self.checks.examine(ids, targets, labelled, batch, unsound)
+        rows = Rows.of(batch, real)
         objective: Objective | None = None if output_logits is False else Logits()
         if labels is not None:
             objective = self.head.log_probability(kept=keep_logits and torch.is_grad_enabled(), details=_details)
         inputs = Inputs(
             rows=rows,
-            ids=ids.flatten(),
-            targets=targets.flatten(),
+            ids=rows.take(ids, -100),
+            targets=rows.take(targets, -100),
             objective=objective,
             router_logits=bool(routers),
             temperature=temperature,
@@ -179,13 +194,13 @@ class CausalLM(Adaptable):
         (hidden, *results), side = self.run(call, inputs)
         usages, router_logits = (side[::2], side[1::2]) if routers else (side, [])
         usage = usage_of(usages) if usages else None
-        make = partial(Output, shape=shape, hidden=hidden, router_logits=router_logits)
+        make = partial(Output, rows=rows, hidden=hidden, router_logits=router_logits)
         if labels is None:
-            return make(logits=self.head.shaped(unflatten(results[0], shape)) if results else None, usage=usage)
+            return make(logits=self.head.shaped(rows.put_back(results[0])) if results else None, usage=usage)
 
         count = count if num_items_in_batch is None else num_items_in_batch
         count = to_device(count, device).reshape(()).clamp(min=1) if isinstance(count, Tensor) else max(count, 1)
-        loss = self._of_all_replicas(unflatten(results[0], shape).where(labelled, 0).sum() / -count, fault)
+        loss = self._of_all_replicas(rows.put_back(results[0]).where(labelled, 0).sum() / -count, fault)
         usage = None if usage is None else self._of_all_replicas(usage, fault)
         out = make(loss=loss, usage=usage, per_token=results, labelled=labelled, fault=fault)
         if routers:

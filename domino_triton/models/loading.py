@@ -31,10 +31,11 @@ def from_config(
     overlap: Overlap | None = None,
     recompute: str | None = None,
     precision: str | None = None,
+    graphs: bool = True,
     **overrides: Any,
 ) -> CausalLM:
     """A model with fresh weights, the same at any tp, from a transformers config or a preset's name."""
-    model = CausalLM(load_config(config, **overrides), ranks_of(mesh), dtype, overlap, recompute, precision)
+    model = CausalLM(load_config(config, **overrides), ranks_of(mesh), dtype, overlap, recompute, precision, graphs)
     for parameter in model.parameters():
         initialise(parameter, seed)
     return model
@@ -88,6 +89,7 @@ def from_pretrained(
     overlap: Overlap | None = None,
     recompute: str | None = None,
     precision: str | None = None,
+    graphs: bool = True,
     revision: str | None = None,
     token: str | bool | None = None,
     **overrides: Any,
@@ -100,7 +102,7 @@ def from_pretrained(
     if is_preset(name):
         raise ValueError(f"{name!r} is a preset and has no weights; use from_config")
     config = load_config(fetch(name, [], revision=revision, token=token), **overrides)
-    model = CausalLM(config, ranks_of(mesh), dtype, overlap, recompute, precision)
+    model = CausalLM(config, ranks_of(mesh), dtype, overlap, recompute, precision, graphs)
     folder = fetch(name, [*WEIGHTS, *COMPANIONS], revision=revision, token=token)
     load_weights(model, folder, cut=not overrides.keys().isdisjoint(("num_hidden_layers", "n_layer")))
     model.companions, model.revision = read_companions(folder), revision
@@ -118,6 +120,7 @@ def from_transformers(
     overlap: Overlap | None = None,
     recompute: str | None = None,
     precision: str | None = None,
+    graphs: bool = True,
 ) -> CausalLM:
     """A copy of a transformers model, with the first rank's weights, and its type, mode and frozen parameters."""
     if getattr(loaded, "peft_config", None):
@@ -133,7 +136,7 @@ def from_transformers(
     tensors = _text_of(config, tensors)
     if recompute is None and loaded.is_gradient_checkpointing:
         recompute = "sublayers"
-    model = CausalLM(config, ranks, dtype or loaded.dtype, overlap, recompute, precision)
+    model = CausalLM(config, ranks, dtype or loaded.dtype, overlap, recompute, precision, graphs)
 
     @functools.lru_cache(1)  # Every rank holds a part of each tensor, and asks for them in one order.
     def whole(name: str) -> torch.Tensor:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..nn.balance import balancing_loss
+from ..planning.rows import Rows
 
 
 @contextmanager
@@ -19,21 +20,17 @@ def _as_in_the_call() -> Iterator[None]:
         yield
 
 
-def unflatten(chunks: Sequence[Tensor], shape: torch.Size) -> Tensor:
-    return torch.cat(list(chunks))[: shape.numel()].unflatten(0, shape)
-
-
 class Output(Mapping[str, Tensor]):
     """Read it by attribute, key or number, as transformers' own. All is differentiable, and put together when read.
 
-    `per_token` are the head's results for each row, as chunks; `labelled` says which rows predict something.
+    `per_token` are the head's results for each row, as chunks; `labelled` says which places predict something.
     `usage` is the experts', and `router_logits` are each such layer's chunks, if they were asked for.
     """
 
     def __init__(
         self,
         *,
-        shape: torch.Size,
+        rows: Rows,
         hidden: Sequence[Tensor],
         loss: Tensor | None = None,
         logits: Tensor | None = None,
@@ -44,7 +41,7 @@ class Output(Mapping[str, Tensor]):
         router_logits: Sequence[Sequence[Tensor]] = (),
     ) -> None:
         self.loss, self.logits = loss, logits
-        self._shape, self._hidden, self._fault = shape, hidden, fault
+        self._rows, self._hidden, self._fault = rows, hidden, fault
         self._per_token, self._labelled = per_token, labelled
         self._usage, self._router_logits = usage, router_logits
 
@@ -52,7 +49,7 @@ class Output(Mapping[str, Tensor]):
     def last_hidden_state(self) -> Tensor:
         """[batch, sequence, hidden], after the final norm."""
         with _as_in_the_call():
-            return unflatten(self._hidden, self._shape)
+            return self._rows.put_back(self._hidden)
 
     @cached_property
     def token_logprobs(self) -> Tensor | None:
@@ -79,12 +76,12 @@ class Output(Mapping[str, Tensor]):
     def router_logits(self) -> tuple[Tensor, ...] | None:
         """With `output_router_logits`: [tokens, experts] in fp32 for each layer that has experts."""
         with _as_in_the_call():
-            return tuple(unflatten(chunks, self._shape).flatten(0, 1) for chunks in self._router_logits) or None
+            return tuple(self._rows.put_back(chunks).flatten(0, 1) for chunks in self._router_logits) or None
 
     def _by_label(self, chunks: Sequence[Tensor]) -> Tensor:
         assert self._labelled is not None and self._fault is not None
         with _as_in_the_call():
-            values = unflatten(chunks, self._shape).where(self._labelled, 0)
+            values = self._rows.put_back(chunks).where(self._labelled, 0)
             return F.pad(values[:, :-1], (1, 0)).masked_fill(self._fault.bool(), torch.nan)
 
     def _predicted(self) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..planning.rows import Rows
+from ..planning.batch import Batch
 from ..sharding.agreement import digest, unlike_numbers
 from ..sharding.faults import LARGEST, Kind, Messages
 from ..sharding.ranks import Ranks
@@ -22,14 +22,21 @@ class TokenChecks:
         self.tp = ranks.tp
 
     def examine(
-        self, ids: Tensor, targets: Tensor, labelled: Tensor, rows: Rows, masked: bool
-    ) -> tuple[Tensor, Tensor]:
-        """A copy of the ids, which the caller may go on to overwrite, and the tp group's worst fault."""
-        values = torch.stack([ids, targets, rows.position])
-        bad = ((values < 0) | (values >= self.limits)) & torch.stack([rows.real, labelled, rows.real])
+        self, ids: Tensor, targets: Tensor, labelled: Tensor, batch: Batch, found: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """A copy of the ids, which the caller may go on to overwrite; the tp group's worst fault and its count.
+
+        `found` is a fault that this rank has found already.
+        """
+        values, count = torch.stack([ids, targets, batch.position]), batch.count
+        bad = ((values < 0) | (values >= self.limits)) & torch.stack([batch.real, labelled, batch.real])
         fault = values.clamp(-LARGEST, LARGEST).add_(self.codes).mul_(bad).max()
-        if masked:
-            fault = fault.maximum(rows.holes())
+        if found is not None:
+            fault = fault.maximum(found)
+        if batch.masked:
+            fault = fault.maximum(batch.holes())
         if self.tp.size > 1:
-            fault = fault.maximum(unlike_numbers(self.tp, digest(values) + rows.shape_number))
-        return values[0], fault
+            own = digest(values) + batch.shape_number + (0 if found is None else found)
+            unlike, count = unlike_numbers(self.tp, own, batch.real.sum())
+            fault = fault.maximum(unlike)
+        return values[0], fault, count

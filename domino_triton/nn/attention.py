@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,7 +25,14 @@ from .projection import Multiply
 from .rope import Rope
 from .sandwich import Sandwich, SandwichSite
 
-Limits = tuple[Tensor, Tensor]  # for each row, the first key that it sees and the last query that sees it
+
+class Limits(NamedTuple):
+    """See `Span`. `sequence` is None unless the rows are whole sequences of that length."""
+
+    start: Tensor
+    stop: Tensor
+    sequence: int | None
+    plain: bool
 
 
 class AttentionSite(SandwichSite):
@@ -144,21 +151,26 @@ class Attention(Sandwich[AttentionSite]):
 
     def sources(self, setup: Setup) -> Sources:
         def limits(inputs: Inputs) -> Limits:
-            return (start := inputs.rows.start(setup.rows, self.window)), stops(start)
+            rows = inputs.rows
+            plain = rows.plain and (self.window is None or self.window >= rows.batch.shape[1])
+            return Limits(start := rows.start(setup.rows, self.window), stops(start), rows.sequence, plain)
 
         found: dict[str, Callable[[Inputs], Any]] = {self._limits: limits}
         if rope := self.rope:
-            found[self._turns] = lambda inputs: rope.table(pad_rows(inputs.rows.position.flatten(), setup.rows))
+            found[self._turns] = lambda inputs: rope.table(pad_rows(inputs.rows.position, setup.rows))
         return found
 
     def _span(self, site: AttentionSite) -> tuple[Callable[[Limits], Span], list[AttentionSite], list[AttentionSite]]:
-        """The chunk's span given the limits; and the chunks whose keys it sees, and whose queries see its keys."""
-        setup, chunk, sequence = site.setup, site.chunk, site.setup.call.sequence
-        floor, reach = chunk.begin // sequence * sequence, min(-(-chunk.end // sequence) * sequence, setup.rows)
-        plain = setup.call.plain and (self.window or sequence) >= sequence
-        earlier = [site.at(c) for c in setup.chunks if floor < c.end <= chunk.end]
-        later = [site.at(c) for c in setup.chunks if chunk.begin <= c.begin < reach]
-        return lambda limits: Span(chunk.begin, chunk.end, reach, sequence, *limits, plain), earlier, later
+        """The chunk's span given the limits; the chunks whose keys it may see, and whose queries may see its keys."""
+        setup, chunk = site.setup, site.chunk
+
+        def span(limits: Limits) -> Span:
+            sequence = limits.sequence or setup.rows
+            reach = min(-(-chunk.end // sequence) * sequence, setup.rows)
+            return Span(chunk.begin, chunk.end, reach, sequence, limits.start, limits.stop, limits.plain)
+
+        sites = [site.at(each) for each in setup.chunks]
+        return span, sites[: chunk.number + 1], sites[chunk.number :]
 
     def _allocate(self, site: AttentionSite, rows: str, statistics: str, width: int) -> Op:
         def allocate() -> tuple[Tensor, Tensor]:

@@ -30,6 +30,7 @@ class Custom(Sublayer[CustomSite]):
 
     site_type = CustomSite
     row_wise = True
+    capturable = False
 
     def __init__(
         self,

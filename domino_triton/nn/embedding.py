@@ -72,7 +72,7 @@ class Embedding(Sublayer[Site]):
     def sources(self, setup: Setup) -> Sources:
         every: Sources = {
             IDS: lambda inputs: pad_rows(inputs.ids, setup.rows, -100),
-            POSITIONS: lambda inputs: pad_rows(inputs.rows.position.flatten(), setup.rows, -100),
+            POSITIONS: lambda inputs: pad_rows(inputs.rows.position, setup.rows, -100),
         }
         return {table.ids: every[table.ids] for table in self.tables}
 

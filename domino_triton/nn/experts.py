@@ -121,7 +121,7 @@ class Experts(Projecting[ExpertsSite]):
         return setup.column_pieces(self.hidden)
 
     def sources(self, setup: Setup) -> Sources:
-        return {REAL: lambda inputs: pad_rows(inputs.rows.real.flatten(), setup.rows)}
+        return {REAL: lambda inputs: pad_rows(inputs.rows.real, setup.rows)}
 
     def side_outputs(self, site: ExpertsSite) -> list[tuple[str, str]]:
         return [(site.usage, site.d_usage)] + [(site.logits, site.d_returned_logits)] * site.setup.call.router_logits

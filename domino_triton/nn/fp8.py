@@ -64,7 +64,8 @@ class Fp8(Projection):
         witness = setup.stepped_record
 
         def cast(weight: Tensor) -> Layouts:
-            if witness is None:
+            if witness is None or (capturing() and graphed_call() is None):  # Such a graph may be any micro-batch.
+                self.kept = None
                 return setup.kernels.cast(weight, True, setup.call.differentiable)
             if not (witness.held and self.kept and self.kept.holds(weight)):
                 self.kept = None  # Its memory serves the new casts.

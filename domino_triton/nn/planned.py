@@ -2,28 +2,33 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..planning.batch import HOLES
 from ..planning.call import Call, Inputs
 from ..planning.node import Results, run_program
 from ..planning.objective import LogProbability
 from ..planning.overlap import Overlap
 from ..planning.plans import RECOMPUTE
 from ..planning.program import Program, Programs
-from ..planning.rows import HOLES, cut_chunks
+from ..planning.replays import Replays
+from ..planning.rows import cut_chunks
 from ..planning.setup import Setup
 from ..planning.sublayer import Sublayer
-from ..scheduler.graphs import inside_graphed_step
-from ..scheduler.measure import blocking_requested
+from ..scheduler.graphs import capturing, inside_graphed_step
+from ..scheduler.measure import blocking_requested, launches_requested
 from ..sharding.agreement import MESSAGES, Activity, roll_call
 from ..sharding.faults import Faults, Kind, Messages
 from ..sharding.module import Sharded
 from ..sharding.ranks import Ranks
 from ..sharding.record import owner_of
+from ..tuning.capture import can_capture
 from ..tuning.plans import TrialLayers, TunedPlans
+from ..tuning.room import has_room_for_pool
 from ..tuning.suites import choose_suites
 from .fp8 import use_fp8
 from .structure import Structure
@@ -46,7 +51,13 @@ class PlannedModule(Sharded):
     """A subclass makes its sublayers, gives them to `arrange`, and in `forward` calls `describe`, `agree` and `run`."""
 
     def __init__(
-        self, ranks: Ranks, overlap: Overlap | None, recompute: str | None, precision: str | None, messages: Messages
+        self,
+        ranks: Ranks,
+        overlap: Overlap | None,
+        recompute: str | None,
+        precision: str | None,
+        graphs: bool,
+        messages: Messages,
     ) -> None:
         super().__init__(ranks)
         if precision not in PRECISIONS:
@@ -63,13 +74,31 @@ class PlannedModule(Sharded):
         if self.recompute not in RECOMPUTE:
             raise ValueError(f"recompute={recompute!r} is not 'off', 'regather' or 'sublayers'")
         self.faults = Faults({**MESSAGES, Kind.HOLES: HOLES.format, **messages}, ranks.device)
-        self.programs = Programs()
+        self.programs, self.replays = Programs(), Replays(ranks.tp, partial(has_room_for_pool, ranks))
+        self.graphs = graphs
         self.program: Program | None = None  # of the latest call; print it to read the plan
 
     @property
     def precision(self) -> str | None:
         """Fixed when the module is built."""
         return self._precision
+
+    @property
+    def graphs(self) -> bool:
+        """Whether calls that recur are replayed from CUDA graphs. Setting it to False frees those and their memory."""
+        return self._graphs
+
+    @graphs.setter
+    def graphs(self, value: bool) -> None:
+        if not isinstance(value, bool):
+            raise TypeError(f"graphs={value!r} is not True or False")
+        self._graphs = value
+        if not value:
+            self.replays.release()
+
+    @cached_property
+    def _capturable(self) -> bool:
+        return can_capture(self.ranks, self.sublayers.values())
 
     def arrange(
         self, sublayers: Mapping[str, Sublayer], trial: Callable[[Sequence[Sublayer], str | None], TrialLayers | None]
@@ -84,6 +113,7 @@ class PlannedModule(Sharded):
     def restructure(self) -> None:
         """After a change of ours to its parameters. The programs so far would keep the old ones alive."""
         self.structure, self.programs, self.program = Structure(self), Programs(), None
+        self.replays.forget()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -120,9 +150,7 @@ class PlannedModule(Sharded):
         stored, recording = parameters[0].dtype, torch.is_grad_enabled()
         resting = {} if self.adapted else self.adapter_parameters()
         return Call(
-            batch=inputs.rows.batch,
-            sequence=inputs.rows.sequence,
-            plain=inputs.rows.plain,
+            size=inputs.rows.size,
             objective=inputs.objective,
             router_logits=inputs.router_logits,
             input_gradient=recording and x is not None and x.requires_grad,
@@ -164,21 +192,25 @@ class PlannedModule(Sharded):
     def run(self, call: Call, inputs: Inputs) -> Results:
         if call.graphed and self.ranks.pp.size > 1:
             raise ValueError("dt.graphed does not capture a pipeline's step; call the schedule without it")
+        if call.graphed and not capturing():
+            self.replays.release()  # The step's own graph will need that memory.
+        captured = self.graphs and not (call.graphed or self.replays.short) and self._capturable
         if call.overlap is None:
-            call = self.tuned.planned(call, inputs.rows)
+            call = self.tuned.planned(call, inputs.rows, captured)
         self.program = self.programs.get(call, self._build)
-        return run_program(self.program, inputs, lambda: self.sync)
+        replays = self.replays if captured and not (capturing() or launches_requested()) else None
+        return run_program(self.program, inputs, lambda: self.sync, replays)
 
     def _build(self, call: Call) -> Program:
         assert call.overlap is not None
         self.structure.check(self)
-        kernels, unbudgeted = choose_suites(call.overlap, self.ranks)
+        kernels, unbudgeted = choose_suites(call.overlap, self.ranks, borrows=not call.graphed)
         resting = {} if call.adapted else self.adapter_parameters()
         setup = Setup(
             call=call,
             ranks=self.ranks,
             overlap=call.overlap,
-            chunks=cut_chunks(call.batch * call.sequence, self.ranks.tp.size, call.overlap),
+            chunks=cut_chunks(call.size, self.ranks.tp.size, call.overlap),
             kernels=kernels,
             unbudgeted=unbudgeted,
             names={parameter: name for name, parameter in self.named_parameters()},

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..planning.batch import Batch
 from ..planning.call import Inputs
 from ..planning.overlap import Overlap
 from ..planning.rows import Rows, pad_rows
@@ -58,8 +59,9 @@ class Stack(PlannedModule):
     """Pre-norm residual sublayers, run with their collectives hidden. It has no final norm.
 
     `overlap=None` leaves the plan to the tuner. `recompute` is "off", "regather" or "sublayers". `precision` is
-    "fp8" or "bf16" for the matmuls, or None to follow `dtype` and autocast. The weights of all but `Custom`
-    start from `seed` (by default drawn from torch's generator), and are the same at any tp.
+    "fp8" or "bf16" for the matmuls, or None to follow `dtype` and autocast. With `graphs`, calls that recur are
+    replayed from CUDA graphs. The weights of all but `Custom` start from `seed` (by default drawn from torch's
+    generator), and are the same at any tp.
     """
 
     def __init__(
@@ -71,9 +73,10 @@ class Stack(PlannedModule):
         overlap: Overlap | None = None,
         recompute: str | None = None,
         precision: str | None = None,
+        graphs: bool = True,
         seed: int | None = None,
     ) -> None:
-        super().__init__(ranks := ranks_of(mesh), overlap, recompute, precision, {})
+        super().__init__(ranks := ranks_of(mesh), overlap, recompute, precision, graphs, {})
         self.layers = nn.ModuleList(sublayers := list(sublayers))
         for sublayer in sublayers:
             if not isinstance(sublayer, Sublayer):
@@ -99,7 +102,7 @@ class Stack(PlannedModule):
         first_row: Tensor | int | None = None,
         return_aux_loss: bool = False,
     ) -> Any:
-        """[batch, sequence, hidden] in and out, the same on every tp rank.
+        """[batch, sequence, hidden] in and out, the same on every tp rank. Padded places come out as zeros.
 
         With `return_aux_loss` the result is a pair, whose second is the balancing loss of the `Experts` on these rows.
         """
@@ -110,18 +113,20 @@ class Stack(PlannedModule):
         if x.device != self.ranks.device or x.dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise ValueError(f"x is {x.dtype} on {x.device}; it must be fp32, bf16 or fp16 on {self.ranks.device}")
         self.faults.check()
-        rows = Rows.of(x.shape, attention_mask, position_ids, x.device)
-        inputs = Inputs(rows=rows, x=x.reshape(rows.tokens, -1), dropout_key=dropout_key, first_row=first_row)
+        fault, count = self._examine(x, batch := Batch.of(x.shape, attention_mask, position_ids, x.device))
+        rows = Rows.of(batch, count)
+        inputs = Inputs(rows=rows, x=rows.take(x), dropout_key=dropout_key, first_row=first_row)
         call = self.describe(inputs)
-        self.agree(call, self._fault(inputs, masked=attention_mask is not None))
+        self.agree(call, fault)
         (chunks,), usages = self.run(call, inputs)
-        y = torch.cat(chunks)[: rows.tokens].view(x.shape)
+        y = rows.put_back(chunks)
         return (y, balancing_loss(usage_of(usages))) if return_aux_loss else y
 
-    def _fault(self, inputs: Inputs, masked: bool) -> Tensor | None:
-        rows, fault = inputs.rows, inputs.rows.holes() if masked else None
-        if self.ranks.tp.size > 1 and inputs.x is not None:
-            layout = rows.shape_number if rows.plain else digest(rows.position) + rows.shape_number
-            unlike = unlike_rows(self.ranks.tp, inputs.x, layout)
+    def _examine(self, x: Tensor, batch: Batch) -> tuple[Tensor | None, Tensor | None]:
+        """The tp group's worst fault, and its count of real places."""
+        fault, count = batch.holes() if batch.masked else None, batch.count
+        if self.ranks.tp.size > 1:
+            layout = batch.shape_number + (digest(batch.position) if batch.masked or batch.packed else 0)
+            unlike, count = unlike_rows(self.ranks.tp, x, layout, batch.real.sum())
             fault = unlike if fault is None else fault.maximum(unlike)
-        return fault
+        return fault, count

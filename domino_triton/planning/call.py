@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from ..kernels.randomness import dropout_key
 from ..sharding.ranks import Ranks
 from ..sharding.shards import ShardedBucket
+from .batch import to_device
 from .overlap import Overlap
-from .rows import Rows, to_device
+from .rows import Rows
 
 if TYPE_CHECKING:
     from .objective import Objective
@@ -20,9 +22,7 @@ if TYPE_CHECKING:
 class Call:
     """Equal calls run the same program. What changes a plan, and is not here, would be ignored after the first call."""
 
-    batch: int
-    sequence: int
-    plain: bool  # no mask and no positions were given
+    size: int  # of the rows, and all that counts of the batch
     objective: "Objective | None"
     router_logits: bool  # They are among the outputs.
     input_gradient: bool
@@ -47,7 +47,7 @@ class Call:
 
 @dataclass(frozen=True, kw_only=True)
 class Inputs:
-    """`x` is [tokens, hidden]; `ids` and `targets` have a value a token."""
+    """`x` is [rows, hidden]; `ids` and `targets` have a value a row."""
 
     rows: Rows
     x: Tensor | None = None
@@ -59,16 +59,16 @@ class Inputs:
     dropout_key: Tensor | int | None = None
     first_row: Tensor | int | None = None
 
-    def key(self, ranks: Ranks) -> Tensor:
-        """What dropout masks follow from: a seed, and the place of the first token in the global batch."""
+    def key(self, ranks: Ranks, total: int) -> Tensor:
+        """What dropout masks follow from: a seed, and each row's place in the global batch, with its padding."""
         device, seed = ranks.device, self.dropout_key
         if seed is None:
             seed = ranks.tp.broadcast(torch.randint(2**62, (1,), device=device))
         if ranks.stage_salt:
             seed = seed ^ ranks.stage_salt
-        first_row = ranks.dp.rank * self.rows.tokens if self.first_row is None else self.first_row
-        parts = (
+        first_row = ranks.dp.rank * self.rows.batch.places if self.first_row is None else self.first_row
+        seed, first_row = (
             to_device(value, device) if isinstance(value, Tensor) else torch.full((), value, device=device)
             for value in (seed, first_row)
         )
-        return torch.stack([part.long().reshape(()) for part in parts])
+        return dropout_key(seed.long(), first_row.long().reshape(()) + self.rows.places(total))

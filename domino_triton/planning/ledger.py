@@ -150,11 +150,11 @@ class Ledger:
 
     def _close(self, bucket: Bucket) -> list[Op]:
         name, filled = self.names[bucket], [self._filled(p) for p in bucket.parameters if p in self.owed]
-        what = bucket.collective if self.sync and bucket.peers.size > 1 else "close"
+        what = bucket.collective if (sent := self.sync and bucket.peers.size > 1) else "close"
         self.results.append(done := f"{name} done")
         close = partial(bucket.close, sync=self.sync)
-        ops = [Op(f"{name} {what}", None, self.data_lane, close, [name], [done], filled)]
+        ops = [Op(f"{name} {what}", None, self.data_lane, close, [name], [done], filled, uncaptured=sent)]
         for lane in () if bucket.overlapped else dict.fromkeys(chunk.lane for chunk in self.setup.chunks):
             self.results.append(waited := f"{done} on {lane}")
-            ops.append(Op(f"{name} wait", None, lane, dict, [], [waited], [done]))
+            ops.append(Op(f"{name} wait", None, lane, dict, [], [waited], [done], uncaptured=sent))
         return ops

@@ -13,7 +13,9 @@ from ..scheduler.graphs import on_replay
 from ..sharding.record import Record
 from ..sharding.shards import ShardedBucket
 from .call import Call, Inputs
+from .passes import Pass, launch
 from .program import Program, Request
+from .replays import Replays
 
 
 class Results(NamedTuple):
@@ -23,15 +25,20 @@ class Results(NamedTuple):
     side: list[tuple[Tensor, ...]]  # any sublayer's, in their order
 
 
-def run_program(program: Program, inputs: Inputs, syncs: Callable[[], bool]) -> Results:
-    """`syncs` says whether gradients are to leave this dp rank, now and later."""
+def run_program(program: Program, inputs: Inputs, syncs: Callable[[], bool], replays: Replays | None) -> Results:
+    """`syncs` says whether gradients are to leave this dp rank, now and later. Without `replays` it is launched."""
     stale = tuple(owner for owner in program.owners if owner.stale)
     for owner in stale:
         owner.reconcile()
     if program.owners:
         on_replay(partial(_mark_gathered, stale) if stale else partial(_gather, program.owners))
+
+    def forward() -> Pass:
+        sources = program.sources_of(inputs)
+        return replays.forward(program, stale, sources, syncs()) if replays else launch(program, stale, sources)
+
     with torch.set_grad_enabled(program.call.differentiable):  # An adapter that is off still has `requires_grad`.
-        outputs = _Node.apply(program, inputs, stale, syncs, inputs.x, *program.call.parameters)
+        outputs = _Node.apply(program, forward, syncs, inputs.x, *program.call.parameters)
     count = len(program.setup.chunks)
     every, side = [outputs[at : at + count] for at in range(0, len(outputs), count)], program.first_side_output // count
     return Results(every[:side], every[side:])
@@ -114,16 +121,14 @@ class _Node(torch.autograd.Function):
     def forward(
         ctx: Any,
         program: Program,
-        inputs: Inputs,
-        stale: tuple[ShardedBucket, ...],
+        forward: Callable[[], Pass],
         syncs: Callable[[], bool],
         x: Tensor | None,
         *parameters: Tensor,
     ) -> tuple[Tensor, ...]:
-        program.lanes.run(program.forward(stale), buffers := program.buffers(inputs))
-        outputs = tuple(buffers[name].detach() for name in program.outputs)
+        outputs, backward = forward()
         if program.call.differentiable:
-            ctx.program, ctx.buffers = program, {name: buffers[name] for name in program.saved}
+            ctx.program, ctx.run = program, backward
             ctx.syncs, ctx.synced, ctx.versions = syncs, syncs(), _versions(program)
             ctx.first_output = outputs[0].shape, outputs[0].dtype
             ctx.context = contextvars.copy_context()  # A GPU's backward pass runs on another thread.
@@ -134,7 +139,7 @@ class _Node(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         program: Program = ctx.program
-        if ctx.buffers is None:
+        if ctx.run is None:
             raise RuntimeError(
                 "backward ran twice through one forward pass, whose buffers it reuses; add the losses first, "
                 "and in a pipeline use a schedule that keeps backward whole, which zero-bubble ones do not"
@@ -142,15 +147,18 @@ class _Node(torch.autograd.Function):
         _refuse_changes(program, ctx.versions)
         chunks, (shape, dtype) = len(program.setup.chunks), ctx.first_output
         result_used = any(gradient is not None for gradient in incoming[chunks : program.first_side_output])
-        schedule, results, marks = program.backward(_request(ctx, result_used or program.call.objective is None))
-        buffers, ctx.buffers = ctx.buffers, None
+        _, results, marks = program.backward(request := _request(ctx, result_used or program.call.objective is None))
+        run, ctx.run, given = ctx.run, None, {}
         for number, (name, gradient) in enumerate(zip(program.incoming, incoming, strict=True)):
             if gradient is None and number < chunks and not result_used:
                 gradient = torch.zeros(shape, dtype=dtype, device=program.setup.ranks.device)
-            buffers[name] = None if gradient is None else gradient.contiguous()
+            given[name] = None if gradient is None else gradient.contiguous()
         ctx.context.run(_mark, marks)
-        program.lanes.run(schedule, buffers)
+        buffers = run(request, given)
         found = {parameter: gradient for name in results for parameter, gradient in buffers.pop(name).items()}
-        tokens = program.call.batch * program.call.sequence
-        d_x = torch.cat([buffers.pop(name) for name in program.outgoing])[:tokens] if program.outgoing else None
-        return None, None, None, None, d_x, *(found.pop(parameter, None) for parameter in program.call.parameters)
+        d_x = (
+            torch.cat([buffers.pop(name) for name in program.outgoing])[: program.call.size]
+            if program.outgoing
+            else None
+        )
+        return None, None, None, d_x, *(found.pop(parameter, None) for parameter in program.call.parameters)

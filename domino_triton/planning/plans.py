@@ -143,4 +143,4 @@ class Planner:
             ours = [p for p in bucket.parameters if p in self.setup.names]  # Stacks that share a weight share a bucket.
             keys = [key for p in ours if (key := self.setup.stored(p))]
             name = f"{self.setup.names[ours[-1]]} all_gather"
-            yield Op(name, None, self.setup.ranks.data_lane, partial(gather, bucket), keys, keys)
+            yield Op(name, None, self.setup.ranks.data_lane, partial(gather, bucket), keys, keys, uncaptured=True)

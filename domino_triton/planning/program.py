@@ -51,6 +51,7 @@ class Program:
 
     def __init__(self, setup: Setup, sublayers: Mapping[str, Sublayer]) -> None:
         self.setup, self.call, self.sublayers = setup, setup.call, sublayers
+        self.kind = replace(setup.call, size=0)
         self.lanes = setup.ranks.blocking_lanes if setup.call.blocking else setup.ranks.lanes
         self.planner = planner = Planner(setup, sublayers)
         self.order = gradient_order(planner.sublayers)
@@ -59,7 +60,7 @@ class Program:
         self.weights = {name: setup.stand_ins.get(p, p) for p in setup.call.parameters if (name := setup.stored(p))}
         self.sources = {name: make for each in planner.sublayers for name, make in each.sources(setup).items()}
         if any(sublayer.drops() for sublayer in planner.sublayers):
-            self.sources[KEY] = lambda inputs: inputs.key(setup.ranks)
+            self.sources[KEY] = lambda inputs: inputs.key(setup.ranks, setup.rows)
 
         def by_chunk(outputs: Callable[[Any], list[tuple[str, str]]], n: int) -> list[tuple[str, str]]:
             each = [outputs(planner.site(n, chunk)) for chunk in setup.chunks]
@@ -76,9 +77,9 @@ class Program:
         self._usual_plan = self._backward_plan(self.usual) if setup.call.differentiable else None
         self.saved = self._usual_plan[0].needs() - set(self.incoming) if self._usual_plan else set()
 
-    def buffers(self, inputs: Inputs) -> dict[str, Any]:
-        """What the forward plan starts from."""
-        return self.weights | {name: make(inputs) for name, make in self.sources.items()}
+    def sources_of(self, inputs: Inputs) -> dict[str, Any]:
+        """What the forward plan starts from, with the weights."""
+        return {name: make(inputs) for name, make in self.sources.items()}
 
     def forward(self, stale: tuple[ShardedBucket, ...] = ()) -> Schedule:
         if stale not in self._forward:

@@ -1,17 +1,20 @@
-"""A [batch, sequence] input as rows: their positions, what each may attend to, and how they fall into chunks."""
+"""A batch's real places as rows: how many they are rounded to, what each may attend to, how they fall into chunks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..scheduler.graphs import capturing, inside_graphed_step
 from ..scheduler.plan import MAIN, SECOND
-from ..sharding.faults import Kind
+from .batch import Batch
 from .overlap import Overlap
 
-HOLES = "attention_mask has padding between real tokens in sequence {}; pad on the left or the right only"
+LEAST_STEP = 16  # Triton compiles a kernel anew for a size that this does not divide.
 
 
 class Chunk(NamedTuple):
@@ -25,8 +28,14 @@ class Chunk(NamedTuple):
         return slice(self.begin, self.end)
 
 
+def round_size(count: int) -> int:
+    """Up to one of eight sizes a doubling, which adds less than an eighth. Up to 128 they go in steps of 16."""
+    step = max(1 << count.bit_length() >> 4, LEAST_STEP)
+    return max(-(-count // step), 1) * step
+
+
 def cut_chunks(tokens: int, tp: int, overlap: Overlap) -> tuple[Chunk, ...]:
-    """Equal chunks that tp divides. The last ones end in padding where the tokens do not go evenly."""
+    """Equal chunks that tp divides. The last ones end in filler where the tokens do not go evenly."""
     size = -(-tokens // (tp * overlap.chunks)) * tp
     lanes = (MAIN, SECOND if overlap.streams else MAIN)
     return tuple(Chunk(n, n * size, (n + 1) * size, lanes[n % 2]) for n in range(overlap.chunks))
@@ -38,55 +47,75 @@ def pad_rows(rows: Tensor | None, total: int, value: float = 0) -> Tensor:
     return F.pad(rows, (0, 0) * (rows.ndim - 1) + (0, spare), value=value) if spare else rows.contiguous()
 
 
+def _by_row(flags: Tensor, like: Tensor) -> Tensor:
+    return flags.view(-1, *[1] * (like.ndim - 1))
+
+
 @dataclass(frozen=True)
 class Rows:
-    """Row i sees rows start[i]..i, which covers causal batches, padding on either side and packed documents."""
+    """The real places in their order, and then filler up to `size`.
 
-    batch: int
-    sequence: int
-    plain: bool  # no mask and no positions were given
-    real: Tensor  # each of these is [batch, sequence]
-    position: Tensor
-    begins: Tensor  # whether a row sees no earlier one
+    Row i sees rows start[i]..i, which covers causal batches, packed documents and sliding windows.
+    """
+
+    batch: Batch
+    size: int
+    order: Tensor | None  # The place of each row, with filler at padded ones. None if the batch has no padding.
 
     @classmethod
-    def of(cls, shape: torch.Size, mask: Tensor | None, position: Tensor | None, device: torch.device) -> "Rows":
-        batch, sequence = shape[:2]
-        if not batch or not sequence:
-            raise ValueError(f"the input is empty: its shape is {list(shape)}")
-        if mask is not None and mask.shape != shape[:2]:
-            raise ValueError(f"attention_mask is {list(mask.shape)}, not [{batch}, {sequence}] like the input")
-        if position is not None and position.shape not in (shape[:2], (1, sequence)):
-            raise ValueError(f"position_ids is {list(position.shape)}, not [{batch}, {sequence}] like the input")
-        plain = mask is None and position is None
-        real = torch.ones(shape[:2], dtype=torch.bool, device=device) if mask is None else to_device(mask, device) != 0
-        position = (real.cumsum(1) - 1 if position is None else to_device(position, device).long()) * real
-        follows = real[:, 1:] & real[:, :-1] & (position[:, 1:] == position[:, :-1] + 1)
-        return cls(batch, sequence, plain, real, position, F.pad(~follows, (1, 0), value=True))
+    def of(cls, batch: Batch, count: Tensor | None) -> "Rows":
+        """`count` is the tp group's most real places. A graph cannot ask for it, and so has a row for every place."""
+        graphed = inside_graphed_step()
+        known = int(count) if count is not None and batch.masked and not (graphed or capturing()) else None
+        size = batch.places if graphed else round_size(batch.places if known is None else known)
+        if not batch.masked or known == batch.places:
+            return cls(batch, size, None)
+        return cls(batch, size, batch.real.flatten().byte().argsort(descending=True, stable=True)[:size])
 
     @property
-    def tokens(self) -> int:
-        return self.batch * self.sequence
+    def sequence(self) -> int | None:
+        """The length of the batch's sequences, if the rows are those and nothing else."""
+        whole = self.order is None and self.size == self.batch.places
+        return self.batch.shape[1] if whole and not (self.batch.packed and self.batch.shape[0] == 1) else None
 
     @property
-    def shape_number(self) -> int:
-        return self.batch << 32 | self.sequence
+    def plain(self) -> bool:
+        """Whether each of them is one document, too."""
+        return self.sequence is not None and not self.batch.packed
+
+    @cached_property
+    def _filler(self) -> Tensor:
+        return ~self.batch.real.flatten()[self.order]
+
+    def take(self, values: Tensor, filler: float = 0) -> Tensor:
+        """[batch, sequence, ...] to [size, ...]."""
+        rows = values.flatten(0, 1)
+        if self.order is not None:
+            rows = rows.index_select(0, self.order).masked_fill_(_by_row(self._filler, rows), filler)
+        return pad_rows(rows, self.size, filler)
+
+    def put_back(self, chunks: Sequence[Tensor]) -> Tensor:
+        """The reverse, from chunks of rows. Padded places get zeros."""
+        rows, batch = torch.cat(list(chunks)), self.batch
+        if self.order is None:
+            return rows[: batch.places].unflatten(0, batch.shape)
+        places = rows.new_zeros(batch.places, *rows.shape[1:]).index_copy_(0, self.order, rows[: len(self.order)])
+        return places.masked_fill_(_by_row(~batch.real, places), 0).unflatten(0, batch.shape)
+
+    @cached_property
+    def real(self) -> Tensor:
+        return self.take(self.batch.real)
+
+    @cached_property
+    def position(self) -> Tensor:
+        return self.take(self.batch.position)
+
+    def places(self, total: int) -> Tensor:
+        """Where each row lies in the flattened batch."""
+        device = self.batch.real.device
+        return torch.arange(total, device=device) if self.order is None else pad_rows(self.order, total)
 
     def start(self, total: int, window: int | None) -> Tensor:
-        index = torch.arange(total, dtype=torch.int32, device=self.real.device)
-        begins = self.begins * index[: self.tokens].view_as(self.begins)
-        start = torch.cat([begins.cummax(1).values.flatten(), index[self.tokens :]])
-        return start if window is None else start.maximum(index - (window - 1))
-
-    def holes(self) -> Tensor:
-        """The fault if a sequence's mask has real tokens on both sides of padding."""
-        broken = (self.real[:, 1:] & ~self.real[:, :-1]).sum(1) + self.real[:, 0] > 1
-        return (torch.arange(self.batch, device=broken.device).add_(Kind.HOLES.code) * broken).max()
-
-    def targets(self, labels: Tensor) -> Tensor:
-        """What each row predicts, or -100: nothing is predicted across padding or documents."""
-        return labels.masked_fill(self.begins, -100).roll(-1, 1)
-
-
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    return tensor.to(device, non_blocking=device.type == "cuda")
+        seen = pad_rows(self.take(self.batch.seen()), total)
+        index = torch.arange(total, dtype=torch.int32, device=seen.device)
+        return index - (seen if window is None else seen.clamp(max=window - 1))

@@ -51,6 +51,7 @@ class Sublayer(Uncalled, Generic[S]):
     exact = False  # Its rows cross the boundary in the residual's type, under autocast too.
     complete = False  # What it leaves is the same on every rank, and needs no reduction.
     row_wise = False  # A chunk's ops need nothing of any other chunk's.
+    capturable = True  # Its ops do the same at every call, so a graph can stand in for them unasked.
     options: dict[str, Any] | None = None  # the arguments that make another like it, for the tuner to time
     norm_weight: Tensor | None
     norm_bias: Tensor | None

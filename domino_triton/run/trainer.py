@@ -23,7 +23,7 @@ class Trainer:
     def __init__(self, job: Job, ranks: Ranks) -> None:
         self.job, self.ranks, settings = job, ranks, job.settings
         options: dict[str, Any] = {"dtype": getattr(torch, job.layout.dtype), "recompute": settings.recompute}
-        options["precision"] = job.layout.precision
+        options["precision"], options["graphs"] = job.layout.precision, False  # The loop captures whole steps.
         options["overlap"] = settings.chunks and Overlap(settings.chunks, sharded=ranks.tp.size > 1)
         self.model: CausalLM = (
             from_pretrained(job.weights, ranks, **options)

@@ -61,21 +61,25 @@ def digest(integers: Tensor) -> Tensor:
     return running.mul_(running).sum()
 
 
-def unlike_numbers(tp: Collectives, own: Tensor) -> Tensor:
-    """The fault if the ranks' `own`, an integer, is not the same."""
-    least, most = tp.stack(own).aminmax()
-    return (least != most) * Kind.UNLIKE_BATCHES.code
+def unlike_numbers(tp: Collectives, own: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+    """The fault if the ranks' `own`, an integer, is not the same. And their largest `count`.
+
+    That sizes the rows on every rank, so collectives match even in a step that is going to be refused.
+    """
+    least, most = tp.stack(torch.stack([own, count])).aminmax(dim=0)
+    return (least[0] != most[0]) * Kind.UNLIKE_BATCHES.code, most[1]
 
 
-def unlike_rows(tp: Collectives, x: Tensor, number: Tensor | int) -> Tensor:
+def unlike_rows(tp: Collectives, x: Tensor, number: Tensor | int, count: Tensor) -> tuple[Tensor, Tensor]:
     """The same for `number` and, within rounding, for a sample of x."""
-    own, flat = x.new_zeros(1 + SAMPLES, dtype=torch.float64), x.detach().flatten()
+    own, flat = x.new_zeros(2 + SAMPLES, dtype=torch.float64), x.detach().flatten()
     sample = flat[:: len(flat) // SAMPLES | 1][:SAMPLES]  # An odd stride visits many columns.
-    own[1 : 1 + len(sample)] = sample
+    own[1], own[2 : 2 + len(sample)] = count, sample
     own[0].fill_(number % 2**52)
     least, most = (everyone := tp.stack(own)).aminmax(dim=0)
-    spread = most.sub_(least)
-    return (spread[0] + (spread[1:].max() > DRIFT * everyone[:, 1:].abs().max()) > 0) * Kind.UNLIKE_BATCHES.code
+    spread = most - least
+    unlike = spread[:2].sum() + (spread[2:].max() > DRIFT * everyone[:, 2:].abs().max()) > 0
+    return unlike * Kind.UNLIKE_BATCHES.code, most[1]
 
 
 def roll_call(dp: Collectives, activity: Activity, fault: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:

@@ -56,10 +56,10 @@ class Bucket:
         return torch.zeros(self.size, dtype=torch.float32, device=self.parameters[0].device)
 
     def close(self, flat: Tensor, sync: bool) -> dict[Tensor, Tensor]:
-        """The gradients to hand to autograd."""
+        """The gradients to hand to autograd, in memory of their own."""
         for parameter in self.parameters:
             if self.fold and parameter.grad is not None:
                 self.view(flat, parameter).add_(parameter.grad)
                 parameter.grad.zero_()
         self.peers.all_reduce(flat).div_(self.peers.size)
-        return {parameter: self.view(flat, parameter).to(parameter.dtype) for parameter in self.parameters}
+        return {parameter: self.view(flat, parameter).to(parameter.dtype, copy=True) for parameter in self.parameters}

@@ -20,10 +20,11 @@ Messages = Mapping["Kind", Callable[[int], str]]
 class Kind(IntEnum):
     HOLES = 1
     POSITION = 2
-    LABEL = 3
-    TOKEN = 4
-    UNLIKE_BATCHES = 5
-    OUT_OF_STEP = 6
+    DOCUMENTS = 3
+    LABEL = 4
+    TOKEN = 5
+    UNLIKE_BATCHES = 6
+    OUT_OF_STEP = 7
 
     @property
     def code(self) -> int:

@@ -85,7 +85,7 @@ class ShardedBucket(Bucket):
     def close(self, flat: Tensor, sync: bool) -> dict[Tensor, Tensor]:
         if sync and self.peers.size > 1:
             self.gradient.add_(self.peers.reduce_scatter(flat), alpha=1 / self.peers.size)
-            if flat is self.pile:
+            if self.pile is not None:  # Then `flat` is its memory.
                 flat.zero_()
         return {}
 

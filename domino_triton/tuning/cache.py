@@ -2,14 +2,15 @@
 
 import hashlib
 import json
+import math
 import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,8 @@ from .. import __version__
 from ..folders import cache_folder
 
 FORMAT_VERSION = 1
+REACH = 4  # A choice serves sizes up to this many times larger or smaller than the one that it was made for.
+T = TypeVar("T")
 
 
 def tuning_is_on() -> bool:
@@ -43,9 +46,25 @@ def show_progress(text: str, passing: bool = False) -> None:
         print(f"tuning: {text}", file=sys.stderr, flush=True)
 
 
+class Neighbours(Generic[T]):
+    """The choices made so far by kind and size, so that a loop whose sizes vary does not stop to tune each."""
+
+    def __init__(self) -> None:
+        self.known: dict[Hashable, dict[int, T]] = {}
+
+    def add(self, kind: Hashable, size: int, choice: T) -> T:
+        self.known.setdefault(kind, {})[size] = choice
+        return choice
+
+    def nearest(self, kind: Hashable, size: int) -> T | None:
+        sizes = self.known.get(kind, {})
+        near = [other for other in sizes if size <= REACH * other and other <= REACH * size]
+        return sizes[min(near, key=lambda other: abs(math.log(other / size)))] if near else None
+
+
 class Choices:
     def __init__(self, folder: Path, machine: list[Any]) -> None:
-        self.folder, self.machine = folder, machine
+        self.folder, self.machine, self.neighbours = folder, machine, Neighbours[str]()
         self.memory: dict[str, str] = {}
 
     def _entry(self, key: Any) -> tuple[str, Path]:

@@ -20,7 +20,7 @@ from ..planning.sublayer import Sublayer
 from ..scheduler.collectives import Collectives, backend_of
 from ..scheduler.graphs import WARM_UP, Graphed, capturing
 from ..sharding.ranks import Ranks
-from .cache import bucket, choices_for, show_progress
+from .cache import Neighbours, bucket, choices_for, show_progress
 from .room import short_of_memory
 from .search import Search
 from .suites import tunes
@@ -45,9 +45,12 @@ class Rehearsal:
     def __init__(self, ranks: Ranks, trial: TrialLayers, call: Call, rows: Rows) -> None:
         self.tp, self.device, self.graphed = ranks.tp, ranks.device, call.graphed
         self.stack = trial.build(replace(ranks, dp=Collectives(None)), call.dtype, call.recompute)
-        shape, generator = (rows.batch, rows.sequence, self.stack.hidden), torch.Generator(self.device).manual_seed(0)
-        self.x = torch.randn(shape, generator=generator, dtype=call.dtype, device=self.device)
-        self.positions = None if rows.plain else rows.position
+        self.stack.graphs = False
+        positions = rows.position.view(-1, rows.sequence or rows.size)
+        generator, self.positions = torch.Generator(self.device).manual_seed(0), None if rows.plain else positions
+        self.x = torch.randn(
+            *positions.shape, self.stack.hidden, generator=generator, dtype=call.dtype, device=self.device
+        )
 
     def _step(self) -> Tensor:
         # Not `self.stack(...)`: a graphed step would take the stack for one of its own modules.
@@ -98,14 +101,14 @@ def choose_overlap(ranks: Ranks, trial: TrialLayers | None, call: Call, rows: Ro
     search = Search(cards.of(ranks.device), ranks.capped, sharded_only=recompute is not None)
     space = search.space()
     names, choices = [repr(plan) for plan in space], choices_for(ranks.device)
-    shapes = list(trial.shapes), bucket(rows.tokens), bucket(rows.sequence), rows.plain
+    shapes = list(trial.shapes), bucket(rows.size), bucket(rows.sequence or rows.size), rows.plain
     key = "plan", _link_key(tp), shapes, dtype, trial.precision, recompute, call.graphed
     known = choices.get(key, names) if tp.rank == 0 else None
     if (number := int(tp.broadcast(torch.tensor(names.index(known) if known else -1, device=ranks.device)))) >= 0:
         return space[number]
 
     began = time.perf_counter()
-    show_progress(f"plans and tiles for {rows.batch} x {rows.sequence} tokens at tp={tp.size}; later runs skip this")
+    show_progress(f"plans and tiles for {rows.size} tokens at tp={tp.size}; later runs skip this")
     with torch.autocast(ranks.device.type, enabled=False):  # Every rank sees the same times, and so the same best.
         best, times = search.run(Rehearsal(ranks, trial, call, rows).measure)
     gc.collect()  # The rehearsal's weights, a GiB for a 70B model, lie in reference cycles.
@@ -121,33 +124,43 @@ class TunedPlans:
 
     def __init__(self, ranks: Ranks, trial: TrialLayers | None, sublayers: Sequence[Sublayer]) -> None:
         self.ranks, self.trial, self.sublayers, self.hidden = ranks, trial, sublayers, sublayers[-1].hidden
-        self.chosen: dict[tuple[Any, bool], Overlap] = {}
+        self.chosen: dict[Any, Overlap] = {}  # for graphed steps
+        self.neighbours = Neighbours[Overlap]()
         self.short: dict[tuple[int, torch.dtype], bool] = {}
 
-    def planned(self, call: Call, rows: Rows) -> Call:
-        """The call with its plan, which regathers if keeping every sublayer's input might not fit the card."""
-        if call.recompute is None and call.differentiable and self._short_of_memory(call, rows):
-            call = replace(call, recompute="regather")
-        return replace(call, overlap=self.overlap_for(call, rows))
+    def planned(self, call: Call, rows: Rows, captured: bool) -> Call:
+        """The call with its plan, which regathers if keeping every sublayer's input might not fit the card.
 
-    def _short_of_memory(self, call: Call, rows: Rows) -> bool:
-        size, ranks = (bucket(rows.tokens), call.dtype), self.ranks
+        `captured` says that calls like it come to be replayed, though they are in no graphed step.
+        """
+        if call.recompute is None and call.differentiable and self._short_of_memory(call):
+            call = replace(call, recompute="regather")
+        return replace(call, overlap=self.overlap_for(call, rows, captured))
+
+    def _short_of_memory(self, call: Call) -> bool:
+        size, ranks = (bucket(call.size), call.dtype), self.ranks
         if size not in self.short and ranks.tp.size > 1 and tunes(ranks) and not capturing():
             self.short[size] = short_of_memory(ranks, self.sublayers, call, size[0])
             if self.short[size]:
-                show_progress(f"memory is short for {rows.batch} x {rows.sequence} tokens, so the plan regathers")
+                show_progress(f"memory is short for {call.size} tokens, so the plan regathers")
         return self.short.get(size, False)
 
-    def overlap_for(self, call: Call, rows: Rows) -> Overlap:
-        """A graphed step never takes what was chosen for eager launches, which may be no overlap at all.
+    def overlap_for(self, call: Call, rows: Rows, captured: bool) -> Overlap:
+        """A graphed step gets a plan for its own shape. Any other call borrows one of a similar size, if there is one.
 
-        An eager call does take a graphed step's plan, since it only stands in for one or looks at it.
+        What runs in a graph never takes what was chosen for eager launches, which may be no overlap at all. An eager
+        call does take a graphed step's plan, since it only stands in for one or looks at it.
         """
-        size = bucket(rows.tokens), bucket(rows.sequence), call.dtype, call.recompute
-        if known := self.chosen.get((size, call.graphed)) or self.chosen.get((size, True)):
+        shape = bucket(call.size), bucket(rows.sequence or call.size), call.dtype, call.recompute
+        kind = call.dtype, call.recompute, captured or call.graphed
+        borrowed = self.neighbours.nearest(kind, call.size)
+        if known := self.chosen.get(shape) or (None if call.graphed else borrowed):
             return known
-        default = default_overlap(self.ranks, call.recompute, rows.tokens, self.hidden)
+        default = default_overlap(self.ranks, call.recompute, call.size, self.hidden)
         if capturing() or not torch.is_grad_enabled():
-            return self.chosen.get((size, False)) or default
-        best = choose_overlap(self.ranks, self.trial, call, rows)
-        return self.chosen.setdefault((size, call.graphed), best or default)
+            return borrowed or default
+        if best := choose_overlap(self.ranks, self.trial, replace(call, graphed=kind[-1]), rows):
+            self.neighbours.add(kind, call.size, best)
+        if best and call.graphed:
+            self.chosen[shape] = best
+        return best or default

@@ -1,14 +1,15 @@
-"""Whether a plan that keeps every sublayer's input leaves the card enough memory."""
+"""Whether the card has the memory: for a plan that keeps every sublayer's input, and for a pool of graphs."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import torch
-import torch.distributed as dist
 
 from ..planning.call import Call
 from ..planning.objective import LogProbability
 from ..planning.sublayer import Sublayer
 from ..sharding.ranks import Ranks
+from .cache import show_progress
 
 SHARE = 0.85  # of what is free; the rest is for the allocator's gaps, a graph's pool and the user's own tensors
 
@@ -42,5 +43,21 @@ def needed_bytes(sublayers: Sequence[Sublayer], call: Call, tokens: int) -> floa
 
 def short_of_memory(ranks: Ranks, sublayers: Sequence[Sublayer], call: Call, tokens: int) -> bool:
     """Collective: true if it is so on any tp rank."""
-    short = needed_bytes(sublayers, call, tokens) > SHARE * free_bytes(ranks.device)
-    return bool(ranks.tp.all_reduce(torch.tensor(int(short), device=ranks.device), dist.ReduceOp.MAX))
+    return ranks.tp.any(needed_bytes(sublayers, call, tokens) > SHARE * free_bytes(ranks.device), ranks.device)
+
+
+def unused_and_passing_bytes(device: torch.device) -> tuple[int, int]:
+    """What is free beside the allocator's blocks, and how far above its present use the job has been."""
+    passing = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0], passing
+
+
+def has_room_for_pool(ranks: Ranks, call: Call, pool: int) -> bool:
+    """Collective. A pool serves nothing else, so all that the job has needed so far must still fit beside it."""
+    unused, passing = unused_and_passing_bytes(ranks.device)
+    gradients = sum(parameter.nbytes for parameter in compress(call.parameters, call.trainable))
+    if short := ranks.tp.any(
+        pool + gradients + max(passing, pool) + _state_to_come(call) > SHARE * unused, ranks.device
+    ):
+        show_progress(f"memory is short for graphs of {call.size} tokens, so calls are launched op by op from now on")
+    return not short

@@ -22,8 +22,8 @@ def tunes(ranks: Ranks) -> bool:
     return ranks.device.type == "cuda" and tuning_is_on() and not ranks.shared_gpu
 
 
-def choose_suites(overlap: Overlap, ranks: Ranks) -> tuple[Suite, Suite]:
-    """The plan's kernels, and the same with no SM budget."""
+def choose_suites(overlap: Overlap, ranks: Ranks, borrows: bool = False) -> tuple[Suite, Suite]:
+    """The plan's kernels, and the same with no SM budget. See `TileTuner` for `borrows`."""
     if ranks.device.type != "cuda":
         if overlap.kernels == "tuned" and not overlap.sms:
             return TWINS, TWINS
@@ -35,7 +35,7 @@ def choose_suites(overlap: Overlap, ranks: Ranks) -> tuple[Suite, Suite]:
         return triton_suite(overlap.sms), triton_suite()
 
     def tuned(sms: int | None, held: int) -> Suite:
-        tuner = TileTuner(ranks.device, sms, held, vendor=overlap.kernels == "tuned")
+        tuner = TileTuner(ranks.device, sms, held, vendor=overlap.kernels == "tuned", borrows=borrows)
         suite = replace(triton_suite(), matmul=tuner.multiply, fp8_matmul=tuner.multiply_fp8)
         return with_attention(with_experts(suite, tuner.grouped), tuner.attention_tiles)
 

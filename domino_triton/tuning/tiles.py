@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,22 @@ from ..kernels.routing import Groups
 from ..scheduler.graphs import capturing
 from .cache import bucket, choices_for, show_progress
 from .timing import Call, race
+
+
+class Task(NamedTuple):
+    """What a choice is made for. Tasks that differ only in their rows and particulars can share one."""
+
+    what: str
+    rows: int
+    widths: tuple[int, ...]
+    kind: tuple[Any, ...]
+    particulars: tuple[Any, ...] = ()
+
+
+def _product(what: str, M: int, N: int, K: int, over_rows: bool, *kind: Any) -> Task:
+    """A weight's gradient sums `over_rows`."""
+    rows, other = (K, M) if over_rows else (M, K)
+    return Task(what, rows, (bucket(N), bucket(other)), (over_rows, *kind))
 
 
 def _scratch(tensor: Tensor) -> Tensor:
@@ -43,23 +59,31 @@ def _harmless(out: Tensor, epilogue: Epilogue) -> tuple[Tensor, Epilogue]:
 
 
 class TileTuner:
-    """`held` is how many SMs a collective beside the kernels takes, if any. `vendor` admits cuBLAS and cuDNN."""
+    """`held` is how many SMs a collective beside the kernels takes, if any. `vendor` admits cuBLAS and cuDNN.
 
-    def __init__(self, device: torch.device, sms: int | None, held: int, vendor: bool) -> None:
-        self.device, self.sms, self.held, self.vendor = device, sms, held, vendor
+    One that `borrows` takes what was chosen for a similar number of rows, if there is such a choice.
+    """
+
+    def __init__(self, device: torch.device, sms: int | None, held: int, vendor: bool, borrows: bool = False) -> None:
+        self.device, self.sms, self.held, self.vendor, self.borrows = device, sms, held, vendor, borrows
         self.chosen: dict[Any, Any] = {}
 
-    def _choose(self, key: tuple[Any, ...], names: list[str], calls: Callable[[], Mapping[str, Call]]) -> str:
+    def _choose(self, task: Task, names: list[str], calls: Callable[[], Mapping[str, Call]]) -> str:
         """The first name is the default."""
-        choices, key = choices_for(self.device), (*key, self.held, names)
-        if (known := choices.get(key, names)) or len(names) == 1 or capturing():
-            return known or names[0]
-        show_progress(f"{key[0]} {key[1]}", passing=True)
+        choices, kind = choices_for(self.device), repr([task.what, task.widths, task.kind, self.held, self.vendor])
+        if self.borrows and (borrowed := choices.neighbours.nearest(kind, task.rows)):
+            return borrowed if borrowed in names else names[0]
+        key = task.what, bucket(task.rows), task.widths, task.kind, task.particulars, self.held, names
+        if known := choices.get(key, names) or (len(names) == 1 and names[0]):
+            return choices.neighbours.add(kind, task.rows, known)
+        if capturing():
+            return names[0]
+        show_progress(f"{task.what} {'x'.join(map(str, (task.rows, *task.widths)))}", passing=True)
         times = race(candidates := calls(), self.device)
         if self.held:
             times = {name: (ms + times[name]) / 2 for name, ms in race(candidates, self.device, self.held).items()}
         choices.put(key, best := min(times, key=times.__getitem__), times)
-        return best
+        return choices.neighbours.add(kind, task.rows, best)
 
     def multiply(self, a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = PLAIN) -> Tensor:
         exact = a.shape, a.stride(), b.shape, b.stride(), a.dtype, _variant(out, epilogue)
@@ -77,14 +101,14 @@ class TileTuner:
             results = _harmless(out, epilogue)
             return {name: partial(way, a, b, *results) for name, way in ways.items()}
 
-        sizes = "x".join(str(bucket(size)) for size in (len(a), b.shape[1], len(b)))
-        key = "matmul", sizes, a.stride(1) == 1, b.stride(1) == 1, a.dtype, _variant(out, epilogue), self.sms
-        return ways[self._choose(key, list(ways), calls)]
+        kind = b.stride(1) == 1, a.dtype, _variant(out, epilogue), self.sms
+        task = _product("matmul", len(a), b.shape[1], len(b), a.stride(1) != 1, *kind)
+        return ways[self._choose(task, list(ways), calls)]
 
     def multiply_fp8(
         self, a: Scaled, b: Scaled, out: Tensor, epilogue: Epilogue = PLAIN, peaks: Peaks | None = None
     ) -> Tensor:
-        shape = len(a.values), *b.values.shape
+        shape = len(a.values), len(b.values), b.values.shape[1]
         variant = out.dtype, _variant(out, epilogue), peaks and peaks.columns is None
         if (exact := ("fp8", shape, out.stride(), variant)) not in self.chosen:
             tiles = {str(tile): tile for tile in fp8_matmul.tiles_for(out, epilogue)}
@@ -94,8 +118,8 @@ class TileTuner:
                 given = a, b, *_harmless(out, epilogue), spare
                 return {name: partial(fp8_matmul.matmul, *given, tile, self.sms) for name, tile in tiles.items()}
 
-            key = "fp8 matmul", "x".join(str(bucket(size)) for size in shape), variant, self.sms
-            self.chosen[exact] = tiles[self._choose(key, list(tiles), calls)]
+            task = _product("fp8 matmul", *shape, isinstance(epilogue, Accumulate), variant, self.sms)
+            self.chosen[exact] = tiles[self._choose(task, list(tiles), calls)]
         return fp8_matmul.matmul(a, b, out, epilogue, peaks, self.chosen[exact], self.sms)
 
     def grouped(self, kernel: Callable[..., Any], a: Tensor, b: Tensor, groups: Groups, *rest: Any) -> Any:
@@ -110,22 +134,22 @@ class TileTuner:
                 given = a, b, groups, *(scratch(each) if isinstance(each, Tensor) else each for each in rest)
                 return {name: partial(kernel, *given, tile=tile, sms=self.sms) for name, tile in tiles.items()}
 
-            sizes = "x".join(map(str, (experts, bucket(len(groups.order) // experts + 1), a.shape[1], *b.shape[1:])))
-            key = f"experts {kernel.__name__}", sizes, b.stride(-1) == 1, a.dtype, kinds, self.sms
-            self.chosen[exact] = tiles[self._choose(key, list(tiles), calls)]
+            rows, widths = len(groups.order) // experts + 1, (experts, a.shape[1], *b.shape[1:])
+            task = Task(f"experts {kernel.__name__}", rows, widths, (b.stride(-1) == 1, a.dtype, kinds, self.sms))
+            self.chosen[exact] = tiles[self._choose(task, list(tiles), calls)]
         return kernel(a, b, groups, *rest, tile=self.chosen[exact], sms=self.sms)
 
     def attention_tiles(self, packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None) -> Tiles | None:
         # cuDNN's backward pass adds atomically, so its bits vary from run to run.
         sdpa = self.vendor and suits_sdpa(heads, span, dropout) and not torch.are_deterministic_algorithms_enabled()
-        shape = heads.queries, heads.kv_count, heads.size, bucket(span.rows), bucket(span.sequence)
-        key = shape, packed.dtype, dropout is None, heads.cap is None, sdpa
-        if key not in self.chosen:
-            self.chosen[key] = self._choose_attention(key, packed, heads, span._replace(reach=span.end), dropout, sdpa)
-        return self.chosen[key]
+        widths, kind = (heads.queries, heads.kv_count, heads.size), (packed.dtype, dropout is None, heads.cap is None)
+        if (task := Task("attention", span.rows, widths, kind, (bucket(span.sequence), sdpa))) not in self.chosen:
+            own = span._replace(reach=span.end)
+            self.chosen[task] = self._choose_attention(task, packed, heads, own, dropout, sdpa)
+        return self.chosen[task]
 
     def _choose_attention(
-        self, key: tuple[Any, ...], packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None, sdpa: bool
+        self, task: Task, packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None, sdpa: bool
     ) -> Tiles | None:
         lse, delta = row_statistics(packed, heads), row_statistics(packed, heads)
         # Laid out as the real one will be: torch reuses a cuDNN backward plan whatever the gradient's strides.
@@ -140,9 +164,9 @@ class TileTuner:
 
         def best_of(what: str, options: Mapping[str, Tiles | None]) -> Tiles | None:
             calls = {name: partial(run, shapes) for name, shapes in options.items()}
-            return options[self._choose((f"attention {what}", *key), list(options), lambda: calls)]
+            return options[self._choose(task._replace(what=f"attention {what}"), list(options), lambda: calls)]
 
         best = default_tiles(packed, heads, dropout)
         for kernel, shapes in zip(best._fields, attention_tiles.tiles(packed, heads, dropout), strict=True):
             best = best_of(kernel, {str(shape): best._replace(**{kernel: shape}) for shape in shapes}) or best
-        return best_of("library", {"Triton": best, "SDPA": None}) if sdpa else best
+        return best_of("library", {"Triton": best, "SDPA": None} if sdpa else {"Triton": best})

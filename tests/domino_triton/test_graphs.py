@@ -203,7 +203,7 @@ def test_a_scheduler_inside_the_step_is_refused():
 def test_the_overlap_check_blocks_with_the_steps_own_ops_and_buffers(recompute):
     model, ids = dt.from_config(config_of("llama"), mesh(4), recompute=recompute), tokens(2, 32)
     programs = []
-    for context in nullcontext(), measure._blocking():
+    for context in nullcontext(), measure._requesting(measure._BLOCKING):
         with context:
             model(ids, labels=ids).loss.backward()
         programs.append(model.program)

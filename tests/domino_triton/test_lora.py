@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import domino_triton as dt
-from domino_triton.kernels.randomness import Dropout, dropout_factors
+from domino_triton.kernels.randomness import Dropout, dropout_factors, dropout_key
 from domino_triton.nn.lora import FIRST_SALT
 from domino_triton.scheduler.plan import COMM
 from domino_triton.training.unpack import export_checkpoint
@@ -171,7 +171,7 @@ def test_dropout_is_pefts_with_our_masks_at_any_split(device):
     class Masked(torch.nn.Module):
         def __init__(self, number):
             super().__init__()
-            self.dropout = Dropout(0.25, torch.tensor([7, 0]), FIRST_SALT + number)
+            self.dropout = Dropout(0.25, dropout_key(torch.tensor(7), torch.arange(22)), FIRST_SALT + number)
 
         def forward(self, x):
             factors = dropout_factors(self.dropout, torch.arange(x[..., 0].numel())[:, None], torch.arange(x.shape[-1]))

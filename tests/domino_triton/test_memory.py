@@ -126,7 +126,7 @@ def test_a_dry_run_is_within_a_tenth_of_the_peak(device, model, tp, dp, flags):
 def test_regathering_keeps_the_benchmarks_layers_near_megatrons_peak(device):
     if device == "cpu":  # Nothing is written either, so those GiB are never resident.
         launch_no_kernels()
-        emulated._move = dt.nn.Stack._fault = lambda *given, **named: None
+        emulated._move, dt.nn.Stack._examine = lambda *given: None, lambda *given: (None, None)
         torch.randn = lambda size, generator, **options: torch.empty(size, **options)
     emulate(8, PRESETS["none"])
     ranks = ranks_of(dt.init(8, device=device))

@@ -35,7 +35,7 @@ from domino_triton.kernels.suite import triton_suite
 from domino_triton.scheduler.emulated import hold_sms
 from tests.kernels.targets import TARGETS, resources
 
-KEY = Dropout(0.1, torch.zeros(2, dtype=torch.int64), 1)
+KEY = Dropout(0.1, torch.zeros(66, dtype=torch.int32), 1)
 
 
 def compile_instead_of_running(target):

@@ -8,7 +8,7 @@ from domino_triton.kernels.attention_tiles import Tiles
 from domino_triton.kernels.heads import Heads, Span, row_statistics, stops
 from domino_triton.kernels.randomness import Dropout, dropout_factors
 from domino_triton.kernels.suite import TWINS, triton_suite, vendor_suite
-from tests.compare import DTYPES, ROUNDING, assert_close, device, normal, poisoned
+from tests.compare import DTYPES, ROUNDING, assert_close, device, normal, poisoned, scattered_key
 
 pytestmark = pytest.mark.kernel
 DEVICE = device()
@@ -64,7 +64,7 @@ WAYS = [(suite.attend, suite.attend_backward) for suite in (triton_suite(), TWIN
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("p", [0, 0.25])
 def test_documents_padding_and_cuts_inside_a_sequence(dtype, p):
-    dropout = Dropout(p, torch.tensor([2**61 + 12345, 700], device=DEVICE), 3) if p else None
+    dropout = Dropout(p, scattered_key(2**61 + 12345, 105), 3) if p else None
     check(WAYS, Heads(4, 16, 3, 0.25, first=5), starts(1, 1, 77, 5, 20, 1), [33, 70], dtype, dropout)
 
 

@@ -11,7 +11,7 @@ from domino_triton.kernels.operands import aligned_rows
 from domino_triton.kernels.randomness import Dropout, dropout_factors, random_bits
 from domino_triton.kernels.rotary import HeadNorm, Turns, turns
 from domino_triton.kernels.suite import TWINS, triton_suite
-from tests.compare import DTYPES, ROUNDING, assert_close, device, normal, poisoned
+from tests.compare import DTYPES, ROUNDING, assert_close, device, normal, poisoned, scattered_key
 
 pytestmark = pytest.mark.kernel
 DEVICE = device()
@@ -35,7 +35,7 @@ def test_boundary(suite, dtype, centred, p, width):
     rows, hidden = 19, 100
     partial, residual, d_out, later = (normal(rows, hidden, dtype=dtype) for _ in range(4))
     bias, weight, shift = (normal(hidden, dtype=dtype) for _ in range(3))
-    dropout = Dropout(p, torch.tensor([99, 5], device=DEVICE), 2, 4100) if p else None
+    dropout = Dropout(p, scattered_key(99, 4100 + rows), 2, 4100) if p else None
     norm = None if centred is None else Norm(weight, shift if centred else None, 1e-5, centred)
     out, joined, d_partial = (poisoned(rows, hidden, dtype=dtype) for _ in range(3))
     suite.join([t.contiguous() for t in partial.split(width, 1)], out, bias, dropout, residual, joined, norm)
@@ -64,7 +64,7 @@ def test_a_boundary_with_a_norm_and_a_scale_on_its_branch(suite, dtype, normed, 
     rows, hidden = 19, 100
     partial, residual, d_out = (normal(rows, hidden, dtype=dtype) for _ in range(3))
     bias, weight, post = (normal(hidden, dtype=dtype) for _ in range(3))
-    dropout = Dropout(p, torch.tensor([99, 5], device=DEVICE), 2, 4100) if p else None
+    dropout = Dropout(p, scattered_key(99, 4100 + rows), 2, 4100) if p else None
     pieces, norm = [t.contiguous() for t in partial.split(40, 1)], Norm(weight, None, 1e-5, False, offset)
     branch = Branch(Norm(post, None, 0.1, False, offset), 0.3, pieces, bias) if normed else Branch(scale=0.3)
     out, joined, d_partial = (poisoned(rows, hidden, dtype=dtype) for _ in range(3))
@@ -215,7 +215,7 @@ def test_entropy_and_details_at_a_temperature(suite, dtype, cap):
 @dtypes
 def test_dropping_some_columns_of_rows(suite, dtype):
     x, before = normal(11, 300, dtype=dtype), normal(11, 300, dtype=dtype)
-    dropout = Dropout(0.3, torch.tensor([5, 40], device=DEVICE), 2**20, 7)
+    dropout = Dropout(0.3, scattered_key(5, 18), 2**20, 7)
     want = x.double() * dropout_factors(dropout, count(11)[:, None], count(320))[:, 20:]
     assert_close(suite.drop_rows(x, poisoned(11, 300, dtype=dtype), dropout, 20), want)
     assert_close(suite.drop_rows(x, before.clone(), dropout, 20, add=True), before + want)
