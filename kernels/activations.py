@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import cards
+from .launch import Kernel
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
@@ -69,6 +70,7 @@ def value_and_slope(x: tl.tensor, FUNCTION: tl.constexpr, FAST: tl.constexpr) ->
     return x * gate, slope
 
 
+@Kernel
 @triton.jit
 def _activate(
     pre: tl.tensor,

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import cards
+from .launch import Kernel
 
 BLOCK = 1024  # Four values a thread. With more, a 16-bit weight takes another layout, through shared memory.
 _COPIES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: None}
@@ -108,6 +109,7 @@ def _update(
     tl.store(gradients, tl.zeros(at.shape, tl.float32), inside)
 
 
+@Kernel
 @triton.jit
 def _adam(
     rows: tl.tensor,

@@ -16,6 +16,7 @@ from . import cards
 from .activations import tanh
 from .attention_tiles import Blocks, Tiles, by_descriptor, default_tiles
 from .heads import Heads, Span
+from .launch import Kernel
 from .operands import load_head, operand, pointers, store_head
 from .randomness import Dropout, drop, dropout_argument, row_seeds
 
@@ -50,6 +51,7 @@ def _unsquashed(gradient: tl.tensor, s: tl.tensor, squash: tl.tensor) -> tl.tens
     return gradient if squash is None else gradient * (squash - s * s * squash)
 
 
+@Kernel
 @triton.jit(do_not_specialize=VARYING)
 def _forward(
     queries: tl.tensor,
@@ -98,6 +100,7 @@ def _forward(
     tl.store(lse + head * stride + rows, top + tl.log2(total), rows < end)
 
 
+@Kernel
 @triton.jit(do_not_specialize=VARYING)
 def _query_gradient(
     queries: tl.tensor,
@@ -149,6 +152,7 @@ def _query_gradient(
     store_head(d_packed, m - begin, head, dq * scale, TMA)
 
 
+@Kernel
 @triton.jit(do_not_specialize=[*VARYING, "target_head"])
 def _key_gradient(
     queries: tl.tensor,
@@ -218,6 +222,7 @@ def _key_gradient(
         store_head(target, n - begin, target_head + slots + slot, dv, TMA)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["heads", "kv_heads", "group", "phase"])
 def _sum_groups(
     source: tl.tuple,
@@ -247,17 +252,18 @@ class _Launch:
     def operand(self, rows: Tensor, block: int) -> Any:
         return operand(self.heads.view(rows).transpose(0, 1), [1, block, self.size], self.tma)
 
-    def __call__(self, kernel: Any, slots: int, block: int, shape: Blocks, *arguments: Any, **options: Any) -> None:
+    def __call__(
+        self, kernel: Any, slots: int, block: int, shape: Blocks, *arguments: Any, last: tuple[Any, ...] = ()
+    ) -> None:
         heads, span = self.heads, self.span
         sequences = 1 if span.sequence % block else span.sequences or 1
         scales = (heads.cap, heads.scale / heads.cap) if heads.cap else (heads.scale, None)
         kernel[(slots * cards.blocks(span.rows, block),)](
             *arguments,
             *(span.begin, span.end, self.stride, sequences, heads.queries, heads.kv_count, heads.group, heads.first),
-            *(*scales, self.size, self.tma, shape.queries, shape.keys),
+            *(*scales, self.size, self.tma, shape.queries, shape.keys, *last),
             num_warps=shape.warps,
             num_stages=shape.stages,
-            **options,
         )
 
 
@@ -316,8 +322,7 @@ def attend_backward(
             *(launch.operand(packed[: span.reach], by_key.queries), launch.operand(seen, by_key.keys)),
             *(launch.operand(d_out[: span.reach], by_key.queries), launch.operand(target, by_key.keys)),
             *(lse, delta, span.stop, key, 0 if apart else heads.queries, span.reach),
-            WHOLE_GROUP=whole,
-            WANTED=wanted,
+            last=(whole, wanted),
         )
     if apart:
         _sum_groups[cards.blocks(span.rows, 16), 2 * heads.kv_count](

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from . import cards
 from .fp8 import Scaled, magnitudes, row_argument, row_target
+from .launch import Kernel
 from .randomness import Dropout, drop, dropout_argument, row_seeds
 
 
@@ -119,6 +120,7 @@ def _store_fp8(fp8: tl.tuple, row: tl.tensor, columns: tl.tensor, x: tl.tensor, 
     tl.store(values + columns, (x * inverse).to(values.dtype.element_ty), columns < H)
 
 
+@Kernel
 @triton.jit
 def _join(
     pieces: tl.tuple,
@@ -165,6 +167,7 @@ def _join(
         tl.store(out + at, x, inside)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["rows"])
 def _join_backward(
     pieces: tl.tuple,

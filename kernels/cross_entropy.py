@@ -14,6 +14,7 @@ from torch import Tensor
 
 from . import cards
 from .activations import tanh
+from .launch import Kernel
 
 BLOCK = 4096
 Entropy = tuple[Tensor, Tensor]  # each row's, and its gradient
@@ -25,6 +26,7 @@ def _load(at: tl.tensor, inside: tl.tensor, squash: tl.tensor) -> tl.tensor:
     return x if squash is None else tanh(x * squash)
 
 
+@Kernel
 @triton.jit
 def _summarise(
     logits: tl.tensor,
@@ -65,6 +67,7 @@ def _summarise(
         tl.store(out + 6 * rows + row, 2 * top + tl.log(squares))
 
 
+@Kernel
 @triton.jit
 def _differentiate(
     logits: tl.tensor,

@@ -6,10 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from . import cards
+from .launch import Kernel
 from .operands import load_tile, operand, store_tile
 from .randomness import Dropout, drop, dropout_argument, dropout_factors, row_seeds
 
 
+@Kernel
 @triton.jit(do_not_specialize=["first"])
 def _drop_rows(
     source: tl.tuple,

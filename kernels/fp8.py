@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import cards
+from .launch import Kernel
 from .operands import load_tile, operand, store_tile
 
 LINE = 128  # bytes; rows begin on multiples of it, so that no tile straddles a cache line
@@ -106,6 +107,7 @@ def _load(
     return x
 
 
+@Kernel
 @triton.jit
 def _find_peaks(
     source: tl.tuple,
@@ -133,6 +135,7 @@ def _inverses(
     return inverse
 
 
+@Kernel
 @triton.jit
 def _cast(
     source: tl.tuple,

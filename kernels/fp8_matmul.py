@@ -13,6 +13,7 @@ from .activations import approximate
 from .endings import Ending, Tile, finish
 from .epilogues import PLAIN, Accumulate, Epilogue
 from .fp8 import Peaks, Scaled
+from .launch import Kernel
 from .matmul import corner_of, load_weight, persistent_programs, stored_as, weight_operand
 from .operands import fits_tma, load_tile, operand
 
@@ -31,6 +32,7 @@ def _scales(at: tl.tensor, stride: tl.tensor, rows: tl.tensor, inside: tl.tensor
     return tl.load(at + rows.to(tl.int64) * stride, inside, 0.0)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["M", "N", "K", "stride"])
 def _fp8_matmul(
     a: tl.tensor,

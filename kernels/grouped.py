@@ -14,6 +14,7 @@ from torch import Tensor
 from . import cards
 from .activations import approximate, value_and_slope
 from .endings import Tile, column_parts
+from .launch import Kernel
 from .operands import fits_tma, operand
 from .routing import Groups
 
@@ -62,6 +63,7 @@ def _load_weight(
     return tile
 
 
+@Kernel
 @triton.jit(do_not_specialize=["entries"])
 def _grouped_matmul(
     a: tl.tensor,
@@ -150,6 +152,7 @@ def _load_rows(
     return tl.load(matrix + rows.to(tl.int64)[:, None] * WIDTH + columns[None, :], inside, 0.0)
 
 
+@Kernel
 @triton.jit
 def _grouped_gradient(
     dy: tl.tensor,

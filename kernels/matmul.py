@@ -10,6 +10,7 @@ from . import cards
 from .activations import approximate
 from .endings import Ending, Tile, finish
 from .epilogues import PLAIN, Epilogue
+from .launch import Kernel
 from .operands import fits_tma, load_tile, operand, pointers
 
 # For 16-bit operands, by card.
@@ -66,6 +67,7 @@ def _either(first: tl.tensor, one: tl.tensor, other: tl.tensor, TMA: tl.constexp
     return chosen
 
 
+@Kernel
 @triton.jit(do_not_specialize=["M", "N", "K", "R"])
 def _matmul(
     a: tl.tensor,

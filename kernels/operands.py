@@ -8,17 +8,15 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import cards
+from .launch import Descriptor
 
 
 def fits_tma(*tensors: Tensor | None) -> bool:
     """TMA needs every row to begin on a 16-byte boundary."""
-    return all(
-        t is None or (cards.of(t.device).tma and t.data_ptr() % 16 == 0 and t.stride(-2) * t.itemsize % 16 == 0)
-        for t in tensors
-    )
+    given = [t for t in tensors if t is not None]
+    return cards.of(given[0].device).tma and not any((t.data_ptr() | t.stride(-2) * t.itemsize) % 16 for t in given)
 
 
 def operand(tensor: Tensor | None, block: list[int], tma: bool) -> Any:
@@ -26,7 +24,7 @@ def operand(tensor: Tensor | None, block: list[int], tma: bool) -> Any:
     if tensor is None:
         return None
     if tma:
-        return TensorDescriptor(tensor, list(tensor.shape), [*tensor.stride()[:-1], 1], block)
+        return Descriptor(tensor, [*tensor.shape], [*tensor.stride()[:-1], 1], block)
     return tensor, *tensor.shape[-2:], tensor.stride(-2)
 
 

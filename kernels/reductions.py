@@ -6,9 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from . import cards
+from .launch import Kernel
 from .operands import load_tile, operand
 
 
+@Kernel
 @triton.jit
 def _sum_rows(source: tl.tuple, total: tl.tensor, out: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
     first = tl.program_id(0) * COLUMNS
@@ -21,6 +23,7 @@ def _sum_rows(source: tl.tuple, total: tl.tensor, out: tl.tensor, ROWS: tl.const
     tl.store(out + columns, result, columns < source[2])
 
 
+@Kernel
 @triton.jit(do_not_specialize=["entries"])
 def _scatter_rows(
     rows: tl.tensor,

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from . import cards
 from .heads import Heads
+from .launch import Kernel
 
 ROWS = 16
 
@@ -81,6 +82,7 @@ def _store(at: tl.tensor, real: tl.tensor, x: tl.tensor, y: tl.tensor, LAYOUT: t
         tl.store(at + second, y, inside)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["count", "heads", "foreign"])
 def _rotate(
     packed: tl.tensor,

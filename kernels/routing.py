@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import cards
+from .launch import Kernel
 from .operands import load_tile, operand, store_tile
 
 MAX_EXPERTS = 512
@@ -48,6 +49,7 @@ class Groups(NamedTuple):
         return self.weights.shape[1]
 
 
+@Kernel
 @triton.jit
 def _route(
     x: tl.tuple,
