@@ -143,6 +143,14 @@ def padded_batch(batch=3, length=17, seed=0):
     return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
 
 
+def ragged_batch(lengths, seed=0, left=False):
+    """Nothing is to be predicted from padding, which transformers would do for a left-padded row's first token."""
+    ids, place = tokens(len(lengths), max(lengths), seed), torch.arange(max(lengths))
+    mask, labelled = place < torch.tensor(lengths)[:, None], place < torch.tensor(lengths)[:, None] - int(left)
+    mask, labelled = (mask.flip(1), labelled.flip(1)) if left else (mask, labelled)
+    return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~labelled, -100)}
+
+
 def gradients_of(reference):
     return {name: p.grad for name, p in reference.named_parameters() if p.grad is not None}
 

@@ -20,7 +20,7 @@ from .site import KEY
 from .stagger import staggered
 from .sublayer import Sublayer
 
-PROGRAMS_KEPT = 32
+PROGRAMS_KEPT = 64  # There are as many sizes up to 16,384 rows.
 
 
 def gradient_order(sublayers: Iterable[Sublayer]) -> list[Tensor]:

@@ -149,12 +149,12 @@ class TunedPlans:
         """A graphed step gets a plan for its own shape. Any other call borrows one of a similar size, if there is one.
 
         What runs in a graph never takes what was chosen for eager launches, which may be no overlap at all. An eager
-        call does take a graphed step's plan, since it only stands in for one or looks at it.
+        call with no plan of its own takes a graphed step's, since it only stands in for one or looks at it.
         """
         shape = bucket(call.size), bucket(rows.sequence or call.size), call.dtype, call.recompute
         kind = call.dtype, call.recompute, captured or call.graphed
         borrowed = self.neighbours.nearest(kind, call.size)
-        if known := self.chosen.get(shape) or (None if call.graphed else borrowed):
+        if known := (None if call.graphed else borrowed) or self.chosen.get(shape):
             return known
         default = default_overlap(self.ranks, call.recompute, call.size, self.hidden)
         if capturing() or not torch.is_grad_enabled():

@@ -25,8 +25,7 @@ from tests.adapters import adapted_pair, assert_like_peft, lora
 from tests.command import metrics
 from tests.compare import assert_close
 from tests.domino_triton.test_extending import HIDDEN, PLANS, assert_like, link_on
-from tests.domino_triton.test_replays import pretend
-from tests.pretend_cuda import Graph
+from tests.domino_triton.test_plain_loop import with_graphs
 from tests.ranks import devices, mesh, on_ranks, rank, run_forked
 from tests.reference import (
     assert_parity,
@@ -178,20 +177,22 @@ def test_a_replay_follows_the_routing_of_a_new_batch():
     def recorded(self, *arguments, **options):
         with torch.utils._python_dispatch._disable_current_modes():
             launch(self, *arguments, **options)
-        if isinstance(graph := torch.utils._python_dispatch._get_current_dispatch_mode(), Graph):
-            graph.calls.append((partial(launch, self), arguments, options, None))
+            for graph in torch.cuda.CUDAGraph.recording:
+                graph.calls.append((partial(launch, self), *graph.kept((arguments, options)), None))
 
     def step(x):
         y, balance = stack(x, return_aux_loss=True)
         return torch.autograd.grad(y.square().sum() + balance, list(stack.parameters()))
 
     interpreter.mend()
-    (ranks, graphed), launch, GridExecutor.__call__ = pretend(1), GridExecutor.__call__, recorded
+    (ranks, graphed), launch, GridExecutor.__call__ = with_graphs(1, "cpu"), GridExecutor.__call__, recorded
     stack = dt.nn.Stack([dt.nn.Experts(16, 8, 3, 1)], ranks, overlap=dt.Overlap(1, kernels="triton"))
     replayed = graphed(step)
     for seed in range(4):
-        got = replayed(x := same_normal(1, 6, 16, seed=seed))
+        got = replayed(x := same_normal(1, 16, 16, seed=seed))
     assert replayed.captured and all(map(torch.equal, got, step(x)))
+    step(same_normal(1, 16, 16))
+    assert all(map(torch.equal, got, step(x))) and stack.replays.replayed == 2  # With no decorator, too.
 
 
 @pytest.mark.gpu
@@ -203,12 +204,13 @@ def test_a_step_is_captured_and_follows_the_routing_of_new_batches():
         return loss
 
     link, losses = mesh(2, "cuda"), []
-    for run in step, dt.graphed(step):
-        model = dt.from_config(config_of("qwen2_moe"), link, dtype=torch.bfloat16)
+    for run, graphs in (step, False), (step, True), (dt.graphed(step), True):
+        model = dt.from_config(config_of("qwen2_moe"), link, dtype=torch.bfloat16, graphs=graphs)
         optimizer = dt.ShardedOptimizer(model, lr=1e-2)
         losses.append(torch.stack([run(tokens(2, 32, seed).cuda()).detach().clone() for seed in range(8)]))
     assert run.captured
-    assert_close(*losses, 1e-3)
+    for replayed in losses[1:]:
+        assert_close(replayed, losses[0], 1e-3)
 
 
 @on_ranks(1)

@@ -188,7 +188,7 @@ def test_a_captured_run_with_micro_batches_follows_an_eager_one_and_bf16(count, 
 
     def losses(precision, wrap):
         model = dt.from_config("tiny", link, dtype=torch.bfloat16, precision=precision, num_hidden_layers=2)
-        optimizer = dt.ShardedOptimizer(model, lr=1e-3, clip=1.0)
+        model.graphs, optimizer = False, dt.ShardedOptimizer(model, lr=1e-3, clip=1.0)
 
         @wrap
         def step(ids):

@@ -21,7 +21,8 @@ from tests.reference import assert_same_tensors, config_of, tokens
 
 
 def training(link, sharded, dtype=torch.float32, micro_batches=1, optimizer=torch.optim.AdamW):
-    model = dt.from_config(config_of("gpt2", attn_pdrop=0.1, resid_pdrop=0.1, n_layer=1), link, dtype=dtype)
+    config = config_of("gpt2", attn_pdrop=0.1, resid_pdrop=0.1, n_layer=1)
+    model = dt.from_config(config, link, dtype=dtype, graphs=False)
     options = {"lr": 1e-2} | ({"eps": 1e-4} if optimizer is not torch.optim.SGD else {"momentum": 0.5})
     opt = (
         dt.ShardedOptimizer(model, optimizer, clip=1.0, **options)
@@ -215,7 +216,7 @@ def test_the_overlap_check_blocks_with_the_steps_own_ops_and_buffers(recompute):
 @on_ranks(1)
 def test_the_overlap_check_takes_a_steps_memory_and_outlives_a_blind_profiler():
     emulate(8, PRESETS["nvlink-ring"])
-    options = {"dtype": torch.bfloat16, "recompute": "sublayers", "num_hidden_layers": 8}
+    options = {"dtype": torch.bfloat16, "recompute": "sublayers", "graphs": False, "num_hidden_layers": 8}
     model, ids = dt.from_config("tiny", dt.init(8), **options), tokens(16, 1024).cuda() % 32
 
     def step():

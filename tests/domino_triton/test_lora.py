@@ -211,9 +211,9 @@ def test_a_new_adapter_starts_as_pefts_does_and_alike_at_any_tp():
 def test_a_frozen_base_costs_no_state_no_needless_activation_and_no_collective():
     def kept(model):
         saved = model(ids, labels=ids).last_hidden_state.grad_fn
-        while not hasattr(saved, "buffers"):
+        while not hasattr(saved, "run"):
             saved = saved.next_functions[0][0]
-        return {name.split("[")[0].strip() for name in saved.buffers}
+        return {name.split("[")[0].strip() for name in saved.run.args[1]}
 
     def collectives(model):
         schedules = model.program.forward(), model.program.backward().schedule
@@ -261,7 +261,7 @@ def test_a_captured_lora_step_equals_an_eager_one():
     link, found = mesh(2, "cuda"), []
     for wrap in lambda step: step, dt.graphed:
         model, _ = adapted_pair("llama", link, lora(lora_dropout=0.1))
-        optimizer, ids = dt.ShardedOptimizer(model, lr=1e-2, eps=1e-4), tokens(2, 12).cuda()
+        model.graphs, optimizer, ids = False, dt.ShardedOptimizer(model, lr=1e-2, eps=1e-4), tokens(2, 12).cuda()
         step = wrap(lambda ids, m=model, o=optimizer: (m(ids, labels=ids, dropout_key=3).loss.backward(), o.step()))
         for _ in range(5):
             step(ids)

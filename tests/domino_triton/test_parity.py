@@ -109,7 +109,8 @@ def test_memory_is_not_reused_early_when_one_lane_lags(lane):
         model = ours_like(
             reference, link, overlap=dt.Overlap(2, staggered=recompute == "regather"), recompute=recompute
         )
-        for seed in range(2):
+        for seed in range(5):
+            model.graphs = seed > 1
             assert_parity(model, reference, padded_batch(seed=seed))
 
 

@@ -34,11 +34,14 @@ def pretend(tp):
 
 
 def assert_as_eager(job, ranks, graphed, tolerance=1e-6):
-    """`job(wrap, batches)` returns its wrapped step and its tensors. Returns that step."""
+    """`job(wrap, batches)` returns its wrapped step and its tensors. Returns that step.
+
+    A graphed step does not round its rows. These need no rounding, so the sums are in the same order.
+    """
     results = []
     for wrap in lambda step: step, graphed:
         torch.manual_seed(ranks.dp.rank * 10 + ranks.tp.rank)
-        results.append(job(wrap, (tokens(2, 12, seed * 2 + ranks.dp.rank) for seed in range(99))))
+        results.append(job(wrap, (tokens(2, 16, seed * 2 + ranks.dp.rank) for seed in range(99))))
     (_, want), (step, got) = results
     assert_same_tensors(got, want, tolerance)
     return step
