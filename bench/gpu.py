@@ -26,6 +26,7 @@ README = "README: "
 SHAPES = ("llama3-8b", "gpt3-13b", "llama3-70b")
 BENCHMARKS = (
     *(f"step.py --parts {part} --shapes {shape}" for shape in SHAPES[::2] for part in ("fp8", "layers")),
+    "ragged.py",
     "step.py --parts one-gpu",
     "kernels.py",
     *(f"accuracy.py --parts {part}" for part in ("gradients", "loss")),

@@ -15,11 +15,13 @@ from bench.peers import RECIPES, megatron_core, pytorch_tp
 from bench.workloads import Layers, Shape, on_vendor, reference_plans
 from domino_triton.planning.overlap import BLOCKING
 from domino_triton.scheduler.collectives import emulating
+from domino_triton.scheduler.graphs import WARM_UP
 from domino_triton.scheduler.links import PRESETS, Still
 from domino_triton.scheduler.measure import gpu_timeline
 from domino_triton.sharding.ranks import Ranks
 
 OPTIMUM, FLOOR = "Megatron's plan, no communication", "sharded norms, nothing moved"
+PLAIN_LOOP = "ours, plain loop"
 SEQUENCE_PARALLEL = "Megatron-Core in bf16, sequence parallel"
 
 
@@ -55,6 +57,14 @@ class Arms:
     def ours(self, name: str, plan: dt.Overlap | None = None, eager: bool = False, **options: Any) -> Layers:
         return self.enter(name, partial(Layers, self.bench, self.shape, plan, **options), eager)
 
+    def plain_loop(self) -> None:
+        """With no decorator and no option."""
+        self.calls[PLAIN_LOOP] = layers = Layers(self.bench, self.shape, None, graphs=True)
+        for _ in range(WARM_UP + 1):
+            layers()
+        if self.bench.gpu and not layers.stack.replays.replayed:
+            raise RuntimeError("the plain loop was not captured")
+
     def megatron(self, forms: tuple[bool, ...] = (False, True)) -> None:
         if self.bench.gpu and importlib.util.find_spec("megatron"):
             for sharded in forms:
@@ -83,6 +93,7 @@ def against_peers(bench: Bench, shape: Shape, peers: bool) -> Results:
     arms, began = Arms(bench, shape), time.perf_counter()
     ours = arms.ours("ours", eager=True)
     first_steps_s = time.perf_counter() - began
+    arms.plain_loop()
     for name, plan in reference_plans(bench).items():
         arms.ours(name, plan)
     if emulating():
@@ -94,7 +105,8 @@ def against_peers(bench: Bench, shape: Shape, peers: bool) -> Results:
         arms.enter("PyTorch TP + torch.compile", partial(pytorch_tp, bench, shape), eager=True, peer=True)
         arms.megatron()
     details = arms.race(("ours", OPTIMUM)) | {"plan": repr(ours.plan), "first_steps_s": first_steps_s}
-    return details, arms.ratios(
+    share = arms.times["ours"]["ms"] / arms.times[PLAIN_LOOP]["ms"]
+    return details, {f"{bench.key(shape.preset)}.plain_loop_of_graphed": share} | arms.ratios(
         "ours",
         over_megatron="Megatron-Core",
         over_pytorch="PyTorch",

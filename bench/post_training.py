@@ -21,7 +21,8 @@ Results = tuple[dict[str, Any], dict[str, float]]  # the details, and the headli
 
 
 def _ours(bench: Bench, shape: Shape, recompute: str | None = None) -> Any:
-    model = dt.from_config(shape.config, bench.alone, dtype=bench.dtype, recompute=recompute)
+    """It does not capture itself: the allocator's peak would miss the activations of a replay."""
+    model = dt.from_config(shape.config, bench.alone, dtype=bench.dtype, recompute=recompute, graphs=False)
     model.add_adapter(ADAPTER)
     return model
 

@@ -63,7 +63,10 @@ def reference_plans(bench: Bench) -> dict[str, dt.Overlap]:
 
 
 class Layers:
-    """Calling it runs forward and backward, with gradients for the input and every weight."""
+    """Calling it runs forward and backward, with gradients for the input and every weight.
+
+    Outside a graphed step they are launched op by op, unless `graphs` leaves the stack as a user gets it.
+    """
 
     def __init__(
         self,
@@ -73,6 +76,7 @@ class Layers:
         recompute: str | None = None,
         ranks: Ranks | None = None,
         precision: str | None = None,
+        graphs: bool = False,
     ) -> None:
         config = shape.config
         sublayers = [sublayer for pair in family_of(config).build(config).layers for sublayer in pair]
@@ -83,6 +87,7 @@ class Layers:
             overlap=overlap,
             recompute=recompute,
             precision=precision,
+            graphs=graphs,
             seed=0,
         )
         size, generator = (2, shape.batch, shape.seq, config.hidden_size), torch.Generator(bench.device).manual_seed(0)

@@ -23,6 +23,7 @@ def test_step(tmp_path):
         "emulated link pcie",
     )
     keys = "over_domino", "over_pytorch", "of_optimum", "of_floor", "fp8_over_bf16", "regather_over_best_time"
+    keys += ("plain_loop_of_graphed",)
     assert {f"gpt3-13b.nvls.{key}" for key in keys} <= results["headline"].keys()
     assert {"lora.over_peft", "one_gpu.over_compile", "one_gpu.fp8_over_compile"} <= results["headline"].keys()
     assert all(results[part] for part in ("recompute", "whole", "dp", "one_gpu", "lora", "dpo"))
@@ -34,6 +35,16 @@ def test_beside_torchao(tmp_path):
     assert "llama3-8b.nvls.fp8_over_torchao" in json.loads((tmp_path / "step.json").read_text())["headline"]
     bench("accuracy", tmp_path, "--parts", "gradients")
     assert json.loads((tmp_path / "accuracy.json").read_text())["headline"]["fp8.gradient_error_over_torchao"] < 1.1
+
+
+def test_ragged(tmp_path):
+    bench("ragged", tmp_path)
+    results = json.loads((tmp_path / "step.json").read_text())
+    ours, theirs = results["ragged"]["llama3.2-1b"]["arms"].values()
+    assert results["headline"]["ragged.over_transformers"] == pytest.approx(
+        ours["tokens_per_s"] / theirs["tokens_per_s"], 0.01
+    )
+    assert ours["first_step_s"] > 0 and results["headline"]["ragged.slowest_over_median"] >= 1
 
 
 def test_models(tmp_path):
