@@ -21,7 +21,7 @@ class Descriptor(TensorDescriptor):
         pass
 
 
-def kind_of(value: Any) -> Hashable:
+def kind_of(value: Any) -> tuple[Any, ...]:
     """Arguments of one kind get the same code from Triton. An integer's kind is itself, which is finer than need be."""
     if isinstance(value, Tensor):
         # On AMD's cards, a kernel for a storage below 2 GiB has 32-bit offsets.
