@@ -166,8 +166,7 @@ class Attention(Sandwich[AttentionSite]):
 
         def span(limits: Limits) -> Span:
             sequence = limits.sequence or setup.rows
-            reach = min(-(-chunk.end // sequence) * sequence, setup.rows)
-            return Span(chunk.begin, chunk.end, reach, sequence, limits.start, limits.stop, limits.plain)
+            return Span(chunk.begin, chunk.end, setup.rows, sequence, limits.start, limits.stop, limits.plain)
 
         sites = [site.at(each) for each in setup.chunks]
         return span, sites[: chunk.number + 1], sites[chunk.number :]

@@ -29,6 +29,7 @@ from tests.reference import (
     ragged_batch,
     reference_model,
     same_normal,
+    tokens,
 )
 
 LENGTHS = [13, 0, 1, 20, 6]
@@ -172,6 +173,20 @@ def test_what_two_hundred_shapes_cost(graphs, tmp_path):
     print(dict(counts), len(seen), "sizes;", len(card.builds), "builds;", model.replays.captures, "captures")
     assert counts["built"] == len(seen) <= 16 and counts["rows"] < 1.06 * counts["real"] < 0.65 * counts["padded"]
     assert counts["launched steps"] <= 2 * len(seen) if graphs else counts["launched steps"] == 200
+
+
+@on_ranks(1)
+def test_unpadded_and_flattened_shapes_of_a_known_size_compile_nothing():
+    card, plan = IdleCard(pytest.MonkeyPatch()), dt.Overlap(3, kernels="triton")
+    model, builds = (
+        dt.from_config(config_of("qwen3", num_hidden_layers=1, max_position_embeddings=96), mesh(), overlap=plan),
+        [],
+    )
+    for rows, length in (7, 13), (3, 32), (16, 6), (32, 3), (4, 24), (96, 1), (1, 96), (1, 90):
+        ids = tokens(rows, length)
+        model(ids, position_ids=torch.arange(90)[None] % 7 if length == 90 else None, labels=ids).loss.backward()
+        builds.append(len(card.builds))
+    assert len(set(builds)) == len(model.programs.kept) == 1
 
 
 @on_ranks(2)
