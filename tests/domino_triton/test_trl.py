@@ -6,6 +6,7 @@ import trl
 
 import domino_triton as dt
 from tests.adapters import adapted_pair, lora, with_peft
+from tests.domino_triton.test_plain_loop import with_graphs
 from tests.ranks import devices, mesh, on_ranks
 from tests.reference import ours_like, reference_model
 from tests.trainers import assert_same_files, assert_same_logs, finish, settings, texts, tokenizer
@@ -113,3 +114,17 @@ def test_what_trl_cannot_do_here_is_refused_by_name(tmp_path):
         build(SFT, "SFT", "distilbert/distilgpt2", settings(tmp_path))
     with pytest.raises(TypeError, match="RewardTrainer is not supported"):
         type("Reward", (dt.TrainerMixin, trl.RewardTrainer), {})
+
+
+@devices
+@on_ranks(2)
+def test_a_trainers_calls_capture_themselves(device, tmp_path):
+    """DPO has them all: a reference pass, accumulation, recomputation, evaluation, and replicas of unlike sizes."""
+    ranks, logs = with_graphs(1, device)[0], []
+    for graphs in False, True:
+        model = ours_like(reference_model("llama", num_hidden_layers=1), ranks)
+        model.graphs, options = graphs, settings(tmp_path / str(graphs), 2, **EVALUATING)
+        logs.append(finish(build(DPO, "DPO", model, options, peft_config=lora())))
+    assert_same_logs(*logs, but=["rewards/accuracies"])
+    assert_same_files(tmp_path / "True", tmp_path / "False")
+    assert model.replays.replayed >= 12
