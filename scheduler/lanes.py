@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -37,6 +38,11 @@ class Lanes:
         if device.type == "cuda":
             priorities = {SECOND: 0, COMM: -2, DATA: -1}  # Lower is more urgent. MAIN is the caller's own stream.
             self.streams = {lane: torch.cuda.Stream(device, priority) for lane, priority in priorities.items()}
+
+    @cached_property
+    def graph_streams(self) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
+        """One to begin captures on, and one for the caller's lane in them. torch has only 32, and hands them round."""
+        return torch.cuda.Stream(self.device), torch.cuda.Stream(self.device)
 
     def run(self, schedule: Schedule, buffers: dict[str, Any]) -> None:
         """Leaves only `schedule.keep` in `buffers`."""

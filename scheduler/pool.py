@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .lanes import Lanes
-from .plan import Op, Plan
+from .plan import SECOND, Op, Plan
 
 
 def borrowed(tensor: Tensor) -> Tensor:
@@ -42,22 +42,40 @@ class Pool:
 
     def __init__(self, lanes: Lanes, slabs: Mapping[str, int]) -> None:
         self.lanes, self.slabs = lanes, slabs
-        self.handle, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(lanes.device)
+        self.handle, (self.origin, self.stream) = torch.cuda.graph_pool_handle(), lanes.graph_streams
         self.user = torch.cuda.current_stream(lanes.device)
         reserve, plan = partial(torch.empty, dtype=torch.uint8, device=lanes.device), Plan()
         plan.add(Op("reserve", None, lane, partial(reserve, size), writes=[lane]) for lane, size in slabs.items())
         with self.capturing() as self.anchor:  # It is never replayed. A pool lasts as long as one of its graphs.
             lanes.run(plan.schedule(slabs), {})
 
+    def warm_up(self) -> None:
+        """cuBLAS keeps a workspace for each thread and stream. One made in a capture would lie in the pool for ever."""
+        for stream in self.stream, self.lanes.streams[SECOND]:
+            with torch.cuda.stream(stream):
+                square = torch.zeros(16, 16, device=self.lanes.device)
+                torch.addmm(square[0], square, square @ square)  # With a bias it is cuBLASLt, which may have its own.
+
+    @contextmanager
+    def _forked(self) -> Iterator[None]:
+        """Nothing runs on the stream that began a capture: freeing any such graph frees that stream's workspace."""
+        self.stream.wait_stream(self.origin)
+        try:
+            with torch.cuda.stream(self.stream):
+                yield
+        finally:
+            self.origin.wait_stream(self.stream)
+
     @contextmanager
     def capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
         """Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache every time."""
         graph = torch.cuda.CUDAGraph()
-        with torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(self.stream), _no_collection():
+        with torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(self.origin), _no_collection():
             graph.capture_begin(self.handle, capture_error_mode="thread_local")
             try:
-                torch.zeros((), device=self.lanes.device)  # torch warns of a graph with no kernel.
-                yield graph
+                with self._forked():
+                    torch.zeros((), device=self.lanes.device)  # torch warns of a graph with no kernel.
+                    yield graph
             finally:
                 graph.capture_end()
 

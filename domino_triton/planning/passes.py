@@ -76,6 +76,7 @@ class Recording:
     def __init__(self, program: Program, stale: Stale, sources: Buffers, variant: Variant | None, pool: Pool) -> None:
         self.variant, self.pool, self.tp = variant, pool, program.setup.tp
         self.token = torch.zeros((), device=pool.lanes.device)
+        pool.warm_up()
         with pool.capturing():  # These two only allocate, and are never replayed.
             buffers = program.weights | pytree.tree_map_only(Tensor, Tensor.clone, sources)
         self.sources = [borrowed(tensor) for tensor in _tensors([buffers[name] for name in sources])]

@@ -46,6 +46,8 @@ class Rehearsal:
         self.tp, self.device, self.graphed = ranks.tp, ranks.device, call.graphed
         self.stack = trial.build(replace(ranks, dp=Collectives(None)), call.dtype, call.recompute)
         self.stack.graphs = False
+        # One for all candidates. torch would come round to a lane's, and their graphs would free its cuBLAS workspace.
+        self.stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         positions = rows.position.view(-1, rows.sequence or rows.size)
         generator, self.positions = torch.Generator(self.device).manual_seed(0), None if rows.plain else positions
         self.x = torch.randn(
@@ -64,14 +66,14 @@ class Rehearsal:
     def measure(self, overlap: Overlap) -> float:
         """Milliseconds on the slowest rank, in a graph if the real step will be, once the clocks have settled."""
         self.stack.overlap = overlap
-        step = Graphed(self._step, self.stack.ranks.timeout) if self.graphed else self._step
+        (graph := Graphed(self._step, self.stack.ranks.timeout)).stream = self.stream
+        step = graph if self.graphed else self._step
         for _ in range(WARM_UP + 1):
             step()
         repeats = min(math.ceil(MEASURE_MS / self._slowest(step, 1)), 30)
         self._slowest(step, repeats)
         ms = self._slowest(step, repeats)
-        if isinstance(step, Graphed):
-            step.release()
+        graph.release()
         show_progress(f"{ms:8.2f} ms  {overlap}, {overlap.kernels} kernels")
         return ms
 

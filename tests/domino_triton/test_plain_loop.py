@@ -273,3 +273,23 @@ def test_recordings_are_bounded_and_one_rank_short_of_memory_stops_all():
     for batch in itertools.islice(batches(ranks, SMALL), 3):
         assert_parity(model, reference, batch)
     assert model.replays.short and not model.replays.captures
+
+
+@pytest.mark.gpu
+@on_ranks(1)
+def test_memory_stops_growing_and_all_of_it_comes_back_with_cublas_in_the_graphs():
+    def reserved(lengths):
+        for length in lengths:
+            model(**ragged_batch([length, length // 2] * 8)).loss.backward()
+            model.zero_grad()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved() / 2**20
+
+    sizes = {"hidden_size": 512, "intermediate_size": 4096, "num_hidden_layers": 4, "max_position_embeddings": 512}
+    plan, lengths = dt.Overlap(2, kernels="vendor"), [300, 300, 360, 500, 420, 330, 480]
+    model = dt.from_config(config_of("mistral", **sizes), mesh(1, "cuda"), dtype=torch.bfloat16, overlap=plan)
+    first, second = reserved(lengths * 2), reserved(lengths * 2)
+    pool = model.replays.slots[0].pool.slabs.total() / 2**20
+    model.graphs = False
+    assert second <= first + 20 and pool > 500 and reserved([]) <= second - pool
