@@ -1,28 +1,19 @@
 """What calls that differ only in their size have shown so far: what recurs, what follows, what memory they take."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable
-from typing import NamedTuple, TypeVar
+from collections.abc import Hashable
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from .passes import Buffers, Variant
-from .program import Program
+from .program import Program, recent
+from .rows import sizes_near
 
 NEAR = 2  # A size within this factor of one that has recurred is not waited for.
 HEADROOM = 1.25  # of a pool over the sizes so far, where they vary
 FAMILIES_KEPT = 32
-K = TypeVar("K")
-V = TypeVar("V")
-
-
-def recent(kept: OrderedDict[K, V], key: K, make: Callable[[], V], limit: int) -> V:
-    """The entry, which is now the last to be dropped."""
-    kept[key] = value = kept.pop(key) if key in kept else make()
-    if len(kept) > limit:
-        kept.popitem(last=False)
-    return value
 
 
 class _Sizes(NamedTuple):
@@ -48,7 +39,7 @@ class History:
         self.sizes.add(size)
         if size in (sizes := self._family(family)).launched:
             sizes.recurred.add(size)
-        return any(size <= NEAR * other and other <= NEAR * size for other in sizes.recurred)
+        return bool(sizes_near(size, sizes.recurred, NEAR))
 
     def launched(self, family: Hashable, program: Program, buffers: Buffers) -> None:
         """Notes the bytes that the forward pass has left on each lane. An output comes with a gradient and a copy."""
@@ -72,7 +63,7 @@ class History:
 
     def capacity(self, size: int) -> int:
         """The rows that a pool should hold, if it is made for a call of this size."""
-        near = [other for other in self.sizes if size <= NEAR * other and other <= NEAR * size]
+        near = sizes_near(size, self.sizes, NEAR)
         return int(max(near) * HEADROOM) if len(near) > 1 else size
 
     def slabs(self, rows: int) -> Counter[str]:

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -21,6 +21,8 @@ from .stagger import staggered
 from .sublayer import Sublayer
 
 PROGRAMS_KEPT = 64  # There are as many sizes up to 16,384 rows.
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 def gradient_order(sublayers: Iterable[Sublayer]) -> list[Tensor]:
@@ -144,6 +146,14 @@ class Program:
         return f"forward\n{self.forward()}{backward}"
 
 
+def recent(kept: OrderedDict[K, V], key: K, make: Callable[[], V], limit: int) -> V:
+    """The entry, which is now the last to be dropped."""
+    kept[key] = value = kept.pop(key) if key in kept else make()
+    if len(kept) > limit:
+        kept.popitem(last=False)
+    return value
+
+
 class Programs:
     """Those of the latest calls."""
 
@@ -151,8 +161,4 @@ class Programs:
         self.kept: OrderedDict[Call, Program] = OrderedDict()
 
     def get(self, call: Call, build: Callable[[Call], Program]) -> Program:
-        program = self.kept.pop(call, None) or build(call)
-        self.kept[program.call] = program  # Its own call holds the parameters whose identities are in the key.
-        if len(self.kept) > PROGRAMS_KEPT:
-            self.kept.popitem(last=False)
-        return program
+        return recent(self.kept, call, lambda: build(call), PROGRAMS_KEPT)

@@ -19,9 +19,9 @@ from ..scheduler.collectives import Collectives
 from ..scheduler.pool import Pool
 from ..scheduler.shutdown import release_before_shutdown
 from .call import Call
-from .history import History, recent
+from .history import History
 from .passes import Buffers, Pass, Recording, Stale, Variant, copied, launch
-from .program import Program, Request
+from .program import Program, Request, recent
 
 RECORDINGS_KEPT = 64
 IDLE_CALLS = 1000  # A full cache drops a recording only after so many calls without it, and so never thrashes.

@@ -1,6 +1,6 @@
 """A batch's real places as rows: how many they are rounded to, what each may attend to, how they fall into chunks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -32,6 +32,10 @@ def round_size(count: int) -> int:
     """Up to one of eight sizes a doubling, which adds less than an eighth. Up to 128 they go in steps of 16."""
     step = max(1 << count.bit_length() >> 4, LEAST_STEP)
     return max(-(-count // step), 1) * step
+
+
+def sizes_near(size: int, others: Iterable[int], factor: int) -> list[int]:
+    return [other for other in others if size <= factor * other and other <= factor * size]
 
 
 def cut_chunks(tokens: int, tp: int, overlap: Overlap) -> tuple[Chunk, ...]:

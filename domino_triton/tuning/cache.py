@@ -18,6 +18,7 @@ import triton
 
 from .. import __version__
 from ..folders import cache_folder
+from ..planning.rows import sizes_near
 
 FORMAT_VERSION = 1
 REACH = 4  # A choice serves sizes up to this many times larger or smaller than the one that it was made for.
@@ -58,7 +59,7 @@ class Neighbours(Generic[T]):
 
     def nearest(self, kind: Hashable, size: int) -> T | None:
         sizes = self.known.get(kind, {})
-        near = [other for other in sizes if size <= REACH * other and other <= REACH * size]
+        near = sizes_near(size, sizes, REACH)
         return sizes[min(near, key=lambda other: abs(math.log(other / size)))] if near else None
 
 
