@@ -35,6 +35,7 @@ from bench.workloads import Shape
 SHAPE, SHORTEST = Shape("llama3.2-1b", 16, 8, 900), 40
 WINDOW, WINDOWS = 30, 5  # The first window's steps are not counted.
 OURS, PLAIN, LIGER, PADDING_FREE = "ours", "transformers", "transformers + Liger", "transformers + Liger, padding-free"
+GROUPED = "enable_gqa" in inspect.signature(varlen_attn).parameters  # from torch 2.12
 Figures = dict[str, Any]
 
 
@@ -68,7 +69,7 @@ def batches(shape: Shape, steps: int, flattened: bool) -> Iterator[tuple[dict[st
 def _varlen(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, scaling: float, **given: Any) -> Any:
     """torch's own FlashAttention over documents, so that the peer does not depend on the flash-attn package."""
     options: dict[str, Any] = {"enable_gqa": True}
-    if "enable_gqa" not in inspect.signature(varlen_attn).parameters:  # before torch 2.12
+    if not GROUPED:
         options, (k, v) = {}, (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
     bounds = (given[name] for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"))
     out = varlen_attn(

@@ -21,7 +21,6 @@ trainer = Supervised(
         learning_rate=5e-3,
         logging_steps=1,
         per_device_train_batch_size=1,
-        pad_to_multiple_of=8,
         bf16=on_gpu,
         use_cpu=not on_gpu,
     ),

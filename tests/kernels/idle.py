@@ -24,8 +24,8 @@ def build_for(function, arguments, architecture="sm_90"):
 
 
 class IdleCard:
-    def __init__(self, monkeypatch, checks=True):
-        self.builds, self.launches, self.dispatches, self.device, self.checks = set(), [], 0, 0, checks
+    def __init__(self, monkeypatch):
+        self.builds, self.launches, self.dispatches, self.device = set(), [], 0, 0
         active = SimpleNamespace(get_current_device=lambda: self.device, get_current_stream=lambda device: 7)
         monkeypatch.setattr(launch, "driver", SimpleNamespace(active=active))
         monkeypatch.setitem(os.environ, "TRITON_INTERPRET", "1")
@@ -38,9 +38,7 @@ class IdleCard:
         class Compiled:
             def __getitem__(self, grid):
                 def run(*arguments, stream):
-                    assert (
-                        stream == 7 and len(grid) == 3 and (not card.checks or build_for(function, arguments) == build)
-                    )
+                    assert stream == 7 and len(grid) == 3 and build_for(function, arguments) == build
                     card.launches.append((build[0], grid))
 
                 return run
