@@ -110,26 +110,28 @@ def _update(
 
 
 @Kernel
-@triton.jit
+@triton.jit(do_not_specialize=["rate_on_device"], do_not_specialize_on_alignment=["device_rate"])
 def _adam(
     rows: tl.tensor,
     owners: tl.tensor,
     skipped: tl.tensor,
     divisor: tl.tensor,
     sign: tl.tensor,
-    rate: tl.tensor,
+    host_rate: tl.tensor,
+    device_rate: tl.tensor,
+    rate_on_device: tl.tensor,
     numbers: tl.tuple,
-    RATE_ON_DEVICE: tl.constexpr,
     DECOUPLED: tl.constexpr,
     AMSGRAD: tl.constexpr,
     COPY: tl.constexpr,
     FIELDS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """One build takes the rate from either place, so a capture finds the kernel that the steps before it loaded."""
     row = rows + tl.load(owners + tl.program_id(0)) * FIELDS
     first, size = (tl.program_id(0) - tl.load(row)) * BLOCK, tl.load(row + 1)
     taken, factor = tl.load(skipped) == 0, sign / tl.load(divisor)
-    lr = tl.load(rate).to(tl.float32) if RATE_ON_DEVICE else rate
+    lr = tl.where(rate_on_device != 0, tl.load(device_rate).to(tl.float32), host_rate)
     if first + BLOCK <= size:  # A mask of unknown length would split each 16-byte access into four.
         _update(row + 1, first, None, taken, factor, lr, numbers, DECOUPLED, AMSGRAD, COPY, BLOCK)
     else:
@@ -139,10 +141,11 @@ def _adam(
 def step(table: Table, settings: Settings, skipped: Tensor, divisor: Tensor) -> None:
     """On the gradients / `divisor`, unless `skipped`. Either way the gradients end up zero."""
     shares, logs = ([1.0 - beta for beta in settings.betas], [math.log(beta or 1e-38) for beta in settings.betas])
+    rates = (0.0, settings.rate, 1) if isinstance(settings.rate, Tensor) else (settings.rate, divisor, 0)
     _adam[(len(table.owners),)](
-        *(table.rows, table.owners, skipped, divisor, -1.0 if settings.maximize else 1.0, settings.rate),
+        *(table.rows, table.owners, skipped, divisor, -1.0 if settings.maximize else 1.0, *rates),
         (*shares, *logs, settings.eps, settings.decay),
-        *(isinstance(settings.rate, Tensor), settings.decoupled, settings.amsgrad, _COPIES[table.weights]),
+        *(settings.decoupled, settings.amsgrad, _COPIES[table.weights]),
         *(table.rows.shape[1], BLOCK),
         num_warps=cards.of(divisor.device).warps(256),
     )

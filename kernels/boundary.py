@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import cards
-from .fp8 import Scaled, magnitudes, row_argument, row_target
+from .fp8 import Scaled, magnitudes, row_argument, row_target, to_fp8
 from .launch import Kernel
 from .randomness import Dropout, drop, dropout_argument, row_seeds
 
@@ -117,7 +117,7 @@ def _norm_gradients(
 @triton.jit
 def _store_fp8(fp8: tl.tuple, row: tl.tensor, columns: tl.tensor, x: tl.tensor, H: tl.constexpr) -> None:
     values, inverse = row_target(fp8, row, tl.max(magnitudes(x)))
-    tl.store(values + columns, (x * inverse).to(values.dtype.element_ty), columns < H)
+    tl.store(values + columns, to_fp8(x * inverse, values.dtype.element_ty), columns < H)
 
 
 @Kernel

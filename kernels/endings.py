@@ -10,7 +10,7 @@ from . import cards
 from .activations import value_and_slope
 from .epilogues import Accumulate, Activate, ActivateGradient, Bias, Epilogue
 from .fp8 import magnitudes, raise_peaks
-from .operands import load_tile, operand, store_tile
+from .operands import ends_on_tma_unit, fits_tma, load_tile, operand, store_tile
 
 
 class Tile(NamedTuple):
@@ -156,6 +156,10 @@ class Ending(NamedTuple):
     @property
     def matrices(self) -> tuple[Tensor | None, ...]:
         return self.out, self.out_up, self.side, self.side_up
+
+    @property
+    def suits_tma(self) -> bool:
+        return fits_tma(*self.matrices) and ends_on_tma_unit(*self.matrices)
 
     def fitted(self, tile: Tile, card: cards.Card, tma: bool) -> tuple[Self, Tile]:
         if tma and self.side is self.out and (tile.columns <= 128 or card.like == "H100"):

@@ -81,6 +81,18 @@ def _scale_and_inverse(peak: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def to_fp8(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """Rounds fp32 to the nearest. For an L40S, Triton goes by way of fp16, which would turn a near tie into a tie.
+
+    So there the bits that fp16 drops are first folded into the last one that it keeps.
+    """
+    if tl.target_info.is_cuda() and not tl.target_info.cuda_capability_geq(9, 0):
+        bits = x.to(tl.int32, bitcast=True)
+        x = ((bits | ((bits & 0x1FFF) + 0x1FFF)) & -0x2000).to(tl.float32, bitcast=True)
+    return x.to(KIND)
+
+
+@triton.jit
 def raise_peaks(peaks: tl.tensor, first: tl.tensor, found: tl.tensor, size: tl.tensor) -> None:
     """A maximum does not depend on the order, so these atomics leave the same bits on every run."""
     at = first + tl.arange(0, found.shape[0])
@@ -153,10 +165,10 @@ def _cast(
     x = _load(source, scales, m, n, BM, BN)
     if rows is not None:
         y = x * _inverses(row_peaks, rows, row_scales, m, n == 0, BM)[:, None]
-        store_tile(rows, m, n, y.to(rows[0].dtype.element_ty), False)
+        store_tile(rows, m, n, to_fp8(y, rows[0].dtype.element_ty), False)
     if columns is not None:
         y = x * _inverses(column_peaks, columns, column_scales, n, m == 0, BN)[None, :]
-        store_tile(columns, n, m, y.to(columns[0].dtype.element_ty).T, False)
+        store_tile(columns, n, m, to_fp8(y, columns[0].dtype.element_ty).T, False)
 
 
 def row_argument(target: Scaled | None) -> tuple[Tensor, Tensor, int] | None:

@@ -1,7 +1,9 @@
 """matmul.py's kernel for fp8 operands with a scale a row. Its twin is in fp8_torch.py.
 
-The matrix units add all the products themselves, with fewer bits than fp32. Adding into fp32 every 128 of them would
-cost most of what fp8 gains.
+The matrix units of an H100 or an L40S keep only 13 bits of a running sum, and cut off the rest. A long sum of products
+that share a sign therefore comes out too small: by a fifth, for a weight's gradient over 16,384 tokens. So the sum is
+moved into an fp32 one every `RUN` products. That needs a second accumulator, and so a narrower tile. The forward pass
+does without, as it does in torchao and Transformer Engine.
 """
 
 import triton
@@ -18,6 +20,7 @@ from .matmul import corner_of, load_weight, persistent_programs, stored_as, weig
 from .operands import fits_tma, load_tile, operand
 
 LOW_DEPTH = 32  # of a low-rank term, at a time
+RUN = 512  # products that the matrix units add up alone
 
 _TILES = {
     "H100": (Tile(128, 256, 128, 8, 4, 4), Tile(128, 256, 128, 8, 3, 2), Tile(128, 128, 128, 8, 5, 2)),
@@ -25,11 +28,39 @@ _TILES = {
     "L40S": (Tile(128, 128, 64, 8, 3, 4), Tile(64, 128, 64, 4, 3, 4)),
     "MI300X": (Tile(128, 128, 128, 8, 2, 4), Tile(128, 256, 64, 8, 2, 4)),
 }
+# With room for the second accumulator, on the cards that need one.
+_TILES_IN_RUNS = {
+    "H100": (Tile(128, 128, 128, 8, 5, 2), Tile(128, 128, 128, 8, 4, 2)),
+    "L40S": (Tile(128, 64, 64, 8, 3, 4), Tile(64, 128, 64, 8, 3, 4)),
+}
 
 
 @triton.jit
 def _scales(at: tl.tensor, stride: tl.tensor, rows: tl.tensor, inside: tl.tensor) -> tl.tensor:
     return tl.load(at + rows.to(tl.int64) * stride, inside, 0.0)
+
+
+@triton.jit
+def _sum(
+    a: tl.tensor,
+    b: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    first: tl.tensor,
+    steps: tl.tensor,
+    N: tl.tensor,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    PAIRED: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tensor:
+    """[BM, BN]: the products of so many steps from the `first` on, as the matrix units add them up."""
+    total = tl.zeros((BM, BN), tl.float32)
+    for step in range(steps):
+        k = (first + step) * BK
+        total = tl.dot(load_tile(a, m, k, BM, BK, TMA), load_weight(b, n, k, N, BN, BK, PAIRED, TMA).T, total)
+    return total
 
 
 @Kernel
@@ -52,6 +83,7 @@ def _fp8_matmul(
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
+    RUN_STEPS: tl.constexpr,
     LOW_STEPS: tl.constexpr,
     LOW: tl.constexpr,
     EPILOGUE: tl.constexpr,
@@ -63,17 +95,19 @@ def _fp8_matmul(
     BK: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
-    """The low-rank term is not in fp8, so it follows the scales."""
+    """With RUN_STEPS, the sum moves into fp32 after that many steps. The low-rank term follows the scales."""
     PAIRED: tl.constexpr = EPILOGUE == "activate" and side_up is not None
     STEP: tl.constexpr = BN // 2 if PAIRED else BN
     tall, wide, steps = tl.cdiv(M, BM), tl.cdiv(N, STEP), tl.cdiv(K, BK)
     tl.assume(steps > 0)
-    for index in tl.range(tl.program_id(0), tall * wide, tl.num_programs(0), flatten=TMA):
+    for index in tl.range(tl.program_id(0), tall * wide, tl.num_programs(0), flatten=TMA and RUN_STEPS is None):
         m, corner = corner_of(index, tall, wide, BM, STEP)
-        total = tl.zeros((BM, BN), tl.float32)
-        for step in range(steps):
-            x = load_tile(a, m, step * BK, BM, BK, TMA)
-            total = tl.dot(x, load_weight(b, corner, step * BK, N, BN, BK, PAIRED, TMA).T, total)
+        if RUN_STEPS is None:
+            total = _sum(a, b, m, corner, 0, steps, N, BM, BN, BK, PAIRED, TMA)
+        else:  # An `if` in one loop would make ptxas wait after every wgmma. Past K, the loads give zeros.
+            total = tl.zeros((BM, BN), tl.float32)
+            for first in tl.range(0, steps, RUN_STEPS, flatten=TMA):
+                total += _sum(a, b, m, corner, first, RUN_STEPS, N, BM, BN, BK, PAIRED, TMA)
         rows, columns = m + tl.arange(0, BM), corner + tl.arange(0, BN) % STEP
         total *= _scales(a_scales, stride, rows, rows < M)[:, None]
         total *= _scales(b_scales, stride, columns + tl.arange(0, BN) // STEP * N, columns < N)[None, :]
@@ -86,28 +120,31 @@ def _fp8_matmul(
         )  # fmt: skip
 
 
-def tiles(card: cards.Card, wide_results: bool, tma: bool) -> list[Tile]:
+def tiles(card: cards.Card, wide_results: bool, tma: bool, in_runs: bool = False) -> list[Tile]:
     """The shapes worth timing, the default first. `wide_results` are a model's rows in fp32."""
     if wide_results:
         return [Tile(64, 64, 128, 8, 2, 2)]
     if card.tma and not tma:
         return [Tile(64, 128, 128, 8, 3, 4)]
-    return list(_TILES[card.like])
+    return list((_TILES_IN_RUNS if in_runs else _TILES)[card.like])
 
 
-def tiles_for(out: Tensor, epilogue: Epilogue) -> list[Tile]:
-    return _Layout(out, epilogue).tiles
+def tiles_for(depth: int, out: Tensor, epilogue: Epilogue, fast_sum: bool) -> list[Tile]:
+    return _Layout(depth, out, epilogue, fast_sum).tiles
 
 
 class _Layout:
-    """All that follows from a call's results."""
+    """All that follows from a call's results, and from the length of its sums."""
 
-    def __init__(self, out: Tensor, epilogue: Epilogue) -> None:
+    def __init__(self, depth: int, out: Tensor, epilogue: Epilogue, fast_sum: bool) -> None:
         self.ending, low_rank = Ending.of(out, epilogue), getattr(epilogue, "low_rank", None)
         self.low = [stored_as(low_rank.a, False), stored_as(low_rank.b, True)] if low_rank else [None, None]
         wide, self.card = out.itemsize == 4 and not isinstance(epilogue, Accumulate), cards.of(out.device)
-        self.tma = not wide and fits_tma(*self.low, *self.ending.matrices)
-        self.tiles = tiles(self.card, wide, self.tma)
+        self.tma = not wide and fits_tma(out, *self.low) and self.ending.suits_tma
+        # A weight's gradient sums over tokens, and keeps one build however many those are.
+        long_sum = depth > RUN or isinstance(epilogue, Accumulate)
+        self.in_runs = long_sum and not fast_sum and self.card.like in _TILES_IN_RUNS
+        self.tiles = tiles(self.card, wide, self.tma, self.in_runs)
 
 
 def matmul(
@@ -118,9 +155,13 @@ def matmul(
     peaks: Peaks | None = None,
     tile: Tile | None = None,
     sms: int | None = None,
+    fast_sum: bool = False,
 ) -> Tensor:
-    """out = epilogue(a [M, K] @ b [N, K].T) on at most `sms` SMs. An activation or its gradient also fills `peaks`."""
-    layout = _Layout(out, epilogue)
+    """out = epilogue(a [M, K] @ b [N, K].T) on at most `sms` SMs. An activation or its gradient also fills `peaks`.
+
+    `fast_sum` leaves the whole sum to the matrix units.
+    """
+    layout = _Layout(a.values.shape[1], out, epilogue, fast_sum)
     tma, (low_a, low_b) = layout.tma, layout.low
     ending, tile = layout.ending.fitted(tile or layout.tiles[0], layout.card, tma)
     (M, K), N = a.values.shape, len(b.values) // (1 + ending.paired)
@@ -136,7 +177,8 @@ def matmul(
         weight_operand(low_b, tile.columns, LOW_DEPTH, ending.paired, tma),
         *ending.operands(tile, tma),
         *(peaks or (None, None)),
-        *(M, N, K, 0 if low_a is None else cards.blocks(low_a.shape[1], LOW_DEPTH), LOW_DEPTH),
+        *(M, N, K, RUN // tile.depth if layout.in_runs else None),
+        *(0 if low_a is None else cards.blocks(low_a.shape[1], LOW_DEPTH), LOW_DEPTH),
         *(ending.kind, ending.function, approximate(out), tma, tile.rows, tile.columns, tile.depth, tile.parts),
         num_warps=tile.warps,
         num_stages=tile.stages,

@@ -27,7 +27,9 @@ def cast_twin(source: Tensor | Scaled, rows: bool, columns: bool, peaks: Peaks |
     )
 
 
-def matmul_twin(a: Scaled, b: Scaled, out: Tensor, epilogue: Epilogue = PLAIN, peaks: Peaks | None = None) -> Tensor:
+def matmul_twin(
+    a: Scaled, b: Scaled, out: Tensor, epilogue: Epilogue = PLAIN, peaks: Peaks | None = None, fast_sum: bool = False
+) -> Tensor:
     product = a.widened() @ b.widened().T
     if low_rank := getattr(epilogue, "low_rank", None):
         product.addmm_(low_rank.a.float(), low_rank.b.float())

@@ -9,9 +9,11 @@ from torch import Tensor
 from . import cards
 from .activations import approximate
 from .endings import Ending, Tile, finish
-from .epilogues import PLAIN, Epilogue
+from .epilogues import PLAIN, Bias, Epilogue
 from .launch import Kernel
 from .operands import fits_tma, load_tile, operand, pointers
+
+SPLIT_WIDTH = 1024  # From here on, a second launch for a few odd columns costs less than doing without TMA.
 
 # For 16-bit operands, by card.
 _TILES = {
@@ -153,18 +155,51 @@ def persistent_programs(M: int, N: int, tile: Tile, paired: bool, card: cards.Ca
     return cards.blocks(count, cards.blocks(count, sms or card.sms)) if tma or sms else count
 
 
+class _Layout:
+    """A call's operands as they are stored, and whether TMA can move them."""
+
+    def __init__(self, a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue) -> None:
+        self.ending = Ending.of(out, epilogue)
+        self.a, self.a_transposed = _stored(a)
+        self.b, self.b_transposed = (stored_as(b, True), True) if self.ending.paired else _stored(b)
+        self.low_a = self.low_b = None
+        if low_rank := getattr(epilogue, "low_rank", None):
+            self.low_a = stored_as(low_rank.a, self.a_transposed)
+            self.low_b = stored_as(low_rank.b, self.b_transposed)
+        self.card = cards.of(a.device)
+        self.tma = a.itemsize == 2 and fits_tma(self.a, self.b, self.low_a, self.low_b) and self.ending.suits_tma
+        self.tiles = tiles(self.card, a.itemsize, self.tma)
+
+
+def _main_columns(out: Tensor, epilogue: Epilogue) -> int:
+    """Where TMA could store all but the last few columns of a wide result, such as logits, how many those are."""
+    width = out.shape[1]
+    plain = isinstance(epilogue, Bias) and epilogue.bias is None and epilogue.low_rank is None
+    return width - width % 8 if plain and width >= SPLIT_WIDTH and out.itemsize == 2 and fits_tma(out) else width
+
+
+def tiles_for(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue) -> list[Tile]:
+    width = _main_columns(out, epilogue)
+    if width < out.shape[1]:
+        b, out = b[:, :width], out[:, :width]
+    return _Layout(a, b, out, epilogue).tiles
+
+
 def matmul(
     a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = PLAIN, tile: Tile | None = None, sms: int | None = None
 ) -> Tensor:
     """out = epilogue(a [M, K] @ b [K, N]) on at most `sms` SMs. Either operand may be a transposed view."""
-    ending = Ending.of(out, epilogue)
-    (M, K), N, paired = a.shape, b.shape[1] // (1 + ending.paired), ending.paired
-    (a, a_transposed), (b, b_transposed) = _stored(a), (stored_as(b, True), True) if paired else _stored(b)
-    low_a = low_b = None
-    if low_rank := getattr(epilogue, "low_rank", None):
-        low_a, low_b = stored_as(low_rank.a, a_transposed), stored_as(low_rank.b, b_transposed)
-    card, tma = cards.of(a.device), a.itemsize == 2 and fits_tma(a, b, low_a, low_b, *ending.matrices)
-    ending, tile = ending.fitted(tile or tiles(card, a.itemsize, tma)[0], card, tma)
+    width = _main_columns(out, epilogue)
+    if width < out.shape[1]:
+        matmul(a, b[:, :width], out[:, :width], PLAIN, tile, sms)
+        matmul(a, b[:, width:], out[:, width:], PLAIN, None, sms)
+        return out
+    layout = _Layout(a, b, out, epilogue)
+    card, tma, paired = layout.card, layout.tma, layout.ending.paired
+    a_transposed, b_transposed = layout.a_transposed, layout.b_transposed
+    (M, K), N = a.shape, b.shape[1] // (1 + paired)
+    low_rank = getattr(epilogue, "low_rank", None)
+    ending, tile = layout.ending.fitted(tile or layout.tiles[0], card, tma)
     rows, columns, depth, warps, stages, parts = tile
 
     def factors(a: Tensor | None, b: Tensor | None) -> tuple[Any, Any]:
@@ -174,8 +209,8 @@ def matmul(
         return left, operand(b, [depth, columns], tma)
 
     _matmul[(persistent_programs(M, N, tile, paired, card, tma, sms),)](
-        *factors(a, b),
-        *factors(low_a, low_b),
+        *factors(layout.a, layout.b),
+        *factors(layout.low_a, layout.low_b),
         *ending.operands(tile, tma),
         *(M, N, K, len(low_rank.b) if low_rank else 0),
         *(ending.kind, ending.function, approximate(a), a_transposed, b_transposed, tma, rows, columns, depth, parts),

@@ -19,6 +19,11 @@ def fits_tma(*tensors: Tensor | None) -> bool:
     return cards.of(given[0].device).tma and not any((t.data_ptr() | t.stride(-2) * t.itemsize) % 16 for t in given)
 
 
+def ends_on_tma_unit(*tensors: Tensor | None) -> bool:
+    """A TMA store writes whole units of 16 bytes, and so overwrites whatever follows a row that ends inside one."""
+    return not any(t.shape[-1] * t.itemsize % 16 for t in tensors if t is not None)
+
+
 def operand(tensor: Tensor | None, block: list[int], tma: bool) -> Any:
     """The kernel argument for a [rows, columns] or [heads, rows, head size] tensor whose last stride is 1."""
     if tensor is None:
