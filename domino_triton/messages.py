@@ -4,7 +4,7 @@ import sys
 import warnings
 from typing import Any
 
-EXPECTED = (ValueError, OSError, MemoryError)  # These name their cause, and need no traceback.
+EXPECTED = (ValueError, OSError, MemoryError, FloatingPointError)  # These name their cause, and need no traceback.
 
 
 def one_line(text: object) -> str:

@@ -1,6 +1,8 @@
 """Launches that skip the JIT's dispatch, which finds the same compiled kernel again for every layer of every step."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from types import NoneType
 from typing import Any
@@ -10,8 +12,37 @@ from torch import Tensor
 from triton.runtime import driver
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from .builds import build_lock
+
 KINDS_KEPT = 4096  # of calls, for each kernel
 _BY_VALUE = frozenset([int, str, NoneType])
+_COMPILING_ONLY: ContextVar[set[Hashable] | None] = ContextVar("compiling only", default=None)  # the kinds so far
+_LAUNCHED: ContextVar[list[Any] | None] = ContextVar("launched", default=None)
+
+
+@contextmanager
+def compile_only() -> Iterator[None]:
+    """Inside the block a launch compiles its kernel and runs nothing, so its outputs stay unwritten."""
+    token = _COMPILING_ONLY.set(set())
+    try:
+        yield
+    finally:
+        _COMPILING_ONLY.reset(token)
+
+
+def compiling_only() -> bool:
+    return _COMPILING_ONLY.get() is not None
+
+
+@contextmanager
+def listing_launches() -> Iterator[list[Any]]:
+    """Collects the compiled kernels that are launched inside the block."""
+    launched: list[Any] = []
+    token = _LAUNCHED.set(launched)
+    try:
+        yield launched
+    finally:
+        _LAUNCHED.reset(token)
 
 
 class Descriptor(TensorDescriptor):
@@ -48,10 +79,39 @@ class Kernel:
         return partial(self._launch, (*grid, 1, 1)[:3])
 
     def _launch(self, grid: tuple[int, ...], *arguments: Any, **options: int) -> None:
-        known = self.known.get(kind := (kind_of(arguments), *options.items()))
-        if known and known[0] == driver.active.get_current_device():
-            known[1][grid](*arguments, stream=driver.active.get_current_stream(known[0]))
-        elif compiled := self.function[grid](*map(_checked, arguments), **options):  # The interpreter compiles none.
-            if len(self.known) >= KINDS_KEPT:
-                self.known.clear()
-            self.known[kind] = driver.active.get_current_device(), compiled
+        kind = kind_of(arguments), *options.items()
+        if compiling_only():
+            self._compile_ahead(kind, grid, arguments, options)
+            return
+        device, compiled = self.known.get(kind, (None, None))
+        if compiled and device == driver.active.get_current_device():
+            compiled[grid](*arguments, stream=driver.active.get_current_stream(device))
+        else:
+            compiled = self._dispatch(kind, grid, arguments, options)
+        if (launched := _LAUNCHED.get()) is not None:
+            launched.append(compiled)
+
+    def _compile(self, grid: tuple[int, ...], arguments: tuple[Any, ...], options: dict[str, int]) -> Any:
+        # Contracting a * b + c is Triton's default up to 3.9, which warns that it is going to change.
+        return self.function.run(*map(_checked, arguments), grid=grid, warmup=True, enable_fp_fusion=True, **options)
+
+    def _compile_ahead(
+        self, kind: Hashable, grid: tuple[int, ...], arguments: tuple[Any, ...], options: dict[str, int]
+    ) -> None:
+        asked = _COMPILING_ONLY.get()
+        assert asked is not None
+        if kind not in self.known and (self, kind) not in asked:
+            asked.add((self, kind))
+            self._compile(grid, arguments, options)
+
+    def _dispatch(
+        self, kind: Hashable, grid: tuple[int, ...], arguments: tuple[Any, ...], options: dict[str, int]
+    ) -> Any:
+        with build_lock(self.function.__name__):  # Not around the launch, which may wait for the other ranks.
+            compiled = self._compile(grid, arguments, options)
+        device = driver.active.get_current_device()
+        compiled[grid](*arguments, stream=driver.active.get_current_stream(device))
+        if len(self.known) >= KINDS_KEPT:
+            self.known.clear()
+        self.known[kind] = device, compiled
+        return compiled

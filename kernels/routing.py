@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import cards
-from .launch import Kernel
+from .launch import Kernel, compiling_only
 from .operands import load_tile, operand, store_tile
 
 MAX_EXPERTS = 512
@@ -110,6 +110,8 @@ def route(x: Tensor, router: Tensor, real: Tensor, k: int, normalised: bool) -> 
         *(count, k, normalised, block, wide, 16 if x.itemsize == 4 else min(8192 // wide, 64), cards.power_of_two(k)),
         num_warps=4 if wide <= 128 else 8,
     )
+    if compiling_only():  # Others use them as indices.
+        experts.zero_()
     return Choice(logits, experts, weights, usage.sum(0))
 
 

@@ -1,7 +1,8 @@
 """The transport that plans use. Calls block: on a GPU they run on the current stream."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
@@ -14,6 +15,17 @@ TIMEOUT = 600.0  # seconds that a rank waits for its peers, unless told otherwis
 # torch 2.13 renamed these two, and warns of the old names.
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_MUTED = ContextVar("muted", default=False)
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """Inside the block, a plan's collectives allocate their results and move nothing."""
+    token = _MUTED.set(True)
+    try:
+        yield
+    finally:
+        _MUTED.reset(token)
 
 
 def backend_of(group: dist.ProcessGroup | None, device: str) -> str | None:
@@ -39,19 +51,21 @@ class Collectives:
 
     def all_reduce(self, partial: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
         """In place."""
-        if self.size > 1:
+        if self.size > 1 and not _MUTED.get():
             self.transfer("all_reduce", partial, partial, op)
         return partial
 
     def reduce_scatter(self, partial: Tensor) -> Tensor:
         if self.size == 1:
             return partial
-        self.transfer("reduce_scatter", shard := torch.empty_like(self.shard(partial)), partial)
+        shard = torch.empty_like(self.shard(partial))
+        if not _MUTED.get():
+            self.transfer("reduce_scatter", shard, partial)
         return shard
 
     def all_gather(self, full: Tensor) -> Tensor:
         """In place: `shard(full)` holds this rank's part."""
-        if self.size > 1:
+        if self.size > 1 and not _MUTED.get():
             self.transfer("all_gather", full, self.shard(full))
         return full
 
@@ -69,6 +83,13 @@ class Collectives:
         if self.size > 1:
             dist.broadcast(tensor, group=self.group, group_src=source)
         return tensor
+
+    def together(self) -> AbstractContextManager[Any]:
+        """The block's collectives, all of one kind, become one NCCL group. Their results are there only after it.
+
+        Every rank must group the same ones.
+        """
+        return dist._coalescing_manager(self.group) if self.nccl else nullcontext()
 
     def transfer(self, kind: str, out: Tensor, source: Tensor, op: Any = dist.ReduceOp.SUM) -> None:
         """The one method that another transport replaces."""
@@ -104,7 +125,8 @@ def host_group(timeout: float) -> dist.ProcessGroup | None:
     if not dist.is_initialized() or dist.get_world_size() == 1 or emulating():
         return None
     with connecting():
-        return dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+        group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+    return group
 
 
 def lost_a_peer(error: BaseException) -> bool:

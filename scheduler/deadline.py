@@ -10,6 +10,8 @@ from typing import Protocol
 import torch
 import torch.distributed as dist
 
+from .capturing import EVENT_QUERIES
+
 
 class Marker(Protocol):
     def query(self) -> bool: ...
@@ -19,6 +21,11 @@ def use_in_this_thread(device: torch.device) -> None:
     """A new thread starts on card 0, and its first CUDA call would open a context there for every rank."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
+
+
+def _reached(event: Marker) -> bool:
+    with EVENT_QUERIES:
+        return event.query()
 
 
 class Deadline:
@@ -45,7 +52,7 @@ class Deadline:
         while not self.closed.wait(min(self.seconds / 10, 1.0)):
             if not self.pending:
                 since = time.monotonic()
-            while self.pending and self.pending[0][0].query():
+            while self.pending and _reached(self.pending[0][0]):
                 self.pending.popleft()
                 since = time.monotonic()
             if self.pending and time.monotonic() - since > self.seconds:

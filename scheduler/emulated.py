@@ -56,7 +56,9 @@ def _lanes() -> int:
 
 def _hold(sms: int, seconds: float, out: Tensor, source: Tensor, blocks: tuple[int, int]) -> None:
     warps = 1024 // _lanes()
-    _emulated_collective[(sms,)](out, source, *blocks, max(int(seconds * 1e9) - LAUNCH_NS, 0), BLOCK, num_warps=warps)
+    nanoseconds = max(int(seconds * 1e9) - LAUNCH_NS, 0)
+    # It has no floats to fuse, but Triton 3.9 warns unless it is told.
+    _emulated_collective[(sms,)](out, source, *blocks, nanoseconds, BLOCK, num_warps=warps, enable_fp_fusion=True)
 
 
 def hold_sms(sms: int, seconds: float, device: torch.device) -> None:

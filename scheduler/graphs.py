@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from .capturing import capturing, keep_blas_workspaces_of_a_step, undisturbed
 from .collectives import TIMEOUT, host_group
 from .deadline import Deadline
 from .hazards import in_settings
@@ -26,10 +27,6 @@ _EFFECTS: ContextVar[list[Callable[[], None]] | None] = ContextVar("effects", de
 
 def inside_graphed_step() -> bool:
     return _EFFECTS.get() is not None
-
-
-def capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def on_replay(effect: Callable[[], None]) -> None:
@@ -69,7 +66,10 @@ class _Capture:
         self.inputs = _map_tensors(lambda t: t.detach().to(device, copy=True), arguments)
         step.participants.before_capture()
         self.rates, self.gradients = Rates(step.participants, device), Gradients(step.participants)
+        with torch.cuda.stream(step.stream):
+            keep_blas_workspaces_of_a_step()
         with (
+            undisturbed(),
             self.rates.swapped_in(),
             self.gradients.watching(),
             _collecting_effects() as self.effects,
@@ -162,6 +162,8 @@ class Graphed:
         # The last warm-up runs with no hooks, as the capture will, so that torch.compile has nothing left to compile.
         watching = nullcontext() if self.calls == WARM_UP else self.participants.watching()
         self.stream.wait_stream(caller)
+        with torch.cuda.stream(self.stream):
+            keep_blas_workspaces_of_a_step()
         try:
             with torch.cuda.stream(self.stream), watching, _collecting_effects():
                 outputs = _map_tensors(Tensor.detach, self.function(*args, **kwargs))

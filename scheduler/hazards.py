@@ -41,6 +41,11 @@ def registration_faults() -> bool:
     )
 
 
+def caching_allocator() -> bool:
+    """Whether torch uses its own allocator, and not CUDA's cudaMallocAsync."""
+    return torch.cuda.get_allocator_backend() == "native"
+
+
 def in_settings(peers: bool) -> list[Hazard]:
     """For ranks on GPUs. NCCL's settings matter only to one that has `peers`."""
     found = [
@@ -61,6 +66,12 @@ def driver_cuda() -> tuple[int, int] | None:
         return divmod(pynvml.nvmlSystemGetCudaDriverVersion_v2() // 10, 100)
     except pynvml.NVMLError:
         return None
+
+
+def loads_kernels_in_a_capture() -> bool:
+    """Before CUDA 12.3, a kernel must have been launched once before it can be captured."""
+    version = driver_cuda()
+    return version is None or version >= (12, 3)
 
 
 def taking_turns() -> Hazard | None:

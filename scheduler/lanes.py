@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .capturing import capturing, keep_blas_workspace
 from .plan import COMM, DATA, MAIN, SECOND, Schedule, Step
 from .timeline import Interval, annotation
 
@@ -57,6 +58,9 @@ class Lanes:
     def _on_streams(self, steps: list[Step], buffers: dict[str, Any]) -> None:
         main = current = torch.cuda.current_stream(self.device)
         start, streams, events = main.record_event(), {MAIN: main}, dict[int, torch.cuda.Event]()
+        if not (self.blocking or capturing()) and any(step.op.lane == SECOND for step in steps):
+            with torch.cuda.stream(self.streams[SECOND]):  # Graphs use this stream too.
+                keep_blas_workspace()
         profiling = torch.autograd._profiler_enabled()
         try:
             for number, step in enumerate(steps):

@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -125,6 +126,9 @@ class Late(Collectives):
     def __init__(self, group: dist.ProcessGroup | None, seconds: float = 0.002) -> None:
         super().__init__(group)
         self.seconds = seconds
+
+    def together(self) -> AbstractContextManager[Any]:
+        return nullcontext()  # `transfer` reads each result at once.
 
     def transfer(self, kind: str, out: Tensor, source: Tensor, op: Any = dist.ReduceOp.SUM) -> None:
         result = out.clone()

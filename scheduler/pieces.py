@@ -4,10 +4,13 @@
     dp lane   | gap -1 | gap 0    | gap 1    | gap 2    | gap 3
 
 The ops of gap n start after piece n - 1, run beside piece n, and end before piece n + 1.
+
+NCCL starts the collectives of all communicators in the order of their launches. So a piece's first collective waits
+until the last one of its gap has started, and a gap is hidden only if it is a single launch.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +19,7 @@ import torch
 from .plan import COMM, MAIN, Op, Plan, Schedule
 from .pool import Pool, borrowed
 
-PIECES = 8  # At most. The lanes join at each cut, and the first and the last gap are not hidden.
+PIECES = 8  # About. The lanes join at each cut, and the first and the last gap are not hidden.
 
 
 def cut(ops: Sequence[Op]) -> tuple[list[list[Op]], dict[int, list[Op]]]:
@@ -24,7 +27,8 @@ def cut(ops: Sequence[Op]) -> tuple[list[list[Op]], dict[int, list[Op]]]:
 
     Such an op either takes what earlier pieces have made, or changes in place what later ones read, and not both.
     """
-    least = sum(not op.uncaptured for op in ops) / PIECES
+    uncaptured = sum(op.uncaptured for op in ops)
+    least = 1 if uncaptured <= PIECES else (len(ops) - uncaptured) / PIECES  # ops in a piece
     pieces, outside, due = [list[Op]()], [], False
     for op in ops:
         if op.uncaptured:
@@ -83,9 +87,9 @@ class Pieces:
                 plan.add([Op(name, None, MAIN, self.graphs[number].replay, [], [name], after)])
         return plan
 
-    def replay(self) -> dict[str, Any]:
-        """Returns what the uncaptured ops have made."""
-        self.lanes.run(self.schedule, buffers := dict(self.handed))
+    def replay(self, edit: Callable[[Schedule], Schedule]) -> dict[str, Any]:
+        """Returns what the uncaptured ops have made. `edit` may put others in their place."""
+        self.lanes.run(edit(self.schedule), buffers := dict(self.handed))
         return {name: value for name, value in buffers.items() if name not in self.handed}
 
     def release(self) -> None:

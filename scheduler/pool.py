@@ -1,6 +1,6 @@
 """Memory that graphs of many sizes share, because only one of them needs it at a time."""
 
-import gc
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from .capturing import keep_blas_workspace, undisturbed
 from .lanes import Lanes
 from .plan import SECOND, Op, Plan
 
@@ -23,15 +24,18 @@ def borrowed(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """Garbage may hold a graph, and destroying one would spoil the capture."""
-    enabled = gc.isenabled()
-    gc.disable()
+def _splitting_any_block() -> Iterator[None]:
+    """Under the allocator's max_split_size_mb, no buffer would be cut from a pool's large blocks."""
+    if torch.cuda.memory_stats_as_nested_dict()["max_split_size"] < 0:
+        yield
+        return
+    settings = torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
+    others = re.sub(r"max_split_size_mb\s*:\s*\d+", f"max_split_size_mb:{2**30}", settings)
+    torch._C._accelerator_setAllocatorSettings(others)
     try:
         yield
     finally:
-        if enabled:
-            gc.enable()
+        torch._C._accelerator_setAllocatorSettings(settings)
 
 
 class Pool:
@@ -44,17 +48,20 @@ class Pool:
         self.lanes, self.slabs = lanes, slabs
         self.handle, (self.origin, self.stream) = torch.cuda.graph_pool_handle(), lanes.graph_streams
         self.user = torch.cuda.current_stream(lanes.device)
-        reserve, plan = partial(torch.empty, dtype=torch.uint8, device=lanes.device), Plan()
-        plan.add(Op("reserve", None, lane, partial(reserve, size), writes=[lane]) for lane, size in slabs.items())
-        with self.capturing() as self.anchor:  # It is never replayed. A pool lasts as long as one of its graphs.
-            lanes.run(plan.schedule(slabs), {})
+        self.anchor: torch.cuda.CUDAGraph | None = None
 
-    def warm_up(self) -> None:
-        """cuBLAS keeps a workspace for each thread and stream. One made in a capture would lie in the pool for ever."""
+    def prepare(self) -> None:
+        """Before a capture. The first call takes the memory."""
+        torch.cuda.synchronize()
         for stream in self.stream, self.lanes.streams[SECOND]:
             with torch.cuda.stream(stream):
-                square = torch.zeros(16, 16, device=self.lanes.device)
-                torch.addmm(square[0], square, square @ square)  # With a bias it is cuBLASLt, which may have its own.
+                keep_blas_workspace()
+        if self.anchor is None:
+            reserve, plan = partial(torch.empty, dtype=torch.uint8, device=self.lanes.device), Plan()
+            plan.add(Op("reserve", None, lane, partial(reserve, n), writes=[lane]) for lane, n in self.slabs.items())
+            with self.capturing() as anchor:  # It is never replayed. A pool lasts as long as one of its graphs.
+                self.lanes.run(plan.schedule(self.slabs), {})
+            self.anchor = anchor
 
     @contextmanager
     def _forked(self) -> Iterator[None]:
@@ -70,7 +77,13 @@ class Pool:
     def capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
         """Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache every time."""
         graph = torch.cuda.CUDAGraph()
-        with torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(self.origin), _no_collection():
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            undisturbed(),
+            _splitting_any_block(),
+            torch.cuda.stream(self.origin),
+        ):
             graph.capture_begin(self.handle, capture_error_mode="thread_local")
             try:
                 with self._forked():
@@ -86,4 +99,5 @@ class Pool:
             self.user = stream
 
     def release(self) -> None:
-        self.anchor.reset()
+        if self.anchor is not None:
+            self.anchor.reset()

@@ -1,6 +1,7 @@
 """What a trainer's arguments may ask for."""
 
 import re
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,4 +70,8 @@ def follow_the_model(args: Any, device: torch.device) -> None:
             f"accelerate sees {args.world_size} of this job's {world} ranks; start it with torchrun, "
             "or call dt.init before making the arguments"
         )
+    if device.type == "cuda" and world > 1:
+        # accelerate's barrier takes the local rank for the card, which is wrong where ranks share one or see only their
+        # own. TRL and users' scripts reach it through `PartialState()`, whose instances all share these attributes.
+        args.distributed_state.wait_for_everyone = partial(dist.barrier, device_ids=[device.index])
     args._n_gpu = min(args.n_gpu, 1)  # One process would otherwise copy the model to every card that it sees.

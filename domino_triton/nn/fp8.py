@@ -18,7 +18,9 @@ from ..planning.reads import Product
 from ..planning.setup import Setup
 from ..planning.site import Contribution, fp8_of
 from ..planning.sublayer import Sublayer
-from ..scheduler.graphs import capturing, graphed_call
+from ..planning.trial import in_trial
+from ..scheduler.capturing import capturing
+from ..scheduler.graphs import graphed_call
 from ..scheduler.plan import MAIN, Op
 from ..sharding.record import record_of, stamp
 from .projection import Projection
@@ -64,7 +66,8 @@ class Fp8(Projection):
         witness = setup.stepped_record
 
         def cast(weight: Tensor) -> Layouts:
-            if witness is None or (capturing() and graphed_call() is None):  # Such a graph may be any micro-batch.
+            any_micro_batch = capturing() and graphed_call() is None
+            if witness is None or any_micro_batch or in_trial():
                 self.kept = None
                 return setup.kernels.cast(weight, True, setup.call.differentiable)
             if not (witness.held and self.kept and self.kept.holds(weight)):
@@ -113,9 +116,8 @@ class Fp8(Projection):
             columns: slice | None = None,
         ) -> Tensor:
             epilogue = epilogue if bias is None else replace(epilogue, bias=bias[columns] if columns else bias)
-            return setup.kernels.fp8_matmul(
-                _scaled(a, weight.values.shape[1]), weight.rows(columns), out, epilogue, peaks
-            )
+            a = _scaled(a, weight.values.shape[1])
+            return setup.kernels.fp8_matmul(a, weight.rows(columns), out, epilogue, peaks, fast_sum=not backward)
 
         if not self._from_boundary(site, rows):
             writes = [fp8_of(rows), *filter(None, [transposed])]

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,22 +14,29 @@ from ..planning.call import Call, Inputs
 from ..planning.node import Results, run_program
 from ..planning.objective import LogProbability
 from ..planning.overlap import Overlap
+from ..planning.passes import Buffers
 from ..planning.plans import RECOMPUTE
 from ..planning.program import Program, Programs
 from ..planning.replays import Replays
 from ..planning.rows import cut_chunks
 from ..planning.setup import Setup
 from ..planning.sublayer import Sublayer
-from ..scheduler.graphs import capturing, inside_graphed_step
+from ..scheduler.capturing import capturing
+from ..scheduler.collectives import emulating
+from ..scheduler.graphs import inside_graphed_step
 from ..scheduler.measure import blocking_requested, launches_requested
 from ..sharding.agreement import MESSAGES, Activity, roll_call
 from ..sharding.faults import Faults, Kind, Messages
 from ..sharding.module import Sharded
 from ..sharding.ranks import Ranks
 from ..sharding.record import owner_of
-from ..tuning.capture import can_capture
+from ..tuning.cache import checks_are_on
+from ..tuning.capture import can_capture, obstacle
+from ..tuning.compiling import compile_ahead
+from ..tuning.kernel_checks import KernelChecks, uncapturable_reference
 from ..tuning.plans import TrialLayers, TunedPlans
-from ..tuning.room import has_room_for_pool
+from ..tuning.replay_checks import ReplayChecks
+from ..tuning.room import PoolRoom
 from ..tuning.suites import choose_suites
 from .fp8 import use_fp8
 from .structure import Structure
@@ -74,7 +82,11 @@ class PlannedModule(Sharded):
         if self.recompute not in RECOMPUTE:
             raise ValueError(f"recompute={recompute!r} is not 'off', 'regather' or 'sublayers'")
         self.faults = Faults({**MESSAGES, Kind.HOLES: HOLES.format, **messages}, ranks.device)
-        self.programs, self.replays = Programs(), Replays(ranks.tp, partial(has_room_for_pool, ranks))
+        self.checked = ranks.device.type == "cuda" and checks_are_on() and not emulating()
+        self.replay_checks = ReplayChecks(ranks, self.checked)
+        self.programs, self.replays = Programs(), Replays(ranks, PoolRoom(ranks), self.replay_checks)
+        self.prepared: set[Call] = set()  # the kinds of call so far
+        self.grouped: bool | None = None  # see Call; the replicas settle it at their first call together
         self.graphs = graphs
         self.program: Program | None = None  # of the latest call; print it to read the plan
 
@@ -114,6 +126,7 @@ class PlannedModule(Sharded):
         """After a change of ours to its parameters. The programs so far would keep the old ones alive."""
         self.structure, self.programs, self.program = Structure(self), Programs(), None
         self.replays.forget()
+        self.prepared.clear()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -184,7 +197,10 @@ class PlannedModule(Sharded):
             if learns and not self.sync:
                 activity = Activity.UNSYNCED
             fault = self.faults.none if fault is None else fault
-            fault, count = roll_call(self.ranks.dp, activity, fault, self.faults.none if count is None else count)
+            count = self.faults.none if count is None else count
+            fault, count, graphs = roll_call(self.ranks.dp, activity, fault, count, self.graphs)
+            if self.grouped is None and not call.graphed:
+                self.grouped = self.ranks.tp.nccl and self.ranks.dp.nccl and bool(graphs)
         if fault is not None:
             self.faults.record(fault, wait=not torch.is_grad_enabled())
         return fault, count
@@ -192,19 +208,35 @@ class PlannedModule(Sharded):
     def run(self, call: Call, inputs: Inputs) -> Results:
         if call.graphed and self.ranks.pp.size > 1:
             raise ValueError("dt.graphed does not capture a pipeline's step; call the schedule without it")
+        if call.graphed and (reason := uncapturable_reference()):
+            raise ValueError(f"{reason}; take the step without dt.graphed, or with --no-graph")
         if call.graphed and not capturing():
             self.replays.release()  # The step's own graph will need that memory.
-        captured = self.graphs and not (call.graphed or self.replays.short) and self._capturable
+        captured = self.graphs and not call.graphed and self._capturable
+        if self.grouped and not call.graphed:
+            call = replace(call, grouped=True)
         if call.overlap is None:
             call = self.tuned.planned(call, inputs.rows, captured)
         self.program = self.programs.get(call, self._build)
         replays = self.replays if captured and not (capturing() or launches_requested()) else None
-        return run_program(self.program, inputs, lambda: self.sync, replays)
+        return run_program(self.program, inputs, lambda: self.sync, replays, self._prepare)
+
+    def _prepare(self, program: Program, sources: Buffers) -> None:
+        """Before the first call of each kind. A trial pass would run the user's own modules, so those get none."""
+        if self.ranks.device.type != "cuda" or program.kind in self.prepared or capturing():
+            return
+        self.prepared.add(program.kind)
+        self.replays.release()
+        if all(sublayer.capturable for sublayer in self.sublayers.values()):
+            compile_ahead(program, sources)
+        if program.call.graphed and self.checked and not obstacle(self.ranks, self.sublayers.values()):
+            self.replay_checks.check_alone(program, sources)
 
     def _build(self, call: Call) -> Program:
         assert call.overlap is not None
         self.structure.check(self)
-        kernels, unbudgeted = choose_suites(call.overlap, self.ranks, borrows=not call.graphed)
+        checks = KernelChecks(self.ranks, self.checked)
+        kernels, unbudgeted = map(checks.watched, choose_suites(call.overlap, self.ranks, borrows=not call.graphed))
         resting = {} if call.adapted else self.adapter_parameters()
         setup = Setup(
             call=call,
@@ -214,6 +246,7 @@ class PlannedModule(Sharded):
             kernels=kernels,
             unbudgeted=unbudgeted,
             names={parameter: name for name, parameter in self.named_parameters()},
+            watch_launch=checks.watch_launch,
             stand_ins={parameter: frozen for parameter, frozen in resting.items() if frozen is not None},
         )
         return Program(setup, self.sublayers)

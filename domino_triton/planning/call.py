@@ -38,6 +38,7 @@ class Call:
     overlap: Overlap | None  # None until the tuner has chosen
     recompute: str | None
     graphed: bool
+    grouped: bool = False  # Its dp collectives travel in a few NCCL groups, as replays need.
     blocking: bool  # all lanes on one stream, for measure_overlap to compare with
 
     @property

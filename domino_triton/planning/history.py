@@ -29,17 +29,22 @@ class History:
         self.families: OrderedDict[Hashable, _Sizes] = OrderedDict()
         self.latest: dict[bool, Variant] = {}  # These two go by whether the forward pass was outside no_sync().
         self.expected: dict[bool, Variant | None] = {}
+        self.launched_backward: set[tuple[int, Variant]] = set()  # each with its size
         self.measured, self.fixed, self.by_rows = 0, Counter[str](), Counter[str]()
 
     def _family(self, family: Hashable) -> _Sizes:
         return recent(self.families, family, lambda: _Sizes(set(), set()), FAMILIES_KEPT)
 
-    def recurs(self, family: Hashable, size: int) -> bool:
+    def recurs(self, family: Hashable, size: int, at_any_size: bool) -> bool:
         """Once sizes do, a new one among them is captured at once: launching it would need its memory a second time."""
         self.sizes.add(size)
         if size in (sizes := self._family(family)).launched:
             sizes.recurred.add(size)
-        return bool(sizes_near(size, sizes.recurred, NEAR))
+        return bool(sizes.recurred if at_any_size else sizes_near(size, sizes.recurred, NEAR))
+
+    def has_launched(self, family: Hashable, size: int, variant: Variant | None) -> bool:
+        """If so, a capture of those passes meets no kernel that has not been loaded."""
+        return size in self._family(family).launched and (variant is None or (size, variant) in self.launched_backward)
 
     def launched(self, family: Hashable, program: Program, buffers: Buffers) -> None:
         """Notes the bytes that the forward pass has left on each lane. An output comes with a gradient and a copy."""

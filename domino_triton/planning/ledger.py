@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..scheduler.plan import COMM, Op
-from ..sharding.buckets import Bucket
+from ..sharding.buckets import Bucket, close_buckets, group_buckets
 from ..sharding.record import is_replicated
 from .boundary_spec import BoundarySpec
 from .setup import Setup
@@ -48,9 +48,10 @@ class Ledger:
         # Behind an all-reduce every rank normalises every row, and so has the whole of a norm's gradient.
         whole = set() if setup.sharded else {p for spec in specs for p in spec.row_parameters()}
         self.summed = {p: None for p in self.owed if setup.tp.size > 1 and is_replicated(p) and p not in whole}
-        self.waiting = [bucket for bucket in buckets if any(p in self.owed for p in bucket.parameters)]
-        self.bucket_of = {p: bucket for bucket in self.waiting for p in bucket.parameters}
-        self.names = {bucket: f"bucket {number}" for number, bucket in enumerate(self.waiting)}
+        filled = [bucket for bucket in buckets if any(p in self.owed for p in bucket.parameters)]
+        self.waiting = group_buckets(filled, setup.ranks.dp, setup.dp_groups if sync else None)
+        self.bucket_of = {p: bucket for bucket in filled for p in bucket.parameters}
+        self.names = {bucket: f"bucket {number}" for number, bucket in enumerate(filled)}
         self.written: set[str] = set()
         self.delivered: set[Tensor] = set()
         self.results: list[str] = []
@@ -89,7 +90,7 @@ class Ledger:
         if finished and (final or 4 * sum(p.numel() for p in finished) >= REPLICATED_BYTES):
             ops += self._sum_replicated(finished)
         # Always in one order: dp ranks may run different plans, but must issue the same collectives.
-        while self.waiting and all(p in self.delivered or p not in self.owed for p in self.waiting[0].parameters):
+        while self.waiting and self.delivered.issuperset(self._owed_to(self.waiting[0])):
             ops += self._close(self.waiting.pop(0))
         return ops
 
@@ -148,12 +149,17 @@ class Ledger:
         reads = [None if first else key, *share.reads]
         return [Op(name, chunk, lane, into_tensor, reads, [name if last else key, *more])]
 
-    def _close(self, bucket: Bucket) -> list[Op]:
-        name, filled = self.names[bucket], [self._filled(p) for p in bucket.parameters if p in self.owed]
+    def _owed_to(self, buckets: Sequence[Bucket]) -> list[Tensor]:
+        return [p for bucket in buckets for p in bucket.parameters if p in self.owed]
+
+    def _close(self, buckets: Sequence[Bucket]) -> list[Op]:
+        bucket, flats = buckets[0], [self.names[each] for each in buckets]
+        name = flats[0] if len(flats) == 1 else f"{flats[0]} to {flats[-1]}"
+        filled = [self._filled(p) for p in self._owed_to(buckets)]
         what = bucket.collective if (sent := self.sync and bucket.peers.size > 1) else "close"
         self.results.append(done := f"{name} done")
-        close = partial(bucket.close, sync=self.sync)
-        ops = [Op(f"{name} {what}", None, self.data_lane, close, [name], [done], filled, uncaptured=sent)]
+        close = partial(close_buckets, buckets, sync=self.sync)
+        ops = [Op(f"{name} {what}", None, self.data_lane, close, flats, [done], filled, uncaptured=sent)]
         for lane in () if bucket.overlapped else dict.fromkeys(chunk.lane for chunk in self.setup.chunks):
             self.results.append(waited := f"{done} on {lane}")
             ops.append(Op(f"{name} wait", None, lane, dict, [], [waited], [done], uncaptured=sent))

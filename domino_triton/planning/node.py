@@ -13,7 +13,7 @@ from ..scheduler.graphs import on_replay
 from ..sharding.record import Record
 from ..sharding.shards import ShardedBucket
 from .call import Call, Inputs
-from .passes import Pass, launch
+from .passes import Buffers, Pass, launch
 from .program import Program, Request
 from .replays import Replays
 
@@ -25,8 +25,17 @@ class Results(NamedTuple):
     side: list[tuple[Tensor, ...]]  # any sublayer's, in their order
 
 
-def run_program(program: Program, inputs: Inputs, syncs: Callable[[], bool], replays: Replays | None) -> Results:
-    """`syncs` says whether gradients are to leave this dp rank, now and later. Without `replays` it is launched."""
+def run_program(
+    program: Program,
+    inputs: Inputs,
+    syncs: Callable[[], bool],
+    replays: Replays | None,
+    prepare: Callable[[Program, Buffers], None],
+) -> Results:
+    """`syncs` says whether gradients are to leave this dp rank, now and later. Without `replays` it is launched.
+
+    `prepare` comes before the forward pass, and gets its sources.
+    """
     stale = tuple(owner for owner in program.owners if owner.stale)
     for owner in stale:
         owner.reconcile()
@@ -35,6 +44,7 @@ def run_program(program: Program, inputs: Inputs, syncs: Callable[[], bool], rep
 
     def forward() -> Pass:
         sources = program.sources_of(inputs)
+        prepare(program, sources)
         return replays.forward(program, stale, sources, syncs()) if replays else launch(program, stale, sources)
 
     with torch.set_grad_enabled(program.call.differentiable):  # An adapter that is off still has `requires_grad`.

@@ -9,12 +9,18 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ..scheduler.pieces import Pieces
+from ..scheduler.plan import Schedule
 from ..scheduler.pool import Pool, borrowed
 from ..sharding.shards import ShardedBucket
 from .program import Program, Request
 
 Buffers = dict[str, Any]
 Stale = tuple[ShardedBucket, ...]
+Edit = Callable[[Schedule], Schedule]  # of a schedule that is about to run
+
+
+def _as_planned(schedule: Schedule) -> Schedule:
+    return schedule
 
 
 class Pass(NamedTuple):
@@ -35,19 +41,28 @@ class Variant(NamedTuple):
         return cls(request, tuple([gradient is not None for gradient in incoming.values()]))
 
 
-def _launch_backward(program: Program, buffers: Buffers, request: Request, incoming: Buffers) -> Buffers:
+def _launch_backward(program: Program, edit: Edit, buffers: Buffers, request: Request, incoming: Buffers) -> Buffers:
     buffers |= incoming
-    program.lanes.run(program.backward(request).schedule, buffers)
+    with program.setup.watch_launch(Variant.of(request, incoming), True):
+        program.lanes.run(edit(program.backward(request).schedule), buffers)
     return buffers
 
 
-def launch(program: Program, stale: Stale, sources: Buffers, look: Callable[[Buffers], None] | None = None) -> Pass:
+def launch(
+    program: Program,
+    stale: Stale,
+    sources: Buffers,
+    look: Callable[[Buffers], None] | None = None,
+    edit: Edit = _as_planned,
+) -> Pass:
     """`look` sees the buffers that the forward pass leaves."""
-    program.lanes.run(program.forward(stale), buffers := program.weights | sources)
+    buffers = program.weights | sources
+    with program.setup.watch_launch("forward", not program.call.differentiable):
+        program.lanes.run(edit(program.forward(stale)), buffers)
     if look:
         look(buffers)
     outputs = tuple(buffers[name].detach() for name in program.outputs)
-    return Pass(outputs, partial(_launch_backward, program, {name: buffers[name] for name in program.saved}))
+    return Pass(outputs, partial(_launch_backward, program, edit, {name: buffers[name] for name in program.saved}))
 
 
 def _tensors(tree: Any) -> list[Tensor]:
@@ -73,10 +88,12 @@ class Recording:
     recording owns none, and whatever goes in or comes out is copied.
     """
 
+    @torch.inference_mode(False)
+    @torch.no_grad()
     def __init__(self, program: Program, stale: Stale, sources: Buffers, variant: Variant | None, pool: Pool) -> None:
         self.variant, self.pool, self.tp = variant, pool, program.setup.tp
         self.token = torch.zeros((), device=pool.lanes.device)
-        pool.warm_up()
+        pool.prepare()
         with pool.capturing():  # These two only allocate, and are never replayed.
             buffers = program.weights | pytree.tree_map_only(Tensor, Tensor.clone, sources)
         self.sources = [borrowed(tensor) for tensor in _tensors([buffers[name] for name in sources])]
@@ -92,20 +109,20 @@ class Recording:
         self.passes.append(Pieces(program.backward(variant.request).schedule, buffers, pool))
         self.results = pytree.tree_map_only(Tensor, borrowed, buffers)
 
-    def _replay(self, pieces: Pieces, targets: list[Tensor], given: Buffers) -> Buffers:
+    def _replay(self, pieces: Pieces, targets: list[Tensor], given: Buffers, edit: Edit) -> Buffers:
         self.pool.enter()
         _copy(targets, _tensors(given))
-        made = pieces.replay()
+        made = pieces.replay(edit)
         if self.tp.nccl:
             self.tp.all_reduce(self.token)  # NCCL's watchdog sees no replay, but it sees this wait behind a stuck one.
         return made
 
-    def forward(self, sources: Buffers) -> tuple[Tensor, ...]:
-        self._replay(self.passes[0], self.sources, sources)
+    def forward(self, sources: Buffers, edit: Edit = _as_planned) -> tuple[Tensor, ...]:
+        self._replay(self.passes[0], self.sources, sources, edit)
         return copied(self.outputs)
 
-    def backward(self, incoming: Buffers) -> Buffers:
-        return self._replay(self.passes[1], self.incoming, incoming) | copied(self.results)
+    def backward(self, incoming: Buffers, edit: Edit = _as_planned) -> Buffers:
+        return self._replay(self.passes[1], self.incoming, incoming, edit) | copied(self.results)
 
     def release(self) -> None:
         while self.passes:

@@ -6,12 +6,14 @@ comm               | bdry A | bdry B | bdry A | bdry B
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
 
 from torch import Tensor
 
 from ..scheduler.plan import Op, Plan
+from ..sharding.buckets import group_buckets
 from ..sharding.shards import ShardedBucket
 from .boundary import Boundary
 from .boundary_spec import BoundarySpec
@@ -38,7 +40,7 @@ class Planner:
 
     def forward(self, stale: Sequence[ShardedBucket]) -> Plan:
         """While one chunk crosses a boundary, the next one computes."""
-        plan, waiting = Plan(), list(reversed(stale))
+        plan, waiting = Plan(), group_buckets(stale[::-1], self.setup.ranks.dp, self.setup.dp_groups)
         for n, sublayer in enumerate(self.sublayers):
             plan.add(self._gather(waiting, self.sublayers[n : n + 3]))
             plan.add(sublayer.opening_ops(self.setup))
@@ -130,17 +132,20 @@ class Planner:
         before = self.sublayers[n - 1].outer_ops(self.site(n - 1, chunk))
         return [*before, *self._boundary(n - 1, chunk).forward.receive, *inside]
 
-    def _gather(self, waiting: list[ShardedBucket], soon: Sequence[Sublayer]) -> Iterable[Op]:
+    def _gather(self, waiting: list[list[ShardedBucket]], soon: Sequence[Sublayer]) -> Iterable[Op]:
         """Updated weights arrive in one order on all dp ranks, two sublayers ahead of their use."""
 
-        def gather(bucket: ShardedBucket, *weights: Tensor) -> Tensor | tuple[Tensor, ...]:
-            bucket.gather()
+        def gather(buckets: list[ShardedBucket], *weights: Tensor) -> Tensor | tuple[Tensor, ...]:
+            with buckets[0].peers.together() if len(buckets) > 1 else nullcontext():
+                for bucket in buckets:
+                    bucket.gather()
             return weights if len(weights) > 1 else weights[0]
 
         wanted = {p for sublayer in soon for p in sublayer.own_parameters()}
-        while any(not wanted.isdisjoint(bucket.parameters) for bucket in waiting):
-            bucket = waiting.pop(0)
-            ours = [p for p in bucket.parameters if p in self.setup.names]  # Stacks that share a weight share a bucket.
+        while any(not wanted.isdisjoint(bucket.parameters) for group in waiting for bucket in group):
+            group = waiting.pop(0)
+            # Stacks that share a weight share a bucket.
+            ours = [p for bucket in group for p in bucket.parameters if p in self.setup.names]
             keys = [key for p in ours if (key := self.setup.stored(p))]
             name = f"{self.setup.names[ours[-1]]} all_gather"
-            yield Op(name, None, self.setup.ranks.data_lane, partial(gather, bucket), keys, keys, uncaptured=True)
+            yield Op(name, None, self.setup.ranks.data_lane, partial(gather, group), keys, keys, uncaptured=True)

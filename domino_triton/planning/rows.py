@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..scheduler.graphs import capturing, inside_graphed_step
+from ..scheduler.capturing import capturing
+from ..scheduler.graphs import inside_graphed_step
 from ..scheduler.plan import MAIN, SECOND
 from .batch import Batch
 from .overlap import Overlap

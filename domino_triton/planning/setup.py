@@ -1,6 +1,7 @@
 """What a program's plans are built for: a call, and what follows from it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress, pairwise
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ..kernels.suite import Suite
 from ..scheduler.collectives import Collectives
+from ..scheduler.pieces import PIECES
 from ..sharding.ranks import Ranks
 from ..sharding.record import Record, owner_of, record_of
 from .call import Call
@@ -27,6 +29,13 @@ class Setup:
     unbudgeted: Suite  # for the head, whose matmuls far outlast the collectives beside them
     names: Mapping[Tensor, str]  # of the parameters
     stand_ins: Mapping[Tensor, Tensor]  # read in the place of some of them
+    # Goes around a launched pass. It is told which of the program's passes that is, and whether it ends the call.
+    watch_launch: Callable[[Hashable, bool], AbstractContextManager[None]]
+
+    @property
+    def dp_groups(self) -> int | None:
+        """How many NCCL groups a pass's dp collectives make. Two pieces are spare, for buckets of other kinds."""
+        return PIECES - 2 if self.call.grouped else None
 
     @cached_property
     def tp(self) -> Collectives:

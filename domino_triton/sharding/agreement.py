@@ -6,6 +6,7 @@ same fault.
 
 from enum import IntEnum
 from types import MappingProxyType
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -82,10 +83,15 @@ def unlike_rows(tp: Collectives, x: Tensor, number: Tensor | int, count: Tensor)
     return unlike * Kind.UNLIKE_BATCHES.code, most[1]
 
 
-def roll_call(dp: Collectives, activity: Activity, fault: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
-    """The replicas' worst fault, and the sum of their counts."""
+class RollCall(NamedTuple):
+    fault: Tensor  # the replicas' worst
+    total: Tensor  # of their counts
+    graphs: Tensor  # whether any of them replays its calls
+
+
+def roll_call(dp: Collectives, activity: Activity, fault: Tensor, count: Tensor, graphs: bool = False) -> RollCall:
     try:
-        everyone = dp.stack(torch.stack([fault.new_full((), activity), fault, count]))
+        everyone = dp.stack(torch.stack([fault.new_full((), activity), fault, count, fault.new_full((), graphs)]))
     except RuntimeError as error:
         if not lost_a_peer(error):
             raise
@@ -94,14 +100,14 @@ def roll_call(dp: Collectives, activity: Activity, fault: Tensor, count: Tensor)
         ) from None
     least, most = everyone.aminmax(dim=0)
     out_of_step = torch.add(most[0], least[0], alpha=len(Activity)).add_(Kind.OUT_OF_STEP.code)
-    return most[1].where(least[0] == most[0], out_of_step), everyone[:, 2].sum()
+    return RollCall(most[1].where(least[0] == most[0], out_of_step), everyone[:, 2].sum(), most[3])
 
 
 def require_replicas(dp: Collectives, device: torch.device, activity: Activity) -> None:
     """Waits for the answer, so it is for calls outside a step."""
     if dp.size > 1:
         nothing = torch.zeros((), dtype=torch.int64, device=device)
-        refuse(int(roll_call(dp, activity, nothing, nothing)[0]), MESSAGES)
+        refuse(int(roll_call(dp, activity, nothing, nothing).fault), MESSAGES)
 
 
 def share_write_failure(

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import accumulate
+from contextlib import nullcontext
+from itertools import accumulate, groupby
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -55,11 +57,50 @@ class Bucket:
     def open(self, sync: bool) -> Tensor:
         return torch.zeros(self.size, dtype=torch.float32, device=self.parameters[0].device)
 
-    def close(self, flat: Tensor, sync: bool) -> dict[Tensor, Tensor]:
-        """The gradients to hand to autograd, in memory of their own."""
+    def kind(self) -> tuple[object, ...]:
+        """Buckets of one kind can share an NCCL group."""
+        return type(self), self.peers.group, self.parameters[0].dtype
+
+    def send(self, flat: Tensor, sync: bool) -> Tensor:
+        """Starts the collective, and returns the tensor that gets its result."""
         for parameter in self.parameters:
             if self.fold and parameter.grad is not None:
                 self.view(flat, parameter).add_(parameter.grad)
                 parameter.grad.zero_()
-        self.peers.all_reduce(flat).div_(self.peers.size)
+        return self.peers.all_reduce(flat)
+
+    def receive(self, flat: Tensor, reduced: Tensor, sync: bool) -> dict[Tensor, Tensor]:
+        """The gradients to hand to autograd, in memory of their own."""
+        flat.div_(self.peers.size)
         return {parameter: self.view(flat, parameter).to(parameter.dtype, copy=True) for parameter in self.parameters}
+
+
+B = TypeVar("B", bound=Bucket)
+
+
+def close_buckets(buckets: Sequence[Bucket], *flats: Tensor, sync: bool) -> dict[Tensor, Tensor]:
+    """Reduces buckets of one kind in one launch, and returns the gradients to hand to autograd."""
+    with buckets[0].peers.together() if len(buckets) > 1 else nullcontext():
+        results = [bucket.send(flat, sync) for bucket, flat in zip(buckets, flats, strict=True)]
+    gradients: dict[Tensor, Tensor] = {}
+    for bucket, flat, reduced in zip(buckets, flats, results, strict=True):
+        gradients |= bucket.receive(flat, reduced, sync)
+    return gradients
+
+
+def group_buckets(buckets: Sequence[B], dp: Collectives, count: int | None) -> list[list[B]]:
+    """Runs of neighbours of about equal size: `count` of them, and more where the kind changes. None leaves each alone.
+
+    The runs follow from the buckets alone, because all replicas must make the same NCCL groups whatever their plans.
+    """
+    if count is None:
+        return [[bucket] for bucket in buckets]
+    ends = dict(zip(buckets, accumulate(bucket.size for bucket in buckets), strict=True))
+    total = sum(bucket.size for bucket in buckets)
+
+    def run_of(bucket: B) -> Hashable:
+        if bucket.peers.group is not dp.group or not bucket.overlapped:
+            return bucket
+        return bucket.kind(), (ends[bucket] - 1) * count // total
+
+    return [list(run) for _, run in groupby(buckets, run_of)]

@@ -9,7 +9,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from ..scheduler.graphs import capturing
+from ..scheduler.capturing import capturing
 
 VALUE_BITS = 56
 MIDDLE = 2 ** (VALUE_BITS - 1)

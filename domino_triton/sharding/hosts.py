@@ -63,7 +63,7 @@ def on_the_network(path: Path) -> bool:
 
 
 def part_triton_cache() -> None:
-    """Over a network, a rank that replaces a cached kernel takes the file away from one that is reading it."""
-    folder, own = Path(knobs.cache.dir), f"{socket.gethostname()}-{os.environ.get('LOCAL_RANK', 0)}"
+    """Over a network, a host that replaces a cached kernel takes the file away from another that is reading it."""
+    folder, own = Path(knobs.cache.dir), socket.gethostname()
     if folder.name != own and on_the_network(folder):
         knobs.cache.dir = str(folder / own)

@@ -18,6 +18,7 @@ class Record:
     owner: "ShardedBucket | None" = None  # holds its master and its gradient, for a ShardedOptimizer
     held: bool = False  # The owner has a gradient of it.
     unsent: bool = False  # Some of its gradient, made inside no_sync(), has not been averaged over dp.
+    stepped: bool = False  # by a torch optimizer, which has therefore made its state
     known: tuple[int, int] | None = None  # its `stamp` when the owner last knew its values
 
 

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from ..scheduler.collectives import Collectives
 from ..scheduler.graphs import on_replay
 from ..scheduler.steady import put_gradient
-from .buckets import Bucket
+from .buckets import Bucket, close_buckets
 from .held import HeldParameter
 from .record import Record, record_of, stamp
 
@@ -82,12 +82,22 @@ class ShardedBucket(Bucket):
             self.pile, self.fresh = super().open(sync), False
         return super().open(sync) if self.pile is None else self.pile
 
-    def close(self, flat: Tensor, sync: bool) -> dict[Tensor, Tensor]:
+    def send(self, flat: Tensor, sync: bool) -> Tensor:
+        return self.peers.reduce_scatter(flat) if sync else flat
+
+    def receive(self, flat: Tensor, reduced: Tensor, sync: bool) -> dict[Tensor, Tensor]:
         if sync and self.peers.size > 1:
-            self.gradient.add_(self.peers.reduce_scatter(flat), alpha=1 / self.peers.size)
+            self.gradient.add_(reduced, alpha=1 / self.peers.size)
             if self.pile is not None:  # Then `flat` is its memory.
                 flat.zero_()
         return {}
+
+    def accumulators(self) -> list[Tensor]:
+        """All the memory in which gradients add up. It is zero unless the bucket `holds_gradients`."""
+        return [self.gradient] if self.pile is None or self.pile is self.gradient else [self.gradient, self.pile]
+
+    def holds_gradients(self) -> bool:
+        return any(record.held or record.unsent for record in self.records.values())
 
     def incomplete(self) -> bool:
         """Whether `gradient` lacks something that autograd has left in `.grad`, or that no_sync() has kept back."""
@@ -107,7 +117,7 @@ class ShardedBucket(Bucket):
                 put_gradient(parameter, None)
                 record.held = True
             record.unsent = False
-        self.close(flat, sync=True)
+        close_buckets([self], flat, sync=True)
 
     def whole_gradient(self, parameter: Tensor) -> Tensor:
         whole = parameter.new_zeros(parameter.shape, dtype=torch.float32)

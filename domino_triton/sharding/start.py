@@ -4,6 +4,7 @@ import atexit
 import os
 import warnings
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -65,9 +66,12 @@ def _own_group(rows: torch.Tensor, nccl: bool, timeout: timedelta, ctas: int | N
     if nccl:  # A communicator costs nothing until its first collective.
         options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
         options._timeout = timeout  # torch warns if the two differ.
+        if hasattr(options, "lazy_init"):  # From torch 2.16 on, that has to be asked for.
+            options.lazy_init = True
         if ctas:
             options.config.max_ctas = ctas
-    return dist.new_subgroups_by_enumeration(rows.tolist(), timeout, pg_options=options)[0]
+    own: Any = dist.new_subgroups_by_enumeration(rows.tolist(), timeout, pg_options=options)[0]
+    return own
 
 
 def _join(device: str | None, timeout: float) -> str:

@@ -56,6 +56,7 @@ def _before_step(optimizer: Optimizer, arguments: Any, keywords: Any) -> None:
                     problem = "cannot step parameters whose gradients a ShardedOptimizer holds; use only one of them"
             elif parameter.grad is not None:
                 stepped.append(parameter)
+                record.stepped = True
                 if record.unsent:
                     problem = (
                         "steps on gradients that no_sync() has kept from being averaged, so the replicas drift apart; "

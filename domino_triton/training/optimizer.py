@@ -175,7 +175,8 @@ class ShardedOptimizer(Optimizer):
         self.reconcile()
         if self.dp.size > 1:
             self.faults.check()
-            self.faults.record(roll_call(self.dp, Activity.STEPPING, self.faults.none, self.faults.none)[0], wait=False)
+            answers = roll_call(self.dp, Activity.STEPPING, self.faults.none, self.faults.none)
+            self.faults.record(answers.fault, wait=False)
         for bucket in self.buckets:
             if bucket.incomplete():
                 bucket.collect()

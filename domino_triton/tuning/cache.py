@@ -8,7 +8,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Collection, Hashable
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -19,16 +19,25 @@ import triton
 from .. import __version__
 from ..folders import cache_folder
 from ..planning.rows import sizes_near
+from ..scheduler.hazards import driver_cuda
 
 FORMAT_VERSION = 1
 REACH = 4  # A choice serves sizes up to this many times larger or smaller than the one that it was made for.
 T = TypeVar("T")
 
 
-def tuning_is_on() -> bool:
-    if (value := os.environ.get("DOMINO_TRITON_TUNE", "1")) not in ("0", "1"):
-        raise ValueError(f"DOMINO_TRITON_TUNE={value!r} is not 0 or 1")
+def _switch(name: str) -> bool:
+    if (value := os.environ.get(name, "1")) not in ("0", "1"):
+        raise ValueError(f"{name}={value!r} is not 0 or 1")
     return value == "1"
+
+
+def tuning_is_on() -> bool:
+    return _switch("DOMINO_TRITON_TUNE")
+
+
+def checks_are_on() -> bool:
+    return _switch("DOMINO_TRITON_CHECK")
 
 
 def bucket(size: int) -> int:
@@ -37,9 +46,13 @@ def bucket(size: int) -> int:
     return -(-size // unit) * unit
 
 
+def is_first_rank() -> bool:
+    return not (dist.is_initialized() and dist.get_rank())
+
+
 def show_progress(text: str, passing: bool = False) -> None:
     """On the first rank. A passing line shows only on a terminal, where the next one replaces it."""
-    if dist.is_initialized() and dist.get_rank():
+    if not is_first_rank():
         return
     if sys.stderr.isatty():
         print(f"\r\x1b[Ktuning: {text}", end="\r" if passing else "\n", file=sys.stderr, flush=True)
@@ -93,6 +106,20 @@ class Choices:
             warnings.warn(
                 f"cannot write to {self.folder} ({error.strerror}), so the next run tunes again", stacklevel=1
             )
+
+    def has_passed(self, check: Any) -> bool:
+        return self.get(self._verdict(check), ["passed"]) is not None
+
+    def mark_passed(self, check: Any) -> None:
+        self.put(self._verdict(check), "passed", {})
+
+    @cached_property
+    def _driver(self) -> tuple[int, int] | None:
+        return driver_cuda()
+
+    def _verdict(self, check: Any) -> tuple[Any, ...]:
+        """A new driver leaves the tuning as it is, and has everything checked again."""
+        return "check", self._driver, check
 
 
 @cache

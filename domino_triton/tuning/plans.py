@@ -17,8 +17,9 @@ from ..planning.call import Call
 from ..planning.overlap import BLOCKING, Overlap
 from ..planning.rows import Rows
 from ..planning.sublayer import Sublayer
+from ..scheduler.capturing import capturing
 from ..scheduler.collectives import Collectives, backend_of
-from ..scheduler.graphs import WARM_UP, Graphed, capturing
+from ..scheduler.graphs import WARM_UP, Graphed
 from ..sharding.ranks import Ranks
 from .cache import Neighbours, bucket, choices_for, show_progress
 from .room import short_of_memory
@@ -45,7 +46,7 @@ class Rehearsal:
     def __init__(self, ranks: Ranks, trial: TrialLayers, call: Call, rows: Rows) -> None:
         self.tp, self.device, self.graphed = ranks.tp, ranks.device, call.graphed
         self.stack = trial.build(replace(ranks, dp=Collectives(None)), call.dtype, call.recompute)
-        self.stack.graphs = False
+        self.stack.graphs = self.stack.checked = False  # The real calls check what is chosen.
         # One for all candidates. torch would come round to a lane's, and their graphs would free its cuBLAS workspace.
         self.stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         positions = rows.position.view(-1, rows.sequence or rows.size)
@@ -86,7 +87,7 @@ def default_overlap(ranks: Ranks, recompute: str | None, tokens: int, hidden: in
     return replace(BLOCKING, chunks=min(max(parts, 1), 4))
 
 
-def _link_key(tp: Collectives) -> list[object]:
+def link_key(tp: Collectives) -> list[object]:
     """What sets the cost of the group's collectives."""
     assert tp.group is not None
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size()))
@@ -104,7 +105,7 @@ def choose_overlap(ranks: Ranks, trial: TrialLayers | None, call: Call, rows: Ro
     space = search.space()
     names, choices = [repr(plan) for plan in space], choices_for(ranks.device)
     shapes = list(trial.shapes), bucket(rows.size), bucket(rows.sequence or rows.size), rows.plain
-    key = "plan", _link_key(tp), shapes, dtype, trial.precision, recompute, call.graphed
+    key = "plan", link_key(tp), shapes, dtype, trial.precision, recompute, call.graphed
     known = choices.get(key, names) if tp.rank == 0 else None
     if (number := int(tp.broadcast(torch.tensor(names.index(known) if known else -1, device=ranks.device)))) >= 0:
         return space[number]

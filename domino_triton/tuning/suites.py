@@ -1,6 +1,5 @@
 """Which kernels a plan runs on."""
 
-import os
 from dataclasses import replace
 from types import MappingProxyType
 
@@ -25,10 +24,9 @@ def tunes(ranks: Ranks) -> bool:
 def choose_suites(overlap: Overlap, ranks: Ranks, borrows: bool = False) -> tuple[Suite, Suite]:
     """The plan's kernels, and the same with no SM budget. See `TileTuner` for `borrows`."""
     if ranks.device.type != "cuda":
-        if overlap.kernels == "tuned" and not overlap.sms:
-            return TWINS, TWINS
-        if os.environ.get("TRITON_INTERPRET") != "1":
-            raise ValueError(f"kernels={overlap.kernels!r} with sms={overlap.sms} needs a GPU, or TRITON_INTERPRET=1")
+        if overlap.kernels != "tuned" or overlap.sms:
+            raise ValueError(f"kernels={overlap.kernels!r} with sms={overlap.sms} needs a GPU")
+        return TWINS, TWINS
     if overlap.kernels == "vendor":
         return vendor_suite(), vendor_suite()
     if not tunes(ranks):

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels import attention, attention_tiles, cards, fp8_matmul, grouped, matmul
+from ..kernels import attention, attention_tiles, fp8_matmul, grouped, matmul
 from ..kernels.attention_tiles import Tiles, default_tiles
 from ..kernels.attention_torch import attend_backward_sdpa, attend_sdpa, suits_sdpa
 from ..kernels.epilogues import PLAIN, Accumulate, Activate, Epilogue, matmul_cublas
 from ..kernels.fp8 import Peaks, Scaled
 from ..kernels.heads import Heads, Span, row_statistics
-from ..kernels.operands import fits_tma
+from ..kernels.launch import compiling_only
 from ..kernels.randomness import Dropout
 from ..kernels.routing import Groups
-from ..scheduler.graphs import capturing
+from ..scheduler.capturing import capturing
 from .cache import bucket, choices_for, show_progress
 from .timing import Call, race
 
@@ -66,7 +66,13 @@ class TileTuner:
 
     def __init__(self, device: torch.device, sms: int | None, held: int, vendor: bool, borrows: bool = False) -> None:
         self.device, self.sms, self.held, self.vendor, self.borrows = device, sms, held, vendor, borrows
-        self.chosen: dict[Any, Any] = {}
+        self.timed: dict[Any, Any] = {}
+        self.provisional: dict[Any, Any] = {}
+
+    @property
+    def chosen(self) -> dict[Any, Any]:
+        """By exact shape. A pass that only compiles times nothing, so its choices serve no other."""
+        return self.provisional if compiling_only() else self.timed
 
     def _choose(self, task: Task, names: list[str], calls: Callable[[], Mapping[str, Call]]) -> str:
         """The first name is the default."""
@@ -76,7 +82,10 @@ class TileTuner:
         key = task.what, bucket(task.rows), task.widths, task.kind, task.particulars, self.held, names
         if known := choices.get(key, names) or (len(names) == 1 and names[0]):
             return choices.neighbours.add(kind, task.rows, known)
-        if capturing():
+        if compiling_only():
+            for call in calls().values():
+                call()
+        if capturing() or compiling_only():
             return names[0]
         show_progress(f"{task.what} {'x'.join(map(str, (task.rows, *task.widths)))}", passing=True)
         times = race(candidates := calls(), self.device)
@@ -92,8 +101,7 @@ class TileTuner:
         return self.chosen[exact](a, b, out, epilogue)
 
     def _choose_matmul(self, a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue) -> Callable[..., Tensor]:
-        tma = fits_tma(*(t if t.stride(1) == 1 else t.T for t in (a, b, out)))
-        tiles = matmul.tiles(cards.of(self.device), a.itemsize, tma)
+        tiles = matmul.tiles_for(a, b, out, epilogue)
         ways: dict[str, Callable[..., Tensor]] = {str(t): partial(matmul.matmul, tile=t, sms=self.sms) for t in tiles}
         ways |= {"cuBLAS": matmul_cublas} if self.vendor else {}
 
@@ -106,21 +114,29 @@ class TileTuner:
         return ways[self._choose(task, list(ways), calls)]
 
     def multiply_fp8(
-        self, a: Scaled, b: Scaled, out: Tensor, epilogue: Epilogue = PLAIN, peaks: Peaks | None = None
+        self,
+        a: Scaled,
+        b: Scaled,
+        out: Tensor,
+        epilogue: Epilogue = PLAIN,
+        peaks: Peaks | None = None,
+        fast_sum: bool = False,
     ) -> Tensor:
         shape = len(a.values), len(b.values), b.values.shape[1]
-        variant = out.dtype, _variant(out, epilogue), peaks and peaks.columns is None
+        variant = out.dtype, _variant(out, epilogue), peaks and peaks.columns is None, fast_sum
         if (exact := ("fp8", shape, out.stride(), variant)) not in self.chosen:
-            tiles = {str(tile): tile for tile in fp8_matmul.tiles_for(out, epilogue)}
+            tiles = {str(tile): tile for tile in fp8_matmul.tiles_for(shape[2], out, epilogue, fast_sum)}
 
             def calls() -> dict[str, Call]:
                 spare = peaks and Peaks(*(None if each is None else _scratch(each) for each in peaks))
                 given = a, b, *_harmless(out, epilogue), spare
-                return {name: partial(fp8_matmul.matmul, *given, tile, self.sms) for name, tile in tiles.items()}
+                return {
+                    name: partial(fp8_matmul.matmul, *given, tile, self.sms, fast_sum) for name, tile in tiles.items()
+                }
 
             task = _product("fp8 matmul", *shape, isinstance(epilogue, Accumulate), variant, self.sms)
             self.chosen[exact] = tiles[self._choose(task, list(tiles), calls)]
-        return fp8_matmul.matmul(a, b, out, epilogue, peaks, self.chosen[exact], self.sms)
+        return fp8_matmul.matmul(a, b, out, epilogue, peaks, self.chosen[exact], self.sms, fast_sum)
 
     def grouped(self, kernel: Callable[..., Any], a: Tensor, b: Tensor, groups: Groups, *rest: Any) -> Any:
         """One of grouped.py's kernels. It is timed on the groups that the first call has."""
@@ -153,7 +169,8 @@ class TileTuner:
     ) -> Tiles | None:
         lse, delta = row_statistics(packed, heads), row_statistics(packed, heads)
         # Laid out as the real one will be: torch reuses a cuDNN backward plan whatever the gradient's strides.
-        d_out = packed[:, : heads.queries * heads.size].contiguous()
+        # Other streams may be writing the later rows.
+        d_out = packed[: span.end, : heads.queries * heads.size].contiguous()
 
         def run(shapes: Tiles | None) -> None:
             if shapes is None:

@@ -1,0 +1,30 @@
+"""Compiles all of a program's kernels at once, before its first call."""
+
+import time
+from concurrent.futures import as_completed, wait
+
+from rich.console import Console
+from rich.progress import track
+
+from ..kernels.builds import ParallelBuilds
+from ..planning.passes import Buffers
+from ..planning.program import Program
+from ..planning.trial import ask_for_kernels
+from .cache import is_first_rank, show_progress
+
+QUIET_SECONDS = 2.0  # Reading the kernels from Triton's cache takes less.
+
+
+def compile_ahead(program: Program, sources: Buffers) -> None:
+    """Every tile that the tuner has yet to time is among them."""
+    with ParallelBuilds() as builds:
+        ask_for_kernels(program, sources)
+        began, futures = time.perf_counter(), builds.futures
+        if not wait(futures, QUIET_SECONDS).not_done:
+            return
+        console = Console(stderr=True)
+        hidden = not (is_first_rank() and console.is_terminal)
+        done = as_completed(futures)
+        for _ in track(done, "compiling kernels", len(futures), console=console, transient=True, disable=hidden):
+            pass
+    show_progress(f"compiled {len(futures)} kernel(s) in {time.perf_counter() - began:.0f} s; later runs skip this")

@@ -1,0 +1,77 @@
+"""What every capture needs of the rest of the process: quiet threads, and cuBLAS workspaces that last."""
+
+import gc
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .collectives import backend_of
+from .hazards import caching_allocator
+
+# Held during a capture, and by our own threads while they query an event. HIP lets no thread do that beside a capture.
+EVENT_QUERIES = threading.RLock()
+
+
+def capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def _drain_watchdogs() -> None:
+    """NCCL's watchdog threads query the event of each collective until they have seen it finish."""
+    torch.cuda.synchronize()
+    for group in dist.distributed_c10d._world.pg_map:
+        if backend_of(group, "cuda") == "nccl":
+            group._wait_for_pending_works()
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Goes around a capture. It also stops the garbage collector, since destroying a graph would spoil the capture."""
+    if torch.version.hip:
+        _drain_watchdogs()
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with EVENT_QUERIES:
+            yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@cache
+def _workspace_pool(device: int) -> Any:
+    return torch.cuda.MemPool()
+
+
+def keep_blas_workspace() -> None:
+    """Gives the current thread and stream their cuBLAS workspace, in memory that nothing else will ever get.
+
+    A graph holds the workspace's address, but torch frees workspaces behind its back: all of them when torch.compile
+    records a graph, and a stream's when any graph captured on it goes. So call this before a stream that graphs use
+    runs a matmul. From torch 2.16 on, each matmul has a workspace of its own, which lies in the graph's pool.
+    """
+    bias, square, out = torch.empty(16, device="cuda"), *torch.empty(2, 16, 16, device="cuda")
+    pool = _workspace_pool(torch.cuda.current_device()) if caching_allocator() else None
+    with torch.cuda.use_mem_pool(pool) if pool else nullcontext(), torch.autocast("cuda", enabled=False):
+        torch.mm(square, square, out=out)
+        torch.addmm(bias, square, square, out=out)  # With a bias it is cuBLASLt, which may have its own.
+
+
+def keep_blas_workspaces_of_a_step() -> None:
+    """The same for this thread and for autograd's, which runs a backward pass on the stream of its forward pass."""
+
+    def on_autograds_thread(gradient: Tensor) -> None:
+        keep_blas_workspace()
+
+    keep_blas_workspace()
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.empty((), device="cuda", requires_grad=True)
+        leaf.register_hook(on_autograds_thread)
+        leaf.backward(leaf.detach())
