@@ -1,0 +1,28 @@
+"""The settings that the card's Python half reads. Each is read when used: a forked rank gets its environment late."""
+
+import os
+
+SMALL = 1 << 20  # bytes
+
+
+def computes_values():
+    return os.environ.get("SOFTCARD_VALUES") != "0"
+
+
+def computes(size):
+    """Whether work on so many bytes is done. Small work always is, since the host may read its result."""
+    return size < SMALL or computes_values()
+
+
+def on_races():
+    """What a race leads to: raise, warn or off."""
+    return os.environ.get("SOFTCARD_RACES") or ("raise" if computes_values() else "off")
+
+
+def compiles_fully():
+    return os.environ.get("SOFTCARD_COMPILE") == "full"
+
+
+def patience():
+    """The seconds for which a rank waits for its peers in a collective."""
+    return float(os.environ.get("SOFTCARD_PATIENCE") or 300)
