@@ -1,4 +1,4 @@
-"""Plain torch for the CUDA kernels that have no CPU kernel. Each takes the arguments of its aten operator."""
+"""Plain torch for the CUDA kernels that have no good CPU kernel. Each takes the arguments of its aten operator."""
 
 import torch
 
@@ -93,7 +93,18 @@ def _log_softmax(x, dim, widens):
     return torch.ops.aten._log_softmax(x.float() if widens else x, dim, False)
 
 
-# Products whose result is of another type than their operands.
+# Products. The CPU's own are very slow in 16 bits, and none gives a result of another type than its operands'.
+
+
+def _summing_in_fp32(function):
+    def product(*operands, out=None, **factors):
+        types = {operand.dtype for operand in operands} | ({out.dtype} if out is not None else set())
+        if types not in ({torch.float16}, {torch.bfloat16}):
+            return function(*operands, out=out, **factors)
+        result = function(*[operand.float() for operand in operands], **factors)
+        return result.to(types.pop()) if out is None or not out.numel() else out.copy_(result)
+
+    return product
 
 
 def _product(a, b, dtype):
@@ -123,6 +134,12 @@ STAND_INS = {
     "_fused_rms_norm_backward": _rms_norm_backward,
     "_softmax": _softmax,
     "_log_softmax": _log_softmax,
+    "mm": _summing_in_fp32(torch.mm),
+    "mm.out": _summing_in_fp32(torch.mm),
+    "bmm": _summing_in_fp32(torch.bmm),
+    "bmm.out": _summing_in_fp32(torch.bmm),
+    "addmm": _summing_in_fp32(torch.addmm),
+    "addmm.out": _summing_in_fp32(torch.addmm),
     "mm.dtype": _product,
     "bmm.dtype": _product,
     "mm.dtype_out": _mm_into,
