@@ -16,7 +16,7 @@ JUMP_UNLESS = -2
 PROGRAM_IDS_OFFSET = 0
 GRID_OFFSET = 24
 HEADER_BYTES = 48
-DESCRIPTOR_BYTES = 88
+DESCRIPTOR_WORDS = 11  # its base, five sizes and five strides
 CACHE_LINE = 64
 NARROW_INTEGERS = ("i1", "i8", "i16")
 
@@ -30,12 +30,12 @@ def held_as(element):
 
 class Value(NamedTuple):
     offset: int  # in the arena
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # A descriptor's is its block's.
     element: str
 
     @property
     def size(self):
-        return prod(self.shape)
+        return DESCRIPTOR_WORDS if self.element == DESCRIPTOR else prod(self.shape)
 
     @property
     def held(self):
@@ -85,12 +85,10 @@ class Assembler:
     def parameter(self, shape, element):
         value = Value(self.arena_bytes, shape, element)
         self.parameters.append(element)
-        self.arena_bytes += DESCRIPTOR_BYTES if element == DESCRIPTOR else 8
+        self.arena_bytes += 8 * value.size
         return value
 
     def new(self, shape, element):
-        if element == DESCRIPTOR:
-            raise NotImplementedError("softcard has no descriptors but those that a kernel is given")
         value = Value(0, tuple(shape), element)
         size = value.size * value.itemsize
         offset = self.arena_bytes + -self.arena_bytes % min(CACHE_LINE, 1 << (size - 1).bit_length())
@@ -117,7 +115,7 @@ class Assembler:
 
     def rounded(self, value):
         """Brings a new value of a narrow type into that type's range and precision, in place."""
-        if value.element != value.held and not value.element.startswith("!"):
+        if value.element != value.held and value.itemsize == 4:
             self.apply(f"round.{value.element}", value.element, value, out=value)
         return value
 

@@ -9,7 +9,7 @@ from tests.softcard.assembler import GRID_OFFSET, PROGRAM_IDS_OFFSET, Assembler,
 SYNONYMS = {"precise_divf": "divf", "precise_sqrt": "sqrt", "fabs": "absf", "fmod": "remf", "divide": "divf"}
 UNSIGNED = {"divui", "remui", "shrui", "maxui", "minui", "mulhiui", "extui", "uitofp", "ult", "ule", "ugt", "uge"}
 CASTS = {"extsi", "extui", "trunci", "extf", "truncf", "sitofp", "uitofp", "fptosi", "fptoui", "fp_to_fp"}
-NEEDS_NO_ROUNDING = {"select", "andi", "ori", "xori"}
+NEEDS_NO_ROUNDING = {"andi", "ori", "xori"}
 TERMINATORS = {"yield", "condition", "reduce.return", "scan.return"}
 IGNORED = {"barrier", "print"}
 # native/loads_and_stores.cpp has the same numbers.
@@ -90,21 +90,22 @@ class Translator:
 
     def compute(self, name, *inputs):
         name = SYNONYMS.get(name, name)
-        last = inputs[-1]  # A select's first is its condition.
+        first = inputs[0]
         if name in UNSIGNED:
             inputs = [self.without_sign(value) for value in inputs]
-        out = self.machine.apply(f"{name}.{last.held}", last.element, *inputs)
+        out = self.machine.apply(f"{name}.{first.held}", first.element, *inputs)
         return out if name in NEEDS_NO_ROUNDING else self.machine.rounded(out)
 
     def elementwise(self, op, *inputs):
-        if not inputs:
+        if not inputs or any(value.shape != inputs[0].shape for value in inputs):
             raise NotImplementedError(f"softcard does not know this operation: {op.text}")
         return self.compute(op.name, *inputs)
 
     def op_select(self, op, condition, if_true, if_false):
         if condition.size != if_true.size:
-            condition = self.machine.splat(condition, if_true.shape)
-        return self.compute("select", condition, if_true, if_false)._replace(shape=if_true.shape)
+            condition = self.machine.splat(condition, [if_true.size])
+        out = self.machine.new(if_true.shape, if_true.element)
+        return self.machine.apply(f"select.{out.held}", out.element, condition, if_true, if_false, out=out)
 
     def op_clampf(self, op, x, low, high):
         larger, smaller = ("maximumf", "minimumf") if "propagateNan = all" in op.text else ("maxnumf", "minnumf")
