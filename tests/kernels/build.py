@@ -44,10 +44,15 @@ def compile_instead_of_running(target):
         get_current_device = staticmethod(lambda: 0)
         get_current_stream = staticmethod(lambda device=None: 0)
 
+    class NeverLaunched:
+        def __getitem__(self, grid):
+            return lambda *arguments, **options: None
+
     def report(self, *args, grid, warmup, run=JITFunction.run, **options):
         kernel = run(self, *args, grid=grid, warmup=True, **options)
         constants = [a for a, p in zip(args, self.params, strict=False) if p.is_constexpr]
         print(json.dumps(resources(kernel) | {"case": f"{constants} {list(options.values())}"}), flush=True)
+        return NeverLaunched()
 
     triton.runtime.driver.set_active(Driver())
     JITFunction.run = report
@@ -72,14 +77,17 @@ def matmuls(dtype, tile, every):
         matmul.matmul(x, x, wide, ActivateGradient(swiglu, wide.clone(), LowRank(low, x[:48])), tile)
 
 
-def in_fp8(dtype, tile, every, n=512):
+def in_fp8(dtype, tile, every, n=1024, fast_sum=True):
+    """By default, a forward pass's epilogue is built only with a fast sum, and a weight's gradient only without."""
     x, total, swiglu = torch.empty(n, n, dtype=dtype), torch.empty(n, n), Activation("silu", True)
     wide, (a, b) = x.new_empty(n, 2 * n), (Scaled.empty(rows, n, x.device) for rows in (n, 2 * n))
     narrow_peaks, wide_peaks = (Peaks.zeros(n, width, x.device) for width in (n, 2 * n))
-    multiply, low, up = partial(fp8_matmul.matmul, a, tile=tile), x.new_empty(n, 48), x.new_empty(2 * n, 48)
+    multiply = partial(fp8_matmul.matmul, a, tile=tile, fast_sum=fast_sum)
+    low, up = x.new_empty(n, 48), x.new_empty(2 * n, 48)
     multiply(a, wide, ActivateGradient(swiglu, wide.clone()), wide_peaks)
-    if every or tile is None:
+    if every or (tile is None and fast_sum):
         multiply(b, x, Activate(swiglu, wide), narrow_peaks)
+    if every or (tile is None and not fast_sum):
         multiply(a, total, Accumulate(total))
     if every:
         gelu = Activation("gelu_tanh")
@@ -165,8 +173,11 @@ def main(architecture, every):
     matmuls(torch.float16, None, every)
     matmuls(torch.float32, None, False)
     if card.fp8:
-        for tile in [None, *fp8_matmul.tiles(card, False, card.tma)[1 : None if each_tile else 1]]:
-            in_fp8(torch.bfloat16, tile, every)
+        in_runs = card.like in ("H100", "L40S")  # These move a long sum into fp32, with tiles of their own.
+        for fast_sum in True, False:
+            others = fp8_matmul.tiles(card, False, card.tma, in_runs=in_runs and not fast_sum)[1:]
+            for tile in [None, *others] if each_tile else [None]:
+                in_fp8(torch.bfloat16, tile, every, fast_sum=fast_sum)
         casts()
     if card.fp8 and every:
         in_fp8(torch.float16, None, every)

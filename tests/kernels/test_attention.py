@@ -8,9 +8,10 @@ from domino_triton.kernels.attention_tiles import Tiles
 from domino_triton.kernels.heads import Heads, Span, row_statistics, stops
 from domino_triton.kernels.randomness import Dropout, dropout_factors
 from domino_triton.kernels.suite import TWINS, triton_suite, vendor_suite
-from tests.compare import DTYPES, ROUNDING, assert_close, device, normal, poisoned, scattered_key
+from tests.compare import ROUNDING, assert_close, device, normal, poisoned, scattered_key
+from tests.kernels.cases import dtypes
 
-pytestmark = pytest.mark.kernel
+pytestmark = pytest.mark.gpu
 DEVICE = device()
 
 
@@ -61,7 +62,7 @@ def check(ways, heads, start, cuts, dtype, dropout=None, sequence=None):
 WAYS = [(suite.attend, suite.attend_backward) for suite in (triton_suite(), TWINS)]
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@dtypes
 @pytest.mark.parametrize("p", [0, 0.25])
 def test_documents_padding_and_cuts_inside_a_sequence(dtype, p):
     dropout = Dropout(p, scattered_key(2**61 + 12345, 105), 3) if p else None
@@ -79,6 +80,7 @@ def test_a_soft_cap(size, dtype):
     check([*WAYS, (vendor.attend, vendor.attend_backward)], heads, starts(24, 24), [24], dtype, sequence=24)
 
 
+@pytest.mark.main
 def test_a_sliding_window():
     check(WAYS, Heads(2, 32, 2, 0.2), starts(150, 50, window=37), [100], torch.float16)
 
@@ -99,12 +101,14 @@ def test_whole_sequences_with_every_tile_and_with_sdpa():
     check(ways, heads, starts(128, 128, 128), [256], torch.float16, sequence=128)
 
 
+@pytest.mark.softcard
 @pytest.mark.usefixtures("other_card")
 def test_the_tiles_of_other_cards():
     heads = Heads(1, 16, 1, 0.25)
     check(with_every_tile(heads), heads, starts(150, 20), [], torch.float16)
 
 
-@pytest.mark.gpu
-def test_long_sequences():
-    check(WAYS[:1], Heads(4, 128, 4, 0.09), starts(1500, 2596), [2048], torch.bfloat16)
+@pytest.mark.parametrize("rows", [1024, pytest.param(4096, marks=pytest.mark.real_gpu("the reference is slow"))])
+def test_long_sequences(rows):
+    first = rows * 375 // 1024
+    check(WAYS[:1], Heads(4, 128, 4, 0.09), starts(first, rows - first), [rows // 2], torch.bfloat16)

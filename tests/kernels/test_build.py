@@ -1,17 +1,17 @@
-"""Every kernel, compiled for cards that need not be here."""
+"""Every kernel, compiled for cards that need not be here. stamps.py says when those builds are left out."""
 
 import json
-import os
 import re
 import sys
-from functools import cache
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from domino_triton.kernels import cards
+from tests import softcard
 from tests.command import run
+from tests.kernels import stamps
 from tests.kernels.targets import TARGETS
 
 STACK = 64  # bytes: a few spilled words
@@ -19,9 +19,8 @@ MATMULS = {"_matmul", "_grouped_matmul", "_grouped_gradient", "_forward", "_quer
 MATMULS |= {"_fp8_matmul"}
 
 
-@cache
 def compiled(architecture):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment = softcard.environment_without_card()
     shown = run("-m", "tests.kernels.build", architecture, program=[sys.executable], env=environment).stdout
     absent = set() if TARGETS[architecture].card.fp8 else {"_fp8_matmul"}
     builds, target = [json.loads(line) for line in shown.splitlines()], TARGETS[architecture]
@@ -35,21 +34,37 @@ def compiled(architecture):
     return builds
 
 
-@pytest.mark.parametrize("architecture", [name for name in TARGETS if name.startswith("sm_")])
-def test_every_kernel_compiles_and_fits(architecture):
-    for build in compiled(architecture):
+@pytest.mark.parametrize("built_architecture", [name for name in TARGETS if name.startswith("sm_")])
+def test_every_kernel_compiles_and_fits(built_architecture):
+    for build in compiled(built_architecture):
         assert not build["wgmma"] or build["waits"] < build["wgmma"], build  # As many waits: ptxas serialised them.
         if build["kernel"] == "_fp8_matmul":  # Not widened to fp16 on the way, as Triton does where it must.
             assert re.search("e4m3|f8f6f4", " ".join(build["products"])), build
         assert build["tensor_memory"] <= 512, build  # columns, on a B200
-        assert architecture == "sm_90" or build["kernel"] not in MATMULS or not build["stack"], build
+        assert built_architecture == "sm_90" or build["kernel"] not in MATMULS or not build["stack"], build
+    stamps.record(built_architecture)
 
 
-def test_every_kernel_compiles_for_gfx942_with_no_ptx_in_waves_of_64_and_takes_its_fp8():
-    builds = compiled("gfx942")
+@pytest.mark.parametrize("built_architecture", ["gfx942"])
+def test_every_kernel_compiles_for_amd_with_no_ptx_in_waves_of_64_and_takes_its_fp8(built_architecture):
+    builds = compiled(built_architecture)
     assert all(build["lanes"] == 64 and not build["ptx"] for build in builds)
     assert not any(build["stack"] for build in builds if build["kernel"] in MATMULS)
     assert all("_fp8_fp8" in " ".join(build["products"]) for build in builds if build["kernel"] == "_fp8_matmul")
+    stamps.record(built_architecture)
+
+
+def test_a_stamp_holds_for_one_architecture_until_a_kernel_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(stamps, "STAMPS", tmp_path / "stamps.json")
+    monkeypatch.setattr(stamps, "_current", lambda: stamps.hash_of_sources(tmp_path))
+    kernel = tmp_path / "kernels" / "matmul.py"
+    kernel.parent.mkdir()
+    kernel.write_text("BLOCK = 64")
+    stamps.record("sm_80")
+    stamps.record("sm_89")
+    assert [name for name in TARGETS if stamps.is_current(name)] == ["sm_80", "sm_89"]
+    kernel.write_text("BLOCK = 32")
+    assert not stamps.is_current("sm_80")
 
 
 def card_of(monkeypatch, hip, **properties):

@@ -10,15 +10,16 @@ from domino_triton.kernels import grouped
 from domino_triton.kernels.routing import Choice, Groups, logit_gradient
 from domino_triton.kernels.suite import TWINS, triton_suite
 from tests.compare import ROUNDING, assert_close, device, normal, poisoned
+from tests.kernels.cases import main
 
-pytestmark = pytest.mark.kernel
+pytestmark = pytest.mark.gpu
 DEVICE = device()
 SUITES = triton_suite(), TWINS
 
 
 @pytest.mark.parametrize(
     ("experts", "k", "normalised", "dtype"),
-    [(5, 3, True, torch.float32), (60, 4, False, torch.bfloat16), (1, 1, False, torch.float16)],
+    [(5, 3, True, torch.float32), main(60, 4, False, torch.bfloat16), (1, 1, False, torch.float16)],
     ids=str,
 )
 def test_routing_and_its_gradient(experts, k, normalised, dtype):
@@ -37,7 +38,6 @@ def test_routing_and_its_gradient(experts, k, normalised, dtype):
         assert_close(logit_gradient(choice, normalised, d_weights, d_p), logits.grad, floor=1e-2)
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_ties_and_nan_still_choose_real_experts():
     x = torch.tensor([0, torch.nan, torch.inf], device=DEVICE)[:, None].repeat(1, 16)
     for suite in SUITES:
@@ -78,7 +78,7 @@ WAYS = [(suite.expand, suite.expand_backward, suite.contract, suite.expert_gradi
 
 @pytest.mark.parametrize(
     ("hidden", "width", "dtype"),
-    [(51, 37, torch.float32), (51, 37, torch.float16), (40, 1, torch.float32), (80, 144, torch.bfloat16)],
+    [(51, 37, torch.float32), (51, 37, torch.float16), (40, 1, torch.float32), main(80, 144, torch.bfloat16)],
     ids=str,
 )
 def test_grouped_matmuls_with_a_busy_expert_and_idle_ones(hidden, width, dtype):
@@ -97,6 +97,6 @@ def test_a_group_of_more_than_one_band_of_tiles():
     check(WAYS[:1], 310, 17, 33, [1.0], 1, torch.float32)
 
 
-@pytest.mark.gpu
+@pytest.mark.real_gpu("a trillion operations in fp64")
 def test_many_experts():
     check(WAYS[:1], 2048, 2048, 192, [1.0] * 128, 8, torch.bfloat16)

@@ -10,12 +10,13 @@ from domino_triton.kernels.epilogues import Accumulate, Activate, ActivateGradie
 from domino_triton.kernels.fp8 import Peaks, Scaled, fp8_type
 from domino_triton.kernels.suite import TWINS, triton_suite
 from tests.compare import assert_close, device, normal, poisoned
+from tests.kernels.cases import main
 from tests.kernels.test_matmul import activated
 
 DEVICE = torch.device(device())
-pytestmark = [pytest.mark.kernel, pytest.mark.fp8]
+pytestmark = [pytest.mark.gpu, pytest.mark.fp8]
 suites = pytest.mark.parametrize("suite", [triton_suite(), TWINS], ids=["triton", "twin"])
-SHORT_SUMS = 1e-3 if DEVICE.type == "cuda" else 1e-5  # Matrix units add fp8 products with about 14 bits.
+SHORT_SUMS = 1e-3  # Matrix units add fp8 products with about 14 bits.
 
 
 def spread(rows, columns, dtype):
@@ -38,7 +39,7 @@ def rounded(rows, columns, scale=1.0):
 
 @suites
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [((144, 160), torch.bfloat16), ((37, 131), torch.float16), ((1, 1), torch.float32)], ids=str
+    ("shape", "dtype"), [main((144, 160), torch.bfloat16), ((37, 131), torch.float16), ((1, 1), torch.float32)], ids=str
 )
 def test_both_layouts_and_a_transpose_of_rows_that_are_already_fp8(suite, shape, dtype):
     x = spread(*shape, dtype)
@@ -77,7 +78,7 @@ def test_a_boundary_casts_its_rows_each_way(suite):
 @pytest.mark.parametrize(
     ("shape", "dtype", "activation", "rank"),
     [
-        ((136, 136, 144), torch.bfloat16, Activation("silu", True), 0),
+        main((136, 136, 144), torch.bfloat16, Activation("silu", True), 0),
         ((24, 40, 32), torch.float16, Activation("silu", True), 40),
         ((37, 51, 29), torch.bfloat16, Activation("gelu_tanh"), 0),
         ((37, 51, 29), torch.float32, Activation("gelu", True), 5),
@@ -112,7 +113,7 @@ def test_each_epilogue_with_the_peaks_of_its_result(suite, shape, dtype, activat
 
 
 @suites
-@pytest.mark.parametrize("shape", [(40, 72, 200), (37, 51, 29), (1, 1, 1)], ids=str)
+@pytest.mark.parametrize("shape", [main((40, 72, 200)), (37, 51, 29), (1, 1, 1)], ids=str)
 def test_weight_gradients_add_up_in_fp32(suite, shape):
     m, n, k = shape
     (a, dy), (b, x) = rounded(m, k), rounded(n, k)
@@ -121,17 +122,31 @@ def test_weight_gradients_add_up_in_fp32(suite, shape):
     assert_close(suite.fp8_matmul(a, b, poisoned(m, n, dtype=torch.bfloat16), Accumulate(total)), 3 * dy @ x.T)
 
 
+@pytest.mark.main
+@pytest.mark.parametrize("epilogue", [Bias(None), Accumulate(None)], ids=["rows", "a weight's gradient"])
+def test_a_long_sum_of_products_that_share_a_sign_is_not_cut_short(epilogue):
+    a, b = (TWINS.cast(normal(16, 16400).abs(), True, False)[0] for _ in range(2))
+    out = poisoned(16, 16, dtype=torch.float32 if isinstance(epilogue, Accumulate) else torch.bfloat16)
+    assert_close(fp8_matmul.matmul(a, b, out, epilogue), a.widened().double() @ b.widened().double().T, 1e-2)
+
+
 def assert_every_tile(card):
     (a, x), (b, w) = rounded(136, 32), rounded(272, 32)
     for tile in fp8_matmul.tiles(card, False, card.tma):
         out = fp8_matmul.matmul(a, b.rows(slice(8, None)), poisoned(136, 264, dtype=torch.float16), tile=tile, sms=2)
         assert_close(out, x @ w[8:].T)
+    if card.like in ("H100", "L40S"):  # They move a long sum into fp32, with tiles of their own.
+        (a, x), (b, w) = rounded(136, fp8_matmul.RUN + 32), rounded(136, fp8_matmul.RUN + 32)
+        for tile in fp8_matmul.tiles(card, False, card.tma, in_runs=True):
+            out = fp8_matmul.matmul(a, b, poisoned(136, 136), Accumulate(None), tile=tile, sms=2)
+            assert_close(out, x @ w.T, SHORT_SUMS)
 
 
 def test_every_tile_on_a_budget():
     assert_every_tile(cards.of(DEVICE))
 
 
+@pytest.mark.softcard
 @pytest.mark.parametrize("other_card", ["sm_89", "sm_100", "gfx942"], indirect=True)
 def test_the_types_and_tiles_of_other_cards(other_card):
     x = spread(9, 40, torch.float32)

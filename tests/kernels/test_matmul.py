@@ -12,17 +12,18 @@ from domino_triton.kernels.epilogues import (
     matmul_cublas,
     matmul_twin,
 )
-from domino_triton.kernels.matmul import matmul, tiles
+from domino_triton.kernels.matmul import SPLIT_WIDTH, matmul, tiles
 from domino_triton.kernels.operands import aligned_rows
-from tests.compare import DTYPES, ROUNDING, assert_close, device, normal, poisoned
+from tests.compare import ROUNDING, assert_close, device, normal, poisoned
+from tests.kernels.cases import dtypes, main
 
-pytestmark = pytest.mark.kernel
+pytestmark = pytest.mark.gpu
 DEVICE = device()
 
 # The first suits TMA, the second only pointers.
 SHAPES = [(136, 264, 72), (37, 51, 29)]
 WAYS = [matmul, matmul_cublas, matmul_twin]
-every_case = pytest.mark.parametrize(("dtype", "shape"), [(d, s) for d in DTYPES for s in SHAPES], ids=str)
+shapes = pytest.mark.parametrize("shape", SHAPES, ids=str)
 
 
 def operands(shape, dtype, wide=1):
@@ -35,14 +36,16 @@ def activated(activation, pre):
     return FUNCTIONS[activation.function](x) * (up[0] if up else 1)
 
 
-@every_case
+@dtypes
+@shapes
 def test_bias(dtype, shape):
     (x, w), bias = operands(shape, dtype), normal(shape[1], dtype=dtype)
     for way in WAYS:
         assert_close(way(x, w.T, poisoned(*shape[:2], dtype=dtype), Bias(bias)), x.double() @ w.double().T + bias)
 
 
-@every_case
+@dtypes
+@shapes
 @pytest.mark.parametrize(
     "activation",
     [Activation("gelu_tanh"), Activation("silu", True), Activation("gelu", True), Activation("relu")],
@@ -63,7 +66,7 @@ def test_activation_and_its_gradient(dtype, shape, activation):
         assert_close(way(dy, down, poisoned(m, wide * n, dtype=dtype), ActivateGradient(activation, pre)), leaf.grad)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@dtypes
 @pytest.mark.parametrize(("shape", "rank"), [((136, 40, 72), 8), ((24, 136, 24), 72), ((37, 51, 29), 5)], ids=str)
 def test_a_low_rank_term_joins_the_product_before_each_epilogue(dtype, shape, rank):
     (m, n, k), activation = shape, Activation("silu", True)
@@ -80,7 +83,7 @@ def test_a_low_rank_term_joins_the_product_before_each_epilogue(dtype, shape, ra
         assert_close(way(dy, down, poisoned(m, 2 * n, dtype=dtype), epilogue), leaf.grad)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@dtypes
 def test_what_lies_beside_an_operands_rows_does_not_count(dtype):
     x, w = normal(26, 53, dtype=dtype), normal(53, 72, dtype=dtype)
     cut, want = poisoned(26, 64, dtype=dtype)[:, :53].copy_(x), x.double() @ w.double()
@@ -89,7 +92,8 @@ def test_what_lies_beside_an_operands_rows_does_not_count(dtype):
         assert_close(way(cut, w, poisoned(26, 72, dtype=dtype), Bias(None, LowRank(cut, w))), 2 * want)
 
 
-@every_case
+@dtypes
+@shapes
 def test_weight_gradients_add_up_in_fp32(dtype, shape):
     m, n, k = shape
     dy, x = normal(k, m, dtype=dtype), normal(k, n, dtype=dtype)
@@ -100,7 +104,7 @@ def test_weight_gradients_add_up_in_fp32(dtype, shape):
         assert_close(way(dy.T, x, poisoned(m, n, dtype=dtype), Accumulate(total)), 3 * product)
 
 
-@pytest.mark.parametrize("sms", [1, 2, 5])
+@pytest.mark.parametrize("sms", [1, main(2), 5])
 def test_every_tile_on_a_budget(sms):
     x, w = operands((1160, 264, 16), torch.bfloat16)  # Ten rows of tiles: one full band and a short one.
     for tile in tiles(cards.of(torch.device(DEVICE)), 2, tma=True):
@@ -108,12 +112,13 @@ def test_every_tile_on_a_budget(sms):
         assert_close(out, x.double() @ w.double().T)
 
 
+@pytest.mark.softcard
 def test_the_tiles_of_other_cards(other_card):
     x, w = operands((264, 264, 72), torch.float16)
     want = x.double() @ w.double().T
     for tile in tiles(other_card, 2, other_card.tma):
         assert_close(matmul(x, w.T, poisoned(264, 264, dtype=x.dtype), tile=tile), want)
-        total = torch.ones(264, 264)
+        total = torch.ones(264, 264, device=DEVICE)
         assert_close(matmul(x, w.T, total, Accumulate(total), tile), want + 1)
 
 
@@ -123,6 +128,16 @@ def test_single_rows_and_columns(shape):
     for a in x, x.T.contiguous().T:
         for b in w.T, w.T.contiguous():
             assert_close(matmul(a, b, poisoned(*shape[:2], dtype=x.dtype)), x.double() @ w.double().T)
+
+
+@pytest.mark.main
+@pytest.mark.parametrize("width", [4, 131, SPLIT_WIDTH + 3])
+def test_a_result_that_ends_inside_a_tma_unit_leaves_its_neighbours_alone(width):
+    x, w = operands((40, width, 32), torch.bfloat16)
+    want = x.double() @ w.double().T
+    rows = aligned_rows(x, width + 8).fill_(7)
+    assert_close(matmul(x, w.T, rows[:, :width]), want)
+    assert (rows[:, width:] == 7).all()
 
 
 def test_an_odd_width_with_aligned_rows():

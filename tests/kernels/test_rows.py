@@ -12,12 +12,13 @@ from domino_triton.kernels.randomness import Dropout, dropout_factors, random_bi
 from domino_triton.kernels.rotary import HeadNorm, Turns, turns
 from domino_triton.kernels.suite import TWINS, triton_suite
 from tests.compare import DTYPES, ROUNDING, assert_close, device, normal, poisoned, scattered_key
+from tests.kernels.cases import dtypes, main
 
-pytestmark = pytest.mark.kernel
 DEVICE = device()
 
-suites = pytest.mark.parametrize("suite", [triton_suite(), TWINS], ids=["triton", "twin"])
-dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+# The twins also serve a machine with no card.
+SUITES = [pytest.param(triton_suite(), id="triton", marks=pytest.mark.gpu), pytest.param(TWINS, id="twin")]
+suites = pytest.mark.parametrize("suite", SUITES)
 
 
 def leaves(*tensors):
@@ -105,9 +106,9 @@ def turned_by_hand(x, frequencies, interleaved):
     [
         *((16, 8, False, None, dtype) for dtype in DTYPES),
         *((80, 40, False, 0.0, dtype) for dtype in DTYPES),
-        (24, 9, False, 1.0, torch.float32),
+        main(24, 9, False, 1.0, torch.float32),
         (24, 5, True, 1.0, torch.float32),
-        (16, 8, True, None, torch.bfloat16),
+        main(16, 8, True, None, torch.bfloat16),
         (24, 0, False, 0.0, torch.float32),
     ],
     ids=str,
@@ -222,10 +223,14 @@ def test_dropping_some_columns_of_rows(suite, dtype):
 
 
 @pytest.mark.gpu
-def test_logits_past_two_to_the_31():
-    suite, rows, width = triton_suite(), 16384, 151936
+@pytest.mark.parametrize(
+    ("rows", "width", "stride"),
+    [main(3, 1000, 2**30), pytest.param(16384, 151936, 151936, marks=pytest.mark.real_gpu("5 GB of logits"))],
+)
+def test_logits_past_two_to_the_31(rows, width, stride):
+    suite = triton_suite()
     x, w = normal(rows, 64, dtype=torch.bfloat16), normal(width, 64, dtype=torch.bfloat16, scale=0.2)
-    logits, targets = suite.matmul(x, w.T, x.new_empty(rows, width)), count(rows) * 9
+    logits, targets = suite.matmul(x, w.T, x.new_empty_strided((rows, width), (stride, 1))), count(rows) * 9
     assert_close(logits[-1], w.double() @ x[-1].double())
     (leaf,) = leaves(logits[-1])
     loss = F.cross_entropy(leaf, targets[-1])
