@@ -17,7 +17,9 @@ BUILT = Path(sys.prefix) / "softcard-build"
 LIBRARY_NAME = "libcuda.so.1"
 FLAGS = ["-std=c++17", "-fPIC", "-march=native", "-fwrapv", "-fno-strict-aliasing", "-fopenmp-simd"]
 FLAGS += ["-fno-trapping-math", "-fno-math-errno"]
-VECTORISED = {"elementwise.cpp", "loads_and_stores.cpp", "machine.cpp", "products.cpp"}
+# The kernels' loops are vectorised. -O3 would add a third to the build, and only the products gain from it.
+VECTORISED = ["-O2", "-ftree-vectorize", "-fvect-cost-model=dynamic", "--param=vect-epilogues-nomask=0"]
+OPTIMISATION = {"elementwise": VECTORISED, "loads_and_stores": VECTORISED, "machine": VECTORISED, "products": ["-O3"]}
 
 
 class CannotBuild(Exception):
@@ -27,7 +29,7 @@ class CannotBuild(Exception):
 def _version():
     """A hash of the sources, the flags, and the instructions of the processor that the library is built for."""
     features = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith(("flags", "Feat"))]
-    digest = hashlib.sha256(repr([FLAGS, features[:1]]).encode())
+    digest = hashlib.sha256(repr([FLAGS, OPTIMISATION, features[:1]]).encode())
     for source in sorted(SOURCES.iterdir()):
         digest.update(source.name.encode() + source.read_bytes())
     return digest.hexdigest()[:16]
@@ -50,17 +52,16 @@ def _run(*command):
 
 
 def _build(library):
-    compiler = shutil.which(os.environ.get("CXX", "g++"))
+    compiler = shutil.which("g++")
     if compiler is None:
-        raise CannotBuild("the simulated card needs a C++ compiler: install g++, or name another in CXX")
+        raise CannotBuild("the simulated card needs a C++ compiler: install g++")
     includes = _include_flags()
     print("softcard: building the simulated card", file=sys.stderr)
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
 
         def compile_source(source):
             made = Path(scratch, source.stem + ".o")
-            level = "-O3" if source.name in VECTORISED else "-O1"
-            _run(compiler, level, *FLAGS, *includes, "-c", source, "-o", made)
+            _run(compiler, *OPTIMISATION.get(source.stem, ["-O1"]), *FLAGS, *includes, "-c", source, "-o", made)
             return made
 
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

@@ -31,8 +31,9 @@ class Call(ctypes.Structure):
         ("target", c_void_p),
         ("count", c_size_t),
         ("type", c_int),
-        ("detail", c_int),  # the reduction, the root or the peer
         ("stream", c_void_p),
+        ("reduction", c_int),  # or -1
+        ("peer", c_int),  # or the root, or -1
     )
 
 
@@ -52,6 +53,19 @@ def _receive(communicator, peer, description):
     return data
 
 
+def _describe(call):
+    """All that ranks must agree on. NCCL also wants them to launch alike: all from a graph, or all from the host."""
+    name = call.kind.decode()
+    if name in ("send", "recv"):
+        name = "a send and receive"
+    elif call.peer >= 0:
+        name += f" with root {call.peer}"
+    if call.reduction >= 0:
+        name += f" by {REDUCTIONS[call.reduction].__name__}"
+    origin = "a graph" if work.capturing(call.stream) else "the host"
+    return f"{name} of {call.count} {TYPES[call.type]} from {origin}"
+
+
 class Collective:
     """One rank's part in a collective, a send or a receive.
 
@@ -66,7 +80,7 @@ class Collective:
         self.target = call.target
         self.dtype = TYPES[call.type]
         self.piece_bytes = call.count * self.dtype.itemsize
-        self.reduction = REDUCTIONS[call.detail] if self.kind in ("all_reduce", "reduce_scatter") else None
+        self.reduction = REDUCTIONS[call.reduction] if call.reduction >= 0 else None
         self.scatters = self.kind in ("reduce_scatter", "all_to_all")
         self.piece_for_self = b""
 
@@ -75,23 +89,20 @@ class Collective:
         self.target_bytes = self.piece_bytes * size if self.kind in ("all_gather", "all_to_all") else self.piece_bytes
         self.receivers = range(size)
         self.senders = range(size)
-        name = f"{self.kind}({call.detail})"
         if self.kind == "send":
-            self.receivers = [call.detail]
+            self.receivers = [call.peer]
             self.senders = []
             self.target_bytes = 0
         elif self.kind == "recv":
             self.receivers = []
-            self.senders = [call.detail]
+            self.senders = [call.peer]
             self.source_bytes = 0
-        elif self.kind == "broadcast" and self.communicator.rank != call.detail:
+        elif self.kind == "broadcast" and self.communicator.rank != call.peer:
             self.source_bytes = 0
-        if self.kind in ("send", "recv"):
-            name = "a send and receive"
+        elif self.kind == "reduce" and self.communicator.rank != call.peer:
+            self.target_bytes = 0
         self.moves_data = settings.computes(max(self.source_bytes, self.target_bytes))
-        # NCCL wants all ranks to launch a collective alike.
-        origin = "a graph" if work.capturing(call.stream) else "the host"
-        self.description = f"{name} of {call.count} {self.dtype} from {origin}"
+        self.description = _describe(call)
 
     def regions(self):
         reads = regions.of_bytes(regions.READ, self.source, self.source_bytes)
@@ -119,7 +130,7 @@ class Collective:
             else:
                 pieces += _receive(self.communicator, peer, self.description)
         self.piece_for_self = b""
-        if not pieces:
+        if not pieces or not self.target_bytes:
             return
         with BelowTorch():
             result = torch.frombuffer(pieces, dtype=self.dtype)

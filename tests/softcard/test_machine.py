@@ -71,7 +71,7 @@ def test_the_command_gives_the_card_once_with_or_without_one_already():
 
 def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
     monkeypatch.setattr(building, "BUILT", tmp_path)
-    monkeypatch.setenv("CXX", str(tmp_path / "absent"))
+    monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(building.CannotBuild, match="needs a C\\+\\+ compiler"):
         building.build_library.__wrapped__()
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from domino_triton.cli.launch import launch, preload
 from tests.ranks import PRELOADED, on_ranks, rank
 from tests.softcard import work
+from tests.softcard.library import native
 from tests.softcard.refusals import captured, ones, refused
 
 pytestmark = pytest.mark.softcard
@@ -37,6 +38,7 @@ def test_each_collective_moves_the_right_values():
 
     assert torch.equal(in_place(dist.all_reduce), everyones.sum(0))
     assert torch.equal(in_place(dist.all_reduce, op=dist.ReduceOp.MAX), everyones[2])
+    assert torch.equal(in_place(dist.reduce, dst=1), everyones.sum(0) if rank() == 1 else everyones[rank()])
     assert torch.equal(in_place(dist.broadcast, src=1), everyones[1])
     assert torch.equal(after(dist.all_to_all_single, 3, own), everyones[:, rank()])
     assert after(dist.reduce_scatter, 1, list(own.split(1))) == everyones[:, rank()].sum()
@@ -54,12 +56,12 @@ def test_a_group_is_one_launch_and_runs_when_it_ends():
     join()
     first, second = ones(2, 4)
     before = work.counts.copy()
-    backend = dist.group.WORLD._get_backend(torch.device("cuda"))
-    backend._group_start()
+    native.ncclGroupStart()
     dist.all_reduce(first)
     dist.all_reduce(second)
-    too_early = first.clone()
-    backend._group_end()
+    too_early = first.tolist()
+    native.ncclGroupEnd()
+    torch.cuda.synchronize()
     assert (too_early[0], first[0], second[0]) == (1, 2, 2)
     counted = work.counts - before
     assert (counted["nccl launch"], counted["collective"]) == (1, 2)

@@ -23,8 +23,9 @@ struct Call {
   void* target;
   size_t count;
   int type;
-  int detail;  // the reduction, the root or the peer
   void* stream;
+  int reduction = -1;
+  int peer = -1;  // or the root
 };
 
 struct UniqueId {
@@ -156,23 +157,27 @@ int ncclGroupEnd() {
 }
 
 int ncclAllReduce(const void* source, void* target, size_t count, int type, int op, void* comm, void* stream) {
-  return add({"all_reduce", (Communicator*)comm, source, target, count, type, op, stream});
+  return add({"all_reduce", (Communicator*)comm, source, target, count, type, stream, op});
 }
 
 int ncclReduceScatter(const void* source, void* target, size_t count, int type, int op, void* comm, void* stream) {
-  return add({"reduce_scatter", (Communicator*)comm, source, target, count, type, op, stream});
+  return add({"reduce_scatter", (Communicator*)comm, source, target, count, type, stream, op});
+}
+
+int ncclReduce(const void* source, void* target, size_t count, int type, int op, int root, void* comm, void* stream) {
+  return add({"reduce", (Communicator*)comm, source, target, count, type, stream, op, root});
 }
 
 int ncclAllGather(const void* source, void* target, size_t count, int type, void* comm, void* stream) {
-  return add({"all_gather", (Communicator*)comm, source, target, count, type, 0, stream});
+  return add({"all_gather", (Communicator*)comm, source, target, count, type, stream});
 }
 
 int ncclAlltoAll(const void* source, void* target, size_t count, int type, void* comm, void* stream) {
-  return add({"all_to_all", (Communicator*)comm, source, target, count, type, 0, stream});
+  return add({"all_to_all", (Communicator*)comm, source, target, count, type, stream});
 }
 
 int ncclBroadcast(const void* source, void* target, size_t count, int type, int root, void* comm, void* stream) {
-  return add({"broadcast", (Communicator*)comm, source, target, count, type, root, stream});
+  return add({"broadcast", (Communicator*)comm, source, target, count, type, stream, -1, root});
 }
 
 int ncclBcast(void* buffer, size_t count, int type, int root, void* comm, void* stream) {
@@ -180,11 +185,11 @@ int ncclBcast(void* buffer, size_t count, int type, int root, void* comm, void* 
 }
 
 int ncclSend(const void* source, size_t count, int type, int peer, void* comm, void* stream) {
-  return add({"send", (Communicator*)comm, source, nullptr, count, type, peer, stream});
+  return add({"send", (Communicator*)comm, source, nullptr, count, type, stream, -1, peer});
 }
 
 int ncclRecv(void* target, size_t count, int type, int peer, void* comm, void* stream) {
-  return add({"recv", (Communicator*)comm, nullptr, target, count, type, peer, stream});
+  return add({"recv", (Communicator*)comm, nullptr, target, count, type, stream, -1, peer});
 }
 
 }  // extern "C"
