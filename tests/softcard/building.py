@@ -15,11 +15,11 @@ from pathlib import Path
 SOURCES = Path(__file__).parent / "native"
 BUILT = Path(sys.prefix) / "softcard-build"
 LIBRARY_NAME = "libcuda.so.1"
-FLAGS = ["-std=c++17", "-fPIC", "-march=native", "-fwrapv", "-fno-strict-aliasing", "-fopenmp-simd"]
+FLAGS = ["-std=c++17", "-fPIC", "-march=native", "-fwrapv", "-fno-strict-aliasing"]
 FLAGS += ["-fno-trapping-math", "-fno-math-errno"]
-# The kernels' loops are vectorised. -O3 would add a third to the build, and only the products gain from it.
-VECTORISED = ["-O2", "-ftree-vectorize", "-fvect-cost-model=dynamic", "--param=vect-epilogues-nomask=0"]
-OPTIMISATION = {"elementwise": VECTORISED, "loads_and_stores": VECTORISED, "machine": VECTORISED, "products": ["-O3"]}
+# For the loops that run kernels. -O3 would add a third to the build, and gain nothing.
+VECTORISING = ["-O2", "-ftree-vectorize", "-fvect-cost-model=dynamic", "--param=vect-epilogues-nomask=0"]
+OPTIMISATION = dict.fromkeys(["elementwise", "loads_and_stores", "machine", "products"], VECTORISING)
 
 
 class CannotBuild(Exception):

@@ -100,6 +100,26 @@ def test_reductions_and_scans_along_a_middle_axis():
 
 
 @triton.jit
+def _product(a, b, out, N: tl.constexpr):
+    rows = tl.arange(0, 16)[:, None]
+    at = rows * N + tl.arange(0, N)
+    tl.store(out + at, tl.dot(tl.load(a + rows * 16 + tl.arange(0, 16)), tl.load(b + at), input_precision="ieee"))
+
+
+@pytest.mark.parametrize("columns", [8, 32, 128])
+def test_a_product_in_which_zero_times_infinity_is_nan(columns):
+    a = torch.randint(-2, 3, (16, 16)).float()
+    b = torch.randint(-9, 9, (16, columns)).float()
+    a[3] = 0
+    out = torch.empty(16, columns, device="cuda")
+    for value in 1, torch.inf:
+        b[5, 7] = value
+        _product[(1,)](a.cuda(), b.cuda(), out, columns)
+        assert_equal(out, (a[:, :, None] * b).sum(1))
+    assert out[3, 7].isnan()
+
+
+@triton.jit
 def _long_product(a, b, out, steps, TERMS_PER_TOTAL: tl.constexpr):
     at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)
     total = tl.zeros((64, 64), tl.float32)

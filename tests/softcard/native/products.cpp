@@ -37,32 +37,42 @@ struct Product {
   }
 };
 
-// Sums WIDTH columns at a time, so that their totals stay in registers.
-template <int WIDTH>
+// Eight floats at any address.
+typedef float Vector __attribute__((vector_size(32), aligned(4)));
+constexpr int VECTOR_FLOATS = sizeof(Vector) / sizeof(float);
+
+// Sums so many vectors of columns at a time, so that their totals stay in registers.
+template <int VECTORS>
 void multiply(const Product& product) {
   std::vector<int64_t> terms;
   for (int64_t row = 0; row < product.m; row++) {
     product.list_terms(row, 0, product.k, terms);
-    for (int64_t column = 0; column < product.n && !terms.empty(); column += WIDTH) {
-      float* out = product.out + row * product.n + column;
-      float totals[WIDTH];
-      std::copy_n(out, WIDTH, totals);
+    for (int64_t column = 0; column < product.n && !terms.empty(); column += VECTORS * VECTOR_FLOATS) {
+      Vector* out = (Vector*)(product.out + row * product.n + column);
+      Vector totals[VECTORS];
+#pragma GCC unroll 8
+      for (int j = 0; j < VECTORS; j++) totals[j] = out[j];
       for (int64_t inner : terms) {
         float factor = product.a[row * product.k + inner];
-        const float* b = product.b + inner * product.n + column;
-#pragma omp simd
-        for (int j = 0; j < WIDTH; j++) totals[j] += factor * b[j];
+        const Vector* b = (const Vector*)(product.b + inner * product.n + column);
+#pragma GCC unroll 8
+        for (int j = 0; j < VECTORS; j++) totals[j] += factor * b[j];
       }
-      std::copy_n(totals, WIDTH, out);
+#pragma GCC unroll 8
+      for (int j = 0; j < VECTORS; j++) out[j] = totals[j];
     }
   }
 }
 
 void dot(Operands operands) {
   Product product(operands);
-  if (product.n % 64 == 0) return multiply<64>(product);
-  if (product.n % 16 == 0) return multiply<16>(product);
-  multiply<1>(product);
+  if (product.n % (8 * VECTOR_FLOATS) == 0) return multiply<8>(product);
+  if (product.n % (2 * VECTOR_FLOATS) == 0) return multiply<2>(product);
+  for (int64_t cell = 0; cell < product.m * product.n; cell++) {
+    const float* a = product.a + cell / product.n * product.k;
+    const float* b = product.b + cell % product.n;
+    for (int64_t inner = 0; inner < product.k; inner++) product.out[cell] += a[inner] * b[inner * product.n];
+  }
 }
 
 // The value of the 13th bit below the leading one of `x`.
