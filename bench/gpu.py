@@ -113,7 +113,7 @@ def _output(*arguments: str) -> str:
 
 
 def gpu_tests() -> list[str]:
-    listing = _output("-m", "pytest", "--collect-only", "-q", "-m", "gpu or kernel")
+    listing = _output("-m", "pytest", "--collect-only", "-q", "-m", "gpu")
     return [line for line in listing.splitlines() if line.startswith("tests/")]
 
 

@@ -66,6 +66,7 @@ class _Capture:
         self.inputs = _map_tensors(lambda t: t.detach().to(device, copy=True), arguments)
         step.participants.before_capture()
         self.rates, self.gradients = Rates(step.participants, device), Gradients(step.participants)
+        step.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(step.stream):
             keep_blas_workspaces_of_a_step()
         with (

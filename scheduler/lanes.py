@@ -58,9 +58,6 @@ class Lanes:
     def _on_streams(self, steps: list[Step], buffers: dict[str, Any]) -> None:
         main = current = torch.cuda.current_stream(self.device)
         start, streams, events = main.record_event(), {MAIN: main}, dict[int, torch.cuda.Event]()
-        if not (self.blocking or capturing()) and any(step.op.lane == SECOND for step in steps):
-            with torch.cuda.stream(self.streams[SECOND]):  # Graphs use this stream too.
-                keep_blas_workspace()
         profiling = torch.autograd._profiler_enabled()
         try:
             for number, step in enumerate(steps):
@@ -68,6 +65,9 @@ class Lanes:
                 if op.lane not in streams:
                     streams[op.lane] = main if self.blocking else self.streams[op.lane]
                     streams[op.lane].wait_event(start)
+                    if op.lane == SECOND and not capturing():  # Graphs use this stream too.
+                        with torch.cuda.stream(streams[SECOND]):
+                            keep_blas_workspace()
                 if streams[op.lane] is not current:
                     torch.cuda.set_stream(current := streams[op.lane])
                 for earlier in step.waits:

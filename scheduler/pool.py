@@ -24,12 +24,11 @@ def borrowed(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def _splitting_any_block() -> Iterator[None]:
-    """Under the allocator's max_split_size_mb, no buffer would be cut from a pool's large blocks."""
-    if torch.cuda.memory_stats_as_nested_dict()["max_split_size"] < 0:
+def _splitting_any_block(settings: str) -> Iterator[None]:
+    """If the allocator's settings have a max_split_size_mb, no buffer would be cut from a pool's large blocks."""
+    if "max_split_size_mb" not in settings:
         yield
         return
-    settings = torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
     others = re.sub(r"max_split_size_mb\s*:\s*\d+", f"max_split_size_mb:{2**30}", settings)
     torch._C._accelerator_setAllocatorSettings(others)
     try:
@@ -48,14 +47,17 @@ class Pool:
         self.lanes, self.slabs = lanes, slabs
         self.handle, (self.origin, self.stream) = torch.cuda.graph_pool_handle(), lanes.graph_streams
         self.user = torch.cuda.current_stream(lanes.device)
+        self.allocator_settings = ""
         self.anchor: torch.cuda.CUDAGraph | None = None
 
     def prepare(self) -> None:
         """Before a capture. The first call takes the memory."""
-        torch.cuda.synchronize()
         for stream in self.stream, self.lanes.streams[SECOND]:
+            stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 keep_blas_workspace()
+        torch.cuda.synchronize()
+        self.allocator_settings = torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
         if self.anchor is None:
             reserve, plan = partial(torch.empty, dtype=torch.uint8, device=self.lanes.device), Plan()
             plan.add(Op("reserve", None, lane, partial(reserve, n), writes=[lane]) for lane, n in self.slabs.items())
@@ -81,7 +83,7 @@ class Pool:
             torch.inference_mode(False),
             torch.no_grad(),
             undisturbed(),
-            _splitting_any_block(),
+            _splitting_any_block(self.allocator_settings),
             torch.cuda.stream(self.origin),
         ):
             graph.capture_begin(self.handle, capture_error_mode="thread_local")

@@ -6,9 +6,7 @@ import torch
 from hypothesis import settings
 
 from domino_triton.kernels import cards
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined, so before any is imported.
+from tests import softcard
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -19,23 +17,32 @@ os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # Page faults
 gc.disable()  # A quarter of the time of the imports, and of what they leave nothing is garbage.
 
 
-def _on_a_card_without_fp8(item):
-    on_gpu = torch.cuda.is_available() and (item.get_closest_marker("gpu") or item.get_closest_marker("kernel"))
-    return on_gpu and not cards.of(torch.device("cuda")).fp8
+def _why_skipped(item):
+    if not item.get_closest_marker("gpu"):
+        return None
+    if not torch.cuda.is_available():
+        return "needs a GPU, or the simulated one: make test-all"
+    if softcard.active() and (real := item.get_closest_marker("real_gpu")):
+        return f"needs a real GPU: {real.args[0]}"
+    if item.get_closest_marker("fp8") and not cards.of(torch.device("cuda")).fp8:
+        return "this card has no fp8"
+    return None
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     gc.freeze()
     gc.enable()
+    if not softcard.active():
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("softcard")])
+        items[:] = [item for item in items if not item.get_closest_marker("softcard")]
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
-        elif item.get_closest_marker("fp8") and _on_a_card_without_fp8(item):
-            item.add_marker(pytest.mark.skip(reason="this card has no fp8"))
+        if reason := _why_skipped(item):
+            item.add_marker(pytest.mark.skip(reason=reason))
 
 
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("DOMINO_TRITON_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
     monkeypatch.setenv("DOMINO_TRITON_TUNE", "0")
+    monkeypatch.setenv("DOMINO_TRITON_CHECK", os.environ.get("DOMINO_TRITON_CHECK", "0"))
     torch.manual_seed(0)

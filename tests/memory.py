@@ -4,12 +4,10 @@ import ctypes
 import gc
 import re
 from contextlib import contextmanager
-from itertools import accumulate
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 
 def _status(field):
@@ -30,16 +28,9 @@ def resident():
 
 
 @contextmanager
-def allocated(device):
-    """The same of what torch has allocated on that device. On a CPU it sees this thread alone."""
-    found = SimpleNamespace()
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        yield found
-        found.peak = torch.cuda.max_memory_allocated() - before
-        return
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        yield found
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    found.peak = max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+def allocated():
+    """The same of what torch has allocated on the card."""
+    torch.cuda.reset_peak_memory_stats()
+    found, before = SimpleNamespace(), torch.cuda.memory_allocated()
+    yield found
+    found.peak = torch.cuda.max_memory_allocated() - before

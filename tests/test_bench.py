@@ -2,10 +2,10 @@
 
 import json
 import os
-from importlib.util import find_spec
 
 import pytest
 
+from domino_triton.scheduler.links import find_link
 from tests.ranks import run_forked
 
 
@@ -29,7 +29,6 @@ def test_step(tmp_path):
     assert all(results[part] for part in ("recompute", "whole", "dp", "one_gpu", "lora", "dpo"))
 
 
-@pytest.mark.skipif(not find_spec("torchao"), reason="needs the [bench] extra")
 def test_beside_torchao(tmp_path):
     bench("step", tmp_path, "--parts", "fp8", "--shapes", "llama3-8b")
     assert "llama3-8b.nvls.fp8_over_torchao" in json.loads((tmp_path / "step.json").read_text())["headline"]
@@ -41,10 +40,9 @@ def test_ragged(tmp_path):
     bench("ragged", tmp_path)
     results = json.loads((tmp_path / "step.json").read_text())
     ours, theirs = results["ragged"]["llama3.2-1b"]["arms"].values()
-    assert results["headline"]["ragged.over_transformers"] == pytest.approx(
-        ours["tokens_per_s"] / theirs["tokens_per_s"], 0.01
-    )
-    assert ours["first_step_s"] > 0 and results["headline"]["ragged.slowest_over_median"] >= 1
+    ratios = {"over_transformers": ours["tokens_per_s"] / theirs["tokens_per_s"]}
+    ratios["slowest_over_median"] = ours["slowest_ms"] / ours["median_ms"]
+    assert results["headline"] == pytest.approx({f"ragged.{key}": value for key, value in ratios.items()}, 0.01)
 
 
 def test_models(tmp_path):
@@ -74,4 +72,4 @@ def test_on_real_ranks(tmp_path):
     bench("step", tmp_path, "--parts", "layers", "--shapes", "llama3-8b", ranks=2)
     bench("fit_link", tmp_path, ranks=2)
     assert json.loads((tmp_path / "step.json").read_text())["layers"]["llama3-8b.real"]["link"] == "real gloo link"
-    assert json.loads((tmp_path / "link.json").read_text())["all_reduce"][1] > 0
+    assert find_link(str(tmp_path / "link.json")).sms == 0  # It reads back, and gloo holds no SM.

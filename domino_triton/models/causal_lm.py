@@ -239,6 +239,7 @@ class CausalLM(Adaptable):
         Every rank takes all of them, since each is gathered as it is asked for.
         """
         self.settle()
+        self.make_room()
         loras = {lora.weight: lora for lora in self.adapter.projections.values()} if self.adapter else {}
         factors = {factor for lora in loras.values() for factor in lora.factors}
         used = {parameter for sublayer in self.sublayers.values() for parameter in sublayer.own_parameters()}

@@ -141,6 +141,10 @@ class PlannedModule(Sharded):
         super().settle()
         self.faults.check()
 
+    def make_room(self) -> None:
+        if self.replays.tight:
+            self.replays.release()
+
     def graph_state(self) -> tuple[Any, ...]:
         return self.sync, self.adapted, self.overlap, self.recompute, self.faults.pending()
 

@@ -2,6 +2,7 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Hashable
+from itertools import compress
 from typing import NamedTuple
 
 from torch import Tensor
@@ -47,19 +48,21 @@ class History:
         return size in self._family(family).launched and (variant is None or (size, variant) in self.launched_backward)
 
     def launched(self, family: Hashable, program: Program, buffers: Buffers) -> None:
-        """Notes the bytes that the forward pass has left on each lane. An output comes with a gradient and a copy."""
+        """Notes the bytes that the forward pass has left on each lane. The main output comes with a gradient."""
         self._family(family).launched.add(program.call.size)
         if program.call.size <= self.measured:
             return
         schedule, counted = program.forward(), set[int]()
         chunked = {name for step in schedule.steps if step.op.chunk is not None for name in step.op.writes}
+        usual = Variant.usual(program)
+        with_gradient = set(compress(program.outputs, usual.given if usual else ()))
         self.measured, self.fixed, self.by_rows = program.call.size, Counter(), Counter()
         for name in sorted(buffers.keys() & schedule.homes.keys()):
             for leaf in pytree.tree_leaves(buffers[name]):
                 if isinstance(leaf, Tensor) and (storage := leaf.untyped_storage()).data_ptr() not in counted:
                     counted.add(storage.data_ptr())
                     total = self.by_rows if name in chunked else self.fixed
-                    total[schedule.homes[name]] += storage.nbytes() * (3 if name in program.outputs else 1)
+                    total[schedule.homes[name]] += storage.nbytes() * (2 if name in with_gradient else 1)
 
     def followed_by(self, synced: bool, variant: Variant) -> None:
         """A backward pass is expected again unless it differs from the one before it."""

@@ -40,6 +40,15 @@ class Variant(NamedTuple):
     def of(cls, request: Request, incoming: Buffers) -> "Variant":
         return cls(request, tuple([gradient is not None for gradient in incoming.values()]))
 
+    @classmethod
+    def usual(cls, program: Program) -> "Variant | None":
+        """That of a loss on the call's main output: the objective's result, or else the hidden states."""
+        if not program.call.differentiable:
+            return None
+        chunks = len(program.setup.chunks)
+        first = chunks if program.call.objective else 0
+        return cls(program.usual, tuple(first <= number < first + chunks for number in range(len(program.incoming))))
+
 
 def _launch_backward(program: Program, edit: Edit, buffers: Buffers, request: Request, incoming: Buffers) -> Buffers:
     buffers |= incoming
@@ -93,6 +102,7 @@ class Recording:
     def __init__(self, program: Program, stale: Stale, sources: Buffers, variant: Variant | None, pool: Pool) -> None:
         self.variant, self.pool, self.tp = variant, pool, program.setup.tp
         self.token = torch.zeros((), device=pool.lanes.device)
+        self.incoming: list[Tensor] = []
         pool.prepare()
         with pool.capturing():  # These two only allocate, and are never replayed.
             buffers = program.weights | pytree.tree_map_only(Tensor, Tensor.clone, sources)

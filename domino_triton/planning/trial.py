@@ -85,15 +85,6 @@ def _without_dp(sketches: Sketches, schedule: Schedule) -> Schedule:
     return replace(schedule, steps=steps)
 
 
-def usual_variant(program: Program) -> Variant | None:
-    """The backward pass of a loss on the call's main output: the objective's result, or else the hidden states."""
-    if not program.call.differentiable:
-        return None
-    chunks = len(program.setup.chunks)
-    first = chunks if program.call.objective else 0
-    return Variant(program.usual, tuple(first <= number < first + chunks for number in range(len(program.incoming))))
-
-
 def _made_up_gradients(program: Program, variant: Variant, outputs: tuple[Tensor, ...]) -> Buffers:
     """The same in every trial, and on every rank."""
     generator = torch.Generator(program.lanes.device).manual_seed(0)
@@ -140,4 +131,4 @@ def ask_for_kernels(program: Program, sources: Buffers) -> None:
     """Takes Triton through the program's launches, with no kernel or collective run. A rank can do so alone."""
     # A call that never gets a backward pass need not have the memory for one.
     with compile_only(), muted(), suppress(torch.OutOfMemoryError):
-        launched_trial(program, sources, usual_variant(program))
+        launched_trial(program, sources, Variant.usual(program))

@@ -35,6 +35,9 @@ class Sharded(nn.Module):
                 owner.reconcile()
                 owner.gather()
 
+    def make_room(self) -> None:
+        """Before whole tensors are put together on the device. Every tp rank calls it."""
+
 
 def _before_saving(module: Sharded, prefix: str, keep_vars: bool) -> None:
     module.settle()

@@ -64,6 +64,9 @@ def assemble(boxes: Iterable[Box], tp: Collectives) -> Iterator[tuple[str, Tenso
 
 def whole_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     settle(model)
+    for module in model.modules():
+        if isinstance(module, Sharded):
+            module.make_room()
     for tensor, placement in placements(model, buffers=True).items():
         yield from assemble(placement.boxes(tensor), tp_of(model))
 

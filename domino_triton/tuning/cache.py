@@ -8,7 +8,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Collection, Hashable
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -107,20 +107,6 @@ class Choices:
                 f"cannot write to {self.folder} ({error.strerror}), so the next run tunes again", stacklevel=1
             )
 
-    def has_passed(self, check: Any) -> bool:
-        return self.get(self._verdict(check), ["passed"]) is not None
-
-    def mark_passed(self, check: Any) -> None:
-        self.put(self._verdict(check), "passed", {})
-
-    @cached_property
-    def _driver(self) -> tuple[int, int] | None:
-        return driver_cuda()
-
-    def _verdict(self, check: Any) -> tuple[Any, ...]:
-        """A new driver leaves the tuning as it is, and has everything checked again."""
-        return "check", self._driver, check
-
 
 @cache
 def _choices(folder: Path, device: torch.device) -> Choices:
@@ -132,3 +118,17 @@ def _choices(folder: Path, device: torch.device) -> Choices:
 
 def choices_for(device: torch.device) -> Choices:
     return _choices(cache_folder() / "tuning", device)
+
+
+@cache
+def _this_card(device: torch.device) -> tuple[Any, ...]:
+    return str(torch.cuda.get_device_properties(device).uuid), driver_cuda()
+
+
+def has_passed(check: Any, device: torch.device) -> bool:
+    """Choices serve every card of a kind, and a verdict only this one, with this driver."""
+    return choices_for(device).get((_this_card(device), check), ["passed"]) is not None
+
+
+def mark_passed(check: Any, device: torch.device) -> None:
+    choices_for(device).put((_this_card(device), check), "passed", {})

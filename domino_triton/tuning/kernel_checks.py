@@ -16,7 +16,7 @@ from ..kernels.launch import compiling_only, listing_launches
 from ..kernels.suite import GROUPED, TWINS, Suite
 from ..scheduler.capturing import capturing
 from ..sharding.ranks import Ranks
-from .cache import bucket, choices_for, show_progress
+from .cache import bucket, has_passed, mark_passed, show_progress
 
 VARIABLE = "DOMINO_TRITON_REFERENCE"
 KERNELS = tuple(field.name for field in fields(Suite))
@@ -106,8 +106,8 @@ class KernelChecks:
         self.unchecked.clear()
 
     def _check(self, key: Hashable, noted: _Noted) -> str | None:
-        choices, example = choices_for(self.ranks.device), noted.example
-        if choices.has_passed(key):
+        device, example = self.ranks.device, noted.example
+        if has_passed(key, device):
             return None
         show_progress(f"checking {example.name}", passing=True)
         try:
@@ -116,7 +116,7 @@ class KernelChecks:
             show_progress(f"memory is too short to check the kernel {example.name} on {example.describe()}")
             return None
         if error <= 1:
-            choices.mark_passed(key)
+            mark_passed(key, device)
             return None
         replaced = ",".join(sorted({example.name, *replaced_kernels()}))
         return (

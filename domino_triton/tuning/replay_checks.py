@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ..planning.passes import Buffers, Recording, Variant
 from ..planning.program import Program
-from ..planning.trial import Sketches, launched_trial, replayed_trial, usual_variant
+from ..planning.trial import Sketches, launched_trial, replayed_trial
 from ..scheduler.pool import Pool
 from ..sharding.ranks import Ranks
-from .cache import choices_for
+from .cache import has_passed, mark_passed
 from .kernel_checks import WrongResult, card_name
 from .plans import link_key
 
@@ -47,7 +47,7 @@ class ReplayChecks:
     def is_due(self, program: Program, variant: Variant | None) -> bool:
         if not self.on or (program.kind, variant) in self.passed:
             return False
-        known = choices_for(self.ranks.device).has_passed(self._kind(program, variant))
+        known = has_passed(self._kind(program, variant), self.ranks.device)
         if self.ranks.tp.any(not known, self.ranks.device):
             return True
         self.passed.add((program.kind, variant))
@@ -66,14 +66,14 @@ class ReplayChecks:
                 f"{f'first in {wrong[0]!r}' if wrong else 'on another tp rank'}; {way_round}"
             )
         self.passed.add((program.kind, variant))
-        choices_for(device).mark_passed(self._kind(program, variant))
+        mark_passed(self._kind(program, variant), device)
 
     def check_alone(self, program: Program, sources: Buffers) -> None:
         """For a graphed step, which cannot run twice: the user's code in it may change anything.
 
         So the program's passes, which are nearly all of its graph, are captured and checked on their own.
         """
-        variant = usual_variant(program)
+        variant = Variant.usual(program)
         if not self.is_due(program, variant):
             return
         launched = launched_trial(program, sources, variant)

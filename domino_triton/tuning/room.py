@@ -13,7 +13,7 @@ from ..sharding.record import record_of
 from .cache import show_progress
 
 SHARE = 0.85  # of what is free; the rest is for the allocator's gaps, a graph's pool and the user's own tensors
-RESERVE = 0.04  # of the card, left free beside a tight pool: for CUDA's own needs, a save and the like
+RESERVE = 0.02  # of the card, left free beside a tight pool for CUDA's own needs
 
 
 def free_bytes(device: torch.device) -> int:
@@ -21,12 +21,15 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + spare
 
 
-def _state_to_come(call: Call) -> float:
-    """Bytes of gradients and of AdamW's moments that the first step has yet to allocate, as far as can be told."""
+def _state_to_come(call: Call, copies: int = 2) -> float:
+    """Bytes of gradients and of AdamW's moments that the first step has yet to allocate, as far as can be told.
+
+    A torch optimizer is taken to need so many `copies` of a parameter.
+    """
     total = 0.0
     for parameter, trainable, owner in zip(call.parameters, call.trainable, call.owners, strict=True):
         if trainable and owner is None:
-            moments = 0 if record_of(parameter).stepped else 2
+            moments = 0 if record_of(parameter).stepped else copies
             total += (moments + (parameter.grad is None)) * parameter.nbytes
         elif trainable and owner and not getattr(owner.optimizer(), "state", None):
             total += 8 * parameter.numel() / owner.peers.size
@@ -88,9 +91,11 @@ class PoolRoom:
     def is_enough(self, call: Call, recording: Recording | None) -> bool:
         """Whether what comes between the passes fits beside the recording, which is None if it did not fit itself."""
         free, total = torch.cuda.mem_get_info(self.device)
-        outputs = sum(output.nbytes for output in recording.outputs) if recording else 0
+        copies = sum(tensor.nbytes for tensor in (*recording.outputs, *recording.incoming)) if recording else 0
         temporaries = min(self.between_passes, _passing_bytes(self.device))
-        needed = 2 * outputs + temporaries + _state_to_come(call) + RESERVE * total  # Outputs get gradients.
+        # The gradients are among the temporaries once a step has freed them. torch's AdamW has a temporary of its own.
+        step = max(temporaries, _state_to_come(call, copies=3))
+        needed = copies + step + RESERVE * total
         return not self.tp.any(recording is None or needed > free, self.device)
 
     def ran_short(self, call: Call) -> None:

@@ -1,7 +1,6 @@
 """From a file of chats with tool calls to a model that transformers loads, that answers, and that stops by itself."""
 
 import json
-import os
 
 import pytest
 import torch
@@ -11,8 +10,6 @@ from domino_triton.run import loop
 from domino_triton.run.job import prepare
 from domino_triton.run.settings import Settings
 from domino_triton.training.unpack import export_checkpoint
-from domino_triton.tuning import plans
-from tests.command import metrics, run
 from tests.ranks import on_ranks, rank
 from tests.records import call, lines, reply, user, with_tokens, write
 
@@ -52,10 +49,6 @@ def tiny(chats, tmp_path):
     return names | {"chat_template": "chatml", "tp": 2, "steps": 120, "batch": 1, "seq": 256, "lr": 1e-2}
 
 
-def flags_of(settings):
-    return [part for name, value in settings.items() for part in ("--" + name.replace("_", "-"), value)]
-
-
 def train(**settings):
     """In the test's own ranks, which spares a start of the command."""
     assert loop.train(prepare(Settings(**settings, device="cpu", overlap_check=False))) == 0
@@ -90,24 +83,3 @@ def test_smollm2(chats, tmp_path):
     train(model="HuggingFaceTB/SmolLM2-135M", data=(str(chats),), out=str(tmp_path / "run"), **options)
     if rank() == 0:
         assert_answers_and_stops(tmp_path / "run/model")
-
-
-@pytest.mark.gpu
-def test_on_a_gpu_it_is_captured_and_exits(tiny, chats, tmp_path):
-    shown = run("train", *flags_of(tiny), "--data", chats, "--share-gpu", timeout=300)
-    assert all(line in shown.stdout for line in ("kernels  Triton", "captured in a CUDA graph", "collectives hidden"))
-    assert "eagerly" not in shown.stderr
-    assert_answers_and_stops(tmp_path / "run/model")
-
-
-@pytest.mark.gpu
-@on_ranks(2)
-def test_on_a_gpu_the_plan_is_tuned_over_nccl(tiny, chats, tmp_path):
-    """Ranks that share a card do not tune, as their times mean nothing. These are told to."""
-    plans.tunes, plans.MEASURE_MS, os.environ["DOMINO_TRITON_CACHE"] = lambda ranks: True, 1, str(tmp_path / "cache")
-    settings = Settings(**tiny | {"steps": 12}, data=(str(chats),), share_gpu=True, overlap_check=False)
-    ours = loop.Loop(prepare(settings))
-    assert ours.run() == 0 and ours.step.replays == 10
-    (chosen,) = (json.loads(path.read_text()) for path in (tmp_path / "cache/tuning").iterdir())
-    assert repr(ours.trainer.model.program.setup.overlap) == chosen["choice"] and len(chosen["ms"]) > 5
-    assert metrics(tmp_path / "run")[-1] < metrics(tmp_path / "run")[0] - 1

@@ -203,6 +203,7 @@ def test_two_chunks_hide_more_than_one(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu("it reads the profiler's kernels")
 def test_a_replays_kernels_are_named_on_the_emulated_link(tmp_path):
     run("overlap", "--tp", 8, "--link", "pcie", "--chunks", 2, "--out", tmp_path)
     report = json.loads((tmp_path / "overlap.json").read_text())

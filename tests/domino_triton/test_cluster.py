@@ -201,15 +201,14 @@ def test_what_is_no_task_of_a_bare_srun_is_left_alone(environment, variables):
 
 
 @pytest.mark.parametrize(("kind", "parted"), [("nfs4", True), ("lustre", True), ("ext4", False)])
-def test_ranks_do_not_share_a_triton_cache_over_the_network(kind, parted, monkeypatch, tmp_path):
+def test_hosts_do_not_share_a_triton_cache_over_the_network(kind, parted, monkeypatch, tmp_path):
     mounts = [SimpleNamespace(mountpoint="/", fstype="nfs"), SimpleNamespace(mountpoint=str(tmp_path), fstype=kind)]
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
-    monkeypatch.setenv("LOCAL_RANK", "3")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     with triton.knobs.cache.scope():
         hosts.part_triton_cache()
         hosts.part_triton_cache()
-        assert triton.knobs.cache.dir == str(tmp_path / f"{socket.gethostname()}-3" if parted else tmp_path)
+        assert triton.knobs.cache.dir == str(tmp_path / socket.gethostname() if parted else tmp_path)
 
 
 def test_gloo_finding_no_route_is_not_taken_for_a_death():

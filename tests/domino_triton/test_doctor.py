@@ -13,7 +13,7 @@ from domino_triton.cli.doctor import machines, report, trials, visit
 from domino_triton.scheduler import nvml
 from domino_triton.scheduler.collectives import Collectives, host_group
 from domino_triton.sharding.ranks import ranks_of
-from tests import pretend_cuda
+from tests import softcard
 from tests.command import run
 from tests.ranks import PRELOADED, mesh, on_ranks, rank, run_forked
 
@@ -85,7 +85,7 @@ def test_a_bad_link_fails_the_report(fault, lines, tmp_path):
 
 
 @on_ranks(4)
-def test_links_versions_and_capture_on_stand_in_cards():
+def test_links_and_versions_on_stand_in_cards():
     """Each host has two, which NVLink joins on the first host alone."""
     patch, inside, across = pytest.MonkeyPatch(), ranks_of(mesh(2)), ranks_of(mesh(4))
     patch.setattr(machines, "host_identity", lambda: rank() // 2)
@@ -107,18 +107,18 @@ def test_links_versions_and_capture_on_stand_in_cards():
     assert "--tp 2 or less" in found["across"].links().hazards[0].fix
     assert found["inside"].layout().hazards[0].cause == "other versions on ranks 2-3: torch 1"
 
-    def graphed(*arguments, real=trials.Graphed):
-        (step := real(*arguments)).stream = stream
-        return step
 
-    stream = pretend_cuda.install(patch)
-    patch.setattr(trials, "Graphed", graphed)
-    assert "right values in 3 replays" in trials.capture(found["inside"], 60).lines[0]
-    patch.setattr(pretend_cuda.Graph, "replay", lambda self: None)
-    assert trials.capture(found["inside"], 60).hazards[0].fatal
+@pytest.mark.gpu
+@on_ranks(2)
+def test_the_capture_check_sees_a_replay_that_does_nothing():
+    found = machines.Machines(ranks_of(mesh(2, "cuda")), host_group(60))
+    assert "right values in 3 replays" in trials.capture(found, 60).lines[0]
+    torch.cuda.CUDAGraph.replay = lambda self: None
+    assert trials.capture(found, 60).hazards[0].fatal
 
 
 @pytest.mark.gpu
 def test_the_doctor_passes_on_nccl():
     shown = run("doctor", "--tp", 2, "--share-gpu").stdout
-    assert "over nccl" in shown and "an all-reduce was captured" in shown and "not available" not in shown
+    assert "over nccl" in shown and "an all-reduce was captured" in shown
+    assert softcard.active() or "not available" not in shown  # The simulated card's NVML knows no links.

@@ -20,12 +20,10 @@ from domino_triton.run import estimate
 from domino_triton.run.job import Layout
 from domino_triton.scheduler.plan import COMM
 from domino_triton.training.unpack import export_checkpoint
-from tests import interpreter
 from tests.adapters import adapted_pair, assert_like_peft, lora
 from tests.command import metrics
 from tests.compare import assert_close
 from tests.domino_triton.test_extending import HIDDEN, PLANS, assert_like, link_on
-from tests.domino_triton.test_plain_loop import with_graphs
 from tests.ranks import devices, mesh, on_ranks, rank, run_forked
 from tests.reference import (
     assert_parity,
@@ -60,11 +58,10 @@ def plain(w, x, top_k, normalised):
 @devices
 @on_ranks(3)
 def test_the_sublayer_with_more_ranks_than_experts_and_each_kind_of_shared_one(device):
-    interpreter.mend()
     ranks, gated = link_on(device), {"shared_width": 10, "shared_gate": True}
     cases = [(2, 1, False, {}), (6, 6, True, {"shared_width": 7}), (6, 3, False, gated), (3, 2, True, gated)]
     for (experts, top_k, normalised, shared), (overlap, recompute) in zip(
-        cases, [*PLANS, (dt.Overlap(1, 2, kernels="triton"), "off")], strict=True
+        cases, [*PLANS, (dt.Overlap(1, 2), "off")], strict=True
     ):
         sublayer = dt.nn.Experts(HIDDEN, 11, experts, top_k, activation="gelu", norm_topk_prob=normalised, **shared)
         stack = dt.nn.Stack([sublayer], ranks, overlap=overlap, recompute=recompute)
@@ -166,33 +163,6 @@ def test_experts_add_no_collective_to_a_layer():
 
     link = mesh()
     assert collectives("qwen3_moe") == collectives("qwen3") != []
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a real graph is tested instead")
-@on_ranks(1)
-def test_a_replay_follows_the_routing_of_a_new_batch():
-    """On the Triton kernels, since the twins read the counts on the host. A stand-in graph replays their launches."""
-    from triton.runtime.interpreter import GridExecutor
-
-    def recorded(self, *arguments, **options):
-        with torch.utils._python_dispatch._disable_current_modes():
-            launch(self, *arguments, **options)
-            for graph in torch.cuda.CUDAGraph.recording:
-                graph.calls.append((partial(launch, self), *graph.kept((arguments, options)), None))
-
-    def step(x):
-        y, balance = stack(x, return_aux_loss=True)
-        return torch.autograd.grad(y.square().sum() + balance, list(stack.parameters()))
-
-    interpreter.mend()
-    (ranks, graphed), launch, GridExecutor.__call__ = with_graphs(1, "cpu"), GridExecutor.__call__, recorded
-    stack = dt.nn.Stack([dt.nn.Experts(16, 8, 3, 1)], ranks, overlap=dt.Overlap(1, kernels="triton"))
-    replayed = graphed(step)
-    for seed in range(4):
-        got = replayed(x := same_normal(1, 16, 16, seed=seed))
-    assert replayed.captured and all(map(torch.equal, got, step(x)))
-    step(same_normal(1, 16, 16))
-    assert all(map(torch.equal, got, step(x))) and stack.replays.replayed == 2  # With no decorator, too.
 
 
 @pytest.mark.gpu

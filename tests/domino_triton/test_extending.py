@@ -12,7 +12,6 @@ from domino_triton.planning.site import Buffer, Site
 from domino_triton.planning.sublayer import Sublayer
 from domino_triton.sharding.maker import Maker
 from domino_triton.sharding.ranks import ranks_of
-from tests import interpreter
 from tests.compare import assert_close
 from tests.low_rank import LowRank
 from tests.ranks import devices, mesh, on_ranks
@@ -86,9 +85,8 @@ def test_options_at_the_boundary(tp, device):
     def branch(w, layer, y):
         return 0.3 * F.rms_norm(y, [HIDDEN], w[f"layers.{layer}.post_norm.weight"], 1e-5)
 
-    interpreter.mend()
     ranks = link_on(device)
-    for overlap, recompute in *PLANS, (dt.Overlap(1, kernels="triton"), "off"):
+    for overlap, recompute in *PLANS, (dt.Overlap(1), "off"):
         sublayers = layers(post_norm="rms", residual_scale=0.3)
         assert_like(
             dt.nn.Stack(sublayers, ranks, overlap=overlap, recompute=recompute), lambda w, x: plain(w, x, branch=branch)

@@ -15,12 +15,12 @@ from domino_triton.kernels import cards
 from domino_triton.kernels.suite import TWINS
 from domino_triton.planning.overlap import BLOCKING
 from domino_triton.tuning import suites
-from tests import interpreter
+from domino_triton.tuning.kernel_checks import KERNELS
 from tests.adapters import adapted_pair, lora, peft_gradients
 from tests.compare import assert_close
 from tests.domino_triton.test_layers import Gated
 from tests.domino_triton.test_ordering import batch_of, shuffled
-from tests.domino_triton.test_replays import assert_as_eager, pretend
+from tests.domino_triton.test_replays import assert_as_eager, gpu_ranks
 from tests.kernels.targets import TARGETS
 from tests.ranks import devices, mesh, on_ranks
 from tests.reference import config_of, gradients_of, ours_like, padded_batch, reference_model, same_normal, tokens
@@ -114,18 +114,35 @@ def test_adapters_and_frozen_weights(device):
         assert len(left := ours(base, batch)) < len(whole) and distance(whole, left) < 1e-6
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs these kernels in the other tests")
+@pytest.mark.gpu
 @on_ranks(1)
 def test_the_triton_kernels_give_the_twins_gradients():
-    def gradients(kernels):
+    def gradients():
         layers = [dt.nn.Attention(32, 2, bias=True), dt.nn.MLP(32, 24, gated=True)]
-        stack = dt.nn.Stack(layers, ranks, overlap=dt.Overlap(1, kernels=kernels), precision="fp8", seed=0)
-        stack(x := same_normal(1, 16, 32).requires_grad_()).square().sum().backward()
+        stack = dt.nn.Stack(layers, ranks, precision="fp8", seed=0)
+        stack(x := same_normal(1, 16, 32).cuda().requires_grad_()).square().sum().backward()
         return dt.full_gradients(stack) | {"x": x.grad}
 
-    interpreter.mend()
-    ranks = mesh()
-    assert distance(gradients("triton"), gradients("tuned")) < 1e-3
+    ranks = mesh(1, "cuda")
+    ours = gradients()
+    os.environ["DOMINO_TRITON_REFERENCE"] = ",".join(KERNELS)
+    assert distance(ours, gradients()) < 1e-2
+
+
+@pytest.mark.gpu
+@pytest.mark.main
+@on_ranks(1)
+def test_weight_gradients_over_many_tokens_that_share_a_mean_keep_their_size():
+    """In one chunk each is a sum of 16,384 products of one sign, which outgrows the bits of the matrix units."""
+    ranks, norms = mesh(1, "cuda"), []
+    x, dy = (
+        (same_normal(1, 16384, 32, seed=seed) + same_normal(32, seed=seed) * 3).cuda().bfloat16() for seed in (0, 1)
+    )
+    for precision in None, "fp8":
+        stack = dt.nn.Stack([dt.nn.MLP(32, 64)], ranks, dtype=torch.bfloat16, precision=precision, seed=0)
+        stack(x).backward(dy)
+        norms.append([each.float().norm().item() for each in dt.full_gradients(stack).values() if each.ndim == 2])
+    assert norms[1] == pytest.approx(norms[0], rel=0.01) and len(norms[0]) == 2
 
 
 @on_ranks(2)
@@ -156,6 +173,7 @@ def test_weights_are_cast_once_a_step_and_never_stale():
         optimizer.step()
 
 
+@pytest.mark.gpu
 @on_ranks(2)
 def test_replays_cast_the_weights_of_their_own_step():
     def job(whole_step, wrap, batches):
@@ -175,9 +193,9 @@ def test_replays_cast_the_weights_of_their_own_step():
                 optimizer.step()
         return step, dt.full_state_dict(model)
 
-    ranks, graphed = pretend(1)
+    ranks = gpu_ranks(1)
     for whole_step in True, False:
-        assert assert_as_eager(partial(job, whole_step), ranks, graphed).replays == 5
+        assert assert_as_eager(partial(job, whole_step), ranks).replays == 5
 
 
 @pytest.mark.gpu

@@ -9,11 +9,10 @@ import torch
 import domino_triton as dt
 from domino_triton.kernels import adam
 from domino_triton.training import fused_adam
-from tests import interpreter
 from tests.compare import assert_close, device
 from tests.ranks import mesh, on_ranks
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.gpu, pytest.mark.main]
 CASES = [
     (torch.optim.AdamW, torch.bfloat16, {"weight_decay": 0.3}),
     (torch.optim.Adam, torch.float32, {"weight_decay": 0.1, "amsgrad": True, "maximize": True, "betas": (0.0, 0.5)}),
@@ -46,7 +45,6 @@ def test_steps_follow_torchs_through_clipping_a_skip_freezing_and_a_load():
             model, kind, params=groups, clip=1.0, fused=True, bucket_bytes=2000, **{"lr": 0.01} | options
         )
 
-    interpreter.mend()
     warnings.filterwarnings("ignore", "skipped an optimizer step")
     mesh(1, device())
     launches, launch = [], adam.step

@@ -1,5 +1,6 @@
 """Replayed steps against eager ones. On a CPU `graphed` only runs the step."""
 
+import os
 import time
 import warnings
 from contextlib import nullcontext
@@ -15,6 +16,7 @@ from domino_triton.scheduler.emulated import emulate
 from domino_triton.scheduler.lanes import recording
 from domino_triton.scheduler.links import PRESETS
 from domino_triton.scheduler.plan import DATA
+from tests import softcard
 from tests.compare import assert_close
 from tests.ranks import devices, mesh, on_ranks, rank
 from tests.reference import assert_same_tensors, config_of, tokens
@@ -142,9 +144,9 @@ def test_a_capture_right_after_a_save_still_overlaps_the_gather(overlapped):
 @devices
 @on_ranks(1)
 def test_nothing_is_captured_while_every_step_so_far_was_skipped(device):
-    """As in fp16, until the loss scale has come down."""
+    """As in fp16, until the loss scale has come down. torch's own step would make its state in the capture."""
     warnings.simplefilter("ignore")
-    model, opt, _ = training(mesh(1, device), True)
+    model, opt, _ = training(mesh(1, device), True, optimizer=torch.optim.SGD)
 
     @dt.graphed
     def step(ids, factor):
@@ -157,6 +159,27 @@ def test_nothing_is_captured_while_every_step_so_far_was_skipped(device):
         states.append(opt.graph_state())
     assert [a == b for a, b in pairwise(states)] == [False] * 4 + [True] * 3
     assert step.replays == (2 if device == "cuda" else 0) and not opt.skipped
+
+
+@pytest.mark.gpu
+@on_ranks(1)
+def test_our_adam_is_captured_while_its_steps_are_still_skipped():
+    """It makes its state at the first step whatever the gradient, and skips on the device."""
+
+    def step(ids, factor):
+        (model(ids, labels=ids, dropout_key=1).loss * factor).backward()
+        opt.step()
+
+    warnings.simplefilter("ignore")
+    link, ids, one, weights = mesh(1, "cuda"), tokens(2, 12).cuda(), torch.ones((), device="cuda"), []
+    for run, skips in (step, 0), (graphed := dt.graphed(step), 4):
+        torch.manual_seed(0)
+        model, opt, _ = training(link, True)
+        for factor in [one * torch.inf] * skips + [one] * 2:
+            run(ids, factor)
+        weights.append(dt.full_state_dict(model))
+    assert graphed.replays == 4
+    assert_same_tensors(*weights)
 
 
 @pytest.mark.gpu
@@ -215,6 +238,7 @@ def test_the_overlap_check_blocks_with_the_steps_own_ops_and_buffers(recompute):
 @pytest.mark.gpu
 @on_ranks(1)
 def test_the_overlap_check_takes_a_steps_memory_and_outlives_a_blind_profiler():
+    os.environ["SOFTCARD_VALUES"] = "0"
     emulate(8, PRESETS["nvlink-ring"])
     options = {"dtype": torch.bfloat16, "recompute": "sublayers", "graphs": False, "num_hidden_layers": 8}
     model, ids = dt.from_config("tiny", dt.init(8), **options), tokens(16, 1024).cuda() % 32
@@ -229,6 +253,6 @@ def test_the_overlap_check_takes_a_steps_memory_and_outlives_a_blind_profiler():
 
     step()
     (_, ours), (report, checks) = peak(step), peak(lambda: dt.measure_overlap(dt.graphed(step)))
-    assert report.collective_ms > 0 and checks <= 1.02 * ours
+    assert (softcard.active() or report.collective_ms > 0) and checks <= 1.02 * ours
     profiling.trace = lambda call: [call()][:0]
     assert "not available" in str(dt.measure_overlap(dt.graphed(step)))

@@ -20,7 +20,7 @@ from domino_triton.training.unpack import export_checkpoint
 from tests.adapters import adapted_pair, assert_like_peft, assert_same_gradients, lora, our_name, trainable, with_peft
 from tests.compare import assert_close
 from tests.domino_triton.test_ordering import shuffled
-from tests.domino_triton.test_replays import assert_as_eager, pretend
+from tests.domino_triton.test_replays import assert_as_eager, gpu_ranks
 from tests.ranks import devices, gathered, mesh, on_ranks, rank
 from tests.reference import (
     BLOCKS,
@@ -234,6 +234,7 @@ def test_a_frozen_base_costs_no_state_no_needless_activation_and_no_collective()
     assert optimizer.slices.keys() == set(trainable(every)) and len(optimizer.state) == len(optimizer.slices)
 
 
+@pytest.mark.gpu
 @on_ranks(2)
 def test_replayed_steps_with_dropout_and_a_reference_pass():
     def job(wrap, batches):
@@ -251,8 +252,8 @@ def test_replayed_steps_with_dropout_and_a_reference_pass():
 
         return step, {f"loss {n}": step(next(batches)).detach() for n in range(6)} | dt.full_state_dict(model)
 
-    ranks, graphed = pretend(2)
-    assert assert_as_eager(job, ranks, graphed).replays == 4
+    ranks = gpu_ranks(2)
+    assert assert_as_eager(job, ranks).replays == 4
 
 
 @pytest.mark.gpu

@@ -1,34 +1,31 @@
-"""A rank's peaks of memory, on a model some hundred times the size of the other tests'."""
+"""A rank's peaks of memory: on the host, and on the card at full size."""
 
+import gc
+import os
 import re
 from dataclasses import replace
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
-from triton.runtime.interpreter import InterpretedFunction
-from triton.runtime.jit import JITFunction
 
 import domino_triton as dt
 from bench.results_file import RESULTS, read
 from bench.workloads import SHAPES, Layers
-from domino_triton.kernels.suite import TWINS, triton_suite
+from domino_triton.kernels import routing
 from domino_triton.models.configs import load_config
 from domino_triton.run import estimate, trainer
 from domino_triton.run.job import prepare
 from domino_triton.run.settings import combine
-from domino_triton.scheduler import emulated, lanes
 from domino_triton.scheduler.emulated import emulate
 from domino_triton.scheduler.links import PRESETS
 from domino_triton.sharding import maker
 from domino_triton.sharding.ranks import ranks_of
-from domino_triton.training import fused_adam, optimizer
 from domino_triton.training.unpack import export_checkpoint
-from domino_triton.tuning import suites
 from tests.memory import allocated, resident
-from tests.ranks import devices, mesh, on_ranks, rank
+from tests.ranks import mesh, on_ranks, rank
 
+GIB = 2**30
 SIZES = {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 8, "vocab_size": 2048}
 SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64}
 
@@ -69,71 +66,120 @@ def test_loading_saving_and_exporting_keep_a_ranks_host_memory_near_its_shard(tm
     assert shares["load"] >= 1 and shares["save"] >= 2.5  # So the measure sees them.
 
 
-def launch_no_kernels():
-    """The GPU's code on a CPU: it allocates what it would there, in the same order, and computes nothing."""
-
-    def in_order(self):
-        for step in self.steps:
-            step.perform(self.buffers)
-
-    JITFunction.run = InterpretedFunction.run = maker.fill = lambda *given, **named: None
-    suites.TWINS, lanes._Threads.run = replace(triton_suite(), route=TWINS.route), in_order
-    trainer.ShardedOptimizer, fused_adam.on_gpu = partial(dt.ShardedOptimizer, fused=True), lambda tensor: True
-    optimizer.sum_of_squares = lambda tensors, device: torch.zeros(())
+def first_rank_of(tp, dp=1):
+    """Over the emulated link, on a simulated card that computes nothing large. Its allocator is torch's own."""
+    os.environ["SOFTCARD_VALUES"], maker.fill = "0", lambda *given, **named: None
+    routing.compiling_only = lambda: True  # The router then names expert 0, where it would leave junk.
+    emulate(tp * dp, PRESETS["none"])
+    return ranks_of(dt.init(tp, device="cuda"))
 
 
-@devices
+@pytest.mark.softcard
 @pytest.mark.parametrize(
     ("model", "tp", "dp", "flags"),
     [
-        ("llama3-8b", 4, 1, {}),
+        pytest.param("llama3-8b", 8, 1, {}, marks=pytest.mark.main),
         ("llama3-8b", 4, 2, {"recompute": "regather", "micro_batch": 2}),
+        ("llama3-70b", 8, 4, {"recompute": "regather", "micro_batch": 1, "batch": 4}),
         ("llama3.2-1b", 1, 4, {"recompute": "sublayers"}),
-        ("llama3-8b", 2, 1, {"lora": 16}),
-        ("qwen3-30b-a3b", 2, 2, {}),
-        pytest.param("llama3-8b", 2, 1, {"precision": "fp8"}, marks=pytest.mark.fp8),
-        pytest.param("llama3.2-1b", 1, 1, {"precision": "fp8", "recompute": "sublayers"}, marks=pytest.mark.fp8),
+        ("llama3-8b", 2, 1, {"lora": 16, "micro_batch": 2}),
+        ("qwen3-30b-a3b", 4, 4, {"micro_batch": 1, "batch": 4}),
+        ("llama3-8b", 8, 1, {"precision": "fp8"}),
+        ("llama3.2-1b", 1, 1, {"precision": "fp8", "recompute": "sublayers"}),
     ],
 )
 @on_ranks(1)
-def test_a_dry_run_is_within_a_tenth_of_the_peak(device, model, tp, dp, flags):
-    if device == "cpu":
-        launch_no_kernels()
-    given = {"device": device, "dtype": "bfloat16", "data": (__file__,), "batch": 4 * dp, "seq": 1024, "tp": 1}
-    job = prepare(settings := combine(given | flags, None))
-    experts = {"num_experts": 16, "moe_intermediate_size": 256} if "a3b" in model else {}
-    config = load_config(model, **SIZES | {"vocab_size": 16000} | experts)
-    micro = flags.get("micro_batch", 4)
-    job = replace(
-        job, config=config, layout=replace(job.layout, tp=tp, dp=dp, micro_batch=micro, micro_batches=4 // micro)
-    )
-    emulate(tp * dp, PRESETS["none"])
-    ranks = ranks_of(dt.init(tp, device=device))
-    with allocated(device) as measured:
+def test_a_dry_run_is_within_a_tenth_of_the_peak(model, tp, dp, flags):
+    given = {
+        "model": model,
+        "device": "cuda",
+        "dtype": "bfloat16",
+        "data": (__file__,),
+        "batch": 4 * dp,
+        "seq": 4096,
+        "tp": 1,
+    } | flags
+    job = prepare(settings := combine(given, None))
+    config, micro = load_config(model), flags.get("micro_batch", 4)
+    layout = replace(job.layout, tp=tp, dp=dp, micro_batch=micro, micro_batches=given["batch"] // dp // micro)
+    job, ranks = replace(job, config=config, layout=layout), first_rank_of(tp, dp)
+    with allocated() as measured:
         steps = trainer.Trainer(job, ranks)
         for _ in range(2):
             inputs = steps.next_inputs()
             steps.advance()
             steps.step(*inputs)
     shown = estimate.describe(config, job.layout, settings.recompute, settings.adapter)
-    estimated = float(re.search(r"total +([\d.]+) GiB", shown)[1]) * 2**30
-    print(f"estimated {estimated / measured.peak:.2f} of a peak of {measured.peak / 2**20:.0f} MiB")
+    estimated = float(re.search(r"total +([\d.]+) GiB", shown)[1]) * GIB
+    print(f"estimated {estimated / measured.peak:.2f} of a peak of {measured.peak / GIB:.1f} GiB")
     assert estimated == pytest.approx(measured.peak, rel=0.1)
 
 
-@devices
+@pytest.mark.gpu
+@pytest.mark.parametrize(("model", "limit"), [("llama3-8b", 1.15), ("gpt3-13b", 1.15), ("llama3-70b", 1.4)])
 @on_ranks(1)
-def test_regathering_keeps_the_benchmarks_layers_near_megatrons_peak(device):
-    if device == "cpu":  # Nothing is written either, so those GiB are never resident.
-        launch_no_kernels()
-        emulated._move, dt.nn.Stack._examine = lambda *given: None, lambda *given: (None, None)
-        torch.randn = lambda size, generator, **options: torch.empty(size, **options)
-    emulate(8, PRESETS["none"])
-    ranks = ranks_of(dt.init(8, device=device))
+def test_regathering_keeps_the_benchmarks_layers_near_megatrons_peak(model, limit):
+    ranks = first_rank_of(8)
     bench = SimpleNamespace(ranks=ranks, dtype=torch.bfloat16, device=ranks.device)
-    with allocated(device) as measured:
-        Layers(bench, SHAPES["llama3-8b"], dt.Overlap(4), "regather")()
-    arms = read(RESULTS / "step.json")["layers"]["llama3-8b"]["arms"]
+    with allocated() as measured:
+        Layers(bench, SHAPES[model], dt.Overlap(4), "regather")()
+    arms = read(RESULTS / "step.json")["layers"][model]["arms"]
     theirs = min(arm["peak_gib"] for name, arm in arms.items() if name.endswith("sequence parallel"))
-    print(f"{(ours := measured.peak / 2**30):.2f} GiB, {ours / theirs:.2f} times Megatron-Core's")
-    assert theirs < ours < 1.15 * theirs
+    print(f"{(ours := measured.peak / GIB):.2f} GiB, {ours / theirs:.2f} times Megatron-Core's")
+    assert theirs < ours < limit * theirs
+
+
+def plain_loop(ranks, name, sharded, batches, graphs, **sizes):
+    """Returns the model's `Replays`, after it has let go of everything."""
+    model = dt.from_config(name, ranks, dtype=torch.bfloat16, graphs=graphs, **sizes)
+    optimizer = dt.ShardedOptimizer(model) if sharded else torch.optim.AdamW(model.parameters(), fused=True)
+    for rows, length in batches:
+        ids = torch.zeros(rows, length, dtype=torch.long)
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    replays = SimpleNamespace(**{name: getattr(model.replays, name) for name in ("replayed", "captures", "tight")})
+    model.graphs = False
+    del model, optimizer
+    gc.collect()
+    torch.cuda.empty_cache()
+    return replays
+
+
+@pytest.mark.softcard
+@pytest.mark.parametrize(
+    ("name", "tp", "dp", "sharded", "batches"),
+    [
+        ("llama3-8b", 8, 1, True, [(8, 4096)] * 2),
+        ("llama3-8b", 8, 1, False, [(8, 4096)] * 2),
+        ("llama3-8b", 8, 8, True, [(8, 4096)] * 2),
+        pytest.param(
+            "llama3.2-1b", 1, 1, True, [(8, n) for n in (3000, 3000, 4000, 500, 3500)], marks=pytest.mark.main
+        ),
+    ],
+    ids=["8B", "8B, torch's AdamW", "8B, dp=8", "1B, ragged"],
+)
+@on_ranks(1)
+def test_a_plain_loop_replays_on_a_card_a_tenth_larger_than_it_needs_without_graphs(name, tp, dp, sharded, batches):
+    ranks = first_rank_of(tp, dp)
+    with allocated() as launched:
+        plain_loop(ranks, name, sharded, batches, graphs=False)
+    # Gradients for a torch optimizer are copied out of the pool.
+    os.environ["SOFTCARD_MIB"] = str(int((1.1 if sharded else 1.12) * launched.peak) >> 20)
+    torch.cuda.reset_peak_memory_stats()
+    replays = plain_loop(ranks, name, sharded, batches, graphs=True)
+    print(f"{launched.peak / GIB:.1f} GiB launched, {torch.cuda.max_memory_reserved() / GIB:.1f} reserved with graphs")
+    assert replays.tight and replays.replayed == len(batches) - 1
+
+
+@pytest.mark.softcard
+@on_ranks(1)
+def test_a_pool_is_no_larger_under_a_limit_on_the_blocks_that_are_split():
+    ranks, batches, peaks = first_rank_of(1), [(4, length) for length in (3000, 3000, 2000, 3500, 2500)], []
+    for settings in "roundup_power2_divisions:8", "max_split_size_mb:64,roundup_power2_divisions:8":
+        torch._C._accelerator_setAllocatorSettings(settings)
+        torch.cuda.reset_peak_memory_stats()
+        assert plain_loop(ranks, "llama3.2-1b", True, batches, graphs=True, num_hidden_layers=4).captures == 4
+        peaks.append(torch.cuda.max_memory_reserved())
+    assert peaks[1] < 1.05 * peaks[0]
+    assert torch.cuda.memory._snapshot()["allocator_settings"]["max_split_size"] == 64 * 2**20

@@ -1,5 +1,6 @@
 """Losses and gradients against transformers, under every plan."""
 
+import os
 from dataclasses import replace
 from itertools import cycle
 
@@ -9,7 +10,7 @@ import torch
 import domino_triton as dt
 from domino_triton.planning.overlap import BLOCKING, DOMINO
 from domino_triton.scheduler.plan import COMM, MAIN, SECOND, Plan
-from tests import interpreter
+from domino_triton.tuning.kernel_checks import KERNELS
 from tests.compare import assert_close
 from tests.ranks import devices, late, mesh, on_ranks
 from tests.reference import (
@@ -195,16 +196,16 @@ def test_dropout_does_not_depend_on_the_split(device):
     assert_parity(ours_like(reference, both).eval(), reference, padded_batch())
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run on the GPU instead")
+@pytest.mark.gpu
 @pytest.mark.parametrize("family", ["gpt2", "qwen3", "gemma2", "olmoe"])
 @on_ranks(2)
-def test_a_step_through_the_triton_kernels_in_the_interpreter(family):
-    interpreter.mend()
+def test_a_step_with_dropout_through_the_kernels_and_through_their_twins(family):
     drop = {"attn_pdrop": 0.2, "resid_pdrop": 0.2} if family == "gpt2" else {"attention_dropout": 0.2}
     one = {"num_hidden_layers": 1} | ({"layer_types": ["sliding_attention"]} if family == "gemma2" else {})
-    reference, link, results = reference_model(family, **one, **drop), mesh(), []
-    for kernels in "triton", "tuned":
-        model = ours_like(reference, link, overlap=dt.Overlap(2, kernels=kernels))
+    reference, link, results = reference_model(family, **one, **drop), mesh(2, "cuda"), []
+    for replaced in (), KERNELS:
+        os.environ["DOMINO_TRITON_REFERENCE"] = ",".join(replaced)
+        model = ours_like(reference, link)
         model(**padded_batch(1, 11), dropout_key=7).loss.backward()
         torch.optim.SGD(model.parameters(), 0.1).step()
         results.append((dt.full_gradients(model), dt.full_state_dict(model)))

@@ -10,7 +10,6 @@ from torch.distributed import pipelining
 import domino_triton as dt
 from domino_triton.scheduler.collectives import Collectives
 from domino_triton.sharding.ranks import Ranks
-from tests import pretend_cuda
 from tests.command import ROOT
 from tests.compare import assert_close
 from tests.ranks import gathered, on_ranks
@@ -84,7 +83,11 @@ def test_what_a_pipeline_cannot_do_is_refused(tmp_path):
         dt.load_checkpoint(tmp_path / "stages", dt.nn.Stack([dt.nn.MLP(16)], dt.init(device="cpu")))
     with pytest.raises(ValueError, match="give the layers the whole mesh"):
         dt.save_checkpoint(tmp_path / "unknown", dt.nn.Stack([dt.nn.MLP(16)], mesh["tp"]))
-    step = dt.graphed(stack)
-    step.stream = pretend_cuda.install(pytest.MonkeyPatch())
+
+
+@pytest.mark.gpu
+@on_ranks(2)
+def test_a_graphed_step_of_a_stage_is_refused():
+    step = dt.graphed(dt.nn.Stack([dt.nn.MLP(16)], dt.init(pp=2, share_gpu=True)))
     with pytest.raises(ValueError, match="does not capture a pipeline's step"):
-        step(torch.ones(1, 2, 16))
+        step(torch.ones(1, 2, 16, device="cuda"))

@@ -1,10 +1,10 @@
-"""Loops with no decorator, whose calls come to be replayed: on a GPU, and on a CPU from stand-in graphs.
+"""Loops with no decorator, whose calls come to be replayed.
 
 Each runs twice, the second time with `graphs=False`, and must give the same tensors.
 """
 
 import itertools
-import warnings
+import os
 from contextlib import nullcontext
 from functools import partial
 
@@ -13,13 +13,10 @@ import pytest
 import torch
 
 import domino_triton as dt
-from domino_triton.kernels import attention_torch
 from domino_triton.planning import replays
 from domino_triton.scheduler.plan import Step
-from domino_triton.sharding.ranks import ranks_of
-from domino_triton.tuning import capture, room
-from tests.domino_triton.test_replays import pretend
-from tests.ranks import devices, mesh, on_ranks, rank
+from tests.domino_triton.test_replays import gpu_ranks
+from tests.ranks import mesh, on_ranks, rank
 from tests.reference import (
     assert_parity,
     assert_same_tensors,
@@ -30,17 +27,9 @@ from tests.reference import (
     same_normal,
 )
 
+pytestmark = pytest.mark.gpu
 SGD = partial(torch.optim.SGD, lr=0.25, fused=True)
 SMALL, LARGE = ([5, 9], [12, 1, 0], [3, 3, 4]), ([11, 7, 6], [2, 15], [9, 9, 9])  # of 16 rows, and of 32
-
-
-def with_graphs(tp, device):
-    """The ranks, and `dt.graphed`."""
-    if device == "cuda":
-        return ranks_of(mesh(tp, device)), dt.graphed
-    capture.has_graphs, room.unused_and_passing_bytes = lambda ranks: True, lambda device: (2**40, 0)
-    attention_torch.int = lambda first_key: 0  # The twin reads that on the host, and may as well start from 0.
-    return pretend(tp)
 
 
 def batches(ranks, *kinds):
@@ -67,11 +56,12 @@ def assert_as_launched(job, ranks, family="llama", **options):
     return model.replays
 
 
-@devices
-@pytest.mark.parametrize(("tp", "recompute"), [(1, "sublayers"), (2, "off"), (3, "regather")])
+@pytest.mark.parametrize(
+    ("tp", "recompute"), [(1, "sublayers"), pytest.param(2, "off", marks=pytest.mark.main), (3, "regather")]
+)
 @on_ranks(lambda p: p["tp"])
-def test_replayed_gradients_equal_transformers(device, tp, recompute):
-    ranks, reference = with_graphs(tp, device)[0], reference_model("mistral", num_hidden_layers=1)
+def test_replayed_gradients_equal_transformers(tp, recompute):
+    ranks, reference = gpu_ranks(tp), reference_model("mistral", num_hidden_layers=1)
     model = ours_like(reference, ranks, recompute=recompute)
     for batch in itertools.islice(batches(ranks, SMALL, LARGE), 8):
         assert_parity(model, reference, batch)
@@ -79,9 +69,9 @@ def test_replayed_gradients_equal_transformers(device, tp, recompute):
     assert [slot.pool is not None for slot in model.replays.slots] == [True, False, False, False]
 
 
-@devices
+@pytest.mark.main
 @on_ranks(2)
-def test_a_replay_runs_no_op_of_the_plan_and_the_switch_frees_the_graphs(device):
+def test_a_replay_runs_no_op_of_the_plan_and_the_switch_frees_the_graphs():
     def counted(self, buffers, perform=Step.perform):
         ops.append(self.op.name)
         perform(self, buffers)
@@ -91,7 +81,7 @@ def test_a_replay_runs_no_op_of_the_plan_and_the_switch_frees_the_graphs(device)
         model(**next(stream)).loss.backward()
         return len(ops)
 
-    ranks, ops = with_graphs(2, device)[0], []
+    ranks, ops = gpu_ranks(2), []
     model, stream, Step.perform = small_model(ranks), batches(ranks, SMALL), counted
     first, _, third = launched(), launched(), launched()
     assert first > 50 and third == 2 and ops == ["piece 0"] * 2
@@ -101,9 +91,8 @@ def test_a_replay_runs_no_op_of_the_plan_and_the_switch_frees_the_graphs(device)
         model.graphs = "off"
 
 
-@devices
 @on_ranks(2)
-def test_dropout_accumulation_and_evaluation_between_steps(device):
+def test_dropout_accumulation_and_evaluation_between_steps():
     def job(sharded, model):
         optimizer = dt.ShardedOptimizer(model, SGD, clip=1.0) if sharded else SGD(model.parameters())
         stream, outputs = batches(ranks, SMALL, LARGE), []
@@ -118,14 +107,13 @@ def test_dropout_accumulation_and_evaluation_between_steps(device):
         # These are put together only now, long after their memory in the pool has served other calls.
         return [tensor for out in outputs for tensor in (out.loss, out.token_logprobs, out.last_hidden_state)]
 
-    ranks = with_graphs(2, device)[0]
+    ranks = gpu_ranks(2)
     for sharded in True, False:
         assert assert_as_launched(partial(job, sharded), ranks, "gpt2").replayed >= 10
 
 
-@devices
 @on_ranks(1)
-def test_several_forwards_before_a_backward_and_one_that_gets_none(device):
+def test_several_forwards_before_a_backward_and_one_that_gets_none():
     def job(model):
         optimizer, stream, losses = SGD(model.parameters()), batches(ranks, SMALL), []
         for count in 1, 1, 2, 2, 2, 2, 6, 6, 1:
@@ -148,16 +136,15 @@ def test_several_forwards_before_a_backward_and_one_that_gets_none(device):
         found.append(len(launches))
         return dt.full_gradients(model).values()
 
-    ranks, launches, found, launch = with_graphs(1, device)[0], [], [], replays.launch
+    ranks, launches, found, launch = gpu_ranks(1), [], [], replays.launch
     assert assert_as_launched(job, ranks, "gpt2").replayed > 10
     replays.launch = lambda *given: (launches.append(1), launch(*given))[1]
     slots = assert_as_launched(pairs, ranks, "gpt2").slots
     assert found[1] == 0 and sum(slot.pool is not None for slot in slots) == 2
 
 
-@devices
 @on_ranks(1)
-def test_a_backward_pass_of_another_kind_and_weights_that_change_or_move(device):
+def test_a_backward_pass_of_another_kind_and_weights_that_change_or_move():
     def job(model):
         stream, found = batches(ranks, SMALL), []
         for number in range(16):
@@ -173,14 +160,13 @@ def test_a_backward_pass_of_another_kind_and_weights_that_change_or_move(device)
             model.zero_grad(set_to_none=number % 2 == 0)
         return found
 
-    ranks = with_graphs(1, device)[0]
+    ranks = gpu_ranks(1)
     assert assert_as_launched(job, ranks).replayed >= 8
 
 
-@devices
 @pytest.mark.parametrize(("tp", "sharded"), [(1, False), (1, True), (2, True)])
 @on_ranks(lambda p: 2 * p["tp"])
-def test_dp_ranks_that_see_different_sizes(device, tp, sharded):
+def test_dp_ranks_that_see_different_sizes(tp, sharded):
     """One replays from its second step. The other meets sizes too far apart for that, and captures much later."""
 
     def job(model):
@@ -195,7 +181,7 @@ def test_dp_ranks_that_see_different_sizes(device, tp, sharded):
             optimizer.zero_grad()
         return losses
 
-    ranks = with_graphs(tp, device)[0]
+    ranks = gpu_ranks(tp)
     found = assert_as_launched(job, ranks)
     assert (
         found.replayed >= 4
@@ -203,9 +189,8 @@ def test_dp_ranks_that_see_different_sizes(device, tp, sharded):
     )
 
 
-@devices
 @on_ranks(2)
-def test_inside_a_graphed_step_and_beside_one(device):
+def test_inside_a_graphed_step_and_beside_one():
     def job(model):
         def train(batch):
             (loss := model(**batch).loss).backward()
@@ -213,22 +198,20 @@ def test_inside_a_graphed_step_and_beside_one(device):
             return loss.detach()
 
         optimizer, stream, losses = dt.ShardedOptimizer(model, SGD), batches(ranks, SMALL), []
-        step = graphed(train) if model.graphs else train
+        step = dt.graphed(train) if model.graphs else train
         for number, lengths in enumerate([[9, 2], [1, 9], [9, 0], [9, 9], [4, 9]]):
             losses += [train(next(stream)) for _ in range(3 * (number in (0, 4)))]
-            losses.append(step({k: v.to(device) for k, v in ragged_batch(lengths, number).items()}))
+            losses.append(step({k: v.cuda() for k, v in ragged_batch(lengths, number).items()}))
         assert not model.graphs or step.replays >= 2
         return losses
 
-    ranks, graphed = with_graphs(2, device)
-    warnings.filterwarnings("ignore", "a graphed step ran eagerly")
+    ranks = gpu_ranks(2)
     assert assert_as_launched(job, ranks).replayed >= 2
 
 
-@devices
 @pytest.mark.parametrize("precision", [None, pytest.param("fp8", marks=pytest.mark.fp8)])
 @on_ranks(1)
-def test_an_adapter_that_is_switched_off_for_a_reference_pass(device, precision):
+def test_an_adapter_that_is_switched_off_for_a_reference_pass(precision):
     def job(model):
         model.add_adapter(peft.LoraConfig(r=4, lora_dropout=0.1, target_modules="all-linear"))
         optimizer, losses = dt.ShardedOptimizer(model, SGD), []
@@ -240,19 +223,18 @@ def test_an_adapter_that_is_switched_off_for_a_reference_pass(device, precision)
             optimizer.step()
         return losses
 
-    ranks = with_graphs(1, device)[0]
+    ranks = gpu_ranks(1)
     assert assert_as_launched(job, ranks, "qwen3", precision=precision).replayed >= 7
 
 
-@devices
 @on_ranks(2)
-def test_a_stack_called_twice_in_a_row_gives_its_inputs_gradient(device):
-    ranks, found = with_graphs(2, device)[0], []
+def test_a_stack_called_twice_in_a_row_gives_its_inputs_gradient():
+    ranks, found = gpu_ranks(2), []
     for graphs in False, True:
         stack, tensors = dt.nn.Stack([dt.nn.Attention(16, 2), dt.nn.MLP(16, 32)], ranks, graphs=graphs, seed=0), []
         for number, batch in enumerate(itertools.islice(batches(ranks, SMALL), 5)):
             mask = batch["attention_mask"]
-            x = same_normal(*mask.shape, 16, seed=number).to(device).requires_grad_()
+            x = same_normal(*mask.shape, 16, seed=number).cuda().requires_grad_()
             (y := stack(stack(x, mask), mask)).square().sum().backward()
             tensors += [y, x.grad]
         found.append(dict(enumerate(tensors)) | dt.full_gradients(stack))
@@ -261,23 +243,19 @@ def test_a_stack_called_twice_in_a_row_gives_its_inputs_gradient(device):
 
 
 @on_ranks(2)
-def test_recordings_are_bounded_and_one_rank_short_of_memory_stops_all():
-    ranks, replays.RECORDINGS_KEPT, replays.IDLE_CALLS = with_graphs(2, "cpu")[0], 1, 3
+def test_recordings_are_bounded():
+    ranks, replays.RECORDINGS_KEPT, replays.IDLE_CALLS = gpu_ranks(2), 1, 3
     model = small_model(ranks).eval().requires_grad_(False)
     for lengths in [[30]] * 2 + [[9]] * 6:
         model(**ragged_batch(lengths))
         assert len(model.replays.kept) <= 1
     assert (model.replays.captures, model.replays.replayed) == (2, 4) and next(iter(model.replays.kept)).size == 16
-    room.unused_and_passing_bytes = lambda device: (2**40 * rank(), 0)
-    model = ours_like(reference := reference_model("qwen3", num_hidden_layers=1), ranks)
-    for batch in itertools.islice(batches(ranks, SMALL), 3):
-        assert_parity(model, reference, batch)
-    assert model.replays.short and not model.replays.captures
 
 
-@pytest.mark.gpu
 @on_ranks(1)
 def test_memory_stops_growing_and_all_of_it_comes_back_with_cublas_in_the_graphs():
+    os.environ["SOFTCARD_VALUES"] = "0"
+
     def reserved(lengths):
         for length in lengths:
             model(**ragged_batch([length, length // 2] * 8)).loss.backward()

@@ -1,5 +1,6 @@
 """Batches of any shape: padded on either side or flattened, and what each new shape costs."""
 
+import os
 import random
 from collections import Counter
 
@@ -10,15 +11,14 @@ from hypothesis import strategies as st
 from transformers import DataCollatorWithFlattening
 
 import domino_triton as dt
+from domino_triton.kernels.launch import Kernel, compiling_only
 from domino_triton.nn.planned import PlannedModule
 from domino_triton.planning import program
 from domino_triton.planning.rows import round_size
 from domino_triton.scheduler.collectives import Collectives
-from domino_triton.tuning import plans, room, suites, tiles
+from domino_triton.tuning import plans, room, tiles
 from domino_triton.tuning.cache import Neighbours
 from tests.compare import assert_close
-from tests.domino_triton.test_plain_loop import with_graphs
-from tests.kernels.idle import IdleCard
 from tests.ranks import devices, mesh, on_ranks, rank
 from tests.reference import (
     assert_parity,
@@ -139,11 +139,31 @@ def random_batches(count):
         yield ragged_batch([draw.randint(3, 60) for _ in range(draw.randint(7, 9))], number, left=number % 2)
 
 
+class Launches:
+    """Notes our kernels' launches, the calls of Triton's dispatch among them, and the builds that those found."""
+
+    def __init__(self):
+        self.grids, self.dispatches, self.builds = [], 0, set()
+        launch, dispatch = Kernel._launch, Kernel._dispatch
+
+        def launching(kernel, grid, *arguments, **options):
+            if not compiling_only():
+                self.grids.append((kernel.function.__name__, grid))
+            launch(kernel, grid, *arguments, **options)
+
+        def dispatching(kernel, *arguments):
+            compiled = dispatch(kernel, *arguments)
+            self.dispatches += 1
+            self.builds.add(compiled.hash)
+            return compiled
+
+        Kernel._launch, Kernel._dispatch = launching, dispatching
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("graphs", [False, True])
 @on_ranks(1)
 def test_what_two_hundred_shapes_cost(graphs, tmp_path):
-    """On the GPU's code and its tuner, with kernels that do nothing."""
-
     def race(calls, device, held=0):
         counts["tuned"] += 1
         return dict.fromkeys(calls, 1.0)
@@ -152,36 +172,35 @@ def test_what_two_hundred_shapes_cost(graphs, tmp_path):
         counts["built"] += 1
         return real(self, call)
 
-    (patch := pytest.MonkeyPatch()).setenv("DOMINO_TRITON_CACHE", str(tmp_path))
-    ranks, card, counts, seen = with_graphs(1, "cpu")[0], IdleCard(patch), Counter(), Counter()
-    suites.tunes, tiles.race, PlannedModule._build = lambda ranks: True, race, build
+    os.environ.update(DOMINO_TRITON_CACHE=str(tmp_path), DOMINO_TRITON_TUNE="1", SOFTCARD_VALUES="0")
+    ranks, card, counts, seen = mesh(1, "cuda"), Launches(), Counter(), Counter()
+    tiles.race, PlannedModule._build = race, build
     config = config_of("qwen3", num_hidden_layers=1, attention_dropout=0.1, intermediate_size=64, vocab_size=128)
     model = dt.from_config(config, ranks, dtype=torch.bfloat16, overlap=dt.Overlap(2, kernels="triton"), graphs=graphs)
     for number, batch in enumerate(random_batches(200)):
-        before = counts["tuned"], len(card.builds), card.dispatches, model.replays.replayed, model.replays.captures
-        card.launches.clear()
+        before = counts["tuned"], len(card.builds), card.dispatches
+        card.grids.clear()
         model(**batch).loss.backward()
         real, size = int(batch["attention_mask"].sum()), model.program.call.size
-        counts.update(real=real, padded=batch["input_ids"].numel(), rows=size, launches=len(card.launches))
-        if card.launches:  # A boundary's kernel has a program for each row, and there are three boundaries.
-            assert sum(grid[0] for name, grid in card.launches if name == "_join") == 3 * size
-            counts["launched steps"], counts["a step's launches"] = counts["launched steps"] + 1, len(card.launches)
+        counts.update(real=real, padded=batch["input_ids"].numel(), rows=size, launches=len(card.grids))
+        if card.grids:  # A boundary's kernel has a program for each row, and there are three boundaries.
+            assert sum(grid[0] for name, grid in card.grids if name == "_join") == 3 * size
+            counts["launched steps"], counts["a step's launches"] = counts["launched steps"] + 1, len(card.grids)
         assert real <= size <= max(real * 9 / 8, real + 15)
         assert not number or counts["tuned"] == before[0] > 0
-        assert not seen[size] or (len(card.builds), card.dispatches) == before[1:3]
+        assert not seen[size] or (len(card.builds), card.dispatches) == before[1:]
         seen[size] += 1
     print(dict(counts), len(seen), "sizes;", len(card.builds), "builds;", model.replays.captures, "captures")
     assert counts["built"] == len(seen) <= 16 and counts["rows"] < 1.06 * counts["real"] < 0.65 * counts["padded"]
     assert counts["launched steps"] <= 2 * len(seen) if graphs else counts["launched steps"] == 200
 
 
+@pytest.mark.gpu
 @on_ranks(1)
 def test_unpadded_and_flattened_shapes_of_a_known_size_compile_nothing():
-    card, plan = IdleCard(pytest.MonkeyPatch()), dt.Overlap(3, kernels="triton")
-    model, builds = (
-        dt.from_config(config_of("qwen3", num_hidden_layers=1, max_position_embeddings=96), mesh(), overlap=plan),
-        [],
-    )
+    card, builds = Launches(), []
+    config = config_of("qwen3", num_hidden_layers=1, max_position_embeddings=96)
+    model = dt.from_config(config, mesh(1, "cuda"), overlap=dt.Overlap(3), graphs=False)
     for rows, length in (7, 13), (3, 32), (16, 6), (32, 3), (4, 24), (96, 1), (1, 96), (1, 90):
         ids = tokens(rows, length)
         model(ids, position_ids=torch.arange(90)[None] % 7 if length == 90 else None, labels=ids).loss.backward()

@@ -1,4 +1,4 @@
-"""Our models inside stand-in graphs, whose replays run no Python and write into the very tensors of the capture."""
+"""Our models inside graphed steps, whose replays run no Python and write into the very tensors of the capture."""
 
 import warnings
 from functools import partial
@@ -7,41 +7,28 @@ import pytest
 import torch
 
 import domino_triton as dt
-from domino_triton.scheduler.collectives import host_group
-from domino_triton.scheduler.graphs import Graphed
-from domino_triton.scheduler.plan import COMM, DATA, SECOND
 from domino_triton.sharding.ranks import ranks_of
-from tests import pretend_cuda
 from tests.ranks import mesh, on_ranks
 from tests.reference import assert_same_tensors, config_of, tokens
 
-aten = torch.ops.aten
+pytestmark = pytest.mark.gpu
 DROPPING = {"attn_pdrop": 0.1, "resid_pdrop": 0.1, "n_layer": 1}
 
 
-def pretend(tp):
-    """The ranks, and what `dt.graphed` would be on a GPU."""
-    torch.use_deterministic_algorithms(True)  # A replay then starts with NaN in every buffer that was torch.empty.
+def gpu_ranks(tp):
     warnings.filterwarnings("ignore", "a graphed step ran eagerly")
-    ranks, stream = ranks_of(mesh(tp)), pretend_cuda.install(pytest.MonkeyPatch())
-    ranks.lanes.streams = {lane: pretend_cuda.Stream() for lane in (SECOND, COMM, DATA)}
-
-    def graphed(function):
-        (step := Graphed(function, 120, host_group(120))).stream = stream
-        return step
-
-    return ranks, graphed
+    return ranks_of(mesh(tp, "cuda"))
 
 
-def assert_as_eager(job, ranks, graphed, tolerance=1e-6):
+def assert_as_eager(job, ranks, tolerance=1e-6):
     """`job(wrap, batches)` returns its wrapped step and its tensors. Returns that step.
 
     A graphed step does not round its rows. These need no rounding, so the sums are in the same order.
     """
     results = []
-    for wrap in lambda step: step, graphed:
+    for wrap in lambda step: step, dt.graphed:
         torch.manual_seed(ranks.dp.rank * 10 + ranks.tp.rank)
-        results.append(job(wrap, (tokens(2, 16, seed * 2 + ranks.dp.rank) for seed in range(99))))
+        results.append(job(wrap, (tokens(2, 16, seed * 2 + ranks.dp.rank).cuda() for seed in range(99))))
     (_, want), (step, got) = results
     assert_same_tensors(got, want, tolerance)
     return step
@@ -78,9 +65,9 @@ def test_replayed_steps_follow_new_batches_rates_reads_and_loads():
                     model.head.norm_weight.mul_(2)
         return step, found | dt.full_state_dict(model)
 
-    ranks, graphed = pretend(2)
+    ranks = gpu_ranks(2)
     for sharded, dtype in (True, torch.bfloat16), (False, torch.float32):
-        assert assert_as_eager(partial(job, sharded, dtype), ranks, graphed).replays == 7
+        assert assert_as_eager(partial(job, sharded, dtype), ranks).replays == 7
 
 
 @on_ranks(2)
@@ -107,16 +94,16 @@ def test_replayed_micro_batches_under_no_sync_reach_an_eager_step():
             optimizer.zero_grad(set_to_none=False)
         return accumulate, dt.full_state_dict(model)
 
-    ranks, graphed = pretend(1)
+    ranks = gpu_ranks(1)
     for sharded in True, False:
-        assert assert_as_eager(partial(job, sharded), ranks, graphed).replays == 11
+        assert assert_as_eager(partial(job, sharded), ranks).replays == 11
 
 
 @on_ranks(4)
-def test_a_replay_reads_nothing_on_the_host_and_still_finds_faults():
-    ranks, graphed = pretend(2)
-    model, ids = dt.from_config(config_of("llama", num_hidden_layers=1), ranks), tokens(2, 12)
-    step = graphed(lambda ids: (model.zero_grad(), (loss := model(ids, labels=ids).loss).backward(), loss)[2])
+def test_a_replay_finds_faults():
+    ranks = gpu_ranks(2)
+    model, ids = dt.from_config(config_of("llama", num_hidden_layers=1), ranks), tokens(2, 16).cuda()
+    step = dt.graphed(lambda ids: (model.zero_grad(), (loss := model(ids, labels=ids).loss).backward(), loss)[2])
     for bad, message in (ids + 999 * ranks.dp.rank, "token id"), (ids.roll(ranks.tp.rank * ranks.dp.rank), "different"):
         for _ in range(3):
             step(ids)
@@ -125,17 +112,15 @@ def test_a_replay_reads_nothing_on_the_host_and_still_finds_faults():
         assert not any(p.grad.any() for p in model.parameters())
         with pytest.raises(ValueError, match=message):
             step(ids)
-    read = [args[0] for function, args, *_ in step._capture.graph.calls if function is aten._local_scalar_dense.default]
-    assert {tensor.dtype for tensor in read} == {torch.int32}  # Only attention's torch twin reads, its `start`.
 
 
 @on_ranks(1)
 def test_a_replayed_step_between_a_forward_and_its_backward_is_refused():
-    ranks, graphed = pretend(1)
+    ranks = gpu_ranks(1)
     for make in dt.ShardedOptimizer, lambda model, kind, **options: kind(model.parameters(), **options):
-        model, ids = dt.from_config(config_of("llama", num_hidden_layers=1), ranks), tokens(2, 12)
+        model, ids = dt.from_config(config_of("llama", num_hidden_layers=1), ranks), tokens(2, 16).cuda()
         optimizer = make(model, torch.optim.SGD, lr=0.1, fused=True)
-        step = graphed(
+        step = dt.graphed(
             lambda m=model, o=optimizer, ids=ids: (o.zero_grad(), m(ids, labels=ids).loss.backward(), o.step())
         )
         for _ in range(4):

@@ -16,7 +16,6 @@ from domino_triton.scheduler.collectives import Collectives, backend_of
 from domino_triton.scheduler.graphs import Graphed
 from domino_triton.scheduler.plan import COMM
 from domino_triton.sharding.ranks import Ranks, ranks_of
-from tests import pretend_cuda
 from tests.compare import assert_close
 from tests.ranks import gathered, mesh, on_ranks, rank
 from tests.reference import (
@@ -462,14 +461,14 @@ def test_an_8_bit_optimizer_saves_and_resumes_at_its_own_layout(tmp_path):
         assert_same_tensors(*(dt.full_state_dict(pair.model) for pair in pairs[:2]), 1e-9)
 
 
+@pytest.mark.gpu
 @on_ranks(2)
 def test_a_new_group_after_ranks_made_different_numbers_of_graphs():
     mesh()
-    stream, model, steps = pretend_cuda.install(pytest.MonkeyPatch()), nn.Linear(2, 2), []
+    model, steps = nn.Linear(2, 2).cuda(), []
     for _ in range(1 + 2 * rank()):
         steps.append(Graphed(lambda x: model(x).sum()))
-        steps[-1].stream = stream
-        for x in torch.ones(3, 2):
+        for x in torch.ones(3, 2, device="cuda"):
             steps[-1](x)
     assert all(step.captured for step in steps)
     group = dist.new_group([0, 1], use_local_synchronization=True)

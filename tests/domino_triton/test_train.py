@@ -4,17 +4,15 @@ import os
 import random
 import signal
 import time
-from functools import partial
+import warnings
 
 import pytest
 import torch
 import transformers
 
-from domino_triton.run import loop, overlap_check, trainer
+from domino_triton.run import loop
 from domino_triton.run.job import prepare
 from domino_triton.run.settings import combine
-from domino_triton.scheduler import lanes
-from tests import pretend_cuda
 from tests.command import COMMAND, metrics, run
 from tests.jobs import STEPS, assert_same_run, members, reach, started
 from tests.ranks import on_ranks, run_forked
@@ -77,30 +75,22 @@ def test_when_a_rank_fails_the_others_say_what_they_were_waiting_for(job, fate, 
     assert process.returncode != 0 and "rank 0 was waiting for the" in errors and "Traceback" not in errors
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 1e-1)])
 @on_ranks(4)
-def test_a_run_in_stand_in_graphs_replays_through_its_saves_and_checks(job, plain, tmp_path):
-    def measure(probe, *inputs, real=overlap_check.measure_overlap):
-        while not probe.replays:
-            probe(*inputs)
-        return real(probe.function, *inputs)  # A replay has no lanes to time.
-
+def test_a_run_on_nccl_replays_through_its_saves_and_checks_and_follows_the_cpu(job, plain, dtype, tolerance, tmp_path):
     flags = {"data": (str(job[4]),), "eval_data": (str(job[6]),), "eval_every": 5, "steps": STEPS, "micro_batch": 2}
-    patch, settings = pytest.MonkeyPatch(), combine(flags | {"tp": 2, "device": "cpu", "out": str(tmp_path)}, job[2])
-    ours = loop.Loop(prepare(settings))
-    ours.step.stream, ours._captures = pretend_cuda.install(patch), lambda: True
-    patch.setattr(lanes._Threads, "run", lambda self: [self._perform(*each) for each in enumerate(self.steps)])
-    patch.setattr(overlap_check, "measure_overlap", measure)
-    patch.setattr(trainer, "ShardedOptimizer", partial(trainer.ShardedOptimizer, fused=True))
-    assert ours.run() == 0 and ours.step.replays == STEPS - 2
-    assert_same_run(tmp_path, plain)
+    flags |= {"tp": 2, "share_gpu": True, "dtype": dtype, "out": str(tmp_path)}
+    warnings.filterwarnings("error", "a graphed step ran eagerly")
+    ours = loop.Loop(prepare(combine(flags, job[2])))
+    assert ours.run() == 0 and ours.step.replays == STEPS - 2 and ours.trainer.ranks.dp.nccl
+    assert_same_run(tmp_path, plain, tolerance)
     assert (tmp_path / "overlap/overlap.json").exists() and not ours.step.captured
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 1e-1)])
-def test_a_captured_run_on_nccl_follows_the_cpu(job, plain, dtype, tolerance, tmp_path):
-    shown = run(*job, "--tp", 2, "--dp", 2, "--share-gpu", "--dtype", dtype, "--out", tmp_path)
-    assert "over nccl" in shown.stdout and "captured in a CUDA graph" in shown.stdout and "eagerly" not in shown.stderr
-    assert "of collectives hidden" in shown.stdout
-    assert_same_run(tmp_path, plain, tolerance)
+@pytest.mark.real_gpu("it reads the profiler's kernels and NVML's counters")
+def test_a_run_reports_what_is_hidden_and_the_cards_power(job, tmp_path):
+    shown = run(*job, "--tp", 2, "--dp", 2, "--share-gpu", "--out", tmp_path)
+    assert "over nccl" in shown.stdout and "of collectives hidden" in shown.stdout
     assert metrics(tmp_path, "nvml")[-1]["power_w"] > 10

@@ -5,8 +5,8 @@ import pytest
 import trl
 
 import domino_triton as dt
+from domino_triton.sharding.ranks import ranks_of
 from tests.adapters import adapted_pair, lora, with_peft
-from tests.domino_triton.test_plain_loop import with_graphs
 from tests.ranks import devices, mesh, on_ranks
 from tests.reference import ours_like, reference_model
 from tests.trainers import assert_same_files, assert_same_logs, finish, settings, texts, tokenizer
@@ -116,11 +116,11 @@ def test_what_trl_cannot_do_here_is_refused_by_name(tmp_path):
         type("Reward", (dt.TrainerMixin, trl.RewardTrainer), {})
 
 
-@devices
+@pytest.mark.gpu
 @on_ranks(2)
-def test_a_trainers_calls_capture_themselves(device, tmp_path):
+def test_a_trainers_calls_capture_themselves(tmp_path):
     """DPO has them all: a reference pass, accumulation, recomputation, evaluation, and replicas of unlike sizes."""
-    ranks, logs = with_graphs(1, device)[0], []
+    ranks, logs = ranks_of(mesh(1, "cuda")), []
     for graphs in False, True:
         model = ours_like(reference_model("llama", num_hidden_layers=1), ranks)
         model.graphs, options = graphs, settings(tmp_path / str(graphs), 2, **EVALUATING)

@@ -22,11 +22,10 @@ from domino_triton.sharding.ranks import ranks_of
 from domino_triton.tuning import plans, room, tiles
 from domino_triton.tuning.cache import Choices, _choices, bucket
 from domino_triton.tuning.search import Search
-from tests import interpreter, pretend_cuda
 from tests.compare import assert_close, normal
 from tests.kernels.targets import TARGETS
 from tests.ranks import mesh, on_ranks, rank
-from tests.reference import assert_parity, ours_like, padded_batch, reference_model, tokens
+from tests.reference import assert_parity, config_of, ours_like, padded_batch, reference_model, tokens
 
 H100 = TARGETS["sm_90"].card
 
@@ -129,15 +128,15 @@ def test_the_plan_is_timed_on_the_group_and_leaves_no_trace(tmp_path):
     assert torch.equal(torch.get_rng_state(), state) and not (tmp_path / "1").exists()
 
 
+@pytest.mark.gpu
 @on_ranks(1)
 def test_a_graphed_step_does_not_keep_the_plan_of_an_eager_call():
     def choose(ranks, trial, call, rows):
         asked.append(call.graphed)
         return dt.Overlap(3) if call.graphed else BLOCKING
 
-    model, ids, asked = dt.from_config("tiny", mesh(), num_hidden_layers=1), tokens(2, 8), []
+    model, ids, asked = dt.from_config(config_of("llama"), mesh(1, "cuda")), tokens(2, 8).cuda(), []
     plans.choose_overlap, step = choose, Graphed(lambda: model(ids, labels=ids).loss.backward())
-    step.stream = pretend_cuda.install(pytest.MonkeyPatch())
     for call, want in (
         (step.function, BLOCKING),
         (step, dt.Overlap(3)),
@@ -206,6 +205,7 @@ def test_vendor_kernels_and_capped_nccl_give_the_same_gradients():
         assert_parity(model, reference, {"input_ids": ids, "labels": ids}, 6e-2)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("winner", [min, max], ids=["first", "last"])
 def test_tiles_are_timed_alone_and_beside_a_collective_and_never_into_live_buffers(winner, tmp_path, monkeypatch):
     def race(calls, device, held=0):
@@ -214,7 +214,6 @@ def test_tiles_are_timed_alone_and_beside_a_collective_and_never_into_live_buffe
             call()
         return {name: float(n != winner(0, len(calls) - 1)) for n, name in enumerate(calls)}
 
-    interpreter.mend()
     monkeypatch.setenv("DOMINO_TRITON_CACHE", str(tmp_path))
     monkeypatch.setattr(tiles, "race", race)
     x, heads, raced = normal(16, 48, dtype=torch.float16), Heads(1, 16, 1, 0.25), []
@@ -230,7 +229,7 @@ def test_tiles_are_timed_alone_and_beside_a_collective_and_never_into_live_buffe
         assert raced == expected and shapes == (default_tiles(x, heads) if winner is min else None)
 
 
-@pytest.mark.kernel
+@pytest.mark.gpu
 @pytest.mark.fp8
 def test_fp8_tiles_are_timed_into_scratch_buffers(tmp_path, monkeypatch):
     def race(calls, device, held=0):
@@ -239,7 +238,6 @@ def test_fp8_tiles_are_timed_into_scratch_buffers(tmp_path, monkeypatch):
         raced.append(len(calls))
         return {name: -number for number, name in enumerate(calls)}
 
-    interpreter.mend()
     monkeypatch.setenv("DOMINO_TRITON_CACHE", str(tmp_path))
     monkeypatch.setattr(tiles, "race", race)
     x, total, raced = TWINS.cast(normal(16, 32), True, False)[0], normal(16, 16), []
@@ -249,4 +247,5 @@ def test_fp8_tiles_are_timed_into_scratch_buffers(tmp_path, monkeypatch):
     for _ in range(2):
         assert_close(tuner.multiply_fp8(x, x, out, Activate(Activation("relu"), pre), peaks), product.relu())
     assert torch.equal(peaks.rows.view(torch.float32), out.amax(1).float())
-    assert raced == [len(fp8_matmul.tiles_for(total, Accumulate(total)))] * 2
+    calls = (total, Accumulate(total)), (out, Activate(Activation("relu"), pre))
+    assert raced == [len(fp8_matmul.tiles_for(32, *call, fast_sum=False)) for call in calls]

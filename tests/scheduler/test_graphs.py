@@ -1,6 +1,7 @@
-"""The host's side of a graphed step, over stand-in graphs. tests/domino_triton/test_graphs.py has the real ones."""
+"""A graphed step of plain torch modules. tests/domino_triton/test_graphs.py has our models in one."""
 
 import gc
+import time
 import warnings
 
 import pytest
@@ -9,26 +10,18 @@ import torch.distributed as dist
 from torch.distributed import destroy_process_group
 
 from domino_triton.scheduler import measure, profiling
+from domino_triton.scheduler.capturing import undisturbed
+from domino_triton.scheduler.deadline import Deadline
 from domino_triton.scheduler.graphs import Graphed, capturing, on_replay
-from tests import pretend_cuda
 from tests.compare import assert_close
-from tests.ranks import on_ranks
+from tests.ranks import mesh, on_ranks
 
-
-@pytest.fixture
-def graphed(monkeypatch):
-    stream = pretend_cuda.install(monkeypatch)
-
-    def wrap(function):
-        (step := Graphed(function)).stream = stream
-        return step
-
-    return wrap
+pytestmark = [pytest.mark.gpu, pytest.mark.main]
 
 
 def training(kind=torch.optim.AdamW, **options):
     torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 1))
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 1)).cuda()
     optimizer = kind(model.parameters(), lr=0.1, **options)
 
     def step(x):
@@ -49,14 +42,14 @@ CHANGES = {
 
 
 @pytest.mark.parametrize(("change", "replays"), list(zip(CHANGES, (7, 6, 6, 5), strict=True)))
-def test_a_change_after_the_capture_is_followed(graphed, change, replays):
+def test_a_change_after_the_capture_is_followed(change, replays):
     results = []
-    for wrap in lambda step: step, graphed:
+    for wrap in lambda step: step, Graphed:
         model, optimizer, step = training(fused=True)
         step, losses = wrap(step), []
         with warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always")
-            for number, x in enumerate(torch.randn(9, 5, 3)):
+            for number, x in enumerate(torch.randn(9, 5, 3).cuda()):
                 if number == 4:
                     CHANGES[change](model, optimizer.param_groups[0])
                 losses.append(step(x).detach())
@@ -66,18 +59,18 @@ def test_a_change_after_the_capture_is_followed(graphed, change, replays):
     assert step.replays == replays and any("ran eagerly" in str(w.message) for w in said) == (replays < 7)
 
 
-def test_participants_hear_of_a_capture_just_before_it(graphed):
+def test_participants_hear_of_a_capture_just_before_it():
     (_, optimizer, step), heard = training(fused=True), []
-    step = graphed(step)
+    step = Graphed(step)
     optimizer.before_capture = lambda: heard.append((step.calls, capturing()))
-    for x in torch.randn(5, 2, 3):
+    for x in torch.randn(5, 2, 3).cuda():
         step(x)
     assert heard == [(3, False)]
 
 
-def test_a_rate_that_cannot_live_on_the_device_is_not_frozen_in_silence(graphed):
+def test_a_rate_that_cannot_live_on_the_device_is_not_frozen_in_silence():
     model, optimizer, step = training(torch.optim.SGD)
-    step, x = graphed(step), torch.randn(5, 3)
+    step, x = Graphed(step), torch.randn(5, 3).cuda()
     for _ in range(3):
         step(x)
     before, optimizer.param_groups[0]["lr"] = model[0].weight.clone(), 0.0
@@ -87,10 +80,10 @@ def test_a_rate_that_cannot_live_on_the_device_is_not_frozen_in_silence(graphed)
 
 
 @pytest.mark.filterwarnings("ignore:a graphed step ran eagerly")
-def test_gradients_accumulate_across_eager_and_replayed_calls(graphed):
-    (model, _, _), parts, calls = training(), torch.randn(4, 2, 3), []
+def test_gradients_accumulate_across_eager_and_replayed_calls():
+    (model, _, _), parts, calls = training(), torch.randn(4, 2, 3).cuda(), []
 
-    @graphed
+    @Graphed
     def step(x):
         on_replay(lambda: calls.append(None))
         model(x).sum().backward()
@@ -103,19 +96,17 @@ def test_gradients_accumulate_across_eager_and_replayed_calls(graphed):
     assert len(calls) == step.replays == 8
 
 
-def test_a_gpus_measurement_outlives_a_blind_profiler_and_holds_one_graph_at_a_time(graphed, monkeypatch):
+def test_a_gpus_measurement_outlives_a_blind_profiler_and_holds_one_graph_at_a_time(monkeypatch):
     def watched(x):
         if capturing():
             captures.append((measure.blocking_requested(), step.captured))
         return plain(x)
 
     (_, _, plain), captures = training(fused=True), []
-    step = graphed(watched)
+    step = Graphed(watched)
     monkeypatch.setattr(profiling, "trace", lambda call: [call()][:0])
     monkeypatch.setattr(measure, "NVML_SECONDS", 1e-9)
-    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: None)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "H100")
-    report = measure._on_gpu(torch.device("cpu"), step, torch.randn(2, 3))
+    report = measure._on_gpu(torch.device("cuda", 0), step, torch.randn(2, 3).cuda())
     assert "not available: the profiler" in str(report) and report.replayed
     assert captures == [(False, False), (True, False)]
 
@@ -124,7 +115,7 @@ def test_a_gpus_measurement_outlives_a_blind_profiler_and_holds_one_graph_at_a_t
 @on_ranks(1)
 def test_graphs_are_freed_before_their_process_group(order):
     """NCCL would hang otherwise. The back end here notes how many graphs are alive when it is told to shut down."""
-    patch, alive, steps, shut_down = pytest.MonkeyPatch(), [], [], dist.ProcessGroup.shutdown
+    alive, steps, shut_down = [], [], dist.ProcessGroup.shutdown
 
     def shutdown(group):
         alive.append(sum(step.captured for step in steps))
@@ -141,13 +132,38 @@ def test_graphs_are_freed_before_their_process_group(order):
         destroy_process_group()
     if not dist.is_initialized():
         start()
-    groups, stream = [dist.new_group() for _ in range(11)], pretend_cuda.install(patch)
+    groups = [dist.new_group() for _ in range(11)]
     for step in steps:
-        step.stream = stream
-        for x in torch.randn(3, 2, 3):
+        for x in torch.randn(3, 2, 3).cuda():
             step(x)
     gc.collect()
     alive.clear()
     assert all(step.captured for step in steps)
     destroy_process_group(groups[3] if order == "a subgroup goes" else None)
     assert alive == [0] * (1 if order == "a subgroup goes" else 12)
+
+
+@on_ranks(2)
+def test_under_hip_no_thread_queries_an_event_beside_a_capture():
+    """HIP would spoil the capture. NCCL's watchdogs are left with nothing to query, and ours waits."""
+
+    class Event:
+        def query(self):
+            queries.append(True)
+            return False
+
+    def drain(group, real=dist.ProcessGroup._wait_for_pending_works):
+        drained.append(group)
+        real(group)
+
+    group, queries, drained = mesh(2, "cuda").get_group("tp"), [], []
+    dist.all_reduce(torch.ones(1, device="cuda"), group=group)
+    torch.version.hip, dist.ProcessGroup._wait_for_pending_works = "7.0", drain
+    deadline = Deadline(9, torch.device("cuda", 0))
+    with undisturbed():
+        deadline.watch(Event(), "a replay")
+        time.sleep(1.2)
+        assert group in drained and not queries
+    time.sleep(0.2)
+    deadline.close()
+    assert queries

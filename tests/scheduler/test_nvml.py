@@ -106,5 +106,6 @@ def test_without_amdsmi_every_counter_says_so(amd, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu("it reads NVML's counters")
 def test_a_real_card_answers():
     assert read()["power_w"] > 10

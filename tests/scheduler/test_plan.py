@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from domino_triton.scheduler.lanes import Lanes
 from domino_triton.scheduler.plan import COMM, DATA, MAIN, SECOND, Op, Plan
-from tests import pretend_cuda
 
 names = st.lists(st.sampled_from("abcde"), max_size=2, unique=True)
 programs = st.lists(st.tuples(st.sampled_from([MAIN, SECOND, COMM, DATA]), names, names), min_size=1, max_size=14)
@@ -55,17 +54,15 @@ def test_lanes_give_what_running_in_order_gives(program):
     assert got == {name: value for name, value in want.items() if name in "ab"}
 
 
+@pytest.mark.gpu
 @given(programs)
 def test_blocking_lanes_keep_to_the_callers_stream(program):
-    with pytest.MonkeyPatch.context() as patch:
-        main, used = pretend_cuda.install(patch), []
-        plan, lanes = plan_of(program), Lanes(torch.device("cpu"), blocking=True)
-        plan.ops = [
-            replace(op, run=lambda *v, op=op: used.append(torch.cuda.current_stream()) or op.run(*v)) for op in plan.ops
-        ]
-        lanes.streams = {lane: pretend_cuda.Stream() for lane in (SECOND, COMM, DATA)}
-        lanes.run(plan.schedule(), {})
-    assert used == [main] * len(program)
+    plan, used = plan_of(program), []
+    plan.ops = [
+        replace(op, run=lambda *v, op=op: used.append(torch.cuda.current_stream()) or op.run(*v)) for op in plan.ops
+    ]
+    Lanes(torch.device("cuda"), blocking=True).run(plan.schedule(), {})
+    assert used == [torch.cuda.current_stream()] * len(program)
 
 
 def test_compute_runs_while_a_collective_is_in_flight():
@@ -85,17 +82,20 @@ def test_an_error_on_one_lane_ends_the_run(failing, waiting):
         Lanes(torch.device("cpu")).run(plan.schedule(), {})
 
 
+@pytest.mark.gpu
+@pytest.mark.main
 @given(programs)
 def test_streams_fork_wait_and_join_as_the_schedule_says(program):
-    def launch(number):
-        done = torch.cuda.current_stream().done
-        assert {"caller", *schedule.steps[number].waits} <= done
-        done.add(number)
+    """Each op adds up the counts of those that it waits for. The simulated card refuses any such read unordered."""
 
-    with pytest.MonkeyPatch.context() as patch:
-        (main := pretend_cuda.install(patch)).done.add("caller")
-        plan, lanes = plan_of(program), Lanes(torch.device("cpu"))
-        plan.ops = [replace(op, run=lambda *v, n=n, op=op: launch(n) or op.run(*v)) for n, op in enumerate(plan.ops)]
-        lanes.streams = {lane: pretend_cuda.Stream() for lane in (SECOND, COMM, DATA)}
-        lanes.run(schedule := plan.schedule(), {})
-        assert torch.cuda.current_stream() is main and main.done == {"caller", *range(len(program))}
+    def count(number):
+        torch.cuda._sleep(10**5)
+        counts[number] += 1 + sum(counts[earlier] for earlier in schedule.steps[number].waits)
+
+    plan, main, want = plan_of(program), torch.cuda.current_stream(), []
+    plan.ops = [replace(op, run=lambda *v, n=n, op=op: count(n) or op.run(*v)) for n, op in enumerate(plan.ops)]
+    counts, schedule = torch.zeros(len(program), device="cuda"), plan.schedule()
+    Lanes(torch.device("cuda")).run(schedule, {})
+    for step in schedule.steps:
+        want.append(1 + sum(want[earlier] for earlier in step.waits))
+    assert torch.cuda.current_stream() == main and counts.tolist() == want
