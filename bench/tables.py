@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 if not __package__:  # Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
@@ -24,6 +25,11 @@ RATIOS = {
     "of_optimum": "as a share of Megatron's plan with no communication",
     "fp8_over_megatron": "in fp8, over Megatron-Core in bf16",
     "fp8_over_torchao": "in fp8, over PyTorch TP + torchao's fp8 + torch.compile",
+}
+PEERS = {  # of nvls.json
+    "over_megatron": "Megatron-Core",
+    "over_domino": "released Domino's plan",
+    "of_optimum": "Megatron's plan, no communication",
 }
 MODELS = ("llama3-8b", "gpt3-13b", "llama3-70b")
 Results = dict[str, Any]
@@ -48,14 +54,29 @@ def _origin(runs: Sequence[Results]) -> str:
     return f"\nOne rank of {_all(runs, 'ranks')}, at commit {_all(runs, 'commit')}, with {', '.join(versions)}.\n"
 
 
-def speed(step: Results) -> str:
-    def cell(model: str, key: str) -> str:
-        nvls, ring = (step["headline"].get(f"{model}{link}.{key}") for link in (".nvls", ""))
-        return (f"{nvls:.2f}" if nvls else "not measured") + (f" ({ring:.2f})" if ring else "")
+def _nvls_ratios(step: Results, nvls: Results) -> tuple[list[Results], dict[str, float]]:
+    """The runs and their ratios: step.json's, or until it has any, those of the times in nvls.json."""
+    if runs := [run for model in MODELS if (run := step["layers"].get(f"{model}.nvls"))]:
+        return runs, {key.replace(".nvls", ""): value for key, value in step["headline"].items() if ".nvls" in key}
+    ratios = {
+        f"{model}.{key}": fmean(times[peer]) / fmean(times["ours"])
+        for model, times in nvls["ms"].items()
+        for key, peer in PEERS.items()
+    }
+    return [nvls], ratios
 
-    cards = _all([*step["layers"].values(), *step.get("fp8", {}).values()], "card")
-    rows = [[label, *(cell(model, key) for model in MODELS)] for key, label in RATIOS.items()]
-    return _lines([[f"speed of a few layers; {cards}, emulated NVLS link (emulated ring)", *MODELS], *rows])
+
+def speed(step: Results, nvls: Results) -> str:
+    """A ratio that no model has is left out."""
+    ring = [step["layers"][model] for model in MODELS], step["headline"]
+    rows = []
+    for link, (runs, ratios) in {"NVLS": _nvls_ratios(step, nvls), "ring": ring}.items():
+        for key, label in RATIOS.items():
+            found = [ratios.get(f"{model}.{key}") for model in MODELS]
+            if any(found):
+                cells = [f"{ratio:.2f}" if ratio else "not measured" for ratio in found]
+                rows.append([label, *cells, link, _all(runs, "card").removeprefix("NVIDIA "), _all(runs, "commit")])
+    return _lines([["speed of a few layers", *MODELS, "emulated link", "card", "commit"], *rows])
 
 
 def _layers(step: Results) -> dict[str, Results]:
@@ -140,8 +161,8 @@ def stages(ablation: Results) -> str:
     return table + _origin([ablation])
 
 
-TABLES: dict[str, tuple[str, Callable[[Results], str]]] = {
-    "speed": ("step.json", speed),
+TABLES: dict[str, tuple[str, Callable[..., str]]] = {
+    "speed": ("step.json nvls.json", speed),
     "arms": ("step.json", arms),
     "profile": ("step.json", profile),
     "recompute": ("step.json", recompute),
@@ -154,8 +175,8 @@ TABLES: dict[str, tuple[str, Callable[[Results], str]]] = {
 
 def filled(page: str, folder: Path = RESULTS) -> str:
     def fill(match: re.Match[str]) -> str:
-        file, make = TABLES[match[2]]
-        return f"{match[1]}{make(read(folder / file))}{match[3]}"
+        files, make = TABLES[match[2]]
+        return f"{match[1]}{make(*(read(folder / file) for file in files.split()))}{match[3]}"
 
     return MARKED.sub(fill, page)
 

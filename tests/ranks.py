@@ -21,6 +21,7 @@ from tests.command import ROOT
 
 PRELOADED = ["tests.reference", "domino_triton.run.loop", "domino_triton.tuning.plans", "torch._dynamo", "pytest"]
 PRELOADED += ["tests.adapters", "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer", "matplotlib.figure"]
+PRELOADED += ["triton.experimental.gluon"]
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 

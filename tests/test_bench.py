@@ -72,4 +72,4 @@ def test_on_real_ranks(tmp_path):
     bench("step", tmp_path, "--parts", "layers", "--shapes", "llama3-8b", ranks=2)
     bench("fit_link", tmp_path, ranks=2)
     assert json.loads((tmp_path / "step.json").read_text())["layers"]["llama3-8b.real"]["link"] == "real gloo link"
-    assert find_link(str(tmp_path / "link.json")).sms == 0  # It reads back, and gloo holds no SM.
+    assert find_link(str(tmp_path / "link.json")).name == "fitted"

@@ -17,9 +17,12 @@ def test_tables_follow_the_results(page, tmp_path):
     assert tables.filled(text) == text
     shutil.copytree(tables.RESULTS, tmp_path, dirs_exist_ok=True)
     results = json.loads((tmp_path / "step.json").read_text())
-    results["headline"]["llama3-8b.nvls.over_megatron"] = 9.876
+    results["headline"] |= {"llama3-8b.nvls.over_megatron": 9.876, "gpt3-13b.over_domino": 5.432}
+    results["layers"]["llama3-8b.nvls"] = results["layers"]["llama3-8b"] | {"commit": "abc1234"}
     (tmp_path / "step.json").write_text(json.dumps(results))
-    assert "| 9.88 (" in tables.filled(text, tmp_path)
+    changed = tables.filled(text, tmp_path)
+    assert re.search(r"\| 9.88 \|.*NVLS \| H200 \| abc1234", changed) and re.search(r"\| 5.43 \|.*\| ring \|", changed)
+    assert "not measured" not in tables.MARKED.search(text)[0]
 
 
 def test_the_tour_names_real_files_and_functions():
