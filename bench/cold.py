@@ -18,16 +18,18 @@ import torch
 
 from bench.harness import Bench, parser
 from bench.workloads import SHAPES, Layers
+from domino_triton.kernels.builds import cores_of_this_rank
 
 
 def first_steps(given: Namespace) -> dict[str, Any]:
-    """From building the layers until their graph has run once."""
+    """From building the layers until their graph has run once: compiling, tuning and the kernels' checks."""
     bench = Bench(given)
     began, shape = time.perf_counter(), SHAPES["llama3-8b"].on(bench)
     bench.captured(layers := Layers(bench, shape, None, precision=given.precision))
     if bench.gpu:
         torch.cuda.synchronize()
-    return {"shape": str(shape), "seconds": time.perf_counter() - began, "plan": repr(layers.plan)}
+    seconds = time.perf_counter() - began
+    return {"shape": str(shape), "seconds": seconds, "cores": cores_of_this_rank(), "plan": repr(layers.plan)}
 
 
 def main() -> None:

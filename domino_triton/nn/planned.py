@@ -82,10 +82,9 @@ class PlannedModule(Sharded):
         if self.recompute not in RECOMPUTE:
             raise ValueError(f"recompute={recompute!r} is not 'off', 'regather' or 'sublayers'")
         self.faults = Faults({**MESSAGES, Kind.HOLES: HOLES.format, **messages}, ranks.device)
-        self.checked = ranks.device.type == "cuda" and checks_are_on() and not emulating()
-        self.replay_checks = ReplayChecks(ranks, self.checked)
+        self.checked = ranks.device.type == "cuda" and checks_are_on()
+        self.replay_checks = ReplayChecks(ranks, self.checked and not emulating())
         self.programs, self.replays = Programs(), Replays(ranks, PoolRoom(ranks), self.replay_checks)
-        self.prepared: set[Call] = set()  # the kinds of call so far
         self.grouped: bool | None = None  # see Call; the replicas settle it at their first call together
         self.graphs = graphs
         self.program: Program | None = None  # of the latest call; print it to read the plan
@@ -126,7 +125,6 @@ class PlannedModule(Sharded):
         """After a change of ours to its parameters. The programs so far would keep the old ones alive."""
         self.structure, self.programs, self.program = Structure(self), Programs(), None
         self.replays.forget()
-        self.prepared.clear()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -227,14 +225,14 @@ class PlannedModule(Sharded):
 
     def _prepare(self, program: Program, sources: Buffers) -> None:
         """Before the first call of each kind. A trial pass would run the user's own modules, so those get none."""
-        if self.ranks.device.type != "cuda" or program.kind in self.prepared or capturing():
+        if not program.first_of_its_kind or self.ranks.device.type != "cuda" or program.call.blocking or capturing():
             return
-        self.prepared.add(program.kind)
         self.replays.release()
         if all(sublayer.capturable for sublayer in self.sublayers.values()):
             compile_ahead(program, sources)
         if program.call.graphed and self.checked and not obstacle(self.ranks, self.sublayers.values()):
             self.replay_checks.check_alone(program, sources)
+        program.first_of_its_kind = False
 
     def _build(self, call: Call) -> Program:
         assert call.overlap is not None

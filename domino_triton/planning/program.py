@@ -54,6 +54,7 @@ class Program:
     def __init__(self, setup: Setup, sublayers: Mapping[str, Sublayer]) -> None:
         self.setup, self.call, self.sublayers = setup, setup.call, sublayers
         self.kind = replace(setup.call, size=0)
+        self.first_of_its_kind = False  # and not yet called
         self.lanes = setup.ranks.blocking_lanes if setup.call.blocking else setup.ranks.lanes
         self.planner = planner = Planner(setup, sublayers)
         self.order = gradient_order(planner.sublayers)
@@ -161,4 +162,9 @@ class Programs:
         self.kept: OrderedDict[Call, Program] = OrderedDict()
 
     def get(self, call: Call, build: Callable[[Call], Program]) -> Program:
-        return recent(self.kept, call, lambda: build(call), PROGRAMS_KEPT)
+        def new() -> Program:
+            program = build(call)
+            program.first_of_its_kind = all(other.kind != program.kind for other in self.kept.values())
+            return program
+
+        return recent(self.kept, call, new, PROGRAMS_KEPT)

@@ -1,4 +1,4 @@
-"""Trial passes: a program runs on a copy of a call's inputs, and leaves the job as it was.
+"""Trial passes: a program runs on a call's inputs, and leaves the job as it was.
 
 A trial sends nothing over dp, because the other replicas may not be making one. Whatever gradients a sharded optimizer
 holds wait in host memory meanwhile.
@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 from ..kernels.launch import compile_only
 from ..scheduler.collectives import muted
 from ..scheduler.plan import Op, Schedule
-from .passes import Buffers, Pass, Recording, Variant, copied, launch
+from .passes import Buffers, Pass, Recording, Variant, launch
 from .program import Program
 
 SEGMENTS = 256  # of a tensor, in its sketch
@@ -112,7 +112,7 @@ def launched_trial(program: Program, sources: Buffers, variant: Variant | None) 
     """Collective over tp. Sketches of the outputs and the gradients, by name."""
     sketches: Sketches = {}
     with _trial(program):
-        forward = launch(program, (), copied(sources), edit=partial(_without_dp, sketches))
+        forward = launch(program, (), sources, edit=partial(_without_dp, sketches))
         _both_passes(program, variant, forward, sketches)
     return sketches
 

@@ -34,7 +34,7 @@ class ReplayChecks:
 
     def __init__(self, ranks: Ranks, on: bool) -> None:
         self.ranks, self.on = ranks, on
-        self.passed: set[Hashable] = set()
+        self.passed: set[Hashable] = set()  # on every tp rank
 
     def _kind(self, program: Program, variant: Variant | None) -> Hashable:
         """All that makes a capture what it is, but for its size. It is the same in the next run."""
@@ -45,13 +45,14 @@ class ReplayChecks:
         return "replay", hashlib.sha256(repr(described).encode()).hexdigest(), str(tp.size > 1 and link_key(tp))
 
     def is_due(self, program: Program, variant: Variant | None) -> bool:
-        if not self.on or (program.kind, variant) in self.passed:
+        if not self.on:
             return False
-        known = has_passed(self._kind(program, variant), self.ranks.device)
-        if self.ranks.tp.any(not known, self.ranks.device):
-            return True
-        self.passed.add((program.kind, variant))
-        return False
+        kind = self._kind(program, variant)
+        if kind not in self.passed and not self.ranks.tp.any(
+            not has_passed(kind, self.ranks.device), self.ranks.device
+        ):
+            self.passed.add(kind)
+        return kind not in self.passed
 
     def compare(self, program: Program, variant: Variant | None, launched: Sketches, replayed: Sketches) -> None:
         device = self.ranks.device
@@ -65,8 +66,9 @@ class ReplayChecks:
                 f"on {card_name(device)}, a CUDA graph's replay differs from the same pass launched op by op, "
                 f"{f'first in {wrong[0]!r}' if wrong else 'on another tp rank'}; {way_round}"
             )
-        self.passed.add((program.kind, variant))
-        mark_passed(self._kind(program, variant), device)
+        kind = self._kind(program, variant)
+        self.passed.add(kind)
+        mark_passed(kind, device)
 
     def check_alone(self, program: Program, sources: Buffers) -> None:
         """For a graphed step, which cannot run twice: the user's code in it may change anything.

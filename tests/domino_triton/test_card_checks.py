@@ -92,12 +92,13 @@ def test_every_kernel_passes_its_check_and_would_fail_it_on_other_inputs(tmp_pat
 
 
 def halved(kernels, name):
-    """The kernel on a first argument of half the size."""
+    """The kernel on a first input of half the size."""
 
-    def kernel(first, *rest, **named):
+    def kernel(*positional, **named):
+        first = positional[name == "activate"]
         tensor = first[0] if isinstance(first, list | tuple) else getattr(first, "scales", first)
         tensor.mul_(0.5)
-        result = getattr(kernels, name)(first, *rest, **named)
+        result = getattr(kernels, name)(*positional, **named)
         if name not in ("rotate", "differentiate"):  # These work in place.
             tensor.mul_(2)
         return result

@@ -15,7 +15,7 @@ from domino_triton.kernels import builds
 from domino_triton.planning import program
 from domino_triton.scheduler.plan import Step
 from tests.command import ROOT
-from tests.domino_triton.test_plain_loop import LARGE, SGD, SMALL, assert_as_launched, batches, small_model
+from tests.domino_triton.test_plain_loop import SGD, SMALL, assert_as_launched, batches, small_model
 from tests.domino_triton.test_replays import gpu_ranks
 from tests.ranks import gathered, on_ranks, rank
 from tests.reference import assert_parity, ours_like, ragged_batch, reference_model, tokens
@@ -165,14 +165,13 @@ def test_a_hosts_ranks_divide_the_kernels_among_themselves_before_the_first_laun
 @on_ranks(2)
 def test_when_one_rank_is_short_of_memory_all_launch_until_it_has_room_again():
     def job(model):
-        for number, batch in enumerate(itertools.islice(batches(ranks, SMALL, LARGE), 12)):
-            if number == 1 and rank():  # There is room for a pool, but not for the reserve beside it.
-                ballast.append(torch.empty(int(0.97 * torch.cuda.mem_get_info()[0]), dtype=torch.uint8, device="cuda"))
-            if number == 6:
-                assert not model.replays.replayed
-                ballast.clear()
+        for number, batch in enumerate(itertools.islice(batches(ranks, SMALL), 20)):
+            if 0 < number < 6 and rank():  # A temporary that would not fit beside a pool and its reserve.
+                torch.cuda.empty_cache()
+                torch.empty(torch.cuda.mem_get_info()[0] - 2**30, dtype=torch.uint8, device="cuda")
+            assert number > 6 or not model.replays.replayed
             (loss := model(**batch).loss).backward()
             yield loss
 
-    ranks, ballast = gpu_ranks(2), []
+    ranks = gpu_ranks(2)
     assert assert_as_launched(job, ranks, "mistral").replayed >= 3

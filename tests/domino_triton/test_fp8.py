@@ -121,7 +121,7 @@ def test_the_triton_kernels_give_the_twins_gradients():
         layers = [dt.nn.Attention(32, 2, bias=True), dt.nn.MLP(32, 24, gated=True)]
         stack = dt.nn.Stack(layers, ranks, precision="fp8", seed=0)
         stack(x := same_normal(1, 16, 32).cuda().requires_grad_()).square().sum().backward()
-        return dt.full_gradients(stack) | {"x": x.grad}
+        return dt.full_gradients(stack) | {"x": x.grad.cpu()}
 
     ranks = mesh(1, "cuda")
     ours = gradients()

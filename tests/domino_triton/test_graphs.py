@@ -241,7 +241,7 @@ def test_the_overlap_check_takes_a_steps_memory_and_outlives_a_blind_profiler():
     os.environ["SOFTCARD_VALUES"] = "0"
     emulate(8, PRESETS["nvlink-ring"])
     options = {"dtype": torch.bfloat16, "recompute": "sublayers", "graphs": False, "num_hidden_layers": 8}
-    model, ids = dt.from_config("tiny", dt.init(8), **options), tokens(16, 1024).cuda() % 32
+    model, ids = dt.from_config("tiny", dt.init(8), **options), tokens(256, 1024).cuda() % 32
 
     def step():
         model.zero_grad()
@@ -253,6 +253,6 @@ def test_the_overlap_check_takes_a_steps_memory_and_outlives_a_blind_profiler():
 
     step()
     (_, ours), (report, checks) = peak(step), peak(lambda: dt.measure_overlap(dt.graphed(step)))
-    assert (softcard.active() or report.collective_ms > 0) and checks <= 1.02 * ours
+    assert (softcard.active() or report.collective_ms > 0) and checks <= 1.02 * ours + 2**27  # cuBLAS's workspaces
     profiling.trace = lambda call: [call()][:0]
     assert "not available" in str(dt.measure_overlap(dt.graphed(step)))

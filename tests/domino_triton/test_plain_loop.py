@@ -14,6 +14,7 @@ import torch
 
 import domino_triton as dt
 from domino_triton.planning import replays
+from domino_triton.planning.trial import in_trial
 from domino_triton.scheduler.plan import Step
 from tests.domino_triton.test_replays import gpu_ranks
 from tests.ranks import mesh, on_ranks, rank
@@ -73,7 +74,8 @@ def test_replayed_gradients_equal_transformers(tp, recompute):
 @on_ranks(2)
 def test_a_replay_runs_no_op_of_the_plan_and_the_switch_frees_the_graphs():
     def counted(self, buffers, perform=Step.perform):
-        ops.append(self.op.name)
+        if not in_trial():
+            ops.append(self.op.name)
         perform(self, buffers)
 
     def launched():

@@ -135,7 +135,7 @@ def test_a_graphed_step_does_not_keep_the_plan_of_an_eager_call():
         asked.append(call.graphed)
         return dt.Overlap(3) if call.graphed else BLOCKING
 
-    model, ids, asked = dt.from_config(config_of("llama"), mesh(1, "cuda")), tokens(2, 8).cuda(), []
+    model, ids, asked = dt.from_config(config_of("llama"), mesh(1, "cuda"), graphs=False), tokens(2, 8).cuda(), []
     plans.choose_overlap, step = choose, Graphed(lambda: model(ids, labels=ids).loss.backward())
     for call, want in (
         (step.function, BLOCKING),

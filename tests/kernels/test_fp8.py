@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 from domino_triton.kernels import cards, fp8_matmul
 from domino_triton.kernels.activations import Activation
 from domino_triton.kernels.boundary import Norm
 from domino_triton.kernels.epilogues import Accumulate, Activate, ActivateGradient, Bias, LowRank
-from domino_triton.kernels.fp8 import Peaks, Scaled, fp8_type
+from domino_triton.kernels.fp8 import Peaks, Scaled, fp8_type, to_fp8
+from domino_triton.kernels.launch import Kernel
 from domino_triton.kernels.suite import TWINS, triton_suite
 from tests.compare import assert_close, device, normal, poisoned
 from tests.kernels.cases import main
@@ -155,3 +158,26 @@ def test_the_types_and_tiles_of_other_cards(other_card):
         assert_rounded(rows := suite.cast(x, True, False)[0], x)
         assert isinstance(rows, Scaled) and rows.values.dtype == other_card.fp8[0]
     assert_every_tile(other_card)
+
+
+@Kernel
+@triton.jit
+def _before_rounding(x, BLOCK: tl.constexpr):
+    at = x + tl.arange(0, BLOCK)
+    tl.store(at, to_fp8(tl.load(at), tl.float32))
+
+
+@pytest.mark.softcard
+def test_an_l40s_rounds_near_ties_rightly_though_it_goes_by_way_of_fp16(compile_for):
+    """The simulated card rounds at once, so the two steps of that card's PTX are taken here."""
+
+    def in_two_steps(x):
+        towards_zero = (x.view(torch.int32) & -0x2000).view(torch.float32).half()
+        return towards_zero.to(torch.float8_e4m3fn).float()
+
+    compile_for(89)
+    ties = (torch.arange(8, 16) + 0.5)[:, None] * 2.0 ** torch.arange(-6, 2)
+    x = (ties.view(-1, 1) * torch.tensor([1, 1 + 1e-6, 1 - 1e-6, -1 - 1e-6])).flatten()
+    want, prepared = x.to(torch.float8_e4m3fn).float(), x.cuda()
+    _before_rounding[(1,)](prepared, len(x))
+    assert torch.equal(in_two_steps(prepared.cpu()), want) and not torch.equal(in_two_steps(x), want)

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import time
@@ -53,6 +54,7 @@ def test_a_delayed_collective_is_a_real_one_plus_the_links_time():
 @devices
 @on_ranks(1)
 def test_one_process_plays_one_rank_of_eight_and_cannot_save(device, tmp_path):
+    os.environ["SOFTCARD_RACES"] = "off"  # The link's programs may store a block twice, with the same bytes.
     emulate(16, PRESETS["nvlink-ring"])
     link = dt.init(8, device=device)
     peers = Collectives(link["tp"].get_group())

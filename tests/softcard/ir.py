@@ -82,7 +82,8 @@ def _parse_line(line):
     name = re.match(r'"?([\w.]+)', text)[1].removeprefix("llvm.").partition(".")[2]
     without_attributes = re.sub(r"\{[^{}]*\}", "", text)
     types = types_in(without_attributes.partition(" : ")[2])
-    return Operation(name, results, re.findall(NAME, text), types, text)
+    outside_strings = re.sub(r'"[^"]*"', "", text)  # PTX names its registers as the IR names its values.
+    return Operation(name, results, re.findall(NAME, outside_strings), types, text)
 
 
 def _parse_region(lines):

@@ -44,6 +44,7 @@ class Translator:
         self.machine = Assembler()
         self.values = {}
         self.lanes = None
+        self.clock = 0
 
     def kernel(self, function):
         for name, kind in ir.arguments_in(function.text):
@@ -119,6 +120,9 @@ class Translator:
     op_cmpf = op_cmpi
 
     def op_elementwise_inline_asm(self, op, *inputs):
+        if "%globaltimer" in op.text:  # Each later place that reads the clock finds that any wait is over.
+            self.clock += 2**60
+            return self.machine.constant((), "i64", self.clock)
         if "tanh.approx" not in op.text:
             raise NotImplementedError(f"softcard does not know this PTX: {op.text}")
         return self.compute("tanh", *inputs)

@@ -88,7 +88,6 @@ class SimulatedKernel:
         self.source = source
         self.name = source.name
         self.text = text
-        self.only_takes_time = "%globaltimer" in text
         self.follows_addresses_in_memory = "int_to_ptr" in text
 
     @cached_property
@@ -112,7 +111,7 @@ class SimulatedKernel:
         arguments = _flattened(tuple(self.source.signature.values()), arguments)
         storages = _storages(arguments)
         run = work.do_nothing
-        if settings.computes_values() and not self.only_takes_time:
+        if settings.computes_values():
             words = [_packed(*pair) for pair in zip(self.program.parameters, arguments, strict=True)]
             run = partial(self.run, b"".join([struct.pack("3q", *grid), *words]), work.packed(storages))
         work.submit("triton", self.name, stream, run, storages)
