@@ -29,7 +29,7 @@ _TILES = {
     "A100": (_SMALL, Tiles(Blocks(128, 64, 8, 3), Blocks(128, 32, 8, 3), Blocks(64, 64, 8, 2))),
     "L40S": (_SMALL, Tiles(Blocks(128, 32, 8, 3), Blocks(128, 32, 8, 2), Blocks(64, 64, 8, 2))),
     "B200": (
-        Tiles(Blocks(128, 64, 4, 3), Blocks(128, 64, 8, 2), Blocks(64, 128, 8, 2)),
+        Tiles(Blocks(128, 64, 8, 2), Blocks(128, 64, 8, 2), Blocks(64, 128, 8, 2)),
         Tiles(Blocks(128, 64, 8, 3), Blocks(128, 32, 4, 3), Blocks(32, 128, 8, 3)),
     ),
     "MI300X": (

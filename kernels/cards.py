@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-_LIKE = {"sm_80": "A100", "sm_90": "H100", "sm_100": "B200", "sm_103": "B200", "interpreter": "H100"}
+_LIKE = {"sm_80": "A100", "sm_90": "H100", "sm_100": "B200", "sm_103": "B200", "cpu": "H100"}
 
 
 class Card(NamedTuple):
@@ -39,7 +39,7 @@ class Card(NamedTuple):
         if self.architecture.startswith("sm_"):
             recent = int(self.architecture[3:]) >= 89
         else:
-            recent = self.architecture.startswith(("gfx95", "gfx12", "interpreter"))
+            recent = self.architecture.startswith(("gfx95", "gfx12", "cpu"))
         return (torch.float8_e4m3fn, torch.float8_e5m2) if recent else ()
 
     def warps(self, threads: int) -> int:
@@ -50,7 +50,7 @@ class Card(NamedTuple):
 @cache
 def of(device: torch.device) -> Card:
     if device.type != "cuda":
-        return Card(sms=3, architecture="interpreter")  # Few programs, so that persistent loops go round.
+        return Card(sms=3, architecture="cpu")  # It takes an H100's fp8 types and tiles.
     found = torch.cuda.get_device_properties(device)
     # AMD's cards have version numbers too: gfx942 is 9.4. Their names end in features, as in gfx942:xnack-.
     architecture = found.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{found.major}{found.minor}"

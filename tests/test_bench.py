@@ -8,6 +8,8 @@ import pytest
 from domino_triton.scheduler.links import find_link
 from tests.ranks import run_forked
 
+pytestmark = pytest.mark.slow
+
 
 def bench(script, out, *flags, ranks=None):
     run_forked(f"bench/{script}.py", "--small", "--out", out, *flags, ranks=ranks, CUDA_VISIBLE_DEVICES="")

@@ -17,6 +17,7 @@ EXAMPLES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXAMPLES)
 @on_ranks(2)
 def test_an_example_learns(name, tmp_path):
@@ -26,6 +27,7 @@ def test_an_example_learns(name, tmp_path):
     assert last < first / 2
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @on_ranks(2)
 def test_a_grpo_update_favours_the_rewarded_completions_and_reaches_the_engine():
@@ -35,6 +37,7 @@ def test_a_grpo_update_favours_the_rewarded_completions_and_reaches_the_engine()
     assert_close(found["engine"](found["ids"]).logits, found["model"](found["ids"]).logits, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_the_fine_tuning_example_under_torchrun(tmp_path):
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}

@@ -59,6 +59,7 @@ def clone(tmp_path):
     return tmp_path / "clone"
 
 
+@pytest.mark.slow
 def test_the_wheel_trains_outside_the_checkout(clone, tmp_path):
     run("--wheel", "--outdir", tmp_path, clone, program=[sys.executable, "-m", "build"], cwd=tmp_path)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:

@@ -171,6 +171,7 @@ def follow(link, sharded, seed, folder):
         raise
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tp", "dp", "sharded", "seeds"), [(1, 1, True, 12), (1, 2, True, 8), (2, 2, True, 2), (1, 2, False, 6)]
 )

@@ -76,6 +76,7 @@ def test_a_tokenizer_that_only_its_config_explains_survives_another_models_expor
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "run/model").eos_token_id == 50256
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @on_ranks(2)
 def test_smollm2(chats, tmp_path):

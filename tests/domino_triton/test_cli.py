@@ -175,6 +175,7 @@ def test_settings_survive_their_file_and_flags_win(tmp_path):
             read_toml(file)
 
 
+@pytest.mark.slow
 @on_ranks(1)
 def test_training_names_ways_out_of_memory_and_refuses_the_emulated_link(tmp_path):
     (tmp_path / "a.txt").write_text("some text")
@@ -188,6 +189,7 @@ def test_training_names_ways_out_of_memory_and_refuses_the_emulated_link(tmp_pat
         loop.train(prepared)
 
 
+@pytest.mark.slow
 def test_two_chunks_hide_more_than_one(tmp_path):
     reports = []
     for chunks in 1, 2:

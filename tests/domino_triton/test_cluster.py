@@ -45,6 +45,7 @@ def agents(cluster, ranks, *arguments):
         yield one, other
 
 
+@pytest.mark.slow
 def test_two_hosts_train_lose_one_and_resume_at_another_size_with_tp_across(job, plain, tmp_path):
     flags = ["--tp", 2, "--micro-batch", 2, "--device", "cpu", "--timeout", 100, "--out", out := tmp_path / "run"]
     with two_hosts(tmp_path) as cluster:

@@ -272,6 +272,7 @@ def test_tokens_are_made_once_and_again_when_something_changed(tmp_path, monkeyp
     assert documents(write(file, "other")) == as_bytes("other")
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_at_ten_times_the_data(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0})  # So that all of it is in this process.
     peaks = []

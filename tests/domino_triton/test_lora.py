@@ -213,7 +213,7 @@ def test_a_frozen_base_costs_no_state_no_needless_activation_and_no_collective()
         saved = model(ids, labels=ids).last_hidden_state.grad_fn
         while not hasattr(saved, "run"):
             saved = saved.next_functions[0][0]
-        return {name.split("[")[0].strip() for name in saved.run.args[1]}
+        return {name.split("[")[0].strip() for name in saved.run.args[-1]}
 
     def collectives(model):
         schedules = model.program.forward(), model.program.backward().schedule

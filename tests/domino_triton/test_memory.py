@@ -53,6 +53,7 @@ def peaks(config, folder, ranks):
     return {stage: each.peak for stage, each in found.items()}, sum(p.nbytes for p in model.parameters())
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_loading_saving_and_exporting_keep_a_ranks_host_memory_near_its_shard(tmp_path):
     ranks = mesh(4)

@@ -24,6 +24,7 @@ def batch_of(ids):
     return {"input_ids": ids, "labels": ids}
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_every_plan_in_shuffled_orders():
     ranks, plans = shuffled(2), [dt.Overlap(2), dt.Overlap(3, 2, staggered=True), dt.Overlap(4, sharded=False)]
@@ -34,6 +35,7 @@ def test_every_plan_in_shuffled_orders():
             assert_parity(model, reference, batch_of(tokens(1, 19, seed)))  # Every chunk cuts the sequence.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tp", [1, 3])
 @on_ranks(lambda p: p["tp"])
 def test_post_norms_a_norm_over_all_heads_and_experts_in_shuffled_orders(tp):

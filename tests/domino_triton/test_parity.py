@@ -28,7 +28,7 @@ from tests.reference import (
 )
 
 
-@pytest.mark.parametrize("tp", [1, 2, 3, 4])
+@pytest.mark.parametrize("tp", [1, 2, *(pytest.param(tp, marks=pytest.mark.slow) for tp in (3, 4))])
 @on_ranks(lambda p: p["tp"])
 def test_every_family_at_one_to_four_chunks(tp):
     plain = mesh()

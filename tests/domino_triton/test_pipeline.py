@@ -32,6 +32,7 @@ def assert_same(got, want, tolerance=1e-4):
         assert_close(got[name], want[name], tolerance, name, floor=1e-4)
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_the_example_at_pp_2_and_tp_2_has_the_gradients_of_one_process(tmp_path):
     torch.distributed.init_process_group("gloo")

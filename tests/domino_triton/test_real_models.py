@@ -35,6 +35,7 @@ def load(name, link, **options):
     return dt.from_pretrained(name, link, overlap=dt.Overlap(chunks=2), **options).eval()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOSS_ON_S)
 @on_ranks(2)
 def test_losses_norms_and_export(name, tmp_path):
@@ -61,6 +62,7 @@ def test_losses_norms_and_export(name, tmp_path):
         assert name != SMOL or config["rope_theta"] == config["rope_parameters"]["rope_theta"] == 100000
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_rows_on_different_replicas_then_a_resume_at_tp_1(tmp_path):
     model, batch = load(DISTIL, mesh(2)), batch_of(DISTIL, rows=slice(rank() // 2, rank() // 2 + 1))

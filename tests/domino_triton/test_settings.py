@@ -127,6 +127,7 @@ def test_every_family_has_a_tiny_config():
     assert FAMILIES.keys() == families.FAMILIES.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", range(4))
 @on_ranks(1)
 def test_every_field_of_every_config(part):

@@ -35,6 +35,7 @@ def test_a_run_learns_and_leaves_what_it_promises(job, plain, tmp_path):
     assert (tmp_path / "tokenizer.json").read_bytes() == (plain / "model/tokenizer.json").read_bytes()
 
 
+@pytest.mark.slow
 def test_kills_and_a_signal_then_resumes_at_other_layouts_repeat_the_run(job, plain, tmp_path):
     moments, flags = random.Random(0), ["--device", "cpu", "--out", tmp_path]
     for layout, step in (
@@ -64,6 +65,7 @@ def test_a_run_in_fp8_follows_the_plain_one_and_resumes_in_bf16(job, plain, tmp_
     assert "cpu, bfloat16, tp=1" in shown and metrics(tmp_path)[-1] < metrics(plain)[0] - 1.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "stalls"])
 def test_when_a_rank_fails_the_others_say_what_they_were_waiting_for(job, fate, tmp_path):
     with started(

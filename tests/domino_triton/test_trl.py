@@ -117,6 +117,7 @@ def test_what_trl_cannot_do_here_is_refused_by_name(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.main
 @on_ranks(2)
 def test_a_trainers_calls_capture_themselves(tmp_path):
     """DPO has them all: a reference pass, accumulation, recomputation, evaluation, and replicas of unlike sizes."""

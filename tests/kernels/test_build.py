@@ -34,6 +34,7 @@ def compiled(architecture):
     return builds
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("built_architecture", [name for name in TARGETS if name.startswith("sm_")])
 def test_every_kernel_compiles_and_fits(built_architecture):
     for build in compiled(built_architecture):
@@ -45,6 +46,7 @@ def test_every_kernel_compiles_and_fits(built_architecture):
     stamps.record(built_architecture)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("built_architecture", ["gfx942"])
 def test_every_kernel_compiles_for_amd_with_no_ptx_in_waves_of_64_and_takes_its_fp8(built_architecture):
     builds = compiled(built_architecture)
