@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .collectives import backend_of
+from .collectives import backend_of, is_nccl2
 from .hazards import caching_allocator
 
 # Held during a capture, and by our own threads while they query an event. HIP lets no thread do that beside a capture.
@@ -23,10 +23,13 @@ def capturing() -> bool:
 
 
 def _drain_watchdogs() -> None:
-    """NCCL's watchdog threads query the event of each collective until they have seen it finish."""
+    """NCCL's watchdog threads query the event of each collective until they have seen it finish.
+
+    torch 2.16's back end has no way to wait for that.
+    """
     torch.cuda.synchronize()
     for group in dist.distributed_c10d._world.pg_map:
-        if backend_of(group, "cuda") == "nccl":
+        if backend_of(group, "cuda") == "nccl" and not is_nccl2(group):
             group._wait_for_pending_works()
 
 

@@ -1,9 +1,11 @@
 """The transport that plans use. Calls block: on a GPU they run on the current stream."""
 
+import ctypes
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import torch
@@ -31,6 +33,29 @@ def muted() -> Iterator[None]:
 def backend_of(group: dist.ProcessGroup | None, device: str) -> str | None:
     """What carries the group's tensors on that kind of device, however its back end was named; None is the world."""
     return dict(pair.split(":") for pair in dist.get_backend_config(group).split(",")).get(device)
+
+
+def is_nccl2(group: dist.ProcessGroup) -> bool:
+    """Whether an NCCL group has the back end that torch uses from 2.16 on."""
+    return type(group._get_backend(torch.device("cuda"))).__name__ == "ProcessGroupNCCL2"
+
+
+@cache
+def _nccl() -> ctypes.CDLL:
+    """The library that torch calls, found in the dynamic linker's order."""
+    preloaded = ctypes.CDLL(None)
+    return preloaded if hasattr(preloaded, "ncclGroupStart") else ctypes.CDLL(torch._C.__file__)
+
+
+@contextmanager
+def _nccl_group() -> Iterator[None]:
+    _nccl().ncclGroupStart()
+    try:
+        yield
+    finally:
+        status = _nccl().ncclGroupEnd()
+    if status:
+        raise dist.DistBackendError(f"a group of collectives failed with NCCL's error {status}")
 
 
 class Collectives:
@@ -89,7 +114,10 @@ class Collectives:
 
         Every rank must group the same ones.
         """
-        return dist._coalescing_manager(self.group) if self.nccl else nullcontext()
+        if self.group is None or not self.nccl:
+            return nullcontext()
+        # That back end launches coalesced collectives one by one.
+        return _nccl_group() if is_nccl2(self.group) else dist._coalescing_manager(self.group)
 
     def transfer(self, kind: str, out: Tensor, source: Tensor, op: Any = dist.ReduceOp.SUM) -> None:
         """The one method that another transport replaces."""

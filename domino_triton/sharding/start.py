@@ -36,6 +36,17 @@ def choose_device(device: str | None, local_ranks: int, share_gpu: bool) -> str:
     return "cuda"
 
 
+def _nccl_options(timeout: timedelta, ctas: int | None = None) -> Any:
+    """For a communicator that costs nothing until its first collective."""
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options._timeout = timeout  # torch warns if the two differ.
+    if hasattr(options, "lazy_init"):  # From torch 2.16 on, that has to be asked for.
+        options.lazy_init = True
+    if ctas:
+        options.config.max_ctas = ctas
+    return options
+
+
 def _start(device: str | None, share_gpu: bool, timeout: timedelta) -> tuple[str, bool]:
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     kind = choose_device(device, local_ranks, share_gpu)
@@ -51,25 +62,20 @@ def _start(device: str | None, share_gpu: bool, timeout: timedelta) -> tuple[str
             os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     if several_hosts():
         route_gloo(meet(timeout.total_seconds()), timeout.total_seconds())
-    backend = "nccl" if kind == "cuda" else "gloo"
+    backend, options = ("nccl", _nccl_options(timeout)) if kind == "cuda" else ("gloo", None)
     if "RANK" in os.environ:
         with connecting():
-            dist.init_process_group(backend, timeout=timeout)
+            dist.init_process_group(backend, timeout=timeout, pg_options=options)
     else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+        dist.init_process_group(
+            backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout, pg_options=options
+        )
     atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() and kind == "cpu" else None)
     return kind, shared
 
 
 def _own_group(rows: torch.Tensor, nccl: bool, timeout: timedelta, ctas: int | None = None) -> dist.ProcessGroup:
-    options = None
-    if nccl:  # A communicator costs nothing until its first collective.
-        options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-        options._timeout = timeout  # torch warns if the two differ.
-        if hasattr(options, "lazy_init"):  # From torch 2.16 on, that has to be asked for.
-            options.lazy_init = True
-        if ctas:
-            options.config.max_ctas = ctas
+    options = _nccl_options(timeout, ctas) if nccl else None
     own: Any = dist.new_subgroups_by_enumeration(rows.tolist(), timeout, pg_options=options)[0]
     return own
 

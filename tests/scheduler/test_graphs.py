@@ -11,6 +11,7 @@ from torch.distributed import destroy_process_group
 
 from domino_triton.scheduler import measure, profiling
 from domino_triton.scheduler.capturing import undisturbed
+from domino_triton.scheduler.collectives import is_nccl2
 from domino_triton.scheduler.deadline import Deadline
 from domino_triton.scheduler.graphs import Graphed, capturing, on_replay
 from tests.compare import assert_close
@@ -158,12 +159,13 @@ def test_under_hip_no_thread_queries_an_event_beside_a_capture():
 
     group, queries, drained = mesh(2, "cuda").get_group("tp"), [], []
     dist.all_reduce(torch.ones(1, device="cuda"), group=group)
+    torch.cuda.device_count = lambda: 1  # torch would ask amdsmi.
     torch.version.hip, dist.ProcessGroup._wait_for_pending_works = "7.0", drain
     deadline = Deadline(9, torch.device("cuda", 0))
     with undisturbed():
         deadline.watch(Event(), "a replay")
         time.sleep(1.2)
-        assert group in drained and not queries
+        assert (group in drained) != is_nccl2(group) and not queries
     time.sleep(0.2)
     deadline.close()
     assert queries

@@ -271,7 +271,12 @@ def _is_view(qualified_name):
     return any(argument.alias_info and not argument.alias_info.is_write for argument in arguments)
 
 
+def _no_profiler(*arguments, **options):
+    raise RuntimeError("softcard has no profiler")  # CUPTI would look for the real driver, and may crash.
+
+
 def install():
+    torch.autograd.profiler._prepare_profiler = _no_profiler
     torch.cuda._sleep = _sleep
     library = torch._C._dispatch_library("IMPL", "aten", "")
     _libraries.append(library)
