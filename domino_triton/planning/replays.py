@@ -194,7 +194,12 @@ class Replays:
             raise
         self.captures += 1
         if launched is not None:
-            self.checks.compare(program, key.variant, launched, replayed_trial(program, sources, recording))
+            self.kept[key] = recording, self.calls  # So that `release` finds it.
+            try:
+                self.checks.compare(program, key.variant, launched, replayed_trial(program, sources, recording))
+            except BaseException:
+                self.release()  # The traceback would keep its graphs alive, and NCCL cannot shut down under them.
+                raise
         return recording
 
     def _make_way(self) -> bool:

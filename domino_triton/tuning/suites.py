@@ -3,6 +3,8 @@
 from dataclasses import replace
 from types import MappingProxyType
 
+from triton import knobs
+
 from ..kernels import cards
 from ..kernels.suite import TWINS, Suite, triton_suite, vendor_suite, with_attention, with_experts
 from ..planning.overlap import Overlap
@@ -27,6 +29,8 @@ def choose_suites(overlap: Overlap, ranks: Ranks, borrows: bool = False) -> tupl
         if overlap.kernels != "tuned" or overlap.sms:
             raise ValueError(f"kernels={overlap.kernels!r} with sms={overlap.sms} needs a GPU")
         return TWINS, TWINS
+    if knobs.runtime.interpret:
+        raise ValueError("TRITON_INTERPRET is set, and Triton's interpreter computes bf16 and fp8 wrongly; unset it")
     if overlap.kernels == "vendor":
         return vendor_suite(), vendor_suite()
     if not tunes(ranks):

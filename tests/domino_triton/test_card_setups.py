@@ -53,6 +53,13 @@ def test_a_driver_before_12_3_loads_no_kernel_in_a_capture():
     assert replayed == [0, 1, 1, 2]
 
 
+@on_ranks(1)
+def test_tritons_interpreter_is_refused():
+    model, os.environ["TRITON_INTERPRET"] = small_model(gpu_ranks(1)), "1"
+    with pytest.raises(ValueError, match="TRITON_INTERPRET is set"):
+        model(**ragged_batch([5, 9]))
+
+
 LOOP = """
 import domino_triton as dt
 from tests.reference import assert_parity, ours_like, ragged_batch, reference_model
