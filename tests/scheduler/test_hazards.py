@@ -2,6 +2,7 @@
 
 import os
 import threading
+from datetime import timedelta
 
 import pynvml
 import pytest
@@ -30,7 +31,7 @@ def test_expandable_segments_turn_off_registration_before_blackwell(card, name, 
     assert [each.fix for each in hazards.in_settings(peers=True)] == ["set NCCL_GRAPH_REGISTER=0"] * faults
     assert not hazards.in_settings(peers=False)
     monkeypatch.setattr(start.dist, "init_process_group", lambda *arguments, **options: None)
-    start._start("cuda", False, None)
+    start._start("cuda", False, timedelta(seconds=60))
     assert os.environ.get("NCCL_GRAPH_REGISTER") == ("0" if faults else None) and not hazards.in_settings(peers=True)
 
 
