@@ -158,8 +158,6 @@ def export(
     dtype: Annotated[Dtype, typer.Option(help="Of the weights written.")] = "float32",
 ) -> None:
     """Turn the newest checkpoint into a folder that transformers loads, with any adapter merged in."""
-    if folder.exists() and any(folder.iterdir()):
-        raise ValueError(f"{folder} is not empty; export to a new folder")
     import torch
 
     from ..training.unpack import export_checkpoint

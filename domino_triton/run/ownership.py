@@ -7,7 +7,6 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from ..data.files import open_text
 from ..folders import cache_folder
 from ..models.export import VERSION_KEY
 from ..models.hub import ADAPTER, COMPANIONS, WEIGHTS
@@ -21,7 +20,7 @@ _ALWAYS_SAVED = {"version", "model", "batch", "weight_decay", "recompute", "grap
 
 
 def is_run(folder: Path) -> bool:
-    with suppress(OSError, ValueError), open_text(folder / SAVED) as file:
+    with suppress(OSError, ValueError), (folder / SAVED).open(encoding="utf-8-sig") as file:
         return tomllib.loads(file.read()).keys() >= _ALWAYS_SAVED
     return False
 

@@ -37,6 +37,8 @@ def _weights(manifest: Manifest, config: Any, family: Family) -> Iterator[tuple[
 
 def export_checkpoint(source: Path, folder: Path, dtype: torch.dtype) -> Path:
     """`source` is a run's folder, a folder of saves, or one save. Returns the save that was used."""
+    if folder.exists() and any(folder.iterdir()):
+        raise ValueError(f"{folder} is not empty; export to a new folder")
     manifest = Manifest.read(source / "checkpoints" if (source / "checkpoints").is_dir() else source)
     if not manifest.state.get("config"):
         raise ValueError(f"{manifest.folder} is of a model of your own, which has no Hugging Face form")
