@@ -32,10 +32,6 @@ def _refuse(name: str, value: Any, why: str) -> None:
     raise ValueError(f"{name}={getattr(value, 'value', value)!r:.80} is not supported: {why}")
 
 
-def recomputes(args: Any) -> bool:
-    return bool(getattr(args, "activation_checkpointing", None) or args.gradient_checkpointing)
-
-
 def check_arguments(args: Any) -> None:
     for name, why in REFUSED.items():
         if value := getattr(args, name, None):
@@ -52,10 +48,8 @@ def check_arguments(args: Any) -> None:
         _refuse("dispatch_batches", True, "each replica reads its own batches")
     if not args.accelerator_config.even_batches:
         _refuse("even_batches", False, "every replica must make the same calls")
-    if recomputes(args):
-        given = getattr(args, "activation_checkpointing_kwargs", None) or args.gradient_checkpointing_kwargs or {}
-        if given.get("selective"):
-            _refuse("selective", True, "load the model with recompute='regather' to recompute less")
+    if args.activation_checkpointing and (args.activation_checkpointing_kwargs or {}).get("selective"):
+        _refuse("selective", True, "load the model with recompute='regather' to recompute less")
 
 
 def follow_the_model(args: Any, device: torch.device) -> None:

@@ -7,6 +7,7 @@ from transformers import set_seed
 
 from ..models.causal_lm import CausalLM
 from ..nn.attention import Attention
+from .recomputation import recomputation_held
 from .reference import Reference
 
 if TYPE_CHECKING:
@@ -58,11 +59,16 @@ class ForTrl(Base):
             if isinstance(model, CausalLM):
                 vars(model).pop("forward", None)
 
+    def compute_loss(self, *positional: Any, **named: Any) -> Any:
+        with recomputation_held(self.model):
+            return super().compute_loss(*positional, **named)
+
     def compute_ref_log_probs(self, model: Any, inputs: dict[str, Tensor]) -> Any:
         """With no reference, DPO reads the model itself before it learns."""
         if model is self.model:
             model = Reference(model, self.args, copy=False)
-        return super().compute_ref_log_probs(model, inputs)
+        with recomputation_held(self.model):
+            return super().compute_ref_log_probs(model, inputs)
 
     def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
         """TRL has the first rank write them for all. Data in memory has a folder a process, so there each writes."""

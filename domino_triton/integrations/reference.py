@@ -8,7 +8,6 @@ import torch
 
 from ..models.adapter import Adapter
 from ..models.causal_lm import CausalLM
-from .arguments import recomputes
 from .wrapped import Wrapped, autocast_dtype
 
 
@@ -29,8 +28,6 @@ class Reference(Wrapped):
 
     def __init__(self, module: CausalLM, args: Any, *, base: bool = False, copy: bool = True) -> None:
         super().__init__(module, autocast_dtype(args))
-        # TRL switches recomputation off around its reference, which would lose the training calls' plan.
-        self.recompute = "sublayers" if recomputes(args) else module.recompute
         self.base = base or (module.adapter is not None and _changes_nothing(module, module.adapter))
         module.settle()
         copied = module.parameters() if copy and not self.base else ()
@@ -49,10 +46,10 @@ class Reference(Wrapped):
                 parameter.data = values
 
     def __call__(self, *positional: Any, **inputs: Any) -> Any:
-        training, recompute = self.module.training, self.module.recompute
+        training = self.module.training
         try:
-            self.module.eval().recompute = self.recompute
+            self.module.eval()
             with torch.no_grad(), self.module.disable_adapter() if self.base else self._copies_in_place():
                 return super().__call__(*positional, **inputs)
         finally:
-            self.module.train(training).recompute = recompute
+            self.module.train(training)

@@ -14,6 +14,7 @@ from ..scheduler.collectives import refuse_emulation
 from ..training.optimizer import ShardedOptimizer
 from .arguments import check_arguments, follow_the_model
 from .for_trl import ForTrl, trl_bases
+from .recomputation import recomputation_held, turn_on_recomputation
 from .saving import Saving
 from .wrapped import autocast_dtype
 
@@ -53,6 +54,11 @@ class TrainerMixin(ForTrl, Saving):
         super().__init__(**given)
         if self.label_smoother is not None:  # The trainer knows a causal model only by its class's name.
             self.label_smoother: Any = partial(self.label_smoother, shift_labels=True)
+
+    def train(self, *positional: Any, **named: Any) -> Any:
+        turn_on_recomputation(self.model, self.args)
+        with recomputation_held(self.model):
+            return super().train(*positional, **named)
 
     def _build_accelerator_args(self, **options: Any) -> dict[str, Any]:
         self._accelerator_args = super()._build_accelerator_args(**options)

@@ -1,5 +1,7 @@
 """TRL's SFT and DPO with our mixin on real ranks, against TRL in one process."""
 
+import warnings
+
 import datasets
 import pytest
 import trl
@@ -102,6 +104,23 @@ def test_a_peft_config_adds_an_adapter_whose_reference_is_the_base_at_no_memory(
     assert_same_logs(*found)
     assert found[0][0]["loss"] == pytest.approx(0.693147, rel=1e-4) != found[0][2]["loss"]
     assert (tmp_path / "adapter_config.json").is_file()
+
+
+@on_ranks(1)
+def test_either_spelling_turns_recomputation_on_with_no_warning(tmp_path):
+    link = mesh()
+    for name in "gradient_checkpointing", "activation_checkpointing":
+        for wanted in True, False:
+            model = ours_like(reference_model("llama", num_hidden_layers=1), link)
+            trainer = build(DPO, "DPO", model, settings(tmp_path, max_steps=1, **{name: wanted}))
+            with warnings.catch_warnings(action="error", category=FutureWarning):
+                trainer.train()
+                trainer.evaluate()
+            assert {call.recompute for call in model.programs.kept} == {"sublayers" if wanted else None}
+            assert not [each for each in vars(model) if "checkpointing" in each]
+        partly = {name: True, f"{name}_kwargs": {"every_n_layers": 2}}
+        with pytest.raises(ValueError, match="every_n_layers=2 is not supported"):
+            build(DPO, "DPO", model, settings(tmp_path, **partly)).train()
 
 
 @on_ranks(1)
