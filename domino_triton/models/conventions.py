@@ -73,11 +73,11 @@ class LikeTransformers(PlannedModule):
         """There is no KV cache, and no `generate`."""
         return False
 
-    def get_input_embeddings(self) -> Embedding:
-        return self.embedding
+    def get_input_embeddings(self) -> torch.nn.Module:
+        return self.embedding.vocabulary
 
-    def get_output_embeddings(self) -> Head:
-        return self.head
+    def get_output_embeddings(self) -> torch.nn.Module:
+        return self.head.vocabulary
 
     def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
         """Of the whole model, not of this rank's shards."""

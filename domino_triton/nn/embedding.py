@@ -1,6 +1,7 @@
 """The embedding, cut by vocabulary. It is a sublayer, so its collectives are hidden like the rest."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from ..planning.site import Contribution, Site
 from ..planning.sublayer import Sources, Sublayer
 from ..scheduler.plan import Op
 from ..sharding.maker import Maker
+from .vocabulary import VocabularyView
 
 IDS, POSITIONS = "ids", "positions"
 
@@ -68,6 +70,10 @@ class Embedding(Sublayer[Site]):
     def num_embeddings(self) -> int:
         """Of the whole vocabulary, where `weight` is this rank's rows."""
         return self.size
+
+    @cached_property
+    def vocabulary(self) -> VocabularyView:
+        return VocabularyView(self)
 
     def sources(self, setup: Setup) -> Sources:
         every: Sources = {

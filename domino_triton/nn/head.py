@@ -1,6 +1,7 @@
 """The head, cut by vocabulary. It is a sublayer, so its collectives are hidden like the rest."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from ..scheduler.plan import Op
 from ..sharding.maker import Maker
 from ..sharding.placement import cuts
 from .projection import Multiply, Projecting, Projection
+from .vocabulary import VocabularyView
 
 BLOCK = 8192  # columns of logits at a time, or an eighth of a smaller vocabulary
 
@@ -65,6 +67,10 @@ class Head(Projecting[HeadSite]):
         self.own = self.runs[maker.rank]
         self.block = min(BLOCK, cards.blocks(self.size, 8 * 64) * 64, len(self.own))
         self.weight = maker.matrix([maker.cut("weight", self.size, "vocabulary entries")], self.hidden)
+
+    @cached_property
+    def vocabulary(self) -> VocabularyView:
+        return VocabularyView(self)
 
     def sources(self, setup: Setup) -> Sources:
         return setup.call.objective.sources(setup) if setup.call.objective else {}
