@@ -12,8 +12,8 @@ from ..nn.head import Head
 from ..nn.planned import PlannedModule
 from ..sharding.whole import placements
 from .family import Family
+from .hub import GENERATION
 
-GENERATION = "generation_config.json"
 _CHECKPOINTING = [
     *(("use_reentrant", True), ("use_reentrant", False), ("preserve_rng_state", True)),
     *(("every_n_layers", 1), ("offload", False)),

@@ -85,11 +85,14 @@ def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
 def publish(staging: Path, small: Mapping[str, bytes]) -> None:
     """Adds the small files, and moves all into place. safetensors would leave its own readable by their owner alone."""
     for file, data in small.items():
+        (staging / file).parent.mkdir(exist_ok=True)
         (staging / file).write_bytes(data)
     mode = (staging / next(iter(small))).stat().st_mode
-    for path in list(staging.iterdir()):
+    for path in [path for path in staging.rglob("*") if path.is_file()]:
         path.chmod(mode)
-        os.replace(path, staging.parent / path.name)
+        target = staging.parent / path.relative_to(staging)
+        target.parent.mkdir(exist_ok=True)
+        os.replace(path, target)
 
 
 def write_folder(

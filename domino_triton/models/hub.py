@@ -1,15 +1,35 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import json
 import os
-from pathlib import Path
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
 
 from .presets import PRESETS
 
-# Copied into an export as they came: transformers 4 cannot read a tokenizer that version 5 has saved.
-COMPANIONS = (
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json", "generation_config.json"),
+GENERATION = "generation_config.json"
+VOCABULARIES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer.model.v*",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "tekken.json",
+    "tiktoken.model",
+    "*.tiktoken",
 )
+TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
+TOKENIZER = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", *VOCABULARIES, *TEMPLATES)
+REMOTE_CODE = "*.py"  # only the modules that an `auto_map` leads to; they are copied and never run
+# Patterns of the files that travel with a model's weights. They are copied as they came, since transformers 4 cannot
+# read a tokenizer that version 5 has saved.
+COMPANIONS = (*TOKENIZER, GENERATION, REMOTE_CODE, "custom_generate/*.py", "custom_generate/requirements.txt")
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 
@@ -55,5 +75,50 @@ def fetch(
     return folder
 
 
-def read_companions(folder: Path, names: tuple[str, ...] = COMPANIONS) -> dict[str, bytes]:
-    return {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
+def matches(name: str, patterns: tuple[str, ...]) -> bool:
+    """Whether a relative posix name fits one of the patterns, in which `*` stands for no slash."""
+    return any(name.count("/") == pattern.count("/") and fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def is_companion(name: str) -> bool:
+    """Whether a file of this relative posix name can be one of those that travel with a model's weights."""
+    return matches(name, COMPANIONS)
+
+
+def _auto_map_classes(path: Path) -> Iterator[str]:
+    """The classes that a config names, each as `module.Class`. A config that cannot be read is reported elsewhere."""
+    with suppress(OSError, ValueError, AttributeError, TypeError, RecursionError):
+        auto_map = json.loads(path.read_bytes()).get("auto_map") or {}
+        for entry in auto_map.values() if isinstance(auto_map, dict) else [auto_map]:
+            yield from (name for name in (entry if isinstance(entry, list) else [entry]) if isinstance(name, str))
+
+
+def _remote_code(folder: Path) -> set[str]:
+    """The modules that an `auto_map` names, and those that they import. A user's scripts beside them are left out."""
+    classes = [name for file in ("config.json", "tokenizer_config.json") for name in _auto_map_classes(folder / file)]
+    waiting = [name.partition(".")[0] for name in classes if "--" not in name]  # "repo--module.Class" is elsewhere.
+    found = set()
+    while waiting:
+        name = f"{waiting.pop()}.py"
+        if name in found or not is_companion(name) or not (folder / name).is_file():
+            continue
+        found.add(name)
+        source = (folder / name).read_text("utf-8", "replace")
+        waiting += re.findall(r"^[ \t]*from[ \t]+\.(\w+)", source, re.MULTILINE)
+        for names in re.findall(r"^[ \t]*from[ \t]+\.[ \t]+import[ \t]+(\([^)]*|.*)", source, re.MULTILINE):
+            waiting += re.findall(r"\w+", names)
+    return found
+
+
+def companion_names(folder: Path, patterns: tuple[str, ...] = COMPANIONS) -> list[str]:
+    """The relative posix names of the files in `folder` that fit the patterns."""
+    names = _remote_code(folder) if REMOTE_CODE in patterns else set()
+    for pattern in patterns:
+        if pattern != REMOTE_CODE:
+            names.update(path.relative_to(folder).as_posix() for path in folder.glob(pattern) if path.is_file())
+    return sorted(name for name in names if not PurePosixPath(name).name.startswith("."))
+
+
+def read_companions(folder: Path, patterns: tuple[str, ...] = COMPANIONS) -> dict[str, bytes]:
+    """A model's tokenizer files, chat templates, generation config and remote code, by relative posix name."""
+    return {name: (folder / name).read_bytes() for name in companion_names(folder, patterns)}

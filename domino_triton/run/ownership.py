@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from ..folders import cache_folder
 from ..models.export import VERSION_KEY
-from ..models.hub import ADAPTER, COMPANIONS, WEIGHTS
+from ..models.hub import ADAPTER, COMPANIONS, WEIGHTS, companion_names, is_companion
 from ..scheduler.report import FILES as OVERLAP_FILES
 from ..training.manifest import Manifest, remove_save, saves_in, strangers_in
 from .settings import SAVED
@@ -44,9 +44,7 @@ def taken(folder: Path) -> list[Path]:
 
 
 def _export_files(model: Path, companions: tuple[str, ...] = COMPANIONS) -> list[Path]:
-    return [
-        path for pattern in ("config.json", *WEIGHTS, *ADAPTER, *companions) for path in sorted(model.glob(pattern))
-    ]
+    return [model / name for name in companion_names(model, ("config.json", *WEIGHTS, *ADAPTER, *companions))]
 
 
 def _is_export(file: Path) -> bool:
@@ -76,7 +74,7 @@ def remove_run(run: Path) -> None:
     """All but its settings, so that a kill on the way leaves a folder which `--overwrite` still takes."""
     companions: tuple[str, ...] = COMPANIONS
     with suppress(OSError, ValueError):  # A checkpoint lists those that the export got.
-        companions = tuple(name for name in Manifest.read(run / "checkpoints").files if name in COMPANIONS)
+        companions = tuple(name for name in Manifest.read(run / "checkpoints").files if is_companion(name))
     # The weights go last, since it is by them that the rest is known.
     model = sorted(_export_files(run / "model", companions), key=lambda path: path.suffix == ".safetensors")
     logs = [*(run / "overlap" / name for name in OVERLAP_FILES), *run.glob("tensorboard/events.out.tfevents.*")]
@@ -87,6 +85,6 @@ def remove_run(run: Path) -> None:
         remove_save(save)
     for leftover in *run.glob("checkpoints/.save-*"), *run.glob("model/.writing-*"):
         shutil.rmtree(leftover)
-    for name in "model", "checkpoints", "overlap", "tensorboard":
+    for name in "model/additional_chat_templates", "model", "checkpoints", "overlap", "tensorboard":
         with suppress(OSError):  # It stays if it is a link, or holds someone else's files.
             (run / name).rmdir()

@@ -17,7 +17,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from ..models.hub import COMPANIONS
+from ..models.hub import companion_names, is_companion
 from ..sharding.placement import slices_at
 
 FORMAT_VERSION = 1
@@ -71,7 +71,13 @@ def strangers_in(save: Path) -> list[Path]:
     """What no save writes. A link or a file by a save's name is itself a stranger."""
     if save.is_symlink() or not save.is_dir():
         return [save]
-    others = (path for path in save.iterdir() if path.name not in (MANIFEST, *COMPANIONS))
+    try:
+        names = list(Manifest.read(save).files)
+    except (OSError, ValueError):  # A damaged save has only its files' names to go by.
+        names = companion_names(save)
+    written = {save / name for name in (MANIFEST, *names)}
+    folders = {path.parent for path in written}
+    others = (path for folder in folders for path in folder.glob("*") if path not in written and path not in folders)
     return sorted(path for path in others if not re.fullmatch(r"rank-\d+\.safetensors|\.nfs\w+", path.name))
 
 
@@ -117,8 +123,13 @@ class Manifest:
     def verify(self, share: int = 0, shares: int = 1) -> None:
         for name in sorted(self.files)[share::shares]:
             path = self.folder / name
-            if path.name != name or not path.is_file() or checksum(path) != self.files[name]:
+            inside = path.name == name or is_companion(name)
+            if not inside or not path.is_file() or checksum(path) != self.files[name]:
                 raise ValueError(_damaged(self.folder, name))
+
+    def companions(self) -> dict[str, bytes]:
+        """The tokenizer files, templates and remote code that were saved with the model."""
+        return {name: (self.folder / name).read_bytes() for name in self.files if is_companion(name)}
 
     def dtype(self, name: str) -> torch.dtype:
         return getattr(torch, self.tensors[name]["dtype"])

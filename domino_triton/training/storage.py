@@ -134,8 +134,11 @@ class Writer(_OneFolder, StorageWriter):
         sync_to_disk(self.folder.parent)
 
     def _put(self, name: str, data: bytes) -> Path:
-        (path := self.staging / name).write_bytes(data)
+        path = self.staging / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(data)
         sync_to_disk(path)
+        sync_to_disk(path.parent)
         return path
 
 
