@@ -111,11 +111,3 @@ class LikeTransformers(PlannedModule):
     @property
     def is_gradient_checkpointing(self) -> bool:
         return self.recompute == "sublayers"
-
-    def activation_checkpointing_enable(
-        self, activation_checkpointing_kwargs: dict[str, Any] | None = None, **options: Any
-    ) -> None:
-        self.gradient_checkpointing_enable(activation_checkpointing_kwargs, **options)
-
-    activation_checkpointing_disable = gradient_checkpointing_disable
-    is_activation_checkpointing = is_gradient_checkpointing
