@@ -28,9 +28,9 @@ def with_peft(base, config):
     return model
 
 
-def adapted_pair(family, mesh, config=None, **options):
+def adapted_pair(family, mesh, config=None, base=None, **options):
     """Ours and peft's, with one adapter, which reaches ours through peft's folder."""
-    base = reference_model(family)
+    base = base or reference_model(family)
     theirs, model = with_peft(base, config or lora()), ours_like(base, mesh, **options)
     with tempfile.TemporaryDirectory() as folder:
         theirs.peft_config["default"].save_pretrained(folder)  # The model's own method is slow, for its model card.
@@ -50,7 +50,11 @@ def our_name(name):
 
 def peft_gradients(theirs):
     named = theirs.named_parameters(remove_duplicate=False)
-    return {our_name(name): parameter.grad for name, parameter in named if parameter.grad is not None}
+    gradients = {our_name(name): parameter.grad for name, parameter in named if parameter.grad is not None}
+    for name, module in theirs.named_modules():
+        if getattr(module, "tied_adapter", None):  # A tied head's trainable tokens are the embedding's.
+            del gradients[our_name(f"{name}.trainable_tokens_delta")]
+    return {name.replace(".token_adapter.base_layer", ""): gradient for name, gradient in gradients.items()}
 
 
 def assert_same_gradients(model, theirs, tolerance=1e-4):

@@ -74,7 +74,7 @@ class Adaptable(LikeTransformers):
         """Adds the adapter into the weights, in place. As in peft, they stay frozen."""
         adapter = self._require_adapter("merge_and_unload")
         self._release_optimizers()
-        adapter.merge()
+        adapter.merge(self)
         del self.peft
         self.config.tie_word_embeddings = bool(self.tied_names)
         self.restructure()

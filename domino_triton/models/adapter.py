@@ -1,7 +1,7 @@
 """A LoRA adapter on a language model: which weights it reaches, and putting it on and taking it off."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,10 +18,12 @@ from ..planning.sublayer import Sublayer
 from ..sharding.maker import Maker, fill
 from ..sharding.placement import Placement
 from ..sharding.record import place, placement_of
+from ..sharding.whole import placements
 from .conventions import LikeTransformers
 from .lora_settings import LoraSettings
 from .multimodal import name_in_base
 from .stored import FUSED
+from .trainable_tokens import TrainableTokens
 
 ORIGINAL = ".original_module"  # in the name of a frozen tensor whose trainable copy has taken its name
 
@@ -86,9 +88,16 @@ def _adaptable_names(model: LikeTransformers) -> list[str]:
     return sorted({module.rpartition(".")[2] for modules in _adaptable(model).values() for module in modules})
 
 
-def everywhere(model: LikeTransformers, config: dict[str, Any]) -> dict[str, Any]:
-    """The fields of a `LoraConfig`, with all the targets that this model can have."""
-    return config | {"target_modules": _adaptable_names(model)}
+def everywhere(model: LikeTransformers, config: dict[str, Any], tokens: Sequence[int] = ()) -> dict[str, Any]:
+    """The fields of a `LoraConfig`, with all the targets that this model can have.
+
+    The rows of `tokens` are trained too, in both the embedding and the head. Where those are tied, so are the rows.
+    """
+    config = config | {"target_modules": _adaptable_names(model)}
+    if tokens:
+        modules = [model.family.names[role].rpartition(".")[2] for role in ("embedding", "head")]
+        config["trainable_token_indices"] = {module: sorted(set(tokens)) for module in modules}
+    return config
 
 
 def _refuse_experts(model: LikeTransformers, settings: LoraSettings) -> None:
@@ -145,6 +154,7 @@ class Adapter(nn.Module):
         if settings.target_modules is None:
             settings = settings.model_copy(update={"target_modules": list(model.family.lora_targets)})
         targets, self.saved = _targets(model, settings), _saved_slots(model, settings)
+        self.tokens = TrainableTokens(model, settings)
         if settings.all_linear:  # peft's files have the names, and inference engines expect them.
             names = {target.module.rpartition(".")[2] for own in targets.values() for target in own}
             settings = settings.model_copy(update={"target_modules": sorted(names)})
@@ -162,6 +172,7 @@ class Adapter(nn.Module):
             lora = LoRA(sublayer.projections[key], own, settings.lora_dropout, maker)
             sublayer.projections[key] = self.projections[sublayer, key] = lora
             self.trained |= dict.fromkeys(lora.factors)
+        self.trained |= dict.fromkeys(self.tokens.attach(maker))
 
     def _copy_saved(self, model: LikeTransformers) -> None:
         """As in peft, a tied embedding and head each get a copy of their own, unless `ensure_weight_tying`."""
@@ -182,6 +193,7 @@ class Adapter(nn.Module):
 
     def initialise(self, seed: int) -> None:
         """From the distributions that peft draws from, and the same at any tp."""
+        self.tokens.initialise()
         how = self.settings.init_lora_weights
         for lora in self.projections.values():
             a, *bs = lora.factors
@@ -196,15 +208,28 @@ class Adapter(nn.Module):
             sublayer.projections[key] = lora.remove()
 
     @torch.no_grad()
-    def merge(self) -> None:
+    def merge(self, model: LikeTransformers) -> None:
         """Leaves the model with plain weights, which compute what it and the adapter did."""
         for lora in self.projections.values():
             lora.weight.copy_(lora.merged())
         self._remove_projections()
+        self.tokens.merge(model)
+
+    def merged_weights(self, model: LikeTransformers) -> Iterator[tuple[Tensor, Placement]]:
+        """This rank's shards as `merge` would leave them, one at a time. The model does not change."""
+        loras = {lora.weight: lora for lora in self.projections.values()}
+        added = {parameter for parameter, original in self.trained.items() if original is None}
+        used = {parameter for sublayer in model.sublayers.values() for parameter in sublayer.own_parameters()}
+        for parameter, placement in placements(model).items():
+            if parameter in loras:
+                yield loras[parameter].merged(), placement
+            elif parameter in used and parameter not in added:
+                yield from self.tokens.merged(parameter, placement)
 
     def undo(self, model: LikeTransformers) -> None:
         """Leaves the model as it was before."""
         self._remove_projections()
+        self.tokens.remove()
         for sublayer, name, original, _ in self.saved:
             setattr(sublayer, name, original)
             place(original, self.placements[original])

@@ -18,6 +18,7 @@ from .export import publish, staging_in, write_tensors
 from .hub import ADAPTER, fetch
 from .lora_settings import LoraSettings
 from .multimodal import VISION, is_text_model, name_in_base, text_name
+from .trainable_tokens import BASE_LAYER
 
 PREFIX = "base_model.model."
 
@@ -40,7 +41,7 @@ def adapter_tensors(model: LikeTransformers, adapter: Adapter) -> Iterator[tuple
     own = {p: placement for p, placement in placements(model).items() if p in adapter.trained}
     for parameter, placement in (own | (_vocabulary(model) if model.resized else {})).items():
         for name, tensor in _with_aliases(model, assemble(placement.boxes(parameter), model.ranks.tp)):
-            yield name_in_base(model.config, name), tensor
+            yield name_in_base(model.config, adapter.tokens.stored_name(name)), tensor
 
 
 def adapter_config(model: LikeTransformers, adapter: Adapter) -> dict[str, Any]:
@@ -86,7 +87,8 @@ def load_adapter_tensors(model: LikeTransformers, adapter: Adapter, path: Path) 
         # Some releases of peft store a saved module a second time, and its original too.
         stored = [name for name in file.keys() if ORIGINAL not in name]  # noqa: SIM118
         names = {name: text_name(name.removeprefix(PREFIX).replace(".modules_to_save.", ".")) for name in stored}
-        slices = {ours: file.get_slice(name) for name, ours in names.items()}
+        names = {name: ours.replace(BASE_LAYER, "") for name, ours in names.items()}
+        slices = {ours: file.get_slice(name) for name, ours in names.items() if ours not in adapter.tokens.aliases()}
         wanted = {p: placement for p, placement in placements(model).items() if p in adapter.trained}
         extra = {p: each for p, each in _vocabulary(model).items() if each.pieces[0].name in slices and p not in wanted}
         shapes = {name: part.get_shape() for name, part in slices.items()}

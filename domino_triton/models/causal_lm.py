@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from ..kernels import cards
 from ..nn.balance import usage_of
-from ..nn.embedding import Embedding
 from ..nn.experts import Experts
 from ..nn.stack import trial_like
 from ..planning.batch import Batch, to_device
@@ -27,7 +26,7 @@ from ..planning.uncalled import Uncalled
 from ..scheduler.collectives import refuse_emulation
 from ..sharding.agreement import Activity, require_replicas, share_write_failure
 from ..sharding.maker import Maker
-from ..sharding.placement import cuts
+from ..sharding.placement import Placement, cuts
 from ..sharding.ranks import Ranks
 from ..sharding.record import owners_of, place, placement_of
 from ..sharding.whole import assemble, placements, whole_outline, whole_tensors
@@ -240,22 +239,23 @@ class CausalLM(Adaptable):
         """
         self.settle()
         self.make_room()
-        loras = {lora.weight: lora for lora in self.adapter.projections.values()} if self.adapter else {}
-        factors = {factor for lora in loras.values() for factor in lora.factors}
-        used = {parameter for sublayer in self.sublayers.values() for parameter in sublayer.own_parameters()}
-        for parameter, placement in placements(self).items():
-            if parameter in used and parameter not in factors:
-                own = loras[parameter].merged() if parameter in loras else parameter
-                yield from assemble(placement.boxes(own), self.ranks.tp)
+        shards: Iterator[tuple[Tensor, Placement]]
+        if self.adapter is None:
+            used = {parameter for sublayer in self.sublayers.values() for parameter in sublayer.own_parameters()}
+            shards = ((parameter, each) for parameter, each in placements(self).items() if parameter in used)
+        else:
+            shards = self.adapter.merged_weights(self)
+        for shard, placement in shards:
+            yield from assemble(placement.boxes(shard), self.ranks.tp)
 
     def resize_token_embeddings(
         self, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, mean_resizing: bool = True
-    ) -> Embedding:
+    ) -> nn.Module:
         """As in transformers. Every rank calls it, before there is an adapter or an optimizer."""
         check_sizes(new_num_tokens=new_num_tokens, pad_to_multiple_of=pad_to_multiple_of)
         unit, embedding, head = pad_to_multiple_of or 1, self.embedding, self.head
         if (size := cards.blocks(new_num_tokens or self.vocab_size, unit) * unit) == self.vocab_size:
-            return embedding
+            return self.get_input_embeddings()
         if self.adapter is not None or owners_of([embedding.weight, head.weight]):
             raise ValueError("resize the embeddings before adding an adapter or making an optimizer")
         cuts(size, self.ranks.tp.size, "vocabulary entries")  # It may refuse, and nothing has changed yet.
@@ -268,4 +268,4 @@ class CausalLM(Adaptable):
         self.checks = TokenChecks(size, self.config.max_position_embeddings, self.ranks)
         self.faults.messages = {**self.faults.messages, **self.checks.messages}
         self.restructure()
-        return embedding
+        return self.get_input_embeddings()

@@ -2,11 +2,12 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from enum import Enum
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, ValidationError
 
 # These describe the file or the base, or serve only an option that is refused.
 _NO_EFFECT = {
@@ -27,9 +28,28 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, int | str) else value
 
 
+def _distinct(ids: list[int]) -> list[int]:
+    repeated = [token for token, count in Counter(ids).items() if count > 1]
+    if repeated:
+        raise ValueError(f"token {repeated[0]} is listed twice")
+    return ids
+
+
+def _tokens_shape(value: Any) -> str:
+    return "dict" if isinstance(value, Mapping) else "list"
+
+
 Pattern = Annotated[str, AfterValidator(_pattern)]
 Names = Annotated[list[str], AfterValidator(sorted)]  # peft keeps them in a set, whose order differs between ranks.
 Rank = Annotated[int, Field(ge=1, le=2**14)]
+TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1), AfterValidator(_distinct)]
+Tokens = Annotated[
+    Annotated[TokenIds, Tag("list")] | Annotated[dict[str, TokenIds], Tag("dict")], Discriminator(_tokens_shape)
+]
+
+
+def _none_if_empty(value: Any) -> Any:
+    return None if isinstance(value, list | dict) and not value else value
 
 
 def _ends_with(module: str, names: list[str]) -> bool:
@@ -62,6 +82,7 @@ class LoraSettings(BaseModel):
     layers_to_transform: Annotated[list[int] | None, BeforeValidator(_as_list)] = None
     layers_pattern: Annotated[list[Pattern] | None, BeforeValidator(_as_list)] = None
     modules_to_save: Names | None = None
+    trainable_token_indices: Annotated[Tokens | None, BeforeValidator(_none_if_empty)] = None
     ensure_weight_tying: bool = False
     init_lora_weights: Literal[True, False, "gaussian"] = True
     bias: Literal["none"] = "none"
@@ -94,6 +115,26 @@ class LoraSettings(BaseModel):
     def saves(self, module: str) -> bool:
         """Whether it is, or lies inside, one of `modules_to_save`."""
         return any(f".{name}." in f".{module}." for name in self.modules_to_save or ())
+
+    def token_ids(self, modules: Mapping[str, str]) -> dict[str, list[int]]:
+        """The trainable tokens of "embedding" and then of "head", where named. `modules` has peft's names for both."""
+        given = self.trainable_token_indices or {}
+        if isinstance(given, list):
+            return {"embedding": given}
+        ids = {}
+        for role, module in modules.items():
+            names = [name for name in given if _ends_with(module, [name])]
+            if len(names) > 1:
+                raise ValueError(f"trainable_token_indices names {module} twice, as {names[0]!r} and {names[1]!r}")
+            if names:
+                ids[role] = given[names[0]]
+        for name in given:
+            if not any(_ends_with(module, [name]) for module in modules.values()):
+                raise ValueError(
+                    f"trainable_token_indices has {name!r}, which is neither the embedding nor the head; "
+                    f"this model has {' and '.join(modules.values())}"
+                )
+        return ids
 
     def selects(self, module: str, linear: bool) -> bool:
         """Whether it is a target. `linear` says that it is one of the layers' matrices."""

@@ -1,6 +1,6 @@
 """The embedding, cut by vocabulary. It is a sublayer, so its collectives are hidden like the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from ..planning.site import Contribution, Site
 from ..planning.sublayer import Sources, Sublayer
 from ..scheduler.plan import Op
 from ..sharding.maker import Maker
+from .token_rows import ChosenTokens
 from .vocabulary import VocabularyView
 
 IDS, POSITIONS = "ids", "positions"
@@ -23,6 +24,9 @@ class Table(NamedTuple):
     ids: str  # the buffer that indexes it
     first: int  # the id of this rank's first row
     skipped: int | None  # the id whose row gets no gradient
+
+    def rows_of(self, ids: Tensor) -> Tensor:
+        return ids - self.first
 
 
 def _look_up(table: Tensor, ids: Tensor) -> Tensor:
@@ -35,6 +39,7 @@ class Embedding(Sublayer[Site]):
     """Learned positions are cut like the vocabulary and join the same sum. `padding_id`'s row gets no gradient."""
 
     exact = True
+    token_rows: Tensor | None  # an adapter's, for the `chosen` tokens
 
     def __init__(
         self,
@@ -47,6 +52,8 @@ class Embedding(Sublayer[Site]):
     ) -> None:
         super().__init__(hidden, residual_dropout=dropout, residual_scale=scale)
         self.size, self.positions, self.padding_id = size, positions, padding_id
+        self.chosen: ChosenTokens | None = None
+        self.register_parameter("token_rows", None)
 
     def bind(self, maker: Maker) -> None:
         super().bind(maker)
@@ -83,25 +90,54 @@ class Embedding(Sublayer[Site]):
         return {table.ids: every[table.ids] for table in self.tables}
 
     def outer_ops(self, site: Site) -> list[Op]:
-        def embed(weights: Sequence[Tensor], indices: Sequence[Tensor]) -> Tensor:
+        chosen = self.chosen if site.setup.call.adapted else None
+
+        def embed(weights: Sequence[Tensor], indices: Sequence[Tensor], token_rows: Tensor | None) -> Tensor:
             triples = zip(weights, indices, self.tables, strict=True)
             first, *more = (_look_up(weight, ids[site.chunk.rows] - table.first) for weight, ids, table in triples)
+            if chosen and token_rows is not None:
+                index = chosen.index_of(indices[0][site.chunk.rows])
+                first = torch.where(index[:, None] < 0, first, token_rows.to(first.dtype)[index])
             return first.add_(*more) if more else first
 
-        weights = [site.setup.stored(getattr(self, table.weight)) for table in self.tables]
-        return [site.op("lookup", embed, weights=weights, indices=[t.ids for t in self.tables], writes=site.partial)]
+        lookup = site.op(
+            "lookup",
+            embed,
+            weights=[site.setup.stored(getattr(self, table.weight)) for table in self.tables],
+            indices=[table.ids for table in self.tables],
+            token_rows=site.setup.stored(self.token_rows) if chosen else None,
+            writes=site.partial,
+        )
+        return [lookup]
 
-    def _gradient(self, site: Site, table: Table) -> Contribution:
+    def _gradient(
+        self, site: Site, parameter: Tensor | None, table: Table, rows_of: Callable[[Tensor], Tensor]
+    ) -> Contribution:
+        """`rows_of` gives each id's row of the parameter, or a number outside it."""
+
         def add(total: Tensor | None, out: Tensor, dy: Tensor, ids: Tensor) -> None:
             if total is None:
                 total = out.zero_() if out.dtype == torch.float32 else torch.zeros_like(out, dtype=torch.float32)
             ids = ids[site.chunk.rows]
             ids = ids if table.skipped is None else ids.where(ids != table.skipped, -1)
-            site.setup.kernels.scatter_rows(dy, ids - table.first, total)
+            site.setup.kernels.scatter_rows(dy, rows_of(ids), total)
             if total is not out:
                 out.copy_(total)
 
-        return site.share(getattr(self, table.weight), add, dy=site.d_partial, ids=table.ids)
+        return site.share(parameter, add, dy=site.d_partial, ids=table.ids)
 
     def weight_gradients(self, site: Site) -> list[Contribution]:
-        return [self._gradient(site, table) for table in self.tables]
+        shares = [self._gradient(site, getattr(self, table.weight), table, table.rows_of) for table in self.tables]
+        chosen = self.chosen if site.setup.call.adapted else None
+        if chosen is None:
+            return shares
+        vocabulary = self.tables[0]
+
+        def rows_not_chosen(ids: Tensor) -> Tensor:
+            return vocabulary.rows_of(ids).where(chosen.index_of(ids) < 0, -1)
+
+        return [
+            self._gradient(site, self.weight, vocabulary, rows_not_chosen),
+            self._gradient(site, self.token_rows, vocabulary, chosen.index_of),
+            *shares[1:],
+        ]

@@ -18,6 +18,7 @@ from ..scheduler.plan import Op
 from ..sharding.maker import Maker
 from ..sharding.placement import cuts
 from .projection import Multiply, Projecting, Projection
+from .token_rows import ChosenTokens, TokenRowsProjection
 from .vocabulary import VocabularyView
 
 BLOCK = 8192  # columns of logits at a time, or an eighth of a smaller vocabulary
@@ -40,6 +41,7 @@ class Head(Projecting[HeadSite]):
     """Returns its normalised input, and what the call's objective makes of the logits. With none it has no matmul."""
 
     site_type = HeadSite
+    token_rows: Tensor | None  # an adapter's, for the `chosen` tokens
 
     def __init__(
         self, hidden: int, size: int, norm: str, eps: float, scale: float = 1.0, cap: float | None = None
@@ -47,6 +49,8 @@ class Head(Projecting[HeadSite]):
         super().__init__(hidden, norm, eps)
         check_positive(scale=scale, cap=cap)
         self.size, self.scale, self.cap = size, scale, cap
+        self.chosen: ChosenTokens | None = None
+        self.register_parameter("token_rows", None)
 
     def log_probability(self, kept: bool, details: bool) -> LogProbability:
         return LogProbability(kept=kept, details=details, scale=self.scale, cap=self.cap)
@@ -82,6 +86,11 @@ class Head(Projecting[HeadSite]):
     def opening_ops(self, setup: Setup) -> list[Op]:
         return super().opening_ops(setup) if setup.call.objective else []
 
+    def _projection(self, setup: Setup) -> Projection:
+        if self.chosen is None or self.token_rows is None or not setup.call.adapted:
+            return self.projections["logits"]
+        return TokenRowsProjection(self.projections["logits"], self.chosen, self.token_rows)
+
     def _blocks(self, site: HeadSite, multiply: Multiply) -> Iterator[tuple[slice, Tensor]]:
         """Each block's place in this rank's shard, and its logits, which take the place of the last block's."""
         room, own = aligned_rows(site.empty(0), self.block), len(self.own)
@@ -99,7 +108,7 @@ class Head(Projecting[HeadSite]):
 
         if not (objective := site.setup.call.objective):
             return []
-        product = self.projections["logits"].forward(site, site.normed)
+        product = self._projection(site.setup).forward(site, site.normed)
         if blocked := _in_blocks(site.setup):
             summarise = blocked.summariser(site)
             softmax = site.op("softmax", scan, multiply=product, summarise=summarise, writes=[site.summary])
@@ -122,24 +131,25 @@ class Head(Projecting[HeadSite]):
             return [site.op("input gradient", pass_on, d_hidden=site.d_hidden, writes=site.d_normed)]
         if _in_blocks(site.setup):
             return []  # The weight's share writes the input's gradient too.
-        product = self.projections["logits"].input_gradient(site, site.logits)
+        product = self._projection(site.setup).input_gradient(site, site.logits)
         gradient = site.op("input gradient", project, multiply=product, d_hidden=site.d_hidden, writes=site.d_normed)
         return [*objective.backward_ops(site, self.runs), *product.first, gradient]
 
     def weight_gradients(self, site: HeadSite) -> list[Contribution]:
         if not site.setup.call.objective:
             # Zeros, so that dp gets the same buckets from a replica that used the logits.
-            return [site.share(matrix, _add_nothing) for matrix in self.matrices()]
+            return [site.share(matrix, _add_nothing) for matrix in (*self.matrices(), self.token_rows)]
         if blocked := _in_blocks(site.setup):
-            return [self._both_gradients(site, blocked)]
-        return self.projections["logits"].weight_gradients(site, dy=site.logits, x=site.normed)
+            return self._blocked_gradients(site, blocked)
+        return self._projection(site.setup).weight_gradients(site, dy=site.logits, x=site.normed)
 
-    def _both_gradients(self, site: HeadSite, objective: LogProbability) -> Contribution:
-        """The weight's and the input's, from each block of logits while it lasts."""
-        projection = self.projections["logits"]
-        if type(projection) is not Projection:
-            raise TypeError(f"a head with a {type(projection).__name__} has no blocks; call it with keep_logits=True")
-        matmul = projection.matmul(site.setup)
+    def _blocked_gradients(self, site: HeadSite, objective: LogProbability) -> list[Contribution]:
+        """The weight's and the input's, from each block of logits while it lasts; then that of any `token_rows`."""
+        plain = self.projections["logits"]
+        if type(plain) is not Projection:
+            raise TypeError(f"a head with a {type(plain).__name__} has no blocks; call it with keep_logits=True")
+        matmul = plain.matmul(site.setup)
+        chosen = self.chosen if site.setup.call.adapted else None
 
         def add(
             total: Tensor | None,
@@ -148,24 +158,37 @@ class Head(Projecting[HeadSite]):
             differentiate: Differentiate,
             x: Tensor,
             weight: Tensor,
+            token_rows: Tensor,
             d_hidden: Tensor | None,
-        ) -> Tensor:
+        ) -> tuple[Tensor, Tensor | None]:
             partial, so_far, sums = site.empty(self.hidden), None, site.empty(self.hidden, torch.float32)
+            d_chosen = chosen.zero_columns(partial) if chosen else None
             for block, logits in self._blocks(site, multiply):
                 dy = differentiate(logits, self.own.start + block.start)
-                so_far = matmul(dy, weight[block], partial if block.stop == len(weight) else sums, Accumulate(so_far))
+                matrix = chosen.replaced(weight, token_rows, block) if chosen else weight[block]
+                so_far = matmul(dy, matrix, partial if block.stop == len(weight) else sums, Accumulate(so_far))
+                if chosen and d_chosen is not None:
+                    chosen.copy_columns(dy, d_chosen, block)
                 if out is not None:
+                    dy = chosen.without_columns(dy, block) if chosen else dy
                     rows = out[block]
                     matmul(dy.T, x, rows, Accumulate(rows if total is out else None if total is None else total[block]))
-            return self._with_own_gradient(site, partial, d_hidden)
+            return self._with_own_gradient(site, partial, d_hidden), d_chosen
+
+        def add_token_rows(total: Tensor | None, out: Tensor, d_chosen: Tensor, x: Tensor) -> None:
+            matmul(d_chosen.T, x, out, Accumulate(total))
 
         share = site.share(
             self.weight,
             add,
-            multiply=projection.forward(site, site.normed),
+            multiply=self._projection(site.setup).forward(site, site.normed),
             differentiate=objective.differentiator(site),
             x=site.normed,
-            weight=projection.operand(site.setup, self.weight),
+            weight=plain.operand(site.setup, self.weight),
+            token_rows=site.setup.stored(self.token_rows) if chosen else None,
             d_hidden=site.d_hidden,
         )
-        return share._replace(writes=site.d_normed[0])
+        shares = [share._replace(writes=(site.d_normed[0], site.d_chosen))]
+        if chosen:
+            shares.append(site.share(self.token_rows, add_token_rows, d_chosen=site.d_chosen, x=site.normed))
+        return shares

@@ -78,7 +78,7 @@ class PlannedModule(Sharded):
                 f"ctas={overlap.ctas} is not available; it is 8 or 16, and needs NCCL with tp > 1 from dt.init"
             )
         self.overlap, self.sync, self.adapted = overlap, True, True
-        self.recompute = None if recompute in (False, "off") else recompute
+        self.recompute = None if recompute == "off" else recompute
         if self.recompute not in RECOMPUTE:
             raise ValueError(f"recompute={recompute!r} is not 'off', 'regather' or 'sublayers'")
         self.faults = Faults({**MESSAGES, Kind.HOLES: HOLES.format, **messages}, ranks.device)

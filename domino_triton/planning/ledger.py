@@ -74,7 +74,7 @@ class Ledger:
                 ops += self._write(parameter, share, site.chunk.number, site.chunk.lane, apart)
             elif share.writes:
                 run, chunk = partial(share.add, None, None), site.chunk
-                ops.append(Op(f"{site.name} gradient", chunk.number, chunk.lane, run, share.reads, [share.writes]))
+                ops.append(Op(f"{site.name} gradient", chunk.number, chunk.lane, run, share.reads, share.writes))
         return ops
 
     def ready(self, final: bool = False) -> list[Op]:
@@ -127,18 +127,19 @@ class Ledger:
         self.written.add(key)
         if last:
             self.delivered.add(parameter)
-        name, more = f"{self.setup.names[parameter]} gradient", [share.writes] if share.writes else []
+        name = f"{self.setup.names[parameter]} gradient"
+        more = share.writes
 
         def into_bucket(bucket: Bucket, flat: Tensor, *reads: Any) -> Any:
             out = bucket.view(flat, parameter)
             written = share.add(None if first and bucket.fresh else out, out, *reads)
-            return (None, written) if more else None
+            return (None, *written) if more else None
 
         def into_tensor(total: Tensor | None, *reads: Any) -> Any:
             dtype = parameter.dtype if last else torch.float32  # The last share narrows the fp32 sum as it adds.
             out = total if total is not None and total.dtype == dtype else torch.empty_like(parameter, dtype=dtype)
             written, result = share.add(total, out, *reads), {parameter: out} if last else out
-            return (result, written) if more else result
+            return (result, *written) if more else result
 
         if bucket:
             reads = [self.names[bucket], *share.reads]

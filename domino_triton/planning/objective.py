@@ -32,6 +32,7 @@ class HeadSite(Site):
     details = Buffer()
     d_details = Buffer()  # never read
     d_hidden = Buffer()
+    d_chosen = Buffer()  # the gradient of the logits of an adapter's trainable tokens
 
 
 class Objective(ABC):

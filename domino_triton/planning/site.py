@@ -19,13 +19,13 @@ KEY = "dropout key"
 class Contribution(NamedTuple):
     """One chunk's share of a gradient. `add(total, out, *reads)` sets out = total + share; None counts as zero.
 
-    One that also `writes` a buffer returns it. It runs even if the gradient is not wanted, and then `out` is None.
+    One that `writes` buffers returns their tuple. It runs even if the gradient is not wanted, and then `out` is None.
     """
 
     parameter: Tensor | None
     add: Callable[..., Any]
     reads: Sequence[str | None]
-    writes: str | None = None
+    writes: tuple[str, ...] = ()
 
 
 def fp8_of(rows: str) -> str:

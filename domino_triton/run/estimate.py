@@ -1,6 +1,6 @@
 """How a run is split, and about how much memory a rank needs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -89,11 +89,13 @@ def checkpoint_bytes(model: CausalLM) -> int:
     return model.ranks.tp.size * sum(12 * p.numel() if p.requires_grad else p.nbytes for p in model.parameters())
 
 
-def describe(config: Any, layout: Layout, recompute: str, adapter: dict[str, Any] | None = None) -> str:
+def describe(
+    config: Any, layout: Layout, recompute: str, adapter: dict[str, Any] | None = None, tokens: Sequence[int] = ()
+) -> str:
     models = [outline(config, layout.tp, rank) for rank in range(layout.tp)]
     if adapter:
         for model in models:
-            model.peft = Adapter(model, LoraSettings.of(everywhere(model, adapter)))
+            model.peft = Adapter(model, LoraSettings.of(everywhere(model, adapter, tokens)))
     types = types_in_words(layout.dtype, layout.precision)
     lines = [
         f"tp={layout.tp} dp={layout.dp}, {types} on {layout.device}, recompute {recompute}",

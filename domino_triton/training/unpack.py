@@ -15,23 +15,43 @@ from ..models.family import Family
 from ..models.hub import COMPANIONS
 from ..models.lora_settings import LoraSettings
 from ..models.multimodal import name_in_base
+from ..models.trainable_tokens import TOKEN_ROWS
 from .manifest import Manifest
 from .slots import WEIGHT
 
 
-def _entries(manifest: Manifest) -> list[str]:
-    return [e for e in sorted(manifest.tensors) if e.startswith(WEIGHT) and ORIGINAL not in e and ".lora_" not in e]
+def _entries(manifest: Manifest, family: Family) -> dict[str, str]:
+    """Each weight of the export, with the checkpoint's entry that it starts from."""
+    entries = {
+        entry.removeprefix(WEIGHT): entry
+        for entry in sorted(manifest.tensors)
+        if entry.startswith(WEIGHT) and not any(part in entry for part in (ORIGINAL, ".lora_", TOKEN_ROWS))
+    }
+    head = family.names["head"]
+    if WEIGHT + head + TOKEN_ROWS in manifest.tensors:  # A tied head with trained rows of its own is tied no longer.
+        entries.setdefault(f"{head}.weight", entries[f"{family.names['embedding']}.weight"])
+    return entries
+
+
+def _token_ids(adapter: LoraSettings, config: Any, family: Family) -> dict[str, list[int]]:
+    """The trainable tokens, by module."""
+    modules = {role: name_in_base(config, family.names[role]) for role in ("embedding", "head")}
+    return {family.names[role]: ids for role, ids in adapter.token_ids(modules).items()}
 
 
 def _weights(manifest: Manifest, config: Any, family: Family) -> Iterator[tuple[str, Tensor]]:
     """With any adapter merged in."""
     adapter = manifest.state.get("adapter") and LoraSettings.of(manifest.state["adapter"])
-    for entry in _entries(manifest):
-        name, tensor, module = entry.removeprefix(WEIGHT), manifest.whole(entry), entry.removesuffix(".weight")
-        if adapter and f"{module}.lora_A.weight" in manifest.tensors:
-            a, b = (manifest.whole(f"{module}.lora_{factor}.weight").float() for factor in "AB")
-            change = b @ a * adapter.scale_of(name_in_base(config, module.removeprefix(WEIGHT)))
+    for name, entry in _entries(manifest, family).items():
+        tensor = manifest.whole(entry)
+        module = name.removesuffix(".weight")
+        if adapter and f"{WEIGHT}{module}.lora_A.weight" in manifest.tensors:
+            a, b = (manifest.whole(f"{WEIGHT}{module}.lora_{factor}.weight").float() for factor in "AB")
+            change = b @ a * adapter.scale_of(name_in_base(config, module))
             tensor = tensor + (change.T if family.transposed else change)
+        if adapter and WEIGHT + module + TOKEN_ROWS in manifest.tensors:
+            ids = torch.tensor(_token_ids(adapter, config, family)[module])
+            tensor = tensor.float().index_copy(0, ids, manifest.whole(WEIGHT + module + TOKEN_ROWS).float())
         yield name, tensor
 
 
@@ -46,10 +66,11 @@ def export_checkpoint(source: Path, folder: Path, dtype: torch.dtype) -> Path:
         raise ValueError(f"{manifest.folder} has no frozen weights; load it into its model, and call save_pretrained")
     manifest.verify()
     family = family_of(config := config_from_settings(manifest.state["config"]))
-    config.tie_word_embeddings = f"{WEIGHT}{family.names['head']}.weight" not in manifest.tensors
+    entries = _entries(manifest, family)
+    config.tie_word_embeddings = f"{family.names['head']}.weight" not in entries
     tensors = ((name, tensor.to(dtype)) for name, tensor in _weights(manifest, config, family))
     companions = {name: (manifest.folder / name).read_bytes() for name in COMPANIONS if name in manifest.files}
-    shapes = {entry.removeprefix(WEIGHT): manifest.tensors[entry]["shape"] for entry in _entries(manifest)}
+    shapes = {name: manifest.tensors[entry]["shape"] for name, entry in entries.items()}
     outline = [(name, torch.empty(shape, dtype=dtype, device="meta")) for name, shape in shapes.items()]
     write_folder(folder, config, tensors, companions, outline)
     return manifest.folder

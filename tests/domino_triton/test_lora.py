@@ -275,7 +275,7 @@ def test_a_captured_lora_step_equals_an_eager_one():
 def test_what_is_not_plain_lora_is_refused_by_name_and_changes_nothing():
     model = ours_like(base := reference_model("llama"), mesh())
     refused = {"use_dora": True, "bias": "all", "lora_bias": True, "init_lora_weights": "pissa", "r": 0}
-    refused |= {"layer_replication": [(0, 1)], "trainable_token_indices": [1], "target_parameters": ["mlp.up"]}
+    refused |= {"layer_replication": [(0, 1)], "target_parameters": ["mlp.up"]}
     refused |= {"task_type": "SEQ_CLS", "lora_dropout": 1.0, "modules_to_save": ["score"], "rank_pattern": {"(": 2}}
     cases = [({name: value}, name) for name, value in refused.items()]
     cases += [({"target_modules": [name]}, name) for name in ("lm_head", "embed_tokens", "c_attn")]

@@ -92,3 +92,10 @@ def test_any_sublayer_can_remake_any_others_input():
         want = gradients(order)
         torch.manual_seed(0)
         assert_same_tensors(gradients(order, overlap=dt.Overlap(3), recompute="sublayers"), want)
+
+
+@on_ranks(1)
+def test_an_unknown_recompute_is_refused_by_name():
+    for value in False, True, "full":
+        with pytest.raises(ValueError, match=f"recompute={value!r} is not 'off', 'regather' or 'sublayers'"):
+            dt.from_config("tiny", mesh(1), recompute=value)

@@ -1,0 +1,154 @@
+"""peft's `trainable_token_indices` on a language model: putting the rows on, and merging them into the weights."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from ..nn.embedding import Embedding
+from ..nn.head import Head
+from ..nn.token_rows import ChosenTokens
+from ..sharding.maker import Maker
+from ..sharding.placement import Placement, cuts
+from ..sharding.record import place, placement_of
+from .conventions import LikeTransformers
+from .lora_settings import LoraSettings
+from .multimodal import name_in_base
+
+# What follows a module's name in peft's files: for the trained rows, and before the frozen matrix's ".weight".
+TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
+BASE_LAYER = ".token_adapter.base_layer"
+
+End = Embedding | Head
+
+
+def _token_ids(model: LikeTransformers, settings: LoraSettings, tied: bool) -> dict[str, list[int]]:
+    """For "embedding" and "head", where the settings name them."""
+    modules = {role: name_in_base(model.config, model.family.names[role]) for role in ("embedding", "head")}
+    ids = settings.token_ids(modules)
+    for role, tokens in ids.items():
+        if max(tokens) >= model.vocab_size:
+            raise ValueError(
+                f"trainable_token_indices has {max(tokens)}, but this model has {model.vocab_size} tokens; "
+                "call resize_token_embeddings first"
+            )
+        trained_whole = modules.values() if tied and settings.ensure_weight_tying else [modules[role]]
+        if any(map(settings.saves, trained_whole)):
+            raise ValueError(
+                f"modules_to_save trains all of {modules[role]}, and trainable_token_indices only some rows; "
+                "leave it out of one of them"
+            )
+    if tied and settings.ensure_weight_tying and len(ids) == 2 and ids["embedding"] != ids["head"]:
+        raise ValueError("ensure_weight_tying needs the same trainable_token_indices for the embedding and the head")
+    return ids
+
+
+class TrainableTokens:
+    """The embedding's and the head's chosen rows, of which there may be none.
+
+    As in peft, a tied head shares the embedding's rows unless it is given other tokens. A head in `modules_to_save`
+    is a copy, and no longer tied. Making one checks the settings, and `attach` then changes the model.
+    """
+
+    def __init__(self, model: LikeTransformers, settings: LoraSettings) -> None:
+        self.ranks = model.ranks
+        self.embedding = model.embedding
+        self.head = model.head
+        self.modules: dict[End, str] = {
+            model.embedding: model.family.names["embedding"],
+            model.head: model.family.names["head"],
+        }
+        tied = model.head.weight is model.embedding.weight
+        ids = _token_ids(model, settings, tied)
+        self.shared = (
+            tied
+            and "embedding" in ids
+            and ids.get("head", ids["embedding"]) == ids["embedding"]
+            and not settings.saves(self.modules[model.head])
+        )
+        if self.shared:
+            ids["head"] = ids["embedding"]
+        self.ids: dict[End, list[int]] = {getattr(model, role): tokens for role, tokens in ids.items()}
+
+    def attach(self, maker: Maker) -> list[Tensor]:
+        """Returns the new parameters, which are not yet filled."""
+        parameters: list[Tensor] = []
+        for end, ids in self.ids.items():
+            own = cuts(end.size, maker.size, "vocabulary entries")[maker.rank]
+            end.chosen = ChosenTokens(ids, own, maker.device)
+            if not (self.shared and parameters):
+                piece = maker.whole(self.modules[end] + TOKEN_ROWS, len(ids))
+                parameters.append(maker.matrix([piece], end.hidden, replicated=True))
+            end.token_rows = parameters[-1]
+        return parameters
+
+    def _attached(self) -> Iterator[tuple[End, ChosenTokens, Tensor]]:
+        for end in self.ids:
+            assert end.chosen is not None
+            assert end.token_rows is not None
+            yield end, end.chosen, end.token_rows
+
+    @torch.no_grad()
+    def initialise(self) -> None:
+        """The rows start as the model's own. Every tp rank calls it."""
+        for end, chosen, token_rows in self._attached():
+            token_rows.copy_(self.ranks.tp.all_reduce(chosen.frozen_rows(end.weight)))
+
+    @torch.no_grad()
+    def moved(self) -> list[Tensor]:
+        """For each matrix, whether the trained rows differ from this rank's frozen ones."""
+        return [(self._merged(end) != end.weight).any() for end in self.ids]
+
+    @torch.no_grad()
+    def _merged(self, end: End) -> Tensor:
+        if end.chosen is None or end.token_rows is None:
+            return end.weight
+        return end.chosen.replaced(end.weight, end.token_rows)
+
+    def _unties(self) -> bool:
+        """Whether the embedding and the head have one weight, but put different rows into it."""
+        return bool(self.ids) and not self.shared and self.head.weight is self.embedding.weight
+
+    def _head_placement(self) -> Placement:
+        placement = placement_of(self.head.weight)
+        assert placement is not None
+        return replace(placement, pieces=(placement.pieces[0]._replace(name=f"{self.modules[self.head]}.weight"),))
+
+    def merged(self, parameter: Tensor, placement: Placement) -> Iterator[tuple[Tensor, Placement]]:
+        """What any parameter of the model becomes in `merge`. A tied weight may become two."""
+        if parameter is self.embedding.weight:
+            yield self._merged(self.embedding), placement
+            if self._unties():
+                yield self._merged(self.head), self._head_placement()
+        elif parameter is self.head.weight:
+            yield self._merged(self.head), placement
+        else:
+            yield parameter, placement
+
+    @torch.no_grad()
+    def merge(self, model: LikeTransformers) -> None:
+        if self._unties():
+            placement = self._head_placement()
+            self.head.weight = nn.Parameter(self.head.weight.clone())
+            place(self.head.weight, placement)
+            model.tied_names = {}
+        for end in self.ids:
+            end.weight.copy_(self._merged(end))
+        self.remove()
+
+    def remove(self) -> None:
+        for end in self.ids:
+            end.chosen = None
+            end.token_rows = None
+
+    def stored_name(self, name: str) -> str:
+        """peft's name for a tensor. A matrix that has trained rows lies inside a wrapper there."""
+        for end in self.ids:
+            if name == f"{self.modules[end]}.weight":
+                return f"{self.modules[end]}{BASE_LAYER}.weight"
+        return name
+
+    def aliases(self) -> list[str]:
+        """The second name under which peft may store shared rows."""
+        return [self.modules[self.head] + TOKEN_ROWS] if self.shared else []

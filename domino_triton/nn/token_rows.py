@@ -1,0 +1,139 @@
+"""An adapter's trainable tokens: a few rows of the embedding or the head, which are read in place of the frozen ones.
+
+The rows are one parameter, `token_rows`, of [chosen tokens, hidden]. Every tp rank holds all of it, and reads only the
+rows that fall in its part of the vocabulary. Its gradient is zero in the others, and is summed over tp as a norm's is.
+A rank with none of the rows runs the same ops, so all ranks' plans have the same collectives.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.epilogues import PLAIN, Accumulate
+from ..kernels.operands import aligned_rows
+from ..planning.reads import Product
+from ..planning.site import Contribution, Site
+from .projection import Projection
+
+EVERY_ROW = slice(None)
+
+
+class ChosenTokens:
+    """Where the chosen tokens lie in this rank's part of the vocabulary. A block is a slice of that part."""
+
+    def __init__(self, ids: Sequence[int], own: range, device: torch.device) -> None:
+        self.count = len(ids)
+        self.own = own
+        held = sorted((token - own.start, index) for index, token in enumerate(ids) if token in own)
+        self.sorted_rows = [row for row, _ in held]
+        # For each chosen token that this rank holds: its row of the weight, and its row of `token_rows`.
+        self.rows = torch.tensor(self.sorted_rows, dtype=torch.long, device=device)
+        self.indices = torch.tensor([index for _, index in held], dtype=torch.long, device=device)
+        # The reverse map. Its last entry stands for every token of another rank.
+        self.index_by_row = torch.full((len(own) + 1,), -1, device=device).index_copy_(0, self.rows, self.indices)
+
+    def index_of(self, ids: Tensor) -> Tensor:
+        """Each token's row of `token_rows`, or -1 if it is not chosen or is another rank's."""
+        rows = ids - self.own.start
+        return self.index_by_row[rows.clamp(-1, len(self.own))]
+
+    def _inside(self, block: slice) -> tuple[Tensor, Tensor] | None:
+        """The chosen tokens' rows in the block and in `token_rows`, if it has any."""
+        start, stop, _ = block.indices(len(self.own))
+        some = slice(bisect_left(self.sorted_rows, start), bisect_left(self.sorted_rows, stop))
+        if some.start == some.stop:
+            return None
+        return self.rows[some] - start, self.indices[some]
+
+    def replaced(self, weight: Tensor, token_rows: Tensor, block: slice = EVERY_ROW) -> Tensor:
+        """That block of the weight with the trained rows put in. It is a copy only if it has any."""
+        inside = self._inside(block)
+        if inside is None:
+            return weight[block]
+        rows, indices = inside
+        return weight[block].index_copy(0, rows, token_rows[indices].to(weight.dtype))
+
+    def frozen_rows(self, weight: Tensor) -> Tensor:
+        """This rank's chosen rows of the weight, in fp32 and laid out as `token_rows`, with zeros for the others."""
+        rows = weight.new_zeros(self.count, weight.shape[1], dtype=torch.float32)
+        return rows.index_copy_(0, self.indices, weight[self.rows].float())
+
+    def zero_columns(self, like: Tensor) -> Tensor:
+        """[rows, chosen tokens], for `copy_columns` to fill."""
+        return aligned_rows(like, self.count).zero_()
+
+    def copy_columns(self, d_logits: Tensor, d_chosen: Tensor, block: slice = EVERY_ROW) -> Tensor:
+        """Copies the chosen tokens' columns of a block of the logits' gradient."""
+        inside = self._inside(block)
+        if inside is not None:
+            columns, indices = inside
+            d_chosen.index_copy_(1, indices, d_logits.index_select(1, columns))
+        return d_chosen
+
+    def without_columns(self, d_logits: Tensor, block: slice = EVERY_ROW) -> Tensor:
+        """With zeros in those columns, since the weight's own rows there are not read."""
+        inside = self._inside(block)
+        if inside is None:
+            return d_logits
+        return aligned_rows(d_logits, d_logits.shape[1]).copy_(d_logits).index_fill_(1, inside[0], 0)
+
+
+class TokenRowsProjection(Projection):
+    """The head's products with the trained rows in place. Each op makes the part of the weight that it needs."""
+
+    def __init__(self, base: Projection, chosen: ChosenTokens, token_rows: Tensor) -> None:
+        super().__init__(base.sublayer, base.weight_name, budgeted=base.budgeted)
+        self.chosen = chosen
+        self.token_rows = token_rows
+
+    def _reads(self, site: Site) -> dict[str, Any]:
+        return {"weight": self.operand(site.setup, self.weight), "token_rows": site.setup.stored(self.token_rows)}
+
+    def forward(self, site: Site, x: str) -> Product:
+        matmul = self.matmul(site.setup)
+
+        def multiply(
+            x: Tensor,
+            weight: Tensor,
+            token_rows: Tensor,
+            out: Tensor,
+            epilogue: Any = PLAIN,
+            columns: slice | None = None,
+        ) -> Tensor:
+            return matmul(x, self.chosen.replaced(weight, token_rows, columns or EVERY_ROW).T, out, epilogue)
+
+        return Product(multiply, {"x": x, **self._reads(site)})
+
+    def input_gradient(self, site: Site, dy: str) -> Product:
+        matmul = self.matmul(site.setup)
+
+        def multiply(
+            dy: Tensor,
+            weight: Tensor,
+            token_rows: Tensor,
+            out: Tensor,
+            epilogue: Any = PLAIN,
+            columns: slice | None = None,
+        ) -> Tensor:
+            weight = self.chosen.replaced(weight, token_rows)
+            return matmul(dy, weight[:, columns] if columns else weight, out, epilogue)
+
+        return Product(multiply, {"dy": dy, **self._reads(site)})
+
+    def weight_gradients(self, site: Site, dy: str, x: str) -> list[Contribution]:
+        matmul = self.matmul(site.setup)
+
+        def add_weight(total: Tensor | None, out: Tensor, dy: Tensor, x: Tensor) -> None:
+            matmul(self.chosen.without_columns(dy).T, x, out, Accumulate(total))
+
+        def add_token_rows(total: Tensor | None, out: Tensor, dy: Tensor, x: Tensor) -> None:
+            d_chosen = self.chosen.copy_columns(dy, self.chosen.zero_columns(dy))
+            matmul(d_chosen.T, x, out, Accumulate(total))
+
+        return [
+            site.share(self.weight, add_weight, dy=dy, x=x),
+            site.share(self.token_rows, add_token_rows, dy=dy, x=x),
+        ]
