@@ -53,12 +53,12 @@ class Embedding(Sublayer[Site]):
         super().__init__(hidden, residual_dropout=dropout, residual_scale=scale)
         self.size, self.positions, self.padding_id = size, positions, padding_id
         self.chosen: ChosenTokens | None = None
-        self.register_parameter("token_rows", None)
 
     def bind(self, maker: Maker) -> None:
         super().bind(maker)
         self.tables: list[Table] = []
         self.make_weight(maker)
+        self.register_parameter("token_rows", None)  # After the weight: a model's first parameter has its type.
         if self.positions:
             own = maker.cut("position.weight", self.positions, "positions")
             self.position_weight = maker.matrix([own], self.hidden)

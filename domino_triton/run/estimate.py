@@ -65,19 +65,20 @@ def memory(model: CausalLM, layout: Layout, recompute: str) -> dict[str, float]:
     own = 4 if model.adapter else size  # An adapter is fp32, and so its own master.
     (kept, working), (at_head, in_layer) = _rows(model, layout, recompute), _buckets(model, layout.dp)
     logits = model.head.block if recompute == "sublayers" else len(model.head.own)
+    replaced = logits * hidden * size if model.head.chosen else 0  # those rows of the head, with trained tokens put in
     layers = list(model.sublayers.values())[1:-1] if layout.precision == "fp8" else []
     casts = 2 * sum(matrix.numel() for each in layers for matrix in each.matrices())  # in both layouts
 
-    def moment(buckets: float, values: float, logits: int) -> dict[str, float]:
+    def moment(buckets: float, values: float, logits: int, copied: int) -> dict[str, float]:
         return {
-            "weights": learning * own + frozen * size + casts,
+            "weights": learning * own + frozen * size + casts + copied,
             "masters and AdamW": learning * (8 if own == 4 else 12) / layout.dp,
             "gradients": learning * 4 / layout.dp + buckets,
             "activations": _column(layout) * (kept + values),
             "logits": _column(layout) * logits,
         }
 
-    return _fullest([moment(at_head, 3 * hidden, logits), moment(in_layer, working + 4 * hidden, 0)])
+    return _fullest([moment(at_head, 3 * hidden, logits, replaced), moment(in_layer, working + 4 * hidden, 0, 0)])
 
 
 def _fullest(candidates: Iterable[dict[str, float]]) -> dict[str, float]:

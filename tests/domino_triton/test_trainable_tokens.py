@@ -13,6 +13,10 @@ from transformers import AutoModelForCausalLM
 
 import domino_triton as dt
 from domino_triton.models.adapter import everywhere
+from domino_triton.models.configs import load_config
+from domino_triton.run import estimate
+from domino_triton.run.job import lay_out
+from domino_triton.run.settings import combine
 from domino_triton.training.unpack import export_checkpoint
 from tests.adapters import (
     adapted_pair,
@@ -24,8 +28,11 @@ from tests.adapters import (
     with_peft,
 )
 from tests.compare import assert_close
+from tests.domino_triton.test_memory import first_rank_of
+from tests.domino_triton.test_multimodal import whole_model
 from tests.domino_triton.test_ordering import shuffled
 from tests.domino_triton.test_replays import assert_as_eager, gpu_ranks
+from tests.memory import allocated
 from tests.ranks import devices, mesh, on_ranks, rank
 from tests.reference import FAMILIES, VOCABULARY, assert_same_tensors, config_of, ours_like, reference_model, tokens
 
@@ -82,7 +89,7 @@ def assert_exports(model, want, folder):
 
 
 @pytest.mark.parametrize(
-    ("tp", "cases"), [(3, CASES), pytest.param(1, CASES + MORE_CASES, marks=pytest.mark.slow)], ids=["tp3", "tp1"]
+    ("tp", "cases"), [(3, CASES[::2]), pytest.param(2, CASES + MORE_CASES, marks=pytest.mark.slow)], ids=["tp3", "tp2"]
 )
 @on_ranks(lambda p: p["tp"])
 def test_chosen_tokens_train_save_disable_and_merge_as_in_peft(tp, cases, tmp_path):
@@ -228,7 +235,6 @@ def test_every_family_and_a_head_of_several_blocks():
         assert_like_peft(model, theirs, labelled())
 
 
-@pytest.mark.slow
 @devices
 @on_ranks(2)
 def test_fp32_rows_in_bf16_autocast_and_fp8(device):
@@ -251,6 +257,8 @@ def test_fp32_rows_in_bf16_autocast_and_fp8(device):
         model, _ = adapted_pair(UNTIED, link, config, base, **options)
         model(**labelled()).loss.backward()
         assert {p.dtype for p in trainable(model)} == {torch.float32}
+        assert model.program.call.dtype == torch.bfloat16
+        assert model.program.call.residual_dtype == model.dtype
         assert error(dt.full_gradients(model)) < bound < 0.5
 
 
@@ -278,6 +286,41 @@ def test_replayed_and_graphed_steps_read_the_newest_rows():
     for graphs in False, True:
         assert assert_as_eager(partial(job, graphs), ranks).replays == 4
     assert_same_tensors(results[2], results[0], 1e-6)
+
+
+@pytest.mark.slow
+@on_ranks(1)
+def test_a_multimodal_bases_tokens_go_to_peft_and_into_an_export(tmp_path):
+    whole = whole_model()
+    model = dt.from_transformers(whole, mesh(1))
+    model.add_adapter(everywhere(model, {"r": 2}, CHOSEN))
+    with torch.no_grad():
+        model.embedding.token_rows.mul_(-2)
+    model.save_pretrained(tmp_path / "adapter")
+    want = logits_of(peft.PeftModel.from_pretrained(whole, tmp_path / "adapter"))
+    assert_exports(model, want, tmp_path / "run")
+
+
+@pytest.mark.softcard
+@pytest.mark.parametrize("recompute", ["off", "sublayers"])
+@on_ranks(1)
+def test_the_estimate_counts_the_copy_of_the_head(recompute):
+    config = load_config("llama3.2-1b", num_hidden_layers=2)
+    given = {"model": "llama3.2-1b", "device": "cuda", "dtype": "bfloat16", "data": (__file__,), "tp": 1}
+    layout = lay_out(combine(given | {"batch": 1, "seq": 1024}, None), config)
+    ranks = first_rank_of(1)
+    with allocated() as measured:
+        model = dt.from_config(config, ranks, dtype=torch.bfloat16, recompute=recompute, graphs=False)
+        torch.cuda.reset_peak_memory_stats()  # Building a tied model makes the head's matrix, and drops it.
+        model.add_adapter(everywhere(model, {"r": 16}, CHOSEN))
+        optimizer = dt.ShardedOptimizer(model)
+        ids = torch.zeros(1, 1024, dtype=torch.long)
+        for _ in range(2):
+            model(ids, labels=ids, keep_logits=recompute == "off").loss.backward()
+            optimizer.step()
+    estimated = sum(estimate.memory(model, layout, recompute).values())
+    print(f"estimated {estimated / measured.peak:.2f} of the peak")
+    assert estimated == pytest.approx(measured.peak, rel=0.1)
 
 
 @on_ranks(1)
