@@ -1,6 +1,5 @@
 """peft's folder: adapter_config.json and adapter_model.safetensors."""
 
-import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -12,12 +11,13 @@ from torch import Tensor
 from ..sharding.placement import Placement
 from ..sharding.whole import assemble, load_slices, placements
 from .adapter import ORIGINAL, Adapter
-from .configs import read_json
+from .checksums import CONFIG_KEY, verify_weights
 from .conventions import LikeTransformers
-from .export import publish, staging_in, write_tensors
-from .hub import ADAPTER, fetch
+from .hub import ADAPTER, COMPANIONS, fetch, read_companions, read_json
 from .lora_settings import LoraSettings
+from .model_folder import Origin, replace_model
 from .multimodal import VISION, is_text_model, name_in_base, text_name
+from .tokenizer_files import with_adapter
 from .trainable_tokens import BASE_LAYER
 
 PREFIX = "base_model.model."
@@ -57,18 +57,17 @@ def adapter_config(model: LikeTransformers, adapter: Adapter) -> dict[str, Any]:
 
 
 def write_adapter(
-    folder: Path, config: Mapping[str, Any], tensors: Iterable[tuple[str, Tensor]], companions: Mapping[str, bytes]
+    folder: Path, config: Mapping[str, Any], tensors: Iterable[tuple[str, Tensor]], origin: Origin
 ) -> None:
-    with staging_in(folder) as staging:
-        write_tensors({PREFIX + name: tensor.cpu().contiguous() for name, tensor in tensors}, staging / ADAPTER[1])
-        publish(staging, {**companions, ADAPTER[0]: json.dumps(config, indent=2, sort_keys=True).encode()})
+    stored = {PREFIX + name: tensor.cpu() for name, tensor in tensors}
+    replace_model(folder, origin, settings=config, files={ADAPTER[1]: stored}, tensors=iter(stored.items()))
 
 
 def find_adapter(
     name: str | os.PathLike[str], revision: str | None, token: str | bool | None
 ) -> tuple[LoraSettings, Path]:
     """Its settings, and the file of its tensors."""
-    folder = fetch(name, list(ADAPTER), revision=revision, token=token, config=False)
+    folder = fetch(name, [*ADAPTER, *COMPANIONS], revision=revision, token=token, config=False)
     config, weights = (folder / file for file in ADAPTER)
     if not config.is_file():
         raise FileNotFoundError(f"{name} has no {config.name}, so it is no adapter")
@@ -78,12 +77,18 @@ def find_adapter(
 
 
 def load_adapter_tensors(model: LikeTransformers, adapter: Adapter, path: Path) -> None:
-    """A rank reads only its own slices. Nothing changes unless every name and shape fits."""
+    """Loads an adapter's tensors, and takes the tokenizer that lies beside them.
+
+    A rank reads only its own slices. Nothing changes unless every checksum, name and shape fits.
+    """
     try:
         opened = safe_open(path, "pt")
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged or is not a safetensors file: {error}") from None
     with opened as file:
+        config = path.with_name(ADAPTER[0])
+        mapping = read_json(config).get("auto_mapping")
+        verify_weights([path], model.ranks, config, mapping.get(CONFIG_KEY) if isinstance(mapping, dict) else None)
         # Some releases of peft store a saved module a second time, and its original too.
         stored = [name for name in file.keys() if ORIGINAL not in name]  # noqa: SIM118
         names = {name: text_name(name.removeprefix(PREFIX).replace(".modules_to_save.", ".")) for name in stored}
@@ -94,3 +99,4 @@ def load_adapter_tensors(model: LikeTransformers, adapter: Adapter, path: Path) 
         shapes = {name: part.get_shape() for name, part in slices.items()}
         load_slices(model, shapes, lambda box: slices[box.name][box.slices], str(path), only=wanted | extra)
         model.resized |= bool(extra)
+    model.take_companions(with_adapter(model.companions, read_companions(path.parent)))

@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -39,6 +40,7 @@ from .family import Family
 from .output import Output
 from .resizing import resize
 from .token_checks import TokenChecks
+from .tokenizer_files import after_resize
 
 
 def _rename(sublayer: Sublayer, role: str, prefix: str, family: Family, layers: int) -> None:
@@ -93,7 +95,8 @@ class CausalLM(Adaptable):
         family, checks = family_of(config), TokenChecks(config.vocab_size, config.max_position_embeddings, ranks)
         super().__init__(ranks, overlap, recompute, precision, graphs, {**checks.messages, **flattened.MESSAGES})
         self.config, self.family, self.checks = config, family, checks
-        self.companions = {}
+        self.take_companions({})
+        self.made_at = time.time()
         maker = Maker(ranks.tp.rank, ranks.tp.size, ranks.device, dtype, config.initializer_range)
         embedding, layers, head = family.build(config)
         self.embedding = embedding
@@ -214,8 +217,11 @@ class CausalLM(Adaptable):
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes a folder that transformers loads, or the adapter's for peft. Every rank calls it; the first writes."""
         refuse_emulation("export a model")
-        require_replicas(self.ranks.dp, self.ranks.device, Activity.SAVING)
-        tp, dp, failure = self.ranks.tp, self.ranks.dp, None
+        tp, dp = self.ranks.tp, self.ranks.dp
+        require_replicas(dp, self.ranks.device, Activity.SAVING)
+        tp.any(False, self.ranks.device)  # Whichever rank has been saving a tokenizer to the folder has now finished.
+        origin = self.origin()
+        failure = None
         write: Callable[..., None]
         if self.adapter is None:
             write, config = partial(write_folder, outline=whole_outline(self)), self.config
@@ -225,12 +231,14 @@ class CausalLM(Adaptable):
             tensors = adapter_tensors(self, self.adapter)
         if tp.rank == dp.rank == 0:
             try:
-                write(Path(folder), config, tensors, self.exported_companions())
+                write(Path(folder), config, tensors, origin)
             except OSError as error:
                 failure = error
         for _ in tensors:  # The other ranks take part in the gathers.
             pass
         share_write_failure(tp, dp, self.ranks.device, folder, failure)
+        if self.adapter is None:
+            self.base_folders |= {Path(folder).resolve()}
 
     def stream_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Whole weights on the device, one at a time, with transformers' names and any adapter merged in.
@@ -254,7 +262,11 @@ class CausalLM(Adaptable):
         """As in transformers. Every rank calls it, before there is an adapter or an optimizer."""
         check_sizes(new_num_tokens=new_num_tokens, pad_to_multiple_of=pad_to_multiple_of)
         unit, embedding, head = pad_to_multiple_of or 1, self.embedding, self.head
-        if (size := cards.blocks(new_num_tokens or self.vocab_size, unit) * unit) == self.vocab_size:
+        tokens = new_num_tokens or self.vocab_size
+        size = cards.blocks(tokens, unit) * unit
+        companions = self.companions if tokens == self.vocab_size else after_resize(self.companions, tokens)
+        if size == self.vocab_size:
+            self.companions = companions
             return self.get_input_embeddings()
         if self.adapter is not None or owners_of([embedding.weight, head.weight]):
             raise ValueError("resize the embeddings before adding an adapter or making an optimizer")
@@ -265,6 +277,7 @@ class CausalLM(Adaptable):
         if tied:
             head.weight = embedding.weight
         self.config.vocab_size, self.resized = size, True
+        self.companions = companions
         self.checks = TokenChecks(size, self.config.max_position_embeddings, self.ranks)
         self.faults.messages = {**self.faults.messages, **self.checks.messages}
         self.restructure()

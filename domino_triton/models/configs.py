@@ -1,14 +1,15 @@
 """transformers configs from presets, folders and hub names."""
 
 import copy
-import json
 import os
 import warnings
 from pathlib import Path
 from typing import Any
 
+from .checksums import CONFIG_KEY
 from .families import family_named
-from .hub import fetch
+from .hub import fetch, read_json
+from .limits import check_limits
 from .multimodal import text_settings
 from .presets import PRESETS
 from .readings import has_rope_by_layer, lacking
@@ -68,6 +69,7 @@ def config_from_settings(settings: dict[str, Any], overrides: dict[str, Any] | N
     if by_layer := (settings | overrides).get("per_layer_config"):
         raise lacking("per_layer_config", by_layer, "layers that differ only in window, rope and experts")
     known = CONFIG_MAPPING[kind]
+    settings.pop(CONFIG_KEY, None)
     unlisted = [*known.attribute_map, *(["head_dim"] if family.attention["head_size"] else [])]
     for name, value in overrides.items():
         if not (name in unlisted or hasattr(known, "rope_parameters" if name in _ROPE else name)):
@@ -76,6 +78,7 @@ def config_from_settings(settings: dict[str, Any], overrides: dict[str, Any] | N
             stored = known.attribute_map.get(name, name)
             settings = {key: each for key, each in settings.items() if known.attribute_map.get(key) != stored}
             settings[stored] = value
+    check_limits(settings)
     _update_lists(settings, set(overrides), known)
     if given := [name for name in _ROPE if name in overrides]:
         rope = _validated(kind, settings).rope_parameters
@@ -86,17 +89,6 @@ def config_from_settings(settings: dict[str, Any], overrides: dict[str, Any] | N
     if kind == "ministral" and config.head_dim is None:  # transformers' Ministral cannot do without it.
         config.head_dim = config.hidden_size // config.num_attention_heads
     return config
-
-
-def read_json(path: Path) -> Any:
-    """In any of the encodings that JSON is saved in, with or without a BOM."""
-    try:
-        value = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise ValueError(f"{path} holds a {type(value).__name__}, not a JSON object")
-    return value
 
 
 def load_config(source: Any, **overrides: Any) -> Any:

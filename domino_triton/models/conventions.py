@@ -3,6 +3,7 @@
 import json
 import math
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from ..nn.planned import PlannedModule
 from ..sharding.whole import placements
 from .family import Family
 from .hub import GENERATION
+from .model_folder import Origin
+from .tokenizer_files import has_vocabulary, tokenizer_among
 
 _CHECKPOINTING = [
     *(("use_reentrant", True), ("use_reentrant", False), ("preserve_rng_state", True)),
@@ -33,6 +36,8 @@ class LikeTransformers(PlannedModule):
     embedding: Embedding
     head: Head
     companions: dict[str, bytes]  # the tokenizer's files, for an export
+    made_at: float  # by the wall clock
+    base_folders: frozenset[Path] = frozenset()  # those that the whole model was loaded from or saved to
 
     @property
     def device(self) -> torch.device:
@@ -58,11 +63,33 @@ class LikeTransformers(PlannedModule):
     @cached_property
     def generation_config(self) -> Any:
         """An export has it as it then stands."""
+        return self._stored_generation_config()
+
+    def _stored_generation_config(self) -> Any:
         from transformers import GenerationConfig
 
         if GENERATION in self.companions:
             return GenerationConfig.from_dict(json.loads(self.companions[GENERATION]))
         return GenerationConfig.from_model_config(self.config)
+
+    def take_companions(self, companions: dict[str, bytes]) -> None:
+        """Takes the files that came with loaded weights, and their generation config unless the user changed it."""
+        cached = vars(self).get("generation_config")
+        if cached is not None and cached == self._stored_generation_config():
+            del self.generation_config
+        self.companions = companions
+        self._loaded_tokenizer = tokenizer_among(companions)
+
+    def origin(self) -> Origin:
+        """What an export needs to know beside the weights and the config."""
+        tokenizer = tokenizer_among(self.companions)
+        named = {Path(self.name_or_path).expanduser().resolve()} if self.name_or_path else set()
+        return Origin(
+            companions=self.exported_companions(),
+            tokenizer_given=has_vocabulary(tokenizer) and tokenizer != self._loaded_tokenizer,
+            made_at=self.made_at,
+            base_folders=self.base_folders | named,
+        )
 
     def exported_companions(self) -> dict[str, bytes]:
         if "generation_config" not in vars(self):

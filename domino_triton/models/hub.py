@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import glob
 import json
 import os
 import re
@@ -7,9 +8,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from .presets import PRESETS
+from .replacing import recover_for_reading
 
+CONFIG = "config.json"
 GENERATION = "generation_config.json"
 VOCABULARIES = (
     "tokenizer.json",
@@ -32,17 +36,43 @@ REMOTE_CODE = "*.py"  # only the modules that an `auto_map` leads to; they are c
 COMPANIONS = (*TOKENIZER, GENERATION, REMOTE_CODE, "custom_generate/*.py", "custom_generate/requirements.txt")
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
+JSON_BYTES = 2**26  # The index of the largest models has a quarter of that.
 
 
-def _download(name: str, files: list[str], revision: str | None, token: str | bool | None) -> Path:
+def read_json(path: Path) -> Any:
+    """A JSON object, in any of the encodings that JSON is saved in, with or without a BOM."""
+    if path.stat().st_size > JSON_BYTES:
+        raise ValueError(f"{path} is larger than the limit of {JSON_BYTES >> 20} MiB for a config or an index")
+    try:
+        value = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{path} holds a {type(value).__name__}, not a JSON object")
+    return value
+
+
+def shards(folder: Path) -> list[str]:
+    """The files that the folder's index names, whatever they are called."""
+    index = folder / WEIGHTS[1]
+    homes = read_json(index).get("weight_map")
+    if not isinstance(homes, dict) or not homes:
+        raise ValueError(f"{index} has no weight_map")
+    for name in homes.values():
+        if not isinstance(name, str) or name.startswith("/") or ".." in name.split("/"):
+            raise ValueError(f"{index} names {name!r}, which is no file inside the model's folder")
+    return sorted(set(homes.values()))
+
+
+def _download(name: str, files: list[str], revision: str | None, token: str | bool | None, **options: Any) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
-    quiet = WEIGHTS[0] not in files and not are_progress_bars_disabled()
+    quiet = not any("safetensors" in file for file in files) and not are_progress_bars_disabled()
     try:
         if quiet:
             disable_progress_bars()
-        return Path(snapshot_download(name, allow_patterns=["config.json", *files], revision=revision, token=token))
+        return Path(snapshot_download(name, allow_patterns=files, revision=revision, token=token, **options))
     except Exception as error:  # The hub's client raises a dozen kinds.
         reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         reason = reason.replace(token.strip(), "***") if isinstance(token, str) and token.strip() else reason
@@ -56,6 +86,10 @@ def _download(name: str, files: list[str], revision: str | None, token: str | bo
             enable_progress_bars()
 
 
+def is_local(name: str | os.PathLike[str]) -> bool:
+    return Path(name).expanduser().is_dir()
+
+
 def fetch(
     name: str | os.PathLike[str],
     files: list[str],
@@ -63,15 +97,31 @@ def fetch(
     revision: str | None = None,
     token: str | bool | None = None,
     config: bool = True,
+    subfolder: str = "",
+    **options: Any,
 ) -> Path:
-    """The folder that holds those of `files` that the model has, and unless `config` is False, a config.json."""
-    if not (folder := Path(name).expanduser()).is_dir():
-        folder = _download(str(name), files, revision, token)
+    """The folder that holds those of `files` that the model has, and unless `config` is False, a config.json.
+
+    With an index come the shards that it names. `options` are those of the hub's `snapshot_download`.
+    """
+
+    def download(patterns: list[str]) -> Path:
+        within = [PurePosixPath(glob.escape(subfolder), pattern).as_posix() for pattern in patterns]
+        return _download(str(name), within, revision, token, **options) / subfolder
+
+    if not is_local(name):
+        folder = download([CONFIG, *files])
+        if WEIGHTS[1] in files and (folder / WEIGHTS[1]).is_file() and not (folder / WEIGHTS[0]).is_file():
+            others = [glob.escape(shard) for shard in shards(folder) if not matches(shard, WEIGHTS)]
+            folder = download(others) if others else folder
     elif revision:
         raise ValueError(f"revision {revision!r} needs a model on the hub, and {name} is a folder")
-    if config and not (folder / "config.json").is_file():
-        adapter = "; it is an adapter, so load its base and call load_adapter" * (folder / ADAPTER[0]).is_file()
-        raise FileNotFoundError(f"model {str(name)!r} has no config.json{adapter}")
+    else:
+        folder = Path(name).expanduser() / subfolder
+        recover_for_reading(folder)
+    if config and not (folder / CONFIG).is_file():
+        advice = "; it is an adapter, so load its base and call load_adapter" if (folder / ADAPTER[0]).exists() else ""
+        raise FileNotFoundError(f"model {str(name)!r} has no {PurePosixPath(subfolder, CONFIG)}{advice}")
     return folder
 
 
@@ -87,15 +137,15 @@ def is_companion(name: str) -> bool:
 
 def _auto_map_classes(path: Path) -> Iterator[str]:
     """The classes that a config names, each as `module.Class`. A config that cannot be read is reported elsewhere."""
-    with suppress(OSError, ValueError, AttributeError, TypeError, RecursionError):
-        auto_map = json.loads(path.read_bytes()).get("auto_map") or {}
+    with suppress(OSError, ValueError):
+        auto_map = read_json(path).get("auto_map") or {}
         for entry in auto_map.values() if isinstance(auto_map, dict) else [auto_map]:
             yield from (name for name in (entry if isinstance(entry, list) else [entry]) if isinstance(name, str))
 
 
 def _remote_code(folder: Path) -> set[str]:
     """The modules that an `auto_map` names, and those that they import. A user's scripts beside them are left out."""
-    classes = [name for file in ("config.json", "tokenizer_config.json") for name in _auto_map_classes(folder / file)]
+    classes = [name for file in (CONFIG, "tokenizer_config.json") for name in _auto_map_classes(folder / file)]
     waiting = [name.partition(".")[0] for name in classes if "--" not in name]  # "repo--module.Class" is elsewhere.
     found = set()
     while waiting:

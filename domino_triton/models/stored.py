@@ -22,6 +22,9 @@ class Stacked:
     def get_shape(self) -> list[int]:
         return [len(self.experts), self.height * len(self.experts[0]), self.width]
 
+    def stored_names(self) -> list[str]:
+        return [matrix.name for matrices in self.experts for matrix in matrices]
+
     def __getitem__(self, index: tuple[slice, ...]) -> Tensor:
         """The rows must lie within one matrix, as a rank's do."""
         experts, rows, columns = index

@@ -1,20 +1,28 @@
 """Which files in a folder a run wrote. Nothing else is ever deleted or written over."""
 
+import os
 import shutil
 import tomllib
 from contextlib import suppress
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-
 from ..folders import cache_folder
-from ..models.export import VERSION_KEY
-from ..models.hub import ADAPTER, COMPANIONS, WEIGHTS, companion_names, is_companion
+from ..models.hub import ADAPTER, CONFIG, WEIGHTS, companion_names, is_companion
+from ..models.model_folder import Contents
+from ..models.replacing import names_in, replacing
 from ..scheduler.report import FILES as OVERLAP_FILES
-from ..training.manifest import Manifest, remove_save, saves_in, strangers_in
+from ..training.manifest import Manifest, saves_in, strangers_in
 from .settings import SAVED
 
-NAMES = (SAVED, "metrics.jsonl", "checkpoints", "model", "overlap", "tensorboard", "loss.png")
+HAS_SAVED = ".domino-triton.saved"  # says that the run has had a checkpoint
+# The folders of logs, each with the patterns of what its writer puts there.
+LOGS = {
+    "overlap": OVERLAP_FILES,
+    "tensorboard": ("events.out.tfevents.*",),
+    "wandb": ("run-*", "offline-run-*", "latest-run", "debug*.log"),  # The first covers run-id.txt too.
+    "mlflow": ("mlflow.db*", "run-id.txt"),
+}
+NAMES = (SAVED, "metrics.jsonl", "checkpoints", "model", *LOGS, "loss.png")
 # A run writes out every setting. A file of that name written by hand has not all of these.
 _ALWAYS_SAVED = {"version", "model", "batch", "weight_decay", "recompute", "graph", "keep", "share_gpu", "timeout"}
 
@@ -43,48 +51,49 @@ def taken(folder: Path) -> list[Path]:
     return [path for path in paths if (any(path.iterdir()) if path.is_dir() else path.exists() or path.is_symlink())]
 
 
-def _export_files(model: Path, companions: tuple[str, ...] = COMPANIONS) -> list[Path]:
-    return [model / name for name in companion_names(model, ("config.json", *WEIGHTS, *ADAPTER, *companions))]
-
-
-def _is_export(file: Path) -> bool:
-    with suppress(SafetensorError, OSError), safe_open(file, "pt") as weights:
-        return VERSION_KEY in (weights.metadata() or {})
-    return False
-
-
 def _saved_by_a_run(save: Path) -> bool:
     with suppress(OSError, ValueError):  # One that is damaged has only its files' names to go by.
         return isinstance(extra := Manifest.read(save).state["extra"], dict) and "samples" in extra
     return True
 
 
-def in_the_way(run: Path, replacing: bool) -> list[Path]:
+def in_the_way(run: Path, overwriting: bool) -> list[Path]:
     """What someone else has put in a run's folder, and the run would write over or take for its own."""
-    model = _export_files(run / "model")
-    weights = [path for path in model if path.suffix == ".safetensors"]
-    found = [] if weights and all(map(_is_export, weights)) else model
+    model = run / "model"
+    names = companion_names(model, (CONFIG, *WEIGHTS, *ADAPTER)) + companion_names(model)
+    found = [] if Contents.of(model).are_ours() else [model / name for name in names]
     found += [run / name for name in ("model", "checkpoints") if (run / name).is_file()]
-    for save in saves_in(run / "checkpoints") if replacing else ():
+    for save in saves_in(run / "checkpoints") if overwriting else ():
         found += strangers_in(save) if _saved_by_a_run(save) else [save]
     return found
 
 
-def remove_run(run: Path) -> None:
-    """All but its settings, so that a kill on the way leaves a folder which `--overwrite` still takes."""
-    companions: tuple[str, ...] = COMPANIONS
-    with suppress(OSError, ValueError):  # A checkpoint lists those that the export got.
-        companions = tuple(name for name in Manifest.read(run / "checkpoints").files if is_companion(name))
-    # The weights go last, since it is by them that the rest is known.
-    model = sorted(_export_files(run / "model", companions), key=lambda path: path.suffix == ".safetensors")
-    logs = [*(run / "overlap" / name for name in OVERLAP_FILES), *run.glob("tensorboard/events.out.tfevents.*")]
-    for path in run / "loss.png", *model, *logs, run / "metrics.jsonl":
-        with suppress(FileNotFoundError, NotADirectoryError):
-            path.unlink()
-    for save in saves_in(run / "checkpoints"):
-        remove_save(save)
+def _export_names(run: Path) -> list[str]:
+    """The files that the run's export put in model/."""
+    contents = Contents.of(run / "model")
+    if contents.records():
+        companions = list(contents.recorded_companions())
+    else:
+        companions = companion_names(run / "model")
+        with suppress(OSError, ValueError):  # An earlier release's export got those that its checkpoint lists.
+            companions = list(filter(is_companion, Manifest.read(run / "checkpoints").files))
+    return [*contents.model, *contents.adapter, *companions]
+
+
+def replace_run(run: Path, files: dict[str, bytes]) -> None:
+    """Removes all that the run wrote and writes the first `files` of a new one, as one step."""
     for leftover in *run.glob("checkpoints/.save-*"), *run.glob("model/.writing-*"):
         shutil.rmtree(leftover)
-    for name in "model/additional_chat_templates", "model", "checkpoints", "overlap", "tensorboard":
+    paths = [path for name, patterns in LOGS.items() for pattern in patterns for path in (run / name).glob(pattern)]
+    paths += saves_in(run / "checkpoints")
+    with replacing(run) as replacement:
+        replacement.outdated.update(("loss.png", HAS_SAVED), (f"model/{name}" for name in _export_names(run)))
+        for path in paths:
+            name = path.relative_to(run).as_posix()
+            replacement.outdated.update([name], (f"{name}/{inner}" for inner in names_in(path)))
+        for name, data in files.items():
+            replacement.write(name, data)
+    emptied = [Path(top) for path in paths if not path.is_symlink() for top, _, _ in os.walk(path, topdown=False)]
+    for folder in *emptied, *(run / name for name in ("model", "checkpoints", *LOGS)):
         with suppress(OSError):  # It stays if it is a link, or holds someone else's files.
-            (run / name).rmdir()
+            folder.rmdir()

@@ -1,29 +1,25 @@
 """What a run keeps in its folder."""
 
-import fcntl
+import io
 import json
 import math
-import os
-import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
+
+from filelock import FileLock, Timeout
 
 from ..folders import writing
 from ..models.hub import ADAPTER
+from ..models.model_folder import Contents
+from ..models.replacing import recover, replace_file
 from ..training.manifest import Manifest, saves_in
 from . import ownership
 from .settings import SAVED, Settings
 
 LOCK = ".domino-triton.lock"
 LOCK_SECONDS = 2.0  # for the ranks of a run that was just killed to go, and for another launch's glance
-
-
-def _replace_text(path: Path, text: str) -> None:
-    with writing(path):
-        (partial := path.with_name(f".{path.name}")).write_text(text, "utf-8")
-    os.replace(partial, path)
 
 
 def _as_json(line: dict[str, Any]) -> str:
@@ -37,30 +33,59 @@ class RunFolder:
         self.metrics, self.checkpoints = self.path / "metrics.jsonl", self.path / "checkpoints"
         self.model, self.picture = self.path / "model", self.path / "loss.png"
 
-    def _lock(self, file: IO[bytes], mode: int) -> None:
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
         """The system drops the lock when its process ends, however that happens."""
-        deadline = time.monotonic() + LOCK_SECONDS
-        while time.monotonic() < deadline:
-            with suppress(BlockingIOError):
-                return fcntl.flock(file, mode | fcntl.LOCK_NB)
-            time.sleep(0.05)
-        raise ValueError(f"{self.path} is in use by another run; wait for it or end it, or use another --out")
+        try:
+            lock = FileLock(self.path / LOCK).acquire(LOCK_SECONDS, poll_interval=0.01)
+        except Timeout:
+            raise ValueError(
+                f"{self.path} is in use by another run; wait for it or end it, or use another --out"
+            ) from None
+        with lock:
+            yield
 
     def refuse_if_held(self) -> None:
         """A glance that changes nothing, so that the refusal comes before the data is read."""
-        with suppress(FileNotFoundError, NotADirectoryError), (self.path / LOCK).open("rb") as file:
-            self._lock(file, fcntl.LOCK_SH)
+        if (self.path / LOCK).is_file():
+            with suppress(PermissionError), self._locked():  # A finished run may have been made read-only.
+                pass
 
     @contextmanager
     def held(self) -> Iterator[None]:
         self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / LOCK).open("ab") as file:
-            self._lock(file, fcntl.LOCK_EX)
-            yield
+        with self._locked():
+            try:
+                yield
+            finally:
+                with suppress(OSError):  # A full disk has been reported already.
+                    self._note_saves()
+
+    def _note_saves(self) -> None:
+        """So that a run whose checkpoints were deleted can be told from one that never had any."""
+        note = self.path / ownership.HAS_SAVED
+        if not note.exists() and saves_in(self.checkpoints):
+            note.touch()
+
+    def _refuse_lost_checkpoints(self) -> None:
+        if saves_in(self.checkpoints):
+            return
+        if Contents.of(self.model).weights():
+            raise ValueError(
+                f"{self.path} has a finished model but no checkpoint to resume from; to train that model further, "
+                f"start from {self.model} with another --out, or to start again and replace it, use --overwrite"
+            )
+        if (self.path / ownership.HAS_SAVED).exists() or self.picture.exists():
+            raise ValueError(
+                f"the run's saves are gone from {self.checkpoints}; put them back, or start again with --overwrite"
+            )
 
     def check(self, settings: Settings) -> None:
+        """Refuses a folder in which the run would lose something. It first tidies up after a kill."""
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"--out {self.path} is a file, not a folder")
+        recover(self.path)
+        recover(self.model)
         if not (found := ownership.taken(self.path)):
             return
         named = settings.model, settings.tokenizer, settings.chat_template, *settings.data, *settings.eval_data
@@ -72,10 +97,12 @@ class RunFolder:
             raise ValueError(f"{cause} and is neither resumed nor replaced; move it, or use another --out")
         if not (settings.resume or settings.overwrite):
             raise ValueError(f"{self.path} already holds a run; add --resume or --overwrite, or use another --out")
-        if strangers := ownership.in_the_way(self.path, replacing=settings.overwrite):
+        if strangers := ownership.in_the_way(self.path, overwriting=settings.overwrite):
             raise ValueError(
                 f"the run did not write {strangers[0]}, which would be lost; move it, or use another --out"
             )
+        if settings.resume:
+            self._refuse_lost_checkpoints()
 
     def last_checkpoint(self) -> Manifest | None:
         return Manifest.read(self.checkpoints) if saves_in(self.checkpoints) else None
@@ -92,10 +119,14 @@ class RunFolder:
         """Forgets whatever came after `step`, so that metrics.jsonl has each step once."""
         if settings.overwrite and ownership.is_run(self.path):
             self.check(settings)  # The first step may have taken minutes.
-            ownership.remove_run(self.path)
+            ownership.replace_run(self.path, {SAVED: settings.to_toml().encode(), self.metrics.name: b""})
+            return
         self.picture.unlink(missing_ok=True)
-        _replace_text(self.path / SAVED, settings.to_toml())
-        _replace_text(self.metrics, "".join(_as_json(line) for line in self.history() if line["step"] <= step))
+        replace_file(self.path / SAVED, settings.to_toml().encode())
+        self._replace_history(line for line in self.history() if line["step"] <= step)
+
+    def _replace_history(self, lines: Iterable[dict[str, Any]]) -> None:
+        replace_file(self.metrics, "".join(map(_as_json, lines)).encode())
 
     def history(self) -> list[dict[str, Any]]:
         lines = []
@@ -109,10 +140,10 @@ class RunFolder:
     def append(self, line: dict[str, Any]) -> None:
         with writing(self.metrics), self.metrics.open("a") as file:
             file.write(_as_json(line))
+            self._note_saves()
 
     def amend(self, step: int, more: dict[str, Any]) -> None:
-        lines = (line | more if line["step"] == step else line for line in self.history())
-        _replace_text(self.metrics, "".join(map(_as_json, lines)))
+        self._replace_history(line | more if line["step"] == step else line for line in self.history())
 
     def plot_loss(self, title: str) -> None:
         from matplotlib.figure import Figure
@@ -128,5 +159,6 @@ class RunFolder:
         axes.set(xlabel="step", ylabel="loss")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.spines[["top", "right"]].set_visible(False)
-        with writing(self.picture):
-            figure.savefig(self.picture)
+        picture = io.BytesIO()
+        figure.savefig(picture, format="png")
+        replace_file(self.picture, picture.getvalue())

@@ -3,7 +3,6 @@
 Its own file reader unpickles, and a DTensor cannot describe uneven or fused shards, so both ends are ours.
 """
 
-import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWrite
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
+from ..models.replacing import sync_to_disk
 from ..models.tensor_files import Files
 from ..sharding.placement import Box, slices_at
 from .manifest import MANIFEST, Manifest, block_key, checksum
@@ -61,14 +61,6 @@ def as_state_dict(boxes: Iterable[Box]) -> dict[str, Any]:
     for box in boxes:
         by_name.setdefault(box.name, []).append(box)
     return {name: Blocks(parts) for name, parts in by_name.items()}
-
-
-def sync_to_disk(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _finished(value: Any) -> Future:

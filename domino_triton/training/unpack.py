@@ -12,11 +12,12 @@ from ..models.configs import config_from_settings
 from ..models.export import write_folder
 from ..models.families import family_of
 from ..models.family import Family
-from ..models.hub import COMPANIONS
 from ..models.lora_settings import LoraSettings
+from ..models.model_folder import Contents, Origin
 from ..models.multimodal import name_in_base
+from ..models.replacing import recover, recover_for_reading
 from ..models.trainable_tokens import TOKEN_ROWS
-from .manifest import Manifest
+from .manifest import MANIFEST, Manifest, checksum
 from .slots import WEIGHT
 
 
@@ -55,11 +56,25 @@ def _weights(manifest: Manifest, config: Any, family: Family) -> Iterator[tuple[
         yield name, tensor
 
 
+def _exported_from(folder: Path) -> list[str | None] | None:
+    """The checkpoint of each export in the folder. None if the folder is new or empty."""
+    recover(folder)
+    if not folder.is_dir() or all(path.name == "lost+found" for path in folder.iterdir()):
+        return None
+    return [record.checkpoint for record in Contents.of(folder).records()]
+
+
 def export_checkpoint(source: Path, folder: Path, dtype: torch.dtype) -> Path:
     """`source` is a run's folder, a folder of saves, or one save. Returns the save that was used."""
-    if folder.exists() and any(folder.iterdir()):
-        raise ValueError(f"{folder} is not empty; export to a new folder")
+    earlier = _exported_from(folder)
+    not_empty = ValueError(f"{folder} is not empty; export to a new folder")
+    if earlier is not None and not any(earlier):
+        raise not_empty
+    recover_for_reading(source)
     manifest = Manifest.read(source / "checkpoints" if (source / "checkpoints").is_dir() else source)
+    checkpoint = f"{checksum(manifest.folder / MANIFEST):08x}"
+    if earlier not in (None, [checkpoint]):  # The same export is made again, in case the first was killed at its end.
+        raise not_empty
     if not manifest.state.get("config"):
         raise ValueError(f"{manifest.folder} is of a model of your own, which has no Hugging Face form")
     if not manifest.state.get("frozen", True):
@@ -67,10 +82,8 @@ def export_checkpoint(source: Path, folder: Path, dtype: torch.dtype) -> Path:
     manifest.verify()
     family = family_of(config := config_from_settings(manifest.state["config"]))
     entries = _entries(manifest, family)
-    config.tie_word_embeddings = f"{family.names['head']}.weight" not in entries
     tensors = ((name, tensor.to(dtype)) for name, tensor in _weights(manifest, config, family))
-    companions = {name: (manifest.folder / name).read_bytes() for name in COMPANIONS if name in manifest.files}
     shapes = {name: manifest.tensors[entry]["shape"] for name, entry in entries.items()}
     outline = [(name, torch.empty(shape, dtype=dtype, device="meta")) for name, shape in shapes.items()]
-    write_folder(folder, config, tensors, companions, outline)
+    write_folder(folder, config, tensors, Origin(companions=manifest.companions(), checkpoint=checkpoint), outline)
     return manifest.folder

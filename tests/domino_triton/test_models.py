@@ -120,7 +120,6 @@ def test_a_bad_folder_is_named(tmp_path):
     for spoil, message in [
         (lambda: save_file(tensors | {"score.weight": torch.ones(2)}, file), "no place .*score.weight"),
         (lambda: save_file(tensors | {"wpe.weight": torch.ones(2, 48)}, file), r"wpe.weight is \[2, 48\]"),
-        (lambda: save_file(tensors | {"lm_head.weight": torch.ones(101, 48)}, file), "tie_word_embeddings=False"),
         (lambda: save_file({"wte.weight": tensors["wte.weight"]}, file), "lacks 27 tensor"),
         (lambda: file.write_bytes(file.read_bytes()[:999]), "model.safetensors is damaged"),
         (lambda: file.rename(tmp_path / "pytorch_model.bin"), "never loaded"),

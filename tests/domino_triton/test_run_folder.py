@@ -4,9 +4,11 @@ import json
 import os
 import shutil
 import signal
+import sys
 import time
 import warnings
 from contextlib import redirect_stdout
+from functools import partial
 from io import StringIO
 from pathlib import Path
 
@@ -17,6 +19,7 @@ import transformers
 
 from domino_triton.run import loop, overlap_check
 from domino_triton.run.job import prepare
+from domino_triton.run.ownership import HAS_SAVED
 from domino_triton.run.run_folder import RunFolder
 from domino_triton.run.schedules import rate_factor
 from domino_triton.run.settings import combine
@@ -117,6 +120,35 @@ def test_a_strangers_files_are_not_written_over_or_rotated_away(home):
     for flags in {"overwrite": True}, {"resume": True, "steps": 5}:
         with pytest.raises(ValueError, match=r"did not write run/model/config.json"):
             train(home, **flags)
+
+
+@on_ranks(1)
+def test_a_run_whose_checkpoints_are_gone_is_not_resumed(home):
+    def stop_in_step_2(self, real=Trainer.advance):
+        if self.steps_done == 1:
+            ending()
+        return real(self)
+
+    train(home)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trainer, "advance", stop_in_step_2)
+        ending = partial(signal.raise_signal, signal.SIGTERM)
+        train(home, 143, steps=3, out="stopped")
+        ending = sys.exit
+        with pytest.raises(SystemExit):
+            train(home, out="never saved")
+    assert "from the start" in train(home, resume=True, out="never saved")
+
+    shutil.rmtree("run/checkpoints")
+    shutil.rmtree("stopped/checkpoints/save-000001")
+    for name in "loss.png", HAS_SAVED:  # The model alone is enough, as in the folder of an earlier release.
+        (RUN / name).unlink()
+    for out, message in ("run", "has a finished model but no checkpoint"), ("stopped", "saves are gone"):
+        before = contents(Path(out))
+        with pytest.raises(ValueError, match=message):
+            train(home, resume=True, out=out)
+        assert contents(Path(out)) == before
+    train(home, overwrite=True, steps=1, out="stopped")
 
 
 @on_ranks(2)
