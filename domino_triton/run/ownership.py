@@ -1,7 +1,6 @@
 """Which files in a folder a run wrote. Nothing else is ever deleted or written over."""
 
 import os
-import shutil
 import tomllib
 from contextlib import suppress
 from pathlib import Path
@@ -61,7 +60,10 @@ def in_the_way(run: Path, overwriting: bool) -> list[Path]:
     """What someone else has put in a run's folder, and the run would write over or take for its own."""
     model = run / "model"
     names = companion_names(model, (CONFIG, *WEIGHTS, *ADAPTER)) + companion_names(model)
-    found = [] if Contents.of(model).are_ours() else [model / name for name in names]
+    contents = Contents.of(model)
+    # An earlier release that was killed in its export may have left the small files without the weights.
+    ours = contents.are_ours() or (not contents.weights() and any(model.glob(".writing-*")))
+    found = [] if ours else [model / name for name in names]
     found += [run / name for name in ("model", "checkpoints") if (run / name).is_file()]
     for save in saves_in(run / "checkpoints") if overwriting else ():
         found += strangers_in(save) if _saved_by_a_run(save) else [save]
@@ -77,15 +79,13 @@ def _export_names(run: Path) -> list[str]:
         companions = companion_names(run / "model")
         with suppress(OSError, ValueError):  # An earlier release's export got those that its checkpoint lists.
             companions = list(filter(is_companion, Manifest.read(run / "checkpoints").files))
-    return [*contents.model, *contents.adapter, *companions]
+    return [CONFIG, *contents.model, *contents.adapter, *companions]
 
 
 def replace_run(run: Path, files: dict[str, bytes]) -> None:
     """Removes all that the run wrote and writes the first `files` of a new one, as one step."""
-    for leftover in *run.glob("checkpoints/.save-*"), *run.glob("model/.writing-*"):
-        shutil.rmtree(leftover)
     paths = [path for name, patterns in LOGS.items() for pattern in patterns for path in (run / name).glob(pattern)]
-    paths += saves_in(run / "checkpoints")
+    paths += [*saves_in(run / "checkpoints"), *run.glob("checkpoints/.save-*"), *run.glob("model/.writing-*")]
     with replacing(run) as replacement:
         replacement.outdated.update(("loss.png", HAS_SAVED), (f"model/{name}" for name in _export_names(run)))
         for path in paths:

@@ -122,6 +122,8 @@ class RunFolder:
             ownership.replace_run(self.path, {SAVED: settings.to_toml().encode(), self.metrics.name: b""})
             return
         self.picture.unlink(missing_ok=True)
+        if step == 0:  # `rm -r FOLDER/*` leaves an earlier run's note.
+            (self.path / ownership.HAS_SAVED).unlink(missing_ok=True)
         replace_file(self.path / SAVED, settings.to_toml().encode())
         self._replace_history(line for line in self.history() if line["step"] <= step)
 

@@ -35,7 +35,9 @@ def replace(folder, files=NEW):
             replacement.write(name, data)
 
 
-@pytest.mark.parametrize("kind", ["working directory", pytest.param("link", marks=pytest.mark.slow), "new", "no links"])
+@pytest.mark.parametrize(
+    "kind", ["working directory", "new", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("link", "no links"))]
+)
 @on_ranks(1)
 def test_a_replacement_is_all_or_nothing(kind, tmp_path):
     root = tmp_path / "root"

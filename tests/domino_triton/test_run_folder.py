@@ -123,6 +123,19 @@ def test_a_strangers_files_are_not_written_over_or_rotated_away(home):
 
 
 @on_ranks(1)
+def test_a_run_that_an_earlier_release_left_half_exported_is_taken(home):
+    train(home)
+    (RUN / "model/.writing-abc").mkdir()
+    (RUN / "model/model.safetensors").rename(RUN / "model/.writing-abc/model.safetensors")
+    (RUN / "loss.png").unlink()
+    shutil.copytree(RUN, "copy")
+    train(home, resume=True)
+    train(home, overwrite=True, lora=2, out="copy")
+    assert (RUN / "model/model.safetensors").exists()
+    assert not {"config.json", ".writing-abc"} & set(os.listdir("copy/model"))
+
+
+@on_ranks(1)
 def test_a_run_whose_checkpoints_are_gone_is_not_resumed(home):
     def stop_in_step_2(self, real=Trainer.advance):
         if self.steps_done == 1:
@@ -135,6 +148,7 @@ def test_a_run_whose_checkpoints_are_gone_is_not_resumed(home):
         ending = partial(signal.raise_signal, signal.SIGTERM)
         train(home, 143, steps=3, out="stopped")
         ending = sys.exit
+        write(Path("never saved", HAS_SAVED), "")  # of a run whose visible files were deleted
         with pytest.raises(SystemExit):
             train(home, out="never saved")
     assert "from the start" in train(home, resume=True, out="never saved")
