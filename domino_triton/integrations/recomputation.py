@@ -1,10 +1,10 @@
 """How a trainer's arguments turn the model's recomputation on."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 from ..models.causal_lm import CausalLM
+from .lending import lent
 
 
 def turn_on_recomputation(model: CausalLM, args: Any) -> None:
@@ -20,24 +20,15 @@ def _leave_as_it_is(*arguments: Any, **options: Any) -> None:
     pass
 
 
-_SWITCHES = {
-    "is_activation_checkpointing": False,
-    "activation_checkpointing_enable": _leave_as_it_is,
-    "activation_checkpointing_disable": _leave_as_it_is,
-}
-
-
-@contextmanager
-def recomputation_held(model: CausalLM) -> Iterator[None]:
+def recomputation_held(model: CausalLM) -> AbstractContextManager[None]:
     """Inside this, the switches that transformers and TRL look for on a model exist, and change nothing.
 
     transformers uses them to do what `turn_on_recomputation` has done. TRL uses them to switch recomputation off around
     a call without gradients, which here would only give that call a plan of its own.
     """
-    added = _SWITCHES.keys() - vars(model).keys()
-    vars(model).update(_SWITCHES)
-    try:
-        yield
-    finally:
-        for name in added:
-            del vars(model)[name]
+    return lent(
+        model,
+        is_activation_checkpointing=False,
+        activation_checkpointing_enable=_leave_as_it_is,
+        activation_checkpointing_disable=_leave_as_it_is,
+    )

@@ -16,6 +16,7 @@ def _changes_nothing(model: CausalLM, adapter: Adapter) -> bool:
     model.settle()
     moved = [b.any() for lora in adapter.projections.values() for b in lora.factors[1:]]
     moved += [(copy != original).any() for copy, original in adapter.trained.items() if original is not None]
+    moved += adapter.tokens.moved()
     return not model.ranks.tp.all_reduce(torch.stack(moved).sum())
 
 

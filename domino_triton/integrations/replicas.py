@@ -12,11 +12,14 @@ from accelerate.utils import recursively_apply
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from ..models.causal_lm import CausalLM
+from ..sharding.announcements import announce_collective
 from ..sharding.whole import clip_grad_norm_
 from ..training.optimizer import ShardedOptimizer
+from .current import Current, Share
+from .streams import StreamLoader
 from .wrapped import Wrapped
 
 
@@ -26,6 +29,7 @@ class Replicas(Accelerator):
     def __init__(self, model: CausalLM, dtype: torch.dtype | None, summed: bool, **options: Any) -> None:
         self.model, self.dtype, self.tp, self.dp = model, dtype, model.ranks.tp, model.ranks.dp
         self.summed = summed  # see Wrapped
+        self.current = Current()
         self.sharded: ShardedOptimizer | None = None
         super().__init__(**options)
         self.scaler = None  # The sharded optimizer has its own.
@@ -45,11 +49,34 @@ class Replicas(Accelerator):
     def prepare_data_loader(self, data_loader: DataLoader, *arguments: Any, **options: Any) -> DataLoader:
         if isinstance(seed := data_loader.worker_init_fn, partial) and "rank" in seed.keywords:
             data_loader.worker_init_fn = partial(seed, rank=self.dp.rank)  # So a tp group's workers draw alike.
+        if isinstance(data_loader.dataset, IterableDataset):
+            if isinstance(data_loader, StreamLoader):
+                return data_loader
+            return StreamLoader(
+                data_loader,
+                self.current,
+                self.dp.rank,
+                self.dp.size,
+                self.split_batches,
+                device=self.device,
+                _non_blocking=self.non_blocking,
+            )
         return super().prepare_data_loader(data_loader, *arguments, **options)
+
+    def require_one_stream(self, share: Share) -> None:
+        """Each replica takes its rows from its own reading of the stream, so those must be alike."""
+        if self.dp.size == 1:
+            return
+        readings = self.dp.stack(torch.tensor([share.digest, share.last], device=self.device))
+        if (readings != readings[0]).any():
+            raise ValueError(
+                "the dp replicas read different rows from the stream, so some would be repeated and others missed; "
+                "give every rank the whole stream, and a seed to whatever shuffles it"
+            )
 
     def prepare_model(self, model: Any, *arguments: Any, **options: Any) -> Any:
         if isinstance(model, CausalLM):
-            return Wrapped(model, self.dtype, self.summed)
+            return Wrapped(model, self.dtype, self.summed, self.current)
         return model if isinstance(model, Wrapped) else super().prepare_model(model, *arguments, **options)
 
     def unwrap_model(self, model: Any, *arguments: Any, **options: Any) -> Any:
@@ -67,6 +94,7 @@ class Replicas(Accelerator):
     def backward(self, loss: Tensor) -> None:
         if loss.numel() != 1:
             raise ValueError(f"the loss has the shape {list(loss.shape)}; without labels in the batch there is none")
+        loss = loss * self.current.weight
         scaled = torch.float16 in (self.dtype, self.model.dtype) and self.sharded
         (scaled.scale(loss) if scaled else loss).backward()
 
@@ -84,19 +112,47 @@ class Replicas(Accelerator):
     def optimizer_step_was_skipped(self) -> bool:
         return self.sharded is not None and self.sharded.loss_scale.used and bool(self.sharded.skipped)
 
-    def gather(self, tensor: Any) -> Any:
-        def of_all(own: Tensor) -> Tensor:
-            return self.dp.stack(torch.atleast_1d(own.detach())).flatten(0, 1)
+    def wait_for_everyone(self) -> None:
+        announce_collective()
+        super().wait_for_everyone()
 
-        return recursively_apply(of_all, tensor, error_on_other_type=True) if self.dp.size > 1 else tensor
+    def _has_filler(self) -> bool:
+        return self.current.share is not None and self.current.share.filler
+
+    def _concatenate(self, own: Tensor) -> Tensor:
+        """In a stream's short batch the replicas' lengths differ, and filler is left out."""
+        own = torch.atleast_1d(own.detach())
+        if self.current.share is None or not self.current.share.short:
+            return self.dp.stack(own).flatten(0, 1)
+        length = 0 if self._has_filler() else len(own)
+        lengths = self.dp.stack(torch.tensor(length, device=own.device)).tolist()
+        padded = own.new_zeros(max(lengths), *own.shape[1:])
+        padded[:length] = own[:length]
+        return torch.cat([each[:n] for each, n in zip(self.dp.stack(padded), lengths, strict=True)])
+
+    def gather(self, tensor: Any) -> Any:
+        if self.dp.size == 1:
+            return tensor
+        announce_collective()
+        return recursively_apply(self._concatenate, tensor, error_on_other_type=True)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """Objects are gathered from every rank, so all but the first of a tp group give none."""
         objects = use_gather_object or not all(isinstance(leaf, Tensor) for leaf in tree_leaves(input_data))
-        return super().gather_for_metrics([] if objects and self.tp.rank else input_data, objects)
+        if objects:
+            announce_collective()
+            return super().gather_for_metrics([] if self.tp.rank or self._has_filler() else input_data, True)
+        gathered = super().gather_for_metrics(input_data)
+        share = self.current.share
+        if share is None or not share.short:
+            return gathered
+        # Evaluation repeats a batch's loss as often as a full batch has rows, and leaves the cutting to this.
+        return recursively_apply(lambda each: each[: sum(share.counts)] if each.ndim else each, gathered)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         """`scale` bears only on XLA."""
+        if self.dp.size > 1:
+            announce_collective()
 
         def of_all(own: Tensor) -> Tensor:
             every = self.dp.stack(own.detach())

@@ -2,6 +2,7 @@
 
 import inspect
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +14,11 @@ from ..models.causal_lm import CausalLM
 from ..scheduler.collectives import refuse_emulation
 from ..training.optimizer import ShardedOptimizer
 from .arguments import check_arguments, follow_the_model
+from .batches import Batches
+from .callbacks import Callbacks
+from .checkpoint_folders import CheckpointFolders
 from .for_trl import ForTrl, trl_bases
+from .overrides import TESTED, check_accelerator, check_trainer
 from .recomputation import recomputation_held, turn_on_recomputation
 from .saving import Saving
 from .wrapped import autocast_dtype
@@ -29,7 +34,7 @@ def _by_name(kind: type, positional: tuple[Any, ...], named: dict[str, Any]) -> 
     return dict(**dict(zip(names[: len(positional)], positional, strict=True)), **named)
 
 
-class TrainerMixin(ForTrl, Saving):
+class TrainerMixin(ForTrl, Saving, Batches):
     """Goes before `trl.SFTTrainer`, `trl.DPOTrainer` or a subclass of `transformers.Trainer` among a class's bases."""
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -40,8 +45,10 @@ class TrainerMixin(ForTrl, Saving):
             raise TypeError(f"TRL's {names[0]} is not supported; SFTTrainer and DPOTrainer are")
 
     def __init__(self, *positional: Any, **named: Any) -> None:
-        for needed in "transformers>=5.27", "accelerate>=1.16", *(["trl>=1.20"] if trl_bases(type(self)) else []):
-            require_version(needed, "pip install 'domino-triton[post-training]'")
+        for package, least in TESTED.items():
+            if package != "trl" or trl_bases(type(self)):
+                require_version(f"{package}>={least}", "pip install 'domino-triton[post-training]'")
+        check_trainer(type(self), TrainerMixin)
         refuse_emulation("train")
         given = _by_name(type(self), positional, named)
         model, args = given.get("model"), given.get("args")
@@ -52,13 +59,30 @@ class TrainerMixin(ForTrl, Saving):
             check_arguments(args)
             follow_the_model(args, model.device)
         super().__init__(**given)
+        plain: Any = self.callback_handler
+        self.callback_handler: Callbacks = Callbacks(
+            plain.callbacks, plain.model, plain.processing_class, plain.optimizer, plain.lr_scheduler
+        )
+        self._update_tokenizer()
         if self.label_smoother is not None:  # The trainer knows a causal model only by its class's name.
             self.label_smoother: Any = partial(self.label_smoother, shift_labels=True)
 
-    def train(self, *positional: Any, **named: Any) -> Any:
+    def train(self, resume_from_checkpoint: Any = None, *positional: Any, **named: Any) -> Any:
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = str(CheckpointFolders(Path(self.args.output_dir)).latest())
         turn_on_recomputation(self.model, self.args)
-        with recomputation_held(self.model):
-            return super().train(*positional, **named)
+        with recomputation_held(self.model), self.callback_handler.watching():
+            output = super().train(resume_from_checkpoint, *positional, **named)
+        self.model.settle()  # So that one replica can go on to use the model alone.
+        return output
+
+    def evaluate(self, *positional: Any, **named: Any) -> Any:
+        with self.callback_handler.watching():
+            return super().evaluate(*positional, **named)
+
+    def predict(self, *positional: Any, **named: Any) -> Any:
+        with self.callback_handler.watching():
+            return super().predict(*positional, **named)
 
     def _build_accelerator_args(self, **options: Any) -> dict[str, Any]:
         self._accelerator_args = super()._build_accelerator_args(**options)
@@ -67,6 +91,7 @@ class TrainerMixin(ForTrl, Saving):
     def create_accelerator_and_postprocess(self) -> None:
         from .replicas import Replicas  # accelerate is optional, and `from domino_triton import *` comes here.
 
+        check_accelerator(Replicas)
         follow_the_model(self.args, self.model.device)
         super().create_accelerator_and_postprocess()
         dtype, summed = autocast_dtype(self.args), self.args.average_tokens_across_devices
@@ -104,9 +129,20 @@ class TrainerMixin(ForTrl, Saving):
     def prediction_step(
         self, model: Any, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[Any, Any, Any]:
+        share = self.accelerator.current.share
+        if share is not None:
+            self.accelerator.require_one_stream(share)
+        of_trl = bool(trl_bases(type(self)))
+        step = super().prediction_step if of_trl else self._loss_and_logits
+        loss, logits, labels = step(model, inputs, prediction_loss_only, ignore_keys)
+        if loss is not None and share is not None and share.short:  # The loop would weight all replicas alike.
+            loss = self.accelerator.reduce(loss * share.weight(self.accelerator.summed and not of_trl), "mean")
+        return loss, logits, labels
+
+    def _loss_and_logits(
+        self, model: Any, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: list[str] | None
+    ) -> tuple[Any, Any, Any]:
         """A call with labels gives no logits, so metrics that need them cost a second pass. TRL makes that itself."""
-        if trl_bases(type(self)):
-            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
         inputs = self._prepare_inputs(inputs)
         labels = tuple(inputs.get(name) for name in self.label_names)
         labelled = bool(labels) and all(each is not None for each in labels)

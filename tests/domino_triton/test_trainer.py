@@ -17,6 +17,7 @@ from tests.reference import assert_same_tensors, ours_like, reference_model
 from tests.trainers import assert_same_files, assert_same_logs, finish, settings, texts, tokenizer
 
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 2, "include_num_input_tokens_seen": "non_padding"}
+WHOLE_BATCH = {"gradient_accumulation_steps": 1}  # The stock trainer adds a balancing loss for each micro-batch.
 
 
 def rows(count, seed=0):
@@ -59,13 +60,32 @@ def test_logs_and_saved_weights_are_the_stock_trainers(device, tp, dp, tmp_path)
 
 @on_ranks(2)
 def balance(folder, want):
-    trainer = build(dt.Trainer, ours_like(reference_model("mixtral"), mesh(1)), settings(folder / "ours", 2))
+    options = settings(folder / "ours", 2, **WHOLE_BATCH)
+    trainer = build(dt.Trainer, ours_like(reference_model("mixtral"), mesh(1)), options)
     assert_same_logs(finish(trainer), want)
     assert_same_files(folder / "ours", folder / "stock")
 
 
 def test_two_replicas_have_the_balancing_loss_of_one_process(tmp_path):
-    balance(folder=tmp_path, want=stock(reference_model("mixtral"), tmp_path / "stock", {}))
+    balance(folder=tmp_path, want=stock(reference_model("mixtral"), tmp_path / "stock", WHOLE_BATCH))
+
+
+@on_ranks(2)
+def test_the_balancing_loss_counts_once_a_step_however_the_batch_is_cut(tmp_path):
+    reference = reference_model("mixtral")
+    ids = torch.arange(10, 22)
+    want = reference(ids[None], labels=ids[None]).loss
+    want.backward()
+    norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in reference.parameters()])
+    links = {tp: mesh(tp) for tp in (1, 2)}
+    for tp, batch, accumulation, summed in (2, 4, 1, True), (2, 1, 4, True), (1, 1, 3, True), (1, 1, 2, False):
+        options = settings(tmp_path, max_steps=1, average_tokens_across_devices=summed)
+        options |= {"per_device_train_batch_size": batch, "gradient_accumulation_steps": accumulation}
+        data = [{"input_ids": ids, "labels": ids}] * 4  # At dp=2 they do not fill three micro-batches.
+        trainer = build(dt.Trainer, ours_like(reference, links[tp]), options, train_dataset=data, data_collator=None)
+        trainer.train()
+        first = trainer.state.log_history[0]
+        assert (first["loss"], first["grad_norm"]) == pytest.approx((want.item(), norm.item()), rel=1e-4)
 
 
 def z_loss(outputs, labels, num_items_in_batch):

@@ -1,16 +1,24 @@
 """TRL's SFT and DPO with our mixin on real ranks, against TRL in one process."""
 
+import copy
+import json
+import math
 import warnings
 
 import datasets
+import peft
 import pytest
+import torch
+import transformers
 import trl
+from safetensors.torch import load_file, save_file
 
 import domino_triton as dt
 from domino_triton.sharding.ranks import ranks_of
-from tests.adapters import adapted_pair, lora, with_peft
-from tests.ranks import devices, mesh, on_ranks
-from tests.reference import ours_like, reference_model
+from tests.adapters import adapted_pair, lora, our_name, with_peft
+from tests.compare import assert_close
+from tests.ranks import devices, mesh, on_ranks, rank
+from tests.reference import assert_same_tensors, ours_like, reference_model
 from tests.trainers import assert_same_files, assert_same_logs, finish, settings, texts, tokenizer
 
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 3}
@@ -44,7 +52,7 @@ def data(method, count, seed):
 def build(kind, method, model, options, **more):
     args = getattr(trl, f"{method}Config")(**{"max_steps": 3, "pad_to_multiple_of": None} | options)
     sets = {"train_dataset": data(method, 24, 0), "eval_dataset": data(method, 8, 5)}
-    return kind(model, args=args, processing_class=tokenizer(), **sets, **more)
+    return kind(model, args=args, processing_class=tokenizer(), **sets | more)
 
 
 def base_of(family):
@@ -104,6 +112,123 @@ def test_a_peft_config_adds_an_adapter_whose_reference_is_the_base_at_no_memory(
     assert_same_logs(*found)
     assert found[0][0]["loss"] == pytest.approx(0.693147, rel=1e-4) != found[0][2]["loss"]
     assert (tmp_path / "adapter_config.json").is_file()
+
+
+def first_log(trainer):
+    trainer.train()
+    return trainer.state.log_history[0]
+
+
+@on_ranks(2)
+def test_precomputed_log_probabilities_are_reused_only_for_the_same_reference(tmp_path):
+    link = mesh()
+    if rank() == 0:
+        data("DPO", 4, 0).save_to_disk(tmp_path / "data")
+    torch.distributed.barrier()
+    base = reference_model("qwen2", num_hidden_layers=1, max_window_layers=0)
+    other_head = copy.deepcopy(base)
+    other_head.lm_head.weight.data[60:] *= 3  # The second rank holds these rows.
+    other_config = reference_model("qwen2", num_hidden_layers=1, max_window_layers=0, rms_norm_eps=0.1)
+    cases = [(base, {}), (base, {}), (other_head, {}), (other_config, {})]
+    cases += [(base, {"ld_alpha": 0.1}), (base, {"max_length": 14})]
+    computed = []
+    for reference, changes in cases:
+        model = ours_like(reference, link)
+        model.config.name_or_path = "base"
+        options = settings(tmp_path / "out", max_steps=1, precompute_ref_log_probs=True, **changes)
+        rows = datasets.load_from_disk(tmp_path / "data")
+        trainer = build(DPO, "DPO", model, options, train_dataset=rows, eval_dataset=None)
+        computed.append(model.program is not None)
+        assert first_log(trainer)["loss"] == pytest.approx(math.log(2), abs=1e-5), changes
+    assert computed == [True, False, True, True, True, True]
+
+
+@on_ranks(2)
+def test_the_padding_of_packed_rows_is_left_out_of_the_balancing_loss(tmp_path):
+    link = mesh()
+    reference = base_of("qwen3_moe")
+    rows = datasets.Dataset.from_dict({"text": texts(6, 0)})
+    found = []
+    ways = [{}, {"packing": True, "max_length": 20}, {"padding_free": True, "max_length": None}]
+    for changes in ways:
+        options = settings(tmp_path, max_steps=1, per_device_train_batch_size=6, pad_to_multiple_of=16, **changes)
+        first = first_log(build(SFT, "SFT", ours_like(reference, link), options, train_dataset=rows))
+        found.append([first[name] for name in ("aux_loss", "loss", "grad_norm")])
+    batch = tokenizer()([text + "100" for text in rows["text"]], padding=True, return_tensors="pt")
+    assert found[0][0] == pytest.approx(reference(batch.input_ids, batch.attention_mask).aux_loss.item(), rel=1e-5)
+    assert found[1] == pytest.approx(found[0], rel=1e-5)
+    assert found[2] == pytest.approx(found[0], rel=1e-5)
+
+
+TEMPLATE = "{% for m in messages %}<start> {{ m.content }} <end> {% endfor %}"
+
+
+def chat_job(kind, model, folder, name, adapter=None, **changes):
+    """Its template comes from a tokenizer with two more tokens, of which one is the EOS."""
+    chats = [[{"role": "user", "content": text}, {"role": "assistant", "content": text}] for text in texts(8, 0)]
+    options = settings(folder / name, max_steps=3, chat_template_path=str(folder / "source"), **changes)
+    rows = datasets.Dataset.from_dict({"messages": chats})
+    config = lora(target_modules=["c_attn"] if model.config.model_type == "gpt2" else ["q_proj"], **adapter or {})
+    return build(kind, "SFT", model, options, train_dataset=rows, eval_dataset=None, peft_config=config)
+
+
+@on_ranks(2)
+def follow_template(folder, want):
+    link = mesh()
+    model = ours_like(base_of("qwen3"), link)
+    trainer = chat_job(SFT, model, folder, "ours")
+    dt.load_full_state_dict(model, dt.full_state_dict(model) | load_file(folder / "start.safetensors"))
+    assert_same_logs(finish(trainer), want, but=["total_flos"], tolerance=5e-4)
+    ours, theirs = (load_file(folder / name / "adapter_model.safetensors") for name in ("ours", "stock"))
+    # peft stores the frozen embedding too, but only where it can read the base's config and see that it has grown.
+    del ours["base_model.model.model.embed_tokens.token_adapter.base_layer.weight"]
+    assert_same_tensors(ours, theirs, 1e-3)
+    ours, theirs = (json.loads((folder / name / "adapter_config.json").read_text()) for name in ("ours", "stock"))
+    assert all(ours[name] == theirs[name] for name in ("trainable_token_indices", "modules_to_save"))
+
+    for adapter, chosen, saved in [
+        ({"trainable_token_indices": [7]}, {"embed_tokens": [7, *range(101, 128)]}, None),
+        ({"modules_to_save": ["embed_tokens"]}, None, ["embed_tokens", "lm_head"]),
+    ]:
+        made = chat_job(SFT, ours_like(base_of("llama"), link), folder, "unused", adapter).model.adapter.settings
+        assert (made.trainable_token_indices, made.modules_to_save) == (chosen, saved)
+
+    for family in "qwen3", "llama", "gpt2":  # The last two are tied.
+        model = ours_like(base_of(family), link)
+        trainer = chat_job(SFT, model, folder, family)
+        before = dt.full_state_dict(model)
+        finish(trainer)
+        saved = transformers.AutoTokenizer.from_pretrained(folder / family)
+        assert (saved.chat_template, saved.eos_token, len(saved)) == (TEMPLATE, "<end>", 128)
+        ids = torch.tensor([saved.encode("<start> 5 6 <end>")])
+        base = base_of(family)
+        base.resize_token_embeddings(len(saved))
+        adapted = peft.PeftModel.from_pretrained(base, folder / family).eval()
+        assert_close(model.eval()(ids).logits, adapted(ids).logits, 1e-4)
+        (rows,) = (name for name in before if "trainable_tokens_delta" in name)
+        assert (dt.full_state_dict(model)[rows][:2] != before[rows][:2]).any(1).all()
+
+        model.merge_and_unload().save_pretrained(folder / f"{family}, merged")
+        assert len(transformers.AutoTokenizer.from_pretrained(folder / f"{family}, merged")) == 128
+        assert transformers.GenerationConfig.from_pretrained(folder / f"{family}, merged").eos_token_id == 102
+
+
+@pytest.mark.slow
+def test_an_adapter_learns_the_tokens_that_a_chat_template_adds(tmp_path):
+    source = tokenizer()
+    source.add_tokens(["<start>", "<end>"], special_tokens=True)
+    source.eos_token = "<end>"
+    source.chat_template = TEMPLATE
+    source.save_pretrained(tmp_path / "source")
+    trainer = chat_job(trl.SFTTrainer, base_of("qwen3"), tmp_path, "stock", use_cpu=True)
+    # The new rows and the adapter's first factors are random, so ours starts from these.
+    start = {
+        our_name(name).replace(".token_adapter.base_layer", ""): tensor.clone()
+        for name, tensor in trainer.model.state_dict().items()
+        if "lora_A" in name or "embed_tokens" in name or "lm_head" in name
+    }
+    save_file(start, tmp_path / "start.safetensors")
+    follow_template(folder=tmp_path, want=finish(trainer))
 
 
 @on_ranks(1)

@@ -1,0 +1,133 @@
+"""Refuses a release of transformers, TRL or accelerate that no longer goes through the methods that we override."""
+
+import inspect
+import sys
+from collections.abc import Iterator, Sequence
+from functools import cache
+from importlib.metadata import version
+from types import CodeType
+from typing import Any
+
+TESTED = {"transformers": "5.27", "trl": "1.20", "accelerate": "1.16"}
+
+# By the package and the name of the class that has them.
+OVERRIDDEN = {
+    ("transformers", "Trainer"): (
+        "_build_accelerator_args",
+        "_finalize_training",
+        "_init_training_state",
+        "_load_best_model",
+        "_load_from_checkpoint",
+        "_load_optimizer_and_scheduler",
+        "_load_rng_state",
+        "_load_scaler",
+        "_save",
+        "_save_checkpoint",
+        "_save_optimizer_and_scheduler",
+        "_save_rng_state",
+        "_set_signature_columns_if_needed",
+        "_wrap_model",
+        "compute_loss",
+        "create_accelerator_and_postprocess",
+        "create_optimizer",
+        "evaluate",
+        "evaluation_loop",
+        "floating_point_ops",
+        "get_batch_samples",
+        "get_decay_parameter_names",
+        "get_resumed_dataloader",
+        "get_total_train_batch_size",
+        "predict",
+        "prediction_step",
+        "set_initial_training_values",
+        "train",
+        "training_step",
+    ),
+    ("trl", "DPOTrainer"): ("_precompute_ref_logps", "compute_ref_log_probs"),
+}
+OF_ACCELERATOR = (
+    "backward",
+    "clip_grad_norm_",
+    "dispatch_batches",
+    "gather",
+    "gather_for_metrics",
+    "is_main_process",
+    "no_sync",
+    "num_processes",
+    "optimizer_step_was_skipped",
+    "prepare_data_loader",
+    "prepare_model",
+    "prepare_optimizer",
+    "process_index",
+    "reduce",
+    "unwrap_model",
+    "wait_for_everyone",
+)
+CALLED_BY_USERS = ("train", "predict")
+# Private attributes that we read or set.
+ATTRIBUTES = {
+    ("transformers", "Trainer"): ("_get_output_dir", "_signature_columns"),
+    ("trl", "DPOTrainer"): ("_precompute_model_hash",),
+}
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    """What the functions in it look up or set. A class's body names each of its methods, so that does not count."""
+    if code.co_flags & inspect.CO_OPTIMIZED:
+        yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+@cache
+def _names_used_by(module: Any) -> frozenset[str]:
+    return frozenset(_names_in(module.__loader__.get_code(module.__name__)))
+
+
+def _takes_the_same_arguments(ours: Any, theirs: Any) -> bool:
+    """Their callers may give any of them by position or by name."""
+    parameters = inspect.signature(theirs).parameters.values()
+    names = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    try:
+        inspect.signature(ours).bind(*names)
+        inspect.signature(ours).bind(**dict.fromkeys(names))
+    except TypeError:
+        return False
+    return True
+
+
+def _changes(mixin: type, base: type, methods: Sequence[str], attributes: Sequence[str]) -> Iterator[str]:
+    used = _names_used_by(sys.modules[base.__module__])
+    for name in methods:
+        if not hasattr(base, name):
+            yield f"has no {name}"
+        elif name not in used and name not in CALLED_BY_USERS:
+            yield f"no longer calls {name}"
+        elif not _takes_the_same_arguments(getattr(mixin, name), getattr(base, name)):
+            yield f"gives {name} other arguments"
+    yield from (f"has no {name}" for name in attributes if name not in used)
+
+
+def _refuse(package: str, base: type, change: str) -> None:
+    raise ImportError(
+        f"{base.__name__} of {package} {version(package)} {change}, which dt.TrainerMixin relies on; "
+        f"upgrade domino-triton, or pip install '{package}=={TESTED[package]}.*'"
+    )
+
+
+def check_trainer(kind: type, mixin: type) -> None:
+    """`kind` is a trainer's class, and `mixin` is ours among its bases."""
+    for base in kind.__mro__:
+        package = base.__module__.partition(".")[0]
+        key = package, base.__name__
+        if key in OVERRIDDEN:
+            for change in _changes(mixin, base, OVERRIDDEN[key], ATTRIBUTES[key]):
+                _refuse(package, base, change)
+
+
+def check_accelerator(ours: type) -> None:
+    (base,) = ours.__bases__
+    for name in OF_ACCELERATOR:
+        if not hasattr(base, name):
+            _refuse("accelerate", base, f"has no {name}")

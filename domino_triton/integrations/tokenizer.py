@@ -1,0 +1,48 @@
+"""Makes a trainer's tokenizer the one that its model is saved with."""
+
+import json
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..models.causal_lm import CausalLM
+from ..models.tokenizer_files import SETTINGS, tokenizer_among, vocabulary, without_tokenizer
+
+_HOW_IT_WAS_LOADED = ("is_local", "local_files_only", "name_or_path")
+
+
+def _files_of(tokenizer: Any) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        paths = [path for path in Path(folder).rglob("*") if path.is_file()]
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def _loaded(kind: Any, files: Mapping[str, bytes]) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in files.items():
+            Path(folder, name).parent.mkdir(exist_ok=True)
+            Path(folder, name).write_bytes(data)
+        return kind.from_pretrained(folder)
+
+
+def _comparable(files: Mapping[str, bytes]) -> dict[str, Any]:
+    settings = json.loads(files[SETTINGS])
+    return {**files, SETTINGS: {key: value for key, value in settings.items() if key not in _HOW_IT_WAS_LOADED}}
+
+
+def _is_unchanged(tokenizer: Any, files: Mapping[str, bytes], original: Mapping[str, bytes]) -> bool:
+    """Whether the tokenizer, which saves itself as `files`, is still what the `original` files describe."""
+    if "tokenizer.json" not in original or vocabulary(original) != vocabulary(files):
+        return False
+    kind = type(getattr(tokenizer, "tokenizer", tokenizer))  # A processor has one inside.
+    return _comparable(_files_of(_loaded(kind, original))) == _comparable(files)
+
+
+def give_tokenizer(model: CausalLM, tokenizer: Any) -> None:
+    """The model's own files stay while they say the same, since transformers 4 cannot read what version 5 saves."""
+    files = _files_of(tokenizer)
+    original = tokenizer_among(model.companions)
+    if tokenizer_among(files) != original and not _is_unchanged(tokenizer, files, original):
+        model.take_companions(without_tokenizer(model.companions) | files)
