@@ -7,7 +7,7 @@ import transformers
 import domino_triton as dt
 from tests.compare import assert_close
 from tests.domino_triton.test_trainer import build
-from tests.ranks import devices, mesh, on_ranks, rank
+from tests.ranks import mesh, on_ranks, rank
 from tests.reference import ours_like, reference_model
 from tests.trainers import settings
 
@@ -30,8 +30,10 @@ def losses_of(trainer):
     return [line["loss"] for line in trainer.state.log_history if "loss" in line]
 
 
-@devices
-@pytest.mark.parametrize("tp", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("device", "tp"),
+    [("cpu", 1), pytest.param("cpu", 2, marks=pytest.mark.slow), pytest.param("cuda", 1, marks=pytest.mark.gpu)],
+)
 @on_ranks(lambda p: 2 * p["tp"])
 def test_the_first_replica_alone_can_call_the_model(device, tp, tmp_path):
     def look(trainer):

@@ -30,23 +30,31 @@ def on_streams(kind, model, options, count, shards):
 
 
 @on_ranks(lambda p: p["tp"] * p["dp"])
-def follow(tp, dp, folder, want):
-    link = mesh(tp)
+def follow(device, tp, dp, folder, want):
+    link = mesh(tp, device)
     for (count, shards), logs in want.items():
-        options = settings(folder / f"our {count}", dp, **EVALUATING)
+        options = settings(folder / f"our {count}", dp, dataloader_pin_memory=device == "cuda", **EVALUATING)
         got = finish(on_streams(dt.Trainer, ours_like(small(), link), options, count, shards))
         assert_same_logs(got, logs, but=["total_flos"])
         assert got[-2]["eval_rows"] == count
         assert_same_files(folder / f"our {count}", folder / str(count))
 
 
-@pytest.mark.parametrize(("tp", "dp"), [(1, 2), *(pytest.param(n, n, marks=pytest.mark.slow) for n in (1, 2))])
-def test_each_row_of_a_stream_is_learnt_and_evaluated_once_a_pass(tp, dp, tmp_path):
+@pytest.mark.parametrize(
+    ("device", "tp", "dp"),
+    [
+        ("cpu", 1, 2),
+        pytest.param("cpu", 1, 1, marks=pytest.mark.slow),
+        pytest.param("cpu", 2, 2, marks=pytest.mark.slow),
+        pytest.param("cuda", 1, 2, marks=pytest.mark.gpu),
+    ],
+)
+def test_each_row_of_a_stream_is_learnt_and_evaluated_once_a_pass(device, tp, dp, tmp_path):
     want = {}
     for count, shards in STREAMS:
         options = settings(tmp_path / str(count), use_cpu=True, **EVALUATING)
         want[count, shards] = finish(on_streams(transformers.Trainer, small(), options, count, shards))
-    follow(tp=tp, dp=dp, folder=tmp_path, want=want)
+    follow(device=device, tp=tp, dp=dp, folder=tmp_path, want=want)
 
 
 def trl_on_a_stream(kind, method, model, options, count, **more):
