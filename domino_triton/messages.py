@@ -11,8 +11,13 @@ def one_line(text: object) -> str:
     return "".join(c if c.isprintable() else " " if c.isspace() else repr(c)[1:-1] for c in str(text))
 
 
+def in_words(error: object) -> str:
+    """An error's message. Python's own MemoryError has none."""
+    return str(error) or ("out of memory" if isinstance(error, MemoryError) else type(error).__name__)
+
+
 def complain(error: object) -> None:
-    print(f"error: {one_line(error)}", file=sys.stderr, flush=True)
+    print(f"error: {one_line(in_words(error))}", file=sys.stderr, flush=True)
 
 
 def plain_warnings() -> None:

@@ -4,14 +4,31 @@ import os
 import signal
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
+from io import StringIO
 from pathlib import Path
 
 import pytest
+import torch
 
+from domino_triton.run import loop
+from domino_triton.run.job import prepare
+from domino_triton.run.settings import combine
 from tests.command import ROOT, metrics
 
 STEPS = 24
+
+
+def train(status=0, **flags):
+    """Runs the command's job on the test's own ranks. Returns what was shown; None if the run had finished before."""
+    job = prepare(combine({"device": "cpu"} | flags, None))
+    if job.finished:
+        return None
+    with redirect_stdout(StringIO()) as shown:
+        assert loop.train(job) == status
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        torch.distributed.barrier()  # The first rank draws the picture last.
+    return shown.getvalue()
 
 
 @contextmanager

@@ -4,7 +4,9 @@ import json
 from itertools import groupby
 
 from domino_triton.data.corpus import prepare_corpus
+from domino_triton.data.listing import Finder
 from domino_triton.data.tokenizer import byte_tokenizer_files, load_tokenizer
+from domino_triton.data.tokens import Tokenizing
 
 BYTES = byte_tokenizer_files()
 
@@ -37,8 +39,13 @@ def write(path, data):
     return path
 
 
-def documents(*paths, files=BYTES, vocabulary=257, **options):
-    corpus = prepare_corpus(list(map(str, paths)), files, vocabulary, **options)
+def corpus_in(*paths, files=BYTES, vocabulary=257, column=None, held_out=False):
+    found = Finder(held_out).find(list(map(str, paths)))
+    return prepare_corpus(found, Tokenizing(files, vocabulary, column))
+
+
+def documents(*paths, **options):
+    corpus = corpus_in(*paths, **options)
     return [corpus.document(n).tolist() for n in range(corpus.documents)]
 
 

@@ -18,6 +18,11 @@ from .launch import launch, preload
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
+OF_THE_DATA = (
+    *("model", "revision", "token", "tokenizer", "chat_template", "template_date"),
+    *("data", "data_weights", "text_column", "eval_data", "seq", "lora", "device"),
+)
+LISTS = ("--data", "--data-weights", "--eval-data")
 Dtype = Literal["float32", "bfloat16", "float16"]
 Tp = Annotated[int | None, typer.Option(min=1, help="Tensor-parallel ranks. By default 2, or all of the launcher's.")]
 Chunks = Annotated[int | None, typer.Option(min=1, help="Pins the plan to this many chunks. By default it is tuned.")]
@@ -54,18 +59,19 @@ def _options(
 def train(settings: Settings) -> None:
     """Train or fine-tune a model. With no flags, a tiny byte-level one on Python's own source."""
     _start_early("run.loop", 1 if settings.dry_run else (settings.tp or 1) * (settings.dp or 1))
-    from ..run import across_hosts, estimate, job, journal, loop, sources
+    from ..run import across_hosts, estimate, job, loop, sources, trackers
     from ..sharding.meeting import several_hosts
 
     first = os.environ.get("RANK", "0") == "0"  # Under a launcher every rank comes this way, and would say the same.
     if settings.dry_run:
-        model = sources.Sources(settings).config
-        shown = estimate.describe(model, job.lay_out(settings, model), settings.recompute, settings.adapter)
+        named = sources.Sources(settings)
+        layout = job.lay_out(named)
+        tokens = named.data.control_tokens if settings.lora and settings.data and not settings.seq else []
+        shown = estimate.describe(named.config, layout, settings.recompute, settings.adapter, tokens)
         if first:
             print(shown)
         return
-    if settings.tensorboard:
-        journal.require_tensorboard()
+    trackers.check_trackers(settings, connect=first)
     with nullcontext() if first else warnings.catch_warnings(action="ignore"):
         prepared = (across_hosts.prepare_together if several_hosts() else job.prepare)(settings)
     if prepared.finished:
@@ -77,7 +83,7 @@ def train(settings: Settings) -> None:
 
 
 @app.command()
-@with_settings(("model", "revision", "token", "tokenizer", "chat_template", "data", "text_column", "seq"))
+@with_settings(OF_THE_DATA)
 def data(settings: Settings, show: Annotated[int, typer.Option(min=0, help="Documents to show.")] = 2) -> None:
     """Count what train would learn of the data, and show examples with the learnt part marked."""
     from .data import show_data
@@ -170,7 +176,7 @@ def spread_paths(arguments: list[str]) -> list[str]:
     spread, flag = list[str](), None
     for argument in arguments:
         if argument.startswith("-"):
-            flag = name if (name := argument.partition("=")[0]) in ("--data", "--eval-data") else None
+            flag = name if (name := argument.partition("=")[0]) in LISTS else None
         elif flag and spread[-1] != flag:
             spread.append(flag)
         spread.append(argument)

@@ -8,20 +8,24 @@ import numpy as np
 from rich.console import Console
 
 from ..data.census import Census, learnt_tokens
-from ..data.packing import Samples
+from ..data.mixture import Mixture, pack
+from ..data.packing import Packed
 from ..data.store import PLAIN
 from ..data.tokenizer import is_tokenizer, load_tokenizer
+from ..messages import one_line
 from ..run.job import sequence_length
 from ..run.settings import Settings
 from ..run.sources import Sources
+from ..sharding.start import choose_device
 
 SHOWN = 2000  # tokens of one stretch
 STYLES = {"context": "", "learnt": "green", "cut": "red"}
 
 
-def _counts(samples: Samples, census: Census) -> dict[str, str]:
+def _counts(samples: Packed, census: Census) -> dict[str, str]:
     corpus, length = samples.corpus, samples.length
-    lengths, learnt, lost = corpus.lengths(), learnt_tokens(samples), corpus.tokens - samples.filled
+    lengths, learnt = corpus.lengths(), learnt_tokens(samples)
+    lost = corpus.tokens - sum(each.filled for each in (samples.sets if isinstance(samples, Mixture) else [samples]))
     least, median, tail, most = np.quantile(lengths, [0, 0.5, 0.99, 1], method="higher")
     plain = corpus.documents - census.examples
     fates = f"{census.cut:,} example(s) lose their end, {census.lost + census.idle:,} are left out"
@@ -49,10 +53,13 @@ def _stretches(document: np.ndarray, kept: int, tokenizer: Any) -> Iterator[tupl
 
 def show_data(settings: Settings, show: int) -> None:
     sources, console = Sources(settings), Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    length = sequence_length(settings.seq, sources.config, "cuda")
-    samples = Samples(corpus := sources.corpus(), length, None)
+    length = sequence_length(sources, settings.device or choose_device(None, 1, False))
+    corpus = sources.data
+    samples = pack(corpus, length, None)
     for name, figures in _counts(samples, census := Census.of(samples)).items():
         console.print(f"{name:10} {figures}")
+    for line in samples.describe(settings.data):
+        console.print(f"{'mix':10} {one_line(line)}")
     tokenizer = load_tokenizer(sources.tokenizer_files) if show and is_tokenizer(sources.tokenizer_files) else None
     for number, onset in enumerate(corpus.onsets()[:show]):
         document = corpus.document(number)

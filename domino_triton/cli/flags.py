@@ -22,7 +22,8 @@ def _option(name: str) -> Any:
     if typing.get_origin(kind) is Literal:
         kind, metavar = str, "|".join(typing.get_args(kind))
     elif typing.get_origin(kind) is tuple:
-        kind, metavar = list[str], "PATH..."
+        numbers = typing.get_args(kind)[0] is float
+        kind, metavar = (list[float], "NUMBER...") if numbers else (list[str], "PATH...")
     text = field.description + ("" if field.default in (None, ()) or kind is bool else f" By default {field.default}.")
     spelling = f"{flag}/--no-{flag[2:]}" if kind is bool and not field.exclude else flag
     return Annotated[kind | None, typer.Option(spelling, help=text, metavar=metavar)]

@@ -12,10 +12,11 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
 
-from ..messages import EXPECTED, complain, plain_warnings
+from ..messages import EXPECTED, complain, in_words, plain_warnings
 from ..processes import STOP_SIGNALS, die_with_parent
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
+MOST_RANKS = 128
 GRACE = 3.0  # seconds for the other ranks to say what they were waiting for, once one has failed
 
 
@@ -55,7 +56,7 @@ def _perform(function: Callable[..., int | None], arguments: Sequence[Any], repo
             dist.destroy_process_group()
         return status
     except EXPECTED as error:
-        report(str(error))
+        report(in_words(error))
     except KeyboardInterrupt:
         _finish(130)
     except BaseException:
@@ -105,6 +106,8 @@ def launch(function: Callable[..., int | None], arguments: Sequence[Any], ranks:
     """Returns the exit status. No rank outlives the call or this process. With `inline`, one rank is this process."""
     if "RANK" in os.environ or (ranks == 1 and inline):
         return _perform(function, arguments, complain)
+    if ranks > MOST_RANKS:
+        raise ValueError(f"{ranks} ranks are over the limit of {MOST_RANKS} on one machine; start them with a launcher")
     import torch.distributed as dist
 
     listener = socket.create_server(("127.0.0.1", 0))

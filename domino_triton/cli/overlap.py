@@ -11,6 +11,7 @@ from torch import Tensor
 from ..messages import one_line
 from ..models.causal_lm import CausalLM
 from ..models.loading import from_config
+from ..models.replacing import replacing
 from ..run.job import local_device
 from ..scheduler.emulated import emulate
 from ..scheduler.graphs import graphed
@@ -55,7 +56,8 @@ def _measure(trial: Trial, link: Link | None, device: str, share_gpu: bool, out:
     report.link = one_line(report.link) + (", ranks sharing one card" if ranks.shared_gpu else "")
     report.details = {"model": trial.model, "tp": trial.tp, "batch": ids.shape[0], "seq": ids.shape[1]}
     if dist.get_rank() == 0:
-        report.save(out)
+        with replacing(out) as replacement:
+            report.save(replacement.staging)
         print(report)
         if cause := report.likely_cause():
             print(f"little is hidden: {cause}")

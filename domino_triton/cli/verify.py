@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..models.configs import is_preset
 from ..models.hub import WEIGHTS, fetch
-from ..models.loading import from_config, from_pretrained
+from ..models.loading import from_config, from_pretrained, plain_weights
 from ..models.multimodal import text_tensors
 from ..models.presets import PRESETS
 from ..run.job import types_in_words
@@ -104,6 +104,8 @@ def agrees(
 ) -> bool:
     """Collective. Only the first rank compares; it names the `listed` worst gradients."""
     dtype, preset = getattr(torch, dtype_name), is_preset(trial.model)
+    if not preset:
+        plain_weights(trial.model, trial.config)  # It refuses a folder that holds more than the config describes.
     options: dict[str, Any] = {"dtype": dtype, "overlap": trial.overlap, "recompute": recompute, **trial.overrides}
     model = (from_config if preset else from_pretrained)(trial.model, ranks, precision=trial.precision, **options)
     ids, scale = trial.tokens(ranks.device), 256.0 if dtype == torch.float16 else 1.0

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .packing import Samples
+from .corpus import Corpus
+from .packing import Packed
 from .store import NOTHING, PLAIN
 
 
@@ -21,7 +22,7 @@ class Census:
     idle: int  # examples left out, since they have no learnt token
 
     @classmethod
-    def of(cls, samples: Samples) -> "Census":
+    def of(cls, samples: Packed) -> "Census":
         lengths, onsets, length = samples.corpus.lengths(), samples.corpus.onsets(), samples.length
         lengths, onsets = lengths[onsets != PLAIN], onsets[onsets != PLAIN]
         return cls(
@@ -58,8 +59,14 @@ class Census:
             warnings.warn(f"left out {self.idle:,} {of_all}, which have no token that carries a loss", stacklevel=1)
 
 
-def learnt_tokens(samples: Samples) -> int:
-    """In an epoch. It reads every token, so a run does not ask."""
+def longest_example(corpus: Corpus) -> int:
+    """The tokens of the longest example that has something to learn."""
+    onsets = corpus.onsets()
+    return int(corpus.lengths()[(onsets != PLAIN) & (onsets != NOTHING)].max(initial=0))
+
+
+def learnt_tokens(samples: Packed) -> int:
+    """In one pass over the corpus. It reads every token, so a run does not ask."""
     corpus, block = samples.corpus, 2**24
     lengths, onsets, count = corpus.lengths(), corpus.onsets(), 0
     for tokens, bounds in corpus.arrays:

@@ -4,6 +4,7 @@ import json
 from typing import Any, NamedTuple
 
 from .fields import nested, present, string
+from .loss_flags import message_is_learnt, refuse_flags_on_parts
 
 Message = dict[str, Any]
 ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
@@ -43,6 +44,7 @@ def _message(given: Any, where: str) -> Message:
         if theirs in message and ours not in message:
             message[ours] = message.pop(theirs)
     role = string(message, "role", where).strip().lower()
+    refuse_flags_on_parts(message.get("content"), where)
     if bare := message.pop("content" if role == "function_call" else "function_call", None):
         functions = nested(bare, (dict, list), "a function call", where)
         functions = functions if isinstance(functions, list) else [functions]
@@ -51,6 +53,8 @@ def _message(given: Any, where: str) -> Message:
         message["tool_calls"] = [_call(call, where) for call in calls]
     if field := next((field for field in REASONING if message.get(field)), None):
         message |= dict.fromkeys(REASONING[:2], string(message, field, where))
+    if refusal := message.pop("refusal", None):  # OpenAI's API puts it beside an empty content.
+        message["content"] = message.get("content") or refusal
     if calls or field:
         message.setdefault("content", "")
     role = ROLES.get(role, role)
@@ -67,15 +71,34 @@ def messages_of(value: Any, field: str, where: str) -> list[Message]:
     return [_message(message, where) for message in nested(value, list, repr(field), where)]
 
 
-def conversation_of(messages: list[Message], record: dict[str, Any], where: str, context: int = 0) -> Conversation:
-    """No reply among the first `context` messages is learnt. `record` may add a system prompt and tools."""
-    if record.get("system") and all(message["role"] != "system" for message in messages):
-        messages, context = [{"role": "system", "content": string(record, "system", where)}, *messages], context + 1
-    weights = [message.pop("weight", 1) for message in messages]
-    if odd := [weight for weight in weights if weight not in (0, 1)]:
-        raise ValueError(f"{where}: a message's weight is {odd[0]!r}; it must be 1 to learn it, or 0 for context")
-    if not (replies := [n for n, message in enumerate(messages) if message["role"] == "assistant" and n >= context]):
+def _says_something(message: Message) -> bool:
+    return bool(message["content"].strip() or "tool_calls" in message or message.get(REASONING[0]))
+
+
+def _with_system(messages: list[Message], record: dict[str, Any], where: str) -> list[Message]:
+    if not record.get("system"):
+        return messages
+    system = string(record, "system", where)
+    if all(message["role"] != "system" for message in messages):
+        return [{"role": "system", "content": system}, *messages]
+    if not any(system.strip() in message["content"] for message in messages):
+        raise ValueError(f"{where}: 'system' differs from the system message among the messages; keep one of them")
+    return messages
+
+
+def conversation_of(given: list[Message], record: dict[str, Any], where: str, context: int = 0) -> Conversation:
+    """No reply among the first `context` messages is learnt. `record` may add a system prompt, tools and documents.
+
+    An empty reply is context too, since it would only teach the model to stop at once.
+    """
+    messages = _with_system(given, record, where)
+    context += len(messages) - len(given)
+    flagged = [message_is_learnt(message, where) for message in messages]
+    if all(message["role"] != "assistant" for message in messages[context:]):
         raise ValueError(f"{where}: no message has the role 'assistant', so there is nothing to learn")
+    learnt = [n for n in range(context, len(messages)) if flagged[n] and _says_something(messages[n])]
+    for message in messages:
+        message.pop("weight", None)
     options = nested(record.get("chat_template_kwargs") or {}, dict, "'chat_template_kwargs'", where)
     tools = nested(record.get("tools") or [], (list, dict), "'tools'", where)
     if functions := nested(record.get("functions") or [], list, "'functions'", where):
@@ -83,4 +106,8 @@ def conversation_of(messages: list[Message], record: dict[str, Any], where: str,
     if tools:
         tools = tools if isinstance(tools, list) else [tools]
         options = options | {"tools": [nested(tool, dict, "a tool", where) for tool in tools]}
-    return Conversation(messages, [n for n in replies if weights[n]], options)
+    if documents := nested(record.get("documents") or [], list, "'documents'", where):
+        options = options | {"documents": documents}
+    if isinstance(record.get("enable_thinking"), bool):
+        options = {"enable_thinking": record["enable_thinking"]} | options
+    return Conversation(messages, learnt, options)

@@ -2,21 +2,21 @@
 
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
 from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
-from .examples import COLUMNS, with_columns
+from .examples import COLUMNS
+from .fields import field_name
 from .files import DataFile, partner
 from .indexed import open_indexed, scan
-from .listing import Skip, find_files
-from .readers import Record, read_records
+from .readers import read_records
 from .store import PLAIN, Summary, cached, write_batches
-from .tokenizer import Files, is_tokenizer, load_tokenizer
-from .tokens import Encoder, in_batches
+from .tokenizer import is_tokenizer, load_tokenizer
+from .tokens import Encoder, Tokenizing, in_batches
 from .workers import in_parallel
 
 
@@ -25,8 +25,32 @@ class Corpus:
     """Holds only paths, so that it can be handed to other processes."""
 
     parts: list[Path]  # folders in the cache, and .idx files
-    fingerprint: int  # of the tokens, wherever the files lie
-    stops: list[int] = field(default_factory=list)  # the tokens that end what the model learns to write
+    summaries: list[Summary]  # of each part
+    sets: list["Corpus"] = field(default_factory=list)  # where it is a mix: the same parts, by data set
+    weights: Sequence[float] = ()
+
+    @classmethod
+    def mixed(cls, sets: list["Corpus"], weights: Sequence[float]) -> "Corpus":
+        parts = [part for each in sets for part in each.parts]
+        return cls(parts, [summary for each in sets for summary in each.summaries], sets, weights)
+
+    @property
+    def fingerprint(self) -> int:
+        """Of the tokens, where their documents end and how they are mixed, wherever the files lie."""
+        if self.sets:
+            shares = [round(weight / sum(self.weights), 12) for weight in self.weights]
+            return zlib.crc32(repr([[each.fingerprint for each in self.sets], shares]).encode())
+        return zlib.crc32(repr([(each["checksum"], each.get("layout")) for each in self.summaries]).encode())
+
+    @property
+    def stops(self) -> list[int]:
+        """The tokens that end what the model learns to write."""
+        return list(dict.fromkeys(token for each in self.summaries for token in each.get("stops", ())))
+
+    @property
+    def control_tokens(self) -> list[int]:
+        """The template's own tokens, as far as the examples have them."""
+        return sorted({token for each in self.summaries for token in each.get("control", ())})
 
     @cached_property
     def arrays(self) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -39,7 +63,7 @@ class Corpus:
         ]
 
     def __getstate__(self) -> dict[str, object]:
-        return {"parts": self.parts, "fingerprint": self.fingerprint, "stops": self.stops}
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     @property
     def tokens(self) -> int:
@@ -71,52 +95,18 @@ class Corpus:
         return tokens[bounds[number] : bounds[number + 1]]
 
 
-def _write_tokens(
-    files: Sequence[DataFile], tokenizer_files: Files, vocabulary: int, column: str | None, entry: Path
-) -> Summary:
-    tokenizer = load_tokenizer(tokenizer_files) if is_tokenizer(tokenizer_files) else None
-    encoder, guessed = Encoder(tokenizer, vocabulary), dict[str, Path]()
-
-    def records() -> Iterator[tuple[Record, str | None]]:
-        for file in files:
-            for record, own in with_columns(
-                read_records(file, [column] if column else COLUMNS, len(files) == 1), column
-            ):
-                if own and not column:
-                    guessed.setdefault(own, file.path)
-                yield record, own
-
+def _write_tokens(files: Sequence[DataFile], how: Tokenizing, entry: Path) -> Summary:
+    tokenizer = load_tokenizer(how.tokenizer_files) if is_tokenizer(how.tokenizer_files) else None
+    encoder = Encoder(tokenizer, how)
+    columns = [field_name(how.column)] if how.column else COLUMNS
+    records = (record for file in files for record in read_records(file, columns, alone=len(files) == 1))
     try:
-        summary = write_batches(in_parallel(encoder, in_batches(records(), lambda each: each[0].size)), entry)
+        summary = write_batches(in_parallel(encoder, in_batches(records, lambda record: record.size)), entry)
     except RecursionError:  # on its way to a worker
         raise ValueError(f"a record of {files[0].path}, or of a file after it, is nested too deeply") from None
-    summary["notes"] += [f"took the column {name!r} of {path} as plain text" for name, path in guessed.items()]
+    if summary["tokens"] < 2:
+        raise ValueError("; ".join([f"{files[0].path} holds no text to train on", *summary["notes"]]))
     return summary | {"stops": list(dict.fromkeys(summary["stops"] + encoder.closing))}
-
-
-def assemble(
-    files: Sequence[DataFile],
-    tokenizer_files: Files,
-    vocabulary: int,
-    settings: object,
-    write: Callable[[Sequence[DataFile], Path], Summary],
-) -> list[tuple[Path, Summary]]:
-    """A corpus's parts. `write` tokenizes into a cache entry, and `settings` is whatever else its result depends on."""
-
-    def make(entry: Path) -> Summary:
-        if (summary := write(texts, entry))["tokens"] < 2:
-            raise ValueError(f"{texts[0].path} holds no text to train on")
-        return summary
-
-    found = []
-    if texts := [file for file in files if file.kind != "indexed"]:
-        tokenizer = [(name, zlib.crc32(data)) for name, data in sorted(tokenizer_files.items())]
-        key = settings, vocabulary, tokenizer, [file.kind for file in texts]
-        found.append(cached([file.path for file in texts], key, make))
-    for index in (file.path for file in files if file.kind == "indexed"):
-        open_indexed(index)
-        found.append((index, cached([index, partner(index, ".bin")], vocabulary, partial(_scan, index, vocabulary))[1]))
-    return found
 
 
 def _scan(index: Path, vocabulary: int, entry: Path) -> Summary:
@@ -124,25 +114,20 @@ def _scan(index: Path, vocabulary: int, entry: Path) -> Summary:
     return {"checksum": scan(index, vocabulary)}
 
 
-def prepare_corpus(
-    names: Sequence[str],
-    tokenizer_files: Files,
-    vocabulary: int,
-    *,
-    column: str | None = None,
-    skip: Skip = lambda path: False,
-    held_out: bool = False,
-) -> Corpus:
+def prepare_corpus(files: Sequence[DataFile], how: Tokenizing) -> Corpus:
     """Reads and checks everything, so that a bad record stops the run before it starts."""
-    files = find_files(names, skip, held_out)
-    if column and all(file.kind in ("text", "indexed") for file in files) and not held_out:
-        raise ValueError(f"--text-column {column} needs a file of records, and {files[0].path} has no columns")
-
-    def write(texts: Sequence[DataFile], entry: Path) -> Summary:
-        return _write_tokens(texts, tokenizer_files, vocabulary, column, entry)
-
-    parts, summaries = zip(*assemble(files, tokenizer_files, vocabulary, column, write), strict=True)
-    for note in summaries[0].get("notes", ()):
-        warnings.warn(note, stacklevel=1)
-    fingerprint = zlib.crc32(repr([(each["checksum"], each.get("layout")) for each in summaries]).encode())
-    return Corpus(list(parts), fingerprint, summaries[0].get("stops", []))
+    corpus = Corpus([], [])
+    if texts := [file for file in files if file.kind != "indexed"]:
+        tokenizer = [(name, zlib.crc32(data)) for name, data in sorted(how.tokenizer_files.items())]
+        key = how._replace(tokenizer_files={}), tokenizer, [file.kind for file in texts]
+        entry, summary = cached([file.path for file in texts], key, partial(_write_tokens, texts, how))
+        corpus.parts.append(entry)
+        corpus.summaries.append(summary)
+        for note in summary["notes"]:
+            warnings.warn(note, stacklevel=1)
+    for index in (file.path for file in files if file.kind == "indexed"):
+        open_indexed(index)
+        _, summary = cached([index, partner(index, ".bin")], how.vocabulary, partial(_scan, index, how.vocabulary))
+        corpus.parts.append(index)
+        corpus.summaries.append(summary)
+    return corpus

@@ -1,9 +1,33 @@
 """Takes values of the expected type out of a record, or names the one that is wrong."""
 
 import json
+import re
+from functools import lru_cache
 from typing import Any
 
-from .readers import check_size
+from .records import check_size
+
+_SYNONYMS = {
+    **dict.fromkeys(("inputs", "input_text", "input_data", "user_input"), "input"),
+    **dict.fromkeys(("system_prompt", "system_message"), "system"),
+    **{f"{name}_text": name for name in ("instruction", "context", "output", "response", "prompt", "completion")},
+}
+
+
+@lru_cache(2**10)
+def field_name(key: str) -> str:
+    """A key or a column's title as this package spells it: "Input Text" is input."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\s-]+", "_", key.strip()).lower()
+    return _SYNONYMS.get(words, words)
+
+
+def with_field_names(record: dict[str, Any]) -> dict[str, Any]:
+    """Where two keys have one name, the one that is spelt so has it, and the other stays as it is."""
+    named: dict[str, Any] = {}
+    for key, value in record.items():
+        name = field_name(key)
+        named[key if name in record or name in named else name] = value
+    return named
 
 
 def encodable(text: str, what: str, where: str) -> str:

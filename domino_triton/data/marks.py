@@ -6,18 +6,20 @@ The template's source gets a statement that prints a mark at each turn of its ou
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 Span = tuple[int, int]
 PLACE = "domino_triton_place"  # a message's place in its chat, as one more of its keys
 _EDGE = "\ufdd0"  # Unicode sets this one aside for a program's own use.
-_MARK = re.compile(rf"{_EDGE}(\d+|end|open|close){_EDGE}")
+_MARK = re.compile(rf"{_EDGE}(\d+|pass|end|open|close){_EDGE}")
 
 
 class Marked(NamedTuple):
     text: str
     turns: dict[int, Span]  # for each message that made one stretch of the text, that stretch
     generated: list[tuple[int | None, Span]]  # what the generation tags enclose, each after the turn last begun
+    passes: Sequence[Span] = ()  # what each pass of the outermost loops made, where they were marked without places
 
 
 def _print(mark: str, loop_variable: str | None = None) -> str:
@@ -25,8 +27,11 @@ def _print(mark: str, loop_variable: str | None = None) -> str:
     return f" print ('{_EDGE}' ~ {mark} ~ '{_EDGE}'{only}) "
 
 
-def with_marks(source: str) -> str:
-    """A statement goes in between a tag's own delimiters, so their white space control acts as it did."""
+def with_marks(source: str, by_place: bool = True) -> str:
+    """The template with statements that print marks: for each message that a loop takes, or else for every pass.
+
+    A statement goes in between a tag's own delimiters, so their white space control acts as it did.
+    """
     from jinja2 import Environment
 
     parts, tag, depth, variable = list[str](), list[tuple[str, str]](), 0, ""
@@ -42,8 +47,8 @@ def with_marks(source: str) -> str:
         names, statements = [text for kind, text in tag if kind == "name"], ["".join(text for _, text in tag[1:-1])]
         word = names[0] if names else ""
         if word == "for" and depth == 0 and "in" in names:
-            variable = names[names.index("in") - 1]
-            statements.append(_print(f"{variable}.{PLACE}", variable))
+            variable = names[names.index("in") - 1] if by_place else ""
+            statements.append(_print(f"{variable}.{PLACE}" if by_place else "'pass'", variable))
         elif word in ("endfor", "continue", "break") and depth == 1:
             statements.insert(0, _print("'end'", variable))
         elif word == "generation":
@@ -64,6 +69,7 @@ def read_marks(rendered: str) -> Marked:
     parts = _MARK.split(rendered)
     text, stretches = "".join(parts[::2]), defaultdict[int, list[Span]](list)
     generated: list[tuple[int | None, Span]] = []
+    passes: list[Span] = []
     at, opened, began, inside, latest = 0, 0, 0, False, None
     for before, mark in zip(parts[::2], parts[1::2], strict=False):
         at += len(before)
@@ -74,6 +80,9 @@ def read_marks(rendered: str) -> Marked:
         else:
             if inside and latest is not None and text[began:at].strip():
                 stretches[latest].append((began, at))
+            elif inside and latest is None:
+                passes.append((began, at))
             began, inside = at, mark != "end"
-            latest = int(mark) if inside else latest
-    return Marked(text, {place: spans[0] for place, spans in stretches.items() if len(spans) == 1}, generated)
+            latest = int(mark) if mark.isdigit() else latest
+    turns = {place: spans[0] for place, spans in stretches.items() if len(spans) == 1}
+    return Marked(text, turns, generated, passes)

@@ -27,7 +27,42 @@ def best_fit(sizes: np.ndarray, length: int) -> np.ndarray:
     return homes
 
 
-class Samples:
+class Packed:
+    """An endless sequence of samples, each of documents that fill up to `length` tokens."""
+
+    corpus: Corpus
+    length: int
+    per_epoch: int
+    filled: int  # tokens in an epoch's samples
+
+    def documents_in(self, number: int) -> Iterator[np.ndarray]:
+        raise NotImplementedError
+
+    def describe(self, names: Sequence[str]) -> list[str]:
+        """A line for each data set of a mix."""
+        return []
+
+    def tokens_in(self, numbers: Sequence[int]) -> int:
+        """How many tokens the samples have, without their padding."""
+        return sum(len(part) for number in numbers for part in self.documents_in(number))
+
+    def batch(self, numbers: Sequence[int], rows: int) -> np.ndarray:
+        """[3, rows, length]: ids, positions and labels. Rows past `numbers` are empty.
+
+        Positions restart with each document, which keeps documents from seeing one another.
+        """
+        tokens, positions = np.full((rows, self.length), ~0), np.zeros((rows, self.length), np.int64)
+        for row, number in enumerate(numbers):
+            at = 0
+            for part in self.documents_in(number):
+                tokens[row, at : at + len(part)], positions[row, at : at + len(part)] = part, np.arange(len(part))
+                at += len(part)
+        return np.stack(
+            [np.maximum(tokens, ~tokens), positions, np.where((tokens >= 0) & (positions > 0), tokens, -100)]
+        )
+
+
+class Samples(Packed):
     """Plain text is shuffled, put end to end and cut into samples. Examples stay whole, and are packed by best fit.
 
     An example that is longer than a sample loses its end, and is left out if nothing learnt remains. Each epoch deals
@@ -55,7 +90,7 @@ class Samples:
             self._ends = self.corpus.lengths()[self._order].cumsum()
             self._examples = self._kept[dealt[np.argsort(-self._sizes[dealt], kind="stable")][self._places]]
 
-    def _parts(self, number: int) -> Iterator[np.ndarray]:
+    def documents_in(self, number: int) -> Iterator[np.ndarray]:
         epoch, turn = divmod(number, self.per_epoch)
         self._enter(epoch)
         if (sample := int(self._turns[turn]) - self._of_text) >= 0:
@@ -68,18 +103,3 @@ class Samples:
             document = self.corpus.document(self._order[place])
             yield (part := document[at - (self._ends[place] - len(document)) :][: end - at])
             at, place = at + len(part), place + 1
-
-    def batch(self, numbers: Sequence[int], rows: int) -> np.ndarray:
-        """[3, rows, length]: ids, positions and labels. Rows past `numbers` are empty.
-
-        Positions restart with each document, which keeps documents from seeing one another.
-        """
-        tokens, positions = np.full((rows, self.length), ~0), np.zeros((rows, self.length), np.int64)
-        for row, number in enumerate(numbers):
-            at = 0
-            for part in self._parts(number):
-                tokens[row, at : at + len(part)], positions[row, at : at + len(part)] = part, np.arange(len(part))
-                at += len(part)
-        return np.stack(
-            [np.maximum(tokens, ~tokens), positions, np.where((tokens >= 0) & (positions > 0), tokens, -100)]
-        )

@@ -1,19 +1,26 @@
 """A tokenizer as its files, which go into checkpoints and exports: where they come from, and what a run changes."""
 
+import datetime
 import json
+import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..folders import writing
-from .files import check_text, open_text
+from ..models.hub import TEMPLATES, matches
+from .files import read_text
 
 END = "<|endoftext|>"
 SETTINGS, TEMPLATE, GENERATION = "tokenizer_config.json", "chat_template.jinja", "generation_config.json"
+NAMED_TEMPLATES = "additional_chat_templates"  # the folder of all but the default one
 BUILT_IN = {"chatml": Path(__file__).with_name("chatml.jinja")}
 NO_TOKENIZER = "the model has no tokenizer files; name a model that has with --tokenizer"
+_ASKS_FOR_DATE = re.compile(r"strftime_now\s*\(")
+_WITH_A_FORMAT = re.compile(r"""strftime_now\s*\(\s*(?P<quote>["'])(?P<format>[^"'\\]*)(?P=quote)\s*\)""")
 Files = Mapping[str, bytes]
+Templates = dict[str, str]  # by name, of which one is "default"
 
 
 def byte_tokenizer_files() -> dict[str, bytes]:
@@ -45,6 +52,7 @@ def load_tokenizer(files: Files) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         for name, data in files.items():
             with writing(path := Path(folder) / name, "free some space, or set TMPDIR"):
+                path.parent.mkdir(exist_ok=True)
                 path.write_bytes(data)
         try:
             return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, model_max_length=2**62)
@@ -71,29 +79,64 @@ def standing_alone(files: Files, tokenizer: Any) -> dict[str, bytes]:
     return {**files, SETTINGS: _saved(implied | settings)}
 
 
-def template_in(files: Files) -> Any:
-    """A template's source, a list of named ones, or None."""
+def templates_in(files: Files) -> Templates:
+    """As in transformers, files of their own win over the settings."""
+    own = {Path(name).stem: data for name, data in files.items() if name.startswith(f"{NAMED_TEMPLATES}/")}
     if TEMPLATE in files:
-        return files[TEMPLATE].decode()
-    return settings_in(files, SETTINGS).get("chat_template") or settings_in(files, "chat_template.json").get(
-        "chat_template"
-    )
+        own["default"] = files[TEMPLATE]
+    if own:
+        return {name: data.decode() for name, data in own.items()}
+    given = settings_in(files, SETTINGS).get("chat_template")
+    given = given or settings_in(files, "chat_template.json").get("chat_template") or {}
+    try:
+        if isinstance(given, list):
+            return {each["name"]: each["template"] for each in given}
+        return {"default": given} if isinstance(given, str) else dict(given)
+    except (KeyError, TypeError, ValueError):
+        raise ValueError("chat_template must be a template, or a list of them, each with name and template") from None
 
 
-def read_template(path: Path) -> Any:
+def read_templates(path: Path) -> Templates:
     """From a Jinja file, or from a JSON file such as tokenizer_config.json."""
-    with open_text(path) as file:
-        data = check_text(file.read(), path, 1).encode()
-    return template_in({SETTINGS if path.suffix.lower() == ".json" else TEMPLATE: data})
+    text = read_text(path)
+    return templates_in({SETTINGS if path.suffix.lower() == ".json" else TEMPLATE: text.encode()}) if text else {}
 
 
-def with_template(files: Files, template: Any) -> dict[str, bytes]:
-    """No trace of the old template stays, for any reader to prefer."""
+def with_templates(files: Files, templates: Templates) -> dict[str, bytes]:
+    """No trace of the old templates stays, for any reader to prefer."""
     settings = {key: value for key, value in settings_in(files, SETTINGS).items() if key != "chat_template"}
-    others = {name: data for name, data in files.items() if not name.startswith("chat_template.")}
-    if isinstance(template, str):
-        return others | {SETTINGS: _saved(settings), TEMPLATE: template.encode()}
-    return others | {SETTINGS: _saved(settings | {"chat_template": template})}
+    changed = {name: data for name, data in files.items() if not matches(name, TEMPLATES)}
+    changed[SETTINGS] = _saved(settings)
+    for name, source in templates.items():
+        if not re.fullmatch(r"\w[\w.-]*", str(name)) or not isinstance(source, str):
+            raise ValueError(f"the chat template {name!r} needs a plain name, and a string as its source")
+        changed[TEMPLATE if name == "default" else f"{NAMED_TEMPLATES}/{name}.jinja"] = source.encode()
+    return changed
+
+
+def prints_the_date(files: Files) -> bool:
+    return any(map(_ASKS_FOR_DATE.search, templates_in(files).values()))
+
+
+def on_date(files: Files, date: datetime.date) -> dict[str, bytes]:
+    """With templates that take `date` for today, so that the same tokens can be made on any day."""
+    templates = {}
+    for name, source in templates_in(files).items():
+        templates[name] = _WITH_A_FORMAT.sub(lambda call: json.dumps(date.strftime(call["format"])), source)
+        if _ASKS_FOR_DATE.search(templates[name]):
+            raise ValueError(
+                "the chat template asks for today's date in a format that it computes, so a run could not be resumed "
+                "on another day; give --chat-template a copy with the format written out in strftime_now(...)"
+            )
+    return with_templates(files, templates)
+
+
+def ends_in(settings: dict[str, Any]) -> list[int]:
+    """The tokens at which a config or a generation config stops."""
+    ends = settings.get("eos_token_id")
+    if ends is None:
+        return []
+    return ends if isinstance(ends, list) else [ends]
 
 
 def stopping_at(files: Files, stops: Sequence[int], defaults: dict[str, Any]) -> tuple[dict[str, bytes], list[int]]:
@@ -102,8 +145,7 @@ def stopping_at(files: Files, stops: Sequence[int], defaults: dict[str, Any]) ->
     Returns the files, untouched if they already say so, and all the tokens at which generation ends.
     """
     settings = settings_in(files, GENERATION) if GENERATION in files else defaults
-    known = settings.get("eos_token_id")
-    known = known if isinstance(known, list) else [] if known is None else [known]
+    known = ends_in(settings)
     if set(stops) <= set(known):
         return dict(files), known
     every = list(dict.fromkeys([*stops, *known]))

@@ -7,16 +7,25 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from .examples import Example, Examples, Tokenized
+from .examples import Example, Examples, NoExample, Tokenized
 from .marks import Span
-from .readers import Record
+from .records import Record
 from .store import NOTHING, PLAIN, Batch
-from .tokenizer import NO_TOKENIZER
+from .tokenizer import NO_TOKENIZER, Files
 
 T = TypeVar("T")
 BATCH_CHARACTERS = 2**18
 PIECE = 2**16  # characters; a tokenizer takes some 200 bytes for each
 _SEAMS = [re.compile(pattern) for pattern in (r"(?<=\S)(?= \S)", r"(?<=\n)(?=\S)", r"(?=<)", r"")]  # best first
+
+
+class Tokenizing(NamedTuple):
+    """All that a file's tokens depend on, besides the file."""
+
+    tokenizer_files: Files
+    vocabulary: int
+    column: str | None = None  # --text-column
+    fixed_stops: tuple[int, ...] = ()  # the tokens at which generation will stop, where the run cannot add to them
 
 
 def in_batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
@@ -73,14 +82,25 @@ def check_vocabulary(ids: np.ndarray, vocabulary: int, where: str) -> None:
 class Encoder:
     """Called with a batch of records, in whichever process. Records that are all tokens need no tokenizer."""
 
-    def __init__(self, tokenizer: Any, vocabulary: int) -> None:
-        self.tokenizer, self.vocabulary, self.examples = tokenizer, vocabulary, Examples(tokenizer)
-        self.closing, self._special = list[int](), set[int]()
+    def __init__(self, tokenizer: Any, how: Tokenizing) -> None:
+        self.tokenizer = tokenizer
+        self.vocabulary = how.vocabulary
+        self.fixed_stops = how.fixed_stops
+        self.examples = Examples(tokenizer, how.column)
+        self.closing: list[int] = []
+        self._special: set[int] = set()
+        self._control: set[int] = set()  # the special tokens, and the other added ones that a template spells out
+        self._usual: set[int] = set()  # those that stand around plain text too
         if tokenizer is None:
             return
         self.opening = opening_of(tokenizer)
         self.closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        self._special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+        added, templates = tokenizer.added_tokens_decoder.items(), str(tokenizer.chat_template or "")
+        self._special = {number for number, token in added if token.special}
+        self._control = self._special | {
+            n for n, token in added if token.content.strip() and token.content in templates
+        }
+        self._usual = {*self.opening, *self.closing}
         self.leads = {lead: tokenizer(lead, add_special_tokens=False)["input_ids"] for lead in ("", "a", "\n")}
 
     def _bare(self, example: Example) -> Example:
@@ -115,39 +135,58 @@ class Encoder:
             return ids
         return np.concatenate([self.opening * example.first, ids, self.closing * example.last]).astype(np.int32)
 
-    def _example(self, record: Record, column: str | None) -> Example | Tokenized:
+    def _example(self, record: Record) -> Example | Tokenized | NoExample:
         try:
-            example = self.examples.of(record, column)
+            example = self.examples.of(record)
         except RecursionError:
             raise ValueError(f"{record.where}: the record is nested too deeply") from None
-        if isinstance(example, Tokenized):
+        if not isinstance(example, Example):
             return example
         if self.tokenizer is None:
             raise ValueError(NO_TOKENIZER)
         return self._bare(example)
 
-    def __call__(self, records: list[tuple[Record, str | None]]) -> Batch:
-        """Empty documents are left out."""
-        examples, batch = [self._example(*each) for each in records], Batch()
+    def _with_a_fixed_stop(self, ids: np.ndarray) -> np.ndarray:
+        """A chat whose last reply goes on to a token at which generation stops, if it does not end in one."""
+        learnt = np.flatnonzero(ids >= 0)
+        if not self.fixed_stops or not len(learnt) or np.isin(ids[learnt[-2:]], self.fixed_stops).any():
+            return ids
+        return np.insert(ids, learnt[-1] + 1, self.fixed_stops[0])
+
+    def _add(self, batch: Batch, example: Example | Tokenized, ids: np.ndarray) -> None:
+        """Adds a document, or a part of one. An empty one is left out."""
+        first, last = (True, True) if isinstance(example, Tokenized) else (example.first, example.last)
+        if first and not len(ids):
+            return
+        check_vocabulary(ids, self.vocabulary, example.where)
+        if example.learnt is None:
+            batch.add(ids, PLAIN, last)
+            return
+        control = self._control.intersection(np.maximum(ids, ~ids).tolist())
+        if isinstance(example, Example) and example.templated:
+            batch.control |= control
+            ids = self._with_a_fixed_stop(ids)  # The model knows that token, so its row is left alone.
+        else:
+            batch.control |= control - self._usual
+        learnt = np.flatnonzero(ids[1:] >= 0)  # Nothing comes before a document's first token, so it is never learnt.
+        batch.add(ids, learnt[0] + 1 if len(learnt) else NOTHING, last)
+
+    def __call__(self, records: list[Record]) -> Batch:
+        examples, batch = [self._example(each) for each in records], Batch()
         pieces = (p for n, example in enumerate(examples) if isinstance(example, Example) for p in _pieces(n, example))
         parts = (part for some in in_batches(pieces, lambda p: len(p.text)) for part in self._tokenize(some, examples))
         made = {n: np.concatenate([ids for _, ids in own]) for n, own in groupby(parts, lambda part: part[0])}
         for number, example in enumerate(examples):
-            if isinstance(example, Tokenized):
-                ids, first, last = example.ids, True, True
-                if example.learnt is not None and not example.learnt.all():
-                    batch.stops |= self._special.intersection(ids[example.learnt][-2:].tolist())  # A "\n" may follow.
-                    ids = np.where(example.learnt, ids, ~ids)
+            if isinstance(example, NoExample):
+                batch.note(example.why, example.where)
+            elif isinstance(example, Example):
+                if example.stops:
+                    batch.stops.update(self.tokenizer.convert_tokens_to_ids(list(example.stops)))
+                self._add(batch, example, self._framed(example, made[number]))
+            elif example.learnt is None or example.learnt.all():
+                self._add(batch, example, example.ids)
             else:
-                ids, first, last = self._framed(example, made[number]), example.first, example.last
-                batch.note(example.notes, example.where)
-                batch.stops.update(self.tokenizer.convert_tokens_to_ids(list(example.stops)))
-            if first and not len(ids):
-                continue
-            check_vocabulary(ids, self.vocabulary, example.where)
-            if example.learnt is None:
-                batch.add(ids, PLAIN, last)
-            else:  # Nothing comes before a document's first token, so that one is never learnt.
-                learnt = np.flatnonzero(ids[1:] >= 0)
-                batch.add(ids, learnt[0] + 1 if len(learnt) else NOTHING, last)
+                ending = example.ids[example.learnt][-2:]  # A "\n" may follow the stop.
+                batch.stops |= self._special.intersection(ending.tolist())
+                self._add(batch, example, np.where(example.learnt, example.ids, ~example.ids))
         return batch

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 KERNELS = ("tuned", "triton", "vendor")
+MOST_PIECES = 256  # A plan lists ops for each chunk and column piece of each sublayer.
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,9 @@ class Overlap:
             value = getattr(self, name)
             if not (type(value) is int and value >= 1) and not (value is None and name in ("sms", "ctas")):
                 raise ValueError(f"{name}={value!r} is not a whole number of at least 1")
+        for name in "chunks", "columns":
+            if getattr(self, name) > MOST_PIECES:
+                raise ValueError(f"{name}={getattr(self, name)} is over the limit of {MOST_PIECES}; 2 to 4 hide most")
         if self.kernels not in KERNELS:
             raise ValueError(f"kernels={self.kernels!r} is not one of {', '.join(KERNELS)}")
         if self.kernels == "vendor" and self.sms:

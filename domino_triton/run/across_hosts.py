@@ -1,5 +1,6 @@
 """Prepares a run on each of several hosts, and sees that they have prepared the same one."""
 
+import datetime
 import os
 import secrets
 import socket
@@ -87,9 +88,10 @@ def _facts(job: Job) -> dict[str, Any]:
 def prepare_together(settings: Settings) -> Job:
     meeting, jobs = meet(settings.timeout), list[Job]()
     _require_one_folder(meeting, settings)
+    today = _everyone(meeting, "tell the date", datetime.date.today().isoformat, settings.timeout)[0]
 
     def read() -> dict[str, Any]:
-        jobs.append(prepare(settings))
+        jobs.append(prepare(settings, datetime.date.fromisoformat(today)))
         return _facts(jobs[0])
 
     first, *others = _everyone(meeting, "read the model and the data", read, settings.timeout)

@@ -1,30 +1,29 @@
 """Everything about a run that can be settled, and refused, before any rank starts."""
 
+import datetime
 import math
 import os
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..data.census import Census
+from ..data.census import Census, longest_example
 from ..data.corpus import Corpus
-from ..data.packing import Samples
-from ..models.configs import config_from_settings, is_preset
+from ..data.hub_sets import is_on_hub
+from ..data.mixture import pack
+from ..models.configs import is_preset
 from ..models.lora_settings import LoraSettings
 from ..models.outline import outline
 from ..sharding.start import choose_device
 from ..slurm import started_by_srun
-from ..training.manifest import Manifest
+from .resuming import Position, check_same_run, position_in, trained_tokens
 from .run_folder import RunFolder
 from .settings import Settings
-from .sources import DATA_RULES, Sources
+from .sources import Sources
 
-STEPS = 100
-# Endings of the names in a config that do not bear on what an exported model's weights compute.
-_INCIDENTAL = re.compile(
-    r"(token_id|dtype|_path|architectures|_version|use_cache|pdrop|dropout|initializer_range|router_logits|loss_coef)$"
-)
+DEMO_STEPS = 100  # with no --data
+SEQ = {"cuda": 1024, "cpu": 128}  # unless an example needs more
+SEQ_UNIT = 128
 
 
 @dataclass(frozen=True)
@@ -58,8 +57,10 @@ class Job:
     companions: dict[str, bytes]
     data: Corpus
     eval_data: Corpus | None
-    data_rules: int
     census: Census
+    trained_tokens: list[int]  # whose rows an adapter trains
+    new_stop: bool  # whether one of them ends replies, and the model does not stop at it yet
+    start: Position
     steps: int
     last_sample: float  # where --epochs ends the run; otherwise infinite
     finished: bool  # A resumed run has nothing left to do.
@@ -81,14 +82,27 @@ def local_device(device: str | None, ranks: int, share_gpu: bool) -> str:
     return choose_device(device, int(os.environ.get("LOCAL_WORLD_SIZE", ranks)), share_gpu)
 
 
-def sequence_length(seq: int | None, config: Any, device: str) -> int:
-    positions = config.max_position_embeddings
-    if (seq := seq or min(positions, 1024 if device == "cuda" else 128)) > positions:
+def sequence_length(sources: Sources, device: str) -> int:
+    """--seq, or by default a length that cuts no example. That reads the data, if the user has named any."""
+    seq, positions = sources.settings.seq, sources.config.max_position_embeddings
+    if seq and seq > positions:
         raise ValueError(f"--seq {seq} is more than this model's {positions} positions; use --seq <= {positions}")
-    return seq
+    if seq:
+        return seq
+    seq = SEQ[device]
+    for flag, corpus in ("--data", sources.settings.data and sources.data), ("--eval-data", sources.eval_data):
+        longest = longest_example(corpus) if corpus else 0
+        if longest > positions:
+            raise ValueError(
+                f"an example in {flag} has {longest:,} tokens, and this model has {positions:,} positions; "
+                f"shorten it, or give --seq {positions} to cut the examples that are longer"
+            )
+        seq = max(seq, math.ceil(longest / SEQ_UNIT) * SEQ_UNIT)
+    return min(seq, positions)
 
 
-def lay_out(settings: Settings, config: Any) -> Layout:
+def lay_out(sources: Sources) -> Layout:
+    settings, config = sources.settings, sources.config
     tp, dp = split_ranks(settings.tp, settings.dp)
     precision = None if settings.precision == "auto" else settings.precision
     model = outline(config, tp, precision=precision)  # Refuses one that cannot be cut or run so.
@@ -100,12 +114,12 @@ def lay_out(settings: Settings, config: Any) -> Layout:
         device: str = settings.device or "cuda"
     else:
         device = local_device(settings.device, tp * dp, settings.share_gpu)
-    seq, own = sequence_length(settings.seq, config, device), -(-settings.batch // dp)
+    own = -(-settings.batch // dp)
     micro = min(settings.micro_batch or own, own)
     dtype = settings.dtype or ("bfloat16" if device == "cuda" or precision == "bf16" else "float32")
     if precision == "bf16" and dtype != "bfloat16":
         raise ValueError(f"--precision bf16 contradicts --dtype {dtype}; give --dtype bfloat16, or --precision auto")
-    return Layout(tp, dp, device, dtype, seq, micro, -(-own // micro), precision)
+    return Layout(tp, dp, device, dtype, sequence_length(sources, device), micro, -(-own // micro), precision)
 
 
 def _absolute(name: str) -> str:
@@ -113,50 +127,39 @@ def _absolute(name: str) -> str:
     return str(path.resolve()) if not is_preset(name) and (path := Path(name).expanduser()).exists() else name
 
 
-def _check_same_model(manifest: Manifest, config: Any, lora: int | None) -> None:
-    if (rank := (manifest.state.get("adapter") or {}).get("r")) != lora:
-        had = f"--lora {rank}" if rank else "no --lora"
-        raise ValueError(f"{manifest.folder} is of a run with {had}, and a resumed run keeps that; start a new run")
-    saved, now = config_from_settings(manifest.state["config"]).to_dict(), config.to_dict()
-    for name in sorted(saved.keys() & now.keys(), key=lambda name: (name != "model_type", name)):
-        if saved[name] != now[name] and not _INCIDENTAL.search(name):
-            difference = f"{name} is {saved[name]!r} there, and {now[name]!r} here"
-            raise ValueError(f"--model differs from that of {manifest.folder}: {difference}; start a new run")
-
-
-def _check_same_rows(manifest: Manifest, **now: int) -> None:
-    for name, value in now.items():
-        if manifest.state["extra"][name] != value:
-            what = "--data, or its tokenizer or chat template," if name == "data" else f"--{name}"
-            raise ValueError(f"{what} differs from that of {manifest.folder}, so its place in the data means nothing")
-
-
-def _length(settings: Settings, rows: int, manifest: Manifest | None) -> tuple[int, float]:
+def _length(settings: Settings, rows: int, start: Position) -> tuple[int, float]:
     """The last step, and the number of samples at which the data ends."""
-    step, samples = (manifest.state["extra"][name] for name in ("step", "samples")) if manifest else (0, 0)
     if settings.epochs is None:
-        if (steps := settings.steps or STEPS) < step and manifest:
-            raise ValueError(f"--steps {steps} is before step {step}, which {manifest.folder} has reached")
+        steps = settings.steps or DEMO_STEPS
+        if steps < start.step:
+            raise ValueError(f"--steps {steps} is before step {start.step}, which {settings.out} has reached")
         return steps, math.inf
-    if (last := max(round(settings.epochs * rows), 1)) < samples and manifest:
+    last = max(round(settings.epochs * rows), 1)
+    if last < start.samples and not start.moved:
         raise ValueError(
-            f"--epochs {settings.epochs:g} is less than the {samples / rows:.3g} that {manifest.folder} has made"
+            f"--epochs {settings.epochs:g} is less than the {start.samples / rows:.3g} that {settings.out} has made"
         )
-    return step + -(-(last - samples) // settings.batch), last
+    return start.step + -(-max(last - start.samples, 0) // settings.batch), last
 
 
-def _settled(settings: Settings, layout: Layout, steps: int) -> Settings:
-    """As they are saved: with the defaults that a resumed run must keep, and paths that hold from any folder."""
+def _settled(sources: Sources, layout: Layout, steps: int) -> Settings:
+    """As they are saved: with the defaults that a resumed run must keep, and names that hold from any folder."""
+    settings = sources.settings
     rate = (
         (3e-3 if settings.model == "tiny" else 3e-4) if is_preset(settings.model) else 2e-4 if settings.lora else 5e-5
     )
+
+    def lasting(names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(name if is_on_hub(name) else os.path.abspath(os.path.expanduser(name)) for name in names)
+
     return replace(
         settings,
         model=_absolute(settings.model),
         tokenizer=settings.tokenizer and _absolute(settings.tokenizer),
         chat_template=settings.chat_template and _absolute(settings.chat_template),
-        data=tuple(os.path.abspath(os.path.expanduser(name)) for name in settings.data),
-        eval_data=tuple(os.path.abspath(os.path.expanduser(name)) for name in settings.eval_data),
+        template_date=sources.template_date.isoformat() if sources.template_date else None,
+        data=lasting(sources.data_names),
+        eval_data=lasting(sources.eval_names),
         tp=layout.tp,
         seq=layout.seq,
         steps=steps if settings.epochs is None else None,
@@ -165,35 +168,38 @@ def _settled(settings: Settings, layout: Layout, steps: int) -> Settings:
     )
 
 
-def prepare(settings: Settings) -> Job:
-    folder, sources = RunFolder(settings.out), Sources(settings)
+def prepare(settings: Settings, today: datetime.date | None = None) -> Job:
+    """`today` is for hosts that must agree on the date."""
+    if settings.data and settings.steps is None and settings.epochs is None:
+        settings = replace(settings, epochs=1.0)
+    folder = RunFolder(settings.out)
     folder.refuse_if_held()
     folder.check(settings)
     manifest = folder.last_checkpoint() if settings.resume else None
-    layout, rules = lay_out(settings, sources.config), DATA_RULES
+    sources = Sources(settings, today, teaches_stops=not manifest or bool(trained_tokens(manifest)))
     if manifest:
-        _check_same_model(manifest, sources.config, settings.lora)
-        _check_same_rows(manifest, seed=settings.seed, seq=layout.seq)
-        rules = manifest.state["extra"].get("data_rules", 1)
-    data = sources.corpus(rules=rules)
-    if manifest:
-        _check_same_rows(manifest, data=data.fingerprint)
-    (census := Census.of(Samples(data, layout.seq, None))).check("--data")
-    if held_out := sources.corpus(held_out=True, rules=rules) if settings.eval_data else None:
-        Census.of(Samples(held_out, layout.seq, None)).check("--eval-data")
-    steps, last_sample = _length(settings, census.rows, manifest)
-    at_end = manifest is not None and manifest.state["extra"]["step"] == steps
+        check_same_run(manifest, settings, sources.config)
+    layout = lay_out(sources)
+    census = Census.of(pack(sources.data, layout.seq, None))
+    census.check("--data")
+    if sources.eval_data:
+        Census.of(pack(sources.eval_data, layout.seq, None)).check("--eval-data")
+    start = position_in(manifest, sources.data, layout.seq, census.rows, folder) if manifest else Position()
+    steps, last_sample = _length(settings, census.rows, start)
+    new_stop = sources.has_new_stop()  # before `companions` adds it to the config
     return Job(
-        settings=_settled(settings, layout, steps),
+        settings=_settled(sources, layout, steps),
         layout=layout,
-        companions=sources.companions(data.stops),
+        companions=sources.companions(sources.data.stops),
         config=sources.config,
         weights=None if manifest else sources.weights(),
-        data=data,
-        eval_data=held_out,
-        data_rules=rules,
+        data=sources.data,
+        eval_data=sources.eval_data,
         census=census,
+        trained_tokens=trained_tokens(manifest) if manifest else sources.data.control_tokens,
+        new_stop=new_stop,
+        start=start,
         steps=steps,
         last_sample=last_sample,
-        finished=at_end and folder.finished(steps, evaluated=held_out is not None),
+        finished=start.step == steps and folder.finished(steps, evaluated=sources.eval_data is not None),
     )

@@ -22,6 +22,7 @@ from .job import Job, types_in_words
 from .journal import Journal
 from .overlap_check import check_overlap
 from .ownership import is_run
+from .resuming import DATA_RULES
 from .run_folder import RunFolder
 from .stopping import Stopping
 from .trainer import Trainer
@@ -37,7 +38,7 @@ class Loop:
 
     def run(self) -> int:
         """Returns the exit status."""
-        settings, layout = self.job.settings, self.job.layout
+        settings, layout, start = self.job.settings, self.job.layout, self.job.start
         refuse_emulation("train")
         ranks = ranks_of(init(layout.tp, device=layout.device, share_gpu=settings.share_gpu, timeout=settings.timeout))
         self.peers = self.step.peers = host_group(settings.timeout)
@@ -47,7 +48,8 @@ class Loop:
             self.trainer = trainer = Trainer(self.job, ranks)
             if settings.resume and self.folder.last_checkpoint():
                 place = load_checkpoint(self.folder.checkpoints, trainer.model, trainer.optimizer)
-                trainer.steps_done, trainer.samples_seen = place["step"], place["samples"]
+                trainer.steps_done = place["step"]
+                trainer.samples_seen = place["samples"] if place.get("data_rules") == DATA_RULES else start.samples
             self.saved_step = trainer.steps_done
             self.stopping = Stopping(checkpoint_bytes(trainer.model))
             if self.first and (doubt := self.stopping.cut_short()):
@@ -115,16 +117,23 @@ class Loop:
         if job.settings.lora:
             learning = self.trainer.model.num_parameters(only_trainable=True)
             where = " on attention" * self.trainer.model.has_experts
+            if job.trained_tokens:
+                where += f", with {len(job.trained_tokens)} of the template's tokens"
             say(f"adapter  LoRA of rank {job.settings.lora}, {learning:,} parameters{where}; the rest is frozen")
         if self.trainer.model.has_experts:
-            weight = (
-                f"x {coefficient:g}" if (coefficient := self.trainer.balancing) else "off; see --router-aux-loss-coef"
-            )
-            say(f"experts  {job.config.num_experts_per_tok} a token, balancing loss {weight}")
+            balancing = f"x {self.trainer.balancing:g}" if self.trainer.balancing else "off; see --router-aux-loss-coef"
+            say(f"experts  {job.config.num_experts_per_tok} a token, balancing loss {balancing}")
         say(f"data     {data.tokens:,} tokens in {data.documents:,} document(s)")
         say(f"rows     {job.census.rows:,} in an epoch, {job.census.fill:.1%} filled")
+        for line in self.trainer.samples.describe(job.settings.data):
+            say(f"mix      {line}")
         say(f"batch    {job.settings.batch} x {layout.seq} tokens, {job.steps:,} step(s)")
-        if job.settings.resume:
+        if job.start.moved:
+            say(
+                f"resume   after step {job.start.step}; older rules made other rows of this data, so the run goes on "
+                f"under today's from the same share of its epoch, with {job.start.samples / job.census.rows:.2f} done"
+            )
+        elif job.settings.resume:
             done = self.trainer.steps_done
             say(f"resume   after step {done}" if done else "resume   no checkpoint yet, so from the start")
 
@@ -148,8 +157,9 @@ class Loop:
             if self._agree_to_stop():
                 return
             self.doing, inputs = f"the collectives of step {number}", trainer.next_inputs()
+            tokens = trainer.next_tokens() if self.first else 0
             rate = trainer.advance()
-            journal.add(number, rate, results := step(*inputs))
+            journal.add(number, rate, tokens, results := step(*inputs))
             if number == first:
                 self._after_first_step(results)
             if number < job.steps and _due(number, settings.eval_every):

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..models.replacing import replacing
 from ..scheduler.collectives import lost_a_peer
 from ..scheduler.graphs import Graphed
 from ..scheduler.measure import measure_overlap
@@ -74,7 +75,8 @@ def check_overlap(
         if report:
             _describe(report, trainer, say)
         if report and out:
-            report.save(out)
+            with replacing(out) as replacement:
+                report.save(replacement.staging)
     except Exception as error:
         failure = error
     if failure:

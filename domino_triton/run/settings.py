@@ -1,5 +1,6 @@
 """The settings of a run. Each is a flag of `domino-triton train` and a key of its TOML file."""
 
+import datetime
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,19 +10,26 @@ import tomli_w
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic.dataclasses import dataclass
 
-from ..data.files import open_text
+from ..data.files import read_text
 
 FORMAT_VERSION = 1
 SAVED = "settings.toml"
 LENGTHS = {"steps", "epochs"}  # two ways to say one thing
-Paths = Annotated[
-    tuple[str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else tuple(v) if isinstance(v, list) else v)
-]
+LARGE = 10**9  # No count or weight of a real job is greater.
 
 
-def _option(default: Any, text: str, least: float | None = None, saved: bool = True) -> Any:
+def _as_tuple(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list | tuple) else (value,) if isinstance(value, str) else value
+
+
+Paths = Annotated[tuple[str, ...], BeforeValidator(_as_tuple)]
+Numbers = Annotated[tuple[float, ...], BeforeValidator(_as_tuple)]
+Date = Annotated[str | None, BeforeValidator(lambda value: str(value) if type(value) is datetime.date else value)]
+
+
+def _option(default: Any, text: str, least: float | None = None, most: float = LARGE, saved: bool = True) -> Any:
     """What is not `saved` belongs to one launch, and a resumed run does not inherit it."""
-    return Field(default, description=text, ge=least, exclude=not saved, repr=saved)
+    return Field(default, description=text, ge=least, le=None if least is None else most, exclude=not saved, repr=saved)
 
 
 @dataclass(frozen=True, config=ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True))
@@ -31,22 +39,30 @@ class Settings:
     token: str | None = _option(None, "For gated and private models. By default HF_TOKEN, or your login.", saved=False)
     tokenizer: str | None = _option(None, "Take the tokenizer from this model or folder. Presets read bytes otherwise.")
     chat_template: str | None = _option(None, "Take the chat template from this Jinja file or model; or chatml.")
-    data: Paths = _option((), "Files or folders. By default, the Python standard library's source.")
+    template_date: Date = _option(None, "The date that a chat template prints, as 2026-01-31. By default today's.")
+    data: Paths = _option((), "Files, folders or data sets on the hub. By default, Python's own source.")
+    data_weights: Numbers = _option((), "Each of --data's share of the sequences. By default they are put together.")
     text_column: str | None = _option(None, "Learn this column of every record, as plain text.")
-    eval_data: Paths = _option((), "Held-out files or folders.")
+    eval_data: Paths = _option((), "Held-out files, folders or data sets. They are never trained on.")
     eval_every: int | None = _option(None, "Steps between evaluations. There is always one at the end.", 1)
     lora: int | None = _option(None, "Freeze the model, and train a LoRA adapter of this rank on its layers.", 1)
-    tp: int | None = _option(None, "Tensor-parallel ranks. By default 1, or all that the launcher's job leaves.", 1)
-    dp: int | None = _option(
-        None, "Data-parallel replicas. By default 1, or all that the launcher's job leaves.", 1, saved=False
+    tp: int | None = _option(
+        None, "Tensor-parallel ranks. By default 1, or all that the launcher's job leaves.", 1, 2**16
     )
-    steps: int | None = _option(None, "Optimizer steps in the whole run. By default 100.", 1)
+    dp: int | None = _option(
+        None, "Data-parallel replicas. By default 1, or all that the launcher's job leaves.", 1, 2**16, saved=False
+    )
+    steps: int | None = _option(
+        None, "Optimizer steps in the whole run. By default one epoch, or with no --data 100.", 1
+    )
     epochs: float | None = _option(None, "Passes over the data, in place of --steps.", 0)
-    batch: int = _option(8, "Sequences in a step, over all replicas.", 1)
+    batch: int = _option(8, "Sequences in a step, over all replicas.", 1, 2**20)
     micro_batch: int | None = _option(
         None, "Sequences in one forward pass of a replica. By default, all of its own.", 1
     )
-    seq: int | None = _option(None, "Tokens in a sequence. By default 1024, and to train on a CPU 128.", 2)
+    seq: int | None = _option(
+        None, "Tokens in a sequence; longer examples are cut. By default 1024 (CPU: 128), or what they need.", 2
+    )
     lr: float | None = _option(
         None, "Peak learning rate. By default 5e-5, or 2e-4 with --lora; for presets 3e-4, and for tiny 3e-3.", 0
     )
@@ -57,24 +73,26 @@ class Settings:
     router_aux_loss_coef: float | None = _option(
         None, "Weight of the experts' balancing loss. By default the config's if it has output_router_logits, or 0.", 0
     )
-    seed: int = _option(0, "Sets fresh weights, the order of the data, and dropout.", 0)
+    seed: int = _option(0, "Sets fresh weights, the order of the data, and dropout.", 0, 2**63 - 1)
     dtype: Literal["float32", "bfloat16", "float16"] | None = _option(
         None, "Of weights and activations. By default bfloat16 on a GPU. Masters are fp32."
     )
     precision: Literal["auto", "bf16", "fp8"] = _option("auto", "Of the layers' matmuls; auto follows --dtype.")
     recompute: Literal["off", "regather", "sublayers"] = _option("off", "Trades time for memory.")
-    chunks: int | None = _option(None, "Pins the plan to this many chunks. By default it is tuned.", 1)
+    chunks: int | None = _option(None, "Pins the plan to this many chunks. By default it is tuned.", 1, 256)
     graph: bool = _option(True, "On a GPU, capture the step in a CUDA graph.")
     overlap_check: bool = _option(True, "After the second step, measure how much communication is hidden.")
     out: str = _option("run", "The run's folder.", saved=False)
     save_every: int | None = _option(None, "Steps between checkpoints. There is always one at the end.", 1)
     keep: int = _option(3, "How many checkpoints to keep.", 1)
     tensorboard: bool = _option(False, "Also log to OUT/tensorboard.")
+    wandb: bool = _option(False, "Also log to Weights & Biases, as its WANDB_* variables say.")
+    mlflow: bool = _option(False, "Also log to MLflow, as its MLFLOW_* variables say; by default to OUT/mlflow.")
     resume: bool = _option(False, "Go on from OUT's last checkpoint, with its settings as the defaults.", saved=False)
     overwrite: bool = _option(False, "Replace the run in OUT, once the new one has made a step.", saved=False)
     device: Literal["cpu", "cuda"] | None = _option(None, "By default cuda where there is a GPU.", saved=False)
     share_gpu: bool = _option(False, "Let ranks share a card where there are too few. For trying things out.")
-    timeout: float = _option(600.0, "Seconds that a rank waits for a dead or stalled peer.", 1)
+    timeout: float = _option(600.0, "Seconds that a rank waits for a dead or stalled peer.", 1, 10**7)
     dry_run: bool = _option(False, "Print the split and the memory that a rank needs, and stop.", saved=False)
 
     @property
@@ -103,9 +121,10 @@ def _validated(given: Mapping[str, Any], file: Path | None = None) -> Settings:
         raise ValueError(f"{file}: {name!r} is not a setting; see `domino-triton train --help`")
     least = next((rule.ge for rule in FIELDS[name].metadata if hasattr(rule, "ge")), None)
     complaints = {
-        **dict.fromkeys(("greater_than_equal", "finite_number"), f"must be a number of at least {least}"),
+        **dict.fromkeys(("greater_than_equal", "finite_number"), f"must be a number of at least {least or 0}"),
+        "less_than_equal": f"must be a number of at most {int(fault.get('ctx', {}).get('le', 0)):,}",
         "literal_error": f"is not one of {fault.get('ctx', {}).get('expected')}",
-        "tuple_type": "must be a path or a list of paths",
+        "tuple_type": "must be a list of numbers" if name == "data_weights" else "must be a path or a list of paths",
     }
     subject = f"{file}: {name} = {given[name]!r}" if file else f"{flag_of(name)} {given[name]}"
     complaint = complaints.get(fault["type"], f"must be of type {fault['type'].removesuffix('_type')}")
@@ -114,8 +133,7 @@ def _validated(given: Mapping[str, Any], file: Path | None = None) -> Settings:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        with open_text(path) as file:
-            given = {name.replace("-", "_"): value for name, value in tomllib.loads(file.read()).items()}
+        given = {name.replace("-", "_"): value for name, value in tomllib.loads(read_text(path)).items()}
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is not valid TOML: {error}") from None
     if (version := given.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
@@ -145,4 +163,9 @@ def combine(flags: Mapping[str, Any], file: Path | None) -> Settings:
         raise ValueError("--epochs 0 must be a number above 0")
     if settings.eval_every and not settings.eval_data:
         raise ValueError("--eval-every needs --eval-data")
+    if settings.data_weights and len(settings.data_weights) != len(settings.data):
+        counts = f"{len(settings.data_weights)} number(s), and --data {len(settings.data)} name(s)"
+        raise ValueError(f"--data-weights has {counts}; give one for each")
+    if not all(1 / LARGE <= weight <= LARGE for weight in settings.data_weights):
+        raise ValueError(f"--data-weights must be numbers above 0, from {1 / LARGE:g} to {LARGE:g}")
     return settings

@@ -1,25 +1,28 @@
 """The model, the tokenizer and the data that a run's settings name."""
 
-import warnings
+import datetime
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..data import tokenizer, version1
+from ..data import hub_sets, tokenizer
 from ..data.corpus import Corpus, prepare_corpus
+from ..data.files import DataFile
+from ..data.listing import Finder
+from ..data.tokens import Tokenizing
 from ..models.configs import is_preset, load_config
-from ..models.hub import COMPANIONS, WEIGHTS, fetch, read_companions
-from ..models.loading import weight_files
+from ..models.hub import COMPANIONS, TEMPLATES, fetch, is_companion, read_companions
+from ..models.loading import plain_weights
 from .ownership import is_no_data
 from .settings import Settings
-
-DATA_RULES = 2  # A checkpoint names the version of the rules that made its rows, since it holds a place among them.
 
 
 @dataclass
 class Sources:
     settings: Settings
+    today: datetime.date | None = None
+    teaches_stops: bool = True  # An adapter of an earlier release trains no token, and keeps its rows.
 
     def _fetch(self, name: str, files: list[str], config: bool = True) -> Path:
         revision = self.settings.revision if name == self.settings.model else None
@@ -36,22 +39,24 @@ class Sources:
     def weights(self) -> Path | None:
         if is_preset(self.settings.model):
             return None
-        weight_files(folder := self._fetch(self.settings.model, list(WEIGHTS)))
-        return folder
+        return plain_weights(
+            self.settings.model, self.config, revision=self.settings.revision, token=self.settings.token
+        )
 
-    def _template(self, name: str) -> Any:
-        if (path := Path(name).expanduser()).is_file():
-            template = tokenizer.read_template(path)
+    def _templates(self, name: str) -> tokenizer.Templates:
+        path = Path(name).expanduser()
+        if path.is_file():
+            templates = tokenizer.read_templates(path)
         elif name in tokenizer.BUILT_IN:
-            template = tokenizer.read_template(tokenizer.BUILT_IN[name])
+            templates = tokenizer.read_templates(tokenizer.BUILT_IN[name])
         elif path.suffix.lower() in (".jinja", ".jinja2", ".j2", ".json", ".txt"):
             raise FileNotFoundError(f"--chat-template {name} does not exist")
         else:
-            wanted = [tokenizer.SETTINGS, "chat_template.*"]
-            template = tokenizer.template_in(read_companions(self._fetch(name, wanted, config=False)))
-        if not template:
+            folder = self._fetch(name, [tokenizer.SETTINGS, *TEMPLATES], config=False)
+            templates = tokenizer.templates_in(read_companions(folder))
+        if not templates:
             raise ValueError(f"--chat-template {name} has no chat template")
-        return template
+        return templates
 
     @cached_property
     def tokenizer_files(self) -> dict[str, bytes]:
@@ -62,24 +67,68 @@ class Sources:
             files = read_companions(folder, (*COMPANIONS, "config.json"))
         else:
             files = tokenizer.byte_tokenizer_files()
-        return tokenizer.with_template(files, self._template(name)) if (name := settings.chat_template) else files
+        return tokenizer.with_templates(files, self._templates(name)) if (name := settings.chat_template) else files
 
-    def corpus(self, held_out: bool = False, rules: int = DATA_RULES) -> Corpus:
-        names, column = self.settings.eval_data if held_out else self.settings.data, self.settings.text_column
-        arguments = names, self.tokenizer_files, self.config.vocab_size
-        if rules == DATA_RULES:
-            return prepare_corpus(*arguments, column=column, skip=is_no_data, held_out=held_out)
-        if rules != 1:
-            raise ValueError(f"the run's data rules have version {rules}, and this release has {DATA_RULES}; upgrade")
-        if column:
-            raise ValueError("--text-column would change the rows of a run that has begun; start a new run")
-        if not held_out:
-            warnings.warn(
-                "this run keeps the rows of the release that began it: examples are cut at row ends, and tools and "
-                "message weights are dropped. For today's labels, start a new run with --model set to its export",
-                stacklevel=1,
-            )
-        return version1.prepare_corpus(*arguments, is_no_data)
+    @cached_property
+    def template_date(self) -> datetime.date | None:
+        """The date that the chat template prints, if it prints one."""
+        given = self.settings.template_date
+        if not tokenizer.prints_the_date(self.tokenizer_files):
+            if given and not self.settings.resume:
+                raise ValueError("--template-date needs a chat template that prints the date, and this one does not")
+            return None
+        try:
+            return datetime.date.fromisoformat(given) if given else self.today or datetime.date.today()
+        except ValueError:
+            raise ValueError(f"--template-date {given} is not a date such as 2026-01-31") from None
+
+    @cached_property
+    def data_names(self) -> tuple[str, ...]:
+        return tuple(hub_sets.pinned(name, self.settings.token) for name in self.settings.data)
+
+    @cached_property
+    def eval_names(self) -> tuple[str, ...]:
+        return tuple(hub_sets.pinned(name, self.settings.token) for name in self.settings.eval_data)
+
+    @cached_property
+    def _eval_files(self) -> list[DataFile]:
+        if not self.eval_names:
+            return []
+        return Finder(held_out=True, skip=is_no_data, token=self.settings.token).find(self.eval_names)
+
+    def _corpus(self, files: list[DataFile]) -> Corpus:
+        date = self.template_date
+        tokenizer_files = tokenizer.on_date(self.tokenizer_files, date) if date else self.tokenizer_files
+        # peft and transformers stop an adapter's generation at its base's tokens, whatever lies in its own folder.
+        fixed_stops = self._own_stops if self.settings.lora and self.teaches_stops else ()
+        how = Tokenizing(tokenizer_files, self.config.vocab_size, self.settings.text_column, fixed_stops)
+        return prepare_corpus(files, how)
+
+    @cached_property
+    def data(self) -> Corpus:
+        """What is trained on. No file of --eval-data is."""
+        weights, column = self.settings.data_weights, self.settings.text_column
+        finder = Finder(skip=is_no_data, token=self.settings.token, excluded=self._eval_files)
+        sets = [finder.find([name]) for name in self.data_names] if weights else [finder.find(self.data_names)]
+        if column and all(file.kind in ("text", "indexed") for files in sets for file in files):
+            raise ValueError(f"--text-column {column} needs a file of records, and {sets[0][0].path} has no columns")
+        return Corpus.mixed(list(map(self._corpus, sets)), weights) if weights else self._corpus(sets[0])
+
+    @cached_property
+    def eval_data(self) -> Corpus | None:
+        return self._corpus(self._eval_files) if self._eval_files else None
+
+    @cached_property
+    def _own_stops(self) -> tuple[int, ...]:
+        """The tokens at which the model stops as it comes."""
+        files = {} if self.settings.tokenizer else self.tokenizer_files
+        ends = tokenizer.ends_in(tokenizer.settings_in(files, tokenizer.GENERATION))
+        ends = ends or tokenizer.ends_in({"eos_token_id": getattr(self.config, "eos_token_id", None)})
+        return tuple(end for end in ends if 0 <= end < self.config.vocab_size)
+
+    def has_new_stop(self) -> bool:
+        """Whether the data's replies end in a token at which the model does not stop yet, as with a base model."""
+        return bool(set(self.data.stops).intersection(self.data.control_tokens).difference(self._own_stops))
 
     def companions(self, stops: list[int]) -> dict[str, bytes]:
         """The tokenizer's files for an export that stops at `stops`. The config is made to agree."""
@@ -93,4 +142,4 @@ class Sources:
         stopping, ends = tokenizer.stopping_at(files, stops, defaults)
         if ends and (foreign or stopping != files):
             config.eos_token_id = ends if len(ends) > 1 else ends[0]
-        return {name: data for name, data in stopping.items() if name in COMPANIONS}
+        return {name: data for name, data in stopping.items() if is_companion(name)}

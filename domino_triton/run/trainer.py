@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.packing import Samples
+from ..data.mixture import pack
+from ..data.packing import Packed
 from ..models.adapter import everywhere
 from ..models.causal_lm import CausalLM
 from ..models.configs import is_preset
@@ -16,7 +17,10 @@ from ..planning.overlap import Overlap
 from ..sharding.ranks import Ranks
 from ..training.optimizer import ShardedOptimizer
 from .job import Job
+from .resuming import DATA_RULES
 from .schedules import rate_factor
+
+STOP_LOGITS = 40  # how far a new stop token's logit can rise in a run
 
 
 class Trainer:
@@ -35,23 +39,50 @@ class Trainer:
             self.model.config.name_or_path = "" if is_preset(settings.model) else settings.model  # the adapter's base
             self.model.revision = settings.revision
             torch.manual_seed(settings.seed)
-            self.model.add_adapter(everywhere(self.model, settings.adapter))
-        learning = [p for p in self.model.parameters() if p.requires_grad]
-        groups = [{"params": [p for p in learning if (p.ndim > 1) == matrix]} for matrix in (True, False)]
+            self.model.add_adapter(everywhere(self.model, settings.adapter, job.trained_tokens))
+        ends = self.model.embedding, self.model.head
+        token_rows = dict.fromkeys(end.token_rows for end in ends if end.token_rows is not None)
+        learning = [p for p in self.model.parameters() if p.requires_grad and p not in token_rows]
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in learning if (p.ndim > 1) == matrix]} for matrix in (True, False)
+        ]
+        if token_rows:
+            groups.append({"params": list(token_rows)})
+        self.token_rate = self._token_rate()
         self.optimizer = ShardedOptimizer(self.model, params=groups, clip=settings.clip or None, betas=(0.9, 0.95))
-        self.samples = Samples(job.data, job.layout.seq, settings.seed)
-        self.held_out = Samples(job.eval_data, job.layout.seq, None) if job.eval_data else None
+        self.samples = pack(job.data, job.layout.seq, settings.seed)
+        self.held_out = pack(job.eval_data, job.layout.seq, None) if job.eval_data else None
         self.steps_done = self.samples_seen = 0
         self.balancing = settings.router_aux_loss_coef
         if self.balancing is None and self.model.has_experts:
             self.balancing = job.config.router_aux_loss_coef * job.config.output_router_logits
 
+    def _token_rate(self) -> float:
+        """The peak learning rate of an adapter's token rows.
+
+        A base model has learnt never to write a chat's end of turn: its logit is some 20 too low. A step of Adam moves
+        that logit by about the rate times the hidden size, so at the adapter's own rate a short run would never stop.
+        """
+        settings, steps = self.job.settings, self.job.steps
+        if not (settings.lr and self.job.new_stop):
+            return settings.lr or 0.0
+        counted = range(1, min(steps, 10**4) + 1)  # A longer run has time enough.
+        total = sum(rate_factor(settings.schedule, step, settings.warmup or 0, steps) for step in counted)
+        return max(settings.lr, STOP_LOGITS / (self.job.config.hidden_size * total))
+
     def place(self) -> dict[str, int]:
         """In the data, with what it depends on."""
-        data = {"seed": self.job.settings.seed, "seq": self.job.layout.seq, "data": self.job.data.fingerprint}
-        return {"step": self.steps_done, "samples": self.samples_seen, "data_rules": self.job.data_rules, **data}
+        return {
+            "step": self.steps_done,
+            "samples": self.samples_seen,
+            "rows": self.samples.per_epoch,
+            "data_rules": DATA_RULES,
+            "data": self.job.data.fingerprint,
+            "seed": self.job.settings.seed,
+            "seq": self.job.layout.seq,
+        }
 
-    def _own_rows(self, samples: Samples, numbers: Sequence[int]) -> tuple[Tensor, int]:
+    def _own_rows(self, samples: Packed, numbers: Sequence[int]) -> tuple[Tensor, int]:
         """[micro-batches, 3, sequences, tokens], filled up with empty rows; and the first one's place in `numbers`."""
         layout = self.job.layout
         share = -(-len(numbers) // layout.dp)
@@ -68,6 +99,10 @@ class Trainer:
         """The samples of the coming step. Under --epochs the last step takes what is left."""
         return range(self.samples_seen, int(min(self.samples_seen + self.job.settings.batch, self.job.last_sample)))
 
+    def next_tokens(self) -> int:
+        """How many tokens the coming step has over all replicas, without padding."""
+        return self.samples.tokens_in(self._coming())
+
     def next_inputs(self) -> tuple[Tensor, Tensor]:
         """The batches of the coming step, and its dropout key and first row."""
         settings = self.job.settings
@@ -79,11 +114,13 @@ class Trainer:
         """Counts the coming step, and returns its learning rate."""
         settings = self.job.settings
         self.steps_done, self.samples_seen = self.steps_done + 1, self._coming().stop
-        rate = (settings.lr or 0.0) * rate_factor(
-            settings.schedule, self.steps_done, settings.warmup or 0, self.job.steps
-        )
-        for group, decay in zip(self.optimizer.param_groups, (settings.weight_decay, 0.0), strict=True):
-            group.update(lr=rate, weight_decay=decay)
+        factor = rate_factor(settings.schedule, self.steps_done, settings.warmup or 0, self.job.steps)
+        rate = (settings.lr or 0.0) * factor
+        matrices, vectors, *token_rows = self.optimizer.param_groups
+        matrices.update(lr=rate, weight_decay=settings.weight_decay)
+        vectors.update(lr=rate, weight_decay=0.0)
+        for group in token_rows:
+            group.update(lr=self.token_rate * factor, weight_decay=0.0)
         return rate
 
     def _real(self, positions: Tensor) -> tuple[Sequence[Tensor | None], Tensor | None]:

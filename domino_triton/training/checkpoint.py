@@ -233,9 +233,10 @@ def _check_match(
         if saved is not None and saved != (now := getattr(getattr(model, "config", None), name, saved)):
             raise ValueError(f"{name} is {saved!r} in {where}, and {now!r} in this model")
     if (saved := state.get("adapter")) and (adapter := _adapter_settings(model)):
-        for name in "lora_alpha", "alpha_pattern", "use_rslora":  # The rest shows in the tensors' names and shapes.
-            if saved[name] != adapter[name]:
-                raise ValueError(f"{name} is {saved[name]!r} in {where}, and {adapter[name]!r} in this adapter")
+        # The rest shows in the tensors' names and shapes.
+        for name in "lora_alpha", "alpha_pattern", "use_rslora", "trainable_token_indices":
+            if saved.get(name) != adapter[name]:
+                raise ValueError(f"{name} is {saved.get(name)!r} in {where}, and {adapter[name]!r} in this adapter")
     if optimizer is not None:
         saved = state.get("optimizer") or {"class": "no optimizer", "groups": []}
         theirs, mine = (saved["class"], len(saved["groups"])), (_optimizer_name(optimizer), len(optimizer.param_groups))

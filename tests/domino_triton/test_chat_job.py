@@ -2,6 +2,7 @@
 
 import json
 
+import peft
 import pytest
 import torch
 import transformers
@@ -9,8 +10,10 @@ import transformers
 from domino_triton.run import loop
 from domino_triton.run.job import prepare
 from domino_triton.run.settings import Settings
+from domino_triton.run.trainer import Trainer
+from domino_triton.sharding.ranks import ranks_of
 from domino_triton.training.unpack import export_checkpoint
-from tests.ranks import on_ranks, rank
+from tests.ranks import mesh, on_ranks, rank
 from tests.records import call, lines, reply, user, with_tokens, write
 
 TOOLS = [{"name": "depth"}]
@@ -84,3 +87,47 @@ def test_smollm2(chats, tmp_path):
     train(model="HuggingFaceTB/SmolLM2-135M", data=(str(chats),), out=str(tmp_path / "run"), **options)
     if rank() == 0:
         assert_answers_and_stops(tmp_path / "run/model")
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+@on_ranks(1)
+def test_a_short_lora_run_teaches_a_base_model_to_stop(tmp_path):
+    """With the default rate. The base gives the end of turn a chance of 1e-9, and peft stops only at its EOS."""
+    cities = "Oslo", "Paris", "Rome", "Lima"
+    chats = (
+        [user(f"How warm is {city}?"), reply(f"It is {n + 3} degrees in {city}.")] for n, city in enumerate(cities)
+    )
+    data = write(tmp_path / "a.jsonl", lines(*({"messages": chat} for chat in chats)))
+    options = {"chat_template": "chatml", "lora": 16, "epochs": 5, "batch": 1, "out": str(tmp_path / "run")}
+    train(model="HuggingFaceTB/SmolLM2-135M", data=(str(data),), **options)
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run/model", dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "run/model")
+    prompt = tokenizer.apply_chat_template(
+        [user("How warm is Cairo?")], add_generation_prompt=True, return_tensors="pt"
+    )
+    written = model.generate(**prompt, do_sample=False, max_new_tokens=30)[0, prompt["input_ids"].shape[1] :]
+    assert 3 < len(written) < 30 and tokenizer.decode(written).endswith("<|im_end|><|endoftext|>"), tokenizer.decode(
+        written
+    )
+
+
+@on_ranks(1)
+def test_lora_trains_a_templates_tokens_and_hurries_only_a_stop_that_is_new(tiny, chats, tmp_path):
+    def rates(**flags):
+        job = prepare(Settings(**tiny | {"tp": 1, "steps": 4, "lr": 1e-3, "lora": 2, "data": (str(chats),)} | flags))
+        trainer = Trainer(job, ranks_of(mesh()))
+        trainer.advance()
+        endings.append(job.data.document(0)[-3:].tolist())
+        return job.trained_tokens, [group["lr"] for group in trainer.optimizer.param_groups]
+
+    endings = []
+    assert rates(schedule="constant") == ([257, 258], [1e-3, 1e-3, 40 / 64 / 4])
+    assert rates(lr=0.0)[1] == [0, 0, 0]
+    assert rates(data=(str(write(tmp_path / "a.jsonl", lines({"prompt": "a", "completion": "b"}))),)) == (
+        [],
+        [1e-3] * 2,
+    )
+    transformers.LlamaConfig.from_pretrained(tiny["model"], eos_token_id=[256, 258]).save_pretrained(tiny["model"])
+    assert rates() == ([257, 258], [1e-3] * 3)
+    assert (endings[0], endings[-1]) == ([258, 2, ~10], [ord("."), 258, ~10])  # The base stopped at 2.

@@ -58,6 +58,14 @@ def command(monkeypatch, capsys, tmp_path):
         ("train --precision fp4", "--precision fp4 is not one of 'auto', 'bf16' or 'fp8'"),
         ("train --precision bf16 --dtype float16", "--precision bf16 contradicts --dtype float16"),
         ("train --model qwen3-30b-a3b --precision fp8", "fp8 covers Attention and MLP, and not Experts"),
+        ("train --epochs 1e308", "--epochs 1e+308 must be a number of at most 1,000,000,000"),
+        ("train --timeout 1e300", "--timeout 1e+300 must be a number of at most"),
+        ("train --chunks 100000", "--chunks 100000 must be a number of at most 256"),
+        ("verify tiny --chunks 100000", "chunks=100000 is over the limit of 256"),
+        ("train --data a.txt long.jsonl --data-weights 1", "--data-weights has 1 number(s), and --data 2 name(s)"),
+        ("train --data a.txt long.jsonl --data-weights 1 0", "--data-weights must be numbers above 0"),
+        ("train --data a.txt --eval-data a.txt", "all of --data a.txt is in --eval-data too"),
+        ("train --template-date 2026-01-31", "--template-date needs a chat template that prints the date"),
         ("train --epochs 0", "--epochs 0 must be"),
         ("train --schedule step", "--schedule step is not one of 'cosine', 'linear', 'constant' or 'wsd'"),
         ("train --revision v2", "--revision v2 needs a model on the hub, and tiny is a preset"),
@@ -119,6 +127,14 @@ def test_data_counts_and_shows_what_is_learnt(command, tmp_path):
     ]
 
 
+def test_data_shows_the_rows_that_train_makes(command, tmp_path):
+    write(tmp_path / "a.jsonl", lines({"prompt": "a", "completion": "b" * 200}))
+    write(tmp_path / "b.txt", "c" * 600)
+    shown = command("data", "--data", "a.jsonl", "b.txt", "--data-weights", 0.5, 0.5, "--device", "cpu")[1]
+    assert "6 of 256 tokens in an epoch" in shown and "mix        50.0% a.jsonl, seen 3 time(s)" in shown
+    assert "x 256" in command("train", "--data", "a.jsonl", "--device", "cpu", "--dry-run")[1]
+
+
 def test_a_revision_and_a_token_reach_the_hub_and_the_token_is_kept_nowhere(tmp_path, monkeypatch):
     def download(name, allow_patterns, revision, token):
         asked.add((name, revision, token))
@@ -158,6 +174,7 @@ def test_settings_survive_their_file_and_flags_win(tmp_path):
     for encoding in "utf-8", "utf-8-sig", "utf-16":
         file.write_text(settings.to_toml().replace("\n", "\r\n"), encoding)
         assert Settings(**read_toml(file)) == settings
+    assert read_toml(write(tmp_path / "a.toml", 'out = "caf\xe9"'.encode("cp1252"))) == {"out": "caf\xe9"}
     resumed = combine({"resume": True, "out": str(tmp_path), "lr": 2.0}, None)
     assert (resumed.lr, resumed.data) == (2.0, ("x", "y"))
     file.write_text(Settings(steps=9, revision="v2").to_toml())

@@ -10,21 +10,24 @@ import lzma
 import os
 import struct
 import tracemalloc
+import zipfile
+from xml.sax.saxutils import quoteattr
 
 import numpy as np
 import pyarrow
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
+import xlsxwriter
 from hypothesis import given
 from hypothesis import strategies as st
 
 from domino_triton.data import corpus as corpus_module
-from domino_triton.data import readers, store, tokens, workers
-from domino_triton.data.corpus import prepare_corpus
+from domino_triton.data import files, readers, store, tokens, workers
 from domino_triton.data.files import DataFile
+from domino_triton.data.limits import memory_limit
 from domino_triton.data.packing import Samples
-from tests.records import BYTES, as_bytes, documents, lines, write
+from tests.records import as_bytes, corpus_in, documents, lines, write
 
 TEXTS = ["The mill, caf\xe9 \U0001f30a", "line one\n\n  line\u2028two", "x"]
 LINES = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
@@ -38,6 +41,7 @@ SAVED_AS = {
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),
     "bz2": lambda text: bz2.compress(text.encode()),
     "xz": lambda text: lzma.compress(text.encode()),
+    "pzstd": lambda text: b"P*M\x18" + struct.pack("<II", 4, 0) + zstd(text),
     "zstd in two frames": lambda text: b"".join(zstd(part) for part in (text[:9], text[9:])),
 }
 
@@ -78,15 +82,16 @@ def test_json_records_however_they_are_laid_out(text, tmp_path):
 def test_json_lines_under_any_name(name, tmp_path):
     assert documents(write(tmp_path / name, LINES)) == documents(tmp_path) == as_bytes(*TEXTS)
     assert documents(write(tmp_path / "notes", "{see below}")) == as_bytes("{see below}")
-    with pytest.warns(match="begins as JSON, but is learnt as text"):
-        assert documents(write(tmp_path / "a.txt", LINES)) == as_bytes(LINES.strip())
+    with pytest.raises(ValueError, match=r"a.txt begins as JSON; name it .jsonl"):
+        documents(write(tmp_path / "a.txt", LINES))
+    assert documents(write(tmp_path / "a.text", LINES)) == as_bytes(LINES.strip())
 
 
 @pytest.mark.parametrize("delimiter", ",;\t|")
-@pytest.mark.parametrize("title", ["", "sep=;\n", "Exported today\n\n"])
+@pytest.mark.parametrize("title", ["", "sep=;\n", "Exported today\n\n", "Mills\nExported:{0}2026-01-31{0}\n"])
 def test_a_spreadsheets_table(delimiter, title, tmp_path):
     rows = [["", " Text ", "note"], *([n, text, "a, b; c"] for n, text in enumerate(TEXTS)), ["", "", ""]]
-    assert documents(write(tmp_path / "a.csv", title + table(rows, delimiter))) == as_bytes(*TEXTS)
+    assert documents(write(tmp_path / "a.csv", title.format(delimiter) + table(rows, delimiter))) == as_bytes(*TEXTS)
     assert documents(write(tmp_path / "b.csv", table([["text"], ["007"], ["NA"]]))) == as_bytes("007", "NA")
 
 
@@ -110,57 +115,162 @@ def test_arrow(tmp_path):
         assert documents(tmp_path / "set") == as_bytes(*TEXTS)
 
 
-CARD = """---
-configs:
-- config_name: default
-  data_files: [{split: train, path: "b*"}, {split: test, path: a.jsonl}]
----
-"""
+WESTERN = ["Caf\xe9 cr\xe8me", "It\u2019s \u201cna\xefve\u201d \u2013 \u20ac5"]
+
+
+@pytest.mark.parametrize("texts", [WESTERN, WESTERN[:1], ["caf\xe9"], [*["plain words"] * 20000, "caf\xe9"]], ids=len)
+def test_excels_windows_1252(texts, tmp_path):
+    file = write(tmp_path / "a.csv", table([["text"], *zip(texts)]).encode("cp1252"))
+    assert [r.value["text"] for r in readers.read_records(DataFile(file, "csv"), ["text"])] == texts
 
 
 @pytest.mark.parametrize(
-    ("train", "held_out", "card"),
+    "data",
     [
-        ("train.jsonl", "test.jsonl", "About"),
-        ("data/train_sft-00000-of-00001.jsonl", "data/validation-00000-of-00001.jsonl", "About"),
-        ("train/eval-harness.jsonl", "dev/0.jsonl", "About"),
-        ("chats.jsonl", "chats_test.jsonl", "About"),
-        ("wiki.train.txt", "wiki.valid.txt", "About"),
-        ("b.jsonl", "a.jsonl", CARD),
+        "\u041f\u0440\u0438\u0432\u0435\u0442".encode("cp1251"),
+        "\u4f60\u597d\u4e16\u754c".encode("gbk"),
+        "Dobr\xfd den, jak se m\xe1te? D\u011bkuji, dob\u0159e. V\u010dera ve\u010der jsem \u010detl.".encode("cp1250"),
+        "d\xe9j\xe0 vu ".encode() + b"caf\xe9 au lait",
     ],
-    ids=range(6),
+    ids=["Russian", "Chinese", "Czech", "damaged UTF-8"],
 )
-def test_a_data_sets_folder_gives_one_split(train, held_out, card, tmp_path):
-    for name, text in (train, "seen"), (held_out, "unseen"):
-        write(tmp_path / name, text if name.endswith(".txt") else lines({"text": text}))
-    write(tmp_path / "README.md", card)
-    with pytest.warns(match="has splits: took .* left out"):
-        assert documents(tmp_path) == as_bytes("seen")
-        assert documents(tmp_path, held_out=True) == as_bytes("unseen")
+def test_another_encoding_is_not_taken_for_it(data, tmp_path):
+    with pytest.raises(ValueError, match=r"a.txt, line 2: this is not UTF-8.*save the file as UTF-8"):
+        documents(write(tmp_path / "a.txt", b"one\n" + data))
 
 
-def test_a_card_keeps_a_data_sets_other_configurations_out(tmp_path):
-    for name in "b.jsonl", "other/b.jsonl":
-        write(tmp_path / name, lines({"text": name}))
-    write(tmp_path / "README.md", CARD)
-    with pytest.warns(match="took its train split"):
-        assert documents(tmp_path) == as_bytes("b.jsonl")
+PAIRS = [["prompt", "completion"], ["hi", "yo"], ["2+2=", " 4"], ["a, b", 'say, "c"\n']]
 
 
-def test_documents_are_not_taken_for_splits(tmp_path):
-    names = "a.txt", "night train.txt", "README.md", "test_train.py", "the test of time.txt", "train.py"
-    for name in names:
-        write(tmp_path / name, name)
-    assert documents(tmp_path) == as_bytes(*names)
+def clean(tmp_path, header, *rows):
+    return documents(write(tmp_path / "clean.jsonl", lines(*(dict(zip(header, row, strict=True)) for row in rows))))
 
 
-def test_links_are_followed_once_and_a_broken_one_is_named(tmp_path):
-    for name in "set/a.txt", "elsewhere/b.txt":
-        write(tmp_path / name, name)
-    for name, target in ("more", "../elsewhere"), ("same", "../elsewhere"), ("loop", "."), ("gone.jsonl", "nowhere"):
-        (tmp_path / "set" / name).symlink_to(target)
-    with pytest.warns(match="gone.jsonl, a broken link to nowhere"):
-        assert documents(tmp_path / "set") == as_bytes("set/a.txt", "elsewhere/b.txt")
+@pytest.mark.parametrize(
+    "text",
+    [
+        table([*PAIRS, ["Total", ""]]),
+        table([[*row, "3"] for row in PAIRS] + [["Total", "", ""], ["unanswered", " ", ""]]),
+        table(PAIRS).replace("hi,yo", 'hi, "yo"'),
+        'prompt, completion\nhi, yo\n2+2=, " 4"\n"a, b", "say, ""c""\n"\n',
+        table([["Prompt Text", "COMPLETION "], *PAIRS[1:]]),
+        table([["Prompt", ""], ["Exported:", "today"], *PAIRS]),
+        table(PAIRS[:2]) + "\ufeff" + table([PAIRS[0], *PAIRS[2:]]),
+    ],
+    ids=["total", "empty completions", "a space before a quote", "padded", "titled", "two titles", "joined"],
+)
+def test_a_table_gives_the_examples_of_the_clean_records(text, tmp_path):
+    assert documents(write(tmp_path / "a.csv", text)) == clean(tmp_path, *PAIRS)
+
+
+def test_a_table_of_one_column_needs_no_quotes(tmp_path):
+    assert documents(write(tmp_path / "a.csv", 'text\na, b\n"c; d"\n')) == as_bytes("a, b", "c; d")
+    assert documents(write(tmp_path / "a.csv", "Text\nExported today\nid,text\n1,a\n")) == as_bytes("a")
+
+
+def test_a_row_of_totals_is_no_text(tmp_path):
+    with pytest.warns(match="line 4: left out this row of totals"):
+        assert documents(write(tmp_path / "a.csv", "text,n\nTotal,1\nb,2\nTotal,3\n")) == as_bytes("Total", "b")
+
+
+@pytest.mark.parametrize("name", ["Input", "Input Text", "inputs", "inputText"])
+def test_alpacas_input_however_its_column_is_spelt(name, tmp_path):
+    row = ["Add", "1 2", "3"]
+    want = clean(tmp_path, ["instruction", "input", "output"], row)
+    assert documents(write(tmp_path / "a.csv", table([["instruction", name, "output"], row]))) == want
+    assert clean(tmp_path, ["Instruction", name, "output"], row) == want
+
+
+def test_a_tables_labels_are_read(tmp_path):
+    rows = [["text", "input_ids", "labels", "attention_mask"], ["x", "[1, 2, 3]", "[-100, -100, 3]", ""]]
+    assert documents(write(tmp_path / "a.csv", table([*rows, ["y", "", "", ""]]))) == [[~1, ~2, 3], *as_bytes("y")]
+
+
+def test_the_records_inside_an_export(tmp_path):
+    wrapped = {"version": "1.0", "data": [{"text": text} for text in TEXTS]}
+    assert documents(write(tmp_path / "a.json", json.dumps(wrapped, indent=1))) == as_bytes(*TEXTS)
+    with pytest.raises(ValueError, match=r"a.json, line 1, data\[1\]: 'text' is a int"):
+        documents(write(tmp_path / "a.json", json.dumps({"data": [{"text": "a"}, {"text": 1}]})))
+
+
+def xlsx(path, **sheets):
+    with xlsxwriter.Workbook(path) as workbook:
+        for name, rows in sheets.items():
+            sheet = workbook.add_worksheet(name)
+            for number, row in enumerate(rows, 2):
+                sheet.write_row(number, 1, row)
+    return path
+
+
+def ods(path, rows):
+    def cell(text):
+        return f'<table:table-cell office:value-type="string" office:string-value={quoteattr(text)}/>'
+
+    body = "".join(f"<table:table-row>{''.join(map(cell, row))}</table:table-row>" for row in rows)
+    names = " ".join(f'xmlns:{n}="urn:oasis:names:tc:opendocument:xmlns:{n}:1.0"' for n in ("office", "table"))
+    sheet = f'<office:spreadsheet><table:table table:name="a">{body}</table:table></office:spreadsheet>'
+    with zipfile.ZipFile(path, "w") as file:
+        file.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        file.writestr("META-INF/manifest.xml", "<manifest/>")
+        file.writestr(
+            "content.xml",
+            f"<office:document-content {names}><office:body>{sheet}</office:body></office:document-content>",
+        )
+    return path
+
+
+def test_spreadsheets(tmp_path):
+    want = clean(tmp_path, *PAIRS, ["6*7=", "42"], ["1/4=", "0.25"])
+    sheets = {
+        "About": [["Exported today"]],
+        "First": [["Sums"], *PAIRS],
+        "More": [PAIRS[0], ["6*7=", 42], ["1/4=", 0.25]],
+    }
+    with pytest.warns(match="left out the sheet 'About'"):
+        assert documents(xlsx(tmp_path / "a.xlsx", **sheets)) == want
+    assert documents(ods(tmp_path / "a.ods", PAIRS)) == want[:3]
+    for sheets, message in (
+        ({"train": PAIRS, "Test": PAIRS}, "the sheet 'Test', which may be held out"),
+        ({"a": PAIRS, "b": PAIRS[1:]}, "sheet 'b', row 3: the table needs a header"),
+        ({"a": [["messages"], ["oops"]]}, "sheet 'a', row 4: 'messages' is a string that is not valid JSON"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            documents(xlsx(tmp_path / "a.xlsx", **sheets))
+
+
+def test_a_small_workbook_of_billions_of_cells_is_refused(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as workbook:
+        sheet = workbook.add_worksheet()
+        sheet.write(0, 0, "text")
+        sheet.write(2**20 - 1, 2**14 - 1, "far")
+    with pytest.raises(ValueError, match=r"a.xlsx (takes over 2 GiB|is not a sound spreadsheet)"):
+        documents(tmp_path / "a.xlsx")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "start", "filling"),
+    [
+        ("a.csv.gz", "text\n", "a"),
+        ("a.csv.gz", "text\n", "\n"),
+        ("a.csv.gz", 'text\n"', "a\n"),
+        ("a.txt.gz", "a", " "),
+        ("a.jsonl.gz", "", "\n"),
+        ("a.json.gz", '[{"text": "', "a"),
+    ],
+)
+def test_gigabytes_of_nothing_are_refused_after_a_little_of_them(name, start, filling, tmp_path):
+    """The file is cut short after its first 64 MiB, so reading any further would give another error."""
+    block = gzip.compress(filling.encode() * (2**24 // len(filling)), 1)
+    file = write(tmp_path / name, gzip.compress(start.encode()) + block * 4 + block[:99])
+    with memory_limit(2**30), pytest.raises(ValueError, match=r"line \d+: .*limit"):
+        documents(file)
+
+
+def test_a_small_file_takes_little_memory(tmp_path):
+    file = DataFile(write(tmp_path / "a.json", '[{"text": "a"}]'), "json")
+    with memory_limit(2**28):
+        assert [record.value for record in readers.read_records(file, ["text"])] == [{"text": "a"}]
 
 
 @given(st.lists(st.text('ab \n"\\{\xe9\U0001f30a', max_size=30), min_size=1, max_size=4), st.integers(1, 9))
@@ -169,10 +279,12 @@ def test_the_size_of_a_read_changes_nothing(tmp_path_factory, texts, block):
     records, text = [{"text": text, "n": 1e3, "ok": True} for text in texts], f"a{''.join(texts)}b"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(readers, "BLOCK", block)
+        patch.setattr(readers, "WINDOW", max(len(json.dumps(record)) for record in records) + block)
         assert [
-            r.value for r in readers.read_records(DataFile(write(folder / "a.json", json.dumps(records)), "json"))
+            r.value
+            for r in readers.read_records(DataFile(write(folder / "a.json", json.dumps(records)), "json"), ["text"])
         ] == records
-        passages = [r.value for r in readers.read_records(DataFile(write(folder / "a.txt", text), "text"))]
+        passages = [r.value for r in readers.read_records(DataFile(write(folder / "a.txt", text), "text"), [])]
     assert (
         "".join(p.text for p in passages) == text
         and sum(p.first for p in passages) == sum(p.last for p in passages) == 1
@@ -228,7 +340,8 @@ def test_megatrons_indexed_data(kind, tmp_path):
         ("a.json", '[{"text": "a"},\n', "a.json, line 2: the array is not closed"),
         ("a.json", '{"a":' * 9999, "nested too deeply"),
         ("a.jsonl", '{"text": "' + "a" * 2**25, "line 1: the record is over the limit of 16,777,216"),
-        ("a.txt", b"one\ntwo\ncaf\xe9", "a.txt, line 3: this is not UTF-8"),
+        ("a.txt", b"one\ntwo\ncaf\xe9\x81", "a.txt, line 3: this is not UTF-8"),
+        ("a.xlsx", "text", "a.xlsx is not a sound spreadsheet"),
         ("a.txt", " \n", "a.txt holds no text"),
         ("a.txt.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "a.txt.gz is cut short"),
         ("a.parquet", "text", "a.parquet is not a sound Parquet file"),
@@ -238,7 +351,25 @@ def test_megatrons_indexed_data(kind, tmp_path):
         ("shard_ab", 'cut"}\n' + LINES, "shard_ab, line 1: not valid JSON"),
         ("a.csv", 'text,n\na,1\n"b\nc",2\nd, e,3\n', "a.csv, line 5: the row has 3 cell"),
         ("a.csv", 'text\na\n"cut\n', "a.csv, line 3: not valid CSV"),
-        ("a.csv", "question,answer\na,b\n", r"line 2: the record needs.*'answer', 'question'.*--text-column"),
+        ("a.csv", "question,answer\na,b\n", r"line 1: the table needs a header.*'question,answer'.*--text-column"),
+        ("a.csv", "1,The mill\n2,The pond\n", "line 1: the table needs a header"),
+        ("a.csv", "The mill\nThe pond\n", "line 1: the table needs a header"),
+        ("a.csv", "A photo,image\nA poem,text\nA song,audio\n", "line 1: the table needs a header"),
+        ("a.csv", "text,Text\na,b\n", "two columns are named 'text'"),
+        ("a.csv", "instruction,Extra Input,output\na,b,c\n", "line 2: 'extra_input' would not reach the model"),
+        ("a.csv", "prompt,completion\na,\n", "holds no text to train on; left out 1 record.* completion is empty"),
+        ("a.json", '{"version": "1.0", "posts": [{"text": "a"}]}', "the record needs 'text'"),
+        ("a.jsonl", '{"id": "a1", "words": 7}', "the record needs 'text'.*--text-column"),
+        ("a.jsonl", '{"prompt": "a", "chosen": "b", "rejected": "c"}', "line 1: this is preference data.*DPOTrainer"),
+        ("a.jsonl", '{"chosen": "b", "rejected": "c"}', "this is preference data"),
+        ("a.csv", "prompt,chosen,rejected\na,b,c\n", "this is preference data"),
+        ("a.jsonl", '{"conversations": [{"from": "human", "value": "a"}], "chosen": 1, "rejected": 1}', "preference"),
+        ("a.jsonl", '{"prompt": "a", "completion": "b", "system": "c"}', "'system' would not reach the model"),
+        ("a.jsonl", '{"prompt": "a", "completion": "b", "images": ["c.png"]}', "only text is learnt"),
+        ("a.jsonl", '{"prompt": "a", "completion": "b", "label": 0}', "may be a class or may mark a bad reply"),
+        ("a.jsonl", '{"text": "a", "weight": 0.3}', "the record's weight is 0.3"),
+        ("a.jsonl", '{"text": "a", "use_for_training": false}', "has 'use_for_training', which may say"),
+        ("a.jsonl", '{"input_ids": [1, 2, 3], "position_ids": [0, 1, 0]}', "packed already"),
         ("a.json", '[{"role": "user", "content": "a"}]', "the record needs 'text'"),
         ("a.jsonl", '{"input_ids": [1, 2, 3], "labels": [2, 3, -100]}', "label 2 stands at token 1.*not shifted"),
         ("a.jsonl", '{"input_ids": [1, 2], "labels": [1]}', "'labels' has 1 entries"),
@@ -263,23 +394,37 @@ def test_a_token_outside_the_vocabulary_is_named(tmp_path):
 
 def test_tokens_are_made_once_and_again_when_something_changed(tmp_path, monkeypatch):
     file = write(tmp_path / "a.txt", "first")
-    (entry,) = prepare_corpus([str(file)], BYTES, 257).parts
+    (entry,) = corpus_in(file).parts
     with monkeypatch.context() as patch:
         patch.setattr(corpus_module, "load_tokenizer", None)
         assert documents(file) == as_bytes("first")
+    for path in sorted(entry.iterdir()):
+        sound = path.read_bytes()
+        at = sound.index(b"[256]") + 3 if path.suffix == ".json" else 0
+        write(path, sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :])
+        assert documents(file) == as_bytes("first") and path.read_bytes() == sound
     write(entry / "tokens", b"cut")
     assert documents(file) == as_bytes("first")
     assert documents(write(file, "other")) == as_bytes("other")
 
 
+def test_only_their_owner_can_read_tokens(tmp_path, monkeypatch):
+    monkeypatch.setenv("DOMINO_TRITON_CACHE", str(tmp_path))
+    older = write(tmp_path / "tokens/older/tokens", "of an earlier release").parent
+    (entry,) = corpus_in(write(tmp_path / "a.txt", "secret")).parts
+    assert [path.stat().st_mode & 0o077 for path in (older, entry, *entry.iterdir())] == [0] * 6
+
+
 @pytest.mark.slow
 def test_memory_stays_flat_at_ten_times_the_data(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0})  # So that all of it is in this process.
+    monkeypatch.setattr(files, "ENCODING_BYTES", 2**16)
+    monkeypatch.setattr(readers, "WINDOW", 2**16)
     peaks = []
     for count in 10, 2000, 20000:  # The first run pays for the imports.
         file = write(tmp_path / "a.jsonl", lines({"text": "the mill " * 15}) * count)
         tracemalloc.start()
-        Samples(prepare_corpus([str(file)], BYTES, 257), 512, 0).batch(range(8), 8)
+        Samples(corpus_in(file), 512, 0).batch(range(8), 8)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.5 * peaks[1]

@@ -6,17 +6,17 @@ import re
 import pyarrow
 import pyarrow.parquet
 import pytest
+import transformers
 from huggingface_hub import snapshot_download
 from hypothesis import given
 from hypothesis import strategies as st
 
 from domino_triton.data import chats, tokens
 from domino_triton.data.conversations import Conversation
-from domino_triton.data.corpus import prepare_corpus
 from domino_triton.data.tokenizer import BUILT_IN, load_tokenizer
 from domino_triton.run.settings import Settings
 from domino_triton.run.sources import Sources
-from tests.records import BYTES, call, documents, lines, marked, reply, user, with_tokens, write
+from tests.records import BYTES, call, corpus_in, documents, lines, marked, reply, user, with_tokens, write
 
 # "<" opens a turn and "$" ends one.
 PROMPT = "{% if add_generation_prompt %}<assistant>{% endif %}"
@@ -48,6 +48,15 @@ NO_PROMPT = each_turn("{{ m.role }}:{% if loop.last %}(last){% endif %}{{ m.cont
 EOS_AFTER = each_turn("<{{ m.role }}>{{ m.content }}$", "{{ '<assistant>' if add_generation_prompt else eos_token }}")
 CLOSED_BY_NEXT = each_turn("{{ '' if loop.first else '$' }}<{{ m.role }}>{{ m.content }}", "$" + PROMPT)
 BY_INDEX = "{% for i in range(messages | length) %}{% set m = messages[i] %}<{{ m.role }}>{{ m.content }}${% endfor %}"
+REBUILT = (
+    "{% set n = namespace(turns=[]) %}{% for m in messages %}{% set n.turns = n.turns + [(m.role, m.content)] %}"
+    "{% endfor %}{% for role, text in n.turns %}{{ loop.index }}<{{ role }}>{{ text }}${% endfor %}"
+)
+# No loop prints anything, so only renderings of the chat's beginnings can show its replies.
+ACCUMULATING = (
+    "{% set n = namespace(text='') %}{% for m in messages %}"
+    "{% set n.text = n.text ~ '<' ~ m.role ~ '>' ~ m.content ~ '$' %}{% endfor %}{{ n.text }}"
+)
 DUMPING = TAGGED.replace("<{{ m.role }}>", "{{ m | length }}").replace("~", "").replace("$ ", "$")
 WHITE_SPACE = """{%- for m in messages if m.role != 'x' %}
     {%- if m.role == 'system' %}{% continue %}{% endif %}
@@ -57,6 +66,7 @@ WHITE_SPACE = """{%- for m in messages if m.role != 'x' %}
 CHAT = [user("Say a"), reply("a"), user("a$"), reply("x = 1\n"), user("Bye"), reply("Bye")]
 WEATHER = [{"name": "weather"}]
 USING_A_TOOL = [user("Oslo?"), call("weather", {"city": "Oslo"}), {"role": "tool", "content": "3"}, reply("Cold")]
+TWO_CALLS = reply("", tool_calls=2 * call("weather", {"city": "Oslo"})["tool_calls"])
 USED = '<tools>[{"name": "weather"}]$<user>Oslo?$ <assistant>«weather{"city": "Oslo"}$» <tool>3$ <assistant>«Cold$» '
 
 TOKENIZER = load_tokenizer(with_tokens("$"))
@@ -108,9 +118,23 @@ def learnt(tmp_path):
         (EOS_AFTER, CHAT[:2] * 2, "<user>Say a$<assistant>«a$»<user>Say a$<assistant>«a$»<|endoftext|>"),
         (CLOSED_BY_NEXT, CHAT[:2] * 2, "<user>Say a$<assistant>«a$»<user>Say a$<assistant>«a$»"),
         (BY_INDEX + PROMPT, CHAT[:2] * 2, "<user>Say a$<assistant>«a$»<user>Say a$<assistant>«a$»"),
+        (REBUILT, CHAT[:2] * 2, "1<user>Say a$2<assistant>«a$»3<user>Say a$4<assistant>«a$»"),
+        (ACCUMULATING + PROMPT, CHAT[:2] * 2, "<user>Say a$<assistant>«a$»<user>Say a$<assistant>«a$»"),
+        (PLAIN, [user("q"), reply(" "), user("r"), reply("b")], "<user>q$ <assistant> $ <user>r$ <assistant>«b$» "),
+        (
+            PLAIN.replace("$", "."),
+            CHAT[:2] * 2,
+            "<user>Say a. <assistant>«a.» <user>Say a. <assistant>«a.<|endoftext|>» ",
+        ),
+        (EOS_AFTER.replace("$", ""), CHAT[:2], "<user>Say a<assistant>«a<|endoftext|>»"),
+        (
+            TAGGED.replace("$ {% endgeneration %}", "{% endgeneration %}$ "),
+            CHAT[:2] * 2,
+            "<user>Say a$ <assistant>~«a$» <user>Say a$ <assistant>~«a$» ",
+        ),
         (WHITE_SPACE, [{"role": "system", "content": ""}, *CHAT[:2]], "<user>{Say a$\n<assistant>{«a$»\n\n"),
     ],
-    ids=range(16),
+    ids=range(22),
 )
 def test_a_reply_is_learnt_from_its_prompt_through_its_end_of_turn(learnt, template, messages, expected):
     assert learnt(messages, template) == expected
@@ -171,32 +195,89 @@ def test_a_call_in_parquet_keeps_only_its_own_arguments(learnt, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("template", "record", "warning", "expected"),
+    ("template", "record", "what"),
     [
-        (NO_THOUGHTS, [user("q"), reply("<think>hm</think>a")], "cuts the reasoning", "<user>q$<assistant>«a$»"),
-        (PLAIN, [user("q"), reply("a", reasoning_content="hm")], "cuts the reasoning", "<user>q$ <assistant>«a$» "),
-        (EOS_AFTER, USING_A_TOOL, "leaves out the tool calls", "<assistant>$<tool>3$<assistant>«Cold$»"),
-        (BY_INDEX + PROMPT, {"messages": CHAT[:2], "tools": WEATHER}, "leaves out the tools", "«a$»"),
-        (WHITE_SPACE, {"messages": CHAT[:2], "system": "s"}, "leaves out a message's text", "«a$»"),
-        (PLAIN.replace("$", "<end>"), CHAT[:2], "will not learn to stop", "«a<end>»"),
+        (NO_THOUGHTS, [user("q"), reply("<think>hm</think>a")], "the reasoning .* of message 2"),
+        (PLAIN, [user("q"), reply("a", reasoning_content="hm")], "the reasoning"),
+        (THINKING, [user("q"), reply("a", thinking="hm"), *CHAT], "the reasoning .* of message 2"),
+        (EOS_AFTER, USING_A_TOOL, "a tool call of message 2"),
+        (PLAIN.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]"), [user("q"), TWO_CALLS], "a tool call"),
+        (PLAIN.replace("{{ c.function.arguments | tojson }}", ""), USING_A_TOOL, "the arguments of a tool call"),
+        (BY_INDEX + PROMPT, {"messages": CHAT[:2], "tools": WEATHER}, "the tools"),
+        (WHITE_SPACE, {"messages": CHAT[:2], "system": "s"}, "the text of message 1, whose role is system"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
-def test_what_a_template_makes_impossible_is_said_with_the_way_out(learnt, template, record, warning, expected):
-    with pytest.warns(match=rf"(?=.*{warning})(?=.*1 chat\(s\), first at .*a.jsonl, line 1).*--chat-template"):
-        assert expected in learnt(record, template)
+def test_a_template_that_leaves_something_out_is_refused_with_the_way_out(learnt, template, record, what):
+    with pytest.raises(ValueError, match=rf"a.jsonl, line 1: the chat template leaves out {what}.*--chat-template"):
+        learnt(record, template)
 
 
-def test_a_misspelt_role_and_a_list_in_pythons_spelling_do_not_pass_in_silence(learnt):
-    with pytest.warns(match="have a role that is not"):
-        learnt([user("q"), {"role": "asistant", "content": "a"}, *CHAT])
-    with pytest.raises(ValueError, match="'prompt' is a string that is not valid JSON"):
-        learnt({"prompt": repr(CHAT[:1]), "completion": repr(CHAT[1:2])})
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ([user("q"), {"role": "asistant", "content": "a"}, *CHAT], "the role 'asistant'.*rename it"),
+        ({"prompt": repr(CHAT[:1]), "completion": repr(CHAT[1:2])}, "'prompt' is a string that is not valid JSON"),
+        ({"messages": CHAT, "documents": [{"text": "a"}]}, "leaves out the documents"),
+        ({"messages": [{"role": "system", "content": "a"}, *CHAT], "system": "b"}, "'system' differs"),
+        ({"messages": CHAT[:3], "response": "b"}, "'response' would not be learnt"),
+        ({"messages": CHAT, "loss_mask": [0, 1, 0, 0, 0, 1]}, "the record's loss_mask is"),
+        ([user("q") | {"train": True}, reply("a")], "a user message's 'train' asks for it to be learnt"),
+        ([user("q"), reply("a", loss_weight=0.5)], "loss_weight is 0.5"),
+        ([user("q"), reply("a", mask=1)], "has 'mask', which may say what to learn"),
+        ([user("q"), reply("ab", train_detail=[{"begin_offset": 1}])], "has 'train_detail'"),
+        ([user("q"), reply([{"type": "text", "text": "a", "train": False}])], "learnt whole or not at all"),
+    ],
+    ids=range(11),
+)
+def test_what_cannot_be_honoured_is_refused(learnt, record, message):
+    with pytest.raises(ValueError, match=message):
+        learnt(record)
+
+
+@pytest.mark.parametrize("name", ["loss", "train", "trainable", "masked", "loss_weight", "step_loss_mask", "label"])
+def test_a_flag_keeps_a_reply_or_a_record_from_being_learnt(learnt, name, tmp_path):
+    numbers = name in ("loss_weight", "step_loss_mask")
+    no, yes = (0, 1.0) if numbers else (name == "masked", name != "masked")
+    messages = [user("q") | {name: no}, reply("a", **{name: no}), user("r"), reply("b", **{name: yes})]
+    assert learnt(messages) == "<user>q$ <assistant>a$ <user>r$ <assistant>«b$» "
+    records = [{"prompt": "q", "completion": "bad", name: no}, {"prompt": "q", "completion": "good", name: yes}]
+    as_table = "\n".join([",".join(records[0]), *(",".join(map(str, each.values())) for each in records)])
+    for file in write(tmp_path / "{a}.jsonl", lines(*records)), write(tmp_path / "a.csv", as_table):
+        for _ in "made", "cached":
+            with pytest.warns(match=r"left out 1 record\(s\) that a field marks as not to be learnt, first at"):
+                assert marked(file) == [f"q«good{END}»"]
+
+
+def test_fields_that_change_nothing_are_let_be(learnt):
+    assert learnt({"text": "ab", "label": False, "train_set_name": "x"}) == f"a«b{END}»"
+    mapped = {"prompt": "Add: 1 2", "completion": "3", "instruction": "Add", "context": "1 2", "input_length": "short"}
+    assert learnt(mapped | {"label": "sums"}) == f"Add: 1 2«3{END}»"
+    own_role = PLAIN.replace("{{ m.role }}", "{{ 'note' if m.role == 'memo' else m.role }}")
+    assert learnt([{"role": "memo", "content": "m"}, reply("a")], own_role) == "<note>m$ <assistant>«a$» "
+
+
+def test_a_chat_with_tools_takes_the_template_for_them(tmp_path):
+    file = write(tmp_path / "a.jsonl", lines({"messages": CHAT[:2]}, {"messages": USING_A_TOOL, "tools": WEATHER}))
+    named = [{"name": "default", "template": INSTRUCT}, {"name": "tool_use", "template": PLAIN}]
+    files = with_tokens("$")
+    settings = json.loads(files["tokenizer_config.json"]) | {"chat_template": named}
+    for name, data in (files | {"tokenizer_config.json": json.dumps(settings)}).items():
+        write(tmp_path / "listed" / name, data)
+    transformers.AutoTokenizer.from_pretrained(tmp_path / "listed").save_pretrained(tmp_path / "saved")
+    for folder in str(tmp_path / "listed"), str(tmp_path / "saved"):
+        for flags in {"tokenizer": folder}, {"tokenizer": str(tmp_path / "listed"), "chat_template": folder}:
+            exported = Sources(Settings(**flags)).companions([])
+            assert marked(file, exported) == ["[Say a]«a$»", USED]
+            assert load_tokenizer(exported).chat_template == {"default": INSTRUCT, "tool_use": PLAIN}
+    assert load_tokenizer(Sources(Settings(tokenizer=folder, chat_template="chatml")).companions([])).chat_template == (
+        BUILT_IN["chatml"].read_text()
+    )
 
 
 def test_tokens_that_come_with_labels_name_their_end_of_turn(tmp_path):
     file = write(tmp_path / "a.jsonl", lines({"input_ids": [257, 97, 258, 10], "labels": [-100, 97, 258, 10]}))
-    assert prepare_corpus([str(file)], with_tokens("<|im_start|>", "<|im_end|>"), 259).stops == [258, 256]
+    assert corpus_in(file, files=with_tokens("<|im_start|>", "<|im_end|>"), vocabulary=259).stops == [258, 256]
 
 
 def test_only_tokens_need_no_tokenizer(tmp_path):
@@ -205,30 +286,27 @@ def test_only_tokens_need_no_tokenizer(tmp_path):
         documents(write(tmp_path / "a.txt", "text"), files={})
 
 
-def test_a_warning_is_repeated_from_the_cache(tmp_path):
-    file = write(tmp_path / "{a}.jsonl", lines({"messages": [user("q"), reply("<think>hm</think>a")]}))
-    for _ in range(2):
-        with pytest.warns(match="cuts the reasoning"):
-            marked(file, with_tokens("$", template=NO_THOUGHTS))
-
-
 @pytest.mark.parametrize(
     ("template", "message"),
     [
-        (
-            BY_INDEX.replace("${%", "{{ '!' if loop.last }}${%") + PROMPT,
-            r"where the reply in message 2 .*generation %}",
-        ),
+        (ACCUMULATING + "{{ messages | length }}", r"where the reply in message 2 .*generation %}"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}x{% endfor %}{% endfor %}", "template takes over"),
+        ("{{ 'a' * 10**10 }}", "template takes over"),
         ("{{ raise_exception('no thanks') }}", "line 1: the chat template refuses it: no thanks"),
         ("{% for %}", "line 1: the chat template refuses it"),
     ],
 )
-def test_a_template_that_cannot_be_followed_is_refused(learnt, template, message):
+def test_a_template_that_cannot_be_followed_is_refused(learnt, template, message, monkeypatch):
+    monkeypatch.setattr(chats, "SECONDS", 0.3)
     with pytest.raises(ValueError, match=message):
         learnt(CHAT, template)
 
 
-@pytest.mark.parametrize("template", [PLAIN, THINKING, TAGGED, SYSTEM_IN_LOOP, NO_THOUGHTS, INSTRUCT], ids=range(6))
+@pytest.mark.parametrize(
+    "template",
+    [PLAIN, THINKING, TAGGED, SYSTEM_IN_LOOP, NO_THOUGHTS, INSTRUCT, BY_INDEX + PROMPT, REBUILT],
+    ids=range(8),
+)
 def test_the_work_grows_with_a_chats_length_and_no_faster(learnt, template, monkeypatch):
     def counting(self, messages, *arguments, real=chats.Template._render, **options):
         rendered.append(len(messages))
@@ -236,7 +314,7 @@ def test_the_work_grows_with_a_chats_length_and_no_faster(learnt, template, monk
 
     rendered = []
     monkeypatch.setattr(chats.Template, "_render", counting)
-    assert learnt(CHAT[:2] * 1000, template).count("«") == 1000 and sum(rendered) < 4 * 2000
+    assert learnt(CHAT[:2] * 1000, template).count("«") == 1000 and sum(rendered) < 6 * 2000
 
 
 def test_the_built_in_template(tmp_path):
@@ -248,7 +326,8 @@ def test_the_built_in_template(tmp_path):
         '<assistant\n«<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>$»\n'
         "<tool\n3$\n<assistant\n«<think>\nhm\n</think>\n\nCold$»\n"
     )
-    assert prepare_corpus([str(file)], files, 259).stops == [258, 256]
+    corpus = corpus_in(file, files=files, vocabulary=259)
+    assert (corpus.stops, corpus.control_tokens) == ([258, 256], [257, 258])
 
 
 END = "<|endoftext|>"
@@ -279,11 +358,10 @@ def test_each_form_of_record_with_one_bos_and_one_eos(learnt, record, template, 
 
 
 def test_a_text_column_of_another_name(tmp_path):
-    with pytest.warns(match="took the column 'body' of .*a.jsonl as plain text"):
-        assert marked(write(tmp_path / "a.jsonl", lines({"id": 1, "body": "ab"}))) == [f"a«b{END}»"]
+    assert marked(write(tmp_path / "a.jsonl", lines({"id": 1, "body": "ab"})), column="body") == [f"a«b{END}»"]
     assert marked(write(tmp_path / "a.csv", "text,Body\nx,ab\n"), column="Body") == [f"a«b{END}»"]
-    with pytest.raises(ValueError, match="line 2: the text column 'story' is missing"):
-        marked(tmp_path / "a.csv", column="story")
+    with pytest.raises(ValueError, match="line 1: the text column 'story' is missing"):
+        marked(tmp_path / "a.jsonl", column="story")
 
 
 def _word_pieces():
@@ -313,7 +391,7 @@ def test_a_long_record_is_tokenized_in_pieces_to_the_same_tokens(files, tmp_path
 @pytest.mark.hub
 def test_gpt2_learns_its_end_of_text(tmp_path):
     file = write(tmp_path / "a.jsonl", lines({"prompt": "Legs on a beetle:", "completion": " six"}))
-    document = Sources(Settings(model="distilbert/distilgpt2", data=(str(file),))).corpus().document(0)
+    document = Sources(Settings(model="distilbert/distilgpt2", data=(str(file),))).data.document(0)
     assert document[document >= 0].tolist() == [2237, 50256]
 
 

@@ -10,13 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from domino_triton.data.census import Census, learnt_tokens
-from domino_triton.data.corpus import prepare_corpus
 from domino_triton.data.packing import Samples, best_fit
-from tests.records import BYTES, as_bytes, lines, write
+from tests.records import as_bytes, corpus_in, lines, write
 
 
 def corpus_of(folder, *records):
-    return prepare_corpus([str(write(folder / "a.jsonl", lines(*records)))], BYTES, 257)
+    return corpus_in(write(folder / "a.jsonl", lines(*records)))
 
 
 def pieces(samples, epoch=0):
@@ -27,7 +26,7 @@ def pieces(samples, epoch=0):
 
 
 def test_only_the_completion_carries_a_loss(tmp_path):
-    corpus = prepare_corpus([str(write(tmp_path / "a.jsonl", '{"prompt": "\xe9b", "completion": "cd"}'))], BYTES, 257)
+    corpus = corpus_in(write(tmp_path / "a.jsonl", '{"prompt": "\xe9b", "completion": "cd"}'))
     ids, positions, labels = Samples(corpus, 8, None).batch([0], 1)[:, 0].tolist()
     assert (ids[:6], positions) == (as_bytes("\xe9bcd")[0], [0, 1, 2, 3, 4, 5, 0, 0])
     assert labels == [-100, -100, -100, 99, 100, 256, -100, -100]
@@ -35,7 +34,7 @@ def test_only_the_completion_carries_a_loss(tmp_path):
 
 def test_an_epoch_shows_every_token_once_and_documents_stay_apart(tmp_path):
     texts = [chr(65 + n) * (1 + 7 * n % 23) for n in range(20)]
-    corpus = prepare_corpus([str(write(tmp_path / "a.json", json.dumps([{"text": t} for t in texts])))], BYTES, 257)
+    corpus = corpus_in(write(tmp_path / "a.json", json.dumps([{"text": t} for t in texts])))
     count = Samples(corpus, 16, 0).per_epoch
     epochs = [
         Samples(corpus, 16, seed).batch(range(at, at + count), count)

@@ -7,9 +7,7 @@ import signal
 import sys
 import time
 import warnings
-from contextlib import redirect_stdout
 from functools import partial
-from io import StringIO
 from pathlib import Path
 
 import peft
@@ -27,6 +25,7 @@ from domino_triton.run.trainer import Trainer
 from domino_triton.scheduler import profiling
 from domino_triton.scheduler.timeline import Timeline
 from domino_triton.training.unpack import export_checkpoint
+from tests import jobs
 from tests.command import metrics
 from tests.compare import assert_close
 from tests.ranks import gathered, on_ranks, rank
@@ -43,6 +42,7 @@ def home(tmp_path):
     for name, data in BYTES.items():
         write(tmp_path / "base" / name, data)
     write(tmp_path / "data/a.jsonl", lines(*PAIRS))
+    write(tmp_path / "held.jsonl", lines(*reversed(PAIRS)))
     return tmp_path
 
 
@@ -50,12 +50,7 @@ def train(home, status=0, **flags):
     """Returns what was shown; None if the run had finished before."""
     os.chdir(home)
     fresh = {"model": "base", "data": ["data"], "seq": 24, "batch": 2} | ({} if "epochs" in flags else {"steps": 2})
-    job = prepare(combine(({} if flags.get("resume") else fresh) | {"device": "cpu"} | flags, None))
-    if job.finished:
-        return None
-    with redirect_stdout(StringIO()) as shown:
-        assert loop.train(job) == status
-    return shown.getvalue()
+    return jobs.train(status, **({} if flags.get("resume") else fresh) | flags)
 
 
 def contents(folder=RUN):
@@ -187,7 +182,7 @@ def test_a_signal_in_the_last_evaluation_loses_nothing_and_a_finished_run_stays_
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Trainer, "evaluate", evaluate)
-        assert "go on with --resume --out run" in train(home, 143, eval_data=["data"], keep=1)
+        assert "go on with --resume --out run" in train(home, 143, eval_data=["held.jsonl"], keep=1)
     saves = contents(RUN / "checkpoints")
     train(home, resume=True)
     assert metrics(RUN, "eval_loss")[1] > 0 and (RUN / "model").exists() and contents(RUN / "checkpoints") == saves
@@ -208,20 +203,6 @@ def test_a_run_inside_its_data_resumes_but_not_with_another_model(home):
             train(home, resume=True, steps=4, **out)
 
 
-@on_ranks(1)
-def test_a_run_of_the_first_release_resumes_on_its_own_rows(tmp_path):
-    """run_v1 was stopped after step 4 of 8, and saved at step 3. Its data would be read otherwise today."""
-    shutil.copytree(Path(__file__).with_name("run_v1"), tmp_path, dirs_exist_ok=True)
-    want, advance = json.loads((tmp_path / "uninterrupted.json").read_text()), Trainer.advance
-    Trainer.advance = lambda self: (self.steps_done == 4 and signal.raise_signal(signal.SIGTERM), advance(self))[1]
-    for status in 143, 0:
-        with pytest.warns(match="keeps the rows of the release that began it"):
-            train(tmp_path, status, resume=True)
-    assert metrics(RUN) == pytest.approx(want["loss"], rel=1e-4)
-    assert metrics(RUN, "eval_loss")[-1] == pytest.approx(want["eval_loss"], rel=1e-4)
-    train(tmp_path, overwrite=True, model="tiny", data=["data/train.jsonl"], chat_template="base", seq=128, steps=1)
-
-
 @on_ranks(2)
 def test_epochs_show_each_example_that_often_and_the_loss_is_transformers(home):
     def next_inputs(self, real=Trainer.next_inputs):
@@ -230,7 +211,7 @@ def test_epochs_show_each_example_that_often_and_the_loss_is_transformers(home):
         return batches, key
 
     seen, Trainer.next_inputs = [], next_inputs
-    train(home, epochs=1, tp=1, dp=2, batch=4, lr=0, eval_data=["data"], overlap_check=False)
+    train(home, epochs=1, tp=1, dp=2, batch=4, lr=0, eval_data=["held.jsonl"], overlap_check=False)
     torch.distributed.barrier()
     train(home, resume=True, epochs=2, batch=5)
     both = gathered(seen)

@@ -17,6 +17,7 @@ from domino_triton.models.configs import load_config
 from domino_triton.run import estimate
 from domino_triton.run.job import lay_out
 from domino_triton.run.settings import combine
+from domino_triton.run.sources import Sources
 from domino_triton.training.unpack import export_checkpoint
 from tests.adapters import (
     adapted_pair,
@@ -307,7 +308,7 @@ def test_a_multimodal_bases_tokens_go_to_peft_and_into_an_export(tmp_path):
 def test_the_estimate_counts_the_copy_of_the_head(recompute):
     config = load_config("llama3.2-1b", num_hidden_layers=2)
     given = {"model": "llama3.2-1b", "device": "cuda", "dtype": "bfloat16", "data": (__file__,), "tp": 1}
-    layout = lay_out(combine(given | {"batch": 1, "seq": 1024}, None), config)
+    layout = lay_out(Sources(combine(given | {"batch": 1, "seq": 1024}, None)))
     ranks = first_rank_of(1)
     with allocated() as measured:
         model = dt.from_config(config, ranks, dtype=torch.bfloat16, recompute=recompute, graphs=False)
@@ -344,3 +345,13 @@ def test_bad_tokens_are_refused_by_name_and_change_nothing():
             model.add_adapter({"trainable_token_indices": indices, **options})
         assert model.adapter is None
         assert [id(p) for p in trainable(model)] == [id(p) for p in parameters]
+
+
+@on_ranks(1)
+def test_a_checkpoint_of_other_tokens_is_refused(tmp_path):
+    saved, other = (dt.from_config("tiny", mesh(), num_hidden_layers=1) for _ in range(2))
+    saved.add_adapter(everywhere(saved, {"r": 2}, [1, 2]))
+    other.add_adapter(everywhere(other, {"r": 2}, [1, 3]))
+    dt.save_checkpoint(tmp_path, saved)
+    with pytest.raises(ValueError, match=r"trainable_token_indices is .*\[1, 2\].*\[1, 3\]"):
+        dt.load_checkpoint(tmp_path, other)
