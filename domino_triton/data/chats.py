@@ -53,6 +53,7 @@ class Template:
         special = "|".join(re.escape(token.content) for token in added if token.special) or "(?!)"
         self._special = re.compile(rf"\s*({special})")
         self._ending = lru_cache(2**10)(lambda tail: next((t for t in self._added if tail.endswith(t)), None))
+        self._render([{"role": "user", "content": ""}], {}, source="a")  # What it imports is then no chat's time.
 
     def _render(
         self, messages: list[Message], options: dict[str, Any], prompt: bool = False, source: str | None = None

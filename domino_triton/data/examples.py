@@ -22,6 +22,7 @@ MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
 TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", "special_tokens_mask", *MASKS)
 FORMS = (*CHATS, *TEXTS, "prompt", "completion", "instruction", "input_ids")
 COLUMNS = (*FORMS, *OUTPUTS, *TOKEN_FIELDS, "input", "context", "history", "system", "tools", "chosen", "rejected")
+_SPELLED_LIST = re.compile(r"\s*([\[(]|-?\d+[\s,;]+-?\d)")
 _SPELLED_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
 
 
@@ -58,9 +59,9 @@ def _integers(record: dict[str, Any], field: str, where: str, count: int | None 
 
 
 def _is_list(record: dict[str, Any], field: str) -> bool:
-    """Whether the field is a list, or one in JSON, as a table holds it."""
+    """Whether the field is a list, or one that is spelt out, as a table holds it."""
     value = record.get(field)
-    return isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith("["))
+    return isinstance(value, list) or (isinstance(value, str) and bool(_SPELLED_LIST.match(value)))
 
 
 def _is_blank(record: dict[str, Any], field: str) -> bool:

@@ -22,8 +22,13 @@ UNREADABLE = (".pkl", ".pickle", ".pt", ".npy", ".npz", ".zip", ".tar", ".tgz", 
 ENCODING_BYTES = 2**24  # A file's encoding is judged by its first so many bytes.
 _WRAPPING = re.compile(r"(\.(gz|bz2|xz|zst|zstd|\d+)|-\d+-of-\d+)+$")  # compression, and a shard's number
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-# Windows-1252 would read these as garbage: UTF-8's accents and quotes in a damaged file, or a word in another script.
-_NOT_WESTERN = re.compile(rb"\xc3[\x80-\xbf]|\xe2\x80|[\xb0-\xff]{4}")
+# What Windows-1252 would read as garbage.
+_NOT_WESTERN = re.compile(
+    rb"""\xc3[\x80-\xbf] | \xe2\x80                      # UTF-8's accents and quotes, in a file that is damaged
+    | [\xb0-\xff]{4}                                    # a word in another script
+    | [a-z][\x82\x88-\x8f] | [a-z][\xc0-\xd6][a-z]      # the accents and quotes of DOS and the old Macintosh""",
+    re.VERBOSE,
+)
 # A file that was cut by size begins in the middle of a record, so the second line counts too.
 _BEGINS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"|.*\}\s*\n\{\s*"')
 
@@ -72,7 +77,7 @@ def _encoding_of(head: bytes) -> str:
         head, ignore_threshold=True, max_bytes=len(head) + 1, encoding_era=chardet.EncodingEra.MODERN_WEB
     )
     best = guesses[0]
-    if str(best["encoding"]).lower().startswith("utf"):
+    if str(best["encoding"]).lower().startswith(("utf-8", "utf-16", "utf-32")):
         return str(best["encoding"])
     likely = [guess["encoding"] for guess in guesses if guess["confidence"] > best["confidence"] - 0.01]
     return "cp1252" if "Windows-1252" in likely and not _NOT_WESTERN.search(head) else "utf-8"

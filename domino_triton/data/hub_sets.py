@@ -10,11 +10,12 @@ _NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^:]+))?(?P<cho
 
 
 def _parts(name: str) -> re.Match[str] | None:
-    """None for a path: one that begins with a folder of ours, or ends as a data file does."""
+    """None for a path: one that begins with a folder that exists, or ends as a data file does."""
     parts = _NAME.fullmatch(name)
-    if parts is None or Path(parts["repo"]).parent.exists() or suffix_of(Path(parts["repo"])) in KINDS:
+    if parts is None or Path(name).exists():
         return None
-    return parts
+    repo = Path(parts["repo"])
+    return parts if parts["revision"] or not (repo.parent.exists() or suffix_of(repo) in KINDS) else None
 
 
 def is_on_hub(name: str) -> bool:
@@ -53,8 +54,9 @@ def download(name: str, held_out: bool, token: str | None) -> tuple[Path, list[s
     assert parts is not None
     choices = parts["choices"].split(":")[1:]
     card = read_card(_snapshot(parts, ["README.md"], token), choices)
-    if card is None:
-        patterns = [f"*{suffix}*" for suffix in KINDS if suffix not in DOCUMENTS]
+    if card is None or not card.splits:
+        within = card.within if card else ""
+        patterns = [f"{within}*{suffix}*" for suffix in KINDS if suffix not in DOCUMENTS]
     else:
         split = wanted_split(Path(parts["repo"]), list(card.splits), card.split, held_out)
         patterns = [pattern.replace("**/", "*") for pattern in card.splits[split]]  # The client's * crosses folders.

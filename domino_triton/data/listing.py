@@ -13,7 +13,7 @@ from pathlib import Path
 
 from . import hub_sets
 from .files import KINDS, UNREADABLE, DataFile, kind_of, partner, suffix_of
-from .splits import DOCUMENTS, one_split
+from .splits import DOCUMENTS, one_split, read_card
 
 SCRIPTS = 10  # Beside records, so many are taken for the tools that made them. More may be a corpus of code.
 _ABOUT_THE_SET = re.compile(
@@ -97,6 +97,9 @@ class Finder:
         paths = sorted(_walk(folder, self.skip, set()), key=lambda path: str(path).lower())
         if from_hub:
             paths = [path for path in paths if suffix_of(path) not in DOCUMENTS]
+        card = read_card(folder, choices)
+        if card:  # It says what is data, so another file that cannot be read is no loss.
+            paths = [p for p in paths if suffix_of(p) not in UNREADABLE or card.lists(p.relative_to(folder).as_posix())]
         kinds = {path: _kind_in_folder(path) for path in paths}
         files = [DataFile(path, kind) for path, kind in kinds.items() if kind]
         if not files:
@@ -108,7 +111,7 @@ class Finder:
         kept = self._not_excluded(files)
         if len(kept) < len(files) or any(file.kind != "text" for file in files):  # It is no folder of plain documents.
             kept = _without_tools(folder, kept)
-        return one_split(folder, kept, choices, self.held_out) if kept else []
+        return one_split(folder, kept, card, choices, self.held_out) if kept else []
 
     def _named(self, name: str) -> list[DataFile]:
         path = Path(name).expanduser()

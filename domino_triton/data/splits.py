@@ -23,9 +23,13 @@ Splits = dict[str, list[DataFile]]
 class Card(NamedTuple):
     """What a data set's README.md says of the configuration that was chosen."""
 
-    splits: dict[str, list[str]]  # the patterns of each one's files
-    others: list[str]  # the patterns of all configurations
+    splits: dict[str, list[str]]  # the patterns of each one's files; none if their names are to tell
+    within: str  # the configuration's folder, with a slash; or nothing
+    listed: list[str]  # the patterns of all configurations
     split: str | None  # the one that was asked for
+
+    def lists(self, name: str) -> bool:
+        return bool(_matcher(*self.listed)(name))
 
 
 @cache
@@ -56,10 +60,14 @@ def _subject(part: str) -> frozenset[str]:
     return frozenset(word for word in re.findall(r"[^\W\d_]+", bare) if word not in _FILLER and not _splits_named(word))
 
 
+def _prefix(folder: str | None) -> str:
+    return "".join(f"{part}/" for part in Path(folder or "").parts)
+
+
 def read_card(folder: Path, choices: Sequence[str]) -> Card | None:
     """The card's splits, if it lists any. `choices` may name a configuration, a split, or both in that order."""
     readme = folder / "README.md"
-    if not readme.is_file() or not re.search(rb"(?m)^configs:", readme.read_bytes()) or EVERYTHING in choices[1:]:
+    if not readme.is_file() or not re.search(rb"(?m)^configs:", readme.read_bytes()):
         return None
     from datasets.data_files import sanitize_patterns
     from datasets.utils.metadata import MetadataConfigs
@@ -68,10 +76,11 @@ def read_card(folder: Path, choices: Sequence[str]) -> Card | None:
     try:
         listed = MetadataConfigs.from_dataset_card_data(DatasetCard.load(readme).data)
         name = listed.get_default_config_name()
+        folders = {config: _prefix(fields.get("data_dir")) for config, fields in listed.items()}
         configs = {
             config: {
-                split: [Path(fields.get("data_dir") or "", pattern).as_posix() for pattern in patterns]
-                for split, patterns in sanitize_patterns(fields.get("data_files") or "**").items()
+                split: [folders[config] + Path(pattern).as_posix() for pattern in patterns]
+                for split, patterns in sanitize_patterns(fields.get("data_files") or {}).items()
             }
             for config, fields in listed.items()
         }
@@ -83,8 +92,9 @@ def read_card(folder: Path, choices: Sequence[str]) -> Card | None:
         return None
     if name is None or len(choices) > 1:
         raise ValueError(f"{folder} has the configurations {', '.join(configs):.300}; choose one, as in NAME:CONFIG")
-    others = [pattern for splits in configs.values() for patterns in splits.values() for pattern in patterns]
-    return Card(configs[name], others, choices[0] if choices else None)
+    every = [pattern for splits in configs.values() for patterns in splits.values() for pattern in patterns]
+    every += [f"{folders[config]}**" for config, splits in configs.items() if not splits]
+    return Card(configs[name], folders[name], every, choices[0] if choices else None)
 
 
 def wanted_split(folder: Path, splits: Sequence[str], asked: str | None, held_out: bool) -> str:
@@ -110,7 +120,7 @@ def _in_doubt(folder: Path, file: DataFile, doubt: str) -> ValueError:
 def _by_card(folder: Path, files: list[DataFile], card: Card) -> Splits:
     names = {file: file.path.relative_to(folder).as_posix() for file in files}
     for file, name in names.items():
-        if card.split is None and file.kind != "text" and not _matcher(*card.others)(name):
+        if card.split is None and file.kind != "text" and not card.lists(name):
             raise _in_doubt(folder, file, "is in none of the splits that README.md lists")
     return {split: [f for f in files if _matcher(*patterns)(names[f])] for split, patterns in card.splits.items()}
 
@@ -149,17 +159,22 @@ def _by_names(folder: Path, files: list[DataFile], asked: str | None) -> Splits:
     return {"train": unnamed} | splits if unnamed else splits
 
 
-def one_split(folder: Path, files: list[DataFile], choices: Sequence[str], held_out: bool) -> list[DataFile]:
+def one_split(
+    folder: Path, files: list[DataFile], card: Card | None, choices: Sequence[str], held_out: bool
+) -> list[DataFile]:
     """Those of a folder's files that --data means, or with `held_out` those that --eval-data means."""
-    card = read_card(folder, choices)
-    if card is None and (EVERYTHING in choices or (len(files) == 1 and not choices)):
-        return files
     if card is None and len(choices) > 1:
         raise ValueError(f"{folder} has no README.md that lists configurations; give only a split")
     asked = card.split if card else next(iter(choices), None)
-    splits = _by_card(folder, files, card) if card else _by_names(folder, files, asked)
+    if card and card.splits:
+        splits = _by_card(folder, files, card)
+    else:
+        within = folder / card.within if card else folder
+        own = [file for file in files if file.path.is_relative_to(within)]
+        whole = asked == EVERYTHING or (len(own) == 1 and not asked)
+        splits = {EVERYTHING: own} if whole else _by_names(within, own, asked)
     wanted = wanted_split(folder, list(splits) or [EVERYTHING], asked, held_out)
-    taken = set(splits[wanted])
+    taken = set(splits.get(wanted, ()))
     if not taken:
         raise ValueError(f"{folder} has no file of its {wanted} split that can be read")
     if left := [file.path.relative_to(folder) for file in files if file not in taken]:

@@ -16,7 +16,7 @@ _DESCRIBING = re.compile(
 
 
 def refuse_preferences(record: dict[str, Any], where: str) -> None:
-    if any(re.fullmatch(r"(\w+_)?rejected(_\w+)?", key) for key in record):
+    if any("rejected" in key and key.replace("rejected", "chosen") in record for key in record):
         raise ValueError(
             f"{where}: this is preference data, with a chosen and a rejected reply, and train learns from one reply; "
             "use TRL's DPOTrainer with dt.TrainerMixin, or rename 'chosen' to 'completion' or 'messages' to learn that"

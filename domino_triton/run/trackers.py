@@ -97,7 +97,7 @@ def _naming(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Each client has errors of its own.
-        raise ValueError(f"--{name} cannot start: {error}") from None
+        raise ValueError(f"--{name} cannot start: {error}; or go on with --no-{name}") from None
 
 
 def _check_wandb_login(wandb: Any) -> None:

@@ -131,8 +131,9 @@ def test_excels_windows_1252(texts, tmp_path):
         "\u4f60\u597d\u4e16\u754c".encode("gbk"),
         "Dobr\xfd den, jak se m\xe1te? D\u011bkuji, dob\u0159e. V\u010dera ve\u010der jsem \u010detl.".encode("cp1250"),
         "d\xe9j\xe0 vu ".encode() + b"caf\xe9 au lait",
+        "The caf\xe9 is open".encode("mac-roman"),
     ],
-    ids=["Russian", "Chinese", "Czech", "damaged UTF-8"],
+    ids=["Russian", "Chinese", "Czech", "damaged UTF-8", "Macintosh"],
 )
 def test_another_encoding_is_not_taken_for_it(data, tmp_path):
     with pytest.raises(ValueError, match=r"a.txt, line 2: this is not UTF-8.*save the file as UTF-8"):
@@ -355,6 +356,7 @@ def test_megatrons_indexed_data(kind, tmp_path):
         ("a.csv", "1,The mill\n2,The pond\n", "line 1: the table needs a header"),
         ("a.csv", "The mill\nThe pond\n", "line 1: the table needs a header"),
         ("a.csv", "A photo,image\nA poem,text\nA song,audio\n", "line 1: the table needs a header"),
+        ("a.csv", "text,input_ids,labels\na,1 2,-100 2\n", "'input_ids' is a string that is not valid JSON"),
         ("a.csv", "text,Text\na,b\n", "two columns are named 'text'"),
         ("a.csv", "instruction,Extra Input,output\na,b,c\n", "line 2: 'extra_input' would not reach the model"),
         ("a.csv", "prompt,completion\na,\n", "holds no text to train on; left out 1 record.* completion is empty"),

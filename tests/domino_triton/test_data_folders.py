@@ -53,8 +53,9 @@ def sources(data, eval_data=()):
         ("chats.jsonl", "chats_test.jsonl", "About"),
         ("wiki.train.txt", "wiki.valid.txt", "About"),
         ("b.jsonl", "a.jsonl", CARD),
+        ("en/train.jsonl", "en/test.jsonl", "---\nconfigs: [{config_name: en, data_dir: ./en}]\n---\n"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_data_sets_folder_gives_one_split(train, held_out, card, tmp_path):
     write(fill(tmp_path, train, held_out) / "README.md", card)
@@ -65,7 +66,7 @@ def test_a_data_sets_folder_gives_one_split(train, held_out, card, tmp_path):
 
 
 def test_a_configuration_and_a_split_are_chosen_by_name(tmp_path):
-    write(fill(tmp_path, "a.jsonl", "b.jsonl", "other/s.jsonl", "other/g.jsonl") / "README.md", CARD)
+    write(fill(tmp_path, "a.jsonl", "b.jsonl", "other/s.jsonl", "other/g.jsonl", "raw.zip") / "README.md", CARD)
     for choice, name in ("", "b.jsonl"), (":test", "a.jsonl"), (":other:train_sft", "other/s.jsonl"):
         assert documents(f"{tmp_path}{choice}") == as_bytes(name)
     for choice in ":other", ":other:train":

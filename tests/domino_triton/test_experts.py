@@ -205,6 +205,8 @@ def test_files_with_fused_experts_and_with_one_missing_or_misshapen(tmp_path):
     save_file(reference.state_dict(), file := folder / "model.safetensors")
     assert_same_tensors(dt.full_state_dict(model := dt.from_pretrained(folder, link)), reference.state_dict(), 1e-12)
     dt.save_checkpoint(tmp_path / "saves", model)
+    for path in list(folder.iterdir()):
+        path.unlink()
     export_checkpoint(tmp_path / "saves", folder, torch.float32)
     assert_same_tensors(loaded_in_transformers(folder).state_dict(), reference.state_dict(), 1e-12)
 
