@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers.trainer_utils import has_length
 
+from ..sharding.agreement import Activity, require_replicas
 from .current import Share
 from .progress import TRAINER_STATE, Progress, host_random_state, set_host_random_state
 
@@ -104,6 +105,8 @@ class Batches(Base):
         current.share = None
         self._shares = {id(batch): share for batch, share in taken}
         self._progress = replace(self._progress, epoch_is_over=not taken)
+        if taken:  # Labels are counted over dp next, which a replica in a call of its own would take for its answer.
+            require_replicas(self.model.ranks.dp, self.model.device, Activity.TRAINER)
         counted = [_without_labels(batch) if share and share.filler else batch for batch, share in taken]
         _, labels = super().get_batch_samples(iter(counted), len(counted), device)
         return [batch for batch, _ in taken], labels

@@ -19,7 +19,8 @@ import torch.distributed as dist
 from transformers.trainer_callback import CallbackHandler, TrainerCallback
 
 from ..models.causal_lm import CausalLM
-from ..sharding.announcements import announce_collective, listening
+from ..sharding.agreement import Activity, require_replicas
+from ..sharding.announcements import listening
 from .lending import lent
 
 EVENTS = sorted(name for name in vars(TrainerCallback) if name.startswith("on_"))
@@ -46,7 +47,6 @@ class _Event:
         self.name = name
         self.plain_forward = model.forward
         self.plain_make_room = model.make_room
-        self.plain_save_pretrained = model.save_pretrained
         self.refusal: ValueError | None = None
 
     def forward(self, *positional: Any, **named: Any) -> Any:
@@ -61,10 +61,6 @@ class _Event:
         """It comes before whole weights are put together."""
         self.meet(Intent.WITHIN_TP)
         self.plain_make_room()
-
-    def save_pretrained(self, *positional: Any, **named: Any) -> None:
-        self.meet(Intent.COLLECTIVE)
-        self.plain_save_pretrained(*positional, **named)
 
     def meet(self, intent: Intent) -> None:
         """Returns once this rank may go ahead."""
@@ -109,8 +105,8 @@ class Callbacks(CallbackHandler):
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Every rank enters it. A callback that was added on one rank alone counts on all."""
-        announce_collective()
         ranks = self.model.ranks
+        require_replicas(ranks.dp, ranks.device, Activity.TRAINER)
         handled = [any(_is_users(callback, event) for callback in self.callbacks) for event in EVENTS]
         anywhere = torch.tensor(handled, dtype=torch.long, device=ranks.device)
         ranks.dp.all_reduce(ranks.tp.all_reduce(anywhere, dist.ReduceOp.MAX), dist.ReduceOp.MAX)
@@ -131,7 +127,7 @@ class Callbacks(CallbackHandler):
         model.settle()
         own = _Event(model, event)
         with (
-            lent(model, forward=own.forward, make_room=own.make_room, save_pretrained=own.save_pretrained),
+            lent(model, forward=own.forward, make_room=own.make_room),
             lent(self, watched=frozenset()),  # An event that a callback sets off may be this rank's alone.
             listening(partial(own.meet, Intent.COLLECTIVE)),
         ):

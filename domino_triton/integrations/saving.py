@@ -15,8 +15,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from ..models.adapter_files import find_adapter, load_adapter_tensors
 from ..models.loading import load_weights
 from ..models.replacing import recover_for_reading
-from ..sharding.agreement import share_write_failure
-from ..sharding.announcements import announce_collective
+from ..sharding.agreement import Activity, require_replicas, share_write_failure
 from ..training.checkpoint import generators_of, load_checkpoint, save_checkpoint
 from ..training.manifest import saves_in
 from .checkpoint_folders import CheckpointFolders, is_whole
@@ -55,7 +54,7 @@ class Saving(Base):
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         """The trainer writes it under a hidden folder, and the first rank then puts it in place."""
-        announce_collective()
+        require_replicas(self.model.ranks.dp, self.model.device, Activity.SAVING)
         folders = CheckpointFolders(Path(self._get_output_dir(trial)))
         name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
         with self._shared_failure(folders.root):

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..scheduler.collectives import Collectives, lost_a_peer
+from .announcements import announce_collective
 from .faults import Kind, Messages, refuse
 
 SAMPLES = 256
@@ -28,6 +29,7 @@ class Activity(IntEnum):
     READING = 4
     SAVING = 5
     LOADING = 6
+    TRAINER = 7
 
     def __str__(self) -> str:
         return (
@@ -38,6 +40,7 @@ class Activity(IntEnum):
             "a read of the weights or gradients",
             "a save",
             "a load",
+            "a trainer's loop",
         )[self]
 
 
@@ -105,6 +108,7 @@ def roll_call(dp: Collectives, activity: Activity, fault: Tensor, count: Tensor,
 
 def require_replicas(dp: Collectives, device: torch.device, activity: Activity) -> None:
     """Waits for the answer, so it is for calls outside a step."""
+    announce_collective()
     if dp.size > 1:
         nothing = torch.zeros((), dtype=torch.int64, device=device)
         refuse(int(roll_call(dp, activity, nothing, nothing).fault), MESSAGES)

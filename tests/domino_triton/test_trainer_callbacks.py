@@ -90,6 +90,7 @@ def test_what_needs_other_ranks_is_refused_on_all_unless_all_do_it(tmp_path):
         lambda trainer: trainer.evaluate(),
         lambda trainer: trainer.save_model(tmp_path / "alone"),
         lambda trainer: trainer.model.save_pretrained(tmp_path / "alone"),
+        lambda trainer: dt.save_checkpoint(tmp_path / "alone", trainer.model),
     ]
     within_tp = [torch.no_grad()(lambda trainer: trainer.model(IDS)), lambda trainer: dt.full_state_dict(trainer.model)]
     cases = [
@@ -110,3 +111,18 @@ def test_what_needs_other_ranks_is_refused_on_all_unless_all_do_it(tmp_path):
 
         trainer = trainer_with(link, tmp_path, "on_step_end", everything)
         assert trainer.train().global_step == 2
+
+
+@on_ranks(2)
+def test_a_call_alone_from_a_subclass_is_refused_on_all_ranks(tmp_path):
+    """No callback is known, so the weights have not been gathered for it."""
+
+    class Looking(dt.Trainer):
+        def log(self, *arguments):
+            if rank() == 0:
+                with torch.no_grad():
+                    self.model(IDS)
+
+    model = ours_like(reference_model("llama", num_hidden_layers=1), mesh(1))
+    with pytest.raises(ValueError, match="in a forward pass without labels while another is in a trainer's loop"):
+        build(Looking, model, settings(tmp_path, 2)).train()
