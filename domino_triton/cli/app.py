@@ -160,7 +160,7 @@ def doctor(
 @app.command()
 def export(
     run: Annotated[Path, typer.Argument(help="A run's folder, or a checkpoint.")],
-    folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    folder: Annotated[Path, typer.Argument(help="A new or empty folder, or an export of that checkpoint.")],
     dtype: Annotated[Dtype, typer.Option(help="Of the weights written.")] = "float32",
 ) -> None:
     """Turn the newest checkpoint into a folder that transformers loads, with any adapter merged in."""

@@ -17,8 +17,8 @@ from .splits import DOCUMENTS, one_split, read_card
 
 SCRIPTS = 10  # Beside records, so many are taken for the tools that made them. More may be a corpus of code.
 _ABOUT_THE_SET = re.compile(
-    r"(readme|licen[cs]e|copying|notice|notes|todo|changelog|citation|contributing|datasheet|requirements)"
-    r"([-_.][\w.-]*)?\.(md|rst|txt)|dataset_(infos?|dict)\.json",
+    r"((readme|licen[cs]e|requirements)([-_.][\w.-]*)?|copying|notice|notes|todo|changelog|citation|contributing)"
+    r"\.(md|rst|txt)|dataset_(infos?|dict)\.json",
     re.IGNORECASE,
 )
 _BESIDE_ARROW = re.compile(r"state\.json|cache-\w+\.arrow")  # what `save_to_disk` and `map` leave beside the rows
