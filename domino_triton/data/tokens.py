@@ -165,7 +165,7 @@ class Encoder:
         control = self._control.intersection(np.maximum(ids, ~ids).tolist())
         if isinstance(example, Example) and example.templated:
             batch.control |= control
-            ids = self._with_a_fixed_stop(ids)  # The model knows that token, so its row is left alone.
+            ids = self._with_a_fixed_stop(ids)
         else:
             batch.control |= control - self._usual
         learnt = np.flatnonzero(ids[1:] >= 0)  # Nothing comes before a document's first token, so it is never learnt.

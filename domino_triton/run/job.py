@@ -24,6 +24,7 @@ from .sources import Sources
 DEMO_STEPS = 100  # with no --data
 SEQ = {"cuda": 1024, "cpu": 128}  # unless an example needs more
 SEQ_UNIT = 128
+STEPS_FOR_EOS = 6  # In a shorter run, one step at the tokens' rate has the model write its EOS everywhere.
 
 
 @dataclass(frozen=True)
@@ -187,6 +188,9 @@ def prepare(settings: Settings, today: datetime.date | None = None) -> Job:
     start = position_in(manifest, sources.data, layout.seq, census.rows, folder) if manifest else Position()
     steps, last_sample = _length(settings, census.rows, start)
     new_stop = sources.has_new_stop()  # before `companions` adds it to the config
+    tokens = sources.data.control_tokens
+    if new_stop and steps >= STEPS_FOR_EOS:
+        tokens = sorted({*tokens, *sources.own_stops[:1]})
     return Job(
         settings=_settled(sources, layout, steps),
         layout=layout,
@@ -196,7 +200,7 @@ def prepare(settings: Settings, today: datetime.date | None = None) -> Job:
         data=sources.data,
         eval_data=sources.eval_data,
         census=census,
-        trained_tokens=trained_tokens(manifest) if manifest else sources.data.control_tokens,
+        trained_tokens=trained_tokens(manifest) if manifest else tokens,
         new_stop=new_stop,
         start=start,
         steps=steps,

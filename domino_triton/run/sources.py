@@ -100,7 +100,7 @@ class Sources:
         date = self.template_date
         tokenizer_files = tokenizer.on_date(self.tokenizer_files, date) if date else self.tokenizer_files
         # peft and transformers stop an adapter's generation at its base's tokens, whatever lies in its own folder.
-        fixed_stops = self._own_stops if self.settings.lora and self.teaches_stops else ()
+        fixed_stops = self.own_stops if self.settings.lora and self.teaches_stops else ()
         how = Tokenizing(tokenizer_files, self.config.vocab_size, self.settings.text_column, fixed_stops)
         return prepare_corpus(files, how)
 
@@ -119,7 +119,7 @@ class Sources:
         return self._corpus(self._eval_files) if self._eval_files else None
 
     @cached_property
-    def _own_stops(self) -> tuple[int, ...]:
+    def own_stops(self) -> tuple[int, ...]:
         """The tokens at which the model stops as it comes."""
         files = {} if self.settings.tokenizer else self.tokenizer_files
         ends = tokenizer.ends_in(tokenizer.settings_in(files, tokenizer.GENERATION))
@@ -128,7 +128,7 @@ class Sources:
 
     def has_new_stop(self) -> bool:
         """Whether the data's replies end in a token at which the model does not stop yet, as with a base model."""
-        return bool(set(self.data.stops).intersection(self.data.control_tokens).difference(self._own_stops))
+        return bool(set(self.data.stops).intersection(self.data.control_tokens).difference(self.own_stops))
 
     def companions(self, stops: list[int]) -> dict[str, bytes]:
         """The tokenizer's files for an export that stops at `stops`. The config is made to agree."""

@@ -99,7 +99,7 @@ def test_a_short_lora_run_teaches_a_base_model_to_stop(tmp_path):
         [user(f"How warm is {city}?"), reply(f"It is {n + 3} degrees in {city}.")] for n, city in enumerate(cities)
     )
     data = write(tmp_path / "a.jsonl", lines(*({"messages": chat} for chat in chats)))
-    options = {"chat_template": "chatml", "lora": 16, "epochs": 5, "batch": 1, "out": str(tmp_path / "run")}
+    options = {"chat_template": "chatml", "lora": 16, "epochs": 9, "batch": 1, "out": str(tmp_path / "run")}
     train(model="HuggingFaceTB/SmolLM2-135M", data=(str(data),), **options)
     model = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run/model", dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "run/model")
@@ -123,6 +123,7 @@ def test_lora_trains_a_templates_tokens_and_hurries_only_a_stop_that_is_new(tiny
 
     endings = []
     assert rates(schedule="constant") == ([257, 258], [1e-3, 1e-3, 40 / 64 / 4])
+    assert rates(steps=6)[0] == [2, 257, 258]
     assert rates(lr=0.0)[1] == [0, 0, 0]
     assert rates(data=(str(write(tmp_path / "a.jsonl", lines({"prompt": "a", "completion": "b"}))),)) == (
         [],
