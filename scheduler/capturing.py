@@ -34,18 +34,23 @@ def _drain_watchdogs() -> None:
 
 
 @contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@contextmanager
 def undisturbed() -> Iterator[None]:
     """Goes around a capture. It also stops the garbage collector, since destroying a graph would spoil the capture."""
     if torch.version.hip:
         _drain_watchdogs()
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        with EVENT_QUERIES:
-            yield
-    finally:
-        if collecting:
-            gc.enable()
+    with no_garbage_collection(), EVENT_QUERIES:
+        yield
 
 
 @cache

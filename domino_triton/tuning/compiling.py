@@ -10,6 +10,7 @@ from ..kernels.builds import ParallelBuilds
 from ..planning.passes import Buffers
 from ..planning.program import Program
 from ..planning.trial import ask_for_kernels
+from ..scheduler.capturing import no_garbage_collection
 from .cache import is_first_rank, show_progress
 
 QUIET_SECONDS = 2.0  # Reading the kernels from Triton's cache takes less.
@@ -17,7 +18,8 @@ QUIET_SECONDS = 2.0  # Reading the kernels from Triton's cache takes less.
 
 def compile_ahead(program: Program, sources: Buffers) -> None:
     """Every tile that the tuner has yet to time is among them."""
-    with ParallelBuilds() as builds:
+    # Python 3.11 can fail if a collection inside `ast.parse` lets another thread parse too (cpython#106905).
+    with no_garbage_collection(), ParallelBuilds() as builds:
         ask_for_kernels(program, sources)
         began, futures = time.perf_counter(), builds.futures
         if not wait(futures, QUIET_SECONDS).not_done:

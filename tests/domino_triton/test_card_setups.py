@@ -1,5 +1,6 @@
 """What a card's driver, allocator and libraries may be like, and what else may run in the process."""
 
+import gc
 import itertools
 import os
 import subprocess
@@ -155,17 +156,19 @@ def test_a_first_run_is_quiet_and_makes_only_the_communicators_that_it_uses():
 @on_ranks(2)
 def test_a_hosts_ranks_divide_the_kernels_among_themselves_before_the_first_launch(tmp_path):
     def compiled(src, metadata, metadata_group, times, cache_hit):
+        assert not gc.isenabled()  # A collection could break another thread's parsing.
         if not cache_hit:
             built.append((metadata["hash"], counts()["triton"]))
 
     triton.knobs.cache.dir, triton.knobs.compilation.listener, built = str(tmp_path), compiled, []
     builds.cores_of_this_rank = lambda: 2
+    gc.enable()
     model = dt.nn.Stack([dt.nn.MLP(32, 64)], gpu_ranks(2))
     gathered(None)
     model(torch.ones(1, 32, 32, device="cuda", requires_grad=True)).sum().backward()
     first, second = gathered(built)
     assert first and second and len({name for name, _ in first + second}) == len(first + second) > 6
-    assert {launches for _, launches in built} == {0}
+    assert {launches for _, launches in built} == {0} and gc.isenabled()
 
 
 @pytest.mark.softcard

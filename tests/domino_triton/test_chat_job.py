@@ -13,6 +13,7 @@ from domino_triton.run.settings import Settings
 from domino_triton.run.trainer import Trainer
 from domino_triton.sharding.ranks import ranks_of
 from domino_triton.training.unpack import export_checkpoint
+from tests.command import metrics
 from tests.ranks import mesh, on_ranks, rank
 from tests.records import call, lines, reply, user, with_tokens, write
 
@@ -132,3 +133,15 @@ def test_lora_trains_a_templates_tokens_and_hurries_only_a_stop_that_is_new(tiny
     transformers.LlamaConfig.from_pretrained(tiny["model"], eos_token_id=[256, 258]).save_pretrained(tiny["model"])
     assert rates() == ([257, 258], [1e-3] * 3)
     assert (endings[0], endings[-1]) == ([258, 2, ~10], [ord("."), 258, ~10])  # The base stopped at 2.
+
+
+@pytest.mark.gpu
+@on_ranks(1)
+def test_a_captured_lora_run_trains_the_templates_tokens_as_an_eager_one_does(tiny, chats, tmp_path):
+    flags = tiny | {"tp": 1, "steps": 6, "lr": 1e-3, "lora": 8, "data": (str(chats),), "dtype": "float32"}
+    losses = []
+    for graph in True, False:
+        run = loop.Loop(prepare(Settings(**flags | {"out": str(tmp_path / str(graph))}, graph=graph)))
+        assert run.run() == 0 and run.step.replays == (4 if graph else 0)
+        losses.append(metrics(tmp_path / str(graph)))
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5) and losses[0][-1] < losses[0][0]

@@ -98,6 +98,7 @@ def test_a_dry_run_is_within_a_tenth_of_the_peak(model, tp, dp, flags):
         "data": (__file__,),
         "batch": 4 * dp,
         "seq": 4096,
+        "steps": 2,
         "tp": 1,
     } | flags
     job = prepare(settings := combine(given, None))
