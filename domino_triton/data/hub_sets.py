@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from ..models.hub import download_failure
 from .files import KINDS, suffix_of
 from .splits import DOCUMENTS, read_card, wanted_split
 
@@ -30,9 +31,7 @@ def _snapshot(parts: re.Match[str], patterns: list[str], token: str | None) -> P
         folder = snapshot_download(repo, repo_type="dataset", allow_patterns=patterns, revision=revision, token=token)
         return Path(folder)
     except Exception as error:  # The hub's client raises a dozen kinds.
-        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        if token and token.strip():
-            reason = reason.replace(token.strip(), "***")
+        reason = download_failure(error, token)
         raise FileNotFoundError(
             f"data {parts[0]!r} is not a file, a folder or a data set on the hub ({reason}); "
             "a gated or private one needs an access token"

@@ -4,22 +4,22 @@ import datetime
 import json
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ..folders import writing
-from ..models.hub import TEMPLATES, matches
+from ..models.hub import GENERATION, TEMPLATES, matches
+from ..models.tokenizer_files import SETTINGS, Files
 from .files import read_text
 
 END = "<|endoftext|>"
-SETTINGS, TEMPLATE, GENERATION = "tokenizer_config.json", "chat_template.jinja", "generation_config.json"
+TEMPLATE = "chat_template.jinja"
 NAMED_TEMPLATES = "additional_chat_templates"  # the folder of all but the default one
 BUILT_IN = {"chatml": Path(__file__).with_name("chatml.jinja")}
 NO_TOKENIZER = "the model has no tokenizer files; name a model that has with --tokenizer"
 _ASKS_FOR_DATE = re.compile(r"strftime_now\s*\(")
 _WITH_A_FORMAT = re.compile(r"""strftime_now\s*\(\s*(?P<quote>["'])(?P<format>[^"'\\]*)(?P=quote)\s*\)""")
-Files = Mapping[str, bytes]
 Templates = dict[str, str]  # by name, of which one is "default"
 
 
@@ -36,7 +36,7 @@ def byte_tokenizer_files() -> dict[str, bytes]:
     tokenizer.add_special_tokens([END])
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END, "pad_token": END}
     settings_file = json.dumps(settings | {"model_input_names": ["input_ids", "attention_mask"]}, indent=2).encode()
-    return {"tokenizer.json": tokenizer.to_str().encode(), "tokenizer_config.json": settings_file}
+    return {"tokenizer.json": tokenizer.to_str().encode(), SETTINGS: settings_file}
 
 
 def is_tokenizer(files: Files) -> bool:

@@ -149,7 +149,7 @@ class Encoder:
     def _with_a_fixed_stop(self, ids: np.ndarray) -> np.ndarray:
         """A chat whose last reply goes on to a token at which generation stops, if it does not end in one."""
         learnt = np.flatnonzero(ids >= 0)
-        if not self.fixed_stops or not len(learnt) or np.isin(ids[learnt[-2:]], self.fixed_stops).any():
+        if not len(learnt) or np.isin(ids[learnt[-2:]], self.fixed_stops).any():
             return ids
         return np.insert(ids, learnt[-1] + 1, self.fixed_stops[0])
 
@@ -165,7 +165,8 @@ class Encoder:
         control = self._control.intersection(np.maximum(ids, ~ids).tolist())
         if isinstance(example, Example) and example.templated:
             batch.control |= control
-            ids = self._with_a_fixed_stop(ids)
+            if self.fixed_stops:
+                ids = self._with_a_fixed_stop(ids)
         else:
             batch.control |= control - self._usual
         learnt = np.flatnonzero(ids[1:] >= 0)  # Nothing comes before a document's first token, so it is never learnt.

@@ -64,6 +64,14 @@ def shards(folder: Path) -> list[str]:
     return sorted(set(homes.values()))
 
 
+def download_failure(error: Exception, token: str | bool | None) -> str:
+    """The first line of an error of the hub's client, without the access token."""
+    reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    if isinstance(token, str) and token.strip():
+        return reason.replace(token.strip(), "***")
+    return reason
+
+
 def _download(name: str, files: list[str], revision: str | None, token: str | bool | None, **options: Any) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
@@ -74,8 +82,7 @@ def _download(name: str, files: list[str], revision: str | None, token: str | bo
             disable_progress_bars()
         return Path(snapshot_download(name, allow_patterns=files, revision=revision, token=token, **options))
     except Exception as error:  # The hub's client raises a dozen kinds.
-        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        reason = reason.replace(token.strip(), "***") if isinstance(token, str) and token.strip() else reason
+        reason = download_failure(error, token)
         at = f" at revision {revision!r}" if revision else ""
         raise FileNotFoundError(
             f"model {name!r} is not a folder, a preset ({', '.join(PRESETS)}) or a model on the hub{at} ({reason}); "
