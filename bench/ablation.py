@@ -3,7 +3,9 @@
 import sys
 from pathlib import Path
 
-if not __package__:  # Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
+if (
+    not __package__
+):  # Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
     sys.path[0] = str(Path(__file__).parents[1])
 
 from dataclasses import replace
@@ -48,7 +50,9 @@ def shares(bench: Bench, shape: Shape, captured: bool) -> dict[str, float]:
 def plot(results: dict[str, dict[str, float]], title: str, path: Path) -> None:
     figure = Figure(figsize=(11, 3.6), dpi=120, layout="constrained")
     for axes, (name, found) in zip(
-        figure.subplots(1, len(results), sharey=True, squeeze=False)[0], results.items(), strict=True
+        figure.subplots(1, len(results), sharey=True, squeeze=False)[0],
+        results.items(),
+        strict=True,
     ):
         bars = axes.barh(list(found), list(found.values()), color="#2f6fb5")
         axes.bar_label(bars, fmt="{:.0%}", padding=-28, color="white")
@@ -62,7 +66,11 @@ def plot(results: dict[str, dict[str, float]], title: str, path: Path) -> None:
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    options.add_argument("--captured", action="store_true", help="a graph at every stage, to leave the host's cost out")
+    options.add_argument(
+        "--captured",
+        action="store_true",
+        help="a graph at every stage, to leave the host's cost out",
+    )
     given, results = options.parse_args(), {}
     bench = Bench(given)
     if not emulating():

@@ -3,7 +3,9 @@
 import sys
 from pathlib import Path
 
-if not __package__:  # Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
+if (
+    not __package__
+):  # Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
     sys.path[0] = str(Path(__file__).parents[1])
 
 import multiprocessing
@@ -29,7 +31,12 @@ def first_steps(given: Namespace) -> dict[str, Any]:
     if bench.gpu:
         torch.cuda.synchronize()
     seconds = time.perf_counter() - began
-    return {"shape": str(shape), "seconds": seconds, "cores": cores_of_this_rank(), "plan": repr(layers.plan)}
+    return {
+        "shape": str(shape),
+        "seconds": seconds,
+        "cores": cores_of_this_rank(),
+        "plan": repr(layers.plan),
+    }
 
 
 def main() -> None:

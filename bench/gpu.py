@@ -25,7 +25,11 @@ MAX_WORKERS = 8  # Each runs up to four ranks on the one card.
 README = "README: "
 SHAPES = ("llama3-8b", "gpt3-13b", "llama3-70b")
 BENCHMARKS = (
-    *(f"step.py --parts {part} --shapes {shape}" for shape in SHAPES[::2] for part in ("fp8", "layers")),
+    *(
+        f"step.py --parts {part} --shapes {shape}"
+        for shape in SHAPES[::2]
+        for part in ("fp8", "layers")
+    ),
     "ragged.py",
     "step.py --parts one-gpu",
     "kernels.py",
@@ -51,7 +55,11 @@ PARTS = ("readme", "tests", "benchmarks")
 
 def readme_commands() -> list[str]:
     """Those that need none of the reader's own data. The tests train on chats."""
-    lines = re.findall(r"^domino-triton [^#\n]+", (ROOT / "README.md").read_text().replace("\\\n", ""), re.MULTILINE)
+    lines = re.findall(
+        r"^domino-triton [^#\n]+",
+        (ROOT / "README.md").read_text().replace("\\\n", ""),
+        re.MULTILINE,
+    )
     return [line.strip() for line in lines if "--data" not in line]
 
 
@@ -60,15 +68,22 @@ class Runner:
         self.out, self.card, self.ends = out, card, time.monotonic() + seconds
         self.outcomes, self.failed = Outcomes(out, card), False
         paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
-        self.environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
+        self.environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(paths),
+            "PYTHONUNBUFFERED": "1",
+        }
 
-    def _python(self, name: str, arguments: list[str], deadline: float, folder: Path) -> tuple[str, float] | None:
+    def _python(
+        self, name: str, arguments: list[str], deadline: float, folder: Path
+    ) -> tuple[str, float] | None:
         """The outcome and its seconds; None if the time limit, which is no fault of the part, came first."""
         began = time.monotonic()
         if (left := self.ends - began) < min(LEAST_SECONDS, deadline):
             return None
         print(f"\n== {name}", flush=True)
-        process = subprocess.Popen([sys.executable, *arguments], cwd=folder, env=self.environment, process_group=0)
+        process = subprocess.Popen(
+            [sys.executable, *arguments], cwd=folder, env=self.environment, process_group=0
+        )
         try:
             outcome = "failed" if process.wait(min(deadline, left)) else "passed"
         except subprocess.TimeoutExpired:
@@ -77,11 +92,15 @@ class Runner:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # Its ranks too.
             process.wait()
-        print(f"== {outcome} after {(seconds := time.monotonic() - began):.0f} s: {name}", flush=True)
+        print(
+            f"== {outcome} after {(seconds := time.monotonic() - began):.0f} s: {name}", flush=True
+        )
         self.failed |= outcome in ("failed", "timed out")
         return None if outcome == "cut off" else (outcome, seconds)
 
-    def part(self, kind: str, name: str, arguments: list[str], deadline: float, folder: Path = ROOT) -> None:
+    def part(
+        self, kind: str, name: str, arguments: list[str], deadline: float, folder: Path = ROOT
+    ) -> None:
         if result := self._python(name, arguments, deadline, folder):
             self.outcomes.record(kind, name, *result)
 
@@ -94,15 +113,33 @@ class Runner:
     def tests(self, names: list[str], folder: Path = ROOT) -> None:
         workers = min(max(len(os.sched_getaffinity(0)) // 2, 1), MAX_WORKERS, len(names))
         plugin = ["-p", "bench.outcomes", f"--outcomes={self.out}", f"--card={self.card}"]
-        options = ["-q", "--tb=short", f"-n{workers}", "--dist=worksteal", f"--timeout={TESTS_SECONDS * 2 // 3}"]
-        while names:  # A slow machine misses the deadline, and then goes on with those that are left.
-            self._python(f"{len(names)} tests", ["-m", "pytest", *plugin, *options, *names], TESTS_SECONDS, folder)
+        options = [
+            "-q",
+            "--tb=short",
+            f"-n{workers}",
+            "--dist=worksteal",
+            f"--timeout={TESTS_SECONDS * 2 // 3}",
+        ]
+        while (
+            names
+        ):  # A slow machine misses the deadline, and then goes on with those that are left.
+            self._python(
+                f"{len(names)} tests",
+                ["-m", "pytest", *plugin, *options, *names],
+                TESTS_SECONDS,
+                folder,
+            )
             left = self.outcomes.unrun("tests", names)
             names = left if len(left) < len(names) else []
 
     def benchmarks(self, names: list[str]) -> None:
         for name in names:
-            self.part("benchmarks", name, [*f"bench/{name}".split(), "--out", str(self.out)], BENCHMARK_SECONDS)
+            self.part(
+                "benchmarks",
+                name,
+                [*f"bench/{name}".split(), "--out", str(self.out)],
+                BENCHMARK_SECONDS,
+            )
 
 
 def _output(*arguments: str) -> str:
@@ -129,12 +166,19 @@ def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--minutes", type=float, default=60, help="the time limit (default: 60)")
     options.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    options.add_argument("--out", type=Path, default=RESULTS, help="the folder for results (default: bench/results)")
+    options.add_argument(
+        "--out", type=Path, default=RESULTS, help="the folder for results (default: bench/results)"
+    )
     given, began = options.parse_args(), time.monotonic()
-    signal.signal(signal.SIGTERM, lambda *frame: sys.exit(143))  # So that the part under way is ended too.
+    signal.signal(
+        signal.SIGTERM, lambda *frame: sys.exit(143)
+    )  # So that the part under way is ended too.
     runner = Runner(given.out.resolve(), _card(), given.minutes * 60 - (time.monotonic() - began))
 
-    names = {"readme": [README + command for command in readme_commands()], "benchmarks": list(BENCHMARKS)}
+    names = {
+        "readme": [README + command for command in readme_commands()],
+        "benchmarks": list(BENCHMARKS),
+    }
     if {"readme", "tests"} & set(given.parts):
         names["tests"] = gpu_tests()
         runner.outcomes.expect("tests", names["readme"] + names["tests"])
@@ -149,7 +193,9 @@ def main() -> None:
     print(f"\n{runner.outcomes.path}: {read(runner.outcomes.path)['headline']}")
     for part, kind in kinds.items():
         if left := runner.outcomes.open(kind, names[part]):
-            print(f"{part}: {len(left)} of {len(names[part])} have no pass for this code, such as {left[0]}")
+            print(
+                f"{part}: {len(left)} of {len(names[part])} have no pass for this code, such as {left[0]}"
+            )
     sys.exit(runner.failed)
 
 

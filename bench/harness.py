@@ -33,8 +33,12 @@ Call = Callable[[], Any]
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description)
-    options.add_argument("--link", default=NVLS, help="the preset or file to emulate, unless under torchrun")
-    options.add_argument("--small", action="store_true", help="tiny shapes, to try the script; needs --out")
+    options.add_argument(
+        "--link", default=NVLS, help="the preset or file to emulate, unless under torchrun"
+    )
+    options.add_argument(
+        "--small", action="store_true", help="tiny shapes, to try the script; needs --out"
+    )
     options.add_argument("--out", type=Path, help="the folder for results (default: bench/results)")
     return options
 
@@ -46,17 +50,29 @@ def summary(times: list[float]) -> dict[str, float]:
 class Bench:
     """Under torchrun the real ranks; otherwise this process plays one of `tp * dp` on an emulated link."""
 
-    def __init__(self, options: argparse.Namespace, tp: int = 8, dp: int = 1, needs_gpu: bool = True) -> None:
-        self.small, self.out, self.link = options.small, options.out or results_file.RESULTS, find_link(options.link)
-        if (needs_gpu and not (torch.cuda.is_available() or self.small)) or (self.small and not options.out):
-            raise SystemExit("the figures need a GPU; to try the script without one, give --small and --out")
+    def __init__(
+        self, options: argparse.Namespace, tp: int = 8, dp: int = 1, needs_gpu: bool = True
+    ) -> None:
+        self.small, self.out, self.link = (
+            options.small,
+            options.out or results_file.RESULTS,
+            find_link(options.link),
+        )
+        if (needs_gpu and not (torch.cuda.is_available() or self.small)) or (
+            self.small and not options.out
+        ):
+            raise SystemExit(
+                "the figures need a GPU; to try the script without one, give --small and --out"
+            )
         if "RANK" not in os.environ:
             emulate(tp * dp, self.link)
         self.mesh = dt.init(min(tp, int(os.environ.get("WORLD_SIZE", tp))))
         self.ranks: Ranks = ranks_of(self.mesh)
         self.device, self.gpu = self.ranks.device, self.ranks.device.type == "cuda"
         self.dtype = torch.bfloat16 if self.gpu else torch.float32
-        self.link_name = f"emulated link {self.link.name}" if emulating() else f"real {dist.get_backend()} link"
+        self.link_name = (
+            f"emulated link {self.link.name}" if emulating() else f"real {dist.get_backend()} link"
+        )
 
     def key(self, preset: str) -> str:
         """Names a model's results on this link."""
@@ -117,8 +133,13 @@ class Bench:
         elapsed_ms(call, int(repeats), self.device)
         return elapsed_ms(call, int(repeats), self.device)
 
-    def in_turns(self, arms: Mapping[str, Call], window_ms: float = 200) -> dict[str, dict[str, float]]:
-        rounds = [{name: self.sustained_ms(call, window_ms) for name, call in arms.items()} for _ in range(ROUNDS)]
+    def in_turns(
+        self, arms: Mapping[str, Call], window_ms: float = 200
+    ) -> dict[str, dict[str, float]]:
+        rounds = [
+            {name: self.sustained_ms(call, window_ms) for name, call in arms.items()}
+            for _ in range(ROUNDS)
+        ]
         return {name: summary([each[name] for each in rounds]) for name in arms}
 
     def allocated_gib(self) -> float:
@@ -137,14 +158,20 @@ class Bench:
             "card": torch.cuda.get_device_name() if self.gpu else "cpu",
             "link": self.link_name,
             "ranks": dist.get_world_size(),
-            "versions": {"torch": torch.__version__, "triton": triton.__version__, "cuda": torch.version.cuda},
+            "versions": {
+                "torch": torch.__version__,
+                "triton": triton.__version__,
+                "cuda": torch.version.cuda,
+            },
             "commit": results_file.commit(),
         }
 
     def record_part(self, part: str, results: dict[str, Any], **more: Any) -> None:
         """To step.json, with where each result is from. One that uses no link, or another, says so itself."""
         origin = self.provenance()
-        self.record("step.json", {**more, part: {name: origin | each for name, each in results.items()}})
+        self.record(
+            "step.json", {**more, part: {name: origin | each for name, each in results.items()}}
+        )
         self.forget_arms()
 
     def record(self, file: str, results: dict[str, Any]) -> None:

@@ -3,7 +3,9 @@
 import sys
 from pathlib import Path
 
-if not __package__:  # Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
+if (
+    not __package__
+):  # Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
     sys.path[0] = str(Path(__file__).parents[1])
 
 import statistics
@@ -20,7 +22,13 @@ from bench.harness import Bench, Call, parser
 from domino_triton.kernels import cards
 from domino_triton.kernels.activations import Activation
 from domino_triton.kernels.boundary import Norm
-from domino_triton.kernels.epilogues import PLAIN, Accumulate, Activate, ActivateGradient, matmul_cublas
+from domino_triton.kernels.epilogues import (
+    PLAIN,
+    Accumulate,
+    Activate,
+    ActivateGradient,
+    matmul_cublas,
+)
 from domino_triton.kernels.fp8 import Peaks
 from domino_triton.kernels.heads import Heads, Span, row_statistics, stops
 from domino_triton.kernels.rotary import Turns, turns
@@ -35,7 +43,12 @@ MLPS = [
     *((8192, h, w, Activation("silu", True)) for h, w in ((4096, 1792), (8192, 3584))),
 ]
 # batch, heads, KV heads, sequence, head size: three shards, and a large shape
-ATTENTIONS = [(8, 5, 5, 1024, 128), (2, 4, 1, 4096, 128), (8, 12, 12, 1024, 64), (4, 16, 4, 4096, 128)]
+ATTENTIONS = [
+    (8, 5, 5, 1024, 128),
+    (2, 4, 1, 4096, 128),
+    (8, 12, 12, 1024, 64),
+    (4, 16, 4, 4096, 128),
+]
 
 
 def _four_times(call: Call) -> None:
@@ -63,7 +76,11 @@ class Kernels:
             name: bench.bare_graph(partial(_four_times, call), shared=False)
             for name, call in (("ours", ours), ("peer", peer))
         }
-        ms = race(calls, device, held, 7) if bench.gpu else {n: elapsed_ms(c, 1, device) for n, c in calls.items()}
+        ms = (
+            race(calls, device, held, 7)
+            if bench.gpu
+            else {n: elapsed_ms(c, 1, device) for n, c in calls.items()}
+        )
 
         return {"speed": ms["peer"] / ms["ours"], "us": 1e3 * ms["ours"] / 4}
 
@@ -75,23 +92,33 @@ class Kernels:
             up = self.random(wide, hidden, scale=0.02)
             down = self.random(hidden, width, scale=0.02)
             pre, narrow, total = self.random(tokens, wide), self.random(tokens, width), up.float()
-            yield f"{name} {tokens}x{width}x{hidden}", (x, up.T, narrow.clone(), Activate(activation, pre.clone()))
+            yield (
+                f"{name} {tokens}x{width}x{hidden}",
+                (x, up.T, narrow.clone(), Activate(activation, pre.clone())),
+            )
             yield (
                 f"{name} gradient {tokens}x{width}x{hidden}",
                 (x, down, pre.clone(), ActivateGradient(activation, pre)),
             )
-            yield f"fp32 accumulation {wide}x{hidden}x{tokens}", (pre.T, x, total, Accumulate(total))
+            yield (
+                f"fp32 accumulation {wide}x{hidden}x{tokens}",
+                (pre.T, x, total, Accumulate(total)),
+            )
             yield f"plain {tokens}x{hidden}x{width}", (narrow, down.T, x.clone(), PLAIN)
 
     def matmuls(self) -> dict[str, Any]:
         peer, found = matmul_cublas if self.bench.gpu else TWINS.matmul, dict[str, Any]()
         for name, operands in self._products():
             alone = self.speed(partial(self.alone.matmul, *operands), partial(peer, *operands))
-            beside = self.speed(partial(self.beside.matmul, *operands), partial(peer, *operands), self.held)
+            beside = self.speed(
+                partial(self.beside.matmul, *operands), partial(peer, *operands), self.held
+            )
             found[name] = {"alone": alone["speed"], "beside": beside["speed"], "us": alone["us"]}
         fused = [each for name, each in found.items() if not name.startswith("plain")]
         return found | {
-            "fused, geometric mean": {k: statistics.geometric_mean(f[k] for f in fused) for k in ("alone", "beside")}
+            "fused, geometric mean": {
+                k: statistics.geometric_mean(f[k] for f in fused) for k in ("alone", "beside")
+            }
         }
 
     def fp8_matmuls(self) -> dict[str, Any]:
@@ -100,14 +127,20 @@ class Kernels:
         for name, (a, b, out, epilogue) in self._products():
             x, w = (suite.cast(each.contiguous(), True, False)[0] for each in (a, b.T))
             assert x and w
-            peaks = Peaks.zeros(*out.shape, out.device) if isinstance(epilogue, Activate | ActivateGradient) else None
+            peaks = (
+                Peaks.zeros(*out.shape, out.device)
+                if isinstance(epilogue, Activate | ActivateGradient)
+                else None
+            )
             ours = partial(suite.fp8_matmul, x, w, out, epilogue, peaks)
             times = self.speed(ours, partial(suite.matmul, a, b, out, epilogue))
             found[name] = {"over_ours_in_bf16": times["speed"], "us": times["us"]}
             if epilogue is PLAIN and self.bench.gpu:
                 operands = x.values.contiguous(), w.values.contiguous().T
                 scales = x.scales.contiguous()[:, None], w.scales.contiguous()[None]
-                peer = partial(torch._scaled_mm, *operands, *scales, out_dtype=out.dtype, use_fast_accum=True)
+                peer = partial(
+                    torch._scaled_mm, *operands, *scales, out_dtype=out.dtype, use_fast_accum=True
+                )
                 found[name]["over_cublas_in_fp8"] = self.speed(ours, peer)["speed"]
         return found
 
@@ -128,7 +161,9 @@ class Kernels:
         """A whole sharded step, with its norm: on our kernel, and on torch's fused one, which a subclass keeps."""
         steps = []
         for kind in torch.optim.AdamW, type("Torchs", (torch.optim.AdamW,), {}):
-            weights = torch.nn.ParameterList(self.random(8192 // self.shrink, 2048) for _ in range(8))
+            weights = torch.nn.ParameterList(
+                self.random(8192 // self.shrink, 2048) for _ in range(8)
+            )
             groups = [{"params": list(weights), "reduce_group": self.bench.mesh["dp"].get_group()}]
             optimizer = dt.ShardedOptimizer(
                 weights, kind, params=groups, clip=1.0, fused=True, capturable=self.bench.gpu
@@ -136,17 +171,28 @@ class Kernels:
             steps.append(optimizer.step)
         return self.speed(*steps)
 
-    def attention(self, batch: int, count: int, kv_count: int, sequence: int, size: int) -> dict[str, Any]:
+    def attention(
+        self, batch: int, count: int, kv_count: int, sequence: int, size: int
+    ) -> dict[str, Any]:
         sequence //= self.shrink
-        heads, rows, suite = Heads(count, size, count // kv_count, size**-0.5), batch * sequence, self.alone
+        heads, rows, suite = (
+            Heads(count, size, count // kv_count, size**-0.5),
+            batch * sequence,
+            self.alone,
+        )
         packed, d_out = self.random(rows, heads.width), self.random(rows, count * size)
         start = (torch.arange(rows, device=packed.device) // sequence * sequence).int()
         span = Span(0, rows, rows, sequence, start, stops(start))
         lse, delta = row_statistics(packed, heads), row_statistics(packed, heads)
-        *qkv, do = (t.unflatten(0, (batch, -1)).transpose(1, 2) for t in (*heads.split(packed), heads.view(d_out)))
+        *qkv, do = (
+            t.unflatten(0, (batch, -1)).transpose(1, 2)
+            for t in (*heads.split(packed), heads.view(d_out))
+        )
         qkv = [t.detach().requires_grad_() for t in qkv]
         ours = partial(suite.attend, packed, lse, heads, span)
-        peer = partial(F.scaled_dot_product_attention, *qkv, is_causal=True, enable_gqa=kv_count < count)
+        peer = partial(
+            F.scaled_dot_product_attention, *qkv, is_causal=True, enable_gqa=kv_count < count
+        )
         both = self.speed(
             lambda: suite.attend_backward(packed, lse, ours(), d_out, delta, heads, span),
             lambda: torch.autograd.grad(peer(), qkv, do),
@@ -165,7 +211,10 @@ class Kernels:
         copy = partial(torch.stack([x, x]).copy_, torch.stack([x, x]))
         forward = partial(self.alone.join, [x], out, norm.bias, None, residual, joined, norm)
         backward = partial(self.alone.join_backward, [x], out, joined, None, residual, norm)
-        return {"forward": self.speed(forward, copy)["speed"], "backward": self.speed(backward, copy)["speed"]}
+        return {
+            "forward": self.speed(forward, copy)["speed"],
+            "backward": self.speed(backward, copy)["speed"],
+        }
 
     def against_compile(self) -> dict[str, Any]:
         rows, heads = 8192 // self.shrink, Heads(8, 128, 8, 1.0)
@@ -182,9 +231,14 @@ class Kernels:
             suite.rotate(packed, table, heads)
 
         compiled = partial(torch.compile, dynamic=False, disable=not self.bench.gpu)
-        leaf, mean_loss = logits.clone().requires_grad_(), compiled(lambda x: F.cross_entropy(x.float(), index))
+        leaf, mean_loss = (
+            logits.clone().requires_grad_(),
+            compiled(lambda x: F.cross_entropy(x.float(), index)),
+        )
         return {
-            "cross-entropy": self.speed(partial(loss, self.alone), lambda: torch.autograd.grad(mean_loss(leaf), leaf)),
+            "cross-entropy": self.speed(
+                partial(loss, self.alone), lambda: torch.autograd.grad(mean_loss(leaf), leaf)
+            ),
             "rotary": self.speed(partial(rotary, self.alone), partial(compiled(rotary), TWINS)),
         }
 
@@ -193,12 +247,24 @@ def main() -> None:
     bench = Bench(parser(__doc__).parse_args())
     kernels = Kernels(bench)
     bench.record("kernels.json", bench.provenance() | {"matmul": kernels.matmuls()})
-    bench.record("kernels.json", {"attention": {str(shape): kernels.attention(*shape) for shape in ATTENTIONS}})
-    norms = {"LayerNorm 5120": (5120, True), "RMSNorm 4096": (4096, False), "RMSNorm 8192": (8192, False)}
-    bench.record("kernels.json", {"boundary": {name: kernels.boundary(*shape) for name, shape in norms.items()}})
+    bench.record(
+        "kernels.json",
+        {"attention": {str(shape): kernels.attention(*shape) for shape in ATTENTIONS}},
+    )
+    norms = {
+        "LayerNorm 5120": (5120, True),
+        "RMSNorm 4096": (4096, False),
+        "RMSNorm 8192": (8192, False),
+    }
+    bench.record(
+        "kernels.json",
+        {"boundary": {name: kernels.boundary(*shape) for name, shape in norms.items()}},
+    )
     bench.record("kernels.json", {"adamw": kernels.adamw()})
     if cards.of(bench.device).fp8:
-        bench.record("kernels.json", {"fp8_matmul": kernels.fp8_matmuls(), "fp8_casts": kernels.casts()})
+        bench.record(
+            "kernels.json", {"fp8_matmul": kernels.fp8_matmuls(), "fp8_casts": kernels.casts()}
+        )
     bench.record("kernels.json", {"against_torch_compile": kernels.against_compile()})
 
 

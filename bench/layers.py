@@ -32,7 +32,10 @@ def profile(step: Call) -> dict[str, Any]:
         first, _, rest = each.name.partition(" ")
         kind = f"weight {rest}" if first.endswith("weight") else rest or first
         kernels[kind] = kernels.get(kind, 0.0) + each.end - each.start
-    figures = {name: getattr(timeline, name) for name in ("step_ms", "compute_ms", "collective_ms", "exposed_ms")}
+    figures = {
+        name: getattr(timeline, name)
+        for name in ("step_ms", "compute_ms", "collective_ms", "exposed_ms")
+    }
     return figures | {"kernel_ms": dict(sorted(kernels.items(), key=lambda pair: -pair[1])[:14])}
 
 
@@ -45,7 +48,9 @@ class Arms:
         self.memory: dict[str, float | None] = {}
         self.times: dict[str, dict[str, float]] = {}
 
-    def enter(self, name: str, build: Callable[[], Call], eager: bool = False, peer: bool = False) -> Any:
+    def enter(
+        self, name: str, build: Callable[[], Call], eager: bool = False, peer: bool = False
+    ) -> Any:
         bench = self.bench
         base, call = bench.allocated_gib(), build()
         self.calls[name] = bench.bare_graph(call) if peer else bench.captured(call)
@@ -54,7 +59,9 @@ class Arms:
             self.calls[f"{name}, no graph"] = call
         return call
 
-    def ours(self, name: str, plan: dt.Overlap | None = None, eager: bool = False, **options: Any) -> Layers:
+    def ours(
+        self, name: str, plan: dt.Overlap | None = None, eager: bool = False, **options: Any
+    ) -> Layers:
         return self.enter(name, partial(Layers, self.bench, self.shape, plan, **options), eager)
 
     def plain_loop(self) -> None:
@@ -69,20 +76,37 @@ class Arms:
         if self.bench.gpu and importlib.util.find_spec("megatron"):
             for sharded in forms:
                 name = SEQUENCE_PARALLEL if sharded else "Megatron-Core in bf16"
-                self.enter(name, partial(megatron_core, self.bench, self.shape, sharded), eager=True, peer=True)
+                self.enter(
+                    name,
+                    partial(megatron_core, self.bench, self.shape, sharded),
+                    eager=True,
+                    peer=True,
+                )
         elif dist.get_rank() == 0:
             print("Megatron-Core is left out: it needs a GPU and this package's [bench] extra")
 
     def race(self, profiled: tuple[str, ...]) -> dict[str, Any]:
         self.times = self.bench.in_turns(self.calls)
-        arms = {name: each | {"peak_gib": self.memory.get(name)} for name, each in self.times.items()}
-        profiles = {name: profile(self.calls[name]) for name in profiled if name in self.calls and self.bench.gpu}
+        arms = {
+            name: each | {"peak_gib": self.memory.get(name)} for name, each in self.times.items()
+        }
+        profiles = {
+            name: profile(self.calls[name])
+            for name in profiled
+            if name in self.calls and self.bench.gpu
+        }
         return {"shape": str(self.shape), "arms": arms, "profile": profiles}
 
     def ratios(self, ours: str, **beginnings: str) -> dict[str, float]:
         """Each key has the least time of the arms whose names begin so, if any ran, over that of `ours`."""
-        model, ms = self.bench.key(self.shape.preset), {name: each["ms"] for name, each in self.times.items()}
-        found = {key: [t for name, t in ms.items() if name.startswith(start)] for key, start in beginnings.items()}
+        model, ms = (
+            self.bench.key(self.shape.preset),
+            {name: each["ms"] for name, each in self.times.items()},
+        )
+        found = {
+            key: [t for name, t in ms.items() if name.startswith(start)]
+            for key, start in beginnings.items()
+        }
         return {f"{model}.{key}": min(times) / ms[ours] for key, times in found.items() if times}
 
 
@@ -102,9 +126,14 @@ def against_peers(bench: Bench, shape: Shape, peers: bool) -> Results:
         still = Ranks(Still(bench.ranks.tp.group), bench.alone.dp, bench.device)
         arms.ours(FLOOR, on_vendor(bench, replace(BLOCKING, sharded=True)), ranks=still)
     if peers:
-        arms.enter("PyTorch TP + torch.compile", partial(pytorch_tp, bench, shape), eager=True, peer=True)
+        arms.enter(
+            "PyTorch TP + torch.compile", partial(pytorch_tp, bench, shape), eager=True, peer=True
+        )
         arms.megatron()
-    details = arms.race(("ours", OPTIMUM)) | {"plan": repr(ours.plan), "first_steps_s": first_steps_s}
+    details = arms.race(("ours", OPTIMUM)) | {
+        "plan": repr(ours.plan),
+        "first_steps_s": first_steps_s,
+    }
     share = arms.times["ours"]["ms"] / arms.times[PLAIN_LOOP]["ms"]
     return details, {f"{bench.key(shape.preset)}.plain_loop_of_graphed": share} | arms.ratios(
         "ours",
@@ -131,14 +160,21 @@ def in_fp8(bench: Bench, shape: Shape, peers: bool) -> Results:
     if peers:
         arms.megatron()
     details = arms.race((name,)) | {"plan": repr(ours.plan)}
-    ratios = {"fp8_over_megatron": "Megatron-Core", "fp8_over_torchao": "PyTorch", "fp8_over_bf16": "ours in bf16"}
+    ratios = {
+        "fp8_over_megatron": "Megatron-Core",
+        "fp8_over_torchao": "PyTorch",
+        "fp8_over_bf16": "ours in bf16",
+    }
     return details, arms.ratios(name, **ratios)
 
 
 def in_less_memory(bench: Bench, shape: Shape, peers: bool) -> Results:
     """The plan that regathers, tuned for itself, beside our best and the leanest peer."""
     arms, name = Arms(bench, shape), "regathering"
-    plans = {"plan": repr(arms.ours("ours").plan), "regathering_plan": repr(arms.ours(name, recompute="regather").plan)}
+    plans = {
+        "plan": repr(arms.ours("ours").plan),
+        "regathering_plan": repr(arms.ours(name, recompute="regather").plan),
+    }
     if peers:
         arms.megatron((True,))
     details, ratios = arms.race((name,)) | plans, arms.ratios("ours", regather_over_best_time=name)
@@ -149,10 +185,17 @@ def in_less_memory(bench: Bench, shape: Shape, peers: bool) -> Results:
 
 def over_link(bench: Bench, shape: Shape, link: str, tokens: int) -> dict[str, Any]:
     """The tuned plan against the blocking one."""
-    shape = replace(shape, layers=4, batch=max(tokens // shape.seq, 1), seq=min(tokens, shape.seq)).on(bench)
+    shape = replace(
+        shape, layers=4, batch=max(tokens // shape.seq, 1), seq=min(tokens, shape.seq)
+    ).on(bench)
     with bench.over(PRESETS[link]):
-        ours, blocking = Layers(bench, shape, None), Layers(bench, shape, on_vendor(bench, BLOCKING))
-        times = bench.in_turns({"tuned": bench.captured(ours), "blocking": bench.captured(blocking)}, window_ms=100)
+        ours, blocking = (
+            Layers(bench, shape, None),
+            Layers(bench, shape, on_vendor(bench, BLOCKING)),
+        )
+        times = bench.in_turns(
+            {"tuned": bench.captured(ours), "blocking": bench.captured(blocking)}, window_ms=100
+        )
     ms = times["tuned"]["ms"]
     return {
         "over_blocking": times["blocking"]["ms"] / ms,

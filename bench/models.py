@@ -3,7 +3,9 @@
 import sys
 from pathlib import Path
 
-if not __package__:  # Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
+if (
+    not __package__
+):  # Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
     sys.path[0] = str(Path(__file__).parents[1])
 
 from collections.abc import Callable, Mapping
@@ -26,7 +28,9 @@ TP = 4
 Results = tuple[dict[str, Any], float]  # the details, and the headline
 
 
-def _profiled(bench: Bench, ours: Call, peers: Mapping[str, Callable[[], Call]], needed: int) -> Results:
+def _profiled(
+    bench: Bench, ours: Call, peers: Mapping[str, Callable[[], Call]], needed: int
+) -> Results:
     """The first `needed` peers must run."""
     details, speed = beside(bench, ours, peers, optional=list(peers)[needed:])
     return details | ({"profile": profile(ours)} if bench.gpu else {}), speed
@@ -35,22 +39,36 @@ def _profiled(bench: Bench, ours: Call, peers: Mapping[str, Callable[[], Call]],
 def gemma3(bench: Bench, shape: Shape) -> Results:
     """Whole steps. SDPA needs a mask for a window, so the peer also gets the kernels that do not."""
     kinds = attention_kinds(bench)
-    peers = {f"{kind}, compiled": partial(transformers_step, bench, shape, bench.gpu, kind) for kind in kinds}
+    peers = {
+        f"{kind}, compiled": partial(transformers_step, bench, shape, bench.gpu, kind)
+        for kind in kinds
+    }
     return _profiled(bench, bench.captured(Ours(bench, shape, bench.alone)), peers, needed=1)
 
 
-def _transformers_layers(bench: Bench, shape: Shape, ours: Layers, experts: str, compiled: bool) -> Call:
+def _transformers_layers(
+    bench: Bench, shape: Shape, ours: Layers, experts: str, compiled: bool
+) -> Call:
     """The same work as `Layers`, on the same rows."""
     from transformers import AutoModel
 
-    options = {"attn_implementation": "sdpa", "experts_implementation": experts, "dtype": bench.dtype}
+    options = {
+        "attn_implementation": "sdpa",
+        "experts_implementation": experts,
+        "dtype": bench.dtype,
+    }
     with bench.device:
         model = AutoModel.from_config(shape.config, **options).train()
     model.norm, model.config.output_router_logits = torch.nn.Identity(), False
-    weights, forward = list(model.layers.parameters()), torch.compile(model, dynamic=False, disable=not compiled)
+    weights, forward = (
+        list(model.layers.parameters()),
+        torch.compile(model, dynamic=False, disable=not compiled),
+    )
 
     def step() -> None:
-        y = forward(inputs_embeds=(x := ours.x.detach().requires_grad_()), use_cache=False).last_hidden_state
+        y = forward(
+            inputs_embeds=(x := ours.x.detach().requires_grad_()), use_cache=False
+        ).last_hidden_state
         torch.autograd.grad(y, [x, *weights], ours.dy)
 
     step()
@@ -64,7 +82,9 @@ def moe(bench: Bench, shape: Shape) -> Results:
     if bench.gpu:
         forms += [("grouped_mm", True), *product(("sonicmoe", "deepgemm"), (False, True))]
     for experts, compiled in forms:
-        peers[experts + ", compiled" * compiled] = partial(_transformers_layers, bench, shape, ours, experts, compiled)
+        peers[experts + ", compiled" * compiled] = partial(
+            _transformers_layers, bench, shape, ours, experts, compiled
+        )
     return _profiled(bench, bench.captured(ours), peers, needed=2)
 
 
@@ -97,7 +117,11 @@ def main() -> None:
         measure, shape, key = PARTS[part]
         details, figure = measure(bench, shape := shape.on(bench))
         headline = {key if given.link == NVLS else key.replace("nvls", bench.link.name): figure}
-        bench.record_part(part.replace("-", "_"), {shape.preset: {"shape": str(shape), **details}}, headline=headline)
+        bench.record_part(
+            part.replace("-", "_"),
+            {shape.preset: {"shape": str(shape), **details}},
+            headline=headline,
+        )
 
 
 if __name__ == "__main__":

@@ -20,7 +20,10 @@ class Outcomes:
 
     def __init__(self, folder: Path, card: str) -> None:
         self.path, self.commit = folder / "gpu-tests.json", results_file.commit()
-        self.current = {kind: {"code": results_file.code_of(files), "card": card} for kind, files in DEPENDS_ON.items()}
+        self.current = {
+            kind: {"code": results_file.code_of(files), "card": card}
+            for kind, files in DEPENDS_ON.items()
+        }
 
     def _passed(self, kind: str, entry: dict[str, Any]) -> bool:
         return entry.get("outcome") == "passed" and self.current[kind].items() <= entry.items()
@@ -34,7 +37,9 @@ class Outcomes:
     def unrun(self, kind: str, names: list[str]) -> list[str]:
         """Those with no outcome at all for this code on this card."""
         held = results_file.read(self.path).get(kind, {})
-        return [name for name in names if not self.current[kind].items() <= held.get(name, {}).items()]
+        return [
+            name for name in names if not self.current[kind].items() <= held.get(name, {}).items()
+        ]
 
     def expect(self, kind: str, names: list[str]) -> None:
         """Lists them all, so that one which never ran counts against the share, and forgets those that are gone."""
@@ -42,14 +47,27 @@ class Outcomes:
         self._write(kind, {name: held.get(name, {"outcome": "not run"}) for name in names})
 
     def record(self, kind: str, name: str, outcome: str, seconds: float) -> None:
-        entry = {"outcome": outcome, "commit": self.commit, **self.current[kind], "seconds": round(seconds, 1)}
+        entry = {
+            "outcome": outcome,
+            "commit": self.commit,
+            **self.current[kind],
+            "seconds": round(seconds, 1),
+        }
         self._write(kind, results_file.read(self.path).get(kind, {}) | {name: entry})
 
     def _write(self, kind: str, entries: dict[str, Any]) -> None:
-        contents = {"version": FORMAT_VERSION, "headline": {}} | results_file.read(self.path) | {kind: entries}
+        contents = (
+            {"version": FORMAT_VERSION, "headline": {}}
+            | results_file.read(self.path)
+            | {kind: entries}
+        )
         tests = contents.get("tests", {})
         passed = sum(self._passed("tests", entry) for entry in tests.values())
-        contents["headline"] = {"share_passed": passed / max(len(tests), 1), "passed": passed, "tests": len(tests)}
+        contents["headline"] = {
+            "share_passed": passed / max(len(tests), 1),
+            "passed": passed,
+            "tests": len(tests),
+        }
         results_file.write(self.path, contents)
 
 
@@ -61,8 +79,12 @@ class _Recorder:
         """A test has passed once its teardown has too. A worker that crashes sends no teardown."""
         (phases := self.phases[report.nodeid]).append(report)
         if report.when == "teardown" or report.failed:
-            worst = min((phase.outcome for phase in phases), key=("failed", "skipped", "passed").index)
-            self.outcomes.record("tests", report.nodeid, worst, sum(phase.duration for phase in phases))
+            worst = min(
+                (phase.outcome for phase in phases), key=("failed", "skipped", "passed").index
+            )
+            self.outcomes.record(
+                "tests", report.nodeid, worst, sum(phase.duration for phase in phases)
+            )
 
 
 def pytest_addoption(parser: Any) -> None:
@@ -72,4 +94,6 @@ def pytest_addoption(parser: Any) -> None:
 
 def pytest_configure(config: Any) -> None:
     if not hasattr(config, "workerinput"):  # xdist's workers send their reports here.
-        config.pluginmanager.register(_Recorder(Outcomes(config.getoption("outcomes"), config.getoption("card"))))
+        config.pluginmanager.register(
+            _Recorder(Outcomes(config.getoption("outcomes"), config.getoption("card")))
+        )

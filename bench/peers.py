@@ -28,14 +28,18 @@ class Sizes(NamedTuple):
     @classmethod
     def of(cls, shape: Shape) -> "Sizes":
         c, gated = shape.config, "llama" in shape.preset
-        kv_heads, width = (c.num_key_value_heads, c.intermediate_size) if gated else (c.n_head, 4 * c.n_embd)
+        kv_heads, width = (
+            (c.num_key_value_heads, c.intermediate_size) if gated else (c.n_head, 4 * c.n_embd)
+        )
         return cls(c.hidden_size, c.num_attention_heads, kv_heads, width, gated)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """From [sequence, batch, heads, size] to [sequence, batch, heads * size]."""
     q, k, v = (t.permute(1, 2, 0, 3) for t in (q, k, v))
-    out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=k.shape[1] < q.shape[1])
+    out = F.scaled_dot_product_attention(
+        q, k, v, is_causal=True, enable_gqa=k.shape[1] < q.shape[1]
+    )
     return out.permute(2, 0, 1, 3).flatten(2)
 
 
@@ -43,7 +47,9 @@ def _forward_and_backward(
     bench: Bench, shape: Shape, layers: nn.Module, run: Callable[[Tensor], Tensor], sharded: bool
 ) -> Call:
     rows = shape.seq // bench.ranks.tp.size if sharded else shape.seq
-    source, dy = torch.randn(2, rows, shape.batch, Sizes.of(shape).hidden, device=bench.device, dtype=bench.dtype)
+    source, dy = torch.randn(
+        2, rows, shape.batch, Sizes.of(shape).hidden, device=bench.device, dtype=bench.dtype
+    )
 
     def call() -> Tensor:
         run(x := source.detach().requires_grad_()).backward(dy)
@@ -59,22 +65,32 @@ class _Attention(nn.Module):
         super().__init__()
         self.size = sizes.hidden // sizes.heads
         self.q, self.k, self.v = (
-            nn.Linear(sizes.hidden, n * self.size, False) for n in (sizes.heads, sizes.kv_heads, sizes.kv_heads)
+            nn.Linear(sizes.hidden, n * self.size, False)
+            for n in (sizes.heads, sizes.kv_heads, sizes.kv_heads)
         )
         self.out = nn.Linear(sizes.hidden, sizes.hidden, False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.out(_attend(*(part(x).unflatten(-1, (-1, self.size)) for part in (self.q, self.k, self.v))))
+        return self.out(
+            _attend(*(part(x).unflatten(-1, (-1, self.size)) for part in (self.q, self.k, self.v)))
+        )
 
 
 class _MLP(nn.Module):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
-        self.up, self.down = nn.Linear(sizes.hidden, sizes.width, False), nn.Linear(sizes.width, sizes.hidden, False)
+        self.up, self.down = (
+            nn.Linear(sizes.hidden, sizes.width, False),
+            nn.Linear(sizes.width, sizes.hidden, False),
+        )
         self.gate = nn.Linear(sizes.hidden, sizes.width, False) if sizes.gated else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(F.silu(self.gate(x)) * self.up(x) if self.gate else F.gelu(self.up(x), approximate="tanh"))
+        return self.down(
+            F.silu(self.gate(x)) * self.up(x)
+            if self.gate
+            else F.gelu(self.up(x), approximate="tanh")
+        )
 
 
 class _Block(nn.Module):
@@ -120,7 +136,9 @@ def pytorch_tp(bench: Bench, shape: Shape, recipe: str | None = None) -> Call:
             plan[norm] = parallel.SequenceParallel(sequence_dim=0)
             plan[sublayer] = gather(input_layouts=(Shard(0),), desired_input_layouts=(Replicate(),))
             plan[f"{sublayer}.{last}"] = by_rows(output_layouts=Shard(0))
-        blocks.append(parallel.parallelize_module(block, bench.mesh["tp"], plan, src_data_rank=None))
+        blocks.append(
+            parallel.parallelize_module(block, bench.mesh["tp"], plan, src_data_rank=None)
+        )
         if bench.gpu:
             block.compile(dynamic=False)
     return _forward_and_backward(bench, shape, blocks, blocks, sharded=True)
@@ -165,8 +183,12 @@ def megatron_core(bench: Bench, shape: Shape, sharded: bool) -> Call:
     spec = get_gpt_layer_local_spec(normalization="RMSNorm")
     parts = spec.submodules
     parts.self_attention.submodules.core_attention = _CoreAttention
-    parts.input_layernorm = parts.pre_mlp_layernorm = lambda config, hidden_size, eps, **_: nn.RMSNorm(hidden_size, eps)
-    layers = nn.ModuleList(build_module(spec, config=config, layer_number=n + 1) for n in range(shape.layers))
+    parts.input_layernorm = parts.pre_mlp_layernorm = lambda config, hidden_size, eps, **_: (
+        nn.RMSNorm(hidden_size, eps)
+    )
+    layers = nn.ModuleList(
+        build_module(spec, config=config, layer_number=n + 1) for n in range(shape.layers)
+    )
 
     def run(x: Tensor) -> Tensor:
         for layer in layers:

@@ -22,7 +22,9 @@ Results = tuple[dict[str, Any], dict[str, float]]  # the details, and the headli
 
 def _ours(bench: Bench, shape: Shape, recompute: str | None = None) -> Any:
     """It does not capture itself: the allocator's peak would miss the activations of a replay."""
-    model = dt.from_config(shape.config, bench.alone, dtype=bench.dtype, recompute=recompute, graphs=False)
+    model = dt.from_config(
+        shape.config, bench.alone, dtype=bench.dtype, recompute=recompute, graphs=False
+    )
     model.add_adapter(ADAPTER)
     return model
 
@@ -31,10 +33,14 @@ def _base(bench: Bench, shape: Shape, attention: str = "sdpa") -> Any:
     from transformers import AutoModelForCausalLM
 
     with bench.device:
-        return AutoModelForCausalLM.from_config(shape.config, attn_implementation=attention, dtype=bench.dtype).train()
+        return AutoModelForCausalLM.from_config(
+            shape.config, attn_implementation=attention, dtype=bench.dtype
+        ).train()
 
 
-def _peft_step(bench: Bench, shape: Shape, batch: dict[str, Tensor], attention: str, compiled: bool) -> Callable:
+def _peft_step(
+    bench: Bench, shape: Shape, batch: dict[str, Tensor], attention: str, compiled: bool
+) -> Callable:
     import peft
 
     model = peft.get_peft_model(_base(bench, shape, attention), peft.LoraConfig(**ADAPTER))
@@ -44,8 +50,16 @@ def _peft_step(bench: Bench, shape: Shape, batch: dict[str, Tensor], attention: 
 def lora(bench: Bench, shape: Shape) -> Results:
     """Whole steps on packed rows. Each form of the peer takes turns with ours, and the fastest counts."""
     ids, lengths = tokens_for(bench, shape, 1), [share * shape.seq // 16 for share in DOCUMENTS]
-    positions = torch.cat([torch.arange(length) for length in lengths]).to(bench.device).repeat(shape.batch, 1)
-    batch = {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(positions == 0, -100)}
+    positions = (
+        torch.cat([torch.arange(length) for length in lengths])
+        .to(bench.device)
+        .repeat(shape.batch, 1)
+    )
+    batch = {
+        "input_ids": ids,
+        "position_ids": positions,
+        "labels": ids.masked_fill(positions == 0, -100),
+    }
     optimizer = dt.ShardedOptimizer(model := _ours(bench, shape), lr=1e-5, clip=1.0)
 
     def step() -> None:
@@ -53,7 +67,9 @@ def lora(bench: Bench, shape: Shape) -> Results:
         optimizer.step()
 
     peers = {
-        f"peft, {attention}{', compiled' * compiled}": partial(_peft_step, bench, shape, batch, attention, compiled)
+        f"peft, {attention}{', compiled' * compiled}": partial(
+            _peft_step, bench, shape, batch, attention, compiled
+        )
         for attention in attention_kinds(bench)
         for compiled in ((False, True) if bench.gpu else (False,))
     }
@@ -87,9 +103,16 @@ def _trl_dpo_peak(bench: Bench, shape: Shape, ids: Tensor, completion: Tensor) -
         "attention_mask": torch.ones(ids.shape).long(),
         "completion_mask": completion.cpu(),
     }
-    unread = datasets.Dataset.from_dict({name: ["text"] * 2 for name in ("prompt", "chosen", "rejected")})
+    unread = datasets.Dataset.from_dict(
+        {name: ["text"] * 2 for name in ("prompt", "chosen", "rejected")}
+    )
     with tempfile.TemporaryDirectory() as folder:
-        options = {"max_steps": 2, "per_device_train_batch_size": 1, "save_strategy": "no", "disable_tqdm": True}
+        options = {
+            "max_steps": 2,
+            "per_device_train_batch_size": 1,
+            "save_strategy": "no",
+            "disable_tqdm": True,
+        }
         args = trl.DPOConfig(folder, beta=BETA, bf16=bench.gpu, use_cpu=not bench.gpu, **options)
         args._n_gpu = min(args.n_gpu, 1)
         trainer = trl.DPOTrainer(
@@ -107,10 +130,18 @@ def _trl_dpo_peak(bench: Bench, shape: Shape, ids: Tensor, completion: Tensor) -
 
 def dpo(bench: Bench, shape: Shape) -> Results:
     """The peak of a step above the weights. TRL has its defaults, checkpointing among them, so we recompute too."""
-    completion = (torch.arange(shape.seq, device=bench.device) >= shape.seq // 4).long().repeat(shape.batch, 1)
+    completion = (
+        (torch.arange(shape.seq, device=bench.device) >= shape.seq // 4)
+        .long()
+        .repeat(shape.batch, 1)
+    )
     peaks = {}
     for name, peak in ("ours", _our_dpo_peak), ("trl", _trl_dpo_peak):
         peaks[name] = peak(bench, shape, tokens_for(bench, shape, 1), completion)
         bench.forget_arms()
-    headline = {"dpo.memory_of_trl": peaks["ours"] / peaks["trl"]} if peaks["ours"] and peaks["trl"] else {}
+    headline = (
+        {"dpo.memory_of_trl": peaks["ours"] / peaks["trl"]}
+        if peaks["ours"] and peaks["trl"]
+        else {}
+    )
     return {"shape": str(shape), "link": "none needed", "peak_gib": peaks}, headline

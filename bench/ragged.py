@@ -6,7 +6,9 @@ Every arm has bf16 weights, clipping and torch's fused AdamW, and a new process 
 import sys
 from pathlib import Path
 
-if not __package__:  # Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
+if (
+    not __package__
+):  # Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
     sys.path[0] = str(Path(__file__).parents[1])
 
 import inspect
@@ -34,7 +36,12 @@ from bench.workloads import Shape
 
 SHAPE, SHORTEST = Shape("llama3.2-1b", 16, 8, 900), 40
 WINDOW, WINDOWS = 30, 5  # The first window's steps are not counted.
-OURS, PLAIN, LIGER, PADDING_FREE = "ours", "transformers", "transformers + Liger", "transformers + Liger, padding-free"
+OURS, PLAIN, LIGER, PADDING_FREE = (
+    "ours",
+    "transformers",
+    "transformers + Liger",
+    "transformers + Liger, padding-free",
+)
 GROUPED = "enable_gqa" in inspect.signature(varlen_attn).parameters  # from torch 2.12
 Figures = dict[str, Any]
 
@@ -51,7 +58,11 @@ def arms() -> dict[str, Arm]:
         print("Liger is left out: it needs a GPU and this package's [bench] extra")
         return found
     kinds = ["varlen", "sdpa", *["flash_attention_2"] * bool(find_spec("flash_attn"))]
-    return found | {LIGER: Arm("sdpa", True)} | {f"{PADDING_FREE}, {kind}": Arm(kind, True, True) for kind in kinds}
+    return (
+        found
+        | {LIGER: Arm("sdpa", True)}
+        | {f"{PADDING_FREE}, {kind}": Arm(kind, True, True) for kind in kinds}
+    )
 
 
 def batches(shape: Shape, steps: int, flattened: bool) -> Iterator[tuple[dict[str, Any], int]]:
@@ -59,21 +70,40 @@ def batches(shape: Shape, steps: int, flattened: bool) -> Iterator[tuple[dict[st
     generator, vocabulary = torch.Generator().manual_seed(0), shape.config.vocab_size
     flatten = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
     for _ in range(steps):
-        lengths = torch.randint(2 if shape.small else SHORTEST, shape.seq + 1, (shape.batch,), generator=generator)
-        rows = [torch.randint(vocabulary, (length,), generator=generator) for length in lengths.tolist()]
+        lengths = torch.randint(
+            2 if shape.small else SHORTEST, shape.seq + 1, (shape.batch,), generator=generator
+        )
+        rows = [
+            torch.randint(vocabulary, (length,), generator=generator) for length in lengths.tolist()
+        ]
         labels = pad_sequence(rows, True, -100)
-        padded = {"input_ids": labels.clamp(min=0), "attention_mask": (labels >= 0).long(), "labels": labels}
-        yield flatten([{"input_ids": row.tolist()} for row in rows]) if flattened else padded, int(lengths.sum())
+        padded = {
+            "input_ids": labels.clamp(min=0),
+            "attention_mask": (labels >= 0).long(),
+            "labels": labels,
+        }
+        yield (
+            flatten([{"input_ids": row.tolist()} for row in rows]) if flattened else padded,
+            int(lengths.sum()),
+        )
 
 
-def _varlen(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, scaling: float, **given: Any) -> Any:
+def _varlen(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, scaling: float, **given: Any
+) -> Any:
     """torch's own FlashAttention over documents, so that the peer does not depend on the flash-attn package."""
     options: dict[str, Any] = {"enable_gqa": True}
     if not GROUPED:
         options, (k, v) = {}, (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
-    bounds = (given[name] for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"))
+    bounds = (
+        given[name] for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+    )
     out = varlen_attn(
-        *(t[0].transpose(0, 1) for t in (q, k, v)), *bounds, scale=scaling, window_size=(-1, 0), **options
+        *(t[0].transpose(0, 1) for t in (q, k, v)),
+        *bounds,
+        scale=scaling,
+        window_size=(-1, 0),
+        **options,
     )
     return out[None], None
 
@@ -103,7 +133,10 @@ def loop(given: Namespace, arm: Arm) -> Figures:
     optimizer, ends = torch.optim.AdamW(model.parameters(), 1e-5, fused=True), []
     peaks: dict[str, list[float]] = {"reserved_gib": [], "allocated_gib": []}
     for number, (batch, _) in enumerate(work, 1):
-        batch = {name: value.to(bench.device) if isinstance(value, Tensor) else value for name, value in batch.items()}
+        batch = {
+            name: value.to(bench.device) if isinstance(value, Tensor) else value
+            for name, value in batch.items()
+        }
         (loss := model(**batch, use_cache=False).loss).backward()
         clip(1.0)
         optimizer.step()
@@ -116,7 +149,10 @@ def loop(given: Namespace, arm: Arm) -> Figures:
             peaks["allocated_gib"].append(round(torch.cuda.max_memory_allocated() / 2**30, 2))
             torch.cuda.reset_peak_memory_stats()
     ms = [1e3 * (ends[number] - ends[number - 1]) for number in range(window, len(ends))]
-    figures = {"tokens_per_s": sum(real for _, real in work[window:]) / sum(ms) * 1e3, "first_step_s": ends[0] - began}
+    figures = {
+        "tokens_per_s": sum(real for _, real in work[window:]) / sum(ms) * 1e3,
+        "first_step_s": ends[0] - began,
+    }
     figures |= {"median_ms": statistics.median(ms), "slowest_ms": max(ms), **peaks}
     return figures | ({"captures": model.replays.captures} if arm.attention is None else {})
 
@@ -126,15 +162,21 @@ def headline(found: dict[str, Figures]) -> dict[str, float]:
     ours, ran = found[OURS], {name: each for name, each in found.items() if "failed" not in each}
     ratios = {"ragged.slowest_over_median": ours["slowest_ms"] / ours["median_ms"]}
     ratios["ragged.over_transformers"] = ours["tokens_per_s"] / found[PLAIN]["tokens_per_s"]
-    if speeds := [each["tokens_per_s"] for name, each in ran.items() if name.startswith(PADDING_FREE)]:
+    if speeds := [
+        each["tokens_per_s"] for name, each in ran.items() if name.startswith(PADDING_FREE)
+    ]:
         ratios["ragged.over_liger_padding_free"] = ours["tokens_per_s"] / max(speeds)
     if LIGER in ran:
-        ratios["ragged.memory_of_liger"] = max(ours["reserved_gib"][1:]) / max(ran[LIGER]["reserved_gib"][1:])
+        ratios["ragged.memory_of_liger"] = max(ours["reserved_gib"][1:]) / max(
+            ran[LIGER]["reserved_gib"][1:]
+        )
     return ratios
 
 
 def in_a_new_process(given: Namespace, arm: Arm) -> Figures:
-    start = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "fork")  # A fork cannot use CUDA.
+    start = multiprocessing.get_context(
+        "spawn" if torch.cuda.is_available() else "fork"
+    )  # A fork cannot use CUDA.
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, start) as process:
         os.environ.update(TRITON_CACHE_DIR=f"{folder}/triton", DOMINO_TRITON_CACHE=f"{folder}/ours")
         return process.submit(loop, given, arm).result()

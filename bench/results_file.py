@@ -16,13 +16,17 @@ def commit() -> str:
     """BENCH_COMMIT names it for a copy that has no history. Results that are not yet committed change no code."""
 
     def git(*arguments: str) -> str:
-        return subprocess.run(["git", *arguments], capture_output=True, text=True, cwd=ROOT).stdout.strip()
+        return subprocess.run(
+            ["git", *arguments], capture_output=True, text=True, cwd=ROOT
+        ).stdout.strip()
 
     if given := os.environ.get("BENCH_COMMIT"):
         return given
     if not (ROOT / ".git").exists():
         return "unknown"
-    return git("describe", "--always") + "-dirty" * bool(git("status", "--porcelain", "--", ".", ":!bench/results"))
+    return git("describe", "--always") + "-dirty" * bool(
+        git("status", "--porcelain", "--", ".", ":!bench/results")
+    )
 
 
 def code_of(patterns: Iterable[str]) -> str:

@@ -3,7 +3,9 @@
 import sys
 from pathlib import Path
 
-if not __package__:  # Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
+if (
+    not __package__
+):  # Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
     sys.path[0] = str(Path(__file__).parents[1])
 
 from dataclasses import replace
@@ -35,7 +37,9 @@ def sampling_cost(bench: Bench, step: Call) -> float:
 def slow_the_link(bench: Bench, shape: Shape) -> None:
     """On a CPU, as `domino-triton overlap` does."""
     layers, tp = Layers(bench, shape, None), bench.ranks.tp
-    compute_ms = tp.broadcast(torch.tensor(min(cpu_timeline(layers).compute_ms for _ in range(3)))).item()
+    compute_ms = tp.broadcast(
+        torch.tensor(min(cpu_timeline(layers).compute_ms for _ in range(3)))
+    ).item()
     link = link_near(compute_ms, 4 * shape.layers * layers.x.nbytes)
     bench.ranks = replace(bench.ranks, tp=Delayed(tp.group, link))
     bench.link_name = f"emulated link: {link.name}"
@@ -47,16 +51,29 @@ def main() -> None:
     options.add_argument("--layers", type=int, default=4)
     given = options.parse_args()
     bench = Bench(given, tp=2 if given.small else 8)
-    shape = replace(Shape("tiny", 0, 16, 128) if given.small else SHAPES[given.shape], layers=given.layers)
+    shape = replace(
+        Shape("tiny", 0, 16, 128) if given.small else SHAPES[given.shape], layers=given.layers
+    )
     if not bench.gpu:
         slow_the_link(bench, shape)
     plans = reference_plans(bench) | {"domino_triton": None}
-    steps = {name: bench.captured(Layers(bench, shape, plan), shared=False) for name, plan in plans.items()}
+    steps = {
+        name: bench.captured(Layers(bench, shape, plan), shared=False)
+        for name, plan in plans.items()
+    }
     reports = {name: dt.measure_overlap(step) for name, step in steps.items()}
 
-    found = {name: {figure: getattr(r, figure) for figure in FIGURES} | {"nvml": r.nvml} for name, r in reports.items()}
-    origin, cost = bench.provenance(), sampling_cost(bench, steps["domino_triton"]) if bench.gpu else None
-    bench.record("timeline.json", origin | {"shape": str(shape), "plans": found, "nvml_sampling_cost": cost})
+    found = {
+        name: {figure: getattr(r, figure) for figure in FIGURES} | {"nvml": r.nvml}
+        for name, r in reports.items()
+    }
+    origin, cost = (
+        bench.provenance(),
+        sampling_cost(bench, steps["domino_triton"]) if bench.gpu else None,
+    )
+    bench.record(
+        "timeline.json", origin | {"shape": str(shape), "plans": found, "nvml_sampling_cost": cost}
+    )
     if dist.get_rank() == 0:
         where = f"One rank of tp={bench.ranks.tp.size} on {origin['card']}, {origin['link']}"
         timelines = {name: report.timeline for name, report in reports.items()}

@@ -30,7 +30,9 @@ def tokens_for(bench: Bench, shape: Shape, tp: int) -> Tensor:
 
 
 class Ours:
-    def __init__(self, bench: Bench, shape: Shape, ranks: Ranks, precision: str | None = None) -> None:
+    def __init__(
+        self, bench: Bench, shape: Shape, ranks: Ranks, precision: str | None = None
+    ) -> None:
         self.model = dt.from_config(shape.config, ranks, dtype=bench.dtype, precision=precision)
         self.ids = tokens_for(bench, shape, ranks.tp.size)
         self.optimizer = dt.ShardedOptimizer(self.model, lr=1e-5, clip=1.0)
@@ -62,18 +64,27 @@ def data_parallel(bench: Bench, shape: Shape) -> dict[str, Any]:
     parameters, step = sum(p.numel() for p in ours.model.parameters()), bench.captured(ours)
     kept = [t for b in ours.optimizer.buckets for t in (b.master, b.gradient)]
     kept += [t for state in ours.optimizer.inner.state.values() for t in state.values()]
-    results = {"shape": str(shape), "dp": bench.ranks.dp.size, "ms": bench.sustained_ms(step, window_ms=500)}
+    results = {
+        "shape": str(shape),
+        "dp": bench.ranks.dp.size,
+        "ms": bench.sustained_ms(step, window_ms=500),
+    }
     results["dp_link"] = "emulated link infiniband" if emulating() else bench.link_name
     results["skipped_steps"] = int(ours.optimizer.notice.count)
     results["state_bytes_per_parameter"] = sum(t.nbytes for t in kept) / parameters
     if bench.gpu:
         results["resident_gib"] = bench.allocated_gib() - base
         traffic = gpu_timeline(step).only(DATA)
-        results |= {"dp_collective_ms": traffic.collective_ms, "dp_hidden_fraction": traffic.hidden_fraction}
+        results |= {
+            "dp_collective_ms": traffic.collective_ms,
+            "dp_hidden_fraction": traffic.hidden_fraction,
+        }
     return results
 
 
-def peer_step(bench: Bench, model: Any, batch: dict[str, Tensor], compiled: bool) -> Callable[[], Tensor]:
+def peer_step(
+    bench: Bench, model: Any, batch: dict[str, Tensor], compiled: bool
+) -> Callable[[], Tensor]:
     """Of a transformers model, with the same recipe as ours: 16-bit matmuls, clipping and fused AdamW."""
     learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(learning, 1e-5, fused=True)
@@ -92,19 +103,30 @@ def peer_step(bench: Bench, model: Any, batch: dict[str, Tensor], compiled: bool
     return step
 
 
-def transformers_step(bench: Bench, shape: Shape, compiled: bool, attention: str = "sdpa") -> Callable[[], Tensor]:
+def transformers_step(
+    bench: Bench, shape: Shape, compiled: bool, attention: str = "sdpa"
+) -> Callable[[], Tensor]:
     """Its weights are fp32, as our masters are."""
     from transformers import AutoModelForCausalLM
 
     with bench.device:
-        model = AutoModelForCausalLM.from_config(shape.config, attn_implementation=attention).train()
+        model = AutoModelForCausalLM.from_config(
+            shape.config, attn_implementation=attention
+        ).train()
     ids = tokens_for(bench, shape, 1)
     return peer_step(bench, model, {"input_ids": ids, "labels": ids}, compiled)
 
 
 def attention_kinds(bench: Bench) -> list[str]:
     """Those of transformers that can run here, SDPA first."""
-    return ["sdpa", *(["flex_attention"] + ["flash_attention_2"] * bool(find_spec("flash_attn")) if bench.gpu else [])]
+    return [
+        "sdpa",
+        *(
+            ["flex_attention"] + ["flash_attention_2"] * bool(find_spec("flash_attn"))
+            if bench.gpu
+            else []
+        ),
+    ]
 
 
 def beside(
@@ -125,12 +147,19 @@ def beside(
     return {"link": "none needed", "arms": arms}, speed
 
 
-def one_gpu(bench: Bench, shape: Shape, precision: str | None) -> tuple[dict[str, Any], dict[str, float]]:
+def one_gpu(
+    bench: Bench, shape: Shape, precision: str | None
+) -> tuple[dict[str, Any], dict[str, float]]:
     """Nothing is emulated here. The peers do not fit the card together, so each takes turns with ours."""
-    ours, compiled = bench.captured(Ours(bench, shape, bench.alone, precision)), "transformers in bf16 + torch.compile"
+    ours, compiled = (
+        bench.captured(Ours(bench, shape, bench.alone, precision)),
+        "transformers in bf16 + torch.compile",
+    )
     forms = {compiled: bench.gpu} | ({} if precision else {"transformers in bf16": False})
     details, _ = beside(
-        bench, ours, {name: partial(transformers_step, bench, shape, form) for name, form in forms.items()}
+        bench,
+        ours,
+        {name: partial(transformers_step, bench, shape, form) for name, form in forms.items()},
     )
     details |= {"shape": str(shape), "profile": profile(ours) if bench.gpu else {}}
     key, arm = f"one_gpu.{'fp8_' * bool(precision)}over_compile", details["arms"][compiled]

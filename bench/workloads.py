@@ -33,7 +33,11 @@ class Shape:
                 "bos_token_id": 0,
                 "eos_token_id": 0,
             }
-            sizes |= {} if "gpt" in self.preset else {"intermediate_size": 128, "num_key_value_heads": 8, "head_dim": 8}
+            sizes |= (
+                {}
+                if "gpt" in self.preset
+                else {"intermediate_size": 128, "num_key_value_heads": 8, "head_dim": 8}
+            )
             sizes |= (
                 {"moe_intermediate_size": 16, "num_experts": 8, "num_experts_per_tok": 2}
                 if "a3b" in self.preset
@@ -50,7 +54,11 @@ class Shape:
 
 SHAPES = {
     s.preset: s
-    for s in (Shape("gpt3-13b", 8, 16, 1024), Shape("llama3-8b", 8, 4, 4096), Shape("llama3-70b", 4, 4, 4096))
+    for s in (
+        Shape("gpt3-13b", 8, 16, 1024),
+        Shape("llama3-8b", 8, 4, 4096),
+        Shape("llama3-70b", 4, 4, 4096),
+    )
 }
 
 
@@ -59,7 +67,10 @@ def on_vendor(bench: Bench, plan: dt.Overlap) -> dt.Overlap:
 
 
 def reference_plans(bench: Bench) -> dict[str, dt.Overlap]:
-    return {"Megatron's plan": on_vendor(bench, BLOCKING), "released Domino's plan": on_vendor(bench, DOMINO)}
+    return {
+        "Megatron's plan": on_vendor(bench, BLOCKING),
+        "released Domino's plan": on_vendor(bench, DOMINO),
+    }
 
 
 class Layers:
@@ -79,7 +90,9 @@ class Layers:
         graphs: bool = False,
     ) -> None:
         config = shape.config
-        sublayers = [sublayer for pair in family_of(config).build(config).layers for sublayer in pair]
+        sublayers = [
+            sublayer for pair in family_of(config).build(config).layers for sublayer in pair
+        ]
         self.stack = dt.nn.Stack(
             sublayers,
             ranks or bench.ranks,
@@ -90,12 +103,19 @@ class Layers:
             graphs=graphs,
             seed=0,
         )
-        size, generator = (2, shape.batch, shape.seq, config.hidden_size), torch.Generator(bench.device).manual_seed(0)
-        self.x, self.dy = torch.randn(size, generator=generator, device=bench.device, dtype=bench.dtype)
+        size, generator = (
+            (2, shape.batch, shape.seq, config.hidden_size),
+            torch.Generator(bench.device).manual_seed(0),
+        )
+        self.x, self.dy = torch.randn(
+            size, generator=generator, device=bench.device, dtype=bench.dtype
+        )
 
     def __call__(self) -> Tensor:
         x = self.x.detach().requires_grad_()
-        return torch.autograd.grad(self.stack(x), [x, *self.stack.parameters()], self.dy)[0][0, 0, 0].clone()
+        return torch.autograd.grad(self.stack(x), [x, *self.stack.parameters()], self.dy)[0][
+            0, 0, 0
+        ].clone()
 
     @property
     def plan(self) -> dt.Overlap:

@@ -39,7 +39,12 @@ if TYPE_CHECKING:
     from .scheduler.graphs import graphed
     from .scheduler.measure import measure_overlap
     from .sharding.start import init
-    from .sharding.whole import clip_grad_norm_, full_gradients, full_state_dict, load_full_state_dict
+    from .sharding.whole import (
+        clip_grad_norm_,
+        full_gradients,
+        full_state_dict,
+        load_full_state_dict,
+    )
     from .training.checkpoint import load_checkpoint, save_checkpoint
     from .training.optimizer import ShardedOptimizer
 else:
@@ -48,7 +53,12 @@ else:
         "models.loading": ("from_config", "from_pretrained", "from_transformers"),
         "planning.overlap": ("Overlap",),
         "sharding.start": ("init",),
-        "sharding.whole": ("clip_grad_norm_", "full_gradients", "full_state_dict", "load_full_state_dict"),
+        "sharding.whole": (
+            "clip_grad_norm_",
+            "full_gradients",
+            "full_state_dict",
+            "load_full_state_dict",
+        ),
         "scheduler.graphs": ("graphed",),
         "scheduler.measure": ("measure_overlap",),
         "training.checkpoint": ("load_checkpoint", "save_checkpoint"),

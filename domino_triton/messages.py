@@ -4,16 +4,25 @@ import sys
 import warnings
 from typing import Any
 
-EXPECTED = (ValueError, OSError, MemoryError, FloatingPointError)  # These name their cause, and need no traceback.
+EXPECTED = (
+    ValueError,
+    OSError,
+    MemoryError,
+    FloatingPointError,
+)  # These name their cause, and need no traceback.
 
 
 def one_line(text: object) -> str:
-    return "".join(c if c.isprintable() else " " if c.isspace() else repr(c)[1:-1] for c in str(text))
+    return "".join(
+        c if c.isprintable() else " " if c.isspace() else repr(c)[1:-1] for c in str(text)
+    )
 
 
 def in_words(error: object) -> str:
     """An error's message. Python's own MemoryError has none."""
-    return str(error) or ("out of memory" if isinstance(error, MemoryError) else type(error).__name__)
+    return str(error) or (
+        "out of memory" if isinstance(error, MemoryError) else type(error).__name__
+    )
 
 
 def complain(error: object) -> None:

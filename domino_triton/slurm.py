@@ -32,8 +32,13 @@ def join_step() -> None:
     env.update(RANK=env["SLURM_PROCID"], WORLD_SIZE=env["SLURM_STEP_NUM_TASKS"])
     env.update(LOCAL_RANK=env["SLURM_LOCALID"], LOCAL_WORLD_SIZE=str(local))
     env.setdefault("MASTER_ADDR", first_host(env["SLURM_STEP_NODELIST"]))
-    env.setdefault("MASTER_PORT", str(FIRST_PORT + (int(env["SLURM_JOB_ID"]) * 37 + int(env["SLURM_STEP_ID"])) % PORTS))
-    own = env.get("SLURM_CPUS_PER_TASK") or str(max(int(env.get("SLURM_CPUS_ON_NODE", 1)) // local, 1))
+    env.setdefault(
+        "MASTER_PORT",
+        str(FIRST_PORT + (int(env["SLURM_JOB_ID"]) * 37 + int(env["SLURM_STEP_ID"])) % PORTS),
+    )
+    own = env.get("SLURM_CPUS_PER_TASK") or str(
+        max(int(env.get("SLURM_CPUS_ON_NODE", 1)) // local, 1)
+    )
     env.setdefault("OMP_NUM_THREADS", own)
 
 

@@ -8,7 +8,9 @@ import domino_triton as dt
 mesh = dt.init()
 model = dt.from_config("tiny", mesh)
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-ids = torch.tensor(list(b"The river ran high that spring. " * 8), device=mesh.device_type).view(4, 64)
+ids = torch.tensor(list(b"The river ran high that spring. " * 8), device=mesh.device_type).view(
+    4, 64
+)
 
 losses = []
 for _ in range(25):

@@ -21,7 +21,9 @@ class SquaredGate(nn.Module):
 
 mesh = dt.init()
 torch.manual_seed(0)
-stack = dt.nn.Stack([dt.nn.Attention(64, 4, rope=10000.0), dt.nn.Custom(SquaredGate(64, 256, mesh))], mesh)
+stack = dt.nn.Stack(
+    [dt.nn.Attention(64, 4, rope=10000.0), dt.nn.Custom(SquaredGate(64, 256, mesh))], mesh
+)
 optimizer = torch.optim.AdamW(stack.parameters(), lr=1e-2)
 x, target = torch.randn(2, 4, 16, 64, device=mesh.device_type)
 

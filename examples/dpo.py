@@ -10,12 +10,16 @@ import domino_triton as dt
 NAME, BETA = "distilbert/distilgpt2", 0.1
 PROMPT, CHOSEN, REJECTED = "The river ran", " high that spring.", " dry."
 
-model = dt.from_pretrained(NAME, dt.init()).eval()  # Dropout would give the two passes different masks.
+model = dt.from_pretrained(
+    NAME, dt.init()
+).eval()  # Dropout would give the two passes different masks.
 model.add_adapter(LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
 optimizer = dt.ShardedOptimizer(model, torch.optim.AdamW, lr=1e-3, clip=1.0)
 
 tokenizer = AutoTokenizer.from_pretrained(NAME, pad_token="<|endoftext|>")
-ids, mask = tokenizer([PROMPT + CHOSEN, PROMPT + REJECTED], padding=True, return_tensors="pt").values()
+ids, mask = tokenizer(
+    [PROMPT + CHOSEN, PROMPT + REJECTED], padding=True, return_tensors="pt"
+).values()
 labels = ids.masked_fill(mask == 0, -100)
 labels[:, : len(tokenizer.encode(PROMPT))] = -100
 

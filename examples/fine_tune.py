@@ -10,7 +10,9 @@ NAME, OUT = "distilbert/distilgpt2", "fine-tuned"
 
 model = dt.from_pretrained(NAME, dt.init(), attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0)
 optimizer = dt.ShardedOptimizer(model, torch.optim.AdamW, lr=2e-4, clip=1.0)
-ids = AutoTokenizer.from_pretrained(NAME)("The river ran high that spring.", return_tensors="pt").input_ids
+ids = AutoTokenizer.from_pretrained(NAME)(
+    "The river ran high that spring.", return_tensors="pt"
+).input_ids
 
 losses = []
 for _ in range(8):
@@ -22,4 +24,8 @@ model.save_pretrained(OUT)
 
 if dist.get_rank() == 0:
     print(f"loss {losses[0]:.3f} -> {losses[-1]:.3f}")
-    print(pipeline("text-generation", OUT)("The river", max_new_tokens=5, do_sample=False)[0]["generated_text"])
+    print(
+        pipeline("text-generation", OUT)("The river", max_new_tokens=5, do_sample=False)[0][
+            "generated_text"
+        ]
+    )

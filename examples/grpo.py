@@ -7,7 +7,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import domino_triton as dt
 
 NAME, PROMPT = "distilbert/distilgpt2", "Two and two make"
-REWARDS = {" four.": 1.0, " five.": 0.0, " a pair of pairs.": 0.5, " three.": 0.0}  # one group of completions
+REWARDS = {
+    " four.": 1.0,
+    " five.": 0.0,
+    " a pair of pairs.": 0.5,
+    " three.": 0.0,
+}  # one group of completions
 TEMPERATURE, CLIP, KL, ENTROPY = 0.8, 0.2, 0.04, 0.001
 
 model = dt.from_pretrained(NAME, dt.init()).eval()
@@ -15,7 +20,11 @@ model.add_adapter(LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
 optimizer = dt.ShardedOptimizer(model, torch.optim.AdamW, lr=1e-4, clip=1.0)
 
 tokenizer = AutoTokenizer.from_pretrained(NAME, pad_token="<|endoftext|>")
-ids, mask = tokenizer([PROMPT + text for text in REWARDS], padding=True, return_tensors="pt").to(model.device).values()
+ids, mask = (
+    tokenizer([PROMPT + text for text in REWARDS], padding=True, return_tensors="pt")
+    .to(model.device)
+    .values()
+)
 labels = ids.masked_fill(mask == 0, -100)
 labels[:, : len(tokenizer.encode(PROMPT))] = -100
 batch = {"input_ids": ids, "attention_mask": mask, "labels": labels, "temperature": TEMPERATURE}
@@ -27,7 +36,9 @@ with model.disable_adapter():
 out = model(**batch)
 old = out.token_logprobs.detach()  # those of the policy that made the completions
 ratio, gap = (out.token_logprobs - old).exp(), reference - out.token_logprobs
-gain = torch.minimum(ratio * advantages[:, None], ratio.clamp(1 - CLIP, 1 + CLIP) * advantages[:, None])
+gain = torch.minimum(
+    ratio * advantages[:, None], ratio.clamp(1 - CLIP, 1 + CLIP) * advantages[:, None]
+)
 per_token = KL * (gap.exp() - gap - 1) - gain - ENTROPY * out.token_entropy
 per_token[labels != -100].mean().backward()
 optimizer.step()

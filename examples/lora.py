@@ -11,7 +11,9 @@ NAME = "distilbert/distilgpt2"
 model = dt.from_pretrained(NAME, dt.init())
 model.add_adapter(LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
 optimizer = dt.ShardedOptimizer(model, torch.optim.AdamW, lr=3e-3, clip=1.0)
-ids = AutoTokenizer.from_pretrained(NAME)("The river ran high that spring.", return_tensors="pt").input_ids
+ids = AutoTokenizer.from_pretrained(NAME)(
+    "The river ran high that spring.", return_tensors="pt"
+).input_ids
 
 losses = []
 for _ in range(8):

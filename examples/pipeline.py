@@ -12,7 +12,9 @@ HIDDEN, STAGES, MICRO_BATCHES = 128, 2, 4
 
 
 def make_stage(number: int, mesh: DeviceMesh) -> nn.Module:
-    torch.manual_seed(number)  # The parts outside the stack must start out the same on every rank of a stage.
+    torch.manual_seed(
+        number
+    )  # The parts outside the stack must start out the same on every rank of a stage.
     stack = dt.nn.Stack([dt.nn.Attention(HIDDEN, 4), dt.nn.MLP(HIDDEN)], mesh, seed=number)
     before = [nn.Embedding(256, HIDDEN)] if number == 0 else []
     after = [nn.RMSNorm(HIDDEN), nn.Linear(HIDDEN, 256)] if number == STAGES - 1 else []
@@ -26,10 +28,16 @@ def loss_of(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
 mesh = dt.init(2, pp=STAGES)
 number = mesh["pp"].get_local_rank()
 model = make_stage(number, mesh).to(mesh.device_type)
-optimizer = dt.ShardedOptimizer(model, torch.optim.AdamW, lr=3e-3, clip=1.0)  # It clips by the norm of all stages.
-stage = PipelineStage(model, number, STAGES, next(model.parameters()).device, group=mesh["pp"].get_group())
+optimizer = dt.ShardedOptimizer(
+    model, torch.optim.AdamW, lr=3e-3, clip=1.0
+)  # It clips by the norm of all stages.
+stage = PipelineStage(
+    model, number, STAGES, next(model.parameters()).device, group=mesh["pp"].get_group()
+)
 schedule = Schedule1F1B(stage, MICRO_BATCHES, loss_of)
-ids = torch.tensor(list(b"The river ran high that spring, and took the old bridge with it. " * 4)[:256]).view(8, 32)
+ids = torch.tensor(
+    list(b"The river ran high that spring, and took the old bridge with it. " * 4)[:256]
+).view(8, 32)
 ids = ids.to(mesh.device_type)
 
 

@@ -24,7 +24,9 @@ trainer = Supervised(
         bf16=on_gpu,
         use_cpu=not on_gpu,
     ),
-    train_dataset=Dataset.from_list([{"prompt": "The river ran", "completion": " high that spring."}]),
+    train_dataset=Dataset.from_list(
+        [{"prompt": "The river ran", "completion": " high that spring."}]
+    ),
     peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
 )
 trainer.train()

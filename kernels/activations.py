@@ -37,7 +37,9 @@ def approximate(tensor: Tensor) -> bool:
 @triton.jit
 def _sigmoid(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     if FAST:
-        y = 0.5 + 0.5 * tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [0.5 * x], tl.float32, True, 1)
+        y = 0.5 + 0.5 * tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [0.5 * x], tl.float32, True, 1
+        )
     else:
         y = 1 / (1 + tl.exp(tl.minimum(-x, 80.0)))
     return y
@@ -83,7 +85,11 @@ def _activate(
     BLOCK: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, narrow, wide = columns < width, row * width + columns, row * width * (1 + GATED) + columns
+    inside, narrow, wide = (
+        columns < width,
+        row * width + columns,
+        row * width * (1 + GATED) + columns,
+    )
     value, slope = value_and_slope(tl.load(pre + wide, inside, 0.0).to(tl.float32), FUNCTION, FAST)
     up = tl.load(pre + wide + width, inside, 0.0).to(tl.float32) if GATED else 1.0
     if incoming is None:
@@ -95,14 +101,27 @@ def _activate(
             tl.store(out + wide + width, gradient * value, inside)
 
 
-def activate(activation: Activation, pre: Tensor, out: Tensor, incoming: Tensor | None = None) -> None:
+def activate(
+    activation: Activation, pre: Tensor, out: Tensor, incoming: Tensor | None = None
+) -> None:
     """out = activation(pre), or with `incoming` the gradient of pre. All are contiguous."""
     width = pre.shape[1] // (1 + activation.gated)
     grid = len(pre), cards.blocks(width, 1024)
-    _activate[grid](pre, incoming, out, width, activation.function, int(activation.gated), approximate(pre), 1024)
+    _activate[grid](
+        pre,
+        incoming,
+        out,
+        width,
+        activation.function,
+        int(activation.gated),
+        approximate(pre),
+        1024,
+    )
 
 
-def activate_twin(activation: Activation, pre: Tensor, out: Tensor, incoming: Tensor | None = None) -> None:
+def activate_twin(
+    activation: Activation, pre: Tensor, out: Tensor, incoming: Tensor | None = None
+) -> None:
     x, *up = pre.float().chunk(1 + activation.gated, 1)
     function = FUNCTIONS[activation.function]
     if incoming is None:
@@ -110,5 +129,7 @@ def activate_twin(activation: Activation, pre: Tensor, out: Tensor, incoming: Te
         return
     with torch.enable_grad():
         value = function(x := x.detach().requires_grad_())
-    (gradient,) = torch.autograd.grad(value, x, incoming.float() * up[0] if up else incoming.float())
+    (gradient,) = torch.autograd.grad(
+        value, x, incoming.float() * up[0] if up else incoming.float()
+    )
     out.copy_(torch.cat([gradient, incoming * value], 1) if up else gradient)

@@ -47,7 +47,9 @@ class Settings:
 class Table:
     """What a launch reads of its entries. Making one copies from the host, which a graph cannot capture."""
 
-    def __init__(self, entries: Sequence[Entry], weights: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, entries: Sequence[Entry], weights: torch.dtype, device: torch.device
+    ) -> None:
         counts = torch.tensor([cards.blocks(entry.size, BLOCK) for entry in entries], device="cpu")
         rows = torch.column_stack([counts.cumsum(0) - counts, torch.tensor(entries, device="cpu")])
         self.rows, self.weights = rows.to(device), weights
@@ -62,7 +64,9 @@ def _pointers(address: tl.tensor, at: tl.tensor, KIND: tl.constexpr) -> tl.tenso
 @triton.jit
 def _one_less(x: tl.tensor) -> tl.tensor:
     """1 - exp(x). Near 0, where the first steps' corrections lie, that difference would lose four digits."""
-    return tl.where(x > -0.1, -x * (1 + x / 2 * (1 + x / 3 * (1 + x / 4 * (1 + x / 5)))), 1 - tl.exp(x))
+    return tl.where(
+        x > -0.1, -x * (1 + x / 2 * (1 + x / 3 * (1 + x / 4 * (1 + x / 5)))), 1 - tl.exp(x)
+    )
 
 
 @triton.jit
@@ -85,7 +89,10 @@ def _update(
     share, square_share, log_beta, log_square_beta, eps, decay = numbers
     gradients = _pointers(row + 2, at, tl.float32)
     if taken:
-        masters, step = _pointers(row + 1, at, tl.float32), tl.load(tl.load(row + 4).to(tl.pointer_type(tl.float32)))
+        masters, step = (
+            _pointers(row + 1, at, tl.float32),
+            tl.load(tl.load(row + 4).to(tl.pointer_type(tl.float32))),
+        )
         means, squares = _pointers(row + 5, at, tl.float32), _pointers(row + 6, at, tl.float32)
         master, g = tl.load(masters, inside), tl.load(gradients, inside) * factor
         mean, square = tl.load(means, inside), tl.load(squares, inside)
@@ -140,8 +147,15 @@ def _adam(
 
 def step(table: Table, settings: Settings, skipped: Tensor, divisor: Tensor) -> None:
     """On the gradients / `divisor`, unless `skipped`. Either way the gradients end up zero."""
-    shares, logs = ([1.0 - beta for beta in settings.betas], [math.log(beta or 1e-38) for beta in settings.betas])
-    rates = (0.0, settings.rate, 1) if isinstance(settings.rate, Tensor) else (settings.rate, divisor, 0)
+    shares, logs = (
+        [1.0 - beta for beta in settings.betas],
+        [math.log(beta or 1e-38) for beta in settings.betas],
+    )
+    rates = (
+        (0.0, settings.rate, 1)
+        if isinstance(settings.rate, Tensor)
+        else (settings.rate, divisor, 0)
+    )
     _adam[(len(table.owners),)](
         *(table.rows, table.owners, skipped, divisor, -1.0 if settings.maximize else 1.0, *rates),
         (*shares, *logs, settings.eps, settings.decay),

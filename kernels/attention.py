@@ -25,7 +25,9 @@ VARYING = ["sequences", "heads", "kv_heads", "group", "first_head"]
 
 
 @triton.jit
-def _place(begin: tl.tensor, sequences: tl.tensor, heads: tl.tensor, BLOCK: tl.constexpr, UP: tl.constexpr) -> tl.tuple:
+def _place(
+    begin: tl.tensor, sequences: tl.tensor, heads: tl.tensor, BLOCK: tl.constexpr, UP: tl.constexpr
+) -> tl.tuple:
     """This program's head and first row. The longest blocks of every sequence start first."""
     index, each = tl.program_id(0) // heads, tl.num_programs(0) // heads // sequences
     block = each - 1 - index // sequences if UP else index // sequences
@@ -83,7 +85,11 @@ def _forward(
     if dropout is not None:
         seeds = row_seeds(dropout, rows, first_head + head)
     scale *= LOG2_E
-    result, top, total = tl.zeros((BM, D), tl.float32), tl.full((BM,), -1e30, tl.float32), tl.zeros((BM,), tl.float32)
+    result, top, total = (
+        tl.zeros((BM, D), tl.float32),
+        tl.full((BM,), -1e30, tl.float32),
+        tl.zeros((BM,), tl.float32),
+    )
     for n in range(tl.load(start + m), last, BN):
         columns = n + tl.arange(0, BN)
         s = _products(q, load_head(keys, n, key_head, BN, D, TMA), squash)
@@ -143,12 +149,19 @@ def _query_gradient(
         k = load_head(keys, n, key_head, BN, D, TMA)
         s = _products(q, k, squash)
         p = tl.exp2(s * (scale * LOG2_E) - level[:, None])
-        dp = tl.dot(do, load_head(keys, n, key_head + kv_heads, BN, D, TMA).T, input_precision="ieee")
+        dp = tl.dot(
+            do, load_head(keys, n, key_head + kv_heads, BN, D, TMA).T, input_precision="ieee"
+        )
         if (n + BN > m) | (n < clear):
             p = tl.where(_between(first - n, rows - n, BN), p, 0.0)
         if dropout is not None:
             dp = drop(dp, dropout, seeds[:, None], rows[:, None] - columns[None, :])
-        dq = tl.dot(_unsquashed(p * (dp - mean[:, None]), s, squash).to(q.dtype), k, dq, input_precision="ieee")
+        dq = tl.dot(
+            _unsquashed(p * (dp - mean[:, None]), s, squash).to(q.dtype),
+            k,
+            dq,
+            input_precision="ieee",
+        )
     store_head(d_packed, m - begin, head, dq * scale, TMA)
 
 
@@ -196,10 +209,15 @@ def _key_gradient(
     columns = n + tl.arange(0, BN)
     beyond, clear = tl.load(stop + tl.minimum(columns, end - 1)), tl.load(stop + n)
     steps = tl.cdiv(tl.load(stop + tl.minimum(n + BN, end) - 1) - n, BM)
-    k, v = load_head(keys, n, key_head, BN, D, TMA), load_head(keys, n, key_head + kv_heads, BN, D, TMA)
+    k, v = (
+        load_head(keys, n, key_head, BN, D, TMA),
+        load_head(keys, n, key_head + kv_heads, BN, D, TMA),
+    )
     dk, dv = tl.zeros((BN, D), tl.float32), tl.zeros((BN, D), tl.float32)
     for step in range(steps * members):
-        member, m = (head + step // steps, n + step % steps * BM) if WHOLE_GROUP else (head, n + step * BM)
+        member, m = (
+            (head + step // steps, n + step % steps * BM) if WHOLE_GROUP else (head, n + step * BM)
+        )
         rows = m + tl.arange(0, BM)
         q, do = load_head(queries, m, member, BM, D, TMA), load_head(d_out, m, member, BM, D, TMA)
         level = tl.load(lse + member * stride + rows, rows < reach, 0.0)
@@ -215,7 +233,12 @@ def _key_gradient(
             kept, dp = p * factors, dp * factors
         dv = tl.dot(kept.to(q.dtype), do, dv, input_precision="ieee")
         mean = tl.load(delta + member * stride + rows, rows < reach, 0.0)
-        dk = tl.dot(_unsquashed(p * (dp - mean[None, :]), s, squash).to(q.dtype), q, dk, input_precision="ieee")
+        dk = tl.dot(
+            _unsquashed(p * (dp - mean[None, :]), s, squash).to(q.dtype),
+            q,
+            dk,
+            input_precision="ieee",
+        )
     if WANTED != "values":
         store_head(target, n - begin, target_head + slot, dk * scale, TMA)
     if WANTED != "keys":
@@ -234,10 +257,16 @@ def _sum_groups(
     D: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    row, kind, kv = tl.program_id(0) * ROWS, tl.program_id(1) // kv_heads, tl.program_id(1) % kv_heads
+    row, kind, kv = (
+        tl.program_id(0) * ROWS,
+        tl.program_id(1) // kv_heads,
+        tl.program_id(1) % kv_heads,
+    )
     at, inside = pointers(source, row + tl.arange(0, ROWS), tl.arange(0, D))
     total = tl.zeros((ROWS, D), tl.float32)
-    for head in range(tl.maximum(kv * group - phase, 0), tl.minimum((kv + 1) * group - phase, heads)):
+    for head in range(
+        tl.maximum(kv * group - phase, 0), tl.minimum((kv + 1) * group - phase, heads)
+    ):
         total += tl.load(at + (kind * heads + head) * source[2], inside, 0.0).to(tl.float32)
     store_head(target, row, heads + tl.program_id(1), total, False)
 
@@ -253,14 +282,29 @@ class _Launch:
         return operand(self.heads.view(rows).transpose(0, 1), [1, block, self.size], self.tma)
 
     def __call__(
-        self, kernel: Any, slots: int, block: int, shape: Blocks, *arguments: Any, last: tuple[Any, ...] = ()
+        self,
+        kernel: Any,
+        slots: int,
+        block: int,
+        shape: Blocks,
+        *arguments: Any,
+        last: tuple[Any, ...] = (),
     ) -> None:
         heads, span = self.heads, self.span
         sequences = 1 if span.sequence % block else span.sequences or 1
         scales = (heads.cap, heads.scale / heads.cap) if heads.cap else (heads.scale, None)
         kernel[(slots * cards.blocks(span.rows, block),)](
             *arguments,
-            *(span.begin, span.end, self.stride, sequences, heads.queries, heads.kv_count, heads.group, heads.first),
+            *(
+                span.begin,
+                span.end,
+                self.stride,
+                sequences,
+                heads.queries,
+                heads.kv_count,
+                heads.group,
+                heads.first,
+            ),
             *(*scales, self.size, self.tma, shape.queries, shape.keys, *last),
             num_warps=shape.warps,
             num_stages=shape.stages,
@@ -268,17 +312,29 @@ class _Launch:
 
 
 def attend(
-    packed: Tensor, lse: Tensor, heads: Heads, span: Span, dropout: Dropout | None = None, shapes: Tiles | None = None
+    packed: Tensor,
+    lse: Tensor,
+    heads: Heads,
+    span: Span,
+    dropout: Dropout | None = None,
+    shapes: Tiles | None = None,
 ) -> tuple[Tensor, Any]:
     """The span's [rows, heads * size] output, and whatever else the backward pass needs (here nothing).
 
     `packed` and `lse` (see `row_statistics`) cover the whole batch; the span's columns of `lse` are written.
     """
-    shape, launch = (shapes or default_tiles(packed, heads, dropout)).forward, _Launch(packed, lse, heads, span)
+    shape, launch = (
+        (shapes or default_tiles(packed, heads, dropout)).forward,
+        _Launch(packed, lse, heads, span),
+    )
     out, seen = packed.new_empty(span.rows, heads.queries * heads.size), packed[: span.end]
     launch(
         *(_forward, heads.queries, shape.queries, shape),
-        *(launch.operand(seen, shape.queries), launch.operand(seen, shape.keys), launch.operand(out, shape.queries)),
+        *(
+            launch.operand(seen, shape.queries),
+            launch.operand(seen, shape.keys),
+            launch.operand(out, shape.queries),
+        ),
         *(lse, span.start, dropout_argument(dropout)),
     )
     return out, None
@@ -301,7 +357,11 @@ def attend_backward(
     gradient from the later rows' `d_out` and `delta`, and this call writes the span's own `delta`.
     """
     _, by_query, by_key = shapes or default_tiles(packed, heads, dropout)
-    launch, seen, key = _Launch(packed, lse, heads, span), packed[: span.end], dropout_argument(dropout)
+    launch, seen, key = (
+        _Launch(packed, lse, heads, span),
+        packed[: span.end],
+        dropout_argument(dropout),
+    )
     d_packed = packed.new_empty(span.rows, heads.width)
     launch(
         *(_query_gradient, heads.queries, by_query.queries, by_query),
@@ -315,12 +375,20 @@ def attend_backward(
     whole = grouped and heads.kv_count * span.rows >= 6 * by_key.keys * cards.of(packed.device).sms
     apart = grouped and not whole
     target = packed.new_empty(span.rows, 2 * heads.queries * heads.size) if apart else d_packed
-    fits = launch.size * by_key.keys < 4096 * by_key.warps  # Else the two sums would take all of a thread's registers.
+    fits = (
+        launch.size * by_key.keys < 4096 * by_key.warps
+    )  # Else the two sums would take all of a thread's registers.
     for wanted in ("both",) if fits else ("keys", "values"):
         launch(
             *(_key_gradient, heads.kv_count if whole else heads.queries, by_key.keys, by_key),
-            *(launch.operand(packed[: span.reach], by_key.queries), launch.operand(seen, by_key.keys)),
-            *(launch.operand(d_out[: span.reach], by_key.queries), launch.operand(target, by_key.keys)),
+            *(
+                launch.operand(packed[: span.reach], by_key.queries),
+                launch.operand(seen, by_key.keys),
+            ),
+            *(
+                launch.operand(d_out[: span.reach], by_key.queries),
+                launch.operand(target, by_key.keys),
+            ),
             *(lse, delta, span.stop, key, 0 if apart else heads.queries, span.reach),
             last=(whole, wanted),
         )

@@ -51,9 +51,16 @@ def _on_hopper(heads: Heads, dropout: Dropout | None) -> tuple[list[Blocks], ...
             [Blocks(32, 128, 8, 2), Blocks(32, 64, 4, 2)],
         )
     wide, narrow = Blocks(64, 64, 4, 2), Blocks(32, 64, 4, 3)
-    by_key = [narrow, wide] if dropout and heads.size > 64 else [wide, narrow]  # Dropout's bits would spill.
+    by_key = (
+        [narrow, wide] if dropout and heads.size > 64 else [wide, narrow]
+    )  # Dropout's bits would spill.
     return (
-        [Blocks(64, 64, 4, 3), Blocks(128, 128, 8, 3), Blocks(64, 128, 4, 2), Blocks(128, 64, 8, 3)],
+        [
+            Blocks(64, 64, 4, 3),
+            Blocks(128, 128, 8, 3),
+            Blocks(64, 128, 4, 2),
+            Blocks(128, 64, 8, 3),
+        ],
         [
             Blocks(64, 64, 4, 2),
             Blocks(128, 64, 8, 3),

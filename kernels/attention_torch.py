@@ -25,7 +25,13 @@ def _by_head(packed: Tensor, heads: Heads, rows: slice, keys: slice) -> list[Ten
 
 
 def _scores(
-    q: Tensor, k: Tensor, heads: Heads, span: Span, rows: slice, keys: slice, dropout: Dropout | None
+    q: Tensor,
+    k: Tensor,
+    heads: Heads,
+    span: Span,
+    rows: slice,
+    keys: slice,
+    dropout: Dropout | None,
 ) -> tuple[Tensor, Tensor | float, Tensor | float]:
     """Masked scores, their slope by the products, and dropout's factors."""
     row = torch.arange(rows.start, rows.stop, device=q.device)[:, None]
@@ -96,7 +102,10 @@ def _by_sequence(rows: Tensor, span: Span) -> Tensor:
 
 def attend_sdpa(packed: Tensor, heads: Heads, span: Span) -> tuple[Tensor, Any]:
     # `.data`: autograd must not mind that other chunks write their own rows of the buffer later.
-    leaves = [_by_sequence(t, span).detach().requires_grad_() for t in heads.split(packed.data[span.begin : span.end])]
+    leaves = [
+        _by_sequence(t, span).detach().requires_grad_()
+        for t in heads.split(packed.data[span.begin : span.end])
+    ]
     with torch.enable_grad():
         q, k, v = leaves
         out = F.scaled_dot_product_attention(
@@ -105,7 +114,11 @@ def attend_sdpa(packed: Tensor, heads: Heads, span: Span) -> tuple[Tensor, Any]:
     return out.detach().transpose(1, 2).reshape(span.rows, -1), (out, leaves)
 
 
-def attend_backward_sdpa(forward: tuple[Tensor, Any], d_out: Tensor, heads: Heads, span: Span) -> Tensor:
+def attend_backward_sdpa(
+    forward: tuple[Tensor, Any], d_out: Tensor, heads: Heads, span: Span
+) -> Tensor:
     out, leaves = forward[1]
-    gradients = torch.autograd.grad(out, leaves, _by_sequence(heads.view(d_out[span.begin : span.end]), span))
+    gradients = torch.autograd.grad(
+        out, leaves, _by_sequence(heads.view(d_out[span.begin : span.end]), span)
+    )
     return torch.cat([g.transpose(1, 2).reshape(span.rows, -1) for g in gradients], 1)

@@ -30,7 +30,9 @@ class Branch(NamedTuple):
 
     norm: Norm | None = None  # an RMSNorm
     scale: float | None = None
-    pieces: Sequence[Tensor] = ()  # With these two, the backward pass makes that norm's input again.
+    pieces: Sequence[
+        Tensor
+    ] = ()  # With these two, the backward pass makes that norm's input again.
     bias: Tensor | None = None
 
 
@@ -39,12 +41,16 @@ UNCHANGED = Branch()
 
 class Gradients(NamedTuple):
     residual: Tensor
-    sums: Tensor | None  # fp32 [1 or 2, any, hidden]: column sums give the norm's weight and bias gradients
+    sums: (
+        Tensor | None
+    )  # fp32 [1 or 2, any, hidden]: column sums give the norm's weight and bias gradients
     branch_sums: Tensor | None  # fp32 [any, hidden]: likewise, of the branch's norm
 
 
 @triton.jit
-def _row(pieces: tl.tuple, row: tl.tensor, columns: tl.tensor, H: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+def _row(
+    pieces: tl.tuple, row: tl.tensor, columns: tl.tensor, H: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
     """One row of a matrix that arrives as column pieces: each WIDTH wide, the last as wide as is left."""
     x = tl.zeros(columns.shape, tl.float32)
     for i in tl.static_range(len(pieces)):
@@ -68,17 +74,23 @@ def _vector(at: tl.tensor, inside: tl.tensor) -> tl.tensor:
 @triton.jit
 def _normalised(x: tl.tensor, norm: tl.tuple, columns: tl.tensor, H: tl.constexpr) -> tl.tensor:
     """`norm` is the weight, eps and offset."""
-    return x * (tl.rsqrt(tl.sum(x * x) / H + norm[1]) * (_vector(norm[0] + columns, columns < H) + norm[2]))
+    return x * (
+        tl.rsqrt(tl.sum(x * x) / H + norm[1]) * (_vector(norm[0] + columns, columns < H) + norm[2])
+    )
 
 
 @triton.jit
-def _moments(x: tl.tensor, scaled: tl.tensor, inside: tl.tensor, ROUNDED: tl.constexpr, H: tl.constexpr) -> tl.tuple:
+def _moments(
+    x: tl.tensor, scaled: tl.tensor, inside: tl.tensor, ROUNDED: tl.constexpr, H: tl.constexpr
+) -> tl.tuple:
     """For a LayerNorm: x less its mean; and the means of `scaled`, of that x squared, and of that x times `scaled`.
 
     One exchange can give them all, by differences that lose bits. Far fewer, though, than a `ROUNDED` x has lost.
     """
     if ROUNDED:
-        firsts, seconds = tl.split(tl.sum(tl.join(tl.join(x, scaled), tl.join(x * x, x * scaled)), 0) / H)
+        firsts, seconds = tl.split(
+            tl.sum(tl.join(tl.join(x, scaled), tl.join(x * x, x * scaled)), 0) / H
+        )
         mean, shift = tl.split(firsts)
         square, along = tl.split(seconds)
         x, variance, along = (
@@ -115,7 +127,9 @@ def _norm_gradients(
 
 
 @triton.jit
-def _store_fp8(fp8: tl.tuple, row: tl.tensor, columns: tl.tensor, x: tl.tensor, H: tl.constexpr) -> None:
+def _store_fp8(
+    fp8: tl.tuple, row: tl.tensor, columns: tl.tensor, x: tl.tensor, H: tl.constexpr
+) -> None:
     values, inverse = row_target(fp8, row, tl.max(magnitudes(x)))
     tl.store(values + columns, to_fp8(x * inverse, values.dtype.element_ty), columns < H)
 
@@ -154,7 +168,9 @@ def _join(
         x += _vector(residual + at, inside)
     if joined is not None:
         tl.store(joined + at, x, inside)
-        x = x.to(joined.dtype.element_ty).to(tl.float32)  # The backward pass sees the rounded value.
+        x = x.to(joined.dtype.element_ty).to(
+            tl.float32
+        )  # The backward pass sees the rounded value.
     if norm is not None:
         if CENTRED:
             x = tl.where(inside, x - tl.sum(x) / H, 0.0)
@@ -208,7 +224,9 @@ def _join_backward(
         if norm is not None:
             x, scaled = _vector(joined + at, inside), g * (weight.to(tl.float32) + norm[2])
             d_shift += g
-            g, share = _norm_gradients(x, g, scaled, inside, norm[1], CENTRED, joined.dtype.element_ty != tl.float32, H)
+            g, share = _norm_gradients(
+                x, g, scaled, inside, norm[1], CENTRED, joined.dtype.element_ty != tl.float32, H
+            )
             d_weight += share
         if later is not None:
             g += _vector(later + at, inside)
@@ -257,7 +275,15 @@ def join(
     block = cards.power_of_two(hidden)
     _join[(rows,)](
         *(tuple(pieces), bias, _argument(branch.norm), branch.scale),
-        *(dropout_argument(dropout), residual, joined, _argument(norm), shift, plain, row_argument(fp8)),
+        *(
+            dropout_argument(dropout),
+            residual,
+            joined,
+            _argument(norm),
+            shift,
+            plain,
+            row_argument(fp8),
+        ),
         *(centred, hidden, pieces[0].shape[1], block),
         num_warps=cards.of(pieces[0].device).warps(min(block // 32, 512)),
     )
@@ -281,9 +307,18 @@ def join_backward(
     shift, centred = (norm.bias, norm.centred) if norm else (None, False)
     block, card = cards.power_of_two(hidden), cards.of(out.device)
     programs = min(cards.blocks(rows, 8), card.sms * max(8192 // block, 1))
-    same = dropout is None and branch.norm is None and branch.scale is None and out.dtype == joined.dtype
+    same = (
+        dropout is None
+        and branch.norm is None
+        and branch.scale is None
+        and out.dtype == joined.dtype
+    )
     d_residual = None if same else torch.empty_like(joined)
-    sums = out.new_empty(1 + (shift is not None), programs, hidden, dtype=torch.float32) if norm else None
+    sums = (
+        out.new_empty(1 + (shift is not None), programs, hidden, dtype=torch.float32)
+        if norm
+        else None
+    )
     branch_sums = out.new_empty(programs, hidden, dtype=torch.float32) if branch.norm else None
     # Prefetched rows wait in shared memory, of which a program keeps under 96 KiB.
     row_bytes = block * ((len(pieces) + len(branch.pieces)) * out.itemsize + 2 * joined.itemsize)

@@ -27,7 +27,9 @@ def _summed(pieces: Sequence[Tensor], bias: Tensor | None = None) -> Tensor:
 def _through(norm: Norm | None, x: Tensor) -> Tensor:
     if norm is None:
         return x
-    x = (F.layer_norm if norm.centred else F.rms_norm)(x, x.shape[1:], norm.weight.float() + norm.offset, eps=norm.eps)
+    x = (F.layer_norm if norm.centred else F.rms_norm)(
+        x, x.shape[1:], norm.weight.float() + norm.offset, eps=norm.eps
+    )
     return x if norm.bias is None else x + norm.bias
 
 
@@ -38,7 +40,11 @@ def _back_through(norm: Norm, x: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
     unit = x * shrink
     sums = torch.stack([(g * unit).sum(0), g.sum(0)])[: 1 + (norm.bias is not None), None]
     g = g * (norm.weight.float() + norm.offset)
-    g = g - unit * (g * unit).mean(1, keepdim=True) - (g.mean(1, keepdim=True) if norm.centred else 0)
+    g = (
+        g
+        - unit * (g * unit).mean(1, keepdim=True)
+        - (g.mean(1, keepdim=True) if norm.centred else 0)
+    )
     return g * shrink, sums
 
 
@@ -81,7 +87,9 @@ def join_backward_twin(
         g = g + later
     d_branch = _dropped(g if branch.scale is None else g * branch.scale, dropout)
     if branch.norm is not None:
-        d_branch, (branch_sums,) = _back_through(branch.norm, _summed(branch.pieces, branch.bias), d_branch)
+        d_branch, (branch_sums,) = _back_through(
+            branch.norm, _summed(branch.pieces, branch.bias), d_branch
+        )
     out.copy_(d_branch)
     if fp8 is not None:
         round_into(fp8, d_branch)

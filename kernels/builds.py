@@ -48,7 +48,9 @@ class ParallelBuilds(triton.AsyncCompileMode):
 
     def __init__(self) -> None:
         device = torch.cuda.current_device()  # A new thread would ask card 0 what to compile for.
-        super().__init__(ThreadPoolExecutor(MOST_THREADS, "compile", torch.cuda.set_device, (device,)))
+        super().__init__(
+            ThreadPoolExecutor(MOST_THREADS, "compile", torch.cuda.set_device, (device,))
+        )
         self.cores = threading.Semaphore(cores_of_this_rank())
 
     @property

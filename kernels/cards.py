@@ -53,7 +53,11 @@ def of(device: torch.device) -> Card:
         return Card(sms=3, architecture="cpu")  # It takes an H100's fp8 types and tiles.
     found = torch.cuda.get_device_properties(device)
     # AMD's cards have version numbers too: gfx942 is 9.4. Their names end in features, as in gfx942:xnack-.
-    architecture = found.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{found.major}{found.minor}"
+    architecture = (
+        found.gcnArchName.partition(":")[0]
+        if torch.version.hip
+        else f"sm_{found.major}{found.minor}"
+    )
     return Card(found.multi_processor_count, architecture, found.warp_size)
 
 

@@ -24,13 +24,19 @@ from .suite import TWINS, Suite
 TOLERANCES = {4: 2**-7, 2: 2**-5, 1: 2**-2.5}
 VALUES_AT_A_TIME = 2**25  # so that fp32 copies of a batch's logits never exist whole
 BY_ROWS = ("summarise", "differentiate")
-SECOND_FACTORS = ("b", "weight", "router")  # of a product; scaled down, so that its result is near 1
+SECOND_FACTORS = (
+    "b",
+    "weight",
+    "router",
+)  # of a product; scaled down, so that its result is near 1
 
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
     """Through tuples and dataclasses. The function sees each value after its parts."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = dataclasses.replace(value, **{name: _mapped(function, part) for name, part in vars(value).items()})
+        value = dataclasses.replace(
+            value, **{name: _mapped(function, part) for name, part in vars(value).items()}
+        )
     elif isinstance(value, tuple | list):
         parts = [_mapped(function, part) for part in value]
         value = type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
@@ -65,7 +71,9 @@ class Example:
         self.shapes = list(shapes.values())
 
     def describe(self, size: Callable[[int], int] = int) -> str:
-        return ", ".join(f"{str(each.dtype)[6:]} {[size(n) for n in each.shape]}" for each in self.shapes)
+        return ", ".join(
+            f"{str(each.dtype)[6:]} {[size(n) for n in each.shape]}" for each in self.shapes
+        )
 
     def _made_up(self) -> dict[str, Any]:
         """The same values each time."""
@@ -76,8 +84,14 @@ class Example:
             if isinstance(value, _Shape):
                 return tensors[value]
             if isinstance(value, Peaks):  # A cast reads them, and a matmul raises them.
-                start = torch.tensor(8.0 if self.name == "cast" else 0.0, device="cpu").view(torch.int32).item()
-                return Peaks(*(None if side is None else torch.full_like(side, start) for side in value))
+                start = (
+                    torch.tensor(8.0 if self.name == "cast" else 0.0, device="cpu")
+                    .view(torch.int32)
+                    .item()
+                )
+                return Peaks(
+                    *(None if side is None else torch.full_like(side, start) for side in value)
+                )
             if isinstance(value, Scaled):
                 value.scales.sign_().add_(3).div_(4)  # 0.5 or 1
             if isinstance(value, HeadNorm) and value.squares is not None and value.widths:
@@ -106,15 +120,24 @@ class Example:
     def error(self, suite: Suite) -> float:
         """The largest difference between the suite's kernel and its twin, as a multiple of what rounding explains."""
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            pairs = zip(_matrices(self._results(suite)), _matrices(self._results(TWINS)), strict=True)
+            pairs = zip(
+                _matrices(self._results(suite)), _matrices(self._results(TWINS)), strict=True
+            )
             inputs = max(min(each.dtype.itemsize for each in self.shapes), 2)
-            return max(_difference(got, want) / TOLERANCES[min(inputs, size)] for (got, size), (want, _) in pairs)
+            return max(
+                _difference(got, want) / TOLERANCES[min(inputs, size)]
+                for (got, size), (want, _) in pairs
+            )
 
 
 def _normal(like: _Shape, generator: torch.Generator) -> Tensor:
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.strides, strict=True))
+    extent = 1 + sum(
+        (size - 1) * stride for size, stride in zip(like.shape, like.strides, strict=True)
+    )
     drawn = torch.bfloat16 if like.dtype.itemsize == 1 else like.dtype
-    memory = torch.randn(like.offset + max(extent, 0), generator=generator, dtype=drawn, device=generator.device)
+    memory = torch.randn(
+        like.offset + max(extent, 0), generator=generator, dtype=drawn, device=generator.device
+    )
     return memory.to(like.dtype).as_strided(like.shape, like.strides, like.offset)
 
 
@@ -122,7 +145,9 @@ def _attention(
     suite: Suite, backward: bool, packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None
 ) -> list[Tensor]:
     span = span._replace(reach=span.end)
-    packed.mul_(min((heads.scale * math.sqrt(heads.size)) ** -0.5, 1.0))  # So scores are near 1 at any scale.
+    packed.mul_(
+        min((heads.scale * math.sqrt(heads.size)) ** -0.5, 1.0)
+    )  # So scores are near 1 at any scale.
     lse, delta = row_statistics(packed, heads), row_statistics(packed, heads)
     forward = suite.attend(packed, lse, heads, span, dropout)
     if not backward:
@@ -148,7 +173,12 @@ def _comparable(name: str, result: Any) -> Any:
     if name == "rotate" and result:
         return [sums.sum(0) for sums in result]
     if name == "route":
-        return [result.logits, result.weights, result.logits.gather(1, result.experts.long()), result.usage[0]]
+        return [
+            result.logits,
+            result.weights,
+            result.logits.gather(1, result.experts.long()),
+            result.usage[0],
+        ]
     return result
 
 
@@ -170,7 +200,10 @@ def _matrices(results: list[Any]) -> Iterator[tuple[Tensor, int]]:
 
 def _difference(got: Tensor, want: Tensor) -> float:
     """The largest in any row, over that row's largest value plus the matrix's typical one. NaN counts as infinite."""
-    typical = torch.linalg.vector_norm(want, dtype=torch.promote_types(want.dtype, torch.float32)) / want.numel() ** 0.5
+    typical = (
+        torch.linalg.vector_norm(want, dtype=torch.promote_types(want.dtype, torch.float32))
+        / want.numel() ** 0.5
+    )
     step, worst = max(VALUES_AT_A_TIME // want.shape[1], 1), []
     for ours, theirs in zip(got.split(step), want.split(step), strict=True):
         scale = theirs.abs().amax(1) + typical + 1e-30

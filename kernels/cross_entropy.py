@@ -95,11 +95,24 @@ def _differentiate(
 
 
 def summarise(
-    logits: Tensor, targets: Tensor, scale: float = 1.0, details: bool = False, squash: float | None = None
+    logits: Tensor,
+    targets: Tensor,
+    scale: float = 1.0,
+    details: bool = False,
+    squash: float | None = None,
 ) -> Tensor:
     out = logits.new_empty(7 if details else 3, len(logits), dtype=torch.float32)
     _summarise[(len(logits),)](
-        logits, targets, out, logits.shape[1], logits.stride(0), scale, squash, details, BLOCK, num_warps=8
+        logits,
+        targets,
+        out,
+        logits.shape[1],
+        logits.stride(0),
+        scale,
+        squash,
+        details,
+        BLOCK,
+        num_warps=8,
     )
     return out
 
@@ -117,7 +130,17 @@ def differentiate(
     rows, width = logits.shape
     grid = rows, cards.blocks(width, BLOCK)
     _differentiate[grid](
-        logits, targets, lse, weights, entropy, width, logits.stride(0), scale, squash, BLOCK, num_warps=8
+        logits,
+        targets,
+        lse,
+        weights,
+        entropy,
+        width,
+        logits.stride(0),
+        scale,
+        squash,
+        BLOCK,
+        num_warps=8,
     )
 
 
@@ -145,14 +168,27 @@ def _squashed(logits: Tensor, squash: float | None) -> Tensor:
 
 
 def summarise_twin(
-    logits: Tensor, targets: Tensor, scale: float = 1.0, details: bool = False, squash: float | None = None
+    logits: Tensor,
+    targets: Tensor,
+    scale: float = 1.0,
+    details: bool = False,
+    squash: float | None = None,
 ) -> Tensor:
     (column, hit), z = _hits(logits, targets), _squashed(logits, squash).float() * scale
     top = z.amax(1)
     total = (e := (z - top[:, None]).exp_()).sum(1)
-    summary = [top + total.log(), (z.gather(1, column) * hit)[:, 0], torch.linalg.vecdot(e, z) / total]
+    summary = [
+        top + total.log(),
+        (z.gather(1, column) * hit)[:, 0],
+        torch.linalg.vecdot(e, z) / total,
+    ]
     if details:
-        summary += [top, (z.argmax(1) == targets).float(), z.sum(1), 2 * top + e.square_().sum(1).log()]
+        summary += [
+            top,
+            (z.argmax(1) == targets).float(),
+            z.sum(1),
+            2 * top + e.square_().sum(1).log(),
+        ]
     return torch.stack(summary)
 
 

@@ -34,11 +34,21 @@ def _drop_rows(
 def drop_rows(x: Tensor, out: Tensor, dropout: Dropout, first: int, add: bool = False) -> Tensor:
     """out = dropout(x), or with `add`, out += that. `first` is the place of x's first column in the whole row."""
     grid = cards.blocks(len(x), 8), cards.blocks(x.shape[1], 256)
-    _drop_rows[grid](operand(x, [], False), operand(out, [], False), dropout_argument(dropout), first, add, 8, 256)
+    _drop_rows[grid](
+        operand(x, [], False),
+        operand(out, [], False),
+        dropout_argument(dropout),
+        first,
+        add,
+        8,
+        256,
+    )
     return out
 
 
-def drop_rows_twin(x: Tensor, out: Tensor, dropout: Dropout, first: int, add: bool = False) -> Tensor:
+def drop_rows_twin(
+    x: Tensor, out: Tensor, dropout: Dropout, first: int, add: bool = False
+) -> Tensor:
     rows, columns = (torch.arange(size, device=x.device) for size in x.shape)
     dropped = x * dropout_factors(dropout, rows[:, None], first + columns)
     return out.copy_(dropped + out if add else dropped)

@@ -39,7 +39,9 @@ def column_parts(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _biased(part: tl.tensor, bias: tl.tensor, offset: tl.tensor, n: tl.tensor, N: tl.tensor) -> tl.tensor:
+def _biased(
+    part: tl.tensor, bias: tl.tensor, offset: tl.tensor, n: tl.tensor, N: tl.tensor
+) -> tl.tensor:
     if bias is not None:
         columns = n + tl.arange(0, part.shape[1])
         part += tl.load(bias + offset + columns, columns < N, 0.0).to(tl.float32)[None, :]
@@ -69,7 +71,9 @@ def _store_result(
     store_tile(out, m, n, part, TMA)
     if column_peaks is not None:
         raise_peaks(column_peaks + offset, n, _as_stored(tl.max(magnitudes(part), 0), out, TMA), N)
-    return tl.maximum(highest, tl.max(magnitudes(part), 1))  # The compiler drops it if it is not used.
+    return tl.maximum(
+        highest, tl.max(magnitudes(part), 1)
+    )  # The compiler drops it if it is not used.
 
 
 @triton.jit
@@ -110,10 +114,14 @@ def finish(
             if bias is not None and column_peaks is not None:
                 part = tl.where((m + tl.arange(0, BM) < M)[:, None], part, 0.0)
         elif EPILOGUE == "gradient":
-            value, slope = value_and_slope(load_tile(side, m, n, BM, WIDTH, TMA).to(tl.float32), FUNCTION, FAST)
+            value, slope = value_and_slope(
+                load_tile(side, m, n, BM, WIDTH, TMA).to(tl.float32), FUNCTION, FAST
+            )
             if side_up is not None:
                 slope *= load_tile(side_up, m, n, BM, WIDTH, TMA).to(tl.float32)
-                highest = _store_result(out_up, m, n, part * value, highest, column_peaks, N, N, TMA)
+                highest = _store_result(
+                    out_up, m, n, part * value, highest, column_peaks, N, N, TMA
+                )
             part *= slope
         elif EPILOGUE == "add":
             part += load_tile(side, m, n, BM, WIDTH, TMA)
@@ -144,7 +152,13 @@ class Ending(NamedTuple):
             case Activate((function, gated), pre, bias):
                 return cls("activate", out, None, *_gates_and_values(pre, gated), bias, function)
             case ActivateGradient((function, gated), pre):
-                return cls("gradient", *_gates_and_values(out, gated), *_gates_and_values(pre, gated), None, function)
+                return cls(
+                    "gradient",
+                    *_gates_and_values(out, gated),
+                    *_gates_and_values(pre, gated),
+                    None,
+                    function,
+                )
         assert isinstance(epilogue, Accumulate)
         return cls("store" if epilogue.total is None else "add", out, side=epilogue.total)
 
@@ -163,13 +177,23 @@ class Ending(NamedTuple):
 
     def fitted(self, tile: Tile, card: cards.Card, tma: bool) -> tuple[Self, Tile]:
         if tma and self.side is self.out and (tile.columns <= 128 or card.like == "H100"):
-            return self._replace(kind="reduce", side=None), tile  # A B200 would stage all of a wide tile.
-        if tma and self.kind == "add" and tile.columns > 128:  # The fp32 operand takes a stage's shared memory.
+            return self._replace(
+                kind="reduce", side=None
+            ), tile  # A B200 would stage all of a wide tile.
+        if (
+            tma and self.kind == "add" and tile.columns > 128
+        ):  # The fp32 operand takes a stage's shared memory.
             return self, tile._replace(stages=3, parts=4)
         return self, tile
 
     def operands(self, tile: Tile, tma: bool) -> list[Any]:
-        return [*(operand(each, [tile.rows, tile.columns // tile.parts], tma) for each in self.matrices), self.bias]
+        return [
+            *(
+                operand(each, [tile.rows, tile.columns // tile.parts], tma)
+                for each in self.matrices
+            ),
+            self.bias,
+        ]
 
 
 def _gates_and_values(matrix: Tensor, gated: bool) -> tuple[Tensor, Tensor | None]:

@@ -55,9 +55,13 @@ Epilogue = Bias | Activate | ActivateGradient | Accumulate
 PLAIN = Bias()
 
 
-def _product(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, low_rank: LowRank | None) -> Tensor:
+def _product(
+    a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, low_rank: LowRank | None
+) -> Tensor:
     if not a.is_cuda and a.itemsize == 2 and a.stride(1) == 1:
-        a = a.contiguous()  # On AMX, oneDNN reads past a row's end, and a NaN that lies there reaches the result.
+        a = (
+            a.contiguous()
+        )  # On AMX, oneDNN reads past a row's end, and a NaN that lies there reaches the result.
     if low_rank is not None:  # The small one goes first, so that the sum is rounded once.
         return _product(*low_rank, out, bias, None).addmm_(a, b)
     return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias.to(a.dtype), a, b, out=out)
@@ -79,14 +83,21 @@ def _accumulate(a: Tensor, b: Tensor, out: Tensor, total: Tensor | None) -> None
         out.copy_(result)
 
 
-def _unfused(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue, pointwise: Callable[..., None]) -> Tensor:
+def _unfused(
+    a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue, pointwise: Callable[..., None]
+) -> Tensor:
     match epilogue:
         case Bias(bias, low_rank):
             _product(a, b, out, bias, low_rank)
         case Activate(activation, pre, bias, low_rank):
             pointwise(activation, _product(a, b, pre, bias, low_rank), out)
         case ActivateGradient(activation, pre, low_rank):
-            pointwise(activation, pre, out, _product(a, b, a.new_empty(len(a), b.shape[1]), None, low_rank))
+            pointwise(
+                activation,
+                pre,
+                out,
+                _product(a, b, a.new_empty(len(a), b.shape[1]), None, low_rank),
+            )
         case Accumulate(total):
             _accumulate(a, b, out, total)
     return out

@@ -36,11 +36,15 @@ class Scaled:
 
     @staticmethod
     def memory(rows: int, columns: int, device: torch.device) -> Tensor:
-        return torch.empty(rows, cards.blocks(columns + 4, LINE) * LINE, dtype=torch.uint8, device=device)
+        return torch.empty(
+            rows, cards.blocks(columns + 4, LINE) * LINE, dtype=torch.uint8, device=device
+        )
 
     @classmethod
     def within(cls, memory: Tensor, columns: int) -> Self:
-        return cls(memory.view(fp8_type(memory.device))[:, :columns], memory.view(torch.float32)[:, -1])
+        return cls(
+            memory.view(fp8_type(memory.device))[:, :columns], memory.view(torch.float32)[:, -1]
+        )
 
     @classmethod
     def empty(cls, rows: int, columns: int, device: torch.device) -> Self:
@@ -74,9 +78,15 @@ def magnitudes(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _scale_and_inverse(peak: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
     """The largest values are 1.75 * 2^8, and AMD's 1.875 * 2^7. A mantissa above that carries into the exponent."""
-    exponent = (((peak + 0x0FFFFF) >> 23) - 7) if tl.float8e4b8 == KIND else (((peak + 0x1FFFFF) >> 23) - 8)
+    exponent = (
+        (((peak + 0x0FFFFF) >> 23) - 7)
+        if tl.float8e4b8 == KIND
+        else (((peak + 0x1FFFFF) >> 23) - 8)
+    )
     exponent = tl.maximum(exponent, 1)
-    scale = tl.where(peak < 0x7F800000, exponent << 23, 0x7FC00000)  # The cast saturates, and would hide an infinity.
+    scale = tl.where(
+        peak < 0x7F800000, exponent << 23, 0x7FC00000
+    )  # The cast saturates, and would hide an infinity.
     return scale.to(tl.float32, bitcast=True), ((254 - exponent) << 23).to(tl.float32, bitcast=True)
 
 
@@ -110,7 +120,12 @@ def row_target(target: tl.tuple, row: tl.tensor, peak: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _load(
-    source: tl.tuple, scales: tl.tensor, m: tl.tensor, n: tl.tensor, BM: tl.constexpr, BN: tl.constexpr
+    source: tl.tuple,
+    scales: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
 ) -> tl.tensor:
     x = load_tile(source, m, n, BM, BN, False).to(tl.float32)
     if scales is not None:
@@ -139,10 +154,17 @@ def _find_peaks(
 
 @triton.jit
 def _inverses(
-    peaks: tl.tensor, target: tl.tuple, scales: tl.tensor, first: tl.tensor, stores: tl.tensor, B: tl.constexpr
+    peaks: tl.tensor,
+    target: tl.tuple,
+    scales: tl.tensor,
+    first: tl.tensor,
+    stores: tl.tensor,
+    B: tl.constexpr,
 ) -> tl.tensor:
     at = first + tl.arange(0, B)
-    scale, inverse = _scale_and_inverse(tl.load(peaks + at, at < target[1], 0), target[0].dtype.element_ty)
+    scale, inverse = _scale_and_inverse(
+        tl.load(peaks + at, at < target[1], 0), target[0].dtype.element_ty
+    )
     tl.store(scales + at.to(tl.int64) * (target[3] // 4), scale, (at < target[1]) & stores)
     return inverse
 
@@ -194,9 +216,21 @@ def cast(source: Tensor | Scaled, rows: bool, columns: bool, peaks: Peaks | None
     (M, N), device, warps = plain.shape, plain.device, cards.of(plain.device).warps(256)
     if peaks is None:
         peaks = Peaks.zeros(M * rows, N * columns, device)
-        _find_peaks[cards.blocks(N, 128), cards.blocks(M, 128)](*_parts(source), *peaks, 128, 128, num_warps=warps)
-    same, turned = Scaled.empty(M, N, device) if rows else None, Scaled.empty(N, M, device) if columns else None
+        _find_peaks[cards.blocks(N, 128), cards.blocks(M, 128)](
+            *_parts(source), *peaks, 128, 128, num_warps=warps
+        )
+    same, turned = (
+        Scaled.empty(M, N, device) if rows else None,
+        Scaled.empty(N, M, device) if columns else None,
+    )
     _cast[cards.blocks(N, 64), cards.blocks(M, 128)](
-        *_parts(source), peaks.rows, *_parts(same), peaks.columns, *_parts(turned), 128, 64, num_warps=warps
+        *_parts(source),
+        peaks.rows,
+        *_parts(same),
+        peaks.columns,
+        *_parts(turned),
+        128,
+        64,
+        num_warps=warps,
     )
     return same, turned

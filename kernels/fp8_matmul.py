@@ -23,8 +23,14 @@ LOW_DEPTH = 32  # of a low-rank term, at a time
 RUN = 512  # products that the matrix units add up alone
 
 _TILES = {
-    "H100": (Tile(128, 256, 128, 8, 4, 4), Tile(128, 256, 128, 8, 3, 2), Tile(128, 128, 128, 8, 5, 2)),
-    "B200": (Tile(128, 128, 128, 8, 4, 4),),  # A wider one spills, or outgrows shared or tensor memory.
+    "H100": (
+        Tile(128, 256, 128, 8, 4, 4),
+        Tile(128, 256, 128, 8, 3, 2),
+        Tile(128, 128, 128, 8, 5, 2),
+    ),
+    "B200": (
+        Tile(128, 128, 128, 8, 4, 4),
+    ),  # A wider one spills, or outgrows shared or tensor memory.
     "L40S": (Tile(128, 128, 64, 8, 3, 4), Tile(64, 128, 64, 4, 3, 4)),
     "MI300X": (Tile(128, 128, 128, 8, 2, 4), Tile(128, 256, 64, 8, 2, 4)),
 }
@@ -59,7 +65,9 @@ def _sum(
     total = tl.zeros((BM, BN), tl.float32)
     for step in range(steps):
         k = (first + step) * BK
-        total = tl.dot(load_tile(a, m, k, BM, BK, TMA), load_weight(b, n, k, N, BN, BK, PAIRED, TMA).T, total)
+        total = tl.dot(
+            load_tile(a, m, k, BM, BK, TMA), load_weight(b, n, k, N, BN, BK, PAIRED, TMA).T, total
+        )
     return total
 
 
@@ -100,7 +108,9 @@ def _fp8_matmul(
     STEP: tl.constexpr = BN // 2 if PAIRED else BN
     tall, wide, steps = tl.cdiv(M, BM), tl.cdiv(N, STEP), tl.cdiv(K, BK)
     tl.assume(steps > 0)
-    for index in tl.range(tl.program_id(0), tall * wide, tl.num_programs(0), flatten=TMA and RUN_STEPS is None):
+    for index in tl.range(
+        tl.program_id(0), tall * wide, tl.num_programs(0), flatten=TMA and RUN_STEPS is None
+    ):
         m, corner = corner_of(index, tall, wide, BM, STEP)
         if RUN_STEPS is None:
             total = _sum(a, b, m, corner, 0, steps, N, BM, BN, BK, PAIRED, TMA)
@@ -110,10 +120,14 @@ def _fp8_matmul(
                 total += _sum(a, b, m, corner, first, RUN_STEPS, N, BM, BN, BK, PAIRED, TMA)
         rows, columns = m + tl.arange(0, BM), corner + tl.arange(0, BN) % STEP
         total *= _scales(a_scales, stride, rows, rows < M)[:, None]
-        total *= _scales(b_scales, stride, columns + tl.arange(0, BN) // STEP * N, columns < N)[None, :]
+        total *= _scales(b_scales, stride, columns + tl.arange(0, BN) // STEP * N, columns < N)[
+            None, :
+        ]
         for low in tl.static_range(LOW_STEPS):
             w = load_weight(low_b, corner, low * LOW, N, BN, LOW, PAIRED, TMA)
-            total = tl.dot(load_tile(low_a, m, low * LOW, BM, LOW, TMA), w.T, total, input_precision="ieee")
+            total = tl.dot(
+                load_tile(low_a, m, low * LOW, BM, LOW, TMA), w.T, total, input_precision="ieee"
+            )
         finish(
             total, m, corner, out, out_up, side, side_up, bias, row_peaks, column_peaks, M, N,
             EPILOGUE, FUNCTION, FAST, TMA, PARTS,
@@ -138,8 +152,15 @@ class _Layout:
 
     def __init__(self, depth: int, out: Tensor, epilogue: Epilogue, fast_sum: bool) -> None:
         self.ending, low_rank = Ending.of(out, epilogue), getattr(epilogue, "low_rank", None)
-        self.low = [stored_as(low_rank.a, False), stored_as(low_rank.b, True)] if low_rank else [None, None]
-        wide, self.card = out.itemsize == 4 and not isinstance(epilogue, Accumulate), cards.of(out.device)
+        self.low = (
+            [stored_as(low_rank.a, False), stored_as(low_rank.b, True)]
+            if low_rank
+            else [None, None]
+        )
+        wide, self.card = (
+            out.itemsize == 4 and not isinstance(epilogue, Accumulate),
+            cards.of(out.device),
+        )
         self.tma = not wide and fits_tma(out, *self.low) and self.ending.suits_tma
         # A weight's gradient sums over tokens, and keeps one build however many those are.
         long_sum = depth > RUN or isinstance(epilogue, Accumulate)
@@ -165,7 +186,9 @@ def matmul(
     tma, (low_a, low_b) = layout.tma, layout.low
     ending, tile = layout.ending.fitted(tile or layout.tiles[0], layout.card, tma)
     (M, K), N = a.values.shape, len(b.values) // (1 + ending.paired)
-    if tma and low_a is not None and tile.columns > 128:  # Its tiles need a stage's worth of shared memory.
+    if (
+        tma and low_a is not None and tile.columns > 128
+    ):  # Its tiles need a stage's worth of shared memory.
         tile = tile._replace(stages=3)
     if ending.kind == "gradient":  # In two parts, with the peaks, it spills.
         tile = tile._replace(parts=4)
@@ -179,7 +202,16 @@ def matmul(
         *(peaks or (None, None)),
         *(M, N, K, RUN // tile.depth if layout.in_runs else None),
         *(0 if low_a is None else cards.blocks(low_a.shape[1], LOW_DEPTH), LOW_DEPTH),
-        *(ending.kind, ending.function, approximate(out), tma, tile.rows, tile.columns, tile.depth, tile.parts),
+        *(
+            ending.kind,
+            ending.function,
+            approximate(out),
+            tma,
+            tile.rows,
+            tile.columns,
+            tile.depth,
+            tile.parts,
+        ),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

@@ -18,8 +18,13 @@ def round_into(target: Scaled, x: Tensor, peaks: Tensor | None = None) -> Scaled
     return target
 
 
-def cast_twin(source: Tensor | Scaled, rows: bool, columns: bool, peaks: Peaks | None = None) -> Layouts:
-    x, (of_rows, of_columns) = source.widened() if isinstance(source, Scaled) else source.float(), peaks or (None, None)
+def cast_twin(
+    source: Tensor | Scaled, rows: bool, columns: bool, peaks: Peaks | None = None
+) -> Layouts:
+    x, (of_rows, of_columns) = (
+        source.widened() if isinstance(source, Scaled) else source.float(),
+        peaks or (None, None),
+    )
     height, width = x.shape
     return (
         round_into(Scaled.empty(height, width, x.device), x, of_rows) if rows else None,
@@ -28,7 +33,12 @@ def cast_twin(source: Tensor | Scaled, rows: bool, columns: bool, peaks: Peaks |
 
 
 def matmul_twin(
-    a: Scaled, b: Scaled, out: Tensor, epilogue: Epilogue = PLAIN, peaks: Peaks | None = None, fast_sum: bool = False
+    a: Scaled,
+    b: Scaled,
+    out: Tensor,
+    epilogue: Epilogue = PLAIN,
+    peaks: Peaks | None = None,
+    fast_sum: bool = False,
 ) -> Tensor:
     product = a.widened() @ b.widened().T
     if low_rank := getattr(epilogue, "low_rank", None):

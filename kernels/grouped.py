@@ -58,8 +58,14 @@ def _load_weight(
     else:
         rows, columns = row + tl.arange(0, R) % (R // COUNT), column + tl.arange(0, C)
         offsets = tl.arange(0, R) // (R // COUNT) * STRIDES[0] + rows * STRIDES[1]
-        inside = _within(rows, SHAPE[0], R // COUNT)[:, None] & _within(columns, SHAPE[1], C)[None, :]
-        tile = tl.load(b + matrix.to(tl.int64) * STRIDES[0] + (offsets[:, None] + columns[None, :]), inside, 0.0)
+        inside = (
+            _within(rows, SHAPE[0], R // COUNT)[:, None] & _within(columns, SHAPE[1], C)[None, :]
+        )
+        tile = tl.load(
+            b + matrix.to(tl.int64) * STRIDES[0] + (offsets[:, None] + columns[None, :]),
+            inside,
+            0.0,
+        )
     return tile
 
 
@@ -93,21 +99,33 @@ def _grouped_matmul(
     BK: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
-    COUNT: tl.constexpr = 2 if EPILOGUE == "activate" else 1  # The gates and the values are one product.
+    COUNT: tl.constexpr = (
+        2 if EPILOGUE == "activate" else 1
+    )  # The gates and the values are one product.
     STEP: tl.constexpr = BN // COUNT
     WIDTH: tl.constexpr = BN // PARTS
     ACROSS: tl.constexpr = (N + STEP - 1) // STEP
     STRIDES: tl.constexpr = (MATRIX_STRIDE, ROW_STRIDE)
     every = tl.arange(0, BE)
-    heights = tl.cdiv(tl.load(edges + 1 + every, every < E, 0) - tl.load(edges + every, every < E, 0), BM)
+    heights = tl.cdiv(
+        tl.load(edges + 1 + every, every < E, 0) - tl.load(edges + every, every < E, 0), BM
+    )
     ends = tl.cumsum(heights) * ACROSS  # of each expert's tiles
     for index in range(tl.program_id(0), tl.max(ends), tl.num_programs(0)):
-        expert, place = tl.sum((ends <= index).to(tl.int32)), index - tl.max(tl.where(ends <= index, ends, 0))
+        expert, place = (
+            tl.sum((ends <= index).to(tl.int32)),
+            index - tl.max(tl.where(ends <= index, ends, 0)),
+        )
         begin, end = tl.load(edges + expert), tl.load(edges + expert + 1)
-        band = place // (8 * ACROSS) * 8  # Tiles go down bands of 8, so that neighbours share operands in L2.
+        band = (
+            place // (8 * ACROSS) * 8
+        )  # Tiles go down bands of 8, so that neighbours share operands in L2.
         height = tl.minimum(tl.cdiv(end - begin, BM) - band, 8)
         column = place % (8 * ACROSS) // height
-        rows, corner = begin + (band + place % (8 * ACROSS) % height) * BM + tl.arange(0, BM), column * STEP
+        rows, corner = (
+            begin + (band + place % (8 * ACROSS) % height) * BM + tl.arange(0, BM),
+            column * STEP,
+        )
         entry = tl.load(order + tl.minimum(rows, end - 1))
         sources = tl.minimum(rows, end - 1) if EPILOGUE == "scatter" else entry // TOP
         at, total = a + sources.to(tl.int64)[:, None] * K, tl.zeros((BM, BN), tl.float32)
@@ -115,7 +133,9 @@ def _grouped_matmul(
             depths = k + tl.arange(0, BK)[None, :]
             x = tl.load(at + depths, _within(depths, K, BK), 0.0)
             if B_TRANSPOSED:
-                w = _load_weight(b, COUNT * expert, corner, k, (N, K), STRIDES, COUNT, BN, BK, TMA).T
+                w = _load_weight(
+                    b, COUNT * expert, corner, k, (N, K), STRIDES, COUNT, BN, BK, TMA
+                ).T
             else:
                 w = _load_weight(b, expert, k, corner, (K, N), STRIDES, 1, BK, BN, TMA)
             total = tl.dot(x, w, total, input_precision="ieee")
@@ -129,9 +149,15 @@ def _grouped_matmul(
                 up = parts[i + PARTS // 2]
                 tl.store(wide + gates, part, inside)
                 tl.store(wide + gates + N, up, inside)
-                tl.store(out + own * N + columns, value_and_slope(part, FUNCTION, FAST)[0] * up * weight, inside)
+                tl.store(
+                    out + own * N + columns,
+                    value_and_slope(part, FUNCTION, FAST)[0] * up * weight,
+                    inside,
+                )
             elif EPILOGUE == "gradient":
-                value, slope = value_and_slope(tl.load(wide + gates, inside, 0.0).to(tl.float32), FUNCTION, FAST)
+                value, slope = value_and_slope(
+                    tl.load(wide + gates, inside, 0.0).to(tl.float32), FUNCTION, FAST
+                )
                 up = tl.load(wide + gates + N, inside, 0.0).to(tl.float32)
                 along += tl.sum(part * value * up, 1)
                 tl.store(out + gates, part * weight * up * slope, inside)
@@ -145,7 +171,12 @@ def _grouped_matmul(
 
 @triton.jit
 def _load_rows(
-    matrix: tl.tensor, rows: tl.tensor, real: tl.tensor, first: tl.tensor, BLOCK: tl.constexpr, WIDTH: tl.constexpr
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    real: tl.tensor,
+    first: tl.tensor,
+    BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> tl.tensor:
     columns = first + tl.arange(0, BLOCK)
     inside = real[:, None] & _within(columns, WIDTH, BLOCK)[None, :]
@@ -184,10 +215,17 @@ def _grouped_gradient(
             left = _load_rows(dy, rows if GATHER_X else tokens, rows < end, top, BM, M)
             right = _load_rows(x, tokens if GATHER_X else rows, rows < end, corner, BN, N)
             total = tl.dot(left.T, right, total, input_precision="ieee")
-        parts, m, base = column_parts(total, PARTS), top + tl.arange(0, BM), tl.cast(expert, tl.int64) * (M * N)
+        parts, m, base = (
+            column_parts(total, PARTS),
+            top + tl.arange(0, BM),
+            tl.cast(expert, tl.int64) * (M * N),
+        )
         for i in tl.static_range(PARTS):
             columns, part = corner + i * WIDTH + tl.arange(0, WIDTH)[None, :], parts[i]
-            at, inside = m[:, None] * N + columns, _within(m, M, BM)[:, None] & _within(columns, N, BN)
+            at, inside = (
+                m[:, None] * N + columns,
+                _within(m, M, BM)[:, None] & _within(columns, N, BN),
+            )
             if so_far is not None:
                 part += tl.load(so_far + base + at, inside, 0.0)
             tl.store(out + base + at, part, inside)
@@ -200,7 +238,9 @@ def tiles(a: Tensor, b: Tensor) -> list[Tile]:
         return [Tile(32, 64, 16, 4, 2, 2)]
     if unit % 16:  # Rows may then be unaligned, and each value a load of its own.
         return [Tile(64, 64, 32, 8, 2, 2)]
-    return [tile for tile in _TILES[cards.of(a.device).like] if tile.columns < 256 or unit % 256 == 0]
+    return [
+        tile for tile in _TILES[cards.of(a.device).like] if tile.columns < 256 or unit % 256 == 0
+    ]
 
 
 def _programs(count: int, like: Tensor, tile: Tile, sms: int | None) -> tuple[int]:
@@ -223,7 +263,9 @@ def _multiply(
     count, (_, K, N), transposed = 2 if kind == "activate" else 1, b.shape, b.stride(1) == 1
     experts, stored, out = len(b) // count, b.mT if transposed else b, buffers[0]
     tma = a.itemsize == 2 and fits_tma(stored) and stored.stride(0) % 8 == 0
-    block = [count, tile.columns // count, tile.depth] if transposed else [1, tile.depth, tile.columns]
+    block = (
+        [count, tile.columns // count, tile.depth] if transposed else [1, tile.depth, tile.columns]
+    )
     matrices: Any = operand(stored, block, tma) if tma else stored
     most = (len(groups.order) // tile.rows + experts) * cards.blocks(N, tile.columns // count)
     _grouped_matmul[_programs(most, a, tile, sms)](
@@ -236,7 +278,12 @@ def _multiply(
 
 
 def expand(
-    x: Tensor, weight: Tensor, groups: Groups, function: str, tile: Tile | None = None, sms: int | None = None
+    x: Tensor,
+    weight: Tensor,
+    groups: Groups,
+    function: str,
+    tile: Tile | None = None,
+    sms: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Grouped rows: wide = x weight', and narrow = function(gates) * values * the choice's weight.
 
@@ -248,7 +295,16 @@ def expand(
         x.new_empty(entries, width),
         weight.view(-1, width, x.shape[1]),
     )
-    _multiply("activate", x, halves.mT, groups, (narrow, wide, None), function, tile or tiles(x, weight)[0], sms)
+    _multiply(
+        "activate",
+        x,
+        halves.mT,
+        groups,
+        (narrow, wide, None),
+        function,
+        tile or tiles(x, weight)[0],
+        sms,
+    )
     return wide, narrow
 
 
@@ -266,19 +322,28 @@ def expand_backward(
     `weight` is [experts, hidden, width].
     """
     tile, d_wide = tile or tiles(dy, weight)[0], wide.new_empty(wide.shape)
-    shares = groups.weights.new_empty(cards.blocks(weight.shape[2], tile.columns), *groups.weights.shape)
+    shares = groups.weights.new_empty(
+        cards.blocks(weight.shape[2], tile.columns), *groups.weights.shape
+    )
     _multiply("gradient", dy, weight, groups, (d_wide, wide, shares), function, tile, sms)
     return d_wide, shares.sum(0)
 
 
 def contract(
-    rows: Tensor, weight: Tensor, groups: Groups, out: Tensor, tile: Tile | None = None, sms: int | None = None
+    rows: Tensor,
+    weight: Tensor,
+    groups: Groups,
+    out: Tensor,
+    tile: Tile | None = None,
+    sms: int | None = None,
 ) -> None:
     """Grouped rows times `weight` [experts, K, N], into their entries of `out` [rows, k, N].
 
     `out` may be some of the slots of a larger [rows, slots, N].
     """
-    _multiply("scatter", rows, weight, groups, (out, None, None), "", tile or tiles(rows, weight)[0], sms)
+    _multiply(
+        "scatter", rows, weight, groups, (out, None, None), "", tile or tiles(rows, weight)[0], sms
+    )
 
 
 def weight_gradient(

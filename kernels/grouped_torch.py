@@ -19,7 +19,9 @@ def _gathered(rows: Tensor, groups: Groups) -> Tensor:
 
 
 def _product(rows: Tensor, weight: Tensor, groups: Groups) -> Tensor:
-    return torch.cat([rows[run] @ matrix for run, matrix in zip(_runs(groups), weight, strict=True)])
+    return torch.cat(
+        [rows[run] @ matrix for run, matrix in zip(_runs(groups), weight, strict=True)]
+    )
 
 
 def _activated(wide: Tensor, function: str) -> Tensor:
@@ -44,7 +46,10 @@ def expand_twin(x: Tensor, weight: Tensor, groups: Groups, function: str) -> tup
 def expand_backward_twin(
     dy: Tensor, weight: Tensor, groups: Groups, function: str, wide: Tensor
 ) -> tuple[Tensor, Tensor]:
-    d_narrow, d_wide = _product(_gathered(dy, groups), weight, groups).float(), torch.empty_like(wide)
+    d_narrow, d_wide = (
+        _product(_gathered(dy, groups), weight, groups).float(),
+        torch.empty_like(wide),
+    )
     activate_twin(Activation(function, gated=True), wide, d_wide, d_narrow * _weights(groups))
     return d_wide, _by_entry((d_narrow * _activated(wide, function)).sum(1), groups)
 

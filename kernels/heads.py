@@ -58,7 +58,11 @@ class Span(NamedTuple):
     @property
     def sequences(self) -> int:
         """How many whole sequences these rows are; 0 if they cut one."""
-        return 0 if self.begin % self.sequence or self.end % self.sequence else self.rows // self.sequence
+        return (
+            0
+            if self.begin % self.sequence or self.end % self.sequence
+            else self.rows // self.sequence
+        )
 
 
 def stops(start: Tensor) -> Tensor:

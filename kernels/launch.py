@@ -16,7 +16,9 @@ from .builds import build_lock
 
 KINDS_KEPT = 4096  # of calls, for each kernel
 _BY_VALUE = frozenset([int, str, NoneType])
-_COMPILING_ONLY: ContextVar[set[Hashable] | None] = ContextVar("compiling only", default=None)  # the kinds so far
+_COMPILING_ONLY: ContextVar[set[Hashable] | None] = ContextVar(
+    "compiling only", default=None
+)  # the kinds so far
 _LAUNCHED: ContextVar[list[Any] | None] = ContextVar("launched", default=None)
 
 
@@ -56,7 +58,11 @@ def kind_of(value: Any) -> tuple[Any, ...]:
     """Arguments of one kind get the same code from Triton. An integer's kind is itself, which is finer than need be."""
     if isinstance(value, Tensor):
         # On AMD's cards, a kernel for a storage below 2 GiB has 32-bit offsets.
-        return value.dtype, value.data_ptr() % 16, torch.version.hip and value.untyped_storage().nbytes() >> 31
+        return (
+            value.dtype,
+            value.data_ptr() % 16,
+            torch.version.hip and value.untyped_storage().nbytes() >> 31,
+        )
     if isinstance(value, Descriptor):
         return value.base.dtype, *value.block_shape, Descriptor
     if isinstance(value, tuple):
@@ -91,12 +97,20 @@ class Kernel:
         if (launched := _LAUNCHED.get()) is not None:
             launched.append(compiled)
 
-    def _compile(self, grid: tuple[int, ...], arguments: tuple[Any, ...], options: dict[str, int]) -> Any:
+    def _compile(
+        self, grid: tuple[int, ...], arguments: tuple[Any, ...], options: dict[str, int]
+    ) -> Any:
         # Contracting a * b + c is Triton's default up to 3.9, which warns that it is going to change.
-        return self.function.run(*map(_checked, arguments), grid=grid, warmup=True, enable_fp_fusion=True, **options)
+        return self.function.run(
+            *map(_checked, arguments), grid=grid, warmup=True, enable_fp_fusion=True, **options
+        )
 
     def _compile_ahead(
-        self, kind: Hashable, grid: tuple[int, ...], arguments: tuple[Any, ...], options: dict[str, int]
+        self,
+        kind: Hashable,
+        grid: tuple[int, ...],
+        arguments: tuple[Any, ...],
+        options: dict[str, int],
     ) -> None:
         asked = _COMPILING_ONLY.get()
         assert asked is not None
@@ -105,9 +119,15 @@ class Kernel:
             self._compile(grid, arguments, options)
 
     def _dispatch(
-        self, kind: Hashable, grid: tuple[int, ...], arguments: tuple[Any, ...], options: dict[str, int]
+        self,
+        kind: Hashable,
+        grid: tuple[int, ...],
+        arguments: tuple[Any, ...],
+        options: dict[str, int],
     ) -> Any:
-        with build_lock(self.function.__name__):  # Not around the launch, which may wait for the other ranks.
+        with build_lock(
+            self.function.__name__
+        ):  # Not around the launch, which may wait for the other ranks.
             compiled = self._compile(grid, arguments, options)
         device = driver.active.get_current_device()
         compiled[grid](*arguments, stream=driver.active.get_current_stream(device))

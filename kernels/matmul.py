@@ -13,7 +13,9 @@ from .epilogues import PLAIN, Bias, Epilogue
 from .launch import Kernel
 from .operands import fits_tma, load_tile, operand, pointers
 
-SPLIT_WIDTH = 1024  # From here on, a second launch for a few odd columns costs less than doing without TMA.
+SPLIT_WIDTH = (
+    1024  # From here on, a second launch for a few odd columns costs less than doing without TMA.
+)
 
 # For 16-bit operands, by card.
 _TILES = {
@@ -21,7 +23,11 @@ _TILES = {
     "B200": (Tile(128, 128, 64, 8, 4, 4), Tile(128, 256, 64, 8, 4, 4), Tile(128, 128, 64, 4, 4, 4)),
     "A100": (Tile(128, 128, 32, 8, 3, 4), Tile(128, 128, 32, 8, 5, 4), Tile(64, 256, 32, 8, 4, 4)),
     "L40S": (Tile(128, 128, 32, 8, 3, 4), Tile(64, 256, 32, 8, 4, 4), Tile(64, 128, 32, 4, 3, 4)),
-    "MI300X": (Tile(128, 128, 64, 4, 2, 4), Tile(128, 256, 64, 8, 2, 4), Tile(256, 128, 32, 8, 2, 4)),
+    "MI300X": (
+        Tile(128, 128, 64, 4, 2, 4),
+        Tile(128, 256, 64, 8, 2, 4),
+        Tile(256, 128, 32, 8, 2, 4),
+    ),
 }
 
 
@@ -49,7 +55,9 @@ def load_weight(
 
 
 @triton.jit
-def corner_of(index: tl.tensor, tall: tl.tensor, wide: tl.tensor, BM: tl.constexpr, STEP: tl.constexpr) -> tl.tuple:
+def corner_of(
+    index: tl.tensor, tall: tl.tensor, wide: tl.tensor, BM: tl.constexpr, STEP: tl.constexpr
+) -> tl.tuple:
     """Tiles go down bands of 8, so that neighbours share operands in L2."""
     band = index // (8 * wide) * 8
     height = tl.minimum(tall - band, 8)
@@ -110,14 +118,34 @@ def _matmul(
             if low_a is not None:
                 p, q = _either(step < deep, a, low_a, TMA), _either(step < deep, b, low_b, TMA)
                 k = tl.where(step < deep, k, k - deep * BK)
-            x = load_tile(p, k, m, BK, BM, TMA).T if A_TRANSPOSED else load_tile(p, m, k, BM, BK, TMA)
+            x = (
+                load_tile(p, k, m, BK, BM, TMA).T
+                if A_TRANSPOSED
+                else load_tile(p, m, k, BM, BK, TMA)
+            )
             if B_TRANSPOSED:
                 w = load_weight(q, corner, k, N, BN, BK, PAIRED, TMA).T
             else:
                 w = load_tile(q, k, corner, BK, BN, TMA)
             total = tl.dot(x, w, total, input_precision="ieee")
         finish(
-            total, m, corner, out, out_up, side, side_up, bias, None, None, M, N, EPILOGUE, FUNCTION, FAST, TMA, PARTS
+            total,
+            m,
+            corner,
+            out,
+            out_up,
+            side,
+            side_up,
+            bias,
+            None,
+            None,
+            M,
+            N,
+            EPILOGUE,
+            FUNCTION,
+            FAST,
+            TMA,
+            PARTS,
         )
 
 
@@ -149,7 +177,9 @@ def weight_operand(weight: Tensor | None, columns: int, depth: int, paired: bool
     return operand(weight, [columns, depth], tma)
 
 
-def persistent_programs(M: int, N: int, tile: Tile, paired: bool, card: cards.Card, tma: bool, sms: int | None) -> int:
+def persistent_programs(
+    M: int, N: int, tile: Tile, paired: bool, card: cards.Card, tma: bool, sms: int | None
+) -> int:
     """The fewest that need no more waves: the SMs left over go to the other chunk's stream."""
     count = cards.blocks(M, tile.rows) * cards.blocks(N, tile.columns // (1 + paired))
     return cards.blocks(count, cards.blocks(count, sms or card.sms)) if tma or sms else count
@@ -167,7 +197,11 @@ class _Layout:
             self.low_a = stored_as(low_rank.a, self.a_transposed)
             self.low_b = stored_as(low_rank.b, self.b_transposed)
         self.card = cards.of(a.device)
-        self.tma = a.itemsize == 2 and fits_tma(self.a, self.b, self.low_a, self.low_b) and self.ending.suits_tma
+        self.tma = (
+            a.itemsize == 2
+            and fits_tma(self.a, self.b, self.low_a, self.low_b)
+            and self.ending.suits_tma
+        )
         self.tiles = tiles(self.card, a.itemsize, self.tma)
 
 
@@ -175,7 +209,11 @@ def _main_columns(out: Tensor, epilogue: Epilogue) -> int:
     """Where TMA could store all but the last few columns of a wide result, such as logits, how many those are."""
     width = out.shape[1]
     plain = isinstance(epilogue, Bias) and epilogue.bias is None and epilogue.low_rank is None
-    return width - width % 8 if plain and width >= SPLIT_WIDTH and out.itemsize == 2 and fits_tma(out) else width
+    return (
+        width - width % 8
+        if plain and width >= SPLIT_WIDTH and out.itemsize == 2 and fits_tma(out)
+        else width
+    )
 
 
 def tiles_for(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue) -> list[Tile]:
@@ -186,7 +224,12 @@ def tiles_for(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue) -> list[Til
 
 
 def matmul(
-    a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = PLAIN, tile: Tile | None = None, sms: int | None = None
+    a: Tensor,
+    b: Tensor,
+    out: Tensor,
+    epilogue: Epilogue = PLAIN,
+    tile: Tile | None = None,
+    sms: int | None = None,
 ) -> Tensor:
     """out = epilogue(a [M, K] @ b [K, N]) on at most `sms` SMs. Either operand may be a transposed view."""
     width = _main_columns(out, epilogue)
@@ -213,7 +256,18 @@ def matmul(
         *factors(layout.low_a, layout.low_b),
         *ending.operands(tile, tma),
         *(M, N, K, len(low_rank.b) if low_rank else 0),
-        *(ending.kind, ending.function, approximate(a), a_transposed, b_transposed, tma, rows, columns, depth, parts),
+        *(
+            ending.kind,
+            ending.function,
+            approximate(a),
+            a_transposed,
+            b_transposed,
+            tma,
+            rows,
+            columns,
+            depth,
+            parts,
+        ),
         num_warps=warps,
         num_stages=stages,
     )

@@ -16,7 +16,9 @@ from .launch import Descriptor
 def fits_tma(*tensors: Tensor | None) -> bool:
     """TMA needs every row to begin on a 16-byte boundary."""
     given = [t for t in tensors if t is not None]
-    return cards.of(given[0].device).tma and not any((t.data_ptr() | t.stride(-2) * t.itemsize) % 16 for t in given)
+    return cards.of(given[0].device).tma and not any(
+        (t.data_ptr() | t.stride(-2) * t.itemsize) % 16 for t in given
+    )
 
 
 def ends_on_tma_unit(*tensors: Tensor | None) -> bool:
@@ -47,7 +49,12 @@ def pointers(source: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def load_tile(
-    source: tl.tensor, row: tl.tensor, column: tl.tensor, R: tl.constexpr, C: tl.constexpr, TMA: tl.constexpr
+    source: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    R: tl.constexpr,
+    C: tl.constexpr,
+    TMA: tl.constexpr,
 ) -> tl.tensor:
     if TMA:
         tile = source.load([row, column])
@@ -58,17 +65,26 @@ def load_tile(
 
 
 @triton.jit
-def store_tile(target: tl.tensor, row: tl.tensor, column: tl.tensor, tile: tl.tensor, TMA: tl.constexpr) -> None:
+def store_tile(
+    target: tl.tensor, row: tl.tensor, column: tl.tensor, tile: tl.tensor, TMA: tl.constexpr
+) -> None:
     if TMA:
         target.store([row, column], tile.to(target.dtype))
     else:
-        at, inside = pointers(target, row + tl.arange(0, tile.shape[0]), column + tl.arange(0, tile.shape[1]))
+        at, inside = pointers(
+            target, row + tl.arange(0, tile.shape[0]), column + tl.arange(0, tile.shape[1])
+        )
         tl.store(at, tile, inside)
 
 
 @triton.jit
 def load_head(
-    source: tl.tensor, row: tl.tensor, head: tl.tensor, R: tl.constexpr, D: tl.constexpr, TMA: tl.constexpr
+    source: tl.tensor,
+    row: tl.tensor,
+    head: tl.tensor,
+    R: tl.constexpr,
+    D: tl.constexpr,
+    TMA: tl.constexpr,
 ) -> tl.tensor:
     """D is the head size rounded up to a power of two.
 
@@ -83,9 +99,13 @@ def load_head(
 
 
 @triton.jit
-def store_head(target: tl.tensor, row: tl.tensor, head: tl.tensor, tile: tl.tensor, TMA: tl.constexpr) -> None:
+def store_head(
+    target: tl.tensor, row: tl.tensor, head: tl.tensor, tile: tl.tensor, TMA: tl.constexpr
+) -> None:
     if TMA:
         target.store([head, row, 0], tile.to(target.dtype).reshape(1, tile.shape[0], tile.shape[1]))
     else:
-        at, inside = pointers(target, row + tl.arange(0, tile.shape[0]), tl.arange(0, tile.shape[1]))
+        at, inside = pointers(
+            target, row + tl.arange(0, tile.shape[0]), tl.arange(0, tile.shape[1])
+        )
         tl.store(at + head * target[2], tile, inside)

@@ -36,7 +36,14 @@ def dropout_argument(dropout: Dropout | None) -> Any:
     if dropout is None:
         return None
     last = float(len(dropout.key) - 3)
-    return dropout.key, float(dropout.salt), float(dropout.row), float(dropout.threshold), dropout.gain, last
+    return (
+        dropout.key,
+        float(dropout.salt),
+        float(dropout.row),
+        float(dropout.threshold),
+        dropout.gain,
+        last,
+    )
 
 
 @triton.jit
@@ -50,7 +57,9 @@ def _mix(x: tl.tensor) -> tl.tensor:
 def row_seeds(dropout: tl.tuple, rows: tl.tensor, head: tl.tensor) -> tl.tensor:
     key, salt, row, _threshold, _gain, last = dropout
     places = tl.load(key + 2 + tl.minimum(tl.cast(row, tl.int32) + rows, tl.cast(last, tl.int32)))
-    stream = _mix(_mix(tl.load(key).to(tl.uint32) ^ tl.cast(salt, tl.uint32)) + tl.cast(head, tl.uint32))
+    stream = _mix(
+        _mix(tl.load(key).to(tl.uint32) ^ tl.cast(salt, tl.uint32)) + tl.cast(head, tl.uint32)
+    )
     return _mix(_mix(stream + places.to(tl.uint32)) ^ tl.load(key + 1).to(tl.uint32))
 
 
@@ -67,14 +76,20 @@ def _mix_twin(x: Tensor) -> Tensor:
     return x ^ ((x >> 16) & 0xFFFF)
 
 
-def random_bits(seed: Tensor, salt: int, rows: Tensor, columns: Tensor, head: Tensor | int = 0) -> Tensor:
+def random_bits(
+    seed: Tensor, salt: int, rows: Tensor, columns: Tensor, head: Tensor | int = 0
+) -> Tensor:
     """24 bits for each place; rows, columns and head broadcast against one another."""
-    stream = _mix_twin(_mix_twin(seed.int() ^ salt) + (head.int() if isinstance(head, Tensor) else head))
+    stream = _mix_twin(
+        _mix_twin(seed.int() ^ salt) + (head.int() if isinstance(head, Tensor) else head)
+    )
     seeds = _mix_twin(_mix_twin(stream + rows.int()) ^ (seed >> 32).int())
     return (_mix_twin(seeds ^ (columns.int() * 0x61C88647)) >> 8) & 0xFFFFFF
 
 
-def dropout_factors(dropout: Dropout, rows: Tensor, columns: Tensor, head: Tensor | int = 0) -> Tensor:
+def dropout_factors(
+    dropout: Dropout, rows: Tensor, columns: Tensor, head: Tensor | int = 0
+) -> Tensor:
     """What `drop` multiplies by: 0 or 1 / (1 - p)."""
     seed, places = dropout.key[:2].view(torch.int64)[0], dropout.key[2 + dropout.row + rows]
     bits = random_bits(seed, dropout.salt, places, columns, head)

@@ -12,7 +12,9 @@ from .operands import load_tile, operand
 
 @Kernel
 @triton.jit
-def _sum_rows(source: tl.tuple, total: tl.tensor, out: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def _sum_rows(
+    source: tl.tuple, total: tl.tensor, out: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
     first = tl.program_id(0) * COLUMNS
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     for row in tl.range(0, source[1], ROWS, num_stages=3):
@@ -51,7 +53,9 @@ def _scatter_rows(
 
 def sum_rows(rows: Tensor, total: Tensor | None, out: Tensor) -> None:
     """out = total + rows.sum(0). `total` is fp32 and may be `out` itself; None counts as zero."""
-    _sum_rows[(cards.blocks(rows.shape[1], 32),)](operand(rows, [], False), total, out, 256, 32, num_warps=8)
+    _sum_rows[(cards.blocks(rows.shape[1], 32),)](
+        operand(rows, [], False), total, out, 256, 32, num_warps=8
+    )
 
 
 def scatter_rows(rows: Tensor, ids: Tensor, table: Tensor) -> None:

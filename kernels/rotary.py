@@ -50,7 +50,9 @@ def _columns(HALF: tl.constexpr, PAIRS: tl.constexpr, BLOCK: tl.constexpr) -> tl
     if PAIRS == HALF or PAIRS == 0:
         return pair, pair + HALF
     else:
-        return tl.where(pair < PAIRS, pair, pair + PAIRS), tl.where(pair < PAIRS, pair + PAIRS, pair + HALF)
+        return tl.where(pair < PAIRS, pair, pair + PAIRS), tl.where(
+            pair < PAIRS, pair + PAIRS, pair + HALF
+        )
 
 
 @triton.jit
@@ -65,11 +67,15 @@ def _load(at: tl.tensor, real: tl.tensor, LAYOUT: tl.constexpr) -> tl.tuple:
     else:
         first, second = _columns(HALF, LAYOUT[1], BLOCK)
         inside = real & (tl.arange(0, BLOCK)[None, :] < HALF)
-        return tl.load(at + first, inside, 0.0).to(tl.float32), tl.load(at + second, inside, 0.0).to(tl.float32)
+        return tl.load(at + first, inside, 0.0).to(tl.float32), tl.load(
+            at + second, inside, 0.0
+        ).to(tl.float32)
 
 
 @triton.jit
-def _store(at: tl.tensor, real: tl.tensor, x: tl.tensor, y: tl.tensor, LAYOUT: tl.constexpr) -> None:
+def _store(
+    at: tl.tensor, real: tl.tensor, x: tl.tensor, y: tl.tensor, LAYOUT: tl.constexpr
+) -> None:
     HALF: tl.constexpr = LAYOUT[0]
     BLOCK: tl.constexpr = LAYOUT[2]
     if LAYOUT[3]:
@@ -112,7 +118,10 @@ def _rotate(
     """With `measured` it stores only that. `foreign` is the head that counts in another rank, or -1."""
     LAYOUT: tl.constexpr = (HALF, PAIRS, BLOCK, INTERLEAVED)
     block, head = tl.program_id(0) // TURNED, tl.program_id(0) % TURNED
-    rows, one = (block * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None], tl.zeros((1, 1), tl.int32)
+    rows, one = (
+        (block * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None],
+        tl.zeros((1, 1), tl.int32),
+    )
     real, at, is_key = rows < count, packed + rows * stride + head * 2 * HALF, head >= heads
     x, y = _load(at, real, LAYOUT)
     if table is not None:
@@ -122,10 +131,16 @@ def _rotate(
         if BACKWARD:
             x, y = x * cos + y * sin, y * cos - x * sin
     if raw is not None:
-        weight, kept = (key_weight if is_key else query_weight) + one, raw + (rows * TURNED + head) * 2 * HALF
+        weight, kept = (
+            (key_weight if is_key else query_weight) + one,
+            raw + (rows * TURNED + head) * 2 * HALF,
+        )
         if widths is not None:
             weight += tl.where(is_key, head - heads, head) * 2 * HALF
-            width, total = tl.where(is_key, widths[1], widths[0]), is_key.to(tl.int32) * count + rows
+            width, total = (
+                tl.where(is_key, widths[1], widths[0]),
+                is_key.to(tl.int32) * count + rows,
+            )
         wx, wy = _load(weight, one == 0, LAYOUT)
         wx, wy = wx + offset, wy + offset
         if BACKWARD:
@@ -134,18 +149,33 @@ def _rotate(
             u, v = x, y
         square = tl.sum(u * u + v * v, 1, keep_dims=True)
         shrink = tl.rsqrt(
-            (square / (2 * HALF) if squares is None else tl.load(squares + total, real, 1.0) / width) + eps
+            (
+                square / (2 * HALF)
+                if squares is None
+                else tl.load(squares + total, real, 1.0) / width
+            )
+            + eps
         )
         if BACKWARD:
             u, v = u * shrink, v * shrink
             if sums is not None:
-                place = head * tl.cdiv(count, ROWS) + block if widths is None else block * TURNED + head
+                place = (
+                    head * tl.cdiv(count, ROWS) + block if widths is None else block * TURNED + head
+                )
                 own = sums + place.to(tl.int64) * 2 * HALF + one
-                _store(own, one == 0, tl.sum(x * u, 0, keep_dims=True), tl.sum(y * v, 0, keep_dims=True), LAYOUT)
+                _store(
+                    own,
+                    one == 0,
+                    tl.sum(x * u, 0, keep_dims=True),
+                    tl.sum(y * v, 0, keep_dims=True),
+                    LAYOUT,
+                )
             x, y = x * wx, y * wy
             share = tl.sum(x * u + y * v, 1, keep_dims=True)
             along = (
-                share / (2 * HALF) if alongs is None else tl.load(alongs + total, real & (head != foreign), 0.0) / width
+                share / (2 * HALF)
+                if alongs is None
+                else tl.load(alongs + total, real & (head != foreign), 0.0) / width
             )
             x, y = (x - u * along) * shrink, (y - v * along) * shrink
         else:
@@ -171,7 +201,11 @@ def _launch(
     sums: Tensor | None = None,
     measured: Tensor | None = None,
 ) -> None:
-    turned, half, (table, interleaved) = heads.queries + heads.kv_count, heads.size // 2, angles or (None, False)
+    turned, half, (table, interleaved) = (
+        heads.queries + heads.kv_count,
+        heads.size // 2,
+        angles or (None, False),
+    )
     _rotate[(cards.blocks(len(packed), ROWS) * turned,)](
         *(packed, table, *(norm or [None] * len(HeadNorm._fields)), sums, measured),
         *(len(packed), heads.queries, heads.queries if heads.phase else -1, packed.stride(0)),
@@ -187,10 +221,14 @@ def _by_kind(by_head: Tensor, heads: Heads) -> Tensor:
 def _weight_sums(sums: Tensor, heads: Heads, norm: HeadNorm) -> tuple[Tensor, ...]:
     """From [any, heads, size] for a norm over all heads, and otherwise from [heads, any, size]."""
     dim = 1 if norm.widths else 0
-    return tuple(part.flatten(dim, dim + 1) for part in sums.split([heads.queries, heads.kv_count], dim))
+    return tuple(
+        part.flatten(dim, dim + 1) for part in sums.split([heads.queries, heads.kv_count], dim)
+    )
 
 
-def measure(packed: Tensor, angles: Turns | None, heads: Heads, norm: HeadNorm, backward: bool = False) -> Tensor:
+def measure(
+    packed: Tensor, angles: Turns | None, heads: Heads, norm: HeadNorm, backward: bool = False
+) -> Tensor:
     """fp32 [2, rows]: this rank's part of the norm's sums for queries and for keys. It changes nothing."""
     measured = packed.new_empty(heads.queries + heads.kv_count, len(packed), dtype=torch.float32)
     _launch(packed, angles, heads, norm, backward, measured=measured)
@@ -198,14 +236,20 @@ def measure(packed: Tensor, angles: Turns | None, heads: Heads, norm: HeadNorm, 
 
 
 def rotate(
-    packed: Tensor, angles: Turns | None, heads: Heads, norm: HeadNorm | None = None, backward: bool = False
+    packed: Tensor,
+    angles: Turns | None,
+    heads: Heads,
+    norm: HeadNorm | None = None,
+    backward: bool = False,
 ) -> tuple[Tensor, ...] | None:
     """Backward with a norm, returns two fp32 matrices whose column sums are its weights' gradients."""
     if norm is None or not backward:
         _launch(packed, angles, heads, norm, backward)
         return None
     shape = heads.queries + heads.kv_count, cards.blocks(len(packed), ROWS)
-    sums = packed.new_empty(*(shape[::-1] if norm.widths else shape), heads.size, dtype=torch.float32)
+    sums = packed.new_empty(
+        *(shape[::-1] if norm.widths else shape), heads.size, dtype=torch.float32
+    )
     _launch(packed, angles, heads, norm, backward, sums)
     return _weight_sums(sums, heads, norm)
 
@@ -227,7 +271,12 @@ def _queries_and_keys(packed: Tensor, heads: Heads) -> Tensor:
 
 def _gains(heads: Heads, norm: HeadNorm) -> Tensor:
     weights = (norm.query_weight, heads.queries), (norm.key_weight, heads.kv_count)
-    return torch.cat([weight.view(-1, heads.size).expand(count, -1) for weight, count in weights]).float() + norm.offset
+    return (
+        torch.cat(
+            [weight.view(-1, heads.size).expand(count, -1) for weight, count in weights]
+        ).float()
+        + norm.offset
+    )
 
 
 def _means(values: Tensor, totals: Tensor | None, heads: Heads, norm: HeadNorm) -> Tensor:
@@ -235,7 +284,9 @@ def _means(values: Tensor, totals: Tensor | None, heads: Heads, norm: HeadNorm) 
     if totals is None or norm.widths is None:
         return values.mean(-1, keepdim=True)
     parts = zip(totals, norm.widths, (heads.queries, heads.kv_count), strict=True)
-    return torch.cat([(total / width)[:, None, None].expand(-1, count, 1) for total, width, count in parts], 1)
+    return torch.cat(
+        [(total / width)[:, None, None].expand(-1, count, 1) for total, width, count in parts], 1
+    )
 
 
 def _unit(heads: Heads, norm: HeadNorm) -> tuple[Tensor, Tensor]:
@@ -245,17 +296,26 @@ def _unit(heads: Heads, norm: HeadNorm) -> tuple[Tensor, Tensor]:
     return raw * shrink, shrink
 
 
-def measure_twin(packed: Tensor, angles: Turns | None, heads: Heads, norm: HeadNorm, backward: bool = False) -> Tensor:
+def measure_twin(
+    packed: Tensor, angles: Turns | None, heads: Heads, norm: HeadNorm, backward: bool = False
+) -> Tensor:
     own = _queries_and_keys(packed, heads)
     if backward:
-        return _by_kind((_turned(own, angles, True) * _gains(heads, norm) * _unit(heads, norm)[0]).sum(-1).T, heads)
+        return _by_kind(
+            (_turned(own, angles, True) * _gains(heads, norm) * _unit(heads, norm)[0]).sum(-1).T,
+            heads,
+        )
     squares = own.float().square().sum(-1).T
     squares[heads.queries] *= not heads.phase
     return _by_kind(squares, heads)
 
 
 def rotate_twin(
-    packed: Tensor, angles: Turns | None, heads: Heads, norm: HeadNorm | None = None, backward: bool = False
+    packed: Tensor,
+    angles: Turns | None,
+    heads: Heads,
+    norm: HeadNorm | None = None,
+    backward: bool = False,
 ) -> tuple[Tensor, ...] | None:
     own = _queries_and_keys(packed, heads)
     if norm is None:

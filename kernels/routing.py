@@ -71,24 +71,39 @@ def _route(
     rows, z = m + tl.arange(0, BM)[:, None], tl.zeros((BM, BE), tl.float32)
     for k in range(0, x[2], BK):
         z = tl.dot(
-            load_tile(x, m, k, BM, BK, False), load_tile(router, 0, k, BE, BK, False).T, z, input_precision="ieee"
+            load_tile(x, m, k, BM, BK, False),
+            load_tile(router, 0, k, BE, BK, False).T,
+            z,
+            input_precision="ieee",
         )
     store_tile(logits, m, 0, z, False)
     z = tl.where(every < E, z, -float("inf"))
     p = tl.exp(z - tl.max(z, 1, keep_dims=True))
     p /= tl.sum(p, 1, keep_dims=True)
-    counted, own = tl.load(real + rows, rows < x[1], 0) != 0, usage + tl.program_id(0) * 2 * E + every
+    counted, own = (
+        tl.load(real + rows, rows < x[1], 0) != 0,
+        usage + tl.program_id(0) * 2 * E + every,
+    )
     tl.store(own, tl.sum(tl.where(counted, p, 0.0), 0, keep_dims=True), every < E)
 
     left = tl.where(every < E, p, -1.0)  # One that is taken falls to -1 too.
     chosen, shares = tl.zeros((BM, BT), tl.int32), tl.zeros((BM, BT), tl.float32)
     for place in range(TOP):
         best = tl.max(left, 1, keep_dims=True)
-        expert = tl.min(tl.where(left == best, every, E - 1), 1, keep_dims=True)  # NaN too gives a real expert.
-        share = tl.sum(tl.where(every == expert, p, 0.0), 1, keep_dims=True)  # Not `best`, which hides a NaN.
-        chosen, shares = tl.where(places == place, expert, chosen), tl.where(places == place, share, shares)
+        expert = tl.min(
+            tl.where(left == best, every, E - 1), 1, keep_dims=True
+        )  # NaN too gives a real expert.
+        share = tl.sum(
+            tl.where(every == expert, p, 0.0), 1, keep_dims=True
+        )  # Not `best`, which hides a NaN.
+        chosen, shares = (
+            tl.where(places == place, expert, chosen),
+            tl.where(places == place, share, shares),
+        )
         left = tl.where(every == expert, -1.0, left)
-    tl.store(own + E, tl.sum(tl.where(counted & (left < 0), 1.0, 0.0), 0, keep_dims=True), every < E)
+    tl.store(
+        own + E, tl.sum(tl.where(counted & (left < 0), 1.0, 0.0), 0, keep_dims=True), every < E
+    )
     if NORMALISED:
         shares /= tl.sum(shares, 1, keep_dims=True)
     inside = (rows < x[1]) & (places < TOP)
@@ -106,8 +121,24 @@ def route(x: Tensor, router: Tensor, real: Tensor, k: int, normalised: bool) -> 
     logits, weights, usage = (x.new_empty(shape, dtype=torch.float32) for shape in shapes)
     experts = x.new_empty(rows, k, dtype=torch.int16)
     _route[(programs,)](
-        *(operand(x, [], False), operand(router, [], False), real, operand(logits, [], False), experts, weights, usage),
-        *(count, k, normalised, block, wide, 16 if x.itemsize == 4 else min(8192 // wide, 64), cards.power_of_two(k)),
+        *(
+            operand(x, [], False),
+            operand(router, [], False),
+            real,
+            operand(logits, [], False),
+            experts,
+            weights,
+            usage,
+        ),
+        *(
+            count,
+            k,
+            normalised,
+            block,
+            wide,
+            16 if x.itemsize == 4 else min(8192 // wide, 64),
+            cards.power_of_two(k),
+        ),
         num_warps=4 if wide <= 128 else 8,
     )
     if compiling_only():  # Others use them as indices.
@@ -120,14 +151,23 @@ def route_twin(x: Tensor, router: Tensor, real: Tensor, k: int, normalised: bool
     weights, experts = p.topk(k)
     taken = torch.zeros_like(p).scatter_(1, experts, 1.0)
     usage = torch.stack([p, taken]).where(real[:, None], 0).sum(1)
-    return Choice(logits, experts.short(), weights / weights.sum(1, keepdim=True) if normalised else weights, usage)
+    return Choice(
+        logits,
+        experts.short(),
+        weights / weights.sum(1, keepdim=True) if normalised else weights,
+        usage,
+    )
 
 
-def logit_gradient(choice: Choice, normalised: bool, d_weights: Tensor, d_probabilities: Tensor | None) -> Tensor:
+def logit_gradient(
+    choice: Choice, normalised: bool, d_weights: Tensor, d_probabilities: Tensor | None
+) -> Tensor:
     """From the gradients of the chosen weights, and of all probabilities. Being small, it has no kernel."""
     p, index = choice.logits.softmax(1), choice.experts.long()
     if normalised:
-        d_weights = (d_weights - (d_weights * choice.weights).sum(1, True)) / p.gather(1, index).sum(1, True)
+        d_weights = (d_weights - (d_weights * choice.weights).sum(1, True)) / p.gather(
+            1, index
+        ).sum(1, True)
     d_p = torch.zeros_like(p).scatter_(1, index, d_weights)
     d_p = (d_p if d_probabilities is None else d_p.add_(d_probabilities)).mul_(p)
     return d_p.addcmul_(p, d_p.sum(1, True), value=-1)

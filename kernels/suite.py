@@ -123,7 +123,9 @@ AttentionChoice = Callable[[Tensor, Heads, Span, Dropout | None], Tiles | None]
 def with_attention(suite: Suite, choose: AttentionChoice) -> Suite:
     """The forward pass chooses, and hands its choice on to the backward pass."""
 
-    def attend(packed: Tensor, lse: Tensor, heads: Heads, span: Span, dropout: Dropout | None = None) -> tuple:
+    def attend(
+        packed: Tensor, lse: Tensor, heads: Heads, span: Span, dropout: Dropout | None = None
+    ) -> tuple:
         if (shapes := choose(packed, heads, span, dropout)) is None:
             return attention_torch.attend_sdpa(packed, heads, span)
         return attention.attend(packed, lse, heads, span, dropout, shapes)[0], shapes
@@ -139,7 +141,9 @@ def with_attention(suite: Suite, choose: AttentionChoice) -> Suite:
         dropout: Dropout | None = None,
     ) -> Tensor:
         if isinstance(forward[1], Tiles):
-            return attention.attend_backward(packed, lse, forward, d_out, delta, heads, span, dropout, forward[1])
+            return attention.attend_backward(
+                packed, lse, forward, d_out, delta, heads, span, dropout, forward[1]
+            )
         return attention_torch.attend_backward_sdpa(forward, d_out, heads, span)
 
     return replace(suite, attend=attend, attend_backward=attend_backward)
@@ -149,6 +153,10 @@ def vendor_suite() -> Suite:
     """cuBLAS, and SDPA wherever it can express the mask. The pointwise kernels, fp8's and the experts' stay ours."""
 
     def choose(packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None) -> Tiles | None:
-        return None if attention_torch.suits_sdpa(heads, span, dropout) else default_tiles(packed, heads, dropout)
+        return (
+            None
+            if attention_torch.suits_sdpa(heads, span, dropout)
+            else default_tiles(packed, heads, dropout)
+        )
 
     return with_attention(replace(triton_suite(), matmul=epilogues.matmul_cublas), choose)

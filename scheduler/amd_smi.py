@@ -20,8 +20,14 @@ class AmdMeter:
     def __init__(self, address: str) -> None:
         try:
             import amdsmi
-        except (ImportError, OSError, KeyError) as error:  # The last two: it is there, and ROCm's library is not.
-            raise Unanswered(f"amdsmi cannot be imported ({error}); install the one that comes with ROCm") from None
+        except (
+            ImportError,
+            OSError,
+            KeyError,
+        ) as error:  # The last two: it is there, and ROCm's library is not.
+            raise Unanswered(
+                f"amdsmi cannot be imported ({error}); install the one that comes with ROCm"
+            ) from None
         self.smi = amdsmi
         self._ask(amdsmi.amdsmi_init)
         self.card = self._ask(amdsmi.amdsmi_get_processor_handle_from_bdf, address)
@@ -41,7 +47,9 @@ class AmdMeter:
         raise Unanswered(f"amdsmi gives no {names[0]} for this card")
 
     def watts(self) -> float:
-        return self._number(self.smi.amdsmi_get_power_info, ("current_socket_power", "average_socket_power"))
+        return self._number(
+            self.smi.amdsmi_get_power_info, ("current_socket_power", "average_socket_power")
+        )
 
     def megahertz(self) -> float:
         return self._number(self.smi.amdsmi_get_clock_info, ("clk",), self.smi.AmdSmiClkType.GFX)

@@ -67,9 +67,14 @@ def keep_blas_workspace() -> None:
     """
     bias, square, out = torch.empty(16, device="cuda"), *torch.empty(2, 16, 16, device="cuda")
     pool = _workspace_pool(torch.cuda.current_device()) if caching_allocator() else None
-    with torch.cuda.use_mem_pool(pool) if pool else nullcontext(), torch.autocast("cuda", enabled=False):
+    with (
+        torch.cuda.use_mem_pool(pool) if pool else nullcontext(),
+        torch.autocast("cuda", enabled=False),
+    ):
         torch.mm(square, square, out=out)
-        torch.addmm(bias, square, square, out=out)  # With a bias it is cuBLASLt, which may have its own.
+        torch.addmm(
+            bias, square, square, out=out
+        )  # With a bias it is cuBLASLt, which may have its own.
 
 
 def keep_blas_workspaces_of_a_step() -> None:

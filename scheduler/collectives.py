@@ -121,8 +121,12 @@ class Collectives:
 
     def transfer(self, kind: str, out: Tensor, source: Tensor, op: Any = dist.ReduceOp.SUM) -> None:
         """The one method that another transport replaces."""
-        if not (out.is_contiguous() and source.is_contiguous()):  # gloo would give a wrong answer in silence.
-            raise ValueError(f"{kind} needs contiguous tensors, got strides {source.stride()} and {out.stride()}")
+        if not (
+            out.is_contiguous() and source.is_contiguous()
+        ):  # gloo would give a wrong answer in silence.
+            raise ValueError(
+                f"{kind} needs contiguous tensors, got strides {source.stride()} and {out.stride()}"
+            )
         if kind == "all_reduce":
             dist.all_reduce(out, op, self.group)
         elif kind == "reduce_scatter":
@@ -169,4 +173,6 @@ def emulating() -> bool:
 
 def refuse_emulation(what: str) -> None:
     if emulating():
-        raise RuntimeError(f"cannot {what} on the emulated back end: it models times, and its results mean nothing")
+        raise RuntimeError(
+            f"cannot {what} on the emulated back end: it models times, and its results mean nothing"
+        )

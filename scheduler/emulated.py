@@ -23,7 +23,9 @@ LAUNCH_NS = 2500  # what a kernel that does nothing takes in a stream
 
 @triton.jit
 def _nanoseconds() -> tl.tensor:
-    return 10 * memrealtime() if tl.target_info.is_hip() else globaltimer()  # AMD's counter ticks at 100 MHz.
+    return (
+        10 * memrealtime() if tl.target_info.is_hip() else globaltimer()
+    )  # AMD's counter ticks at 100 MHz.
 
 
 @triton.jit(do_not_specialize=["out_blocks", "source_blocks", "nanoseconds"])
@@ -37,10 +39,20 @@ def _emulated_collective(
 ) -> None:
     began, words = _nanoseconds(), tl.arange(0, BLOCK)
     for index in range(3 * tl.program_id(0), out_blocks, 3 * tl.num_programs(0)):
-        i, j, k = index, tl.minimum(index + 1, out_blocks - 1), tl.minimum(index + 2, out_blocks - 1)
-        first = tl.load(source + tl.cast(i % source_blocks, tl.int64) * BLOCK + words, volatile=True)
-        second = tl.load(source + tl.cast(j % source_blocks, tl.int64) * BLOCK + words, volatile=True)
-        third = tl.load(source + tl.cast(k % source_blocks, tl.int64) * BLOCK + words, volatile=True)
+        i, j, k = (
+            index,
+            tl.minimum(index + 1, out_blocks - 1),
+            tl.minimum(index + 2, out_blocks - 1),
+        )
+        first = tl.load(
+            source + tl.cast(i % source_blocks, tl.int64) * BLOCK + words, volatile=True
+        )
+        second = tl.load(
+            source + tl.cast(j % source_blocks, tl.int64) * BLOCK + words, volatile=True
+        )
+        third = tl.load(
+            source + tl.cast(k % source_blocks, tl.int64) * BLOCK + words, volatile=True
+        )
         tl.debug_barrier()  # Keeps all three in registers.
         tl.store(out + tl.cast(i, tl.int64) * BLOCK + words, first)
         tl.store(out + tl.cast(j, tl.int64) * BLOCK + words, second)
@@ -58,7 +70,9 @@ def _hold(sms: int, seconds: float, out: Tensor, source: Tensor, blocks: tuple[i
     warps = 1024 // _lanes()
     nanoseconds = max(int(seconds * 1e9) - LAUNCH_NS, 0)
     # It has no floats to fuse, but Triton 3.9 warns unless it is told.
-    _emulated_collective[(sms,)](out, source, *blocks, nanoseconds, BLOCK, num_warps=warps, enable_fp_fusion=True)
+    _emulated_collective[(sms,)](
+        out, source, *blocks, nanoseconds, BLOCK, num_warps=warps, enable_fp_fusion=True
+    )
 
 
 def hold_sms(sms: int, seconds: float, device: torch.device) -> None:
@@ -78,13 +92,17 @@ def _move(link: Link, kind: str, out: Tensor, source: Tensor, rank: int) -> None
         _hold(link.sms, seconds, out, source, (len(out) // BLOCK, len(source) // BLOCK))
         return
     if kind != "all_reduce":
-        out.view(-1, len(source)).copy_(source.clone())  # A gather's source may lie inside its output.
+        out.view(-1, len(source)).copy_(
+            source.clone()
+        )  # A gather's source may lie inside its output.
     if timed:
         hold_sms(link.sms, seconds, out.device)
 
 
 class _Work(dist.Work):
-    def __init__(self, done: torch.cuda.Event | None = None, tensors: tuple[Tensor, ...] = ()) -> None:
+    def __init__(
+        self, done: torch.cuda.Event | None = None, tensors: tuple[Tensor, ...] = ()
+    ) -> None:
         super().__init__()
         self.done, self.tensors = done, tensors
 
@@ -110,7 +128,11 @@ class EmulatedGroup(dist.ProcessGroup):
         with torch.cuda.stream(self.stream if aside else None), torch.no_grad():
             for out, source in zip(outs, sources, strict=True):
                 _move(self.link, kind, out, source, self.rank())
-            return _Work(torch.cuda.current_stream().record_event(), (*outs, *sources)) if aside else _Work()
+            return (
+                _Work(torch.cuda.current_stream().record_event(), (*outs, *sources))
+                if aside
+                else _Work()
+            )
 
     def allreduce(self, tensors: Any, opts: Any = None) -> _Work:  # type: ignore[override]
         return self._run("all_reduce", tensors, tensors, opts)
@@ -121,10 +143,14 @@ class EmulatedGroup(dist.ProcessGroup):
     def reduce_scatter_single(self, out: Tensor, source: Tensor, opts: Any = None) -> _Work:
         return self._run("reduce_scatter", [out], [source], opts)
 
-    def all_gather_single_coalesced(self, outs: list[Tensor], sources: list[Tensor], opts: Any = None) -> _Work:
+    def all_gather_single_coalesced(
+        self, outs: list[Tensor], sources: list[Tensor], opts: Any = None
+    ) -> _Work:
         return self._run("all_gather", outs, sources, opts)
 
-    def reduce_scatter_single_coalesced(self, outs: list[Tensor], sources: list[Tensor], opts: Any = None) -> _Work:
+    def reduce_scatter_single_coalesced(
+        self, outs: list[Tensor], sources: list[Tensor], opts: Any = None
+    ) -> _Work:
         return self._run("reduce_scatter", outs, sources, opts)
 
     # Their names before torch 2.13.
@@ -135,7 +161,9 @@ class EmulatedGroup(dist.ProcessGroup):
 
     def allgather(self, outs: Any, sources: Any, opts: Any = None) -> _Work:
         for parts, source in zip(outs, sources, strict=True):
-            self.all_gather_single(full := source.new_empty(len(parts), *source.shape), source).wait()
+            self.all_gather_single(
+                full := source.new_empty(len(parts), *source.shape), source
+            ).wait()
             torch._foreach_copy_(parts, full.unbind())
         return _Work()
 
@@ -159,6 +187,8 @@ class EmulatedGroup(dist.ProcessGroup):
 def emulate(world_size: int, link: Link) -> None:
     """Makes this process rank 0 of `world_size`. Each group starts on `link`, and its `link` can be set later."""
     dist.Backend.register_backend(
-        "emulated", lambda store, rank, size, timeout: EmulatedGroup(rank, size, link), devices=["cpu", "cuda"]
+        "emulated",
+        lambda store, rank, size, timeout: EmulatedGroup(rank, size, link),
+        devices=["cpu", "cuda"],
     )
     dist.init_process_group("emulated", rank=0, world_size=world_size, store=dist.HashStore())

@@ -77,7 +77,9 @@ class _Capture:
             # thread_local: NCCL's watchdog, ours and NVML's sampler go on making calls meanwhile.
             torch.cuda.graph(self.graph, pool, step.stream, capture_error_mode="thread_local"),
         ):
-            self.outputs = _map_tensors(Tensor.detach, step.function(*self.inputs[0], **self.inputs[1]))
+            self.outputs = _map_tensors(
+                Tensor.detach, step.function(*self.inputs[0], **self.inputs[1])
+            )
 
     def replay(self, leaves: list[Any]) -> Any:
         for static, given in zip(pytree.tree_leaves(self.inputs), leaves, strict=True):
@@ -96,7 +98,10 @@ class Graphed:
     """See `graphed`. `peers` is a gloo group of the ranks that take the step together."""
 
     def __init__(
-        self, function: Callable[..., Any], timeout: float = TIMEOUT, peers: dist.ProcessGroup | None = None
+        self,
+        function: Callable[..., Any],
+        timeout: float = TIMEOUT,
+        peers: dist.ProcessGroup | None = None,
     ) -> None:
         self.function, self.timeout, self.peers = function, timeout, peers
         self.participants = Participants()
@@ -135,12 +140,16 @@ class Graphed:
         outputs = self._capture.replay(leaves)
         self.replays += 1
         self._last_replay = torch.cuda.current_stream().record_event()
-        self._deadline.watch(self._last_replay, f"the collectives in its replay of step {self.calls}")
+        self._deadline.watch(
+            self._last_replay, f"the collectives in its replay of step {self.calls}"
+        )
         return outputs
 
     def _capture_anew(self, arguments: Any, signature: Any) -> None:
         assert self.stream is not None
-        for hazard in in_settings(self.peers is not None) if self.stream.device.type == "cuda" else ():
+        for hazard in (
+            in_settings(self.peers is not None) if self.stream.device.type == "cuda" else ()
+        ):
             warnings.warn(str(hazard), stacklevel=3)
         self.release()
         self._capture = _Capture(self, arguments, signature, self.pool)

@@ -21,19 +21,51 @@ class Hazard(NamedTuple):
 
 # A variable, the values that do harm, the harm, and whether it is fatal.
 _SETTINGS = (
-    ("PYTORCH_NO_CUDA_MEMORY_CACHING", "(?!0$).+", "makes torch allocate inside a capture, which CUDA refuses", True),
-    ("PYTORCH_NO_HIP_MEMORY_CACHING", "(?!0$).+", "makes torch allocate inside a capture, which HIP refuses", True),
-    ("NCCL_GRAPH_MIXING_SUPPORT", "0", "lets a replay hang beside the eager collectives of a save or a check", True),
+    (
+        "PYTORCH_NO_CUDA_MEMORY_CACHING",
+        "(?!0$).+",
+        "makes torch allocate inside a capture, which CUDA refuses",
+        True,
+    ),
+    (
+        "PYTORCH_NO_HIP_MEMORY_CACHING",
+        "(?!0$).+",
+        "makes torch allocate inside a capture, which HIP refuses",
+        True,
+    ),
+    (
+        "NCCL_GRAPH_MIXING_SUPPORT",
+        "0",
+        "lets a replay hang beside the eager collectives of a save or a check",
+        True,
+    ),
     ("TRITON_INTERPRET", "1", "runs the kernels on the host, where no graph can hold them", True),
-    ("CUDA_LAUNCH_BLOCKING", "1", "ends each kernel before the next starts, so nothing overlaps", False),
-    ("CUDA_DEVICE_MAX_CONNECTIONS", "1", "puts all streams in one queue, where a wait holds up the others", False),
-    ("NCCL_P2P_DISABLE", "1", "sends collectives through host memory, and not over the cards' links", False),
+    (
+        "CUDA_LAUNCH_BLOCKING",
+        "1",
+        "ends each kernel before the next starts, so nothing overlaps",
+        False,
+    ),
+    (
+        "CUDA_DEVICE_MAX_CONNECTIONS",
+        "1",
+        "puts all streams in one queue, where a wait holds up the others",
+        False,
+    ),
+    (
+        "NCCL_P2P_DISABLE",
+        "1",
+        "sends collectives through host memory, and not over the cards' links",
+        False,
+    ),
 )
 
 
 def registration_faults() -> bool:
     """NCCL registers a captured collective's buffers, and before Blackwell faults on those of expandable segments."""
-    expandable = any(re.search(r"expandable_segments\s*:\s*True", os.environ.get(name, "")) for name in ALLOCATOR)
+    expandable = any(
+        re.search(r"expandable_segments\s*:\s*True", os.environ.get(name, "")) for name in ALLOCATOR
+    )
     return (
         expandable
         and not torch.version.hip
@@ -51,10 +83,13 @@ def in_settings(peers: bool) -> list[Hazard]:
     found = [
         Hazard(f"{name}={os.environ[name]} {harm}", "unset it", fatal)
         for name, harmful, harm, fatal in _SETTINGS
-        if re.fullmatch(harmful, os.environ.get(name, "")) and (peers or not name.startswith("NCCL"))
+        if re.fullmatch(harmful, os.environ.get(name, ""))
+        and (peers or not name.startswith("NCCL"))
     ]
     if peers and os.environ.get("NCCL_GRAPH_REGISTER") != "0" and registration_faults():
-        cause = "expandable_segments:True makes captured collectives fault on cards before Blackwell"
+        cause = (
+            "expandable_segments:True makes captured collectives fault on cards before Blackwell"
+        )
         found.append(Hazard(cause, "set NCCL_GRAPH_REGISTER=0", fatal=True))
     return found
 
@@ -78,9 +113,16 @@ def taking_turns() -> Hazard | None:
     """Why a captured step's tp and dp collectives would wait for each other, if they would."""
     harm = "in a captured step the tp and dp collectives take turns"
     if os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT") != "1":
-        return Hazard(f"without NCCL's implicit launch order, {harm}", "set NCCL_LAUNCH_ORDER_IMPLICIT=1")
+        return Hazard(
+            f"without NCCL's implicit launch order, {harm}", "set NCCL_LAUNCH_ORDER_IMPLICIT=1"
+        )
     if torch.version.hip:
-        return Hazard(f"with RCCL, {harm}", "more micro-batches in a step make the dp collectives rarer")
+        return Hazard(
+            f"with RCCL, {harm}", "more micro-batches in a step make the dp collectives rarer"
+        )
     if (version := driver_cuda()) and version < (12, 9):
-        return Hazard(f"on a driver for CUDA {version[0]}.{version[1]}, {harm}", "use a driver for CUDA 12.9 or later")
+        return Hazard(
+            f"on a driver for CUDA {version[0]}.{version[1]}, {harm}",
+            "use a driver for CUDA 12.9 or later",
+        )
     return None

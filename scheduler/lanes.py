@@ -37,8 +37,14 @@ class Lanes:
         self.device, self.blocking = device, blocking
         self.streams: dict[str, torch.cuda.Stream] = {}
         if device.type == "cuda":
-            priorities = {SECOND: 0, COMM: -2, DATA: -1}  # Lower is more urgent. MAIN is the caller's own stream.
-            self.streams = {lane: torch.cuda.Stream(device, priority) for lane, priority in priorities.items()}
+            priorities = {
+                SECOND: 0,
+                COMM: -2,
+                DATA: -1,
+            }  # Lower is more urgent. MAIN is the caller's own stream.
+            self.streams = {
+                lane: torch.cuda.Stream(device, priority) for lane, priority in priorities.items()
+            }
 
     @cached_property
     def graph_streams(self) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
@@ -99,7 +105,10 @@ class _Threads:
 
     def run(self) -> None:
         lanes = {step.op.lane for step in self.steps} - {MAIN, SECOND}
-        workers = [threading.Thread(target=self._work, args=({lane},), name=lane, daemon=True) for lane in lanes]
+        workers = [
+            threading.Thread(target=self._work, args=({lane},), name=lane, daemon=True)
+            for lane in lanes
+        ]
         for worker in workers:
             worker.start()
         self._work({MAIN, SECOND})
@@ -126,7 +135,9 @@ class _Threads:
             began = time.perf_counter()
             step.perform(self.buffers)
             if self.record is not None:
-                self.record.append(Interval(op.name, op.chunk, op.lane, began * 1e3, time.perf_counter() * 1e3))
+                self.record.append(
+                    Interval(op.name, op.chunk, op.lane, began * 1e3, time.perf_counter() * 1e3)
+                )
             if step.signals:
                 self.done[number].set()
         except BaseException as error:

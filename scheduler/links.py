@@ -46,9 +46,15 @@ class Link:
 _TOKENWEAVE = "8 x H100: microsoft/tokenweave, artifact/csvs/"
 _PRESETS = (
     Link("nvlink-ring", 24, (65, 231), (42, 387), (47, 387), _TOKENWEAVE + "figure_6.csv"),
-    Link.from_all_reduce("nvlink-multimem", 16, (14, 276), _TOKENWEAVE + "figure_6.csv and figure_7.csv"),
-    Link.from_all_reduce("infiniband", 16, (103, 184), "2 x 8 H100: drmysore/nebius-h100-16gpu-benchmark, one run"),
-    Link.from_all_reduce("pcie", 2, (0, 14.75), "6 x RTX 4090: tinygrad/open-gpu-kernel-modules README, one size"),
+    Link.from_all_reduce(
+        "nvlink-multimem", 16, (14, 276), _TOKENWEAVE + "figure_6.csv and figure_7.csv"
+    ),
+    Link.from_all_reduce(
+        "infiniband", 16, (103, 184), "2 x 8 H100: drmysore/nebius-h100-16gpu-benchmark, one run"
+    ),
+    Link.from_all_reduce(
+        "pcie", 2, (0, 14.75), "6 x RTX 4090: tinygrad/open-gpu-kernel-modules README, one size"
+    ),
     Link.from_all_reduce("none", 0, (0, 1), "no communication"),
 )
 PRESETS = MappingProxyType({link.name: link for link in _PRESETS})
@@ -59,7 +65,9 @@ def find_link(name: str) -> Link:
     if name in PRESETS:
         return PRESETS[name]
     if not Path(name).is_file():
-        raise ValueError(f"link {name!r} is neither a file nor a preset; the presets are {', '.join(PRESETS)}")
+        raise ValueError(
+            f"link {name!r} is neither a file nor a preset; the presets are {', '.join(PRESETS)}"
+        )
     try:
         saved = json.loads(Path(name).read_bytes())
         if saved["version"] != FORMAT_VERSION:
@@ -67,7 +75,14 @@ def find_link(name: str) -> Link:
         costs = [(float(start), float(rate)) for start, rate in (saved[kind] for kind in KINDS)]
         if not all(0 <= start < 1e9 and rate > 0 for start, rate in costs) or int(saved["sms"]) < 0:
             raise ValueError("a time or an SM count is negative, or a rate is not above zero")
-        return Link(str(saved["name"]), int(saved["sms"]), costs[0], costs[1], costs[2], str(saved["source"]))
+        return Link(
+            str(saved["name"]),
+            int(saved["sms"]),
+            costs[0],
+            costs[1],
+            costs[2],
+            str(saved["source"]),
+        )
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{name} is not a link file: {error!r}") from None
 

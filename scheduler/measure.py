@@ -96,20 +96,26 @@ def _sample(call: Callable[[], Any], device: torch.device, steps: int) -> dict[s
     return {**sampler.latest, "step_ms": seconds * 1e3 / steps}
 
 
-def check(plan: dict[str, Any], blocking: dict[str, Any], timeline: Timeline, baseline: Timeline) -> dict[str, Any]:
+def check(
+    plan: dict[str, Any], blocking: dict[str, Any], timeline: Timeline, baseline: Timeline
+) -> dict[str, Any]:
     """If the timeline has the compute lanes busier than when they block, the tensor cores must be too."""
     if not (timeline.compute_ms and baseline.compute_ms):
         return {"agrees": None, "check": UNRECORDED}
     ours, theirs = plan["tensor_activity_percent"], blocking["tensor_activity_percent"]
     if isinstance(ours, str) or isinstance(theirs, str) or min(ours, theirs) < 1:
         reason = next(
-            (v for v in (ours, theirs) if isinstance(v, str)), nvml.missing("the tensor cores are hardly used")
+            (v for v in (ours, theirs) if isinstance(v, str)),
+            nvml.missing("the tensor cores are hardly used"),
         )
         return {"agrees": None, "check": reason}
     expected = (timeline.compute_ms / timeline.step_ms) / (baseline.compute_ms / baseline.step_ms)
     agrees = (ours > 1.02 * theirs) == (expected > 1.02) or abs(ours / theirs - expected) < 0.03
     verdict = f"{'agrees' if agrees else 'disagrees'} with the timeline"
-    return {"agrees": agrees, "check": f"tensor activity {ours:.1f}%, and {theirs:.1f}% when blocking; {verdict}"}
+    return {
+        "agrees": agrees,
+        "check": f"tensor activity {ours:.1f}%, and {theirs:.1f}% when blocking; {verdict}",
+    }
 
 
 def _describe_link() -> str:
@@ -141,7 +147,9 @@ def _on_gpu(device: torch.device, step: Callable[..., Any], /, *args: Any, **kwa
             other.release()
         torch.cuda.empty_cache()
     readings = ours | check(ours, theirs, timeline, baseline) | {"blocking": theirs}
-    return Report(timeline, readings, torch.cuda.get_device_name(device), _describe_link(), replayed)
+    return Report(
+        timeline, readings, torch.cuda.get_device_name(device), _describe_link(), replayed
+    )
 
 
 def measure_overlap(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
@@ -153,12 +161,19 @@ def measure_overlap(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Repo
     call, participants = partial(step, *args, **kwargs), Participants()
     with participants.finding():
         call()
-    found = [*participants.parameters, *(step.participants.parameters if isinstance(step, Graphed) else ())]
+    found = [
+        *participants.parameters,
+        *(step.participants.parameters if isinstance(step, Graphed) else ()),
+    ]
     device = next((p.device for p in found if p.is_cuda), None)
     if device is None:
-        timelines = sorted((profiling.cpu_timeline(call) for _ in range(3)), key=lambda t: t.step_ms)
+        timelines = sorted(
+            (profiling.cpu_timeline(call) for _ in range(3)), key=lambda t: t.step_ms
+        )
         if not timelines[0].intervals:
-            raise ValueError("the step ran no domino_triton model or stack, so there is no timeline to take")
+            raise ValueError(
+                "the step ran no domino_triton model or stack, so there is no timeline to take"
+            )
         reading = nvml.unavailable("the run is on a CPU")
         verdict = {"agrees": None, "check": reading["tensor_activity_percent"]}
         return Report(timelines[1], reading | verdict, "cpu", _describe_link(), replayed=False)

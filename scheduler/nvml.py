@@ -72,13 +72,19 @@ class NvidiaMeter:
         return pynvml.nvmlSystemGetDriverVersion()
 
     def link_to(self, other: "NvidiaMeter") -> str:
-        status = pynvml.nvmlDeviceGetP2PStatus(self.card, other.card, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+        status = pynvml.nvmlDeviceGetP2PStatus(
+            self.card, other.card, pynvml.NVML_P2P_CAPS_INDEX_NVLINK
+        )
         return "NVLink" if status == pynvml.NVML_P2P_STATUS_OK else "PCIe"
 
 
 def identity_of(device: torch.device) -> str:
     """What the driver knows a card by: its own numbering ignores CUDA_VISIBLE_DEVICES."""
-    return address_of(device) if torch.version.hip else f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+    return (
+        address_of(device)
+        if torch.version.hip
+        else f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+    )
 
 
 def meter(identity: str) -> Any:
@@ -91,9 +97,13 @@ class Sampler:
     With no window there is one reading, of the whole `with` block.
     """
 
-    def __init__(self, device: torch.device, window: float | None = None, period: float = 0.1) -> None:
+    def __init__(
+        self, device: torch.device, window: float | None = None, period: float = 0.1
+    ) -> None:
         self.device, self.window, self.period = device, window, period
-        self.latest: Reading = unavailable("no reading yet" if device.type == "cuda" else "the run is on a CPU")
+        self.latest: Reading = unavailable(
+            "no reading yet" if device.type == "cuda" else "the run is on a CPU"
+        )
         self._started, self._stop = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="nvml", daemon=True)
 
@@ -139,7 +149,9 @@ class Sampler:
             "throttle_reasons": _summary(
                 reasons, lambda rs: [n for b, n in THROTTLES.items() if any(r & b for r in rs)]
             ),
-            "energy_j": _summary(energies, lambda both: both[1] - both[0] or missing("the counter has not moved")),
+            "energy_j": _summary(
+                energies, lambda both: both[1] - both[0] or missing("the counter has not moved")
+            ),
         }
 
 
@@ -171,4 +183,6 @@ def _gpm_between(before: Any, after: Any) -> Reading:
 def with_energy_per_token(reading: Reading, tokens_per_s: float) -> Reading:
     """`tokens_per_s` is this card's share of the job's."""
     power = reading["power_w"]
-    return reading | {"energy_j_per_token": power / tokens_per_s if isinstance(power, float) else power}
+    return reading | {
+        "energy_j_per_token": power / tokens_per_s if isinstance(power, float) else power
+    }

@@ -38,7 +38,9 @@ def cut(ops: Sequence[Op]) -> tuple[list[list[Op]], dict[int, list[Op]]]:
         else:
             pieces[-1].append(op)
         due = op.uncaptured and len(pieces[-1]) >= least
-    first_reader = {name: n for n in reversed(range(len(pieces))) for op in pieces[n] for name in op.inputs}
+    first_reader = {
+        name: n for n in reversed(range(len(pieces))) for op in pieces[n] for name in op.inputs
+    }
     gaps, latest = defaultdict[int, list[Op]](list), len(pieces)
     for op, piece in reversed(outside):
         readers = [first_reader[name] for name in op.writes if name in first_reader]
@@ -53,7 +55,9 @@ def _plan(ops: Iterable[Op]) -> Plan:
 
 
 def _reads(gaps: dict[int, list[Op]], numbers: Iterable[int]) -> set[str]:
-    return {name for number in numbers for op in gaps[number] for name in op.reads if name is not None}
+    return {
+        name for number in numbers for op in gaps[number] for name in op.reads if name is not None
+    }
 
 
 class Pieces:
@@ -64,9 +68,13 @@ class Pieces:
         self.lanes, self.graphs, count = pool.lanes, list[torch.cuda.CUDAGraph](), len(pieces)
         self.handed = {name: borrowed(buffers[name]) for name in _reads(gaps, (-1, 0))}
         for number, ops in enumerate(pieces):
-            later = _plan(op for piece in pieces[number + 1 :] for op in piece).needs() | schedule.keep
+            later = (
+                _plan(op for piece in pieces[number + 1 :] for op in piece).needs() | schedule.keep
+            )
             later |= _reads(gaps, range(number + 1, count + 1))
-            keep = later | _reads(gaps, [number])  # No buffer of this piece may lie where its gap is at work.
+            keep = later | _reads(
+                gaps, [number]
+            )  # No buffer of this piece may lie where its gap is at work.
             with pool.capturing() as graph:
                 self.lanes.run(_plan(ops).schedule(keep, schedule.homes), buffers)
             self.graphs.append(graph)
@@ -79,11 +87,16 @@ class Pieces:
         plan, made = Plan(), {name for ops in gaps.values() for op in ops for name in op.writes}
         for number in range(-1, len(self.graphs) + 1):
             for op in gaps[number]:
-                after = [name for name in op.after if name in made] + [f"piece {number - 1}"] * (number > 0)
+                after = [name for name in op.after if name in made] + [f"piece {number - 1}"] * (
+                    number > 0
+                )
                 # An op is on the comm lane because it must not run beside that lane's others, which are in the graphs.
                 plan.add([replace(op, after=after, lane=MAIN if op.lane == COMM else op.lane)])
             if 0 <= number < len(self.graphs):
-                name, after = f"piece {number}", [name for op in gaps[number - 1] for name in op.writes]
+                name, after = (
+                    f"piece {number}",
+                    [name for op in gaps[number - 1] for name in op.writes],
+                )
                 plan.add([Op(name, None, MAIN, self.graphs[number].replay, [], [name], after)])
         return plan
 

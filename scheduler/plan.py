@@ -25,7 +25,9 @@ class Op:
     reads: Sequence[str | None] = ()
     writes: Sequence[str] = ()
     after: Sequence[str] = ()
-    uncaptured: bool = False  # Its peers may be in other plans, so it is in a graph only if their whole step is.
+    uncaptured: bool = (
+        False  # Its peers may be in other plans, so it is in a graph only if their whole step is.
+    )
 
     @cached_property
     def label(self) -> str:
@@ -97,15 +99,21 @@ class Plan:
                 kept.append(op)
         self.ops = kept[::-1]
 
-    def schedule(self, keep: Collection[str] = (), homes: Mapping[str, str] | None = None) -> Schedule:
+    def schedule(
+        self, keep: Collection[str] = (), homes: Mapping[str, str] | None = None
+    ) -> Schedule:
         """`keep` outlives the plan. `homes` names the lanes of buffers that an earlier plan handed over."""
         homes = dict(homes or {})
         given = self.needs() - set(homes)
         steps: list[Step] = []
-        clocks: list[dict[str, int]] = []  # for each step, the latest step of every lane known to be done with it
+        clocks: list[
+            dict[str, int]
+        ] = []  # for each step, the latest step of every lane known to be done with it
         latest: dict[str, dict[str, int]] = defaultdict(dict)
         writer: dict[str, int] = {}
-        users: dict[str, dict[str, int]] = defaultdict(dict)  # for each buffer, its last use on every lane
+        users: dict[str, dict[str, int]] = defaultdict(
+            dict
+        )  # for each buffer, its last use on every lane
         for number, op in enumerate(self.ops):
             earlier = {writer[name] for name in op.inputs if name in writer}
             earlier.update(use for name in op.writes for use in users[name].values())
@@ -114,7 +122,12 @@ class Plan:
                 if clock.get(self.ops[other].lane, -1) < other:
                     waits.append(other)
                     steps[other].signals = True
-                    clock.update({lane: max(done, clock.get(lane, -1)) for lane, done in clocks[other].items()})
+                    clock.update(
+                        {
+                            lane: max(done, clock.get(lane, -1))
+                            for lane, done in clocks[other].items()
+                        }
+                    )
             clock[op.lane] = number
             latest[op.lane] = clock
             clocks.append(clock)
@@ -131,7 +144,9 @@ class Plan:
         return Schedule(steps, frozenset(keep), homes)
 
 
-def _place_release(name: str, home: str, uses: dict[str, int], steps: list[Step], clocks: list[dict[str, int]]) -> None:
+def _place_release(
+    name: str, home: str, uses: dict[str, int], steps: list[Step], clocks: list[dict[str, int]]
+) -> None:
     """The allocator hands freed memory straight to its home lane, so that lane must have waited for every use.
 
     If it never does, the buffer lasts until the lanes join.
@@ -139,6 +154,8 @@ def _place_release(name: str, home: str, uses: dict[str, int], steps: list[Step]
     last = max(uses.values())
     for number in range(last, len(steps)):
         step = steps[number]
-        if step.op.lane == home and all(clocks[number].get(lane, -1) >= use for lane, use in uses.items()):
+        if step.op.lane == home and all(
+            clocks[number].get(lane, -1) >= use for lane, use in uses.items()
+        ):
             (step.release_after if number == last else step.release_before).append(name)
             return

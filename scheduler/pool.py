@@ -19,7 +19,9 @@ def borrowed(tensor: Tensor) -> Tensor:
     torch has no public way to make such a tensor; its own CUDA graph trees use this one.
     """
     storage = tensor.untyped_storage()
-    unowned = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
+    unowned = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), tensor.device, storage.nbytes()
+    )
     return tensor.new_empty(0).set_(unowned, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
@@ -45,7 +47,10 @@ class Pool:
 
     def __init__(self, lanes: Lanes, slabs: Mapping[str, int]) -> None:
         self.lanes, self.slabs = lanes, slabs
-        self.handle, (self.origin, self.stream) = torch.cuda.graph_pool_handle(), lanes.graph_streams
+        self.handle, (self.origin, self.stream) = (
+            torch.cuda.graph_pool_handle(),
+            lanes.graph_streams,
+        )
         self.user = torch.cuda.current_stream(lanes.device)
         self.allocator_settings = ""
         self.anchor: torch.cuda.CUDAGraph | None = None
@@ -57,11 +62,21 @@ class Pool:
             with torch.cuda.stream(stream):
                 keep_blas_workspace()
         torch.cuda.synchronize()
-        self.allocator_settings = torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
+        self.allocator_settings = torch.cuda.memory._snapshot()["allocator_settings"][
+            "PYTORCH_CUDA_ALLOC_CONF"
+        ]
         if self.anchor is None:
-            reserve, plan = partial(torch.empty, dtype=torch.uint8, device=self.lanes.device), Plan()
-            plan.add(Op("reserve", None, lane, partial(reserve, n), writes=[lane]) for lane, n in self.slabs.items())
-            with self.capturing() as anchor:  # It is never replayed. A pool lasts as long as one of its graphs.
+            reserve, plan = (
+                partial(torch.empty, dtype=torch.uint8, device=self.lanes.device),
+                Plan(),
+            )
+            plan.add(
+                Op("reserve", None, lane, partial(reserve, n), writes=[lane])
+                for lane, n in self.slabs.items()
+            )
+            with (
+                self.capturing() as anchor
+            ):  # It is never replayed. A pool lasts as long as one of its graphs.
                 self.lanes.run(plan.schedule(self.slabs), {})
             self.anchor = anchor
 
@@ -89,7 +104,9 @@ class Pool:
             graph.capture_begin(self.handle, capture_error_mode="thread_local")
             try:
                 with self._forked():
-                    torch.zeros((), device=self.lanes.device)  # torch warns of a graph with no kernel.
+                    torch.zeros(
+                        (), device=self.lanes.device
+                    )  # torch warns of a graph with no kernel.
                     yield graph
             finally:
                 graph.capture_end()

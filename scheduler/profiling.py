@@ -54,7 +54,11 @@ def trace(call: Callable[[], Any]) -> list[Event]:
 
 
 def has_replays(events: list[Event]) -> bool:
-    return any("GraphLaunch" in e["name"] for e in events if e.get("cat") in ("cuda_runtime", "cuda_driver"))
+    return any(
+        "GraphLaunch" in e["name"]
+        for e in events
+        if e.get("cat") in ("cuda_runtime", "cuda_driver")
+    )
 
 
 def _device_work(events: list[Event]) -> list[Event]:
@@ -73,7 +77,9 @@ def eager_timeline(events: list[Event]) -> Timeline:
     ops = [e for e in events if e.get("cat") == "user_annotation" and e["name"].startswith(MARK)]
     ops.sort(key=lambda e: e["ts"])
     launches = {
-        e["args"].get("correlation"): e["ts"] for e in events if e.get("cat") in ("cuda_runtime", "cuda_driver")
+        e["args"].get("correlation"): e["ts"]
+        for e in events
+        if e.get("cat") in ("cuda_runtime", "cuda_driver")
     }
 
     def op_of(kernel: Event) -> tuple[str, int | None, str] | None:
@@ -95,4 +101,9 @@ def replay_timeline(events: list[Event], eager_events: list[Event]) -> Timeline:
     named = zip(_device_work(eager_events), eager_timeline(eager_events).intervals, strict=True)
     for kernel, interval in sorted(named, key=lambda pair: pair[0]["args"].get("correlation", 0)):
         ops[kind(kernel)].append(interval[:3])
-    return Timeline([_interval(k, ops[kind(k)].popleft() if ops[kind(k)] else None) for k in _device_work(events)])
+    return Timeline(
+        [
+            _interval(k, ops[kind(k)].popleft() if ops[kind(k)] else None)
+            for k in _device_work(events)
+        ]
+    )

@@ -67,7 +67,9 @@ class Report:
             return "dp traffic outlasts the compute beside it, as in a small model or batch; use a smaller dp"
         if self.collective_ms > timeline.compute_ms:
             times = f"{self.collective_ms:.1f} ms of collectives, {timeline.compute_ms:.1f} ms of compute"
-            return f"the link is slower than the compute ({times}); use a smaller tp or a faster link"
+            return (
+                f"the link is slower than the compute ({times}); use a smaller tp or a faster link"
+            )
         if timeline.idle_ms > 0.15 * self.step_ms:
             return f"the step is host-bound ({timeline.idle_ms:.1f} ms idle); capture it, or use a larger batch"
         return f"most is exposed at {self.exposed_boundaries[0][0]}"
@@ -79,7 +81,9 @@ class Report:
             **{name: getattr(self, name) for name in ("device", "link", "replayed")},
             **self.details,
             "likely_cause": self.likely_cause(),
-            "exposed_boundaries": [{"name": name, "exposed_ms": ms} for name, ms in self.exposed_boundaries],
+            "exposed_boundaries": [
+                {"name": name, "exposed_ms": ms} for name, ms in self.exposed_boundaries
+            ],
             "nvml": self.nvml,
         }
 

@@ -18,14 +18,18 @@ def put_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
 
 
 def _takes_device_rate(group: dict[str, Any]) -> bool:
-    return bool(group.get("capturable") or group.get("fused")) and not isinstance(group.get("lr"), Tensor)
+    return bool(group.get("capturable") or group.get("fused")) and not isinstance(
+        group.get("lr"), Tensor
+    )
 
 
 def _make_capturable(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         if group.get("capturable") is False and all(p.is_cuda for p in group["params"]):
             group["capturable"] = True
-            vars(optimizer)["_warned_capturable_if_run_uncaptured"] = True  # Warm-up steps are meant to be eager.
+            vars(optimizer)["_warned_capturable_if_run_uncaptured"] = (
+                True  # Warm-up steps are meant to be eager.
+            )
             for parameter in group["params"]:
                 if "step" in (state := optimizer.state.get(parameter, {})):
                     state["step"] = state["step"].to(parameter.device)
@@ -75,8 +79,12 @@ class Participants:
 
         with self.finding(), register_optimizer_step_pre_hook(on_optimizer):
             yield
-        if any(p.is_cuda for p in self.parameters) and any(group.get("lr") is not lr for group, lr in used_rates):
-            raise RuntimeError("the learning rate changed inside a graphed step; step the scheduler outside it")
+        if any(p.is_cuda for p in self.parameters) and any(
+            group.get("lr") is not lr for group, lr in used_rates
+        ):
+            raise RuntimeError(
+                "the learning rate changed inside a graphed step; step the scheduler outside it"
+            )
 
     def before_capture(self) -> None:
         for each in *self.modules, *self.optimizers:
@@ -87,7 +95,11 @@ class Participants:
         """A replay is right only while this stays as it was at the capture."""
         everyone = [*self.modules, *self.optimizers]
         return [
-            (torch.is_grad_enabled(), torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")),
+            (
+                torch.is_grad_enabled(),
+                torch.is_autocast_enabled("cuda"),
+                torch.get_autocast_dtype("cuda"),
+            ),
             [module.training for module in self.modules],
             [(p.requires_grad, p.grad is None, p.data_ptr()) for p in self.parameters],
             [(id(optimizer.state), _settings(optimizer)) for optimizer in self.optimizers],
@@ -99,7 +111,12 @@ class Rates:
     """Learning rates as device scalars, so that a scheduler on the host still steers a replayed optimizer."""
 
     def __init__(self, participants: Participants, device: torch.device) -> None:
-        groups = [g for optimizer in participants.optimizers for g in optimizer.param_groups if _takes_device_rate(g)]
+        groups = [
+            g
+            for optimizer in participants.optimizers
+            for g in optimizer.param_groups
+            if _takes_device_rate(g)
+        ]
         self.pairs = [(group, torch.zeros((), device=device)) for group in groups]
 
     @contextmanager
@@ -131,7 +148,9 @@ class Gradients:
         before = [(p, p.grad, -1 if p.grad is None else p.grad._version) for p in self.parameters]
         yield
         for parameter, gradient, version in before:
-            if gradient is not None and (gradient._version != version or parameter.grad is gradient):
+            if gradient is not None and (
+                gradient._version != version or parameter.grad is gradient
+            ):
                 self.read.append((parameter, gradient))
             self.left.append((parameter, parameter.grad))
             put_gradient(parameter, gradient)  # A capture runs nothing.

@@ -120,15 +120,21 @@ class Timeline:
         totals: dict[str, float] = defaultdict(float)
         for each in self.intervals:
             if each.collective:
-                totals[each.name.rpartition(" ")[0] or each.name] += uncovered(each.start, each.end, self._compute)
-        return sorted(((name, ms) for name, ms in totals.items() if ms > 0), key=lambda pair: -pair[1])
+                totals[each.name.rpartition(" ")[0] or each.name] += uncovered(
+                    each.start, each.end, self._compute
+                )
+        return sorted(
+            ((name, ms) for name, ms in totals.items() if ms > 0), key=lambda pair: -pair[1]
+        )
 
     def only(self, lane: str) -> "Timeline":
         """Without the other lanes' collectives."""
         return Timeline([i for i in self.intervals if i.lane == lane or not i.collective])
 
     def lanes(self) -> list[str]:
-        return sorted({i.lane for i in self.intervals}, key=lambda lane: (lane in (COMM, DATA), lane))
+        return sorted(
+            {i.lane for i in self.intervals}, key=lambda lane: (lane in (COMM, DATA), lane)
+        )
 
     def write_perfetto(self, path: Path) -> None:
         rows = {lane: row for row, lane in enumerate(self.lanes(), 1)}
@@ -140,5 +146,14 @@ class Timeline:
             name = each.name if each.chunk is None else f"{each.name} [{each.chunk}]"
             times = {"ts": (each.start - self.origin) * 1e3, "dur": (each.end - each.start) * 1e3}
             details = {"chunk": each.chunk, "kernel": each.kernel}
-            events.append({"ph": "X", "name": name, "pid": 1, "tid": rows[each.lane], **times, "args": details})
+            events.append(
+                {
+                    "ph": "X",
+                    "name": name,
+                    "pid": 1,
+                    "tid": rows[each.lane],
+                    **times,
+                    "args": details,
+                }
+            )
         path.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))

@@ -33,9 +33,14 @@ def adapted_pair(family, mesh, config=None, base=None, **options):
     base = base or reference_model(family)
     theirs, model = with_peft(base, config or lora()), ours_like(base, mesh, **options)
     with tempfile.TemporaryDirectory() as folder:
-        theirs.peft_config["default"].save_pretrained(folder)  # The model's own method is slow, for its model card.
+        theirs.peft_config["default"].save_pretrained(
+            folder
+        )  # The model's own method is slow, for its model card.
         tensors = peft.get_peft_model_state_dict(theirs, save_embedding_layers=False)
-        save_file({name: tensor.clone() for name, tensor in tensors.items()}, f"{folder}/adapter_model.safetensors")
+        save_file(
+            {name: tensor.clone() for name, tensor in tensors.items()},
+            f"{folder}/adapter_model.safetensors",
+        )
         model.load_adapter(folder)
     return model, theirs
 
@@ -45,16 +50,27 @@ def trainable(model):
 
 
 def our_name(name):
-    return name.removeprefix("base_model.model.").replace(".default", "").replace(".modules_to_save", "")
+    return (
+        name.removeprefix("base_model.model.")
+        .replace(".default", "")
+        .replace(".modules_to_save", "")
+    )
 
 
 def peft_gradients(theirs):
     named = theirs.named_parameters(remove_duplicate=False)
-    gradients = {our_name(name): parameter.grad for name, parameter in named if parameter.grad is not None}
+    gradients = {
+        our_name(name): parameter.grad for name, parameter in named if parameter.grad is not None
+    }
     for name, module in theirs.named_modules():
-        if getattr(module, "tied_adapter", None):  # A tied head's trainable tokens are the embedding's.
+        if getattr(
+            module, "tied_adapter", None
+        ):  # A tied head's trainable tokens are the embedding's.
             del gradients[our_name(f"{name}.trainable_tokens_delta")]
-    return {name.replace(".token_adapter.base_layer", ""): gradient for name, gradient in gradients.items()}
+    return {
+        name.replace(".token_adapter.base_layer", ""): gradient
+        for name, gradient in gradients.items()
+    }
 
 
 def assert_same_gradients(model, theirs, tolerance=1e-4):

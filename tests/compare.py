@@ -18,7 +18,9 @@ def assert_close(got, want, tolerance=None, name="", floor=1e-30):
     got, want = got.detach().double().cpu(), want.detach().double().cpu()
     rms = (got - want).square().mean().sqrt() / want.square().mean().sqrt().clamp(min=floor)
     largest = (got - want).abs().max() / want.abs().max().clamp(min=floor)
-    assert rms <= tolerance and largest <= 2 * tolerance, f"{name}: RMS error {rms:.2e}, largest {largest:.2e}"
+    assert rms <= tolerance and largest <= 2 * tolerance, (
+        f"{name}: RMS error {rms:.2e}, largest {largest:.2e}"
+    )
 
 
 def normal(*shape, dtype=torch.float32, scale=1.0):

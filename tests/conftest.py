@@ -11,9 +11,13 @@ from tests import softcard
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
-os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the commands that tests start; tests already fill the cores
+os.environ.setdefault(
+    "OMP_NUM_THREADS", "1"
+)  # for the commands that tests start; tests already fill the cores
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made.
-os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # Page faults are a sixth of a real model's test.
+os.environ.setdefault(
+    "GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"
+)  # Page faults are a sixth of a real model's test.
 gc.disable()  # A quarter of the time of the imports, and of what they leave nothing is garbage.
 
 
@@ -33,7 +37,9 @@ def pytest_collection_modifyitems(config, items):
     gc.freeze()
     gc.enable()
     if not softcard.active():
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("softcard")])
+        config.hook.pytest_deselected(
+            items=[item for item in items if item.get_closest_marker("softcard")]
+        )
         items[:] = [item for item in items if not item.get_closest_marker("softcard")]
     for item in items:
         if reason := _why_skipped(item):

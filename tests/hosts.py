@@ -38,22 +38,33 @@ def _enter(holder, *kinds):
 def _in_namespaces(folder, stack):
     holders = []
     for name in NAMES:
-        lines = [f"{'127.0.1.1' if each == name else at} {each}\n" for each, at in zip(NAMES, ADDRESSES, strict=True)]
+        lines = [
+            f"{'127.0.1.1' if each == name else at} {each}\n"
+            for each, at in zip(NAMES, ADDRESSES, strict=True)
+        ]
         (names := folder / name / "hosts").write_text("127.0.0.1 localhost\n" + "".join(lines))
         start = [*_enter(holders[0]), "unshare"] if holders else ["unshare", "--map-root-user"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        holders.append(stack.enter_context(subprocess.Popen([*start, *OWN, "sh", "-c", BOOT, name, names], **pipes)))
+        holders.append(
+            stack.enter_context(
+                subprocess.Popen([*start, *OWN, "sh", "-c", BOOT, name, names], **pipes)
+            )
+        )
         if not holders[-1].stdout.readline():
             raise PermissionError("unshare failed")
     on = [_enter(holder, *OWN, f"--wd={ROOT}") for holder in holders]
-    subprocess.run([*on[0], sys.executable, "-c", WIRE, ADDRESSES[0], str(holders[1].pid)], check=True)
+    subprocess.run(
+        [*on[0], sys.executable, "-c", WIRE, ADDRESSES[0], str(holders[1].pid)], check=True
+    )
     subprocess.run([*on[1], sys.executable, "-c", WIRE, ADDRESSES[1]], check=True)
     return Cluster(on, NAMES[0])
 
 
 def _by_name_alone(folder):
     for name in NAMES:
-        (folder / name / "sitecustomize.py").write_text(f"import socket\nsocket.gethostname = lambda: {name!r}\n")
+        (folder / name / "sitecustomize.py").write_text(
+            f"import socket\nsocket.gethostname = lambda: {name!r}\n"
+        )
     return Cluster([["env", f"PYTHONPATH={folder / name}"] for name in NAMES], "127.0.0.1")
 
 
@@ -68,5 +79,11 @@ def two_hosts(folder):
             warnings.warn(f"the two hosts share one network: {error}", stacklevel=1)
             cluster = _by_name_alone(folder)
         for name, words in zip(NAMES, cluster.on, strict=True):
-            words += ["env", *(f"{each}={folder / name}" for each in ("TMPDIR", "DOMINO_TRITON_CACHE", "TRITON_HOME"))]
+            words += [
+                "env",
+                *(
+                    f"{each}={folder / name}"
+                    for each in ("TMPDIR", "DOMINO_TRITON_CACHE", "TRITON_HOME")
+                ),
+            ]
         yield cluster

@@ -35,7 +35,9 @@ def train(status=0, **flags):
 def started(*arguments):
     """In a process group of its own, which must be empty once the command has ended."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(list(map(str, arguments)), cwd=ROOT, start_new_session=True, **pipes) as process:
+    with subprocess.Popen(
+        list(map(str, arguments)), cwd=ROOT, start_new_session=True, **pipes
+    ) as process:
         try:
             yield process
             until(lambda: not members(process))
@@ -76,4 +78,6 @@ def assert_same_run(out, plain, tolerance=1e-4):
     assert metrics(out, "step") == list(range(1, STEPS + 1))
     for key in "loss", "grad_norm", "lr":
         assert metrics(out, key) == pytest.approx(metrics(plain, key), rel=tolerance)
-    assert metrics(out, "eval_loss")[-1] == pytest.approx(metrics(plain, "eval_loss")[-1], rel=tolerance)
+    assert metrics(out, "eval_loss")[-1] == pytest.approx(
+        metrics(plain, "eval_loss")[-1], rel=tolerance
+    )

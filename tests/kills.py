@@ -8,7 +8,16 @@ import sys
 import traceback
 from pathlib import Path
 
-CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "os.symlink", "os.truncate", "os.utime"}
+CHANGES = {
+    "os.rename",
+    "os.remove",
+    "os.rmdir",
+    "os.mkdir",
+    "os.link",
+    "os.symlink",
+    "os.truncate",
+    "os.utime",
+}
 KILLED = 9
 
 
@@ -16,7 +25,11 @@ def _die_at(number, root):
     seen = itertools.count()
 
     def hook(event, arguments):
-        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR) and not isinstance(arguments[0], int)
+        writes = (
+            event == "open"
+            and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+            and not isinstance(arguments[0], int)
+        )
         if not (writes or event in CHANGES):
             return
         path = os.fsdecode(arguments[1 if event == "os.symlink" else 0])

@@ -18,7 +18,10 @@ class LowRank(Projection):
         super().__init__(plain.sublayer, plain.weight_name, plain.bias_name, plain.budgeted)
         placement, name = placement_of(self.weight), self.weight_name
         pieces = [piece._replace(name=f"{piece.name}.cut") for piece in placement.pieces]
-        cut, length = maker.matrix(pieces, rank, placement.dim), self.weight.shape[1 - placement.dim]
+        cut, length = (
+            maker.matrix(pieces, rank, placement.dim),
+            self.weight.shape[1 - placement.dim],
+        )
         whole = maker.replicated(f"{placement.pieces[0].name}.whole", length * rank)
         initialise(cut, 0)
         self.sublayer.register_parameter(f"{name}_cut", cut)
@@ -31,11 +34,15 @@ class LowRank(Projection):
             return rows @ turn(factor).to(rows.dtype)
 
         name = site.named(f"{self.weight_name} {what}")
-        return name, site.op(what, narrow, rows=rows, factor=site.setup.stored(factor), writes=[name])
+        return name, site.op(
+            what, narrow, rows=rows, factor=site.setup.stored(factor), writes=[name]
+        )
 
     def forward(self, site, x):
         def multiply(x, low, weight, up, bias, out, epilogue=PLAIN, columns=None):
-            both = torch.cat([weight, up.view(-1, self.rank).to(weight.dtype)], 1)[columns or slice(None)]
+            both = torch.cat([weight, up.view(-1, self.rank).to(weight.dtype)], 1)[
+                columns or slice(None)
+            ]
             epilogue = epilogue if bias is None else replace(epilogue, bias=bias)
             return self.matmul(site.setup)(torch.cat([x, low], 1), both.T, out, epilogue)
 
@@ -45,17 +52,24 @@ class LowRank(Projection):
 
     def input_gradient(self, site, dy):
         def multiply(dy, low, weight, down, out, epilogue=PLAIN, columns=None):
-            both = torch.cat([weight, down.view(self.rank, -1).to(weight.dtype)])[:, columns or slice(None)]
+            both = torch.cat([weight, down.view(self.rank, -1).to(weight.dtype)])[
+                :, columns or slice(None)
+            ]
             return self.matmul(site.setup)(torch.cat([dy, low], 1), both, out, epilogue)
 
         low, op = self._narrowed(site, "d low", dy, self.up, lambda up: up.view(-1, self.rank))
-        reads = super().input_gradient(site, dy).reads | {"low": low, "down": site.setup.stored(self.down)}
+        reads = super().input_gradient(site, dy).reads | {
+            "low": low,
+            "down": site.setup.stored(self.down),
+        }
         return Product(multiply, reads, first=[op])
 
     def weight_gradients(self, site, dy, x):
         def add(total, out, dy, x):
             shape = dy.shape[1], x.shape[1]
-            self.matmul(site.setup)(dy.T, x, out.view(shape), Accumulate(None if total is None else total.view(shape)))
+            self.matmul(site.setup)(
+                dy.T, x, out.view(shape), Accumulate(None if total is None else total.view(shape))
+            )
 
         low, d_low = (site.named(f"{self.weight_name} {what}") for what in ("low", "d low"))
         own = [site.share(self.up, add, dy=dy, x=low), site.share(self.down, add, dy=d_low, x=x)]

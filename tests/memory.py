@@ -19,7 +19,9 @@ def resident():
     """Afterwards, `.peak` is the most bytes by which this process's resident memory had grown."""
     gc.collect()  # Garbage that is freed meanwhile would hide as much growth.
     libc = ctypes.CDLL(None)
-    libc.mallopt(-3, 2**14)  # M_MMAP_THRESHOLD: as with a real model's tensors, what is freed goes back at once.
+    libc.mallopt(
+        -3, 2**14
+    )  # M_MMAP_THRESHOLD: as with a real model's tensors, what is freed goes back at once.
     libc.malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     found, before = SimpleNamespace(), _status("VmRSS")

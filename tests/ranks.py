@@ -19,8 +19,19 @@ from domino_triton.scheduler.links import Late
 from domino_triton.sharding.ranks import Ranks, ranks_of
 from tests.command import ROOT
 
-PRELOADED = ["tests.reference", "domino_triton.run.loop", "domino_triton.tuning.plans", "torch._dynamo", "pytest"]
-PRELOADED += ["tests.adapters", "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer", "matplotlib.figure"]
+PRELOADED = [
+    "tests.reference",
+    "domino_triton.run.loop",
+    "domino_triton.tuning.plans",
+    "torch._dynamo",
+    "pytest",
+]
+PRELOADED += [
+    "tests.adapters",
+    "trl.trainer.sft_trainer",
+    "trl.trainer.dpo_trainer",
+    "matplotlib.figure",
+]
 PRELOADED += ["triton.experimental.gluon"]
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -31,8 +42,14 @@ def _body(module, name, arguments):
     torch.manual_seed(100 + rank())  # as in a job that nobody has seeded
     try:
         getattr(importlib.import_module(module), name).__wrapped__(**arguments)
-    except Exception as error:  # pytest cannot explain an assertion in another process, so show the values.
-        frames = [f for f, _ in traceback.walk_tb(error.__traceback__) if f.f_globals["__name__"] == module]
+    except (
+        Exception
+    ) as error:  # pytest cannot explain an assertion in another process, so show the values.
+        frames = [
+            f
+            for f, _ in traceback.walk_tb(error.__traceback__)
+            if f.f_globals["__name__"] == module
+        ]
         values = {name: repr(value)[:80] for name, value in frames[-1].f_locals.items()}
         raise AssertionError(f"on rank {rank()}, with {values}") from error
 
@@ -45,7 +62,9 @@ def on_ranks(count):
         def run(**arguments):
             ranks = count(arguments) if callable(count) else count
             preload(*PRELOADED)
-            assert launch(_body, [test.__module__, test.__name__, arguments], ranks, inline=False) == 0
+            assert (
+                launch(_body, [test.__module__, test.__name__, arguments], ranks, inline=False) == 0
+            )
 
         return run
 
@@ -62,7 +81,9 @@ def _program(path, arguments, alone, environment, shown):
     os.chdir(ROOT)
     sys.argv = [path, *arguments]
     try:
-        runpy.run_path(path, run_name="__main__") if path.endswith(".py") else runpy.run_module(path, None, "__main__")
+        runpy.run_path(path, run_name="__main__") if path.endswith(".py") else runpy.run_module(
+            path, None, "__main__"
+        )
     except SystemExit as end:
         assert not end.code, end.code
 
@@ -87,7 +108,9 @@ def late(mesh, seconds=0.001):
 
 def gathered(value):
     """Every rank's."""
-    torch.distributed.all_gather_object(values := [None] * torch.distributed.get_world_size(), value)
+    torch.distributed.all_gather_object(
+        values := [None] * torch.distributed.get_world_size(), value
+    )
     return values
 
 

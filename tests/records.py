@@ -26,7 +26,11 @@ def with_tokens(*special, template=None, bos=None):
         )
         settings["bos_token"] = bos
     files = {"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": json.dumps(settings)}
-    return {name: text.encode() for name, text in (files | {"chat_template.jinja": template}).items() if text}
+    return {
+        name: text.encode()
+        for name, text in (files | {"chat_template.jinja": template}).items()
+        if text
+    }
 
 
 def lines(*records):
@@ -59,7 +63,10 @@ def marked(path, files=BYTES, **options):
     for first, *rest in documents(path, files=files, vocabulary=2**17, **options):
         runs = groupby([min(first, ~first), *rest], lambda token: token >= 0)
         texts.append(
-            "".join(f"\xab{decode(list(run))}\xbb" if learnt else decode([~n for n in run]) for learnt, run in runs)
+            "".join(
+                f"\xab{decode(list(run))}\xbb" if learnt else decode([~n for n in run])
+                for learnt, run in runs
+            )
         )
     return texts
 
@@ -73,4 +80,6 @@ def reply(text, **more):
 
 
 def call(name, arguments):
-    return reply(None, tool_calls=[{"type": "function", "function": {"name": name, "arguments": arguments}}])
+    return reply(
+        None, tool_calls=[{"type": "function", "function": {"name": name, "arguments": arguments}}]
+    )

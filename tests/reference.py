@@ -18,16 +18,31 @@ from tests.compare import assert_close
 
 VOCABULARY = 101
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
-_COMMON = {"hidden_size": 48, "intermediate_size": 70, "num_hidden_layers": 2, "vocab_size": VOCABULARY}
+_COMMON = {
+    "hidden_size": 48,
+    "intermediate_size": 70,
+    "num_hidden_layers": 2,
+    "vocab_size": VOCABULARY,
+}
 _COMMON |= {"max_position_embeddings": 64, "bos_token_id": 0, "eos_token_id": 0}
-_LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 16}
+_LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "original_max_position_embeddings": 16,
+}
 _LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 FAMILIES = {
     "gpt2": {"n_embd": 48, "n_head": 6, "n_layer": 2, "n_positions": 64, "vocab_size": VOCABULARY}
     | {"scale_attn_by_inverse_layer_idx": True, "bos_token_id": 0, "eos_token_id": 0}
     | dict.fromkeys(("attn_pdrop", "resid_pdrop", "embd_pdrop"), 0.0),
     "llama": _COMMON
-    | {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3, "rope_parameters": _LLAMA3}
+    | {
+        "hidden_size": 72,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "rope_parameters": _LLAMA3,
+    }
     | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "pad_token_id": 3},
     "mistral": _COMMON | {"num_attention_heads": 8, "num_key_value_heads": 2, "sliding_window": 5},
     "qwen2": _COMMON
@@ -42,8 +57,16 @@ _SMALL = _COMMON | {"hidden_size": 32, "intermediate_size": 38, "pad_token_id": 
 _SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 _HEADS = _SMALL | {"head_dim": 12}
 _LAYERS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
-_GEMMA2 = _HEADS | _LAYERS | {"query_pre_attn_scalar": 5, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.5}
-_GRANITE = _SMALL | {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.2}
+_GEMMA2 = (
+    _HEADS
+    | _LAYERS
+    | {"query_pre_attn_scalar": 5, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.5}
+)
+_GRANITE = _SMALL | {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.2,
+}
 _GRANITE |= {"logits_scaling": 1.7}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 _LONG = {"type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.1, 2.0, 5.0]}
@@ -58,11 +81,22 @@ FAMILIES |= {
     "gemma": _HEADS | {"hidden_act": "gelu", "pad_token_id": 3},
     "gemma2": _GEMMA2,
     "gemma3_text": _HEADS
-    | {"num_key_value_heads": 1, "sliding_window": 5, "sliding_window_pattern": 2, "query_pre_attn_scalar": 5}
-    | {"rope_theta": 900.0, "rope_local_base_freq": 30.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    | {
+        "num_key_value_heads": 1,
+        "sliding_window": 5,
+        "sliding_window_pattern": 2,
+        "query_pre_attn_scalar": 5,
+    }
+    | {
+        "rope_theta": 900.0,
+        "rope_local_base_freq": 30.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
     "glm": _HEADS,
     "glm4": _HEADS,
-    "gpt_bigcode": {name: value for name, value in FAMILIES["gpt2"].items() if "inverse" not in name},
+    "gpt_bigcode": {
+        name: value for name, value in FAMILIES["gpt2"].items() if "inverse" not in name
+    },
     "granite": _GRANITE,
     "granitemoe": _GRANITE | _BALANCED | {"num_local_experts": 5},
     "helium": _SMALL | {"head_dim": 8},
@@ -73,11 +107,18 @@ FAMILIES |= {
     "olmo2": _SMALL | {"attention_bias": True},
     "olmo3": _SMALL | _LAYERS | {"rope_theta": 300.0, "rope_scaling": _YARN},
     "olmoe": _SPARSE,
-    "phi3": _SMALL | {"partial_rotary_factor": 0.75, "original_max_position_embeddings": 12, "rope_scaling": _LONG},
-    "qwen2_moe": _SPARSE | {"moe_intermediate_size": 13, "shared_expert_intermediate_size": 22, "mlp_only_layers": [0]},
+    "phi3": _SMALL
+    | {
+        "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": 12,
+        "rope_scaling": _LONG,
+    },
+    "qwen2_moe": _SPARSE
+    | {"moe_intermediate_size": 13, "shared_expert_intermediate_size": 22, "mlp_only_layers": [0]},
     "qwen3_moe": _SPARSE | {"moe_intermediate_size": 13, "head_dim": 12, "norm_topk_prob": True},
     "seed_oss": _HEADS | {"attention_dropout": 0.0, "residual_dropout": 0.0},
-    "smollm3": _SMALL | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 5},
+    "smollm3": _SMALL
+    | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 5},
     "stablelm": _SMALL | {"use_qkv_bias": True, "partial_rotary_factor": 0.5},
     "starcoder2": _SMALL | {"sliding_window": 5},
     "vaultgemma": _GEMMA2,
@@ -146,9 +187,16 @@ def padded_batch(batch=3, length=17, seed=0):
 def ragged_batch(lengths, seed=0, left=False):
     """Nothing is to be predicted from padding, which transformers would do for a left-padded row's first token."""
     ids, place = tokens(len(lengths), max(lengths), seed), torch.arange(max(lengths))
-    mask, labelled = place < torch.tensor(lengths)[:, None], place < torch.tensor(lengths)[:, None] - int(left)
+    mask, labelled = (
+        place < torch.tensor(lengths)[:, None],
+        place < torch.tensor(lengths)[:, None] - int(left),
+    )
     mask, labelled = (mask.flip(1), labelled.flip(1)) if left else (mask, labelled)
-    return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~labelled, -100)}
+    return {
+        "input_ids": ids,
+        "attention_mask": mask.long(),
+        "labels": ids.masked_fill(~labelled, -100),
+    }
 
 
 def gradients_of(reference):
@@ -157,7 +205,9 @@ def gradients_of(reference):
 
 def assert_same_tensors(got, want, tolerance=1e-4):
     """A key's bias has a gradient of zero, so each is measured against at least a little of the largest."""
-    floor = 1e-2 * max(tensor.float().square().mean().sqrt().item() for tensor in want.values()) + 1e-30
+    floor = (
+        1e-2 * max(tensor.float().square().mean().sqrt().item() for tensor in want.values()) + 1e-30
+    )
     assert got.keys() - {"lm_head.weight"} == want.keys() - {"lm_head.weight"}
     for name, tensor in want.items():
         assert_close(got[name], tensor, tolerance, name, floor)

@@ -23,7 +23,11 @@ class Shuffled(Lanes):
         for number, step in enumerate(schedule.steps):
             queues[step.op.lane].append(number)
         pace = {lane: 1000 ** self.random.random() for lane in queues}
-        while free := [lane for lane, left in queues.items() if left and done >= {*schedule.steps[left[0]].waits}]:
+        while free := [
+            lane
+            for lane, left in queues.items()
+            if left and done >= {*schedule.steps[left[0]].waits}
+        ]:
             (lane,) = self.random.choices(free, [pace[lane] for lane in free])
             done.add(number := queues[lane].popleft())
             yield schedule.steps[number]

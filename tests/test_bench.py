@@ -12,7 +12,9 @@ pytestmark = pytest.mark.slow
 
 
 def bench(script, out, *flags, ranks=None):
-    run_forked(f"bench/{script}.py", "--small", "--out", out, *flags, ranks=ranks, CUDA_VISIBLE_DEVICES="")
+    run_forked(
+        f"bench/{script}.py", "--small", "--out", out, *flags, ranks=ranks, CUDA_VISIBLE_DEVICES=""
+    )
 
 
 def test_step(tmp_path):
@@ -24,18 +26,35 @@ def test_step(tmp_path):
         "emulated link nvlink-multimem",
         "emulated link pcie",
     )
-    keys = "over_domino", "over_pytorch", "of_optimum", "of_floor", "fp8_over_bf16", "regather_over_best_time"
+    keys = (
+        "over_domino",
+        "over_pytorch",
+        "of_optimum",
+        "of_floor",
+        "fp8_over_bf16",
+        "regather_over_best_time",
+    )
     keys += ("plain_loop_of_graphed",)
     assert {f"gpt3-13b.nvls.{key}" for key in keys} <= results["headline"].keys()
-    assert {"lora.over_peft", "one_gpu.over_compile", "one_gpu.fp8_over_compile"} <= results["headline"].keys()
+    assert {"lora.over_peft", "one_gpu.over_compile", "one_gpu.fp8_over_compile"} <= results[
+        "headline"
+    ].keys()
     assert all(results[part] for part in ("recompute", "whole", "dp", "one_gpu", "lora", "dpo"))
 
 
 def test_beside_torchao(tmp_path):
     bench("step", tmp_path, "--parts", "fp8", "--shapes", "llama3-8b")
-    assert "llama3-8b.nvls.fp8_over_torchao" in json.loads((tmp_path / "step.json").read_text())["headline"]
+    assert (
+        "llama3-8b.nvls.fp8_over_torchao"
+        in json.loads((tmp_path / "step.json").read_text())["headline"]
+    )
     bench("accuracy", tmp_path, "--parts", "gradients")
-    assert json.loads((tmp_path / "accuracy.json").read_text())["headline"]["fp8.gradient_error_over_torchao"] < 1.1
+    assert (
+        json.loads((tmp_path / "accuracy.json").read_text())["headline"][
+            "fp8.gradient_error_over_torchao"
+        ]
+        < 1.1
+    )
 
 
 def test_ragged(tmp_path):
@@ -44,7 +63,9 @@ def test_ragged(tmp_path):
     ours, theirs = results["ragged"]["llama3.2-1b"]["arms"].values()
     ratios = {"over_transformers": ours["tokens_per_s"] / theirs["tokens_per_s"]}
     ratios["slowest_over_median"] = ours["slowest_ms"] / ours["median_ms"]
-    assert results["headline"] == pytest.approx({f"ragged.{key}": value for key, value in ratios.items()}, 0.01)
+    assert results["headline"] == pytest.approx(
+        {f"ragged.{key}": value for key, value in ratios.items()}, 0.01
+    )
 
 
 def test_models(tmp_path):
@@ -60,7 +81,11 @@ def test_models(tmp_path):
     ("script", "flags", "files"),
     [
         ("ablation", ["--shapes", "llama3-8b"], {"ablation.json", "ablation.png"}),
-        ("ablation", ["--shapes", "gpt3-13b", "--captured"], {"ablation-captured.json", "ablation-captured.png"}),
+        (
+            "ablation",
+            ["--shapes", "gpt3-13b", "--captured"],
+            {"ablation-captured.json", "ablation-captured.png"},
+        ),
         ("timeline", ["--layers", 1], {"timeline.json", "timeline.png"}),
         ("kernels", [], {"kernels.json"}),
     ],
@@ -73,5 +98,8 @@ def test_the_others(script, flags, files, tmp_path):
 def test_on_real_ranks(tmp_path):
     bench("step", tmp_path, "--parts", "layers", "--shapes", "llama3-8b", ranks=2)
     bench("fit_link", tmp_path, ranks=2)
-    assert json.loads((tmp_path / "step.json").read_text())["layers"]["llama3-8b.real"]["link"] == "real gloo link"
+    assert (
+        json.loads((tmp_path / "step.json").read_text())["layers"]["llama3-8b.real"]["link"]
+        == "real gloo link"
+    )
     assert find_link(str(tmp_path / "link.json")).name == "fitted"

@@ -41,13 +41,20 @@ def test_a_grpo_update_favours_the_rewarded_completions_and_reaches_the_engine()
 @pytest.mark.hub
 def test_the_fine_tuning_example_under_torchrun(tmp_path):
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    shown = run(ROOT / "examples/fine_tune.py", program=torchrun(2), cwd=tmp_path, env=environment).stdout
+    shown = run(
+        ROOT / "examples/fine_tune.py", program=torchrun(2), cwd=tmp_path, env=environment
+    ).stdout
     assert "The river ran high that spring." in shown
 
 
 @pytest.mark.parametrize(
     "page",
-    [pytest.param("README.md", marks=pytest.mark.hub), "docs/library.md", "docs/post-training.md", "docs/models.md"],
+    [
+        pytest.param("README.md", marks=pytest.mark.hub),
+        "docs/library.md",
+        "docs/post-training.md",
+        "docs/models.md",
+    ],
 )
 @on_ranks(2)
 def test_a_pages_snippets_run_in_order(page, tmp_path):

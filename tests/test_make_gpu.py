@@ -26,7 +26,11 @@ def results(folder):
 
 def test_each_outcome_is_written_as_it_arrives(tmp_path, monkeypatch):
     def cut_off(self, timeout=None, real=gpu.subprocess.Popen.wait):
-        while timeout and results(tmp_path)["tests"][names[3]]["outcome"] == "not run" and self.poll() is None:
+        while (
+            timeout
+            and results(tmp_path)["tests"][names[3]]["outcome"] == "not run"
+            and self.poll() is None
+        ):
             time.sleep(0.05)
         runner.ends = time.monotonic()
         return real(self, timeout and 0.5)
@@ -39,8 +43,18 @@ def test_each_outcome_is_written_as_it_arrives(tmp_path, monkeypatch):
     (runner := gpu.Runner(tmp_path, "H100", 1000)).outcomes.expect("tests", names)
     runner.tests(names, tmp_path)
     found = results(tmp_path)
-    assert [found["tests"][name]["outcome"] for name in names] == ["passed", "failed", "skipped", "failed", "not run"]
-    assert found["headline"]["share_passed"] == 0.2 and found["tests"][names[0]]["commit"] == "abc" and runner.failed
+    assert [found["tests"][name]["outcome"] for name in names] == [
+        "passed",
+        "failed",
+        "skipped",
+        "failed",
+        "not run",
+    ]
+    assert (
+        found["headline"]["share_passed"] == 0.2
+        and found["tests"][names[0]]["commit"] == "abc"
+        and runner.failed
+    )
 
 
 def test_what_has_no_pass_for_this_code_and_card_goes_first(tmp_path):
@@ -53,15 +67,26 @@ def test_what_has_no_pass_for_this_code_and_card_goes_first(tmp_path):
     assert outcomes.unrun("tests", names) == ["new"]
     outcomes.current["tests"]["code"] = "changed"
     outcomes.expect("tests", names)
-    assert len(outcomes.open("tests", names)) == 3 and results(tmp_path)["headline"]["share_passed"] == 0
+    assert (
+        len(outcomes.open("tests", names)) == 3
+        and results(tmp_path)["headline"]["share_passed"] == 0
+    )
 
 
 def test_a_deadline_ends_a_part_with_its_children_and_the_time_limit_the_rest(tmp_path):
     runner = gpu.Runner(tmp_path, "H100", 1000)
-    runner.part("benchmarks", "slow", ["-c", "import os; os.system('echo $$ > pid; exec sleep 600')"], 2, tmp_path)
+    runner.part(
+        "benchmarks",
+        "slow",
+        ["-c", "import os; os.system('echo $$ > pid; exec sleep 600')"],
+        2,
+        tmp_path,
+    )
     runner.ends = time.monotonic()
     runner.part("benchmarks", "late", ["-c", "pass"], 2)
-    assert {name: entry["outcome"] for name, entry in results(tmp_path)["benchmarks"].items()} == {"slow": "timed out"}
+    assert {name: entry["outcome"] for name, entry in results(tmp_path)["benchmarks"].items()} == {
+        "slow": "timed out"
+    }
     time.sleep(0.2)
     state = Path(f"/proc/{int((tmp_path / 'pid').read_text())}/stat")
     assert not state.exists() or state.read_text().rpartition(") ")[2][0] == "Z"
@@ -70,7 +95,9 @@ def test_a_deadline_ends_a_part_with_its_children_and_the_time_limit_the_rest(tm
 def test_it_knows_the_readmes_commands_and_needs_a_gpu(tmp_path):
     assert "domino-triton train --tp 2 --share-gpu" in gpu.readme_commands()
     no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    refusal = run("-m", "bench.gpu", "--out", tmp_path, program=[sys.executable], env=no_gpu, status=1)
+    refusal = run(
+        "-m", "bench.gpu", "--out", tmp_path, program=[sys.executable], env=no_gpu, status=1
+    )
     assert "torch sees no GPU" in refusal.stderr and not os.listdir(tmp_path)
 
 
@@ -81,6 +108,10 @@ def test_what_ranks_fork_from_is_shown_no_gpu_and_the_ranks_are(tmp_path):
         "def show(): print(repr(AT_IMPORT), os.environ.get('CUDA_VISIBLE_DEVICES'))"
     )
     code = "from domino_triton.cli.launch import *; preload('spy'); import spy; launch(spy.show, [], 1, inline=False)"
-    environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-    environment |= {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
+    environment = {
+        name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"
+    }
+    environment |= {
+        "PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    }
     assert run("-c", code, program=[sys.executable], env=environment).stdout == "'' None\n"

@@ -12,9 +12,26 @@ import domino_triton as dt
 from domino_triton.run.settings import Settings
 from tests.command import ROOT, run
 
-FLOORS = ["cli", "run", "data", "integrations", "training", "models", "nn", "tuning", "planning", "sharding"]
+FLOORS = [
+    "cli",
+    "run",
+    "data",
+    "integrations",
+    "training",
+    "models",
+    "nn",
+    "tuning",
+    "planning",
+    "sharding",
+]
 GROUND = ["kernels", "scheduler"]
-LEAVES = ["folders", "messages", "processes", "slurm", "__version__"]  # These import nothing of ours.
+LEAVES = [
+    "folders",
+    "messages",
+    "processes",
+    "slurm",
+    "__version__",
+]  # These import nothing of ours.
 
 
 def imported_by(path, package):
@@ -22,7 +39,9 @@ def imported_by(path, package):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             level, module = getattr(node, "level", 0), getattr(node, "module", None)
-            start = [*package[: len(package) + 1 - level]] * bool(level) + (module.split(".") if module else [])
+            start = [*package[: len(package) + 1 - level]] * bool(level) + (
+                module.split(".") if module else []
+            )
             names = [[*start, *alias.name.split("."), ""] for alias in node.names]
             yield from (name[1] for name in names if name[0] == "domino_triton")
             yield from (f"top-level {name[0]}" for name in names if name[0] in GROUND)
@@ -30,7 +49,10 @@ def imported_by(path, package):
 
 def test_imports_go_down_the_floors():
     package = ROOT / "domino_triton"
-    for path in *package.glob("*.py"), *(p for folder in package.iterdir() for p in folder.glob("*.py")):
+    for path in (
+        *package.glob("*.py"),
+        *(p for folder in package.iterdir() for p in folder.glob("*.py")),
+    ):
         parts = path.relative_to(ROOT).with_suffix("").parts
         found, floor = set(imported_by(path, parts[:-1])), parts[1]
         if floor in FLOORS:
@@ -45,14 +67,19 @@ def test_every_public_name_and_flag_is_in_the_manual():
     library, command = ((ROOT / "docs" / page).read_text() for page in ("library.md", "command.md"))
     assert all(getattr(dt, name) and f"dt.{name}" in library for name in dt.__all__)
     assert all(f"dt.nn.{name}" in library for name in dt.nn.__all__)
-    assert {"--" + each.name.replace("_", "-") for each in fields(Settings)} <= set(re.findall(r"--[a-z-]+", command))
+    assert {"--" + each.name.replace("_", "-") for each in fields(Settings)} <= set(
+        re.findall(r"--[a-z-]+", command)
+    )
 
 
 @pytest.fixture
 def clone(tmp_path):
     for name in "domino_triton", "kernels", "scheduler":
         shutil.copytree(
-            ROOT / name, tmp_path / "clone" / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
+            ROOT / name,
+            tmp_path / "clone" / name,
+            symlinks=True,
+            ignore=shutil.ignore_patterns("__pycache__"),
         )
     for name in "pyproject.toml", "README.md", "LICENSE":
         shutil.copy(ROOT / name, tmp_path / "clone")
@@ -61,16 +88,30 @@ def clone(tmp_path):
 
 @pytest.mark.slow
 def test_the_wheel_trains_outside_the_checkout(clone, tmp_path):
-    run("--wheel", "--outdir", tmp_path, clone, program=[sys.executable, "-m", "build"], cwd=tmp_path)
+    run(
+        "--wheel",
+        "--outdir",
+        tmp_path,
+        clone,
+        program=[sys.executable, "-m", "build"],
+        cwd=tmp_path,
+    )
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        assert {"domino_triton/py.typed", "domino_triton/kernels/matmul.py", "domino_triton/scheduler/plan.py"} <= {
-            *wheel.namelist()
-        }
+        assert {
+            "domino_triton/py.typed",
+            "domino_triton/kernels/matmul.py",
+            "domino_triton/scheduler/plan.py",
+        } <= {*wheel.namelist()}
         wheel.extractall(tmp_path / "site")
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     assert (
         str(tmp_path)
-        in run("-c", "import domino_triton as dt; print(dt.__file__)", program=[sys.executable], **options).stdout
+        in run(
+            "-c",
+            "import domino_triton as dt; print(dt.__file__)",
+            program=[sys.executable],
+            **options,
+        ).stdout
     )
     assert "step 2/2" in run("train", "--steps", 2, "--tp", 2, "--device", "cpu", **options).stdout
 

@@ -16,7 +16,12 @@ from ..slurm import join_step
 from .flags import with_settings
 from .launch import launch, preload
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 
 OF_THE_DATA = (
     *("model", "revision", "token", "tokenizer", "chat_template", "template_date"),
@@ -24,13 +29,23 @@ OF_THE_DATA = (
 )
 LISTS = ("--data", "--data-weights", "--eval-data")
 Dtype = Literal["float32", "bfloat16", "float16"]
-Tp = Annotated[int | None, typer.Option(min=1, help="Tensor-parallel ranks. By default 2, or all of the launcher's.")]
-Chunks = Annotated[int | None, typer.Option(min=1, help="Pins the plan to this many chunks. By default it is tuned.")]
+Tp = Annotated[
+    int | None,
+    typer.Option(min=1, help="Tensor-parallel ranks. By default 2, or all of the launcher's."),
+]
+Chunks = Annotated[
+    int | None,
+    typer.Option(min=1, help="Pins the plan to this many chunks. By default it is tuned."),
+]
 Layers = Annotated[int | None, typer.Option(min=1, help="Keep only the model's first layers.")]
 Batch = Annotated[int, typer.Option(min=1, help="Sequences.")]
 Seq = Annotated[int, typer.Option(min=2, help="Tokens in a sequence, up to the model's limit.")]
-Device = Annotated[Literal["cpu", "cuda"] | None, typer.Option(help="By default cuda where there is a GPU.")]
-ShareGpu = Annotated[bool, typer.Option("--share-gpu", help="Let ranks share a card where there are too few.")]
+Device = Annotated[
+    Literal["cpu", "cuda"] | None, typer.Option(help="By default cuda where there is a GPU.")
+]
+ShareGpu = Annotated[
+    bool, typer.Option("--share-gpu", help="Let ranks share a card where there are too few.")
+]
 
 
 def _start_early(module: str, ranks: int) -> None:
@@ -62,12 +77,20 @@ def train(settings: Settings) -> None:
     from ..run import across_hosts, estimate, job, loop, sources, trackers
     from ..sharding.meeting import several_hosts
 
-    first = os.environ.get("RANK", "0") == "0"  # Under a launcher every rank comes this way, and would say the same.
+    first = (
+        os.environ.get("RANK", "0") == "0"
+    )  # Under a launcher every rank comes this way, and would say the same.
     if settings.dry_run:
         named = sources.Sources(settings)
         layout = job.lay_out(named)
-        tokens = named.data.control_tokens if settings.lora and settings.data and not settings.seq else []
-        shown = estimate.describe(named.config, layout, settings.recompute, settings.adapter, tokens)
+        tokens = (
+            named.data.control_tokens
+            if settings.lora and settings.data and not settings.seq
+            else []
+        )
+        shown = estimate.describe(
+            named.config, layout, settings.recompute, settings.adapter, tokens
+        )
         if first:
             print(shown)
         return
@@ -84,7 +107,9 @@ def train(settings: Settings) -> None:
 
 @app.command()
 @with_settings(OF_THE_DATA)
-def data(settings: Settings, show: Annotated[int, typer.Option(min=0, help="Documents to show.")] = 2) -> None:
+def data(
+    settings: Settings, show: Annotated[int, typer.Option(min=0, help="Documents to show.")] = 2
+) -> None:
     """Count what train would learn of the data, and show examples with the learnt part marked."""
     from .data import show_data
 
@@ -93,23 +118,31 @@ def data(settings: Settings, show: Annotated[int, typer.Option(min=0, help="Docu
 
 @app.command()
 def overlap(
-    model: Annotated[str, typer.Option(help="A preset, a folder or a hub name. Only its shapes are used.")] = "tiny",
+    model: Annotated[
+        str, typer.Option(help="A preset, a folder or a hub name. Only its shapes are used.")
+    ] = "tiny",
     tp: Tp = None,
     chunks: Chunks = None,
-    link: Annotated[str | None, typer.Option(help="Emulate a link: a preset's name or a fitted file.")] = None,
+    link: Annotated[
+        str | None, typer.Option(help="Emulate a link: a preset's name or a fitted file.")
+    ] = None,
     layers: Layers = None,
     batch: Batch = 8,
     seq: Seq = 256,
     device: Device = None,
     share_gpu: ShareGpu = False,
-    out: Annotated[Path, typer.Option(help="Gets overlap.json, timeline.png and trace.json.")] = Path("overlap"),
+    out: Annotated[
+        Path, typer.Option(help="Gets overlap.json, timeline.png and trace.json.")
+    ] = Path("overlap"),
 ) -> None:
     """Measure and draw how much communication a forward and backward pass hides."""
     _start_early("cli.overlap", tp or 2)
     from .overlap import show_overlap
     from .trial import Trial
 
-    raise typer.Exit(show_overlap(Trial.of(model, tp, chunks, layers, batch, seq), link, device, share_gpu, out))
+    raise typer.Exit(
+        show_overlap(Trial.of(model, tp, chunks, layers, batch, seq), link, device, share_gpu, out)
+    )
 
 
 @app.command()
@@ -120,9 +153,15 @@ def verify(
     layers: Layers = None,
     batch: Batch = 2,
     seq: Seq = 64,
-    dtype: Annotated[Dtype, typer.Option(help="Of our model. The reference is always fp32.")] = "float32",
-    recompute: Annotated[Literal["off", "regather", "sublayers"], typer.Option(help="As in train.")] = "off",
-    precision: Annotated[Literal["auto", "bf16", "fp8"], typer.Option(help="As in train.")] = "auto",
+    dtype: Annotated[
+        Dtype, typer.Option(help="Of our model. The reference is always fp32.")
+    ] = "float32",
+    recompute: Annotated[
+        Literal["off", "regather", "sublayers"], typer.Option(help="As in train.")
+    ] = "off",
+    precision: Annotated[
+        Literal["auto", "bf16", "fp8"], typer.Option(help="As in train.")
+    ] = "auto",
     device: Device = None,
     share_gpu: ShareGpu = False,
 ) -> None:
@@ -134,7 +173,11 @@ def verify(
 
     trial = Trial.of(model, tp, chunks, layers, batch, seq, precision)
     raise typer.Exit(
-        launch(compare, [trial, dtype, recompute, local_device(device, trial.tp, share_gpu), share_gpu], trial.tp)
+        launch(
+            compare,
+            [trial, dtype, recompute, local_device(device, trial.tp, share_gpu), share_gpu],
+            trial.tp,
+        )
     )
 
 
@@ -142,11 +185,16 @@ def verify(
 def doctor(
     tp: Annotated[
         int | None,
-        typer.Option(min=1, help="Tensor-parallel ranks. By default all: the launcher's, or one for each GPU."),
+        typer.Option(
+            min=1,
+            help="Tensor-parallel ranks. By default all: the launcher's, or one for each GPU.",
+        ),
     ] = None,
     device: Device = None,
     share_gpu: ShareGpu = False,
-    timeout: Annotated[int, typer.Option(min=1, max=86400, help="Seconds before a check counts as hung.")] = 120,
+    timeout: Annotated[
+        int, typer.Option(min=1, max=86400, help="Seconds before a check counts as hung.")
+    ] = 120,
 ) -> None:
     """Check these machines, and print a report fit to paste into a bug. Start it as you would train."""
     _start_early("cli.doctor.visit", tp or 2)
@@ -154,13 +202,17 @@ def doctor(
     from .doctor.visit import examine, own_ranks
 
     tp = split_ranks(tp if "RANK" in os.environ else tp or own_ranks(device), None)[0]
-    raise typer.Exit(launch(examine, [tp, local_device(device, tp, share_gpu), share_gpu, timeout], tp))
+    raise typer.Exit(
+        launch(examine, [tp, local_device(device, tp, share_gpu), share_gpu, timeout], tp)
+    )
 
 
 @app.command()
 def export(
     run: Annotated[Path, typer.Argument(help="A run's folder, or a checkpoint.")],
-    folder: Annotated[Path, typer.Argument(help="A new or empty folder, or an export of that checkpoint.")],
+    folder: Annotated[
+        Path, typer.Argument(help="A new or empty folder, or an export of that checkpoint.")
+    ],
     dtype: Annotated[Dtype, typer.Option(help="Of the weights written.")] = "float32",
 ) -> None:
     """Turn the newest checkpoint into a folder that transformers loads, with any adapter merged in."""

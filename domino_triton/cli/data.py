@@ -25,7 +25,9 @@ STYLES = {"context": "", "learnt": "green", "cut": "red"}
 def _counts(samples: Packed, census: Census) -> dict[str, str]:
     corpus, length = samples.corpus, samples.length
     lengths, learnt = corpus.lengths(), learnt_tokens(samples)
-    lost = corpus.tokens - sum(each.filled for each in (samples.sets if isinstance(samples, Mixture) else [samples]))
+    lost = corpus.tokens - sum(
+        each.filled for each in (samples.sets if isinstance(samples, Mixture) else [samples])
+    )
     least, median, tail, most = np.quantile(lengths, [0, 0.5, 0.99, 1], method="higher")
     plain = corpus.documents - census.examples
     fates = f"{census.cut:,} example(s) lose their end, {census.lost + census.idle:,} are left out"
@@ -47,12 +49,17 @@ def _stretches(document: np.ndarray, kept: int, tokenizer: Any) -> Iterator[tupl
     for begin, end in pairwise(edges):
         ids = [max(token, ~token) for token in document[begin : min(end, begin + SHOWN)].tolist()]
         more = f" and {end - begin - SHOWN:,} more tokens" if end - begin > SHOWN else ""
-        shown = ids if tokenizer is None else tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        shown = (
+            ids if tokenizer is None else tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        )
         yield list(STYLES)[fates[begin]], repr(shown) + more
 
 
 def show_data(settings: Settings, show: int) -> None:
-    sources, console = Sources(settings), Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    sources, console = (
+        Sources(settings),
+        Console(markup=False, highlight=False, emoji=False, soft_wrap=True),
+    )
     length = sequence_length(sources, settings.device or choose_device(None, 1, False))
     corpus = sources.data
     samples = pack(corpus, length, None)
@@ -60,7 +67,11 @@ def show_data(settings: Settings, show: int) -> None:
         console.print(f"{name:10} {figures}")
     for line in samples.describe(settings.data):
         console.print(f"{'mix':10} {one_line(line)}")
-    tokenizer = load_tokenizer(sources.tokenizer_files) if show and is_tokenizer(sources.tokenizer_files) else None
+    tokenizer = (
+        load_tokenizer(sources.tokenizer_files)
+        if show and is_tokenizer(sources.tokenizer_files)
+        else None
+    )
     for number, onset in enumerate(corpus.onsets()[:show]):
         document = corpus.document(number)
         kept = len(document) if onset == PLAIN else length if onset < length else 0

@@ -24,14 +24,20 @@ def _option(name: str) -> Any:
     elif typing.get_origin(kind) is tuple:
         numbers = typing.get_args(kind)[0] is float
         kind, metavar = (list[float], "NUMBER...") if numbers else (list[str], "PATH...")
-    text = field.description + ("" if field.default in (None, ()) or kind is bool else f" By default {field.default}.")
+    text = field.description + (
+        "" if field.default in (None, ()) or kind is bool else f" By default {field.default}."
+    )
     spelling = f"{flag}/--no-{flag[2:]}" if kind is bool and not field.exclude else flag
     return Annotated[kind | None, typer.Option(spelling, help=text, metavar=metavar)]
 
 
 def with_settings(names: Iterable[str]) -> Callable[[Command], Command]:
     """The command's first parameter gets the settings. A flag defaults to None, so that it yields to the TOML file."""
-    options = {"config": Annotated[Path | None, typer.Option(help="A TOML file of train's settings. Flags win.")]}
+    options = {
+        "config": Annotated[
+            Path | None, typer.Option(help="A TOML file of train's settings. Flags win.")
+        ]
+    }
     options |= {name: _option(name) for name in names}
 
     def decorate(command: Command) -> Command:
@@ -39,10 +45,19 @@ def with_settings(names: Iterable[str]) -> Callable[[Command], Command]:
 
         def call(config: Path | None = None, **flags: Any) -> None:
             others = {each.name: flags.pop(each.name) for each in own}
-            command(combine({name: v for name, v in flags.items() if v not in (None, [])}, config), **others)
+            command(
+                combine({name: v for name, v in flags.items() if v not in (None, [])}, config),
+                **others,
+            )
 
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        parameters = [*(inspect.Parameter(name, kind, default=None, annotation=a) for name, a in options.items()), *own]
+        parameters = [
+            *(
+                inspect.Parameter(name, kind, default=None, annotation=a)
+                for name, a in options.items()
+            ),
+            *own,
+        ]
         call.__name__, call.__doc__ = command.__name__, command.__doc__
         call.__annotations__ = {each.name: each.annotation for each in parameters}
         vars(call)["__signature__"] = inspect.Signature(parameters)

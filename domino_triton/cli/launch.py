@@ -27,7 +27,9 @@ def preload(*modules: str) -> None:
     gets the real environment back before it runs anything. It is deaf to signals, which a scheduler sends to every
     process of a job: the ranks would be taken for dead with it, in the middle of their save.
     """
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # Asking for a GPU then does not start CUDA.
+    os.environ.setdefault(
+        "PYTORCH_NVML_BASED_CUDA_CHECK", "1"
+    )  # Asking for a GPU then does not start CUDA.
     multiprocessing.set_forkserver_preload(list(modules))
     visible = os.environ.get(VISIBLE)
     os.environ[VISIBLE] = ""
@@ -47,7 +49,9 @@ def _finish(status: int) -> NoReturn:
     os._exit(status)
 
 
-def _perform(function: Callable[..., int | None], arguments: Sequence[Any], report: Callable[[str], None]) -> int:
+def _perform(
+    function: Callable[..., int | None], arguments: Sequence[Any], report: Callable[[str], None]
+) -> int:
     import torch.distributed as dist
 
     try:
@@ -65,7 +69,10 @@ def _perform(function: Callable[..., int | None], arguments: Sequence[Any], repo
 
 
 def _rank(
-    function: Callable[..., int | None], arguments: Sequence[Any], environment: dict[str, str], pipe: Connection
+    function: Callable[..., int | None],
+    arguments: Sequence[Any],
+    environment: dict[str, str],
+    pipe: Connection,
 ) -> None:
     import torch
 
@@ -75,7 +82,9 @@ def _rank(
     os.environ.update(environment)
     die_with_parent()
     if "OMP_NUM_THREADS" not in environment:
-        torch.set_num_threads(max(len(os.sched_getaffinity(0)) // int(environment["WORLD_SIZE"]), 1))
+        torch.set_num_threads(
+            max(len(os.sched_getaffinity(0)) // int(environment["WORLD_SIZE"]), 1)
+        )
     plain_warnings()
     _finish(_perform(function, arguments, pipe.send))
 
@@ -89,7 +98,9 @@ def _supervise(processes: list[Any], pipes: list[Connection]) -> int:
             rank = alive.pop(sentinel)
             processes[rank].join()
             if code := processes[rank].exitcode:
-                message = f"rank {rank} was ended by {signal.Signals(-code).name}" if code < 0 else None
+                message = (
+                    f"rank {rank} was ended by {signal.Signals(-code).name}" if code < 0 else None
+                )
                 message = pipes[rank].recv() if pipes[rank].poll() else message
                 follows = "a peer has died" in (message or "") and any(
                     "was ended" not in m and "a peer" not in m for m in said
@@ -98,23 +109,44 @@ def _supervise(processes: list[Any], pipes: list[Connection]) -> int:
                     said.add(message)
                     complain(message)
                 status = status or (code if code > 0 else 128 - code)
-                deadline = deadline or (0.0 if code > 128 else time.monotonic() + GRACE)  # Over 128: an agreed stop.
+                deadline = deadline or (
+                    0.0 if code > 128 else time.monotonic() + GRACE
+                )  # Over 128: an agreed stop.
     return status
 
 
-def launch(function: Callable[..., int | None], arguments: Sequence[Any], ranks: int, inline: bool = True) -> int:
+def launch(
+    function: Callable[..., int | None], arguments: Sequence[Any], ranks: int, inline: bool = True
+) -> int:
     """Returns the exit status. No rank outlives the call or this process. With `inline`, one rank is this process."""
     if "RANK" in os.environ or (ranks == 1 and inline):
         return _perform(function, arguments, complain)
     if ranks > MOST_RANKS:
-        raise ValueError(f"{ranks} ranks are over the limit of {MOST_RANKS} on one machine; start them with a launcher")
+        raise ValueError(
+            f"{ranks} ranks are over the limit of {MOST_RANKS} on one machine; start them with a launcher"
+        )
     import torch.distributed as dist
 
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
-    store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-    common = {"GLOO_SOCKET_IFNAME": "lo", **os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    common |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    store = dist.TCPStore(
+        "127.0.0.1",
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    common = {
+        "GLOO_SOCKET_IFNAME": "lo",
+        **os.environ,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+    }
+    common |= {
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(ranks),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+    }
     context, processes = multiprocessing.get_context("forkserver"), list[Any]()
     pipes = [context.Pipe(duplex=False) for _ in range(ranks)]
 
@@ -127,7 +159,11 @@ def launch(function: Callable[..., int | None], arguments: Sequence[Any], ranks:
     try:
         for rank, (_, pipe) in enumerate(pipes):
             environment = common | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-            (process := context.Process(target=_rank, args=(function, arguments, environment, pipe))).start()
+            (
+                process := context.Process(
+                    target=_rank, args=(function, arguments, environment, pipe)
+                )
+            ).start()
             processes.append(process)
         return _supervise(processes, [pipe for pipe, _ in pipes])
     finally:

@@ -54,7 +54,12 @@ def _measure(trial: Trial, link: Link | None, device: str, share_gpu: bool, out:
     if link and device == "cpu":
         report.link = f"gloo with an emulated link: {link.name}"
     report.link = one_line(report.link) + (", ranks sharing one card" if ranks.shared_gpu else "")
-    report.details = {"model": trial.model, "tp": trial.tp, "batch": ids.shape[0], "seq": ids.shape[1]}
+    report.details = {
+        "model": trial.model,
+        "tp": trial.tp,
+        "batch": ids.shape[0],
+        "seq": ids.shape[1],
+    }
     if dist.get_rank() == 0:
         with replacing(out) as replacement:
             report.save(replacement.staging)
@@ -64,7 +69,9 @@ def _measure(trial: Trial, link: Link | None, device: str, share_gpu: bool, out:
         print(one_line(f"wrote overlap.json, timeline.png and trace.json to {out}"))
 
 
-def show_overlap(trial: Trial, link_name: str | None, device: str | None, share_gpu: bool, out: Path) -> int:
+def show_overlap(
+    trial: Trial, link_name: str | None, device: str | None, share_gpu: bool, out: Path
+) -> int:
     """With a link on a GPU, this one process plays one rank."""
     link = find_link(link_name) if link_name else None
     alone = link is not None and choose_device(device, 1, False) == "cuda"

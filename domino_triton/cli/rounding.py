@@ -42,6 +42,10 @@ def round_to_fp8(model: Any) -> Any:
     from transformers.pytorch_utils import Conv1D
 
     for name, layer in model.named_modules():
-        if isinstance(layer, nn.Linear | Conv1D) and layer is not model.get_output_embeddings() and "lora_" not in name:
+        if (
+            isinstance(layer, nn.Linear | Conv1D)
+            and layer is not model.get_output_embeddings()
+            and "lora_" not in name
+        ):
             layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
     return model

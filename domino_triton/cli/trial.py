@@ -45,7 +45,9 @@ class Trial:
         tp = split_ranks(tp if "RANK" in os.environ else tp or 2, None)[0]
         if layers and layers > (depth := load_config(model).num_hidden_layers):
             raise ValueError(f"--layers {layers} is more than this model's {depth} layers")
-        config = load_config(model, **(overrides := {"num_hidden_layers": layers} if layers else {}))
+        config = load_config(
+            model, **(overrides := {"num_hidden_layers": layers} if layers else {})
+        )
         outline(config, tp, precision=(chosen := None if precision == "auto" else precision))
         shape = batch, min(seq, config.max_position_embeddings)
         return cls(model, overrides, config, tp, Overlap(chunks) if chunks else None, shape, chosen)

@@ -24,7 +24,9 @@ from ..tuning.suites import describe_kernels
 from .rounding import round_to_fp8
 from .trial import Trial
 
-FP32_LIMIT = 1e-3  # Rounding alone gives up to 6e-5 in distilgpt2, and may give more in a larger model.
+FP32_LIMIT = (
+    1e-3  # Rounding alone gives up to 6e-5 in distilgpt2, and may give more in a larger model.
+)
 LOSS_LIMIT = 5e-2  # In fp8 the gradients' limit can be ten times that, and would let any loss pass.
 
 
@@ -43,7 +45,9 @@ class SameExperts(TorchFunctionMode):
     def __init__(self, router_logits: Sequence[Tensor]) -> None:
         self.logits = itertools.cycle(router_logits)
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         result = function(*args, **kwargs or {})
         if function not in (torch.topk, Tensor.topk):
             return result
@@ -53,20 +57,34 @@ class SameExperts(TorchFunctionMode):
 
 def errors(got: Result, want: Result) -> dict[str, float]:
     """Relative. A gradient that should be zero is measured against a small share of the whole norm."""
-    floor = 1e-4 * sum(gradient.square().sum().item() for gradient in want.gradients.values()) ** 0.5
-    pairs = {name: (got.gradients[name], gradient, floor) for name, gradient in want.gradients.items()}
+    floor = (
+        1e-4 * sum(gradient.square().sum().item() for gradient in want.gradients.values()) ** 0.5
+    )
+    pairs = {
+        name: (got.gradients[name], gradient, floor) for name, gradient in want.gradients.items()
+    }
     if got.router_logits is not None and want.router_logits is not None:
         pairs["router logits"] = got.router_logits, want.router_logits, 1e-30
     found = {"loss": abs(got.loss - want.loss) / abs(want.loss)}
     for name, (ours, theirs, least) in pairs.items():
-        found[name] = ((ours.float() - theirs).norm() / theirs.norm().clamp(min=least)).nan_to_num(torch.inf).item()
+        found[name] = (
+            ((ours.float() - theirs).norm() / theirs.norm().clamp(min=least))
+            .nan_to_num(torch.inf)
+            .item()
+        )
     return found
 
 
-def _backward(out: Any, batch: dict[str, Any], scale: float, gradients: Callable[[], dict[str, Tensor]]) -> Result:
+def _backward(
+    out: Any, batch: dict[str, Any], scale: float, gradients: Callable[[], dict[str, Tensor]]
+) -> Result:
     out.loss.mul(scale).backward()
     logits, real = out.get("router_logits"), batch["attention_mask"].flatten().bool()
-    return Result(out.loss.item(), gradients(), torch.stack(logits).detach()[:, real].float() if logits else None)
+    return Result(
+        out.loss.item(),
+        gradients(),
+        torch.stack(logits).detach()[:, real].float() if logits else None,
+    )
 
 
 def _reference(
@@ -85,33 +103,61 @@ def _reference(
     logging.disable_progress_bar()
     # Its other attention leaves out a soft cap, and its other experts need aligned sizes.
     options = {"dtype": dtype, "experts_implementation": "eager"}
-    options |= {"attn_implementation": "eager"} if getattr(trial.config, "attn_logit_softcapping", None) else {}
+    options |= (
+        {"attn_implementation": "eager"}
+        if getattr(trial.config, "attn_logit_softcapping", None)
+        else {}
+    )
     if weights is None:
         config = AutoConfig.from_pretrained(folder := fetch(trial.model, list(WEIGHTS)))
         config.get_text_config().update(trial.overrides)
-        model = AutoModelForCausalLM.from_pretrained(folder, config=config, use_safetensors=True, **options)
+        model = AutoModelForCausalLM.from_pretrained(
+            folder, config=config, use_safetensors=True, **options
+        )
     else:
-        (config := AutoConfig.for_model(**copy.deepcopy(PRESETS[trial.model]))).update(trial.overrides)
+        (config := AutoConfig.for_model(**copy.deepcopy(PRESETS[trial.model]))).update(
+            trial.overrides
+        )
         (model := AutoModelForCausalLM.from_config(config, **options)).load_state_dict(weights)
     parameters = text_tensors(dict(model.to(batch["input_ids"].device).eval().named_parameters()))
     with routing:
         out = (round_to_fp8(model) if fp8 else model)(**batch)
-    return _backward(out, batch, scale, lambda: {name: p.grad.float().cpu() for name, p in parameters.items()})
+    return _backward(
+        out, batch, scale, lambda: {name: p.grad.float().cpu() for name, p in parameters.items()}
+    )
 
 
 def agrees(
-    trial: Trial, ranks: Ranks, dtype_name: str, recompute: str, say: Callable[[str], None], listed: int
+    trial: Trial,
+    ranks: Ranks,
+    dtype_name: str,
+    recompute: str,
+    say: Callable[[str], None],
+    listed: int,
 ) -> bool:
     """Collective. Only the first rank compares; it names the `listed` worst gradients."""
     dtype, preset = getattr(torch, dtype_name), is_preset(trial.model)
     if not preset:
-        plain_weights(trial.model, trial.config)  # It refuses a folder that holds more than the config describes.
-    options: dict[str, Any] = {"dtype": dtype, "overlap": trial.overlap, "recompute": recompute, **trial.overrides}
-    model = (from_config if preset else from_pretrained)(trial.model, ranks, precision=trial.precision, **options)
+        plain_weights(
+            trial.model, trial.config
+        )  # It refuses a folder that holds more than the config describes.
+    options: dict[str, Any] = {
+        "dtype": dtype,
+        "overlap": trial.overlap,
+        "recompute": recompute,
+        **trial.overrides,
+    }
+    model = (from_config if preset else from_pretrained)(
+        trial.model, ranks, precision=trial.precision, **options
+    )
     ids, scale = trial.tokens(ranks.device), 256.0 if dtype == torch.float16 else 1.0
     mask = torch.ones_like(ids)
     mask[-1, max(ids.shape[1] * 2 // 3, 2) :] = 0
-    batch: dict[str, Any] = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+    batch: dict[str, Any] = {
+        "input_ids": ids,
+        "attention_mask": mask,
+        "labels": ids.masked_fill(mask == 0, -100),
+    }
     batch |= {"output_router_logits": True} if model.has_experts else {}
     ours = _backward(out := model.eval()(**batch), batch, scale, partial(full_gradients, model))
     routing = SameExperts([logits.detach() for logits in out.router_logits or ()])
@@ -127,21 +173,38 @@ def agrees(
     del model, out
     want, limit = _reference(trial, weights, batch, routing, torch.float32, scale), FP32_LIMIT
     if trial.precision == "fp8":
-        theirs = max(errors(_reference(trial, weights, batch, routing, dtype, scale, fp8=True), want).values())
-        say(f"transformers' worst error with its layers rounded to fp8 is {theirs:.1e}; ours may be 1.5 times that")
+        theirs = max(
+            errors(
+                _reference(trial, weights, batch, routing, dtype, scale, fp8=True), want
+            ).values()
+        )
+        say(
+            f"transformers' worst error with its layers rounded to fp8 is {theirs:.1e}; ours may be 1.5 times that"
+        )
         limit = 1.5 * theirs
     elif (narrow := "bfloat16" if trial.precision else dtype_name) != "float32":
-        theirs = max(errors(_reference(trial, weights, batch, routing, getattr(torch, narrow), scale), want).values())
-        say(f"transformers' own worst error in {narrow} is {theirs:.1e}; ours may be three times that")
+        theirs = max(
+            errors(
+                _reference(trial, weights, batch, routing, getattr(torch, narrow), scale), want
+            ).values()
+        )
+        say(
+            f"transformers' own worst error in {narrow} is {theirs:.1e}; ours may be three times that"
+        )
         limit = max(3 * theirs, limit)
     found = errors(ours, want)
     say(f"loss {ours.loss:.6f}, and {want.loss:.6f} in transformers")
     if "router logits" in found:
-        say(f"relative error of the router logits {found['router logits']:.1e}; both sides take our experts")
+        say(
+            f"relative error of the router logits {found['router logits']:.1e}; both sides take our experts"
+        )
     say(f"worst relative errors of {len(want.gradients)} gradients:")
     for name in sorted(want.gradients, key=found.__getitem__, reverse=True)[:listed]:
         say(f"  {found[name]:.1e}  {name}")
-    passed = all(error <= limit < float("inf") for error in found.values()) and found["loss"] <= LOSS_LIMIT
+    passed = (
+        all(error <= limit < float("inf") for error in found.values())
+        and found["loss"] <= LOSS_LIMIT
+    )
     of_loss = f", and {LOSS_LIMIT:.0e} for the loss" * (limit > LOSS_LIMIT)
     say(f"{'passed' if passed else 'FAILED'}: the limit is {limit:.1e}{of_loss}")
     return passed

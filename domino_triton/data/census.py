@@ -42,12 +42,17 @@ class Census:
 
     def check(self, flag: str) -> None:
         """Warns of what is cut or left out, and refuses if that is everything."""
-        of_all, way_out = f"of the {self.examples:,} example(s) in {flag}", f"the longest needs --seq {self.longest}"
+        of_all, way_out = (
+            f"of the {self.examples:,} example(s) in {flag}",
+            f"the longest needs --seq {self.longest}",
+        )
         if not self.rows and self.lost:
             cause = f"{self.lost:,} {of_all} have a prompt longer than --seq {self.length}"
             raise ValueError(f"nothing is left to learn: {cause}; {way_out}")
         if not self.rows:
-            raise ValueError(f"nothing is left to learn: none {of_all} has a token that carries a loss")
+            raise ValueError(
+                f"nothing is left to learn: none {of_all} has a token that carries a loss"
+            )
         if self.cut or self.lost:
             fates = [
                 *[f"{self.cut:,} cut at the row's end"] * bool(self.cut),
@@ -56,7 +61,10 @@ class Census:
             too_long = f"{self.cut + self.lost:,} {of_all} are longer than --seq {self.length}"
             warnings.warn(f"{too_long}: {', and '.join(fates)}; {way_out}", stacklevel=1)
         if self.idle:
-            warnings.warn(f"left out {self.idle:,} {of_all}, which have no token that carries a loss", stacklevel=1)
+            warnings.warn(
+                f"left out {self.idle:,} {of_all}, which have no token that carries a loss",
+                stacklevel=1,
+            )
 
 
 def longest_example(corpus: Corpus) -> int:
@@ -70,7 +78,10 @@ def learnt_tokens(samples: Packed) -> int:
     corpus, block = samples.corpus, 2**24
     lengths, onsets, count = corpus.lengths(), corpus.onsets(), 0
     for tokens, bounds in corpus.arrays:
-        count += sum(int(np.count_nonzero(tokens[at : at + block] >= 0)) for at in range(0, len(tokens), block))
+        count += sum(
+            int(np.count_nonzero(tokens[at : at + block] >= 0))
+            for at in range(0, len(tokens), block)
+        )
         count -= int(np.count_nonzero(tokens[bounds[:-1]] >= 0))
     for number in np.flatnonzero((onsets != PLAIN) & (lengths > samples.length)):
         count -= int(np.count_nonzero(corpus.document(int(number))[samples.length :] >= 0))

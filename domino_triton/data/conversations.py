@@ -7,10 +7,25 @@ from .fields import nested, present, string
 from .loss_flags import message_is_learnt, refuse_flags_on_parts
 
 Message = dict[str, Any]
-ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
-ROLES |= {"function_call": "assistant", "observation": "tool", "function": "tool", "function_response": "tool"}
+ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+}
+ROLES |= {
+    "function_call": "assistant",
+    "observation": "tool",
+    "function": "tool",
+    "function_response": "tool",
+}
 KNOWN_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython", "environment"}
-REASONING = ("reasoning_content", "thinking", "reasoning")  # Templates read the first or the second.
+REASONING = (
+    "reasoning_content",
+    "thinking",
+    "reasoning",
+)  # Templates read the first or the second.
 
 
 class Conversation(NamedTuple):
@@ -25,7 +40,11 @@ def function_of(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
-    return call | changes if function_of(call) is call else call | {"function": call["function"] | changes}
+    return (
+        call | changes
+        if function_of(call) is call
+        else call | {"function": call["function"] | changes}
+    )
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:
@@ -48,7 +67,9 @@ def _message(given: Any, where: str) -> Message:
     if bare := message.pop("content" if role == "function_call" else "function_call", None):
         functions = nested(bare, (dict, list), "a function call", where)
         functions = functions if isinstance(functions, list) else [functions]
-        message["tool_calls"] = [{"type": "function", "function": function} for function in functions]
+        message["tool_calls"] = [
+            {"type": "function", "function": function} for function in functions
+        ]
     if calls := nested(message.pop("tool_calls", None) or [], list, "'tool_calls'", where):
         message["tool_calls"] = [_call(call, where) for call in calls]
     if field := next((field for field in REASONING if message.get(field)), None):
@@ -58,13 +79,19 @@ def _message(given: Any, where: str) -> Message:
     if calls or field:
         message.setdefault("content", "")
     role = ROLES.get(role, role)
-    if role == "tool" and not isinstance(content := message.get("content", ""), str) and not _is_parts(content):
+    if (
+        role == "tool"
+        and not isinstance(content := message.get("content", ""), str)
+        and not _is_parts(content)
+    ):
         message["content"] = json.dumps(content, ensure_ascii=False)
     return message | {"role": role, "content": string(message, "content", where)}
 
 
 def _is_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content)
+    return isinstance(content, list) and all(
+        isinstance(part, dict) and "text" in part for part in content
+    )
 
 
 def messages_of(value: Any, field: str, where: str) -> list[Message]:
@@ -82,11 +109,15 @@ def _with_system(messages: list[Message], record: dict[str, Any], where: str) ->
     if all(message["role"] != "system" for message in messages):
         return [{"role": "system", "content": system}, *messages]
     if not any(system.strip() in message["content"] for message in messages):
-        raise ValueError(f"{where}: 'system' differs from the system message among the messages; keep one of them")
+        raise ValueError(
+            f"{where}: 'system' differs from the system message among the messages; keep one of them"
+        )
     return messages
 
 
-def conversation_of(given: list[Message], record: dict[str, Any], where: str, context: int = 0) -> Conversation:
+def conversation_of(
+    given: list[Message], record: dict[str, Any], where: str, context: int = 0
+) -> Conversation:
     """No reply among the first `context` messages is learnt. `record` may add a system prompt, tools and documents.
 
     An empty reply is context too, since it would only teach the model to stop at once.
@@ -95,11 +126,17 @@ def conversation_of(given: list[Message], record: dict[str, Any], where: str, co
     context += len(messages) - len(given)
     flagged = [message_is_learnt(message, where) for message in messages]
     if all(message["role"] != "assistant" for message in messages[context:]):
-        raise ValueError(f"{where}: no message has the role 'assistant', so there is nothing to learn")
-    learnt = [n for n in range(context, len(messages)) if flagged[n] and _says_something(messages[n])]
+        raise ValueError(
+            f"{where}: no message has the role 'assistant', so there is nothing to learn"
+        )
+    learnt = [
+        n for n in range(context, len(messages)) if flagged[n] and _says_something(messages[n])
+    ]
     for message in messages:
         message.pop("weight", None)
-    options = nested(record.get("chat_template_kwargs") or {}, dict, "'chat_template_kwargs'", where)
+    options = nested(
+        record.get("chat_template_kwargs") or {}, dict, "'chat_template_kwargs'", where
+    )
     tools = nested(record.get("tools") or [], (list, dict), "'tools'", where)
     if functions := nested(record.get("functions") or [], list, "'functions'", where):
         tools = tools or [{"type": "function", "function": function} for function in functions]

@@ -26,7 +26,9 @@ class Corpus:
 
     parts: list[Path]  # folders in the cache, and .idx files
     summaries: list[Summary]  # of each part
-    sets: list["Corpus"] = field(default_factory=list)  # where it is a mix: the same parts, by data set
+    sets: list["Corpus"] = field(
+        default_factory=list
+    )  # where it is a mix: the same parts, by data set
     weights: Sequence[float] = ()
 
     @classmethod
@@ -40,12 +42,16 @@ class Corpus:
         if self.sets:
             shares = [round(weight / sum(self.weights), 12) for weight in self.weights]
             return zlib.crc32(repr([[each.fingerprint for each in self.sets], shares]).encode())
-        return zlib.crc32(repr([(each["checksum"], each.get("layout")) for each in self.summaries]).encode())
+        return zlib.crc32(
+            repr([(each["checksum"], each.get("layout")) for each in self.summaries]).encode()
+        )
 
     @property
     def stops(self) -> list[int]:
         """The tokens that end what the model learns to write."""
-        return list(dict.fromkeys(token for each in self.summaries for token in each.get("stops", ())))
+        return list(
+            dict.fromkeys(token for each in self.summaries for token in each.get("stops", ()))
+        )
 
     @property
     def control_tokens(self) -> list[int]:
@@ -84,7 +90,9 @@ class Corpus:
         """For each document, the place of its first learnt token; PLAIN for text, which may run across rows."""
         return np.concatenate(
             [
-                np.fromfile(part / "onsets", "<i4") if part.is_dir() else np.full(len(bounds) - 1, PLAIN, np.int32)
+                np.fromfile(part / "onsets", "<i4")
+                if part.is_dir()
+                else np.full(len(bounds) - 1, PLAIN, np.int32)
                 for part, (_, bounds) in zip(self.parts, self.arrays, strict=True)
             ]
         )
@@ -99,13 +107,21 @@ def _write_tokens(files: Sequence[DataFile], how: Tokenizing, entry: Path) -> Su
     tokenizer = load_tokenizer(how.tokenizer_files) if is_tokenizer(how.tokenizer_files) else None
     encoder = Encoder(tokenizer, how)
     columns = [field_name(how.column)] if how.column else COLUMNS
-    records = (record for file in files for record in read_records(file, columns, alone=len(files) == 1))
+    records = (
+        record for file in files for record in read_records(file, columns, alone=len(files) == 1)
+    )
     try:
-        summary = write_batches(in_parallel(encoder, in_batches(records, lambda record: record.size)), entry)
+        summary = write_batches(
+            in_parallel(encoder, in_batches(records, lambda record: record.size)), entry
+        )
     except RecursionError:  # on its way to a worker
-        raise ValueError(f"a record of {files[0].path}, or of a file after it, is nested too deeply") from None
+        raise ValueError(
+            f"a record of {files[0].path}, or of a file after it, is nested too deeply"
+        ) from None
     if summary["tokens"] < 2:
-        raise ValueError("; ".join([f"{files[0].path} holds no text to train on", *summary["notes"]]))
+        raise ValueError(
+            "; ".join([f"{files[0].path} holds no text to train on", *summary["notes"]])
+        )
     return summary | {"stops": list(dict.fromkeys(summary["stops"] + encoder.closing))}
 
 
@@ -120,14 +136,18 @@ def prepare_corpus(files: Sequence[DataFile], how: Tokenizing) -> Corpus:
     if texts := [file for file in files if file.kind != "indexed"]:
         tokenizer = [(name, zlib.crc32(data)) for name, data in sorted(how.tokenizer_files.items())]
         key = how._replace(tokenizer_files={}), tokenizer, [file.kind for file in texts]
-        entry, summary = cached([file.path for file in texts], key, partial(_write_tokens, texts, how))
+        entry, summary = cached(
+            [file.path for file in texts], key, partial(_write_tokens, texts, how)
+        )
         corpus.parts.append(entry)
         corpus.summaries.append(summary)
         for note in summary["notes"]:
             warnings.warn(note, stacklevel=1)
     for index in (file.path for file in files if file.kind == "indexed"):
         open_indexed(index)
-        _, summary = cached([index, partner(index, ".bin")], how.vocabulary, partial(_scan, index, how.vocabulary))
+        _, summary = cached(
+            [index, partner(index, ".bin")], how.vocabulary, partial(_scan, index, how.vocabulary)
+        )
         corpus.parts.append(index)
         corpus.summaries.append(summary)
     return corpus

@@ -21,7 +21,18 @@ OUTPUTS = ("output", "response")
 MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
 TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", "special_tokens_mask", *MASKS)
 FORMS = (*CHATS, *TEXTS, "prompt", "completion", "instruction", "input_ids")
-COLUMNS = (*FORMS, *OUTPUTS, *TOKEN_FIELDS, "input", "context", "history", "system", "tools", "chosen", "rejected")
+COLUMNS = (
+    *FORMS,
+    *OUTPUTS,
+    *TOKEN_FIELDS,
+    "input",
+    "context",
+    "history",
+    "system",
+    "tools",
+    "chosen",
+    "rejected",
+)
 _SPELLED_LIST = re.compile(r"\s*([\[(]|-?\d+[\s,;]+-?\d)")
 _SPELLED_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
 
@@ -29,7 +40,9 @@ _SPELLED_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
 class Example(NamedTuple):
     text: str
     where: str
-    learnt: list[Span] | None = None  # character ranges, in order; None is plain text, which may run across rows
+    learnt: list[Span] | None = (
+        None  # character ranges, in order; None is plain text, which may run across rows
+    )
     first: bool = True  # whether it begins a document, and whether it ends one
     last: bool = True
     templated: bool = False  # A chat template brings its own special tokens.
@@ -49,12 +62,16 @@ class NoExample(NamedTuple):
     why: str  # follows "left out 3 record(s)"
 
 
-def _integers(record: dict[str, Any], field: str, where: str, count: int | None = None) -> np.ndarray:
+def _integers(
+    record: dict[str, Any], field: str, where: str, count: int | None = None
+) -> np.ndarray:
     values = nested(record[field], list, repr(field), where)
     if not set(map(type, values)) <= {int, bool} or max(map(abs, values), default=0) >= 2**31:
         raise ValueError(f"{where}: {field!r} must be a flat list of whole numbers below 2**31")
     if count not in (None, len(values)):
-        raise ValueError(f"{where}: {field!r} has {len(values)} entries, and 'input_ids' has {count}")
+        raise ValueError(
+            f"{where}: {field!r} has {len(values)} entries, and 'input_ids' has {count}"
+        )
     return np.array(values, np.int32)
 
 
@@ -72,19 +89,30 @@ def _is_blank(record: dict[str, Any], field: str) -> bool:
 def _tokenized(record: dict[str, Any], where: str) -> Tokenized:
     ids = _integers(record, "input_ids", where)
     given = {
-        f: _integers(record, f, where, len(ids)) for f in ("attention_mask", "labels", *MASKS) if _is_list(record, f)
+        f: _integers(record, f, where, len(ids))
+        for f in ("attention_mask", "labels", *MASKS)
+        if _is_list(record, f)
     }
     packed = _is_list(record, "seq_lengths") and len(_integers(record, "seq_lengths", where)) > 1
     if _is_list(record, "position_ids"):
         positions = _integers(record, "position_ids", where, len(ids))
-        packed |= bool((np.diff(positions[given.get("attention_mask", np.ones_like(ids)) != 0]) != 1).any())
+        packed |= bool(
+            (np.diff(positions[given.get("attention_mask", np.ones_like(ids)) != 0]) != 1).any()
+        )
     if packed:
-        raise ValueError(f"{where}: its positions show that it is packed already; give each document as a record")
-    real, flags = given.get("attention_mask", np.ones_like(ids)) != 0, [given[f] != 0 for f in MASKS if f in given]
+        raise ValueError(
+            f"{where}: its positions show that it is packed already; give each document as a record"
+        )
+    real, flags = (
+        given.get("attention_mask", np.ones_like(ids)) != 0,
+        [given[f] != 0 for f in MASKS if f in given],
+    )
     if (labels := given.get("labels")) is not None:
         if len(odd := np.flatnonzero((labels != -100) & (labels != ids) & real)):
             found = f"label {labels[odd[0]]} stands at token {ids[odd[0]]}"
-            raise ValueError(f"{where}: {found}; 'labels' must be 'input_ids', not shifted, with -100 for context")
+            raise ValueError(
+                f"{where}: {found}; 'labels' must be 'input_ids', not shifted, with -100 for context"
+            )
         flags.append(labels != -100)
     if len(negative := ids[(ids < 0) & real]):
         raise ValueError(f"{where}: token {negative[0]} is negative")
@@ -98,13 +126,18 @@ def _pair(prompt: str, completion: str, where: str) -> Example:
 def _are_messages(value: Any) -> bool:
     if isinstance(value, str):  # as a table holds them
         return bool(_SPELLED_MESSAGES.match(value)) and value.rstrip().endswith("]")
-    return isinstance(value, list) and any(isinstance(m, dict) and m.keys() & {"role", "from"} for m in value)
+    return isinstance(value, list) and any(
+        isinstance(m, dict) and m.keys() & {"role", "from"} for m in value
+    )
 
 
 def _once_a_table(record: dict[str, Any]) -> bool:
     """JSON written from a table keeps its filled-in nulls, and shows it by a user's message with null tool calls."""
     messages = messages if isinstance(messages := record.get("messages"), list) else []
-    return any(isinstance(m, dict) and m.get("role") == "user" and m.get("tool_calls", 0) is None for m in messages)
+    return any(
+        isinstance(m, dict) and m.get("role") == "user" and m.get("tool_calls", 0) is None
+        for m in messages
+    )
 
 
 def _form_of(record: dict[str, Any], empty: set[str]) -> str | None:
@@ -112,12 +145,19 @@ def _form_of(record: dict[str, Any], empty: set[str]) -> str | None:
 
     Where a record has several forms, the one that says most of what to learn is taken.
     """
-    text = next((field for field in TEXTS if field in record and (field == "text" or "role" not in record)), None)
-    if not _is_blank(record, "input_ids") and any(_is_list(record, field) for field in ("labels", *MASKS)):
+    text = next(
+        (field for field in TEXTS if field in record and (field == "text" or "role" not in record)),
+        None,
+    )
+    if not _is_blank(record, "input_ids") and any(
+        _is_list(record, field) for field in ("labels", *MASKS)
+    ):
         return "input_ids"
     if chat := next((field for field in CHATS if record.get(field, "") != ""), None):
         return chat
-    if {"prompt", "completion"} <= record.keys() and (record["prompt"] or record["completion"] or not text):
+    if {"prompt", "completion"} <= record.keys() and (
+        record["prompt"] or record["completion"] or not text
+    ):
         return "prompt"
     if record.get("instruction", "") != "" and record.keys() & set(OUTPUTS):
         return "instruction"
@@ -142,7 +182,9 @@ class Examples:
     def _chat(self, chat: Conversation, field: str, where: str) -> Example:
         if not self._has_template:
             way_out = "give --chat-template a Jinja file, a chat model's name, or chatml"
-            raise ValueError(f"{where}: {field!r} needs a chat template, and this tokenizer has none; {way_out}")
+            raise ValueError(
+                f"{where}: {field!r} needs a chat template, and this tokenizer has none; {way_out}"
+            )
         template = self._template(self.tokenizer.get_chat_template(None, chat.options.get("tools")))
         text, spans, stops = template.render(chat, where)
         return Example(text, where, spans, templated=True, stops=stops)
@@ -151,18 +193,30 @@ class Examples:
         messages = messages_of(record[field], field, where)
         if not messages or messages[-1]["role"] != "assistant":
             refuse_preferences(record, where)
-            if apart := next((name for name in ("completion", *OUTPUTS) if not _is_blank(record, name)), None):
+            if apart := next(
+                (name for name in ("completion", *OUTPUTS) if not _is_blank(record, name)), None
+            ):
                 raise ValueError(
                     f"{where}: {apart!r} would not be learnt; add it to {field!r} as the assistant's reply"
                 )
         chat = conversation_of(messages, record, where)
-        refuse_unread(record, ("system", "history"), [each["content"] for each in chat.messages], where)
+        refuse_unread(
+            record, ("system", "history"), [each["content"] for each in chat.messages], where
+        )
         return self._chat(chat, field, where)
 
     def _prompted(self, record: dict[str, Any], where: str) -> Example:
         if not any(_are_messages(record.get(field)) for field in ("prompt", "completion")):
-            prompt, completion = string(record, "prompt", where), string(record, "completion", where)
-            refuse_unread(record, ("system", "history", "input", "context", "instruction", "tools"), [prompt], where)
+            prompt, completion = (
+                string(record, "prompt", where),
+                string(record, "completion", where),
+            )
+            refuse_unread(
+                record,
+                ("system", "history", "input", "context", "instruction", "tools"),
+                [prompt],
+                where,
+            )
             return _pair(prompt, completion, where)
         before, replies = (
             messages_of(record[field], field, where)
@@ -171,11 +225,20 @@ class Examples:
             for field, role in (("prompt", "user"), ("completion", "assistant"))
         )
         chat = conversation_of(before + replies, record, where, len(before))
-        refuse_unread(record, ("system", "history", "input", "context"), [m["content"] for m in chat.messages], where)
+        refuse_unread(
+            record,
+            ("system", "history", "input", "context"),
+            [m["content"] for m in chat.messages],
+            where,
+        )
         return self._chat(chat, "prompt", where)
 
     def _alpaca(self, record: dict[str, Any], where: str) -> Example:
-        fields = [field for field in ("instruction", "input", "context") if record.get(field, "") not in ("", [])]
+        fields = [
+            field
+            for field in ("instruction", "input", "context")
+            if record.get(field, "") not in ("", [])
+        ]
         request = "\n\n".join(string(record, field, where) for field in fields)
         answer = string(record, _answer_field(record, "instruction"), where)
         history = nested(record.get("history") or [], list, "'history'", where)
@@ -186,14 +249,22 @@ class Examples:
         if not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
             raise ValueError(f"{where}: 'history' must be a list of [instruction, output] pairs")
         texts = [text for turn in (*history, [request, answer]) for text in turn]
-        messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+        messages = [
+            {"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)
+        ]
         chat = conversation_of(messages_of(messages, "history", where), record, where)
         return self._chat(chat, "history" if history else "tools", where)
 
     def _of_column(self, record: dict[str, Any], column: str, where: str) -> Example | NoExample:
-        key = column if column in record else next((k for k in record if field_name(k) == field_name(column)), None)
+        key = (
+            column
+            if column in record
+            else next((k for k in record if field_name(k) == field_name(column)), None)
+        )
         if key is None:
-            raise ValueError(f"{where}: the text column {column!r} is missing; the record has {sorted(record)[:8]}")
+            raise ValueError(
+                f"{where}: the text column {column!r} is missing; the record has {sorted(record)[:8]}"
+            )
         if record[key] is None:
             return NoExample(where, f"whose {column} is empty")
         return Example(string(record, key, where), where)
@@ -207,7 +278,11 @@ class Examples:
         if self.column:
             return self._of_column(value, self.column, where)
         value = with_field_names(value)
-        record = without_nulls(present(value)) if given.columnar or _once_a_table(value) else present(value)
+        record = (
+            without_nulls(present(value))
+            if given.columnar or _once_a_table(value)
+            else present(value)
+        )
         empty = value.keys() - record.keys()
         form = _form_of(record, empty)
         if form not in (*CHATS, "input_ids") and record.keys().isdisjoint(("completion", *OUTPUTS)):
@@ -219,8 +294,12 @@ class Examples:
                 "as plain text"
             )
 
-        per_token = [field for field in TOKEN_FIELDS if "input_ids" in record and _is_list(record, field)]
-        if not record_is_learnt(record, where, per_token, has_reply=form not in (*TEXTS, "input_ids")):
+        per_token = [
+            field for field in TOKEN_FIELDS if "input_ids" in record and _is_list(record, field)
+        ]
+        if not record_is_learnt(
+            record, where, per_token, has_reply=form not in (*TEXTS, "input_ids")
+        ):
             return NoExample(where, "that a field marks as not to be learnt")
         if form == "input_ids":
             return _tokenized(record, where)

@@ -10,7 +10,10 @@ from .records import check_size
 _SYNONYMS = {
     **dict.fromkeys(("inputs", "input_text", "input_data", "user_input"), "input"),
     **dict.fromkeys(("system_prompt", "system_message"), "system"),
-    **{f"{name}_text": name for name in ("instruction", "context", "output", "response", "prompt", "completion")},
+    **{
+        f"{name}_text": name
+        for name in ("instruction", "context", "output", "response", "prompt", "completion")
+    },
 }
 
 
@@ -41,7 +44,9 @@ def encodable(text: str, what: str, where: str) -> str:
 def string(holder: dict[str, Any], field: str, where: str) -> str:
     """A list of text parts counts as their text."""
     value = holder.get(field)
-    if isinstance(value, list) and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in value):
+    if isinstance(value, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in value
+    ):
         value = "".join(part["text"] for part in value)
     if not isinstance(value, str):
         found = "is missing" if value is None else f"is a {type(value).__name__}, not a string"
@@ -56,7 +61,9 @@ def nested(value: Any, kind: type | tuple[type, ...], what: str, where: str) -> 
         try:
             value = json.loads(value)
         except ValueError as error:
-            raise ValueError(f"{where}: {what} is a string that is not valid JSON ({error})") from None
+            raise ValueError(
+                f"{where}: {what} is a string that is not valid JSON ({error})"
+            ) from None
     if not isinstance(value, kind):
         raise ValueError(
             f"{where}: {what} is a {type(value).__name__}, not {'a list' if kind is list else 'an object'}"

@@ -18,9 +18,24 @@ KINDS = {
     ".parquet": "parquet",
 }
 # These may well hold data, so a folder that has one is refused too.
-UNREADABLE = (".pkl", ".pickle", ".pt", ".npy", ".npz", ".zip", ".tar", ".tgz", ".7z", ".lz4", ".pdf", ".docx")
+UNREADABLE = (
+    ".pkl",
+    ".pickle",
+    ".pt",
+    ".npy",
+    ".npz",
+    ".zip",
+    ".tar",
+    ".tgz",
+    ".7z",
+    ".lz4",
+    ".pdf",
+    ".docx",
+)
 ENCODING_BYTES = 2**24  # A file's encoding is judged by its first so many bytes.
-_WRAPPING = re.compile(r"(\.(gz|bz2|xz|zst|zstd|\d+)|-\d+-of-\d+)+$")  # compression, and a shard's number
+_WRAPPING = re.compile(
+    r"(\.(gz|bz2|xz|zst|zstd|\d+)|-\d+-of-\d+)+$"
+)  # compression, and a shard's number
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 # What Windows-1252 would read as garbage.
 _NOT_WESTERN = re.compile(
@@ -56,7 +71,9 @@ def kind_of(path: Path) -> str | None:
             "spreadsheet, Parquet or Arrow"
         )
     if suffix == ".txt" and _begins_as_json(path):
-        raise ValueError(f"{path} begins as JSON; name it .jsonl to learn its records, or .text to learn it as it is")
+        raise ValueError(
+            f"{path} begins as JSON; name it .jsonl to learn its records, or .text to learn it as it is"
+        )
     if suffix in KINDS:
         return KINDS[suffix]
     return "json" if _begins_as_json(path) else None
@@ -74,12 +91,17 @@ def _encoding_of(head: bytes) -> str:
     import chardet
 
     guesses = chardet.detect_all(
-        head, ignore_threshold=True, max_bytes=len(head) + 1, encoding_era=chardet.EncodingEra.MODERN_WEB
+        head,
+        ignore_threshold=True,
+        max_bytes=len(head) + 1,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
     )
     best = guesses[0]
     if str(best["encoding"]).lower().startswith(("utf-8", "utf-16", "utf-32")):
         return str(best["encoding"])
-    likely = [guess["encoding"] for guess in guesses if guess["confidence"] > best["confidence"] - 0.01]
+    likely = [
+        guess["encoding"] for guess in guesses if guess["confidence"] > best["confidence"] - 0.01
+    ]
     return "cp1252" if "Windows-1252" in likely and not _NOT_WESTERN.search(head) else "utf-8"
 
 
@@ -89,12 +111,16 @@ def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
     from xopen import xopen
 
     with open(os.open(path, os.O_RDONLY), "rb") as raw:
-        known = "zst" if raw.peek(4).startswith(b"P*M\x18") else None  # pzstd's first frame, which xopen does not know
+        known = (
+            "zst" if raw.peek(4).startswith(b"P*M\x18") else None
+        )  # pzstd's first frame, which xopen does not know
         try:
             with xopen(raw, "rb", threads=0, format=known) as stream:
                 yield stream
         except Exception as error:  # Each decompressor has errors of its own.
-            if type(error) in (ValueError, MemoryError) or isinstance(error, Warning):  # These are the reader's.
+            if type(error) in (ValueError, MemoryError) or isinstance(
+                error, Warning
+            ):  # These are the reader's.
                 raise
             raise ValueError(f"{path} is cut short or damaged: {error}") from None
 
@@ -103,7 +129,9 @@ def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
 def open_text(path: Path) -> Iterator[IO[str]]:
     """Undoes compression, the encoding, a BOM and CRLF. Bytes that are not text are left for `check_text`."""
     if path.exists() and not path.is_file():
-        raise ValueError(f"{path} is not a plain file, and it is read more than once; save it to one")
+        raise ValueError(
+            f"{path} is not a plain file, and it is read more than once; save it to one"
+        )
     with _open_bytes(path) as stream:
         encoding = _encoding_of(stream.read(ENCODING_BYTES))
     with _open_bytes(path) as stream:
@@ -114,7 +142,11 @@ def check_text(text: str, path: Path, line: int) -> str:
     """Refuses what `open_text` could not decode. `line` is where the text begins."""
     if match := _NOT_TEXT.search(text):
         line += text.count("\n", 0, match.start())
-        cause = "this is a NUL character" if match[0] == "\0" else "this is not UTF-8, UTF-16 or Windows-1252"
+        cause = (
+            "this is a NUL character"
+            if match[0] == "\0"
+            else "this is not UTF-8, UTF-16 or Windows-1252"
+        )
         raise ValueError(f"{path}, line {line}: {cause}; save the file as UTF-8 text")
     return text
 

@@ -7,7 +7,9 @@ from ..models.hub import download_failure
 from .files import KINDS, suffix_of
 from .splits import DOCUMENTS, read_card, wanted_split
 
-_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^:]+))?(?P<choices>(:[^:]+){0,2})")
+_NAME = re.compile(
+    r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^:]+))?(?P<choices>(:[^:]+){0,2})"
+)
 
 
 def _parts(name: str) -> re.Match[str] | None:
@@ -16,7 +18,11 @@ def _parts(name: str) -> re.Match[str] | None:
     if parts is None or Path(name).exists():
         return None
     repo = Path(parts["repo"])
-    return parts if parts["revision"] or not (repo.parent.exists() or suffix_of(repo) in KINDS) else None
+    return (
+        parts
+        if parts["revision"] or not (repo.parent.exists() or suffix_of(repo) in KINDS)
+        else None
+    )
 
 
 def is_on_hub(name: str) -> bool:
@@ -28,7 +34,9 @@ def _snapshot(parts: re.Match[str], patterns: list[str], token: str | None) -> P
 
     try:
         repo, revision = parts["repo"], parts["revision"]
-        folder = snapshot_download(repo, repo_type="dataset", allow_patterns=patterns, revision=revision, token=token)
+        folder = snapshot_download(
+            repo, repo_type="dataset", allow_patterns=patterns, revision=revision, token=token
+        )
         return Path(folder)
     except Exception as error:  # The hub's client raises a dozen kinds.
         reason = download_failure(error, token)
@@ -44,7 +52,11 @@ def pinned(name: str, token: str | None) -> str:
     if parts is None:
         return name
     commit = _snapshot(parts, ["README.md"], token).name
-    return f"{parts['repo']}@{commit}{parts['choices']}" if re.fullmatch(r"[0-9a-f]{40}", commit) else name
+    return (
+        f"{parts['repo']}@{commit}{parts['choices']}"
+        if re.fullmatch(r"[0-9a-f]{40}", commit)
+        else name
+    )
 
 
 def download(name: str, held_out: bool, token: str | None) -> tuple[Path, list[str]]:
@@ -58,6 +70,8 @@ def download(name: str, held_out: bool, token: str | None) -> tuple[Path, list[s
         patterns = [f"{within}*{suffix}*" for suffix in KINDS if suffix not in DOCUMENTS]
     else:
         split = wanted_split(Path(parts["repo"]), list(card.splits), card.split, held_out)
-        patterns = [pattern.replace("**/", "*") for pattern in card.splits[split]]  # The client's * crosses folders.
+        patterns = [
+            pattern.replace("**/", "*") for pattern in card.splits[split]
+        ]  # The client's * crosses folders.
         choices = choices if card.split else [*choices, split]
     return _snapshot(parts, patterns, token), choices

@@ -42,7 +42,9 @@ def memory_limit(size: int) -> Iterator[None]:
     """Allocations fail once the process has grown by `size` bytes."""
     soft, hard = resource.getrlimit(resource.RLIMIT_AS)
     limit = psutil.Process().memory_info().vms + size
-    resource.setrlimit(resource.RLIMIT_AS, (limit if soft == resource.RLIM_INFINITY else min(limit, soft), hard))
+    resource.setrlimit(
+        resource.RLIMIT_AS, (limit if soft == resource.RLIM_INFINITY else min(limit, soft), hard)
+    )
     try:
         yield
     finally:

@@ -21,7 +21,9 @@ _ABOUT_THE_SET = re.compile(
     r"\.(md|rst|txt)|dataset_(infos?|dict)\.json",
     re.IGNORECASE,
 )
-_BESIDE_ARROW = re.compile(r"state\.json|cache-\w+\.arrow")  # what `save_to_disk` and `map` leave beside the rows
+_BESIDE_ARROW = re.compile(
+    r"state\.json|cache-\w+\.arrow"
+)  # what `save_to_disk` and `map` leave beside the rows
 _HIDDEN = (".", "~$", "__pycache__")  # The second is Excel's lock on an open workbook.
 
 
@@ -32,7 +34,9 @@ def _walk(folder: Path, skip: Callable[[Path], bool], seen: set[Path]) -> Iterat
         if path.name.startswith(_HIDDEN) or skip(path):
             continue
         if not path.exists():
-            raise FileNotFoundError(f"{path} is a broken link to {os.readlink(path)}; mend it or remove it")
+            raise FileNotFoundError(
+                f"{path} is a broken link to {os.readlink(path)}; mend it or remove it"
+            )
         if path.is_file():
             yield path
         elif path.is_dir() and path.resolve() not in seen:
@@ -44,7 +48,9 @@ def _kind_in_folder(path: Path) -> str | None:
 
 
 def _describes_the_set(path: Path) -> bool:
-    saved_to_disk = _BESIDE_ARROW.fullmatch(path.name) and path.with_name("dataset_info.json").exists()
+    saved_to_disk = (
+        _BESIDE_ARROW.fullmatch(path.name) and path.with_name("dataset_info.json").exists()
+    )
     return bool(saved_to_disk or _ABOUT_THE_SET.fullmatch(path.name))
 
 
@@ -54,9 +60,14 @@ def _without_tools(folder: Path, files: list[DataFile]) -> list[DataFile]:
     records = next((file.path for file in files if file.kind != "text"), None)
     scripts = [file for file in files if records and suffix_of(file.path) == ".py"]
     if len(scripts) > SCRIPTS:
-        raise ValueError(f"{folder} has {len(scripts)} scripts, and records such as {records}; name what you mean")
+        raise ValueError(
+            f"{folder} has {len(scripts)} scripts, and records such as {records}; name what you mean"
+        )
     if scripts:
-        warnings.warn(f"left out {len(scripts)} script(s) beside records, such as {scripts[0].path}", stacklevel=1)
+        warnings.warn(
+            f"left out {len(scripts)} script(s) beside records, such as {scripts[0].path}",
+            stacklevel=1,
+        )
     return [file for file in files if file not in scripts]
 
 
@@ -71,7 +82,9 @@ class Finder:
     held_out: bool = False
     skip: Callable[[Path], bool] = lambda path: False  # what in a folder is no data
     token: str | None = None  # for the hub
-    excluded: Sequence[DataFile] = ()  # the files of --eval-data, which are left out under any name, copies too
+    excluded: Sequence[
+        DataFile
+    ] = ()  # the files of --eval-data, which are left out under any name, copies too
     left_out: list[Path] = field(default_factory=list, init=False)
 
     @cached_property
@@ -87,29 +100,40 @@ class Finder:
         for file in files:
             path = _contents(file)
             alike = self._excluded_by_size.get(path.stat().st_size, []) if path.is_file() else []
-            if any(path.samefile(other) or filecmp.cmp(path, other, shallow=False) for other in alike):
+            if any(
+                path.samefile(other) or filecmp.cmp(path, other, shallow=False) for other in alike
+            ):
                 self.left_out.append(file.path)
             else:
                 kept.append(file)
         return kept
 
-    def _in_folder(self, folder: Path, choices: Sequence[str], from_hub: bool = False) -> list[DataFile]:
+    def _in_folder(
+        self, folder: Path, choices: Sequence[str], from_hub: bool = False
+    ) -> list[DataFile]:
         paths = sorted(_walk(folder, self.skip, set()), key=lambda path: str(path).lower())
         if from_hub:
             paths = [path for path in paths if suffix_of(path) not in DOCUMENTS]
         card = read_card(folder, choices)
         if card:  # It says what is data, so another file that cannot be read is no loss.
-            paths = [p for p in paths if suffix_of(p) not in UNREADABLE or card.lists(p.relative_to(folder).as_posix())]
+            paths = [
+                p
+                for p in paths
+                if suffix_of(p) not in UNREADABLE or card.lists(p.relative_to(folder).as_posix())
+            ]
         kinds = {path: _kind_in_folder(path) for path in paths}
         files = [DataFile(path, kind) for path, kind in kinds.items() if kind]
         if not files:
             raise ValueError(f"{folder} holds no {', '.join(KINDS)} file")
         if others := [path for path, kind in kinds.items() if not kind]:
             warnings.warn(
-                f"left out {len(others)} file(s) of other kinds in {folder}, such as {others[0].name}", stacklevel=1
+                f"left out {len(others)} file(s) of other kinds in {folder}, such as {others[0].name}",
+                stacklevel=1,
             )
         kept = self._not_excluded(files)
-        if len(kept) < len(files) or any(file.kind != "text" for file in files):  # It is no folder of plain documents.
+        if len(kept) < len(files) or any(
+            file.kind != "text" for file in files
+        ):  # It is no folder of plain documents.
             kept = _without_tools(folder, kept)
         return one_split(folder, kept, card, choices, self.held_out) if kept else []
 
@@ -125,7 +149,9 @@ class Finder:
         if choices and (path.parent / folder).is_dir():
             return self._in_folder(path.parent / folder, choices)
         if hub_sets.is_on_hub(name):
-            return self._in_folder(*hub_sets.download(name, self.held_out, self.token), from_hub=True)
+            return self._in_folder(
+                *hub_sets.download(name, self.held_out, self.token), from_hub=True
+            )
         link = f": it is a broken link to {os.readlink(path)}" if path.is_symlink() else ""
         raise FileNotFoundError(f"data file {path} does not exist{link}")
 
@@ -148,5 +174,7 @@ class Finder:
                 f"left {len(self.left_out)} file(s) of --eval-data out of training, such as {self.left_out[0]}",
                 stacklevel=1,
             )
-        indexed = dict.fromkeys(DataFile(partner(f.path, ".idx"), f.kind) for f in found if f.kind == "indexed")
+        indexed = dict.fromkeys(
+            DataFile(partner(f.path, ".idx"), f.kind) for f in found if f.kind == "indexed"
+        )
         return [*(file for file in found if file.kind != "indexed"), *indexed]

@@ -7,21 +7,50 @@ from typing import Any
 from .fields import field_name
 
 LEARN_IF_TRUE = (
-    *("weight", "loss_weight", "sample_weight", "loss_scale", "loss", "has_loss", "loss_mask", "step_loss_mask"),
+    *(
+        "weight",
+        "loss_weight",
+        "sample_weight",
+        "loss_scale",
+        "loss",
+        "has_loss",
+        "loss_mask",
+        "step_loss_mask",
+    ),
     *("train", "trainable", "training", "train_on_turn", "learn", "kto_tag"),
 )
 LEARN_IF_FALSE = ("masked",)
-REPLIES_ONLY = ("weight", "step_loss_mask")  # The formats that have these give them no meaning on other messages.
-_SOUNDS_LIKE_A_FLAG = re.compile(r"(^|_)(loss|weights?|masks?|masked|train|trainable|training|learn|ignore|skip)(_|$)")
-_SPELLINGS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
+REPLIES_ONLY = (
+    "weight",
+    "step_loss_mask",
+)  # The formats that have these give them no meaning on other messages.
+_SOUNDS_LIKE_A_FLAG = re.compile(
+    r"(^|_)(loss|weights?|masks?|masked|train|trainable|training|learn|ignore|skip)(_|$)"
+)
+_SPELLINGS = {
+    "true": True,
+    "yes": True,
+    "1": True,
+    "1.0": True,
+    "false": False,
+    "no": False,
+    "0": False,
+    "0.0": False,
+}
 
 
 def _truth(value: Any) -> bool | None:
     """A flag's value as JSON or a table spells it; None if it is no flag."""
-    return _SPELLINGS.get(str(value).strip().lower()) if isinstance(value, bool | int | float | str) else None
+    return (
+        _SPELLINGS.get(str(value).strip().lower())
+        if isinstance(value, bool | int | float | str)
+        else None
+    )
 
 
-def _flags(holder: dict[str, Any], what: str, where: str, read: Collection[str] | None) -> dict[str, bool]:
+def _flags(
+    holder: dict[str, Any], what: str, where: str, read: Collection[str] | None
+) -> dict[str, bool]:
     """What each flag says: whether to learn. `read` is given for a record, whose other fields may be anything."""
     found = {}
     for key, value in holder.items():
@@ -35,7 +64,9 @@ def _flags(holder: dict[str, Any], what: str, where: str, read: Collection[str] 
                     "Rename the field if it does not say what to learn"
                 )
             found[name] = _truth(value) == (name in LEARN_IF_TRUE)
-        elif _SOUNDS_LIKE_A_FLAG.search(name) and (read is None or type(value) is list or _truth(value) is not None):
+        elif _SOUNDS_LIKE_A_FLAG.search(name) and (
+            read is None or type(value) is list or _truth(value) is not None
+        ):
             raise ValueError(
                 f"{where}: {what} has {key!r}, which may say what to learn, in a way that is not known; "
                 'rename the field, or put "weight": 0 on the replies that are not to be learnt'
@@ -54,9 +85,13 @@ def _is_desirable(holder: dict[str, Any], where: str) -> bool:
     return _truth(label) is not False
 
 
-def record_is_learnt(record: dict[str, Any], where: str, read: Collection[str], has_reply: bool) -> bool:
+def record_is_learnt(
+    record: dict[str, Any], where: str, read: Collection[str], has_reply: bool
+) -> bool:
     """`read` are the masks that are applied token by token."""
-    return all(_flags(record, "the record", where, read).values()) and (not has_reply or _is_desirable(record, where))
+    return all(_flags(record, "the record", where, read).values()) and (
+        not has_reply or _is_desirable(record, where)
+    )
 
 
 def message_is_learnt(message: dict[str, Any], where: str) -> bool:
@@ -74,5 +109,9 @@ def message_is_learnt(message: dict[str, Any], where: str) -> bool:
 
 def refuse_flags_on_parts(content: Any, where: str) -> None:
     for part in content if isinstance(content, list) else ():
-        if isinstance(part, dict) and not all(_flags(part, "a part of a message", where, None).values()):
-            raise ValueError(f"{where}: a message is learnt whole or not at all; for a part, give input_ids and labels")
+        if isinstance(part, dict) and not all(
+            _flags(part, "a part of a message", where, None).values()
+        ):
+            raise ValueError(
+                f"{where}: a message is learnt whole or not at all; for a part, give input_ids and labels"
+            )

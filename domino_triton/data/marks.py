@@ -18,12 +18,20 @@ _MARK = re.compile(rf"{_EDGE}(\d+|pass|end|open|close){_EDGE}")
 class Marked(NamedTuple):
     text: str
     turns: dict[int, Span]  # for each message that made one stretch of the text, that stretch
-    generated: list[tuple[int | None, Span]]  # what the generation tags enclose, each after the turn last begun
-    passes: Sequence[Span] = ()  # what each pass of the outermost loops made, where they were marked without places
+    generated: list[
+        tuple[int | None, Span]
+    ]  # what the generation tags enclose, each after the turn last begun
+    passes: Sequence[
+        Span
+    ] = ()  # what each pass of the outermost loops made, where they were marked without places
 
 
 def _print(mark: str, loop_variable: str | None = None) -> str:
-    only = f" if {loop_variable} is mapping and '{PLACE}' in {loop_variable} else ''" if loop_variable else ""
+    only = (
+        f" if {loop_variable} is mapping and '{PLACE}' in {loop_variable} else ''"
+        if loop_variable
+        else ""
+    )
     return f" print ('{_EDGE}' ~ {mark} ~ '{_EDGE}'{only}) "
 
 
@@ -37,14 +45,19 @@ def with_marks(source: str, by_place: bool = True) -> str:
     parts, tag, depth, variable = list[str](), list[tuple[str, str]](), 0, ""
     for _, kind, value in Environment(keep_trailing_newline=True).lex(source):
         if kind.endswith("_begin") and value[2:3] == "-":
-            parts.append(" ")  # for the white space that the lexer has stripped, which may have parted two braces
+            parts.append(
+                " "
+            )  # for the white space that the lexer has stripped, which may have parted two braces
         if kind != "block_begin" and not tag:
             parts.append(value)
             continue
         tag.append((kind, value))
         if kind != "block_end":
             continue
-        names, statements = [text for kind, text in tag if kind == "name"], ["".join(text for _, text in tag[1:-1])]
+        names, statements = (
+            [text for kind, text in tag if kind == "name"],
+            ["".join(text for _, text in tag[1:-1])],
+        )
         word = names[0] if names else ""
         if word == "for" and depth == 0 and "in" in names:
             variable = names[names.index("in") - 1] if by_place else ""

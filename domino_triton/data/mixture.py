@@ -22,13 +22,23 @@ class Mixture(Packed):
         self.sets = [Samples(each, length, seed) for each in corpus.sets]
         for number, samples in enumerate(self.sets, 1):
             if not samples.per_epoch:
-                raise ValueError(f"data set {number} of --data has nothing to learn in rows of {length} tokens")
+                raise ValueError(
+                    f"data set {number} of --data has nothing to learn in rows of {length} tokens"
+                )
         weights = [Fraction(str(weight)) for weight in corpus.weights]
-        scale = max(samples.per_epoch / weight for samples, weight in zip(self.sets, weights, strict=True))
-        self.counts = [math.ceil(weight * scale) for weight in weights]  # of each set's samples in an epoch
+        scale = max(
+            samples.per_epoch / weight for samples, weight in zip(self.sets, weights, strict=True)
+        )
+        self.counts = [
+            math.ceil(weight * scale) for weight in weights
+        ]  # of each set's samples in an epoch
         self.per_epoch = sum(self.counts)
-        self.passes = [count / each.per_epoch for count, each in zip(self.counts, self.sets, strict=True)]
-        self.filled = round(sum(passes * each.filled for passes, each in zip(self.passes, self.sets, strict=True)))
+        self.passes = [
+            count / each.per_epoch for count, each in zip(self.counts, self.sets, strict=True)
+        ]
+        self.filled = round(
+            sum(passes * each.filled for passes, each in zip(self.passes, self.sets, strict=True))
+        )
 
     def describe(self, names: Sequence[str]) -> list[str]:
         return [

@@ -12,7 +12,12 @@ from .store import PLAIN
 
 def best_fit(sizes: np.ndarray, length: int) -> np.ndarray:
     """For each of `sizes`, which fall, the sample that it goes into: the fullest that still has room for it."""
-    homes, rooms, by_room, opened = np.empty(len(sizes), np.int64), list[int](), defaultdict[int, list[int]](list), 0
+    homes, rooms, by_room, opened = (
+        np.empty(len(sizes), np.int64),
+        list[int](),
+        defaultdict[int, list[int]](list),
+        0,
+    )
     for number, size in enumerate(map(int, sizes)):
         if (at := bisect_left(rooms, size)) == len(rooms):
             room, home, opened = length, opened, opened + 1
@@ -51,14 +56,24 @@ class Packed:
 
         Positions restart with each document, which keeps documents from seeing one another.
         """
-        tokens, positions = np.full((rows, self.length), ~0), np.zeros((rows, self.length), np.int64)
+        tokens, positions = (
+            np.full((rows, self.length), ~0),
+            np.zeros((rows, self.length), np.int64),
+        )
         for row, number in enumerate(numbers):
             at = 0
             for part in self.documents_in(number):
-                tokens[row, at : at + len(part)], positions[row, at : at + len(part)] = part, np.arange(len(part))
+                tokens[row, at : at + len(part)], positions[row, at : at + len(part)] = (
+                    part,
+                    np.arange(len(part)),
+                )
                 at += len(part)
         return np.stack(
-            [np.maximum(tokens, ~tokens), positions, np.where((tokens >= 0) & (positions > 0), tokens, -100)]
+            [
+                np.maximum(tokens, ~tokens),
+                positions,
+                np.where((tokens >= 0) & (positions > 0), tokens, -100),
+            ]
         )
 
 
@@ -72,23 +87,40 @@ class Samples(Packed):
     def __init__(self, corpus: Corpus, length: int, seed: int | None) -> None:
         self.corpus, self.length, self.seed, self._epoch = corpus, length, seed, -1
         lengths, onsets = corpus.lengths(), corpus.onsets()
-        self._plain, self._kept = np.flatnonzero(onsets == PLAIN), np.flatnonzero((onsets != PLAIN) & (onsets < length))
+        self._plain, self._kept = (
+            np.flatnonzero(onsets == PLAIN),
+            np.flatnonzero((onsets != PLAIN) & (onsets < length)),
+        )
         self._sizes = np.minimum(lengths[self._kept], length)
         homes = best_fit(np.sort(self._sizes)[::-1], length)
-        self._places, self._firsts = np.argsort(homes, kind="stable"), np.r_[0, np.bincount(homes).cumsum()]
+        self._places, self._firsts = (
+            np.argsort(homes, kind="stable"),
+            np.r_[0, np.bincount(homes).cumsum()],
+        )
         self._of_text = -(-(text := int(lengths[self._plain].sum())) // length)
-        self.per_epoch, self.filled = self._of_text + len(self._firsts) - 1, text + int(self._sizes.sum())
+        self.per_epoch, self.filled = (
+            self._of_text + len(self._firsts) - 1,
+            text + int(self._sizes.sum()),
+        )
 
     def _enter(self, epoch: int) -> None:
         if epoch != self._epoch:
-            self._epoch, self._order, self._turns = epoch, self._plain.copy(), np.arange(self.per_epoch)
+            self._epoch, self._order, self._turns = (
+                epoch,
+                self._plain.copy(),
+                np.arange(self.per_epoch),
+            )
             dealt = np.arange(len(self._kept))
             if self.seed is not None:
-                random = np.random.RandomState([self.seed % 2**32, epoch])  # Its stream is fixed across numpy releases.
+                random = np.random.RandomState(
+                    [self.seed % 2**32, epoch]
+                )  # Its stream is fixed across numpy releases.
                 for each in self._order, self._turns, dealt:
                     random.shuffle(each)
             self._ends = self.corpus.lengths()[self._order].cumsum()
-            self._examples = self._kept[dealt[np.argsort(-self._sizes[dealt], kind="stable")][self._places]]
+            self._examples = self._kept[
+                dealt[np.argsort(-self._sizes[dealt], kind="stable")][self._places]
+            ]
 
     def documents_in(self, number: int) -> Iterator[np.ndarray]:
         epoch, turn = divmod(number, self.per_epoch)

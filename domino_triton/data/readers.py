@@ -14,7 +14,14 @@ from .tables import read_csv, read_workbook
 
 BLOCK = 2**16  # characters of a text file
 WINDOW = RECORD_LIMIT  # characters of a JSON file that are in memory ahead of a record's start, at the least
-WRAPPERS = ("data", "records", "rows", "examples", "instances", "items")  # keys under which exports put their records
+WRAPPERS = (
+    "data",
+    "records",
+    "rows",
+    "examples",
+    "instances",
+    "items",
+)  # keys under which exports put their records
 _DECODER = json.JSONDecoder()
 _GAP = re.compile(r"[\s\ufeff,]*")  # Files joined with `cat` have BOMs inside.
 
@@ -48,7 +55,9 @@ def _decoded(text: str, start: int, where: str) -> tuple[Any, int]:
     except RecursionError:
         raise ValueError(f"{where}: the record is nested too deeply") from None
     except json.JSONDecodeError as error:
-        check_size((len(text) if error.msg.startswith("Unterminated") else error.pos) - start, where)
+        check_size(
+            (len(text) if error.msg.startswith("Unterminated") else error.pos) - start, where
+        )
         raise ValueError(f"{where}: not valid JSON ({error.msg.removesuffix(' at')})") from None
     except ValueError as error:  # an integer of thousands of digits
         raise ValueError(f"{where}: not valid JSON ({error})") from None
@@ -90,8 +99,16 @@ def _json(path: Path) -> Iterator[Record]:
 def _unwrapped(records: Iterator[Record], columns: Collection[str]) -> Iterator[Record]:
     """Of an object such as {"version": "1.0", "data": [...]}, the records inside."""
     for record in records:
-        fields = record.value if isinstance(record.value, dict) and record.value.keys().isdisjoint(columns) else {}
-        lists = [key for key, value in fields.items() if value and isinstance(value, list) and type(value[0]) is dict]
+        fields = (
+            record.value
+            if isinstance(record.value, dict) and record.value.keys().isdisjoint(columns)
+            else {}
+        )
+        lists = [
+            key
+            for key, value in fields.items()
+            if value and isinstance(value, list) and type(value[0]) is dict
+        ]
         if len(lists) != 1 or lists[0] not in WRAPPERS:
             yield record
             continue
@@ -107,7 +124,9 @@ def _batches(file: DataFile) -> Iterator[Any]:
     if file.kind == "parquet":
         parquet = pyarrow.parquet.ParquetFile(file.path)
         for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
-            check_size(group.total_byte_size // max(4 * group.num_rows, 1), str(file.path))  # before it is unpacked
+            check_size(
+                group.total_byte_size // max(4 * group.num_rows, 1), str(file.path)
+            )  # before it is unpacked
         yield from parquet.iter_batches(64)
         return
     with pyarrow.memory_map(str(file.path)) as source:

@@ -22,9 +22,13 @@ class Record(NamedTuple):
 
 def check_size(characters: int, where: str) -> None:
     if characters > RECORD_LIMIT:
-        raise ValueError(f"{where}: the record is over the limit of {RECORD_LIMIT:,} characters; split it")
+        raise ValueError(
+            f"{where}: the record is over the limit of {RECORD_LIMIT:,} characters; split it"
+        )
 
 
 def check_blank(characters: int, where: str) -> None:
     if characters > RECORD_LIMIT:
-        raise ValueError(f"{where}: the white space here is over the limit of {RECORD_LIMIT:,} characters; remove it")
+        raise ValueError(
+            f"{where}: the white space here is over the limit of {RECORD_LIMIT:,} characters; remove it"
+        )

@@ -23,7 +23,9 @@ Splits = dict[str, list[DataFile]]
 class Card(NamedTuple):
     """What a data set's README.md says of the configuration that was chosen."""
 
-    splits: dict[str, list[str]]  # the patterns of each one's files; none if their names are to tell
+    splits: dict[
+        str, list[str]
+    ]  # the patterns of each one's files; none if their names are to tell
     within: str  # the configuration's folder, with a slash; or nothing
     listed: list[str]  # the patterns of all configurations
     split: str | None  # the one that was asked for
@@ -47,7 +49,11 @@ def _splits_named(part: str) -> list[str]:
     """The splits whose words are in the name of one file or folder."""
     from datasets.data_files import DEFAULT_PATTERNS_SPLIT_IN_FILENAME as PATTERNS
 
-    return [str(split) for split, patterns in PATTERNS.items() if _matcher(*patterns)(_spelled(part) + ".")]
+    return [
+        str(split)
+        for split, patterns in PATTERNS.items()
+        if _matcher(*patterns)(_spelled(part) + ".")
+    ]
 
 
 def is_held_out(name: str) -> bool:
@@ -57,7 +63,11 @@ def is_held_out(name: str) -> bool:
 def _subject(part: str) -> frozenset[str]:
     """What a name says beyond its split, its numbers and its format: of wiki.valid-01.txt.gz, wiki."""
     bare = re.sub(r"[0-9a-f]{8,}", "", _spelled(part)).rsplit(suffix_of(Path(part)) or "/", 1)[0]
-    return frozenset(word for word in re.findall(r"[^\W\d_]+", bare) if word not in _FILLER and not _splits_named(word))
+    return frozenset(
+        word
+        for word in re.findall(r"[^\W\d_]+", bare)
+        if word not in _FILLER and not _splits_named(word)
+    )
 
 
 def _prefix(folder: str | None) -> str:
@@ -85,29 +95,46 @@ def read_card(folder: Path, choices: Sequence[str]) -> Card | None:
             for config, fields in listed.items()
         }
     except Exception as error:  # YAML's, or any of the card's checks
-        raise ValueError(f"{readme} lists its data set's files, but cannot be read: {error}") from None
+        raise ValueError(
+            f"{readme} lists its data set's files, but cannot be read: {error}"
+        ) from None
     if choices and choices[0] in configs:
         name, *choices = choices
     if not configs or list(choices) == [EVERYTHING]:
         return None
     if name is None or len(choices) > 1:
-        raise ValueError(f"{folder} has the configurations {', '.join(configs):.300}; choose one, as in NAME:CONFIG")
-    every = [pattern for splits in configs.values() for patterns in splits.values() for pattern in patterns]
+        raise ValueError(
+            f"{folder} has the configurations {', '.join(configs):.300}; choose one, as in NAME:CONFIG"
+        )
+    every = [
+        pattern
+        for splits in configs.values()
+        for patterns in splits.values()
+        for pattern in patterns
+    ]
     every += [f"{folders[config]}**" for config, splits in configs.items() if not splits]
     return Card(configs[name], folders[name], every, choices[0] if choices else None)
 
 
 def wanted_split(folder: Path, splits: Sequence[str], asked: str | None, held_out: bool) -> str:
     """The split that was asked for; or else that for training, or for --eval-data the first that is held out."""
-    if asked in splits or (asked is None and len(splits) == 1 and not (held_out and splits[0] == "train")):
+    if asked in splits or (
+        asked is None and len(splits) == 1 and not (held_out and splits[0] == "train")
+    ):
         return asked or splits[0]
     for kind in () if asked else HELD_OUT if held_out else ("train",):
-        named = [kind] if kind in splits else [split for split in splits if _splits_named(split) == [kind]]
+        named = (
+            [kind]
+            if kind in splits
+            else [split for split in splits if _splits_named(split) == [kind]]
+        )
         if len(named) == 1:
             return named[0]
         if named:
             break
-    raise ValueError(f"{folder} has the splits {', '.join(splits):.300}; choose one, as in NAME:{splits[0]}")
+    raise ValueError(
+        f"{folder} has the splits {', '.join(splits):.300}; choose one, as in NAME:{splits[0]}"
+    )
 
 
 def _in_doubt(folder: Path, file: DataFile, doubt: str) -> ValueError:
@@ -122,12 +149,17 @@ def _by_card(folder: Path, files: list[DataFile], card: Card) -> Splits:
     for file, name in names.items():
         if card.split is None and file.kind != "text" and not card.lists(name):
             raise _in_doubt(folder, file, "is in none of the splits that README.md lists")
-    return {split: [f for f in files if _matcher(*patterns)(names[f])] for split, patterns in card.splits.items()}
+    return {
+        split: [f for f in files if _matcher(*patterns)(names[f])]
+        for split, patterns in card.splits.items()
+    }
 
 
 def _by_names(folder: Path, files: list[DataFile], asked: str | None) -> Splits:
     """A name holds a file out if it says nothing else, as dev.jsonl, or has a twin, as chats_dev.jsonl has in chats."""
-    named: dict[DataFile, tuple[str, list[str]]] = {}  # the first part of its path that names splits, and those
+    named: dict[
+        DataFile, tuple[str, list[str]]
+    ] = {}  # the first part of its path that names splits, and those
     splits_named, subject = cache(_splits_named), cache(_subject)
     for file in files:
         parts = file.path.relative_to(folder).parts
@@ -137,7 +169,9 @@ def _by_names(folder: Path, files: list[DataFile], asked: str | None) -> Splits:
                 break
     training = [file for file in files if file not in named or named[file][1] == ["train"]]
     if not any(file in named and suffix_of(file.path) in DOCUMENTS for file in training):
-        named = {file: found for file, found in named.items() if suffix_of(file.path) not in DOCUMENTS}
+        named = {
+            file: found for file, found in named.items() if suffix_of(file.path) not in DOCUMENTS
+        }
     subjects = {subject(part) for file in training for part in file.path.relative_to(folder).parts}
     subjects.add(frozenset())
 
@@ -151,11 +185,15 @@ def _by_names(folder: Path, files: list[DataFile], asked: str | None) -> Splits:
     if doubtful and asked is None and len(files) > 1:
         raise _in_doubt(folder, doubtful[0], "may be held out, by its name")
     assigned = {*doubtful, *(file for own in splits.values() for file in own)}
-    unnamed = [file for file in files if file not in assigned and file.path.name.lower() != "readme.md"]
+    unnamed = [
+        file for file in files if file not in assigned and file.path.name.lower() != "readme.md"
+    ]
     if asked is None and splits.keys().isdisjoint(HELD_OUT):
         return {EVERYTHING: files}
     if unnamed and "train" in splits and asked is None:
-        raise _in_doubt(folder, unnamed[0], "lies beside a data set's splits, and is in none of them")
+        raise _in_doubt(
+            folder, unnamed[0], "lies beside a data set's splits, and is in none of them"
+        )
     return {"train": unnamed} | splits if unnamed else splits
 
 

@@ -8,7 +8,9 @@ from typing import Any
 from .conversations import REASONING, Conversation, Message, function_of, with_function
 
 TEXT, THOUGHT, CALL, ARGUMENTS = range(4)
-STAND_IN = re.compile(r"80417(\d)(\d+?)59263071(\d{4})")  # Digits come through any filter unchanged.
+STAND_IN = re.compile(
+    r"80417(\d)(\d+?)59263071(\d{4})"
+)  # Digits come through any filter unchanged.
 OTHER_TEMPLATE = "give --chat-template one that has them, such as the built-in chatml"
 _LEFT_OUT = {
     TEXT: "the text of message {number}, whose role is {role}; use the roles that the template knows, or give "
@@ -39,7 +41,9 @@ def hollowed(message: Message, place: int) -> Message:
     elif message["role"] == "assistant" and _reasons(message):
         text = f"<think>{thought}</think>{text}"
     if calls := message.get("tool_calls"):
-        message = message | {"tool_calls": [_hollow_call(call, place, number) for number, call in enumerate(calls)]}
+        message = message | {
+            "tool_calls": [_hollow_call(call, place, number) for number, call in enumerate(calls)]
+        }
     return message | {"content": text}
 
 

@@ -29,11 +29,15 @@ _ELSEWHERE = "set DOMINO_TRITON_CACHE to a folder that can be written and has ro
 class Batch:
     tokens: list[np.ndarray] = field(default_factory=list)
     count: int = 0
-    ends: list[int] = field(default_factory=list)  # of the documents that end in this batch, with their onsets
+    ends: list[int] = field(
+        default_factory=list
+    )  # of the documents that end in this batch, with their onsets
     onsets: list[int] = field(default_factory=list)
     stops: set[int] = field(default_factory=set)
     control: set[int] = field(default_factory=set)  # the template's tokens that the examples have
-    left_out: dict[str, tuple[int, str]] = field(default_factory=dict)  # by reason: how many records, and where first
+    left_out: dict[str, tuple[int, str]] = field(
+        default_factory=dict
+    )  # by reason: how many records, and where first
 
     def add(self, ids: np.ndarray, onset: int, last: bool) -> None:
         self.tokens.append(ids)
@@ -60,7 +64,10 @@ def write_batches(batches: Iterable[Batch], entry: Path) -> Summary:
             tokens.write(data := b"".join(ids.astype("<i4").tobytes() for ids in batch.tokens))
             bounds.write(ends := (np.array(batch.ends, "<i8") + total.count).tobytes())
             onsets.write(kinds := np.array(batch.onsets, "<i4").tobytes())
-            of_tokens, layout = zlib.crc32(data, of_tokens), [zlib.crc32(ends, layout[0]), zlib.crc32(kinds, layout[1])]
+            of_tokens, layout = (
+                zlib.crc32(data, of_tokens),
+                [zlib.crc32(ends, layout[0]), zlib.crc32(kinds, layout[1])],
+            )
             total.count += batch.count
             total.stops |= batch.stops
             total.control |= batch.control
@@ -72,7 +79,10 @@ def write_batches(batches: Iterable[Batch], entry: Path) -> Summary:
         "tokens": total.count,
         "stops": sorted(total.stops),
         "control": sorted(total.control),
-        "notes": [f"left out {n:,} record(s) {why}, first at {where}" for why, (n, where) in total.left_out.items()],
+        "notes": [
+            f"left out {n:,} record(s) {why}, first at {where}"
+            for why, (n, where) in total.left_out.items()
+        ],
     }
 
 
@@ -94,14 +104,25 @@ def _keep_private(entries: Path) -> None:
     """Tokens are the data itself, so only their owner may read them. That goes for all the entries that are ours."""
     for entry in entries.iterdir():
         with suppress(OSError):
-            if entry.is_dir() and entry.stat().st_uid == os.getuid() and entry.stat().st_mode & 0o077:
+            if (
+                entry.is_dir()
+                and entry.stat().st_uid == os.getuid()
+                and entry.stat().st_mode & 0o077
+            ):
                 entry.chmod(0o700)
 
 
-def cached(files: Sequence[Path], settings: object, make: Callable[[Path], Summary]) -> tuple[Path, Summary]:
+def cached(
+    files: Sequence[Path], settings: object, make: Callable[[Path], Summary]
+) -> tuple[Path, Summary]:
     """The entry for these files as they are now, and what `make` said of it."""
     stats = [(str(file.resolve()), file.stat()) for file in files]
-    key = FORMAT_VERSION, os.getuid(), settings, [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
+    key = (
+        FORMAT_VERSION,
+        os.getuid(),
+        settings,
+        [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats],
+    )
     entry = cache_folder() / "tokens" / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
     with suppress(OSError):
         entry.parent.mkdir(parents=True, exist_ok=True)
@@ -116,7 +137,9 @@ def cached(files: Sequence[Path], settings: object, make: Callable[[Path], Summa
             _keep_private(entry.parent)
             try:
                 summary = {"version": FORMAT_VERSION, **make(entry)}
-                (entry / SUMMARY).write_text(json.dumps(summary | {"files": _checksums(entry, summary)}))
+                (entry / SUMMARY).write_text(
+                    json.dumps(summary | {"files": _checksums(entry, summary)})
+                )
                 for path in entry.iterdir():
                     path.chmod(0o600)
             except BaseException:

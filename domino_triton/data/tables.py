@@ -17,7 +17,9 @@ from .records import RECORD_LIMIT, Record, check_size
 from .splits import is_held_out
 
 TITLE_ROWS = 20  # that may stand above a header, or make up a sheet of notes
-LINE_LIMIT = 2**20  # of one record, or blank one after another; a whole sheet of Excel's has as many
+LINE_LIMIT = (
+    2**20
+)  # of one record, or blank one after another; a whole sheet of Excel's has as many
 WORKBOOK_BYTES = 2**31  # of memory, for one workbook's cells
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"  # ASCII's unit separator
@@ -43,7 +45,9 @@ def _filled(cells: list[str]) -> list[str]:
 def _is_title(cells: list[str], header: list[str], columns: Collection[str]) -> bool:
     """Whether a row above `header` is surely no record. In a file with no header, a record may have the cell "text"."""
     filled = _filled(cells)
-    if filled[0].startswith("```") or len(_known(cells, columns)) > 1:  # Such a fence also ends the file.
+    if (
+        filled[0].startswith("```") or len(_known(cells, columns)) > 1
+    ):  # Such a fence also ends the file.
         return False
     if len(filled) < max(len(_filled(header)), 2) or len(_known(header, columns)) > 1:
         return True
@@ -71,7 +75,9 @@ def _records(rows: Iterable[Row], columns: Collection[str]) -> Iterator[Record]:
     # A title may be a column's name too, so the header is the widest row that has one, and the first such.
     widths = [len(_filled(row.cells)) if _known(row.cells, columns) else 0 for row in top]
     above = widths.index(max(widths))
-    if not widths[above] or not all(_is_title(row.cells, top[above].cells, columns) for row in top[:above]):
+    if not widths[above] or not all(
+        _is_title(row.cells, top[above].cells, columns) for row in top[:above]
+    ):
         raise _no_header(top[0].where, top[0].cells)
     header = top[above]
     names = [cell.strip() for cell in header.cells]
@@ -79,7 +85,9 @@ def _records(rows: Iterable[Row], columns: Collection[str]) -> Iterator[Record]:
     if twice := [name for name in known if known.count(name) > 1]:
         raise ValueError(f"{header.where}: two columns are named {twice[0]!r}")
     if above:
-        warnings.warn(f"{header.where}: left out {above} row(s) of titles above this header", stacklevel=1)
+        warnings.warn(
+            f"{header.where}: left out {above} row(s) of titles above this header", stacklevel=1
+        )
 
     rows = chain(top[above + 1 :], rows)
     row = next(rows, None)
@@ -91,7 +99,9 @@ def _records(rows: Iterable[Row], columns: Collection[str]) -> Iterator[Record]:
                 f"{where}: the row has {len(cells)} cell(s) and the header {len(names)}; "
                 "a cell that holds the delimiter or a new line needs quotes"
             )
-        if row is None and len(known) == 1 and _is_total(cells):  # With more columns, it has no completion.
+        if (
+            row is None and len(known) == 1 and _is_total(cells)
+        ):  # With more columns, it has no completion.
             warnings.warn(f"{where}: left out this row of totals", stacklevel=1)
         elif cells != header.cells:
             fields = {name: cell for name, cell in zip(names, cells, strict=False) if name}
@@ -110,11 +120,15 @@ def _lines(file: IO[str], path: Path) -> Iterator[tuple[int, str]]:
             blank_lines += 1
             blank_size += len(line)
         if blank_lines > LINE_LIMIT or blank_size > 4 * RECORD_LIMIT:
-            raise ValueError(f"{path}, line {number}: the blank rows up to here are over the limit; remove them")
+            raise ValueError(
+                f"{path}, line {number}: the blank rows up to here are over the limit; remove them"
+            )
         yield number, check_text(line, path, number).removeprefix("\ufeff")
 
 
-def _rows(lines: Iterable[tuple[int, str]], path: Path, delimiter: str, padded: bool) -> Iterator[Row]:
+def _rows(
+    lines: Iterable[tuple[int, str]], path: Path, delimiter: str, padded: bool
+) -> Iterator[Row]:
     """A CSV file's rows. Spaces before an opening quote are skipped; other spaces are text, unless it is `padded`."""
     taken: list[str] = []  # the lines of the row that is being read
     where, size = str(path), 0
@@ -129,7 +143,9 @@ def _rows(lines: Iterable[tuple[int, str]], path: Path, delimiter: str, padded: 
             size += len(line)
             check_size(size - 1, where)
             if len(taken) == LINE_LIMIT:
-                raise ValueError(f"{where}: the record is over the limit of {LINE_LIMIT:,} lines; is a quote open?")
+                raise ValueError(
+                    f"{where}: the record is over the limit of {LINE_LIMIT:,} lines; is a quote open?"
+                )
             taken.append(line)
             yield line
 
@@ -187,7 +203,9 @@ def _sheets(path: Path) -> dict[str, list[tuple[int, list[str]]]]:
             for name in workbook.sheet_names:
                 sheet = workbook.get_sheet_by_name(name)
                 rows = enumerate(sheet.to_python(), sheet.start[0] + 1 if sheet.start else 1)
-                sheets[name] = [(number, list(map(_cell_text, row))) for number, row in rows if set(row) != {""}]
+                sheets[name] = [
+                    (number, list(map(_cell_text, row))) for number, row in rows if set(row) != {""}
+                ]
     except CalamineError as error:
         raise ValueError(f"{path} is not a sound spreadsheet: {error}") from None
     return sheets
@@ -196,15 +214,29 @@ def _sheets(path: Path) -> dict[str, list[tuple[int, list[str]]]]:
 def read_workbook(path: Path, columns: Collection[str]) -> Iterator[Record]:
     """The records of all sheets, but for a short one of notes beside the others."""
     try:
-        sheets = in_a_child(_sheets, path, WORKBOOK_BYTES)  # A small file can describe billions of cells.
+        sheets = in_a_child(
+            _sheets, path, WORKBOOK_BYTES
+        )  # A small file can describe billions of cells.
     except MemoryError:
-        raise ValueError(f"{path} takes over {WORKBOOK_BYTES >> 30} GiB to open; save its table as CSV") from None
-    tables = [name for name, rows in sheets.items() if any(_known(row, columns) for _, row in rows[: TITLE_ROWS + 1])]
+        raise ValueError(
+            f"{path} takes over {WORKBOOK_BYTES >> 30} GiB to open; save its table as CSV"
+        ) from None
+    tables = [
+        name
+        for name, rows in sheets.items()
+        if any(_known(row, columns) for _, row in rows[: TITLE_ROWS + 1])
+    ]
     if len(tables) > 1 and (held_out := [name for name in tables if is_held_out(name)]):
-        raise ValueError(f"{path} has the sheet {held_out[0]!r}, which may be held out; save it as a file of its own")
+        raise ValueError(
+            f"{path} has the sheet {held_out[0]!r}, which may be held out; save it as a file of its own"
+        )
     for name, rows in sheets.items():
         is_notes = len(rows) <= TITLE_ROWS and all(len(_filled(cells)) <= 1 for _, cells in rows)
         if name in tables or not tables or not is_notes:
-            yield from _records((Row(cells, f"{path}, sheet {name!r}, row {n}") for n, cells in rows), columns)
+            yield from _records(
+                (Row(cells, f"{path}, sheet {name!r}, row {n}") for n, cells in rows), columns
+            )
         elif rows:
-            warnings.warn(f"{path}: left out the sheet {name!r}, which has notes and no table", stacklevel=1)
+            warnings.warn(
+                f"{path}: left out the sheet {name!r}, which has notes and no table", stacklevel=1
+            )

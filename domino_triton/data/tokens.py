@@ -16,7 +16,9 @@ from .tokenizer import NO_TOKENIZER, Files
 T = TypeVar("T")
 BATCH_CHARACTERS = 2**18
 PIECE = 2**16  # characters; a tokenizer takes some 200 bytes for each
-_SEAMS = [re.compile(pattern) for pattern in (r"(?<=\S)(?= \S)", r"(?<=\n)(?=\S)", r"(?=<)", r"")]  # best first
+_SEAMS = [
+    re.compile(pattern) for pattern in (r"(?<=\S)(?= \S)", r"(?<=\n)(?=\S)", r"(?=<)", r"")
+]  # best first
 
 
 class Tokenizing(NamedTuple):
@@ -25,7 +27,9 @@ class Tokenizing(NamedTuple):
     tokenizer_files: Files
     vocabulary: int
     column: str | None = None  # --text-column
-    fixed_stops: tuple[int, ...] = ()  # the tokens at which generation will stop, where the run cannot add to them
+    fixed_stops: tuple[
+        int, ...
+    ] = ()  # the tokens at which generation will stop, where the run cannot add to them
 
 
 def in_batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
@@ -55,7 +59,13 @@ def _pieces(number: int, example: Example) -> Iterator[_Piece]:
         if ends - begins > 2 * PIECE:
             seams = (seam.search(text, begins + PIECE, begins + 2 * PIECE) for seam in _SEAMS)
             ends = next(filter(None, seams)).start()
-        lead = "" if example.first and not begins else "a" if text[begins : begins + 1].isspace() else "\n"
+        lead = (
+            ""
+            if example.first and not begins
+            else "a"
+            if text[begins : begins + 1].isspace()
+            else "\n"
+        )
         yield _Piece(number, begins, lead, text[begins:ends])
         if (begins := ends) == len(text):
             return
@@ -64,7 +74,9 @@ def _pieces(number: int, example: Example) -> Iterator[_Piece]:
 def overlapping(offsets: np.ndarray, spans: list[Span]) -> np.ndarray:
     """For each token, whether any of its characters lie in a span."""
     starts, ends = offsets.T
-    firsts, lasts = np.array([*sorted(span for span in spans if span[0] < span[1]), (2**62, 2**62)]).T
+    firsts, lasts = np.array(
+        [*sorted(span for span in spans if span[0] < span[1]), (2**62, 2**62)]
+    ).T
     return firsts[np.searchsorted(lasts, starts, "right")] < np.maximum(ends, starts + 1)
 
 
@@ -76,7 +88,9 @@ def opening_of(tokenizer: Any) -> list[int]:
 
 def check_vocabulary(ids: np.ndarray, vocabulary: int, where: str) -> None:
     if (highest := np.maximum(ids, ~ids).max(initial=0)) >= vocabulary:
-        raise ValueError(f"{where}: token {highest} is outside the model's vocabulary of {vocabulary}")
+        raise ValueError(
+            f"{where}: token {highest} is outside the model's vocabulary of {vocabulary}"
+        )
 
 
 class Encoder:
@@ -89,19 +103,26 @@ class Encoder:
         self.examples = Examples(tokenizer, how.column)
         self.closing: list[int] = []
         self._special: set[int] = set()
-        self._control: set[int] = set()  # the special tokens, and the other added ones that a template spells out
+        self._control: set[int] = (
+            set()
+        )  # the special tokens, and the other added ones that a template spells out
         self._usual: set[int] = set()  # those that stand around plain text too
         if tokenizer is None:
             return
         self.opening = opening_of(tokenizer)
         self.closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        added, templates = tokenizer.added_tokens_decoder.items(), str(tokenizer.chat_template or "")
+        added, templates = (
+            tokenizer.added_tokens_decoder.items(),
+            str(tokenizer.chat_template or ""),
+        )
         self._special = {number for number, token in added if token.special}
         self._control = self._special | {
             n for n, token in added if token.content.strip() and token.content in templates
         }
         self._usual = {*self.opening, *self.closing}
-        self.leads = {lead: tokenizer(lead, add_special_tokens=False)["input_ids"] for lead in ("", "a", "\n")}
+        self.leads = {
+            lead: tokenizer(lead, add_special_tokens=False)["input_ids"] for lead in ("", "a", "\n")
+        }
 
     def _bare(self, example: Example) -> Example:
         """Less the EOS at its end, which `_framed` adds, and any BOS at its start that is one too many."""
@@ -115,25 +136,37 @@ class Encoder:
                 ends -= len(eos)
         while bos and example.first and text.startswith(bos if self.opening else 2 * bos, begins):
             begins += len(bos)
-        spans = example.learnt and [(max(first - begins, 0), last - begins) for first, last in example.learnt]
+        spans = example.learnt and [
+            (max(first - begins, 0), last - begins) for first, last in example.learnt
+        ]
         return example._replace(text=text[begins:ends], learnt=spans)
 
-    def _tokenize(self, pieces: list[_Piece], examples: list[Any]) -> Iterator[tuple[int, np.ndarray]]:
+    def _tokenize(
+        self, pieces: list[_Piece], examples: list[Any]
+    ) -> Iterator[tuple[int, np.ndarray]]:
         ranged = any(examples[piece.number].learnt is not None for piece in pieces)
-        options = {"add_special_tokens": False, "return_attention_mask": False, "return_offsets_mapping": ranged}
+        options = {
+            "add_special_tokens": False,
+            "return_attention_mask": False,
+            "return_offsets_mapping": ranged,
+        }
         encoded = self.tokenizer([piece.lead + piece.text for piece in pieces], **options)
         for at, piece in enumerate(pieces):
             skip = len(self.leads[piece.lead])
             ids = np.array(encoded["input_ids"][at][skip:], np.int32)
             if (spans := examples[piece.number].learnt) is not None:
                 offsets = np.array(encoded["offset_mapping"][at][skip:], np.int64).reshape(-1, 2)
-                ids = np.where(overlapping(offsets + piece.begins - len(piece.lead), spans), ids, ~ids)
+                ids = np.where(
+                    overlapping(offsets + piece.begins - len(piece.lead), spans), ids, ~ids
+                )
             yield piece.number, ids
 
     def _framed(self, example: Example, ids: np.ndarray) -> np.ndarray:
         if example.templated or (example.first and not len(ids)):
             return ids
-        return np.concatenate([self.opening * example.first, ids, self.closing * example.last]).astype(np.int32)
+        return np.concatenate(
+            [self.opening * example.first, ids, self.closing * example.last]
+        ).astype(np.int32)
 
     def _example(self, record: Record) -> Example | Tokenized | NoExample:
         try:
@@ -155,7 +188,9 @@ class Encoder:
 
     def _add(self, batch: Batch, example: Example | Tokenized, ids: np.ndarray) -> None:
         """Adds a document, or a part of one. An empty one is left out."""
-        first, last = (True, True) if isinstance(example, Tokenized) else (example.first, example.last)
+        first, last = (
+            (True, True) if isinstance(example, Tokenized) else (example.first, example.last)
+        )
         if first and not len(ids):
             return
         check_vocabulary(ids, self.vocabulary, example.where)
@@ -169,14 +204,28 @@ class Encoder:
                 ids = self._with_a_fixed_stop(ids)
         else:
             batch.control |= control - self._usual
-        learnt = np.flatnonzero(ids[1:] >= 0)  # Nothing comes before a document's first token, so it is never learnt.
+        learnt = np.flatnonzero(
+            ids[1:] >= 0
+        )  # Nothing comes before a document's first token, so it is never learnt.
         batch.add(ids, learnt[0] + 1 if len(learnt) else NOTHING, last)
 
     def __call__(self, records: list[Record]) -> Batch:
         examples, batch = [self._example(each) for each in records], Batch()
-        pieces = (p for n, example in enumerate(examples) if isinstance(example, Example) for p in _pieces(n, example))
-        parts = (part for some in in_batches(pieces, lambda p: len(p.text)) for part in self._tokenize(some, examples))
-        made = {n: np.concatenate([ids for _, ids in own]) for n, own in groupby(parts, lambda part: part[0])}
+        pieces = (
+            p
+            for n, example in enumerate(examples)
+            if isinstance(example, Example)
+            for p in _pieces(n, example)
+        )
+        parts = (
+            part
+            for some in in_batches(pieces, lambda p: len(p.text))
+            for part in self._tokenize(some, examples)
+        )
+        made = {
+            n: np.concatenate([ids for _, ids in own])
+            for n, own in groupby(parts, lambda part: part[0])
+        }
         for number, example in enumerate(examples):
             if isinstance(example, NoExample):
                 batch.note(example.why, example.where)

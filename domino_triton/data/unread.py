@@ -27,7 +27,11 @@ def refuse_preferences(record: dict[str, Any], where: str) -> None:
 def _topics(key: str) -> frozenset[str]:
     """The words of a field's name, in the singular; none if it describes another field."""
     name = field_name(key)
-    return frozenset() if _DESCRIBING.search(name) else frozenset(w.rstrip("s") for w in re.findall("[a-z]+", name))
+    return (
+        frozenset()
+        if _DESCRIBING.search(name)
+        else frozenset(w.rstrip("s") for w in re.findall("[a-z]+", name))
+    )
 
 
 def _texts(value: Any) -> list[str]:
@@ -39,16 +43,22 @@ def _texts(value: Any) -> list[str]:
     return [value.strip()] if isinstance(value, str) and value.strip() not in ("[]", "{}") else []
 
 
-def refuse_unread(record: dict[str, Any], topics: Collection[str], read: list[str], where: str) -> None:
+def refuse_unread(
+    record: dict[str, Any], topics: Collection[str], read: list[str], where: str
+) -> None:
     """A field whose name has one of `topics` must be among the texts that are `read`.
 
     It is there if it was read, and also if the prompt was made from it, as `datasets.map` leaves it.
     """
     if media := next((field for field in MEDIA if record.get(field)), None):
-        raise ValueError(f"{where}: the record has {media!r}, and only text is learnt; remove the field to learn that")
+        raise ValueError(
+            f"{where}: the record has {media!r}, and only text is learnt; remove the field to learn that"
+        )
     wanted = {topic.rstrip("s") for topic in topics}
     for key, value in record.items():
-        if _topics(key) & wanted and not all(any(text in each for each in read) for text in _texts(value)):
+        if _topics(key) & wanted and not all(
+            any(text in each for each in read) for text in _texts(value)
+        ):
             raise ValueError(
                 f"{where}: {key!r} would not reach the model; put its text into the prompt or the messages, "
                 "or remove the field"

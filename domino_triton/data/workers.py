@@ -20,7 +20,9 @@ _WORK: ContextVar[Callable[[Any], Any]] = ContextVar("work")
 
 def _adopt(function: Callable[[Any], Any]) -> None:
     _WORK.set(function)
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its threads do not survive a fork, and each core has a worker.
+    os.environ["TOKENIZERS_PARALLELISM"] = (
+        "false"  # Its threads do not survive a fork, and each core has a worker.
+    )
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     die_with_parent()
 
@@ -45,6 +47,8 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
     except BrokenProcessPool:
-        raise MemoryError("a process that tokenizes was killed, most likely for want of memory") from None
+        raise MemoryError(
+            "a process that tokenizes was killed, most likely for want of memory"
+        ) from None
     finally:
         pool.shutdown(cancel_futures=True)

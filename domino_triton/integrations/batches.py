@@ -26,12 +26,17 @@ def _place_in_stream(epoch: float, max_steps: int, accumulation: int) -> tuple[i
     With no length to go by, the trainer counts `epoch` as the pass plus its steps so far over `max_steps`.
     """
     finished = max(math.ceil(epoch) - 1, 0)
-    steps = math.ceil(round((epoch - finished) * max_steps, 4))  # The pass's last step may have had fewer batches.
+    steps = math.ceil(
+        round((epoch - finished) * max_steps, 4)
+    )  # The pass's last step may have had fewer batches.
     return finished, steps * accumulation
 
 
 def _without_labels(batch: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: torch.full_like(value, -100) if name == "labels" else value for name, value in batch.items()}
+    return {
+        name: torch.full_like(value, -100) if name == "labels" else value
+        for name, value in batch.items()
+    }
 
 
 class Batches(Base):
@@ -66,7 +71,9 @@ class Batches(Base):
         progress = Progress.read(resume_from_checkpoint)
         if self._endless:
             saved = type(self.state).load_from_json(f"{resume_from_checkpoint}/{TRAINER_STATE}")
-            epochs, batches = _place_in_stream(saved.epoch, saved.max_steps, self.args.gradient_accumulation_steps)
+            epochs, batches = _place_in_stream(
+                saved.epoch, saved.max_steps, self.args.gradient_accumulation_steps
+            )
             if progress.epoch_is_over:
                 return epochs + 1, 0
         if batches:
@@ -87,7 +94,9 @@ class Batches(Base):
             set_host_random_state(self._resumed.random)
             torch.set_rng_state(torch.tensor(self._resumed.random["torch"], dtype=torch.uint8))
         self._resumed = None
-        self._progress = Progress(random=host_random_state() | {"torch": torch.get_rng_state().tolist()})
+        self._progress = Progress(
+            random=host_random_state() | {"torch": torch.get_rng_state().tolist()}
+        )
         if self._to_skip:
             for _ in islice(batches, self._to_skip):
                 pass
@@ -107,7 +116,9 @@ class Batches(Base):
         self._progress = replace(self._progress, epoch_is_over=not taken)
         if taken:  # Labels are counted over dp next, which a replica in a call of its own would take for its answer.
             require_replicas(self.model.ranks.dp, self.model.device, Activity.TRAINER)
-        counted = [_without_labels(batch) if share and share.filler else batch for batch, share in taken]
+        counted = [
+            _without_labels(batch) if share and share.filler else batch for batch, share in taken
+        ]
         _, labels = super().get_batch_samples(iter(counted), len(counted), device)
         return [batch for batch, _ in taken], labels
 

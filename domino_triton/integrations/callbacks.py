@@ -107,13 +107,20 @@ class Callbacks(CallbackHandler):
         """Every rank enters it. A callback that was added on one rank alone counts on all."""
         ranks = self.model.ranks
         require_replicas(ranks.dp, ranks.device, Activity.TRAINER)
-        handled = [any(_is_users(callback, event) for callback in self.callbacks) for event in EVENTS]
+        handled = [
+            any(_is_users(callback, event) for callback in self.callbacks) for event in EVENTS
+        ]
         anywhere = torch.tensor(handled, dtype=torch.long, device=ranks.device)
         ranks.dp.all_reduce(ranks.tp.all_reduce(anywhere, dist.ReduceOp.MAX), dist.ReduceOp.MAX)
-        with lent(self, watched=frozenset(e for e, flag in zip(EVENTS, anywhere.tolist(), strict=True) if flag)):
+        with lent(
+            self,
+            watched=frozenset(e for e, flag in zip(EVENTS, anywhere.tolist(), strict=True) if flag),
+        ):
             yield
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **named: Any) -> Any:
+    def on_log(
+        self, args: Any, state: Any, control: Any, logs: dict[str, Any], **named: Any
+    ) -> Any:
         """A user may log on one rank alone. The trainer's own logs are scheduled, or report the time of a loop."""
         on_every_rank = control.should_log or any(name.endswith("_runtime") for name in logs)
         with lent(self, watched=self.watched if on_every_rank else frozenset()):
@@ -128,7 +135,9 @@ class Callbacks(CallbackHandler):
         own = _Event(model, event)
         with (
             lent(model, forward=own.forward, make_room=own.make_room),
-            lent(self, watched=frozenset()),  # An event that a callback sets off may be this rank's alone.
+            lent(
+                self, watched=frozenset()
+            ),  # An event that a callback sets off may be this rank's alone.
             listening(partial(own.meet, Intent.COLLECTIVE)),
         ):
             control = call()

@@ -14,7 +14,16 @@ from .progress import PROGRESS, TRAINER_STATE
 
 NAME = re.compile(rf"{PREFIX_CHECKPOINT_DIR}-(\d+)")
 # What our trainer or the stock one writes, and a new checkpoint of that step may lack.
-FILES = (*WEIGHTS, *ADAPTER, *COMPANIONS, "config.json", "optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth")
+FILES = (
+    *WEIGHTS,
+    *ADAPTER,
+    *COMPANIONS,
+    "config.json",
+    "optimizer.pt",
+    "scheduler.pt",
+    "scaler.pt",
+    "rng_state*.pth",
+)
 
 
 def is_whole(folder: Path) -> bool:
@@ -40,15 +49,23 @@ class CheckpointFolders:
         self.staging = root / f".{PREFIX_CHECKPOINT_DIR}-staging"
 
     def clear_staging(self) -> None:
-        shutil.rmtree(self.staging, ignore_errors=True)  # On NFS, a file that is still open keeps its folder.
+        shutil.rmtree(
+            self.staging, ignore_errors=True
+        )  # On NFS, a file that is still open keeps its folder.
 
     def latest(self) -> Path:
-        steps = {int(path.name.rpartition("-")[2]): path for path in self.root.glob("*") if NAME.fullmatch(path.name)}
+        steps = {
+            int(path.name.rpartition("-")[2]): path
+            for path in self.root.glob("*")
+            if NAME.fullmatch(path.name)
+        }
         for step in sorted(steps, reverse=True):
             recover_for_reading(steps[step])
             if is_whole(steps[step]):
                 return steps[step]
-        raise ValueError(f"{self.root} holds no finished checkpoint; leave out resume_from_checkpoint to start anew")
+        raise ValueError(
+            f"{self.root} holds no finished checkpoint; leave out resume_from_checkpoint to start anew"
+        )
 
     def publish(self, name: str) -> None:
         new = self.staging / name

@@ -51,7 +51,9 @@ def _clone_template(given: dict[str, Any]) -> list[int]:
         given["processing_class"] = AutoTokenizer.from_pretrained(
             model.name_or_path, revision=model.revision, trust_remote_code=args.trust_remote_code
         )
-    with lent(model, can_generate=lambda: True):  # Its export can, and has to stop at the template's EOS.
+    with lent(
+        model, can_generate=lambda: True
+    ):  # Its export can, and has to stop at the template's EOS.
         _, _, added = clone_chat_template(model, given["processing_class"], args.chat_template_path)
     return added
 
@@ -74,8 +76,15 @@ def _with_tokens(config: Any, model: CausalLM, added: list[int]) -> dict[str, An
         saved.append(short["head"])
         whole.add("head")
     chosen = {"embedding": [], **settings.token_ids(modules)}
-    tokens = {short[role]: list(dict.fromkeys([*ids, *added])) for role, ids in chosen.items() if role not in whole}
-    return settings.model_dump() | {"modules_to_save": saved or None, "trainable_token_indices": tokens}
+    tokens = {
+        short[role]: list(dict.fromkeys([*ids, *added]))
+        for role, ids in chosen.items()
+        if role not in whole
+    }
+    return settings.model_dump() | {
+        "modules_to_save": saved or None,
+        "trainable_token_indices": tokens,
+    }
 
 
 def _prepare(given: dict[str, Any], dpo: bool) -> None:
@@ -113,7 +122,9 @@ def _settings_of(model: Any) -> list[Any]:
 
 
 class ForTrl(Base):
-    _shard_hash: str | None = None  # TRL's hash of the reference's weights, which covers only this rank's
+    _shard_hash: str | None = (
+        None  # TRL's hash of the reference's weights, which covers only this rank's
+    )
 
     def __init__(self, **given: Any) -> None:
         if names := trl_bases(type(self)):
@@ -142,7 +153,13 @@ class ForTrl(Base):
         args = self.args
         shards = gather_object([shard_hash])[: self.model.ranks.tp.size]
         cutting = [args.max_length, args.truncation_mode, repr(self.data_collator)]
-        parts = [shards, _settings_of(self.ref_model or self.model), cutting, args.ld_alpha, args.mixed_precision]
+        parts = [
+            shards,
+            _settings_of(self.ref_model or self.model),
+            cutting,
+            args.ld_alpha,
+            args.mixed_precision,
+        ]
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
@@ -152,7 +169,9 @@ class ForTrl(Base):
         if self._shard_hash is None:
             self._shard_hash = self._precompute_model_hash
         self._precompute_model_hash: str = self._reference_key(self._shard_hash)
-        self.accelerator.all_are_main = not (getattr(dataset, "cache_files", None) and is_caching_enabled())
+        self.accelerator.all_are_main = not (
+            getattr(dataset, "cache_files", None) and is_caching_enabled()
+        )
         try:
             return super()._precompute_ref_logps(dataset, name, batch_size)
         finally:

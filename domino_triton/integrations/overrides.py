@@ -88,7 +88,9 @@ def _names_used_by(module: Any) -> frozenset[str]:
 def _takes_the_same_arguments(ours: Any, theirs: Any) -> bool:
     """Their callers may give any of them by position or by name."""
     parameters = inspect.signature(theirs).parameters.values()
-    names = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    names = [
+        each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
     try:
         inspect.signature(ours).bind(*names)
         inspect.signature(ours).bind(**dict.fromkeys(names))
@@ -97,7 +99,9 @@ def _takes_the_same_arguments(ours: Any, theirs: Any) -> bool:
     return True
 
 
-def _changes(mixin: type, base: type, methods: Sequence[str], attributes: Sequence[str]) -> Iterator[str]:
+def _changes(
+    mixin: type, base: type, methods: Sequence[str], attributes: Sequence[str]
+) -> Iterator[str]:
     used = _names_used_by(sys.modules[base.__module__])
     for name in methods:
         if not hasattr(base, name):

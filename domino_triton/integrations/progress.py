@@ -40,7 +40,11 @@ class Progress:
 
     def write(self, folder: Path) -> None:
         contents = encode(asdict(self))
-        sealed = {"version": FORMAT_VERSION, "crc32": _checksum(folder, contents), "contents": contents}
+        sealed = {
+            "version": FORMAT_VERSION,
+            "crc32": _checksum(folder, contents),
+            "contents": contents,
+        }
         (folder / PROGRESS).write_text(json.dumps(sealed))
 
     @classmethod
@@ -52,7 +56,9 @@ class Progress:
         try:
             sealed = json.loads((folder / PROGRESS).read_bytes())
             version = sealed["version"]
-            sound = version != FORMAT_VERSION or sealed["crc32"] == _checksum(folder, sealed["contents"])
+            sound = version != FORMAT_VERSION or sealed["crc32"] == _checksum(
+                folder, sealed["contents"]
+            )
         except (ValueError, KeyError, TypeError):
             sound = False
         if not sound:
@@ -61,5 +67,7 @@ class Progress:
                 f"or remove {PROGRESS} if you have edited the state yourself"
             )
         if version != FORMAT_VERSION:
-            raise ValueError(f"{folder} has format version {version}, and this release reads {FORMAT_VERSION}; upgrade")
+            raise ValueError(
+                f"{folder} has format version {version}, and this release reads {FORMAT_VERSION}; upgrade"
+            )
         return cls(**decode(sealed["contents"]))

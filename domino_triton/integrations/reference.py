@@ -15,7 +15,11 @@ def _changes_nothing(model: CausalLM, adapter: Adapter) -> bool:
     """As a new adapter does."""
     model.settle()
     moved = [b.any() for lora in adapter.projections.values() for b in lora.factors[1:]]
-    moved += [(copy != original).any() for copy, original in adapter.trained.items() if original is not None]
+    moved += [
+        (copy != original).any()
+        for copy, original in adapter.trained.items()
+        if original is not None
+    ]
     moved += adapter.tokens.moved()
     return not model.ranks.tp.all_reduce(torch.stack(moved).sum())
 
@@ -27,9 +31,13 @@ class Reference(Wrapped):
     Nor does one that is used only before the first step.
     """
 
-    def __init__(self, module: CausalLM, args: Any, *, base: bool = False, copy: bool = True) -> None:
+    def __init__(
+        self, module: CausalLM, args: Any, *, base: bool = False, copy: bool = True
+    ) -> None:
         super().__init__(module, autocast_dtype(args))
-        self.base = base or (module.adapter is not None and _changes_nothing(module, module.adapter))
+        self.base = base or (
+            module.adapter is not None and _changes_nothing(module, module.adapter)
+        )
         module.settle()
         copied = module.parameters() if copy and not self.base else ()
         self.copies = {p: p.detach().clone() for p in copied if p.requires_grad}
@@ -50,7 +58,10 @@ class Reference(Wrapped):
         training = self.module.training
         try:
             self.module.eval()
-            with torch.no_grad(), self.module.disable_adapter() if self.base else self._copies_in_place():
+            with (
+                torch.no_grad(),
+                self.module.disable_adapter() if self.base else self._copies_in_place(),
+            ):
                 return super().__call__(*positional, **inputs)
         finally:
             self.module.train(training)

@@ -26,7 +26,9 @@ from .wrapped import Wrapped
 class Replicas(Accelerator):
     dispatch_batches = all_are_main = False
 
-    def __init__(self, model: CausalLM, dtype: torch.dtype | None, summed: bool, **options: Any) -> None:
+    def __init__(
+        self, model: CausalLM, dtype: torch.dtype | None, summed: bool, **options: Any
+    ) -> None:
         self.model, self.dtype, self.tp, self.dp = model, dtype, model.ranks.tp, model.ranks.dp
         self.summed = summed  # see Wrapped
         self.current = Current()
@@ -46,9 +48,13 @@ class Replicas(Accelerator):
     def is_main_process(self) -> bool:
         return self.all_are_main or self.state.is_main_process
 
-    def prepare_data_loader(self, data_loader: DataLoader, *arguments: Any, **options: Any) -> DataLoader:
+    def prepare_data_loader(
+        self, data_loader: DataLoader, *arguments: Any, **options: Any
+    ) -> DataLoader:
         if isinstance(seed := data_loader.worker_init_fn, partial) and "rank" in seed.keywords:
-            data_loader.worker_init_fn = partial(seed, rank=self.dp.rank)  # So a tp group's workers draw alike.
+            data_loader.worker_init_fn = partial(
+                seed, rank=self.dp.rank
+            )  # So a tp group's workers draw alike.
         if isinstance(data_loader.dataset, IterableDataset):
             if isinstance(data_loader, StreamLoader):
                 return data_loader
@@ -77,15 +83,27 @@ class Replicas(Accelerator):
     def prepare_model(self, model: Any, *arguments: Any, **options: Any) -> Any:
         if isinstance(model, CausalLM):
             return Wrapped(model, self.dtype, self.summed, self.current)
-        return model if isinstance(model, Wrapped) else super().prepare_model(model, *arguments, **options)
+        return (
+            model
+            if isinstance(model, Wrapped)
+            else super().prepare_model(model, *arguments, **options)
+        )
 
     def unwrap_model(self, model: Any, *arguments: Any, **options: Any) -> Any:
-        return model.module if isinstance(model, Wrapped) else super().unwrap_model(model, *arguments, **options)
+        return (
+            model.module
+            if isinstance(model, Wrapped)
+            else super().unwrap_model(model, *arguments, **options)
+        )
 
-    def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Optimizer:
+    def prepare_optimizer(
+        self, optimizer: Optimizer, device_placement: bool | None = None
+    ) -> Optimizer:
         self.sharded = optimizer if isinstance(optimizer, ShardedOptimizer) else None
         if self.sharded is None and self.dtype == torch.float16:
-            raise ValueError("fp16=True needs the loss scale of a dt.ShardedOptimizer; give one, or leave it to us")
+            raise ValueError(
+                "fp16=True needs the loss scale of a dt.ShardedOptimizer; give one, or leave it to us"
+            )
         return optimizer
 
     def no_sync(self, model: Any) -> AbstractContextManager[None]:
@@ -93,7 +111,9 @@ class Replicas(Accelerator):
 
     def backward(self, loss: Tensor) -> None:
         if loss.numel() != 1:
-            raise ValueError(f"the loss has the shape {list(loss.shape)}; without labels in the batch there is none")
+            raise ValueError(
+                f"the loss has the shape {list(loss.shape)}; without labels in the batch there is none"
+            )
         loss = loss * self.current.weight
         scaled = torch.float16 in (self.dtype, self.model.dtype) and self.sharded
         (scaled.scale(loss) if scaled else loss).backward()
@@ -104,13 +124,17 @@ class Replicas(Accelerator):
             return clip_grad_norm_(self.model, max_norm)
         if max_norm < math.inf:
             if self.sharded.clip not in (None, max_norm):
-                raise ValueError(f"max_grad_norm={max_norm} is not the optimizer's clip={self.sharded.clip}; give one")
+                raise ValueError(
+                    f"max_grad_norm={max_norm} is not the optimizer's clip={self.sharded.clip}; give one"
+                )
             self.sharded.clip = max_norm
         return self.sharded.grad_norm
 
     @property
     def optimizer_step_was_skipped(self) -> bool:
-        return self.sharded is not None and self.sharded.loss_scale.used and bool(self.sharded.skipped)
+        return (
+            self.sharded is not None and self.sharded.loss_scale.used and bool(self.sharded.skipped)
+        )
 
     def wait_for_everyone(self) -> None:
         announce_collective()
@@ -138,16 +162,22 @@ class Replicas(Accelerator):
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """Objects are gathered from every rank, so all but the first of a tp group give none."""
-        objects = use_gather_object or not all(isinstance(leaf, Tensor) for leaf in tree_leaves(input_data))
+        objects = use_gather_object or not all(
+            isinstance(leaf, Tensor) for leaf in tree_leaves(input_data)
+        )
         if objects:
             announce_collective()
-            return super().gather_for_metrics([] if self.tp.rank or self._has_filler() else input_data, True)
+            return super().gather_for_metrics(
+                [] if self.tp.rank or self._has_filler() else input_data, True
+            )
         gathered = super().gather_for_metrics(input_data)
         share = self.current.share
         if share is None or not share.short:
             return gathered
         # Evaluation repeats a batch's loss as often as a full batch has rows, and leaves the cutting to this.
-        return recursively_apply(lambda each: each[: sum(share.counts)] if each.ndim else each, gathered)
+        return recursively_apply(
+            lambda each: each[: sum(share.counts)] if each.ndim else each, gathered
+        )
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         """`scale` bears only on XLA."""
@@ -160,4 +190,8 @@ class Replicas(Accelerator):
                 return every.amax(0)
             return every.sum(0) / len(every) if reduction == "mean" else every.sum(0)
 
-        return tensor if reduction == "none" else recursively_apply(of_all, tensor, error_on_other_type=True)
+        return (
+            tensor
+            if reduction == "none"
+            else recursively_apply(of_all, tensor, error_on_other_type=True)
+        )

@@ -65,12 +65,16 @@ class Saving(Base):
                 with lent(self, _get_output_dir=lambda trial: str(folders.staging)):
                     super()._save_checkpoint(model, trial)
                 if self.state.best_model_checkpoint == str(folders.staging / name):
-                    self.state.best_model_checkpoint = os.path.join(self._get_output_dir(trial), name)
+                    self.state.best_model_checkpoint = os.path.join(
+                        self._get_output_dir(trial), name
+                    )
                 if self.args.should_save:
                     self.state.save_to_json(folders.staging / name / TRAINER_STATE)
                     self._progress.write(folders.staging / name)
                     folders.publish(name)
-                    folders.rotate(self.args.save_total_limit, name, self.state.best_model_checkpoint)
+                    folders.rotate(
+                        self.args.save_total_limit, name, self.state.best_model_checkpoint
+                    )
             finally:
                 if self.args.should_save:
                     folders.clear_staging()
@@ -99,8 +103,18 @@ class Saving(Base):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         extra = host_random_state()
-        frozen = self.model.adapter is None or self.model.resized  # The base's own files have the rest.
-        save_checkpoint(output_dir, self.model, self.optimizer, self.lr_scheduler, extra=extra, keep=1, frozen=frozen)
+        frozen = (
+            self.model.adapter is None or self.model.resized
+        )  # The base's own files have the rest.
+        save_checkpoint(
+            output_dir,
+            self.model,
+            self.optimizer,
+            self.lr_scheduler,
+            extra=extra,
+            keep=1,
+            frozen=frozen,
+        )
 
     def _save_rng_state(self, output_dir: str) -> None:
         """It is in the save."""
@@ -112,7 +126,9 @@ class Saving(Base):
         if self.model.adapter is None:
             load_weights(self.model, Path(folder))
         else:
-            load_adapter_tensors(self.model, self.model.adapter, find_adapter(folder, None, None)[1])
+            load_adapter_tensors(
+                self.model, self.model.adapter, find_adapter(folder, None, None)[1]
+            )
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         folder = Path(resume_from_checkpoint)
@@ -130,14 +146,19 @@ class Saving(Base):
                 f"{folder} is of another trainer, whose optimizer.pt is a pickle and is never loaded; "
                 "start from its weights, with dt.from_pretrained or load_adapter"
             )
-        warnings.warn(f"{folder} holds only the model, so the optimizer and the schedule begin again", stacklevel=1)
+        warnings.warn(
+            f"{folder} holds only the model, so the optimizer and the schedule begin again",
+            stacklevel=1,
+        )
         self._load_export(folder)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         self._random = None
         if checkpoint is not None and saves_in(Path(checkpoint)):
             extra = load_checkpoint(checkpoint, self.model, self.optimizer, self.lr_scheduler)
-            self._random = extra | {"torch": {each: each.get_state() for each in generators_of(self.model).values()}}
+            self._random = extra | {
+                "torch": {each: each.get_state() for each in generators_of(self.model).values()}
+            }
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         """Once the batches that were done have been skipped, which may draw numbers."""

@@ -49,7 +49,9 @@ class _CollateOwnRows:
         start = sum(counts[: self.rank])
         own = rows[start : start + counts[self.rank]] or rows[:1]
         short = len(rows) < (self.size or 1) * self.replicas
-        share = Share(counts=counts, rank=self.rank, short=short, digest=_digest(rows[0]) + len(rows))
+        share = Share(
+            counts=counts, rank=self.rank, short=short, digest=_digest(rows[0]) + len(rows)
+        )
         return self.collate(own if self.size else own[0]), share
 
 
@@ -57,12 +59,20 @@ class StreamLoader(DataLoaderShard):
     """Yields this replica's batches, and notes in `current` what share of the global batch each is."""
 
     def __init__(
-        self, loader: DataLoader, current: Current, rank: int, replicas: int, split_batches: bool, **options: Any
+        self,
+        loader: DataLoader,
+        current: Current,
+        rank: int,
+        replicas: int,
+        split_batches: bool,
+        **options: Any,
     ) -> None:
         size = loader.batch_size
         if split_batches:
             if size is None or size % replicas:
-                raise ValueError(f"split_batches=True needs a batch size that dp={replicas} divides, not {size}")
+                raise ValueError(
+                    f"split_batches=True needs a batch size that dp={replicas} divides, not {size}"
+                )
             size //= replicas
         super().__init__(
             loader.dataset,

@@ -29,10 +29,15 @@ def _loaded(kind: Any, files: Mapping[str, bytes]) -> Any:
 
 def _comparable(files: Mapping[str, bytes]) -> dict[str, Any]:
     settings = json.loads(files[SETTINGS])
-    return {**files, SETTINGS: {key: value for key, value in settings.items() if key not in _HOW_IT_WAS_LOADED}}
+    return {
+        **files,
+        SETTINGS: {key: value for key, value in settings.items() if key not in _HOW_IT_WAS_LOADED},
+    }
 
 
-def _is_unchanged(tokenizer: Any, files: Mapping[str, bytes], original: Mapping[str, bytes]) -> bool:
+def _is_unchanged(
+    tokenizer: Any, files: Mapping[str, bytes], original: Mapping[str, bytes]
+) -> bool:
     """Whether the tokenizer, which saves itself as `files`, is still what the `original` files describe."""
     if "tokenizer.json" not in original or vocabulary(original) != vocabulary(files):
         return False

@@ -27,7 +27,11 @@ class Wrapped:
     """
 
     def __init__(
-        self, module: CausalLM, dtype: torch.dtype | None, summed: bool = False, current: Current | None = None
+        self,
+        module: CausalLM,
+        dtype: torch.dtype | None,
+        summed: bool = False,
+        current: Current | None = None,
     ) -> None:
         self.module = module
         self.autocast_dtype = dtype
@@ -50,24 +54,38 @@ class Wrapped:
         return mask
 
     def __call__(
-        self, *positional: Any, num_items_in_batch: Any = None, fused_lm_head: bool = False, **inputs: Any
+        self,
+        *positional: Any,
+        num_items_in_batch: Any = None,
+        fused_lm_head: bool = False,
+        **inputs: Any,
     ) -> Any:
         """`fused_lm_head` is how TRL asks for results a token, with its names and without the first place."""
         if inputs.get("position_ids") is not None:
             inputs = {name: value for name, value in inputs.items() if name not in PACKING}
         if self.module.has_experts and not positional and inputs.get("labels") is not None:
             inputs["attention_mask"] = self._mask(inputs)
-        with torch.autocast(self.module.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None):
+        with torch.autocast(
+            self.module.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None
+        ):
             out = self.module(*positional, **inputs, _details=fused_lm_head)
         if out.logits is not None and self.autocast_dtype is not None:
             out.logits = out.logits.float()
         if out.loss is not None:
-            count = out._predicted().sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch)
+            count = (
+                out._predicted().sum()
+                if num_items_in_batch is None
+                else torch.as_tensor(num_items_in_batch)
+            )
             out.loss = -out.token_logprobs.sum() / count.clamp(min=1)
             if "aux_loss" in out:
                 parts = 1
-                if num_items_in_batch is not None:  # The trainer adds such losses up, and this is a mean already.
-                    parts = self.current.micro_batches * (self.module.ranks.dp.size if self.summed else 1)
+                if (
+                    num_items_in_batch is not None
+                ):  # The trainer adds such losses up, and this is a mean already.
+                    parts = self.current.micro_batches * (
+                        self.module.ranks.dp.size if self.summed else 1
+                    )
                 out.loss = out.loss + self.module.config.router_aux_loss_coef / parts * out.aux_loss
         if not fused_lm_head:
             return out

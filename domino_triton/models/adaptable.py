@@ -24,7 +24,9 @@ class Adaptable(LikeTransformers):
 
     def _require_adapter(self, method: str) -> Adapter:
         if self.adapter is None:
-            raise ValueError(f"{method} needs an adapter, and this model has none; call add_adapter or load_adapter")
+            raise ValueError(
+                f"{method} needs an adapter, and this model has none; call add_adapter or load_adapter"
+            )
         return self.adapter
 
     def _release_optimizers(self) -> None:
@@ -35,9 +37,13 @@ class Adaptable(LikeTransformers):
 
     def _attach(self, settings: LoraSettings) -> Adapter:
         if self.adapter is not None:
-            raise ValueError("this model already has an adapter, and can have only one; call merge_and_unload first")
+            raise ValueError(
+                "this model already has an adapter, and can have only one; call merge_and_unload first"
+            )
         if owners_of(self.parameters()):
-            raise ValueError("a ShardedOptimizer holds this model's weights; add the adapter before making one")
+            raise ValueError(
+                "a ShardedOptimizer holds this model's weights; add the adapter before making one"
+            )
         self.peft = adapter = Adapter(self, settings).train(self.training)
         self.restructure()
         return adapter
@@ -47,7 +53,11 @@ class Adaptable(LikeTransformers):
         self._attach(LoraSettings.of(config)).initialise(self.ranks.common_seed())
 
     def load_adapter(
-        self, folder: str | os.PathLike[str], *, revision: str | None = None, token: str | bool | None = None
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        token: str | bool | None = None,
     ) -> None:
         """Freezes the base, and adds a trainable adapter from peft's folder or the hub."""
         settings, weights = find_adapter(folder, revision, token)

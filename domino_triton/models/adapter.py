@@ -25,7 +25,9 @@ from .multimodal import name_in_base
 from .stored import FUSED
 from .trainable_tokens import TrainableTokens
 
-ORIGINAL = ".original_module"  # in the name of a frozen tensor whose trainable copy has taken its name
+ORIGINAL = (
+    ".original_module"  # in the name of a frozen tensor whose trainable copy has taken its name
+)
 
 
 class Slot(NamedTuple):
@@ -44,21 +46,31 @@ def _placement(parameter: Tensor) -> Placement:
 
 
 def _modules_of(parameter: Tensor) -> list[str]:
-    return list(dict.fromkeys(piece.name.rpartition(".")[0] for piece in _placement(parameter).pieces))
+    return list(
+        dict.fromkeys(piece.name.rpartition(".")[0] for piece in _placement(parameter).pieces)
+    )
 
 
 def _called(placement: Placement, modules: dict[str, str]) -> Placement:
     """With some of its modules under other names."""
     parts = (piece.name.rpartition(".") for piece in placement.pieces)
     names = (f"{modules.get(module, module)}.{ending}" for module, _, ending in parts)
-    return replace(placement, pieces=tuple(p._replace(name=n) for p, n in zip(placement.pieces, names, strict=True)))
+    return replace(
+        placement,
+        pieces=tuple(p._replace(name=n) for p, n in zip(placement.pieces, names, strict=True)),
+    )
 
 
 def _slots(model: LikeTransformers) -> Iterator[Slot]:
     for sublayer in model.sublayers.values():
         for name, parameter in sublayer.named_parameters(recurse=False):
             is_head = sublayer is model.head and name == "weight"
-            yield Slot(sublayer, name, parameter, [model.family.names["head"]] if is_head else _modules_of(parameter))
+            yield Slot(
+                sublayer,
+                name,
+                parameter,
+                [model.family.names["head"]] if is_head else _modules_of(parameter),
+            )
 
 
 def _saved_slots(model: LikeTransformers, settings: LoraSettings) -> list[Slot]:
@@ -69,9 +81,15 @@ def _saved_slots(model: LikeTransformers, settings: LoraSettings) -> list[Slot]:
     saved = [slot for slot in slots if any(map(settings.saves, slot.modules))]
     for slot in saved:
         if not all(map(settings.saves, slot.modules)):
-            raise ValueError(f"{' and '.join(slot.modules)} are one weight here; put all or none in modules_to_save")
+            raise ValueError(
+                f"{' and '.join(slot.modules)} are one weight here; put all or none in modules_to_save"
+            )
     copied = {slot.parameter for slot in saved}
-    return [slot for slot in slots if slot.parameter in copied] if settings.ensure_weight_tying else saved
+    return (
+        [slot for slot in slots if slot.parameter in copied]
+        if settings.ensure_weight_tying
+        else saved
+    )
 
 
 def _adaptable(model: LikeTransformers) -> dict[tuple[Sandwich, str], list[str]]:
@@ -80,15 +98,25 @@ def _adaptable(model: LikeTransformers) -> dict[tuple[Sandwich, str], list[str]]
     Where a model has experts, peft takes the names of an MLP's matrices to mean theirs too. So only attention can.
     """
     kind = Attention if model.has_experts else Sandwich
-    sandwiches: list[Sandwich] = [sublayer for sublayer in model.sublayers.values() if isinstance(sublayer, kind)]
-    return {(each, key): _modules_of(p.weight) for each in sandwiches for key, p in each.projections.items()}
+    sandwiches: list[Sandwich] = [
+        sublayer for sublayer in model.sublayers.values() if isinstance(sublayer, kind)
+    ]
+    return {
+        (each, key): _modules_of(p.weight)
+        for each in sandwiches
+        for key, p in each.projections.items()
+    }
 
 
 def _adaptable_names(model: LikeTransformers) -> list[str]:
-    return sorted({module.rpartition(".")[2] for modules in _adaptable(model).values() for module in modules})
+    return sorted(
+        {module.rpartition(".")[2] for modules in _adaptable(model).values() for module in modules}
+    )
 
 
-def everywhere(model: LikeTransformers, config: dict[str, Any], tokens: Sequence[int] = ()) -> dict[str, Any]:
+def everywhere(
+    model: LikeTransformers, config: dict[str, Any], tokens: Sequence[int] = ()
+) -> dict[str, Any]:
     """The fields of a `LoraConfig`, with all the targets that this model can have.
 
     The rows of `tokens` are trained too, in both the embedding and the head. Where those are tied, so are the rows.
@@ -115,9 +143,15 @@ def _refuse_experts(model: LikeTransformers, settings: LoraSettings) -> None:
                 )
 
 
-def _targets(model: LikeTransformers, settings: LoraSettings) -> dict[tuple[Sandwich, str], list[Target]]:
+def _targets(
+    model: LikeTransformers, settings: LoraSettings
+) -> dict[tuple[Sandwich, str], list[Target]]:
     """Those of each projection that has any."""
-    linear, numbers, named = _adaptable(model), itertools.count(), partial(name_in_base, model.config)
+    linear, numbers, named = (
+        _adaptable(model),
+        itertools.count(),
+        partial(name_in_base, model.config),
+    )
     matrices = {module for modules in linear.values() for module in modules}
     if model.has_experts:
         _refuse_experts(model, settings)
@@ -134,12 +168,16 @@ def _targets(model: LikeTransformers, settings: LoraSettings) -> dict[tuple[Sand
         return Target(module=module, rank=rank, scale=scale, number=next(numbers))
 
     found = {
-        projection: [target(module) for module in modules if settings.selects(named(module), linear=True)]
+        projection: [
+            target(module) for module in modules if settings.selects(named(module), linear=True)
+        ]
         for projection, modules in linear.items()
     }
     if not any(found.values()):
         known = ", ".join(_adaptable_names(model))
-        raise ValueError(f"target_modules={settings.target_modules!r:.80} leaves no module; this model has {known}")
+        raise ValueError(
+            f"target_modules={settings.target_modules!r:.80} leaves no module; this model has {known}"
+        )
     return {projection: targets for projection, targets in found.items() if targets}
 
 
@@ -152,7 +190,9 @@ class Adapter(nn.Module):
     def __init__(self, model: LikeTransformers, settings: LoraSettings) -> None:
         super().__init__()
         if settings.target_modules is None:
-            settings = settings.model_copy(update={"target_modules": list(model.family.lora_targets)})
+            settings = settings.model_copy(
+                update={"target_modules": list(model.family.lora_targets)}
+            )
         targets, self.saved = _targets(model, settings), _saved_slots(model, settings)
         self.tokens = TrainableTokens(model, settings)
         if settings.all_linear:  # peft's files have the names, and inference engines expect them.
@@ -160,7 +200,10 @@ class Adapter(nn.Module):
             settings = settings.model_copy(update={"target_modules": sorted(names)})
         self.settings, ranks = settings, model.ranks
         # What `undo` restores.
-        self.tied_names, self.learning = model.tied_names, {p: p.requires_grad for p in model.parameters()}
+        self.tied_names, self.learning = (
+            model.tied_names,
+            {p: p.requires_grad for p in model.parameters()},
+        )
         self.placements = {slot.parameter: _placement(slot.parameter) for slot in self.saved}
         model.requires_grad_(False)
         self.originals = nn.ParameterList(self.placements)
@@ -180,7 +223,12 @@ class Adapter(nn.Module):
         for sublayer, name, original, modules in self.saved:
             if not (self.settings.ensure_weight_tying and original in copies):
                 copies[original] = copy = nn.Parameter(original.detach().clone())
-                place(copy, _called(_placement(original), dict(zip(_modules_of(original), modules, strict=True))))
+                place(
+                    copy,
+                    _called(
+                        _placement(original), dict(zip(_modules_of(original), modules, strict=True))
+                    ),
+                )
                 self.trained[copy] = original
             setattr(sublayer, name, copies[original])
         users = {slot.parameter: slot.modules for slot in _slots(model)}
@@ -199,9 +247,16 @@ class Adapter(nn.Module):
             a, *bs = lora.factors
             for box in _placement(a).boxes(a.detach()):
                 rank, inputs = box.shape
-                fill(box, seed, 1 / rank if how == "gaussian" else inputs**-0.5, normal=how == "gaussian")
+                fill(
+                    box,
+                    seed,
+                    1 / rank if how == "gaussian" else inputs**-0.5,
+                    normal=how == "gaussian",
+                )
             for box in (box for b in bs for box in _placement(b).boxes(b.detach())):
-                fill(box, seed, box.shape[1] ** -0.5, normal=False) if how is False else box.values.zero_()
+                fill(
+                    box, seed, box.shape[1] ** -0.5, normal=False
+                ) if how is False else box.values.zero_()
 
     def _remove_projections(self) -> None:
         for (sublayer, key), lora in self.projections.items():
@@ -219,7 +274,11 @@ class Adapter(nn.Module):
         """This rank's shards as `merge` would leave them, one at a time. The model does not change."""
         loras = {lora.weight: lora for lora in self.projections.values()}
         added = {parameter for parameter, original in self.trained.items() if original is None}
-        used = {parameter for sublayer in model.sublayers.values() for parameter in sublayer.own_parameters()}
+        used = {
+            parameter
+            for sublayer in model.sublayers.values()
+            for parameter in sublayer.own_parameters()
+        }
         for parameter, placement in placements(model).items():
             if parameter in loras:
                 yield loras[parameter].merged(), placement

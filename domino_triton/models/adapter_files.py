@@ -29,10 +29,14 @@ def _vocabulary(model: LikeTransformers) -> dict[Tensor, Placement]:
     return {weight: every[weight] for weight in (model.embedding.weight, model.head.weight)}
 
 
-def _with_aliases(model: LikeTransformers, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+def _with_aliases(
+    model: LikeTransformers, tensors: Iterable[tuple[str, Tensor]]
+) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in tensors:
         yield name, tensor
-        yield from ((alias, tensor.clone()) for alias, tied in model.tied_names.items() if tied == name)
+        yield from (
+            (alias, tensor.clone()) for alias, tied in model.tied_names.items() if tied == name
+        )
 
 
 def adapter_tensors(model: LikeTransformers, adapter: Adapter) -> Iterator[tuple[str, Tensor]]:
@@ -40,12 +44,16 @@ def adapter_tensors(model: LikeTransformers, adapter: Adapter) -> Iterator[tuple
     model.settle()
     own = {p: placement for p, placement in placements(model).items() if p in adapter.trained}
     for parameter, placement in (own | (_vocabulary(model) if model.resized else {})).items():
-        for name, tensor in _with_aliases(model, assemble(placement.boxes(parameter), model.ranks.tp)):
+        for name, tensor in _with_aliases(
+            model, assemble(placement.boxes(parameter), model.ranks.tp)
+        ):
             yield name_in_base(model.config, adapter.tokens.stored_name(name)), tensor
 
 
 def adapter_config(model: LikeTransformers, adapter: Adapter) -> dict[str, Any]:
-    vision = VISION if is_text_model(model.config) else None  # It has modules with the text model's names.
+    vision = (
+        VISION if is_text_model(model.config) else None
+    )  # It has modules with the text model's names.
     return adapter.settings.model_dump() | {
         "exclude_modules": adapter.settings.exclude_modules or vision,
         "task_type": "CAUSAL_LM",
@@ -60,7 +68,9 @@ def write_adapter(
     folder: Path, config: Mapping[str, Any], tensors: Iterable[tuple[str, Tensor]], origin: Origin
 ) -> None:
     stored = {PREFIX + name: tensor.cpu() for name, tensor in tensors}
-    replace_model(folder, origin, settings=config, files={ADAPTER[1]: stored}, tensors=iter(stored.items()))
+    replace_model(
+        folder, origin, settings=config, files={ADAPTER[1]: stored}, tensors=iter(stored.items())
+    )
 
 
 def find_adapter(
@@ -72,7 +82,9 @@ def find_adapter(
     if not config.is_file():
         raise FileNotFoundError(f"{name} has no {config.name}, so it is no adapter")
     if not weights.is_file():
-        raise FileNotFoundError(f"{name} has no {weights.name}; pickled weights (.bin, .pt) are never loaded")
+        raise FileNotFoundError(
+            f"{name} has no {weights.name}; pickled weights (.bin, .pt) are never loaded"
+        )
     return LoraSettings.of(read_json(config), str(config)), weights
 
 
@@ -88,15 +100,35 @@ def load_adapter_tensors(model: LikeTransformers, adapter: Adapter, path: Path) 
     with opened as file:
         config = path.with_name(ADAPTER[0])
         mapping = read_json(config).get("auto_mapping")
-        verify_weights([path], model.ranks, config, mapping.get(CONFIG_KEY) if isinstance(mapping, dict) else None)
+        verify_weights(
+            [path],
+            model.ranks,
+            config,
+            mapping.get(CONFIG_KEY) if isinstance(mapping, dict) else None,
+        )
         # Some releases of peft store a saved module a second time, and its original too.
         stored = [name for name in file.keys() if ORIGINAL not in name]  # noqa: SIM118
-        names = {name: text_name(name.removeprefix(PREFIX).replace(".modules_to_save.", ".")) for name in stored}
+        names = {
+            name: text_name(name.removeprefix(PREFIX).replace(".modules_to_save.", "."))
+            for name in stored
+        }
         names = {name: ours.replace(BASE_LAYER, "") for name, ours in names.items()}
-        slices = {ours: file.get_slice(name) for name, ours in names.items() if ours not in adapter.tokens.aliases()}
-        wanted = {p: placement for p, placement in placements(model).items() if p in adapter.trained}
-        extra = {p: each for p, each in _vocabulary(model).items() if each.pieces[0].name in slices and p not in wanted}
+        slices = {
+            ours: file.get_slice(name)
+            for name, ours in names.items()
+            if ours not in adapter.tokens.aliases()
+        }
+        wanted = {
+            p: placement for p, placement in placements(model).items() if p in adapter.trained
+        }
+        extra = {
+            p: each
+            for p, each in _vocabulary(model).items()
+            if each.pieces[0].name in slices and p not in wanted
+        }
         shapes = {name: part.get_shape() for name, part in slices.items()}
-        load_slices(model, shapes, lambda box: slices[box.name][box.slices], str(path), only=wanted | extra)
+        load_slices(
+            model, shapes, lambda box: slices[box.name][box.slices], str(path), only=wanted | extra
+        )
         model.resized |= bool(extra)
     model.take_companions(with_adapter(model.companions, read_companions(path.parent)))

@@ -51,12 +51,16 @@ def _rename(sublayer: Sublayer, role: str, prefix: str, family: Family, layers: 
         theirs = {}
         for own, length in {piece.name: piece.length for piece in placement.pieces}.items():
             ours, _, ending = f"{role}.{own}".rpartition(".")
-            theirs[own] = name = prefix + family.names[ours] + (f".{ending}" if parameter.ndim < 3 else "")
+            theirs[own] = name = (
+                prefix + family.names[ours] + (f".{ending}" if parameter.ndim < 3 else "")
+            )
             offsets[own] = lengths[name]
             lengths[name] += length
         pieces = tuple(
             piece._replace(
-                name=theirs[piece.name], length=lengths[theirs[piece.name]], offset=offsets[piece.name] + piece.offset
+                name=theirs[piece.name],
+                length=lengths[theirs[piece.name]],
+                offset=offsets[piece.name] + piece.offset,
             )
             for piece in placement.pieces
         )
@@ -67,8 +71,12 @@ def _rename(sublayer: Sublayer, role: str, prefix: str, family: Family, layers: 
 
 def _check_ids(input_ids: Tensor, labels: Tensor | None) -> None:
     for name, tensor in ("input_ids", input_ids), ("labels", labels):
-        if tensor is not None and (tensor.ndim != 2 or tensor.is_floating_point() or tensor.shape != input_ids.shape):
-            raise ValueError(f"{name} is {tensor.dtype} {list(tensor.shape)}; it must be integers, [batch, sequence]")
+        if tensor is not None and (
+            tensor.ndim != 2 or tensor.is_floating_point() or tensor.shape != input_ids.shape
+        ):
+            raise ValueError(
+                f"{name} is {tensor.dtype} {list(tensor.shape)}; it must be integers, [batch, sequence]"
+            )
 
 
 class Layer(Uncalled, nn.ModuleDict):
@@ -91,16 +99,25 @@ class CausalLM(Adaptable):
         graphs: bool = True,
     ) -> None:
         if ranks.pp.size > 1:
-            raise ValueError(f"a whole model cannot be one of pp={ranks.pp.size} stages; make each of a dt.nn.Stack")
-        family, checks = family_of(config), TokenChecks(config.vocab_size, config.max_position_embeddings, ranks)
-        super().__init__(ranks, overlap, recompute, precision, graphs, {**checks.messages, **flattened.MESSAGES})
+            raise ValueError(
+                f"a whole model cannot be one of pp={ranks.pp.size} stages; make each of a dt.nn.Stack"
+            )
+        family, checks = (
+            family_of(config),
+            TokenChecks(config.vocab_size, config.max_position_embeddings, ranks),
+        )
+        super().__init__(
+            ranks, overlap, recompute, precision, graphs, {**checks.messages, **flattened.MESSAGES}
+        )
         self.config, self.family, self.checks = config, family, checks
         self.take_companions({})
         self.made_at = time.time()
         maker = Maker(ranks.tp.rank, ranks.tp.size, ranks.device, dtype, config.initializer_range)
         embedding, layers, head = family.build(config)
         self.embedding = embedding
-        self.layers = nn.ModuleList(Layer({"attention": attention, "mlp": mlp}) for attention, mlp in layers)
+        self.layers = nn.ModuleList(
+            Layer({"attention": attention, "mlp": mlp}) for attention, mlp in layers
+        )
         self.head, self.has_experts = head, any(isinstance(mlp, Experts) for _, mlp in layers)
         inner: dict[str, Sublayer] = {}
         for number, pair in enumerate(layers):
@@ -114,7 +131,9 @@ class CausalLM(Adaptable):
         self.tied_names = {}
         if config.tie_word_embeddings:
             head.weight = embedding.weight
-            self.tied_names = {f"{family.names['head']}.weight": f"{family.names['embedding']}.weight"}
+            self.tied_names = {
+                f"{family.names['head']}.weight": f"{family.names['embedding']}.weight"
+            }
         self.arrange({"embedding": embedding, **inner, "head": head}, trial_like)
 
     def forward(
@@ -159,28 +178,42 @@ class CausalLM(Adaptable):
         if labels is None and num_items_in_batch is not None:
             raise ValueError("num_items_in_batch divides the loss, so it needs labels")
         if labels is None and (temperature != 1 or keep_logits):
-            raise ValueError("temperature and keep_logits bear on the labels' log-probabilities, so they need labels")
+            raise ValueError(
+                "temperature and keep_logits bear on the labels' log-probabilities, so they need labels"
+            )
         if labels is not None and output_logits:
-            raise ValueError("output_logits=True needs a call without labels; one with labels never gathers the logits")
+            raise ValueError(
+                "output_logits=True needs a call without labels; one with labels never gathers the logits"
+            )
         if output_router_logits and not self.has_experts:
             raise ValueError("output_router_logits=True needs a model with experts")
         routers = self.has_experts and (
-            self.config.output_router_logits if output_router_logits is None else output_router_logits
+            self.config.output_router_logits
+            if output_router_logits is None
+            else output_router_logits
         )
         self.faults.check()
         device, shape = self.ranks.device, input_ids.shape
-        documents, unsound = flattened.documents_of(shape, cu_seq_lens_q, cu_seq_lens_k, seq_idx, device)
+        documents, unsound = flattened.documents_of(
+            shape, cu_seq_lens_q, cu_seq_lens_k, seq_idx, device
+        )
         batch, ids = (
             Batch.of(shape, attention_mask, position_ids, device, documents),
             to_device(input_ids, device).long(),
         )
-        targets = torch.full_like(ids, -100) if labels is None else batch.targets(to_device(labels, device).long())
+        targets = (
+            torch.full_like(ids, -100)
+            if labels is None
+            else batch.targets(to_device(labels, device).long())
+        )
         labelled = targets != -100
         ids, fault, real = self.checks.examine(ids, targets, labelled, batch, unsound)
         rows = Rows.of(batch, real)
         objective: Objective | None = None if output_logits is False else Logits()
         if labels is not None:
-            objective = self.head.log_probability(kept=keep_logits and torch.is_grad_enabled(), details=_details)
+            objective = self.head.log_probability(
+                kept=keep_logits and torch.is_grad_enabled(), details=_details
+            )
         inputs = Inputs(
             rows=rows,
             ids=rows.take(ids, -100),
@@ -198,11 +231,19 @@ class CausalLM(Adaptable):
         usage = usage_of(usages) if usages else None
         make = partial(Output, rows=rows, hidden=hidden, router_logits=router_logits)
         if labels is None:
-            return make(logits=self.head.shaped(rows.put_back(results[0])) if results else None, usage=usage)
+            return make(
+                logits=self.head.shaped(rows.put_back(results[0])) if results else None, usage=usage
+            )
 
         count = count if num_items_in_batch is None else num_items_in_batch
-        count = to_device(count, device).reshape(()).clamp(min=1) if isinstance(count, Tensor) else max(count, 1)
-        loss = self._of_all_replicas(rows.put_back(results[0]).where(labelled, 0).sum() / -count, fault)
+        count = (
+            to_device(count, device).reshape(()).clamp(min=1)
+            if isinstance(count, Tensor)
+            else max(count, 1)
+        )
+        loss = self._of_all_replicas(
+            rows.put_back(results[0]).where(labelled, 0).sum() / -count, fault
+        )
         usage = None if usage is None else self._of_all_replicas(usage, fault)
         out = make(loss=loss, usage=usage, per_token=results, labelled=labelled, fault=fault)
         if routers:
@@ -211,7 +252,10 @@ class CausalLM(Adaptable):
 
     def _of_all_replicas(self, share: Tensor, fault: Tensor) -> Tensor:
         """The sum. Gradients are averaged over dp, so this rank's share counts dp times in them."""
-        total = self.ranks.dp.all_reduce(share.detach().clone()) + (share - share.detach()) * self.ranks.dp.size
+        total = (
+            self.ranks.dp.all_reduce(share.detach().clone())
+            + (share - share.detach()) * self.ranks.dp.size
+        )
         return total.masked_fill(fault.bool(), torch.nan)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
@@ -219,7 +263,9 @@ class CausalLM(Adaptable):
         refuse_emulation("export a model")
         tp, dp = self.ranks.tp, self.ranks.dp
         require_replicas(dp, self.ranks.device, Activity.SAVING)
-        tp.any(False, self.ranks.device)  # Whichever rank has been saving a tokenizer to the folder has now finished.
+        tp.any(
+            False, self.ranks.device
+        )  # Whichever rank has been saving a tokenizer to the folder has now finished.
         origin = self.origin()
         failure = None
         write: Callable[..., None]
@@ -249,29 +295,49 @@ class CausalLM(Adaptable):
         self.make_room()
         shards: Iterator[tuple[Tensor, Placement]]
         if self.adapter is None:
-            used = {parameter for sublayer in self.sublayers.values() for parameter in sublayer.own_parameters()}
-            shards = ((parameter, each) for parameter, each in placements(self).items() if parameter in used)
+            used = {
+                parameter
+                for sublayer in self.sublayers.values()
+                for parameter in sublayer.own_parameters()
+            }
+            shards = (
+                (parameter, each)
+                for parameter, each in placements(self).items()
+                if parameter in used
+            )
         else:
             shards = self.adapter.merged_weights(self)
         for shard, placement in shards:
             yield from assemble(placement.boxes(shard), self.ranks.tp)
 
     def resize_token_embeddings(
-        self, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, mean_resizing: bool = True
+        self,
+        new_num_tokens: int | None = None,
+        pad_to_multiple_of: int | None = None,
+        mean_resizing: bool = True,
     ) -> nn.Module:
         """As in transformers. Every rank calls it, before there is an adapter or an optimizer."""
         check_sizes(new_num_tokens=new_num_tokens, pad_to_multiple_of=pad_to_multiple_of)
         unit, embedding, head = pad_to_multiple_of or 1, self.embedding, self.head
         tokens = new_num_tokens or self.vocab_size
         size = cards.blocks(tokens, unit) * unit
-        companions = self.companions if tokens == self.vocab_size else after_resize(self.companions, tokens)
+        companions = (
+            self.companions if tokens == self.vocab_size else after_resize(self.companions, tokens)
+        )
         if size == self.vocab_size:
             self.companions = companions
             return self.get_input_embeddings()
         if self.adapter is not None or owners_of([embedding.weight, head.weight]):
-            raise ValueError("resize the embeddings before adding an adapter or making an optimizer")
-        cuts(size, self.ranks.tp.size, "vocabulary entries")  # It may refuse, and nothing has changed yet.
-        seed, tied = None if mean_resizing else self.ranks.common_seed(), head.weight is embedding.weight
+            raise ValueError(
+                "resize the embeddings before adding an adapter or making an optimizer"
+            )
+        cuts(
+            size, self.ranks.tp.size, "vocabulary entries"
+        )  # It may refuse, and nothing has changed yet.
+        seed, tied = (
+            None if mean_resizing else self.ranks.common_seed(),
+            head.weight is embedding.weight,
+        )
         for end in embedding, head:
             resize(end, size, self.ranks, seed)
         if tied:

@@ -37,7 +37,9 @@ _RECORD_KEY = "domino_triton_record"
 _OPENING = b'{"__metadata__":{"%s":"' % _HEADER_KEY.encode()
 _PADDING = 72  # spaces, and up to seven more to align the data
 _BLOCK = 2**20
-_TYPES = MappingProxyType({torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"})
+_TYPES = MappingProxyType(
+    {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+)
 Outline = Mapping[str, Tensor]  # a file's tensors in their order; their values are not needed
 
 
@@ -67,7 +69,11 @@ def _header(outline: Outline, checksums: list[str], export: str, record: Record)
     entries: dict[str, Any] = {"__metadata__": metadata}
     start = 0
     for name, like in outline.items():
-        entries[name] = {"dtype": _TYPES[like.dtype], "shape": like.shape, "data_offsets": [start, start + like.nbytes]}
+        entries[name] = {
+            "dtype": _TYPES[like.dtype],
+            "shape": like.shape,
+            "data_offsets": [start, start + like.nbytes],
+        }
         start += like.nbytes
     text = json.dumps(entries, separators=(",", ":")).encode()
     rest = text[len(_OPENING) + 8 :] + b" " * (_PADDING + -len(text) % 8)
@@ -75,7 +81,9 @@ def _header(outline: Outline, checksums: list[str], export: str, record: Record)
     return struct.pack("<Q", len(header)) + header
 
 
-def write_weights(files: Mapping[Path, Outline], tensors: Iterator[tuple[str, Tensor]], record: Record) -> None:
+def write_weights(
+    files: Mapping[Path, Outline], tensors: Iterator[tuple[str, Tensor]], record: Record
+) -> None:
     """Writes the tensors as they come, one in memory at a time. safetensors' own writer wants all at once."""
     checksums: dict[Path, list[str]] = {path: [] for path in files}
     blank = crc32(b"")
@@ -131,7 +139,9 @@ class _Span(NamedTuple):
 
 
 def _damaged(path: Path, part: str) -> ValueError:
-    return ValueError(f"{path} is damaged: {part} does not match its checksum; copy or export it again")
+    return ValueError(
+        f"{path} is damaged: {part} does not match its checksum; copy or export it again"
+    )
 
 
 def _checked_header(path: Path) -> tuple[dict[str, Any], int] | None:
@@ -170,13 +180,17 @@ def verify_weights(
                 f"{config} was written with other weights than {path.name}; copy or export the whole folder again, "
                 f"or if you mean to pair them, delete {CONFIG_KEY} from it"
             )
-        for (name, entry), checksum in zip(entries.items(), metadata[_TENSORS_KEY].split(), strict=True):
+        for (name, entry), checksum in zip(
+            entries.items(), metadata[_TENSORS_KEY].split(), strict=True
+        ):
             start, end = entry["data_offsets"]
             if wanted is None or name in wanted:
                 spans.append(_Span(path, name, data_start + start, end - start, checksum))
     if len(exports) > 1:
         first, second, *_ = exports.values()
-        raise ValueError(f"{first} and {second.name} are of different exports; copy or export the whole folder again")
+        raise ValueError(
+            f"{first} and {second.name} are of different exports; copy or export the whole folder again"
+        )
     if not spans:
         return
 
@@ -187,6 +201,8 @@ def verify_weights(
         loads[reader] += span.size
         if reader == ranks.tp.rank and damaged < 0 and not span.is_sound():
             damaged = number
-    damaged = int(ranks.tp.all_reduce(torch.tensor(damaged, device=ranks.device), dist.ReduceOp.MAX))
+    damaged = int(
+        ranks.tp.all_reduce(torch.tensor(damaged, device=ranks.device), dist.ReduceOp.MAX)
+    )
     if damaged >= 0:
         raise _damaged(spans[damaged].path, spans[damaged].name)

@@ -14,8 +14,19 @@ from .multimodal import text_settings
 from .presets import PRESETS
 from .readings import has_rope_by_layer, lacking
 
-_WINDOWS = {"use_sliding_window", "sliding_window", "max_window_layers", "no_rope_layers", "no_rope_layer_interval"}
-_ROPE = ("rope_scaling", "rope_parameters", "rope_theta", "partial_rotary_factor")  # in the order in which they apply
+_WINDOWS = {
+    "use_sliding_window",
+    "sliding_window",
+    "max_window_layers",
+    "no_rope_layers",
+    "no_rope_layer_interval",
+}
+_ROPE = (
+    "rope_scaling",
+    "rope_parameters",
+    "rope_theta",
+    "partial_rotary_factor",
+)  # in the order in which they apply
 
 
 def _override_rope(old: dict[str, Any], name: str, value: Any) -> dict[str, Any]:
@@ -24,7 +35,10 @@ def _override_rope(old: dict[str, Any], name: str, value: Any) -> dict[str, Any]
     Where layers have their own, these names mean those of full attention, as in a published config.
     """
     if has_rope_by_layer(old) and name == "rope_parameters" and has_rope_by_layer(value):
-        return {kind: _override_rope(own, name, value[kind]) if kind in value else own for kind, own in old.items()}
+        return {
+            kind: _override_rope(own, name, value[kind]) if kind in value else own
+            for kind, own in old.items()
+        }
     if has_rope_by_layer(old):
         return old | {"full_attention": _override_rope(old["full_attention"], name, value)}
     if name in ("rope_theta", "partial_rotary_factor"):
@@ -65,9 +79,13 @@ def config_from_settings(settings: dict[str, Any], overrides: dict[str, Any] | N
     from transformers import CONFIG_MAPPING
 
     settings, overrides = copy.deepcopy(as_transformers_reads(settings)), overrides or {}
-    family = family_named(kind := settings.pop("model_type", None))  # Refuses the others before transformers sees them.
+    family = family_named(
+        kind := settings.pop("model_type", None)
+    )  # Refuses the others before transformers sees them.
     if by_layer := (settings | overrides).get("per_layer_config"):
-        raise lacking("per_layer_config", by_layer, "layers that differ only in window, rope and experts")
+        raise lacking(
+            "per_layer_config", by_layer, "layers that differ only in window, rope and experts"
+        )
     known = CONFIG_MAPPING[kind]
     settings.pop(CONFIG_KEY, None)
     unlisted = [*known.attribute_map, *(["head_dim"] if family.attention["head_size"] else [])]
@@ -76,7 +94,11 @@ def config_from_settings(settings: dict[str, Any], overrides: dict[str, Any] | N
             raise ValueError(f"{name}={value!r} is not a setting of a {kind} config")
         if name not in _ROPE:
             stored = known.attribute_map.get(name, name)
-            settings = {key: each for key, each in settings.items() if known.attribute_map.get(key) != stored}
+            settings = {
+                key: each
+                for key, each in settings.items()
+                if known.attribute_map.get(key) != stored
+            }
             settings[stored] = value
     check_limits(settings)
     _update_lists(settings, set(overrides), known)
@@ -84,9 +106,13 @@ def config_from_settings(settings: dict[str, Any], overrides: dict[str, Any] | N
         rope = _validated(kind, settings).rope_parameters
         for name in given:
             rope = _override_rope(rope, name, overrides[name])
-        settings = {name: value for name, value in settings.items() if name not in _ROPE} | {"rope_parameters": rope}
+        settings = {name: value for name, value in settings.items() if name not in _ROPE} | {
+            "rope_parameters": rope
+        }
     config = _validated(kind, settings)
-    if kind == "ministral" and config.head_dim is None:  # transformers' Ministral cannot do without it.
+    if (
+        kind == "ministral" and config.head_dim is None
+    ):  # transformers' Ministral cannot do without it.
         config.head_dim = config.hidden_size // config.num_attention_heads
     return config
 
@@ -101,12 +127,15 @@ def load_config(source: Any, **overrides: Any) -> Any:
         settings = source.to_dict()
         if source.model_type == "mistral" and settings.pop("layer_types", None):
             warnings.warn(
-                "transformers' Mistral ignores layer_types, and so do we; use a MinistralConfig", stacklevel=3
+                "transformers' Mistral ignores layer_types, and so do we; use a MinistralConfig",
+                stacklevel=3,
             )
         return config_from_settings(settings, overrides)
     if is_preset(source):
         return config_from_settings(PRESETS[str(source)], overrides)
-    return config_from_settings(read_json(fetch(source, ["config.json"]) / "config.json"), overrides)
+    return config_from_settings(
+        read_json(fetch(source, ["config.json"]) / "config.json"), overrides
+    )
 
 
 def is_preset(name: str | os.PathLike[str]) -> bool:

@@ -37,7 +37,9 @@ class LikeTransformers(PlannedModule):
     head: Head
     companions: dict[str, bytes]  # the tokenizer's files, for an export
     made_at: float  # by the wall clock
-    base_folders: frozenset[Path] = frozenset()  # those that the whole model was loaded from or saved to
+    base_folders: frozenset[Path] = (
+        frozenset()
+    )  # those that the whole model was loaded from or saved to
 
     @property
     def device(self) -> torch.device:
@@ -109,12 +111,23 @@ class LikeTransformers(PlannedModule):
     def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
         """Of the whole model, not of this rank's shards."""
         left_out = set(self.embedding.parameters()) if exclude_embeddings else set()
-        chosen = ((p, each) for p, each in placements(self).items() if p.requires_grad or not only_trainable)
-        shapes = {box.name: box.shape for p, each in chosen if p not in left_out for box in each.boxes(p.detach())}
+        chosen = (
+            (p, each)
+            for p, each in placements(self).items()
+            if p.requires_grad or not only_trainable
+        )
+        shapes = {
+            box.name: box.shape
+            for p, each in chosen
+            if p not in left_out
+            for box in each.boxes(p.detach())
+        }
         return sum(map(math.prod, shapes.values()))
 
     def add_model_tags(self, tags: list[str] | str) -> None:
-        self.model_tags = list(dict.fromkeys([*(self.model_tags or ()), *([tags] if isinstance(tags, str) else tags)]))
+        self.model_tags = list(
+            dict.fromkeys([*(self.model_tags or ()), *([tags] if isinstance(tags, str) else tags)])
+        )
 
     def enable_input_require_grads(self) -> None:
         """Recomputation here reaches an adapter without it, so what it asks for already holds."""
@@ -126,10 +139,16 @@ class LikeTransformers(PlannedModule):
         offload: bool = False,
     ) -> None:
         """Sets `recompute="sublayers"`. That is right under either `use_reentrant`, and repeats dropout's masks."""
-        given = {**(gradient_checkpointing_kwargs or {}), "every_n_layers": every_n_layers, "offload": offload}
+        given = {
+            **(gradient_checkpointing_kwargs or {}),
+            "every_n_layers": every_n_layers,
+            "offload": offload,
+        }
         for name, value in given.items():
             if (name, value) not in _CHECKPOINTING:
-                raise ValueError(f"gradient checkpointing with {name}={value!r} is not supported; leave it out")
+                raise ValueError(
+                    f"gradient checkpointing with {name}={value!r} is not supported; leave it out"
+                )
         self.recompute = "sublayers"
 
     def gradient_checkpointing_disable(self) -> None:

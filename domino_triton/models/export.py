@@ -22,9 +22,18 @@ def _rope_for_version_4(rope: dict[str, Any], model_type: str) -> dict[str, Any]
         rope, local = rope["full_attention"], rope["sliding_attention"]["rope_theta"]
         settings = {"rope_local_base_freq": local} if model_type == "gemma3_text" else {}
     scaling = None if rope.get("rope_type", "default") == "default" else rope
-    if scaling and model_type == "phi3":  # It refuses any but three keys, and has a place outside for most others.
-        outside = ("rope_type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-        scaling = {name: value for name, value in rope.items() if name not in outside} | {"type": "longrope"}
+    if (
+        scaling and model_type == "phi3"
+    ):  # It refuses any but three keys, and has a place outside for most others.
+        outside = (
+            "rope_type",
+            "rope_theta",
+            "partial_rotary_factor",
+            "original_max_position_embeddings",
+        )
+        scaling = {name: value for name, value in rope.items() if name not in outside} | {
+            "type": "longrope"
+        }
     shared = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
     return settings | shared | {"rope_scaling": scaling}
 
@@ -80,9 +89,19 @@ def write_folder(
     files = {WEIGHTS[0]: contents[0]}
     index = None
     if len(contents) > 1:
-        files = {f"model-{n:05}-of-{len(contents):05}.safetensors": held for n, held in enumerate(contents, 1)}
+        files = {
+            f"model-{n:05}-of-{len(contents):05}.safetensors": held
+            for n, held in enumerate(contents, 1)
+        }
         index = {
             "metadata": {"total_size": sum(tensor.nbytes for tensor in every.values())},
             "weight_map": {name: file for file, held in files.items() for name in held},
         }
-    replace_model(folder, origin, settings=settings, files=files, tensors=as_stored(family, tensors), index=index)
+    replace_model(
+        folder,
+        origin,
+        settings=settings,
+        files=files,
+        tensors=as_stored(family, tensors),
+        index=index,
+    )

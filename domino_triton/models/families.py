@@ -13,7 +13,10 @@ _WINDOW_BY_LAYER = {"window": readings.window_by_layer}
 _PARTIAL_ROPE = {"rope": readings.partial_rope}
 _LAYER_NORM = {"norm": "layer", "eps": Setting("layer_norm_eps")}
 _GATE_UP = dict.fromkeys(("mlp.gate", "mlp.up"), "mlp.gate_up_proj")
-_POST_NORMS = {"attention.post_norm": "post_attention_layernorm", "mlp.post_norm": "post_feedforward_layernorm"}
+_POST_NORMS = {
+    "attention.post_norm": "post_attention_layernorm",
+    "mlp.post_norm": "post_feedforward_layernorm",
+}
 
 # The others start from this, which has no option that a Llama-like family may lack.
 _PLAIN = Family(
@@ -38,7 +41,11 @@ _PLAIN = Family(
         "rope": readings.rope,
         "dropout": Setting("attention_dropout"),
     },
-    mlp={"width": Setting("intermediate_size"), "activation": activation("hidden_act"), "gated": True},
+    mlp={
+        "width": Setting("intermediate_size"),
+        "activation": activation("hidden_act"),
+        "gated": True,
+    },
     head={"size": Setting("vocab_size")},
 )
 
@@ -65,7 +72,9 @@ _SPARSE: dict[str, Any] = {
 }
 _ALWAYS_NORMALISED = {"experts": Setting("num_local_experts"), "norm_topk_prob": True}
 _MOE = _PLAIN.but("", **_SPARSE)
-_QWEN_MOE = _MOE.but("", sparse=readings.qwen_sparse, experts={"width": Setting("moe_intermediate_size")})
+_QWEN_MOE = _MOE.but(
+    "", sparse=readings.qwen_sparse, experts={"width": Setting("moe_intermediate_size")}
+)
 
 GPT2 = _PLAIN.but(
     "GPT2LMHeadModel",
@@ -80,7 +89,11 @@ GPT2 = _PLAIN.but(
         "mlp.down": "mlp.c_proj",
         "head.norm": "transformer.ln_f",
     },
-    embedding={"positions": Setting("n_positions"), "padding_id": None, "dropout": Setting("embd_pdrop")},
+    embedding={
+        "positions": Setting("n_positions"),
+        "padding_id": None,
+        "dropout": Setting("embd_pdrop"),
+    },
     norms={"norm": "layer", "eps": Setting("layer_norm_epsilon")},
     layers={"bias": True, "residual_dropout": Setting("resid_pdrop")},
     attention={
@@ -88,7 +101,11 @@ GPT2 = _PLAIN.but(
         "scale": readings.gpt2_scale,
         "dropout": Setting("attn_pdrop"),
     },
-    mlp={"width": Setting("n_inner"), "activation": activation("activation_function"), "gated": False},
+    mlp={
+        "width": Setting("n_inner"),
+        "activation": activation("activation_function"),
+        "gated": False,
+    },
     required={"add_cross_attention": False},
     base="transformer.",
     layer="transformer.h.{}.",
@@ -118,7 +135,9 @@ VAULT_GEMMA = GEMMA.but(
 )
 GEMMA2 = VAULT_GEMMA.but("Gemma2ForCausalLM", names=_POST_NORMS, layers={"post_norm": "rms+1"})
 GLM = _PLAIN.but(
-    "GlmForCausalLM", names=_GATE_UP, attention={**_BIAS, **_PARTIAL_ROPE, "out_bias": False, "interleaved": True}
+    "GlmForCausalLM",
+    names=_GATE_UP,
+    attention={**_BIAS, **_PARTIAL_ROPE, "out_bias": False, "interleaved": True},
 )
 GRANITE = LLAMA.but(
     "GraniteForCausalLM",
@@ -138,11 +157,18 @@ FAMILIES = {
     "arcee": LLAMA.but("ArceeForCausalLM", mlp={"gated": False}),
     "cwm": LLAMA.but("CwmForCausalLM", attention={**_WINDOW_BY_LAYER, "bias": False}),
     "ernie4_5": _PLAIN.but(
-        "Ernie4_5ForCausalLM", layers={"bias": Setting("use_bias")}, attention={"interleaved": True, "dropout": 0.0}
+        "Ernie4_5ForCausalLM",
+        layers={"bias": Setting("use_bias")},
+        attention={"interleaved": True, "dropout": 0.0},
     ),
     "exaone4": OLMO2.but(
         "Exaone4ForCausalLM",
-        attention={**_WINDOW_BY_LAYER, "bias": False, "qk_norm": True, "rope": readings.exaone4_rope},
+        attention={
+            **_WINDOW_BY_LAYER,
+            "bias": False,
+            "qk_norm": True,
+            "rope": readings.exaone4_rope,
+        },
     ),
     "flex_olmo": OLMO2.but("FlexOlmoForCausalLM", **_SPARSE),
     "gemma": GEMMA,
@@ -155,7 +181,10 @@ FAMILIES = {
     "glm": GLM,
     "glm4": GLM.but(
         "Glm4ForCausalLM",
-        names={"attention.post_norm": "post_self_attn_layernorm", "mlp.post_norm": "post_mlp_layernorm"},
+        names={
+            "attention.post_norm": "post_self_attn_layernorm",
+            "mlp.post_norm": "post_mlp_layernorm",
+        },
         layers={"post_norm": "rms"},
     ),
     "gpt2": GPT2,
@@ -198,7 +227,9 @@ FAMILIES = {
     ),
     "olmo2": OLMO2,
     "olmo3": OLMO2.but("Olmo3ForCausalLM", attention=_WINDOW_BY_LAYER),
-    "olmoe": _MOE.but("OlmoeForCausalLM", attention={**_BIAS, "qk_norm": "all"}, required={"clip_qkv": None}),
+    "olmoe": _MOE.but(
+        "OlmoeForCausalLM", attention={**_BIAS, "qk_norm": "all"}, required={"clip_qkv": None}
+    ),
     "phi3": _PLAIN.but(
         "Phi3ForCausalLM",
         names=_GATE_UP | {f"attention.{name}": "self_attn.qkv_proj" for name in "qkv"},
@@ -206,26 +237,42 @@ FAMILIES = {
         attention={**_WINDOW, **_PARTIAL_ROPE},
         lora_targets=("qkv_proj",),
     ),
-    "qwen2": _PLAIN.but("Qwen2ForCausalLM", attention={**_WINDOW_BY_LAYER, "bias": True, "out_bias": False}),
+    "qwen2": _PLAIN.but(
+        "Qwen2ForCausalLM", attention={**_WINDOW_BY_LAYER, "bias": True, "out_bias": False}
+    ),
     "qwen2_moe": _QWEN_MOE.but(
         "Qwen2MoeForCausalLM",
-        names={f"mlp.shared.{name}": f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")}
+        names={
+            f"mlp.shared.{name}": f"mlp.shared_expert.{name}_proj"
+            for name in ("gate", "up", "down")
+        }
         | {"mlp.shared_gate": "mlp.shared_expert_gate"},
         attention={**_WINDOW_BY_LAYER, "bias": Setting("qkv_bias"), "out_bias": False},
         experts={"shared_width": Setting("shared_expert_intermediate_size"), "shared_gate": True},
     ),
-    "qwen3": _PLAIN.but("Qwen3ForCausalLM", attention={**_BIAS, **_WINDOW_BY_LAYER, "qk_norm": True}),
-    "qwen3_moe": _QWEN_MOE.but("Qwen3MoeForCausalLM", attention={**_BIAS, **_WINDOW, "qk_norm": True}),
+    "qwen3": _PLAIN.but(
+        "Qwen3ForCausalLM", attention={**_BIAS, **_WINDOW_BY_LAYER, "qk_norm": True}
+    ),
+    "qwen3_moe": _QWEN_MOE.but(
+        "Qwen3MoeForCausalLM", attention={**_BIAS, **_WINDOW, "qk_norm": True}
+    ),
     "seed_oss": LLAMA.but(
         "SeedOssForCausalLM",
         layers={"residual_dropout": Setting("residual_dropout")},
         attention={"out_bias": Setting("attention_out_bias")},
     ),
-    "smollm3": LLAMA.but("SmolLM3ForCausalLM", attention={**_WINDOW_BY_LAYER, "rope": readings.smollm3_rope}),
+    "smollm3": LLAMA.but(
+        "SmolLM3ForCausalLM", attention={**_WINDOW_BY_LAYER, "rope": readings.smollm3_rope}
+    ),
     "stablelm": _PLAIN.but(
         "StableLmForCausalLM",
         norms=_LAYER_NORM,
-        attention={**_PARTIAL_ROPE, "head_size": None, "bias": Setting("use_qkv_bias"), "out_bias": False},
+        attention={
+            **_PARTIAL_ROPE,
+            "head_size": None,
+            "bias": Setting("use_qkv_bias"),
+            "out_bias": False,
+        },
         mlp={"residual_dropout": Setting("hidden_dropout")},
         required={"qk_layernorm": False, "use_parallel_residual": False},
     ),
@@ -240,7 +287,12 @@ FAMILIES = {
     ),
     "vaultgemma": VAULT_GEMMA,
 }
-_REQUIRED = {"quantization_config": None, "is_causal": True, "output_attentions": False, "output_hidden_states": False}
+_REQUIRED = {
+    "quantization_config": None,
+    "is_causal": True,
+    "output_attentions": False,
+    "output_hidden_states": False,
+}
 
 
 def family_named(model_type: Any) -> Family:

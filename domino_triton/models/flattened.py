@@ -19,20 +19,37 @@ MESSAGES: Messages = MappingProxyType({Kind.DOCUMENTS: _wrong_bounds})
 
 def _from_bounds(shape: torch.Size, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
     if shape[0] != 1:
-        raise ValueError(f"cu_seq_lens_q describes one flattened sequence, and input_ids is {list(shape)}")
-    if queries.ndim != 1 or queries.shape != keys.shape or queries.is_floating_point() or not len(queries):
+        raise ValueError(
+            f"cu_seq_lens_q describes one flattened sequence, and input_ids is {list(shape)}"
+        )
+    if (
+        queries.ndim != 1
+        or queries.shape != keys.shape
+        or queries.is_floating_point()
+        or not len(queries)
+    ):
         raise ValueError(
             f"cu_seq_lens_q is {queries.dtype} {list(queries.shape)} and cu_seq_lens_k {list(keys.shape)}; "
             "they must be the same list of integers"
         )
     inside = queries.long().clamp(0, shape[1])
-    wrong = ((inside != queries) | (inside != keys)).any() | (inside.diff() < 0).any() | (inside[0] != 0)
-    begins = torch.zeros(shape[1] + 1, dtype=torch.bool, device=queries.device).index_fill_(0, inside, True)
+    wrong = (
+        ((inside != queries) | (inside != keys)).any()
+        | (inside.diff() < 0).any()
+        | (inside[0] != 0)
+    )
+    begins = torch.zeros(shape[1] + 1, dtype=torch.bool, device=queries.device).index_fill_(
+        0, inside, True
+    )
     return begins[None, :-1], wrong * Kind.DOCUMENTS.code
 
 
 def documents_of(
-    shape: torch.Size, queries: Tensor | None, keys: Tensor | None, numbers: Tensor | None, device: torch.device
+    shape: torch.Size,
+    queries: Tensor | None,
+    keys: Tensor | None,
+    numbers: Tensor | None,
+    device: torch.device,
 ) -> tuple[Tensor | None, Tensor | None]:
     """The places that begin a document, and any fault, from `cu_seq_lens_q`, `cu_seq_lens_k` and `seq_idx`."""
     begins = fault = None

@@ -29,11 +29,23 @@ VOCABULARIES = (
     "*.tiktoken",
 )
 TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
-TOKENIZER = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", *VOCABULARIES, *TEMPLATES)
+TOKENIZER = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    *VOCABULARIES,
+    *TEMPLATES,
+)
 REMOTE_CODE = "*.py"  # only the modules that an `auto_map` leads to; they are copied and never run
 # Patterns of the files that travel with a model's weights. They are copied as they came, since transformers 4 cannot
 # read a tokenizer that version 5 has saved.
-COMPANIONS = (*TOKENIZER, GENERATION, REMOTE_CODE, "custom_generate/*.py", "custom_generate/requirements.txt")
+COMPANIONS = (
+    *TOKENIZER,
+    GENERATION,
+    REMOTE_CODE,
+    "custom_generate/*.py",
+    "custom_generate/requirements.txt",
+)
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 JSON_BYTES = 2**26  # The index of the largest models has a quarter of that.
@@ -42,7 +54,9 @@ JSON_BYTES = 2**26  # The index of the largest models has a quarter of that.
 def read_json(path: Path) -> Any:
     """A JSON object, in any of the encodings that JSON is saved in, with or without a BOM."""
     if path.stat().st_size > JSON_BYTES:
-        raise ValueError(f"{path} is larger than the limit of {JSON_BYTES >> 20} MiB for a config or an index")
+        raise ValueError(
+            f"{path} is larger than the limit of {JSON_BYTES >> 20} MiB for a config or an index"
+        )
     try:
         value = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -72,15 +86,23 @@ def download_failure(error: Exception, token: str | bool | None) -> str:
     return reason
 
 
-def _download(name: str, files: list[str], revision: str | None, token: str | bool | None, **options: Any) -> Path:
+def _download(
+    name: str, files: list[str], revision: str | None, token: str | bool | None, **options: Any
+) -> Path:
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+    from huggingface_hub.utils import (
+        are_progress_bars_disabled,
+        disable_progress_bars,
+        enable_progress_bars,
+    )
 
     quiet = not any("safetensors" in file for file in files) and not are_progress_bars_disabled()
     try:
         if quiet:
             disable_progress_bars()
-        return Path(snapshot_download(name, allow_patterns=files, revision=revision, token=token, **options))
+        return Path(
+            snapshot_download(name, allow_patterns=files, revision=revision, token=token, **options)
+        )
     except Exception as error:  # The hub's client raises a dozen kinds.
         reason = download_failure(error, token)
         at = f" at revision {revision!r}" if revision else ""
@@ -118,7 +140,11 @@ def fetch(
 
     if not is_local(name):
         folder = download([CONFIG, *files])
-        if WEIGHTS[1] in files and (folder / WEIGHTS[1]).is_file() and not (folder / WEIGHTS[0]).is_file():
+        if (
+            WEIGHTS[1] in files
+            and (folder / WEIGHTS[1]).is_file()
+            and not (folder / WEIGHTS[0]).is_file()
+        ):
             others = [glob.escape(shard) for shard in shards(folder) if not matches(shard, WEIGHTS)]
             folder = download(others) if others else folder
     elif revision:
@@ -127,14 +153,22 @@ def fetch(
         folder = Path(name).expanduser() / subfolder
         recover_for_reading(folder)
     if config and not (folder / CONFIG).is_file():
-        advice = "; it is an adapter, so load its base and call load_adapter" if (folder / ADAPTER[0]).exists() else ""
-        raise FileNotFoundError(f"model {str(name)!r} has no {PurePosixPath(subfolder, CONFIG)}{advice}")
+        advice = (
+            "; it is an adapter, so load its base and call load_adapter"
+            if (folder / ADAPTER[0]).exists()
+            else ""
+        )
+        raise FileNotFoundError(
+            f"model {str(name)!r} has no {PurePosixPath(subfolder, CONFIG)}{advice}"
+        )
     return folder
 
 
 def matches(name: str, patterns: tuple[str, ...]) -> bool:
     """Whether a relative posix name fits one of the patterns, in which `*` stands for no slash."""
-    return any(name.count("/") == pattern.count("/") and fnmatchcase(name, pattern) for pattern in patterns)
+    return any(
+        name.count("/") == pattern.count("/") and fnmatchcase(name, pattern) for pattern in patterns
+    )
 
 
 def is_companion(name: str) -> bool:
@@ -147,13 +181,23 @@ def _auto_map_classes(path: Path) -> Iterator[str]:
     with suppress(OSError, ValueError):
         auto_map = read_json(path).get("auto_map") or {}
         for entry in auto_map.values() if isinstance(auto_map, dict) else [auto_map]:
-            yield from (name for name in (entry if isinstance(entry, list) else [entry]) if isinstance(name, str))
+            yield from (
+                name
+                for name in (entry if isinstance(entry, list) else [entry])
+                if isinstance(name, str)
+            )
 
 
 def _remote_code(folder: Path) -> set[str]:
     """The modules that an `auto_map` names, and those that they import. A user's scripts beside them are left out."""
-    classes = [name for file in (CONFIG, "tokenizer_config.json") for name in _auto_map_classes(folder / file)]
-    waiting = [name.partition(".")[0] for name in classes if "--" not in name]  # "repo--module.Class" is elsewhere.
+    classes = [
+        name
+        for file in (CONFIG, "tokenizer_config.json")
+        for name in _auto_map_classes(folder / file)
+    ]
+    waiting = [
+        name.partition(".")[0] for name in classes if "--" not in name
+    ]  # "repo--module.Class" is elsewhere.
     found = set()
     while waiting:
         name = f"{waiting.pop()}.py"
@@ -162,7 +206,9 @@ def _remote_code(folder: Path) -> set[str]:
         found.add(name)
         source = (folder / name).read_text("utf-8", "replace")
         waiting += re.findall(r"^[ \t]*from[ \t]+\.(\w+)", source, re.MULTILINE)
-        for names in re.findall(r"^[ \t]*from[ \t]+\.[ \t]+import[ \t]+(\([^)]*|.*)", source, re.MULTILINE):
+        for names in re.findall(
+            r"^[ \t]*from[ \t]+\.[ \t]+import[ \t]+(\([^)]*|.*)", source, re.MULTILINE
+        ):
             waiting += re.findall(r"\w+", names)
     return found
 
@@ -172,7 +218,11 @@ def companion_names(folder: Path, patterns: tuple[str, ...] = COMPANIONS) -> lis
     names = _remote_code(folder) if REMOTE_CODE in patterns else set()
     for pattern in patterns:
         if pattern != REMOTE_CODE:
-            names.update(path.relative_to(folder).as_posix() for path in folder.glob(pattern) if path.is_file())
+            names.update(
+                path.relative_to(folder).as_posix()
+                for path in folder.glob(pattern)
+                if path.is_file()
+            )
     return sorted(name for name in names if not PurePosixPath(name).name.startswith("."))
 
 

@@ -11,7 +11,12 @@ _LIMITS = {
     1024: ("num_hidden_layers", "n_layer", "num_attention_heads", "n_head", "num_key_value_heads"),
     2**16: ("head_dim", "num_experts", "num_local_experts", "num_experts_per_tok", "num_labels"),
     2**17: ("hidden_size", "n_embd"),
-    2**20: ("intermediate_size", "n_inner", "moe_intermediate_size", "shared_expert_intermediate_size"),
+    2**20: (
+        "intermediate_size",
+        "n_inner",
+        "moe_intermediate_size",
+        "shared_expert_intermediate_size",
+    ),
     2**24: ("vocab_size",),
     2**31 - 1: ("max_position_embeddings", "n_positions", "sliding_window"),
 }
@@ -25,7 +30,9 @@ def check_limits(settings: Mapping[str, Any]) -> None:
         if isinstance(value, str) and value.strip().isdecimal():
             value = float(value)
         if isinstance(value, int | float) and value > limit:
-            raise ValueError(f"{name}={settings[name]!r:.40} is more than the limit of {limit:,}; check the config")
+            raise ValueError(
+                f"{name}={settings[name]!r:.40} is more than the limit of {limit:,}; check the config"
+            )
 
 
 def check_memory(model: nn.Module) -> None:

@@ -8,7 +8,14 @@ import torch
 
 HUB = ("cache_dir", "force_download", "local_files_only", "subfolder")
 # They are ways to compute one function, and ours is another.
-ATTENTION = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
+ATTENTION = (
+    "eager",
+    "sdpa",
+    "flex_attention",
+    "flash_attention_2",
+    "flash_attention_3",
+    "flash_attention_4",
+)
 # For each of these: the values that ask for what we do anyway, and why there is no other.
 _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
     "use_safetensors": ((None, True), "pickled weights are never loaded"),
@@ -34,12 +41,16 @@ class LoadOptions:
     overrides: dict[str, Any]  # the other keywords, which are the config's
 
     @classmethod
-    def of(cls, dtype: torch.dtype | str | None, keywords: Mapping[str, Any], *, pretrained: bool) -> "LoadOptions":
+    def of(
+        cls, dtype: torch.dtype | str | None, keywords: Mapping[str, Any], *, pretrained: bool
+    ) -> "LoadOptions":
         rest = dict(keywords)
         given = {"dtype": dtype, "torch_dtype": rest.pop("torch_dtype", None)}
         types = [_as_dtype(name, value) for name, value in given.items() if value is not None]
         if len(set(types)) > 1:
-            raise ValueError(f"dtype={types[0]} contradicts torch_dtype={types[1]}; give one of them")
+            raise ValueError(
+                f"dtype={types[0]} contradicts torch_dtype={types[1]}; give one of them"
+            )
         attention = rest.pop("attn_implementation", None)
         if attention is not None and attention not in ATTENTION:
             raise ValueError(
@@ -52,7 +63,9 @@ class LoadOptions:
             for name, (allowed, reason) in _FIXED.items():
                 value = rest.pop(name, None)
                 if value not in allowed:
-                    raise ValueError(f"{name}={value!r} is not supported, since {reason}; leave it out")
+                    raise ValueError(
+                        f"{name}={value!r} is not supported, since {reason}; leave it out"
+                    )
         return cls(
             dtype=types[0] if types else torch.float32,
             attention=attention,
@@ -61,9 +74,13 @@ class LoadOptions:
             overrides=rest,
         )
 
-    def apply_to(self, config: Any, stored_dtype: Callable[[], torch.dtype] = lambda: torch.float32) -> torch.dtype:
+    def apply_to(
+        self, config: Any, stored_dtype: Callable[[], torch.dtype] = lambda: torch.float32
+    ) -> torch.dtype:
         """Notes the choices in the config, where trainers look for them, and returns the parameters' type."""
-        remote = {"AutoConfig", "AutoModelForCausalLM"}.intersection(getattr(config, "auto_map", None) or ())
+        remote = {"AutoConfig", "AutoModelForCausalLM"}.intersection(
+            getattr(config, "auto_map", None) or ()
+        )
         if self.trust_remote_code and remote:
             raise ValueError(
                 "trust_remote_code=True asks for the model's own code, which is never run here; "
@@ -71,5 +88,7 @@ class LoadOptions:
             )
         if self.attention is not None:
             config._attn_implementation = self.attention
-        config.dtype = self.dtype if isinstance(self.dtype, torch.dtype) else config.dtype or stored_dtype()
+        config.dtype = (
+            self.dtype if isinstance(self.dtype, torch.dtype) else config.dtype or stored_dtype()
+        )
         return config.dtype

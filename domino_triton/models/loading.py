@@ -20,7 +20,17 @@ from .causal_lm import CausalLM
 from .checksums import CONFIG_KEY, verify_weights
 from .configs import is_preset, load_config
 from .families import family_of
-from .hub import ADAPTER, COMPANIONS, CONFIG, WEIGHTS, fetch, is_local, read_companions, read_json, shards
+from .hub import (
+    ADAPTER,
+    COMPANIONS,
+    CONFIG,
+    WEIGHTS,
+    fetch,
+    is_local,
+    read_companions,
+    read_json,
+    shards,
+)
 from .limits import check_memory
 from .load_options import LoadOptions
 from .multimodal import is_text_model, text_name, text_tensors
@@ -46,7 +56,9 @@ def from_config(
     """A model with fresh weights, the same at any tp, from a transformers config or a preset's name."""
     options = LoadOptions.of(dtype, overrides, pretrained=False)
     config = load_config(config, **options.overrides)
-    model = CausalLM(config, ranks_of(mesh), options.apply_to(config), overlap, recompute, precision, graphs)
+    model = CausalLM(
+        config, ranks_of(mesh), options.apply_to(config), overlap, recompute, precision, graphs
+    )
     check_memory(model)
     for parameter in model.parameters():
         initialise(parameter, seed)
@@ -57,7 +69,9 @@ def weight_files(folder: Path) -> list[Path]:
     if (folder / WEIGHTS[0]).is_file():
         return [folder / WEIGHTS[0]]
     if not (folder / WEIGHTS[1]).is_file():
-        raise FileNotFoundError(f"{folder} has no {WEIGHTS[0]}; pickled weights (.bin, .pt) are never loaded")
+        raise FileNotFoundError(
+            f"{folder} has no {WEIGHTS[0]}; pickled weights (.bin, .pt) are never loaded"
+        )
     files = [folder / name for name in shards(folder)]
     for file in files:
         if not file.is_file():
@@ -69,7 +83,10 @@ def _text_of(config: Any, tensors: dict[str, Any]) -> dict[str, Any]:
     if not is_text_model(config):
         return tensors
     if len(text := text_tensors(tensors)) < len(tensors):
-        warnings.warn("only the text model of this checkpoint is loaded, and an export has only that", stacklevel=1)
+        warnings.warn(
+            "only the text model of this checkpoint is loaded, and an export has only that",
+            stacklevel=1,
+        )
     return text
 
 
@@ -87,11 +104,17 @@ class _Stored:
         family = family_of(config)
         files = Files()
         layer = re.compile(re.escape(family.layer).replace(r"\{\}", r"(\d+)"))
-        stored = {name: part for path in weight_files(folder) for name, part in files.contents(path).items()}
+        stored = {
+            name: part
+            for path in weight_files(folder)
+            for name, part in files.contents(path).items()
+        }
         slices = {}
         used = set()
         for name, part in as_in_memory(family, _text_of(config, stored), str(folder)).items():
-            name = name if name.startswith((family.base, family.names["head"])) else family.base + name
+            name = (
+                name if name.startswith((family.base, family.names["head"])) else family.base + name
+            )
             match = layer.match(name)
             beyond = cut and match is not None and int(match[1]) >= config.num_hidden_layers
             if not beyond and not name.endswith(family.ignored):
@@ -140,7 +163,9 @@ def load_weights(model: CausalLM, folder: Path) -> None:
     stored.load_into(model)
 
 
-def plain_weights(name: str, config: Any, *, revision: str | None = None, token: str | bool | None = None) -> Path:
+def plain_weights(
+    name: str, config: Any, *, revision: str | None = None, token: str | bool | None = None
+) -> Path:
     """The folder of a model's weights, for a caller that must get the very model that `config` describes."""
     folder = fetch(name, [*WEIGHTS, ADAPTER[0]], revision=revision, token=token)
     if (folder / ADAPTER[0]).is_file():
@@ -150,7 +175,9 @@ def plain_weights(name: str, config: Any, *, revision: str | None = None, token:
         )
     with warnings.catch_warnings(action="ignore"):  # They come when the weights are loaded.
         stored = _Stored.of(folder, config)
-    if config.tie_word_embeddings and stored.has_own_head(config, Collectives(None), torch.device("cpu")):
+    if config.tie_word_embeddings and stored.has_own_head(
+        config, Collectives(None), torch.device("cpu")
+    ):
         raise ValueError(
             f"{name} has a head unlike its embedding, yet ties them; set tie_word_embeddings to false in its {CONFIG}"
         )
@@ -161,7 +188,9 @@ def _refuse_adapter_of_another_base(name: str, folder: Path) -> None:
     """On the hub, transformers passes over the weights that lie beside an adapter, and takes those that it names."""
     base = read_json(folder / ADAPTER[0]).get("base_model_name_or_path")
     if base != name:
-        raise ValueError(f"{name} holds an adapter for {base!r}; load that model, and call load_adapter({name!r})")
+        raise ValueError(
+            f"{name} holds an adapter for {base!r}; load that model, and call load_adapter({name!r})"
+        )
 
 
 def from_pretrained(
@@ -192,10 +221,14 @@ def from_pretrained(
     if has_adapter and not is_local(name):
         _refuse_adapter_of_another_base(os.fspath(name), folder)
     config = load_config(folder, **options.overrides)
-    outline(config, ranks.tp.size, precision=precision)  # What we lack is refused before any weight is downloaded.
+    outline(
+        config, ranks.tp.size, precision=precision
+    )  # What we lack is refused before any weight is downloaded.
 
     folder = find(files=[*WEIGHTS, *COMPANIONS, *ADAPTER])
-    stored = _Stored.of(folder, config, cut=not overrides.keys().isdisjoint(("num_hidden_layers", "n_layer")))
+    stored = _Stored.of(
+        folder, config, cut=not overrides.keys().isdisjoint(("num_hidden_layers", "n_layer"))
+    )
     if config.tie_word_embeddings and stored.has_own_head(config, ranks.tp, ranks.device):
         config.tie_word_embeddings = False  # as in transformers
     dtype = options.apply_to(config, stored.first_dtype)
@@ -225,29 +258,50 @@ def from_transformers(
         raise ValueError(
             "the model has a peft adapter; pass its base, and then call add_adapter or load_adapter on the result"
         )
-    if not hasattr(loaded, "get_output_embeddings") or (head := loaded.get_output_embeddings()) is None:
-        raise TypeError(f"a {type(loaded).__name__} is not a transformers model with a language-model head")
+    if (
+        not hasattr(loaded, "get_output_embeddings")
+        or (head := loaded.get_output_embeddings()) is None
+    ):
+        raise TypeError(
+            f"a {type(loaded).__name__} is not a transformers model with a language-model head"
+        )
     tensors, ranks = loaded.state_dict(), ranks_of(mesh)
     if empty := [name for name, tensor in tensors.items() if tensor.is_meta]:
-        raise ValueError(f"{empty[0]} is on the meta device, and has no values; use dt.from_pretrained")
-    config = load_config(loaded.config, tie_word_embeddings=head.weight is loaded.get_input_embeddings().weight)
+        raise ValueError(
+            f"{empty[0]} is on the meta device, and has no values; use dt.from_pretrained"
+        )
+    config = load_config(
+        loaded.config, tie_word_embeddings=head.weight is loaded.get_input_embeddings().weight
+    )
     tensors = _text_of(config, tensors)
     if recompute is None and loaded.is_gradient_checkpointing:
         recompute = "sublayers"
     model = CausalLM(config, ranks, dtype or loaded.dtype, overlap, recompute, precision, graphs)
 
-    @functools.lru_cache(1)  # Every rank holds a part of each tensor, and asks for them in one order.
+    @functools.lru_cache(
+        1
+    )  # Every rank holds a part of each tensor, and asks for them in one order.
     def whole(name: str) -> torch.Tensor:
         own = tensors[name].to(ranks.device, copy=True, memory_format=torch.contiguous_format)
         return ranks.dp.broadcast(ranks.tp.broadcast(own))
 
-    learns = {text_name(name): p.requires_grad for name, p in loaded.named_parameters(remove_duplicate=False)}
+    learns = {
+        text_name(name): p.requires_grad
+        for name, p in loaded.named_parameters(remove_duplicate=False)
+    }
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    load_slices(model, shapes, lambda box: whole(box.name)[box.slices], f"the {type(loaded).__name__}")
+    load_slices(
+        model, shapes, lambda box: whole(box.name)[box.slices], f"the {type(loaded).__name__}"
+    )
     for parameter, placement in placements(model).items():
         flags = {piece.name: learns[piece.name] for piece in placement.pieces}
         if len(set(flags.values())) > 1:
-            raise ValueError(f"{' and '.join(flags)} are one parameter here; freeze all of them or none")
+            raise ValueError(
+                f"{' and '.join(flags)} are one parameter here; freeze all of them or none"
+            )
         parameter.requires_grad_(all(flags.values()))
-    model.config.name_or_path, model.generation_config = loaded.name_or_path, copy.deepcopy(loaded.generation_config)
+    model.config.name_or_path, model.generation_config = (
+        loaded.name_or_path,
+        copy.deepcopy(loaded.generation_config),
+    )
     return model.train(loaded.training)

@@ -7,11 +7,27 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationError,
+)
 
 # These describe the file or the base, or serve only an option that is refused.
 _NO_EFFECT = {
-    *("auto_mapping", "base_model_name_or_path", "fan_in_fan_out", "inference_mode", "megatron_core", "modules_to_tie"),
+    *(
+        "auto_mapping",
+        "base_model_name_or_path",
+        "fan_in_fan_out",
+        "inference_mode",
+        "megatron_core",
+        "modules_to_tie",
+    ),
     *("peft_version", "qalora_group_size", "revision", "runtime_config"),
 }
 
@@ -40,11 +56,16 @@ def _tokens_shape(value: Any) -> str:
 
 
 Pattern = Annotated[str, AfterValidator(_pattern)]
-Names = Annotated[list[str], AfterValidator(sorted)]  # peft keeps them in a set, whose order differs between ranks.
+Names = Annotated[
+    list[str], AfterValidator(sorted)
+]  # peft keeps them in a set, whose order differs between ranks.
 Rank = Annotated[int, Field(ge=1, le=2**14)]
-TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1), AfterValidator(_distinct)]
+TokenIds = Annotated[
+    list[Annotated[int, Field(ge=0)]], Field(min_length=1), AfterValidator(_distinct)
+]
 Tokens = Annotated[
-    Annotated[TokenIds, Tag("list")] | Annotated[dict[str, TokenIds], Tag("dict")], Discriminator(_tokens_shape)
+    Annotated[TokenIds, Tag("list")] | Annotated[dict[str, TokenIds], Tag("dict")],
+    Discriminator(_tokens_shape),
 ]
 
 
@@ -57,11 +78,18 @@ def _ends_with(module: str, names: list[str]) -> bool:
 
 
 def _named(module: str, names: str | list[str] | None) -> bool:
-    return bool(re.fullmatch(names, module)) if isinstance(names, str) else _ends_with(module, names or [])
+    return (
+        bool(re.fullmatch(names, module))
+        if isinstance(names, str)
+        else _ends_with(module, names or [])
+    )
 
 
 def _looked_up(module: str, patterns: Mapping[str, Any], default: Any) -> Any:
-    return next((value for key, value in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module)), default)
+    return next(
+        (value for key, value in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module)),
+        default,
+    )
 
 
 class LoraSettings(BaseModel):
@@ -76,7 +104,9 @@ class LoraSettings(BaseModel):
     lora_dropout: float = Field(0.0, ge=0, lt=1)
     use_rslora: bool = False
     rank_pattern: Annotated[dict[Pattern, Rank], BeforeValidator(lambda value: value or {})] = {}
-    alpha_pattern: Annotated[dict[Pattern, int | float], BeforeValidator(lambda value: value or {})] = {}
+    alpha_pattern: Annotated[
+        dict[Pattern, int | float], BeforeValidator(lambda value: value or {})
+    ] = {}
     target_modules: Pattern | Names | None = None
     exclude_modules: Pattern | Names | None = None
     layers_to_transform: Annotated[list[int] | None, BeforeValidator(_as_list)] = None
@@ -98,12 +128,18 @@ class LoraSettings(BaseModel):
             settings = cls(**given)
         except ValidationError as error:
             name, why = str(error.errors()[0]["loc"][0]), error.errors()[0]["msg"]
-            raise ValueError(f"{source} has {name}={given[name]!r:.80}, which is not supported: {why}") from None
+            raise ValueError(
+                f"{source} has {name}={given[name]!r:.80}, which is not supported: {why}"
+            ) from None
         for name, value in given.items():
             if value and name not in cls.model_fields and name not in _NO_EFFECT:
-                raise ValueError(f"{source} has {name}={value!r:.80}, which is not supported; we have plain LoRA")
+                raise ValueError(
+                    f"{source} has {name}={value!r:.80}, which is not supported; we have plain LoRA"
+                )
         if settings.layers_to_transform and isinstance(settings.target_modules, str):
-            raise ValueError(f"{source} has layers_to_transform, which needs target_modules to be a list of names")
+            raise ValueError(
+                f"{source} has layers_to_transform, which needs target_modules to be a list of names"
+            )
         if settings.layers_pattern and settings.layers_to_transform is None:
             raise ValueError(f"{source} has layers_pattern, which needs layers_to_transform")
         return settings
@@ -125,7 +161,9 @@ class LoraSettings(BaseModel):
         for role, module in modules.items():
             names = [name for name in given if _ends_with(module, [name])]
             if len(names) > 1:
-                raise ValueError(f"trainable_token_indices names {module} twice, as {names[0]!r} and {names[1]!r}")
+                raise ValueError(
+                    f"trainable_token_indices names {module} twice, as {names[0]!r} and {names[1]!r}"
+                )
             if names:
                 ids[role] = given[names[0]]
         for name in given:
@@ -145,13 +183,22 @@ class LoraSettings(BaseModel):
             return linear if self.all_linear else _named(module, targets)
         if module in (targets or ()) or not self.layers_to_transform:
             return _named(module, targets)
-        places = (re.search(rf"(?:^|\.)(?:{name})\.(?P<n>\d+)\.", module) for name in self.layers_pattern or [r"\w+"])
+        places = (
+            re.search(rf"(?:^|\.)(?:{name})\.(?P<n>\d+)\.", module)
+            for name in self.layers_pattern or [r"\w+"]
+        )
         place = next(filter(None, places), None)
-        return _named(module, targets) and place is not None and int(place["n"]) in self.layers_to_transform
+        return (
+            _named(module, targets)
+            and place is not None
+            and int(place["n"]) in self.layers_to_transform
+        )
 
     def rank_of(self, module: str) -> int:
         return _looked_up(module, self.rank_pattern, self.r)
 
     def scale_of(self, module: str) -> float:
         rank = self.rank_of(module)
-        return _looked_up(module, self.alpha_pattern, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+        return _looked_up(module, self.alpha_pattern, self.lora_alpha) / (
+            math.sqrt(rank) if self.use_rslora else rank
+        )

@@ -11,7 +11,17 @@ from typing import Any
 from torch import Tensor
 
 from .checksums import CONFIG_KEY, Outline, Record, crc32, record_in, write_weights, written_by_us
-from .hub import ADAPTER, CONFIG, GENERATION, TOKENIZER, WEIGHTS, companion_names, is_companion, read_companions, shards
+from .hub import (
+    ADAPTER,
+    CONFIG,
+    GENERATION,
+    TOKENIZER,
+    WEIGHTS,
+    companion_names,
+    is_companion,
+    read_companions,
+    shards,
+)
 from .replacing import replacing
 from .tokenizer_files import (
     SETTINGS,
@@ -29,7 +39,9 @@ class Origin:
 
     companions: Mapping[str, bytes]
     tokenizer_given: bool = False  # by a trainer or a run, and not just loaded with the weights
-    made_at: float = math.inf  # when the model was made; a tokenizer that was saved since then is meant for it
+    made_at: float = (
+        math.inf
+    )  # when the model was made; a tokenizer that was saved since then is meant for it
     base_folders: frozenset[Path] = frozenset()  # those that hold an adapter's base
     checkpoint: str | None = None  # as in `Record`
 
@@ -46,7 +58,9 @@ class Contents:
     def of(cls, folder: Path) -> "Contents":
         model = set(companion_names(folder, WEIGHTS))
         with suppress(OSError, ValueError):
-            model.update(name for name in shards(folder) if "/" not in name and (folder / name).is_file())
+            model.update(
+                name for name in shards(folder) if "/" not in name and (folder / name).is_file()
+            )
         if model and (folder / CONFIG).is_file():
             model.add(CONFIG)
         return cls(folder, sorted(model), companion_names(folder, ADAPTER))
@@ -65,10 +79,17 @@ class Contents:
 
     def recorded_companions(self) -> dict[str, str]:
         """The checksums of those that we wrote with the weights."""
-        return {name: crc for record in self.records() for name, crc in record.files.items() if is_companion(name)}
+        return {
+            name: crc
+            for record in self.records()
+            for name, crc in record.files.items()
+            if is_companion(name)
+        }
 
 
-def _is_meant_for(origin: Origin, contents: Contents, present: Mapping[str, bytes], foreign: set[str]) -> bool:
+def _is_meant_for(
+    origin: Origin, contents: Contents, present: Mapping[str, bytes], foreign: set[str]
+) -> bool:
     """Whether tokenizer files that we did not write are for the new weights, or only for the earlier ones."""
     single_files = foreign.isdisjoint((SETTINGS, "tokenizer.json"))
     if origin.tokenizer_given:
@@ -81,12 +102,16 @@ def _is_meant_for(origin: Origin, contents: Contents, present: Mapping[str, byte
         return True
     ours = vocabulary(origin.companions) or {}
     theirs = vocabulary(present) or {}
-    if contents.records():  # They were saved or edited on purpose, but perhaps for a model with another vocabulary.
+    if (
+        contents.records()
+    ):  # They were saved or edited on purpose, but perhaps for a model with another vocabulary.
         return ours.items() <= theirs.items()
     return bool(ours) and ours.items() < theirs.items()
 
 
-def _choose_tokenizer(origin: Origin, contents: Contents, keep_model: bool) -> tuple[dict[str, bytes], set[str]]:
+def _choose_tokenizer(
+    origin: Origin, contents: Contents, keep_model: bool
+) -> tuple[dict[str, bytes], set[str]]:
     """The tokenizer files to write, and the names of those in the folder that stay."""
     own = tokenizer_among(origin.companions)
     present = read_companions(contents.folder, TOKENIZER)
@@ -102,7 +127,9 @@ def _choose_tokenizer(origin: Origin, contents: Contents, keep_model: bool) -> t
     own = with_special_tokens_in_settings(own)
     if not foreign or not _is_meant_for(origin, contents, present, foreign):
         return own, set()
-    if SETTINGS in foreign and has_vocabulary(present):  # A whole tokenizer, which any file of ours could contradict.
+    if SETTINGS in foreign and has_vocabulary(
+        present
+    ):  # A whole tokenizer, which any file of ours could contradict.
         return {}, set(present)
     return {name: data for name, data in own.items() if name not in foreign}, foreign
 
@@ -151,7 +178,9 @@ def replace_model(
         small |= tokenizer | without_tokenizer(origin.companions)
         recorded = contents.recorded_companions()
 
-        replacement.outdated.update(contents.adapter, set(companion_names(folder, TOKENIZER)) - staying)
+        replacement.outdated.update(
+            contents.adapter, set(companion_names(folder, TOKENIZER)) - staying
+        )
         if not keep_model:
             replacement.outdated.update(contents.model, recorded.keys() - staying)
         if not keep_model and contents.weights() and not contents.records():
@@ -162,4 +191,8 @@ def replace_model(
             replacement.write(name, data)
             checksums[name] = crc32(data)
         record = Record(config=stamp[CONFIG_KEY], files=checksums, checkpoint=origin.checkpoint)
-        write_weights({replacement.staging / name: outline for name, outline in files.items()}, tensors, record)
+        write_weights(
+            {replacement.staging / name: outline for name, outline in files.items()},
+            tensors,
+            record,
+        )

@@ -13,5 +13,10 @@ def outline(config: Any, tp: int, rank: int = 0, precision: str | None = None) -
     imagined = Collectives(None)
     imagined.size, imagined.rank = tp, rank
     return CausalLM(
-        config, Ranks(imagined, Collectives(None), torch.device("meta")), torch.float32, None, None, precision
+        config,
+        Ranks(imagined, Collectives(None), torch.device("meta")),
+        torch.float32,
+        None,
+        None,
+        precision,
     )

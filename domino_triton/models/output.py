@@ -76,7 +76,10 @@ class Output(Mapping[str, Tensor]):
     def router_logits(self) -> tuple[Tensor, ...] | None:
         """With `output_router_logits`: [tokens, experts] in fp32 for each layer that has experts."""
         with _as_in_the_call():
-            return tuple(self._rows.put_back(chunks).flatten(0, 1) for chunks in self._router_logits) or None
+            return (
+                tuple(self._rows.put_back(chunks).flatten(0, 1) for chunks in self._router_logits)
+                or None
+            )
 
     def _by_label(self, chunks: Sequence[Tensor]) -> Tensor:
         assert self._labelled is not None and self._fault is not None
@@ -91,7 +94,9 @@ class Output(Mapping[str, Tensor]):
 
     def _details(self) -> list[Tensor]:
         """Those of `LogProbability(details=True)`, placed like the log-probabilities."""
-        return [self._by_label([chunk.detach()[:, n] for chunk in self._per_token[2]]) for n in range(3)]
+        return [
+            self._by_label([chunk.detach()[:, n] for chunk in self._per_token[2]]) for n in range(3)
+        ]
 
     def __iter__(self) -> Iterator[str]:
         first = ("loss", "aux_loss", "logits") if self._router_logits else ("loss", "logits")

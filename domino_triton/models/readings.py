@@ -13,7 +13,9 @@ LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 def lacking(name: str, value: Any, have: Any) -> ValueError:
-    return ValueError(f"the config has {name}={value!r:.200}, which is not supported; we have {have}")
+    return ValueError(
+        f"the config has {name}={value!r:.200}, which is not supported; we have {have}"
+    )
 
 
 def activation(name: str) -> Callable[[Any, int], str]:
@@ -48,7 +50,9 @@ def slides(config: Any, layer: int) -> bool:
 
 def window_by_layer(config: Any, layer: int) -> int | None:
     if slides(config, layer) and not config.sliding_window:
-        raise ValueError(f"the config's layer_types has sliding_attention, but sliding_window={config.sliding_window}")
+        raise ValueError(
+            f"the config's layer_types has sliding_attention, but sliding_window={config.sliding_window}"
+        )
     return config.sliding_window if slides(config, layer) else None
 
 
@@ -63,14 +67,22 @@ def partial_rope(config: Any, layer: int) -> dict[str, Any]:
         given = given.get(config.layer_types[layer]) or {}
         if given.get("truncate") is False:  # transformers looks for it only outside.
             raise lacking("truncate", False, "that only in rope_parameters that all layers share")
-    given = {name: value for name, value in given.items() if value is not None or name == "rope_type"}
-    if (kind := given.get("rope_type", "default")) == "dynamic":  # It changes only positions that we refuse.
+    given = {
+        name: value for name, value in given.items() if value is not None or name == "rope_type"
+    }
+    if (
+        kind := given.get("rope_type", "default")
+    ) == "dynamic":  # It changes only positions that we refuse.
         given["rope_type"] = kind = "default"
     if str(kind) not in KINDS:
         raise lacking("rope_type", kind, f"{', '.join(KINDS)} and dynamic")
     if kind in ("yarn", "longrope") and (original := given.get("original_max_position_embeddings")):
         given.setdefault("factor", config.max_position_embeddings / original)
-    return {name: value for name, value in given.items() if any(name in names for names in (COMMON, *KINDS[kind]))}
+    return {
+        name: value
+        for name, value in given.items()
+        if any(name in names for names in (COMMON, *KINDS[kind]))
+    }
 
 
 def rope(config: Any, layer: int) -> dict[str, Any]:
@@ -95,12 +107,16 @@ def bigcode_scale(config: Any, layer: int) -> float:
 
 
 def gpt2_scale(config: Any, layer: int) -> float:
-    return bigcode_scale(config, layer) / (layer + 1 if config.scale_attn_by_inverse_layer_idx else 1)
+    return bigcode_scale(config, layer) / (
+        layer + 1 if config.scale_attn_by_inverse_layer_idx else 1
+    )
 
 
 def qwen_sparse(config: Any, layer: int) -> bool:
     if config.decoder_sparse_step < 1:
         raise lacking("decoder_sparse_step", config.decoder_sparse_step, "1 or more")
     return (
-        config.num_experts > 0 and (layer + 1) % config.decoder_sparse_step == 0 and layer not in config.mlp_only_layers
+        config.num_experts > 0
+        and (layer + 1) % config.decoder_sparse_step == 0
+        and layer not in config.mlp_only_layers
     )

@@ -55,7 +55,9 @@ class Replacement:
     """What a folder is to get and to lose, by relative posix name."""
 
     staging: Path  # the new files
-    outdated: set[str] = field(default_factory=set)  # removed, unless there is a new file of that name
+    outdated: set[str] = field(
+        default_factory=set
+    )  # removed, unless there is a new file of that name
 
     def write(self, name: str, data: bytes) -> None:
         _with_parent(self.staging / name).write_bytes(data)
@@ -75,7 +77,11 @@ def names_in(side: Path) -> list[str]:
     """The relative posix names of all files and links below a folder. No link is followed."""
     if side.is_symlink():
         return []
-    paths = (Path(parent, name) for parent, folders, files in os.walk(side) for name in (*folders, *files))
+    paths = (
+        Path(parent, name)
+        for parent, folders, files in os.walk(side)
+        for name in (*folders, *files)
+    )
     return sorted(path.relative_to(side).as_posix() for path in paths if _is_file_or_link(path))
 
 
@@ -94,7 +100,9 @@ def _locked(work: Path) -> Iterator[None]:
     try:
         held = FileLock(path, timeout=LOCK_SECONDS).acquire()
     except Timeout:
-        raise TimeoutError(f"another process is writing to {work.parent}; if there is none, remove {path}") from None
+        raise TimeoutError(
+            f"another process is writing to {work.parent}; if there is none, remove {path}"
+        ) from None
     with held:
         try:
             yield
@@ -201,7 +209,9 @@ def _tidy(folder: Path, work: Path) -> None:
 
 def _commit(folder: Path, work: Path, outdated: set[str]) -> None:
     new = names_in(work / "new")
-    for path in {path for name in new for path in (work / "new" / name, (work / "new" / name).parent)}:
+    for path in {
+        path for name in new for path in (work / "new" / name, (work / "new" / name).parent)
+    }:
         sync_to_disk(path)
     if not folder.exists():
         os.rename(work / "new", folder)
@@ -209,7 +219,9 @@ def _commit(folder: Path, work: Path, outdated: set[str]) -> None:
         return
     for name in new:
         if (folder / name).is_dir():
-            raise IsADirectoryError(f"{folder / name} is a folder, where a file is to be written; move it")
+            raise IsADirectoryError(
+                f"{folder / name} is a folder, where a file is to be written; move it"
+            )
     names = sorted({*new, *(name for name in outdated if _is_file_or_link(folder / name))})
     try:
         _commit_with_links(folder, work, names)

@@ -30,7 +30,10 @@ class Stacked:
         experts, rows, columns = index
         matrix, first = divmod(rows.start, self.height)
         return torch.stack(
-            [each[matrix][first : first + rows.stop - rows.start, columns] for each in self.experts[experts]]
+            [
+                each[matrix][first : first + rows.stop - rows.start, columns]
+                for each in self.experts[experts]
+            ]
         )
 
 
@@ -39,19 +42,25 @@ def _kinds(family: Family) -> dict[str, tuple[str, ...]]:
     return dict(zip(FUSED, (family.per_expert[:2], family.per_expert[2:]), strict=True))
 
 
-def _stack(prefix: str, kinds: tuple[str, ...], count: int, found: Mapping[str, Any], source: str) -> Stacked:
+def _stack(
+    prefix: str, kinds: tuple[str, ...], count: int, found: Mapping[str, Any], source: str
+) -> Stacked:
     shape = None
     for name in (f"{prefix}{number}.{kind}.weight" for number in range(count) for kind in kinds):
         if name not in found:
             raise ValueError(f"{source} lacks {name}")
         if len(own := found[name].get_shape()) != 2 or own != (shape := shape or own):
             raise ValueError(f"{name} is {own} in {source}, unlike the other experts' matrices")
-    return Stacked([[found[f"{prefix}{number}.{kind}.weight"] for kind in kinds] for number in range(count)])
+    return Stacked(
+        [[found[f"{prefix}{number}.{kind}.weight"] for kind in kinds] for number in range(count)]
+    )
 
 
 def as_in_memory(family: Family, stored: Mapping[str, Any], source: str) -> dict[str, Any]:
     """From safetensors slices. Files that already have the names of the model in memory are taken as they are."""
-    one_expert = re.compile(rf"(.*\.experts\.)(\d{{1,9}})\.(?:{'|'.join(family.per_expert)})\.weight")
+    one_expert = re.compile(
+        rf"(.*\.experts\.)(\d{{1,9}})\.(?:{'|'.join(family.per_expert)})\.weight"
+    )
     found, apart, counts = {}, {}, defaultdict[str, int](int)
     for name, part in stored.items():
         for ours, theirs in family.stored_as.items():
@@ -61,11 +70,16 @@ def as_in_memory(family: Family, stored: Mapping[str, Any], source: str) -> dict
         else:
             found[name] = part
     for prefix, count in counts.items():
-        found |= {prefix + name: _stack(prefix, kinds, count, apart, source) for name, kinds in _kinds(family).items()}
+        found |= {
+            prefix + name: _stack(prefix, kinds, count, apart, source)
+            for name, kinds in _kinds(family).items()
+        }
     return found
 
 
-def as_stored(family: Family, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+def as_stored(
+    family: Family, tensors: Iterable[tuple[str, Tensor]]
+) -> Iterator[tuple[str, Tensor]]:
     """As the family's checkpoints are published, which transformers 4 and inference engines need."""
     for name, tensor in tensors:
         for ours, theirs in family.stored_as.items():

@@ -23,12 +23,16 @@ class Files:
             try:
                 self.open[path] = safe_open(path, "pt")
             except SafetensorError as error:
-                raise ValueError(f"{path} is damaged or is not a safetensors file: {error}") from None
+                raise ValueError(
+                    f"{path} is damaged or is not a safetensors file: {error}"
+                ) from None
         return self.open[path]
 
     def contents(self, path: Path) -> dict[str, "Unread"]:
         file = self._file(path)
-        return {name: Unread(self, path, name, file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+        return {
+            name: Unread(self, path, name, file.get_slice(name).get_shape()) for name in file.keys()
+        }  # noqa: SIM118
 
     def read(self, path: Path, name: str, index: Any) -> Tensor:
         if self.touched > MAPPED_VALUES:

@@ -29,7 +29,9 @@ class TokenChecks:
         `found` is a fault that this rank has found already.
         """
         values, count = torch.stack([ids, targets, batch.position]), batch.count
-        bad = ((values < 0) | (values >= self.limits)) & torch.stack([batch.real, labelled, batch.real])
+        bad = ((values < 0) | (values >= self.limits)) & torch.stack(
+            [batch.real, labelled, batch.real]
+        )
         fault = values.clamp(-LARGEST, LARGEST).add_(self.codes).mul_(bad).max()
         if found is not None:
             fault = fault.maximum(found)

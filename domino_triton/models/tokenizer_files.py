@@ -9,7 +9,9 @@ from .hub import GENERATION, TEMPLATES, TOKENIZER, VOCABULARIES, matches
 
 SETTINGS = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
-PADDING_UNIT = 64  # A vocabulary that is resized to a multiple of this has been padded, not given new tokens.
+PADDING_UNIT = (
+    64  # A vocabulary that is resized to a multiple of this has been padded, not given new tokens.
+)
 Files = Mapping[str, bytes]
 
 
@@ -33,7 +35,9 @@ def vocabulary(files: Files) -> dict[str, int] | None:
         if "tokenizer.json" in files:
             ids = Tokenizer.from_buffer(files["tokenizer.json"]).get_vocab()
         else:
-            ids = json.loads(files["vocab.json"]) | json.loads(files.get("added_tokens.json", b"{}"))
+            ids = json.loads(files["vocab.json"]) | json.loads(
+                files.get("added_tokens.json", b"{}")
+            )
         added = json.loads(files.get(SETTINGS, b"{}")).get("added_tokens_decoder", {})
         return ids | {token["content"]: int(number) for number, token in added.items()}
     return None
@@ -72,7 +76,9 @@ def with_special_tokens_in_settings(files: Files) -> dict[str, bytes]:
     transformers 5 still reads that file, and neither writes nor removes it.
     """
     others = {name: data for name, data in files.items() if name != SPECIAL_TOKENS}
-    with suppress(KeyError, ValueError, TypeError, AttributeError):  # Files that we cannot read stay as they came.
+    with suppress(
+        KeyError, ValueError, TypeError, AttributeError
+    ):  # Files that we cannot read stay as they came.
         special = json.loads(files[SPECIAL_TOKENS])
         settings = json.loads(files.get(SETTINGS, b"{}"))
         if "added_tokens_decoder" in settings:  # Then no version reads the map.
@@ -82,7 +88,9 @@ def with_special_tokens_in_settings(files: Files) -> dict[str, bytes]:
             if isinstance(value, list):
                 known = settings.get(key) or []
                 contents = [_content(token) for token in known]
-                merged[key] = known + [_as_setting(token) for token in value if _content(token) not in contents]
+                merged[key] = known + [
+                    _as_setting(token) for token in value if _content(token) not in contents
+                ]
             else:
                 merged[key] = value if key == "extra_special_tokens" else _as_setting(value)
         if merged == settings:

@@ -25,7 +25,9 @@ End = Embedding | Head
 
 def _token_ids(model: LikeTransformers, settings: LoraSettings, tied: bool) -> dict[str, list[int]]:
     """For "embedding" and "head", where the settings name them."""
-    modules = {role: name_in_base(model.config, model.family.names[role]) for role in ("embedding", "head")}
+    modules = {
+        role: name_in_base(model.config, model.family.names[role]) for role in ("embedding", "head")
+    }
     ids = settings.token_ids(modules)
     for role, tokens in ids.items():
         if max(tokens) >= model.vocab_size:
@@ -33,14 +35,18 @@ def _token_ids(model: LikeTransformers, settings: LoraSettings, tied: bool) -> d
                 f"trainable_token_indices has {max(tokens)}, but this model has {model.vocab_size} tokens; "
                 "call resize_token_embeddings first"
             )
-        trained_whole = modules.values() if tied and settings.ensure_weight_tying else [modules[role]]
+        trained_whole = (
+            modules.values() if tied and settings.ensure_weight_tying else [modules[role]]
+        )
         if any(map(settings.saves, trained_whole)):
             raise ValueError(
                 f"modules_to_save trains all of {modules[role]}, and trainable_token_indices only some rows; "
                 "leave it out of one of them"
             )
     if tied and settings.ensure_weight_tying and len(ids) == 2 and ids["embedding"] != ids["head"]:
-        raise ValueError("ensure_weight_tying needs the same trainable_token_indices for the embedding and the head")
+        raise ValueError(
+            "ensure_weight_tying needs the same trainable_token_indices for the embedding and the head"
+        )
     return ids
 
 
@@ -69,7 +75,9 @@ class TrainableTokens:
         )
         if self.shared:
             ids["head"] = ids["embedding"]
-        self.ids: dict[End, list[int]] = {getattr(model, role): tokens for role, tokens in ids.items()}
+        self.ids: dict[End, list[int]] = {
+            getattr(model, role): tokens for role, tokens in ids.items()
+        }
 
     def attach(self, maker: Maker) -> list[Tensor]:
         """Returns the new parameters, which are not yet filled."""
@@ -113,7 +121,10 @@ class TrainableTokens:
     def _head_placement(self) -> Placement:
         placement = placement_of(self.head.weight)
         assert placement is not None
-        return replace(placement, pieces=(placement.pieces[0]._replace(name=f"{self.modules[self.head]}.weight"),))
+        return replace(
+            placement,
+            pieces=(placement.pieces[0]._replace(name=f"{self.modules[self.head]}.weight"),),
+        )
 
     def merged(self, parameter: Tensor, placement: Placement) -> Iterator[tuple[Tensor, Placement]]:
         """What any parameter of the model becomes in `merge`. A tied weight may become two."""

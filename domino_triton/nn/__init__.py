@@ -7,4 +7,12 @@ from .linear import ColumnParallelLinear, RowParallelLinear
 from .mlp import MLP
 from .stack import Stack
 
-__all__ = ["MLP", "Attention", "ColumnParallelLinear", "Custom", "Experts", "RowParallelLinear", "Stack"]
+__all__ = [
+    "MLP",
+    "Attention",
+    "ColumnParallelLinear",
+    "Custom",
+    "Experts",
+    "RowParallelLinear",
+    "Stack",
+]

@@ -45,7 +45,9 @@ class AttentionSite(SandwichSite):
     squares = Buffer()  # These two are the sums of a norm over all heads.
     alongs = Buffer()
     sums = Buffer()  # of the Q and K norms' gradients
-    projected = Buffer()  # These three only say that the chunk's rows of a shared buffer are filled.
+    projected = (
+        Buffer()
+    )  # These three only say that the chunk's rows of a shared buffer are filled.
     d_projected = Buffer()
     attended = Buffer()
 
@@ -87,20 +89,32 @@ class Attention(Sandwich[AttentionSite]):
         check_sizes(heads=heads, kv_heads=kv_heads, head_size=head_size, window=window)
         size, kv_heads = head_size or hidden // heads, kv_heads or heads
         if head_size is None and hidden % heads:
-            raise ValueError(f"{heads} heads do not divide the hidden size of {hidden}; give head_size")
+            raise ValueError(
+                f"{heads} heads do not divide the hidden size of {hidden}; give head_size"
+            )
         if heads % kv_heads:
             raise ValueError(f"{kv_heads} KV heads do not divide {heads} heads")
         if size > 256 or (size % 2 and (rope or qk_norm)):
-            raise ValueError(f"a head size of {size} is not supported; use at most 256, and an even one with rope")
+            raise ValueError(
+                f"a head size of {size} is not supported; use at most 256, and an even one with rope"
+            )
         if qk_norm not in (None, False, True, "all"):
             raise ValueError(f"qk_norm={qk_norm!r} is not False, True or 'all'")
         check_positive(scale=scale, softcap=softcap)
-        self.options, self.window, self.dropout = options, window, check_probability("dropout", dropout)
+        self.options, self.window, self.dropout = (
+            options,
+            window,
+            check_probability("dropout", dropout),
+        )
         self.all_heads = Heads(heads, size, heads // kv_heads, scale or size**-0.5, cap=softcap)
         if interleaved and rope is None:
             raise ValueError("interleaved says which columns turn together, so it needs rope")
         self.rope, self.interleaved = None if rope is None else Rope(rope, size), interleaved
-        self.biased, self.out_biased, self.qk_norm = bias, bias if out_bias is None else out_bias, qk_norm
+        self.biased, self.out_biased, self.qk_norm = (
+            bias,
+            bias if out_bias is None else out_bias,
+            qk_norm,
+        )
 
     def bind(self, maker: Maker) -> None:
         super().bind(maker)
@@ -118,7 +132,10 @@ class Attention(Sandwich[AttentionSite]):
     def _norm_weight(self, maker: Maker, kind: str, rows: list[Piece]) -> Tensor | None:
         name, value = f"{kind}_norm.weight", 1 - offset_of(self.norm)
         if self.qk_norm == "all":
-            return maker.vector([piece._replace(name=name) for piece in rows if piece.name == f"{kind}.weight"], value)
+            return maker.vector(
+                [piece._replace(name=name) for piece in rows if piece.name == f"{kind}.weight"],
+                value,
+            )
         return maker.replicated(name, self.heads.size, value) if self.qk_norm else None
 
     def choices(self) -> Hashable:
@@ -131,8 +148,13 @@ class Attention(Sandwich[AttentionSite]):
             return None
         if parameter is self.key_norm:
             return self.split.sum_of_shared(0)
-        rows, queries = self.projections["in"].rows_of(parameter), self.heads.queries * self.heads.size
-        return self.split.sum_of_shared(max(queries - rows.start, 0)) if rows.stop > queries else None
+        rows, queries = (
+            self.projections["in"].rows_of(parameter),
+            self.heads.queries * self.heads.size,
+        )
+        return (
+            self.split.sum_of_shared(max(queries - rows.start, 0)) if rows.stop > queries else None
+        )
 
     @property
     def _limits(self) -> str:
@@ -153,39 +175,67 @@ class Attention(Sandwich[AttentionSite]):
         def limits(inputs: Inputs) -> Limits:
             rows = inputs.rows
             plain = rows.plain and (self.window is None or self.window >= rows.batch.shape[1])
-            return Limits(start := rows.start(setup.rows, self.window), stops(start), rows.sequence, plain)
+            return Limits(
+                start := rows.start(setup.rows, self.window), stops(start), rows.sequence, plain
+            )
 
         found: dict[str, Callable[[Inputs], Any]] = {self._limits: limits}
         if rope := self.rope:
-            found[self._turns] = lambda inputs: rope.table(pad_rows(inputs.rows.position, setup.rows))
+            found[self._turns] = lambda inputs: rope.table(
+                pad_rows(inputs.rows.position, setup.rows)
+            )
         return found
 
-    def _span(self, site: AttentionSite) -> tuple[Callable[[Limits], Span], list[AttentionSite], list[AttentionSite]]:
+    def _span(
+        self, site: AttentionSite
+    ) -> tuple[Callable[[Limits], Span], list[AttentionSite], list[AttentionSite]]:
         """The chunk's span given the limits; the chunks whose keys it may see, and whose queries may see its keys."""
         setup, chunk = site.setup, site.chunk
 
         def span(limits: Limits) -> Span:
             sequence = limits.sequence or setup.rows
-            return Span(chunk.begin, chunk.end, setup.rows, sequence, limits.start, limits.stop, limits.plain)
+            return Span(
+                chunk.begin,
+                chunk.end,
+                setup.rows,
+                sequence,
+                limits.start,
+                limits.stop,
+                limits.plain,
+            )
 
         sites = [site.at(each) for each in setup.chunks]
         return span, sites[: chunk.number + 1], sites[chunk.number :]
 
     def _allocate(self, site: AttentionSite, rows: str, statistics: str, width: int) -> Op:
         def allocate() -> tuple[Tensor, Tensor]:
-            buffer = torch.empty(site.setup.rows, width, dtype=site.setup.dtype, device=site.setup.ranks.device)
+            buffer = torch.empty(
+                site.setup.rows, width, dtype=site.setup.dtype, device=site.setup.ranks.device
+            )
             return buffer, row_statistics(buffer, self.heads)
 
         return site.op("buffers", allocate, writes=[rows, statistics])
 
-    def _rotary(self, site: AttentionSite, kernel: Callable[..., Any], backward: bool, summed: bool = True) -> Product:
+    def _rotary(
+        self, site: AttentionSite, kernel: Callable[..., Any], backward: bool, summed: bool = True
+    ) -> Product:
         """`kernel` on packed rows and `raw`. Until it is `summed`, this direction has no sum over all heads."""
         stored, every, spans = site.setup.stored, self.all_heads, self.qk_norm == "all"
         widths = (every.queries * every.size, every.kv_count * every.size) if spans else None
 
-        def run(table: Any, query_norm: Any, key_norm: Any, squares: Any, alongs: Any, rows: Tensor, raw: Any) -> Any:
+        def run(
+            table: Any,
+            query_norm: Any,
+            key_norm: Any,
+            squares: Any,
+            alongs: Any,
+            rows: Tensor,
+            raw: Any,
+        ) -> Any:
             angles = None if table is None else Turns(table[site.chunk.rows], self.interleaved)
-            norm = HeadNorm(query_norm, key_norm, self.eps, raw, offset_of(self.norm), widths, squares, alongs)
+            norm = HeadNorm(
+                query_norm, key_norm, self.eps, raw, offset_of(self.norm), widths, squares, alongs
+            )
             if angles or self.qk_norm:
                 return kernel(rows, angles, self.heads, norm if self.qk_norm else None, backward)
 
@@ -200,13 +250,24 @@ class Attention(Sandwich[AttentionSite]):
 
     def _sum_over_heads(self, site: AttentionSite, sums: str) -> list[Op]:
         tp = site.setup.tp
-        return [site.op("norm all_reduce", tp.all_reduce, partial=sums, writes=[sums], lane=COMM)] * (tp.size > 1)
+        return [
+            site.op("norm all_reduce", tp.all_reduce, partial=sums, writes=[sums], lane=COMM)
+        ] * (tp.size > 1)
 
     def _raw(self, site: AttentionSite) -> Tensor | None:
-        return site.empty((self.heads.queries + self.heads.kv_count) * self.heads.size) if self.qk_norm else None
+        return (
+            site.empty((self.heads.queries + self.heads.kv_count) * self.heads.size)
+            if self.qk_norm
+            else None
+        )
 
-    def _project(self, site: AttentionSite, run: Callable[..., Any], then: Product, writes: list[str]) -> list[Op]:
-        qkv, first = self.projections["in"].forward(site, site.normed), site.chunk is site.setup.chunks[0]
+    def _project(
+        self, site: AttentionSite, run: Callable[..., Any], then: Product, writes: list[str]
+    ) -> list[Op]:
+        qkv, first = (
+            self.projections["in"].forward(site, site.normed),
+            site.chunk is site.setup.chunks[0],
+        )
         return [
             *([self._allocate(site, site.packed, site.lse, self.heads.width)] if first else []),
             *qkv.first,
@@ -217,7 +278,9 @@ class Attention(Sandwich[AttentionSite]):
         span, earlier, _ = self._span(site)
 
         def attend(packed: Tensor, lse: Tensor, limits: Limits, key: Tensor | None) -> tuple:
-            return site.setup.kernels.attend(packed, lse, self.heads, span(limits), site.dropout(self.dropout, key, 1))
+            return site.setup.kernels.attend(
+                packed, lse, self.heads, span(limits), site.dropout(self.dropout, key, 1)
+            )
 
         return site.op(
             "attention",
@@ -236,7 +299,10 @@ class Attention(Sandwich[AttentionSite]):
             return None, raw
 
         rotate = self._rotary(site, site.setup.kernels.rotate, backward=False)
-        return [*self._project(site, project, rotate, [site.projected, site.raw]), self._attend(site)]
+        return [
+            *self._project(site, project, rotate, [site.projected, site.raw]),
+            self._attend(site),
+        ]
 
     def forward_phases(self, site: AttentionSite) -> list[list[Op]]:
         """A norm over all heads waits for two numbers a row. They are kept, so `inner_ops` is redone without that."""
@@ -252,9 +318,14 @@ class Attention(Sandwich[AttentionSite]):
             return super().forward_phases(site)
         measure = self._rotary(site, site.setup.kernels.measure, backward=False, summed=False)
         rotate = self._rotary(site, site.setup.kernels.rotate, backward=False)
-        rotary = site.op("rotary", turn, packed=site.packed, rotate=rotate, writes=[site.projected, site.raw])
+        rotary = site.op(
+            "rotary", turn, packed=site.packed, rotate=rotate, writes=[site.projected, site.raw]
+        )
         return [
-            [*self._project(site, project, measure, [site.squares]), *self._sum_over_heads(site, site.squares)],
+            [
+                *self._project(site, project, measure, [site.squares]),
+                *self._sum_over_heads(site, site.squares),
+            ],
             [rotary, self._attend(site), *self.outer_ops(site)],
         ]
 
@@ -277,18 +348,33 @@ class Attention(Sandwich[AttentionSite]):
             then: Callable[..., Any],
         ) -> tuple:
             dropout = site.dropout(self.dropout, key, 1)
-            d_wide = kernels.attend_backward(packed, lse, forward, d_narrow, delta, heads, span(limits), dropout)
+            d_wide = kernels.attend_backward(
+                packed, lse, forward, d_narrow, delta, heads, span(limits), dropout
+            )
             return d_wide, then(d_wide, raw), None
 
         def turn(d_wide: Tensor, raw: Tensor, rotate: Callable[..., Any]) -> tuple:
             return d_wide, rotate(d_wide, raw)
 
-        out, last = self.projections["out"].input_gradient(site, site.d_partial), site.chunk is setup.chunks[-1]
+        out, last = (
+            self.projections["out"].input_gradient(site, site.d_partial),
+            site.chunk is setup.chunks[-1],
+        )
         rotate = self._rotary(site, kernels.rotate, backward=True)
         ops = [
-            *([self._allocate(site, site.d_narrow, site.delta, heads.queries * heads.size)] if last else []),
+            *(
+                [self._allocate(site, site.d_narrow, site.delta, heads.queries * heads.size)]
+                if last
+                else []
+            ),
             *out.first,
-            site.op("output gradient", project, out=out, d_narrow=site.d_narrow, writes=[site.d_projected]),
+            site.op(
+                "output gradient",
+                project,
+                out=out,
+                d_narrow=site.d_narrow,
+                writes=[site.d_projected],
+            ),
             site.op(
                 "attention gradient",
                 attend,
@@ -300,17 +386,34 @@ class Attention(Sandwich[AttentionSite]):
                 limits=self._limits,
                 key=self._key,
                 raw=site.raw,
-                then=self._rotary(site, kernels.measure, backward=True, summed=False) if spans else rotate,
+                then=self._rotary(site, kernels.measure, backward=True, summed=False)
+                if spans
+                else rotate,
                 writes=[site.d_wide, site.alongs if spans else site.sums, site.attended],
-                after=[site.d_projected, *(s.projected for s in earlier), *(s.attended for s in later[1:])],
+                after=[
+                    site.d_projected,
+                    *(s.projected for s in earlier),
+                    *(s.attended for s in later[1:]),
+                ],
             ),
         ]
         if spans:
             writes = [site.d_wide, site.sums]
             ops += self._sum_over_heads(site, site.alongs)
-            ops.append(site.op("rotary gradient", turn, d_wide=site.d_wide, raw=site.raw, rotate=rotate, writes=writes))
+            ops.append(
+                site.op(
+                    "rotary gradient",
+                    turn,
+                    d_wide=site.d_wide,
+                    raw=site.raw,
+                    rotate=rotate,
+                    writes=writes,
+                )
+            )
         return ops + self.input_gradient_ops(site)
 
     def weight_gradients(self, site: AttentionSite) -> list[Contribution]:
         norms = enumerate((self.query_norm, self.key_norm))
-        return super().weight_gradients(site) + [site.row_sum(p, site.sums, itemgetter(n)) for n, p in norms]
+        return super().weight_gradients(site) + [
+            site.row_sum(p, site.sums, itemgetter(n)) for n, p in norms
+        ]

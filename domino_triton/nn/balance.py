@@ -8,7 +8,11 @@ from torch import Tensor
 
 def usage_of(layers: Sequence[Sequence[Tensor]]) -> Tensor:
     """From each layer's chunks."""
-    return torch.stack([chunk for layer in layers for chunk in layer]).unflatten(0, (len(layers), -1)).sum(1)
+    return (
+        torch.stack([chunk for layer in layers for chunk in layer])
+        .unflatten(0, (len(layers), -1))
+        .sum(1)
+    )
 
 
 def balancing_loss(usage: Tensor) -> Tensor:

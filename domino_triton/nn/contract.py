@@ -43,40 +43,79 @@ def _stand_ins(module: nn.Module, ranks: Ranks) -> tuple[dict[str, Tensor], dict
         placement = placement_of(parameter)
         cut = placement is not None and not placement.replicated
         generator = torch.Generator(ranks.device).manual_seed(number * 1000 + cut * ranks.tp.rank)
-        values = torch.randn(parameter.shape, generator=generator, dtype=torch.float32, device=ranks.device)
-        own[name] = whole[name] = values * parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else values.abs()
+        values = torch.randn(
+            parameter.shape, generator=generator, dtype=torch.float32, device=ranks.device
+        )
+        own[name] = whole[name] = (
+            values * parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else values.abs()
+        )
         if placement is not None and cut:
             ((_, whole[name]),) = assemble(placement.boxes(own[name]), ranks.tp)
     for name, buffer in module.named_buffers():
-        own[name] = whole[name] = buffer.to(torch.float32 if buffer.is_floating_point() else buffer.dtype, copy=True)
+        own[name] = whole[name] = buffer.to(
+            torch.float32 if buffer.is_floating_point() else buffer.dtype, copy=True
+        )
     return own, whole
 
 
 def _random_state(device: torch.device) -> Tensor:
-    return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])])
+    return torch.cat(
+        [
+            torch.get_rng_state(),
+            *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else []),
+        ]
+    )
 
 
 def check_contract(module: nn.Module, hidden: int, ranks: Ranks) -> None:
     """Every tp rank raises the same error."""
     device = ranks.device
-    with torch.inference_mode(False), torch.autocast(device.type, enabled=False), without_collectives(TWINS) as made:
+    with (
+        torch.inference_mode(False),
+        torch.autocast(device.type, enabled=False),
+        without_collectives(TWINS) as made,
+    ):
         own, whole = _stand_ins(module, ranks)
-        x = torch.randn(7, hidden, generator=torch.Generator(device).manual_seed(0), dtype=torch.float32, device=device)
+        x = torch.randn(
+            7,
+            hidden,
+            generator=torch.Generator(device).manual_seed(0),
+            dtype=torch.float32,
+            device=device,
+        )
         state = _random_state(device)
         with torch.enable_grad():
             out = functional_call(module, own, x.clone())
-        returned = len(made) == 1 and out is made[0][0] and out._version == made[0][1] and out.shape == x.shape
-        breaches = [not returned, not torch.equal(state, _random_state(device)), False, False, False]
+        returned = (
+            len(made) == 1
+            and out is made[0][0]
+            and out._version == made[0][1]
+            and out.shape == x.shape
+        )
+        breaches = [
+            not returned,
+            not torch.equal(state, _random_state(device)),
+            False,
+            False,
+            False,
+        ]
         total = ranks.tp.all_reduce(out.detach().clone() if returned else torch.zeros_like(x))
         if returned:
             some = torch.tensor([5, 0, 3], device=device)
             breaches[3] = any(True for _ in _leaves(out))
-            for number, weights, rows, want in (2, own, x[some], out[some]), (4, whole, x.clone(), total):
+            for number, weights, rows, want in (
+                (2, own, x[some], out[some]),
+                (4, whole, x.clone(), total),
+            ):
                 try:
                     breaches[number] = _differs(functional_call(module, weights, rows), want)
                 except (RuntimeError, ValueError):
                     breaches[number] = True
-    found = ranks.tp.all_reduce(torch.tensor(breaches, dtype=torch.int32, device=device), dist.ReduceOp.MAX)
+    found = ranks.tp.all_reduce(
+        torch.tensor(breaches, dtype=torch.int32, device=device), dist.ReduceOp.MAX
+    )
     for breached, rule in zip(found.tolist(), BREACHES, strict=True):
         if breached:
-            raise ValueError(f"a module inside dt.nn.Custom {rule}, and {type(module).__name__} does not")
+            raise ValueError(
+                f"a module inside dt.nn.Custom {rule}, and {type(module).__name__} does not"
+            )

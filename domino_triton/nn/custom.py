@@ -47,7 +47,9 @@ class Custom(Sublayer[CustomSite]):
             raise ValueError(
                 f"{type(module).__name__} has {len(ends)} RowParallelLinear layers; Custom needs exactly one"
             )
-        super().__init__(ends[0].out_features, norm, eps, residual_dropout, post_norm, residual_scale)
+        super().__init__(
+            ends[0].out_features, norm, eps, residual_dropout, post_norm, residual_scale
+        )
         self.module, self.ends = module, ends
         self.checked: set[bool] = set()
 
@@ -55,10 +57,14 @@ class Custom(Sublayer[CustomSite]):
         super().bind(maker)
         ranks = self.ends[0].ranks
         if (ranks.tp.rank, ranks.tp.size) != (maker.rank, maker.size):
-            raise ValueError(f"the module's layers are cut for tp={ranks.tp.size}, and the stack for tp={maker.size}")
+            raise ValueError(
+                f"the module's layers are cut for tp={ranks.tp.size}, and the stack for tp={maker.size}"
+            )
         self.module.to(maker.device, maker.dtype)
         for tensor in *self.module.parameters(), *self.module.buffers():
-            if placement_of(tensor) is None:  # Replicated, so it must start out the same everywhere.
+            if (
+                placement_of(tensor) is None
+            ):  # Replicated, so it must start out the same everywhere.
                 ranks.dp.broadcast(ranks.tp.broadcast(tensor.data))
 
     def own_parameters(self) -> list[Tensor]:
@@ -68,7 +74,9 @@ class Custom(Sublayer[CustomSite]):
         return self.ends[0].bias
 
     def _inside(self) -> dict[str, Tensor]:
-        return {name: p for name, p in self.module.named_parameters() if p is not self.output_bias()}
+        return {
+            name: p for name, p in self.module.named_parameters() if p is not self.output_bias()
+        }
 
     def choices(self) -> Hashable:
         return super().choices(), self.module.training
@@ -82,8 +90,13 @@ class Custom(Sublayer[CustomSite]):
         setup, inside = site.setup, self._inside()
 
         def call(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-            leaves = [x.detach().requires_grad_(), *(w.detach().requires_grad_(w.requires_grad) for w in weights)]
-            autocast = torch.autocast(x.device.type, setup.dtype, x.dtype != weights[0].dtype, cache_enabled=False)
+            leaves = [
+                x.detach().requires_grad_(),
+                *(w.detach().requires_grad_(w.requires_grad) for w in weights),
+            ]
+            autocast = torch.autocast(
+                x.device.type, setup.dtype, x.dtype != weights[0].dtype, cache_enabled=False
+            )
             with (
                 torch.set_grad_enabled(not torch.is_inference_mode_enabled()),
                 autocast,
@@ -101,10 +114,14 @@ class Custom(Sublayer[CustomSite]):
         def release(graph: tuple[Tensor, list[Tensor]]) -> Tensor:
             return graph[0].detach()
 
-        return [site.op("output", release, graph=site.graph, writes=site.partial, after=[site.normed])]
+        return [
+            site.op("output", release, graph=site.graph, writes=site.partial, after=[site.normed])
+        ]
 
     def backward_ops(self, site: CustomSite) -> list[Op]:
-        def differentiate(dy: Tensor, graph: tuple[Tensor, list[Tensor]]) -> tuple[Tensor, list[Tensor | None]]:
+        def differentiate(
+            dy: Tensor, graph: tuple[Tensor, list[Tensor]]
+        ) -> tuple[Tensor, list[Tensor | None]]:
             out, leaves = graph
             wanted = [leaf for leaf in leaves if leaf.requires_grad]
             found = iter(torch.autograd.grad(out, wanted, dy, materialize_grads=True))
@@ -114,7 +131,14 @@ class Custom(Sublayer[CustomSite]):
 
         writes, after = [*site.d_normed, site.gradients], [site.normed]
         return [
-            site.op("module gradient", differentiate, dy=site.d_partial, graph=site.graph, writes=writes, after=after)
+            site.op(
+                "module gradient",
+                differentiate,
+                dy=site.d_partial,
+                graph=site.graph,
+                writes=writes,
+                after=after,
+            )
         ]
 
     def weight_gradients(self, site: CustomSite) -> list[Contribution]:
@@ -124,4 +148,6 @@ class Custom(Sublayer[CustomSite]):
 
             return site.share(parameter, add, gradients=site.gradients)
 
-        return [share(number, parameter) for number, parameter in enumerate(self._inside().values())]
+        return [
+            share(number, parameter) for number, parameter in enumerate(self._inside().values())
+        ]

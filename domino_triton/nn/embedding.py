@@ -58,16 +58,22 @@ class Embedding(Sublayer[Site]):
         super().bind(maker)
         self.tables: list[Table] = []
         self.make_weight(maker)
-        self.register_parameter("token_rows", None)  # After the weight: a model's first parameter has its type.
+        self.register_parameter(
+            "token_rows", None
+        )  # After the weight: a model's first parameter has its type.
         if self.positions:
             own = maker.cut("position.weight", self.positions, "positions")
             self.position_weight = maker.matrix([own], self.hidden)
-            self.tables.append(Table(weight="position_weight", ids=POSITIONS, first=own.offset, skipped=None))
+            self.tables.append(
+                Table(weight="position_weight", ids=POSITIONS, first=own.offset, skipped=None)
+            )
 
     def make_weight(self, maker: Maker) -> None:
         own = maker.cut("weight", self.size, "vocabulary entries")
         self.weight = maker.matrix([own], self.hidden)
-        self.tables[:1] = [Table(weight="weight", ids=IDS, first=own.offset, skipped=self.padding_id)]
+        self.tables[:1] = [
+            Table(weight="weight", ids=IDS, first=own.offset, skipped=self.padding_id)
+        ]
 
     def output_scale(self) -> float:
         """Rounded to the weights' type, as Gemma was trained: in bf16 the root of 1152 is 34."""
@@ -92,9 +98,14 @@ class Embedding(Sublayer[Site]):
     def outer_ops(self, site: Site) -> list[Op]:
         chosen = self.chosen if site.setup.call.adapted else None
 
-        def embed(weights: Sequence[Tensor], indices: Sequence[Tensor], token_rows: Tensor | None) -> Tensor:
+        def embed(
+            weights: Sequence[Tensor], indices: Sequence[Tensor], token_rows: Tensor | None
+        ) -> Tensor:
             triples = zip(weights, indices, self.tables, strict=True)
-            first, *more = (_look_up(weight, ids[site.chunk.rows] - table.first) for weight, ids, table in triples)
+            first, *more = (
+                _look_up(weight, ids[site.chunk.rows] - table.first)
+                for weight, ids, table in triples
+            )
             if chosen and token_rows is not None:
                 index = chosen.index_of(indices[0][site.chunk.rows])
                 first = torch.where(index[:, None] < 0, first, token_rows.to(first.dtype)[index])
@@ -111,13 +122,21 @@ class Embedding(Sublayer[Site]):
         return [lookup]
 
     def _gradient(
-        self, site: Site, parameter: Tensor | None, table: Table, rows_of: Callable[[Tensor], Tensor]
+        self,
+        site: Site,
+        parameter: Tensor | None,
+        table: Table,
+        rows_of: Callable[[Tensor], Tensor],
     ) -> Contribution:
         """`rows_of` gives each id's row of the parameter, or a number outside it."""
 
         def add(total: Tensor | None, out: Tensor, dy: Tensor, ids: Tensor) -> None:
             if total is None:
-                total = out.zero_() if out.dtype == torch.float32 else torch.zeros_like(out, dtype=torch.float32)
+                total = (
+                    out.zero_()
+                    if out.dtype == torch.float32
+                    else torch.zeros_like(out, dtype=torch.float32)
+                )
             ids = ids[site.chunk.rows]
             ids = ids if table.skipped is None else ids.where(ids != table.skipped, -1)
             site.setup.kernels.scatter_rows(dy, rows_of(ids), total)
@@ -127,7 +146,10 @@ class Embedding(Sublayer[Site]):
         return site.share(parameter, add, dy=site.d_partial, ids=table.ids)
 
     def weight_gradients(self, site: Site) -> list[Contribution]:
-        shares = [self._gradient(site, getattr(self, table.weight), table, table.rows_of) for table in self.tables]
+        shares = [
+            self._gradient(site, getattr(self, table.weight), table, table.rows_of)
+            for table in self.tables
+        ]
         chosen = self.chosen if site.setup.call.adapted else None
         if chosen is None:
             return shares

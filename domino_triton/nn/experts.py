@@ -87,26 +87,44 @@ class Experts(Projecting[ExpertsSite]):
             raise ValueError(f"experts={experts} is not between top_k={top_k} and {MAX_EXPERTS}")
         if shared_gate and not shared_width:
             raise ValueError("shared_gate weights the shared expert, so it needs shared_width")
-        self.options, self.experts, self.top_k, self.normalised = options, experts, top_k, bool(norm_topk_prob)
+        self.options, self.experts, self.top_k, self.normalised = (
+            options,
+            experts,
+            top_k,
+            bool(norm_topk_prob),
+        )
         self.function, self.shared_gate = check_activation(activation), shared_gate
         self.widths = {"experts": width} | ({"shared": shared_width} if shared_width else {})
 
     def bind(self, maker: Maker) -> None:
         super().bind(maker)
-        made = {"router": maker.matrix([maker.whole("router.weight", self.experts)], self.hidden, replicated=True)}
+        made = {
+            "router": maker.matrix(
+                [maker.whole("router.weight", self.experts)], self.hidden, replicated=True
+            )
+        }
         for bank, width in self.widths.items():
             make = partial(maker.matrices, self.experts) if bank == "experts" else maker.matrix
             down = maker.cut(f"{bank}.down.weight", width, "columns of an expert", UNIT)
             rows = [down._replace(name=f"{bank}.{name}.weight") for name in ("gate", "up")]
-            made |= {f"{bank}_in": make(rows, self.hidden), f"{bank}_out": make([down], self.hidden, dim=1)}
+            made |= {
+                f"{bank}_in": make(rows, self.hidden),
+                f"{bank}_out": make([down], self.hidden, dim=1),
+            }
         if self.shared_gate:
-            made["shared_gate"] = maker.matrix([maker.whole("shared_gate.weight", 1)], self.hidden, replicated=True)
+            made["shared_gate"] = maker.matrix(
+                [maker.whole("shared_gate.weight", 1)], self.hidden, replicated=True
+            )
         for name, weight in made.items():
             self.register_parameter(f"{name}_weight", weight)
         self.projections = {name: Projection(self, f"{name}_weight") for name in made}
 
     def matrices(self) -> list[Tensor]:
-        return [self.projections[f"{bank}_{side}"].weight for bank in self.widths for side in ("in", "out")]
+        return [
+            self.projections[f"{bank}_{side}"].weight
+            for bank in self.widths
+            for side in ("in", "out")
+        ]
 
     @property
     def _slots(self) -> int:
@@ -114,7 +132,9 @@ class Experts(Projecting[ExpertsSite]):
 
     def footprint(self) -> tuple[int, int]:
         widths = (self.projections[f"{bank}_out"].weight.shape[-1] for bank in self.widths)
-        inside = 3 * sum(width * count for width, count in zip(widths, (self.top_k, 1), strict=False))
+        inside = 3 * sum(
+            width * count for width, count in zip(widths, (self.top_k, 1), strict=False)
+        )
         return inside + 2 * self.experts, inside + (self._slots + 1) * self.hidden
 
     def columns(self, setup: Setup) -> list[slice]:
@@ -124,7 +144,9 @@ class Experts(Projecting[ExpertsSite]):
         return {REAL: lambda inputs: pad_rows(inputs.rows.real, setup.rows)}
 
     def side_outputs(self, site: ExpertsSite) -> list[tuple[str, str]]:
-        return [(site.usage, site.d_usage)] + [(site.logits, site.d_returned_logits)] * site.setup.call.router_logits
+        return [(site.usage, site.d_usage)] + [
+            (site.logits, site.d_returned_logits)
+        ] * site.setup.call.router_logits
 
     def _operand(self, site: Site, name: str) -> str:
         return self.projections[name].operand(site.setup, self.projections[name].weight)
@@ -142,7 +164,9 @@ class Experts(Projecting[ExpertsSite]):
                 d_wide=site.named(f"{name} d_wide"),
                 d_weights=site.named(f"{name} d_weights"),
             )
-            for name, slots in zip(self.widths, (slice(self.top_k), slice(self.top_k, self._slots)), strict=False)
+            for name, slots in zip(
+                self.widths, (slice(self.top_k), slice(self.top_k, self._slots)), strict=False
+            )
         ]
 
     def inner_ops(self, site: ExpertsSite) -> list[Op]:
@@ -153,23 +177,49 @@ class Experts(Projecting[ExpertsSite]):
             return choice, Groups.of(choice), choice.usage, choice.logits
 
         def share(gate: Multiply | None) -> Groups:
-            weights = gate(site.empty(1)).float().sigmoid() if gate else site.empty(1, torch.float32).fill_(1)
+            weights = (
+                gate(site.empty(1)).float().sigmoid()
+                if gate
+                else site.empty(1, torch.float32).fill_(1)
+            )
             return Groups.one(weights)
 
         def expand(x: Tensor, weight: Tensor, groups: Groups) -> tuple[Tensor, Tensor]:
             return kernels.expand(x, _stacked(weight), groups, self.function)
 
         writes = [site.choice, banks[0].groups, site.usage, site.logits]
-        ops = [site.op("router", route, x=site.normed, router=self._operand(site, "router"), real=REAL, writes=writes)]
+        ops = [
+            site.op(
+                "router",
+                route,
+                x=site.normed,
+                router=self._operand(site, "router"),
+                real=REAL,
+                writes=writes,
+            )
+        ]
         for shared in banks[1:]:
-            gate = self.projections["shared_gate"].forward(site, site.normed) if self.shared_gate else None
+            gate = (
+                self.projections["shared_gate"].forward(site, site.normed)
+                if self.shared_gate
+                else None
+            )
             ops.append(site.op("shared gate", share, gate=gate, writes=[shared.groups]))
         return ops + [
-            site.op(f"{b.name} up", expand, x=site.normed, weight=b.up, groups=b.groups, writes=[b.wide, b.narrow])
+            site.op(
+                f"{b.name} up",
+                expand,
+                x=site.normed,
+                weight=b.up,
+                groups=b.groups,
+                writes=[b.wide, b.narrow],
+            )
             for b in banks
         ]
 
-    def _to_rows(self, site: Site, what: str, targets: list[str], backward: bool, **gates: Any) -> list[Op]:
+    def _to_rows(
+        self, site: Site, what: str, targets: list[str], backward: bool, **gates: Any
+    ) -> list[Op]:
         """Each entry's product goes to a slot of its own, and a row is the sum of its slots, in a fixed order."""
         banks, kernels = self._banks(site), site.setup.kernels
 
@@ -181,11 +231,19 @@ class Experts(Projecting[ExpertsSite]):
                 router: Multiply | None = None,
                 gate: Multiply | None = None,
             ) -> Tensor:
-                more, width = [each for each in (router, gate) if each], columns.stop - columns.start
+                more, width = (
+                    [each for each in (router, gate) if each],
+                    columns.stop - columns.start,
+                )
                 slots = site.empty((self._slots + len(more)) * width).unflatten(1, (-1, width))
-                for bank, own, weight, group in zip(banks, rows, map(_stacked, weights), groups, strict=True):
+                for bank, own, weight, group in zip(
+                    banks, rows, map(_stacked, weights), groups, strict=True
+                ):
                     kernels.contract(
-                        own, (weight if backward else weight.mT)[..., columns], group, slots[:, bank.slots]
+                        own,
+                        (weight if backward else weight.mT)[..., columns],
+                        group,
+                        slots[:, bank.slots],
                     )
                 for slot, multiply in enumerate(more, self._slots):
                     multiply(slots[:, slot], columns=columns)
@@ -210,11 +268,17 @@ class Experts(Projecting[ExpertsSite]):
         """A rank has its slices' part of each choice's gradient. What follows is linear, so the sums can wait."""
         setup, banks = site.setup, self._banks(site)
 
-        def expand(dy: Tensor, weight: Tensor, groups: Groups, wide: Tensor) -> tuple[Tensor, Tensor]:
+        def expand(
+            dy: Tensor, weight: Tensor, groups: Groups, wide: Tensor
+        ) -> tuple[Tensor, Tensor]:
             return setup.kernels.expand_backward(dy, _stacked(weight), groups, self.function, wide)
 
         def route(
-            choice: Choice, d_weights: Tensor, d_usage: Tensor | None, d_returned: Tensor | None, real: Tensor
+            choice: Choice,
+            d_weights: Tensor,
+            d_usage: Tensor | None,
+            d_returned: Tensor | None,
+            real: Tensor,
         ) -> Tensor:
             if setup.tp.rank:  # Every rank gets all of these two, which must enter the sum once.
                 d_usage = d_returned = None
@@ -258,7 +322,9 @@ class Experts(Projecting[ExpertsSite]):
 
     def weight_gradients(self, site: ExpertsSite) -> list[Contribution]:
         def adding(gather_x: bool) -> Callable[..., None]:
-            def add(total: Tensor | None, out: Tensor, dy: Tensor, x: Tensor, groups: Groups) -> None:
+            def add(
+                total: Tensor | None, out: Tensor, dy: Tensor, x: Tensor, groups: Groups
+            ) -> None:
                 so_far = None if total is None else _stacked(total)
                 site.setup.kernels.expert_gradient(dy, x, groups, gather_x, so_far, _stacked(out))
 
@@ -267,9 +333,17 @@ class Experts(Projecting[ExpertsSite]):
         shares = []
         for bank in self._banks(site):
             up, down = (self.projections[f"{bank.name}_{side}"].weight for side in ("in", "out"))
-            shares.append(site.share(down, adding(False), dy=site.d_partial, x=bank.narrow, groups=bank.groups))
-            shares.append(site.share(up, adding(True), dy=bank.d_wide, x=site.normed, groups=bank.groups))
+            shares.append(
+                site.share(
+                    down, adding(False), dy=site.d_partial, x=bank.narrow, groups=bank.groups
+                )
+            )
+            shares.append(
+                site.share(up, adding(True), dy=bank.d_wide, x=site.normed, groups=bank.groups)
+            )
         shares += self.projections["router"].weight_gradients(site, dy=site.d_logits, x=site.normed)
         if self.shared_gate:
-            shares += self.projections["shared_gate"].weight_gradients(site, dy=site.d_gate, x=site.normed)
+            shares += self.projections["shared_gate"].weight_gradients(
+                site, dy=site.d_gate, x=site.normed
+            )
         return shares

@@ -43,7 +43,11 @@ class _Kept(NamedTuple):
 
     def holds(self, weight: Tensor) -> bool:
         now = self.of(weight, self.layouts)
-        return now.state == self.state and now.known is self.known and now.graphed_call is self.graphed_call
+        return (
+            now.state == self.state
+            and now.known is self.known
+            and now.graphed_call is self.graphed_call
+        )
 
 
 class Fp8(Projection):
@@ -88,8 +92,14 @@ class Fp8(Projection):
 
     def _transposed_early(self, site: SandwichSite, rows: str) -> str | None:
         """The buffer for their transpose, if one pass writes both. It would undo the saving of making rows again."""
-        remade = rows == site.normed or (rows == site.narrow and site.setup.call.recompute == "sublayers")
-        early = self.weight in site.setup.learning and not remade and not self._from_boundary(site, rows)
+        remade = rows == site.normed or (
+            rows == site.narrow and site.setup.call.recompute == "sublayers"
+        )
+        early = (
+            self.weight in site.setup.learning
+            and not remade
+            and not self._from_boundary(site, rows)
+        )
         return f"{fp8_of(rows)} transposed" if early else None
 
     def _product(self, site: SandwichSite, rows: str, backward: bool) -> Product:
@@ -115,17 +125,30 @@ class Fp8(Projection):
             epilogue: Any = PLAIN,
             columns: slice | None = None,
         ) -> Tensor:
-            epilogue = epilogue if bias is None else replace(epilogue, bias=bias[columns] if columns else bias)
+            epilogue = (
+                epilogue
+                if bias is None
+                else replace(epilogue, bias=bias[columns] if columns else bias)
+            )
             a = _scaled(a, weight.values.shape[1])
-            return setup.kernels.fp8_matmul(a, weight.rows(columns), out, epilogue, peaks, fast_sum=not backward)
+            return setup.kernels.fp8_matmul(
+                a, weight.rows(columns), out, epilogue, peaks, fast_sum=not backward
+            )
 
         if not self._from_boundary(site, rows):
             writes = [fp8_of(rows), *filter(None, [transposed])]
-            first.append(site.op("cast", cast, source=rows, peaks=self._peaks(site, rows), writes=writes))
+            first.append(
+                site.op("cast", cast, source=rows, peaks=self._peaks(site, rows), writes=writes)
+            )
         if peaks:
             first.append(site.op("peaks", no_peaks_yet, writes=[peaks]))
         bias = None if backward else setup.stored(self.bias)
-        reads = {"a": fp8_of(rows), "weight": self._casts(setup)[backward], "bias": bias, "peaks": peaks}
+        reads = {
+            "a": fp8_of(rows),
+            "weight": self._casts(setup)[backward],
+            "bias": bias,
+            "peaks": peaks,
+        }
         return Product(multiply, reads, first)
 
     def forward(self, site: Any, x: str) -> Product:
@@ -138,19 +161,28 @@ class Fp8(Projection):
         """Unless it is there, it is made for the weight's gradient alone: off the critical path, and not kept."""
 
         def cast(source: Tensor, peaks: Peaks | None) -> Scaled | None:
-            return site.setup.kernels.cast(_scaled(source, width) if packed else source, False, True, peaks)[1]
+            return site.setup.kernels.cast(
+                _scaled(source, width) if packed else source, False, True, peaks
+            )[1]
 
         if early := self._transposed_early(site, rows):
             return Product(lambda ready: ready, {"ready": early})
         packed = self._from_boundary(site, rows)
-        return Product(cast, {"source": fp8_of(rows) if packed else rows, "peaks": self._peaks(site, rows)})
+        return Product(
+            cast, {"source": fp8_of(rows) if packed else rows, "peaks": self._peaks(site, rows)}
+        )
 
     def weight_gradients(self, site: Any, dy: str, x: str) -> list[Contribution]:
         def add(total: Tensor | None, out: Tensor, dy: Any, x: Any) -> None:
             site.setup.kernels.fp8_matmul(dy(), x(), out, Accumulate(total))
 
         height, width = self.weight.shape
-        share = site.share(self.weight, add, dy=self._transpose(site, dy, height), x=self._transpose(site, x, width))
+        share = site.share(
+            self.weight,
+            add,
+            dy=self._transpose(site, dy, height),
+            x=self._transpose(site, x, width),
+        )
         return [share, site.row_sum(self.bias, dy, lambda rows: rows)]
 
 
@@ -171,5 +203,7 @@ def use_fp8(sublayers: Iterable[Sublayer], device: torch.device) -> None:
     check_card(device)
     for sublayer in sublayers:
         if not isinstance(sublayer, Sandwich):
-            raise ValueError(f"precision fp8 covers Attention and MLP, and not {type(sublayer).__name__}; leave it out")
+            raise ValueError(
+                f"precision fp8 covers Attention and MLP, and not {type(sublayer).__name__}; leave it out"
+            )
         sublayer.projections = {name: Fp8(plain) for name, plain in sublayer.projections.items()}

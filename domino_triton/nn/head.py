@@ -44,7 +44,13 @@ class Head(Projecting[HeadSite]):
     token_rows: Tensor | None  # an adapter's, for the `chosen` tokens
 
     def __init__(
-        self, hidden: int, size: int, norm: str, eps: float, scale: float = 1.0, cap: float | None = None
+        self,
+        hidden: int,
+        size: int,
+        norm: str,
+        eps: float,
+        scale: float = 1.0,
+        cap: float | None = None,
     ) -> None:
         super().__init__(hidden, norm, eps)
         check_positive(scale=scale, cap=cap)
@@ -70,7 +76,9 @@ class Head(Projecting[HeadSite]):
         self.runs = cuts(self.size, maker.size, "vocabulary entries")
         self.own = self.runs[maker.rank]
         self.block = min(BLOCK, cards.blocks(self.size, 8 * 64) * 64, len(self.own))
-        self.weight = maker.matrix([maker.cut("weight", self.size, "vocabulary entries")], self.hidden)
+        self.weight = maker.matrix(
+            [maker.cut("weight", self.size, "vocabulary entries")], self.hidden
+        )
 
     @cached_property
     def vocabulary(self) -> VocabularyView:
@@ -104,21 +112,31 @@ class Head(Projecting[HeadSite]):
 
         def scan(multiply: Multiply, summarise: Summarise) -> Tensor:
             blocks = self._blocks(site, multiply)
-            return merge(torch.stack([summarise(logits, self.own.start + block.start) for block, logits in blocks]))
+            return merge(
+                torch.stack(
+                    [summarise(logits, self.own.start + block.start) for block, logits in blocks]
+                )
+            )
 
         if not (objective := site.setup.call.objective):
             return []
         product = self._projection(site.setup).forward(site, site.normed)
         if blocked := _in_blocks(site.setup):
             summarise = blocked.summariser(site)
-            softmax = site.op("softmax", scan, multiply=product, summarise=summarise, writes=[site.summary])
+            softmax = site.op(
+                "softmax", scan, multiply=product, summarise=summarise, writes=[site.summary]
+            )
             return [*product.first, softmax, blocked.combine(site, self.runs)]
         logits = site.op("logits", project, multiply=product, writes=[site.logits])
         return [*product.first, logits, *objective.forward_ops(site, self.runs)]
 
-    def _with_own_gradient(self, site: HeadSite, partial: Tensor, d_hidden: Tensor | None) -> Tensor:
+    def _with_own_gradient(
+        self, site: HeadSite, partial: Tensor, d_hidden: Tensor | None
+    ) -> Tensor:
         """Every rank gets all of d_hidden, which must enter the sum once."""
-        return partial.add_(d_hidden) if site.setup.tp.rank == 0 and d_hidden is not None else partial
+        return (
+            partial.add_(d_hidden) if site.setup.tp.rank == 0 and d_hidden is not None else partial
+        )
 
     def backward_ops(self, site: HeadSite) -> list[Op]:
         def pass_on(d_hidden: Tensor) -> Tensor:
@@ -128,17 +146,27 @@ class Head(Projecting[HeadSite]):
             return self._with_own_gradient(site, multiply(site.empty(self.hidden)), d_hidden)
 
         if not (objective := site.setup.call.objective):
-            return [site.op("input gradient", pass_on, d_hidden=site.d_hidden, writes=site.d_normed)]
+            return [
+                site.op("input gradient", pass_on, d_hidden=site.d_hidden, writes=site.d_normed)
+            ]
         if _in_blocks(site.setup):
             return []  # The weight's share writes the input's gradient too.
         product = self._projection(site.setup).input_gradient(site, site.logits)
-        gradient = site.op("input gradient", project, multiply=product, d_hidden=site.d_hidden, writes=site.d_normed)
+        gradient = site.op(
+            "input gradient",
+            project,
+            multiply=product,
+            d_hidden=site.d_hidden,
+            writes=site.d_normed,
+        )
         return [*objective.backward_ops(site, self.runs), *product.first, gradient]
 
     def weight_gradients(self, site: HeadSite) -> list[Contribution]:
         if not site.setup.call.objective:
             # Zeros, so that dp gets the same buckets from a replica that used the logits.
-            return [site.share(matrix, _add_nothing) for matrix in (*self.matrices(), self.token_rows)]
+            return [
+                site.share(matrix, _add_nothing) for matrix in (*self.matrices(), self.token_rows)
+            ]
         if blocked := _in_blocks(site.setup):
             return self._blocked_gradients(site, blocked)
         return self._projection(site.setup).weight_gradients(site, dy=site.logits, x=site.normed)
@@ -147,7 +175,9 @@ class Head(Projecting[HeadSite]):
         """The weight's and the input's, from each block of logits while it lasts; then that of any `token_rows`."""
         plain = self.projections["logits"]
         if type(plain) is not Projection:
-            raise TypeError(f"a head with a {type(plain).__name__} has no blocks; call it with keep_logits=True")
+            raise TypeError(
+                f"a head with a {type(plain).__name__} has no blocks; call it with keep_logits=True"
+            )
         matmul = plain.matmul(site.setup)
         chosen = self.chosen if site.setup.call.adapted else None
 
@@ -161,18 +191,31 @@ class Head(Projecting[HeadSite]):
             token_rows: Tensor,
             d_hidden: Tensor | None,
         ) -> tuple[Tensor, Tensor | None]:
-            partial, so_far, sums = site.empty(self.hidden), None, site.empty(self.hidden, torch.float32)
+            partial, so_far, sums = (
+                site.empty(self.hidden),
+                None,
+                site.empty(self.hidden, torch.float32),
+            )
             d_chosen = chosen.zero_columns(partial) if chosen else None
             for block, logits in self._blocks(site, multiply):
                 dy = differentiate(logits, self.own.start + block.start)
                 matrix = chosen.replaced(weight, token_rows, block) if chosen else weight[block]
-                so_far = matmul(dy, matrix, partial if block.stop == len(weight) else sums, Accumulate(so_far))
+                so_far = matmul(
+                    dy, matrix, partial if block.stop == len(weight) else sums, Accumulate(so_far)
+                )
                 if chosen and d_chosen is not None:
                     chosen.copy_columns(dy, d_chosen, block)
                 if out is not None:
                     dy = chosen.without_columns(dy, block) if chosen else dy
                     rows = out[block]
-                    matmul(dy.T, x, rows, Accumulate(rows if total is out else None if total is None else total[block]))
+                    matmul(
+                        dy.T,
+                        x,
+                        rows,
+                        Accumulate(
+                            rows if total is out else None if total is None else total[block]
+                        ),
+                    )
             return self._with_own_gradient(site, partial, d_hidden), d_chosen
 
         def add_token_rows(total: Tensor | None, out: Tensor, d_chosen: Tensor, x: Tensor) -> None:
@@ -190,5 +233,7 @@ class Head(Projecting[HeadSite]):
         )
         shares = [share._replace(writes=(site.d_normed[0], site.d_chosen))]
         if chosen:
-            shares.append(site.share(self.token_rows, add_token_rows, d_chosen=site.d_chosen, x=site.normed))
+            shares.append(
+                site.share(self.token_rows, add_token_rows, d_chosen=site.d_chosen, x=site.normed)
+            )
         return shares

@@ -46,7 +46,9 @@ class _Multiply(torch.autograd.Function):
         ctx.save_for_backward(x, weight)
         out = x.new_empty(*x.shape[:-1], len(weight))
         with torch.autocast(x.device.type, enabled=False):
-            kernels.matmul(x.reshape(-1, x.shape[-1]), weight.T, out.view(-1, len(weight)), Bias(bias))
+            kernels.matmul(
+                x.reshape(-1, x.shape[-1]), weight.T, out.view(-1, len(weight)), Bias(bias)
+            )
         return out
 
     @staticmethod
@@ -65,30 +67,55 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, peers: Collectives, backward: bool, scale: float) -> Tensor:
         ctx.options = peers, backward, scale
-        return x.view_as(x) if backward else peers.all_reduce(x.clone(memory_format=torch.contiguous_format))
+        return (
+            x.view_as(x)
+            if backward
+            else peers.all_reduce(x.clone(memory_format=torch.contiguous_format))
+        )
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         peers, backward, scale = ctx.options
-        return peers.all_reduce((gradient * scale).contiguous()) if backward else gradient, None, None, None
+        return (
+            peers.all_reduce((gradient * scale).contiguous()) if backward else gradient,
+            None,
+            None,
+            None,
+        )
 
 
 class _Linear(Sharded):
     row_parallel: bool
 
     def __init__(
-        self, in_features: int, out_features: int, mesh: Mesh, bias: bool = True, *, dtype: torch.dtype = torch.float32
+        self,
+        in_features: int,
+        out_features: int,
+        mesh: Mesh,
+        bias: bool = True,
+        *,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__(ranks_of(mesh))
         check_sizes(in_features=in_features, out_features=out_features)
         self.in_features, self.out_features = in_features, out_features
         self.kernels = choose_suites(BLOCKING, self.ranks)[0]
-        maker = Maker(self.ranks.tp.rank, self.ranks.tp.size, self.ranks.device, dtype, (3 * in_features) ** -0.5)
+        maker = Maker(
+            self.ranks.tp.rank,
+            self.ranks.tp.size,
+            self.ranks.device,
+            dtype,
+            (3 * in_features) ** -0.5,
+        )
         if self.row_parallel:
-            self.weight = maker.matrix([maker.cut("weight", in_features, "input features")], out_features, dim=1)
+            self.weight = maker.matrix(
+                [maker.cut("weight", in_features, "input features")], out_features, dim=1
+            )
             self.bias = maker.replicated("bias", out_features) if bias else None
         else:
-            self.weight = maker.matrix(own := [maker.cut("weight", out_features, "output features")], in_features)
+            self.weight = maker.matrix(
+                own := [maker.cut("weight", out_features, "output features")], in_features
+            )
             self.bias = maker.bias(own) if bias else None
         seed = self.ranks.common_seed()
         for parameter in self.parameters():
@@ -107,7 +134,10 @@ class _Linear(Sharded):
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         weight, device = self._averaged(self.weight), x.device.type
         if torch.is_autocast_enabled(device):
-            x, weight = x.to(torch.get_autocast_dtype(device)), weight.to(torch.get_autocast_dtype(device))
+            x, weight = (
+                x.to(torch.get_autocast_dtype(device)),
+                weight.to(torch.get_autocast_dtype(device)),
+            )
         if (x.shape[-1], x.dtype, x.device) != (weight.shape[1], weight.dtype, weight.device):
             raise ValueError(
                 f"{type(self).__name__} got {x.shape[-1]} features of {x.dtype} on {x.device}; "
@@ -122,7 +152,9 @@ class ColumnParallelLinear(_Linear):
     row_parallel = False
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._multiply(x if _PARTIALS.get() else _Sum.apply(x, self.ranks.tp, True, 1.0), self.bias)
+        return self._multiply(
+            x if _PARTIALS.get() else _Sum.apply(x, self.ranks.tp, True, 1.0), self.bias
+        )
 
 
 class RowParallelLinear(_Linear):

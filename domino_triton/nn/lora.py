@@ -41,7 +41,9 @@ class Target:
 class LoRA(Projection):
     """Its parameters are the targets' A end to end, and a B for each. They are the sublayer's, and not yet filled."""
 
-    def __init__(self, base: Projection, targets: Sequence[Target], dropout: float, maker: Maker) -> None:
+    def __init__(
+        self, base: Projection, targets: Sequence[Target], dropout: float, maker: Maker
+    ) -> None:
         super().__init__(base.sublayer, base.weight_name, base.bias_name, base.budgeted)
         self.base, self.targets, self.dropout = base, targets, dropout
         placement = placement_of(base.weight)
@@ -51,7 +53,10 @@ class LoRA(Projection):
         self.padded = cards.blocks(self.rank, 8) * 8  # so that rows of x A' suit TMA
         self.first_column = placement.pieces[0].offset if placement.dim else 0
         prefix = self.weight_name.removesuffix("weight")
-        self.names = [f"{prefix}lora_A", *(f"{prefix}lora_B{number}" for number in range(len(targets)))]
+        self.names = [
+            f"{prefix}lora_A",
+            *(f"{prefix}lora_B{number}" for number in range(len(targets))),
+        ]
         factors, self.rows = (self._cut_a if placement.dim else self._cut_b)(placement, maker)
         for name, factor in zip(self.names, factors, strict=True):
             setattr(self.sublayer, name, factor)
@@ -71,7 +76,9 @@ class LoRA(Projection):
 
     def _cut_a(self, placement: Placement, maker: Maker) -> tuple[list[Tensor], list[slice]]:
         (target,), (piece,), height = self.targets, placement.pieces, len(self.weight)
-        a = maker.matrix([piece._replace(name=f"{target.module}.lora_A.weight")], target.rank, dim=1)
+        a = maker.matrix(
+            [piece._replace(name=f"{target.module}.lora_A.weight")], target.rank, dim=1
+        )
         whole = maker.whole(f"{target.module}.lora_B.weight", height)
         return [a, maker.matrix([whole], target.rank, replicated=True)], [slice(0, height)]
 
@@ -86,7 +93,9 @@ class LoRA(Projection):
         (a, *bs), weight = self.factors, self.weight.clone()
         with torch.autocast(weight.device.type, enabled=False):
             for target, b, rows, ranks in zip(self.targets, bs, self.rows, self.ranks, strict=True):
-                weight[rows] = weight[rows].float().addmm(b.float(), a[ranks].float(), alpha=target.scale)
+                weight[rows] = (
+                    weight[rows].float().addmm(b.float(), a[ranks].float(), alpha=target.scale)
+                )
         return weight
 
     def remove(self) -> Projection:
@@ -137,8 +146,14 @@ class LoRA(Projection):
 
         if not setup.call.adapted:
             return self.base.opening_ops(setup)
-        reads, name = [setup.stored(factor) for factor in self.factors], f"{setup.names[self.weight]} adapter"
-        return [*self.base.opening_ops(setup), Op(name, None, MAIN, prepare, reads, self._operands(setup))]
+        reads, name = (
+            [setup.stored(factor) for factor in self.factors],
+            f"{setup.names[self.weight]} adapter",
+        )
+        return [
+            *self.base.opening_ops(setup),
+            Op(name, None, MAIN, prepare, reads, self._operands(setup)),
+        ]
 
     def forward(self, site: Site, x: str) -> Product:
         setup, matmul, plain = site.setup, self.matmul(site.setup), self.base.forward(site, x)
@@ -152,18 +167,33 @@ class LoRA(Projection):
             return low
 
         def multiply(
-            plain: Multiply, low: Tensor, up: Tensor, out: Tensor, epilogue: Any = PLAIN, columns: slice | None = None
+            plain: Multiply,
+            low: Tensor,
+            up: Tensor,
+            out: Tensor,
+            epilogue: Any = PLAIN,
+            columns: slice | None = None,
         ) -> Tensor:
-            return plain(out, replace(epilogue, low_rank=LowRank(low, (up[columns] if columns else up).T)), columns)
+            return plain(
+                out,
+                replace(epilogue, low_rank=LowRank(low, (up[columns] if columns else up).T)),
+                columns,
+            )
 
         if not setup.call.adapted:
             return plain
         (down, up), low = self._operands(setup), self._low(site)
-        first = site.op(f"{self.weight_name} adapter", narrow, x=x, down=down, key=self._key(), writes=[low])
+        first = site.op(
+            f"{self.weight_name} adapter", narrow, x=x, down=down, key=self._key(), writes=[low]
+        )
         return Product(multiply, {"plain": plain, "low": low, "up": up}, [*plain.first, first])
 
     def input_gradient(self, site: Site, dy: str) -> Product:
-        setup, matmul, plain = site.setup, self.matmul(site.setup), self.base.input_gradient(site, dy)
+        setup, matmul, plain = (
+            site.setup,
+            self.matmul(site.setup),
+            self.base.input_gradient(site, dy),
+        )
 
         def narrow(dy: Tensor, up: Tensor) -> Tensor:
             return matmul(dy, up, site.empty(self.padded))
@@ -182,8 +212,15 @@ class LoRA(Projection):
                 return plain(out, replace(epilogue, low_rank=LowRank(d_low, down)), columns)
             # Behind a mask the adapter's part has full rank, so it is added in a pass of its own.
             activated = isinstance(epilogue, ActivateGradient)
-            dx = plain(site.empty(down.shape[1]), PLAIN, columns) if activated else plain(out, epilogue, columns)
-            part, first = site.empty(down.shape[1]), self.first_column + (columns.start if columns else 0)
+            dx = (
+                plain(site.empty(down.shape[1]), PLAIN, columns)
+                if activated
+                else plain(out, epilogue, columns)
+            )
+            part, first = (
+                site.empty(down.shape[1]),
+                self.first_column + (columns.start if columns else 0),
+            )
             for target, ranks in zip(self.targets, self.ranks, strict=True):
                 matmul(d_low[:, ranks], down[ranks], part)
                 setup.kernels.drop_rows(part, dx, self._mask(site, key, target), first, add=True)
@@ -194,20 +231,29 @@ class LoRA(Projection):
         if not setup.call.adapted:
             return plain
         (down, up), d_low = self._operands(setup), self._low(site, "d ")
-        first = site.op(f"{self.weight_name} adapter gradient", narrow, dy=dy, up=up, writes=[d_low])
+        first = site.op(
+            f"{self.weight_name} adapter gradient", narrow, dy=dy, up=up, writes=[d_low]
+        )
         reads = {"d_low": d_low, "down": down, "key": self._key()}
         return Product(multiply, {"plain": plain, **reads}, [*plain.first, first])
 
     def weight_gradients(self, site: Site, dy: str, x: str) -> list[Contribution]:
         matmul, (a, *bs) = self.matmul(site.setup), self.factors
 
-        def add_a(total: Tensor | None, out: Tensor, d_low: Tensor, x: Tensor, key: Tensor | None) -> None:
+        def add_a(
+            total: Tensor | None, out: Tensor, d_low: Tensor, x: Tensor, key: Tensor | None
+        ) -> None:
             if key is None:
                 matmul(d_low[:, : self.rank].T, x, out, Accumulate(total))
                 return
             for target, ranks in zip(self.targets, self.ranks, strict=True):
                 so_far = None if total is None else total[ranks]
-                matmul(d_low[:, ranks].T, self._dropped(site, x, key, target), out[ranks], Accumulate(so_far))
+                matmul(
+                    d_low[:, ranks].T,
+                    self._dropped(site, x, key, target),
+                    out[ranks],
+                    Accumulate(so_far),
+                )
 
         def share_of_b(b: Tensor, target: Target, rows: slice, ranks: slice) -> Contribution:
             def add(total: Tensor | None, out: Tensor, dy: Tensor, low: Tensor) -> None:

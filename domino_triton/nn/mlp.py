@@ -54,7 +54,10 @@ class MLP(Sandwich[MLPSite]):
     def bind(self, maker: Maker) -> None:
         super().bind(maker)
         down = maker.cut("down.weight", self.width, "MLP columns")
-        rows = [down._replace(name=name) for name in ["gate.weight"] * self.activation.gated + ["up.weight"]]
+        rows = [
+            down._replace(name=name)
+            for name in ["gate.weight"] * self.activation.gated + ["up.weight"]
+        ]
         self.in_weight = maker.matrix(rows, self.hidden)
         self.in_bias = maker.bias(rows) if self.biased else None
         self.out_weight = maker.matrix([down], self.hidden, dim=1)
@@ -75,5 +78,7 @@ class MLP(Sandwich[MLPSite]):
             return down(wide.new_empty(wide.shape), ActivateGradient(self.activation, wide))
 
         down = self.projections["out"].input_gradient(site, site.d_partial)
-        gradient = site.op("activation gradient", expand, down=down, wide=site.wide, writes=[site.d_wide])
+        gradient = site.op(
+            "activation gradient", expand, down=down, wide=site.wide, writes=[site.d_wide]
+        )
         return [*down.first, gradient, *self.input_gradient_ops(site)]

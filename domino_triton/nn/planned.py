@@ -72,7 +72,9 @@ class PlannedModule(Sharded):
             raise ValueError(f"precision={precision!r} is not 'fp8', 'bf16' or None")
         self._precision = precision
         if not (overlap is None or isinstance(overlap, Overlap)):
-            raise TypeError(f"overlap={overlap!r} is not a dt.Overlap; None leaves the plan to the tuner")
+            raise TypeError(
+                f"overlap={overlap!r} is not a dt.Overlap; None leaves the plan to the tuner"
+            )
         if overlap and overlap.ctas and overlap.ctas not in ranks.capped:
             raise ValueError(
                 f"ctas={overlap.ctas} is not available; it is 8 or 16, and needs NCCL with tp > 1 from dt.init"
@@ -84,8 +86,13 @@ class PlannedModule(Sharded):
         self.faults = Faults({**MESSAGES, Kind.HOLES: HOLES.format, **messages}, ranks.device)
         self.checked = ranks.device.type == "cuda" and checks_are_on()
         self.replay_checks = ReplayChecks(ranks, self.checked and not emulating())
-        self.programs, self.replays = Programs(), Replays(ranks, PoolRoom(ranks), self.replay_checks)
-        self.grouped: bool | None = None  # see Call; the replicas settle it at their first call together
+        self.programs, self.replays = (
+            Programs(),
+            Replays(ranks, PoolRoom(ranks), self.replay_checks),
+        )
+        self.grouped: bool | None = (
+            None  # see Call; the replicas settle it at their first call together
+        )
         self.graphs = graphs
         self.program: Program | None = None  # of the latest call; print it to read the plan
 
@@ -112,7 +119,9 @@ class PlannedModule(Sharded):
         return can_capture(self.ranks, self.sublayers.values())
 
     def arrange(
-        self, sublayers: Mapping[str, Sublayer], trial: Callable[[Sequence[Sublayer], str | None], TrialLayers | None]
+        self,
+        sublayers: Mapping[str, Sublayer],
+        trial: Callable[[Sequence[Sublayer], str | None], TrialLayers | None],
     ) -> None:
         """`trial` gives the tuner layers like these."""
         self.sublayers, self.structure = sublayers, Structure(self)
@@ -154,14 +163,18 @@ class PlannedModule(Sharded):
         kind = self.ranks.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else stored
         if self.precision == "bf16" and dtype == torch.float16:
-            raise ValueError("precision='bf16' contradicts the float16 of the parameters or of autocast; drop one")
+            raise ValueError(
+                "precision='bf16' contradicts the float16 of the parameters or of autocast; drop one"
+            )
         return torch.bfloat16 if self.precision == "bf16" else dtype
 
     def describe(self, inputs: Inputs) -> Call:
         members, device, x = _members(self, {}), self.ranks.device, inputs.x
         parameters = tuple([member for member in members.values() if member is not None])
         if parameters[0].device != device:
-            raise ValueError(f"the parameters are on {parameters[0].device}, but the mesh is on {device}")
+            raise ValueError(
+                f"the parameters are on {parameters[0].device}, but the mesh is on {device}"
+            )
         stored, recording = parameters[0].dtype, torch.is_grad_enabled()
         resting = {} if self.adapted else self.adapter_parameters()
         return Call(
@@ -175,7 +188,12 @@ class PlannedModule(Sharded):
             parameters=parameters,
             identities=tuple(members),
             stored_dtypes=tuple([p.dtype for p in parameters]),
-            trainable=tuple([recording and p.requires_grad and not (resting and p in resting) for p in parameters]),
+            trainable=tuple(
+                [
+                    recording and p.requires_grad and not (resting and p in resting)
+                    for p in parameters
+                ]
+            ),
             owners=tuple(map(owner_of, parameters)),
             adapted=self.adapted,
             overlap=self.overlap,
@@ -184,7 +202,9 @@ class PlannedModule(Sharded):
             blocking=blocking_requested(),
         )
 
-    def agree(self, call: Call, fault: Tensor | None, count: Tensor | None = None) -> tuple[Any, Any]:
+    def agree(
+        self, call: Call, fault: Tensor | None, count: Tensor | None = None
+    ) -> tuple[Any, Any]:
         """Records the worst fault, and returns it with the summed count: over dp, if this call involves dp anyway.
 
         Any other call is this replica's own affair, as when one generates text alone.
@@ -193,7 +213,9 @@ class PlannedModule(Sharded):
             sublayer.check()
         labelled, learns = isinstance(call.objective, LogProbability), any(call.trainable)
         if self.ranks.dp.size > 1 and (
-            labelled or (learns and self.training and self.sync) or any(owner and owner.stale for owner in call.owners)
+            labelled
+            or (learns and self.training and self.sync)
+            or any(owner and owner.stale for owner in call.owners)
         ):
             activity = Activity.LABELLED if labelled else Activity.FORWARD
             if learns and not self.sync:
@@ -209,7 +231,9 @@ class PlannedModule(Sharded):
 
     def run(self, call: Call, inputs: Inputs) -> Results:
         if call.graphed and self.ranks.pp.size > 1:
-            raise ValueError("dt.graphed does not capture a pipeline's step; call the schedule without it")
+            raise ValueError(
+                "dt.graphed does not capture a pipeline's step; call the schedule without it"
+            )
         if call.graphed and (reason := uncapturable_reference()):
             raise ValueError(f"{reason}; take the step without dt.graphed, or with --no-graph")
         if call.graphed and not capturing():
@@ -225,12 +249,21 @@ class PlannedModule(Sharded):
 
     def _prepare(self, program: Program, sources: Buffers) -> None:
         """Before the first call of each kind. A trial pass would run the user's own modules, so those get none."""
-        if not program.first_of_its_kind or self.ranks.device.type != "cuda" or program.call.blocking or capturing():
+        if (
+            not program.first_of_its_kind
+            or self.ranks.device.type != "cuda"
+            or program.call.blocking
+            or capturing()
+        ):
             return
         self.replays.release()
         if all(sublayer.capturable for sublayer in self.sublayers.values()):
             compile_ahead(program, sources)
-        if program.call.graphed and self.checked and not obstacle(self.ranks, self.sublayers.values()):
+        if (
+            program.call.graphed
+            and self.checked
+            and not obstacle(self.ranks, self.sublayers.values())
+        ):
             self.replay_checks.check_alone(program, sources)
         program.first_of_its_kind = False
 
@@ -238,7 +271,9 @@ class PlannedModule(Sharded):
         assert call.overlap is not None
         self.structure.check(self)
         checks = KernelChecks(self.ranks, self.checked)
-        kernels, unbudgeted = map(checks.watched, choose_suites(call.overlap, self.ranks, borrows=not call.graphed))
+        kernels, unbudgeted = map(
+            checks.watched, choose_suites(call.overlap, self.ranks, borrows=not call.graphed)
+        )
         resting = {} if call.adapted else self.adapter_parameters()
         setup = Setup(
             call=call,
@@ -249,6 +284,8 @@ class PlannedModule(Sharded):
             unbudgeted=unbudgeted,
             names={parameter: name for name, parameter in self.named_parameters()},
             watch_launch=checks.watch_launch,
-            stand_ins={parameter: frozen for parameter, frozen in resting.items() if frozen is not None},
+            stand_ins={
+                parameter: frozen for parameter, frozen in resting.items() if frozen is not None
+            },
         )
         return Program(setup, self.sublayers)

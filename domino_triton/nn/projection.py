@@ -21,7 +21,9 @@ from ..scheduler.plan import MAIN, Op
 class Multiply(Protocol):
     """A product as an op gets it. It writes those `columns` of the result, after the `epilogue`, to `out`."""
 
-    def __call__(self, out: Tensor, epilogue: Epilogue = PLAIN, columns: slice | None = None) -> Tensor: ...
+    def __call__(
+        self, out: Tensor, epilogue: Epilogue = PLAIN, columns: slice | None = None
+    ) -> Tensor: ...
 
 
 class Projection:
@@ -30,8 +32,15 @@ class Projection:
     A row-parallel one has no bias, which the boundary adds after the sum. `budgeted` keeps to the plan's SMs.
     """
 
-    def __init__(self, sublayer: Sublayer, weight: str, bias: str | None = None, budgeted: bool = True) -> None:
-        self.sublayer, self.weight_name, self.bias_name, self.budgeted = sublayer, weight, bias, budgeted
+    def __init__(
+        self, sublayer: Sublayer, weight: str, bias: str | None = None, budgeted: bool = True
+    ) -> None:
+        self.sublayer, self.weight_name, self.bias_name, self.budgeted = (
+            sublayer,
+            weight,
+            bias,
+            budgeted,
+        )
 
     @property
     def weight(self) -> Tensor:
@@ -66,7 +75,14 @@ class Projection:
         """Once a call: makes the operands."""
         narrow = partial(Tensor.to, dtype=setup.dtype)
         return [
-            Op(f"{setup.names[matrix]} cast", None, MAIN, narrow, [setup.stored(matrix)], [self.operand(setup, matrix)])
+            Op(
+                f"{setup.names[matrix]} cast",
+                None,
+                MAIN,
+                narrow,
+                [setup.stored(matrix)],
+                [self.operand(setup, matrix)],
+            )
             for matrix in self.matrices()
             if matrix.dtype != setup.dtype
         ]
@@ -82,16 +98,27 @@ class Projection:
             epilogue: Any = PLAIN,
             columns: slice | None = None,
         ) -> Tensor:
-            epilogue = epilogue if bias is None else replace(epilogue, bias=bias[columns] if columns else bias)
+            epilogue = (
+                epilogue
+                if bias is None
+                else replace(epilogue, bias=bias[columns] if columns else bias)
+            )
             return matmul(x, (weight[columns] if columns else weight).T, out, epilogue)
 
-        return Product(multiply, {"x": x, "weight": self.operand(setup, self.weight), "bias": setup.stored(self.bias)})
+        return Product(
+            multiply,
+            {"x": x, "weight": self.operand(setup, self.weight), "bias": setup.stored(self.bias)},
+        )
 
     def input_gradient(self, site: Site, dy: str) -> Product:
         matmul = self.matmul(site.setup)
 
         def multiply(
-            dy: Tensor, weight: Tensor, out: Tensor, epilogue: Epilogue = PLAIN, columns: slice | None = None
+            dy: Tensor,
+            weight: Tensor,
+            out: Tensor,
+            epilogue: Epilogue = PLAIN,
+            columns: slice | None = None,
         ) -> Tensor:
             return matmul(dy, weight[:, columns] if columns else weight, out, epilogue)
 
@@ -103,7 +130,10 @@ class Projection:
         def add(total: Tensor | None, out: Tensor, dy: Tensor, x: Tensor) -> None:
             matmul(dy.T, x, out, Accumulate(total))
 
-        return [site.share(self.weight, add, dy=dy, x=x), site.row_sum(self.bias, dy, lambda rows: rows)]
+        return [
+            site.share(self.weight, add, dy=dy, x=x),
+            site.row_sum(self.bias, dy, lambda rows: rows),
+        ]
 
 
 def by_columns(site: Site, what: str, product: Product, targets: Sequence[str]) -> list[Op]:
@@ -111,7 +141,11 @@ def by_columns(site: Site, what: str, product: Product, targets: Sequence[str]) 
 
     def piece(columns: slice, target: str) -> Op:
         def compute(multiply: Multiply) -> Tensor:
-            return multiply(site.empty(columns.stop - columns.start), PLAIN, columns if len(targets) > 1 else None)
+            return multiply(
+                site.empty(columns.stop - columns.start),
+                PLAIN,
+                columns if len(targets) > 1 else None,
+            )
 
         return site.op(what, compute, multiply=product, writes=[target])
 
@@ -127,10 +161,16 @@ class Projecting(Sublayer[S]):
         return super().choices(), *self.projections.values()
 
     def drops(self) -> bool:
-        return super().drops() or any(projection.drops() for projection in self.projections.values())
+        return super().drops() or any(
+            projection.drops() for projection in self.projections.values()
+        )
 
     def matrices(self) -> list[Tensor]:
-        return [matrix for projection in self.projections.values() for matrix in projection.matrices()]
+        return [
+            matrix for projection in self.projections.values() for matrix in projection.matrices()
+        ]
 
     def opening_ops(self, setup: Setup) -> list[Op]:
-        return [op for projection in self.projections.values() for op in projection.opening_ops(setup)]
+        return [
+            op for projection in self.projections.values() for op in projection.opening_ops(setup)
+        ]

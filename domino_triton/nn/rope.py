@@ -48,7 +48,9 @@ def _check(given: Mapping[str, Any], size: int) -> int:
     if missing := [name for name in ("rope_theta", *needed) if given.get(name) is None]:
         raise ValueError(f"rope_type={kind!r} needs {missing[0]}")
     share = given.get("partial_rotary_factor", 1.0)
-    check_positive(partial_rotary_factor=share, **{name: given.get(name) or None for name in optional})
+    check_positive(
+        partial_rotary_factor=share, **{name: given.get(name) or None for name in optional}
+    )
     if not 0 < (columns := int(size * share)) <= size or columns % 2:
         raise ValueError(
             f"partial_rotary_factor={share} would turn {columns} of a head's {size} columns; they turn in pairs"
@@ -57,9 +59,13 @@ def _check(given: Mapping[str, Any], size: int) -> int:
         if name not in ("short_factor", "long_factor"):
             check_positive(**{name: given[name]})
         elif isinstance(given[name], list | tuple) and len(given[name]) == columns // 2:
-            check_positive(**{f"{name}[{number}]": value for number, value in enumerate(given[name])})
+            check_positive(
+                **{f"{name}[{number}]": value for number, value in enumerate(given[name])}
+            )
         else:
-            raise ValueError(f"{name} is not a list of {columns // 2} numbers, one for each pair of columns")
+            raise ValueError(
+                f"{name} is not a list of {columns // 2} numbers, one for each pair of columns"
+            )
     return columns
 
 
@@ -67,15 +73,26 @@ class Rope:
     """From a base, or from transformers' `rope_parameters`. The frequencies must stay fp32, so are no buffer."""
 
     def __init__(self, settings: float | Mapping[str, Any], size: int) -> None:
-        given = {"rope_type": "default", **(settings if isinstance(settings, Mapping) else {"rope_theta": settings})}
-        columns, self.theta, text = _check(given, size), given["rope_theta"], json.dumps(given, sort_keys=True)
+        given = {
+            "rope_type": "default",
+            **(settings if isinstance(settings, Mapping) else {"rope_theta": settings}),
+        }
+        columns, self.theta, text = (
+            _check(given, size),
+            given["rope_theta"],
+            json.dumps(given, sort_keys=True),
+        )
         self.name, self.magnitude = f"{text}, size {size}", 1.0
         self.original = given[_ORIGINAL] if given["rope_type"] == "longrope" else None
         if given["rope_type"] == "default":
-            self.frequencies = 1.0 / self.theta ** (torch.arange(0, columns, 2, device="cpu").float() / columns)
+            self.frequencies = 1.0 / self.theta ** (
+                torch.arange(0, columns, 2, device="cpu").float() / columns
+            )
         else:
             self.frequencies, self.magnitude = _scaled(text, size)
-        self.beyond = _scaled(text, size, self.original + 1)[0] if self.original else self.frequencies
+        self.beyond = (
+            _scaled(text, size, self.original + 1)[0] if self.original else self.frequencies
+        )
 
     def __str__(self) -> str:
         return self.name

@@ -30,7 +30,10 @@ class Sandwich(Projecting[W]):
 
     def bind(self, maker: Maker) -> None:
         super().bind(maker)
-        self.projections = {"in": Projection(self, "in_weight", "in_bias"), "out": Projection(self, "out_weight")}
+        self.projections = {
+            "in": Projection(self, "in_weight", "in_bias"),
+            "out": Projection(self, "out_weight"),
+        }
 
     def output_bias(self) -> Tensor | None:
         return self.out_bias
@@ -45,11 +48,16 @@ class Sandwich(Projecting[W]):
         return setup.column_pieces(self.hidden)
 
     def outer_ops(self, site: W) -> list[Op]:
-        return by_columns(site, "output", self.projections["out"].forward(site, site.narrow), site.partial)
+        return by_columns(
+            site, "output", self.projections["out"].forward(site, site.narrow), site.partial
+        )
 
     def input_gradient_ops(self, site: W) -> list[Op]:
         return by_columns(
-            site, "input gradient", self.projections["in"].input_gradient(site, site.d_wide), site.d_normed
+            site,
+            "input gradient",
+            self.projections["in"].input_gradient(site, site.d_wide),
+            site.d_normed,
         )
 
     def weight_gradients(self, site: W) -> list[Contribution]:

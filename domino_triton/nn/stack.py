@@ -52,7 +52,11 @@ def trial_like(sublayers: Sequence[Sublayer], precision: str | None) -> TrialLay
         fresh = [kind(**options) for kind, options in like]
         return Stack(fresh, ranks, dtype=dtype, recompute=recompute, precision=precision, seed=0)
 
-    return TrialLayers(shapes=[options for _, options in like], precision=precision, build=build) if like else None
+    return (
+        TrialLayers(shapes=[options for _, options in like], precision=precision, build=build)
+        if like
+        else None
+    )
 
 
 class Stack(PlannedModule):
@@ -80,9 +84,13 @@ class Stack(PlannedModule):
         self.layers = nn.ModuleList(sublayers := list(sublayers))
         for sublayer in sublayers:
             if not isinstance(sublayer, Sublayer):
-                raise TypeError(f"a {type(sublayer).__name__} is not a sublayer; wrap it in dt.nn.Custom")
+                raise TypeError(
+                    f"a {type(sublayer).__name__} is not a sublayer; wrap it in dt.nn.Custom"
+                )
         if len(sizes := {sublayer.hidden for sublayer in sublayers}) != 1:
-            raise ValueError(f"a stack needs sublayers of one hidden size, and these have {sorted(sizes)}")
+            raise ValueError(
+                f"a stack needs sublayers of one hidden size, and these have {sorted(sizes)}"
+            )
         self.hidden, seed = sizes.pop(), ranks.common_seed() if seed is None else seed
         named = {f"layers.{number}": sublayer for number, sublayer in enumerate(sublayers)}
         for name, sublayer in named.items():
@@ -106,14 +114,28 @@ class Stack(PlannedModule):
 
         With `return_aux_loss` the result is a pair, whose second is the balancing loss of the `Experts` on these rows.
         """
-        if return_aux_loss and len(counts := {each.experts for each in self.layers if isinstance(each, Experts)}) != 1:
-            raise ValueError(f"return_aux_loss needs Experts that all have one count, and these have {sorted(counts)}")
+        if (
+            return_aux_loss
+            and len(counts := {each.experts for each in self.layers if isinstance(each, Experts)})
+            != 1
+        ):
+            raise ValueError(
+                f"return_aux_loss needs Experts that all have one count, and these have {sorted(counts)}"
+            )
         if x.ndim != 3 or x.shape[2] != self.hidden:
             raise ValueError(f"x is {list(x.shape)}, not [batch, sequence, {self.hidden}]")
-        if x.device != self.ranks.device or x.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-            raise ValueError(f"x is {x.dtype} on {x.device}; it must be fp32, bf16 or fp16 on {self.ranks.device}")
+        if x.device != self.ranks.device or x.dtype not in (
+            torch.float32,
+            torch.bfloat16,
+            torch.float16,
+        ):
+            raise ValueError(
+                f"x is {x.dtype} on {x.device}; it must be fp32, bf16 or fp16 on {self.ranks.device}"
+            )
         self.faults.check()
-        fault, count = self._examine(x, batch := Batch.of(x.shape, attention_mask, position_ids, x.device))
+        fault, count = self._examine(
+            x, batch := Batch.of(x.shape, attention_mask, position_ids, x.device)
+        )
         rows = Rows.of(batch, count)
         inputs = Inputs(rows=rows, x=rows.take(x), dropout_key=dropout_key, first_row=first_row)
         call = self.describe(inputs)
@@ -126,7 +148,9 @@ class Stack(PlannedModule):
         """The tp group's worst fault, and its count of real places."""
         fault, count = batch.holes() if batch.masked else None, batch.count
         if self.ranks.tp.size > 1:
-            layout = batch.shape_number + (digest(batch.position) if batch.masked or batch.packed else 0)
+            layout = batch.shape_number + (
+                digest(batch.position) if batch.masked or batch.packed else 0
+            )
             unlike, count = unlike_rows(self.ranks.tp, x, layout, batch.real.sum())
             fault = unlike if fault is None else fault.maximum(unlike)
         return fault, count

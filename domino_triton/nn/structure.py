@@ -8,9 +8,7 @@ from torch import nn
 from ..planning.sublayer import Sublayer
 from ..sharding.record import place, placement_of
 
-ADVICE = (
-    "so peft, parametrizations and pruning cannot reach it. Use add_adapter, or a module of your own in dt.nn.Custom"
-)
+ADVICE = "so peft, parametrizations and pruning cannot reach it. Use add_adapter, or a module of your own in dt.nn.Custom"
 
 
 def _paths(module: nn.Module) -> dict[Sublayer, str]:
@@ -43,14 +41,22 @@ class Structure:
                     f"{self.paths[sublayer]}.{name} is no longer a parameter of {list(shape)}; "
                     f"kernels read it directly, {ADVICE}"
                 )
-            if now.shape == shape and placement_of(now) is None:  # a stand-in, as under `functional_call`
+            if (
+                now.shape == shape and placement_of(now) is None
+            ):  # a stand-in, as under `functional_call`
                 place(now, placement)
 
     def _check_sublayers(self, module: nn.Module) -> None:
         paths = _paths(module)
-        if changed := [(paths | self.paths)[sublayer] for sublayer in paths.keys() ^ self.paths.keys()]:
-            raise RuntimeError(f"{min(changed)} was replaced, added or removed after the model was built; build anew")
-        if wrapped := sorted(_common(path, paths[each]) for each, path in self.paths.items() if paths[each] != path):
+        if changed := [
+            (paths | self.paths)[sublayer] for sublayer in paths.keys() ^ self.paths.keys()
+        ]:
+            raise RuntimeError(
+                f"{min(changed)} was replaced, added or removed after the model was built; build anew"
+            )
+        if wrapped := sorted(
+            _common(path, paths[each]) for each, path in self.paths.items() if paths[each] != path
+        ):
             ours = {parameter for sublayer in paths for parameter in sublayer.parameters()}
             for path in wrapped:
                 if not ours.issuperset(module.get_submodule(path).parameters()):
@@ -58,4 +64,7 @@ class Structure:
                         f"{path} was wrapped in a module whose parameters would never learn; "
                         f"a sublayer is never called as a module, {ADVICE}"
                     )
-            warnings.warn(f"the wrapper around {wrapped[0]} does nothing, since a plan calls no module", stacklevel=1)
+            warnings.warn(
+                f"the wrapper around {wrapped[0]} does nothing, since a plan calls no module",
+                stacklevel=1,
+            )

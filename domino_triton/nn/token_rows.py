@@ -33,7 +33,9 @@ class ChosenTokens:
         self.rows = torch.tensor(self.sorted_rows, dtype=torch.long, device=device)
         self.indices = torch.tensor([index for _, index in held], dtype=torch.long, device=device)
         # The reverse map. Its last entry stands for every token of another rank.
-        self.index_by_row = torch.full((len(own) + 1,), -1, device=device).index_copy_(0, self.rows, self.indices)
+        self.index_by_row = torch.full((len(own) + 1,), -1, device=device).index_copy_(
+            0, self.rows, self.indices
+        )
 
     def index_of(self, ids: Tensor) -> Tensor:
         """Each token's row of `token_rows`, or -1 if it is not chosen or is another rank's."""
@@ -78,7 +80,9 @@ class ChosenTokens:
         inside = self._inside(block)
         if inside is None:
             return d_logits
-        return aligned_rows(d_logits, d_logits.shape[1]).copy_(d_logits).index_fill_(1, inside[0], 0)
+        return (
+            aligned_rows(d_logits, d_logits.shape[1]).copy_(d_logits).index_fill_(1, inside[0], 0)
+        )
 
 
 class TokenRowsProjection(Projection):
@@ -90,7 +94,10 @@ class TokenRowsProjection(Projection):
         self.token_rows = token_rows
 
     def _reads(self, site: Site) -> dict[str, Any]:
-        return {"weight": self.operand(site.setup, self.weight), "token_rows": site.setup.stored(self.token_rows)}
+        return {
+            "weight": self.operand(site.setup, self.weight),
+            "token_rows": site.setup.stored(self.token_rows),
+        }
 
     def forward(self, site: Site, x: str) -> Product:
         matmul = self.matmul(site.setup)
@@ -103,7 +110,9 @@ class TokenRowsProjection(Projection):
             epilogue: Any = PLAIN,
             columns: slice | None = None,
         ) -> Tensor:
-            return matmul(x, self.chosen.replaced(weight, token_rows, columns or EVERY_ROW).T, out, epilogue)
+            return matmul(
+                x, self.chosen.replaced(weight, token_rows, columns or EVERY_ROW).T, out, epilogue
+            )
 
         return Product(multiply, {"x": x, **self._reads(site)})
 

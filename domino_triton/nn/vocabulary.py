@@ -30,7 +30,9 @@ class _VocabularyParameters(MutableMapping[str, Any]):
 
     def __setitem__(self, name: str, parameter: Any) -> None:
         if name not in NAMES:
-            raise AttributeError(f"the vocabulary's matrix has no {name}, and no kernel would read one")
+            raise AttributeError(
+                f"the vocabulary's matrix has no {name}, and no kernel would read one"
+            )
         self.sublayer._parameters[name] = parameter
 
     def __delitem__(self, name: str) -> None:
@@ -48,7 +50,9 @@ class VocabularyView(Uncalled):
 
     def __init__(self, sublayer: Sublayer) -> None:
         super().__init__()
-        vars(self).update(sublayer=sublayer, _parameters=_VocabularyParameters(sublayer))  # It is no child module.
+        vars(self).update(
+            sublayer=sublayer, _parameters=_VocabularyParameters(sublayer)
+        )  # It is no child module.
 
     @property
     def num_embeddings(self) -> int:

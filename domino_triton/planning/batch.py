@@ -17,7 +17,9 @@ class Batch:
     real: Tensor
     position: Tensor
     begins: Tensor  # whether a place sees no earlier one
-    count: Tensor | None  # Of the real places, if there is a mask. It is where that was, so perhaps on the host.
+    count: (
+        Tensor | None
+    )  # Of the real places, if there is a mask. It is where that was, so perhaps on the host.
     packed: bool  # A sequence may hold several documents.
 
     @classmethod
@@ -34,11 +36,19 @@ class Batch:
         if not batch or not sequence:
             raise ValueError(f"the input is empty: its shape is {list(shape)}")
         if mask is not None and mask.shape != shape[:2]:
-            raise ValueError(f"attention_mask is {list(mask.shape)}, not [{batch}, {sequence}] like the input")
+            raise ValueError(
+                f"attention_mask is {list(mask.shape)}, not [{batch}, {sequence}] like the input"
+            )
         if position is not None and position.shape not in (shape[:2], (1, sequence)):
-            raise ValueError(f"position_ids is {list(position.shape)}, not [{batch}, {sequence}] like the input")
+            raise ValueError(
+                f"position_ids is {list(position.shape)}, not [{batch}, {sequence}] like the input"
+            )
         packed = position is not None or documents is not None
-        real = torch.ones(shape[:2], dtype=torch.bool, device=device) if mask is None else to_device(mask, device) != 0
+        real = (
+            torch.ones(shape[:2], dtype=torch.bool, device=device)
+            if mask is None
+            else to_device(mask, device) != 0
+        )
         if position is None:
             position = real.cumsum(1) - 1
             if documents is not None:
@@ -75,7 +85,9 @@ class Batch:
     def holes(self) -> Tensor:
         """The fault if a sequence's mask has real tokens on both sides of padding."""
         broken = (self.real[:, 1:] & ~self.real[:, :-1]).sum(1) + self.real[:, 0] > 1
-        return (torch.arange(len(broken), device=broken.device).add_(Kind.HOLES.code) * broken).max()
+        return (
+            torch.arange(len(broken), device=broken.device).add_(Kind.HOLES.code) * broken
+        ).max()
 
     def targets(self, labels: Tensor) -> Tensor:
         """What each place predicts, or -100: nothing is predicted across padding or documents."""

@@ -46,13 +46,22 @@ class Boundary:
         if tp.size == 1 or (complete and not (setup.sharded and self.spec.post_norm.kind)):
             return Crossing([], join(self._join(on_shard=False), pieces))
         if not setup.sharded:
-            sums = [site.op(f"{name} all_reduce", tp.all_reduce, partial=p, writes=[p], lane=COMM) for p in pieces]
+            sums = [
+                site.op(f"{name} all_reduce", tp.all_reduce, partial=p, writes=[p], lane=COMM)
+                for p in pieces
+            ]
             return Crossing(sums, join(self._join(on_shard=False), pieces))
         shards = shards_of(pieces)
         scatter = [
             site.op(f"{name} own rows", tp.shard, full=piece, writes=[shard], lane=COMM)
             if complete
-            else site.op(f"{name} reduce_scatter", tp.reduce_scatter, partial=piece, writes=[shard], lane=COMM)
+            else site.op(
+                f"{name} reduce_scatter",
+                tp.reduce_scatter,
+                partial=piece,
+                writes=[shard],
+                lane=COMM,
+            )
             for piece, shard in zip(pieces, shards, strict=True)
         ]
         gather = site.op(f"{name} all_gather", tp.all_gather, full=full, writes=[full], lane=COMM)
@@ -66,13 +75,17 @@ class Boundary:
     @cached_property
     def backward(self) -> Crossing:
         right, full = self.right, self._join(on_shard=True).d_partial
-        return self._cross("backward", right, right.d_normed, self.complete_backward, Join.backward, full)
+        return self._cross(
+            "backward", right, right.d_normed, self.complete_backward, Join.backward, full
+        )
 
     def regather(self) -> list[Op]:
         """Makes the later sublayer's input again from this rank's rows of the residual stream."""
         setup = self.right.setup
         full = (join := self._join(setup.sharded)).normed
-        gather = self.right.op("regather all_gather", setup.tp.all_gather, full=full, writes=[full], lane=COMM)
+        gather = self.right.op(
+            "regather all_gather", setup.tp.all_gather, full=full, writes=[full], lane=COMM
+        )
         return [join.normalise_again(), *([gather] if setup.sharded else [])]
 
     def weight_gradients(self) -> list[Contribution]:

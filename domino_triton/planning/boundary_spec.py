@@ -32,7 +32,11 @@ class NormSpec:
 
     def given(self, weight: Tensor | None, bias: Tensor | None = None) -> Norm | None:
         """For a kernel, with the values that an op has read."""
-        return None if weight is None else Norm(weight, bias, self.eps, self.kind == "layer", offset_of(self.kind))
+        return (
+            None
+            if weight is None
+            else Norm(weight, bias, self.eps, self.kind == "layer", offset_of(self.kind))
+        )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -52,7 +56,9 @@ class BoundarySpec:
     gradient_fp8: bool
 
     @classmethod
-    def between(cls, before: "Sublayer[Any]", after: "Sublayer[Any]", setup: Setup, first: bool, last: bool) -> Self:
+    def between(
+        cls, before: "Sublayer[Any]", after: "Sublayer[Any]", setup: Setup, first: bool, last: bool
+    ) -> Self:
         return cls(
             hidden=after.hidden,
             bias=before.output_bias(),

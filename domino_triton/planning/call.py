@@ -29,7 +29,9 @@ class Call:
     dtype: torch.dtype  # of matmuls
     residual_dtype: torch.dtype
     choices: tuple[Hashable, ...]  # each sublayer's: its mode, its dropout, its kinds of projection
-    parameters: tuple[Tensor, ...] = field(compare=False, repr=False)  # Tensors compare by value, so the next four do.
+    parameters: tuple[Tensor, ...] = field(
+        compare=False, repr=False
+    )  # Tensors compare by value, so the next four do.
     identities: tuple[int, ...]  # of the parameters, and of the modules that hold them
     stored_dtypes: tuple[torch.dtype, ...]
     trainable: tuple[bool, ...]
@@ -67,9 +69,13 @@ class Inputs:
             seed = ranks.tp.broadcast(torch.randint(2**62, (1,), device=device))
         if ranks.stage_salt:
             seed = seed ^ ranks.stage_salt
-        first_row = ranks.dp.rank * self.rows.batch.places if self.first_row is None else self.first_row
+        first_row = (
+            ranks.dp.rank * self.rows.batch.places if self.first_row is None else self.first_row
+        )
         seed, first_row = (
-            to_device(value, device) if isinstance(value, Tensor) else torch.full((), value, device=device)
+            to_device(value, device)
+            if isinstance(value, Tensor)
+            else torch.full((), value, device=device)
             for value in (seed, first_row)
         )
         return dropout_key(seed.long(), first_row.long().reshape(()) + self.rows.places(total))

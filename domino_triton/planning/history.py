@@ -28,7 +28,9 @@ class History:
     def __init__(self) -> None:
         self.sizes: set[int] = set()
         self.families: OrderedDict[Hashable, _Sizes] = OrderedDict()
-        self.latest: dict[bool, Variant] = {}  # These two go by whether the forward pass was outside no_sync().
+        self.latest: dict[
+            bool, Variant
+        ] = {}  # These two go by whether the forward pass was outside no_sync().
         self.expected: dict[bool, Variant | None] = {}
         self.launched_backward: set[tuple[int, Variant]] = set()  # each with its size
         self.measured, self.fixed, self.by_rows = 0, Counter[str](), Counter[str]()
@@ -45,7 +47,9 @@ class History:
 
     def has_launched(self, family: Hashable, size: int, variant: Variant | None) -> bool:
         """If so, a capture of those passes meets no kernel that has not been loaded."""
-        return size in self._family(family).launched and (variant is None or (size, variant) in self.launched_backward)
+        return size in self._family(family).launched and (
+            variant is None or (size, variant) in self.launched_backward
+        )
 
     def launched(self, family: Hashable, program: Program, buffers: Buffers) -> None:
         """Notes the bytes that the forward pass has left on each lane. The main output comes with a gradient."""
@@ -53,16 +57,23 @@ class History:
         if program.call.size <= self.measured:
             return
         schedule, counted = program.forward(), set[int]()
-        chunked = {name for step in schedule.steps if step.op.chunk is not None for name in step.op.writes}
+        chunked = {
+            name for step in schedule.steps if step.op.chunk is not None for name in step.op.writes
+        }
         usual = Variant.usual(program)
         with_gradient = set(compress(program.outputs, usual.given if usual else ()))
         self.measured, self.fixed, self.by_rows = program.call.size, Counter(), Counter()
         for name in sorted(buffers.keys() & schedule.homes.keys()):
             for leaf in pytree.tree_leaves(buffers[name]):
-                if isinstance(leaf, Tensor) and (storage := leaf.untyped_storage()).data_ptr() not in counted:
+                if (
+                    isinstance(leaf, Tensor)
+                    and (storage := leaf.untyped_storage()).data_ptr() not in counted
+                ):
                     counted.add(storage.data_ptr())
                     total = self.by_rows if name in chunked else self.fixed
-                    total[schedule.homes[name]] += storage.nbytes() * (2 if name in with_gradient else 1)
+                    total[schedule.homes[name]] += storage.nbytes() * (
+                        2 if name in with_gradient else 1
+                    )
 
     def followed_by(self, synced: bool, variant: Variant) -> None:
         """A backward pass is expected again unless it differs from the one before it."""
@@ -75,4 +86,6 @@ class History:
         return int(max(near) * HEADROOM) if len(near) > 1 else size
 
     def slabs(self, rows: int) -> Counter[str]:
-        return self.fixed + Counter({lane: size * rows // self.measured for lane, size in self.by_rows.items()})
+        return self.fixed + Counter(
+            {lane: size * rows // self.measured for lane, size in self.by_rows.items()}
+        )

@@ -67,14 +67,22 @@ class Join:
     def _dropout(self, key: Tensor | None, rows: Tensor) -> Dropout | None:
         if key is None:
             return None
-        row = self.left.chunk.begin + (self.left.setup.tp.rank * rows.shape[0] if self.on_shard else 0)
+        row = self.left.chunk.begin + (
+            self.left.setup.tp.rank * rows.shape[0] if self.on_shard else 0
+        )
         return self.left.dropout(self.spec.dropout, key, 0, row)
 
     def _stream(self, rows: Tensor) -> Tensor:
         """The residual stream's part of what the kernel has worked on."""
-        return self.left.setup.tp.shard(rows) if not self.on_shard and self.left.setup.sharded else rows
+        return (
+            self.left.setup.tp.shard(rows)
+            if not self.on_shard and self.left.setup.sharded
+            else rows
+        )
 
-    def _branch(self, weight: Tensor | None, pieces: Sequence[Tensor] = (), bias: Tensor | None = None) -> Branch:
+    def _branch(
+        self, weight: Tensor | None, pieces: Sequence[Tensor] = (), bias: Tensor | None = None
+    ) -> Branch:
         scale = None if self.spec.scale == 1 else self.spec.scale
         return Branch(self.spec.post_norm.given(weight), scale, pieces, bias)
 
@@ -83,11 +91,33 @@ class Join:
         spec, left, right, kernels = self.spec, self.left, self.right, self.left.setup.kernels
 
         def join(
-            pieces: Sequence[Tensor], bias: Any, post: Any, key: Any, residual: Any, weight: Any, shift: Any
+            pieces: Sequence[Tensor],
+            bias: Any,
+            post: Any,
+            key: Any,
+            residual: Any,
+            weight: Any,
+            shift: Any,
         ) -> tuple:
-            (full, out), norm = self._full_rows(spec.dtype, spec.fp8), spec.norm.given(weight, shift)
-            joined = self._rows_like(pieces[0], left.setup.call.residual_dtype) if spec.keeps_residual else None
-            kernels.join(pieces, out, bias, self._dropout(key, pieces[0]), residual, joined, norm, self._branch(post))
+            (full, out), norm = (
+                self._full_rows(spec.dtype, spec.fp8),
+                spec.norm.given(weight, shift),
+            )
+            joined = (
+                self._rows_like(pieces[0], left.setup.call.residual_dtype)
+                if spec.keeps_residual
+                else None
+            )
+            kernels.join(
+                pieces,
+                out,
+                bias,
+                self._dropout(key, pieces[0]),
+                residual,
+                joined,
+                norm,
+                self._branch(post),
+            )
             if joined is not None and (own := self._stream(joined)) is not joined:
                 joined = own.clone()  # A view would keep all the rows until the backward pass.
             return full, joined
@@ -112,7 +142,11 @@ class Join:
         if self.spec.post_norm.weight is None:
             return Product(self._branch, {"weight": None})
         pieces = shards_of(left.partial) if self.on_shard else left.partial
-        reads = {"weight": stored(self.spec.post_norm.weight), "pieces": pieces, "bias": stored(self.spec.bias)}
+        reads = {
+            "weight": stored(self.spec.post_norm.weight),
+            "pieces": pieces,
+            "bias": stored(self.spec.bias),
+        }
         return Product(self._branch, reads)
 
     def backward(self, pieces: Sequence[str]) -> list[Op]:
@@ -120,13 +154,23 @@ class Join:
         spec, left, right, kernels = self.spec, self.left, self.right, self.left.setup.kernels
 
         def join(
-            pieces: Sequence[Tensor], key: Any, joined: Any, later: Any, weight: Any, shift: Any, branch: Any
+            pieces: Sequence[Tensor],
+            key: Any,
+            joined: Any,
+            later: Any,
+            weight: Any,
+            shift: Any,
+            branch: Any,
         ) -> tuple:
             (full, out), fp8 = self._full_rows(spec.gradient_dtype, spec.gradient_fp8), None
-            if spec.gradient_fp8:  # The wider rows serve a bias's gradient, and most often as the residual's too.
+            if (
+                spec.gradient_fp8
+            ):  # The wider rows serve a bias's gradient, and most often as the residual's too.
                 out, fp8 = self._rows_like(pieces[0], spec.gradient_dtype), out
             stream, norm = pieces[0] if joined is None else joined, spec.norm.given(weight, shift)
-            found = kernels.join_backward(pieces, out, stream, self._dropout(key, out), later, norm, branch(), fp8)
+            found = kernels.join_backward(
+                pieces, out, stream, self._dropout(key, out), later, norm, branch(), fp8
+            )
             own = (out if self.on_shard else left.setup.tp.shard(out)) if fp8 else None
             return full, own, self._stream(found.residual), found.sums, found.branch_sums
 
@@ -138,7 +182,13 @@ class Join:
             joined=right.residual,
             later=right.d_residual if spec.gives_residual else None,
             branch=self._branch_again(),
-            writes=[self.d_partial, left.own_d_partial, left.d_residual, right.norm_sums, left.post_norm_sums],
+            writes=[
+                self.d_partial,
+                left.own_d_partial,
+                left.d_residual,
+                right.norm_sums,
+                left.post_norm_sums,
+            ],
             lane=self._lane,
             **self._norm_reads,
         )
@@ -158,7 +208,11 @@ class Join:
 
     def weight_gradients(self) -> list[Contribution]:
         spec, left = self.spec, self.left
-        own = (left.own_d_partial, lambda rows: rows) if spec.gradient_fp8 else (left.d_partial, left.setup.tp.shard)
+        own = (
+            (left.own_d_partial, lambda rows: rows)
+            if spec.gradient_fp8
+            else (left.d_partial, left.setup.tp.shard)
+        )
         return [
             left.row_sum(spec.bias, *own),
             left.row_sum(spec.norm.weight, self.right.norm_sums, itemgetter(0)),

@@ -16,7 +16,9 @@ from .setup import Setup
 from .site import Contribution, Site
 from .sublayer import Sublayer
 
-REPLICATED_BYTES = 8 * 2**20  # so that a large adapter's gradients travel under the layers before them
+REPLICATED_BYTES = (
+    8 * 2**20
+)  # so that a large adapter's gradients travel under the layers before them
 
 
 def add_into(total: Tensor | None, out: Tensor, share: Tensor) -> None:
@@ -42,12 +44,21 @@ class Ledger:
         sync: bool,
     ) -> None:
         self.setup, self.sync, self.data_lane = setup, sync, setup.ranks.data_lane
-        trainable = [(sublayer, p) for sublayer in sublayers for p in sublayer.own_parameters() if p in wanted]
+        trainable = [
+            (sublayer, p)
+            for sublayer in sublayers
+            for p in sublayer.own_parameters()
+            if p in wanted
+        ]
         self.owed: Counter[Tensor] = Counter(p for _, p in trainable for _ in setup.chunks)
-        self.row_sums = {p: total for sublayer, p in trainable if (total := sublayer.shared_rows(p))}
+        self.row_sums = {
+            p: total for sublayer, p in trainable if (total := sublayer.shared_rows(p))
+        }
         # Behind an all-reduce every rank normalises every row, and so has the whole of a norm's gradient.
         whole = set() if setup.sharded else {p for spec in specs for p in spec.row_parameters()}
-        self.summed = {p: None for p in self.owed if setup.tp.size > 1 and is_replicated(p) and p not in whole}
+        self.summed = {
+            p: None for p in self.owed if setup.tp.size > 1 and is_replicated(p) and p not in whole
+        }
         filled = [bucket for bucket in buckets if any(p in self.owed for p in bucket.parameters)]
         self.waiting = group_buckets(filled, setup.ranks.dp, setup.dp_groups if sync else None)
         self.bucket_of = {p: bucket for bucket in filled for p in bucket.parameters}
@@ -60,9 +71,20 @@ class Ledger:
         """Buckets come and go on the dp lane, so only a few exist at a time."""
         ops = []
         for parameter in parameters:
-            if (bucket := self.bucket_of.get(parameter)) and (name := self.names[bucket]) not in self.written:
+            if (bucket := self.bucket_of.get(parameter)) and (
+                name := self.names[bucket]
+            ) not in self.written:
                 self.written.add(name)
-                ops.append(Op(f"{name} open", None, self.data_lane, partial(bucket.open, self.sync), [], [name]))
+                ops.append(
+                    Op(
+                        f"{name} open",
+                        None,
+                        self.data_lane,
+                        partial(bucket.open, self.sync),
+                        [],
+                        [name],
+                    )
+                )
         return ops
 
     def add(self, site: Site, shares: Iterable[Contribution]) -> list[Op]:
@@ -74,14 +96,28 @@ class Ledger:
                 ops += self._write(parameter, share, site.chunk.number, site.chunk.lane, apart)
             elif share.writes:
                 run, chunk = partial(share.add, None, None), site.chunk
-                ops.append(Op(f"{site.name} gradient", chunk.number, chunk.lane, run, share.reads, share.writes))
+                ops.append(
+                    Op(
+                        f"{site.name} gradient",
+                        chunk.number,
+                        chunk.lane,
+                        run,
+                        share.reads,
+                        share.writes,
+                    )
+                )
         return ops
 
     def ready(self, final: bool = False) -> list[Op]:
         """What can leave now. Replicated gradients are summed together: at the end, or when they have grown large."""
         ops, setup = [], self.setup
-        if final and (unused := next((p for p, owed in self.owed.items() if owed), None)) is not None:
-            raise ValueError(f"{setup.names[unused]} would never learn, since its sublayer does not use it")
+        if (
+            final
+            and (unused := next((p for p, owed in self.owed.items() if owed), None)) is not None
+        ):
+            raise ValueError(
+                f"{setup.names[unused]} would never learn, since its sublayer does not use it"
+            )
         for parameter in [p for p in self.row_sums if not self.owed[p]]:
             keys, run = [self._sum(parameter)], partial(self.row_sums.pop(parameter), tp=setup.tp)
             ops.append(Op(f"{setup.names[parameter]} all_reduce", None, COMM, run, keys, keys))
@@ -120,7 +156,9 @@ class Ledger:
         self.written.discard(self._sum(parameter))
         return self._write(parameter, share, None, COMM, apart=False)
 
-    def _write(self, parameter: Tensor, share: Contribution, chunk: int | None, lane: str, apart: bool) -> list[Op]:
+    def _write(
+        self, parameter: Tensor, share: Contribution, chunk: int | None, lane: str, apart: bool
+    ) -> list[Op]:
         bucket = None if apart else self.bucket_of.get(parameter)
         key = self._filled(parameter) if bucket else self._sum(parameter)
         first, last = key not in self.written, not apart and not self.owed[parameter]
@@ -136,14 +174,28 @@ class Ledger:
             return (None, *written) if more else None
 
         def into_tensor(total: Tensor | None, *reads: Any) -> Any:
-            dtype = parameter.dtype if last else torch.float32  # The last share narrows the fp32 sum as it adds.
-            out = total if total is not None and total.dtype == dtype else torch.empty_like(parameter, dtype=dtype)
+            dtype = (
+                parameter.dtype if last else torch.float32
+            )  # The last share narrows the fp32 sum as it adds.
+            out = (
+                total
+                if total is not None and total.dtype == dtype
+                else torch.empty_like(parameter, dtype=dtype)
+            )
             written, result = share.add(total, out, *reads), {parameter: out} if last else out
             return (result, *written) if more else result
 
         if bucket:
             reads = [self.names[bucket], *share.reads]
-            op = Op(name, chunk, lane, partial(into_bucket, bucket), reads, [key, *more], [] if first else [key])
+            op = Op(
+                name,
+                chunk,
+                lane,
+                partial(into_bucket, bucket),
+                reads,
+                [key, *more],
+                [] if first else [key],
+            )
             return [*self.open([parameter]), op]
         if last:
             self.results.append(name)
@@ -160,8 +212,21 @@ class Ledger:
         what = bucket.collective if (sent := self.sync and bucket.peers.size > 1) else "close"
         self.results.append(done := f"{name} done")
         close = partial(close_buckets, buckets, sync=self.sync)
-        ops = [Op(f"{name} {what}", None, self.data_lane, close, flats, [done], filled, uncaptured=sent)]
-        for lane in () if bucket.overlapped else dict.fromkeys(chunk.lane for chunk in self.setup.chunks):
+        ops = [
+            Op(
+                f"{name} {what}",
+                None,
+                self.data_lane,
+                close,
+                flats,
+                [done],
+                filled,
+                uncaptured=sent,
+            )
+        ]
+        for lane in (
+            () if bucket.overlapped else dict.fromkeys(chunk.lane for chunk in self.setup.chunks)
+        ):
             self.results.append(waited := f"{done} on {lane}")
             ops.append(Op(f"{name} wait", None, lane, dict, [], [waited], [done], uncaptured=sent))
         return ops

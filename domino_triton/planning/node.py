@@ -45,12 +45,21 @@ def run_program(
     def forward() -> Pass:
         sources = program.sources_of(inputs)
         prepare(program, sources)
-        return replays.forward(program, stale, sources, syncs()) if replays else launch(program, stale, sources)
+        return (
+            replays.forward(program, stale, sources, syncs())
+            if replays
+            else launch(program, stale, sources)
+        )
 
-    with torch.set_grad_enabled(program.call.differentiable):  # An adapter that is off still has `requires_grad`.
+    with torch.set_grad_enabled(
+        program.call.differentiable
+    ):  # An adapter that is off still has `requires_grad`.
         outputs = _Node.apply(program, forward, syncs, inputs.x, *program.call.parameters)
     count = len(program.setup.chunks)
-    every, side = [outputs[at : at + count] for at in range(0, len(outputs), count)], program.first_side_output // count
+    every, side = (
+        [outputs[at : at + count] for at in range(0, len(outputs), count)],
+        program.first_side_output // count,
+    )
     return Results(every[:side], every[side:])
 
 
@@ -77,7 +86,9 @@ def _versions(program: Program) -> list[tuple[int, torch.dtype]]:
 
 def _refuse_changes(program: Program, before: list[tuple[int, torch.dtype]]) -> None:
     if (now := _versions(program)) != before:
-        changed = next(p for p, a, b in zip(program.call.parameters, before, now, strict=True) if a != b)
+        changed = next(
+            p for p, a, b in zip(program.call.parameters, before, now, strict=True) if a != b
+        )
         raise RuntimeError(
             f"{program.setup.names[changed]} was modified by an inplace operation, such as an optimizer's step, "
             "a load, a cast or a new optimizer, between this forward pass and its backward pass; call backward() first"
@@ -92,7 +103,9 @@ def _asked_for(call: Call, nodes: Sequence[tuple[Any, int]]) -> tuple[tuple[bool
     wanted, accumulate, own = [], True, nodes[len(nodes) - len(call.parameters) :]
     for parameter, trainable, (node, _) in zip(call.parameters, call.trainable, own, strict=True):
         try:
-            wanted.append(trainable and parameter.requires_grad and torch._C._will_engine_execute_node(node))
+            wanted.append(
+                trainable and parameter.requires_grad and torch._C._will_engine_execute_node(node)
+            )
         except RuntimeError:  # for a leaf whose gradient torch.autograd.grad is to return
             wanted.append(True)
             accumulate = False
@@ -100,8 +113,14 @@ def _asked_for(call: Call, nodes: Sequence[tuple[Any, int]]) -> tuple[tuple[bool
 
 
 def _warn_of_hooks(program: Program, request: Request) -> None:
-    for parameter, owner, wanted in zip(program.call.parameters, program.call.owners, request.wanted, strict=True):
-        if wanted and owner and (parameter._backward_hooks or parameter._post_accumulate_grad_hooks):
+    for parameter, owner, wanted in zip(
+        program.call.parameters, program.call.owners, request.wanted, strict=True
+    ):
+        if (
+            wanted
+            and owner
+            and (parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+        ):
             problem = "gets no gradient, since a ShardedOptimizer holds it; read it with dt.full_gradients"
         elif wanted and request.fold and parameter._backward_hooks and parameter.grad is not None:
             problem = "gets what has accumulated too, after no_sync() or in a graphed step; accumulate without them"
@@ -118,9 +137,13 @@ def _request(ctx: Any, result_used: bool) -> Request:
     wanted, accumulate = _asked_for(program.call, ctx.next_functions)
     sync = ctx.synced and ctx.syncs()
     # A graph cannot ask again at each replay whether there is something to fold.
-    unsent = program.call.graphed or any(record.unsent and p.requires_grad for p, record in program.records.items())
+    unsent = program.call.graphed or any(
+        record.unsent and p.requires_grad for p, record in program.records.items()
+    )
     fold = accumulate and sync and unsent
-    request = Request(wanted=wanted, accumulate=accumulate, sync=sync, fold=fold, result_used=result_used)
+    request = Request(
+        wanted=wanted, accumulate=accumulate, sync=sync, fold=fold, result_used=result_used
+    )
     if accumulate:
         _warn_of_hooks(program, request)
     return request
@@ -141,7 +164,9 @@ class _Node(torch.autograd.Function):
             ctx.program, ctx.run = program, backward
             ctx.syncs, ctx.synced, ctx.versions = syncs, syncs(), _versions(program)
             ctx.first_output = outputs[0].shape, outputs[0].dtype
-            ctx.context = contextvars.copy_context()  # A GPU's backward pass runs on another thread.
+            ctx.context = (
+                contextvars.copy_context()
+            )  # A GPU's backward pass runs on another thread.
             ctx.set_materialize_grads(False)
         return outputs
 
@@ -156,8 +181,12 @@ class _Node(torch.autograd.Function):
             )
         _refuse_changes(program, ctx.versions)
         chunks, (shape, dtype) = len(program.setup.chunks), ctx.first_output
-        result_used = any(gradient is not None for gradient in incoming[chunks : program.first_side_output])
-        _, results, marks = program.backward(request := _request(ctx, result_used or program.call.objective is None))
+        result_used = any(
+            gradient is not None for gradient in incoming[chunks : program.first_side_output]
+        )
+        _, results, marks = program.backward(
+            request := _request(ctx, result_used or program.call.objective is None)
+        )
         run, ctx.run, given = ctx.run, None, {}
         for number, (name, gradient) in enumerate(zip(program.incoming, incoming, strict=True)):
             if gradient is None and number < chunks and not result_used:
@@ -165,10 +194,20 @@ class _Node(torch.autograd.Function):
             given[name] = None if gradient is None else gradient.contiguous()
         ctx.context.run(_mark, marks)
         buffers = run(request, given)
-        found = {parameter: gradient for name in results for parameter, gradient in buffers.pop(name).items()}
+        found = {
+            parameter: gradient
+            for name in results
+            for parameter, gradient in buffers.pop(name).items()
+        }
         d_x = (
             torch.cat([buffers.pop(name) for name in program.outgoing])[: program.call.size]
             if program.outgoing
             else None
         )
-        return None, None, None, d_x, *(found.pop(parameter, None) for parameter in program.call.parameters)
+        return (
+            None,
+            None,
+            None,
+            d_x,
+            *(found.pop(parameter, None) for parameter in program.call.parameters),
+        )

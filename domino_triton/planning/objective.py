@@ -17,7 +17,9 @@ from .site import Buffer, Site
 from .sublayer import Sources
 
 TARGETS, SCALE = "targets", "logit scale"
-Summarise = Callable[[Tensor, int], Tensor]  # These two take a block of logits, and the id of its first column.
+Summarise = Callable[
+    [Tensor, int], Tensor
+]  # These two take a block of logits, and the id of its first column.
 Differentiate = Callable[[Tensor, int], Tensor]
 
 
@@ -63,7 +65,13 @@ class Logits(Objective):
         def gather(logits: Tensor) -> Tensor:
             full = logits.new_zeros(tp.size, len(logits), max(map(len, runs)))
             full[tp.rank, :, : len(runs[tp.rank])] = logits
-            return torch.cat([shard[:, : len(run)] for shard, run in zip(tp.all_gather(full), runs, strict=True)], 1)
+            return torch.cat(
+                [
+                    shard[:, : len(run)]
+                    for shard, run in zip(tp.all_gather(full), runs, strict=True)
+                ],
+                1,
+            )
 
         lane = COMM if tp.size > 1 else None
         return [site.op("all_gather", gather, logits=site.logits, writes=[site.result], lane=lane)]
@@ -133,7 +141,9 @@ class LogProbability(Objective):
             return logits
 
         reads = {"targets": TARGETS, "scale": SCALE, "lse": site.lse, "d_result": site.d_result}
-        return Product(differentiate, reads | {"entropy": site.entropy, "d_entropy": site.d_entropy})
+        return Product(
+            differentiate, reads | {"entropy": site.entropy, "d_entropy": site.d_entropy}
+        )
 
     def combine(self, site: HeadSite, runs: Sequence[range]) -> Op:
         """From this rank's `summary` to the outputs."""
@@ -141,7 +151,11 @@ class LogProbability(Objective):
 
         def combine(summary: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
             lse, picked, mean, *more = merge(tp.stack(summary))
-            details = torch.stack([more[1], more[2] / runs[-1].stop, more[3] - 2 * lse], 1) if more else None
+            details = (
+                torch.stack([more[1], more[2] / runs[-1].stop, more[3] - 2 * lse], 1)
+                if more
+                else None
+            )
             return lse, picked - lse, lse - mean, details
 
         what, lane = ("all_gather", COMM) if tp.size > 1 else ("loss", None)
@@ -152,7 +166,13 @@ class LogProbability(Objective):
         def softmax(summarise: Summarise, logits: Tensor) -> Tensor:
             return summarise(logits, runs[site.setup.tp.rank].start)
 
-        op = site.op("softmax", softmax, summarise=self.summariser(site), logits=site.logits, writes=[site.summary])
+        op = site.op(
+            "softmax",
+            softmax,
+            summarise=self.summariser(site),
+            logits=site.logits,
+            writes=[site.summary],
+        )
         return [op, self.combine(site, runs)]
 
     def backward_ops(self, site: HeadSite, runs: Sequence[range]) -> list[Op]:
@@ -160,4 +180,12 @@ class LogProbability(Objective):
             return differentiate(logits, runs[site.setup.tp.rank].start)
 
         product = self.differentiator(site)
-        return [site.op("logit gradient", gradient, differentiate=product, logits=site.logits, writes=[site.logits])]
+        return [
+            site.op(
+                "logit gradient",
+                gradient,
+                differentiate=product,
+                logits=site.logits,
+                writes=[site.logits],
+            )
+        ]

@@ -33,17 +33,25 @@ class Overlap:
     def __post_init__(self) -> None:
         for name in "chunks", "columns", "sms", "ctas":
             value = getattr(self, name)
-            if not (type(value) is int and value >= 1) and not (value is None and name in ("sms", "ctas")):
+            if not (type(value) is int and value >= 1) and not (
+                value is None and name in ("sms", "ctas")
+            ):
                 raise ValueError(f"{name}={value!r} is not a whole number of at least 1")
         for name in "chunks", "columns":
             if getattr(self, name) > MOST_PIECES:
-                raise ValueError(f"{name}={getattr(self, name)} is over the limit of {MOST_PIECES}; 2 to 4 hide most")
+                raise ValueError(
+                    f"{name}={getattr(self, name)} is over the limit of {MOST_PIECES}; 2 to 4 hide most"
+                )
         if self.kernels not in KERNELS:
             raise ValueError(f"kernels={self.kernels!r} is not one of {', '.join(KERNELS)}")
         if self.kernels == "vendor" and self.sms:
-            raise ValueError(f"sms={self.sms} needs our matmul, since cuBLAS takes no budget; drop kernels='vendor'")
+            raise ValueError(
+                f"sms={self.sms} needs our matmul, since cuBLAS takes no budget; drop kernels='vendor'"
+            )
         if self.staggered and not (self.streams and self.chunks > 1):
-            raise ValueError("staggered orders the chunks of two streams, so it needs streams and chunks > 1")
+            raise ValueError(
+                "staggered orders the chunks of two streams, so it needs streams and chunks > 1"
+            )
 
     def __str__(self) -> str:
         words = [

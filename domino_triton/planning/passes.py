@@ -47,10 +47,15 @@ class Variant(NamedTuple):
             return None
         chunks = len(program.setup.chunks)
         first = chunks if program.call.objective else 0
-        return cls(program.usual, tuple(first <= number < first + chunks for number in range(len(program.incoming))))
+        return cls(
+            program.usual,
+            tuple(first <= number < first + chunks for number in range(len(program.incoming))),
+        )
 
 
-def _launch_backward(program: Program, edit: Edit, buffers: Buffers, request: Request, incoming: Buffers) -> Buffers:
+def _launch_backward(
+    program: Program, edit: Edit, buffers: Buffers, request: Request, incoming: Buffers
+) -> Buffers:
     buffers |= incoming
     with program.setup.watch_launch(Variant.of(request, incoming), True):
         program.lanes.run(edit(program.backward(request).schedule), buffers)
@@ -71,7 +76,10 @@ def launch(
     if look:
         look(buffers)
     outputs = tuple(buffers[name].detach() for name in program.outputs)
-    return Pass(outputs, partial(_launch_backward, program, edit, {name: buffers[name] for name in program.saved}))
+    return Pass(
+        outputs,
+        partial(_launch_backward, program, edit, {name: buffers[name] for name in program.saved}),
+    )
 
 
 def _tensors(tree: Any) -> list[Tensor]:
@@ -99,23 +107,31 @@ class Recording:
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def __init__(self, program: Program, stale: Stale, sources: Buffers, variant: Variant | None, pool: Pool) -> None:
+    def __init__(
+        self, program: Program, stale: Stale, sources: Buffers, variant: Variant | None, pool: Pool
+    ) -> None:
         self.variant, self.pool, self.tp = variant, pool, program.setup.tp
         self.token = torch.zeros((), device=pool.lanes.device)
         self.incoming: list[Tensor] = []
         pool.prepare()
         with pool.capturing():  # These two only allocate, and are never replayed.
             buffers = program.weights | pytree.tree_map_only(Tensor, Tensor.clone, sources)
-        self.sources = [borrowed(tensor) for tensor in _tensors([buffers[name] for name in sources])]
+        self.sources = [
+            borrowed(tensor) for tensor in _tensors([buffers[name] for name in sources])
+        ]
         self.passes = [Pieces(program.forward(stale), buffers, pool)]
         self.outputs = tuple(borrowed(buffers[name]) for name in program.outputs)
         if variant is None:
             return
         buffers = {name: buffers[name] for name in program.saved}
         with pool.capturing():
-            for name, output, given in zip(program.incoming, self.outputs, variant.given, strict=True):
+            for name, output, given in zip(
+                program.incoming, self.outputs, variant.given, strict=True
+            ):
                 buffers[name] = output.new_zeros(output.shape) if given else None
-        self.incoming = [borrowed(tensor) for tensor in _tensors([buffers[name] for name in program.incoming])]
+        self.incoming = [
+            borrowed(tensor) for tensor in _tensors([buffers[name] for name in program.incoming])
+        ]
         self.passes.append(Pieces(program.backward(variant.request).schedule, buffers, pool))
         self.results = pytree.tree_map_only(Tensor, borrowed, buffers)
 
@@ -124,7 +140,9 @@ class Recording:
         _copy(targets, _tensors(given))
         made = pieces.replay(edit)
         if self.tp.nccl:
-            self.tp.all_reduce(self.token)  # NCCL's watchdog sees no replay, but it sees this wait behind a stuck one.
+            self.tp.all_reduce(
+                self.token
+            )  # NCCL's watchdog sees no replay, but it sees this wait behind a stuck one.
         return made
 
     def forward(self, sources: Buffers, edit: Edit = _as_planned) -> tuple[Tensor, ...]:

@@ -40,7 +40,10 @@ class Planner:
 
     def forward(self, stale: Sequence[ShardedBucket]) -> Plan:
         """While one chunk crosses a boundary, the next one computes."""
-        plan, waiting = Plan(), group_buckets(stale[::-1], self.setup.ranks.dp, self.setup.dp_groups)
+        plan, waiting = (
+            Plan(),
+            group_buckets(stale[::-1], self.setup.ranks.dp, self.setup.dp_groups),
+        )
         for n, sublayer in enumerate(self.sublayers):
             plan.add(self._gather(waiting, self.sublayers[n : n + 3]))
             plan.add(sublayer.opening_ops(self.setup))
@@ -55,14 +58,24 @@ class Planner:
         Chunks go in reverse, because a key's gradient comes from the queries after it.
         """
         plan, setup = Plan(), self.setup
-        blocking = len(setup.chunks) == 1 and not setup.sharded  # Megatron hides only one of the two.
+        blocking = (
+            len(setup.chunks) == 1 and not setup.sharded
+        )  # Megatron hides only one of the two.
         for n, sublayer in reversed(list(enumerate(self.sublayers))):
             plan.add(self._restore(n))
-            plan.add(ledger.open(p for ahead in self.sublayers[max(n - 1, 0) : n + 1][::-1] for p in ahead.matrices()))
+            plan.add(
+                ledger.open(
+                    p
+                    for ahead in self.sublayers[max(n - 1, 0) : n + 1][::-1]
+                    for p in ahead.matrices()
+                )
+            )
             for chunk in reversed(setup.chunks):
                 site = self.site(n, chunk)
                 shares = sublayer.weight_gradients(site)
-                if self.recompute == "regather" and 0 < n < self.last:  # Only the turn's last op needs it.
+                if (
+                    self.recompute == "regather" and 0 < n < self.last
+                ):  # Only the turn's last op needs it.
                     plan.add(self._boundary(n - 1, chunk).regather())
                 if sublayer.row_wise:  # So only one chunk's inside exists at a time.
                     plan.add(self._redo(n, chunk))
@@ -81,7 +94,9 @@ class Planner:
 
     def site(self, n: int, chunk: Chunk) -> Site:
         kind = self.sublayers[n].site_type
-        return kind(setup=self.setup, name=self.names[n], number=n, chunk=chunk, columns=self.columns[n])
+        return kind(
+            setup=self.setup, name=self.names[n], number=n, chunk=chunk, columns=self.columns[n]
+        )
 
     def _phases(self, n: int, chunk: Chunk) -> list[list[Op]]:
         """Sublayer n's forward pass, with its side of each boundary."""
@@ -110,7 +125,11 @@ class Planner:
         if self.recompute == "sublayers" and n > 1 and not self._remade(n - 1):
             ops += [op for chunk in chunks for op in self._boundary(n - 2, chunk).regather()]
         if self._remade(n):
-            ops += [op for chunk in chunks for op in self.sublayers[n - 1].inner_ops(self.site(n - 1, chunk))]
+            ops += [
+                op
+                for chunk in chunks
+                for op in self.sublayers[n - 1].inner_ops(self.site(n - 1, chunk))
+            ]
         if not self.sublayers[n].row_wise:
             ops += [op for chunk in chunks for op in self._redo(n, chunk)]
         return ops
@@ -120,7 +139,12 @@ class Planner:
 
         Only at tp=1. Elsewhere that would take a collective, and a rank keeps only its own rows anyway.
         """
-        return self.recompute == "sublayers" and self.setup.tp.size == 1 and 0 < n < self.last and n % 2 == 0
+        return (
+            self.recompute == "sublayers"
+            and self.setup.tp.size == 1
+            and 0 < n < self.last
+            and n % 2 == 0
+        )
 
     def _redo(self, n: int, chunk: Chunk) -> list[Op]:
         """The sublayer's inside, unless it is still there from making the next one's input."""
@@ -142,10 +166,20 @@ class Planner:
             return weights if len(weights) > 1 else weights[0]
 
         wanted = {p for sublayer in soon for p in sublayer.own_parameters()}
-        while any(not wanted.isdisjoint(bucket.parameters) for group in waiting for bucket in group):
+        while any(
+            not wanted.isdisjoint(bucket.parameters) for group in waiting for bucket in group
+        ):
             group = waiting.pop(0)
             # Stacks that share a weight share a bucket.
             ours = [p for bucket in group for p in bucket.parameters if p in self.setup.names]
             keys = [key for p in ours if (key := self.setup.stored(p))]
             name = f"{self.setup.names[ours[-1]]} all_gather"
-            yield Op(name, None, self.setup.ranks.data_lane, partial(gather, group), keys, keys, uncaptured=True)
+            yield Op(
+                name,
+                None,
+                self.setup.ranks.data_lane,
+                partial(gather, group),
+                keys,
+                keys,
+                uncaptured=True,
+            )

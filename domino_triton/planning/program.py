@@ -36,7 +36,9 @@ class Request:
     """What one backward pass is asked for, which the forward pass could not know."""
 
     wanted: tuple[bool, ...]  # for each of the call's parameters
-    accumulate: bool = True  # as backward() does; torch.autograd.grad touches no gradient that is stored
+    accumulate: bool = (
+        True  # as backward() does; torch.autograd.grad touches no gradient that is stored
+    )
     sync: bool = True
     fold: bool = False  # see Bucket
     result_used: bool = True  # The objective's result has a gradient.
@@ -60,20 +62,34 @@ class Program:
         self.order = gradient_order(planner.sublayers)
         self.owners = [owner for owner in owners_of(self.order) if owner.planned]
         self.records = {parameter: record_of(parameter) for parameter in self.order}
-        self.weights = {name: setup.stand_ins.get(p, p) for p in setup.call.parameters if (name := setup.stored(p))}
-        self.sources = {name: make for each in planner.sublayers for name, make in each.sources(setup).items()}
+        self.weights = {
+            name: setup.stand_ins.get(p, p)
+            for p in setup.call.parameters
+            if (name := setup.stored(p))
+        }
+        self.sources = {
+            name: make for each in planner.sublayers for name, make in each.sources(setup).items()
+        }
         if any(sublayer.drops() for sublayer in planner.sublayers):
             self.sources[KEY] = lambda inputs: inputs.key(setup.ranks, setup.rows)
 
-        def by_chunk(outputs: Callable[[Any], list[tuple[str, str]]], n: int) -> list[tuple[str, str]]:
+        def by_chunk(
+            outputs: Callable[[Any], list[tuple[str, str]]], n: int
+        ) -> list[tuple[str, str]]:
             each = [outputs(planner.site(n, chunk)) for chunk in setup.chunks]
             return [pair for chunks in zip(*each, strict=True) for pair in chunks]
 
         pairs = by_chunk(planner.sublayers[-1].outputs, planner.last)
         self.first_side_output = len(pairs)
-        pairs += [pair for n, each in enumerate(planner.sublayers) for pair in by_chunk(each.side_outputs, n)]
+        pairs += [
+            pair
+            for n, each in enumerate(planner.sublayers)
+            for pair in by_chunk(each.side_outputs, n)
+        ]
         self.outputs, self.incoming = [name for name, _ in pairs], [name for _, name in pairs]
-        self.outgoing = [planner.site(0, chunk).d_partial for chunk in setup.chunks if setup.call.input_gradient]
+        self.outgoing = [
+            planner.site(0, chunk).d_partial for chunk in setup.chunks if setup.call.input_gradient
+        ]
         self._forward: dict[tuple[ShardedBucket, ...], Schedule] = {}
         self._backward: dict[Request, Backward] = {}
         self.usual = Request(wanted=setup.call.trainable)
@@ -87,16 +103,24 @@ class Program:
     def forward(self, stale: tuple[ShardedBucket, ...] = ()) -> Schedule:
         if stale not in self._forward:
             plan = self.planner.forward(stale)
-            unwritten = {*self.saved, *self.outputs} - {name for op in plan.ops for name in op.writes}
+            unwritten = {*self.saved, *self.outputs} - {
+                name for op in plan.ops for name in op.writes
+            }
             if unknown := (plan.needs() | unwritten) - self.weights.keys() - self.sources.keys():
-                raise TypeError(f"the plan reads {min(unknown)!r}, which no earlier op writes and no sublayer provides")
+                raise TypeError(
+                    f"the plan reads {min(unknown)!r}, which no earlier op writes and no sublayer provides"
+                )
             self._forward[stale] = self._in_turns(plan).schedule(self.saved | set(self.outputs))
         return self._forward[stale]
 
     def backward(self, request: Request | None = None) -> Backward:
         if (request := request or self.usual) not in self._backward:
-            plan, results = (request == self.usual and self._usual_plan) or self._backward_plan(request)
-            forward = next(iter(self._forward.values()), None) or self.forward()  # Gathers change no buffer's home.
+            plan, results = (request == self.usual and self._usual_plan) or self._backward_plan(
+                request
+            )
+            forward = (
+                next(iter(self._forward.values()), None) or self.forward()
+            )  # Gathers change no buffer's home.
             homes = {name: lane for name, lane in forward.homes.items() if name in self.saved}
             schedule = self._in_turns(plan).schedule([*results, *self.outgoing], homes)
             self._backward[request] = Backward(schedule, results, self._marks(request))
@@ -131,15 +155,21 @@ class Program:
     def _backward_plan(self, request: Request) -> tuple[Plan, list[str]]:
         planner, wanted = self.planner, self._wanted(request)
         if not request.result_used:
-            planner = Planner(replace(self.setup, call=replace(self.call, objective=None)), self.sublayers)
+            planner = Planner(
+                replace(self.setup, call=replace(self.call, objective=None)), self.sublayers
+            )
         buckets: list[Bucket] = [*self.owners] if request.accumulate else []
         peers = {p: self._peers(owner) for p, owner in wanted.items() if owner not in buckets}
         rest = [p for p in peers if request.sync and peers[p].size > 1]
         for group in fill_buckets(rest, lambda p: (peers[p].group, is_replicated(p)), BUCKET_BYTES):
             buckets.append(Bucket(group, peers[group[0]], request.fold))
-        ledger = Ledger(planner.setup, planner.sublayers, planner.specs, wanted, buckets, request.sync)
+        ledger = Ledger(
+            planner.setup, planner.sublayers, planner.specs, wanted, buckets, request.sync
+        )
         plan = planner.backward(ledger)
-        plan.prune([*ledger.results, *self.outgoing])  # So the pass stops where everything before it is frozen.
+        plan.prune(
+            [*ledger.results, *self.outgoing]
+        )  # So the pass stops where everything before it is frozen.
         return plan, ledger.results
 
     def __str__(self) -> str:
@@ -164,7 +194,9 @@ class Programs:
     def get(self, call: Call, build: Callable[[Call], Program]) -> Program:
         def new() -> Program:
             program = build(call)
-            program.first_of_its_kind = all(other.kind != program.kind for other in self.kept.values())
+            program.first_of_its_kind = all(
+                other.kind != program.kind for other in self.kept.values()
+            )
             return program
 
         return recent(self.kept, call, new, PROGRAMS_KEPT)

@@ -22,10 +22,14 @@ class Product:
     first: Sequence[Op] = ()
 
 
-Read = str | Sequence[str | None] | Product | None  # Several names arrive as a sequence, and None as None.
+Read = (
+    str | Sequence[str | None] | Product | None
+)  # Several names arrive as a sequence, and None as None.
 
 
-def _in_order(run: Any, reads: Mapping[str, Any], skipped: int = 0, more: bool = False) -> list[Any]:
+def _in_order(
+    run: Any, reads: Mapping[str, Any], skipped: int = 0, more: bool = False
+) -> list[Any]:
     """`reads` must name the parameters after the first `skipped`: all of them, unless the caller gives `more`."""
     code = run.__code__
     names = code.co_varnames[ismethod(run) + skipped : code.co_argcount]
@@ -65,5 +69,8 @@ def by_position(
     if _all_single(ordered):
         return run, ordered
     names: list[str | None] = [None] * skipped
-    takers: list[Callable[..., Any]] = [*map(itemgetter, range(skipped)), *(_taker(read, names) for read in ordered)]
+    takers: list[Callable[..., Any]] = [
+        *map(itemgetter, range(skipped)),
+        *(_taker(read, names) for read in ordered),
+    ]
     return lambda *values: run(*[take(values) for take in takers]), names[skipped:]

@@ -48,7 +48,9 @@ class ReplayCheck(Protocol):
     """`tuning/replay_checks.py: ReplayChecks`."""
 
     def is_due(self, program: Program, variant: Variant | None) -> bool: ...
-    def compare(self, program: Program, variant: Variant | None, launched: Sketches, replayed: Sketches) -> None: ...
+    def compare(
+        self, program: Program, variant: Variant | None, launched: Sketches, replayed: Sketches
+    ) -> None: ...
 
 
 @dataclass(eq=False)
@@ -69,7 +71,12 @@ class _Key(NamedTuple):
 
 def _state(program: Program) -> Hashable:
     """The memory, beyond the pool, that graphs would read and write. An address alone may return on one rank only."""
-    weights = tuple([(weakref.ref(weight.untyped_storage()), weight.data_ptr()) for weight in program.weights.values()])
+    weights = tuple(
+        [
+            (weakref.ref(weight.untyped_storage()), weight.data_ptr())
+            for weight in program.weights.values()
+        ]
+    )
     return weights, tuple([owner.fresh for owner in program.owners])
 
 
@@ -84,56 +91,92 @@ class Replays:
     def __init__(self, ranks: Ranks, room: Room, checks: ReplayCheck) -> None:
         self.tp, self.device, self.room, self.checks = ranks.tp, ranks.device, room, checks
         self.calls = self.captures = self.replayed = 0
-        self.patience = 0  # the most calls that have come between a forward pass and its backward pass
+        self.patience = (
+            0  # the most calls that have come between a forward pass and its backward pass
+        )
         self.tight = False
         self.pause = 1
         self.paused_until = 0
         self.histories: OrderedDict[Call, History] = OrderedDict()
         self.slots = [_Slot() for _ in range(POOLS)]
-        self.kept: OrderedDict[_Key, tuple[Recording, int]] = OrderedDict()  # each with its latest call
+        self.kept: OrderedDict[_Key, tuple[Recording, int]] = (
+            OrderedDict()
+        )  # each with its latest call
 
     def forward(self, program: Program, stale: Stale, sources: Buffers, synced: bool) -> Pass:
         self.calls += 1
         self.room.pass_begins()
         if program.kind not in self.histories:
             self.release()  # Nothing says yet that a call of this kind fits beside the pools.
-        history, state = recent(self.histories, program.kind, History, HISTORIES_KEPT), _state(program)
-        family = state, *[leaf for leaf in pytree.tree_leaves(sources) if not isinstance(leaf, Tensor)]
+        history, state = (
+            recent(self.histories, program.kind, History, HISTORIES_KEPT),
+            _state(program),
+        )
+        family = (
+            state,
+            *[leaf for leaf in pytree.tree_leaves(sources) if not isinstance(leaf, Tensor)],
+        )
         call, variant, slot = program.call, history.expected.get(synced), self._free_slot()
         recording = None
         if self._is_due(history, family, call, variant) and slot:
-            recording = self._recording(_Key(slot, history, family, call.size, stale, variant), program, sources)
+            recording = self._recording(
+                _Key(slot, history, family, call.size, stale, variant), program, sources
+            )
         if recording is None or slot is None:
             self._make_room_to_launch(history, call)
-            outputs, launched = launch(program, stale, sources, partial(history.launched, family, program))
+            outputs, launched = launch(
+                program, stale, sources, partial(history.launched, family, program)
+            )
             self.room.pass_ends()
             backward = partial(self._launched_backward, history, call, launched)
         else:
             self.replayed += 1
-            outputs, slot.holder = recording.forward(sources), self.calls if call.differentiable else None
+            outputs, slot.holder = (
+                recording.forward(sources),
+                self.calls if call.differentiable else None,
+            )
             own = copied(sources) if call.differentiable else {}
-            backward = partial(self._replayed_backward, history, program, own, state, recording, slot, self.calls)
+            backward = partial(
+                self._replayed_backward, history, program, own, state, recording, slot, self.calls
+            )
         return Pass(outputs, partial(self._noting, history, synced, self.calls, backward))
 
     @cached_property
     def _captures_unlaunched(self) -> bool:
         return not self.tp.any(not loads_kernels_in_a_capture(), self.device)
 
-    def _is_due(self, history: History, family: Hashable, call: Call, variant: Variant | None) -> bool:
+    def _is_due(
+        self, history: History, family: Hashable, call: Call, variant: Variant | None
+    ) -> bool:
         recurs = history.recurs(family, call.size, at_any_size=self.tight)
-        if not recurs or (call.differentiable and variant is None) or self.calls < self.paused_until:
+        if (
+            not recurs
+            or (call.differentiable and variant is None)
+            or self.calls < self.paused_until
+        ):
             return False
         return self._captures_unlaunched or history.has_launched(family, call.size, variant)
 
     def _noting(
-        self, history: History, synced: bool, number: int, run: Callable[..., Buffers], request: Request, given: Buffers
+        self,
+        history: History,
+        synced: bool,
+        number: int,
+        run: Callable[..., Buffers],
+        request: Request,
+        given: Buffers,
     ) -> Buffers:
         self.patience = max(self.patience, self.calls - number)
         history.followed_by(synced, Variant.of(request, given))
         return run(request, given)
 
     def _launched_backward(
-        self, history: History, call: Call, run: Callable[..., Buffers], request: Request, incoming: Buffers
+        self,
+        history: History,
+        call: Call,
+        run: Callable[..., Buffers],
+        request: Request,
+        incoming: Buffers,
     ) -> Buffers:
         self.room.pass_begins()
         if self.tight:
@@ -158,7 +201,11 @@ class Replays:
         """If the forward pass's activations are gone, or this is not the pass expected, both are launched."""
         if slot.holder == number:
             slot.holder = None
-            if recording.passes and recording.variant == Variant.of(request, incoming) and state == _state(program):
+            if (
+                recording.passes
+                and recording.variant == Variant.of(request, incoming)
+                and state == _state(program)
+            ):
                 return recording.backward(incoming)
         self._make_room_to_launch(history, program.call)
         launched = launch(program, (), sources).backward
@@ -166,10 +213,15 @@ class Replays:
 
     def _free_slot(self) -> _Slot | None:
         """A holder that has waited longer than any before it is taken for one whose backward pass never comes."""
-        return next((s for s in self.slots if s.holder is None or self.calls - s.holder > self.patience), None)
+        return next(
+            (s for s in self.slots if s.holder is None or self.calls - s.holder > self.patience),
+            None,
+        )
 
     def _recording(self, key: _Key, program: Program, sources: Buffers) -> Recording | None:
-        recording = self.kept.pop(key)[0] if key in self.kept else self._capture(key, program, sources)
+        recording = (
+            self.kept.pop(key)[0] if key in self.kept else self._capture(key, program, sources)
+        )
         if recording is not None:
             self.kept[key] = recording, self.calls
         return recording
@@ -190,20 +242,27 @@ class Replays:
         try:
             recording = record(pool)
         except Exception as error:
-            error.add_note("while capturing this call in a CUDA graph; graphs=False on the model turns that off")
+            error.add_note(
+                "while capturing this call in a CUDA graph; graphs=False on the model turns that off"
+            )
             raise
         self.captures += 1
         if launched is not None:
             self.kept[key] = recording, self.calls  # So that `release` finds it.
             try:
-                self.checks.compare(program, key.variant, launched, replayed_trial(program, sources, recording))
+                self.checks.compare(
+                    program, key.variant, launched, replayed_trial(program, sources, recording)
+                )
             except BaseException:
                 self.release()  # The traceback would keep its graphs alive, and NCCL cannot shut down under them.
                 raise
         return recording
 
     def _make_way(self) -> bool:
-        if len(self.kept) >= RECORDINGS_KEPT and self.calls - next(iter(self.kept.values()))[1] > IDLE_CALLS:
+        if (
+            len(self.kept) >= RECORDINGS_KEPT
+            and self.calls - next(iter(self.kept.values()))[1] > IDLE_CALLS
+        ):
             torch.cuda.synchronize()
             self.kept.popitem(last=False)[1][0].release()
         return len(self.kept) < RECORDINGS_KEPT
@@ -215,7 +274,11 @@ class Replays:
         call = program.call
         if slot.pool and slot.pool.lanes is not program.lanes:
             self._empty(slot)
-        if slot.pool and slot.rows.get(history, 0) >= call.size and self._fits(slot.pool, call, record):
+        if (
+            slot.pool
+            and slot.rows.get(history, 0) >= call.size
+            and self._fits(slot.pool, call, record)
+        ):
             return slot.pool
         so_far = Counter(slot.pool.slabs if slot.pool else {})
         for rows in dict.fromkeys([history.capacity(call.size), call.size]):
@@ -252,7 +315,9 @@ class Replays:
     def _make_room_to_launch(self, history: History, call: Call) -> None:
         pooled = [slot.rows.get(history, 0) for slot in self.slots if slot.pool]
         larger = pooled and 0 < max(pooled) < call.size
-        if self.tight or (larger and not self.room.is_ample(call, history.slabs(call.size).total())):
+        if self.tight or (
+            larger and not self.room.is_ample(call, history.slabs(call.size).total())
+        ):
             self._give_way()
 
     def _give_way(self) -> None:

@@ -49,7 +49,11 @@ def cut_chunks(tokens: int, tp: int, overlap: Overlap) -> tuple[Chunk, ...]:
 def pad_rows(rows: Tensor | None, total: int, value: float = 0) -> Tensor:
     assert rows is not None, "a sublayer needs an input that this call does not have"
     spare = total - len(rows)
-    return F.pad(rows, (0, 0) * (rows.ndim - 1) + (0, spare), value=value) if spare else rows.contiguous()
+    return (
+        F.pad(rows, (0, 0) * (rows.ndim - 1) + (0, spare), value=value)
+        if spare
+        else rows.contiguous()
+    )
 
 
 def _by_row(flags: Tensor, like: Tensor) -> Tensor:
@@ -65,23 +69,35 @@ class Rows:
 
     batch: Batch
     size: int
-    order: Tensor | None  # The place of each row, with filler at padded ones. None if the batch has no padding.
+    order: (
+        Tensor | None
+    )  # The place of each row, with filler at padded ones. None if the batch has no padding.
 
     @classmethod
     def of(cls, batch: Batch, count: Tensor | None) -> "Rows":
         """`count` is the tp group's most real places. A graph cannot ask for it, and so has a row for every place."""
         graphed = inside_graphed_step()
-        known = int(count) if count is not None and batch.masked and not (graphed or capturing()) else None
+        known = (
+            int(count)
+            if count is not None and batch.masked and not (graphed or capturing())
+            else None
+        )
         size = batch.places if graphed else round_size(batch.places if known is None else known)
         if not batch.masked or known == batch.places:
             return cls(batch, size, None)
-        return cls(batch, size, batch.real.flatten().byte().argsort(descending=True, stable=True)[:size])
+        return cls(
+            batch, size, batch.real.flatten().byte().argsort(descending=True, stable=True)[:size]
+        )
 
     @property
     def sequence(self) -> int | None:
         """The length of the batch's sequences, if the rows are those and nothing else."""
         whole = self.order is None and self.size == self.batch.places
-        return self.batch.shape[1] if whole and not (self.batch.packed and self.batch.shape[0] == 1) else None
+        return (
+            self.batch.shape[1]
+            if whole and not (self.batch.packed and self.batch.shape[0] == 1)
+            else None
+        )
 
     @property
     def plain(self) -> bool:
@@ -96,7 +112,9 @@ class Rows:
         """[batch, sequence, ...] to [size, ...]."""
         rows = values.flatten(0, 1)
         if self.order is not None:
-            rows = rows.index_select(0, self.order).masked_fill_(_by_row(self._filler, rows), filler)
+            rows = rows.index_select(0, self.order).masked_fill_(
+                _by_row(self._filler, rows), filler
+            )
         return pad_rows(rows, self.size, filler)
 
     def put_back(self, chunks: Sequence[Tensor]) -> Tensor:
@@ -104,7 +122,9 @@ class Rows:
         rows, batch = torch.cat(list(chunks)), self.batch
         if self.order is None:
             return rows[: batch.places].unflatten(0, batch.shape)
-        places = rows.new_zeros(batch.places, *rows.shape[1:]).index_copy_(0, self.order, rows[: len(self.order)])
+        places = rows.new_zeros(batch.places, *rows.shape[1:]).index_copy_(
+            0, self.order, rows[: len(self.order)]
+        )
         return places.masked_fill_(_by_row(~batch.real, places), 0).unflatten(0, batch.shape)
 
     @cached_property
@@ -118,7 +138,11 @@ class Rows:
     def places(self, total: int) -> Tensor:
         """Where each row lies in the flattened batch."""
         device = self.batch.real.device
-        return torch.arange(total, device=device) if self.order is None else pad_rows(self.order, total)
+        return (
+            torch.arange(total, device=device)
+            if self.order is None
+            else pad_rows(self.order, total)
+        )
 
     def start(self, total: int, window: int | None) -> Tensor:
         seen = pad_rows(self.take(self.batch.seen()), total)

@@ -60,7 +60,9 @@ class Setup:
     @cached_property
     def stepped_record(self) -> Record | None:
         """Of a parameter that learns under a sharded optimizer. It is `held` from a step's first backward pass on."""
-        return next((record_of(p) for p in self.call.parameters if p in self.learning and owner_of(p)), None)
+        return next(
+            (record_of(p) for p in self.call.parameters if p in self.learning and owner_of(p)), None
+        )
 
     def stored(self, parameter: Tensor | None) -> str | None:
         """The buffer that holds it."""

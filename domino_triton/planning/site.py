@@ -88,7 +88,12 @@ class Site:
     def empty(self, width: int, dtype: torch.dtype | None = None) -> Tensor:
         """As many rows as the chunk has; by default in the matmuls' type."""
         setup, chunk = self.setup, self.chunk
-        return torch.empty(chunk.end - chunk.begin, width, dtype=dtype or setup.call.dtype, device=setup.ranks.device)
+        return torch.empty(
+            chunk.end - chunk.begin,
+            width,
+            dtype=dtype or setup.call.dtype,
+            device=setup.ranks.device,
+        )
 
     def op(
         self,
@@ -103,13 +108,25 @@ class Site:
     ) -> Op:
         """`run` gets each of `reads` as its parameter of that name, and returns a value for each of `writes`."""
         run, names = by_position(run, reads)
-        return Op(f"{self.name} {what}", self.chunk.number, lane or self.chunk.lane, run, names, writes, after)
+        return Op(
+            f"{self.name} {what}",
+            self.chunk.number,
+            lane or self.chunk.lane,
+            run,
+            names,
+            writes,
+            after,
+        )
 
-    def share(self, parameter: Tensor | None, add: Callable[..., Any], /, **reads: Read) -> Contribution:
+    def share(
+        self, parameter: Tensor | None, add: Callable[..., Any], /, **reads: Read
+    ) -> Contribution:
         """`add` takes `total` and `out`, and then `reads`."""
         return Contribution(parameter, *by_position(add, reads, skipped=2))
 
-    def row_sum(self, parameter: Tensor | None, source: str, pick: Callable[[Any], Tensor]) -> Contribution:
+    def row_sum(
+        self, parameter: Tensor | None, source: str, pick: Callable[[Any], Tensor]
+    ) -> Contribution:
         def add(total: Tensor | None, out: Tensor, rows: Any) -> None:
             self.setup.kernels.sum_rows(pick(rows), total, out)
 

@@ -22,7 +22,9 @@ def staggered(ops: Sequence[Op]) -> list[Op]:
         if op.chunk is not None and op.lane in (MAIN, SECOND):
             if handover is not None and (before := result[handover]).lane != op.lane:
                 baton, feeds = f"baton {len(result)}", False
-                result.insert(handover, Op("hand over", before.chunk, before.lane, _nothing, writes=[baton]))
+                result.insert(
+                    handover, Op("hand over", before.chunk, before.lane, _nothing, writes=[baton])
+                )
                 result.append(Op("take over", op.chunk, op.lane, _nothing, after=[baton]))
             if (sends := not sent.isdisjoint(op.writes)) or not feeds:
                 handover, feeds = len(result), sends

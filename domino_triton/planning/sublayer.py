@@ -51,8 +51,12 @@ class Sublayer(Uncalled, Generic[S]):
     exact = False  # Its rows cross the boundary in the residual's type, under autocast too.
     complete = False  # What it leaves is the same on every rank, and needs no reduction.
     row_wise = False  # A chunk's ops need nothing of any other chunk's.
-    capturable = True  # Its ops do the same at every call, so a graph can stand in for them unasked.
-    options: dict[str, Any] | None = None  # the arguments that make another like it, for the tuner to time
+    capturable = (
+        True  # Its ops do the same at every call, so a graph can stand in for them unasked.
+    )
+    options: dict[str, Any] | None = (
+        None  # the arguments that make another like it, for the tuner to time
+    )
     norm_weight: Tensor | None
     norm_bias: Tensor | None
     post_norm_weight: Tensor | None
@@ -81,14 +85,20 @@ class Sublayer(Uncalled, Generic[S]):
     def bind(self, maker: Maker) -> None:
         """Makes this rank's parameters."""
         if self.bound:
-            raise ValueError(f"this {type(self).__name__} is already in a stack; make a new one for each place")
+            raise ValueError(
+                f"this {type(self).__name__} is already in a stack; make a new one for each place"
+            )
         self.bound = True
         if self.norm:
-            self.norm_weight = maker.replicated("norm.weight", self.hidden, 1 - offset_of(self.norm))
+            self.norm_weight = maker.replicated(
+                "norm.weight", self.hidden, 1 - offset_of(self.norm)
+            )
         if self.norm == "layer":
             self.norm_bias = maker.replicated("norm.bias", self.hidden)
         if self.post_norm:
-            self.post_norm_weight = maker.replicated("post_norm.weight", self.hidden, 1 - offset_of(self.post_norm))
+            self.post_norm_weight = maker.replicated(
+                "post_norm.weight", self.hidden, 1 - offset_of(self.post_norm)
+            )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"{type(self).__name__} runs only inside a dt.nn.Stack")

@@ -35,7 +35,11 @@ def in_trial() -> bool:
 @contextmanager
 def _trial(program: Program) -> Iterator[None]:
     owners = program.owners if program.call.differentiable else []
-    held = {owner: [each.cpu() for each in owner.accumulators()] for owner in owners if owner.holds_gradients()}
+    held = {
+        owner: [each.cpu() for each in owner.accumulators()]
+        for owner in owners
+        if owner.holds_gradients()
+    }
     for owner in held:
         torch._foreach_zero_(owner.accumulators())
     token = _IN_TRIAL.set(True)
@@ -64,7 +68,11 @@ def sketch(tensor: Tensor) -> Tensor:
 
 
 def _add_sketches(sketches: Sketches, name: str, value: Any) -> None:
-    tensors = [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    tensors = [
+        leaf
+        for leaf in pytree.tree_leaves(value)
+        if isinstance(leaf, Tensor) and leaf.is_floating_point()
+    ]
     if tensors:
         sketches[name] = torch.cat([sketch(tensor) for tensor in tensors], 1)
 
@@ -74,12 +82,16 @@ def _without_dp(sketches: Sketches, schedule: Schedule) -> Schedule:
 
     def stand_in(op: Op, *values: Any) -> Any:
         given = dict(zip(op.reads, values, strict=True))
-        _add_sketches(sketches, op.name, [value for name, value in given.items() if name not in op.writes])
+        _add_sketches(
+            sketches, op.name, [value for name, value in given.items() if name not in op.writes]
+        )
         results = [given.get(name, {}) for name in op.writes]
         return results[0] if len(results) == 1 else results
 
     steps = [
-        replace(step, op=replace(step.op, run=partial(stand_in, step.op))) if step.op.uncaptured else step
+        replace(step, op=replace(step.op, run=partial(stand_in, step.op)))
+        if step.op.uncaptured
+        else step
         for step in schedule.steps
     ]
     return replace(schedule, steps=steps)
@@ -89,17 +101,23 @@ def _made_up_gradients(program: Program, variant: Variant, outputs: tuple[Tensor
     """The same in every trial, and on every rank."""
     generator = torch.Generator(program.lanes.device).manual_seed(0)
     return {
-        name: output.new_empty(output.shape).normal_(std=0.01, generator=generator) if given else None
+        name: output.new_empty(output.shape).normal_(std=0.01, generator=generator)
+        if given
+        else None
         for name, output, given in zip(program.incoming, outputs, variant.given, strict=True)
     }
 
 
-def _both_passes(program: Program, variant: Variant | None, forward: Pass, sketches: Sketches) -> None:
+def _both_passes(
+    program: Program, variant: Variant | None, forward: Pass, sketches: Sketches
+) -> None:
     for name, output in zip(program.outputs, forward.outputs, strict=True):
         _add_sketches(sketches, name, output)
     if variant is None:
         return
-    results = forward.backward(variant.request, _made_up_gradients(program, variant, forward.outputs))
+    results = forward.backward(
+        variant.request, _made_up_gradients(program, variant, forward.outputs)
+    )
     for name, value in results.items():
         _add_sketches(sketches, name, value)
     for owner in program.owners:
@@ -122,7 +140,9 @@ def replayed_trial(program: Program, sources: Buffers, recording: Recording) -> 
     sketches: Sketches = {}
     edit = partial(_without_dp, sketches)
     with _trial(program):
-        forward = Pass(recording.forward(sources, edit), lambda _, incoming: recording.backward(incoming, edit))
+        forward = Pass(
+            recording.forward(sources, edit), lambda _, incoming: recording.backward(incoming, edit)
+        )
         _both_passes(program, recording.variant, forward, sketches)
     return sketches
 

@@ -28,7 +28,9 @@ def _everyone(meeting: Meeting, topic: str, work: Callable[[], Any], timeout: fl
         result = work()
     except EXPECTED as error:
         with suppress(ConnectionError):
-            meeting.exchange(topic, [f"on {socket.gethostname()}: {error}", None], min(PARTING, timeout))
+            meeting.exchange(
+                topic, [f"on {socket.gethostname()}: {error}", None], min(PARTING, timeout)
+            )
         raise
     failures, results = zip(*meeting.exchange(topic, [None, result], timeout), strict=True)
     if failure := next(filter(None, failures), None):
@@ -41,7 +43,9 @@ def _sees(path: Path) -> bool:
     while not path.exists() and time.monotonic() < deadline:
         for folder in reversed(path.parents[:3]):
             with suppress(OSError):
-                os.scandir(folder).close()  # Opening a folder makes NFS forget what it remembers of it.
+                os.scandir(
+                    folder
+                ).close()  # Opening a folder makes NFS forget what it remembers of it.
         time.sleep(0.1)
     return path.exists()
 
@@ -62,12 +66,17 @@ def _require_one_folder(meeting: Meeting, settings: Settings) -> None:
 
     try:
         name = _everyone(meeting, "start", leave_mark, settings.timeout)[0]
-        blind = next(filter(None, _everyone(meeting, "look at --out", look, settings.timeout)), None)
+        blind = next(
+            filter(None, _everyone(meeting, "look at --out", look, settings.timeout)), None
+        )
     finally:
         with suppress(OSError):
             mark.unlink()
     if blind:
-        apart = "; for a run in each task, put `env -u SLURM_STEP_NUM_TASKS` after srun" * started_by_srun()
+        apart = (
+            "; for a run in each task, put `env -u SLURM_STEP_NUM_TASKS` after srun"
+            * started_by_srun()
+        )
         raise ValueError(
             f"--out is not shared: {blind[1]} on {blind[0]} is not the first rank's folder, so no checkpoint could be "
             f"saved; use a folder that all hosts share{apart}"
@@ -76,8 +85,14 @@ def _require_one_folder(meeting: Meeting, settings: Settings) -> None:
 
 def _facts(job: Job) -> dict[str, Any]:
     """What would hang the ranks, or spoil the run in silence, if they differed in it."""
-    flags = {name: getattr(job.settings, name) for name in ("batch", "seed", "lr", "lora", "save_every", "eval_every")}
-    flags |= {"data": job.data.fingerprint, "eval_data": job.eval_data and job.eval_data.fingerprint}
+    flags = {
+        name: getattr(job.settings, name)
+        for name in ("batch", "seed", "lr", "lora", "save_every", "eval_every")
+    }
+    flags |= {
+        "data": job.data.fingerprint,
+        "eval_data": job.eval_data and job.eval_data.fingerprint,
+    }
     return (
         flags
         | {name: value for name, value in asdict(job.layout).items() if name != "micro_batches"}
@@ -88,7 +103,9 @@ def _facts(job: Job) -> dict[str, Any]:
 def prepare_together(settings: Settings) -> Job:
     meeting, jobs = meet(settings.timeout), list[Job]()
     _require_one_folder(meeting, settings)
-    today = _everyone(meeting, "tell the date", datetime.date.today().isoformat, settings.timeout)[0]
+    today = _everyone(meeting, "tell the date", datetime.date.today().isoformat, settings.timeout)[
+        0
+    ]
 
     def read() -> dict[str, Any]:
         jobs.append(prepare(settings, datetime.date.fromisoformat(today)))

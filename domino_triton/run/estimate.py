@@ -31,16 +31,26 @@ def _rows(model: CausalLM, layout: Layout, recompute: str) -> tuple[float, float
     """Values a token: those that the layers keep for the backward pass, and those that one of them works with."""
     hidden, sublayers = model.head.hidden, list(model.sublayers.values())[1:-1]
     inside, working = zip(*(each.footprint() for each in sublayers), strict=True)
-    if recompute == "sublayers" and layout.tp == 1:  # One input a layer, attention's inside, and a chunk of the MLP's.
-        chunks = default_overlap(model.ranks, recompute, layout.micro_batch * layout.seq, hidden).chunks
+    if (
+        recompute == "sublayers" and layout.tp == 1
+    ):  # One input a layer, attention's inside, and a chunk of the MLP's.
+        chunks = default_overlap(
+            model.ranks, recompute, layout.micro_batch * layout.seq, hidden
+        ).chunks
         return _streams(model) * hidden / 2, inside[0] + 2 * max(working) / chunks
-    shrunk = layout.precision == "fp8" and not model.adapter  # An adapter needs its rows as they are.
+    shrunk = (
+        layout.precision == "fp8" and not model.adapter
+    )  # An adapter needs its rows as they are.
     share = 1 / _size(layout) if shrunk else 1
-    inputs = _streams(model) * hidden / layout.tp + (recompute == "off") * len(inside) * hidden * share
+    inputs = (
+        _streams(model) * hidden / layout.tp + (recompute == "off") * len(inside) * hidden * share
+    )
     if recompute == "sublayers":
         return inputs, max(inside) + max(working)
     # In fp8, the input of "out" is kept as a byte a value: beside attention's own result, and in place of the MLP's.
-    narrow = [each.matrices()[1].shape[-1] * (share - each.row_wise) for each in sublayers if shrunk]
+    narrow = [
+        each.matrices()[1].shape[-1] * (share - each.row_wise) for each in sublayers if shrunk
+    ]
     return inputs + sum(inside) + sum(narrow), max(working)
 
 
@@ -48,11 +58,18 @@ def _buckets(model: CausalLM, dp: int) -> tuple[float, float]:
     """Bytes of whole gradients on their way over dp: while the head runs backward, and while a layer does."""
     if dp == 1:
         return 0, 0
-    _, *layers, head = (4 * sum(p.numel() for p in s.matrices() if p.requires_grad) for s in model.sublayers.values())
+    _, *layers, head = (
+        4 * sum(p.numel() for p in s.matrices() if p.requires_grad)
+        for s in model.sublayers.values()
+    )
     tied = head if model.config.tie_word_embeddings else 0  # Its bucket waits for the embedding.
-    shared = min(BUCKET_BYTES, sum(layers))  # Small matrices lie in one bucket with their neighbours.
+    shared = min(
+        BUCKET_BYTES, sum(layers)
+    )  # Small matrices lie in one bucket with their neighbours.
     pair = max(a + b + max(a, b) / dp for a, b in pairwise(layers))
-    return head * (1 + 1 / dp) + max(layers[-1], shared), tied + max(pair, min(shared * (2 + 1 / dp), sum(layers)))
+    return head * (1 + 1 / dp) + max(layers[-1], shared), tied + max(
+        pair, min(shared * (2 + 1 / dp), sum(layers))
+    )
 
 
 def memory(model: CausalLM, layout: Layout, recompute: str) -> dict[str, float]:
@@ -61,13 +78,22 @@ def memory(model: CausalLM, layout: Layout, recompute: str) -> dict[str, float]:
     It leaves out CUDA's context, NCCL's buffers and what the allocator holds in reserve.
     """
     size, hidden = _size(layout), model.head.hidden
-    frozen, learning = (sum(p.numel() for p in model.parameters() if p.requires_grad == on) for on in (False, True))
+    frozen, learning = (
+        sum(p.numel() for p in model.parameters() if p.requires_grad == on) for on in (False, True)
+    )
     own = 4 if model.adapter else size  # An adapter is fp32, and so its own master.
-    (kept, working), (at_head, in_layer) = _rows(model, layout, recompute), _buckets(model, layout.dp)
+    (kept, working), (at_head, in_layer) = (
+        _rows(model, layout, recompute),
+        _buckets(model, layout.dp),
+    )
     logits = model.head.block if recompute == "sublayers" else len(model.head.own)
-    replaced = logits * hidden * size if model.head.chosen else 0  # those rows of the head, with trained tokens put in
+    replaced = (
+        logits * hidden * size if model.head.chosen else 0
+    )  # those rows of the head, with trained tokens put in
     layers = list(model.sublayers.values())[1:-1] if layout.precision == "fp8" else []
-    casts = 2 * sum(matrix.numel() for each in layers for matrix in each.matrices())  # in both layouts
+    casts = 2 * sum(
+        matrix.numel() for each in layers for matrix in each.matrices()
+    )  # in both layouts
 
     def moment(buckets: float, values: float, logits: int, copied: int) -> dict[str, float]:
         return {
@@ -78,7 +104,12 @@ def memory(model: CausalLM, layout: Layout, recompute: str) -> dict[str, float]:
             "logits": _column(layout) * logits,
         }
 
-    return _fullest([moment(at_head, 3 * hidden, logits, replaced), moment(in_layer, working + 4 * hidden, 0, 0)])
+    return _fullest(
+        [
+            moment(at_head, 3 * hidden, logits, replaced),
+            moment(in_layer, working + 4 * hidden, 0, 0),
+        ]
+    )
 
 
 def _fullest(candidates: Iterable[dict[str, float]]) -> dict[str, float]:
@@ -87,11 +118,17 @@ def _fullest(candidates: Iterable[dict[str, float]]) -> dict[str, float]:
 
 def checkpoint_bytes(model: CausalLM) -> int:
     """Over all ranks: a master and two moments of what learns, and the rest as it is."""
-    return model.ranks.tp.size * sum(12 * p.numel() if p.requires_grad else p.nbytes for p in model.parameters())
+    return model.ranks.tp.size * sum(
+        12 * p.numel() if p.requires_grad else p.nbytes for p in model.parameters()
+    )
 
 
 def describe(
-    config: Any, layout: Layout, recompute: str, adapter: dict[str, Any] | None = None, tokens: Sequence[int] = ()
+    config: Any,
+    layout: Layout,
+    recompute: str,
+    adapter: dict[str, Any] | None = None,
+    tokens: Sequence[int] = (),
 ) -> str:
     models = [outline(config, layout.tp, rank) for rank in range(layout.tp)]
     if adapter:
@@ -105,15 +142,24 @@ def describe(
     ]
     for rank, model in enumerate(models):
         attention, mlp = list(model.sublayers.values())[1:3]
-        shares: list[Any] = [attention.heads.queries, attention.heads.kv_count, mlp.matrices()[1].shape[-1]]  # type: ignore[union-attr]
+        shares: list[Any] = [
+            attention.heads.queries,
+            attention.heads.kv_count,
+            mlp.matrices()[1].shape[-1],
+        ]  # type: ignore[union-attr]
         shares += [len(model.head.own), sum(p.numel() for p in model.parameters())]
         lines.append("{:7} {:7} {:9} {:12} {:11} {:14,}".format(rank, *shares))
     uses = _fullest(memory(model, layout, recompute) for model in models)
     lines.append("estimated memory of the fullest rank")
-    lines += [f"  {use:18} {size / 2**30:8.2f} GiB" for use, size in (uses | {"total": sum(uses.values())}).items()]
+    lines += [
+        f"  {use:18} {size / 2**30:8.2f} GiB"
+        for use, size in (uses | {"total": sum(uses.values())}).items()
+    ]
     if layout.device == "cuda" and layout.tp > 1 and recompute == "off":
         rows = _streams(models[0]) * models[0].head.hidden * (1 - 1 / layout.tp)
-        lines.append(f"the tuner may choose all-reduces, which keep {rows * _column(layout) / 2**30:.2f} GiB more")
+        lines.append(
+            f"the tuner may choose all-reduces, which keep {rows * _column(layout) / 2**30:.2f} GiB more"
+        )
         lines[-1] += "; --chunks 2 rules them out"
     return "\n".join(lines)
 

@@ -24,7 +24,9 @@ from .sources import Sources
 DEMO_STEPS = 100  # with no --data
 SEQ = {"cuda": 1024, "cpu": 128}  # unless an example needs more
 SEQ_UNIT = 128
-STEPS_FOR_EOS = 6  # In a shorter run, one step at the tokens' rate has the model write its EOS everywhere.
+STEPS_FOR_EOS = (
+    6  # In a shorter run, one step at the tokens' rate has the model write its EOS everywhere.
+)
 
 
 @dataclass(frozen=True)
@@ -87,11 +89,16 @@ def sequence_length(sources: Sources, device: str) -> int:
     """--seq, or by default a length that cuts no example. That reads the data, if the user has named any."""
     seq, positions = sources.settings.seq, sources.config.max_position_embeddings
     if seq and seq > positions:
-        raise ValueError(f"--seq {seq} is more than this model's {positions} positions; use --seq <= {positions}")
+        raise ValueError(
+            f"--seq {seq} is more than this model's {positions} positions; use --seq <= {positions}"
+        )
     if seq:
         return seq
     seq = SEQ[device]
-    for flag, corpus in ("--data", sources.settings.data and sources.data), ("--eval-data", sources.eval_data):
+    for flag, corpus in (
+        ("--data", sources.settings.data and sources.data),
+        ("--eval-data", sources.eval_data),
+    ):
         longest = longest_example(corpus) if corpus else 0
         if longest > positions:
             raise ValueError(
@@ -108,7 +115,9 @@ def lay_out(sources: Sources) -> Layout:
     precision = None if settings.precision == "auto" else settings.precision
     model = outline(config, tp, precision=precision)  # Refuses one that cannot be cut or run so.
     if settings.router_aux_loss_coef and not model.has_experts:
-        raise ValueError(f"--router-aux-loss-coef needs a model with experts, and {settings.model} has none")
+        raise ValueError(
+            f"--router-aux-loss-coef needs a model with experts, and {settings.model} has none"
+        )
     if settings.adapter:
         LoraSettings.of(settings.adapter, "--lora")
     if settings.dry_run:  # It plans for a machine that need not be this one.
@@ -119,13 +128,21 @@ def lay_out(sources: Sources) -> Layout:
     micro = min(settings.micro_batch or own, own)
     dtype = settings.dtype or ("bfloat16" if device == "cuda" or precision == "bf16" else "float32")
     if precision == "bf16" and dtype != "bfloat16":
-        raise ValueError(f"--precision bf16 contradicts --dtype {dtype}; give --dtype bfloat16, or --precision auto")
-    return Layout(tp, dp, device, dtype, sequence_length(sources, device), micro, -(-own // micro), precision)
+        raise ValueError(
+            f"--precision bf16 contradicts --dtype {dtype}; give --dtype bfloat16, or --precision auto"
+        )
+    return Layout(
+        tp, dp, device, dtype, sequence_length(sources, device), micro, -(-own // micro), precision
+    )
 
 
 def _absolute(name: str) -> str:
     """So that a run resumes from any folder. Hub names and presets stay as they are."""
-    return str(path.resolve()) if not is_preset(name) and (path := Path(name).expanduser()).exists() else name
+    return (
+        str(path.resolve())
+        if not is_preset(name) and (path := Path(name).expanduser()).exists()
+        else name
+    )
 
 
 def _length(settings: Settings, rows: int, start: Position) -> tuple[int, float]:
@@ -133,7 +150,9 @@ def _length(settings: Settings, rows: int, start: Position) -> tuple[int, float]
     if settings.epochs is None:
         steps = settings.steps or DEMO_STEPS
         if steps < start.step:
-            raise ValueError(f"--steps {steps} is before step {start.step}, which {settings.out} has reached")
+            raise ValueError(
+                f"--steps {steps} is before step {start.step}, which {settings.out} has reached"
+            )
         return steps, math.inf
     last = max(round(settings.epochs * rows), 1)
     if last < start.samples and not start.moved:
@@ -147,11 +166,17 @@ def _settled(sources: Sources, layout: Layout, steps: int) -> Settings:
     """As they are saved: with the defaults that a resumed run must keep, and names that hold from any folder."""
     settings = sources.settings
     rate = (
-        (3e-3 if settings.model == "tiny" else 3e-4) if is_preset(settings.model) else 2e-4 if settings.lora else 5e-5
+        (3e-3 if settings.model == "tiny" else 3e-4)
+        if is_preset(settings.model)
+        else 2e-4
+        if settings.lora
+        else 5e-5
     )
 
     def lasting(names: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(name if is_on_hub(name) else os.path.abspath(os.path.expanduser(name)) for name in names)
+        return tuple(
+            name if is_on_hub(name) else os.path.abspath(os.path.expanduser(name)) for name in names
+        )
 
     return replace(
         settings,
@@ -185,7 +210,11 @@ def prepare(settings: Settings, today: datetime.date | None = None) -> Job:
     census.check("--data")
     if sources.eval_data:
         Census.of(pack(sources.eval_data, layout.seq, None)).check("--eval-data")
-    start = position_in(manifest, sources.data, layout.seq, census.rows, folder) if manifest else Position()
+    start = (
+        position_in(manifest, sources.data, layout.seq, census.rows, folder)
+        if manifest
+        else Position()
+    )
     steps, last_sample = _length(settings, census.rows, start)
     new_stop = sources.has_new_stop()  # before `companions` adds it to the config
     tokens = sources.data.control_tokens
@@ -205,5 +234,6 @@ def prepare(settings: Settings, today: datetime.date | None = None) -> Job:
         start=start,
         steps=steps,
         last_sample=last_sample,
-        finished=start.step == steps and folder.finished(steps, evaluated=sources.eval_data is not None),
+        finished=start.step == steps
+        and folder.finished(steps, evaluated=sources.eval_data is not None),
     )

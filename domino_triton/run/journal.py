@@ -30,15 +30,27 @@ class Journal(ExitStack):
 
     def __init__(self, job: Job, device: torch.device, done: int, active: bool) -> None:
         super().__init__()
-        self.job, self.device, self.active, self.folder = job, device, active, RunFolder(job.settings.out)
+        self.job, self.device, self.active, self.folder = (
+            job,
+            device,
+            active,
+            RunFolder(job.settings.out),
+        )
         self.done = done
         self.pending: tuple[int, float, int, Tensor, Any, Any] | None = None
         self.trackers: dict[str, Log] = {}
         if not active:
             return
         self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-        columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
-        self.bar = self.enter_context(Progress(*columns, console=self.console, disable=not self.console.is_terminal))
+        columns = (
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}"),
+            TimeRemainingColumn(),
+        )
+        self.bar = self.enter_context(
+            Progress(*columns, console=self.console, disable=not self.console.is_terminal)
+        )
         self.task = self.bar.add_task("", total=job.steps, completed=done)
         self.sampler = self.enter_context(Sampler(device, window=1.0, period=0.25))
         self.restart_clock()
@@ -47,7 +59,9 @@ class Journal(ExitStack):
         """Makes the folder this run's. Until then nothing is written there."""
         if self.active:
             self.folder.begin(self.job.settings, self.done)
-            self.trackers = start_trackers(self.folder.path, self.job.settings, self.done, self.enter_context)
+            self.trackers = start_trackers(
+                self.folder.path, self.job.settings, self.done, self.enter_context
+            )
 
     def _track(self, step: int, numbers: dict[str, float]) -> None:
         """A tracker that fails costs the run nothing: metrics.jsonl has the same numbers."""
@@ -56,7 +70,10 @@ class Journal(ExitStack):
                 log(step, numbers)
             except Exception as error:  # Each client has errors of its own.
                 del self.trackers[name]
-                warnings.warn(f"--{name} failed at step {step}, and gets no more numbers: {error}", stacklevel=1)
+                warnings.warn(
+                    f"--{name} failed at step {step}, and gets no more numbers: {error}",
+                    stacklevel=1,
+                )
 
     def say(self, text: str) -> None:
         if self.active:
@@ -92,15 +109,28 @@ class Journal(ExitStack):
         layout = self.job.layout
         norm, skipped, loss, *balance = results.tolist()
         speed = tokens / seconds
-        numbers = {"loss": loss, "grad_norm": norm, "lr": lr, "tokens": tokens, "tokens_per_s": speed, **more}
+        numbers = {
+            "loss": loss,
+            "grad_norm": norm,
+            "lr": lr,
+            "tokens": tokens,
+            "tokens_per_s": speed,
+            **more,
+        }
         numbers |= zip(BALANCE, balance, strict=False)
         nvml = with_energy_per_token(self.sampler.latest, speed / (layout.tp * layout.dp))
-        extra = ({"skipped": True} if skipped else {}) | ({"nvml": nvml} if layout.device == "cuda" else {})
+        extra = ({"skipped": True} if skipped else {}) | (
+            {"nvml": nvml} if layout.device == "cuda" else {}
+        )
         self.folder.append({"step": step, **numbers, **extra})
-        self._track(step, numbers | {f"nvml/{name}": v for name, v in nvml.items() if isinstance(v, float)})
+        self._track(
+            step, numbers | {f"nvml/{name}": v for name, v in nvml.items() if isinstance(v, float)}
+        )
         summary = f"loss {loss:.4f}  {speed:,.0f} tokens/s"
         if balance:
             summary += f"  busiest expert {numbers['expert_load']:.1f}x the mean"
         self.bar.update(self.task, completed=step, description=summary)
-        if not self.console.is_terminal and (step % max(self.job.steps // 10, 1) == 0 or step in (1, self.job.steps)):
+        if not self.console.is_terminal and (
+            step % max(self.job.steps // 10, 1) == 0 or step in (1, self.job.steps)
+        ):
             self.say(f"step {step}/{self.job.steps}  {summary}")

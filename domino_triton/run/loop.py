@@ -40,7 +40,14 @@ class Loop:
         """Returns the exit status."""
         settings, layout, start = self.job.settings, self.job.layout, self.job.start
         refuse_emulation("train")
-        ranks = ranks_of(init(layout.tp, device=layout.device, share_gpu=settings.share_gpu, timeout=settings.timeout))
+        ranks = ranks_of(
+            init(
+                layout.tp,
+                device=layout.device,
+                share_gpu=settings.share_gpu,
+                timeout=settings.timeout,
+            )
+        )
         self.peers = self.step.peers = host_group(settings.timeout)
         self.first = dist.get_rank() == 0
         with ExitStack() as held:
@@ -49,7 +56,9 @@ class Loop:
             if settings.resume and self.folder.last_checkpoint():
                 place = load_checkpoint(self.folder.checkpoints, trainer.model, trainer.optimizer)
                 trainer.steps_done = place["step"]
-                trainer.samples_seen = place["samples"] if place.get("data_rules") == DATA_RULES else start.samples
+                trainer.samples_seen = (
+                    place["samples"] if place.get("data_rules") == DATA_RULES else start.samples
+                )
             self.saved_step = trainer.steps_done
             self.stopping = Stopping(checkpoint_bytes(trainer.model))
             if self.first and (doubt := self.stopping.cut_short()):
@@ -97,7 +106,11 @@ class Loop:
             if self.stopping.time_is_short():
                 say("the job's time is nearly up")
             go_on = f"go on with --resume --out {shlex.quote(str(self.folder.path))}"
-            say(f"stopped after step {done} and saved; {go_on}" if done else "stopped before the first step")
+            say(
+                f"stopped after step {done} and saved; {go_on}"
+                if done
+                else "stopped before the first step"
+            )
             return 128 + self.stopped
         self.doing = "the export"
         self.trainer.model.save_pretrained(self.folder.model)
@@ -112,16 +125,24 @@ class Loop:
         sharing = ", sharing the card" if ranks.shared_gpu else ""
         layout, data = job.layout, job.data
         types = types_in_words(layout.dtype, layout.precision)
-        say(f"device   {device}, {types}, tp={layout.tp} dp={layout.dp} over {dist.get_backend()}{sharing}")
+        say(
+            f"device   {device}, {types}, tp={layout.tp} dp={layout.dp} over {dist.get_backend()}{sharing}"
+        )
         say(f"model    {job.settings.model}")
         if job.settings.lora:
             learning = self.trainer.model.num_parameters(only_trainable=True)
             where = " on attention" * self.trainer.model.has_experts
             if job.trained_tokens:
                 where += f", with {len(job.trained_tokens)} of the template's tokens"
-            say(f"adapter  LoRA of rank {job.settings.lora}, {learning:,} parameters{where}; the rest is frozen")
+            say(
+                f"adapter  LoRA of rank {job.settings.lora}, {learning:,} parameters{where}; the rest is frozen"
+            )
         if self.trainer.model.has_experts:
-            balancing = f"x {self.trainer.balancing:g}" if self.trainer.balancing else "off; see --router-aux-loss-coef"
+            balancing = (
+                f"x {self.trainer.balancing:g}"
+                if self.trainer.balancing
+                else "off; see --router-aux-loss-coef"
+            )
             say(f"experts  {job.config.num_experts_per_tok} a token, balancing loss {balancing}")
         say(f"data     {data.tokens:,} tokens in {data.documents:,} document(s)")
         say(f"rows     {job.census.rows:,} in an epoch, {job.census.fill:.1%} filled")
@@ -135,15 +156,25 @@ class Loop:
             )
         elif job.settings.resume:
             done = self.trainer.steps_done
-            say(f"resume   after step {done}" if done else "resume   no checkpoint yet, so from the start")
+            say(
+                f"resume   after step {done}"
+                if done
+                else "resume   no checkpoint yet, so from the start"
+            )
 
     def _describe_plan(self) -> None:
         program, ranks, say = self.trainer.model.program, self.trainer.ranks, self.journal.say
         assert program is not None
-        eager = "not captured: " + ("CUDA graphs need a GPU" if ranks.device.type != "cuda" else "--no-graph")
+        eager = "not captured: " + (
+            "CUDA graphs need a GPU" if ranks.device.type != "cuda" else "--no-graph"
+        )
         say(f"kernels  {describe_kernels(program.setup.overlap, ranks)}")
-        say(f"plan     {program.setup.overlap if ranks.tp.size > 1 else 'tp=1, so no tensor-parallel collectives'}")
-        say(f"step     {f'captured in a CUDA graph after {WARM_UP} eager steps' if self._captures() else eager}")
+        say(
+            f"plan     {program.setup.overlap if ranks.tp.size > 1 else 'tp=1, so no tensor-parallel collectives'}"
+        )
+        say(
+            f"step     {f'captured in a CUDA graph after {WARM_UP} eager steps' if self._captures() else eager}"
+        )
 
     def _captures(self) -> bool:
         return self.job.settings.graph and self.job.layout.device == "cuda"
@@ -166,10 +197,24 @@ class Loop:
                 self._evaluate()
             if number < job.steps and _due(number, settings.save_every):
                 self._save()
-            if number == first + WARM_UP - 1 and settings.overlap_check and dist.get_world_size() > 1:
-                self.doing, out = "the overlap check", self.folder.path / "overlap" if self.first else None
+            if (
+                number == first + WARM_UP - 1
+                and settings.overlap_check
+                and dist.get_world_size() > 1
+            ):
+                self.doing, out = (
+                    "the overlap check",
+                    self.folder.path / "overlap" if self.first else None,
+                )
                 journal.flush()
-                check_overlap(trainer, self.step if self._captures() else None, self.peers, inputs, out, journal.say)
+                check_overlap(
+                    trainer,
+                    self.step if self._captures() else None,
+                    self.peers,
+                    inputs,
+                    out,
+                    journal.say,
+                )
                 journal.restart_clock()
 
     def _after_first_step(self, results: torch.Tensor) -> None:
@@ -200,8 +245,12 @@ class Loop:
         if self.saving is not None:
             self.saving.result()
         began = time.monotonic()
-        self.saving = save_checkpoint(self.folder.checkpoints, trainer.model, trainer.optimizer, **options)  # type: ignore[arg-type]
-        self.saving.add_done_callback(lambda _: setattr(self.stopping, "save_seconds", time.monotonic() - began))
+        self.saving = save_checkpoint(
+            self.folder.checkpoints, trainer.model, trainer.optimizer, **options
+        )  # type: ignore[arg-type]
+        self.saving.add_done_callback(
+            lambda _: setattr(self.stopping, "save_seconds", time.monotonic() - began)
+        )
         self.saved_step = trainer.steps_done
 
 
@@ -215,10 +264,16 @@ def train(job: Job) -> int:
         return loop.run()
     except (RuntimeError, MemoryError) as error:
         text = str(error)
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
+        if (
+            isinstance(error, torch.OutOfMemoryError | MemoryError)
+            or "can't allocate memory" in text
+        ):
             raise MemoryError(out_of_memory_advice(job.layout, job.settings.recompute)) from None
         if lost_a_peer(error):
-            rank, reason = dist.get_rank() if dist.is_initialized() else "?", text.splitlines()[0].rpartition("] ")[2]
+            rank, reason = (
+                dist.get_rank() if dist.is_initialized() else "?",
+                text.splitlines()[0].rpartition("] ")[2],
+            )
             raise ConnectionError(
                 f"rank {rank} was waiting for {loop.doing}, and a peer has died or stalled ({reason[:80]})"
             ) from None

@@ -15,18 +15,24 @@ from ..scheduler.measure import measure_overlap
 from ..scheduler.report import Report
 from .trainer import Trainer
 
-GRACE = 60.0  # seconds that a rank whose check has failed waits for the others to come out of theirs
+GRACE = (
+    60.0  # seconds that a rank whose check has failed waits for the others to come out of theirs
+)
 
 
 def _describe(report: Report, trainer: Trainer, say: Callable[[str], None]) -> None:
     if not report.available:
         say(f"overlap  {report.nvml['check']}")
         return
-    say(f"overlap  {report.hidden_fraction:.0%} of {report.collective_ms:.1f} ms of collectives hidden")
+    say(
+        f"overlap  {report.hidden_fraction:.0%} of {report.collective_ms:.1f} ms of collectives hidden"
+    )
     if trainer.ranks.device.type == "cuda":
         say(f"NVML     {report.nvml['check']}")
     if cause := report.likely_cause():
-        say(f"warning: little is hidden: {'the ranks take turns on one card' if trainer.ranks.shared_gpu else cause}")
+        say(
+            f"warning: little is hidden: {'the ranks take turns on one card' if trainer.ranks.shared_gpu else cause}"
+        )
 
 
 def _measure(trainer: Trainer, step: Graphed | None, batches: Tensor, key: Tensor) -> Report:
@@ -80,4 +86,6 @@ def check_overlap(
     except Exception as error:
         failure = error
     if failure:
-        say(f"overlap  not available: {type(failure).__name__}: {failure}; --no-overlap-check skips the attempt")
+        say(
+            f"overlap  not available: {type(failure).__name__}: {failure}; --no-overlap-check skips the attempt"
+        )

@@ -18,12 +18,27 @@ HAS_SAVED = ".domino-triton.saved"  # says that the run has had a checkpoint
 LOGS = {
     "overlap": OVERLAP_FILES,
     "tensorboard": ("events.out.tfevents.*",),
-    "wandb": ("run-*", "offline-run-*", "latest-run", "debug*.log"),  # The first covers run-id.txt too.
+    "wandb": (
+        "run-*",
+        "offline-run-*",
+        "latest-run",
+        "debug*.log",
+    ),  # The first covers run-id.txt too.
     "mlflow": ("mlflow.db*", "run-id.txt"),
 }
 NAMES = (SAVED, "metrics.jsonl", "checkpoints", "model", *LOGS, "loss.png")
 # A run writes out every setting. A file of that name written by hand has not all of these.
-_ALWAYS_SAVED = {"version", "model", "batch", "weight_decay", "recompute", "graph", "keep", "share_gpu", "timeout"}
+_ALWAYS_SAVED = {
+    "version",
+    "model",
+    "batch",
+    "weight_decay",
+    "recompute",
+    "graph",
+    "keep",
+    "share_gpu",
+    "timeout",
+}
 
 
 def is_run(folder: Path) -> bool:
@@ -36,7 +51,9 @@ def is_no_data(path: Path) -> bool:
     """What may lie inside a folder of data: a run's own files, a model or an adapter, and the cache folder."""
     if path.name in NAMES and is_run(path.parent):
         return True
-    model = (path / "config.json").is_file() and any((path / name).is_file() for name in WEIGHTS[:2])
+    model = (path / "config.json").is_file() and any(
+        (path / name).is_file() for name in WEIGHTS[:2]
+    )
     return (
         model
         or all((path / name).is_file() for name in ADAPTER)
@@ -47,7 +64,11 @@ def is_no_data(path: Path) -> bool:
 def taken(folder: Path) -> list[Path]:
     """The names that a run uses, and at which something lies."""
     paths = (folder / name for name in NAMES)
-    return [path for path in paths if (any(path.iterdir()) if path.is_dir() else path.exists() or path.is_symlink())]
+    return [
+        path
+        for path in paths
+        if (any(path.iterdir()) if path.is_dir() else path.exists() or path.is_symlink())
+    ]
 
 
 def _saved_by_a_run(save: Path) -> bool:
@@ -77,23 +98,41 @@ def _export_names(run: Path) -> list[str]:
         companions = list(contents.recorded_companions())
     else:
         companions = companion_names(run / "model")
-        with suppress(OSError, ValueError):  # An earlier release's export got those that its checkpoint lists.
+        with suppress(
+            OSError, ValueError
+        ):  # An earlier release's export got those that its checkpoint lists.
             companions = list(filter(is_companion, Manifest.read(run / "checkpoints").files))
     return [CONFIG, *contents.model, *contents.adapter, *companions]
 
 
 def replace_run(run: Path, files: dict[str, bytes]) -> None:
     """Removes all that the run wrote and writes the first `files` of a new one, as one step."""
-    paths = [path for name, patterns in LOGS.items() for pattern in patterns for path in (run / name).glob(pattern)]
-    paths += [*saves_in(run / "checkpoints"), *run.glob("checkpoints/.save-*"), *run.glob("model/.writing-*")]
+    paths = [
+        path
+        for name, patterns in LOGS.items()
+        for pattern in patterns
+        for path in (run / name).glob(pattern)
+    ]
+    paths += [
+        *saves_in(run / "checkpoints"),
+        *run.glob("checkpoints/.save-*"),
+        *run.glob("model/.writing-*"),
+    ]
     with replacing(run) as replacement:
-        replacement.outdated.update(("loss.png", HAS_SAVED), (f"model/{name}" for name in _export_names(run)))
+        replacement.outdated.update(
+            ("loss.png", HAS_SAVED), (f"model/{name}" for name in _export_names(run))
+        )
         for path in paths:
             name = path.relative_to(run).as_posix()
             replacement.outdated.update([name], (f"{name}/{inner}" for inner in names_in(path)))
         for name, data in files.items():
             replacement.write(name, data)
-    emptied = [Path(top) for path in paths if not path.is_symlink() for top, _, _ in os.walk(path, topdown=False)]
+    emptied = [
+        Path(top)
+        for path in paths
+        if not path.is_symlink()
+        for top, _, _ in os.walk(path, topdown=False)
+    ]
     for folder in *emptied, *(run / name for name in ("model", "checkpoints", *LOGS)):
         with suppress(OSError):  # It stays if it is a link, or holds someone else's files.
             folder.rmdir()

@@ -37,13 +37,17 @@ class Position(NamedTuple):
 def _rules_of(manifest: Manifest) -> int:
     rules = manifest.state["extra"].get("data_rules", 1)
     if rules > DATA_RULES:
-        raise ValueError(f"the run's data rules have version {rules}, and this release has {DATA_RULES}; upgrade")
+        raise ValueError(
+            f"the run's data rules have version {rules}, and this release has {DATA_RULES}; upgrade"
+        )
     return rules
 
 
 def _check_same(manifest: Manifest, name: str, value: int, what: str) -> None:
     if manifest.state["extra"][name] != value:
-        raise ValueError(f"{what} differs from that of {manifest.folder}, so its place in the data means nothing")
+        raise ValueError(
+            f"{what} differs from that of {manifest.folder}, so its place in the data means nothing"
+        )
 
 
 def check_same_run(manifest: Manifest, settings: Settings, config: Any) -> None:
@@ -51,13 +55,17 @@ def check_same_run(manifest: Manifest, settings: Settings, config: Any) -> None:
     rank = (manifest.state.get("adapter") or {}).get("r")
     if rank != settings.lora:
         had = f"--lora {rank}" if rank else "no --lora"
-        raise ValueError(f"{manifest.folder} is of a run with {had}, and a resumed run keeps that; start a new run")
+        raise ValueError(
+            f"{manifest.folder} is of a run with {had}, and a resumed run keeps that; start a new run"
+        )
     saved = config_from_settings(manifest.state["config"]).to_dict()
     now = config.to_dict()
     for name in sorted(saved.keys() & now.keys(), key=lambda name: (name != "model_type", name)):
         if saved[name] != now[name] and not _INCIDENTAL.search(name):
             difference = f"{name} is {saved[name]!r} there, and {now[name]!r} here"
-            raise ValueError(f"--model differs from that of {manifest.folder}: {difference}; start a new run")
+            raise ValueError(
+                f"--model differs from that of {manifest.folder}: {difference}; start a new run"
+            )
     _check_same(manifest, "seed", settings.seed, "--seed")
     if _rules_of(manifest) == DATA_RULES and settings.seq:
         _check_same(manifest, "seq", settings.seq, "--seq")
@@ -75,7 +83,11 @@ def _has_same_rows(manifest: Manifest, corpus: Corpus, seq: int) -> bool:
         return (saved["data"], saved["seq"]) == (corpus.fingerprint, seq)
     # Version 1 summed only the tokens, and packed examples as it did text.
     fingerprint = zlib.crc32(repr([each["checksum"] for each in corpus.summaries]).encode())
-    return (saved["data"], saved["seq"]) == (fingerprint, seq) and not corpus.sets and (corpus.onsets() == PLAIN).all()
+    return (
+        (saved["data"], saved["seq"]) == (fingerprint, seq)
+        and not corpus.sets
+        and (corpus.onsets() == PLAIN).all()
+    )
 
 
 def _planned_steps(run: Settings, manifest: Manifest, folder: RunFolder) -> int | None:
@@ -85,7 +97,9 @@ def _planned_steps(run: Settings, manifest: Manifest, folder: RunFolder) -> int 
         return step
     reached = manifest.state["optimizer"]["groups"][0]["lr"] / (run.lr or math.inf)
 
-    def factor(steps: int) -> float:  # It rises with the run's length, once the rate has begun to fall.
+    def factor(
+        steps: int,
+    ) -> float:  # It rises with the run's length, once the rate has begun to fall.
         return rate_factor(run.schedule, step, run.warmup or 0, steps)
 
     if not factor(step) - 1e-6 < reached < factor(LARGE) - 1e-5:
@@ -105,17 +119,26 @@ def _rows_when_saved(manifest: Manifest, corpus: Corpus, folder: RunFolder) -> f
     steps = _planned_steps(run, manifest, folder) if run.epochs else None
     if not run.epochs or not steps:
         return rows
-    most = saved["samples"] + (steps - saved["step"]) * run.batch  # The last step took from one sample to a batch.
+    most = (
+        saved["samples"] + (steps - saved["step"]) * run.batch
+    )  # The last step took from one sample to a batch.
     least = max(most - run.batch + 1, saved["samples"])
     return min(max(rows, least / run.epochs), most / run.epochs)
 
 
-def position_in(manifest: Manifest, corpus: Corpus, seq: int, rows: int, folder: RunFolder) -> Position:
+def position_in(
+    manifest: Manifest, corpus: Corpus, seq: int, rows: int, folder: RunFolder
+) -> Position:
     """The checkpoint's place among today's `rows` an epoch."""
     saved = manifest.state["extra"]
     if _rules_of(manifest) == DATA_RULES:
         _check_same(manifest, "seq", seq, "--seq")
-        _check_same(manifest, "data", corpus.fingerprint, "--data, or its weights, tokenizer or chat template,")
+        _check_same(
+            manifest,
+            "data",
+            corpus.fingerprint,
+            "--data, or its weights, tokenizer or chat template,",
+        )
     if _has_same_rows(manifest, corpus, seq):
         return Position(saved["step"], saved["samples"])
     epochs = saved["samples"] / _rows_when_saved(manifest, corpus, folder)

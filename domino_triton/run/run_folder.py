@@ -19,12 +19,22 @@ from . import ownership
 from .settings import SAVED, Settings
 
 LOCK = ".domino-triton.lock"
-LOCK_SECONDS = 2.0  # for the ranks of a run that was just killed to go, and for another launch's glance
+LOCK_SECONDS = (
+    2.0  # for the ranks of a run that was just killed to go, and for another launch's glance
+)
 
 
 def _as_json(line: dict[str, Any]) -> str:
     """JSON has no NaN, so a number that is not finite becomes null."""
-    return json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}) + "\n"
+    return (
+        json.dumps(
+            {
+                k: None if isinstance(v, float) and not math.isfinite(v) else v
+                for k, v in line.items()
+            }
+        )
+        + "\n"
+    )
 
 
 class RunFolder:
@@ -48,7 +58,10 @@ class RunFolder:
     def refuse_if_held(self) -> None:
         """A glance that changes nothing, so that the refusal comes before the data is read."""
         if (self.path / LOCK).is_file():
-            with suppress(PermissionError), self._locked():  # A finished run may have been made read-only.
+            with (
+                suppress(PermissionError),
+                self._locked(),
+            ):  # A finished run may have been made read-only.
                 pass
 
     @contextmanager
@@ -88,15 +101,31 @@ class RunFolder:
         recover(self.model)
         if not (found := ownership.taken(self.path)):
             return
-        named = settings.model, settings.tokenizer, settings.chat_template, *settings.data, *settings.eval_data
+        named = (
+            settings.model,
+            settings.tokenizer,
+            settings.chat_template,
+            *settings.data,
+            *settings.eval_data,
+        )
         for source in (Path(name).expanduser() for name in named if name):
-            if source.exists() and any(source.resolve().is_relative_to(path.resolve()) for path in found):
-                raise ValueError(f"{source} lies in {self.path} and would be replaced; use another --out")
+            if source.exists() and any(
+                source.resolve().is_relative_to(path.resolve()) for path in found
+            ):
+                raise ValueError(
+                    f"{source} lies in {self.path} and would be replaced; use another --out"
+                )
         if not ownership.is_run(self.path):
-            cause = f"{self.path} has no {SAVED} of a run's, so its {found[0].name} is someone else's"
-            raise ValueError(f"{cause} and is neither resumed nor replaced; move it, or use another --out")
+            cause = (
+                f"{self.path} has no {SAVED} of a run's, so its {found[0].name} is someone else's"
+            )
+            raise ValueError(
+                f"{cause} and is neither resumed nor replaced; move it, or use another --out"
+            )
         if not (settings.resume or settings.overwrite):
-            raise ValueError(f"{self.path} already holds a run; add --resume or --overwrite, or use another --out")
+            raise ValueError(
+                f"{self.path} already holds a run; add --resume or --overwrite, or use another --out"
+            )
         if strangers := ownership.in_the_way(self.path, overwriting=settings.overwrite):
             raise ValueError(
                 f"the run did not write {strangers[0]}, which would be lost; move it, or use another --out"
@@ -112,14 +141,18 @@ class RunFolder:
         last = (self.history() or [{}])[-1]
         done = last.get("step") == step and ("eval_loss" in last or not evaluated)
         return (
-            done and self.picture.exists() and any((self.model / name).exists() for name in ("config.json", ADAPTER[0]))
+            done
+            and self.picture.exists()
+            and any((self.model / name).exists() for name in ("config.json", ADAPTER[0]))
         )
 
     def begin(self, settings: Settings, step: int) -> None:
         """Forgets whatever came after `step`, so that metrics.jsonl has each step once."""
         if settings.overwrite and ownership.is_run(self.path):
             self.check(settings)  # The first step may have taken minutes.
-            ownership.replace_run(self.path, {SAVED: settings.to_toml().encode(), self.metrics.name: b""})
+            ownership.replace_run(
+                self.path, {SAVED: settings.to_toml().encode(), self.metrics.name: b""}
+            )
             return
         self.picture.unlink(missing_ok=True)
         if step == 0:  # `rm -r FOLDER/*` leaves an earlier run's note.
@@ -145,7 +178,9 @@ class RunFolder:
             self._note_saves()
 
     def amend(self, step: int, more: dict[str, Any]) -> None:
-        self._replace_history(line | more if line["step"] == step else line for line in self.history())
+        self._replace_history(
+            line | more if line["step"] == step else line for line in self.history()
+        )
 
     def plot_loss(self, title: str) -> None:
         from matplotlib.figure import Figure
@@ -154,8 +189,15 @@ class RunFolder:
         figure, history = Figure(figsize=(7, 4), dpi=120, layout="constrained"), self.history()
         axes = figure.subplots()
         for key, label, style in ("loss", "training", "-"), ("eval_loss", "held out", "o-"):
-            if points := [(line["step"], line[key]) for line in history if line.get(key) is not None]:
-                axes.plot(*zip(*points, strict=True), style if len(points) > 1 else "o", label=label, markersize=4)
+            if points := [
+                (line["step"], line[key]) for line in history if line.get(key) is not None
+            ]:
+                axes.plot(
+                    *zip(*points, strict=True),
+                    style if len(points) > 1 else "o",
+                    label=label,
+                    markersize=4,
+                )
                 axes.legend(frameon=False)
         axes.set_title(title, parse_math=False)
         axes.set(xlabel="step", ylabel="loss")

@@ -19,38 +19,83 @@ LARGE = 10**9  # No count or weight of a real job is greater.
 
 
 def _as_tuple(value: Any) -> Any:
-    return tuple(value) if isinstance(value, list | tuple) else (value,) if isinstance(value, str) else value
+    return (
+        tuple(value)
+        if isinstance(value, list | tuple)
+        else (value,)
+        if isinstance(value, str)
+        else value
+    )
 
 
 Paths = Annotated[tuple[str, ...], BeforeValidator(_as_tuple)]
 Numbers = Annotated[tuple[float, ...], BeforeValidator(_as_tuple)]
-Date = Annotated[str | None, BeforeValidator(lambda value: str(value) if type(value) is datetime.date else value)]
+Date = Annotated[
+    str | None, BeforeValidator(lambda value: str(value) if type(value) is datetime.date else value)
+]
 
 
-def _option(default: Any, text: str, least: float | None = None, most: float = LARGE, saved: bool = True) -> Any:
+def _option(
+    default: Any, text: str, least: float | None = None, most: float = LARGE, saved: bool = True
+) -> Any:
     """What is not `saved` belongs to one launch, and a resumed run does not inherit it."""
-    return Field(default, description=text, ge=least, le=None if least is None else most, exclude=not saved, repr=saved)
+    return Field(
+        default,
+        description=text,
+        ge=least,
+        le=None if least is None else most,
+        exclude=not saved,
+        repr=saved,
+    )
 
 
-@dataclass(frozen=True, config=ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True))
+@dataclass(
+    frozen=True,
+    config=ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True),
+)
 class Settings:
     model: str = _option("tiny", "A hub name, a folder, or a preset to train from scratch.")
     revision: str | None = _option(None, "The model's branch, tag or commit on the hub.")
-    token: str | None = _option(None, "For gated and private models. By default HF_TOKEN, or your login.", saved=False)
-    tokenizer: str | None = _option(None, "Take the tokenizer from this model or folder. Presets read bytes otherwise.")
-    chat_template: str | None = _option(None, "Take the chat template from this Jinja file or model; or chatml.")
-    template_date: Date = _option(None, "The date that a chat template prints, as 2026-01-31. By default today's.")
-    data: Paths = _option((), "Files, folders or data sets on the hub. By default, Python's own source.")
-    data_weights: Numbers = _option((), "Each of --data's share of the sequences. By default they are put together.")
+    token: str | None = _option(
+        None, "For gated and private models. By default HF_TOKEN, or your login.", saved=False
+    )
+    tokenizer: str | None = _option(
+        None, "Take the tokenizer from this model or folder. Presets read bytes otherwise."
+    )
+    chat_template: str | None = _option(
+        None, "Take the chat template from this Jinja file or model; or chatml."
+    )
+    template_date: Date = _option(
+        None, "The date that a chat template prints, as 2026-01-31. By default today's."
+    )
+    data: Paths = _option(
+        (), "Files, folders or data sets on the hub. By default, Python's own source."
+    )
+    data_weights: Numbers = _option(
+        (), "Each of --data's share of the sequences. By default they are put together."
+    )
     text_column: str | None = _option(None, "Learn this column of every record, as plain text.")
-    eval_data: Paths = _option((), "Held-out files, folders or data sets. They are never trained on.")
-    eval_every: int | None = _option(None, "Steps between evaluations. There is always one at the end.", 1)
-    lora: int | None = _option(None, "Freeze the model, and train a LoRA adapter of this rank on its layers.", 1)
+    eval_data: Paths = _option(
+        (), "Held-out files, folders or data sets. They are never trained on."
+    )
+    eval_every: int | None = _option(
+        None, "Steps between evaluations. There is always one at the end.", 1
+    )
+    lora: int | None = _option(
+        None, "Freeze the model, and train a LoRA adapter of this rank on its layers.", 1
+    )
     tp: int | None = _option(
-        None, "Tensor-parallel ranks. By default 1, or all that the launcher's job leaves.", 1, 2**16
+        None,
+        "Tensor-parallel ranks. By default 1, or all that the launcher's job leaves.",
+        1,
+        2**16,
     )
     dp: int | None = _option(
-        None, "Data-parallel replicas. By default 1, or all that the launcher's job leaves.", 1, 2**16, saved=False
+        None,
+        "Data-parallel replicas. By default 1, or all that the launcher's job leaves.",
+        1,
+        2**16,
+        saved=False,
     )
     steps: int | None = _option(
         None, "Optimizer steps in the whole run. By default one epoch, or with no --data 100.", 1
@@ -61,39 +106,69 @@ class Settings:
         None, "Sequences in one forward pass of a replica. By default, all of its own.", 1
     )
     seq: int | None = _option(
-        None, "Tokens in a sequence; longer examples are cut. By default 1024 (CPU: 128), or what they need.", 2
+        None,
+        "Tokens in a sequence; longer examples are cut. By default 1024 (CPU: 128), or what they need.",
+        2,
     )
     lr: float | None = _option(
-        None, "Peak learning rate. By default 5e-5, or 2e-4 with --lora; for presets 3e-4, and for tiny 3e-3.", 0
+        None,
+        "Peak learning rate. By default 5e-5, or 2e-4 with --lora; for presets 3e-4, and for tiny 3e-3.",
+        0,
     )
     warmup: int | None = _option(None, "Steps of linear warm-up. By default a tenth of them.", 0)
-    schedule: Literal["cosine", "linear", "constant", "wsd"] = _option("cosine", "How the rate falls after that.")
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = _option(
+        "cosine", "How the rate falls after that."
+    )
     weight_decay: float = _option(0.1, "AdamW's, on matrices only.", 0)
     clip: float = _option(1.0, "Largest gradient norm; 0 does not clip.", 0)
     router_aux_loss_coef: float | None = _option(
-        None, "Weight of the experts' balancing loss. By default the config's if it has output_router_logits, or 0.", 0
+        None,
+        "Weight of the experts' balancing loss. By default the config's if it has output_router_logits, or 0.",
+        0,
     )
     seed: int = _option(0, "Sets fresh weights, the order of the data, and dropout.", 0, 2**63 - 1)
     dtype: Literal["float32", "bfloat16", "float16"] | None = _option(
         None, "Of weights and activations. By default bfloat16 on a GPU. Masters are fp32."
     )
-    precision: Literal["auto", "bf16", "fp8"] = _option("auto", "Of the layers' matmuls; auto follows --dtype.")
+    precision: Literal["auto", "bf16", "fp8"] = _option(
+        "auto", "Of the layers' matmuls; auto follows --dtype."
+    )
     recompute: Literal["off", "regather", "sublayers"] = _option("off", "Trades time for memory.")
-    chunks: int | None = _option(None, "Pins the plan to this many chunks. By default it is tuned.", 1, 256)
+    chunks: int | None = _option(
+        None, "Pins the plan to this many chunks. By default it is tuned.", 1, 256
+    )
     graph: bool = _option(True, "On a GPU, capture the step in a CUDA graph.")
-    overlap_check: bool = _option(True, "After the second step, measure how much communication is hidden.")
+    overlap_check: bool = _option(
+        True, "After the second step, measure how much communication is hidden."
+    )
     out: str = _option("run", "The run's folder.", saved=False)
-    save_every: int | None = _option(None, "Steps between checkpoints. There is always one at the end.", 1)
+    save_every: int | None = _option(
+        None, "Steps between checkpoints. There is always one at the end.", 1
+    )
     keep: int = _option(3, "How many checkpoints to keep.", 1)
     tensorboard: bool = _option(False, "Also log to OUT/tensorboard.")
     wandb: bool = _option(False, "Also log to Weights & Biases, as its WANDB_* variables say.")
-    mlflow: bool = _option(False, "Also log to MLflow, as its MLFLOW_* variables say; by default to OUT/mlflow.")
-    resume: bool = _option(False, "Go on from OUT's last checkpoint, with its settings as the defaults.", saved=False)
-    overwrite: bool = _option(False, "Replace the run in OUT, once the new one has made a step.", saved=False)
-    device: Literal["cpu", "cuda"] | None = _option(None, "By default cuda where there is a GPU.", saved=False)
-    share_gpu: bool = _option(False, "Let ranks share a card where there are too few. For trying things out.")
-    timeout: float = _option(600.0, "Seconds that a rank waits for a dead or stalled peer.", 1, 10**7)
-    dry_run: bool = _option(False, "Print the split and the memory that a rank needs, and stop.", saved=False)
+    mlflow: bool = _option(
+        False, "Also log to MLflow, as its MLFLOW_* variables say; by default to OUT/mlflow."
+    )
+    resume: bool = _option(
+        False, "Go on from OUT's last checkpoint, with its settings as the defaults.", saved=False
+    )
+    overwrite: bool = _option(
+        False, "Replace the run in OUT, once the new one has made a step.", saved=False
+    )
+    device: Literal["cpu", "cuda"] | None = _option(
+        None, "By default cuda where there is a GPU.", saved=False
+    )
+    share_gpu: bool = _option(
+        False, "Let ranks share a card where there are too few. For trying things out."
+    )
+    timeout: float = _option(
+        600.0, "Seconds that a rank waits for a dead or stalled peer.", 1, 10**7
+    )
+    dry_run: bool = _option(
+        False, "Print the split and the memory that a rank needs, and stop.", saved=False
+    )
 
     @property
     def adapter(self) -> dict[str, Any] | None:
@@ -101,7 +176,9 @@ class Settings:
         return {"r": self.lora, "lora_alpha": 2 * self.lora} if self.lora else None
 
     def to_toml(self) -> str:
-        return tomli_w.dumps({"version": FORMAT_VERSION} | TypeAdapter(Settings).dump_python(self, exclude_none=True))
+        return tomli_w.dumps(
+            {"version": FORMAT_VERSION} | TypeAdapter(Settings).dump_python(self, exclude_none=True)
+        )
 
 
 FIELDS = Settings.__pydantic_fields__  # type: ignore[attr-defined]
@@ -121,23 +198,33 @@ def _validated(given: Mapping[str, Any], file: Path | None = None) -> Settings:
         raise ValueError(f"{file}: {name!r} is not a setting; see `domino-triton train --help`")
     least = next((rule.ge for rule in FIELDS[name].metadata if hasattr(rule, "ge")), None)
     complaints = {
-        **dict.fromkeys(("greater_than_equal", "finite_number"), f"must be a number of at least {least or 0}"),
+        **dict.fromkeys(
+            ("greater_than_equal", "finite_number"), f"must be a number of at least {least or 0}"
+        ),
         "less_than_equal": f"must be a number of at most {int(fault.get('ctx', {}).get('le', 0)):,}",
         "literal_error": f"is not one of {fault.get('ctx', {}).get('expected')}",
-        "tuple_type": "must be a list of numbers" if name == "data_weights" else "must be a path or a list of paths",
+        "tuple_type": "must be a list of numbers"
+        if name == "data_weights"
+        else "must be a path or a list of paths",
     }
     subject = f"{file}: {name} = {given[name]!r}" if file else f"{flag_of(name)} {given[name]}"
-    complaint = complaints.get(fault["type"], f"must be of type {fault['type'].removesuffix('_type')}")
+    complaint = complaints.get(
+        fault["type"], f"must be of type {fault['type'].removesuffix('_type')}"
+    )
     raise ValueError(f"{subject} {complaint}")
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        given = {name.replace("-", "_"): value for name, value in tomllib.loads(read_text(path)).items()}
+        given = {
+            name.replace("-", "_"): value for name, value in tomllib.loads(read_text(path)).items()
+        }
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is not valid TOML: {error}") from None
     if (version := given.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise ValueError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}; upgrade")
+        raise ValueError(
+            f"{path} has format version {version}, and this release reads {FORMAT_VERSION}; upgrade"
+        )
     _validated(given, path)
     return given
 
@@ -154,7 +241,9 @@ def combine(flags: Mapping[str, Any], file: Path | None) -> Settings:
     """Flags win over the file, and the file over the settings of the run that is resumed."""
     given = _over(read_toml(file) if file else {}, flags)
     saved = Path(given.get("out", FIELDS["out"].default)).expanduser() / SAVED
-    settings = _validated(_over(read_toml(saved) if given.get("resume") and saved.is_file() else {}, given))
+    settings = _validated(
+        _over(read_toml(saved) if given.get("resume") and saved.is_file() else {}, given)
+    )
     if settings.resume and settings.overwrite:
         raise ValueError("--resume keeps the run and --overwrite replaces it; give one of them")
     if settings.steps and settings.epochs is not None:

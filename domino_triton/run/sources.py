@@ -22,7 +22,9 @@ from .settings import Settings
 class Sources:
     settings: Settings
     today: datetime.date | None = None
-    teaches_stops: bool = True  # An adapter of an earlier release trains no token, and keeps its rows.
+    teaches_stops: bool = (
+        True  # An adapter of an earlier release trains no token, and keeps its rows.
+    )
 
     def _fetch(self, name: str, files: list[str], config: bool = True) -> Path:
         revision = self.settings.revision if name == self.settings.model else None
@@ -33,14 +35,19 @@ class Sources:
         if not is_preset(model := self.settings.model):
             return load_config(self._fetch(model, []))
         if self.settings.revision:
-            raise ValueError(f"--revision {self.settings.revision} needs a model on the hub, and {model} is a preset")
+            raise ValueError(
+                f"--revision {self.settings.revision} needs a model on the hub, and {model} is a preset"
+            )
         return load_config(model)
 
     def weights(self) -> Path | None:
         if is_preset(self.settings.model):
             return None
         return plain_weights(
-            self.settings.model, self.config, revision=self.settings.revision, token=self.settings.token
+            self.settings.model,
+            self.config,
+            revision=self.settings.revision,
+            token=self.settings.token,
         )
 
     def _templates(self, name: str) -> tokenizer.Templates:
@@ -67,7 +74,11 @@ class Sources:
             files = read_companions(folder, (*COMPANIONS, "config.json"))
         else:
             files = tokenizer.byte_tokenizer_files()
-        return tokenizer.with_templates(files, self._templates(name)) if (name := settings.chat_template) else files
+        return (
+            tokenizer.with_templates(files, self._templates(name))
+            if (name := settings.chat_template)
+            else files
+        )
 
     @cached_property
     def template_date(self) -> datetime.date | None:
@@ -75,10 +86,14 @@ class Sources:
         given = self.settings.template_date
         if not tokenizer.prints_the_date(self.tokenizer_files):
             if given and not self.settings.resume:
-                raise ValueError("--template-date needs a chat template that prints the date, and this one does not")
+                raise ValueError(
+                    "--template-date needs a chat template that prints the date, and this one does not"
+                )
             return None
         try:
-            return datetime.date.fromisoformat(given) if given else self.today or datetime.date.today()
+            return (
+                datetime.date.fromisoformat(given) if given else self.today or datetime.date.today()
+            )
         except ValueError:
             raise ValueError(f"--template-date {given} is not a date such as 2026-01-31") from None
 
@@ -94,14 +109,20 @@ class Sources:
     def _eval_files(self) -> list[DataFile]:
         if not self.eval_names:
             return []
-        return Finder(held_out=True, skip=is_no_data, token=self.settings.token).find(self.eval_names)
+        return Finder(held_out=True, skip=is_no_data, token=self.settings.token).find(
+            self.eval_names
+        )
 
     def _corpus(self, files: list[DataFile]) -> Corpus:
         date = self.template_date
-        tokenizer_files = tokenizer.on_date(self.tokenizer_files, date) if date else self.tokenizer_files
+        tokenizer_files = (
+            tokenizer.on_date(self.tokenizer_files, date) if date else self.tokenizer_files
+        )
         # peft and transformers stop an adapter's generation at its base's tokens, whatever lies in its own folder.
         fixed_stops = self.own_stops if self.settings.lora and self.teaches_stops else ()
-        how = Tokenizing(tokenizer_files, self.config.vocab_size, self.settings.text_column, fixed_stops)
+        how = Tokenizing(
+            tokenizer_files, self.config.vocab_size, self.settings.text_column, fixed_stops
+        )
         return prepare_corpus(files, how)
 
     @cached_property
@@ -109,10 +130,20 @@ class Sources:
         """What is trained on. No file of --eval-data is."""
         weights, column = self.settings.data_weights, self.settings.text_column
         finder = Finder(skip=is_no_data, token=self.settings.token, excluded=self._eval_files)
-        sets = [finder.find([name]) for name in self.data_names] if weights else [finder.find(self.data_names)]
+        sets = (
+            [finder.find([name]) for name in self.data_names]
+            if weights
+            else [finder.find(self.data_names)]
+        )
         if column and all(file.kind in ("text", "indexed") for files in sets for file in files):
-            raise ValueError(f"--text-column {column} needs a file of records, and {sets[0][0].path} has no columns")
-        return Corpus.mixed(list(map(self._corpus, sets)), weights) if weights else self._corpus(sets[0])
+            raise ValueError(
+                f"--text-column {column} needs a file of records, and {sets[0][0].path} has no columns"
+            )
+        return (
+            Corpus.mixed(list(map(self._corpus, sets)), weights)
+            if weights
+            else self._corpus(sets[0])
+        )
 
     @cached_property
     def eval_data(self) -> Corpus | None:
@@ -123,17 +154,24 @@ class Sources:
         """The tokens at which the model stops as it comes."""
         files = {} if self.settings.tokenizer else self.tokenizer_files
         ends = tokenizer.ends_in(tokenizer.settings_in(files, tokenizer.GENERATION))
-        ends = ends or tokenizer.ends_in({"eos_token_id": getattr(self.config, "eos_token_id", None)})
+        ends = ends or tokenizer.ends_in(
+            {"eos_token_id": getattr(self.config, "eos_token_id", None)}
+        )
         return tuple(end for end in ends if 0 <= end < self.config.vocab_size)
 
     def has_new_stop(self) -> bool:
         """Whether the data's replies end in a token at which the model does not stop yet, as with a base model."""
-        return bool(set(self.data.stops).intersection(self.data.control_tokens).difference(self.own_stops))
+        return bool(
+            set(self.data.stops).intersection(self.data.control_tokens).difference(self.own_stops)
+        )
 
     def companions(self, stops: list[int]) -> dict[str, bytes]:
         """The tokenizer's files for an export that stops at `stops`. The config is made to agree."""
         files, config, foreign = self.tokenizer_files, self.config, bool(self.settings.tokenizer)
-        defaults = {name: getattr(config, name, None) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+        defaults = {
+            name: getattr(config, name, None)
+            for name in ("bos_token_id", "eos_token_id", "pad_token_id")
+        }
         if foreign:  # The model's own token numbers mean nothing in it.
             own = tokenizer.load_tokenizer(files)
             files = tokenizer.standing_alone(files, own)

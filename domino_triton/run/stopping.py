@@ -29,7 +29,9 @@ class Stopping:
     def time_is_short(self) -> bool:
         """The first step also compiles and tunes, so the shortest counts. A save may wait for the one before it."""
         step = min(b - a for a, b in pairwise(self.steps)) if len(self.steps) > 2 else 0
-        return self.end is not None and time.time() + SPARE + 2 * (step + self.save_seconds) > self.end
+        return (
+            self.end is not None and time.time() + SPARE + 2 * (step + self.save_seconds) > self.end
+        )
 
     def vote(self) -> int:
         """The signal to stop for, or 0."""
@@ -37,7 +39,9 @@ class Stopping:
 
     def cut_short(self) -> str | None:
         """Why a save after SIGTERM may not end."""
-        if not under_torchrun() or self.save_seconds < (seconds := float(os.environ.get(PATIENCE, 30))):
+        if not under_torchrun() or self.save_seconds < (
+            seconds := float(os.environ.get(PATIENCE, 30))
+        ):
             return None
         return (
             f"torchrun kills its workers {seconds:g} s after SIGTERM, and a save may take {self.save_seconds:.0f} s; "

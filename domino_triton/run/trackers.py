@@ -56,7 +56,9 @@ def _wandb(folder: Path, settings: Settings, done: int) -> Iterator[Log]:
     )
     with run:
         (folder / RUN_ID).write_text(run.id)
-        run.define_metric("*", step_metric="step")  # W&B's own count cannot go back, and a resumed run may.
+        run.define_metric(
+            "*", step_metric="step"
+        )  # W&B's own count cannot go back, and a resumed run may.
         yield lambda step, numbers: run.log({"step": step, **numbers})
 
 
@@ -102,8 +104,12 @@ def _naming(name: str) -> Iterator[None]:
 
 def _check_wandb_login(wandb: Any) -> None:
     try:
-        if wandb.setup().settings.mode not in ("offline", "disabled") and not wandb.login(prompt=False):
-            raise ValueError("you are not logged in; run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline")
+        if wandb.setup().settings.mode not in ("offline", "disabled") and not wandb.login(
+            prompt=False
+        ):
+            raise ValueError(
+                "you are not logged in; run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline"
+            )
     finally:
         wandb.teardown()  # The first rank starts a service of its own.
 
@@ -115,12 +121,16 @@ def check_trackers(settings: Settings, connect: bool) -> None:
         try:
             clients[name] = importlib.import_module(name)
         except ImportError:
-            raise ValueError(f"--{name} needs {name}; install this package's [{name}] extra") from None
+            raise ValueError(
+                f"--{name} needs {name}; install this package's [{name}] extra"
+            ) from None
     if connect and "wandb" in clients:
         with _naming("wandb"):
             _check_wandb_login(clients["wandb"])
     if connect and "mlflow" in clients and "MLFLOW_TRACKING_URI" in os.environ:
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")  # Its own seven take minutes to fail.
+        os.environ.setdefault(
+            "MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3"
+        )  # Its own seven take minutes to fail.
         with _naming("mlflow"):
             clients["mlflow"].search_experiments(max_results=1)
 

@@ -26,17 +26,28 @@ STOP_LOGITS = 40  # how far a new stop token's logit can rise in a run
 class Trainer:
     def __init__(self, job: Job, ranks: Ranks) -> None:
         self.job, self.ranks, settings = job, ranks, job.settings
-        options: dict[str, Any] = {"dtype": getattr(torch, job.layout.dtype), "recompute": settings.recompute}
-        options["precision"], options["graphs"] = job.layout.precision, False  # The loop captures whole steps.
+        options: dict[str, Any] = {
+            "dtype": getattr(torch, job.layout.dtype),
+            "recompute": settings.recompute,
+        }
+        options["precision"], options["graphs"] = (
+            job.layout.precision,
+            False,
+        )  # The loop captures whole steps.
         options["overlap"] = settings.chunks and Overlap(settings.chunks, sharded=ranks.tp.size > 1)
         self.model: CausalLM = (
             from_pretrained(job.weights, ranks, **options)
             if job.weights
             else from_config(job.config, ranks, seed=settings.seed, **options)
         )
-        self.model.companions, self.model.config = job.companions, job.config  # These say where generation stops.
+        self.model.companions, self.model.config = (
+            job.companions,
+            job.config,
+        )  # These say where generation stops.
         if settings.adapter:
-            self.model.config.name_or_path = "" if is_preset(settings.model) else settings.model  # the adapter's base
+            self.model.config.name_or_path = (
+                "" if is_preset(settings.model) else settings.model
+            )  # the adapter's base
             self.model.revision = settings.revision
             torch.manual_seed(settings.seed)
             self.model.add_adapter(everywhere(self.model, settings.adapter, job.trained_tokens))
@@ -49,7 +60,9 @@ class Trainer:
         if token_rows:
             groups.append({"params": list(token_rows)})
         self.token_rate = self._token_rate()
-        self.optimizer = ShardedOptimizer(self.model, params=groups, clip=settings.clip or None, betas=(0.9, 0.95))
+        self.optimizer = ShardedOptimizer(
+            self.model, params=groups, clip=settings.clip or None, betas=(0.9, 0.95)
+        )
         self.samples = pack(job.data, job.layout.seq, settings.seed)
         self.held_out = pack(job.eval_data, job.layout.seq, None) if job.eval_data else None
         self.steps_done = self.samples_seen = 0
@@ -67,7 +80,9 @@ class Trainer:
         if not (settings.lr and self.job.new_stop):
             return settings.lr or 0.0
         counted = range(1, min(steps, 10**4) + 1)  # A longer run has time enough.
-        total = sum(rate_factor(settings.schedule, step, settings.warmup or 0, steps) for step in counted)
+        total = sum(
+            rate_factor(settings.schedule, step, settings.warmup or 0, steps) for step in counted
+        )
         return max(settings.lr, STOP_LOGITS / (self.job.config.hidden_size * total))
 
     def place(self) -> dict[str, int]:
@@ -87,17 +102,29 @@ class Trainer:
         layout = self.job.layout
         share = -(-len(numbers) // layout.dp)
         first = self.ranks.dp.rank * share
-        rows = samples.batch(numbers[first : first + share], layout.micro_batches * layout.micro_batch)
-        batches = torch.from_numpy(rows).unflatten(1, (layout.micro_batches, -1)).transpose(0, 1).contiguous()
+        rows = samples.batch(
+            numbers[first : first + share], layout.micro_batches * layout.micro_batch
+        )
+        batches = (
+            torch.from_numpy(rows)
+            .unflatten(1, (layout.micro_batches, -1))
+            .transpose(0, 1)
+            .contiguous()
+        )
         return self._on_device(batches), first
 
     def _on_device(self, tensor: Tensor) -> Tensor:
         device = self.ranks.device
-        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+        return (
+            tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+        )
 
     def _coming(self) -> range:
         """The samples of the coming step. Under --epochs the last step takes what is left."""
-        return range(self.samples_seen, int(min(self.samples_seen + self.job.settings.batch, self.job.last_sample)))
+        return range(
+            self.samples_seen,
+            int(min(self.samples_seen + self.job.settings.batch, self.job.last_sample)),
+        )
 
     def next_tokens(self) -> int:
         """How many tokens the coming step has over all replicas, without padding."""
@@ -114,7 +141,9 @@ class Trainer:
         """Counts the coming step, and returns its learning rate."""
         settings = self.job.settings
         self.steps_done, self.samples_seen = self.steps_done + 1, self._coming().stop
-        factor = rate_factor(settings.schedule, self.steps_done, settings.warmup or 0, self.job.steps)
+        factor = rate_factor(
+            settings.schedule, self.steps_done, settings.warmup or 0, self.job.steps
+        )
         rate = (settings.lr or 0.0) * factor
         matrices, vectors, *token_rows = self.optimizer.param_groups
         matrices.update(lr=rate, weight_decay=settings.weight_decay)
@@ -136,12 +165,20 @@ class Trainer:
 
     def gradients(self, batches: Tensor, key: Tensor) -> Tensor:
         """Forward and backward over the micro-batches. Returns the step's mean loss, and the journal's `BALANCE`."""
-        count, (masks, shares) = self.ranks.dp.all_reduce((batches[:, 2] != -100).sum()), self._real(batches[:, 1])
-        options: dict[str, Any] = {"keep_logits": self.job.settings.recompute != "sublayers", "dropout_key": key[0]}
+        count, (masks, shares) = (
+            self.ranks.dp.all_reduce((batches[:, 2] != -100).sum()),
+            self._real(batches[:, 1]),
+        )
+        options: dict[str, Any] = {
+            "keep_logits": self.job.settings.recompute != "sublayers",
+            "dropout_key": key[0],
+        }
         losses, balances, counts = [], [], []
         for number, (ids, positions, labels) in enumerate(batches):
             options["first_row"] = key[1] + number * ids.numel()
-            out = self.model(ids, masks[number], positions, labels, count, output_router_logits=False, **options)
+            out = self.model(
+                ids, masks[number], positions, labels, count, output_router_logits=False, **options
+            )
             loss = out.loss
             if shares is not None:
                 balance = out.aux_loss * shares[number]
@@ -159,7 +196,9 @@ class Trainer:
     def step(self, batches: Tensor, key: Tensor) -> Tensor:
         results = self.gradients(batches, key)
         self.optimizer.step()
-        return torch.cat([torch.stack([self.optimizer.grad_norm, self.optimizer.skipped.float()]), results])
+        return torch.cat(
+            [torch.stack([self.optimizer.grad_norm, self.optimizer.skipped.float()]), results]
+        )
 
     @torch.no_grad()
     def evaluate(self, interrupted: Callable[[], int]) -> float | None:
@@ -175,9 +214,13 @@ class Trainer:
             for first in range(0, samples.per_epoch, size):
                 if interrupted():
                     return None
-                batches, _ = self._own_rows(samples, range(first, min(first + size, samples.per_epoch)))
+                batches, _ = self._own_rows(
+                    samples, range(first, min(first + size, samples.per_epoch))
+                )
                 for ids, positions, labels in batches:
-                    total += self.model(ids, None, positions, labels, 1, output_router_logits=False).loss
+                    total += self.model(
+                        ids, None, positions, labels, 1, output_router_logits=False
+                    ).loss
                     count += (labels != -100).sum()
         finally:
             self.model.train()

@@ -56,7 +56,9 @@ def _unlike_batches(_: int) -> str:
     )
 
 
-MESSAGES: Messages = MappingProxyType({Kind.OUT_OF_STEP: _out_of_step, Kind.UNLIKE_BATCHES: _unlike_batches})
+MESSAGES: Messages = MappingProxyType(
+    {Kind.OUT_OF_STEP: _out_of_step, Kind.UNLIKE_BATCHES: _unlike_batches}
+)
 
 
 def digest(integers: Tensor) -> Tensor:
@@ -74,7 +76,9 @@ def unlike_numbers(tp: Collectives, own: Tensor, count: Tensor) -> tuple[Tensor,
     return (least[0] != most[0]) * Kind.UNLIKE_BATCHES.code, most[1]
 
 
-def unlike_rows(tp: Collectives, x: Tensor, number: Tensor | int, count: Tensor) -> tuple[Tensor, Tensor]:
+def unlike_rows(
+    tp: Collectives, x: Tensor, number: Tensor | int, count: Tensor
+) -> tuple[Tensor, Tensor]:
     """The same for `number` and, within rounding, for a sample of x."""
     own, flat = x.new_zeros(2 + SAMPLES, dtype=torch.float64), x.detach().flatten()
     sample = flat[:: len(flat) // SAMPLES | 1][:SAMPLES]  # An odd stride visits many columns.
@@ -92,9 +96,13 @@ class RollCall(NamedTuple):
     graphs: Tensor  # whether any of them replays its calls
 
 
-def roll_call(dp: Collectives, activity: Activity, fault: Tensor, count: Tensor, graphs: bool = False) -> RollCall:
+def roll_call(
+    dp: Collectives, activity: Activity, fault: Tensor, count: Tensor, graphs: bool = False
+) -> RollCall:
     try:
-        everyone = dp.stack(torch.stack([fault.new_full((), activity), fault, count, fault.new_full((), graphs)]))
+        everyone = dp.stack(
+            torch.stack([fault.new_full((), activity), fault, count, fault.new_full((), graphs)])
+        )
     except RuntimeError as error:
         if not lost_a_peer(error):
             raise
@@ -118,9 +126,15 @@ def share_write_failure(
     tp: Collectives, dp: Collectives, device: torch.device, folder: object, failure: OSError | None
 ) -> None:
     """Waits for the first rank, which alone wrote the folder, and raises on every rank if it could not."""
-    cause = b"" if failure is None else (str(failure) or type(failure).__name__).encode(errors="replace")
+    cause = (
+        b""
+        if failure is None
+        else (str(failure) or type(failure).__name__).encode(errors="replace")
+    )
     length = int(dp.broadcast(tp.broadcast(torch.tensor(len(cause), device=device))))
     if length:
         text = torch.tensor(list(cause.ljust(length)[:length]), dtype=torch.uint8, device=device)
         cause = bytes(dp.broadcast(tp.broadcast(text)).tolist())
-        raise failure or OSError(f"the first rank could not write {folder}: {cause.decode(errors='replace')}")
+        raise failure or OSError(
+            f"the first rank could not write {folder}: {cause.decode(errors='replace')}"
+        )

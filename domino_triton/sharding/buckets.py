@@ -23,7 +23,9 @@ def _strides(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
 
 
-def fill_buckets(parameters: Iterable[Tensor], kind: Callable[[Tensor], Hashable], capacity: int) -> list[list[Tensor]]:
+def fill_buckets(
+    parameters: Iterable[Tensor], kind: Callable[[Tensor], Hashable], capacity: int
+) -> list[list[Tensor]]:
     """Groups parameters of one kind, up to `capacity` bytes of fp32, in the order in which the groups fill up."""
     groups: list[list[Tensor]] = []
     filling: dict[Hashable, tuple[list[Tensor], int]] = {}
@@ -44,10 +46,15 @@ class Bucket:
     fresh = True  # `open` gives zeros, so the first share of a gradient can overwrite them.
     overlapped = True  # The compute lanes go on while it is reduced.
 
-    def __init__(self, parameters: Sequence[Tensor], peers: Collectives, fold: bool = False) -> None:
+    def __init__(
+        self, parameters: Sequence[Tensor], peers: Collectives, fold: bool = False
+    ) -> None:
         self.parameters, self.peers, self.fold = list(parameters), peers, fold
         *offsets, end = accumulate((_round_up(p.numel(), ALIGNMENT) for p in parameters), initial=0)
-        self.layouts = {p: (p.shape, _strides(p.shape), offset) for p, offset in zip(parameters, offsets, strict=True)}
+        self.layouts = {
+            p: (p.shape, _strides(p.shape), offset)
+            for p, offset in zip(parameters, offsets, strict=True)
+        }
         self.size = _round_up(end, ALIGNMENT * peers.size)
 
     def view(self, flat: Tensor, parameter: Tensor) -> Tensor:
@@ -72,7 +79,10 @@ class Bucket:
     def receive(self, flat: Tensor, reduced: Tensor, sync: bool) -> dict[Tensor, Tensor]:
         """The gradients to hand to autograd, in memory of their own."""
         flat.div_(self.peers.size)
-        return {parameter: self.view(flat, parameter).to(parameter.dtype, copy=True) for parameter in self.parameters}
+        return {
+            parameter: self.view(flat, parameter).to(parameter.dtype, copy=True)
+            for parameter in self.parameters
+        }
 
 
 B = TypeVar("B", bound=Bucket)

@@ -45,7 +45,11 @@ class Faults:
         self.messages, self.on_gpu, self.used = messages, device.type == "cuda", False
         self.fault = torch.zeros((), dtype=torch.int64, device=device)
         self.none = torch.zeros_like(self.fault)
-        self.seen = torch.zeros_like(self.fault, device="cpu", pin_memory=True) if self.on_gpu else self.fault
+        self.seen = (
+            torch.zeros_like(self.fault, device="cpu", pin_memory=True)
+            if self.on_gpu
+            else self.fault
+        )
         self.copied: torch.cuda.Event | None = None
 
     def record(self, fault: Tensor, wait: bool) -> None:

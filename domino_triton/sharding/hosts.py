@@ -13,13 +13,30 @@ from triton import knobs
 from .meeting import Meeting
 
 INTERFACE = "GLOO_SOCKET_IFNAME"
-NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "wekafs", "panfs", "fuse")
+NETWORK_FILE_SYSTEMS = (
+    "nfs",
+    "lustre",
+    "gpfs",
+    "beegfs",
+    "ceph",
+    "cifs",
+    "smb",
+    "wekafs",
+    "panfs",
+    "fuse",
+)
 
 
 def _interfaces() -> dict[str, str]:
     """Their names, by address."""
-    found = ((name, each) for name, addresses in psutil.net_if_addrs().items() for each in addresses)
-    return {each.address.partition("%")[0]: name for name, each in found if each.family != psutil.AF_LINK}
+    found = (
+        (name, each) for name, addresses in psutil.net_if_addrs().items() for each in addresses
+    )
+    return {
+        each.address.partition("%")[0]: name
+        for name, each in found
+        if each.family != psutil.AF_LINK
+    }
 
 
 def _address_towards(host: str) -> str:
@@ -42,13 +59,17 @@ def host_identity() -> int:
 def route_gloo(meeting: Meeting, timeout: float) -> None:
     """gloo listens where this host's name leads, which on many systems is the loopback. NCCL finds its own way."""
     own = _address_towards(os.environ["MASTER_ADDR"])
-    everyone = meeting.exchange("find each other", [own, host_identity(), os.environ.get(INTERFACE)], timeout)
+    everyone = meeting.exchange(
+        "find each other", [own, host_identity(), os.environ.get(INTERFACE)], timeout
+    )
     addresses, hosts, chosen = zip(*everyone, strict=True)
     routable = [address for address in addresses if not _is_loopback(address)]
     if len(set(hosts)) == 1 or not routable:
         return
     if "lo" in chosen:
-        raise ValueError(f"{INTERFACE}=lo on rank {chosen.index('lo')} cannot reach the other hosts; unset it")
+        raise ValueError(
+            f"{INTERFACE}=lo on rank {chosen.index('lo')} cannot reach the other hosts; unset it"
+        )
     own = _address_towards(routable[-1]) if _is_loopback(own) else own
     with suppress(socket.gaierror):
         if socket.getaddrinfo(socket.gethostname(), None)[0][4][0] == own:
@@ -57,7 +78,11 @@ def route_gloo(meeting: Meeting, timeout: float) -> None:
 
 
 def on_the_network(path: Path) -> bool:
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(mount.mountpoint)]
+    mounts = [
+        mount
+        for mount in psutil.disk_partitions(all=True)
+        if path.resolve().is_relative_to(mount.mountpoint)
+    ]
     innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
     return innermost is not None and innermost.fstype.startswith(NETWORK_FILE_SYSTEMS)
 

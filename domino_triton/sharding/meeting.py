@@ -18,9 +18,14 @@ def several_hosts() -> bool:
 class Meeting:
     def __init__(self, timeout: float) -> None:
         try:
-            store, self.rank, self.size = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
+            store, self.rank, self.size = next(
+                dist.rendezvous("env://", timeout=timedelta(seconds=timeout))
+            )
         except dist.DistError as error:
-            place, cause = "{MASTER_ADDR}:{MASTER_PORT}".format_map(os.environ), str(error).splitlines()[0]
+            place, cause = (
+                "{MASTER_ADDR}:{MASTER_PORT}".format_map(os.environ),
+                str(error).splitlines()[0],
+            )
             raise ConnectionError(
                 f"the ranks did not meet at {place} ({cause}); see that every host has started, and reaches "
                 "that address, or set MASTER_ADDR and MASTER_PORT"
@@ -38,7 +43,9 @@ class Meeting:
     def exchange(self, topic: str, value: Any, seconds: float) -> list[Any]:
         """Every rank's value, which JSON must hold. The topic ends the sentence "waited for the other ranks to"."""
         patience = timedelta(seconds=seconds)
-        said, told, heard = ([f"{topic}/{part}/{rank}" for rank in range(self.size)] for part in range(3))
+        said, told, heard = (
+            [f"{topic}/{part}/{rank}" for rank in range(self.size)] for part in range(3)
+        )
         try:
             self.store.set(said[self.rank], json.dumps(value))
             if self.rank == 0:

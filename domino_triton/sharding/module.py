@@ -43,7 +43,9 @@ def _before_saving(module: Sharded, prefix: str, keep_vars: bool) -> None:
     module.settle()
 
 
-def _after_saving(module: Sharded, state: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
+def _after_saving(
+    module: Sharded, state: dict[str, Any], prefix: str, metadata: dict[str, Any]
+) -> None:
     metadata[STAMP] = module.ranks.tp.rank, module.ranks.tp.size
 
 
@@ -53,18 +55,26 @@ def _signature(shards: list[Tensor]) -> float:
     return sum((sample - sample[:1]).abs().cumsum(0).sum().item() for sample in samples)
 
 
-def _before_loading(module: Sharded, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
+def _before_loading(
+    module: Sharded, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+) -> None:
     """Refuses, on every tp rank and before anything changes, shards that are another rank's."""
     parameters, tp = dict(module.named_parameters(remove_duplicate=False)), module.ranks.tp
     if metadata.get("assign_to_params_buffers") and any(map(owner_of, parameters.values())):
-        raise ValueError("assign=True would replace the parameters that a ShardedOptimizer steps; load without it")
-    module.placed = {name: placement for name, p in parameters.items() if (placement := placement_of(p))}
+        raise ValueError(
+            "assign=True would replace the parameters that a ShardedOptimizer steps; load without it"
+        )
+    module.placed = {
+        name: placement for name, p in parameters.items() if (placement := placement_of(p))
+    }
     if tp.size == 1 or emulating():
         return
     given = (state.get(prefix + name) for name, placement in module.placed.items() if placement.cut)
     shards = [shard for shard in given if isinstance(shard, Tensor) and not shard.is_meta]
     foreign = bool(shards) and tuple(metadata.get(STAMP, (tp.rank, tp.size))) != (tp.rank, tp.size)
-    own = torch.tensor([foreign, 0 if STAMP in metadata else _signature(shards)], dtype=torch.float64)
+    own = torch.tensor(
+        [foreign, 0 if STAMP in metadata else _signature(shards)], dtype=torch.float64
+    )
     foreigners, signatures = tp.stack(own.to(module.ranks.device)).T.tolist()
     if any(foreigners) or any(each and signatures.count(each) > 1 for each in signatures):
         raise ValueError(

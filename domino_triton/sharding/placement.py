@@ -51,7 +51,9 @@ class Placement:
     @property
     def cut(self) -> bool:
         """Whether this rank holds less than the whole tensors. Pieces of one fused tensor count together."""
-        return sum(piece.size for piece in self.pieces) < sum({p.name: p.length for p in self.pieces}.values())
+        return sum(piece.size for piece in self.pieces) < sum(
+            {p.name: p.length for p in self.pieces}.values()
+        )
 
     def boxes(self, local: Tensor) -> Iterator[Box]:
         """Views of a tensor shaped like the parameter."""

@@ -19,10 +19,14 @@ class Ranks:
     tp: Collectives
     dp: Collectives
     device: torch.device
-    capped: dict[int, Collectives] = field(default_factory=dict)  # the tp group again, by NCCL's max_ctas
+    capped: dict[int, Collectives] = field(
+        default_factory=dict
+    )  # the tp group again, by NCCL's max_ctas
     shared_gpu: bool = False
     timeout: float = TIMEOUT
-    pp: Collectives = field(default_factory=lambda: Collectives(None))  # the same place in each pipeline stage
+    pp: Collectives = field(
+        default_factory=lambda: Collectives(None)
+    )  # the same place in each pipeline stage
 
     @cached_property
     def lanes(self) -> Lanes:
@@ -66,12 +70,20 @@ def ranks_of(mesh: Mesh) -> Ranks:
         on_gpu = torch.cuda.is_available() and backend_of(mesh, "cuda") not in (None, "gloo")
         return Ranks(Collectives(mesh), Collectives(None), _device("cuda" if on_gpu else "cpu"))
     if not isinstance(mesh, DeviceMesh):
-        raise TypeError(f"mesh is a {type(mesh).__name__}; pass what dt.init() returns, or a tp ProcessGroup")
+        raise TypeError(
+            f"mesh is a {type(mesh).__name__}; pass what dt.init() returns, or a tp ProcessGroup"
+        )
     names = mesh.mesh_dim_names or ()
     if mesh.ndim > 1 and (not names or set(names) - {"pp", "dp", "tp"}):
-        raise ValueError(f"the mesh's dimensions are {names}; they must be named 'dp' and 'tp', and any third 'pp'")
+        raise ValueError(
+            f"the mesh's dimensions are {names}; they must be named 'dp' and 'tp', and any third 'pp'"
+        )
     if not (held := vars(mesh).setdefault("_domino_ranks", _Uncopied())):
-        groups = {name: mesh.get_group(name) for name in names} if {"pp", "dp"} & {*names} else {"tp": mesh.get_group()}
+        groups = (
+            {name: mesh.get_group(name) for name in names}
+            if {"pp", "dp"} & {*names}
+            else {"tp": mesh.get_group()}
+        )
         tp, dp, pp = (Collectives(groups.get(name)) for name in ("tp", "dp", "pp"))
         held.append(Ranks(tp, dp, _device(mesh.device_type), pp=pp))
     return held[0]
@@ -79,8 +91,13 @@ def ranks_of(mesh: Mesh) -> Ranks:
 
 def ranks_in(model: nn.Module) -> Ranks | None:
     """Those of the first of our layers in `model`."""
-    return next((ranks for m in model.modules() if isinstance(ranks := getattr(m, "ranks", None), Ranks)), None)
+    return next(
+        (ranks for m in model.modules() if isinstance(ranks := getattr(m, "ranks", None), Ranks)),
+        None,
+    )
 
 
 def _device(kind: str) -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
+    return (
+        torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
+    )

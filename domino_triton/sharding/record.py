@@ -14,10 +14,16 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False, slots=True)
 class Record:
-    placement: Placement | None = None  # None for a user's own parameter, which every tp rank holds whole
-    owner: "ShardedBucket | None" = None  # holds its master and its gradient, for a ShardedOptimizer
+    placement: Placement | None = (
+        None  # None for a user's own parameter, which every tp rank holds whole
+    )
+    owner: "ShardedBucket | None" = (
+        None  # holds its master and its gradient, for a ShardedOptimizer
+    )
     held: bool = False  # The owner has a gradient of it.
-    unsent: bool = False  # Some of its gradient, made inside no_sync(), has not been averaged over dp.
+    unsent: bool = (
+        False  # Some of its gradient, made inside no_sync(), has not been averaged over dp.
+    )
     stepped: bool = False  # by a torch optimizer, which has therefore made its state
     known: tuple[int, int] | None = None  # its `stamp` when the owner last knew its values
 

@@ -67,7 +67,10 @@ class ShardedBucket(Bucket):
     def _slices(self) -> Iterator[Slice]:
         first = self.peers.rank * len(self.own)
         for parameter, (_, _, offset) in self.layouts.items():
-            low, high = max(offset - first, 0), min(offset + parameter.numel() - first, len(self.own))
+            low, high = (
+                max(offset - first, 0),
+                min(offset + parameter.numel() - first, len(self.own)),
+            )
             if low < high:
                 yield Slice(
                     parameter=parameter,
@@ -94,19 +97,29 @@ class ShardedBucket(Bucket):
 
     def accumulators(self) -> list[Tensor]:
         """All the memory in which gradients add up. It is zero unless the bucket `holds_gradients`."""
-        return [self.gradient] if self.pile is None or self.pile is self.gradient else [self.gradient, self.pile]
+        return (
+            [self.gradient]
+            if self.pile is None or self.pile is self.gradient
+            else [self.gradient, self.pile]
+        )
 
     def holds_gradients(self) -> bool:
         return any(record.held or record.unsent for record in self.records.values())
 
     def incomplete(self) -> bool:
         """Whether `gradient` lacks something that autograd has left in `.grad`, or that no_sync() has kept back."""
-        return not self.planned or any(record.unsent or p.grad is not None for p, record in self.records.items())
+        return not self.planned or any(
+            record.unsent or p.grad is not None for p, record in self.records.items()
+        )
 
     def graph_state(self) -> tuple[bool, ...]:
         """What decides the kernels of a step, beyond the parameters' own flags."""
         unsent = any(record.unsent for record in self.records.values())
-        return self.fresh, unsent, any(record.held and not p.requires_grad for p, record in self.records.items())
+        return (
+            self.fresh,
+            unsent,
+            any(record.held and not p.requires_grad for p, record in self.records.items()),
+        )
 
     @torch.no_grad()
     def collect(self) -> None:
@@ -148,7 +161,9 @@ class ShardedBucket(Bucket):
     def forget(self, parameters: Sequence[Tensor]) -> None:
         """Clears these parameters' gradients, at no cost where there are none."""
         held = [p for p in parameters if self.records[p].held]
-        if len(held) < len(parameters):  # A graph then has no kernel for them, though a replay may find some.
+        if len(held) < len(
+            parameters
+        ):  # A graph then has no kernel for them, though a replay may find some.
             on_replay(partial(self.forget, [p for p in parameters if not self.records[p].held]))
         if len(held) == len(self.parameters):
             self.clear()
@@ -191,7 +206,11 @@ class ShardedBucket(Bucket):
                 for parameter in changed:
                     if self.master is not self.own and (own := self.slices.get(parameter)):
                         weight = parameter.view(-1)[own.start : own.start + len(own.master)]
-                        own.master.copy_(weight if exact else own.master.where(own.master.to(weight) == weight, weight))
+                        own.master.copy_(
+                            weight
+                            if exact
+                            else own.master.where(own.master.to(weight) == weight, weight)
+                        )
                     self.records[parameter].known = stamp(parameter)
 
     def _take_back(self, parameters: Sequence[Tensor]) -> None:
@@ -208,7 +227,9 @@ class ShardedBucket(Bucket):
             self._lay_out()
             self.master = self.own.float()
             for new in self._slices():
-                self.slices[new.parameter].master.data = new.master  # The inner optimizer holds the old object.
+                self.slices[
+                    new.parameter
+                ].master.data = new.master  # The inner optimizer holds the old object.
         for parameter in parameters:
             if (home := self.view(self.weights, parameter)).data_ptr() != parameter.data_ptr():
                 parameter.data = home.copy_(parameter)
@@ -219,7 +240,11 @@ class ShardedBucket(Bucket):
         if self.stale:
             self.gather()
         for parameter, record in self.records.items():
-            gradient = self.whole_gradient(parameter).to(parameter.dtype) if record.held else parameter.grad
+            gradient = (
+                self.whole_gradient(parameter).to(parameter.dtype)
+                if record.held
+                else parameter.grad
+            )
             record.owner, record.held, record.unsent = None, False, False
             if type(parameter) is HeldParameter:
                 parameter.__class__ = nn.Parameter  # type: ignore[assignment]

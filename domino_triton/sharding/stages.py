@@ -17,7 +17,9 @@ def _extend_scale_grads(stage: Any) -> None:
     @functools.wraps(plain)
     def scale_grads(self: Any, grad_scale_factor: int) -> None:
         plain(self, grad_scale_factor)
-        for owner, owned in owners_of(self.submod.parameters()).items() if grad_scale_factor != 1 else ():
+        for owner, owned in (
+            owners_of(self.submod.parameters()).items() if grad_scale_factor != 1 else ()
+        ):
             for gradient in owner.gradients_of(owned):
                 gradient.div_(grad_scale_factor)
 
@@ -50,5 +52,7 @@ def _wrap() -> None:
 
 def fit_into_pipelines(holders: int) -> None:
     """For a model on that many ranks. A job with no other ranks, and no use for pipelining so far, is left alone."""
-    if "torch.distributed.pipelining" in sys.modules or (dist.is_initialized() and dist.get_world_size() > holders):
+    if "torch.distributed.pipelining" in sys.modules or (
+        dist.is_initialized() and dist.get_world_size() > holders
+    ):
         _wrap()

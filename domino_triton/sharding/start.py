@@ -54,7 +54,9 @@ def _start(device: str | None, share_gpu: bool, timeout: timedelta) -> tuple[str
     if shared:  # NCCL refuses two ranks on one card, unless it takes them for two machines.
         host = f"domino-triton-{os.environ['RANK']}"
         os.environ.update(NCCL_HOSTID=host, NCCL_IB_DISABLE="1")
-        os.environ.update({} if several_hosts() else {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"})
+        os.environ.update(
+            {} if several_hosts() else {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+        )
     if kind == "cuda":
         os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
@@ -68,13 +70,22 @@ def _start(device: str | None, share_gpu: bool, timeout: timedelta) -> tuple[str
             dist.init_process_group(backend, timeout=timeout, pg_options=options)
     else:
         dist.init_process_group(
-            backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout, pg_options=options
+            backend,
+            store=dist.HashStore(),
+            rank=0,
+            world_size=1,
+            timeout=timeout,
+            pg_options=options,
         )
-    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() and kind == "cpu" else None)
+    atexit.register(
+        lambda: dist.destroy_process_group() if dist.is_initialized() and kind == "cpu" else None
+    )
     return kind, shared
 
 
-def _own_group(rows: torch.Tensor, nccl: bool, timeout: timedelta, ctas: int | None = None) -> dist.ProcessGroup:
+def _own_group(
+    rows: torch.Tensor, nccl: bool, timeout: timedelta, ctas: int | None = None
+) -> dist.ProcessGroup:
     options = _nccl_options(timeout, ctas) if nccl else None
     own: Any = dist.new_subgroups_by_enumeration(rows.tolist(), timeout, pg_options=options)[0]
     return own
@@ -95,7 +106,11 @@ def _grid(world: int, tp: int | None, pp: int | None) -> torch.Tensor:
         raise ValueError(f"pp={pp} does not divide this job's {world} rank(s)")
     tp = world // stages if tp is None else tp
     if not isinstance(tp, int) or tp < 1 or world // stages % tp:
-        advice = f"start it with `torchrun --nproc-per-node {tp}`" if world == 1 else "use a tp that does"
+        advice = (
+            f"start it with `torchrun --nproc-per-node {tp}`"
+            if world == 1
+            else "use a tp that does"
+        )
         whose = f"a stage's {world // stages}" if stages > 1 else f"this job's {world}"
         raise ValueError(f"tp={tp} does not divide {whose} rank(s); {advice}")
     return torch.arange(world, device="cpu").view(stages, -1, tp)
@@ -122,14 +137,24 @@ def init(
     kind, shared = (_join(device, timeout), False) if live else _start(device, share_gpu, patience)
     if grid.numel() > 1:
         part_triton_cache()
-    nccl, (_, dp, tp), grid = backend_of(None, kind) == "nccl", grid.shape, grid[0] if pp is None else grid
+    nccl, (_, dp, tp), grid = (
+        backend_of(None, kind) == "nccl",
+        grid.shape,
+        grid[0] if pp is None else grid,
+    )
     with connecting():
-        groups = [_own_group(grid.movedim(dim, -1).flatten(0, -2), nccl, patience) for dim in range(grid.ndim)]
+        groups = [
+            _own_group(grid.movedim(dim, -1).flatten(0, -2), nccl, patience)
+            for dim in range(grid.ndim)
+        ]
     mesh = DeviceMesh.from_group(groups, kind, grid, mesh_dim_names=names)
     ranks = ranks_of(mesh)
     ranks.shared_gpu, ranks.timeout = shared, timeout
     if nccl and tp > 1:
-        ranks.capped = {ctas: Collectives(_own_group(grid.view(-1, tp), nccl, patience, ctas)) for ctas in CTA_LIMITS}
+        ranks.capped = {
+            ctas: Collectives(_own_group(grid.view(-1, tp), nccl, patience, ctas))
+            for ctas in CTA_LIMITS
+        }
         if dp > 1 and dist.get_rank() == 0 and (hazard := taking_turns()):
             warnings.warn(str(hazard), stacklevel=2)
     return mesh

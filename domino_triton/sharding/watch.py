@@ -34,7 +34,9 @@ def _refuse_ddp(wrapper: nn.Module, name: str, module: nn.Module | None) -> None
     if isinstance(wrapper, DistributedDataParallel) and module is not None:
         if not (ranks := ranks_in(module)) or ranks.tp.size == 1:
             return
-        theirs, ours = (set(dist.get_process_group_ranks(g)) for g in (wrapper.process_group, ranks.tp.group))
+        theirs, ours = (
+            set(dist.get_process_group_ranks(g)) for g in (wrapper.process_group, ranks.tp.group)
+        )
         if len(theirs & ours) > 1:
             raise ValueError(
                 f"DistributedDataParallel over ranks {sorted(theirs)} would overwrite this model's tp={ranks.tp.size} "
@@ -66,7 +68,9 @@ def _before_step(optimizer: Optimizer, arguments: Any, keywords: Any) -> None:
         problem = "is not element-wise and sees only this rank's shard of a weight, so its result depends on tp"
     if problem:
         warnings.warn(f"{name} {problem}", stacklevel=3)
-    if stepped:  # A fused or replayed step leaves no trace by which a late backward pass could be refused.
+    if (
+        stepped
+    ):  # A fused or replayed step leaves no trace by which a late backward pass could be refused.
         increment_version(stepped)
         on_replay(functools.partial(increment_version, stepped))
 

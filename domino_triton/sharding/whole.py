@@ -31,10 +31,18 @@ def placements(model: nn.Module, buffers: bool = False) -> dict[Tensor, Placemen
 
     def walk(module: nn.Module, prefix: str, frozen: bool) -> None:
         frozen = frozen or getattr(module, "names_its_tensors", False)
-        stored = [(n, b) for n, b in module.named_buffers(recurse=False) if n not in module._non_persistent_buffers_set]
-        for name, tensor in itertools.chain(module.named_parameters(recurse=False), stored if buffers else ()):
+        stored = [
+            (n, b)
+            for n, b in module.named_buffers(recurse=False)
+            if n not in module._non_persistent_buffers_set
+        ]
+        for name, tensor in itertools.chain(
+            module.named_parameters(recurse=False), stored if buffers else ()
+        ):
             length = len(tensor) if tensor.ndim else 1
-            placement = placement_of(tensor) or Placement((Piece(name, length, 0, length, everyone),), replicated=True)
+            placement = placement_of(tensor) or Placement(
+                (Piece(name, length, 0, length, everyone),), replicated=True
+            )
             pieces = tuple(piece._replace(name=prefix + piece.name) for piece in placement.pieces)
             found.setdefault(tensor, replace(placement, pieces=pieces))
         for name, child in module.named_children():
@@ -73,13 +81,21 @@ def whole_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def whole_outline(model: nn.Module) -> list[tuple[str, Tensor]]:
     """What `whole_tensors` will give, without the values. It is not collective."""
-    boxes = {box.name: box for t, placement in placements(model, buffers=True).items() for box in placement.boxes(t)}
+    boxes = {
+        box.name: box
+        for t, placement in placements(model, buffers=True).items()
+        for box in placement.boxes(t)
+    }
     return [(name, box.values.new_empty(box.shape, device="meta")) for name, box in boxes.items()]
 
 
 def _with_aliases(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
     whole = {name: tensor.cpu() for name, tensor in tensors}
-    return whole | {alias: whole[name] for alias, name in getattr(model, "tied_names", {}).items() if name in whole}
+    return whole | {
+        alias: whole[name]
+        for alias, name in getattr(model, "tied_names", {}).items()
+        if name in whole
+    }
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
@@ -99,8 +115,14 @@ def full_gradients(model: nn.Module) -> dict[str, Tensor]:
     """Like `full_state_dict`, for the parameters that have a gradient."""
     if owners_of(model.parameters()) and (ranks := ranks_in(model)):
         require_replicas(ranks.dp, ranks.device, Activity.READING)
-    held = ((placement, gradient_of(parameter)) for parameter, placement in placements(model).items())
-    wholes = (assemble(placement.boxes(gradient), tp_of(model)) for placement, gradient in held if gradient is not None)
+    held = (
+        (placement, gradient_of(parameter)) for parameter, placement in placements(model).items()
+    )
+    wholes = (
+        assemble(placement.boxes(gradient), tp_of(model))
+        for placement, gradient in held
+        if gradient is not None
+    )
     return _with_aliases(model, itertools.chain.from_iterable(wholes))
 
 
@@ -117,12 +139,19 @@ def load_slices(
     boxes = [box for tensor, placement in chosen.items() for box in placement.boxes(tensor)]
     wanted = {box.name: box.shape for box in boxes}
     extra = shapes.keys() - wanted.keys() - getattr(model, "tied_names", {}).keys()
-    for problem, names in ("lacks", wanted.keys() - shapes.keys()), ("has no place in this model for", extra):
+    for problem, names in (
+        ("lacks", wanted.keys() - shapes.keys()),
+        ("has no place in this model for", extra),
+    ):
         if names:
-            raise ValueError(f"{source} {problem} {len(names)} tensor(s): {', '.join(sorted(names)[:4])}")
+            raise ValueError(
+                f"{source} {problem} {len(names)} tensor(s): {', '.join(sorted(names)[:4])}"
+            )
     for name, shape in wanted.items():
         if tuple(shapes[name]) != shape:
-            raise ValueError(f"{name} is {list(shapes[name])} in {source}, and {list(shape)} in this model")
+            raise ValueError(
+                f"{name} is {list(shapes[name])} in {source}, and {list(shape)} in this model"
+            )
     settle(model)
     for box in boxes:
         box.values.copy_(read(box))
@@ -138,7 +167,9 @@ def load_full_state_dict(model: nn.Module, tensors: Mapping[str, Tensor]) -> Non
 def sum_of_squares(tensors: list[Tensor], device: torch.device) -> Tensor:
     if not tensors:
         return torch.zeros((), device=device)
-    if device.type == "cpu":  # An fp32 norm of millions of values drifts by parts in a thousand there.
+    if (
+        device.type == "cpu"
+    ):  # An fp32 norm of millions of values drifts by parts in a thousand there.
         return torch.stack([t.float().square().sum() for t in tensors]).sum()
     return torch.stack(torch._foreach_norm(tensors, 2, torch.float32)).square().sum()
 
@@ -147,13 +178,24 @@ def sum_of_squares(tensors: list[Tensor], device: torch.device) -> Tensor:
 def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     """Clips by the whole model's gradient norm, in which what several ranks hold counts once, and returns the norm."""
     if not max_norm > 0:
-        raise ValueError(f"max_norm={max_norm} is not positive; float('inf') measures without clipping")
+        raise ValueError(
+            f"max_norm={max_norm} is not positive; float('inf') measures without clipping"
+        )
     held, tp = placements(model), tp_of(model)
     if owners_of(held):
-        raise RuntimeError("a ShardedOptimizer holds this model's gradients; give it clip= and read its grad_norm")
+        raise RuntimeError(
+            "a ShardedOptimizer holds this model's gradients; give it clip= and read its grad_norm"
+        )
     gradients = [(p.grad, placement) for p, placement in held.items() if p.grad is not None]
-    own = [box.values for g, placement in gradients for box in placement.boxes(g) if box.holders[0] == tp.rank]
-    norm = pp_of(model).all_reduce(tp.all_reduce(sum_of_squares(own, next(iter(held)).device))).sqrt()
+    own = [
+        box.values
+        for g, placement in gradients
+        for box in placement.boxes(g)
+        if box.holders[0] == tp.rank
+    ]
+    norm = (
+        pp_of(model).all_reduce(tp.all_reduce(sum_of_squares(own, next(iter(held)).device))).sqrt()
+    )
     if gradients:
         torch._foreach_mul_([g for g, _ in gradients], (max_norm / (norm + 1e-6)).clamp(max=1.0))
     return norm

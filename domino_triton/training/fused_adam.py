@@ -26,7 +26,13 @@ def takes_over(optimizer: Optimizer, slices: Iterable[Slice], skipped: Tensor) -
     plain = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
     hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     fused = all(group.get("fused") for group in optimizer.param_groups)
-    return plain and fused and not hooked and on_gpu(skipped) and all(own.parameter.dtype in WEIGHTS for own in slices)
+    return (
+        plain
+        and fused
+        and not hooked
+        and on_gpu(skipped)
+        and all(own.parameter.dtype in WEIGHTS for own in slices)
+    )
 
 
 def _settings(group: dict[str, Any]) -> adam.Settings:
@@ -50,7 +56,9 @@ def _entry(own: Slice, state: dict[str, Any], amsgrad: bool) -> adam.Entry:
         value, (shape, unit) = state[name], ((), 4) if name == "step" else (own.master.shape, 16)
         like = (value.shape, value.dtype, value.device) == (shape, torch.float32, own.master.device)
         if not like or value.data_ptr() % unit:
-            raise ValueError(f"the optimizer's {name} does not fit its master; load a state of this model and layout")
+            raise ValueError(
+                f"the optimizer's {name} does not fit its master; load a state of this model and layout"
+            )
     return adam.Entry(
         size=len(own.master),
         master=own.master.data_ptr(),
@@ -68,9 +76,13 @@ class FusedAdam:
 
     def __init__(self) -> None:
         # The last few of each, so that a capture finds its own though a step with other frozen parameters came between.
-        self.tables: dict[Any, Callable[..., adam.Table]] = defaultdict(lambda: lru_cache(4)(adam.Table))
+        self.tables: dict[Any, Callable[..., adam.Table]] = defaultdict(
+            lambda: lru_cache(4)(adam.Table)
+        )
 
-    def step(self, optimizer: Optimizer, slices: Mapping[Tensor, Slice], skipped: Tensor, divisor: Tensor) -> None:
+    def step(
+        self, optimizer: Optimizer, slices: Mapping[Tensor, Slice], skipped: Tensor, divisor: Tensor
+    ) -> None:
         """`slices` are by master. Those that are stepped also get their weights, and their gradients are cleared."""
         entries, counts = defaultdict(list), []
         for number, group in enumerate(optimizer.param_groups):

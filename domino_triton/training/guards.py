@@ -23,7 +23,9 @@ class LossScale:
 
     def update(self, skipped: Tensor) -> None:
         if self.used:
-            torch._amp_update_scale_(self.value, self.good_steps, skipped.float(), 2.0, 0.5, GROWTH_INTERVAL)
+            torch._amp_update_scale_(
+                self.value, self.good_steps, skipped.float(), 2.0, 0.5, GROWTH_INTERVAL
+            )
 
 
 class SkipNotice:
@@ -31,7 +33,10 @@ class SkipNotice:
 
     def __init__(self, device: torch.device) -> None:
         self.count = torch.zeros((), dtype=torch.int64, device=device)
-        self.seen, self.told = torch.zeros((), dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda"), 0
+        self.seen, self.told = (
+            torch.zeros((), dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda"),
+            0,
+        )
 
     def add(self, skipped: Tensor) -> None:
         self.seen.copy_(self.count.add_(skipped), non_blocking=True)
@@ -41,13 +46,21 @@ class SkipNotice:
     def _tell(self) -> None:
         if (seen := int(self.seen)) > self.told:
             self.told = seen
-            warnings.warn(f"skipped an optimizer step whose gradient was not finite ({seen} so far)", stacklevel=1)
+            warnings.warn(
+                f"skipped an optimizer step whose gradient was not finite ({seen} so far)",
+                stacklevel=1,
+            )
 
 
 @contextmanager
 def _undone_if(skipped: Tensor, optimizer: Optimizer) -> Iterator[None]:
     tensors = [p for group in optimizer.param_groups for p in group["params"]]
-    tensors += [value for state in optimizer.state.values() for value in state.values() if isinstance(value, Tensor)]
+    tensors += [
+        value
+        for state in optimizer.state.values()
+        for value in state.values()
+        if isinstance(value, Tensor)
+    ]
     before = [tensor.clone() for tensor in tensors]
     yield
     for tensor, old in zip(tensors, before, strict=True):
@@ -61,7 +74,9 @@ def has_state(optimizer: Optimizer) -> bool:
 
 def step_unless(skipped: Tensor, optimizer: Optimizer, divisor: Tensor) -> None:
     """Steps on the gradients / divisor."""
-    gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    gradients = [
+        p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None
+    ]
     ask_host = not (skipped.is_cuda and has_state(optimizer))
     if ask_host and skipped:
         return
@@ -69,7 +84,9 @@ def step_unless(skipped: Tensor, optimizer: Optimizer, divisor: Tensor) -> None:
     if not gradients:
         return
     if skipped.is_cuda and all(group.get("fused") for group in optimizer.param_groups):
-        vars(optimizer).update(grad_scale=divisor, found_inf=skipped.float())  # as torch's GradScaler does
+        vars(optimizer).update(
+            grad_scale=divisor, found_inf=skipped.float()
+        )  # as torch's GradScaler does
         optimizer.step()
         return
     torch._foreach_div_(gradients, divisor)

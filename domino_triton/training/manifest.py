@@ -22,7 +22,11 @@ from ..sharding.placement import slices_at
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
-_CONTAINERS: dict[str, Any] = {"tuple": tuple, "dict": dict, "Counter": lambda pairs: Counter(dict(pairs))}
+_CONTAINERS: dict[str, Any] = {
+    "tuple": tuple,
+    "dict": dict,
+    "Counter": lambda pairs: Counter(dict(pairs)),
+}
 
 
 def encode(value: Any) -> Any:
@@ -30,12 +34,22 @@ def encode(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.tolist()
     if isinstance(value, dict):
-        return {"Counter" if isinstance(value, Counter) else "dict": [[encode(k), encode(v)] for k, v in value.items()]}
+        return {
+            "Counter" if isinstance(value, Counter) else "dict": [
+                [encode(k), encode(v)] for k, v in value.items()
+            ]
+        }
     if isinstance(value, tuple | list):
-        return {"tuple": list(map(encode, value))} if isinstance(value, tuple) else list(map(encode, value))
+        return (
+            {"tuple": list(map(encode, value))}
+            if isinstance(value, tuple)
+            else list(map(encode, value))
+        )
     if value is None or isinstance(value, str | int | float):
         return value
-    raise TypeError(f"a {type(value).__name__} cannot go into a checkpoint; use numbers, strings, lists and dicts")
+    raise TypeError(
+        f"a {type(value).__name__} cannot go into a checkpoint; use numbers, strings, lists and dicts"
+    )
 
 
 def decode(value: Any) -> Any:
@@ -77,12 +91,21 @@ def strangers_in(save: Path) -> list[Path]:
         names = companion_names(save)
     written = {save / name for name in (MANIFEST, *names)}
     folders = {path.parent for path in written}
-    others = (path for folder in folders for path in folder.glob("*") if path not in written and path not in folders)
-    return sorted(path for path in others if not re.fullmatch(r"rank-\d+\.safetensors|\.nfs\w+", path.name))
+    others = (
+        path
+        for folder in folders
+        for path in folder.glob("*")
+        if path not in written and path not in folders
+    )
+    return sorted(
+        path for path in others if not re.fullmatch(r"rank-\d+\.safetensors|\.nfs\w+", path.name)
+    )
 
 
 def remove_save(save: Path) -> None:
-    shutil.rmtree(save.rename(save.with_name(f".{save.name}")))  # Renamed first, so that a kill leaves no half save.
+    shutil.rmtree(
+        save.rename(save.with_name(f".{save.name}"))
+    )  # Renamed first, so that a kill leaves no half save.
 
 
 @dataclass(frozen=True)
@@ -117,7 +140,9 @@ class Manifest:
         if not sound:
             raise ValueError(_damaged(path, MANIFEST))
         if version != FORMAT_VERSION:
-            raise ValueError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}; upgrade")
+            raise ValueError(
+                f"{path} has format version {version}, and this release reads {FORMAT_VERSION}; upgrade"
+            )
         return cls(path, contents["tensors"], contents["files"], decode(contents["state"]))
 
     def verify(self, share: int = 0, shares: int = 1) -> None:
@@ -129,7 +154,9 @@ class Manifest:
 
     def companions(self) -> dict[str, bytes]:
         """The tokenizer files, templates and remote code that were saved with the model."""
-        return {name: (self.folder / name).read_bytes() for name in self.files if is_companion(name)}
+        return {
+            name: (self.folder / name).read_bytes() for name in self.files if is_companion(name)
+        }
 
     def dtype(self, name: str) -> torch.dtype:
         return getattr(torch, self.tensors[name]["dtype"])

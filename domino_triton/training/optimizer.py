@@ -36,7 +36,9 @@ def settings_of(group: dict[str, Any]) -> dict[str, Any]:
 
 def _refuse_unless_element_wise(kind: type) -> None:
     if not is_element_wise(kind) or issubclass(kind, torch.optim.SparseAdam):
-        raise ValueError(f"{kind.__name__} is not element-wise, so it cannot step a flat shard of a parameter")
+        raise ValueError(
+            f"{kind.__name__} is not element-wise, so it cannot step a flat shard of a parameter"
+        )
 
 
 class ShardedOptimizer(Optimizer):
@@ -67,29 +69,49 @@ class ShardedOptimizer(Optimizer):
                 f"the first argument is the model, not a {type(model).__name__}; parameter groups go in params="
             )
         if not (clip is None or clip > 0) or bucket_bytes < 1:
-            raise ValueError(f"clip={clip} and bucket_bytes={bucket_bytes} must be positive; clip=None does not clip")
+            raise ValueError(
+                f"clip={clip} and bucket_bytes={bucket_bytes} must be positive; clip=None does not clip"
+            )
         if isinstance(optimizer, type):
             _refuse_unless_element_wise(optimizer)
         self.buckets: list[ShardedBucket] = []
-        super().__init__([p for p in model.parameters() if p.requires_grad] if params is None else params, {})
+        super().__init__(
+            [p for p in model.parameters() if p.requires_grad] if params is None else params, {}
+        )
         self.clip, self.overlap_gather, self.placements = clip, overlap_gather, placements(model)
         self.device, ranks = self.param_groups[0]["params"][0].device, ranks_in(model)
         world = Collectives(dist.group.WORLD if dist.is_initialized() else None)
         self.tp, self.dp = (ranks.tp, ranks.dp) if ranks else (Collectives(None), world)
         self.everyone = (
-            [world] if any(g.get("reduce_group") for g in self.param_groups) else [self.tp, self.dp, pp_of(model)]
+            [world]
+            if any(g.get("reduce_group") for g in self.param_groups)
+            else [self.tp, self.dp, pp_of(model)]
         )
         if ranks is None and any(map(is_cut, self.placements)):
-            raise ValueError("the first argument is a part of a model; give the whole model, and the part's params=")
+            raise ValueError(
+                "the first argument is a part of a model; give the whole model, and the part's params="
+            )
         self._make_buckets(model, bucket_bytes, overlap_reduce)
-        self.slices: dict[Tensor, Slice] = {p: own for bucket in self.buckets for p, own in bucket.slices.items()}
+        self.slices: dict[Tensor, Slice] = {
+            p: own for bucket in self.buckets for p, own in bucket.slices.items()
+        }
         self.by_master, self.fused = {own.master: own for own in self.slices.values()}, FusedAdam()
         self.counted = [part for own in self.slices.values() for part in self._answered_for(own)]
 
-        if self.device.type == "cuda" and optimizer in FUSED and not options.keys() & {"foreach", "fused"}:
+        if (
+            self.device.type == "cuda"
+            and optimizer in FUSED
+            and not options.keys() & {"foreach", "fused"}
+        ):
             options["fused"] = True
-        masters = [[self.slices[p].master for p in group["params"] if p in self.slices] for group in self.param_groups]
-        groups = [settings_of(group) | {"params": own} for group, own in zip(self.param_groups, masters, strict=True)]
+        masters = [
+            [self.slices[p].master for p in group["params"] if p in self.slices]
+            for group in self.param_groups
+        ]
+        groups = [
+            settings_of(group) | {"params": own}
+            for group, own in zip(self.param_groups, masters, strict=True)
+        ]
         try:
             self.inner = optimizer(groups, **options)
             _refuse_unless_element_wise(type(self.inner))
@@ -120,7 +142,9 @@ class ShardedOptimizer(Optimizer):
 
         def fill(order: Iterable[Tensor], planned: bool) -> None:
             ours = [p for p in order if p in peers]
-            for group in fill_buckets(ours, lambda p: (peers[p].group, p.dtype, is_replicated(p)), capacity):
+            for group in fill_buckets(
+                ours, lambda p: (peers[p].group, p.dtype, is_replicated(p)), capacity
+            ):
                 self.buckets.append(ShardedBucket(group, peers[group[0]], me, planned, overlapped))
             for parameter in ours:
                 del peers[parameter]
@@ -141,7 +165,9 @@ class ShardedOptimizer(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.buckets:
-            raise RuntimeError("the parameters are already sharded; give every group to ShardedOptimizer's params=")
+            raise RuntimeError(
+                "the parameters are already sharded; give every group to ShardedOptimizer's params="
+            )
         super().add_param_group(param_group)
 
     def scale(self, loss: Tensor) -> Tensor:
@@ -183,14 +209,18 @@ class ShardedOptimizer(Optimizer):
         squares = sum_of_squares(self.counted, self.device)
         for peers in self.everyone:
             peers.all_reduce(squares)
-        divisor = self.loss_scale.value.clone() if self.loss_scale.used else torch.ones_like(squares)
+        divisor = (
+            self.loss_scale.value.clone() if self.loss_scale.used else torch.ones_like(squares)
+        )
         self.grad_norm.copy_(squares.sqrt() / divisor)
         self.skipped.copy_(~self.grad_norm.isfinite())
         if self.clip is not None:
             divisor *= ((self.grad_norm + 1e-6) / self.clip).clamp(min=1.0)
 
         for own in self.slices.values():
-            own.master.grad = own.gradient if own.parameter.requires_grad or own.record.held else None
+            own.master.grad = (
+                own.gradient if own.parameter.requires_grad or own.record.held else None
+            )
         self._pass_settings_in()
         if fused := takes_over(self.inner, self.slices.values(), self.skipped):
             self.fused.step(self.inner, self.by_master, self.skipped, divisor)
@@ -239,10 +269,14 @@ class ShardedOptimizer(Optimizer):
         self.reconcile()
         ours, theirs = [bucket.master for bucket in self.buckets], state_dict.get("masters", [])
         if [len(master) for master in ours] != [len(master) for master in theirs]:
-            raise ValueError("the state is of another model or layout; dt.load_checkpoint loads at any layout")
+            raise ValueError(
+                "the state is of another model or layout; dt.load_checkpoint loads at any layout"
+            )
         self.inner.load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
         self._take_settings_out()
-        for tensor, saved in zip([*ours, *self.loss_scale.tensors], [*theirs, *state_dict["loss_scale"]], strict=True):
+        for tensor, saved in zip(
+            [*ours, *self.loss_scale.tensors], [*theirs, *state_dict["loss_scale"]], strict=True
+        ):
             tensor.copy_(saved)
         self.publish()
 

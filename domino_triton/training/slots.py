@@ -65,8 +65,12 @@ class Slot:
         return self.optimizer.state.get(self.values, {}) if self.optimizer else {}
 
     def has_local_state(self) -> bool:
-        tensors = (value for value in self._state.values() if isinstance(value, Tensor) and value.ndim)
-        return any(value.shape != self.values.shape or not value.is_floating_point() for value in tensors)
+        tensors = (
+            value for value in self._state.values() if isinstance(value, Tensor) and value.ndim
+        )
+        return any(
+            value.shape != self.values.shape or not value.is_floating_point() for value in tensors
+        )
 
     def state_boxes(self, local: bool) -> Iterator[Box]:
         name = self.local_name if local else self.name
@@ -74,7 +78,12 @@ class Slot:
             if isinstance(value, int | float):
                 dtype = torch.float64 if isinstance(value, float) else None
                 yield single_box(f"number/{key}/{name}", torch.tensor(value, dtype=dtype))
-            elif isinstance(value, Tensor) and value.shape == self.values.shape and key != "step" and not local:
+            elif (
+                isinstance(value, Tensor)
+                and value.shape == self.values.shape
+                and key != "step"
+                and not local
+            ):
                 yield from self.boxes(f"state/{key}/", value)
             elif isinstance(value, Tensor):
                 yield single_box(f"{'local' if value.ndim else 'scalar'}/{key}/{name}", value)
@@ -83,7 +92,9 @@ class Slot:
                     f"the optimizer's {key!r} is a {type(value).__name__}; only tensors and numbers are saved"
                 )
 
-    def make_room(self, keys: Mapping[str, list[tuple[str, str]]], manifest: Manifest) -> Iterator[Box]:
+    def make_room(
+        self, keys: Mapping[str, list[tuple[str, str]]], manifest: Manifest
+    ) -> Iterator[Box]:
         """Boxes to load its state into, given each name's kinds and keys. Tensors stay, since a graph may hold them."""
         assert self.optimizer is not None
         saved = keys.get(own := self.local_name if self.local_name in keys else self.name, [])
@@ -97,7 +108,11 @@ class Slot:
                     state[key] = torch.zeros_like(self.values)
                 yield from self.boxes(f"state/{key}/", state[key])
             elif kind == "local":
-                shape, dtype, old = manifest.tensors[name]["shape"], manifest.dtype(name), state.get(key)
+                shape, dtype, old = (
+                    manifest.tensors[name]["shape"],
+                    manifest.dtype(name),
+                    state.get(key),
+                )
                 if not isinstance(old, Tensor) or (list(old.shape), old.dtype) != (shape, dtype):
                     state[key] = self.values.new_zeros(shape, dtype=dtype)
                 yield single_box(name, state[key])
@@ -106,7 +121,12 @@ class Slot:
             else:
                 on_device = self.group.get("fused") or self.group.get("capturable")
                 state.setdefault(
-                    key, torch.zeros((), dtype=manifest.dtype(name), device=self.values.device if on_device else "cpu")
+                    key,
+                    torch.zeros(
+                        (),
+                        dtype=manifest.dtype(name),
+                        device=self.values.device if on_device else "cpu",
+                    ),
                 )
                 yield single_box(name, state[key])
         if not state:
@@ -114,7 +134,10 @@ class Slot:
 
 
 def _renamed(placement: Placement, suffix: str) -> Placement:
-    return replace(placement, pieces=tuple(piece._replace(name=piece.name + suffix) for piece in placement.pieces))
+    return replace(
+        placement,
+        pieces=tuple(piece._replace(name=piece.name + suffix) for piece in placement.pieces),
+    )
 
 
 def stage_suffix(model: nn.Module) -> str:
@@ -122,16 +145,22 @@ def stage_suffix(model: nn.Module) -> str:
     return f" in stage {pp.rank}" if (pp := pp_of(model)).size > 1 else ""
 
 
-def _named_for_its_group(placement: Placement, group: dict[str, Any], others: int, tp: int) -> Placement:
+def _named_for_its_group(
+    placement: Placement, group: dict[str, Any], others: int, tp: int
+) -> Placement:
     """Other reduce groups hold other values under the same name, so such a tensor loads only into the same groups."""
     peers = group.get("reduce_group")
     if peers is None or peers.size() * others == dist.get_world_size():
         return placement
-    return _renamed(placement, f" on dp ranks {[rank // tp for rank in dist.get_process_group_ranks(peers)]}")
+    return _renamed(
+        placement, f" on dp ranks {[rank // tp for rank in dist.get_process_group_ranks(peers)]}"
+    )
 
 
 def slots_of(model: nn.Module, optimizer: Optimizer | None) -> list[Slot]:
-    groups = {p: group for group in (optimizer.param_groups if optimizer else ()) for p in group["params"]}
+    groups = {
+        p: group for group in (optimizer.param_groups if optimizer else ()) for p in group["params"]
+    }
     slots, tp, stage = [], tp_of(model), stage_suffix(model)
     if isinstance(optimizer, ShardedOptimizer):
         optimizer.reconcile()
@@ -145,7 +174,9 @@ def slots_of(model: nn.Module, optimizer: Optimizer | None) -> list[Slot]:
             optimizer=None,
             group={},
             tp=tp,
-            frozen=isinstance(tensor, nn.Parameter) and not tensor.requires_grad and tensor not in groups,
+            frozen=isinstance(tensor, nn.Parameter)
+            and not tensor.requires_grad
+            and tensor not in groups,
         )
         if (group := groups.get(tensor)) is None:
             slots.append(slot)

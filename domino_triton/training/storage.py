@@ -11,7 +11,13 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
-from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner import (
+    LoadPlan,
+    SavePlan,
+    TensorWriteData,
+    WriteItem,
+    WriteItemType,
+)
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
@@ -39,7 +45,10 @@ class Blocks(Tensor):
         raise NotImplementedError(f"{func} on a checkpoint's blocks")
 
     def __create_chunk_list__(self) -> list[dcp.ChunkStorageMetadata]:
-        return [dcp.ChunkStorageMetadata(torch.Size(at), box.values.shape) for at, box in self.boxes.items()]
+        return [
+            dcp.ChunkStorageMetadata(torch.Size(at), box.values.shape)
+            for at, box in self.boxes.items()
+        ]
 
     def __create_write_items__(self, name: str, value: Any) -> list[WriteItem]:
         properties = dcp.TensorProperties(self.dtype)
@@ -89,27 +98,49 @@ class Writer(_OneFolder, StorageWriter):
     """Writes into `staging`, which the first rank renames to `folder` once every file is on the disk."""
 
     def __init__(
-        self, staging: Path, folder: Path, rank: int, state: dict[str, Any], files: Mapping[str, bytes]
+        self,
+        staging: Path,
+        folder: Path,
+        rank: int,
+        state: dict[str, Any],
+        files: Mapping[str, bytes],
     ) -> None:
-        self.staging, self.folder, self.rank, self.state, self.files = staging, folder, rank, state, files
+        self.staging, self.folder, self.rank, self.state, self.files = (
+            staging,
+            folder,
+            rank,
+            state,
+            files,
+        )
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self.staging.mkdir(parents=True, exist_ok=True)
 
     def write_data(self, plan: SavePlan, planner: Any) -> Future:
         path = self.staging / f"rank-{self.rank:05}.safetensors"
-        save_file({block_key(i.index.fqn, i.index.offset or ()): planner.resolve_data(i) for i in plan.items}, path)
+        save_file(
+            {
+                block_key(i.index.fqn, i.index.offset or ()): planner.resolve_data(i)
+                for i in plan.items
+            },
+            path,
+        )
         sync_to_disk(path)
         written = path.name, checksum(path)
         return _finished([WriteResult(item.index, 0, written) for item in plan.items])
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
-        homes = {(r.index.fqn, tuple(r.index.offset or ())): r.storage_data for each in results for r in each}
+        homes = {
+            (r.index.fqn, tuple(r.index.offset or ())): r.storage_data
+            for each in results
+            for r in each
+        }
         checksums, tensors = dict(homes.values()), {}
         for name, entry in metadata.state_dict_metadata.items():
             assert isinstance(entry, dcp.TensorStorageMetadata)
             blocks = [
-                {"file": homes[name, tuple(c.offsets)][0], "offsets": c.offsets, "sizes": c.sizes} for c in entry.chunks
+                {"file": homes[name, tuple(c.offsets)][0], "offsets": c.offsets, "sizes": c.sizes}
+                for c in entry.chunks
             ]
             tensors[name] = {
                 "shape": entry.size,
@@ -117,7 +148,9 @@ class Writer(_OneFolder, StorageWriter):
                 "blocks": blocks,
             }
         if unseen := [name for name in checksums if not (self.staging / name).is_file()]:
-            raise OSError(f"the first rank cannot see {unseen[0]}; checkpoints need a folder that all machines share")
+            raise OSError(
+                f"the first rank cannot see {unseen[0]}; checkpoints need a folder that all machines share"
+            )
         for name, data in self.files.items():
             checksums[name] = checksum(self._put(name, data))
         self._put(MANIFEST, Manifest(self.folder, tensors, checksums, self.state).to_bytes())
@@ -145,13 +178,16 @@ class Reader(_OneFolder, StorageReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         def described(name: str, entry: dict[str, Any]) -> dcp.TensorStorageMetadata:
             chunks = [
-                dcp.ChunkStorageMetadata(torch.Size(b["offsets"]), torch.Size(b["sizes"])) for b in entry["blocks"]
+                dcp.ChunkStorageMetadata(torch.Size(b["offsets"]), torch.Size(b["sizes"]))
+                for b in entry["blocks"]
             ]
             return dcp.TensorStorageMetadata(
                 dcp.TensorProperties(self.manifest.dtype(name)), torch.Size(entry["shape"]), chunks
             )
 
-        return dcp.Metadata({name: described(name, entry) for name, entry in self.manifest.tensors.items()})
+        return dcp.Metadata(
+            {name: described(name, entry) for name, entry in self.manifest.tensors.items()}
+        )
 
     def read_data(self, plan: LoadPlan, planner: Any) -> Future:
         manifest = self.manifest

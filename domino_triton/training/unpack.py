@@ -26,10 +26,13 @@ def _entries(manifest: Manifest, family: Family) -> dict[str, str]:
     entries = {
         entry.removeprefix(WEIGHT): entry
         for entry in sorted(manifest.tensors)
-        if entry.startswith(WEIGHT) and not any(part in entry for part in (ORIGINAL, ".lora_", TOKEN_ROWS))
+        if entry.startswith(WEIGHT)
+        and not any(part in entry for part in (ORIGINAL, ".lora_", TOKEN_ROWS))
     }
     head = family.names["head"]
-    if WEIGHT + head + TOKEN_ROWS in manifest.tensors:  # A tied head with trained rows of its own is tied no longer.
+    if (
+        WEIGHT + head + TOKEN_ROWS in manifest.tensors
+    ):  # A tied head with trained rows of its own is tied no longer.
         entries.setdefault(f"{head}.weight", entries[f"{family.names['embedding']}.weight"])
     return entries
 
@@ -47,12 +50,16 @@ def _weights(manifest: Manifest, config: Any, family: Family) -> Iterator[tuple[
         tensor = manifest.whole(entry)
         module = name.removesuffix(".weight")
         if adapter and f"{WEIGHT}{module}.lora_A.weight" in manifest.tensors:
-            a, b = (manifest.whole(f"{WEIGHT}{module}.lora_{factor}.weight").float() for factor in "AB")
+            a, b = (
+                manifest.whole(f"{WEIGHT}{module}.lora_{factor}.weight").float() for factor in "AB"
+            )
             change = b @ a * adapter.scale_of(name_in_base(config, module))
             tensor = tensor + (change.T if family.transposed else change)
         if adapter and WEIGHT + module + TOKEN_ROWS in manifest.tensors:
             ids = torch.tensor(_token_ids(adapter, config, family)[module])
-            tensor = tensor.float().index_copy(0, ids, manifest.whole(WEIGHT + module + TOKEN_ROWS).float())
+            tensor = tensor.float().index_copy(
+                0, ids, manifest.whole(WEIGHT + module + TOKEN_ROWS).float()
+            )
         yield name, tensor
 
 
@@ -71,19 +78,36 @@ def export_checkpoint(source: Path, folder: Path, dtype: torch.dtype) -> Path:
     if earlier is not None and not any(earlier):
         raise not_empty
     recover_for_reading(source)
-    manifest = Manifest.read(source / "checkpoints" if (source / "checkpoints").is_dir() else source)
+    manifest = Manifest.read(
+        source / "checkpoints" if (source / "checkpoints").is_dir() else source
+    )
     checkpoint = f"{checksum(manifest.folder / MANIFEST):08x}"
-    if earlier not in (None, [checkpoint]):  # The same export is made again, in case the first was killed at its end.
+    if earlier not in (
+        None,
+        [checkpoint],
+    ):  # The same export is made again, in case the first was killed at its end.
         raise not_empty
     if not manifest.state.get("config"):
-        raise ValueError(f"{manifest.folder} is of a model of your own, which has no Hugging Face form")
+        raise ValueError(
+            f"{manifest.folder} is of a model of your own, which has no Hugging Face form"
+        )
     if not manifest.state.get("frozen", True):
-        raise ValueError(f"{manifest.folder} has no frozen weights; load it into its model, and call save_pretrained")
+        raise ValueError(
+            f"{manifest.folder} has no frozen weights; load it into its model, and call save_pretrained"
+        )
     manifest.verify()
     family = family_of(config := config_from_settings(manifest.state["config"]))
     entries = _entries(manifest, family)
     tensors = ((name, tensor.to(dtype)) for name, tensor in _weights(manifest, config, family))
     shapes = {name: manifest.tensors[entry]["shape"] for name, entry in entries.items()}
-    outline = [(name, torch.empty(shape, dtype=dtype, device="meta")) for name, shape in shapes.items()]
-    write_folder(folder, config, tensors, Origin(companions=manifest.companions(), checkpoint=checkpoint), outline)
+    outline = [
+        (name, torch.empty(shape, dtype=dtype, device="meta")) for name, shape in shapes.items()
+    ]
+    write_folder(
+        folder,
+        config,
+        tensors,
+        Origin(companions=manifest.companions(), checkpoint=checkpoint),
+        outline,
+    )
     return manifest.folder

@@ -99,12 +99,19 @@ class Choices:
         self.memory[text] = choice
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile("w", dir=self.folder, suffix=".partial", delete=False) as file:
-                json.dump({"version": FORMAT_VERSION, "key": text, "choice": choice, "ms": times}, file, indent=1)
+            with tempfile.NamedTemporaryFile(
+                "w", dir=self.folder, suffix=".partial", delete=False
+            ) as file:
+                json.dump(
+                    {"version": FORMAT_VERSION, "key": text, "choice": choice, "ms": times},
+                    file,
+                    indent=1,
+                )
             os.replace(file.name, path)
         except OSError as error:
             warnings.warn(
-                f"cannot write to {self.folder} ({error.strerror}), so the next run tunes again", stacklevel=1
+                f"cannot write to {self.folder} ({error.strerror}), so the next run tunes again",
+                stacklevel=1,
             )
 
 
@@ -113,7 +120,9 @@ def _choices(folder: Path, device: torch.device) -> Choices:
     versions = [__version__, torch.__version__, triton.__version__]
     if device.type != "cuda":
         return Choices(folder, [device.type, *versions])
-    return Choices(folder, [torch.cuda.get_device_name(device), *versions, torch.cuda.nccl.version()])
+    return Choices(
+        folder, [torch.cuda.get_device_name(device), *versions, torch.cuda.nccl.version()]
+    )
 
 
 def choices_for(device: torch.device) -> Choices:

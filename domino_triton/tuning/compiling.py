@@ -27,6 +27,10 @@ def compile_ahead(program: Program, sources: Buffers) -> None:
         console = Console(stderr=True)
         hidden = not (is_first_rank() and console.is_terminal)
         done = as_completed(futures)
-        for _ in track(done, "compiling kernels", len(futures), console=console, transient=True, disable=hidden):
+        for _ in track(
+            done, "compiling kernels", len(futures), console=console, transient=True, disable=hidden
+        ):
             pass
-    show_progress(f"compiled {len(futures)} kernel(s) in {time.perf_counter() - began:.0f} s; later runs skip this")
+    show_progress(
+        f"compiled {len(futures)} kernel(s) in {time.perf_counter() - began:.0f} s; later runs skip this"
+    )

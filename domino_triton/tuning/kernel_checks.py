@@ -20,7 +20,10 @@ from .cache import bucket, has_passed, mark_passed, show_progress
 
 VARIABLE = "DOMINO_TRITON_REFERENCE"
 KERNELS = tuple(field.name for field in fields(Suite))
-ATTENTION = {"attend", "attend_backward"}  # The second takes what the first leaves, so they are replaced together.
+ATTENTION = {
+    "attend",
+    "attend_backward",
+}  # The second takes what the first leaves, so they are replaced together.
 
 
 class WrongResult(FloatingPointError, RuntimeError):
@@ -36,7 +39,9 @@ def replaced_kernels() -> set[str]:
     """Those whose twins the user wants in their place."""
     names = {name.strip() for name in os.environ.get(VARIABLE, "").split(",")} - {""}
     if unknown := names.difference(KERNELS):
-        raise ValueError(f"{VARIABLE} names {min(unknown)!r}, which is not one of {', '.join(KERNELS)}")
+        raise ValueError(
+            f"{VARIABLE} names {min(unknown)!r}, which is not one of {', '.join(KERNELS)}"
+        )
     return names | ATTENTION if names & ATTENTION else names
 
 
@@ -68,7 +73,9 @@ class KernelChecks:
         replaced = replaced_kernels()
         entries: dict[str, Any] = {name: getattr(TWINS, name) for name in replaced}
         if self.on:
-            entries |= {name: partial(self._call, suite, name) for name in KERNELS if name not in replaced}
+            entries |= {
+                name: partial(self._call, suite, name) for name in KERNELS if name not in replaced
+            }
         return replace(suite, **entries)
 
     def _call(self, suite: Suite, name: str, *positional: Any, **named: Any) -> Any:
@@ -79,7 +86,9 @@ class KernelChecks:
             result = kernel(*positional, **named)
         example = Example(name, positional, named)
         key = name, example.describe(bucket), tuple(compiled.hash for compiled in launched)
-        described = ", ".join(f"Triton's {compiled.name}" for compiled in launched) or "cuBLAS or cuDNN"
+        described = (
+            ", ".join(f"Triton's {compiled.name}" for compiled in launched) or "cuBLAS or cuDNN"
+        )
         self.unchecked.setdefault(key, _Noted(example, suite, described))
         return result
 
@@ -100,9 +109,13 @@ class KernelChecks:
 
     def _check_all(self) -> None:
         device = self.ranks.device
-        problem = next(filter(None, (self._check(key, noted) for key, noted in self.unchecked.items())), None)
+        problem = next(
+            filter(None, (self._check(key, noted) for key, noted in self.unchecked.items())), None
+        )
         if self.ranks.tp.any(problem is not None, device):
-            raise WrongResult(f"on {card_name(device)}, {problem or 'a kernel is wrong on another tp rank'}")
+            raise WrongResult(
+                f"on {card_name(device)}, {problem or 'a kernel is wrong on another tp rank'}"
+            )
         self.unchecked.clear()
 
     def _check(self, key: Hashable, noted: _Noted) -> str | None:
@@ -113,7 +126,9 @@ class KernelChecks:
         try:
             error = example.error(noted.suite)
         except torch.OutOfMemoryError:
-            show_progress(f"memory is too short to check the kernel {example.name} on {example.describe()}")
+            show_progress(
+                f"memory is too short to check the kernel {example.name} on {example.describe()}"
+            )
             return None
         if error <= 1:
             mark_passed(key, device)

@@ -50,14 +50,23 @@ class Rehearsal:
         # One for all candidates. torch would come round to a lane's, and their graphs would free its cuBLAS workspace.
         self.stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         positions = rows.position.view(-1, rows.sequence or rows.size)
-        generator, self.positions = torch.Generator(self.device).manual_seed(0), None if rows.plain else positions
+        generator, self.positions = (
+            torch.Generator(self.device).manual_seed(0),
+            None if rows.plain else positions,
+        )
         self.x = torch.randn(
-            *positions.shape, self.stack.hidden, generator=generator, dtype=call.dtype, device=self.device
+            *positions.shape,
+            self.stack.hidden,
+            generator=generator,
+            dtype=call.dtype,
+            device=self.device,
         )
 
     def _step(self) -> Tensor:
         # Not `self.stack(...)`: a graphed step would take the stack for one of its own modules.
-        y = self.stack.forward(x := self.x.detach().requires_grad_(), None, self.positions, dropout_key=0)
+        y = self.stack.forward(
+            x := self.x.detach().requires_grad_(), None, self.positions, dropout_key=0
+        )
         return torch.autograd.grad(y, [x, *self.stack.parameters()], self.x)[0][0, 0, 0]
 
     def _slowest(self, step: Callable[[], Tensor], repeats: int) -> float:
@@ -92,11 +101,16 @@ def link_key(tp: Collectives) -> list[object]:
     assert tp.group is not None
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size()))
     nodes = len({rank // per_node for rank in dist.get_process_group_ranks(tp.group)})
-    settings = [os.environ.get(f"NCCL_{name}") for name in ("ALGO", "PROTO", "NVLS_ENABLE", "P2P_DISABLE", "MAX_CTAS")]
+    settings = [
+        os.environ.get(f"NCCL_{name}")
+        for name in ("ALGO", "PROTO", "NVLS_ENABLE", "P2P_DISABLE", "MAX_CTAS")
+    ]
     return [tp.size, nodes, backend_of(tp.group, "cuda"), getattr(tp.group, "link", None), settings]
 
 
-def choose_overlap(ranks: Ranks, trial: TrialLayers | None, call: Call, rows: Rows) -> Overlap | None:
+def choose_overlap(
+    ranks: Ranks, trial: TrialLayers | None, call: Call, rows: Rows
+) -> Overlap | None:
     """None if there is nothing to time."""
     tp, dtype, recompute = ranks.tp, call.dtype, call.recompute
     if tp.size == 1 or trial is None or not tunes(ranks):
@@ -107,12 +121,18 @@ def choose_overlap(ranks: Ranks, trial: TrialLayers | None, call: Call, rows: Ro
     shapes = list(trial.shapes), bucket(rows.size), bucket(rows.sequence or rows.size), rows.plain
     key = "plan", link_key(tp), shapes, dtype, trial.precision, recompute, call.graphed
     known = choices.get(key, names) if tp.rank == 0 else None
-    if (number := int(tp.broadcast(torch.tensor(names.index(known) if known else -1, device=ranks.device)))) >= 0:
+    if (
+        number := int(
+            tp.broadcast(torch.tensor(names.index(known) if known else -1, device=ranks.device))
+        )
+    ) >= 0:
         return space[number]
 
     began = time.perf_counter()
     show_progress(f"plans and tiles for {rows.size} tokens at tp={tp.size}; later runs skip this")
-    with torch.autocast(ranks.device.type, enabled=False):  # Every rank sees the same times, and so the same best.
+    with torch.autocast(
+        ranks.device.type, enabled=False
+    ):  # Every rank sees the same times, and so the same best.
         best, times = search.run(Rehearsal(ranks, trial, call, rows).measure)
     gc.collect()  # The rehearsal's weights, a GiB for a 70B model, lie in reference cycles.
     torch.cuda.empty_cache()
@@ -125,8 +145,15 @@ def choose_overlap(ranks: Ranks, trial: TrialLayers | None, call: Call, rows: Ro
 class TunedPlans:
     """One module's choices so far."""
 
-    def __init__(self, ranks: Ranks, trial: TrialLayers | None, sublayers: Sequence[Sublayer]) -> None:
-        self.ranks, self.trial, self.sublayers, self.hidden = ranks, trial, sublayers, sublayers[-1].hidden
+    def __init__(
+        self, ranks: Ranks, trial: TrialLayers | None, sublayers: Sequence[Sublayer]
+    ) -> None:
+        self.ranks, self.trial, self.sublayers, self.hidden = (
+            ranks,
+            trial,
+            sublayers,
+            sublayers[-1].hidden,
+        )
         self.chosen: dict[Any, Overlap] = {}  # for graphed steps
         self.neighbours = Neighbours[Overlap]()
         self.short: dict[tuple[int, torch.dtype], bool] = {}

@@ -41,8 +41,20 @@ class ReplayChecks:
         call, tp = program.call, self.ranks.tp
         schedules = [program.forward(), variant and program.backward(variant.request).schedule]
         weights = [(weight.shape, weight.dtype) for weight in program.weights.values()]
-        described = [*map(str, schedules), weights, variant, call.overlap, call.dtype, call.objective, call.graphed]
-        return "replay", hashlib.sha256(repr(described).encode()).hexdigest(), str(tp.size > 1 and link_key(tp))
+        described = [
+            *map(str, schedules),
+            weights,
+            variant,
+            call.overlap,
+            call.dtype,
+            call.objective,
+            call.graphed,
+        ]
+        return (
+            "replay",
+            hashlib.sha256(repr(described).encode()).hexdigest(),
+            str(tp.size > 1 and link_key(tp)),
+        )
 
     def is_due(self, program: Program, variant: Variant | None) -> bool:
         if not self.on:
@@ -54,10 +66,16 @@ class ReplayChecks:
             self.passed.add(kind)
         return kind not in self.passed
 
-    def compare(self, program: Program, variant: Variant | None, launched: Sketches, replayed: Sketches) -> None:
+    def compare(
+        self, program: Program, variant: Variant | None, launched: Sketches, replayed: Sketches
+    ) -> None:
         device = self.ranks.device
         tolerance = FP32_TOLERANCE if program.call.dtype == torch.float32 else TOLERANCE
-        wrong = [name for name in launched if _differs(launched[name].cpu(), replayed[name].cpu(), tolerance)]
+        wrong = [
+            name
+            for name in launched
+            if _differs(launched[name].cpu(), replayed[name].cpu(), tolerance)
+        ]
         if self.ranks.tp.any(bool(wrong), device):
             way_round = "take the step without dt.graphed, or with --no-graph"
             if not program.call.graphed:

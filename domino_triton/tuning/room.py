@@ -27,7 +27,9 @@ def _state_to_come(call: Call, copies: int = 2) -> float:
     A torch optimizer is taken to need so many `copies` of a parameter.
     """
     total = 0.0
-    for parameter, trainable, owner in zip(call.parameters, call.trainable, call.owners, strict=True):
+    for parameter, trainable, owner in zip(
+        call.parameters, call.trainable, call.owners, strict=True
+    ):
         if trainable and owner is None:
             moments = 0 if record_of(parameter).stepped else copies
             total += (moments + (parameter.grad is None)) * parameter.nbytes
@@ -49,7 +51,9 @@ def needed_bytes(sublayers: Sequence[Sublayer], call: Call, tokens: int) -> floa
 
 def short_of_memory(ranks: Ranks, sublayers: Sequence[Sublayer], call: Call, tokens: int) -> bool:
     """Collective: true if it is so on any tp rank."""
-    return ranks.tp.any(needed_bytes(sublayers, call, tokens) > SHARE * free_bytes(ranks.device), ranks.device)
+    return ranks.tp.any(
+        needed_bytes(sublayers, call, tokens) > SHARE * free_bytes(ranks.device), ranks.device
+    )
 
 
 def _passing_bytes(device: torch.device) -> int:
@@ -76,7 +80,9 @@ class PoolRoom:
 
     def pass_begins(self) -> None:
         if self.freed_at_last_pass is not None:
-            self.between_passes = max(self.between_passes, _freed_bytes(self.device) - self.freed_at_last_pass)
+            self.between_passes = max(
+                self.between_passes, _freed_bytes(self.device) - self.freed_at_last_pass
+            )
             self.freed_at_last_pass = None
 
     def pass_ends(self) -> None:
@@ -84,14 +90,29 @@ class PoolRoom:
 
     def is_ample(self, call: Call, pool_bytes: int) -> bool:
         """Whether all that the job has needed so far, a launched pass included, fits beside a new pool."""
-        gradients = sum(p.nbytes for p, trainable in zip(call.parameters, call.trainable, strict=True) if trainable)
-        needed = pool_bytes + gradients + max(_passing_bytes(self.device), pool_bytes) + _state_to_come(call)
-        return not self.tp.any(needed > SHARE * torch.cuda.mem_get_info(self.device)[0], self.device)
+        gradients = sum(
+            p.nbytes
+            for p, trainable in zip(call.parameters, call.trainable, strict=True)
+            if trainable
+        )
+        needed = (
+            pool_bytes
+            + gradients
+            + max(_passing_bytes(self.device), pool_bytes)
+            + _state_to_come(call)
+        )
+        return not self.tp.any(
+            needed > SHARE * torch.cuda.mem_get_info(self.device)[0], self.device
+        )
 
     def is_enough(self, call: Call, recording: Recording | None) -> bool:
         """Whether what comes between the passes fits beside the recording, which is None if it did not fit itself."""
         free, total = torch.cuda.mem_get_info(self.device)
-        copies = sum(tensor.nbytes for tensor in (*recording.outputs, *recording.incoming)) if recording else 0
+        copies = (
+            sum(tensor.nbytes for tensor in (*recording.outputs, *recording.incoming))
+            if recording
+            else 0
+        )
         temporaries = min(self.between_passes, _passing_bytes(self.device))
         # The gradients are among the temporaries once a step has freed them. torch's AdamW has a temporary of its own.
         step = max(temporaries, _state_to_come(call, copies=3))
@@ -102,4 +123,6 @@ class PoolRoom:
         self.between_passes = 0  # What happened only once should not count for ever.
         if not self.has_warned:
             self.has_warned = True
-            show_progress(f"memory is short for graphs of {call.size} tokens, so calls are launched until they fit")
+            show_progress(
+                f"memory is short for graphs of {call.size} tokens, so calls are launched until they fit"
+            )

@@ -30,19 +30,30 @@ def choose_suites(overlap: Overlap, ranks: Ranks, borrows: bool = False) -> tupl
             raise ValueError(f"kernels={overlap.kernels!r} with sms={overlap.sms} needs a GPU")
         return TWINS, TWINS
     if knobs.runtime.interpret:
-        raise ValueError("TRITON_INTERPRET is set, and Triton's interpreter computes bf16 and fp8 wrongly; unset it")
+        raise ValueError(
+            "TRITON_INTERPRET is set, and Triton's interpreter computes bf16 and fp8 wrongly; unset it"
+        )
     if overlap.kernels == "vendor":
         return vendor_suite(), vendor_suite()
     if not tunes(ranks):
         return triton_suite(overlap.sms), triton_suite()
 
     def tuned(sms: int | None, held: int) -> Suite:
-        tuner = TileTuner(ranks.device, sms, held, vendor=overlap.kernels == "tuned", borrows=borrows)
+        tuner = TileTuner(
+            ranks.device, sms, held, vendor=overlap.kernels == "tuned", borrows=borrows
+        )
         suite = replace(triton_suite(), matmul=tuner.multiply, fp8_matmul=tuner.multiply_fp8)
         return with_attention(with_experts(suite, tuner.grouped), tuner.attention_tiles)
 
-    card, beside = cards.of(ranks.device), ranks.tp.size > 1 and overlap.chunks * overlap.columns > 1
-    held = max(card.sms - overlap.sms, 0) if overlap.sms else overlap.ctas or COLLECTIVE_SMS[card.like][0]
+    card, beside = (
+        cards.of(ranks.device),
+        ranks.tp.size > 1 and overlap.chunks * overlap.columns > 1,
+    )
+    held = (
+        max(card.sms - overlap.sms, 0)
+        if overlap.sms
+        else overlap.ctas or COLLECTIVE_SMS[card.like][0]
+    )
     return tuned(overlap.sms, held if beside else 0), tuned(None, 0)
 
 
@@ -53,4 +64,6 @@ def describe_kernels(overlap: Overlap, ranks: Ranks) -> str:
         return "cuBLAS and cuDNN"
     if not tunes(ranks):
         return "Triton, default tiles"
-    return "Triton, tuned" + (", with cuBLAS and cuDNN where they win" if overlap.kernels == "tuned" else "")
+    return "Triton, tuned" + (
+        ", with cuBLAS and cuDNN where they win" if overlap.kernels == "tuned" else ""
+    )

@@ -39,7 +39,9 @@ def _product(what: str, M: int, N: int, K: int, over_rows: bool, *kind: Any) -> 
 
 
 def _scratch(tensor: Tensor) -> Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device).zero_()
+    return torch.empty_strided(
+        tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+    ).zero_()
 
 
 def _variant(out: Tensor, epilogue: Epilogue) -> tuple[Any, ...]:
@@ -55,7 +57,9 @@ def _harmless(out: Tensor, epilogue: Epilogue) -> tuple[Tensor, Epilogue]:
     spare = _scratch(out)
     if isinstance(epilogue, Activate):
         return spare, replace(epilogue, pre=_scratch(epilogue.pre))
-    return spare, Accumulate(spare) if isinstance(epilogue, Accumulate) and epilogue.total is out else epilogue
+    return spare, Accumulate(spare) if isinstance(
+        epilogue, Accumulate
+    ) and epilogue.total is out else epilogue
 
 
 class TileTuner:
@@ -64,8 +68,16 @@ class TileTuner:
     One that `borrows` takes what was chosen for a similar number of rows, if there is such a choice.
     """
 
-    def __init__(self, device: torch.device, sms: int | None, held: int, vendor: bool, borrows: bool = False) -> None:
-        self.device, self.sms, self.held, self.vendor, self.borrows = device, sms, held, vendor, borrows
+    def __init__(
+        self, device: torch.device, sms: int | None, held: int, vendor: bool, borrows: bool = False
+    ) -> None:
+        self.device, self.sms, self.held, self.vendor, self.borrows = (
+            device,
+            sms,
+            held,
+            vendor,
+            borrows,
+        )
         self.timed: dict[Any, Any] = {}
         self.provisional: dict[Any, Any] = {}
 
@@ -76,10 +88,21 @@ class TileTuner:
 
     def _choose(self, task: Task, names: list[str], calls: Callable[[], Mapping[str, Call]]) -> str:
         """The first name is the default."""
-        choices, kind = choices_for(self.device), repr([task.what, task.widths, task.kind, self.held, self.vendor])
+        choices, kind = (
+            choices_for(self.device),
+            repr([task.what, task.widths, task.kind, self.held, self.vendor]),
+        )
         if self.borrows and (borrowed := choices.neighbours.nearest(kind, task.rows)):
             return borrowed if borrowed in names else names[0]
-        key = task.what, bucket(task.rows), task.widths, task.kind, task.particulars, self.held, names
+        key = (
+            task.what,
+            bucket(task.rows),
+            task.widths,
+            task.kind,
+            task.particulars,
+            self.held,
+            names,
+        )
         if known := choices.get(key, names) or (len(names) == 1 and names[0]):
             return choices.neighbours.add(kind, task.rows, known)
         if compiling_only():
@@ -90,7 +113,10 @@ class TileTuner:
         show_progress(f"{task.what} {'x'.join(map(str, (task.rows, *task.widths)))}", passing=True)
         times = race(candidates := calls(), self.device)
         if self.held:
-            times = {name: (ms + times[name]) / 2 for name, ms in race(candidates, self.device, self.held).items()}
+            times = {
+                name: (ms + times[name]) / 2
+                for name, ms in race(candidates, self.device, self.held).items()
+            }
         choices.put(key, best := min(times, key=times.__getitem__), times)
         return choices.neighbours.add(kind, task.rows, best)
 
@@ -100,9 +126,13 @@ class TileTuner:
             self.chosen[exact] = self._choose_matmul(a, b, out, epilogue)
         return self.chosen[exact](a, b, out, epilogue)
 
-    def _choose_matmul(self, a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue) -> Callable[..., Tensor]:
+    def _choose_matmul(
+        self, a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue
+    ) -> Callable[..., Tensor]:
         tiles = matmul.tiles_for(a, b, out, epilogue)
-        ways: dict[str, Callable[..., Tensor]] = {str(t): partial(matmul.matmul, tile=t, sms=self.sms) for t in tiles}
+        ways: dict[str, Callable[..., Tensor]] = {
+            str(t): partial(matmul.matmul, tile=t, sms=self.sms) for t in tiles
+        }
         ways |= {"cuBLAS": matmul_cublas} if self.vendor else {}
 
         def calls() -> dict[str, Call]:
@@ -125,47 +155,89 @@ class TileTuner:
         shape = len(a.values), len(b.values), b.values.shape[1]
         variant = out.dtype, _variant(out, epilogue), peaks and peaks.columns is None, fast_sum
         if (exact := ("fp8", shape, out.stride(), variant)) not in self.chosen:
-            tiles = {str(tile): tile for tile in fp8_matmul.tiles_for(shape[2], out, epilogue, fast_sum)}
+            tiles = {
+                str(tile): tile for tile in fp8_matmul.tiles_for(shape[2], out, epilogue, fast_sum)
+            }
 
             def calls() -> dict[str, Call]:
-                spare = peaks and Peaks(*(None if each is None else _scratch(each) for each in peaks))
+                spare = peaks and Peaks(
+                    *(None if each is None else _scratch(each) for each in peaks)
+                )
                 given = a, b, *_harmless(out, epilogue), spare
                 return {
-                    name: partial(fp8_matmul.matmul, *given, tile, self.sms, fast_sum) for name, tile in tiles.items()
+                    name: partial(fp8_matmul.matmul, *given, tile, self.sms, fast_sum)
+                    for name, tile in tiles.items()
                 }
 
-            task = _product("fp8 matmul", *shape, isinstance(epilogue, Accumulate), variant, self.sms)
+            task = _product(
+                "fp8 matmul", *shape, isinstance(epilogue, Accumulate), variant, self.sms
+            )
             self.chosen[exact] = tiles[self._choose(task, list(tiles), calls)]
         return fp8_matmul.matmul(a, b, out, epilogue, peaks, self.chosen[exact], self.sms, fast_sum)
 
-    def grouped(self, kernel: Callable[..., Any], a: Tensor, b: Tensor, groups: Groups, *rest: Any) -> Any:
+    def grouped(
+        self, kernel: Callable[..., Any], a: Tensor, b: Tensor, groups: Groups, *rest: Any
+    ) -> Any:
         """One of grouped.py's kernels. It is timed on the groups that the first call has."""
-        experts, kinds = len(groups.edges) - 1, [each.dtype if isinstance(each, Tensor) else each for each in rest]
+        experts, kinds = (
+            len(groups.edges) - 1,
+            [each.dtype if isinstance(each, Tensor) else each for each in rest],
+        )
         exact = kernel, a.shape, b.shape, b.stride(), a.dtype, experts, groups.k, *kinds
         if exact not in self.chosen:
             tiles = {str(tile): tile for tile in grouped.tiles(a, b)}
 
             def calls() -> dict[str, Call]:
                 scratch = cache(_scratch)  # A sum that is added to in place stays one tensor.
-                given = a, b, groups, *(scratch(each) if isinstance(each, Tensor) else each for each in rest)
-                return {name: partial(kernel, *given, tile=tile, sms=self.sms) for name, tile in tiles.items()}
+                given = (
+                    a,
+                    b,
+                    groups,
+                    *(scratch(each) if isinstance(each, Tensor) else each for each in rest),
+                )
+                return {
+                    name: partial(kernel, *given, tile=tile, sms=self.sms)
+                    for name, tile in tiles.items()
+                }
 
             rows, widths = len(groups.order) // experts + 1, (experts, a.shape[1], *b.shape[1:])
-            task = Task(f"experts {kernel.__name__}", rows, widths, (b.stride(-1) == 1, a.dtype, kinds, self.sms))
+            task = Task(
+                f"experts {kernel.__name__}",
+                rows,
+                widths,
+                (b.stride(-1) == 1, a.dtype, kinds, self.sms),
+            )
             self.chosen[exact] = tiles[self._choose(task, list(tiles), calls)]
         return kernel(a, b, groups, *rest, tile=self.chosen[exact], sms=self.sms)
 
-    def attention_tiles(self, packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None) -> Tiles | None:
+    def attention_tiles(
+        self, packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None
+    ) -> Tiles | None:
         # cuDNN's backward pass adds atomically, so its bits vary from run to run.
-        sdpa = self.vendor and suits_sdpa(heads, span, dropout) and not torch.are_deterministic_algorithms_enabled()
-        widths, kind = (heads.queries, heads.kv_count, heads.size), (packed.dtype, dropout is None, heads.cap is None)
-        if (task := Task("attention", span.rows, widths, kind, (bucket(span.sequence), sdpa))) not in self.chosen:
+        sdpa = (
+            self.vendor
+            and suits_sdpa(heads, span, dropout)
+            and not torch.are_deterministic_algorithms_enabled()
+        )
+        widths, kind = (
+            (heads.queries, heads.kv_count, heads.size),
+            (packed.dtype, dropout is None, heads.cap is None),
+        )
+        if (
+            task := Task("attention", span.rows, widths, kind, (bucket(span.sequence), sdpa))
+        ) not in self.chosen:
             own = span._replace(reach=span.end)
             self.chosen[task] = self._choose_attention(task, packed, heads, own, dropout, sdpa)
         return self.chosen[task]
 
     def _choose_attention(
-        self, task: Task, packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None, sdpa: bool
+        self,
+        task: Task,
+        packed: Tensor,
+        heads: Heads,
+        span: Span,
+        dropout: Dropout | None,
+        sdpa: bool,
     ) -> Tiles | None:
         lse, delta = row_statistics(packed, heads), row_statistics(packed, heads)
         # Laid out as the real one will be: torch reuses a cuDNN backward plan whatever the gradient's strides.
@@ -177,13 +249,22 @@ class TileTuner:
                 attend_backward_sdpa(attend_sdpa(packed, heads, span), d_out, heads, span)
             else:
                 forward = attention.attend(packed, lse, heads, span, dropout, shapes)
-                attention.attend_backward(packed, lse, forward, d_out, delta, heads, span, dropout, shapes)
+                attention.attend_backward(
+                    packed, lse, forward, d_out, delta, heads, span, dropout, shapes
+                )
 
         def best_of(what: str, options: Mapping[str, Tiles | None]) -> Tiles | None:
             calls = {name: partial(run, shapes) for name, shapes in options.items()}
-            return options[self._choose(task._replace(what=f"attention {what}"), list(options), lambda: calls)]
+            return options[
+                self._choose(task._replace(what=f"attention {what}"), list(options), lambda: calls)
+            ]
 
         best = default_tiles(packed, heads, dropout)
-        for kernel, shapes in zip(best._fields, attention_tiles.tiles(packed, heads, dropout), strict=True):
-            best = best_of(kernel, {str(shape): best._replace(**{kernel: shape}) for shape in shapes}) or best
+        for kernel, shapes in zip(
+            best._fields, attention_tiles.tiles(packed, heads, dropout), strict=True
+        ):
+            best = (
+                best_of(kernel, {str(shape): best._replace(**{kernel: shape}) for shape in shapes})
+                or best
+            )
         return best_of("library", {"Triton": best, "SDPA": None} if sdpa else {"Triton": best})

@@ -45,7 +45,9 @@ def _burst_ms(call: Call, host_s: float, rough_ms: float, held: int, device: tor
     return ms
 
 
-def race(calls: Mapping[str, Call], device: torch.device, held: int = 0, rounds: int = 3) -> dict[str, float]:
+def race(
+    calls: Mapping[str, Call], device: torch.device, held: int = 0, rounds: int = 3
+) -> dict[str, float]:
     """Median milliseconds of each call, taken in turns, with `held` SMs occupied as by a collective.
 
     A kernel that does not fit the card is left out.
@@ -60,5 +62,8 @@ def race(calls: Mapping[str, Call], device: torch.device, held: int = 0, rounds:
         call()
         host_s = time.perf_counter() - began
         rough[name] = host_s, max(_burst_ms(call, host_s, 1.0, 0, device), 1e-3)
-    times = [{name: _burst_ms(calls[name], *each, held, device) for name, each in rough.items()} for _ in range(rounds)]
+    times = [
+        {name: _burst_ms(calls[name], *each, held, device) for name, each in rough.items()}
+        for _ in range(rounds)
+    ]
     return {name: statistics.median(each[name] for each in times) for name in rough}

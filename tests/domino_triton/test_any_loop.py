@@ -16,8 +16,24 @@ from tests.reference import assert_same_tensors, gradients_of, ours_like, refere
 
 SGD = partial(torch.optim.SGD, lr=0.2, momentum=0.5, weight_decay=0.05)
 TOLERANCE = {torch.float32: 2e-4, torch.float16: 1e-2}
-ACTIONS = {"forward": 3, "backward": 4, "accumulate": 4, "accumulate_unsynced": 2, "zero_grad": 3, "step": 5}
-ACTIONS |= {"freeze": 2, "load": 2, "cast": 2, "evaluate": 1, "differentiate": 1, "save": 1, "resume": 1, "compare": 2}
+ACTIONS = {
+    "forward": 3,
+    "backward": 4,
+    "accumulate": 4,
+    "accumulate_unsynced": 2,
+    "zero_grad": 3,
+    "step": 5,
+}
+ACTIONS |= {
+    "freeze": 2,
+    "load": 2,
+    "cast": 2,
+    "evaluate": 1,
+    "differentiate": 1,
+    "save": 1,
+    "resume": 1,
+    "compare": 2,
+}
 
 
 class Drifted(Exception):
@@ -31,7 +47,11 @@ class Loop:
         self.dp, self.sharded, self.draw, self.folder = ranks_of(link).dp, sharded, draw, folder
         self.reference = reference_model("qwen2", num_hidden_layers=1)
         self.model, self.theirs = ours_like(self.reference, link), SGD(self.reference.parameters())
-        self.ours = dt.ShardedOptimizer(self.model, SGD, bucket_bytes=9000) if sharded else SGD(self.model.parameters())
+        self.ours = (
+            dt.ShardedOptimizer(self.model, SGD, bucket_bytes=9000)
+            if sharded
+            else SGD(self.model.parameters())
+        )
         self.parts = [(self.model.embedding, self.reference.model.embed_tokens)]
         self.parts.append((self.model.layers[0], self.reference.model.layers[0]))
         self.pending, self.unsent, self.saved = [], set(), None
@@ -40,7 +60,10 @@ class Loop:
 
     def losses(self):
         ids = tokens(self.dp.size, 7, self.draw.randrange(1000))
-        got, want = self.model(own := ids[self.dp.rank, None], labels=own).loss, self.reference(ids, labels=ids).loss
+        got, want = (
+            self.model(own := ids[self.dp.rank, None], labels=own).loss,
+            self.reference(ids, labels=ids).loss,
+        )
         assert_close(got, want, self.tolerance, "loss")
         return got, want
 
@@ -48,7 +71,11 @@ class Loop:
         loss, want = self.losses()
         trainable = [p for p in self.reference.parameters() if p.requires_grad]
         self.pending.append(
-            (loss, dict(zip(trainable, torch.autograd.grad(want, trainable), strict=True)), self.changes)
+            (
+                loss,
+                dict(zip(trainable, torch.autograd.grad(want, trainable), strict=True)),
+                self.changes,
+            )
         )
 
     def backward(self, number=None, sync=True):
@@ -60,7 +87,9 @@ class Loop:
         try:
             loss.backward()
         except RuntimeError as error:
-            assert changes != self.changes and "between this forward pass and its backward" in str(error)
+            assert changes != self.changes and "between this forward pass and its backward" in str(
+                error
+            )
             return
         for parameter, gradient in gradients.items():
             if parameter.requires_grad:
@@ -81,7 +110,9 @@ class Loop:
                 parameter.grad = None
 
         wholes = (self.model, self.reference), (self.ours, self.theirs)
-        ours, theirs = self.draw.choice([*wholes, (torch.nn.Sequential(self.model), self.reference), self.parts[1]])
+        ours, theirs = self.draw.choice(
+            [*wholes, (torch.nn.Sequential(self.model), self.reference), self.parts[1]]
+        )
         # torch goes on stepping a frozen parameter whose gradient is zeros, which the sharded optimizer does not keep.
         to_none = self.draw.random() < 0.5
         if to_none and ours is not self.ours and self.draw.random() < 0.5:
@@ -116,7 +147,9 @@ class Loop:
 
     def load(self):
         own, whole = self.start
-        self.model.load_state_dict(own) if self.draw.random() < 0.5 else dt.load_full_state_dict(self.model, whole)
+        self.model.load_state_dict(own) if self.draw.random() < 0.5 else dt.load_full_state_dict(
+            self.model, whole
+        )
         self.reference.load_state_dict(whole)
         self.changed()
 
@@ -133,8 +166,15 @@ class Loop:
             self.model.train()
 
     def differentiate(self):
-        (loss, want), weights = self.losses(), (self.model.head.norm_weight, self.reference.model.norm.weight)
-        assert_close(*torch.autograd.grad(loss, weights[0]), *torch.autograd.grad(want, weights[1]), self.tolerance)
+        (loss, want), weights = (
+            self.losses(),
+            (self.model.head.norm_weight, self.reference.model.norm.weight),
+        )
+        assert_close(
+            *torch.autograd.grad(loss, weights[0]),
+            *torch.autograd.grad(want, weights[1]),
+            self.tolerance,
+        )
 
     def save(self):
         dt.save_checkpoint(self.folder, self.model, self.ours, keep=1)
@@ -148,7 +188,9 @@ class Loop:
             self.changed(cleared=self.sharded)
 
     def compare(self):
-        assert_same_tensors(dt.full_state_dict(self.model), self.reference.state_dict(), self.tolerance)
+        assert_same_tensors(
+            dt.full_state_dict(self.model), self.reference.state_dict(), self.tolerance
+        )
         got, want = dt.full_gradients(self.model), gradients_of(self.reference)
         if self.sharded:
             assert not any(tensor.any() for name, tensor in got.items() if name not in want)
@@ -161,7 +203,12 @@ def follow(link, sharded, seed, folder):
     draw, done = random.Random(seed), []
     loop = Loop(link, sharded, draw, folder / str(seed))
     try:
-        for action in [*draw.choices(list(ACTIONS), list(ACTIONS.values()), k=25), "compare", "step", "compare"]:
+        for action in [
+            *draw.choices(list(ACTIONS), list(ACTIONS.values()), k=25),
+            "compare",
+            "step",
+            "compare",
+        ]:
             done.append(action)
             getattr(loop, action)()
     except Drifted:
@@ -173,10 +220,13 @@ def follow(link, sharded, seed, folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("tp", "dp", "sharded", "seeds"), [(1, 1, True, 12), (1, 2, True, 8), (2, 2, True, 2), (1, 2, False, 6)]
+    ("tp", "dp", "sharded", "seeds"),
+    [(1, 1, True, 12), (1, 2, True, 8), (2, 2, True, 2), (1, 2, False, 6)],
 )
 @on_ranks(lambda p: p["tp"] * p["dp"])
-def test_any_sequence_of_actions_gives_torchs_result_or_a_clear_refusal(tp, dp, sharded, seeds, tmp_path):
+def test_any_sequence_of_actions_gives_torchs_result_or_a_clear_refusal(
+    tp, dp, sharded, seeds, tmp_path
+):
     link = mesh(tp)
     for seed in range(seeds):
         follow(link, sharded, 1000 * (tp + dp) + seed, tmp_path)

@@ -17,7 +17,14 @@ from domino_triton.tuning.kernel_checks import KERNELS, WrongResult
 from tests.domino_triton.test_plain_loop import SGD, SMALL, batches, small_model
 from tests.domino_triton.test_replays import gpu_ranks
 from tests.ranks import on_ranks, rank
-from tests.reference import assert_parity, assert_same_tensors, config_of, ours_like, ragged_batch, reference_model
+from tests.reference import (
+    assert_parity,
+    assert_same_tensors,
+    config_of,
+    ours_like,
+    ragged_batch,
+    reference_model,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -51,13 +58,19 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("name", [pytest.param("matmul", marks=pytest.mark.main), "attend_backward", "join"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("matmul", marks=pytest.mark.main), "attend_backward", "join"]
+)
 @on_ranks(2)
 def test_a_wrong_kernel_on_one_rank_is_named_with_a_way_round_that_works(name, tmp_path):
     ranks, reference = checked_ranks(2, tmp_path), reference_model("mistral", num_hidden_layers=1)
     if rank():
         spoil(name, FAULTS[name])
-    message = f"the kernel {name} .* set DOMINO_TRITON_REFERENCE={name}" if rank() else "on another tp rank"
+    message = (
+        f"the kernel {name} .* set DOMINO_TRITON_REFERENCE={name}"
+        if rank()
+        else "on another tp rank"
+    )
     for _ in range(2):  # Nothing is learnt, and a failure is not forgotten.
         model = ours_like(reference, ranks)
         with pytest.raises(WrongResult, match=f"on {torch.cuda.get_device_name()}.*{message}"):
@@ -68,7 +81,9 @@ def test_a_wrong_kernel_on_one_rank_is_named_with_a_way_round_that_works(name, t
     for _ in range(3):
         assert_parity(model, reference, ragged_batch([5, 9]))
     if name == "attend_backward":
-        with pytest.raises(ValueError, match=r"reads values on the host; take the step without dt\.graphed"):
+        with pytest.raises(
+            ValueError, match=r"reads values on the host; take the step without dt\.graphed"
+        ):
             dt.graphed(model)(torch.zeros(1, 16, dtype=torch.long, device="cuda"))
     os.environ["DOMINO_TRITON_REFERENCE"] = "matmull"
     with pytest.raises(ValueError, match="'matmull', which is not one of matmul"):
@@ -79,7 +94,9 @@ def test_a_wrong_kernel_on_one_rank_is_named_with_a_way_round_that_works(name, t
 def test_every_kernel_passes_its_check_and_would_fail_it_on_other_inputs(tmp_path):
     def error(example, kernels, real=Example.error):
         if example.name not in seen:
-            seen[example.name] = real(example, replace(kernels, **{example.name: halved(kernels, example.name)}))
+            seen[example.name] = real(
+                example, replace(kernels, **{example.name: halved(kernels, example.name)})
+            )
         return real(example, kernels)
 
     ranks, seen, Example.error = checked_ranks(2, tmp_path), {}, error
@@ -128,7 +145,10 @@ def test_verdicts_are_cached_and_a_check_changes_no_result(tmp_path):
         return lambda *given: (checks.append(real.__name__), real(*given))[1]
 
     ranks, checks = checked_ranks(1, tmp_path), []
-    Example.error, replays.launched_trial = counting(Example.error), counting(replays.launched_trial)
+    Example.error, replays.launched_trial = (
+        counting(Example.error),
+        counting(replays.launched_trial),
+    )
     cold, (first, second) = job()
     assert first == second and checks.count("launched_trial") == 1 and checks.count("error") > 10
     warm, counts = job()
@@ -158,7 +178,9 @@ def test_a_replay_that_goes_wrong_is_refused_before_it_is_used(whole_step, skipp
     if not whole_step:
         step(ids)
     before, way_round = dt.full_state_dict(model), "--no-graph" if whole_step else "graphs=False"
-    with pytest.raises(WrongResult, match=f"on {torch.cuda.get_device_name()}.*replay differs.*{way_round}"):
+    with pytest.raises(
+        WrongResult, match=f"on {torch.cuda.get_device_name()}.*replay differs.*{way_round}"
+    ):
         (dt.graphed(step) if whole_step else step)(ids)
     assert not model.replays.kept and not any(slot.pool for slot in model.replays.slots)
     assert_same_tensors(dt.full_state_dict(model), before, 1e-9)

@@ -48,7 +48,12 @@ def test_a_driver_before_12_3_loads_no_kernel_in_a_capture():
     assert step.replays == 2
     reference = reference_model("mistral", num_hidden_layers=1)
     model, replayed = ours_like(reference, ranks, overlap=dt.Overlap(3)), []
-    for lengths in [30, 15], [30, 15], [40, 20], [40, 20]:  # Only chunks of the first size are multiples of 16 rows.
+    for lengths in (
+        [30, 15],
+        [30, 15],
+        [40, 20],
+        [40, 20],
+    ):  # Only chunks of the first size are multiples of 16 rows.
         assert_parity(model, reference, ragged_batch(lengths))
         replayed.append(model.replays.replayed)
     assert replayed == [0, 1, 1, 2]
@@ -74,8 +79,12 @@ assert not model.replays.captures
 
 def test_under_cuda_malloc_async_calls_are_launched_and_say_so():
     environment = os.environ | {"PYTORCH_ALLOC_CONF": "backend:cudaMallocAsync"}
-    done = subprocess.run([sys.executable, "-c", LOOP], env=environment, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0 and "not replayed from graphs: under the allocator's" in done.stderr, done.stderr
+    done = subprocess.run(
+        [sys.executable, "-c", LOOP], env=environment, cwd=ROOT, capture_output=True, text=True
+    )
+    assert (
+        done.returncode == 0 and "not replayed from graphs: under the allocator's" in done.stderr
+    ), done.stderr
 
 
 @pytest.mark.parametrize("whole_step", [False, True])
@@ -106,7 +115,9 @@ def test_replays_outlive_torch_compile_freeing_the_cublas_workspaces(whole_step)
 @pytest.mark.main
 @pytest.mark.parametrize("sharded", [True, False])
 @on_ranks(4)
-def test_the_dp_collectives_between_two_graphs_are_one_launch_and_all_replicas_group_them_alike(sharded):
+def test_the_dp_collectives_between_two_graphs_are_one_launch_and_all_replicas_group_them_alike(
+    sharded,
+):
     """One replica replays. The other was built with graphs=False."""
 
     def noting(step, buffers, perform=Step.perform):
@@ -119,7 +130,9 @@ def test_the_dp_collectives_between_two_graphs_are_one_launch_and_all_replicas_g
     reference = reference_model("mistral", num_hidden_layers=4)
     model = ours_like(reference, ranks)
     model.graphs = ranks.dp.rank == 0
-    optimizer = dt.ShardedOptimizer(model, SGD, bucket_bytes=4000) if sharded else SGD(model.parameters())
+    optimizer = (
+        dt.ShardedOptimizer(model, SGD, bucket_bytes=4000) if sharded else SGD(model.parameters())
+    )
     theirs = SGD(reference.parameters())
     for number in range(3):
         ops.clear()
@@ -133,7 +146,8 @@ def test_the_dp_collectives_between_two_graphs_are_one_launch_and_all_replicas_g
     assert gathered(sent)[rank() % 2] == sent and {launches for _, launches in sent} == {1}
     if model.graphs:
         backward = [
-            name.startswith("piece") for name, _ in ops[[name for name, _ in ops].index("piece 0", 3 * sharded + 1) :]
+            name.startswith("piece")
+            for name, _ in ops[[name for name, _ in ops].index("piece 0", 3 * sharded + 1) :]
         ]
         gaps = [len(list(run)) for piece, run in itertools.groupby(backward) if not piece]
         assert len(gaps) > 3 and set(gaps[:-1]) == {1} and len(sent) <= 8 * (1 + sharded)
@@ -176,7 +190,9 @@ def test_a_hosts_ranks_divide_the_kernels_among_themselves_before_the_first_laun
 def test_when_one_rank_is_short_of_memory_all_launch_until_it_has_room_again():
     def job(model):
         for number, batch in enumerate(itertools.islice(batches(ranks, SMALL), 20)):
-            if 0 < number < 6 and rank():  # A temporary that would not fit beside a pool and its reserve.
+            if (
+                0 < number < 6 and rank()
+            ):  # A temporary that would not fit beside a pool and its reserve.
                 torch.cuda.empty_cache()
                 torch.empty(torch.cuda.mem_get_info()[0] - 2**30, dtype=torch.uint8, device="cuda")
             assert number > 6 or not model.replays.replayed

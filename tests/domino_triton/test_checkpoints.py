@@ -87,8 +87,12 @@ def test_a_torch_optimizer_saves_and_an_export_has_no_padding(tmp_path):
     want = dt.full_state_dict(run[0])
     if rank() == 0:
         export_checkpoint(tmp_path / "sharded", tmp_path / "export", torch.float32)
-        exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export").state_dict()
-        assert exported.keys() == want.keys() and all(torch.equal(exported[name], want[name]) for name in want)
+        exported = transformers.AutoModelForCausalLM.from_pretrained(
+            tmp_path / "export"
+        ).state_dict()
+        assert exported.keys() == want.keys() and all(
+            torch.equal(exported[name], want[name]) for name in want
+        )
 
 
 @on_ranks(2)
@@ -96,7 +100,9 @@ def test_a_full_disk_leaves_the_last_saves_whole(tmp_path):
     run, save_file = start(mesh(2)), storage.save_file
     for step in range(3):
         dt.save_checkpoint(tmp_path, *run, extra=step, keep=2)
-    storage.save_file = (lambda *arguments: Path("/dev/full").write_bytes(bytes(9999))) if rank() else save_file
+    storage.save_file = (
+        (lambda *arguments: Path("/dev/full").write_bytes(bytes(9999))) if rank() else save_file
+    )
     with pytest.raises(OSError, match=r"rank 1 could not write .* No space left"):
         dt.save_checkpoint(tmp_path, *run, extra=3, keep=1)
     assert dt.load_checkpoint(tmp_path, *run) == 2
@@ -115,10 +121,26 @@ def test_a_damaged_or_mismatched_checkpoint_is_refused_and_changes_nothing(tmp_p
             lambda data: data[:-1] + bytes([data[-1] ^ 1]),
             "rank-00001.safetensors is missing or damaged",
         ),
-        ("rank-00000.safetensors", lambda data: data[:100], "rank-00000.safetensors is missing or damaged"),
-        ("checkpoint.json", lambda data: data.replace(b"0.01", b"0.02"), "checkpoint.json is missing or damaged"),
-        ("checkpoint.json", lambda data: pickle.dumps({"version": 1}), "checkpoint.json is missing or damaged"),
-        ("checkpoint.json", lambda data: data.replace(b'"version": 1', b'"version": 2'), "format version 2"),
+        (
+            "rank-00000.safetensors",
+            lambda data: data[:100],
+            "rank-00000.safetensors is missing or damaged",
+        ),
+        (
+            "checkpoint.json",
+            lambda data: data.replace(b"0.01", b"0.02"),
+            "checkpoint.json is missing or damaged",
+        ),
+        (
+            "checkpoint.json",
+            lambda data: pickle.dumps({"version": 1}),
+            "checkpoint.json is missing or damaged",
+        ),
+        (
+            "checkpoint.json",
+            lambda data: data.replace(b'"version": 1', b'"version": 2'),
+            "format version 2",
+        ),
     ]:
         if rank() == 0:
             shutil.copytree(save, spoilt, dirs_exist_ok=True)
@@ -126,7 +148,9 @@ def test_a_damaged_or_mismatched_checkpoint_is_refused_and_changes_nothing(tmp_p
         dist.barrier()
         with pytest.raises(ValueError, match=message):
             dt.load_checkpoint(spoilt, model, optimizer)
-    assert all(torch.equal(tensor, before[name]) for name, tensor in dt.full_state_dict(model).items())
+    assert all(
+        torch.equal(tensor, before[name]) for name, tensor in dt.full_state_dict(model).items()
+    )
     for changes, message in [
         ({"intermediate_size": 64}, r"gate_proj.weight is \[70, 72\]"),
         ({"num_hidden_layers": 3}, "has no model.layers.2"),
@@ -156,7 +180,9 @@ def test_a_version_1_checkpoint_still_opens():
     """It was saved at tp=2, dp=2 after two steps; losses.json holds that run's next three."""
     run = pinned_run(mesh())
     assert dt.load_checkpoint(PINNED, *run) == {"step": 2}
-    assert_close(train(*run, range(2, 5)), torch.tensor(json.loads((PINNED / "losses.json").read_text())))
+    assert_close(
+        train(*run, range(2, 5)), torch.tensor(json.loads((PINNED / "losses.json").read_text()))
+    )
 
 
 @given(st.lists(st.integers(1, 5), min_size=2, max_size=3), st.data())
@@ -164,16 +190,22 @@ def test_the_boxes_of_a_run_cover_it_exactly(shape, data):
     whole = torch.arange(torch.Size(shape).numel()).view(shape)
     start, stop = sorted(data.draw(st.integers(0, whole.numel())) for _ in range(2))
     boxes = list(
-        Placement((Piece("w", shape[0], 0, shape[0], (0,)),)).boxes_of_run(whole.flatten()[start:stop], shape, start)
+        Placement((Piece("w", shape[0], 0, shape[0], (0,)),)).boxes_of_run(
+            whole.flatten()[start:stop], shape, start
+        )
     )
     assert all(torch.equal(whole[box.slices], box.values) for box in boxes)
-    assert [value for box in boxes for value in box.values.flatten().tolist()] == list(range(start, stop))
+    assert [value for box in boxes for value in box.values.flatten().tolist()] == list(
+        range(start, stop)
+    )
 
 
 @given(
     st.recursive(
         st.none() | st.integers() | st.text(),
-        lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(st.integers() | st.text(), inner),
+        lambda inner: (
+            st.lists(inner) | st.tuples(inner) | st.dictionaries(st.integers() | st.text(), inner)
+        ),
     )
 )
 def test_python_values_come_back_as_they_were(value):

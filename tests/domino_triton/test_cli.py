@@ -44,7 +44,10 @@ def command(monkeypatch, capsys, tmp_path):
     [
         ("train --data a.txt missing.txt", "data file missing.txt does not exist"),
         ("train --tp 9", "tp=9 is more than this model's 8 heads; use tp <= 8"),
-        ("train --tp 2", "2 ranks need 2 GPUs, and this machine has 1; use fewer ranks, or --share-gpu"),
+        (
+            "train --tp 2",
+            "2 ranks need 2 GPUs, and this machine has 1; use fewer ranks, or --share-gpu",
+        ),
         ("train --model ./no/such/folder", "is not a folder, a preset"),
         ("train --seq 4096", "--seq 4096 is more than this model's 2048 positions"),
         ("train --batch 0", "--batch 0 must be a number of at least 1"),
@@ -57,19 +60,37 @@ def command(monkeypatch, capsys, tmp_path):
         ("train --steps 5 --epochs 1", "--steps and --epochs both"),
         ("train --precision fp4", "--precision fp4 is not one of 'auto', 'bf16' or 'fp8'"),
         ("train --precision bf16 --dtype float16", "--precision bf16 contradicts --dtype float16"),
-        ("train --model qwen3-30b-a3b --precision fp8", "fp8 covers Attention and MLP, and not Experts"),
+        (
+            "train --model qwen3-30b-a3b --precision fp8",
+            "fp8 covers Attention and MLP, and not Experts",
+        ),
         ("train --epochs 1e308", "--epochs 1e+308 must be a number of at most 1,000,000,000"),
         ("train --timeout 1e300", "--timeout 1e+300 must be a number of at most"),
         ("train --chunks 100000", "--chunks 100000 must be a number of at most 256"),
         ("verify tiny --chunks 100000", "chunks=100000 is over the limit of 256"),
-        ("train --data a.txt long.jsonl --data-weights 1", "--data-weights has 1 number(s), and --data 2 name(s)"),
-        ("train --data a.txt long.jsonl --data-weights 1 0", "--data-weights must be numbers above 0"),
+        (
+            "train --data a.txt long.jsonl --data-weights 1",
+            "--data-weights has 1 number(s), and --data 2 name(s)",
+        ),
+        (
+            "train --data a.txt long.jsonl --data-weights 1 0",
+            "--data-weights must be numbers above 0",
+        ),
         ("train --data a.txt --eval-data a.txt", "all of --data a.txt is in --eval-data too"),
-        ("train --template-date 2026-01-31", "--template-date needs a chat template that prints the date"),
+        (
+            "train --template-date 2026-01-31",
+            "--template-date needs a chat template that prints the date",
+        ),
         ("train --epochs 0", "--epochs 0 must be"),
-        ("train --schedule step", "--schedule step is not one of 'cosine', 'linear', 'constant' or 'wsd'"),
+        (
+            "train --schedule step",
+            "--schedule step is not one of 'cosine', 'linear', 'constant' or 'wsd'",
+        ),
         ("train --revision v2", "--revision v2 needs a model on the hub, and tiny is a preset"),
-        ("train --model old --revision v2", "revision 'v2' needs a model on the hub, and old is a folder"),
+        (
+            "train --model old --revision v2",
+            "revision 'v2' needs a model on the hub, and old is a folder",
+        ),
         ("train --chat-template missing.jinja", "--chat-template missing.jinja does not exist"),
         ("train --chat-template old", "--chat-template old has no chat template"),
         ("train --data a.txt --text-column body", "a.txt has no columns"),
@@ -83,29 +104,56 @@ def command(monkeypatch, capsys, tmp_path):
         ("export old old", "old is not empty"),
     ],
 )
-def test_bad_input_gets_one_line_and_loses_nothing(command, arguments, message, tmp_path, monkeypatch):
+def test_bad_input_gets_one_line_and_loses_nothing(
+    command, arguments, message, tmp_path, monkeypatch
+):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    files = {"a.txt": "some text", "bad.jsonl": '{"text": "a"}\n{oops}', "old/metrics.jsonl": "kept"}
-    files |= {"old/settings.toml": Settings().to_toml(), "long.jsonl": lines({"prompt": "abcd", "completion": "e"})}
-    files |= {"theirs/settings.toml": "version = 1", "theirs/model/config.json": "{}", "theirs/checkpoints/a.pt": "a"}
+    files = {
+        "a.txt": "some text",
+        "bad.jsonl": '{"text": "a"}\n{oops}',
+        "old/metrics.jsonl": "kept",
+    }
+    files |= {
+        "old/settings.toml": Settings().to_toml(),
+        "long.jsonl": lines({"prompt": "abcd", "completion": "e"}),
+    }
+    files |= {
+        "theirs/settings.toml": "version = 1",
+        "theirs/model/config.json": "{}",
+        "theirs/checkpoints/a.pt": "a",
+    }
     for name, text in files.items():
         write(tmp_path / name, text)
     status, _, errors = command(*arguments.split())
-    assert status == 1 and errors.startswith("error: ") and errors.count("\n") == 1 and message in errors
     assert (
-        all((tmp_path / name).read_text() == text for name, text in files.items()) and not (tmp_path / "run").exists()
+        status == 1
+        and errors.startswith("error: ")
+        and errors.count("\n") == 1
+        and message in errors
+    )
+    assert (
+        all((tmp_path / name).read_text() == text for name, text in files.items())
+        and not (tmp_path / "run").exists()
     )
 
 
 def test_a_users_text_stays_text(command):
     assert (
-        command("train", "--data", "a\n\x1b[2J[red].txt")[2] == "error: data file a \\x1b[2J[red].txt does not exist\n"
+        command("train", "--data", "a\n\x1b[2J[red].txt")[2]
+        == "error: data file a \\x1b[2J[red].txt does not exist\n"
     )
 
 
 def test_data_counts_and_shows_what_is_learnt(command, tmp_path):
-    pairs = [("2+2=\x1b[2J", "4"), ("[red]9+9=", "eighteen"), ("a prompt that is far too long", "x")]
-    write(tmp_path / "a.jsonl", lines(*({"prompt": prompt, "completion": rest} for prompt, rest in pairs)))
+    pairs = [
+        ("2+2=\x1b[2J", "4"),
+        ("[red]9+9=", "eighteen"),
+        ("a prompt that is far too long", "x"),
+    ]
+    write(
+        tmp_path / "a.jsonl",
+        lines(*({"prompt": prompt, "completion": rest} for prompt, rest in pairs)),
+    )
     status, shown, warned = command("data", "--data", "a.jsonl", "--seq", 12, "--show", 2)
     assert warned.startswith("warning: 2 of the 3 example(s) in --data are longer than --seq 12")
     assert status == 0 and shown.splitlines() == [
@@ -130,8 +178,13 @@ def test_data_counts_and_shows_what_is_learnt(command, tmp_path):
 def test_data_shows_the_rows_that_train_makes(command, tmp_path):
     write(tmp_path / "a.jsonl", lines({"prompt": "a", "completion": "b" * 200}))
     write(tmp_path / "b.txt", "c" * 600)
-    shown = command("data", "--data", "a.jsonl", "b.txt", "--data-weights", 0.5, 0.5, "--device", "cpu")[1]
-    assert "6 of 256 tokens in an epoch" in shown and "mix        50.0% a.jsonl, seen 3 time(s)" in shown
+    shown = command(
+        "data", "--data", "a.jsonl", "b.txt", "--data-weights", 0.5, 0.5, "--device", "cpu"
+    )[1]
+    assert (
+        "6 of 256 tokens in an epoch" in shown
+        and "mix        50.0% a.jsonl, seen 3 time(s)" in shown
+    )
     assert "x 256" in command("train", "--data", "a.jsonl", "--device", "cpu", "--dry-run")[1]
 
 
@@ -147,10 +200,19 @@ def test_a_revision_and_a_token_reach_the_hub_and_the_token_is_kept_nowhere(tmp_
     for name, data in (BYTES | {"a.txt": b"some text"}).items():
         write(tmp_path / name, data)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    flags = {"revision": "v2", "token": "secret", "data": [str(tmp_path / "a.txt")], "out": str(tmp_path / "run")}
-    settings = job.prepare(combine(flags | {"model": "org/model", "tokenizer": "org/other"}, None)).settings
+    flags = {
+        "revision": "v2",
+        "token": "secret",
+        "data": [str(tmp_path / "a.txt")],
+        "out": str(tmp_path / "run"),
+    }
+    settings = job.prepare(
+        combine(flags | {"model": "org/model", "tokenizer": "org/other"}, None)
+    ).settings
     assert asked == {("org/model", "v2", "secret"), ("org/other", None, "secret")}
-    assert 'revision = "v2"' in settings.to_toml() and "secret" not in settings.to_toml() + repr(settings)
+    assert 'revision = "v2"' in settings.to_toml() and "secret" not in settings.to_toml() + repr(
+        settings
+    )
     alone = Ranks(Collectives(None), Collectives(None), torch.device("cpu"))
     asked.clear()
     dt.from_pretrained("org/model", alone, revision="v3", token="secret")
@@ -162,10 +224,19 @@ def test_a_revision_and_a_token_reach_the_hub_and_the_token_is_kept_nowhere(tmp_
 def test_version_and_a_dry_run(command):
     assert command("--version")[:2] == (0, f"domino-triton {dt.__version__}\n")
     status, shown, _ = command("train", "--model", "llama3-70b", "--tp", 8, "--dp", 4, "--dry-run")
-    assert status == 0 and shown.splitlines()[3].split() == ["0", "8", "1", "3584", "16032", "8,820,367,360"]
+    assert status == 0 and shown.splitlines()[3].split() == [
+        "0",
+        "8",
+        "1",
+        "3584",
+        "16032",
+        "8,820,367,360",
+    ]
     assert "masters and AdamW     24.64 GiB" in shown
     shown = command("train", "--model", "llama3.2-1b", "--lora", 16, "--dry-run")[1]
-    assert "1,247,086,592" in shown and "masters and AdamW      0.08 GiB" in shown  # 11,272,192 of them learn.
+    assert (
+        "1,247,086,592" in shown and "masters and AdamW      0.08 GiB" in shown
+    )  # 11,272,192 of them learn.
 
 
 def test_settings_survive_their_file_and_flags_win(tmp_path):
@@ -174,7 +245,9 @@ def test_settings_survive_their_file_and_flags_win(tmp_path):
     for encoding in "utf-8", "utf-8-sig", "utf-16":
         file.write_text(settings.to_toml().replace("\n", "\r\n"), encoding)
         assert Settings(**read_toml(file)) == settings
-    assert read_toml(write(tmp_path / "a.toml", 'out = "caf\xe9"'.encode("cp1252"))) == {"out": "caf\xe9"}
+    assert read_toml(write(tmp_path / "a.toml", 'out = "caf\xe9"'.encode("cp1252"))) == {
+        "out": "caf\xe9"
+    }
     resumed = combine({"resume": True, "out": str(tmp_path), "lr": 2.0}, None)
     assert (resumed.lr, resumed.data) == (2.0, ("x", "y"))
     file.write_text(Settings(steps=9, revision="v2").to_toml())
@@ -196,7 +269,9 @@ def test_settings_survive_their_file_and_flags_win(tmp_path):
 @on_ranks(1)
 def test_training_names_ways_out_of_memory_and_refuses_the_emulated_link(tmp_path):
     (tmp_path / "a.txt").write_text("some text")
-    prepared = job.prepare(Settings(data=(str(tmp_path / "a.txt"),), out=str(tmp_path / "run"), device="cpu"))
+    prepared = job.prepare(
+        Settings(data=(str(tmp_path / "a.txt"),), out=str(tmp_path / "run"), device="cpu")
+    )
     loop.Trainer.step = lambda *inputs: torch.empty(2**50)
     with pytest.raises(MemoryError, match="--micro-batch 4, --recompute sublayers"):
         loop.train(prepared)
@@ -211,14 +286,30 @@ def test_two_chunks_hide_more_than_one(tmp_path):
     reports = []
     for chunks in 1, 2:
         shown = run_forked(
-            "domino_triton", "overlap", "--chunks", chunks, "--device", "cpu", "--out", tmp_path, ranks=2
+            "domino_triton",
+            "overlap",
+            "--chunks",
+            chunks,
+            "--device",
+            "cpu",
+            "--out",
+            tmp_path,
+            ranks=2,
         )
         reports.append(json.loads((tmp_path / "overlap.json").read_text()))
         assert "emulated link" in shown and "emulated link" in reports[-1]["link"]
     assert reports[1]["hidden_fraction"] >= reports[0]["hidden_fraction"] + 0.2
-    assert "one chunk" in reports[0]["likely_cause"] and reports[0]["nvml"]["power_w"].startswith("not available")
-    names = {event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
-    assert {"layers.2.mlp up [1]", "embedding forward reduce_scatter [0]", "head backward all_gather [1]"} <= names
+    assert "one chunk" in reports[0]["likely_cause"] and reports[0]["nvml"]["power_w"].startswith(
+        "not available"
+    )
+    names = {
+        event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    }
+    assert {
+        "layers.2.mlp up [1]",
+        "embedding forward reduce_scatter [0]",
+        "head backward all_gather [1]",
+    } <= names
 
 
 @pytest.mark.gpu
@@ -226,16 +317,30 @@ def test_two_chunks_hide_more_than_one(tmp_path):
 def test_a_replays_kernels_are_named_on_the_emulated_link(tmp_path):
     run("overlap", "--tp", 8, "--link", "pcie", "--chunks", 2, "--out", tmp_path)
     report = json.loads((tmp_path / "overlap.json").read_text())
-    assert report["replayed"] and report["link"] == "emulated link pcie" and report["collective_ms"] > 0
+    assert (
+        report["replayed"]
+        and report["link"] == "emulated link pcie"
+        and report["collective_ms"] > 0
+    )
     assert "layers.0.mlp forward" in {boundary["name"] for boundary in report["exposed_boundaries"]}
-    names = {event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
+    names = {
+        event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    }
     assert {"layers.0.mlp up [0]", "layers.2.attention backward all_gather [1]"} <= names
 
 
 def test_verify_passes(tmp_path):
     reference_model("qwen3").save_pretrained(tmp_path)
     shown = run_forked(
-        "domino_triton", "verify", tmp_path, "--layers", 1, "--dtype", "bfloat16", "--share-gpu", ranks=3
+        "domino_triton",
+        "verify",
+        tmp_path,
+        "--layers",
+        1,
+        "--dtype",
+        "bfloat16",
+        "--share-gpu",
+        ranks=3,
     )
     assert "1 layer(s)" in shown and "passed" in shown
 
@@ -249,4 +354,6 @@ def test_verify_fails_when_a_gradient_is_wrong():
         op if n else type(op)(**vars(op) | {"run": lambda *shares: torch.cat(shares)})
         for n, op in enumerate(sum_replicated(self, parameters))
     ]
-    assert [verify.compare(trial, "float32", "off", "cpu", False) for trial in trials] == [rank() == 0] * 2
+    assert [verify.compare(trial, "float32", "off", "cpu", False) for trial in trials] == [
+        rank() == 0
+    ] * 2

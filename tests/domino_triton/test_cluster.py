@@ -26,7 +26,14 @@ from tests.hosts import two_hosts
 from tests.jobs import STEPS, assert_same_run, reach, started
 from tests.ranks import PRELOADED, on_ranks, rank
 
-LAUNCHERS = "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "TORCHELASTIC_USE_AGENT_STORE"
+LAUNCHERS = (
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "MASTER_ADDR",
+    "TORCHELASTIC_USE_AGENT_STORE",
+)
 
 
 def free_port():
@@ -39,7 +46,8 @@ def agents(cluster, ranks, *arguments):
     common = [*TORCHRUN, "--nnodes", 2, "--nproc-per-node", ranks, "--master-addr", cluster.first]
     common += ["--master-port", free_port()]
     first, second = (
-        [*on, *common, "--node-rank", n, "-m", "domino_triton", *arguments] for n, on in enumerate(cluster.on)
+        [*on, *common, "--node-rank", n, "-m", "domino_triton", *arguments]
+        for n, on in enumerate(cluster.on)
     )
     with started(*first) as one, started(*second) as other:
         yield one, other
@@ -47,14 +55,29 @@ def agents(cluster, ranks, *arguments):
 
 @pytest.mark.slow
 def test_two_hosts_train_lose_one_and_resume_at_another_size_with_tp_across(job, plain, tmp_path):
-    flags = ["--tp", 2, "--micro-batch", 2, "--device", "cpu", "--timeout", 100, "--out", out := tmp_path / "run"]
+    flags = [
+        "--tp",
+        2,
+        "--micro-batch",
+        2,
+        "--device",
+        "cpu",
+        "--timeout",
+        100,
+        "--out",
+        out := tmp_path / "run",
+    ]
     with two_hosts(tmp_path) as cluster:
         with agents(cluster, 2, *job, *flags) as (first, second):
             reach(out, 7, first)
             for process in [*psutil.Process(second.pid).children(recursive=True), second]:
                 process.kill()
             shown, errors = first.communicate()
-        assert first.returncode == 1 and "was waiting for the" in errors and "a peer has died" in errors
+        assert (
+            first.returncode == 1
+            and "was waiting for the" in errors
+            and "a peer has died" in errors
+        )
         for line in (
             "float32, tp=2 dp=2 over gloo",
             "torch twins",
@@ -63,7 +86,10 @@ def test_two_hosts_train_lose_one_and_resume_at_another_size_with_tp_across(job,
             "hidden",
         ):
             assert line in shown
-        with agents(cluster, 1, "train", "--resume", "--no-overlap-check", *flags) as (first, second):
+        with agents(cluster, 1, "train", "--resume", "--no-overlap-check", *flags) as (
+            first,
+            second,
+        ):
             (shown, errors), _ = first.communicate(), second.communicate()
         assert first.returncode == second.returncode == 0, errors
     assert "tp=2 dp=1 over gloo" in shown and "resume   after step" in shown
@@ -75,8 +101,20 @@ def become_a_task(job_id, **more):
     number = str(rank())
     for name in *LAUNCHERS, "MASTER_PORT":
         del os.environ[name]
-    step = {"JOB_ID": job_id, "STEP_ID": 0, "STEP_NUM_TASKS": 2, "STEP_TASKS_PER_NODE": "1(x2)", "LOCALID": 0}
-    step |= {"PROCID": number, "NODEID": number, "STEP_NODELIST": "127.0.0.[1-2]", "CPUS_PER_TASK": 1, **more}
+    step = {
+        "JOB_ID": job_id,
+        "STEP_ID": 0,
+        "STEP_NUM_TASKS": 2,
+        "STEP_TASKS_PER_NODE": "1(x2)",
+        "LOCALID": 0,
+    }
+    step |= {
+        "PROCID": number,
+        "NODEID": number,
+        "STEP_NODELIST": "127.0.0.[1-2]",
+        "CPUS_PER_TASK": 1,
+        **more,
+    }
     os.environ.update({f"SLURM_{name}": str(value) for name, value in step.items()})
 
 
@@ -104,23 +142,40 @@ def test_bare_srun_makes_one_job_which_saves_before_its_time_is_up(job, plain, t
     assert status == 128 + signal.SIGTERM
     if rank() == 0:
         done = len(metrics(out))
-        assert "tp=2 dp=1" in shown and f"stopped after step {done} and saved" in shown and 4 <= done < STEPS
+        assert (
+            "tp=2 dp=1" in shown
+            and f"stopped after step {done} and saved" in shown
+            and 4 <= done < STEPS
+        )
         assert metrics(out) == pytest.approx(metrics(plain)[:done], rel=1e-4)
 
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("out", "--out is not shared"), ("data", "--data comes out differently on rank 1"), ("missing", "b.jsonl")],
+    [
+        ("out", "--out is not shared"),
+        ("data", "--data comes out differently on rank 1"),
+        ("missing", "b.jsonl"),
+    ],
 )
 @on_ranks(2)
 def test_hosts_that_differ_are_told_so_before_the_first_step(job, fault, message, tmp_path):
     (own := tmp_path / str(rank())).mkdir()
     os.chdir(own)
     if fault != "missing" or rank() == 0:
-        (own / "b.jsonl").write_text(json.dumps({"text": f"host {rank() * (fault == 'data')} " * 99}))
+        (own / "b.jsonl").write_text(
+            json.dumps({"text": f"host {rank() * (fault == 'data')} " * 99})
+        )
     become_a_task(os.getppid())
     across_hosts.SEEN_WITHIN = 0.3
-    flags = ["--data", "b.jsonl", "--device", "cpu", "--out", "run" if fault == "out" else tmp_path / "run"]
+    flags = [
+        "--data",
+        "b.jsonl",
+        "--device",
+        "cpu",
+        "--out",
+        "run" if fault == "out" else tmp_path / "run",
+    ]
     status, shown = command(*job[:3], *flags, shown=own / "shown")
     assert status == 1 and message in shown and (rank() or not list(tmp_path.glob("**/run/*")))
 
@@ -160,9 +215,13 @@ def test_a_run_stops_in_time_for_two_steps_and_two_saves(environment, monkeypatc
     for now in 0, 600, *range(620, 2000, 20):  # The first step compiles.
         run.step_begins()
         votes[now] = run.vote()
-    assert min(now for now, vote in votes.items() if vote) == 1740  # 2000 - 30 - 2 * (20 + 100), and the next step
+    assert (
+        min(now for now, vote in votes.items() if vote) == 1740
+    )  # 2000 - 30 - 2 * (20 + 100), and the next step
     now = 1900
-    assert not stopping.Stopping(100 * 10**9).vote()  # A job that starts so late would otherwise never get on.
+    assert not stopping.Stopping(
+        100 * 10**9
+    ).vote()  # A job that starts so late would otherwise never get on.
 
 
 def test_a_save_that_torchrun_would_cut_short_is_warned_of(environment):
@@ -203,16 +262,23 @@ def test_what_is_no_task_of_a_bare_srun_is_left_alone(environment, variables):
 
 @pytest.mark.parametrize(("kind", "parted"), [("nfs4", True), ("lustre", True), ("ext4", False)])
 def test_hosts_do_not_share_a_triton_cache_over_the_network(kind, parted, monkeypatch, tmp_path):
-    mounts = [SimpleNamespace(mountpoint="/", fstype="nfs"), SimpleNamespace(mountpoint=str(tmp_path), fstype=kind)]
+    mounts = [
+        SimpleNamespace(mountpoint="/", fstype="nfs"),
+        SimpleNamespace(mountpoint=str(tmp_path), fstype=kind),
+    ]
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     with triton.knobs.cache.scope():
         hosts.part_triton_cache()
         hosts.part_triton_cache()
-        assert triton.knobs.cache.dir == str(tmp_path / socket.gethostname() if parted else tmp_path)
+        assert triton.knobs.cache.dir == str(
+            tmp_path / socket.gethostname() if parted else tmp_path
+        )
 
 
 def test_gloo_finding_no_route_is_not_taken_for_a_death():
     with pytest.raises(Unreachable, match="set GLOO_SOCKET_IFNAME") as caught, connecting():
-        raise RuntimeError("Gloo connectFullMesh failed with [pair.cc:152] timed out connecting: Connection refused")
+        raise RuntimeError(
+            "Gloo connectFullMesh failed with [pair.cc:152] timed out connecting: Connection refused"
+        )
     assert not lost_a_peer(caught.value)

@@ -49,9 +49,15 @@ def test_a_model_in_memory_is_taken_with_the_first_ranks_weights_and_its_frozen_
 def test_outputs_by_key_and_number_and_the_arguments_that_trainers_pass():
     model, batch = ours_like(reference := reference_model("llama"), mesh()), padded_batch()
     model.gradient_checkpointing_enable({"use_reentrant": False})
-    assert_parity(model, reference, batch | {"num_items_in_batch": torch.tensor(77), "use_cache": False})
+    assert_parity(
+        model, reference, batch | {"num_items_in_batch": torch.tensor(77), "use_cache": False}
+    )
     out = model(**batch, return_dict=True)
-    assert out["loss"] is out[0] is out.loss and out["token_logprobs"] is out.token_logprobs and "logits" not in out
+    assert (
+        out["loss"] is out[0] is out.loss
+        and out["token_logprobs"] is out.token_logprobs
+        and "logits" not in out
+    )
     out = model(batch["input_ids"])
     assert out["logits"] is out[0] and out.get("loss") is None and out.token_logprobs is None
     with pytest.raises(ValueError, match="use_cache"):
@@ -69,19 +75,26 @@ def test_resized_embeddings_train_and_export(tmp_path):
             torch.manual_seed(0)
             each.resize_token_embeddings(size, multiple)
         assert model.config.vocab_size == reference.config.vocab_size != VOCABULARY
-        assert_same_tensors(dt.full_state_dict(model), reference.state_dict(), 2e-3)  # Its new rows have some noise.
+        assert_same_tensors(
+            dt.full_state_dict(model), reference.state_dict(), 2e-3
+        )  # Its new rows have some noise.
         dt.load_full_state_dict(model, reference.state_dict())
         ids = (tokens(2, 9) + 50) % size
         ids[0, 3] = size - 1
         assert_parity(model, reference, {"input_ids": ids, "labels": ids})
         model.save_pretrained(tmp_path / family)
-        assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / family)(ids).logits, reference(ids).logits)
+        assert_close(
+            AutoModelForCausalLM.from_pretrained(tmp_path / family)(ids).logits,
+            reference(ids).logits,
+        )
     model.add_adapter(lora())
     with pytest.raises(ValueError, match="before adding an adapter"):
         model.resize_token_embeddings(200)
 
     model.save_pretrained(tmp_path / "adapter")
-    (again := ours_like(reference_model("gpt2"), link)).resize_token_embeddings(90, mean_resizing=False)
+    (again := ours_like(reference_model("gpt2"), link)).resize_token_embeddings(
+        90, mean_resizing=False
+    )
     again.get_input_embeddings().weight.data.zero_()
     again.load_adapter(tmp_path / "adapter")
     assert_same_tensors(dt.full_state_dict(again), dt.full_state_dict(model), 1e-7)

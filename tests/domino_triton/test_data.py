@@ -58,12 +58,16 @@ def table(rows, delimiter=","):
 @pytest.mark.parametrize("save", SAVED_AS.values(), ids=SAVED_AS)
 def test_how_a_file_was_saved_changes_nothing(save, tmp_path):
     array = json.dumps([{"text": text, "id": 1} for text in TEXTS], indent=2)
-    assert documents(write(tmp_path / "A.JSONL", save(LINES.replace("\n", "\n\n")))) == as_bytes(*TEXTS)
-    assert documents(write(tmp_path / "b.json.GZ", save(array))) == as_bytes(*TEXTS)
-    assert documents(write(tmp_path / "c.TXT", save("\n".join(TEXTS)))) == as_bytes("\n".join(TEXTS))
-    assert documents(write(tmp_path / "d.csv.zst", save(table([["id", "text"], *enumerate(TEXTS)])))) == as_bytes(
+    assert documents(write(tmp_path / "A.JSONL", save(LINES.replace("\n", "\n\n")))) == as_bytes(
         *TEXTS
     )
+    assert documents(write(tmp_path / "b.json.GZ", save(array))) == as_bytes(*TEXTS)
+    assert documents(write(tmp_path / "c.TXT", save("\n".join(TEXTS)))) == as_bytes(
+        "\n".join(TEXTS)
+    )
+    assert documents(
+        write(tmp_path / "d.csv.zst", save(table([["id", "text"], *enumerate(TEXTS)])))
+    ) == as_bytes(*TEXTS)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +82,9 @@ def test_json_records_however_they_are_laid_out(text, tmp_path):
     assert documents(write(tmp_path / "a.json", text)) == as_bytes(*"abc")
 
 
-@pytest.mark.parametrize("name", ["a.jsonlines", "a.jsonl.1", "shard_aa", "a.jsonl.2.gz", "a.json-00001-of-00002"])
+@pytest.mark.parametrize(
+    "name", ["a.jsonlines", "a.jsonl.1", "shard_aa", "a.jsonl.2.gz", "a.json-00001-of-00002"]
+)
 def test_json_lines_under_any_name(name, tmp_path):
     assert documents(write(tmp_path / name, LINES)) == documents(tmp_path) == as_bytes(*TEXTS)
     assert documents(write(tmp_path / "notes", "{see below}")) == as_bytes("{see below}")
@@ -88,18 +94,30 @@ def test_json_lines_under_any_name(name, tmp_path):
 
 
 @pytest.mark.parametrize("delimiter", ",;\t|")
-@pytest.mark.parametrize("title", ["", "sep=;\n", "Exported today\n\n", "Mills\nExported:{0}2026-01-31{0}\n"])
+@pytest.mark.parametrize(
+    "title", ["", "sep=;\n", "Exported today\n\n", "Mills\nExported:{0}2026-01-31{0}\n"]
+)
 def test_a_spreadsheets_table(delimiter, title, tmp_path):
-    rows = [["", " Text ", "note"], *([n, text, "a, b; c"] for n, text in enumerate(TEXTS)), ["", "", ""]]
-    assert documents(write(tmp_path / "a.csv", title.format(delimiter) + table(rows, delimiter))) == as_bytes(*TEXTS)
-    assert documents(write(tmp_path / "b.csv", table([["text"], ["007"], ["NA"]]))) == as_bytes("007", "NA")
+    rows = [
+        ["", " Text ", "note"],
+        *([n, text, "a, b; c"] for n, text in enumerate(TEXTS)),
+        ["", "", ""],
+    ]
+    assert documents(
+        write(tmp_path / "a.csv", title.format(delimiter) + table(rows, delimiter))
+    ) == as_bytes(*TEXTS)
+    assert documents(write(tmp_path / "b.csv", table([["text"], ["007"], ["NA"]]))) == as_bytes(
+        "007", "NA"
+    )
 
 
 def save_to_disk(folder, texts):
     """The layout that `datasets` writes."""
     folder.mkdir(parents=True)
     for name, rows in ("data-00000-of-00001.arrow", texts), ("cache-0123abcd.arrow", ["mapped"]):
-        with pyarrow.ipc.new_stream(folder / name, (made := pyarrow.table({"text": rows})).schema) as stream:
+        with pyarrow.ipc.new_stream(
+            folder / name, (made := pyarrow.table({"text": rows})).schema
+        ) as stream:
             stream.write(made)
     for name in "state.json", "dataset_info.json":
         write(folder / name, '{"_split": null}')
@@ -110,7 +128,9 @@ def test_arrow(tmp_path):
     for split, texts in ("train", TEXTS), ("test", ["held out"]):
         save_to_disk(tmp_path / "set" / split, texts)
     write(tmp_path / "set/dataset_dict.json", '{"splits": ["train", "test"]}')
-    assert documents(tmp_path / "a.feather") == documents(tmp_path / "set/train") == as_bytes(*TEXTS)
+    assert (
+        documents(tmp_path / "a.feather") == documents(tmp_path / "set/train") == as_bytes(*TEXTS)
+    )
     with pytest.warns(match="took its train split"):
         assert documents(tmp_path / "set") == as_bytes(*TEXTS)
 
@@ -118,7 +138,9 @@ def test_arrow(tmp_path):
 WESTERN = ["Caf\xe9 cr\xe8me", "It\u2019s \u201cna\xefve\u201d \u2013 \u20ac5"]
 
 
-@pytest.mark.parametrize("texts", [WESTERN, WESTERN[:1], ["caf\xe9"], [*["plain words"] * 20000, "caf\xe9"]], ids=len)
+@pytest.mark.parametrize(
+    "texts", [WESTERN, WESTERN[:1], ["caf\xe9"], [*["plain words"] * 20000, "caf\xe9"]], ids=len
+)
 def test_excels_windows_1252(texts, tmp_path):
     file = write(tmp_path / "a.csv", table([["text"], *zip(texts)]).encode("cp1252"))
     assert [r.value["text"] for r in readers.read_records(DataFile(file, "csv"), ["text"])] == texts
@@ -129,14 +151,18 @@ def test_excels_windows_1252(texts, tmp_path):
     [
         "\u041f\u0440\u0438\u0432\u0435\u0442".encode("cp1251"),
         "\u4f60\u597d\u4e16\u754c".encode("gbk"),
-        "Dobr\xfd den, jak se m\xe1te? D\u011bkuji, dob\u0159e. V\u010dera ve\u010der jsem \u010detl.".encode("cp1250"),
+        "Dobr\xfd den, jak se m\xe1te? D\u011bkuji, dob\u0159e. V\u010dera ve\u010der jsem \u010detl.".encode(
+            "cp1250"
+        ),
         "d\xe9j\xe0 vu ".encode() + b"caf\xe9 au lait",
         "The caf\xe9 is open".encode("mac-roman"),
     ],
     ids=["Russian", "Chinese", "Czech", "damaged UTF-8", "Macintosh"],
 )
 def test_another_encoding_is_not_taken_for_it(data, tmp_path):
-    with pytest.raises(ValueError, match=r"a.txt, line 2: this is not UTF-8.*save the file as UTF-8"):
+    with pytest.raises(
+        ValueError, match=r"a.txt, line 2: this is not UTF-8.*save the file as UTF-8"
+    ):
         documents(write(tmp_path / "a.txt", b"one\n" + data))
 
 
@@ -144,7 +170,11 @@ PAIRS = [["prompt", "completion"], ["hi", "yo"], ["2+2=", " 4"], ["a, b", 'say, 
 
 
 def clean(tmp_path, header, *rows):
-    return documents(write(tmp_path / "clean.jsonl", lines(*(dict(zip(header, row, strict=True)) for row in rows))))
+    return documents(
+        write(
+            tmp_path / "clean.jsonl", lines(*(dict(zip(header, row, strict=True)) for row in rows))
+        )
+    )
 
 
 @pytest.mark.parametrize(
@@ -158,7 +188,15 @@ def clean(tmp_path, header, *rows):
         table([["Prompt", ""], ["Exported:", "today"], *PAIRS]),
         table(PAIRS[:2]) + "\ufeff" + table([PAIRS[0], *PAIRS[2:]]),
     ],
-    ids=["total", "empty completions", "a space before a quote", "padded", "titled", "two titles", "joined"],
+    ids=[
+        "total",
+        "empty completions",
+        "a space before a quote",
+        "padded",
+        "titled",
+        "two titles",
+        "joined",
+    ],
 )
 def test_a_table_gives_the_examples_of_the_clean_records(text, tmp_path):
     assert documents(write(tmp_path / "a.csv", text)) == clean(tmp_path, *PAIRS)
@@ -166,25 +204,37 @@ def test_a_table_gives_the_examples_of_the_clean_records(text, tmp_path):
 
 def test_a_table_of_one_column_needs_no_quotes(tmp_path):
     assert documents(write(tmp_path / "a.csv", 'text\na, b\n"c; d"\n')) == as_bytes("a, b", "c; d")
-    assert documents(write(tmp_path / "a.csv", "Text\nExported today\nid,text\n1,a\n")) == as_bytes("a")
+    assert documents(write(tmp_path / "a.csv", "Text\nExported today\nid,text\n1,a\n")) == as_bytes(
+        "a"
+    )
 
 
 def test_a_row_of_totals_is_no_text(tmp_path):
     with pytest.warns(match="line 4: left out this row of totals"):
-        assert documents(write(tmp_path / "a.csv", "text,n\nTotal,1\nb,2\nTotal,3\n")) == as_bytes("Total", "b")
+        assert documents(write(tmp_path / "a.csv", "text,n\nTotal,1\nb,2\nTotal,3\n")) == as_bytes(
+            "Total", "b"
+        )
 
 
 @pytest.mark.parametrize("name", ["Input", "Input Text", "inputs", "inputText"])
 def test_alpacas_input_however_its_column_is_spelt(name, tmp_path):
     row = ["Add", "1 2", "3"]
     want = clean(tmp_path, ["instruction", "input", "output"], row)
-    assert documents(write(tmp_path / "a.csv", table([["instruction", name, "output"], row]))) == want
+    assert (
+        documents(write(tmp_path / "a.csv", table([["instruction", name, "output"], row]))) == want
+    )
     assert clean(tmp_path, ["Instruction", name, "output"], row) == want
 
 
 def test_a_tables_labels_are_read(tmp_path):
-    rows = [["text", "input_ids", "labels", "attention_mask"], ["x", "[1, 2, 3]", "[-100, -100, 3]", ""]]
-    assert documents(write(tmp_path / "a.csv", table([*rows, ["y", "", "", ""]]))) == [[~1, ~2, 3], *as_bytes("y")]
+    rows = [
+        ["text", "input_ids", "labels", "attention_mask"],
+        ["x", "[1, 2, 3]", "[-100, -100, 3]", ""],
+    ]
+    assert documents(write(tmp_path / "a.csv", table([*rows, ["y", "", "", ""]]))) == [
+        [~1, ~2, 3],
+        *as_bytes("y"),
+    ]
 
 
 def test_the_records_inside_an_export(tmp_path):
@@ -205,11 +255,17 @@ def xlsx(path, **sheets):
 
 def ods(path, rows):
     def cell(text):
-        return f'<table:table-cell office:value-type="string" office:string-value={quoteattr(text)}/>'
+        return (
+            f'<table:table-cell office:value-type="string" office:string-value={quoteattr(text)}/>'
+        )
 
     body = "".join(f"<table:table-row>{''.join(map(cell, row))}</table:table-row>" for row in rows)
-    names = " ".join(f'xmlns:{n}="urn:oasis:names:tc:opendocument:xmlns:{n}:1.0"' for n in ("office", "table"))
-    sheet = f'<office:spreadsheet><table:table table:name="a">{body}</table:table></office:spreadsheet>'
+    names = " ".join(
+        f'xmlns:{n}="urn:oasis:names:tc:opendocument:xmlns:{n}:1.0"' for n in ("office", "table")
+    )
+    sheet = (
+        f'<office:spreadsheet><table:table table:name="a">{body}</table:table></office:spreadsheet>'
+    )
     with zipfile.ZipFile(path, "w") as file:
         file.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
         file.writestr("META-INF/manifest.xml", "<manifest/>")
@@ -233,7 +289,10 @@ def test_spreadsheets(tmp_path):
     for sheets, message in (
         ({"train": PAIRS, "Test": PAIRS}, "the sheet 'Test', which may be held out"),
         ({"a": PAIRS, "b": PAIRS[1:]}, "sheet 'b', row 3: the table needs a header"),
-        ({"a": [["messages"], ["oops"]]}, "sheet 'a', row 4: 'messages' is a string that is not valid JSON"),
+        (
+            {"a": [["messages"], ["oops"]]},
+            "sheet 'a', row 4: 'messages' is a string that is not valid JSON",
+        ),
     ):
         with pytest.raises(ValueError, match=message):
             documents(xlsx(tmp_path / "a.xlsx", **sheets))
@@ -274,7 +333,10 @@ def test_a_small_file_takes_little_memory(tmp_path):
         assert [record.value for record in readers.read_records(file, ["text"])] == [{"text": "a"}]
 
 
-@given(st.lists(st.text('ab \n"\\{\xe9\U0001f30a', max_size=30), min_size=1, max_size=4), st.integers(1, 9))
+@given(
+    st.lists(st.text('ab \n"\\{\xe9\U0001f30a', max_size=30), min_size=1, max_size=4),
+    st.integers(1, 9),
+)
 def test_the_size_of_a_read_changes_nothing(tmp_path_factory, texts, block):
     folder = tmp_path_factory.mktemp("blocks")
     records, text = [{"text": text, "n": 1e3, "ok": True} for text in texts], f"a{''.join(texts)}b"
@@ -283,9 +345,14 @@ def test_the_size_of_a_read_changes_nothing(tmp_path_factory, texts, block):
         patch.setattr(readers, "WINDOW", max(len(json.dumps(record)) for record in records) + block)
         assert [
             r.value
-            for r in readers.read_records(DataFile(write(folder / "a.json", json.dumps(records)), "json"), ["text"])
+            for r in readers.read_records(
+                DataFile(write(folder / "a.json", json.dumps(records)), "json"), ["text"]
+            )
         ] == records
-        passages = [r.value for r in readers.read_records(DataFile(write(folder / "a.txt", text), "text"), [])]
+        passages = [
+            r.value
+            for r in readers.read_records(DataFile(write(folder / "a.txt", text), "text"), [])
+        ]
     assert (
         "".join(p.text for p in passages) == text
         and sum(p.first for p in passages) == sum(p.last for p in passages) == 1
@@ -294,11 +361,16 @@ def test_the_size_of_a_read_changes_nothing(tmp_path_factory, texts, block):
 
 def test_folders_and_parquet(tmp_path):
     (tmp_path / "sub").mkdir()
-    pyarrow.parquet.write_table(pyarrow.table({"text": TEXTS, "prompt": [None] * 3}), tmp_path / "sub/b.parquet")
+    pyarrow.parquet.write_table(
+        pyarrow.table({"text": TEXTS, "prompt": [None] * 3}), tmp_path / "sub/b.parquet"
+    )
     for name in "a.md", ".hidden.txt", "photo.jpg":
         write(tmp_path / name, "first")
     write(tmp_path / "failed.jsonl", "")
-    with pytest.warns(match="left out 1 file.*photo.jpg"), pytest.warns(match="failed.jsonl is empty"):
+    with (
+        pytest.warns(match="left out 1 file.*photo.jpg"),
+        pytest.warns(match="failed.jsonl is empty"),
+    ):
         assert documents(tmp_path) == as_bytes("first", *TEXTS)
 
 
@@ -306,7 +378,10 @@ def write_indexed(stem, kind="<u2", tokens=range(1, 10)):
     """Three sequences in two documents."""
     size = np.dtype(kind).itemsize
     header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8 if size == 2 else 4, 3, 3)
-    write(stem.with_suffix(".idx"), header + struct.pack("<3i3q3q", 2, 3, 4, 0, 2 * size, 5 * size, 0, 2, 3))
+    write(
+        stem.with_suffix(".idx"),
+        header + struct.pack("<3i3q3q", 2, 3, 4, 0, 2 * size, 5 * size, 0, 2, 3),
+    )
     return write(stem.with_suffix(".bin"), np.array(tokens, kind).tobytes())
 
 
@@ -315,7 +390,9 @@ def test_megatrons_indexed_data(kind, tmp_path):
     data = write_indexed(stem := tmp_path / "set", kind)
     for names in [stem], [data], [data, stem.with_suffix(".idx")], [tmp_path]:
         assert documents(*names, files={}) == [[1, 2, 3, 4, 5], [6, 7, 8, 9]]
-    with pytest.raises(ValueError, match=r"set.bin, document 2: token 7 is outside the model's vocabulary of 7"):
+    with pytest.raises(
+        ValueError, match=r"set.bin, document 2: token 7 is outside the model's vocabulary of 7"
+    ):
         documents(data, vocabulary=7)
     with pytest.raises(ValueError, match=r"set.bin has \d+ bytes.*cut short"):
         documents(write_indexed(stem, kind, range(8)))
@@ -332,7 +409,11 @@ def test_megatrons_indexed_data(kind, tmp_path):
         ("a.jsonl", '{"prompt": "a"}', "line 1: 'completion' is missing"),
         ("a.jsonl", '{"text": 7}', "line 1: 'text' is a int, not a string"),
         ("a.jsonl", r'{"text": "\ud800"}', "line 1: 'text' holds half"),
-        ("a.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', "line 1: no message has the role 'assistant'"),
+        (
+            "a.jsonl",
+            '{"messages": [{"role": "user", "content": "a"}]}',
+            "line 1: no message has the role 'assistant'",
+        ),
         (
             "a.jsonl",
             '{"messages": [{"role": "assistant", "content": "a"}]}',
@@ -340,7 +421,11 @@ def test_megatrons_indexed_data(kind, tmp_path):
         ),
         ("a.json", '[{"text": "a"},\n', "a.json, line 2: the array is not closed"),
         ("a.json", '{"a":' * 9999, "nested too deeply"),
-        ("a.jsonl", '{"text": "' + "a" * 2**25, "line 1: the record is over the limit of 16,777,216"),
+        (
+            "a.jsonl",
+            '{"text": "' + "a" * 2**25,
+            "line 1: the record is over the limit of 16,777,216",
+        ),
         ("a.txt", b"one\ntwo\ncaf\xe9\x81", "a.txt, line 3: this is not UTF-8"),
         ("a.xlsx", "text", "a.xlsx is not a sound spreadsheet"),
         ("a.txt", " \n", "a.txt holds no text"),
@@ -352,34 +437,82 @@ def test_megatrons_indexed_data(kind, tmp_path):
         ("shard_ab", 'cut"}\n' + LINES, "shard_ab, line 1: not valid JSON"),
         ("a.csv", 'text,n\na,1\n"b\nc",2\nd, e,3\n', "a.csv, line 5: the row has 3 cell"),
         ("a.csv", 'text\na\n"cut\n', "a.csv, line 3: not valid CSV"),
-        ("a.csv", "question,answer\na,b\n", r"line 1: the table needs a header.*'question,answer'.*--text-column"),
+        (
+            "a.csv",
+            "question,answer\na,b\n",
+            r"line 1: the table needs a header.*'question,answer'.*--text-column",
+        ),
         ("a.csv", "1,The mill\n2,The pond\n", "line 1: the table needs a header"),
         ("a.csv", "The mill\nThe pond\n", "line 1: the table needs a header"),
         ("a.csv", "A photo,image\nA poem,text\nA song,audio\n", "line 1: the table needs a header"),
-        ("a.csv", "text,input_ids,labels\na,1 2,-100 2\n", "'input_ids' is a string that is not valid JSON"),
+        (
+            "a.csv",
+            "text,input_ids,labels\na,1 2,-100 2\n",
+            "'input_ids' is a string that is not valid JSON",
+        ),
         ("a.csv", "text,Text\na,b\n", "two columns are named 'text'"),
-        ("a.csv", "instruction,Extra Input,output\na,b,c\n", "line 2: 'extra_input' would not reach the model"),
-        ("a.csv", "prompt,completion\na,\n", "holds no text to train on; left out 1 record.* completion is empty"),
+        (
+            "a.csv",
+            "instruction,Extra Input,output\na,b,c\n",
+            "line 2: 'extra_input' would not reach the model",
+        ),
+        (
+            "a.csv",
+            "prompt,completion\na,\n",
+            "holds no text to train on; left out 1 record.* completion is empty",
+        ),
         ("a.json", '{"version": "1.0", "posts": [{"text": "a"}]}', "the record needs 'text'"),
         ("a.jsonl", '{"id": "a1", "words": 7}', "the record needs 'text'.*--text-column"),
-        ("a.jsonl", '{"prompt": "a", "chosen": "b", "rejected": "c"}', "line 1: this is preference data.*DPOTrainer"),
+        (
+            "a.jsonl",
+            '{"prompt": "a", "chosen": "b", "rejected": "c"}',
+            "line 1: this is preference data.*DPOTrainer",
+        ),
         ("a.jsonl", '{"chosen": "b", "rejected": "c"}', "this is preference data"),
         ("a.csv", "prompt,chosen,rejected\na,b,c\n", "this is preference data"),
-        ("a.jsonl", '{"conversations": [{"from": "human", "value": "a"}], "chosen": 1, "rejected": 1}', "preference"),
-        ("a.jsonl", '{"prompt": "a", "completion": "b", "system": "c"}', "'system' would not reach the model"),
-        ("a.jsonl", '{"prompt": "a", "completion": "b", "images": ["c.png"]}', "only text is learnt"),
-        ("a.jsonl", '{"prompt": "a", "completion": "b", "label": 0}', "may be a class or may mark a bad reply"),
+        (
+            "a.jsonl",
+            '{"conversations": [{"from": "human", "value": "a"}], "chosen": 1, "rejected": 1}',
+            "preference",
+        ),
+        (
+            "a.jsonl",
+            '{"prompt": "a", "completion": "b", "system": "c"}',
+            "'system' would not reach the model",
+        ),
+        (
+            "a.jsonl",
+            '{"prompt": "a", "completion": "b", "images": ["c.png"]}',
+            "only text is learnt",
+        ),
+        (
+            "a.jsonl",
+            '{"prompt": "a", "completion": "b", "label": 0}',
+            "may be a class or may mark a bad reply",
+        ),
         ("a.jsonl", '{"text": "a", "weight": 0.3}', "the record's weight is 0.3"),
-        ("a.jsonl", '{"text": "a", "use_for_training": false}', "has 'use_for_training', which may say"),
+        (
+            "a.jsonl",
+            '{"text": "a", "use_for_training": false}',
+            "has 'use_for_training', which may say",
+        ),
         ("a.jsonl", '{"input_ids": [1, 2, 3], "position_ids": [0, 1, 0]}', "packed already"),
         ("a.json", '[{"role": "user", "content": "a"}]', "the record needs 'text'"),
-        ("a.jsonl", '{"input_ids": [1, 2, 3], "labels": [2, 3, -100]}', "label 2 stands at token 1.*not shifted"),
+        (
+            "a.jsonl",
+            '{"input_ids": [1, 2, 3], "labels": [2, 3, -100]}',
+            "label 2 stands at token 1.*not shifted",
+        ),
         ("a.jsonl", '{"input_ids": [1, 2], "labels": [1]}', "'labels' has 1 entries"),
         ("a.jsonl", '{"input_ids": [1, -2]}', "token -2 is negative"),
         ("a.jsonl", '{"input_ids": [1, 2.5]}', "whole numbers"),
         ("a.jsonl", '{"input_ids": [1, 257]}', "token 257 is outside"),
         ("a.jsonl", '{"instruction": "a"}', "'output' is missing"),
-        ("a.jsonl", '{"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}', "weight is 0.5"),
+        (
+            "a.jsonl",
+            '{"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}',
+            "weight is 0.5",
+        ),
         ("a.pkl", "text", "a.pkl is a .pkl file"),
     ],
     ids=lambda value: str(value)[:20],
@@ -390,7 +523,9 @@ def test_a_bad_file_is_named_with_its_line(name, data, message, tmp_path):
 
 
 def test_a_token_outside_the_vocabulary_is_named(tmp_path):
-    with pytest.raises(ValueError, match=r"a.jsonl, line 1: token 256 is outside the model's vocabulary of 200"):
+    with pytest.raises(
+        ValueError, match=r"a.jsonl, line 1: token 256 is outside the model's vocabulary of 200"
+    ):
         documents(write(tmp_path / "a.jsonl", LINES), vocabulary=200)
 
 
@@ -419,7 +554,9 @@ def test_only_their_owner_can_read_tokens(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_memory_stays_flat_at_ten_times_the_data(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0})  # So that all of it is in this process.
+    monkeypatch.setattr(
+        os, "sched_getaffinity", lambda pid: {0}
+    )  # So that all of it is in this process.
     monkeypatch.setattr(files, "ENCODING_BYTES", 2**16)
     monkeypatch.setattr(readers, "WINDOW", 2**16)
     peaks = []
@@ -452,6 +589,8 @@ def test_a_full_disk_is_named_with_its_path_and_leaves_no_entry(tmp_path, monkey
 
     monkeypatch.setenv("DOMINO_TRITON_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(corpus_module, "write_batches", write_batches)
-    with pytest.raises(OSError, match=f"{tmp_path}/cache/tokens/.*{os.strerror(errno.ENOSPC)}.*DOMINO_TRITON_CACHE"):
+    with pytest.raises(
+        OSError, match=f"{tmp_path}/cache/tokens/.*{os.strerror(errno.ENOSPC)}.*DOMINO_TRITON_CACHE"
+    ):
         documents(write(tmp_path / "a.txt", "some text"))
     assert not any(path.is_dir() for path in (tmp_path / "cache/tokens").iterdir())

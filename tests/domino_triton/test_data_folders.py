@@ -35,7 +35,9 @@ def fill(folder, *names):
 
 
 def texts(corpus):
-    return [bytes(corpus.document(number)[:-1].tolist()).decode() for number in range(corpus.documents)]
+    return [
+        bytes(corpus.document(number)[:-1].tolist()).decode() for number in range(corpus.documents)
+    ]
 
 
 def sources(data, eval_data=()):
@@ -47,13 +49,21 @@ def sources(data, eval_data=()):
     [
         ("train.jsonl", "test.jsonl", "About"),
         ("Train.jsonl", "TestData.jsonl", "About"),
-        ("data/train_sft-00000-of-00001.jsonl", "data/validation-00000-of-00001-0a1b2c3d4e.jsonl", "About"),
+        (
+            "data/train_sft-00000-of-00001.jsonl",
+            "data/validation-00000-of-00001-0a1b2c3d4e.jsonl",
+            "About",
+        ),
         ("train/eval-harness.jsonl", "dev/0.jsonl", "About"),
         ("train/a.md", "test/a.md", "About"),
         ("chats.jsonl", "chats_test.jsonl", "About"),
         ("wiki.train.txt", "wiki.valid.txt", "About"),
         ("b.jsonl", "a.jsonl", CARD),
-        ("en/train.jsonl", "en/test.jsonl", "---\nconfigs: [{config_name: en, data_dir: ./en}]\n---\n"),
+        (
+            "en/train.jsonl",
+            "en/test.jsonl",
+            "---\nconfigs: [{config_name: en, data_dir: ./en}]\n---\n",
+        ),
     ],
     ids=range(9),
 )
@@ -66,13 +76,23 @@ def test_a_data_sets_folder_gives_one_split(train, held_out, card, tmp_path):
 
 
 def test_a_configuration_and_a_split_are_chosen_by_name(tmp_path):
-    write(fill(tmp_path, "a.jsonl", "b.jsonl", "other/s.jsonl", "other/g.jsonl", "raw.zip") / "README.md", CARD)
-    for choice, name in ("", "b.jsonl"), (":test", "a.jsonl"), (":other:train_sft", "other/s.jsonl"):
+    write(
+        fill(tmp_path, "a.jsonl", "b.jsonl", "other/s.jsonl", "other/g.jsonl", "raw.zip")
+        / "README.md",
+        CARD,
+    )
+    for choice, name in (
+        ("", "b.jsonl"),
+        (":test", "a.jsonl"),
+        (":other:train_sft", "other/s.jsonl"),
+    ):
         assert documents(f"{tmp_path}{choice}") == as_bytes(name)
     for choice in ":other", ":other:train":
         with pytest.raises(ValueError, match="has the splits train_sft, train_gen; choose one"):
             documents(f"{tmp_path}{choice}")
-    with pytest.raises(ValueError, match=r"extra.jsonl is in none of the splits that README.md lists"):
+    with pytest.raises(
+        ValueError, match=r"extra.jsonl is in none of the splits that README.md lists"
+    ):
         documents(fill(tmp_path, "extra.jsonl"))
 
 
@@ -82,8 +102,14 @@ def test_a_configuration_and_a_split_are_chosen_by_name(tmp_path):
         (["billing_faq.jsonl", "dev_tools_faq.jsonl"], "dev_tools_faq.jsonl may be held out"),
         (["dev_tools_faq.jsonl", "train.jsonl"], "dev_tools_faq.jsonl may be held out"),
         (["a.jsonl", "test_kitchen/b.jsonl"], "b.jsonl may be held out"),
-        (["dev_tools_faq.jsonl", "test_kitchen.jsonl"], "has the splits validation, test; choose one"),
-        (["extra.jsonl", "test.jsonl", "train.jsonl"], "extra.jsonl lies beside a data set's splits"),
+        (
+            ["dev_tools_faq.jsonl", "test_kitchen.jsonl"],
+            "has the splits validation, test; choose one",
+        ),
+        (
+            ["extra.jsonl", "test.jsonl", "train.jsonl"],
+            "extra.jsonl lies beside a data set's splits",
+        ),
         (["extra.txt", "test.txt", "train.txt"], "extra.txt lies beside a data set's splits"),
     ],
 )
@@ -96,7 +122,15 @@ def test_a_folder_that_leaves_a_doubt_is_refused_and_the_way_out_works(names, do
 
 
 def test_documents_are_not_taken_for_splits(tmp_path):
-    names = "a.txt", "night train.txt", "README.md", "test/a.py", "test_train.py", "the test of time.txt", "train.py"
+    names = (
+        "a.txt",
+        "night train.txt",
+        "README.md",
+        "test/a.py",
+        "test_train.py",
+        "the test of time.txt",
+        "train.py",
+    )
     assert documents(fill(tmp_path, *names)) == as_bytes(*names)
 
 
@@ -121,7 +155,9 @@ def test_links_are_followed_once_and_what_cannot_be_read_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "alias", [None, shutil.copy, lambda file, to: to.symlink_to(file)], ids=["itself", "copy", "link"]
+    "alias",
+    [None, shutil.copy, lambda file, to: to.symlink_to(file)],
+    ids=["itself", "copy", "link"],
 )
 def test_held_out_files_are_never_trained_on(alias, tmp_path):
     folder = fill(tmp_path / "data", "a.jsonl", "sub/b.jsonl")
@@ -132,7 +168,9 @@ def test_held_out_files_are_never_trained_on(alias, tmp_path):
         with pytest.warns(match=r"left 1 file\(s\) of --eval-data out of training"):
             assert texts(sources(data, [held_out]).data) == ["a.jsonl"]
     for data, eval_data in ([folder], [folder]), ([folder / "sub"], [held_out]):
-        with pytest.raises(ValueError, match="is in --eval-data too, so nothing is left to train on"):
+        with pytest.raises(
+            ValueError, match="is in --eval-data too, so nothing is left to train on"
+        ):
             sources(data, eval_data).data  # noqa: B018
 
 
@@ -147,7 +185,9 @@ def hub(tmp_path, monkeypatch):
         asked.append((revision, token))
         if (name, repo_type) != ("org/set", "dataset"):
             raise PermissionError(f"401 for Bearer {token}")
-        names = [path.relative_to(served).as_posix() for path in served.rglob("*") if path.is_file()]
+        names = [
+            path.relative_to(served).as_posix() for path in served.rglob("*") if path.is_file()
+        ]
         for each in filter_repo_objects(names, allow_patterns=allow_patterns):
             write(tmp_path / COMMIT / each, (served / each).read_bytes())
         return str(tmp_path / COMMIT)
@@ -159,13 +199,25 @@ def hub(tmp_path, monkeypatch):
 
 
 def test_a_data_set_on_the_hub_is_fetched_a_split_at_a_time_and_pinned(hub, tmp_path):
-    write(fill(tmp_path / "served", "a.jsonl", "b.jsonl", "other/s.jsonl", "other/g.jsonl") / "README.md", CARD)
+    write(
+        fill(tmp_path / "served", "a.jsonl", "b.jsonl", "other/s.jsonl", "other/g.jsonl")
+        / "README.md",
+        CARD,
+    )
     job = prepare(Settings(data=("org/set",), eval_data=("org/set",), token="secret", device="cpu"))
     assert (texts(job.data), texts(job.eval_data)) == (["b.jsonl"], ["a.jsonl"])
-    assert job.settings.data == (f"org/set@{COMMIT}",) and set(hub) == {(None, "secret"), (COMMIT, "secret")}
+    assert job.settings.data == (f"org/set@{COMMIT}",) and set(hub) == {
+        (None, "secret"),
+        (COMMIT, "secret"),
+    }
     assert not (tmp_path / COMMIT / "other").exists()
-    assert texts(sources(["org/set@v2:other:train_sft"]).data) == ["other/s.jsonl"] and ("v2", None) in hub
-    with pytest.raises(FileNotFoundError, match=r"'org/gated' is not a file, a folder or a data set.*Bearer \*\*\*"):
+    assert (
+        texts(sources(["org/set@v2:other:train_sft"]).data) == ["other/s.jsonl"]
+        and ("v2", None) in hub
+    )
+    with pytest.raises(
+        FileNotFoundError, match=r"'org/gated' is not a file, a folder or a data set.*Bearer \*\*\*"
+    ):
         prepare(Settings(data=("org/gated",), token="secret", device="cpu"))
     hub.clear()
     for typo in "served/c", "org/c.jsonl":
@@ -189,7 +241,11 @@ def test_the_real_client_finds_a_data_set_in_its_cache_offline(tmp_path, monkeyp
     assert texts(sources(["org/set"]).data) == ["b.jsonl"]
 
 
-@given(st.lists(st.tuples(st.integers(1, 6), st.sampled_from([0.1, 0.25, 1, 3])), min_size=1, max_size=3))
+@given(
+    st.lists(
+        st.tuples(st.integers(1, 6), st.sampled_from([0.1, 0.25, 1, 3])), min_size=1, max_size=3
+    )
+)
 def test_a_mix_keeps_its_shares_all_along_and_an_epoch_shows_everything(tmp_path_factory, sets):
     folder, weights = tmp_path_factory.mktemp("mix"), [weight for _, weight in sets]
     corpora = []
@@ -199,17 +255,26 @@ def test_a_mix_keeps_its_shares_all_along_and_an_epoch_shows_everything(tmp_path
     mix = pack(Corpus.mixed(corpora, weights), 2, 0)
     seen = list(map(tuple, mix.batch(range(2 * mix.per_epoch), 2 * mix.per_epoch)[0].tolist()))
     epoch = Counter(seen[: mix.per_epoch])
-    assert epoch.keys() == {(number, row) for number, (rows, _) in enumerate(sets) for row in range(rows)}
+    assert epoch.keys() == {
+        (number, row) for number, (rows, _) in enumerate(sets) for row in range(rows)
+    }
     assert min(epoch.values()) == 1
     for number, weight in enumerate(weights):
         own = [epoch[number, row] for row in range(sets[number][0])]
-        assert max(own) - min(own) <= 1 and abs(sum(own) - mix.per_epoch * weight / sum(weights)) < len(sets)
+        assert max(own) - min(own) <= 1 and abs(
+            sum(own) - mix.per_epoch * weight / sum(weights)
+        ) < len(sets)
         for count in range(len(seen)):
-            assert abs(sum(row[0] == number for row in seen[:count]) - count * sum(own) / mix.per_epoch) < len(sets)
+            assert abs(
+                sum(row[0] == number for row in seen[:count]) - count * sum(own) / mix.per_epoch
+            ) < len(sets)
 
 
 def test_a_mixs_fingerprint_follows_its_shares(tmp_path):
     names = tuple(str(fill(tmp_path, name) / name) for name in ("a.txt", "b.txt"))
     with warnings.catch_warnings(action="error"):
-        found = [Sources(Settings(data=names, data_weights=w)).data.fingerprint for w in ((), (1, 3), (2, 6), (3, 1))]
+        found = [
+            Sources(Settings(data=names, data_weights=w)).data.fingerprint
+            for w in ((), (1, 3), (2, 6), (3, 1))
+        ]
     assert len(set(found)) == 3 and found[1] == found[2]

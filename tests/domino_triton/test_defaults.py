@@ -25,11 +25,16 @@ RUN = Path("run")
 
 @pytest.fixture
 def home(tmp_path):
-    model = reference_model("llama", vocab_size=257, num_hidden_layers=1, max_position_embeddings=512)
+    model = reference_model(
+        "llama", vocab_size=257, num_hidden_layers=1, max_position_embeddings=512
+    )
     model.save_pretrained(tmp_path / "base")
     for name, data in BYTES.items():
         write(tmp_path / "base" / name, data)
-    write(tmp_path / "a.jsonl", lines(*({"prompt": f"{n:02}?", "completion": "x" * 10 * n} for n in range(1, 21))))
+    write(
+        tmp_path / "a.jsonl",
+        lines(*({"prompt": f"{n:02}?", "completion": "x" * 10 * n} for n in range(1, 21))),
+    )
     return tmp_path
 
 
@@ -54,7 +59,9 @@ def test_the_default_length_fits_held_out_examples_too_and_never_cuts(home, monk
     write(home / "b.jsonl", lines({"prompt": "a", "completion": "b" * 300}, {"text": "c" * 900}))
     assert prepare(Settings(**flags)).layout.seq == 384
     write(home / "b.jsonl", lines({"prompt": "a", "completion": "b" * 600}))
-    with pytest.raises(ValueError, match=r"in --eval-data has 602 tokens.* 512 positions.* give --seq 512 to cut"):
+    with pytest.raises(
+        ValueError, match=r"in --eval-data has 602 tokens.* 512 positions.* give --seq 512 to cut"
+    ):
         prepare(Settings(**flags))
     with pytest.warns(match="1 cut at the row's end"):
         prepare(Settings(**flags, seq=512))
@@ -73,9 +80,7 @@ def test_a_template_with_todays_date_resumes_on_another_day(home):
 
     os.chdir(home)
     today, os.environ["DOMINO_TRITON_CACHE"] = datetime.date.today(), "cache"
-    dated = (
-        "{{ strftime_now('%d %b %Y') }}{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
-    )
+    dated = "{{ strftime_now('%d %b %Y') }}{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
     write(home / "dated.jinja", dated)
     write(home / "chats.jsonl", lines({"messages": [user("q"), reply("a")]}))
     flags = {"model": "base", "data": ["chats.jsonl"], "chat_template": "dated.jinja"}
@@ -87,14 +92,23 @@ def test_a_template_with_todays_date_resumes_on_another_day(home):
     sources.datetime = type("module", (), {"date": Tomorrow})
     assert "resume   after step 1\n" in train(resume=True, epochs=2)
     assert (RUN / "model/chat_template.jinja").read_text() == dated
-    assert prepare(combine(flags | {"device": "cpu", "out": "new"}, None)).data.fingerprint != job.data.fingerprint
+    assert (
+        prepare(combine(flags | {"device": "cpu", "out": "new"}, None)).data.fingerprint
+        != job.data.fingerprint
+    )
 
 
 @on_ranks(2)
 def test_a_mix_trains_in_its_shares_and_resumes_at_another_layout(home):
     os.chdir(home)
     write(home / "b.txt", "y" * 100)
-    flags = {"model": "base", "data": ["a.jsonl", "b.txt"], "data_weights": [3, 1], "batch": 4, "schedule": "constant"}
+    flags = {
+        "model": "base",
+        "data": ["a.jsonl", "b.txt"],
+        "data_weights": [3, 1],
+        "batch": 4,
+        "schedule": "constant",
+    }
     shown = train(**flags, steps=3, tp=2, out="whole", overlap_check=False)
     assert os.environ["RANK"] == "1" or "mix      25.0% " in shown
     train(**flags, steps=1, dp=2, tp=1, overlap_check=False)
@@ -120,7 +134,10 @@ def wandb_history(folder):
                 if items:
                     yield (
                         file.stem,
-                        {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in items},
+                        {
+                            item.key or "/".join(item.nested_key): json.loads(item.value_json)
+                            for item in items
+                        },
                     )
 
 
@@ -129,7 +146,9 @@ def wandb_history(folder):
 def test_wandb_and_mlflow_get_the_numbers_as_one_run_across_a_resume(home):
     for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_"))]:
         del os.environ[name]
-    os.environ.update(HOME=str(home), WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
+    os.environ.update(
+        HOME=str(home), WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true"
+    )
     os.chdir(home)
     with pytest.raises(ValueError, match=r"--wandb cannot start: you are not logged in"):
         trackers.check_trackers(Settings(wandb=True), connect=True)
@@ -137,7 +156,13 @@ def test_wandb_and_mlflow_get_the_numbers_as_one_run_across_a_resume(home):
     trackers.check_trackers(Settings(wandb=True, mlflow=True), connect=True)
     write(home / "b.txt", "held out")
     sys.argv += ["--token", "hf_secret"]
-    flags = {"wandb": True, "mlflow": True, "token": "hf_secret", "eval_data": ["b.txt"], "batch": 1}
+    flags = {
+        "wandb": True,
+        "mlflow": True,
+        "token": "hf_secret",
+        "eval_data": ["b.txt"],
+        "batch": 1,
+    }
     train(model="base", data=["a.jsonl"], steps=2, **flags)
     train(resume=True, steps=3)
 
@@ -154,10 +179,14 @@ def test_wandb_and_mlflow_get_the_numbers_as_one_run_across_a_resume(home):
         *enumerate(metrics(RUN), 1)
     ]
     assert run.data.params["batch"] == "1" and run.info.status == "FINISHED"
-    assert not [path for path in home.rglob("*") if path.is_file() and b"hf_secret" in path.read_bytes()]
+    assert not [
+        path for path in home.rglob("*") if path.is_file() and b"hf_secret" in path.read_bytes()
+    ]
     assert not Path("mlruns").exists()
 
-    shutil.copytree(RUN, "other", symlinks=True)  # This process keeps the first one's database open.
+    shutil.copytree(
+        RUN, "other", symlinks=True
+    )  # This process keeps the first one's database open.
     train(model="base", data=["a.jsonl"], steps=1, overwrite=True, out="other", **flags)
     assert Path("other/wandb/run-id.txt").read_text() not in names[0]
     assert Path("other/mlflow/run-id.txt").read_text() != run.info.run_id

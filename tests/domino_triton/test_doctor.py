@@ -17,14 +17,33 @@ from tests import softcard
 from tests.command import run
 from tests.ranks import PRELOADED, mesh, on_ranks, rank, run_forked
 
-TOPICS = ["versions", "ranks", "cards", "links", "settings", "collectives", "gradients", "capture", "result"]
+TOPICS = [
+    "versions",
+    "ranks",
+    "cards",
+    "links",
+    "settings",
+    "collectives",
+    "gradients",
+    "capture",
+    "result",
+]
 
 
 def test_the_report_has_every_check_and_nothing_private():
-    private = {"HF_TOKEN": "hf_abcdefgh", "NCCL_AUTH_KEY": "77", "NCCL_TOPO_FILE": "/home/x/topo.xml"}
-    private |= {"NCCL_COMM_ID": "10.1.2.3:29500", "TRITON_REMOTE_CACHE_BACKEND": "redis://me:hunter2@cache"}
+    private = {
+        "HF_TOKEN": "hf_abcdefgh",
+        "NCCL_AUTH_KEY": "77",
+        "NCCL_TOPO_FILE": "/home/x/topo.xml",
+    }
+    private |= {
+        "NCCL_COMM_ID": "10.1.2.3:29500",
+        "TRITON_REMOTE_CACHE_BACKEND": "redis://me:hunter2@cache",
+    }
     harmful = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-    shown = run_forked("domino_triton", "doctor", "--tp", 2, "--device", "cpu", ranks=4, **private, **harmful)
+    shown = run_forked(
+        "domino_triton", "doctor", "--tp", 2, "--device", "cpu", ranks=4, **private, **harmful
+    )
     assert [line.split()[0] for line in shown.splitlines() if not line.startswith(" ")] == TOPICS
     for line in (
         f"torch {torch.__version__}",
@@ -35,7 +54,15 @@ def test_the_report_has_every_check_and_nothing_private():
     ):
         assert line in shown
     assert torch.cuda.is_available() or "fix: set NCCL_GRAPH_REGISTER=0" in shown
-    for secret in "hf_abc", "NCCL_AUTH", "/home/x", "10.1.2.3", "hunter2", socket.gethostname(), str(Path.home()):
+    for secret in (
+        "hf_abc",
+        "NCCL_AUTH",
+        "/home/x",
+        "10.1.2.3",
+        "hunter2",
+        socket.gethostname(),
+        str(Path.home()),
+    ):
         assert secret not in shown
 
 
@@ -44,8 +71,14 @@ def test_an_error_is_scrubbed(monkeypatch):
     monkeypatch.setenv("MASTER_ADDR", "gpu07")
     text = "[/src/pair.cc:152] gpu07.corp.example [10.0.0.7]:80, fe80::1a:2b, "
     text += "s3cr3t-value at https://a.b/c?d, 3/4 at 2.13.0"
-    assert report.scrubbed(text) == "[<path> <host> [<address>]:80, <address>, <secret> at <url> 3/4 at 2.13.0"
-    assert report.name_ranks([0, 1, 2, 5, 7, 8]) == "ranks 0-2, 5, 7-8" and report.name_ranks([3]) == "rank 3"
+    assert (
+        report.scrubbed(text)
+        == "[<path> <host> [<address>]:80, <address>, <secret> at <url> 3/4 at 2.13.0"
+    )
+    assert (
+        report.name_ranks([0, 1, 2, 5, 7, 8]) == "ranks 0-2, 5, 7-8"
+        and report.name_ranks([3]) == "rank 3"
+    )
 
 
 def _spoiled(fault, shown):
@@ -73,7 +106,10 @@ def _spoiled(fault, shown):
     ("fault", "lines"),
     [
         ("wrong", ["wrong values on rank 1", "our gradients differ", "FAILED: 2 failure(s)"]),
-        ("hang", ["collectives  FAILED: on rank 0, it had not ended after 1 s", "fix: NCCL_DEBUG=INFO"]),
+        (
+            "hang",
+            ["collectives  FAILED: on rank 0, it had not ended after 1 s", "fix: NCCL_DEBUG=INFO"],
+        ),
         ("error", ["collectives  FAILED: on rank 1, RuntimeError: no luck on <host>"]),
     ],
 )
@@ -92,7 +128,9 @@ def test_links_and_versions_on_stand_in_cards():
     patch.setattr(machines, "software", lambda: f"torch {rank() // 2}")
     patch.setattr(machines, "meter", nvml.NvidiaMeter)
     fakes = {"nvmlInit": lambda: None, "nvmlDeviceGetHandleByUUID": int}
-    for name, fake in (fakes | {"nvmlDeviceGetP2PStatus": lambda one, other, kind: int(one > 1)}).items():
+    for name, fake in (
+        fakes | {"nvmlDeviceGetP2PStatus": lambda one, other, kind: int(one > 1)}
+    ).items():
         patch.setattr(nvml.pynvml, name, fake)
     found = {}
     for name, ranks in ("inside", inside), ("across", across):
@@ -103,7 +141,9 @@ def test_links_and_versions_on_stand_in_cards():
         "tp, from ranks 2-3 to the next: PCIe",
         "dp, from ranks 0-3 to the next: the network",
     ]
-    assert [each.cause for each in found["inside"].links().hazards] == ["the tp group crosses a slow link, PCIe"]
+    assert [each.cause for each in found["inside"].links().hazards] == [
+        "the tp group crosses a slow link, PCIe"
+    ]
     assert "--tp 2 or less" in found["across"].links().hazards[0].fix
     assert found["inside"].layout().hazards[0].cause == "other versions on ranks 2-3: torch 1"
 
@@ -121,4 +161,6 @@ def test_the_capture_check_sees_a_replay_that_does_nothing():
 def test_the_doctor_passes_on_nccl():
     shown = run("doctor", "--tp", 2, "--share-gpu").stdout
     assert "over nccl" in shown and "an all-reduce was captured" in shown
-    assert softcard.active() or "not available" not in shown  # The simulated card's NVML knows no links.
+    assert (
+        softcard.active() or "not available" not in shown
+    )  # The simulated card's NVML knows no links.

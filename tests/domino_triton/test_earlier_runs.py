@@ -40,26 +40,43 @@ def test_a_run_that_gets_the_same_tokens_goes_on_exactly(home):
     ],
 )
 @on_ranks(1)
-def test_one_that_gets_others_opens_whole_and_goes_on_from_the_same_share_of_its_epoch(home, run, share, steps):
+def test_one_that_gets_others_opens_whole_and_goes_on_from_the_same_share_of_its_epoch(
+    home, run, share, steps
+):
     def advance(self, real=Trainer.advance):
         if self.steps_done == 3:
             stored = {name: tensor.clone() for name, tensor in self.model.stream_weights()}
-            moments = [state["exp_avg"].double().square().sum() for state in self.optimizer.inner.state.values()]
+            moments = [
+                state["exp_avg"].double().square().sum()
+                for state in self.optimizer.inner.state.values()
+            ]
             opened.extend([stored, sum(moments), self.samples_seen / self.samples.per_epoch])
         return real(self)
 
     os.chdir(home)
     saved, opened, Trainer.advance = Manifest.read(Path(run, "checkpoints")), [], advance
-    weights = {name.removeprefix(WEIGHT): saved.whole(name) for name in saved.tensors if name.startswith(WEIGHT)}
-    moments = sum(saved.whole(name).double().square().sum() for name in saved.tensors if "/exp_avg/" in name)
-    (line,) = (line for line in train(resume=True, out=run).splitlines() if line.startswith("resume"))
+    weights = {
+        name.removeprefix(WEIGHT): saved.whole(name)
+        for name in saved.tensors
+        if name.startswith(WEIGHT)
+    }
+    moments = sum(
+        saved.whole(name).double().square().sum() for name in saved.tensors if "/exp_avg/" in name
+    )
+    (line,) = (
+        line for line in train(resume=True, out=run).splitlines() if line.startswith("resume")
+    )
     assert "after step 3" in line and "from the same share" in line
-    assert opened[0].keys() == weights.keys() and all(torch.equal(opened[0][name], weights[name]) for name in weights)
+    assert opened[0].keys() == weights.keys() and all(
+        torch.equal(opened[0][name], weights[name]) for name in weights
+    )
     assert opened[1] == pytest.approx(moments.item())
     assert opened[2] == share
     assert metrics(Path(run), "step") == list(range(1, steps + 1))
     warmup = 1 if run == "bdb653f-leak" else 0
-    assert metrics(Path(run), "lr")[3:] == [0.01 * rate_factor("cosine", n, warmup, steps) for n in range(4, steps + 1)]
+    assert metrics(Path(run), "lr")[3:] == [
+        0.01 * rate_factor("cosine", n, warmup, steps) for n in range(4, steps + 1)
+    ]
 
     assert train(resume=True, out=run) is None
     assert f"resume   after step {steps}\n" in train(resume=True, out=run, steps=steps + 1)

@@ -41,16 +41,25 @@ from tests.reference import (
 
 def plain(w, x, top_k, normalised):
     """Every expert takes every row."""
-    w = {name.removeprefix("layers.0.").removesuffix(".weight"): tensor for name, tensor in w.items()}
+    w = {
+        name.removeprefix("layers.0.").removesuffix(".weight"): tensor for name, tensor in w.items()
+    }
     h = F.rms_norm(x, [HIDDEN], w["norm"], 1e-5)
     p = F.linear(h, w["router"]).softmax(-1)
     p = p * (p >= p.topk(top_k).values[..., -1:])
-    gates, values = (torch.einsum("bsh,ewh->bsew", h, w[f"experts.{name}"]) for name in ("gate", "up"))
+    gates, values = (
+        torch.einsum("bsh,ewh->bsew", h, w[f"experts.{name}"]) for name in ("gate", "up")
+    )
     y = torch.einsum(
-        "bse,bsew,ehw->bsh", p / p.sum(-1, True) if normalised else p, F.gelu(gates) * values, w["experts.down"]
+        "bse,bsew,ehw->bsh",
+        p / p.sum(-1, True) if normalised else p,
+        F.gelu(gates) * values,
+        w["experts.down"],
     )
     if "shared.up" in w:
-        shared = F.linear(F.gelu(F.linear(h, w["shared.gate"])) * F.linear(h, w["shared.up"]), w["shared.down"])
+        shared = F.linear(
+            F.gelu(F.linear(h, w["shared.gate"])) * F.linear(h, w["shared.up"]), w["shared.down"]
+        )
         y = y + shared * (F.linear(h, w["shared_gate"]).sigmoid() if "shared_gate" in w else 1)
     return x + y
 
@@ -59,11 +68,18 @@ def plain(w, x, top_k, normalised):
 @on_ranks(3)
 def test_the_sublayer_with_more_ranks_than_experts_and_each_kind_of_shared_one(device):
     ranks, gated = link_on(device), {"shared_width": 10, "shared_gate": True}
-    cases = [(2, 1, False, {}), (6, 6, True, {"shared_width": 7}), (6, 3, False, gated), (3, 2, True, gated)]
+    cases = [
+        (2, 1, False, {}),
+        (6, 6, True, {"shared_width": 7}),
+        (6, 3, False, gated),
+        (3, 2, True, gated),
+    ]
     for (experts, top_k, normalised, shared), (overlap, recompute) in zip(
         cases, [*PLANS, (dt.Overlap(1, 2), "off")], strict=True
     ):
-        sublayer = dt.nn.Experts(HIDDEN, 11, experts, top_k, activation="gelu", norm_topk_prob=normalised, **shared)
+        sublayer = dt.nn.Experts(
+            HIDDEN, 11, experts, top_k, activation="gelu", norm_topk_prob=normalised, **shared
+        )
         stack = dt.nn.Stack([sublayer], ranks, overlap=overlap, recompute=recompute)
         assert_like(stack, partial(plain, top_k=top_k, normalised=normalised))
 
@@ -85,7 +101,10 @@ def test_a_stacks_balancing_loss_and_its_weights_at_any_tp():
     (4 * (p.mean(0) * p.topk(2).indices.flatten().bincount(minlength=4) / 15).sum()).backward()
     want = {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in weights.items()}
     assert_same_tensors(dt.full_gradients(both), want)
-    assert trial_like(list(both.layers), None).build(both.ranks, torch.float32, None)(x).shape == x.shape
+    assert (
+        trial_like(list(both.layers), None).build(both.ranks, torch.float32, None)(x).shape
+        == x.shape
+    )
     with pytest.raises(ValueError, match="return_aux_loss needs Experts"):
         dt.nn.Stack([dt.nn.MLP(HIDDEN)], both.ranks)(x, return_aux_loss=True)
 
@@ -110,14 +129,26 @@ def test_bad_options_are_named(sizes, options, message):
 @on_ranks(4)
 def test_replicas_with_a_sharded_optimizer_have_the_losses_and_counts_of_the_whole_batch(device):
     reference, batch = reference_model("qwen3_moe"), padded_batch(4)
-    model, theirs = ours_like(reference, mesh(2, device)), torch.optim.SGD(reference.parameters(), 0.1)
+    model, theirs = (
+        ours_like(reference, mesh(2, device)),
+        torch.optim.SGD(reference.parameters(), 0.1),
+    )
     optimizer = dt.ShardedOptimizer(model, torch.optim.SGD, lr=0.1, bucket_bytes=9000)
     for _ in range(2):
         (want := reference(**batch)).loss.backward()
-        (got := model(**{name: rows[model.ranks.dp.rank :: 2] for name, rows in batch.items()})).loss.backward()
-        chosen = [logits[batch["attention_mask"].flatten() == 1].topk(2).indices for logits in want.router_logits]
-        assert got.expert_counts.tolist() == [each.flatten().bincount(minlength=5).tolist() for each in chosen]
-        assert_close(torch.stack([got.loss, got["aux_loss"]]), torch.stack([want.loss, want.aux_loss]))
+        (
+            got := model(**{name: rows[model.ranks.dp.rank :: 2] for name, rows in batch.items()})
+        ).loss.backward()
+        chosen = [
+            logits[batch["attention_mask"].flatten() == 1].topk(2).indices
+            for logits in want.router_logits
+        ]
+        assert got.expert_counts.tolist() == [
+            each.flatten().bincount(minlength=5).tolist() for each in chosen
+        ]
+        assert_close(
+            torch.stack([got.loss, got["aux_loss"]]), torch.stack([want.loss, want.aux_loss])
+        )
         assert_same_tensors(dt.full_gradients(model), gradients_of(reference))
         for each in optimizer, theirs:
             each.step()
@@ -126,25 +157,38 @@ def test_replicas_with_a_sharded_optimizer_have_the_losses_and_counts_of_the_who
 
 @on_ranks(2)
 def test_losses_on_router_logits_packing_a_frozen_router_and_autocast():
-    reference, link = reference_model("qwen2_moe", output_router_logits=False, mlp_only_layers=[]), mesh()
+    reference, link = (
+        reference_model("qwen2_moe", output_router_logits=False, mlp_only_layers=[]),
+        mesh(),
+    )
     model, ids = ours_like(reference, link), tokens(2, 9)
     for each in model, reference:
         out = each(ids, output_router_logits=True)
         (
-            out.aux_loss + sum(z.logsumexp(1).square().mean() for z in out.router_logits) + 0 * out.logits.sum()
+            out.aux_loss
+            + sum(z.logsumexp(1).square().mean() for z in out.router_logits)
+            + 0 * out.logits.sum()
         ).backward()
     assert_same_tensors(dt.full_gradients(model), gradients_of(reference))
     out = model(ids, labels=ids)
     assert out.router_logits is None and "aux_loss" not in out
 
-    packed = model(ids.view(1, -1), None, torch.arange(18)[None] % 9, ids.view(1, -1), output_router_logits=True)
+    packed = model(
+        ids.view(1, -1),
+        None,
+        torch.arange(18)[None] % 9,
+        ids.view(1, -1),
+        output_router_logits=True,
+    )
     assert_close(packed.loss, reference(ids, labels=ids, output_router_logits=True).loss)
     for mine, theirs in zip(model.layers, reference.model.layers, strict=True):
         for frozen in mine["mlp"].router_weight, theirs.mlp.gate.weight:
             frozen.requires_grad_(False)
     assert_parity(model, reference, padded_batch())
 
-    model = ours_like(reference := reference_model("qwen2_moe", num_experts_per_tok=5), link)  # No choice can flip.
+    model = ours_like(
+        reference := reference_model("qwen2_moe", num_experts_per_tok=5), link
+    )  # No choice can flip.
     reference(**padded_batch()).loss.backward()
     with torch.autocast("cpu", torch.bfloat16):
         model(**padded_batch()).loss.backward()
@@ -159,7 +203,11 @@ def test_experts_add_no_collective_to_a_layer():
         model = dt.from_config(config_of(family), link)
         model(**padded_batch())
         steps = *model.program.forward().steps, *model.program.backward().schedule.steps
-        return [step.op.label for step in steps if step.op.lane == COMM and "weight" not in step.op.label]
+        return [
+            step.op.label
+            for step in steps
+            if step.op.lane == COMM and "weight" not in step.op.label
+        ]
 
     link = mesh()
     assert collectives("qwen3_moe") == collectives("qwen3") != []
@@ -177,7 +225,9 @@ def test_a_step_is_captured_and_follows_the_routing_of_new_batches():
     for run, graphs in (step, False), (step, True), (dt.graphed(step), True):
         model = dt.from_config(config_of("qwen2_moe"), link, dtype=torch.bfloat16, graphs=graphs)
         optimizer = dt.ShardedOptimizer(model, lr=1e-2)
-        losses.append(torch.stack([run(tokens(2, 32, seed).cuda()).detach().clone() for seed in range(8)]))
+        losses.append(
+            torch.stack([run(tokens(2, 32, seed).cuda()).detach().clone() for seed in range(8)])
+        )
     assert run.captured
     for replayed in losses[1:]:
         assert_close(replayed, losses[0], 1e-3)
@@ -187,11 +237,17 @@ def test_a_step_is_captured_and_follows_the_routing_of_new_batches():
 def test_lora_is_refused_on_experts_by_any_of_their_names():
     link = mesh()
     for family, targets in [
-        *(("qwen2_moe", each) for each in ("all-linear", ["q_proj", "up_proj"], ["shared_expert_gate"], ["gate"])),
+        *(
+            ("qwen2_moe", each)
+            for each in ("all-linear", ["q_proj", "up_proj"], ["shared_expert_gate"], ["gate"])
+        ),
         *(("mixtral", ["q_proj", name]) for name in ("w1", "gate_up_proj", "down_proj")),
         ("olmoe", r".*\.(q_proj|experts\.\d+\.up_proj)"),
     ]:
-        with pytest.raises(ValueError, match=r"LoRA goes only on attention; use target_modules=\['k_proj', 'o_proj'"):
+        with pytest.raises(
+            ValueError,
+            match=r"LoRA goes only on attention; use target_modules=\['k_proj', 'o_proj'",
+        ):
             ours_like(reference_model(family), link).add_adapter(lora(target_modules=targets))
     config = lora(target_modules=["v_proj"], modules_to_save=["input_layernorm"])
     assert_like_peft(*adapted_pair("qwen2_moe", link, config), padded_batch())
@@ -203,7 +259,9 @@ def test_files_with_fused_experts_and_with_one_missing_or_misshapen(tmp_path):
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(reference.stored_settings))
     save_file(reference.state_dict(), file := folder / "model.safetensors")
-    assert_same_tensors(dt.full_state_dict(model := dt.from_pretrained(folder, link)), reference.state_dict(), 1e-12)
+    assert_same_tensors(
+        dt.full_state_dict(model := dt.from_pretrained(folder, link)), reference.state_dict(), 1e-12
+    )
     dt.save_checkpoint(tmp_path / "saves", model)
     for path in list(folder.iterdir()):
         path.unlink()
@@ -216,7 +274,10 @@ def test_files_with_fused_experts_and_with_one_missing_or_misshapen(tmp_path):
     )
     for spoilt, message in [
         ({n: t for n, t in tensors.items() if n != name.format(2)}, r"lacks .*experts\.2\.w3"),
-        ({n: t for n, t in tensors.items() if ".experts.3." not in n}, r"is \[3, 76, 32\] .* \[4, 76, 32\]"),
+        (
+            {n: t for n, t in tensors.items() if ".experts.3." not in n},
+            r"is \[3, 76, 32\] .* \[4, 76, 32\]",
+        ),
         (tensors | {name.format(1): torch.ones(3, 3)}, r"experts\.1\.w3\.weight is \[3, 3\]"),
         (tensors | {name.format(999999999): torch.ones(3, 3)}, r"lacks .*experts\.4\.w1"),
     ]:
@@ -228,7 +289,9 @@ def test_files_with_fused_experts_and_with_one_missing_or_misshapen(tmp_path):
 @on_ranks(1)
 def test_verify_passes_at_near_ties_and_fails_on_a_wrong_choice(tmp_path):
     def status(dtype):
-        return verify.compare(Trial.of(str(tmp_path), 1, None, None, 2, 16), dtype, "off", "cpu", False)
+        return verify.compare(
+            Trial.of(str(tmp_path), 1, None, None, 2, 16), dtype, "off", "cpu", False
+        )
 
     mesh()
     reference = reference_model("granitemoe")
@@ -239,45 +302,89 @@ def test_verify_passes_at_near_ties_and_fails_on_a_wrong_choice(tmp_path):
     assert status("float32") == 0
     assert status("bfloat16") == 0
     route = TWINS.route
-    vars(TWINS)["route"] = lambda *given: (choice := route(*given))._replace(experts=choice.experts.flip(1))
+    vars(TWINS)["route"] = lambda *given: (choice := route(*given))._replace(
+        experts=choice.experts.flip(1)
+    )
     assert status("float32") == 1
 
 
 def test_a_dry_run_counts_the_chosen_experts_activations():
     def activations(top_k):
-        model = outline(load_config("qwen3-30b-a3b", num_hidden_layers=2, num_experts_per_tok=top_k, vocab_size=64), 4)
+        model = outline(
+            load_config(
+                "qwen3-30b-a3b", num_hidden_layers=2, num_experts_per_tok=top_k, vocab_size=64
+            ),
+            4,
+        )
         return estimate.memory(model, layout, "off")["activations"]
 
-    layout = Layout(tp=4, dp=1, device="cuda", dtype="bfloat16", seq=1000, micro_batch=1, micro_batches=1)
+    layout = Layout(
+        tp=4, dp=1, device="cuda", dtype="bfloat16", seq=1000, micro_batch=1, micro_batches=1
+    )
     # A choice has three slices of 192 in each of two layers and in one gradient, and one slot of 2048.
     assert activations(8) - activations(7) == 1000 * 2 * (3 * 3 * 192 + 2048)
-    shown = estimate.describe(load_config("qwen3-30b-a3b", num_hidden_layers=1), layout, "off", {"r": 4})
+    shown = estimate.describe(
+        load_config("qwen3-30b-a3b", num_hidden_layers=1), layout, "off", {"r": 4}
+    )
     assert shown.splitlines()[3].split()[:5] == ["0", "8", "1", "192", "37984"]
 
 
 def test_train_logs_the_experts_use_on_real_tokens_and_adds_their_loss(tmp_path):
-    reference, texts = reference_model("mixtral", vocab_size=257), ["the mill was quiet", "two rivers meet", "snow"]
+    reference, texts = (
+        reference_model("mixtral", vocab_size=257),
+        ["the mill was quiet", "two rivers meet", "snow"],
+    )
     reference.save_pretrained(tmp_path / "model")
     for name, data in byte_tokenizer_files().items():
         (tmp_path / "model" / name).write_bytes(data)
     rows = [[*text.encode(), 256] for text in texts]
-    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"input_ids": row, "labels": row}) + "\n" for row in rows))
-    job = ["train", "--model", tmp_path / "model", "--data", tmp_path / "a.jsonl", "--seq", 22, "--batch", 2]
+    (tmp_path / "a.jsonl").write_text(
+        "".join(json.dumps({"input_ids": row, "labels": row}) + "\n" for row in rows)
+    )
+    job = [
+        "train",
+        "--model",
+        tmp_path / "model",
+        "--data",
+        tmp_path / "a.jsonl",
+        "--seq",
+        22,
+        "--batch",
+        2,
+    ]
     job += ["--steps", 1, "--device", "cpu", "--no-overlap-check"]
     run_forked("domino_triton", *job, "--tp", 1, "--out", tmp_path / "a", ranks=2)
     shown = run_forked(
-        "domino_triton", *job, "--micro-batch", 1, "--router-aux-loss-coef", 0, "--lora", 2, "--out", tmp_path / "b"
+        "domino_triton",
+        *job,
+        "--micro-batch",
+        1,
+        "--router-aux-loss-coef",
+        0,
+        "--lora",
+        2,
+        "--out",
+        tmp_path / "b",
     )
 
     ids = torch.tensor([row + [-100] * (22 - len(row)) for row in rows])
     want = reference(ids.clamp(min=0), ids >= 0, labels=ids)
     counts = torch.stack(
-        [z[ids.flatten() >= 0].topk(2).indices.flatten().bincount(minlength=4) for z in want.router_logits]
+        [
+            z[ids.flatten() >= 0].topk(2).indices.flatten().bincount(minlength=4)
+            for z in want.router_logits
+        ]
     )
     load = (counts.amax(1) / counts.float().mean(1)).mean().item()
-    for name, value in ("loss", want.loss.item()), ("aux_loss", want.aux_loss.item()), ("expert_load", load):
+    for name, value in (
+        ("loss", want.loss.item()),
+        ("aux_loss", want.aux_loss.item()),
+        ("expert_load", load),
+    ):
         assert metrics(tmp_path / "a", name) == pytest.approx([value], rel=1e-4)
-    assert metrics(tmp_path / "b") == pytest.approx([(want.loss - 0.3 * want.aux_loss).item()], rel=1e-4)
+    assert metrics(tmp_path / "b") == pytest.approx(
+        [(want.loss - 0.3 * want.aux_loss).item()], rel=1e-4
+    )
     assert metrics(tmp_path / "b", "expert_load") == pytest.approx([load], rel=1e-4)
     assert metrics(tmp_path / "b", "idle_experts") == [(counts == 0).float().mean().item()]
     assert f"busiest expert {load:.1f}x" in shown and "on attention" in shown

@@ -23,7 +23,10 @@ from tests.ranks import gathered, mesh, on_ranks, rank
 from tests.records import BYTES
 from tests.reference import reference_model, tokens
 
-TEMPLATES = {"default": "plain {{ messages[0].content }}", "tool_use": "tools {{ messages[0].content }}"}
+TEMPLATES = {
+    "default": "plain {{ messages[0].content }}",
+    "tool_use": "tools {{ messages[0].content }}",
+}
 CODE = {
     "modeling_own.py": "from transformers import LlamaForCausalLM\nfrom .marks import MARK\n\n"
     "class Own(LlamaForCausalLM):\n    mark = MARK\n",
@@ -36,7 +39,9 @@ def tokenizer_in(folder):
 
 
 def save_base(folder, templates=None, **changes):
-    reference_model("llama", **{"vocab_size": 257, "num_hidden_layers": 1} | changes).save_pretrained(folder)
+    reference_model(
+        "llama", **{"vocab_size": 257, "num_hidden_layers": 1} | changes
+    ).save_pretrained(folder)
     for name, data in BYTES.items():
         (folder / name).write_bytes(data)
     if templates:
@@ -91,7 +96,10 @@ def test_named_templates_and_remote_code_travel_with_the_model(tmp_path):
         assert read_companions(folder) == read_companions(base)
         assert in_transformers(folder, trust_remote_code=True).mark == 7
     dt.from_transformers(in_transformers(base), mesh()).save_pretrained(tmp_path / "no code")
-    assert type(in_transformers(tmp_path / "no code", trust_remote_code=True)) is transformers.LlamaForCausalLM
+    assert (
+        type(in_transformers(tmp_path / "no code", trust_remote_code=True))
+        is transformers.LlamaForCausalLM
+    )
 
 
 @on_ranks(1)
@@ -100,13 +108,18 @@ def test_a_tokenizer_that_is_saved_before_or_after_the_model_is_the_one_that_loa
     special = {"eos_token": {"content": "<|endoftext|>", "lstrip": False}, "bos_token": "a"}
     (base / "special_tokens_map.json").write_text(json.dumps(special))
     dt.from_pretrained(base, mesh()).save_pretrained(tmp_path / "earlier export")
-    assert tokenizer_in(tmp_path / "earlier export").special_tokens_map == tokenizer_in(base).special_tokens_map
+    assert (
+        tokenizer_in(tmp_path / "earlier export").special_tokens_map
+        == tokenizer_in(base).special_tokens_map
+    )
     for eos in "<stop>", "z":  # Only the first needs a new row.
         tokenizer = tokenizer_in(base)
         tokenizer.add_special_tokens({"eos_token": eos})
         model = dt.from_pretrained(base, mesh())
         model.resize_token_embeddings(len(tokenizer))
-        for number, order in enumerate([(tokenizer, model), (model, tokenizer), (model, tokenizer, model, model)] * 2):
+        for number, order in enumerate(
+            [(tokenizer, model), (model, tokenizer), (model, tokenizer, model, model)] * 2
+        ):
             folder = tmp_path / f"{eos} {number}"
             if number >= 3:
                 shutil.copytree(tmp_path / "earlier export", folder)
@@ -114,7 +127,9 @@ def test_a_tokenizer_that_is_saved_before_or_after_the_model_is_the_one_that_loa
                 each.save_pretrained(folder)
             back = tokenizer_in(folder)
             assert (back.eos_token, back.get_vocab()) == (eos, tokenizer.get_vocab())
-            assert back.chat_template == TEMPLATES and in_transformers(folder).config.vocab_size == len(back)
+            assert back.chat_template == TEMPLATES and in_transformers(
+                folder
+            ).config.vocab_size == len(back)
 
 
 @on_ranks(1)
@@ -122,7 +137,9 @@ def test_the_tokenizer_of_an_earlier_model_goes_with_it(tmp_path):
     base = save_base(tmp_path / "base")
     other = save_base(tmp_path / "other", TEMPLATES)
     vocabulary = (other / "tokenizer.json").read_text()
-    (other / "tokenizer.json").write_text(vocabulary.replace('"a": 97', '"a": 98').replace('"b": 98', '"b": 97'))
+    (other / "tokenizer.json").write_text(
+        vocabulary.replace('"a": 97', '"a": 98').replace('"b": 98', '"b": 97')
+    )
     dt.from_pretrained(other, mesh()).save_pretrained(tmp_path / "ours")
     dt.from_pretrained(other, mesh()).save_pretrained(tmp_path / "edited")
     edit(tmp_path / "edited/tokenizer_config.json", model_max_length=9)
@@ -136,7 +153,13 @@ def test_the_tokenizer_of_an_earlier_model_goes_with_it(tmp_path):
     model.save_pretrained(tmp_path / "early")
     assert tokenizer_in(tmp_path / "early").chat_template == "given"
 
-    for sizes, kept in ((None, 8), True), ((257, 8), True), ((320,), True), ((259,), False), ((192,), False):
+    for sizes, kept in (
+        ((None, 8), True),
+        ((257, 8), True),
+        ((320,), True),
+        ((259,), False),
+        ((192,), False),
+    ):
         model = dt.from_pretrained(base, mesh())
         model.save_pretrained(tmp_path / "ours")
         model.resize_token_embeddings(*sizes)
@@ -191,7 +214,9 @@ def test_an_adapter_and_a_model_in_one_folder(tmp_path):
         with warnings.catch_warnings(action="error"):
             peft.PeftConfig.from_pretrained(folder)
         assert_close(in_transformers(folder)(ids).logits, want, 1e-4)
-    assert visible(base).items() > before.items() and not (tmp_path / "unrelated/config.json").exists()
+    assert (
+        visible(base).items() > before.items() and not (tmp_path / "unrelated/config.json").exists()
+    )
     model = dt.from_pretrained(tmp_path / "own base", link)
     assert_close(model(ids).logits, want, 1e-4)
     model.merge_and_unload().save_pretrained(tmp_path / "own base")
@@ -215,13 +240,27 @@ def test_a_flipped_bit_is_refused_on_every_rank_and_each_checks_its_share(tmp_pa
     shares = gathered(sum(checked))
     assert sum(shares) == 4 * model.num_parameters() and max(shares) < 0.6 * sum(shares)
 
-    for file in *sorted(tmp_path.glob("model/*.safetensors")), tmp_path / "adapter/adapter_model.safetensors":
+    for file in (
+        *sorted(tmp_path.glob("model/*.safetensors")),
+        tmp_path / "adapter/adapter_model.safetensors",
+    ):
         data = file.read_bytes()
         start = 8 + int.from_bytes(data[:8], "little")
-        for place in 0, 30, 50, data.index(b"tensors") + 12, start - 1, start, (start + len(data)) // 2, -1:
+        for place in (
+            0,
+            30,
+            50,
+            data.index(b"tensors") + 12,
+            start - 1,
+            start,
+            (start + len(data)) // 2,
+            -1,
+        ):
             on_first_rank(flip, file, place)
             with pytest.raises(ValueError, match=f"{file.name} is damaged"):
-                model.load_adapter(file.parent) if "adapter" in file.name else dt.from_pretrained(file.parent, link)
+                model.load_adapter(file.parent) if "adapter" in file.name else dt.from_pretrained(
+                    file.parent, link
+                )
             on_first_rank(flip, file, place)
     model.load_adapter(tmp_path / "adapter")
 
@@ -254,7 +293,9 @@ def test_edits_are_taken_but_not_the_files_of_two_saves(tmp_path):
         mixed = shutil.copytree(tmp_path / (source[:-1] + "a"), tmp_path / f"mixed {source}")
         shutil.copy(tmp_path / source / name, mixed)
         with pytest.raises(ValueError, match=message):
-            dt.from_pretrained(base, link).load_adapter(mixed) if "adapter" in name else dt.from_pretrained(mixed, link)
+            dt.from_pretrained(base, link).load_adapter(
+                mixed
+            ) if "adapter" in name else dt.from_pretrained(mixed, link)
 
     edit(tmp_path / "a/config.json", rms_norm_eps=0.3)
     edit(tmp_path / "adapter a/adapter_config.json", lora_alpha=3)
@@ -263,8 +304,12 @@ def test_edits_are_taken_but_not_the_files_of_two_saves(tmp_path):
             rewrite(file)
         model = dt.from_pretrained(tmp_path / "a", link)
         model.load_adapter(tmp_path / "adapter a")
-        theirs = peft.PeftModel.from_pretrained(in_transformers(tmp_path / "a"), tmp_path / "adapter a")
+        theirs = peft.PeftModel.from_pretrained(
+            in_transformers(tmp_path / "a"), tmp_path / "adapter a"
+        )
         assert_close(model(ids).logits, theirs(ids).logits, 1e-4)
     in_transformers(tmp_path / "b").save_pretrained(tmp_path / "again")
-    dt.from_pretrained(tmp_path / "again", link, rms_norm_eps=0.2).save_pretrained(tmp_path / "again")
+    dt.from_pretrained(tmp_path / "again", link, rms_norm_eps=0.2).save_pretrained(
+        tmp_path / "again"
+    )
     assert dt.from_pretrained(tmp_path / "again", link).config.rms_norm_eps == 0.2

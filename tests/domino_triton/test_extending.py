@@ -19,12 +19,19 @@ from tests.reference import assert_same_tensors, same_normal
 from tests.shuffling import Shuffled
 
 HIDDEN = 24
-PLANS = (dt.Overlap(2), "off"), (dt.Overlap(3, 2, sharded=False), "regather"), (dt.Overlap(2, 2), "sublayers")
+PLANS = (
+    (dt.Overlap(2), "off"),
+    (dt.Overlap(3, 2, sharded=False), "regather"),
+    (dt.Overlap(2, 2), "sublayers"),
+)
 
 
 def layers(**options):
     options["bias"] = True
-    return [dt.nn.Attention(HIDDEN, 6, 1, **options), dt.nn.MLP(HIDDEN, 35, activation="silu", gated=True, **options)]
+    return [
+        dt.nn.Attention(HIDDEN, 6, 1, **options),
+        dt.nn.MLP(HIDDEN, 35, activation="silu", gated=True, **options),
+    ]
 
 
 def plain(w, x, weight=lambda w, name: w[f"{name}.weight"], branch=lambda w, layer, y: y):
@@ -33,7 +40,11 @@ def plain(w, x, weight=lambda w, name: w[f"{name}.weight"], branch=lambda w, lay
 
     h = F.rms_norm(x, [HIDDEN], w["layers.0.norm.weight"], 1e-5)
     q, k, v = (linear(f"0.{name}", h).unflatten(-1, (-1, 4)).transpose(1, 2) for name in "qkv")
-    h = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(2)
+    h = (
+        F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        .transpose(1, 2)
+        .flatten(2)
+    )
     x = x + branch(w, 0, linear("0.out", h))
     h = F.rms_norm(x, [HIDDEN], w["layers.1.norm.weight"], 1e-5)
     return x + branch(w, 1, linear("1.down", F.silu(linear("1.gate", h)) * linear("1.up", h)))
@@ -41,7 +52,9 @@ def plain(w, x, weight=lambda w, name: w[f"{name}.weight"], branch=lambda w, lay
 
 def assert_like(stack, reference):
     shapes = enumerate(dt.full_state_dict(stack).items())
-    weights = {name: (same_normal(*t.shape, seed=n) * 0.3).requires_grad_() for n, (name, t) in shapes}
+    weights = {
+        name: (same_normal(*t.shape, seed=n) * 0.3).requires_grad_() for n, (name, t) in shapes
+    }
     dt.load_full_state_dict(stack, weights)
     x, dy = same_normal(2, 1, 13, HIDDEN)
     own = x.to(stack.ranks.device, copy=True).requires_grad_()
@@ -64,15 +77,21 @@ def link_on(device):
 def test_a_new_kind_of_projection(device):
     def merged(w, name):
         prefix, _, own = name.rpartition(".")
-        first = {"k": "q", "v": "q", "up": "gate"}.get(own, own)  # Fused weights share their `down`.
+        first = {"k": "q", "v": "q", "up": "gate"}.get(
+            own, own
+        )  # Fused weights share their `down`.
         cut, whole = w[f"{name}.weight.cut"], w[f"{prefix}.{first}.weight.whole"]
-        return w[f"{name}.weight"] + (whole.view(-1, 2) @ cut if own in ("out", "down") else cut @ whole.view(2, -1))
+        return w[f"{name}.weight"] + (
+            whole.view(-1, 2) @ cut if own in ("out", "down") else cut @ whole.view(2, -1)
+        )
 
     ranks = link_on(device)
     maker = Maker(ranks.tp.rank, ranks.tp.size, ranks.device, torch.float32)
     for overlap, recompute in PLANS:
         stack = dt.nn.Stack(layers(), ranks, overlap=overlap, recompute=recompute)
-        stack(torch.ones(1, 13, HIDDEN, device=device, requires_grad=True))  # This program must not be used again.
+        stack(
+            torch.ones(1, 13, HIDDEN, device=device, requires_grad=True)
+        )  # This program must not be used again.
         for sublayer, name in itertools.product(stack.layers, ("in", "out")):
             sublayer.projections[name] = LowRank(sublayer.projections[name], maker)
         assert_like(stack, lambda w, x: plain(w, x, weight=merged))
@@ -89,7 +108,8 @@ def test_options_at_the_boundary(tp, device):
     for overlap, recompute in *PLANS, (dt.Overlap(1), "off"):
         sublayers = layers(post_norm="rms", residual_scale=0.3)
         assert_like(
-            dt.nn.Stack(sublayers, ranks, overlap=overlap, recompute=recompute), lambda w, x: plain(w, x, branch=branch)
+            dt.nn.Stack(sublayers, ranks, overlap=overlap, recompute=recompute),
+            lambda w, x: plain(w, x, branch=branch),
         )
 
 
@@ -115,14 +135,23 @@ def test_a_wrong_name_fails_when_the_plan_is_built():
         dt.nn.Stack([Square(lambda site: {"x": site.normed})], link)(x)
     torch.set_grad_enabled(False)
     assert_close(
-        dt.nn.Stack([Square(lambda site: {"x": site.normed})], link)(x), x + F.rms_norm(x, [HIDDEN], eps=1e-5).square()
+        dt.nn.Stack([Square(lambda site: {"x": site.normed})], link)(x),
+        x + F.rms_norm(x, [HIDDEN], eps=1e-5).square(),
     )
     for reads, error, message in [
         (lambda site: {"x": site.nromed}, AttributeError, "nromed"),
         (lambda site: {"y": site.normed}, TypeError, "takes x, but is given y"),
-        (lambda site: {"x": site.normed, "y": site.normed}, TypeError, "takes x, but is given x, y"),
+        (
+            lambda site: {"x": site.normed, "y": site.normed},
+            TypeError,
+            "takes x, but is given x, y",
+        ),
         (lambda site: {}, TypeError, "takes x, but is given nothing"),
-        (lambda site: {"x": site.never_written}, TypeError, "never written .*, which no earlier op writes"),
+        (
+            lambda site: {"x": site.never_written},
+            TypeError,
+            "never written .*, which no earlier op writes",
+        ),
     ]:
         with pytest.raises(error, match=message):
             dt.nn.Stack([Square(reads)], link)(x)

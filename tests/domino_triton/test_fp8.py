@@ -23,14 +23,25 @@ from tests.domino_triton.test_ordering import batch_of, shuffled
 from tests.domino_triton.test_replays import assert_as_eager, gpu_ranks
 from tests.kernels.targets import TARGETS
 from tests.ranks import devices, mesh, on_ranks
-from tests.reference import config_of, gradients_of, ours_like, padded_batch, reference_model, same_normal, tokens
+from tests.reference import (
+    config_of,
+    gradients_of,
+    ours_like,
+    padded_batch,
+    reference_model,
+    same_normal,
+    tokens,
+)
 
 pytestmark = pytest.mark.fp8
 
 
 def distance(got, want):
     """Of all the gradients as one vector, relative to `want`."""
-    squares = [((got[name].cpu().float() - each).square().sum(), each.square().sum()) for name, each in want.items()]
+    squares = [
+        ((got[name].cpu().float() - each).square().sum(), each.square().sum())
+        for name, each in want.items()
+    ]
     return (sum(error for error, _ in squares) / sum(size for _, size in squares)).sqrt().item()
 
 
@@ -57,7 +68,10 @@ def test_one_rank_rounds_exactly_as_the_recipe_does():
     for family, recompute in itertools.product(("gpt2", "qwen3"), ("off", "regather", "sublayers")):
         exact, rounded = exact_and_rounded(reference := reference_model(family), batch)
         for overlap in BLOCKING, dt.Overlap(3, 2):
-            got = ours(ours_like(reference, ranks, overlap=overlap, recompute=recompute, precision="fp8"), batch)
+            got = ours(
+                ours_like(reference, ranks, overlap=overlap, recompute=recompute, precision="fp8"),
+                batch,
+            )
             assert distance(got, rounded) < 1e-3 < 0.03 < distance(rounded, exact)
 
 
@@ -71,10 +85,16 @@ def test_the_plan_all_but_never_changes_the_result():
         want = ours(build(overlap=BLOCKING, precision="fp8"), batch, dropout_key=3)
         assert distance(want, ours(build(), batch, dropout_key=3)) > 0.02
         for overlap, recompute in zip(plans, ("regather", "sublayers", "off"), strict=True):
-            got = ours(model := build(overlap=overlap, recompute=recompute, precision="fp8"), batch, dropout_key=3)
+            got = ours(
+                model := build(overlap=overlap, recompute=recompute, precision="fp8"),
+                batch,
+                dropout_key=3,
+            )
             assert distance(got, want) < 1e-3
     kept = [name for name in model.program.saved if name.startswith("layers.0.mlp n")]
-    assert {name.split()[1] for name in kept} == {"normed", "narrow"} and all("in fp8" in name for name in kept)
+    assert {name.split()[1] for name in kept} == {"normed", "narrow"} and all(
+        "in fp8" in name for name in kept
+    )
 
 
 @devices
@@ -90,7 +110,8 @@ def test_the_error_is_the_recipes_with_outliers_too(device):
         with torch.no_grad():
             reference.get_input_embeddings().weight[::7, 5] *= outlier
         assert_as_accurate(
-            ours(ours_like(reference, ranks, dtype, precision="fp8"), batch), *exact_and_rounded(reference, batch)
+            ours(ours_like(reference, ranks, dtype, precision="fp8"), batch),
+            *exact_and_rounded(reference, batch),
         )
 
 
@@ -101,7 +122,11 @@ def test_adapters_and_frozen_weights(device):
     masked = lora(lora_dropout=1e-9)  # It drops nothing, but takes the ops of a mask.
     for config in lora(), masked, lora(target_modules=["down_proj"], layers_to_transform=[1]):
         model, theirs = adapted_pair(
-            "qwen3", ranks, config, precision="fp8", recompute="sublayers" if config is masked else None
+            "qwen3",
+            ranks,
+            config,
+            precision="fp8",
+            recompute="sublayers" if config is masked else None,
         )
         assert_as_accurate(ours(model, batch), *exact_and_rounded(theirs, batch, peft_gradients))
         assert not any("transposed" in name and "[" in name for name in model.program.saved)
@@ -109,7 +134,12 @@ def test_adapters_and_frozen_weights(device):
     with model.disable_adapter():
         assert model(**batch).loss == base(**batch).loss
     whole = ours(base, batch)
-    for frozen in base.layers[0].mlp.in_weight, base.layers[1].mlp.out_weight, base.layers[0], base.embedding:
+    for frozen in (
+        base.layers[0].mlp.in_weight,
+        base.layers[1].mlp.out_weight,
+        base.layers[0],
+        base.embedding,
+    ):
         frozen.requires_grad_(False)
         assert len(left := ours(base, batch)) < len(whole) and distance(whole, left) < 1e-6
 
@@ -136,12 +166,21 @@ def test_weight_gradients_over_many_tokens_that_share_a_mean_keep_their_size():
     """In one chunk each is a sum of 16,384 products of one sign, which outgrows the bits of the matrix units."""
     ranks, norms = mesh(1, "cuda"), []
     x, dy = (
-        (same_normal(1, 16384, 32, seed=seed) + same_normal(32, seed=seed) * 3).cuda().bfloat16() for seed in (0, 1)
+        (same_normal(1, 16384, 32, seed=seed) + same_normal(32, seed=seed) * 3).cuda().bfloat16()
+        for seed in (0, 1)
     )
     for precision in None, "fp8":
-        stack = dt.nn.Stack([dt.nn.MLP(32, 64)], ranks, dtype=torch.bfloat16, precision=precision, seed=0)
+        stack = dt.nn.Stack(
+            [dt.nn.MLP(32, 64)], ranks, dtype=torch.bfloat16, precision=precision, seed=0
+        )
         stack(x).backward(dy)
-        norms.append([each.float().norm().item() for each in dt.full_gradients(stack).values() if each.ndim == 2])
+        norms.append(
+            [
+                each.float().norm().item()
+                for each in dt.full_gradients(stack).values()
+                if each.ndim == 2
+            ]
+        )
     assert norms[1] == pytest.approx(norms[0], rel=0.01) and len(norms[0]) == 2
 
 
@@ -156,7 +195,12 @@ def test_weights_are_cast_once_a_step_and_never_stale():
         (found := model(**batch).loss).backward()
         return found.item(), sum(casts)
 
-    ranks, batch, casts, suites.TWINS = mesh(1), batch_of(tokens(2, 9)), [], replace(TWINS, cast=cast)
+    ranks, batch, casts, suites.TWINS = (
+        mesh(1),
+        batch_of(tokens(2, 9)),
+        [],
+        replace(TWINS, cast=cast),
+    )
     model = dt.from_config(config_of("llama"), ranks, precision="fp8")
     first, weight = loss(), model.layers[0].mlp.in_weight
     weight.data.mul_(2)  # This leaves no trace, so without a sharded optimizer nothing is kept.
@@ -205,7 +249,9 @@ def test_a_captured_run_with_micro_batches_follows_an_eager_one_and_bf16(count, 
     """One rank tunes its tiles. Four share the card, at tp=2 and dp=2."""
 
     def losses(precision, wrap):
-        model = dt.from_config("tiny", link, dtype=torch.bfloat16, precision=precision, num_hidden_layers=2)
+        model = dt.from_config(
+            "tiny", link, dtype=torch.bfloat16, precision=precision, num_hidden_layers=2
+        )
         model.graphs, optimizer = False, dt.ShardedOptimizer(model, lr=1e-3, clip=1.0)
 
         @wrap
@@ -219,7 +265,11 @@ def test_a_captured_run_with_micro_batches_follows_an_eager_one_and_bf16(count, 
 
     os.environ.update(DOMINO_TRITON_CACHE=str(tmp_path), DOMINO_TRITON_TUNE="1")
     link = mesh(min(count, 2), "cuda")
-    (eager, _), (replayed, step), (plain, _) = losses("fp8", partial), losses("fp8", dt.graphed), losses(None, partial)
+    (eager, _), (replayed, step), (plain, _) = (
+        losses("fp8", partial),
+        losses("fp8", dt.graphed),
+        losses(None, partial),
+    )
     assert step.replays == 6 and eager[-1] < eager[0] - 0.3
     assert_close(replayed, eager, 2e-3)
     assert_close(eager, plain, 1e-2)
@@ -241,9 +291,9 @@ def test_checkpoints_move_between_precisions_and_an_overflow_skips_the_step(tmp_
         optimizer.step()
         dt.save_checkpoint(tmp_path, model, optimizer)
         saved = dt.full_state_dict(model)
-        assert model.precision == precision and model.program.call.dtype == {"bf16": torch.bfloat16}.get(
-            precision, torch.float32
-        )
+        assert model.precision == precision and model.program.call.dtype == {
+            "bf16": torch.bfloat16
+        }.get(precision, torch.float32)
     assert all(state["step"] == 3 for state in optimizer.state.values())
 
 

@@ -25,7 +25,9 @@ from tests.reference import assert_same_tensors, config_of, tokens
 def training(link, sharded, dtype=torch.float32, micro_batches=1, optimizer=torch.optim.AdamW):
     config = config_of("gpt2", attn_pdrop=0.1, resid_pdrop=0.1, n_layer=1)
     model = dt.from_config(config, link, dtype=dtype, graphs=False)
-    options = {"lr": 1e-2} | ({"eps": 1e-4} if optimizer is not torch.optim.SGD else {"momentum": 0.5})
+    options = {"lr": 1e-2} | (
+        {"eps": 1e-4} if optimizer is not torch.optim.SGD else {"momentum": 0.5}
+    )
     opt = (
         dt.ShardedOptimizer(model, optimizer, clip=1.0, **options)
         if sharded
@@ -59,7 +61,9 @@ def run(link, device, wrap, batches, **options):
 @on_ranks(lambda p: p["tp"] * p["dp"])
 def test_replays_equal_eager_steps_with_fresh_dropout_and_a_falling_rate(device, tp, dp, sharded):
     link, batches = mesh(tp, device), [tokens(2, 12, rank() // tp)] * 6
-    _, want, weights = run(link, device, lambda step: step, batches, sharded=sharded, micro_batches=2)
+    _, want, weights = run(
+        link, device, lambda step: step, batches, sharded=sharded, micro_batches=2
+    )
     step, got, replayed = run(link, device, dt.graphed, batches, sharded=sharded, micro_batches=2)
     assert step.replays == (4 if device == "cuda" else 0)
     assert_close(got, want, 1e-4)
@@ -72,7 +76,10 @@ def test_replays_equal_eager_steps_with_fresh_dropout_and_a_falling_rate(device,
 @pytest.mark.gpu
 @on_ranks(2)
 def test_one_ranks_odd_batch_makes_all_run_eagerly():
-    link, batches = mesh(1, "cuda"), [tokens(2, 9 if (n, rank()) == (4, 1) else 12, n) for n in range(7)]
+    link, batches = (
+        mesh(1, "cuda"),
+        [tokens(2, 9 if (n, rank()) == (4, 1) else 12, n) for n in range(7)],
+    )
     _, want, weights = run(link, "cuda", lambda step: step, batches, sharded=True)
     with pytest.warns(UserWarning, match="ran eagerly"):
         step, got, replayed = run(link, "cuda", dt.graphed, batches, sharded=True)
@@ -97,7 +104,9 @@ def test_no_host_sync_a_rate_of_zero_and_a_checkpoint_loaded_after_capture(shard
     assert torch.equal(torch.stack([step(ids) for _ in want]), torch.stack(want))
     before, opt.param_groups[0]["lr"] = dt.full_state_dict(model), 0.0
     step(ids)
-    assert step.replays == 7 and all(torch.equal(t, before[name]) for name, t in dt.full_state_dict(model).items())
+    assert step.replays == 7 and all(
+        torch.equal(t, before[name]) for name, t in dt.full_state_dict(model).items()
+    )
 
 
 @pytest.mark.gpu
@@ -138,7 +147,9 @@ def test_a_capture_right_after_a_save_still_overlaps_the_gather(overlapped):
     with recording() as ran:
         model(ids)
     assert any(op.lane == DATA and op.collective for op in ran) == overlapped
-    assert all(torch.equal(tensor, saved[name]) for name, tensor in dt.full_state_dict(model).items())
+    assert all(
+        torch.equal(tensor, saved[name]) for name, tensor in dt.full_state_dict(model).items()
+    )
 
 
 @devices
@@ -171,7 +182,12 @@ def test_our_adam_is_captured_while_its_steps_are_still_skipped():
         opt.step()
 
     warnings.simplefilter("ignore")
-    link, ids, one, weights = mesh(1, "cuda"), tokens(2, 12).cuda(), torch.ones((), device="cuda"), []
+    link, ids, one, weights = (
+        mesh(1, "cuda"),
+        tokens(2, 12).cuda(),
+        torch.ones((), device="cuda"),
+        [],
+    )
     for run, skips in (step, 0), (graphed := dt.graphed(step), 4):
         torch.manual_seed(0)
         model, opt, _ = training(link, True)
@@ -240,7 +256,12 @@ def test_the_overlap_check_blocks_with_the_steps_own_ops_and_buffers(recompute):
 def test_the_overlap_check_takes_a_steps_memory_and_outlives_a_blind_profiler():
     os.environ["SOFTCARD_VALUES"] = "0"
     emulate(8, PRESETS["nvlink-ring"])
-    options = {"dtype": torch.bfloat16, "recompute": "sublayers", "graphs": False, "num_hidden_layers": 8}
+    options = {
+        "dtype": torch.bfloat16,
+        "recompute": "sublayers",
+        "graphs": False,
+        "num_hidden_layers": 8,
+    }
     model, ids = dt.from_config("tiny", dt.init(8), **options), tokens(256, 1024).cuda() % 32
 
     def step():
@@ -253,6 +274,8 @@ def test_the_overlap_check_takes_a_steps_memory_and_outlives_a_blind_profiler():
 
     step()
     (_, ours), (report, checks) = peak(step), peak(lambda: dt.measure_overlap(dt.graphed(step)))
-    assert (softcard.active() or report.collective_ms > 0) and checks <= 1.02 * ours + 2**27  # cuBLAS's workspaces
+    assert (
+        softcard.active() or report.collective_ms > 0
+    ) and checks <= 1.02 * ours + 2**27  # cuBLAS's workspaces
     profiling.trace = lambda call: [call()][:0]
     assert "not available" in str(dt.measure_overlap(dt.graphed(step)))

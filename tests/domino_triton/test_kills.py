@@ -24,7 +24,13 @@ from tests.kills import every_kill, forbid_links, leftovers, visible
 from tests.ranks import mesh, on_ranks
 from tests.records import lines, write
 
-OLD = {"config.json": b"old", "a.bin": b"old", "gone.bin": b"old", "inner/gone": b"old", "mine.txt": b"mine"}
+OLD = {
+    "config.json": b"old",
+    "a.bin": b"old",
+    "gone.bin": b"old",
+    "inner/gone": b"old",
+    "mine.txt": b"mine",
+}
 NEW = {"config.json": b"new", "a.bin": b"new", "added.bin": b"new", "other/added": b"new"}
 
 
@@ -36,7 +42,12 @@ def replace(folder, files=NEW):
 
 
 @pytest.mark.parametrize(
-    "kind", ["working directory", "new", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("link", "no links"))]
+    "kind",
+    [
+        "working directory",
+        "new",
+        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("link", "no links")),
+    ],
 )
 @on_ranks(1)
 def test_a_replacement_is_all_or_nothing(kind, tmp_path):
@@ -78,7 +89,9 @@ def test_a_replacement_is_all_or_nothing(kind, tmp_path):
 
 def test_writers_of_one_folder_take_turns_and_a_failure_changes_nothing(tmp_path):
     versions = [dict.fromkeys(NEW, bytes([number])) for number in range(4)]
-    writers = [threading.Thread(target=replace, args=(tmp_path / "out", files)) for files in versions]
+    writers = [
+        threading.Thread(target=replace, args=(tmp_path / "out", files)) for files in versions
+    ]
     for writer in writers:
         writer.start()
     for writer in writers:
@@ -176,10 +189,23 @@ def start_home(home):
 def test_overwriting_a_run_is_all_or_nothing(tmp_path):
     start_home(tmp_path)
     train(tmp_path, save_every=1)
-    for name in "wandb/offline-run-1/files/log", "mlflow/mlflow.db", "wandb/mine.txt", "model/README.md":
+    for name in (
+        "wandb/offline-run-1/files/log",
+        "mlflow/mlflow.db",
+        "wandb/mine.txt",
+        "model/README.md",
+    ):
         write(RUN / name, "log")
     (RUN / "wandb/latest-run").symlink_to("offline-run-1")
-    flags = {"model": "base", "data": ["data"], "seq": 24, "batch": 2, "steps": 1, "device": "cpu", "overwrite": True}
+    flags = {
+        "model": "base",
+        "data": ["data"],
+        "seq": 24,
+        "batch": 2,
+        "steps": 1,
+        "device": "cpu",
+        "overwrite": True,
+    }
     settings = prepare(combine(flags, None)).settings
     folder = RunFolder("run")
     old = visible(RUN)

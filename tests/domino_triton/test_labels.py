@@ -16,7 +16,18 @@ from domino_triton.data.conversations import Conversation
 from domino_triton.data.tokenizer import BUILT_IN, load_tokenizer
 from domino_triton.run.settings import Settings
 from domino_triton.run.sources import Sources
-from tests.records import BYTES, call, corpus_in, documents, lines, marked, reply, user, with_tokens, write
+from tests.records import (
+    BYTES,
+    call,
+    corpus_in,
+    documents,
+    lines,
+    marked,
+    reply,
+    user,
+    with_tokens,
+    write,
+)
 
 # "<" opens a turn and "$" ends one.
 PROMPT = "{% if add_generation_prompt %}<assistant>{% endif %}"
@@ -38,15 +49,23 @@ TAGGED = each_turn(
     "<{{ m.role }}>{% if m.role == 'assistant' %}~{% generation %}{{ m.content }}$ {% endgeneration %}"
     "{% else %}{{ m.content }}$ {% endif %}"
 )
-SYSTEM_IN_LOOP = each_turn("{% if loop.first %}<system>Be a helper$ {% endif %}<{{ m.role }}>{{ m.content }}$ ")
+SYSTEM_IN_LOOP = each_turn(
+    "{% if loop.first %}<system>Be a helper$ {% endif %}<{{ m.role }}>{{ m.content }}$ "
+)
 NO_THOUGHTS = each_turn(
     "<{{ m.role }}>{{ m.content.split('</think>')[-1] }}$",
     "{% if add_generation_prompt %}<assistant><think>{% endif %}",
 )
-INSTRUCT = each_turn("{% if m.role == 'user' %}[{{ m.content }}]{% else %}{{ m.content }}${% endif %}", "")
+INSTRUCT = each_turn(
+    "{% if m.role == 'user' %}[{{ m.content }}]{% else %}{{ m.content }}${% endif %}", ""
+)
 NO_PROMPT = each_turn("{{ m.role }}:{% if loop.last %}(last){% endif %}{{ m.content }}$", "")
-EOS_AFTER = each_turn("<{{ m.role }}>{{ m.content }}$", "{{ '<assistant>' if add_generation_prompt else eos_token }}")
-CLOSED_BY_NEXT = each_turn("{{ '' if loop.first else '$' }}<{{ m.role }}>{{ m.content }}", "$" + PROMPT)
+EOS_AFTER = each_turn(
+    "<{{ m.role }}>{{ m.content }}$", "{{ '<assistant>' if add_generation_prompt else eos_token }}"
+)
+CLOSED_BY_NEXT = each_turn(
+    "{{ '' if loop.first else '$' }}<{{ m.role }}>{{ m.content }}", "$" + PROMPT
+)
 BY_INDEX = "{% for i in range(messages | length) %}{% set m = messages[i] %}<{{ m.role }}>{{ m.content }}${% endfor %}"
 REBUILT = (
     "{% set n = namespace(turns=[]) %}{% for m in messages %}{% set n.turns = n.turns + [(m.role, m.content)] %}"
@@ -65,7 +84,12 @@ WHITE_SPACE = """{%- for m in messages if m.role != 'x' %}
 {% if add_generation_prompt %}<assistant>{ {%- endif %}"""
 CHAT = [user("Say a"), reply("a"), user("a$"), reply("x = 1\n"), user("Bye"), reply("Bye")]
 WEATHER = [{"name": "weather"}]
-USING_A_TOOL = [user("Oslo?"), call("weather", {"city": "Oslo"}), {"role": "tool", "content": "3"}, reply("Cold")]
+USING_A_TOOL = [
+    user("Oslo?"),
+    call("weather", {"city": "Oslo"}),
+    {"role": "tool", "content": "3"},
+    reply("Cold"),
+]
 TWO_CALLS = reply("", tool_calls=2 * call("weather", {"city": "Oslo"})["tool_calls"])
 USED = '<tools>[{"name": "weather"}]$<user>Oslo?$ <assistant>«weather{"city": "Oslo"}$» <tool>3$ <assistant>«Cold$» '
 
@@ -78,7 +102,10 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 def learnt(tmp_path):
     def of(record, template=PLAIN, **tokenizer):
         record = {"messages": record} if isinstance(record, list) else record
-        (text,) = marked(write(tmp_path / "a.jsonl", lines(record)), with_tokens("$", template=template, **tokenizer))
+        (text,) = marked(
+            write(tmp_path / "a.jsonl", lines(record)),
+            with_tokens("$", template=template, **tokenizer),
+        )
         return text
 
     return of
@@ -87,7 +114,11 @@ def learnt(tmp_path):
 @pytest.mark.parametrize(
     ("template", "messages", "expected"),
     [
-        (PLAIN, CHAT, "<user>Say a$ <assistant>«a$» <user>a$$ <assistant>«x = 1\n$» <user>Bye$ <assistant>«Bye$» "),
+        (
+            PLAIN,
+            CHAT,
+            "<user>Say a$ <assistant>«a$» <user>a$$ <assistant>«x = 1\n$» <user>Bye$ <assistant>«Bye$» ",
+        ),
         (
             THINKING,
             CHAT[:4] + CHAT[:2],
@@ -98,13 +129,21 @@ def learnt(tmp_path):
             USING_A_TOOL,
             '<user>Oslo?$ <assistant>«weather{"city": "Oslo"}$» <tool>3$ <assistant>«<think></think>Cold$» ',
         ),
-        (THINKING, [user("q"), reply("a", reasoning="hm")], "<user>q$ <assistant>«<think>hm</think>a$» "),
+        (
+            THINKING,
+            [user("q"), reply("a", reasoning="hm")],
+            "<user>q$ <assistant>«<think>hm</think>a$» ",
+        ),
         (
             SYSTEM_IN_LOOP,
             [reply("a"), user("q"), reply("b")],
             "<system>Be a helper$ <assistant>«a$» <user>q$ <assistant>«b$» ",
         ),
-        (PLAIN, [user("q"), reply("a", weight=0), reply("b", weight=1)], "<user>q$ <assistant>a$ <assistant>«b$» "),
+        (
+            PLAIN,
+            [user("q"), reply("a", weight=0), reply("b", weight=1)],
+            "<user>q$ <assistant>a$ <assistant>«b$» ",
+        ),
         (
             TAGGED,
             [user("q"), reply("a", weight=0), user("r"), reply("b")],
@@ -113,14 +152,30 @@ def learnt(tmp_path):
         (DUMPING, [user("q"), reply("a"), reply("b", weight=0)], "2q$2«a$»2b$"),
         (PLAIN, [user("q"), reply("a$")], "<user>q$ <assistant>«a$» "),
         (NO_THOUGHTS, [user("q"), reply("<tt>")], "<user>q$<assistant>«<tt>$»"),
-        (INSTRUCT, [user("q"), reply("<think>b</think>a"), user("r"), reply("[")], "[q]«<think>b</think>a$»[r]«[$»"),
+        (
+            INSTRUCT,
+            [user("q"), reply("<think>b</think>a"), user("r"), reply("[")],
+            "[q]«<think>b</think>a$»[r]«[$»",
+        ),
         (NO_PROMPT, CHAT[:2] * 2, "user:Say a$assistant:«a$»user:Say a$assistant:(last)«a$»"),
-        (EOS_AFTER, CHAT[:2] * 2, "<user>Say a$<assistant>«a$»<user>Say a$<assistant>«a$»<|endoftext|>"),
+        (
+            EOS_AFTER,
+            CHAT[:2] * 2,
+            "<user>Say a$<assistant>«a$»<user>Say a$<assistant>«a$»<|endoftext|>",
+        ),
         (CLOSED_BY_NEXT, CHAT[:2] * 2, "<user>Say a$<assistant>«a$»<user>Say a$<assistant>«a$»"),
         (BY_INDEX + PROMPT, CHAT[:2] * 2, "<user>Say a$<assistant>«a$»<user>Say a$<assistant>«a$»"),
         (REBUILT, CHAT[:2] * 2, "1<user>Say a$2<assistant>«a$»3<user>Say a$4<assistant>«a$»"),
-        (ACCUMULATING + PROMPT, CHAT[:2] * 2, "<user>Say a$<assistant>«a$»<user>Say a$<assistant>«a$»"),
-        (PLAIN, [user("q"), reply(" "), user("r"), reply("b")], "<user>q$ <assistant> $ <user>r$ <assistant>«b$» "),
+        (
+            ACCUMULATING + PROMPT,
+            CHAT[:2] * 2,
+            "<user>Say a$<assistant>«a$»<user>Say a$<assistant>«a$»",
+        ),
+        (
+            PLAIN,
+            [user("q"), reply(" "), user("r"), reply("b")],
+            "<user>q$ <assistant> $ <user>r$ <assistant>«b$» ",
+        ),
         (
             PLAIN.replace("$", "."),
             CHAT[:2] * 2,
@@ -132,24 +187,44 @@ def learnt(tmp_path):
             CHAT[:2] * 2,
             "<user>Say a$ <assistant>~«a$» <user>Say a$ <assistant>~«a$» ",
         ),
-        (WHITE_SPACE, [{"role": "system", "content": ""}, *CHAT[:2]], "<user>{Say a$\n<assistant>{«a$»\n\n"),
+        (
+            WHITE_SPACE,
+            [{"role": "system", "content": ""}, *CHAT[:2]],
+            "<user>{Say a$\n<assistant>{«a$»\n\n",
+        ),
     ],
     ids=range(22),
 )
-def test_a_reply_is_learnt_from_its_prompt_through_its_end_of_turn(learnt, template, messages, expected):
+def test_a_reply_is_learnt_from_its_prompt_through_its_end_of_turn(
+    learnt, template, messages, expected
+):
     assert learnt(messages, template) == expected
 
 
-@given(st.lists(st.tuples(st.booleans(), st.lists(st.sampled_from(["a", " ", "\n", "<assistant>", "$<user>"])))))
+@given(
+    st.lists(
+        st.tuples(
+            st.booleans(), st.lists(st.sampled_from(["a", " ", "\n", "<assistant>", "$<user>"]))
+        )
+    )
+)
 def test_no_text_is_found_in_the_wrong_place(turns):
     """Against transformers' own mask, for the same template with generation tags."""
-    messages = [(reply if replies else user)("".join(words)) for replies, words in [*turns, (True, ["a"])]]
+    messages = [
+        (reply if replies else user)("".join(words)) for replies, words in [*turns, (True, ["a"])]
+    ]
     rest = THINKING.partition("<{{ m.role }}>")[2].partition("$")[0] + "$"
     replying = "<assistant>{% generation %}" + rest + "{% endgeneration %}"
     tagged = "{% if m.role == 'user' %}<user>" + rest + "{% else %}" + replying + "{% endif %} "
-    options = {"chat_template": each_turn(tagged), "return_assistant_tokens_mask": True, "return_dict": True}
+    options = {
+        "chat_template": each_turn(tagged),
+        "return_assistant_tokens_mask": True,
+        "return_dict": True,
+    }
     mask = TOKENIZER.apply_chat_template(messages, **options)["assistant_masks"]
-    chat = Conversation(messages, [n for n, message in enumerate(messages) if message["role"] == "assistant"], {})
+    chat = Conversation(
+        messages, [n for n, message in enumerate(messages) if message["role"] == "assistant"], {}
+    )
     text, spans, *_ = chats.Template(TOKENIZER, THINKING).render(chat, "")
     assert [int(any(a <= n < b for a, b in spans)) for n in range(len(text))] == mask
 
@@ -159,12 +234,18 @@ def test_no_text_is_found_in_the_wrong_place(turns):
     [
         {"messages": USING_A_TOOL, "tools": WEATHER},
         {"messages": json.dumps(USING_A_TOOL), "tools": json.dumps(WEATHER)},
-        {"messages": [USING_A_TOOL[0], call("weather", '{"city": "Oslo"}'), *USING_A_TOOL[2:]], "tools": WEATHER},
+        {
+            "messages": [USING_A_TOOL[0], call("weather", '{"city": "Oslo"}'), *USING_A_TOOL[2:]],
+            "tools": WEATHER,
+        },
         {"prompt": USING_A_TOOL[:1], "completion": USING_A_TOOL[1:], "tools": WEATHER},
         {
             "conversations": [
                 {"from": "human", "value": "Oslo?"},
-                {"from": "function_call", "value": '{"name": "weather", "arguments": {"city": "Oslo"}}'},
+                {
+                    "from": "function_call",
+                    "value": '{"name": "weather", "arguments": {"city": "Oslo"}}',
+                },
                 {"from": "observation", "value": 3},
                 {"from": "gpt", "value": [{"type": "text", "text": "Cold"}]},
             ],
@@ -177,7 +258,9 @@ def test_tools_and_calls_in_each_spelling(learnt, record):
     assert learnt(record) == USED
 
 
-@pytest.mark.parametrize("printed", ["{{ c.function.arguments }}", "{{ '' + c.function.arguments }}"])
+@pytest.mark.parametrize(
+    "printed", ["{{ c.function.arguments }}", "{{ '' + c.function.arguments }}"]
+)
 def test_a_template_that_takes_arguments_as_text_gets_json(learnt, printed):
     template = PLAIN.replace("{{ c.function.arguments | tojson }}", printed)
     assert learnt({"messages": USING_A_TOOL, "tools": WEATHER}, template) == USED
@@ -201,32 +284,63 @@ def test_a_call_in_parquet_keeps_only_its_own_arguments(learnt, tmp_path):
         (PLAIN, [user("q"), reply("a", reasoning_content="hm")], "the reasoning"),
         (THINKING, [user("q"), reply("a", thinking="hm"), *CHAT], "the reasoning .* of message 2"),
         (EOS_AFTER, USING_A_TOOL, "a tool call of message 2"),
-        (PLAIN.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]"), [user("q"), TWO_CALLS], "a tool call"),
-        (PLAIN.replace("{{ c.function.arguments | tojson }}", ""), USING_A_TOOL, "the arguments of a tool call"),
+        (
+            PLAIN.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]"),
+            [user("q"), TWO_CALLS],
+            "a tool call",
+        ),
+        (
+            PLAIN.replace("{{ c.function.arguments | tojson }}", ""),
+            USING_A_TOOL,
+            "the arguments of a tool call",
+        ),
         (BY_INDEX + PROMPT, {"messages": CHAT[:2], "tools": WEATHER}, "the tools"),
-        (WHITE_SPACE, {"messages": CHAT[:2], "system": "s"}, "the text of message 1, whose role is system"),
+        (
+            WHITE_SPACE,
+            {"messages": CHAT[:2], "system": "s"},
+            "the text of message 1, whose role is system",
+        ),
     ],
     ids=range(8),
 )
-def test_a_template_that_leaves_something_out_is_refused_with_the_way_out(learnt, template, record, what):
-    with pytest.raises(ValueError, match=rf"a.jsonl, line 1: the chat template leaves out {what}.*--chat-template"):
+def test_a_template_that_leaves_something_out_is_refused_with_the_way_out(
+    learnt, template, record, what
+):
+    with pytest.raises(
+        ValueError, match=rf"a.jsonl, line 1: the chat template leaves out {what}.*--chat-template"
+    ):
         learnt(record, template)
 
 
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ([user("q"), {"role": "asistant", "content": "a"}, *CHAT], "the role 'asistant'.*rename it"),
-        ({"prompt": repr(CHAT[:1]), "completion": repr(CHAT[1:2])}, "'prompt' is a string that is not valid JSON"),
+        (
+            [user("q"), {"role": "asistant", "content": "a"}, *CHAT],
+            "the role 'asistant'.*rename it",
+        ),
+        (
+            {"prompt": repr(CHAT[:1]), "completion": repr(CHAT[1:2])},
+            "'prompt' is a string that is not valid JSON",
+        ),
         ({"messages": CHAT, "documents": [{"text": "a"}]}, "leaves out the documents"),
-        ({"messages": [{"role": "system", "content": "a"}, *CHAT], "system": "b"}, "'system' differs"),
+        (
+            {"messages": [{"role": "system", "content": "a"}, *CHAT], "system": "b"},
+            "'system' differs",
+        ),
         ({"messages": CHAT[:3], "response": "b"}, "'response' would not be learnt"),
         ({"messages": CHAT, "loss_mask": [0, 1, 0, 0, 0, 1]}, "the record's loss_mask is"),
-        ([user("q") | {"train": True}, reply("a")], "a user message's 'train' asks for it to be learnt"),
+        (
+            [user("q") | {"train": True}, reply("a")],
+            "a user message's 'train' asks for it to be learnt",
+        ),
         ([user("q"), reply("a", loss_weight=0.5)], "loss_weight is 0.5"),
         ([user("q"), reply("a", mask=1)], "has 'mask', which may say what to learn"),
         ([user("q"), reply("ab", train_detail=[{"begin_offset": 1}])], "has 'train_detail'"),
-        ([user("q"), reply([{"type": "text", "text": "a", "train": False}])], "learnt whole or not at all"),
+        (
+            [user("q"), reply([{"type": "text", "text": "a", "train": False}])],
+            "learnt whole or not at all",
+        ),
     ],
     ids=range(11),
 )
@@ -235,53 +349,94 @@ def test_what_cannot_be_honoured_is_refused(learnt, record, message):
         learnt(record)
 
 
-@pytest.mark.parametrize("name", ["loss", "train", "trainable", "masked", "loss_weight", "step_loss_mask", "label"])
+@pytest.mark.parametrize(
+    "name", ["loss", "train", "trainable", "masked", "loss_weight", "step_loss_mask", "label"]
+)
 def test_a_flag_keeps_a_reply_or_a_record_from_being_learnt(learnt, name, tmp_path):
     numbers = name in ("loss_weight", "step_loss_mask")
     no, yes = (0, 1.0) if numbers else (name == "masked", name != "masked")
-    messages = [user("q") | {name: no}, reply("a", **{name: no}), user("r"), reply("b", **{name: yes})]
+    messages = [
+        user("q") | {name: no},
+        reply("a", **{name: no}),
+        user("r"),
+        reply("b", **{name: yes}),
+    ]
     assert learnt(messages) == "<user>q$ <assistant>a$ <user>r$ <assistant>«b$» "
-    records = [{"prompt": "q", "completion": "bad", name: no}, {"prompt": "q", "completion": "good", name: yes}]
-    as_table = "\n".join([",".join(records[0]), *(",".join(map(str, each.values())) for each in records)])
+    records = [
+        {"prompt": "q", "completion": "bad", name: no},
+        {"prompt": "q", "completion": "good", name: yes},
+    ]
+    as_table = "\n".join(
+        [",".join(records[0]), *(",".join(map(str, each.values())) for each in records)]
+    )
     for file in write(tmp_path / "{a}.jsonl", lines(*records)), write(tmp_path / "a.csv", as_table):
         for _ in "made", "cached":
-            with pytest.warns(match=r"left out 1 record\(s\) that a field marks as not to be learnt, first at"):
+            with pytest.warns(
+                match=r"left out 1 record\(s\) that a field marks as not to be learnt, first at"
+            ):
                 assert marked(file) == [f"q«good{END}»"]
 
 
 def test_fields_that_change_nothing_are_let_be(learnt):
     assert learnt({"text": "ab", "label": False, "train_set_name": "x"}) == f"a«b{END}»"
-    mapped = {"prompt": "Add: 1 2", "completion": "3", "instruction": "Add", "context": "1 2", "input_length": "short"}
+    mapped = {
+        "prompt": "Add: 1 2",
+        "completion": "3",
+        "instruction": "Add",
+        "context": "1 2",
+        "input_length": "short",
+    }
     assert learnt(mapped | {"label": "sums"}) == f"Add: 1 2«3{END}»"
     own_role = PLAIN.replace("{{ m.role }}", "{{ 'note' if m.role == 'memo' else m.role }}")
-    assert learnt([{"role": "memo", "content": "m"}, reply("a")], own_role) == "<note>m$ <assistant>«a$» "
+    assert (
+        learnt([{"role": "memo", "content": "m"}, reply("a")], own_role)
+        == "<note>m$ <assistant>«a$» "
+    )
 
 
 def test_a_chat_with_tools_takes_the_template_for_them(tmp_path):
-    file = write(tmp_path / "a.jsonl", lines({"messages": CHAT[:2]}, {"messages": USING_A_TOOL, "tools": WEATHER}))
+    file = write(
+        tmp_path / "a.jsonl",
+        lines({"messages": CHAT[:2]}, {"messages": USING_A_TOOL, "tools": WEATHER}),
+    )
     named = [{"name": "default", "template": INSTRUCT}, {"name": "tool_use", "template": PLAIN}]
     files = with_tokens("$")
     settings = json.loads(files["tokenizer_config.json"]) | {"chat_template": named}
     for name, data in (files | {"tokenizer_config.json": json.dumps(settings)}).items():
         write(tmp_path / "listed" / name, data)
-    transformers.AutoTokenizer.from_pretrained(tmp_path / "listed").save_pretrained(tmp_path / "saved")
+    transformers.AutoTokenizer.from_pretrained(tmp_path / "listed").save_pretrained(
+        tmp_path / "saved"
+    )
     for folder in str(tmp_path / "listed"), str(tmp_path / "saved"):
-        for flags in {"tokenizer": folder}, {"tokenizer": str(tmp_path / "listed"), "chat_template": folder}:
+        for flags in (
+            {"tokenizer": folder},
+            {"tokenizer": str(tmp_path / "listed"), "chat_template": folder},
+        ):
             exported = Sources(Settings(**flags)).companions([])
             assert marked(file, exported) == ["[Say a]«a$»", USED]
-            assert load_tokenizer(exported).chat_template == {"default": INSTRUCT, "tool_use": PLAIN}
-    assert load_tokenizer(Sources(Settings(tokenizer=folder, chat_template="chatml")).companions([])).chat_template == (
-        BUILT_IN["chatml"].read_text()
-    )
+            assert load_tokenizer(exported).chat_template == {
+                "default": INSTRUCT,
+                "tool_use": PLAIN,
+            }
+    assert load_tokenizer(
+        Sources(Settings(tokenizer=folder, chat_template="chatml")).companions([])
+    ).chat_template == (BUILT_IN["chatml"].read_text())
 
 
 def test_tokens_that_come_with_labels_name_their_end_of_turn(tmp_path):
-    file = write(tmp_path / "a.jsonl", lines({"input_ids": [257, 97, 258, 10], "labels": [-100, 97, 258, 10]}))
-    assert corpus_in(file, files=with_tokens("<|im_start|>", "<|im_end|>"), vocabulary=259).stops == [258, 256]
+    file = write(
+        tmp_path / "a.jsonl",
+        lines({"input_ids": [257, 97, 258, 10], "labels": [-100, 97, 258, 10]}),
+    )
+    assert corpus_in(
+        file, files=with_tokens("<|im_start|>", "<|im_end|>"), vocabulary=259
+    ).stops == [258, 256]
 
 
 def test_only_tokens_need_no_tokenizer(tmp_path):
-    assert documents(write(tmp_path / "a.json", '{"input_ids": [1, 2], "labels": [-100, 2]}'), files={}) == [[~1, 2]]
+    assert documents(
+        write(tmp_path / "a.json", '{"input_ids": [1, 2], "labels": [-100, 2]}'), files={}
+    ) == [[~1, 2]]
     with pytest.raises(ValueError, match="the model has no tokenizer files"):
         documents(write(tmp_path / "a.txt", "text"), files={})
 
@@ -290,7 +445,10 @@ def test_only_tokens_need_no_tokenizer(tmp_path):
     ("template", "message"),
     [
         (ACCUMULATING + "{{ messages | length }}", r"where the reply in message 2 .*generation %}"),
-        ("{% for a in range(99999) %}{% for b in range(99999) %}x{% endfor %}{% endfor %}", "template takes over"),
+        (
+            "{% for a in range(99999) %}{% for b in range(99999) %}x{% endfor %}{% endfor %}",
+            "template takes over",
+        ),
         ("{{ 'a' * 10**10 }}", "template takes over"),
         ("{{ raise_exception('no thanks') }}", "line 1: the chat template refuses it: no thanks"),
         ("{% for %}", "line 1: the chat template refuses it"),
@@ -320,7 +478,9 @@ def test_the_work_grows_with_a_chats_length_and_no_faster(learnt, template, monk
 def test_the_built_in_template(tmp_path):
     files = with_tokens("<|im_start|>", "<|im_end|>", template=BUILT_IN["chatml"].read_text())
     messages = [*USING_A_TOOL[:3], reply("Cold", reasoning_content="hm")]
-    file = write(tmp_path / "a.jsonl", lines({"messages": messages, "tools": WEATHER, "system": "Be brief."}))
+    file = write(
+        tmp_path / "a.jsonl", lines({"messages": messages, "tools": WEATHER, "system": "Be brief."})
+    )
     assert marked(file, files)[0].replace("<|im_start|>", "<").replace("<|im_end|>", "$") == (
         '<system\nBe brief.\n\nTools that you may call:\n{"name": "weather"}$\n<user\nOslo?$\n'
         '<assistant\n«<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>$»\n'
@@ -340,14 +500,42 @@ END = "<|endoftext|>"
         ({"text": f"^^a{END}{END}\n"}, None, f"^«a{END}»"),
         ({"content": "a", "path": "a.py"}, None, f"^«a{END}»"),
         ({"prompt": "^a", "completion": f"b{END}"}, None, f"^a«b{END}»"),
-        ({"instruction": "Add", "input": "1 2", "output": "3", "text": "x"}, None, f"^Add\n\n1 2\n«3{END}»"),
-        ({"instruction": "Add", "input": "1 2", "output": "3"}, "{{ bos_token }}" + INSTRUCT, "^[Add\n\n1 2]«3$»"),
-        ({"instruction": "b", "input": "", "output": "c", "history": [["q", "a"]]}, INSTRUCT, "[q]«a$»[b]«c$»"),
-        ({"prompt": [user("q"), reply("a"), user("r")], "completion": [reply("b")]}, INSTRUCT, "[q]a$[r]«b$»"),
+        (
+            {"instruction": "Add", "input": "1 2", "output": "3", "text": "x"},
+            None,
+            f"^Add\n\n1 2\n«3{END}»",
+        ),
+        (
+            {"instruction": "Add", "input": "1 2", "output": "3"},
+            "{{ bos_token }}" + INSTRUCT,
+            "^[Add\n\n1 2]«3$»",
+        ),
+        (
+            {"instruction": "b", "input": "", "output": "c", "history": [["q", "a"]]},
+            INSTRUCT,
+            "[q]«a$»[b]«c$»",
+        ),
+        (
+            {"prompt": [user("q"), reply("a"), user("r")], "completion": [reply("b")]},
+            INSTRUCT,
+            "[q]a$[r]«b$»",
+        ),
         ({"prompt": [user("q")], "completion": "b"}, INSTRUCT, "[q]«b$»"),
-        ({"messages": CHAT[:2], "chat_template_kwargs": {"x": 7}}, "{{ x }}" + INSTRUCT, "7[Say a]«a$»"),
-        ({"input_ids": [97, 98, 99, 100], "labels": [-100, -100, 99, -100], "text": "x"}, None, "ab«c»d"),
-        ({"input_ids": [0, 97, 98], "labels": [0, 97, 98], "attention_mask": [0, 1, 1]}, None, "a«b»"),
+        (
+            {"messages": CHAT[:2], "chat_template_kwargs": {"x": 7}},
+            "{{ x }}" + INSTRUCT,
+            "7[Say a]«a$»",
+        ),
+        (
+            {"input_ids": [97, 98, 99, 100], "labels": [-100, -100, 99, -100], "text": "x"},
+            None,
+            "ab«c»d",
+        ),
+        (
+            {"input_ids": [0, 97, 98], "labels": [0, 97, 98], "attention_mask": [0, 1, 1]},
+            None,
+            "a«b»",
+        ),
         ({"input_ids": [97, 98, 99], "completion_mask": [0, 0, 1]}, None, "ab«c»"),
         ({"input_ids": [97, 98]}, None, "a«b»"),
     ],
@@ -358,7 +546,9 @@ def test_each_form_of_record_with_one_bos_and_one_eos(learnt, record, template, 
 
 
 def test_a_text_column_of_another_name(tmp_path):
-    assert marked(write(tmp_path / "a.jsonl", lines({"id": 1, "body": "ab"})), column="body") == [f"a«b{END}»"]
+    assert marked(write(tmp_path / "a.jsonl", lines({"id": 1, "body": "ab"})), column="body") == [
+        f"a«b{END}»"
+    ]
     assert marked(write(tmp_path / "a.csv", "text,Body\nx,ab\n"), column="Body") == [f"a«b{END}»"]
     with pytest.raises(ValueError, match="line 1: the text column 'story' is missing"):
         marked(tmp_path / "a.jsonl", column="story")
@@ -385,7 +575,9 @@ def test_a_long_record_is_tokenized_in_pieces_to_the_same_tokens(files, tmp_path
     whole = documents(write(tmp_path / "a.jsonl", records), files=files)
     monkeypatch.setattr(tokens, "PIECE", 16)
     monkeypatch.setattr(tokens.Encoder, "_tokenize", spying)
-    assert documents(write(tmp_path / "b.jsonl", records), files=files) == whole and max(sizes) <= 32
+    assert (
+        documents(write(tmp_path / "b.jsonl", records), files=files) == whole and max(sizes) <= 32
+    )
 
 
 @pytest.mark.hub
@@ -406,4 +598,6 @@ def test_a_real_template_from_another_model(tmp_path):
     messages = [reply("a"), *CHAT[:2]]
     (text,) = marked(write(tmp_path / "a.jsonl", lines({"messages": messages})), files)
     assert re.findall("«(.*?)»", text) == ["a<|im_end|>"] * 2 and "SmolLM" in text.partition("«")[0]
-    assert re.sub("[«»]", "", text) == load_tokenizer(files).apply_chat_template(messages, tokenize=False)
+    assert re.sub("[«»]", "", text) == load_tokenizer(files).apply_chat_template(
+        messages, tokenize=False
+    )

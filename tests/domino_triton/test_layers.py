@@ -33,21 +33,28 @@ def linear(w, name, x):
 
 def plain_gated(w, prefix, x):
     x = x * w[f"{prefix}scale"]
-    return linear(w, f"{prefix}down", linear(w, f"{prefix}gate", x).tanh() * linear(w, f"{prefix}up", x))
+    return linear(
+        w, f"{prefix}down", linear(w, f"{prefix}gate", x).tanh() * linear(w, f"{prefix}up", x)
+    )
 
 
 def plain_stack(w, x):
     h = F.layer_norm(x, [HIDDEN], w["layers.0.norm.weight"], w["layers.0.norm.bias"])
-    q, k, v = (linear(w, f"layers.0.{name}", h).unflatten(-1, (-1, 4)).transpose(1, 2) for name in "qkv")
+    q, k, v = (
+        linear(w, f"layers.0.{name}", h).unflatten(-1, (-1, 4)).transpose(1, 2) for name in "qkv"
+    )
     attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
     x = x + linear(w, "layers.0.out", attended.transpose(1, 2).flatten(2))
-    x = x + plain_gated(w, "layers.1.module.", F.rms_norm(x, [HIDDEN], w["layers.1.norm.weight"], 1e-5))
+    x = x + plain_gated(
+        w, "layers.1.module.", F.rms_norm(x, [HIDDEN], w["layers.1.norm.weight"], 1e-5)
+    )
     return x + linear(w, "layers.2.down", F.relu(linear(w, "layers.2.up", x)))
 
 
 def randomised(model):
     weights = {
-        name: same_normal(*t.shape, seed=n) * 0.3 for n, (name, t) in enumerate(dt.full_state_dict(model).items())
+        name: same_normal(*t.shape, seed=n) * 0.3
+        for n, (name, t) in enumerate(dt.full_state_dict(model).items())
     }
     dt.load_full_state_dict(model, weights)
     return {name: t.requires_grad_() for name, t in weights.items()}
@@ -56,7 +63,9 @@ def randomised(model):
 def stack(link, **options):
     first = dt.nn.Attention(HIDDEN, 6, 3, bias=True, norm="layer")
     return dt.nn.Stack(
-        [first, dt.nn.Custom(Gated(link)), dt.nn.MLP(HIDDEN, activation="relu", norm=None)], link, **options
+        [first, dt.nn.Custom(Gated(link)), dt.nn.MLP(HIDDEN, activation="relu", norm=None)],
+        link,
+        **options,
     )
 
 
@@ -71,11 +80,18 @@ def test_a_stack_with_a_custom_sublayer(tp, device):
         (dt.Overlap(2), "sublayers"),
     ):
         model = stack(link, overlap=overlap, recompute=recompute)
-        weights, source, incoming = randomised(model), same_normal(HIDDEN, 7, 3), same_normal(3, 7, HIDDEN, seed=1)
+        weights, source, incoming = (
+            randomised(model),
+            same_normal(HIDDEN, 7, 3),
+            same_normal(3, 7, HIDDEN, seed=1),
+        )
         x = source.permute(2, 1, 0).requires_grad_()
         mine = source.to(device, copy=True).permute(2, 1, 0).requires_grad_()
         given = incoming.to(device, copy=True)
-        for run, leaf, gradient in (lambda t, w=weights: plain_stack(w, t), x, incoming), (model, mine, given):
+        for run, leaf, gradient in (
+            (lambda t, w=weights: plain_stack(w, t), x, incoming),
+            (model, mine, given),
+        ):
             run(leaf).backward(gradient)
             run(leaf).sum().backward()
         assert torch.equal(given.cpu(), incoming) and torch.equal(mine.cpu(), x)
@@ -110,7 +126,10 @@ def test_a_users_model_around_a_stack_under_the_sharded_optimizer():
     link = mesh(2)
     model = nn.ModuleDict({"inner": stack(link), "last": nn.Linear(HIDDEN, 2)})
     weights, x = randomised(model), same_normal(2, 7, HIDDEN)
-    ours, theirs = dt.ShardedOptimizer(model, torch.optim.SGD, lr=0.1, clip=0.5), torch.optim.SGD(weights.values(), 0.1)
+    ours, theirs = (
+        dt.ShardedOptimizer(model, torch.optim.SGD, lr=0.1, clip=0.5),
+        torch.optim.SGD(weights.values(), 0.1),
+    )
     for _ in range(3):
         model["last"](model["inner"](x[rank() // 2, None])).square().mean().backward()
         inner = {name.removeprefix("inner."): t for name, t in weights.items()}
@@ -125,7 +144,10 @@ def test_a_users_model_around_a_stack_under_the_sharded_optimizer():
 @on_ranks(4)
 def test_ranks_with_different_seeds_build_one_model_and_keep_it_one():
     link = mesh(2)
-    layers = [dt.nn.Attention(HIDDEN, 6, 1, dropout=0.2), dt.nn.Custom(Gated(link), residual_dropout=0.2)]
+    layers = [
+        dt.nn.Attention(HIDDEN, 6, 1, dropout=0.2),
+        dt.nn.Custom(Gated(link), residual_dropout=0.2),
+    ]
     model, x = dt.nn.Stack(layers, link), same_normal(2, 7, HIDDEN, seed=rank() // 2)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for _ in range(2):
@@ -135,7 +157,9 @@ def test_ranks_with_different_seeds_build_one_model_and_keep_it_one():
     assert torch.equal(gathered(y.detach())[rank() ^ 1], y)
     for name, tensor in dt.full_state_dict(model).items():
         assert all(torch.equal(tensor, other) for other in gathered(tensor)), name
-    assert torch.equal(*gathered(layers[1].module.scale.detach())[:2])  # The whole tensor is the first rank's copy.
+    assert torch.equal(
+        *gathered(layers[1].module.scale.detach())[:2]
+    )  # The whole tensor is the first rank's copy.
 
 
 @on_ranks(2)
@@ -172,7 +196,10 @@ def test_misuse_is_named():
     for call, message in [
         (y.backward, "backward ran twice"),
         (lambda: model(torch.randn(3, HIDDEN)), r"not \[batch, sequence, 24\]"),
-        (lambda: model(torch.randn(1, 3, HIDDEN), torch.tensor([[1, 0, 1]])), "padding between real tokens"),
+        (
+            lambda: model(torch.randn(1, 3, HIDDEN), torch.tensor([[1, 0, 1]])),
+            "padding between real tokens",
+        ),
         (lambda: mlp(torch.randn(3, HIDDEN)), "only inside a dt.nn.Stack"),
         (lambda: dt.nn.Stack([mlp], link), "already in a stack"),
         (lambda: dt.nn.Stack([nn.Linear(2, 2)], link), "wrap it in dt.nn.Custom"),

@@ -21,11 +21,24 @@ from domino_triton.models.limits import LIMITS
 from domino_triton.models.outline import outline
 from tests.adapters import lora
 from tests.compare import assert_close
-from tests.domino_triton.test_exports import TEMPLATES, edit, in_transformers, on_first_rank, save_base
+from tests.domino_triton.test_exports import (
+    TEMPLATES,
+    edit,
+    in_transformers,
+    on_first_rank,
+    save_base,
+)
 from tests.kills import visible
 from tests.ranks import mesh, on_ranks
 from tests.records import write
-from tests.reference import FAMILIES, assert_parity, config_of, padded_batch, reference_model, tokens
+from tests.reference import (
+    FAMILIES,
+    assert_parity,
+    config_of,
+    padded_batch,
+    reference_model,
+    tokens,
+)
 
 
 def save_with_head(folder, change):
@@ -73,7 +86,11 @@ def test_the_hub_gives_the_shards_that_an_index_names_and_no_other_weights(tmp_p
     want = in_transformers(repository)(tokens(1, 9)).logits
     tensors = load_file(repository / "model.safetensors")
     (repository / "model.safetensors").rename(repository / "consolidated.safetensors")
-    files = ["model.safetensors-00001-of-00003.safetensors", "part[2].safetensors", "model-00003-of-00003.safetensors"]
+    files = [
+        "model.safetensors-00001-of-00003.safetensors",
+        "part[2].safetensors",
+        "model-00003-of-00003.safetensors",
+    ]
     homes = {name: files[number % 3] for number, name in enumerate(tensors)}
     for file in files:
         save_file({name: tensors[name] for name in homes if homes[name] == file}, repository / file)
@@ -81,23 +98,33 @@ def test_the_hub_gives_the_shards_that_an_index_names_and_no_other_weights(tmp_p
     serve(repository, tmp_path / "cache")
     model = dt.from_pretrained("someone/model", mesh())
     assert_close(model(tokens(1, 9)).logits, want)
-    assert visible(repository).keys() - visible(tmp_path / "cache").keys() == {"consolidated.safetensors"}
+    assert visible(repository).keys() - visible(tmp_path / "cache").keys() == {
+        "consolidated.safetensors"
+    }
     shutil.rmtree(tmp_path / "cache")
     assert len(loading.weight_files(loading.plain_weights("someone/model", model.config))) == 3
 
     model.add_adapter(lora(init_lora_weights=False))
     model.save_pretrained(tmp_path / "adapter")
     shutil.copytree(tmp_path / "adapter", repository, dirs_exist_ok=True)
-    assert_close(dt.from_pretrained("someone/model", mesh())(tokens(1, 9)).logits, model(tokens(1, 9)).logits)
+    assert_close(
+        dt.from_pretrained("someone/model", mesh())(tokens(1, 9)).logits, model(tokens(1, 9)).logits
+    )
     with pytest.raises(ValueError, match="holds an adapter for 'someone/model'"):
         dt.from_pretrained("someone/copy", mesh())
     with pytest.raises(ValueError, match="holds an adapter beside its model"):
         loading.plain_weights("someone/model", model.config)
 
     model.merge_and_unload().save_pretrained(repository)
-    assert sorted(path.name for path in repository.glob("*.safetensors*")) == ["consolidated.safetensors", WEIGHTS[0]]
+    assert sorted(path.name for path in repository.glob("*.safetensors*")) == [
+        "consolidated.safetensors",
+        WEIGHTS[0],
+    ]
     (repository / WEIGHTS[0]).rename(tmp_path / "outside.safetensors")
-    write(repository / WEIGHTS[1], json.dumps({"weight_map": dict.fromkeys(tensors, "../outside.safetensors")}))
+    write(
+        repository / WEIGHTS[1],
+        json.dumps({"weight_map": dict.fromkeys(tensors, "../outside.safetensors")}),
+    )
     with pytest.raises(ValueError, match="no file inside the model's folder"):
         dt.from_pretrained(repository, mesh())
 
@@ -115,11 +142,22 @@ def test_transformers_keywords(tmp_path):
         {"dtype": "auto", "trust_remote_code": True, "use_safetensors": True, "device_map": None},
         {"torch_dtype": "auto", "low_cpu_mem_usage": True, "attn_implementation": "eager"},
     ]:
-        assert dt.from_pretrained(folder, link, **options).dtype == in_transformers(folder, **options).dtype
+        assert (
+            dt.from_pretrained(folder, link, **options).dtype
+            == in_transformers(folder, **options).dtype
+        )
     edit(folder / "config.json", dtype=None)
-    options = {"dtype": "auto", "cache_dir": tmp_path, "local_files_only": True, "subfolder": "inner"}
+    options = {
+        "dtype": "auto",
+        "cache_dir": tmp_path,
+        "local_files_only": True,
+        "subfolder": "inner",
+    }
     assert dt.from_pretrained("someone/model", link, **options).dtype == torch.float16
-    assert dt.from_config("tiny", link, torch_dtype="bfloat16", attn_implementation="sdpa").dtype == torch.bfloat16
+    assert (
+        dt.from_config("tiny", link, torch_dtype="bfloat16", attn_implementation="sdpa").dtype
+        == torch.bfloat16
+    )
 
     edit(folder / "config.json", auto_map={"AutoModelForCausalLM": "modeling_own.Own"})
     for options, message in [
@@ -148,14 +186,21 @@ def test_no_number_in_a_config_takes_long_or_much_memory(family):
                 outline(config_from_settings(settings | {key: 10**10}), 1)
                 assert key not in LIMITS
             except ValueError as error:
-                assert key not in LIMITS or f"{key}=10000000000 is more than the limit of" in str(error)
-            assert time.process_time() - began < 2 and tracemalloc.get_traced_memory()[1] < 2**25, (name, key)
+                assert key not in LIMITS or f"{key}=10000000000 is more than the limit of" in str(
+                    error
+                )
+            assert time.process_time() - began < 2 and tracemalloc.get_traced_memory()[1] < 2**25, (
+                name,
+                key,
+            )
         tracemalloc.stop()
 
 
 @on_ranks(1)
 def test_sizes_that_are_absurd_only_together_or_as_overrides_are_refused():
-    with pytest.raises(ValueError, match="num_hidden_layers=10000000 is more than the limit of 1,024"):
+    with pytest.raises(
+        ValueError, match="num_hidden_layers=10000000 is more than the limit of 1,024"
+    ):
         dt.from_config("tiny", mesh(), num_hidden_layers=10**7)
     psutil.virtual_memory = psutil.swap_memory = lambda: SimpleNamespace(total=2**29)
     with pytest.raises(MemoryError, match="this rank's weights need 5 GiB, and the machine has 1;"):

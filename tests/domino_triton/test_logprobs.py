@@ -27,7 +27,10 @@ WIDE = {"vocab_size": 1100}  # several blocks a rank, the last of them short
 def from_logits(reference, batch, temperature):
     log_p = (reference(**batch | {"labels": None}).logits[:, :-1] / temperature).log_softmax(-1)
     labels = batch["labels"][:, 1:]
-    results = log_p.gather(2, labels.clamp(min=0)[..., None])[..., 0], -(log_p.exp() * log_p).sum(-1)
+    results = (
+        log_p.gather(2, labels.clamp(min=0)[..., None])[..., 0],
+        -(log_p.exp() * log_p).sum(-1),
+    )
     return [F.pad(each * (labels != -100), (1, 0)) for each in results]
 
 
@@ -57,15 +60,24 @@ def test_values_and_gradients_at_a_temperature(device, tp):
     link = mesh(tp, device)
     for family in "llama", "qwen3":  # tied, and not
         model = ours_like(reference := reference_model(family, **WIDE), link)
-        for temperature, used, keep_logits in (1, [0], False), (0.7, [1], False), (1.5, [0, 1], True):
+        for temperature, used, keep_logits in (
+            (1, [0], False),
+            (0.7, [1], False),
+            (1.5, [0, 1], True),
+        ):
             assert_as_from_logits(model, reference, temperature, used, keep_logits=keep_logits)
 
 
 @on_ranks(2)
 def test_blocks_in_shuffled_orders():
     ranks, reference = shuffled(2), reference_model("llama", **WIDE)
-    for overlap, recompute in (dt.Overlap(3, 2), "sublayers"), (dt.Overlap(2, sharded=False), "off"):
-        assert_as_from_logits(ours_like(reference, ranks, overlap=overlap, recompute=recompute), reference, 0.7)
+    for overlap, recompute in (
+        (dt.Overlap(3, 2), "sublayers"),
+        (dt.Overlap(2, sharded=False), "off"),
+    ):
+        assert_as_from_logits(
+            ours_like(reference, ranks, overlap=overlap, recompute=recompute), reference, 0.7
+        )
 
 
 @on_ranks(4)
@@ -84,7 +96,9 @@ def test_no_tensor_holds_more_than_a_block_of_the_logits():
 
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             result = function(*args, **kwargs or {})
-            self.size = max([self.size, *(t.numel() for t in pytree.tree_leaves(result) if torch.is_tensor(t))])
+            self.size = max(
+                [self.size, *(t.numel() for t in pytree.tree_leaves(result) if torch.is_tensor(t))]
+            )
             return result
 
     config, ids = config_of("qwen3", vocab_size=8192, num_hidden_layers=1), tokens(16, 32)

@@ -17,7 +17,15 @@ from domino_triton.kernels.randomness import Dropout, dropout_factors, dropout_k
 from domino_triton.nn.lora import FIRST_SALT
 from domino_triton.scheduler.plan import COMM
 from domino_triton.training.unpack import export_checkpoint
-from tests.adapters import adapted_pair, assert_like_peft, assert_same_gradients, lora, our_name, trainable, with_peft
+from tests.adapters import (
+    adapted_pair,
+    assert_like_peft,
+    assert_same_gradients,
+    lora,
+    our_name,
+    trainable,
+    with_peft,
+)
 from tests.compare import assert_close
 from tests.domino_triton.test_ordering import shuffled
 from tests.domino_triton.test_replays import assert_as_eager, gpu_ranks
@@ -38,11 +46,30 @@ from tests.reference import (
 
 OPTIONS = [
     {"target_modules": None, "modules_to_save": ["lm_head"]},
-    {"target_modules": ["k_proj", "up_proj"], "use_rslora": True, "modules_to_save": ["embed_tokens", "lm_head"]},
-    {"target_modules": r".*\.1\..*(v|down)_proj", "r": 9, "modules_to_save": ["embed_tokens", "input_layernorm"]},
-    {"rank_pattern": {"q_proj": 2, r"layers.1.mlp.gate_proj": 7}, "alpha_pattern": {"o_proj": 3, "up_proj": 20}},
-    {"exclude_modules": ["o_proj", "k_proj"], "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
-    {"target_modules": ["q_proj", "down_proj"], "layers_to_transform": [1], "layers_pattern": "layers"},
+    {
+        "target_modules": ["k_proj", "up_proj"],
+        "use_rslora": True,
+        "modules_to_save": ["embed_tokens", "lm_head"],
+    },
+    {
+        "target_modules": r".*\.1\..*(v|down)_proj",
+        "r": 9,
+        "modules_to_save": ["embed_tokens", "input_layernorm"],
+    },
+    {
+        "rank_pattern": {"q_proj": 2, r"layers.1.mlp.gate_proj": 7},
+        "alpha_pattern": {"o_proj": 3, "up_proj": 20},
+    },
+    {
+        "exclude_modules": ["o_proj", "k_proj"],
+        "modules_to_save": ["embed_tokens"],
+        "ensure_weight_tying": True,
+    },
+    {
+        "target_modules": ["q_proj", "down_proj"],
+        "layers_to_transform": [1],
+        "layers_pattern": "layers",
+    },
     {"target_modules": ["q_proj"], "modules_to_save": ["down_proj"]},
 ]
 
@@ -58,7 +85,11 @@ def logits_of(model):
 def test_every_familys_gradients_are_pefts(device, tp):
     link = mesh(tp, device)
     for family in FAMILIES if tp == 1 else FIRST_FAMILIES + BLOCKS:
-        config = lora(target_modules=["q_proj", "k_proj", "o_proj"]) if family in SPARSE_FAMILIES else None
+        config = (
+            lora(target_modules=["q_proj", "k_proj", "o_proj"])
+            if family in SPARSE_FAMILIES
+            else None
+        )
         assert_like_peft(*adapted_pair(family, link, config), padded_batch())
 
 
@@ -75,7 +106,10 @@ def test_each_option_trains_saves_disables_and_merges_as_in_peft(tmp_path):
         model.save_pretrained(folder := tmp_path / str(number))
         want = peft.get_peft_model_state_dict(theirs, save_embedding_layers=False)
         assert_same_tensors(load_file(folder / "adapter_model.safetensors"), want, 1e-7)
-        assert_close(logits_of(peft.PeftModel.from_pretrained(copy.deepcopy(base), folder)), logits_of(theirs))
+        assert_close(
+            logits_of(peft.PeftModel.from_pretrained(copy.deepcopy(base), folder)),
+            logits_of(theirs),
+        )
 
         dt.save_checkpoint(folder, model)
         want, streamed = logits_of(theirs), dict(model.stream_weights())
@@ -84,7 +118,10 @@ def test_each_option_trains_saves_disables_and_merges_as_in_peft(tmp_path):
         assert ("lm_head.weight" in streamed) != model.config.tie_word_embeddings
         model.save_pretrained(folder / "merged")
         export_checkpoint(folder, exported := folder / f"export {rank()}", torch.float32)
-        for merged in model, *map(AutoModelForCausalLM.from_pretrained, (folder / "merged", exported)):
+        for merged in (
+            model,
+            *map(AutoModelForCausalLM.from_pretrained, (folder / "merged", exported)),
+        ):
             assert_close(logits_of(merged), want, 1e-4)
 
 
@@ -115,18 +152,26 @@ def test_steps_a_checkpoint_and_the_saved_adapter_follow_pefts(device, tp, dp, t
     model.save_pretrained(tmp_path)
     want = peft.get_peft_model_state_dict(theirs, save_embedding_layers=False)
     assert_same_tensors(load_file(tmp_path / "adapter_model.safetensors"), want, 1e-4)
-    whole, small = (sum(file.stat().st_size for file in save.glob("rank*")) for save in sorted(tmp_path.glob("save-*")))
+    whole, small = (
+        sum(file.stat().st_size for file in save.glob("rank*"))
+        for save in sorted(tmp_path.glob("save-*"))
+    )
     assert whole - small > 4 * reference_model("llama").num_parameters()
     with pytest.raises(ValueError, match="no frozen weights"):
         export_checkpoint(tmp_path, tmp_path / "export", torch.float32)
     with pytest.raises(ValueError, match="lora_alpha is 12"):
-        dt.load_checkpoint(tmp_path, adapted_pair("llama", link, lora(modules_to_save=["lm_head"], lora_alpha=3))[0])
+        dt.load_checkpoint(
+            tmp_path,
+            adapted_pair("llama", link, lora(modules_to_save=["lm_head"], lora_alpha=3))[0],
+        )
 
 
 @on_ranks(2)
 def test_every_plan_and_recomputation_in_shuffled_orders():
     ranks, plans = shuffled(2), [dt.Overlap(1, sharded=False), dt.Overlap(3, 2)]
-    for family, overlap, recompute in itertools.product(("gpt2", "qwen3"), plans, ("off", "regather", "sublayers")):
+    for family, overlap, recompute in itertools.product(
+        ("gpt2", "qwen3"), plans, ("off", "regather", "sublayers")
+    ):
         pair = adapted_pair(family, ranks, overlap=overlap, recompute=recompute)
         assert_like_peft(*pair, {"input_ids": (ids := tokens(1, 19)), "labels": ids})
 
@@ -171,19 +216,32 @@ def test_dropout_is_pefts_with_our_masks_at_any_split(device):
     class Masked(torch.nn.Module):
         def __init__(self, number):
             super().__init__()
-            self.dropout = Dropout(0.25, dropout_key(torch.tensor(7), torch.arange(22)), FIRST_SALT + number)
+            self.dropout = Dropout(
+                0.25, dropout_key(torch.tensor(7), torch.arange(22)), FIRST_SALT + number
+            )
 
         def forward(self, x):
-            factors = dropout_factors(self.dropout, torch.arange(x[..., 0].numel())[:, None], torch.arange(x.shape[-1]))
+            factors = dropout_factors(
+                self.dropout, torch.arange(x[..., 0].numel())[:, None], torch.arange(x.shape[-1])
+            )
             assert 0.65 < factors.bool().float().mean() < 0.85
             return x * factors.view_as(x)
 
     link, ids = mesh(3, device), tokens(2, 11)
-    for family, overlap, recompute in ("llama", dt.Overlap(3, 2), "sublayers"), ("gpt2", dt.Overlap(1), "off"):
-        model, theirs = adapted_pair(family, link, lora(lora_dropout=0.25), overlap=overlap, recompute=recompute)
+    for family, overlap, recompute in (
+        ("llama", dt.Overlap(3, 2), "sublayers"),
+        ("gpt2", dt.Overlap(1), "off"),
+    ):
+        model, theirs = adapted_pair(
+            family, link, lora(lora_dropout=0.25), overlap=overlap, recompute=recompute
+        )
         assert_close(logits_of(model.eval()), logits_of(theirs.eval()), 1e-4)
-        for target in (target for each in model.adapter.projections.values() for target in each.targets):
-            theirs.base_model.model.get_submodule(target.module).lora_dropout["default"] = Masked(target.number)
+        for target in (
+            target for each in model.adapter.projections.values() for target in each.targets
+        ):
+            theirs.base_model.model.get_submodule(target.module).lora_dropout["default"] = Masked(
+                target.number
+            )
         model.train()(ids, labels=ids, dropout_key=7).loss.backward()
         theirs(ids, labels=ids).loss.backward()
         assert_same_gradients(model, theirs)
@@ -198,11 +256,19 @@ def test_a_new_adapter_starts_as_pefts_does_and_alike_at_any_tp():
         for link in links:
             torch.manual_seed(rank())
             (model := ours_like(base, link)).add_adapter(config)
-            found.append({name: tensor for name, tensor in dt.full_state_dict(model).items() if "lora_" in name})
+            found.append(
+                {
+                    name: tensor
+                    for name, tensor in dt.full_state_dict(model).items()
+                    if "lora_" in name
+                }
+            )
         assert_same_tensors(*found, 1e-7)
         theirs = peft.get_peft_model(copy.deepcopy(base), config)
         want = {our_name(name): p for name, p in theirs.named_parameters() if p.requires_grad}
-        assert model.num_parameters(only_trainable=True) == theirs.num_parameters(only_trainable=True)
+        assert model.num_parameters(only_trainable=True) == theirs.num_parameters(
+            only_trainable=True
+        )
         for name, tensor in want.items():
             assert found[0][name].std().item() == pytest.approx(tensor.std().item(), rel=0.2), name
 
@@ -223,15 +289,24 @@ def test_a_frozen_base_costs_no_state_no_needless_activation_and_no_collective()
     full, every, few = (ours_like(base, link) for _ in range(3))
     every.add_adapter(lora())
     few.add_adapter(lora(target_modules=["q_proj"], layers_to_transform=[1]))
-    needless = {"layers.0.attention packed", "layers.0.mlp wide", "layers.1.mlp normed", "layers.1.mlp narrow"}
+    needless = {
+        "layers.0.attention packed",
+        "layers.0.mlp wide",
+        "layers.1.mlp normed",
+        "layers.1.mlp narrow",
+    }
     assert needless <= kept(full) and needless <= kept(every) and not needless & kept(few)
-    assert all(ours <= plain for ours, plain in zip(collectives(every), collectives(full), strict=True))
+    assert all(
+        ours <= plain for ours, plain in zip(collectives(every), collectives(full), strict=True)
+    )
 
     optimizer = dt.ShardedOptimizer(every)
     every(ids, labels=ids).loss.backward()
     assert all("lora_" in name for name in dt.full_gradients(every))
     optimizer.step()
-    assert optimizer.slices.keys() == set(trainable(every)) and len(optimizer.state) == len(optimizer.slices)
+    assert optimizer.slices.keys() == set(trainable(every)) and len(optimizer.state) == len(
+        optimizer.slices
+    )
 
 
 @pytest.mark.gpu
@@ -246,11 +321,15 @@ def test_replayed_steps_with_dropout_and_a_reference_pass():
         def step(ids):
             with model.disable_adapter():
                 reference = model(ids, labels=ids).token_logprobs
-            (loss := (model(ids, labels=ids).token_logprobs - reference - 1).square().mean()).backward()
+            (
+                loss := (model(ids, labels=ids).token_logprobs - reference - 1).square().mean()
+            ).backward()
             optimizer.step()
             return loss
 
-        return step, {f"loss {n}": step(next(batches)).detach() for n in range(6)} | dt.full_state_dict(model)
+        return step, {
+            f"loss {n}": step(next(batches)).detach() for n in range(6)
+        } | dt.full_state_dict(model)
 
     ranks = gpu_ranks(2)
     assert assert_as_eager(job, ranks).replays == 4
@@ -262,8 +341,17 @@ def test_a_captured_lora_step_equals_an_eager_one():
     link, found = mesh(2, "cuda"), []
     for wrap in lambda step: step, dt.graphed:
         model, _ = adapted_pair("llama", link, lora(lora_dropout=0.1))
-        model.graphs, optimizer, ids = False, dt.ShardedOptimizer(model, lr=1e-2, eps=1e-4), tokens(2, 12).cuda()
-        step = wrap(lambda ids, m=model, o=optimizer: (m(ids, labels=ids, dropout_key=3).loss.backward(), o.step()))
+        model.graphs, optimizer, ids = (
+            False,
+            dt.ShardedOptimizer(model, lr=1e-2, eps=1e-4),
+            tokens(2, 12).cuda(),
+        )
+        step = wrap(
+            lambda ids, m=model, o=optimizer: (
+                m(ids, labels=ids, dropout_key=3).loss.backward(),
+                o.step(),
+            )
+        )
         for _ in range(5):
             step(ids)
         found.append(dt.full_state_dict(model))
@@ -274,16 +362,32 @@ def test_a_captured_lora_step_equals_an_eager_one():
 @on_ranks(2)
 def test_what_is_not_plain_lora_is_refused_by_name_and_changes_nothing():
     model = ours_like(base := reference_model("llama"), mesh())
-    refused = {"use_dora": True, "bias": "all", "lora_bias": True, "init_lora_weights": "pissa", "r": 0}
+    refused = {
+        "use_dora": True,
+        "bias": "all",
+        "lora_bias": True,
+        "init_lora_weights": "pissa",
+        "r": 0,
+    }
     refused |= {"layer_replication": [(0, 1)], "target_parameters": ["mlp.up"]}
-    refused |= {"task_type": "SEQ_CLS", "lora_dropout": 1.0, "modules_to_save": ["score"], "rank_pattern": {"(": 2}}
+    refused |= {
+        "task_type": "SEQ_CLS",
+        "lora_dropout": 1.0,
+        "modules_to_save": ["score"],
+        "rank_pattern": {"(": 2},
+    }
     cases = [({name: value}, name) for name, value in refused.items()]
     cases += [({"target_modules": [name]}, name) for name in ("lm_head", "embed_tokens", "c_attn")]
     for options, named in [*cases, ({"modules_to_save": ["q_proj"]}, "k_proj")]:
         with pytest.raises(ValueError, match=named):
             model.add_adapter(lora(**options))
-    for options in {"target_modules": "all-linear", "layers_to_transform": 0}, {"layers_pattern": "layers"}:
-        with pytest.raises(ValueError, match="layers_to_transform"):  # A LoraConfig refuses these itself.
+    for options in (
+        {"target_modules": "all-linear", "layers_to_transform": 0},
+        {"layers_pattern": "layers"},
+    ):
+        with pytest.raises(
+            ValueError, match="layers_to_transform"
+        ):  # A LoraConfig refuses these itself.
             model.add_adapter(options)
     with pytest.raises(ValueError, match="IA3"):
         model.add_adapter(peft.IA3Config())
@@ -301,7 +405,11 @@ def test_all_linear_is_saved_as_names_that_select_the_same_modules(tmp_path):
     config = lora(exclude_modules=["h.0.mlp.c_proj"])
     (model := ours_like(base := reference_model("gpt2"), mesh())).add_adapter(config)
     model.save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "adapter_config.json").read_text())["target_modules"] == ["c_attn", "c_fc", "c_proj"]
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["target_modules"] == [
+        "c_attn",
+        "c_fc",
+        "c_proj",
+    ]
     loaded = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path)
     assert loaded.targeted_module_names == with_peft(base, config).targeted_module_names
 
@@ -309,9 +417,14 @@ def test_all_linear_is_saved_as_names_that_select_the_same_modules(tmp_path):
 @on_ranks(2)
 def test_a_bad_adapter_folder_is_refused_and_leaves_the_model_whole(tmp_path):
     model, folder = ours_like(base := reference_model("llama"), mesh()), tmp_path / str(rank())
-    with_peft(base, lora(modules_to_save=["lm_head"])).save_pretrained(folder, save_embedding_layers=False)
+    with_peft(base, lora(modules_to_save=["lm_head"])).save_pretrained(
+        folder, save_embedding_layers=False
+    )
     config, weights = folder / "adapter_config.json", folder / "adapter_model.safetensors"
-    settings, tensors = json.loads(config.read_text()), {k: v.clone() for k, v in load_file(weights).items()}
+    settings, tensors = (
+        json.loads(config.read_text()),
+        {k: v.clone() for k, v in load_file(weights).items()},
+    )
     for damage, message in [
         (lambda: config.write_text(json.dumps(settings | {"r": 5})), r"lora_A.weight is \[4, 72\]"),
         (lambda: config.write_text(json.dumps(settings | {"use_dora": True})), "use_dora"),

@@ -39,7 +39,11 @@ def without_values(function, but_first=0):
 
     def wrapped(*arguments):
         calls.append(None)
-        with mock.patch.dict(os.environ, SOFTCARD_VALUES="0") if len(calls) > but_first else nullcontext():
+        with (
+            mock.patch.dict(os.environ, SOFTCARD_VALUES="0")
+            if len(calls) > but_first
+            else nullcontext()
+        ):
             return function(*arguments)
 
     calls = []
@@ -55,9 +59,15 @@ def train_on_two_cards(flags, tmp_path):
     )  # Those show any race between chunks.
     overlap_check.measure_overlap = without_values(overlap_check.measure_overlap)
     sys.argv = ["domino-triton", *map(str, flags)]
-    with redirect_stdout(shown := io.StringIO()), redirect_stderr(shown), pytest.raises(SystemExit) as end:
+    with (
+        redirect_stdout(shown := io.StringIO()),
+        redirect_stderr(shown),
+        pytest.raises(SystemExit) as end,
+    ):
         app.main()
-    assert not end.value.code and not re.search("^warning|Warning:", shown.getvalue(), re.MULTILINE), shown.getvalue()
+    assert not end.value.code and not re.search(
+        "^warning|Warning:", shown.getvalue(), re.MULTILINE
+    ), shown.getvalue()
     lines = ["over nccl", "captured in a CUDA graph", *["Triton, tuned", "tuning: chose"] * tunes]
     assert rank() or all(line in shown.getvalue() for line in lines)
 
@@ -67,22 +77,61 @@ def cached(tmp_path):
 
 
 def test_train_on_chats_follows_a_cpu_and_exports(tmp_path):
-    transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, num_hidden_layers=2).save_pretrained(tmp_path / "base")
+    transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, num_hidden_layers=2).save_pretrained(
+        tmp_path / "base"
+    )
     transformers.AutoTokenizer.from_pretrained(SMOLLM2).save_pretrained(tmp_path / "base")
     chats = [{"messages": [user(f"{n} squared?"), reply(f"It is {n * n}.")]} for n in (3, 7)]
-    flags = ["train", "--model", tmp_path / "base", "--chat-template", "chatml", "--tp", 2, "--share-gpu", "--seq", 32]
-    flags += ["--data", write(tmp_path / "chats.jsonl", lines(*chats)), "--batch", 1, "--epochs", 3, "--lr", 3e-4]
-    run_forked("domino_triton", *flags, "--tp", 1, "--device", "cpu", "--dtype", "bfloat16", "--out", tmp_path / "cpu")
+    flags = [
+        "train",
+        "--model",
+        tmp_path / "base",
+        "--chat-template",
+        "chatml",
+        "--tp",
+        2,
+        "--share-gpu",
+        "--seq",
+        32,
+    ]
+    flags += [
+        "--data",
+        write(tmp_path / "chats.jsonl", lines(*chats)),
+        "--batch",
+        1,
+        "--epochs",
+        3,
+        "--lr",
+        3e-4,
+    ]
+    run_forked(
+        "domino_triton",
+        *flags,
+        "--tp",
+        1,
+        "--device",
+        "cpu",
+        "--dtype",
+        "bfloat16",
+        "--out",
+        tmp_path / "cpu",
+    )
     train_on_two_cards(flags=[*flags, "--out", tmp_path / "tuned"], tmp_path=tmp_path)
     verdicts = " ".join(entry["key"] for entry in cached(tmp_path) if entry["choice"] == "passed")
-    assert all(f"'{name}'" in verdicts for name in ("matmul", "attend_backward", "join", "differentiate", "replay"))
+    assert all(
+        f"'{name}'" in verdicts
+        for name in ("matmul", "attend_backward", "join", "differentiate", "replay")
+    )
     losses, cpu = metrics(tmp_path / "tuned"), metrics(tmp_path / "cpu")
-    assert len(losses) == 6 and losses[-1] < losses[0] / 2 and losses == pytest.approx(cpu, rel=0.02)
+    assert (
+        len(losses) == 6 and losses[-1] < losses[0] / 2 and losses == pytest.approx(cpu, rel=0.02)
+    )
     ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "tuned/model")(
         "It is 49.", return_tensors="pt"
     ).input_ids
     ours, theirs, base = (
-        loaded_in_transformers(tmp_path / name).float()(ids).logits for name in ("tuned/model", "cpu/model", "base")
+        loaded_in_transformers(tmp_path / name).float()(ids).logits
+        for name in ("tuned/model", "cpu/model", "base")
     )
     assert (ours - theirs).norm() < 0.2 * (base - theirs).norm()
 
@@ -93,7 +142,9 @@ def test_the_plain_loop_on_ragged_batches_follows_transformers(tmp_path):
     use_two_cards(tmp_path)
     os.environ["DOMINO_TRITON_TUNE"] = "0"
     options = {"n_layer": 1, "attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
-    reference = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **options).train()
+    reference = transformers.AutoModelForCausalLM.from_pretrained(
+        "distilbert/distilgpt2", **options
+    ).train()
     model = dt.from_transformers(reference, dt.init(tp=2, share_gpu=True))
     (line,) = re.findall(r"optimizer = (dt.ShardedOptimizer.*)", (ROOT / "README.md").read_text())
     optimizer, theirs = eval(line), torch.optim.AdamW(reference.parameters(), lr=1e-4)

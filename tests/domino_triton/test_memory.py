@@ -50,14 +50,18 @@ def peaks(config, folder, ranks):
     with resident() as found["export"]:
         if rank() == 0:
             export_checkpoint(folder / "saves", folder / "export", torch.float32)
-    return {stage: each.peak for stage, each in found.items()}, sum(p.nbytes for p in model.parameters())
+    return {stage: each.peak for stage, each in found.items()}, sum(
+        p.nbytes for p in model.parameters()
+    )
 
 
 @pytest.mark.slow
 @on_ranks(4)
 def test_loading_saving_and_exporting_keep_a_ranks_host_memory_near_its_shard(tmp_path):
     ranks = mesh(4)
-    peaks(load_config("tiny"), tmp_path / "small", ranks)  # What a first call imports does not count.
+    peaks(
+        load_config("tiny"), tmp_path / "small", ranks
+    )  # What a first call imports does not count.
     found, shard = peaks(load_config("llama3-8b", **SIZES), tmp_path / "large", ranks)
     shares = {stage: round(peak / shard, 2) for stage, peak in found.items()}
     print(f"rank {rank()}, in shards of {shard / 2**20:.0f} MiB: {shares}")
@@ -70,7 +74,9 @@ def test_loading_saving_and_exporting_keep_a_ranks_host_memory_near_its_shard(tm
 def first_rank_of(tp, dp=1):
     """Over the emulated link, on a simulated card that computes nothing large. Its allocator is torch's own."""
     os.environ["SOFTCARD_VALUES"], maker.fill = "0", lambda *given, **named: None
-    routing.compiling_only = lambda: True  # The router then names expert 0, where it would leave junk.
+    routing.compiling_only = lambda: (
+        True
+    )  # The router then names expert 0, where it would leave junk.
     emulate(tp * dp, PRESETS["none"])
     return ranks_of(dt.init(tp, device="cuda"))
 
@@ -103,7 +109,9 @@ def test_a_dry_run_is_within_a_tenth_of_the_peak(model, tp, dp, flags):
     } | flags
     job = prepare(settings := combine(given, None))
     config, micro = load_config(model), flags.get("micro_batch", 4)
-    layout = replace(job.layout, tp=tp, dp=dp, micro_batch=micro, micro_batches=given["batch"] // dp // micro)
+    layout = replace(
+        job.layout, tp=tp, dp=dp, micro_batch=micro, micro_batches=given["batch"] // dp // micro
+    )
     job, ranks = replace(job, config=config, layout=layout), first_rank_of(tp, dp)
     with allocated() as measured:
         steps = trainer.Trainer(job, ranks)
@@ -118,7 +126,9 @@ def test_a_dry_run_is_within_a_tenth_of_the_peak(model, tp, dp, flags):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("model", "limit"), [("llama3-8b", 1.15), ("gpt3-13b", 1.15), ("llama3-70b", 1.4)])
+@pytest.mark.parametrize(
+    ("model", "limit"), [("llama3-8b", 1.15), ("gpt3-13b", 1.15), ("llama3-70b", 1.4)]
+)
 @on_ranks(1)
 def test_regathering_keeps_the_benchmarks_layers_near_megatrons_peak(model, limit):
     ranks = first_rank_of(8)
@@ -126,7 +136,9 @@ def test_regathering_keeps_the_benchmarks_layers_near_megatrons_peak(model, limi
     with allocated() as measured:
         Layers(bench, SHAPES[model], dt.Overlap(4), "regather")()
     arms = read(RESULTS / "step.json")["layers"][model]["arms"]
-    theirs = min(arm["peak_gib"] for name, arm in arms.items() if name.endswith("sequence parallel"))
+    theirs = min(
+        arm["peak_gib"] for name, arm in arms.items() if name.endswith("sequence parallel")
+    )
     print(f"{(ours := measured.peak / GIB):.2f} GiB, {ours / theirs:.2f} times Megatron-Core's")
     assert theirs < ours < limit * theirs
 
@@ -134,13 +146,17 @@ def test_regathering_keeps_the_benchmarks_layers_near_megatrons_peak(model, limi
 def plain_loop(ranks, name, sharded, batches, graphs, **sizes):
     """Returns the model's `Replays`, after it has let go of everything."""
     model = dt.from_config(name, ranks, dtype=torch.bfloat16, graphs=graphs, **sizes)
-    optimizer = dt.ShardedOptimizer(model) if sharded else torch.optim.AdamW(model.parameters(), fused=True)
+    optimizer = (
+        dt.ShardedOptimizer(model) if sharded else torch.optim.AdamW(model.parameters(), fused=True)
+    )
     for rows, length in batches:
         ids = torch.zeros(rows, length, dtype=torch.long)
         model(ids, labels=ids).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    replays = SimpleNamespace(**{name: getattr(model.replays, name) for name in ("replayed", "captures", "tight")})
+    replays = SimpleNamespace(
+        **{name: getattr(model.replays, name) for name in ("replayed", "captures", "tight")}
+    )
     model.graphs = False
     del model, optimizer
     gc.collect()
@@ -156,13 +172,20 @@ def plain_loop(ranks, name, sharded, batches, graphs, **sizes):
         ("llama3-8b", 8, 1, False, [(8, 4096)] * 2),
         ("llama3-8b", 8, 8, True, [(8, 4096)] * 2),
         pytest.param(
-            "llama3.2-1b", 1, 1, True, [(8, n) for n in (3000, 3000, 4000, 500, 3500)], marks=pytest.mark.main
+            "llama3.2-1b",
+            1,
+            1,
+            True,
+            [(8, n) for n in (3000, 3000, 4000, 500, 3500)],
+            marks=pytest.mark.main,
         ),
     ],
     ids=["8B", "8B, torch's AdamW", "8B, dp=8", "1B, ragged"],
 )
 @on_ranks(1)
-def test_a_plain_loop_replays_on_a_card_a_tenth_larger_than_it_needs_without_graphs(name, tp, dp, sharded, batches):
+def test_a_plain_loop_replays_on_a_card_a_tenth_larger_than_it_needs_without_graphs(
+    name, tp, dp, sharded, batches
+):
     ranks = first_rank_of(tp, dp)
     with allocated() as launched:
         plain_loop(ranks, name, sharded, batches, graphs=False)
@@ -170,18 +193,29 @@ def test_a_plain_loop_replays_on_a_card_a_tenth_larger_than_it_needs_without_gra
     os.environ["SOFTCARD_MIB"] = str(int((1.1 if sharded else 1.12) * launched.peak) >> 20)
     torch.cuda.reset_peak_memory_stats()
     replays = plain_loop(ranks, name, sharded, batches, graphs=True)
-    print(f"{launched.peak / GIB:.1f} GiB launched, {torch.cuda.max_memory_reserved() / GIB:.1f} reserved with graphs")
+    print(
+        f"{launched.peak / GIB:.1f} GiB launched, {torch.cuda.max_memory_reserved() / GIB:.1f} reserved with graphs"
+    )
     assert replays.tight and replays.replayed == len(batches) - 1
 
 
 @pytest.mark.softcard
 @on_ranks(1)
 def test_a_pool_is_no_larger_under_a_limit_on_the_blocks_that_are_split():
-    ranks, batches, peaks = first_rank_of(1), [(4, length) for length in (3000, 3000, 2000, 3500, 2500)], []
+    ranks, batches, peaks = (
+        first_rank_of(1),
+        [(4, length) for length in (3000, 3000, 2000, 3500, 2500)],
+        [],
+    )
     for settings in "roundup_power2_divisions:8", "max_split_size_mb:64,roundup_power2_divisions:8":
         torch._C._accelerator_setAllocatorSettings(settings)
         torch.cuda.reset_peak_memory_stats()
-        assert plain_loop(ranks, "llama3.2-1b", True, batches, graphs=True, num_hidden_layers=4).captures == 4
+        assert (
+            plain_loop(
+                ranks, "llama3.2-1b", True, batches, graphs=True, num_hidden_layers=4
+            ).captures
+            == 4
+        )
         peaks.append(torch.cuda.max_memory_reserved())
     assert peaks[1] < 1.05 * peaks[0]
     assert torch.cuda.memory._snapshot()["allocator_settings"]["max_split_size"] == 64 * 2**20

@@ -36,15 +36,22 @@ def test_every_family_goes_in_and_out_in_several_files(tmp_path):
         reference, source = reference_model(family), tmp_path / family
         reference.save_pretrained(source, max_shard_size="30KB")  # Only the first rank writes.
         torch.distributed.barrier()
-        dt.from_pretrained(source, link).save_pretrained(tmp_path / "out")  # Over the last family's.
+        dt.from_pretrained(source, link).save_pretrained(
+            tmp_path / "out"
+        )  # Over the last family's.
         if rank() == 0:
             back, index = loaded_in_transformers(tmp_path / "out"), "model.safetensors.index.json"
             assert_close(back(tokens(1, 30)).logits, reference(tokens(1, 30)).logits)
             homes, theirs = (
-                json.loads((each / index).read_text())["weight_map"] for each in (tmp_path / "out", source)
+                json.loads((each / index).read_text())["weight_map"]
+                for each in (tmp_path / "out", source)
             )
-            assert set(homes.values()) == {path.name for path in (tmp_path / "out").glob("*.safetensors")}
-            assert homes.keys() == theirs.keys() and back.config.architectures == [type(reference).__name__]
+            assert set(homes.values()) == {
+                path.name for path in (tmp_path / "out").glob("*.safetensors")
+            }
+            assert homes.keys() == theirs.keys() and back.config.architectures == [
+                type(reference).__name__
+            ]
         torch.distributed.barrier()
 
 
@@ -63,15 +70,21 @@ def save_as_published(folder, family, changes):
 @on_ranks(2)
 def test_a_stored_config_means_what_it_means_to_transformers(tmp_path):
     link = mesh()
-    for number, (family, changes) in enumerate([("mistral", ALTERNATING), ("mistral", OLD_ROPE), ("qwen2", OLD_ROPE)]):
+    for number, (family, changes) in enumerate(
+        [("mistral", ALTERNATING), ("mistral", OLD_ROPE), ("qwen2", OLD_ROPE)]
+    ):
         save_as_published(source := tmp_path / str(number), family, changes)
         (model := dt.from_pretrained(source, link)).save_pretrained(tmp_path / "out")
         for folder in source, tmp_path / "out":
-            assert_parity(model, transformers.AutoModelForCausalLM.from_pretrained(folder), padded_batch())
+            assert_parity(
+                model, transformers.AutoModelForCausalLM.from_pretrained(folder), padded_batch()
+            )
         torch.distributed.barrier()
     with pytest.warns(UserWarning, match="Mistral ignores layer_types"):
         model = dt.from_config(config := config_of("mistral", **ALTERNATING), link)
-    (reference := transformers.MistralForCausalLM(config)).load_state_dict(dt.full_state_dict(model))
+    (reference := transformers.MistralForCausalLM(config)).load_state_dict(
+        dt.full_state_dict(model)
+    )
     assert_parity(model, reference, padded_batch())
 
 
@@ -80,9 +93,19 @@ def test_verify_fails_when_we_misread_a_config(tmp_path):
     mesh()
     save_as_published(tmp_path, "mistral", ALTERNATING)
     for layers in None, 1:
-        assert verify.compare(Trial.of(str(tmp_path), 2, None, layers, 2, 16), "float32", "off", "cpu", False) == 0
+        assert (
+            verify.compare(
+                Trial.of(str(tmp_path), 2, None, layers, 2, 16), "float32", "off", "cpu", False
+            )
+            == 0
+        )
     configs.as_transformers_reads = lambda settings: settings
-    assert verify.compare(Trial.of(str(tmp_path), 2, None, None, 2, 16), "float32", "off", "cpu", False) == 1 - rank()
+    assert (
+        verify.compare(
+            Trial.of(str(tmp_path), 2, None, None, 2, 16), "float32", "off", "cpu", False
+        )
+        == 1 - rank()
+    )
 
 
 @on_ranks(1)
@@ -96,7 +119,9 @@ def test_a_checkpoint_that_calls_a_ministral_a_mistral_still_loads(tmp_path):
 
 @on_ranks(4)
 def test_a_rank_reads_only_its_own_slices(tmp_path):
-    reference_model("qwen3", num_key_value_heads=4).save_pretrained(folder := tmp_path / str(rank()))
+    reference_model("qwen3", num_key_value_heads=4).save_pretrained(
+        folder := tmp_path / str(rank())
+    )
     load, sizes = loading.load_slices, []
 
     def counting(model, shapes, read, source):
@@ -105,21 +130,33 @@ def test_a_rank_reads_only_its_own_slices(tmp_path):
     loading.load_slices = counting
     model = dt.from_pretrained(folder, mesh())
     assert sum(sizes) == sum(p.numel() for p in model.parameters())
-    assert sum(sizes) < 0.27 * sum(t.numel() for t in load_file(folder / "model.safetensors").values())
+    assert sum(sizes) < 0.27 * sum(
+        t.numel() for t in load_file(folder / "model.safetensors").values()
+    )
 
 
 @on_ranks(1)
 def test_a_bad_folder_is_named(tmp_path):
     link, reference, file = mesh(), reference_model("gpt2"), tmp_path / "model.safetensors"
     reference.save_pretrained(tmp_path)
-    (tmp_path / "config.json").write_text((tmp_path / "config.json").read_text().replace("\n", "\r\n"), "utf-16")
+    (tmp_path / "config.json").write_text(
+        (tmp_path / "config.json").read_text().replace("\n", "\r\n"), "utf-16"
+    )
     tensors = {name.removeprefix("transformer."): t.clone() for name, t in load_file(file).items()}
     save_file(tensors | {"h.0.attn.bias": torch.ones(1, 1, 4, 4)}, file)
-    assert_same_tensors(dt.full_state_dict(dt.from_pretrained(tmp_path, link)), reference.state_dict())
+    assert_same_tensors(
+        dt.full_state_dict(dt.from_pretrained(tmp_path, link)), reference.state_dict()
+    )
     assert len(dt.from_pretrained(tmp_path, link, num_hidden_layers=1).layers) == 1
     for spoil, message in [
-        (lambda: save_file(tensors | {"score.weight": torch.ones(2)}, file), "no place .*score.weight"),
-        (lambda: save_file(tensors | {"wpe.weight": torch.ones(2, 48)}, file), r"wpe.weight is \[2, 48\]"),
+        (
+            lambda: save_file(tensors | {"score.weight": torch.ones(2)}, file),
+            "no place .*score.weight",
+        ),
+        (
+            lambda: save_file(tensors | {"wpe.weight": torch.ones(2, 48)}, file),
+            r"wpe.weight is \[2, 48\]",
+        ),
         (lambda: save_file({"wte.weight": tensors["wte.weight"]}, file), "lacks 27 tensor"),
         (lambda: file.write_bytes(file.read_bytes()[:999]), "model.safetensors is damaged"),
         (lambda: file.rename(tmp_path / "pytorch_model.bin"), "never loaded"),
@@ -134,12 +171,24 @@ def test_a_bad_folder_is_named(tmp_path):
     ("family", "changes", "message"),
     [
         ("llama", {"rope_scaling": {"rope_type": "proportional"}}, "rope_type='proportional'"),
-        ("mixtral", {"num_experts_per_tok": 9}, "num_local_experts=4 is not between num_experts_per_tok=9 and 512"),
+        (
+            "mixtral",
+            {"num_experts_per_tok": 9},
+            "num_local_experts=4 is not between num_experts_per_tok=9 and 512",
+        ),
         ("llama", {"per_layer_config": {1: {"intermediate_size": 20}}}, "per_layer_config="),
         ("granite", {"rope_scaling": {"rope_type": ["yarn"]}}, r"rope_type=\['yarn'\]"),
-        ("phi3", {"rope_scaling": None, "partial_rotary_factor": 0.4}, "would turn 3 of a head's 8 columns"),
+        (
+            "phi3",
+            {"rope_scaling": None, "partial_rotary_factor": 0.4},
+            "would turn 3 of a head's 8 columns",
+        ),
         ("granite", {"rope_scaling": {"rope_type": None, "factor": 2.0}}, "rope_type=None"),
-        ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 2.0, "mscale": "x"}}, "mscale='x'"),
+        (
+            "qwen3",
+            {"rope_scaling": {"rope_type": "yarn", "factor": 2.0, "mscale": "x"}},
+            "mscale='x'",
+        ),
         ("gemma2", {"sliding_window": None}, "sliding_window=None"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
         ("qwen2", {"hidden_act": "mish"}, "hidden_act='mish'"),
@@ -154,27 +203,46 @@ def test_what_we_lack_is_refused_by_name(family, changes, message):
 
 
 def test_other_families_and_quantised_models_are_refused():
-    for kind, nearest in ("gemma3n_text", "gemma3_text, gemma"), ("qwen3_next", "qwen3_moe, qwen3"), ([], ""):
-        with pytest.raises(ValueError, match=f"model_type=.* the nearest that we have are {nearest}.*llama"):
+    for kind, nearest in (
+        ("gemma3n_text", "gemma3_text, gemma"),
+        ("qwen3_next", "qwen3_moe, qwen3"),
+        ([], ""),
+    ):
+        with pytest.raises(
+            ValueError, match=f"model_type=.* the nearest that we have are {nearest}.*llama"
+        ):
             configs.config_from_settings({"model_type": kind})
     with pytest.raises(ValueError, match="quantization_config"):
         outline(load_config(config_of("llama", quantization_config={"bits": 4})), 1)
 
 
 def test_overrides_reach_the_layers():
-    attention = outline(load_config(config_of("qwen2"), rope_theta=77.0, max_window_layers=0), 1).layers[0]["attention"]
+    attention = outline(
+        load_config(config_of("qwen2"), rope_theta=77.0, max_window_layers=0), 1
+    ).layers[0]["attention"]
     assert (attention.rope.theta, attention.window) == (77.0, 7)
 
     def attentions(family, **changes):
-        return [layer["attention"] for layer in outline(load_config(config_of(family), **changes), 1).layers]
+        return [
+            layer["attention"]
+            for layer in outline(load_config(config_of(family), **changes), 1).layers
+        ]
 
     assert [each.rope.theta for each in attentions("gemma3_text", rope_theta=77.0)] == [30.0, 77.0]
     assert [each.rope.magnitude for each in attentions("olmo3", rope_scaling=None)] == [1.0, 1.0]
     assert [len(each.rope.frequencies) for each in attentions("phi3", rope_scaling=None)] == [3, 3]
     assert [each.window for each in attentions("smollm3", no_rope_layer_interval=1)] == [5, 5]
-    assert [each.rope is None for each in attentions("smollm3", num_hidden_layers=4)] == [False, True] * 2
+    assert [each.rope is None for each in attentions("smollm3", num_hidden_layers=4)] == [
+        False,
+        True,
+    ] * 2
     assert [each.window for each in attentions("exaone4", sliding_window_pattern=3)] == [5, 5]
-    assert outline(load_config("qwen3-30b-a3b", num_experts=16, num_hidden_layers=1), 1).layers[0]["mlp"].experts == 16
+    assert (
+        outline(load_config("qwen3-30b-a3b", num_experts=16, num_hidden_layers=1), 1)
+        .layers[0]["mlp"]
+        .experts
+        == 16
+    )
 
 
 @pytest.mark.parametrize(
@@ -189,15 +257,23 @@ def test_overrides_reach_the_layers():
     ],
 )
 def test_presets_have_their_published_sizes(preset, billions):
-    assert round(sum(p.numel() for p in outline(load_config(preset), 1).parameters()) / 1e9, 2) == billions
+    assert (
+        round(sum(p.numel() for p in outline(load_config(preset), 1).parameters()) / 1e9, 2)
+        == billions
+    )
 
 
 @on_ranks(2)
 def test_fresh_weights_are_distributed_as_transformers_draws_them():
     config = config_of("gpt2", n_embd=192)
-    ours, theirs = dt.full_state_dict(dt.from_config(config, mesh())), transformers.GPT2LMHeadModel(config).state_dict()
+    ours, theirs = (
+        dt.full_state_dict(dt.from_config(config, mesh())),
+        transformers.GPT2LMHeadModel(config).state_dict(),
+    )
     for name, tensor in theirs.items():
-        torch.testing.assert_close(torch.std_mean(ours[name]), torch.std_mean(tensor), rtol=0, atol=8e-4)
+        torch.testing.assert_close(
+            torch.std_mean(ours[name]), torch.std_mean(tensor), rtol=0, atol=8e-4
+        )
 
 
 @on_ranks(4)
@@ -210,7 +286,10 @@ def test_one_replicas_bad_batch_is_an_error_on_every_rank():
         ),
         ({"input_ids": good.index_fill(1, torch.tensor(2), -7)}, "token id -7"),
         ({"labels": good.index_fill(1, torch.tensor(2), 500)}, "label 500"),
-        ({"input_ids": tokens(1, 65), "labels": tokens(1, 65)}, "position 64 is outside this model's 64 positions"),
+        (
+            {"input_ids": tokens(1, 65), "labels": tokens(1, 65)},
+            "position 64 is outside this model's 64 positions",
+        ),
         (
             {"attention_mask": torch.tensor([[1, 1, 1, 1, 0], [1, 0, 1, 1, 1]])},
             "padding between real tokens in sequence 1",

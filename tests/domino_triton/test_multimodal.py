@@ -17,13 +17,20 @@ from tests.compare import assert_close
 from tests.ranks import mesh, on_ranks
 from tests.reference import FAMILIES, loaded_in_transformers, reference_model, tokens
 
-VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+}
 VISION |= {"image_size": 8, "patch_size": 4}
 
 
 def config_of(**text):
     text = copy.deepcopy(FAMILIES["gemma3_text"]) | text
-    return transformers.Gemma3Config(text_config=text, vision_config=VISION, mm_tokens_per_image=4, eos_token_id=[1, 6])
+    return transformers.Gemma3Config(
+        text_config=text, vision_config=VISION, mm_tokens_per_image=4, eos_token_id=[1, 6]
+    )
 
 
 def whole_model():
@@ -38,12 +45,20 @@ def test_it_loads_verifies_and_exports_as_a_text_model(tmp_path):
     whole.save_pretrained(tmp_path / "published")
     whole.save_pretrained(tmp_path / "as in memory", save_original_format=False)
     with pytest.warns(UserWarning, match="only the text model"):
-        models = [dt.from_transformers(whole, link), *(dt.from_pretrained(each, link) for each in tmp_path.iterdir())]
+        models = [
+            dt.from_transformers(whole, link),
+            *(dt.from_pretrained(each, link) for each in tmp_path.iterdir()),
+        ]
     models[1].save_pretrained(tmp_path / "out")
     for model in *models, (back := loaded_in_transformers(tmp_path / "out")):
         assert_close(model(ids).logits, whole(ids).logits)
     assert type(back) is transformers.Gemma3ForCausalLM and back.config.eos_token_id == [1, 6]
-    assert verify.compare(Trial.of(str(tmp_path / "published"), 1, None, 1, 2, 16), "float32", "off", "cpu", False) == 0
+    assert (
+        verify.compare(
+            Trial.of(str(tmp_path / "published"), 1, None, 1, 2, 16), "float32", "off", "cpu", False
+        )
+        == 0
+    )
     with pytest.raises(ValueError, match="final_logit_softcapping=3"):
         load_config(config_of(final_logit_softcapping=3.0))
 

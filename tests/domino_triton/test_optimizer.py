@@ -74,12 +74,19 @@ def test_micro_batches_with_and_without_no_sync_equal_one_batch(sharded):
         owner.zero_grad()
         ranks.dp.large = 0
         with quiet():
-            model(**rows(batch, slice(ranks.dp.rank, None, 4)), num_items_in_batch=count).loss.backward()
+            model(
+                **rows(batch, slice(ranks.dp.rank, None, 4)), num_items_in_batch=count
+            ).loss.backward()
         assert (ranks.dp.large == 0) == (quiet == model.no_sync)
-        model(**rows(batch, slice(2 + ranks.dp.rank, None, 4)), num_items_in_batch=count).loss.backward()
+        model(
+            **rows(batch, slice(2 + ranks.dp.rank, None, 4)), num_items_in_batch=count
+        ).loss.backward()
         assert_same_tensors(dt.full_gradients(model), gradients_of(reference))
     if not sharded:
-        assert_close(dt.clip_grad_norm_(model, 0.1), torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.1))
+        assert_close(
+            dt.clip_grad_norm_(model, 0.1),
+            torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.1),
+        )
         assert_same_tensors(dt.full_gradients(model), gradients_of(reference))
 
 
@@ -102,7 +109,9 @@ def test_an_infinite_gradient_on_one_rank_is_skipped_by_all():
     optimizer, states = dt.ShardedOptimizer(model, lr=1e-2), []
     optimizer.loss_scale.value.fill_(64)
     for step in range(3):
-        optimizer.scale(model(ids, labels=ids).loss * (torch.inf if (step, rank()) == (1, 3) else 1)).backward()
+        optimizer.scale(
+            model(ids, labels=ids).loss * (torch.inf if (step, rank()) == (1, 3) else 1)
+        ).backward()
         with pytest.warns(UserWarning, match="skipped") if step == 1 else contextlib.nullcontext():
             optimizer.step()
         assert optimizer.skipped == (step == 1) and (step == 1 or 0.1 < optimizer.grad_norm < 10)
@@ -121,14 +130,23 @@ def test_neighbours_that_reduce_over_different_groups(tmp_path):
         {"params": [model[1]], "reduce_group": pair},
         {"params": [model[2]], "reduce_group": alone},
     ]
-    optimizer = dt.ShardedOptimizer(model, lambda groups: torch.optim.SGD(groups, lr=1.0), params=groups)
+    optimizer = dt.ShardedOptimizer(
+        model, lambda groups: torch.optim.SGD(groups, lr=1.0), params=groups
+    )
     sum(p.sum() * rank() for p in model).backward()
     optimizer.step()
-    assert optimizer.grad_norm.square().item() == pytest.approx(200 * 1.5**2 + 200 * (0.5**2 + 2.5**2) + 3 * 14)
+    assert optimizer.grad_norm.square().item() == pytest.approx(
+        200 * 1.5**2 + 200 * (0.5**2 + 2.5**2) + 3 * 14
+    )
     dt.save_checkpoint(tmp_path, model, optimizer)
     dt.load_full_state_dict(model, {name: t * 0 for name, t in model.state_dict().items()})
     dt.load_checkpoint(tmp_path, model, optimizer)
-    assert [p.unique().tolist() for p in model] == [[-1.5], [-0.5 - rank() // 2 * 2], [-rank()], [-1.5]]
+    assert [p.unique().tolist() for p in model] == [
+        [-1.5],
+        [-0.5 - rank() // 2 * 2],
+        [-rank()],
+        [-1.5],
+    ]
 
 
 @on_ranks(3)
@@ -137,7 +155,9 @@ def test_odd_sized_sixteen_bit_parameters_get_aligned_shards():
     model = torch.nn.Sequential(
         torch.nn.Linear(7, 33), torch.nn.Linear(33, 5).bfloat16(), torch.nn.Linear(5, 91).bfloat16()
     )
-    masters = gathered(model)[0].float()  # The optimizer starts every replica from the first one's weights.
+    masters = gathered(model)[
+        0
+    ].float()  # The optimizer starts every replica from the first one's weights.
     ours = dt.ShardedOptimizer(model, torch.optim.RMSprop, lr=1e-2)
     theirs = torch.optim.RMSprop(masters.parameters(), 1e-2)
     for p, master in zip(model.parameters(), masters.parameters(), strict=True):
@@ -145,7 +165,9 @@ def test_odd_sized_sixteen_bit_parameters_get_aligned_shards():
     ours.step()
     theirs.step()
     assert all(
-        t.data_ptr() % 16 == 0 for bucket in ours.buckets for t in (bucket.own, bucket.gradient, *bucket.parameters)
+        t.data_ptr() % 16 == 0
+        for bucket in ours.buckets
+        for t in (bucket.own, bucket.gradient, *bucket.parameters)
     )
     for name, tensor in dt.full_state_dict(model).items():
         assert torch.equal(tensor, masters.state_dict()[name].to(tensor.dtype))
@@ -170,7 +192,9 @@ def test_state_and_gradient_memory_falls_as_one_over_dp():
 
     everyone = mesh(1)
     (alone, parameters), (shared, _) = kept(everyone["tp"].get_group()), kept(everyone)
-    assert alone == pytest.approx(16 * parameters, rel=0.01) and shared == pytest.approx(alone / 4, rel=0.02)
+    assert alone == pytest.approx(16 * parameters, rel=0.01) and shared == pytest.approx(
+        alone / 4, rel=0.02
+    )
 
 
 @on_ranks(1)

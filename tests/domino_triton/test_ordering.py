@@ -9,7 +9,14 @@ import domino_triton as dt
 from domino_triton.scheduler.plan import DATA, MAIN, SECOND
 from domino_triton.sharding.ranks import ranks_of
 from tests.ranks import mesh, on_ranks
-from tests.reference import assert_parity, assert_same_tensors, gradients_of, ours_like, reference_model, tokens
+from tests.reference import (
+    assert_parity,
+    assert_same_tensors,
+    gradients_of,
+    ours_like,
+    reference_model,
+    tokens,
+)
 from tests.shuffling import Shuffled
 
 
@@ -27,19 +34,29 @@ def batch_of(ids):
 @pytest.mark.slow
 @on_ranks(2)
 def test_every_plan_in_shuffled_orders():
-    ranks, plans = shuffled(2), [dt.Overlap(2), dt.Overlap(3, 2, staggered=True), dt.Overlap(4, sharded=False)]
-    for family, overlap, recompute in itertools.product(("gpt2", "qwen3"), plans, ("off", "regather", "sublayers")):
+    ranks, plans = (
+        shuffled(2),
+        [dt.Overlap(2), dt.Overlap(3, 2, staggered=True), dt.Overlap(4, sharded=False)],
+    )
+    for family, overlap, recompute in itertools.product(
+        ("gpt2", "qwen3"), plans, ("off", "regather", "sublayers")
+    ):
         reference = reference_model(family)
         model = ours_like(reference, ranks, overlap=overlap, recompute=recompute)
         for seed in range(2):
-            assert_parity(model, reference, batch_of(tokens(1, 19, seed)))  # Every chunk cuts the sequence.
+            assert_parity(
+                model, reference, batch_of(tokens(1, 19, seed))
+            )  # Every chunk cuts the sequence.
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("tp", [1, 3])
 @on_ranks(lambda p: p["tp"])
 def test_post_norms_a_norm_over_all_heads_and_experts_in_shuffled_orders(tp):
-    ranks, plans = shuffled(tp), itertools.cycle([dt.Overlap(2), dt.Overlap(3, 2), dt.Overlap(3, sharded=False)])
+    ranks, plans = (
+        shuffled(tp),
+        itertools.cycle([dt.Overlap(2), dt.Overlap(3, 2), dt.Overlap(3, sharded=False)]),
+    )
     for family in "flex_olmo", "gemma2", "qwen2_moe":
         reference = reference_model(family)
         for recompute in "sublayers", "off", "regather", "sublayers":
@@ -50,7 +67,9 @@ def test_post_norms_a_norm_over_all_heads_and_experts_in_shuffled_orders(tp):
 @on_ranks(2)
 def test_a_staggered_chunk_never_starts_before_the_other_feeds_its_collective():
     def always_in_turn(overlap):
-        (model := ours_like(reference_model("qwen3"), ranks, overlap=overlap))(**batch_of(tokens(2, 8)))
+        (model := ours_like(reference_model("qwen3"), ranks, overlap=overlap))(
+            **batch_of(tokens(2, 8))
+        )
         passes = (
             (model.program.forward(), "attention [0]", "qkv [1]"),
             (model.program.backward().schedule, "attention gradient [1]", "output gradient [0]"),
@@ -59,12 +78,17 @@ def test_a_staggered_chunk_never_starts_before_the_other_feeds_its_collective():
         for schedule, first, second in passes:
             orders = [[step.op.label for step in ranks.lanes.order(schedule)] for _ in range(30)]
             found.append(
-                all(o.index(f"layers.1.attention {first}") < o.index(f"layers.1.attention {second}") for o in orders)
+                all(
+                    o.index(f"layers.1.attention {first}") < o.index(f"layers.1.attention {second}")
+                    for o in orders
+                )
             )
         return found
 
     ranks = shuffled(2)
-    assert always_in_turn(dt.Overlap(staggered=True)) == [True, True] and always_in_turn(dt.Overlap()) == [False, False]
+    assert always_in_turn(dt.Overlap(staggered=True)) == [True, True] and always_in_turn(
+        dt.Overlap()
+    ) == [False, False]
     with pytest.raises(ValueError, match="needs streams"):
         dt.Overlap(1, staggered=True)
 
@@ -99,12 +123,25 @@ def test_the_dp_lane_in_shuffled_orders():
 def test_shuffling_finds_a_wait_that_is_missing():
     """Between the compute lanes, and to and from the dp lane. With tp=1 and one seed, both ranks fail at one op."""
     ranks = shuffled(1)
-    for backward, waiting, awaited in (0, SECOND, MAIN), (1, MAIN, SECOND), (0, MAIN, DATA), (1, DATA, MAIN):
+    for backward, waiting, awaited in (
+        (0, SECOND, MAIN),
+        (1, MAIN, SECOND),
+        (0, MAIN, DATA),
+        (1, DATA, MAIN),
+    ):
         model = ours_like(reference := reference_model("llama"), ranks, overlap=dt.Overlap(2))
         optimizer = dt.ShardedOptimizer(model, torch.optim.SGD, lr=0.1, bucket_bytes=9000)
         train_beside(reference, model, optimizer, ranks, steps=2)
-        steps = (model.program.backward()[0] if backward else model.program.forward(tuple(model.program.owners))).steps
-        step = next(s for s in steps if s.op.lane == waiting and any(steps[n].op.lane == awaited for n in s.waits))
+        steps = (
+            model.program.backward()[0]
+            if backward
+            else model.program.forward(tuple(model.program.owners))
+        ).steps
+        step = next(
+            s
+            for s in steps
+            if s.op.lane == waiting and any(steps[n].op.lane == awaited for n in s.waits)
+        )
         step.waits = [n for n in step.waits if steps[n].op.lane != awaited]
         with pytest.raises((AssertionError, KeyError)):
             train_beside(reference, model, optimizer, ranks, steps=12)

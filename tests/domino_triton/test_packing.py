@@ -41,7 +41,9 @@ def test_an_epoch_shows_every_token_once_and_documents_stay_apart(tmp_path):
         for seed, at in ((0, 0), (0, count), (1, 0), (0, 0))
     ]
     for ids, positions, labels in epochs:
-        assert sorted(ids[ids > 0]) == sorted(token for document in as_bytes(*texts) for token in document)
+        assert sorted(ids[ids > 0]) == sorted(
+            token for document in as_bytes(*texts) for token in document
+        )
         begins = np.pad(np.isin(ids, (0, 256))[:, :-1], ((0, 0), (1, 0)), constant_values=True)
         assert ((positions == 0) == begins).all() and (labels == np.where(begins, -100, ids)).all()
     assert [np.array_equal(epochs[0], other) for other in epochs[1:]] == [False, False, True]
@@ -61,7 +63,9 @@ def test_best_fit_against_the_plain_way(sizes):
 def test_examples_stay_whole_and_fill_the_rows(tmp_path):
     draw = random.Random(0)
     examples = [(1 + n % 250, 1 + n // 250, *[7] * (draw.randint(40, 900) - 2)) for n in range(400)]
-    corpus = corpus_of(tmp_path, *({"input_ids": ids, "labels": [-100] * 9 + list(ids[9:])} for ids in examples))
+    corpus = corpus_of(
+        tmp_path, *({"input_ids": ids, "labels": [-100] * 9 + list(ids[9:])} for ids in examples)
+    )
     epochs = [list(pieces(Samples(corpus, 2048, 0), epoch)) for epoch in range(2)]
     for rows in epochs:
         assert Counter(part for row in rows for part in row) == Counter(examples)
@@ -71,19 +75,34 @@ def test_examples_stay_whole_and_fill_the_rows(tmp_path):
 
 def test_plain_text_runs_across_rows_beside_whole_examples(tmp_path):
     pairs = [{"prompt": f"{n} squared:", "completion": str(n * n)} for n in range(9)]
-    parts = [part for row in pieces(Samples(corpus_of(tmp_path, {"text": "x" * 99}, *pairs), 32, 1)) for part in row]
-    whole = [tuple(ids) for ids in as_bytes(*(pair["prompt"] + pair["completion"] for pair in pairs))]
+    parts = [
+        part
+        for row in pieces(Samples(corpus_of(tmp_path, {"text": "x" * 99}, *pairs), 32, 1))
+        for part in row
+    ]
+    whole = [
+        tuple(ids) for ids in as_bytes(*(pair["prompt"] + pair["completion"] for pair in pairs))
+    ]
     assert sorted(parts) == sorted([*whole, *[(120,) * 32] * 3, (120, 120, 120, 256)])
 
 
 def test_what_is_too_long_is_counted(tmp_path):
     pairs = [("ab", "cd"), ("abcdef", "ghijkl"), ("abcdefgh", "i"), ("abcdefghijklmnop", "q")]
     idle = {"input_ids": [1, 2], "labels": [1, -100]}
-    corpus = corpus_of(tmp_path, idle, *({"prompt": prompt, "completion": rest} for prompt, rest in pairs))
+    corpus = corpus_of(
+        tmp_path, idle, *({"prompt": prompt, "completion": rest} for prompt, rest in pairs)
+    )
     census = Census.of(samples := Samples(corpus, 8, None))
-    assert census == Census(length=8, rows=2, filled=13, examples=5, longest=18, cut=1, lost=2, idle=1)
+    assert census == Census(
+        length=8, rows=2, filled=13, examples=5, longest=18, cut=1, lost=2, idle=1
+    )
     assert learnt_tokens(samples) == (samples.batch(range(2), 2)[2] != -100).sum() == 5
-    with pytest.warns(match="3 of the 5 .* --seq 8: 1 cut .* 2 left out.* --seq 18"), pytest.warns(match="left out 1"):
+    with (
+        pytest.warns(match="3 of the 5 .* --seq 8: 1 cut .* 2 left out.* --seq 18"),
+        pytest.warns(match="left out 1"),
+    ):
         census.check("--data")
-    with pytest.raises(ValueError, match=r"nothing is left to learn: 4 of the 5 .* longer than --seq 2"):
+    with pytest.raises(
+        ValueError, match=r"nothing is left to learn: 4 of the 5 .* longer than --seq 2"
+    ):
         Census.of(Samples(corpus, 2, None)).check("--data")

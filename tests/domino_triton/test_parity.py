@@ -32,23 +32,36 @@ from tests.reference import (
 @on_ranks(lambda p: p["tp"])
 def test_every_family_at_one_to_four_chunks(tp):
     plain = mesh()
-    for number, family in enumerate(FAMILIES if tp == 2 else FIRST_FAMILIES + (BLOCKS if tp < 4 else BLOCKS[4:7])):
+    for number, family in enumerate(
+        FAMILIES if tp == 2 else FIRST_FAMILIES + (BLOCKS if tp < 4 else BLOCKS[4:7])
+    ):
         reference = reference_model(family)
         for chunks in (1, 2, 3, 4) if family in FIRST_FAMILIES else [1 + (number + tp) % 4]:
             link = late(plain, 0.0003) if (tp + chunks) % 2 else plain
-            assert_parity(ours_like(reference, link, overlap=dt.Overlap(chunks)), reference, padded_batch())
+            assert_parity(
+                ours_like(reference, link, overlap=dt.Overlap(chunks)), reference, padded_batch()
+            )
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 6e-2)], ids=str)
 @pytest.mark.parametrize(
-    ("family", "tp", "chunks"), list(zip(FIRST_FAMILIES + BLOCKS, cycle((2, 2, 4, 1, 3)), cycle((2, 3, 2, 4, 1))))
+    ("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 6e-2)], ids=str
+)
+@pytest.mark.parametrize(
+    ("family", "tp", "chunks"),
+    list(zip(FIRST_FAMILIES + BLOCKS, cycle((2, 2, 4, 1, 3)), cycle((2, 3, 2, 4, 1)))),
 )
 @on_ranks(lambda p: p["tp"])
 def test_every_family_on_nccl(family, tp, chunks, dtype, tolerance):
     # With every expert chosen, rounding cannot send a token elsewhere.
-    changes = {"num_experts_per_tok": 5} if "num_experts" in FAMILIES[family] and dtype != torch.float32 else {}
-    if dtype != torch.float32:  # On these two, transformers' own bf16 gradients are off by 7% and 27%.
+    changes = (
+        {"num_experts_per_tok": 5}
+        if "num_experts" in FAMILIES[family] and dtype != torch.float32
+        else {}
+    )
+    if (
+        dtype != torch.float32
+    ):  # On these two, transformers' own bf16 gradients are off by 7% and 27%.
         tolerance = {"gemma2": 0.1, "gemma3_text": 0.2}.get(family, tolerance)
     reference, plain = reference_model(family, **changes).to(dtype).float(), mesh(device="cuda")
     for link in plain, late(plain):
@@ -61,10 +74,20 @@ def test_every_family_on_nccl(family, tp, chunks, dtype, tolerance):
 @on_ranks(2)
 def test_every_plan_and_recomputation(family, device):
     reference, link = reference_model(family), late(mesh(device=device))
-    plans = [BLOCKING, DOMINO, dt.Overlap(1, 2, sharded=False), dt.Overlap(2, 2), dt.Overlap(3, 5, sharded=False)]
+    plans = [
+        BLOCKING,
+        DOMINO,
+        dt.Overlap(1, 2, sharded=False),
+        dt.Overlap(2, 2),
+        dt.Overlap(3, 5, sharded=False),
+    ]
     plans *= 3 if family in FIRST_FAMILIES else 1  # The others get more pairs in shuffled orders.
     for overlap, recompute in zip(plans, cycle(["off", "regather", "sublayers"])):
-        assert_parity(ours_like(reference, link, overlap=overlap, recompute=recompute), reference, padded_batch())
+        assert_parity(
+            ours_like(reference, link, overlap=overlap, recompute=recompute),
+            reference,
+            padded_batch(),
+        )
 
 
 @on_ranks(2)
@@ -72,10 +95,20 @@ def test_any_batch_and_length_with_poisoned_buffers():
     torch.use_deterministic_algorithms(True)  # Makes torch.empty fill with NaN.
     assert torch.empty(3).isnan().all()
     reference, link = reference_model("llama"), mesh()
-    for batch, length, chunks in (1, 17, 2), (3, 17, 2), (5, 17, 4), (1, 5, 4), (2, 26, 3), (4, 8, 2), (1, 2, 7):
+    for batch, length, chunks in (
+        (1, 17, 2),
+        (3, 17, 2),
+        (5, 17, 4),
+        (1, 5, 4),
+        (2, 26, 3),
+        (4, 8, 2),
+        (1, 2, 7),
+    ):
         ids = tokens(batch, length)
         assert_parity(
-            ours_like(reference, link, overlap=dt.Overlap(chunks)), reference, {"input_ids": ids, "labels": ids}
+            ours_like(reference, link, overlap=dt.Overlap(chunks)),
+            reference,
+            {"input_ids": ids, "labels": ids},
         )
 
 
@@ -87,9 +120,15 @@ def test_a_plan_with_one_wait_removed_fails(direction):
     assert_parity(model, reference, padded_batch())
     link.tp.seconds = 0.05
     schedule = model.program.forward() if direction == "forward" else model.program.backward()[0]
-    gathered = [n for n, step in enumerate(schedule.steps) if step.op.name.endswith(f"{direction} all_gather")]
+    gathered = [
+        n
+        for n, step in enumerate(schedule.steps)
+        if step.op.name.endswith(f"{direction} all_gather")
+    ]
     step = next(step for step in schedule.steps if gathered[2] in step.waits)
-    step.waits[step.waits.index(gathered[2])] = gathered[2] - 1  # It waits for the norm, but not for the gather.
+    step.waits[step.waits.index(gathered[2])] = (
+        gathered[2] - 1
+    )  # It waits for the norm, but not for the gather.
     schedule.steps[gathered[2] - 1].signals = True
     with pytest.raises(AssertionError):
         assert_parity(model, reference, padded_batch())
@@ -110,7 +149,10 @@ def test_memory_is_not_reused_early_when_one_lane_lags(lane):
     reference, link = reference_model("qwen3"), mesh(device="cuda")
     for recompute in "off", "regather", "sublayers":
         model = ours_like(
-            reference, link, overlap=dt.Overlap(2, staggered=recompute == "regather"), recompute=recompute
+            reference,
+            link,
+            overlap=dt.Overlap(2, staggered=recompute == "regather"),
+            recompute=recompute,
         )
         for seed in range(5):
             model.graphs = seed > 1
@@ -123,10 +165,17 @@ def test_packed_documents_and_left_padding_match_each_document_alone(family):
     reference = reference_model(family)
     model, ids = ours_like(reference, mesh()), tokens(1, 17)
     documents = ids.split([6, 1, 10], 1)
-    (want := sum(reference(d, labels=d).loss * (d.numel() - 1) for d in documents[::2]) / 14).backward()
+    (
+        want := sum(reference(d, labels=d).loss * (d.numel() - 1) for d in documents[::2]) / 14
+    ).backward()
     positions = torch.cat([torch.arange(d.numel()) for d in documents])[None]
-    left = torch.stack([torch.nn.functional.pad(d[0], (10 - d.numel(), 0), value=-1) for d in documents])
-    for batch in {"input_ids": ids, "position_ids": positions}, {"input_ids": left, "attention_mask": left >= 0}:
+    left = torch.stack(
+        [torch.nn.functional.pad(d[0], (10 - d.numel(), 0), value=-1) for d in documents]
+    )
+    for batch in (
+        {"input_ids": ids, "position_ids": positions},
+        {"input_ids": left, "attention_mask": left >= 0},
+    ):
         model.zero_grad()
         (loss := model(**batch, labels=batch["input_ids"]).loss).backward()
         assert_close(loss, want)
@@ -187,12 +236,18 @@ def test_dropout_does_not_depend_on_the_split(device):
         return model, loss, dt.full_gradients(model)
 
     one, want, gradients = run(alone, overlap=BLOCKING)
-    for options in {}, {"recompute": "regather"}, {"recompute": "sublayers", "overlap": dt.Overlap(3, sharded=False)}:
+    for options in (
+        {},
+        {"recompute": "regather"},
+        {"recompute": "sublayers", "overlap": dt.Overlap(3, sharded=False)},
+    ):
         model, loss, found = run(both, **options)
         assert_close(loss, want)
         assert_same_tensors(found, gradients)
     weights = dt.full_state_dict(model)
-    assert all(torch.equal(tensor, weights[name]) for name, tensor in dt.full_state_dict(one).items())
+    assert all(
+        torch.equal(tensor, weights[name]) for name, tensor in dt.full_state_dict(one).items()
+    )
     assert run(both, seed=6)[1] != want
     reference = reference_model("gpt2", attn_pdrop=0.1, resid_pdrop=0.1, embd_pdrop=0.1).eval()
     assert_parity(ours_like(reference, both).eval(), reference, padded_batch())
@@ -202,8 +257,12 @@ def test_dropout_does_not_depend_on_the_split(device):
 @pytest.mark.parametrize("family", ["gpt2", "qwen3", "gemma2", "olmoe"])
 @on_ranks(2)
 def test_a_step_with_dropout_through_the_kernels_and_through_their_twins(family):
-    drop = {"attn_pdrop": 0.2, "resid_pdrop": 0.2} if family == "gpt2" else {"attention_dropout": 0.2}
-    one = {"num_hidden_layers": 1} | ({"layer_types": ["sliding_attention"]} if family == "gemma2" else {})
+    drop = (
+        {"attn_pdrop": 0.2, "resid_pdrop": 0.2} if family == "gpt2" else {"attention_dropout": 0.2}
+    )
+    one = {"num_hidden_layers": 1} | (
+        {"layer_types": ["sliding_attention"]} if family == "gemma2" else {}
+    )
     reference, link, results = reference_model(family, **one, **drop), mesh(2, "cuda"), []
     for replaced in (), KERNELS:
         os.environ["DOMINO_TRITON_REFERENCE"] = ",".join(replaced)

@@ -61,7 +61,9 @@ def test_the_example_at_pp_2_and_tp_2_has_the_gradients_of_one_process(tmp_path)
     for given, sharded in (mesh["tp"], False), (mesh, True), (mesh, False):
         model = example["make_stage"](number, given)
         optimizer = dt.ShardedOptimizer(model) if sharded else None
-        stage = pipelining.PipelineStage(model, number, 2, torch.device("cpu"), group=mesh["pp"].get_group())
+        stage = pipelining.PipelineStage(
+            model, number, 2, torch.device("cpu"), group=mesh["pp"].get_group()
+        )
         gradients, norm, _ = in_one_process(example, model)
         schedule = pipelining.ScheduleGPipe(stage, 4, example["loss_of"])
         schedule.step(target=ids[:, 1:]) if number else schedule.step(ids[:, :-1])

@@ -30,7 +30,10 @@ from tests.reference import (
 
 pytestmark = pytest.mark.gpu
 SGD = partial(torch.optim.SGD, lr=0.25, fused=True)
-SMALL, LARGE = ([5, 9], [12, 1, 0], [3, 3, 4]), ([11, 7, 6], [2, 15], [9, 9, 9])  # of 16 rows, and of 32
+SMALL, LARGE = (
+    ([5, 9], [12, 1, 0], [3, 3, 4]),
+    ([11, 7, 6], [2, 15], [9, 9, 9]),
+)  # of 16 rows, and of 32
 
 
 def batches(ranks, *kinds):
@@ -41,7 +44,11 @@ def batches(ranks, *kinds):
 
 
 def small_model(ranks, family="llama", **options):
-    changes = {"attn_pdrop": 0.1, "resid_pdrop": 0.1, "n_layer": 1} if family == "gpt2" else {"num_hidden_layers": 1}
+    changes = (
+        {"attn_pdrop": 0.1, "resid_pdrop": 0.1, "n_layer": 1}
+        if family == "gpt2"
+        else {"num_hidden_layers": 1}
+    )
     return dt.from_config(config_of(family, **changes), ranks, **options)
 
 
@@ -58,7 +65,8 @@ def assert_as_launched(job, ranks, family="llama", **options):
 
 
 @pytest.mark.parametrize(
-    ("tp", "recompute"), [(1, "sublayers"), pytest.param(2, "off", marks=pytest.mark.main), (3, "regather")]
+    ("tp", "recompute"),
+    [(1, "sublayers"), pytest.param(2, "off", marks=pytest.mark.main), (3, "regather")],
 )
 @on_ranks(lambda p: p["tp"])
 def test_replayed_gradients_equal_transformers(tp, recompute):
@@ -88,7 +96,11 @@ def test_a_replay_runs_no_op_of_the_plan_and_the_switch_frees_the_graphs():
     first, _, third = launched(), launched(), launched()
     assert first > 50 and third == 2 and ops == ["piece 0"] * 2
     model.graphs = False
-    assert launched() == first and not model.replays.kept and not any(slot.pool for slot in model.replays.slots)
+    assert (
+        launched() == first
+        and not model.replays.kept
+        and not any(slot.pool for slot in model.replays.slots)
+    )
     with pytest.raises(TypeError, match="graphs='off' is not True or False"):
         model.graphs = "off"
 
@@ -96,7 +108,9 @@ def test_a_replay_runs_no_op_of_the_plan_and_the_switch_frees_the_graphs():
 @on_ranks(2)
 def test_dropout_accumulation_and_evaluation_between_steps():
     def job(sharded, model):
-        optimizer = dt.ShardedOptimizer(model, SGD, clip=1.0) if sharded else SGD(model.parameters())
+        optimizer = (
+            dt.ShardedOptimizer(model, SGD, clip=1.0) if sharded else SGD(model.parameters())
+        )
         stream, outputs = batches(ranks, SMALL, LARGE), []
         for step in range(5):
             for _ in range(2):
@@ -107,7 +121,11 @@ def test_dropout_accumulation_and_evaluation_between_steps():
             with torch.inference_mode() if step % 2 else torch.no_grad():
                 outputs.append(model.eval()(**ragged_batch([4, 6], step)))
         # These are put together only now, long after their memory in the pool has served other calls.
-        return [tensor for out in outputs for tensor in (out.loss, out.token_logprobs, out.last_hidden_state)]
+        return [
+            tensor
+            for out in outputs
+            for tensor in (out.loss, out.token_logprobs, out.last_hidden_state)
+        ]
 
     ranks = gpu_ranks(2)
     for sharded in True, False:
@@ -151,7 +169,9 @@ def test_a_backward_pass_of_another_kind_and_weights_that_change_or_move():
         stream, found = batches(ranks, SMALL), []
         for number in range(16):
             if number == 7:
-                model.load_state_dict({name: tensor * 0.5 for name, tensor in model.state_dict().items()})
+                model.load_state_dict(
+                    {name: tensor * 0.5 for name, tensor in model.state_dict().items()}
+                )
             if number == 9:
                 model.head.norm_weight.data = model.head.norm_weight.data * 2
             if number == 12:
@@ -172,8 +192,15 @@ def test_dp_ranks_that_see_different_sizes(tp, sharded):
     """One replays from its second step. The other meets sizes too far apart for that, and captures much later."""
 
     def job(model):
-        optimizer = dt.ShardedOptimizer(model, SGD, bucket_bytes=9000) if sharded else SGD(model.parameters())
-        stream, losses = batches(ranks, *([SMALL], [SMALL, [[30, 30, 9]] * 3, LARGE])[ranks.dp.rank]), []
+        optimizer = (
+            dt.ShardedOptimizer(model, SGD, bucket_bytes=9000)
+            if sharded
+            else SGD(model.parameters())
+        )
+        stream, losses = (
+            batches(ranks, *([SMALL], [SMALL, [[30, 30, 9]] * 3, LARGE])[ranks.dp.rank]),
+            [],
+        )
         for step in range(8):
             for last in [False] * (step > 3) + [True]:
                 with nullcontext() if last else model.no_sync():
@@ -187,7 +214,8 @@ def test_dp_ranks_that_see_different_sizes(tp, sharded):
     found = assert_as_launched(job, ranks)
     assert (
         found.replayed >= 4
-        and any(len(p.graphs) > 1 for kept, _ in found.kept.values() for p in kept.passes) >= sharded
+        and any(len(p.graphs) > 1 for kept, _ in found.kept.values() for p in kept.passes)
+        >= sharded
     )
 
 
@@ -233,7 +261,10 @@ def test_an_adapter_that_is_switched_off_for_a_reference_pass(precision):
 def test_a_stack_called_twice_in_a_row_gives_its_inputs_gradient():
     ranks, found = gpu_ranks(2), []
     for graphs in False, True:
-        stack, tensors = dt.nn.Stack([dt.nn.Attention(16, 2), dt.nn.MLP(16, 32)], ranks, graphs=graphs, seed=0), []
+        stack, tensors = (
+            dt.nn.Stack([dt.nn.Attention(16, 2), dt.nn.MLP(16, 32)], ranks, graphs=graphs, seed=0),
+            [],
+        )
         for number, batch in enumerate(itertools.islice(batches(ranks, SMALL), 5)):
             mask = batch["attention_mask"]
             x = same_normal(*mask.shape, 16, seed=number).cuda().requires_grad_()
@@ -251,7 +282,9 @@ def test_recordings_are_bounded():
     for lengths in [[30]] * 2 + [[9]] * 6:
         model(**ragged_batch(lengths))
         assert len(model.replays.kept) <= 1
-    assert (model.replays.captures, model.replays.replayed) == (2, 4) and next(iter(model.replays.kept)).size == 16
+    assert (model.replays.captures, model.replays.replayed) == (2, 4) and next(
+        iter(model.replays.kept)
+    ).size == 16
 
 
 @on_ranks(1)
@@ -266,9 +299,16 @@ def test_memory_stops_growing_and_all_of_it_comes_back_with_cublas_in_the_graphs
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved() / 2**20
 
-    sizes = {"hidden_size": 512, "intermediate_size": 4096, "num_hidden_layers": 4, "max_position_embeddings": 512}
+    sizes = {
+        "hidden_size": 512,
+        "intermediate_size": 4096,
+        "num_hidden_layers": 4,
+        "max_position_embeddings": 512,
+    }
     plan, lengths = dt.Overlap(2, kernels="vendor"), [300, 300, 360, 500, 420, 330, 480]
-    model = dt.from_config(config_of("mistral", **sizes), mesh(1, "cuda"), dtype=torch.bfloat16, overlap=plan)
+    model = dt.from_config(
+        config_of("mistral", **sizes), mesh(1, "cuda"), dtype=torch.bfloat16, overlap=plan
+    )
     first, second = reserved(lengths * 2), reserved(lengths * 2)
     pool = model.replays.slots[0].pool.slabs.total() / 2**20
     model.graphs = False

@@ -66,13 +66,18 @@ def test_outputs_keep_their_shapes_and_padding_reaches_no_collective():
         real, labels = batch["attention_mask"].bool(), batch.pop("labels")
         want = reference(**with_positions(batch), output_hidden_states=True)
         got = model(**batch)
-        for ours, theirs in (got.logits, want.logits), (got.last_hidden_state, want.hidden_states[-1]):
+        for ours, theirs in (
+            (got.logits, want.logits),
+            (got.last_hidden_state, want.hidden_states[-1]),
+        ):
             assert ours.shape == theirs.shape and not ours[~real].any()
             assert_close(ours[real], theirs[real], 1e-4)
         moved.clear()
         (got := model(**batch, labels=labels)).loss.backward()
         assert max(moved) == 48 * 72 < real.numel() * 72
-        picked = want.logits.log_softmax(-1)[:, :-1].gather(2, labels[:, 1:, None].clamp(min=0))[..., 0]
+        picked = want.logits.log_softmax(-1)[:, :-1].gather(2, labels[:, 1:, None].clamp(min=0))[
+            ..., 0
+        ]
         assert_close(got.token_logprobs[:, 1:], picked * (labels[:, 1:] >= 0), 1e-4)
 
 
@@ -81,7 +86,10 @@ def test_a_batch_of_padding_alone_and_a_stacks_padding_that_holds_nan():
     model, ids = dt.from_config(config_of("llama"), link := mesh()), torch.full((2, 5), -1)
     (loss := model(ids, torch.zeros_like(ids), labels=ids).loss).backward()
     assert loss == 0 and not any(gradient.any() for gradient in dt.full_gradients(model).values())
-    stack, real = dt.nn.Stack([dt.nn.Attention(16, 2), dt.nn.MLP(16, 32)], link), torch.tensor([0, 0, 1, 1, 1]).bool()
+    stack, real = (
+        dt.nn.Stack([dt.nn.Attention(16, 2), dt.nn.MLP(16, 32)], link),
+        torch.tensor([0, 0, 1, 1, 1]).bool(),
+    )
     x = same_normal(1, 5, 16).masked_fill(~real[:, None], torch.nan).requires_grad_()
     alone = x.detach()[:, real].requires_grad_()
     (got := stack(x, real[None])).square().sum().backward()
@@ -93,10 +101,14 @@ def test_a_batch_of_padding_alone_and_a_stacks_padding_that_holds_nan():
 
 @on_ranks(2)
 def test_dropping_padding_changes_no_dropout_mask():
-    model = dt.from_config(config_of("gpt2", attn_pdrop=0.3, resid_pdrop=0.3, embd_pdrop=0.3), mesh())
+    model = dt.from_config(
+        config_of("gpt2", attn_pdrop=0.3, resid_pdrop=0.3, embd_pdrop=0.3), mesh()
+    )
     batch = ragged_batch(LENGTHS)
     ids, real = batch["input_ids"], batch["attention_mask"].bool()
-    padded, whole, other = (model(ids, mask, dropout_key=key).logits for mask, key in ((real, 5), (None, 5), (real, 6)))
+    padded, whole, other = (
+        model(ids, mask, dropout_key=key).logits for mask, key in ((real, 5), (None, 5), (real, 6))
+    )
     assert_close(padded[real], whole[real], 1e-5)
     assert (padded - other).abs().max() > 0.1
 
@@ -108,7 +120,11 @@ def test_flattened_batches_of_transformers_collator():
     examples = [{"input_ids": ids[:length].tolist()} for ids, length in rows]
     (want := reference(**batch).loss).backward()
     for positions, bounds, numbers in (1, 0, 0), (1, 1, 1), (0, 1, 0), (0, 0, 1):
-        options = {"return_position_ids": positions, "return_flash_attn_kwargs": bounds, "return_seq_idx": numbers}
+        options = {
+            "return_position_ids": positions,
+            "return_flash_attn_kwargs": bounds,
+            "return_seq_idx": numbers,
+        }
         model.zero_grad()
         (got := model(**(flat := DataCollatorWithFlattening(**options)(examples))).loss).backward()
         assert_close(got, want, 1e-4)
@@ -116,7 +132,11 @@ def test_flattened_batches_of_transformers_collator():
     assert len(model.programs.kept) == 1
     for wrong in [0, 9, 7, 20], [1, 20], [0, 21], [0, 7, 20 + rank()]:
         with torch.no_grad(), pytest.raises(ValueError, match=r"rise from 0|different"):
-            model(flat["input_ids"], cu_seq_lens_q=torch.tensor(wrong), cu_seq_lens_k=torch.tensor(wrong))
+            model(
+                flat["input_ids"],
+                cu_seq_lens_q=torch.tensor(wrong),
+                cu_seq_lens_k=torch.tensor(wrong),
+            )
     with pytest.raises(ValueError, match="one flattened sequence"):
         model(batch["input_ids"], cu_seq_lens_q=torch.tensor([0, 7]))
 
@@ -124,19 +144,28 @@ def test_flattened_batches_of_transformers_collator():
 @given(st.integers(0, 300) | st.integers(0, 2**24))
 def test_a_size_wastes_less_than_an_eighth(count):
     size = round_size(count)
-    assert count <= size <= max(count * 9 / 8, count + 16) and size % 16 == 0 and round_size(size) == size
+    assert (
+        count <= size <= max(count * 9 / 8, count + 16)
+        and size % 16 == 0
+        and round_size(size) == size
+    )
 
 
 def test_a_choice_serves_sizes_within_a_factor_of_four():
     (known := Neighbours()).add("matmul", 100, "small"), known.add("matmul", 900, "large")
     found = [known.nearest("matmul", size) for size in (24, 25, 290, 310, 3600, 3601)]
-    assert found == [None, "small", "small", "large", "large", None] and known.nearest("attention", 100) is None
+    assert (
+        found == [None, "small", "small", "large", "large", None]
+        and known.nearest("attention", 100) is None
+    )
 
 
 def random_batches(count):
     draw = random.Random(0)
     for number in range(count):
-        yield ragged_batch([draw.randint(3, 60) for _ in range(draw.randint(7, 9))], number, left=number % 2)
+        yield ragged_batch(
+            [draw.randint(3, 60) for _ in range(draw.randint(7, 9))], number, left=number % 2
+        )
 
 
 class Launches:
@@ -172,26 +201,50 @@ def test_what_two_hundred_shapes_cost(graphs, tmp_path):
         counts["built"] += 1
         return real(self, call)
 
-    os.environ.update(DOMINO_TRITON_CACHE=str(tmp_path), DOMINO_TRITON_TUNE="1", SOFTCARD_VALUES="0")
+    os.environ.update(
+        DOMINO_TRITON_CACHE=str(tmp_path), DOMINO_TRITON_TUNE="1", SOFTCARD_VALUES="0"
+    )
     ranks, card, counts, seen = mesh(1, "cuda"), Launches(), Counter(), Counter()
     tiles.race, PlannedModule._build = race, build
-    config = config_of("qwen3", num_hidden_layers=1, attention_dropout=0.1, intermediate_size=64, vocab_size=128)
-    model = dt.from_config(config, ranks, dtype=torch.bfloat16, overlap=dt.Overlap(2, kernels="triton"), graphs=graphs)
+    config = config_of(
+        "qwen3", num_hidden_layers=1, attention_dropout=0.1, intermediate_size=64, vocab_size=128
+    )
+    model = dt.from_config(
+        config, ranks, dtype=torch.bfloat16, overlap=dt.Overlap(2, kernels="triton"), graphs=graphs
+    )
     for number, batch in enumerate(random_batches(200)):
         before = counts["tuned"], len(card.builds), card.dispatches
         card.grids.clear()
         model(**batch).loss.backward()
         real, size = int(batch["attention_mask"].sum()), model.program.call.size
-        counts.update(real=real, padded=batch["input_ids"].numel(), rows=size, launches=len(card.grids))
-        if card.grids:  # A boundary's kernel has a program for each row, and there are three boundaries.
+        counts.update(
+            real=real, padded=batch["input_ids"].numel(), rows=size, launches=len(card.grids)
+        )
+        if (
+            card.grids
+        ):  # A boundary's kernel has a program for each row, and there are three boundaries.
             assert sum(grid[0] for name, grid in card.grids if name == "_join") == 3 * size
-            counts["launched steps"], counts["a step's launches"] = counts["launched steps"] + 1, len(card.grids)
+            counts["launched steps"], counts["a step's launches"] = (
+                counts["launched steps"] + 1,
+                len(card.grids),
+            )
         assert real <= size <= max(real * 9 / 8, real + 15)
         assert not number or counts["tuned"] == before[0] > 0
         assert not seen[size] or (len(card.builds), card.dispatches) == before[1:]
         seen[size] += 1
-    print(dict(counts), len(seen), "sizes;", len(card.builds), "builds;", model.replays.captures, "captures")
-    assert counts["built"] == len(seen) <= 16 and counts["rows"] < 1.06 * counts["real"] < 0.65 * counts["padded"]
+    print(
+        dict(counts),
+        len(seen),
+        "sizes;",
+        len(card.builds),
+        "builds;",
+        model.replays.captures,
+        "captures",
+    )
+    assert (
+        counts["built"] == len(seen) <= 16
+        and counts["rows"] < 1.06 * counts["real"] < 0.65 * counts["padded"]
+    )
     assert counts["launched steps"] <= 2 * len(seen) if graphs else counts["launched steps"] == 200
 
 
@@ -203,7 +256,9 @@ def test_unpadded_and_flattened_shapes_of_a_known_size_compile_nothing():
     model = dt.from_config(config, mesh(1, "cuda"), overlap=dt.Overlap(3), graphs=False)
     for rows, length in (7, 13), (3, 32), (16, 6), (32, 3), (4, 24), (96, 1), (1, 96), (1, 90):
         ids = tokens(rows, length)
-        model(ids, position_ids=torch.arange(90)[None] % 7 if length == 90 else None, labels=ids).loss.backward()
+        model(
+            ids, position_ids=torch.arange(90)[None] % 7 if length == 90 else None, labels=ids
+        ).loss.backward()
         builds.append(len(card.builds))
     assert len(set(builds)) == len(model.programs.kept) == 1
 

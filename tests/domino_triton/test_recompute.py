@@ -40,7 +40,9 @@ def test_one_rank_remakes_inputs_and_has_the_references_gradients(device):
 @on_ranks(1)
 def test_remade_inputs_have_the_dropout_of_the_forward_pass():
     def gradients(**options):
-        model = dt.from_config(config_of("gpt2", attn_pdrop=0.1, resid_pdrop=0.1, embd_pdrop=0.1), link, **options)
+        model = dt.from_config(
+            config_of("gpt2", attn_pdrop=0.1, resid_pdrop=0.1, embd_pdrop=0.1), link, **options
+        )
         model(**batch_of(tokens(2, 11)), dropout_key=7).loss.backward()
         return dt.full_gradients(model)
 
@@ -54,7 +56,9 @@ def test_the_peak_is_one_input_a_layer_and_a_chunk_of_the_mlp():
     def perform(step, buffers):
         before = list(buffers.values())
         plain(step, buffers)
-        tensors = [each for each in tree_leaves([before, buffers]) if isinstance(each, torch.Tensor)]
+        tensors = [
+            each for each in tree_leaves([before, buffers]) if isinstance(each, torch.Tensor)
+        ]
         storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
         peaks[-1] = max(peaks[-1], sum(size for at, size in storages.items() if at not in weights))
 
@@ -63,13 +67,17 @@ def test_the_peak_is_one_input_a_layer_and_a_chunk_of_the_mlp():
     patch.setattr("domino_triton.tuning.plans.CHUNK_VALUES", 1024)
     for layers, width in (2, 256), (4, 256), (2, 512):
         config = config_of("llama", num_hidden_layers=layers, intermediate_size=width)
-        (model := dt.from_config(config, link, recompute="sublayers")).add_adapter(lora(r=1, target_modules=["q_proj"]))
+        (model := dt.from_config(config, link, recompute="sublayers")).add_adapter(
+            lora(r=1, target_modules=["q_proj"])
+        )
         weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
         peaks.append(0)
         model(**batch_of(ids)).loss.backward()
     small, deeper, wider = (peak / (4 * ids.numel()) for peak in peaks)  # values a token
     assert deeper - small == pytest.approx(2 * config.hidden_size, rel=0.1)
-    assert wider - small == pytest.approx(5 * 256 / 4, rel=0.25)  # Gate, up, their gradients and their product.
+    assert wider - small == pytest.approx(
+        5 * 256 / 4, rel=0.25
+    )  # Gate, up, their gradients and their product.
     model(**batch_of(ids[:1, :8]))
     assert model.program.call.overlap == BLOCKING
 
@@ -97,5 +105,7 @@ def test_any_sublayer_can_remake_any_others_input():
 @on_ranks(1)
 def test_an_unknown_recompute_is_refused_by_name():
     for value in False, True, "full":
-        with pytest.raises(ValueError, match=f"recompute={value!r} is not 'off', 'regather' or 'sublayers'"):
+        with pytest.raises(
+            ValueError, match=f"recompute={value!r} is not 'off', 'regather' or 'sublayers'"
+        ):
             dt.from_config("tiny", mesh(1), recompute=value)

@@ -28,7 +28,9 @@ def assert_as_eager(job, ranks, tolerance=1e-6):
     results = []
     for wrap in lambda step: step, dt.graphed:
         torch.manual_seed(ranks.dp.rank * 10 + ranks.tp.rank)
-        results.append(job(wrap, (tokens(2, 16, seed * 2 + ranks.dp.rank).cuda() for seed in range(99))))
+        results.append(
+            job(wrap, (tokens(2, 16, seed * 2 + ranks.dp.rank).cuda() for seed in range(99)))
+        )
     (_, want), (step, got) = results
     assert_same_tensors(got, want, tolerance)
     return step
@@ -39,7 +41,10 @@ def test_replayed_steps_follow_new_batches_rates_reads_and_loads():
     def job(sharded, dtype, wrap, batches):
         model = dt.from_config(config_of("gpt2", **DROPPING), ranks, dtype=dtype)
         make = partial(torch.optim.SGD, lr=0.125, fused=True)
-        optimizer, found = dt.ShardedOptimizer(model, make, clip=1.0) if sharded else make(model.parameters()), {}
+        optimizer, found = (
+            dt.ShardedOptimizer(model, make, clip=1.0) if sharded else make(model.parameters()),
+            {},
+        )
         schedule = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)
         start = {name: tensor.clone() for name, tensor in model.state_dict().items()}
 
@@ -102,9 +107,17 @@ def test_replayed_micro_batches_under_no_sync_reach_an_eager_step():
 @on_ranks(4)
 def test_a_replay_finds_faults():
     ranks = gpu_ranks(2)
-    model, ids = dt.from_config(config_of("llama", num_hidden_layers=1), ranks), tokens(2, 16).cuda()
-    step = dt.graphed(lambda ids: (model.zero_grad(), (loss := model(ids, labels=ids).loss).backward(), loss)[2])
-    for bad, message in (ids + 999 * ranks.dp.rank, "token id"), (ids.roll(ranks.tp.rank * ranks.dp.rank), "different"):
+    model, ids = (
+        dt.from_config(config_of("llama", num_hidden_layers=1), ranks),
+        tokens(2, 16).cuda(),
+    )
+    step = dt.graphed(
+        lambda ids: (model.zero_grad(), (loss := model(ids, labels=ids).loss).backward(), loss)[2]
+    )
+    for bad, message in (
+        (ids + 999 * ranks.dp.rank, "token id"),
+        (ids.roll(ranks.tp.rank * ranks.dp.rank), "different"),
+    ):
         for _ in range(3):
             step(ids)
         replays = step.replays
@@ -117,11 +130,21 @@ def test_a_replay_finds_faults():
 @on_ranks(1)
 def test_a_replayed_step_between_a_forward_and_its_backward_is_refused():
     ranks = gpu_ranks(1)
-    for make in dt.ShardedOptimizer, lambda model, kind, **options: kind(model.parameters(), **options):
-        model, ids = dt.from_config(config_of("llama", num_hidden_layers=1), ranks), tokens(2, 16).cuda()
+    for make in (
+        dt.ShardedOptimizer,
+        lambda model, kind, **options: kind(model.parameters(), **options),
+    ):
+        model, ids = (
+            dt.from_config(config_of("llama", num_hidden_layers=1), ranks),
+            tokens(2, 16).cuda(),
+        )
         optimizer = make(model, torch.optim.SGD, lr=0.1, fused=True)
         step = dt.graphed(
-            lambda m=model, o=optimizer, ids=ids: (o.zero_grad(), m(ids, labels=ids).loss.backward(), o.step())
+            lambda m=model, o=optimizer, ids=ids: (
+                o.zero_grad(),
+                m(ids, labels=ids).loss.backward(),
+                o.step(),
+            )
         )
         for _ in range(4):
             step()

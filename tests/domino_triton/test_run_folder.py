@@ -49,12 +49,18 @@ def home(tmp_path):
 def train(home, status=0, **flags):
     """Returns what was shown; None if the run had finished before."""
     os.chdir(home)
-    fresh = {"model": "base", "data": ["data"], "seq": 24, "batch": 2} | ({} if "epochs" in flags else {"steps": 2})
+    fresh = {"model": "base", "data": ["data"], "seq": 24, "batch": 2} | (
+        {} if "epochs" in flags else {"steps": 2}
+    )
     return jobs.train(status, **({} if flags.get("resume") else fresh) | flags)
 
 
 def contents(folder=RUN):
-    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+    return {
+        path: (path.read_bytes(), path.stat().st_mtime_ns)
+        for path in folder.rglob("*")
+        if path.is_file()
+    }
 
 
 @on_ranks(2)
@@ -67,7 +73,10 @@ def test_a_lora_run_resumes_at_another_layout_and_leaves_an_adapter_for_peft(hom
         train(home, resume=True, lora=8, steps=4)
     train(home, resume=True, tp=2, steps=4)
     torch.distributed.barrier()
-    assert metrics(RUN) == pytest.approx(metrics(Path("whole")), rel=1e-4) and train(home, resume=True) is None
+    assert (
+        metrics(RUN) == pytest.approx(metrics(Path("whole")), rel=1e-4)
+        and train(home, resume=True) is None
+    )
 
     export_checkpoint(RUN, merged := Path(f"merged {rank()}"), torch.float32)
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(RUN / "model")
@@ -83,7 +92,13 @@ def test_a_lora_run_resumes_at_another_layout_and_leaves_an_adapter_for_peft(hom
 @on_ranks(1)
 def test_overwriting_deletes_only_what_the_run_wrote_and_only_after_a_step(home):
     train(home, save_every=1, tensorboard=True)
-    theirs = ["notes.txt", "model/README.md", "model/vocab.json", "checkpoints/best/a.pt", "tensorboard/other/events"]
+    theirs = [
+        "notes.txt",
+        "model/README.md",
+        "model/vocab.json",
+        "checkpoints/best/a.pt",
+        "tensorboard/other/events",
+    ]
     for name in theirs:
         write(RUN / name, "theirs")
     before, step = contents(), Trainer.step
@@ -97,7 +112,9 @@ def test_overwriting_deletes_only_what_the_run_wrote_and_only_after_a_step(home)
 
     loop.Loop._introduce = introduce
     train(home, overwrite=True, steps=1)
-    assert all((RUN / name).read_text() == "theirs" for name in theirs) and metrics(RUN, "step") == [1]
+    assert all((RUN / name).read_text() == "theirs" for name in theirs) and metrics(
+        RUN, "step"
+    ) == [1]
     assert sorted(os.listdir(RUN / "checkpoints")) == ["best", "save-000001"]
     assert os.listdir(RUN / "tensorboard") == ["other"]
 
@@ -150,9 +167,15 @@ def test_a_run_whose_checkpoints_are_gone_is_not_resumed(home):
 
     shutil.rmtree("run/checkpoints")
     shutil.rmtree("stopped/checkpoints/save-000001")
-    for name in "loss.png", HAS_SAVED:  # The model alone is enough, as in the folder of an earlier release.
+    for name in (
+        "loss.png",
+        HAS_SAVED,
+    ):  # The model alone is enough, as in the folder of an earlier release.
         (RUN / name).unlink()
-    for out, message in ("run", "has a finished model but no checkpoint"), ("stopped", "saves are gone"):
+    for out, message in (
+        ("run", "has a finished model but no checkpoint"),
+        ("stopped", "saves are gone"),
+    ):
         before = contents(Path(out))
         with pytest.raises(ValueError, match=message):
             train(home, resume=True, out=out)
@@ -185,7 +208,11 @@ def test_a_signal_in_the_last_evaluation_loses_nothing_and_a_finished_run_stays_
         assert "go on with --resume --out run" in train(home, 143, eval_data=["held.jsonl"], keep=1)
     saves = contents(RUN / "checkpoints")
     train(home, resume=True)
-    assert metrics(RUN, "eval_loss")[1] > 0 and (RUN / "model").exists() and contents(RUN / "checkpoints") == saves
+    assert (
+        metrics(RUN, "eval_loss")[1] > 0
+        and (RUN / "model").exists()
+        and contents(RUN / "checkpoints") == saves
+    )
     before = contents()
     assert train(home, resume=True) is None and contents() == before
 
@@ -197,7 +224,10 @@ def test_a_run_inside_its_data_resumes_but_not_with_another_model(home):
     train(home, **out)
     assert "after step 2" in train(home, resume=True, steps=3, **out)
     config = json.loads(Path("base/config.json").read_text())
-    for change, message in ({"rope_parameters": {"rope_theta": 9.0}}, "rope"), ({"rms_norm_eps": 0.1}, "rms_norm_eps"):
+    for change, message in (
+        ({"rope_parameters": {"rope_theta": 9.0}}, "rope"),
+        ({"rms_norm_eps": 0.1}, "rms_norm_eps"),
+    ):
         write(Path("base/config.json"), json.dumps(config | change))
         with pytest.raises(ValueError, match=f"--model differs from that of .*: {message}"):
             train(home, resume=True, steps=4, **out)
@@ -207,7 +237,11 @@ def test_a_run_inside_its_data_resumes_but_not_with_another_model(home):
 def test_epochs_show_each_example_that_often_and_the_loss_is_transformers(home):
     def next_inputs(self, real=Trainer.next_inputs):
         batches, key = real(self)
-        seen.extend(bytes(row[(row > 0) & (row < 256)].tolist()) for row in batches[:, 0].flatten(0, 1) if row.any())
+        seen.extend(
+            bytes(row[(row > 0) & (row < 256)].tolist())
+            for row in batches[:, 0].flatten(0, 1)
+            if row.any()
+        )
         return batches, key
 
     seen, Trainer.next_inputs = [], next_inputs
@@ -215,13 +249,17 @@ def test_epochs_show_each_example_that_often_and_the_loss_is_transformers(home):
     torch.distributed.barrier()
     train(home, resume=True, epochs=2, batch=5)
     both = gathered(seen)
-    assert sorted(both[0] + both[1]) == sorted((pair["prompt"] + pair["completion"]).encode() for pair in PAIRS * 2)
+    assert sorted(both[0] + both[1]) == sorted(
+        (pair["prompt"] + pair["completion"]).encode() for pair in PAIRS * 2
+    )
     assert metrics(RUN, "step") == [1, 2, 3, 4, 5, 6] and not (RUN / "overlap").exists()
     model, total = transformers.AutoModelForCausalLM.from_pretrained("base"), 0
     for pair in PAIRS:
         prompt, rest = list(pair["prompt"].encode()), [*pair["completion"].encode(), 256]
         labels = torch.tensor([[-100] * len(prompt) + rest])
-        total += model(torch.tensor([prompt + rest]), labels=labels, num_items_in_batch=1).loss.item()
+        total += model(
+            torch.tensor([prompt + rest]), labels=labels, num_items_in_batch=1
+        ).loss.item()
     assert metrics(RUN, "eval_loss")[-1] == pytest.approx(total / 30, rel=1e-4)
 
 
@@ -235,7 +273,9 @@ def test_epochs_show_each_example_that_often_and_the_loss_is_transformers(home):
     ],
 )
 def test_schedules(schedule, rates):
-    assert [rate_factor(schedule, step, 2, 10) for step in range(1, 11)] == pytest.approx([0.5, 1, *rates], abs=1e-4)
+    assert [rate_factor(schedule, step, 2, 10) for step in range(1, 11)] == pytest.approx(
+        [0.5, 1, *rates], abs=1e-4
+    )
 
 
 @on_ranks(2)

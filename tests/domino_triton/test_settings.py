@@ -11,18 +11,36 @@ import domino_triton as dt
 from domino_triton.models import families
 from tests.compare import assert_close
 from tests.ranks import mesh, on_ranks
-from tests.reference import FAMILIES, assert_parity, config_folder, config_of, ours_like, padded_batch, reference_model
+from tests.reference import (
+    FAMILIES,
+    assert_parity,
+    config_folder,
+    config_of,
+    ours_like,
+    padded_batch,
+    reference_model,
+)
 
-YARN = {"rope_type": "yarn", "rope_theta": 70.0, "factor": 4.0, "original_max_position_embeddings": 16}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 70.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
 # Where twice the value, or the opposite flag, would say too little or is not to be had. The first that differs counts.
 VALUES = {
     **dict.fromkeys(("hidden_act", "hidden_activation", "activation_function"), ("relu2", "gelu")),
-    **dict.fromkeys(("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_epsilon"), (0.3,)),
+    **dict.fromkeys(
+        ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_epsilon"), (0.3,)
+    ),
     **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"), (0.7,)),
     **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), (3, 7)),
     **dict.fromkeys(("max_position_embeddings", "original_max_position_embeddings"), (40,)),
     **dict.fromkeys(("summary_type", "summary_activation"), ("mean",)),
-    "layer_types": (["full_attention", "sliding_attention"], ["sliding_attention", "full_attention"]),
+    "layer_types": (
+        ["full_attention", "sliding_attention"],
+        ["sliding_attention", "full_attention"],
+    ),
     "no_rope_layers": ([0, 1],),
     "mlp_only_layers": ([1],),
     "rope_parameters": (YARN,),
@@ -45,7 +63,9 @@ NOT_OF_THE_MODEL = {
     "return_dict",
 }
 # None of them should matter, so they change together.
-IDLE = re.compile("use_cache|[be]os_token_id|chunk_size_feed_forward|is_encoder_decoder|pretraining_tp|summary_")
+IDLE = re.compile(
+    "use_cache|[be]os_token_id|chunk_size_feed_forward|is_encoder_decoder|pretraining_tp|summary_"
+)
 REFUSED = {"output_hidden_states", "is_causal", "partial_rotary_factor"}
 RANDOM = re.compile("dropout|pdrop|noise")
 SIZES = "hidden_size", "num_attention_heads", "head_dim"
@@ -54,7 +74,10 @@ SIZES = "hidden_size", "num_attention_heads", "head_dim"
 def other_value(config, name):
     value = getattr(config, name)
     if name == "rope_parameters" and "full_attention" in value:
-        return {"full_attention": {"rope_type": "linear", "rope_theta": 20.0, "factor": 2.0}, "sliding_attention": YARN}
+        return {
+            "full_attention": {"rope_type": "linear", "rope_theta": 20.0, "factor": 2.0},
+            "sliding_attention": YARN,
+        }
     if name == "rope_parameters" and config.model_type == "phi3":  # It has no YaRN.
         return {"rope_type": "default", "rope_theta": 70.0}
     if name in VALUES:
@@ -86,10 +109,14 @@ def with_what_it_needs(family, name, value):
 def changes_of(family):
     """Each with whether the config's class declares it."""
     config = config_of(family)
-    names = [field.name for field in dataclasses.fields(config) if field.name not in NOT_OF_THE_MODEL]
+    names = [
+        field.name for field in dataclasses.fields(config) if field.name not in NOT_OF_THE_MODEL
+    ]
     assert len(names) > 15
     yield "use_cache", {name: other_value(config, name) for name in names if IDLE.match(name)}, True
-    for name in [name for name in names if not IDLE.match(name)] + sorted(UNDECLARED.keys() - names):
+    for name in [name for name in names if not IDLE.match(name)] + sorted(
+        UNDECLARED.keys() - names
+    ):
         value = other_value(config, name) if name in names else UNDECLARED[name]
         yield name, with_what_it_needs(family, name, value), name in names
 
@@ -110,7 +137,9 @@ def check(family, name, change, declared, link):
     try:
         model = ours_like(reference, link)
     except ValueError as error:
-        assert name in str(error) and name in REFUSED | families.FAMILIES[family].required.keys(), error
+        assert name in str(error) and name in REFUSED | families.FAMILIES[family].required.keys(), (
+            error
+        )
         return
     assert_parity(model.eval(), reference, batch)
     if RANDOM.search(name):
@@ -120,7 +149,9 @@ def check(family, name, change, declared, link):
             ours = dt.full_state_dict(dt.from_config(folder, link))
         for key, tensor in type(reference)(reference.config).state_dict().items():
             spread = 0.2 + 2 * tensor.numel() ** -0.5
-            assert_close(ours[key].square().mean().sqrt(), tensor.square().mean().sqrt(), spread, key)
+            assert_close(
+                ours[key].square().mean().sqrt(), tensor.square().mean().sqrt(), spread, key
+            )
 
 
 def test_every_family_has_a_tiny_config():
@@ -143,12 +174,18 @@ def test_every_field_of_every_config(part):
 
 @on_ranks(1)
 def test_each_kind_of_rope_on_both_sides_of_its_original_length():
-    link, long = mesh(), {"rope_type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.1, 2.0, 5.0]}
+    link, long = (
+        mesh(),
+        {"rope_type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.1, 2.0, 5.0]},
+    )
     for family, rope in [
         ("phi3", long),
         ("phi3", long | {"factor": 3.0}),
         ("phi3", long | {"attention_factor": 1.4}),
-        ("qwen3", YARN | {"beta_fast": 2.0, "beta_slow": 0.1, "truncate": False, "finetuned": True}),
+        (
+            "qwen3",
+            YARN | {"beta_fast": 2.0, "beta_slow": 0.1, "truncate": False, "finetuned": True},
+        ),
         ("qwen3", YARN | {"factor": None, "mscale": 2.0, "mscale_all_dim": 0.5}),
         ("glm4", YARN | {"attention_factor": 0.7}),
         ("qwen3", {"rope_type": "dynamic", "factor": 4.0}),

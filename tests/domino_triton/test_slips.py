@@ -72,7 +72,11 @@ def test_zero_grad_in_each_spelling_clears_what_a_sharded_optimizer_holds(tp):
     pair = Pair(mesh(tp))
     optimizer = dt.ShardedOptimizer(model := pair.model, SGD)
     spellings = [optimizer.zero_grad, model.zero_grad, nn.Sequential(model).zero_grad]
-    for clear in *spellings, partial(model.zero_grad, set_to_none=False), partial(drop_each_gradient, model):
+    for clear in (
+        *spellings,
+        partial(model.zero_grad, set_to_none=False),
+        partial(drop_each_gradient, model),
+    ):
         pair.loss(1).backward()
         with model.no_sync():
             pair.loss(2).backward()
@@ -91,19 +95,26 @@ def test_changes_between_a_forward_pass_and_its_backward():
     link = mesh(2)
     pair = Pair(link, "gpt2", overlap=dt.Overlap(1))
     ids = tokens(1, 10)  # No padding, which would copy them anyway.
-    losses = [each(given := ids.clone(), labels=given).loss for each in (pair.reference, pair.model)]
+    losses = [
+        each(given := ids.clone(), labels=given).loss for each in (pair.reference, pair.model)
+    ]
     given.copy_(tokens(1, 10, 1))
     sum(losses).backward()
     pair.assert_same_gradients()
     for make in lambda m: dt.ShardedOptimizer(m, SGD), lambda m: SGD(m.parameters(), fused=True):
         pair = Pair(link)
         optimizer = make(model := pair.model)
-        for change in optimizer.step, lambda m=model: m.load_state_dict(m.state_dict()), model.bfloat16:
+        for change in (
+            optimizer.step,
+            lambda m=model: m.load_state_dict(m.state_dict()),
+            model.bfloat16,
+        ):
             pair.loss().backward()
             loss = pair.loss()
             change()
             with pytest.raises(
-                RuntimeError, match=r"weight was modified .* between this forward pass and its backward"
+                RuntimeError,
+                match=r"weight was modified .* between this forward pass and its backward",
             ):
                 loss.backward()
 
@@ -112,7 +123,10 @@ def test_changes_between_a_forward_pass_and_its_backward():
 def test_casts_and_loads_after_the_optimizer_was_made():
     link = mesh(1)
     early, late = Pair(link), Pair(link)
-    optimizers = [dt.ShardedOptimizer(early.model.bfloat16(), lr=1e-2), dt.ShardedOptimizer(late.model, lr=1e-2)]
+    optimizers = [
+        dt.ShardedOptimizer(early.model.bfloat16(), lr=1e-2),
+        dt.ShardedOptimizer(late.model, lr=1e-2),
+    ]
     late.model.to(torch.bfloat16)
     for pair, optimizer in zip((early, late), optimizers, strict=True):
         for seed in range(3):
@@ -128,7 +142,10 @@ def test_casts_and_loads_after_the_optimizer_was_made():
     assert late.loss() < before
 
     pair = Pair(link, dtype=torch.bfloat16)
-    optimizer, start = dt.ShardedOptimizer(model := pair.model, SGD), copy.deepcopy(pair.model.state_dict())
+    optimizer, start = (
+        dt.ShardedOptimizer(model := pair.model, SGD),
+        copy.deepcopy(pair.model.state_dict()),
+    )
 
     def in_place(write):
         for name, parameter in model.named_parameters():
@@ -139,7 +156,10 @@ def test_casts_and_loads_after_the_optimizer_was_made():
         lambda p, t: p.data.copy_(t),
         lambda p, t: setattr(p, "data", t + 0),
     )
-    for restore in partial(model.load_state_dict, start), *(partial(in_place, write) for write in writes):
+    for restore in (
+        partial(model.load_state_dict, start),
+        *(partial(in_place, write) for write in writes),
+    ):
         pair.loss().backward()
         optimizer.step()  # The other replica's half of the weights is now yet to be gathered.
         restore()
@@ -187,7 +207,9 @@ def test_a_last_backward_inside_no_sync():
 def test_two_optimizers_on_one_model():
     pair = Pair(mesh(1))
     halves = [[p for p in pair.model.parameters() if p.ndim == ndim] for ndim in (1, 2)]
-    optimizers = [dt.ShardedOptimizer(pair.model, SGD, params=half, bucket_bytes=9000) for half in halves]
+    optimizers = [
+        dt.ShardedOptimizer(pair.model, SGD, params=half, bucket_bytes=9000) for half in halves
+    ]
     for seed in range(2):
         pair.backward(seed)
         for optimizer in optimizers:
@@ -212,9 +234,14 @@ def test_two_optimizers_on_one_model():
 def test_autograd_grad_and_backward_to_some_inputs_leave_other_gradients_alone():
     link, x = mesh(1), same_normal(2, 5, 16)
     alone = dt.nn.Stack([dt.nn.MLP(16)], link["tp"].get_group(), seed=0)
-    d_x, *want = torch.autograd.grad(alone(x.requires_grad_()).square().sum() / 2, [x, *alone.parameters()])
+    d_x, *want = torch.autograd.grad(
+        alone(x.requires_grad_()).square().sum() / 2, [x, *alone.parameters()]
+    )
     for sharded in False, True:
-        stack, own = dt.nn.Stack([dt.nn.MLP(16)], link, seed=0), x[rank(), None].detach().requires_grad_()
+        stack, own = (
+            dt.nn.Stack([dt.nn.MLP(16)], link, seed=0),
+            x[rank(), None].detach().requires_grad_(),
+        )
         _ = sharded and dt.ShardedOptimizer(stack)
         stack(own).square().sum().backward()
         before = dt.full_gradients(stack)
@@ -225,7 +252,9 @@ def test_autograd_grad_and_backward_to_some_inputs_leave_other_gradients_alone()
         ):
             assert_close(got, expected)
         stack(own).square().sum().backward(inputs=[stack.layers[0].out_weight])
-        assert_same_tensors(dt.full_gradients(stack), before | {(name := "layers.0.down.weight"): 2 * before[name]})
+        assert_same_tensors(
+            dt.full_gradients(stack), before | {(name := "layers.0.down.weight"): 2 * before[name]}
+        )
 
 
 @on_ranks(2)
@@ -244,7 +273,12 @@ def test_hidden_states_first_read_under_no_grad_and_a_call_with_no_logits():
         with torch.profiler.profile(record_shapes=True) as backward:
             out.last_hidden_state.sin().sum().backward()
         pair.assert_same_gradients()
-        shapes = [shape for event in backward.events() if event.name == "aten::mm" for shape in event.input_shapes]
+        shapes = [
+            shape
+            for event in backward.events()
+            if event.name == "aten::mm"
+            for shape in event.input_shapes
+        ]
         assert shapes and not any(len(pair.model.head.own) in shape for shape in shapes)
     assert out.logits is None and "head logits" not in str(pair.model.program)
     with pytest.raises(ValueError, match="output_logits=True needs a call without labels"):
@@ -256,7 +290,11 @@ def test_hidden_states_first_read_under_no_grad_and_a_call_with_no_logits():
 def test_a_state_dict_loads_only_on_its_own_tp_rank(tp):
     pair = Pair(mesh())
     states = gathered(pair.model.state_dict())
-    for state in states[0], dict(states[0]), states[rank() - 1]:  # A plain dict has lost torch's metadata.
+    for state in (
+        states[0],
+        dict(states[0]),
+        states[rank() - 1],
+    ):  # A plain dict has lost torch's metadata.
         with pytest.raises(ValueError, match="holds one tp rank's shards"):
             pair.model.load_state_dict(state)
     for state in states[rank()], dict(states[rank()]):
@@ -273,7 +311,11 @@ def test_a_tp_group_with_different_batches():
     pair.model(ids, labels=ids)
     for module, good, bad in [
         (pair.model, {"input_ids": ids, "labels": ids}, {"input_ids": ids.flip(0)}),
-        (pair.model, {"input_ids": ids, "labels": ids}, {"labels": ids.index_fill(1, torch.tensor(8), -100)}),
+        (
+            pair.model,
+            {"input_ids": ids, "labels": ids},
+            {"labels": ids.index_fill(1, torch.tensor(8), -100)},
+        ),
         (pair.model, {"input_ids": ids}, {"input_ids": ids[:1]}),
         (pair.model, {"input_ids": ids}, {"attention_mask": mask.tril(7)}),
         (stack, {"x": x}, {"x": x.flip(0)}),
@@ -282,7 +324,9 @@ def test_a_tp_group_with_different_batches():
     ]:
         with pytest.raises(ValueError, match="the ranks of a tp group got different batches"):
             module(**good | (bad if odd else {}))
-    assert_close(stack(x.bfloat16().float() if odd else x), stack(x), 1e-2)  # Rounding is no difference.
+    assert_close(
+        stack(x.bfloat16().float() if odd else x), stack(x), 1e-2
+    )  # Rounding is no difference.
 
 
 @on_ranks(2)
@@ -300,12 +344,16 @@ def test_replicas_with_different_numbers_of_batches(tmp_path):
         (partial(dt.load_checkpoint, tmp_path, model, optimizer), "a load"),
         (model.no_sync()(pair.loss), "a forward pass inside no_sync"),
     ]:
-        with pytest.raises(ValueError, match=f"with labels while another is in {activity}.* as many batches"):
+        with pytest.raises(
+            ValueError, match=f"with labels while another is in {activity}.* as many batches"
+        ):
             instead() if rank() else pair.loss()
     pair.step()
     pair = Pair(link)
     if rank() == 0:  # The other replica has run out, and ends.
-        with pytest.raises(RuntimeError, match=r"a dp replica did not join a forward pass .* as many batches"):
+        with pytest.raises(
+            RuntimeError, match=r"a dp replica did not join a forward pass .* as many batches"
+        ):
             pair.loss()
 
 
@@ -314,7 +362,9 @@ def test_a_bad_token_without_labels():
     pair, ids = Pair(mesh(1)), tokens(1, 9)
     with pytest.raises(ValueError, match=f"token id {VOCABULARY} "):
         pair.model(ids.index_fill(1, torch.tensor(2), VOCABULARY) if rank() else ids)
-    for context in (torch.no_grad, pair.model.no_sync) if rank() else ():  # A replica may still make these alone.
+    for context in (
+        (torch.no_grad, pair.model.no_sync) if rank() else ()
+    ):  # A replica may still make these alone.
         with context():
             assert_close(pair.model(ids).logits, pair.reference(ids).logits, 1e-4)
 
@@ -323,7 +373,9 @@ def test_a_bad_token_without_labels():
 def test_ddp_may_span_replicas_but_not_a_tp_group():
     pair = Pair(link := mesh(2))
     for module in pair.model, nn.Sequential(nn.Linear(2, 2), pair.model):
-        with pytest.raises(ValueError, match=r"DistributedDataParallel over ranks \[0, 1, 2, 3\] would overwrite"):
+        with pytest.raises(
+            ValueError, match=r"DistributedDataParallel over ranks \[0, 1, 2, 3\] would overwrite"
+        ):
             DistributedDataParallel(module)
     pair.step()
     pair.model = DistributedDataParallel(
@@ -349,7 +401,9 @@ def test_optimizers_that_are_not_element_wise():
     pair.backward()
     pair.step(SGD(pair.model.parameters()))  # The refusals have left the model as it was.
     for kind in torch.optim.Muon, torch.optim.Adafactor:
-        with pytest.warns(UserWarning, match=f"{kind.__name__} is not element-wise .* depends on tp"):
+        with pytest.warns(
+            UserWarning, match=f"{kind.__name__} is not element-wise .* depends on tp"
+        ):
             kind(matrices).step()
     whole = Pair(mesh(1))
     whole.backward()
@@ -379,7 +433,9 @@ def test_hooks():
     assert seen == ["forward"] * 3
     with model.no_sync():
         pair.loss().backward()
-    with pytest.warns(UserWarning, match="the hook on head.norm_weight gets what has accumulated too"):
+    with pytest.warns(
+        UserWarning, match="the hook on head.norm_weight gets what has accumulated too"
+    ):
         pair.loss().backward()
     model = (pair := Pair(pair.ranks)).model
     model.head.norm_weight.register_post_accumulate_grad_hook(lambda p: None)
@@ -401,8 +457,16 @@ def test_changes_to_the_module_tree():
             lambda layer: parametrizations.weight_norm(layer["mlp"], "in_weight"),
             r"mlp\.in_weight is no longer a parameter",
         ),
-        (lambda layer: setattr(layer["mlp"], "in_weight", nn.Parameter(layer["mlp"].in_weight[1:])), "no longer"),
-        (lambda layer: setattr(layer["mlp"], "gain", nn.Parameter(torch.ones(2))), r"mlp\.gain would never learn"),
+        (
+            lambda layer: setattr(
+                layer["mlp"], "in_weight", nn.Parameter(layer["mlp"].in_weight[1:])
+            ),
+            "no longer",
+        ),
+        (
+            lambda layer: setattr(layer["mlp"], "gain", nn.Parameter(torch.ones(2))),
+            r"mlp\.gain would never learn",
+        ),
     ]:
         (pair := Pair(link)).loss()
         change(pair.model.layers[0])
@@ -416,7 +480,9 @@ def test_changes_to_the_module_tree():
     pair.backward()
     pair.assert_same_gradients()
     pair = Pair(link)
-    pair.model.value = pair.model.head.value = nn.Linear(48, 1)  # One's own parts beside ours are fine.
+    pair.model.value = pair.model.head.value = nn.Linear(
+        48, 1
+    )  # One's own parts beside ours are fine.
     pair.model.value(pair.model(pair.ids()).last_hidden_state).sum().backward()
     assert pair.model.value.weight.grad.any() and pair.model.embedding.weight.grad.any()
 
@@ -436,21 +502,30 @@ class Momentum8bit(torch.optim.Optimizer):
                 state.update(state1=momentum, step=state.get("step", 0) + 1)
                 if p.numel() > 1000:
                     scale = momentum.abs().max().clamp(min=1e-9).view(1) / 127
-                    state.update(state1=(momentum / scale).to(torch.int8), absmax1=scale, qmap1=torch.arange(256.0))
+                    state.update(
+                        state1=(momentum / scale).to(torch.int8),
+                        absmax1=scale,
+                        qmap1=torch.arange(256.0),
+                    )
                 p -= group["lr"] * momentum
 
 
 @on_ranks(4)
 def test_an_8_bit_optimizer_saves_and_resumes_at_its_own_layout(tmp_path):
     same, other = mesh(2), mesh(4)
-    for name, make in ("sharded", dt.ShardedOptimizer), ("plain", lambda m, kind, lr: kind(m.parameters(), lr)):
+    for name, make in (
+        ("sharded", dt.ShardedOptimizer),
+        ("plain", lambda m, kind, lr: kind(m.parameters(), lr)),
+    ):
         pairs = [Pair(link) for link in (same, same, other)]
         first, resumed, moved = (make(pair.model, Momentum8bit, lr=0.1) for pair in pairs)
         pairs[0].loss().backward()
         first.step()
         dt.save_checkpoint(tmp_path / name, pairs[0].model, first)
         dt.load_checkpoint(tmp_path / name, pairs[1].model, resumed)
-        with pytest.raises(ValueError, match=r"Momentum8bit .* loads only at the layout that saved it"):
+        with pytest.raises(
+            ValueError, match=r"Momentum8bit .* loads only at the layout that saved it"
+        ):
             dt.load_checkpoint(tmp_path / name, pairs[2].model, moved)
         dt.load_checkpoint(tmp_path / name, pairs[2].model)
         assert_same_tensors(*(dt.full_state_dict(pair.model) for pair in pairs[1:]), 1e-9)
@@ -472,7 +547,10 @@ def test_a_new_group_after_ranks_made_different_numbers_of_graphs():
             steps[-1](x)
     assert all(step.captured for step in steps)
     group = dist.new_group([0, 1], use_local_synchronization=True)
-    assert len({*gathered(group.group_name)}) == 1 and Collectives(group).all_reduce(torch.ones(())) == 2
+    assert (
+        len({*gathered(group.group_name)}) == 1
+        and Collectives(group).all_reduce(torch.ones(())) == 2
+    )
 
 
 @pytest.mark.parametrize("backend", [None, "cpu:gloo"])
@@ -483,7 +561,9 @@ def test_a_process_group_whose_back_end_has_another_name(backend):
     assert (ranks.device.type, backend_of(None, "cpu"), ranks.tp.nccl) == ("cpu", "gloo", False)
     (pair := Pair(ranks)).backward()
     pair.assert_same_gradients()
-    with pytest.MonkeyPatch.context() as patch:  # What torch reports on a GPU machine, for these names and for none.
+    with (
+        pytest.MonkeyPatch.context() as patch
+    ):  # What torch reports on a GPU machine, for these names and for none.
         patch.delenv("NCCL_LAUNCH_ORDER_IMPLICIT", raising=False)
         for config in "cuda:nccl", "cpu:gloo,cuda:nccl":
             patch.setattr(dist, "get_backend_config", lambda group, config=config: config)

@@ -35,7 +35,15 @@ from tests.domino_triton.test_ordering import shuffled
 from tests.domino_triton.test_replays import assert_as_eager, gpu_ranks
 from tests.memory import allocated
 from tests.ranks import devices, mesh, on_ranks, rank
-from tests.reference import FAMILIES, VOCABULARY, assert_same_tensors, config_of, ours_like, reference_model, tokens
+from tests.reference import (
+    FAMILIES,
+    VOCABULARY,
+    assert_same_tensors,
+    config_of,
+    ours_like,
+    reference_model,
+    tokens,
+)
 
 # Unsorted, with the last token and llama's padding. At tp=3 the middle rank has none.
 CHOSEN = [100, 3, 0, 17, 90]
@@ -90,7 +98,9 @@ def assert_exports(model, want, folder):
 
 
 @pytest.mark.parametrize(
-    ("tp", "cases"), [(3, CASES[::2]), pytest.param(2, CASES + MORE_CASES, marks=pytest.mark.slow)], ids=["tp3", "tp2"]
+    ("tp", "cases"),
+    [(3, CASES[::2]), pytest.param(2, CASES + MORE_CASES, marks=pytest.mark.slow)],
+    ids=["tp3", "tp2"],
 )
 @on_ranks(lambda p: p["tp"])
 def test_chosen_tokens_train_save_disable_and_merge_as_in_peft(tp, cases, tmp_path):
@@ -119,7 +129,9 @@ def test_a_tied_model_trains_chosen_tokens_beside_a_saved_head(tmp_path):
     base = reference_model(TIED)
     untied = reference_model(TIED, tie_word_embeddings=False)
     untied.load_state_dict(base.state_dict())
-    theirs = with_peft(untied, lora(trainable_token_indices={"embed_tokens": CHOSEN}, modules_to_save=["lm_head"]))
+    theirs = with_peft(
+        untied, lora(trainable_token_indices={"embed_tokens": CHOSEN}, modules_to_save=["lm_head"])
+    )
     theirs.save_pretrained(tmp_path / str(rank()))
     model = ours_like(base, mesh())
     model.load_adapter(tmp_path / str(rank()))
@@ -140,7 +152,11 @@ def test_added_tokens_go_to_peft_and_back_with_the_resized_matrices(tmp_path):
         before = logits_of(model)
         model.add_adapter(everywhere(model, {"r": 2}, tokens=[VOCABULARY + 1, 17, 17]))
         assert_close(logits_of(model), before, 1e-6)
-        sizes = [p.shape for name, p in model.named_parameters() if p.requires_grad and "lora" not in name]
+        sizes = [
+            p.shape
+            for name, p in model.named_parameters()
+            if p.requires_grad and "lora" not in name
+        ]
         assert sizes == [(2, base.config.hidden_size)] * (1 if family == TIED else 2)
         model(**labelled()).loss.backward()
         torch.optim.SGD(trainable(model), lr=0.5).step()
@@ -193,7 +209,9 @@ def test_steps_with_weight_decay_follow_pefts_across_layouts(device, tmp_path):
         merged = dict(model.stream_weights())
         for name, before in base.named_parameters():
             if name in ("model.embed_tokens.weight", "lm_head.weight"):
-                assert (merged[name].cpu() != before).any(1).nonzero().flatten().tolist() == sorted(CHOSEN)
+                assert (merged[name].cpu() != before).any(1).nonzero().flatten().tolist() == sorted(
+                    CHOSEN
+                )
 
 
 @pytest.mark.slow
@@ -202,9 +220,18 @@ def test_every_way_through_the_head_in_shuffled_orders():
     """Rank 1 holds none of the rows. A base that is unfrozen again learns in all but the chosen ones."""
     ranks = shuffled(2)
     ids = ids_with_chosen()
-    plans = [(dt.Overlap(1, sharded=False), "off"), (dt.Overlap(3, 2), "sublayers"), (dt.Overlap(2), "regather")]
-    config = lora(trainable_token_indices={"embed_tokens": [17, 0], "lm_head": [17, 0]}, target_modules=["up_proj"])
-    for family, (overlap, recompute), unfrozen in itertools.product((TIED, UNTIED), plans, (False, True)):
+    plans = [
+        (dt.Overlap(1, sharded=False), "off"),
+        (dt.Overlap(3, 2), "sublayers"),
+        (dt.Overlap(2), "regather"),
+    ]
+    config = lora(
+        trainable_token_indices={"embed_tokens": [17, 0], "lm_head": [17, 0]},
+        target_modules=["up_proj"],
+    )
+    for family, (overlap, recompute), unfrozen in itertools.product(
+        (TIED, UNTIED), plans, (False, True)
+    ):
         model, theirs = adapted_pair(family, ranks, config, overlap=overlap, recompute=recompute)
         for each in (model, theirs) if unfrozen else ():
             each.get_input_embeddings().requires_grad_(True)
@@ -240,7 +267,10 @@ def test_every_family_and_a_head_of_several_blocks():
 @on_ranks(2)
 def test_fp32_rows_in_bf16_autocast_and_fp8(device):
     def error(gradients):
-        return max((gradients[name].cpu().float() - want).norm() / want.norm() for name, want in exact.items())
+        return max(
+            (gradients[name].cpu().float() - want).norm() / want.norm()
+            for name, want in exact.items()
+        )
 
     link = mesh(2, device)
     config = lora(trainable_token_indices=BOTH)
@@ -251,10 +281,18 @@ def test_fp32_rows_in_bf16_autocast_and_fp8(device):
         parameter.data = parameter.data if parameter.requires_grad else parameter.data.bfloat16()
     for each in theirs, rounded:
         each(**labelled()).loss.backward()
-    exact = {name: gradient for name, gradient in peft_gradients(theirs).items() if "trainable_tokens" in name}
+    exact = {
+        name: gradient
+        for name, gradient in peft_gradients(theirs).items()
+        if "trainable_tokens" in name
+    }
     allowed = 2 * error(peft_gradients(rounded))
     fp8 = {"dtype": torch.bfloat16, "precision": "fp8"}
-    for options, bound in ({"dtype": torch.bfloat16}, allowed), ({"precision": "bf16"}, allowed), (fp8, 8 * allowed):
+    for options, bound in (
+        ({"dtype": torch.bfloat16}, allowed),
+        ({"precision": "bf16"}, allowed),
+        (fp8, 8 * allowed),
+    ):
         model, _ = adapted_pair(UNTIED, link, config, base, **options)
         model(**labelled()).loss.backward()
         assert {p.dtype for p in trainable(model)} == {torch.float32}
@@ -278,7 +316,9 @@ def test_replayed_and_graphed_steps_read_the_newest_rows():
             optimizer.step()
             return loss
 
-        found = {f"loss {n}": step(next(batches)).detach() for n in range(6)} | dt.full_state_dict(model)
+        found = {f"loss {n}": step(next(batches)).detach() for n in range(6)} | dt.full_state_dict(
+            model
+        )
         results.append(found)
         return step, found
 
@@ -307,11 +347,19 @@ def test_a_multimodal_bases_tokens_go_to_peft_and_into_an_export(tmp_path):
 @on_ranks(1)
 def test_the_estimate_counts_the_copy_of_the_head(recompute):
     config = load_config("llama3.2-1b", num_hidden_layers=2)
-    given = {"model": "llama3.2-1b", "device": "cuda", "dtype": "bfloat16", "data": (__file__,), "tp": 1}
+    given = {
+        "model": "llama3.2-1b",
+        "device": "cuda",
+        "dtype": "bfloat16",
+        "data": (__file__,),
+        "tp": 1,
+    }
     layout = lay_out(Sources(combine(given | {"batch": 1, "seq": 1024}, None)))
     ranks = first_rank_of(1)
     with allocated() as measured:
-        model = dt.from_config(config, ranks, dtype=torch.bfloat16, recompute=recompute, graphs=False)
+        model = dt.from_config(
+            config, ranks, dtype=torch.bfloat16, recompute=recompute, graphs=False
+        )
         torch.cuda.reset_peak_memory_stats()  # Building a tied model makes the head's matrix, and drops it.
         model.add_adapter(everywhere(model, {"r": 16}, CHOSEN))
         optimizer = dt.ShardedOptimizer(model)
@@ -337,7 +385,11 @@ def test_bad_tokens_are_refused_by_name_and_change_nothing():
         ({"embed_tokens": [5], "model.embed_tokens": [6]}, {}, "twice"),
         ([5], {"modules_to_save": ["embed_tokens"]}, "leave it out of one"),
         ([5], {"modules_to_save": ["lm_head"], "ensure_weight_tying": True}, "leave it out of one"),
-        ({"embed_tokens": [5], "lm_head": [6]}, {"ensure_weight_tying": True}, "the same trainable_token_indices"),
+        (
+            {"embed_tokens": [5], "lm_head": [6]},
+            {"ensure_weight_tying": True},
+            "the same trainable_token_indices",
+        ),
     ]
     parameters = list(model.parameters())
     for indices, options, message in refused:

@@ -16,14 +16,22 @@ from tests.ranks import devices, gathered, mesh, on_ranks, rank
 from tests.reference import assert_same_tensors, ours_like, reference_model
 from tests.trainers import assert_same_files, assert_same_logs, finish, settings, texts, tokenizer
 
-EVALUATING = {"eval_strategy": "steps", "eval_steps": 2, "include_num_input_tokens_seen": "non_padding"}
-WHOLE_BATCH = {"gradient_accumulation_steps": 1}  # The stock trainer adds a balancing loss for each micro-batch.
+EVALUATING = {
+    "eval_strategy": "steps",
+    "eval_steps": 2,
+    "include_num_input_tokens_seen": "non_padding",
+}
+WHOLE_BATCH = {
+    "gradient_accumulation_steps": 1
+}  # The stock trainer adds a balancing loss for each micro-batch.
 
 
 def rows(count, seed=0):
     ids = tokenizer()(texts(count, seed)).input_ids
     labels = [[-100] * (n % 3) + row[n % 3 :] for n, row in enumerate(ids)]
-    return datasets.Dataset.from_dict({"input_ids": ids, "labels": labels, "temperature": [0.5] * count})
+    return datasets.Dataset.from_dict(
+        {"input_ids": ids, "labels": labels, "temperature": [0.5] * count}
+    )
 
 
 def accuracy(found):
@@ -38,15 +46,22 @@ def build(kind, model, options, **more):
 
 
 def stock(model, folder, changes, **more):
-    return finish(build(transformers.Trainer, model, settings(folder, use_cpu=True, **changes), **more))
+    return finish(
+        build(transformers.Trainer, model, settings(folder, use_cpu=True, **changes), **more)
+    )
 
 
 @on_ranks(lambda p: p["tp"] * p["dp"])
 def follow(device, tp, dp, folder, want):
     link = mesh(tp, device)
-    for name, model in ("full", ours_like(reference_model("qwen3"), link)), ("lora", adapted_pair("llama", link)[0]):
+    for name, model in (
+        ("full", ours_like(reference_model("qwen3"), link)),
+        ("lora", adapted_pair("llama", link)[0]),
+    ):
         options = settings(folder / f"our {name}", dp, **EVALUATING)
-        assert_same_logs(finish(build(dt.Trainer, model, options, compute_metrics=accuracy)), want[name])
+        assert_same_logs(
+            finish(build(dt.Trainer, model, options, compute_metrics=accuracy)), want[name]
+        )
         assert_same_files(folder / f"our {name}", folder / name)
 
 
@@ -54,7 +69,10 @@ def follow(device, tp, dp, folder, want):
 @pytest.mark.parametrize(("tp", "dp"), [(1, 1), (3, 1), (2, 2)])
 def test_logs_and_saved_weights_are_the_stock_trainers(device, tp, dp, tmp_path):
     models = {"full": reference_model("qwen3"), "lora": with_peft(reference_model("llama"), lora())}
-    want = {name: stock(model, tmp_path / name, EVALUATING, compute_metrics=accuracy) for name, model in models.items()}
+    want = {
+        name: stock(model, tmp_path / name, EVALUATING, compute_metrics=accuracy)
+        for name, model in models.items()
+    }
     follow(device=device, tp=tp, dp=dp, folder=tmp_path, want=want)
 
 
@@ -67,7 +85,9 @@ def balance(folder, want):
 
 
 def test_two_replicas_have_the_balancing_loss_of_one_process(tmp_path):
-    balance(folder=tmp_path, want=stock(reference_model("mixtral"), tmp_path / "stock", WHOLE_BATCH))
+    balance(
+        folder=tmp_path, want=stock(reference_model("mixtral"), tmp_path / "stock", WHOLE_BATCH)
+    )
 
 
 @on_ranks(2)
@@ -78,19 +98,40 @@ def test_the_balancing_loss_counts_once_a_step_however_the_batch_is_cut(tmp_path
     want.backward()
     norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in reference.parameters()])
     links = {tp: mesh(tp) for tp in (1, 2)}
-    for tp, batch, accumulation, summed in (2, 4, 1, True), (2, 1, 4, True), (1, 1, 3, True), (1, 1, 2, False):
+    for tp, batch, accumulation, summed in (
+        (2, 4, 1, True),
+        (2, 1, 4, True),
+        (1, 1, 3, True),
+        (1, 1, 2, False),
+    ):
         options = settings(tmp_path, max_steps=1, average_tokens_across_devices=summed)
-        options |= {"per_device_train_batch_size": batch, "gradient_accumulation_steps": accumulation}
-        data = [{"input_ids": ids, "labels": ids}] * 4  # At dp=2 they do not fill three micro-batches.
-        trainer = build(dt.Trainer, ours_like(reference, links[tp]), options, train_dataset=data, data_collator=None)
+        options |= {
+            "per_device_train_batch_size": batch,
+            "gradient_accumulation_steps": accumulation,
+        }
+        data = [
+            {"input_ids": ids, "labels": ids}
+        ] * 4  # At dp=2 they do not fill three micro-batches.
+        trainer = build(
+            dt.Trainer,
+            ours_like(reference, links[tp]),
+            options,
+            train_dataset=data,
+            data_collator=None,
+        )
         trainer.train()
         first = trainer.state.log_history[0]
-        assert (first["loss"], first["grad_norm"]) == pytest.approx((want.item(), norm.item()), rel=1e-4)
+        assert (first["loss"], first["grad_norm"]) == pytest.approx(
+            (want.item(), norm.item()), rel=1e-4
+        )
 
 
 def z_loss(outputs, labels, num_items_in_batch):
     logits, labels = outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
-    total = F.cross_entropy(logits, labels, reduction="sum") + logits[labels != -100].logsumexp(1).square().sum() / 10
+    total = (
+        F.cross_entropy(logits, labels, reduction="sum")
+        + logits[labels != -100].logsumexp(1).square().sum() / 10
+    )
     return total / num_items_in_batch
 
 
@@ -100,7 +141,10 @@ def ways(model):
     return {
         "smoothing": ({"label_smoothing_factor": 0.1, "gradient_checkpointing": True}, {}),
         "own loss": ({"optim": "sgd", "max_grad_norm": 0}, {"compute_loss_func": z_loss}),
-        "own optimizer": ({}, {"optimizers": (torch.optim.SGD(model.parameters(), 0.1, 0.9), None)}),
+        "own optimizer": (
+            {},
+            {"optimizers": (torch.optim.SGD(model.parameters(), 0.1, 0.9), None)},
+        ),
         "stream": ({"lr_scheduler_type": "linear"}, {"train_dataset": stream}),
     }
 
@@ -110,7 +154,12 @@ def follow_ways(folder, want):
     link = mesh(1)
     for name, logs in want.items():
         changes, more = ways(model := ours_like(reference_model("gpt2"), link))[name]
-        assert_same_logs(finish(build(dt.Trainer, model, settings(folder / f"our {name}", 2, **changes), **more)), logs)
+        assert_same_logs(
+            finish(
+                build(dt.Trainer, model, settings(folder / f"our {name}", 2, **changes), **more)
+            ),
+            logs,
+        )
         assert_same_files(folder / f"our {name}", folder / name)
 
 
@@ -133,14 +182,19 @@ def test_a_resumed_run_goes_on_as_if_never_stopped_and_at_another_layout(tmp_pat
         if adapter:
             transformers.set_seed(0)
             model.add_adapter(lora(lora_dropout=0.1))
-        options = settings(tmp_path / name, 2 // tp, max_steps=5, save_strategy="steps", save_steps=2)
+        options = settings(
+            tmp_path / name, 2 // tp, max_steps=5, save_strategy="steps", save_steps=2
+        )
         return build(dt.Trainer, model, options | changes, callbacks=[Drawing])
 
     links, drawn = {tp: mesh(tp) for tp in (1, 2)}, []
     for adapter in False, True:
         want = finish(trainer("whole", 2, adapter))
         for tp, step in (2, 2), (1, 4):
-            got = finish(trainer("resumed", tp, adapter), resume_from_checkpoint=f"{tmp_path}/whole/checkpoint-{step}")
+            got = finish(
+                trainer("resumed", tp, adapter),
+                resume_from_checkpoint=f"{tmp_path}/whole/checkpoint-{step}",
+            )
             assert_same_logs(got, want, but=["train_loss"])
             assert_same_files(tmp_path / "resumed", tmp_path / "whole")
         assert drawn[-4:-1] == drawn[-7:-4] and drawn[-1] == drawn[-2]
@@ -152,7 +206,9 @@ def test_a_resumed_run_goes_on_as_if_never_stopped_and_at_another_layout(tmp_pat
     with pytest.warns(UserWarning, match="holds only the model"):
         finish(again := trainer("weights", 2, True, max_steps=6), resume_from_checkpoint=True)
     assert again.state.global_step == 6 and len(again.state.log_history) == 7
-    assert_same_files(tmp_path / "weights/checkpoint-5", tmp_path / "weights", 1e-7)  # The warm-up's first rate is 0.
+    assert_same_files(
+        tmp_path / "weights/checkpoint-5", tmp_path / "weights", 1e-7
+    )  # The warm-up's first rate is 0.
     (tmp_path / "weights/checkpoint-2/optimizer.pt").touch()
     with pytest.raises(ValueError, match="never loaded"):
         again.train(str(tmp_path / "weights/checkpoint-2"))
@@ -161,18 +217,38 @@ def test_a_resumed_run_goes_on_as_if_never_stopped_and_at_another_layout(tmp_pat
 @on_ranks(2)
 def test_early_stopping_ends_with_the_best_model_and_keeps_few_checkpoints(tmp_path):
     best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "save_total_limit": 1}
-    options = settings(tmp_path, 2, max_steps=30, eval_strategy="steps", eval_steps=1, save_strategy="steps", **best)
-    model, stopping = ours_like(reference_model("llama"), mesh(1)), transformers.EarlyStoppingCallback(2)
-    trainer = build(dt.Trainer, model, options | {"save_steps": 1, "learning_rate": 0.1}, callbacks=[stopping])
+    options = settings(
+        tmp_path,
+        2,
+        max_steps=30,
+        eval_strategy="steps",
+        eval_steps=1,
+        save_strategy="steps",
+        **best,
+    )
+    model, stopping = (
+        ours_like(reference_model("llama"), mesh(1)),
+        transformers.EarlyStoppingCallback(2),
+    )
+    trainer = build(
+        dt.Trainer, model, options | {"save_steps": 1, "learning_rate": 0.1}, callbacks=[stopping]
+    )
     losses = [line["eval_loss"] for line in finish(trainer) if "eval_loss" in line]
-    assert 2 < len(losses) < 30 and trainer.evaluate()["eval_loss"] == pytest.approx(min(losses)) != losses[-1]
-    assert [path.name for path in tmp_path.glob("checkpoint-*")] == [f"checkpoint-{np.argmin(losses) + 1}"]
+    assert (
+        2 < len(losses) < 30
+        and trainer.evaluate()["eval_loss"] == pytest.approx(min(losses)) != losses[-1]
+    )
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == [
+        f"checkpoint-{np.argmin(losses) + 1}"
+    ]
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_same_tensors(dt.full_state_dict(model), loaded.state_dict(), 1e-7)
 
     found = trainer.predict(odd := rows(7, 2))
     want = loaded(torch.tensor(odd[6]["input_ids"])[None]).logits[0].detach().numpy()
-    assert len(found.predictions) == 7 and np.allclose(found.predictions[6, : len(want)], want, atol=1e-4)
+    assert len(found.predictions) == 7 and np.allclose(
+        found.predictions[6, : len(want)], want, atol=1e-4
+    )
 
 
 @devices
@@ -183,9 +259,15 @@ def test_mixed_precision_stays_near_fp32(device, tmp_path):
         options = settings(tmp_path, use_cpu=device == "cpu", learning_rate=1e-3, **changes)
         trainer = build(dt.Trainer, model := ours_like(reference_model("llama"), link), options)
         found.append([line["loss"] for line in finish(trainer)[:2]])
-        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(next(iter(changes), None), torch.float32)
-        assert model.program.call.dtype == dtype and trainer.optimizer.loss_scale.used == ("fp16" in changes)
-    assert found[0] != found[1] == pytest.approx(found[0], rel=1e-2) and found[2] == pytest.approx(found[0], rel=2e-3)
+        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(
+            next(iter(changes), None), torch.float32
+        )
+        assert model.program.call.dtype == dtype and trainer.optimizer.loss_scale.used == (
+            "fp16" in changes
+        )
+    assert found[0] != found[1] == pytest.approx(found[0], rel=1e-2) and found[2] == pytest.approx(
+        found[0], rel=2e-3
+    )
 
 
 def noisy(collator, features):
@@ -197,11 +279,23 @@ def noisy(collator, features):
 @on_ranks(4)
 def test_a_tp_group_gets_one_batch_and_replicas_get_others(tmp_path):
     trainer = build(dt.Trainer, ours_like(reference_model("llama"), mesh(2)), settings(tmp_path, 2))
-    trainer.data_collator, trainer.args.dataloader_num_workers = partial(noisy, trainer.data_collator), 1
+    trainer.data_collator, trainer.args.dataloader_num_workers = (
+        partial(noisy, trainer.data_collator),
+        1,
+    )
     trainer.args.dataloader_multiprocessing_context = "fork"
-    seen = gathered([row for batch in trainer.get_train_dataloader() for row in batch["input_ids"].tolist()])
-    assert seen[0] == seen[1] and seen[2] == seen[3] and len({tuple(row[1:]) for row in seen[0] + seen[2]}) == 20
-    assert trainer.accelerator.gather_for_metrics([f"replica {rank() // 2}"]) == ["replica 0", "replica 1"]
+    seen = gathered(
+        [row for batch in trainer.get_train_dataloader() for row in batch["input_ids"].tolist()]
+    )
+    assert (
+        seen[0] == seen[1]
+        and seen[2] == seen[3]
+        and len({tuple(row[1:]) for row in seen[0] + seen[2]}) == 20
+    )
+    assert trainer.accelerator.gather_for_metrics([f"replica {rank() // 2}"]) == [
+        "replica 0",
+        "replica 1",
+    ]
     assert trainer.accelerator.reduce(torch.tensor(rank() // 2 + 1)) == 3
 
 
@@ -217,8 +311,17 @@ def test_a_file_that_the_first_rank_cannot_write_fails_on_every_rank(tmp_path):
 @on_ranks(2)
 def test_what_cannot_be_honoured_is_refused_by_name(tmp_path):
     model = ours_like(reference := reference_model("llama"), mesh())
-    refused = {"neftune_noise_alpha": 5.0, "torch_compile": True, "auto_find_batch_size": True, "optim": "adafactor"}
-    refused |= {"push_to_hub": True, "fp16_full_eval": True, "train_sampling_strategy": "batch_rebalance"}
+    refused = {
+        "neftune_noise_alpha": 5.0,
+        "torch_compile": True,
+        "auto_find_batch_size": True,
+        "optim": "adafactor",
+    }
+    refused |= {
+        "push_to_hub": True,
+        "fp16_full_eval": True,
+        "train_sampling_strategy": "batch_rebalance",
+    }
     for name, value in refused.items():
         with pytest.raises(ValueError, match=f"{name}={value!r} is not supported"):
             build(dt.Trainer, model, settings(tmp_path, **{name: value}))
@@ -228,7 +331,15 @@ def test_what_cannot_be_honoured_is_refused_by_name(tmp_path):
         type("Backwards", (transformers.Trainer, dt.TrainerMixin), {})
     with pytest.raises(ValueError, match="without labels"):
         build(
-            dt.Trainer, model, settings(tmp_path), data_collator=lambda _: {"input_ids": torch.ones(1, 4).long()}
+            dt.Trainer,
+            model,
+            settings(tmp_path),
+            data_collator=lambda _: {"input_ids": torch.ones(1, 4).long()},
         ).train()
     with pytest.raises(ValueError, match=r"clip=0\.1"):
-        build(dt.Trainer, model, settings(tmp_path), optimizers=(dt.ShardedOptimizer(model, clip=0.1), None)).train()
+        build(
+            dt.Trainer,
+            model,
+            settings(tmp_path),
+            optimizers=(dt.ShardedOptimizer(model, clip=0.1), None),
+        ).train()

@@ -32,7 +32,11 @@ def losses_of(trainer):
 
 @pytest.mark.parametrize(
     ("device", "tp"),
-    [("cpu", 1), pytest.param("cpu", 2, marks=pytest.mark.slow), pytest.param("cuda", 1, marks=pytest.mark.gpu)],
+    [
+        ("cpu", 1),
+        pytest.param("cpu", 2, marks=pytest.mark.slow),
+        pytest.param("cuda", 1, marks=pytest.mark.gpu),
+    ],
 )
 @on_ranks(lambda p: 2 * p["tp"])
 def test_the_first_replica_alone_can_call_the_model(device, tp, tmp_path):
@@ -92,7 +96,10 @@ def test_what_needs_other_ranks_is_refused_on_all_unless_all_do_it(tmp_path):
         lambda trainer: trainer.model.save_pretrained(tmp_path / "alone"),
         lambda trainer: dt.save_checkpoint(tmp_path / "alone", trainer.model),
     ]
-    within_tp = [torch.no_grad()(lambda trainer: trainer.model(IDS)), lambda trainer: dt.full_state_dict(trainer.model)]
+    within_tp = [
+        torch.no_grad()(lambda trainer: trainer.model(IDS)),
+        lambda trainer: dt.full_state_dict(trainer.model),
+    ]
     cases = [
         (mesh(1), collective, "only some dp replicas"),
         (mesh(2), collective + within_tp, "only some ranks of a tp"),
@@ -124,5 +131,7 @@ def test_a_call_alone_from_a_subclass_is_refused_on_all_ranks(tmp_path):
                     self.model(IDS)
 
     model = ours_like(reference_model("llama", num_hidden_layers=1), mesh(1))
-    with pytest.raises(ValueError, match="in a forward pass without labels while another is in a trainer's loop"):
+    with pytest.raises(
+        ValueError, match="in a forward pass without labels while another is in a trainer's loop"
+    ):
         build(Looking, model, settings(tmp_path, 2)).train()

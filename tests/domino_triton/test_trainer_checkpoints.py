@@ -20,7 +20,9 @@ from tests.trainers import finish, settings, tokenizer
 
 TINY = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 2}
-STORED = Path(__file__).parent / "trainer_v1"  # Written by commit bdb653f at dp=2, and left without training_args.bin.
+STORED = (
+    Path(__file__).parent / "trainer_v1"
+)  # Written by commit bdb653f at dp=2, and left without training_args.bin.
 
 
 def tiny(link):
@@ -28,7 +30,9 @@ def tiny(link):
 
 
 def saving(link, folder, **changes):
-    options = settings(folder, ranks_of(link).dp.size, save_strategy="steps", save_steps=1, max_steps=3)
+    options = settings(
+        folder, ranks_of(link).dp.size, save_strategy="steps", save_steps=1, max_steps=3
+    )
     return build(dt.Trainer, tiny(link), options | changes)
 
 
@@ -55,7 +59,9 @@ def test_checkpoints_of_an_earlier_release_resume(tmp_path):
         if name == "adapter":
             model.add_adapter(lora(r=2))
             more = {"train_dataset": rows(16).to_iterable_dataset()}
-        options = settings(tmp_path / "stored" / name, max_steps=6, save_strategy="steps", save_steps=3)
+        options = settings(
+            tmp_path / "stored" / name, max_steps=6, save_strategy="steps", save_steps=3
+        )
         trainer = build(dt.Trainer, model, options | {"save_total_limit": 1}, **more)
         assert losses_of(trainer, resume_from_checkpoint=True) == pytest.approx(want, rel=1e-5)
         assert [path.name for path in (tmp_path / "stored" / name).iterdir()] == ["checkpoint-6"]
@@ -80,7 +86,9 @@ def test_resuming_passes_over_half_written_checkpoints_and_refuses_a_damaged_one
     on_first_rank(cut_off)
     with pytest.raises(FileNotFoundError, match="no finished checkpoint"):
         saving(link, tmp_path).train(str(tmp_path / "checkpoint-3"))
-    assert losses_of(saving(link, tmp_path, save_total_limit=1), resume_from_checkpoint=True) == pytest.approx(want)
+    assert losses_of(
+        saving(link, tmp_path, save_total_limit=1), resume_from_checkpoint=True
+    ) == pytest.approx(want)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-3", "checkpoint-9"]
     assert not leftovers(tmp_path)
 
@@ -127,7 +135,9 @@ def test_a_kill_during_a_save_or_rotation_leaves_only_whole_checkpoints(earlier_
     if earlier_steps == 3:
         saving(link, tmp_path / "other", learning_rate=0.5, save_steps=3).train()
         shutil.copytree(tmp_path / "other/checkpoint-3", folder / "checkpoint-3")
-    trainer = saving(link, folder, save_strategy="no", save_total_limit=2, lr_scheduler_type="constant")
+    trainer = saving(
+        link, folder, save_strategy="no", save_total_limit=2, lr_scheduler_type="constant"
+    )
     trainer.train()
     save = in_a_fork(trainer, lambda: trainer._save_checkpoint(trainer.model, None))
 
@@ -138,7 +148,9 @@ def test_a_kill_during_a_save_or_rotation_leaves_only_whole_checkpoints(earlier_
         if found in seen:
             continue
         seen.append(found)
-        if found.get("checkpoint-3") is not None and found["checkpoint-3"] == old.get("checkpoint-3"):
+        if found.get("checkpoint-3") is not None and found["checkpoint-3"] == old.get(
+            "checkpoint-3"
+        ):
             continue  # It is of the other run.
         again = saving(link, folder, max_steps=4, save_total_limit=2, lr_scheduler_type="constant")
         assert losses_of(again, resume_from_checkpoint=True) == pytest.approx(want)
@@ -156,7 +168,10 @@ def test_a_kill_while_all_but_the_best_are_removed_leaves_only_whole_checkpoints
     trainer.args.save_total_limit = 1
     trainer.state.best_model_checkpoint = str(folder / "checkpoint-1")
     old = checkpoints_in(folder)
-    seen = [checkpoints_in(folder) for _ in every_kill(folder, lambda: trainer._finalize_training(None, 1, 0.0))]
+    seen = [
+        checkpoints_in(folder)
+        for _ in every_kill(folder, lambda: trainer._finalize_training(None, 1, 0.0))
+    ]
     assert all(found in (old, {"checkpoint-1": old["checkpoint-1"]}) for found in seen)
     assert seen[0] == old != seen[-1]
 
@@ -172,11 +187,16 @@ def test_a_kill_during_save_model_leaves_the_old_or_the_new_model_with_its_token
     link = alone()
     folder = tmp_path / "out"
     first = build(
-        dt.Trainer, tiny(link), settings(folder), processing_class=with_template({"default": "a", "rag": "b"})
+        dt.Trainer,
+        tiny(link),
+        settings(folder),
+        processing_class=with_template({"default": "a", "rag": "b"}),
     )
     first.save_model()
     with_template("by the user").save_pretrained(folder)
-    trainer = build(dt.Trainer, tiny(link), settings(folder, max_steps=2), processing_class=with_template("c"))
+    trainer = build(
+        dt.Trainer, tiny(link), settings(folder, max_steps=2), processing_class=with_template("c")
+    )
     trainer.train()
     trainer.save_model(tmp_path / "new")
     old = visible(folder)
@@ -196,7 +216,9 @@ def test_every_save_has_the_trainers_tokenizer_as_it_then_is(tmp_path):
     on_first_rank(with_template("old").save_pretrained, tmp_path / "base")
     on_first_rank(with_template("old").save_pretrained, tmp_path / "out")
     settings_file = tmp_path / "base/tokenizer_config.json"
-    on_first_rank(lambda: settings_file.write_text(json.dumps(json.loads(settings_file.read_text()))))
+    on_first_rank(
+        lambda: settings_file.write_text(json.dumps(json.loads(settings_file.read_text())))
+    )
     model = dt.from_pretrained(tmp_path / "base", link)
     own = transformers.AutoTokenizer.from_pretrained(tmp_path / "base")
     options = settings(tmp_path / "out", max_steps=1, save_strategy="steps")

@@ -28,7 +28,9 @@ def methods_of(*classes):
 def test_every_override_is_checked():
     listed = {name for names in overrides.OVERRIDDEN.values() for name in names}
     ours = methods_of(*dt.TrainerMixin.__mro__[:-1])
-    assert {name for name in ours if hasattr(trl.DPOTrainer, name) or hasattr(trl.SFTTrainer, name)} == listed
+    assert {
+        name for name in ours if hasattr(trl.DPOTrainer, name) or hasattr(trl.SFTTrainer, name)
+    } == listed
     assert {name for name in methods_of(Replicas) if hasattr(accelerate.Accelerator, name)} == {
         *overrides.OF_ACCELERATOR
     }
@@ -39,7 +41,9 @@ def test_a_renamed_method_is_refused_by_name(monkeypatch):
         for name in names:
             with monkeypatch.context() as patch:
                 patch.delattr(OWNERS[key], name)
-                with pytest.raises(ImportError, match=f"{key[1]} of {key[0]} .* has no {name}, .*pip install"):
+                with pytest.raises(
+                    ImportError, match=f"{key[1]} of {key[0]} .* has no {name}, .*pip install"
+                ):
                     DPO(None)
     monkeypatch.delattr(accelerate.Accelerator, "prepare_data_loader")
     with pytest.raises(ImportError, match="has no prepare_data_loader"):
@@ -50,11 +54,17 @@ def test_a_renamed_method_is_refused_by_name(monkeypatch):
     ("old", "new", "message"),
     [
         ("self._save_rng_state(", "self._save_generators(", "no longer calls _save_rng_state"),
-        ("def _load_scaler(self, checkpoint", "def _load_scaler(self, strict, checkpoint", "_load_scaler other arg"),
+        (
+            "def _load_scaler(self, checkpoint",
+            "def _load_scaler(self, strict, checkpoint",
+            "_load_scaler other arg",
+        ),
         ("self._get_output_dir(", "self._run_folder(", "has no _get_output_dir"),
     ],
 )
-def test_a_method_that_is_left_but_used_in_another_way_is_refused(old, new, message, tmp_path, monkeypatch):
+def test_a_method_that_is_left_but_used_in_another_way_is_refused(
+    old, new, message, tmp_path, monkeypatch
+):
     path = tmp_path / "newer.py"
     path.write_text(Path(inspect.getfile(transformers.Trainer)).read_text().replace(old, new))
     spec = importlib.util.spec_from_file_location("transformers.newer", path)

@@ -33,7 +33,9 @@ def on_streams(kind, model, options, count, shards):
 def follow(device, tp, dp, folder, want):
     link = mesh(tp, device)
     for (count, shards), logs in want.items():
-        options = settings(folder / f"our {count}", dp, dataloader_pin_memory=device == "cuda", **EVALUATING)
+        options = settings(
+            folder / f"our {count}", dp, dataloader_pin_memory=device == "cuda", **EVALUATING
+        )
         got = finish(on_streams(dt.Trainer, ours_like(small(), link), options, count, shards))
         assert_same_logs(got, logs, but=["total_flos"])
         assert got[-2]["eval_rows"] == count
@@ -53,13 +55,19 @@ def test_each_row_of_a_stream_is_learnt_and_evaluated_once_a_pass(device, tp, dp
     want = {}
     for count, shards in STREAMS:
         options = settings(tmp_path / str(count), use_cpu=True, **EVALUATING)
-        want[count, shards] = finish(on_streams(transformers.Trainer, small(), options, count, shards))
+        want[count, shards] = finish(
+            on_streams(transformers.Trainer, small(), options, count, shards)
+        )
     follow(device=device, tp=tp, dp=dp, folder=tmp_path, want=want)
 
 
 def trl_on_a_stream(kind, method, model, options, count, **more):
     stream = test_trl.data(method, count, 0).to_iterable_dataset(num_shards=3)
-    return finish(test_trl.build(kind, method, model, options, train_dataset=stream, eval_dataset=None, **more))
+    return finish(
+        test_trl.build(
+            kind, method, model, options, train_dataset=stream, eval_dataset=None, **more
+        )
+    )
 
 
 @on_ranks(2)
@@ -68,10 +76,14 @@ def follow_trl(folder, want):
     for (method, family, count), logs in want.items():
         name = f"{method} {count}"
         model = ours_like(small(family), link)
-        got = trl_on_a_stream(getattr(test_trl, method), method, model, settings(folder / f"our {name}", 2), count)
+        got = trl_on_a_stream(
+            getattr(test_trl, method), method, model, settings(folder / f"our {name}", 2), count
+        )
         # A replica with filler adds nothing to the logged loss, not even its share of the balancing loss.
         unlike = ["loss", "train_loss"] if family == "mixtral" else []
-        assert_same_logs(got, logs, but=["total_flos", "rewards/accuracies", *unlike], tolerance=5e-4)
+        assert_same_logs(
+            got, logs, but=["total_flos", "rewards/accuracies", *unlike], tolerance=5e-4
+        )
         assert_same_files(folder / f"our {name}", folder / name, 1e-3)
 
 
@@ -82,7 +94,9 @@ def test_trls_trainers_on_a_stream_that_ends_in_a_short_batch(tmp_path):
         options = settings(tmp_path / f"{method} {count}", use_cpu=True)
         more = {"ref_model": small(family)} if method == "DPO" else {}
         kind = getattr(trl, f"{method}Trainer")
-        want[method, family, count] = trl_on_a_stream(kind, method, small(family), options, count, **more)
+        want[method, family, count] = trl_on_a_stream(
+            kind, method, small(family), options, count, **more
+        )
     follow_trl(folder=tmp_path, want=want)
 
 
@@ -100,14 +114,26 @@ class Shuffled(torch.utils.data.IterableDataset):
 @on_ranks(2)
 def test_workers_share_a_stream_and_replicas_that_read_unlike_streams_are_refused(tmp_path):
     model = ours_like(small(), mesh(1))
-    options = settings(tmp_path, 2, dataloader_num_workers=2, dataloader_multiprocessing_context="fork")
-    trainer = build(dt.Trainer, model, options, train_dataset=rows(18).to_iterable_dataset(num_shards=3))
-    seen = gathered([tuple(row) for batch in trainer.get_train_dataloader() for row in batch["input_ids"].tolist()])
+    options = settings(
+        tmp_path, 2, dataloader_num_workers=2, dataloader_multiprocessing_context="fork"
+    )
+    trainer = build(
+        dt.Trainer, model, options, train_dataset=rows(18).to_iterable_dataset(num_shards=3)
+    )
+    seen = gathered(
+        [
+            tuple(row)
+            for batch in trainer.get_train_dataloader()
+            for row in batch["input_ids"].tolist()
+        ]
+    )
     assert len(seen[0] + seen[1]) == len(set(seen[0] + seen[1])) == 18
 
     for data in rows(8).shuffle(seed=rank()), rows(12).select(range(4 + 4 * rank())):
         stream = data.to_iterable_dataset()
-        trainer = build(dt.Trainer, model, settings(tmp_path, 2), train_dataset=stream, eval_dataset=stream)
+        trainer = build(
+            dt.Trainer, model, settings(tmp_path, 2), train_dataset=stream, eval_dataset=stream
+        )
         for use in trainer.train, trainer.evaluate:
             with pytest.raises(ValueError, match="read different rows"):
                 use()
@@ -116,15 +142,24 @@ def test_workers_share_a_stream_and_replicas_that_read_unlike_streams_are_refuse
 
 def resumable(link, folder, data, **changes):
     """Two rows a micro-batch, over all replicas."""
-    options = settings(folder, max_steps=9, save_strategy="steps", save_steps=1, gradient_accumulation_steps=1)
+    options = settings(
+        folder, max_steps=9, save_strategy="steps", save_steps=1, gradient_accumulation_steps=1
+    )
     options["per_device_train_batch_size"] = 2 // link["dp"].size()
-    return build(dt.Trainer, ours_like(small(attention_dropout=0.1), link), options | changes, train_dataset=data)
+    return build(
+        dt.Trainer,
+        ours_like(small(attention_dropout=0.1), link),
+        options | changes,
+        train_dataset=data,
+    )
 
 
 def assert_resumes(link, folder, data, steps, other_link=None, **changes):
     want = finish(resumable(link, folder / "whole", data, **changes))
     for step in steps:
-        trainer = resumable(other_link or link, folder / "resumed", data, **changes | {"save_strategy": "no"})
+        trainer = resumable(
+            other_link or link, folder / "resumed", data, **changes | {"save_strategy": "no"}
+        )
         got = finish(trainer, resume_from_checkpoint=str(folder / f"whole/checkpoint-{step}"))
         assert_same_logs(got, want, but=["train_loss", "total_flos"])
         assert_same_files(folder / "resumed", folder / "whole")
@@ -140,7 +175,9 @@ def test_a_stream_resumes_at_its_place_in_a_later_pass(tmp_path):
 def test_any_stream_resumes_as_the_unbroken_run_went_on(tmp_path):
     links = {tp: mesh(tp) for tp in (1, 2)}
     shuffled = rows(10).to_iterable_dataset(num_shards=3).shuffle(seed=1, buffer_size=4)
-    assert_resumes(links[1], tmp_path / "layout", shuffled, [3, 7], links[2], gradient_accumulation_steps=2)
+    assert_resumes(
+        links[1], tmp_path / "layout", shuffled, [3, 7], links[2], gradient_accumulation_steps=2
+    )
     assert_resumes(links[1], tmp_path / "global", Shuffled(7), [2, 4, 6], save_steps=2)
     by_epoch = {"save_strategy": "epoch", "eval_strategy": "epoch"}
     assert_resumes(links[2], tmp_path / "epoch", Shuffled(8), [4, 8], **by_epoch)
@@ -151,5 +188,7 @@ def test_any_stream_resumes_as_the_unbroken_run_went_on(tmp_path):
     stream = rows(8).to_iterable_dataset()
     want = finish(resumable(links[2], tmp_path / "long", stream, **constant))
     finish(resumable(links[2], tmp_path / "short", stream, max_steps=3, **constant))
-    got = finish(resumable(links[2], tmp_path / "short", stream, **constant), resume_from_checkpoint=True)
+    got = finish(
+        resumable(links[2], tmp_path / "short", stream, **constant), resume_from_checkpoint=True
+    )
     assert_same_logs(got, want, but=["train_loss", "epoch"])

@@ -46,7 +46,9 @@ class DPO(dt.TrainerMixin, trl.DPOTrainer):
 
 def data(method, count, seed):
     columns = ["prompt", "completion"] if method == "SFT" else ["prompt", "chosen", "rejected"]
-    return datasets.Dataset.from_dict({name: texts(count, seed + n) for n, name in enumerate(columns)})
+    return datasets.Dataset.from_dict(
+        {name: texts(count, seed + n) for n, name in enumerate(columns)}
+    )
 
 
 def build(kind, method, model, options, **more):
@@ -61,9 +63,15 @@ def base_of(family):
 
 def stock(name, folder):
     method, family, adapted, changes = JOBS[name]
-    model = with_peft(base_of(family), lora(lora_dropout=0.1 * (method == "DPO"))) if adapted else base_of(family)
+    model = (
+        with_peft(base_of(family), lora(lora_dropout=0.1 * (method == "DPO")))
+        if adapted
+        else base_of(family)
+    )
     more = {"ref_model": base_of(family)} if name in ("dpo, full", "dpo, experts") else {}
-    options = settings(folder / name, use_cpu=True, max_steps=3, gradient_checkpointing=False, **changes)
+    options = settings(
+        folder / name, use_cpu=True, max_steps=3, gradient_checkpointing=False, **changes
+    )
     return finish(build(getattr(trl, f"{method}Trainer"), method, model, options, **more))
 
 
@@ -73,7 +81,9 @@ def follow(device, tp, dp, folder, want):
     for name, logs in want.items():
         method, family, adapted, changes = JOBS[name]
         config = lora(lora_dropout=0.1 * (method == "DPO"))
-        model = adapted_pair(family, link, config)[0] if adapted else ours_like(base_of(family), link)
+        model = (
+            adapted_pair(family, link, config)[0] if adapted else ours_like(base_of(family), link)
+        )
         options = settings(folder / f"our {name}", dp, max_steps=3, **changes)
         got = finish(build({"SFT": SFT, "DPO": DPO}[method], method, model, options))
         # The operations count padding and TRL's second adapter, and rounding decides between rewards that tie.
@@ -94,7 +104,13 @@ def follow(device, tp, dp, folder, want):
     ids=["1", "3", "2", "2x2"],
 )
 def test_logs_and_saved_weights_are_trls(device, tp, dp, names, tmp_path):
-    follow(device=device, tp=tp, dp=dp, folder=tmp_path, want={name: stock(name, tmp_path) for name in names})
+    follow(
+        device=device,
+        tp=tp,
+        dp=dp,
+        folder=tmp_path,
+        want={name: stock(name, tmp_path) for name in names},
+    )
 
 
 @on_ranks(2)
@@ -105,10 +121,14 @@ def test_a_peft_config_adds_an_adapter_whose_reference_is_the_base_at_no_memory(
             ours_like(base_of("llama"), link),
             {"ref_model": ours_like(base_of("llama"), link)} if given else {},
         )
-        trainer = build(DPO, "DPO", model, settings(tmp_path, max_steps=3), peft_config=lora(), **more)
+        trainer = build(
+            DPO, "DPO", model, settings(tmp_path, max_steps=3), peft_config=lora(), **more
+        )
         found.append(finish(trainer))
         assert given or (trainer.ref_model.base and not trainer.ref_model.copies)
-        assert {call.recompute for call in model.programs.kept} == {"sublayers"}  # The reference has the same plan.
+        assert {call.recompute for call in model.programs.kept} == {
+            "sublayers"
+        }  # The reference has the same plan.
     assert_same_logs(*found)
     assert found[0][0]["loss"] == pytest.approx(0.693147, rel=1e-4) != found[0][2]["loss"]
     assert (tmp_path / "adapter_config.json").is_file()
@@ -128,7 +148,9 @@ def test_precomputed_log_probabilities_are_reused_only_for_the_same_reference(tm
     base = reference_model("qwen2", num_hidden_layers=1, max_window_layers=0)
     other_head = copy.deepcopy(base)
     other_head.lm_head.weight.data[60:] *= 3  # The second rank holds these rows.
-    other_config = reference_model("qwen2", num_hidden_layers=1, max_window_layers=0, rms_norm_eps=0.1)
+    other_config = reference_model(
+        "qwen2", num_hidden_layers=1, max_window_layers=0, rms_norm_eps=0.1
+    )
     cases = [(base, {}), (base, {}), (other_head, {}), (other_config, {})]
     cases += [(base, {"ld_alpha": 0.1}), (base, {"max_length": 14})]
     computed = []
@@ -151,11 +173,17 @@ def test_the_padding_of_packed_rows_is_left_out_of_the_balancing_loss(tmp_path):
     found = []
     ways = [{}, {"packing": True, "max_length": 20}, {"padding_free": True, "max_length": None}]
     for changes in ways:
-        options = settings(tmp_path, max_steps=1, per_device_train_batch_size=6, pad_to_multiple_of=16, **changes)
-        first = first_log(build(SFT, "SFT", ours_like(reference, link), options, train_dataset=rows))
+        options = settings(
+            tmp_path, max_steps=1, per_device_train_batch_size=6, pad_to_multiple_of=16, **changes
+        )
+        first = first_log(
+            build(SFT, "SFT", ours_like(reference, link), options, train_dataset=rows)
+        )
         found.append([first[name] for name in ("aux_loss", "loss", "grad_norm")])
     batch = tokenizer()([text + "100" for text in rows["text"]], padding=True, return_tensors="pt")
-    assert found[0][0] == pytest.approx(reference(batch.input_ids, batch.attention_mask).aux_loss.item(), rel=1e-5)
+    assert found[0][0] == pytest.approx(
+        reference(batch.input_ids, batch.attention_mask).aux_loss.item(), rel=1e-5
+    )
     assert found[1] == pytest.approx(found[0], rel=1e-5)
     assert found[2] == pytest.approx(found[0], rel=1e-5)
 
@@ -165,11 +193,21 @@ TEMPLATE = "{% for m in messages %}<start> {{ m.content }} <end> {% endfor %}"
 
 def chat_job(kind, model, folder, name, adapter=None, **changes):
     """Its template comes from a tokenizer with two more tokens, of which one is the EOS."""
-    chats = [[{"role": "user", "content": text}, {"role": "assistant", "content": text}] for text in texts(8, 0)]
-    options = settings(folder / name, max_steps=3, chat_template_path=str(folder / "source"), **changes)
+    chats = [
+        [{"role": "user", "content": text}, {"role": "assistant", "content": text}]
+        for text in texts(8, 0)
+    ]
+    options = settings(
+        folder / name, max_steps=3, chat_template_path=str(folder / "source"), **changes
+    )
     rows = datasets.Dataset.from_dict({"messages": chats})
-    config = lora(target_modules=["c_attn"] if model.config.model_type == "gpt2" else ["q_proj"], **adapter or {})
-    return build(kind, "SFT", model, options, train_dataset=rows, eval_dataset=None, peft_config=config)
+    config = lora(
+        target_modules=["c_attn"] if model.config.model_type == "gpt2" else ["q_proj"],
+        **adapter or {},
+    )
+    return build(
+        kind, "SFT", model, options, train_dataset=rows, eval_dataset=None, peft_config=config
+    )
 
 
 @on_ranks(2)
@@ -177,20 +215,31 @@ def follow_template(folder, want):
     link = mesh()
     model = ours_like(base_of("qwen3"), link)
     trainer = chat_job(SFT, model, folder, "ours")
-    dt.load_full_state_dict(model, dt.full_state_dict(model) | load_file(folder / "start.safetensors"))
+    dt.load_full_state_dict(
+        model, dt.full_state_dict(model) | load_file(folder / "start.safetensors")
+    )
     assert_same_logs(finish(trainer), want, but=["total_flos"], tolerance=5e-4)
-    ours, theirs = (load_file(folder / name / "adapter_model.safetensors") for name in ("ours", "stock"))
+    ours, theirs = (
+        load_file(folder / name / "adapter_model.safetensors") for name in ("ours", "stock")
+    )
     # peft stores the frozen embedding too, but only where it can read the base's config and see that it has grown.
     del ours["base_model.model.model.embed_tokens.token_adapter.base_layer.weight"]
     assert_same_tensors(ours, theirs, 1e-3)
-    ours, theirs = (json.loads((folder / name / "adapter_config.json").read_text()) for name in ("ours", "stock"))
-    assert all(ours[name] == theirs[name] for name in ("trainable_token_indices", "modules_to_save"))
+    ours, theirs = (
+        json.loads((folder / name / "adapter_config.json").read_text())
+        for name in ("ours", "stock")
+    )
+    assert all(
+        ours[name] == theirs[name] for name in ("trainable_token_indices", "modules_to_save")
+    )
 
     for adapter, chosen, saved in [
         ({"trainable_token_indices": [7]}, {"embed_tokens": [7, *range(101, 128)]}, None),
         ({"modules_to_save": ["embed_tokens"]}, None, ["embed_tokens", "lm_head"]),
     ]:
-        made = chat_job(SFT, ours_like(base_of("llama"), link), folder, "unused", adapter).model.adapter.settings
+        made = chat_job(
+            SFT, ours_like(base_of("llama"), link), folder, "unused", adapter
+        ).model.adapter.settings
         assert (made.trainable_token_indices, made.modules_to_save) == (chosen, saved)
 
     for family in "qwen3", "llama", "gpt2":  # The last two are tied.
@@ -210,7 +259,10 @@ def follow_template(folder, want):
 
         model.merge_and_unload().save_pretrained(folder / f"{family}, merged")
         assert len(transformers.AutoTokenizer.from_pretrained(folder / f"{family}, merged")) == 128
-        assert transformers.GenerationConfig.from_pretrained(folder / f"{family}, merged").eos_token_id == 102
+        assert (
+            transformers.GenerationConfig.from_pretrained(folder / f"{family}, merged").eos_token_id
+            == 102
+        )
 
 
 @pytest.mark.slow
@@ -241,7 +293,9 @@ def test_either_spelling_turns_recomputation_on_with_no_warning(tmp_path):
             with warnings.catch_warnings(action="error", category=FutureWarning):
                 trainer.train()
                 trainer.evaluate()
-            assert {call.recompute for call in model.programs.kept} == {"sublayers" if wanted else None}
+            assert {call.recompute for call in model.programs.kept} == {
+                "sublayers" if wanted else None
+            }
             assert not [each for each in vars(model) if "checkpointing" in each]
         partly = {name: True, f"{name}_kwargs": {"every_n_layers": 2}}
         with pytest.raises(ValueError, match="every_n_layers=2 is not supported"):

@@ -25,7 +25,14 @@ from domino_triton.tuning.search import Search
 from tests.compare import assert_close, normal
 from tests.kernels.targets import TARGETS
 from tests.ranks import mesh, on_ranks, rank
-from tests.reference import assert_parity, config_of, ours_like, padded_batch, reference_model, tokens
+from tests.reference import (
+    assert_parity,
+    config_of,
+    ours_like,
+    padded_batch,
+    reference_model,
+    tokens,
+)
 
 H100 = TARGETS["sm_90"].card
 
@@ -38,31 +45,43 @@ def test_the_search_finds_the_best_value_of_every_option():
 
     def distance(plan):
         return (
-            10 + sum(a != b for a, b in zip(vars(plan).values(), vars(best).values(), strict=True)) + (plan.sms is None)
+            10
+            + sum(a != b for a, b in zip(vars(plan).values(), vars(best).values(), strict=True))
+            + (plan.sms is None)
         )
 
     chosen, times = search.run(distance)
     assert chosen == best and set(times) <= set(search.space()) and len(times) < 20
 
 
-@pytest.mark.parametrize(("architecture", "held"), [("sm_80", 24), ("sm_89", 4), ("sm_100", 32), ("gfx942", 112)])
+@pytest.mark.parametrize(
+    ("architecture", "held"), [("sm_80", 24), ("sm_89", 4), ("sm_100", 32), ("gfx942", 112)]
+)
 def test_a_budget_leaves_room_for_each_cards_collectives(architecture, held):
     card = TARGETS[architecture].card
 
     def milliseconds(plan):
-        return 10 if plan.chunks == 1 or not plan.sms or plan.sms + held > card.sms else 9 - plan.sms / 100
+        return (
+            10
+            if plan.chunks == 1 or not plan.sms or plan.sms + held > card.sms
+            else 9 - plan.sms / 100
+        )
 
     assert Search(card, (), False).run(milliseconds)[0].sms == card.sms - held
 
 
 def test_the_blocking_plan_wins_a_tie():
-    assert Search(H100, (), False).run(lambda plan: 10.0 if plan == BLOCKING else 9.95)[0] == BLOCKING
+    assert (
+        Search(H100, (), False).run(lambda plan: 10.0 if plan == BLOCKING else 9.95)[0] == BLOCKING
+    )
     assert all(plan.sharded for plan in Search(H100, (), True).run(lambda plan: 1.0)[1])
 
 
 @pytest.mark.parametrize(("all_reduce_ms", "sharded"), [(24.49, True), (24.0, False)])
 def test_the_sharded_boundary_wins_a_tie(all_reduce_ms, sharded):
-    chosen, _ = Search(H100, (), False).run(lambda p: 28.6 if p.chunks == 1 else 24.54 if p.sharded else all_reduce_ms)
+    chosen, _ = Search(H100, (), False).run(
+        lambda p: 28.6 if p.chunks == 1 else 24.54 if p.sharded else all_reduce_ms
+    )
     assert chosen.sharded == sharded and chosen.chunks == 2
 
 
@@ -71,7 +90,8 @@ def test_sizes_fall_into_buckets():
 
 
 @pytest.mark.parametrize(
-    "damage", [b"", b'{"choice": "b', b"[]", b'{"choice": "gone"}', b'{"choice": []}', b"\xff\xfe\x00"]
+    "damage",
+    [b"", b'{"choice": "b', b"[]", b'{"choice": "gone"}', b'{"choice": []}', b"\xff\xfe\x00"],
 )
 def test_a_damaged_entry_is_a_miss(tmp_path, damage):
     Choices(tmp_path, ["card"]).put("key", "b", {})
@@ -135,7 +155,11 @@ def test_a_graphed_step_does_not_keep_the_plan_of_an_eager_call():
         asked.append(call.graphed)
         return dt.Overlap(3) if call.graphed else BLOCKING
 
-    model, ids, asked = dt.from_config(config_of("llama"), mesh(1, "cuda"), graphs=False), tokens(2, 8).cuda(), []
+    model, ids, asked = (
+        dt.from_config(config_of("llama"), mesh(1, "cuda"), graphs=False),
+        tokens(2, 8).cuda(),
+        [],
+    )
     plans.choose_overlap, step = choose, Graphed(lambda: model(ids, labels=ids).loss.backward())
     for call, want in (
         (step.function, BLOCKING),
@@ -152,14 +176,20 @@ def test_a_graphed_step_does_not_keep_the_plan_of_an_eager_call():
 def test_all_ranks_regather_when_one_is_short_of_memory():
     reference, link, tried = reference_model("qwen3"), mesh(), []
     plans.tunes = lambda ranks: True
-    plans.choose_overlap = lambda ranks, trial, call, rows: tried.append((call.recompute, trial.precision))
+    plans.choose_overlap = lambda ranks, trial, call, rows: tried.append(
+        (call.recompute, trial.precision)
+    )
     for free, want in (2**30, None), (2**16 if rank() else 2**30, "regather"):
         room.free_bytes = lambda device, free=free: free
         assert_parity(model := ours_like(reference, link), reference, padded_batch())
         assert model.program.call.recompute == want and model.recompute is None
     for overlap in None, dt.Overlap():
         (model := ours_like(reference, link, overlap=overlap, precision="fp8"))(**padded_batch())
-    assert model.program.call.recompute is None and tried == [(None, None), ("regather", None), ("regather", "fp8")]
+    assert model.program.call.recompute is None and tried == [
+        (None, None),
+        ("regather", None),
+        ("regather", "fp8"),
+    ]
 
 
 @pytest.mark.gpu
@@ -170,11 +200,15 @@ def test_a_cold_and_a_warm_cache_give_the_same_weights(tmp_path):
     for _ in range(2):
         _choices.cache_clear()
         torch.manual_seed(0)
-        model = dt.from_config("tiny", link, dtype=torch.bfloat16, num_hidden_layers=1, attention_dropout=0.1)
+        model = dt.from_config(
+            "tiny", link, dtype=torch.bfloat16, num_hidden_layers=1, attention_dropout=0.1
+        )
         optimizer = dt.ShardedOptimizer(model)
         model(ids, labels=ids).loss.backward()
         optimizer.step()
-        results.append((dt.full_state_dict(model), {p: p.stat().st_mtime_ns for p in tmp_path.rglob("*.json")}))
+        results.append(
+            (dt.full_state_dict(model), {p: p.stat().st_mtime_ns for p in tmp_path.rglob("*.json")})
+        )
     (cold, written), (warm, read) = results
     assert all(torch.equal(cold[name], warm[name]) for name in cold) and written == read
     assert any("cuBLAS" in json.loads(path.read_text())["ms"] for path in written)
@@ -184,7 +218,10 @@ def test_a_cold_and_a_warm_cache_give_the_same_weights(tmp_path):
 @on_ranks(1)
 def test_cudnn_gives_the_right_gradient_after_the_tuner_has_timed_it(tmp_path):
     os.environ["DOMINO_TRITON_CACHE"], heads = str(tmp_path), Heads(2, 128, 1, 0.1)
-    packed, d_out = normal(512, heads.width, dtype=torch.bfloat16), normal(512, 256, dtype=torch.bfloat16)
+    packed, d_out = (
+        normal(512, heads.width, dtype=torch.bfloat16),
+        normal(512, 256, dtype=torch.bfloat16),
+    )
     start = torch.arange(512, dtype=torch.int32, device="cuda") // 256 * 256
     span, gradients = Span(0, 512, 512, 256, start, stops(start), True), []
     tiles.TileTuner(packed.device, None, 0, vendor=True).attention_tiles(packed, heads, span, None)
@@ -198,7 +235,11 @@ def test_cudnn_gives_the_right_gradient_after_the_tuner_has_timed_it(tmp_path):
 @pytest.mark.gpu
 @on_ranks(2)
 def test_vendor_kernels_and_capped_nccl_give_the_same_gradients():
-    reference, link, ids = reference_model("qwen3").bfloat16().float(), mesh(2, "cuda"), tokens(2, 32)
+    reference, link, ids = (
+        reference_model("qwen3").bfloat16().float(),
+        mesh(2, "cuda"),
+        tokens(2, 32),
+    )
     assert ranks_of(link).capped.keys() == {8, 16}
     for overlap in dt.Overlap(kernels="vendor"), dt.Overlap(sms=124, ctas=8):
         model = ours_like(reference, link, overlap=overlap, dtype=torch.bfloat16)
@@ -207,7 +248,9 @@ def test_vendor_kernels_and_capped_nccl_give_the_same_gradients():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("winner", [min, max], ids=["first", "last"])
-def test_tiles_are_timed_alone_and_beside_a_collective_and_never_into_live_buffers(winner, tmp_path, monkeypatch):
+def test_tiles_are_timed_alone_and_beside_a_collective_and_never_into_live_buffers(
+    winner, tmp_path, monkeypatch
+):
     def race(calls, device, held=0):
         raced.append(held)
         for call in calls.values():
@@ -223,9 +266,13 @@ def test_tiles_are_timed_alone_and_beside_a_collective_and_never_into_live_buffe
         tuner, total = tiles.TileTuner(x.device, None, 24, vendor=True), normal(48, 48)
         want = total + x.double().T @ x.double()
         assert_close(tuner.multiply(x.T, x, total, Accumulate(total)), want)
-        tuner.grouped(grouped.weight_gradient, x, x, Groups.one(normal(16, 1)), True, *[total[None]] * 2)
+        tuner.grouped(
+            grouped.weight_gradient, x, x, Groups.one(normal(16, 1)), True, *[total[None]] * 2
+        )
         assert_close(total, want + x.double().T @ x.double())
-        shapes = tuner.attention_tiles(x, heads, Span(0, 16, 16, 16, start, stops(start), True), None)
+        shapes = tuner.attention_tiles(
+            x, heads, Span(0, 16, 16, 16, start, stops(start), True), None
+        )
         assert raced == expected and shapes == (default_tiles(x, heads) if winner is min else None)
 
 
@@ -241,11 +288,20 @@ def test_fp8_tiles_are_timed_into_scratch_buffers(tmp_path, monkeypatch):
     monkeypatch.setenv("DOMINO_TRITON_CACHE", str(tmp_path))
     monkeypatch.setattr(tiles, "race", race)
     x, total, raced = TWINS.cast(normal(16, 32), True, False)[0], normal(16, 16), []
-    tuner, product = tiles.TileTuner(total.device, None, 0, vendor=True), x.widened() @ x.widened().T
-    want, (pre, out), peaks = total + product, normal(2, 16, 16, dtype=torch.float16), Peaks.zeros(16, 0, total.device)
+    tuner, product = (
+        tiles.TileTuner(total.device, None, 0, vendor=True),
+        x.widened() @ x.widened().T,
+    )
+    want, (pre, out), peaks = (
+        total + product,
+        normal(2, 16, 16, dtype=torch.float16),
+        Peaks.zeros(16, 0, total.device),
+    )
     assert_close(tuner.multiply_fp8(x, x, total, Accumulate(total)), want, 1e-3)
     for _ in range(2):
-        assert_close(tuner.multiply_fp8(x, x, out, Activate(Activation("relu"), pre), peaks), product.relu())
+        assert_close(
+            tuner.multiply_fp8(x, x, out, Activate(Activation("relu"), pre), peaks), product.relu()
+        )
     assert torch.equal(peaks.rows.view(torch.float32), out.amax(1).float())
     calls = (total, Accumulate(total)), (out, Activate(Activation("relu"), pre))
     assert raced == [len(fp8_matmul.tiles_for(32, *call, fast_sum=False)) for call in calls]

@@ -9,13 +9,24 @@ import domino_triton as dt
 from domino_triton.sharding.whole import placements
 from tests.adapters import lora
 from tests.ranks import mesh, on_ranks
-from tests.reference import FAMILIES, VOCABULARY, assert_parity, ours_like, padded_batch, reference_model
+from tests.reference import (
+    FAMILIES,
+    VOCABULARY,
+    assert_parity,
+    ours_like,
+    padded_batch,
+    reference_model,
+)
 
 METHODS = "get_input_embeddings", "get_output_embeddings"
 
 
 def frozen_names(model):
-    frozen = (placement for parameter, placement in placements(model).items() if not parameter.requires_grad)
+    frozen = (
+        placement
+        for parameter, placement in placements(model).items()
+        if not parameter.requires_grad
+    )
     return {piece.name for placement in frozen for piece in placement.pieces}
 
 
@@ -29,8 +40,14 @@ def test_every_familys_embeddings_hold_what_transformers_do():
         for method in METHODS:
             ours = getattr(model.requires_grad_(True), method)().requires_grad_(False)
             theirs = getattr(reference.requires_grad_(True), method)().requires_grad_(False)
-            assert frozen_names(model) == {name for name, p in reference.named_parameters() if not p.requires_grad}
-            assert list(dict(ours.named_parameters())) == list(dict(theirs.named_parameters())) == ["weight"]
+            assert frozen_names(model) == {
+                name for name, p in reference.named_parameters() if not p.requires_grad
+            }
+            assert (
+                list(dict(ours.named_parameters()))
+                == list(dict(theirs.named_parameters()))
+                == ["weight"]
+            )
             assert torch.equal(ours.weight, theirs.weight)
 
 
@@ -43,7 +60,9 @@ def test_gpt2s_positions_and_final_norm_train_beside_frozen_embeddings():
         for each in model, reference:
             getattr(each, method)().requires_grad_(False)
         assert_parity(model, reference, padded_batch())
-        assert {"transformer.wpe.weight", "transformer.ln_f.weight"} < dt.full_gradients(model).keys()
+        assert {"transformer.wpe.weight", "transformer.ln_f.weight"} < dt.full_gradients(
+            model
+        ).keys()
 
 
 @on_ranks(1)
@@ -55,7 +74,11 @@ def test_they_follow_a_resize_an_assignment_and_an_adapter():
     assert list(model.state_dict()) == names
 
     assert model.resize_token_embeddings(VOCABULARY + 2) is embedding
-    assert embedding.weight.shape == (embedding.num_embeddings, embedding.embedding_dim) == (VOCABULARY + 2, 48)
+    assert (
+        embedding.weight.shape
+        == (embedding.num_embeddings, embedding.embedding_dim)
+        == (VOCABULARY + 2, 48)
+    )
     assert head.weight.shape == (head.out_features, head.in_features) == (VOCABULARY + 2, 48)
 
     head.weight = replacement = copy.deepcopy(head.weight)
@@ -64,4 +87,7 @@ def test_they_follow_a_resize_an_assignment_and_an_adapter():
         head.bias = torch.nn.Parameter(torch.zeros(VOCABULARY + 2))
 
     model.add_adapter(lora(trainable_token_indices=[5]))
-    assert {name: p.requires_grad for name, p in embedding.named_parameters()} == {"weight": False, "token_rows": True}
+    assert {name: p.requires_grad for name, p in embedding.named_parameters()} == {
+        "weight": False,
+        "token_rows": True,
+    }

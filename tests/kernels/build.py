@@ -51,7 +51,10 @@ def compile_instead_of_running(target):
     def report(self, *args, grid, warmup, run=JITFunction.run, **options):
         kernel = run(self, *args, grid=grid, warmup=True, **options)
         constants = [a for a, p in zip(args, self.params, strict=False) if p.is_constexpr]
-        print(json.dumps(resources(kernel) | {"case": f"{constants} {list(options.values())}"}), flush=True)
+        print(
+            json.dumps(resources(kernel) | {"case": f"{constants} {list(options.values())}"}),
+            flush=True,
+        )
         return NeverLaunched()
 
     triton.runtime.driver.set_active(Driver())
@@ -73,8 +76,12 @@ def matmuls(dtype, tile, every):
         matmul.matmul(x.T, x, total, Accumulate(None), tile)
         low, up = x.new_empty(512, 48), x.new_empty(1024, 48)
         matmul.matmul(x, x.T, x, Bias(None, LowRank(low, up[:512].T)), tile)
-        matmul.matmul(x, x.new_empty(1024, 512).T, x, Activate(swiglu, wide, None, LowRank(low, up.T)), tile)
-        matmul.matmul(x, x, wide, ActivateGradient(swiglu, wide.clone(), LowRank(low, x[:48])), tile)
+        matmul.matmul(
+            x, x.new_empty(1024, 512).T, x, Activate(swiglu, wide, None, LowRank(low, up.T)), tile
+        )
+        matmul.matmul(
+            x, x, wide, ActivateGradient(swiglu, wide.clone(), LowRank(low, x[:48])), tile
+        )
 
 
 def in_fp8(dtype, tile, every, n=1024, fast_sum=True):
@@ -112,22 +119,41 @@ def casts():
 
 def adam_step():
     table, one = adam.Table([adam.Entry(*[16] * 8)], torch.bfloat16, "cpu"), torch.ones(())
-    options = {"betas": (0.9, 0.95), "eps": 1e-8, "decay": 0.1, "decoupled": True, "amsgrad": False, "maximize": False}
+    options = {
+        "betas": (0.9, 0.95),
+        "eps": 1e-8,
+        "decay": 0.1,
+        "decoupled": True,
+        "amsgrad": False,
+        "maximize": False,
+    }
     adam.step(table, adam.Settings(rate=one, **options), one.bool(), one)
 
 
 def attentions(dtype, heads, rows, dropout, every):
-    packed, start = torch.empty(rows, heads.width, dtype=dtype), torch.empty(rows, dtype=torch.int32)
+    packed, start = (
+        torch.empty(rows, heads.width, dtype=dtype),
+        torch.empty(rows, dtype=torch.int32),
+    )
     span, lse = Span(0, rows, rows, rows, start, start), row_statistics(packed, heads)
-    for shapes in list(zip(*attention_tiles.tiles(packed, heads, dropout), strict=True))[: None if every else 1]:
+    for shapes in list(zip(*attention_tiles.tiles(packed, heads, dropout), strict=True))[
+        : None if every else 1
+    ]:
         forward = attention.attend(packed, lse, heads, span, dropout, Tiles(*shapes))
-        attention.attend_backward(packed, lse, forward, forward[0], lse, heads, span, dropout, Tiles(*shapes))
+        attention.attend_backward(
+            packed, lse, forward, forward[0], lse, heads, span, dropout, Tiles(*shapes)
+        )
 
 
 def experts(dtype, hidden, width, count, k, every):
-    x, up = torch.empty(256, hidden, dtype=dtype), torch.empty(count, 2 * width, hidden, dtype=dtype)
+    x, up = (
+        torch.empty(256, hidden, dtype=dtype),
+        torch.empty(count, 2 * width, hidden, dtype=dtype),
+    )
     down, total = x.new_empty(count, hidden, width), torch.empty(up.shape)
-    groups = routing.Groups.of(routing.route(x, x.new_empty(count, hidden), x[:, 0].bool(), k, True))
+    groups = routing.Groups.of(
+        routing.route(x, x.new_empty(count, hidden), x[:, 0].bool(), k, True)
+    )
     for tile in grouped.tiles(x, down)[: None if every else 1]:
         wide, narrow = grouped.expand(x, up, groups, "silu", tile)
         grouped.expand_backward(x, down, groups, "silu", wide, tile)
@@ -149,7 +175,11 @@ def row_kernels(dtype):
     branch = Branch(norm := Norm(y[0], None, 1e-6, False, 1.0), 0.5, [y])
     suite.join([y], y, None, None, y, y, norm, branch)
     suite.join_backward([y], y, y, None, y, norm, branch)
-    packed, table, by_head = x[:, : heads.width], torch.empty(64, 128), HeadNorm(x[0], x[0], 1e-6, x)
+    packed, table, by_head = (
+        x[:, : heads.width],
+        torch.empty(64, 128),
+        HeadNorm(x[0], x[0], 1e-6, x),
+    )
     over_all = by_head._replace(widths=(4096, 1024), squares=table, alongs=table)
     suite.measure(packed, Turns(table[:, :96]), heads, over_all._replace(alongs=None), True)
     for backward in False, True:
@@ -158,7 +188,9 @@ def row_kernels(dtype):
         activations.activate(Activation("silu", True), x, x, x if backward else None)
     lse = suite.summarise(x, ids)[0]
     suite.differentiate(x, ids, lse, lse)
-    suite.differentiate(x, ids, lse, lse, 0.5, suite.summarise(x, ids, 0.5, True, 0.1).unbind()[:2], 0.1)
+    suite.differentiate(
+        x, ids, lse, lse, 0.5, suite.summarise(x, ids, 0.5, True, 0.1).unbind()[:2], 0.1
+    )
     suite.drop_rows(x, x, KEY, 0, True)
     suite.sum_rows(x, x[0].float(), x[0])
     suite.scatter_rows(x, ids, x.float())
@@ -173,7 +205,10 @@ def main(architecture, every):
     matmuls(torch.float16, None, every)
     matmuls(torch.float32, None, False)
     if card.fp8:
-        in_runs = card.like in ("H100", "L40S")  # These move a long sum into fp32, with tiles of their own.
+        in_runs = card.like in (
+            "H100",
+            "L40S",
+        )  # These move a long sum into fp32, with tiles of their own.
         for fast_sum in True, False:
             others = fp8_matmul.tiles(card, False, card.tma, in_runs=in_runs and not fast_sum)[1:]
             for tile in [None, *others] if each_tile else [None]:

@@ -10,4 +10,6 @@ def main(*values):
     return pytest.param(*values, marks=pytest.mark.main)
 
 
-dtypes = pytest.mark.parametrize("dtype", [main(each) if each == torch.bfloat16 else each for each in DTYPES], ids=str)
+dtypes = pytest.mark.parametrize(
+    "dtype", [main(each) if each == torch.bfloat16 else each for each in DTYPES], ids=str
+)

@@ -17,7 +17,9 @@ def pytest_collection_modifyitems(config, items):
 
     def has_passed(item):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        return "built_architecture" in parameters and stamps.is_current(parameters["built_architecture"])
+        return "built_architecture" in parameters and stamps.is_current(
+            parameters["built_architecture"]
+        )
 
     passed = [item for item in items if has_passed(item)]
     config.hook.pytest_deselected(items=passed)
@@ -37,10 +39,16 @@ def compile_for(monkeypatch):
 
     def switch(capability, device=None):
         monkeypatch.setenv("SOFTCARD_SM", str(capability))
-        monkeypatch.setattr(driver.active, "get_current_target", lambda: GPUTarget("cuda", capability, 32))
+        monkeypatch.setattr(
+            driver.active, "get_current_target", lambda: GPUTarget("cuda", capability, 32)
+        )
         # Triton keeps its kernels and the card's limits by device number, so that card has a number of its own.
         monkeypatch.setattr(driver.active, "get_current_device", lambda: device or capability)
-        monkeypatch.setattr(driver.active, "get_current_stream", lambda device: torch.cuda.current_stream().cuda_stream)
+        monkeypatch.setattr(
+            driver.active,
+            "get_current_stream",
+            lambda device: torch.cuda.current_stream().cuda_stream,
+        )
 
     return switch
 
@@ -55,7 +63,9 @@ def other_card(request, monkeypatch, compile_for, _few_sms_on_the_simulated_card
     monkeypatch.setattr(cards, "of", lambda device: card)
     if card.amd:
         compile_for(80, device=942)
-        monkeypatch.setattr(CUDAOptions, "supported_fp8_dtypes", (*CUDAOptions.supported_fp8_dtypes, "fp8e4b8"))
+        monkeypatch.setattr(
+            CUDAOptions, "supported_fp8_dtypes", (*CUDAOptions.supported_fp8_dtypes, "fp8e4b8")
+        )
     else:
         compile_for(int(card.architecture.removeprefix("sm_")))
     return card

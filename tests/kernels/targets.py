@@ -35,7 +35,9 @@ TARGETS = {
 
 
 def _shown(tool, *arguments):
-    return subprocess.run([TOOLS / tool, *arguments], capture_output=True, text=True, check=True).stdout
+    return subprocess.run(
+        [TOOLS / tool, *arguments], capture_output=True, text=True, check=True
+    ).stdout
 
 
 def _nvidia(kernel):
@@ -48,17 +50,30 @@ def _nvidia(kernel):
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     found = {"registers": registers, "stack": stack, "tensor_memory": kernel.metadata.tmem_size}
     found |= {"wgmma": sass.count("GMMA."), "waits": sass.count("WARPGROUP.DEPBAR")}
-    return found | {"products": sorted(set(re.findall(r"\b(?:mma\.sync|wgmma\.mma|tcgen05\.mma)[\w.:]*", text)))}
+    return found | {
+        "products": sorted(set(re.findall(r"\b(?:mma\.sync|wgmma\.mma|tcgen05\.mma)[\w.:]*", text)))
+    }
 
 
 def _amd(kernel):
     text = kernel.asm["amdgcn"]
-    fields = {"registers": "vgpr_count", "stack": "private_segment_fixed_size", "lanes": "wavefront_size"}
+    fields = {
+        "registers": "vgpr_count",
+        "stack": "private_segment_fixed_size",
+        "lanes": "wavefront_size",
+    }
     found = {name: int(re.search(rf"\.{field}: +(\d+)", text)[1]) for name, field in fields.items()}
-    return found | {"products": sorted(set(re.findall(r"\bv_mfma\w+", text))), "ptx": "nvvm" in kernel.asm["llir"]}
+    return found | {
+        "products": sorted(set(re.findall(r"\bv_mfma\w+", text))),
+        "ptx": "nvvm" in kernel.asm["llir"],
+    }
 
 
 def resources(kernel):
     """`stack` is the bytes that a thread spills, and `products` are its matrix instructions."""
-    found = {"kernel": kernel.name, "shared": kernel.metadata.shared, "warps": kernel.metadata.num_warps}
+    found = {
+        "kernel": kernel.name,
+        "shared": kernel.metadata.shared,
+        "warps": kernel.metadata.num_warps,
+    }
     return found | (_amd(kernel) if "amdgcn" in kernel.asm else _nvidia(kernel))

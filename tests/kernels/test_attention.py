@@ -28,7 +28,11 @@ def reference(packed, d_out, heads, start, dropout):
     kv = head // heads.group - heads.first // heads.group
     seen = (rows <= rows[:, None]) & (rows >= start[:, None])
     scores = q @ k[kv].mT * heads.scale
-    p = (heads.cap * (scores / heads.cap).tanh() if heads.cap else scores).masked_fill(~seen, -torch.inf).softmax(-1)
+    p = (
+        (heads.cap * (scores / heads.cap).tanh() if heads.cap else scores)
+        .masked_fill(~seen, -torch.inf)
+        .softmax(-1)
+    )
     if dropout:
         p = p * dropout_factors(dropout, rows[:, None], rows[:, None] - rows, head[:, None, None])
     out = (p @ v[kv]).transpose(0, 1).flatten(1)
@@ -38,11 +42,15 @@ def reference(packed, d_out, heads, start, dropout):
 def check(ways, heads, start, cuts, dtype, dropout=None, sequence=None):
     """Chunk by chunk, with every row that is not yet due filled with NaN."""
     rows = len(start)
-    source, d_source = normal(rows, heads.width, dtype=dtype), normal(rows, heads.queries * heads.size, dtype=dtype)
+    source, d_source = (
+        normal(rows, heads.width, dtype=dtype),
+        normal(rows, heads.queries * heads.size, dtype=dtype),
+    )
     want = reference(source, d_source, heads, start, dropout)
     edges = list(zip([0, *cuts], [*cuts, rows], strict=True))
     spans = [
-        Span(a, b, b if sequence else rows, sequence or rows, start, stops(start), bool(sequence)) for a, b in edges
+        Span(a, b, b if sequence else rows, sequence or rows, start, stops(start), bool(sequence))
+        for a, b in edges
     ]
     for attend, attend_backward in ways:
         packed, d_out = poisoned(*source.shape, dtype=dtype), poisoned(*d_source.shape, dtype=dtype)
@@ -53,9 +61,13 @@ def check(ways, heads, start, cuts, dtype, dropout=None, sequence=None):
             forwards.append(attend(packed, lse, heads, span, dropout))
         for span, forward in zip(spans[::-1], forwards[::-1], strict=True):
             d_out[span.begin : span.end] = d_source[span.begin : span.end]
-            gradients.insert(0, attend_backward(packed, lse, forward, d_out, delta, heads, span, dropout))
+            gradients.insert(
+                0, attend_backward(packed, lse, forward, d_out, delta, heads, span, dropout)
+            )
         assert_close(torch.cat([out for out, _ in forwards]), want[0], name="output")
-        for name, got, wanted in zip("qkv", heads.split(torch.cat(gradients)), heads.split(want[1]), strict=True):
+        for name, got, wanted in zip(
+            "qkv", heads.split(torch.cat(gradients)), heads.split(want[1]), strict=True
+        ):
             assert_close(got, wanted, ROUNDING[dtype], name)
 
 
@@ -66,7 +78,9 @@ WAYS = [(suite.attend, suite.attend_backward) for suite in (triton_suite(), TWIN
 @pytest.mark.parametrize("p", [0, 0.25])
 def test_documents_padding_and_cuts_inside_a_sequence(dtype, p):
     dropout = Dropout(p, scattered_key(2**61 + 12345, 105), 3) if p else None
-    check(WAYS, Heads(4, 16, 3, 0.25, first=5), starts(1, 1, 77, 5, 20, 1), [33, 70], dtype, dropout)
+    check(
+        WAYS, Heads(4, 16, 3, 0.25, first=5), starts(1, 1, 77, 5, 20, 1), [33, 70], dtype, dropout
+    )
 
 
 @pytest.mark.parametrize("size", [16, 20, 64, 80, 96, 128, 256])
@@ -77,7 +91,14 @@ def test_head_sizes(size):
 @pytest.mark.parametrize(("size", "dtype"), [(16, torch.float32), (256, torch.bfloat16)], ids=str)
 def test_a_soft_cap(size, dtype):
     heads, vendor = Heads(2, size, 2, size**-0.5, cap=1.5), vendor_suite()
-    check([*WAYS, (vendor.attend, vendor.attend_backward)], heads, starts(24, 24), [24], dtype, sequence=24)
+    check(
+        [*WAYS, (vendor.attend, vendor.attend_backward)],
+        heads,
+        starts(24, 24),
+        [24],
+        dtype,
+        sequence=24,
+    )
 
 
 @pytest.mark.main
@@ -86,13 +107,20 @@ def test_a_sliding_window():
 
 
 def test_groups_summed_inside_the_kernel(monkeypatch):
-    monkeypatch.setattr(attention.cards, "of", lambda device, of=attention.cards.of: of(device)._replace(sms=0))
+    monkeypatch.setattr(
+        attention.cards, "of", lambda device, of=attention.cards.of: of(device)._replace(sms=0)
+    )
     check(WAYS[:1], Heads(5, 16, 3, 0.25, first=1), starts(70, 30), [48], torch.float16)
 
 
 def with_every_tile(heads):
-    shapes = map(Tiles._make, zip(*attention_tiles.tiles(normal(1, heads.width).half(), heads), strict=True))
-    return [(partial(attention.attend, shapes=s), partial(attention.attend_backward, shapes=s)) for s in shapes]
+    shapes = map(
+        Tiles._make, zip(*attention_tiles.tiles(normal(1, heads.width).half(), heads), strict=True)
+    )
+    return [
+        (partial(attention.attend, shapes=s), partial(attention.attend_backward, shapes=s))
+        for s in shapes
+    ]
 
 
 def test_whole_sequences_with_every_tile_and_with_sdpa():
@@ -108,7 +136,11 @@ def test_the_tiles_of_other_cards():
     check(with_every_tile(heads), heads, starts(150, 20), [], torch.float16)
 
 
-@pytest.mark.parametrize("rows", [1024, pytest.param(4096, marks=pytest.mark.real_gpu("the reference is slow"))])
+@pytest.mark.parametrize(
+    "rows", [1024, pytest.param(4096, marks=pytest.mark.real_gpu("the reference is slow"))]
+)
 def test_long_sequences(rows):
     first = rows * 375 // 1024
-    check(WAYS[:1], Heads(4, 128, 4, 0.09), starts(first, rows - first), [rows // 2], torch.bfloat16)
+    check(
+        WAYS[:1], Heads(4, 128, 4, 0.09), starts(first, rows - first), [rows // 2], torch.bfloat16
+    )

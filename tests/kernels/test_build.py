@@ -15,13 +15,22 @@ from tests.kernels import stamps
 from tests.kernels.targets import TARGETS
 
 STACK = 64  # bytes: a few spilled words
-MATMULS = {"_matmul", "_grouped_matmul", "_grouped_gradient", "_forward", "_query_gradient", "_key_gradient"}
+MATMULS = {
+    "_matmul",
+    "_grouped_matmul",
+    "_grouped_gradient",
+    "_forward",
+    "_query_gradient",
+    "_key_gradient",
+}
 MATMULS |= {"_fp8_matmul"}
 
 
 def compiled(architecture):
     environment = softcard.environment_without_card()
-    shown = run("-m", "tests.kernels.build", architecture, program=[sys.executable], env=environment).stdout
+    shown = run(
+        "-m", "tests.kernels.build", architecture, program=[sys.executable], env=environment
+    ).stdout
     absent = set() if TARGETS[architecture].card.fp8 else {"_fp8_matmul"}
     builds, target = [json.loads(line) for line in shown.splitlines()], TARGETS[architecture]
     assert len({build["kernel"] for build in builds}) == (22 if target.card.fp8 else 19)
@@ -38,21 +47,33 @@ def compiled(architecture):
 @pytest.mark.parametrize("built_architecture", [name for name in TARGETS if name.startswith("sm_")])
 def test_every_kernel_compiles_and_fits(built_architecture):
     for build in compiled(built_architecture):
-        assert not build["wgmma"] or build["waits"] < build["wgmma"], build  # As many waits: ptxas serialised them.
-        if build["kernel"] == "_fp8_matmul":  # Not widened to fp16 on the way, as Triton does where it must.
+        assert not build["wgmma"] or build["waits"] < build["wgmma"], (
+            build
+        )  # As many waits: ptxas serialised them.
+        if (
+            build["kernel"] == "_fp8_matmul"
+        ):  # Not widened to fp16 on the way, as Triton does where it must.
             assert re.search("e4m3|f8f6f4", " ".join(build["products"])), build
         assert build["tensor_memory"] <= 512, build  # columns, on a B200
-        assert built_architecture == "sm_90" or build["kernel"] not in MATMULS or not build["stack"], build
+        assert (
+            built_architecture == "sm_90" or build["kernel"] not in MATMULS or not build["stack"]
+        ), build
     stamps.record(built_architecture)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("built_architecture", ["gfx942"])
-def test_every_kernel_compiles_for_amd_with_no_ptx_in_waves_of_64_and_takes_its_fp8(built_architecture):
+def test_every_kernel_compiles_for_amd_with_no_ptx_in_waves_of_64_and_takes_its_fp8(
+    built_architecture,
+):
     builds = compiled(built_architecture)
     assert all(build["lanes"] == 64 and not build["ptx"] for build in builds)
     assert not any(build["stack"] for build in builds if build["kernel"] in MATMULS)
-    assert all("_fp8_fp8" in " ".join(build["products"]) for build in builds if build["kernel"] == "_fp8_matmul")
+    assert all(
+        "_fp8_fp8" in " ".join(build["products"])
+        for build in builds
+        if build["kernel"] == "_fp8_matmul"
+    )
     stamps.record(built_architecture)
 
 
@@ -71,21 +92,43 @@ def test_a_stamp_holds_for_one_architecture_until_a_kernel_changes(tmp_path, mon
 
 def card_of(monkeypatch, hip, **properties):
     monkeypatch.setattr(torch.version, "hip", hip)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(**properties))
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda device: SimpleNamespace(**properties)
+    )
     return cards.of.__wrapped__(torch.device("cuda"))
 
 
 def test_gfx942_is_not_taken_for_hopper(monkeypatch):
     sizes = {"multi_processor_count": 304, "warp_size": 64}
-    card = card_of(monkeypatch, "7.0", major=9, minor=4, gcnArchName="gfx942:sramecc+:xnack-", **sizes)
-    assert card == TARGETS["gfx942"].card and (card.like, card.tma, card.ptx) == ("MI300X", False, False)
+    card = card_of(
+        monkeypatch, "7.0", major=9, minor=4, gcnArchName="gfx942:sramecc+:xnack-", **sizes
+    )
+    assert card == TARGETS["gfx942"].card and (card.like, card.tma, card.ptx) == (
+        "MI300X",
+        False,
+        False,
+    )
     assert card.fp8 == (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 
 
 @pytest.mark.parametrize(
     ("version", "like", "fp8"),
-    [(80, "A100", 0), (86, "L40S", 0), (89, "L40S", 2), (90, "H100", 2), (100, "B200", 2), (120, "L40S", 2)],
+    [
+        (80, "A100", 0),
+        (86, "L40S", 0),
+        (89, "L40S", 2),
+        (90, "H100", 2),
+        (100, "B200", 2),
+        (120, "L40S", 2),
+    ],
 )
 def test_which_tiles_an_nvidia_card_takes(version, like, fp8, monkeypatch):
-    card = card_of(monkeypatch, None, major=version // 10, minor=version % 10, multi_processor_count=1, warp_size=32)
+    card = card_of(
+        monkeypatch,
+        None,
+        major=version // 10,
+        minor=version % 10,
+        multi_processor_count=1,
+        warp_size=32,
+    )
     assert (card.like, len(card.fp8), card.tma) == (like, fp8, like in ("H100", "B200"))

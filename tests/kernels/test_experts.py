@@ -23,7 +23,11 @@ SUITES = triton_suite(), TWINS
     ids=str,
 )
 def test_routing_and_its_gradient(experts, k, normalised, dtype):
-    x, router, real = normal(37, 72, dtype=dtype), normal(experts, 72, dtype=dtype, scale=0.2), normal(37) > -0.5
+    x, router, real = (
+        normal(37, 72, dtype=dtype),
+        normal(experts, 72, dtype=dtype, scale=0.2),
+        normal(37) > -0.5,
+    )
     d_weights, d_p = normal(37, k), normal(37, experts)
     p = (logits := (x.double() @ router.double().T).requires_grad_()).softmax(1)
     weights, chosen = p.topk(k)
@@ -32,8 +36,14 @@ def test_routing_and_its_gradient(experts, k, normalised, dtype):
     for suite in SUITES:
         choice = suite.route(x, router, real, k, normalised)
         assert torch.equal(choice.experts.long(), chosen)
-        assert torch.equal(choice.usage[1].long(), chosen[real].flatten().bincount(minlength=experts))
-        for got, want in (choice.logits, logits), (choice.weights, weights), (choice.usage[0], p[real].sum(0)):
+        assert torch.equal(
+            choice.usage[1].long(), chosen[real].flatten().bincount(minlength=experts)
+        )
+        for got, want in (
+            (choice.logits, logits),
+            (choice.weights, weights),
+            (choice.usage[0], p[real].sum(0)),
+        ):
             assert_close(got, want)
         assert_close(logit_gradient(choice, normalised, d_weights, d_p), logits.grad, floor=1e-2)
 
@@ -43,23 +53,40 @@ def test_ties_and_nan_still_choose_real_experts():
     for suite in SUITES:
         choice = suite.route(x, normal(5, 16), x[:, 0] == 0, 3, True)
         assert len(set(choice.experts[0].tolist())) == 3 == choice.usage[1].sum()
-        assert Groups.of(choice).edges[[0, -1]].tolist() == [0, 9] and not choice.weights[1:].isfinite().any()
+        assert (
+            Groups.of(choice).edges[[0, -1]].tolist() == [0, 9]
+            and not choice.weights[1:].isfinite().any()
+        )
 
 
 def check(ways, rows, hidden, width, shares, k, dtype):
     """`shares` are the experts' chances of being chosen."""
     chosen = torch.tensor(shares, device=DEVICE).expand(rows, -1).multinomial(k)
-    x, dy, experts = normal(rows, hidden, dtype=dtype), normal(rows, hidden, dtype=dtype), len(shares)
+    x, dy, experts = (
+        normal(rows, hidden, dtype=dtype),
+        normal(rows, hidden, dtype=dtype),
+        len(shares),
+    )
     up = normal(experts, 2 * width, hidden, dtype=dtype, scale=hidden**-0.5)
     down, weights = normal(experts, hidden, width, dtype=dtype, scale=width**-0.5), normal(rows, k)
     leaves = [t.double().requires_grad_() for t in (x, up, down, weights)]
     gates, values = torch.einsum("rh,ewh->rew", *leaves[:2]).chunk(2, 2)
-    mixed = F.silu(gates) * values * leaves[3].new_zeros(rows, experts).scatter(1, chosen, leaves[3])[..., None]
+    mixed = (
+        F.silu(gates)
+        * values
+        * leaves[3].new_zeros(rows, experts).scatter(1, chosen, leaves[3])[..., None]
+    )
     (want := torch.einsum("rew,ehw->rh", mixed, leaves[2])).backward(dy.double())
 
-    groups, before = Groups.of(Choice(x.new_empty(rows, experts), chosen.short(), weights, None)), normal(*up.shape)
+    groups, before = (
+        Groups.of(Choice(x.new_empty(rows, experts), chosen.short(), weights, None)),
+        normal(*up.shape),
+    )
     for expand, expand_backward, contract, gradient in ways:
-        y, d_x = poisoned(rows, k + 1, hidden - 16, dtype=dtype), poisoned(rows, k, hidden, dtype=dtype)
+        y, d_x = (
+            poisoned(rows, k + 1, hidden - 16, dtype=dtype),
+            poisoned(rows, k, hidden, dtype=dtype),
+        )
         d_up, d_down = before.clone(), poisoned(*down.shape, dtype=dtype)
         wide, narrow = expand(x, up, groups, "silu")
         contract(narrow, down.mT[..., 16:], groups, y[:, 1:])
@@ -73,12 +100,19 @@ def check(ways, rows, hidden, width, shares, k, dtype):
             assert_close(got, leaf.grad, ROUNDING[dtype])
 
 
-WAYS = [(suite.expand, suite.expand_backward, suite.contract, suite.expert_gradient) for suite in SUITES]
+WAYS = [
+    (suite.expand, suite.expand_backward, suite.contract, suite.expert_gradient) for suite in SUITES
+]
 
 
 @pytest.mark.parametrize(
     ("hidden", "width", "dtype"),
-    [(51, 37, torch.float32), (51, 37, torch.float16), (40, 1, torch.float32), main(80, 144, torch.bfloat16)],
+    [
+        (51, 37, torch.float32),
+        (51, 37, torch.float16),
+        (40, 1, torch.float32),
+        main(80, 144, torch.bfloat16),
+    ],
     ids=str,
 )
 def test_grouped_matmuls_with_a_busy_expert_and_idle_ones(hidden, width, dtype):
@@ -89,7 +123,13 @@ def test_every_tile_on_one_sm():
     kernels = grouped.expand, grouped.expand_backward, grouped.contract, grouped.weight_gradient
     tiles = grouped.tiles(*normal(2, 8, 256, dtype=torch.float16))
     check(
-        [[partial(f, tile=tile, sms=1) for f in kernels] for tile in tiles], 150, 64, 32, [9.0, 1.0], 1, torch.float16
+        [[partial(f, tile=tile, sms=1) for f in kernels] for tile in tiles],
+        150,
+        64,
+        32,
+        [9.0, 1.0],
+        1,
+        torch.float16,
     )
 
 

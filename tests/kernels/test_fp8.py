@@ -24,25 +24,35 @@ SHORT_SUMS = 1e-3  # Matrix units add fp8 products with about 14 bits.
 
 def spread(rows, columns, dtype):
     """Rows and columns of very different sizes."""
-    return (normal(rows, columns) * normal(rows, 1).mul(2).exp() * normal(columns).exp() / 50).to(dtype)
+    return (normal(rows, columns) * normal(rows, 1).mul(2).exp() * normal(columns).exp() / 50).to(
+        dtype
+    )
 
 
 def assert_rounded(got, x):
     """The scale is the least power of two that fits, and each value the nearest one."""
     largest, peaks = torch.finfo(fp8_type(DEVICE)).max, x.float().abs().amax(1)
     assert (torch.frexp(got.scales).mantissa == 0.5).all()
-    assert ((peaks / got.scales <= largest) & ((peaks / got.scales > largest / 2) | (peaks == 0))).all()
-    assert torch.equal(got.values.float(), (x.float() / got.scales[:, None]).to(got.values.dtype).float())
+    assert (
+        (peaks / got.scales <= largest) & ((peaks / got.scales > largest / 2) | (peaks == 0))
+    ).all()
+    assert torch.equal(
+        got.values.float(), (x.float() / got.scales[:, None]).to(got.values.dtype).float()
+    )
 
 
 def rounded(rows, columns, scale=1.0):
-    matrix = TWINS.cast(normal(rows, columns, scale=scale) * normal(rows, 1).mul(0.5).exp(), True, False)[0]
+    matrix = TWINS.cast(
+        normal(rows, columns, scale=scale) * normal(rows, 1).mul(0.5).exp(), True, False
+    )[0]
     return matrix, matrix.widened().double()
 
 
 @suites
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [main((144, 160), torch.bfloat16), ((37, 131), torch.float16), ((1, 1), torch.float32)], ids=str
+    ("shape", "dtype"),
+    [main((144, 160), torch.bfloat16), ((37, 131), torch.float16), ((1, 1), torch.float32)],
+    ids=str,
 )
 def test_both_layouts_and_a_transpose_of_rows_that_are_already_fp8(suite, shape, dtype):
     x = spread(*shape, dtype)
@@ -62,14 +72,23 @@ def test_what_is_not_finite_reaches_every_product_that_it_would_in_bf16(suite, b
     x, (w, _) = normal(20, 32, dtype=torch.bfloat16), rounded(24, 32)
     x[3, 5] = bad
     rows, columns = suite.cast(x, True, True)
-    assert (~suite.fp8_matmul(rows, w, x.new_empty(20, 24)).isfinite()).all(1).nonzero().tolist() == [[3]]
-    assert columns.scales.isnan().nonzero().tolist() == [[5]] and suite.cast(rows, False, True)[1].scales[5].isnan()
+    assert (~suite.fp8_matmul(rows, w, x.new_empty(20, 24)).isfinite()).all(
+        1
+    ).nonzero().tolist() == [[3]]
+    assert (
+        columns.scales.isnan().nonzero().tolist() == [[5]]
+        and suite.cast(rows, False, True)[1].scales[5].isnan()
+    )
 
 
 @suites
 def test_a_boundary_casts_its_rows_each_way(suite):
     partial, residual, d_out = (spread(9, 100, torch.float32) for _ in range(3))
-    norm, (plain, joined), fp8 = Norm(normal(100), normal(100), 1e-5, True), poisoned(2, 9, 100), rounded(9, 100)[0]
+    norm, (plain, joined), fp8 = (
+        Norm(normal(100), normal(100), 1e-5, True),
+        poisoned(2, 9, 100),
+        rounded(9, 100)[0],
+    )
     for out in plain, fp8:
         suite.join([partial], out, None, None, residual, joined, norm)
     assert_rounded(fp8, plain)
@@ -96,12 +115,25 @@ def test_each_epilogue_with_the_peaks_of_its_result(suite, shape, dtype, activat
     (m, n, k), tolerance = shape, SHORT_SUMS if dtype == torch.float32 else None
     wide = n * (1 + activation.gated)
     (a, x), (b, w), (c, down) = rounded(m, k), rounded(wide, k, k**-0.5), rounded(n, k)
-    low, up, bias = normal(m, rank, dtype=dtype), normal(wide, rank, dtype=dtype), normal(wide, dtype=dtype, scale=9)
-    term, back_term = (LowRank(low, up.T), LowRank(low, up[:n].T.contiguous())) if rank else (None, None)
+    low, up, bias = (
+        normal(m, rank, dtype=dtype),
+        normal(wide, rank, dtype=dtype),
+        normal(wide, dtype=dtype, scale=9),
+    )
+    term, back_term = (
+        (LowRank(low, up.T), LowRank(low, up[:n].T.contiguous())) if rank else (None, None)
+    )
     want = x @ w.T + low.double() @ up.double().T + bias
-    assert_close(suite.fp8_matmul(a, b, pre := poisoned(m, wide, dtype=dtype), Bias(bias, term)), want, tolerance)
+    assert_close(
+        suite.fp8_matmul(a, b, pre := poisoned(m, wide, dtype=dtype), Bias(bias, term)),
+        want,
+        tolerance,
+    )
 
-    epilogue, peaks = Activate(activation, pre.fill_(torch.nan), bias, term), Peaks.zeros(m, n, DEVICE)
+    epilogue, peaks = (
+        Activate(activation, pre.fill_(torch.nan), bias, term),
+        Peaks.zeros(m, n, DEVICE),
+    )
     out = suite.fp8_matmul(a, b, poisoned(m, n, dtype=dtype), epilogue, peaks)
     assert_close(pre, want, tolerance)
     assert_close(out, activated(activation, want), tolerance)
@@ -110,7 +142,9 @@ def test_each_epilogue_with_the_peaks_of_its_result(suite, shape, dtype, activat
 
     leaf, peaks = pre.double().requires_grad_(), Peaks.zeros(m, wide, DEVICE)
     activated(activation, leaf).backward(x @ down.T + low.double() @ up[:n].double().T)
-    out = suite.fp8_matmul(a, c, poisoned(m, wide, dtype=dtype), ActivateGradient(activation, pre, back_term), peaks)
+    out = suite.fp8_matmul(
+        a, c, poisoned(m, wide, dtype=dtype), ActivateGradient(activation, pre, back_term), peaks
+    )
     assert_close(out, leaf.grad, tolerance)
     assert_peaks(peaks, out)
 
@@ -122,21 +156,32 @@ def test_weight_gradients_add_up_in_fp32(suite, shape):
     (a, dy), (b, x) = rounded(m, k), rounded(n, k)
     total = suite.fp8_matmul(a, b, poisoned(m, n), Accumulate(None))
     assert_close(suite.fp8_matmul(a, b, total, Accumulate(total)), 2 * dy @ x.T, SHORT_SUMS)
-    assert_close(suite.fp8_matmul(a, b, poisoned(m, n, dtype=torch.bfloat16), Accumulate(total)), 3 * dy @ x.T)
+    assert_close(
+        suite.fp8_matmul(a, b, poisoned(m, n, dtype=torch.bfloat16), Accumulate(total)),
+        3 * dy @ x.T,
+    )
 
 
 @pytest.mark.main
-@pytest.mark.parametrize("epilogue", [Bias(None), Accumulate(None)], ids=["rows", "a weight's gradient"])
+@pytest.mark.parametrize(
+    "epilogue", [Bias(None), Accumulate(None)], ids=["rows", "a weight's gradient"]
+)
 def test_a_long_sum_of_products_that_share_a_sign_is_not_cut_short(epilogue):
     a, b = (TWINS.cast(normal(16, 16400).abs(), True, False)[0] for _ in range(2))
-    out = poisoned(16, 16, dtype=torch.float32 if isinstance(epilogue, Accumulate) else torch.bfloat16)
-    assert_close(fp8_matmul.matmul(a, b, out, epilogue), a.widened().double() @ b.widened().double().T, 1e-2)
+    out = poisoned(
+        16, 16, dtype=torch.float32 if isinstance(epilogue, Accumulate) else torch.bfloat16
+    )
+    assert_close(
+        fp8_matmul.matmul(a, b, out, epilogue), a.widened().double() @ b.widened().double().T, 1e-2
+    )
 
 
 def assert_every_tile(card):
     (a, x), (b, w) = rounded(136, 32), rounded(272, 32)
     for tile in fp8_matmul.tiles(card, False, card.tma):
-        out = fp8_matmul.matmul(a, b.rows(slice(8, None)), poisoned(136, 264, dtype=torch.float16), tile=tile, sms=2)
+        out = fp8_matmul.matmul(
+            a, b.rows(slice(8, None)), poisoned(136, 264, dtype=torch.float16), tile=tile, sms=2
+        )
         assert_close(out, x @ w[8:].T)
     if card.like in ("H100", "L40S"):  # They move a long sum into fp32, with tiles of their own.
         (a, x), (b, w) = rounded(136, fp8_matmul.RUN + 32), rounded(136, fp8_matmul.RUN + 32)
@@ -180,4 +225,6 @@ def test_an_l40s_rounds_near_ties_rightly_though_it_goes_by_way_of_fp16(compile_
     x = (ties.view(-1, 1) * torch.tensor([1, 1 + 1e-6, 1 - 1e-6, -1 - 1e-6])).flatten()
     want, prepared = x.to(torch.float8_e4m3fn).float(), x.cuda()
     _before_rounding[(1,)](prepared, len(x))
-    assert torch.equal(in_two_steps(prepared.cpu()), want) and not torch.equal(in_two_steps(x), want)
+    assert torch.equal(in_two_steps(prepared.cpu()), want) and not torch.equal(
+        in_two_steps(x), want
+    )

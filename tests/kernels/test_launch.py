@@ -49,8 +49,27 @@ def test_arguments_of_one_kind_need_one_build(architecture, monkeypatch):
     bind = create_function_from_signature(function.signature, function.params, backend)
     x = torch.empty(64, 64)
     huge = torch.empty(2**31, dtype=torch.uint8)
-    values = [None, 0, 1, True, 1.0, 16, 17, 2**31, x, x[1:], x[0, 1:], x.half(), huge[:16], huge[:16].clone()]
-    values += [Descriptor(t, [64, 64], [64, 1], block) for t in (x, x.half()) for block in ([16, 16], [16, 32])]
+    values = [
+        None,
+        0,
+        1,
+        True,
+        1.0,
+        16,
+        17,
+        2**31,
+        x,
+        x[1:],
+        x[0, 1:],
+        x.half(),
+        huge[:16],
+        huge[:16].clone(),
+    ]
+    values += [
+        Descriptor(t, [64, 64], [64, 1], block)
+        for t in (x, x.half())
+        for block in ([16, 16], [16, 32])
+    ]
     values += [(x, 1), (x, 16), (x, 17), (x[0, 1:], 17), (x, 1.0), (x, (True,)), (x, (1,))]
     builds = {}
     for value, constant in itertools.product(values, (1, 2, "store")):
@@ -106,7 +125,9 @@ def test_a_descriptor_is_checked_at_the_first_launch_of_its_kind():
 @pytest.mark.gpu
 @pytest.mark.main
 @pytest.mark.parametrize("width", [128, 100], ids=["TMA", "pointers"])
-def test_a_second_launch_takes_new_tensors_and_the_current_stream_without_dispatch(width, dispatches):
+def test_a_second_launch_takes_new_tensors_and_the_current_stream_without_dispatch(
+    width, dispatches
+):
     for stream in torch.cuda.current_stream(), torch.cuda.Stream():
         dispatches.clear()
         with torch.cuda.stream(stream):

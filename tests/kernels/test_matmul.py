@@ -41,14 +41,22 @@ def activated(activation, pre):
 def test_bias(dtype, shape):
     (x, w), bias = operands(shape, dtype), normal(shape[1], dtype=dtype)
     for way in WAYS:
-        assert_close(way(x, w.T, poisoned(*shape[:2], dtype=dtype), Bias(bias)), x.double() @ w.double().T + bias)
+        assert_close(
+            way(x, w.T, poisoned(*shape[:2], dtype=dtype), Bias(bias)),
+            x.double() @ w.double().T + bias,
+        )
 
 
 @dtypes
 @shapes
 @pytest.mark.parametrize(
     "activation",
-    [Activation("gelu_tanh"), Activation("silu", True), Activation("gelu", True), Activation("relu")],
+    [
+        Activation("gelu_tanh"),
+        Activation("silu", True),
+        Activation("gelu", True),
+        Activation("relu"),
+    ],
     ids=str,
 )
 def test_activation_and_its_gradient(dtype, shape, activation):
@@ -63,23 +71,41 @@ def test_activation_and_its_gradient(dtype, shape, activation):
         assert_close(out, activated(activation, want))
         leaf = pre.double().requires_grad_()
         activated(activation, leaf).backward(dy.double() @ down.double())
-        assert_close(way(dy, down, poisoned(m, wide * n, dtype=dtype), ActivateGradient(activation, pre)), leaf.grad)
+        assert_close(
+            way(dy, down, poisoned(m, wide * n, dtype=dtype), ActivateGradient(activation, pre)),
+            leaf.grad,
+        )
 
 
 @dtypes
-@pytest.mark.parametrize(("shape", "rank"), [((136, 40, 72), 8), ((24, 136, 24), 72), ((37, 51, 29), 5)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "rank"), [((136, 40, 72), 8), ((24, 136, 24), 72), ((37, 51, 29), 5)], ids=str
+)
 def test_a_low_rank_term_joins_the_product_before_each_epilogue(dtype, shape, rank):
     (m, n, k), activation = shape, Activation("silu", True)
-    (x, w), (low, up), bias = operands(shape, dtype, 2), operands((m, n, rank), dtype, 2), normal(2 * n, dtype=dtype)
-    dy, down, down_low = normal(m, k, dtype=dtype), normal(k, n, dtype=dtype), normal(rank, n, dtype=dtype)
+    (x, w), (low, up), bias = (
+        operands(shape, dtype, 2),
+        operands((m, n, rank), dtype, 2),
+        normal(2 * n, dtype=dtype),
+    )
+    dy, down, down_low = (
+        normal(m, k, dtype=dtype),
+        normal(k, n, dtype=dtype),
+        normal(rank, n, dtype=dtype),
+    )
     want = x.double() @ w.double().T + low.double() @ up.double().T + bias
     for way in WAYS:
         pre, term = poisoned(m, 2 * n, dtype=dtype), LowRank(low, up.T)
         assert_close(way(x, w.T, poisoned(m, 2 * n, dtype=dtype), Bias(bias, term)), want)
         out = way(x, w.T, poisoned(m, n, dtype=dtype), Activate(activation, pre, bias, term))
         assert_close(out, activated(activation, want))
-        leaf, epilogue = pre.double().requires_grad_(), ActivateGradient(activation, pre, LowRank(low, down_low))
-        activated(activation, leaf).backward(dy.double() @ down.double() + low.double() @ down_low.double())
+        leaf, epilogue = (
+            pre.double().requires_grad_(),
+            ActivateGradient(activation, pre, LowRank(low, down_low)),
+        )
+        activated(activation, leaf).backward(
+            dy.double() @ down.double() + low.double() @ down_low.double()
+        )
         assert_close(way(dy, down, poisoned(m, 2 * n, dtype=dtype), epilogue), leaf.grad)
 
 
@@ -89,7 +115,9 @@ def test_what_lies_beside_an_operands_rows_does_not_count(dtype):
     cut, want = poisoned(26, 64, dtype=dtype)[:, :53].copy_(x), x.double() @ w.double()
     for way in WAYS:
         assert_close(way(cut, w, poisoned(26, 72, dtype=dtype), Accumulate(None)), want)
-        assert_close(way(cut, w, poisoned(26, 72, dtype=dtype), Bias(None, LowRank(cut, w))), 2 * want)
+        assert_close(
+            way(cut, w, poisoned(26, 72, dtype=dtype), Bias(None, LowRank(cut, w))), 2 * want
+        )
 
 
 @dtypes
@@ -106,7 +134,9 @@ def test_weight_gradients_add_up_in_fp32(dtype, shape):
 
 @pytest.mark.parametrize("sms", [1, main(2), 5])
 def test_every_tile_on_a_budget(sms):
-    x, w = operands((1160, 264, 16), torch.bfloat16)  # Ten rows of tiles: one full band and a short one.
+    x, w = operands(
+        (1160, 264, 16), torch.bfloat16
+    )  # Ten rows of tiles: one full band and a short one.
     for tile in tiles(cards.of(torch.device(DEVICE)), 2, tma=True):
         out = matmul(x, w.T, poisoned(1160, 264, dtype=x.dtype), tile=tile, sms=sms)
         assert_close(out, x.double() @ w.double().T)
@@ -127,7 +157,9 @@ def test_single_rows_and_columns(shape):
     x, w = operands(shape, torch.float16)
     for a in x, x.T.contiguous().T:
         for b in w.T, w.T.contiguous():
-            assert_close(matmul(a, b, poisoned(*shape[:2], dtype=x.dtype)), x.double() @ w.double().T)
+            assert_close(
+                matmul(a, b, poisoned(*shape[:2], dtype=x.dtype)), x.double() @ w.double().T
+            )
 
 
 @pytest.mark.main
@@ -144,4 +176,6 @@ def test_an_odd_width_with_aligned_rows():
     x, w = operands((40, 131, 32), torch.bfloat16)
     logits = matmul(x, w.T, aligned_rows(x, 131))
     assert_close(logits, x.double() @ w.double().T)
-    assert_close(matmul(logits, w, torch.empty_like(x)), logits.double() @ w.double(), ROUNDING[x.dtype])
+    assert_close(
+        matmul(logits, w, torch.empty_like(x)), logits.double() @ w.double(), ROUNDING[x.dtype]
+    )

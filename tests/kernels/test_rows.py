@@ -17,7 +17,10 @@ from tests.kernels.cases import dtypes, main
 DEVICE = device()
 
 # The twins also serve a machine with no card.
-SUITES = [pytest.param(triton_suite(), id="triton", marks=pytest.mark.gpu), pytest.param(TWINS, id="twin")]
+SUITES = [
+    pytest.param(triton_suite(), id="triton", marks=pytest.mark.gpu),
+    pytest.param(TWINS, id="twin"),
+]
 suites = pytest.mark.parametrize("suite", SUITES)
 
 
@@ -31,7 +34,9 @@ def count(n):
 
 @suites
 @dtypes
-@pytest.mark.parametrize(("centred", "p", "width"), [(True, 0.3, 40), (False, 0, 100), (None, 0.3, 100)])
+@pytest.mark.parametrize(
+    ("centred", "p", "width"), [(True, 0.3, 40), (False, 0, 100), (None, 0.3, 100)]
+)
 def test_boundary(suite, dtype, centred, p, width):
     rows, hidden = 19, 100
     partial, residual, d_out, later = (normal(rows, hidden, dtype=dtype) for _ in range(4))
@@ -39,11 +44,23 @@ def test_boundary(suite, dtype, centred, p, width):
     dropout = Dropout(p, scattered_key(99, 4100 + rows), 2, 4100) if p else None
     norm = None if centred is None else Norm(weight, shift if centred else None, 1e-5, centred)
     out, joined, d_partial = (poisoned(rows, hidden, dtype=dtype) for _ in range(3))
-    suite.join([t.contiguous() for t in partial.split(width, 1)], out, bias, dropout, residual, joined, norm)
-    got = suite.join_backward([t.contiguous() for t in d_out.split(width, 1)], d_partial, joined, dropout, later, norm)
+    suite.join(
+        [t.contiguous() for t in partial.split(width, 1)],
+        out,
+        bias,
+        dropout,
+        residual,
+        joined,
+        norm,
+    )
+    got = suite.join_backward(
+        [t.contiguous() for t in d_out.split(width, 1)], d_partial, joined, dropout, later, norm
+    )
 
     x, r, w, b = leaves(partial, residual, weight, shift)
-    total = r + (x + bias) * (dropout_factors(dropout, count(rows)[:, None], count(hidden)) if p else 1)
+    total = r + (x + bias) * (
+        dropout_factors(dropout, count(rows)[:, None], count(hidden)) if p else 1
+    )
     want = (
         total
         if norm is None
@@ -60,14 +77,23 @@ def test_boundary(suite, dtype, centred, p, width):
 
 @suites
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
-@pytest.mark.parametrize(("normed", "offset", "p"), [(True, 1.0, 0), (True, 0.0, 0.3), (False, 1.0, 0)])
+@pytest.mark.parametrize(
+    ("normed", "offset", "p"), [(True, 1.0, 0), (True, 0.0, 0.3), (False, 1.0, 0)]
+)
 def test_a_boundary_with_a_norm_and_a_scale_on_its_branch(suite, dtype, normed, offset, p):
     rows, hidden = 19, 100
     partial, residual, d_out = (normal(rows, hidden, dtype=dtype) for _ in range(3))
     bias, weight, post = (normal(hidden, dtype=dtype) for _ in range(3))
     dropout = Dropout(p, scattered_key(99, 4100 + rows), 2, 4100) if p else None
-    pieces, norm = [t.contiguous() for t in partial.split(40, 1)], Norm(weight, None, 1e-5, False, offset)
-    branch = Branch(Norm(post, None, 0.1, False, offset), 0.3, pieces, bias) if normed else Branch(scale=0.3)
+    pieces, norm = (
+        [t.contiguous() for t in partial.split(40, 1)],
+        Norm(weight, None, 1e-5, False, offset),
+    )
+    branch = (
+        Branch(Norm(post, None, 0.1, False, offset), 0.3, pieces, bias)
+        if normed
+        else Branch(scale=0.3)
+    )
     out, joined, d_partial = (poisoned(rows, hidden, dtype=dtype) for _ in range(3))
     suite.join(pieces, out, bias, dropout, residual, joined, norm, branch)
     got = suite.join_backward([d_out], d_partial, joined, dropout, None, norm, branch)
@@ -86,7 +112,9 @@ def test_a_boundary_with_a_norm_and_a_scale_on_its_branch(suite, dtype, normed, 
 def test_a_layer_norms_gradient_far_from_zero(suite, dtype):
     (joined, d_out), weight = normal(2, 5, 700, dtype=dtype), normal(700, dtype=dtype)
     joined += 60
-    suite.join_backward([d_out], got := torch.empty_like(d_out), joined, norm=Norm(weight, None, 1e-5, True))
+    suite.join_backward(
+        [d_out], got := torch.empty_like(d_out), joined, norm=Norm(weight, None, 1e-5, True)
+    )
     (x,) = leaves(joined)
     F.layer_norm(x, [700], weight.double()).backward(d_out.double())
     assert_close(got, x.grad)
@@ -96,7 +124,9 @@ def turned_by_hand(x, frequencies, interleaved):
     """As complex numbers."""
     first, width = count(len(frequencies)) * (1 + interleaved), len(frequencies)
     second = first + (1 if interleaved else width)
-    z = torch.complex(x[..., first], x[..., second]) * torch.exp(1j * count(len(x))[:, None, None] * frequencies)
+    z = torch.complex(x[..., first], x[..., second]) * torch.exp(
+        1j * count(len(x))[:, None, None] * frequencies
+    )
     return x.index_copy(2, first, z.real).index_copy(2, second, z.imag)
 
 
@@ -119,7 +149,9 @@ def test_rotary(suite, size, pairs, interleaved, offset, dtype):
     source, gradient = (normal(rows, heads.width, dtype=dtype) for _ in range(2))
     weights = normal(size, dtype=dtype), normal(size, dtype=dtype)
     frequencies = 100.0 ** -(count(pairs) / pairs)
-    norm = HeadNorm(*weights, 1e-6, poisoned(rows, 5 * size, dtype=dtype), offset) if normed else None
+    norm = (
+        HeadNorm(*weights, 1e-6, poisoned(rows, 5 * size, dtype=dtype), offset) if normed else None
+    )
     table = Turns(turns(count(rows), frequencies), interleaved) if pairs else None
     packed, d_packed = source.clone(), gradient.clone()
     suite.rotate(packed, table, heads, norm)
@@ -128,8 +160,13 @@ def test_rotary(suite, size, pairs, interleaved, offset, dtype):
     x, *gains = leaves(source, *weights)
     *turned, v = heads.split(x)
     if normed:
-        turned = [F.rms_norm(t, [size], offset + gain, 1e-6) for t, gain in zip(turned, gains, strict=True)]
-    want = torch.cat([turned_by_hand(torch.cat(turned, 1), frequencies, interleaved), v], 1).flatten(1)
+        turned = [
+            F.rms_norm(t, [size], offset + gain, 1e-6)
+            for t, gain in zip(turned, gains, strict=True)
+        ]
+    want = torch.cat(
+        [turned_by_hand(torch.cat(turned, 1), frequencies, interleaved), v], 1
+    ).flatten(1)
     want.backward(gradient.double())
     assert_close(packed, want)
     assert_close(d_packed, x.grad)
@@ -143,23 +180,44 @@ def test_a_norm_over_all_heads_on_two_ranks_that_share_a_kv_head(suite):
     frequencies, source = 100.0 ** -(count(6) / 6), normal(rows, whole.width)
     x, *gains = leaves(source, normal(6 * size), normal(3 * size))
     q, k, v = whole.split(x)
-    normed = [F.rms_norm(t.flatten(1), gain.shape, gain, 1e-6) for t, gain in zip((q, k), gains, strict=True)]
+    normed = [
+        F.rms_norm(t.flatten(1), gain.shape, gain, 1e-6)
+        for t, gain in zip((q, k), gains, strict=True)
+    ]
     want = torch.cat([turned_by_hand(whole.view(torch.cat(normed, 1)), frequencies, False), v], 1)
 
     table, ranks = Turns(turns(count(rows), frequencies)), []
     for first, own in (0, [0, 1, 2, 6, 7, 9, 10]), (3, [3, 4, 5, 7, 8, 10, 11]):
-        weights = whole.view(torch.cat(gains).detach().float()[None])[0, own[:5]].flatten().split(3 * size)
+        weights = (
+            whole.view(torch.cat(gains).detach().float()[None])[0, own[:5]]
+            .flatten()
+            .split(3 * size)
+        )
         norm = HeadNorm(*weights, 1e-6, poisoned(rows, 5 * size), widths=(6 * size, 3 * size))
-        ranks.append((whole._replace(queries=3, first=first), own, norm, whole.view(source)[:, own].flatten(1)))
+        ranks.append(
+            (
+                whole._replace(queries=3, first=first),
+                own,
+                norm,
+                whole.view(source)[:, own].flatten(1),
+            )
+        )
     squares = sum(suite.measure(packed, table, heads, norm) for heads, _, norm, packed in ranks)
     for heads, own, norm, packed in ranks:
         suite.rotate(packed, table, heads, norm._replace(squares=squares))
         assert_close(packed, want[:, own].flatten(1))
-        want[:, own].backward(whole.view(packed.normal_()).double(), retain_graph=True)  # Now it is the gradient.
-    alongs = sum(suite.measure(d, table, heads, norm._replace(squares=squares), True) for heads, _, norm, d in ranks)
+        want[:, own].backward(
+            whole.view(packed.normal_()).double(), retain_graph=True
+        )  # Now it is the gradient.
+    alongs = sum(
+        suite.measure(d, table, heads, norm._replace(squares=squares), True)
+        for heads, _, norm, d in ranks
+    )
     d_source, d_gains = whole.view(torch.zeros_like(source)), torch.zeros(9, size, device=DEVICE)
     for heads, own, norm, d_packed in ranks:
-        sums = suite.rotate(d_packed, table, heads, norm._replace(squares=squares, alongs=alongs), True)
+        sums = suite.rotate(
+            d_packed, table, heads, norm._replace(squares=squares, alongs=alongs), True
+        )
         d_source[:, own] += whole.view(d_packed)
         d_gains[own[:5]] += torch.cat(sums, 1).sum(0).view(5, size)
     assert_close(d_source.flatten(1), x.grad)
@@ -188,12 +246,21 @@ def test_cross_entropy_over_two_shards(suite, dtype):
 
 
 @suites
-@pytest.mark.parametrize(("dtype", "cap"), [*((dtype, None) for dtype in DTYPES), (torch.float32, 20.0)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "cap"), [*((dtype, None) for dtype in DTYPES), (torch.float32, 20.0)], ids=str
+)
 def test_entropy_and_details_at_a_temperature(suite, dtype, cap):
-    logits, weights, spread, scale = normal(5, 4200, dtype=dtype, scale=4), normal(5), normal(5), (cap or 1) / 0.7
+    logits, weights, spread, scale = (
+        normal(5, 4200, dtype=dtype, scale=4),
+        normal(5),
+        normal(5),
+        (cap or 1) / 0.7,
+    )
     squash = cap and 1 / cap
     targets = torch.tensor([0, 4199, 4100, 4101, 17], device=DEVICE)
-    logits[0, 0] = logits[0, 4150] = logits[1, 4199] = logits[3, 4101] = logits[3, 5] = 30  # Of equals the first wins.
+    logits[0, 0] = logits[0, 4150] = logits[1, 4199] = logits[3, 4101] = logits[3, 5] = (
+        30  # Of equals the first wins.
+    )
     parts = zip(logits.split(4101, 1), (0, 4101), strict=True)
     shards = [(aligned_rows(t, t.shape[1]).copy_(t), targets - at) for t, at in parts]
     summaries = torch.stack([suite.summarise(*shard, scale, True, squash) for shard in shards])
@@ -203,7 +270,10 @@ def test_entropy_and_details_at_a_temperature(suite, dtype, cap):
 
     (leaf,) = leaves(logits)
     z = (torch.tanh(leaf / cap) if cap else leaf) * scale
-    losses, entropy = F.cross_entropy(z, targets, reduction="none"), torch.distributions.Categorical(logits=z).entropy()
+    losses, entropy = (
+        F.cross_entropy(z, targets, reduction="none"),
+        torch.distributions.Categorical(logits=z).entropy(),
+    )
     (losses * weights + entropy * spread).sum().backward()
     pairs = (lse - picked, losses), (lse - mean, entropy), (top, z.amax(1)), (total, z.sum(1))
     for got, want in *pairs, (squares, (2 * z).logsumexp(1)):
@@ -225,12 +295,21 @@ def test_dropping_some_columns_of_rows(suite, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("rows", "width", "stride"),
-    [main(3, 1000, 2**30), pytest.param(16384, 151936, 151936, marks=pytest.mark.real_gpu("5 GB of logits"))],
+    [
+        main(3, 1000, 2**30),
+        pytest.param(16384, 151936, 151936, marks=pytest.mark.real_gpu("5 GB of logits")),
+    ],
 )
 def test_logits_past_two_to_the_31(rows, width, stride):
     suite = triton_suite()
-    x, w = normal(rows, 64, dtype=torch.bfloat16), normal(width, 64, dtype=torch.bfloat16, scale=0.2)
-    logits, targets = suite.matmul(x, w.T, x.new_empty_strided((rows, width), (stride, 1))), count(rows) * 9
+    x, w = (
+        normal(rows, 64, dtype=torch.bfloat16),
+        normal(width, 64, dtype=torch.bfloat16, scale=0.2),
+    )
+    logits, targets = (
+        suite.matmul(x, w.T, x.new_empty_strided((rows, width), (stride, 1))),
+        count(rows) * 9,
+    )
     assert_close(logits[-1], w.double() @ x[-1].double())
     (leaf,) = leaves(logits[-1])
     loss = F.cross_entropy(leaf, targets[-1])
@@ -256,10 +335,24 @@ def test_row_sums(suite, dtype):
 def test_random_bits_are_uniform_and_unrelated():
     def draw(seed=1, salt=0, first=0, head=0):
         return (
-            random_bits(torch.tensor(seed), salt, first + torch.arange(400)[:, None], torch.arange(400), head) / 2**24
+            random_bits(
+                torch.tensor(seed),
+                salt,
+                first + torch.arange(400)[:, None],
+                torch.arange(400),
+                head,
+            )
+            / 2**24
         )
 
     base = draw()
     assert torch.histc(base, 10, 0, 1).sub(16000).abs().max() < 500
-    for other in draw(seed=2), draw(seed=1 + 2**32), draw(salt=1), draw(first=1), draw(head=1), base.roll(1, 1):
+    for other in (
+        draw(seed=2),
+        draw(seed=1 + 2**32),
+        draw(salt=1),
+        draw(first=1),
+        draw(head=1),
+        base.roll(1, 1),
+    ):
         assert torch.corrcoef(torch.stack([base.flatten(), other.flatten()]))[0, 1].abs() < 0.01

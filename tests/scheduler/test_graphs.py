@@ -57,7 +57,9 @@ def test_a_change_after_the_capture_is_followed(change, replays):
         results.append((torch.stack(losses), model[1].weight, model[1].weight.grad))
     for got, want in zip(*results, strict=True):
         assert_close(got, want)
-    assert step.replays == replays and any("ran eagerly" in str(w.message) for w in said) == (replays < 7)
+    assert step.replays == replays and any("ran eagerly" in str(w.message) for w in said) == (
+        replays < 7
+    )
 
 
 def test_participants_hear_of_a_capture_just_before_it():

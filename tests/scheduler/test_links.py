@@ -31,12 +31,17 @@ def test_presets_give_their_sources_times(name, size, microseconds):
 
 def test_a_fit_recovers_a_link_and_survives_a_file(tmp_path):
     ring, sizes = PRESETS["nvlink-ring"], [2**24, 2**26, 2**28]
-    assert fit_cost(sizes, [ring.seconds("all_gather", size) for size in sizes]) == pytest.approx((47, 387))
+    assert fit_cost(sizes, [ring.seconds("all_gather", size) for size in sizes]) == pytest.approx(
+        (47, 387)
+    )
     ring.save(file := tmp_path / "mine.json")
     file.write_text(file.read_text().replace("\n", "\r\n"), "utf-8-sig")
     assert find_link(str(file)) == ring
     file.write_text('{"version": 1}')
-    for name, message in (str(file), "not a link file.*all_reduce"), ("nvlink", "the presets are nvlink-ring"):
+    for name, message in (
+        (str(file), "not a link file.*all_reduce"),
+        ("nvlink", "the presets are nvlink-ring"),
+    ):
         with pytest.raises(ValueError, match=message):
             find_link(name)
 
@@ -54,7 +59,9 @@ def test_a_delayed_collective_is_a_real_one_plus_the_links_time():
 @devices
 @on_ranks(1)
 def test_one_process_plays_one_rank_of_eight_and_cannot_save(device, tmp_path):
-    os.environ["SOFTCARD_RACES"] = "off"  # The link's programs may store a block twice, with the same bytes.
+    os.environ["SOFTCARD_RACES"] = (
+        "off"  # The link's programs may store a block twice, with the same bytes.
+    )
     emulate(16, PRESETS["nvlink-ring"])
     link = dt.init(8, device=device)
     peers = Collectives(link["tp"].get_group())
@@ -65,7 +72,9 @@ def test_one_process_plays_one_rank_of_eight_and_cannot_save(device, tmp_path):
         dist.all_reduce(same := full.clone(), async_op=True).wait()
         assert torch.equal(same, full)
     model, ids = dt.from_config("tiny", link), torch.zeros(2, 8, dtype=torch.long)
-    assert model.layers[0]["attention"].heads.queries == 1 and model(ids, labels=ids).loss.isfinite()
+    assert (
+        model.layers[0]["attention"].heads.queries == 1 and model(ids, labels=ids).loss.isfinite()
+    )
     for save in model.save_pretrained, lambda folder: dt.save_checkpoint(folder, model):
         with pytest.raises(RuntimeError, match="emulated back end"):
             save(tmp_path)
@@ -74,7 +83,9 @@ def test_one_process_plays_one_rank_of_eight_and_cannot_save(device, tmp_path):
 @on_ranks(1)
 def test_a_deep_models_gradient_stays_finite_on_the_emulated_link():
     emulate(8, PRESETS["none"])
-    model = dt.from_config("tiny", dt.init(8, device="cpu"), num_hidden_layers=32, initializer_range=0.1)
+    model = dt.from_config(
+        "tiny", dt.init(8, device="cpu"), num_hidden_layers=32, initializer_range=0.1
+    )
     ids = made_up_tokens(model.config.vocab_size, (4, 8), 8)
     model(ids, labels=ids).loss.backward()
     assert dt.clip_grad_norm_(model, 1.0).isfinite()

@@ -27,7 +27,9 @@ def driver(monkeypatch):
                 pynvml.NVML_GPM_METRIC_NVLINK_TOTAL_TX_PER_SEC,
                 pynvml.NVML_GPM_METRIC_NVLINK_TOTAL_RX_PER_SEC,
             )
-            metric.value, metric.nvmlReturn = (0.0, pynvml.NVML_ERROR_NOT_SUPPORTED) if linked else (62.0, 0)
+            metric.value, metric.nvmlReturn = (
+                (0.0, pynvml.NVML_ERROR_NOT_SUPPORTED) if linked else (62.0, 0)
+            )
         return query
 
     fakes = {
@@ -45,7 +47,9 @@ def driver(monkeypatch):
     }
     for name, fake in fakes.items():
         monkeypatch.setattr(pynvml, name, fake)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid="bbbb"))
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid="bbbb")
+    )
     return threads
 
 
@@ -65,7 +69,9 @@ def test_it_reads_torchs_card_off_the_training_thread(driver):
 
 
 def test_an_older_card_and_no_driver_are_no_errors(driver, monkeypatch):
-    monkeypatch.setattr(pynvml, "nvmlGpmQueryDeviceSupport", lambda card: SimpleNamespace(isSupportedDevice=0))
+    monkeypatch.setattr(
+        pynvml, "nvmlGpmQueryDeviceSupport", lambda card: SimpleNamespace(isSupportedDevice=0)
+    )
     assert "Hopper" in read()["tensor_activity_percent"] and read()["power_w"] == 700
     monkeypatch.setattr(pynvml, "nvmlInit", refuse(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
     assert set(read().values()) == {"not available: NVML Shared Library Not Found"}
@@ -89,9 +95,15 @@ def test_an_amd_card_is_read_with_amdsmi(amd, monkeypatch):
         AmdSmiClkType=SimpleNamespace(GFX=0),
         amdsmi_init=lambda: None,
         amdsmi_get_processor_handle_from_bdf={"0000:05:00.0": 100, "0000:2f:00.0": 700}.__getitem__,
-        amdsmi_get_power_info=lambda card: {"current_socket_power": "N/A", "average_socket_power": card},
+        amdsmi_get_power_info=lambda card: {
+            "current_socket_power": "N/A",
+            "average_socket_power": card,
+        },
         amdsmi_get_clock_info=refused,
-        amdsmi_get_energy_count=lambda card: {"energy_accumulator": next(energy), "counter_resolution": 15.0},
+        amdsmi_get_energy_count=lambda card: {
+            "energy_accumulator": next(energy),
+            "counter_resolution": 15.0,
+        },
     )
     monkeypatch.setitem(sys.modules, "amdsmi", smi)
     reading = read()
@@ -102,7 +114,9 @@ def test_an_amd_card_is_read_with_amdsmi(amd, monkeypatch):
 
 def test_without_amdsmi_every_counter_says_so(amd, monkeypatch):
     monkeypatch.setitem(sys.modules, "amdsmi", None)
-    assert all(value.startswith("not available: amdsmi cannot be imported") for value in read().values())
+    assert all(
+        value.startswith("not available: amdsmi cannot be imported") for value in read().values()
+    )
 
 
 @pytest.mark.gpu

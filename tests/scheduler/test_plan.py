@@ -10,7 +10,9 @@ from domino_triton.scheduler.lanes import Lanes
 from domino_triton.scheduler.plan import COMM, DATA, MAIN, SECOND, Op, Plan
 
 names = st.lists(st.sampled_from("abcde"), max_size=2, unique=True)
-programs = st.lists(st.tuples(st.sampled_from([MAIN, SECOND, COMM, DATA]), names, names), min_size=1, max_size=14)
+programs = st.lists(
+    st.tuples(st.sampled_from([MAIN, SECOND, COMM, DATA]), names, names), min_size=1, max_size=14
+)
 
 
 def plan_of(program):
@@ -21,7 +23,9 @@ def plan_of(program):
         def run(*values, number=number, writes=writes):
             return (number, values) if len(writes) == 1 else [(number, values)] * len(writes)
 
-        plan.add([Op(f"op {number}", None, lane, run, [name for name in reads if name in made], writes)])
+        plan.add(
+            [Op(f"op {number}", None, lane, run, [name for name in reads if name in made], writes)]
+        )
         made.update(writes)
     return plan
 
@@ -36,10 +40,14 @@ def test_conflicts_are_ordered_and_no_buffer_is_released_early(program):
         before.append({*direct}.union(*(before[n] for n in direct)))
         assert all(steps[n].signals and steps[n].op.lane != step.op.lane for n in step.waits)
         for n, earlier in enumerate(steps[:number]):
-            if {*earlier.op.writes} & {*step.op.reads, *step.op.writes} or {*earlier.op.reads} & {*step.op.writes}:
+            if {*earlier.op.writes} & {*step.op.reads, *step.op.writes} or {*earlier.op.reads} & {
+                *step.op.writes
+            }:
                 assert n in before[number]
         for name in *step.release_before, *step.release_after:
-            users = {n for n, other in enumerate(steps) if name in (*other.op.reads, *other.op.writes)}
+            users = {
+                n for n, other in enumerate(steps) if name in (*other.op.reads, *other.op.writes)
+            }
             assert step.op.lane == steps[min(users)].op.lane
             assert users <= before[number] | ({number} if name in step.release_after else set())
 
@@ -59,7 +67,8 @@ def test_lanes_give_what_running_in_order_gives(program):
 def test_blocking_lanes_keep_to_the_callers_stream(program):
     plan, used = plan_of(program), []
     plan.ops = [
-        replace(op, run=lambda *v, op=op: used.append(torch.cuda.current_stream()) or op.run(*v)) for op in plan.ops
+        replace(op, run=lambda *v, op=op: used.append(torch.cuda.current_stream()) or op.run(*v))
+        for op in plan.ops
     ]
     Lanes(torch.device("cuda"), blocking=True).run(plan.schedule(), {})
     assert used == [torch.cuda.current_stream()] * len(program)
@@ -67,17 +76,33 @@ def test_blocking_lanes_keep_to_the_callers_stream(program):
 
 def test_compute_runs_while_a_collective_is_in_flight():
     plan, meeting = Plan(), threading.Barrier(2, timeout=20)
-    plan.add([Op("sum", 0, COMM, meeting.wait, [], ["a"]), Op("matmul", 1, MAIN, meeting.wait, [], ["b"])])
+    plan.add(
+        [
+            Op("sum", 0, COMM, meeting.wait, [], ["a"]),
+            Op("matmul", 1, MAIN, meeting.wait, [], ["b"]),
+        ]
+    )
     plan.add([Op("join", 0, MAIN, lambda a, b: {a, b}, ["a", "b"], ["c"])])
     Lanes(torch.device("cpu")).run(schedule := plan.schedule(["c"]), buffers := {})
     assert buffers == {"c": {0, 1}}
-    assert str(schedule).splitlines()[2].split() == ["2", "compute", "0", "join", "[0]", "waits", "for", "0"]
+    assert str(schedule).splitlines()[2].split() == [
+        "2",
+        "compute",
+        "0",
+        "join",
+        "[0]",
+        "waits",
+        "for",
+        "0",
+    ]
 
 
 @pytest.mark.parametrize(("failing", "waiting"), [(COMM, MAIN), (MAIN, COMM)])
 def test_an_error_on_one_lane_ends_the_run(failing, waiting):
     plan = Plan()
-    plan.add([Op("bad", 3, failing, lambda: 1 / 0, [], ["a"]), Op("next", 3, waiting, print, ["a"])])
+    plan.add(
+        [Op("bad", 3, failing, lambda: 1 / 0, [], ["a"]), Op("next", 3, waiting, print, ["a"])]
+    )
     with pytest.raises(ZeroDivisionError, match=r"in op bad \[3\]"):
         Lanes(torch.device("cpu")).run(plan.schedule(), {})
 
@@ -93,7 +118,10 @@ def test_streams_fork_wait_and_join_as_the_schedule_says(program):
         counts[number] += 1 + sum(counts[earlier] for earlier in schedule.steps[number].waits)
 
     plan, main, want = plan_of(program), torch.cuda.current_stream(), []
-    plan.ops = [replace(op, run=lambda *v, n=n, op=op: count(n) or op.run(*v)) for n, op in enumerate(plan.ops)]
+    plan.ops = [
+        replace(op, run=lambda *v, n=n, op=op: count(n) or op.run(*v))
+        for n, op in enumerate(plan.ops)
+    ]
     counts, schedule = torch.zeros(len(program), device="cuda"), plan.schedule()
     Lanes(torch.device("cuda")).run(schedule, {})
     for step in schedule.steps:

@@ -16,7 +16,9 @@ TRITON_CACHE = BUILT / "triton"
 
 def active():
     """Whether this process has the simulated card, and CUDA_VISIBLE_DEVICES does not hide it."""
-    return hasattr(ctypes.CDLL(None), "soft_enqueue") and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+    return (
+        hasattr(ctypes.CDLL(None), "soft_enqueue") and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+    )
 
 
 def _entries(variables, name):
@@ -26,9 +28,17 @@ def _entries(variables, name):
 def environment_without_card():
     """This process's environment, for a subprocess that is to run as if there were no simulated card."""
     variables = dict(os.environ)
-    libraries = [entry for entry in _entries(variables, "LD_PRELOAD") if Path(entry).name == LIBRARY_NAME]
+    libraries = [
+        entry for entry in _entries(variables, "LD_PRELOAD") if Path(entry).name == LIBRARY_NAME
+    ]
     ours = {str(STARTUP), str(TRITON_CACHE), *libraries, *map(os.path.dirname, libraries)}
-    for name in "LD_PRELOAD", "LD_LIBRARY_PATH", "PYTHONPATH", "TRITON_LIBCUDA_PATH", "TRITON_CACHE_DIR":
+    for name in (
+        "LD_PRELOAD",
+        "LD_LIBRARY_PATH",
+        "PYTHONPATH",
+        "TRITON_LIBCUDA_PATH",
+        "TRITON_CACHE_DIR",
+    ):
         kept = [entry for entry in _entries(variables, name) if entry not in ours]
         variables.pop(name, None)
         if kept:

@@ -91,7 +91,9 @@ class Assembler:
     def new(self, shape, element):
         value = Value(0, tuple(shape), element)
         size = value.size * value.itemsize
-        offset = self.arena_bytes + -self.arena_bytes % min(CACHE_LINE, 1 << (size - 1).bit_length())
+        offset = self.arena_bytes + -self.arena_bytes % min(
+            CACHE_LINE, 1 << (size - 1).bit_length()
+        )
         self.arena_bytes = offset + size
         return value._replace(offset=offset)
 
@@ -122,21 +124,36 @@ class Assembler:
     def gather(self, source, shape, steps, out=None):
         """A value of the given shape, each of whose axes moves through the source by its step."""
         out = out or self.new(shape, source.element)
-        axes = [(size, step) for size, step in zip(shape, steps, strict=True) if size > 1] or [(1, 0)]
-        self.emit(f"strided_copy.{source.itemsize}", out, source, len(axes), *[word for axis in axes for word in axis])
+        axes = [(size, step) for size, step in zip(shape, steps, strict=True) if size > 1] or [
+            (1, 0)
+        ]
+        self.emit(
+            f"strided_copy.{source.itemsize}",
+            out,
+            source,
+            len(axes),
+            *[word for axis in axes for word in axis],
+        )
         return out
 
     def copy(self, source, out=None):
-        return self.gather(source, [source.size], [1], out or self.new(source.shape, source.element))
+        return self.gather(
+            source, [source.size], [1], out or self.new(source.shape, source.element)
+        )
 
     def splat(self, scalar, shape):
         return self.gather(scalar, shape=[prod(shape)], steps=[0])._replace(shape=tuple(shape))
 
     def assign(self, targets, sources):
         """Copies all at once, so a source may be another of the targets."""
-        pairs = [pair for pair in zip(targets, sources, strict=True) if pair[0].offset != pair[1].offset]
+        pairs = [
+            pair for pair in zip(targets, sources, strict=True) if pair[0].offset != pair[1].offset
+        ]
         overwritten = {target.offset for target, _ in pairs}
-        pairs = [(target, self.copy(source) if source.offset in overwritten else source) for target, source in pairs]
+        pairs = [
+            (target, self.copy(source) if source.offset in overwritten else source)
+            for target, source in pairs
+        ]
         for target, source in pairs:
             self.copy(source, target)
 

@@ -11,11 +11,29 @@ from tests.softcard.regions import READ, WRITE, extent
 from tests.softcard.vendor import STAND_INS
 
 # Operators whose names begin so launch no kernel.
-LEFT_TO_TORCH = ("empty", "resize", "_resize", "set_", "_reshape_alias", "_efficientzerotensor", "_nested", "_sparse")
+LEFT_TO_TORCH = (
+    "empty",
+    "resize",
+    "_resize",
+    "set_",
+    "_reshape_alias",
+    "_efficientzerotensor",
+    "_nested",
+    "_sparse",
+)
 LEFT_TO_TORCH += ("_local_scalar_dense", "record_stream", "is_set_to", "is_pinned", "_pin_memory")
 LEFT_TO_TORCH += ("_fused_sdp_choice", "_use_cudnn")
 # The host needs their result, or its size.
-WAITING = {"nonzero", "masked_select", "_unique", "_unique2", "unique_dim", "unique_consecutive", "bincount", "equal"}
+WAITING = {
+    "nonzero",
+    "masked_select",
+    "_unique",
+    "_unique2",
+    "unique_dim",
+    "unique_consecutive",
+    "bincount",
+    "equal",
+}
 INDEXING = {"index", "_index_put_impl_"}
 META = torch.device("meta")
 _libraries = []  # The kernels stay registered while their library lives.
@@ -42,7 +60,9 @@ def _mapped(function, value):
 
 def _on_host(value):
     if isinstance(value, torch.Tensor):
-        return view_of(value) if value.is_cuda else value.clone()  # A CPU scalar is read at the launch.
+        return (
+            view_of(value) if value.is_cuda else value.clone()
+        )  # A CPU scalar is read at the launch.
     if isinstance(value, torch.device):
         return CPU
     return None if isinstance(value, torch.Generator) else value
@@ -122,7 +142,9 @@ class Operator:
         self.name, _, overload = full_name.partition(".")
         self.op = getattr(getattr(torch.ops.aten, self.name), overload or "default")
         self.stand_in = STAND_INS.get(full_name)
-        self.is_random = torch.Tag.nondeterministic_seeded in self.op.tags and "attention" not in self.name
+        self.is_random = (
+            torch.Tag.nondeterministic_seeded in self.op.tags and "attention" not in self.name
+        )
         schema = self.op._schema
         self.argument_names = [argument.name for argument in schema.arguments]
         aliased = [argument for argument in schema.arguments if argument.alias_info]
@@ -131,7 +153,9 @@ class Operator:
         self.result_names = []
         for result in schema.returns:
             alias = result.alias_info and result.alias_info.before_set
-            same = [argument.name for argument in aliased if argument.alias_info.before_set == alias]
+            same = [
+                argument.name for argument in aliased if argument.alias_info.before_set == alias
+            ]
             self.result_names.append(same[0] if same else None)
 
     def on_cpu(self, *args, **kwargs):
@@ -141,7 +165,9 @@ class Operator:
         except RuntimeError as error:
             if "Expected a value of type 'Tensor'" not in str(error):
                 raise
-            results = self.op.overloadpacket(*args, **kwargs)  # A wrapped number arrives as a Python one.
+            results = self.op.overloadpacket(
+                *args, **kwargs
+            )  # A wrapped number arrives as a Python one.
         return [results] if len(self.result_names) == 1 else results or []
 
     def results_of_stand_ins(self, computation, size):
@@ -149,7 +175,9 @@ class Operator:
 
         def attempt(device):
             stand_in = partial(_zeros_like_on, device)
-            return self.on_cpu(*_mapped(stand_in, computation.args), **_mapped(stand_in, computation.kwargs))
+            return self.on_cpu(
+                *_mapped(stand_in, computation.args), **_mapped(stand_in, computation.kwargs)
+            )
 
         suits_cpu = size < settings.SMALL and size > 0 and not self.is_random
         first, second = (CPU, META) if suits_cpu else (META, CPU)
@@ -164,7 +192,9 @@ class Operator:
             devices |= {tensor.device for tensor in tensors if not tensor.is_cuda and tensor.dim()}
         if len(devices) > 1:
             names = sorted(map(str, devices))
-            raise RuntimeError(f"Expected all tensors to be on the same device, but {self.name} found {names}")
+            raise RuntimeError(
+                f"Expected all tensors to be on the same device, but {self.name} found {names}"
+            )
         return devices.pop() if devices else torch.device("cuda", torch.cuda.current_device())
 
     def makes_the_host_wait(self, named):
@@ -190,7 +220,9 @@ class Operator:
 
         function = self.on_cpu
         if self.is_random:
-            function = _drawing_from(named.get("generator") or torch.cuda.default_generators[device.index], function)
+            function = _drawing_from(
+                named.get("generator") or torch.cuda.default_generators[device.index], function
+            )
         computation = Computation(function, args, kwargs)
         input_size = sum(map(extent, inputs))
         empty_outs = [name for name in self.written if _is_empty_tensor(kwargs.get(name))]
@@ -208,7 +240,9 @@ class Operator:
             else:
                 returned.append(named[name])
                 continue
-            computation.outputs.append((number, [view_of(tensor) for tensor in _tensors_in(returned[-1:])]))
+            computation.outputs.append(
+                (number, [view_of(tensor) for tensor in _tensors_in(returned[-1:])])
+            )
 
         outputs = _tensors_in([named.get(name) for name in self.written]) + _tensors_in(returned)
         computation.skipped = not settings.computes(max(input_size, sum(map(extent, outputs))))
@@ -252,8 +286,12 @@ def _copy(target, source, non_blocking=False):
             raise RuntimeError(
                 "Cannot copy between CPU and CUDA tensors during CUDA graph capture unless the CPU tensor is pinned"
             )
-        views = [view_of(tensor) if tensor.is_cuda else tensor.detach() for tensor in (target, source)]
-        run = partial(_copy_on_host, *views) if settings.computes(extent(target)) else work.do_nothing
+        views = [
+            view_of(tensor) if tensor.is_cuda else tensor.detach() for tensor in (target, source)
+        ]
+        run = (
+            partial(_copy_on_host, *views) if settings.computes(extent(target)) else work.do_nothing
+        )
         touched = regions.of_tensors(READ, [source]) + regions.of_tensors(WRITE, [target])
         work.submit("aten", "copy_", stream, run, touched)
     if on_host and not non_blocking:
@@ -272,7 +310,9 @@ def _is_view(qualified_name):
 
 
 def _no_profiler(*arguments, **options):
-    raise RuntimeError("softcard has no profiler")  # CUPTI would look for the real driver, and may crash.
+    raise RuntimeError(
+        "softcard has no profiler"
+    )  # CUPTI would look for the real driver, and may crash.
 
 
 def install():
@@ -284,6 +324,10 @@ def install():
         warnings.simplefilter("ignore")  # torch warns that its kernels are being replaced.
         for qualified_name in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"):
             namespace, _, name = qualified_name.partition("::")
-            if namespace == "aten" and not name.startswith(LEFT_TO_TORCH) and not _is_view(qualified_name):
+            if (
+                namespace == "aten"
+                and not name.startswith(LEFT_TO_TORCH)
+                and not _is_view(qualified_name)
+            ):
                 library.impl(name, "CUDA", partial(_launch, name))
         library.impl("copy_", "CUDA", _copy)

@@ -18,8 +18,15 @@ LIBRARY_NAME = "libcuda.so.1"
 FLAGS = ["-std=c++17", "-fPIC", "-march=native", "-fwrapv", "-fno-strict-aliasing"]
 FLAGS += ["-fno-trapping-math", "-fno-math-errno"]
 # For the loops that run kernels. -O3 would add a third to the build, and gain nothing.
-VECTORISING = ["-O2", "-ftree-vectorize", "-fvect-cost-model=dynamic", "--param=vect-epilogues-nomask=0"]
-OPTIMISATION = dict.fromkeys(["elementwise", "loads_and_stores", "machine", "products"], VECTORISING)
+VECTORISING = [
+    "-O2",
+    "-ftree-vectorize",
+    "-fvect-cost-model=dynamic",
+    "--param=vect-epilogues-nomask=0",
+]
+OPTIMISATION = dict.fromkeys(
+    ["elementwise", "loads_and_stores", "machine", "products"], VECTORISING
+)
 
 
 class CannotBuild(Exception):
@@ -28,7 +35,11 @@ class CannotBuild(Exception):
 
 def _version():
     """A hash of the sources, the flags, and the instructions of the processor that the library is built for."""
-    features = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith(("flags", "Feat"))]
+    features = [
+        line
+        for line in Path("/proc/cpuinfo").read_text().splitlines()
+        if line.startswith(("flags", "Feat"))
+    ]
     digest = hashlib.sha256(repr([FLAGS, OPTIMISATION, features[:1]]).encode())
     for source in sorted(SOURCES.iterdir()):
         digest.update(source.name.encode() + source.read_bytes())
@@ -39,16 +50,23 @@ def _include_flags():
     """CUDA's headers come with torch's wheels, but for the folder crt/, which comes with Triton's."""
     folders = []
     for packages in sysconfig.get_path("platlib"), *sys.path:
-        folders += [Path(packages, "nvidia/cu13/include"), Path(packages, "triton/backends/nvidia/include")]
+        folders += [
+            Path(packages, "nvidia/cu13/include"),
+            Path(packages, "triton/backends/nvidia/include"),
+        ]
     if not any((folder / "cuda_runtime_api.h").exists() for folder in folders[::2]):
-        raise CannotBuild("the simulated card needs a build of torch for CUDA 13, such as the one on PyPI")
+        raise CannotBuild(
+            "the simulated card needs a build of torch for CUDA 13, such as the one on PyPI"
+        )
     return [f"-I{folder}" for folder in folders if folder.exists()]
 
 
 def _run(*command):
     finished = subprocess.run(command, capture_output=True, text=True)
     if finished.returncode:
-        raise CannotBuild(f"the simulated card does not compile (it needs g++ 12 or later):\n{finished.stderr}")
+        raise CannotBuild(
+            f"the simulated card does not compile (it needs g++ 12 or later):\n{finished.stderr}"
+        )
 
 
 def _build(library):
@@ -61,7 +79,16 @@ def _build(library):
 
         def compile_source(source):
             made = Path(scratch, source.stem + ".o")
-            _run(compiler, *OPTIMISATION.get(source.stem, ["-O1"]), *FLAGS, *includes, "-c", source, "-o", made)
+            _run(
+                compiler,
+                *OPTIMISATION.get(source.stem, ["-O1"]),
+                *FLAGS,
+                *includes,
+                "-c",
+                source,
+                "-o",
+                made,
+            )
             return made
 
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

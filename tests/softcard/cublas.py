@@ -10,7 +10,18 @@ import torch
 
 from tests.softcard.library import native
 
-PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "addmv", "dot", "vdot", "_addmm_activation", "_int_mm"}
+PRODUCTS = {
+    "mm",
+    "addmm",
+    "bmm",
+    "baddbmm",
+    "addbmm",
+    "addmv",
+    "dot",
+    "vdot",
+    "_addmm_activation",
+    "_int_mm",
+}
 PRODUCTS |= {"addmm_", "baddbmm_", "addbmm_", "addmv_"}
 SCRIBBLED_BYTES = 4096
 

@@ -17,7 +17,9 @@ def view_of(tensor):
     if not size:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU)
     storage = torch._C._construct_storage_from_data_pointer(tensor.data_ptr(), CPU, size)
-    view = torch.empty(0, dtype=tensor.dtype, device=CPU).set_(storage, 0, tensor.shape, tensor.stride())
+    view = torch.empty(0, dtype=tensor.dtype, device=CPU).set_(
+        storage, 0, tensor.shape, tensor.stride()
+    )
     if tensor.is_conj():
         torch._C._set_conj(view, True)
     if tensor.is_neg():

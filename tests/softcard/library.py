@@ -22,7 +22,17 @@ SIGNATURES = {
     "soft_on_replay": [None, c_void_p],
     "soft_position_bytes": [c_int],
     "soft_programs_race": [c_bool],
-    "soft_run_kernel": [c_char_p, c_char_p, c_size_t, c_char_p, c_size_t, c_char_p, c_size_t, c_size_t, c_bool],
+    "soft_run_kernel": [
+        c_char_p,
+        c_char_p,
+        c_size_t,
+        c_char_p,
+        c_size_t,
+        c_char_p,
+        c_size_t,
+        c_size_t,
+        c_bool,
+    ],
     "soft_take_dead_graph": [c_uint64],
     "soft_waits": [c_uint64],
 }

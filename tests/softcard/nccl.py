@@ -13,7 +13,16 @@ from tests.softcard.host_views import BelowTorch, view_of_bytes
 from tests.softcard.library import callback, native
 
 # In the order of NCCL's own numbers.
-TYPES = [torch.int8, torch.uint8, torch.int32, torch.uint32, torch.int64, torch.uint64, torch.float16, torch.float32]
+TYPES = [
+    torch.int8,
+    torch.uint8,
+    torch.int32,
+    torch.uint32,
+    torch.int64,
+    torch.uint64,
+    torch.float16,
+    torch.float32,
+]
 TYPES += [torch.float64, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2]
 REDUCTIONS = [torch.sum, torch.prod, torch.amax, torch.amin, torch.mean]
 INTERNAL_ERROR = 3
@@ -44,7 +53,9 @@ def _send(communicator, peer, description, data):
 def _receive(communicator, peer, description):
     message = wire.receive((communicator.id, peer, communicator.rank))
     if message is None:
-        raise RuntimeError(f"softcard: NCCL would hang: rank {peer} of the group never joined {description}")
+        raise RuntimeError(
+            f"softcard: NCCL would hang: rank {peer} of the group never joined {description}"
+        )
     theirs, _, data = message.partition(b"\n")
     if theirs.decode() != description:
         raise RuntimeError(
@@ -86,7 +97,11 @@ class Collective:
 
         size = self.communicator.size
         self.source_bytes = self.piece_bytes * size if self.scatters else self.piece_bytes
-        self.target_bytes = self.piece_bytes * size if self.kind in ("all_gather", "all_to_all") else self.piece_bytes
+        self.target_bytes = (
+            self.piece_bytes * size
+            if self.kind in ("all_gather", "all_to_all")
+            else self.piece_bytes
+        )
         self.receivers = range(size)
         self.senders = range(size)
         if self.kind == "send":
@@ -153,11 +168,20 @@ def _launch_group(calls, count):
         by_stream[call.stream].append(Collective(call))
     work.count("captured nccl launch" if any(map(work.capturing, by_stream)) else "nccl launch")
     # Work is done as it is submitted, so streams that only send go before those that wait for a peer.
-    for stream in sorted(by_stream, key=lambda stream: any(each.senders for each in by_stream[stream])):
+    for stream in sorted(
+        by_stream, key=lambda stream: any(each.senders for each in by_stream[stream])
+    ):
         collectives = by_stream[stream]
         name = " + ".join(dict.fromkeys(each.kind for each in collectives))
         touched = [word for each in collectives for word in each.regions()]
-        work.submit("collective", name, stream, partial(_run_together, collectives), touched, len(collectives))
+        work.submit(
+            "collective",
+            name,
+            stream,
+            partial(_run_together, collectives),
+            touched,
+            len(collectives),
+        )
 
 
 @callback(POINTER(Communicator), c_int, c_int, POINTER(c_int), failure=INTERNAL_ERROR)
@@ -166,7 +190,9 @@ def _gather_choices(parent, colour, key, choices):
     for peer in range(communicator.size):
         _send(communicator, peer, "a split", struct.pack("ii", colour, key))
     for peer in range(communicator.size):
-        choices[2 * peer], choices[2 * peer + 1] = struct.unpack("ii", _receive(communicator, peer, "a split"))
+        choices[2 * peer], choices[2 * peer + 1] = struct.unpack(
+            "ii", _receive(communicator, peer, "a split")
+        )
 
 
 @callback(failure=INTERNAL_ERROR)

@@ -13,7 +13,9 @@ def extent(tensor):
     """The bytes from a tensor's first element to the end of its last."""
     if tensor.is_contiguous():
         return tensor.numel() * tensor.itemsize
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    last = sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
     return (last + 1) * tensor.itemsize
 
 

@@ -39,7 +39,15 @@ def test_every_value_widens_exactly(dtype):
 def test_ties_round_to_even_and_only_fp8_saturates(dtype):
     values = every_value(dtype).double().sort().values  # with infinities and NaN
     ties = ((values + values.roll(1)) / 2).float()
-    x = torch.cat([values.float(), values.float() * 1.5, ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2)])
+    x = torch.cat(
+        [
+            values.float(),
+            values.float() * 1.5,
+            ties,
+            ties.nextafter(ties * 2),
+            ties.nextafter(ties / 2),
+        ]
+    )
     largest = torch.finfo(dtype).max if dtype.itemsize == 1 else torch.inf
     assert_equal(cast(x, dtype).float(), x.clamp(-largest, largest).to(dtype).float())
 
@@ -76,7 +84,14 @@ def test_integers_overflow_and_divide_as_in_c():
     b = torch.tensor([151936, 2, 2, -3], dtype=torch.int32)
     out = torch.empty(6, 4, dtype=torch.int64, device="cuda")
     _integers[(1,)](a.cuda(), b.cuda(), out)
-    want = [a * b, a.long() * b, a.div(b, rounding_mode="trunc"), a.fmod(b), a.long() % 2**32 >> 4, a.to(torch.int8)]
+    want = [
+        a * b,
+        a.long() * b,
+        a.div(b, rounding_mode="trunc"),
+        a.fmod(b),
+        a.long() % 2**32 >> 4,
+        a.to(torch.int8),
+    ]
     assert_equal(out, torch.stack([each.long() for each in want]))
     assert out[0, 0] < 0 < out[1, 0]
 
@@ -95,7 +110,12 @@ def test_reductions_and_scans_along_a_middle_axis():
     x = torch.randint(5, (2, 8, 4)).float()
     out = torch.empty(4, 2, 8, 4, device="cuda")
     _along_an_axis[(1,)](x.cuda(), out)
-    want = [x.sum(1, keepdim=True), x.argmax(1, keepdim=True), x.cumsum(1), x.flip(1).cumsum(1).flip(1)]
+    want = [
+        x.sum(1, keepdim=True),
+        x.argmax(1, keepdim=True),
+        x.cumsum(1),
+        x.flip(1).cumsum(1).flip(1),
+    ]
     assert_equal(out, torch.stack([each.float().expand_as(x) for each in want]))
 
 
@@ -103,7 +123,10 @@ def test_reductions_and_scans_along_a_middle_axis():
 def _product(a, b, out, N: tl.constexpr):
     rows = tl.arange(0, 16)[:, None]
     at = rows * N + tl.arange(0, N)
-    tl.store(out + at, tl.dot(tl.load(a + rows * 16 + tl.arange(0, 16)), tl.load(b + at), input_precision="ieee"))
+    tl.store(
+        out + at,
+        tl.dot(tl.load(a + rows * 16 + tl.arange(0, 16)), tl.load(b + at), input_precision="ieee"),
+    )
 
 
 @pytest.mark.parametrize("columns", [8, 32, 128])
@@ -124,7 +147,9 @@ def _long_product(a, b, out, steps, TERMS_PER_TOTAL: tl.constexpr):
     at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)
     total = tl.zeros((64, 64), tl.float32)
     for _ in range(steps):
-        total = tl.dot(tl.load(a + at), tl.load(b + at).T, total, max_num_imprecise_acc=TERMS_PER_TOTAL)
+        total = tl.dot(
+            tl.load(a + at), tl.load(b + at).T, total, max_num_imprecise_acc=TERMS_PER_TOTAL
+        )
     tl.store(out + at, total)
 
 

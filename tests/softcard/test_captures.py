@@ -15,9 +15,15 @@ pytestmark = pytest.mark.softcard
 
 # Each is sound outside a capture. The words are those of its refusal inside one.
 HOST_WAITS = {
-    "stream": (lambda x: torch.cuda.current_stream().synchronize(), "a wait for a stream that is capturing"),
+    "stream": (
+        lambda x: torch.cuda.current_stream().synchronize(),
+        "a wait for a stream that is capturing",
+    ),
     "device": (lambda x: torch.cuda.synchronize(), "a wait for the device in a capture"),
-    "event": (lambda x: torch.cuda.current_stream().record_event().synchronize(), "an event of a capture"),
+    "event": (
+        lambda x: torch.cuda.current_stream().record_event().synchronize(),
+        "an event of a capture",
+    ),
     "value": (lambda x: x[0].item(), "a value read"),
     "size": (lambda x: x.nonzero(), "capturing (nonzero)"),
     "mask": (lambda x: x[x > 0], "a wait for a stream that is capturing"),
@@ -93,7 +99,9 @@ def test_a_wait_for_work_outside_the_capture():
 
 @on_ranks(1)
 def test_a_replay_on_freed_memory():
-    inputs = [torch.empty(2**24, dtype=torch.uint8, device="cuda")[:4].fill_(3)]  # a segment of its own
+    inputs = [
+        torch.empty(2**24, dtype=torch.uint8, device="cuda")[:4].fill_(3)
+    ]  # a segment of its own
     out = ones(4)
     graph = captured(lambda: out.copy_(inputs[0]))
     graph.replay()

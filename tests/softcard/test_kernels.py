@@ -96,7 +96,9 @@ def test_atomics_race_only_with_plain_touches():
         _add_atomically[(4,)](total, True)
 
 
-@pytest.mark.parametrize(("positive", "multiple", "words"), [(0, 4, "tl.assume"), (2, 3, "tl.multiple_of")])
+@pytest.mark.parametrize(
+    ("positive", "multiple", "words"), [(0, 4, "tl.assume"), (2, 3, "tl.multiple_of")]
+)
 def test_a_promise_that_is_false(positive, multiple, words):
     out = ones(8)
     _promising[(1,)](out, 1, 3)
@@ -127,14 +129,20 @@ def test_a_grid_past_the_limit():
 
 @pytest.mark.parametrize(
     ("field", "words"),
-    [("base", "base is not on 16 bytes"), ("strides", "stride is not a multiple of 16"), ("shape", "size is not")],
+    [
+        ("base", "base is not on 16 bytes"),
+        ("strides", "stride is not a multiple of 16"),
+        ("shape", "size is not"),
+    ],
 )
 def test_a_descriptor_outside_the_limits_of_tma(field, words):
     x = ones(9, 16)
     descriptor = TensorDescriptor.from_tensor(x[:8], [8, 8])
     _write_tile[(1,)](descriptor, 0, False)
     assert x.sum() == 9 * 16 + 4 * 64
-    setattr(descriptor, field, {"base": x[:, 1:], "strides": [15, 1], "shape": [0, 16]}[field])  # past Triton's checks
+    setattr(
+        descriptor, field, {"base": x[:, 1:], "strides": [15, 1], "shape": [0, 16]}[field]
+    )  # past Triton's checks
     with refused(words):
         _write_tile[(1,)](descriptor, 0, False)
 
@@ -166,7 +174,9 @@ def test_too_much_shared_memory():
         kernel[(1,)](*arguments, num_stages=4)
 
 
-def test_a_build_that_is_cut_short_needs_what_a_full_one_does_and_is_cached_apart(monkeypatch, tmp_path):
+def test_a_build_that_is_cut_short_needs_what_a_full_one_does_and_is_cached_apart(
+    monkeypatch, tmp_path
+):
     def build(mode):
         monkeypatch.setenv("SOFTCARD_COMPILE", mode)
         before = work.counts["build"]
@@ -190,7 +200,9 @@ def test_kernels_compile_on_threads_and_launch_later(monkeypatch, tmp_path):
     out = ones(4, 4)
     before = work.counts.copy()
     with ThreadPoolExecutor(4) as pool:
-        kernels = list(pool.map(lambda row: _store.warmup(out[row], 16, 100 + row, grid=(1,)), range(4)))
+        kernels = list(
+            pool.map(lambda row: _store.warmup(out[row], 16, 100 + row, grid=(1,)), range(4))
+        )
     assert work.counts - before == {"build": 4}
     for row, kernel in enumerate(kernels):
         kernel[1, 1, 1](out[row], 16, 100 + row)

@@ -54,7 +54,13 @@ def python(program, env, **options):
 
 @pytest.mark.parametrize(
     ("visible", "buses"),
-    [(None, [1, 2, 3]), ("", []), ("2,0", [3, 1]), ("1,7,0", [2]), ("GPU-00000000-0000-0000-0000-000000000002", [2])],
+    [
+        (None, [1, 2, 3]),
+        ("", []),
+        ("2,0", [3, 1]),
+        ("1,7,0", [2]),
+        ("GPU-00000000-0000-0000-0000-000000000002", [2]),
+    ],
 )
 def test_cuda_visible_devices_chooses_among_the_cards_from_any_folder(visible, buses, tmp_path):
     environment = softcard.environment(SOFTCARD_CARDS=3, CUDA_VISIBLE_DEVICES=visible)
@@ -65,7 +71,9 @@ def test_the_command_gives_the_card_once_with_or_without_one_already():
     shows = "import os; from tests import softcard; print(softcard.active(), os.environ.get('LD_PRELOAD'))"
     assert python(shows, softcard.environment_without_card()).startswith("False")
     for environment in softcard.environment_without_card(), softcard.environment():
-        shown = run("-m", "tests.softcard", "python", "-c", shows, program=[sys.executable], env=environment).stdout
+        shown = run(
+            "-m", "tests.softcard", "python", "-c", shows, program=[sys.executable], env=environment
+        ).stdout
         assert shown.startswith("True") and shown.count(building.LIBRARY_NAME) == 1
 
 
@@ -78,7 +86,9 @@ def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
 
 @on_ranks(1)
 def test_a_forked_rank_reads_its_own_settings():
-    os.environ.update(SOFTCARD_CARDS="3", CUDA_VISIBLE_DEVICES="2,1", SOFTCARD_SM="80", SOFTCARD_SMS="108")
+    os.environ.update(
+        SOFTCARD_CARDS="3", CUDA_VISIBLE_DEVICES="2,1", SOFTCARD_SM="80", SOFTCARD_SMS="108"
+    )
     assert torch.cuda.device_count() == 2
     first, second = map(torch.cuda.get_device_properties, range(2))
     assert (first.major, first.minor, first.multi_processor_count) == (8, 0, 108)
@@ -105,7 +115,11 @@ def test_the_drivers_version(setting, version, monkeypatch):
     reported = c_int()
     native.cuDriverGetVersion(byref(reported))
     assert reported.value == version
-    assert pynvml.nvmlSystemGetCudaDriverVersion() == pynvml.nvmlSystemGetCudaDriverVersion_v2() == version
+    assert (
+        pynvml.nvmlSystemGetCudaDriverVersion()
+        == pynvml.nvmlSystemGetCudaDriverVersion_v2()
+        == version
+    )
 
 
 def test_without_values_large_work_is_counted_and_not_done(monkeypatch):

@@ -38,14 +38,19 @@ def test_each_collective_moves_the_right_values():
 
     assert torch.equal(in_place(dist.all_reduce), everyones.sum(0))
     assert torch.equal(in_place(dist.all_reduce, op=dist.ReduceOp.MAX), everyones[2])
-    assert torch.equal(in_place(dist.reduce, dst=1), everyones.sum(0) if rank() == 1 else everyones[rank()])
+    assert torch.equal(
+        in_place(dist.reduce, dst=1), everyones.sum(0) if rank() == 1 else everyones[rank()]
+    )
     assert torch.equal(in_place(dist.broadcast, src=1), everyones[1])
     assert torch.equal(after(dist.all_to_all_single, 3, own), everyones[:, rank()])
     assert after(dist.reduce_scatter, 1, list(own.split(1))) == everyones[:, rank()].sum()
     gathered = ones(3, 3)
     dist.all_gather(list(gathered), own)
     assert torch.equal(gathered.cpu(), everyones)
-    ring = [dist.P2POp(dist.irecv, gathered[0], (rank() - 1) % 3), dist.P2POp(dist.isend, own, (rank() + 1) % 3)]
+    ring = [
+        dist.P2POp(dist.irecv, gathered[0], (rank() - 1) % 3),
+        dist.P2POp(dist.isend, own, (rank() + 1) % 3),
+    ]
     for transfer in dist.batch_isend_irecv(ring):
         transfer.wait()
     assert torch.equal(gathered[0].cpu(), everyones[rank() - 1])

@@ -39,7 +39,13 @@ def on_two_streams(first, second, ordered=False):
 
 @pytest.mark.parametrize(
     ("first", "second"),
-    [("write", "write"), ("write", "read"), ("read", "write"), ("kernel", "read"), ("read", "kernel")],
+    [
+        ("write", "write"),
+        ("write", "read"),
+        ("read", "write"),
+        ("kernel", "read"),
+        ("read", "kernel"),
+    ],
 )
 def test_two_touches_with_no_event_between_them(first, second):
     x = ones(4, 4)

@@ -6,14 +6,55 @@ from tests.softcard import ir
 from tests.softcard.assembler import GRID_OFFSET, PROGRAM_IDS_OFFSET, Assembler, Value, held_as
 
 # Operations that are the machine's loops under other names.
-SYNONYMS = {"precise_divf": "divf", "precise_sqrt": "sqrt", "fabs": "absf", "fmod": "remf", "divide": "divf"}
-UNSIGNED = {"divui", "remui", "shrui", "maxui", "minui", "mulhiui", "extui", "uitofp", "ult", "ule", "ugt", "uge"}
-CASTS = {"extsi", "extui", "trunci", "extf", "truncf", "sitofp", "uitofp", "fptosi", "fptoui", "fp_to_fp"}
+SYNONYMS = {
+    "precise_divf": "divf",
+    "precise_sqrt": "sqrt",
+    "fabs": "absf",
+    "fmod": "remf",
+    "divide": "divf",
+}
+UNSIGNED = {
+    "divui",
+    "remui",
+    "shrui",
+    "maxui",
+    "minui",
+    "mulhiui",
+    "extui",
+    "uitofp",
+    "ult",
+    "ule",
+    "ugt",
+    "uge",
+}
+CASTS = {
+    "extsi",
+    "extui",
+    "trunci",
+    "extf",
+    "truncf",
+    "sitofp",
+    "uitofp",
+    "fptosi",
+    "fptoui",
+    "fp_to_fp",
+}
 NEEDS_NO_ROUNDING = {"andi", "ori", "xori"}
 TERMINATORS = {"yield", "condition", "reduce.return", "scan.return"}
 IGNORED = {"barrier", "print"}
 # native/loads_and_stores.cpp has the same numbers.
-UPDATES = {"exch": 0, "add": 1, "fadd": 1, "max": 2, "min": 3, "umax": 4, "umin": 5, "and": 6, "or": 7, "xor": 8}
+UPDATES = {
+    "exch": 0,
+    "add": 1,
+    "fadd": 1,
+    "max": 2,
+    "min": 3,
+    "umax": 4,
+    "umin": 5,
+    "and": 6,
+    "or": 7,
+    "xor": 8,
+}
 JUNK = -12345  # what a masked load gives if it has no `other`
 TF32_BITS = 0xFFFFE000
 END = "end"  # the label after the last instruction
@@ -68,11 +109,16 @@ class Translator:
         values = [self.values[name] for name in op.operands]
         if self.lanes is None:
             return values
-        return [value if value.size == self.lanes else self.machine.splat(value, [self.lanes]) for value in values]
+        return [
+            value if value.size == self.lanes else self.machine.splat(value, [self.lanes])
+            for value in values
+        ]
 
     def operation(self, op):
         if self.lanes is not None and op.regions:
-            raise NotImplementedError("softcard has no control flow in a reduction's or a scan's function")
+            raise NotImplementedError(
+                "softcard has no control flow in a reduction's or a scan's function"
+            )
         method = self.cast if op.name in CASTS else getattr(self, f"op_{op.name}", self.elementwise)
         # The text of a loop names its own variables too.
         results = method(op) if op.name in ("for", "while") else method(op, *self.operands(op))
@@ -106,10 +152,14 @@ class Translator:
         if condition.size != if_true.size:
             condition = self.machine.splat(condition, [if_true.size])
         out = self.machine.new(if_true.shape, if_true.element)
-        return self.machine.apply(f"select.{out.held}", out.element, condition, if_true, if_false, out=out)
+        return self.machine.apply(
+            f"select.{out.held}", out.element, condition, if_true, if_false, out=out
+        )
 
     def op_clampf(self, op, x, low, high):
-        larger, smaller = ("maximumf", "minimumf") if "propagateNan = all" in op.text else ("maxnumf", "minnumf")
+        larger, smaller = (
+            ("maximumf", "minimumf") if "propagateNan = all" in op.text else ("maxnumf", "minnumf")
+        )
         return self.compute(smaller, self.compute(larger, x, low), high)
 
     def op_cmpi(self, op, *inputs):
@@ -120,7 +170,9 @@ class Translator:
     op_cmpf = op_cmpi
 
     def op_elementwise_inline_asm(self, op, *inputs):
-        if "%globaltimer" in op.text:  # Each later place that reads the clock finds that any wait is over.
+        if (
+            "%globaltimer" in op.text
+        ):  # Each later place that reads the clock finds that any wait is over.
             self.clock += 2**60
             return self.machine.constant((), "i64", self.clock)
         if "tanh.approx" not in op.text:
@@ -144,7 +196,9 @@ class Translator:
         elif op.name == "fptoui":
             value = self.machine.apply(f"to_i64.{source}", "i64", value)
             source = "i64"
-        return self.machine.rounded(self.machine.apply(f"to_{held_as(element)}.{source}", element, value))
+        return self.machine.rounded(
+            self.machine.apply(f"to_{held_as(element)}.{source}", element, value)
+        )
 
     def reinterpreted(self, value, element):
         if ir.is_float(value.element) and value.element != value.held:
@@ -161,7 +215,9 @@ class Translator:
 
     def op_dot(self, op, a, b, addend):
         if len(a.shape) != 2 or a.held != "f32":
-            raise NotImplementedError("softcard multiplies only matrices of floats of up to 32 bits")
+            raise NotImplementedError(
+                "softcard multiplies only matrices of floats of up to 32 bits"
+            )
         sizes = [a.shape[0], b.shape[1], a.shape[1]]
         out = self.machine.copy(addend)
         terms_per_total = op.find(r"maxNumImpreciseAcc = (\d+)")
@@ -174,7 +230,9 @@ class Translator:
         return self.machine.rounded(out)
 
     def cut_to_tf32(self, value):
-        return self.machine.apply("andi.i32", "f32", value, self.machine.constant(value.shape, "i32", TF32_BITS))
+        return self.machine.apply(
+            "andi.i32", "f32", value, self.machine.constant(value.shape, "i32", TF32_BITS)
+        )
 
     # Values from nothing.
 
@@ -220,15 +278,23 @@ class Translator:
         return self.machine.splat(scalar, op.types[-1].shape)
 
     def op_broadcast(self, op, value):
-        steps = [stride if size > 1 else 0 for size, stride in zip(value.shape, value.strides, strict=True)]
+        steps = [
+            stride if size > 1 else 0
+            for size, stride in zip(value.shape, value.strides, strict=True)
+        ]
         return self.machine.gather(value, op.types[-1].shape, steps)
 
     def op_trans(self, op, value):
         order = [int(axis) for axis in op.find(r"array<i32: ([\d, ]+)>").split(",")]
-        return self.machine.gather(value, op.types[-1].shape, [value.strides[axis] for axis in order])
+        return self.machine.gather(
+            value, op.types[-1].shape, [value.strides[axis] for axis in order]
+        )
 
     def op_split(self, op, pairs):
-        return [self.machine.gather(pairs.part(half, 1), pairs.shape[:-1], pairs.strides[:-1]) for half in (0, 1)]
+        return [
+            self.machine.gather(pairs.part(half, 1), pairs.shape[:-1], pairs.strides[:-1])
+            for half in (0, 1)
+        ]
 
     def op_cat(self, op, first, second):
         out = self.machine.new([2 * first.size], first.element)
@@ -237,14 +303,18 @@ class Translator:
         return out
 
     def op_join(self, op, first, second):
-        pairs = self.machine.gather(self.op_cat(op, first, second), [first.size, 2], [1, first.size])
+        pairs = self.machine.gather(
+            self.op_cat(op, first, second), [first.size, 2], [1, first.size]
+        )
         return pairs._replace(shape=(*first.shape, 2))
 
     # Global memory.
 
     def op_addptr(self, op, pointers, offsets):
         step = _stored_bytes(ir.pointee(pointers.element))
-        return self.machine.apply(f"advance_by_{step}.{offsets.held}", pointers.element, pointers, offsets)
+        return self.machine.apply(
+            f"advance_by_{step}.{offsets.held}", pointers.element, pointers, offsets
+        )
 
     def op_load(self, op, pointers, mask=None, other=None):
         out = self.machine.new(pointers.shape, ir.pointee(pointers.element))
@@ -264,7 +334,15 @@ class Translator:
 
     def through_descriptor(self, op, descriptor, corner, tile, update=None):
         axes = [word for axis in zip(descriptor.shape, corner, strict=True) for word in axis]
-        self.machine.emit(f"{op.name}.{_stored(tile.element)}", tile.size, descriptor, tile, update, len(corner), *axes)
+        self.machine.emit(
+            f"{op.name}.{_stored(tile.element)}",
+            tile.size,
+            descriptor,
+            tile,
+            update,
+            len(corner),
+            *axes,
+        )
 
     def op_descriptor_load(self, op, descriptor, *corner):
         out = self.machine.new(*op.types[-1])
@@ -284,7 +362,9 @@ class Translator:
     def axis_first(self, value, axis):
         length = value.shape[axis]
         inner = value.strides[axis]
-        return self.machine.gather(value, [length, value.size // length // inner, inner], [inner, length * inner, 1])
+        return self.machine.gather(
+            value, [length, value.size // length // inner, inner], [inner, length * inner, 1]
+        )
 
     def combine(self, op, lefts, rights):
         self.lanes = lefts[0].size
@@ -322,7 +402,10 @@ class Translator:
             distance *= 2
         shape = [size // length // inner, length, inner]
         steps = [inner, size // length, 1]
-        return [self.machine.gather(total, shape, steps)._replace(shape=inputs[0].shape) for total in totals]
+        return [
+            self.machine.gather(total, shape, steps)._replace(shape=inputs[0].shape)
+            for total in totals
+        ]
 
     # Control flow.
 

@@ -64,7 +64,11 @@ def _add_fewer_stages(backend, stages, *arguments):
 
 
 def _hash_with_mode(backend):
-    return _backend_hash(backend) if settings.compiles_fully() else f"softcard-cut-short-{backend.target.arch}"
+    return (
+        _backend_hash(backend)
+        if settings.compiles_fully()
+        else f"softcard-cut-short-{backend.target.arch}"
+    )
 
 
 @cache

@@ -17,7 +17,9 @@ from tests.softcard.library import native
 from tests.softcard.translate import translate
 
 TRANSLATIONS = BUILT / "kernels"
-FIRST_KERNEL_ARGUMENT = 9  # A launcher's call begins with the grid, the stream, the function, metadata and hooks.
+FIRST_KERNEL_ARGUMENT = (
+    9  # A launcher's call begins with the grid, the stream, the function, metadata and hooks.
+)
 DESCRIPTOR_RANK = 5
 TMA_UNIT_BYTES = 16
 _load = CompiledKernel._init_handles
@@ -26,7 +28,10 @@ _launch = CudaLauncher.__call__
 
 @cache
 def _translator_version():
-    sources = [Path(__file__).with_name(name).read_bytes() for name in ("ir.py", "assembler.py", "translate.py")]
+    sources = [
+        Path(__file__).with_name(name).read_bytes()
+        for name in ("ir.py", "assembler.py", "translate.py")
+    ]
     return b"".join([*sources, native.soft_loop_names()])
 
 
@@ -56,7 +61,9 @@ def _packed(element, value):
     """An argument as the machine holds it, in whole words of 8 bytes."""
     if element == ir.DESCRIPTOR:
         unused = [0] * (DESCRIPTOR_RANK - len(value.shape))
-        return struct.pack("11q", value.base.data_ptr(), *value.shape, *unused, *value.strides, *unused)
+        return struct.pack(
+            "11q", value.base.data_ptr(), *value.shape, *unused, *value.strides, *unused
+        )
     if ir.is_float(element):
         return struct.pack("d" if element == "f64" else "f4x", value)
     number = value.data_ptr() if hasattr(value, "data_ptr") else int(value)
@@ -71,7 +78,9 @@ def _storages(arguments):
         if hasattr(tensor, "untyped_storage"):
             storage = tensor.untyped_storage()
             overhang = -storage.nbytes() % TMA_UNIT_BYTES if is_descriptor else 0
-            found += regions.of_bytes(regions.ARGUMENT, storage.data_ptr(), storage.nbytes() + overhang)
+            found += regions.of_bytes(
+                regions.ARGUMENT, storage.data_ptr(), storage.nbytes() + overhang
+            )
     return found
 
 
@@ -98,7 +107,9 @@ class SimulatedKernel:
         for path, constant in self.source.constants.items():
             given = _argument_at(path, arguments)
             if getattr(given, "value", given) != getattr(constant, "value", constant):
-                raise RuntimeError(f"softcard: {self.name} was built for {constant!r}, and launched with {given!r}")
+                raise RuntimeError(
+                    f"softcard: {self.name} was built for {constant!r}, and launched with {given!r}"
+                )
         for path, attributes in self.source.attrs.items():
             for attribute, divisor in attributes:
                 given = _argument_at(path, arguments)
@@ -112,19 +123,27 @@ class SimulatedKernel:
         storages = _storages(arguments)
         run = work.do_nothing
         if settings.computes_values():
-            words = [_packed(*pair) for pair in zip(self.program.parameters, arguments, strict=True)]
-            run = partial(self.run, b"".join([struct.pack("3q", *grid), *words]), work.packed(storages))
+            words = [
+                _packed(*pair) for pair in zip(self.program.parameters, arguments, strict=True)
+            ]
+            run = partial(
+                self.run, b"".join([struct.pack("3q", *grid), *words]), work.packed(storages)
+            )
         work.submit("triton", self.name, stream, run, storages)
 
     def run(self, inputs, storages):
         setup, body, arena_bytes, _ = self.program
         checks = settings.on_races() != "off"
-        fault = native.soft_run_kernel(setup, len(setup), body, len(body), inputs, len(inputs), arena_bytes, checks)
+        fault = native.soft_run_kernel(
+            setup, len(setup), body, len(body), inputs, len(inputs), arena_bytes, checks
+        )
         if fault:
             raise RuntimeError(f"softcard: {fault.decode()} in {self.name}")
         if native.soft_programs_race():
             work.complain(f"a race between the programs of {self.name}")
-        if not self.follows_addresses_in_memory and not native.soft_kernel_stayed_within(storages, len(storages)):
+        if not self.follows_addresses_in_memory and not native.soft_kernel_stayed_within(
+            storages, len(storages)
+        ):
             work.complain(f"{self.name} reaches outside its arguments")
 
 

@@ -60,11 +60,15 @@ def _cudnn_backward(d_out, q, k, v, out, lse, seed, offset, bias, *rest, scale=N
     return _attend_backward(d_out, q, k, v, bias, causal=rest[-1], scale=scale)
 
 
-def _flash_backward(d_out, q, k, v, out, lse, q_starts, k_starts, queries, keys, dropout, causal, *rest, scale=None):
+def _flash_backward(
+    d_out, q, k, v, out, lse, q_starts, k_starts, queries, keys, dropout, causal, *rest, scale=None
+):
     return _attend_backward(d_out, q, k, v, None, causal, scale)
 
 
-def _efficient_backward(d_out, q, k, v, bias, out, lse, seed, offset, dropout, wanted, causal=False, *, scale=None):
+def _efficient_backward(
+    d_out, q, k, v, bias, out, lse, seed, offset, dropout, wanted, causal=False, *, scale=None
+):
     return *_attend_backward(d_out, q, k, v, bias, causal, scale), None
 
 
@@ -72,7 +76,9 @@ def _efficient_backward(d_out, q, k, v, bias, out, lse, seed, offset, dropout, w
 
 
 def _rms_norm(x, shape, weight, eps):
-    inverse = (x.float().square().mean(-1, keepdim=True) + (eps or torch.finfo(x.dtype).eps)).rsqrt()
+    inverse = (
+        x.float().square().mean(-1, keepdim=True) + (eps or torch.finfo(x.dtype).eps)
+    ).rsqrt()
     normed = x * inverse
     return (normed if weight is None else normed * weight).to(x.dtype), inverse
 
@@ -81,7 +87,11 @@ def _rms_norm_backward(d_out, x, shape, inverse, weight, wanted):
     normed = x * inverse
     d_normed = d_out.float() if weight is None else d_out.float() * weight
     d_x = (d_normed - normed * (d_normed * normed).mean(-1, keepdim=True)) * inverse
-    d_weight = None if weight is None else (d_out * normed).reshape(-1, x.shape[-1]).sum(0).to(weight.dtype)
+    d_weight = (
+        None
+        if weight is None
+        else (d_out * normed).reshape(-1, x.shape[-1]).sum(0).to(weight.dtype)
+    )
     return d_x.to(x.dtype), d_weight
 
 
@@ -98,7 +108,9 @@ def _log_softmax(x, dim, widens):
 
 def _summing_in_fp32(function):
     def product(*operands, out=None, **factors):
-        types = {operand.dtype for operand in operands} | ({out.dtype} if out is not None else set())
+        types = {operand.dtype for operand in operands} | (
+            {out.dtype} if out is not None else set()
+        )
         if types not in ({torch.float16}, {torch.bfloat16}):
             return function(*operands, out=out, **factors)
         result = function(*[operand.float() for operand in operands], **factors)

@@ -70,7 +70,9 @@ def packed(regions):
 def _name_in_labels(path):
     """A file's name, or None for a library's and the card's own."""
     folder, name = os.path.split(path)
-    in_library = "site-packages" in path or path.startswith((sysconfig.get_path("stdlib"), "<frozen"))
+    in_library = "site-packages" in path or path.startswith(
+        (sysconfig.get_path("stdlib"), "<frozen")
+    )
     in_card = folder == os.path.dirname(__file__) and not name.startswith("test_")
     return None if in_library or in_card else name
 
@@ -104,7 +106,9 @@ def _run_and_check(work, history):
         raise
     if settings.on_races() == "off":
         return
-    earlier = native.soft_history_add(history, work.position, work.label.encode(), work.regions, len(work.regions))
+    earlier = native.soft_history_add(
+        history, work.position, work.label.encode(), work.regions, len(work.regions)
+    )
     if earlier:
         complain(f"a race between streams: {earlier.decode()}, then {work.label}")
 
@@ -133,7 +137,9 @@ def _run_graph(graph):
     try:
         for work in _graphs[graph]:
             if not native.soft_all_allocated(work.regions, len(work.regions)):
-                raise RuntimeError(f"softcard: a graph touches memory that has been freed: {work.label}")
+                raise RuntimeError(
+                    f"softcard: a graph touches memory that has been freed: {work.label}"
+                )
             _run_and_check(work, history)
     finally:
         native.soft_history_end(history)

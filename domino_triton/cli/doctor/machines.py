@@ -27,13 +27,22 @@ NETWORK, PCIE = "the network", "PCIe"
 
 def software() -> str:
     """It needs no card and no peers, so it shows even where the ranks cannot start."""
-    found = {"domino-triton": __version__, "Python": platform.python_version(), "torch": torch.__version__}
+    found = {
+        "domino-triton": __version__,
+        "Python": platform.python_version(),
+        "torch": torch.__version__,
+    }
     found |= {"triton": triton.__version__, "transformers": version("transformers")}
     if toolkit := torch.version.hip or torch.version.cuda:
         found["ROCm" if torch.version.hip else "CUDA"] = toolkit
     if dist.is_nccl_available():
-        found["RCCL" if torch.version.hip else "NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
-    return ", ".join(f"{name} {number}" for name, number in found.items()) + f", on {platform.machine()}"
+        found["RCCL" if torch.version.hip else "NCCL"] = ".".join(
+            map(str, torch.cuda.nccl.version())
+        )
+    return (
+        ", ".join(f"{name} {number}" for name, number in found.items())
+        + f", on {platform.machine()}"
+    )
 
 
 def _by_ranks(values: Iterable[T]) -> dict[T, str]:
@@ -60,24 +69,38 @@ class Machines:
     def layout(self) -> Finding:
         launcher = "torchrun" if under_torchrun() else "srun" if started_by_srun() else None
         started = f", started by {launcher}" if launcher else ""
-        lines = [f"tp={self.ranks.tp.size} dp={self.ranks.dp.size} over {dist.get_backend()}{started}"]
-        lines += [f"host {number}: {ranks}" for number, ranks in enumerate(_by_ranks(self.hosts).values())]
+        lines = [
+            f"tp={self.ranks.tp.size} dp={self.ranks.dp.size} over {dist.get_backend()}{started}"
+        ]
+        lines += [
+            f"host {number}: {ranks}" for number, ranks in enumerate(_by_ranks(self.hosts).values())
+        ]
         others = list(_by_ranks(self.everyones(software())).items())[1:]
         fix = "give every host the same environment"
-        return Finding(lines, [Hazard(f"other versions on {ranks}: {text}", fix) for text, ranks in others])
+        return Finding(
+            lines, [Hazard(f"other versions on {ranks}: {text}", fix) for text, ranks in others]
+        )
 
     def _own_card(self) -> str:
         if not self.gpu:
             return "none, so the kernels' torch twins run on the CPU"
-        card, found = cards.of(self.ranks.device), torch.cuda.get_device_properties(self.ranks.device)
+        card, found = (
+            cards.of(self.ranks.device),
+            torch.cuda.get_device_properties(self.ranks.device),
+        )
         driver = scrubbed(attempt(lambda: meter(self.cards[dist.get_rank()]).driver()))
         size = f"{found.total_memory / 2**30:.0f} GiB, {card.sms} SMs"
         return f"{found.name} ({card.architecture}, {size}) with the {card.like}'s tiles; driver {driver}"
 
     def kinds_of_card(self) -> Finding:
         kinds = _by_ranks(self.everyones(self._own_card()))
-        mixed = Hazard("the cards or their drivers differ, and all ranks wait for the slowest", "ask for one kind")
-        return Finding([f"{ranks}: {kind}" for kind, ranks in kinds.items()], [mixed] * (len(kinds) > 1))
+        mixed = Hazard(
+            "the cards or their drivers differ, and all ranks wait for the slowest",
+            "ask for one kind",
+        )
+        return Finding(
+            [f"{ranks}: {kind}" for kind, ranks in kinds.items()], [mixed] * (len(kinds) > 1)
+        )
 
     def _link_to_next(self, group: dist.ProcessGroup) -> str:
         """The next rank in the group's ring."""
@@ -97,7 +120,9 @@ class Machines:
         for name, each in ("tp", self.ranks.tp), ("dp", self.ranks.dp):
             if each.group is not None and each.size > 1:
                 kinds = _by_ranks(self.everyones(self._link_to_next(each.group)))
-                lines += [f"{name}, from {ranks} to the next: {kind}" for kind, ranks in kinds.items()]
+                lines += [
+                    f"{name}, from {ranks} to the next: {kind}" for kind, ranks in kinds.items()
+                ]
                 slow += [kind for kind in kinds if name == "tp" and kind in fixes]
         found = [Hazard(f"the tp group crosses a slow link, {kind}", fixes[kind]) for kind in slow]
         return Finding(lines or ["none, with one rank"], found)

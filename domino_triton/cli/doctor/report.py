@@ -26,7 +26,15 @@ _RELEVANT = (
     "TRITON_",
     "DOMINO_TRITON_",
 )
-_HARMLESS = (*ALLOCATOR, "NCCL_ALGO", "NCCL_PROTO", "NCCL_DEBUG", "NCCL_P2P_LEVEL", "NCCL_NET", "NCCL_IB_HCA")
+_HARMLESS = (
+    *ALLOCATOR,
+    "NCCL_ALGO",
+    "NCCL_PROTO",
+    "NCCL_DEBUG",
+    "NCCL_P2P_LEVEL",
+    "NCCL_NET",
+    "NCCL_IB_HCA",
+)
 _PLACES = (
     (r"\w+://\S+", "<url>"),
     (r"(?<![\w<])~?(/[^\s/'\"]+){2,}", "<path>"),
@@ -41,7 +49,9 @@ class Finding(NamedTuple):
 
 def scrubbed(text: str) -> str:
     """A library's error, without secrets, addresses, paths or the names of hosts and users."""
-    secrets = [value for name, value in os.environ.items() if _SECRET.search(name) and len(value) > 5]
+    secrets = [
+        value for name, value in os.environ.items() if _SECRET.search(name) and len(value) > 5
+    ]
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, "<secret>")
     for pattern, mask in _PLACES:
@@ -56,7 +66,11 @@ def settings_shown() -> list[str]:
     """A value shows only if it is made of small numbers, or the variable is known to hold nothing private."""
 
     def shown(name: str, value: str) -> str:
-        harmless = name in _HARMLESS or name.endswith("_IFNAME") or re.fullmatch(r"(-?\d{1,4},?\b)*", value)
+        harmless = (
+            name in _HARMLESS
+            or name.endswith("_IFNAME")
+            or re.fullmatch(r"(-?\d{1,4},?\b)*", value)
+        )
         return f"{name}={scrubbed(value) if harmless else '<set>'}"
 
     return [
@@ -68,7 +82,10 @@ def settings_shown() -> list[str]:
 
 def name_ranks(ranks: Iterable[int]) -> str:
     """Such as "ranks 0-3, 8"."""
-    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
+    runs = [
+        [rank for _, rank in run]
+        for _, run in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])
+    ]
     spans = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
     return f"rank{'s' * (sum(map(len, runs)) > 1)} {', '.join(spans)}"
 
@@ -76,6 +93,11 @@ def name_ranks(ranks: Iterable[int]) -> str:
 def show(topic: str, finding: Finding) -> None:
     lines = list(finding.lines)
     for hazard in finding.hazards:
-        lines += [f"{'FAILED' if hazard.fatal else 'warning'}: {hazard.cause}", f"  fix: {hazard.fix}"]
-    sys.stdout.write("".join(f"{'' if n else topic:13}{one_line(line)}\n" for n, line in enumerate(lines)))
+        lines += [
+            f"{'FAILED' if hazard.fatal else 'warning'}: {hazard.cause}",
+            f"  fix: {hazard.fix}",
+        ]
+    sys.stdout.write(
+        "".join(f"{'' if n else topic:13}{one_line(line)}\n" for n, line in enumerate(lines))
+    )
     sys.stdout.flush()

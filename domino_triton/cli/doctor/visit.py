@@ -24,7 +24,8 @@ _NETWORK = "set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to an interface that a
 _FIXES = {
     "ranks": f"see that every rank has started, and reaches MASTER_ADDR; {_NETWORK}",
     "collectives": f"NCCL_DEBUG=INFO shows what NCCL chose; {_NETWORK}, or try NCCL_P2P_DISABLE=1",
-    "gradients": "Triton needs a C compiler and Python's headers; if it has them, " + trials.REPORT_IT,
+    "gradients": "Triton needs a C compiler and Python's headers; if it has them, "
+    + trials.REPORT_IT,
     "capture": "mend the settings named above, try NCCL_GRAPH_REGISTER=0, or train with --no-graph",
 }
 
@@ -37,9 +38,13 @@ class Visit:
     def _give_up(self, topic: str, cause: str, of_a_peer: bool) -> NoReturn:
         """Of a peer's failure only the first rank speaks, unless the ranks never met."""
         if self.rank == 0 or topic == "ranks" or not of_a_peer:
-            fault = Hazard(f"on rank {self.rank}, {cause}", _FIXES.get(topic, trials.REPORT_IT), fatal=True)
+            fault = Hazard(
+                f"on rank {self.rank}, {cause}", _FIXES.get(topic, trials.REPORT_IT), fatal=True
+            )
             show(topic, Finding([], [fault]))
-        time.sleep(1)  # A launcher ends the other ranks with this one, and they may have more to say.
+        time.sleep(
+            1
+        )  # A launcher ends the other ranks with this one, and they may have more to say.
         os._exit(1)
 
     @contextmanager
@@ -88,6 +93,8 @@ def examine(tp: int, device: str, share_gpu: bool, timeout: float) -> int:
     visit.check("settings", machines.settings)
     visit.check("collectives", partial(trials.collectives, machines))
     visit.check("gradients", partial(trials.gradients, machines))
-    visit.check("capture", partial(trials.capture, machines, 2 * timeout))  # Last: a failure here may spoil the card.
+    visit.check(
+        "capture", partial(trials.capture, machines, 2 * timeout)
+    )  # Last: a failure here may spoil the card.
     visit.check("result", visit.verdict)
     return int(any(hazard.fatal for hazard in visit.hazards))
