@@ -17,9 +17,9 @@ import torch
 import torch.distributed as dist
 
 from bench.harness import Bench, parser
+from domino_triton.profiling.tracing import trace
 from domino_triton.scheduler.collectives import emulating
 from domino_triton.scheduler.links import KINDS, PRESETS, Link, fit_cost
-from domino_triton.scheduler.profiling import trace
 
 
 def seconds(bench: Bench, kind: str, size: int) -> float:

@@ -18,9 +18,9 @@ import triton
 
 import domino_triton as dt
 from bench import results_file
+from domino_triton.graphs.step import WARM_UP, Graphed
 from domino_triton.scheduler.collectives import Collectives, emulating
 from domino_triton.scheduler.emulated import emulate
-from domino_triton.scheduler.graphs import WARM_UP, Graphed
 from domino_triton.scheduler.links import Link, find_link
 from domino_triton.sharding.ranks import Ranks, ranks_of
 from domino_triton.tuning.timing import elapsed_ms

@@ -21,7 +21,7 @@ import domino_triton as dt
 from bench.harness import Bench, Call, parser
 from domino_triton.kernels import cards
 from domino_triton.kernels.activations import Activation
-from domino_triton.kernels.boundary import Norm
+from domino_triton.kernels.add_norm import Norm
 from domino_triton.kernels.epilogues import (
     PLAIN,
     Accumulate,

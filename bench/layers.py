@@ -13,11 +13,11 @@ import domino_triton as dt
 from bench.harness import Bench, Call
 from bench.peers import RECIPES, megatron_core, pytorch_tp
 from bench.workloads import Layers, Shape, on_vendor, reference_plans
+from domino_triton.graphs.step import WARM_UP
 from domino_triton.planning.overlap import BLOCKING
+from domino_triton.profiling.measure import gpu_timeline
 from domino_triton.scheduler.collectives import emulating
-from domino_triton.scheduler.graphs import WARM_UP
 from domino_triton.scheduler.links import PRESETS, Still
-from domino_triton.scheduler.measure import gpu_timeline
 from domino_triton.sharding.ranks import Ranks
 
 OPTIMUM, FLOOR = "Megatron's plan, no communication", "sharded norms, nothing moved"

@@ -16,11 +16,11 @@ import torch.distributed as dist
 import domino_triton as dt
 from bench.harness import Bench, Call, parser
 from bench.workloads import SHAPES, Layers, Shape, reference_plans
-from domino_triton.scheduler.drawing import draw
+from domino_triton.profiling.drawing import draw
+from domino_triton.profiling.nvml import Sampler
+from domino_triton.profiling.report import FIGURES
+from domino_triton.profiling.tracing import cpu_timeline
 from domino_triton.scheduler.links import Delayed, link_near
-from domino_triton.scheduler.nvml import Sampler
-from domino_triton.scheduler.profiling import cpu_timeline
-from domino_triton.scheduler.report import FIGURES
 
 
 def sampling_cost(bench: Bench, step: Call) -> float:

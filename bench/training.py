@@ -15,8 +15,8 @@ from bench.layers import profile
 from bench.workloads import Shape, reference_plans
 from domino_triton.cli.trial import made_up_tokens
 from domino_triton.models.configs import load_config
+from domino_triton.profiling.measure import gpu_timeline
 from domino_triton.scheduler.collectives import emulating
-from domino_triton.scheduler.measure import gpu_timeline
 from domino_triton.scheduler.plan import DATA
 from domino_triton.sharding.ranks import Ranks
 

@@ -33,13 +33,13 @@ if not all((Path(__file__).parent / folder).is_dir() for folder in ("kernels", "
 
 if TYPE_CHECKING:
     from . import nn
+    from .cluster.start import init
+    from .graphs.step import graphed
     from .integrations.trainer import Trainer, TrainerMixin
     from .models.loading import from_config, from_pretrained, from_transformers
     from .planning.overlap import Overlap
-    from .scheduler.graphs import graphed
-    from .scheduler.measure import measure_overlap
-    from .sharding.start import init
-    from .sharding.whole import (
+    from .profiling.measure import measure_overlap
+    from .sharding.full_tensors import (
         clip_grad_norm_,
         full_gradients,
         full_state_dict,
@@ -52,15 +52,15 @@ else:
         "integrations.trainer": ("Trainer", "TrainerMixin"),
         "models.loading": ("from_config", "from_pretrained", "from_transformers"),
         "planning.overlap": ("Overlap",),
-        "sharding.start": ("init",),
-        "sharding.whole": (
+        "cluster.start": ("init",),
+        "sharding.full_tensors": (
             "clip_grad_norm_",
             "full_gradients",
             "full_state_dict",
             "load_full_state_dict",
         ),
-        "scheduler.graphs": ("graphed",),
-        "scheduler.measure": ("measure_overlap",),
+        "graphs.step": ("graphed",),
+        "profiling.measure": ("measure_overlap",),
         "training.checkpoint": ("load_checkpoint", "save_checkpoint"),
         "training.optimizer": ("ShardedOptimizer",),
     }

@@ -1,4 +1,4 @@
-"""Attention over the packed QKV buffer, forward and backward. Its twin is in attention_torch.py.
+"""Attention over the packed QKV buffer, forward and backward. Its twin is in attention_reference.py.
 
 The backward pass is two kernels, one for queries and one for keys and values, so no atomics are needed and the bits
 repeat. Each has one loop with an `if` for the mask: two loops make ptxas serialise the wgmmas.

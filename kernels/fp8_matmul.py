@@ -1,4 +1,4 @@
-"""matmul.py's kernel for fp8 operands with a scale a row. Its twin is in fp8_torch.py.
+"""matmul.py's kernel for fp8 operands with a scale a row. Its twin is in fp8_reference.py.
 
 The matrix units of an H100 or an L40S keep only 13 bits of a running sum, and cut off the rest. A long sum of products
 that share a sign therefore comes out too small: by a fifth, for a weight's gradient over 16,384 tokens. So the sum is

@@ -1,4 +1,4 @@
-"""The matmuls of experts: each group of rows meets its own matrix. Their twins are in grouped_torch.py.
+"""The matmuls of experts: each group of rows meets its own matrix. Their twins are in grouped_reference.py.
 
 The groups' sizes are read on the device, by persistent kernels that keep to an SM budget. Rows of the hidden size are
 never copied into groups: a load gathers them, and a store scatters them. A choice's weight goes on the narrow rows.

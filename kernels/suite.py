@@ -9,18 +9,18 @@ from torch import Tensor
 
 from . import (
     activations,
+    add_norm,
+    add_norm_reference,
     attention,
-    attention_torch,
-    boundary,
-    boundary_torch,
+    attention_reference,
     cross_entropy,
     dropout,
     epilogues,
     fp8,
     fp8_matmul,
-    fp8_torch,
+    fp8_reference,
     grouped,
-    grouped_torch,
+    grouped_reference,
     matmul,
     reductions,
     rotary,
@@ -41,7 +41,7 @@ class Suite:
     rotate: Callable[..., tuple[Tensor, ...] | None]
     measure: Callable[..., Tensor]
     join: Callable[..., None]
-    join_backward: Callable[..., boundary.Gradients]
+    join_backward: Callable[..., add_norm.Gradients]
     summarise: Callable[..., Tensor]
     differentiate: Callable[..., None]
     sum_rows: Callable[..., None]
@@ -57,14 +57,14 @@ class Suite:
 
 TWINS = Suite(
     matmul=epilogues.matmul_twin,
-    fp8_matmul=fp8_torch.matmul_twin,
-    cast=fp8_torch.cast_twin,
-    attend=attention_torch.attend_twin,
-    attend_backward=attention_torch.attend_backward_twin,
+    fp8_matmul=fp8_reference.matmul_twin,
+    cast=fp8_reference.cast_twin,
+    attend=attention_reference.attend_twin,
+    attend_backward=attention_reference.attend_backward_twin,
     rotate=rotary.rotate_twin,
     measure=rotary.measure_twin,
-    join=boundary_torch.join_twin,
-    join_backward=boundary_torch.join_backward_twin,
+    join=add_norm_reference.join_twin,
+    join_backward=add_norm_reference.join_backward_twin,
     summarise=cross_entropy.summarise_twin,
     differentiate=cross_entropy.differentiate_twin,
     sum_rows=reductions.sum_rows_twin,
@@ -72,10 +72,10 @@ TWINS = Suite(
     activate=activations.activate_twin,
     drop_rows=dropout.drop_rows_twin,
     route=routing.route_twin,
-    expand=grouped_torch.expand_twin,
-    expand_backward=grouped_torch.expand_backward_twin,
-    contract=grouped_torch.contract_twin,
-    expert_gradient=grouped_torch.weight_gradient_twin,
+    expand=grouped_reference.expand_twin,
+    expand_backward=grouped_reference.expand_backward_twin,
+    contract=grouped_reference.contract_twin,
+    expert_gradient=grouped_reference.weight_gradient_twin,
 )
 
 
@@ -97,8 +97,8 @@ def triton_suite(sms: int | None = None) -> Suite:
         attend_backward=attention.attend_backward,
         rotate=rotary.rotate,
         measure=rotary.measure,
-        join=boundary.join,
-        join_backward=boundary.join_backward,
+        join=add_norm.join,
+        join_backward=add_norm.join_backward,
         summarise=cross_entropy.summarise,
         differentiate=cross_entropy.differentiate,
         sum_rows=reductions.sum_rows,
@@ -127,7 +127,7 @@ def with_attention(suite: Suite, choose: AttentionChoice) -> Suite:
         packed: Tensor, lse: Tensor, heads: Heads, span: Span, dropout: Dropout | None = None
     ) -> tuple:
         if (shapes := choose(packed, heads, span, dropout)) is None:
-            return attention_torch.attend_sdpa(packed, heads, span)
+            return attention_reference.attend_sdpa(packed, heads, span)
         return attention.attend(packed, lse, heads, span, dropout, shapes)[0], shapes
 
     def attend_backward(
@@ -144,7 +144,7 @@ def with_attention(suite: Suite, choose: AttentionChoice) -> Suite:
             return attention.attend_backward(
                 packed, lse, forward, d_out, delta, heads, span, dropout, forward[1]
             )
-        return attention_torch.attend_backward_sdpa(forward, d_out, heads, span)
+        return attention_reference.attend_backward_sdpa(forward, d_out, heads, span)
 
     return replace(suite, attend=attend, attend_backward=attend_backward)
 
@@ -155,7 +155,7 @@ def vendor_suite() -> Suite:
     def choose(packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None) -> Tiles | None:
         return (
             None
-            if attention_torch.suits_sdpa(heads, span, dropout)
+            if attention_reference.suits_sdpa(heads, span, dropout)
             else default_tiles(packed, heads, dropout)
         )
 

@@ -2,8 +2,9 @@
 
 import gc
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -88,3 +89,36 @@ def keep_blas_workspaces_of_a_step() -> None:
         leaf = torch.empty((), device="cuda", requires_grad=True)
         leaf.register_hook(on_autograds_thread)
         leaf.backward(leaf.detach())
+
+
+# Set inside a graphed step. During its capture, the list collects what each replay must redo on the host.
+_EFFECTS: ContextVar[list[Callable[[], None]] | None] = ContextVar("effects", default=None)
+
+
+def inside_graphed_step() -> bool:
+    return _EFFECTS.get() is not None
+
+
+def on_replay(effect: Callable[[], None]) -> None:
+    """During a capture, has `effect` called on the host before every replay. At other times does nothing."""
+    if (effects := _EFFECTS.get()) is not None and capturing():
+        effects.append(effect)
+
+
+def keep_with_graph(value: object) -> None:
+    """During a capture, keeps `value` alive for as long as the graph, which reads its memory."""
+    on_replay(lambda kept=value: None)  # type: ignore[misc]
+
+
+def graphed_call() -> object:
+    """The same object throughout one call of a graphed step, and None outside any."""
+    return _EFFECTS.get()
+
+
+@contextmanager
+def collecting_effects() -> Iterator[list[Callable[[], None]]]:
+    token = _EFFECTS.set(effects := list[Callable[[], None]]())
+    try:
+        yield effects
+    finally:
+        _EFFECTS.reset(token)

@@ -7,7 +7,7 @@ import torch
 from domino_triton.kernels.epilogues import PLAIN, Accumulate
 from domino_triton.nn.projection import Projection
 from domino_triton.planning.reads import Product
-from domino_triton.sharding.maker import initialise
+from domino_triton.sharding.factory import initialise
 from domino_triton.sharding.record import placement_of
 
 

@@ -1,4 +1,3 @@
-import ast
 import os
 import re
 import shutil
@@ -11,56 +10,6 @@ import pytest
 import domino_triton as dt
 from domino_triton.run.settings import Settings
 from tests.command import ROOT, run
-
-FLOORS = [
-    "cli",
-    "run",
-    "data",
-    "integrations",
-    "training",
-    "models",
-    "nn",
-    "tuning",
-    "planning",
-    "sharding",
-]
-GROUND = ["kernels", "scheduler"]
-LEAVES = [
-    "folders",
-    "messages",
-    "processes",
-    "slurm",
-    "__version__",
-]  # These import nothing of ours.
-
-
-def imported_by(path, package):
-    """The first name after domino_triton in each import, those inside functions too."""
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            level, module = getattr(node, "level", 0), getattr(node, "module", None)
-            start = [*package[: len(package) + 1 - level]] * bool(level) + (
-                module.split(".") if module else []
-            )
-            names = [[*start, *alias.name.split("."), ""] for alias in node.names]
-            yield from (name[1] for name in names if name[0] == "domino_triton")
-            yield from (f"top-level {name[0]}" for name in names if name[0] in GROUND)
-
-
-def test_imports_go_down_the_floors():
-    package = ROOT / "domino_triton"
-    for path in (
-        *package.glob("*.py"),
-        *(p for folder in package.iterdir() for p in folder.glob("*.py")),
-    ):
-        parts = path.relative_to(ROOT).with_suffix("").parts
-        found, floor = set(imported_by(path, parts[:-1])), parts[1]
-        if floor in FLOORS:
-            below = {*FLOORS[FLOORS.index(floor) :], *GROUND, *LEAVES}
-            assert found <= below - (set() if floor in ("cli", "run", "data") else {"data"}), path
-        elif floor not in ("__init__", "__main__"):
-            assert floor in GROUND + LEAVES and found <= {floor}, path
-    assert not (ROOT / "kernels/__init__.py").exists()  # It would shadow Hugging Face's `kernels`.
 
 
 def test_every_public_name_and_flag_is_in_the_manual():

@@ -10,9 +10,9 @@ from typing import Annotated, Literal
 import typer
 
 from .. import __version__
+from ..cluster.slurm import join_step
 from ..messages import EXPECTED, complain, one_line, plain_warnings
 from ..run.settings import FIELDS, Settings
-from ..slurm import join_step
 from .flags import with_settings
 from .launch import launch, preload
 
@@ -74,8 +74,8 @@ def _options(
 def train(settings: Settings) -> None:
     """Train or fine-tune a model. With no flags, a tiny byte-level one on Python's own source."""
     _start_early("run.loop", 1 if settings.dry_run else (settings.tp or 1) * (settings.dp or 1))
+    from ..cluster.rendezvous import several_hosts
     from ..run import across_hosts, estimate, job, loop, sources, trackers
-    from ..sharding.meeting import several_hosts
 
     first = (
         os.environ.get("RANK", "0") == "0"

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 
+from ..cluster.start import choose_device
 from ..data.census import Census, learnt_tokens
 from ..data.mixture import Mixture, pack
 from ..data.packing import Packed
@@ -16,7 +17,6 @@ from ..messages import one_line
 from ..run.job import sequence_length
 from ..run.settings import Settings
 from ..run.sources import Sources
-from ..sharding.start import choose_device
 
 SHOWN = 2000  # tokens of one stretch
 STYLES = {"context": "", "learnt": "green", "cut": "red"}

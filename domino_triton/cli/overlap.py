@@ -8,18 +8,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..cluster.start import choose_device, init
+from ..graphs.step import graphed
 from ..messages import one_line
 from ..models.causal_lm import CausalLM
 from ..models.loading import from_config
 from ..models.replacing import replacing
+from ..profiling.measure import measure_overlap
+from ..profiling.tracing import cpu_timeline
 from ..run.job import local_device
 from ..scheduler.emulated import emulate
-from ..scheduler.graphs import graphed
 from ..scheduler.links import Delayed, Link, find_link, link_near
-from ..scheduler.measure import measure_overlap
-from ..scheduler.profiling import cpu_timeline
 from ..sharding.ranks import Ranks, ranks_of
-from ..sharding.start import choose_device, init
 from .launch import launch
 from .trial import Trial
 

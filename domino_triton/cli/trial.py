@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..models.configs import load_config
-from ..models.outline import outline
+from ..models.meta_model import outline
 from ..planning.overlap import Overlap
 from ..run.job import split_ranks
 from ..scheduler.collectives import emulating

@@ -11,15 +11,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..cluster.start import init
 from ..models.configs import is_preset
 from ..models.hub import WEIGHTS, fetch
 from ..models.loading import from_config, from_pretrained, plain_weights
 from ..models.multimodal import text_tensors
 from ..models.presets import PRESETS
 from ..run.job import types_in_words
+from ..sharding.full_tensors import full_gradients, full_state_dict
 from ..sharding.ranks import Ranks, ranks_of
-from ..sharding.start import init
-from ..sharding.whole import full_gradients, full_state_dict
 from ..tuning.suites import describe_kernels
 from .rounding import round_to_fp8
 from .trial import Trial

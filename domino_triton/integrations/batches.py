@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers.trainer_utils import has_length
 
-from ..sharding.agreement import Activity, require_replicas
+from ..sharding.consistency import Activity, require_replicas
 from .current import Share
 from .progress import TRAINER_STATE, Progress, host_random_state, set_host_random_state
 

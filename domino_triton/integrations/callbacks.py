@@ -19,8 +19,8 @@ import torch.distributed as dist
 from transformers.trainer_callback import CallbackHandler, TrainerCallback
 
 from ..models.causal_lm import CausalLM
-from ..sharding.agreement import Activity, require_replicas
 from ..sharding.announcements import listening
+from ..sharding.consistency import Activity, require_replicas
 from .lending import lent
 
 EVENTS = sorted(name for name in vars(TrainerCallback) if name.startswith("on_"))

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ..models.causal_lm import CausalLM
 from ..sharding.announcements import announce_collective
-from ..sharding.whole import clip_grad_norm_
+from ..sharding.full_tensors import clip_grad_norm_
 from ..training.optimizer import ShardedOptimizer
 from .current import Current, Share
 from .streams import StreamLoader

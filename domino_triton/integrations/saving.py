@@ -15,7 +15,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from ..models.adapter_files import find_adapter, load_adapter_tensors
 from ..models.loading import load_weights
 from ..models.replacing import recover_for_reading
-from ..sharding.agreement import Activity, require_replicas, share_write_failure
+from ..sharding.consistency import Activity, require_replicas, share_write_failure
 from ..training.checkpoint import generators_of, load_checkpoint, save_checkpoint
 from ..training.manifest import saves_in
 from .checkpoint_folders import CheckpointFolders, is_whole

@@ -13,12 +13,12 @@ from ..nn.attention import Attention
 from ..nn.experts import Experts
 from ..nn.lora import LoRA, Target
 from ..nn.mlp import MLP
-from ..nn.sandwich import Sandwich
+from ..nn.parallel_block import Sandwich
 from ..planning.sublayer import Sublayer
-from ..sharding.maker import Maker, fill
+from ..sharding.factory import Maker, fill
+from ..sharding.full_tensors import placements
 from ..sharding.placement import Placement
 from ..sharding.record import place, placement_of
-from ..sharding.whole import placements
 from .conventions import LikeTransformers
 from .lora_settings import LoraSettings
 from .multimodal import name_in_base

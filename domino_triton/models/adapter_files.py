@@ -8,8 +8,8 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ..sharding.full_tensors import assemble, load_slices, placements
 from ..sharding.placement import Placement
-from ..sharding.whole import assemble, load_slices, placements
 from .adapter import ORIGINAL, Adapter
 from .checksums import CONFIG_KEY, verify_weights
 from .conventions import LikeTransformers

@@ -19,18 +19,18 @@ from ..nn.experts import Experts
 from ..nn.stack import trial_like
 from ..planning.batch import Batch, to_device
 from ..planning.call import Inputs
+from ..planning.hook_warnings import Uncalled
 from ..planning.objective import Logits, Objective
 from ..planning.overlap import Overlap
 from ..planning.rows import Rows
 from ..planning.sublayer import Sublayer, check_sizes
-from ..planning.uncalled import Uncalled
 from ..scheduler.collectives import refuse_emulation
-from ..sharding.agreement import Activity, require_replicas, share_write_failure
-from ..sharding.maker import Maker
+from ..sharding.consistency import Activity, require_replicas, share_write_failure
+from ..sharding.factory import Maker
+from ..sharding.full_tensors import assemble, placements, whole_outline, whole_tensors
 from ..sharding.placement import Placement, cuts
 from ..sharding.ranks import Ranks
 from ..sharding.record import owners_of, place, placement_of
-from ..sharding.whole import assemble, placements, whole_outline, whole_tensors
 from . import flattened
 from .adaptable import Adaptable
 from .adapter_files import adapter_config, adapter_tensors, write_adapter

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from ..nn.embedding import Embedding
-from ..nn.head import Head
+from ..nn.lm_head import Head
 from ..nn.planned import PlannedModule
-from ..sharding.whole import placements
+from ..sharding.full_tensors import placements
 from .family import Family
 from .hub import GENERATION
 from .model_folder import Origin

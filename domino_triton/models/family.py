@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 from ..nn.attention import Attention
 from ..nn.embedding import Embedding
 from ..nn.experts import Experts
-from ..nn.head import Head
+from ..nn.lm_head import Head
 from ..nn.mlp import MLP
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..planning.batch import to_device
-from ..sharding.faults import Kind, Messages
+from ..sharding.device_errors import Kind, Messages
 
 
 def _wrong_bounds(_: int) -> str:

@@ -13,9 +13,9 @@ import torch
 
 from ..planning.overlap import Overlap
 from ..scheduler.collectives import Collectives
-from ..sharding.maker import initialise
+from ..sharding.factory import initialise
+from ..sharding.full_tensors import load_slices, placements
 from ..sharding.ranks import Mesh, ranks_of
-from ..sharding.whole import load_slices, placements
 from .causal_lm import CausalLM
 from .checksums import CONFIG_KEY, verify_weights
 from .configs import is_preset, load_config
@@ -33,8 +33,8 @@ from .hub import (
 )
 from .limits import check_memory
 from .load_options import LoadOptions
+from .meta_model import outline
 from .multimodal import is_text_model, text_name, text_tensors
-from .outline import outline
 from .stored import as_in_memory
 from .tensor_files import Files
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 
 from ..nn.embedding import Embedding
-from ..nn.head import Head
-from ..sharding.maker import Maker, fill
+from ..nn.lm_head import Head
+from ..sharding.factory import Maker, fill
+from ..sharding.full_tensors import assemble
 from ..sharding.ranks import Ranks
 from ..sharding.record import place, placement_of
-from ..sharding.whole import assemble
 
 
 @torch.no_grad()

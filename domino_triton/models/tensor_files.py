@@ -31,8 +31,9 @@ class Files:
     def contents(self, path: Path) -> dict[str, "Unread"]:
         file = self._file(path)
         return {
-            name: Unread(self, path, name, file.get_slice(name).get_shape()) for name in file.keys()
-        }  # noqa: SIM118
+            name: Unread(self, path, name, file.get_slice(name).get_shape())
+            for name in file.keys()  # noqa: SIM118
+        }
 
     def read(self, path: Path, name: str, index: Any) -> Tensor:
         if self.touched > MAPPED_VALUES:

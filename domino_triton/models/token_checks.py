@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ..planning.batch import Batch
-from ..sharding.agreement import digest, unlike_numbers
-from ..sharding.faults import LARGEST, Kind, Messages
+from ..sharding.consistency import digest, unlike_numbers
+from ..sharding.device_errors import LARGEST, Kind, Messages
 from ..sharding.ranks import Ranks
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ..nn.embedding import Embedding
-from ..nn.head import Head
+from ..nn.lm_head import Head
 from ..nn.token_rows import ChosenTokens
-from ..sharding.maker import Maker
+from ..sharding.factory import Maker
 from ..sharding.placement import Placement, cuts
 from ..sharding.record import place, placement_of
 from .conventions import LikeTransformers

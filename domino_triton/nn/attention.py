@@ -11,19 +11,19 @@ from ..kernels.heads import Heads, Span, row_statistics, stops
 from ..kernels.rotary import HeadNorm, Turns
 from ..planning.boundary_spec import offset_of
 from ..planning.call import Inputs
+from ..planning.op_context import KEY, Buffer, Contribution, Shared
 from ..planning.reads import Product
 from ..planning.rows import pad_rows
 from ..planning.setup import Setup
-from ..planning.site import KEY, Buffer, Contribution, Shared
 from ..planning.sublayer import Sources, arguments, check_positive, check_probability, check_sizes
 from ..scheduler.plan import COMM, Op
-from ..sharding.maker import Maker
+from ..sharding.factory import Maker
 from ..sharding.placement import Piece
 from ..sharding.record import placement_of
 from .head_split import HeadSplit
+from .parallel_block import Sandwich, SandwichSite
 from .projection import Multiply
 from .rope import Rope
-from .sandwich import Sandwich, SandwichSite
 
 
 class Limits(NamedTuple):

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from ..planning.ledger import add_into
-from ..planning.site import Buffer, Contribution, Site
+from ..planning.accumulator import add_into
+from ..planning.op_context import Buffer, Contribution, Site
 from ..planning.sublayer import Sublayer
 from ..scheduler.plan import Op
-from ..sharding.maker import Maker
+from ..sharding.factory import Maker
 from ..sharding.record import placement_of
-from .contract import check_contract
+from .custom_checks import check_contract
 from .linear import RowParallelLinear, without_collectives
 
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..planning.op_context import Contribution, Site
 from ..planning.rows import pad_rows
 from ..planning.setup import Setup
-from ..planning.site import Contribution, Site
 from ..planning.sublayer import Sources, Sublayer
 from ..scheduler.plan import Op
-from ..sharding.maker import Maker
+from ..sharding.factory import Maker
 from .token_rows import ChosenTokens
 from .vocabulary import VocabularyView
 

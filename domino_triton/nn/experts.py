@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from ..kernels.routing import MAX_EXPERTS, Choice, Groups, logit_gradient
+from ..planning.op_context import Buffer, Contribution, Site
 from ..planning.rows import pad_rows
 from ..planning.setup import Setup
-from ..planning.site import Buffer, Contribution, Site
 from ..planning.sublayer import Sources, arguments, check_sizes
 from ..scheduler.plan import Op
-from ..sharding.maker import Maker
+from ..sharding.factory import Maker
 from .mlp import check_activation
 from .projection import Multiply, Projecting, Projection
 

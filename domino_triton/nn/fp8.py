@@ -11,20 +11,19 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from ..graphs.trial import in_trial
 from ..kernels import cards
 from ..kernels.epilogues import PLAIN, Accumulate
 from ..kernels.fp8 import Layouts, Peaks, Scaled
+from ..planning.op_context import Contribution, fp8_of
 from ..planning.reads import Product
 from ..planning.setup import Setup
-from ..planning.site import Contribution, fp8_of
 from ..planning.sublayer import Sublayer
-from ..planning.trial import in_trial
-from ..scheduler.capturing import capturing
-from ..scheduler.graphs import graphed_call
+from ..scheduler.capturing import capturing, graphed_call
 from ..scheduler.plan import MAIN, Op
 from ..sharding.record import record_of, stamp
+from .parallel_block import Sandwich, SandwichSite
 from .projection import Projection
-from .sandwich import Sandwich, SandwichSite
 
 
 class _Kept(NamedTuple):

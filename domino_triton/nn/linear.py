@@ -13,7 +13,7 @@ from ..kernels.suite import Suite
 from ..planning.overlap import BLOCKING
 from ..planning.sublayer import check_sizes
 from ..scheduler.collectives import Collectives
-from ..sharding.maker import Maker, initialise
+from ..sharding.factory import Maker, initialise
 from ..sharding.module import Sharded
 from ..sharding.ranks import Mesh, ranks_of
 from ..sharding.record import owner_of

@@ -16,11 +16,11 @@ from torch import Tensor
 from ..kernels import cards
 from ..kernels.epilogues import PLAIN, Accumulate, ActivateGradient, LowRank
 from ..kernels.randomness import Dropout
+from ..planning.op_context import KEY, Contribution, Site
 from ..planning.reads import Product
 from ..planning.setup import Setup
-from ..planning.site import KEY, Contribution, Site
 from ..scheduler.plan import MAIN, Op
-from ..sharding.maker import Maker
+from ..sharding.factory import Maker
 from ..sharding.placement import Placement
 from ..sharding.record import placement_of
 from .projection import Multiply, Projection

@@ -4,12 +4,12 @@ from torch import Tensor
 
 from ..kernels.activations import FUNCTIONS, Activation
 from ..kernels.epilogues import Activate, ActivateGradient
-from ..planning.site import Buffer
+from ..planning.op_context import Buffer
 from ..planning.sublayer import arguments, check_sizes
 from ..scheduler.plan import Op
-from ..sharding.maker import Maker
+from ..sharding.factory import Maker
+from .parallel_block import Sandwich, SandwichSite
 from .projection import Multiply
-from .sandwich import Sandwich, SandwichSite
 
 
 def check_activation(activation: str) -> str:

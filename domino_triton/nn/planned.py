@@ -9,24 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..graphs.replays import Replays
 from ..planning.batch import HOLES
 from ..planning.call import Call, Inputs
-from ..planning.node import Results, run_program
 from ..planning.objective import LogProbability
 from ..planning.overlap import Overlap
 from ..planning.passes import Buffers
 from ..planning.plans import RECOMPUTE
 from ..planning.program import Program, Programs
-from ..planning.replays import Replays
 from ..planning.rows import cut_chunks
 from ..planning.setup import Setup
 from ..planning.sublayer import Sublayer
-from ..scheduler.capturing import capturing
+from ..profiling.measure import blocking_requested, launches_requested
+from ..scheduler.capturing import capturing, inside_graphed_step
 from ..scheduler.collectives import emulating
-from ..scheduler.graphs import inside_graphed_step
-from ..scheduler.measure import blocking_requested, launches_requested
-from ..sharding.agreement import MESSAGES, Activity, roll_call
-from ..sharding.faults import Faults, Kind, Messages
+from ..sharding.consistency import MESSAGES, Activity, roll_call
+from ..sharding.device_errors import Faults, Kind, Messages
 from ..sharding.module import Sharded
 from ..sharding.ranks import Ranks
 from ..sharding.record import owner_of
@@ -34,10 +32,11 @@ from ..tuning.cache import checks_are_on
 from ..tuning.capture import can_capture, obstacle
 from ..tuning.compiling import compile_ahead
 from ..tuning.kernel_checks import KernelChecks, uncapturable_reference
+from ..tuning.memory import PoolRoom
 from ..tuning.plans import TrialLayers, TunedPlans
 from ..tuning.replay_checks import ReplayChecks
-from ..tuning.room import PoolRoom
 from ..tuning.suites import choose_suites
+from .autograd import Results, run_program
 from .fp8 import use_fp8
 from .structure import Structure
 

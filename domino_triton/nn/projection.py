@@ -11,9 +11,9 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from ..kernels.epilogues import PLAIN, Accumulate, Epilogue
+from ..planning.op_context import Contribution, Site
 from ..planning.reads import Product
 from ..planning.setup import Setup
-from ..planning.site import Contribution, Site
 from ..planning.sublayer import S, Sublayer
 from ..scheduler.plan import MAIN, Op
 

@@ -9,39 +9,19 @@ from torch import Tensor, nn
 from ..planning.batch import Batch
 from ..planning.call import Inputs
 from ..planning.overlap import Overlap
-from ..planning.rows import Rows, pad_rows
-from ..planning.setup import Setup
-from ..planning.site import Site
-from ..planning.sublayer import Sources, Sublayer
-from ..scheduler.plan import Op
-from ..sharding.agreement import digest, unlike_rows
-from ..sharding.maker import Maker, initialise
+from ..planning.rows import Rows
+from ..planning.sublayer import Sublayer
+from ..sharding.consistency import digest, unlike_rows
+from ..sharding.factory import Maker, initialise
+from ..sharding.pipeline import fit_into_pipelines
 from ..sharding.ranks import Mesh, Ranks, ranks_of
-from ..sharding.stages import fit_into_pipelines
 from ..tuning.plans import TrialLayers
 from .balance import balancing_loss, usage_of
+from .ends import Entry, Exit
 from .experts import Experts
 from .planned import PlannedModule
 
-INPUT = "input"
 TRIAL_SUBLAYERS = 8
-
-
-class Entry(Sublayer[Site]):
-    exact = complete = True
-
-    def sources(self, setup: Setup) -> Sources:
-        return {INPUT: lambda inputs: pad_rows(inputs.x, setup.rows).detach()}
-
-    def outer_ops(self, site: Site) -> list[Op]:
-        return [site.op("rows", lambda x: x[site.chunk.rows], x=INPUT, writes=site.partial)]
-
-
-class Exit(Sublayer[Site]):
-    exact = complete = True
-
-    def outputs(self, site: Site) -> list[tuple[str, str]]:
-        return [(site.normed, site.d_normed[0])]
 
 
 def trial_like(sublayers: Sequence[Sublayer], precision: str | None) -> TrialLayers | None:

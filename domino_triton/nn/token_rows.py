@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ..kernels.epilogues import PLAIN, Accumulate
 from ..kernels.operands import aligned_rows
+from ..planning.op_context import Contribution, Site
 from ..planning.reads import Product
-from ..planning.site import Contribution, Site
 from .projection import Projection
 
 EVERY_ROW = slice(None)

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ..planning.hook_warnings import Uncalled
 from ..planning.sublayer import Sublayer
-from ..planning.uncalled import Uncalled
 
 NAMES = ("weight", "token_rows")
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..sharding.faults import Kind
+from ..sharding.device_errors import Kind
 
 HOLES = "attention_mask has padding between real tokens in sequence {}; pad on the left or the right only"
 

@@ -10,9 +10,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ..scheduler.plan import COMM, Op
+from .add_norm import Join, shards_of
 from .boundary_spec import BoundarySpec
-from .join import Join, shards_of
-from .site import Contribution, Site
+from .op_context import Contribution, Site
 
 
 class Crossing(NamedTuple):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor
 
-from ..kernels.boundary import Norm
+from ..kernels.add_norm import Norm
 from .setup import Setup
 
 if TYPE_CHECKING:

@@ -10,10 +10,10 @@ from torch import Tensor
 from ..kernels.cross_entropy import merge
 from ..kernels.operands import aligned_rows
 from ..scheduler.plan import COMM, Op
+from .op_context import Buffer, Site
 from .reads import Product
 from .rows import pad_rows
 from .setup import Setup
-from .site import Buffer, Site
 from .sublayer import Sources
 
 TARGETS, SCALE = "targets", "logit scale"

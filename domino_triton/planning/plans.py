@@ -15,12 +15,12 @@ from torch import Tensor
 from ..scheduler.plan import Op, Plan
 from ..sharding.buckets import group_buckets
 from ..sharding.shards import ShardedBucket
+from .accumulator import Ledger
 from .boundary import Boundary
 from .boundary_spec import BoundarySpec
-from .ledger import Ledger
+from .op_context import Site
 from .rows import Chunk
 from .setup import Setup
-from .site import Site
 from .sublayer import Sublayer
 
 RECOMPUTE = (None, "regather", "sublayers")

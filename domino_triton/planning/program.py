@@ -12,11 +12,11 @@ from ..scheduler.plan import Plan, Schedule
 from ..sharding.buckets import BUCKET_BYTES, Bucket, fill_buckets
 from ..sharding.record import Record, is_replicated, owners_of, record_of
 from ..sharding.shards import ShardedBucket
+from .accumulator import Ledger
 from .call import Call, Inputs
-from .ledger import Ledger
+from .op_context import KEY
 from .plans import Planner
 from .setup import Setup
-from .site import KEY
 from .stagger import staggered
 from .sublayer import Sublayer
 

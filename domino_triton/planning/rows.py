@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..scheduler.capturing import capturing
-from ..scheduler.graphs import inside_graphed_step
+from ..scheduler.capturing import capturing, inside_graphed_step
 from ..scheduler.plan import MAIN, SECOND
 from .batch import Batch
 from .overlap import Overlap

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from ..kernels.suite import Suite
 from ..scheduler.collectives import Collectives
-from ..scheduler.pieces import PIECES
 from ..sharding.ranks import Ranks
 from ..sharding.record import Record, owner_of, record_of
 from .call import Call
 from .overlap import Overlap
 from .rows import Chunk
+
+PIECES = 8  # About. The lanes join at each cut, and the first and the last gap are not hidden.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,12 +12,12 @@ from typing import Any, Generic, TypeVar
 from torch import Tensor
 
 from ..scheduler.plan import Op
-from ..sharding.maker import Maker
+from ..sharding.factory import Maker
 from .boundary_spec import NORMS, offset_of
 from .call import Inputs
+from .hook_warnings import Uncalled
+from .op_context import Contribution, Site
 from .setup import Setup
-from .site import Contribution, Site
-from .uncalled import Uncalled
 
 S = TypeVar("S", bound=Site)
 Sources = Mapping[str, Callable[[Inputs], Any]]

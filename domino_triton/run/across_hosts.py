@@ -11,9 +11,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ..cluster.rendezvous import Meeting, meet
+from ..cluster.slurm import started_by_srun
 from ..messages import EXPECTED
-from ..sharding.meeting import Meeting, meet
-from ..slurm import started_by_srun
 from .job import Job, prepare
 from .run_folder import RunFolder
 from .settings import Settings

@@ -7,7 +7,7 @@ from typing import Any
 from ..models.adapter import Adapter, everywhere
 from ..models.causal_lm import CausalLM
 from ..models.lora_settings import LoraSettings
-from ..models.outline import outline
+from ..models.meta_model import outline
 from ..sharding.buckets import BUCKET_BYTES
 from ..tuning.plans import default_overlap
 from .job import Layout, types_in_words

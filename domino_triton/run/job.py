@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..cluster.slurm import started_by_srun
+from ..cluster.start import choose_device
 from ..data.census import Census, longest_example
 from ..data.corpus import Corpus
 from ..data.hub_sets import is_on_hub
 from ..data.mixture import pack
 from ..models.configs import is_preset
 from ..models.lora_settings import LoraSettings
-from ..models.outline import outline
-from ..sharding.start import choose_device
-from ..slurm import started_by_srun
+from ..models.meta_model import outline
 from .resuming import Position, check_same_run, position_in, trained_tokens
 from .run_folder import RunFolder
 from .settings import Settings

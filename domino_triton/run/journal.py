@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from torch import Tensor
 
 from ..messages import one_line
-from ..scheduler.nvml import Sampler, with_energy_per_token
+from ..profiling.nvml import Sampler, with_energy_per_token
 from .job import Job
 from .run_folder import RunFolder
 from .trackers import Log, start_trackers

@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from ..cluster.start import init
+from ..graphs.step import WARM_UP, Graphed
 from ..messages import one_line
 from ..scheduler.collectives import host_group, lost_a_peer, refuse_emulation
-from ..scheduler.graphs import WARM_UP, Graphed
 from ..sharding.ranks import ranks_of
-from ..sharding.start import init
 from ..training.checkpoint import load_checkpoint, save_checkpoint
 from ..tuning.suites import describe_kernels
 from .estimate import checkpoint_bytes, out_of_memory_advice
@@ -25,7 +25,7 @@ from .ownership import is_run
 from .resuming import DATA_RULES
 from .run_folder import RunFolder
 from .stopping import Stopping
-from .trainer import Trainer
+from .worker import Trainer
 
 
 class Loop:

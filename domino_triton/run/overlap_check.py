@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..graphs.step import Graphed
 from ..models.replacing import replacing
+from ..profiling.measure import measure_overlap
+from ..profiling.report import Report
 from ..scheduler.collectives import lost_a_peer
-from ..scheduler.graphs import Graphed
-from ..scheduler.measure import measure_overlap
-from ..scheduler.report import Report
-from .trainer import Trainer
+from .worker import Trainer
 
 GRACE = (
     60.0  # seconds that a rank whose check has failed waits for the others to come out of theirs

@@ -9,7 +9,7 @@ from ..folders import cache_folder
 from ..models.hub import ADAPTER, CONFIG, WEIGHTS, companion_names, is_companion
 from ..models.model_folder import Contents
 from ..models.replacing import names_in, replacing
-from ..scheduler.report import FILES as OVERLAP_FILES
+from ..profiling.report import FILES as OVERLAP_FILES
 from ..training.manifest import Manifest, saves_in, strangers_in
 from .settings import SAVED
 

@@ -6,8 +6,8 @@ import time
 from collections import deque
 from itertools import pairwise
 
+from ..cluster.slurm import end_time, under_torchrun
 from ..processes import STOP_SIGNALS
-from ..slurm import end_time, under_torchrun
 
 SPARE = 30.0  # seconds
 SAVE_RATE = 1e9  # bytes a second, for the whole job, until a save has been timed

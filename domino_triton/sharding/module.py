@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from ..scheduler.collectives import emulating
-from .agreement import Activity, require_replicas
+from .consistency import Activity, require_replicas
 from .placement import Placement
 from .ranks import Ranks
 from .record import owner_of, owners_of, place, placement_of, weights_loaded
-from .watch import watch_torch
+from .torch_hooks import watch_torch
 
 STAMP = "tp rank and size"  # in a state dict's metadata, which torch.save keeps
 SAMPLE = 2**16

@@ -85,3 +85,8 @@ def forget_gradients(parameters: Iterable[Tensor]) -> None:
     """Clears what sharded optimizers hold of them."""
     for owner, owned in owners_of(parameters).items():
         owner.forget(owned)
+
+
+def put_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
+    """Sets `.grad` past any subclass that would take that for the user's wish to replace a gradient."""
+    Tensor.grad.__set__(parameter, gradient)  # type: ignore[union-attr]

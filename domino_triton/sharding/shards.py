@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..scheduler.capturing import on_replay
 from ..scheduler.collectives import Collectives
-from ..scheduler.graphs import on_replay
-from ..scheduler.steady import put_gradient
 from .buckets import Bucket, close_buckets
-from .held import HeldParameter
-from .record import Record, record_of, stamp
+from .record import Record, put_gradient, record_of, stamp
+from .zero_grad import HeldParameter
 
 
 class Slice(NamedTuple):

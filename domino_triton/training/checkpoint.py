@@ -16,15 +16,15 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.optim import Optimizer
 
+from ..graphs.deadline import use_in_this_thread
 from ..models.adaptable import Adaptable
 from ..models.configs import as_transformers_reads
 from ..scheduler.collectives import TIMEOUT, Collectives, host_group, refuse_emulation
-from ..scheduler.deadline import use_in_this_thread
-from ..sharding.agreement import Activity, require_replicas
+from ..sharding.consistency import Activity, require_replicas
+from ..sharding.full_tensors import placements, pp_of, settle, tp_of
 from ..sharding.placement import Box
 from ..sharding.ranks import ranks_in
 from ..sharding.record import placement_of, weights_loaded
-from ..sharding.whole import placements, pp_of, settle, tp_of
 from .manifest import Manifest, decode, encode, remove_save, saves_in, strangers_in
 from .optimizer import ShardedOptimizer, settings_of
 from .slots import PART, WEIGHT, Slot, single_box, slots_of, stage_suffix

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..kernels import adam
-from ..scheduler.graphs import keep_with_graph
+from ..scheduler.capturing import keep_with_graph
 from ..sharding.shards import Slice
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..scheduler.graphs import on_replay
+from ..scheduler.capturing import on_replay
 
 GROWTH_INTERVAL = 2000
 

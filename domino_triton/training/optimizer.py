@@ -11,18 +11,18 @@ from torch.optim import Optimizer
 
 from ..nn.planned import PlannedModule
 from ..planning.program import gradient_order
+from ..scheduler.capturing import on_replay
 from ..scheduler.collectives import Collectives
-from ..scheduler.graphs import on_replay
-from ..sharding.agreement import MESSAGES, Activity, roll_call
 from ..sharding.buckets import BUCKET_BYTES, fill_buckets
-from ..sharding.faults import Faults
-from ..sharding.held import extend_zero_grad
+from ..sharding.consistency import MESSAGES, Activity, roll_call
+from ..sharding.device_errors import Faults
+from ..sharding.full_tensors import placements, pp_of, settle, sum_of_squares
+from ..sharding.pipeline import fit_into_pipelines
 from ..sharding.ranks import ranks_in
 from ..sharding.record import is_cut, is_replicated, owners_of
 from ..sharding.shards import ShardedBucket, Slice
-from ..sharding.stages import fit_into_pipelines
-from ..sharding.watch import is_element_wise
-from ..sharding.whole import placements, pp_of, settle, sum_of_squares
+from ..sharding.torch_hooks import is_element_wise
+from ..sharding.zero_grad import extend_zero_grad
 from .fused_adam import FusedAdam, takes_over
 from .guards import LossScale, SkipNotice, has_state, step_unless
 

@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..scheduler.collectives import Collectives
+from ..sharding.full_tensors import placements, pp_of, tp_of
 from ..sharding.placement import Box, Placement
-from ..sharding.whole import placements, pp_of, tp_of
 from .manifest import Manifest
 from .optimizer import ShardedOptimizer
 

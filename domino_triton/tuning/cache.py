@@ -4,7 +4,6 @@ import hashlib
 import json
 import math
 import os
-import sys
 import tempfile
 import warnings
 from collections.abc import Collection, Hashable
@@ -13,7 +12,6 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
-import torch.distributed as dist
 import triton
 
 from .. import __version__
@@ -44,20 +42,6 @@ def bucket(size: int) -> int:
     """Rounds up to three significant bits, so that sizes within a quarter of one another share a choice."""
     unit = 1 << max(size.bit_length() - 3, 0)
     return -(-size // unit) * unit
-
-
-def is_first_rank() -> bool:
-    return not (dist.is_initialized() and dist.get_rank())
-
-
-def show_progress(text: str, passing: bool = False) -> None:
-    """On the first rank. A passing line shows only on a terminal, where the next one replaces it."""
-    if not is_first_rank():
-        return
-    if sys.stderr.isatty():
-        print(f"\r\x1b[Ktuning: {text}", end="\r" if passing else "\n", file=sys.stderr, flush=True)
-    elif not passing:
-        print(f"tuning: {text}", file=sys.stderr, flush=True)
 
 
 class Neighbours(Generic[T]):

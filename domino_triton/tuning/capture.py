@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from ..planning.sublayer import Sublayer
+from ..progress import show_progress
 from ..scheduler.collectives import backend_of
 from ..scheduler.hazards import caching_allocator, in_settings
 from ..sharding.ranks import Ranks
-from .cache import show_progress
 from .kernel_checks import uncapturable_reference
 
 

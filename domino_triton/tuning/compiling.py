@@ -6,12 +6,12 @@ from concurrent.futures import as_completed, wait
 from rich.console import Console
 from rich.progress import track
 
+from ..graphs.trial import ask_for_kernels
 from ..kernels.builds import ParallelBuilds
 from ..planning.passes import Buffers
 from ..planning.program import Program
-from ..planning.trial import ask_for_kernels
+from ..progress import is_first_rank, show_progress
 from ..scheduler.capturing import no_garbage_collection
-from .cache import is_first_rank, show_progress
 
 QUIET_SECONDS = 2.0  # Reading the kernels from Triton's cache takes less.
 

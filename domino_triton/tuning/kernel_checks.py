@@ -14,9 +14,10 @@ from ..kernels import cards
 from ..kernels.comparison import Example
 from ..kernels.launch import compiling_only, listing_launches
 from ..kernels.suite import GROUPED, TWINS, Suite
+from ..progress import show_progress
 from ..scheduler.capturing import capturing
 from ..sharding.ranks import Ranks
-from .cache import bucket, has_passed, mark_passed, show_progress
+from .cache import bucket, has_passed, mark_passed
 
 VARIABLE = "DOMINO_TRITON_REFERENCE"
 KERNELS = tuple(field.name for field in fields(Suite))

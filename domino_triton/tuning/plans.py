@@ -12,17 +12,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..graphs.step import WARM_UP, Graphed
 from ..kernels import cards
 from ..planning.call import Call
 from ..planning.overlap import BLOCKING, Overlap
 from ..planning.rows import Rows
 from ..planning.sublayer import Sublayer
+from ..progress import show_progress
 from ..scheduler.capturing import capturing
 from ..scheduler.collectives import Collectives, backend_of
-from ..scheduler.graphs import WARM_UP, Graphed
 from ..sharding.ranks import Ranks
-from .cache import Neighbours, bucket, choices_for, show_progress
-from .room import short_of_memory
+from .cache import Neighbours, bucket, choices_for
+from .memory import short_of_memory
 from .search import Search
 from .suites import tunes
 from .timing import elapsed_ms

@@ -6,10 +6,11 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from ..planning.passes import Buffers, Recording, Variant
+from ..graphs.pool import Pool
+from ..graphs.recording import Recording
+from ..graphs.trial import Sketches, launched_trial, replayed_trial
+from ..planning.passes import Buffers, Variant
 from ..planning.program import Program
-from ..planning.trial import Sketches, launched_trial, replayed_trial
-from ..scheduler.pool import Pool
 from ..sharding.ranks import Ranks
 from .cache import has_passed, mark_passed
 from .kernel_checks import WrongResult, card_name

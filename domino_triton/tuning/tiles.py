@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from ..kernels import attention, attention_tiles, fp8_matmul, grouped, matmul
+from ..kernels.attention_reference import attend_backward_sdpa, attend_sdpa, suits_sdpa
 from ..kernels.attention_tiles import Tiles, default_tiles
-from ..kernels.attention_torch import attend_backward_sdpa, attend_sdpa, suits_sdpa
 from ..kernels.epilogues import PLAIN, Accumulate, Activate, Epilogue, matmul_cublas
 from ..kernels.fp8 import Peaks, Scaled
 from ..kernels.heads import Heads, Span, row_statistics
 from ..kernels.launch import compiling_only
 from ..kernels.randomness import Dropout
 from ..kernels.routing import Groups
+from ..progress import show_progress
 from ..scheduler.capturing import capturing
-from .cache import bucket, choices_for, show_progress
+from .cache import bucket, choices_for
 from .timing import Call, race
 
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import domino_triton as dt
+from domino_triton.graphs import replays
 from domino_triton.kernels import suite
 from domino_triton.kernels.comparison import Example
-from domino_triton.planning import replays
 from domino_triton.tuning import replay_checks, suites
 from domino_triton.tuning.cache import _choices
 from domino_triton.tuning.kernel_checks import KERNELS, WrongResult

@@ -10,7 +10,7 @@ import transformers
 from domino_triton.run import loop
 from domino_triton.run.job import prepare
 from domino_triton.run.settings import Settings
-from domino_triton.run.trainer import Trainer
+from domino_triton.run.worker import Trainer
 from domino_triton.sharding.ranks import ranks_of
 from domino_triton.training.unpack import export_checkpoint
 from tests.command import metrics

@@ -10,7 +10,7 @@ import torch
 import domino_triton as dt
 from domino_triton.cli import app, verify
 from domino_triton.cli.trial import Trial
-from domino_triton.planning.ledger import Ledger
+from domino_triton.planning.accumulator import Ledger
 from domino_triton.run import job, loop
 from domino_triton.run.settings import Settings, combine, read_toml
 from domino_triton.scheduler.collectives import Collectives

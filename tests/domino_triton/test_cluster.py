@@ -15,12 +15,11 @@ import torch
 import triton
 
 import domino_triton as dt
-from domino_triton import slurm
 from domino_triton.cli.app import main
 from domino_triton.cli.launch import launch, preload
+from domino_triton.cluster import hosts, slurm
 from domino_triton.run import across_hosts, stopping
 from domino_triton.scheduler.collectives import Unreachable, connecting, lost_a_peer
-from domino_triton.sharding import hosts
 from tests.command import TORCHRUN, metrics
 from tests.hosts import two_hosts
 from tests.jobs import STEPS, assert_same_run, reach, started

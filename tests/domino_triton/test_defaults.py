@@ -13,7 +13,7 @@ import pytest
 from domino_triton.run import sources, trackers
 from domino_triton.run.job import prepare
 from domino_triton.run.settings import Settings, combine
-from domino_triton.run.trainer import Trainer
+from domino_triton.run.worker import Trainer
 from tests.command import metrics
 from tests.jobs import train
 from tests.ranks import on_ranks

@@ -10,7 +10,7 @@ import torch
 
 from domino_triton.cli import launch
 from domino_triton.cli.doctor import machines, report, trials, visit
-from domino_triton.scheduler import nvml
+from domino_triton.profiling import nvml
 from domino_triton.scheduler.collectives import Collectives, host_group
 from domino_triton.sharding.ranks import ranks_of
 from tests import softcard

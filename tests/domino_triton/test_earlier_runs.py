@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from domino_triton.run.schedules import rate_factor
-from domino_triton.run.trainer import Trainer
+from domino_triton.run.worker import Trainer
 from domino_triton.training.manifest import Manifest
 from domino_triton.training.slots import WEIGHT
 from tests.command import metrics

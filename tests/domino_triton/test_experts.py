@@ -14,7 +14,7 @@ from domino_triton.cli.trial import Trial
 from domino_triton.data.tokenizer import byte_tokenizer_files
 from domino_triton.kernels.suite import TWINS
 from domino_triton.models.configs import load_config
-from domino_triton.models.outline import outline
+from domino_triton.models.meta_model import outline
 from domino_triton.nn.stack import trial_like
 from domino_triton.run import estimate
 from domino_triton.run.job import Layout

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import domino_triton as dt
-from domino_triton.planning.site import Buffer, Site
+from domino_triton.planning.op_context import Buffer, Site
 from domino_triton.planning.sublayer import Sublayer
-from domino_triton.sharding.maker import Maker
+from domino_triton.sharding.factory import Maker
 from domino_triton.sharding.ranks import ranks_of
 from tests.compare import assert_close
 from tests.low_rank import LowRank

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import domino_triton as dt
-from domino_triton.scheduler import measure, profiling
+from domino_triton.profiling import measure, tracing
 from domino_triton.scheduler.emulated import emulate
 from domino_triton.scheduler.lanes import recording
 from domino_triton.scheduler.links import PRESETS
@@ -277,5 +277,5 @@ def test_the_overlap_check_takes_a_steps_memory_and_outlives_a_blind_profiler():
     assert (
         softcard.active() or report.collective_ms > 0
     ) and checks <= 1.02 * ours + 2**27  # cuBLAS's workspaces
-    profiling.trace = lambda call: [call()][:0]
+    tracing.trace = lambda call: [call()][:0]
     assert "not available" in str(dt.measure_overlap(dt.graphed(step)))

@@ -18,7 +18,7 @@ from domino_triton.models import loading
 from domino_triton.models.configs import config_from_settings, load_config
 from domino_triton.models.hub import WEIGHTS
 from domino_triton.models.limits import LIMITS
-from domino_triton.models.outline import outline
+from domino_triton.models.meta_model import outline
 from tests.adapters import lora
 from tests.compare import assert_close
 from tests.domino_triton.test_exports import (

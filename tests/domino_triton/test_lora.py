@@ -178,7 +178,7 @@ def test_every_plan_and_recomputation_in_shuffled_orders():
 
 @on_ranks(4)
 def test_replicated_factors_that_are_summed_early_keep_their_gradients():
-    pytest.MonkeyPatch().setattr("domino_triton.planning.ledger.REPLICATED_BYTES", 3000)
+    pytest.MonkeyPatch().setattr("domino_triton.planning.accumulator.REPLICATED_BYTES", 3000)
     ranks, ids = shuffled(2), tokens(2, 19)
     for sharded in False, True:
         model, theirs = adapted_pair("llama", ranks)

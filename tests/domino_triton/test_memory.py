@@ -14,12 +14,12 @@ from bench.results_file import RESULTS, read
 from bench.workloads import SHAPES, Layers
 from domino_triton.kernels import routing
 from domino_triton.models.configs import load_config
-from domino_triton.run import estimate, trainer
+from domino_triton.run import estimate, worker
 from domino_triton.run.job import prepare
 from domino_triton.run.settings import combine
 from domino_triton.scheduler.emulated import emulate
 from domino_triton.scheduler.links import PRESETS
-from domino_triton.sharding import maker
+from domino_triton.sharding import factory
 from domino_triton.sharding.ranks import ranks_of
 from domino_triton.training.unpack import export_checkpoint
 from tests.memory import allocated, resident
@@ -73,7 +73,7 @@ def test_loading_saving_and_exporting_keep_a_ranks_host_memory_near_its_shard(tm
 
 def first_rank_of(tp, dp=1):
     """Over the emulated link, on a simulated card that computes nothing large. Its allocator is torch's own."""
-    os.environ["SOFTCARD_VALUES"], maker.fill = "0", lambda *given, **named: None
+    os.environ["SOFTCARD_VALUES"], factory.fill = "0", lambda *given, **named: None
     routing.compiling_only = lambda: (
         True
     )  # The router then names expert 0, where it would leave junk.
@@ -114,7 +114,7 @@ def test_a_dry_run_is_within_a_tenth_of_the_peak(model, tp, dp, flags):
     )
     job, ranks = replace(job, config=config, layout=layout), first_rank_of(tp, dp)
     with allocated() as measured:
-        steps = trainer.Trainer(job, ranks)
+        steps = worker.Trainer(job, ranks)
         for _ in range(2):
             inputs = steps.next_inputs()
             steps.advance()

@@ -12,7 +12,7 @@ from domino_triton.cli import verify
 from domino_triton.cli.trial import Trial
 from domino_triton.models import configs, export, loading
 from domino_triton.models.configs import load_config
-from domino_triton.models.outline import outline
+from domino_triton.models.meta_model import outline
 from tests.compare import assert_close
 from tests.ranks import mesh, on_ranks, rank
 from tests.reference import (

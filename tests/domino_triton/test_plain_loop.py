@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import domino_triton as dt
-from domino_triton.planning import replays
-from domino_triton.planning.trial import in_trial
+from domino_triton.graphs import replays
+from domino_triton.graphs.trial import in_trial
 from domino_triton.scheduler.plan import Step
 from tests.domino_triton.test_replays import gpu_ranks
 from tests.ranks import mesh, on_ranks, rank

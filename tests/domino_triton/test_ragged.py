@@ -16,7 +16,7 @@ from domino_triton.nn.planned import PlannedModule
 from domino_triton.planning import program
 from domino_triton.planning.rows import round_size
 from domino_triton.scheduler.collectives import Collectives
-from domino_triton.tuning import plans, room, tiles
+from domino_triton.tuning import memory, plans, tiles
 from domino_triton.tuning.cache import Neighbours
 from tests.compare import assert_close
 from tests.ranks import devices, mesh, on_ranks, rank
@@ -270,7 +270,7 @@ def test_a_new_size_borrows_its_neighbours_plan_and_programs_are_bounded():
         return dt.Overlap(2 + len(asked))
 
     model, asked, chunks = dt.from_config(config_of("qwen3", num_hidden_layers=1), mesh()), [], []
-    plans.choose_overlap, program.PROGRAMS_KEPT, room.free_bytes = choose, 3, lambda device: 2**40
+    plans.choose_overlap, program.PROGRAMS_KEPT, memory.free_bytes = choose, 3, lambda device: 2**40
     for count in 1, 3, 2, 4, 9, 8:
         model(**ragged_batch([16] * (count - 1) + [15])).loss.backward()
         chunks.append(model.program.setup.overlap.chunks)

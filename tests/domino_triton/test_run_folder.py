@@ -15,14 +15,14 @@ import pytest
 import torch
 import transformers
 
+from domino_triton.profiling import tracing
 from domino_triton.run import loop, overlap_check
 from domino_triton.run.job import prepare
 from domino_triton.run.ownership import HAS_SAVED
 from domino_triton.run.run_folder import RunFolder
 from domino_triton.run.schedules import rate_factor
 from domino_triton.run.settings import combine
-from domino_triton.run.trainer import Trainer
-from domino_triton.scheduler import profiling
+from domino_triton.run.worker import Trainer
 from domino_triton.scheduler.timeline import Timeline
 from domino_triton.training.unpack import export_checkpoint
 from tests import jobs
@@ -285,7 +285,7 @@ def test_no_fault_of_the_overlap_check_ends_a_run_or_changes_it(home):
         raise torch.OutOfMemoryError("no room")
 
     train(home, steps=3, schedule="linear", lr=0.03, overlap_check=False, out="unchecked")
-    profiling.cpu_timeline = lambda call: (call(), Timeline([]))[1]
+    tracing.cpu_timeline = lambda call: (call(), Timeline([]))[1]
     for out in "blind", "full":
         shown = train(home, steps=3, schedule="linear", lr=0.03, out=out)
         assert rank() or "overlap  not available" in shown

@@ -12,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrizations
 
 import domino_triton as dt
+from domino_triton.graphs.step import Graphed
 from domino_triton.scheduler.collectives import Collectives, backend_of
-from domino_triton.scheduler.graphs import Graphed
 from domino_triton.scheduler.plan import COMM
 from domino_triton.sharding.ranks import Ranks, ranks_of
 from tests.compare import assert_close

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import domino_triton as dt
+from domino_triton.graphs.step import Graphed
 from domino_triton.kernels import fp8_matmul, grouped
 from domino_triton.kernels.activations import Activation
 from domino_triton.kernels.attention_tiles import default_tiles
@@ -17,9 +18,8 @@ from domino_triton.kernels.heads import Heads, Span, row_statistics, stops
 from domino_triton.kernels.routing import Groups
 from domino_triton.kernels.suite import TWINS, vendor_suite
 from domino_triton.planning.overlap import BLOCKING
-from domino_triton.scheduler.graphs import Graphed
 from domino_triton.sharding.ranks import ranks_of
-from domino_triton.tuning import plans, room, tiles
+from domino_triton.tuning import memory, plans, tiles
 from domino_triton.tuning.cache import Choices, _choices, bucket
 from domino_triton.tuning.search import Search
 from tests.compare import assert_close, normal
@@ -135,7 +135,7 @@ def test_the_plan_is_timed_on_the_group_and_leaves_no_trace(tmp_path):
     gc.disable()
     assert_parity(ours_like(reference, link), reference, padded_batch())
     assert not measured
-    room.free_bytes = lambda device: 2**30
+    memory.free_bytes = lambda device: 2**30
     plans.tunes, state = lambda ranks: True, torch.get_rng_state()
     for cache in "cold", "warm", "cut short":
         measured.clear()
@@ -180,7 +180,7 @@ def test_all_ranks_regather_when_one_is_short_of_memory():
         (call.recompute, trial.precision)
     )
     for free, want in (2**30, None), (2**16 if rank() else 2**30, "regather"):
-        room.free_bytes = lambda device, free=free: free
+        memory.free_bytes = lambda device, free=free: free
         assert_parity(model := ours_like(reference, link), reference, padded_batch())
         assert model.program.call.recompute == want and model.recompute is None
     for overlap in None, dt.Overlap():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import domino_triton as dt
-from domino_triton.sharding.whole import placements
+from domino_triton.sharding.full_tensors import placements
 from tests.adapters import lora
 from tests.ranks import mesh, on_ranks
 from tests.reference import (

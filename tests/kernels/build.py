@@ -24,8 +24,8 @@ from domino_triton.kernels import (
     routing,
 )
 from domino_triton.kernels.activations import Activation
+from domino_triton.kernels.add_norm import Branch, Norm
 from domino_triton.kernels.attention_tiles import Tiles
-from domino_triton.kernels.boundary import Branch, Norm
 from domino_triton.kernels.epilogues import Accumulate, Activate, ActivateGradient, Bias, LowRank
 from domino_triton.kernels.fp8 import Peaks, Scaled
 from domino_triton.kernels.heads import Heads, Span, row_statistics

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from domino_triton.kernels import cards, fp8_matmul
 from domino_triton.kernels.activations import Activation
-from domino_triton.kernels.boundary import Norm
+from domino_triton.kernels.add_norm import Norm
 from domino_triton.kernels.epilogues import Accumulate, Activate, ActivateGradient, Bias, LowRank
 from domino_triton.kernels.fp8 import Peaks, Scaled, fp8_type, to_fp8
 from domino_triton.kernels.launch import Kernel

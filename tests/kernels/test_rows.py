@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from domino_triton.kernels.boundary import Branch, Norm
+from domino_triton.kernels.add_norm import Branch, Norm
 from domino_triton.kernels.cross_entropy import merge
 from domino_triton.kernels.heads import Heads
 from domino_triton.kernels.operands import aligned_rows

@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed import destroy_process_group
 
-from domino_triton.scheduler import measure, profiling
-from domino_triton.scheduler.capturing import undisturbed
+from domino_triton.graphs.deadline import Deadline
+from domino_triton.graphs.step import Graphed
+from domino_triton.profiling import measure, tracing
+from domino_triton.scheduler.capturing import capturing, on_replay, undisturbed
 from domino_triton.scheduler.collectives import is_nccl2
-from domino_triton.scheduler.deadline import Deadline
-from domino_triton.scheduler.graphs import Graphed, capturing, on_replay
 from tests.compare import assert_close
 from tests.ranks import mesh, on_ranks
 
@@ -107,7 +107,7 @@ def test_a_gpus_measurement_outlives_a_blind_profiler_and_holds_one_graph_at_a_t
 
     (_, _, plain), captures = training(fused=True), []
     step = Graphed(watched)
-    monkeypatch.setattr(profiling, "trace", lambda call: [call()][:0])
+    monkeypatch.setattr(tracing, "trace", lambda call: [call()][:0])
     monkeypatch.setattr(measure, "NVML_SECONDS", 1e-9)
     report = measure._on_gpu(torch.device("cuda", 0), step, torch.randn(2, 3).cuda())
     assert "not available: the profiler" in str(report) and report.replayed

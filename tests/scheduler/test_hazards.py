@@ -8,9 +8,9 @@ import pynvml
 import pytest
 import torch
 
+from domino_triton.cluster import start
+from domino_triton.graphs.deadline import Deadline
 from domino_triton.scheduler import hazards
-from domino_triton.scheduler.deadline import Deadline
-from domino_triton.sharding import start
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pynvml
 import pytest
 import torch
 
-from domino_triton.scheduler import nvml
+from domino_triton.profiling import nvml
 
 
 def refuse(code):

@@ -7,10 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from domino_triton.scheduler.measure import check
+from domino_triton.profiling.measure import check
+from domino_triton.profiling.report import Report
+from domino_triton.profiling.tracing import eager_timeline, replay_timeline, trace
 from domino_triton.scheduler.plan import COMM, DATA, MAIN, SECOND, Op
-from domino_triton.scheduler.profiling import eager_timeline, replay_timeline, trace
-from domino_triton.scheduler.report import Report
 from domino_triton.scheduler.timeline import Interval, Timeline, annotation
 
 

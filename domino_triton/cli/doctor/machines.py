@@ -12,13 +12,13 @@ import torch.distributed as dist
 import triton
 
 from ... import __version__
+from ...cluster.hosts import host_identity, on_the_network
+from ...cluster.slurm import started_by_srun, under_torchrun
 from ...kernels import cards
+from ...profiling.nvml import attempt, identity_of, meter
 from ...scheduler import hazards
 from ...scheduler.hazards import Hazard
-from ...scheduler.nvml import attempt, identity_of, meter
-from ...sharding.hosts import host_identity, on_the_network
 from ...sharding.ranks import Ranks
-from ...slurm import started_by_srun, under_torchrun
 from .report import Finding, name_ranks, scrubbed, settings_shown
 
 T = TypeVar("T", bound=Hashable)

@@ -6,10 +6,10 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
+from ...graphs.step import WARM_UP, Graphed
 from ...models.configs import load_config
 from ...planning.overlap import Overlap
 from ...scheduler.collectives import Collectives
-from ...scheduler.graphs import WARM_UP, Graphed
 from ...scheduler.hazards import Hazard
 from ...scheduler.links import KINDS
 from ...sharding.ranks import Ranks

@@ -11,11 +11,11 @@ from typing import NoReturn
 
 import torch
 
+from ...cluster.start import choose_device, init
 from ...messages import EXPECTED
 from ...scheduler.collectives import host_group, lost_a_peer
 from ...scheduler.hazards import Hazard
 from ...sharding.ranks import ranks_of
-from ...sharding.start import choose_device, init
 from . import trials
 from .machines import Machines, software
 from .report import Finding, scrubbed, show

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
+from ..graphs.recording import Recording
 from ..planning.call import Call
 from ..planning.objective import LogProbability
-from ..planning.passes import Recording
 from ..planning.sublayer import Sublayer
+from ..progress import show_progress
 from ..sharding.ranks import Ranks
 from ..sharding.record import record_of
-from .cache import show_progress
 
 SHARE = 0.85  # of what is free; the rest is for the allocator's gaps, a graph's pool and the user's own tensors
 RESERVE = 0.02  # of the card, left free beside a tight pool for CUDA's own needs

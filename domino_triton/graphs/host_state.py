@@ -11,10 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-
-def put_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
-    """Sets `.grad` past any subclass that would take that for the user's wish to replace a gradient."""
-    Tensor.grad.__set__(parameter, gradient)  # type: ignore[union-attr]
+from ..sharding.record import put_gradient
 
 
 def _takes_device_rate(group: dict[str, Any]) -> bool:

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.boundary import Branch
+from ..kernels.add_norm import Branch
 from ..kernels.fp8 import Scaled
 from ..kernels.randomness import Dropout
 from ..scheduler.plan import COMM, Op
 from .boundary_spec import BoundarySpec
+from .op_context import KEY, Contribution, Site, fp8_of
 from .reads import Product
-from .site import KEY, Contribution, Site, fp8_of
 
 
 def shards_of(pieces: Sequence[str]) -> list[str]:

@@ -1,6 +1,6 @@
 """What happens between two sublayers, in one pass: bias, a norm, a scale, dropout, residual, norm.
 
-Its twin is in boundary_torch.py.
+Its twin is in add_norm_reference.py.
 """
 
 from collections.abc import Sequence

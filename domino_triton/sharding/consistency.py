@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..scheduler.collectives import Collectives, lost_a_peer
 from .announcements import announce_collective
-from .faults import Kind, Messages, refuse
+from .device_errors import Kind, Messages, refuse
 
 SAMPLES = 256
 DRIFT = 0.05  # of the largest sample; rounding can part the ranks' copies of a user's own layers, but by far less

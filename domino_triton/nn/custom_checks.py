@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from ..kernels.suite import TWINS
+from ..sharding.full_tensors import assemble
 from ..sharding.ranks import Ranks
 from ..sharding.record import placement_of
-from ..sharding.whole import assemble
 from .linear import without_collectives
 
 BREACHES = (

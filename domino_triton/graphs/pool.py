@@ -8,9 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .capturing import keep_blas_workspace, undisturbed
-from .lanes import Lanes
-from .plan import SECOND, Op, Plan
+from ..scheduler.capturing import keep_blas_workspace, undisturbed
+from ..scheduler.lanes import Lanes
+from ..scheduler.plan import SECOND, Op, Plan
 
 
 def borrowed(tensor: Tensor) -> Tensor:

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import nvml, profiling
-from .collectives import emulating
-from .graphs import WARM_UP, Graphed
+from ..graphs.host_state import Participants
+from ..graphs.step import WARM_UP, Graphed
+from ..scheduler.collectives import emulating
+from ..scheduler.timeline import Timeline
+from . import nvml, tracing
 from .report import UNRECORDED, Report
-from .steady import Participants
-from .timeline import Timeline
 
 NVML_SECONDS = 0.6  # GPM counters want at least 0.1 s between samples.
 _BLOCKING: ContextVar[bool] = ContextVar("blocking", default=False)
@@ -46,12 +46,12 @@ def _plain_timeline(call: Callable[[], Any]) -> tuple[Timeline, bool]:
     """Of a step whose stacks may capture themselves, and whether they did."""
     with _requesting(_LAUNCHES):
         call()
-        eager = profiling.trace(call)
+        eager = tracing.trace(call)
     for _ in range(WARM_UP + 1):
         call()
-    if profiling.has_replays(events := profiling.trace(call)):
-        return profiling.replay_timeline(events, eager), True
-    return profiling.eager_timeline(events), False
+    if tracing.has_replays(events := tracing.trace(call)):
+        return tracing.replay_timeline(events, eager), True
+    return tracing.eager_timeline(events), False
 
 
 def gpu_timeline(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Timeline:
@@ -61,13 +61,13 @@ def gpu_timeline(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Timelin
         return _plain_timeline(call)[0]
     if not step.calls:
         call()
-    eager = profiling.trace(partial(step.eagerly, *args, **kwargs))
+    eager = tracing.trace(partial(step.eagerly, *args, **kwargs))
     for _ in range(WARM_UP + 2):
         replays = step.replays
         call()
         if step.replays > replays:
-            return profiling.replay_timeline(profiling.trace(call), eager)
-    return profiling.eager_timeline(eager)
+            return tracing.replay_timeline(tracing.trace(call), eager)
+    return tracing.eager_timeline(eager)
 
 
 def _steps_to_sample(call: Callable[[], Any], device: torch.device) -> int:
@@ -167,9 +167,7 @@ def measure_overlap(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Repo
     ]
     device = next((p.device for p in found if p.is_cuda), None)
     if device is None:
-        timelines = sorted(
-            (profiling.cpu_timeline(call) for _ in range(3)), key=lambda t: t.step_ms
-        )
+        timelines = sorted((tracing.cpu_timeline(call) for _ in range(3)), key=lambda t: t.step_ms)
         if not timelines[0].intervals:
             raise ValueError(
                 "the step ran no domino_triton model or stack, so there is no timeline to take"

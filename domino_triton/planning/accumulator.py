@@ -12,8 +12,8 @@ from ..scheduler.plan import COMM, Op
 from ..sharding.buckets import Bucket, close_buckets, group_buckets
 from ..sharding.record import is_replicated
 from .boundary_spec import BoundarySpec
+from .op_context import Contribution, Site
 from .setup import Setup
-from .site import Contribution, Site
 from .sublayer import Sublayer
 
 REPLICATED_BYTES = (

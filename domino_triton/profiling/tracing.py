@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from .lanes import recording
-from .plan import COMM, MAIN
-from .timeline import MARK, Interval, Timeline, parse_annotation
+from ..scheduler.lanes import recording
+from ..scheduler.plan import COMM, MAIN
+from ..scheduler.timeline import MARK, Interval, Timeline, parse_annotation
 
 Event = dict[str, Any]
 DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")

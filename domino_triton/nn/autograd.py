@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..scheduler.graphs import on_replay
+from ..graphs.replays import Replays
+from ..planning.call import Call, Inputs
+from ..planning.passes import Buffers, Pass, launch
+from ..planning.program import Program, Request
+from ..scheduler.capturing import on_replay
 from ..sharding.record import Record
 from ..sharding.shards import ShardedBucket
-from .call import Call, Inputs
-from .passes import Buffers, Pass, launch
-from .program import Program, Request
-from .replays import Replays
 
 
 class Results(NamedTuple):

@@ -4,10 +4,10 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from ..planning.op_context import Buffer, Contribution, Site
 from ..planning.setup import Setup
-from ..planning.site import Buffer, Contribution, Site
 from ..scheduler.plan import Op
-from ..sharding.maker import Maker
+from ..sharding.factory import Maker
 from .projection import Projecting, Projection, by_columns
 
 

@@ -1,4 +1,4 @@
-"""boundary.py's interface in torch."""
+"""add_norm.py's interface in torch."""
 
 from collections.abc import Sequence
 
@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .boundary import UNCHANGED, Branch, Gradients, Norm
+from .add_norm import UNCHANGED, Branch, Gradients, Norm
 from .fp8 import Scaled
-from .fp8_torch import round_into
+from .fp8_reference import round_into
 from .randomness import Dropout, dropout_factors
 
 

@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 import torch.distributed as dist
 
-from .capturing import EVENT_QUERIES
+from ..scheduler.capturing import EVENT_QUERIES
 
 
 class Marker(Protocol):

@@ -2,9 +2,8 @@
 
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,46 +11,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from .capturing import capturing, keep_blas_workspaces_of_a_step, undisturbed
-from .collectives import TIMEOUT, host_group
+from ..scheduler.capturing import collecting_effects, keep_blas_workspaces_of_a_step, undisturbed
+from ..scheduler.collectives import TIMEOUT, host_group
+from ..scheduler.hazards import in_settings
 from .deadline import Deadline
-from .hazards import in_settings
+from .host_state import Gradients, Participants, Rates
 from .shutdown import release_before_shutdown
-from .steady import Gradients, Participants, Rates
 
 WARM_UP = 2  # eager steps before a capture; the second shows that nothing changes any more
-
-# Set inside a graphed step. During its capture, the list collects what each replay must redo on the host.
-_EFFECTS: ContextVar[list[Callable[[], None]] | None] = ContextVar("effects", default=None)
-
-
-def inside_graphed_step() -> bool:
-    return _EFFECTS.get() is not None
-
-
-def on_replay(effect: Callable[[], None]) -> None:
-    """During a capture, has `effect` called on the host before every replay. At other times does nothing."""
-    if (effects := _EFFECTS.get()) is not None and capturing():
-        effects.append(effect)
-
-
-def keep_with_graph(value: object) -> None:
-    """During a capture, keeps `value` alive for as long as the graph, which reads its memory."""
-    on_replay(lambda kept=value: None)  # type: ignore[misc]
-
-
-def graphed_call() -> object:
-    """The same object throughout one call of a graphed step, and None outside any."""
-    return _EFFECTS.get()
-
-
-@contextmanager
-def _collecting_effects() -> Iterator[list[Callable[[], None]]]:
-    token = _EFFECTS.set(effects := list[Callable[[], None]]())
-    try:
-        yield effects
-    finally:
-        _EFFECTS.reset(token)
 
 
 def _map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
@@ -73,7 +40,7 @@ class _Capture:
             undisturbed(),
             self.rates.swapped_in(),
             self.gradients.watching(),
-            _collecting_effects() as self.effects,
+            collecting_effects() as self.effects,
             # thread_local: NCCL's watchdog, ours and NVML's sampler go on making calls meanwhile.
             torch.cuda.graph(self.graph, pool, step.stream, capture_error_mode="thread_local"),
         ):
@@ -175,7 +142,7 @@ class Graphed:
         with torch.cuda.stream(self.stream):
             keep_blas_workspaces_of_a_step()
         try:
-            with torch.cuda.stream(self.stream), watching, _collecting_effects():
+            with torch.cuda.stream(self.stream), watching, collecting_effects():
                 outputs = _map_tensors(Tensor.detach, self.function(*args, **kwargs))
         finally:
             caller.wait_stream(self.stream)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..scheduler.collectives import Collectives
-from .agreement import Activity, require_replicas
+from .consistency import Activity, require_replicas
 from .module import Sharded
 from .placement import Box, Piece, Placement
 from .ranks import ranks_in

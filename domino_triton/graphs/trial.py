@@ -16,10 +16,11 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ..kernels.launch import compile_only
+from ..planning.passes import Buffers, Pass, Variant, launch
+from ..planning.program import Program
 from ..scheduler.collectives import muted
 from ..scheduler.plan import Op, Schedule
-from .passes import Buffers, Pass, Recording, Variant, launch
-from .program import Program
+from .recording import Recording
 
 SEGMENTS = 256  # of a tensor, in its sketch
 Sketches = dict[str, Tensor]

@@ -12,10 +12,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..scheduler.collectives import TIMEOUT, Collectives, backend_of, connecting, emulating
 from ..scheduler.hazards import registration_faults, taking_turns
-from ..slurm import binds_gpus, join_step
+from ..sharding.ranks import ranks_of
 from .hosts import part_triton_cache, route_gloo
-from .meeting import meet, several_hosts
-from .ranks import ranks_of
+from .rendezvous import meet, several_hosts
+from .slurm import binds_gpus, join_step
 
 CTA_LIMITS = (8, 16)
 

@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..scheduler.steady import put_gradient
-from .record import forget_gradients, record_of
+from .record import forget_gradients, put_gradient, record_of
 
 _GRAD: Any = Tensor.grad
 _DATA: Any = Tensor.data

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..scheduler.graphs import on_replay
+from ..scheduler.capturing import on_replay
 from .ranks import ranks_in
 from .record import find_record, is_cut
 

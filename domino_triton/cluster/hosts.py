@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 from triton import knobs
 
-from .meeting import Meeting
+from .rendezvous import Meeting
 
 INTERFACE = "GLOO_SOCKET_IFNAME"
 NETWORK_FILE_SYSTEMS = (

@@ -16,10 +16,9 @@ from typing import Any
 
 import torch
 
-from .plan import COMM, MAIN, Op, Plan, Schedule
+from ..planning.setup import PIECES
+from ..scheduler.plan import COMM, MAIN, Op, Plan, Schedule
 from .pool import Pool, borrowed
-
-PIECES = 8  # About. The lanes join at each cut, and the first and the last gap are not hidden.
 
 
 def cut(ops: Sequence[Op]) -> tuple[list[list[Op]], dict[int, list[Op]]]:

@@ -16,15 +16,16 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from ..planning.call import Call
+from ..planning.passes import Buffers, Pass, Stale, Variant, launch
+from ..planning.program import Program, Request, recent
 from ..scheduler.collectives import muted
 from ..scheduler.hazards import loads_kernels_in_a_capture
-from ..scheduler.pool import Pool
-from ..scheduler.shutdown import release_before_shutdown
 from ..sharding.ranks import Ranks
-from .call import Call
 from .history import History
-from .passes import Buffers, Pass, Recording, Stale, Variant, copied, launch
-from .program import Program, Request, recent
+from .pool import Pool
+from .recording import Recording, copied
+from .shutdown import release_before_shutdown
 from .trial import Sketches, launched_trial, replayed_trial
 
 RECORDINGS_KEPT = 64
@@ -35,7 +36,7 @@ LONGEST_PAUSE = 1024  # calls
 
 
 class Room(Protocol):
-    """What the card's memory allows. `tuning/room.py: PoolRoom` answers."""
+    """What the card's memory allows. `tuning/memory.py: PoolRoom` answers."""
 
     def is_ample(self, call: Call, pool_bytes: int) -> bool: ...
     def is_enough(self, call: Call, recording: Recording | None) -> bool: ...

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from .passes import Buffers, Variant
-from .program import Program, recent
-from .rows import sizes_near
+from ..planning.passes import Buffers, Variant
+from ..planning.program import Program, recent
+from ..planning.rows import sizes_near
 
 NEAR = 2  # A size within this factor of one that has recurred is not waited for.
 HEADROOM = 1.25  # of a pool over the sizes so far, where they vary

@@ -11,11 +11,11 @@ from ..kernels.cross_entropy import merge
 from ..kernels.epilogues import PLAIN, Accumulate
 from ..kernels.operands import aligned_rows
 from ..planning.objective import Differentiate, HeadSite, LogProbability, Summarise
+from ..planning.op_context import Contribution
 from ..planning.setup import Setup
-from ..planning.site import Contribution
 from ..planning.sublayer import Sources, check_positive
 from ..scheduler.plan import Op
-from ..sharding.maker import Maker
+from ..sharding.factory import Maker
 from ..sharding.placement import cuts
 from .projection import Multiply, Projecting, Projection
 from .token_rows import ChosenTokens, TokenRowsProjection
