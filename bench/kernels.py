@@ -29,10 +29,10 @@ from domino_triton.kernels.epilogues import (
     ActivateGradient,
     matmul_cublas,
 )
-from domino_triton.kernels.fp8 import Peaks
-from domino_triton.kernels.heads import Heads, Span, row_statistics, stops
-from domino_triton.kernels.rotary import Turns, turns
-from domino_triton.kernels.suite import TWINS, Suite
+from domino_triton.kernels.fp8 import Amax
+from domino_triton.kernels.heads import HeadLayout, Span, row_statistics, stops
+from domino_triton.kernels.rotary import CosSin, cos_sin
+from domino_triton.kernels.suite import REFERENCE_KERNELS, KernelSuite
 from domino_triton.planning.overlap import Overlap
 from domino_triton.tuning.suites import choose_suites
 from domino_triton.tuning.timing import elapsed_ms, race
@@ -59,7 +59,7 @@ def _four_times(call: Call) -> None:
 class Kernels:
     def __init__(self, bench: Bench) -> None:
         self.bench, self.held, self.shrink = bench, bench.link.sms, 64 if bench.small else 1
-        self.alone = self.beside = TWINS  # With no GPU, only the script is tried.
+        self.alone = self.beside = REFERENCE_KERNELS  # With no GPU, only the script is tried.
         if bench.gpu:
             self.alone = choose_suites(Overlap(1, kernels="triton"), bench.ranks)[0]
             self.beside = choose_suites(
@@ -107,7 +107,10 @@ class Kernels:
             yield f"plain {tokens}x{hidden}x{width}", (narrow, down.T, x.clone(), PLAIN)
 
     def matmuls(self) -> dict[str, Any]:
-        peer, found = matmul_cublas if self.bench.gpu else TWINS.matmul, dict[str, Any]()
+        peer, found = (
+            matmul_cublas if self.bench.gpu else REFERENCE_KERNELS.matmul,
+            dict[str, Any](),
+        )
         for name, operands in self._products():
             alone = self.speed(partial(self.alone.matmul, *operands), partial(peer, *operands))
             beside = self.speed(
@@ -125,14 +128,14 @@ class Kernels:
         """Beside our own in bf16, and where there is no epilogue to fuse, beside cuBLAS with the same scales."""
         suite, found = self.alone, dict[str, Any]()
         for name, (a, b, out, epilogue) in self._products():
-            x, w = (suite.cast(each.contiguous(), True, False)[0] for each in (a, b.T))
+            x, w = (suite.fp8_quantize(each.contiguous(), True, False)[0] for each in (a, b.T))
             assert x and w
-            peaks = (
-                Peaks.zeros(*out.shape, out.device)
+            amax = (
+                Amax.zeros(*out.shape, out.device)
                 if isinstance(epilogue, Activate | ActivateGradient)
                 else None
             )
-            ours = partial(suite.fp8_matmul, x, w, out, epilogue, peaks)
+            ours = partial(suite.fp8_matmul, x, w, out, epilogue, amax)
             times = self.speed(ours, partial(suite.matmul, a, b, out, epilogue))
             found[name] = {"over_ours_in_bf16": times["speed"], "us": times["us"]}
             if epilogue is PLAIN and self.bench.gpu:
@@ -146,12 +149,12 @@ class Kernels:
 
     def casts(self) -> dict[str, float]:
         """As shares of a copy's speed, which moves as many bytes as one pass that writes both layouts."""
-        x, cast = self.random(8192 // self.shrink, 4096), self.alone.cast
-        copy, peaks = partial(x.clone().copy_, x), Peaks.zeros(*x.shape, x.device)
-        for each in peaks:
+        x, cast = self.random(8192 // self.shrink, 4096), self.alone.fp8_quantize
+        copy, amax = partial(x.clone().copy_, x), Amax.zeros(*x.shape, x.device)
+        for each in amax:
             each.copy_(x.float().abs().max().view(torch.int32))
         ways = {
-            "both layouts, peaks known": partial(cast, x, True, True, peaks),
+            "both layouts, peaks known": partial(cast, x, True, True, amax),
             "both layouts": partial(cast, x, True, True),
             "transpose of fp8": partial(cast, cast(x, True, False)[0], False, True),
         }
@@ -176,7 +179,7 @@ class Kernels:
     ) -> dict[str, Any]:
         sequence //= self.shrink
         heads, rows, suite = (
-            Heads(count, size, count // kv_count, size**-0.5),
+            HeadLayout(count, size, count // kv_count, size**-0.5),
             batch * sequence,
             self.alone,
         )
@@ -189,12 +192,12 @@ class Kernels:
             for t in (*heads.split(packed), heads.view(d_out))
         )
         qkv = [t.detach().requires_grad_() for t in qkv]
-        ours = partial(suite.attend, packed, lse, heads, span)
+        ours = partial(suite.attention_fwd, packed, lse, heads, span)
         peer = partial(
             F.scaled_dot_product_attention, *qkv, is_causal=True, enable_gqa=kv_count < count
         )
         both = self.speed(
-            lambda: suite.attend_backward(packed, lse, ours(), d_out, delta, heads, span),
+            lambda: suite.attention_bwd(packed, lse, ours(), d_out, delta, heads, span),
             lambda: torch.autograd.grad(peer(), qkv, do),
         )
         return {
@@ -209,26 +212,30 @@ class Kernels:
         x, residual, joined, out = self.random(4, 16384 // self.shrink, hidden)
         norm = Norm(x[0].clone(), x[1].clone() if centred else None, 1e-5, centred)
         copy = partial(torch.stack([x, x]).copy_, torch.stack([x, x]))
-        forward = partial(self.alone.join, [x], out, norm.bias, None, residual, joined, norm)
-        backward = partial(self.alone.join_backward, [x], out, joined, None, residual, norm)
+        forward = partial(
+            self.alone.add_norm_fwd, [x], out, norm.bias, None, residual, joined, norm
+        )
+        backward = partial(self.alone.add_norm_bwd, [x], out, joined, None, residual, norm)
         return {
             "forward": self.speed(forward, copy)["speed"],
             "backward": self.speed(backward, copy)["speed"],
         }
 
     def against_compile(self) -> dict[str, Any]:
-        rows, heads = 8192 // self.shrink, Heads(8, 128, 8, 1.0)
+        rows, heads = 8192 // self.shrink, HeadLayout(8, 128, 8, 1.0)
         logits = self.random(rows, 16032)
         packed = self.random(rows, heads.width)
         index = torch.arange(rows, device=self.bench.device)
-        table = Turns(turns(index, torch.rand(64, device=index.device)))
+        table = CosSin(cos_sin(index, torch.rand(64, device=index.device)))
         weights = torch.ones(rows, device=index.device)
 
-        def loss(suite: Suite) -> None:
-            suite.differentiate(logits, index, suite.summarise(logits, index)[0], weights)
+        def loss(suite: KernelSuite) -> None:
+            suite.cross_entropy_bwd(
+                logits, index, suite.cross_entropy_fwd(logits, index)[0], weights
+            )
 
-        def rotary(suite: Suite) -> None:
-            suite.rotate(packed, table, heads)
+        def rotary(suite: KernelSuite) -> None:
+            suite.apply_rotary(packed, table, heads)
 
         compiled = partial(torch.compile, dynamic=False, disable=not self.bench.gpu)
         leaf, mean_loss = (
@@ -239,7 +246,9 @@ class Kernels:
             "cross-entropy": self.speed(
                 partial(loss, self.alone), lambda: torch.autograd.grad(mean_loss(leaf), leaf)
             ),
-            "rotary": self.speed(partial(rotary, self.alone), partial(compiled(rotary), TWINS)),
+            "rotary": self.speed(
+                partial(rotary, self.alone), partial(compiled(rotary), REFERENCE_KERNELS)
+            ),
         }
 
 

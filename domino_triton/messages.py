@@ -25,7 +25,7 @@ def in_words(error: object) -> str:
     )
 
 
-def complain(error: object) -> None:
+def print_error(error: object) -> None:
     print(f"error: {one_line(in_words(error))}", file=sys.stderr, flush=True)
 
 

@@ -74,7 +74,7 @@ def value_and_slope(x: tl.tensor, FUNCTION: tl.constexpr, FAST: tl.constexpr) ->
 
 @Kernel
 @triton.jit
-def _activate(
+def _apply_activation_kernel(
     pre: tl.tensor,
     incoming: tl.tensor,
     out: tl.tensor,
@@ -101,13 +101,13 @@ def _activate(
             tl.store(out + wide + width, gradient * value, inside)
 
 
-def activate(
+def apply_activation(
     activation: Activation, pre: Tensor, out: Tensor, incoming: Tensor | None = None
 ) -> None:
     """out = activation(pre), or with `incoming` the gradient of pre. All are contiguous."""
     width = pre.shape[1] // (1 + activation.gated)
-    grid = len(pre), cards.blocks(width, 1024)
-    _activate[grid](
+    grid = len(pre), cards.ceil_div(width, 1024)
+    _apply_activation_kernel[grid](
         pre,
         incoming,
         out,
@@ -119,7 +119,7 @@ def activate(
     )
 
 
-def activate_twin(
+def apply_activation_reference(
     activation: Activation, pre: Tensor, out: Tensor, incoming: Tensor | None = None
 ) -> None:
     x, *up = pre.float().chunk(1 + activation.gated, 1)

@@ -34,7 +34,7 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class AdamSettings:
     rate: Tensor | float  # A tensor is on the device.
     betas: tuple[float, float]
     eps: float
@@ -50,7 +50,9 @@ class Table:
     def __init__(
         self, entries: Sequence[Entry], weights: torch.dtype, device: torch.device
     ) -> None:
-        counts = torch.tensor([cards.blocks(entry.size, BLOCK) for entry in entries], device="cpu")
+        counts = torch.tensor(
+            [cards.ceil_div(entry.size, BLOCK) for entry in entries], device="cpu"
+        )
         rows = torch.column_stack([counts.cumsum(0) - counts, torch.tensor(entries, device="cpu")])
         self.rows, self.weights = rows.to(device), weights
         self.owners = torch.repeat_interleave(counts.int()).to(device)  # each block's entry
@@ -105,9 +107,9 @@ def _update(
         tl.store(means, mean, inside)
         tl.store(squares, square, inside)
         if AMSGRAD:
-            peaks = _pointers(row + 7, at, tl.float32)
-            square = tl.maximum(square, tl.load(peaks, inside))
-            tl.store(peaks, square, inside)
+            amax = _pointers(row + 7, at, tl.float32)
+            square = tl.maximum(square, tl.load(amax, inside))
+            tl.store(amax, square, inside)
         spread = tl.sqrt(square) * tl.rsqrt(_one_less(step * log_square_beta)) + eps
         master -= rate / _one_less(step * log_beta) * (mean / spread)
         tl.store(masters, master, inside)
@@ -145,7 +147,7 @@ def _adam(
         _update(row + 1, first, size, taken, factor, lr, numbers, DECOUPLED, AMSGRAD, COPY, BLOCK)
 
 
-def step(table: Table, settings: Settings, skipped: Tensor, divisor: Tensor) -> None:
+def step(table: Table, settings: AdamSettings, skipped: Tensor, divisor: Tensor) -> None:
     """On the gradients / `divisor`, unless `skipped`. Either way the gradients end up zero."""
     shares, logs = (
         [1.0 - beta for beta in settings.betas],

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import cards
-from .fp8 import Scaled, magnitudes, row_argument, row_target, to_fp8
+from .fp8 import Fp8Tensor, magnitudes, row_argument, row_target, to_fp8
 from .launch import Kernel
 from .randomness import Dropout, drop, dropout_argument, row_seeds
 
@@ -136,7 +136,7 @@ def _store_fp8(
 
 @Kernel
 @triton.jit
-def _join(
+def _add_norm_fwd_kernel(
     pieces: tl.tuple,
     bias: tl.tensor,
     branch_norm: tl.tuple,
@@ -185,7 +185,7 @@ def _join(
 
 @Kernel
 @triton.jit(do_not_specialize=["rows"])
-def _join_backward(
+def _add_norm_bwd_kernel(
     pieces: tl.tuple,
     dropout: tl.tuple,
     later: tl.tensor,
@@ -258,9 +258,9 @@ def _argument(norm: Norm | None) -> tuple[Tensor, float, float] | None:
     return norm and (norm.weight, norm.eps, norm.offset)
 
 
-def join(
+def add_norm_fwd(
     pieces: Sequence[Tensor],
-    out: Tensor | Scaled,
+    out: Tensor | Fp8Tensor,
     bias: Tensor | None = None,
     dropout: Dropout | None = None,
     residual: Tensor | None = None,
@@ -269,11 +269,11 @@ def join(
     branch: Branch = UNCHANGED,
 ) -> None:
     """joined = residual + dropout(branch(cat(pieces, 1) + bias)); out = norm(joined). All are contiguous."""
-    plain, fp8 = (None, out) if isinstance(out, Scaled) else (out, None)
+    plain, fp8 = (None, out) if isinstance(out, Fp8Tensor) else (out, None)
     rows, hidden = len(pieces[0]), sum(piece.shape[1] for piece in pieces)
     shift, centred = (norm.bias, norm.centred) if norm else (None, False)
-    block = cards.power_of_two(hidden)
-    _join[(rows,)](
+    block = cards.next_power_of_2(hidden)
+    _add_norm_fwd_kernel[(rows,)](
         *(tuple(pieces), bias, _argument(branch.norm), branch.scale),
         *(
             dropout_argument(dropout),
@@ -289,7 +289,7 @@ def join(
     )
 
 
-def join_backward(
+def add_norm_bwd(
     pieces: Sequence[Tensor],
     out: Tensor,
     joined: Tensor,
@@ -297,7 +297,7 @@ def join_backward(
     later: Tensor | None = None,
     norm: Norm | None = None,
     branch: Branch = UNCHANGED,
-    fp8: Scaled | None = None,
+    fp8: Fp8Tensor | None = None,
 ) -> Gradients:
     """From the gradients of `join`'s out (pieces) and joined (later), writes that of its pieces to `out` and `fp8`.
 
@@ -305,8 +305,8 @@ def join_backward(
     """
     rows, hidden = out.shape
     shift, centred = (norm.bias, norm.centred) if norm else (None, False)
-    block, card = cards.power_of_two(hidden), cards.of(out.device)
-    programs = min(cards.blocks(rows, 8), card.sms * max(8192 // block, 1))
+    block, card = cards.next_power_of_2(hidden), cards.of(out.device)
+    programs = min(cards.ceil_div(rows, 8), card.sms * max(8192 // block, 1))
     same = (
         dropout is None
         and branch.norm is None
@@ -323,7 +323,7 @@ def join_backward(
     # Prefetched rows wait in shared memory, of which a program keeps under 96 KiB.
     row_bytes = block * ((len(pieces) + len(branch.pieces)) * out.itemsize + 2 * joined.itemsize)
     ahead = min(96 * 1024 // row_bytes, 2) if card.tma else 0
-    _join_backward[(programs,)](
+    _add_norm_bwd_kernel[(programs,)](
         *(tuple(pieces), dropout_argument(dropout), later, joined, _argument(norm)),
         *(branch.scale, _argument(branch.norm), tuple(branch.pieces) or None, branch.bias),
         *(d_residual, out, row_argument(fp8), sums, branch_sums, rows, centred, shift is not None),

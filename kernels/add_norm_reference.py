@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .add_norm import UNCHANGED, Branch, Gradients, Norm
-from .fp8 import Scaled
+from .fp8 import Fp8Tensor
 from .fp8_reference import round_into
 from .randomness import Dropout, dropout_factors
 
@@ -48,9 +48,9 @@ def _back_through(norm: Norm, x: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
     return g * shrink, sums
 
 
-def join_twin(
+def add_norm_fwd_reference(
     pieces: Sequence[Tensor],
-    out: Tensor | Scaled,
+    out: Tensor | Fp8Tensor,
     bias: Tensor | None = None,
     dropout: Dropout | None = None,
     residual: Tensor | None = None,
@@ -64,13 +64,13 @@ def join_twin(
         x = x + residual
     if joined is not None:
         x = joined.copy_(x).float()
-    if isinstance(out, Scaled):
+    if isinstance(out, Fp8Tensor):
         round_into(out, _through(norm, x))
     else:
         out.copy_(_through(norm, x))
 
 
-def join_backward_twin(
+def add_norm_bwd_reference(
     pieces: Sequence[Tensor],
     out: Tensor,
     joined: Tensor,
@@ -78,7 +78,7 @@ def join_backward_twin(
     later: Tensor | None = None,
     norm: Norm | None = None,
     branch: Branch = UNCHANGED,
-    fp8: Scaled | None = None,
+    fp8: Fp8Tensor | None = None,
 ) -> Gradients:
     g, sums, branch_sums = _summed(pieces), None, None
     if norm is not None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from . import cards
 from .activations import tanh
 from .attention_tiles import Blocks, Tiles, by_descriptor, default_tiles
-from .heads import Heads, Span
+from .heads import HeadLayout, Span
 from .launch import Kernel
 from .operands import load_head, operand, pointers, store_head
 from .randomness import Dropout, drop, dropout_argument, row_seeds
@@ -274,9 +274,12 @@ def _sum_groups(
 class _Launch:
     """The arguments that the three kernels share."""
 
-    def __init__(self, packed: Tensor, lse: Tensor, heads: Heads, span: Span) -> None:
+    def __init__(self, packed: Tensor, lse: Tensor, heads: HeadLayout, span: Span) -> None:
         self.heads, self.span, self.stride = heads, span, lse.stride(0)
-        self.size, self.tma = max(16, cards.power_of_two(heads.size)), by_descriptor(packed, heads)
+        self.size, self.tma = (
+            max(16, cards.next_power_of_2(heads.size)),
+            by_descriptor(packed, heads),
+        )
 
     def operand(self, rows: Tensor, block: int) -> Any:
         return operand(self.heads.view(rows).transpose(0, 1), [1, block, self.size], self.tma)
@@ -293,7 +296,7 @@ class _Launch:
         heads, span = self.heads, self.span
         sequences = 1 if span.sequence % block else span.sequences or 1
         scales = (heads.cap, heads.scale / heads.cap) if heads.cap else (heads.scale, None)
-        kernel[(slots * cards.blocks(span.rows, block),)](
+        kernel[(slots * cards.ceil_div(span.rows, block),)](
             *arguments,
             *(
                 span.begin,
@@ -311,10 +314,10 @@ class _Launch:
         )
 
 
-def attend(
+def attention_fwd(
     packed: Tensor,
     lse: Tensor,
-    heads: Heads,
+    heads: HeadLayout,
     span: Span,
     dropout: Dropout | None = None,
     shapes: Tiles | None = None,
@@ -340,13 +343,13 @@ def attend(
     return out, None
 
 
-def attend_backward(
+def attention_bwd(
     packed: Tensor,
     lse: Tensor,
     forward: tuple[Tensor, Any],
     d_out: Tensor,
     delta: Tensor,
-    heads: Heads,
+    heads: HeadLayout,
     span: Span,
     dropout: Dropout | None = None,
     shapes: Tiles | None = None,
@@ -393,7 +396,7 @@ def attend_backward(
             last=(whole, wanted),
         )
     if apart:
-        _sum_groups[cards.blocks(span.rows, 16), 2 * heads.kv_count](
+        _sum_groups[cards.ceil_div(span.rows, 16), 2 * heads.kv_count](
             *(operand(heads.view(t).transpose(0, 1), [], False) for t in (target, d_packed)),
             *(heads.queries, heads.kv_count, heads.group, heads.phase, launch.size, 16),
         )

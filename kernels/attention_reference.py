@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .heads import Heads, Span
+from .heads import HeadLayout, Span
 from .randomness import Dropout, dropout_factors
 
 BLOCK = 128
@@ -17,7 +17,7 @@ def _blocks(begin: int, end: int) -> Iterator[slice]:
     return (slice(row, min(row + BLOCK, end)) for row in range(begin, end, BLOCK))
 
 
-def _by_head(packed: Tensor, heads: Heads, rows: slice, keys: slice) -> list[Tensor]:
+def _by_head(packed: Tensor, heads: HeadLayout, rows: slice, keys: slice) -> list[Tensor]:
     """fp32 [heads, rows, size] queries, and keys and values repeated for each query head."""
     q, k, v = heads.split(packed)
     index = heads.kv_index(packed.device)
@@ -27,7 +27,7 @@ def _by_head(packed: Tensor, heads: Heads, rows: slice, keys: slice) -> list[Ten
 def _scores(
     q: Tensor,
     k: Tensor,
-    heads: Heads,
+    heads: HeadLayout,
     span: Span,
     rows: slice,
     keys: slice,
@@ -48,8 +48,8 @@ def _scores(
     return scores, slope, dropout_factors(dropout, row, row - column, head)
 
 
-def attend_twin(
-    packed: Tensor, lse: Tensor, heads: Heads, span: Span, dropout: Dropout | None = None
+def attention_fwd_reference(
+    packed: Tensor, lse: Tensor, heads: HeadLayout, span: Span, dropout: Dropout | None = None
 ) -> tuple[Tensor, Any]:
     outs = []
     for rows in _blocks(span.begin, span.end):
@@ -61,13 +61,13 @@ def attend_twin(
     return torch.cat(outs).to(packed.dtype), None
 
 
-def attend_backward_twin(
+def attention_bwd_reference(
     packed: Tensor,
     lse: Tensor,
     forward: tuple[Tensor, Any],
     d_out: Tensor,
     delta: Tensor,
-    heads: Heads,
+    heads: HeadLayout,
     span: Span,
     dropout: Dropout | None = None,
 ) -> Tensor:
@@ -90,7 +90,7 @@ def attend_backward_twin(
     return d_packed[own].to(packed.dtype)
 
 
-def suits_sdpa(heads: Heads, span: Span, dropout: Dropout | None) -> bool:
+def suits_sdpa(heads: HeadLayout, span: Span, dropout: Dropout | None) -> bool:
     """SDPA knows only whole causal sequences and equal groups, has no soft cap, and draws its own dropout masks."""
     even = heads.kv_count == 1 or heads.queries == heads.kv_count * heads.group
     return span.plain and span.sequences > 0 and even and dropout is None and heads.cap is None
@@ -100,7 +100,7 @@ def _by_sequence(rows: Tensor, span: Span) -> Tensor:
     return rows.unflatten(0, (span.sequences, -1)).transpose(1, 2)
 
 
-def attend_sdpa(packed: Tensor, heads: Heads, span: Span) -> tuple[Tensor, Any]:
+def sdpa_fwd(packed: Tensor, heads: HeadLayout, span: Span) -> tuple[Tensor, Any]:
     # `.data`: autograd must not mind that other chunks write their own rows of the buffer later.
     leaves = [
         _by_sequence(t, span).detach().requires_grad_()
@@ -114,9 +114,7 @@ def attend_sdpa(packed: Tensor, heads: Heads, span: Span) -> tuple[Tensor, Any]:
     return out.detach().transpose(1, 2).reshape(span.rows, -1), (out, leaves)
 
 
-def attend_backward_sdpa(
-    forward: tuple[Tensor, Any], d_out: Tensor, heads: Heads, span: Span
-) -> Tensor:
+def sdpa_bwd(forward: tuple[Tensor, Any], d_out: Tensor, heads: HeadLayout, span: Span) -> Tensor:
     out, leaves = forward[1]
     gradients = torch.autograd.grad(
         out, leaves, _by_sequence(heads.view(d_out[span.begin : span.end]), span)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from . import cards
-from .heads import Heads
+from .heads import HeadLayout
 from .operands import fits_tma
 from .randomness import Dropout
 
@@ -39,11 +39,11 @@ _TILES = {
 }
 
 
-def by_descriptor(packed: Tensor, heads: Heads) -> bool:
+def by_descriptor(packed: Tensor, heads: HeadLayout) -> bool:
     return packed.itemsize == 2 and heads.size % 8 == 0 and fits_tma(packed)
 
 
-def _on_hopper(heads: Heads, dropout: Dropout | None) -> tuple[list[Blocks], ...]:
+def _on_hopper(heads: HeadLayout, dropout: Dropout | None) -> tuple[list[Blocks], ...]:
     if heads.size > 128:
         return (
             [Blocks(128, 64, 8, 2), Blocks(64, 32, 4, 2)],
@@ -71,7 +71,9 @@ def _on_hopper(heads: Heads, dropout: Dropout | None) -> tuple[list[Blocks], ...
     )
 
 
-def tiles(packed: Tensor, heads: Heads, dropout: Dropout | None = None) -> tuple[list[Blocks], ...]:
+def tiles(
+    packed: Tensor, heads: HeadLayout, dropout: Dropout | None = None
+) -> tuple[list[Blocks], ...]:
     """For each kernel of `Tiles`, the shapes worth timing, the default first."""
     if packed.itemsize == 4:
         return ([Blocks(16, 16, 8, 1)],) * 3
@@ -85,5 +87,5 @@ def tiles(packed: Tensor, heads: Heads, dropout: Dropout | None = None) -> tuple
     return tuple(map(list, zip(*sets, strict=True)))
 
 
-def default_tiles(packed: Tensor, heads: Heads, dropout: Dropout | None = None) -> Tiles:
+def default_tiles(packed: Tensor, heads: HeadLayout, dropout: Dropout | None = None) -> Tiles:
     return Tiles(*(shapes[0] for shapes in tiles(packed, heads, dropout)))

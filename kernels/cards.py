@@ -61,10 +61,10 @@ def of(device: torch.device) -> Card:
     return Card(found.multi_processor_count, architecture, found.warp_size)
 
 
-def blocks(size: int, block: int) -> int:
+def ceil_div(size: int, block: int) -> int:
     """triton.cdiv, without its microseconds of dispatch."""
     return -(-size // block)
 
 
-def power_of_two(size: int) -> int:
+def next_power_of_2(size: int) -> int:
     return 1 << (size - 1).bit_length()

@@ -14,16 +14,16 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from .fp8 import Peaks, Scaled
-from .heads import Heads, Span, row_statistics
+from .fp8 import Amax, Fp8Tensor
+from .heads import HeadLayout, Span, row_statistics
 from .randomness import Dropout
 from .rotary import HeadNorm
-from .suite import TWINS, Suite
+from .suite import REFERENCE_KERNELS, KernelSuite
 
 # Of a row's largest value. fp32's allows for a twin that the user has set to TF32, and fp8's for one step of rounding.
 TOLERANCES = {4: 2**-7, 2: 2**-5, 1: 2**-2.5}
 VALUES_AT_A_TIME = 2**25  # so that fp32 copies of a batch's logits never exist whole
-BY_ROWS = ("summarise", "differentiate")
+BY_ROWS = ("cross_entropy_fwd", "cross_entropy_bwd")
 SECOND_FACTORS = (
     "b",
     "weight",
@@ -51,7 +51,7 @@ class _Shape:
         self.offset = tensor.data_ptr() % 16 // tensor.itemsize  # It selects the build.
 
 
-class Example:
+class KernelExample:
     """A call without its floats, and so without their memory. Indices and masks are kept, since they must be valid."""
 
     def __init__(self, name: str, positional: tuple[Any, ...], named: dict[str, Any]) -> None:
@@ -63,8 +63,10 @@ class Example:
             self.device = value.device
             return shapes.setdefault(id(value), _Shape(value))
 
-        given = inspect.signature(getattr(TWINS, name)).bind(*positional, **named).arguments
-        if name.startswith("attend"):  # The rest, which may be SDPA's, is made again.
+        given = (
+            inspect.signature(getattr(REFERENCE_KERNELS, name)).bind(*positional, **named).arguments
+        )
+        if name.startswith("attention"):  # The rest, which may be SDPA's, is made again.
             given = {key: given.get(key) for key in ("packed", "heads", "span", "dropout")}
         self.name, self.by_name = name, set(named)
         self.arguments = {key: _mapped(outlined, value) for key, value in given.items()}
@@ -83,16 +85,16 @@ class Example:
         def filled(value: Any) -> Any:
             if isinstance(value, _Shape):
                 return tensors[value]
-            if isinstance(value, Peaks):  # A cast reads them, and a matmul raises them.
+            if isinstance(value, Amax):  # A cast reads them, and a matmul raises them.
                 start = (
-                    torch.tensor(8.0 if self.name == "cast" else 0.0, device="cpu")
+                    torch.tensor(8.0 if self.name == "fp8_quantize" else 0.0, device="cpu")
                     .view(torch.int32)
                     .item()
                 )
-                return Peaks(
+                return Amax(
                     *(None if side is None else torch.full_like(side, start) for side in value)
                 )
-            if isinstance(value, Scaled):
+            if isinstance(value, Fp8Tensor):
                 value.scales.sign_().add_(3).div_(4)  # 0.5 or 1
             if isinstance(value, HeadNorm) and value.squares is not None and value.widths:
                 value.squares.abs_().add_(1).mul_(value.widths[0])
@@ -101,27 +103,29 @@ class Example:
         arguments = {key: _mapped(filled, value) for key, value in self.arguments.items()}
         first = next(iter(arguments.values()))
         for factor in (arguments[key] for key in SECOND_FACTORS if key in arguments):
-            depth = (first.values if isinstance(first, Scaled) else first).shape[1]
-            (factor.scales if isinstance(factor, Scaled) else factor).div_(math.sqrt(depth))
+            depth = (first.values if isinstance(first, Fp8Tensor) else first).shape[1]
+            (factor.scales if isinstance(factor, Fp8Tensor) else factor).div_(math.sqrt(depth))
         return arguments
 
-    def _results(self, suite: Suite) -> list[Any]:
+    def _results(self, suite: KernelSuite) -> list[Any]:
         arguments = self._made_up()
-        if self.name.startswith("attend"):
-            return _attention(suite, self.name == "attend_backward", **arguments)
+        if self.name.startswith("attention"):
+            return _attention(suite, self.name == "attention_bwd", **arguments)
         run = getattr(suite, self.name)
-        if suite is TWINS and self.name in BY_ROWS:
+        if suite is REFERENCE_KERNELS and self.name in BY_ROWS:
             result = _by_rows(run, arguments)
         else:
             positional = [value for key, value in arguments.items() if key not in self.by_name]
             result = run(*positional, **{key: arguments[key] for key in self.by_name})
         return [_comparable(self.name, result), *arguments.values()]
 
-    def error(self, suite: Suite) -> float:
+    def error(self, suite: KernelSuite) -> float:
         """The largest difference between the suite's kernel and its twin, as a multiple of what rounding explains."""
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             pairs = zip(
-                _matrices(self._results(suite)), _matrices(self._results(TWINS)), strict=True
+                _matrices(self._results(suite)),
+                _matrices(self._results(REFERENCE_KERNELS)),
+                strict=True,
             )
             inputs = max(min(each.dtype.itemsize for each in self.shapes), 2)
             return max(
@@ -142,18 +146,23 @@ def _normal(like: _Shape, generator: torch.Generator) -> Tensor:
 
 
 def _attention(
-    suite: Suite, backward: bool, packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None
+    suite: KernelSuite,
+    backward: bool,
+    packed: Tensor,
+    heads: HeadLayout,
+    span: Span,
+    dropout: Dropout | None,
 ) -> list[Tensor]:
     span = span._replace(reach=span.end)
     packed.mul_(
         min((heads.scale * math.sqrt(heads.size)) ** -0.5, 1.0)
     )  # So scores are near 1 at any scale.
     lse, delta = row_statistics(packed, heads), row_statistics(packed, heads)
-    forward = suite.attend(packed, lse, heads, span, dropout)
+    forward = suite.attention_fwd(packed, lse, heads, span, dropout)
     if not backward:
         return [forward[0]]
     d_out = packed[:, : heads.queries * heads.size].flip(0).contiguous()
-    return [suite.attend_backward(packed, lse, forward, d_out, delta, heads, span, dropout)]
+    return [suite.attention_bwd(packed, lse, forward, d_out, delta, heads, span, dropout)]
 
 
 def _by_rows(twin: Callable[..., Tensor | None], arguments: dict[str, Any]) -> Tensor | None:
@@ -168,11 +177,11 @@ def _by_rows(twin: Callable[..., Tensor | None], arguments: dict[str, Any]) -> T
 
 def _comparable(name: str, result: Any) -> Any:
     """Kernels leave some sums in parts, and a router may take either of two experts that tie."""
-    if name == "join_backward":
+    if name == "add_norm_bwd":
         return [result[0], *(sums.sum(-2) for sums in result[1:] if sums is not None)]
-    if name == "rotate" and result:
+    if name == "apply_rotary" and result:
         return [sums.sum(0) for sums in result]
-    if name == "route":
+    if name == "router_fwd":
         return [
             result.logits,
             result.weights,
@@ -185,9 +194,9 @@ def _comparable(name: str, result: Any) -> Any:
 def _matrices(results: list[Any]) -> Iterator[tuple[Tensor, int]]:
     """Each with the bytes of the type that it was rounded to."""
     for value in results:
-        if isinstance(value, Scaled):
+        if isinstance(value, Fp8Tensor):
             yield value.widened(), 1
-        elif isinstance(value, Peaks):
+        elif isinstance(value, Amax):
             yield from _matrices([side.view(torch.float32) for side in value if side is not None])
         elif isinstance(value, Tensor):
             if value.is_floating_point() and value.numel():

@@ -28,7 +28,7 @@ def _load(at: tl.tensor, inside: tl.tensor, squash: tl.tensor) -> tl.tensor:
 
 @Kernel
 @triton.jit
-def _summarise(
+def _cross_entropy_fwd_kernel(
     logits: tl.tensor,
     targets: tl.tensor,
     out: tl.tensor,
@@ -69,7 +69,7 @@ def _summarise(
 
 @Kernel
 @triton.jit
-def _differentiate(
+def _cross_entropy_bwd_kernel(
     logits: tl.tensor,
     targets: tl.tensor,
     lse: tl.tensor,
@@ -94,7 +94,7 @@ def _differentiate(
     tl.store(at, gradient * scale, columns < width)
 
 
-def summarise(
+def cross_entropy_fwd(
     logits: Tensor,
     targets: Tensor,
     scale: float = 1.0,
@@ -102,7 +102,7 @@ def summarise(
     squash: float | None = None,
 ) -> Tensor:
     out = logits.new_empty(7 if details else 3, len(logits), dtype=torch.float32)
-    _summarise[(len(logits),)](
+    _cross_entropy_fwd_kernel[(len(logits),)](
         logits,
         targets,
         out,
@@ -117,7 +117,7 @@ def summarise(
     return out
 
 
-def differentiate(
+def cross_entropy_bwd(
     logits: Tensor,
     targets: Tensor,
     lse: Tensor,
@@ -128,8 +128,8 @@ def differentiate(
 ) -> None:
     """Overwrites the logits with the gradient of sum(weights * loss), and of the entropy. `lse` is the whole row's."""
     rows, width = logits.shape
-    grid = rows, cards.blocks(width, BLOCK)
-    _differentiate[grid](
+    grid = rows, cards.ceil_div(width, BLOCK)
+    _cross_entropy_bwd_kernel[grid](
         logits,
         targets,
         lse,
@@ -144,7 +144,7 @@ def differentiate(
     )
 
 
-def merge(summaries: Tensor) -> Tensor:
+def merge_softmax_stats(summaries: Tensor) -> Tensor:
     """One summary from those of blocks, which are stacked in the vocabulary's order."""
     if len(summaries) == 1:
         return summaries[0]
@@ -167,7 +167,7 @@ def _squashed(logits: Tensor, squash: float | None) -> Tensor:
     return logits if squash is None else (logits.float() * squash).tanh_()
 
 
-def summarise_twin(
+def cross_entropy_fwd_reference(
     logits: Tensor,
     targets: Tensor,
     scale: float = 1.0,
@@ -192,7 +192,7 @@ def summarise_twin(
     return torch.stack(summary)
 
 
-def differentiate_twin(
+def cross_entropy_bwd_reference(
     logits: Tensor,
     targets: Tensor,
     lse: Tensor,

@@ -13,7 +13,7 @@ from .randomness import Dropout, drop, dropout_argument, dropout_factors, row_se
 
 @Kernel
 @triton.jit(do_not_specialize=["first"])
-def _drop_rows(
+def _apply_dropout_kernel(
     source: tl.tuple,
     out: tl.tuple,
     dropout: tl.tuple,
@@ -31,10 +31,12 @@ def _drop_rows(
     store_tile(out, row, column, x, False)
 
 
-def drop_rows(x: Tensor, out: Tensor, dropout: Dropout, first: int, add: bool = False) -> Tensor:
+def apply_dropout(
+    x: Tensor, out: Tensor, dropout: Dropout, first: int, add: bool = False
+) -> Tensor:
     """out = dropout(x), or with `add`, out += that. `first` is the place of x's first column in the whole row."""
-    grid = cards.blocks(len(x), 8), cards.blocks(x.shape[1], 256)
-    _drop_rows[grid](
+    grid = cards.ceil_div(len(x), 8), cards.ceil_div(x.shape[1], 256)
+    _apply_dropout_kernel[grid](
         operand(x, [], False),
         operand(out, [], False),
         dropout_argument(dropout),
@@ -46,7 +48,7 @@ def drop_rows(x: Tensor, out: Tensor, dropout: Dropout, first: int, add: bool = 
     return out
 
 
-def drop_rows_twin(
+def apply_dropout_reference(
     x: Tensor, out: Tensor, dropout: Dropout, first: int, add: bool = False
 ) -> Tensor:
     rows, columns = (torch.arange(size, device=x.device) for size in x.shape)

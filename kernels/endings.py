@@ -9,7 +9,7 @@ from torch import Tensor
 from . import cards
 from .activations import value_and_slope
 from .epilogues import Accumulate, Activate, ActivateGradient, Bias, Epilogue
-from .fp8 import magnitudes, raise_peaks
+from .fp8 import magnitudes, update_amax
 from .operands import ends_on_tma_unit, fits_tma, load_tile, operand, store_tile
 
 
@@ -49,10 +49,10 @@ def _biased(
 
 
 @triton.jit
-def _as_stored(peaks: tl.tensor, out: tl.tensor, TMA: tl.constexpr) -> tl.tensor:
+def _as_stored(amax: tl.tensor, out: tl.tensor, TMA: tl.constexpr) -> tl.tensor:
     """Rounding keeps the order, so only the largest values need it."""
     kind: tl.constexpr = out.dtype if TMA else out[0].dtype.element_ty
-    return magnitudes(peaks.to(tl.float32, bitcast=True).to(kind).to(tl.float32))
+    return magnitudes(amax.to(tl.float32, bitcast=True).to(kind).to(tl.float32))
 
 
 @triton.jit
@@ -70,7 +70,7 @@ def _store_result(
     """Returns `highest`, its rows' peaks so far, raised by this part's. Past the matrix's edges the part is zero."""
     store_tile(out, m, n, part, TMA)
     if column_peaks is not None:
-        raise_peaks(column_peaks + offset, n, _as_stored(tl.max(magnitudes(part), 0), out, TMA), N)
+        update_amax(column_peaks + offset, n, _as_stored(tl.max(magnitudes(part), 0), out, TMA), N)
     return tl.maximum(
         highest, tl.max(magnitudes(part), 1)
     )  # The compiler drops it if it is not used.
@@ -130,7 +130,7 @@ def finish(
         else:
             highest = _store_result(out, m, n, part, highest, column_peaks, 0, N, TMA)
     if row_peaks is not None:
-        raise_peaks(row_peaks, m, _as_stored(highest, out, TMA), M)
+        update_amax(row_peaks, m, _as_stored(highest, out, TMA), M)
 
 
 class Ending(NamedTuple):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .activations import Activation, activate, activate_twin
+from .activations import Activation, apply_activation, apply_activation_reference
 
 
 class LowRank(NamedTuple):
@@ -105,8 +105,8 @@ def _unfused(
 
 def matmul_cublas(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = PLAIN) -> Tensor:
     """cuBLAS, and one Triton pass for an activation."""
-    return _unfused(a, b, out, epilogue, activate)
+    return _unfused(a, b, out, epilogue, apply_activation)
 
 
-def matmul_twin(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = PLAIN) -> Tensor:
-    return _unfused(a, b, out, epilogue, activate_twin)
+def matmul_reference(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = PLAIN) -> Tensor:
+    return _unfused(a, b, out, epilogue, apply_activation_reference)

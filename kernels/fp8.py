@@ -25,7 +25,7 @@ def fp8_type(device: torch.device) -> torch.dtype:
 
 
 @dataclass(frozen=True)
-class Scaled:
+class Fp8Tensor:
     """values * scales[:, None]. A row that held something not finite has a scale of NaN, and no values to speak of.
 
     Both are views of one matrix of bytes, in which a scale follows its row; so one collective moves them.
@@ -37,7 +37,7 @@ class Scaled:
     @staticmethod
     def memory(rows: int, columns: int, device: torch.device) -> Tensor:
         return torch.empty(
-            rows, cards.blocks(columns + 4, LINE) * LINE, dtype=torch.uint8, device=device
+            rows, cards.ceil_div(columns + 4, LINE) * LINE, dtype=torch.uint8, device=device
         )
 
     @classmethod
@@ -57,7 +57,7 @@ class Scaled:
         return self.values.float() * self.scales[:, None]
 
 
-class Peaks(NamedTuple):
+class Amax(NamedTuple):
     """A matrix's largest magnitudes, as the bits of fp32 values. As integers they order alike, with NaN on top."""
 
     rows: Tensor | None
@@ -103,10 +103,10 @@ def to_fp8(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def raise_peaks(peaks: tl.tensor, first: tl.tensor, found: tl.tensor, size: tl.tensor) -> None:
+def update_amax(amax: tl.tensor, first: tl.tensor, found: tl.tensor, size: tl.tensor) -> None:
     """A maximum does not depend on the order, so these atomics leave the same bits on every run."""
     at = first + tl.arange(0, found.shape[0])
-    tl.atomic_max(peaks + at, found, at < size, sem="relaxed")
+    tl.atomic_max(amax + at, found, at < size, sem="relaxed")
 
 
 @triton.jit
@@ -136,7 +136,7 @@ def _load(
 
 @Kernel
 @triton.jit
-def _find_peaks(
+def _amax_kernel(
     source: tl.tuple,
     scales: tl.tensor,
     row_peaks: tl.tensor,
@@ -147,14 +147,14 @@ def _find_peaks(
     m, n = tl.program_id(1) * BM, tl.program_id(0) * BN
     bits = magnitudes(_load(source, scales, m, n, BM, BN))
     if row_peaks is not None:
-        raise_peaks(row_peaks, m, tl.max(bits, 1), source[1])
+        update_amax(row_peaks, m, tl.max(bits, 1), source[1])
     if column_peaks is not None:
-        raise_peaks(column_peaks, n, tl.max(bits, 0), source[2])
+        update_amax(column_peaks, n, tl.max(bits, 0), source[2])
 
 
 @triton.jit
 def _inverses(
-    peaks: tl.tensor,
+    amax: tl.tensor,
     target: tl.tuple,
     scales: tl.tensor,
     first: tl.tensor,
@@ -163,7 +163,7 @@ def _inverses(
 ) -> tl.tensor:
     at = first + tl.arange(0, B)
     scale, inverse = _scale_and_inverse(
-        tl.load(peaks + at, at < target[1], 0), target[0].dtype.element_ty
+        tl.load(amax + at, at < target[1], 0), target[0].dtype.element_ty
     )
     tl.store(scales + at.to(tl.int64) * (target[3] // 4), scale, (at < target[1]) & stores)
     return inverse
@@ -171,7 +171,7 @@ def _inverses(
 
 @Kernel
 @triton.jit
-def _cast(
+def _fp8_quantize_kernel(
     source: tl.tuple,
     scales: tl.tensor,
     row_peaks: tl.tensor,
@@ -193,41 +193,43 @@ def _cast(
         store_tile(columns, n, m, to_fp8(y, columns[0].dtype.element_ty).T, False)
 
 
-def row_argument(target: Scaled | None) -> tuple[Tensor, Tensor, int] | None:
+def row_argument(target: Fp8Tensor | None) -> tuple[Tensor, Tensor, int] | None:
     """For `row_target`."""
     return None if target is None else (target.values, target.scales, target.values.stride(0))
 
 
-def _parts(matrix: Tensor | Scaled | None) -> tuple:
-    if isinstance(matrix, Scaled):
+def _parts(matrix: Tensor | Fp8Tensor | None) -> tuple:
+    if isinstance(matrix, Fp8Tensor):
         return operand(matrix.values, [], False), matrix.scales
     return operand(matrix, [], False), None
 
 
-Layouts = tuple[Scaled | None, Scaled | None]
+Fp8Layouts = tuple[Fp8Tensor | None, Fp8Tensor | None]
 
 
-def cast(source: Tensor | Scaled, rows: bool, columns: bool, peaks: Peaks | None = None) -> Layouts:
+def fp8_quantize(
+    source: Tensor | Fp8Tensor, rows: bool, columns: bool, amax: Amax | None = None
+) -> Fp8Layouts:
     """As asked for, the matrix and its transpose, each scaled by its own rows, in one pass.
 
-    Without `peaks` from the kernel that made the source, a pass before that finds them.
+    Without `amax` from the kernel that made the source, a pass before that finds them.
     """
-    plain = source.values if isinstance(source, Scaled) else source
+    plain = source.values if isinstance(source, Fp8Tensor) else source
     (M, N), device, warps = plain.shape, plain.device, cards.of(plain.device).warps(256)
-    if peaks is None:
-        peaks = Peaks.zeros(M * rows, N * columns, device)
-        _find_peaks[cards.blocks(N, 128), cards.blocks(M, 128)](
-            *_parts(source), *peaks, 128, 128, num_warps=warps
+    if amax is None:
+        amax = Amax.zeros(M * rows, N * columns, device)
+        _amax_kernel[cards.ceil_div(N, 128), cards.ceil_div(M, 128)](
+            *_parts(source), *amax, 128, 128, num_warps=warps
         )
     same, turned = (
-        Scaled.empty(M, N, device) if rows else None,
-        Scaled.empty(N, M, device) if columns else None,
+        Fp8Tensor.empty(M, N, device) if rows else None,
+        Fp8Tensor.empty(N, M, device) if columns else None,
     )
-    _cast[cards.blocks(N, 64), cards.blocks(M, 128)](
+    _fp8_quantize_kernel[cards.ceil_div(N, 64), cards.ceil_div(M, 128)](
         *_parts(source),
-        peaks.rows,
+        amax.rows,
         *_parts(same),
-        peaks.columns,
+        amax.columns,
         *_parts(turned),
         128,
         64,

@@ -14,7 +14,7 @@ from . import cards
 from .activations import approximate
 from .endings import Ending, Tile, finish
 from .epilogues import PLAIN, Accumulate, Epilogue
-from .fp8 import Peaks, Scaled
+from .fp8 import Amax, Fp8Tensor
 from .launch import Kernel
 from .matmul import corner_of, load_weight, persistent_programs, stored_as, weight_operand
 from .operands import fits_tma, load_tile, operand
@@ -169,16 +169,16 @@ class _Layout:
 
 
 def matmul(
-    a: Scaled,
-    b: Scaled,
+    a: Fp8Tensor,
+    b: Fp8Tensor,
     out: Tensor,
     epilogue: Epilogue = PLAIN,
-    peaks: Peaks | None = None,
+    amax: Amax | None = None,
     tile: Tile | None = None,
     sms: int | None = None,
     fast_sum: bool = False,
 ) -> Tensor:
-    """out = epilogue(a [M, K] @ b [N, K].T) on at most `sms` SMs. An activation or its gradient also fills `peaks`.
+    """out = epilogue(a [M, K] @ b [N, K].T) on at most `sms` SMs. An activation or its gradient also fills `amax`.
 
     `fast_sum` leaves the whole sum to the matrix units.
     """
@@ -199,9 +199,9 @@ def matmul(
         operand(low_a, [tile.rows, LOW_DEPTH], tma),
         weight_operand(low_b, tile.columns, LOW_DEPTH, ending.paired, tma),
         *ending.operands(tile, tma),
-        *(peaks or (None, None)),
+        *(amax or (None, None)),
         *(M, N, K, RUN // tile.depth if layout.in_runs else None),
-        *(0 if low_a is None else cards.blocks(low_a.shape[1], LOW_DEPTH), LOW_DEPTH),
+        *(0 if low_a is None else cards.ceil_div(low_a.shape[1], LOW_DEPTH), LOW_DEPTH),
         *(
             ending.kind,
             ending.function,

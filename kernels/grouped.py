@@ -16,7 +16,7 @@ from .activations import approximate, value_and_slope
 from .endings import Tile, column_parts
 from .launch import Kernel
 from .operands import fits_tma, operand
-from .routing import Groups
+from .routing import ExpertGroups
 
 # For aligned 16-bit operands, by card.
 _TILES = {
@@ -253,7 +253,7 @@ def _multiply(
     kind: str,
     a: Tensor,
     b: Tensor,
-    groups: Groups,
+    groups: ExpertGroups,
     buffers: tuple[Tensor, Tensor | None, Tensor | None],
     function: str,
     tile: Tile,
@@ -267,20 +267,20 @@ def _multiply(
         [count, tile.columns // count, tile.depth] if transposed else [1, tile.depth, tile.columns]
     )
     matrices: Any = operand(stored, block, tma) if tma else stored
-    most = (len(groups.order) // tile.rows + experts) * cards.blocks(N, tile.columns // count)
+    most = (len(groups.order) // tile.rows + experts) * cards.ceil_div(N, tile.columns // count)
     _grouped_matmul[_programs(most, a, tile, sms)](
         *(a, matrices, *buffers, *groups, len(groups.order), kind, function, approximate(a)),
         *(experts, groups.k, N, K, *stored.stride()[:2], out.stride(0) // N, transposed, tma),
-        *(cards.power_of_two(experts), tile.rows, tile.columns, tile.depth, tile.parts),
+        *(cards.next_power_of_2(experts), tile.rows, tile.columns, tile.depth, tile.parts),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
 
 
-def expand(
+def grouped_up_fwd(
     x: Tensor,
     weight: Tensor,
-    groups: Groups,
+    groups: ExpertGroups,
     function: str,
     tile: Tile | None = None,
     sms: int | None = None,
@@ -308,10 +308,10 @@ def expand(
     return wide, narrow
 
 
-def expand_backward(
+def grouped_activation_bwd(
     dy: Tensor,
     weight: Tensor,
-    groups: Groups,
+    groups: ExpertGroups,
     function: str,
     wide: Tensor,
     tile: Tile | None = None,
@@ -323,16 +323,16 @@ def expand_backward(
     """
     tile, d_wide = tile or tiles(dy, weight)[0], wide.new_empty(wide.shape)
     shares = groups.weights.new_empty(
-        cards.blocks(weight.shape[2], tile.columns), *groups.weights.shape
+        cards.ceil_div(weight.shape[2], tile.columns), *groups.weights.shape
     )
     _multiply("gradient", dy, weight, groups, (d_wide, wide, shares), function, tile, sms)
     return d_wide, shares.sum(0)
 
 
-def contract(
+def grouped_scatter_matmul(
     rows: Tensor,
     weight: Tensor,
-    groups: Groups,
+    groups: ExpertGroups,
     out: Tensor,
     tile: Tile | None = None,
     sms: int | None = None,
@@ -346,10 +346,10 @@ def contract(
     )
 
 
-def weight_gradient(
+def grouped_weight_gradient(
     dy: Tensor,
     x: Tensor,
-    groups: Groups,
+    groups: ExpertGroups,
     gather_x: bool,
     total: Tensor | None,
     out: Tensor,
@@ -358,7 +358,7 @@ def weight_gradient(
 ) -> None:
     """out = total + dy' x for each expert. `x` has the batch's rows and `dy` grouped ones, or the other way round."""
     (experts, M, N), tile = out.shape, tile or tiles(dy, x)[0]
-    count = experts * cards.blocks(M, tile.rows) * cards.blocks(N, tile.columns)
+    count = experts * cards.ceil_div(M, tile.rows) * cards.ceil_div(N, tile.columns)
     _grouped_gradient[_programs(count, x, tile, sms)](
         *(dy, x, total, out, groups.order, groups.edges, experts, groups.k, M, N, gather_x),
         *(tile.rows, tile.columns, tile.depth, tile.parts),

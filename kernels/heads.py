@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-class Heads(NamedTuple):
+class HeadLayout(NamedTuple):
     """A run of a model's query heads, and the KV heads that they use."""
 
     queries: int
@@ -70,6 +70,6 @@ def stops(start: Tensor) -> Tensor:
     return torch.searchsorted(start, rows, right=True, out_int32=True)
 
 
-def row_statistics(like: Tensor, heads: Heads) -> Tensor:
+def row_statistics(like: Tensor, heads: HeadLayout) -> Tensor:
     """Room for one fp32 number a head and row of the batch, with aligned rows."""
     return like.new_empty(heads.queries, -(-len(like) // 16) * 16, dtype=torch.float32)

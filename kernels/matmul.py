@@ -67,7 +67,7 @@ def corner_of(
 @triton.jit
 def _either(first: tl.tensor, one: tl.tensor, other: tl.tensor, TMA: tl.constexpr) -> tl.tensor:
     if TMA:
-        if first:  # noqa: SIM108 (Triton's conditional expression takes no descriptors.)
+        if first:  # (Triton's conditional expression takes no descriptors.)
             chosen = one
         else:
             chosen = other
@@ -181,8 +181,8 @@ def persistent_programs(
     M: int, N: int, tile: Tile, paired: bool, card: cards.Card, tma: bool, sms: int | None
 ) -> int:
     """The fewest that need no more waves: the SMs left over go to the other chunk's stream."""
-    count = cards.blocks(M, tile.rows) * cards.blocks(N, tile.columns // (1 + paired))
-    return cards.blocks(count, cards.blocks(count, sms or card.sms)) if tma or sms else count
+    count = cards.ceil_div(M, tile.rows) * cards.ceil_div(N, tile.columns // (1 + paired))
+    return cards.ceil_div(count, cards.ceil_div(count, sms or card.sms)) if tma or sms else count
 
 
 class _Layout:

@@ -37,7 +37,7 @@ def operand(tensor: Tensor | None, block: list[int], tma: bool) -> Any:
 
 def aligned_rows(like: Tensor, columns: int) -> Tensor:
     """An empty [len(like), columns] matrix whose rows suit TMA whatever its width."""
-    return like.new_empty(len(like), cards.blocks(columns, 64) * 64)[:, :columns]
+    return like.new_empty(len(like), cards.ceil_div(columns, 64) * 64)[:, :columns]
 
 
 @triton.jit

@@ -69,7 +69,7 @@ def drop(x: tl.tensor, dropout: tl.tuple, seeds: tl.tensor, columns: tl.tensor) 
     return tl.where(bits >= tl.cast(dropout[3], tl.uint32), x * dropout[4], 0.0)
 
 
-def _mix_twin(x: Tensor) -> Tensor:
+def _mix_reference(x: Tensor) -> Tensor:
     """torch has no uint32 arithmetic: int32 wraps alike, and the masks make its shifts logical."""
     x = (x ^ ((x >> 16) & 0xFFFF)) * (0x85EBCA6B - 2**32)
     x = (x ^ ((x >> 13) & 0x7FFFF)) * (0xC2B2AE35 - 2**32)
@@ -80,11 +80,11 @@ def random_bits(
     seed: Tensor, salt: int, rows: Tensor, columns: Tensor, head: Tensor | int = 0
 ) -> Tensor:
     """24 bits for each place; rows, columns and head broadcast against one another."""
-    stream = _mix_twin(
-        _mix_twin(seed.int() ^ salt) + (head.int() if isinstance(head, Tensor) else head)
+    stream = _mix_reference(
+        _mix_reference(seed.int() ^ salt) + (head.int() if isinstance(head, Tensor) else head)
     )
-    seeds = _mix_twin(_mix_twin(stream + rows.int()) ^ (seed >> 32).int())
-    return (_mix_twin(seeds ^ (columns.int() * 0x61C88647)) >> 8) & 0xFFFFFF
+    seeds = _mix_reference(_mix_reference(stream + rows.int()) ^ (seed >> 32).int())
+    return (_mix_reference(seeds ^ (columns.int() * 0x61C88647)) >> 8) & 0xFFFFFF
 
 
 def dropout_factors(

@@ -53,7 +53,7 @@ def _scatter_rows(
 
 def sum_rows(rows: Tensor, total: Tensor | None, out: Tensor) -> None:
     """out = total + rows.sum(0). `total` is fp32 and may be `out` itself; None counts as zero."""
-    _sum_rows[(cards.blocks(rows.shape[1], 32),)](
+    _sum_rows[(cards.ceil_div(rows.shape[1], 32),)](
         operand(rows, [], False), total, out, 256, 32, num_warps=8
     )
 
@@ -62,15 +62,15 @@ def scatter_rows(rows: Tensor, ids: Tensor, table: Tensor) -> None:
     """table[ids[i]] += rows[i], for the ids that lie inside the fp32 table."""
     ids, order = ids.sort(stable=True)
     ends = torch.searchsorted(ids, ids, right=True, out_int32=True)
-    grid = len(rows), cards.blocks(rows.shape[1], 512)
+    grid = len(rows), cards.ceil_div(rows.shape[1], 512)
     _scatter_rows[grid](rows, ids, order, ends, table, *table.shape, 8, 512)
 
 
-def sum_rows_twin(rows: Tensor, total: Tensor | None, out: Tensor) -> None:
+def sum_rows_reference(rows: Tensor, total: Tensor | None, out: Tensor) -> None:
     sums = rows.sum(0, dtype=torch.float32)
     out.copy_(sums if total is None else sums + total)
 
 
-def scatter_rows_twin(rows: Tensor, ids: Tensor, table: Tensor) -> None:
+def scatter_rows_reference(rows: Tensor, ids: Tensor, table: Tensor) -> None:
     inside = ids.clamp(0, len(table) - 1)
     table.index_add_(0, inside, rows.float().masked_fill((inside != ids)[:, None], 0))

@@ -1,7 +1,7 @@
 """Rotary embedding, after an optional RMSNorm, in place on the queries and keys of packed rows.
 
 A norm over all heads needs a sum from other ranks. So each direction first has `measure`, whose result is summed over
-them. A KV head that several ranks hold counts in the first of them, which is the only one whose `Heads.phase` is 0.
+them. A KV head that several ranks hold counts in the first of them, which is the only one whose `HeadLayout.phase` is 0.
 """
 
 from typing import NamedTuple
@@ -12,13 +12,13 @@ import triton.language as tl
 from torch import Tensor
 
 from . import cards
-from .heads import Heads
+from .heads import HeadLayout
 from .launch import Kernel
 
 ROWS = 16
 
 
-class Turns(NamedTuple):
+class CosSin(NamedTuple):
     """Pairs of a head's first columns turn, as many as the table is wide; the others stay."""
 
     table: Tensor  # fp32 [rows, turned columns]: the cosines, then the sines
@@ -35,10 +35,10 @@ class HeadNorm(NamedTuple):
     offset: float = 0.0  # The gain is offset + weight.
     widths: tuple[int, int] | None = None  # of all queries, and of all keys
     squares: Tensor | None = None  # `measure`'s result, summed over the ranks: forward,
-    alongs: Tensor | None = None  # and backward
+    dots: Tensor | None = None  # and backward
 
 
-def turns(position: Tensor, frequencies: Tensor) -> Tensor:
+def cos_sin(position: Tensor, frequencies: Tensor) -> Tensor:
     angles = position[:, None].float() * frequencies
     return torch.cat([angles.cos(), angles.sin()], 1)
 
@@ -90,7 +90,7 @@ def _store(
 
 @Kernel
 @triton.jit(do_not_specialize=["count", "heads", "foreign"])
-def _rotate(
+def _apply_rotary_kernel(
     packed: tl.tensor,
     table: tl.tensor,
     query_weight: tl.tensor,
@@ -100,7 +100,7 @@ def _rotate(
     offset: tl.tensor,
     widths: tl.tuple,
     squares: tl.tensor,
-    alongs: tl.tensor,
+    dots: tl.tensor,
     sums: tl.tensor,
     measured: tl.tensor,
     count: tl.tensor,
@@ -174,8 +174,8 @@ def _rotate(
             share = tl.sum(x * u + y * v, 1, keep_dims=True)
             along = (
                 share / (2 * HALF)
-                if alongs is None
-                else tl.load(alongs + total, real & (head != foreign), 0.0) / width
+                if dots is None
+                else tl.load(dots + total, real & (head != foreign), 0.0) / width
             )
             x, y = (x - u * along) * shrink, (y - v * along) * shrink
         else:
@@ -194,8 +194,8 @@ def _rotate(
 
 def _launch(
     packed: Tensor,
-    angles: Turns | None,
-    heads: Heads,
+    angles: CosSin | None,
+    heads: HeadLayout,
     norm: HeadNorm | None,
     backward: bool,
     sums: Tensor | None = None,
@@ -206,19 +206,24 @@ def _launch(
         heads.size // 2,
         angles or (None, False),
     )
-    _rotate[(cards.blocks(len(packed), ROWS) * turned,)](
+    _apply_rotary_kernel[(cards.ceil_div(len(packed), ROWS) * turned,)](
         *(packed, table, *(norm or [None] * len(HeadNorm._fields)), sums, measured),
         *(len(packed), heads.queries, heads.queries if heads.phase else -1, packed.stride(0)),
-        *(half, 0 if table is None else table.shape[1] // 2, cards.power_of_two(half), interleaved),
+        *(
+            half,
+            0 if table is None else table.shape[1] // 2,
+            cards.next_power_of_2(half),
+            interleaved,
+        ),
         *(ROWS, backward, turned),
     )
 
 
-def _by_kind(by_head: Tensor, heads: Heads) -> Tensor:
+def _by_kind(by_head: Tensor, heads: HeadLayout) -> Tensor:
     return torch.stack([part.sum(0) for part in by_head.split([heads.queries, heads.kv_count])])
 
 
-def _weight_sums(sums: Tensor, heads: Heads, norm: HeadNorm) -> tuple[Tensor, ...]:
+def _weight_sums(sums: Tensor, heads: HeadLayout, norm: HeadNorm) -> tuple[Tensor, ...]:
     """From [any, heads, size] for a norm over all heads, and otherwise from [heads, any, size]."""
     dim = 1 if norm.widths else 0
     return tuple(
@@ -226,8 +231,8 @@ def _weight_sums(sums: Tensor, heads: Heads, norm: HeadNorm) -> tuple[Tensor, ..
     )
 
 
-def measure(
-    packed: Tensor, angles: Turns | None, heads: Heads, norm: HeadNorm, backward: bool = False
+def qk_norm_sums(
+    packed: Tensor, angles: CosSin | None, heads: HeadLayout, norm: HeadNorm, backward: bool = False
 ) -> Tensor:
     """fp32 [2, rows]: this rank's part of the norm's sums for queries and for keys. It changes nothing."""
     measured = packed.new_empty(heads.queries + heads.kv_count, len(packed), dtype=torch.float32)
@@ -235,10 +240,10 @@ def measure(
     return _by_kind(measured, heads)
 
 
-def rotate(
+def apply_rotary(
     packed: Tensor,
-    angles: Turns | None,
-    heads: Heads,
+    angles: CosSin | None,
+    heads: HeadLayout,
     norm: HeadNorm | None = None,
     backward: bool = False,
 ) -> tuple[Tensor, ...] | None:
@@ -246,7 +251,7 @@ def rotate(
     if norm is None or not backward:
         _launch(packed, angles, heads, norm, backward)
         return None
-    shape = heads.queries + heads.kv_count, cards.blocks(len(packed), ROWS)
+    shape = heads.queries + heads.kv_count, cards.ceil_div(len(packed), ROWS)
     sums = packed.new_empty(
         *(shape[::-1] if norm.widths else shape), heads.size, dtype=torch.float32
     )
@@ -254,7 +259,7 @@ def rotate(
     return _weight_sums(sums, heads, norm)
 
 
-def _turned(rows: Tensor, angles: Turns | None, backward: bool) -> Tensor:
+def _turned(rows: Tensor, angles: CosSin | None, backward: bool) -> Tensor:
     """[rows, heads, size] in fp32."""
     if angles is None:
         return rows.float()
@@ -265,11 +270,11 @@ def _turned(rows: Tensor, angles: Turns | None, backward: bool) -> Tensor:
     return torch.cat([pairs.flatten(-2), rows[..., width:]], -1)
 
 
-def _queries_and_keys(packed: Tensor, heads: Heads) -> Tensor:
+def _queries_and_keys(packed: Tensor, heads: HeadLayout) -> Tensor:
     return heads.view(packed)[:, : heads.queries + heads.kv_count]
 
 
-def _gains(heads: Heads, norm: HeadNorm) -> Tensor:
+def _gains(heads: HeadLayout, norm: HeadNorm) -> Tensor:
     weights = (norm.query_weight, heads.queries), (norm.key_weight, heads.kv_count)
     return (
         torch.cat(
@@ -279,7 +284,7 @@ def _gains(heads: Heads, norm: HeadNorm) -> Tensor:
     )
 
 
-def _means(values: Tensor, totals: Tensor | None, heads: Heads, norm: HeadNorm) -> Tensor:
+def _means(values: Tensor, totals: Tensor | None, heads: HeadLayout, norm: HeadNorm) -> Tensor:
     """[rows, heads, 1]: of each head's values, or of all heads' where their totals are given."""
     if totals is None or norm.widths is None:
         return values.mean(-1, keepdim=True)
@@ -289,15 +294,15 @@ def _means(values: Tensor, totals: Tensor | None, heads: Heads, norm: HeadNorm) 
     )
 
 
-def _unit(heads: Heads, norm: HeadNorm) -> tuple[Tensor, Tensor]:
+def _unit(heads: HeadLayout, norm: HeadNorm) -> tuple[Tensor, Tensor]:
     """The norm's result before its gain, and the factor that gave it."""
     raw = heads.view(norm.raw).float()
     shrink = torch.rsqrt(_means(raw.square(), norm.squares, heads, norm) + norm.eps)
     return raw * shrink, shrink
 
 
-def measure_twin(
-    packed: Tensor, angles: Turns | None, heads: Heads, norm: HeadNorm, backward: bool = False
+def qk_norm_sums_reference(
+    packed: Tensor, angles: CosSin | None, heads: HeadLayout, norm: HeadNorm, backward: bool = False
 ) -> Tensor:
     own = _queries_and_keys(packed, heads)
     if backward:
@@ -310,10 +315,10 @@ def measure_twin(
     return _by_kind(squares, heads)
 
 
-def rotate_twin(
+def apply_rotary_reference(
     packed: Tensor,
-    angles: Turns | None,
-    heads: Heads,
+    angles: CosSin | None,
+    heads: HeadLayout,
     norm: HeadNorm | None = None,
     backward: bool = False,
 ) -> tuple[Tensor, ...] | None:
@@ -327,7 +332,7 @@ def rotate_twin(
         return None
     (unit, shrink), gradient = _unit(heads, norm), _turned(own, angles, True)
     scaled, sums = gradient * _gains(heads, norm), (gradient * unit).sum(0)
-    along = _means(scaled * unit, norm.alongs, heads, norm)
+    along = _means(scaled * unit, norm.dots, heads, norm)
     along[:, heads.queries] *= not (norm.widths and heads.phase)
     own.copy_((scaled - unit * along) * shrink)
     return _weight_sums(sums.unsqueeze(0 if norm.widths else 1), heads, norm)

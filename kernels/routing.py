@@ -18,14 +18,14 @@ from .operands import load_tile, operand, store_tile
 MAX_EXPERTS = 512
 
 
-class Choice(NamedTuple):
+class Routing(NamedTuple):
     logits: Tensor  # fp32 [rows, experts]
     experts: Tensor  # int16 [rows, k], the likeliest first
     weights: Tensor  # fp32 [rows, k]
     usage: Tensor  # fp32 [2, experts], over the real rows: the summed probabilities, and how often each was chosen
 
 
-class Groups(NamedTuple):
+class ExpertGroups(NamedTuple):
     """A row's k choices are its entries, numbered row * k + choice. Sorted by expert, they are the grouped rows."""
 
     order: Tensor  # [rows * k]: each grouped row's entry
@@ -33,13 +33,13 @@ class Groups(NamedTuple):
     weights: Tensor  # fp32 [rows, k]
 
     @classmethod
-    def of(cls, choice: Choice) -> "Groups":
+    def of(cls, choice: Routing) -> "ExpertGroups":
         experts, order = choice.experts.flatten().sort(stable=True)
         every = torch.arange(choice.logits.shape[1] + 1, dtype=experts.dtype, device=experts.device)
         return cls(order.int(), torch.searchsorted(experts, every, out_int32=True), choice.weights)
 
     @classmethod
-    def one(cls, weights: Tensor) -> "Groups":
+    def one(cls, weights: Tensor) -> "ExpertGroups":
         """A single expert that takes every row."""
         every = torch.arange(len(weights) + 1, dtype=torch.int32, device=weights.device)
         return cls(every[:-1], every[:: len(weights)].contiguous(), weights)
@@ -51,7 +51,7 @@ class Groups(NamedTuple):
 
 @Kernel
 @triton.jit
-def _route(
+def _router_fwd_kernel(
     x: tl.tuple,
     router: tl.tuple,
     real: tl.tensor,
@@ -111,16 +111,16 @@ def _route(
     tl.store(weights + rows * TOP + places, shares, inside)
 
 
-def route(x: Tensor, router: Tensor, real: Tensor, k: int, normalised: bool) -> Choice:
+def router_fwd(x: Tensor, router: Tensor, real: Tensor, k: int, normalised: bool) -> Routing:
     """The k likeliest under softmax(x router'). With `normalised`, their weights add up to 1."""
     rows, count = len(x), len(router)
-    wide = max(cards.power_of_two(count), 16)
+    wide = max(cards.next_power_of_2(count), 16)
     block = 16 if x.itemsize == 4 or wide > 128 else 32
-    programs = cards.blocks(rows, block)
+    programs = cards.ceil_div(rows, block)
     shapes = (rows, count), (rows, k), (programs, 2, count)
     logits, weights, usage = (x.new_empty(shape, dtype=torch.float32) for shape in shapes)
     experts = x.new_empty(rows, k, dtype=torch.int16)
-    _route[(programs,)](
+    _router_fwd_kernel[(programs,)](
         *(
             operand(x, [], False),
             operand(router, [], False),
@@ -137,21 +137,23 @@ def route(x: Tensor, router: Tensor, real: Tensor, k: int, normalised: bool) -> 
             block,
             wide,
             16 if x.itemsize == 4 else min(8192 // wide, 64),
-            cards.power_of_two(k),
+            cards.next_power_of_2(k),
         ),
         num_warps=4 if wide <= 128 else 8,
     )
     if compiling_only():  # Others use them as indices.
         experts.zero_()
-    return Choice(logits, experts, weights, usage.sum(0))
+    return Routing(logits, experts, weights, usage.sum(0))
 
 
-def route_twin(x: Tensor, router: Tensor, real: Tensor, k: int, normalised: bool) -> Choice:
+def router_fwd_reference(
+    x: Tensor, router: Tensor, real: Tensor, k: int, normalised: bool
+) -> Routing:
     p = (logits := x.float() @ router.float().T).softmax(1)
     weights, experts = p.topk(k)
     taken = torch.zeros_like(p).scatter_(1, experts, 1.0)
     usage = torch.stack([p, taken]).where(real[:, None], 0).sum(1)
-    return Choice(
+    return Routing(
         logits,
         experts.short(),
         weights / weights.sum(1, keepdim=True) if normalised else weights,
@@ -160,7 +162,7 @@ def route_twin(x: Tensor, router: Tensor, real: Tensor, k: int, normalised: bool
 
 
 def logit_gradient(
-    choice: Choice, normalised: bool, d_weights: Tensor, d_probabilities: Tensor | None
+    choice: Routing, normalised: bool, d_weights: Tensor, d_probabilities: Tensor | None
 ) -> Tensor:
     """From the gradients of the chosen weights, and of all probabilities. Being small, it has no kernel."""
     p, index = choice.logits.softmax(1), choice.experts.long()

@@ -27,132 +27,134 @@ from . import (
     routing,
 )
 from .attention_tiles import Tiles, default_tiles
-from .heads import Heads, Span
+from .heads import HeadLayout, Span
 from .randomness import Dropout
 
 
 @dataclass(frozen=True)
-class Suite:
+class KernelSuite:
     matmul: Callable[..., Tensor]
     fp8_matmul: Callable[..., Tensor]
-    cast: Callable[..., fp8.Layouts]
-    attend: Callable[..., tuple[Tensor, Any]]
-    attend_backward: Callable[..., Tensor]
-    rotate: Callable[..., tuple[Tensor, ...] | None]
-    measure: Callable[..., Tensor]
-    join: Callable[..., None]
-    join_backward: Callable[..., add_norm.Gradients]
-    summarise: Callable[..., Tensor]
-    differentiate: Callable[..., None]
+    fp8_quantize: Callable[..., fp8.Fp8Layouts]
+    attention_fwd: Callable[..., tuple[Tensor, Any]]
+    attention_bwd: Callable[..., Tensor]
+    apply_rotary: Callable[..., tuple[Tensor, ...] | None]
+    qk_norm_sums: Callable[..., Tensor]
+    add_norm_fwd: Callable[..., None]
+    add_norm_bwd: Callable[..., add_norm.Gradients]
+    cross_entropy_fwd: Callable[..., Tensor]
+    cross_entropy_bwd: Callable[..., None]
     sum_rows: Callable[..., None]
     scatter_rows: Callable[..., None]
-    activate: Callable[..., None]
-    drop_rows: Callable[..., Tensor]
-    route: Callable[..., routing.Choice]
-    expand: Callable[..., tuple[Tensor, Tensor]]
-    expand_backward: Callable[..., tuple[Tensor, Tensor]]
-    contract: Callable[..., None]
-    expert_gradient: Callable[..., None]
+    apply_activation: Callable[..., None]
+    apply_dropout: Callable[..., Tensor]
+    router_fwd: Callable[..., routing.Routing]
+    grouped_up_fwd: Callable[..., tuple[Tensor, Tensor]]
+    grouped_activation_bwd: Callable[..., tuple[Tensor, Tensor]]
+    grouped_scatter_matmul: Callable[..., None]
+    grouped_weight_gradient: Callable[..., None]
 
 
-TWINS = Suite(
-    matmul=epilogues.matmul_twin,
-    fp8_matmul=fp8_reference.matmul_twin,
-    cast=fp8_reference.cast_twin,
-    attend=attention_reference.attend_twin,
-    attend_backward=attention_reference.attend_backward_twin,
-    rotate=rotary.rotate_twin,
-    measure=rotary.measure_twin,
-    join=add_norm_reference.join_twin,
-    join_backward=add_norm_reference.join_backward_twin,
-    summarise=cross_entropy.summarise_twin,
-    differentiate=cross_entropy.differentiate_twin,
-    sum_rows=reductions.sum_rows_twin,
-    scatter_rows=reductions.scatter_rows_twin,
-    activate=activations.activate_twin,
-    drop_rows=dropout.drop_rows_twin,
-    route=routing.route_twin,
-    expand=grouped_reference.expand_twin,
-    expand_backward=grouped_reference.expand_backward_twin,
-    contract=grouped_reference.contract_twin,
-    expert_gradient=grouped_reference.weight_gradient_twin,
+REFERENCE_KERNELS = KernelSuite(
+    matmul=epilogues.matmul_reference,
+    fp8_matmul=fp8_reference.matmul_reference,
+    fp8_quantize=fp8_reference.fp8_quantize_reference,
+    attention_fwd=attention_reference.attention_fwd_reference,
+    attention_bwd=attention_reference.attention_bwd_reference,
+    apply_rotary=rotary.apply_rotary_reference,
+    qk_norm_sums=rotary.qk_norm_sums_reference,
+    add_norm_fwd=add_norm_reference.add_norm_fwd_reference,
+    add_norm_bwd=add_norm_reference.add_norm_bwd_reference,
+    cross_entropy_fwd=cross_entropy.cross_entropy_fwd_reference,
+    cross_entropy_bwd=cross_entropy.cross_entropy_bwd_reference,
+    sum_rows=reductions.sum_rows_reference,
+    scatter_rows=reductions.scatter_rows_reference,
+    apply_activation=activations.apply_activation_reference,
+    apply_dropout=dropout.apply_dropout_reference,
+    router_fwd=routing.router_fwd_reference,
+    grouped_up_fwd=grouped_reference.grouped_up_fwd_reference,
+    grouped_activation_bwd=grouped_reference.grouped_activation_bwd_reference,
+    grouped_scatter_matmul=grouped_reference.grouped_scatter_matmul_reference,
+    grouped_weight_gradient=grouped_reference.grouped_weight_gradient_reference,
 )
 
 
 GROUPED: dict[str, Callable[..., Any]] = {
-    "expand": grouped.expand,
-    "expand_backward": grouped.expand_backward,
-    "contract": grouped.contract,
-    "expert_gradient": grouped.weight_gradient,
+    "grouped_up_fwd": grouped.grouped_up_fwd,
+    "grouped_activation_bwd": grouped.grouped_activation_bwd,
+    "grouped_scatter_matmul": grouped.grouped_scatter_matmul,
+    "grouped_weight_gradient": grouped.grouped_weight_gradient,
 }
 
 
-def triton_suite(sms: int | None = None) -> Suite:
+def triton_suite(sms: int | None = None) -> KernelSuite:
     """Our kernels with their default tiles."""
-    return Suite(
+    return KernelSuite(
         matmul=partial(matmul.matmul, sms=sms),
         fp8_matmul=partial(fp8_matmul.matmul, sms=sms),
-        cast=fp8.cast,
-        attend=attention.attend,
-        attend_backward=attention.attend_backward,
-        rotate=rotary.rotate,
-        measure=rotary.measure,
-        join=add_norm.join,
-        join_backward=add_norm.join_backward,
-        summarise=cross_entropy.summarise,
-        differentiate=cross_entropy.differentiate,
+        fp8_quantize=fp8.fp8_quantize,
+        attention_fwd=attention.attention_fwd,
+        attention_bwd=attention.attention_bwd,
+        apply_rotary=rotary.apply_rotary,
+        qk_norm_sums=rotary.qk_norm_sums,
+        add_norm_fwd=add_norm.add_norm_fwd,
+        add_norm_bwd=add_norm.add_norm_bwd,
+        cross_entropy_fwd=cross_entropy.cross_entropy_fwd,
+        cross_entropy_bwd=cross_entropy.cross_entropy_bwd,
         sum_rows=reductions.sum_rows,
         scatter_rows=reductions.scatter_rows,
-        activate=activations.activate,
-        drop_rows=dropout.drop_rows,
-        route=routing.route,
+        apply_activation=activations.apply_activation,
+        apply_dropout=dropout.apply_dropout,
+        router_fwd=routing.router_fwd,
         **{name: partial(kernel, sms=sms) for name, kernel in GROUPED.items()},
     )
 
 
-def with_experts(suite: Suite, launch: Callable[..., Any]) -> Suite:
+def with_experts(suite: KernelSuite, launch: Callable[..., Any]) -> KernelSuite:
     """`launch` gets a grouped kernel and its arguments, and chooses the tile."""
     chosen: dict[str, Any] = {name: partial(launch, kernel) for name, kernel in GROUPED.items()}
     return replace(suite, **chosen)
 
 
 # The tiles for an attention call, or None for SDPA.
-AttentionChoice = Callable[[Tensor, Heads, Span, Dropout | None], Tiles | None]
+AttentionChoice = Callable[[Tensor, HeadLayout, Span, Dropout | None], Tiles | None]
 
 
-def with_attention(suite: Suite, choose: AttentionChoice) -> Suite:
+def with_attention(suite: KernelSuite, choose: AttentionChoice) -> KernelSuite:
     """The forward pass chooses, and hands its choice on to the backward pass."""
 
-    def attend(
-        packed: Tensor, lse: Tensor, heads: Heads, span: Span, dropout: Dropout | None = None
+    def attention_fwd(
+        packed: Tensor, lse: Tensor, heads: HeadLayout, span: Span, dropout: Dropout | None = None
     ) -> tuple:
         if (shapes := choose(packed, heads, span, dropout)) is None:
-            return attention_reference.attend_sdpa(packed, heads, span)
-        return attention.attend(packed, lse, heads, span, dropout, shapes)[0], shapes
+            return attention_reference.sdpa_fwd(packed, heads, span)
+        return attention.attention_fwd(packed, lse, heads, span, dropout, shapes)[0], shapes
 
-    def attend_backward(
+    def attention_bwd(
         packed: Tensor,
         lse: Tensor,
         forward: tuple[Tensor, Any],
         d_out: Tensor,
         delta: Tensor,
-        heads: Heads,
+        heads: HeadLayout,
         span: Span,
         dropout: Dropout | None = None,
     ) -> Tensor:
         if isinstance(forward[1], Tiles):
-            return attention.attend_backward(
+            return attention.attention_bwd(
                 packed, lse, forward, d_out, delta, heads, span, dropout, forward[1]
             )
-        return attention_reference.attend_backward_sdpa(forward, d_out, heads, span)
+        return attention_reference.sdpa_bwd(forward, d_out, heads, span)
 
-    return replace(suite, attend=attend, attend_backward=attend_backward)
+    return replace(suite, attention_fwd=attention_fwd, attention_bwd=attention_bwd)
 
 
-def vendor_suite() -> Suite:
+def vendor_suite() -> KernelSuite:
     """cuBLAS, and SDPA wherever it can express the mask. The pointwise kernels, fp8's and the experts' stay ours."""
 
-    def choose(packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None) -> Tiles | None:
+    def choose(
+        packed: Tensor, heads: HeadLayout, span: Span, dropout: Dropout | None
+    ) -> Tiles | None:
         return (
             None
             if attention_reference.suits_sdpa(heads, span, dropout)

@@ -21,7 +21,7 @@ _MUTED = ContextVar("muted", default=False)
 
 
 @contextmanager
-def muted() -> Iterator[None]:
+def without_communication() -> Iterator[None]:
     """Inside the block, a plan's collectives allocate their results and move nothing."""
     token = _MUTED.set(True)
     try:

@@ -11,7 +11,7 @@ import typer
 
 from .. import __version__
 from ..cluster.slurm import join_step
-from ..messages import EXPECTED, complain, one_line, plain_warnings
+from ..messages import EXPECTED, one_line, plain_warnings, print_error
 from ..run.settings import FIELDS, Settings
 from .flags import with_settings
 from .launch import launch, preload
@@ -240,5 +240,5 @@ def main() -> None:
     try:
         app(spread_paths(sys.argv[1:]), "domino-triton")
     except EXPECTED as error:
-        complain(error)
+        print_error(error)
         sys.exit(1)

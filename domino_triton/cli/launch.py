@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
 
-from ..messages import EXPECTED, complain, in_words, plain_warnings
+from ..messages import EXPECTED, in_words, plain_warnings, print_error
 from ..processes import STOP_SIGNALS, die_with_parent
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -107,7 +107,7 @@ def _supervise(processes: list[Any], pipes: list[Connection]) -> int:
                 )
                 if message and message not in said and not follows:
                     said.add(message)
-                    complain(message)
+                    print_error(message)
                 status = status or (code if code > 0 else 128 - code)
                 deadline = deadline or (
                     0.0 if code > 128 else time.monotonic() + GRACE
@@ -120,7 +120,7 @@ def launch(
 ) -> int:
     """Returns the exit status. No rank outlives the call or this process. With `inline`, one rank is this process."""
     if "RANK" in os.environ or (ranks == 1 and inline):
-        return _perform(function, arguments, complain)
+        return _perform(function, arguments, print_error)
     if ranks > MOST_RANKS:
         raise ValueError(
             f"{ranks} ranks are over the limit of {MOST_RANKS} on one machine; start them with a launcher"

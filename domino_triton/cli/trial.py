@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from ..models.configs import load_config
-from ..models.meta_model import outline
+from ..models.meta_model import meta_model
 from ..planning.overlap import Overlap
 from ..run.job import split_ranks
 from ..scheduler.collectives import emulating
-from ..sharding.placement import cuts
+from ..sharding.placement import split_evenly
 
 
 def made_up_tokens(vocabulary: int, shape: tuple[int, int], tp: int) -> Tensor:
     """An emulated rank gets only its own: the others would be rows of zeros, whose gradient overflows in the norms."""
-    own = len(cuts(vocabulary, tp, "vocabulary entries")[0]) if emulating() else vocabulary
+    own = len(split_evenly(vocabulary, tp, "vocabulary entries")[0]) if emulating() else vocabulary
     return torch.randint(own, shape, generator=torch.Generator().manual_seed(0))
 
 
@@ -48,7 +48,7 @@ class Trial:
         config = load_config(
             model, **(overrides := {"num_hidden_layers": layers} if layers else {})
         )
-        outline(config, tp, precision=(chosen := None if precision == "auto" else precision))
+        meta_model(config, tp, precision=(chosen := None if precision == "auto" else precision))
         shape = batch, min(seq, config.max_position_embeddings)
         return cls(model, overrides, config, tp, Overlap(chunks) if chunks else None, shape, chosen)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 from triton import knobs
 
-from .rendezvous import Meeting
+from .rendezvous import Rendezvous
 
 INTERFACE = "GLOO_SOCKET_IFNAME"
 NETWORK_FILE_SYSTEMS = (
@@ -56,10 +56,10 @@ def host_identity() -> int:
     return zlib.crc32(repr((socket.gethostname(), sorted(_interfaces()))).encode())
 
 
-def route_gloo(meeting: Meeting, timeout: float) -> None:
+def route_gloo(rendezvous: Rendezvous, timeout: float) -> None:
     """gloo listens where this host's name leads, which on many systems is the loopback. NCCL finds its own way."""
     own = _address_towards(os.environ["MASTER_ADDR"])
-    everyone = meeting.exchange(
+    everyone = rendezvous.exchange(
         "find each other", [own, host_identity(), os.environ.get(INTERFACE)], timeout
     )
     addresses, hosts, chosen = zip(*everyone, strict=True)

@@ -15,7 +15,7 @@ def several_hosts() -> bool:
     return launched and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) < int(os.environ["WORLD_SIZE"])
 
 
-class Meeting:
+class Rendezvous:
     def __init__(self, timeout: float) -> None:
         try:
             store, self.rank, self.size = next(
@@ -63,6 +63,6 @@ class Meeting:
 
 
 @cache
-def meet(timeout: float) -> Meeting:
+def join_rendezvous(timeout: float) -> Rendezvous:
     """It lasts as long as the process: the process group is served from the same port, and must find it open."""
-    return Meeting(timeout)
+    return Rendezvous(timeout)

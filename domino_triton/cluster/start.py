@@ -14,7 +14,7 @@ from ..scheduler.collectives import TIMEOUT, Collectives, backend_of, connecting
 from ..scheduler.hazards import registration_faults, taking_turns
 from ..sharding.ranks import ranks_of
 from .hosts import part_triton_cache, route_gloo
-from .rendezvous import meet, several_hosts
+from .rendezvous import join_rendezvous, several_hosts
 from .slurm import binds_gpus, join_step
 
 CTA_LIMITS = (8, 16)
@@ -63,7 +63,7 @@ def _start(device: str | None, share_gpu: bool, timeout: timedelta) -> tuple[str
         if registration_faults():
             os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     if several_hosts():
-        route_gloo(meet(timeout.total_seconds()), timeout.total_seconds())
+        route_gloo(join_rendezvous(timeout.total_seconds()), timeout.total_seconds())
     backend, options = ("nccl", _nccl_options(timeout)) if kind == "cuda" else ("gloo", None)
     if "RANK" in os.environ:
         with connecting():
@@ -94,7 +94,7 @@ def _own_group(
 def _join(device: str | None, timeout: float) -> str:
     """A group that someone else has started."""
     if "LOCAL_WORLD_SIZE" in os.environ and several_hosts() and not emulating():
-        route_gloo(meet(timeout), timeout)
+        route_gloo(join_rendezvous(timeout), timeout)
     for_cpus = backend_of(None, "cuda") in (None, "gloo")
     return choose_device(device or ("cpu" if for_cpus else None), 1, True)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from ..planning.passes import Buffers, Variant
+from ..planning.passes import BackwardVariant, Buffers
 from ..planning.program import Program, recent
 from ..planning.rows import sizes_near
 
@@ -29,10 +29,10 @@ class History:
         self.sizes: set[int] = set()
         self.families: OrderedDict[Hashable, _Sizes] = OrderedDict()
         self.latest: dict[
-            bool, Variant
+            bool, BackwardVariant
         ] = {}  # These two go by whether the forward pass was outside no_sync().
-        self.expected: dict[bool, Variant | None] = {}
-        self.launched_backward: set[tuple[int, Variant]] = set()  # each with its size
+        self.expected: dict[bool, BackwardVariant | None] = {}
+        self.launched_backward: set[tuple[int, BackwardVariant]] = set()  # each with its size
         self.measured, self.fixed, self.by_rows = 0, Counter[str](), Counter[str]()
 
     def _family(self, family: Hashable) -> _Sizes:
@@ -45,7 +45,7 @@ class History:
             sizes.recurred.add(size)
         return bool(sizes.recurred if at_any_size else sizes_near(size, sizes.recurred, NEAR))
 
-    def has_launched(self, family: Hashable, size: int, variant: Variant | None) -> bool:
+    def has_launched(self, family: Hashable, size: int, variant: BackwardVariant | None) -> bool:
         """If so, a capture of those passes meets no kernel that has not been loaded."""
         return size in self._family(family).launched and (
             variant is None or (size, variant) in self.launched_backward
@@ -60,7 +60,7 @@ class History:
         chunked = {
             name for step in schedule.steps if step.op.chunk is not None for name in step.op.writes
         }
-        usual = Variant.usual(program)
+        usual = BackwardVariant.usual(program)
         with_gradient = set(compress(program.outputs, usual.given if usual else ()))
         self.measured, self.fixed, self.by_rows = program.call.size, Counter(), Counter()
         for name in sorted(buffers.keys() & schedule.homes.keys()):
@@ -75,7 +75,7 @@ class History:
                         2 if name in with_gradient else 1
                     )
 
-    def followed_by(self, synced: bool, variant: Variant) -> None:
+    def followed_by(self, synced: bool, variant: BackwardVariant) -> None:
         """A backward pass is expected again unless it differs from the one before it."""
         self.expected[synced] = variant if self.latest.get(synced, variant) == variant else None
         self.latest[synced] = variant

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from ..planning.passes import Buffers, Edit, Stale, Variant, as_planned
+from ..planning.passes import BackwardVariant, Buffers, Edit, Stale, as_planned
 from ..planning.program import Program
 from .pool import Pool, borrowed
-from .segments import Pieces
+from .segments import GraphSegments
 
 
 def _tensors(tree: Any) -> list[Tensor]:
@@ -39,7 +39,12 @@ class Recording:
     @torch.inference_mode(False)
     @torch.no_grad()
     def __init__(
-        self, program: Program, stale: Stale, sources: Buffers, variant: Variant | None, pool: Pool
+        self,
+        program: Program,
+        stale: Stale,
+        sources: Buffers,
+        variant: BackwardVariant | None,
+        pool: Pool,
     ) -> None:
         self.variant, self.pool, self.tp = variant, pool, program.setup.tp
         self.token = torch.zeros((), device=pool.lanes.device)
@@ -50,7 +55,7 @@ class Recording:
         self.sources = [
             borrowed(tensor) for tensor in _tensors([buffers[name] for name in sources])
         ]
-        self.passes = [Pieces(program.forward(stale), buffers, pool)]
+        self.passes = [GraphSegments(program.forward(stale), buffers, pool)]
         self.outputs = tuple(borrowed(buffers[name]) for name in program.outputs)
         if variant is None:
             return
@@ -63,10 +68,12 @@ class Recording:
         self.incoming = [
             borrowed(tensor) for tensor in _tensors([buffers[name] for name in program.incoming])
         ]
-        self.passes.append(Pieces(program.backward(variant.request).schedule, buffers, pool))
+        self.passes.append(GraphSegments(program.backward(variant.request).schedule, buffers, pool))
         self.results = pytree.tree_map_only(Tensor, borrowed, buffers)
 
-    def _replay(self, pieces: Pieces, targets: list[Tensor], given: Buffers, edit: Edit) -> Buffers:
+    def _replay(
+        self, pieces: GraphSegments, targets: list[Tensor], given: Buffers, edit: Edit
+    ) -> Buffers:
         self.pool.enter()
         _copy(targets, _tensors(given))
         made = pieces.replay(edit)

@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ..planning.call import Call
-from ..planning.passes import Buffers, Pass, Stale, Variant, launch
-from ..planning.program import Program, Request, recent
-from ..scheduler.collectives import muted
+from ..planning.passes import BackwardVariant, Buffers, Pass, Stale, launch
+from ..planning.program import BackwardRequest, Program, recent
+from ..scheduler.collectives import without_communication
 from ..scheduler.hazards import loads_kernels_in_a_capture
 from ..sharding.ranks import Ranks
 from .history import History
@@ -48,9 +48,13 @@ class Room(Protocol):
 class ReplayCheck(Protocol):
     """`tuning/replay_checks.py: ReplayChecks`."""
 
-    def is_due(self, program: Program, variant: Variant | None) -> bool: ...
+    def is_due(self, program: Program, variant: BackwardVariant | None) -> bool: ...
     def compare(
-        self, program: Program, variant: Variant | None, launched: Sketches, replayed: Sketches
+        self,
+        program: Program,
+        variant: BackwardVariant | None,
+        launched: Sketches,
+        replayed: Sketches,
     ) -> None: ...
 
 
@@ -67,7 +71,7 @@ class _Key(NamedTuple):
     family: Hashable
     size: int
     stale: Stale
-    variant: Variant | None
+    variant: BackwardVariant | None
 
 
 def _state(program: Program) -> Hashable:
@@ -147,7 +151,7 @@ class Replays:
         return not self.tp.any(not loads_kernels_in_a_capture(), self.device)
 
     def _is_due(
-        self, history: History, family: Hashable, call: Call, variant: Variant | None
+        self, history: History, family: Hashable, call: Call, variant: BackwardVariant | None
     ) -> bool:
         recurs = history.recurs(family, call.size, at_any_size=self.tight)
         if (
@@ -164,11 +168,11 @@ class Replays:
         synced: bool,
         number: int,
         run: Callable[..., Buffers],
-        request: Request,
+        request: BackwardRequest,
         given: Buffers,
     ) -> Buffers:
         self.patience = max(self.patience, self.calls - number)
-        history.followed_by(synced, Variant.of(request, given))
+        history.followed_by(synced, BackwardVariant.of(request, given))
         return run(request, given)
 
     def _launched_backward(
@@ -176,13 +180,13 @@ class Replays:
         history: History,
         call: Call,
         run: Callable[..., Buffers],
-        request: Request,
+        request: BackwardRequest,
         incoming: Buffers,
     ) -> Buffers:
         self.room.pass_begins()
         if self.tight:
             self._give_way()
-        history.launched_backward.add((call.size, Variant.of(request, incoming)))
+        history.launched_backward.add((call.size, BackwardVariant.of(request, incoming)))
         results = run(request, incoming)
         self.room.pass_ends()
         return results
@@ -196,7 +200,7 @@ class Replays:
         recording: Recording,
         slot: _Slot,
         number: int,
-        request: Request,
+        request: BackwardRequest,
         incoming: Buffers,
     ) -> Buffers:
         """If the forward pass's activations are gone, or this is not the pass expected, both are launched."""
@@ -204,7 +208,7 @@ class Replays:
             slot.holder = None
             if (
                 recording.passes
-                and recording.variant == Variant.of(request, incoming)
+                and recording.variant == BackwardVariant.of(request, incoming)
                 and state == _state(program)
             ):
                 return recording.backward(incoming)
@@ -302,7 +306,7 @@ class Replays:
             return True
         torch.cuda.empty_cache()
         try:
-            with muted():
+            with without_communication():
                 tried = record(pool)
         except torch.OutOfMemoryError:
             tried = None

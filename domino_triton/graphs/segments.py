@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from ..planning.setup import PIECES
+from ..planning.setup import GRAPH_SEGMENTS
 from ..scheduler.plan import COMM, MAIN, Op, Plan, Schedule
 from .pool import Pool, borrowed
 
@@ -27,7 +27,9 @@ def cut(ops: Sequence[Op]) -> tuple[list[list[Op]], dict[int, list[Op]]]:
     Such an op either takes what earlier pieces have made, or changes in place what later ones read, and not both.
     """
     uncaptured = sum(op.uncaptured for op in ops)
-    least = 1 if uncaptured <= PIECES else (len(ops) - uncaptured) / PIECES  # ops in a piece
+    least = (
+        1 if uncaptured <= GRAPH_SEGMENTS else (len(ops) - uncaptured) / GRAPH_SEGMENTS
+    )  # ops in a piece
     pieces, outside, due = [list[Op]()], [], False
     for op in ops:
         if op.uncaptured:
@@ -59,7 +61,7 @@ def _reads(gaps: dict[int, list[Op]], numbers: Iterable[int]) -> set[str]:
     }
 
 
-class Pieces:
+class GraphSegments:
     """Making one is like `Lanes.run`, except that nothing is computed and the uncaptured ops leave no results."""
 
     def __init__(self, schedule: Schedule, buffers: dict[str, Any], pool: Pool) -> None:

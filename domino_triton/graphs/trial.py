@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ..kernels.launch import compile_only
-from ..planning.passes import Buffers, Pass, Variant, launch
+from ..planning.passes import BackwardVariant, Buffers, Pass, launch
 from ..planning.program import Program
-from ..scheduler.collectives import muted
+from ..scheduler.collectives import without_communication
 from ..scheduler.plan import Op, Schedule
 from .recording import Recording
 
@@ -98,7 +98,9 @@ def _without_dp(sketches: Sketches, schedule: Schedule) -> Schedule:
     return replace(schedule, steps=steps)
 
 
-def _made_up_gradients(program: Program, variant: Variant, outputs: tuple[Tensor, ...]) -> Buffers:
+def _made_up_gradients(
+    program: Program, variant: BackwardVariant, outputs: tuple[Tensor, ...]
+) -> Buffers:
     """The same in every trial, and on every rank."""
     generator = torch.Generator(program.lanes.device).manual_seed(0)
     return {
@@ -110,7 +112,7 @@ def _made_up_gradients(program: Program, variant: Variant, outputs: tuple[Tensor
 
 
 def _both_passes(
-    program: Program, variant: Variant | None, forward: Pass, sketches: Sketches
+    program: Program, variant: BackwardVariant | None, forward: Pass, sketches: Sketches
 ) -> None:
     for name, output in zip(program.outputs, forward.outputs, strict=True):
         _add_sketches(sketches, name, output)
@@ -127,7 +129,7 @@ def _both_passes(
             _add_sketches(sketches, name, list(owner.gradients_of([parameter])))
 
 
-def launched_trial(program: Program, sources: Buffers, variant: Variant | None) -> Sketches:
+def launched_trial(program: Program, sources: Buffers, variant: BackwardVariant | None) -> Sketches:
     """Collective over tp. Sketches of the outputs and the gradients, by name."""
     sketches: Sketches = {}
     with _trial(program):
@@ -151,5 +153,5 @@ def replayed_trial(program: Program, sources: Buffers, recording: Recording) -> 
 def ask_for_kernels(program: Program, sources: Buffers) -> None:
     """Takes Triton through the program's launches, with no kernel or collective run. A rank can do so alone."""
     # A call that never gets a backward pass need not have the memory for one.
-    with compile_only(), muted(), suppress(torch.OutOfMemoryError):
-        launched_trial(program, sources, Variant.usual(program))
+    with compile_only(), without_communication(), suppress(torch.OutOfMemoryError):
+        launched_trial(program, sources, BackwardVariant.usual(program))

@@ -52,17 +52,17 @@ class _Event:
     def forward(self, *positional: Any, **named: Any) -> Any:
         labels = positional[3] if len(positional) > 3 else named.get("labels")
         if torch.is_grad_enabled() and (labels is not None or self.model.training):
-            self.meet(Intent.COLLECTIVE)
+            self.join_rendezvous(Intent.COLLECTIVE)
         else:
-            self.meet(Intent.WITHIN_TP if labels is None else Intent.LABELLED)
+            self.join_rendezvous(Intent.WITHIN_TP if labels is None else Intent.LABELLED)
         return self.plain_forward(*positional, **named)
 
     def make_room(self) -> None:
         """It comes before whole weights are put together."""
-        self.meet(Intent.WITHIN_TP)
+        self.join_rendezvous(Intent.WITHIN_TP)
         self.plain_make_room()
 
-    def meet(self, intent: Intent) -> None:
+    def join_rendezvous(self, intent: Intent) -> None:
         """Returns once this rank may go ahead."""
         if self.refusal is not None:  # The callback has caught it, and the other ranks have left.
             raise self.refusal
@@ -131,15 +131,15 @@ class Callbacks(CallbackHandler):
         model = self.model
         if event not in self.watched or model.ranks.tp.size * model.ranks.dp.size == 1:
             return call()
-        model.settle()
+        model.finish_pending()
         own = _Event(model, event)
         with (
             lent(model, forward=own.forward, make_room=own.make_room),
             lent(
                 self, watched=frozenset()
             ),  # An event that a callback sets off may be this rank's alone.
-            listening(partial(own.meet, Intent.COLLECTIVE)),
+            listening(partial(own.join_rendezvous, Intent.COLLECTIVE)),
         ):
             control = call()
-        own.meet(Intent.DONE)
+        own.join_rendezvous(Intent.DONE)
         return control

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, sort_checkpoints
 
-from ..models.hub import ADAPTER, COMPANIONS, WEIGHTS, companion_names
+from ..models.hub import ADAPTER, TOKENIZER_FILES, WEIGHTS, tokenizer_file_names
 from ..models.replacing import recover_for_reading, replacing, sync_to_disk
 from .progress import PROGRESS, TRAINER_STATE
 
@@ -17,7 +17,7 @@ NAME = re.compile(rf"{PREFIX_CHECKPOINT_DIR}-(\d+)")
 FILES = (
     *WEIGHTS,
     *ADAPTER,
-    *COMPANIONS,
+    *TOKENIZER_FILES,
     "config.json",
     "optimizer.pt",
     "scheduler.pt",
@@ -79,7 +79,7 @@ class CheckpointFolders:
         with replacing(target) as replacement:
             saves = [path for save in target.glob("save-*") for path in _files_in(save)]
             replacement.outdated.update(path.relative_to(target).as_posix() for path in saves)
-            replacement.outdated.update(companion_names(target, FILES))
+            replacement.outdated.update(tokenizer_file_names(target, FILES))
             for path in list(new.iterdir()):
                 shutil.move(path, replacement.staging)
 

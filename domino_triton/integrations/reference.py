@@ -13,7 +13,7 @@ from .wrapped import Wrapped, autocast_dtype
 
 def _changes_nothing(model: CausalLM, adapter: Adapter) -> bool:
     """As a new adapter does."""
-    model.settle()
+    model.finish_pending()
     moved = [b.any() for lora in adapter.projections.values() for b in lora.factors[1:]]
     moved += [
         (copy != original).any()
@@ -38,13 +38,13 @@ class Reference(Wrapped):
         self.base = base or (
             module.adapter is not None and _changes_nothing(module, module.adapter)
         )
-        module.settle()
+        module.finish_pending()
         copied = module.parameters() if copy and not self.base else ()
         self.copies = {p: p.detach().clone() for p in copied if p.requires_grad}
 
     @contextmanager
     def _copies_in_place(self) -> Iterator[None]:
-        self.module.settle()  # Else the call would gather the newest weights into the copies.
+        self.module.finish_pending()  # Else the call would gather the newest weights into the copies.
         live = {parameter: parameter.data for parameter in self.copies}
         try:
             for parameter, copy in self.copies.items():

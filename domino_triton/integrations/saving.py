@@ -47,8 +47,8 @@ class Saving(Base):
         arguments = io.BytesIO()
         torch.save(self.args, arguments)
         origin = self.model.origin()
-        files = {**origin.companions, "training_args.bin": arguments.getvalue()}
-        origin = replace(origin, companions=files, tokenizer_given=has_tokenizer)
+        files = {**origin.tokenizer_files, "training_args.bin": arguments.getvalue()}
+        origin = replace(origin, tokenizer_files=files, tokenizer_given=has_tokenizer)
         with lent(self.model, origin=lambda: origin):
             self.model.save_pretrained(folder)
 

@@ -48,6 +48,6 @@ def _is_unchanged(
 def give_tokenizer(model: CausalLM, tokenizer: Any) -> None:
     """The model's own files stay while they say the same, since transformers 4 cannot read what version 5 saves."""
     files = _files_of(tokenizer)
-    original = tokenizer_among(model.companions)
+    original = tokenizer_among(model.tokenizer_files)
     if tokenizer_among(files) != original and not _is_unchanged(tokenizer, files, original):
-        model.take_companions(without_tokenizer(model.companions) | files)
+        model.take_tokenizer_files(without_tokenizer(model.tokenizer_files) | files)

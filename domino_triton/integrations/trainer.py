@@ -93,7 +93,7 @@ class TrainerMixin(ForTrl, Saving, Batches):
         turn_on_recomputation(self.model, self.args)
         with recomputation_held(self.model), self.callback_handler.watching():
             output = super().train(resume_from_checkpoint, *positional, **named)
-        self.model.settle()  # So that one replica can go on to use the model alone.
+        self.model.finish_pending()  # So that one replica can go on to use the model alone.
         return output
 
     def evaluate(self, *positional: Any, **named: Any) -> Any:

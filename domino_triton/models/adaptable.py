@@ -31,7 +31,7 @@ class Adaptable(LikeTransformers):
 
     def _release_optimizers(self) -> None:
         """A sharded optimizer made before the trainable parameters changed gives its own back, and refuses to step."""
-        self.settle()
+        self.finish_pending()
         for owner in owners_of(self.parameters()):
             owner.release()
 

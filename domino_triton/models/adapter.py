@@ -13,12 +13,12 @@ from ..nn.attention import Attention
 from ..nn.experts import Experts
 from ..nn.lora import LoRA, Target
 from ..nn.mlp import MLP
-from ..nn.parallel_block import Sandwich
+from ..nn.parallel_block import ParallelBlock
 from ..planning.sublayer import Sublayer
-from ..sharding.factory import Maker, fill
+from ..sharding.factory import ParameterFactory, fill_random
 from ..sharding.full_tensors import placements
 from ..sharding.placement import Placement
-from ..sharding.record import place, placement_of
+from ..sharding.record import placement_of, set_placement
 from .conventions import LikeTransformers
 from .lora_settings import LoraSettings
 from .multimodal import name_in_base
@@ -92,13 +92,13 @@ def _saved_slots(model: LikeTransformers, settings: LoraSettings) -> list[Slot]:
     )
 
 
-def _adaptable(model: LikeTransformers) -> dict[tuple[Sandwich, str], list[str]]:
+def _adaptable(model: LikeTransformers) -> dict[tuple[ParallelBlock, str], list[str]]:
     """The projections that can have an adapter, with their modules.
 
     Where a model has experts, peft takes the names of an MLP's matrices to mean theirs too. So only attention can.
     """
-    kind = Attention if model.has_experts else Sandwich
-    sandwiches: list[Sandwich] = [
+    kind = Attention if model.has_experts else ParallelBlock
+    sandwiches: list[ParallelBlock] = [
         sublayer for sublayer in model.sublayers.values() if isinstance(sublayer, kind)
     ]
     return {
@@ -114,7 +114,7 @@ def _adaptable_names(model: LikeTransformers) -> list[str]:
     )
 
 
-def everywhere(
+def all_linear_config(
     model: LikeTransformers, config: dict[str, Any], tokens: Sequence[int] = ()
 ) -> dict[str, Any]:
     """The fields of a `LoraConfig`, with all the targets that this model can have.
@@ -145,7 +145,7 @@ def _refuse_experts(model: LikeTransformers, settings: LoraSettings) -> None:
 
 def _targets(
     model: LikeTransformers, settings: LoraSettings
-) -> dict[tuple[Sandwich, str], list[Target]]:
+) -> dict[tuple[ParallelBlock, str], list[Target]]:
     """Those of each projection that has any."""
     linear, numbers, named = (
         _adaptable(model),
@@ -209,13 +209,13 @@ class Adapter(nn.Module):
         self.originals = nn.ParameterList(self.placements)
         self.trained: dict[Tensor, Tensor | None] = {}  # each with its original
         self._copy_saved(model)
-        maker = Maker(ranks.tp.rank, ranks.tp.size, ranks.device, torch.float32)
-        self.projections: dict[tuple[Sandwich, str], LoRA] = {}
+        factory = ParameterFactory(ranks.tp.rank, ranks.tp.size, ranks.device, torch.float32)
+        self.projections: dict[tuple[ParallelBlock, str], LoRA] = {}
         for (sublayer, key), own in targets.items():
-            lora = LoRA(sublayer.projections[key], own, settings.lora_dropout, maker)
+            lora = LoRA(sublayer.projections[key], own, settings.lora_dropout, factory)
             sublayer.projections[key] = self.projections[sublayer, key] = lora
             self.trained |= dict.fromkeys(lora.factors)
-        self.trained |= dict.fromkeys(self.tokens.attach(maker))
+        self.trained |= dict.fromkeys(self.tokens.attach(factory))
 
     def _copy_saved(self, model: LikeTransformers) -> None:
         """As in peft, a tied embedding and head each get a copy of their own, unless `ensure_weight_tying`."""
@@ -223,7 +223,7 @@ class Adapter(nn.Module):
         for sublayer, name, original, modules in self.saved:
             if not (self.settings.ensure_weight_tying and original in copies):
                 copies[original] = copy = nn.Parameter(original.detach().clone())
-                place(
+                set_placement(
                     copy,
                     _called(
                         _placement(original), dict(zip(_modules_of(original), modules, strict=True))
@@ -235,7 +235,9 @@ class Adapter(nn.Module):
         for original in copies:
             own = _modules_of(original)
             names = users.get(original) or [module + ORIGINAL for module in own]
-            place(original, _called(_placement(original), dict(zip(own, names, strict=True))))
+            set_placement(
+                original, _called(_placement(original), dict(zip(own, names, strict=True)))
+            )
         if model.head.weight is not model.embedding.weight:
             model.tied_names = {}
 
@@ -247,14 +249,14 @@ class Adapter(nn.Module):
             a, *bs = lora.factors
             for box in _placement(a).boxes(a.detach()):
                 rank, inputs = box.shape
-                fill(
+                fill_random(
                     box,
                     seed,
                     1 / rank if how == "gaussian" else inputs**-0.5,
                     normal=how == "gaussian",
                 )
             for box in (box for b in bs for box in _placement(b).boxes(b.detach())):
-                fill(
+                fill_random(
                     box, seed, box.shape[1] ** -0.5, normal=False
                 ) if how is False else box.values.zero_()
 
@@ -291,7 +293,7 @@ class Adapter(nn.Module):
         self.tokens.remove()
         for sublayer, name, original, _ in self.saved:
             setattr(sublayer, name, original)
-            place(original, self.placements[original])
+            set_placement(original, self.placements[original])
         for parameter, learns in self.learning.items():
             parameter.requires_grad_(learns)
         model.tied_names = self.tied_names

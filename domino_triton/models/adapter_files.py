@@ -8,12 +8,12 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..sharding.full_tensors import assemble, load_slices, placements
+from ..sharding.full_tensors import gather_full, load_slices, placements
 from ..sharding.placement import Placement
 from .adapter import ORIGINAL, Adapter
 from .checksums import CONFIG_KEY, verify_weights
 from .conventions import LikeTransformers
-from .hub import ADAPTER, COMPANIONS, fetch, read_companions, read_json
+from .hub import ADAPTER, TOKENIZER_FILES, fetch, read_json, read_tokenizer_files
 from .lora_settings import LoraSettings
 from .model_folder import Origin, replace_model
 from .multimodal import VISION, is_text_model, name_in_base, text_name
@@ -41,11 +41,11 @@ def _with_aliases(
 
 def adapter_tensors(model: LikeTransformers, adapter: Adapter) -> Iterator[tuple[str, Tensor]]:
     """Whole, and one at a time. Every rank of the tp group takes part."""
-    model.settle()
+    model.finish_pending()
     own = {p: placement for p, placement in placements(model).items() if p in adapter.trained}
     for parameter, placement in (own | (_vocabulary(model) if model.resized else {})).items():
         for name, tensor in _with_aliases(
-            model, assemble(placement.boxes(parameter), model.ranks.tp)
+            model, gather_full(placement.boxes(parameter), model.ranks.tp)
         ):
             yield name_in_base(model.config, adapter.tokens.stored_name(name)), tensor
 
@@ -77,7 +77,7 @@ def find_adapter(
     name: str | os.PathLike[str], revision: str | None, token: str | bool | None
 ) -> tuple[LoraSettings, Path]:
     """Its settings, and the file of its tensors."""
-    folder = fetch(name, [*ADAPTER, *COMPANIONS], revision=revision, token=token, config=False)
+    folder = fetch(name, [*ADAPTER, *TOKENIZER_FILES], revision=revision, token=token, config=False)
     config, weights = (folder / file for file in ADAPTER)
     if not config.is_file():
         raise FileNotFoundError(f"{name} has no {config.name}, so it is no adapter")
@@ -131,4 +131,6 @@ def load_adapter_tensors(model: LikeTransformers, adapter: Adapter, path: Path) 
             model, shapes, lambda box: slices[box.name][box.slices], str(path), only=wanted | extra
         )
         model.resized |= bool(extra)
-    model.take_companions(with_adapter(model.companions, read_companions(path.parent)))
+    model.take_tokenizer_files(
+        with_adapter(model.tokenizer_files, read_tokenizer_files(path.parent))
+    )

@@ -14,23 +14,23 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels import cards
-from ..nn.balance import usage_of
+from ..nn.balance import expert_usage
 from ..nn.experts import Experts
 from ..nn.stack import trial_like
 from ..planning.batch import Batch, to_device
 from ..planning.call import Inputs
-from ..planning.hook_warnings import Uncalled
+from ..planning.hook_warnings import WarnsOfHooks
 from ..planning.objective import Logits, Objective
 from ..planning.overlap import Overlap
 from ..planning.rows import Rows
 from ..planning.sublayer import Sublayer, check_sizes
 from ..scheduler.collectives import refuse_emulation
 from ..sharding.consistency import Activity, require_replicas, share_write_failure
-from ..sharding.factory import Maker
-from ..sharding.full_tensors import assemble, placements, whole_outline, whole_tensors
-from ..sharding.placement import Placement, cuts
+from ..sharding.factory import ParameterFactory
+from ..sharding.full_tensors import full_tensors, gather_full, meta_tensors, placements
+from ..sharding.placement import Placement, split_evenly
 from ..sharding.ranks import Ranks
-from ..sharding.record import owners_of, place, placement_of
+from ..sharding.record import owners_of, placement_of, set_placement
 from . import flattened
 from .adaptable import Adaptable
 from .adapter_files import adapter_config, adapter_tensors, write_adapter
@@ -66,7 +66,7 @@ def _rename(sublayer: Sublayer, role: str, prefix: str, family: Family, layers: 
         )
         transposed = family.transposed and bool(prefix) and parameter.ndim == 2
         std = placement.std * ((2 * layers) ** -0.5 if ours in family.scaled else 1)
-        place(parameter, replace(placement, pieces=pieces, transposed=transposed, std=std))
+        set_placement(parameter, replace(placement, pieces=pieces, transposed=transposed, std=std))
 
 
 def _check_ids(input_ids: Tensor, labels: Tensor | None) -> None:
@@ -79,7 +79,7 @@ def _check_ids(input_ids: Tensor, labels: Tensor | None) -> None:
             )
 
 
-class Layer(Uncalled, nn.ModuleDict):
+class Layer(WarnsOfHooks, nn.ModuleDict):
     """Its sublayers by role."""
 
 
@@ -110,9 +110,11 @@ class CausalLM(Adaptable):
             ranks, overlap, recompute, precision, graphs, {**checks.messages, **flattened.MESSAGES}
         )
         self.config, self.family, self.checks = config, family, checks
-        self.take_companions({})
+        self.take_tokenizer_files({})
         self.made_at = time.time()
-        maker = Maker(ranks.tp.rank, ranks.tp.size, ranks.device, dtype, config.initializer_range)
+        factory = ParameterFactory(
+            ranks.tp.rank, ranks.tp.size, ranks.device, dtype, config.initializer_range
+        )
         embedding, layers, head = family.build(config)
         self.embedding = embedding
         self.layers = nn.ModuleList(
@@ -122,11 +124,11 @@ class CausalLM(Adaptable):
         inner: dict[str, Sublayer] = {}
         for number, pair in enumerate(layers):
             for role, sublayer in dict[str, Sublayer](attention=pair[0], mlp=pair[1]).items():
-                sublayer.bind(maker)
+                sublayer.bind(factory)
                 _rename(sublayer, role, family.layer.format(number), family, len(layers))
                 inner[f"layers.{number}.{role}"] = sublayer
         for role, end in ("embedding", embedding), ("head", head):
-            end.bind(maker)
+            end.bind(factory)
             _rename(end, role, "", family, len(layers))
         self.tied_names = {}
         if config.tie_word_embeddings:
@@ -192,7 +194,7 @@ class CausalLM(Adaptable):
             if output_router_logits is None
             else output_router_logits
         )
-        self.faults.check()
+        self.errors.check()
         device, shape = self.ranks.device, input_ids.shape
         documents, unsound = flattened.documents_of(
             shape, cu_seq_lens_q, cu_seq_lens_k, seq_idx, device
@@ -228,7 +230,7 @@ class CausalLM(Adaptable):
         fault, count = self.agree(call, fault, None if labels is None else labelled.sum())
         (hidden, *results), side = self.run(call, inputs)
         usages, router_logits = (side[::2], side[1::2]) if routers else (side, [])
-        usage = usage_of(usages) if usages else None
+        usage = expert_usage(usages) if usages else None
         make = partial(Output, rows=rows, hidden=hidden, router_logits=router_logits)
         if labels is None:
             return make(
@@ -270,8 +272,8 @@ class CausalLM(Adaptable):
         failure = None
         write: Callable[..., None]
         if self.adapter is None:
-            write, config = partial(write_folder, outline=whole_outline(self)), self.config
-            tensors = whole_tensors(self)
+            write, config = partial(write_folder, outline=meta_tensors(self)), self.config
+            tensors = full_tensors(self)
         else:
             write, config = write_adapter, adapter_config(self, self.adapter)
             tensors = adapter_tensors(self, self.adapter)
@@ -291,7 +293,7 @@ class CausalLM(Adaptable):
 
         Every rank takes all of them, since each is gathered as it is asked for.
         """
-        self.settle()
+        self.finish_pending()
         self.make_room()
         shards: Iterator[tuple[Tensor, Placement]]
         if self.adapter is None:
@@ -308,7 +310,7 @@ class CausalLM(Adaptable):
         else:
             shards = self.adapter.merged_weights(self)
         for shard, placement in shards:
-            yield from assemble(placement.boxes(shard), self.ranks.tp)
+            yield from gather_full(placement.boxes(shard), self.ranks.tp)
 
     def resize_token_embeddings(
         self,
@@ -320,18 +322,20 @@ class CausalLM(Adaptable):
         check_sizes(new_num_tokens=new_num_tokens, pad_to_multiple_of=pad_to_multiple_of)
         unit, embedding, head = pad_to_multiple_of or 1, self.embedding, self.head
         tokens = new_num_tokens or self.vocab_size
-        size = cards.blocks(tokens, unit) * unit
-        companions = (
-            self.companions if tokens == self.vocab_size else after_resize(self.companions, tokens)
+        size = cards.ceil_div(tokens, unit) * unit
+        tokenizer_files = (
+            self.tokenizer_files
+            if tokens == self.vocab_size
+            else after_resize(self.tokenizer_files, tokens)
         )
         if size == self.vocab_size:
-            self.companions = companions
+            self.tokenizer_files = tokenizer_files
             return self.get_input_embeddings()
         if self.adapter is not None or owners_of([embedding.weight, head.weight]):
             raise ValueError(
                 "resize the embeddings before adding an adapter or making an optimizer"
             )
-        cuts(
+        split_evenly(
             size, self.ranks.tp.size, "vocabulary entries"
         )  # It may refuse, and nothing has changed yet.
         seed, tied = (
@@ -343,8 +347,8 @@ class CausalLM(Adaptable):
         if tied:
             head.weight = embedding.weight
         self.config.vocab_size, self.resized = size, True
-        self.companions = companions
+        self.tokenizer_files = tokenizer_files
         self.checks = TokenChecks(size, self.config.max_position_embeddings, self.ranks)
-        self.faults.messages = {**self.faults.messages, **self.checks.messages}
+        self.errors.messages = {**self.errors.messages, **self.checks.messages}
         self.restructure()
         return self.get_input_embeddings()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..nn.embedding import Embedding
-from ..nn.lm_head import Head
+from ..nn.lm_head import LMHead
 from ..nn.planned import PlannedModule
 from ..sharding.full_tensors import placements
 from .family import Family
@@ -34,8 +34,8 @@ class LikeTransformers(PlannedModule):
     family: Family
     tied_names: dict[str, str]  # transformers' second name for a tensor, and its first
     embedding: Embedding
-    head: Head
-    companions: dict[str, bytes]  # the tokenizer's files, for an export
+    head: LMHead
+    tokenizer_files: dict[str, bytes]  # the tokenizer's files, for an export
     made_at: float  # by the wall clock
     base_folders: frozenset[Path] = (
         frozenset()
@@ -70,33 +70,33 @@ class LikeTransformers(PlannedModule):
     def _stored_generation_config(self) -> Any:
         from transformers import GenerationConfig
 
-        if GENERATION in self.companions:
-            return GenerationConfig.from_dict(json.loads(self.companions[GENERATION]))
+        if GENERATION in self.tokenizer_files:
+            return GenerationConfig.from_dict(json.loads(self.tokenizer_files[GENERATION]))
         return GenerationConfig.from_model_config(self.config)
 
-    def take_companions(self, companions: dict[str, bytes]) -> None:
+    def take_tokenizer_files(self, tokenizer_files: dict[str, bytes]) -> None:
         """Takes the files that came with loaded weights, and their generation config unless the user changed it."""
         cached = vars(self).get("generation_config")
         if cached is not None and cached == self._stored_generation_config():
             del self.generation_config
-        self.companions = companions
-        self._loaded_tokenizer = tokenizer_among(companions)
+        self.tokenizer_files = tokenizer_files
+        self._loaded_tokenizer = tokenizer_among(tokenizer_files)
 
     def origin(self) -> Origin:
         """What an export needs to know beside the weights and the config."""
-        tokenizer = tokenizer_among(self.companions)
+        tokenizer = tokenizer_among(self.tokenizer_files)
         named = {Path(self.name_or_path).expanduser().resolve()} if self.name_or_path else set()
         return Origin(
-            companions=self.exported_companions(),
+            tokenizer_files=self.exported_tokenizer_files(),
             tokenizer_given=has_vocabulary(tokenizer) and tokenizer != self._loaded_tokenizer,
             made_at=self.made_at,
             base_folders=self.base_folders | named,
         )
 
-    def exported_companions(self) -> dict[str, bytes]:
+    def exported_tokenizer_files(self) -> dict[str, bytes]:
         if "generation_config" not in vars(self):
-            return self.companions
-        return self.companions | {GENERATION: self.generation_config.to_json_string().encode()}
+            return self.tokenizer_files
+        return self.tokenizer_files | {GENERATION: self.generation_config.to_json_string().encode()}
 
     def can_generate(self) -> bool:
         """There is no KV cache, and no `generate`."""

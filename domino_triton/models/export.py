@@ -52,12 +52,14 @@ def _settings(config: Any, dtype: str) -> dict[str, Any]:
     return settings
 
 
-def _loadable(auto_map: dict[str, Any], companions: Mapping[str, bytes]) -> dict[str, Any]:
+def _loadable(auto_map: dict[str, Any], tokenizer_files: Mapping[str, bytes]) -> dict[str, Any]:
     """Without the classes whose modules the export lacks, as that of a model from `from_transformers` does."""
     return {
         auto: name
         for auto, name in auto_map.items()
-        if not isinstance(name, str) or "--" in name or f"{name.partition('.')[0]}.py" in companions
+        if not isinstance(name, str)
+        or "--" in name
+        or f"{name.partition('.')[0]}.py" in tokenizer_files
     }
 
 
@@ -85,7 +87,7 @@ def write_folder(
     settings = _settings(config, str(next(iter(every.values())).dtype).removeprefix("torch."))
     settings["tie_word_embeddings"] = f"{family.names['head']}.weight" not in every
     if isinstance(settings.get("auto_map"), dict):
-        settings["auto_map"] = _loadable(settings["auto_map"], origin.companions)
+        settings["auto_map"] = _loadable(settings["auto_map"], origin.tokenizer_files)
     files = {WEIGHTS[0]: contents[0]}
     index = None
     if len(contents) > 1:

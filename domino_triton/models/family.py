@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 from ..nn.attention import Attention
 from ..nn.embedding import Embedding
 from ..nn.experts import Experts
-from ..nn.lm_head import Head
+from ..nn.lm_head import LMHead
 from ..nn.mlp import MLP
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ class Setting:
 class Parts(NamedTuple):
     embedding: Embedding
     layers: list[tuple[Attention, MLP | Experts]]
-    head: Head
+    head: LMHead
 
 
 def _make(kind: Callable[..., T], options: Options, config: Any, layer: int = 0) -> T:
@@ -103,5 +103,5 @@ class Family:
         return Parts(
             embedding=_make(Embedding, self.embedding, config),
             layers=[self._layer(config, number) for number in range(config.num_hidden_layers)],
-            head=_make(Head, {**self.norms, **self.head}, config),
+            head=_make(LMHead, {**self.norms, **self.head}, config),
         )

@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..planning.batch import to_device
-from ..sharding.device_errors import Kind, Messages
+from ..sharding.device_errors import ErrorKind, Messages
 
 
 def _wrong_bounds(_: int) -> str:
     return "cu_seq_lens_q and cu_seq_lens_k must be equal, and rise from 0 to at most the number of tokens"
 
 
-MESSAGES: Messages = MappingProxyType({Kind.DOCUMENTS: _wrong_bounds})
+MESSAGES: Messages = MappingProxyType({ErrorKind.DOCUMENTS: _wrong_bounds})
 
 
 def _from_bounds(shape: torch.Size, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,7 +41,7 @@ def _from_bounds(shape: torch.Size, queries: Tensor, keys: Tensor) -> tuple[Tens
     begins = torch.zeros(shape[1] + 1, dtype=torch.bool, device=queries.device).index_fill_(
         0, inside, True
     )
-    return begins[None, :-1], wrong * Kind.DOCUMENTS.code
+    return begins[None, :-1], wrong * ErrorKind.DOCUMENTS.code
 
 
 def documents_of(

@@ -39,7 +39,7 @@ TOKENIZER = (
 REMOTE_CODE = "*.py"  # only the modules that an `auto_map` leads to; they are copied and never run
 # Patterns of the files that travel with a model's weights. They are copied as they came, since transformers 4 cannot
 # read a tokenizer that version 5 has saved.
-COMPANIONS = (
+TOKENIZER_FILES = (
     *TOKENIZER,
     GENERATION,
     REMOTE_CODE,
@@ -171,9 +171,9 @@ def matches(name: str, patterns: tuple[str, ...]) -> bool:
     )
 
 
-def is_companion(name: str) -> bool:
+def is_tokenizer_file(name: str) -> bool:
     """Whether a file of this relative posix name can be one of those that travel with a model's weights."""
-    return matches(name, COMPANIONS)
+    return matches(name, TOKENIZER_FILES)
 
 
 def _auto_map_classes(path: Path) -> Iterator[str]:
@@ -201,7 +201,7 @@ def _remote_code(folder: Path) -> set[str]:
     found = set()
     while waiting:
         name = f"{waiting.pop()}.py"
-        if name in found or not is_companion(name) or not (folder / name).is_file():
+        if name in found or not is_tokenizer_file(name) or not (folder / name).is_file():
             continue
         found.add(name)
         source = (folder / name).read_text("utf-8", "replace")
@@ -213,7 +213,7 @@ def _remote_code(folder: Path) -> set[str]:
     return found
 
 
-def companion_names(folder: Path, patterns: tuple[str, ...] = COMPANIONS) -> list[str]:
+def tokenizer_file_names(folder: Path, patterns: tuple[str, ...] = TOKENIZER_FILES) -> list[str]:
     """The relative posix names of the files in `folder` that fit the patterns."""
     names = _remote_code(folder) if REMOTE_CODE in patterns else set()
     for pattern in patterns:
@@ -226,6 +226,8 @@ def companion_names(folder: Path, patterns: tuple[str, ...] = COMPANIONS) -> lis
     return sorted(name for name in names if not PurePosixPath(name).name.startswith("."))
 
 
-def read_companions(folder: Path, patterns: tuple[str, ...] = COMPANIONS) -> dict[str, bytes]:
+def read_tokenizer_files(
+    folder: Path, patterns: tuple[str, ...] = TOKENIZER_FILES
+) -> dict[str, bytes]:
     """A model's tokenizer files, chat templates, generation config and remote code, by relative posix name."""
-    return {name: (folder / name).read_bytes() for name in companion_names(folder, patterns)}
+    return {name: (folder / name).read_bytes() for name in tokenizer_file_names(folder, patterns)}

@@ -22,18 +22,18 @@ from .configs import is_preset, load_config
 from .families import family_of
 from .hub import (
     ADAPTER,
-    COMPANIONS,
     CONFIG,
+    TOKENIZER_FILES,
     WEIGHTS,
     fetch,
     is_local,
-    read_companions,
     read_json,
+    read_tokenizer_files,
     shards,
 )
 from .limits import check_memory
 from .load_options import LoadOptions
-from .meta_model import outline
+from .meta_model import meta_model
 from .multimodal import is_text_model, text_name, text_tensors
 from .stored import as_in_memory
 from .tensor_files import Files
@@ -221,11 +221,11 @@ def from_pretrained(
     if has_adapter and not is_local(name):
         _refuse_adapter_of_another_base(os.fspath(name), folder)
     config = load_config(folder, **options.overrides)
-    outline(
+    meta_model(
         config, ranks.tp.size, precision=precision
     )  # What we lack is refused before any weight is downloaded.
 
-    folder = find(files=[*WEIGHTS, *COMPANIONS, *ADAPTER])
+    folder = find(files=[*WEIGHTS, *TOKENIZER_FILES, *ADAPTER])
     stored = _Stored.of(
         folder, config, cut=not overrides.keys().isdisjoint(("num_hidden_layers", "n_layer"))
     )
@@ -234,7 +234,7 @@ def from_pretrained(
     dtype = options.apply_to(config, stored.first_dtype)
     model = CausalLM(config, ranks, dtype, overlap, recompute, precision, graphs)
     stored.load_into(model)
-    model.take_companions(read_companions(folder))
+    model.take_tokenizer_files(read_tokenizer_files(folder))
     model.revision = revision
     model.base_folders = frozenset({folder.resolve()})
     model.config.name_or_path = os.fspath(name)

@@ -9,7 +9,7 @@ from ..sharding.ranks import Ranks
 from .causal_lm import CausalLM
 
 
-def outline(config: Any, tp: int, rank: int = 0, precision: str | None = None) -> CausalLM:
+def meta_model(config: Any, tp: int, rank: int = 0, precision: str | None = None) -> CausalLM:
     imagined = Collectives(None)
     imagined.size, imagined.rank = tp, rank
     return CausalLM(

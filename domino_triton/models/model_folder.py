@@ -17,10 +17,10 @@ from .hub import (
     GENERATION,
     TOKENIZER,
     WEIGHTS,
-    companion_names,
-    is_companion,
-    read_companions,
+    is_tokenizer_file,
+    read_tokenizer_files,
     shards,
+    tokenizer_file_names,
 )
 from .replacing import replacing
 from .tokenizer_files import (
@@ -37,7 +37,7 @@ from .tokenizer_files import (
 class Origin:
     """Where the weights that are being saved come from."""
 
-    companions: Mapping[str, bytes]
+    tokenizer_files: Mapping[str, bytes]
     tokenizer_given: bool = False  # by a trainer or a run, and not just loaded with the weights
     made_at: float = (
         math.inf
@@ -56,14 +56,14 @@ class Contents:
 
     @classmethod
     def of(cls, folder: Path) -> "Contents":
-        model = set(companion_names(folder, WEIGHTS))
+        model = set(tokenizer_file_names(folder, WEIGHTS))
         with suppress(OSError, ValueError):
             model.update(
                 name for name in shards(folder) if "/" not in name and (folder / name).is_file()
             )
         if model and (folder / CONFIG).is_file():
             model.add(CONFIG)
-        return cls(folder, sorted(model), companion_names(folder, ADAPTER))
+        return cls(folder, sorted(model), tokenizer_file_names(folder, ADAPTER))
 
     def weights(self, names: list[str] | None = None) -> list[Path]:
         names = [*self.model, *self.adapter] if names is None else names
@@ -77,13 +77,13 @@ class Contents:
         firsts = [*self.weights(self.model)[:1], *self.weights(self.adapter)]
         return [record for record in map(record_in, firsts) if record is not None]
 
-    def recorded_companions(self) -> dict[str, str]:
+    def recorded_tokenizer_files(self) -> dict[str, str]:
         """The checksums of those that we wrote with the weights."""
         return {
             name: crc
             for record in self.records()
             for name, crc in record.files.items()
-            if is_companion(name)
+            if is_tokenizer_file(name)
         }
 
 
@@ -93,14 +93,14 @@ def _is_meant_for(
     """Whether tokenizer files that we did not write are for the new weights, or only for the earlier ones."""
     single_files = foreign.isdisjoint((SETTINGS, "tokenizer.json"))
     if origin.tokenizer_given:
-        return single_files and foreign.isdisjoint(origin.companions)
+        return single_files and foreign.isdisjoint(origin.tokenizer_files)
     if not contents.weights():
         return True
     if any((contents.folder / name).stat().st_mtime >= origin.made_at for name in foreign):
         return True
     if contents.records() and single_files:
         return True
-    ours = vocabulary(origin.companions) or {}
+    ours = vocabulary(origin.tokenizer_files) or {}
     theirs = vocabulary(present) or {}
     if (
         contents.records()
@@ -113,9 +113,9 @@ def _choose_tokenizer(
     origin: Origin, contents: Contents, keep_model: bool
 ) -> tuple[dict[str, bytes], set[str]]:
     """The tokenizer files to write, and the names of those in the folder that stay."""
-    own = tokenizer_among(origin.companions)
-    present = read_companions(contents.folder, TOKENIZER)
-    recorded = contents.recorded_companions()
+    own = tokenizer_among(origin.tokenizer_files)
+    present = read_tokenizer_files(contents.folder, TOKENIZER)
+    recorded = contents.recorded_tokenizer_files()
     foreign = {name for name, data in present.items() if recorded.get(name) != crc32(data)}
     if present == own:
         return {}, set(present)
@@ -175,11 +175,11 @@ def replace_model(
         contents = Contents.of(folder)
         keep_model = is_adapter and _keeps_model(origin, contents)
         tokenizer, staying = _choose_tokenizer(origin, contents, keep_model)
-        small |= tokenizer | without_tokenizer(origin.companions)
-        recorded = contents.recorded_companions()
+        small |= tokenizer | without_tokenizer(origin.tokenizer_files)
+        recorded = contents.recorded_tokenizer_files()
 
         replacement.outdated.update(
-            contents.adapter, set(companion_names(folder, TOKENIZER)) - staying
+            contents.adapter, set(tokenizer_file_names(folder, TOKENIZER)) - staying
         )
         if not keep_model:
             replacement.outdated.update(contents.model, recorded.keys() - staying)

@@ -5,28 +5,30 @@ from dataclasses import replace
 import torch
 
 from ..nn.embedding import Embedding
-from ..nn.lm_head import Head
-from ..sharding.factory import Maker, fill
-from ..sharding.full_tensors import assemble
+from ..nn.lm_head import LMHead
+from ..sharding.factory import ParameterFactory, fill_random
+from ..sharding.full_tensors import gather_full
 from ..sharding.ranks import Ranks
-from ..sharding.record import place, placement_of
+from ..sharding.record import placement_of, set_placement
 
 
 @torch.no_grad()
-def resize(end: Embedding | Head, size: int, ranks: Ranks, seed: int | None) -> None:
+def resize(end: Embedding | LMHead, size: int, ranks: Ranks, seed: int | None) -> None:
     """New rows are random, or without a seed the mean of the old ones, whose logits then disturb the softmax little."""
     old, before = end.weight, placement_of(end.weight)
     assert before is not None
-    ((name, whole),) = assemble(before.boxes(old), ranks.tp)
+    ((name, whole),) = gather_full(before.boxes(old), ranks.tp)
     end.size = size
-    end.make_weight(Maker(ranks.tp.rank, ranks.tp.size, old.device, old.dtype))
+    end.make_weight(ParameterFactory(ranks.tp.rank, ranks.tp.size, old.device, old.dtype))
     fresh = placement_of(end.weight)
     assert fresh is not None
-    place(end.weight, placement := replace(before, pieces=(fresh.pieces[0]._replace(name=name),)))
+    set_placement(
+        end.weight, placement := replace(before, pieces=(fresh.pieces[0]._replace(name=name),))
+    )
     (box,) = placement.boxes(end.weight.requires_grad_(old.requires_grad))
     if seed is None:
         box.values.copy_(whole.mean(0, dtype=torch.float32))
     else:
-        fill(box, seed, before.std)
+        fill_random(box, seed, before.std)
     kept = whole[box.slices]
     box.values[: len(kept)] = kept

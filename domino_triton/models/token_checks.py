@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..planning.batch import Batch
 from ..sharding.consistency import digest, unlike_numbers
-from ..sharding.device_errors import LARGEST, Kind, Messages
+from ..sharding.device_errors import LARGEST, ErrorKind, Messages
 from ..sharding.ranks import Ranks
 
 
@@ -13,9 +13,9 @@ class TokenChecks:
     def __init__(self, vocabulary: int, positions: int, ranks: Ranks) -> None:
         outside = f"is outside this model's vocabulary of {vocabulary}"
         self.messages: Messages = {
-            Kind.TOKEN: f"token id {{}} {outside}".format,
-            Kind.LABEL: f"label {{}} {outside}; -100 marks a token with no label".format,
-            Kind.POSITION: f"position {{}} is outside this model's {positions} positions; use shorter sequences".format,
+            ErrorKind.TOKEN: f"token id {{}} {outside}".format,
+            ErrorKind.LABEL: f"label {{}} {outside}; -100 marks a token with no label".format,
+            ErrorKind.POSITION: f"position {{}} is outside this model's {positions} positions; use shorter sequences".format,
         }
         table = [[vocabulary, vocabulary, positions], [kind.code for kind in self.messages]]
         self.limits, self.codes = torch.tensor(table, device=ranks.device)[:, :, None, None]

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from ..nn.embedding import Embedding
-from ..nn.lm_head import Head
+from ..nn.lm_head import LMHead
 from ..nn.token_rows import ChosenTokens
-from ..sharding.factory import Maker
-from ..sharding.placement import Placement, cuts
-from ..sharding.record import place, placement_of
+from ..sharding.factory import ParameterFactory
+from ..sharding.placement import Placement, split_evenly
+from ..sharding.record import placement_of, set_placement
 from .conventions import LikeTransformers
 from .lora_settings import LoraSettings
 from .multimodal import name_in_base
@@ -20,7 +20,7 @@ from .multimodal import name_in_base
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 BASE_LAYER = ".token_adapter.base_layer"
 
-End = Embedding | Head
+End = Embedding | LMHead
 
 
 def _token_ids(model: LikeTransformers, settings: LoraSettings, tied: bool) -> dict[str, list[int]]:
@@ -79,15 +79,15 @@ class TrainableTokens:
             getattr(model, role): tokens for role, tokens in ids.items()
         }
 
-    def attach(self, maker: Maker) -> list[Tensor]:
+    def attach(self, factory: ParameterFactory) -> list[Tensor]:
         """Returns the new parameters, which are not yet filled."""
         parameters: list[Tensor] = []
         for end, ids in self.ids.items():
-            own = cuts(end.size, maker.size, "vocabulary entries")[maker.rank]
-            end.chosen = ChosenTokens(ids, own, maker.device)
+            own = split_evenly(end.size, factory.size, "vocabulary entries")[factory.rank]
+            end.chosen = ChosenTokens(ids, own, factory.device)
             if not (self.shared and parameters):
-                piece = maker.whole(self.modules[end] + TOKEN_ROWS, len(ids))
-                parameters.append(maker.matrix([piece], end.hidden, replicated=True))
+                piece = factory.whole(self.modules[end] + TOKEN_ROWS, len(ids))
+                parameters.append(factory.matrix([piece], end.hidden, replicated=True))
             end.token_rows = parameters[-1]
         return parameters
 
@@ -142,7 +142,7 @@ class TrainableTokens:
         if self._unties():
             placement = self._head_placement()
             self.head.weight = nn.Parameter(self.head.weight.clone())
-            place(self.head.weight, placement)
+            set_placement(self.head.weight, placement)
             model.tied_names = {}
         for end in self.ids:
             end.weight.copy_(self._merged(end))

@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.heads import Heads, Span, row_statistics, stops
-from ..kernels.rotary import HeadNorm, Turns
+from ..kernels.heads import HeadLayout, Span, row_statistics, stops
+from ..kernels.rotary import CosSin, HeadNorm
 from ..planning.boundary_spec import offset_of
 from ..planning.call import Inputs
-from ..planning.op_context import KEY, Buffer, Contribution, Shared
+from ..planning.op_context import KEY, Buffer, PartialGradient, Shared
 from ..planning.reads import Product
 from ..planning.rows import pad_rows
 from ..planning.setup import Setup
 from ..planning.sublayer import Sources, arguments, check_positive, check_probability, check_sizes
 from ..scheduler.plan import COMM, Op
-from ..sharding.factory import Maker
+from ..sharding.factory import ParameterFactory
 from ..sharding.placement import Piece
 from ..sharding.record import placement_of
 from .head_split import HeadSplit
-from .parallel_block import Sandwich, SandwichSite
+from .parallel_block import BlockContext, ParallelBlock
 from .projection import Multiply
 from .rope import Rope
 
@@ -35,7 +35,7 @@ class Limits(NamedTuple):
     plain: bool
 
 
-class AttentionSite(SandwichSite):
+class AttentionContext(BlockContext):
     packed = Shared()  # Q, K and V of all rows, since a chunk sees the keys of those before it
     lse = Shared()
     d_narrow = Shared()
@@ -43,7 +43,7 @@ class AttentionSite(SandwichSite):
     raw = Buffer()  # Q and K before their norm
     saved = Buffer()  # what the kernel hands to its backward pass
     squares = Buffer()  # These two are the sums of a norm over all heads.
-    alongs = Buffer()
+    dots = Buffer()
     sums = Buffer()  # of the Q and K norms' gradients
     projected = (
         Buffer()
@@ -52,7 +52,7 @@ class AttentionSite(SandwichSite):
     attended = Buffer()
 
 
-class Attention(Sandwich[AttentionSite]):
+class Attention(ParallelBlock[AttentionContext]):
     """x + dropout(out(attention(qkv(norm(x))))).
 
     `rope` is the rotary base, transformers' `rope_parameters`, or None for no rotary embedding. `qk_norm` is True for
@@ -60,7 +60,7 @@ class Attention(Sandwich[AttentionSite]):
     `dropout` acts on the attention weights. `out_bias` defaults to `bias`, which is that of Q, K and V.
     """
 
-    site_type = AttentionSite
+    context_type = AttentionContext
 
     def __init__(
         self,
@@ -106,7 +106,9 @@ class Attention(Sandwich[AttentionSite]):
             window,
             check_probability("dropout", dropout),
         )
-        self.all_heads = Heads(heads, size, heads // kv_heads, scale or size**-0.5, cap=softcap)
+        self.all_heads = HeadLayout(
+            heads, size, heads // kv_heads, scale or size**-0.5, cap=softcap
+        )
         if interleaved and rope is None:
             raise ValueError("interleaved says which columns turn together, so it needs rope")
         self.rope, self.interleaved = None if rope is None else Rope(rope, size), interleaved
@@ -116,27 +118,29 @@ class Attention(Sandwich[AttentionSite]):
             qk_norm,
         )
 
-    def bind(self, maker: Maker) -> None:
-        super().bind(maker)
-        self.split = HeadSplit(self.all_heads, maker.rank, maker.size)
+    def bind(self, factory: ParameterFactory) -> None:
+        super().bind(factory)
+        self.split = HeadSplit(self.all_heads, factory.rank, factory.size)
         self.heads, rows = self.split.heads, self.split.pieces
-        self.in_weight = maker.matrix(rows, self.hidden)
-        self.in_bias = maker.bias(rows) if self.biased else None
-        self.out_weight = maker.matrix([rows[0]._replace(name="out.weight")], self.hidden, dim=1)
-        self.out_bias = maker.replicated("out.bias", self.hidden) if self.out_biased else None
-        self.query_norm = self._norm_weight(maker, "q", rows)
-        self.key_norm = self._norm_weight(maker, "k", rows)
+        self.in_weight = factory.matrix(rows, self.hidden)
+        self.in_bias = factory.bias(rows) if self.biased else None
+        self.out_weight = factory.matrix([rows[0]._replace(name="out.weight")], self.hidden, dim=1)
+        self.out_bias = factory.replicated("out.bias", self.hidden) if self.out_biased else None
+        self.query_norm = self._norm_weight(factory, "q", rows)
+        self.key_norm = self._norm_weight(factory, "k", rows)
         if self.rope:
-            self.rope.move(maker.device)
+            self.rope.move(factory.device)
 
-    def _norm_weight(self, maker: Maker, kind: str, rows: list[Piece]) -> Tensor | None:
+    def _norm_weight(
+        self, factory: ParameterFactory, kind: str, rows: list[Piece]
+    ) -> Tensor | None:
         name, value = f"{kind}_norm.weight", 1 - offset_of(self.norm)
         if self.qk_norm == "all":
-            return maker.vector(
+            return factory.vector(
                 [piece._replace(name=name) for piece in rows if piece.name == f"{kind}.weight"],
                 value,
             )
-        return maker.replicated(name, self.heads.size, value) if self.qk_norm else None
+        return factory.replicated(name, self.heads.size, value) if self.qk_norm else None
 
     def choices(self) -> Hashable:
         return super().choices(), self.dropout, self.window
@@ -187,10 +191,10 @@ class Attention(Sandwich[AttentionSite]):
         return found
 
     def _span(
-        self, site: AttentionSite
-    ) -> tuple[Callable[[Limits], Span], list[AttentionSite], list[AttentionSite]]:
+        self, ctx: AttentionContext
+    ) -> tuple[Callable[[Limits], Span], list[AttentionContext], list[AttentionContext]]:
         """The chunk's span given the limits; the chunks whose keys it may see, and whose queries may see its keys."""
-        setup, chunk = site.setup, site.chunk
+        setup, chunk = ctx.setup, ctx.chunk
 
         def span(limits: Limits) -> Span:
             sequence = limits.sequence or setup.rows
@@ -204,23 +208,23 @@ class Attention(Sandwich[AttentionSite]):
                 limits.plain,
             )
 
-        sites = [site.at(each) for each in setup.chunks]
-        return span, sites[: chunk.number + 1], sites[chunk.number :]
+        contexts = [ctx.at(each) for each in setup.chunks]
+        return span, contexts[: chunk.number + 1], contexts[chunk.number :]
 
-    def _allocate(self, site: AttentionSite, rows: str, statistics: str, width: int) -> Op:
+    def _allocate(self, ctx: AttentionContext, rows: str, statistics: str, width: int) -> Op:
         def allocate() -> tuple[Tensor, Tensor]:
             buffer = torch.empty(
-                site.setup.rows, width, dtype=site.setup.dtype, device=site.setup.ranks.device
+                ctx.setup.rows, width, dtype=ctx.setup.dtype, device=ctx.setup.ranks.device
             )
             return buffer, row_statistics(buffer, self.heads)
 
-        return site.op("buffers", allocate, writes=[rows, statistics])
+        return ctx.op("buffers", allocate, writes=[rows, statistics])
 
     def _rotary(
-        self, site: AttentionSite, kernel: Callable[..., Any], backward: bool, summed: bool = True
+        self, ctx: AttentionContext, kernel: Callable[..., Any], backward: bool, summed: bool = True
     ) -> Product:
         """`kernel` on packed rows and `raw`. Until it is `summed`, this direction has no sum over all heads."""
-        stored, every, spans = site.setup.stored, self.all_heads, self.qk_norm == "all"
+        stored, every, spans = ctx.setup.stored, self.all_heads, self.qk_norm == "all"
         widths = (every.queries * every.size, every.kv_count * every.size) if spans else None
 
         def run(
@@ -228,13 +232,13 @@ class Attention(Sandwich[AttentionSite]):
             query_norm: Any,
             key_norm: Any,
             squares: Any,
-            alongs: Any,
+            dots: Any,
             rows: Tensor,
             raw: Any,
         ) -> Any:
-            angles = None if table is None else Turns(table[site.chunk.rows], self.interleaved)
+            angles = None if table is None else CosSin(table[ctx.chunk.rows], self.interleaved)
             norm = HeadNorm(
-                query_norm, key_norm, self.eps, raw, offset_of(self.norm), widths, squares, alongs
+                query_norm, key_norm, self.eps, raw, offset_of(self.norm), widths, squares, dots
             )
             if angles or self.qk_norm:
                 return kernel(rows, angles, self.heads, norm if self.qk_norm else None, backward)
@@ -243,95 +247,95 @@ class Attention(Sandwich[AttentionSite]):
             "table": self._turns if self.rope else None,
             "query_norm": stored(self.query_norm),
             "key_norm": stored(self.key_norm),
-            "squares": site.squares if spans and (backward or summed) else None,
-            "alongs": site.alongs if spans and backward and summed else None,
+            "squares": ctx.squares if spans and (backward or summed) else None,
+            "dots": ctx.dots if spans and backward and summed else None,
         }
         return Product(run, reads)
 
-    def _sum_over_heads(self, site: AttentionSite, sums: str) -> list[Op]:
-        tp = site.setup.tp
+    def _sum_over_heads(self, ctx: AttentionContext, sums: str) -> list[Op]:
+        tp = ctx.setup.tp
         return [
-            site.op("norm all_reduce", tp.all_reduce, partial=sums, writes=[sums], lane=COMM)
+            ctx.op("norm all_reduce", tp.all_reduce, partial=sums, writes=[sums], lane=COMM)
         ] * (tp.size > 1)
 
-    def _raw(self, site: AttentionSite) -> Tensor | None:
+    def _raw(self, ctx: AttentionContext) -> Tensor | None:
         return (
-            site.empty((self.heads.queries + self.heads.kv_count) * self.heads.size)
+            ctx.empty((self.heads.queries + self.heads.kv_count) * self.heads.size)
             if self.qk_norm
             else None
         )
 
     def _project(
-        self, site: AttentionSite, run: Callable[..., Any], then: Product, writes: list[str]
+        self, ctx: AttentionContext, run: Callable[..., Any], then: Product, writes: list[str]
     ) -> list[Op]:
         qkv, first = (
-            self.projections["in"].forward(site, site.normed),
-            site.chunk is site.setup.chunks[0],
+            self.projections["in"].forward(ctx, ctx.normed),
+            ctx.chunk is ctx.setup.chunks[0],
         )
         return [
-            *([self._allocate(site, site.packed, site.lse, self.heads.width)] if first else []),
+            *([self._allocate(ctx, ctx.packed, ctx.lse, self.heads.width)] if first else []),
             *qkv.first,
-            site.op("qkv", run, qkv=qkv, packed=site.packed, then=then, writes=writes),
+            ctx.op("qkv", run, qkv=qkv, packed=ctx.packed, then=then, writes=writes),
         ]
 
-    def _attend(self, site: AttentionSite) -> Op:
-        span, earlier, _ = self._span(site)
+    def _attend(self, ctx: AttentionContext) -> Op:
+        span, earlier, _ = self._span(ctx)
 
         def attend(packed: Tensor, lse: Tensor, limits: Limits, key: Tensor | None) -> tuple:
-            return site.setup.kernels.attend(
-                packed, lse, self.heads, span(limits), site.dropout(self.dropout, key, 1)
+            return ctx.setup.kernels.attention_fwd(
+                packed, lse, self.heads, span(limits), ctx.dropout(self.dropout, key, 1)
             )
 
-        return site.op(
+        return ctx.op(
             "attention",
             attend,
-            packed=site.packed,
-            lse=site.lse,
+            packed=ctx.packed,
+            lse=ctx.lse,
             limits=self._limits,
             key=self._key,
-            writes=[site.narrow, site.saved],
+            writes=[ctx.narrow, ctx.saved],
             after=[each.projected for each in earlier],
         )
 
-    def inner_ops(self, site: AttentionSite) -> list[Op]:
+    def inner_ops(self, ctx: AttentionContext) -> list[Op]:
         def project(qkv: Multiply, packed: Tensor, then: Callable[..., None]) -> tuple:
-            then(qkv(packed[site.chunk.rows]), raw := self._raw(site))
+            then(qkv(packed[ctx.chunk.rows]), raw := self._raw(ctx))
             return None, raw
 
-        rotate = self._rotary(site, site.setup.kernels.rotate, backward=False)
+        rotate = self._rotary(ctx, ctx.setup.kernels.apply_rotary, backward=False)
         return [
-            *self._project(site, project, rotate, [site.projected, site.raw]),
-            self._attend(site),
+            *self._project(ctx, project, rotate, [ctx.projected, ctx.raw]),
+            self._attend(ctx),
         ]
 
-    def forward_phases(self, site: AttentionSite) -> list[list[Op]]:
+    def forward_phases(self, ctx: AttentionContext) -> list[list[Op]]:
         """A norm over all heads waits for two numbers a row. They are kept, so `inner_ops` is redone without that."""
 
         def project(qkv: Multiply, packed: Tensor, then: Callable[..., Tensor]) -> Tensor:
-            return then(own := qkv(packed[site.chunk.rows]), own)
+            return then(own := qkv(packed[ctx.chunk.rows]), own)
 
         def turn(packed: Tensor, rotate: Callable[..., None]) -> tuple:
-            rotate(packed[site.chunk.rows], raw := self._raw(site))
+            rotate(packed[ctx.chunk.rows], raw := self._raw(ctx))
             return None, raw
 
         if self.qk_norm != "all":
-            return super().forward_phases(site)
-        measure = self._rotary(site, site.setup.kernels.measure, backward=False, summed=False)
-        rotate = self._rotary(site, site.setup.kernels.rotate, backward=False)
-        rotary = site.op(
-            "rotary", turn, packed=site.packed, rotate=rotate, writes=[site.projected, site.raw]
+            return super().forward_phases(ctx)
+        measure = self._rotary(ctx, ctx.setup.kernels.qk_norm_sums, backward=False, summed=False)
+        rotate = self._rotary(ctx, ctx.setup.kernels.apply_rotary, backward=False)
+        rotary = ctx.op(
+            "rotary", turn, packed=ctx.packed, rotate=rotate, writes=[ctx.projected, ctx.raw]
         )
         return [
             [
-                *self._project(site, project, measure, [site.squares]),
-                *self._sum_over_heads(site, site.squares),
+                *self._project(ctx, project, measure, [ctx.squares]),
+                *self._sum_over_heads(ctx, ctx.squares),
             ],
-            [rotary, self._attend(site), *self.outer_ops(site)],
+            [rotary, self._attend(ctx), *self.outer_ops(ctx)],
         ]
 
-    def backward_ops(self, site: AttentionSite) -> list[Op]:
-        setup, heads, rows, kernels = site.setup, self.heads, site.chunk.rows, site.setup.kernels
-        (span, earlier, later), spans = self._span(site), self.qk_norm == "all"
+    def backward_ops(self, ctx: AttentionContext) -> list[Op]:
+        setup, heads, rows, kernels = ctx.setup, self.heads, ctx.chunk.rows, ctx.setup.kernels
+        (span, earlier, later), spans = self._span(ctx), self.qk_norm == "all"
 
         def project(out: Multiply, d_narrow: Tensor) -> None:
             out(d_narrow[rows])
@@ -347,8 +351,8 @@ class Attention(Sandwich[AttentionSite]):
             raw: Tensor | None,
             then: Callable[..., Any],
         ) -> tuple:
-            dropout = site.dropout(self.dropout, key, 1)
-            d_wide = kernels.attend_backward(
+            dropout = ctx.dropout(self.dropout, key, 1)
+            d_wide = kernels.attention_bwd(
                 packed, lse, forward, d_narrow, delta, heads, span(limits), dropout
             )
             return d_wide, then(d_wide, raw), None
@@ -357,63 +361,63 @@ class Attention(Sandwich[AttentionSite]):
             return d_wide, rotate(d_wide, raw)
 
         out, last = (
-            self.projections["out"].input_gradient(site, site.d_partial),
-            site.chunk is setup.chunks[-1],
+            self.projections["out"].input_gradient(ctx, ctx.d_partial),
+            ctx.chunk is setup.chunks[-1],
         )
-        rotate = self._rotary(site, kernels.rotate, backward=True)
+        rotate = self._rotary(ctx, kernels.apply_rotary, backward=True)
         ops = [
             *(
-                [self._allocate(site, site.d_narrow, site.delta, heads.queries * heads.size)]
+                [self._allocate(ctx, ctx.d_narrow, ctx.delta, heads.queries * heads.size)]
                 if last
                 else []
             ),
             *out.first,
-            site.op(
+            ctx.op(
                 "output gradient",
                 project,
                 out=out,
-                d_narrow=site.d_narrow,
-                writes=[site.d_projected],
+                d_narrow=ctx.d_narrow,
+                writes=[ctx.d_projected],
             ),
-            site.op(
+            ctx.op(
                 "attention gradient",
                 attend,
-                packed=site.packed,
-                lse=site.lse,
-                forward=(site.narrow, site.saved),
-                d_narrow=site.d_narrow,
-                delta=site.delta,
+                packed=ctx.packed,
+                lse=ctx.lse,
+                forward=(ctx.narrow, ctx.saved),
+                d_narrow=ctx.d_narrow,
+                delta=ctx.delta,
                 limits=self._limits,
                 key=self._key,
-                raw=site.raw,
-                then=self._rotary(site, kernels.measure, backward=True, summed=False)
+                raw=ctx.raw,
+                then=self._rotary(ctx, kernels.qk_norm_sums, backward=True, summed=False)
                 if spans
                 else rotate,
-                writes=[site.d_wide, site.alongs if spans else site.sums, site.attended],
+                writes=[ctx.d_wide, ctx.dots if spans else ctx.sums, ctx.attended],
                 after=[
-                    site.d_projected,
+                    ctx.d_projected,
                     *(s.projected for s in earlier),
                     *(s.attended for s in later[1:]),
                 ],
             ),
         ]
         if spans:
-            writes = [site.d_wide, site.sums]
-            ops += self._sum_over_heads(site, site.alongs)
+            writes = [ctx.d_wide, ctx.sums]
+            ops += self._sum_over_heads(ctx, ctx.dots)
             ops.append(
-                site.op(
+                ctx.op(
                     "rotary gradient",
                     turn,
-                    d_wide=site.d_wide,
-                    raw=site.raw,
+                    d_wide=ctx.d_wide,
+                    raw=ctx.raw,
                     rotate=rotate,
                     writes=writes,
                 )
             )
-        return ops + self.input_gradient_ops(site)
+        return ops + self.input_gradient_ops(ctx)
 
-    def weight_gradients(self, site: AttentionSite) -> list[Contribution]:
+    def weight_gradients(self, ctx: AttentionContext) -> list[PartialGradient]:
         norms = enumerate((self.query_norm, self.key_norm))
-        return super().weight_gradients(site) + [
-            site.row_sum(p, site.sums, itemgetter(n)) for n, p in norms
+        return super().weight_gradients(ctx) + [
+            ctx.row_sum(p, ctx.sums, itemgetter(n)) for n, p in norms
         ]

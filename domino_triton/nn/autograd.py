@@ -12,9 +12,9 @@ from torch import Tensor
 from ..graphs.replays import Replays
 from ..planning.call import Call, Inputs
 from ..planning.passes import Buffers, Pass, launch
-from ..planning.program import Program, Request
+from ..planning.program import BackwardRequest, Program
 from ..scheduler.capturing import on_replay
-from ..sharding.record import Record
+from ..sharding.record import ParameterRecord
 from ..sharding.shards import ShardedBucket
 
 
@@ -74,7 +74,7 @@ def _mark_gathered(owners: Sequence[ShardedBucket]) -> None:
         owner.stale = False
 
 
-def _mark(marks: Sequence[tuple[Record, bool, bool]]) -> None:
+def _mark(marks: Sequence[tuple[ParameterRecord, bool, bool]]) -> None:
     for record, held, unsent in marks:
         record.held, record.unsent = held, unsent
     on_replay(partial(_mark, marks))
@@ -112,7 +112,7 @@ def _asked_for(call: Call, nodes: Sequence[tuple[Any, int]]) -> tuple[tuple[bool
     return tuple(wanted), accumulate
 
 
-def _warn_of_hooks(program: Program, request: Request) -> None:
+def _warn_of_hooks(program: Program, request: BackwardRequest) -> None:
     for parameter, owner, wanted in zip(
         program.call.parameters, program.call.owners, request.wanted, strict=True
     ):
@@ -129,11 +129,11 @@ def _warn_of_hooks(program: Program, request: Request) -> None:
         warnings.warn(f"the hook on {program.setup.names[parameter]} {problem}", stacklevel=1)
 
 
-def _request(ctx: Any, result_used: bool) -> Request:
+def _request(ctx: Any, result_used: bool) -> BackwardRequest:
     program: Program = ctx.program
     if not program.owners and program.setup.ranks.dp.size == 1:
         # Autograd gets every gradient, and keeps those that it wants.
-        return Request(wanted=program.call.trainable, result_used=result_used)
+        return BackwardRequest(wanted=program.call.trainable, result_used=result_used)
     wanted, accumulate = _asked_for(program.call, ctx.next_functions)
     sync = ctx.synced and ctx.syncs()
     # A graph cannot ask again at each replay whether there is something to fold.
@@ -141,7 +141,7 @@ def _request(ctx: Any, result_used: bool) -> Request:
         record.unsent and p.requires_grad for p, record in program.records.items()
     )
     fold = accumulate and sync and unsent
-    request = Request(
+    request = BackwardRequest(
         wanted=wanted, accumulate=accumulate, sync=sync, fold=fold, result_used=result_used
     )
     if accumulate:

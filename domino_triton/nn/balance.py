@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-def usage_of(layers: Sequence[Sequence[Tensor]]) -> Tensor:
+def expert_usage(layers: Sequence[Sequence[Tensor]]) -> Tensor:
     """From each layer's chunks."""
     return (
         torch.stack([chunk for layer in layers for chunk in layer])
@@ -22,7 +22,7 @@ def balancing_loss(usage: Tensor) -> Tensor:
     return (probabilities / rows * (counts.detach() / rows)).sum() * len(counts)
 
 
-def unevenness(counts: Tensor) -> Tensor:
+def load_imbalance(counts: Tensor) -> Tensor:
     """From [layers, experts]: the layers' mean of their largest count over their mean; and the share that are 0."""
     busiest = counts.amax(1) / counts.mean(1).clamp(min=1e-9)
     return torch.stack([busiest.mean(), (counts == 0).float().mean()])

@@ -7,28 +7,28 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from ..planning.accumulator import add_into
-from ..planning.op_context import Buffer, Contribution, Site
+from ..planning.op_context import Buffer, OpContext, PartialGradient
 from ..planning.sublayer import Sublayer
 from ..scheduler.plan import Op
-from ..sharding.factory import Maker
+from ..sharding.factory import ParameterFactory
 from ..sharding.record import placement_of
 from .custom_checks import check_contract
 from .linear import RowParallelLinear, without_collectives
 
 
-class CustomSite(Site):
+class CustomContext(OpContext):
     graph = Buffer()  # the module's output, and the leaves of its autograd graph
     gradients = Buffer()
 
 
-class Custom(Sublayer[CustomSite]):
+class Custom(Sublayer[CustomContext]):
     """x + dropout(module(norm(x))), chunked and overlapped like our own sublayers; autograd supplies its backward.
 
     The module takes [rows, hidden] and must treat each row alone, draw no random numbers, act on column-parallel
     features one by one, and return what its one `RowParallelLinear` returns. Its first use checks all that.
     """
 
-    site_type = CustomSite
+    context_type = CustomContext
     row_wise = True
     capturable = False
 
@@ -53,14 +53,14 @@ class Custom(Sublayer[CustomSite]):
         self.module, self.ends = module, ends
         self.checked: set[bool] = set()
 
-    def bind(self, maker: Maker) -> None:
-        super().bind(maker)
+    def bind(self, factory: ParameterFactory) -> None:
+        super().bind(factory)
         ranks = self.ends[0].ranks
-        if (ranks.tp.rank, ranks.tp.size) != (maker.rank, maker.size):
+        if (ranks.tp.rank, ranks.tp.size) != (factory.rank, factory.size):
             raise ValueError(
-                f"the module's layers are cut for tp={ranks.tp.size}, and the stack for tp={maker.size}"
+                f"the module's layers are cut for tp={ranks.tp.size}, and the stack for tp={factory.size}"
             )
-        self.module.to(maker.device, maker.dtype)
+        self.module.to(factory.device, factory.dtype)
         for tensor in *self.module.parameters(), *self.module.buffers():
             if (
                 placement_of(tensor) is None
@@ -86,8 +86,8 @@ class Custom(Sublayer[CustomSite]):
             check_contract(self.module, self.hidden, self.ends[0].ranks)
             self.checked.add(self.module.training)
 
-    def inner_ops(self, site: CustomSite) -> list[Op]:
-        setup, inside = site.setup, self._inside()
+    def inner_ops(self, ctx: CustomContext) -> list[Op]:
+        setup, inside = ctx.setup, self._inside()
 
         def call(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
             leaves = [
@@ -108,17 +108,15 @@ class Custom(Sublayer[CustomSite]):
                 ), leaves
 
         weights = [setup.stored(parameter) for parameter in inside.values()]
-        return [site.op("module", call, x=site.normed, weights=weights, writes=[site.graph])]
+        return [ctx.op("module", call, x=ctx.normed, weights=weights, writes=[ctx.graph])]
 
-    def outer_ops(self, site: CustomSite) -> list[Op]:
+    def outer_ops(self, ctx: CustomContext) -> list[Op]:
         def release(graph: tuple[Tensor, list[Tensor]]) -> Tensor:
             return graph[0].detach()
 
-        return [
-            site.op("output", release, graph=site.graph, writes=site.partial, after=[site.normed])
-        ]
+        return [ctx.op("output", release, graph=ctx.graph, writes=ctx.partial, after=[ctx.normed])]
 
-    def backward_ops(self, site: CustomSite) -> list[Op]:
+    def backward_ops(self, ctx: CustomContext) -> list[Op]:
         def differentiate(
             dy: Tensor, graph: tuple[Tensor, list[Tensor]]
         ) -> tuple[Tensor, list[Tensor | None]]:
@@ -129,24 +127,24 @@ class Custom(Sublayer[CustomSite]):
             assert d_x is not None
             return d_x.contiguous(), rest
 
-        writes, after = [*site.d_normed, site.gradients], [site.normed]
+        writes, after = [*ctx.d_normed, ctx.gradients], [ctx.normed]
         return [
-            site.op(
+            ctx.op(
                 "module gradient",
                 differentiate,
-                dy=site.d_partial,
-                graph=site.graph,
+                dy=ctx.d_partial,
+                graph=ctx.graph,
                 writes=writes,
                 after=after,
             )
         ]
 
-    def weight_gradients(self, site: CustomSite) -> list[Contribution]:
-        def share(number: int, parameter: Tensor) -> Contribution:
+    def weight_gradients(self, ctx: CustomContext) -> list[PartialGradient]:
+        def share(number: int, parameter: Tensor) -> PartialGradient:
             def add(total: Tensor | None, out: Tensor, gradients: list[Tensor]) -> None:
                 add_into(total, out, gradients[number])
 
-            return site.share(parameter, add, gradients=site.gradients)
+            return ctx.share(parameter, add, gradients=ctx.gradients)
 
         return [
             share(number, parameter) for number, parameter in enumerate(self._inside().values())

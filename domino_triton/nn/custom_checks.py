@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from ..kernels.suite import TWINS
-from ..sharding.full_tensors import assemble
+from ..kernels.suite import REFERENCE_KERNELS
+from ..sharding.full_tensors import gather_full
 from ..sharding.ranks import Ranks
 from ..sharding.record import placement_of
 from .linear import without_collectives
@@ -50,7 +50,7 @@ def _stand_ins(module: nn.Module, ranks: Ranks) -> tuple[dict[str, Tensor], dict
             values * parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else values.abs()
         )
         if placement is not None and cut:
-            ((_, whole[name]),) = assemble(placement.boxes(own[name]), ranks.tp)
+            ((_, whole[name]),) = gather_full(placement.boxes(own[name]), ranks.tp)
     for name, buffer in module.named_buffers():
         own[name] = whole[name] = buffer.to(
             torch.float32 if buffer.is_floating_point() else buffer.dtype, copy=True
@@ -73,7 +73,7 @@ def check_contract(module: nn.Module, hidden: int, ranks: Ranks) -> None:
     with (
         torch.inference_mode(False),
         torch.autocast(device.type, enabled=False),
-        without_collectives(TWINS) as made,
+        without_collectives(REFERENCE_KERNELS) as made,
     ):
         own, whole = _stand_ins(module, ranks)
         x = torch.randn(

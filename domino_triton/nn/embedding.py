@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..planning.op_context import Contribution, Site
+from ..planning.op_context import OpContext, PartialGradient
 from ..planning.rows import pad_rows
 from ..planning.setup import Setup
 from ..planning.sublayer import Sources, Sublayer
 from ..scheduler.plan import Op
-from ..sharding.factory import Maker
+from ..sharding.factory import ParameterFactory
 from .token_rows import ChosenTokens
 from .vocabulary import VocabularyView
 
@@ -35,7 +35,7 @@ def _look_up(table: Tensor, ids: Tensor) -> Tensor:
     return table.index_select(0, inside).masked_fill_((inside != ids)[:, None], 0)
 
 
-class Embedding(Sublayer[Site]):
+class Embedding(Sublayer[OpContext]):
     """Learned positions are cut like the vocabulary and join the same sum. `padding_id`'s row gets no gradient."""
 
     exact = True
@@ -54,23 +54,23 @@ class Embedding(Sublayer[Site]):
         self.size, self.positions, self.padding_id = size, positions, padding_id
         self.chosen: ChosenTokens | None = None
 
-    def bind(self, maker: Maker) -> None:
-        super().bind(maker)
+    def bind(self, factory: ParameterFactory) -> None:
+        super().bind(factory)
         self.tables: list[Table] = []
-        self.make_weight(maker)
+        self.make_weight(factory)
         self.register_parameter(
             "token_rows", None
         )  # After the weight: a model's first parameter has its type.
         if self.positions:
-            own = maker.cut("position.weight", self.positions, "positions")
-            self.position_weight = maker.matrix([own], self.hidden)
+            own = factory.cut("position.weight", self.positions, "positions")
+            self.position_weight = factory.matrix([own], self.hidden)
             self.tables.append(
                 Table(weight="position_weight", ids=POSITIONS, first=own.offset, skipped=None)
             )
 
-    def make_weight(self, maker: Maker) -> None:
-        own = maker.cut("weight", self.size, "vocabulary entries")
-        self.weight = maker.matrix([own], self.hidden)
+    def make_weight(self, factory: ParameterFactory) -> None:
+        own = factory.cut("weight", self.size, "vocabulary entries")
+        self.weight = factory.matrix([own], self.hidden)
         self.tables[:1] = [
             Table(weight="weight", ids=IDS, first=own.offset, skipped=self.padding_id)
         ]
@@ -95,39 +95,39 @@ class Embedding(Sublayer[Site]):
         }
         return {table.ids: every[table.ids] for table in self.tables}
 
-    def outer_ops(self, site: Site) -> list[Op]:
-        chosen = self.chosen if site.setup.call.adapted else None
+    def outer_ops(self, ctx: OpContext) -> list[Op]:
+        chosen = self.chosen if ctx.setup.call.adapted else None
 
         def embed(
             weights: Sequence[Tensor], indices: Sequence[Tensor], token_rows: Tensor | None
         ) -> Tensor:
             triples = zip(weights, indices, self.tables, strict=True)
             first, *more = (
-                _look_up(weight, ids[site.chunk.rows] - table.first)
+                _look_up(weight, ids[ctx.chunk.rows] - table.first)
                 for weight, ids, table in triples
             )
             if chosen and token_rows is not None:
-                index = chosen.index_of(indices[0][site.chunk.rows])
+                index = chosen.index_of(indices[0][ctx.chunk.rows])
                 first = torch.where(index[:, None] < 0, first, token_rows.to(first.dtype)[index])
             return first.add_(*more) if more else first
 
-        lookup = site.op(
+        lookup = ctx.op(
             "lookup",
             embed,
-            weights=[site.setup.stored(getattr(self, table.weight)) for table in self.tables],
+            weights=[ctx.setup.stored(getattr(self, table.weight)) for table in self.tables],
             indices=[table.ids for table in self.tables],
-            token_rows=site.setup.stored(self.token_rows) if chosen else None,
-            writes=site.partial,
+            token_rows=ctx.setup.stored(self.token_rows) if chosen else None,
+            writes=ctx.partial,
         )
         return [lookup]
 
     def _gradient(
         self,
-        site: Site,
+        ctx: OpContext,
         parameter: Tensor | None,
         table: Table,
         rows_of: Callable[[Tensor], Tensor],
-    ) -> Contribution:
+    ) -> PartialGradient:
         """`rows_of` gives each id's row of the parameter, or a number outside it."""
 
         def add(total: Tensor | None, out: Tensor, dy: Tensor, ids: Tensor) -> None:
@@ -137,20 +137,20 @@ class Embedding(Sublayer[Site]):
                     if out.dtype == torch.float32
                     else torch.zeros_like(out, dtype=torch.float32)
                 )
-            ids = ids[site.chunk.rows]
+            ids = ids[ctx.chunk.rows]
             ids = ids if table.skipped is None else ids.where(ids != table.skipped, -1)
-            site.setup.kernels.scatter_rows(dy, rows_of(ids), total)
+            ctx.setup.kernels.scatter_rows(dy, rows_of(ids), total)
             if total is not out:
                 out.copy_(total)
 
-        return site.share(parameter, add, dy=site.d_partial, ids=table.ids)
+        return ctx.share(parameter, add, dy=ctx.d_partial, ids=table.ids)
 
-    def weight_gradients(self, site: Site) -> list[Contribution]:
+    def weight_gradients(self, ctx: OpContext) -> list[PartialGradient]:
         shares = [
-            self._gradient(site, getattr(self, table.weight), table, table.rows_of)
+            self._gradient(ctx, getattr(self, table.weight), table, table.rows_of)
             for table in self.tables
         ]
-        chosen = self.chosen if site.setup.call.adapted else None
+        chosen = self.chosen if ctx.setup.call.adapted else None
         if chosen is None:
             return shares
         vocabulary = self.tables[0]
@@ -159,7 +159,7 @@ class Embedding(Sublayer[Site]):
             return vocabulary.rows_of(ids).where(chosen.index_of(ids) < 0, -1)
 
         return [
-            self._gradient(site, self.weight, vocabulary, rows_not_chosen),
-            self._gradient(site, self.token_rows, vocabulary, chosen.index_of),
+            self._gradient(ctx, self.weight, vocabulary, rows_not_chosen),
+            self._gradient(ctx, self.token_rows, vocabulary, chosen.index_of),
             *shares[1:],
         ]

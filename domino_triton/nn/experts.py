@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.routing import MAX_EXPERTS, Choice, Groups, logit_gradient
-from ..planning.op_context import Buffer, Contribution, Site
+from ..kernels.routing import MAX_EXPERTS, ExpertGroups, Routing, logit_gradient
+from ..planning.op_context import Buffer, OpContext, PartialGradient
 from ..planning.rows import pad_rows
 from ..planning.setup import Setup
 from ..planning.sublayer import Sources, arguments, check_sizes
 from ..scheduler.plan import Op
-from ..sharding.factory import Maker
+from ..sharding.factory import ParameterFactory
 from .mlp import check_activation
 from .projection import Multiply, Projecting, Projection
 
@@ -25,7 +25,7 @@ REAL = "real rows"
 UNIT = 16  # Uneven slices keep to multiples of it, which the large tiles need.
 
 
-class ExpertsSite(Site):
+class ExpertsContext(OpContext):
     choice = Buffer()
     usage = Buffer()
     d_usage = Buffer()
@@ -53,14 +53,14 @@ def _stacked(weight: Tensor) -> Tensor:
     return weight.view(-1, *weight.shape[-2:])
 
 
-class Experts(Projecting[ExpertsSite]):
+class Experts(Projecting[ExpertsContext]):
     """x + dropout(the sum of the `top_k` likeliest gated MLPs on norm(x), each times its probability).
 
     No row is dropped. With `norm_topk_prob` the chosen probabilities add up to 1. `shared_width` adds an MLP that takes
     every row, and `shared_gate` weights that by a sigmoid of the row.
     """
 
-    site_type = ExpertsSite
+    context_type = ExpertsContext
     row_wise = True
 
     def __init__(
@@ -96,24 +96,24 @@ class Experts(Projecting[ExpertsSite]):
         self.function, self.shared_gate = check_activation(activation), shared_gate
         self.widths = {"experts": width} | ({"shared": shared_width} if shared_width else {})
 
-    def bind(self, maker: Maker) -> None:
-        super().bind(maker)
+    def bind(self, factory: ParameterFactory) -> None:
+        super().bind(factory)
         made = {
-            "router": maker.matrix(
-                [maker.whole("router.weight", self.experts)], self.hidden, replicated=True
+            "router": factory.matrix(
+                [factory.whole("router.weight", self.experts)], self.hidden, replicated=True
             )
         }
         for bank, width in self.widths.items():
-            make = partial(maker.matrices, self.experts) if bank == "experts" else maker.matrix
-            down = maker.cut(f"{bank}.down.weight", width, "columns of an expert", UNIT)
+            make = partial(factory.matrices, self.experts) if bank == "experts" else factory.matrix
+            down = factory.cut(f"{bank}.down.weight", width, "columns of an expert", UNIT)
             rows = [down._replace(name=f"{bank}.{name}.weight") for name in ("gate", "up")]
             made |= {
                 f"{bank}_in": make(rows, self.hidden),
                 f"{bank}_out": make([down], self.hidden, dim=1),
             }
         if self.shared_gate:
-            made["shared_gate"] = maker.matrix(
-                [maker.whole("shared_gate.weight", 1)], self.hidden, replicated=True
+            made["shared_gate"] = factory.matrix(
+                [factory.whole("shared_gate.weight", 1)], self.hidden, replicated=True
             )
         for name, weight in made.items():
             self.register_parameter(f"{name}_weight", weight)
@@ -143,73 +143,75 @@ class Experts(Projecting[ExpertsSite]):
     def sources(self, setup: Setup) -> Sources:
         return {REAL: lambda inputs: pad_rows(inputs.rows.real, setup.rows)}
 
-    def side_outputs(self, site: ExpertsSite) -> list[tuple[str, str]]:
-        return [(site.usage, site.d_usage)] + [
-            (site.logits, site.d_returned_logits)
-        ] * site.setup.call.router_logits
+    def side_outputs(self, ctx: ExpertsContext) -> list[tuple[str, str]]:
+        return [(ctx.usage, ctx.d_usage)] + [
+            (ctx.logits, ctx.d_returned_logits)
+        ] * ctx.setup.call.router_logits
 
-    def _operand(self, site: Site, name: str) -> str:
-        return self.projections[name].operand(site.setup, self.projections[name].weight)
+    def _operand(self, ctx: OpContext, name: str) -> str:
+        return self.projections[name].operand(ctx.setup, self.projections[name].weight)
 
-    def _banks(self, site: Site) -> list[Bank]:
+    def _banks(self, ctx: OpContext) -> list[Bank]:
         return [
             Bank(
                 name=name,
                 slots=slots,
-                up=self._operand(site, f"{name}_in"),
-                down=self._operand(site, f"{name}_out"),
-                groups=site.named(f"{name} groups"),
-                wide=site.named(f"{name} wide"),
-                narrow=site.named(f"{name} narrow"),
-                d_wide=site.named(f"{name} d_wide"),
-                d_weights=site.named(f"{name} d_weights"),
+                up=self._operand(ctx, f"{name}_in"),
+                down=self._operand(ctx, f"{name}_out"),
+                groups=ctx.named(f"{name} groups"),
+                wide=ctx.named(f"{name} wide"),
+                narrow=ctx.named(f"{name} narrow"),
+                d_wide=ctx.named(f"{name} d_wide"),
+                d_weights=ctx.named(f"{name} d_weights"),
             )
             for name, slots in zip(
                 self.widths, (slice(self.top_k), slice(self.top_k, self._slots)), strict=False
             )
         ]
 
-    def inner_ops(self, site: ExpertsSite) -> list[Op]:
-        kernels, banks = site.setup.kernels, self._banks(site)
+    def inner_ops(self, ctx: ExpertsContext) -> list[Op]:
+        kernels, banks = ctx.setup.kernels, self._banks(ctx)
 
         def route(x: Tensor, router: Tensor, real: Tensor) -> tuple:
-            choice = kernels.route(x, router, real[site.chunk.rows], self.top_k, self.normalised)
-            return choice, Groups.of(choice), choice.usage, choice.logits
-
-        def share(gate: Multiply | None) -> Groups:
-            weights = (
-                gate(site.empty(1)).float().sigmoid()
-                if gate
-                else site.empty(1, torch.float32).fill_(1)
+            choice = kernels.router_fwd(
+                x, router, real[ctx.chunk.rows], self.top_k, self.normalised
             )
-            return Groups.one(weights)
+            return choice, ExpertGroups.of(choice), choice.usage, choice.logits
 
-        def expand(x: Tensor, weight: Tensor, groups: Groups) -> tuple[Tensor, Tensor]:
-            return kernels.expand(x, _stacked(weight), groups, self.function)
+        def share(gate: Multiply | None) -> ExpertGroups:
+            weights = (
+                gate(ctx.empty(1)).float().sigmoid()
+                if gate
+                else ctx.empty(1, torch.float32).fill_(1)
+            )
+            return ExpertGroups.one(weights)
 
-        writes = [site.choice, banks[0].groups, site.usage, site.logits]
+        def expand(x: Tensor, weight: Tensor, groups: ExpertGroups) -> tuple[Tensor, Tensor]:
+            return kernels.grouped_up_fwd(x, _stacked(weight), groups, self.function)
+
+        writes = [ctx.choice, banks[0].groups, ctx.usage, ctx.logits]
         ops = [
-            site.op(
+            ctx.op(
                 "router",
                 route,
-                x=site.normed,
-                router=self._operand(site, "router"),
+                x=ctx.normed,
+                router=self._operand(ctx, "router"),
                 real=REAL,
                 writes=writes,
             )
         ]
         for shared in banks[1:]:
             gate = (
-                self.projections["shared_gate"].forward(site, site.normed)
+                self.projections["shared_gate"].forward(ctx, ctx.normed)
                 if self.shared_gate
                 else None
             )
-            ops.append(site.op("shared gate", share, gate=gate, writes=[shared.groups]))
+            ops.append(ctx.op("shared gate", share, gate=gate, writes=[shared.groups]))
         return ops + [
-            site.op(
+            ctx.op(
                 f"{b.name} up",
                 expand,
-                x=site.normed,
+                x=ctx.normed,
                 weight=b.up,
                 groups=b.groups,
                 writes=[b.wide, b.narrow],
@@ -218,16 +220,16 @@ class Experts(Projecting[ExpertsSite]):
         ]
 
     def _to_rows(
-        self, site: Site, what: str, targets: list[str], backward: bool, **gates: Any
+        self, ctx: OpContext, what: str, targets: list[str], backward: bool, **gates: Any
     ) -> list[Op]:
         """Each entry's product goes to a slot of its own, and a row is the sum of its slots, in a fixed order."""
-        banks, kernels = self._banks(site), site.setup.kernels
+        banks, kernels = self._banks(ctx), ctx.setup.kernels
 
         def piece(columns: slice, target: str) -> Op:
             def compute(
                 rows: Sequence[Tensor],
                 weights: Sequence[Tensor],
-                groups: Sequence[Groups],
+                groups: Sequence[ExpertGroups],
                 router: Multiply | None = None,
                 gate: Multiply | None = None,
             ) -> Tensor:
@@ -235,11 +237,11 @@ class Experts(Projecting[ExpertsSite]):
                     [each for each in (router, gate) if each],
                     columns.stop - columns.start,
                 )
-                slots = site.empty((self._slots + len(more)) * width).unflatten(1, (-1, width))
+                slots = ctx.empty((self._slots + len(more)) * width).unflatten(1, (-1, width))
                 for bank, own, weight, group in zip(
                     banks, rows, map(_stacked, weights), groups, strict=True
                 ):
-                    kernels.contract(
+                    kernels.grouped_scatter_matmul(
                         own,
                         (weight if backward else weight.mT)[..., columns],
                         group,
@@ -249,7 +251,7 @@ class Experts(Projecting[ExpertsSite]):
                     multiply(slots[:, slot], columns=columns)
                 return slots.sum(1)
 
-            return site.op(
+            return ctx.op(
                 what,
                 compute,
                 rows=[bank.d_wide if backward else bank.narrow for bank in banks],
@@ -259,22 +261,24 @@ class Experts(Projecting[ExpertsSite]):
                 **gates,
             )
 
-        return list(map(piece, site.columns, targets))
+        return list(map(piece, ctx.columns, targets))
 
-    def outer_ops(self, site: ExpertsSite) -> list[Op]:
-        return self._to_rows(site, "output", site.partial, backward=False)
+    def outer_ops(self, ctx: ExpertsContext) -> list[Op]:
+        return self._to_rows(ctx, "output", ctx.partial, backward=False)
 
-    def backward_ops(self, site: ExpertsSite) -> list[Op]:
+    def backward_ops(self, ctx: ExpertsContext) -> list[Op]:
         """A rank has its slices' part of each choice's gradient. What follows is linear, so the sums can wait."""
-        setup, banks = site.setup, self._banks(site)
+        setup, banks = ctx.setup, self._banks(ctx)
 
         def expand(
-            dy: Tensor, weight: Tensor, groups: Groups, wide: Tensor
+            dy: Tensor, weight: Tensor, groups: ExpertGroups, wide: Tensor
         ) -> tuple[Tensor, Tensor]:
-            return setup.kernels.expand_backward(dy, _stacked(weight), groups, self.function, wide)
+            return setup.kernels.grouped_activation_bwd(
+                dy, _stacked(weight), groups, self.function, wide
+            )
 
         def route(
-            choice: Choice,
+            choice: Routing,
             d_weights: Tensor,
             d_usage: Tensor | None,
             d_returned: Tensor | None,
@@ -282,18 +286,18 @@ class Experts(Projecting[ExpertsSite]):
         ) -> Tensor:
             if setup.tp.rank:  # Every rank gets all of these two, which must enter the sum once.
                 d_usage = d_returned = None
-            d_probabilities = None if d_usage is None else d_usage[0] * real[site.chunk.rows, None]
+            d_probabilities = None if d_usage is None else d_usage[0] * real[ctx.chunk.rows, None]
             found = logit_gradient(choice, self.normalised, d_weights, d_probabilities)
             return (found if d_returned is None else found.add_(d_returned)).to(setup.dtype)
 
-        def share(groups: Groups, d_weights: Tensor) -> Tensor:
+        def share(groups: ExpertGroups, d_weights: Tensor) -> Tensor:
             return (d_weights * groups.weights * (1 - groups.weights)).to(setup.dtype)
 
         ops = [
-            site.op(
+            ctx.op(
                 f"{bank.name} activation gradient",
                 expand,
-                dy=site.d_partial,
+                dy=ctx.d_partial,
                 weight=bank.down,
                 groups=bank.groups,
                 wide=bank.wide,
@@ -302,48 +306,48 @@ class Experts(Projecting[ExpertsSite]):
             for bank in banks
         ]
         ops.append(
-            site.op(
+            ctx.op(
                 "router gradient",
                 route,
-                choice=site.choice,
+                choice=ctx.choice,
                 d_weights=banks[0].d_weights,
-                d_usage=site.d_usage,
-                d_returned=site.d_returned_logits if setup.call.router_logits else None,
+                d_usage=ctx.d_usage,
+                d_returned=ctx.d_returned_logits if setup.call.router_logits else None,
                 real=REAL,
-                writes=[site.d_logits],
+                writes=[ctx.d_logits],
             )
         )
-        gates = {"router": self.projections["router"].input_gradient(site, site.d_logits)}
+        gates = {"router": self.projections["router"].input_gradient(ctx, ctx.d_logits)}
         if self.shared_gate:
             reads = {"groups": banks[1].groups, "d_weights": banks[1].d_weights}
-            ops.append(site.op("shared gate gradient", share, writes=[site.d_gate], **reads))
-            gates["gate"] = self.projections["shared_gate"].input_gradient(site, site.d_gate)
-        return ops + self._to_rows(site, "input gradient", site.d_normed, backward=True, **gates)
+            ops.append(ctx.op("shared gate gradient", share, writes=[ctx.d_gate], **reads))
+            gates["gate"] = self.projections["shared_gate"].input_gradient(ctx, ctx.d_gate)
+        return ops + self._to_rows(ctx, "input gradient", ctx.d_normed, backward=True, **gates)
 
-    def weight_gradients(self, site: ExpertsSite) -> list[Contribution]:
+    def weight_gradients(self, ctx: ExpertsContext) -> list[PartialGradient]:
         def adding(gather_x: bool) -> Callable[..., None]:
             def add(
-                total: Tensor | None, out: Tensor, dy: Tensor, x: Tensor, groups: Groups
+                total: Tensor | None, out: Tensor, dy: Tensor, x: Tensor, groups: ExpertGroups
             ) -> None:
                 so_far = None if total is None else _stacked(total)
-                site.setup.kernels.expert_gradient(dy, x, groups, gather_x, so_far, _stacked(out))
+                ctx.setup.kernels.grouped_weight_gradient(
+                    dy, x, groups, gather_x, so_far, _stacked(out)
+                )
 
             return add
 
         shares = []
-        for bank in self._banks(site):
+        for bank in self._banks(ctx):
             up, down = (self.projections[f"{bank.name}_{side}"].weight for side in ("in", "out"))
             shares.append(
-                site.share(
-                    down, adding(False), dy=site.d_partial, x=bank.narrow, groups=bank.groups
-                )
+                ctx.share(down, adding(False), dy=ctx.d_partial, x=bank.narrow, groups=bank.groups)
             )
             shares.append(
-                site.share(up, adding(True), dy=bank.d_wide, x=site.normed, groups=bank.groups)
+                ctx.share(up, adding(True), dy=bank.d_wide, x=ctx.normed, groups=bank.groups)
             )
-        shares += self.projections["router"].weight_gradients(site, dy=site.d_logits, x=site.normed)
+        shares += self.projections["router"].weight_gradients(ctx, dy=ctx.d_logits, x=ctx.normed)
         if self.shared_gate:
             shares += self.projections["shared_gate"].weight_gradients(
-                site, dy=site.d_gate, x=site.normed
+                ctx, dy=ctx.d_gate, x=ctx.normed
             )
         return shares

@@ -14,28 +14,28 @@ from torch import Tensor
 from ..graphs.trial import in_trial
 from ..kernels import cards
 from ..kernels.epilogues import PLAIN, Accumulate
-from ..kernels.fp8 import Layouts, Peaks, Scaled
-from ..planning.op_context import Contribution, fp8_of
+from ..kernels.fp8 import Amax, Fp8Layouts, Fp8Tensor
+from ..planning.op_context import PartialGradient, fp8_of
 from ..planning.reads import Product
 from ..planning.setup import Setup
 from ..planning.sublayer import Sublayer
 from ..scheduler.capturing import capturing, graphed_call
 from ..scheduler.plan import MAIN, Op
 from ..sharding.record import record_of, stamp
-from .parallel_block import Sandwich, SandwichSite
+from .parallel_block import BlockContext, ParallelBlock
 from .projection import Projection
 
 
 class _Kept(NamedTuple):
     """The weight's casts, and what must still hold for another call to use them."""
 
-    layouts: Layouts
+    layouts: Fp8Layouts
     state: tuple[Any, ...]
     known: object  # the record's, which is dropped or replaced once someone has had the weight's `.data`
     graphed_call: object  # A graph must make its own, since no replay looks at the rest.
 
     @classmethod
-    def of(cls, weight: Tensor, layouts: Layouts) -> Self:
+    def of(cls, weight: Tensor, layouts: Fp8Layouts) -> Self:
         record = record_of(weight)
         known = record.owner and (record.known or object())
         return cls(layouts, (stamp(weight), capturing()), known, graphed_call())
@@ -52,7 +52,7 @@ class _Kept(NamedTuple):
 class Fp8(Projection):
     """Of a sandwich. If that is `all_fp8`, the boundaries beside it cast their rows before they gather them."""
 
-    sublayer: Sandwich
+    sublayer: ParallelBlock
 
     def __init__(self, plain: Projection) -> None:
         super().__init__(plain.sublayer, plain.weight_name, plain.bias_name)
@@ -68,58 +68,56 @@ class Fp8(Projection):
         """Micro-batches share one cast. Only a sharded optimizer says for certain that a step is still under way."""
         witness = setup.stepped_record
 
-        def cast(weight: Tensor) -> Layouts:
+        def cast(weight: Tensor) -> Fp8Layouts:
             any_micro_batch = capturing() and graphed_call() is None
             if witness is None or any_micro_batch or in_trial():
                 self.kept = None
-                return setup.kernels.cast(weight, True, setup.call.differentiable)
+                return setup.kernels.fp8_quantize(weight, True, setup.call.differentiable)
             if not (witness.held and self.kept and self.kept.holds(weight)):
                 self.kept = None  # Its memory serves the new casts.
-                self.kept = _Kept.of(weight, setup.kernels.cast(weight, True, True))
+                self.kept = _Kept.of(weight, setup.kernels.fp8_quantize(weight, True, True))
             return self.kept.layouts
 
         name, reads = f"{setup.names[self.weight]} cast", [setup.stored(self.weight)]
         return [Op(name, None, MAIN, cast, reads, self._casts(setup))]
 
-    def _from_boundary(self, site: SandwichSite, rows: str) -> bool:
-        return rows in (site.normed, site.d_partial) and self.sublayer.all_fp8(site.setup)
+    def _from_boundary(self, ctx: BlockContext, rows: str) -> bool:
+        return rows in (ctx.normed, ctx.d_partial) and self.sublayer.all_fp8(ctx.setup)
 
-    def _peaks(self, site: SandwichSite, rows: str) -> str | None:
+    def _amax(self, ctx: BlockContext, rows: str) -> str | None:
         """The buffer in which the matmul that makes those rows leaves their peaks, if it does."""
-        measured = self.sublayer.activates and self.sublayer.all_fp8(site.setup)
-        return f"{rows} peaks" if measured and rows in (site.narrow, site.d_wide) else None
+        measured = self.sublayer.activates and self.sublayer.all_fp8(ctx.setup)
+        return f"{rows} peaks" if measured and rows in (ctx.narrow, ctx.d_wide) else None
 
-    def _transposed_early(self, site: SandwichSite, rows: str) -> str | None:
+    def _transposed_early(self, ctx: BlockContext, rows: str) -> str | None:
         """The buffer for their transpose, if one pass writes both. It would undo the saving of making rows again."""
-        remade = rows == site.normed or (
-            rows == site.narrow and site.setup.call.recompute == "sublayers"
+        remade = rows == ctx.normed or (
+            rows == ctx.narrow and ctx.setup.call.recompute == "sublayers"
         )
         early = (
-            self.weight in site.setup.learning
-            and not remade
-            and not self._from_boundary(site, rows)
+            self.weight in ctx.setup.learning and not remade and not self._from_boundary(ctx, rows)
         )
         return f"{fp8_of(rows)} transposed" if early else None
 
-    def _product(self, site: SandwichSite, rows: str, backward: bool) -> Product:
-        setup, transposed, first = site.setup, self._transposed_early(site, rows), []
-        result = site.d_wide if backward else site.narrow
-        peaks = self._peaks(site, result) if self._from_boundary(site, rows) else None
+    def _product(self, ctx: BlockContext, rows: str, backward: bool) -> Product:
+        setup, transposed, first = ctx.setup, self._transposed_early(ctx, rows), []
+        result = ctx.d_wide if backward else ctx.narrow
+        amax = self._amax(ctx, result) if self._from_boundary(ctx, rows) else None
 
-        def cast(source: Tensor, peaks: Peaks | None) -> Any:
-            layouts = setup.kernels.cast(source, True, transposed is not None, peaks)
+        def cast(source: Tensor, amax: Amax | None) -> Any:
+            layouts = setup.kernels.fp8_quantize(source, True, transposed is not None, amax)
             return layouts if transposed else layouts[0]
 
-        def no_peaks_yet() -> Peaks:
+        def empty_amax() -> Amax:
             reader = self.sublayer.in_weight if backward else self.sublayer.out_weight
             columns = reader.shape[0 if backward else 1] if reader in setup.learning else 0
-            return Peaks.zeros(site.chunk.end - site.chunk.begin, columns, setup.ranks.device)
+            return Amax.zeros(ctx.chunk.end - ctx.chunk.begin, columns, setup.ranks.device)
 
         def multiply(
-            a: Scaled | Tensor,
-            weight: Scaled,
+            a: Fp8Tensor | Tensor,
+            weight: Fp8Tensor,
             bias: Tensor | None,
-            peaks: Peaks | None,
+            amax: Amax | None,
             out: Tensor,
             epilogue: Any = PLAIN,
             columns: slice | None = None,
@@ -131,63 +129,63 @@ class Fp8(Projection):
             )
             a = _scaled(a, weight.values.shape[1])
             return setup.kernels.fp8_matmul(
-                a, weight.rows(columns), out, epilogue, peaks, fast_sum=not backward
+                a, weight.rows(columns), out, epilogue, amax, fast_sum=not backward
             )
 
-        if not self._from_boundary(site, rows):
+        if not self._from_boundary(ctx, rows):
             writes = [fp8_of(rows), *filter(None, [transposed])]
             first.append(
-                site.op("cast", cast, source=rows, peaks=self._peaks(site, rows), writes=writes)
+                ctx.op("cast", cast, source=rows, amax=self._amax(ctx, rows), writes=writes)
             )
-        if peaks:
-            first.append(site.op("peaks", no_peaks_yet, writes=[peaks]))
+        if amax:
+            first.append(ctx.op("peaks", empty_amax, writes=[amax]))
         bias = None if backward else setup.stored(self.bias)
         reads = {
             "a": fp8_of(rows),
             "weight": self._casts(setup)[backward],
             "bias": bias,
-            "peaks": peaks,
+            "amax": amax,
         }
         return Product(multiply, reads, first)
 
-    def forward(self, site: Any, x: str) -> Product:
-        return self._product(site, x, backward=False)
+    def forward(self, ctx: Any, x: str) -> Product:
+        return self._product(ctx, x, backward=False)
 
-    def input_gradient(self, site: Any, dy: str) -> Product:
-        return self._product(site, dy, backward=True)
+    def input_gradient(self, ctx: Any, dy: str) -> Product:
+        return self._product(ctx, dy, backward=True)
 
-    def _transpose(self, site: SandwichSite, rows: str, width: int) -> Product:
+    def _transpose(self, ctx: BlockContext, rows: str, width: int) -> Product:
         """Unless it is there, it is made for the weight's gradient alone: off the critical path, and not kept."""
 
-        def cast(source: Tensor, peaks: Peaks | None) -> Scaled | None:
-            return site.setup.kernels.cast(
-                _scaled(source, width) if packed else source, False, True, peaks
+        def cast(source: Tensor, amax: Amax | None) -> Fp8Tensor | None:
+            return ctx.setup.kernels.fp8_quantize(
+                _scaled(source, width) if packed else source, False, True, amax
             )[1]
 
-        if early := self._transposed_early(site, rows):
+        if early := self._transposed_early(ctx, rows):
             return Product(lambda ready: ready, {"ready": early})
-        packed = self._from_boundary(site, rows)
+        packed = self._from_boundary(ctx, rows)
         return Product(
-            cast, {"source": fp8_of(rows) if packed else rows, "peaks": self._peaks(site, rows)}
+            cast, {"source": fp8_of(rows) if packed else rows, "amax": self._amax(ctx, rows)}
         )
 
-    def weight_gradients(self, site: Any, dy: str, x: str) -> list[Contribution]:
+    def weight_gradients(self, ctx: Any, dy: str, x: str) -> list[PartialGradient]:
         def add(total: Tensor | None, out: Tensor, dy: Any, x: Any) -> None:
-            site.setup.kernels.fp8_matmul(dy(), x(), out, Accumulate(total))
+            ctx.setup.kernels.fp8_matmul(dy(), x(), out, Accumulate(total))
 
         height, width = self.weight.shape
-        share = site.share(
+        share = ctx.share(
             self.weight,
             add,
-            dy=self._transpose(site, dy, height),
-            x=self._transpose(site, x, width),
+            dy=self._transpose(ctx, dy, height),
+            x=self._transpose(ctx, x, width),
         )
-        return [share, site.row_sum(self.bias, dy, lambda rows: rows)]
+        return [share, ctx.row_sum(self.bias, dy, lambda rows: rows)]
 
 
-def _scaled(rows: Scaled | Tensor, width: int) -> Scaled:
+def _scaled(rows: Fp8Tensor | Tensor, width: int) -> Fp8Tensor:
     """A boundary hands over the bytes that it has gathered."""
-    return rows if isinstance(rows, Scaled) else Scaled.within(rows, width)
+    return rows if isinstance(rows, Fp8Tensor) else Fp8Tensor.within(rows, width)
 
 
 def check_card(device: torch.device) -> None:
@@ -201,7 +199,7 @@ def use_fp8(sublayers: Iterable[Sublayer], device: torch.device) -> None:
     """For those between a model's two ends, once they are bound."""
     check_card(device)
     for sublayer in sublayers:
-        if not isinstance(sublayer, Sandwich):
+        if not isinstance(sublayer, ParallelBlock):
             raise ValueError(
                 f"precision fp8 covers Attention and MLP, and not {type(sublayer).__name__}; leave it out"
             )

@@ -5,14 +5,14 @@ from itertools import groupby
 
 from torch import Tensor
 
-from ..kernels.heads import Heads
+from ..kernels.heads import HeadLayout
 from ..scheduler.collectives import Collectives
-from ..sharding.placement import Piece, cuts
+from ..sharding.placement import Piece, split_evenly
 
 
 class HeadSplit:
-    def __init__(self, every: Heads, rank: int, ranks: int) -> None:
-        runs = cuts(every.queries, ranks, "heads", unit=1)
+    def __init__(self, every: HeadLayout, rank: int, ranks: int) -> None:
+        runs = split_evenly(every.queries, ranks, "heads", unit=1)
         own, size = runs[rank], every.size
         self.heads = every._replace(queries=len(own), first=own.start)
         holders = [

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from ..kernels.epilogues import Bias
-from ..kernels.suite import Suite
+from ..kernels.suite import KernelSuite
 from ..planning.overlap import BLOCKING
 from ..planning.sublayer import check_sizes
 from ..scheduler.collectives import Collectives
-from ..sharding.factory import Maker, initialise
-from ..sharding.module import Sharded
+from ..sharding.factory import ParameterFactory, initialise
+from ..sharding.module import ShardedModule
 from ..sharding.ranks import Mesh, ranks_of
 from ..sharding.record import owner_of
 from ..tuning.suites import choose_suites
@@ -23,7 +23,7 @@ from ..tuning.suites import choose_suites
 class Partials(NamedTuple):
     """Inside a `Custom`: the kernels to use, and what each row-parallel layer returned, with its version."""
 
-    kernels: Suite
+    kernels: KernelSuite
     made: list[tuple[Tensor, int]]
 
 
@@ -31,7 +31,7 @@ _PARTIALS: ContextVar[Partials | None] = ContextVar("partials", default=None)
 
 
 @contextmanager
-def without_collectives(kernels: Suite) -> Iterator[list[tuple[Tensor, int]]]:
+def without_collectives(kernels: KernelSuite) -> Iterator[list[tuple[Tensor, int]]]:
     token = _PARTIALS.set(partials := Partials(kernels, []))
     try:
         yield partials.made
@@ -41,7 +41,9 @@ def without_collectives(kernels: Suite) -> Iterator[list[tuple[Tensor, int]]]:
 
 class _Multiply(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, kernels: Suite) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, kernels: KernelSuite
+    ) -> Tensor:
         ctx.kernels = kernels
         ctx.save_for_backward(x, weight)
         out = x.new_empty(*x.shape[:-1], len(weight))
@@ -84,7 +86,7 @@ class _Sum(torch.autograd.Function):
         )
 
 
-class _Linear(Sharded):
+class _Linear(ShardedModule):
     row_parallel: bool
 
     def __init__(
@@ -100,7 +102,7 @@ class _Linear(Sharded):
         check_sizes(in_features=in_features, out_features=out_features)
         self.in_features, self.out_features = in_features, out_features
         self.kernels = choose_suites(BLOCKING, self.ranks)[0]
-        maker = Maker(
+        factory = ParameterFactory(
             self.ranks.tp.rank,
             self.ranks.tp.size,
             self.ranks.device,
@@ -108,15 +110,15 @@ class _Linear(Sharded):
             (3 * in_features) ** -0.5,
         )
         if self.row_parallel:
-            self.weight = maker.matrix(
-                [maker.cut("weight", in_features, "input features")], out_features, dim=1
+            self.weight = factory.matrix(
+                [factory.cut("weight", in_features, "input features")], out_features, dim=1
             )
-            self.bias = maker.replicated("bias", out_features) if bias else None
+            self.bias = factory.replicated("bias", out_features) if bias else None
         else:
-            self.weight = maker.matrix(
-                own := [maker.cut("weight", out_features, "output features")], in_features
+            self.weight = factory.matrix(
+                own := [factory.cut("weight", out_features, "output features")], in_features
             )
-            self.bias = maker.bias(own) if bias else None
+            self.bias = factory.bias(own) if bias else None
         seed = self.ranks.common_seed()
         for parameter in self.parameters():
             initialise(parameter, seed)

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from ..kernels import cards
-from ..kernels.cross_entropy import merge
+from ..kernels.cross_entropy import merge_softmax_stats
 from ..kernels.epilogues import PLAIN, Accumulate
 from ..kernels.operands import aligned_rows
-from ..planning.objective import Differentiate, HeadSite, LogProbability, Summarise
-from ..planning.op_context import Contribution
+from ..planning.objective import Differentiate, HeadContext, LogProbability, Summarise
+from ..planning.op_context import PartialGradient
 from ..planning.setup import Setup
 from ..planning.sublayer import Sources, check_positive
 from ..scheduler.plan import Op
-from ..sharding.factory import Maker
-from ..sharding.placement import cuts
+from ..sharding.factory import ParameterFactory
+from ..sharding.placement import split_evenly
 from .projection import Multiply, Projecting, Projection
 from .token_rows import ChosenTokens, TokenRowsProjection
 from .vocabulary import VocabularyView
@@ -37,10 +37,10 @@ def _in_blocks(setup: Setup) -> LogProbability | None:
     return objective if isinstance(objective, LogProbability) and not objective.kept else None
 
 
-class Head(Projecting[HeadSite]):
+class LMHead(Projecting[HeadContext]):
     """Returns its normalised input, and what the call's objective makes of the logits. With none it has no matmul."""
 
-    site_type = HeadSite
+    context_type = HeadContext
     token_rows: Tensor | None  # an adapter's, for the `chosen` tokens
 
     def __init__(
@@ -67,17 +67,17 @@ class Head(Projecting[HeadSite]):
             return (logits * (self.scale / self.cap)).tanh_() * self.cap
         return logits if self.scale == 1 else logits * self.scale
 
-    def bind(self, maker: Maker) -> None:
-        super().bind(maker)
-        self.make_weight(maker)
+    def bind(self, factory: ParameterFactory) -> None:
+        super().bind(factory)
+        self.make_weight(factory)
         self.projections = {"logits": Projection(self, "weight", budgeted=False)}
 
-    def make_weight(self, maker: Maker) -> None:
-        self.runs = cuts(self.size, maker.size, "vocabulary entries")
-        self.own = self.runs[maker.rank]
-        self.block = min(BLOCK, cards.blocks(self.size, 8 * 64) * 64, len(self.own))
-        self.weight = maker.matrix(
-            [maker.cut("weight", self.size, "vocabulary entries")], self.hidden
+    def make_weight(self, factory: ParameterFactory) -> None:
+        self.runs = split_evenly(self.size, factory.size, "vocabulary entries")
+        self.own = self.runs[factory.rank]
+        self.block = min(BLOCK, cards.ceil_div(self.size, 8 * 64) * 64, len(self.own))
+        self.weight = factory.matrix(
+            [factory.cut("weight", self.size, "vocabulary entries")], self.hidden
         )
 
     @cached_property
@@ -87,9 +87,9 @@ class Head(Projecting[HeadSite]):
     def sources(self, setup: Setup) -> Sources:
         return setup.call.objective.sources(setup) if setup.call.objective else {}
 
-    def outputs(self, site: HeadSite) -> list[tuple[str, str]]:
-        objective = site.setup.call.objective
-        return [(site.normed, site.d_hidden), *(objective.outputs(site) if objective else [])]
+    def outputs(self, ctx: HeadContext) -> list[tuple[str, str]]:
+        objective = ctx.setup.call.objective
+        return [(ctx.normed, ctx.d_hidden), *(objective.outputs(ctx) if objective else [])]
 
     def opening_ops(self, setup: Setup) -> list[Op]:
         return super().opening_ops(setup) if setup.call.objective else []
@@ -99,87 +99,87 @@ class Head(Projecting[HeadSite]):
             return self.projections["logits"]
         return TokenRowsProjection(self.projections["logits"], self.chosen, self.token_rows)
 
-    def _blocks(self, site: HeadSite, multiply: Multiply) -> Iterator[tuple[slice, Tensor]]:
+    def _blocks(self, ctx: HeadContext, multiply: Multiply) -> Iterator[tuple[slice, Tensor]]:
         """Each block's place in this rank's shard, and its logits, which take the place of the last block's."""
-        room, own = aligned_rows(site.empty(0), self.block), len(self.own)
+        room, own = aligned_rows(ctx.empty(0), self.block), len(self.own)
         for first in range(0, own, self.block):
             block = slice(first, min(first + self.block, own))
             yield block, multiply(room[:, : block.stop - first], PLAIN, block)
 
-    def outer_ops(self, site: HeadSite) -> list[Op]:
+    def outer_ops(self, ctx: HeadContext) -> list[Op]:
         def project(multiply: Multiply) -> Tensor:
-            return multiply(aligned_rows(site.empty(0), len(self.own)))
+            return multiply(aligned_rows(ctx.empty(0), len(self.own)))
 
         def scan(multiply: Multiply, summarise: Summarise) -> Tensor:
-            blocks = self._blocks(site, multiply)
-            return merge(
+            blocks = self._blocks(ctx, multiply)
+            return merge_softmax_stats(
                 torch.stack(
                     [summarise(logits, self.own.start + block.start) for block, logits in blocks]
                 )
             )
 
-        if not (objective := site.setup.call.objective):
+        if not (objective := ctx.setup.call.objective):
             return []
-        product = self._projection(site.setup).forward(site, site.normed)
-        if blocked := _in_blocks(site.setup):
-            summarise = blocked.summariser(site)
-            softmax = site.op(
-                "softmax", scan, multiply=product, summarise=summarise, writes=[site.summary]
+        product = self._projection(ctx.setup).forward(ctx, ctx.normed)
+        if blocked := _in_blocks(ctx.setup):
+            summarise = blocked.summariser(ctx)
+            softmax = ctx.op(
+                "softmax", scan, multiply=product, summarise=summarise, writes=[ctx.summary]
             )
-            return [*product.first, softmax, blocked.combine(site, self.runs)]
-        logits = site.op("logits", project, multiply=product, writes=[site.logits])
-        return [*product.first, logits, *objective.forward_ops(site, self.runs)]
+            return [*product.first, softmax, blocked.combine(ctx, self.runs)]
+        logits = ctx.op("logits", project, multiply=product, writes=[ctx.logits])
+        return [*product.first, logits, *objective.forward_ops(ctx, self.runs)]
 
     def _with_own_gradient(
-        self, site: HeadSite, partial: Tensor, d_hidden: Tensor | None
+        self, ctx: HeadContext, partial: Tensor, d_hidden: Tensor | None
     ) -> Tensor:
         """Every rank gets all of d_hidden, which must enter the sum once."""
         return (
-            partial.add_(d_hidden) if site.setup.tp.rank == 0 and d_hidden is not None else partial
+            partial.add_(d_hidden) if ctx.setup.tp.rank == 0 and d_hidden is not None else partial
         )
 
-    def backward_ops(self, site: HeadSite) -> list[Op]:
+    def backward_ops(self, ctx: HeadContext) -> list[Op]:
         def pass_on(d_hidden: Tensor) -> Tensor:
-            return self._with_own_gradient(site, torch.zeros_like(d_hidden), d_hidden)
+            return self._with_own_gradient(ctx, torch.zeros_like(d_hidden), d_hidden)
 
         def project(multiply: Multiply, d_hidden: Tensor | None) -> Tensor:
-            return self._with_own_gradient(site, multiply(site.empty(self.hidden)), d_hidden)
+            return self._with_own_gradient(ctx, multiply(ctx.empty(self.hidden)), d_hidden)
 
-        if not (objective := site.setup.call.objective):
-            return [
-                site.op("input gradient", pass_on, d_hidden=site.d_hidden, writes=site.d_normed)
-            ]
-        if _in_blocks(site.setup):
+        if not (objective := ctx.setup.call.objective):
+            return [ctx.op("input gradient", pass_on, d_hidden=ctx.d_hidden, writes=ctx.d_normed)]
+        if _in_blocks(ctx.setup):
             return []  # The weight's share writes the input's gradient too.
-        product = self._projection(site.setup).input_gradient(site, site.logits)
-        gradient = site.op(
+        product = self._projection(ctx.setup).input_gradient(ctx, ctx.logits)
+        gradient = ctx.op(
             "input gradient",
             project,
             multiply=product,
-            d_hidden=site.d_hidden,
-            writes=site.d_normed,
+            d_hidden=ctx.d_hidden,
+            writes=ctx.d_normed,
         )
-        return [*objective.backward_ops(site, self.runs), *product.first, gradient]
+        return [*objective.backward_ops(ctx, self.runs), *product.first, gradient]
 
-    def weight_gradients(self, site: HeadSite) -> list[Contribution]:
-        if not site.setup.call.objective:
+    def weight_gradients(self, ctx: HeadContext) -> list[PartialGradient]:
+        if not ctx.setup.call.objective:
             # Zeros, so that dp gets the same buckets from a replica that used the logits.
             return [
-                site.share(matrix, _add_nothing) for matrix in (*self.matrices(), self.token_rows)
+                ctx.share(matrix, _add_nothing) for matrix in (*self.matrices(), self.token_rows)
             ]
-        if blocked := _in_blocks(site.setup):
-            return self._blocked_gradients(site, blocked)
-        return self._projection(site.setup).weight_gradients(site, dy=site.logits, x=site.normed)
+        if blocked := _in_blocks(ctx.setup):
+            return self._blocked_gradients(ctx, blocked)
+        return self._projection(ctx.setup).weight_gradients(ctx, dy=ctx.logits, x=ctx.normed)
 
-    def _blocked_gradients(self, site: HeadSite, objective: LogProbability) -> list[Contribution]:
+    def _blocked_gradients(
+        self, ctx: HeadContext, objective: LogProbability
+    ) -> list[PartialGradient]:
         """The weight's and the input's, from each block of logits while it lasts; then that of any `token_rows`."""
         plain = self.projections["logits"]
         if type(plain) is not Projection:
             raise TypeError(
                 f"a head with a {type(plain).__name__} has no blocks; call it with keep_logits=True"
             )
-        matmul = plain.matmul(site.setup)
-        chosen = self.chosen if site.setup.call.adapted else None
+        matmul = plain.matmul(ctx.setup)
+        chosen = self.chosen if ctx.setup.call.adapted else None
 
         def add(
             total: Tensor | None,
@@ -192,12 +192,12 @@ class Head(Projecting[HeadSite]):
             d_hidden: Tensor | None,
         ) -> tuple[Tensor, Tensor | None]:
             partial, so_far, sums = (
-                site.empty(self.hidden),
+                ctx.empty(self.hidden),
                 None,
-                site.empty(self.hidden, torch.float32),
+                ctx.empty(self.hidden, torch.float32),
             )
             d_chosen = chosen.zero_columns(partial) if chosen else None
-            for block, logits in self._blocks(site, multiply):
+            for block, logits in self._blocks(ctx, multiply):
                 dy = differentiate(logits, self.own.start + block.start)
                 matrix = chosen.replaced(weight, token_rows, block) if chosen else weight[block]
                 so_far = matmul(
@@ -216,24 +216,24 @@ class Head(Projecting[HeadSite]):
                             rows if total is out else None if total is None else total[block]
                         ),
                     )
-            return self._with_own_gradient(site, partial, d_hidden), d_chosen
+            return self._with_own_gradient(ctx, partial, d_hidden), d_chosen
 
         def add_token_rows(total: Tensor | None, out: Tensor, d_chosen: Tensor, x: Tensor) -> None:
             matmul(d_chosen.T, x, out, Accumulate(total))
 
-        share = site.share(
+        share = ctx.share(
             self.weight,
             add,
-            multiply=self._projection(site.setup).forward(site, site.normed),
-            differentiate=objective.differentiator(site),
-            x=site.normed,
-            weight=plain.operand(site.setup, self.weight),
-            token_rows=site.setup.stored(self.token_rows) if chosen else None,
-            d_hidden=site.d_hidden,
+            multiply=self._projection(ctx.setup).forward(ctx, ctx.normed),
+            differentiate=objective.differentiator(ctx),
+            x=ctx.normed,
+            weight=plain.operand(ctx.setup, self.weight),
+            token_rows=ctx.setup.stored(self.token_rows) if chosen else None,
+            d_hidden=ctx.d_hidden,
         )
-        shares = [share._replace(writes=(site.d_normed[0], site.d_chosen))]
+        shares = [share._replace(writes=(ctx.d_normed[0], ctx.d_chosen))]
         if chosen:
             shares.append(
-                site.share(self.token_rows, add_token_rows, d_chosen=site.d_chosen, x=site.normed)
+                ctx.share(self.token_rows, add_token_rows, d_chosen=ctx.d_chosen, x=ctx.normed)
             )
         return shares

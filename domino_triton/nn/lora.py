@@ -16,11 +16,11 @@ from torch import Tensor
 from ..kernels import cards
 from ..kernels.epilogues import PLAIN, Accumulate, ActivateGradient, LowRank
 from ..kernels.randomness import Dropout
-from ..planning.op_context import KEY, Contribution, Site
+from ..planning.op_context import KEY, OpContext, PartialGradient
 from ..planning.reads import Product
 from ..planning.setup import Setup
 from ..scheduler.plan import MAIN, Op
-from ..sharding.factory import Maker
+from ..sharding.factory import ParameterFactory
 from ..sharding.placement import Placement
 from ..sharding.record import placement_of
 from .projection import Multiply, Projection
@@ -42,7 +42,7 @@ class LoRA(Projection):
     """Its parameters are the targets' A end to end, and a B for each. They are the sublayer's, and not yet filled."""
 
     def __init__(
-        self, base: Projection, targets: Sequence[Target], dropout: float, maker: Maker
+        self, base: Projection, targets: Sequence[Target], dropout: float, factory: ParameterFactory
     ) -> None:
         super().__init__(base.sublayer, base.weight_name, base.bias_name, base.budgeted)
         self.base, self.targets, self.dropout = base, targets, dropout
@@ -50,37 +50,41 @@ class LoRA(Projection):
         assert placement is not None
         edges = list(accumulate((target.rank for target in targets), initial=0))
         self.ranks, self.rank = [slice(*pair) for pair in pairwise(edges)], edges[-1]
-        self.padded = cards.blocks(self.rank, 8) * 8  # so that rows of x A' suit TMA
+        self.padded = cards.ceil_div(self.rank, 8) * 8  # so that rows of x A' suit TMA
         self.first_column = placement.pieces[0].offset if placement.dim else 0
         prefix = self.weight_name.removesuffix("weight")
         self.names = [
             f"{prefix}lora_A",
             *(f"{prefix}lora_B{number}" for number in range(len(targets))),
         ]
-        factors, self.rows = (self._cut_a if placement.dim else self._cut_b)(placement, maker)
+        factors, self.rows = (self._cut_a if placement.dim else self._cut_b)(placement, factory)
         for name, factor in zip(self.names, factors, strict=True):
             setattr(self.sublayer, name, factor)
 
-    def _cut_b(self, placement: Placement, maker: Maker) -> tuple[list[Tensor], list[slice]]:
+    def _cut_b(
+        self, placement: Placement, factory: ParameterFactory
+    ) -> tuple[list[Tensor], list[slice]]:
         """For a column-parallel weight: the factors, and the rows of the weight that each B follows."""
         pieces = placement.pieces
-        whole = [maker.whole(f"{each.module}.lora_A.weight", each.rank) for each in self.targets]
-        factors: list[Tensor] = [maker.matrix(whole, self.weight.shape[1], replicated=True)]
+        whole = [factory.whole(f"{each.module}.lora_A.weight", each.rank) for each in self.targets]
+        factors: list[Tensor] = [factory.matrix(whole, self.weight.shape[1], replicated=True)]
         starts, rows = list(accumulate((piece.size for piece in pieces), initial=0)), []
         for target in self.targets:
             own = [n for n, piece in enumerate(pieces) if piece.name == f"{target.module}.weight"]
             cut = [pieces[n]._replace(name=f"{target.module}.lora_B.weight") for n in own]
-            factors.append(maker.matrix(cut, target.rank))
+            factors.append(factory.matrix(cut, target.rank))
             rows.append(slice(starts[own[0]], starts[own[-1] + 1]))
         return factors, rows
 
-    def _cut_a(self, placement: Placement, maker: Maker) -> tuple[list[Tensor], list[slice]]:
+    def _cut_a(
+        self, placement: Placement, factory: ParameterFactory
+    ) -> tuple[list[Tensor], list[slice]]:
         (target,), (piece,), height = self.targets, placement.pieces, len(self.weight)
-        a = maker.matrix(
+        a = factory.matrix(
             [piece._replace(name=f"{target.module}.lora_A.weight")], target.rank, dim=1
         )
-        whole = maker.whole(f"{target.module}.lora_B.weight", height)
-        return [a, maker.matrix([whole], target.rank, replicated=True)], [slice(0, height)]
+        whole = factory.whole(f"{target.module}.lora_B.weight", height)
+        return [a, factory.matrix([whole], target.rank, replicated=True)], [slice(0, height)]
 
     @property
     def factors(self) -> list[Tensor]:
@@ -120,19 +124,19 @@ class LoRA(Projection):
         """A and the scaled Bs, which lie on a block diagonal, in the matmuls' type and padded with zeros."""
         return f"down {setup.names[self.weight]}", f"up {setup.names[self.weight]}"
 
-    def _low(self, site: Site, prefix: str = "") -> str:
-        return site.named(f"{prefix}low {self.weight_name}")
+    def _low(self, ctx: OpContext, prefix: str = "") -> str:
+        return ctx.named(f"{prefix}low {self.weight_name}")
 
     def _key(self) -> str | None:
         return KEY if self.drops() else None
 
-    def _mask(self, site: Site, key: Tensor, target: Target) -> Dropout:
-        return Dropout(self.dropout, key, FIRST_SALT + target.number, site.chunk.begin)
+    def _mask(self, ctx: OpContext, key: Tensor, target: Target) -> Dropout:
+        return Dropout(self.dropout, key, FIRST_SALT + target.number, ctx.chunk.begin)
 
-    def _dropped(self, site: Site, x: Tensor, key: Tensor, target: Target) -> Tensor:
+    def _dropped(self, ctx: OpContext, x: Tensor, key: Tensor, target: Target) -> Tensor:
         """Made again for the backward pass, and not kept."""
-        mask = self._mask(site, key, target)
-        return site.setup.kernels.drop_rows(x, x.new_empty(x.shape), mask, self.first_column)
+        mask = self._mask(ctx, key, target)
+        return ctx.setup.kernels.apply_dropout(x, x.new_empty(x.shape), mask, self.first_column)
 
     def opening_ops(self, setup: Setup) -> list[Op]:
         def prepare(a: Tensor, *bs: Tensor) -> tuple[Tensor, Tensor]:
@@ -155,15 +159,15 @@ class LoRA(Projection):
             Op(name, None, MAIN, prepare, reads, self._operands(setup)),
         ]
 
-    def forward(self, site: Site, x: str) -> Product:
-        setup, matmul, plain = site.setup, self.matmul(site.setup), self.base.forward(site, x)
+    def forward(self, ctx: OpContext, x: str) -> Product:
+        setup, matmul, plain = ctx.setup, self.matmul(ctx.setup), self.base.forward(ctx, x)
 
         def narrow(x: Tensor, down: Tensor, key: Tensor | None) -> Tensor:
             if key is None:
-                return matmul(x, down.T, site.empty(self.padded))
-            low = site.empty(self.padded).zero_()
+                return matmul(x, down.T, ctx.empty(self.padded))
+            low = ctx.empty(self.padded).zero_()
             for target, ranks in zip(self.targets, self.ranks, strict=True):
-                matmul(self._dropped(site, x, key, target), down[ranks].T, low[:, ranks])
+                matmul(self._dropped(ctx, x, key, target), down[ranks].T, low[:, ranks])
             return low
 
         def multiply(
@@ -182,21 +186,21 @@ class LoRA(Projection):
 
         if not setup.call.adapted:
             return plain
-        (down, up), low = self._operands(setup), self._low(site)
-        first = site.op(
+        (down, up), low = self._operands(setup), self._low(ctx)
+        first = ctx.op(
             f"{self.weight_name} adapter", narrow, x=x, down=down, key=self._key(), writes=[low]
         )
         return Product(multiply, {"plain": plain, "low": low, "up": up}, [*plain.first, first])
 
-    def input_gradient(self, site: Site, dy: str) -> Product:
+    def input_gradient(self, ctx: OpContext, dy: str) -> Product:
         setup, matmul, plain = (
-            site.setup,
-            self.matmul(site.setup),
-            self.base.input_gradient(site, dy),
+            ctx.setup,
+            self.matmul(ctx.setup),
+            self.base.input_gradient(ctx, dy),
         )
 
         def narrow(dy: Tensor, up: Tensor) -> Tensor:
-            return matmul(dy, up, site.empty(self.padded))
+            return matmul(dy, up, ctx.empty(self.padded))
 
         def multiply(
             plain: Multiply,
@@ -213,32 +217,30 @@ class LoRA(Projection):
             # Behind a mask the adapter's part has full rank, so it is added in a pass of its own.
             activated = isinstance(epilogue, ActivateGradient)
             dx = (
-                plain(site.empty(down.shape[1]), PLAIN, columns)
+                plain(ctx.empty(down.shape[1]), PLAIN, columns)
                 if activated
                 else plain(out, epilogue, columns)
             )
             part, first = (
-                site.empty(down.shape[1]),
+                ctx.empty(down.shape[1]),
                 self.first_column + (columns.start if columns else 0),
             )
             for target, ranks in zip(self.targets, self.ranks, strict=True):
                 matmul(d_low[:, ranks], down[ranks], part)
-                setup.kernels.drop_rows(part, dx, self._mask(site, key, target), first, add=True)
+                setup.kernels.apply_dropout(part, dx, self._mask(ctx, key, target), first, add=True)
             if activated:
-                setup.kernels.activate(epilogue.activation, epilogue.pre, out, dx)
+                setup.kernels.apply_activation(epilogue.activation, epilogue.pre, out, dx)
             return out
 
         if not setup.call.adapted:
             return plain
-        (down, up), d_low = self._operands(setup), self._low(site, "d ")
-        first = site.op(
-            f"{self.weight_name} adapter gradient", narrow, dy=dy, up=up, writes=[d_low]
-        )
+        (down, up), d_low = self._operands(setup), self._low(ctx, "d ")
+        first = ctx.op(f"{self.weight_name} adapter gradient", narrow, dy=dy, up=up, writes=[d_low])
         reads = {"d_low": d_low, "down": down, "key": self._key()}
         return Product(multiply, {"plain": plain, **reads}, [*plain.first, first])
 
-    def weight_gradients(self, site: Site, dy: str, x: str) -> list[Contribution]:
-        matmul, (a, *bs) = self.matmul(site.setup), self.factors
+    def weight_gradients(self, ctx: OpContext, dy: str, x: str) -> list[PartialGradient]:
+        matmul, (a, *bs) = self.matmul(ctx.setup), self.factors
 
         def add_a(
             total: Tensor | None, out: Tensor, d_low: Tensor, x: Tensor, key: Tensor | None
@@ -250,12 +252,12 @@ class LoRA(Projection):
                 so_far = None if total is None else total[ranks]
                 matmul(
                     d_low[:, ranks].T,
-                    self._dropped(site, x, key, target),
+                    self._dropped(ctx, x, key, target),
                     out[ranks],
                     Accumulate(so_far),
                 )
 
-        def share_of_b(b: Tensor, target: Target, rows: slice, ranks: slice) -> Contribution:
+        def share_of_b(b: Tensor, target: Target, rows: slice, ranks: slice) -> PartialGradient:
             def add(total: Tensor | None, out: Tensor, dy: Tensor, low: Tensor) -> None:
                 unscaled = torch.empty_like(out, dtype=torch.float32)
                 matmul(dy[:, rows].T, low[:, ranks], unscaled, Accumulate(None))
@@ -264,12 +266,12 @@ class LoRA(Projection):
                 else:
                     torch.add(total, unscaled, alpha=target.scale, out=out)
 
-            return site.share(b, add, dy=dy, low=self._low(site))
+            return ctx.share(b, add, dy=dy, low=self._low(ctx))
 
-        if not site.setup.call.adapted:
-            return self.base.weight_gradients(site, dy, x)
+        if not ctx.setup.call.adapted:
+            return self.base.weight_gradients(ctx, dy, x)
         return [
-            *self.base.weight_gradients(site, dy, x),
+            *self.base.weight_gradients(ctx, dy, x),
             *map(share_of_b, bs, self.targets, self.rows, self.ranks),
-            site.share(a, add_a, d_low=self._low(site, "d "), x=x, key=self._key()),
+            ctx.share(a, add_a, d_low=self._low(ctx, "d "), x=x, key=self._key()),
         ]

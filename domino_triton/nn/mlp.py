@@ -7,8 +7,8 @@ from ..kernels.epilogues import Activate, ActivateGradient
 from ..planning.op_context import Buffer
 from ..planning.sublayer import arguments, check_sizes
 from ..scheduler.plan import Op
-from ..sharding.factory import Maker
-from .parallel_block import Sandwich, SandwichSite
+from ..sharding.factory import ParameterFactory
+from .parallel_block import BlockContext, ParallelBlock
 from .projection import Multiply
 
 
@@ -18,17 +18,17 @@ def check_activation(activation: str) -> str:
     return activation
 
 
-class MLPSite(SandwichSite):
+class MLPContext(BlockContext):
     wide = Buffer()  # before the activation
 
 
-class MLP(Sandwich[MLPSite]):
+class MLP(ParallelBlock[MLPContext]):
     """x + dropout(down(activation(up(norm(x))))). With `gated`, activation(gate(...)) * up(...) goes down instead.
 
     `width` defaults to 4 * hidden. `activation` is "gelu_tanh", "gelu", "silu", "relu" or "relu2".
     """
 
-    site_type = MLPSite
+    context_type = MLPContext
     row_wise = activates = True
 
     def __init__(
@@ -51,34 +51,34 @@ class MLP(Sandwich[MLPSite]):
         self.options, self.width, self.biased = options, width or 4 * hidden, bias
         self.activation = Activation(check_activation(activation), gated)
 
-    def bind(self, maker: Maker) -> None:
-        super().bind(maker)
-        down = maker.cut("down.weight", self.width, "MLP columns")
+    def bind(self, factory: ParameterFactory) -> None:
+        super().bind(factory)
+        down = factory.cut("down.weight", self.width, "MLP columns")
         rows = [
             down._replace(name=name)
             for name in ["gate.weight"] * self.activation.gated + ["up.weight"]
         ]
-        self.in_weight = maker.matrix(rows, self.hidden)
-        self.in_bias = maker.bias(rows) if self.biased else None
-        self.out_weight = maker.matrix([down], self.hidden, dim=1)
-        self.out_bias = maker.replicated("down.bias", self.hidden) if self.biased else None
+        self.in_weight = factory.matrix(rows, self.hidden)
+        self.in_bias = factory.bias(rows) if self.biased else None
+        self.out_weight = factory.matrix([down], self.hidden, dim=1)
+        self.out_bias = factory.replicated("down.bias", self.hidden) if self.biased else None
 
-    def inner_ops(self, site: MLPSite) -> list[Op]:
+    def inner_ops(self, ctx: MLPContext) -> list[Op]:
         wide_size, narrow_size = len(self.in_weight), self.out_weight.shape[1]
 
         def expand(up: Multiply) -> tuple[Tensor, Tensor]:
-            wide = site.empty(wide_size)
-            return wide, up(site.empty(narrow_size), Activate(self.activation, wide))
+            wide = ctx.empty(wide_size)
+            return wide, up(ctx.empty(narrow_size), Activate(self.activation, wide))
 
-        up = self.projections["in"].forward(site, site.normed)
-        return [*up.first, site.op("up", expand, up=up, writes=[site.wide, site.narrow])]
+        up = self.projections["in"].forward(ctx, ctx.normed)
+        return [*up.first, ctx.op("up", expand, up=up, writes=[ctx.wide, ctx.narrow])]
 
-    def backward_ops(self, site: MLPSite) -> list[Op]:
+    def backward_ops(self, ctx: MLPContext) -> list[Op]:
         def expand(down: Multiply, wide: Tensor) -> Tensor:
             return down(wide.new_empty(wide.shape), ActivateGradient(self.activation, wide))
 
-        down = self.projections["out"].input_gradient(site, site.d_partial)
-        gradient = site.op(
-            "activation gradient", expand, down=down, wide=site.wide, writes=[site.d_wide]
+        down = self.projections["out"].input_gradient(ctx, ctx.d_partial)
+        gradient = ctx.op(
+            "activation gradient", expand, down=down, wide=ctx.wide, writes=[ctx.d_wide]
         )
-        return [*down.first, gradient, *self.input_gradient_ops(site)]
+        return [*down.first, gradient, *self.input_gradient_ops(ctx)]

@@ -4,22 +4,22 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from ..planning.op_context import Buffer, Contribution, Site
+from ..planning.op_context import Buffer, OpContext, PartialGradient
 from ..planning.setup import Setup
 from ..scheduler.plan import Op
-from ..sharding.factory import Maker
+from ..sharding.factory import ParameterFactory
 from .projection import Projecting, Projection, by_columns
 
 
-class SandwichSite(Site):
+class BlockContext(OpContext):
     narrow = Buffer()
     d_wide = Buffer()
 
 
-W = TypeVar("W", bound=SandwichSite)
+W = TypeVar("W", bound=BlockContext)
 
 
-class Sandwich(Projecting[W]):
+class ParallelBlock(Projecting[W]):
     """A column-parallel projection, "in", to wide rows; something that makes them narrow; a row-parallel one, "out"."""
 
     activates = False  # The epilogues of "in", and of the gradient of "out", write all of `narrow` and `d_wide`.
@@ -28,8 +28,8 @@ class Sandwich(Projecting[W]):
     out_weight: Tensor
     out_bias: Tensor | None
 
-    def bind(self, maker: Maker) -> None:
-        super().bind(maker)
+    def bind(self, factory: ParameterFactory) -> None:
+        super().bind(factory)
         self.projections = {
             "in": Projection(self, "in_weight", "in_bias"),
             "out": Projection(self, "out_weight"),
@@ -47,21 +47,21 @@ class Sandwich(Projecting[W]):
     def columns(self, setup: Setup) -> list[slice]:
         return setup.column_pieces(self.hidden)
 
-    def outer_ops(self, site: W) -> list[Op]:
+    def outer_ops(self, ctx: W) -> list[Op]:
         return by_columns(
-            site, "output", self.projections["out"].forward(site, site.narrow), site.partial
+            ctx, "output", self.projections["out"].forward(ctx, ctx.narrow), ctx.partial
         )
 
-    def input_gradient_ops(self, site: W) -> list[Op]:
+    def input_gradient_ops(self, ctx: W) -> list[Op]:
         return by_columns(
-            site,
+            ctx,
             "input gradient",
-            self.projections["in"].input_gradient(site, site.d_wide),
-            site.d_normed,
+            self.projections["in"].input_gradient(ctx, ctx.d_wide),
+            ctx.d_normed,
         )
 
-    def weight_gradients(self, site: W) -> list[Contribution]:
+    def weight_gradients(self, ctx: W) -> list[PartialGradient]:
         return [
-            *self.projections["out"].weight_gradients(site, dy=site.d_partial, x=site.narrow),
-            *self.projections["in"].weight_gradients(site, dy=site.d_wide, x=site.normed),
+            *self.projections["out"].weight_gradients(ctx, dy=ctx.d_partial, x=ctx.narrow),
+            *self.projections["in"].weight_gradients(ctx, dy=ctx.d_wide, x=ctx.normed),
         ]

@@ -23,9 +23,9 @@ from ..planning.sublayer import Sublayer
 from ..profiling.measure import blocking_requested, launches_requested
 from ..scheduler.capturing import capturing, inside_graphed_step
 from ..scheduler.collectives import emulating
-from ..sharding.consistency import MESSAGES, Activity, roll_call
-from ..sharding.device_errors import Faults, Kind, Messages
-from ..sharding.module import Sharded
+from ..sharding.consistency import MESSAGES, Activity, check_consistency
+from ..sharding.device_errors import DeviceErrors, ErrorKind, Messages
+from ..sharding.module import ShardedModule
 from ..sharding.ranks import Ranks
 from ..sharding.record import owner_of
 from ..tuning.cache import checks_are_on
@@ -54,7 +54,7 @@ def _members(module: nn.Module, found: dict[int, Any]) -> dict[int, Any]:
     return found
 
 
-class PlannedModule(Sharded):
+class PlannedModule(ShardedModule):
     """A subclass makes its sublayers, gives them to `arrange`, and in `forward` calls `describe`, `agree` and `run`."""
 
     def __init__(
@@ -82,7 +82,9 @@ class PlannedModule(Sharded):
         self.recompute = None if recompute == "off" else recompute
         if self.recompute not in RECOMPUTE:
             raise ValueError(f"recompute={recompute!r} is not 'off', 'regather' or 'sublayers'")
-        self.faults = Faults({**MESSAGES, Kind.HOLES: HOLES.format, **messages}, ranks.device)
+        self.errors = DeviceErrors(
+            {**MESSAGES, ErrorKind.HOLES: HOLES.format, **messages}, ranks.device
+        )
         self.checked = ranks.device.type == "cuda" and checks_are_on()
         self.replay_checks = ReplayChecks(ranks, self.checked and not emulating())
         self.programs, self.replays = (
@@ -143,16 +145,16 @@ class PlannedModule(Sharded):
         finally:
             self.sync = before
 
-    def settle(self) -> None:
-        super().settle()
-        self.faults.check()
+    def finish_pending(self) -> None:
+        super().finish_pending()
+        self.errors.check()
 
     def make_room(self) -> None:
         if self.replays.tight:
             self.replays.release()
 
     def graph_state(self) -> tuple[Any, ...]:
-        return self.sync, self.adapted, self.overlap, self.recompute, self.faults.pending()
+        return self.sync, self.adapted, self.overlap, self.recompute, self.errors.pending()
 
     def adapter_parameters(self) -> Mapping[Tensor, Tensor | None]:
         """Each with the frozen one, if any, that is read in its place while the adapter is off."""
@@ -219,13 +221,15 @@ class PlannedModule(Sharded):
             activity = Activity.LABELLED if labelled else Activity.FORWARD
             if learns and not self.sync:
                 activity = Activity.UNSYNCED
-            fault = self.faults.none if fault is None else fault
-            count = self.faults.none if count is None else count
-            fault, count, graphs = roll_call(self.ranks.dp, activity, fault, count, self.graphs)
+            fault = self.errors.none if fault is None else fault
+            count = self.errors.none if count is None else count
+            fault, count, graphs = check_consistency(
+                self.ranks.dp, activity, fault, count, self.graphs
+            )
             if self.grouped is None and not call.graphed:
                 self.grouped = self.ranks.tp.nccl and self.ranks.dp.nccl and bool(graphs)
         if fault is not None:
-            self.faults.record(fault, wait=not torch.is_grad_enabled())
+            self.errors.record(fault, wait=not torch.is_grad_enabled())
         return fault, count
 
     def run(self, call: Call, inputs: Inputs) -> Results:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from ..kernels.epilogues import PLAIN, Accumulate, Epilogue
-from ..planning.op_context import Contribution, Site
+from ..planning.op_context import OpContext, PartialGradient
 from ..planning.reads import Product
 from ..planning.setup import Setup
 from ..planning.sublayer import S, Sublayer
@@ -87,8 +87,8 @@ class Projection:
             if matrix.dtype != setup.dtype
         ]
 
-    def forward(self, site: Site, x: str) -> Product:
-        setup, matmul = site.setup, self.matmul(site.setup)
+    def forward(self, ctx: OpContext, x: str) -> Product:
+        setup, matmul = ctx.setup, self.matmul(ctx.setup)
 
         def multiply(
             x: Tensor,
@@ -110,8 +110,8 @@ class Projection:
             {"x": x, "weight": self.operand(setup, self.weight), "bias": setup.stored(self.bias)},
         )
 
-    def input_gradient(self, site: Site, dy: str) -> Product:
-        matmul = self.matmul(site.setup)
+    def input_gradient(self, ctx: OpContext, dy: str) -> Product:
+        matmul = self.matmul(ctx.setup)
 
         def multiply(
             dy: Tensor,
@@ -122,34 +122,34 @@ class Projection:
         ) -> Tensor:
             return matmul(dy, weight[:, columns] if columns else weight, out, epilogue)
 
-        return Product(multiply, {"dy": dy, "weight": self.operand(site.setup, self.weight)})
+        return Product(multiply, {"dy": dy, "weight": self.operand(ctx.setup, self.weight)})
 
-    def weight_gradients(self, site: Site, dy: str, x: str) -> list[Contribution]:
-        matmul = self.matmul(site.setup)
+    def weight_gradients(self, ctx: OpContext, dy: str, x: str) -> list[PartialGradient]:
+        matmul = self.matmul(ctx.setup)
 
         def add(total: Tensor | None, out: Tensor, dy: Tensor, x: Tensor) -> None:
             matmul(dy.T, x, out, Accumulate(total))
 
         return [
-            site.share(self.weight, add, dy=dy, x=x),
-            site.row_sum(self.bias, dy, lambda rows: rows),
+            ctx.share(self.weight, add, dy=dy, x=x),
+            ctx.row_sum(self.bias, dy, lambda rows: rows),
         ]
 
 
-def by_columns(site: Site, what: str, product: Product, targets: Sequence[str]) -> list[Op]:
+def by_columns(ctx: OpContext, what: str, product: Product, targets: Sequence[str]) -> list[Op]:
     """The product in the site's column pieces, an op each, so that one is reduced while the next is computed."""
 
     def piece(columns: slice, target: str) -> Op:
         def compute(multiply: Multiply) -> Tensor:
             return multiply(
-                site.empty(columns.stop - columns.start),
+                ctx.empty(columns.stop - columns.start),
                 PLAIN,
                 columns if len(targets) > 1 else None,
             )
 
-        return site.op(what, compute, multiply=product, writes=[target])
+        return ctx.op(what, compute, multiply=product, writes=[target])
 
-    return [*product.first, *map(piece, site.columns, targets)]
+    return [*product.first, *map(piece, ctx.columns, targets)]
 
 
 class Projecting(Sublayer[S]):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.rotary import turns
+from ..kernels.rotary import cos_sin
 from ..planning.sublayer import check_positive
 
 _ORIGINAL = "original_max_position_embeddings"
@@ -105,5 +105,5 @@ class Rope:
         frequencies = self.frequencies
         if self.original:
             frequencies = frequencies.where(position.max() < self.original, self.beyond)
-        table = turns(position, frequencies)
+        table = cos_sin(position, frequencies)
         return table if self.magnitude == 1 else table.mul_(self.magnitude)

@@ -12,11 +12,11 @@ from ..planning.overlap import Overlap
 from ..planning.rows import Rows
 from ..planning.sublayer import Sublayer
 from ..sharding.consistency import digest, unlike_rows
-from ..sharding.factory import Maker, initialise
+from ..sharding.factory import ParameterFactory, initialise
 from ..sharding.pipeline import fit_into_pipelines
 from ..sharding.ranks import Mesh, Ranks, ranks_of
 from ..tuning.plans import TrialLayers
-from .balance import balancing_loss, usage_of
+from .balance import balancing_loss, expert_usage
 from .ends import Entry, Exit
 from .experts import Experts
 from .planned import PlannedModule
@@ -74,7 +74,7 @@ class Stack(PlannedModule):
         self.hidden, seed = sizes.pop(), ranks.common_seed() if seed is None else seed
         named = {f"layers.{number}": sublayer for number, sublayer in enumerate(sublayers)}
         for name, sublayer in named.items():
-            sublayer.bind(Maker(ranks.tp.rank, ranks.tp.size, ranks.device, dtype))
+            sublayer.bind(ParameterFactory(ranks.tp.rank, ranks.tp.size, ranks.device, dtype))
             for parameter in sublayer.parameters(recurse=False):
                 initialise(parameter, seed, name)
         self.arrange({"entry": Entry(self.hidden), **named, "exit": Exit(self.hidden)}, trial_like)
@@ -112,7 +112,7 @@ class Stack(PlannedModule):
             raise ValueError(
                 f"x is {x.dtype} on {x.device}; it must be fp32, bf16 or fp16 on {self.ranks.device}"
             )
-        self.faults.check()
+        self.errors.check()
         fault, count = self._examine(
             x, batch := Batch.of(x.shape, attention_mask, position_ids, x.device)
         )
@@ -122,7 +122,7 @@ class Stack(PlannedModule):
         self.agree(call, fault)
         (chunks,), usages = self.run(call, inputs)
         y = rows.put_back(chunks)
-        return (y, balancing_loss(usage_of(usages))) if return_aux_loss else y
+        return (y, balancing_loss(expert_usage(usages))) if return_aux_loss else y
 
     def _examine(self, x: Tensor, batch: Batch) -> tuple[Tensor | None, Tensor | None]:
         """The tp group's worst fault, and its count of real places."""

@@ -6,7 +6,7 @@ from itertools import takewhile
 from torch import nn
 
 from ..planning.sublayer import Sublayer
-from ..sharding.record import place, placement_of
+from ..sharding.record import placement_of, set_placement
 
 ADVICE = "so peft, parametrizations and pruning cannot reach it. Use add_adapter, or a module of your own in dt.nn.Custom"
 
@@ -44,7 +44,7 @@ class Structure:
             if (
                 now.shape == shape and placement_of(now) is None
             ):  # a stand-in, as under `functional_call`
-                place(now, placement)
+                set_placement(now, placement)
 
     def _check_sublayers(self, module: nn.Module) -> None:
         paths = _paths(module)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..kernels.epilogues import PLAIN, Accumulate
 from ..kernels.operands import aligned_rows
-from ..planning.op_context import Contribution, Site
+from ..planning.op_context import OpContext, PartialGradient
 from ..planning.reads import Product
 from .projection import Projection
 
@@ -93,14 +93,14 @@ class TokenRowsProjection(Projection):
         self.chosen = chosen
         self.token_rows = token_rows
 
-    def _reads(self, site: Site) -> dict[str, Any]:
+    def _reads(self, ctx: OpContext) -> dict[str, Any]:
         return {
-            "weight": self.operand(site.setup, self.weight),
-            "token_rows": site.setup.stored(self.token_rows),
+            "weight": self.operand(ctx.setup, self.weight),
+            "token_rows": ctx.setup.stored(self.token_rows),
         }
 
-    def forward(self, site: Site, x: str) -> Product:
-        matmul = self.matmul(site.setup)
+    def forward(self, ctx: OpContext, x: str) -> Product:
+        matmul = self.matmul(ctx.setup)
 
         def multiply(
             x: Tensor,
@@ -114,10 +114,10 @@ class TokenRowsProjection(Projection):
                 x, self.chosen.replaced(weight, token_rows, columns or EVERY_ROW).T, out, epilogue
             )
 
-        return Product(multiply, {"x": x, **self._reads(site)})
+        return Product(multiply, {"x": x, **self._reads(ctx)})
 
-    def input_gradient(self, site: Site, dy: str) -> Product:
-        matmul = self.matmul(site.setup)
+    def input_gradient(self, ctx: OpContext, dy: str) -> Product:
+        matmul = self.matmul(ctx.setup)
 
         def multiply(
             dy: Tensor,
@@ -130,10 +130,10 @@ class TokenRowsProjection(Projection):
             weight = self.chosen.replaced(weight, token_rows)
             return matmul(dy, weight[:, columns] if columns else weight, out, epilogue)
 
-        return Product(multiply, {"dy": dy, **self._reads(site)})
+        return Product(multiply, {"dy": dy, **self._reads(ctx)})
 
-    def weight_gradients(self, site: Site, dy: str, x: str) -> list[Contribution]:
-        matmul = self.matmul(site.setup)
+    def weight_gradients(self, ctx: OpContext, dy: str, x: str) -> list[PartialGradient]:
+        matmul = self.matmul(ctx.setup)
 
         def add_weight(total: Tensor | None, out: Tensor, dy: Tensor, x: Tensor) -> None:
             matmul(self.chosen.without_columns(dy).T, x, out, Accumulate(total))
@@ -143,6 +143,6 @@ class TokenRowsProjection(Projection):
             matmul(d_chosen.T, x, out, Accumulate(total))
 
         return [
-            site.share(self.weight, add_weight, dy=dy, x=x),
-            site.share(self.token_rows, add_token_rows, dy=dy, x=x),
+            ctx.share(self.weight, add_weight, dy=dy, x=x),
+            ctx.share(self.token_rows, add_token_rows, dy=dy, x=x),
         ]

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..planning.hook_warnings import Uncalled
+from ..planning.hook_warnings import WarnsOfHooks
 from ..planning.sublayer import Sublayer
 
 NAMES = ("weight", "token_rows")
@@ -39,7 +39,7 @@ class _VocabularyParameters(MutableMapping[str, Any]):
         del self.sublayer._parameters[name]
 
 
-class VocabularyView(Uncalled):
+class VocabularyView(WarnsOfHooks):
     """The token embedding or the output matrix, as transformers has them.
 
     Our embedding also holds the learned positions, and our head the final norm. This module has neither, so freezing

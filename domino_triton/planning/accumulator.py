@@ -12,7 +12,7 @@ from ..scheduler.plan import COMM, Op
 from ..sharding.buckets import Bucket, close_buckets, group_buckets
 from ..sharding.record import is_replicated
 from .boundary_spec import BoundarySpec
-from .op_context import Contribution, Site
+from .op_context import OpContext, PartialGradient
 from .setup import Setup
 from .sublayer import Sublayer
 
@@ -28,7 +28,7 @@ def add_into(total: Tensor | None, out: Tensor, share: Tensor) -> None:
         torch.add(total, share, out=out)
 
 
-class Ledger:
+class GradientAccumulator:
     """Only this backward pass's share may be summed over tp, so a shared gradient is first collected apart.
 
     Each buffer in `results` ends up a dict of the gradients to hand to autograd.
@@ -87,18 +87,18 @@ class Ledger:
                 )
         return ops
 
-    def add(self, site: Site, shares: Iterable[Contribution]) -> list[Op]:
+    def add(self, ctx: OpContext, shares: Iterable[PartialGradient]) -> list[Op]:
         ops = []
         for share in shares:
             if (parameter := share.parameter) is not None and parameter in self.owed:
                 self.owed[parameter] -= 1
                 apart = parameter in self.summed or parameter in self.row_sums
-                ops += self._write(parameter, share, site.chunk.number, site.chunk.lane, apart)
+                ops += self._write(parameter, share, ctx.chunk.number, ctx.chunk.lane, apart)
             elif share.writes:
-                run, chunk = partial(share.add, None, None), site.chunk
+                run, chunk = partial(share.add, None, None), ctx.chunk
                 ops.append(
                     Op(
-                        f"{site.name} gradient",
+                        f"{ctx.name} gradient",
                         chunk.number,
                         chunk.lane,
                         run,
@@ -121,7 +121,7 @@ class Ledger:
         for parameter in [p for p in self.row_sums if not self.owed[p]]:
             keys, run = [self._sum(parameter)], partial(self.row_sums.pop(parameter), tp=setup.tp)
             ops.append(Op(f"{setup.names[parameter]} all_reduce", None, COMM, run, keys, keys))
-            ops += self._deliver(parameter, Contribution(parameter, add_into, keys))
+            ops += self._deliver(parameter, PartialGradient(parameter, add_into, keys))
         finished = [p for p in self.summed if not self.owed[p]]
         if finished and (final or 4 * sum(p.numel() for p in finished) >= REPLICATED_BYTES):
             ops += self._sum_replicated(finished)
@@ -148,16 +148,16 @@ class Ledger:
         ops = [Op("replicated gradients all_reduce", None, COMM, exchange, sums, [flat])]
         for parameter in parameters:
             del self.summed[parameter]
-            ops += self._deliver(parameter, Contribution(parameter, partial(take, at), [flat]))
+            ops += self._deliver(parameter, PartialGradient(parameter, partial(take, at), [flat]))
             at += parameter.numel()
         return ops
 
-    def _deliver(self, parameter: Tensor, share: Contribution) -> list[Op]:
+    def _deliver(self, parameter: Tensor, share: PartialGradient) -> list[Op]:
         self.written.discard(self._sum(parameter))
         return self._write(parameter, share, None, COMM, apart=False)
 
     def _write(
-        self, parameter: Tensor, share: Contribution, chunk: int | None, lane: str, apart: bool
+        self, parameter: Tensor, share: PartialGradient, chunk: int | None, lane: str, apart: bool
     ) -> list[Op]:
         bucket = None if apart else self.bucket_of.get(parameter)
         key = self._filled(parameter) if bucket else self._sum(parameter)

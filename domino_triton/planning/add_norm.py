@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ..kernels.add_norm import Branch
-from ..kernels.fp8 import Scaled
+from ..kernels.fp8 import Fp8Tensor
 from ..kernels.randomness import Dropout
 from ..scheduler.plan import COMM, Op
 from .boundary_spec import BoundarySpec
-from .op_context import KEY, Contribution, Site, fp8_of
+from .op_context import KEY, OpContext, PartialGradient, fp8_of
 from .reads import Product
 
 
@@ -23,12 +23,12 @@ def shards_of(pieces: Sequence[str]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Join:
+class FusedAddNorm:
     """With `on_shard` it runs on the comm lane, and fills only this rank's rows of the full buffer that it writes."""
 
     spec: BoundarySpec
-    left: Site
-    right: Site
+    left: OpContext
+    right: OpContext
     on_shard: bool
 
     @property
@@ -55,11 +55,11 @@ class Join:
 
     def _full_rows(self, dtype: torch.dtype, fp8: bool) -> tuple[Tensor, Any]:
         """A new buffer, and the part of it to fill."""
-        site, hidden = self.left, self.spec.hidden
-        rows, device = site.chunk.end - site.chunk.begin, site.setup.ranks.device
-        full = Scaled.memory(rows, hidden, device) if fp8 else site.empty(hidden, dtype)
-        own = site.setup.tp.shard(full) if self.on_shard else full
-        return full, Scaled.within(own, hidden) if fp8 else own
+        ctx, hidden = self.left, self.spec.hidden
+        rows, device = ctx.chunk.end - ctx.chunk.begin, ctx.setup.ranks.device
+        full = Fp8Tensor.memory(rows, hidden, device) if fp8 else ctx.empty(hidden, dtype)
+        own = ctx.setup.tp.shard(full) if self.on_shard else full
+        return full, Fp8Tensor.within(own, hidden) if fp8 else own
 
     def _rows_like(self, piece: Tensor, dtype: torch.dtype) -> Tensor:
         return piece.new_empty(piece.shape[0], self.spec.hidden, dtype=dtype)
@@ -108,7 +108,7 @@ class Join:
                 if spec.keeps_residual
                 else None
             )
-            kernels.join(
+            kernels.add_norm_fwd(
                 pieces,
                 out,
                 bias,
@@ -168,7 +168,7 @@ class Join:
             ):  # The wider rows serve a bias's gradient, and most often as the residual's too.
                 out, fp8 = self._rows_like(pieces[0], spec.gradient_dtype), out
             stream, norm = pieces[0] if joined is None else joined, spec.norm.given(weight, shift)
-            found = kernels.join_backward(
+            found = kernels.add_norm_bwd(
                 pieces, out, stream, self._dropout(key, out), later, norm, branch(), fp8
             )
             own = (out if self.on_shard else left.setup.tp.shard(out)) if fp8 else None
@@ -200,13 +200,15 @@ class Join:
 
         def normalise(joined: Tensor, weight: Tensor | None, shift: Tensor | None) -> Tensor:
             full, out = self._full_rows(self.spec.dtype, self.spec.fp8)
-            right.setup.kernels.join([joined], out, norm=self.spec.norm.given(weight, shift))
+            right.setup.kernels.add_norm_fwd(
+                [joined], out, norm=self.spec.norm.given(weight, shift)
+            )
             return full
 
         reads = {"joined": right.residual, **self._norm_reads}
         return right.op("regather norm", normalise, writes=[self.normed], lane=self._lane, **reads)
 
-    def weight_gradients(self) -> list[Contribution]:
+    def weight_gradients(self) -> list[PartialGradient]:
         spec, left = self.spec, self.left
         own = (
             (left.own_d_partial, lambda rows: rows)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..sharding.device_errors import Kind
+from ..sharding.device_errors import ErrorKind
 
 HOLES = "attention_mask has padding between real tokens in sequence {}; pad on the left or the right only"
 
@@ -86,7 +86,7 @@ class Batch:
         """The fault if a sequence's mask has real tokens on both sides of padding."""
         broken = (self.real[:, 1:] & ~self.real[:, :-1]).sum(1) + self.real[:, 0] > 1
         return (
-            torch.arange(len(broken), device=broken.device).add_(Kind.HOLES.code) * broken
+            torch.arange(len(broken), device=broken.device).add_(ErrorKind.HOLES.code) * broken
         ).max()
 
     def targets(self, labels: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ def _with_warning(register: Callable[..., RemovableHandle]) -> Callable[..., Rem
     return warn_and_register
 
 
-class Uncalled(nn.Module):
+class WarnsOfHooks(nn.Module):
     """Its input and output exist only as chunks and partial sums, so there is nothing to give a hook."""
 
     register_forward_hook = _with_warning(nn.Module.register_forward_hook)

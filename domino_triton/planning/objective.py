@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..kernels.cross_entropy import merge
+from ..kernels.cross_entropy import merge_softmax_stats
 from ..kernels.operands import aligned_rows
 from ..scheduler.plan import COMM, Op
-from .op_context import Buffer, Site
+from .op_context import Buffer, OpContext
 from .reads import Product
 from .rows import pad_rows
 from .setup import Setup
@@ -23,7 +23,7 @@ Summarise = Callable[
 Differentiate = Callable[[Tensor, int], Tensor]
 
 
-class HeadSite(Site):
+class HeadContext(OpContext):
     logits = Buffer()  # this rank's columns, and in the backward pass their gradient
     summary = Buffer()
     lse = Buffer()
@@ -43,15 +43,15 @@ class Objective(ABC):
     def sources(self, setup: Setup) -> Sources:
         return {}
 
-    def outputs(self, site: HeadSite) -> list[tuple[str, str]]:
-        return [(site.result, site.d_result)]
+    def outputs(self, ctx: HeadContext) -> list[tuple[str, str]]:
+        return [(ctx.result, ctx.d_result)]
 
     @abstractmethod
-    def forward_ops(self, site: HeadSite, runs: Sequence[range]) -> list[Op]:
+    def forward_ops(self, ctx: HeadContext, runs: Sequence[range]) -> list[Op]:
         """From `logits` to the outputs."""
 
     @abstractmethod
-    def backward_ops(self, site: HeadSite, runs: Sequence[range]) -> list[Op]:
+    def backward_ops(self, ctx: HeadContext, runs: Sequence[range]) -> list[Op]:
         """From their gradients to that of the logits, as `logits`."""
 
 
@@ -59,8 +59,8 @@ class Objective(ABC):
 class Logits(Objective):
     """The whole row, gathered."""
 
-    def forward_ops(self, site: HeadSite, runs: Sequence[range]) -> list[Op]:
-        tp = site.setup.tp
+    def forward_ops(self, ctx: HeadContext, runs: Sequence[range]) -> list[Op]:
+        tp = ctx.setup.tp
 
         def gather(logits: Tensor) -> Tensor:
             full = logits.new_zeros(tp.size, len(logits), max(map(len, runs)))
@@ -74,15 +74,15 @@ class Logits(Objective):
             )
 
         lane = COMM if tp.size > 1 else None
-        return [site.op("all_gather", gather, logits=site.logits, writes=[site.result], lane=lane)]
+        return [ctx.op("all_gather", gather, logits=ctx.logits, writes=[ctx.result], lane=lane)]
 
-    def backward_ops(self, site: HeadSite, runs: Sequence[range]) -> list[Op]:
-        own = runs[site.setup.tp.rank]
+    def backward_ops(self, ctx: HeadContext, runs: Sequence[range]) -> list[Op]:
+        own = runs[ctx.setup.tp.rank]
 
         def take(d_result: Tensor) -> Tensor:
             return aligned_rows(d_result, len(own)).copy_(d_result[:, own.start : own.stop])
 
-        return [site.op("logit gradient", take, d_result=site.d_result, writes=[site.logits])]
+        return [ctx.op("logit gradient", take, d_result=ctx.d_result, writes=[ctx.logits])]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,19 +109,19 @@ class LogProbability(Objective):
             SCALE: lambda inputs: (self.cap or self.scale) / inputs.temperature,
         }
 
-    def outputs(self, site: HeadSite) -> list[tuple[str, str]]:
-        pairs = [(site.result, site.d_result), (site.entropy, site.d_entropy)]
-        return pairs + [(site.details, site.d_details)] * self.details
+    def outputs(self, ctx: HeadContext) -> list[tuple[str, str]]:
+        pairs = [(ctx.result, ctx.d_result), (ctx.entropy, ctx.d_entropy)]
+        return pairs + [(ctx.details, ctx.d_details)] * self.details
 
-    def summariser(self, site: HeadSite) -> Product:
+    def summariser(self, ctx: HeadContext) -> Product:
         def summarise(targets: Tensor, scale: float, logits: Tensor, first: int) -> Tensor:
-            return site.setup.kernels.summarise(
-                logits, targets[site.chunk.rows] - first, scale, self.details, self._squash
+            return ctx.setup.kernels.cross_entropy_fwd(
+                logits, targets[ctx.chunk.rows] - first, scale, self.details, self._squash
             )
 
         return Product(summarise, {"targets": TARGETS, "scale": SCALE})
 
-    def differentiator(self, site: HeadSite) -> Product:
+    def differentiator(self, ctx: HeadContext) -> Product:
         """It overwrites the block."""
 
         def differentiate(
@@ -136,21 +136,21 @@ class LogProbability(Objective):
         ) -> Tensor:
             weights = torch.zeros_like(lse) if d_result is None else -d_result
             spread = None if d_entropy is None else (entropy, d_entropy)
-            own = targets[site.chunk.rows] - first
-            site.setup.kernels.differentiate(logits, own, lse, weights, scale, spread, self._squash)
+            own = targets[ctx.chunk.rows] - first
+            ctx.setup.kernels.cross_entropy_bwd(
+                logits, own, lse, weights, scale, spread, self._squash
+            )
             return logits
 
-        reads = {"targets": TARGETS, "scale": SCALE, "lse": site.lse, "d_result": site.d_result}
-        return Product(
-            differentiate, reads | {"entropy": site.entropy, "d_entropy": site.d_entropy}
-        )
+        reads = {"targets": TARGETS, "scale": SCALE, "lse": ctx.lse, "d_result": ctx.d_result}
+        return Product(differentiate, reads | {"entropy": ctx.entropy, "d_entropy": ctx.d_entropy})
 
-    def combine(self, site: HeadSite, runs: Sequence[range]) -> Op:
+    def combine(self, ctx: HeadContext, runs: Sequence[range]) -> Op:
         """From this rank's `summary` to the outputs."""
-        tp = site.setup.tp
+        tp = ctx.setup.tp
 
         def combine(summary: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-            lse, picked, mean, *more = merge(tp.stack(summary))
+            lse, picked, mean, *more = merge_softmax_stats(tp.stack(summary))
             details = (
                 torch.stack([more[1], more[2] / runs[-1].stop, more[3] - 2 * lse], 1)
                 if more
@@ -159,33 +159,33 @@ class LogProbability(Objective):
             return lse, picked - lse, lse - mean, details
 
         what, lane = ("all_gather", COMM) if tp.size > 1 else ("loss", None)
-        writes = [site.lse, site.result, site.entropy, site.details]
-        return site.op(what, combine, summary=site.summary, writes=writes, lane=lane)
+        writes = [ctx.lse, ctx.result, ctx.entropy, ctx.details]
+        return ctx.op(what, combine, summary=ctx.summary, writes=writes, lane=lane)
 
-    def forward_ops(self, site: HeadSite, runs: Sequence[range]) -> list[Op]:
+    def forward_ops(self, ctx: HeadContext, runs: Sequence[range]) -> list[Op]:
         def softmax(summarise: Summarise, logits: Tensor) -> Tensor:
-            return summarise(logits, runs[site.setup.tp.rank].start)
+            return summarise(logits, runs[ctx.setup.tp.rank].start)
 
-        op = site.op(
+        op = ctx.op(
             "softmax",
             softmax,
-            summarise=self.summariser(site),
-            logits=site.logits,
-            writes=[site.summary],
+            summarise=self.summariser(ctx),
+            logits=ctx.logits,
+            writes=[ctx.summary],
         )
-        return [op, self.combine(site, runs)]
+        return [op, self.combine(ctx, runs)]
 
-    def backward_ops(self, site: HeadSite, runs: Sequence[range]) -> list[Op]:
+    def backward_ops(self, ctx: HeadContext, runs: Sequence[range]) -> list[Op]:
         def gradient(differentiate: Differentiate, logits: Tensor) -> Tensor:
-            return differentiate(logits, runs[site.setup.tp.rank].start)
+            return differentiate(logits, runs[ctx.setup.tp.rank].start)
 
-        product = self.differentiator(site)
+        product = self.differentiator(ctx)
         return [
-            site.op(
+            ctx.op(
                 "logit gradient",
                 gradient,
                 differentiate=product,
-                logits=site.logits,
-                writes=[site.logits],
+                logits=ctx.logits,
+                writes=[ctx.logits],
             )
         ]

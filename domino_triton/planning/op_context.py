@@ -16,7 +16,7 @@ from .setup import Setup
 KEY = "dropout key"
 
 
-class Contribution(NamedTuple):
+class PartialGradient(NamedTuple):
     """One chunk's share of a gradient. `add(total, out, *reads)` sets out = total + share; None counts as zero.
 
     One that `writes` buffers returns their tuple. It runs even if the gradient is not wanted, and then `out` is None.
@@ -41,26 +41,26 @@ class _Declared:
 class Buffer(_Declared):
     """Declares one for each chunk."""
 
-    def __get__(self, site: "Site", owner: type) -> str:
-        return site.named(self.what)
+    def __get__(self, ctx: "OpContext", owner: type) -> str:
+        return ctx.named(self.what)
 
 
 class Shared(_Declared):
     """Declares one for all chunks."""
 
-    def __get__(self, site: "Site", owner: type) -> str:
-        return f"{site.name} {self.what}"
+    def __get__(self, ctx: "OpContext", owner: type) -> str:
+        return f"{ctx.name} {self.what}"
 
 
-class Pieces(_Declared):
+class ColumnBuffers(_Declared):
     """Declares one for each chunk and column piece."""
 
-    def __get__(self, site: "Site", owner: type) -> list[str]:
-        return [site.named(f"{self.what} {number}") for number in range(len(site.columns))]
+    def __get__(self, ctx: "OpContext", owner: type) -> list[str]:
+        return [ctx.named(f"{self.what} {number}") for number in range(len(ctx.columns))]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Site:
+class OpContext:
     """A sublayer declares its own buffers in a subclass. These are the ones that it shares with its boundaries."""
 
     setup: Setup
@@ -70,10 +70,10 @@ class Site:
     columns: Sequence[slice]
 
     normed = Buffer()  # its input: full rows
-    partial = Pieces()  # its output, still to be summed over tp
+    partial = ColumnBuffers()  # its output, still to be summed over tp
     d_partial = Buffer()
     own_d_partial = Buffer()  # this rank's rows of it, where the full ones are in fp8
-    d_normed = Pieces()
+    d_normed = ColumnBuffers()
     residual = Buffer()  # the stream that its input was normalised from
     d_residual = Buffer()
     norm_sums = Buffer()  # of the norm's gradients
@@ -120,13 +120,13 @@ class Site:
 
     def share(
         self, parameter: Tensor | None, add: Callable[..., Any], /, **reads: Read
-    ) -> Contribution:
+    ) -> PartialGradient:
         """`add` takes `total` and `out`, and then `reads`."""
-        return Contribution(parameter, *by_position(add, reads, skipped=2))
+        return PartialGradient(parameter, *by_position(add, reads, skipped=2))
 
     def row_sum(
         self, parameter: Tensor | None, source: str, pick: Callable[[Any], Tensor]
-    ) -> Contribution:
+    ) -> PartialGradient:
         def add(total: Tensor | None, out: Tensor, rows: Any) -> None:
             self.setup.kernels.sum_rows(pick(rows), total, out)
 

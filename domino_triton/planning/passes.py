@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..scheduler.plan import Schedule
 from ..sharding.shards import ShardedBucket
-from .program import Program, Request
+from .program import BackwardRequest, Program
 
 Buffers = dict[str, Any]
 Stale = tuple[ShardedBucket, ...]
@@ -23,21 +23,21 @@ class Pass(NamedTuple):
     """A forward pass that has run. `backward` takes the outputs' gradients, and gives what its plan leaves."""
 
     outputs: tuple[Tensor, ...]
-    backward: Callable[[Request, Buffers], Buffers]
+    backward: Callable[[BackwardRequest, Buffers], Buffers]
 
 
-class Variant(NamedTuple):
+class BackwardVariant(NamedTuple):
     """All that selects a backward pass's kernels."""
 
-    request: Request
+    request: BackwardRequest
     given: tuple[bool, ...]  # whether each output has a gradient
 
     @classmethod
-    def of(cls, request: Request, incoming: Buffers) -> "Variant":
+    def of(cls, request: BackwardRequest, incoming: Buffers) -> "BackwardVariant":
         return cls(request, tuple([gradient is not None for gradient in incoming.values()]))
 
     @classmethod
-    def usual(cls, program: Program) -> "Variant | None":
+    def usual(cls, program: Program) -> "BackwardVariant | None":
         """That of a loss on the call's main output: the objective's result, or else the hidden states."""
         if not program.call.differentiable:
             return None
@@ -50,10 +50,10 @@ class Variant(NamedTuple):
 
 
 def _launch_backward(
-    program: Program, edit: Edit, buffers: Buffers, request: Request, incoming: Buffers
+    program: Program, edit: Edit, buffers: Buffers, request: BackwardRequest, incoming: Buffers
 ) -> Buffers:
     buffers |= incoming
-    with program.setup.watch_launch(Variant.of(request, incoming), True):
+    with program.setup.watch_launch(BackwardVariant.of(request, incoming), True):
         program.lanes.run(edit(program.backward(request).schedule), buffers)
     return buffers
 

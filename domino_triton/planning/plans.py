@@ -15,10 +15,10 @@ from torch import Tensor
 from ..scheduler.plan import Op, Plan
 from ..sharding.buckets import group_buckets
 from ..sharding.shards import ShardedBucket
-from .accumulator import Ledger
+from .accumulator import GradientAccumulator
 from .boundary import Boundary
 from .boundary_spec import BoundarySpec
-from .op_context import Site
+from .op_context import OpContext
 from .rows import Chunk
 from .setup import Setup
 from .sublayer import Sublayer
@@ -52,7 +52,7 @@ class Planner:
                 plan.add(op for ops in phase for op in ops)
         return plan
 
-    def backward(self, ledger: Ledger) -> Plan:
+    def backward(self, accumulator: GradientAccumulator) -> Plan:
         """Weight gradients follow the op that starts a collective, and so run under it.
 
         Chunks go in reverse, because a key's gradient comes from the queries after it.
@@ -64,15 +64,15 @@ class Planner:
         for n, sublayer in reversed(list(enumerate(self.sublayers))):
             plan.add(self._restore(n))
             plan.add(
-                ledger.open(
+                accumulator.open(
                     p
                     for ahead in self.sublayers[max(n - 1, 0) : n + 1][::-1]
                     for p in ahead.matrices()
                 )
             )
             for chunk in reversed(setup.chunks):
-                site = self.site(n, chunk)
-                shares = sublayer.weight_gradients(site)
+                ctx = self.context(n, chunk)
+                shares = sublayer.weight_gradients(ctx)
                 if (
                     self.recompute == "regather" and 0 < n < self.last
                 ):  # Only the turn's last op needs it.
@@ -81,26 +81,26 @@ class Planner:
                     plan.add(self._redo(n, chunk))
                 if n < self.last:
                     plan.add(self._boundary(n, chunk).backward.receive)
-                    if blocking and shares and site.d_partial in shares[0].reads:
-                        plan.add(ledger.add(site, [shares.pop(0)]))
+                    if blocking and shares and ctx.d_partial in shares[0].reads:
+                        plan.add(accumulator.add(ctx, [shares.pop(0)]))
                     shares += self._boundary(n, chunk).weight_gradients()
-                plan.add(sublayer.backward_ops(site))
-                plan.add(ledger.add(site, [share for share in shares if share.writes]))
+                plan.add(sublayer.backward_ops(ctx))
+                plan.add(accumulator.add(ctx, [share for share in shares if share.writes]))
                 if n > 0:
                     plan.add(self._boundary(n - 1, chunk).backward.send)
-                plan.add(ledger.add(site, [share for share in shares if not share.writes]))
-            plan.add(ledger.ready(final=n == 0))
+                plan.add(accumulator.add(ctx, [share for share in shares if not share.writes]))
+            plan.add(accumulator.ready(final=n == 0))
         return plan
 
-    def site(self, n: int, chunk: Chunk) -> Site:
-        kind = self.sublayers[n].site_type
+    def context(self, n: int, chunk: Chunk) -> OpContext:
+        kind = self.sublayers[n].context_type
         return kind(
             setup=self.setup, name=self.names[n], number=n, chunk=chunk, columns=self.columns[n]
         )
 
     def _phases(self, n: int, chunk: Chunk) -> list[list[Op]]:
         """Sublayer n's forward pass, with its side of each boundary."""
-        phases = self.sublayers[n].forward_phases(self.site(n, chunk))
+        phases = self.sublayers[n].forward_phases(self.context(n, chunk))
         if n > 0:
             phases[0] = self._boundary(n - 1, chunk).forward.receive + phases[0]
         if n < self.last:
@@ -112,8 +112,8 @@ class Planner:
         if (n, chunk) not in self.boundaries:
             self.boundaries[n, chunk] = Boundary(
                 spec=self.specs[n],
-                left=self.site(n, chunk),
-                right=self.site(n + 1, chunk),
+                left=self.context(n, chunk),
+                right=self.context(n + 1, chunk),
                 complete_forward=self.sublayers[n].complete,
                 complete_backward=self.sublayers[n + 1].complete,
             )
@@ -128,7 +128,7 @@ class Planner:
             ops += [
                 op
                 for chunk in chunks
-                for op in self.sublayers[n - 1].inner_ops(self.site(n - 1, chunk))
+                for op in self.sublayers[n - 1].inner_ops(self.context(n - 1, chunk))
             ]
         if not self.sublayers[n].row_wise:
             ops += [op for chunk in chunks for op in self._redo(n, chunk)]
@@ -150,10 +150,10 @@ class Planner:
         """The sublayer's inside, unless it is still there from making the next one's input."""
         if self.recompute != "sublayers" or self._remade(n + 1):
             return []
-        inside = self.sublayers[n].inner_ops(self.site(n, chunk))
+        inside = self.sublayers[n].inner_ops(self.context(n, chunk))
         if not self._remade(n):
             return inside
-        before = self.sublayers[n - 1].outer_ops(self.site(n - 1, chunk))
+        before = self.sublayers[n - 1].outer_ops(self.context(n - 1, chunk))
         return [*before, *self._boundary(n - 1, chunk).forward.receive, *inside]
 
     def _gather(self, waiting: list[list[ShardedBucket]], soon: Sequence[Sublayer]) -> Iterable[Op]:

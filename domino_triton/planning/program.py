@@ -10,9 +10,9 @@ from torch import Tensor
 from ..scheduler.collectives import Collectives
 from ..scheduler.plan import Plan, Schedule
 from ..sharding.buckets import BUCKET_BYTES, Bucket, fill_buckets
-from ..sharding.record import Record, is_replicated, owners_of, record_of
+from ..sharding.record import ParameterRecord, is_replicated, owners_of, record_of
 from ..sharding.shards import ShardedBucket
-from .accumulator import Ledger
+from .accumulator import GradientAccumulator
 from .call import Call, Inputs
 from .op_context import KEY
 from .plans import Planner
@@ -32,7 +32,7 @@ def gradient_order(sublayers: Iterable[Sublayer]) -> list[Tensor]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class BackwardRequest:
     """What one backward pass is asked for, which the forward pass could not know."""
 
     wanted: tuple[bool, ...]  # for each of the call's parameters
@@ -47,7 +47,9 @@ class Request:
 class Backward(NamedTuple):
     schedule: Schedule
     results: list[str]  # see Ledger
-    marks: list[tuple[Record, bool, bool]]  # each record's `held` and `unsent` after the pass
+    marks: list[
+        tuple[ParameterRecord, bool, bool]
+    ]  # each record's `held` and `unsent` after the pass
 
 
 class Program:
@@ -76,7 +78,7 @@ class Program:
         def by_chunk(
             outputs: Callable[[Any], list[tuple[str, str]]], n: int
         ) -> list[tuple[str, str]]:
-            each = [outputs(planner.site(n, chunk)) for chunk in setup.chunks]
+            each = [outputs(planner.context(n, chunk)) for chunk in setup.chunks]
             return [pair for chunks in zip(*each, strict=True) for pair in chunks]
 
         pairs = by_chunk(planner.sublayers[-1].outputs, planner.last)
@@ -88,11 +90,13 @@ class Program:
         ]
         self.outputs, self.incoming = [name for name, _ in pairs], [name for _, name in pairs]
         self.outgoing = [
-            planner.site(0, chunk).d_partial for chunk in setup.chunks if setup.call.input_gradient
+            planner.context(0, chunk).d_partial
+            for chunk in setup.chunks
+            if setup.call.input_gradient
         ]
         self._forward: dict[tuple[ShardedBucket, ...], Schedule] = {}
-        self._backward: dict[Request, Backward] = {}
-        self.usual = Request(wanted=setup.call.trainable)
+        self._backward: dict[BackwardRequest, Backward] = {}
+        self.usual = BackwardRequest(wanted=setup.call.trainable)
         self._usual_plan = self._backward_plan(self.usual) if setup.call.differentiable else None
         self.saved = self._usual_plan[0].needs() - set(self.incoming) if self._usual_plan else set()
 
@@ -113,7 +117,7 @@ class Program:
             self._forward[stale] = self._in_turns(plan).schedule(self.saved | set(self.outputs))
         return self._forward[stale]
 
-    def backward(self, request: Request | None = None) -> Backward:
+    def backward(self, request: BackwardRequest | None = None) -> Backward:
         if (request := request or self.usual) not in self._backward:
             plan, results = (request == self.usual and self._usual_plan) or self._backward_plan(
                 request
@@ -132,7 +136,7 @@ class Program:
         (ordered := Plan()).add(staggered(plan.ops))
         return ordered
 
-    def _wanted(self, request: Request) -> dict[Tensor, ShardedBucket | None]:
+    def _wanted(self, request: BackwardRequest) -> dict[Tensor, ShardedBucket | None]:
         """With their owners, in the order of their gradients."""
         chosen = zip(self.call.parameters, self.call.owners, request.wanted, strict=True)
         owners = {parameter: owner for parameter, owner, wanted in chosen if wanted}
@@ -141,7 +145,7 @@ class Program:
     def _peers(self, owner: ShardedBucket | None) -> Collectives:
         return owner.peers if owner else self.setup.ranks.dp
 
-    def _marks(self, request: Request) -> list[tuple[Record, bool, bool]]:
+    def _marks(self, request: BackwardRequest) -> list[tuple[ParameterRecord, bool, bool]]:
         return [
             (
                 record_of(parameter),
@@ -152,7 +156,7 @@ class Program:
             if request.accumulate and (owner or self.setup.ranks.dp.size > 1)
         ]
 
-    def _backward_plan(self, request: Request) -> tuple[Plan, list[str]]:
+    def _backward_plan(self, request: BackwardRequest) -> tuple[Plan, list[str]]:
         planner, wanted = self.planner, self._wanted(request)
         if not request.result_used:
             planner = Planner(
@@ -163,14 +167,14 @@ class Program:
         rest = [p for p in peers if request.sync and peers[p].size > 1]
         for group in fill_buckets(rest, lambda p: (peers[p].group, is_replicated(p)), BUCKET_BYTES):
             buckets.append(Bucket(group, peers[group[0]], request.fold))
-        ledger = Ledger(
+        accumulator = GradientAccumulator(
             planner.setup, planner.sublayers, planner.specs, wanted, buckets, request.sync
         )
-        plan = planner.backward(ledger)
+        plan = planner.backward(accumulator)
         plan.prune(
-            [*ledger.results, *self.outgoing]
+            [*accumulator.results, *self.outgoing]
         )  # So the pass stops where everything before it is frozen.
-        return plan, ledger.results
+        return plan, accumulator.results
 
     def __str__(self) -> str:
         backward = f"\nbackward\n{self.backward().schedule}" if self.call.differentiable else ""

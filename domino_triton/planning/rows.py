@@ -28,7 +28,7 @@ class Chunk(NamedTuple):
         return slice(self.begin, self.end)
 
 
-def round_size(count: int) -> int:
+def token_bucket(count: int) -> int:
     """Up to one of eight sizes a doubling, which adds less than an eighth. Up to 128 they go in steps of 16."""
     step = max(1 << count.bit_length() >> 4, LEAST_STEP)
     return max(-(-count // step), 1) * step
@@ -81,7 +81,7 @@ class Rows:
             if count is not None and batch.masked and not (graphed or capturing())
             else None
         )
-        size = batch.places if graphed else round_size(batch.places if known is None else known)
+        size = batch.places if graphed else token_bucket(batch.places if known is None else known)
         if not batch.masked or known == batch.places:
             return cls(batch, size, None)
         return cls(

@@ -9,15 +9,17 @@ from itertools import compress, pairwise
 import torch
 from torch import Tensor
 
-from ..kernels.suite import Suite
+from ..kernels.suite import KernelSuite
 from ..scheduler.collectives import Collectives
 from ..sharding.ranks import Ranks
-from ..sharding.record import Record, owner_of, record_of
+from ..sharding.record import ParameterRecord, owner_of, record_of
 from .call import Call
 from .overlap import Overlap
 from .rows import Chunk
 
-PIECES = 8  # About. The lanes join at each cut, and the first and the last gap are not hidden.
+GRAPH_SEGMENTS = (
+    8  # About. The lanes join at each cut, and the first and the last gap are not hidden.
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,8 +28,8 @@ class Setup:
     ranks: Ranks
     overlap: Overlap
     chunks: tuple[Chunk, ...]
-    kernels: Suite
-    unbudgeted: Suite  # for the head, whose matmuls far outlast the collectives beside them
+    kernels: KernelSuite
+    unbudgeted: KernelSuite  # for the head, whose matmuls far outlast the collectives beside them
     names: Mapping[Tensor, str]  # of the parameters
     stand_ins: Mapping[Tensor, Tensor]  # read in the place of some of them
     # Goes around a launched pass. It is told which of the program's passes that is, and whether it ends the call.
@@ -36,7 +38,7 @@ class Setup:
     @property
     def dp_groups(self) -> int | None:
         """How many NCCL groups a pass's dp collectives make. Two pieces are spare, for buckets of other kinds."""
-        return PIECES - 2 if self.call.grouped else None
+        return GRAPH_SEGMENTS - 2 if self.call.grouped else None
 
     @cached_property
     def tp(self) -> Collectives:
@@ -59,7 +61,7 @@ class Setup:
         return set(compress(self.call.parameters, self.call.trainable))
 
     @cached_property
-    def stepped_record(self) -> Record | None:
+    def stepped_record(self) -> ParameterRecord | None:
         """Of a parameter that learns under a sharded optimizer. It is `held` from a step's first backward pass on."""
         return next(
             (record_of(p) for p in self.call.parameters if p in self.learning and owner_of(p)), None

@@ -1,7 +1,7 @@
 """What a plan asks of a sublayer: it takes full normalised rows, uses its shard of the weights, leaves a partial sum.
 
-For each chunk it reads `site.normed` and writes `site.partial`, a buffer a column piece. Backward, it reads
-`site.d_partial` and writes `site.d_normed`. The boundaries on either side apply its norms, output bias and scale.
+For each chunk it reads `ctx.normed` and writes `ctx.partial`, a buffer a column piece. Backward, it reads
+`ctx.d_partial` and writes `ctx.d_normed`. The boundaries on either side apply its norms, output bias and scale.
 """
 
 import math
@@ -12,14 +12,14 @@ from typing import Any, Generic, TypeVar
 from torch import Tensor
 
 from ..scheduler.plan import Op
-from ..sharding.factory import Maker
+from ..sharding.factory import ParameterFactory
 from .boundary_spec import NORMS, offset_of
 from .call import Inputs
-from .hook_warnings import Uncalled
-from .op_context import Contribution, Site
+from .hook_warnings import WarnsOfHooks
+from .op_context import OpContext, PartialGradient
 from .setup import Setup
 
-S = TypeVar("S", bound=Site)
+S = TypeVar("S", bound=OpContext)
 Sources = Mapping[str, Callable[[Inputs], Any]]
 
 
@@ -46,8 +46,8 @@ def check_probability(name: str, p: float) -> float:
     return p
 
 
-class Sublayer(Uncalled, Generic[S]):
-    site_type: type[Site] = Site  # where its buffers are declared
+class Sublayer(WarnsOfHooks, Generic[S]):
+    context_type: type[OpContext] = OpContext  # where its buffers are declared
     exact = False  # Its rows cross the boundary in the residual's type, under autocast too.
     complete = False  # What it leaves is the same on every rank, and needs no reduction.
     row_wise = False  # A chunk's ops need nothing of any other chunk's.
@@ -82,7 +82,7 @@ class Sublayer(Uncalled, Generic[S]):
         for name in "norm_weight", "norm_bias", "post_norm_weight":
             self.register_parameter(name, None)
 
-    def bind(self, maker: Maker) -> None:
+    def bind(self, factory: ParameterFactory) -> None:
         """Makes this rank's parameters."""
         if self.bound:
             raise ValueError(
@@ -90,13 +90,13 @@ class Sublayer(Uncalled, Generic[S]):
             )
         self.bound = True
         if self.norm:
-            self.norm_weight = maker.replicated(
+            self.norm_weight = factory.replicated(
                 "norm.weight", self.hidden, 1 - offset_of(self.norm)
             )
         if self.norm == "layer":
-            self.norm_bias = maker.replicated("norm.bias", self.hidden)
+            self.norm_bias = factory.replicated("norm.bias", self.hidden)
         if self.post_norm:
-            self.post_norm_weight = maker.replicated(
+            self.post_norm_weight = factory.replicated(
                 "post_norm.weight", self.hidden, 1 - offset_of(self.post_norm)
             )
 
@@ -147,11 +147,11 @@ class Sublayer(Uncalled, Generic[S]):
         """The buffers that its ops need of the batch, and how each is made. Sublayers that name one alike share it."""
         return {}
 
-    def outputs(self, site: S) -> list[tuple[str, str]]:
+    def outputs(self, ctx: S) -> list[tuple[str, str]]:
         """As the last sublayer: the buffers that a call returns, each with the one in which its gradient comes back."""
         return []
 
-    def side_outputs(self, site: S) -> list[tuple[str, str]]:
+    def side_outputs(self, ctx: S) -> list[tuple[str, str]]:
         """Likewise, but wherever it stands. A gradient may be None, and is otherwise the same on every rank."""
         return []
 
@@ -159,21 +159,21 @@ class Sublayer(Uncalled, Generic[S]):
         """Once a call, before its first chunk."""
         return []
 
-    def inner_ops(self, site: S) -> list[Op]:
+    def inner_ops(self, ctx: S) -> list[Op]:
         """The part of the forward pass whose results the backward pass reads."""
         return []
 
-    def outer_ops(self, site: S) -> list[Op]:
+    def outer_ops(self, ctx: S) -> list[Op]:
         """The rest of the forward pass."""
         return []
 
-    def forward_phases(self, site: S) -> list[list[Op]]:
+    def forward_phases(self, ctx: S) -> list[list[Op]]:
         """Every chunk takes a phase before any takes the next, so that a collective inside it waits for no boundary."""
-        return [self.inner_ops(site) + self.outer_ops(site)]
+        return [self.inner_ops(ctx) + self.outer_ops(ctx)]
 
-    def backward_ops(self, site: S) -> list[Op]:
+    def backward_ops(self, ctx: S) -> list[Op]:
         return []
 
-    def weight_gradients(self, site: S) -> list[Contribution]:
-        """Those that need only `site.d_partial` come first."""
+    def weight_gradients(self, ctx: S) -> list[PartialGradient]:
+        """Those that need only `ctx.d_partial` come first."""
         return []

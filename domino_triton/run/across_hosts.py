@@ -11,7 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..cluster.rendezvous import Meeting, meet
+from ..cluster.rendezvous import Rendezvous, join_rendezvous
 from ..cluster.slurm import started_by_srun
 from ..messages import EXPECTED
 from .job import Job, prepare
@@ -22,17 +22,19 @@ SEEN_WITHIN = 5.0  # seconds, for a new file to show on another host
 PARTING = 30.0  # seconds that a rank with an error waits to tell the others
 
 
-def _everyone(meeting: Meeting, topic: str, work: Callable[[], Any], timeout: float) -> list[Any]:
+def _everyone(
+    rendezvous: Rendezvous, topic: str, work: Callable[[], Any], timeout: float
+) -> list[Any]:
     """Every rank's result. An error on any rank is raised on all."""
     try:
         result = work()
     except EXPECTED as error:
         with suppress(ConnectionError):
-            meeting.exchange(
+            rendezvous.exchange(
                 topic, [f"on {socket.gethostname()}: {error}", None], min(PARTING, timeout)
             )
         raise
-    failures, results = zip(*meeting.exchange(topic, [None, result], timeout), strict=True)
+    failures, results = zip(*rendezvous.exchange(topic, [None, result], timeout), strict=True)
     if failure := next(filter(None, failures), None):
         raise ValueError(failure)
     return list(results)
@@ -50,12 +52,12 @@ def _sees(path: Path) -> bool:
     return path.exists()
 
 
-def _require_one_folder(meeting: Meeting, settings: Settings) -> None:
+def _require_one_folder(rendezvous: Rendezvous, settings: Settings) -> None:
     folder = RunFolder(settings.out)
     mark = folder.path.absolute() / f".domino-triton-{secrets.token_hex(8)}"
 
     def leave_mark() -> str:
-        if meeting.rank == 0:
+        if rendezvous.rank == 0:
             folder.check(settings)
             folder.path.mkdir(parents=True, exist_ok=True)
             mark.touch()
@@ -65,9 +67,9 @@ def _require_one_folder(meeting: Meeting, settings: Settings) -> None:
         return None if _sees(mark.with_name(name)) else [socket.gethostname(), str(mark.parent)]
 
     try:
-        name = _everyone(meeting, "start", leave_mark, settings.timeout)[0]
+        name = _everyone(rendezvous, "start", leave_mark, settings.timeout)[0]
         blind = next(
-            filter(None, _everyone(meeting, "look at --out", look, settings.timeout)), None
+            filter(None, _everyone(rendezvous, "look at --out", look, settings.timeout)), None
         )
     finally:
         with suppress(OSError):
@@ -101,17 +103,17 @@ def _facts(job: Job) -> dict[str, Any]:
 
 
 def prepare_together(settings: Settings) -> Job:
-    meeting, jobs = meet(settings.timeout), list[Job]()
-    _require_one_folder(meeting, settings)
-    today = _everyone(meeting, "tell the date", datetime.date.today().isoformat, settings.timeout)[
-        0
-    ]
+    rendezvous, jobs = join_rendezvous(settings.timeout), list[Job]()
+    _require_one_folder(rendezvous, settings)
+    today = _everyone(
+        rendezvous, "tell the date", datetime.date.today().isoformat, settings.timeout
+    )[0]
 
     def read() -> dict[str, Any]:
         jobs.append(prepare(settings, datetime.date.fromisoformat(today)))
         return _facts(jobs[0])
 
-    first, *others = _everyone(meeting, "read the model and the data", read, settings.timeout)
+    first, *others = _everyone(rendezvous, "read the model and the data", read, settings.timeout)
     for rank, facts in enumerate(others, 1):
         if name := next((name for name in first if facts[name] != first[name]), None):
             raise ValueError(

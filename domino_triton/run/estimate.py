@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
-from ..models.adapter import Adapter, everywhere
+from ..models.adapter import Adapter, all_linear_config
 from ..models.causal_lm import CausalLM
 from ..models.lora_settings import LoraSettings
-from ..models.meta_model import outline
+from ..models.meta_model import meta_model
 from ..sharding.buckets import BUCKET_BYTES
 from ..tuning.plans import default_overlap
 from .job import Layout, types_in_words
@@ -130,10 +130,10 @@ def describe(
     adapter: dict[str, Any] | None = None,
     tokens: Sequence[int] = (),
 ) -> str:
-    models = [outline(config, layout.tp, rank) for rank in range(layout.tp)]
+    models = [meta_model(config, layout.tp, rank) for rank in range(layout.tp)]
     if adapter:
         for model in models:
-            model.peft = Adapter(model, LoraSettings.of(everywhere(model, adapter, tokens)))
+            model.peft = Adapter(model, LoraSettings.of(all_linear_config(model, adapter, tokens)))
     types = types_in_words(layout.dtype, layout.precision)
     lines = [
         f"tp={layout.tp} dp={layout.dp}, {types} on {layout.device}, recompute {recompute}",

@@ -15,7 +15,7 @@ from ..data.hub_sets import is_on_hub
 from ..data.mixture import pack
 from ..models.configs import is_preset
 from ..models.lora_settings import LoraSettings
-from ..models.meta_model import outline
+from ..models.meta_model import meta_model
 from .resuming import Position, check_same_run, position_in, trained_tokens
 from .run_folder import RunFolder
 from .settings import Settings
@@ -57,7 +57,7 @@ class Job:
     layout: Layout
     config: Any
     weights: Path | None
-    companions: dict[str, bytes]
+    tokenizer_files: dict[str, bytes]
     data: Corpus
     eval_data: Corpus | None
     census: Census
@@ -113,7 +113,7 @@ def lay_out(sources: Sources) -> Layout:
     settings, config = sources.settings, sources.config
     tp, dp = split_ranks(settings.tp, settings.dp)
     precision = None if settings.precision == "auto" else settings.precision
-    model = outline(config, tp, precision=precision)  # Refuses one that cannot be cut or run so.
+    model = meta_model(config, tp, precision=precision)  # Refuses one that cannot be cut or run so.
     if settings.router_aux_loss_coef and not model.has_experts:
         raise ValueError(
             f"--router-aux-loss-coef needs a model with experts, and {settings.model} has none"
@@ -216,14 +216,14 @@ def prepare(settings: Settings, today: datetime.date | None = None) -> Job:
         else Position()
     )
     steps, last_sample = _length(settings, census.rows, start)
-    new_stop = sources.has_new_stop()  # before `companions` adds it to the config
+    new_stop = sources.has_new_stop()  # before `files_for_export` adds it to the config
     tokens = sources.data.control_tokens
     if new_stop and steps >= STEPS_FOR_EOS:
         tokens = sorted({*tokens, *sources.own_stops[:1]})
     return Job(
         settings=_settled(sources, layout, steps),
         layout=layout,
-        companions=sources.companions(sources.data.stops),
+        tokenizer_files=sources.files_for_export(sources.data.stops),
         config=sources.config,
         weights=None if manifest else sources.weights(),
         data=sources.data,

@@ -25,7 +25,7 @@ from .ownership import is_run
 from .resuming import DATA_RULES
 from .run_folder import RunFolder
 from .stopping import Stopping
-from .worker import Trainer
+from .worker import Worker
 
 
 class Loop:
@@ -34,7 +34,7 @@ class Loop:
         self.doing = "the other ranks to start"
         self.stopped = 0  # the signal that all ranks have agreed to stop for
         self.saving: Future[Path] | None = None
-        self.step = Graphed(lambda *inputs: self.trainer.step(*inputs), settings.timeout, None)
+        self.step = Graphed(lambda *inputs: self.worker.step(*inputs), settings.timeout, None)
 
     def run(self) -> int:
         """Returns the exit status."""
@@ -52,19 +52,19 @@ class Loop:
         self.first = dist.get_rank() == 0
         with ExitStack() as held:
             self._claim_folder(held)
-            self.trainer = trainer = Trainer(self.job, ranks)
+            self.worker = worker = Worker(self.job, ranks)
             if settings.resume and self.folder.last_checkpoint():
-                place = load_checkpoint(self.folder.checkpoints, trainer.model, trainer.optimizer)
-                trainer.steps_done = place["step"]
-                trainer.samples_seen = (
+                place = load_checkpoint(self.folder.checkpoints, worker.model, worker.optimizer)
+                worker.steps_done = place["step"]
+                worker.samples_seen = (
                     place["samples"] if place.get("data_rules") == DATA_RULES else start.samples
                 )
-            self.saved_step = trainer.steps_done
-            self.stopping = Stopping(checkpoint_bytes(trainer.model))
+            self.saved_step = worker.steps_done
+            self.stopping = Stopping(checkpoint_bytes(worker.model))
             if self.first and (doubt := self.stopping.cut_short()):
                 warnings.warn(doubt, stacklevel=1)
             self._agree_to_stop()  # Every rank has now looked at the folder as it was.
-            with Journal(self.job, ranks.device, trainer.steps_done, self.first) as self.journal:
+            with Journal(self.job, ranks.device, worker.steps_done, self.first) as self.journal:
                 self._train()
             return self._leave()
 
@@ -93,7 +93,7 @@ class Loop:
                 f"memory   the first rank's tensors peaked at {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB"
             )
         self.step.release()  # Its memory is of more use to the evaluation and the export.
-        if self.trainer.steps_done > self.saved_step:
+        if self.worker.steps_done > self.saved_step:
             self._save()
         if self.saving is not None:
             self.saving.result()
@@ -101,7 +101,7 @@ class Loop:
             self._evaluate()
 
     def _leave(self) -> int:
-        say, done = self.journal.say, self.trainer.steps_done
+        say, done = self.journal.say, self.worker.steps_done
         if self.stopped:
             if self.stopping.time_is_short():
                 say("the job's time is nearly up")
@@ -113,14 +113,14 @@ class Loop:
             )
             return 128 + self.stopped
         self.doing = "the export"
-        self.trainer.model.save_pretrained(self.folder.model)
+        self.worker.model.save_pretrained(self.folder.model)
         if self.first:
             self.folder.plot_loss(one_line(self.job.settings.model))
         say(f"the {'adapter' if self.job.settings.lora else 'model'} is in {self.folder.model}")
         return 0
 
     def _introduce(self) -> None:
-        job, ranks, say = self.job, self.trainer.ranks, self.journal.say
+        job, ranks, say = self.job, self.worker.ranks, self.journal.say
         device = torch.cuda.get_device_name(ranks.device) if job.layout.device == "cuda" else "cpu"
         sharing = ", sharing the card" if ranks.shared_gpu else ""
         layout, data = job.layout, job.data
@@ -130,23 +130,23 @@ class Loop:
         )
         say(f"model    {job.settings.model}")
         if job.settings.lora:
-            learning = self.trainer.model.num_parameters(only_trainable=True)
-            where = " on attention" * self.trainer.model.has_experts
+            learning = self.worker.model.num_parameters(only_trainable=True)
+            where = " on attention" * self.worker.model.has_experts
             if job.trained_tokens:
                 where += f", with {len(job.trained_tokens)} of the template's tokens"
             say(
                 f"adapter  LoRA of rank {job.settings.lora}, {learning:,} parameters{where}; the rest is frozen"
             )
-        if self.trainer.model.has_experts:
+        if self.worker.model.has_experts:
             balancing = (
-                f"x {self.trainer.balancing:g}"
-                if self.trainer.balancing
+                f"x {self.worker.balancing:g}"
+                if self.worker.balancing
                 else "off; see --router-aux-loss-coef"
             )
             say(f"experts  {job.config.num_experts_per_tok} a token, balancing loss {balancing}")
         say(f"data     {data.tokens:,} tokens in {data.documents:,} document(s)")
         say(f"rows     {job.census.rows:,} in an epoch, {job.census.fill:.1%} filled")
-        for line in self.trainer.samples.describe(job.settings.data):
+        for line in self.worker.samples.describe(job.settings.data):
             say(f"mix      {line}")
         say(f"batch    {job.settings.batch} x {layout.seq} tokens, {job.steps:,} step(s)")
         if job.start.moved:
@@ -155,7 +155,7 @@ class Loop:
                 f"under today's from the same share of its epoch, with {job.start.samples / job.census.rows:.2f} done"
             )
         elif job.settings.resume:
-            done = self.trainer.steps_done
+            done = self.worker.steps_done
             say(
                 f"resume   after step {done}"
                 if done
@@ -163,7 +163,7 @@ class Loop:
             )
 
     def _describe_plan(self) -> None:
-        program, ranks, say = self.trainer.model.program, self.trainer.ranks, self.journal.say
+        program, ranks, say = self.worker.model.program, self.worker.ranks, self.journal.say
         assert program is not None
         eager = "not captured: " + (
             "CUDA graphs need a GPU" if ranks.device.type != "cuda" else "--no-graph"
@@ -180,16 +180,16 @@ class Loop:
         return self.job.settings.graph and self.job.layout.device == "cuda"
 
     def _take_steps(self) -> None:
-        job, settings, trainer, journal = self.job, self.job.settings, self.trainer, self.journal
-        step, first = self.step if self._captures() else trainer.step, trainer.steps_done + 1
+        job, settings, worker, journal = self.job, self.job.settings, self.worker, self.journal
+        step, first = self.step if self._captures() else worker.step, worker.steps_done + 1
         for number in range(first, job.steps + 1):
             self.doing = f"the other ranks to begin step {number}"
             self.stopping.step_begins()
             if self._agree_to_stop():
                 return
-            self.doing, inputs = f"the collectives of step {number}", trainer.next_inputs()
-            tokens = trainer.next_tokens() if self.first else 0
-            rate = trainer.advance()
+            self.doing, inputs = f"the collectives of step {number}", worker.next_inputs()
+            tokens = worker.next_tokens() if self.first else 0
+            rate = worker.advance()
             journal.add(number, rate, tokens, results := step(*inputs))
             if number == first:
                 self._after_first_step(results)
@@ -208,7 +208,7 @@ class Loop:
                 )
                 journal.flush()
                 check_overlap(
-                    trainer,
+                    worker,
                     self.step if self._captures() else None,
                     self.peers,
                     inputs,
@@ -224,9 +224,9 @@ class Loop:
         self._describe_plan()
 
     def _evaluate(self) -> None:
-        self.doing = f"the evaluation after step {self.trainer.steps_done}"
-        if (loss := self.trainer.evaluate(self._agree_to_stop)) is not None:
-            self.journal.add_evaluation(self.trainer.steps_done, loss)
+        self.doing = f"the evaluation after step {self.worker.steps_done}"
+        if (loss := self.worker.evaluate(self._agree_to_stop)) is not None:
+            self.journal.add_evaluation(self.worker.steps_done, loss)
 
     def _agree_to_stop(self) -> int:
         """A signal to any rank stops all of them after the same step."""
@@ -239,19 +239,19 @@ class Loop:
         return self.stopped
 
     def _save(self) -> None:
-        trainer, self.doing = self.trainer, f"the checkpoint of step {self.trainer.steps_done}"
+        worker, self.doing = self.worker, f"the checkpoint of step {self.worker.steps_done}"
         self.journal.flush()
-        options = {"extra": trainer.place(), "keep": self.job.settings.keep, "background": True}
+        options = {"extra": worker.place(), "keep": self.job.settings.keep, "background": True}
         if self.saving is not None:
             self.saving.result()
         began = time.monotonic()
         self.saving = save_checkpoint(
-            self.folder.checkpoints, trainer.model, trainer.optimizer, **options
+            self.folder.checkpoints, worker.model, worker.optimizer, **options
         )  # type: ignore[arg-type]
         self.saving.add_done_callback(
             lambda _: setattr(self.stopping, "save_seconds", time.monotonic() - began)
         )
-        self.saved_step = trainer.steps_done
+        self.saved_step = worker.steps_done
 
 
 def _due(step: int, every: int | None) -> bool:

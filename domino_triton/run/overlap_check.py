@@ -13,32 +13,32 @@ from ..models.replacing import replacing
 from ..profiling.measure import measure_overlap
 from ..profiling.report import Report
 from ..scheduler.collectives import lost_a_peer
-from .worker import Trainer
+from .worker import Worker
 
 GRACE = (
     60.0  # seconds that a rank whose check has failed waits for the others to come out of theirs
 )
 
 
-def _describe(report: Report, trainer: Trainer, say: Callable[[str], None]) -> None:
+def _describe(report: Report, worker: Worker, say: Callable[[str], None]) -> None:
     if not report.available:
         say(f"overlap  {report.nvml['check']}")
         return
     say(
         f"overlap  {report.hidden_fraction:.0%} of {report.collective_ms:.1f} ms of collectives hidden"
     )
-    if trainer.ranks.device.type == "cuda":
+    if worker.ranks.device.type == "cuda":
         say(f"NVML     {report.nvml['check']}")
     if cause := report.likely_cause():
         say(
-            f"warning: little is hidden: {'the ranks take turns on one card' if trainer.ranks.shared_gpu else cause}"
+            f"warning: little is hidden: {'the ranks take turns on one card' if worker.ranks.shared_gpu else cause}"
         )
 
 
-def _measure(trainer: Trainer, step: Graphed | None, batches: Tensor, key: Tensor) -> Report:
+def _measure(worker: Worker, step: Graphed | None, batches: Tensor, key: Tensor) -> Report:
     def gradients(batches: Tensor, key: Tensor) -> Tensor:
-        trainer.optimizer.zero_grad()
-        return trainer.gradients(batches, key)
+        worker.optimizer.zero_grad()
+        return worker.gradients(batches, key)
 
     if step is None:
         return measure_overlap(gradients, batches[:1], key)
@@ -52,15 +52,15 @@ def _measure(trainer: Trainer, step: Graphed | None, batches: Tensor, key: Tenso
 
 def _meet(peers: dist.ProcessGroup | None, failure: Exception | None) -> None:
     """A rank that failed alone has left the others inside a collective. Only that cannot be survived."""
-    meeting = dist.all_reduce(torch.zeros(1, device="cpu"), group=peers, async_op=True)
+    rendezvous = dist.all_reduce(torch.zeros(1, device="cpu"), group=peers, async_op=True)
     try:
-        meeting.wait(timedelta(seconds=GRACE)) if failure else meeting.wait()
+        rendezvous.wait(timedelta(seconds=GRACE)) if failure else rendezvous.wait()
     except RuntimeError as error:
         raise failure or error from None
 
 
 def check_overlap(
-    trainer: Trainer,
+    worker: Worker,
     step: Graphed | None,
     peers: dist.ProcessGroup | None,
     inputs: tuple[Tensor, Tensor],
@@ -70,16 +70,16 @@ def check_overlap(
     """On one micro-batch, whose gradients are thrown away. Call it before `step` is captured and takes its memory."""
     report, failure = None, None
     try:
-        report = _measure(trainer, step, *inputs)
+        report = _measure(worker, step, *inputs)
     except Exception as error:
         if lost_a_peer(error):
             raise
         failure = error.with_traceback(None)  # Its frames hold activations.
-    trainer.optimizer.zero_grad()
+    worker.optimizer.zero_grad()
     _meet(peers, failure)
     try:
         if report:
-            _describe(report, trainer, say)
+            _describe(report, worker, say)
         if report and out:
             with replacing(out) as replacement:
                 report.save(replacement.staging)

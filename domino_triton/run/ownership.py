@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..folders import cache_folder
-from ..models.hub import ADAPTER, CONFIG, WEIGHTS, companion_names, is_companion
+from ..models.hub import ADAPTER, CONFIG, WEIGHTS, is_tokenizer_file, tokenizer_file_names
 from ..models.model_folder import Contents
 from ..models.replacing import names_in, replacing
 from ..profiling.report import FILES as OVERLAP_FILES
@@ -80,7 +80,7 @@ def _saved_by_a_run(save: Path) -> bool:
 def in_the_way(run: Path, overwriting: bool) -> list[Path]:
     """What someone else has put in a run's folder, and the run would write over or take for its own."""
     model = run / "model"
-    names = companion_names(model, (CONFIG, *WEIGHTS, *ADAPTER)) + companion_names(model)
+    names = tokenizer_file_names(model, (CONFIG, *WEIGHTS, *ADAPTER)) + tokenizer_file_names(model)
     contents = Contents.of(model)
     # An earlier release that was killed in its export may have left the small files without the weights.
     ours = contents.are_ours() or (not contents.weights() and any(model.glob(".writing-*")))
@@ -95,14 +95,16 @@ def _export_names(run: Path) -> list[str]:
     """The files that the run's export put in model/."""
     contents = Contents.of(run / "model")
     if contents.records():
-        companions = list(contents.recorded_companions())
+        tokenizer_files = list(contents.recorded_tokenizer_files())
     else:
-        companions = companion_names(run / "model")
+        tokenizer_files = tokenizer_file_names(run / "model")
         with suppress(
             OSError, ValueError
         ):  # An earlier release's export got those that its checkpoint lists.
-            companions = list(filter(is_companion, Manifest.read(run / "checkpoints").files))
-    return [CONFIG, *contents.model, *contents.adapter, *companions]
+            tokenizer_files = list(
+                filter(is_tokenizer_file, Manifest.read(run / "checkpoints").files)
+            )
+    return [CONFIG, *contents.model, *contents.adapter, *tokenizer_files]
 
 
 def replace_run(run: Path, files: dict[str, bytes]) -> None:

@@ -12,7 +12,7 @@ from ..data.files import DataFile
 from ..data.listing import Finder
 from ..data.tokens import Tokenizing
 from ..models.configs import is_preset, load_config
-from ..models.hub import COMPANIONS, TEMPLATES, fetch, is_companion, read_companions
+from ..models.hub import TEMPLATES, TOKENIZER_FILES, fetch, is_tokenizer_file, read_tokenizer_files
 from ..models.loading import plain_weights
 from .ownership import is_no_data
 from .settings import Settings
@@ -60,7 +60,7 @@ class Sources:
             raise FileNotFoundError(f"--chat-template {name} does not exist")
         else:
             folder = self._fetch(name, [tokenizer.SETTINGS, *TEMPLATES], config=False)
-            templates = tokenizer.templates_in(read_companions(folder))
+            templates = tokenizer.templates_in(read_tokenizer_files(folder))
         if not templates:
             raise ValueError(f"--chat-template {name} has no chat template")
         return templates
@@ -70,8 +70,8 @@ class Sources:
         """With the config.json that lay beside them, and the chat template that was asked for."""
         settings = self.settings
         if source := settings.tokenizer or (None if is_preset(settings.model) else settings.model):
-            folder = self._fetch(source, list(COMPANIONS), config=False)
-            files = read_companions(folder, (*COMPANIONS, "config.json"))
+            folder = self._fetch(source, list(TOKENIZER_FILES), config=False)
+            files = read_tokenizer_files(folder, (*TOKENIZER_FILES, "config.json"))
         else:
             files = tokenizer.byte_tokenizer_files()
         return (
@@ -165,7 +165,7 @@ class Sources:
             set(self.data.stops).intersection(self.data.control_tokens).difference(self.own_stops)
         )
 
-    def companions(self, stops: list[int]) -> dict[str, bytes]:
+    def files_for_export(self, stops: list[int]) -> dict[str, bytes]:
         """The tokenizer's files for an export that stops at `stops`. The config is made to agree."""
         files, config, foreign = self.tokenizer_files, self.config, bool(self.settings.tokenizer)
         defaults = {
@@ -180,4 +180,4 @@ class Sources:
         stopping, ends = tokenizer.stopping_at(files, stops, defaults)
         if ends and (foreign or stopping != files):
             config.eos_token_id = ends if len(ends) > 1 else ends[0]
-        return {name: data for name, data in stopping.items() if is_companion(name)}
+        return {name: data for name, data in stopping.items() if is_tokenizer_file(name)}

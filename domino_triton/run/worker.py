@@ -8,11 +8,11 @@ from torch import Tensor
 
 from ..data.mixture import pack
 from ..data.packing import Packed
-from ..models.adapter import everywhere
+from ..models.adapter import all_linear_config
 from ..models.causal_lm import CausalLM
 from ..models.configs import is_preset
 from ..models.loading import from_config, from_pretrained
-from ..nn.balance import unevenness
+from ..nn.balance import load_imbalance
 from ..planning.overlap import Overlap
 from ..sharding.ranks import Ranks
 from ..training.optimizer import ShardedOptimizer
@@ -23,7 +23,7 @@ from .schedules import rate_factor
 STOP_LOGITS = 40  # how far a new stop token's logit can rise in a run
 
 
-class Trainer:
+class Worker:
     def __init__(self, job: Job, ranks: Ranks) -> None:
         self.job, self.ranks, settings = job, ranks, job.settings
         options: dict[str, Any] = {
@@ -40,8 +40,8 @@ class Trainer:
             if job.weights
             else from_config(job.config, ranks, seed=settings.seed, **options)
         )
-        self.model.companions, self.model.config = (
-            job.companions,
+        self.model.tokenizer_files, self.model.config = (
+            job.tokenizer_files,
             job.config,
         )  # These say where generation stops.
         if settings.adapter:
@@ -50,7 +50,9 @@ class Trainer:
             )  # the adapter's base
             self.model.revision = settings.revision
             torch.manual_seed(settings.seed)
-            self.model.add_adapter(everywhere(self.model, settings.adapter, job.trained_tokens))
+            self.model.add_adapter(
+                all_linear_config(self.model, settings.adapter, job.trained_tokens)
+            )
         ends = self.model.embedding, self.model.head
         token_rows = dict.fromkeys(end.token_rows for end in ends if end.token_rows is not None)
         learning = [p for p in self.model.parameters() if p.requires_grad and p not in token_rows]
@@ -190,7 +192,7 @@ class Trainer:
             losses.append(loss.detach())
         results = [torch.stack(losses).sum()]
         if shares is not None:
-            results += [torch.stack(balances).sum(), *unevenness(torch.stack(counts).sum(0))]
+            results += [torch.stack(balances).sum(), *load_imbalance(torch.stack(counts).sum(0))]
         return torch.stack(results)
 
     def step(self, batches: Tensor, key: Tensor) -> Tensor:

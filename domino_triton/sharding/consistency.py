@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..scheduler.collectives import Collectives, lost_a_peer
 from .announcements import announce_collective
-from .device_errors import Kind, Messages, refuse
+from .device_errors import ErrorKind, Messages, refuse
 
 SAMPLES = 256
 DRIFT = 0.05  # of the largest sample; rounding can part the ranks' copies of a user's own layers, but by far less
@@ -57,7 +57,7 @@ def _unlike_batches(_: int) -> str:
 
 
 MESSAGES: Messages = MappingProxyType(
-    {Kind.OUT_OF_STEP: _out_of_step, Kind.UNLIKE_BATCHES: _unlike_batches}
+    {ErrorKind.OUT_OF_STEP: _out_of_step, ErrorKind.UNLIKE_BATCHES: _unlike_batches}
 )
 
 
@@ -73,7 +73,7 @@ def unlike_numbers(tp: Collectives, own: Tensor, count: Tensor) -> tuple[Tensor,
     That sizes the rows on every rank, so collectives match even in a step that is going to be refused.
     """
     least, most = tp.stack(torch.stack([own, count])).aminmax(dim=0)
-    return (least[0] != most[0]) * Kind.UNLIKE_BATCHES.code, most[1]
+    return (least[0] != most[0]) * ErrorKind.UNLIKE_BATCHES.code, most[1]
 
 
 def unlike_rows(
@@ -87,18 +87,18 @@ def unlike_rows(
     least, most = (everyone := tp.stack(own)).aminmax(dim=0)
     spread = most - least
     unlike = spread[:2].sum() + (spread[2:].max() > DRIFT * everyone[:, 2:].abs().max()) > 0
-    return unlike * Kind.UNLIKE_BATCHES.code, most[1]
+    return unlike * ErrorKind.UNLIKE_BATCHES.code, most[1]
 
 
-class RollCall(NamedTuple):
+class Consistency(NamedTuple):
     fault: Tensor  # the replicas' worst
     total: Tensor  # of their counts
     graphs: Tensor  # whether any of them replays its calls
 
 
-def roll_call(
+def check_consistency(
     dp: Collectives, activity: Activity, fault: Tensor, count: Tensor, graphs: bool = False
-) -> RollCall:
+) -> Consistency:
     try:
         everyone = dp.stack(
             torch.stack([fault.new_full((), activity), fault, count, fault.new_full((), graphs)])
@@ -110,8 +110,10 @@ def roll_call(
             f"a dp replica did not join {activity!s}: it has ended, failed or is elsewhere; {SAME_CALLS}. {error}"
         ) from None
     least, most = everyone.aminmax(dim=0)
-    out_of_step = torch.add(most[0], least[0], alpha=len(Activity)).add_(Kind.OUT_OF_STEP.code)
-    return RollCall(most[1].where(least[0] == most[0], out_of_step), everyone[:, 2].sum(), most[3])
+    out_of_step = torch.add(most[0], least[0], alpha=len(Activity)).add_(ErrorKind.OUT_OF_STEP.code)
+    return Consistency(
+        most[1].where(least[0] == most[0], out_of_step), everyone[:, 2].sum(), most[3]
+    )
 
 
 def require_replicas(dp: Collectives, device: torch.device, activity: Activity) -> None:
@@ -119,7 +121,7 @@ def require_replicas(dp: Collectives, device: torch.device, activity: Activity) 
     announce_collective()
     if dp.size > 1:
         nothing = torch.zeros((), dtype=torch.int64, device=device)
-        refuse(int(roll_call(dp, activity, nothing, nothing).fault), MESSAGES)
+        refuse(int(check_consistency(dp, activity, nothing, nothing).fault), MESSAGES)
 
 
 def share_write_failure(

@@ -14,10 +14,10 @@ from ..scheduler.capturing import capturing
 VALUE_BITS = 56
 MIDDLE = 2 ** (VALUE_BITS - 1)
 LARGEST = MIDDLE - 1
-Messages = Mapping["Kind", Callable[[int], str]]
+Messages = Mapping["ErrorKind", Callable[[int], str]]
 
 
-class Kind(IntEnum):
+class ErrorKind(IntEnum):
     HOLES = 1
     POSITION = 2
     DOCUMENTS = 3
@@ -34,11 +34,11 @@ class Kind(IntEnum):
 
 def refuse(fault: int, messages: Messages) -> None:
     if fault:
-        kind = Kind(fault >> VALUE_BITS)
+        kind = ErrorKind(fault >> VALUE_BITS)
         raise ValueError(messages[kind](fault - kind.code))
 
 
-class Faults:
+class DeviceErrors:
     """On a GPU, a training step's fault is raised by the next call, on every rank alike. The first call waits."""
 
     def __init__(self, messages: Messages, device: torch.device) -> None:

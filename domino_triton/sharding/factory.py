@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.randomness import random_bits
-from .placement import Box, Piece, Placement, cuts
-from .record import place, placement_of
+from .placement import Box, Piece, Placement, split_evenly
+from .record import placement_of, set_placement
 
 
 @dataclass(frozen=True)
-class Maker:
+class ParameterFactory:
     """Makes one tp rank's parameters, not yet filled."""
 
     rank: int
@@ -30,7 +30,7 @@ class Maker:
             )
 
     def cut(self, name: str, total: int, what: str, unit: int = 8) -> Piece:
-        own = cuts(total, self.size, what, unit)[self.rank]
+        own = split_evenly(total, self.size, what, unit)[self.rank]
         return Piece(name, total, own.start, len(own), (self.rank,))
 
     def whole(self, name: str, total: int) -> Piece:
@@ -73,7 +73,7 @@ class Maker:
 
     def _make(self, shape: tuple[int, ...], placement: Placement) -> nn.Parameter:
         parameter = nn.Parameter(torch.empty(shape, dtype=self.dtype, device=self.device))
-        place(parameter, placement)
+        set_placement(parameter, placement)
         return parameter
 
 
@@ -84,11 +84,11 @@ def initialise(parameter: Tensor, seed: int, prefix: str = "") -> None:
     assert placement is not None
     parameter.fill_(placement.mean)
     for box in placement.boxes(parameter) if placement.std else ():
-        fill(box._replace(name=prefix + box.name), seed, placement.std)
+        fill_random(box._replace(name=prefix + box.name), seed, placement.std)
 
 
 @torch.no_grad()
-def fill(box: Box, seed: int, spread: float, normal: bool = True) -> None:
+def fill_random(box: Box, seed: int, spread: float, normal: bool = True) -> None:
     """Around zero. `spread` is the standard deviation, or for uniform values their bound."""
     key, salt = (
         torch.tensor(seed % 2**63, device=box.values.device),

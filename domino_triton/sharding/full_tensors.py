@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..scheduler.collectives import Collectives
 from .consistency import Activity, require_replicas
-from .module import Sharded
+from .module import ShardedModule
 from .placement import Box, Piece, Placement
 from .ranks import ranks_in
 from .record import owner_of, owners_of, placement_of, record_of, weights_loaded
@@ -52,14 +52,14 @@ def placements(model: nn.Module, buffers: bool = False) -> dict[Tensor, Placemen
     return found
 
 
-def settle(model: nn.Module) -> None:
+def finish_pending(model: nn.Module) -> None:
     """Finishes what steps leave for later: gathers of updated weights, and errors found on the device."""
     for module in model.modules():
-        if isinstance(module, Sharded):
-            module.settle()
+        if isinstance(module, ShardedModule):
+            module.finish_pending()
 
 
-def assemble(boxes: Iterable[Box], tp: Collectives) -> Iterator[tuple[str, Tensor]]:
+def gather_full(boxes: Iterable[Box], tp: Collectives) -> Iterator[tuple[str, Tensor]]:
     """One whole tensor at a time, on the device. Every rank must hold some of each."""
     for name, group in itertools.groupby(boxes, key=lambda box: box.name):
         parts = list(group)
@@ -70,17 +70,17 @@ def assemble(boxes: Iterable[Box], tp: Collectives) -> Iterator[tuple[str, Tenso
         yield name, tp.all_reduce(whole)
 
 
-def whole_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    settle(model)
+def full_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    finish_pending(model)
     for module in model.modules():
-        if isinstance(module, Sharded):
+        if isinstance(module, ShardedModule):
             module.make_room()
     for tensor, placement in placements(model, buffers=True).items():
-        yield from assemble(placement.boxes(tensor), tp_of(model))
+        yield from gather_full(placement.boxes(tensor), tp_of(model))
 
 
-def whole_outline(model: nn.Module) -> list[tuple[str, Tensor]]:
-    """What `whole_tensors` will give, without the values. It is not collective."""
+def meta_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
+    """What `full_tensors` will give, without the values. It is not collective."""
     boxes = {
         box.name: box
         for t, placement in placements(model, buffers=True).items()
@@ -100,7 +100,7 @@ def _with_aliases(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> di
 
 def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
     """Whole tensors on the CPU, on every rank, with transformers' names and shapes."""
-    return _with_aliases(model, whole_tensors(model))
+    return _with_aliases(model, full_tensors(model))
 
 
 def gradient_of(parameter: Tensor) -> Tensor | None:
@@ -119,7 +119,7 @@ def full_gradients(model: nn.Module) -> dict[str, Tensor]:
         (placement, gradient_of(parameter)) for parameter, placement in placements(model).items()
     )
     wholes = (
-        assemble(placement.boxes(gradient), tp_of(model))
+        gather_full(placement.boxes(gradient), tp_of(model))
         for placement, gradient in held
         if gradient is not None
     )
@@ -152,7 +152,7 @@ def load_slices(
             raise ValueError(
                 f"{name} is {list(shapes[name])} in {source}, and {list(shape)} in this model"
             )
-    settle(model)
+    finish_pending(model)
     for box in boxes:
         box.values.copy_(read(box))
     weights_loaded(model.parameters())

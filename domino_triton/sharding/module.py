@@ -9,14 +9,14 @@ from ..scheduler.collectives import emulating
 from .consistency import Activity, require_replicas
 from .placement import Placement
 from .ranks import Ranks
-from .record import owner_of, owners_of, place, placement_of, weights_loaded
+from .record import owner_of, owners_of, placement_of, set_placement, weights_loaded
 from .torch_hooks import watch_torch
 
 STAMP = "tp rank and size"  # in a state dict's metadata, which torch.save keeps
 SAMPLE = 2**16
 
 
-class Sharded(nn.Module):
+class ShardedModule(nn.Module):
     def __init__(self, ranks: Ranks) -> None:
         super().__init__()
         watch_torch()
@@ -27,7 +27,7 @@ class Sharded(nn.Module):
         self.register_load_state_dict_pre_hook(_before_loading)
         self.register_load_state_dict_post_hook(_after_loading)
 
-    def settle(self) -> None:
+    def finish_pending(self) -> None:
         """Finishes what steps leave for later. If weights are to be gathered, every replica must call it."""
         if stale := [owner for owner in owners_of(self.parameters()) if owner.stale]:
             require_replicas(self.ranks.dp, self.ranks.device, Activity.READING)
@@ -39,12 +39,12 @@ class Sharded(nn.Module):
         """Before whole tensors are put together on the device. Every tp rank calls it."""
 
 
-def _before_saving(module: Sharded, prefix: str, keep_vars: bool) -> None:
-    module.settle()
+def _before_saving(module: ShardedModule, prefix: str, keep_vars: bool) -> None:
+    module.finish_pending()
 
 
 def _after_saving(
-    module: Sharded, state: dict[str, Any], prefix: str, metadata: dict[str, Any]
+    module: ShardedModule, state: dict[str, Any], prefix: str, metadata: dict[str, Any]
 ) -> None:
     metadata[STAMP] = module.ranks.tp.rank, module.ranks.tp.size
 
@@ -56,7 +56,7 @@ def _signature(shards: list[Tensor]) -> float:
 
 
 def _before_loading(
-    module: Sharded, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+    module: ShardedModule, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
 ) -> None:
     """Refuses, on every tp rank and before anything changes, shards that are another rank's."""
     parameters, tp = dict(module.named_parameters(remove_duplicate=False)), module.ranks.tp
@@ -83,7 +83,7 @@ def _before_loading(
         )
 
 
-def _after_loading(module: Sharded, incompatible: Any) -> None:
+def _after_loading(module: ShardedModule, incompatible: Any) -> None:
     for name, placement in module.placed.items():
-        place(module.get_parameter(name), placement)  # assign=True makes new parameters.
+        set_placement(module.get_parameter(name), placement)  # assign=True makes new parameters.
     weights_loaded(module.parameters())

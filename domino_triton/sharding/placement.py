@@ -101,7 +101,7 @@ def _blocks(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[list[
             start = (row + 1) * inner
 
 
-def cuts(total: int, parts: int, what: str, unit: int = 8) -> list[range]:
+def split_evenly(total: int, parts: int, what: str, unit: int = 8) -> list[range]:
     """As even as it goes. Uneven parts are cut at multiples of `unit`, which keeps their rows aligned."""
     if parts > total:
         raise ValueError(f"tp={parts} is more than this model's {total} {what}; use tp <= {total}")

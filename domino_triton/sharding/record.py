@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(eq=False, slots=True)
-class Record:
+class ParameterRecord:
     placement: Placement | None = (
         None  # None for a user's own parameter, which every tp rank holds whole
     )
@@ -33,17 +33,17 @@ def stamp(parameter: Tensor) -> tuple[int, int]:
     return parameter._version, parameter.data_ptr()
 
 
-def find_record(tensor: Tensor) -> Record | None:
+def find_record(tensor: Tensor) -> ParameterRecord | None:
     return getattr(tensor, "domino_record", None)
 
 
-def record_of(parameter: Any) -> Record:
+def record_of(parameter: Any) -> ParameterRecord:
     if (record := find_record(parameter)) is None:
-        record = parameter.domino_record = Record()
+        record = parameter.domino_record = ParameterRecord()
     return record
 
 
-def place(parameter: Any, placement: Placement) -> None:
+def set_placement(parameter: Any, placement: Placement) -> None:
     """Users read it as `parameter.placement`."""
     record_of(parameter).placement = parameter.placement = placement
 

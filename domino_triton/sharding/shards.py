@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from ..scheduler.capturing import on_replay
 from ..scheduler.collectives import Collectives
 from .buckets import Bucket, close_buckets
-from .record import Record, put_gradient, record_of, stamp
+from .record import ParameterRecord, put_gradient, record_of, stamp
 from .zero_grad import HeldParameter
 
 
@@ -20,7 +20,7 @@ class Slice(NamedTuple):
     """This rank's run of one flattened parameter."""
 
     parameter: Tensor
-    record: Record
+    record: ParameterRecord
     start: int
     master: Tensor
     gradient: Tensor
@@ -49,8 +49,8 @@ class ShardedBucket(Bucket):
         self.master = self.own.float()  # For fp32 weights, the very same memory.
         self.gradient = torch.zeros_like(self.master)
         # Where whole gradients add up between reductions: needed at dp=1, and from the first use of no_sync().
-        self.pile = self.gradient if peers.size == 1 else None
-        self.fresh = self.pile is None
+        self.accumulation_buffer = self.gradient if peers.size == 1 else None
+        self.fresh = self.accumulation_buffer is None
         self.slices = {each.parameter: each for each in self._slices()}
         for parameter, record in self.records.items():
             record.owner, record.known = self, stamp(parameter)
@@ -80,9 +80,9 @@ class ShardedBucket(Bucket):
                 )
 
     def open(self, sync: bool) -> Tensor:
-        if self.pile is None and not sync:
-            self.pile, self.fresh = super().open(sync), False
-        return super().open(sync) if self.pile is None else self.pile
+        if self.accumulation_buffer is None and not sync:
+            self.accumulation_buffer, self.fresh = super().open(sync), False
+        return super().open(sync) if self.accumulation_buffer is None else self.accumulation_buffer
 
     def send(self, flat: Tensor, sync: bool) -> Tensor:
         return self.peers.reduce_scatter(flat) if sync else flat
@@ -90,7 +90,7 @@ class ShardedBucket(Bucket):
     def receive(self, flat: Tensor, reduced: Tensor, sync: bool) -> dict[Tensor, Tensor]:
         if sync and self.peers.size > 1:
             self.gradient.add_(reduced, alpha=1 / self.peers.size)
-            if self.pile is not None:  # Then `flat` is its memory.
+            if self.accumulation_buffer is not None:  # Then `flat` is its memory.
                 flat.zero_()
         return {}
 
@@ -98,8 +98,8 @@ class ShardedBucket(Bucket):
         """All the memory in which gradients add up. It is zero unless the bucket `holds_gradients`."""
         return (
             [self.gradient]
-            if self.pile is None or self.pile is self.gradient
-            else [self.gradient, self.pile]
+            if self.accumulation_buffer is None or self.accumulation_buffer is self.gradient
+            else [self.gradient, self.accumulation_buffer]
         )
 
     def holds_gradients(self) -> bool:
@@ -135,8 +135,8 @@ class ShardedBucket(Bucket):
         whole = parameter.new_zeros(parameter.shape, dtype=torch.float32)
         if parameter.grad is not None:
             whole.add_(parameter.grad, alpha=1 / self.peers.size)
-        if self.pile is not None and self.records[parameter].unsent:
-            whole.add_(self.view(self.pile, parameter), alpha=1 / self.peers.size)
+        if self.accumulation_buffer is not None and self.records[parameter].unsent:
+            whole.add_(self.view(self.accumulation_buffer, parameter), alpha=1 / self.peers.size)
         if own := self.slices.get(parameter):
             whole.view(-1)[own.start : own.start + len(own.gradient)] += own.gradient
         return self.peers.all_reduce(whole)
@@ -145,8 +145,8 @@ class ShardedBucket(Bucket):
         """`zeroed` says that a step has already cleared this rank's shard."""
         if not zeroed:
             self.gradient.zero_()
-        if self.pile is not None and self.pile is not self.gradient:
-            self.pile.zero_()
+        if self.accumulation_buffer is not None and self.accumulation_buffer is not self.gradient:
+            self.accumulation_buffer.zero_()
         self._mark_empty(self.records.values())
 
     def gradients_of(self, parameters: Sequence[Tensor]) -> Iterator[Tensor]:
@@ -154,8 +154,11 @@ class ShardedBucket(Bucket):
         for parameter in parameters:
             if own := self.slices.get(parameter):
                 yield own.gradient
-            if self.pile is not None and self.pile is not self.gradient:
-                yield self.view(self.pile, parameter)
+            if (
+                self.accumulation_buffer is not None
+                and self.accumulation_buffer is not self.gradient
+            ):
+                yield self.view(self.accumulation_buffer, parameter)
 
     def forget(self, parameters: Sequence[Tensor]) -> None:
         """Clears these parameters' gradients, at no cost where there are none."""
@@ -171,7 +174,7 @@ class ShardedBucket(Bucket):
                 gradient.zero_()
             self._mark_empty([self.records[parameter] for parameter in held])
 
-    def _mark_empty(self, records: Collection[Record]) -> None:
+    def _mark_empty(self, records: Collection[ParameterRecord]) -> None:
         for record in records:
             record.held = record.unsent = False
         on_replay(partial(self._mark_empty, records))

@@ -21,7 +21,7 @@ from ..models.adaptable import Adaptable
 from ..models.configs import as_transformers_reads
 from ..scheduler.collectives import TIMEOUT, Collectives, host_group, refuse_emulation
 from ..sharding.consistency import Activity, require_replicas
-from ..sharding.full_tensors import placements, pp_of, settle, tp_of
+from ..sharding.full_tensors import finish_pending, placements, pp_of, tp_of
 from ..sharding.placement import Box
 from ..sharding.ranks import ranks_in
 from ..sharding.record import placement_of, weights_loaded
@@ -202,7 +202,7 @@ def save_checkpoint(
     if keep < 1:
         raise ValueError(f"keep={keep} would remove the new save too; use at least 1")
     root, team = Path(folder), _Team.of(model, Activity.SAVING)
-    settle(model)
+    finish_pending(model)
     state = {"ranks": team.size, "extra": extra, "scheduler": scheduler and scheduler.state_dict()}
     if config := getattr(model, "config", None):
         state["config"] = (
@@ -223,12 +223,12 @@ def save_checkpoint(
     local = any(team.results(lambda: any(slot.has_local_state() for slot in slots)))
     team.together(lambda: boxes.extend(_staged_boxes(model, slots, team.rank, local)))
     target = team.together(lambda: _next_save(root) if team.rank == 0 else root)
-    companions = (
-        model.exported_companions()
+    tokenizer_files = (
+        model.exported_tokenizer_files()
         if isinstance(model, Adaptable)
-        else getattr(model, "companions", {})
+        else getattr(model, "tokenizer_files", {})
     )
-    writer = Writer(root / f".{target.name}", target, team.rank, state, companions)
+    writer = Writer(root / f".{target.name}", target, team.rank, state, tokenizer_files)
 
     def write() -> Path:
         try:
@@ -341,7 +341,7 @@ def load_checkpoint(
         ]
     team.together(lambda: _check_match(manifest, model, slots, optimizer, scheduler))
     team.together(lambda: manifest.verify(team.rank, team.size))
-    settle(model)
+    finish_pending(model)
 
     keys, state = defaultdict(list), manifest.state
     for entry in manifest.tensors:

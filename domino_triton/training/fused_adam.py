@@ -35,9 +35,9 @@ def takes_over(optimizer: Optimizer, slices: Iterable[Slice], skipped: Tensor) -
     )
 
 
-def _settings(group: dict[str, Any]) -> adam.Settings:
+def _settings(group: dict[str, Any]) -> adam.AdamSettings:
     rate, (beta, square_beta) = group["lr"], group["betas"]
-    return adam.Settings(
+    return adam.AdamSettings(
         rate=rate if isinstance(rate, Tensor) and on_gpu(rate) else float(rate),
         betas=(float(beta), float(square_beta)),
         eps=float(group["eps"]),

@@ -17,7 +17,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from ..models.hub import companion_names, is_companion
+from ..models.hub import is_tokenizer_file, tokenizer_file_names
 from ..sharding.placement import slices_at
 
 FORMAT_VERSION = 1
@@ -88,7 +88,7 @@ def strangers_in(save: Path) -> list[Path]:
     try:
         names = list(Manifest.read(save).files)
     except (OSError, ValueError):  # A damaged save has only its files' names to go by.
-        names = companion_names(save)
+        names = tokenizer_file_names(save)
     written = {save / name for name in (MANIFEST, *names)}
     folders = {path.parent for path in written}
     others = (
@@ -148,14 +148,16 @@ class Manifest:
     def verify(self, share: int = 0, shares: int = 1) -> None:
         for name in sorted(self.files)[share::shares]:
             path = self.folder / name
-            inside = path.name == name or is_companion(name)
+            inside = path.name == name or is_tokenizer_file(name)
             if not inside or not path.is_file() or checksum(path) != self.files[name]:
                 raise ValueError(_damaged(self.folder, name))
 
-    def companions(self) -> dict[str, bytes]:
+    def tokenizer_files(self) -> dict[str, bytes]:
         """The tokenizer files, templates and remote code that were saved with the model."""
         return {
-            name: (self.folder / name).read_bytes() for name in self.files if is_companion(name)
+            name: (self.folder / name).read_bytes()
+            for name in self.files
+            if is_tokenizer_file(name)
         }
 
     def dtype(self, name: str) -> torch.dtype:

@@ -14,9 +14,9 @@ from ..planning.program import gradient_order
 from ..scheduler.capturing import on_replay
 from ..scheduler.collectives import Collectives
 from ..sharding.buckets import BUCKET_BYTES, fill_buckets
-from ..sharding.consistency import MESSAGES, Activity, roll_call
-from ..sharding.device_errors import Faults
-from ..sharding.full_tensors import placements, pp_of, settle, sum_of_squares
+from ..sharding.consistency import MESSAGES, Activity, check_consistency
+from ..sharding.device_errors import DeviceErrors
+from ..sharding.full_tensors import finish_pending, placements, pp_of, sum_of_squares
 from ..sharding.pipeline import fit_into_pipelines
 from ..sharding.ranks import ranks_in
 from ..sharding.record import is_cut, is_replicated, owners_of
@@ -121,7 +121,7 @@ class ShardedOptimizer(Optimizer):
             raise
         self._take_settings_out()
         self.loss_scale, self.notice = LossScale(self.device), SkipNotice(self.device)
-        self.faults = Faults(MESSAGES, self.device)
+        self.errors = DeviceErrors(MESSAGES, self.device)
         self.grad_norm = torch.zeros((), device=self.device)
         self.skipped = torch.zeros((), dtype=torch.bool, device=self.device)
         extend_zero_grad()
@@ -134,7 +134,7 @@ class ShardedOptimizer(Optimizer):
             peers |= dict.fromkeys(group["params"], own)
         if any(p not in self.placements for p in peers):
             raise ValueError("params holds a tensor that is not one of the model's parameters")
-        settle(model)
+        finish_pending(model)
         replaced = [owner.optimizer for owner in owners_of(peers)]
         for owner in owners_of(model.parameters()):
             if any(owner.optimizer is each for each in replaced):
@@ -200,9 +200,11 @@ class ShardedOptimizer(Optimizer):
             loss = closure() if closure else None
         self.reconcile()
         if self.dp.size > 1:
-            self.faults.check()
-            answers = roll_call(self.dp, Activity.STEPPING, self.faults.none, self.faults.none)
-            self.faults.record(answers.fault, wait=False)
+            self.errors.check()
+            answers = check_consistency(
+                self.dp, Activity.STEPPING, self.errors.none, self.errors.none
+            )
+            self.errors.record(answers.fault, wait=False)
         for bucket in self.buckets:
             if bucket.incomplete():
                 bucket.collect()
@@ -256,7 +258,7 @@ class ShardedOptimizer(Optimizer):
     def graph_state(self) -> tuple[Any, ...]:
         # A step that asks the host cannot be captured, and a new object equals no earlier state.
         buckets = [bucket.graph_state() for bucket in self.buckets]
-        return self.clip, buckets, self.faults.pending(), has_state(self.inner) or object()
+        return self.clip, buckets, self.errors.pending(), has_state(self.inner) or object()
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's shard, which loads only at the same layout. `dt.save_checkpoint` loads at any."""

@@ -107,7 +107,7 @@ def export_checkpoint(source: Path, folder: Path, dtype: torch.dtype) -> Path:
         folder,
         config,
         tensors,
-        Origin(companions=manifest.companions(), checkpoint=checkpoint),
+        Origin(tokenizer_files=manifest.tokenizer_files(), checkpoint=checkpoint),
         outline,
     )
     return manifest.folder

@@ -11,19 +11,19 @@ import torch
 import triton
 
 from ..kernels import cards
-from ..kernels.comparison import Example
+from ..kernels.comparison import KernelExample
 from ..kernels.launch import compiling_only, listing_launches
-from ..kernels.suite import GROUPED, TWINS, Suite
+from ..kernels.suite import GROUPED, REFERENCE_KERNELS, KernelSuite
 from ..progress import show_progress
 from ..scheduler.capturing import capturing
 from ..sharding.ranks import Ranks
 from .cache import bucket, has_passed, mark_passed
 
 VARIABLE = "DOMINO_TRITON_REFERENCE"
-KERNELS = tuple(field.name for field in fields(Suite))
+KERNELS = tuple(field.name for field in fields(KernelSuite))
 ATTENTION = {
-    "attend",
-    "attend_backward",
+    "attention_fwd",
+    "attention_bwd",
 }  # The second takes what the first leaves, so they are replaced together.
 
 
@@ -53,8 +53,8 @@ def uncapturable_reference() -> str | None:
 
 
 class _Noted(NamedTuple):
-    example: Example
-    suite: Suite
+    example: KernelExample
+    suite: KernelSuite
     launched: str  # for the user
 
 
@@ -70,22 +70,22 @@ class KernelChecks:
         self.passes: set[Hashable] = set()  # that have been noted
         self.unchecked: dict[Hashable, _Noted] = {}
 
-    def watched(self, suite: Suite) -> Suite:
+    def watched(self, suite: KernelSuite) -> KernelSuite:
         replaced = replaced_kernels()
-        entries: dict[str, Any] = {name: getattr(TWINS, name) for name in replaced}
+        entries: dict[str, Any] = {name: getattr(REFERENCE_KERNELS, name) for name in replaced}
         if self.on:
             entries |= {
                 name: partial(self._call, suite, name) for name in KERNELS if name not in replaced
             }
         return replace(suite, **entries)
 
-    def _call(self, suite: Suite, name: str, *positional: Any, **named: Any) -> Any:
+    def _call(self, suite: KernelSuite, name: str, *positional: Any, **named: Any) -> Any:
         kernel: Callable[..., Any] = getattr(suite, name)
         if not self.noting:
             return kernel(*positional, **named)
         with listing_launches() as launched:
             result = kernel(*positional, **named)
-        example = Example(name, positional, named)
+        example = KernelExample(name, positional, named)
         key = name, example.describe(bucket), tuple(compiled.hash for compiled in launched)
         described = (
             ", ".join(f"Triton's {compiled.name}" for compiled in launched) or "cuBLAS or cuDNN"

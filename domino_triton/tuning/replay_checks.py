@@ -9,7 +9,7 @@ from torch import Tensor
 from ..graphs.pool import Pool
 from ..graphs.recording import Recording
 from ..graphs.trial import Sketches, launched_trial, replayed_trial
-from ..planning.passes import Buffers, Variant
+from ..planning.passes import BackwardVariant, Buffers
 from ..planning.program import Program
 from ..sharding.ranks import Ranks
 from .cache import has_passed, mark_passed
@@ -37,7 +37,7 @@ class ReplayChecks:
         self.ranks, self.on = ranks, on
         self.passed: set[Hashable] = set()  # on every tp rank
 
-    def _kind(self, program: Program, variant: Variant | None) -> Hashable:
+    def _kind(self, program: Program, variant: BackwardVariant | None) -> Hashable:
         """All that makes a capture what it is, but for its size. It is the same in the next run."""
         call, tp = program.call, self.ranks.tp
         schedules = [program.forward(), variant and program.backward(variant.request).schedule]
@@ -57,7 +57,7 @@ class ReplayChecks:
             str(tp.size > 1 and link_key(tp)),
         )
 
-    def is_due(self, program: Program, variant: Variant | None) -> bool:
+    def is_due(self, program: Program, variant: BackwardVariant | None) -> bool:
         if not self.on:
             return False
         kind = self._kind(program, variant)
@@ -68,7 +68,11 @@ class ReplayChecks:
         return kind not in self.passed
 
     def compare(
-        self, program: Program, variant: Variant | None, launched: Sketches, replayed: Sketches
+        self,
+        program: Program,
+        variant: BackwardVariant | None,
+        launched: Sketches,
+        replayed: Sketches,
     ) -> None:
         device = self.ranks.device
         tolerance = FP32_TOLERANCE if program.call.dtype == torch.float32 else TOLERANCE
@@ -94,7 +98,7 @@ class ReplayChecks:
 
         So the program's passes, which are nearly all of its graph, are captured and checked on their own.
         """
-        variant = Variant.usual(program)
+        variant = BackwardVariant.usual(program)
         if not self.is_due(program, variant):
             return
         launched = launched_trial(program, sources, variant)

@@ -6,7 +6,14 @@ from types import MappingProxyType
 from triton import knobs
 
 from ..kernels import cards
-from ..kernels.suite import TWINS, Suite, triton_suite, vendor_suite, with_attention, with_experts
+from ..kernels.suite import (
+    REFERENCE_KERNELS,
+    KernelSuite,
+    triton_suite,
+    vendor_suite,
+    with_attention,
+    with_experts,
+)
 from ..planning.overlap import Overlap
 from ..sharding.ranks import Ranks
 from .cache import tuning_is_on
@@ -23,12 +30,14 @@ def tunes(ranks: Ranks) -> bool:
     return ranks.device.type == "cuda" and tuning_is_on() and not ranks.shared_gpu
 
 
-def choose_suites(overlap: Overlap, ranks: Ranks, borrows: bool = False) -> tuple[Suite, Suite]:
+def choose_suites(
+    overlap: Overlap, ranks: Ranks, borrows: bool = False
+) -> tuple[KernelSuite, KernelSuite]:
     """The plan's kernels, and the same with no SM budget. See `TileTuner` for `borrows`."""
     if ranks.device.type != "cuda":
         if overlap.kernels != "tuned" or overlap.sms:
             raise ValueError(f"kernels={overlap.kernels!r} with sms={overlap.sms} needs a GPU")
-        return TWINS, TWINS
+        return REFERENCE_KERNELS, REFERENCE_KERNELS
     if knobs.runtime.interpret:
         raise ValueError(
             "TRITON_INTERPRET is set, and Triton's interpreter computes bf16 and fp8 wrongly; unset it"
@@ -38,7 +47,7 @@ def choose_suites(overlap: Overlap, ranks: Ranks, borrows: bool = False) -> tupl
     if not tunes(ranks):
         return triton_suite(overlap.sms), triton_suite()
 
-    def tuned(sms: int | None, held: int) -> Suite:
+    def tuned(sms: int | None, held: int) -> KernelSuite:
         tuner = TileTuner(
             ranks.device, sms, held, vendor=overlap.kernels == "tuned", borrows=borrows
         )

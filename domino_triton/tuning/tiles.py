@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from ..kernels import attention, attention_tiles, fp8_matmul, grouped, matmul
-from ..kernels.attention_reference import attend_backward_sdpa, attend_sdpa, suits_sdpa
+from ..kernels.attention_reference import sdpa_bwd, sdpa_fwd, suits_sdpa
 from ..kernels.attention_tiles import Tiles, default_tiles
 from ..kernels.epilogues import PLAIN, Accumulate, Activate, Epilogue, matmul_cublas
-from ..kernels.fp8 import Peaks, Scaled
-from ..kernels.heads import Heads, Span, row_statistics
+from ..kernels.fp8 import Amax, Fp8Tensor
+from ..kernels.heads import HeadLayout, Span, row_statistics
 from ..kernels.launch import compiling_only
 from ..kernels.randomness import Dropout
-from ..kernels.routing import Groups
+from ..kernels.routing import ExpertGroups
 from ..progress import show_progress
 from ..scheduler.capturing import capturing
 from .cache import bucket, choices_for
@@ -146,24 +146,22 @@ class TileTuner:
 
     def multiply_fp8(
         self,
-        a: Scaled,
-        b: Scaled,
+        a: Fp8Tensor,
+        b: Fp8Tensor,
         out: Tensor,
         epilogue: Epilogue = PLAIN,
-        peaks: Peaks | None = None,
+        amax: Amax | None = None,
         fast_sum: bool = False,
     ) -> Tensor:
         shape = len(a.values), len(b.values), b.values.shape[1]
-        variant = out.dtype, _variant(out, epilogue), peaks and peaks.columns is None, fast_sum
+        variant = out.dtype, _variant(out, epilogue), amax and amax.columns is None, fast_sum
         if (exact := ("fp8", shape, out.stride(), variant)) not in self.chosen:
             tiles = {
                 str(tile): tile for tile in fp8_matmul.tiles_for(shape[2], out, epilogue, fast_sum)
             }
 
             def calls() -> dict[str, Call]:
-                spare = peaks and Peaks(
-                    *(None if each is None else _scratch(each) for each in peaks)
-                )
+                spare = amax and Amax(*(None if each is None else _scratch(each) for each in amax))
                 given = a, b, *_harmless(out, epilogue), spare
                 return {
                     name: partial(fp8_matmul.matmul, *given, tile, self.sms, fast_sum)
@@ -174,10 +172,10 @@ class TileTuner:
                 "fp8 matmul", *shape, isinstance(epilogue, Accumulate), variant, self.sms
             )
             self.chosen[exact] = tiles[self._choose(task, list(tiles), calls)]
-        return fp8_matmul.matmul(a, b, out, epilogue, peaks, self.chosen[exact], self.sms, fast_sum)
+        return fp8_matmul.matmul(a, b, out, epilogue, amax, self.chosen[exact], self.sms, fast_sum)
 
     def grouped(
-        self, kernel: Callable[..., Any], a: Tensor, b: Tensor, groups: Groups, *rest: Any
+        self, kernel: Callable[..., Any], a: Tensor, b: Tensor, groups: ExpertGroups, *rest: Any
     ) -> Any:
         """One of grouped.py's kernels. It is timed on the groups that the first call has."""
         experts, kinds = (
@@ -212,7 +210,7 @@ class TileTuner:
         return kernel(a, b, groups, *rest, tile=self.chosen[exact], sms=self.sms)
 
     def attention_tiles(
-        self, packed: Tensor, heads: Heads, span: Span, dropout: Dropout | None
+        self, packed: Tensor, heads: HeadLayout, span: Span, dropout: Dropout | None
     ) -> Tiles | None:
         # cuDNN's backward pass adds atomically, so its bits vary from run to run.
         sdpa = (
@@ -235,7 +233,7 @@ class TileTuner:
         self,
         task: Task,
         packed: Tensor,
-        heads: Heads,
+        heads: HeadLayout,
         span: Span,
         dropout: Dropout | None,
         sdpa: bool,
@@ -247,10 +245,10 @@ class TileTuner:
 
         def run(shapes: Tiles | None) -> None:
             if shapes is None:
-                attend_backward_sdpa(attend_sdpa(packed, heads, span), d_out, heads, span)
+                sdpa_bwd(sdpa_fwd(packed, heads, span), d_out, heads, span)
             else:
-                forward = attention.attend(packed, lse, heads, span, dropout, shapes)
-                attention.attend_backward(
+                forward = attention.attention_fwd(packed, lse, heads, span, dropout, shapes)
+                attention.attention_bwd(
                     packed, lse, forward, d_out, delta, heads, span, dropout, shapes
                 )
 

@@ -10,7 +10,7 @@ import torch
 import domino_triton as dt
 from domino_triton.graphs import replays
 from domino_triton.kernels import suite
-from domino_triton.kernels.comparison import Example
+from domino_triton.kernels.comparison import KernelExample
 from domino_triton.tuning import replay_checks, suites
 from domino_triton.tuning.cache import _choices
 from domino_triton.tuning.kernel_checks import KERNELS, WrongResult
@@ -53,13 +53,13 @@ def spoil(name, wrong):
 
 FAULTS = {
     "matmul": lambda out, *given: out[-1:, -1:].add_(1),  # one value
-    "attend_backward": lambda d_packed, *given: d_packed.mul_(0.95),
-    "join": lambda nothing, pieces, out, *given: out[0].fill_(torch.nan),
+    "attention_bwd": lambda d_packed, *given: d_packed.mul_(0.95),
+    "add_norm_fwd": lambda nothing, pieces, out, *given: out[0].fill_(torch.nan),
 }
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param("matmul", marks=pytest.mark.main), "attend_backward", "join"]
+    "name", [pytest.param("matmul", marks=pytest.mark.main), "attention_bwd", "add_norm_fwd"]
 )
 @on_ranks(2)
 def test_a_wrong_kernel_on_one_rank_is_named_with_a_way_round_that_works(name, tmp_path):
@@ -80,7 +80,7 @@ def test_a_wrong_kernel_on_one_rank_is_named_with_a_way_round_that_works(name, t
     model = ours_like(reference, ranks)
     for _ in range(3):
         assert_parity(model, reference, ragged_batch([5, 9]))
-    if name == "attend_backward":
+    if name == "attention_bwd":
         with pytest.raises(
             ValueError, match=r"reads values on the host; take the step without dt\.graphed"
         ):
@@ -92,14 +92,14 @@ def test_a_wrong_kernel_on_one_rank_is_named_with_a_way_round_that_works(name, t
 
 @on_ranks(2)
 def test_every_kernel_passes_its_check_and_would_fail_it_on_other_inputs(tmp_path):
-    def error(example, kernels, real=Example.error):
+    def error(example, kernels, real=KernelExample.error):
         if example.name not in seen:
             seen[example.name] = real(
                 example, replace(kernels, **{example.name: halved(kernels, example.name)})
             )
         return real(example, kernels)
 
-    ranks, seen, Example.error = checked_ranks(2, tmp_path), {}, error
+    ranks, seen, KernelExample.error = checked_ranks(2, tmp_path), {}, error
     for family, options in ("olmoe", {}), ("llama", {"precision": "fp8"}), ("gpt2", {}):
         model = small_model(ranks, family, dtype=torch.bfloat16, **options)
         if family == "gpt2":
@@ -112,11 +112,11 @@ def halved(kernels, name):
     """The kernel on a first input of half the size."""
 
     def kernel(*positional, **named):
-        first = positional[name == "activate"]
+        first = positional[name == "apply_activation"]
         tensor = first[0] if isinstance(first, list | tuple) else getattr(first, "scales", first)
         tensor.mul_(0.5)
         result = getattr(kernels, name)(*positional, **named)
-        if name not in ("rotate", "differentiate"):  # These work in place.
+        if name not in ("apply_rotary", "cross_entropy_bwd"):  # These work in place.
             tensor.mul_(2)
         return result
 
@@ -145,8 +145,8 @@ def test_verdicts_are_cached_and_a_check_changes_no_result(tmp_path):
         return lambda *given: (checks.append(real.__name__), real(*given))[1]
 
     ranks, checks = checked_ranks(1, tmp_path), []
-    Example.error, replays.launched_trial = (
-        counting(Example.error),
+    KernelExample.error, replays.launched_trial = (
+        counting(KernelExample.error),
         counting(replays.launched_trial),
     )
     cold, (first, second) = job()

@@ -10,7 +10,7 @@ import transformers
 from domino_triton.run import loop
 from domino_triton.run.job import prepare
 from domino_triton.run.settings import Settings
-from domino_triton.run.worker import Trainer
+from domino_triton.run.worker import Worker
 from domino_triton.sharding.ranks import ranks_of
 from domino_triton.training.unpack import export_checkpoint
 from tests.command import metrics
@@ -181,10 +181,10 @@ def test_lora_trains_a_templates_tokens_and_hurries_only_a_stop_that_is_new(tiny
                 **tiny | {"tp": 1, "steps": 4, "lr": 1e-3, "lora": 2, "data": (str(chats),)} | flags
             )
         )
-        trainer = Trainer(job, ranks_of(mesh()))
-        trainer.advance()
+        worker = Worker(job, ranks_of(mesh()))
+        worker.advance()
         endings.append(job.data.document(0)[-3:].tolist())
-        return job.trained_tokens, [group["lr"] for group in trainer.optimizer.param_groups]
+        return job.trained_tokens, [group["lr"] for group in worker.optimizer.param_groups]
 
     endings = []
     assert rates(schedule="constant") == ([257, 258], [1e-3, 1e-3, 40 / 64 / 4])

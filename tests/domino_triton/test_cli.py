@@ -10,7 +10,7 @@ import torch
 import domino_triton as dt
 from domino_triton.cli import app, verify
 from domino_triton.cli.trial import Trial
-from domino_triton.planning.accumulator import Ledger
+from domino_triton.planning.accumulator import GradientAccumulator
 from domino_triton.run import job, loop
 from domino_triton.run.settings import Settings, combine, read_toml
 from domino_triton.scheduler.collectives import Collectives
@@ -272,7 +272,7 @@ def test_training_names_ways_out_of_memory_and_refuses_the_emulated_link(tmp_pat
     prepared = job.prepare(
         Settings(data=(str(tmp_path / "a.txt"),), out=str(tmp_path / "run"), device="cpu")
     )
-    loop.Trainer.step = lambda *inputs: torch.empty(2**50)
+    loop.Worker.step = lambda *inputs: torch.empty(2**50)
     with pytest.raises(MemoryError, match="--micro-batch 4, --recompute sublayers"):
         loop.train(prepared)
     torch.distributed.destroy_process_group()
@@ -349,8 +349,8 @@ def test_verify_passes(tmp_path):
 def test_verify_fails_when_a_gradient_is_wrong():
     trials = [Trial.of("tiny", 2, None, 1, 2, 16, precision) for precision in ("auto", "fp8")]
     assert not any(verify.compare(trial, "float32", "off", "cpu", False) for trial in trials)
-    sum_replicated = Ledger._sum_replicated
-    Ledger._sum_replicated = lambda self, parameters: [
+    sum_replicated = GradientAccumulator._sum_replicated
+    GradientAccumulator._sum_replicated = lambda self, parameters: [
         op if n else type(op)(**vars(op) | {"run": lambda *shares: torch.cat(shares)})
         for n, op in enumerate(sum_replicated(self, parameters))
     ]

@@ -13,7 +13,7 @@ import pytest
 from domino_triton.run import sources, trackers
 from domino_triton.run.job import prepare
 from domino_triton.run.settings import Settings, combine
-from domino_triton.run.worker import Trainer
+from domino_triton.run.worker import Worker
 from tests.command import metrics
 from tests.jobs import train
 from tests.ranks import on_ranks
@@ -40,13 +40,13 @@ def home(tmp_path):
 
 @on_ranks(1)
 def test_a_run_is_one_epoch_on_rows_that_cut_nothing_and_counts_its_real_tokens(home):
-    def next_inputs(self, real=Trainer.next_inputs):
+    def next_inputs(self, real=Worker.next_inputs):
         batches, key = real(self)
         seen.append(batches[:, 0].flatten().tolist())
         return batches, key
 
     os.chdir(home)
-    seen, Trainer.next_inputs = [], next_inputs
+    seen, Worker.next_inputs = [], next_inputs
     assert "batch    8 x 256 tokens, 2 step(s)" in train(model="base", data=["a.jsonl"])
     text = bytes(token % 256 or 10 for step in seen for token in step if token)
     assert sorted(text.split()) == [b"%02d?" % n + b"x" * 10 * n for n in range(1, 21)]

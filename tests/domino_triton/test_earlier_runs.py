@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from domino_triton.run.schedules import rate_factor
-from domino_triton.run.worker import Trainer
+from domino_triton.run.worker import Worker
 from domino_triton.training.manifest import Manifest
 from domino_triton.training.slots import WEIGHT
 from tests.command import metrics
@@ -43,7 +43,7 @@ def test_a_run_that_gets_the_same_tokens_goes_on_exactly(home):
 def test_one_that_gets_others_opens_whole_and_goes_on_from_the_same_share_of_its_epoch(
     home, run, share, steps
 ):
-    def advance(self, real=Trainer.advance):
+    def advance(self, real=Worker.advance):
         if self.steps_done == 3:
             stored = {name: tensor.clone() for name, tensor in self.model.stream_weights()}
             moments = [
@@ -54,7 +54,7 @@ def test_one_that_gets_others_opens_whole_and_goes_on_from_the_same_share_of_its
         return real(self)
 
     os.chdir(home)
-    saved, opened, Trainer.advance = Manifest.read(Path(run, "checkpoints")), [], advance
+    saved, opened, Worker.advance = Manifest.read(Path(run, "checkpoints")), [], advance
     weights = {
         name.removeprefix(WEIGHT): saved.whole(name)
         for name in saved.tensors

@@ -12,9 +12,9 @@ import domino_triton as dt
 from domino_triton.cli import verify
 from domino_triton.cli.trial import Trial
 from domino_triton.data.tokenizer import byte_tokenizer_files
-from domino_triton.kernels.suite import TWINS
+from domino_triton.kernels.suite import REFERENCE_KERNELS
 from domino_triton.models.configs import load_config
-from domino_triton.models.meta_model import outline
+from domino_triton.models.meta_model import meta_model
 from domino_triton.nn.stack import trial_like
 from domino_triton.run import estimate
 from domino_triton.run.job import Layout
@@ -301,8 +301,8 @@ def test_verify_passes_at_near_ties_and_fails_on_a_wrong_choice(tmp_path):
     reference.save_pretrained(tmp_path)
     assert status("float32") == 0
     assert status("bfloat16") == 0
-    route = TWINS.route
-    vars(TWINS)["route"] = lambda *given: (choice := route(*given))._replace(
+    route = REFERENCE_KERNELS.router_fwd
+    vars(REFERENCE_KERNELS)["router_fwd"] = lambda *given: (choice := route(*given))._replace(
         experts=choice.experts.flip(1)
     )
     assert status("float32") == 1
@@ -310,7 +310,7 @@ def test_verify_passes_at_near_ties_and_fails_on_a_wrong_choice(tmp_path):
 
 def test_a_dry_run_counts_the_chosen_experts_activations():
     def activations(top_k):
-        model = outline(
+        model = meta_model(
             load_config(
                 "qwen3-30b-a3b", num_hidden_layers=2, num_experts_per_tok=top_k, vocab_size=64
             ),

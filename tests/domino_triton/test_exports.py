@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import domino_triton as dt
 from domino_triton.models import checksums, export
-from domino_triton.models.hub import read_companions
+from domino_triton.models.hub import read_tokenizer_files
 from domino_triton.training.unpack import export_checkpoint
 from tests.adapters import lora
 from tests.compare import assert_close
@@ -93,7 +93,7 @@ def test_named_templates_and_remote_code_travel_with_the_model(tmp_path):
         assert tokenizer_in(folder).chat_template == TEMPLATES
         assert not (folder / "train.py").exists()
     for folder in tmp_path / "export", tmp_path / "unpacked":
-        assert read_companions(folder) == read_companions(base)
+        assert read_tokenizer_files(folder) == read_tokenizer_files(base)
         assert in_transformers(folder, trust_remote_code=True).mark == 7
     dt.from_transformers(in_transformers(base), mesh()).save_pretrained(tmp_path / "no code")
     assert (
@@ -145,11 +145,13 @@ def test_the_tokenizer_of_an_earlier_model_goes_with_it(tmp_path):
     edit(tmp_path / "edited/tokenizer_config.json", model_max_length=9)
     for folder in tmp_path / "ours", tmp_path / "edited", other:
         dt.from_pretrained(base, mesh()).save_pretrained(folder)
-        assert read_companions(folder) == read_companions(base)
+        assert read_tokenizer_files(folder) == read_tokenizer_files(base)
 
     model = dt.from_pretrained(base, mesh())
     tokenizer_in(base).save_pretrained(tmp_path / "early")
-    model.companions = model.companions | {"chat_template.jinja": b"given"}  # as a trainer does
+    model.tokenizer_files = model.tokenizer_files | {
+        "chat_template.jinja": b"given"
+    }  # as a trainer does
     model.save_pretrained(tmp_path / "early")
     assert tokenizer_in(tmp_path / "early").chat_template == "given"
 

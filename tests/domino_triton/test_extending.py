@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import domino_triton as dt
-from domino_triton.planning.op_context import Buffer, Site
+from domino_triton.planning.op_context import Buffer, OpContext
 from domino_triton.planning.sublayer import Sublayer
-from domino_triton.sharding.factory import Maker
+from domino_triton.sharding.factory import ParameterFactory
 from domino_triton.sharding.ranks import ranks_of
 from tests.compare import assert_close
 from tests.low_rank import LowRank
@@ -86,14 +86,14 @@ def test_a_new_kind_of_projection(device):
         )
 
     ranks = link_on(device)
-    maker = Maker(ranks.tp.rank, ranks.tp.size, ranks.device, torch.float32)
+    factory = ParameterFactory(ranks.tp.rank, ranks.tp.size, ranks.device, torch.float32)
     for overlap, recompute in PLANS:
         stack = dt.nn.Stack(layers(), ranks, overlap=overlap, recompute=recompute)
         stack(
             torch.ones(1, 13, HIDDEN, device=device, requires_grad=True)
         )  # This program must not be used again.
         for sublayer, name in itertools.product(stack.layers, ("in", "out")):
-            sublayer.projections[name] = LowRank(sublayer.projections[name], maker)
+            sublayer.projections[name] = LowRank(sublayer.projections[name], factory)
         assert_like(stack, lambda w, x: plain(w, x, weight=merged))
 
 
@@ -113,42 +113,42 @@ def test_options_at_the_boundary(tp, device):
         )
 
 
-class SquareSite(Site):
+class SquareSite(OpContext):
     never_written = Buffer()
 
 
 class Square(Sublayer[SquareSite]):
-    site_type = SquareSite
+    context_type = SquareSite
 
     def __init__(self, reads):
         super().__init__(HIDDEN, "rms")
         self.reads = reads
 
-    def outer_ops(self, site):
-        return [site.op("square", lambda x: x * x, writes=site.partial, **self.reads(site))]
+    def outer_ops(self, ctx):
+        return [ctx.op("square", lambda x: x * x, writes=ctx.partial, **self.reads(ctx))]
 
 
 @on_ranks(1)
 def test_a_wrong_name_fails_when_the_plan_is_built():
     link, x = mesh(), same_normal(1, 3, HIDDEN)
     with pytest.raises(TypeError, match=r"reads 'layers\.0 d normed 0"):  # It has no backward pass.
-        dt.nn.Stack([Square(lambda site: {"x": site.normed})], link)(x)
+        dt.nn.Stack([Square(lambda ctx: {"x": ctx.normed})], link)(x)
     torch.set_grad_enabled(False)
     assert_close(
-        dt.nn.Stack([Square(lambda site: {"x": site.normed})], link)(x),
+        dt.nn.Stack([Square(lambda ctx: {"x": ctx.normed})], link)(x),
         x + F.rms_norm(x, [HIDDEN], eps=1e-5).square(),
     )
     for reads, error, message in [
-        (lambda site: {"x": site.nromed}, AttributeError, "nromed"),
-        (lambda site: {"y": site.normed}, TypeError, "takes x, but is given y"),
+        (lambda ctx: {"x": ctx.nromed}, AttributeError, "nromed"),
+        (lambda ctx: {"y": ctx.normed}, TypeError, "takes x, but is given y"),
         (
-            lambda site: {"x": site.normed, "y": site.normed},
+            lambda ctx: {"x": ctx.normed, "y": ctx.normed},
             TypeError,
             "takes x, but is given x, y",
         ),
-        (lambda site: {}, TypeError, "takes x, but is given nothing"),
+        (lambda ctx: {}, TypeError, "takes x, but is given nothing"),
         (
-            lambda site: {"x": site.never_written},
+            lambda ctx: {"x": ctx.never_written},
             TypeError,
             "never written .*, which no earlier op writes",
         ),

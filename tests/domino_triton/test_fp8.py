@@ -12,7 +12,7 @@ import torch
 import domino_triton as dt
 from domino_triton.cli.rounding import round_to_fp8
 from domino_triton.kernels import cards
-from domino_triton.kernels.suite import TWINS
+from domino_triton.kernels.suite import REFERENCE_KERNELS
 from domino_triton.planning.overlap import BLOCKING
 from domino_triton.tuning import suites
 from domino_triton.tuning.kernel_checks import KERNELS
@@ -188,18 +188,18 @@ def test_weight_gradients_over_many_tokens_that_share_a_mean_keep_their_size():
 def test_weights_are_cast_once_a_step_and_never_stale():
     def cast(source, *rest):
         casts.append(source is model.layers[0].mlp.in_weight)
-        return TWINS.cast(source, *rest)
+        return REFERENCE_KERNELS.fp8_quantize(source, *rest)
 
     def loss():
         casts.clear()
         (found := model(**batch).loss).backward()
         return found.item(), sum(casts)
 
-    ranks, batch, casts, suites.TWINS = (
+    ranks, batch, casts, suites.REFERENCE_KERNELS = (
         mesh(1),
         batch_of(tokens(2, 9)),
         [],
-        replace(TWINS, cast=cast),
+        replace(REFERENCE_KERNELS, cast=cast),
     )
     model = dt.from_config(config_of("llama"), ranks, precision="fp8")
     first, weight = loss(), model.layers[0].mlp.in_weight

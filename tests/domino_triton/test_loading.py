@@ -18,7 +18,7 @@ from domino_triton.models import loading
 from domino_triton.models.configs import config_from_settings, load_config
 from domino_triton.models.hub import WEIGHTS
 from domino_triton.models.limits import LIMITS
-from domino_triton.models.meta_model import outline
+from domino_triton.models.meta_model import meta_model
 from tests.adapters import lora
 from tests.compare import assert_close
 from tests.domino_triton.test_exports import (
@@ -176,14 +176,14 @@ def test_transformers_keywords(tmp_path):
 def test_no_number_in_a_config_takes_long_or_much_memory(family):
     for name in FAMILIES if family == "all" else [family]:
         settings = config_of(name).to_dict()
-        outline(config_from_settings(settings), 1)
+        meta_model(config_from_settings(settings), 1)
         settings.pop("layer_types", None)  # Then transformers makes the list.
         counts = [key for key, value in settings.items() if type(value) is int or key in LIMITS]
         tracemalloc.start()
         for key in *counts, "num_labels":
             began = time.process_time()
             try:
-                outline(config_from_settings(settings | {key: 10**10}), 1)
+                meta_model(config_from_settings(settings | {key: 10**10}), 1)
                 assert key not in LIMITS
             except ValueError as error:
                 assert key not in LIMITS or f"{key}=10000000000 is more than the limit of" in str(

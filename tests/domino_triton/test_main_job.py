@@ -120,7 +120,7 @@ def test_train_on_chats_follows_a_cpu_and_exports(tmp_path):
     verdicts = " ".join(entry["key"] for entry in cached(tmp_path) if entry["choice"] == "passed")
     assert all(
         f"'{name}'" in verdicts
-        for name in ("matmul", "attend_backward", "join", "differentiate", "replay")
+        for name in ("matmul", "attention_bwd", "add_norm_fwd", "cross_entropy_bwd", "replay")
     )
     losses, cpu = metrics(tmp_path / "tuned"), metrics(tmp_path / "cpu")
     assert (

@@ -114,7 +114,7 @@ def test_a_dry_run_is_within_a_tenth_of_the_peak(model, tp, dp, flags):
     )
     job, ranks = replace(job, config=config, layout=layout), first_rank_of(tp, dp)
     with allocated() as measured:
-        steps = worker.Trainer(job, ranks)
+        steps = worker.Worker(job, ranks)
         for _ in range(2):
             inputs = steps.next_inputs()
             steps.advance()

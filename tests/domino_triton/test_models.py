@@ -12,7 +12,7 @@ from domino_triton.cli import verify
 from domino_triton.cli.trial import Trial
 from domino_triton.models import configs, export, loading
 from domino_triton.models.configs import load_config
-from domino_triton.models.meta_model import outline
+from domino_triton.models.meta_model import meta_model
 from tests.compare import assert_close
 from tests.ranks import mesh, on_ranks, rank
 from tests.reference import (
@@ -199,7 +199,7 @@ def test_a_bad_folder_is_named(tmp_path):
 )
 def test_what_we_lack_is_refused_by_name(family, changes, message):
     with pytest.raises(ValueError, match=message):
-        outline(load_config(config_of(family), **changes), 4)
+        meta_model(load_config(config_of(family), **changes), 4)
 
 
 def test_other_families_and_quantised_models_are_refused():
@@ -213,11 +213,11 @@ def test_other_families_and_quantised_models_are_refused():
         ):
             configs.config_from_settings({"model_type": kind})
     with pytest.raises(ValueError, match="quantization_config"):
-        outline(load_config(config_of("llama", quantization_config={"bits": 4})), 1)
+        meta_model(load_config(config_of("llama", quantization_config={"bits": 4})), 1)
 
 
 def test_overrides_reach_the_layers():
-    attention = outline(
+    attention = meta_model(
         load_config(config_of("qwen2"), rope_theta=77.0, max_window_layers=0), 1
     ).layers[0]["attention"]
     assert (attention.rope.theta, attention.window) == (77.0, 7)
@@ -225,7 +225,7 @@ def test_overrides_reach_the_layers():
     def attentions(family, **changes):
         return [
             layer["attention"]
-            for layer in outline(load_config(config_of(family), **changes), 1).layers
+            for layer in meta_model(load_config(config_of(family), **changes), 1).layers
         ]
 
     assert [each.rope.theta for each in attentions("gemma3_text", rope_theta=77.0)] == [30.0, 77.0]
@@ -238,7 +238,7 @@ def test_overrides_reach_the_layers():
     ] * 2
     assert [each.window for each in attentions("exaone4", sliding_window_pattern=3)] == [5, 5]
     assert (
-        outline(load_config("qwen3-30b-a3b", num_experts=16, num_hidden_layers=1), 1)
+        meta_model(load_config("qwen3-30b-a3b", num_experts=16, num_hidden_layers=1), 1)
         .layers[0]["mlp"]
         .experts
         == 16
@@ -258,7 +258,7 @@ def test_overrides_reach_the_layers():
 )
 def test_presets_have_their_published_sizes(preset, billions):
     assert (
-        round(sum(p.numel() for p in outline(load_config(preset), 1).parameters()) / 1e9, 2)
+        round(sum(p.numel() for p in meta_model(load_config(preset), 1).parameters()) / 1e9, 2)
         == billions
     )
 

@@ -14,7 +14,7 @@ import domino_triton as dt
 from domino_triton.kernels.launch import Kernel, compiling_only
 from domino_triton.nn.planned import PlannedModule
 from domino_triton.planning import program
-from domino_triton.planning.rows import round_size
+from domino_triton.planning.rows import token_bucket
 from domino_triton.scheduler.collectives import Collectives
 from domino_triton.tuning import memory, plans, tiles
 from domino_triton.tuning.cache import Neighbours
@@ -143,11 +143,11 @@ def test_flattened_batches_of_transformers_collator():
 
 @given(st.integers(0, 300) | st.integers(0, 2**24))
 def test_a_size_wastes_less_than_an_eighth(count):
-    size = round_size(count)
+    size = token_bucket(count)
     assert (
         count <= size <= max(count * 9 / 8, count + 16)
         and size % 16 == 0
-        and round_size(size) == size
+        and token_bucket(size) == size
     )
 
 

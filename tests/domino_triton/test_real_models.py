@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import domino_triton as dt
-from domino_triton.models.hub import COMPANIONS, fetch
+from domino_triton.models.hub import TOKENIZER_FILES, fetch
 from tests.ranks import mesh, on_ranks, rank
 
 pytestmark = pytest.mark.hub
@@ -31,7 +31,7 @@ def near(value, tolerance=1e-4):
 
 def batch_of(name, texts=(S, "The mill was quiet."), side="right", rows=slice(None)):
     tokenizer = transformers.AutoTokenizer.from_pretrained(
-        fetch(name, list(COMPANIONS)), padding_side=side
+        fetch(name, list(TOKENIZER_FILES)), padding_side=side
     )
     tokenizer.pad_token = tokenizer.eos_token
     batch = {

@@ -22,7 +22,7 @@ from domino_triton.run.ownership import HAS_SAVED
 from domino_triton.run.run_folder import RunFolder
 from domino_triton.run.schedules import rate_factor
 from domino_triton.run.settings import combine
-from domino_triton.run.worker import Trainer
+from domino_triton.run.worker import Worker
 from domino_triton.scheduler.timeline import Timeline
 from domino_triton.training.unpack import export_checkpoint
 from tests import jobs
@@ -101,11 +101,11 @@ def test_overwriting_deletes_only_what_the_run_wrote_and_only_after_a_step(home)
     ]
     for name in theirs:
         write(RUN / name, "theirs")
-    before, step = contents(), Trainer.step
-    Trainer.step = lambda *inputs: 1 / 0
+    before, step = contents(), Worker.step
+    Worker.step = lambda *inputs: 1 / 0
     with pytest.raises(ZeroDivisionError):
         train(home, overwrite=True, tensorboard=True)
-    Trainer.step, introduce = step, loop.Loop._introduce
+    Worker.step, introduce = step, loop.Loop._introduce
     loop.Loop._introduce = lambda self: signal.raise_signal(signal.SIGTERM)
     assert "before the first step" in train(home, 143, overwrite=True)
     assert contents() == before
@@ -149,14 +149,14 @@ def test_a_run_that_an_earlier_release_left_half_exported_is_taken(home):
 
 @on_ranks(1)
 def test_a_run_whose_checkpoints_are_gone_is_not_resumed(home):
-    def stop_in_step_2(self, real=Trainer.advance):
+    def stop_in_step_2(self, real=Worker.advance):
         if self.steps_done == 1:
             ending()
         return real(self)
 
     train(home)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Trainer, "advance", stop_in_step_2)
+        patch.setattr(Worker, "advance", stop_in_step_2)
         ending = partial(signal.raise_signal, signal.SIGTERM)
         train(home, 143, steps=3, out="stopped")
         ending = sys.exit
@@ -198,13 +198,13 @@ def test_a_second_run_in_one_folder_is_refused_on_every_rank(home):
 
 @on_ranks(1)
 def test_a_signal_in_the_last_evaluation_loses_nothing_and_a_finished_run_stays_as_it_is(home):
-    def evaluate(self, interrupted, real=Trainer.evaluate):
+    def evaluate(self, interrupted, real=Worker.evaluate):
         assert RunFolder("run").last_checkpoint().state["extra"]["step"] == 2
         signal.raise_signal(signal.SIGTERM)
         return real(self, interrupted)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Trainer, "evaluate", evaluate)
+        patch.setattr(Worker, "evaluate", evaluate)
         assert "go on with --resume --out run" in train(home, 143, eval_data=["held.jsonl"], keep=1)
     saves = contents(RUN / "checkpoints")
     train(home, resume=True)
@@ -235,7 +235,7 @@ def test_a_run_inside_its_data_resumes_but_not_with_another_model(home):
 
 @on_ranks(2)
 def test_epochs_show_each_example_that_often_and_the_loss_is_transformers(home):
-    def next_inputs(self, real=Trainer.next_inputs):
+    def next_inputs(self, real=Worker.next_inputs):
         batches, key = real(self)
         seen.extend(
             bytes(row[(row > 0) & (row < 256)].tolist())
@@ -244,7 +244,7 @@ def test_epochs_show_each_example_that_often_and_the_loss_is_transformers(home):
         )
         return batches, key
 
-    seen, Trainer.next_inputs = [], next_inputs
+    seen, Worker.next_inputs = [], next_inputs
     train(home, epochs=1, tp=1, dp=2, batch=4, lr=0, eval_data=["held.jsonl"], overlap_check=False)
     torch.distributed.barrier()
     train(home, resume=True, epochs=2, batch=5)

@@ -137,7 +137,7 @@ def test_a_run_on_nccl_replays_through_its_saves_and_checks_and_follows_the_cpu(
     flags |= {"tp": 2, "share_gpu": True, "dtype": dtype, "out": str(tmp_path)}
     warnings.filterwarnings("error", "a graphed step ran eagerly")
     ours = loop.Loop(prepare(combine(flags, job[2])))
-    assert ours.run() == 0 and ours.step.replays == STEPS - 2 and ours.trainer.ranks.dp.nccl
+    assert ours.run() == 0 and ours.step.replays == STEPS - 2 and ours.worker.ranks.dp.nccl
     assert_same_run(tmp_path, plain, tolerance)
     assert (tmp_path / "overlap/overlap.json").exists() and not ours.step.captured
 

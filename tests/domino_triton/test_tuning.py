@@ -13,10 +13,10 @@ from domino_triton.kernels import fp8_matmul, grouped
 from domino_triton.kernels.activations import Activation
 from domino_triton.kernels.attention_tiles import default_tiles
 from domino_triton.kernels.epilogues import Accumulate, Activate
-from domino_triton.kernels.fp8 import Peaks
-from domino_triton.kernels.heads import Heads, Span, row_statistics, stops
-from domino_triton.kernels.routing import Groups
-from domino_triton.kernels.suite import TWINS, vendor_suite
+from domino_triton.kernels.fp8 import Amax
+from domino_triton.kernels.heads import HeadLayout, Span, row_statistics, stops
+from domino_triton.kernels.routing import ExpertGroups
+from domino_triton.kernels.suite import REFERENCE_KERNELS, vendor_suite
 from domino_triton.planning.overlap import BLOCKING
 from domino_triton.sharding.ranks import ranks_of
 from domino_triton.tuning import memory, plans, tiles
@@ -217,7 +217,7 @@ def test_a_cold_and_a_warm_cache_give_the_same_weights(tmp_path):
 @pytest.mark.gpu
 @on_ranks(1)
 def test_cudnn_gives_the_right_gradient_after_the_tuner_has_timed_it(tmp_path):
-    os.environ["DOMINO_TRITON_CACHE"], heads = str(tmp_path), Heads(2, 128, 1, 0.1)
+    os.environ["DOMINO_TRITON_CACHE"], heads = str(tmp_path), HeadLayout(2, 128, 1, 0.1)
     packed, d_out = (
         normal(512, heads.width, dtype=torch.bfloat16),
         normal(512, 256, dtype=torch.bfloat16),
@@ -225,10 +225,10 @@ def test_cudnn_gives_the_right_gradient_after_the_tuner_has_timed_it(tmp_path):
     start = torch.arange(512, dtype=torch.int32, device="cuda") // 256 * 256
     span, gradients = Span(0, 512, 512, 256, start, stops(start), True), []
     tiles.TileTuner(packed.device, None, 0, vendor=True).attention_tiles(packed, heads, span, None)
-    for suite in vendor_suite(), TWINS:
+    for suite in vendor_suite(), REFERENCE_KERNELS:
         lse, delta = row_statistics(packed, heads), row_statistics(packed, heads)
-        forward = suite.attend(packed, lse, heads, span)
-        gradients.append(suite.attend_backward(packed, lse, forward, d_out, delta, heads, span))
+        forward = suite.attention_fwd(packed, lse, heads, span)
+        gradients.append(suite.attention_bwd(packed, lse, forward, d_out, delta, heads, span))
     assert_close(*gradients)
 
 
@@ -259,7 +259,7 @@ def test_tiles_are_timed_alone_and_beside_a_collective_and_never_into_live_buffe
 
     monkeypatch.setenv("DOMINO_TRITON_CACHE", str(tmp_path))
     monkeypatch.setattr(tiles, "race", race)
-    x, heads, raced = normal(16, 48, dtype=torch.float16), Heads(1, 16, 1, 0.25), []
+    x, heads, raced = normal(16, 48, dtype=torch.float16), HeadLayout(1, 16, 1, 0.25), []
     start = torch.zeros(16, dtype=torch.int32, device=x.device)
     for expected in [0, 24] * (5 + (len(grouped.tiles(x, x)) > 1)), []:
         raced.clear()
@@ -267,7 +267,12 @@ def test_tiles_are_timed_alone_and_beside_a_collective_and_never_into_live_buffe
         want = total + x.double().T @ x.double()
         assert_close(tuner.multiply(x.T, x, total, Accumulate(total)), want)
         tuner.grouped(
-            grouped.weight_gradient, x, x, Groups.one(normal(16, 1)), True, *[total[None]] * 2
+            grouped.grouped_weight_gradient,
+            x,
+            x,
+            ExpertGroups.one(normal(16, 1)),
+            True,
+            *[total[None]] * 2,
         )
         assert_close(total, want + x.double().T @ x.double())
         shapes = tuner.attention_tiles(
@@ -287,21 +292,25 @@ def test_fp8_tiles_are_timed_into_scratch_buffers(tmp_path, monkeypatch):
 
     monkeypatch.setenv("DOMINO_TRITON_CACHE", str(tmp_path))
     monkeypatch.setattr(tiles, "race", race)
-    x, total, raced = TWINS.cast(normal(16, 32), True, False)[0], normal(16, 16), []
+    x, total, raced = (
+        REFERENCE_KERNELS.fp8_quantize(normal(16, 32), True, False)[0],
+        normal(16, 16),
+        [],
+    )
     tuner, product = (
         tiles.TileTuner(total.device, None, 0, vendor=True),
         x.widened() @ x.widened().T,
     )
-    want, (pre, out), peaks = (
+    want, (pre, out), amax = (
         total + product,
         normal(2, 16, 16, dtype=torch.float16),
-        Peaks.zeros(16, 0, total.device),
+        Amax.zeros(16, 0, total.device),
     )
     assert_close(tuner.multiply_fp8(x, x, total, Accumulate(total)), want, 1e-3)
     for _ in range(2):
         assert_close(
-            tuner.multiply_fp8(x, x, out, Activate(Activation("relu"), pre), peaks), product.relu()
+            tuner.multiply_fp8(x, x, out, Activate(Activation("relu"), pre), amax), product.relu()
         )
-    assert torch.equal(peaks.rows.view(torch.float32), out.amax(1).float())
+    assert torch.equal(amax.rows.view(torch.float32), out.amax(1).float())
     calls = (total, Accumulate(total)), (out, Activate(Activation("relu"), pre))
     assert raced == [len(fp8_matmul.tiles_for(32, *call, fast_sum=False)) for call in calls]

@@ -27,10 +27,10 @@ from domino_triton.kernels.activations import Activation
 from domino_triton.kernels.add_norm import Branch, Norm
 from domino_triton.kernels.attention_tiles import Tiles
 from domino_triton.kernels.epilogues import Accumulate, Activate, ActivateGradient, Bias, LowRank
-from domino_triton.kernels.fp8 import Peaks, Scaled
-from domino_triton.kernels.heads import Heads, Span, row_statistics
+from domino_triton.kernels.fp8 import Amax, Fp8Tensor
+from domino_triton.kernels.heads import HeadLayout, Span, row_statistics
 from domino_triton.kernels.randomness import Dropout
-from domino_triton.kernels.rotary import HeadNorm, Turns
+from domino_triton.kernels.rotary import CosSin, HeadNorm
 from domino_triton.kernels.suite import triton_suite
 from domino_triton.scheduler.emulated import hold_sms
 from tests.kernels.targets import TARGETS, resources
@@ -87,8 +87,11 @@ def matmuls(dtype, tile, every):
 def in_fp8(dtype, tile, every, n=1024, fast_sum=True):
     """By default, a forward pass's epilogue is built only with a fast sum, and a weight's gradient only without."""
     x, total, swiglu = torch.empty(n, n, dtype=dtype), torch.empty(n, n), Activation("silu", True)
-    wide, (a, b) = x.new_empty(n, 2 * n), (Scaled.empty(rows, n, x.device) for rows in (n, 2 * n))
-    narrow_peaks, wide_peaks = (Peaks.zeros(n, width, x.device) for width in (n, 2 * n))
+    wide, (a, b) = (
+        x.new_empty(n, 2 * n),
+        (Fp8Tensor.empty(rows, n, x.device) for rows in (n, 2 * n)),
+    )
+    narrow_peaks, wide_peaks = (Amax.zeros(n, width, x.device) for width in (n, 2 * n))
     multiply = partial(fp8_matmul.matmul, a, tile=tile, fast_sum=fast_sum)
     low, up = x.new_empty(n, 48), x.new_empty(2 * n, 48)
     multiply(a, wide, ActivateGradient(swiglu, wide.clone()), wide_peaks)
@@ -111,10 +114,10 @@ def in_fp8(dtype, tile, every, n=1024, fast_sum=True):
 
 def casts():
     x, suite = torch.empty(256, 4096, dtype=torch.bfloat16), triton_suite()
-    rows, norm = suite.cast(x, True, True)[0], Norm(x[0], None, 1e-5, False)
-    suite.cast(rows, False, True)
-    suite.join([x], rows, None, None, x, x, norm)
-    suite.join_backward([x], x, x, None, x, norm, fp8=rows)
+    rows, norm = suite.fp8_quantize(x, True, True)[0], Norm(x[0], None, 1e-5, False)
+    suite.fp8_quantize(rows, False, True)
+    suite.add_norm_fwd([x], rows, None, None, x, x, norm)
+    suite.add_norm_bwd([x], x, x, None, x, norm, fp8=rows)
 
 
 def adam_step():
@@ -127,7 +130,7 @@ def adam_step():
         "amsgrad": False,
         "maximize": False,
     }
-    adam.step(table, adam.Settings(rate=one, **options), one.bool(), one)
+    adam.step(table, adam.AdamSettings(rate=one, **options), one.bool(), one)
 
 
 def attentions(dtype, heads, rows, dropout, every):
@@ -139,8 +142,8 @@ def attentions(dtype, heads, rows, dropout, every):
     for shapes in list(zip(*attention_tiles.tiles(packed, heads, dropout), strict=True))[
         : None if every else 1
     ]:
-        forward = attention.attend(packed, lse, heads, span, dropout, Tiles(*shapes))
-        attention.attend_backward(
+        forward = attention.attention_fwd(packed, lse, heads, span, dropout, Tiles(*shapes))
+        attention.attention_bwd(
             packed, lse, forward, forward[0], lse, heads, span, dropout, Tiles(*shapes)
         )
 
@@ -151,47 +154,53 @@ def experts(dtype, hidden, width, count, k, every):
         torch.empty(count, 2 * width, hidden, dtype=dtype),
     )
     down, total = x.new_empty(count, hidden, width), torch.empty(up.shape)
-    groups = routing.Groups.of(
-        routing.route(x, x.new_empty(count, hidden), x[:, 0].bool(), k, True)
+    groups = routing.ExpertGroups.of(
+        routing.router_fwd(x, x.new_empty(count, hidden), x[:, 0].bool(), k, True)
     )
     for tile in grouped.tiles(x, down)[: None if every else 1]:
-        wide, narrow = grouped.expand(x, up, groups, "silu", tile)
-        grouped.expand_backward(x, down, groups, "silu", wide, tile)
-        grouped.contract(narrow, down.mT, groups, x.new_empty(256, k, hidden), tile)
-        grouped.weight_gradient(wide, x, groups, True, total, total, tile)
+        wide, narrow = grouped.grouped_up_fwd(x, up, groups, "silu", tile)
+        grouped.grouped_activation_bwd(x, down, groups, "silu", wide, tile)
+        grouped.grouped_scatter_matmul(narrow, down.mT, groups, x.new_empty(256, k, hidden), tile)
+        grouped.grouped_weight_gradient(wide, x, groups, True, total, total, tile)
         if every:
-            grouped.contract(wide, up, groups, x.new_empty(256, k, hidden), tile)
-            grouped.weight_gradient(x, narrow, groups, False, None, down, tile)
+            grouped.grouped_scatter_matmul(wide, up, groups, x.new_empty(256, k, hidden), tile)
+            grouped.grouped_weight_gradient(x, narrow, groups, False, None, down, tile)
 
 
 def row_kernels(dtype):
-    suite, heads, ids = triton_suite(), Heads(4, 128, 4, 1.0), torch.zeros(64, dtype=torch.int64)
+    suite, heads, ids = (
+        triton_suite(),
+        HeadLayout(4, 128, 4, 1.0),
+        torch.zeros(64, dtype=torch.int64),
+    )
     for hidden, dropout, centred in (5120, KEY, True), (8192, None, False):
         x = torch.empty(64, hidden, dtype=dtype)
         norm = Norm(x[0], x[0] if centred else None, 1e-5, centred)
-        suite.join([x], x, x[0], dropout, x, x, norm)
-        suite.join_backward([x], x, x, dropout, x, norm)
+        suite.add_norm_fwd([x], x, x[0], dropout, x, x, norm)
+        suite.add_norm_bwd([x], x, x, dropout, x, norm)
     y = torch.empty(64, 5376, dtype=dtype)
     branch = Branch(norm := Norm(y[0], None, 1e-6, False, 1.0), 0.5, [y])
-    suite.join([y], y, None, None, y, y, norm, branch)
-    suite.join_backward([y], y, y, None, y, norm, branch)
+    suite.add_norm_fwd([y], y, None, None, y, y, norm, branch)
+    suite.add_norm_bwd([y], y, y, None, y, norm, branch)
     packed, table, by_head = (
         x[:, : heads.width],
         torch.empty(64, 128),
         HeadNorm(x[0], x[0], 1e-6, x),
     )
-    over_all = by_head._replace(widths=(4096, 1024), squares=table, alongs=table)
-    suite.measure(packed, Turns(table[:, :96]), heads, over_all._replace(alongs=None), True)
+    over_all = by_head._replace(widths=(4096, 1024), squares=table, dots=table)
+    suite.qk_norm_sums(packed, CosSin(table[:, :96]), heads, over_all._replace(dots=None), True)
     for backward in False, True:
-        suite.rotate(packed, Turns(table), heads, by_head, backward)
-        suite.rotate(packed, Turns(table[:, :64], interleaved=True), heads, over_all, backward)
-        activations.activate(Activation("silu", True), x, x, x if backward else None)
-    lse = suite.summarise(x, ids)[0]
-    suite.differentiate(x, ids, lse, lse)
-    suite.differentiate(
-        x, ids, lse, lse, 0.5, suite.summarise(x, ids, 0.5, True, 0.1).unbind()[:2], 0.1
+        suite.apply_rotary(packed, CosSin(table), heads, by_head, backward)
+        suite.apply_rotary(
+            packed, CosSin(table[:, :64], interleaved=True), heads, over_all, backward
+        )
+        activations.apply_activation(Activation("silu", True), x, x, x if backward else None)
+    lse = suite.cross_entropy_fwd(x, ids)[0]
+    suite.cross_entropy_bwd(x, ids, lse, lse)
+    suite.cross_entropy_bwd(
+        x, ids, lse, lse, 0.5, suite.cross_entropy_fwd(x, ids, 0.5, True, 0.1).unbind()[:2], 0.1
     )
-    suite.drop_rows(x, x, KEY, 0, True)
+    suite.apply_dropout(x, x, KEY, 0, True)
     suite.sum_rows(x, x[0].float(), x[0])
     suite.scatter_rows(x, ids, x.float())
 
@@ -219,17 +228,17 @@ def main(architecture, every):
         in_fp8(torch.float32, None, every)
         in_fp8(torch.bfloat16, None, every, 515)
     adam_step()
-    attentions(torch.bfloat16, Heads(4, 128, 4, 0.1), 256, None, each_tile)
-    attentions(torch.bfloat16, Heads(32, 64, 4, 0.1), 16384, None, every)
-    attentions(torch.float16, Heads(2, 80, 1, 0.1), 256, KEY, False)
-    attentions(torch.bfloat16, Heads(2, 256, 1, 0.1, cap=50.0), 256, None, every)
-    attentions(torch.float32, Heads(2, 64, 1, 0.1), 256, None, False)
+    attentions(torch.bfloat16, HeadLayout(4, 128, 4, 0.1), 256, None, each_tile)
+    attentions(torch.bfloat16, HeadLayout(32, 64, 4, 0.1), 16384, None, every)
+    attentions(torch.float16, HeadLayout(2, 80, 1, 0.1), 256, KEY, False)
+    attentions(torch.bfloat16, HeadLayout(2, 256, 1, 0.1, cap=50.0), 256, None, every)
+    attentions(torch.float32, HeadLayout(2, 64, 1, 0.1), 256, None, False)
     row_kernels(torch.bfloat16)
     hold_sms(16, 1e-3, "cpu")
     experts(torch.bfloat16, 2048, 192, 128, 8, every)
     if every:
-        attentions(torch.bfloat16, Heads(4, 256, 4, 0.1), 256, None, every)
-        attentions(torch.bfloat16, Heads(4, 128, 2, 0.1, cap=50.0), 256, None, every)
+        attentions(torch.bfloat16, HeadLayout(4, 256, 4, 0.1), 256, None, every)
+        attentions(torch.bfloat16, HeadLayout(4, 128, 2, 0.1, cap=50.0), 256, None, every)
         experts(torch.bfloat16, 4096, 1792, 8, 2, every)
         experts(torch.float16, 2048, 464, 60, 4, every)
         experts(torch.bfloat16, 100, 35, routing.MAX_EXPERTS, 3, every)

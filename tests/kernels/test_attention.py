@@ -5,9 +5,9 @@ import torch
 
 from domino_triton.kernels import attention, attention_tiles
 from domino_triton.kernels.attention_tiles import Tiles
-from domino_triton.kernels.heads import Heads, Span, row_statistics, stops
+from domino_triton.kernels.heads import HeadLayout, Span, row_statistics, stops
 from domino_triton.kernels.randomness import Dropout, dropout_factors
-from domino_triton.kernels.suite import TWINS, triton_suite, vendor_suite
+from domino_triton.kernels.suite import REFERENCE_KERNELS, triton_suite, vendor_suite
 from tests.compare import ROUNDING, assert_close, device, normal, poisoned, scattered_key
 from tests.kernels.cases import dtypes
 
@@ -39,7 +39,7 @@ def reference(packed, d_out, heads, start, dropout):
     return out, torch.autograd.grad(out, leaf, d_out.double())[0]
 
 
-def check(ways, heads, start, cuts, dtype, dropout=None, sequence=None):
+def check(ways, heads, start, split_evenly, dtype, dropout=None, sequence=None):
     """Chunk by chunk, with every row that is not yet due filled with NaN."""
     rows = len(start)
     source, d_source = (
@@ -47,7 +47,7 @@ def check(ways, heads, start, cuts, dtype, dropout=None, sequence=None):
         normal(rows, heads.queries * heads.size, dtype=dtype),
     )
     want = reference(source, d_source, heads, start, dropout)
-    edges = list(zip([0, *cuts], [*cuts, rows], strict=True))
+    edges = list(zip([0, *split_evenly], [*split_evenly, rows], strict=True))
     spans = [
         Span(a, b, b if sequence else rows, sequence or rows, start, stops(start), bool(sequence))
         for a, b in edges
@@ -71,7 +71,7 @@ def check(ways, heads, start, cuts, dtype, dropout=None, sequence=None):
             assert_close(got, wanted, ROUNDING[dtype], name)
 
 
-WAYS = [(suite.attend, suite.attend_backward) for suite in (triton_suite(), TWINS)]
+WAYS = [(suite.attention_fwd, suite.attention_bwd) for suite in (triton_suite(), REFERENCE_KERNELS)]
 
 
 @dtypes
@@ -79,20 +79,25 @@ WAYS = [(suite.attend, suite.attend_backward) for suite in (triton_suite(), TWIN
 def test_documents_padding_and_cuts_inside_a_sequence(dtype, p):
     dropout = Dropout(p, scattered_key(2**61 + 12345, 105), 3) if p else None
     check(
-        WAYS, Heads(4, 16, 3, 0.25, first=5), starts(1, 1, 77, 5, 20, 1), [33, 70], dtype, dropout
+        WAYS,
+        HeadLayout(4, 16, 3, 0.25, first=5),
+        starts(1, 1, 77, 5, 20, 1),
+        [33, 70],
+        dtype,
+        dropout,
     )
 
 
 @pytest.mark.parametrize("size", [16, 20, 64, 80, 96, 128, 256])
 def test_head_sizes(size):
-    check(WAYS, Heads(2, size, 1, size**-0.5), starts(26, 45), [], torch.bfloat16)
+    check(WAYS, HeadLayout(2, size, 1, size**-0.5), starts(26, 45), [], torch.bfloat16)
 
 
 @pytest.mark.parametrize(("size", "dtype"), [(16, torch.float32), (256, torch.bfloat16)], ids=str)
 def test_a_soft_cap(size, dtype):
-    heads, vendor = Heads(2, size, 2, size**-0.5, cap=1.5), vendor_suite()
+    heads, vendor = HeadLayout(2, size, 2, size**-0.5, cap=1.5), vendor_suite()
     check(
-        [*WAYS, (vendor.attend, vendor.attend_backward)],
+        [*WAYS, (vendor.attention_fwd, vendor.attention_bwd)],
         heads,
         starts(24, 24),
         [24],
@@ -103,14 +108,14 @@ def test_a_soft_cap(size, dtype):
 
 @pytest.mark.main
 def test_a_sliding_window():
-    check(WAYS, Heads(2, 32, 2, 0.2), starts(150, 50, window=37), [100], torch.float16)
+    check(WAYS, HeadLayout(2, 32, 2, 0.2), starts(150, 50, window=37), [100], torch.float16)
 
 
 def test_groups_summed_inside_the_kernel(monkeypatch):
     monkeypatch.setattr(
         attention.cards, "of", lambda device, of=attention.cards.of: of(device)._replace(sms=0)
     )
-    check(WAYS[:1], Heads(5, 16, 3, 0.25, first=1), starts(70, 30), [48], torch.float16)
+    check(WAYS[:1], HeadLayout(5, 16, 3, 0.25, first=1), starts(70, 30), [48], torch.float16)
 
 
 def with_every_tile(heads):
@@ -118,21 +123,21 @@ def with_every_tile(heads):
         Tiles._make, zip(*attention_tiles.tiles(normal(1, heads.width).half(), heads), strict=True)
     )
     return [
-        (partial(attention.attend, shapes=s), partial(attention.attend_backward, shapes=s))
+        (partial(attention.attention_fwd, shapes=s), partial(attention.attention_bwd, shapes=s))
         for s in shapes
     ]
 
 
 def test_whole_sequences_with_every_tile_and_with_sdpa():
-    heads, vendor = Heads(2, 64, 2, 0.125), vendor_suite()
-    ways = [*with_every_tile(heads), (vendor.attend, vendor.attend_backward)]
+    heads, vendor = HeadLayout(2, 64, 2, 0.125), vendor_suite()
+    ways = [*with_every_tile(heads), (vendor.attention_fwd, vendor.attention_bwd)]
     check(ways, heads, starts(128, 128, 128), [256], torch.float16, sequence=128)
 
 
 @pytest.mark.softcard
 @pytest.mark.usefixtures("other_card")
 def test_the_tiles_of_other_cards():
-    heads = Heads(1, 16, 1, 0.25)
+    heads = HeadLayout(1, 16, 1, 0.25)
     check(with_every_tile(heads), heads, starts(150, 20), [], torch.float16)
 
 
@@ -142,5 +147,9 @@ def test_the_tiles_of_other_cards():
 def test_long_sequences(rows):
     first = rows * 375 // 1024
     check(
-        WAYS[:1], Heads(4, 128, 4, 0.09), starts(first, rows - first), [rows // 2], torch.bfloat16
+        WAYS[:1],
+        HeadLayout(4, 128, 4, 0.09),
+        starts(first, rows - first),
+        [rows // 2],
+        torch.bfloat16,
     )

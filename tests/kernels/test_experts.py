@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 
 from domino_triton.kernels import grouped
-from domino_triton.kernels.routing import Choice, Groups, logit_gradient
-from domino_triton.kernels.suite import TWINS, triton_suite
+from domino_triton.kernels.routing import ExpertGroups, Routing, logit_gradient
+from domino_triton.kernels.suite import REFERENCE_KERNELS, triton_suite
 from tests.compare import ROUNDING, assert_close, device, normal, poisoned
 from tests.kernels.cases import main
 
 pytestmark = pytest.mark.gpu
 DEVICE = device()
-SUITES = triton_suite(), TWINS
+SUITES = triton_suite(), REFERENCE_KERNELS
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def test_routing_and_its_gradient(experts, k, normalised, dtype):
     weights = weights / weights.sum(1, keepdim=True) if normalised else weights
     ((weights * d_weights).sum() + (p * d_p).sum()).backward()
     for suite in SUITES:
-        choice = suite.route(x, router, real, k, normalised)
+        choice = suite.router_fwd(x, router, real, k, normalised)
         assert torch.equal(choice.experts.long(), chosen)
         assert torch.equal(
             choice.usage[1].long(), chosen[real].flatten().bincount(minlength=experts)
@@ -51,10 +51,10 @@ def test_routing_and_its_gradient(experts, k, normalised, dtype):
 def test_ties_and_nan_still_choose_real_experts():
     x = torch.tensor([0, torch.nan, torch.inf], device=DEVICE)[:, None].repeat(1, 16)
     for suite in SUITES:
-        choice = suite.route(x, normal(5, 16), x[:, 0] == 0, 3, True)
+        choice = suite.router_fwd(x, normal(5, 16), x[:, 0] == 0, 3, True)
         assert len(set(choice.experts[0].tolist())) == 3 == choice.usage[1].sum()
         assert (
-            Groups.of(choice).edges[[0, -1]].tolist() == [0, 9]
+            ExpertGroups.of(choice).edges[[0, -1]].tolist() == [0, 9]
             and not choice.weights[1:].isfinite().any()
         )
 
@@ -79,7 +79,7 @@ def check(ways, rows, hidden, width, shares, k, dtype):
     (want := torch.einsum("rew,ehw->rh", mixed, leaves[2])).backward(dy.double())
 
     groups, before = (
-        Groups.of(Choice(x.new_empty(rows, experts), chosen.short(), weights, None)),
+        ExpertGroups.of(Routing(x.new_empty(rows, experts), chosen.short(), weights, None)),
         normal(*up.shape),
     )
     for expand, expand_backward, contract, gradient in ways:
@@ -101,7 +101,13 @@ def check(ways, rows, hidden, width, shares, k, dtype):
 
 
 WAYS = [
-    (suite.expand, suite.expand_backward, suite.contract, suite.expert_gradient) for suite in SUITES
+    (
+        suite.grouped_up_fwd,
+        suite.grouped_activation_bwd,
+        suite.grouped_scatter_matmul,
+        suite.grouped_weight_gradient,
+    )
+    for suite in SUITES
 ]
 
 
@@ -120,7 +126,12 @@ def test_grouped_matmuls_with_a_busy_expert_and_idle_ones(hidden, width, dtype):
 
 
 def test_every_tile_on_one_sm():
-    kernels = grouped.expand, grouped.expand_backward, grouped.contract, grouped.weight_gradient
+    kernels = (
+        grouped.grouped_up_fwd,
+        grouped.grouped_activation_bwd,
+        grouped.grouped_scatter_matmul,
+        grouped.grouped_weight_gradient,
+    )
     tiles = grouped.tiles(*normal(2, 8, 256, dtype=torch.float16))
     check(
         [[partial(f, tile=tile, sms=1) for f in kernels] for tile in tiles],

@@ -9,16 +9,18 @@ from domino_triton.kernels import cards, fp8_matmul
 from domino_triton.kernels.activations import Activation
 from domino_triton.kernels.add_norm import Norm
 from domino_triton.kernels.epilogues import Accumulate, Activate, ActivateGradient, Bias, LowRank
-from domino_triton.kernels.fp8 import Peaks, Scaled, fp8_type, to_fp8
+from domino_triton.kernels.fp8 import Amax, Fp8Tensor, fp8_type, to_fp8
 from domino_triton.kernels.launch import Kernel
-from domino_triton.kernels.suite import TWINS, triton_suite
+from domino_triton.kernels.suite import REFERENCE_KERNELS, triton_suite
 from tests.compare import assert_close, device, normal, poisoned
 from tests.kernels.cases import main
 from tests.kernels.test_matmul import activated
 
 DEVICE = torch.device(device())
 pytestmark = [pytest.mark.gpu, pytest.mark.fp8]
-suites = pytest.mark.parametrize("suite", [triton_suite(), TWINS], ids=["triton", "twin"])
+suites = pytest.mark.parametrize(
+    "suite", [triton_suite(), REFERENCE_KERNELS], ids=["triton", "twin"]
+)
 SHORT_SUMS = 1e-3  # Matrix units add fp8 products with about 14 bits.
 
 
@@ -31,10 +33,10 @@ def spread(rows, columns, dtype):
 
 def assert_rounded(got, x):
     """The scale is the least power of two that fits, and each value the nearest one."""
-    largest, peaks = torch.finfo(fp8_type(DEVICE)).max, x.float().abs().amax(1)
+    largest, amax = torch.finfo(fp8_type(DEVICE)).max, x.float().abs().amax(1)
     assert (torch.frexp(got.scales).mantissa == 0.5).all()
     assert (
-        (peaks / got.scales <= largest) & ((peaks / got.scales > largest / 2) | (peaks == 0))
+        (amax / got.scales <= largest) & ((amax / got.scales > largest / 2) | (amax == 0))
     ).all()
     assert torch.equal(
         got.values.float(), (x.float() / got.scales[:, None]).to(got.values.dtype).float()
@@ -42,7 +44,7 @@ def assert_rounded(got, x):
 
 
 def rounded(rows, columns, scale=1.0):
-    matrix = TWINS.cast(
+    matrix = REFERENCE_KERNELS.fp8_quantize(
         normal(rows, columns, scale=scale) * normal(rows, 1).mul(0.5).exp(), True, False
     )[0]
     return matrix, matrix.widened().double()
@@ -58,12 +60,12 @@ def test_both_layouts_and_a_transpose_of_rows_that_are_already_fp8(suite, shape,
     x = spread(*shape, dtype)
     x[1:2], x[2:4, :1] = 0, 448
     x[3:4, :1] *= 1.01  # Just within the range, and just past it.
-    rows, columns = suite.cast(x, True, True)
+    rows, columns = suite.fp8_quantize(x, True, True)
     assert_rounded(rows, x)
     assert_rounded(columns, x.T)
-    nothing, again = suite.cast(rows, False, True)
+    nothing, again = suite.fp8_quantize(rows, False, True)
     assert_rounded(again, rows.widened().T)
-    assert nothing is None and suite.cast(x, True, False)[1] is None
+    assert nothing is None and suite.fp8_quantize(x, True, False)[1] is None
 
 
 @suites
@@ -71,13 +73,13 @@ def test_both_layouts_and_a_transpose_of_rows_that_are_already_fp8(suite, shape,
 def test_what_is_not_finite_reaches_every_product_that_it_would_in_bf16(suite, bad):
     x, (w, _) = normal(20, 32, dtype=torch.bfloat16), rounded(24, 32)
     x[3, 5] = bad
-    rows, columns = suite.cast(x, True, True)
+    rows, columns = suite.fp8_quantize(x, True, True)
     assert (~suite.fp8_matmul(rows, w, x.new_empty(20, 24)).isfinite()).all(
         1
     ).nonzero().tolist() == [[3]]
     assert (
         columns.scales.isnan().nonzero().tolist() == [[5]]
-        and suite.cast(rows, False, True)[1].scales[5].isnan()
+        and suite.fp8_quantize(rows, False, True)[1].scales[5].isnan()
     )
 
 
@@ -90,9 +92,9 @@ def test_a_boundary_casts_its_rows_each_way(suite):
         rounded(9, 100)[0],
     )
     for out in plain, fp8:
-        suite.join([partial], out, None, None, residual, joined, norm)
+        suite.add_norm_fwd([partial], out, None, None, residual, joined, norm)
     assert_rounded(fp8, plain)
-    suite.join_backward([d_out], plain, joined, None, None, norm, fp8=fp8)
+    suite.add_norm_bwd([d_out], plain, joined, None, None, norm, fp8=fp8)
     assert_rounded(fp8, plain)
 
 
@@ -108,8 +110,8 @@ def test_a_boundary_casts_its_rows_each_way(suite):
     ids=str,
 )
 def test_each_epilogue_with_the_peaks_of_its_result(suite, shape, dtype, activation, rank):
-    def assert_peaks(peaks, out):
-        for dim, found in zip((1, 0), peaks, strict=True):
+    def assert_peaks(amax, out):
+        for dim, found in zip((1, 0), amax, strict=True):
             assert_close(found.view(torch.float32), out.float().abs().amax(dim), 1e-7)
 
     (m, n, k), tolerance = shape, SHORT_SUMS if dtype == torch.float32 else None
@@ -130,23 +132,23 @@ def test_each_epilogue_with_the_peaks_of_its_result(suite, shape, dtype, activat
         tolerance,
     )
 
-    epilogue, peaks = (
+    epilogue, amax = (
         Activate(activation, pre.fill_(torch.nan), bias, term),
-        Peaks.zeros(m, n, DEVICE),
+        Amax.zeros(m, n, DEVICE),
     )
-    out = suite.fp8_matmul(a, b, poisoned(m, n, dtype=dtype), epilogue, peaks)
+    out = suite.fp8_matmul(a, b, poisoned(m, n, dtype=dtype), epilogue, amax)
     assert_close(pre, want, tolerance)
     assert_close(out, activated(activation, want), tolerance)
-    assert_peaks(peaks, out)
-    assert_rounded(suite.cast(out, True, True, peaks)[1], out.T)
+    assert_peaks(amax, out)
+    assert_rounded(suite.fp8_quantize(out, True, True, amax)[1], out.T)
 
-    leaf, peaks = pre.double().requires_grad_(), Peaks.zeros(m, wide, DEVICE)
+    leaf, amax = pre.double().requires_grad_(), Amax.zeros(m, wide, DEVICE)
     activated(activation, leaf).backward(x @ down.T + low.double() @ up[:n].double().T)
     out = suite.fp8_matmul(
-        a, c, poisoned(m, wide, dtype=dtype), ActivateGradient(activation, pre, back_term), peaks
+        a, c, poisoned(m, wide, dtype=dtype), ActivateGradient(activation, pre, back_term), amax
     )
     assert_close(out, leaf.grad, tolerance)
-    assert_peaks(peaks, out)
+    assert_peaks(amax, out)
 
 
 @suites
@@ -167,7 +169,9 @@ def test_weight_gradients_add_up_in_fp32(suite, shape):
     "epilogue", [Bias(None), Accumulate(None)], ids=["rows", "a weight's gradient"]
 )
 def test_a_long_sum_of_products_that_share_a_sign_is_not_cut_short(epilogue):
-    a, b = (TWINS.cast(normal(16, 16400).abs(), True, False)[0] for _ in range(2))
+    a, b = (
+        REFERENCE_KERNELS.fp8_quantize(normal(16, 16400).abs(), True, False)[0] for _ in range(2)
+    )
     out = poisoned(
         16, 16, dtype=torch.float32 if isinstance(epilogue, Accumulate) else torch.bfloat16
     )
@@ -199,9 +203,9 @@ def test_every_tile_on_a_budget():
 def test_the_types_and_tiles_of_other_cards(other_card):
     x = spread(9, 40, torch.float32)
     x[2:4, 0] = torch.tensor([240, 241])
-    for suite in triton_suite(), TWINS:
-        assert_rounded(rows := suite.cast(x, True, False)[0], x)
-        assert isinstance(rows, Scaled) and rows.values.dtype == other_card.fp8[0]
+    for suite in triton_suite(), REFERENCE_KERNELS:
+        assert_rounded(rows := suite.fp8_quantize(x, True, False)[0], x)
+        assert isinstance(rows, Fp8Tensor) and rows.values.dtype == other_card.fp8[0]
     assert_every_tile(other_card)
 
 

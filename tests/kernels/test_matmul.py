@@ -10,7 +10,7 @@ from domino_triton.kernels.epilogues import (
     Bias,
     LowRank,
     matmul_cublas,
-    matmul_twin,
+    matmul_reference,
 )
 from domino_triton.kernels.matmul import SPLIT_WIDTH, matmul, tiles
 from domino_triton.kernels.operands import aligned_rows
@@ -22,7 +22,7 @@ DEVICE = device()
 
 # The first suits TMA, the second only pointers.
 SHAPES = [(136, 264, 72), (37, 51, 29)]
-WAYS = [matmul, matmul_cublas, matmul_twin]
+WAYS = [matmul, matmul_cublas, matmul_reference]
 shapes = pytest.mark.parametrize("shape", SHAPES, ids=str)
 
 

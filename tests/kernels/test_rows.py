@@ -5,12 +5,12 @@ import torch
 import torch.nn.functional as F
 
 from domino_triton.kernels.add_norm import Branch, Norm
-from domino_triton.kernels.cross_entropy import merge
-from domino_triton.kernels.heads import Heads
+from domino_triton.kernels.cross_entropy import merge_softmax_stats
+from domino_triton.kernels.heads import HeadLayout
 from domino_triton.kernels.operands import aligned_rows
 from domino_triton.kernels.randomness import Dropout, dropout_factors, random_bits
-from domino_triton.kernels.rotary import HeadNorm, Turns, turns
-from domino_triton.kernels.suite import TWINS, triton_suite
+from domino_triton.kernels.rotary import CosSin, HeadNorm, cos_sin
+from domino_triton.kernels.suite import REFERENCE_KERNELS, triton_suite
 from tests.compare import DTYPES, ROUNDING, assert_close, device, normal, poisoned, scattered_key
 from tests.kernels.cases import dtypes, main
 
@@ -19,7 +19,7 @@ DEVICE = device()
 # The twins also serve a machine with no card.
 SUITES = [
     pytest.param(triton_suite(), id="triton", marks=pytest.mark.gpu),
-    pytest.param(TWINS, id="twin"),
+    pytest.param(REFERENCE_KERNELS, id="twin"),
 ]
 suites = pytest.mark.parametrize("suite", SUITES)
 
@@ -44,7 +44,7 @@ def test_boundary(suite, dtype, centred, p, width):
     dropout = Dropout(p, scattered_key(99, 4100 + rows), 2, 4100) if p else None
     norm = None if centred is None else Norm(weight, shift if centred else None, 1e-5, centred)
     out, joined, d_partial = (poisoned(rows, hidden, dtype=dtype) for _ in range(3))
-    suite.join(
+    suite.add_norm_fwd(
         [t.contiguous() for t in partial.split(width, 1)],
         out,
         bias,
@@ -53,7 +53,7 @@ def test_boundary(suite, dtype, centred, p, width):
         joined,
         norm,
     )
-    got = suite.join_backward(
+    got = suite.add_norm_bwd(
         [t.contiguous() for t in d_out.split(width, 1)], d_partial, joined, dropout, later, norm
     )
 
@@ -95,8 +95,8 @@ def test_a_boundary_with_a_norm_and_a_scale_on_its_branch(suite, dtype, normed, 
         else Branch(scale=0.3)
     )
     out, joined, d_partial = (poisoned(rows, hidden, dtype=dtype) for _ in range(3))
-    suite.join(pieces, out, bias, dropout, residual, joined, norm, branch)
-    got = suite.join_backward([d_out], d_partial, joined, dropout, None, norm, branch)
+    suite.add_norm_fwd(pieces, out, bias, dropout, residual, joined, norm, branch)
+    got = suite.add_norm_bwd([d_out], d_partial, joined, dropout, None, norm, branch)
 
     x, r, w, gain = leaves(partial, residual, weight, post)
     y = 0.3 * (F.rms_norm(x + bias, [hidden], offset + gain, 0.1) if normed else x + bias)
@@ -112,7 +112,7 @@ def test_a_boundary_with_a_norm_and_a_scale_on_its_branch(suite, dtype, normed, 
 def test_a_layer_norms_gradient_far_from_zero(suite, dtype):
     (joined, d_out), weight = normal(2, 5, 700, dtype=dtype), normal(700, dtype=dtype)
     joined += 60
-    suite.join_backward(
+    suite.add_norm_bwd(
         [d_out], got := torch.empty_like(d_out), joined, norm=Norm(weight, None, 1e-5, True)
     )
     (x,) = leaves(joined)
@@ -145,17 +145,17 @@ def turned_by_hand(x, frequencies, interleaved):
 )
 def test_rotary(suite, size, pairs, interleaved, offset, dtype):
     normed = offset is not None
-    heads, rows = Heads(3, size, 2, 1.0), 21
+    heads, rows = HeadLayout(3, size, 2, 1.0), 21
     source, gradient = (normal(rows, heads.width, dtype=dtype) for _ in range(2))
     weights = normal(size, dtype=dtype), normal(size, dtype=dtype)
     frequencies = 100.0 ** -(count(pairs) / pairs)
     norm = (
         HeadNorm(*weights, 1e-6, poisoned(rows, 5 * size, dtype=dtype), offset) if normed else None
     )
-    table = Turns(turns(count(rows), frequencies), interleaved) if pairs else None
+    table = CosSin(cos_sin(count(rows), frequencies), interleaved) if pairs else None
     packed, d_packed = source.clone(), gradient.clone()
-    suite.rotate(packed, table, heads, norm)
-    sums = suite.rotate(d_packed, table, heads, norm, backward=True)
+    suite.apply_rotary(packed, table, heads, norm)
+    sums = suite.apply_rotary(d_packed, table, heads, norm, backward=True)
 
     x, *gains = leaves(source, *weights)
     *turned, v = heads.split(x)
@@ -176,7 +176,7 @@ def test_rotary(suite, size, pairs, interleaved, offset, dtype):
 
 @suites
 def test_a_norm_over_all_heads_on_two_ranks_that_share_a_kv_head(suite):
-    whole, size, rows = Heads(6, 12, 2, 1.0), 12, 21
+    whole, size, rows = HeadLayout(6, 12, 2, 1.0), 12, 21
     frequencies, source = 100.0 ** -(count(6) / 6), normal(rows, whole.width)
     x, *gains = leaves(source, normal(6 * size), normal(3 * size))
     q, k, v = whole.split(x)
@@ -186,7 +186,7 @@ def test_a_norm_over_all_heads_on_two_ranks_that_share_a_kv_head(suite):
     ]
     want = torch.cat([turned_by_hand(whole.view(torch.cat(normed, 1)), frequencies, False), v], 1)
 
-    table, ranks = Turns(turns(count(rows), frequencies)), []
+    table, ranks = CosSin(cos_sin(count(rows), frequencies)), []
     for first, own in (0, [0, 1, 2, 6, 7, 9, 10]), (3, [3, 4, 5, 7, 8, 10, 11]):
         weights = (
             whole.view(torch.cat(gains).detach().float()[None])[0, own[:5]]
@@ -202,21 +202,23 @@ def test_a_norm_over_all_heads_on_two_ranks_that_share_a_kv_head(suite):
                 whole.view(source)[:, own].flatten(1),
             )
         )
-    squares = sum(suite.measure(packed, table, heads, norm) for heads, _, norm, packed in ranks)
+    squares = sum(
+        suite.qk_norm_sums(packed, table, heads, norm) for heads, _, norm, packed in ranks
+    )
     for heads, own, norm, packed in ranks:
-        suite.rotate(packed, table, heads, norm._replace(squares=squares))
+        suite.apply_rotary(packed, table, heads, norm._replace(squares=squares))
         assert_close(packed, want[:, own].flatten(1))
         want[:, own].backward(
             whole.view(packed.normal_()).double(), retain_graph=True
         )  # Now it is the gradient.
-    alongs = sum(
-        suite.measure(d, table, heads, norm._replace(squares=squares), True)
+    dots = sum(
+        suite.qk_norm_sums(d, table, heads, norm._replace(squares=squares), True)
         for heads, _, norm, d in ranks
     )
     d_source, d_gains = whole.view(torch.zeros_like(source)), torch.zeros(9, size, device=DEVICE)
     for heads, own, norm, d_packed in ranks:
-        sums = suite.rotate(
-            d_packed, table, heads, norm._replace(squares=squares, alongs=alongs), True
+        sums = suite.apply_rotary(
+            d_packed, table, heads, norm._replace(squares=squares, dots=dots), True
         )
         d_source[:, own] += whole.view(d_packed)
         d_gains[own[:5]] += torch.cat(sums, 1).sum(0).view(5, size)
@@ -233,10 +235,10 @@ def test_cross_entropy_over_two_shards(suite, dtype):
         (aligned_rows(t, t.shape[1]).copy_(t), targets - at)
         for t, at in zip(logits.split(4101, 1), (0, 4101), strict=True)
     ]
-    levels, picked, _ = torch.stack([suite.summarise(*shard) for shard in shards], 1)
+    levels, picked, _ = torch.stack([suite.cross_entropy_fwd(*shard) for shard in shards], 1)
     lse = levels.logsumexp(0)
     for shard in shards:
-        suite.differentiate(*shard, lse, weights)
+        suite.cross_entropy_bwd(*shard, lse, weights)
 
     (leaf,) = leaves(logits)
     losses = F.cross_entropy(leaf, targets, reduction="none")
@@ -263,10 +265,12 @@ def test_entropy_and_details_at_a_temperature(suite, dtype, cap):
     )
     parts = zip(logits.split(4101, 1), (0, 4101), strict=True)
     shards = [(aligned_rows(t, t.shape[1]).copy_(t), targets - at) for t, at in parts]
-    summaries = torch.stack([suite.summarise(*shard, scale, True, squash) for shard in shards])
-    lse, picked, mean, top, hit, total, squares = merge(summaries)
+    summaries = torch.stack(
+        [suite.cross_entropy_fwd(*shard, scale, True, squash) for shard in shards]
+    )
+    lse, picked, mean, top, hit, total, squares = merge_softmax_stats(summaries)
     for shard in shards:
-        suite.differentiate(*shard, lse, weights, scale, (lse - mean, spread), squash)
+        suite.cross_entropy_bwd(*shard, lse, weights, scale, (lse - mean, spread), squash)
 
     (leaf,) = leaves(logits)
     z = (torch.tanh(leaf / cap) if cap else leaf) * scale
@@ -288,8 +292,8 @@ def test_dropping_some_columns_of_rows(suite, dtype):
     x, before = normal(11, 300, dtype=dtype), normal(11, 300, dtype=dtype)
     dropout = Dropout(0.3, scattered_key(5, 18), 2**20, 7)
     want = x.double() * dropout_factors(dropout, count(11)[:, None], count(320))[:, 20:]
-    assert_close(suite.drop_rows(x, poisoned(11, 300, dtype=dtype), dropout, 20), want)
-    assert_close(suite.drop_rows(x, before.clone(), dropout, 20, add=True), before + want)
+    assert_close(suite.apply_dropout(x, poisoned(11, 300, dtype=dtype), dropout, 20), want)
+    assert_close(suite.apply_dropout(x, before.clone(), dropout, 20, add=True), before + want)
 
 
 @pytest.mark.gpu
@@ -314,8 +318,8 @@ def test_logits_past_two_to_the_31(rows, width, stride):
     (leaf,) = leaves(logits[-1])
     loss = F.cross_entropy(leaf, targets[-1])
     loss.backward()
-    lse, picked, _ = suite.summarise(logits, targets)
-    suite.differentiate(logits, targets, lse, torch.ones_like(lse))
+    lse, picked, _ = suite.cross_entropy_fwd(logits, targets)
+    suite.cross_entropy_bwd(logits, targets, lse, torch.ones_like(lse))
     assert_close((lse - picked)[-1], loss)
     assert_close(logits[-1], leaf.grad)
 

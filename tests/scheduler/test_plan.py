@@ -75,11 +75,11 @@ def test_blocking_lanes_keep_to_the_callers_stream(program):
 
 
 def test_compute_runs_while_a_collective_is_in_flight():
-    plan, meeting = Plan(), threading.Barrier(2, timeout=20)
+    plan, rendezvous = Plan(), threading.Barrier(2, timeout=20)
     plan.add(
         [
-            Op("sum", 0, COMM, meeting.wait, [], ["a"]),
-            Op("matmul", 1, MAIN, meeting.wait, [], ["b"]),
+            Op("sum", 0, COMM, rendezvous.wait, [], ["a"]),
+            Op("matmul", 1, MAIN, rendezvous.wait, [], ["b"]),
         ]
     )
     plan.add([Op("join", 0, MAIN, lambda a, b: {a, b}, ["a", "b"], ["c"])])
