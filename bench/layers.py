@@ -69,7 +69,7 @@ class Arms:
         self.calls[PLAIN_LOOP] = layers = Layers(self.bench, self.shape, None, graphs=True)
         for _ in range(WARM_UP + 1):
             layers()
-        if self.bench.gpu and not layers.stack.replays.replayed:
+        if self.bench.gpu and not layers.stack.engine.replays.replayed:
             raise RuntimeError("the plain loop was not captured")
 
     def megatron(self, forms: tuple[bool, ...] = (False, True)) -> None:

@@ -154,7 +154,7 @@ def loop(given: Namespace, arm: Arm) -> Figures:
         "first_step_s": ends[0] - began,
     }
     figures |= {"median_ms": statistics.median(ms), "slowest_ms": max(ms), **peaks}
-    return figures | ({"captures": model.replays.captures} if arm.attention is None else {})
+    return figures | ({"captures": model.engine.replays.captures} if arm.attention is None else {})
 
 
 def headline(found: dict[str, Figures]) -> dict[str, float]:

@@ -90,9 +90,9 @@ class Layers:
         graphs: bool = False,
     ) -> None:
         config = shape.config
-        sublayers = [
-            sublayer for pair in family_of(config).build(config).layers for sublayer in pair
-        ]
+        family = family_of(config)
+        layers = [family.make_layer(config, n) for n in range(config.num_hidden_layers)]
+        sublayers = [sublayer for layer in layers for sublayer in layer.values()]
         self.stack = dt.nn.Stack(
             sublayers,
             ranks or bench.ranks,

@@ -11,8 +11,9 @@ import transformers
 from transformers import AutoModelForCausalLM, GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401 (loaded before ranks fork)
 
 import domino_triton as dt
-from domino_triton.models.causal_lm import CausalLM
 from domino_triton.models.configs import load_config
+from domino_triton.models.heads import model_class
+from domino_triton.nn.options import EngineOptions
 from domino_triton.sharding.ranks import ranks_of
 from tests.compare import assert_close
 
@@ -164,7 +165,9 @@ def loaded_in_transformers(folder):
 
 def ours_like(reference, mesh, dtype=torch.float32, overlap=None, recompute=None, precision=None):
     with config_folder(reference.stored_settings) as folder:
-        model = CausalLM(load_config(folder), ranks_of(mesh), dtype, overlap, recompute, precision)
+        config = load_config(folder)
+    options = EngineOptions(overlap=overlap, recompute=recompute, precision=precision)
+    model = model_class(config)(config, ranks_of(mesh), dtype, options)
     dt.load_full_state_dict(model, reference.state_dict())
     return model
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from ..cluster.start import choose_device, init
 from ..graphs.step import graphed
 from ..messages import one_line
-from ..models.causal_lm import CausalLM
 from ..models.loading import from_config
+from ..models.model import Model
 from ..models.replacing import replacing
 from ..profiling.measure import measure_overlap
 from ..profiling.tracing import cpu_timeline
@@ -24,7 +24,7 @@ from .launch import launch
 from .trial import Trial
 
 
-def _step_of(model: CausalLM) -> Callable[[Tensor], Tensor]:
+def _step_of(model: Model) -> Callable[[Tensor], Tensor]:
     def step(ids: Tensor) -> Tensor:
         model.zero_grad()
         (loss := model(ids, labels=ids, keep_logits=True).loss).backward()
@@ -33,7 +33,7 @@ def _step_of(model: CausalLM) -> Callable[[Tensor], Tensor]:
     return step
 
 
-def _link_near_compute(trial: Trial, ranks: Ranks, model: CausalLM, ids: Tensor) -> Link:
+def _link_near_compute(trial: Trial, ranks: Ranks, model: Model, ids: Tensor) -> Link:
     compute_ms = min(cpu_timeline(lambda: _step_of(model)(ids)).compute_ms for _ in range(3))
 
     traffic = (4 * trial.config.num_hidden_layers + 2) * ids.numel() * trial.config.hidden_size * 4

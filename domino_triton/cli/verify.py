@@ -158,7 +158,7 @@ def agrees(
         "attention_mask": mask,
         "labels": ids.masked_fill(mask == 0, -100),
     }
-    batch |= {"output_router_logits": True} if model.has_experts else {}
+    batch |= {"output_router_logits": True} if model.decoder.has_experts else {}
     ours = _backward(out := model.eval()(**batch), batch, scale, partial(full_gradients, model))
     routing = SameExperts([logits.detach() for logits in out.router_logits or ()])
     weights = full_state_dict(model) if preset else None

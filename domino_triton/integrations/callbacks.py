@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from transformers.trainer_callback import CallbackHandler, TrainerCallback
 
-from ..models.causal_lm import CausalLM
+from ..models.model import Model
 from ..sharding.announcements import listening
 from ..sharding.consistency import Activity, require_replicas
 from .lending import lent
@@ -42,7 +42,7 @@ def _is_users(callback: Any, event: str) -> bool:
 class _Event:
     """One rank's way through one event."""
 
-    def __init__(self, model: CausalLM, name: str) -> None:
+    def __init__(self, model: Model, name: str) -> None:
         self.model = model
         self.name = name
         self.plain_forward = model.forward

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from transformers import AutoTokenizer, set_seed
 
-from ..models.causal_lm import CausalLM
 from ..models.lora_settings import LoraSettings
+from ..models.model import Model
 from ..nn.attention import Attention
 from .lending import lent
 from .recomputation import recomputation_held
@@ -25,14 +25,14 @@ def trl_bases(kind: type) -> list[str]:
     return [base.__name__ for base in kind.__mro__ if base.__module__.startswith("trl.")]
 
 
-def _disable_dropout(model: CausalLM) -> None:
-    for sublayer in model.sublayers.values():
+def _disable_dropout(model: Model) -> None:
+    for sublayer in model.decoder.sublayers:
         sublayer.residual_dropout = 0.0
         if isinstance(sublayer, Attention):
             sublayer.dropout = 0.0
     for lora in model.adapter.projections.values() if model.adapter else ():
         lora.dropout = 0.0
-    model.restructure()
+    model.engine.forget_programs()
 
 
 def _clones_a_template(args: Any) -> bool:
@@ -49,7 +49,9 @@ def _clone_template(given: dict[str, Any]) -> list[int]:
     args = given["args"]
     if given.get("processing_class") is None:
         given["processing_class"] = AutoTokenizer.from_pretrained(
-            model.name_or_path, revision=model.revision, trust_remote_code=args.trust_remote_code
+            model.name_or_path,
+            revision=model.decoder.source.revision,
+            trust_remote_code=args.trust_remote_code,
         )
     with lent(
         model, can_generate=lambda: True
@@ -58,14 +60,14 @@ def _clone_template(given: dict[str, Any]) -> list[int]:
     return added
 
 
-def _with_tokens(config: Any, model: CausalLM, added: list[int]) -> dict[str, Any]:
+def _with_tokens(config: Any, model: Model, added: list[int]) -> dict[str, Any]:
     """The fields of a `LoraConfig`, changed so that new tokens are trained too.
 
     As in TRL, that means their rows of the embedding, and the whole head. A tied head shares those rows instead, since
     peft cannot run a copy of it beside them.
     """
     settings = LoraSettings.of(config)
-    modules = {role: model.family.names[role] for role in ("embedding", "head")}
+    modules = {role: model.decoder.family.names[role] for role in ("embedding", "head")}
     short = {role: name.rpartition(".")[2] for role, name in modules.items()}
     tied = bool(model.tied_names)
     saved = list(settings.modules_to_save or ())
@@ -105,7 +107,7 @@ def _prepare(given: dict[str, Any], dpo: bool) -> None:
         set_seed(args.seed)
         model.add_adapter(config)
     for each in (model, reference) if dpo and args.disable_dropout else ():
-        if isinstance(each, CausalLM):
+        if isinstance(each, Model):
             _disable_dropout(each)
     if dpo and reference is None and (model.adapter or not args.precompute_ref_log_probs):
         given["ref_model"] = Reference(model, args, base=config is not None)
@@ -114,7 +116,7 @@ def _prepare(given: dict[str, Any], dpo: bool) -> None:
 def _settings_of(model: Any) -> list[Any]:
     """What its log-probabilities depend on, beside its weights."""
     found = [model.config.to_json_string(use_diff=False)]
-    if isinstance(model, CausalLM | Wrapped):
+    if isinstance(model, Model | Wrapped):
         found += [model.precision, model.adapter and model.adapter.settings.model_dump_json()]
     if isinstance(model, Reference):
         found.append(model.base)
@@ -132,7 +134,7 @@ class ForTrl(Base):
         super().__init__(**given)
         # TRL puts a forward pass of its own on each model, which needs transformers' layers.
         for model in (given["model"], given.get("ref_model")) if names else ():
-            if isinstance(model, CausalLM):
+            if isinstance(model, Model):
                 vars(model).pop("forward", None)
 
     def compute_loss(self, *positional: Any, **named: Any) -> Any:

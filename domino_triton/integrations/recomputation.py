@@ -3,11 +3,11 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ..models.causal_lm import CausalLM
+from ..models.model import Model
 from .lending import lent
 
 
-def turn_on_recomputation(model: CausalLM, args: Any) -> None:
+def turn_on_recomputation(model: Model, args: Any) -> None:
     """If the arguments ask for it. They have turned `gradient_checkpointing` into `activation_checkpointing`."""
     if args.activation_checkpointing:
         options = dict(args.activation_checkpointing_kwargs or {})
@@ -20,7 +20,7 @@ def _leave_as_it_is(*arguments: Any, **options: Any) -> None:
     pass
 
 
-def recomputation_held(model: CausalLM) -> AbstractContextManager[None]:
+def recomputation_held(model: Model) -> AbstractContextManager[None]:
     """Inside this, the switches that transformers and TRL look for on a model exist, and change nothing.
 
     transformers uses them to do what `turn_on_recomputation` has done. TRL uses them to switch recomputation off around

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from ..models.adapter import Adapter
-from ..models.causal_lm import CausalLM
+from ..models.model import Model
 from .wrapped import Wrapped, autocast_dtype
 
 
-def _changes_nothing(model: CausalLM, adapter: Adapter) -> bool:
+def _changes_nothing(model: Model, adapter: Adapter) -> bool:
     """As a new adapter does."""
     model.finish_pending()
     moved = [b.any() for lora in adapter.projections.values() for b in lora.factors[1:]]
@@ -31,9 +31,7 @@ class Reference(Wrapped):
     Nor does one that is used only before the first step.
     """
 
-    def __init__(
-        self, module: CausalLM, args: Any, *, base: bool = False, copy: bool = True
-    ) -> None:
+    def __init__(self, module: Model, args: Any, *, base: bool = False, copy: bool = True) -> None:
         super().__init__(module, autocast_dtype(args))
         self.base = base or (
             module.adapter is not None and _changes_nothing(module, module.adapter)

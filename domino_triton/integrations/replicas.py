@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..models.causal_lm import CausalLM
+from ..models.model import Model
 from ..sharding.announcements import announce_collective
 from ..sharding.full_tensors import clip_grad_norm_
 from ..training.optimizer import ShardedOptimizer
@@ -27,7 +27,7 @@ class Replicas(Accelerator):
     dispatch_batches = all_are_main = False
 
     def __init__(
-        self, model: CausalLM, dtype: torch.dtype | None, summed: bool, **options: Any
+        self, model: Model, dtype: torch.dtype | None, summed: bool, **options: Any
     ) -> None:
         self.model, self.dtype, self.tp, self.dp = model, dtype, model.ranks.tp, model.ranks.dp
         self.summed = summed  # see Wrapped
@@ -81,7 +81,7 @@ class Replicas(Accelerator):
             )
 
     def prepare_model(self, model: Any, *arguments: Any, **options: Any) -> Any:
-        if isinstance(model, CausalLM):
+        if isinstance(model, Model):
             return Wrapped(model, self.dtype, self.summed, self.current)
         return (
             model

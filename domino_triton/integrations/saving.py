@@ -15,6 +15,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from ..models.adapter_files import find_adapter, load_adapter_tensors
 from ..models.loading import load_weights
 from ..models.replacing import recover_for_reading
+from ..models.transformers_methods import save_pretrained
 from ..sharding.consistency import Activity, require_replicas, share_write_failure
 from ..training.checkpoint import generators_of, load_checkpoint, save_checkpoint
 from ..training.manifest import saves_in
@@ -46,11 +47,10 @@ class Saving(Base):
         has_tokenizer = self._update_tokenizer()
         arguments = io.BytesIO()
         torch.save(self.args, arguments)
-        origin = self.model.origin()
+        origin = self.model.decoder.source.origin(self.model.config)
         files = {**origin.tokenizer_files, "training_args.bin": arguments.getvalue()}
         origin = replace(origin, tokenizer_files=files, tokenizer_given=has_tokenizer)
-        with lent(self.model, origin=lambda: origin):
-            self.model.save_pretrained(folder)
+        save_pretrained(self.model.decoder, folder, origin)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         """The trainer writes it under a hidden folder, and the first rank then puts it in place."""
@@ -104,7 +104,7 @@ class Saving(Base):
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         extra = host_random_state()
         frozen = (
-            self.model.adapter is None or self.model.resized
+            self.model.adapter is None or self.model.decoder.source.resized
         )  # The base's own files have the rest.
         save_checkpoint(
             output_dir,
@@ -127,7 +127,7 @@ class Saving(Base):
             load_weights(self.model, Path(folder))
         else:
             load_adapter_tensors(
-                self.model, self.model.adapter, find_adapter(folder, None, None)[1]
+                self.model.decoder, self.model.adapter, find_adapter(folder, None, None)[1]
             )
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..models.causal_lm import CausalLM
+from ..models.model import Model
 from ..models.tokenizer_files import SETTINGS, tokenizer_among, vocabulary, without_tokenizer
 
 _HOW_IT_WAS_LOADED = ("is_local", "local_files_only", "name_or_path")
@@ -45,9 +45,11 @@ def _is_unchanged(
     return _comparable(_files_of(_loaded(kind, original))) == _comparable(files)
 
 
-def give_tokenizer(model: CausalLM, tokenizer: Any) -> None:
+def give_tokenizer(model: Model, tokenizer: Any) -> None:
     """The model's own files stay while they say the same, since transformers 4 cannot read what version 5 saves."""
     files = _files_of(tokenizer)
-    original = tokenizer_among(model.tokenizer_files)
+    original = tokenizer_among(model.decoder.source.tokenizer_files)
     if tokenizer_among(files) != original and not _is_unchanged(tokenizer, files, original):
-        model.take_tokenizer_files(without_tokenizer(model.tokenizer_files) | files)
+        model.decoder.source.take_files(
+            without_tokenizer(model.decoder.source.tokenizer_files) | files, model.config
+        )

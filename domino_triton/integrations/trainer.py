@@ -10,7 +10,7 @@ import transformers
 from torch.optim import Optimizer
 from transformers.utils.versions import require_version
 
-from ..models.causal_lm import CausalLM
+from ..models.model import Model
 from ..scheduler.collectives import refuse_emulation
 from ..training.optimizer import ShardedOptimizer
 from .arguments import check_arguments, follow_the_model
@@ -60,7 +60,7 @@ class TrainerMixin(ForTrl, Saving, Batches):
         refuse_emulation("train")
         given = _by_name(type(self), positional, named)
         model, args = given.get("model"), given.get("args")
-        if not isinstance(model, CausalLM):
+        if not isinstance(model, Model):
             what = (
                 "model_init"
                 if given.get("model_init")
@@ -129,13 +129,13 @@ class TrainerMixin(ForTrl, Saving, Batches):
     def _set_signature_columns_if_needed(self) -> None:
         """A column that happens to be called `temperature` is not for the model."""
         super()._set_signature_columns_if_needed()
-        parameters = inspect.signature(CausalLM.forward).parameters.values()
+        parameters = inspect.signature(type(self.model).forward).parameters.values()
         options = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
         self._signature_columns: list[str] = [
             name for name in self._signature_columns if name not in options
         ]
 
-    def get_decay_parameter_names(self, model: CausalLM) -> list[str]:
+    def get_decay_parameter_names(self, model: Model) -> list[str]:
         return [name for name, parameter in model.named_parameters() if parameter.ndim > 1]
 
     def create_optimizer(self, model: Any = None) -> Optimizer:

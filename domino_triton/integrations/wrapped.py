@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..models.causal_lm import CausalLM
+from ..models.model import Model
 from .current import Current
 
 # Collators add these beside position_ids, which say the same.
@@ -28,7 +28,7 @@ class Wrapped:
 
     def __init__(
         self,
-        module: CausalLM,
+        module: Model,
         dtype: torch.dtype | None,
         summed: bool = False,
         current: Current | None = None,
@@ -63,7 +63,7 @@ class Wrapped:
         """`fused_lm_head` is how TRL asks for results a token, with its names and without the first place."""
         if inputs.get("position_ids") is not None:
             inputs = {name: value for name, value in inputs.items() if name not in PACKING}
-        if self.module.has_experts and not positional and inputs.get("labels") is not None:
+        if self.module.decoder.has_experts and not positional and inputs.get("labels") is not None:
             inputs["attention_mask"] = self._mask(inputs)
         with torch.autocast(
             self.module.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None

@@ -8,11 +8,11 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..sharding.full_tensors import gather_full, load_slices, placements
+from ..sharding.full_tensors import finish_pending, gather_full, load_slices, placements
 from ..sharding.placement import Placement
 from .adapter import ORIGINAL, Adapter
 from .checksums import CONFIG_KEY, verify_weights
-from .conventions import LikeTransformers
+from .decoder import Decoder
 from .hub import ADAPTER, TOKENIZER_FILES, fetch, read_json, read_tokenizer_files
 from .lora_settings import LoraSettings
 from .model_folder import Origin, replace_model
@@ -23,43 +23,51 @@ from .trainable_tokens import BASE_LAYER
 PREFIX = "base_model.model."
 
 
-def _vocabulary(model: LikeTransformers) -> dict[Tensor, Placement]:
-    """peft stores these too where the base's vocabulary was resized, since no file of the base has the new rows."""
-    every = placements(model)
-    return {weight: every[weight] for weight in (model.embedding.weight, model.head.weight)}
+def _ends(decoder: Decoder, embedding: bool) -> dict[Tensor, Placement]:
+    """The frozen matrices that an adapter's file holds, since no file of the base need have them.
+
+    A score head is always among them. The vocabulary's are if `embedding`, as after a resize.
+    """
+    ends = [decoder.embedding] if embedding else []
+    if embedding or not decoder.family.vocabulary_head:
+        ends.append(decoder.head)
+    every = placements(decoder.module)
+    return {end.weight: every[end.weight] for end in ends}
 
 
 def _with_aliases(
-    model: LikeTransformers, tensors: Iterable[tuple[str, Tensor]]
+    decoder: Decoder, tensors: Iterable[tuple[str, Tensor]]
 ) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in tensors:
         yield name, tensor
         yield from (
-            (alias, tensor.clone()) for alias, tied in model.tied_names.items() if tied == name
+            (alias, tensor.clone()) for alias, tied in decoder.tied_names.items() if tied == name
         )
 
 
-def adapter_tensors(model: LikeTransformers, adapter: Adapter) -> Iterator[tuple[str, Tensor]]:
+def adapter_tensors(decoder: Decoder, adapter: Adapter) -> Iterator[tuple[str, Tensor]]:
     """Whole, and one at a time. Every rank of the tp group takes part."""
-    model.finish_pending()
-    own = {p: placement for p, placement in placements(model).items() if p in adapter.trained}
-    for parameter, placement in (own | (_vocabulary(model) if model.resized else {})).items():
+    finish_pending(decoder.module)
+    own = {
+        p: placement for p, placement in placements(decoder.module).items() if p in adapter.trained
+    }
+    for parameter, placement in (own | _ends(decoder, decoder.source.resized)).items():
         for name, tensor in _with_aliases(
-            model, gather_full(placement.boxes(parameter), model.ranks.tp)
+            decoder, gather_full(placement.boxes(parameter), decoder.ranks.tp)
         ):
-            yield name_in_base(model.config, adapter.tokens.stored_name(name)), tensor
+            yield name_in_base(decoder.config, adapter.tokens.stored_name(name)), tensor
 
 
-def adapter_config(model: LikeTransformers, adapter: Adapter) -> dict[str, Any]:
+def adapter_config(decoder: Decoder, adapter: Adapter) -> dict[str, Any]:
     vision = (
-        VISION if is_text_model(model.config) else None
+        VISION if is_text_model(decoder.config) else None
     )  # It has modules with the text model's names.
     return adapter.settings.model_dump() | {
         "exclude_modules": adapter.settings.exclude_modules or vision,
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": model.name_or_path or None,
-        "revision": model.revision,
-        "fan_in_fan_out": model.family.transposed,
+        "task_type": decoder.family.task_type,
+        "base_model_name_or_path": decoder.config.name_or_path or None,
+        "revision": decoder.source.revision,
+        "fan_in_fan_out": decoder.family.transposed,
         "inference_mode": True,
     }
 
@@ -88,7 +96,7 @@ def find_adapter(
     return LoraSettings.of(read_json(config), str(config)), weights
 
 
-def load_adapter_tensors(model: LikeTransformers, adapter: Adapter, path: Path) -> None:
+def load_adapter_tensors(decoder: Decoder, adapter: Adapter, path: Path) -> None:
     """Loads an adapter's tensors, and takes the tokenizer that lies beside them.
 
     A rank reads only its own slices. Nothing changes unless every checksum, name and shape fits.
@@ -102,7 +110,7 @@ def load_adapter_tensors(model: LikeTransformers, adapter: Adapter, path: Path) 
         mapping = read_json(config).get("auto_mapping")
         verify_weights(
             [path],
-            model.ranks,
+            decoder.ranks,
             config,
             mapping.get(CONFIG_KEY) if isinstance(mapping, dict) else None,
         )
@@ -119,18 +127,25 @@ def load_adapter_tensors(model: LikeTransformers, adapter: Adapter, path: Path) 
             if ours not in adapter.tokens.aliases()
         }
         wanted = {
-            p: placement for p, placement in placements(model).items() if p in adapter.trained
+            p: placement
+            for p, placement in placements(decoder.module).items()
+            if p in adapter.trained
         }
         extra = {
             p: each
-            for p, each in _vocabulary(model).items()
+            for p, each in _ends(decoder, embedding=True).items()
             if each.pieces[0].name in slices and p not in wanted
         }
         shapes = {name: part.get_shape() for name, part in slices.items()}
         load_slices(
-            model, shapes, lambda box: slices[box.name][box.slices], str(path), only=wanted | extra
+            decoder.module,
+            shapes,
+            lambda box: slices[box.name][box.slices],
+            str(path),
+            only=wanted | extra,
         )
-        model.resized |= bool(extra)
-    model.take_tokenizer_files(
-        with_adapter(model.tokenizer_files, read_tokenizer_files(path.parent))
-    )
+        decoder.source.resized |= any(
+            end.weight in extra for end in decoder.vocabulary_ends.values()
+        )
+    files = with_adapter(decoder.source.tokenizer_files, read_tokenizer_files(path.parent))
+    decoder.source.take_files(files, decoder.config)

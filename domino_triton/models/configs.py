@@ -59,6 +59,22 @@ def _update_lists(settings: dict[str, Any], changed: set[str], known: Any) -> No
                 settings[name] = entries[:depth]
 
 
+def _update_labels(settings: dict[str, Any], overrides: dict[str, Any]) -> None:
+    """Drops the stored labels' names if there is now another number of them."""
+    if "num_labels" not in overrides:
+        return
+    count = overrides["num_labels"]
+    if type(count) is not int or count < 1:
+        raise ValueError(f"num_labels={count!r} is not a whole number of at least 1")
+    if len(settings.get("id2label") or ()) != count:
+        if overrides.get("id2label"):
+            raise ValueError(
+                f"num_labels={count} contradicts id2label={overrides['id2label']!r:.80}"
+            )
+        for name in {"id2label", "label2id", "problem_type"} - overrides.keys():
+            settings.pop(name, None)
+
+
 def as_transformers_reads(settings: dict[str, Any]) -> dict[str, Any]:
     """A stored Mistral config with `layer_types` is a Ministral's, and of a multimodal one we take the text model's."""
     alternating = settings.get("model_type") == "mistral" and "layer_types" in settings
@@ -88,7 +104,7 @@ def config_from_settings(settings: dict[str, Any], overrides: dict[str, Any] | N
         )
     known = CONFIG_MAPPING[kind]
     settings.pop(CONFIG_KEY, None)
-    unlisted = [*known.attribute_map, *(["head_dim"] if family.attention["head_size"] else [])]
+    unlisted = [*known.attribute_map, *(["head_dim"] if family.reads("head_dim") else [])]
     for name, value in overrides.items():
         if not (name in unlisted or hasattr(known, "rope_parameters" if name in _ROPE else name)):
             raise ValueError(f"{name}={value!r} is not a setting of a {kind} config")
@@ -101,6 +117,7 @@ def config_from_settings(settings: dict[str, Any], overrides: dict[str, Any] | N
             }
             settings[stored] = value
     check_limits(settings)
+    _update_labels(settings, overrides)
     _update_lists(settings, set(overrides), known)
     if given := [name for name in _ROPE if name in overrides]:
         rope = _validated(kind, settings).rope_parameters

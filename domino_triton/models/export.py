@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .families import family_of
+from .family import Family
 from .hub import WEIGHTS
 from .model_folder import Origin, replace_model
 from .readings import has_rope_by_layer
@@ -38,9 +38,9 @@ def _rope_for_version_4(rope: dict[str, Any], model_type: str) -> dict[str, Any]
     return settings | shared | {"rope_scaling": scaling}
 
 
-def _settings(config: Any, dtype: str) -> dict[str, Any]:
+def _settings(family: Family, config: Any, dtype: str) -> dict[str, Any]:
     settings = config.to_dict() | {
-        "architectures": [family_of(config).architecture],
+        "architectures": [family.architecture],
         "dtype": dtype,
         "torch_dtype": dtype,
     }
@@ -75,17 +75,20 @@ def _in_files(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tenso
 
 def write_folder(
     folder: Path,
+    family: Family,
     config: Any,
     tensors: Iterable[tuple[str, Tensor]],
     origin: Origin,
     outline: Iterable[tuple[str, Tensor]],
 ) -> None:
     """Writes an export, with one tensor in memory at a time. `outline` has the same ones, on the meta device."""
-    family = family_of(config)
     contents = list(_in_files(as_stored(family, outline)))
     every = {name: tensor for held in contents for name, tensor in held.items()}
-    settings = _settings(config, str(next(iter(every.values())).dtype).removeprefix("torch."))
-    settings["tie_word_embeddings"] = f"{family.names['head']}.weight" not in every
+    settings = _settings(
+        family, config, str(next(iter(every.values())).dtype).removeprefix("torch.")
+    )
+    if family.vocabulary_head:
+        settings["tie_word_embeddings"] = f"{family.names['head']}.weight" not in every
     if isinstance(settings.get("auto_map"), dict):
         settings["auto_map"] = _loadable(settings["auto_map"], origin.tokenizer_files)
     files = {WEIGHTS[0]: contents[0]}

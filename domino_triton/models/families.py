@@ -3,8 +3,13 @@
 import difflib
 from typing import Any
 
+from ..nn.attention import Attention
+from ..nn.embedding import Embedding
+from ..nn.experts import Experts
+from ..nn.lm_head import LMHead
+from ..nn.mlp import MLP
 from . import readings
-from .family import Family, Setting
+from .family import Block, Family, Setting
 from .readings import activation, lacking, positive
 
 _BIAS = {"bias": Setting("attention_bias")}
@@ -32,21 +37,36 @@ _PLAIN = Family(
         "head.norm": "model.norm",
         "head": "lm_head",
     },
-    embedding={"size": Setting("vocab_size"), "padding_id": readings.padding_id},
+    blocks={
+        "embedding": Block(
+            Embedding,
+            "embedding",
+            {"size": Setting("vocab_size"), "padding_id": readings.padding_id},
+        ),
+        "attention": Block(
+            Attention,
+            "attention",
+            {
+                "heads": Setting("num_attention_heads"),
+                "kv_heads": Setting("num_key_value_heads"),
+                "head_size": Setting("head_dim"),
+                "rope": readings.rope,
+                "dropout": Setting("attention_dropout"),
+            },
+        ),
+        "mlp": Block(
+            MLP,
+            "mlp",
+            {
+                "width": Setting("intermediate_size"),
+                "activation": activation("hidden_act"),
+                "gated": True,
+            },
+        ),
+        "head": Block(LMHead, "head", {"size": Setting("vocab_size")}),
+    },
+    sublayers=lambda config, layer: ["attention", "mlp"],
     norms={"norm": "rms", "eps": Setting("rms_norm_eps")},
-    attention={
-        "heads": Setting("num_attention_heads"),
-        "kv_heads": Setting("num_key_value_heads"),
-        "head_size": Setting("head_dim"),
-        "rope": readings.rope,
-        "dropout": Setting("attention_dropout"),
-    },
-    mlp={
-        "width": Setting("intermediate_size"),
-        "activation": activation("hidden_act"),
-        "gated": True,
-    },
-    head={"size": Setting("vocab_size")},
 )
 
 
@@ -60,20 +80,26 @@ def _experts_in(module: str, router: str = "gate") -> dict[str, str]:
 
 _SPARSE: dict[str, Any] = {
     "names": _experts_in("mlp"),
-    "sparse": lambda config, layer: True,
-    "experts": {
-        "width": Setting("intermediate_size"),
-        "experts": Setting("num_experts"),
-        "top_k": Setting("num_experts_per_tok"),
-        "activation": activation("hidden_act"),
-        "norm_topk_prob": Setting("norm_topk_prob"),
-    },
+    "sublayers": lambda config, layer: ["attention", "experts"],
+    "experts": Block(
+        Experts,
+        "mlp",
+        {
+            "width": Setting("intermediate_size"),
+            "experts": Setting("num_experts"),
+            "top_k": Setting("num_experts_per_tok"),
+            "activation": activation("hidden_act"),
+            "norm_topk_prob": Setting("norm_topk_prob"),
+        },
+    ),
     "per_expert": ("gate_proj", "up_proj", "down_proj"),
 }
 _ALWAYS_NORMALISED = {"experts": Setting("num_local_experts"), "norm_topk_prob": True}
 _MOE = _PLAIN.but("", **_SPARSE)
 _QWEN_MOE = _MOE.but(
-    "", sparse=readings.qwen_sparse, experts={"width": Setting("moe_intermediate_size")}
+    "",
+    sublayers=readings.qwen_moe_sublayers,
+    experts={"width": Setting("moe_intermediate_size")},
 )
 
 GPT2 = _PLAIN.but(
@@ -108,7 +134,7 @@ GPT2 = _PLAIN.but(
     },
     required={"add_cross_attention": False},
     base="transformer.",
-    layer="transformer.h.{}.",
+    layer_prefix="transformer.h.{}.",
     lora_targets=("c_attn",),
     transposed=True,
     scaled=("attention.out", "mlp.down"),

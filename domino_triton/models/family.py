@@ -1,20 +1,14 @@
-"""What a family's table holds, and how it becomes sublayers."""
+"""What a family's table holds, and how it becomes sublayers. The tables are in families.py."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self
 
-from ..nn.attention import Attention
-from ..nn.embedding import Embedding
-from ..nn.experts import Experts
-from ..nn.lm_head import LMHead
-from ..nn.mlp import MLP
+from ..planning.sublayer import Sublayer
 
-T = TypeVar("T")
-Options = Mapping[
-    str, Any
-]  # of a sublayer: each a constant, or a function of the config and the layer's number
+# A sublayer's keywords. Each is a constant, or a function of the config and the layer's number.
+Options = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -27,81 +21,107 @@ class Setting:
         return getattr(config, self.name, None)
 
 
-class Parts(NamedTuple):
-    embedding: Embedding
-    layers: list[tuple[Attention, MLP | Experts]]
-    head: LMHead
+@dataclass(frozen=True)
+class Block:
+    """How to make one kind of sublayer: `kind(hidden_size, **options)`.
 
+    `role` is its name in a layer, as in `model.layers[0]["mlp"]`, and begins its entries in
+    `Family.names`. Blocks that stand in for each other, as experts do for an MLP, share a role.
+    """
 
-def _make(kind: Callable[..., T], options: Options, config: Any, layer: int = 0) -> T:
-    values = {
-        name: option(config, layer) if callable(option) else option
-        for name, option in options.items()
-    }
-    try:
-        return kind(config.hidden_size, **values)
-    except ValueError as error:
-        theirs = {
-            name: option.name for name, option in options.items() if isinstance(option, Setting)
+    kind: Callable[..., Sublayer]
+    role: str
+    options: Options
+
+    def make(self, config: Any, shared: Options, layer: int = 0) -> Sublayer:
+        """`shared` are the options that it has in common with other blocks."""
+        options = {**shared, **self.options}
+        values = {
+            name: option(config, layer) if callable(option) else option
+            for name, option in options.items()
         }
-        raise ValueError(
-            re.sub(r"\w+(?==)", lambda name: theirs.get(name[0], name[0]), str(error))
-        ) from None
+        try:
+            return self.kind(config.hidden_size, **values)
+        except ValueError as error:
+            raise ValueError(_in_the_configs_words(str(error), options)) from None
+
+
+def _in_the_configs_words(message: str, options: Options) -> str:
+    """Replaces each "option=" by the name of the setting that it was read from."""
+    fields = {name: each.name for name, each in options.items() if isinstance(each, Setting)}
+    return re.sub(r"\w+(?==)", lambda name: fields.get(name[0], name[0]), message)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    architecture: str
-    names: Mapping[
-        str, str
-    ]  # ours, less ".weight" or ".bias", to transformers'; several may lie end to end in one
-    embedding: Options
-    norms: Options  # of every sublayer and the head
-    layers: Options = field(default_factory=dict)  # of every sublayer
-    attention: Options
-    mlp: Options
-    experts: Options = field(default_factory=dict)
-    sparse: Callable[[Any, int], bool] = lambda config, layer: (
-        False
-    )  # whether a layer has experts in place of the MLP
-    head: Options
-    required: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # settings of which we have one value only
+    """A family of models, as a table."""
 
-    base: str = "model."  # the prefix that some checkpoints leave out
-    layer: str = "model.layers.{}."
-    lora_targets: tuple[str, ...] = ("q_proj", "v_proj")  # when a LoraConfig names none
-    transposed: bool = False  # the layers' matrices are stored [in, out]
-    scaled: tuple[str, ...] = ()  # these start 1 / sqrt(2 * layers) smaller
-    ignored: tuple[str, ...] = (
-        "rotary_emb.inv_freq",
-    )  # endings of stored tensors that are not weights
-    stored_as: Mapping[str, str] = field(
-        default_factory=dict
-    )  # parts of names that are others in the files
-    per_expert: tuple[
-        str, ...
-    ] = ()  # gate, up and down, where the files have a matrix for each expert
+    # transformers' class.
+    architecture: str
+    # From our name for a module, "role.part", to transformers'. Several of ours may lie end to
+    # end in one of theirs.
+    names: Mapping[str, str]
+    # The kinds of sublayer, by name. Every family has an "embedding" and a "head".
+    blocks: Mapping[str, Block]
+    # The names of a layer's blocks, in order, given the config and the layer's number.
+    sublayers: Callable[[Any, int], Sequence[str]]
+    # Options of the head and of every sublayer of the layers.
+    norms: Options
+    # Options of every sublayer of the layers.
+    layers: Options = field(default_factory=dict)
+    # Settings of the config for which we support one value only.
+    required: Mapping[str, Any] = field(default_factory=dict)
+    # Whether the head has a row for each token, so that it can be tied and resized.
+    vocabulary_head: bool = True
+    # peft's name for what the head does.
+    task_type: str = "CAUSAL_LM"
+    # The prefix that some checkpoints leave out.
+    base: str = "model."
+    layer_prefix: str = "model.layers.{}."
+    # The targets of a LoraConfig that names none.
+    lora_targets: tuple[str, ...] = ("q_proj", "v_proj")
+    # Whether the layers' matrices are stored [in, out].
+    transposed: bool = False
+    # The modules whose initial values are smaller by sqrt(2 * layers).
+    scaled: tuple[str, ...] = ()
+    # Endings of stored tensors that are not weights.
+    ignored: tuple[str, ...] = ("rotary_emb.inv_freq",)
+    # Parts of names that are others in the files.
+    stored_as: Mapping[str, str] = field(default_factory=dict)
+    # The names of gate, up and down, where the files have a matrix for each expert.
+    per_expert: tuple[str, ...] = ()
 
     def but(self, architecture: str, **changes: Any) -> Self:
-        """Another family, whose mappings are these with some entries changed or added."""
+        """Returns a family like this one.
+
+        A `Block` is added under its keyword. A mapping updates the options of the block with that
+        name, or else the field. Any other value replaces the field.
+        """
+        blocks = dict(self.blocks)
+        fields: dict[str, Any] = {}
         for name, value in changes.items():
-            if isinstance(value, Mapping):
-                changes[name] = {**getattr(self, name), **value}
-        return replace(self, architecture=architecture, **changes)
+            if isinstance(value, Block):
+                blocks[name] = value
+            elif name in blocks:
+                blocks[name] = replace(blocks[name], options={**blocks[name].options, **value})
+            elif isinstance(value, Mapping):
+                fields[name] = {**getattr(self, name), **value}
+            else:
+                fields[name] = value
+        return replace(self, architecture=architecture, blocks=blocks, **fields)
 
-    def _layer(self, config: Any, number: int) -> tuple[Attention, MLP | Experts]:
-        common, sparse = {**self.norms, **self.layers}, self.sparse(config, number)
-        kind: Callable[..., MLP | Experts] = Experts if sparse else MLP
-        return (
-            _make(Attention, {**common, **self.attention}, config, number),
-            _make(kind, {**common, **(self.experts if sparse else self.mlp)}, config, number),
-        )
+    def reads(self, setting: str) -> bool:
+        """Whether a block takes that field of the config as an option."""
+        return any(Setting(setting) in block.options.values() for block in self.blocks.values())
 
-    def build(self, config: Any) -> Parts:
-        return Parts(
-            embedding=_make(Embedding, self.embedding, config),
-            layers=[self._layer(config, number) for number in range(config.num_hidden_layers)],
-            head=_make(LMHead, {**self.norms, **self.head}, config),
-        )
+    def make_embedding(self, config: Any) -> Sublayer:
+        return self.blocks["embedding"].make(config, {})
+
+    def make_layer(self, config: Any, number: int) -> dict[str, Sublayer]:
+        """Returns the layer's sublayers in order, by role."""
+        blocks = [self.blocks[name] for name in self.sublayers(config, number)]
+        shared = {**self.norms, **self.layers}
+        return {block.role: block.make(config, shared, number) for block in blocks}
+
+    def make_head(self, config: Any) -> Sublayer:
+        return self.blocks["head"].make(config, self.norms)

@@ -78,9 +78,11 @@ class LoadOptions:
         self, config: Any, stored_dtype: Callable[[], torch.dtype] = lambda: torch.float32
     ) -> torch.dtype:
         """Notes the choices in the config, where trainers look for them, and returns the parameters' type."""
-        remote = {"AutoConfig", "AutoModelForCausalLM"}.intersection(
-            getattr(config, "auto_map", None) or ()
-        )
+        remote = {
+            "AutoConfig",
+            "AutoModelForCausalLM",
+            "AutoModelForSequenceClassification",
+        }.intersection(getattr(config, "auto_map", None) or ())
         if self.trust_remote_code and remote:
             raise ValueError(
                 "trust_remote_code=True asks for the model's own code, which is never run here; "

@@ -98,7 +98,7 @@ class LoraSettings(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     peft_type: Literal["LORA"] = "LORA"
-    task_type: Literal["CAUSAL_LM"] | None = None
+    task_type: Literal["CAUSAL_LM", "SEQ_CLS"] | None = None
     r: Rank = 8
     lora_alpha: int | float = 8
     lora_dropout: float = Field(0.0, ge=0, lt=1)

@@ -1,22 +1,19 @@
-"""A model's shapes on one rank, with no memory, no weights and no process group."""
+"""One rank of a model on the meta device: shapes, with no memory and no process group."""
 
 from typing import Any
 
 import torch
 
+from ..nn.options import EngineOptions
 from ..scheduler.collectives import Collectives
 from ..sharding.ranks import Ranks
-from .causal_lm import CausalLM
+from .heads import model_class
+from .model import Model
 
 
-def meta_model(config: Any, tp: int, rank: int = 0, precision: str | None = None) -> CausalLM:
-    imagined = Collectives(None)
-    imagined.size, imagined.rank = tp, rank
-    return CausalLM(
-        config,
-        Ranks(imagined, Collectives(None), torch.device("meta")),
-        torch.float32,
-        None,
-        None,
-        precision,
-    )
+def meta_model(config: Any, tp: int, rank: int = 0, precision: str | None = None) -> Model:
+    tp_group = Collectives(None)
+    tp_group.size = tp
+    tp_group.rank = rank
+    ranks = Ranks(tp_group, Collectives(None), torch.device("meta"))
+    return model_class(config)(config, ranks, torch.float32, EngineOptions(precision=precision))

@@ -11,7 +11,16 @@ TEXT_MODELS = {
     "gemma3": ("gemma3_text", "Gemma3ForConditionalGeneration")
 }  # with the whole model's architecture
 VISION = r".*\b(vision_tower|multi_modal_projector)\..*"
-_OUTER = ("bos_token_id", "eos_token_id", "pad_token_id", "quantization_config", "_name_or_path")
+_OUTER = (
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+    "quantization_config",
+    "_name_or_path",
+    "id2label",
+    "label2id",
+    "problem_type",
+)
 
 
 def text_settings(settings: dict[str, Any]) -> dict[str, Any]:
@@ -26,11 +35,12 @@ def text_settings(settings: dict[str, Any]) -> dict[str, Any]:
     ):  # transformers applies it to the text model, but not to the whole.
         raise lacking("final_logit_softcapping", cap, "only None in a multimodal checkpoint")
     outer = {name: settings[name] for name in _OUTER if settings.get(name) is not None}
+    architectures = list(dict.fromkeys([architecture, *(settings.get("architectures") or ())]))
     tied = bool(settings.get("tie_word_embeddings", True))
     return (
         text
         | outer
-        | {"model_type": family, "architectures": [architecture], "tie_word_embeddings": tied}
+        | {"model_type": family, "architectures": architectures, "tie_word_embeddings": tied}
     )
 
 

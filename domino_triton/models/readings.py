@@ -112,11 +112,12 @@ def gpt2_scale(config: Any, layer: int) -> float:
     )
 
 
-def qwen_sparse(config: Any, layer: int) -> bool:
+def qwen_moe_sublayers(config: Any, layer: int) -> list[str]:
     if config.decoder_sparse_step < 1:
         raise lacking("decoder_sparse_step", config.decoder_sparse_step, "1 or more")
-    return (
+    sparse = (
         config.num_experts > 0
         and (layer + 1) % config.decoder_sparse_step == 0
         and layer not in config.mlp_only_layers
     )
+    return ["attention", "experts" if sparse else "mlp"]

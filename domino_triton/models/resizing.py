@@ -1,34 +1,82 @@
-"""Gives the embedding and the head another number of rows, cut afresh over the tp ranks."""
+"""Gives the embedding and the head another number of rows, split afresh over the tp ranks."""
 
 from dataclasses import replace
 
 import torch
 
+from ..kernels import cards
 from ..nn.embedding import Embedding
 from ..nn.lm_head import LMHead
+from ..planning.sublayer import check_sizes
 from ..sharding.factory import ParameterFactory, fill_random
 from ..sharding.full_tensors import gather_full
+from ..sharding.placement import split_evenly
 from ..sharding.ranks import Ranks
-from ..sharding.record import placement_of, set_placement
+from ..sharding.record import owners_of, placement_of, set_placement
+from .decoder import Decoder
+from .peft_methods import adapter_of
+from .tokenizer_files import after_resize
+
+
+def resize_vocabulary(
+    decoder: Decoder,
+    new_num_tokens: int | None,
+    pad_to_multiple_of: int | None,
+    mean_resizing: bool,
+) -> None:
+    """transformers' `resize_token_embeddings`. Every rank calls it."""
+    check_sizes(new_num_tokens=new_num_tokens, pad_to_multiple_of=pad_to_multiple_of)
+    old_size = decoder.config.vocab_size
+    tokens = new_num_tokens or old_size
+    unit = pad_to_multiple_of or 1
+    size = cards.ceil_div(tokens, unit) * unit
+    files = decoder.source.tokenizer_files
+    if tokens != old_size:
+        files = after_resize(files, tokens)
+    if size != old_size:
+        _resize_ends(decoder, size, mean_resizing)
+    decoder.source.tokenizer_files = files
+
+
+def _resize_ends(decoder: Decoder, size: int, mean_resizing: bool) -> None:
+    ends = decoder.vocabulary_ends.values()
+    if adapter_of(decoder) is not None or owners_of([end.weight for end in ends]):
+        raise ValueError("resize the embeddings before adding an adapter or making an optimizer")
+    # It may refuse, and nothing has changed yet.
+    split_evenly(size, decoder.ranks.tp.size, "vocabulary entries")
+
+    seed = None if mean_resizing else decoder.ranks.common_seed()
+    tied = decoder.head.weight is decoder.embedding.weight
+    for end in ends:
+        _resize(end, size, decoder.ranks, seed)
+    if tied:
+        decoder.head.weight = decoder.embedding.weight
+    decoder.config.vocab_size = size
+    decoder.source.resized = True
+    decoder.update_token_checks()
+    decoder.engine.forget_programs()
 
 
 @torch.no_grad()
-def resize(end: Embedding | LMHead, size: int, ranks: Ranks, seed: int | None) -> None:
-    """New rows are random, or without a seed the mean of the old ones, whose logits then disturb the softmax little."""
-    old, before = end.weight, placement_of(end.weight)
-    assert before is not None
-    ((name, whole),) = gather_full(before.boxes(old), ranks.tp)
+def _resize(end: Embedding | LMHead, size: int, ranks: Ranks, seed: int | None) -> None:
+    """New rows are random, or without a seed the old ones' mean, which disturbs a softmax least."""
+    old = end.weight
+    old_placement = placement_of(old)
+    assert old_placement is not None
+    ((name, full),) = gather_full(old_placement.boxes(old), ranks.tp)
+
     end.size = size
     end.make_weight(ParameterFactory(ranks.tp.rank, ranks.tp.size, old.device, old.dtype))
+    end.weight.requires_grad_(old.requires_grad)
     fresh = placement_of(end.weight)
     assert fresh is not None
-    set_placement(
-        end.weight, placement := replace(before, pieces=(fresh.pieces[0]._replace(name=name),))
-    )
-    (box,) = placement.boxes(end.weight.requires_grad_(old.requires_grad))
+    placement = replace(old_placement, pieces=(fresh.pieces[0]._replace(name=name),))
+    set_placement(end.weight, placement)
+
+    (box,) = placement.boxes(end.weight)
     if seed is None:
-        box.values.copy_(whole.mean(0, dtype=torch.float32))
+        box.values.copy_(full.mean(0, dtype=torch.float32))
     else:
-        fill_random(box, seed, before.std)
-    kept = whole[box.slices]
+        fill_random(box, seed, old_placement.std)
+    kept = full[box.slices]
     box.values[: len(kept)] = kept

@@ -22,11 +22,18 @@ class TokenChecks:
         self.tp = ranks.tp
 
     def examine(
-        self, ids: Tensor, targets: Tensor, labelled: Tensor, batch: Batch, found: Tensor | None
+        self,
+        ids: Tensor,
+        targets: Tensor,
+        labelled: Tensor,
+        batch: Batch,
+        found: Tensor | None,
+        shared: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """A copy of the ids, which the caller may go on to overwrite; the tp group's worst fault and its count.
 
-        `found` is a fault that this rank has found already.
+        `found` is a fault that this rank has found already. `shared` is a digest of anything else
+        that the tp ranks must agree on.
         """
         values, count = torch.stack([ids, targets, batch.position]), batch.count
         bad = ((values < 0) | (values >= self.limits)) & torch.stack(
@@ -39,6 +46,8 @@ class TokenChecks:
             fault = fault.maximum(batch.holes())
         if self.tp.size > 1:
             own = digest(values) + batch.shape_number + (0 if found is None else found)
+            if shared is not None:
+                own = own + shared
             unlike, count = unlike_numbers(self.tp, own, batch.real.sum())
             fault = fault.maximum(unlike)
         return values[0], fault, count

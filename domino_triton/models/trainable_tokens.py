@@ -12,7 +12,7 @@ from ..nn.token_rows import ChosenTokens
 from ..sharding.factory import ParameterFactory
 from ..sharding.placement import Placement, split_evenly
 from ..sharding.record import placement_of, set_placement
-from .conventions import LikeTransformers
+from .decoder import Decoder
 from .lora_settings import LoraSettings
 from .multimodal import name_in_base
 
@@ -23,16 +23,17 @@ BASE_LAYER = ".token_adapter.base_layer"
 End = Embedding | LMHead
 
 
-def _token_ids(model: LikeTransformers, settings: LoraSettings, tied: bool) -> dict[str, list[int]]:
+def _token_ids(decoder: Decoder, settings: LoraSettings, tied: bool) -> dict[str, list[int]]:
     """For "embedding" and "head", where the settings name them."""
     modules = {
-        role: name_in_base(model.config, model.family.names[role]) for role in ("embedding", "head")
+        role: name_in_base(decoder.config, decoder.family.names[role])
+        for role in decoder.vocabulary_ends
     }
     ids = settings.token_ids(modules)
     for role, tokens in ids.items():
-        if max(tokens) >= model.vocab_size:
+        if max(tokens) >= decoder.config.vocab_size:
             raise ValueError(
-                f"trainable_token_indices has {max(tokens)}, but this model has {model.vocab_size} tokens; "
+                f"trainable_token_indices has {max(tokens)}, but this model has {decoder.config.vocab_size} tokens; "
                 "call resize_token_embeddings first"
             )
         trained_whole = (
@@ -57,26 +58,26 @@ class TrainableTokens:
     is a copy, and no longer tied. Making one checks the settings, and `attach` then changes the model.
     """
 
-    def __init__(self, model: LikeTransformers, settings: LoraSettings) -> None:
-        self.ranks = model.ranks
-        self.embedding = model.embedding
-        self.head = model.head
+    def __init__(self, decoder: Decoder, settings: LoraSettings) -> None:
+        self.ranks = decoder.ranks
+        self.embedding = decoder.embedding
+        self.head = decoder.head
         self.modules: dict[End, str] = {
-            model.embedding: model.family.names["embedding"],
-            model.head: model.family.names["head"],
+            decoder.embedding: decoder.family.names["embedding"],
+            decoder.head: decoder.family.names["head"],
         }
-        tied = model.head.weight is model.embedding.weight
-        ids = _token_ids(model, settings, tied)
+        tied = decoder.head.weight is decoder.embedding.weight
+        ids = _token_ids(decoder, settings, tied)
         self.shared = (
             tied
             and "embedding" in ids
             and ids.get("head", ids["embedding"]) == ids["embedding"]
-            and not settings.saves(self.modules[model.head])
+            and not settings.saves(self.modules[decoder.head])
         )
         if self.shared:
             ids["head"] = ids["embedding"]
         self.ids: dict[End, list[int]] = {
-            getattr(model, role): tokens for role, tokens in ids.items()
+            getattr(decoder, role): tokens for role, tokens in ids.items()
         }
 
     def attach(self, factory: ParameterFactory) -> list[Tensor]:
@@ -138,12 +139,12 @@ class TrainableTokens:
             yield parameter, placement
 
     @torch.no_grad()
-    def merge(self, model: LikeTransformers) -> None:
+    def merge(self, decoder: Decoder) -> None:
         if self._unties():
             placement = self._head_placement()
             self.head.weight = nn.Parameter(self.head.weight.clone())
             set_placement(self.head.weight, placement)
-            model.tied_names = {}
+            decoder.tied_names = {}
         for end in self.ids:
             end.weight.copy_(self._merged(end))
         self.remove()

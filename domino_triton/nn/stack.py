@@ -1,4 +1,4 @@
-"""A row of sublayers for use inside one's own model."""
+"""A stack of sublayers, for use inside one's own model."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,45 +8,36 @@ from torch import Tensor, nn
 
 from ..planning.batch import Batch
 from ..planning.call import Inputs
-from ..planning.overlap import Overlap
 from ..planning.rows import Rows
 from ..planning.sublayer import Sublayer
 from ..sharding.consistency import digest, unlike_rows
 from ..sharding.factory import ParameterFactory, initialise
+from ..sharding.module import ShardedModule
 from ..sharding.pipeline import fit_into_pipelines
 from ..sharding.ranks import Mesh, Ranks, ranks_of
 from ..tuning.plans import TrialLayers
 from .balance import balancing_loss, expert_usage
 from .ends import Entry, Exit
+from .engine import Engine, FromEngine
 from .experts import Experts
-from .planned import PlannedModule
+from .options import EngineOptions
 
 TRIAL_SUBLAYERS = 8
 
 
-def trial_like(sublayers: Sequence[Sublayer], precision: str | None) -> TrialLayers | None:
-    """For the tuner: new stacks like the first few of these."""
-    like = [(type(each), each.options) for each in sublayers if each.options][:TRIAL_SUBLAYERS]
-
-    def build(ranks: Ranks, dtype: torch.dtype, recompute: str | None) -> Stack:
-        fresh = [kind(**options) for kind, options in like]
-        return Stack(fresh, ranks, dtype=dtype, recompute=recompute, precision=precision, seed=0)
-
-    return (
-        TrialLayers(shapes=[options for _, options in like], precision=precision, build=build)
-        if like
-        else None
-    )
-
-
-class Stack(PlannedModule):
+class Stack(ShardedModule):
     """Pre-norm residual sublayers, run with their collectives hidden. It has no final norm.
 
-    `overlap=None` leaves the plan to the tuner. `recompute` is "off", "regather" or "sublayers". `precision` is
-    "fp8" or "bf16" for the matmuls, or None to follow `dtype` and autocast. With `graphs`, calls that recur are
-    replayed from CUDA graphs. The weights of all but `Custom` start from `seed` (by default drawn from torch's
-    generator), and are the same at any tp.
+    The weights of all but `Custom` start from `seed`, by default drawn from torch's generator,
+    and are the same at any tp. `options` are `overlap`, `recompute`, `precision` and `graphs`;
+    see `EngineOptions`.
     """
+
+    overlap = FromEngine()
+    recompute = FromEngine()
+    precision = FromEngine()
+    graphs = FromEngine()
+    program = FromEngine()
 
     def __init__(
         self,
@@ -54,30 +45,28 @@ class Stack(PlannedModule):
         mesh: Mesh,
         *,
         dtype: torch.dtype = torch.float32,
-        overlap: Overlap | None = None,
-        recompute: str | None = None,
-        precision: str | None = None,
-        graphs: bool = True,
         seed: int | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(ranks := ranks_of(mesh), overlap, recompute, precision, graphs, {})
-        self.layers = nn.ModuleList(sublayers := list(sublayers))
-        for sublayer in sublayers:
-            if not isinstance(sublayer, Sublayer):
-                raise TypeError(
-                    f"a {type(sublayer).__name__} is not a sublayer; wrap it in dt.nn.Custom"
-                )
-        if len(sizes := {sublayer.hidden for sublayer in sublayers}) != 1:
-            raise ValueError(
-                f"a stack needs sublayers of one hidden size, and these have {sorted(sizes)}"
-            )
-        self.hidden, seed = sizes.pop(), ranks.common_seed() if seed is None else seed
+        ranks = ranks_of(mesh)
+        super().__init__(ranks)
+        engine_options = EngineOptions(**options)
+        sublayers = list(sublayers)
+        self.layers = nn.ModuleList(sublayers)
+        self.hidden = _hidden_size(sublayers)
+
+        if seed is None:
+            seed = ranks.common_seed()
+        factory = ParameterFactory(ranks.tp.rank, ranks.tp.size, ranks.device, dtype)
         named = {f"layers.{number}": sublayer for number, sublayer in enumerate(sublayers)}
         for name, sublayer in named.items():
-            sublayer.bind(ParameterFactory(ranks.tp.rank, ranks.tp.size, ranks.device, dtype))
+            sublayer.bind(factory)
             for parameter in sublayer.parameters(recurse=False):
                 initialise(parameter, seed, name)
-        self.arrange({"entry": Entry(self.hidden), **named, "exit": Exit(self.hidden)}, trial_like)
+
+        first: dict[str, Sublayer] = {"entry": Entry(self.hidden)}
+        last: dict[str, Sublayer] = {"exit": Exit(self.hidden)}
+        self.engine = Engine(self, [first, named, last], ranks, engine_options, trial_like)
         fit_into_pipelines(ranks.tp.size * ranks.dp.size)
 
     def forward(
@@ -90,47 +79,88 @@ class Stack(PlannedModule):
         first_row: Tensor | int | None = None,
         return_aux_loss: bool = False,
     ) -> Any:
-        """[batch, sequence, hidden] in and out, the same on every tp rank. Padded places come out as zeros.
+        """Takes and returns [batch, sequence, hidden], the same on every tp rank.
 
-        With `return_aux_loss` the result is a pair, whose second is the balancing loss of the `Experts` on these rows.
+        Padding comes out as zeros. With `return_aux_loss` the result is a pair, whose second is
+        the balancing loss of the `Experts` on these tokens.
         """
-        if (
-            return_aux_loss
-            and len(counts := {each.experts for each in self.layers if isinstance(each, Experts)})
-            != 1
-        ):
-            raise ValueError(
-                f"return_aux_loss needs Experts that all have one count, and these have {sorted(counts)}"
-            )
+        self._check_arguments(x, return_aux_loss)
+        batch = Batch.of(x.shape, attention_mask, position_ids, x.device)
+        error, token_count = self._check_batch(x, batch)
+        rows = Rows.of(batch, token_count)
+        inputs = Inputs(rows=rows, x=rows.take(x), dropout_key=dropout_key, first_row=first_row)
+        results = self.engine.run(inputs, error)
+        y = rows.put_back(results.outputs[0])
+        if return_aux_loss:
+            return y, balancing_loss(expert_usage(results.side_outputs))
+        return y
+
+    def no_sync(self) -> Any:
+        """A context in which gradients stay on this dp rank, until a backward pass outside it."""
+        return self.engine.no_sync()
+
+    def finish_pending(self) -> None:
+        super().finish_pending()
+        self.engine.errors.check()
+
+    def make_room(self) -> None:
+        self.engine.make_room()
+
+    def graph_state(self) -> tuple[Any, ...]:
+        return self.engine.graph_state()
+
+    def _check_arguments(self, x: Tensor, return_aux_loss: bool) -> None:
+        if return_aux_loss:
+            counts = {each.experts for each in self.layers if isinstance(each, Experts)}
+            if len(counts) != 1:
+                raise ValueError(
+                    "return_aux_loss needs Experts that all have one count, "
+                    f"and these have {sorted(counts)}"
+                )
         if x.ndim != 3 or x.shape[2] != self.hidden:
             raise ValueError(f"x is {list(x.shape)}, not [batch, sequence, {self.hidden}]")
-        if x.device != self.ranks.device or x.dtype not in (
-            torch.float32,
-            torch.bfloat16,
-            torch.float16,
-        ):
+        device = self.ranks.device
+        if x.device != device or x.dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise ValueError(
-                f"x is {x.dtype} on {x.device}; it must be fp32, bf16 or fp16 on {self.ranks.device}"
+                f"x is {x.dtype} on {x.device}; it must be fp32, bf16 or fp16 on {device}"
             )
-        self.errors.check()
-        fault, count = self._examine(
-            x, batch := Batch.of(x.shape, attention_mask, position_ids, x.device)
-        )
-        rows = Rows.of(batch, count)
-        inputs = Inputs(rows=rows, x=rows.take(x), dropout_key=dropout_key, first_row=first_row)
-        call = self.describe(inputs)
-        self.agree(call, fault)
-        (chunks,), usages = self.run(call, inputs)
-        y = rows.put_back(chunks)
-        return (y, balancing_loss(expert_usage(usages))) if return_aux_loss else y
 
-    def _examine(self, x: Tensor, batch: Batch) -> tuple[Tensor | None, Tensor | None]:
-        """The tp group's worst fault, and its count of real places."""
-        fault, count = batch.holes() if batch.masked else None, batch.count
-        if self.ranks.tp.size > 1:
-            layout = batch.shape_number + (
-                digest(batch.position) if batch.masked or batch.packed else 0
+    def _check_batch(self, x: Tensor, batch: Batch) -> tuple[Tensor | None, Tensor | None]:
+        """Returns the tp group's worst error code, and its largest count of real tokens."""
+        error = batch.holes() if batch.masked else None
+        if self.ranks.tp.size == 1:
+            return error, batch.count
+        layout: Tensor | int = batch.shape_number
+        if batch.masked or batch.packed:
+            layout = layout + digest(batch.position)
+        mismatch, token_count = unlike_rows(self.ranks.tp, x, layout, batch.real.sum())
+        return mismatch if error is None else error.maximum(mismatch), token_count
+
+
+def _hidden_size(sublayers: Sequence[Sublayer]) -> int:
+    for sublayer in sublayers:
+        if not isinstance(sublayer, Sublayer):
+            raise TypeError(
+                f"a {type(sublayer).__name__} is not a sublayer; wrap it in dt.nn.Custom"
             )
-            unlike, count = unlike_rows(self.ranks.tp, x, layout, batch.real.sum())
-            fault = unlike if fault is None else fault.maximum(unlike)
-        return fault, count
+    sizes = {sublayer.hidden for sublayer in sublayers}
+    if len(sizes) != 1:
+        raise ValueError(
+            f"a stack needs sublayers of one hidden size, and these have {sorted(sizes)}"
+        )
+    return sizes.pop()
+
+
+def trial_like(sublayers: Sequence[Sublayer], precision: str | None) -> TrialLayers | None:
+    """Tells the tuner how to build stacks like the first few of these sublayers."""
+    recipes = [(type(each), each.options) for each in sublayers if each.options]
+    recipes = recipes[:TRIAL_SUBLAYERS]
+    if not recipes:
+        return None
+
+    def build(ranks: Ranks, dtype: torch.dtype, recompute: str | None) -> Stack:
+        fresh = [kind(**options) for kind, options in recipes]
+        return Stack(fresh, ranks, dtype=dtype, recompute=recompute, precision=precision, seed=0)
+
+    shapes = [options for _, options in recipes]
+    return TrialLayers(shapes=shapes, precision=precision, build=build)

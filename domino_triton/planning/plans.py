@@ -139,12 +139,10 @@ class Planner:
 
         Only at tp=1. Elsewhere that would take a collective, and a rank keeps only its own rows anyway.
         """
-        return (
-            self.recompute == "sublayers"
-            and self.setup.tp.size == 1
-            and 0 < n < self.last
-            and n % 2 == 0
-        )
+        if self.recompute != "sublayers" or self.setup.tp.size > 1:
+            return False
+        start = max(start for start in self.setup.layer_starts if start <= n)
+        return n <= self.last and (n - start) % 2 == 1
 
     def _redo(self, n: int, chunk: Chunk) -> list[Op]:
         """The sublayer's inside, unless it is still there from making the next one's input."""

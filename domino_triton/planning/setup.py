@@ -28,6 +28,7 @@ class Setup:
     ranks: Ranks
     overlap: Overlap
     chunks: tuple[Chunk, ...]
+    layer_starts: frozenset[int]  # the number of each layer's first sublayer
     kernels: KernelSuite
     unbudgeted: KernelSuite  # for the head, whose matmuls far outlast the collectives beside them
     names: Mapping[Tensor, str]  # of the parameters

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
-from ..models.adapter import Adapter, all_linear_config
-from ..models.causal_lm import CausalLM
+from ..models.adapter import all_linear_config
 from ..models.lora_settings import LoraSettings
 from ..models.meta_model import meta_model
+from ..models.model import Model
+from ..models.peft_methods import attach_adapter
 from ..sharding.buckets import BUCKET_BYTES
 from ..tuning.plans import default_overlap
 from .job import Layout, types_in_words
@@ -22,14 +23,14 @@ def _column(layout: Layout) -> int:
     return layout.micro_batch * layout.seq * _size(layout)
 
 
-def _streams(model: CausalLM) -> int:
+def _streams(model: Model) -> int:
     """How often the boundaries keep their rows: the residual, and the input of any norm of the output."""
-    return sum(1 + (each.post_norm is not None) for each in list(model.sublayers.values())[1:-1])
+    return sum(1 + (each.post_norm is not None) for each in model.decoder.sublayers[1:-1])
 
 
-def _rows(model: CausalLM, layout: Layout, recompute: str) -> tuple[float, float]:
+def _rows(model: Model, layout: Layout, recompute: str) -> tuple[float, float]:
     """Values a token: those that the layers keep for the backward pass, and those that one of them works with."""
-    hidden, sublayers = model.head.hidden, list(model.sublayers.values())[1:-1]
+    hidden, sublayers = model.decoder.head.hidden, model.decoder.sublayers[1:-1]
     inside, working = zip(*(each.footprint() for each in sublayers), strict=True)
     if (
         recompute == "sublayers" and layout.tp == 1
@@ -54,13 +55,12 @@ def _rows(model: CausalLM, layout: Layout, recompute: str) -> tuple[float, float
     return inputs + sum(inside) + sum(narrow), max(working)
 
 
-def _buckets(model: CausalLM, dp: int) -> tuple[float, float]:
+def _buckets(model: Model, dp: int) -> tuple[float, float]:
     """Bytes of whole gradients on their way over dp: while the head runs backward, and while a layer does."""
     if dp == 1:
         return 0, 0
     _, *layers, head = (
-        4 * sum(p.numel() for p in s.matrices() if p.requires_grad)
-        for s in model.sublayers.values()
+        4 * sum(p.numel() for p in s.matrices() if p.requires_grad) for s in model.decoder.sublayers
     )
     tied = head if model.config.tie_word_embeddings else 0  # Its bucket waits for the embedding.
     shared = min(
@@ -72,12 +72,12 @@ def _buckets(model: CausalLM, dp: int) -> tuple[float, float]:
     )
 
 
-def memory(model: CausalLM, layout: Layout, recompute: str) -> dict[str, float]:
+def memory(model: Model, layout: Layout, recompute: str) -> dict[str, float]:
     """Bytes, by use, at the fuller of two moments: in the head's backward pass, or in the last layer's.
 
     It leaves out CUDA's context, NCCL's buffers and what the allocator holds in reserve.
     """
-    size, hidden = _size(layout), model.head.hidden
+    size, hidden = _size(layout), model.decoder.head.hidden
     frozen, learning = (
         sum(p.numel() for p in model.parameters() if p.requires_grad == on) for on in (False, True)
     )
@@ -86,11 +86,11 @@ def memory(model: CausalLM, layout: Layout, recompute: str) -> dict[str, float]:
         _rows(model, layout, recompute),
         _buckets(model, layout.dp),
     )
-    logits = model.head.block if recompute == "sublayers" else len(model.head.own)
+    logits = model.decoder.head.block if recompute == "sublayers" else len(model.decoder.head.own)
     replaced = (
-        logits * hidden * size if model.head.chosen else 0
+        logits * hidden * size if model.decoder.head.chosen else 0
     )  # those rows of the head, with trained tokens put in
-    layers = list(model.sublayers.values())[1:-1] if layout.precision == "fp8" else []
+    layers = model.decoder.sublayers[1:-1] if layout.precision == "fp8" else []
     casts = 2 * sum(
         matrix.numel() for each in layers for matrix in each.matrices()
     )  # in both layouts
@@ -116,7 +116,7 @@ def _fullest(candidates: Iterable[dict[str, float]]) -> dict[str, float]:
     return max(candidates, key=lambda uses: sum(uses.values()))
 
 
-def checkpoint_bytes(model: CausalLM) -> int:
+def checkpoint_bytes(model: Model) -> int:
     """Over all ranks: a master and two moments of what learns, and the rest as it is."""
     return model.ranks.tp.size * sum(
         12 * p.numel() if p.requires_grad else p.nbytes for p in model.parameters()
@@ -133,7 +133,9 @@ def describe(
     models = [meta_model(config, layout.tp, rank) for rank in range(layout.tp)]
     if adapter:
         for model in models:
-            model.peft = Adapter(model, LoraSettings.of(all_linear_config(model, adapter, tokens)))
+            attach_adapter(
+                model.decoder, LoraSettings.of(all_linear_config(model.decoder, adapter, tokens))
+            )
     types = types_in_words(layout.dtype, layout.precision)
     lines = [
         f"tp={layout.tp} dp={layout.dp}, {types} on {layout.device}, recompute {recompute}",
@@ -141,13 +143,14 @@ def describe(
         "tp rank   heads  KV heads  MLP columns  vocabulary     parameters",
     ]
     for rank, model in enumerate(models):
-        attention, mlp = list(model.sublayers.values())[1:3]
+        attention: Any = model.decoder.sublayers[1]
+        mlp = model.decoder.sublayers[2]
         shares: list[Any] = [
             attention.heads.queries,
             attention.heads.kv_count,
             mlp.matrices()[1].shape[-1],
-        ]  # type: ignore[union-attr]
-        shares += [len(model.head.own), sum(p.numel() for p in model.parameters())]
+        ]
+        shares += [len(model.decoder.head.own), sum(p.numel() for p in model.parameters())]
         lines.append("{:7} {:7} {:9} {:12} {:11} {:14,}".format(rank, *shares))
     uses = _fullest(memory(model, layout, recompute) for model in models)
     lines.append("estimated memory of the fullest rank")
@@ -156,7 +159,7 @@ def describe(
         for use, size in (uses | {"total": sum(uses.values())}).items()
     ]
     if layout.device == "cuda" and layout.tp > 1 and recompute == "off":
-        rows = _streams(models[0]) * models[0].head.hidden * (1 - 1 / layout.tp)
+        rows = _streams(models[0]) * models[0].decoder.head.hidden * (1 - 1 / layout.tp)
         lines.append(
             f"the tuner may choose all-reduces, which keep {rows * _column(layout) / 2**30:.2f} GiB more"
         )

@@ -114,7 +114,7 @@ def lay_out(sources: Sources) -> Layout:
     tp, dp = split_ranks(settings.tp, settings.dp)
     precision = None if settings.precision == "auto" else settings.precision
     model = meta_model(config, tp, precision=precision)  # Refuses one that cannot be cut or run so.
-    if settings.router_aux_loss_coef and not model.has_experts:
+    if settings.router_aux_loss_coef and not model.decoder.has_experts:
         raise ValueError(
             f"--router-aux-loss-coef needs a model with experts, and {settings.model} has none"
         )

@@ -6,6 +6,7 @@ import warnings
 from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -131,13 +132,13 @@ class Loop:
         say(f"model    {job.settings.model}")
         if job.settings.lora:
             learning = self.worker.model.num_parameters(only_trainable=True)
-            where = " on attention" * self.worker.model.has_experts
+            where = " on attention" * self.worker.model.decoder.has_experts
             if job.trained_tokens:
                 where += f", with {len(job.trained_tokens)} of the template's tokens"
             say(
                 f"adapter  LoRA of rank {job.settings.lora}, {learning:,} parameters{where}; the rest is frozen"
             )
-        if self.worker.model.has_experts:
+        if self.worker.model.decoder.has_experts:
             balancing = (
                 f"x {self.worker.balancing:g}"
                 if self.worker.balancing
@@ -241,13 +242,17 @@ class Loop:
     def _save(self) -> None:
         worker, self.doing = self.worker, f"the checkpoint of step {self.worker.steps_done}"
         self.journal.flush()
-        options = {"extra": worker.place(), "keep": self.job.settings.keep, "background": True}
+        options: dict[str, Any] = {
+            "extra": worker.place(),
+            "keep": self.job.settings.keep,
+            "background": True,
+        }
         if self.saving is not None:
             self.saving.result()
         began = time.monotonic()
         self.saving = save_checkpoint(
             self.folder.checkpoints, worker.model, worker.optimizer, **options
-        )  # type: ignore[arg-type]
+        )
         self.saving.add_done_callback(
             lambda _: setattr(self.stopping, "save_seconds", time.monotonic() - began)
         )

@@ -9,9 +9,9 @@ from torch import Tensor
 from ..data.mixture import pack
 from ..data.packing import Packed
 from ..models.adapter import all_linear_config
-from ..models.causal_lm import CausalLM
 from ..models.configs import is_preset
 from ..models.loading import from_config, from_pretrained
+from ..models.model import Model
 from ..nn.balance import load_imbalance
 from ..planning.overlap import Overlap
 from ..sharding.ranks import Ranks
@@ -35,12 +35,12 @@ class Worker:
             False,
         )  # The loop captures whole steps.
         options["overlap"] = settings.chunks and Overlap(settings.chunks, sharded=ranks.tp.size > 1)
-        self.model: CausalLM = (
+        self.model: Model = (
             from_pretrained(job.weights, ranks, **options)
             if job.weights
             else from_config(job.config, ranks, seed=settings.seed, **options)
         )
-        self.model.tokenizer_files, self.model.config = (
+        self.model.decoder.source.tokenizer_files, self.model.config = (
             job.tokenizer_files,
             job.config,
         )  # These say where generation stops.
@@ -48,12 +48,12 @@ class Worker:
             self.model.config.name_or_path = (
                 "" if is_preset(settings.model) else settings.model
             )  # the adapter's base
-            self.model.revision = settings.revision
+            self.model.decoder.source.revision = settings.revision
             torch.manual_seed(settings.seed)
             self.model.add_adapter(
-                all_linear_config(self.model, settings.adapter, job.trained_tokens)
+                all_linear_config(self.model.decoder, settings.adapter, job.trained_tokens)
             )
-        ends = self.model.embedding, self.model.head
+        ends = self.model.decoder.embedding, self.model.decoder.head
         token_rows = dict.fromkeys(end.token_rows for end in ends if end.token_rows is not None)
         learning = [p for p in self.model.parameters() if p.requires_grad and p not in token_rows]
         groups: list[dict[str, Any]] = [
@@ -69,7 +69,7 @@ class Worker:
         self.held_out = pack(job.eval_data, job.layout.seq, None) if job.eval_data else None
         self.steps_done = self.samples_seen = 0
         self.balancing = settings.router_aux_loss_coef
-        if self.balancing is None and self.model.has_experts:
+        if self.balancing is None and self.model.decoder.has_experts:
             self.balancing = job.config.router_aux_loss_coef * job.config.output_router_logits
 
     def _token_rate(self) -> float:
@@ -159,7 +159,7 @@ class Worker:
 
         Padding is the run of positions 0 that ends a row. Only the experts' usage would notice it.
         """
-        if not self.model.has_experts:
+        if not self.model.decoder.has_experts:
             return [None] * len(positions), None
         masks = positions.flip(-1).cummax(-1).values.flip(-1) > 0
         tokens = self.ranks.dp.all_reduce(masks.sum((1, 2)))

@@ -29,26 +29,24 @@ def placements(model: nn.Module, buffers: bool = False) -> dict[Tensor, Placemen
     found: dict[Tensor, Placement] = {}
     everyone = tuple(range(tp_of(model).size))
 
-    def walk(module: nn.Module, prefix: str, frozen: bool) -> None:
-        frozen = frozen or getattr(module, "names_its_tensors", False)
-        stored = [
-            (n, b)
-            for n, b in module.named_buffers(recurse=False)
-            if n not in module._non_persistent_buffers_set
-        ]
-        for name, tensor in itertools.chain(
-            module.named_parameters(recurse=False), stored if buffers else ()
-        ):
-            length = len(tensor) if tensor.ndim else 1
-            placement = placement_of(tensor) or Placement(
-                (Piece(name, length, 0, length, everyone),), replicated=True
-            )
-            pieces = tuple(piece._replace(name=prefix + piece.name) for piece in placement.pieces)
+    # A model gives its own tensors transformers' names, which follow the model's path.
+    prefixes: dict[Tensor, str] = {}
+    for path, module in model.named_modules():
+        prefix = f"{path}." if path else ""
+        if isinstance(module, ShardedModule):
+            prefixes |= dict.fromkeys(module.prenamed_tensors(), prefix)
+        tensors: dict[str, Tensor] = dict(module.named_parameters(recurse=False))
+        for name, buffer in module.named_buffers(recurse=False):
+            if buffers and name not in module._non_persistent_buffers_set:
+                tensors[name] = buffer
+        for name, tensor in tensors.items():
+            placement = placement_of(tensor)
+            if placement is None:
+                length = len(tensor) if tensor.ndim else 1
+                placement = Placement((Piece(name, length, 0, length, everyone),), replicated=True)
+            start = prefixes.get(tensor, prefix)
+            pieces = tuple(piece._replace(name=start + piece.name) for piece in placement.pieces)
             found.setdefault(tensor, replace(placement, pieces=pieces))
-        for name, child in module.named_children():
-            walk(child, prefix if frozen else f"{prefix}{name}.", frozen)
-
-    walk(model, "", False)
     return found
 
 

@@ -35,6 +35,10 @@ class ShardedModule(nn.Module):
                 owner.reconcile()
                 owner.gather()
 
+    def prenamed_tensors(self) -> set[Tensor]:
+        """The tensors whose placements have their full names, in place of their paths here."""
+        return set()
+
     def make_room(self) -> None:
         """Before whole tensors are put together on the device. Every tp rank calls it."""
 

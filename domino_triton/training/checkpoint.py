@@ -17,8 +17,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..graphs.deadline import use_in_this_thread
-from ..models.adaptable import Adaptable
 from ..models.configs import as_transformers_reads
+from ..models.model import Model
 from ..scheduler.collectives import TIMEOUT, Collectives, host_group, refuse_emulation
 from ..sharding.consistency import Activity, require_replicas
 from ..sharding.full_tensors import finish_pending, placements, pp_of, tp_of
@@ -116,9 +116,7 @@ def _optimizer_name(optimizer: Optimizer) -> str:
 
 def _adapter_settings(model: nn.Module) -> dict[str, Any] | None:
     return (
-        model.adapter.settings.model_dump()
-        if isinstance(model, Adaptable) and model.adapter
-        else None
+        model.adapter.settings.model_dump() if isinstance(model, Model) and model.adapter else None
     )
 
 
@@ -224,8 +222,8 @@ def save_checkpoint(
     team.together(lambda: boxes.extend(_staged_boxes(model, slots, team.rank, local)))
     target = team.together(lambda: _next_save(root) if team.rank == 0 else root)
     tokenizer_files = (
-        model.exported_tokenizer_files()
-        if isinstance(model, Adaptable)
+        model.decoder.source.files_for_export()
+        if isinstance(model, Model)
         else getattr(model, "tokenizer_files", {})
     )
     writer = Writer(root / f".{target.name}", target, team.rank, state, tokenizer_files)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..nn.planned import PlannedModule
+from ..nn.engine import engine_of
 from ..planning.program import gradient_order
 from ..scheduler.capturing import on_replay
 from ..scheduler.collectives import Collectives
@@ -151,8 +151,9 @@ class ShardedOptimizer(Optimizer):
 
         me = weakref.ref[Optimizer](self)
         for module in model.modules():
-            if isinstance(module, PlannedModule):
-                fill(gradient_order(module.sublayers.values()), planned=True)
+            engine = engine_of(module)
+            if engine is not None:
+                fill(gradient_order(engine.sublayers.values()), planned=True)
         fill(list(peers), planned=False)  # the user's own
 
     def _answered_for(self, own: Slice) -> list[Tensor]:

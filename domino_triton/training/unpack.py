@@ -10,8 +10,8 @@ from torch import Tensor
 from ..models.adapter import ORIGINAL
 from ..models.configs import config_from_settings
 from ..models.export import write_folder
-from ..models.families import family_of
 from ..models.family import Family
+from ..models.heads import model_class
 from ..models.lora_settings import LoraSettings
 from ..models.model_folder import Contents, Origin
 from ..models.multimodal import name_in_base
@@ -96,7 +96,8 @@ def export_checkpoint(source: Path, folder: Path, dtype: torch.dtype) -> Path:
             f"{manifest.folder} has no frozen weights; load it into its model, and call save_pretrained"
         )
     manifest.verify()
-    family = family_of(config := config_from_settings(manifest.state["config"]))
+    config = config_from_settings(manifest.state["config"])
+    family = model_class(config).family_of(config)
     entries = _entries(manifest, family)
     tensors = ((name, tensor.to(dtype)) for name, tensor in _weights(manifest, config, family))
     shapes = {name: manifest.tensors[entry]["shape"] for name, entry in entries.items()}
@@ -105,6 +106,7 @@ def export_checkpoint(source: Path, folder: Path, dtype: torch.dtype) -> Path:
     ]
     write_folder(
         folder,
+        family,
         config,
         tensors,
         Origin(tokenizer_files=manifest.tokenizer_files(), checkpoint=checkpoint),

@@ -47,7 +47,9 @@ class Rehearsal:
     def __init__(self, ranks: Ranks, trial: TrialLayers, call: Call, rows: Rows) -> None:
         self.tp, self.device, self.graphed = ranks.tp, ranks.device, call.graphed
         self.stack = trial.build(replace(ranks, dp=Collectives(None)), call.dtype, call.recompute)
-        self.stack.graphs = self.stack.checked = False  # The real calls check what is chosen.
+        self.stack.graphs = self.stack.engine.checked = (
+            False  # The real calls check what is chosen.
+        )
         # One for all candidates. torch would come round to a lane's, and their graphs would free its cuBLAS workspace.
         self.stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         positions = rows.position.view(-1, rows.sequence or rows.size)

@@ -182,7 +182,9 @@ def test_a_replay_that_goes_wrong_is_refused_before_it_is_used(whole_step, skipp
         WrongResult, match=f"on {torch.cuda.get_device_name()}.*replay differs.*{way_round}"
     ):
         (dt.graphed(step) if whole_step else step)(ids)
-    assert not model.replays.kept and not any(slot.pool for slot in model.replays.slots)
+    assert not model.engine.replays.kept and not any(
+        slot.pool for slot in model.engine.replays.slots
+    )
     assert_same_tensors(dt.full_state_dict(model), before, 1e-9)
     assert not any(gradient.any() for gradient in dt.full_gradients(model).values())
     assert not any("'replay'" in path.read_text() for path in tmp_path.rglob("*.json"))

@@ -55,7 +55,7 @@ def test_a_driver_before_12_3_loads_no_kernel_in_a_capture():
         [40, 20],
     ):  # Only chunks of the first size are multiples of 16 rows.
         assert_parity(model, reference, ragged_batch(lengths))
-        replayed.append(model.replays.replayed)
+        replayed.append(model.engine.replays.replayed)
     assert replayed == [0, 1, 1, 2]
 
 
@@ -73,7 +73,7 @@ from tests.reference import assert_parity, ours_like, ragged_batch, reference_mo
 model = ours_like(reference := reference_model("mistral", num_hidden_layers=1), dt.init(1))
 for _ in range(3):
     assert_parity(model, reference, ragged_batch([5, 9]))
-assert not model.replays.captures
+assert not model.engine.replays.captures
 """
 
 
@@ -105,7 +105,9 @@ def test_replays_outlive_torch_compile_freeing_the_cublas_workspaces(whole_step)
             if number in (0, 3, 6):
                 torch._C._cuda_clearCublasWorkspaces()
                 torch.cuda.empty_cache()
-        assert not model.graphs or (run.replays if whole_step else model.replays.replayed) >= 6
+        assert (
+            not model.graphs or (run.replays if whole_step else model.engine.replays.replayed) >= 6
+        )
         return losses
 
     assert_as_launched(job, gpu_ranks(1), "mistral", overlap=dt.Overlap(2, kernels="vendor"))
@@ -195,7 +197,7 @@ def test_when_one_rank_is_short_of_memory_all_launch_until_it_has_room_again():
             ):  # A temporary that would not fit beside a pool and its reserve.
                 torch.cuda.empty_cache()
                 torch.empty(torch.cuda.mem_get_info()[0] - 2**30, dtype=torch.uint8, device="cuda")
-            assert number > 6 or not model.replays.replayed
+            assert number > 6 or not model.engine.replays.replayed
             (loss := model(**batch).loss).backward()
             yield loss
 

@@ -149,7 +149,7 @@ def test_the_tokenizer_of_an_earlier_model_goes_with_it(tmp_path):
 
     model = dt.from_pretrained(base, mesh())
     tokenizer_in(base).save_pretrained(tmp_path / "early")
-    model.tokenizer_files = model.tokenizer_files | {
+    model.decoder.source.tokenizer_files = model.decoder.source.tokenizer_files | {
         "chat_template.jinja": b"given"
     }  # as a trainer does
     model.save_pretrained(tmp_path / "early")

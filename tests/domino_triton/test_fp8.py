@@ -199,7 +199,7 @@ def test_weights_are_cast_once_a_step_and_never_stale():
         mesh(1),
         batch_of(tokens(2, 9)),
         [],
-        replace(REFERENCE_KERNELS, cast=cast),
+        replace(REFERENCE_KERNELS, fp8_quantize=cast),
     )
     model = dt.from_config(config_of("llama"), ranks, precision="fp8")
     first, weight = loss(), model.layers[0].mlp.in_weight

@@ -112,7 +112,7 @@ def variant(name, base, link):
     if name.startswith("rank"):
         model.add_adapter(lora(r=int(name[-1])))
     if name == "single":
-        del model.tokenizer_files["additional_chat_templates/tool_use.jinja"]
+        del model.decoder.source.tokenizer_files["additional_chat_templates/tool_use.jinja"]
 
     def save(folder):
         export.FILE_BYTES = 150000 if name == "sharded" else 10**9

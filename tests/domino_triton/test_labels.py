@@ -412,14 +412,14 @@ def test_a_chat_with_tools_takes_the_template_for_them(tmp_path):
             {"tokenizer": folder},
             {"tokenizer": str(tmp_path / "listed"), "chat_template": folder},
         ):
-            exported = Sources(Settings(**flags)).tokenizer_files([])
+            exported = Sources(Settings(**flags)).files_for_export([])
             assert marked(file, exported) == ["[Say a]«a$»", USED]
             assert load_tokenizer(exported).chat_template == {
                 "default": INSTRUCT,
                 "tool_use": PLAIN,
             }
     assert load_tokenizer(
-        Sources(Settings(tokenizer=folder, chat_template="chatml")).tokenizer_files([])
+        Sources(Settings(tokenizer=folder, chat_template="chatml")).files_for_export([])
     ).chat_template == (BUILT_IN["chatml"].read_text())
 
 

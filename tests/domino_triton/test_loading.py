@@ -14,7 +14,7 @@ from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 
 import domino_triton as dt
-from domino_triton.models import loading
+from domino_triton.models import loading, weight_files
 from domino_triton.models.configs import config_from_settings, load_config
 from domino_triton.models.hub import WEIGHTS
 from domino_triton.models.limits import LIMITS
@@ -52,7 +52,7 @@ def save_with_head(folder, change):
 @on_ranks(2)
 def test_a_stored_head_that_differs_in_its_last_rows_is_not_tied(tmp_path):
     link = mesh()
-    loading.COMPARED_VALUES = 72 * 80  # Four blocks, of which the second rank has the last.
+    weight_files.COMPARED_VALUES = 72 * 80  # Four blocks, of which the second rank has the last.
     for change in 0, 1:
         folder = tmp_path / str(change)
         on_first_rank(save_with_head, folder, change)
@@ -102,7 +102,7 @@ def test_the_hub_gives_the_shards_that_an_index_names_and_no_other_weights(tmp_p
         "consolidated.safetensors"
     }
     shutil.rmtree(tmp_path / "cache")
-    assert len(loading.weight_files(loading.plain_weights("someone/model", model.config))) == 3
+    assert len(weight_files.weight_files(loading.plain_weights("someone/model", model.config))) == 3
 
     model.add_adapter(lora(init_lora_weights=False))
     model.save_pretrained(tmp_path / "adapter")

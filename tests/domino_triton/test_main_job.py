@@ -157,7 +157,7 @@ def test_the_plain_loop_on_ragged_batches_follows_transformers(tmp_path):
         theirs.step()
         theirs.zero_grad()
         assert loss.item() == pytest.approx(want.item(), rel=1e-3)
-    assert len(model.program.setup.chunks) == 2 and model.replays.replayed == 4
+    assert len(model.program.setup.chunks) == 2 and model.engine.replays.replayed == 4
     model.save_pretrained(tmp_path / "out")
     assert loaded_in_transformers(tmp_path / "out")(**batch).loss.item() == pytest.approx(
         reference(**batch).loss.item(), rel=1e-3

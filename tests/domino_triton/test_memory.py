@@ -155,7 +155,7 @@ def plain_loop(ranks, name, sharded, batches, graphs, **sizes):
         optimizer.step()
         optimizer.zero_grad()
     replays = SimpleNamespace(
-        **{name: getattr(model.replays, name) for name in ("replayed", "captures", "tight")}
+        **{name: getattr(model.engine.replays, name) for name in ("replayed", "captures", "tight")}
     )
     model.graphs = False
     del model, optimizer

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import domino_triton as dt
 from domino_triton.cli import verify
 from domino_triton.cli.trial import Trial
-from domino_triton.models import configs, export, loading
+from domino_triton.models import configs, export, weight_files
 from domino_triton.models.configs import load_config
 from domino_triton.models.meta_model import meta_model
 from tests.compare import assert_close
@@ -122,12 +122,18 @@ def test_a_rank_reads_only_its_own_slices(tmp_path):
     reference_model("qwen3", num_key_value_heads=4).save_pretrained(
         folder := tmp_path / str(rank())
     )
-    load, sizes = loading.load_slices, []
+    load, sizes = weight_files.load_slices, []
 
-    def counting(model, shapes, read, source):
-        load(model, shapes, lambda box: sizes.append((part := read(box)).numel()) or part, source)
+    def counting(model, shapes, read, source, only):
+        load(
+            model,
+            shapes,
+            lambda box: sizes.append((part := read(box)).numel()) or part,
+            source,
+            only,
+        )
 
-    loading.load_slices = counting
+    weight_files.load_slices = counting
     model = dt.from_pretrained(folder, mesh())
     assert sum(sizes) == sum(p.numel() for p in model.parameters())
     assert sum(sizes) < 0.27 * sum(

@@ -59,9 +59,9 @@ def assert_as_launched(job, ranks, family="llama", **options):
         torch.manual_seed(rank())
         model = small_model(ranks, family, graphs=graphs, **options)
         found.append(dict(enumerate(job(model))) | dt.full_state_dict(model))
-        assert graphs or not model.replays.calls
+        assert graphs or not model.engine.replays.calls
     assert_same_tensors(found[1], found[0], 1e-6)
-    return model.replays
+    return model.engine.replays
 
 
 @pytest.mark.parametrize(
@@ -74,8 +74,13 @@ def test_replayed_gradients_equal_transformers(tp, recompute):
     model = ours_like(reference, ranks, recompute=recompute)
     for batch in itertools.islice(batches(ranks, SMALL, LARGE), 8):
         assert_parity(model, reference, batch)
-    assert model.replays.replayed == 6 and len(model.replays.kept) == 2
-    assert [slot.pool is not None for slot in model.replays.slots] == [True, False, False, False]
+    assert model.engine.replays.replayed == 6 and len(model.engine.replays.kept) == 2
+    assert [slot.pool is not None for slot in model.engine.replays.slots] == [
+        True,
+        False,
+        False,
+        False,
+    ]
 
 
 @pytest.mark.main
@@ -98,8 +103,8 @@ def test_a_replay_runs_no_op_of_the_plan_and_the_switch_frees_the_graphs():
     model.graphs = False
     assert (
         launched() == first
-        and not model.replays.kept
-        and not any(slot.pool for slot in model.replays.slots)
+        and not model.engine.replays.kept
+        and not any(slot.pool for slot in model.engine.replays.slots)
     )
     with pytest.raises(TypeError, match="graphs='off' is not True or False"):
         model.graphs = "off"
@@ -272,7 +277,7 @@ def test_a_stack_called_twice_in_a_row_gives_its_inputs_gradient():
             tensors += [y, x.grad]
         found.append(dict(enumerate(tensors)) | dt.full_gradients(stack))
     assert_same_tensors(*found, 1e-6)
-    assert stack.replays.replayed >= 6
+    assert stack.engine.replays.replayed >= 6
 
 
 @on_ranks(2)
@@ -281,9 +286,9 @@ def test_recordings_are_bounded():
     model = small_model(ranks).eval().requires_grad_(False)
     for lengths in [[30]] * 2 + [[9]] * 6:
         model(**ragged_batch(lengths))
-        assert len(model.replays.kept) <= 1
-    assert (model.replays.captures, model.replays.replayed) == (2, 4) and next(
-        iter(model.replays.kept)
+        assert len(model.engine.replays.kept) <= 1
+    assert (model.engine.replays.captures, model.engine.replays.replayed) == (2, 4) and next(
+        iter(model.engine.replays.kept)
     ).size == 16
 
 
@@ -310,6 +315,6 @@ def test_memory_stops_growing_and_all_of_it_comes_back_with_cublas_in_the_graphs
         config_of("mistral", **sizes), mesh(1, "cuda"), dtype=torch.bfloat16, overlap=plan
     )
     first, second = reserved(lengths * 2), reserved(lengths * 2)
-    pool = model.replays.slots[0].pool.slabs.total() / 2**20
+    pool = model.engine.replays.slots[0].pool.slabs.total() / 2**20
     model.graphs = False
     assert second <= first + 20 and pool > 500 and reserved([]) <= second - pool

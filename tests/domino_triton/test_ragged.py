@@ -12,7 +12,7 @@ from transformers import DataCollatorWithFlattening
 
 import domino_triton as dt
 from domino_triton.kernels.launch import Kernel, compiling_only
-from domino_triton.nn.planned import PlannedModule
+from domino_triton.nn.engine import Engine
 from domino_triton.planning import program
 from domino_triton.planning.rows import token_bucket
 from domino_triton.scheduler.collectives import Collectives
@@ -129,7 +129,7 @@ def test_flattened_batches_of_transformers_collator():
         (got := model(**(flat := DataCollatorWithFlattening(**options)(examples))).loss).backward()
         assert_close(got, want, 1e-4)
         assert_same_tensors(dt.full_gradients(model), gradients_of(reference))
-    assert len(model.programs.kept) == 1
+    assert len(model.engine.programs.kept) == 1
     for wrong in [0, 9, 7, 20], [1, 20], [0, 21], [0, 7, 20 + rank()]:
         with torch.no_grad(), pytest.raises(ValueError, match=r"rise from 0|different"):
             model(
@@ -197,7 +197,7 @@ def test_what_two_hundred_shapes_cost(graphs, tmp_path):
         counts["tuned"] += 1
         return dict.fromkeys(calls, 1.0)
 
-    def build(self, call, real=PlannedModule._build):
+    def build(self, call, real=Engine._build):
         counts["built"] += 1
         return real(self, call)
 
@@ -205,7 +205,7 @@ def test_what_two_hundred_shapes_cost(graphs, tmp_path):
         DOMINO_TRITON_CACHE=str(tmp_path), DOMINO_TRITON_TUNE="1", SOFTCARD_VALUES="0"
     )
     ranks, card, counts, seen = mesh(1, "cuda"), Launches(), Counter(), Counter()
-    tiles.race, PlannedModule._build = race, build
+    tiles.race, Engine._build = race, build
     config = config_of(
         "qwen3", num_hidden_layers=1, attention_dropout=0.1, intermediate_size=64, vocab_size=128
     )
@@ -238,7 +238,7 @@ def test_what_two_hundred_shapes_cost(graphs, tmp_path):
         "sizes;",
         len(card.builds),
         "builds;",
-        model.replays.captures,
+        model.engine.replays.captures,
         "captures",
     )
     assert (
@@ -260,7 +260,7 @@ def test_unpadded_and_flattened_shapes_of_a_known_size_compile_nothing():
             ids, position_ids=torch.arange(90)[None] % 7 if length == 90 else None, labels=ids
         ).loss.backward()
         builds.append(len(card.builds))
-    assert len(set(builds)) == len(model.programs.kept) == 1
+    assert len(set(builds)) == len(model.engine.programs.kept) == 1
 
 
 @on_ranks(2)
@@ -274,4 +274,6 @@ def test_a_new_size_borrows_its_neighbours_plan_and_programs_are_bounded():
     for count in 1, 3, 2, 4, 9, 8:
         model(**ragged_batch([16] * (count - 1) + [15])).loss.backward()
         chunks.append(model.program.setup.overlap.chunks)
-    assert asked == [16, 144] and chunks == [3, 3, 3, 3, 4, 4] and len(model.programs.kept) == 3
+    assert (
+        asked == [16, 144] and chunks == [3, 3, 3, 3, 4, 4] and len(model.engine.programs.kept) == 3
+    )

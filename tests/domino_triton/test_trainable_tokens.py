@@ -150,7 +150,9 @@ def test_added_tokens_go_to_peft_and_back_with_the_resized_matrices(tmp_path):
         model = ours_like(base, link)
         model.resize_token_embeddings(VOCABULARY + 3, mean_resizing=False)
         before = logits_of(model)
-        model.add_adapter(all_linear_config(model, {"r": 2}, tokens=[VOCABULARY + 1, 17, 17]))
+        model.add_adapter(
+            all_linear_config(model.decoder, {"r": 2}, tokens=[VOCABULARY + 1, 17, 17])
+        )
         assert_close(logits_of(model), before, 1e-6)
         sizes = [
             p.shape
@@ -258,7 +260,7 @@ def test_every_family_and_a_head_of_several_blocks():
         base = reference_model(family, vocab_size=200)
         probe = ours_like(base, link)
         assert len(probe.head.own) > 3 * probe.head.block
-        fields = all_linear_config(probe, {}, tokens=[*CHOSEN, 63, 64, 199])
+        fields = all_linear_config(probe.decoder, {}, tokens=[*CHOSEN, 63, 64, 199])
         model, theirs = adapted_pair(family, link, lora(**fields), base)
         assert_like_peft(model, theirs, labelled())
 
@@ -334,7 +336,7 @@ def test_replayed_and_graphed_steps_read_the_newest_rows():
 def test_a_multimodal_bases_tokens_go_to_peft_and_into_an_export(tmp_path):
     whole = whole_model()
     model = dt.from_transformers(whole, mesh(1))
-    model.add_adapter(all_linear_config(model, {"r": 2}, CHOSEN))
+    model.add_adapter(all_linear_config(model.decoder, {"r": 2}, CHOSEN))
     with torch.no_grad():
         model.embedding.token_rows.mul_(-2)
     model.save_pretrained(tmp_path / "adapter")
@@ -361,7 +363,7 @@ def test_the_estimate_counts_the_copy_of_the_head(recompute):
             config, ranks, dtype=torch.bfloat16, recompute=recompute, graphs=False
         )
         torch.cuda.reset_peak_memory_stats()  # Building a tied model makes the head's matrix, and drops it.
-        model.add_adapter(all_linear_config(model, {"r": 16}, CHOSEN))
+        model.add_adapter(all_linear_config(model.decoder, {"r": 16}, CHOSEN))
         optimizer = dt.ShardedOptimizer(model)
         ids = torch.zeros(1, 1024, dtype=torch.long)
         for _ in range(2):
@@ -402,8 +404,8 @@ def test_bad_tokens_are_refused_by_name_and_change_nothing():
 @on_ranks(1)
 def test_a_checkpoint_of_other_tokens_is_refused(tmp_path):
     saved, other = (dt.from_config("tiny", mesh(), num_hidden_layers=1) for _ in range(2))
-    saved.add_adapter(all_linear_config(saved, {"r": 2}, [1, 2]))
-    other.add_adapter(all_linear_config(other, {"r": 2}, [1, 3]))
+    saved.add_adapter(all_linear_config(saved.decoder, {"r": 2}, [1, 2]))
+    other.add_adapter(all_linear_config(other.decoder, {"r": 2}, [1, 3]))
     dt.save_checkpoint(tmp_path, saved)
     with pytest.raises(ValueError, match=r"trainable_token_indices is .*\[1, 2\].*\[1, 3\]"):
         dt.load_checkpoint(tmp_path, other)

@@ -126,7 +126,7 @@ def test_a_peft_config_adds_an_adapter_whose_reference_is_the_base_at_no_memory(
         )
         found.append(finish(trainer))
         assert given or (trainer.ref_model.base and not trainer.ref_model.copies)
-        assert {call.recompute for call in model.programs.kept} == {
+        assert {call.recompute for call in model.engine.programs.kept} == {
             "sublayers"
         }  # The reference has the same plan.
     assert_same_logs(*found)
@@ -293,7 +293,7 @@ def test_either_spelling_turns_recomputation_on_with_no_warning(tmp_path):
             with warnings.catch_warnings(action="error", category=FutureWarning):
                 trainer.train()
                 trainer.evaluate()
-            assert {call.recompute for call in model.programs.kept} == {
+            assert {call.recompute for call in model.engine.programs.kept} == {
                 "sublayers" if wanted else None
             }
             assert not [each for each in vars(model) if "checkpointing" in each]
@@ -326,4 +326,4 @@ def test_a_trainers_calls_capture_themselves(tmp_path):
         logs.append(finish(build(DPO, "DPO", model, options, peft_config=lora())))
     assert_same_logs(*logs, but=["rewards/accuracies"])
     assert_same_files(tmp_path / "True", tmp_path / "False")
-    assert model.replays.replayed >= 12
+    assert model.engine.replays.replayed >= 12

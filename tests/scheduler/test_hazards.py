@@ -32,18 +32,18 @@ def card(monkeypatch):
 @pytest.mark.parametrize(("major", "faults"), [(8, True), (9, True), (10, False)])
 @pytest.mark.parametrize("name", ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
 def test_expandable_segments_turn_off_registration_before_blackwell(
-    card, name, major, errors, monkeypatch
+    card, name, major, faults, monkeypatch
 ):
     card(major)
     os.environ[name] = "max_split_size_mb:64, expandable_segments:True"
     assert [each.fix for each in hazards.in_settings(peers=True)] == [
         "set NCCL_GRAPH_REGISTER=0"
-    ] * errors
+    ] * faults
     assert not hazards.in_settings(peers=False)
     monkeypatch.setattr(start.dist, "init_process_group", lambda *arguments, **options: None)
     start._start("cuda", False, timedelta(seconds=60))
     assert os.environ.get("NCCL_GRAPH_REGISTER") == (
-        "0" if errors else None
+        "0" if faults else None
     ) and not hazards.in_settings(peers=True)
 
 

@@ -94,7 +94,7 @@ def test_a_deep_models_gradient_stays_finite_on_the_emulated_link():
 def test_a_stuck_replay_ends_the_process_and_says_why():
     code = """
 import time, torch, types
-from domino_triton.scheduler.deadline import Deadline
+from domino_triton.graphs.deadline import Deadline
 deadline = Deadline(0.2, torch.device("cpu"))
 deadline.watch(types.SimpleNamespace(query=lambda: True), "step 1")
 deadline.watch(types.SimpleNamespace(query=lambda: False), "step 2")

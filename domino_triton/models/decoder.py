@@ -1,0 +1,226 @@
+"""The decoder: an embedding, layers and a head from a family's table, and the engine for them."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..nn.embedding import Embedding
+from ..nn.engine import Engine
+from ..nn.experts import Experts
+from ..nn.options import EngineOptions
+from ..nn.stack import trial_like
+from ..planning.batch import Batch, to_device
+from ..planning.call import Inputs
+from ..planning.hook_warnings import WarnsOfHooks
+from ..planning.rows import Rows
+from ..planning.sublayer import Sublayer
+from ..sharding.device_errors import Messages
+from ..sharding.factory import ParameterFactory
+from ..sharding.ranks import Ranks
+from ..sharding.record import placement_of, set_placement
+from . import flattened
+from .family import Family
+from .source import ModelSource
+from .token_checks import TokenChecks
+
+NO_LABEL = -100
+
+
+class Layer(WarnsOfHooks, nn.ModuleDict):
+    """A layer's sublayers in order, by role."""
+
+
+class Tokens(NamedTuple):
+    """A batch that has been checked, and is ready for the engine."""
+
+    inputs: Inputs
+    labelled: Tensor  # [batch, sequence]: whether the token has a target
+    error: Tensor  # the tp group's worst error code
+
+
+class Decoder:
+    """What every model has, whatever its head does.
+
+    State:
+        embedding, layers, head  This rank's shards. They are registered on `module`, the model
+                                 that users see, and their placements have transformers' names.
+        engine                   Runs them.
+        tied_names               transformers' second name for a tensor, and its first.
+        source                   The files that the model came from, which an export carries on.
+
+    The weights are allocated here, and filled by loading.py.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        family: Family,
+        config: Any,
+        ranks: Ranks,
+        dtype: torch.dtype,
+        options: EngineOptions,
+        error_messages: Messages,
+    ) -> None:
+        if ranks.pp.size > 1:
+            raise ValueError(
+                f"a whole model cannot be one of pp={ranks.pp.size} stages; "
+                "make each of a dt.nn.Stack"
+            )
+        self.family = family
+        self.config = config
+        self.ranks = ranks
+        self.source = ModelSource()
+        self._error_messages = {**flattened.MESSAGES, **error_messages}
+
+        embedding = family.make_embedding(config)
+        assert isinstance(embedding, Embedding)
+        self.embedding = embedding
+        self.layers = [family.make_layer(config, n) for n in range(config.num_hidden_layers)]
+        self.head: Any = family.make_head(config)
+        self.has_experts = any(
+            isinstance(sublayer, Experts) for layer in self.layers for sublayer in layer.values()
+        )
+        self._make_parameters(dtype)
+
+        self.tied_names: dict[str, str] = {}
+        if family.vocabulary_head and config.tie_word_embeddings:
+            self.head.weight = embedding.weight
+            names = family.names
+            self.tied_names = {f"{names['head']}.weight": f"{names['embedding']}.weight"}
+
+        module.embedding = embedding
+        module.layers = nn.ModuleList(Layer(layer) for layer in self.layers)
+        module.head = self.head
+        self.engine = Engine(module, self._named_layers(), ranks, options, trial_like)
+        self.update_token_checks()
+
+    @property
+    def module(self) -> nn.Module:
+        return self.engine.module
+
+    @property
+    def sublayers(self) -> list[Sublayer]:
+        """All of them in order, from the embedding to the head."""
+        return list(self.engine.sublayers.values())
+
+    @property
+    def vocabulary_ends(self) -> dict[str, Any]:
+        """The sublayers that have a row for each token, by role."""
+        if self.family.vocabulary_head:
+            return {"embedding": self.embedding, "head": self.head}
+        return {"embedding": self.embedding}
+
+    def update_token_checks(self) -> None:
+        """Reads the limits on ids and positions from the config."""
+        config = self.config
+        self._checks = TokenChecks(config.vocab_size, config.max_position_embeddings, self.ranks)
+        self.engine.add_error_messages({**self._checks.messages, **self._error_messages})
+
+    def read_tokens(
+        self,
+        input_ids: Tensor,
+        batch: Batch,
+        targets: Tensor | None = None,
+        error: Tensor | None = None,
+        digest: Tensor | None = None,
+        **inputs: Any,
+    ) -> Tokens:
+        """Checks a batch on the device, and drops its padding.
+
+        `targets` is [batch, sequence], with the token that each one predicts. `error` is a code
+        that this rank has found already, and `digest` a number for anything else that the ranks
+        of a tp group must agree on. `inputs` are further fields of `Inputs`.
+        """
+        ids = to_device(input_ids, self.ranks.device).long()
+        if targets is None:
+            targets = torch.full_like(ids, NO_LABEL)
+        labelled = targets != NO_LABEL
+        ids, error, token_count = self._checks.examine(ids, targets, labelled, batch, error, digest)
+        rows = Rows.of(batch, token_count)
+        ids = rows.take(ids, NO_LABEL)
+        targets = rows.take(targets, NO_LABEL)
+        return Tokens(Inputs(rows=rows, ids=ids, targets=targets, **inputs), labelled, error)
+
+    def sum_over_replicas(self, own: Tensor, error: Tensor) -> Tensor:
+        """Returns the sum over dp, or NaN after an error.
+
+        Gradients are averaged over dp, so this replica's term counts dp times in them.
+        """
+        dp = self.ranks.dp
+        total = dp.all_reduce(own.detach().clone()) + (own - own.detach()) * dp.size
+        return total.masked_fill(error.bool(), torch.nan)
+
+    def divisor(self, count: Tensor | int) -> Tensor | int:
+        """What a summed loss is divided by: `count`, on the device and at least 1."""
+        if isinstance(count, Tensor):
+            return to_device(count, self.ranks.device).reshape(()).clamp(min=1)
+        return max(count, 1)
+
+    def _named_layers(self) -> list[dict[str, Sublayer]]:
+        layers = [
+            {f"layers.{number}.{role}": sublayer for role, sublayer in layer.items()}
+            for number, layer in enumerate(self.layers)
+        ]
+        return [{"embedding": self.embedding}, *layers, {"head": self.head}]
+
+    def _make_parameters(self, dtype: torch.dtype) -> None:
+        tp = self.ranks.tp
+        std = self.config.initializer_range
+        factory = ParameterFactory(tp.rank, tp.size, self.ranks.device, dtype, std)
+        for number, layer in enumerate(self.layers):
+            for role, sublayer in layer.items():
+                sublayer.bind(factory)
+                for parameter in sublayer.parameters():
+                    self._rename(parameter, role, self.family.layer_prefix.format(number))
+        for role, end in ("embedding", self.embedding), ("head", self.head):
+            end.bind(factory)
+            for parameter in end.parameters():
+                self._rename(parameter, role, prefix="")
+
+    def _rename(self, parameter: Tensor, role: str, prefix: str) -> None:
+        """Gives a parameter's pieces the names and the layout that transformers has for them."""
+        family = self.family
+        placement = placement_of(parameter)
+        assert placement is not None
+        their_names = {}
+        offsets = {}  # of each of our tensors, within transformers' tensor
+        lengths = Counter[str]()  # of transformers' tensors
+        std = placement.std
+        for name, length in {piece.name: piece.length for piece in placement.pieces}.items():
+            module, _, ending = f"{role}.{name}".rpartition(".")
+            theirs = prefix + family.names[module]
+            if parameter.ndim < 3:  # Stacked experts are a parameter, and not a module.
+                theirs += f".{ending}"
+            their_names[name] = theirs
+            offsets[name] = lengths[theirs]
+            lengths[theirs] += length
+            if module in family.scaled:
+                std = placement.std * (2 * len(self.layers)) ** -0.5
+        pieces = tuple(
+            piece._replace(
+                name=their_names[piece.name],
+                length=lengths[their_names[piece.name]],
+                offset=offsets[piece.name] + piece.offset,
+            )
+            for piece in placement.pieces
+        )
+        transposed = family.transposed and bool(prefix) and parameter.ndim == 2
+        set_placement(parameter, replace(placement, pieces=pieces, transposed=transposed, std=std))
+
+
+def check_ids(name: str, ids: Tensor, shape: torch.Size) -> None:
+    if ids.ndim != 2 or ids.is_floating_point() or ids.shape != shape:
+        raise ValueError(
+            f"{name} is {ids.dtype} {list(ids.shape)}; it must be integers, [batch, sequence]"
+        )
+
+
+def check_unsupported(use_cache: bool | None, return_dict: bool | None) -> None:
+    """Trainers pass these two of transformers' keywords, with the values that we support."""
+    if use_cache:
+        raise ValueError(f"use_cache={use_cache!r} is not supported; leave it out")
+    if return_dict is False:
+        raise ValueError("return_dict=False is not supported; leave it out")

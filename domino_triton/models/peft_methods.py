@@ -1,0 +1,113 @@
+"""What peft's methods do, for a decoder of ours. Every rank calls each of them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from ..sharding.full_tensors import finish_pending
+from ..sharding.record import owners_of, placement_of
+from .adapter import Adapter
+from .adapter_files import find_adapter, load_adapter_tensors
+from .decoder import Decoder
+from .lora_settings import LoraSettings
+
+
+def adapter_of(decoder: Decoder) -> Adapter | None:
+    adapter = getattr(decoder.module, "peft", None)
+    return adapter if isinstance(adapter, Adapter) else None
+
+
+def base_and_adapter_parameters(decoder: Decoder) -> set[Tensor]:
+    """Returns the parameters that we have made, and none that a user has attached."""
+    parameters: set[Tensor] = {
+        parameter
+        for sublayer in decoder.sublayers
+        for parameter in sublayer.parameters(recurse=False)
+        if placement_of(parameter)
+    }
+    adapter = adapter_of(decoder)
+    if adapter is not None:
+        parameters.update(adapter.originals)
+    return parameters
+
+
+def attach_adapter(decoder: Decoder, settings: LoraSettings) -> Adapter:
+    """Adds an adapter whose parameters are not yet filled."""
+    if adapter_of(decoder) is not None:
+        raise ValueError(
+            "this model already has an adapter, and can have only one; call merge_and_unload first"
+        )
+    if owners_of(decoder.module.parameters()):
+        raise ValueError(
+            "a ShardedOptimizer holds this model's weights; add the adapter before making one"
+        )
+    adapter = Adapter(decoder, settings).train(decoder.module.training)
+    decoder.module.peft = adapter
+    decoder.engine.adapter_parameters = adapter.trained
+    decoder.engine.forget_programs()
+    return adapter
+
+
+def add_adapter(decoder: Decoder, config: Any) -> None:
+    """The first rank's generator seeds the new parameters."""
+    adapter = attach_adapter(decoder, LoraSettings.of(config))
+    adapter.initialise(decoder.ranks.common_seed())
+
+
+def load_adapter(
+    decoder: Decoder,
+    folder: str | os.PathLike[str],
+    revision: str | None,
+    token: str | bool | None,
+) -> None:
+    """If the load fails, the model is left as it was."""
+    settings, weights = find_adapter(folder, revision, token)
+    adapter = attach_adapter(decoder, settings)
+    try:
+        load_adapter_tensors(decoder, adapter, weights)
+    except Exception:
+        adapter.undo(decoder)
+        _detach_adapter(decoder)
+        raise
+
+
+@contextmanager
+def disable_adapter(decoder: Decoder) -> Iterator[None]:
+    _require_adapter(decoder, "disable_adapter")
+    before = decoder.engine.adapter_enabled
+    decoder.engine.adapter_enabled = False
+    try:
+        yield
+    finally:
+        decoder.engine.adapter_enabled = before
+
+
+def merge_adapter(decoder: Decoder) -> None:
+    adapter = _require_adapter(decoder, "merge_and_unload")
+    finish_pending(decoder.module)
+    # A sharded optimizer of the adapter gives its parameters back, and then refuses to step.
+    for owner in owners_of(decoder.module.parameters()):
+        owner.release()
+    adapter.merge(decoder)
+    if decoder.family.vocabulary_head:
+        decoder.config.tie_word_embeddings = bool(decoder.tied_names)
+    _detach_adapter(decoder)
+    decoder.module.requires_grad_(False)
+
+
+def _require_adapter(decoder: Decoder, method: str) -> Adapter:
+    adapter = adapter_of(decoder)
+    if adapter is None:
+        raise ValueError(
+            f"{method} needs an adapter, and this model has none; call add_adapter or load_adapter"
+        )
+    return adapter
+
+
+def _detach_adapter(decoder: Decoder) -> None:
+    del decoder.module.peft
+    decoder.engine.adapter_parameters = {}
+    decoder.engine.forget_programs()

@@ -1,0 +1,103 @@
+"""What the methods of transformers' models do, for a decoder of ours."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ..scheduler.collectives import refuse_emulation
+from ..sharding.consistency import Activity, require_replicas, share_write_failure
+from ..sharding.full_tensors import full_tensors, gather_full, meta_tensors, placements
+from ..sharding.placement import Placement
+from .adapter_files import adapter_config, adapter_tensors, write_adapter
+from .decoder import Decoder
+from .export import write_folder
+from .family import Family
+from .model_folder import Origin
+from .peft_methods import adapter_of
+
+# The options of gradient checkpointing, with the values that our recomputation fulfils.
+CHECKPOINTING: dict[str, tuple[Any, ...]] = {
+    "use_reentrant": (True, False),
+    "preserve_rng_state": (True,),
+    "every_n_layers": (1,),
+    "offload": (False,),
+}
+
+
+def loss_type(family: Family) -> str | None:
+    """transformers reads it off the class's name.
+
+    With none, as for GPT-2's language model, its Trainer also counts each sequence's first label.
+    """
+    _, found, task = family.architecture.rpartition("For")
+    return found + task if found else None
+
+
+def check_checkpointing(options: Mapping[str, Any]) -> None:
+    for name, value in options.items():
+        if value not in CHECKPOINTING.get(name, ()):
+            raise ValueError(
+                f"gradient checkpointing with {name}={value!r} is not supported; leave it out"
+            )
+
+
+def count_parameters(decoder: Decoder, only_trainable: bool, exclude_embeddings: bool) -> int:
+    left_out = set(decoder.embedding.parameters()) if exclude_embeddings else set()
+    shapes: dict[str, tuple[int, ...]] = {}
+    for parameter, placement in placements(decoder.module).items():
+        if parameter not in left_out and (parameter.requires_grad or not only_trainable):
+            shapes |= {box.name: box.shape for box in placement.boxes(parameter.detach())}
+    return sum(math.prod(shape) for shape in shapes.values())
+
+
+def stream_weights(decoder: Decoder) -> Iterator[tuple[str, Tensor]]:
+    """Yields what an inference engine needs, so without the modules that a user has attached."""
+    adapter = adapter_of(decoder)
+    shards: Iterator[tuple[Tensor, Placement]]
+    if adapter is None:
+        used = {each for sublayer in decoder.sublayers for each in sublayer.own_parameters()}
+        shards = (pair for pair in placements(decoder.module).items() if pair[0] in used)
+    else:
+        shards = adapter.merged_weights(decoder)
+    for shard, placement in shards:
+        yield from gather_full(placement.boxes(shard), decoder.ranks.tp)
+
+
+def save_pretrained(
+    decoder: Decoder,
+    folder: str | os.PathLike[str],
+    origin: Origin | None = None,
+) -> None:
+    """Every rank calls it, and the first one writes. `origin` defaults to the model's own."""
+    refuse_emulation("export a model")
+    ranks = decoder.ranks
+    require_replicas(ranks.dp, ranks.device, Activity.SAVING)
+    # A barrier: whichever rank has been saving a tokenizer to the folder has now finished.
+    ranks.tp.any(False, ranks.device)
+
+    origin = origin or decoder.source.origin(decoder.config)
+    adapter = adapter_of(decoder)
+    if adapter is None:
+        tensors = full_tensors(decoder.module)
+        shapes = meta_tensors(decoder.module)
+        write = partial(write_folder, Path(folder), decoder.family, decoder.config, outline=shapes)
+    else:
+        tensors = adapter_tensors(decoder, adapter)
+        write = partial(write_adapter, Path(folder), adapter_config(decoder, adapter))
+
+    failure = None
+    if ranks.tp.rank == ranks.dp.rank == 0:
+        try:
+            write(tensors, origin)
+        except OSError as error:
+            failure = error
+    for _ in tensors:  # The other ranks take part in the gathers.
+        pass
+    share_write_failure(ranks.tp, ranks.dp, ranks.device, folder, failure)
+    if adapter is None:
+        decoder.source.base_folders |= {Path(folder).resolve()}

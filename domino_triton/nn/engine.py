@@ -1,0 +1,375 @@
+"""The engine: runs a list of sublayers on a batch, with their collectives hidden.
+
+`dt.nn.Stack` holds one, and so does every model's decoder.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..graphs.replays import Replays
+from ..planning.batch import HOLES
+from ..planning.call import Call, Inputs
+from ..planning.passes import Buffers
+from ..planning.program import Program, Programs
+from ..planning.rows import cut_chunks
+from ..planning.setup import Setup
+from ..planning.sublayer import Sublayer
+from ..profiling.measure import blocking_requested, launches_requested
+from ..scheduler.capturing import capturing, inside_graphed_step
+from ..scheduler.collectives import emulating
+from ..sharding.consistency import MESSAGES, Activity, check_consistency
+from ..sharding.device_errors import DeviceErrors, ErrorKind, Messages
+from ..sharding.ranks import Ranks
+from ..sharding.record import owner_of
+from ..tuning.cache import checks_are_on
+from ..tuning.capture import can_capture, obstacle
+from ..tuning.compiling import compile_ahead
+from ..tuning.kernel_checks import KernelChecks, uncapturable_reference
+from ..tuning.memory import PoolRoom
+from ..tuning.plans import TrialLayers, TunedPlans
+from ..tuning.replay_checks import ReplayChecks
+from ..tuning.suites import choose_suites
+from .autograd import run_program
+from .fp8 import use_fp8
+from .options import EngineOptions
+from .structure import Structure
+
+# Gives the tuner new layers like these sublayers, in this precision.
+MakeTrial = Callable[[Sequence[Sublayer], str | None], TrialLayers | None]
+
+
+class EngineResults(NamedTuple):
+    """What a call has computed. Each output is a tuple of its chunks, [chunk rows, ...] each."""
+
+    outputs: list[tuple[Tensor, ...]]  # the last sublayer's
+    side_outputs: list[tuple[Tensor, ...]]  # any sublayer's, in the sublayers' order
+    error: Any  # the worst error code of the ranks that took part, or None if none can arise
+    label_count: Any  # summed over the dp replicas, for a call with labels
+
+
+class Engine:
+    """Runs sublayers as planned programs.
+
+    State:
+        options             May change between calls, by `configure`.
+        sync                False inside `no_sync()`, where gradients stay on this dp rank.
+        adapter_enabled     False while an adapter is switched off.
+        adapter_parameters  Each of an adapter's, with the frozen one (or None) that is read in
+                            its place while the adapter is off.
+        programs            A cache with a program for each kind and size of call.
+        program             The latest call's. Print it to read the plan.
+        replays             The CUDA graphs of calls that have recurred.
+        errors              What the device has found wrong with a batch. A later call raises it.
+        grouped             Whether dp collectives travel in a few NCCL groups, as replays need.
+                            None until the replicas have made a call together.
+
+    `module` is the `nn.Module` that users see, and the sublayers must be inside it. `layers`
+    holds them in order, by name; the first and the last "layer" are the model's two ends.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        layers: Sequence[Mapping[str, Sublayer]],
+        ranks: Ranks,
+        options: EngineOptions,
+        make_trial: MakeTrial,
+    ) -> None:
+        self._module = weakref.ref(module)  # So that dropping the module frees its graphs at once.
+        self.ranks = ranks
+        self.sublayers: dict[str, Sublayer] = {}
+        self.layer_starts: list[int] = []
+        for layer in layers:
+            self.layer_starts.append(len(self.sublayers))
+            self.sublayers.update(layer)
+        self.options = self._available(options)
+        self.sync = True
+        self.adapter_enabled = True
+        self.adapter_parameters: Mapping[Tensor, Tensor | None] = {}
+        self.programs = Programs()
+        self.program: Program | None = None
+        self.errors = DeviceErrors({**MESSAGES, ErrorKind.HOLES: HOLES.format}, ranks.device)
+        self.grouped: bool | None = None
+        self.checked = ranks.device.type == "cuda" and checks_are_on()
+        self.replay_checks = ReplayChecks(ranks, self.checked and not emulating())
+        self.replays = Replays(ranks, PoolRoom(ranks), self.replay_checks)
+        self.structure = Structure(module)
+
+        sublayers = list(self.sublayers.values())
+        if options.precision == "fp8":
+            use_fp8(sublayers[1:-1], ranks.device)
+        self.tuned = TunedPlans(ranks, make_trial(sublayers, options.precision), sublayers)
+
+    @property
+    def module(self) -> nn.Module:
+        module = self._module()
+        assert module is not None
+        return module
+
+    def run(
+        self,
+        inputs: Inputs,
+        error: Tensor | None = None,
+        label_count: Tensor | None = None,
+    ) -> EngineResults:
+        """Runs the forward pass, as one node of autograd's graph.
+
+        `error` is the code of what the tp group has found wrong with the batch. A call with labels
+        gives their `label_count`, and every dp replica must make it.
+        """
+        self.errors.check()
+        for sublayer in self.sublayers.values():
+            sublayer.check()
+        call = self._describe(inputs)
+        if self._involves_replicas(call, labelled=label_count is not None):
+            error, label_count = self._check_replicas(call, error, label_count)
+        if error is not None:
+            self.errors.record(error, wait=not torch.is_grad_enabled())
+
+        if call.graphed:
+            self._prepare_graphed_step()
+        elif self.grouped:
+            call = replace(call, grouped=True)
+        captured = self.options.graphs and not call.graphed and self._capturable
+        if call.overlap is None:
+            call = self.tuned.planned(call, inputs.rows, captured)
+        self.program = self.programs.get(call, self._build)
+
+        replayed = captured and not (capturing() or launches_requested())
+        outputs, side_outputs = run_program(
+            self.program,
+            inputs,
+            lambda: self.sync,
+            self.replays if replayed else None,
+            self._before_first_call,
+        )
+        return EngineResults(outputs, side_outputs, error, label_count)
+
+    def configure(self, **changes: Any) -> None:
+        """Changes options for later calls. `graphs=False` also frees the graphs' memory."""
+        if "precision" in changes:
+            raise AttributeError("precision is fixed when a model is built; build another")
+        self.options = self._available(replace(self.options, **changes))
+        if not self.options.graphs:
+            self.replays.release()
+
+    def add_error_messages(self, messages: Messages) -> None:
+        self.errors.messages = {**self.errors.messages, **messages}
+
+    def forget_programs(self) -> None:
+        """Call it after replacing parameters, which the programs so far would keep alive."""
+        self.structure = Structure(self.module)
+        self.programs = Programs()
+        self.program = None
+        self.replays.forget()
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Gradients stay on this dp rank until a backward pass outside the block."""
+        before = self.sync
+        self.sync = False
+        try:
+            yield
+        finally:
+            self.sync = before
+
+    def make_room(self) -> None:
+        """Frees the graphs if memory is tight, before full tensors are gathered on the device."""
+        if self.replays.tight:
+            self.replays.release()
+
+    def graph_state(self) -> tuple[Any, ...]:
+        """The state on the host that a step under `dt.graphed` was captured with."""
+        return (
+            self.sync,
+            self.adapter_enabled,
+            self.options.overlap,
+            self.options.recompute,
+            self.errors.pending(),
+        )
+
+    def _available(self, options: EngineOptions) -> EngineOptions:
+        ctas = options.overlap and options.overlap.ctas
+        if ctas and ctas not in self.ranks.capped:
+            raise ValueError(
+                f"ctas={ctas} is not available; it is 8 or 16, "
+                "and needs NCCL with tp > 1 from dt.init"
+            )
+        return options
+
+    @cached_property
+    def _capturable(self) -> bool:
+        return can_capture(self.ranks, self.sublayers.values())
+
+    def _matmul_dtype(self, stored: torch.dtype) -> torch.dtype:
+        kind = self.ranks.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else stored
+        if self.options.precision != "bf16":
+            return dtype
+        if dtype == torch.float16:
+            raise ValueError(
+                "precision='bf16' contradicts the float16 of the parameters or of autocast; "
+                "drop one"
+            )
+        return torch.bfloat16
+
+    def _describe(self, inputs: Inputs) -> Call:
+        """Collects everything that selects a program."""
+        members = _members(self.module, {})
+        parameters = tuple([member for member in members.values() if member is not None])
+        if parameters[0].device != self.ranks.device:
+            raise ValueError(
+                f"the parameters are on {parameters[0].device}, "
+                f"but the mesh is on {self.ranks.device}"
+            )
+        grad_enabled = torch.is_grad_enabled()
+        trainable = [grad_enabled and parameter.requires_grad for parameter in parameters]
+        if not self.adapter_enabled:
+            trainable = [
+                flag and parameter not in self.adapter_parameters
+                for flag, parameter in zip(trainable, parameters, strict=True)
+            ]
+        x = inputs.x
+        stored = parameters[0].dtype
+        return Call(
+            size=inputs.rows.size,
+            objective=inputs.objective,
+            router_logits=inputs.router_logits,
+            input_gradient=grad_enabled and x is not None and x.requires_grad,
+            dtype=self._matmul_dtype(stored),
+            residual_dtype=stored if x is None else x.dtype,
+            choices=tuple([sublayer.choices() for sublayer in self.sublayers.values()]),
+            parameters=parameters,
+            identities=tuple(members),
+            stored_dtypes=tuple([parameter.dtype for parameter in parameters]),
+            trainable=tuple(trainable),
+            owners=tuple(map(owner_of, parameters)),
+            adapted=self.adapter_enabled,
+            overlap=self.options.overlap,
+            recompute=self.options.recompute,
+            graphed=inside_graphed_step(),
+            blocking=blocking_requested(),
+        )
+
+    def _involves_replicas(self, call: Call, labelled: bool) -> bool:
+        """Whether the call has dp collectives. A replica may make any other call alone."""
+        if self.ranks.dp.size == 1:
+            return False
+        reduces_gradients = any(call.trainable) and self.module.training and self.sync
+        gathers_weights = any(owner and owner.stale for owner in call.owners)
+        return labelled or reduces_gradients or gathers_weights
+
+    def _check_replicas(
+        self,
+        call: Call,
+        error: Tensor | None,
+        label_count: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        """Checks that all replicas are in such a call. Returns their worst error and total count."""
+        if any(call.trainable) and not self.sync:
+            activity = Activity.UNSYNCED
+        elif label_count is not None:
+            activity = Activity.LABELLED
+        else:
+            activity = Activity.FORWARD
+        error, total, any_graphs = check_consistency(
+            self.ranks.dp,
+            activity,
+            self.errors.none if error is None else error,
+            self.errors.none if label_count is None else label_count,
+            self.options.graphs,
+        )
+        if self.grouped is None and not call.graphed:
+            self.grouped = self.ranks.tp.nccl and self.ranks.dp.nccl and bool(any_graphs)
+        return error, total
+
+    def _prepare_graphed_step(self) -> None:
+        if self.ranks.pp.size > 1:
+            raise ValueError(
+                "dt.graphed does not capture a pipeline's step; call the schedule without it"
+            )
+        reason = uncapturable_reference()
+        if reason:
+            raise ValueError(f"{reason}; take the step without dt.graphed, or with --no-graph")
+        if not capturing():
+            self.replays.release()  # The step's own graph will need that memory.
+
+    def _before_first_call(self, program: Program, sources: Buffers) -> None:
+        """Compiles and checks ahead, once for each kind of call."""
+        if not program.first_of_its_kind or self.ranks.device.type != "cuda":
+            return
+        if program.call.blocking or capturing():
+            return
+        self.replays.release()
+        sublayers = self.sublayers.values()
+        # A trial pass would run the user's own modules, so a stack with any gets none.
+        if all(sublayer.capturable for sublayer in sublayers):
+            compile_ahead(program, sources)
+        if program.call.graphed and self.checked and not obstacle(self.ranks, sublayers):
+            self.replay_checks.check_alone(program, sources)
+        program.first_of_its_kind = False
+
+    def _build(self, call: Call) -> Program:
+        assert call.overlap is not None
+        self.structure.check(self.module)
+        checks = KernelChecks(self.ranks, self.checked)
+        kernels, unbudgeted = choose_suites(call.overlap, self.ranks, borrows=not call.graphed)
+        switched_off = {} if call.adapted else self.adapter_parameters
+        setup = Setup(
+            call=call,
+            ranks=self.ranks,
+            overlap=call.overlap,
+            chunks=cut_chunks(call.size, self.ranks.tp.size, call.overlap),
+            layer_starts=frozenset(self.layer_starts),
+            kernels=checks.watched(kernels),
+            unbudgeted=checks.watched(unbudgeted),
+            names={parameter: name for name, parameter in self.module.named_parameters()},
+            watch_launch=checks.watch_launch,
+            stand_ins={new: old for new, old in switched_off.items() if old is not None},
+        )
+        return Program(setup, self.sublayers)
+
+
+def _members(module: nn.Module, found: dict[int, Any]) -> dict[int, Any]:
+    """Maps the id of each parameter to it, and that of each submodule to None.
+
+    torch's own walk also builds names, which would cost a hundredth of a step.
+    """
+    for parameter in module._parameters.values():
+        found[id(parameter)] = parameter
+    for child in module._modules.values():
+        if child is not None:
+            found[id(child)] = None
+            _members(child, found)
+    return found
+
+
+class FromEngine:
+    """An attribute of a module that stands for its engine's option or member of the same name."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+        self.is_option = any(field.name == name for field in fields(EngineOptions))
+
+    def __get__(self, module: Any, owner: type) -> Any:
+        if module is None:
+            return self
+        return getattr(module.engine.options if self.is_option else module.engine, self.name)
+
+    def __set__(self, module: Any, value: Any) -> None:
+        if not self.is_option:
+            raise AttributeError(f"{self.name} cannot be set")
+        module.engine.configure(**{self.name: value})
+
+
+def engine_of(module: nn.Module) -> Engine | None:
+    """The engine of a stack or a model, and None for any other module."""
+    engine = getattr(module, "engine", None)
+    return engine if isinstance(engine, Engine) else None
