@@ -1,24 +1,43 @@
+"""The public interface is documented, and the package works as a wheel and from a clone."""
+
 import os
 import re
 import shutil
 import sys
 import zipfile
-from dataclasses import fields
 
 import pytest
+import typer.main
 
 import domino_triton as dt
-from domino_triton.run.settings import Settings
+from domino_triton.cli.app import app
 from tests.command import ROOT, run
 
+REFERENCE = ROOT / "docs" / "reference"
 
-def test_every_public_name_and_flag_is_in_the_manual():
-    library, command = ((ROOT / "docs" / page).read_text() for page in ("library.md", "command.md"))
-    assert all(getattr(dt, name) and f"dt.{name}" in library for name in dt.__all__)
-    assert all(f"dt.nn.{name}" in library for name in dt.nn.__all__)
-    assert {"--" + each.name.replace("_", "-") for each in fields(Settings)} <= set(
-        re.findall(r"--[a-z-]+", command)
-    )
+
+def test_every_public_name_is_in_the_reference():
+    text = "".join(page.read_text("utf-8") for page in REFERENCE.glob("*.md"))
+    assert all(getattr(dt, name) for name in dt.__all__)
+    names = [f"dt.{name}" for name in dt.__all__] + [f"dt.nn.{name}" for name in dt.nn.__all__]
+    assert not [name for name in names if not re.search(rf"{re.escape(name)}\b", text)]
+
+
+def test_every_flag_is_in_its_commands_section_of_the_reference():
+    sections = (REFERENCE / "command.md").read_text("utf-8").split("\n## ")
+    flags = {section.split()[0]: set(re.findall(r"--[a-z-]+", section)) for section in sections}
+    flags["data"] |= flags["train"]
+    for name, command in typer.main.get_command(app).commands.items():
+        own = {flag for each in command.params for flag in each.opts if flag.startswith("--")}
+        assert not own - flags[name], name
+
+
+def test_every_variable_of_ours_is_in_the_reference():
+    pattern = r"DOMINO_TRITON_[A-Z]+"
+    files = [file for top in ("domino_triton", "kernels") for file in (ROOT / top).rglob("*.py")]
+    source = "".join(file.read_text("utf-8") for file in files)
+    page = (REFERENCE / "environment.md").read_text("utf-8")
+    assert set(re.findall(pattern, source)) == set(re.findall(pattern, page))
 
 
 @pytest.fixture
@@ -37,31 +56,16 @@ def clone(tmp_path):
 
 @pytest.mark.slow
 def test_the_wheel_trains_outside_the_checkout(clone, tmp_path):
-    run(
-        "--wheel",
-        "--outdir",
-        tmp_path,
-        clone,
-        program=[sys.executable, "-m", "build"],
-        cwd=tmp_path,
-    )
+    build = [sys.executable, "-m", "build"]
+    run("--wheel", "--outdir", tmp_path, clone, program=build, cwd=tmp_path)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        assert {
-            "domino_triton/py.typed",
-            "domino_triton/kernels/matmul.py",
-            "domino_triton/scheduler/plan.py",
-        } <= {*wheel.namelist()}
+        for name in "py.typed", "kernels/matmul.py", "scheduler/plan.py":
+            assert f"domino_triton/{name}" in wheel.namelist()
         wheel.extractall(tmp_path / "site")
+
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
-    assert (
-        str(tmp_path)
-        in run(
-            "-c",
-            "import domino_triton as dt; print(dt.__file__)",
-            program=[sys.executable],
-            **options,
-        ).stdout
-    )
+    script = "import domino_triton as dt; print(dt.__file__)"
+    assert str(tmp_path) in run("-c", script, program=[sys.executable], **options).stdout
     assert "step 2/2" in run("train", "--steps", 2, "--tp", 2, "--device", "cpu", **options).stdout
 
 
