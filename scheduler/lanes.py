@@ -11,8 +11,11 @@ from typing import Any
 import torch
 
 from .capturing import capturing, keep_blas_workspace
+from .intervals import Interval, annotation
 from .plan import COMM, DATA, MAIN, SECOND, Schedule, Step
-from .timeline import Interval, annotation
+
+# Lower is more urgent. MAIN is the caller's own stream.
+PRIORITIES = {SECOND: 0, COMM: -2, DATA: -1}
 
 _RECORD: ContextVar[list[Interval] | None] = ContextVar("record", default=None)
 
@@ -20,7 +23,8 @@ _RECORD: ContextVar[list[Interval] | None] = ContextVar("record", default=None)
 @contextmanager
 def recording() -> Iterator[list[Interval]]:
     """Collects the times of the ops that CPU lanes run inside the block."""
-    token = _RECORD.set(intervals := list[Interval]())
+    intervals: list[Interval] = []
+    token = _RECORD.set(intervals)
     try:
         yield intervals
     finally:
@@ -28,31 +32,30 @@ def recording() -> Iterator[list[Interval]]:
 
 
 class Lanes:
-    """Every run starts after the caller's earlier work, and the caller's later work starts after it.
+    """A device's lanes, which run schedules.
 
+    Every run starts after the caller's earlier work, and the caller's later work starts after it.
     With `blocking`, a GPU runs every lane on the caller's stream, so that nothing overlaps.
     """
 
     def __init__(self, device: torch.device, blocking: bool = False) -> None:
-        self.device, self.blocking = device, blocking
+        self.device = device
+        self.blocking = blocking
         self.streams: dict[str, torch.cuda.Stream] = {}
         if device.type == "cuda":
-            priorities = {
-                SECOND: 0,
-                COMM: -2,
-                DATA: -1,
-            }  # Lower is more urgent. MAIN is the caller's own stream.
-            self.streams = {
-                lane: torch.cuda.Stream(device, priority) for lane, priority in priorities.items()
-            }
+            for lane, priority in PRIORITIES.items():
+                self.streams[lane] = torch.cuda.Stream(device, priority)
 
     @cached_property
     def graph_streams(self) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
-        """One to begin captures on, and one for the caller's lane in them. torch has only 32, and hands them round."""
+        """A stream to begin captures on, and one for the caller's lane in them.
+
+        They are kept because torch has only 32, and hands them round.
+        """
         return torch.cuda.Stream(self.device), torch.cuda.Stream(self.device)
 
     def run(self, schedule: Schedule, buffers: dict[str, Any]) -> None:
-        """Leaves only `schedule.keep` in `buffers`."""
+        """Runs the steps on `buffers`, and leaves only `schedule.keep` there."""
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             if self.streams:
                 self._on_streams(schedule.steps, buffers)
@@ -62,20 +65,20 @@ class Lanes:
             del buffers[name]
 
     def _on_streams(self, steps: list[Step], buffers: dict[str, Any]) -> None:
-        main = current = torch.cuda.current_stream(self.device)
-        start, streams, events = main.record_event(), {MAIN: main}, dict[int, torch.cuda.Event]()
+        main = torch.cuda.current_stream(self.device)
+        current = main
+        start = main.record_event()
+        streams = {MAIN: main}  # of the lanes used so far
+        events: dict[int, torch.cuda.Event] = {}  # by step
         profiling = torch.autograd._profiler_enabled()
         try:
             for number, step in enumerate(steps):
                 op = step.op
                 if op.lane not in streams:
-                    streams[op.lane] = main if self.blocking else self.streams[op.lane]
-                    streams[op.lane].wait_event(start)
-                    if op.lane == SECOND and not capturing():  # Graphs use this stream too.
-                        with torch.cuda.stream(streams[SECOND]):
-                            keep_blas_workspace()
+                    streams[op.lane] = self._fork(op.lane, main, start)
                 if streams[op.lane] is not current:
-                    torch.cuda.set_stream(current := streams[op.lane])
+                    current = streams[op.lane]
+                    torch.cuda.set_stream(current)
                 for earlier in step.waits:
                     current.wait_event(events[earlier])
                 torch.cuda.nvtx.range_push(op.label)
@@ -93,12 +96,32 @@ class Lanes:
                 if stream is not main:
                     main.wait_stream(stream)
 
+    def _fork(
+        self,
+        lane: str,
+        main: torch.cuda.Stream,
+        start: torch.cuda.Event,
+    ) -> torch.cuda.Stream:
+        """Returns a lane's stream, which now waits for the start of the run."""
+        stream = main if self.blocking else self.streams[lane]
+        stream.wait_event(start)
+        if lane == SECOND and not capturing():  # Graphs use this stream too.
+            with torch.cuda.stream(stream):
+                keep_blas_workspace()
+        return stream
+
 
 class _Threads:
-    """One run on a CPU. The calling thread plays both compute lanes."""
+    """One run on a CPU. The calling thread plays both compute lanes.
+
+    Each comm lane gets a thread. A step that others wait for sets its event in `done`. The first
+    error sets them all, so that every thread stops.
+    """
 
     def __init__(self, steps: list[Step], buffers: dict[str, Any]) -> None:
-        self.steps, self.buffers, self.record = steps, buffers, _RECORD.get()
+        self.steps = steps
+        self.buffers = buffers
+        self.record = _RECORD.get()
         self.done = {number: threading.Event() for number, step in enumerate(steps) if step.signals}
         self.inference = torch.is_inference_mode_enabled()
         self.error: BaseException | None = None
@@ -135,13 +158,13 @@ class _Threads:
             began = time.perf_counter()
             step.perform(self.buffers)
             if self.record is not None:
-                self.record.append(
-                    Interval(op.name, op.chunk, op.lane, began * 1e3, time.perf_counter() * 1e3)
-                )
+                ended = time.perf_counter()
+                self.record.append(Interval(op.name, op.chunk, op.lane, began * 1e3, ended * 1e3))
             if step.signals:
                 self.done[number].set()
         except BaseException as error:
             error.add_note(f"in op {op.label}")
-            self.error = self.error or error
+            if self.error is None:
+                self.error = error
             for event in self.done.values():
                 event.set()

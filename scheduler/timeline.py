@@ -1,4 +1,4 @@
-"""When each op ran, and the arithmetic of how much communication that hid. Times are milliseconds."""
+"""The arithmetic of how much communication a step hid. Times are milliseconds."""
 
 import json
 from bisect import bisect_right
@@ -7,47 +7,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-from .plan import COMM, DATA, Op
+from .intervals import Interval
+from .plan import COMM, DATA
 
-MARK = "op|"
-COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "broadcast")
 Range = tuple[float, float]
 
 
-class Interval(NamedTuple):
-    name: str
-    chunk: int | None
-    lane: str
-    start: float
-    end: float
-    kernel: str | None = None  # on a GPU; on a CPU an interval is a whole op
-
-    @property
-    def collective(self) -> bool:
-        """Stream ids change under replay, so a GPU's collectives are told by their kernels' names."""
-        if self.kernel is None:
-            return self.name.endswith(COLLECTIVES)
-        return self.kernel.startswith(("nccl", "_emulated_collective"))
-
-    @property
-    def computes(self) -> bool:
-        """The small steps on a comm lane do not count as cover."""
-        return not self.collective and self.lane not in (COMM, DATA)
-
-
-def annotation(op: Op) -> str:
-    """An op's name in a profiler trace."""
-    return f"{MARK}{op.lane}|{'' if op.chunk is None else op.chunk}|{op.name}"
-
-
-def parse_annotation(text: str) -> tuple[str, int | None, str]:
-    lane, chunk, name = text.removeprefix(MARK).split("|", 2)
-    return name, int(chunk) if chunk else None, lane
-
-
 def union(ranges: Iterable[Range]) -> list[Range]:
+    """The same times, as sorted ranges that do not touch."""
     merged: list[Range] = []
     for start, end in sorted(ranges):
         if merged and start <= merged[-1][1]:
@@ -60,10 +29,12 @@ def union(ranges: Iterable[Range]) -> list[Range]:
 def uncovered(start: float, end: float, cover: list[Range]) -> float:
     """How much of start..end lies outside `cover`, which is a union."""
     left = end - start
-    for index in range(bisect_right(cover, start, key=lambda r: r[1]), len(cover)):
-        if cover[index][0] >= end:
+    first = bisect_right(cover, start, key=lambda each: each[1])
+    for index in range(first, len(cover)):
+        cover_start, cover_end = cover[index]
+        if cover_start >= end:
             break
-        left -= min(end, cover[index][1]) - max(start, cover[index][0])
+        left -= min(end, cover_end) - max(start, cover_start)
     return max(left, 0.0)
 
 
@@ -73,7 +44,7 @@ def _length(ranges: list[Range]) -> float:
 
 @dataclass(frozen=True)
 class Timeline:
-    """One step."""
+    """When each op of one step ran."""
 
     intervals: list[Interval]
 
@@ -112,48 +83,46 @@ class Timeline:
 
     @property
     def hidden_fraction(self) -> float:
-        """The share of collective time during which a compute op was running; 0 with no collectives."""
-        return max(1 - self.exposed_ms / self.collective_ms, 0.0) if self.collective_ms else 0.0
+        """The fraction of collective time with a compute op running; 0 with no collectives."""
+        if not self.collective_ms:
+            return 0.0
+        return max(1 - self.exposed_ms / self.collective_ms, 0.0)
 
     def exposed_boundaries(self) -> list[tuple[str, float]]:
-        """Exposed time by op name less its last word, worst first."""
+        """Exposed time by boundary, worst first. That is an op's name less its last word."""
         totals: dict[str, float] = defaultdict(float)
         for each in self.intervals:
             if each.collective:
-                totals[each.name.rpartition(" ")[0] or each.name] += uncovered(
-                    each.start, each.end, self._compute
-                )
-        return sorted(
-            ((name, ms) for name, ms in totals.items() if ms > 0), key=lambda pair: -pair[1]
-        )
+                boundary = each.name.rpartition(" ")[0] or each.name
+                totals[boundary] += uncovered(each.start, each.end, self._compute)
+        exposed = [(name, ms) for name, ms in totals.items() if ms > 0]
+        return sorted(exposed, key=lambda pair: -pair[1])
 
     def only(self, lane: str) -> "Timeline":
-        """Without the other lanes' collectives."""
+        """The timeline without the other lanes' collectives."""
         return Timeline([i for i in self.intervals if i.lane == lane or not i.collective])
 
     def lanes(self) -> list[str]:
-        return sorted(
-            {i.lane for i in self.intervals}, key=lambda lane: (lane in (COMM, DATA), lane)
-        )
+        """The lanes that were used, with the compute lanes first."""
+        used = {each.lane for each in self.intervals}
+        return sorted(used, key=lambda lane: (lane in (COMM, DATA), lane))
 
     def write_perfetto(self, path: Path) -> None:
-        rows = {lane: row for row, lane in enumerate(self.lanes(), 1)}
-        events: list[dict] = [
-            {"ph": "M", "name": "thread_name", "pid": 1, "tid": row, "args": {"name": lane}}
-            for lane, row in rows.items()
+        """Writes a Chrome trace, with a thread for each lane."""
+        threads = {lane: number for number, lane in enumerate(self.lanes(), 1)}
+        events: list[dict[str, Any]] = [
+            {"ph": "M", "name": "thread_name", "pid": 1, "tid": number, "args": {"name": lane}}
+            for lane, number in threads.items()
         ]
         for each in self.intervals:
-            name = each.name if each.chunk is None else f"{each.name} [{each.chunk}]"
-            times = {"ts": (each.start - self.origin) * 1e3, "dur": (each.end - each.start) * 1e3}
-            details = {"chunk": each.chunk, "kernel": each.kernel}
-            events.append(
-                {
-                    "ph": "X",
-                    "name": name,
-                    "pid": 1,
-                    "tid": rows[each.lane],
-                    **times,
-                    "args": details,
-                }
-            )
+            event = {
+                "ph": "X",
+                "name": each.name if each.chunk is None else f"{each.name} [{each.chunk}]",
+                "pid": 1,
+                "tid": threads[each.lane],
+                "ts": (each.start - self.origin) * 1e3,
+                "dur": (each.end - each.start) * 1e3,
+                "args": {"chunk": each.chunk, "kernel": each.kernel},
+            }
+            events.append(event)
         path.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))

@@ -1,4 +1,4 @@
-"""What AMD's driver says of a card. `amdsmi` comes with ROCm, and is not one of our dependencies."""
+"""What AMD's driver says of a card. `amdsmi` comes with ROCm, and is not our dependency."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,20 +11,19 @@ class Unanswered(Exception):
 
 
 def address_of(device: torch.device) -> str:
-    """On the PCI bus: amdsmi's own numbering ignores HIP_VISIBLE_DEVICES."""
+    """A card's PCI address, since amdsmi's own numbering ignores HIP_VISIBLE_DEVICES."""
     card: Any = torch.cuda.get_device_properties(device)
     return f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
 
 
 class AmdMeter:
+    """Reads one AMD card, with the methods of `NvidiaMeter`."""
+
     def __init__(self, address: str) -> None:
         try:
             import amdsmi
-        except (
-            ImportError,
-            OSError,
-            KeyError,
-        ) as error:  # The last two: it is there, and ROCm's library is not.
+        except (ImportError, OSError, KeyError) as error:
+            # The last two mean that it is there, and ROCm's library is not.
             raise Unanswered(
                 f"amdsmi cannot be imported ({error}); install the one that comes with ROCm"
             ) from None
@@ -47,9 +46,8 @@ class AmdMeter:
         raise Unanswered(f"amdsmi gives no {names[0]} for this card")
 
     def watts(self) -> float:
-        return self._number(
-            self.smi.amdsmi_get_power_info, ("current_socket_power", "average_socket_power")
-        )
+        fields = ("current_socket_power", "average_socket_power")
+        return self._number(self.smi.amdsmi_get_power_info, fields)
 
     def megahertz(self) -> float:
         return self._number(self.smi.amdsmi_get_clock_info, ("clk",), self.smi.AmdSmiClkType.GFX)
@@ -61,7 +59,8 @@ class AmdMeter:
     def throttles(self) -> int:
         raise Unanswered("we read it from NVML alone")
 
-    activity = throttles
+    def activity(self) -> Any:
+        raise Unanswered("we read it from NVML alone")
 
     def driver(self) -> str:
         return str(self._ask(self.smi.amdsmi_get_gpu_driver_info, self.card)["driver_version"])

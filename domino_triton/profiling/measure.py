@@ -24,12 +24,15 @@ _LAUNCHES: ContextVar[bool] = ContextVar("launches", default=False)
 
 
 def blocking_requested() -> bool:
-    """Whether plans should run on one stream, for comparison. Their ops, and so their memory, stay as they are."""
+    """Whether plans should run on one stream, for comparison.
+
+    Their ops, and so their memory, stay as they are.
+    """
     return _BLOCKING.get()
 
 
 def launches_requested() -> bool:
-    """Whether plans should run op by op although they could be replayed, so that a trace has the ops' names."""
+    """Whether plans should run op by op, not as replays, so that a trace has the ops' names."""
     return _LAUNCHES.get()
 
 
@@ -43,19 +46,20 @@ def _requesting(what: ContextVar[bool]) -> Iterator[None]:
 
 
 def _plain_timeline(call: Callable[[], Any]) -> tuple[Timeline, bool]:
-    """Of a step whose stacks may capture themselves, and whether they did."""
+    """The timeline of a step whose stacks may capture themselves, and whether they did."""
     with _requesting(_LAUNCHES):
         call()
         eager = tracing.trace(call)
     for _ in range(WARM_UP + 1):
         call()
-    if tracing.has_replays(events := tracing.trace(call)):
+    events = tracing.trace(call)
+    if tracing.has_replays(events):
         return tracing.replay_timeline(events, eager), True
     return tracing.eager_timeline(events), False
 
 
 def gpu_timeline(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Timeline:
-    """Of a replay if the step comes to one, which this brings about."""
+    """The timeline of a step. If it can be captured, it is run until it replays."""
     call = partial(step, *args, **kwargs)
     if not isinstance(step, Graphed):
         return _plain_timeline(call)[0]
@@ -71,19 +75,20 @@ def gpu_timeline(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Timelin
 
 
 def _steps_to_sample(call: Callable[[], Any], device: torch.device) -> int:
-    """By the first rank's clock, which works where the profiler does not."""
+    """How many steps NVML needs, by the first rank's clock, since the profiler may not work."""
     torch.cuda.synchronize()
     began = time.perf_counter()
     call()
     torch.cuda.synchronize()
-    steps = torch.tensor(math.ceil(NVML_SECONDS / (time.perf_counter() - began)), device=device)
+    seconds = time.perf_counter() - began
+    steps = torch.tensor(math.ceil(NVML_SECONDS / seconds), device=device)
     if dist.is_initialized():
         dist.broadcast(steps, 0)
     return int(steps)
 
 
 def _sample(call: Callable[[], Any], device: torch.device, steps: int) -> dict[str, Any]:
-    """One round to bring the clocks to where they stay, and one under the sampler."""
+    """NVML's reading of that many steps, after as many to bring the clocks to where they stay."""
     for _ in range(steps):
         call()
     torch.cuda.synchronize()
@@ -97,25 +102,38 @@ def _sample(call: Callable[[], Any], device: torch.device, steps: int) -> dict[s
 
 
 def check(
-    plan: dict[str, Any], blocking: dict[str, Any], timeline: Timeline, baseline: Timeline
+    plan: dict[str, Any],
+    blocking: dict[str, Any],
+    timeline: Timeline,
+    baseline: Timeline,
 ) -> dict[str, Any]:
-    """If the timeline has the compute lanes busier than when they block, the tensor cores must be too."""
+    """Compares NVML's readings of the plan and of the blocking baseline with their timelines.
+
+    If the timeline has the compute lanes busier than when they block, the tensor cores must be too.
+    """
     if not (timeline.compute_ms and baseline.compute_ms):
-        return {"agrees": None, "check": UNRECORDED}
-    ours, theirs = plan["tensor_activity_percent"], blocking["tensor_activity_percent"]
-    if isinstance(ours, str) or isinstance(theirs, str) or min(ours, theirs) < 1:
-        reason = next(
-            (v for v in (ours, theirs) if isinstance(v, str)),
-            nvml.missing("the tensor cores are hardly used"),
-        )
-        return {"agrees": None, "check": reason}
+        return _unchecked(UNRECORDED)
+    activity = plan["tensor_activity_percent"]
+    blocking_activity = blocking["tensor_activity_percent"]
+    for value in activity, blocking_activity:
+        if isinstance(value, str):
+            return _unchecked(value)
+    if min(activity, blocking_activity) < 1:
+        return _unchecked(nvml.missing("the tensor cores are hardly used"))
+
     expected = (timeline.compute_ms / timeline.step_ms) / (baseline.compute_ms / baseline.step_ms)
-    agrees = (ours > 1.02 * theirs) == (expected > 1.02) or abs(ours / theirs - expected) < 0.03
-    verdict = f"{'agrees' if agrees else 'disagrees'} with the timeline"
-    return {
-        "agrees": agrees,
-        "check": f"tensor activity {ours:.1f}%, and {theirs:.1f}% when blocking; {verdict}",
-    }
+    same_direction = (activity > 1.02 * blocking_activity) == (expected > 1.02)
+    agrees = same_direction or abs(activity / blocking_activity - expected) < 0.03
+    verdict = "agrees" if agrees else "disagrees"
+    words = (
+        f"tensor activity {activity:.1f}%, and {blocking_activity:.1f}% when blocking; "
+        f"{verdict} with the timeline"
+    )
+    return {"agrees": agrees, "check": words}
+
+
+def _unchecked(reason: object) -> dict[str, Any]:
+    return {"agrees": None, "check": reason}
 
 
 def _describe_link() -> str:
@@ -125,54 +143,79 @@ def _describe_link() -> str:
 
 
 def _on_gpu(device: torch.device, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
-    """Every rank makes the same calls whatever its profiler does, since they hold collectives."""
+    """Measures the step, and then the same step with blocking lanes.
+
+    Every rank makes the same calls whatever its profiler does, since they hold collectives.
+    """
     call = partial(step, *args, **kwargs)
     if isinstance(step, Graphed):
-        timeline, replayed = gpu_timeline(step, *args, **kwargs), step.captured
+        timeline = gpu_timeline(step, *args, **kwargs)
+        replayed = step.captured
     else:
         timeline, replayed = _plain_timeline(call)
-    other, steps = step, _steps_to_sample(call, device)
-    ours = _sample(call, device, steps)
-    if isinstance(step, Graphed):
-        step.release()  # So that two graphs' memory is never needed. Its next call captures it again.
-        other = Graphed(step.function, step.timeout, step.peers)
-        other.stream = step.stream
-    torch.cuda.empty_cache()  # What the other streams have cached is of no use to the one that is left.
-    try:
-        with _requesting(_BLOCKING):
-            baseline = gpu_timeline(other, *args, **kwargs)
-            theirs = _sample(partial(other, *args, **kwargs), device, steps)
-    finally:
-        if isinstance(other, Graphed):
-            other.release()
-        torch.cuda.empty_cache()
-    readings = ours | check(ours, theirs, timeline, baseline) | {"blocking": theirs}
+    steps = _steps_to_sample(call, device)
+    reading = _sample(call, device, steps)
+
+    with _blocking(step) as blocking_step:
+        baseline = gpu_timeline(blocking_step, *args, **kwargs)
+        blocking_reading = _sample(partial(blocking_step, *args, **kwargs), device, steps)
+    verdict = check(reading, blocking_reading, timeline, baseline)
     return Report(
-        timeline, readings, torch.cuda.get_device_name(device), _describe_link(), replayed
+        timeline=timeline,
+        nvml=reading | verdict | {"blocking": blocking_reading},
+        device=torch.cuda.get_device_name(device),
+        link=_describe_link(),
+        replayed=replayed,
     )
 
 
-def measure_overlap(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
-    """Really runs `step(*args, **kwargs)`, several times, so an optimizer in it moves the weights.
+@contextmanager
+def _blocking(step: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    """Yields a step like this one, whose lanes all run on one stream inside the block."""
+    blocking_step = step
+    if isinstance(step, Graphed):
+        # So that two graphs' memory is never needed. Its next call captures it again.
+        step.release()
+        blocking_step = Graphed(step.function, step.timeout, step.peers)
+        blocking_step.stream = step.stream
+    torch.cuda.empty_cache()  # What the other streams have cached is of no use to the one left.
+    try:
+        with _requesting(_BLOCKING):
+            yield blocking_step
+    finally:
+        if isinstance(blocking_step, Graphed):
+            blocking_step.release()
+        torch.cuda.empty_cache()
 
-    Every rank must call it, and gets a report of its own device. On a GPU the step also runs with all its lanes on
+
+def _on_cpu(call: Callable[[], Any]) -> Report:
+    """Reports the median of three calls."""
+    timelines = [tracing.cpu_timeline(call) for _ in range(3)]
+    timelines.sort(key=lambda timeline: timeline.step_ms)
+    if not timelines[0].intervals:
+        raise ValueError(
+            "the step ran no domino_triton model or stack, so there is no timeline to take"
+        )
+    reading = nvml.unavailable("the run is on a CPU")
+    verdict = _unchecked(reading["tensor_activity_percent"])
+    return Report(timelines[1], reading | verdict, "cpu", _describe_link(), replayed=False)
+
+
+def measure_overlap(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
+    """Measures how much of its communication `step(*args, **kwargs)` hides.
+
+    It really runs the step, several times, so an optimizer in it moves the weights. Every rank must
+    call it, and gets a report of its own device. On a GPU the step also runs with all its lanes on
     one stream, for NVML to compare.
     """
-    call, participants = partial(step, *args, **kwargs), Participants()
+    call = partial(step, *args, **kwargs)
+    participants = Participants()
     with participants.finding():
         call()
-    found = [
-        *participants.parameters,
-        *(step.participants.parameters if isinstance(step, Graphed) else ()),
-    ]
-    device = next((p.device for p in found if p.is_cuda), None)
-    if device is None:
-        timelines = sorted((tracing.cpu_timeline(call) for _ in range(3)), key=lambda t: t.step_ms)
-        if not timelines[0].intervals:
-            raise ValueError(
-                "the step ran no domino_triton model or stack, so there is no timeline to take"
-            )
-        reading = nvml.unavailable("the run is on a CPU")
-        verdict = {"agrees": None, "check": reading["tensor_activity_percent"]}
-        return Report(timelines[1], reading | verdict, "cpu", _describe_link(), replayed=False)
-    return _on_gpu(device, step, *args, **kwargs)
+    parameters = list(participants.parameters)
+    if isinstance(step, Graphed):  # A replay shows none.
+        parameters += step.participants.parameters
+    for parameter in parameters:
+        if parameter.is_cuda:
+            return _on_gpu(parameter.device, step, *args, **kwargs)
+    return _on_cpu(call)

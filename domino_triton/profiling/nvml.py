@@ -1,4 +1,7 @@
-"""What the driver says of a stretch of time. A counter that is missing reads "not available: why", never 0."""
+"""What the driver says of a stretch of time.
+
+A counter that is missing reads "not available: why", and never 0.
+"""
 
 import statistics
 import threading
@@ -12,7 +15,8 @@ from .amd_smi import AmdMeter, Unanswered, address_of
 
 Reading = dict[str, float | str | list[str]]
 
-# Classic utilisation reads 100% with only a collective running, so the check needs GPM (Hopper and later).
+# Classic utilisation reads 100% with only a collective running, so the check of a timeline needs
+# the GPM counters of Hopper and later cards.
 GPM = {
     "sm_activity_percent": "SM_UTIL",
     "tensor_activity_percent": "ANY_TENSOR_UTIL",
@@ -40,6 +44,7 @@ def unavailable(reason: object) -> Reading:
 
 
 def attempt(call: Callable[..., Any], *arguments: Any) -> Any:
+    """The result of a call to the driver, or the text that says why it is not available."""
     try:
         return call(*arguments)
     except (pynvml.NVMLError, Unanswered) as error:
@@ -47,6 +52,8 @@ def attempt(call: Callable[..., Any], *arguments: Any) -> Any:
 
 
 class NvidiaMeter:
+    """Reads one NVIDIA card."""
+
     def __init__(self, uuid: str) -> None:
         pynvml.nvmlInit()
         self.card = pynvml.nvmlDeviceGetHandleByUUID(uuid)
@@ -64,6 +71,7 @@ class NvidiaMeter:
         return pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(self.card)
 
     def activity(self) -> Any:
+        """A GPM sample, for `_gpm_between` to compare and free."""
         if not pynvml.nvmlGpmQueryDeviceSupport(self.card).isSupportedDevice:
             return missing("GPM counters need a Hopper or later card")
         return pynvml.nvmlGpmSampleGet(self.card, pynvml.nvmlGpmSampleAlloc())
@@ -72,39 +80,43 @@ class NvidiaMeter:
         return pynvml.nvmlSystemGetDriverVersion()
 
     def link_to(self, other: "NvidiaMeter") -> str:
-        status = pynvml.nvmlDeviceGetP2PStatus(
-            self.card, other.card, pynvml.NVML_P2P_CAPS_INDEX_NVLINK
-        )
+        nvlink = pynvml.NVML_P2P_CAPS_INDEX_NVLINK
+        status = pynvml.nvmlDeviceGetP2PStatus(self.card, other.card, nvlink)
         return "NVLink" if status == pynvml.NVML_P2P_STATUS_OK else "PCIe"
 
 
 def identity_of(device: torch.device) -> str:
     """What the driver knows a card by: its own numbering ignores CUDA_VISIBLE_DEVICES."""
-    return (
-        address_of(device)
-        if torch.version.hip
-        else f"GPU-{torch.cuda.get_device_properties(device).uuid}"
-    )
+    if torch.version.hip:
+        return address_of(device)
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}"
 
 
 def meter(identity: str) -> Any:
-    return (AmdMeter if torch.version.hip else NvidiaMeter)(identity)
+    """The meter of the card with this `identity_of`."""
+    return AmdMeter(identity) if torch.version.hip else NvidiaMeter(identity)
 
 
 class Sampler:
-    """Makes every call to the driver on a thread of its own, and sums up each `window` seconds in `latest`.
+    """Samples a card every `period` seconds inside a `with` block.
 
-    With no window there is one reading, of the whole `with` block.
+    A thread of its own makes every call to the driver, and sums up each `window` seconds in
+    `latest`. With no window there is one reading, of the whole block.
     """
 
     def __init__(
-        self, device: torch.device, window: float | None = None, period: float = 0.1
+        self,
+        device: torch.device,
+        window: float | None = None,
+        period: float = 0.1,
     ) -> None:
-        self.device, self.window, self.period = device, window, period
-        self.latest: Reading = unavailable(
-            "no reading yet" if device.type == "cuda" else "the run is on a CPU"
-        )
-        self._started, self._stop = threading.Event(), threading.Event()
+        self.device = device
+        self.window = window
+        self.period = period
+        reason = "no reading yet" if device.type == "cuda" else "the run is on a CPU"
+        self.latest: Reading = unavailable(reason)
+        self._started = threading.Event()
+        self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="nvml", daemon=True)
 
     def __enter__(self) -> "Sampler":
@@ -131,58 +143,74 @@ class Sampler:
             self._started.set()
 
     def _observe(self, card: Any) -> Reading:
-        before, energy = attempt(card.activity), attempt(card.joules)
+        """Samples one window."""
+        activity_before = attempt(card.activity)
+        energy_before = attempt(card.joules)
         self._started.set()
-        power, clock, reasons = [], [], []
+        power = []
+        clock = []
+        throttles = []
         while True:
             stopped = self._stop.wait(self.period)
             power.append(attempt(card.watts))
             clock.append(attempt(card.megahertz))
-            reasons.append(attempt(card.throttles))
+            throttles.append(attempt(card.throttles))
             if stopped or (self.window is not None and len(power) * self.period >= self.window):
                 break
-        reading = _gpm_between(before, attempt(card.activity))
-        energies = [energy, attempt(card.joules)]
+        reading = _gpm_between(activity_before, attempt(card.activity))
+        energy_after = attempt(card.joules)
         return reading | {
             "power_w": _summary(power, statistics.fmean),
             "sm_clock_mhz": _summary(clock, statistics.fmean),
-            "throttle_reasons": _summary(
-                reasons, lambda rs: [n for b, n in THROTTLES.items() if any(r & b for r in rs)]
-            ),
-            "energy_j": _summary(
-                energies, lambda both: both[1] - both[0] or missing("the counter has not moved")
-            ),
+            "throttle_reasons": _summary(throttles, _throttle_names),
+            "energy_j": _summary([energy_before, energy_after], _energy_used),
         }
 
 
 def _summary(samples: list[Any], combine: Callable[[list[Any]], Any]) -> Any:
-    return next((sample for sample in samples if isinstance(sample, str)), None) or combine(samples)
+    """Combines the samples, unless one says that it is not available."""
+    for sample in samples:
+        if isinstance(sample, str):
+            return sample
+    return combine(samples)
+
+
+def _throttle_names(masks: list[int]) -> list[str]:
+    return [name for bit, name in THROTTLES.items() if any(mask & bit for mask in masks)]
+
+
+def _energy_used(counts: list[float]) -> float | str:
+    before, after = counts
+    return missing("the counter has not moved") if after == before else after - before
+
+
+def _query_gpm(samples: list[Any]) -> Any:
+    query = pynvml.c_nvmlGpmMetricsGet_t()
+    query.version = pynvml.NVML_GPM_METRICS_GET_VERSION
+    query.numMetrics = len(GPM)
+    query.sample1, query.sample2 = samples
+    for metric, name in zip(query.metrics, GPM.values(), strict=False):
+        metric.metricId = getattr(pynvml, f"NVML_GPM_METRIC_{name}")
+    return attempt(pynvml.nvmlGpmMetricsGet, query)
 
 
 def _gpm_between(before: Any, after: Any) -> Reading:
-    def compare(samples: list[Any]) -> Any:
-        query = pynvml.c_nvmlGpmMetricsGet_t()
-        query.version, query.numMetrics = pynvml.NVML_GPM_METRICS_GET_VERSION, len(GPM)
-        query.sample1, query.sample2 = samples
-        for metric, name in zip(query.metrics, GPM.values(), strict=False):
-            metric.metricId = getattr(pynvml, f"NVML_GPM_METRIC_{name}")
-        return attempt(pynvml.nvmlGpmMetricsGet, query)
-
-    result = _summary([before, after], compare)
+    """The GPM counters between two samples, which it frees."""
+    result = _summary([before, after], _query_gpm)
     for sample in before, after:
         if not isinstance(sample, str):
             attempt(pynvml.nvmlGpmSampleFree, sample)
     if isinstance(result, str):
         return dict.fromkeys(GPM, result)
-    return {
-        name: missing(pynvml.NVMLError(metric.nvmlReturn)) if metric.nvmlReturn else metric.value
-        for name, metric in zip(GPM, result.metrics, strict=False)
-    }
+    reading: Reading = {}
+    for name, metric in zip(GPM, result.metrics, strict=False):
+        status = metric.nvmlReturn
+        reading[name] = missing(pynvml.NVMLError(status)) if status else metric.value
+    return reading
 
 
 def with_energy_per_token(reading: Reading, tokens_per_s: float) -> Reading:
-    """`tokens_per_s` is this card's share of the job's."""
+    """Adds the joules for each token. `tokens_per_s` is this card's part of the job's."""
     power = reading["power_w"]
-    return reading | {
-        "energy_j_per_token": power / tokens_per_s if isinstance(power, float) else power
-    }
+    per_token = power / tokens_per_s if isinstance(power, float) else power
+    return reading | {"energy_j_per_token": per_token}

@@ -20,7 +20,11 @@ UNRECORDED = missing("the profiler recorded no kernels, as happens under nsys or
 
 @dataclass
 class Report:
-    """Where the profiler recorded nothing the figures are NaN, and read "not available" in words and files."""
+    """What `dt.measure_overlap` returns.
+
+    Where the profiler recorded nothing, the figures are NaN, and read "not available" in words and
+    files.
+    """
 
     timeline: Timeline
     nvml: dict[str, Any]
@@ -59,31 +63,42 @@ class Report:
         if not timeline.collective_ms or self.hidden_fraction >= 0.6:
             return None
         data_parallel = timeline.only(DATA).exposed_ms > self.exposed_ms / 2
-        if not data_parallel and len({i.chunk for i in timeline.intervals} - {None}) < 2:
+        chunks = {each.chunk for each in timeline.intervals} - {None}
+        if not data_parallel and len(chunks) < 2:
             return "the plan has one chunk, so nothing computes while it communicates"
         if self.device != "cpu" and os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
             return "CUDA_DEVICE_MAX_CONNECTIONS=1 puts all streams in one queue; unset it"
         if data_parallel:
-            return "dp traffic outlasts the compute beside it, as in a small model or batch; use a smaller dp"
-        if self.collective_ms > timeline.compute_ms:
-            times = f"{self.collective_ms:.1f} ms of collectives, {timeline.compute_ms:.1f} ms of compute"
             return (
-                f"the link is slower than the compute ({times}); use a smaller tp or a faster link"
+                "dp traffic outlasts the compute beside it, as in a small model or batch; "
+                "use a smaller dp"
+            )
+        if self.collective_ms > timeline.compute_ms:
+            return (
+                f"the link is slower than the compute ({self.collective_ms:.1f} ms of collectives, "
+                f"{timeline.compute_ms:.1f} ms of compute); use a smaller tp or a faster link"
             )
         if timeline.idle_ms > 0.15 * self.step_ms:
-            return f"the step is host-bound ({timeline.idle_ms:.1f} ms idle); capture it, or use a larger batch"
-        return f"most is exposed at {self.exposed_boundaries[0][0]}"
+            return (
+                f"the step is host-bound ({timeline.idle_ms:.1f} ms idle); "
+                "capture it, or use a larger batch"
+            )
+        worst_boundary, _ = self.exposed_boundaries[0]
+        return f"most is exposed at {worst_boundary}"
 
     def as_dict(self) -> dict[str, Any]:
+        """The contents of overlap.json."""
+        figures = {name: getattr(self, name) if self.available else UNRECORDED for name in FIGURES}
+        boundaries = [{"name": name, "exposed_ms": ms} for name, ms in self.exposed_boundaries]
         return {
             "version": FORMAT_VERSION,
-            **{name: getattr(self, name) if self.available else UNRECORDED for name in FIGURES},
-            **{name: getattr(self, name) for name in ("device", "link", "replayed")},
+            **figures,
+            "device": self.device,
+            "link": self.link,
+            "replayed": self.replayed,
             **self.details,
             "likely_cause": self.likely_cause(),
-            "exposed_boundaries": [
-                {"name": name, "exposed_ms": ms} for name, ms in self.exposed_boundaries
-            ],
+            "exposed_boundaries": boundaries,
             "nvml": self.nvml,
         }
 

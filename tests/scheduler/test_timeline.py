@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from domino_triton.profiling.measure import check
 from domino_triton.profiling.report import Report
 from domino_triton.profiling.tracing import eager_timeline, replay_timeline, trace
+from domino_triton.scheduler.intervals import Interval, annotation
 from domino_triton.scheduler.plan import COMM, DATA, MAIN, SECOND, Op
-from domino_triton.scheduler.timeline import Interval, Timeline, annotation
+from domino_triton.scheduler.timeline import Timeline
 
 
 def compute(start, end, chunk=0, lane=MAIN):
@@ -24,12 +25,12 @@ def collective(start, end, name="mlp", chunk=0):
 
 KNOWN = Timeline(
     [
-        *(compute(10, 14), compute(13, 16, 1, SECOND), compute(21, 22)),
-        *(
-            collective(14, 18, "attention"),
-            Interval("mlp forward norm", 0, COMM, 18, 19),
-            collective(19, 25, chunk=1),
-        ),
+        compute(10, 14),
+        compute(13, 16, 1, SECOND),
+        compute(21, 22),
+        collective(14, 18, "attention"),
+        Interval("mlp forward norm", 0, COMM, 18, 19),
+        collective(19, 25, chunk=1),
     ]
 )
 
@@ -117,10 +118,8 @@ def test_the_likely_cause(intervals, connections, cause, monkeypatch):
     ("activity", "agrees"), [(62.0, True), (50.2, False), ("not available: old card", None)]
 )
 def test_nvml_checks_the_timeline(activity, agrees):
-    hidden, blocking = (
-        Timeline([compute(0, 4), collective(3, 4)]),
-        Timeline([compute(0, 4), collective(4, 5)]),
-    )
+    hidden = Timeline([compute(0, 4), collective(3, 4)])
+    blocking = Timeline([compute(0, 4), collective(4, 5)])
     assert (
         check(
             {"tensor_activity_percent": activity},
@@ -137,10 +136,8 @@ def test_a_profiler_that_fails_still_makes_the_call_once(fails, monkeypatch):
     def refuse(*arguments):
         raise RuntimeError("CUPTI has another subscriber")
 
-    calls, methods = (
-        [],
-        dict.fromkeys(["start", "stop", "export_chrome_trace"], lambda *arguments: None),
-    )
+    calls = []
+    methods = dict.fromkeys(["start", "stop", "export_chrome_trace"], lambda *arguments: None)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(
         torch.profiler, "profile", lambda activities: SimpleNamespace(**methods | {fails: refuse})
@@ -149,7 +146,8 @@ def test_a_profiler_that_fails_still_makes_the_call_once(fails, monkeypatch):
 
 
 def test_a_timeline_of_nothing_is_not_available(tmp_path):
-    nothing, busy = eager_timeline([]), {"tensor_activity_percent": 50.0}
+    nothing = eager_timeline([])
+    busy = {"tensor_activity_percent": 50.0}
     report = Report(nothing, check(busy, busy, nothing, nothing), "H100", "", False)
     report.save(tmp_path)
     saved = json.loads((tmp_path / "overlap.json").read_text())
