@@ -1,1 +1,1 @@
-"""Plans, lanes, collectives, links, CUDA graphs and the means to watch them. Knows nothing of transformers."""
+"""Plans, lanes, collectives, links and what a capture needs. It knows nothing of models."""

@@ -1,4 +1,7 @@
-"""What every capture needs of the rest of the process: quiet threads, and cuBLAS workspaces that last."""
+"""What a capture needs of the rest of the process.
+
+That is quiet threads, cuBLAS workspaces that last, and a list of what a replay redoes on the host.
+"""
 
 import gc
 import threading
@@ -15,7 +18,8 @@ from torch import Tensor
 from .collectives import backend_of, is_nccl2
 from .hazards import caching_allocator
 
-# Held during a capture, and by our own threads while they query an event. HIP lets no thread do that beside a capture.
+# Held during a capture, and by our own threads while they query an event. HIP lets no thread do
+# that beside a capture.
 EVENT_QUERIES = threading.RLock()
 
 
@@ -24,7 +28,7 @@ def capturing() -> bool:
 
 
 def _drain_watchdogs() -> None:
-    """NCCL's watchdog threads query the event of each collective until they have seen it finish.
+    """Waits for NCCL's watchdog threads, which query each collective's event until it is done.
 
     torch 2.16's back end has no way to wait for that.
     """
@@ -47,7 +51,10 @@ def no_garbage_collection() -> Iterator[None]:
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
-    """Goes around a capture. It also stops the garbage collector, since destroying a graph would spoil the capture."""
+    """Keeps other threads from querying events during a capture.
+
+    It also stops the garbage collector, since destroying a graph would spoil the capture.
+    """
     if torch.version.hip:
         _drain_watchdogs()
     with no_garbage_collection(), EVENT_QUERIES:
@@ -60,26 +67,28 @@ def _workspace_pool(device: int) -> Any:
 
 
 def keep_blas_workspace() -> None:
-    """Gives the current thread and stream their cuBLAS workspace, in memory that nothing else will ever get.
+    """Gives this thread and stream their cuBLAS workspace, in memory that nothing else will get.
 
-    A graph holds the workspace's address, but torch frees workspaces behind its back: all of them when torch.compile
-    records a graph, and a stream's when any graph captured on it goes. So call this before a stream that graphs use
-    runs a matmul. From torch 2.16 on, each matmul has a workspace of its own, which lies in the graph's pool.
+    A graph holds the workspace's address, but torch frees workspaces behind its back: all of them
+    when torch.compile records a graph, and a stream's when any graph captured on it goes. So call
+    this before a stream that graphs use runs a matmul. From torch 2.16 on, each matmul has a
+    workspace of its own, which lies in the graph's pool.
     """
-    bias, square, out = torch.empty(16, device="cuda"), *torch.empty(2, 16, 16, device="cuda")
+    bias = torch.empty(16, device="cuda")
+    square, out = torch.empty(2, 16, 16, device="cuda")
     pool = _workspace_pool(torch.cuda.current_device()) if caching_allocator() else None
-    with (
-        torch.cuda.use_mem_pool(pool) if pool else nullcontext(),
-        torch.autocast("cuda", enabled=False),
-    ):
+    in_pool = torch.cuda.use_mem_pool(pool) if pool else nullcontext()
+    with in_pool, torch.autocast("cuda", enabled=False):
         torch.mm(square, square, out=out)
-        torch.addmm(
-            bias, square, square, out=out
-        )  # With a bias it is cuBLASLt, which may have its own.
+        # With a bias it is cuBLASLt, which may have a workspace of its own.
+        torch.addmm(bias, square, square, out=out)
 
 
 def keep_blas_workspaces_of_a_step() -> None:
-    """The same for this thread and for autograd's, which runs a backward pass on the stream of its forward pass."""
+    """Calls `keep_blas_workspace` on this thread and on autograd's.
+
+    That thread runs a backward pass on the stream of its forward pass.
+    """
 
     def on_autograds_thread(gradient: Tensor) -> None:
         keep_blas_workspace()
@@ -91,7 +100,8 @@ def keep_blas_workspaces_of_a_step() -> None:
         leaf.backward(leaf.detach())
 
 
-# Set inside a graphed step. During its capture, the list collects what each replay must redo on the host.
+# Set inside a graphed step. During its capture, the list collects what each replay must redo on the
+# host.
 _EFFECTS: ContextVar[list[Callable[[], None]] | None] = ContextVar("effects", default=None)
 
 
@@ -100,8 +110,9 @@ def inside_graphed_step() -> bool:
 
 
 def on_replay(effect: Callable[[], None]) -> None:
-    """During a capture, has `effect` called on the host before every replay. At other times does nothing."""
-    if (effects := _EFFECTS.get()) is not None and capturing():
+    """During a capture, has `effect` called on the host before every replay. Else does nothing."""
+    effects = _EFFECTS.get()
+    if effects is not None and capturing():
         effects.append(effect)
 
 
@@ -117,7 +128,9 @@ def graphed_call() -> object:
 
 @contextmanager
 def collecting_effects() -> Iterator[list[Callable[[], None]]]:
-    token = _EFFECTS.set(effects := list[Callable[[], None]]())
+    """Marks the block as a graphed step, and yields the list that `on_replay` fills."""
+    effects: list[Callable[[], None]] = []
+    token = _EFFECTS.set(effects)
     try:
         yield effects
     finally:

@@ -31,8 +31,9 @@ def without_communication() -> Iterator[None]:
 
 
 def backend_of(group: dist.ProcessGroup | None, device: str) -> str | None:
-    """What carries the group's tensors on that kind of device, however its back end was named; None is the world."""
-    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(",")).get(device)
+    """The back end that carries a group's tensors on that kind of device. None is the world."""
+    pairs = dist.get_backend_config(group).split(",")  # from "cpu:gloo,cuda:nccl"
+    return dict(pair.split(":") for pair in pairs).get(device)
 
 
 def is_nccl2(group: dist.ProcessGroup) -> bool:
@@ -59,11 +60,15 @@ def _nccl_group() -> Iterator[None]:
 
 
 class Collectives:
-    """Over one process group; None is a group of one. Shards are equal runs of the first dimension."""
+    """The collectives of one process group. None is a group of one.
+
+    Shards are equal runs of the first dimension.
+    """
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self.group = group
-        self.size, self.rank = (1, 0) if group is None else (group.size(), group.rank())
+        self.size = 1 if group is None else group.size()
+        self.rank = 0 if group is None else group.rank()
 
     @property
     def nccl(self) -> bool:
@@ -71,16 +76,18 @@ class Collectives:
         return self.size > 1 and backend_of(self.group, "cuda") == "nccl"
 
     def shard(self, full: Tensor) -> Tensor:
+        """This rank's part of `full`, as a view."""
         rows = full.shape[0] // self.size
         return full[self.rank * rows : (self.rank + 1) * rows]
 
     def all_reduce(self, partial: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
-        """In place."""
+        """Reduces in place."""
         if self.size > 1 and not _MUTED.get():
             self.transfer("all_reduce", partial, partial, op)
         return partial
 
     def reduce_scatter(self, partial: Tensor) -> Tensor:
+        """Sums [rows, ...] over the ranks, and returns this rank's [rows / size, ...]."""
         if self.size == 1:
             return partial
         shard = torch.empty_like(self.shard(partial))
@@ -89,7 +96,7 @@ class Collectives:
         return shard
 
     def all_gather(self, full: Tensor) -> Tensor:
-        """In place: `shard(full)` holds this rank's part."""
+        """Gathers in place: `shard(full)` holds this rank's part."""
         if self.size > 1 and not _MUTED.get():
             self.transfer("all_gather", full, self.shard(full))
         return full
@@ -110,9 +117,9 @@ class Collectives:
         return tensor
 
     def together(self) -> AbstractContextManager[Any]:
-        """The block's collectives, all of one kind, become one NCCL group. Their results are there only after it.
+        """A context whose collectives, all of one kind, become one NCCL group.
 
-        Every rank must group the same ones.
+        Their results are there only after it. Every rank must group the same ones.
         """
         if self.group is None or not self.nccl:
             return nullcontext()
@@ -120,10 +127,9 @@ class Collectives:
         return _nccl_group() if is_nccl2(self.group) else dist._coalescing_manager(self.group)
 
     def transfer(self, kind: str, out: Tensor, source: Tensor, op: Any = dist.ReduceOp.SUM) -> None:
-        """The one method that another transport replaces."""
-        if not (
-            out.is_contiguous() and source.is_contiguous()
-        ):  # gloo would give a wrong answer in silence.
+        """Moves the data. It is the one method that another transport replaces."""
+        # gloo would give a wrong answer in silence.
+        if not (out.is_contiguous() and source.is_contiguous()):
             raise ValueError(
                 f"{kind} needs contiguous tensors, got strides {source.stride()} and {out.stride()}"
             )
@@ -141,13 +147,15 @@ class Unreachable(ConnectionError, RuntimeError):
 
 @contextmanager
 def connecting() -> Iterator[None]:
+    """Goes around the making of groups, and words gloo's failure to connect."""
     try:
         yield
     except RuntimeError as error:
         if not any(sign in str(error) for sign in ("connectFullMesh", "Unable to find address")):
             raise
+        cause = str(error).splitlines()[0].rpartition("] ")[2][:120]
         raise Unreachable(
-            f"gloo cannot connect the ranks ({str(error).splitlines()[0].rpartition('] ')[2][:120]}); "
+            f"gloo cannot connect the ranks ({cause}); "
             "set GLOO_SOCKET_IFNAME to a network interface over which all hosts reach each other"
         ) from error
 
@@ -162,7 +170,7 @@ def host_group(timeout: float) -> dist.ProcessGroup | None:
 
 
 def lost_a_peer(error: BaseException) -> bool:
-    """gloo raises plain RuntimeErrors."""
+    """Whether an error means that a peer has died or stalled. gloo raises plain RuntimeErrors."""
     from_gloo = isinstance(error, RuntimeError) and "gloo" in str(error).lower()
     return isinstance(error, dist.DistError) or (from_gloo and not isinstance(error, Unreachable))
 

@@ -19,58 +19,70 @@ class Hazard(NamedTuple):
         return f"{self.cause}; {self.fix}"
 
 
-# A variable, the values that do harm, the harm, and whether it is fatal.
+class _HarmfulSetting(NamedTuple):
+    variable: str
+    values: str  # a regular expression for those that do the harm
+    harm: str
+    fatal: bool
+
+
+_ANY_BUT_ZERO = "(?!0$).+"
 _SETTINGS = (
-    (
-        "PYTORCH_NO_CUDA_MEMORY_CACHING",
-        "(?!0$).+",
-        "makes torch allocate inside a capture, which CUDA refuses",
-        True,
+    _HarmfulSetting(
+        variable="PYTORCH_NO_CUDA_MEMORY_CACHING",
+        values=_ANY_BUT_ZERO,
+        harm="makes torch allocate inside a capture, which CUDA refuses",
+        fatal=True,
     ),
-    (
-        "PYTORCH_NO_HIP_MEMORY_CACHING",
-        "(?!0$).+",
-        "makes torch allocate inside a capture, which HIP refuses",
-        True,
+    _HarmfulSetting(
+        variable="PYTORCH_NO_HIP_MEMORY_CACHING",
+        values=_ANY_BUT_ZERO,
+        harm="makes torch allocate inside a capture, which HIP refuses",
+        fatal=True,
     ),
-    (
-        "NCCL_GRAPH_MIXING_SUPPORT",
-        "0",
-        "lets a replay hang beside the eager collectives of a save or a check",
-        True,
+    _HarmfulSetting(
+        variable="NCCL_GRAPH_MIXING_SUPPORT",
+        values="0",
+        harm="lets a replay hang beside the eager collectives of a save or a check",
+        fatal=True,
     ),
-    ("TRITON_INTERPRET", "1", "runs the kernels on the host, where no graph can hold them", True),
-    (
-        "CUDA_LAUNCH_BLOCKING",
-        "1",
-        "ends each kernel before the next starts, so nothing overlaps",
-        False,
+    _HarmfulSetting(
+        variable="TRITON_INTERPRET",
+        values="1",
+        harm="runs the kernels on the host, where no graph can hold them",
+        fatal=True,
     ),
-    (
-        "CUDA_DEVICE_MAX_CONNECTIONS",
-        "1",
-        "puts all streams in one queue, where a wait holds up the others",
-        False,
+    _HarmfulSetting(
+        variable="CUDA_LAUNCH_BLOCKING",
+        values="1",
+        harm="ends each kernel before the next starts, so nothing overlaps",
+        fatal=False,
     ),
-    (
-        "NCCL_P2P_DISABLE",
-        "1",
-        "sends collectives through host memory, and not over the cards' links",
-        False,
+    _HarmfulSetting(
+        variable="CUDA_DEVICE_MAX_CONNECTIONS",
+        values="1",
+        harm="puts all streams in one queue, where a wait holds up the others",
+        fatal=False,
+    ),
+    _HarmfulSetting(
+        variable="NCCL_P2P_DISABLE",
+        values="1",
+        harm="sends collectives through host memory, and not over the cards' links",
+        fatal=False,
     ),
 )
 
 
 def registration_faults() -> bool:
-    """NCCL registers a captured collective's buffers, and before Blackwell faults on those of expandable segments."""
-    expandable = any(
-        re.search(r"expandable_segments\s*:\s*True", os.environ.get(name, "")) for name in ALLOCATOR
-    )
-    return (
-        expandable
-        and not torch.version.hip
-        and not (torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 10)
-    )
+    """Whether NCCL would crash on registering a captured collective's buffers.
+
+    Before Blackwell it does so on those of expandable segments.
+    """
+    settings = [os.environ.get(name, "") for name in ALLOCATOR]
+    expandable = any(re.search(r"expandable_segments\s*:\s*True", each) for each in settings)
+    if not expandable or torch.version.hip:
+        return False
+    return not (torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 10)
 
 
 def caching_allocator() -> bool:
@@ -79,13 +91,14 @@ def caching_allocator() -> bool:
 
 
 def in_settings(peers: bool) -> list[Hazard]:
-    """For ranks on GPUs. NCCL's settings matter only to one that has `peers`."""
-    found = [
-        Hazard(f"{name}={os.environ[name]} {harm}", "unset it", fatal)
-        for name, harmful, harm, fatal in _SETTINGS
-        if re.fullmatch(harmful, os.environ.get(name, ""))
-        and (peers or not name.startswith("NCCL"))
-    ]
+    """The environment's hazards for a rank on a GPU. NCCL's matter only if it has `peers`."""
+    found = []
+    for setting in _SETTINGS:
+        value = os.environ.get(setting.variable, "")
+        matters = peers or not setting.variable.startswith("NCCL")
+        if matters and re.fullmatch(setting.values, value):
+            cause = f"{setting.variable}={value} {setting.harm}"
+            found.append(Hazard(cause, "unset it", setting.fatal))
     if peers and os.environ.get("NCCL_GRAPH_REGISTER") != "0" and registration_faults():
         cause = (
             "expandable_segments:True makes captured collectives fault on cards before Blackwell"
@@ -104,7 +117,7 @@ def driver_cuda() -> tuple[int, int] | None:
 
 
 def loads_kernels_in_a_capture() -> bool:
-    """Before CUDA 12.3, a kernel must have been launched once before it can be captured."""
+    """Whether a kernel can be captured before its first launch, as it can from CUDA 12.3 on."""
     version = driver_cuda()
     return version is None or version >= (12, 3)
 
@@ -114,15 +127,18 @@ def taking_turns() -> Hazard | None:
     harm = "in a captured step the tp and dp collectives take turns"
     if os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT") != "1":
         return Hazard(
-            f"without NCCL's implicit launch order, {harm}", "set NCCL_LAUNCH_ORDER_IMPLICIT=1"
+            cause=f"without NCCL's implicit launch order, {harm}",
+            fix="set NCCL_LAUNCH_ORDER_IMPLICIT=1",
         )
     if torch.version.hip:
         return Hazard(
-            f"with RCCL, {harm}", "more micro-batches in a step make the dp collectives rarer"
+            cause=f"with RCCL, {harm}",
+            fix="more micro-batches in a step make the dp collectives rarer",
         )
-    if (version := driver_cuda()) and version < (12, 9):
+    version = driver_cuda()
+    if version is not None and version < (12, 9):
         return Hazard(
-            f"on a driver for CUDA {version[0]}.{version[1]}, {harm}",
-            "use a driver for CUDA 12.9 or later",
+            cause=f"on a driver for CUDA {version[0]}.{version[1]}, {harm}",
+            fix="use a driver for CUDA 12.9 or later",
         )
     return None

@@ -22,6 +22,8 @@ Cost = tuple[float, float]  # microseconds to start, then GB/s over the full ten
 
 @dataclass(frozen=True)
 class Link:
+    """What each kind of collective costs on some interconnect, and where that was measured."""
+
     name: str
     sms: int  # held while a collective runs; 0 makes collectives free
     all_reduce: Cost
@@ -31,7 +33,7 @@ class Link:
 
     @classmethod
     def from_all_reduce(cls, name: str, sms: int, cost: Cost, source: str) -> "Link":
-        """An all-reduce is a reduce-scatter and an all-gather, so each gets half its time."""
+        """A link whose reduce-scatter and all-gather each take half an all-reduce's time."""
         half = cost[0] / 2, cost[1] * 2
         return cls(name, sms, cost, half, half, source)
 
@@ -45,17 +47,33 @@ class Link:
 
 _TOKENWEAVE = "8 x H100: microsoft/tokenweave, artifact/csvs/"
 _PRESETS = (
-    Link("nvlink-ring", 24, (65, 231), (42, 387), (47, 387), _TOKENWEAVE + "figure_6.csv"),
-    Link.from_all_reduce(
-        "nvlink-multimem", 16, (14, 276), _TOKENWEAVE + "figure_6.csv and figure_7.csv"
+    Link(
+        name="nvlink-ring",
+        sms=24,
+        all_reduce=(65, 231),
+        reduce_scatter=(42, 387),
+        all_gather=(47, 387),
+        source=_TOKENWEAVE + "figure_6.csv",
     ),
     Link.from_all_reduce(
-        "infiniband", 16, (103, 184), "2 x 8 H100: drmysore/nebius-h100-16gpu-benchmark, one run"
+        name="nvlink-multimem",
+        sms=16,
+        cost=(14, 276),
+        source=_TOKENWEAVE + "figure_6.csv and figure_7.csv",
     ),
     Link.from_all_reduce(
-        "pcie", 2, (0, 14.75), "6 x RTX 4090: tinygrad/open-gpu-kernel-modules README, one size"
+        name="infiniband",
+        sms=16,
+        cost=(103, 184),
+        source="2 x 8 H100: drmysore/nebius-h100-16gpu-benchmark, one run",
     ),
-    Link.from_all_reduce("none", 0, (0, 1), "no communication"),
+    Link.from_all_reduce(
+        name="pcie",
+        sms=2,
+        cost=(0, 14.75),
+        source="6 x RTX 4090: tinygrad/open-gpu-kernel-modules README, one size",
+    ),
+    Link.from_all_reduce(name="none", sms=0, cost=(0, 1), source="no communication"),
 )
 PRESETS = MappingProxyType({link.name: link for link in _PRESETS})
 
@@ -69,22 +87,24 @@ def find_link(name: str) -> Link:
             f"link {name!r} is neither a file nor a preset; the presets are {', '.join(PRESETS)}"
         )
     try:
-        saved = json.loads(Path(name).read_bytes())
-        if saved["version"] != FORMAT_VERSION:
-            raise ValueError(f"version {saved['version']} is not {FORMAT_VERSION}")
-        costs = [(float(start), float(rate)) for start, rate in (saved[kind] for kind in KINDS)]
-        if not all(0 <= start < 1e9 and rate > 0 for start, rate in costs) or int(saved["sms"]) < 0:
-            raise ValueError("a time or an SM count is negative, or a rate is not above zero")
-        return Link(
-            str(saved["name"]),
-            int(saved["sms"]),
-            costs[0],
-            costs[1],
-            costs[2],
-            str(saved["source"]),
-        )
+        return _parse_link(json.loads(Path(name).read_bytes()))
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{name} is not a link file: {error!r}") from None
+
+
+def _parse_link(saved: Any) -> Link:
+    if saved["version"] != FORMAT_VERSION:
+        raise ValueError(f"version {saved['version']} is not {FORMAT_VERSION}")
+    costs = {}
+    for kind in KINDS:
+        start, rate = saved[kind]
+        costs[kind] = float(start), float(rate)
+    plausible = all(0 <= start < 1e9 and rate > 0 for start, rate in costs.values())
+    if not plausible or int(saved["sms"]) < 0:
+        raise ValueError("a time or an SM count is negative, or a rate is not above zero")
+    return Link(
+        name=str(saved["name"]), sms=int(saved["sms"]), source=str(saved["source"]), **costs
+    )
 
 
 def fit_cost(sizes: list[int], seconds: list[float]) -> Cost:
@@ -96,7 +116,10 @@ def fit_cost(sizes: list[int], seconds: list[float]) -> Cost:
 
 
 def link_near(compute_ms: float, reduced_bytes: int) -> Link:
-    """For a CPU, where there would otherwise be little to hide: a step's all-reduces take 60% of its compute time."""
+    """A link on which a step's all-reduces take 60% of its compute time.
+
+    It is for a CPU, where there would otherwise be little to hide.
+    """
     rate = reduced_bytes / (0.6e-3 * compute_ms) / 1e9
     return Link.from_all_reduce("a delay near the compute time", 1, (0, rate), "measured")
 
@@ -114,9 +137,10 @@ class Delayed(Collectives):
 
 
 class Still(Collectives):
-    """Moves nothing, not even the copies of a free link: the floor for any transport. For timing only.
+    """Collectives that move nothing, not even the copies of a free link. For timing only.
 
-    A gather gives what the first of its shape gave. Memory that nobody wrote would turn to NaN, which draws less power.
+    They are the floor for any transport. A gather gives what the first of its shape gave, since
+    memory that nobody wrote would turn to NaN, which draws less power.
     """
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
@@ -130,13 +154,14 @@ class Still(Collectives):
         return self.shard(partial)
 
     def all_gather(self, full: Tensor) -> Tensor:
-        if (kind := (full.shape, full.dtype)) not in self.gathered:
+        kind = (full.shape, full.dtype)
+        if kind not in self.gathered:
             self.gathered[kind] = torch.cat([self.shard(full)] * self.size)
         return self.gathered[kind]
 
 
 class Late(Collectives):
-    """Real collectives that finish late, with NaN in their output until then, so that a missing wait shows."""
+    """Real collectives that finish late, and give NaN until then, so that a missing wait shows."""
 
     def __init__(self, group: dist.ProcessGroup | None, seconds: float = 0.002) -> None:
         super().__init__(group)

@@ -1,4 +1,7 @@
-"""Plans: ordered ops that name the buffers they touch. Every wait and every release follows from those names."""
+"""Plans: ordered ops that name the buffers they touch.
+
+Every wait and every release follows from those names.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -6,16 +9,22 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-MAIN, SECOND, COMM, DATA = "compute 0", "compute 1", "comm", "dp comm"
+# The lanes.
+MAIN = "compute 0"
+SECOND = "compute 1"
+COMM = "comm"
+DATA = "dp comm"
 
 
 @dataclass(frozen=True)
 class Op:
-    """`run` gets the value of each of `reads` (None for None), and returns one for each of `writes`.
+    """One unit of work on one lane.
 
-    To change a buffer in place, read it, write it and return it. A buffer whose value is None only orders ops, as in
-    "these rows of a larger buffer are filled"; `after` waits for such ones without passing them. An op that reaches
-    another buffer's memory through a view must name that buffer too.
+    `run` gets the value of each of `reads` (None for None), and returns one for each of `writes`.
+    To change a buffer in place, read it, write it and return it. A buffer whose value is None only
+    orders ops, as in "these rows of a larger buffer are filled"; `after` waits for such ones
+    without passing them. An op that reaches another buffer's memory through a view must name that
+    buffer too.
     """
 
     name: str
@@ -25,9 +34,8 @@ class Op:
     reads: Sequence[str | None] = ()
     writes: Sequence[str] = ()
     after: Sequence[str] = ()
-    uncaptured: bool = (
-        False  # Its peers may be in other plans, so it is in a graph only if their whole step is.
-    )
+    # Its peers may be in other plans, so it is in a graph only if their whole step is.
+    uncaptured: bool = False
 
     @cached_property
     def label(self) -> str:
@@ -63,6 +71,8 @@ class Step:
 
 @dataclass(frozen=True)
 class Schedule:
+    """A plan with its waits and releases worked out, as lanes run it."""
+
     steps: list[Step]
     keep: frozenset[str]
     homes: dict[str, str]  # the lane that allocated each buffer
@@ -76,6 +86,8 @@ class Schedule:
 
 
 class Plan:
+    """Ops, in the order in which the host launches them."""
+
     def __init__(self) -> None:
         self.ops: list[Op] = []
 
@@ -92,7 +104,8 @@ class Plan:
 
     def prune(self, results: Collection[str]) -> None:
         """Drops the ops that `results` do not depend on."""
-        wanted, kept = set(results), []
+        wanted = set(results)
+        kept = []
         for op in reversed(self.ops):
             if not wanted.isdisjoint(op.writes):
                 wanted.update(op.inputs)
@@ -100,34 +113,35 @@ class Plan:
         self.ops = kept[::-1]
 
     def schedule(
-        self, keep: Collection[str] = (), homes: Mapping[str, str] | None = None
+        self,
+        keep: Collection[str] = (),
+        homes: Mapping[str, str] | None = None,
     ) -> Schedule:
-        """`keep` outlives the plan. `homes` names the lanes of buffers that an earlier plan handed over."""
+        """Works out each op's waits, and where each buffer is released.
+
+        `keep` outlives the plan. `homes` names the lanes of buffers that an earlier plan handed
+        over.
+        """
         homes = dict(homes or {})
         given = self.needs() - set(homes)
         steps: list[Step] = []
-        clocks: list[
-            dict[str, int]
-        ] = []  # for each step, the latest step of every lane known to be done with it
-        latest: dict[str, dict[str, int]] = defaultdict(dict)
-        writer: dict[str, int] = {}
-        users: dict[str, dict[str, int]] = defaultdict(
-            dict
-        )  # for each buffer, its last use on every lane
+        # For each step, the latest step of every lane that is known to be done with it.
+        clocks: list[dict[str, int]] = []
+        latest: dict[str, dict[str, int]] = defaultdict(dict)  # each lane's last clock
+        writer: dict[str, int] = {}  # each buffer's last
+        # For each buffer, its last use on every lane.
+        users: dict[str, dict[str, int]] = defaultdict(dict)
         for number, op in enumerate(self.ops):
             earlier = {writer[name] for name in op.inputs if name in writer}
             earlier.update(use for name in op.writes for use in users[name].values())
-            clock, waits = dict(latest[op.lane]), []
+            clock = dict(latest[op.lane])
+            waits = []
             for other in sorted(earlier, reverse=True):
                 if clock.get(self.ops[other].lane, -1) < other:
                     waits.append(other)
                     steps[other].signals = True
-                    clock.update(
-                        {
-                            lane: max(done, clock.get(lane, -1))
-                            for lane, done in clocks[other].items()
-                        }
-                    )
+                    for lane, done in clocks[other].items():
+                        clock[lane] = max(done, clock.get(lane, -1))
             clock[op.lane] = number
             latest[op.lane] = clock
             clocks.append(clock)
@@ -145,17 +159,23 @@ class Plan:
 
 
 def _place_release(
-    name: str, home: str, uses: dict[str, int], steps: list[Step], clocks: list[dict[str, int]]
+    name: str,
+    home: str,
+    uses: dict[str, int],
+    steps: list[Step],
+    clocks: list[dict[str, int]],
 ) -> None:
-    """The allocator hands freed memory straight to its home lane, so that lane must have waited for every use.
+    """Releases a buffer at the first step of its home lane that has waited for all its uses.
 
-    If it never does, the buffer lasts until the lanes join.
+    The allocator hands freed memory straight back to that lane. If there is no such step, the
+    buffer lasts until the lanes join.
     """
     last = max(uses.values())
     for number in range(last, len(steps)):
         step = steps[number]
-        if step.op.lane == home and all(
-            clocks[number].get(lane, -1) >= use for lane, use in uses.items()
-        ):
-            (step.release_after if number == last else step.release_before).append(name)
+        if step.op.lane != home:
+            continue
+        if all(clocks[number].get(lane, -1) >= use for lane, use in uses.items()):
+            releases = step.release_after if number == last else step.release_before
+            releases.append(name)
             return

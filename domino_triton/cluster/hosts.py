@@ -1,4 +1,4 @@
-"""What a rank sets for itself on a cluster: gloo's network interface, and a Triton cache of its own."""
+"""What a rank sets for itself on a cluster: gloo's network interface, and Triton's cache."""
 
 import ipaddress
 import os
@@ -28,19 +28,17 @@ NETWORK_FILE_SYSTEMS = (
 
 
 def _interfaces() -> dict[str, str]:
-    """Their names, by address."""
-    found = (
-        (name, each) for name, addresses in psutil.net_if_addrs().items() for each in addresses
-    )
-    return {
-        each.address.partition("%")[0]: name
-        for name, each in found
-        if each.family != psutil.AF_LINK
-    }
+    """The names of this host's network interfaces, by address."""
+    names = {}
+    for name, addresses in psutil.net_if_addrs().items():
+        for each in addresses:
+            if each.family != psutil.AF_LINK:
+                names[each.address.partition("%")[0]] = name
+    return names
 
 
 def _address_towards(host: str) -> str:
-    """This host's, on the route there. Connecting a datagram socket sends nothing."""
+    """This host's address on the route to `host`. Connecting a datagram socket sends nothing."""
     family, kind, _, _, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(address)
@@ -52,16 +50,22 @@ def _is_loopback(address: str) -> bool:
 
 
 def host_identity() -> int:
-    """Containers may share a name, and hosts the addresses of their bridges; both together are rare."""
+    """A number that tells hosts apart, from the name and the addresses.
+
+    Containers may share a name, and hosts the addresses of their bridges; both together are rare.
+    """
     return zlib.crc32(repr((socket.gethostname(), sorted(_interfaces()))).encode())
 
 
 def route_gloo(rendezvous: Rendezvous, timeout: float) -> None:
-    """gloo listens where this host's name leads, which on many systems is the loopback. NCCL finds its own way."""
+    """Points gloo at the interface that reaches the other hosts.
+
+    gloo listens where this host's name leads, which on many systems is the loopback. NCCL finds its
+    own way.
+    """
     own = _address_towards(os.environ["MASTER_ADDR"])
-    everyone = rendezvous.exchange(
-        "find each other", [own, host_identity(), os.environ.get(INTERFACE)], timeout
-    )
+    facts = [own, host_identity(), os.environ.get(INTERFACE)]
+    everyone = rendezvous.exchange("find each other", facts, timeout)
     addresses, hosts, chosen = zip(*everyone, strict=True)
     routable = [address for address in addresses if not _is_loopback(address)]
     if len(set(hosts)) == 1 or not routable:
@@ -70,7 +74,8 @@ def route_gloo(rendezvous: Rendezvous, timeout: float) -> None:
         raise ValueError(
             f"{INTERFACE}=lo on rank {chosen.index('lo')} cannot reach the other hosts; unset it"
         )
-    own = _address_towards(routable[-1]) if _is_loopback(own) else own
+    if _is_loopback(own):
+        own = _address_towards(routable[-1])
     with suppress(socket.gaierror):
         if socket.getaddrinfo(socket.gethostname(), None)[0][4][0] == own:
             return
@@ -78,17 +83,20 @@ def route_gloo(rendezvous: Rendezvous, timeout: float) -> None:
 
 
 def on_the_network(path: Path) -> bool:
-    mounts = [
-        mount
-        for mount in psutil.disk_partitions(all=True)
-        if path.resolve().is_relative_to(mount.mountpoint)
-    ]
+    """Whether the path is on a network file system."""
+    resolved = path.resolve()
+    all_mounts = psutil.disk_partitions(all=True)
+    mounts = [mount for mount in all_mounts if resolved.is_relative_to(mount.mountpoint)]
     innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
     return innermost is not None and innermost.fstype.startswith(NETWORK_FILE_SYSTEMS)
 
 
 def part_triton_cache() -> None:
-    """Over a network, a host that replaces a cached kernel takes the file away from another that is reading it."""
-    folder, own = Path(knobs.cache.dir), socket.gethostname()
-    if folder.name != own and on_the_network(folder):
-        knobs.cache.dir = str(folder / own)
+    """Gives this host a Triton cache of its own, if the cache is on a network file system.
+
+    There, a host that replaces a cached kernel takes the file away from another that is reading it.
+    """
+    folder = Path(knobs.cache.dir)
+    host = socket.gethostname()
+    if folder.name != host and on_the_network(folder):
+        knobs.cache.dir = str(folder / host)

@@ -4,46 +4,54 @@ import os
 import re
 import sys
 
-FIRST_PORT, PORTS = 20000, 10000  # below the range that Linux hands out by itself
+# The ports to choose from, which lie below the range that Linux hands out by itself.
+FIRST_PORT = 20000
+PORTS = 10000
 
 
 def first_host(hosts: str) -> str:
-    """Of a list such as "gpu[07-09,12]-ib,cpu1"."""
+    """The first host of a list such as "gpu[07-09,12]-ib,cpu1"."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
 
 
 def tasks_on(node: int, counts: str) -> int:
-    """From a list such as "8(x3),4"."""
+    """The number of tasks on a node, from a list such as "8(x3),4"."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
     return [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))][node]
 
 
 def is_a_task() -> bool:
-    """One of several that srun has started. A batch script is none, nor is what is typed into a shell of srun's."""
+    """Whether this is one of several tasks that srun has started.
+
+    A batch script is none, nor is what is typed into a shell of srun's.
+    """
     typed = "SLURM_PTY_PORT" in os.environ and sys.stdin is not None and sys.stdin.isatty()
     return int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not typed
 
 
 def join_step() -> None:
-    """Does nothing under another launcher, or outside srun."""
-    if "RANK" in (env := os.environ) or not is_a_task():
+    """Sets torchrun's variables from SLURM's. Does nothing under torchrun, or outside srun."""
+    env = os.environ
+    if "RANK" in env or not is_a_task():
         return
-    local = tasks_on(int(env["SLURM_NODEID"]), env["SLURM_STEP_TASKS_PER_NODE"])
-    env.update(RANK=env["SLURM_PROCID"], WORLD_SIZE=env["SLURM_STEP_NUM_TASKS"])
-    env.update(LOCAL_RANK=env["SLURM_LOCALID"], LOCAL_WORLD_SIZE=str(local))
+    local_ranks = tasks_on(int(env["SLURM_NODEID"]), env["SLURM_STEP_TASKS_PER_NODE"])
+    env["RANK"] = env["SLURM_PROCID"]
+    env["WORLD_SIZE"] = env["SLURM_STEP_NUM_TASKS"]
+    env["LOCAL_RANK"] = env["SLURM_LOCALID"]
+    env["LOCAL_WORLD_SIZE"] = str(local_ranks)
+
+    step_number = int(env["SLURM_JOB_ID"]) * 37 + int(env["SLURM_STEP_ID"])
     env.setdefault("MASTER_ADDR", first_host(env["SLURM_STEP_NODELIST"]))
-    env.setdefault(
-        "MASTER_PORT",
-        str(FIRST_PORT + (int(env["SLURM_JOB_ID"]) * 37 + int(env["SLURM_STEP_ID"])) % PORTS),
-    )
-    own = env.get("SLURM_CPUS_PER_TASK") or str(
-        max(int(env.get("SLURM_CPUS_ON_NODE", 1)) // local, 1)
-    )
-    env.setdefault("OMP_NUM_THREADS", own)
+    env.setdefault("MASTER_PORT", str(FIRST_PORT + step_number % PORTS))
+
+    threads = env.get("SLURM_CPUS_PER_TASK")
+    if not threads:
+        threads = str(max(int(env.get("SLURM_CPUS_ON_NODE", 1)) // local_ranks, 1))
+    env.setdefault("OMP_NUM_THREADS", threads)
 
 
 def started_by_srun() -> bool:
-    """With no torchrun in between."""
+    """Whether srun has started this rank, with no torchrun in between."""
     return is_a_task() and not under_torchrun()
 
 
@@ -59,4 +67,5 @@ def under_torchrun() -> bool:
 
 def end_time() -> float | None:
     """When SLURM ends the job, in seconds since 1970. It says so from 23.02 on."""
-    return float(end) if (end := os.environ.get("SLURM_JOB_END_TIME")) else None
+    end = os.environ.get("SLURM_JOB_END_TIME")
+    return float(end) if end else None

@@ -78,5 +78,6 @@ def test_the_deadlines_thread_chooses_its_ranks_card(monkeypatch):
     monkeypatch.setattr(
         torch.cuda, "set_device", lambda device: chosen.update({threading.current_thread(): device})
     )
-    (deadline := Deadline(60, torch.device("cuda:3"))).close()
+    deadline = Deadline(60, torch.device("cuda:3"))
+    deadline.close()
     assert chosen == {deadline.thread: torch.device("cuda:3")}

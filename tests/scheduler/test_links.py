@@ -30,11 +30,13 @@ def test_presets_give_their_sources_times(name, size, microseconds):
 
 
 def test_a_fit_recovers_a_link_and_survives_a_file(tmp_path):
-    ring, sizes = PRESETS["nvlink-ring"], [2**24, 2**26, 2**28]
+    ring = PRESETS["nvlink-ring"]
+    sizes = [2**24, 2**26, 2**28]
     assert fit_cost(sizes, [ring.seconds("all_gather", size) for size in sizes]) == pytest.approx(
         (47, 387)
     )
-    ring.save(file := tmp_path / "mine.json")
+    file = tmp_path / "mine.json"
+    ring.save(file)
     file.write_text(file.read_text().replace("\n", "\r\n"), "utf-8-sig")
     assert find_link(str(file)) == ring
     file.write_text('{"version": 1}')
@@ -48,7 +50,8 @@ def test_a_fit_recovers_a_link_and_survives_a_file(tmp_path):
 
 @on_ranks(2)
 def test_a_delayed_collective_is_a_real_one_plus_the_links_time():
-    slept, peers = [], Delayed(mesh()["tp"].get_group(), PRESETS["pcie"])
+    slept = []
+    peers = Delayed(mesh()["tp"].get_group(), PRESETS["pcie"])
     time.sleep = slept.append
     assert peers.reduce_scatter(torch.arange(4.0) + rank()).tolist() == [[1, 3], [5, 7]][rank()]
     assert slept == [PRESETS["pcie"].seconds("reduce_scatter", 16)]
@@ -69,9 +72,11 @@ def test_one_process_plays_one_rank_of_eight_and_cannot_save(device, tmp_path):
         full = torch.randn(8, size, device=device)
         assert torch.equal(peers.reduce_scatter(full), full[:1])
         assert torch.equal(peers.stack(full[1]), full[1].expand(8, -1))
-        dist.all_reduce(same := full.clone(), async_op=True).wait()
+        same = full.clone()
+        dist.all_reduce(same, async_op=True).wait()
         assert torch.equal(same, full)
-    model, ids = dt.from_config("tiny", link), torch.zeros(2, 8, dtype=torch.long)
+    model = dt.from_config("tiny", link)
+    ids = torch.zeros(2, 8, dtype=torch.long)
     assert (
         model.layers[0]["attention"].heads.queries == 1 and model(ids, labels=ids).loss.isfinite()
     )
@@ -106,7 +111,9 @@ time.sleep(60)
 
 @on_ranks(2)
 def test_graphs_are_freed_before_the_process_group():
-    group, step, order = mesh()["tp"].get_group(), dt.graphed(lambda: None), []
+    group = mesh()["tp"].get_group()
+    step = dt.graphed(lambda: None)
+    order = []
     step.release = lambda: order.append("graph")
     type(group).shutdown = lambda self: order.append("group")
     dist.destroy_process_group()

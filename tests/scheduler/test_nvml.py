@@ -19,7 +19,8 @@ def refuse(code):
 @pytest.fixture
 def driver(monkeypatch):
     """Two cards, of which torch's device 0 is the second."""
-    threads, energy = set(), iter(range(0, 10**6, 5000))
+    threads = set()
+    energy = iter(range(0, 10**6, 5000))
 
     def metrics(query):
         for metric in query.metrics[: query.numMetrics]:

@@ -17,7 +17,8 @@ programs = st.lists(
 
 def plan_of(program):
     """Each op writes a record of itself and of what it read."""
-    plan, made = Plan(), set()
+    plan = Plan()
+    made = set()
     for number, (lane, reads, writes) in enumerate(program):
 
         def run(*values, number=number, writes=writes):
@@ -33,7 +34,8 @@ def plan_of(program):
 @settings(max_examples=300)
 @given(programs)
 def test_conflicts_are_ordered_and_no_buffer_is_released_early(program):
-    schedule, before = plan_of(program).schedule(), []
+    schedule = plan_of(program).schedule()
+    before = []
     steps = schedule.steps
     for number, step in enumerate(steps):
         direct = [*step.waits, *(n for n in range(number) if steps[n].op.lane == step.op.lane)]
@@ -55,7 +57,9 @@ def test_conflicts_are_ordered_and_no_buffer_is_released_early(program):
 @settings(max_examples=100)
 @given(programs)
 def test_lanes_give_what_running_in_order_gives(program):
-    plan, want, got = plan_of(program), {}, {}
+    plan = plan_of(program)
+    want = {}
+    got = {}
     for step in plan.schedule("abcde").steps:
         step.perform(want)
     Lanes(torch.device("cpu")).run(plan.schedule("ab"), got)
@@ -65,7 +69,8 @@ def test_lanes_give_what_running_in_order_gives(program):
 @pytest.mark.gpu
 @given(programs)
 def test_blocking_lanes_keep_to_the_callers_stream(program):
-    plan, used = plan_of(program), []
+    plan = plan_of(program)
+    used = []
     plan.ops = [
         replace(op, run=lambda *v, op=op: used.append(torch.cuda.current_stream()) or op.run(*v))
         for op in plan.ops
@@ -75,7 +80,8 @@ def test_blocking_lanes_keep_to_the_callers_stream(program):
 
 
 def test_compute_runs_while_a_collective_is_in_flight():
-    plan, rendezvous = Plan(), threading.Barrier(2, timeout=20)
+    plan = Plan()
+    rendezvous = threading.Barrier(2, timeout=20)
     plan.add(
         [
             Op("sum", 0, COMM, rendezvous.wait, [], ["a"]),
@@ -83,7 +89,9 @@ def test_compute_runs_while_a_collective_is_in_flight():
         ]
     )
     plan.add([Op("join", 0, MAIN, lambda a, b: {a, b}, ["a", "b"], ["c"])])
-    Lanes(torch.device("cpu")).run(schedule := plan.schedule(["c"]), buffers := {})
+    schedule = plan.schedule(["c"])
+    buffers = {}
+    Lanes(torch.device("cpu")).run(schedule, buffers)
     assert buffers == {"c": {0, 1}}
     assert str(schedule).splitlines()[2].split() == [
         "2",
@@ -111,18 +119,24 @@ def test_an_error_on_one_lane_ends_the_run(failing, waiting):
 @pytest.mark.main
 @given(programs)
 def test_streams_fork_wait_and_join_as_the_schedule_says(program):
-    """Each op adds up the counts of those that it waits for. The simulated card refuses any such read unordered."""
+    """Each op adds up the counts of those that it waits for.
+
+    The simulated card refuses any such read unordered.
+    """
 
     def count(number):
         torch.cuda._sleep(10**5)
         counts[number] += 1 + sum(counts[earlier] for earlier in schedule.steps[number].waits)
 
-    plan, main, want = plan_of(program), torch.cuda.current_stream(), []
+    plan = plan_of(program)
+    main = torch.cuda.current_stream()
+    want = []
     plan.ops = [
         replace(op, run=lambda *v, n=n, op=op: count(n) or op.run(*v))
         for n, op in enumerate(plan.ops)
     ]
-    counts, schedule = torch.zeros(len(program), device="cuda"), plan.schedule()
+    counts = torch.zeros(len(program), device="cuda")
+    schedule = plan.schedule()
     Lanes(torch.device("cuda")).run(schedule, {})
     for step in schedule.steps:
         want.append(1 + sum(want[earlier] for earlier in step.waits))
