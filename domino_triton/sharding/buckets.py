@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import nullcontext
 from itertools import accumulate, groupby
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,54 +19,79 @@ def _round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
-def _strides(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
-
-
 def fill_buckets(
-    parameters: Iterable[Tensor], kind: Callable[[Tensor], Hashable], capacity: int
+    parameters: Iterable[Tensor],
+    kind: Callable[[Tensor], Hashable],
+    capacity: int,
 ) -> list[list[Tensor]]:
-    """Groups parameters of one kind, up to `capacity` bytes of fp32, in the order in which the groups fill up."""
+    """Groups parameters of one kind, up to `capacity` bytes of fp32.
+
+    The groups come in the order of their last parameters, which is the order in which they fill up.
+    """
     groups: list[list[Tensor]] = []
-    filling: dict[Hashable, tuple[list[Tensor], int]] = {}
+    filling: dict[Hashable, tuple[list[Tensor], int]] = {}  # each kind's open group, and its bytes
     for parameter in parameters:
-        group, size = filling.get(kind(parameter), ([], 0))
-        if not group or size + 4 * parameter.numel() > capacity:
-            group, size = [], 0
-        groups = [*(other for other in groups if other is not group), group]
+        size = 4 * parameter.numel()
+        group, used = filling.get(kind(parameter), ([], 0))
+        if used + size > capacity:
+            group = []
+            used = 0
         group.append(parameter)
-        filling[kind(parameter)] = group, size + 4 * parameter.numel()
+        filling[kind(parameter)] = group, used + size
+        groups = [other for other in groups if other is not group]
+        groups.append(group)
     return groups
 
 
+class BucketEntry(NamedTuple):
+    """Where a parameter lies in its bucket, as the arguments of `as_strided`."""
+
+    shape: torch.Size
+    strides: list[int]
+    offset: int
+
+
 class Bucket:
-    """Averages a pass's gradients. With `fold`, what `no_sync()` has left in `.grad` is averaged along with them."""
+    """Averages one backward pass's gradients of some parameters over `peers`.
+
+    The pass adds the gradients into the flat buffer that `open` returns, [size] in fp32, through
+    `view`. `send` starts the collective, and `receive` finishes. With `fold`, what `no_sync()` has
+    left in `.grad` is averaged along with them.
+    """
 
     collective = "all_reduce"
-    fresh = True  # `open` gives zeros, so the first share of a gradient can overwrite them.
+    fresh = True  # `open` gives zeros, so the first term of a gradient can overwrite them.
     overlapped = True  # The compute lanes go on while it is reduced.
 
     def __init__(
-        self, parameters: Sequence[Tensor], peers: Collectives, fold: bool = False
+        self,
+        parameters: Sequence[Tensor],
+        peers: Collectives,
+        fold: bool = False,
     ) -> None:
-        self.parameters, self.peers, self.fold = list(parameters), peers, fold
-        *offsets, end = accumulate((_round_up(p.numel(), ALIGNMENT) for p in parameters), initial=0)
-        self.layouts = {
-            p: (p.shape, _strides(p.shape), offset)
-            for p, offset in zip(parameters, offsets, strict=True)
-        }
-        self.size = _round_up(end, ALIGNMENT * peers.size)
+        self.parameters = list(parameters)
+        self.peers = peers
+        self.fold = fold
+        self.layouts: dict[Tensor, BucketEntry] = {}
+        offset = 0
+        for parameter in parameters:
+            shape = parameter.shape
+            strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+            self.layouts[parameter] = BucketEntry(shape, strides, offset)
+            offset += _round_up(parameter.numel(), ALIGNMENT)
+        self.size = _round_up(offset, ALIGNMENT * peers.size)
 
     def view(self, flat: Tensor, parameter: Tensor) -> Tensor:
-        """`flat` begins its storage."""
+        """The parameter's part of `flat`, in its shape. `flat` must begin its storage."""
         return flat.as_strided(*self.layouts[parameter])
 
-    def open(self, sync: bool) -> Tensor:
-        return torch.zeros(self.size, dtype=torch.float32, device=self.parameters[0].device)
-
     def kind(self) -> tuple[object, ...]:
-        """Buckets of one kind can share an NCCL group."""
+        """A key that is equal for buckets that can share an NCCL group."""
         return type(self), self.peers.group, self.parameters[0].dtype
+
+    def open(self, sync: bool) -> Tensor:
+        """Returns the buffer to fill. `sync` is False inside `no_sync()`."""
+        return torch.zeros(self.size, dtype=torch.float32, device=self.parameters[0].device)
 
     def send(self, flat: Tensor, sync: bool) -> Tensor:
         """Starts the collective, and returns the tensor that gets its result."""
@@ -77,7 +102,7 @@ class Bucket:
         return self.peers.all_reduce(flat)
 
     def receive(self, flat: Tensor, reduced: Tensor, sync: bool) -> dict[Tensor, Tensor]:
-        """The gradients to hand to autograd, in memory of their own."""
+        """Returns the gradients to hand to autograd, in memory of their own."""
         flat.div_(self.peers.size)
         return {
             parameter: self.view(flat, parameter).to(parameter.dtype, copy=True)
@@ -90,7 +115,8 @@ B = TypeVar("B", bound=Bucket)
 
 def close_buckets(buckets: Sequence[Bucket], *flats: Tensor, sync: bool) -> dict[Tensor, Tensor]:
     """Reduces buckets of one kind in one launch, and returns the gradients to hand to autograd."""
-    with buckets[0].peers.together() if len(buckets) > 1 else nullcontext():
+    one_launch = buckets[0].peers.together() if len(buckets) > 1 else nullcontext()
+    with one_launch:
         results = [bucket.send(flat, sync) for bucket, flat in zip(buckets, flats, strict=True)]
     gradients: dict[Tensor, Tensor] = {}
     for bucket, flat, reduced in zip(buckets, flats, results, strict=True):
@@ -99,14 +125,16 @@ def close_buckets(buckets: Sequence[Bucket], *flats: Tensor, sync: bool) -> dict
 
 
 def group_buckets(buckets: Sequence[B], dp: Collectives, count: int | None) -> list[list[B]]:
-    """Runs of neighbours of about equal size: `count` of them, and more where the kind changes. None leaves each alone.
+    """Cuts the buckets into `count` runs of about equal size, and more where the kind changes.
 
-    The runs follow from the buckets alone, because all replicas must make the same NCCL groups whatever their plans.
+    None leaves each alone. The runs follow from the buckets only, because all replicas must make
+    the same NCCL groups whatever their plans.
     """
     if count is None:
         return [[bucket] for bucket in buckets]
-    ends = dict(zip(buckets, accumulate(bucket.size for bucket in buckets), strict=True))
-    total = sum(bucket.size for bucket in buckets)
+    sizes = [bucket.size for bucket in buckets]
+    ends = dict(zip(buckets, accumulate(sizes), strict=True))
+    total = sum(sizes)
 
     def run_of(bucket: B) -> Hashable:
         if bucket.peers.group is not dp.group or not bucket.overlapped:

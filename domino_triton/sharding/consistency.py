@@ -1,7 +1,7 @@
-"""Whether the ranks are doing the same thing: a tp group with one batch, and replicas with the same calls.
+"""Checks that the ranks do the same thing: one batch in a tp group, the same calls in replicas.
 
-Each check is one collective of a fixed size, so it completes whatever the ranks disagree on, and gives all of them the
-same fault.
+Each check is one collective of a fixed size, so it completes whatever the ranks disagree on, and
+gives all of them the same error code.
 """
 
 from enum import IntEnum
@@ -17,11 +17,18 @@ from .announcements import announce_collective
 from .device_errors import ErrorKind, Messages, refuse
 
 SAMPLES = 256
-DRIFT = 0.05  # of the largest sample; rounding can part the ranks' copies of a user's own layers, but by far less
-SAME_CALLS = "every replica must make the same calls, so give each as many batches (drop or pad the last ones)"
+# How far the tp ranks' inputs may differ, as a fraction of the largest sample. Rounding can part
+# their copies of a user's own layers, but by far less.
+DRIFT = 0.05
+SAME_CALLS = (
+    "every replica must make the same calls, "
+    "so give each as many batches (drop or pad the last ones)"
+)
 
 
 class Activity(IntEnum):
+    """What a dp replica is doing when it checks on the others."""
+
     FORWARD = 0
     LABELLED = 1
     UNSYNCED = 2
@@ -68,60 +75,81 @@ def digest(integers: Tensor) -> Tensor:
 
 
 def unlike_numbers(tp: Collectives, own: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
-    """The fault if the ranks' `own`, an integer, is not the same. And their largest `count`.
+    """Returns an error code if the tp ranks' integers `own` differ, and their largest `count`.
 
-    That sizes the rows on every rank, so collectives match even in a step that is going to be refused.
+    That count sizes the rows on every rank, so collectives match even in a step that is going to
+    be refused.
     """
     least, most = tp.stack(torch.stack([own, count])).aminmax(dim=0)
-    return (least[0] != most[0]) * ErrorKind.UNLIKE_BATCHES.code, most[1]
+    unlike = least[0] != most[0]
+    return unlike * ErrorKind.UNLIKE_BATCHES.code, most[1]
 
 
 def unlike_rows(
-    tp: Collectives, x: Tensor, number: Tensor | int, count: Tensor
+    tp: Collectives,
+    x: Tensor,
+    number: Tensor | int,
+    count: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """The same for `number` and, within rounding, for a sample of x."""
-    own, flat = x.new_zeros(2 + SAMPLES, dtype=torch.float64), x.detach().flatten()
-    sample = flat[:: len(flat) // SAMPLES | 1][:SAMPLES]  # An odd stride visits many columns.
-    own[1], own[2 : 2 + len(sample)] = count, sample
+    """Like `unlike_numbers`, for `number`, for `count` and, within rounding, for a sample of x."""
+    flat = x.detach().flatten()
+    stride = len(flat) // SAMPLES | 1  # An odd one visits many columns.
+    sample = flat[::stride][:SAMPLES]
+    own = x.new_zeros(2 + SAMPLES, dtype=torch.float64)
+    own[1] = count
+    own[2 : 2 + len(sample)] = sample
     own[0].fill_(number % 2**52)
-    least, most = (everyone := tp.stack(own)).aminmax(dim=0)
+
+    everyone = tp.stack(own)  # [tp, 2 + SAMPLES]
+    least, most = everyone.aminmax(dim=0)
     spread = most - least
-    unlike = spread[:2].sum() + (spread[2:].max() > DRIFT * everyone[:, 2:].abs().max()) > 0
+    drifted = spread[2:].max() > DRIFT * everyone[:, 2:].abs().max()
+    unlike = spread[:2].sum() + drifted > 0
     return unlike * ErrorKind.UNLIKE_BATCHES.code, most[1]
 
 
 class Consistency(NamedTuple):
-    fault: Tensor  # the replicas' worst
-    total: Tensor  # of their counts
+    """What the dp replicas have told each other, as scalars on the device."""
+
+    error: Tensor  # their worst error code
+    total: Tensor  # the sum of their counts
     graphs: Tensor  # whether any of them replays its calls
 
 
 def check_consistency(
-    dp: Collectives, activity: Activity, fault: Tensor, count: Tensor, graphs: bool = False
+    dp: Collectives,
+    activity: Activity,
+    error: Tensor,
+    count: Tensor,
+    graphs: bool = False,
 ) -> Consistency:
+    """Checks that all replicas are in this activity, and combines their error codes and counts."""
+    own = torch.stack([error.new_full((), activity), error, count, error.new_full((), graphs)])
     try:
-        everyone = dp.stack(
-            torch.stack([fault.new_full((), activity), fault, count, fault.new_full((), graphs)])
-        )
-    except RuntimeError as error:
-        if not lost_a_peer(error):
+        everyone = dp.stack(own)  # [dp, 4]
+    except RuntimeError as failure:
+        if not lost_a_peer(failure):
             raise
         raise dist.DistError(
-            f"a dp replica did not join {activity!s}: it has ended, failed or is elsewhere; {SAME_CALLS}. {error}"
+            f"a dp replica did not join {activity!s}: it has ended, failed or is elsewhere; "
+            f"{SAME_CALLS}. {failure}"
         ) from None
     least, most = everyone.aminmax(dim=0)
-    out_of_step = torch.add(most[0], least[0], alpha=len(Activity)).add_(ErrorKind.OUT_OF_STEP.code)
+    pair = torch.add(most[0], least[0], alpha=len(Activity))  # as `_out_of_step` reads it
+    out_of_step = pair.add_(ErrorKind.OUT_OF_STEP.code)
     return Consistency(
-        most[1].where(least[0] == most[0], out_of_step), everyone[:, 2].sum(), most[3]
+        error=most[1].where(least[0] == most[0], out_of_step),
+        total=everyone[:, 2].sum(),
+        graphs=most[3],
     )
 
 
 def require_replicas(dp: Collectives, device: torch.device, activity: Activity) -> None:
-    """Waits for the answer, so it is for calls outside a step."""
+    """Raises unless all replicas are in this activity. It waits, so it is not for inside a step."""
     announce_collective()
     if dp.size > 1:
-        nothing = torch.zeros((), dtype=torch.int64, device=device)
-        refuse(int(check_consistency(dp, activity, nothing, nothing).fault), MESSAGES)
+        zero = torch.zeros((), dtype=torch.int64, device=device)
+        refuse(int(check_consistency(dp, activity, zero, zero).error), MESSAGES)
 
 
 def share_write_failure(

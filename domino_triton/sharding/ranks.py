@@ -1,4 +1,4 @@
-"""What a layer needs to know of its place in the job."""
+"""What a layer needs to know of the job: its groups, its device and its lanes."""
 
 import os
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..scheduler.collectives import TIMEOUT, Collectives, backend_of
 from ..scheduler.lanes import Lanes
@@ -16,17 +17,17 @@ from ..scheduler.plan import COMM, DATA
 
 @dataclass(eq=False)
 class Ranks:
+    """This rank's groups and device. All layers on one mesh share one, and so share its streams."""
+
     tp: Collectives
     dp: Collectives
     device: torch.device
-    capped: dict[int, Collectives] = field(
-        default_factory=dict
-    )  # the tp group again, by NCCL's max_ctas
+    # The tp group again, by NCCL's max_ctas.
+    capped: dict[int, Collectives] = field(default_factory=dict)
     shared_gpu: bool = False
     timeout: float = TIMEOUT
-    pp: Collectives = field(
-        default_factory=lambda: Collectives(None)
-    )  # the same place in each pipeline stage
+    # The rank with the same tp and dp numbers in each pipeline stage.
+    pp: Collectives = field(default_factory=lambda: Collectives(None))
 
     @cached_property
     def lanes(self) -> Lanes:
@@ -38,32 +39,35 @@ class Ranks:
 
     @cached_property
     def data_lane(self) -> str:
-        """Two communicators on two streams can deadlock, unless NCCL orders their launches itself."""
-        both = self.device.type == "cuda" and self.tp.nccl and self.dp.nccl
-        return COMM if both and os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT") != "1" else DATA
+        """The lane of the dp collectives.
+
+        Two communicators on two streams can deadlock, unless NCCL orders their launches itself.
+        """
+        two_communicators = self.device.type == "cuda" and self.tp.nccl and self.dp.nccl
+        ordered = os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT") == "1"
+        return COMM if two_communicators and not ordered else DATA
 
     @property
     def stage_salt(self) -> int:
-        """Parts the random numbers of pipeline stages, whose generators a user may well have seeded alike."""
+        """A salt for seeds, since a user may well have seeded all pipeline stages alike."""
         return self.pp.rank * 0x9E3779B97F4A7C15 % 2**62
 
     def common_seed(self) -> int:
-        """Drawn from torch's generator on every rank; the first rank's counts."""
+        """A seed for all the stage's ranks. Each draws from torch's generator; the first wins."""
         seed = torch.randint(2**62, (1,), device="cpu").to(self.device)
-        return int(self.dp.broadcast(self.tp.broadcast(seed))) ^ self.stage_salt
+        self.tp.broadcast(seed)
+        self.dp.broadcast(seed)
+        return int(seed) ^ self.stage_salt
 
 
 Mesh = DeviceMesh | dist.ProcessGroup | Ranks
 
-
-class _Uncopied(list[Ranks]):
-    """DTensor and torch.compile copy and pickle meshes, which process groups and streams cannot follow."""
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Uncopied, ()
+# Each live DeviceMesh's `Ranks`. By identity, since meshes over different groups can be equal.
+_RANKS_BY_MESH = WeakIdKeyDictionary()
 
 
 def ranks_of(mesh: Mesh) -> Ranks:
+    """The `Ranks` of a mesh. A bare process group is taken for tp."""
     if isinstance(mesh, Ranks):
         return mesh
     if isinstance(mesh, dist.ProcessGroup):
@@ -73,31 +77,40 @@ def ranks_of(mesh: Mesh) -> Ranks:
         raise TypeError(
             f"mesh is a {type(mesh).__name__}; pass what dt.init() returns, or a tp ProcessGroup"
         )
+    if mesh not in _RANKS_BY_MESH:
+        _RANKS_BY_MESH[mesh] = _read_mesh(mesh)
+    return _RANKS_BY_MESH[mesh]
+
+
+def _read_mesh(mesh: DeviceMesh) -> Ranks:
     names = mesh.mesh_dim_names or ()
     if mesh.ndim > 1 and (not names or set(names) - {"pp", "dp", "tp"}):
         raise ValueError(
-            f"the mesh's dimensions are {names}; they must be named 'dp' and 'tp', and any third 'pp'"
+            f"the mesh's dimensions are {names}; "
+            "they must be named 'dp' and 'tp', and any third 'pp'"
         )
-    if not (held := vars(mesh).setdefault("_domino_ranks", _Uncopied())):
-        groups = (
-            {name: mesh.get_group(name) for name in names}
-            if {"pp", "dp"} & {*names}
-            else {"tp": mesh.get_group()}
-        )
-        tp, dp, pp = (Collectives(groups.get(name)) for name in ("tp", "dp", "pp"))
-        held.append(Ranks(tp, dp, _device(mesh.device_type), pp=pp))
-    return held[0]
+    if "pp" in names or "dp" in names:
+        groups = {name: mesh.get_group(name) for name in names}
+    else:
+        groups = {"tp": mesh.get_group()}
+    return Ranks(
+        tp=Collectives(groups.get("tp")),
+        dp=Collectives(groups.get("dp")),
+        pp=Collectives(groups.get("pp")),
+        device=_device(mesh.device_type),
+    )
 
 
 def ranks_in(model: nn.Module) -> Ranks | None:
-    """Those of the first of our layers in `model`."""
-    return next(
-        (ranks for m in model.modules() if isinstance(ranks := getattr(m, "ranks", None), Ranks)),
-        None,
-    )
+    """The `Ranks` of the first of our layers in `model`, if it has any."""
+    for module in model.modules():
+        ranks = getattr(module, "ranks", None)
+        if isinstance(ranks, Ranks):
+            return ranks
+    return None
 
 
 def _device(kind: str) -> torch.device:
-    return (
-        torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
-    )
+    if kind == "cuda":
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device(kind)

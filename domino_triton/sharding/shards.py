@@ -1,4 +1,4 @@
-"""A bucket under ZeRO-2: every dp rank keeps all its weights, and 1/dp of its fp32 masters and gradients."""
+"""A bucket under ZeRO-2: a dp rank keeps all its weights, and 1/dp of its masters and gradients."""
 
 import weakref
 from collections.abc import Collection, Iterator, Sequence
@@ -17,17 +17,47 @@ from .zero_grad import HeldParameter
 
 
 class Slice(NamedTuple):
-    """This rank's run of one flattened parameter."""
+    """The run of one flattened parameter that falls in this dp rank's shard."""
 
     parameter: Tensor
     record: ParameterRecord
-    start: int
-    master: Tensor
-    gradient: Tensor
+    start: int  # the run's first element, counted in the parameter
+    master: Tensor  # [run], a view of the bucket's
+    gradient: Tensor  # [run], a view of the bucket's
+
+    def part_of(self, whole: Tensor) -> Tensor:
+        """The same run of a contiguous tensor that is shaped like the parameter."""
+        return whole.view(-1)[self.start : self.start + len(self.master)]
 
 
 class ShardedBucket(Bucket):
-    """The owner in its parameters' records. Plans fill and gather one that is `planned`; `step()` does the others."""
+    """Some parameters laid end to end, whose masters and gradients are sharded over `peers`.
+
+    The bucket owns this memory. A shard is `size / peers.size` elements.
+
+        weights              [size], the parameters' type. The parameters are views of it.
+        own                  [shard], this rank's part of `weights`.
+        master               [shard], fp32. The optimizer steps it. For fp32 weights it is `own`.
+        gradient             [shard], fp32, averaged over the peers.
+        accumulation_buffer  [size], fp32, where whole gradients add up between reductions. It is
+                             None until the first `no_sync()`. Without peers it is `gradient`.
+
+    A training step takes it through four phases:
+
+    1. Fill. The backward pass adds whole gradients into the buffer that `open` returns.
+    2. Reduce. `send` reduce-scatters that buffer, and `receive` adds the result to `gradient`.
+       Inside `no_sync()` both wait, and the parameters' records say `unsent`.
+    3. Update. The optimizer steps `master`, and calls `clear`. `publish` rounds `master` into
+       `own`, which leaves the other ranks' parts of `weights` `stale`.
+    4. Gather. `gather` fetches those parts.
+
+    If the bucket is `planned`, its parameters are an engine's. Plans then fill, reduce and gather
+    it under their compute, and `.grad` stays None. Otherwise autograd fills `.grad`, and the
+    optimizer's step calls `collect` and `gather`.
+
+    The bucket is the `owner` in its parameters' records until `release`. Users may still write to
+    the parameters or cast them, and `reconcile` follows that.
+    """
 
     collective = "reduce_scatter"
 
@@ -41,48 +71,58 @@ class ShardedBucket(Bucket):
         overlapped: bool,
     ) -> None:
         super().__init__(parameters, peers)
-        self.optimizer, self.planned, self.overlapped = optimizer, planned, overlapped
-        self.stale = self.released = False  # Stale parameters wait for `gather`.
+        self.optimizer = optimizer
+        self.planned = planned
+        self.overlapped = overlapped
+        self.stale = False
+        self.released = False
         self.records = {parameter: record_of(parameter) for parameter in parameters}
+
         self._lay_out()
         peers.broadcast(self.weights)
-        self.master = self.own.float()  # For fp32 weights, the very same memory.
+        self.master = self.own.float()
         self.gradient = torch.zeros_like(self.master)
-        # Where whole gradients add up between reductions: needed at dp=1, and from the first use of no_sync().
         self.accumulation_buffer = self.gradient if peers.size == 1 else None
         self.fresh = self.accumulation_buffer is None
         self.slices = {each.parameter: each for each in self._slices()}
+
         for parameter, record in self.records.items():
-            record.owner, record.known = self, stamp(parameter)
+            record.owner = self
+            record.known = stamp(parameter)
             if planned and type(parameter) is nn.Parameter:
                 parameter.__class__ = HeldParameter
 
     def _lay_out(self) -> None:
+        """Moves the parameters into one new flat tensor."""
         self.weights = self.parameters[0].new_zeros(self.size)
         self.own = self.peers.shard(self.weights)
         for parameter in self.parameters:
             parameter.data = self.view(self.weights, parameter).copy_(parameter)
 
     def _slices(self) -> Iterator[Slice]:
-        first = self.peers.rank * len(self.own)
-        for parameter, (_, _, offset) in self.layouts.items():
-            low, high = (
-                max(offset - first, 0),
-                min(offset + parameter.numel() - first, len(self.own)),
-            )
+        shard_start = self.peers.rank * len(self.own)
+        for parameter, layout in self.layouts.items():
+            offset = layout.offset - shard_start
+            low = max(offset, 0)
+            high = min(offset + parameter.numel(), len(self.own))
             if low < high:
                 yield Slice(
                     parameter=parameter,
                     record=self.records[parameter],
-                    start=first + low - offset,
+                    start=low - offset,
                     master=self.master[low:high],
                     gradient=self.gradient[low:high],
                 )
 
+    # Filling and reducing
+
     def open(self, sync: bool) -> Tensor:
-        if self.accumulation_buffer is None and not sync:
-            self.accumulation_buffer, self.fresh = super().open(sync), False
-        return super().open(sync) if self.accumulation_buffer is None else self.accumulation_buffer
+        if self.accumulation_buffer is None:
+            if sync:
+                return super().open(sync)
+            self.accumulation_buffer = super().open(sync)
+            self.fresh = False
+        return self.accumulation_buffer
 
     def send(self, flat: Tensor, sync: bool) -> Tensor:
         return self.peers.reduce_scatter(flat) if sync else flat
@@ -94,34 +134,15 @@ class ShardedBucket(Bucket):
                 flat.zero_()
         return {}
 
-    def accumulators(self) -> list[Tensor]:
-        """All the memory in which gradients add up. It is zero unless the bucket `holds_gradients`."""
-        return (
-            [self.gradient]
-            if self.accumulation_buffer is None or self.accumulation_buffer is self.gradient
-            else [self.gradient, self.accumulation_buffer]
-        )
-
-    def holds_gradients(self) -> bool:
-        return any(record.held or record.unsent for record in self.records.values())
-
     def incomplete(self) -> bool:
-        """Whether `gradient` lacks something that autograd has left in `.grad`, or that no_sync() has kept back."""
-        return not self.planned or any(
-            record.unsent or p.grad is not None for p, record in self.records.items()
-        )
-
-    def graph_state(self) -> tuple[bool, ...]:
-        """What decides the kernels of a step, beyond the parameters' own flags."""
-        unsent = any(record.unsent for record in self.records.values())
-        return (
-            self.fresh,
-            unsent,
-            any(record.held and not p.requires_grad for p, record in self.records.items()),
-        )
+        """Whether `gradient` may lack something that is in `.grad`, or that `no_sync()` kept."""
+        if not self.planned:
+            return True
+        return any(record.unsent or p.grad is not None for p, record in self.records.items())
 
     @torch.no_grad()
     def collect(self) -> None:
+        """Reduces whatever an `incomplete` gradient lacks. All the peers call it."""
         flat = self.open(sync=True)
         for parameter, record in self.records.items():
             if parameter.grad is not None:
@@ -131,42 +152,57 @@ class ShardedBucket(Bucket):
             record.unsent = False
         close_buckets([self], flat, sync=True)
 
+    # Reading and clearing gradients
+
+    @property
+    def _unsent_buffer(self) -> Tensor | None:
+        """The accumulation buffer, if it has memory of its own."""
+        return None if self.accumulation_buffer is self.gradient else self.accumulation_buffer
+
+    def accumulators(self) -> list[Tensor]:
+        """All the memory in which gradients add up. It is zero unless `holds_gradients`."""
+        if self._unsent_buffer is None:
+            return [self.gradient]
+        return [self.gradient, self._unsent_buffer]
+
+    def holds_gradients(self) -> bool:
+        return any(record.held or record.unsent for record in self.records.values())
+
+    def gradients_of(self, parameters: Sequence[Tensor]) -> Iterator[Tensor]:
+        """Views of all the memory in which this rank keeps these parameters' gradients."""
+        for parameter in parameters:
+            if parameter in self.slices:
+                yield self.slices[parameter].gradient
+            if self._unsent_buffer is not None:
+                yield self.view(self._unsent_buffer, parameter)
+
     def whole_gradient(self, parameter: Tensor) -> Tensor:
+        """One parameter's averaged gradient, in fp32 and its shape. All the peers call it."""
         whole = parameter.new_zeros(parameter.shape, dtype=torch.float32)
+        weight = 1 / self.peers.size
         if parameter.grad is not None:
-            whole.add_(parameter.grad, alpha=1 / self.peers.size)
+            whole.add_(parameter.grad, alpha=weight)
         if self.accumulation_buffer is not None and self.records[parameter].unsent:
-            whole.add_(self.view(self.accumulation_buffer, parameter), alpha=1 / self.peers.size)
-        if own := self.slices.get(parameter):
-            whole.view(-1)[own.start : own.start + len(own.gradient)] += own.gradient
+            whole.add_(self.view(self.accumulation_buffer, parameter), alpha=weight)
+        if parameter in self.slices:
+            own = self.slices[parameter]
+            own.part_of(whole).add_(own.gradient)
         return self.peers.all_reduce(whole)
 
     def clear(self, zeroed: bool = False) -> None:
-        """`zeroed` says that a step has already cleared this rank's shard."""
+        """Clears all gradients. `zeroed` says that a step has already cleared `gradient`."""
         if not zeroed:
             self.gradient.zero_()
-        if self.accumulation_buffer is not None and self.accumulation_buffer is not self.gradient:
-            self.accumulation_buffer.zero_()
+        if self._unsent_buffer is not None:
+            self._unsent_buffer.zero_()
         self._mark_empty(self.records.values())
-
-    def gradients_of(self, parameters: Sequence[Tensor]) -> Iterator[Tensor]:
-        """Every place where this rank keeps some of them."""
-        for parameter in parameters:
-            if own := self.slices.get(parameter):
-                yield own.gradient
-            if (
-                self.accumulation_buffer is not None
-                and self.accumulation_buffer is not self.gradient
-            ):
-                yield self.view(self.accumulation_buffer, parameter)
 
     def forget(self, parameters: Sequence[Tensor]) -> None:
         """Clears these parameters' gradients, at no cost where there are none."""
         held = [p for p in parameters if self.records[p].held]
-        if len(held) < len(
-            parameters
-        ):  # A graph then has no kernel for them, though a replay may find some.
-            on_replay(partial(self.forget, [p for p in parameters if not self.records[p].held]))
+        empty = [p for p in parameters if not self.records[p].held]
+        if empty:  # A graph then has no kernel for them, though a replay may find gradients.
+            on_replay(partial(self.forget, empty))
         if len(held) == len(self.parameters):
             self.clear()
         elif held:
@@ -176,18 +212,30 @@ class ShardedBucket(Bucket):
 
     def _mark_empty(self, records: Collection[ParameterRecord]) -> None:
         for record in records:
-            record.held = record.unsent = False
+            record.held = False
+            record.unsent = False
         on_replay(partial(self._mark_empty, records))
 
+    def graph_state(self) -> tuple[bool, ...]:
+        """What decides the kernels of a step, beyond the parameters' own flags."""
+        unsent = any(record.unsent for record in self.records.values())
+        frozen_but_held = any(
+            record.held and not parameter.requires_grad
+            for parameter, record in self.records.items()
+        )
+        return self.fresh, unsent, frozen_but_held
+
+    # Updating and gathering weights
+
     def publish(self, copied: bool = False) -> None:
-        """After the masters have changed. `copied` says that a step has already rounded them into the weights."""
+        """Rounds changed masters into the weights, unless the step has already `copied` them."""
         if self.master is not self.own and not copied:
             self.own.copy_(self.master)
         self.stale = self.peers.size > 1
         self._mark_changed()
 
     def _mark_changed(self) -> None:
-        """So that a backward pass which needs the old values is refused, as after any optimizer's step."""
+        """Has a backward pass that needs the old values refused, as after any optimizer's step."""
         torch.autograd.graph.increment_version(self.parameters)
         for parameter, record in self.records.items():
             record.known = stamp(parameter)
@@ -197,57 +245,63 @@ class ShardedBucket(Bucket):
         self.peers.all_gather(self.weights)
         self.stale = False
 
-    def reconcile(self, exact: bool = False) -> None:
-        """Follows what others have done to the parameters. It is local: stale ones are right where this rank owns them.
+    # Following what users do to the parameters
 
-        A master keeps its extra bits wherever the weight is still its rounding, unless `exact`.
+    def reconcile(self, exact: bool = False) -> None:
+        """Brings the masters in line with parameters that others have changed.
+
+        It needs no collective, since even stale weights are right in this rank's shard. Unless
+        `exact`, a master keeps its extra bits wherever the weight is still its rounding.
         """
-        if changed := [p for p, record in self.records.items() if record.known != stamp(p)]:
-            with torch.inference_mode(False), torch.no_grad():
-                self._take_back(changed)
-                for parameter in changed:
-                    if self.master is not self.own and (own := self.slices.get(parameter)):
-                        weight = parameter.view(-1)[own.start : own.start + len(own.master)]
-                        own.master.copy_(
-                            weight
-                            if exact
-                            else own.master.where(own.master.to(weight) == weight, weight)
-                        )
-                    self.records[parameter].known = stamp(parameter)
+        changed = [p for p, record in self.records.items() if record.known != stamp(p)]
+        if not changed:
+            return
+        with torch.inference_mode(False), torch.no_grad():
+            self._take_back(changed)
+            for parameter in changed:
+                if self.master is not self.own and parameter in self.slices:
+                    own = self.slices[parameter]
+                    values = own.part_of(parameter)
+                    if not exact:
+                        values = own.master.where(own.master.to(values) == values, values)
+                    own.master.copy_(values)
+                self.records[parameter].known = stamp(parameter)
 
     def _take_back(self, parameters: Sequence[Tensor]) -> None:
-        """After `model.to(...)`, which gives parameters memory of their own."""
-        dtype, device = self.parameters[0].dtype, self.weights.device
-        for p, (shape, _, _) in self.layouts.items():
-            if (p.dtype, p.device, p.shape) != (dtype, device, shape):
+        """Makes parameters views of `weights` again, after `model.to(...)` gave them new memory."""
+        dtype = self.parameters[0].dtype
+        device = self.weights.device
+        for p, layout in self.layouts.items():
+            if (p.dtype, p.device, p.shape) != (dtype, device, layout.shape):
                 raise RuntimeError(
-                    f"a parameter that was {self.weights.dtype} {list(shape)} on {device} when its ShardedOptimizer "
-                    f"was made is now {p.dtype} {list(p.shape)} on {p.device}, beside others of {dtype}; "
+                    f"a parameter that was {self.weights.dtype} {list(layout.shape)} on {device} "
+                    f"when its ShardedOptimizer was made is now {p.dtype} {list(p.shape)} on "
+                    f"{p.device}, beside others of {dtype}; "
                     "move, resize or partly cast the model before making the optimizer"
                 )
         if dtype != self.weights.dtype:
             self._lay_out()
             self.master = self.own.float()
             for new in self._slices():
-                self.slices[
-                    new.parameter
-                ].master.data = new.master  # The inner optimizer holds the old object.
+                # The inner optimizer holds the old tensor objects.
+                self.slices[new.parameter].master.data = new.master
         for parameter in parameters:
-            if (home := self.view(self.weights, parameter)).data_ptr() != parameter.data_ptr():
+            home = self.view(self.weights, parameter)
+            if home.data_ptr() != parameter.data_ptr():
                 parameter.data = home.copy_(parameter)
 
     def release(self) -> None:
-        """Gives the parameters back, up to date and with their gradients. All its peers call it."""
+        """Gives the parameters back, up to date and with their gradients. All the peers call it."""
         self.reconcile()
         if self.stale:
             self.gather()
         for parameter, record in self.records.items():
-            gradient = (
-                self.whole_gradient(parameter).to(parameter.dtype)
-                if record.held
-                else parameter.grad
-            )
-            record.owner, record.held, record.unsent = None, False, False
+            gradient = parameter.grad
+            if record.held:
+                gradient = self.whole_gradient(parameter).to(parameter.dtype)
+            record.owner = None
+            record.held = False
+            record.unsent = False
             if type(parameter) is HeldParameter:
                 parameter.__class__ = nn.Parameter  # type: ignore[assignment]
             parameter.grad = gradient

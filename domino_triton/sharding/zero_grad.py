@@ -1,4 +1,4 @@
-"""Lets the usual ways of clearing a gradient reach one that a sharded optimizer holds in place of `.grad`."""
+"""Lets the usual ways of clearing `.grad` reach a gradient that a sharded optimizer holds."""
 
 import functools
 from typing import Any
@@ -31,7 +31,10 @@ class HeldParameter(nn.Parameter):
 
 @functools.cache
 def extend_zero_grad() -> None:
-    """torch's `zero_grad` passes over a `.grad` of None, and a parent's does not call its children's."""
+    """Makes every module's `zero_grad` clear held gradients too, once in a process.
+
+    torch's passes over a `.grad` of None, and a parent's does not call its children's.
+    """
     plain = nn.Module.zero_grad
 
     @functools.wraps(plain)

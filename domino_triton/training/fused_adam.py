@@ -1,4 +1,7 @@
-"""Steps torch's Adam or AdamW with our kernel. The settings and the state stay the torch optimizer's own."""
+"""Steps torch's Adam or AdamW with our kernel.
+
+The settings and the state stay the torch optimizer's own.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -14,7 +17,7 @@ from ..scheduler.capturing import keep_with_graph
 from ..sharding.shards import Slice
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-WEIGHTS = (torch.float32, torch.bfloat16, torch.float16)
+WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def on_gpu(tensor: Tensor) -> bool:
@@ -22,21 +25,21 @@ def on_gpu(tensor: Tensor) -> bool:
 
 
 def takes_over(optimizer: Optimizer, slices: Iterable[Slice], skipped: Tensor) -> bool:
-    """Wherever torch's own fused kernel would run. A subclass or a hook may do more in its step, and keeps it."""
+    """Whether our kernel makes this step, as it does wherever torch's fused kernel would.
+
+    A subclass or a hook may do more in its step, and so keeps it.
+    """
     plain = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
     hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     fused = all(group.get("fused") for group in optimizer.param_groups)
-    return (
-        plain
-        and fused
-        and not hooked
-        and on_gpu(skipped)
-        and all(own.parameter.dtype in WEIGHTS for own in slices)
-    )
+    if not plain or hooked or not fused or not on_gpu(skipped):
+        return False
+    return all(own.parameter.dtype in WEIGHT_TYPES for own in slices)
 
 
 def _settings(group: dict[str, Any]) -> adam.AdamSettings:
-    rate, (beta, square_beta) = group["lr"], group["betas"]
+    rate = group["lr"]
+    beta, square_beta = group["betas"]
     return adam.AdamSettings(
         rate=rate if isinstance(rate, Tensor) and on_gpu(rate) else float(rate),
         betas=(float(beta), float(square_beta)),
@@ -48,17 +51,26 @@ def _settings(group: dict[str, Any]) -> adam.AdamSettings:
     )
 
 
+def _check_state(name: str, value: Tensor, master: Tensor) -> None:
+    """Refuses state that the kernel, which gets only its address, would misread."""
+    shape = () if name == "step" else master.shape
+    alignment = 4 if name == "step" else 16
+    fits = (value.shape, value.dtype, value.device) == (shape, torch.float32, master.device)
+    if not fits or value.data_ptr() % alignment:
+        raise ValueError(
+            f"the optimizer's {name} does not fit its master; load a state of this model and layout"
+        )
+
+
 def _entry(own: Slice, state: dict[str, Any], amsgrad: bool) -> adam.Entry:
+    """The addresses that the kernel needs for one slice. An empty `state` is filled first."""
+    moments = MOMENTS if amsgrad else MOMENTS[:2]
     if not state:
         state["step"] = own.master.new_zeros(())
-        state.update({name: torch.zeros_like(own.master) for name in MOMENTS[: 2 + amsgrad]})
-    for name in "step", *MOMENTS[: 2 + amsgrad]:  # The kernel has only their addresses.
-        value, (shape, unit) = state[name], ((), 4) if name == "step" else (own.master.shape, 16)
-        like = (value.shape, value.dtype, value.device) == (shape, torch.float32, own.master.device)
-        if not like or value.data_ptr() % unit:
-            raise ValueError(
-                f"the optimizer's {name} does not fit its master; load a state of this model and layout"
-            )
+        for name in moments:
+            state[name] = torch.zeros_like(own.master)
+    for name in "step", *moments:
+        _check_state(name, state[name], own.master)
     return adam.Entry(
         size=len(own.master),
         master=own.master.data_ptr(),
@@ -71,26 +83,39 @@ def _entry(own: Slice, state: dict[str, Any], amsgrad: bool) -> adam.Entry:
     )
 
 
+def _table_cache() -> Callable[..., adam.Table]:
+    return lru_cache(4)(adam.Table)
+
+
 class FusedAdam:
-    """One launch for each parameter group and type of weight."""
+    """Steps an optimizer's masters, in one launch for each parameter group and type of weight."""
 
     def __init__(self) -> None:
-        # The last few of each, so that a capture finds its own though a step with other frozen parameters came between.
-        self.tables: dict[Any, Callable[..., adam.Table]] = defaultdict(
-            lambda: lru_cache(4)(adam.Table)
-        )
+        # For each launch, a cache of its last few tables of addresses. So a capture finds its own
+        # even if a step with other frozen parameters came between.
+        self.tables: dict[Any, Callable[..., adam.Table]] = defaultdict(_table_cache)
 
     def step(
-        self, optimizer: Optimizer, slices: Mapping[Tensor, Slice], skipped: Tensor, divisor: Tensor
+        self,
+        optimizer: Optimizer,
+        slices: Mapping[Tensor, Slice],
+        skipped: Tensor,
+        divisor: Tensor,
     ) -> None:
-        """`slices` are by master. Those that are stepped also get their weights, and their gradients are cleared."""
-        entries, counts = defaultdict(list), []
+        """Steps the masters that have a `.grad`, writes their weights and clears their gradients.
+
+        `slices` are by master. `skipped` and `divisor` are scalars on the device.
+        """
+        entries = defaultdict(list)
+        counts = []
         for number, group in enumerate(optimizer.param_groups):
-            for master in (master for master in group["params"] if master.grad is not None):
-                own, state = slices[master], optimizer.state[master]
+            for master in group["params"]:
+                if master.grad is None:
+                    continue
+                own = slices[master]
+                state = optimizer.state[master]
                 entries[number, own.parameter.dtype].append(_entry(own, state, group["amsgrad"]))
                 counts.append(state["step"])
-        vars(optimizer)["has_stepped"] = True
         if counts:
             torch._foreach_add_(counts, [(~skipped).float()] * len(counts))
         for (number, dtype), found in entries.items():

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,37 +15,47 @@ GROWTH_INTERVAL = 2000
 
 
 class LossScale:
-    """Halves after a skipped step, and doubles after 2000 good ones. It is 1 until a loss is scaled."""
+    """fp16's loss scale, which halves after a skipped step and doubles after 2000 good ones.
+
+    It counts as 1 until a loss has been scaled, which sets `used`.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.value = torch.full((), 65536.0, device=device)
         self.good_steps = torch.zeros((), dtype=torch.int32, device=device)
-        self.tensors, self.used = (self.value, self.good_steps), False
+        self.tensors = (self.value, self.good_steps)  # what a checkpoint keeps
+        self.used = False
 
     def update(self, skipped: Tensor) -> None:
         if self.used:
             torch._amp_update_scale_(
-                self.value, self.good_steps, skipped.float(), 2.0, 0.5, GROWTH_INTERVAL
+                self.value,
+                self.good_steps,
+                found_inf=skipped.float(),
+                scale_growth_factor=2.0,
+                scale_backoff_factor=0.5,
+                growth_interval=GROWTH_INTERVAL,
             )
 
 
 class SkipNotice:
-    """Warns of skipped steps: at once on a CPU, and on a GPU when a later step finds the count has arrived."""
+    """Warns of skipped steps: at once on a CPU, and on a GPU once the count reaches the host."""
 
     def __init__(self, device: torch.device) -> None:
+        on_gpu = device.type == "cuda"
         self.count = torch.zeros((), dtype=torch.int64, device=device)
-        self.seen, self.told = (
-            torch.zeros((), dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda"),
-            0,
-        )
+        self.seen = torch.zeros((), dtype=torch.int64, device="cpu", pin_memory=on_gpu)
+        self.told = 0
 
     def add(self, skipped: Tensor) -> None:
-        self.seen.copy_(self.count.add_(skipped), non_blocking=True)
+        self.count.add_(skipped)
+        self.seen.copy_(self.count, non_blocking=True)
         self._tell()
         on_replay(self._tell)
 
     def _tell(self) -> None:
-        if (seen := int(self.seen)) > self.told:
+        seen = int(self.seen)
+        if seen > self.told:
             self.told = seen
             warnings.warn(
                 f"skipped an optimizer step whose gradient was not finite ({seen} so far)",
@@ -52,46 +63,48 @@ class SkipNotice:
             )
 
 
-@contextmanager
-def _undone_if(skipped: Tensor, optimizer: Optimizer) -> Iterator[None]:
-    tensors = [p for group in optimizer.param_groups for p in group["params"]]
-    tensors += [
-        value
-        for state in optimizer.state.values()
-        for value in state.values()
-        if isinstance(value, Tensor)
-    ]
-    before = [tensor.clone() for tensor in tensors]
-    yield
-    for tensor, old in zip(tensors, before, strict=True):
-        torch.where(skipped.to(tensor.device), old, tensor, out=tensor)
+def step_unless(skipped: Tensor, optimizer: Optimizer, divisor: Tensor, has_state: bool) -> bool:
+    """Steps a torch optimizer on its gradients / `divisor`, unless the scalar `skipped` is true.
 
-
-def has_state(optimizer: Optimizer) -> bool:
-    """State that a skipped first step would create could not be undone, so until then a step asks the host."""
-    return bool(optimizer.state or vars(optimizer).get("has_stepped"))
-
-
-def step_unless(skipped: Tensor, optimizer: Optimizer, divisor: Tensor) -> None:
-    """Steps on the gradients / divisor."""
-    gradients = [
-        p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None
-    ]
-    ask_host = not (skipped.is_cuda and has_state(optimizer))
+    On a GPU the step is launched either way, and undone on the device. State that a skipped first
+    step would create could not be undone, so until the optimizer `has_state`, this asks the host.
+    Returns whether it has now.
+    """
+    ask_host = not (skipped.is_cuda and has_state)
     if ask_host and skipped:
-        return
-    vars(optimizer)["has_stepped"] = True
+        return has_state
+    gradients = [p.grad for p in _parameters_of(optimizer) if p.grad is not None]
     if not gradients:
-        return
+        return True
     if skipped.is_cuda and all(group.get("fused") for group in optimizer.param_groups):
-        vars(optimizer).update(
-            grad_scale=divisor, found_inf=skipped.float()
-        )  # as torch's GradScaler does
-        optimizer.step()
-        return
+        _step_fused(optimizer, skipped, divisor)
+        return True
     torch._foreach_div_(gradients, divisor)
     if ask_host:
         optimizer.step()
     else:
         with _undone_if(skipped, optimizer):
             optimizer.step()
+    return True
+
+
+def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _step_fused(optimizer: Any, skipped: Tensor, divisor: Tensor) -> None:
+    """torch's fused optimizers divide and skip by themselves, told as its GradScaler tells them."""
+    optimizer.grad_scale = divisor
+    optimizer.found_inf = skipped.float()
+    optimizer.step()
+
+
+@contextmanager
+def _undone_if(skipped: Tensor, optimizer: Optimizer) -> Iterator[None]:
+    tensors = _parameters_of(optimizer)
+    for state in optimizer.state.values():
+        tensors += [value for value in state.values() if isinstance(value, Tensor)]
+    before = [tensor.clone() for tensor in tensors]
+    yield
+    for tensor, old in zip(tensors, before, strict=True):
+        torch.where(skipped.to(tensor.device), old, tensor, out=tensor)
