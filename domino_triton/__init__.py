@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 __all__ = [
     "Overlap",
+    "PipelineStage",
     "ShardedOptimizer",
     "Trainer",
     "TrainerMixin",
@@ -27,8 +28,8 @@ __all__ = [
 
 if not all((Path(__file__).parent / folder).is_dir() for folder in ("kernels", "scheduler")):
     raise ImportError(
-        "domino_triton/kernels and domino_triton/scheduler must be symbolic links, and this checkout has none; "
-        "clone again with `git clone -c core.symlinks=true`"
+        "domino_triton/kernels and domino_triton/scheduler must be symbolic links, "
+        "and this checkout has none; clone again with `git clone -c core.symlinks=true`"
     )
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
         full_state_dict,
         load_full_state_dict,
     )
+    from .sharding.pipeline import PipelineStage
     from .training.checkpoint import load_checkpoint, save_checkpoint
     from .training.optimizer import ShardedOptimizer
 else:
@@ -59,6 +61,7 @@ else:
             "full_state_dict",
             "load_full_state_dict",
         ),
+        "sharding.pipeline": ("PipelineStage",),
         "graphs.step": ("graphed",),
         "profiling.measure": ("measure_overlap",),
         "training.checkpoint": ("load_checkpoint", "save_checkpoint"),

@@ -13,8 +13,8 @@ from ..planning.sublayer import Sublayer
 from ..sharding.consistency import digest, unlike_rows
 from ..sharding.factory import ParameterFactory, initialise
 from ..sharding.module import ShardedModule
-from ..sharding.pipeline import fit_into_pipelines
 from ..sharding.ranks import Mesh, Ranks, ranks_of
+from ..sharding.stage_adoption import adopt_running_stage
 from ..tuning.plans import TrialLayers
 from .balance import balancing_loss, expert_usage
 from .ends import Entry, Exit
@@ -67,7 +67,6 @@ class Stack(ShardedModule):
         first: dict[str, Sublayer] = {"entry": Entry(self.hidden)}
         last: dict[str, Sublayer] = {"exit": Exit(self.hidden)}
         self.engine = Engine(self, [first, named, last], ranks, engine_options, trial_like)
-        fit_into_pipelines(ranks.tp.size * ranks.dp.size)
 
     def forward(
         self,
@@ -85,6 +84,11 @@ class Stack(ShardedModule):
         the balancing loss of the `Experts` on these tokens.
         """
         self._check_arguments(x, return_aux_loss)
+        if adopt_running_stage():
+            # A pipeline's trial on uninitialised memory, which would be refused as a bad batch.
+            x = x.masked_fill(x.new_ones((), dtype=torch.bool), 0)
+            attention_mask = None
+            position_ids = None
         batch = Batch.of(x.shape, attention_mask, position_ids, x.device)
         error, token_count = self._check_batch(x, batch)
         rows = Rows.of(batch, token_count)

@@ -1,58 +1,48 @@
-"""Two changes to `torch.distributed.pipelining` that let our layers be its stages. It has no hook for either."""
+"""The stage of `torch.distributed.pipelining` for a module that holds our layers."""
 
-import functools
-import sys
-from typing import Any
+from typing import Any, ClassVar
 
-import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import pipelining
 
 from .record import owners_of
 
 
-def _extend_scale_grads(stage: Any) -> None:
-    """A schedule divides each `.grad` by its number of micro-batches, and would miss what a sharded optimizer holds."""
-    plain = stage.scale_grads
+class PipelineStage(pipelining.PipelineStage):
+    """torch's `PipelineStage`, with the same arguments, for a module that holds a `dt.nn.Stack`.
 
-    @functools.wraps(plain)
-    def scale_grads(self: Any, grad_scale_factor: int) -> None:
-        plain(self, grad_scale_factor)
-        for owner, owned in (
-            owners_of(self.submod.parameters()).items() if grad_scale_factor != 1 else ()
-        ):
-            for gradient in owner.gradients_of(owned):
+    It differs in two ways. A schedule also scales the gradients that a `dt.ShardedOptimizer`
+    holds. And the trial pass, in which a schedule finds the stages' shapes, runs on zeros.
+    """
+
+    # Set on a stage that was adopted in its trial pass, too late to zero that pass's inputs.
+    uninitialised_trial = False
+    # True during such a trial's backward pass, which may repeat a forward pass on another thread.
+    in_uninitialised_backward: ClassVar[bool] = False
+
+    def scale_grads(self, grad_scale_factor: int) -> None:
+        """Divides the gradients by the number of micro-batches, in `.grad` and out of it."""
+        super().scale_grads(grad_scale_factor)
+        if grad_scale_factor == 1:
+            return
+        for owner, parameters in owners_of(self.submod.parameters()).items():
+            for gradient in owner.gradients_of(parameters):
                 gradient.div_(grad_scale_factor)
 
-    stage.scale_grads = scale_grads
+    def _to_tensor(self, arg: Any) -> Tensor:
+        """Makes an input of the trial pass.
 
-
-def _infer_shapes_on_zeros(stage: Any) -> None:
-    """torch 2.13 tries a stage on uninitialised memory, which would be refused as a batch that differs over tp."""
-    plain = stage._to_tensor
-
-    @functools.wraps(plain)
-    def to_tensor(self: Any, given: Any) -> Tensor:
-        tensor = plain(self, given)
-        if not isinstance(given, Tensor):
+        From 2.13 on, torch leaves it uninitialised, and a stack would refuse it as a batch that
+        differs over tp. torch 2.11 has no such method, and uses zeros.
+        """
+        tensor = super()._to_tensor(arg)
+        if not isinstance(arg, Tensor):
             tensor.detach().zero_()
         return tensor
 
-    stage._to_tensor = to_tensor
-
-
-@functools.cache
-def _wrap() -> None:
-    from torch.distributed.pipelining import PipelineStage
-    from torch.distributed.pipelining.stage import _PipelineStageBase
-
-    _extend_scale_grads(_PipelineStageBase)
-    if hasattr(PipelineStage, "_to_tensor"):  # torch 2.11 uses zeros by itself.
-        _infer_shapes_on_zeros(PipelineStage)
-
-
-def fit_into_pipelines(holders: int) -> None:
-    """For a model on that many ranks. A job with no other ranks, and no use for pipelining so far, is left alone."""
-    if "torch.distributed.pipelining" in sys.modules or (
-        dist.is_initialized() and dist.get_world_size() > holders
-    ):
-        _wrap()
+    def _backward_metadata_inference(self, *positional: Any, **named: Any) -> Any:
+        PipelineStage.in_uninitialised_backward = self.uninitialised_trial
+        try:
+            return super()._backward_metadata_inference(*positional, **named)
+        finally:
+            PipelineStage.in_uninitialised_backward = False

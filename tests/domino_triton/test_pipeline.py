@@ -6,22 +6,33 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed import pipelining
+from torch.utils.checkpoint import checkpoint
 
 import domino_triton as dt
 from domino_triton.scheduler.collectives import Collectives
 from domino_triton.sharding.ranks import Ranks
 from tests.command import ROOT
 from tests.compare import assert_close
-from tests.ranks import gathered, on_ranks
+from tests.ranks import gathered, on_ranks, rank
+
+CPU = torch.device("cpu")
+
+
+def alone():
+    return Ranks(Collectives(None), Collectives(None), CPU)
 
 
 def in_one_process(example, model):
-    """Both stages with no tp, on the whole batch at once. Returns this stage's gradients, the norm of all, the loss."""
-    alone = Ranks(Collectives(None), Collectives(None), torch.device("cpu"))
-    whole = nn.Sequential(*(example["make_stage"](number, alone) for number in range(2)))
+    """Runs both stages with no tp, on the whole batch at once.
+
+    Returns this stage's gradients, the norm of all, and the loss.
+    """
+    whole = nn.Sequential(*(example["make_stage"](number, alone()) for number in range(2)))
     for stage, weights in zip(whole, gathered(dt.full_state_dict(model))[::2], strict=True):
         dt.load_full_state_dict(stage, weights)
-    (loss := example["loss_of"](whole(example["ids"][:, :-1]), example["ids"][:, 1:])).backward()
+    ids = example["ids"]
+    loss = example["loss_of"](whole(ids[:, :-1]), ids[:, 1:])
+    loss.backward()
     norm = torch.cat([p.grad.flatten() for p in whole.parameters()]).norm()
     return dt.full_gradients(whole[example["number"]]), norm, loss
 
@@ -32,12 +43,46 @@ def assert_same(got, want, tolerance=1e-4):
         assert_close(got[name], want[name], tolerance, name, floor=1e-4)
 
 
+def fill_trial_inputs_with_junk():
+    """Makes the memory that torch leaves uninitialised differ between ranks, as it only may."""
+    meta = getattr(pipelining._utils, "_TensorMeta", None)
+    if meta is None:  # torch 2.11 uses zeros.
+        return
+    plain = meta.to_tensor
+
+    def to_tensor(self, device):
+        tensor = plain(self, device)
+        tensor.detach().fill_(1000 * rank())
+        return tensor
+
+    meta.to_tensor = to_tensor
+
+
+class UsersStage(pipelining.PipelineStage):
+    """It leaves the gradients twice as large."""
+
+    def scale_grads(self, grad_scale_factor):
+        super().scale_grads(grad_scale_factor // 2)
+
+
+class Recomputed(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return checkpoint(self.inner, x, use_reentrant=False)
+
+
 @pytest.mark.slow
 @on_ranks(4)
 def test_the_example_at_pp_2_and_tp_2_has_the_gradients_of_one_process(tmp_path):
     torch.distributed.init_process_group("gloo")
+    fill_trial_inputs_with_junk()
     example = runpy.run_path(ROOT / "examples/pipeline.py")
-    model, optimizer, number = example["model"], example["optimizer"], example["number"]
+    model = example["model"]
+    optimizer = example["optimizer"]
+    number = example["number"]
     assert number == 0 or example["losses"][-1] < example["losses"][0] / 2
     gradients, norm, loss = in_one_process(example, model)
     losses = example["forward_and_backward"]()
@@ -56,19 +101,58 @@ def test_the_example_at_pp_2_and_tp_2_has_the_gradients_of_one_process(tmp_path)
     dt.load_checkpoint(tmp_path, model, optimizer)
     assert_same(after_a_step(), want, 1e-6)
 
-    # GPipe has all four forwards in flight before any backward. A first step also has torch's trial of the stages.
-    mesh, ids = example["mesh"], example["ids"]
-    for given, sharded in (mesh["tp"], False), (mesh, True), (mesh, False):
+    # GPipe has all four forward passes in flight before any backward pass. A first step also has
+    # torch's trial of the stages.
+    mesh = example["mesh"]
+    ids = example["ids"]
+    for kind, given, sharded, recomputed in [
+        (pipelining.PipelineStage, mesh["tp"], False, False),
+        (pipelining.PipelineStage, mesh, True, False),
+        (pipelining.PipelineStage, mesh, True, True),
+        (dt.PipelineStage, mesh, False, False),
+    ]:
         model = example["make_stage"](number, given)
         optimizer = dt.ShardedOptimizer(model) if sharded else None
-        stage = pipelining.PipelineStage(
-            model, number, 2, torch.device("cpu"), group=mesh["pp"].get_group()
-        )
+        module = Recomputed(model) if recomputed else model
+        stage = kind(module, number, 2, CPU, group=mesh["pp"].get_group())
         gradients, norm, _ = in_one_process(example, model)
         schedule = pipelining.ScheduleGPipe(stage, 4, example["loss_of"])
-        schedule.step(target=ids[:, 1:]) if number else schedule.step(ids[:, :-1])
+        if number == 0:
+            schedule.step(ids[:, :-1])
+        else:
+            schedule.step(target=ids[:, 1:])
         assert_same(dt.full_gradients(model), gradients)
     assert dt.clip_grad_norm_(model, 1.0).item() == pytest.approx(norm.item(), rel=1e-4)
+
+
+@on_ranks(2)
+def test_every_kind_of_stage_scales_what_a_sharded_optimizer_holds():
+    def make_stack(number, mesh):
+        return dt.nn.Stack([dt.nn.MLP(16)], mesh, seed=number)
+
+    mesh = dt.init(pp=2, device="cpu")
+    classes = pipelining.PipelineStage.__mro__
+    before = [dict(vars(each)) for each in classes]
+    x, target = torch.randn(2, 4, 3, 16, generator=torch.Generator().manual_seed(0))
+    whole = nn.Sequential(make_stack(0, alone()), make_stack(1, alone()))
+    nn.functional.mse_loss(whole(x), target).backward()
+    want = dt.full_gradients(whole[rank()])
+
+    for kind, factor in (dt.PipelineStage, 1), (pipelining.PipelineStage, 1), (UsersStage, 2):
+        stack = make_stack(rank(), mesh)
+        stage = kind(stack, rank(), 2, CPU, group=mesh["pp"].get_group())
+        optimizer = dt.ShardedOptimizer(stack)
+        schedule = pipelining.Schedule1F1B(stage, 4, nn.functional.mse_loss)
+        for _ in range(2):
+            optimizer.zero_grad()
+            if stage.is_first:
+                schedule.step(x)
+            else:
+                schedule.step(target=target)
+            got = dt.full_gradients(stack)
+            assert_same({name: each / factor for name, each in got.items()}, want)
+        assert isinstance(stage, kind)
+    assert [dict(vars(each)) for each in classes] == before
 
 
 @on_ranks(2)
@@ -86,6 +170,13 @@ def test_what_a_pipeline_cannot_do_is_refused(tmp_path):
         dt.load_checkpoint(tmp_path / "stages", dt.nn.Stack([dt.nn.MLP(16)], dt.init(device="cpu")))
     with pytest.raises(ValueError, match="give the layers the whole mesh"):
         dt.save_checkpoint(tmp_path / "unknown", dt.nn.Stack([dt.nn.MLP(16)], mesh["tp"]))
+
+    base = pipelining.stage._PipelineStageBase
+    foreign = type("Foreign", (base,), {})
+    foreign.__abstractmethods__ = frozenset()
+    stage = foreign(stack, rank(), 2, CPU, group=mesh["pp"].get_group())
+    with pytest.raises(TypeError, match=r"a Foreign cannot run .* a dt\.PipelineStage"):
+        stage.forward_maybe_with_nosync(torch.ones(1, 2, 16))
 
 
 @pytest.mark.gpu
