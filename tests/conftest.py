@@ -11,13 +11,11 @@ from tests import softcard
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
-os.environ.setdefault(
-    "OMP_NUM_THREADS", "1"
-)  # for the commands that tests start; tests already fill the cores
+# For the commands that tests start, since tests already fill the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made.
-os.environ.setdefault(
-    "GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"
-)  # Page faults are a sixth of a real model's test.
+# Page faults are a sixth of a real model's test.
+os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
 gc.disable()  # A quarter of the time of the imports, and of what they leave nothing is garbage.
 
 
@@ -26,7 +24,8 @@ def _why_skipped(item):
         return None
     if not torch.cuda.is_available():
         return "needs a GPU, or the simulated one: make test-all"
-    if softcard.active() and (real := item.get_closest_marker("real_gpu")):
+    real = item.get_closest_marker("real_gpu")
+    if softcard.active() and real:
         return f"needs a real GPU: {real.args[0]}"
     if item.get_closest_marker("fp8") and not cards.of(torch.device("cuda")).fp8:
         return "this card has no fp8"
@@ -42,7 +41,8 @@ def pytest_collection_modifyitems(config, items):
         )
         items[:] = [item for item in items if not item.get_closest_marker("softcard")]
     for item in items:
-        if reason := _why_skipped(item):
+        reason = _why_skipped(item)
+        if reason:
             item.add_marker(pytest.mark.skip(reason=reason))
 
 

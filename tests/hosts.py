@@ -1,7 +1,7 @@
 """Two hosts on this machine, each with a name, a cache and a temporary folder of its own.
 
-Where namespaces are allowed, each also has its own network, and its name leads to its loopback, as on Debian.
-Elsewhere they share the loopback, and only Python knows them by their names.
+Where namespaces are allowed, each also has its own network, and its name leads to its loopback, as
+on Debian. Elsewhere they share the loopback, and only Python knows them by their names.
 """
 
 import subprocess
@@ -12,14 +12,16 @@ from typing import NamedTuple
 
 from tests.command import ROOT
 
-NAMES, ADDRESSES = ("node01", "node02"), ("10.77.0.1", "10.77.0.2")
+NAMES = ("node01", "node02")
+ADDRESSES = ("10.77.0.1", "10.77.0.2")
 OWN = ["--net", "--uts", "--mount"]
 BOOT = 'hostname "$0" && mount --bind "$1" /etc/hosts && echo up && exec cat'
 WIRE = """
 import sys, pyroute2
 with pyroute2.IPRoute() as ip:
     for other in sys.argv[2:]:
-        ip.link("add", ifname="eth0", kind="veth", peer={"ifname": "eth0", "net_ns_pid": int(other)})
+        peer = {"ifname": "eth0", "net_ns_pid": int(other)}
+        ip.link("add", ifname="eth0", kind="veth", peer=peer)
     ip.addr("add", index=ip.link_lookup(ifname="eth0")[0], address=sys.argv[1], prefixlen=24)
     for name in "lo", "eth0":
         ip.link("set", index=ip.link_lookup(ifname=name)[0], state="up")
@@ -42,7 +44,8 @@ def _in_namespaces(folder, stack):
             f"{'127.0.1.1' if each == name else at} {each}\n"
             for each, at in zip(NAMES, ADDRESSES, strict=True)
         ]
-        (names := folder / name / "hosts").write_text("127.0.0.1 localhost\n" + "".join(lines))
+        names = folder / name / "hosts"
+        names.write_text("127.0.0.1 localhost\n" + "".join(lines))
         start = [*_enter(holders[0]), "unshare"] if holders else ["unshare", "--map-root-user"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         holders.append(

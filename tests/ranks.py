@@ -25,14 +25,12 @@ PRELOADED = [
     "domino_triton.tuning.plans",
     "torch._dynamo",
     "pytest",
-]
-PRELOADED += [
     "tests.adapters",
     "trl.trainer.sft_trainer",
     "trl.trainer.dpo_trainer",
     "matplotlib.figure",
+    "triton.experimental.gluon",
 ]
-PRELOADED += ["triton.experimental.gluon"]
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
@@ -42,9 +40,8 @@ def _body(module, name, arguments):
     torch.manual_seed(100 + rank())  # as in a job that nobody has seeded
     try:
         getattr(importlib.import_module(module), name).__wrapped__(**arguments)
-    except (
-        Exception
-    ) as error:  # pytest cannot explain an assertion in another process, so show the values.
+    except Exception as error:
+        # pytest cannot explain an assertion in another process, so show the values.
         frames = [
             f
             for f, _ in traceback.walk_tb(error.__traceback__)
@@ -55,7 +52,10 @@ def _body(module, name, arguments):
 
 
 def on_ranks(count):
-    """`count` is a number, or a function of the test's parameters. An assertion on any rank fails the test."""
+    """Runs a test on `count` ranks: a number, or a function of the test's parameters.
+
+    An assertion on any rank fails the test.
+    """
 
     def decorate(test):
         @functools.wraps(test)
@@ -81,15 +81,19 @@ def _program(path, arguments, alone, environment, shown):
     os.chdir(ROOT)
     sys.argv = [path, *arguments]
     try:
-        runpy.run_path(path, run_name="__main__") if path.endswith(".py") else runpy.run_module(
-            path, None, "__main__"
-        )
+        if path.endswith(".py"):
+            runpy.run_path(path, run_name="__main__")
+        else:
+            runpy.run_module(path, None, "__main__")
     except SystemExit as end:
         assert not end.code, end.code
 
 
 def run_forked(path, *arguments, ranks=None, **environment):
-    """Runs a script or a module with its imports already done: alone, or as under torchrun. Returns what it shows."""
+    """Runs a script or a module with its imports already done: alone, or as under torchrun.
+
+    Returns what it prints.
+    """
     preload(*PRELOADED)
     with tempfile.NamedTemporaryFile() as shown:
         given = [path, list(map(str, arguments)), ranks is None, environment, shown.name]
@@ -107,10 +111,9 @@ def late(mesh, seconds=0.001):
 
 
 def gathered(value):
-    """Every rank's."""
-    torch.distributed.all_gather_object(
-        values := [None] * torch.distributed.get_world_size(), value
-    )
+    """Every rank's value."""
+    values = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(values, value)
     return values
 
 

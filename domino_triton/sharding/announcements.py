@@ -1,6 +1,7 @@
 """Tells a listener that this rank is about to do something that every rank must do.
 
-It is for code that runs a user's function on all ranks, and has to notice if that does such a thing on only some.
+It is for code that runs a user's function on all ranks, and has to notice if that does such a
+thing on only some.
 """
 
 from collections.abc import Callable, Iterator

@@ -1,4 +1,7 @@
-"""A model as whole tensors, whatever its split. These functions are collective: every rank calls them."""
+"""A model as whole tensors, whatever its split.
+
+Whatever reads or writes values here is collective: every rank calls it.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,15 +20,20 @@ from .record import owner_of, owners_of, placement_of, record_of, weights_loaded
 
 
 def tp_of(model: nn.Module) -> Collectives:
-    return ranks.tp if (ranks := ranks_in(model)) else Collectives(None)
+    ranks = ranks_in(model)
+    return ranks.tp if ranks else Collectives(None)
 
 
 def pp_of(model: nn.Module) -> Collectives:
-    return ranks.pp if (ranks := ranks_in(model)) else Collectives(None)
+    ranks = ranks_in(model)
+    return ranks.pp if ranks else Collectives(None)
 
 
 def placements(model: nn.Module, buffers: bool = False) -> dict[Tensor, Placement]:
-    """With each piece under its name in the whole model. A tensor that is not ours counts as replicated."""
+    """Each tensor's placement, with its pieces under their names in the whole model.
+
+    A tensor that is not ours counts as replicated.
+    """
     found: dict[Tensor, Placement] = {}
     everyone = tuple(range(tp_of(model).size))
 
@@ -51,14 +59,14 @@ def placements(model: nn.Module, buffers: bool = False) -> dict[Tensor, Placemen
 
 
 def finish_pending(model: nn.Module) -> None:
-    """Finishes what steps leave for later: gathers of updated weights, and errors found on the device."""
+    """Finishes what steps leave for later: gathers of weights, and errors found on the device."""
     for module in model.modules():
         if isinstance(module, ShardedModule):
             module.finish_pending()
 
 
 def gather_full(boxes: Iterable[Box], tp: Collectives) -> Iterator[tuple[str, Tensor]]:
-    """One whole tensor at a time, on the device. Every rank must hold some of each."""
+    """Yields one whole tensor at a time, on the device. Every rank must hold some of each."""
     for name, group in itertools.groupby(boxes, key=lambda box: box.name):
         parts = list(group)
         whole = parts[0].values.new_zeros(parts[0].shape)
@@ -69,6 +77,7 @@ def gather_full(boxes: Iterable[Box], tp: Collectives) -> Iterator[tuple[str, Te
 
 
 def full_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yields the model's whole parameters and buffers one at a time, on the device."""
     finish_pending(model)
     for module in model.modules():
         if isinstance(module, ShardedModule):
@@ -79,21 +88,19 @@ def full_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def meta_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
     """What `full_tensors` will give, without the values. It is not collective."""
-    boxes = {
-        box.name: box
-        for t, placement in placements(model, buffers=True).items()
-        for box in placement.boxes(t)
-    }
+    boxes = {}
+    for tensor, placement in placements(model, buffers=True).items():
+        for box in placement.boxes(tensor):
+            boxes[box.name] = box
     return [(name, box.values.new_empty(box.shape, device="meta")) for name, box in boxes.items()]
 
 
 def _with_aliases(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    """Moves the tensors to the CPU, and adds a tied weight under its other names."""
     whole = {name: tensor.cpu() for name, tensor in tensors}
-    return whole | {
-        alias: whole[name]
-        for alias, name in getattr(model, "tied_names", {}).items()
-        if name in whole
-    }
+    tied_names = getattr(model, "tied_names", {})
+    aliases = {alias: whole[name] for alias, name in tied_names.items() if name in whole}
+    return whole | aliases
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
@@ -111,17 +118,17 @@ def gradient_of(parameter: Tensor) -> Tensor | None:
 
 def full_gradients(model: nn.Module) -> dict[str, Tensor]:
     """Like `full_state_dict`, for the parameters that have a gradient."""
-    if owners_of(model.parameters()) and (ranks := ranks_in(model)):
+    ranks = ranks_in(model)
+    if ranks and owners_of(model.parameters()):
         require_replicas(ranks.dp, ranks.device, Activity.READING)
-    held = (
-        (placement, gradient_of(parameter)) for parameter, placement in placements(model).items()
-    )
-    wholes = (
-        gather_full(placement.boxes(gradient), tp_of(model))
-        for placement, gradient in held
-        if gradient is not None
-    )
-    return _with_aliases(model, itertools.chain.from_iterable(wholes))
+
+    def whole_gradients() -> Iterator[tuple[str, Tensor]]:
+        for parameter, placement in placements(model).items():
+            gradient = gradient_of(parameter)
+            if gradient is not None:
+                yield from gather_full(placement.boxes(gradient), tp_of(model))
+
+    return _with_aliases(model, whole_gradients())
 
 
 @torch.no_grad()
@@ -132,68 +139,85 @@ def load_slices(
     source: str,
     only: Mapping[Tensor, Placement] | None = None,
 ) -> None:
-    """Checks every name and shape before it changes a weight, and reads only this rank's boxes."""
+    """Fills this rank's boxes by `read`, once every name and shape has been checked.
+
+    `shapes` are those of the whole tensors on offer, and `source` names them in an error.
+    """
     chosen = placements(model, buffers=True) if only is None else only
     boxes = [box for tensor, placement in chosen.items() for box in placement.boxes(tensor)]
-    wanted = {box.name: box.shape for box in boxes}
-    extra = shapes.keys() - wanted.keys() - getattr(model, "tied_names", {}).keys()
-    for problem, names in (
-        ("lacks", wanted.keys() - shapes.keys()),
-        ("has no place in this model for", extra),
-    ):
-        if names:
-            raise ValueError(
-                f"{source} {problem} {len(names)} tensor(s): {', '.join(sorted(names)[:4])}"
-            )
-    for name, shape in wanted.items():
-        if tuple(shapes[name]) != shape:
-            raise ValueError(
-                f"{name} is {list(shapes[name])} in {source}, and {list(shape)} in this model"
-            )
+    _check_shapes(model, {box.name: box.shape for box in boxes}, shapes, source)
     finish_pending(model)
     for box in boxes:
         box.values.copy_(read(box))
     weights_loaded(model.parameters())
 
 
+def _check_shapes(
+    model: nn.Module,
+    wanted: Mapping[str, tuple[int, ...]],
+    given: Mapping[str, Any],
+    source: str,
+) -> None:
+    missing = wanted.keys() - given.keys()
+    extra = given.keys() - wanted.keys() - getattr(model, "tied_names", {}).keys()
+    for problem, names in ("lacks", missing), ("has no place in this model for", extra):
+        if names:
+            examples = ", ".join(sorted(names)[:4])
+            raise ValueError(f"{source} {problem} {len(names)} tensor(s): {examples}")
+    for name, shape in wanted.items():
+        if tuple(given[name]) != shape:
+            raise ValueError(
+                f"{name} is {list(given[name])} in {source}, and {list(shape)} in this model"
+            )
+
+
 def load_full_state_dict(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-    """Takes this rank's slices of whole tensors, in place. A missing, extra or misshapen tensor is an error."""
+    """Loads this rank's slices of whole tensors, in place.
+
+    A missing, extra or misshapen tensor is an error.
+    """
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
     load_slices(model, shapes, lambda box: tensors[box.name][box.slices], "the state dict")
 
 
 def sum_of_squares(tensors: list[Tensor], device: torch.device) -> Tensor:
+    """The sum of the squares of all the tensors' elements, as an fp32 scalar."""
     if not tensors:
         return torch.zeros((), device=device)
-    if (
-        device.type == "cpu"
-    ):  # An fp32 norm of millions of values drifts by parts in a thousand there.
+    if device.type == "cpu":
+        # There an fp32 norm of millions of values drifts by parts in a thousand.
         return torch.stack([t.float().square().sum() for t in tensors]).sum()
     return torch.stack(torch._foreach_norm(tensors, 2, torch.float32)).square().sum()
 
 
 @torch.no_grad()
 def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
-    """Clips by the whole model's gradient norm, in which what several ranks hold counts once, and returns the norm."""
+    """Clips the gradients by the whole model's norm, and returns that norm.
+
+    What several ranks hold counts once.
+    """
     if not max_norm > 0:
         raise ValueError(
             f"max_norm={max_norm} is not positive; float('inf') measures without clipping"
         )
-    held, tp = placements(model), tp_of(model)
-    if owners_of(held):
+    by_parameter = placements(model)
+    if owners_of(by_parameter):
         raise RuntimeError(
             "a ShardedOptimizer holds this model's gradients; give it clip= and read its grad_norm"
         )
-    gradients = [(p.grad, placement) for p, placement in held.items() if p.grad is not None]
-    own = [
-        box.values
-        for g, placement in gradients
-        for box in placement.boxes(g)
-        if box.holders[0] == tp.rank
-    ]
-    norm = (
-        pp_of(model).all_reduce(tp.all_reduce(sum_of_squares(own, next(iter(held)).device))).sqrt()
-    )
+    tp = tp_of(model)
+    gradients = []
+    counted = []  # the parts that this tp rank answers for
+    for parameter, placement in by_parameter.items():
+        if parameter.grad is not None:
+            gradients.append(parameter.grad)
+            boxes = placement.boxes(parameter.grad)
+            counted += [box.values for box in boxes if box.holders[0] == tp.rank]
+
+    squares = sum_of_squares(counted, next(iter(by_parameter)).device)
+    tp.all_reduce(squares)
+    pp_of(model).all_reduce(squares)
+    norm = squares.sqrt()
     if gradients:
-        torch._foreach_mul_([g for g, _ in gradients], (max_norm / (norm + 1e-6)).clamp(max=1.0))
+        torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1.0))
     return norm

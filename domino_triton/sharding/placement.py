@@ -1,4 +1,7 @@
-"""Where a rank's parameter lies in the whole model. Loading, export, checkpoints and gradient sums all read this."""
+"""Where a rank's parameter lies in the whole model.
+
+Loading, export, checkpoints and gradient sums all read this.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -39,7 +42,7 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True)
 class Placement:
-    """Each of our parameters has one, as `.placement`: it is its pieces, end to end along `dim`."""
+    """A parameter's `.placement`: the pieces that it is made of, end to end along `dim`."""
 
     pieces: tuple[Piece, ...]
     dim: int = 0
@@ -50,59 +53,77 @@ class Placement:
 
     @property
     def cut(self) -> bool:
-        """Whether this rank holds less than the whole tensors. Pieces of one fused tensor count together."""
-        return sum(piece.size for piece in self.pieces) < sum(
-            {p.name: p.length for p in self.pieces}.values()
-        )
+        """Whether this rank holds less than the whole tensors.
+
+        Pieces of one fused tensor count together.
+        """
+        lengths = {piece.name: piece.length for piece in self.pieces}
+        return sum(piece.size for piece in self.pieces) < sum(lengths.values())
 
     def boxes(self, local: Tensor) -> Iterator[Box]:
-        """Views of a tensor shaped like the parameter."""
-        return (
-            self.boxes_of_run(local, local.shape, 0)
-            if local.ndim == 0
-            else self._cut(local, local.shape, [0] * local.ndim)
-        )
+        """Cuts a tensor that is shaped like the parameter into views."""
+        if local.ndim == 0:
+            return self.boxes_of_run(local, local.shape, 0)
+        return self._cut(local, local.shape, [0] * local.ndim)
 
     def boxes_of_run(self, run: Tensor, shape: Sequence[int], start: int) -> Iterator[Box]:
-        """Views of a run of the flattened parameter, which has `shape`, that begins at element `start`."""
+        """Cuts a run of the flattened parameter into views.
+
+        The parameter has `shape`, and the run begins at its element `start`.
+        """
         if not shape:
             yield Box(self.pieces[0].name, (), (), run.view(()), self.pieces[0].holders)
             return
         at = 0
         for corner, sizes in _blocks(shape, start, start + len(run)):
-            yield from self._cut(run[at : (at := at + math.prod(sizes))].view(sizes), shape, corner)
+            end = at + math.prod(sizes)
+            yield from self._cut(run[at:end].view(sizes), shape, corner)
+            at = end
 
     def _cut(self, block: Tensor, local_shape: Sequence[int], corner: list[int]) -> Iterator[Box]:
-        dim, at = self.dim, 0
+        """Cuts the rectangle of the parameter that begins at `corner` where the pieces meet."""
+        dim = self.dim
+        at = 0
         for piece in self.pieces:
-            low, high = max(at, corner[dim]), min(at + piece.size, corner[dim] + block.shape[dim])
+            low = max(at, corner[dim])
+            high = min(at + piece.size, corner[dim] + block.shape[dim])
             if low < high:
                 shape = list(local_shape)
+                shape[dim] = piece.length
                 offsets = list(corner)
+                offsets[dim] = piece.offset + low - at
                 values = block.narrow(dim, low - corner[dim], high - low)
-                shape[dim], offsets[dim] = piece.length, piece.offset + low - at
                 if self.transposed:
-                    shape, offsets, values = shape[::-1], offsets[::-1], values.T
+                    shape.reverse()
+                    offsets.reverse()
+                    values = values.T
                 yield Box(piece.name, tuple(shape), tuple(offsets), values, piece.holders)
             at += piece.size
 
 
 def _blocks(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[list[int], list[int]]]:
-    """The corners and sizes of the rectangles that make up elements start..stop of a row-major tensor, in order."""
-    inner = math.prod(shape[1:])
+    """The rectangles that make up elements start..stop of a row-major tensor, in order.
+
+    Each is its corner and its sizes.
+    """
+    row_size = math.prod(shape[1:])
     while start < stop:
-        row, column = divmod(start, inner)
-        if column == 0 and (rows := (stop - start) // inner):
-            yield [row] + [0] * (len(shape) - 1), [rows, *shape[1:]]
-            start += rows * inner
+        row, column = divmod(start, row_size)
+        whole_rows = (stop - start) // row_size
+        if column == 0 and whole_rows:
+            yield [row] + [0] * (len(shape) - 1), [whole_rows, *shape[1:]]
+            start += whole_rows * row_size
         else:
-            for corner, sizes in _blocks(shape[1:], column, min(stop - row * inner, inner)):
+            for corner, sizes in _blocks(shape[1:], column, min(stop - row * row_size, row_size)):
                 yield [row, *corner], [1, *sizes]
-            start = (row + 1) * inner
+            start = (row + 1) * row_size
 
 
 def split_evenly(total: int, parts: int, what: str, unit: int = 8) -> list[range]:
-    """As even as it goes. Uneven parts are cut at multiples of `unit`, which keeps their rows aligned."""
+    """Splits range(total) as evenly as it goes.
+
+    Uneven parts are cut at multiples of `unit`, which keeps their rows aligned.
+    """
     if parts > total:
         raise ValueError(f"tp={parts} is more than this model's {total} {what}; use tp <= {total}")
     if total % parts == 0 or total < 4 * unit * parts:

@@ -1,4 +1,4 @@
-"""Seeded sequences of what a user may do, held against transformers' model and torch's optimizer in one process."""
+"""Seeded sequences of what a user may do, held against transformers and torch in one process."""
 
 import copy
 import random
@@ -41,12 +41,19 @@ class Drifted(Exception):
 
 
 class Loop:
-    """Does everything to both sides. The reference departs from torch only as the sharded optimizer's manual says."""
+    """Does everything to both sides.
+
+    The reference departs from torch only as the sharded optimizer's manual says.
+    """
 
     def __init__(self, link, sharded, draw, folder):
-        self.dp, self.sharded, self.draw, self.folder = ranks_of(link).dp, sharded, draw, folder
+        self.dp = ranks_of(link).dp
+        self.sharded = sharded
+        self.draw = draw
+        self.folder = folder
         self.reference = reference_model("qwen2", num_hidden_layers=1)
-        self.model, self.theirs = ours_like(self.reference, link), SGD(self.reference.parameters())
+        self.model = ours_like(self.reference, link)
+        self.theirs = SGD(self.reference.parameters())
         self.ours = (
             dt.ShardedOptimizer(self.model, SGD, bucket_bytes=9000)
             if sharded
@@ -54,16 +61,19 @@ class Loop:
         )
         self.parts = [(self.model.embedding, self.reference.model.embed_tokens)]
         self.parts.append((self.model.layers[0], self.reference.model.layers[0]))
-        self.pending, self.unsent, self.saved = [], set(), None
-        self.dtype, self.tolerance, self.changes = torch.float32, TOLERANCE[torch.float32], 0
+        self.pending = []
+        self.unsent = set()
+        self.saved = None
+        self.dtype = torch.float32
+        self.tolerance = TOLERANCE[torch.float32]
+        self.changes = 0
         self.start = copy.deepcopy((self.model.state_dict(), self.reference.state_dict()))
 
     def losses(self):
         ids = tokens(self.dp.size, 7, self.draw.randrange(1000))
-        got, want = (
-            self.model(own := ids[self.dp.rank, None], labels=own).loss,
-            self.reference(ids, labels=ids).loss,
-        )
+        own = ids[self.dp.rank, None]
+        got = self.model(own, labels=own).loss
+        want = self.reference(ids, labels=ids).loss
         assert_close(got, want, self.tolerance, "loss")
         return got, want
 
@@ -113,7 +123,8 @@ class Loop:
         ours, theirs = self.draw.choice(
             [*wholes, (torch.nn.Sequential(self.model), self.reference), self.parts[1]]
         )
-        # torch goes on stepping a frozen parameter whose gradient is zeros, which the sharded optimizer does not keep.
+        # torch goes on stepping a frozen parameter whose gradient is zeros, which the sharded
+        # optimizer does not keep.
         to_none = self.draw.random() < 0.5
         if to_none and ours is not self.ours and self.draw.random() < 0.5:
             by_hand(ours)
@@ -166,10 +177,8 @@ class Loop:
             self.model.train()
 
     def differentiate(self):
-        (loss, want), weights = (
-            self.losses(),
-            (self.model.head.norm_weight, self.reference.model.norm.weight),
-        )
+        loss, want = self.losses()
+        weights = (self.model.head.norm_weight, self.reference.model.norm.weight)
         assert_close(
             *torch.autograd.grad(loss, weights[0]),
             *torch.autograd.grad(want, weights[1]),
@@ -191,7 +200,8 @@ class Loop:
         assert_same_tensors(
             dt.full_state_dict(self.model), self.reference.state_dict(), self.tolerance
         )
-        got, want = dt.full_gradients(self.model), gradients_of(self.reference)
+        got = dt.full_gradients(self.model)
+        want = gradients_of(self.reference)
         if self.sharded:
             assert not any(tensor.any() for name, tensor in got.items() if name not in want)
             got = {name: got[name] for name in want}
@@ -200,7 +210,8 @@ class Loop:
 
 
 def follow(link, sharded, seed, folder):
-    draw, done = random.Random(seed), []
+    draw = random.Random(seed)
+    done = []
     loop = Loop(link, sharded, draw, folder / str(seed))
     try:
         for action in [

@@ -34,10 +34,8 @@ def test_steps_follow_torchs_through_clipping_a_skip_freezing_and_a_load():
                 )
                 values = values * (torch.inf if number == 2 else 10.0**-number)
                 parameter.grad = values.to(parameter) if parameter.requires_grad else None
-            fused_adam.on_gpu, before = (
-                lambda tensor, ours=optimizer is pairs[0][1]: ours,
-                len(launches),
-            )
+            fused_adam.on_gpu = lambda tensor, ours=optimizer is pairs[0][1]: ours
+            before = len(launches)
             optimizer.step()
             assert len(launches) - before == (2 if optimizer is pairs[0][1] else 0)
             assert not any(bucket.gradient.any() for bucket in optimizer.buckets)
@@ -64,7 +62,8 @@ def test_steps_follow_torchs_through_clipping_a_skip_freezing_and_a_load():
 
     warnings.filterwarnings("ignore", "skipped an optimizer step")
     mesh(1, device())
-    launches, launch = [], adam.step
+    launches = []
+    launch = adam.step
     adam.step = lambda *given: launches.append(launch(*given))
     for kind, dtype, options in CASES:
         sizes = (3, adam.BLOCK), (7,), (50, 9), (1,)

@@ -29,16 +29,20 @@ def rows(batch, index):
 @pytest.mark.parametrize(("family", "overlapped"), [("llama", True), ("gpt2", False)])
 @on_ranks(4)
 def test_twenty_steps_follow_adamw_over_a_late_link(family, overlapped):
-    reference, link = reference_model(family), late(mesh(2), 0.0002)
-    model, options = ours_like(reference, link), {"lr": 3e-3, "eps": 1e-5}
+    reference = reference_model(family)
+    link = late(mesh(2), 0.0002)
+    model = ours_like(reference, link)
+    options = {"lr": 3e-3, "eps": 1e-5}
     switches = {"overlap_reduce": overlapped, "overlap_gather": overlapped, "bucket_bytes": 9000}
     ours = dt.ShardedOptimizer(model, clip=1.0, **switches, **options)
     theirs = torch.optim.AdamW(reference.parameters(), **options)
     schedules = [torch.optim.lr_scheduler.CosineAnnealingLR(each, 20) for each in (ours, theirs)]
     for step in range(20):
         batch = padded_batch(4, 9, step)
-        (want := reference(**batch).loss).backward()
-        (got := model(**rows(batch, slice(link.dp.rank, None, 2))).loss).backward()
+        want = reference(**batch).loss
+        want.backward()
+        got = model(**rows(batch, slice(link.dp.rank, None, 2))).loss
+        got.backward()
         if step == 3:
             assert_same_tensors(dt.full_gradients(model), gradients_of(reference))
         norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 1.0)
@@ -65,10 +69,13 @@ class Counting(Collectives):
 @pytest.mark.parametrize("sharded", [False, True])
 @on_ranks(4)
 def test_micro_batches_with_and_without_no_sync_equal_one_batch(sharded):
-    reference, batch, ranks = reference_model("qwen3"), padded_batch(8, 9), ranks_of(mesh(2))
+    reference = reference_model("qwen3")
+    batch = padded_batch(8, 9)
+    ranks = ranks_of(mesh(2))
     reference(**batch).loss.backward()
     ranks.dp = Counting(ranks.dp.group)
-    model, count = ours_like(reference, ranks), (batch["labels"][:, 1:] != -100).sum()
+    model = ours_like(reference, ranks)
+    count = (batch["labels"][:, 1:] != -100).sum()
     owner = dt.ShardedOptimizer(model) if sharded else model
     for quiet in contextlib.nullcontext, model.no_sync:
         owner.zero_grad()
@@ -92,21 +99,28 @@ def test_micro_batches_with_and_without_no_sync_equal_one_batch(sharded):
 
 @on_ranks(2)
 def test_no_labels_on_one_rank_or_on_any():
-    reference, ids = reference_model("gpt2"), tokens(2, 9)
-    model, nothing = ours_like(reference, mesh(1)), torch.full_like(ids, -100)
-    (want := reference(ids, labels=ids).loss).backward()
-    (got := model(ids, labels=nothing if rank() else ids).loss).backward()
+    reference = reference_model("gpt2")
+    ids = tokens(2, 9)
+    model = ours_like(reference, mesh(1))
+    nothing = torch.full_like(ids, -100)
+    want = reference(ids, labels=ids).loss
+    want.backward()
+    got = model(ids, labels=nothing if rank() else ids).loss
+    got.backward()
     assert_close(got, want)
     assert_same_tensors(dt.full_gradients(model), gradients_of(reference))
     model.zero_grad()
-    (loss := model(ids, labels=nothing).loss).backward()
+    loss = model(ids, labels=nothing).loss
+    loss.backward()
     assert loss == 0 and not any(p.grad.any() for p in model.parameters())
 
 
 @on_ranks(4)
 def test_an_infinite_gradient_on_one_rank_is_skipped_by_all():
-    model, ids = dt.from_config(config_of("llama"), mesh(2), dtype=torch.float16), tokens(2, 9)
-    optimizer, states = dt.ShardedOptimizer(model, lr=1e-2), []
+    model = dt.from_config(config_of("llama"), mesh(2), dtype=torch.float16)
+    ids = tokens(2, 9)
+    optimizer = dt.ShardedOptimizer(model, lr=1e-2)
+    states = []
     optimizer.loss_scale.value.fill_(64)
     for step in range(3):
         optimizer.scale(
@@ -123,7 +137,8 @@ def test_an_infinite_gradient_on_one_rank_is_skipped_by_all():
 @on_ranks(4)
 def test_neighbours_that_reduce_over_different_groups(tmp_path):
     mesh(1)
-    pair, alone = dist.new_subgroups(2)[0], dist.new_subgroups(1)[0]
+    pair = dist.new_subgroups(2)[0]
+    alone = dist.new_subgroups(1)[0]
     model = torch.nn.ParameterList(torch.zeros(size) for size in (70, 200, 3, 130))
     groups = [
         {"params": [model[0], model[3]]},
@@ -161,7 +176,8 @@ def test_odd_sized_sixteen_bit_parameters_get_aligned_shards():
     ours = dt.ShardedOptimizer(model, torch.optim.RMSprop, lr=1e-2)
     theirs = torch.optim.RMSprop(masters.parameters(), 1e-2)
     for p, master in zip(model.parameters(), masters.parameters(), strict=True):
-        p.grad, master.grad = torch.full_like(p, rank()), torch.ones_like(master)
+        p.grad = torch.full_like(p, rank())
+        master.grad = torch.ones_like(master)
     ours.step()
     theirs.step()
     assert all(
@@ -176,7 +192,8 @@ def test_odd_sized_sixteen_bit_parameters_get_aligned_shards():
 @on_ranks(4)
 def test_state_and_gradient_memory_falls_as_one_over_dp():
     def kept(link):
-        model, ids = dt.from_config("tiny", link, dtype=torch.bfloat16), tokens(1, 8)
+        model = dt.from_config("tiny", link, dtype=torch.bfloat16)
+        ids = tokens(1, 8)
         optimizer = dt.ShardedOptimizer(model, bucket_bytes=2**18)
         model(ids, labels=ids).loss.backward()
         optimizer.step()
@@ -191,7 +208,8 @@ def test_state_and_gradient_memory_falls_as_one_over_dp():
         return state + shards, sum(p.numel() for p in model.parameters())
 
     everyone = mesh(1)
-    (alone, parameters), (shared, _) = kept(everyone["tp"].get_group()), kept(everyone)
+    alone, parameters = kept(everyone["tp"].get_group())
+    shared, _ = kept(everyone)
     assert alone == pytest.approx(16 * parameters, rel=0.01) and shared == pytest.approx(
         alone / 4, rel=0.02
     )

@@ -1,4 +1,7 @@
-"""What people do in a loop of their own. Each gives plain torch's result, or says why it cannot, on every rank."""
+"""What people do in a loop of their own.
+
+Each gives plain torch's result, or says why it cannot, on every rank.
+"""
 
 import copy
 import warnings
@@ -32,20 +35,23 @@ SGD = partial(torch.optim.SGD, lr=0.5)
 
 
 class Pair:
-    """Ours, which gets this replica's row of each batch, and transformers' model, which gets them all."""
+    """Our model, which gets this replica's sequence of a batch, and transformers', with all."""
 
     def __init__(self, link, family="qwen3", **options):
-        self.ranks, self.reference = ranks_of(link), reference_model(family, num_hidden_layers=1)
+        self.ranks = ranks_of(link)
+        self.reference = reference_model(family, num_hidden_layers=1)
         self.model = ours_like(self.reference, link, **options)
 
     def ids(self, seed=0):
         return tokens(self.ranks.dp.size, 9, seed)[self.ranks.dp.rank, None]
 
     def loss(self, seed=0):
-        return self.model(ids := self.ids(seed), labels=ids).loss
+        ids = self.ids(seed)
+        return self.model(ids, labels=ids).loss
 
     def their_loss(self, seed=0):
-        return self.reference(ids := tokens(self.ranks.dp.size, 9, seed), labels=ids).loss
+        ids = tokens(self.ranks.dp.size, 9, seed)
+        return self.reference(ids, labels=ids).loss
 
     def backward(self, seed=0):
         self.loss(seed).backward()
@@ -70,7 +76,8 @@ def drop_each_gradient(model):
 @on_ranks(2)
 def test_zero_grad_in_each_spelling_clears_what_a_sharded_optimizer_holds(tp):
     pair = Pair(mesh(tp))
-    optimizer = dt.ShardedOptimizer(model := pair.model, SGD)
+    model = pair.model
+    optimizer = dt.ShardedOptimizer(model, SGD)
     spellings = [optimizer.zero_grad, model.zero_grad, nn.Sequential(model).zero_grad]
     for clear in (
         *spellings,
@@ -95,15 +102,17 @@ def test_changes_between_a_forward_pass_and_its_backward():
     link = mesh(2)
     pair = Pair(link, "gpt2", overlap=dt.Overlap(1))
     ids = tokens(1, 10)  # No padding, which would copy them anyway.
-    losses = [
-        each(given := ids.clone(), labels=given).loss for each in (pair.reference, pair.model)
-    ]
+    losses = []
+    for each in pair.reference, pair.model:
+        given = ids.clone()
+        losses.append(each(given, labels=given).loss)
     given.copy_(tokens(1, 10, 1))
     sum(losses).backward()
     pair.assert_same_gradients()
     for make in lambda m: dt.ShardedOptimizer(m, SGD), lambda m: SGD(m.parameters(), fused=True):
         pair = Pair(link)
-        optimizer = make(model := pair.model)
+        model = pair.model
+        optimizer = make(model)
         for change in (
             optimizer.step,
             lambda m=model: m.load_state_dict(m.state_dict()),
@@ -122,7 +131,8 @@ def test_changes_between_a_forward_pass_and_its_backward():
 @on_ranks(2)
 def test_casts_and_loads_after_the_optimizer_was_made():
     link = mesh(1)
-    early, late = Pair(link), Pair(link)
+    early = Pair(link)
+    late = Pair(link)
     optimizers = [
         dt.ShardedOptimizer(early.model.bfloat16(), lr=1e-2),
         dt.ShardedOptimizer(late.model, lr=1e-2),
@@ -142,10 +152,9 @@ def test_casts_and_loads_after_the_optimizer_was_made():
     assert late.loss() < before
 
     pair = Pair(link, dtype=torch.bfloat16)
-    optimizer, start = (
-        dt.ShardedOptimizer(model := pair.model, SGD),
-        copy.deepcopy(pair.model.state_dict()),
-    )
+    model = pair.model
+    optimizer = dt.ShardedOptimizer(model, SGD)
+    start = copy.deepcopy(pair.model.state_dict())
 
     def in_place(write):
         for name, parameter in model.named_parameters():
@@ -188,7 +197,8 @@ def test_an_edit_of_some_weights_keeps_the_masters_of_the_others():
 
 @on_ranks(2)
 def test_a_last_backward_inside_no_sync():
-    pair = Pair(link := mesh(1))
+    link = mesh(1)
+    pair = Pair(link)
     optimizer = dt.ShardedOptimizer(pair.model, SGD)
     for _ in range(2):
         pair.backward(1)
@@ -232,16 +242,15 @@ def test_two_optimizers_on_one_model():
 
 @on_ranks(2)
 def test_autograd_grad_and_backward_to_some_inputs_leave_other_gradients_alone():
-    link, x = mesh(1), same_normal(2, 5, 16)
+    link = mesh(1)
+    x = same_normal(2, 5, 16)
     alone = dt.nn.Stack([dt.nn.MLP(16)], link["tp"].get_group(), seed=0)
     d_x, *want = torch.autograd.grad(
         alone(x.requires_grad_()).square().sum() / 2, [x, *alone.parameters()]
     )
     for sharded in False, True:
-        stack, own = (
-            dt.nn.Stack([dt.nn.MLP(16)], link, seed=0),
-            x[rank(), None].detach().requires_grad_(),
-        )
+        stack = dt.nn.Stack([dt.nn.MLP(16)], link, seed=0)
+        own = x[rank(), None].detach().requires_grad_()
         _ = sharded and dt.ShardedOptimizer(stack)
         stack(own).square().sum().backward()
         before = dt.full_gradients(stack)
@@ -252,14 +261,14 @@ def test_autograd_grad_and_backward_to_some_inputs_leave_other_gradients_alone()
         ):
             assert_close(got, expected)
         stack(own).square().sum().backward(inputs=[stack.layers[0].out_weight])
-        assert_same_tensors(
-            dt.full_gradients(stack), before | {(name := "layers.0.down.weight"): 2 * before[name]}
-        )
+        name = "layers.0.down.weight"
+        assert_same_tensors(dt.full_gradients(stack), before | {name: 2 * before[name]})
 
 
 @on_ranks(2)
 def test_hidden_states_first_read_under_no_grad_and_a_call_with_no_logits():
-    pair, ids = Pair(mesh(2), "llama"), tokens(2, 9)
+    pair = Pair(mesh(2), "llama")
+    ids = tokens(2, 9)
     pair.reference.model(ids).last_hidden_state.sin().sum().backward()
     for context, options in (
         (torch.no_grad, {}),
@@ -290,11 +299,8 @@ def test_hidden_states_first_read_under_no_grad_and_a_call_with_no_logits():
 def test_a_state_dict_loads_only_on_its_own_tp_rank(tp):
     pair = Pair(mesh())
     states = gathered(pair.model.state_dict())
-    for state in (
-        states[0],
-        dict(states[0]),
-        states[rank() - 1],
-    ):  # A plain dict has lost torch's metadata.
+    # A plain dict has lost torch's metadata.
+    for state in states[0], dict(states[0]), states[rank() - 1]:
         with pytest.raises(ValueError, match="holds one tp rank's shards"):
             pair.model.load_state_dict(state)
     for state in states[rank()], dict(states[rank()]):
@@ -306,8 +312,13 @@ def test_a_state_dict_loads_only_on_its_own_tp_rank(tp):
 
 @on_ranks(4)
 def test_a_tp_group_with_different_batches():
-    pair, ids, odd = Pair(link := mesh(2)), tokens(2, 9), rank() == 3
-    stack, x, mask = dt.nn.Stack([dt.nn.MLP(16)], link), same_normal(2, 9, 16), torch.ones(2, 9)
+    link = mesh(2)
+    pair = Pair(link)
+    ids = tokens(2, 9)
+    odd = rank() == 3
+    stack = dt.nn.Stack([dt.nn.MLP(16)], link)
+    x = same_normal(2, 9, 16)
+    mask = torch.ones(2, 9)
     pair.model(ids, labels=ids)
     for module, good, bad in [
         (pair.model, {"input_ids": ids, "labels": ids}, {"input_ids": ids.flip(0)}),
@@ -324,15 +335,16 @@ def test_a_tp_group_with_different_batches():
     ]:
         with pytest.raises(ValueError, match="the ranks of a tp group got different batches"):
             module(**good | (bad if odd else {}))
-    assert_close(
-        stack(x.bfloat16().float() if odd else x), stack(x), 1e-2
-    )  # Rounding is no difference.
+    # Rounding is no difference.
+    assert_close(stack(x.bfloat16().float() if odd else x), stack(x), 1e-2)
 
 
 @on_ranks(2)
 def test_replicas_with_different_numbers_of_batches(tmp_path):
-    pair = Pair(link := mesh(1))
-    optimizer = dt.ShardedOptimizer(model := pair.model, SGD)
+    link = mesh(1)
+    pair = Pair(link)
+    model = pair.model
+    optimizer = dt.ShardedOptimizer(model, SGD)
     pair.backward()
     optimizer.step()
     for instead, activity in [
@@ -359,19 +371,20 @@ def test_replicas_with_different_numbers_of_batches(tmp_path):
 
 @on_ranks(2)
 def test_a_bad_token_without_labels():
-    pair, ids = Pair(mesh(1)), tokens(1, 9)
+    pair = Pair(mesh(1))
+    ids = tokens(1, 9)
     with pytest.raises(ValueError, match=f"token id {VOCABULARY} "):
         pair.model(ids.index_fill(1, torch.tensor(2), VOCABULARY) if rank() else ids)
-    for context in (
-        (torch.no_grad, pair.model.no_sync) if rank() else ()
-    ):  # A replica may still make these alone.
+    # A replica may still make these alone.
+    for context in (torch.no_grad, pair.model.no_sync) if rank() else ():
         with context():
             assert_close(pair.model(ids).logits, pair.reference(ids).logits, 1e-4)
 
 
 @on_ranks(4)
 def test_ddp_may_span_replicas_but_not_a_tp_group():
-    pair = Pair(link := mesh(2))
+    link = mesh(2)
+    pair = Pair(link)
     for module in pair.model, nn.Sequential(nn.Linear(2, 2), pair.model):
         with pytest.raises(
             ValueError, match=r"DistributedDataParallel over ranks \[0, 1, 2, 3\] would overwrite"
@@ -414,7 +427,8 @@ def test_optimizers_that_are_not_element_wise():
 @on_ranks(2)
 def test_hooks():
     pair = Pair(mesh(1))
-    model, seen = pair.model, []
+    model = pair.model
+    seen = []
     for module in model.layers[0], model.layers[0]["mlp"], model.get_input_embeddings():
         for register in (
             module.register_forward_hook,
@@ -437,7 +451,8 @@ def test_hooks():
         UserWarning, match="the hook on head.norm_weight gets what has accumulated too"
     ):
         pair.loss().backward()
-    model = (pair := Pair(pair.ranks)).model
+    pair = Pair(pair.ranks)
+    model = pair.model
     model.head.norm_weight.register_post_accumulate_grad_hook(lambda p: None)
     dt.ShardedOptimizer(model)
     with pytest.warns(UserWarning, match="the hook on head.norm_weight gets no gradient"):
@@ -468,27 +483,30 @@ def test_changes_to_the_module_tree():
             r"mlp\.gain would never learn",
         ),
     ]:
-        (pair := Pair(link)).loss()
+        pair = Pair(link)
+        pair.loss()
         change(pair.model.layers[0])
         with pytest.raises((RuntimeError, ValueError), match=message):
             pair.loss()
-    (pair := Pair(link)).loss()
-    pair.model.layers[0] = nn.Sequential(layer := pair.model.layers[0])
+    pair = Pair(link)
+    pair.loss()
+    layer = pair.model.layers[0]
+    pair.model.layers[0] = nn.Sequential(layer)
     with pytest.warns(UserWarning, match=r"the wrapper around layers\.0 does nothing"):
         pair.loss()
-    pair.model.layers[0], layer["mlp"].in_weight = layer, nn.Parameter(layer["mlp"].in_weight + 0)
+    pair.model.layers[0] = layer
+    layer["mlp"].in_weight = nn.Parameter(layer["mlp"].in_weight + 0)
     pair.backward()
     pair.assert_same_gradients()
     pair = Pair(link)
-    pair.model.value = pair.model.head.value = nn.Linear(
-        48, 1
-    )  # One's own parts beside ours are fine.
+    # One's own parts beside ours are fine.
+    pair.model.value = pair.model.head.value = nn.Linear(48, 1)
     pair.model.value(pair.model(pair.ids()).last_hidden_state).sum().backward()
     assert pair.model.value.weight.grad.any() and pair.model.embedding.weight.grad.any()
 
 
 class Momentum8bit(torch.optim.Optimizer):
-    """With state like bitsandbytes': codes, a scale a block and a table, for all but small tensors."""
+    """Keeps state as bitsandbytes does: codes, block scales and a table, but for small tensors."""
 
     def __init__(self, params, lr):
         super().__init__(params, {"lr": lr})
@@ -512,7 +530,8 @@ class Momentum8bit(torch.optim.Optimizer):
 
 @on_ranks(4)
 def test_an_8_bit_optimizer_saves_and_resumes_at_its_own_layout(tmp_path):
-    same, other = mesh(2), mesh(4)
+    same = mesh(2)
+    other = mesh(4)
     for name, make in (
         ("sharded", dt.ShardedOptimizer),
         ("plain", lambda m, kind, lr: kind(m.parameters(), lr)),
@@ -540,7 +559,8 @@ def test_an_8_bit_optimizer_saves_and_resumes_at_its_own_layout(tmp_path):
 @on_ranks(2)
 def test_a_new_group_after_ranks_made_different_numbers_of_graphs():
     mesh()
-    model, steps = nn.Linear(2, 2).cuda(), []
+    model = nn.Linear(2, 2).cuda()
+    steps = []
     for _ in range(1 + 2 * rank()):
         steps.append(Graphed(lambda x: model(x).sum()))
         for x in torch.ones(3, 2, device="cuda"):
@@ -559,11 +579,11 @@ def test_a_process_group_whose_back_end_has_another_name(backend):
     dist.init_process_group(backend if backend or not torch.cuda.is_available() else "gloo")
     ranks = ranks_of(dt.init(2))
     assert (ranks.device.type, backend_of(None, "cpu"), ranks.tp.nccl) == ("cpu", "gloo", False)
-    (pair := Pair(ranks)).backward()
+    pair = Pair(ranks)
+    pair.backward()
     pair.assert_same_gradients()
-    with (
-        pytest.MonkeyPatch.context() as patch
-    ):  # What torch reports on a GPU machine, for these names and for none.
+    # What torch reports on a GPU machine, for these names and for none.
+    with pytest.MonkeyPatch.context() as patch:
         patch.delenv("NCCL_LAUNCH_ORDER_IMPLICIT", raising=False)
         for config in "cuda:nccl", "cpu:gloo,cuda:nccl":
             patch.setattr(dist, "get_backend_config", lambda group, config=config: config)
