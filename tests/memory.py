@@ -19,12 +19,12 @@ def resident():
     """Afterwards, `.peak` is the most bytes by which this process's resident memory had grown."""
     gc.collect()  # Garbage that is freed meanwhile would hide as much growth.
     libc = ctypes.CDLL(None)
-    libc.mallopt(
-        -3, 2**14
-    )  # M_MMAP_THRESHOLD: as with a real model's tensors, what is freed goes back at once.
+    # M_MMAP_THRESHOLD: as with a real model's tensors, what is freed goes back at once.
+    libc.mallopt(-3, 2**14)
     libc.malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
-    found, before = SimpleNamespace(), _status("VmRSS")
+    found = SimpleNamespace()
+    before = _status("VmRSS")
     yield found
     found.peak = _status("VmHWM") - before
 
@@ -33,6 +33,7 @@ def resident():
 def allocated():
     """The same of what torch has allocated on the card."""
     torch.cuda.reset_peak_memory_stats()
-    found, before = SimpleNamespace(), torch.cuda.memory_allocated()
+    found = SimpleNamespace()
+    before = torch.cuda.memory_allocated()
     yield found
     found.peak = torch.cuda.max_memory_allocated() - before

@@ -37,7 +37,8 @@ def training(link, sharded, dtype=torch.float32, micro_batches=1, optimizer=torc
     def step(ids):
         opt.zero_grad()
         for part in ids.chunk(micro_batches):
-            (loss := model(part, labels=part).loss).backward()
+            loss = model(part, labels=part).loss
+            loss.backward()
         if not sharded:
             dt.clip_grad_norm_(model, 1.0)
         opt.step()
@@ -49,7 +50,9 @@ def training(link, sharded, dtype=torch.float32, micro_batches=1, optimizer=torc
 def run(link, device, wrap, batches, **options):
     torch.manual_seed(0)
     model, opt, step = training(link, **options)
-    step, schedule, losses = wrap(step), torch.optim.lr_scheduler.ExponentialLR(opt, 0.7), []
+    step = wrap(step)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(opt, 0.7)
+    losses = []
     for ids in batches:
         losses.append(step(ids.to(device)).detach())
         schedule.step()
@@ -60,7 +63,8 @@ def run(link, device, wrap, batches, **options):
 @pytest.mark.parametrize(("tp", "dp", "sharded"), [(2, 1, False), (2, 2, True), (1, 2, False)])
 @on_ranks(lambda p: p["tp"] * p["dp"])
 def test_replays_equal_eager_steps_with_fresh_dropout_and_a_falling_rate(device, tp, dp, sharded):
-    link, batches = mesh(tp, device), [tokens(2, 12, rank() // tp)] * 6
+    link = mesh(tp, device)
+    batches = [tokens(2, 12, rank() // tp)] * 6
     _, want, weights = run(
         link, device, lambda step: step, batches, sharded=sharded, micro_batches=2
     )
@@ -76,10 +80,8 @@ def test_replays_equal_eager_steps_with_fresh_dropout_and_a_falling_rate(device,
 @pytest.mark.gpu
 @on_ranks(2)
 def test_one_ranks_odd_batch_makes_all_run_eagerly():
-    link, batches = (
-        mesh(1, "cuda"),
-        [tokens(2, 9 if (n, rank()) == (4, 1) else 12, n) for n in range(7)],
-    )
+    link = mesh(1, "cuda")
+    batches = [tokens(2, 9 if (n, rank()) == (4, 1) else 12, n) for n in range(7)]
     _, want, weights = run(link, "cuda", lambda step: step, batches, sharded=True)
     with pytest.warns(UserWarning, match="ran eagerly"):
         step, got, replayed = run(link, "cuda", dt.graphed, batches, sharded=True)
@@ -93,7 +95,8 @@ def test_one_ranks_odd_batch_makes_all_run_eagerly():
 @on_ranks(2)
 def test_no_host_sync_a_rate_of_zero_and_a_checkpoint_loaded_after_capture(sharded, tmp_path):
     model, opt, step = training(mesh(2, "cuda"), sharded, torch.bfloat16)
-    step, ids = dt.graphed(step), tokens(2, 12).cuda()
+    step = dt.graphed(step)
+    ids = tokens(2, 12).cuda()
     for _ in range(3):
         step(ids)
     dt.save_checkpoint(tmp_path, model, opt)
@@ -102,7 +105,8 @@ def test_no_host_sync_a_rate_of_zero_and_a_checkpoint_loaded_after_capture(shard
     torch.cuda.set_sync_debug_mode("default")
     dt.load_checkpoint(tmp_path, model, opt)
     assert torch.equal(torch.stack([step(ids) for _ in want]), torch.stack(want))
-    before, opt.param_groups[0]["lr"] = dt.full_state_dict(model), 0.0
+    before = dt.full_state_dict(model)
+    opt.param_groups[0]["lr"] = 0.0
     step(ids)
     assert step.replays == 7 and all(
         torch.equal(t, before[name]) for name, t in dt.full_state_dict(model).items()
@@ -121,7 +125,8 @@ def test_a_replay_skips_a_non_finite_step_and_halves_the_loss_scale(optimizer):
         opt.scale(model(ids, labels=ids).loss * factor).backward()
         opt.step()
 
-    ids, one = tokens(2, 12).cuda(), torch.ones((), device="cuda")
+    ids = tokens(2, 12).cuda()
+    one = torch.ones((), device="cuda")
     for _ in range(3):
         step(ids, one)
     before = dt.full_state_dict(model)
@@ -138,7 +143,8 @@ def test_a_replay_skips_a_non_finite_step_and_halves_the_loss_scale(optimizer):
 @pytest.mark.parametrize("overlapped", [True, False])
 @on_ranks(2)
 def test_a_capture_right_after_a_save_still_overlaps_the_gather(overlapped):
-    model, ids = dt.from_config(config_of("llama"), mesh(1)), tokens(2, 12, rank())
+    model = dt.from_config(config_of("llama"), mesh(1))
+    ids = tokens(2, 12, rank())
     opt = dt.ShardedOptimizer(model, overlap_gather=overlapped)
     model(ids, labels=ids).loss.backward()
     opt.step()
@@ -155,7 +161,10 @@ def test_a_capture_right_after_a_save_still_overlaps_the_gather(overlapped):
 @devices
 @on_ranks(1)
 def test_nothing_is_captured_while_every_step_so_far_was_skipped(device):
-    """As in fp16, until the loss scale has come down. torch's own step would make its state in the capture."""
+    """As in fp16, until the loss scale has come down.
+
+    torch's own step would make its state in the capture.
+    """
     warnings.simplefilter("ignore")
     model, opt, _ = training(mesh(1, device), True, optimizer=torch.optim.SGD)
 
@@ -164,7 +173,9 @@ def test_nothing_is_captured_while_every_step_so_far_was_skipped(device):
         (model(ids, labels=ids).loss * factor).backward()
         opt.step()
 
-    ids, one, states = tokens(2, 12).to(device), torch.ones((), device=device), []
+    ids = tokens(2, 12).to(device)
+    one = torch.ones((), device=device)
+    states = []
     for factor in [one * torch.inf] * 4 + [one] * 4:
         step(ids, factor)
         states.append(opt.graph_state())
@@ -182,13 +193,12 @@ def test_our_adam_is_captured_while_its_steps_are_still_skipped():
         opt.step()
 
     warnings.simplefilter("ignore")
-    link, ids, one, weights = (
-        mesh(1, "cuda"),
-        tokens(2, 12).cuda(),
-        torch.ones((), device="cuda"),
-        [],
-    )
-    for run, skips in (step, 0), (graphed := dt.graphed(step), 4):
+    link = mesh(1, "cuda")
+    ids = tokens(2, 12).cuda()
+    one = torch.ones((), device="cuda")
+    weights = []
+    graphed = dt.graphed(step)
+    for run, skips in (step, 0), (graphed, 4):
         torch.manual_seed(0)
         model, opt, _ = training(link, True)
         for factor in [one * torch.inf] * skips + [one] * 2:
@@ -202,7 +212,8 @@ def test_our_adam_is_captured_while_its_steps_are_still_skipped():
 @on_ranks(1)
 def test_replayed_micro_batches_accumulate_into_grad():
     warnings.simplefilter("ignore")
-    model, ids = dt.from_config(config_of("llama"), mesh(1, "cuda")), tokens(8, 12).cuda()
+    model = dt.from_config(config_of("llama"), mesh(1, "cuda"))
+    ids = tokens(8, 12).cuda()
     step = dt.graphed(lambda part: model(part, labels=part, num_items_in_batch=88).loss.backward())
     for _ in range(3):
         model.zero_grad()
@@ -220,7 +231,8 @@ def test_replayed_micro_batches_accumulate_into_grad():
 def test_a_bad_token_in_a_replay_is_named_on_every_rank():
     warnings.simplefilter("ignore")
     model, _, step = training(mesh(1, "cuda"), True)
-    step, ids = dt.graphed(step), tokens(2, 12).cuda()
+    step = dt.graphed(step)
+    ids = tokens(2, 12).cuda()
     for _ in range(3):
         step(ids)
     assert step(ids.masked_fill(ids == ids[0, 0], 999) if rank() else ids).isnan()
@@ -241,7 +253,8 @@ def test_a_scheduler_inside_the_step_is_refused():
 @pytest.mark.parametrize("recompute", ["off", "sublayers"])
 @on_ranks(4)
 def test_the_overlap_check_blocks_with_the_steps_own_ops_and_buffers(recompute):
-    model, ids = dt.from_config(config_of("llama"), mesh(4), recompute=recompute), tokens(2, 32)
+    model = dt.from_config(config_of("llama"), mesh(4), recompute=recompute)
+    ids = tokens(2, 32)
     programs = []
     for context in nullcontext(), measure._requesting(measure._BLOCKING):
         with context:
@@ -262,7 +275,8 @@ def test_the_overlap_check_takes_a_steps_memory_and_outlives_a_blind_profiler():
         "graphs": False,
         "num_hidden_layers": 8,
     }
-    model, ids = dt.from_config("tiny", dt.init(8), **options), tokens(256, 1024).cuda() % 32
+    model = dt.from_config("tiny", dt.init(8), **options)
+    ids = tokens(256, 1024).cuda() % 32
 
     def step():
         model.zero_grad()
@@ -273,7 +287,8 @@ def test_the_overlap_check_takes_a_steps_memory_and_outlives_a_blind_profiler():
         return call(), torch.cuda.max_memory_allocated()
 
     step()
-    (_, ours), (report, checks) = peak(step), peak(lambda: dt.measure_overlap(dt.graphed(step)))
+    (_, ours) = peak(step)
+    (report, checks) = peak(lambda: dt.measure_overlap(dt.graphed(step)))
     assert (
         softcard.active() or report.collective_ms > 0
     ) and checks <= 1.02 * ours + 2**27  # cuBLAS's workspaces

@@ -36,7 +36,7 @@ LENGTHS = [13, 0, 1, 20, 6]
 
 
 def with_positions(batch):
-    """Ours count from a row's first real token, and transformers' from its first place."""
+    """Ours count from a row's first real token, and transformers' from its first position."""
     return batch | {"position_ids": (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)}
 
 
@@ -59,11 +59,14 @@ def test_outputs_keep_their_shapes_and_padding_reaches_no_collective():
         moved.append(max(out.numel(), source.numel()))
         real(self, kind, out, source, *rest)
 
-    reference, moved, Collectives.transfer = reference_model("llama"), [], transfer
+    reference = reference_model("llama")
+    moved = []
+    Collectives.transfer = transfer
     model = ours_like(reference, mesh(), overlap=dt.Overlap(1))
     for left in False, True:
         batch = ragged_batch(LENGTHS, left=left)
-        real, labels = batch["attention_mask"].bool(), batch.pop("labels")
+        real = batch["attention_mask"].bool()
+        labels = batch.pop("labels")
         want = reference(**with_positions(batch), output_hidden_states=True)
         got = model(**batch)
         for ours, theirs in (
@@ -73,7 +76,8 @@ def test_outputs_keep_their_shapes_and_padding_reaches_no_collective():
             assert ours.shape == theirs.shape and not ours[~real].any()
             assert_close(ours[real], theirs[real], 1e-4)
         moved.clear()
-        (got := model(**batch, labels=labels)).loss.backward()
+        got = model(**batch, labels=labels)
+        got.loss.backward()
         assert max(moved) == 48 * 72 < real.numel() * 72
         picked = want.logits.log_softmax(-1)[:, :-1].gather(2, labels[:, 1:, None].clamp(min=0))[
             ..., 0
@@ -83,17 +87,20 @@ def test_outputs_keep_their_shapes_and_padding_reaches_no_collective():
 
 @on_ranks(1)
 def test_a_batch_of_padding_alone_and_a_stacks_padding_that_holds_nan():
-    model, ids = dt.from_config(config_of("llama"), link := mesh()), torch.full((2, 5), -1)
-    (loss := model(ids, torch.zeros_like(ids), labels=ids).loss).backward()
+    link = mesh()
+    model = dt.from_config(config_of("llama"), link)
+    ids = torch.full((2, 5), -1)
+    loss = model(ids, torch.zeros_like(ids), labels=ids).loss
+    loss.backward()
     assert loss == 0 and not any(gradient.any() for gradient in dt.full_gradients(model).values())
-    stack, real = (
-        dt.nn.Stack([dt.nn.Attention(16, 2), dt.nn.MLP(16, 32)], link),
-        torch.tensor([0, 0, 1, 1, 1]).bool(),
-    )
+    stack = dt.nn.Stack([dt.nn.Attention(16, 2), dt.nn.MLP(16, 32)], link)
+    real = torch.tensor([0, 0, 1, 1, 1]).bool()
     x = same_normal(1, 5, 16).masked_fill(~real[:, None], torch.nan).requires_grad_()
     alone = x.detach()[:, real].requires_grad_()
-    (got := stack(x, real[None])).square().sum().backward()
-    (want := stack(alone)).square().sum().backward()
+    got = stack(x, real[None])
+    got.square().sum().backward()
+    want = stack(alone)
+    want.square().sum().backward()
     for ours, theirs in (got, want), (x.grad, alone.grad):
         assert_close(ours[:, real], theirs, 1e-6)
         assert not ours[:, ~real].any()
@@ -105,7 +112,8 @@ def test_dropping_padding_changes_no_dropout_mask():
         config_of("gpt2", attn_pdrop=0.3, resid_pdrop=0.3, embd_pdrop=0.3), mesh()
     )
     batch = ragged_batch(LENGTHS)
-    ids, real = batch["input_ids"], batch["attention_mask"].bool()
+    ids = batch["input_ids"]
+    real = batch["attention_mask"].bool()
     padded, whole, other = (
         model(ids, mask, dropout_key=key).logits for mask, key in ((real, 5), (None, 5), (real, 6))
     )
@@ -115,10 +123,14 @@ def test_dropping_padding_changes_no_dropout_mask():
 
 @on_ranks(2)
 def test_flattened_batches_of_transformers_collator():
-    reference, batch, lengths = reference_model("qwen3"), ragged_batch([7, 1, 12]), [7, 1, 12]
-    model, rows = ours_like(reference, mesh()), zip(batch["input_ids"], lengths, strict=True)
+    reference = reference_model("qwen3")
+    batch = ragged_batch([7, 1, 12])
+    lengths = [7, 1, 12]
+    model = ours_like(reference, mesh())
+    rows = zip(batch["input_ids"], lengths, strict=True)
     examples = [{"input_ids": ids[:length].tolist()} for ids, length in rows]
-    (want := reference(**batch).loss).backward()
+    want = reference(**batch).loss
+    want.backward()
     for positions, bounds, numbers in (1, 0, 0), (1, 1, 1), (0, 1, 0), (0, 0, 1):
         options = {
             "return_position_ids": positions,
@@ -126,7 +138,9 @@ def test_flattened_batches_of_transformers_collator():
             "return_seq_idx": numbers,
         }
         model.zero_grad()
-        (got := model(**(flat := DataCollatorWithFlattening(**options)(examples))).loss).backward()
+        flat = DataCollatorWithFlattening(**options)(examples)
+        got = model(**flat).loss
+        got.backward()
         assert_close(got, want, 1e-4)
         assert_same_tensors(dt.full_gradients(model), gradients_of(reference))
     assert len(model.engine.programs.kept) == 1
@@ -152,7 +166,9 @@ def test_a_size_wastes_less_than_an_eighth(count):
 
 
 def test_a_choice_serves_sizes_within_a_factor_of_four():
-    (known := Neighbours()).add("matmul", 100, "small"), known.add("matmul", 900, "large")
+    known = Neighbours()
+    known.add("matmul", 100, "small")
+    known.add("matmul", 900, "large")
     found = [known.nearest("matmul", size) for size in (24, 25, 290, 310, 3600, 3601)]
     assert (
         found == [None, "small", "small", "large", "large", None]
@@ -169,11 +185,14 @@ def random_batches(count):
 
 
 class Launches:
-    """Notes our kernels' launches, the calls of Triton's dispatch among them, and the builds that those found."""
+    """Notes our kernels' launches, those that go through Triton's dispatch, and their builds."""
 
     def __init__(self):
-        self.grids, self.dispatches, self.builds = [], 0, set()
-        launch, dispatch = Kernel._launch, Kernel._dispatch
+        self.grids = []
+        self.dispatches = 0
+        self.builds = set()
+        launch = Kernel._launch
+        dispatch = Kernel._dispatch
 
         def launching(kernel, grid, *arguments, **options):
             if not compiling_only():
@@ -186,7 +205,8 @@ class Launches:
             self.builds.add(compiled.hash)
             return compiled
 
-        Kernel._launch, Kernel._dispatch = launching, dispatching
+        Kernel._launch = launching
+        Kernel._dispatch = dispatching
 
 
 @pytest.mark.gpu
@@ -204,8 +224,12 @@ def test_what_two_hundred_shapes_cost(graphs, tmp_path):
     os.environ.update(
         DOMINO_TRITON_CACHE=str(tmp_path), DOMINO_TRITON_TUNE="1", SOFTCARD_VALUES="0"
     )
-    ranks, card, counts, seen = mesh(1, "cuda"), Launches(), Counter(), Counter()
-    tiles.race, Engine._build = race, build
+    ranks = mesh(1, "cuda")
+    card = Launches()
+    counts = Counter()
+    seen = Counter()
+    tiles.race = race
+    Engine._build = build
     config = config_of(
         "qwen3", num_hidden_layers=1, attention_dropout=0.1, intermediate_size=64, vocab_size=128
     )
@@ -216,18 +240,16 @@ def test_what_two_hundred_shapes_cost(graphs, tmp_path):
         before = counts["tuned"], len(card.builds), card.dispatches
         card.grids.clear()
         model(**batch).loss.backward()
-        real, size = int(batch["attention_mask"].sum()), model.program.call.size
+        real = int(batch["attention_mask"].sum())
+        size = model.program.call.size
         counts.update(
             real=real, padded=batch["input_ids"].numel(), rows=size, launches=len(card.grids)
         )
-        if (
-            card.grids
-        ):  # A boundary's kernel has a program for each row, and there are three boundaries.
+        if card.grids:
+            # A boundary's kernel has a program for each row, and there are three boundaries.
             assert sum(grid[0] for name, grid in card.grids if name == "_join") == 3 * size
-            counts["launched steps"], counts["a step's launches"] = (
-                counts["launched steps"] + 1,
-                len(card.grids),
-            )
+            counts["launched steps"] = counts["launched steps"] + 1
+            counts["a step's launches"] = len(card.grids)
         assert real <= size <= max(real * 9 / 8, real + 15)
         assert not number or counts["tuned"] == before[0] > 0
         assert not seen[size] or (len(card.builds), card.dispatches) == before[1:]
@@ -251,7 +273,8 @@ def test_what_two_hundred_shapes_cost(graphs, tmp_path):
 @pytest.mark.gpu
 @on_ranks(1)
 def test_unpadded_and_flattened_shapes_of_a_known_size_compile_nothing():
-    card, builds = Launches(), []
+    card = Launches()
+    builds = []
     config = config_of("qwen3", num_hidden_layers=1, max_position_embeddings=96)
     model = dt.from_config(config, mesh(1, "cuda"), overlap=dt.Overlap(3), graphs=False)
     for rows, length in (7, 13), (3, 32), (16, 6), (32, 3), (4, 24), (96, 1), (1, 96), (1, 90):
@@ -269,8 +292,12 @@ def test_a_new_size_borrows_its_neighbours_plan_and_programs_are_bounded():
         asked.append(call.size)
         return dt.Overlap(2 + len(asked))
 
-    model, asked, chunks = dt.from_config(config_of("qwen3", num_hidden_layers=1), mesh()), [], []
-    plans.choose_overlap, program.PROGRAMS_KEPT, memory.free_bytes = choose, 3, lambda device: 2**40
+    model = dt.from_config(config_of("qwen3", num_hidden_layers=1), mesh())
+    asked = []
+    chunks = []
+    plans.choose_overlap = choose
+    program.PROGRAMS_KEPT = 3
+    memory.free_bytes = lambda device: 2**40
     for count in 1, 3, 2, 4, 9, 8:
         model(**ragged_batch([16] * (count - 1) + [15])).loss.backward()
         chunks.append(model.program.setup.overlap.chunks)

@@ -1,4 +1,4 @@
-"""Our models inside graphed steps, whose replays run no Python and write into the very tensors of the capture."""
+"""Our models inside graphed steps, whose replays run no Python and reuse the capture's tensors."""
 
 import warnings
 from functools import partial
@@ -23,7 +23,7 @@ def gpu_ranks(tp):
 def assert_as_eager(job, ranks, tolerance=1e-6):
     """`job(wrap, batches)` returns its wrapped step and its tensors. Returns that step.
 
-    A graphed step does not round its rows. These need no rounding, so the sums are in the same order.
+    A graphed step does not round its rows. These need no rounding, so the sums keep their order.
     """
     results = []
     for wrap in lambda step: step, dt.graphed:
@@ -41,22 +41,24 @@ def test_replayed_steps_follow_new_batches_rates_reads_and_loads():
     def job(sharded, dtype, wrap, batches):
         model = dt.from_config(config_of("gpt2", **DROPPING), ranks, dtype=dtype)
         make = partial(torch.optim.SGD, lr=0.125, fused=True)
-        optimizer, found = (
-            dt.ShardedOptimizer(model, make, clip=1.0) if sharded else make(model.parameters()),
-            {},
+        optimizer = (
+            dt.ShardedOptimizer(model, make, clip=1.0) if sharded else make(model.parameters())
         )
+        found = {}
         schedule = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)
         start = {name: tensor.clone() for name, tensor in model.state_dict().items()}
 
         @wrap
         def step(ids):
             model.zero_grad()
-            (loss := model(ids, labels=ids).loss).backward()
+            loss = model(ids, labels=ids).loss
+            loss.backward()
             optimizer.step()
             return loss
 
         for number in range(9):
-            found[f"loss {number}"] = step(ids := next(batches)).detach()
+            ids = next(batches)
+            found[f"loss {number}"] = step(ids).detach()
             schedule.step()
             if number == 3:
                 with torch.no_grad():
@@ -94,7 +96,8 @@ def test_replayed_micro_batches_under_no_sync_reach_an_eager_step():
                 model.zero_grad(set_to_none=False)
                 accumulate(next(batches))
             if not sharded:
-                model(ids := next(batches), labels=ids).loss.backward()
+                ids = next(batches)
+                model(ids, labels=ids).loss.backward()
             optimizer.step()
             optimizer.zero_grad(set_to_none=False)
         return accumulate, dt.full_state_dict(model)
@@ -105,15 +108,18 @@ def test_replayed_micro_batches_under_no_sync_reach_an_eager_step():
 
 
 @on_ranks(4)
-def test_a_replay_finds_faults():
+def test_a_replay_finds_errors():
     ranks = gpu_ranks(2)
-    model, ids = (
-        dt.from_config(config_of("llama", num_hidden_layers=1), ranks),
-        tokens(2, 16).cuda(),
-    )
-    step = dt.graphed(
-        lambda ids: (model.zero_grad(), (loss := model(ids, labels=ids).loss).backward(), loss)[2]
-    )
+    model = dt.from_config(config_of("llama", num_hidden_layers=1), ranks)
+    ids = tokens(2, 16).cuda()
+
+    @dt.graphed
+    def step(ids):
+        model.zero_grad()
+        loss = model(ids, labels=ids).loss
+        loss.backward()
+        return loss
+
     for bad, message in (
         (ids + 999 * ranks.dp.rank, "token id"),
         (ids.roll(ranks.tp.rank * ranks.dp.rank), "different"),
@@ -134,10 +140,8 @@ def test_a_replayed_step_between_a_forward_and_its_backward_is_refused():
         dt.ShardedOptimizer,
         lambda model, kind, **options: kind(model.parameters(), **options),
     ):
-        model, ids = (
-            dt.from_config(config_of("llama", num_hidden_layers=1), ranks),
-            tokens(2, 16).cuda(),
-        )
+        model = dt.from_config(config_of("llama", num_hidden_layers=1), ranks)
+        ids = tokens(2, 16).cuda()
         optimizer = make(model, torch.optim.SGD, lr=0.1, fused=True)
         step = dt.graphed(
             lambda m=model, o=optimizer, ids=ids: (

@@ -1,4 +1,4 @@
-"""A graphed step of plain torch modules. tests/domino_triton/test_graphs.py has our models in one."""
+"""A graphed step of plain torch modules. tests/domino_triton/test_graphs.py has our models."""
 
 import gc
 import time
@@ -27,7 +27,8 @@ def training(kind=torch.optim.AdamW, **options):
 
     def step(x):
         optimizer.zero_grad()
-        (loss := model(x).square().mean() * (1 + model.training)).backward()
+        loss = model(x).square().mean() * (1 + model.training)
+        loss.backward()
         optimizer.step()
         return loss
 
@@ -47,7 +48,8 @@ def test_a_change_after_the_capture_is_followed(change, replays):
     results = []
     for wrap in lambda step: step, Graphed:
         model, optimizer, step = training(fused=True)
-        step, losses = wrap(step), []
+        step = wrap(step)
+        losses = []
         with warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always")
             for number, x in enumerate(torch.randn(9, 5, 3).cuda()):
@@ -63,7 +65,8 @@ def test_a_change_after_the_capture_is_followed(change, replays):
 
 
 def test_participants_hear_of_a_capture_just_before_it():
-    (_, optimizer, step), heard = training(fused=True), []
+    (_, optimizer, step) = training(fused=True)
+    heard = []
     step = Graphed(step)
     optimizer.before_capture = lambda: heard.append((step.calls, capturing()))
     for x in torch.randn(5, 2, 3).cuda():
@@ -73,10 +76,12 @@ def test_participants_hear_of_a_capture_just_before_it():
 
 def test_a_rate_that_cannot_live_on_the_device_is_not_frozen_in_silence():
     model, optimizer, step = training(torch.optim.SGD)
-    step, x = Graphed(step), torch.randn(5, 3).cuda()
+    step = Graphed(step)
+    x = torch.randn(5, 3).cuda()
     for _ in range(3):
         step(x)
-    before, optimizer.param_groups[0]["lr"] = model[0].weight.clone(), 0.0
+    before = model[0].weight.clone()
+    optimizer.param_groups[0]["lr"] = 0.0
     with pytest.warns(UserWarning, match="ran eagerly"):
         step(x)
     assert step.replays == 1 and torch.equal(model[0].weight, before)
@@ -84,7 +89,9 @@ def test_a_rate_that_cannot_live_on_the_device_is_not_frozen_in_silence():
 
 @pytest.mark.filterwarnings("ignore:a graphed step ran eagerly")
 def test_gradients_accumulate_across_eager_and_replayed_calls():
-    (model, _, _), parts, calls = training(), torch.randn(4, 2, 3).cuda(), []
+    (model, _, _) = training()
+    parts = torch.randn(4, 2, 3).cuda()
+    calls = []
 
     @Graphed
     def step(x):
@@ -105,7 +112,8 @@ def test_a_gpus_measurement_outlives_a_blind_profiler_and_holds_one_graph_at_a_t
             captures.append((measure.blocking_requested(), step.captured))
         return plain(x)
 
-    (_, _, plain), captures = training(fused=True), []
+    (_, _, plain) = training(fused=True)
+    captures = []
     step = Graphed(watched)
     monkeypatch.setattr(tracing, "trace", lambda call: [call()][:0])
     monkeypatch.setattr(measure, "NVML_SECONDS", 1e-9)
@@ -117,8 +125,10 @@ def test_a_gpus_measurement_outlives_a_blind_profiler_and_holds_one_graph_at_a_t
 @pytest.mark.parametrize("order", ["step first", "group first", "a later group", "a subgroup goes"])
 @on_ranks(1)
 def test_graphs_are_freed_before_their_process_group(order):
-    """NCCL would hang otherwise. The back end here notes how many graphs are alive when it is told to shut down."""
-    alive, steps, shut_down = [], [], dist.ProcessGroup.shutdown
+    """NCCL would hang otherwise. The back end here notes the graphs alive at its shutdown."""
+    alive = []
+    steps = []
+    shut_down = dist.ProcessGroup.shutdown
 
     def shutdown(group):
         alive.append(sum(step.captured for step in steps))
@@ -148,7 +158,7 @@ def test_graphs_are_freed_before_their_process_group(order):
 
 @on_ranks(2)
 def test_under_hip_no_thread_queries_an_event_beside_a_capture():
-    """HIP would spoil the capture. NCCL's watchdogs are left with nothing to query, and ours waits."""
+    """HIP would spoil the capture. NCCL's watchdogs have nothing left to query, and ours waits."""
 
     class Event:
         def query(self):
@@ -159,10 +169,13 @@ def test_under_hip_no_thread_queries_an_event_beside_a_capture():
         drained.append(group)
         real(group)
 
-    group, queries, drained = mesh(2, "cuda").get_group("tp"), [], []
+    group = mesh(2, "cuda").get_group("tp")
+    queries = []
+    drained = []
     dist.all_reduce(torch.ones(1, device="cuda"), group=group)
     torch.cuda.device_count = lambda: 1  # torch would ask amdsmi.
-    torch.version.hip, dist.ProcessGroup._wait_for_pending_works = "7.0", drain
+    torch.version.hip = "7.0"
+    dist.ProcessGroup._wait_for_pending_works = drain
     deadline = Deadline(9, torch.device("cuda", 0))
     with undisturbed():
         deadline.watch(Event(), "a replay")
