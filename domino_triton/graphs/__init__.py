@@ -1,1 +1,7 @@
-"""CUDA graphs of both kinds: a whole step under `dt.graphed`, and a model's own two passes."""
+"""CUDA graphs of two kinds, which both capture through capture.py.
+
+A whole step, under `dt.graphed`: step.py, with host_state.py and deadline.py.
+
+A model's own two passes, in any other loop: replays.py decides from history.py and room.py which
+calls get a recording.py, which is made of segments.py and lives in a pool.py.
+"""

@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections import deque
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
@@ -13,32 +13,35 @@ import torch.distributed as dist
 from ..scheduler.capturing import EVENT_QUERIES
 
 
-class Marker(Protocol):
+class Queryable(Protocol):
+    """A CUDA event, or anything else that says whether it has been reached."""
+
     def query(self) -> bool: ...
 
 
 def use_in_this_thread(device: torch.device) -> None:
-    """A new thread starts on card 0, and its first CUDA call would open a context there for every rank."""
+    """Selects a new thread's card. Otherwise every rank would open a context on card 0."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
 
 
-def _reached(event: Marker) -> bool:
-    with EVENT_QUERIES:
-        return event.query()
-
-
 class Deadline:
-    """Ends the process if a watched event is not reached in time: a stuck collective cannot be interrupted."""
+    """Ends the process if an event is not reached in time, as a stuck collective cannot be stopped.
+
+    A thread polls the `pending` events in order until `close`. Each has `seconds` from when it
+    becomes the oldest.
+    """
 
     def __init__(self, seconds: float, device: torch.device) -> None:
-        self.seconds, self.device = seconds, device
-        self.pending: deque[tuple[Marker, str]] = deque()
+        self.seconds = seconds
+        self.device = device
+        self.pending: deque[tuple[Queryable, str]] = deque()
         self.closed = threading.Event()
-        self.thread = threading.Thread(target=self._watch, name="replay deadline", daemon=True)
+        self.thread = threading.Thread(target=self._poll, name="replay deadline", daemon=True)
         self.thread.start()
 
-    def watch(self, event: Marker, what: str) -> None:
+    def watch(self, event: Queryable, what: str) -> None:
+        """`what` names the work before the event, for the error message."""
         self.pending.append((event, what))
 
     def close(self) -> None:
@@ -46,17 +49,26 @@ class Deadline:
         if threading.current_thread() is not self.thread:
             self.thread.join()
 
-    def _watch(self) -> None:
+    def _poll(self) -> None:
         use_in_this_thread(self.device)
-        since = time.monotonic()
+        waiting_since = time.monotonic()
         while not self.closed.wait(min(self.seconds / 10, 1.0)):
             if not self.pending:
-                since = time.monotonic()
-            while self.pending and _reached(self.pending[0][0]):
+                waiting_since = time.monotonic()
+            while self.pending and self._oldest_is_reached():
                 self.pending.popleft()
-                since = time.monotonic()
-            if self.pending and time.monotonic() - since > self.seconds:
-                rank = dist.get_rank() if dist.is_initialized() else 0
-                message = f"rank {rank} waited {self.seconds:g} s for {self.pending[0][1]}; a peer has died or stalled"
-                print(f"error: {message}", file=sys.stderr, flush=True)
-                os._exit(1)
+                waiting_since = time.monotonic()
+            if self.pending and time.monotonic() - waiting_since > self.seconds:
+                self._end_process()
+
+    def _oldest_is_reached(self) -> bool:
+        event, _ = self.pending[0]
+        with EVENT_QUERIES:
+            return event.query()
+
+    def _end_process(self) -> NoReturn:
+        _, what = self.pending[0]
+        rank = dist.get_rank() if dist.is_initialized() else 0
+        message = f"rank {rank} waited {self.seconds:g} s for {what}; a peer has died or stalled"
+        print(f"error: {message}", file=sys.stderr, flush=True)
+        os._exit(1)

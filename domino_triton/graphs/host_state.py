@@ -1,4 +1,4 @@
-"""What a captured step takes for granted on the host: which modules and optimizers it uses, and in what state."""
+"""What a graphed step takes for granted on the host: its modules, optimizers and gradients."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,38 +13,14 @@ from torch.utils.hooks import RemovableHandle
 
 from ..sharding.record import put_gradient
 
-
-def _takes_device_rate(group: dict[str, Any]) -> bool:
-    return bool(group.get("capturable") or group.get("fused")) and not isinstance(
-        group.get("lr"), Tensor
-    )
-
-
-def _make_capturable(optimizer: Optimizer) -> None:
-    for group in optimizer.param_groups:
-        if group.get("capturable") is False and all(p.is_cuda for p in group["params"]):
-            group["capturable"] = True
-            vars(optimizer)["_warned_capturable_if_run_uncaptured"] = (
-                True  # Warm-up steps are meant to be eager.
-            )
-            for parameter in group["params"]:
-                if "step" in (state := optimizer.state.get(parameter, {})):
-                    state["step"] = state["step"].to(parameter.device)
-
-
-def _settings(optimizer: Optimizer) -> list[Any]:
-    return [
-        (key, id(value) if isinstance(value, Tensor) else value)
-        for group in optimizer.param_groups
-        for key, value in group.items()
-        if key != "params" and not (key == "lr" and _takes_device_rate(group))
-    ]
+ParameterGroup = dict[str, Any]
 
 
 class Participants:
-    """Found by watching eager steps.
+    """The modules, optimizers and parameters of a step, found by watching it run eagerly.
 
-    One that keeps further state on the host offers it as `graph_state()`, and may set it in `before_capture()`.
+    A module or an optimizer that keeps further state on the host offers it as `graph_state()`, and
+    may set it in `before_capture()`. The dicts are ordered sets, which only grow.
     """
 
     def __init__(self) -> None:
@@ -53,7 +29,7 @@ class Participants:
         self.parameters: dict[Tensor, None] = {}
 
     def finding(self) -> RemovableHandle:
-        """A context that notes the modules called inside it."""
+        """A context that notes the modules that are called inside it."""
 
         def on_module(module: nn.Module, arguments: Any) -> None:
             if module not in self.modules:
@@ -64,8 +40,8 @@ class Participants:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Notes optimizers too, and readies them for a capture."""
-        used_rates: list[tuple[dict[str, Any], Any]] = []
+        """A context that notes modules and optimizers, and makes the optimizers capturable."""
+        used_rates: list[tuple[ParameterGroup, Any]] = []
 
         def on_optimizer(optimizer: Optimizer, arguments: Any, keywords: Any) -> None:
             self.optimizers[optimizer] = None
@@ -76,64 +52,67 @@ class Participants:
 
         with self.finding(), register_optimizer_step_pre_hook(on_optimizer):
             yield
-        if any(p.is_cuda for p in self.parameters) and any(
-            group.get("lr") is not lr for group, lr in used_rates
-        ):
+
+        on_gpu = any(parameter.is_cuda for parameter in self.parameters)
+        if on_gpu and any(group.get("lr") is not rate for group, rate in used_rates):
             raise RuntimeError(
                 "the learning rate changed inside a graphed step; step the scheduler outside it"
             )
 
     def before_capture(self) -> None:
-        for each in *self.modules, *self.optimizers:
-            if prepare := getattr(each, "before_capture", None):
-                prepare()
+        self._call_each("before_capture")
 
     def state(self) -> list[Any]:
-        """A replay is right only while this stays as it was at the capture."""
-        everyone = [*self.modules, *self.optimizers]
+        """The state on the host. A replay is right only while it stays as it was at the capture."""
         return [
-            (
-                torch.is_grad_enabled(),
-                torch.is_autocast_enabled("cuda"),
-                torch.get_autocast_dtype("cuda"),
-            ),
+            torch.is_grad_enabled(),
+            torch.is_autocast_enabled("cuda"),
+            torch.get_autocast_dtype("cuda"),
             [module.training for module in self.modules],
             [(p.requires_grad, p.grad is None, p.data_ptr()) for p in self.parameters],
-            [(id(optimizer.state), _settings(optimizer)) for optimizer in self.optimizers],
-            [report() for each in everyone if (report := getattr(each, "graph_state", None))],
+            [(id(optimizer.state), _frozen_settings(optimizer)) for optimizer in self.optimizers],
+            self._call_each("graph_state"),
         ]
 
+    def _call_each(self, name: str) -> list[Any]:
+        """Calls the method on those modules and optimizers that have it."""
+        methods = [getattr(each, name, None) for each in [*self.modules, *self.optimizers]]
+        return [method() for method in methods if method is not None]
 
-class Rates:
-    """Learning rates as device scalars, so that a scheduler on the host still steers a replayed optimizer."""
+
+class DeviceRates:
+    """Learning rates as device scalars, so that a scheduler on the host still steers a replay."""
 
     def __init__(self, participants: Participants, device: torch.device) -> None:
-        groups = [
-            g
-            for optimizer in participants.optimizers
-            for g in optimizer.param_groups
-            if _takes_device_rate(g)
+        groups = [group for each in participants.optimizers for group in each.param_groups]
+        self.scalars = [
+            (group, torch.zeros((), device=device)) for group in groups if _takes_device_rate(group)
         ]
-        self.pairs = [(group, torch.zeros((), device=device)) for group in groups]
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
-        before = [group["lr"] for group, _ in self.pairs]
-        for group, scalar in self.pairs:
+        """Goes around the capture, so that the optimizers read the scalars."""
+        rates = [(group, group["lr"]) for group, _ in self.scalars]
+        for group, scalar in self.scalars:
             group["lr"] = scalar
         try:
             yield
         finally:
-            for (group, _), rate in zip(self.pairs, before, strict=True):
+            for group, rate in rates:
                 group["lr"] = rate
 
-    def push(self) -> None:
-        for group, scalar in self.pairs:
+    def before_replay(self) -> None:
+        for group, scalar in self.scalars:
             scalar.fill_(group["lr"])
 
 
-class Gradients:
-    """Keeps `.grad` true although a graph reads and writes only the tensors that it saw."""
+class StaticGradients:
+    """Keeps `.grad` true, although a graph reads and writes only the tensors that it saw.
+
+    State, by parameter:
+        read  The gradient that the graph adds to, if it found one and used it.
+        left  The gradient that the graph leaves, or None.
+    """
 
     def __init__(self, participants: Participants) -> None:
         self.parameters = list(participants.parameters)
@@ -142,15 +121,16 @@ class Gradients:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Goes around the capture. That runs nothing, so each `.grad` is put back afterwards."""
         before = [(p, p.grad, -1 if p.grad is None else p.grad._version) for p in self.parameters]
         yield
         for parameter, gradient, version in before:
-            if gradient is not None and (
-                gradient._version != version or parameter.grad is gradient
-            ):
-                self.read.append((parameter, gradient))
+            if gradient is not None:
+                changed = gradient._version != version
+                if changed or parameter.grad is gradient:
+                    self.read.append((parameter, gradient))
             self.left.append((parameter, parameter.grad))
-            put_gradient(parameter, gradient)  # A capture runs nothing.
+            put_gradient(parameter, gradient)
 
     def before_replay(self) -> None:
         for parameter, gradient in self.read:
@@ -160,3 +140,34 @@ class Gradients:
     def after_replay(self) -> None:
         for parameter, gradient in self.left:
             put_gradient(parameter, gradient)
+
+
+def _takes_device_rate(group: ParameterGroup) -> bool:
+    """Whether the group has its learning rate on the host, and would also take a tensor."""
+    if isinstance(group.get("lr"), Tensor):
+        return False
+    return bool(group.get("capturable") or group.get("fused"))
+
+
+def _make_capturable(optimizer: Any) -> None:
+    for group in optimizer.param_groups:
+        if group.get("capturable") is not False or not all(p.is_cuda for p in group["params"]):
+            continue
+        group["capturable"] = True
+        # torch's own flag against its warning of eager steps. Warm-up steps are meant to be eager.
+        optimizer._warned_capturable_if_run_uncaptured = True
+        for parameter in group["params"]:
+            state = optimizer.state.get(parameter, {})
+            if "step" in state:
+                state["step"] = state["step"].to(parameter.device)
+
+
+def _frozen_settings(optimizer: Optimizer) -> list[tuple[str, Any]]:
+    """The settings that a graph freezes. Of a tensor, it freezes only which one it is."""
+    settings = []
+    for group in optimizer.param_groups:
+        for key, value in group.items():
+            if key == "params" or (key == "lr" and _takes_device_rate(group)):
+                continue
+            settings.append((key, id(value) if isinstance(value, Tensor) else value))
+    return settings

@@ -8,81 +8,99 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..scheduler.capturing import keep_blas_workspace, undisturbed
 from ..scheduler.lanes import Lanes
 from ..scheduler.plan import SECOND, Op, Plan
+from .capture import capture_graph, prepare_stream
 
 
 def borrowed(tensor: Tensor) -> Tensor:
-    """The same memory, which the allocator may hand to the next capture once `tensor` is gone.
+    """A view that does not keep its memory: the next capture may get that once `tensor` is gone.
 
     torch has no public way to make such a tensor; its own CUDA graph trees use this one.
     """
     storage = tensor.untyped_storage()
     unowned = torch._C._construct_storage_from_data_pointer(
-        storage.data_ptr(), tensor.device, storage.nbytes()
+        storage.data_ptr(),
+        tensor.device,
+        storage.nbytes(),
     )
     return tensor.new_empty(0).set_(unowned, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-@contextmanager
-def _splitting_any_block(settings: str) -> Iterator[None]:
-    """If the allocator's settings have a max_split_size_mb, no buffer would be cut from a pool's large blocks."""
-    if "max_split_size_mb" not in settings:
-        yield
-        return
-    others = re.sub(r"max_split_size_mb\s*:\s*\d+", f"max_split_size_mb:{2**30}", settings)
-    torch._C._accelerator_setAllocatorSettings(others)
-    try:
-        yield
-    finally:
-        torch._C._accelerator_setAllocatorSettings(settings)
-
-
 class Pool:
-    """Each lane starts with one block of its `slabs` bytes, from which captures of any size cut their buffers.
+    """A private pool of torch's allocator, in which each lane starts with one large block.
 
-    Left alone, the allocator would make a block for each buffer, and a larger capture could use none of those.
+    Captures of any size cut their buffers from those blocks. Left alone, the allocator would make
+    a block for each buffer, and a larger capture could use none of them.
+
+    Phases:
+        new       It holds no memory.
+        prepared  The first `prepare` has taken the blocks, and `anchor` keeps them. That graph is
+                  never replayed, but a pool lasts only as long as one of its graphs.
+        released  The memory goes once its recordings, which the caller owns, are released too.
+
+    State:
+        block_bytes  The size of each lane's block.
+        origin       The stream on which captures begin.
+        stream       The caller's lane inside a capture.
+        last_user    The stream that last copied in or out of the pool, or replayed in it.
     """
 
-    def __init__(self, lanes: Lanes, slabs: Mapping[str, int]) -> None:
-        self.lanes, self.slabs = lanes, slabs
-        self.handle, (self.origin, self.stream) = (
-            torch.cuda.graph_pool_handle(),
-            lanes.graph_streams,
-        )
-        self.user = torch.cuda.current_stream(lanes.device)
-        self.allocator_settings = ""
+    def __init__(self, lanes: Lanes, block_bytes: Mapping[str, int]) -> None:
+        self.lanes = lanes
+        self.block_bytes = block_bytes
+        self.handle = torch.cuda.graph_pool_handle()
+        self.origin, self.stream = lanes.graph_streams
+        self.last_user = torch.cuda.current_stream(lanes.device)
         self.anchor: torch.cuda.CUDAGraph | None = None
+        self._allocator_settings = ""
 
     def prepare(self) -> None:
-        """Before a capture. The first call takes the memory."""
-        for stream in self.stream, self.lanes.streams[SECOND]:
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                keep_blas_workspace()
+        """Call it before a recording's captures. The first call takes the memory."""
+        prepare_stream(self.stream, with_autograd=False)
+        prepare_stream(self.lanes.streams[SECOND], with_autograd=False)
         torch.cuda.synchronize()
-        self.allocator_settings = torch.cuda.memory._snapshot()["allocator_settings"][
-            "PYTORCH_CUDA_ALLOC_CONF"
-        ]
+        settings = torch.cuda.memory._snapshot()["allocator_settings"]
+        self._allocator_settings = settings["PYTORCH_CUDA_ALLOC_CONF"]
         if self.anchor is None:
-            reserve, plan = (
-                partial(torch.empty, dtype=torch.uint8, device=self.lanes.device),
-                Plan(),
-            )
-            plan.add(
-                Op("reserve", None, lane, partial(reserve, n), writes=[lane])
-                for lane, n in self.slabs.items()
-            )
-            with (
-                self.capturing() as anchor
-            ):  # It is never replayed. A pool lasts as long as one of its graphs.
-                self.lanes.run(plan.schedule(self.slabs), {})
-            self.anchor = anchor
+            self.anchor = self._take_blocks()
+
+    @contextmanager
+    def capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
+        """Captures the block into a new graph, whose memory is the pool's."""
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            _splitting_any_block(self._allocator_settings),
+            capture_graph(self.origin, self.handle) as graph,
+            self._forked(),
+        ):
+            torch.zeros((), device=self.lanes.device)  # torch warns of a graph with no kernel.
+            yield graph
+
+    def wait_for_last_user(self) -> None:
+        """Call it before the current stream touches the pool, which another may have used last."""
+        stream = torch.cuda.current_stream(self.lanes.device)
+        if stream != self.last_user:
+            stream.wait_stream(self.last_user)
+            self.last_user = stream
+
+    def release(self) -> None:
+        if self.anchor is not None:
+            self.anchor.reset()
+
+    def _take_blocks(self) -> torch.cuda.CUDAGraph:
+        plan = Plan()
+        for lane, size in self.block_bytes.items():
+            allocate = partial(torch.empty, size, dtype=torch.uint8, device=self.lanes.device)
+            plan.add([Op("reserve", None, lane, allocate, writes=[lane])])
+        with self.capturing() as anchor:
+            self.lanes.run(plan.schedule(keep=self.block_bytes), {})
+        return anchor
 
     @contextmanager
     def _forked(self) -> Iterator[None]:
-        """Nothing runs on the stream that began a capture: freeing any such graph frees that stream's workspace."""
+        """Leaves `origin`, whose cuBLAS workspace is freed with any graph that began on it."""
         self.stream.wait_stream(self.origin)
         try:
             with torch.cuda.stream(self.stream):
@@ -90,33 +108,16 @@ class Pool:
         finally:
             self.origin.wait_stream(self.stream)
 
-    @contextmanager
-    def capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
-        """Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache every time."""
-        graph = torch.cuda.CUDAGraph()
-        with (
-            torch.inference_mode(False),
-            torch.no_grad(),
-            undisturbed(),
-            _splitting_any_block(self.allocator_settings),
-            torch.cuda.stream(self.origin),
-        ):
-            graph.capture_begin(self.handle, capture_error_mode="thread_local")
-            try:
-                with self._forked():
-                    torch.zeros(
-                        (), device=self.lanes.device
-                    )  # torch warns of a graph with no kernel.
-                    yield graph
-            finally:
-                graph.capture_end()
 
-    def enter(self) -> None:
-        """Before the caller's stream touches it: the last user may have been another stream."""
-        if (stream := torch.cuda.current_stream(self.lanes.device)) != self.user:
-            stream.wait_stream(self.user)
-            self.user = stream
-
-    def release(self) -> None:
-        if self.anchor is not None:
-            self.anchor.reset()
+@contextmanager
+def _splitting_any_block(settings: str) -> Iterator[None]:
+    """Lifts any max_split_size_mb, under which no buffer would be cut from a large block."""
+    if "max_split_size_mb" not in settings:
+        yield
+        return
+    lifted = re.sub(r"max_split_size_mb\s*:\s*\d+", f"max_split_size_mb:{2**30}", settings)
+    torch._C._accelerator_setAllocatorSettings(lifted)
+    try:
+        yield
+    finally:
+        torch._C._accelerator_setAllocatorSettings(settings)

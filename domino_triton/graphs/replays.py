@@ -1,7 +1,8 @@
 """Decides which of a plain loop's calls are captured and replayed, and keeps their recordings.
 
-NCCL needs the ranks of a tp group to capture and replay together. So each decision follows from the sequence of calls,
-which they share, or is put to a vote. None follows from an address, a clock or whether a tensor is still alive.
+NCCL needs the ranks of a tp group to capture and replay together. So each decision follows from
+the sequence of calls, which they share, or is put to a vote. None follows from an address, a clock
+or whether a tensor is still alive.
 """
 
 import gc
@@ -10,298 +11,351 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ..planning.call import Call
-from ..planning.passes import BackwardVariant, Buffers, Pass, Stale, launch
+from ..planning.passes import (
+    BackwardVariant,
+    Buffers,
+    ForwardPass,
+    RunBackward,
+    StaleBuckets,
+    launch,
+)
 from ..planning.program import BackwardRequest, Program, recent
 from ..scheduler.collectives import without_communication
 from ..scheduler.hazards import loads_kernels_in_a_capture
 from ..sharding.ranks import Ranks
+from .capture import release_before_shutdown
 from .history import History
 from .pool import Pool
 from .recording import Recording, copied
-from .shutdown import release_before_shutdown
-from .trial import Sketches, launched_trial, replayed_trial
+from .room import PoolRoom
+from .trial import launched_trial, replayed_trial
 
 RECORDINGS_KEPT = 64
-IDLE_CALLS = 1000  # A full cache drops a recording only after so many calls without it, and so never thrashes.
-POOLS = 4  # one for each call in flight
+IDLE_CALLS = 1000  # A full cache drops only a recording so long unused, and so never thrashes.
+CALLS_IN_FLIGHT = 4  # that can wait for their backward passes, each in a pool of its own
 HISTORIES_KEPT = 16
 LONGEST_PAUSE = 1024  # calls
 
 
-class Room(Protocol):
-    """What the card's memory allows. `tuning/memory.py: PoolRoom` answers."""
-
-    def is_ample(self, call: Call, pool_bytes: int) -> bool: ...
-    def is_enough(self, call: Call, recording: Recording | None) -> bool: ...
-    def ran_short(self, call: Call) -> None: ...
-    def pass_begins(self) -> None: ...
-    def pass_ends(self) -> None: ...
-
-
-class ReplayCheck(Protocol):
-    """`tuning/replay_checks.py: ReplayChecks`."""
-
-    def is_due(self, program: Program, variant: BackwardVariant | None) -> bool: ...
-    def compare(
-        self,
-        program: Program,
-        variant: BackwardVariant | None,
-        launched: Sketches,
-        replayed: Sketches,
-    ) -> None: ...
-
-
 @dataclass(eq=False)
-class _Slot:
+class _Lease:
+    """A pool that one call at a time holds, from its forward pass until its backward pass."""
+
     pool: Pool | None = None
-    rows: dict[History, int] = field(default_factory=dict)  # that the pool has room for
-    holder: int | None = None  # the call whose activations wait in it
+    capacity: dict[History, int] = field(default_factory=dict)  # in tokens, for each kind of call
+    holder: int | None = None  # the number of the call whose activations wait in the pool
 
 
-class _Key(NamedTuple):
-    slot: _Slot
+class _RecordingKey(NamedTuple):
+    lease: _Lease
     history: History
-    family: Hashable
+    signature: Hashable
     size: int
-    stale: Stale
+    stale: StaleBuckets
     variant: BackwardVariant | None
 
 
-def _state(program: Program) -> Hashable:
-    """The memory, beyond the pool, that graphs would read and write. An address alone may return on one rank only."""
-    weights = tuple(
-        [
-            (weakref.ref(weight.untyped_storage()), weight.data_ptr())
-            for weight in program.weights.values()
-        ]
-    )
-    return weights, tuple([owner.fresh for owner in program.owners])
+class _ReplayedCall(NamedTuple):
+    """What a replayed forward pass leaves for its backward pass."""
+
+    number: int
+    program: Program
+    history: History
+    lease: _Lease
+    recording: Recording
+    outside_memory: Hashable
+    sources: Buffers  # a copy, in case the forward pass must run again
 
 
 class Replays:
-    """One module's. A pool serves nothing but its graphs, so the memory beside it makes for three states.
+    """Runs one module's calls, from graphs where they recur and op by op otherwise.
 
-    ample:  a launched pass fits beside the pools.
-    tight:  it does not. Each capture is first tried out against the allocator, and a launched pass frees the pools.
-    paused: the pools have had to go, or did not fit. Calls are launched for a while, twice as long each time.
+    A call is launched until its `History` shows that it recurs, and which backward pass follows
+    it. It is then captured into a free lease's pool, checked once, and replayed from there on.
+
+    A pool serves nothing but its graphs, so the memory beside it makes for three phases:
+        ample   A launched pass fits beside the pools.
+        tight   It does not. Each capture is first tried out against the allocator, and a launched
+                pass frees the pools.
+        paused  The pools have had to go, or did not fit. Calls are launched until `paused_until`,
+                for twice as long each time.
+
+    State:
+        histories  One for each of the latest kinds of call.
+        slots      The pools, each with the call that holds it.
+        kept       The recordings, least recently used first, each with its latest call's number.
+        patience   The most calls that have come between a forward pass and its backward pass.
+        calls, captures, replayed   Counts so far. `calls` is also the current call's number.
     """
 
-    def __init__(self, ranks: Ranks, room: Room, checks: ReplayCheck) -> None:
-        self.tp, self.device, self.room, self.checks = ranks.tp, ranks.device, room, checks
-        self.calls = self.captures = self.replayed = 0
-        self.patience = (
-            0  # the most calls that have come between a forward pass and its backward pass
-        )
-        self.tight = False
-        self.pause = 1
-        self.paused_until = 0
+    def __init__(self, ranks: Ranks, checks: Any) -> None:
+        self.tp = ranks.tp
+        self.device = ranks.device
+        self.room = PoolRoom(ranks)
+        self.checks = checks
         self.histories: OrderedDict[Call, History] = OrderedDict()
-        self.slots = [_Slot() for _ in range(POOLS)]
-        self.kept: OrderedDict[_Key, tuple[Recording, int]] = (
-            OrderedDict()
-        )  # each with its latest call
+        self.slots = [_Lease() for _ in range(CALLS_IN_FLIGHT)]
+        self.kept: OrderedDict[_RecordingKey, tuple[Recording, int]] = OrderedDict()
+        self.patience = 0
+        self.calls = 0
+        self.captures = 0
+        self.replayed = 0
+        self.tight = False
+        self.paused_until = 0
+        self._next_pause = 1
 
-    def forward(self, program: Program, stale: Stale, sources: Buffers, synced: bool) -> Pass:
+    def forward(
+        self,
+        program: Program,
+        stale: StaleBuckets,
+        sources: Buffers,
+        synced: bool,
+    ) -> ForwardPass:
+        """Replays or launches a forward pass. `synced` says that it is outside `no_sync()`."""
         self.calls += 1
         self.room.pass_begins()
-        if program.kind not in self.histories:
-            self.release()  # Nothing says yet that a call of this kind fits beside the pools.
-        history, state = (
-            recent(self.histories, program.kind, History, HISTORIES_KEPT),
-            _state(program),
-        )
-        family = (
-            state,
-            *[leaf for leaf in pytree.tree_leaves(sources) if not isinstance(leaf, Tensor)],
-        )
-        call, variant, slot = program.call, history.expected.get(synced), self._free_slot()
+        history = recent(self.histories, program.kind, History, HISTORIES_KEPT)
+        outside_memory = _outside_memory(program)
+        constants = [leaf for leaf in pytree.tree_leaves(sources) if not isinstance(leaf, Tensor)]
+        signature = (outside_memory, *constants)
+        variant = history.expected_backward.get(synced)
+        lease = self._free_lease()
+
         recording = None
-        if self._is_due(history, family, call, variant) and slot:
-            recording = self._recording(
-                _Key(slot, history, family, call.size, stale, variant), program, sources
-            )
-        if recording is None or slot is None:
-            self._make_room_to_launch(history, call)
-            outputs, launched = launch(
-                program, stale, sources, partial(history.launched, family, program)
-            )
-            self.room.pass_ends()
-            backward = partial(self._launched_backward, history, call, launched)
+        if self._is_due(history, signature, program.call, variant) and lease is not None:
+            key = _RecordingKey(lease, history, signature, program.call.size, stale, variant)
+            recording = self._find_or_capture(key, program, sources)
+
+        backward: RunBackward
+        if recording is None or lease is None:
+            self._make_room_to_launch(history, program.call)
+            note_launch = partial(history.note_launch, signature, program)
+            outputs, launch_backward = launch(program, stale, sources, note_launch)
+            self.room.launched_pass_ends()
+            backward = partial(self._launch_backward, history, program.call, launch_backward)
         else:
             self.replayed += 1
-            outputs, slot.holder = (
-                recording.forward(sources),
-                self.calls if call.differentiable else None,
+            outputs = recording.forward(sources)
+            differentiable = program.call.differentiable
+            lease.holder = self.calls if differentiable else None
+            replayed = _ReplayedCall(
+                number=self.calls,
+                program=program,
+                history=history,
+                lease=lease,
+                recording=recording,
+                outside_memory=outside_memory,
+                sources=copied(sources) if differentiable else {},
             )
-            own = copied(sources) if call.differentiable else {}
-            backward = partial(
-                self._replayed_backward, history, program, own, state, recording, slot, self.calls
-            )
-        return Pass(outputs, partial(self._noting, history, synced, self.calls, backward))
+            backward = partial(self._backward_after_replay, replayed)
+        return ForwardPass(outputs, partial(self._backward, history, synced, self.calls, backward))
 
-    @cached_property
-    def _captures_unlaunched(self) -> bool:
-        return not self.tp.any(not loads_kernels_in_a_capture(), self.device)
+    def release(self) -> None:
+        """Frees the graphs and their memory. Later calls capture anew."""
+        for lease in self.slots:
+            self._free_pool(lease)
+        self.tight = False
 
-    def _is_due(
-        self, history: History, family: Hashable, call: Call, variant: BackwardVariant | None
-    ) -> bool:
-        recurs = history.recurs(family, call.size, at_any_size=self.tight)
-        if (
-            not recurs
-            or (call.differentiable and variant is None)
-            or self.calls < self.paused_until
-        ):
-            return False
-        return self._captures_unlaunched or history.has_launched(family, call.size, variant)
+    def forget(self) -> None:
+        """Frees the graphs, and forgets the calls so far, which keep their parameters alive."""
+        self.release()
+        self.histories.clear()
 
-    def _noting(
+    # The backward pass.
+
+    def _backward(
         self,
         history: History,
         synced: bool,
-        number: int,
-        run: Callable[..., Buffers],
+        call_number: int,
+        run: RunBackward,
         request: BackwardRequest,
-        given: Buffers,
+        incoming: Buffers,
     ) -> Buffers:
-        self.patience = max(self.patience, self.calls - number)
-        history.followed_by(synced, BackwardVariant.of(request, given))
-        return run(request, given)
+        self.patience = max(self.patience, self.calls - call_number)
+        history.note_backward(synced, BackwardVariant.of(request, incoming))
+        return run(request, incoming)
 
-    def _launched_backward(
+    def _launch_backward(
         self,
         history: History,
         call: Call,
-        run: Callable[..., Buffers],
+        run: RunBackward,
         request: BackwardRequest,
         incoming: Buffers,
     ) -> Buffers:
         self.room.pass_begins()
         if self.tight:
-            self._give_way()
+            self._pause()
         history.launched_backward.add((call.size, BackwardVariant.of(request, incoming)))
         results = run(request, incoming)
-        self.room.pass_ends()
+        self.room.launched_pass_ends()
         return results
 
-    def _replayed_backward(
+    def _backward_after_replay(
         self,
-        history: History,
-        program: Program,
-        sources: Buffers,
-        state: Hashable,
-        recording: Recording,
-        slot: _Slot,
-        number: int,
+        replayed: _ReplayedCall,
         request: BackwardRequest,
         incoming: Buffers,
     ) -> Buffers:
-        """If the forward pass's activations are gone, or this is not the pass expected, both are launched."""
-        if slot.holder == number:
-            slot.holder = None
+        """Replays the backward pass if it is the expected one, and its activations are still there.
+
+        Otherwise both passes are launched. So a wrong guess costs time, and changes no gradient.
+        """
+        program = replayed.program
+        recording = replayed.recording
+        if replayed.lease.holder == replayed.number:
+            replayed.lease.holder = None
             if (
                 recording.passes
                 and recording.variant == BackwardVariant.of(request, incoming)
-                and state == _state(program)
+                and replayed.outside_memory == _outside_memory(program)
             ):
                 return recording.backward(incoming)
-        self._make_room_to_launch(history, program.call)
-        launched = launch(program, (), sources).backward
-        return self._launched_backward(history, program.call, launched, request, incoming)
+        self._make_room_to_launch(replayed.history, program.call)
+        run = launch(program, (), replayed.sources).backward
+        return self._launch_backward(replayed.history, program.call, run, request, incoming)
 
-    def _free_slot(self) -> _Slot | None:
-        """A holder that has waited longer than any before it is taken for one whose backward pass never comes."""
-        return next(
-            (s for s in self.slots if s.holder is None or self.calls - s.holder > self.patience),
-            None,
-        )
+    # Capturing.
 
-    def _recording(self, key: _Key, program: Program, sources: Buffers) -> Recording | None:
-        recording = (
-            self.kept.pop(key)[0] if key in self.kept else self._capture(key, program, sources)
-        )
-        if recording is not None:
-            self.kept[key] = recording, self.calls
+    def _is_due(
+        self,
+        history: History,
+        signature: Hashable,
+        call: Call,
+        variant: BackwardVariant | None,
+    ) -> bool:
+        """Notes the call in its history, and returns whether it should run from graphs."""
+        recurs = history.recurs(signature, call.size, at_any_size=self.tight)
+        if not recurs or self.calls < self.paused_until:
+            return False
+        if call.differentiable and variant is None:
+            return False
+        return self._captures_unlaunched or history.has_launched(signature, call.size, variant)
+
+    @cached_property
+    def _captures_unlaunched(self) -> bool:
+        """Whether every tp rank can load a kernel in the middle of a capture."""
+        return not self.tp.any(not loads_kernels_in_a_capture(), self.device)
+
+    def _free_lease(self) -> _Lease | None:
+        for lease in self.slots:
+            # A holder that has waited longer than any before it may never get a backward pass.
+            if lease.holder is None or self.calls - lease.holder > self.patience:
+                return lease
+        return None
+
+    def _find_or_capture(
+        self,
+        key: _RecordingKey,
+        program: Program,
+        sources: Buffers,
+    ) -> Recording | None:
+        if key not in self.kept:
+            return self._capture(key, program, sources)
+        recording, _ = self.kept.pop(key)
+        self.kept[key] = (recording, self.calls)
         return recording
 
-    def _capture(self, key: _Key, program: Program, sources: Buffers) -> Recording | None:
-        if not self._make_way():
+    def _capture(self, key: _RecordingKey, program: Program, sources: Buffers) -> Recording | None:
+        """Makes and keeps a recording. Returns None if the cache or the card has no room for it."""
+        self._drop_idle_recording()
+        if len(self.kept) >= RECORDINGS_KEPT:
             return None
+
         launched = None
         if self.checks.is_due(program, key.variant):
             self.release()
             launched = launched_trial(program, sources, key.variant)
+
         record = partial(Recording, program, key.stale, sources, key.variant)
-        pool = self._pool(key.slot, key.history, program, record)
+        pool = self._pool_for(key.lease, key.history, program, record)
         if pool is None:
-            self._give_way()
+            self._pause()
             self.room.ran_short(program.call)
             return None
         try:
             recording = record(pool)
         except Exception as error:
             error.add_note(
-                "while capturing this call in a CUDA graph; graphs=False on the model turns that off"
+                "while capturing this call in a CUDA graph; "
+                "graphs=False on the model turns that off"
             )
             raise
         self.captures += 1
+        self.kept[key] = (recording, self.calls)
+
         if launched is not None:
-            self.kept[key] = recording, self.calls  # So that `release` finds it.
             try:
-                self.checks.compare(
-                    program, key.variant, launched, replayed_trial(program, sources, recording)
-                )
+                replayed = replayed_trial(program, sources, recording)
+                self.checks.compare(program, key.variant, launched, replayed)
             except BaseException:
-                self.release()  # The traceback would keep its graphs alive, and NCCL cannot shut down under them.
+                # The traceback would keep its graphs alive, and NCCL cannot shut down under them.
+                self.release()
                 raise
         return recording
 
-    def _make_way(self) -> bool:
-        if (
-            len(self.kept) >= RECORDINGS_KEPT
-            and self.calls - next(iter(self.kept.values()))[1] > IDLE_CALLS
-        ):
+    def _drop_idle_recording(self) -> None:
+        if len(self.kept) < RECORDINGS_KEPT:
+            return
+        key, (recording, latest_call) = next(iter(self.kept.items()))
+        if self.calls - latest_call > IDLE_CALLS:
             torch.cuda.synchronize()
-            self.kept.popitem(last=False)[1][0].release()
-        return len(self.kept) < RECORDINGS_KEPT
+            del self.kept[key]
+            recording.release()
 
-    def _pool(
-        self, slot: _Slot, history: History, program: Program, record: Callable[[Pool], Recording]
+    # Memory.
+
+    def _pool_for(
+        self,
+        lease: _Lease,
+        history: History,
+        program: Program,
+        record: Callable[[Pool], Recording],
     ) -> Pool | None:
-        """The slot's, made anew if it is too small: with room for larger calls if that fits, and otherwise without."""
+        """The lease's pool, or None if none fits the card.
+
+        One that is too small is made anew: with room for larger calls, or failing that, without.
+        """
         call = program.call
-        if slot.pool and slot.pool.lanes is not program.lanes:
-            self._empty(slot)
-        if (
-            slot.pool
-            and slot.rows.get(history, 0) >= call.size
-            and self._fits(slot.pool, call, record)
-        ):
-            return slot.pool
-        so_far = Counter(slot.pool.slabs if slot.pool else {})
-        for rows in dict.fromkeys([history.capacity(call.size), call.size]):
-            slabs = history.slabs(rows) | so_far
-            if self.tp.any(slot.pool is None or slabs != slot.pool.slabs, self.device):
-                self._empty(slot)
-                torch.cuda.empty_cache()  # A capture cannot take back what launched passes have left in the cache.
-                self.tight |= not self.room.is_ample(call, slabs.total())
-                release_before_shutdown(self)
-                slot.pool = Pool(program.lanes, slabs)
-            assert slot.pool is not None
-            if self._fits(slot.pool, call, record):
-                slot.rows[history] = rows
-                return slot.pool
+        if lease.pool is not None and lease.pool.lanes is not program.lanes:
+            self._free_pool(lease)
+        large_enough = lease.capacity.get(history, 0) >= call.size
+        if lease.pool is not None and large_enough and self._fits(lease.pool, call, record):
+            return lease.pool
+
+        present_bytes = Counter(lease.pool.block_bytes if lease.pool else {})
+        for capacity in dict.fromkeys([history.pool_capacity(call.size), call.size]):
+            block_bytes = history.saved.scaled_to(capacity) | present_bytes  # the larger, by lane
+            grows = lease.pool is None or block_bytes != lease.pool.block_bytes
+            if self.tp.any(grows, self.device):
+                self._replace_pool(lease, program, block_bytes)
+            assert lease.pool is not None
+            if self._fits(lease.pool, call, record):
+                lease.capacity[history] = capacity
+                return lease.pool
         return None
 
+    def _replace_pool(self, lease: _Lease, program: Program, block_bytes: Counter[str]) -> None:
+        self._free_pool(lease)
+        torch.cuda.empty_cache()  # A capture cannot take back what launched passes have left there.
+        if not self.room.is_ample(program.call, block_bytes.total()):
+            self.tight = True
+        release_before_shutdown(self)
+        lease.pool = Pool(program.lanes, block_bytes)
+
     def _fits(self, pool: Pool, call: Call, record: Callable[[Pool], Recording]) -> bool:
-        """Where memory is tight, a capture with no collectives shows it, since a rank may fail in that one alone."""
+        """Whether a recording fits. If memory is tight, it is tried out with no collectives.
+
+        A rank can run out of memory alone in such a capture, and leave no peer waiting.
+        """
         if not self.tight:
             return True
         torch.cuda.empty_cache()
@@ -318,33 +372,39 @@ class Replays:
         return fits
 
     def _make_room_to_launch(self, history: History, call: Call) -> None:
-        pooled = [slot.rows.get(history, 0) for slot in self.slots if slot.pool]
-        larger = pooled and 0 < max(pooled) < call.size
-        if self.tight or (
-            larger and not self.room.is_ample(call, history.slabs(call.size).total())
-        ):
-            self._give_way()
+        """Frees the pools if a launched pass of this call might not fit beside them."""
+        largest_pooled = max(lease.capacity.get(history, 0) for lease in self.slots)
+        if self.tight:
+            self._pause()
+        elif 0 < largest_pooled < call.size:
+            needed = history.saved.scaled_to(call.size).total()
+            if not self.room.is_ample(call, needed):
+                self._pause()
 
-    def _give_way(self) -> None:
+    def _pause(self) -> None:
         self.release()
-        self.paused_until = self.calls + self.pause
-        self.pause = min(2 * self.pause, LONGEST_PAUSE)
+        self.paused_until = self.calls + self._next_pause
+        self._next_pause = min(2 * self._next_pause, LONGEST_PAUSE)
 
-    def _empty(self, slot: _Slot) -> None:
-        if slot.pool:
+    def _free_pool(self, lease: _Lease) -> None:
+        if lease.pool is not None:
             torch.cuda.synchronize()
-            for key in [key for key in self.kept if key.slot is slot]:
-                self.kept.pop(key)[0].release()
-            slot.pool.release()
-        slot.pool, slot.rows, slot.holder = None, {}, None
+            for key in [key for key in self.kept if key.lease is lease]:
+                recording, _ = self.kept.pop(key)
+                recording.release()
+            lease.pool.release()
+        lease.pool = None
+        lease.capacity = {}
+        lease.holder = None
 
-    def release(self) -> None:
-        """Frees the graphs and their memory. Later calls capture anew."""
-        for slot in self.slots:
-            self._empty(slot)
-        self.tight = False
 
-    def forget(self) -> None:
-        """And the calls so far, which keep their parameters alive."""
-        self.release()
-        self.histories.clear()
+def _outside_memory(program: Program) -> Hashable:
+    """Identifies the memory outside the pool that graphs would read and write.
+
+    An address alone would not do, since a freed one may come back on one rank only.
+    """
+    weights = [
+        (weakref.ref(weight.untyped_storage()), weight.data_ptr())
+        for weight in program.weights.values()
+    ]
+    return tuple(weights), tuple([owner.fresh for owner in program.owners])

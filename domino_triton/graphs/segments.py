@@ -1,111 +1,139 @@
-"""A schedule as CUDA graphs. It is cut into pieces where it has ops that must stay outside them.
+"""A schedule as CUDA graphs. It is cut into segments where it has ops that must stay outside them.
 
-    compute            | piece 0  | piece 1  | piece 2  |
-    dp lane   | gap -1 | gap 0    | gap 1    | gap 2    | gap 3
+    compute            | segment 0 | segment 1 | segment 2 |
+    dp lane   | gap -1 | gap 0     | gap 1     | gap 2     | gap 3
 
-The ops of gap n start after piece n - 1, run beside piece n, and end before piece n + 1.
+The ops of gap n start after segment n - 1, run beside segment n, and end before segment n + 1.
 
-NCCL starts the collectives of all communicators in the order of their launches. So a piece's first collective waits
-until the last one of its gap has started, and a gap is hidden only if it is a single launch.
+NCCL starts the collectives of all communicators in the order of their launches. So a segment's
+first collective waits until the last one of its gap has started, and a gap is hidden only if it is
+a single launch.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
+from ..planning.passes import Buffers, ScheduleEdit
 from ..planning.setup import GRAPH_SEGMENTS
 from ..scheduler.plan import COMM, MAIN, Op, Plan, Schedule
 from .pool import Pool, borrowed
 
+Gaps = defaultdict[int, list[Op]]
 
-def cut(ops: Sequence[Op]) -> tuple[list[list[Op]], dict[int, list[Op]]]:
-    """The pieces, and the gaps with the uncaptured ops in their order.
 
-    Such an op either takes what earlier pieces have made, or changes in place what later ones read, and not both.
+def cut(ops: Sequence[Op]) -> tuple[list[list[Op]], Gaps]:
+    """Returns the segments, and the gaps with the uncaptured ops in their order.
+
+    Such an op either takes what earlier segments have made, or changes in place what later ones
+    read, and not both.
     """
-    uncaptured = sum(op.uncaptured for op in ops)
-    least = (
-        1 if uncaptured <= GRAPH_SEGMENTS else (len(ops) - uncaptured) / GRAPH_SEGMENTS
-    )  # ops in a piece
-    pieces, outside, due = [list[Op]()], [], False
+    # 1. Cut after an uncaptured op, if the segment so far is long enough.
+    uncaptured_count = sum(op.uncaptured for op in ops)
+    shortest: float = 1
+    if uncaptured_count > GRAPH_SEGMENTS:
+        shortest = (len(ops) - uncaptured_count) / GRAPH_SEGMENTS
+    segments: list[list[Op]] = [[]]
+    uncaptured: list[tuple[Op, int]] = []  # each with the segment that it follows
+    cut_is_due = False
     for op in ops:
         if op.uncaptured:
-            outside.append((op, len(pieces) - 1))
-        elif due:
-            pieces.append([op])
+            uncaptured.append((op, len(segments) - 1))
+        elif cut_is_due:
+            segments.append([op])
         else:
-            pieces[-1].append(op)
-        due = op.uncaptured and len(pieces[-1]) >= least
-    first_reader = {
-        name: n for n in reversed(range(len(pieces))) for op in pieces[n] for name in op.inputs
-    }
-    gaps, latest = defaultdict[int, list[Op]](list), len(pieces)
-    for op, piece in reversed(outside):
+            segments[-1].append(op)
+        cut_is_due = op.uncaptured and len(segments[-1]) >= shortest
+
+    # 2. Put each in the gap after its segment, or in the last one that ends before it is needed.
+    first_reader: dict[str, int] = {}
+    for number, segment in enumerate(segments):
+        for op in segment:
+            for name in op.inputs:
+                first_reader.setdefault(name, number)
+    gaps: Gaps = defaultdict(list)
+    gap = len(segments)
+    for op, segment_before in reversed(uncaptured):
         readers = [first_reader[name] for name in op.writes if name in first_reader]
-        latest = min(latest, min(readers) - 1 if readers else piece + 1)
-        gaps[latest].insert(0, op)
-    return pieces, gaps
-
-
-def _plan(ops: Iterable[Op]) -> Plan:
-    (plan := Plan()).add(ops)
-    return plan
-
-
-def _reads(gaps: dict[int, list[Op]], numbers: Iterable[int]) -> set[str]:
-    return {
-        name for number in numbers for op in gaps[number] for name in op.reads if name is not None
-    }
+        preferred = min(readers) - 1 if readers else segment_before + 1
+        gap = min(gap, preferred)  # They keep their order.
+        gaps[gap].insert(0, op)
+    return segments, gaps
 
 
 class GraphSegments:
-    """Making one is like `Lanes.run`, except that nothing is computed and the uncaptured ops leave no results."""
+    """One schedule's graphs, with the ops that run around them.
 
-    def __init__(self, schedule: Schedule, buffers: dict[str, Any], pool: Pool) -> None:
-        pieces, gaps = cut([step.op for step in schedule.steps])
-        self.lanes, self.graphs, count = pool.lanes, list[torch.cuda.CUDAGraph](), len(pieces)
-        self.handed = {name: borrowed(buffers[name]) for name in _reads(gaps, (-1, 0))}
-        for number, ops in enumerate(pieces):
-            later = (
-                _plan(op for piece in pieces[number + 1 :] for op in piece).needs() | schedule.keep
-            )
-            later |= _reads(gaps, range(number + 1, count + 1))
-            keep = later | _reads(
-                gaps, [number]
-            )  # No buffer of this piece may lie where its gap is at work.
+    Making one is like `Lanes.run` on `buffers`, except that nothing is computed and the uncaptured
+    ops leave no results.
+
+    State:
+        graphs      One for each segment.
+        schedule    Replays them, with the gaps' ops beside them.
+        gap_inputs  The buffers that those ops read, borrowed from the pool.
+    """
+
+    def __init__(self, schedule: Schedule, buffers: Buffers, pool: Pool) -> None:
+        segments, gaps = cut([step.op for step in schedule.steps])
+        self.lanes = pool.lanes
+        self.graphs: list[torch.cuda.CUDAGraph] = []
+        self.gap_inputs = {name: borrowed(buffers[name]) for name in _reads(gaps, [-1, 0])}
+
+        for number, ops in enumerate(segments):
+            later_ops = [op for segment in segments[number + 1 :] for op in segment]
+            later_gaps = range(number + 1, len(segments) + 1)
+            needed_later = _plan(later_ops).needs() | schedule.keep | _reads(gaps, later_gaps)
+            # No buffer of this segment may lie where its gap is at work.
+            keep = needed_later | _reads(gaps, [number])
             with pool.capturing() as graph:
                 self.lanes.run(_plan(ops).schedule(keep, schedule.homes), buffers)
             self.graphs.append(graph)
-            self.handed |= {name: borrowed(buffers[name]) for name in _reads(gaps, [number + 1])}
-            for name in buffers.keys() - later:
+            for name in _reads(gaps, [number + 1]):
+                self.gap_inputs[name] = borrowed(buffers[name])
+            for name in buffers.keys() - needed_later:
                 del buffers[name]
-        self.schedule = self._around(gaps).schedule(schedule.keep)
 
-    def _around(self, gaps: dict[int, list[Op]]) -> Plan:
-        plan, made = Plan(), {name for ops in gaps.values() for op in ops for name in op.writes}
-        for number in range(-1, len(self.graphs) + 1):
-            for op in gaps[number]:
-                after = [name for name in op.after if name in made] + [f"piece {number - 1}"] * (
-                    number > 0
-                )
-                # An op is on the comm lane because it must not run beside that lane's others, which are in the graphs.
-                plan.add([replace(op, after=after, lane=MAIN if op.lane == COMM else op.lane)])
-            if 0 <= number < len(self.graphs):
-                name, after = (
-                    f"piece {number}",
-                    [name for op in gaps[number - 1] for name in op.writes],
-                )
-                plan.add([Op(name, None, MAIN, self.graphs[number].replay, [], [name], after)])
-        return plan
+        self.schedule = self._replay_plan(gaps).schedule(schedule.keep)
 
-    def replay(self, edit: Callable[[Schedule], Schedule]) -> dict[str, Any]:
+    def replay(self, edit: ScheduleEdit) -> Buffers:
         """Returns what the uncaptured ops have made. `edit` may put others in their place."""
-        self.lanes.run(edit(self.schedule), buffers := dict(self.handed))
-        return {name: value for name, value in buffers.items() if name not in self.handed}
+        buffers = dict(self.gap_inputs)
+        self.lanes.run(edit(self.schedule), buffers)
+        return {name: value for name, value in buffers.items() if name not in self.gap_inputs}
 
     def release(self) -> None:
         for graph in self.graphs:
             graph.reset()
+
+    def _replay_plan(self, gaps: Gaps) -> Plan:
+        plan = Plan()
+        made_in_gaps = {name for ops in gaps.values() for op in ops for name in op.writes}
+        for number in range(-1, len(self.graphs) + 1):
+            for op in gaps[number]:
+                after = [name for name in op.after if name in made_in_gaps]
+                if number > 0:
+                    after.append(f"segment {number - 1}")
+                # An op is on the comm lane because it must not run beside that lane's others,
+                # which are now in the graphs.
+                lane = MAIN if op.lane == COMM else op.lane
+                plan.add([replace(op, after=after, lane=lane)])
+            if 0 <= number < len(self.graphs):
+                label = f"segment {number}"
+                after = [name for op in gaps[number - 1] for name in op.writes]
+                replay = self.graphs[number].replay
+                plan.add([Op(label, None, MAIN, replay, writes=[label], after=after)])
+        return plan
+
+
+def _plan(ops: Iterable[Op]) -> Plan:
+    plan = Plan()
+    plan.add(ops)
+    return plan
+
+
+def _reads(gaps: Gaps, numbers: Iterable[int]) -> set[str]:
+    """The buffers that the ops of those gaps read."""
+    ops = [op for number in numbers for op in gaps[number]]
+    return {name for op in ops for name in op.reads if name is not None}

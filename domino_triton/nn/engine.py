@@ -4,24 +4,31 @@
 """
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ..graphs.capture import capture_obstacle
 from ..graphs.replays import Replays
+from ..graphs.trial import keeping_nothing
+from ..kernels.suite import KernelSuite, triton_suite
 from ..planning.batch import HOLES
 from ..planning.call import Call, Inputs
+from ..planning.memory import peak_memory
+from ..planning.overlap import Overlap
 from ..planning.passes import Buffers
 from ..planning.program import Program, Programs
 from ..planning.rows import cut_chunks
 from ..planning.setup import Setup
 from ..planning.sublayer import Sublayer
 from ..profiling.measure import blocking_requested, launches_requested
+from ..progress import show_progress
 from ..scheduler.capturing import capturing, inside_graphed_step
 from ..scheduler.collectives import emulating
 from ..sharding.consistency import MESSAGES, Activity, check_consistency
@@ -29,10 +36,8 @@ from ..sharding.device_errors import DeviceErrors, ErrorKind, Messages
 from ..sharding.ranks import Ranks
 from ..sharding.record import owner_of
 from ..tuning.cache import checks_are_on
-from ..tuning.capture import can_capture, obstacle
 from ..tuning.compiling import compile_ahead
 from ..tuning.kernel_checks import KernelChecks, uncapturable_reference
-from ..tuning.memory import PoolRoom
 from ..tuning.plans import TrialLayers, TunedPlans
 from ..tuning.replay_checks import ReplayChecks
 from ..tuning.suites import choose_suites
@@ -95,17 +100,19 @@ class Engine:
         self.adapter_parameters: Mapping[Tensor, Tensor | None] = {}
         self.programs = Programs()
         self.program: Program | None = None
-        self.errors = DeviceErrors({**MESSAGES, ErrorKind.HOLES: HOLES.format}, ranks.device)
+        # A meta tensor cannot be read, even to find that there is no error.
+        error_device = torch.device("cpu") if ranks.device.type == "meta" else ranks.device
+        self.errors = DeviceErrors({**MESSAGES, ErrorKind.HOLES: HOLES.format}, error_device)
         self.grouped: bool | None = None
         self.checked = ranks.device.type == "cuda" and checks_are_on()
-        self.replay_checks = ReplayChecks(ranks, self.checked and not emulating())
-        self.replays = Replays(ranks, PoolRoom(ranks), self.replay_checks)
+        self.replays = Replays(ranks, ReplayChecks(ranks, self.checked and not emulating()))
         self.structure = Structure(module)
 
         sublayers = list(self.sublayers.values())
         if options.precision == "fp8":
             use_fp8(sublayers[1:-1], ranks.device)
-        self.tuned = TunedPlans(ranks, make_trial(sublayers, options.precision), sublayers)
+        trial = make_trial(sublayers, options.precision)
+        self.tuned = TunedPlans(ranks, trial, sublayers[-1].hidden)
 
     @property
     def module(self) -> nn.Module:
@@ -139,7 +146,9 @@ class Engine:
             call = replace(call, grouped=True)
         captured = self.options.graphs and not call.graphed and self._capturable
         if call.overlap is None:
-            call = self.tuned.planned(call, inputs.rows, captured)
+            call = self.tuned.planned(
+                call, inputs.rows, captured, partial(self.peak_memory, inputs)
+            )
         self.program = self.programs.get(call, self._build)
 
         replayed = captured and not (capturing() or launches_requested())
@@ -151,6 +160,25 @@ class Engine:
             self._before_first_call,
         )
         return EngineResults(outputs, side_outputs, error, label_count)
+
+    def peak_memory(self, inputs: Inputs, overlap: Overlap) -> Counter[str]:
+        """The most bytes that a training call would allocate under a plan, by use.
+
+        Nothing is computed or sent; see planning/memory.py. A user's own module is not run either,
+        and is taken to need as much as the average of the other sublayers.
+        """
+        call = replace(self._describe(inputs), overlap=overlap)
+        kernels = triton_suite()
+        setup = self._setup(call, kernels, kernels, KernelChecks(self.ranks, False))
+        ours = {name: each for name, each in self.sublayers.items() if each.capturable}
+        program = Program(setup, ours)
+        sources = program.sources_of(replace(inputs, dropout_key=0))  # So that none is drawn.
+        # A real model must not keep made-up buffers for its next call. A meta model has no next
+        # call, and what it keeps should count.
+        with nullcontext() if self.ranks.device.type == "meta" else keeping_nothing():
+            peak = peak_memory(program, sources)
+        peak["activations"] = peak["activations"] * len(self.sublayers) // len(ours)
+        return peak
 
     def configure(self, **changes: Any) -> None:
         """Changes options for later calls. `graphs=False` also frees the graphs' memory."""
@@ -206,11 +234,21 @@ class Engine:
 
     @cached_property
     def _capturable(self) -> bool:
-        return can_capture(self.ranks, self.sublayers.values())
+        """Whether calls can be captured without being asked to. On a GPU, it says why not."""
+        if self.ranks.device.type != "cuda":
+            return False
+        reason = self._capture_obstacle()
+        if reason:
+            show_progress(f"calls are launched op by op, and not replayed from graphs: {reason}")
+        return reason is None
+
+    def _capture_obstacle(self) -> str | None:
+        return capture_obstacle(self.ranks, self.sublayers.values()) or uncapturable_reference()
 
     def _matmul_dtype(self, stored: torch.dtype) -> torch.dtype:
         kind = self.ranks.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else stored
+        autocast = kind != "meta" and torch.is_autocast_enabled(kind)
+        dtype = torch.get_autocast_dtype(kind) if autocast else stored
         if self.options.precision != "bf16":
             return dtype
         if dtype == torch.float16:
@@ -272,7 +310,7 @@ class Engine:
         error: Tensor | None,
         label_count: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        """Checks that all replicas are in such a call. Returns their worst error and total count."""
+        """Checks that all replicas are in such a call. Returns their worst error and the total."""
         if any(call.trainable) and not self.sync:
             activity = Activity.UNSYNCED
         elif label_count is not None:
@@ -302,39 +340,47 @@ class Engine:
             self.replays.release()  # The step's own graph will need that memory.
 
     def _before_first_call(self, program: Program, sources: Buffers) -> None:
-        """Compiles and checks ahead, once for each kind of call."""
-        if not program.first_of_its_kind or self.ranks.device.type != "cuda":
+        """Frees the pools, compiles and checks ahead, once for each kind of call."""
+        if not program.first_of_its_kind or self.ranks.device.type != "cuda" or capturing():
             return
-        if program.call.blocking or capturing():
-            return
-        self.replays.release()
-        sublayers = self.sublayers.values()
-        # A trial pass would run the user's own modules, so a stack with any gets none.
-        if all(sublayer.capturable for sublayer in sublayers):
+        self.replays.release()  # Nothing says yet that a call of this kind fits beside them.
+        # A blocking call has the kernels of the call that it is compared with. A trial pass would
+        # run the user's own modules, so a stack with any gets none.
+        if not program.call.blocking and all(each.capturable for each in self.sublayers.values()):
             compile_ahead(program, sources)
-        if program.call.graphed and self.checked and not obstacle(self.ranks, sublayers):
-            self.replay_checks.check_alone(program, sources)
+            if program.call.graphed and self.checked and not self._capture_obstacle():
+                self.replays.checks.check_for_graphed_step(program, sources)
         program.first_of_its_kind = False
 
     def _build(self, call: Call) -> Program:
         assert call.overlap is not None
-        self.structure.check(self.module)
         checks = KernelChecks(self.ranks, self.checked)
         kernels, unbudgeted = choose_suites(call.overlap, self.ranks, borrows=not call.graphed)
+        setup = self._setup(call, checks.watched(kernels), checks.watched(unbudgeted), checks)
+        return Program(setup, self.sublayers)
+
+    def _setup(
+        self,
+        call: Call,
+        kernels: KernelSuite,
+        unbudgeted: KernelSuite,
+        checks: KernelChecks,
+    ) -> Setup:
+        assert call.overlap is not None
+        self.structure.check(self.module)
         switched_off = {} if call.adapted else self.adapter_parameters
-        setup = Setup(
+        return Setup(
             call=call,
             ranks=self.ranks,
             overlap=call.overlap,
             chunks=cut_chunks(call.size, self.ranks.tp.size, call.overlap),
             layer_starts=frozenset(self.layer_starts),
-            kernels=checks.watched(kernels),
-            unbudgeted=checks.watched(unbudgeted),
+            kernels=kernels,
+            unbudgeted=unbudgeted,
             names={parameter: name for name, parameter in self.module.named_parameters()},
             watch_launch=checks.watch_launch,
             stand_ins={new: old for new, old in switched_off.items() if old is not None},
         )
-        return Program(setup, self.sublayers)
 
 
 def _members(module: nn.Module, found: dict[int, Any]) -> dict[int, Any]:

@@ -1,33 +1,43 @@
-"""The two ways to run a program: op by op, or from a recording of its graphs."""
+"""Launches a program's two passes op by op. graphs/recording.py is the other way to run them."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from ..scheduler.plan import Schedule
 from ..sharding.shards import ShardedBucket
 from .program import BackwardRequest, Program
 
 Buffers = dict[str, Any]
-Stale = tuple[ShardedBucket, ...]
-Edit = Callable[[Schedule], Schedule]  # of a schedule that is about to run
+StaleBuckets = tuple[ShardedBucket, ...]  # whose new weights the forward pass gathers over dp
+ScheduleEdit = Callable[[Schedule], Schedule]  # gives the schedule to run in another's place
+RunBackward = Callable[[BackwardRequest, Buffers], Buffers]
 
 
 def as_planned(schedule: Schedule) -> Schedule:
     return schedule
 
 
-class Pass(NamedTuple):
-    """A forward pass that has run. `backward` takes the outputs' gradients, and gives what its plan leaves."""
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors in a buffer, or in any nest of tuples, lists and dicts."""
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+class ForwardPass(NamedTuple):
+    """A forward pass that has run.
+
+    `backward` takes a request and the outputs' gradients, and returns what its schedule keeps.
+    """
 
     outputs: tuple[Tensor, ...]
-    backward: Callable[[BackwardRequest, Buffers], Buffers]
+    backward: RunBackward
 
 
 class BackwardVariant(NamedTuple):
-    """All that selects a backward pass's kernels."""
+    """Everything that selects a backward pass's kernels."""
 
     request: BackwardRequest
     given: tuple[bool, ...]  # whether each output has a gradient
@@ -38,41 +48,42 @@ class BackwardVariant(NamedTuple):
 
     @classmethod
     def usual(cls, program: Program) -> "BackwardVariant | None":
-        """That of a loss on the call's main output: the objective's result, or else the hidden states."""
+        """The variant for a loss on the objective's result, or with none, on the hidden states."""
         if not program.call.differentiable:
             return None
         chunks = len(program.setup.chunks)
         first = chunks if program.call.objective else 0
-        return cls(
-            program.usual,
-            tuple(first <= number < first + chunks for number in range(len(program.incoming))),
-        )
+        given = [first <= number < first + chunks for number in range(len(program.incoming))]
+        return cls(program.usual, tuple(given))
+
+
+def launch(
+    program: Program,
+    stale: StaleBuckets,
+    sources: Buffers,
+    inspect: Callable[[Buffers], None] | None = None,
+    edit: ScheduleEdit = as_planned,
+) -> ForwardPass:
+    """Runs the forward pass. `inspect` is shown the buffers that it leaves."""
+    buffers = program.weights | sources
+    ends_call = not program.call.differentiable
+    with program.setup.watch_launch("forward", ends_call):
+        program.lanes.run(edit(program.forward(stale)), buffers)
+    if inspect is not None:
+        inspect(buffers)
+    outputs = tuple(buffers[name].detach() for name in program.outputs)
+    saved = {name: buffers[name] for name in program.saved}
+    return ForwardPass(outputs, partial(_launch_backward, program, edit, saved))
 
 
 def _launch_backward(
-    program: Program, edit: Edit, buffers: Buffers, request: BackwardRequest, incoming: Buffers
+    program: Program,
+    edit: ScheduleEdit,
+    buffers: Buffers,
+    request: BackwardRequest,
+    incoming: Buffers,
 ) -> Buffers:
     buffers |= incoming
     with program.setup.watch_launch(BackwardVariant.of(request, incoming), True):
         program.lanes.run(edit(program.backward(request).schedule), buffers)
     return buffers
-
-
-def launch(
-    program: Program,
-    stale: Stale,
-    sources: Buffers,
-    look: Callable[[Buffers], None] | None = None,
-    edit: Edit = as_planned,
-) -> Pass:
-    """`look` sees the buffers that the forward pass leaves."""
-    buffers = program.weights | sources
-    with program.setup.watch_launch("forward", not program.call.differentiable):
-        program.lanes.run(edit(program.forward(stale)), buffers)
-    if look:
-        look(buffers)
-    outputs = tuple(buffers[name].detach() for name in program.outputs)
-    return Pass(
-        outputs,
-        partial(_launch_backward, program, edit, {name: buffers[name] for name in program.saved}),
-    )

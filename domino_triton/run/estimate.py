@@ -1,126 +1,107 @@
 """How a run is split, and about how much memory a rank needs."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from ..models.adapter import all_linear_config
+from ..models.heads import model_class
 from ..models.lora_settings import LoraSettings
 from ..models.meta_model import meta_model
 from ..models.model import Model
 from ..models.peft_methods import attach_adapter
-from ..sharding.buckets import BUCKET_BYTES
+from ..nn import MLP, Attention, Experts
+from ..nn.options import EngineOptions
+from ..planning.batch import Batch
+from ..planning.call import Inputs
+from ..planning.overlap import Overlap
+from ..planning.rows import Rows
+from ..scheduler.collectives import Collectives
+from ..sharding.ranks import Ranks
+from ..training.optimizer import ShardedOptimizer
 from ..tuning.plans import default_overlap
 from .job import Layout, types_in_words
 
-
-def _size(layout: Layout) -> int:
-    return 4 if layout.dtype == "float32" else 2
-
-
-def _column(layout: Layout) -> int:
-    """The bytes of one value for each token of a forward pass."""
-    return layout.micro_batch * layout.seq * _size(layout)
+GIB = 2**30
+USES = ("weights", "masters and AdamW", "gradients", "activations", "logits")
 
 
-def _streams(model: Model) -> int:
-    """How often the boundaries keep their rows: the residual, and the input of any norm of the output."""
-    return sum(1 + (each.post_norm is not None) for each in model.decoder.sublayers[1:-1])
+class _AbsentPeers(Collectives):
+    """One rank of a group whose other ranks do not exist."""
+
+    def __init__(self, size: int, rank: int) -> None:
+        super().__init__(None)
+        self.size = size
+        self.rank = rank
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
+        return tensor
+
+    def transfer(self, kind: str, out: Tensor, source: Tensor, op: Any = None) -> None:
+        """Moves nothing."""
 
 
-def _rows(model: Model, layout: Layout, recompute: str) -> tuple[float, float]:
-    """Values a token: those that the layers keep for the backward pass, and those that one of them works with."""
-    hidden, sublayers = model.decoder.head.hidden, model.decoder.sublayers[1:-1]
-    inside, working = zip(*(each.footprint() for each in sublayers), strict=True)
-    if (
-        recompute == "sublayers" and layout.tp == 1
-    ):  # One input a layer, attention's inside, and a chunk of the MLP's.
-        chunks = default_overlap(
-            model.ranks, recompute, layout.micro_batch * layout.seq, hidden
-        ).chunks
-        return _streams(model) * hidden / 2, inside[0] + 2 * max(working) / chunks
-    shrunk = (
-        layout.precision == "fp8" and not model.adapter
-    )  # An adapter needs its rows as they are.
-    share = 1 / _size(layout) if shrunk else 1
-    inputs = (
-        _streams(model) * hidden / layout.tp + (recompute == "off") * len(inside) * hidden * share
-    )
-    if recompute == "sublayers":
-        return inputs, max(inside) + max(working)
-    # In fp8, the input of "out" is kept as a byte a value: beside attention's own result, and in place of the MLP's.
-    narrow = [
-        each.matrices()[1].shape[-1] * (share - each.row_wise) for each in sublayers if shrunk
-    ]
-    return inputs + sum(inside) + sum(narrow), max(working)
+class _MetaRank:
+    """A rank's model, optimizer and micro-batch as `train` makes them, on the meta device."""
+
+    def __init__(self, like: Model, layout: Layout, recompute: str) -> None:
+        device = torch.device("meta")
+        tp = _AbsentPeers(layout.tp, like.ranks.tp.rank)
+        ranks = Ranks(tp, _AbsentPeers(layout.dp, 0), device)
+        options = EngineOptions(recompute=recompute, precision=layout.precision)
+        dtype = getattr(torch, layout.dtype)
+        self.model = model_class(like.config)(like.config, ranks, dtype, options)
+        if like.adapter is not None:
+            attach_adapter(self.model.decoder, like.adapter.settings)
+        self.optimizer = ShardedOptimizer(self.model)
+
+        head = self.model.decoder.head
+        batch = Batch.of(torch.Size([layout.micro_batch, layout.seq]), None, None, device)
+        tokens = layout.micro_batch * layout.seq
+        ids = torch.empty(tokens, dtype=torch.long, device=device)
+        self.inputs = Inputs(
+            rows=Rows(batch, tokens, None),
+            ids=ids,
+            targets=ids,
+            objective=head.log_probability(kept=recompute != "sublayers", details=False),
+        )
+        self.default_overlap = default_overlap(ranks, recompute, tokens, head.hidden)
+
+    def memory(self, overlap: Overlap | None = None) -> dict[str, int]:
+        """Bytes by use at the peak of a step, under this plan or the default one."""
+        buckets = self.optimizer.buckets
+        weights = _storage_bytes(self.model.parameters())
+        masters = [bucket.master for bucket in buckets]
+        # An fp32 weight is its own master.
+        extra_masters = _storage_bytes([*self.model.parameters(), *masters]) - weights
+        moments = 2 * sum(master.nbytes for master in masters)
+        gradients = _storage_bytes(each for bucket in buckets for each in bucket.accumulators())
+
+        uses = Counter(weights=weights, gradients=gradients)
+        uses["masters and AdamW"] = extra_masters + moments
+        uses += self.model.engine.peak_memory(self.inputs, overlap or self.default_overlap)
+        return {use: uses[use] for use in USES}
 
 
-def _buckets(model: Model, dp: int) -> tuple[float, float]:
-    """Bytes of whole gradients on their way over dp: while the head runs backward, and while a layer does."""
-    if dp == 1:
-        return 0, 0
-    _, *layers, head = (
-        4 * sum(p.numel() for p in s.matrices() if p.requires_grad) for s in model.decoder.sublayers
-    )
-    tied = head if model.config.tie_word_embeddings else 0  # Its bucket waits for the embedding.
-    shared = min(
-        BUCKET_BYTES, sum(layers)
-    )  # Small matrices lie in one bucket with their neighbours.
-    pair = max(a + b + max(a, b) / dp for a, b in pairwise(layers))
-    return head * (1 + 1 / dp) + max(layers[-1], shared), tied + max(
-        pair, min(shared * (2 + 1 / dp), sum(layers))
-    )
+def _storage_bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in tensors})
 
 
-def memory(model: Model, layout: Layout, recompute: str) -> dict[str, float]:
-    """Bytes, by use, at the fuller of two moments: in the head's backward pass, or in the last layer's.
+def memory(model: Model, layout: Layout, recompute: str) -> dict[str, int]:
+    """Bytes by use at the peak of a step, on a rank with this model's config, adapter and tp rank.
 
     It leaves out CUDA's context, NCCL's buffers and what the allocator holds in reserve.
     """
-    size, hidden = _size(layout), model.decoder.head.hidden
-    frozen, learning = (
-        sum(p.numel() for p in model.parameters() if p.requires_grad == on) for on in (False, True)
-    )
-    own = 4 if model.adapter else size  # An adapter is fp32, and so its own master.
-    (kept, working), (at_head, in_layer) = (
-        _rows(model, layout, recompute),
-        _buckets(model, layout.dp),
-    )
-    logits = model.decoder.head.block if recompute == "sublayers" else len(model.decoder.head.own)
-    replaced = (
-        logits * hidden * size if model.decoder.head.chosen else 0
-    )  # those rows of the head, with trained tokens put in
-    layers = model.decoder.sublayers[1:-1] if layout.precision == "fp8" else []
-    casts = 2 * sum(
-        matrix.numel() for each in layers for matrix in each.matrices()
-    )  # in both layouts
-
-    def moment(buckets: float, values: float, logits: int, copied: int) -> dict[str, float]:
-        return {
-            "weights": learning * own + frozen * size + casts + copied,
-            "masters and AdamW": learning * (8 if own == 4 else 12) / layout.dp,
-            "gradients": learning * 4 / layout.dp + buckets,
-            "activations": _column(layout) * (kept + values),
-            "logits": _column(layout) * logits,
-        }
-
-    return _fullest(
-        [
-            moment(at_head, 3 * hidden, logits, replaced),
-            moment(in_layer, working + 4 * hidden, 0, 0),
-        ]
-    )
-
-
-def _fullest(candidates: Iterable[dict[str, float]]) -> dict[str, float]:
-    return max(candidates, key=lambda uses: sum(uses.values()))
+    return _MetaRank(model, layout, recompute).memory()
 
 
 def checkpoint_bytes(model: Model) -> int:
-    """Over all ranks: a master and two moments of what learns, and the rest as it is."""
-    return model.ranks.tp.size * sum(
-        12 * p.numel() if p.requires_grad else p.nbytes for p in model.parameters()
-    )
+    """A checkpoint's size: a master and two moments of what trains, and the rest as it is."""
+    own = sum(12 * p.numel() if p.requires_grad else p.nbytes for p in model.parameters())
+    return model.ranks.tp.size * own
 
 
 def describe(
@@ -130,51 +111,66 @@ def describe(
     adapter: dict[str, Any] | None = None,
     tokens: Sequence[int] = (),
 ) -> str:
+    """What `--dry-run` prints. `tokens` are those whose rows the adapter trains."""
     models = [meta_model(config, layout.tp, rank) for rank in range(layout.tp)]
     if adapter:
         for model in models:
-            attach_adapter(
-                model.decoder, LoraSettings.of(all_linear_config(model.decoder, adapter, tokens))
-            )
+            settings = LoraSettings.of(all_linear_config(model.decoder, adapter, tokens))
+            attach_adapter(model.decoder, settings)
     types = types_in_words(layout.dtype, layout.precision)
     lines = [
         f"tp={layout.tp} dp={layout.dp}, {types} on {layout.device}, recompute {recompute}",
-        f"a replica's step is {layout.micro_batches} micro-batch(es) of {layout.micro_batch} x {layout.seq} tokens",
+        f"a replica's step is {layout.micro_batches} micro-batch(es) "
+        f"of {layout.micro_batch} x {layout.seq} tokens",
         "tp rank   heads  KV heads  MLP columns  vocabulary     parameters",
+        *map(_describe_shard, models),
+        *_describe_memory(max(models, key=_parameter_count), layout, recompute),
     ]
-    for rank, model in enumerate(models):
-        attention: Any = model.decoder.sublayers[1]
-        mlp = model.decoder.sublayers[2]
-        shares: list[Any] = [
-            attention.heads.queries,
-            attention.heads.kv_count,
-            mlp.matrices()[1].shape[-1],
-        ]
-        shares += [len(model.decoder.head.own), sum(p.numel() for p in model.parameters())]
-        lines.append("{:7} {:7} {:9} {:12} {:11} {:14,}".format(rank, *shares))
-    uses = _fullest(memory(model, layout, recompute) for model in models)
-    lines.append("estimated memory of the fullest rank")
-    lines += [
-        f"  {use:18} {size / 2**30:8.2f} GiB"
-        for use, size in (uses | {"total": sum(uses.values())}).items()
-    ]
-    if layout.device == "cuda" and layout.tp > 1 and recompute == "off":
-        rows = _streams(models[0]) * models[0].decoder.head.hidden * (1 - 1 / layout.tp)
-        lines.append(
-            f"the tuner may choose all-reduces, which keep {rows * _column(layout) / 2**30:.2f} GiB more"
-        )
-        lines[-1] += "; --chunks 2 rules them out"
     return "\n".join(lines)
 
 
+def _parameter_count(model: Model) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def _describe_shard(model: Model) -> str:
+    """One rank's row of the table, for the model's first attention and its first MLP."""
+    sublayers = model.decoder.sublayers
+    heads = next(each.heads for each in sublayers if isinstance(each, Attention))
+    mlp = next(each for each in sublayers if isinstance(each, MLP | Experts))
+    columns = mlp.matrices()[1].shape[-1]
+    vocabulary = len(model.decoder.head.own)
+    return (
+        f"{model.ranks.tp.rank:7} {heads.queries:7} {heads.kv_count:9} {columns:12} "
+        f"{vocabulary:11} {_parameter_count(model):14,}"
+    )
+
+
+def _describe_memory(fullest: Model, layout: Layout, recompute: str) -> list[str]:
+    rank = _MetaRank(fullest, layout, recompute)
+    uses = rank.memory()
+    total = sum(uses.values())
+    lines = ["estimated memory of the fullest rank"]
+    for use, size in (uses | {"total": total}).items():
+        lines.append(f"  {use:18} {size / GIB:8.2f} GiB")
+    if layout.device == "cuda" and layout.tp > 1 and recompute == "off":
+        more = sum(rank.memory(Overlap(sharded=False)).values()) - total
+        lines.append(
+            f"the tuner may choose all-reduces, which keep {more / GIB:.2f} GiB more; "
+            "--chunks 2 rules them out"
+        )
+    return lines
+
+
 def out_of_memory_advice(layout: Layout, recompute: str) -> str:
-    options = [
-        layout.micro_batch > 1 and f"--micro-batch {layout.micro_batch // 2}",
-        recompute == "off" and layout.tp > 1 and "--recompute regather",
-        recompute != "sublayers" and "--recompute sublayers",
-        layout.dtype == "float32" and "--dtype bfloat16",
-        f"--seq {layout.seq // 2}",
-        "a larger --tp or --dp",
-    ]
-    ways = ", ".join(option for option in options if isinstance(option, str))
-    return f"out of memory; try {ways}. --dry-run estimates what a rank needs"
+    options = []
+    if layout.micro_batch > 1:
+        options.append(f"--micro-batch {layout.micro_batch // 2}")
+    if recompute == "off" and layout.tp > 1:
+        options.append("--recompute regather")
+    if recompute != "sublayers":
+        options.append("--recompute sublayers")
+    if layout.dtype == "float32":
+        options.append("--dtype bfloat16")
+    options += [f"--seq {layout.seq // 2}", "a larger --tp or --dp"]
+    return f"out of memory; try {', '.join(options)}. --dry-run estimates what a rank needs"

@@ -1,4 +1,7 @@
-"""Remembered choices, a small file each, so that ranks never write over one another's."""
+"""Remembers the tuner's choices and the checks' verdicts.
+
+Each is a small file of its own, so that ranks never write over one another's.
+"""
 
 import hashlib
 import json
@@ -20,32 +23,33 @@ from ..planning.rows import sizes_near
 from ..scheduler.hazards import driver_cuda
 
 FORMAT_VERSION = 1
-REACH = 4  # A choice serves sizes up to this many times larger or smaller than the one that it was made for.
+REACH = 4  # A choice serves sizes up to this many times larger or smaller than its own.
 T = TypeVar("T")
 
 
-def _switch(name: str) -> bool:
-    if (value := os.environ.get(name, "1")) not in ("0", "1"):
-        raise ValueError(f"{name}={value!r} is not 0 or 1")
+def _is_on(variable: str) -> bool:
+    value = os.environ.get(variable, "1")
+    if value not in ("0", "1"):
+        raise ValueError(f"{variable}={value!r} is not 0 or 1")
     return value == "1"
 
 
 def tuning_is_on() -> bool:
-    return _switch("DOMINO_TRITON_TUNE")
+    return _is_on("DOMINO_TRITON_TUNE")
 
 
 def checks_are_on() -> bool:
-    return _switch("DOMINO_TRITON_CHECK")
+    return _is_on("DOMINO_TRITON_CHECK")
 
 
 def bucket(size: int) -> int:
-    """Rounds up to three significant bits, so that sizes within a quarter of one another share a choice."""
+    """Rounds up to three significant bits, so that sizes within a quarter share a choice."""
     unit = 1 << max(size.bit_length() - 3, 0)
     return -(-size // unit) * unit
 
 
 class Neighbours(Generic[T]):
-    """The choices made so far by kind and size, so that a loop whose sizes vary does not stop to tune each."""
+    """The choices so far by kind and size, so that a loop whose sizes vary need not tune each."""
 
     def __init__(self) -> None:
         self.known: dict[Hashable, dict[int, T]] = {}
@@ -55,22 +59,31 @@ class Neighbours(Generic[T]):
         return choice
 
     def nearest(self, kind: Hashable, size: int) -> T | None:
-        sizes = self.known.get(kind, {})
-        near = sizes_near(size, sizes, REACH)
-        return sizes[min(near, key=lambda other: abs(math.log(other / size)))] if near else None
+        """The choice for the closest size within `REACH`, if there is one."""
+        by_size = self.known.get(kind, {})
+        near = sizes_near(size, by_size, REACH)
+        if not near:
+            return None
+        return by_size[min(near, key=lambda other: abs(math.log(other / size)))]
 
 
 class Choices:
-    def __init__(self, folder: Path, machine: list[Any]) -> None:
-        self.folder, self.machine, self.neighbours = folder, machine, Neighbours[str]()
-        self.memory: dict[str, str] = {}
+    """A folder of choices. A key is any value whose `repr` is the same in the next run.
 
-    def _entry(self, key: Any) -> tuple[str, Path]:
-        text = repr([FORMAT_VERSION, self.machine, key])
-        return text, self.folder / f"{hashlib.sha256(text.encode()).hexdigest()[:32]}.json"
+    State:
+        machine     The card and the versions, which are part of every key.
+        memory      What this process has chosen, which serves even if the folder is read-only.
+        neighbours  The tiles that this process knows, for similar sizes to borrow.
+    """
+
+    def __init__(self, folder: Path, machine: list[Any]) -> None:
+        self.folder = folder
+        self.machine = machine
+        self.memory: dict[str, str] = {}
+        self.neighbours = Neighbours[str]()
 
     def get(self, key: Any, allowed: Collection[str]) -> str | None:
-        """An entry that is damaged, or names something that is no longer a candidate, counts as missing."""
+        """Returns None if the entry is missing or damaged, or is no longer among `allowed`."""
         text, path = self._entry(key)
         try:
             choice = self.memory.get(text) or json.loads(path.read_bytes())["choice"]
@@ -79,18 +92,19 @@ class Choices:
             return None
 
     def put(self, key: Any, choice: str, times: dict[str, float]) -> None:
+        """Stores a choice, with each candidate's milliseconds for whoever reads the file."""
         text, path = self._entry(key)
         self.memory[text] = choice
+        entry = {"version": FORMAT_VERSION, "key": text, "choice": choice, "ms": times}
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(
-                "w", dir=self.folder, suffix=".partial", delete=False
+                "w",
+                dir=self.folder,
+                suffix=".partial",
+                delete=False,
             ) as file:
-                json.dump(
-                    {"version": FORMAT_VERSION, "key": text, "choice": choice, "ms": times},
-                    file,
-                    indent=1,
-                )
+                json.dump(entry, file, indent=1)
             os.replace(file.name, path)
         except OSError as error:
             warnings.warn(
@@ -98,15 +112,19 @@ class Choices:
                 stacklevel=1,
             )
 
+    def _entry(self, key: Any) -> tuple[str, Path]:
+        text = repr([FORMAT_VERSION, self.machine, key])
+        digest = hashlib.sha256(text.encode()).hexdigest()[:32]
+        return text, self.folder / f"{digest}.json"
+
 
 @cache
 def _choices(folder: Path, device: torch.device) -> Choices:
     versions = [__version__, torch.__version__, triton.__version__]
     if device.type != "cuda":
         return Choices(folder, [device.type, *versions])
-    return Choices(
-        folder, [torch.cuda.get_device_name(device), *versions, torch.cuda.nccl.version()]
-    )
+    card = torch.cuda.get_device_name(device)
+    return Choices(folder, [card, *versions, torch.cuda.nccl.version()])
 
 
 def choices_for(device: torch.device) -> Choices:
@@ -115,11 +133,11 @@ def choices_for(device: torch.device) -> Choices:
 
 @cache
 def _this_card(device: torch.device) -> tuple[Any, ...]:
+    """A choice serves every card of a kind. A verdict serves only this one, with this driver."""
     return str(torch.cuda.get_device_properties(device).uuid), driver_cuda()
 
 
 def has_passed(check: Any, device: torch.device) -> bool:
-    """Choices serve every card of a kind, and a verdict only this one, with this driver."""
     return choices_for(device).get((_this_card(device), check), ["passed"]) is not None
 
 

@@ -1,7 +1,9 @@
 """Compiles all of a program's kernels at once, before its first call."""
 
 import time
-from concurrent.futures import as_completed, wait
+from collections.abc import Sequence
+from concurrent.futures import Future, as_completed, wait
+from typing import Any
 
 from rich.console import Console
 from rich.progress import track
@@ -17,20 +19,29 @@ QUIET_SECONDS = 2.0  # Reading the kernels from Triton's cache takes less.
 
 
 def compile_ahead(program: Program, sources: Buffers) -> None:
-    """Every tile that the tuner has yet to time is among them."""
-    # Python 3.11 can fail if a collection inside `ast.parse` lets another thread parse too (cpython#106905).
+    """Compiles the program's kernels in parallel, with every tile that is yet to be timed."""
+    # Python 3.11 can fail if a collection inside `ast.parse` lets another thread parse too
+    # (cpython#106905).
     with no_garbage_collection(), ParallelBuilds() as builds:
         ask_for_kernels(program, sources)
-        began, futures = time.perf_counter(), builds.futures
+        began = time.perf_counter()
+        futures = builds.futures
         if not wait(futures, QUIET_SECONDS).not_done:
             return
-        console = Console(stderr=True)
-        hidden = not (is_first_rank() and console.is_terminal)
-        done = as_completed(futures)
-        for _ in track(
-            done, "compiling kernels", len(futures), console=console, transient=True, disable=hidden
-        ):
-            pass
-    show_progress(
-        f"compiled {len(futures)} kernel(s) in {time.perf_counter() - began:.0f} s; later runs skip this"
+        _wait_with_progress_bar(futures)
+    seconds = time.perf_counter() - began
+    show_progress(f"compiled {len(futures)} kernel(s) in {seconds:.0f} s; later runs skip this")
+
+
+def _wait_with_progress_bar(futures: Sequence[Future[Any]]) -> None:
+    console = Console(stderr=True)
+    finished = track(
+        as_completed(futures),
+        description="compiling kernels",
+        total=len(futures),
+        console=console,
+        transient=True,
+        disable=not (is_first_rank() and console.is_terminal),
     )
+    for _ in finished:
+        pass

@@ -1,4 +1,7 @@
-"""The first replay of each kind of capture is compared with a launched pass, in trials that leave the job as it was."""
+"""Compares the first replay of each kind of capture with the same pass launched op by op.
+
+Both run as trials, which leave the job as it was.
+"""
 
 import hashlib
 from collections.abc import Hashable
@@ -16,56 +19,46 @@ from .cache import has_passed, mark_passed
 from .kernel_checks import WrongResult, card_name
 from .plans import link_key
 
-# Of a tensor's norm. NCCL and cuDNN may add in another order each time, and deep 16-bit layers magnify that.
+# Of a tensor's norm. NCCL and cuDNN may add in another order each time, and deep 16-bit layers
+# magnify that.
 TOLERANCE = 0.1
 FP32_TOLERANCE = 0.01
 
 
 def _differs(launched: Tensor, replayed: Tensor, tolerance: float) -> bool:
-    """An overflow, as fp16 has in its first steps, must only be in the same places."""
+    """Compares two sketches. An overflow, as in fp16's first steps, need only be in both."""
     finite = launched.isfinite().all(0)
     if not torch.equal(finite, replayed.isfinite().all(0)):
         return True
-    launched, replayed = launched[:, finite].double(), replayed[:, finite].double()
-    return bool((replayed - launched).norm() > tolerance * launched[1].norm())
+    launched = launched[:, finite].double()
+    replayed = replayed[:, finite].double()
+    norm = launched[1].norm()
+    return bool((replayed - launched).norm() > tolerance * norm)
 
 
 class ReplayChecks:
-    """One module's. Its methods are collective over tp."""
+    """Checks one module's replays. Every method is collective over tp.
 
-    def __init__(self, ranks: Ranks, on: bool) -> None:
-        self.ranks, self.on = ranks, on
-        self.passed: set[Hashable] = set()  # on every tp rank
+    A kind of capture is due until it has passed on every tp rank, in this run or, by the cache, in
+    an earlier one. It is then in `passed`.
+    """
 
-    def _kind(self, program: Program, variant: BackwardVariant | None) -> Hashable:
-        """All that makes a capture what it is, but for its size. It is the same in the next run."""
-        call, tp = program.call, self.ranks.tp
-        schedules = [program.forward(), variant and program.backward(variant.request).schedule]
-        weights = [(weight.shape, weight.dtype) for weight in program.weights.values()]
-        described = [
-            *map(str, schedules),
-            weights,
-            variant,
-            call.overlap,
-            call.dtype,
-            call.objective,
-            call.graphed,
-        ]
-        return (
-            "replay",
-            hashlib.sha256(repr(described).encode()).hexdigest(),
-            str(tp.size > 1 and link_key(tp)),
-        )
+    def __init__(self, ranks: Ranks, enabled: bool) -> None:
+        self.ranks = ranks
+        self.enabled = enabled
+        self.passed: set[Hashable] = set()
 
     def is_due(self, program: Program, variant: BackwardVariant | None) -> bool:
-        if not self.on:
+        if not self.enabled:
             return False
         kind = self._kind(program, variant)
-        if kind not in self.passed and not self.ranks.tp.any(
-            not has_passed(kind, self.ranks.device), self.ranks.device
-        ):
-            self.passed.add(kind)
-        return kind not in self.passed
+        if kind in self.passed:
+            return False
+        device = self.ranks.device
+        if self.ranks.tp.any(not has_passed(kind, device), device):
+            return True
+        self.passed.add(kind)
+        return False
 
     def compare(
         self,
@@ -74,6 +67,7 @@ class ReplayChecks:
         launched: Sketches,
         replayed: Sketches,
     ) -> None:
+        """Raises on every tp rank if the two trials differ on any, and otherwise notes the pass."""
         device = self.ranks.device
         tolerance = FP32_TOLERANCE if program.call.dtype == torch.float32 else TOLERANCE
         wrong = [
@@ -82,21 +76,23 @@ class ReplayChecks:
             if _differs(launched[name].cpu(), replayed[name].cpu(), tolerance)
         ]
         if self.ranks.tp.any(bool(wrong), device):
-            way_round = "take the step without dt.graphed, or with --no-graph"
-            if not program.call.graphed:
-                way_round = "load the model with graphs=False"
+            where = f"first in {wrong[0]!r}" if wrong else "on another tp rank"
+            if program.call.graphed:
+                advice = "take the step without dt.graphed, or with --no-graph"
+            else:
+                advice = "load the model with graphs=False"
             raise WrongResult(
-                f"on {card_name(device)}, a CUDA graph's replay differs from the same pass launched op by op, "
-                f"{f'first in {wrong[0]!r}' if wrong else 'on another tp rank'}; {way_round}"
+                f"on {card_name(device)}, a CUDA graph's replay differs from the same pass "
+                f"launched op by op, {where}; {advice}"
             )
         kind = self._kind(program, variant)
         self.passed.add(kind)
         mark_passed(kind, device)
 
-    def check_alone(self, program: Program, sources: Buffers) -> None:
-        """For a graphed step, which cannot run twice: the user's code in it may change anything.
+    def check_for_graphed_step(self, program: Program, sources: Buffers) -> None:
+        """Captures and checks the program's two passes, which are nearly all of the step's graph.
 
-        So the program's passes, which are nearly all of its graph, are captured and checked on their own.
+        The step itself cannot run twice, since the user's code in it may change anything.
         """
         variant = BackwardVariant.usual(program)
         if not self.is_due(program, variant):
@@ -111,3 +107,21 @@ class ReplayChecks:
         pool.release()
         torch.cuda.empty_cache()
         self.compare(program, variant, launched, replayed)
+
+    def _kind(self, program: Program, variant: BackwardVariant | None) -> Hashable:
+        """Everything that makes a capture what it is, but for its size, as a key of the cache."""
+        call = program.call
+        backward = None if variant is None else program.backward(variant.request).schedule
+        described = [
+            str(program.forward()),
+            str(backward),
+            [(weight.shape, weight.dtype) for weight in program.weights.values()],
+            variant,
+            call.overlap,
+            call.dtype,
+            call.objective,
+            call.graphed,
+        ]
+        digest = hashlib.sha256(repr(described).encode()).hexdigest()
+        link = link_key(self.ranks.tp) if self.ranks.tp.size > 1 else False
+        return "replay", digest, str(link)

@@ -1,4 +1,4 @@
-"""What a card's driver, allocator and libraries may be like, and what else may run in the process."""
+"""What a card's driver, allocator and libraries may be like, and what else may run beside us."""
 
 import gc
 import itertools
@@ -36,7 +36,8 @@ def test_a_driver_before_12_3_loads_no_kernel_in_a_capture():
     os.environ["SOFTCARD_DRIVER"] = "12020"
     ranks = gpu_ranks(1)
     model = small_model(ranks, "mistral")
-    optimizer, ids = dt.ShardedOptimizer(model), tokens(2, 16).cuda()
+    optimizer = dt.ShardedOptimizer(model)
+    ids = tokens(2, 16).cuda()
 
     @dt.graphed
     def step():
@@ -47,13 +48,15 @@ def test_a_driver_before_12_3_loads_no_kernel_in_a_capture():
         step()
     assert step.replays == 2
     reference = reference_model("mistral", num_hidden_layers=1)
-    model, replayed = ours_like(reference, ranks, overlap=dt.Overlap(3)), []
+    model = ours_like(reference, ranks, overlap=dt.Overlap(3))
+    replayed = []
     for lengths in (
         [30, 15],
         [30, 15],
         [40, 20],
         [40, 20],
-    ):  # Only chunks of the first size are multiples of 16 rows.
+    ):
+        # Only chunks of the first size are multiples of 16 rows.
         assert_parity(model, reference, ragged_batch(lengths))
         replayed.append(model.engine.replays.replayed)
     assert replayed == [0, 1, 1, 2]
@@ -61,7 +64,8 @@ def test_a_driver_before_12_3_loads_no_kernel_in_a_capture():
 
 @on_ranks(1)
 def test_tritons_interpreter_is_refused():
-    model, os.environ["TRITON_INTERPRET"] = small_model(gpu_ranks(1)), "1"
+    model = small_model(gpu_ranks(1))
+    os.environ["TRITON_INTERPRET"] = "1"
     with pytest.raises(ValueError, match="TRITON_INTERPRET is set"):
         model(**ragged_batch([5, 9]))
 
@@ -90,15 +94,20 @@ def test_under_cuda_malloc_async_calls_are_launched_and_say_so():
 @pytest.mark.parametrize("whole_step", [False, True])
 @on_ranks(1)
 def test_replays_outlive_torch_compile_freeing_the_cublas_workspaces(whole_step):
-    """mode="reduce-overhead" does that whenever it records. Whoever gets the memory next must keep what it wrote."""
+    """mode="reduce-overhead" does that whenever it records.
+
+    Whoever gets the memory next must keep what it wrote.
+    """
 
     def job(model):
         def step(ids):
-            (loss := model(ids, labels=ids).loss).backward()
+            loss = model(ids, labels=ids).loss
+            loss.backward()
             optimizer.step()
             return loss.detach()
 
-        optimizer, losses = dt.ShardedOptimizer(model, SGD), []
+        optimizer = dt.ShardedOptimizer(model, SGD)
+        losses = []
         run = dt.graphed(step) if whole_step and model.graphs else step
         for number in range(8):
             losses.append(run(tokens(2, 16 + 8 * (number > 5 and not whole_step), number).cuda()))
@@ -125,10 +134,13 @@ def test_the_dp_collectives_between_two_graphs_are_one_launch_and_all_replicas_g
     def noting(step, buffers, perform=Step.perform):
         before = counts()["nccl launch"]
         perform(step, buffers)
-        if step.op.uncaptured or step.op.name.startswith("piece"):
+        if step.op.uncaptured or step.op.name.startswith("segment"):
             ops.append((step.op.name, counts()["nccl launch"] - before))
 
-    program.BUCKET_BYTES, ranks, ops, Step.perform = 4000, gpu_ranks(2), [], noting
+    program.BUCKET_BYTES = 4000
+    ranks = gpu_ranks(2)
+    ops = []
+    Step.perform = noting
     reference = reference_model("mistral", num_hidden_layers=4)
     model = ours_like(reference, ranks)
     model.graphs = ranks.dp.rank == 0
@@ -138,20 +150,22 @@ def test_the_dp_collectives_between_two_graphs_are_one_launch_and_all_replicas_g
     theirs = SGD(reference.parameters())
     for number in range(3):
         ops.clear()
-        (loss := model(**ragged_batch([5, 9], number)).loss).backward()
-        (want := reference(**ragged_batch([5, 9], number)).loss).backward()
+        loss = model(**ragged_batch([5, 9], number)).loss
+        loss.backward()
+        want = reference(**ragged_batch([5, 9], number)).loss
+        want.backward()
         assert loss.item() == pytest.approx(want.item(), rel=1e-4)
         for each in optimizer, theirs:
             each.step()
             each.zero_grad()
-    sent = [op for op in ops if not op[0].startswith("piece")]
+    sent = [op for op in ops if not op[0].startswith("segment")]
     assert gathered(sent)[rank() % 2] == sent and {launches for _, launches in sent} == {1}
     if model.graphs:
         backward = [
-            name.startswith("piece")
-            for name, _ in ops[[name for name, _ in ops].index("piece 0", 3 * sharded + 1) :]
+            name.startswith("segment")
+            for name, _ in ops[[name for name, _ in ops].index("segment 0", 3 * sharded + 1) :]
         ]
-        gaps = [len(list(run)) for piece, run in itertools.groupby(backward) if not piece]
+        gaps = [len(list(run)) for segment, run in itertools.groupby(backward) if not segment]
         assert len(gaps) > 3 and set(gaps[:-1]) == {1} and len(sent) <= 8 * (1 + sharded)
 
 
@@ -176,7 +190,9 @@ def test_a_hosts_ranks_divide_the_kernels_among_themselves_before_the_first_laun
         if not cache_hit:
             built.append((metadata["hash"], counts()["triton"]))
 
-    triton.knobs.cache.dir, triton.knobs.compilation.listener, built = str(tmp_path), compiled, []
+    triton.knobs.cache.dir = str(tmp_path)
+    triton.knobs.compilation.listener = compiled
+    built = []
     builds.cores_of_this_rank = lambda: 2
     gc.enable()
     model = dt.nn.Stack([dt.nn.MLP(32, 64)], gpu_ranks(2))
@@ -192,13 +208,13 @@ def test_a_hosts_ranks_divide_the_kernels_among_themselves_before_the_first_laun
 def test_when_one_rank_is_short_of_memory_all_launch_until_it_has_room_again():
     def job(model):
         for number, batch in enumerate(itertools.islice(batches(ranks, SMALL), 20)):
-            if (
-                0 < number < 6 and rank()
-            ):  # A temporary that would not fit beside a pool and its reserve.
+            if 0 < number < 6 and rank():
+                # A temporary that would not fit beside a pool and its reserve.
                 torch.cuda.empty_cache()
                 torch.empty(torch.cuda.mem_get_info()[0] - 2**30, dtype=torch.uint8, device="cuda")
             assert number > 6 or not model.engine.replays.replayed
-            (loss := model(**batch).loss).backward()
+            loss = model(**batch).loss
+            loss.backward()
             yield loss
 
     ranks = gpu_ranks(2)

@@ -14,6 +14,7 @@ from bench.results_file import RESULTS, read
 from bench.workloads import SHAPES, Layers
 from domino_triton.kernels import routing
 from domino_triton.models.configs import load_config
+from domino_triton.nn import engine
 from domino_triton.run import estimate, worker
 from domino_triton.run.job import prepare
 from domino_triton.run.settings import combine
@@ -22,6 +23,7 @@ from domino_triton.scheduler.links import PRESETS
 from domino_triton.sharding import factory
 from domino_triton.sharding.ranks import ranks_of
 from domino_triton.training.unpack import export_checkpoint
+from domino_triton.tuning import memory, plans
 from tests.memory import allocated, resident
 from tests.ranks import mesh, on_ranks, rank
 
@@ -36,7 +38,8 @@ def peaks(config, folder, ranks):
     with resident() as loading:
         model = dt.from_pretrained(folder / "given", ranks)
     adam = dt.ShardedOptimizer(model)
-    model(ids := torch.arange(8).view(1, 8), labels=ids).loss.backward()
+    ids = torch.arange(8).view(1, 8)
+    model(ids, labels=ids).loss.backward()
     adam.step()
     found = {"load": loading}
     with resident() as found["save"]:
@@ -59,9 +62,8 @@ def peaks(config, folder, ranks):
 @on_ranks(4)
 def test_loading_saving_and_exporting_keep_a_ranks_host_memory_near_its_shard(tmp_path):
     ranks = mesh(4)
-    peaks(
-        load_config("tiny"), tmp_path / "small", ranks
-    )  # What a first call imports does not count.
+    # What a first call imports does not count.
+    peaks(load_config("tiny"), tmp_path / "small", ranks)
     found, shard = peaks(load_config("llama3-8b", **SIZES), tmp_path / "large", ranks)
     shares = {stage: round(peak / shard, 2) for stage, peak in found.items()}
     print(f"rank {rank()}, in shards of {shard / 2**20:.0f} MiB: {shares}")
@@ -71,12 +73,67 @@ def test_loading_saving_and_exporting_keep_a_ranks_host_memory_near_its_shard(tm
     assert shares["load"] >= 1 and shares["save"] >= 2.5  # So the measure sees them.
 
 
+class Counting(torch.nn.Module):
+    def __init__(self, ranks):
+        super().__init__()
+        self.up = dt.nn.ColumnParallelLinear(32, 64, ranks)
+        self.down = dt.nn.RowParallelLinear(64, 32, ranks)
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return self.down(self.up(x).relu())
+
+
+@on_ranks(2)
+def test_asking_whether_memory_is_short_changes_nothing_and_seldom_walks():
+    """The walk comes between micro-batches, among kept fp8 casts and gradients that are held."""
+
+    def job(tuned):
+        torch.manual_seed(0)
+        plans.tunes = lambda ranks: tuned
+        own = Counting(ranks)
+        sublayers = [
+            dt.nn.Attention(32, 2),
+            dt.nn.Experts(32, 32, 4, 2),
+            dt.nn.MLP(32, 64, residual_dropout=0.1),
+            dt.nn.Custom(own),
+        ]
+        stacks = [
+            dt.nn.Stack(sublayers, ranks),
+            dt.nn.Stack([dt.nn.MLP(32, 64)], ranks, precision="fp8"),
+        ]
+        model = torch.nn.Sequential(*stacks)
+        optimizer = dt.ShardedOptimizer(model, torch.optim.SGD, lr=0.1)
+        for length, free[0] in (16, GIB), (32, GIB), (64, 0):
+            model(torch.randn(1, length, 32)).square().sum().backward()
+            regathers = [stack.program.call.recompute == "regather" for stack in stacks]
+            assert regathers == [tuned and not free[0]] * 2
+        optimizer.step()
+        return dt.full_state_dict(model), own.calls
+
+    def noting_walks(program, sources, real=engine.peak_memory):
+        walked.append(program.call.size)
+        return real(program, sources)
+
+    ranks = mesh()
+    free = [0]
+    walked = []
+    engine.peak_memory = noting_walks
+    memory.free_bytes = lambda device: free[0]
+    plans.choose_overlap = lambda *given: None
+    want, calls_without_walks = job(tuned=False)
+    got, calls = job(tuned=True)
+    assert walked == [16, 16, 64, 64] and calls == calls_without_walks
+    assert all(torch.equal(got[name], want[name]) for name in want)
+
+
 def first_rank_of(tp, dp=1):
-    """Over the emulated link, on a simulated card that computes nothing large. Its allocator is torch's own."""
-    os.environ["SOFTCARD_VALUES"], factory.fill = "0", lambda *given, **named: None
-    routing.compiling_only = lambda: (
-        True
-    )  # The router then names expert 0, where it would leave junk.
+    """Over the emulated link, on a simulated card that allocates but computes nothing large."""
+    os.environ["SOFTCARD_VALUES"] = "0"
+    factory.fill = lambda *given, **named: None
+    # The router then names expert 0, where it would leave junk.
+    routing.compiling_only = lambda: True
     emulate(tp * dp, PRESETS["none"])
     return ranks_of(dt.init(tp, device="cuda"))
 
@@ -96,7 +153,7 @@ def first_rank_of(tp, dp=1):
     ],
 )
 @on_ranks(1)
-def test_a_dry_run_is_within_a_tenth_of_the_peak(model, tp, dp, flags):
+def test_a_dry_run_is_within_3_percent_of_the_peak(model, tp, dp, flags):
     given = {
         "model": model,
         "device": "cuda",
@@ -107,22 +164,27 @@ def test_a_dry_run_is_within_a_tenth_of_the_peak(model, tp, dp, flags):
         "steps": 2,
         "tp": 1,
     } | flags
-    job = prepare(settings := combine(given, None))
-    config, micro = load_config(model), flags.get("micro_batch", 4)
+    settings = combine(given, None)
+    job = prepare(settings)
+    config = load_config(model)
+    micro = flags.get("micro_batch", 4)
     layout = replace(
         job.layout, tp=tp, dp=dp, micro_batch=micro, micro_batches=given["batch"] // dp // micro
     )
-    job, ranks = replace(job, config=config, layout=layout), first_rank_of(tp, dp)
+    job = replace(job, config=config, layout=layout)
+    ranks = first_rank_of(tp, dp)
     with allocated() as measured:
         steps = worker.Worker(job, ranks)
         for _ in range(2):
-            inputs = steps.next_inputs()
+            batches, key = steps.next_inputs()
+            # A model with experts would drop the padding, and the estimate is for full batches.
+            batches[:, 1] = torch.arange(layout.seq)
             steps.advance()
-            steps.step(*inputs)
+            steps.step(batches, key)
     shown = estimate.describe(config, job.layout, settings.recompute, settings.adapter)
     estimated = float(re.search(r"total +([\d.]+) GiB", shown)[1]) * GIB
     print(f"estimated {estimated / measured.peak:.2f} of a peak of {measured.peak / GIB:.1f} GiB")
-    assert estimated == pytest.approx(measured.peak, rel=0.1)
+    assert estimated == pytest.approx(measured.peak, rel=0.03)
 
 
 @pytest.mark.gpu
@@ -139,7 +201,8 @@ def test_regathering_keeps_the_benchmarks_layers_near_megatrons_peak(model, limi
     theirs = min(
         arm["peak_gib"] for name, arm in arms.items() if name.endswith("sequence parallel")
     )
-    print(f"{(ours := measured.peak / GIB):.2f} GiB, {ours / theirs:.2f} times Megatron-Core's")
+    ours = measured.peak / GIB
+    print(f"{ours:.2f} GiB, {ours / theirs:.2f} times Megatron-Core's")
     assert theirs < ours < limit * theirs
 
 
@@ -193,20 +256,17 @@ def test_a_plain_loop_replays_on_a_card_a_tenth_larger_than_it_needs_without_gra
     os.environ["SOFTCARD_MIB"] = str(int((1.1 if sharded else 1.12) * launched.peak) >> 20)
     torch.cuda.reset_peak_memory_stats()
     replays = plain_loop(ranks, name, sharded, batches, graphs=True)
-    print(
-        f"{launched.peak / GIB:.1f} GiB launched, {torch.cuda.max_memory_reserved() / GIB:.1f} reserved with graphs"
-    )
+    reserved = torch.cuda.max_memory_reserved()
+    print(f"{launched.peak / GIB:.1f} GiB launched, {reserved / GIB:.1f} reserved with graphs")
     assert replays.tight and replays.replayed == len(batches) - 1
 
 
 @pytest.mark.softcard
 @on_ranks(1)
 def test_a_pool_is_no_larger_under_a_limit_on_the_blocks_that_are_split():
-    ranks, batches, peaks = (
-        first_rank_of(1),
-        [(4, length) for length in (3000, 3000, 2000, 3500, 2500)],
-        [],
-    )
+    ranks = first_rank_of(1)
+    batches = [(4, length) for length in (3000, 3000, 2000, 3500, 2500)]
+    peaks = []
     for settings in "roundup_power2_divisions:8", "max_split_size_mb:64,roundup_power2_divisions:8":
         torch._C._accelerator_setAllocatorSettings(settings)
         torch.cuda.reset_peak_memory_stats()

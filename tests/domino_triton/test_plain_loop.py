@@ -30,10 +30,8 @@ from tests.reference import (
 
 pytestmark = pytest.mark.gpu
 SGD = partial(torch.optim.SGD, lr=0.25, fused=True)
-SMALL, LARGE = (
-    ([5, 9], [12, 1, 0], [3, 3, 4]),
-    ([11, 7, 6], [2, 15], [9, 9, 9]),
-)  # of 16 rows, and of 32
+SMALL = ([5, 9], [12, 1, 0], [3, 3, 4])  # 16 rows
+LARGE = ([11, 7, 6], [2, 15], [9, 9, 9])  # 32 rows
 
 
 def batches(ranks, *kinds):
@@ -70,7 +68,8 @@ def assert_as_launched(job, ranks, family="llama", **options):
 )
 @on_ranks(lambda p: p["tp"])
 def test_replayed_gradients_equal_transformers(tp, recompute):
-    ranks, reference = gpu_ranks(tp), reference_model("mistral", num_hidden_layers=1)
+    ranks = gpu_ranks(tp)
+    reference = reference_model("mistral", num_hidden_layers=1)
     model = ours_like(reference, ranks, recompute=recompute)
     for batch in itertools.islice(batches(ranks, SMALL, LARGE), 8):
         assert_parity(model, reference, batch)
@@ -96,10 +95,15 @@ def test_a_replay_runs_no_op_of_the_plan_and_the_switch_frees_the_graphs():
         model(**next(stream)).loss.backward()
         return len(ops)
 
-    ranks, ops = gpu_ranks(2), []
-    model, stream, Step.perform = small_model(ranks), batches(ranks, SMALL), counted
-    first, _, third = launched(), launched(), launched()
-    assert first > 50 and third == 2 and ops == ["piece 0"] * 2
+    ranks = gpu_ranks(2)
+    ops = []
+    model = small_model(ranks)
+    stream = batches(ranks, SMALL)
+    Step.perform = counted
+    first = launched()
+    _ = launched()
+    third = launched()
+    assert first > 50 and third == 2 and ops == ["segment 0"] * 2
     model.graphs = False
     assert (
         launched() == first
@@ -116,16 +120,18 @@ def test_dropout_accumulation_and_evaluation_between_steps():
         optimizer = (
             dt.ShardedOptimizer(model, SGD, clip=1.0) if sharded else SGD(model.parameters())
         )
-        stream, outputs = batches(ranks, SMALL, LARGE), []
+        stream = batches(ranks, SMALL, LARGE)
+        outputs = []
         for step in range(5):
             for _ in range(2):
-                outputs.append(out := model.train()(**next(stream)))
+                out = model.train()(**next(stream))
+                outputs.append(out)
                 out.loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             with torch.inference_mode() if step % 2 else torch.no_grad():
                 outputs.append(model.eval()(**ragged_batch([4, 6], step)))
-        # These are put together only now, long after their memory in the pool has served other calls.
+        # These are put together only now, after their memory in the pool has served other calls.
         return [
             tensor
             for out in outputs
@@ -140,10 +146,13 @@ def test_dropout_accumulation_and_evaluation_between_steps():
 @on_ranks(1)
 def test_several_forwards_before_a_backward_and_one_that_gets_none():
     def job(model):
-        optimizer, stream, losses = SGD(model.parameters()), batches(ranks, SMALL), []
+        optimizer = SGD(model.parameters())
+        stream = batches(ranks, SMALL)
+        losses = []
         for count in 1, 1, 2, 2, 2, 2, 6, 6, 1:
             model(**next(stream))  # Its graph is dropped.
-            losses += (some := [model(**next(stream)).loss for _ in range(count)])
+            some = [model(**next(stream)).loss for _ in range(count)]
+            losses += some
             if count == 2:
                 (some[0] - 0.5 * some[1]).backward()
             else:
@@ -161,7 +170,10 @@ def test_several_forwards_before_a_backward_and_one_that_gets_none():
         found.append(len(launches))
         return dt.full_gradients(model).values()
 
-    ranks, launches, found, launch = gpu_ranks(1), [], [], replays.launch
+    ranks = gpu_ranks(1)
+    launches = []
+    found = []
+    launch = replays.launch
     assert assert_as_launched(job, ranks, "gpt2").replayed > 10
     replays.launch = lambda *given: (launches.append(1), launch(*given))[1]
     slots = assert_as_launched(pairs, ranks, "gpt2").slots
@@ -171,7 +183,8 @@ def test_several_forwards_before_a_backward_and_one_that_gets_none():
 @on_ranks(1)
 def test_a_backward_pass_of_another_kind_and_weights_that_change_or_move():
     def job(model):
-        stream, found = batches(ranks, SMALL), []
+        stream = batches(ranks, SMALL)
+        found = []
         for number in range(16):
             if number == 7:
                 model.load_state_dict(
@@ -194,7 +207,7 @@ def test_a_backward_pass_of_another_kind_and_weights_that_change_or_move():
 @pytest.mark.parametrize(("tp", "sharded"), [(1, False), (1, True), (2, True)])
 @on_ranks(lambda p: 2 * p["tp"])
 def test_dp_ranks_that_see_different_sizes(tp, sharded):
-    """One replays from its second step. The other meets sizes too far apart for that, and captures much later."""
+    """One replays from its second step. The other meets sizes far apart, and captures later."""
 
     def job(model):
         optimizer = (
@@ -202,14 +215,13 @@ def test_dp_ranks_that_see_different_sizes(tp, sharded):
             if sharded
             else SGD(model.parameters())
         )
-        stream, losses = (
-            batches(ranks, *([SMALL], [SMALL, [[30, 30, 9]] * 3, LARGE])[ranks.dp.rank]),
-            [],
-        )
+        stream = batches(ranks, *([SMALL], [SMALL, [[30, 30, 9]] * 3, LARGE])[ranks.dp.rank])
+        losses = []
         for step in range(8):
-            for last in [False] * (step > 3) + [True]:
+            for last in [False, True] if step > 3 else [True]:
                 with nullcontext() if last else model.no_sync():
-                    losses.append(loss := model(**next(stream)).loss)
+                    loss = model(**next(stream)).loss
+                    losses.append(loss)
                     loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -228,11 +240,14 @@ def test_dp_ranks_that_see_different_sizes(tp, sharded):
 def test_inside_a_graphed_step_and_beside_one():
     def job(model):
         def train(batch):
-            (loss := model(**batch).loss).backward()
+            loss = model(**batch).loss
+            loss.backward()
             optimizer.step()
             return loss.detach()
 
-        optimizer, stream, losses = dt.ShardedOptimizer(model, SGD), batches(ranks, SMALL), []
+        optimizer = dt.ShardedOptimizer(model, SGD)
+        stream = batches(ranks, SMALL)
+        losses = []
         step = dt.graphed(train) if model.graphs else train
         for number, lengths in enumerate([[9, 2], [1, 9], [9, 0], [9, 9], [4, 9]]):
             losses += [train(next(stream)) for _ in range(3 * (number in (0, 4)))]
@@ -249,11 +264,13 @@ def test_inside_a_graphed_step_and_beside_one():
 def test_an_adapter_that_is_switched_off_for_a_reference_pass(precision):
     def job(model):
         model.add_adapter(peft.LoraConfig(r=4, lora_dropout=0.1, target_modules="all-linear"))
-        optimizer, losses = dt.ShardedOptimizer(model, SGD), []
+        optimizer = dt.ShardedOptimizer(model, SGD)
+        losses = []
         for batch in itertools.islice(batches(ranks, SMALL), 5):
             with torch.no_grad(), model.disable_adapter():
                 reference = model(**batch).token_logprobs
-            losses.append(loss := (model(**batch).token_logprobs - reference).sum().sigmoid())
+            loss = (model(**batch).token_logprobs - reference).sum().sigmoid()
+            losses.append(loss)
             loss.backward()
             optimizer.step()
         return losses
@@ -264,16 +281,18 @@ def test_an_adapter_that_is_switched_off_for_a_reference_pass(precision):
 
 @on_ranks(2)
 def test_a_stack_called_twice_in_a_row_gives_its_inputs_gradient():
-    ranks, found = gpu_ranks(2), []
+    ranks = gpu_ranks(2)
+    found = []
     for graphs in False, True:
-        stack, tensors = (
-            dt.nn.Stack([dt.nn.Attention(16, 2), dt.nn.MLP(16, 32)], ranks, graphs=graphs, seed=0),
-            [],
+        stack = dt.nn.Stack(
+            [dt.nn.Attention(16, 2), dt.nn.MLP(16, 32)], ranks, graphs=graphs, seed=0
         )
+        tensors = []
         for number, batch in enumerate(itertools.islice(batches(ranks, SMALL), 5)):
             mask = batch["attention_mask"]
             x = same_normal(*mask.shape, 16, seed=number).cuda().requires_grad_()
-            (y := stack(stack(x, mask), mask)).square().sum().backward()
+            y = stack(stack(x, mask), mask)
+            y.square().sum().backward()
             tensors += [y, x.grad]
         found.append(dict(enumerate(tensors)) | dt.full_gradients(stack))
     assert_same_tensors(*found, 1e-6)
@@ -282,7 +301,9 @@ def test_a_stack_called_twice_in_a_row_gives_its_inputs_gradient():
 
 @on_ranks(2)
 def test_recordings_are_bounded():
-    ranks, replays.RECORDINGS_KEPT, replays.IDLE_CALLS = gpu_ranks(2), 1, 3
+    ranks = gpu_ranks(2)
+    replays.RECORDINGS_KEPT = 1
+    replays.IDLE_CALLS = 3
     model = small_model(ranks).eval().requires_grad_(False)
     for lengths in [[30]] * 2 + [[9]] * 6:
         model(**ragged_batch(lengths))
@@ -310,11 +331,13 @@ def test_memory_stops_growing_and_all_of_it_comes_back_with_cublas_in_the_graphs
         "num_hidden_layers": 4,
         "max_position_embeddings": 512,
     }
-    plan, lengths = dt.Overlap(2, kernels="vendor"), [300, 300, 360, 500, 420, 330, 480]
+    plan = dt.Overlap(2, kernels="vendor")
+    lengths = [300, 300, 360, 500, 420, 330, 480]
     model = dt.from_config(
         config_of("mistral", **sizes), mesh(1, "cuda"), dtype=torch.bfloat16, overlap=plan
     )
-    first, second = reserved(lengths * 2), reserved(lengths * 2)
-    pool = model.engine.replays.slots[0].pool.slabs.total() / 2**20
+    first = reserved(lengths * 2)
+    second = reserved(lengths * 2)
+    pool = model.engine.replays.slots[0].pool.block_bytes.total() / 2**20
     model.graphs = False
     assert second <= first + 20 and pool > 500 and reserved([]) <= second - pool
