@@ -13,8 +13,9 @@ from torch.utils import _pytree as pytree
 
 from ..planning.passes import tensors_in
 from ..scheduler.capturing import collecting_effects
-from ..scheduler.collectives import TIMEOUT, host_group
+from ..scheduler.collectives import TIMEOUT
 from ..scheduler.hazards import in_settings
+from ..sharding.all_ranks import host_peers
 from .capture import capture_graph, prepare_stream, release_before_shutdown
 from .deadline import Deadline
 from .host_state import DeviceRates, Participants, StaticGradients
@@ -35,7 +36,7 @@ def graphed(step: Callable[..., Any], timeout: float = TIMEOUT) -> "Graphed":
     """
     if timeout <= 0:
         raise ValueError(f"timeout={timeout} is not a positive number of seconds")
-    peers = host_group(timeout) if torch.cuda.is_available() else None
+    peers = host_peers(timeout).group if torch.cuda.is_available() else None
     return Graphed(step, timeout, peers)
 
 
