@@ -187,6 +187,30 @@ def test_a_dry_run_is_within_3_percent_of_the_peak(model, tp, dp, flags):
     assert estimated == pytest.approx(measured.peak, rel=0.03)
 
 
+@pytest.mark.softcard
+@on_ranks(1)
+def test_the_tuner_counts_a_real_models_peak_and_allocates_none_of_it():
+    def noting_peak(program, sources, real=engine.peak_memory):
+        with allocated() as walk:
+            peak = real(program, sources)
+        counted.append((peak.total(), walk.peak))
+        return peak
+
+    counted = []
+    engine.peak_memory = noting_peak
+    plans.tunes = lambda ranks: True
+    plans.choose_overlap = lambda *given: memory.LARGEST_PLAN
+    options = {"dtype": torch.bfloat16, "graphs": False, "num_hidden_layers": 2}
+    model = dt.from_config("llama3-8b", first_rank_of(8), **options)
+    ids = torch.zeros(4, 4096, dtype=torch.long)
+    for _ in range(2):
+        model.zero_grad()
+        with allocated() as measured:
+            model(ids, labels=ids).loss.backward()
+    [(estimated, allocated_by_walk)] = counted
+    assert estimated == pytest.approx(measured.peak, rel=0.03) and allocated_by_walk == 0
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("model", "limit"), [("llama3-8b", 1.15), ("gpt3-13b", 1.15), ("llama3-70b", 1.4)]
