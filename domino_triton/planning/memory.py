@@ -224,7 +224,7 @@ def _without_launches() -> Iterator[None]:
             return lambda *arguments, **options: None
         return launcher(kernel, grid)
 
-    Kernel.__getitem__ = launcher_or_nothing  # type: ignore[method-assign, assignment]
+    Kernel.__getitem__ = launcher_or_nothing  # type: ignore[method-assign]
     try:
         yield
     finally:
