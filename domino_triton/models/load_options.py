@@ -1,13 +1,13 @@
-"""The keywords of transformers' `from_pretrained` and `from_config` that are no settings of the config."""
+"""The keywords of transformers' loading functions that are not settings of the config."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 HUB = ("cache_dir", "force_download", "local_files_only", "subfolder")
-# They are ways to compute one function, and ours is another.
+# All of these compute the same function, and so do our kernels.
 ATTENTION = (
     "eager",
     "sdpa",
@@ -23,6 +23,8 @@ _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
     "low_cpu_mem_usage": ((None, True, False), "a rank reads only its own slices"),
     "device_map": ((None,), "the mesh says where the model lies"),
 }
+# The entries of a config's `auto_map` that would replace the model by code from its folder.
+_REMOTE_CLASSES = {"AutoConfig", "AutoModelForCausalLM", "AutoModelForSequenceClassification"}
 
 
 def _as_dtype(name: str, value: Any) -> torch.dtype | str:
@@ -32,8 +34,18 @@ def _as_dtype(name: str, value: Any) -> torch.dtype | str:
     return found
 
 
+def _one_dtype(dtype: Any, torch_dtype: Any) -> torch.dtype | str:
+    given = {"dtype": dtype, "torch_dtype": torch_dtype}
+    types = [_as_dtype(name, value) for name, value in given.items() if value is not None]
+    if len(set(types)) > 1:
+        raise ValueError(f"dtype={types[0]} contradicts torch_dtype={types[1]}; give one of them")
+    return types[0] if types else torch.float32
+
+
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
+    """The keywords of one call of `from_pretrained` or `from_config`, checked and sorted."""
+
     dtype: torch.dtype | str  # or "auto"
     attention: str | None
     trust_remote_code: bool
@@ -42,19 +54,19 @@ class LoadOptions:
 
     @classmethod
     def of(
-        cls, dtype: torch.dtype | str | None, keywords: Mapping[str, Any], *, pretrained: bool
-    ) -> "LoadOptions":
+        cls,
+        dtype: torch.dtype | str | None,
+        keywords: Mapping[str, Any],
+        *,
+        pretrained: bool,
+    ) -> Self:
         rest = dict(keywords)
-        given = {"dtype": dtype, "torch_dtype": rest.pop("torch_dtype", None)}
-        types = [_as_dtype(name, value) for name, value in given.items() if value is not None]
-        if len(set(types)) > 1:
-            raise ValueError(
-                f"dtype={types[0]} contradicts torch_dtype={types[1]}; give one of them"
-            )
+        dtype = _one_dtype(dtype, rest.pop("torch_dtype", None))
         attention = rest.pop("attn_implementation", None)
         if attention is not None and attention not in ATTENTION:
             raise ValueError(
-                f"attn_implementation={attention!r} is not supported; leave it out, since attention runs on our kernels"
+                f"attn_implementation={attention!r} is not supported; "
+                "leave it out, since attention runs on our kernels"
             )
         trust_remote_code = bool(rest.pop("trust_remote_code", None))
         hub = {}
@@ -67,7 +79,7 @@ class LoadOptions:
                         f"{name}={value!r} is not supported, since {reason}; leave it out"
                     )
         return cls(
-            dtype=types[0] if types else torch.float32,
+            dtype=dtype,
             attention=attention,
             trust_remote_code=trust_remote_code,
             hub={name: value for name, value in hub.items() if value is not None},
@@ -75,22 +87,21 @@ class LoadOptions:
         )
 
     def apply_to(
-        self, config: Any, stored_dtype: Callable[[], torch.dtype] = lambda: torch.float32
+        self,
+        config: Any,
+        stored_dtype: Callable[[], torch.dtype] = lambda: torch.float32,
     ) -> torch.dtype:
-        """Notes the choices in the config, where trainers look for them, and returns the parameters' type."""
-        remote = {
-            "AutoConfig",
-            "AutoModelForCausalLM",
-            "AutoModelForSequenceClassification",
-        }.intersection(getattr(config, "auto_map", None) or ())
-        if self.trust_remote_code and remote:
+        """Notes the choices in the config, where trainers look, and returns the weights' type."""
+        auto_map = getattr(config, "auto_map", None) or ()
+        if self.trust_remote_code and not _REMOTE_CLASSES.isdisjoint(auto_map):
             raise ValueError(
                 "trust_remote_code=True asks for the model's own code, which is never run here; "
                 f"leave it out to get transformers' {config.model_type}"
             )
         if self.attention is not None:
             config._attn_implementation = self.attention
-        config.dtype = (
-            self.dtype if isinstance(self.dtype, torch.dtype) else config.dtype or stored_dtype()
-        )
+        if isinstance(self.dtype, torch.dtype):
+            config.dtype = self.dtype
+        else:
+            config.dtype = config.dtype or stored_dtype()
         return config.dtype

@@ -12,6 +12,7 @@ from .model import Model
 
 
 def meta_model(config: Any, tp: int, rank: int = 0, precision: str | None = None) -> Model:
+    """Builds the config's model as `rank` of `tp` ranks would, and so refuses what they would."""
     tp_group = Collectives(None)
     tp_group.size = tp
     tp_group.rank = rank

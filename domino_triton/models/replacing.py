@@ -1,19 +1,22 @@
-"""Replaces several files of a folder as one step, so that a kill at any moment leaves all the old or all the new.
+"""Replaces several files of a folder as one step: a kill leaves all the old or all the new.
 
-The folder itself is never moved, so it may be the working directory, a link or a mount point, and its other files stay.
-Only plain renames are needed, which NFS has too. In a hidden work folder:
+The folder itself is never moved, so it may be the working directory, a link or a mount point, and
+its other files stay. Only plain renames are needed, which NFS has too. In a hidden work folder:
 
 1. The new files are written to `new/`.
-2. `old/` gets a hard link to each file that is to change, and `current` is made a symbolic link to `old/`.
-3. Each name that is to change becomes a symbolic link to `current/NAME`. Every reader still sees the old files.
-4. One rename turns `current` to `new/`. Every reader now sees the new files.
+2. `old/` gets a hard link to each file that is to change, and `current` is made a symbolic link to
+   `old/`.
+3. Each name that is to change becomes a symbolic link to `current/NAME`. Every reader still sees
+   the old files.
+4. One rename points `current` to `new/`. Every reader now sees the new files.
 5. Each link is replaced by the file that it leads to, and the work folder is removed.
 
-After a kill, step 5 alone tidies up, whichever side `current` is on. A folder that does not exist yet is written beside
-its place, and renamed.
+After a kill, step 5 alone tidies up, whichever side `current` is on. A folder that does not exist
+yet is written under a hidden name beside its own, and renamed.
 
-Some file systems have no links, as exFAT and most mounted buckets. There the commit is a rename that makes `outdated/`,
-a list of what has to go, and `recover` carries it out. Meanwhile the configs are away, so no tool loads a mixture.
+Some file systems have no links, such as exFAT and most mounted buckets. There the commit is a
+rename that makes `outdated/`, a list of what has to go, and `recover` carries it out. Meanwhile the
+configs are away, so no tool loads a mixture.
 """
 
 import errno
@@ -55,9 +58,7 @@ class Replacement:
     """What a folder is to get and to lose, by relative posix name."""
 
     staging: Path  # the new files
-    outdated: set[str] = field(
-        default_factory=set
-    )  # removed, unless there is a new file of that name
+    outdated: set[str] = field(default_factory=set)  # removed, unless a new file has that name
 
     def write(self, name: str, data: bytes) -> None:
         _with_parent(self.staging / name).write_bytes(data)
@@ -73,20 +74,18 @@ def _is_file_or_link(path: Path) -> bool:
     return path.is_symlink() or path.is_file()
 
 
-def names_in(side: Path) -> list[str]:
-    """The relative posix names of all files and links below a folder. No link is followed."""
-    if side.is_symlink():
+def names_in(root: Path) -> list[str]:
+    """Returns the relative posix names of all files and links below a folder, following no link."""
+    if root.is_symlink():
         return []
-    paths = (
-        Path(parent, name)
-        for parent, folders, files in os.walk(side)
-        for name in (*folders, *files)
-    )
-    return sorted(path.relative_to(side).as_posix() for path in paths if _is_file_or_link(path))
+    paths = []
+    for parent, folders, files in os.walk(root):
+        paths += [Path(parent, name) for name in folders + files]
+    return sorted(path.relative_to(root).as_posix() for path in paths if _is_file_or_link(path))
 
 
 def _work_folders(folder: Path) -> tuple[Path, Path]:
-    """The one inside the folder, and the one beside it for when it does not exist."""
+    """Returns the work folder inside it, and the one beside it for when it does not exist."""
     return folder / WORK, folder.parent / f".{folder.name}{WORK}"
 
 
@@ -111,7 +110,7 @@ def _locked(work: Path) -> Iterator[None]:
 
 
 def _link_text(folder: Path, work: Path, name: str) -> str:
-    """Relative, so that a folder which is moved after a kill stays whole."""
+    """Returns a link's target. It is relative, so a folder can be moved after a kill."""
     return os.path.relpath(work / "current" / name, (folder / name).parent.resolve())
 
 
@@ -122,7 +121,7 @@ def _point(link: Path, text: str, work: Path) -> None:
 
 
 def _commit_with_links(folder: Path, work: Path, names: list[str]) -> None:
-    """Steps 2 to 4."""
+    """Does steps 2 to 4."""
     os.symlink("old", work / "current")
     for name in names:
         path = folder / name
@@ -163,7 +162,7 @@ def _remove_empty_parents(folder: Path, name: str) -> None:
 
 
 def _resolve_links(folder: Path, work: Path) -> None:
-    """Step 5."""
+    """Does step 5."""
     for name in sorted({*names_in(work / "old"), *names_in(work / "new")}):
         path = folder / name
         if path.is_symlink() and os.readlink(path) == _link_text(folder, work, name):
@@ -176,18 +175,23 @@ def _resolve_links(folder: Path, work: Path) -> None:
 
 
 def _carry_out_list(folder: Path, work: Path) -> None:
-    """The configs go first and come last. An entry is struck off once it is done, so this can be repeated."""
+    """Moves the new files in and the outdated ones out. The configs go first and come last.
+
+    An entry is struck off the list once it is done, so this can be repeated.
+    """
     outdated = names_in(work / "outdated")
     new = names_in(work / "new")
 
     def remove(configs: bool) -> None:
-        for name in (name for name in outdated if _is_config(name) == configs):
-            _remove(folder, name)
-            (work / "outdated" / name).unlink()
+        for name in outdated:
+            if _is_config(name) == configs:
+                _remove(folder, name)
+                (work / "outdated" / name).unlink()
 
     def add(configs: bool) -> None:
-        for name in (name for name in new if _is_config(name) == configs):
-            os.replace(work / "new" / name, _with_parent(folder / name))
+        for name in new:
+            if _is_config(name) == configs:
+                os.replace(work / "new" / name, _with_parent(folder / name))
 
     remove(configs=True)
     add(configs=False)
@@ -209,9 +213,8 @@ def _tidy(folder: Path, work: Path) -> None:
 
 def _commit(folder: Path, work: Path, outdated: set[str]) -> None:
     new = names_in(work / "new")
-    for path in {
-        path for name in new for path in (work / "new" / name, (work / "new" / name).parent)
-    }:
+    new_files = {work / "new" / name for name in new}
+    for path in new_files | {file.parent for file in new_files}:
         sync_to_disk(path)
     if not folder.exists():
         os.rename(work / "new", folder)
@@ -222,7 +225,8 @@ def _commit(folder: Path, work: Path, outdated: set[str]) -> None:
             raise IsADirectoryError(
                 f"{folder / name} is a folder, where a file is to be written; move it"
             )
-    names = sorted({*new, *(name for name in outdated if _is_file_or_link(folder / name))})
+    removed = [name for name in outdated if _is_file_or_link(folder / name)]
+    names = sorted({*new, *removed})
     try:
         _commit_with_links(folder, work, names)
     except OSError as error:
@@ -242,7 +246,7 @@ def recover(folder: Path) -> None:
 
 
 def recover_for_reading(folder: Path) -> None:
-    """Finishes a killed replacement only where a reader needs that, which is on a file system without links.
+    """Finishes a killed replacement where a reader needs that: on a file system without links.
 
     The folder may come from anywhere, so nothing is done that would reach outside it.
     """
@@ -256,24 +260,27 @@ def recover_for_reading(folder: Path) -> None:
 
 @contextmanager
 def replacing(folder: Path) -> Iterator[Replacement]:
-    """Applies the replacement when the block ends without an error. Writers of one folder take turns."""
-    place = folder.resolve()
-    if place.exists() and not place.is_dir():
+    """A context that collects a replacement, and applies it if the block ends without an error.
+
+    Several writers of one folder wait for each other.
+    """
+    resolved = folder.resolve()
+    if resolved.exists() and not resolved.is_dir():
         raise NotADirectoryError(f"{folder} is a file, not a folder")
-    inside, beside = _work_folders(place)
+    inside, beside = _work_folders(resolved)
     with writing(folder):
         while True:
-            recover(place)
-            work = inside if place.exists() else _with_parent(beside)
+            recover(resolved)
+            work = inside if resolved.exists() else _with_parent(beside)
             with _locked(work):
-                if work == beside and place.exists():  # The writer before us has made it.
+                if work == beside and resolved.exists():  # The writer before us has made it.
                     continue
-                _tidy(place, work)
+                _tidy(resolved, work)
                 try:
                     (work / "new").mkdir(parents=True)
                     replacement = Replacement(work / "new")
                     yield replacement
-                    _commit(place, work, replacement.outdated)
+                    _commit(resolved, work, replacement.outdated)
                 finally:
-                    _tidy(place, work)
+                    _tidy(resolved, work)
                 return

@@ -24,7 +24,7 @@ def resize_vocabulary(
     pad_to_multiple_of: int | None,
     mean_resizing: bool,
 ) -> None:
-    """transformers' `resize_token_embeddings`. Every rank calls it."""
+    """Does transformers' `resize_token_embeddings`. Every rank calls it."""
     check_sizes(new_num_tokens=new_num_tokens, pad_to_multiple_of=pad_to_multiple_of)
     old_size = decoder.config.vocab_size
     tokens = new_num_tokens or old_size
@@ -59,7 +59,10 @@ def _resize_ends(decoder: Decoder, size: int, mean_resizing: bool) -> None:
 
 @torch.no_grad()
 def _resize(end: Embedding | LMHead, size: int, ranks: Ranks, seed: int | None) -> None:
-    """New rows are random, or without a seed the old ones' mean, which disturbs a softmax least."""
+    """Resizes one matrix.
+
+    New rows are random, or without a seed the old ones' mean, which disturbs a softmax least.
+    """
     old = end.weight
     old_placement = placement_of(old)
     assert old_placement is not None
