@@ -1,69 +1,79 @@
-"""peft's folder: adapter_config.json and adapter_model.safetensors."""
+"""Reads and writes peft's folder: adapter_config.json and adapter_model.safetensors."""
 
+import itertools
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..sharding.full_tensors import finish_pending, gather_full, load_slices, placements
 from ..sharding.placement import Placement
-from .adapter import ORIGINAL, Adapter
-from .checksums import CONFIG_KEY, verify_weights
+from .adapter import ORIGINAL, Adapter, own_modules
+from .attached import (
+    NotAttachedError,
+    attached_tensors,
+    name_in_peft,
+    tensor_names,
+    tensors_in_modules_to_save,
+    with_names,
+    with_trainable_modules,
+)
 from .decoder import Decoder
 from .hub import ADAPTER, TOKENIZER_FILES, fetch, read_json, read_tokenizer_files
-from .lora_settings import LoraSettings
+from .lora_settings import LoraSettings, lies_in
 from .model_folder import Origin, replace_model
 from .multimodal import VISION, is_text_model, name_in_base, text_name
+from .tensor_files import CONFIG_KEY, TensorReader, verify_weights
 from .tokenizer_files import with_adapter
 from .trainable_tokens import BASE_LAYER
 
-PREFIX = "base_model.model."
+PREFIX = "base_model.model."  # of every tensor in the file
 
 
-def _ends(decoder: Decoder, embedding: bool) -> dict[Tensor, Placement]:
-    """The frozen matrices that an adapter's file holds, since no file of the base need have them.
+# Saving.
 
-    A score head is always among them. The vocabulary's are if `embedding`, as after a resize.
+
+def settings_to_save(decoder: Decoder, adapter: Adapter) -> LoraSettings:
+    """Returns the adapter's settings, with every trainable attached module in `modules_to_save`.
+
+    It warns of each attached tensor that peft will not get.
     """
-    ends = [decoder.embedding] if embedding else []
-    if embedding or not decoder.family.vocabulary_head:
-        ends.append(decoder.head)
-    every = placements(decoder.module)
-    return {end.weight: every[end.weight] for end in ends}
+    settings = with_trainable_modules(decoder, adapter.settings)
+    added = set(settings.modules_to_save or ()) - set(adapter.settings.modules_to_save or ())
+    for name, module in itertools.product(sorted(added), own_modules(decoder)):
+        if lies_in(module, name):
+            raise ValueError(
+                f"peft would take the attached module {name!r} to mean {module} too; "
+                "give it another name"
+            )
 
-
-def _with_aliases(
-    decoder: Decoder, tensors: Iterable[tuple[str, Tensor]]
-) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in tensors:
-        yield name, tensor
-        yield from (
-            (alias, tensor.clone()) for alias, tied in decoder.tied_names.items() if tied == name
+    covered = tensors_in_modules_to_save(decoder, settings)
+    others = {t: each for t, each in attached_tensors(decoder).items() if t not in covered}
+    trainable = tensor_names({t: each for t, each in others.items() if t.requires_grad})
+    frozen = tensor_names({t: each for t, each in others.items() if not t.requires_grad})
+    if trainable:
+        warnings.warn(
+            f"the adapter has {', '.join(trainable[:4])}, which load_adapter reads and peft passes "
+            "over; peft reads only whole modules",
+            stacklevel=1,
         )
+    if frozen:
+        warnings.warn(
+            f"the adapter leaves out {', '.join(frozen[:4])}, which are attached but not trained; "
+            "modules_to_save keeps a module",
+            stacklevel=1,
+        )
+    return settings
 
 
-def adapter_tensors(decoder: Decoder, adapter: Adapter) -> Iterator[tuple[str, Tensor]]:
-    """Whole, and one at a time. Every rank of the tp group takes part."""
-    finish_pending(decoder.module)
-    own = {
-        p: placement for p, placement in placements(decoder.module).items() if p in adapter.trained
-    }
-    for parameter, placement in (own | _ends(decoder, decoder.source.resized)).items():
-        for name, tensor in _with_aliases(
-            decoder, gather_full(placement.boxes(parameter), decoder.ranks.tp)
-        ):
-            yield name_in_base(decoder.config, adapter.tokens.stored_name(name)), tensor
-
-
-def adapter_config(decoder: Decoder, adapter: Adapter) -> dict[str, Any]:
-    vision = (
-        VISION if is_text_model(decoder.config) else None
-    )  # It has modules with the text model's names.
-    return adapter.settings.model_dump() | {
-        "exclude_modules": adapter.settings.exclude_modules or vision,
+def adapter_config(decoder: Decoder, settings: LoraSettings) -> dict[str, Any]:
+    # A vision tower has modules with the same names as the text model's.
+    vision = VISION if is_text_model(decoder.config) else None
+    return settings.model_dump() | {
+        "exclude_modules": settings.exclude_modules or vision,
         "task_type": decoder.family.task_type,
         "base_model_name_or_path": decoder.config.name_or_path or None,
         "revision": decoder.source.revision,
@@ -72,21 +82,65 @@ def adapter_config(decoder: Decoder, adapter: Adapter) -> dict[str, Any]:
     }
 
 
+def adapter_tensors(
+    decoder: Decoder,
+    adapter: Adapter,
+    settings: LoraSettings,
+) -> Iterator[tuple[str, Tensor]]:
+    """Yields the file's full tensors, one at a time. Every rank of the tp group takes part."""
+    finish_pending(decoder.module)
+    covered = tensors_in_modules_to_save(decoder, settings)
+    attached = {
+        tensor: placement
+        for tensor, placement in _attached(decoder).items()
+        if tensor in covered or tensor.requires_grad
+    }
+    chosen = _trained(decoder, adapter) | _ends(decoder, decoder.source.resized) | attached
+    for shard, placement in chosen.items():
+        gathered = gather_full(placement.boxes(shard), decoder.ranks.tp)
+        for name, tensor in _with_aliases(decoder, gathered):
+            yield name_in_base(decoder.config, adapter.tokens.stored_name(name)), tensor
+
+
 def write_adapter(
-    folder: Path, config: Mapping[str, Any], tensors: Iterable[tuple[str, Tensor]], origin: Origin
+    folder: Path,
+    config: Mapping[str, Any],
+    tensors: Iterable[tuple[str, Tensor]],
+    origin: Origin,
 ) -> None:
     stored = {PREFIX + name: tensor.cpu() for name, tensor in tensors}
     replace_model(
-        folder, origin, settings=config, files={ADAPTER[1]: stored}, tensors=iter(stored.items())
+        folder,
+        origin,
+        settings=config,
+        files={ADAPTER[1]: stored},
+        tensors=iter(stored.items()),
     )
 
 
+def _with_aliases(
+    decoder: Decoder,
+    tensors: Iterable[tuple[str, Tensor]],
+) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in tensors:
+        yield name, tensor
+        for alias, tied in decoder.tied_names.items():
+            if tied == name:
+                yield alias, tensor.clone()
+
+
+# Loading.
+
+
 def find_adapter(
-    name: str | os.PathLike[str], revision: str | None, token: str | bool | None
+    name: str | os.PathLike[str],
+    revision: str | None,
+    token: str | bool | None,
 ) -> tuple[LoraSettings, Path]:
-    """Its settings, and the file of its tensors."""
+    """Returns an adapter's settings, and the file of its tensors."""
     folder = fetch(name, [*ADAPTER, *TOKENIZER_FILES], revision=revision, token=token, config=False)
-    config, weights = (folder / file for file in ADAPTER)
+    config = folder / ADAPTER[0]
+    weights = folder / ADAPTER[1]
     if not config.is_file():
         raise FileNotFoundError(f"{name} has no {config.name}, so it is no adapter")
     if not weights.is_file():
@@ -96,56 +150,90 @@ def find_adapter(
     return LoraSettings.of(read_json(config), str(config)), weights
 
 
-def load_adapter_tensors(decoder: Decoder, adapter: Adapter, path: Path) -> None:
+def load_adapter_tensors(decoder: Decoder, adapter: Adapter, path: Path) -> list[Tensor]:
     """Loads an adapter's tensors, and takes the tokenizer that lies beside them.
 
     A rank reads only its own slices. Nothing changes unless every checksum, name and shape fits.
+    Returns the attached tensors that it has filled.
     """
-    try:
-        opened = safe_open(path, "pt")
-    except SafetensorError as error:
-        raise ValueError(f"{path} is damaged or is not a safetensors file: {error}") from None
-    with opened as file:
-        config = path.with_name(ADAPTER[0])
-        mapping = read_json(config).get("auto_mapping")
-        verify_weights(
-            [path],
-            decoder.ranks,
-            config,
-            mapping.get(CONFIG_KEY) if isinstance(mapping, dict) else None,
-        )
+    slices = _stored_tensors(decoder, adapter, path)
+    trained = _trained(decoder, adapter)
+    ends = {
+        weight: placement
+        for weight, placement in _ends(decoder, vocabulary=True).items()
+        if placement.pieces[0].name in slices and weight not in trained
+    }
+    required = tensors_in_modules_to_save(decoder, adapter.settings)
+    attached = {
+        tensor: placement
+        for tensor, placement in _attached(decoder).items()
+        if tensor in required or placement.pieces[0].name in slices
+    }
+    for name in sorted(slices.keys() - tensor_names(attached) - decoder.tied_names.keys()):
+        if not decoder.family.owns(name):
+            raise NotAttachedError(
+                f"{path} has {name}, which is no part of this model; "
+                "if it is one of your own, attach it to the model first"
+            )
+
+    load_slices(
+        decoder.module,
+        {name: part.get_shape() for name, part in slices.items()},
+        lambda box: slices[box.name][box.slices],
+        str(path),
+        only=trained | ends | attached,
+    )
+    source = decoder.source
+    source.resized |= any(end.weight in ends for end in decoder.vocabulary_ends.values())
+    files = with_adapter(source.tokenizer_files, read_tokenizer_files(path.parent))
+    source.take_files(files, decoder.config)
+    return list(attached)
+
+
+def _stored_tensors(decoder: Decoder, adapter: Adapter, path: Path) -> dict[str, Any]:
+    """Checks the file, and returns its unread tensors under the names of our placements."""
+    contents = TensorReader().contents(path)
+    config = path.with_name(ADAPTER[0])
+    mapping = read_json(config).get("auto_mapping")
+    stamp = mapping.get(CONFIG_KEY) if isinstance(mapping, dict) else None
+    verify_weights([path], decoder.ranks, config, stamp)
+
+    slices = {}
+    for stored_name, part in contents.items():
         # Some releases of peft store a saved module a second time, and its original too.
-        stored = [name for name in file.keys() if ORIGINAL not in name]  # noqa: SIM118
-        names = {
-            name: text_name(name.removeprefix(PREFIX).replace(".modules_to_save.", "."))
-            for name in stored
-        }
-        names = {name: ours.replace(BASE_LAYER, "") for name, ours in names.items()}
-        slices = {
-            ours: file.get_slice(name)
-            for name, ours in names.items()
-            if ours not in adapter.tokens.aliases()
-        }
-        wanted = {
-            p: placement
-            for p, placement in placements(decoder.module).items()
-            if p in adapter.trained
-        }
-        extra = {
-            p: each
-            for p, each in _ends(decoder, embedding=True).items()
-            if each.pieces[0].name in slices and p not in wanted
-        }
-        shapes = {name: part.get_shape() for name, part in slices.items()}
-        load_slices(
-            decoder.module,
-            shapes,
-            lambda box: slices[box.name][box.slices],
-            str(path),
-            only=wanted | extra,
-        )
-        decoder.source.resized |= any(
-            end.weight in extra for end in decoder.vocabulary_ends.values()
-        )
-    files = with_adapter(decoder.source.tokenizer_files, read_tokenizer_files(path.parent))
-    decoder.source.take_files(files, decoder.config)
+        name = stored_name.removeprefix(PREFIX).replace(".modules_to_save.", ".")
+        name = text_name(name).replace(BASE_LAYER, "")
+        if ORIGINAL not in stored_name and name not in adapter.tokens.aliases():
+            slices[name] = part
+    return slices
+
+
+# The three kinds of tensor in the file.
+
+
+def _trained(decoder: Decoder, adapter: Adapter) -> dict[Tensor, Placement]:
+    """Returns the parameters that the adapter has made."""
+    made = adapter.trained.keys() - set(adapter.attached.tensors)
+    every = placements(decoder.module)
+    return {parameter: placement for parameter, placement in every.items() if parameter in made}
+
+
+def _ends(decoder: Decoder, vocabulary: bool) -> dict[Tensor, Placement]:
+    """Returns the matrices that the file holds even if frozen, since the base may lack them.
+
+    A score head is always among them. The vocabulary's are if `vocabulary`, as after a resize.
+    """
+    ends = [decoder.embedding] if vocabulary else []
+    if vocabulary or not decoder.family.vocabulary_head:
+        ends.append(decoder.head)
+    every = placements(decoder.module)
+    return {end.weight: every[end.weight] for end in ends}
+
+
+def _attached(decoder: Decoder) -> dict[Tensor, Placement]:
+    """Returns all that a user has attached, under peft's names."""
+    found = {}
+    for tensor, placement in attached_tensors(decoder).items():
+        names = [name_in_peft(decoder.family, piece.name) for piece in placement.pieces]
+        found[tensor] = with_names(placement, names)
+    return found

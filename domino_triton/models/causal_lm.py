@@ -8,10 +8,10 @@ from torch import Tensor
 from ..nn.balance import expert_usage
 from ..planning.batch import Batch, to_device
 from ..planning.objective import Logits, Objective
-from . import flattened
 from .decoder import check_ids, check_unsupported
 from .model import Model
 from .output import Output
+from .token_checks import document_starts
 
 
 class CausalLM(Model):
@@ -72,7 +72,7 @@ class CausalLM(Model):
         decoder = self.decoder
         device = self.ranks.device
         shape = input_ids.shape
-        documents, error = flattened.documents_of(
+        documents, error = document_starts(
             shape,
             cu_seq_lens_q,
             cu_seq_lens_k,
@@ -117,7 +117,7 @@ class CausalLM(Model):
             loss=loss,
             per_token=per_token,
             labelled=labelled,
-            fault=results.error,
+            error=results.error,
             usage=None if usage is None else decoder.sum_over_replicas(usage, results.error),
             router_logits=router_logits,
         )

@@ -1,159 +1,218 @@
-"""transformers configs from presets, folders and hub names."""
+"""Makes transformers configs from presets, folders and hub names, with a user's overrides."""
 
 import copy
 import os
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .checksums import CONFIG_KEY
 from .families import family_named
-from .hub import fetch, read_json
-from .limits import check_limits
+from .hub import CONFIG, fetch, read_json
 from .multimodal import text_settings
 from .presets import PRESETS
-from .readings import has_rope_by_layer, lacking
+from .readings import has_rope_by_layer, unsupported
+from .tensor_files import CONFIG_KEY
 
-_WINDOWS = {
+# An absurd size is refused before anything is built from it. Each limit is several times the size
+# in the largest published model.
+_SETTINGS_BY_LIMIT = {
+    1024: ("num_hidden_layers", "n_layer", "num_attention_heads", "n_head", "num_key_value_heads"),
+    2**16: ("head_dim", "num_experts", "num_local_experts", "num_experts_per_tok", "num_labels"),
+    2**17: ("hidden_size", "n_embd"),
+    2**20: (
+        "intermediate_size",
+        "n_inner",
+        "moe_intermediate_size",
+        "shared_expert_intermediate_size",
+    ),
+    2**24: ("vocab_size",),
+    2**31 - 1: ("max_position_embeddings", "n_positions", "sliding_window"),
+}
+LIMITS = {name: limit for limit, names in _SETTINGS_BY_LIMIT.items() for name in names}
+
+# The settings from which transformers works out `layer_types`.
+_WINDOW_SETTINGS = {
     "use_sliding_window",
     "sliding_window",
     "max_window_layers",
     "no_rope_layers",
     "no_rope_layer_interval",
 }
-_ROPE = (
-    "rope_scaling",
-    "rope_parameters",
-    "rope_theta",
-    "partial_rotary_factor",
-)  # in the order in which they apply
+# The overrides of the rope, in the order in which they apply.
+_ROPE_SETTINGS = ("rope_scaling", "rope_parameters", "rope_theta", "partial_rotary_factor")
+_DEFAULT_LABELS = 2  # transformers stores no `id2label` for this many with their default names.
 
 
-def _override_rope(old: dict[str, Any], name: str, value: Any) -> dict[str, Any]:
-    """What a new kind does not give stays: the base, and the share of a head that turns.
+def load_config(source: Any, **overrides: Any) -> Any:
+    """Returns a new config from a transformers config, a preset's name, a folder or a hub name."""
+    if isinstance(source, str | os.PathLike):
+        if is_preset(source):
+            return config_from_settings(PRESETS[str(source)], overrides)
+        return config_from_settings(read_json(fetch(source, [CONFIG]) / CONFIG), overrides)
 
-    Where layers have their own, these names mean those of full attention, as in a published config.
-    """
-    if has_rope_by_layer(old) and name == "rope_parameters" and has_rope_by_layer(value):
-        return {
-            kind: _override_rope(own, name, value[kind]) if kind in value else own
-            for kind, own in old.items()
-        }
-    if has_rope_by_layer(old):
-        return old | {"full_attention": _override_rope(old["full_attention"], name, value)}
-    if name in ("rope_theta", "partial_rotary_factor"):
-        return old | {name: value}
-    kept = {key: old[key] for key in ("rope_theta", "partial_rotary_factor") if key in old}
-    return kept | {"rope_type": (value or {}).get("type", "default"), **(value or {})}
-
-
-def _update_lists(settings: dict[str, Any], changed: set[str], known: Any) -> None:
-    """Cuts each list of layers to the new depth, or drops it where a setting that it follows from has changed."""
-    windows = _WINDOWS if hasattr(known, "use_sliding_window") else {"sliding_window_pattern"}
-    for name, follows in ("layer_types", windows), ("no_rope_layers", {"no_rope_layer_interval"}):
-        if changed & follows and name not in changed:
-            settings.pop(name, None)
-        if "num_hidden_layers" in changed:
-            entries, depth = settings.pop(name, None), settings.get("num_hidden_layers")
-            if entries and isinstance(depth, int) and len(entries) >= depth:
-                settings[name] = entries[:depth]
+    if not hasattr(source, "model_type"):
+        raise TypeError(
+            f"a {type(source).__name__} is not a transformers config; "
+            f"the presets are {', '.join(PRESETS)}"
+        )
+    settings = source.to_dict()
+    if source.model_type == "mistral" and settings.pop("layer_types", None):
+        warnings.warn(
+            "transformers' Mistral ignores layer_types, and so do we; use a MinistralConfig",
+            stacklevel=3,
+        )
+    return config_from_settings(settings, overrides)
 
 
-def _update_labels(settings: dict[str, Any], overrides: dict[str, Any]) -> None:
-    """Drops the stored labels' names if there is now another number of them."""
-    if "num_labels" not in overrides:
-        return
-    count = overrides["num_labels"]
-    if type(count) is not int or count < 1:
-        raise ValueError(f"num_labels={count!r} is not a whole number of at least 1")
-    if len(settings.get("id2label") or ()) != count:
-        if overrides.get("id2label"):
-            raise ValueError(
-                f"num_labels={count} contradicts id2label={overrides['id2label']!r:.80}"
-            )
-        for name in {"id2label", "label2id", "problem_type"} - overrides.keys():
-            settings.pop(name, None)
+def is_preset(name: str | os.PathLike[str]) -> bool:
+    return name in PRESETS and not (Path(name) / CONFIG).is_file()
 
 
 def as_transformers_reads(settings: dict[str, Any]) -> dict[str, Any]:
-    """A stored Mistral config with `layer_types` is a Ministral's, and of a multimodal one we take the text model's."""
-    alternating = settings.get("model_type") == "mistral" and "layer_types" in settings
-    return settings | {"model_type": "ministral"} if alternating else text_settings(settings)
+    """Returns the settings of the model that a stored config really describes.
 
-
-def _validated(kind: str, settings: dict[str, Any]) -> Any:
-    from transformers import AutoConfig
-
-    try:
-        return AutoConfig.for_model(kind, **settings)
-    except Exception as error:  # transformers validates with exception types of its own.
-        raise ValueError(f"the {kind} config is not valid: {error}") from None
+    A Mistral with `layer_types` is a Ministral, and of a multimodal model we take the text model.
+    """
+    if settings.get("model_type") == "mistral" and "layer_types" in settings:
+        return settings | {"model_type": "ministral"}
+    return text_settings(settings)
 
 
 def config_from_settings(settings: dict[str, Any], overrides: dict[str, Any] | None = None) -> Any:
-    """An override that the family does not know is an error, not a new attribute."""
+    """Makes a config of stored settings. An override that the family does not know is an error."""
     from transformers import CONFIG_MAPPING
 
-    settings, overrides = copy.deepcopy(as_transformers_reads(settings)), overrides or {}
-    family = family_named(
-        kind := settings.pop("model_type", None)
-    )  # Refuses the others before transformers sees them.
-    if by_layer := (settings | overrides).get("per_layer_config"):
-        raise lacking(
-            "per_layer_config", by_layer, "layers that differ only in window, rope and experts"
+    settings = copy.deepcopy(as_transformers_reads(settings))
+    overrides = overrides or {}
+    model_type = settings.pop("model_type", None)
+    family = family_named(model_type)  # It refuses the others before transformers sees them.
+    by_layer = (settings | overrides).get("per_layer_config")
+    if by_layer:
+        raise unsupported(
+            "per_layer_config",
+            by_layer,
+            "layers that differ only in window, rope and experts",
         )
-    known = CONFIG_MAPPING[kind]
     settings.pop(CONFIG_KEY, None)
-    unlisted = [*known.attribute_map, *(["head_dim"] if family.reads("head_dim") else [])]
-    for name, value in overrides.items():
-        if not (name in unlisted or hasattr(known, "rope_parameters" if name in _ROPE else name)):
-            raise ValueError(f"{name}={value!r} is not a setting of a {kind} config")
-        if name not in _ROPE:
-            stored = known.attribute_map.get(name, name)
-            settings = {
-                key: each
-                for key, each in settings.items()
-                if known.attribute_map.get(key) != stored
-            }
-            settings[stored] = value
-    check_limits(settings)
+
+    config_class = CONFIG_MAPPING[model_type]
+    aliases = config_class.attribute_map
     _update_labels(settings, overrides)
-    _update_lists(settings, set(overrides), known)
-    if given := [name for name in _ROPE if name in overrides]:
-        rope = _validated(kind, settings).rope_parameters
-        for name in given:
-            rope = _override_rope(rope, name, overrides[name])
-        settings = {name: value for name, value in settings.items() if name not in _ROPE} | {
-            "rope_parameters": rope
-        }
-    config = _validated(kind, settings)
-    if (
-        kind == "ministral" and config.head_dim is None
-    ):  # transformers' Ministral cannot do without it.
+    for name, value in overrides.items():
+        attribute = "rope_parameters" if name in _ROPE_SETTINGS else name
+        is_head_size = name == "head_dim" and family.reads("head_dim")
+        if not (name in aliases or is_head_size or hasattr(config_class, attribute)):
+            raise ValueError(f"{name}={value!r} is not a setting of a {model_type} config")
+        if name not in _ROPE_SETTINGS:
+            stored = aliases.get(name, name)
+            settings = {key: each for key, each in settings.items() if aliases.get(key) != stored}
+            settings[stored] = value
+    _check_limits(settings)
+    _update_layer_lists(settings, set(overrides), config_class)
+    settings = _with_rope_overrides(model_type, settings, overrides)
+
+    config = _validated(model_type, settings)
+    if model_type == "ministral" and config.head_dim is None:  # transformers' class needs it.
         config.head_dim = config.hidden_size // config.num_attention_heads
     return config
 
 
-def load_config(source: Any, **overrides: Any) -> Any:
-    """From a transformers config, a preset's name, a folder or a hub name. The caller's object is not changed."""
-    if not isinstance(source, str | os.PathLike):
-        if not hasattr(source, "model_type"):
-            raise TypeError(
-                f"a {type(source).__name__} is not a transformers config; the presets are {', '.join(PRESETS)}"
-            )
-        settings = source.to_dict()
-        if source.model_type == "mistral" and settings.pop("layer_types", None):
-            warnings.warn(
-                "transformers' Mistral ignores layer_types, and so do we; use a MinistralConfig",
-                stacklevel=3,
-            )
-        return config_from_settings(settings, overrides)
-    if is_preset(source):
-        return config_from_settings(PRESETS[str(source)], overrides)
-    return config_from_settings(
-        read_json(fetch(source, ["config.json"]) / "config.json"), overrides
-    )
+def _validated(model_type: str, settings: dict[str, Any]) -> Any:
+    from transformers import AutoConfig
+
+    try:
+        return AutoConfig.for_model(model_type, **settings)
+    except Exception as error:  # transformers validates with exception types of its own.
+        raise ValueError(f"the {model_type} config is not valid: {error}") from None
 
 
-def is_preset(name: str | os.PathLike[str]) -> bool:
-    return name in PRESETS and not (Path(name) / "config.json").is_file()
+def _check_limits(settings: Mapping[str, Any]) -> None:
+    """Runs before transformers sees the settings, since it makes lists as long as some of them."""
+    for name, limit in LIMITS.items():
+        value = settings.get(name)
+        if isinstance(value, str) and value.strip().isdecimal():
+            value = float(value)
+        if isinstance(value, int | float) and value > limit:
+            raise ValueError(
+                f"{name}={settings[name]!r:.40} is more than the limit of {limit:,}; "
+                "check the config"
+            )
+
+
+def _update_labels(settings: dict[str, Any], overrides: dict[str, Any]) -> None:
+    """Drops or renews what is stored about the labels, where the overrides contradict it."""
+    names = overrides.get("id2label")
+    if names is not None and not isinstance(names, dict):
+        raise ValueError(
+            f"id2label={names!r:.80} is not a dict from each label's number to its name"
+        )
+    if "num_labels" not in overrides and not names:
+        return
+    count = overrides.get("num_labels", len(names or ()))
+    if type(count) is not int or count < 1:
+        raise ValueError(f"num_labels={count!r} is not a whole number of at least 1")
+    if names and len(names) != count:
+        raise ValueError(f"num_labels={count} contradicts id2label={names!r:.80}")
+
+    stored_count = settings.pop("num_labels", _DEFAULT_LABELS)
+    if settings.get("id2label"):
+        stored_count = len(settings["id2label"])
+    if stored_count != count:
+        for name in "id2label", "label2id", "problem_type":
+            settings.pop(name, None)
+    if names:
+        settings["label2id"] = {name: number for number, name in names.items()}
+
+
+def _update_layer_lists(settings: dict[str, Any], changed: set[str], config_class: Any) -> None:
+    """Cuts each per-layer list to the new depth, or drops it if what it follows from changed."""
+    if hasattr(config_class, "use_sliding_window"):
+        window_settings = _WINDOW_SETTINGS
+    else:
+        window_settings = {"sliding_window_pattern"}
+    follows_from = {"layer_types": window_settings, "no_rope_layers": {"no_rope_layer_interval"}}
+    for name, causes in follows_from.items():
+        if changed & causes and name not in changed:
+            settings.pop(name, None)
+        if "num_hidden_layers" in changed:
+            entries = settings.pop(name, None)
+            depth = settings.get("num_hidden_layers")
+            if entries and isinstance(depth, int) and len(entries) >= depth:
+                settings[name] = entries[:depth]
+
+
+def _with_rope_overrides(
+    model_type: str,
+    settings: dict[str, Any],
+    overrides: dict[str, Any],
+) -> dict[str, Any]:
+    given = [name for name in _ROPE_SETTINGS if name in overrides]
+    if not given:
+        return settings
+    rope = _validated(model_type, settings).rope_parameters
+    for name in given:
+        rope = _override_rope(rope, name, overrides[name])
+    others = {name: value for name, value in settings.items() if name not in _ROPE_SETTINGS}
+    return others | {"rope_parameters": rope}
+
+
+def _override_rope(old: dict[str, Any], name: str, value: Any) -> dict[str, Any]:
+    """Applies one override to `rope_parameters`.
+
+    A new kind keeps the theta and the rotated fraction of a head, unless it gives its own. Where
+    each type of layer has its own rope, an override means that of full attention, as the same name
+    does in a published config.
+    """
+    if has_rope_by_layer(old):
+        if name == "rope_parameters" and has_rope_by_layer(value):
+            return {
+                kind: _override_rope(own, name, value[kind]) if kind in value else own
+                for kind, own in old.items()
+            }
+        return old | {"full_attention": _override_rope(old["full_attention"], name, value)}
+    if name in ("rope_theta", "partial_rotary_factor"):
+        return old | {name: value}
+    new = value or {}
+    kept = {key: old[key] for key in ("rope_theta", "partial_rotary_factor") if key in old}
+    return kept | {"rope_type": new.get("type", "default"), **new}

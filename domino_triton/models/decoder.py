@@ -21,7 +21,6 @@ from ..sharding.device_errors import Messages
 from ..sharding.factory import ParameterFactory
 from ..sharding.ranks import Ranks
 from ..sharding.record import placement_of, set_placement
-from . import flattened
 from .family import Family
 from .source import ModelSource
 from .token_checks import TokenChecks
@@ -73,7 +72,7 @@ class Decoder:
         self.config = config
         self.ranks = ranks
         self.source = ModelSource()
-        self._error_messages = {**flattened.MESSAGES, **error_messages}
+        self._error_messages = error_messages
 
         embedding = family.make_embedding(config)
         assert isinstance(embedding, Embedding)
@@ -219,7 +218,7 @@ def check_ids(name: str, ids: Tensor, shape: torch.Size) -> None:
 
 
 def check_unsupported(use_cache: bool | None, return_dict: bool | None) -> None:
-    """Trainers pass these two of transformers' keywords, with the values that we support."""
+    """Refuses any but the usual values of two of transformers' keywords, which trainers pass."""
     if use_cache:
         raise ValueError(f"use_cache={use_cache!r} is not supported; leave it out")
     if return_dict is False:

@@ -1,6 +1,6 @@
 """Writes a Hugging Face folder that transformers 4 and 5 both read."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,67 +10,16 @@ from .family import Family
 from .hub import WEIGHTS
 from .model_folder import Origin, replace_model
 from .readings import has_rope_by_layer
-from .stored import as_stored
+from .weight_files import as_stored
 
 FILE_BYTES = 5 * 10**9
-
-
-def _rope_for_version_4(rope: dict[str, Any], model_type: str) -> dict[str, Any]:
-    """It ignores `rope_parameters`, and would take its own default theta."""
-    settings = {}
-    if has_rope_by_layer(rope):
-        rope, local = rope["full_attention"], rope["sliding_attention"]["rope_theta"]
-        settings = {"rope_local_base_freq": local} if model_type == "gemma3_text" else {}
-    scaling = None if rope.get("rope_type", "default") == "default" else rope
-    if (
-        scaling and model_type == "phi3"
-    ):  # It refuses any but three keys, and has a place outside for most others.
-        outside = (
-            "rope_type",
-            "rope_theta",
-            "partial_rotary_factor",
-            "original_max_position_embeddings",
-        )
-        scaling = {name: value for name, value in rope.items() if name not in outside} | {
-            "type": "longrope"
-        }
-    shared = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
-    return settings | shared | {"rope_scaling": scaling}
-
-
-def _settings(family: Family, config: Any, dtype: str) -> dict[str, Any]:
-    settings = config.to_dict() | {
-        "architectures": [family.architecture],
-        "dtype": dtype,
-        "torch_dtype": dtype,
-    }
-    settings.pop("_name_or_path", None)
-    if rope := settings.get("rope_parameters"):
-        settings |= _rope_for_version_4(rope, config.model_type)
-    if config.model_type == "qwen3_moe":  # Version 5 stores it under another name.
-        settings["num_experts"] = config.num_experts
-    return settings
-
-
-def _loadable(auto_map: dict[str, Any], tokenizer_files: Mapping[str, bytes]) -> dict[str, Any]:
-    """Without the classes whose modules the export lacks, as that of a model from `from_transformers` does."""
-    return {
-        auto: name
-        for auto, name in auto_map.items()
-        if not isinstance(name, str)
-        or "--" in name
-        or f"{name.partition('.')[0]}.py" in tokenizer_files
-    }
-
-
-def _in_files(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    held, size = dict[str, Tensor](), 0
-    for name, tensor in tensors:
-        if held and size + tensor.nbytes > FILE_BYTES:
-            yield held
-            held, size = {}, 0
-        held[name], size = tensor, size + tensor.nbytes
-    yield held
+# In transformers 4, Phi-3's `rope_scaling` has three keys. Most of the others stand outside it.
+_NOT_IN_PHI3_SCALING = (
+    "rope_type",
+    "rope_theta",
+    "partial_rotary_factor",
+    "original_max_position_embeddings",
+)
 
 
 def write_folder(
@@ -79,27 +28,25 @@ def write_folder(
     config: Any,
     tensors: Iterable[tuple[str, Tensor]],
     origin: Origin,
-    outline: Iterable[tuple[str, Tensor]],
+    meta_tensors: Iterable[tuple[str, Tensor]],
 ) -> None:
-    """Writes an export, with one tensor in memory at a time. `outline` has the same ones, on the meta device."""
-    contents = list(_in_files(as_stored(family, outline)))
-    every = {name: tensor for held in contents for name, tensor in held.items()}
-    settings = _settings(
-        family, config, str(next(iter(every.values())).dtype).removeprefix("torch.")
-    )
+    """Writes an export, with one of `tensors` in memory at a time.
+
+    `meta_tensors` are the same ones in the same order, on the meta device.
+    """
+    stored = dict(as_stored(family, meta_tensors))
+    embedding = stored[f"{family.names['embedding']}.weight"]
+    settings = _settings(family, config, str(embedding.dtype).removeprefix("torch."))
     if family.vocabulary_head:
-        settings["tie_word_embeddings"] = f"{family.names['head']}.weight" not in every
+        settings["tie_word_embeddings"] = f"{family.names['head']}.weight" not in stored
     if isinstance(settings.get("auto_map"), dict):
         settings["auto_map"] = _loadable(settings["auto_map"], origin.tokenizer_files)
-    files = {WEIGHTS[0]: contents[0]}
+
+    files = _split_into_files(stored)
     index = None
-    if len(contents) > 1:
-        files = {
-            f"model-{n:05}-of-{len(contents):05}.safetensors": held
-            for n, held in enumerate(contents, 1)
-        }
+    if len(files) > 1:
         index = {
-            "metadata": {"total_size": sum(tensor.nbytes for tensor in every.values())},
+            "metadata": {"total_size": sum(tensor.nbytes for tensor in stored.values())},
             "weight_map": {name: file for file, held in files.items() for name in held},
         }
     replace_model(
@@ -110,3 +57,75 @@ def write_folder(
         tensors=as_stored(family, tensors),
         index=index,
     )
+
+
+def check_attached_names(family: Family, names: Collection[str]) -> None:
+    """Refuses a name that transformers would complete, with the base's prefix, to another."""
+    for name in names:
+        if family.base + name in names:
+            raise ValueError(
+                f"transformers would load the attached {name} into {family.base}{name}; "
+                "give its module another name"
+            )
+
+
+def _split_into_files(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    groups: list[dict[str, Tensor]] = [{}]
+    size = 0
+    for name, tensor in tensors.items():
+        if groups[-1] and size + tensor.nbytes > FILE_BYTES:
+            groups.append({})
+            size = 0
+        groups[-1][name] = tensor
+        size += tensor.nbytes
+    if len(groups) == 1:
+        return {WEIGHTS[0]: groups[0]}
+    return {
+        f"model-{number:05}-of-{len(groups):05}.safetensors": group
+        for number, group in enumerate(groups, 1)
+    }
+
+
+def _settings(family: Family, config: Any, dtype: str) -> dict[str, Any]:
+    settings = config.to_dict() | {
+        "architectures": [family.architecture],
+        "dtype": dtype,
+        "torch_dtype": dtype,
+    }
+    settings.pop("_name_or_path", None)
+    if settings.get("rope_parameters"):
+        settings |= _rope_for_version_4(settings["rope_parameters"], config.model_type)
+    if config.model_type == "qwen3_moe":  # Version 5 stores it under another name.
+        settings["num_experts"] = config.num_experts
+    return settings
+
+
+def _rope_for_version_4(rope: dict[str, Any], model_type: str) -> dict[str, Any]:
+    """Returns the rope as transformers 4 spells it, which would else take its default theta."""
+    settings = {}
+    if has_rope_by_layer(rope):
+        if model_type == "gemma3_text":
+            settings["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        rope = rope["full_attention"]
+    for name in "rope_theta", "partial_rotary_factor":
+        if name in rope:
+            settings[name] = rope[name]
+
+    if rope.get("rope_type", "default") == "default":
+        settings["rope_scaling"] = None
+    elif model_type == "phi3":
+        kept = {name: value for name, value in rope.items() if name not in _NOT_IN_PHI3_SCALING}
+        settings["rope_scaling"] = kept | {"type": "longrope"}
+    else:
+        settings["rope_scaling"] = rope
+    return settings
+
+
+def _loadable(auto_map: dict[str, Any], files: Mapping[str, bytes]) -> dict[str, Any]:
+    """Leaves out the classes whose modules the export lacks, as after `from_transformers`."""
+
+    def is_missing(name: Any) -> bool:
+        is_local = isinstance(name, str) and "--" not in name
+        return is_local and f"{name.partition('.')[0]}.py" not in files
+
+    return {auto: name for auto, name in auto_map.items() if not is_missing(name)}

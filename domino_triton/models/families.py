@@ -1,4 +1,7 @@
-"""The families, each a table of names and options. What a config asks for and we lack is refused by name."""
+"""The families, each a table of names and options; see family.py for what a table holds.
+
+What a config asks for and we lack is refused by name.
+"""
 
 import difflib
 from typing import Any
@@ -10,7 +13,7 @@ from ..nn.lm_head import LMHead
 from ..nn.mlp import MLP
 from . import readings
 from .family import Block, Family, Setting
-from .readings import activation, lacking, positive
+from .readings import activation, positive, unsupported
 
 _BIAS = {"bias": Setting("attention_bias")}
 _WINDOW = {"window": Setting("sliding_window")}
@@ -123,7 +126,9 @@ GPT2 = _PLAIN.but(
     norms={"norm": "layer", "eps": Setting("layer_norm_epsilon")},
     layers={"bias": True, "residual_dropout": Setting("resid_pdrop")},
     attention={
-        **dict.fromkeys(("kv_heads", "head_size", "rope")),
+        "kv_heads": None,
+        "head_size": None,
+        "rope": None,
         "scale": readings.gpt2_scale,
         "dropout": Setting("attn_pdrop"),
     },
@@ -254,7 +259,9 @@ FAMILIES = {
     "olmo2": OLMO2,
     "olmo3": OLMO2.but("Olmo3ForCausalLM", attention=_WINDOW_BY_LAYER),
     "olmoe": _MOE.but(
-        "OlmoeForCausalLM", attention={**_BIAS, "qk_norm": "all"}, required={"clip_qkv": None}
+        "OlmoeForCausalLM",
+        attention={**_BIAS, "qk_norm": "all"},
+        required={"clip_qkv": None},
     ),
     "phi3": _PLAIN.but(
         "Phi3ForCausalLM",
@@ -264,23 +271,27 @@ FAMILIES = {
         lora_targets=("qkv_proj",),
     ),
     "qwen2": _PLAIN.but(
-        "Qwen2ForCausalLM", attention={**_WINDOW_BY_LAYER, "bias": True, "out_bias": False}
+        "Qwen2ForCausalLM",
+        attention={**_WINDOW_BY_LAYER, "bias": True, "out_bias": False},
     ),
     "qwen2_moe": _QWEN_MOE.but(
         "Qwen2MoeForCausalLM",
         names={
-            f"mlp.shared.{name}": f"mlp.shared_expert.{name}_proj"
-            for name in ("gate", "up", "down")
-        }
-        | {"mlp.shared_gate": "mlp.shared_expert_gate"},
+            "mlp.shared.gate": "mlp.shared_expert.gate_proj",
+            "mlp.shared.up": "mlp.shared_expert.up_proj",
+            "mlp.shared.down": "mlp.shared_expert.down_proj",
+            "mlp.shared_gate": "mlp.shared_expert_gate",
+        },
         attention={**_WINDOW_BY_LAYER, "bias": Setting("qkv_bias"), "out_bias": False},
         experts={"shared_width": Setting("shared_expert_intermediate_size"), "shared_gate": True},
     ),
     "qwen3": _PLAIN.but(
-        "Qwen3ForCausalLM", attention={**_BIAS, **_WINDOW_BY_LAYER, "qk_norm": True}
+        "Qwen3ForCausalLM",
+        attention={**_BIAS, **_WINDOW_BY_LAYER, "qk_norm": True},
     ),
     "qwen3_moe": _QWEN_MOE.but(
-        "Qwen3MoeForCausalLM", attention={**_BIAS, **_WINDOW, "qk_norm": True}
+        "Qwen3MoeForCausalLM",
+        attention={**_BIAS, **_WINDOW, "qk_norm": True},
     ),
     "seed_oss": LLAMA.but(
         "SeedOssForCausalLM",
@@ -288,7 +299,8 @@ FAMILIES = {
         attention={"out_bias": Setting("attention_out_bias")},
     ),
     "smollm3": LLAMA.but(
-        "SmolLM3ForCausalLM", attention={**_WINDOW_BY_LAYER, "rope": readings.smollm3_rope}
+        "SmolLM3ForCausalLM",
+        attention={**_WINDOW_BY_LAYER, "rope": readings.smollm3_rope},
     ),
     "stablelm": _PLAIN.but(
         "StableLmForCausalLM",
@@ -313,6 +325,7 @@ FAMILIES = {
     ),
     "vaultgemma": VAULT_GEMMA,
 }
+# The one value of each that we support, in every family.
 _REQUIRED = {
     "quantization_config": None,
     "is_causal": True,
@@ -325,15 +338,19 @@ def family_named(model_type: Any) -> Family:
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         nearest = difflib.get_close_matches(str(model_type)[:64].lower(), FAMILIES, cutoff=0)
         raise ValueError(
-            f"the config has model_type={model_type!r:.80}, which is not supported; the nearest that we have are "
-            f"{', '.join(nearest)}, and the others are {', '.join(sorted(FAMILIES.keys() - nearest))}"
+            f"the config has model_type={model_type!r:.80}, which is not supported; "
+            f"the nearest that we have are {', '.join(nearest)}, "
+            f"and the others are {', '.join(sorted(FAMILIES.keys() - nearest))}"
         )
     return FAMILIES[model_type]
 
 
 def family_of(config: Any) -> Family:
+    """Returns the config's table, after checking the settings that it requires."""
     family = family_named(config.model_type)
     for name, only in (_REQUIRED | dict(family.required)).items():
-        if (value := getattr(config, name, only)) != only and (value, only) != (None, False):
-            raise lacking(name, value, f"only {only}")
+        value = getattr(config, name, only)
+        unset = value is None and not only
+        if value != only and not unset:
+            raise unsupported(name, value, f"only {only}")
     return family

@@ -34,7 +34,7 @@ class Block:
     options: Options
 
     def make(self, config: Any, shared: Options, layer: int = 0) -> Sublayer:
-        """`shared` are the options that it has in common with other blocks."""
+        """Makes the sublayer. `shared` are the options that it has in common with others."""
         options = {**shared, **self.options}
         values = {
             name: option(config, layer) if callable(option) else option
@@ -109,6 +109,10 @@ class Family:
             else:
                 fields[name] = value
         return replace(self, architecture=architecture, blocks=blocks, **fields)
+
+    def owns(self, name: str) -> bool:
+        """Whether a tensor of that name is the model's own, and not one that a user attached."""
+        return name.startswith((self.base, f"{self.names['head']}."))
 
     def reads(self, setting: str) -> bool:
         """Whether a block takes that field of the config as an option."""

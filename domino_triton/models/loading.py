@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from ..nn.options import EngineOptions
@@ -15,8 +16,9 @@ from ..scheduler.collectives import Collectives
 from ..sharding.factory import initialise
 from ..sharding.full_tensors import load_slices, placements
 from ..sharding.ranks import Mesh, ranks_of
+from .attached import NotAttachedError
 from .configs import is_preset, load_config
-from .heads import HEADS, choose_head, model_class
+from .heads import HEADS, check_same_head, choose_head, model_class
 from .hub import (
     ADAPTER,
     CONFIG,
@@ -27,7 +29,6 @@ from .hub import (
     read_json,
     read_tokenizer_files,
 )
-from .limits import check_memory
 from .load_options import LoadOptions
 from .meta_model import meta_model
 from .model import Model
@@ -52,7 +53,7 @@ def from_config(
     config = load_config(config, **loading.overrides)
     choose_head(config, loading.overrides)
     model = model_class(config)(config, ranks_of(mesh), loading.apply_to(config), options)
-    check_memory(model)
+    _check_memory(model)
     for parameter in model.parameters():
         initialise(parameter, seed)
     return model
@@ -111,7 +112,7 @@ def from_pretrained(
     source.base_folders = frozenset({folder.resolve()})
     config.name_or_path = os.fspath(name)
     if has_adapter:
-        model.load_adapter(folder)
+        _load_adapter_beside(model, folder)
     return model
 
 
@@ -160,6 +161,8 @@ def from_transformers(
 
 def load_weights(model: Model, folder: Path) -> None:
     """Loads a folder's weights into a model that exists. Every rank of the tp group calls it."""
+    if (folder / CONFIG).is_file():
+        check_same_head(model, read_json(folder / CONFIG), folder)
     stored = StoredWeights.of(folder, model.decoder.family, model.config)
     if model.tied_names and stored.has_own_head(model.ranks.tp, model.ranks.device):
         raise ValueError(
@@ -194,8 +197,32 @@ def plain_weights(
     return folder
 
 
+def _check_memory(model: Model) -> None:
+    """Refuses weights that the host cannot hold.
+
+    It would lend the addresses for them, and then kill the process that fills them.
+    """
+    needed = sum(parameter.nbytes for parameter in model.parameters() if parameter.is_cpu)
+    memory = psutil.virtual_memory().total + psutil.swap_memory().total
+    if needed > memory:
+        raise MemoryError(
+            f"this rank's weights need {needed / 2**30:,.0f} GiB, and the machine has "
+            f"{memory / 2**30:,.0f}; check the config's sizes, or use a larger tp on more machines"
+        )
+
+
+def _load_adapter_beside(model: Model, folder: Path) -> None:
+    try:
+        model.load_adapter(folder)
+    except NotAttachedError as error:
+        raise ValueError(
+            f"{error}. For that, move the adapter's two files out of {folder}, "
+            "and call load_adapter on them afterwards"
+        ) from None
+
+
 def _refuse_adapter_of_another_base(name: str, folder: Path) -> None:
-    """On the hub, transformers takes the base that an adapter names, and not the one beside it."""
+    """Refuses an adapter on the hub that names another base, which transformers would load."""
     base = read_json(folder / ADAPTER[0]).get("base_model_name_or_path")
     if base != name:
         raise ValueError(
@@ -205,7 +232,7 @@ def _refuse_adapter_of_another_base(name: str, folder: Path) -> None:
 
 
 def _config_of(loaded: Any) -> Any:
-    """The config of a model in memory, with its head and its tying as they really are."""
+    """Returns the config of a model in memory, with its head and its tying as they really are."""
     if getattr(loaded, "peft_config", None):
         raise ValueError(
             "the model has a peft adapter; pass its base, "

@@ -29,7 +29,8 @@ class Model(ShardedModule):
     """A whole model, from `dt.from_pretrained`, `dt.from_config` or `dt.from_transformers`.
 
     Its children are the decoder's `embedding`, `layers` and `head`, any adapter as `peft`, and
-    whatever a user attaches. Every rank calls each method that reads or changes weights.
+    whatever a user attaches (see attached.py). Every rank calls each method that reads or changes
+    weights.
     """
 
     main_input_name = "input_ids"
@@ -57,11 +58,31 @@ class Model(ShardedModule):
         self.model_tags: list[str] | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # torch would drop our attribute, or leave the user's module hidden behind it.
-        taken = name == "decoder" or hasattr(type(self), name)
-        if taken and isinstance(value, nn.Module):
-            raise AttributeError(f"a model has its own {name}; give the module another name")
+        if isinstance(value, nn.Module):
+            self._check_attachment(name, value)
         super().__setattr__(name, value)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        if module is not None:
+            self._check_attachment(name, module)
+        super().add_module(name, module)
+
+    def _check_attachment(self, name: str, module: nn.Module) -> None:
+        """Refuses a name under which a user's module would hide, or be hidden by, one of ours."""
+        taken = name in ("decoder", "ranks") or hasattr(type(self), name)
+        if taken or (name == "peft" and not isinstance(module, Adapter)):
+            raise AttributeError(f"a model has its own {name}; give the module another name")
+        if not hasattr(self, "decoder"):  # The decoder is adding its own modules.
+            return
+        families = (self.decoder.family, family_of(self.config))
+        if any(family.owns(f"{name}.") for family in families):
+            parameters = set(module.parameters())
+            is_alias = bool(parameters) and parameters <= self.prenamed_tensors()
+            if not is_alias:
+                raise AttributeError(
+                    f"in a save, {name} names tensors of the model's own; "
+                    "give the module another name"
+                )
 
     # What a head defines, beside `forward`.
 
@@ -159,7 +180,7 @@ class Model(ShardedModule):
         return transformers_methods.loss_type(self.decoder.family)
 
     def can_generate(self) -> bool:
-        """There is no KV cache, and no `generate`."""
+        """Returns False, since there is no KV cache and no `generate`."""
         return False
 
     def get_input_embeddings(self) -> nn.Module:
@@ -182,7 +203,7 @@ class Model(ShardedModule):
         self.model_tags = list(dict.fromkeys([*(self.model_tags or ()), *new]))
 
     def enable_input_require_grads(self) -> None:
-        """Recomputation here reaches an adapter without it, so what it asks for already holds."""
+        """Does nothing, since recomputation here reaches an adapter without it."""
 
     def gradient_checkpointing_enable(
         self,

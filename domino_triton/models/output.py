@@ -1,4 +1,4 @@
-"""What a call of a language model returns."""
+"""What a call of a model returns."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,97 +12,117 @@ from torch import Tensor
 from ..nn.balance import balancing_loss
 from ..planning.rows import Rows
 
+Chunks = Sequence[Tensor]  # one result of the engine, [chunk rows, ...] each
+
 
 @contextmanager
 def _as_in_the_call() -> Iterator[None]:
-    """The call decides whether a result has a gradient, not its first reader."""
+    """Lets the call decide whether a result has a gradient, and not the result's first reader."""
     with torch.inference_mode(False), torch.enable_grad():
         yield
 
 
 class Output(Mapping[str, Tensor]):
-    """Read it by attribute, key or number, as transformers' own. All is differentiable, and put together when read.
+    """A model's results, to be read by attribute, key or number as transformers' own are.
 
-    `per_token` are the head's results for each row, as chunks; `labelled` says which places predict something.
-    `usage` is the experts', and `router_logits` are each such layer's chunks, if they were asked for.
+    All are differentiable. Most are put together from the engine's chunks when first read.
+
+    rows           Puts a result's rows back into [batch, sequence, ...].
+    hidden         The hidden states after the final norm.
+    per_token      With labels: the log-probabilities, the entropies and perhaps the details.
+    labelled       With labels: [batch, sequence], whether the token predicts one.
+    error          With labels: the batch's error code. Any but 0 makes those results NaN.
+    usage          With experts: [layers with experts, 2, experts]; see nn/balance.py.
+    router_logits  Those of each layer with experts, if they were asked for.
     """
 
     def __init__(
         self,
         *,
         rows: Rows,
-        hidden: Sequence[Tensor],
+        hidden: Chunks,
         loss: Tensor | None = None,
         logits: Tensor | None = None,
-        per_token: Sequence[Sequence[Tensor]] = (),
+        per_token: Sequence[Chunks] = (),
         labelled: Tensor | None = None,
-        fault: Tensor | None = None,
+        error: Tensor | None = None,
         usage: Tensor | None = None,
-        router_logits: Sequence[Sequence[Tensor]] = (),
+        router_logits: Sequence[Chunks] = (),
     ) -> None:
-        self.loss, self.logits = loss, logits
-        self._rows, self._hidden, self._fault = rows, hidden, fault
-        self._per_token, self._labelled = per_token, labelled
-        self._usage, self._router_logits = usage, router_logits
+        self.loss = loss
+        self.logits = logits
+        self._rows = rows
+        self._hidden = hidden
+        self._per_token = per_token
+        self._labelled = labelled
+        self._error = error
+        self._usage = usage
+        self._router_logits = router_logits
 
     @cached_property
     def last_hidden_state(self) -> Tensor:
-        """[batch, sequence, hidden], after the final norm."""
+        """The hidden states after the final norm, [batch, sequence, hidden]."""
         with _as_in_the_call():
             return self._rows.put_back(self._hidden)
 
     @cached_property
     def token_logprobs(self) -> Tensor | None:
-        """With labels: [batch, sequence] in fp32; at place i, of labels[i] given the tokens before it, or 0."""
-        return self._by_label(self._per_token[0]) if self._per_token else None
+        """Each label's log-probability given the tokens before it, [batch, sequence] in fp32.
+
+        It is 0 where there is no label, and None for a call without labels.
+        """
+        return self._at_labels(self._per_token[0]) if self._per_token else None
 
     @cached_property
     def token_entropy(self) -> Tensor | None:
-        """Likewise, of the distribution from which labels[i] is predicted."""
-        return self._by_label(self._per_token[1]) if self._per_token else None
+        """The entropy of each label's prediction, laid out like `token_logprobs`."""
+        return self._at_labels(self._per_token[1]) if self._per_token else None
 
     @cached_property
     def aux_loss(self) -> Tensor | None:
-        """With experts: their balancing loss, over the real tokens; with labels, over those of all dp ranks."""
+        """The experts' balancing loss over the real tokens: with labels, those of all dp ranks."""
         with _as_in_the_call():
             return None if self._usage is None else balancing_loss(self._usage)
 
     @property
     def expert_counts(self) -> Tensor | None:
-        """[layers with experts, experts]: how many of those tokens chose each."""
+        """How many of `aux_loss`'s tokens chose each expert, [layers with experts, experts]."""
         return None if self._usage is None else self._usage.detach()[:, 1]
 
     @cached_property
     def router_logits(self) -> tuple[Tensor, ...] | None:
-        """With `output_router_logits`: [tokens, experts] in fp32 for each layer that has experts."""
+        """Each router's logits, [tokens, experts] in fp32, if `output_router_logits` was set."""
+        if not self._router_logits:
+            return None
         with _as_in_the_call():
-            return (
-                tuple(self._rows.put_back(chunks).flatten(0, 1) for chunks in self._router_logits)
-                or None
-            )
+            return tuple(self._rows.put_back(each).flatten(0, 1) for each in self._router_logits)
 
-    def _by_label(self, chunks: Sequence[Tensor]) -> Tensor:
-        assert self._labelled is not None and self._fault is not None
+    def _at_labels(self, chunks: Chunks) -> Tensor:
+        """Moves each token's value one position on, to the label that it predicts."""
+        assert self._labelled is not None
+        assert self._error is not None
         with _as_in_the_call():
             values = self._rows.put_back(chunks).where(self._labelled, 0)
-            return F.pad(values[:, :-1], (1, 0)).masked_fill(self._fault.bool(), torch.nan)
+            return F.pad(values[:, :-1], (1, 0)).masked_fill(self._error.bool(), torch.nan)
 
     def _predicted(self) -> Tensor:
-        """The places that have a log-probability."""
+        """Returns whether each position has a log-probability, [batch, sequence]."""
         assert self._labelled is not None
         return self._labelled.roll(1, 1)
 
     def _details(self) -> list[Tensor]:
-        """Those of `LogProbability(details=True)`, placed like the log-probabilities."""
-        return [
-            self._by_label([chunk.detach()[:, n] for chunk in self._per_token[2]]) for n in range(3)
-        ]
+        """Returns the three details of `LogProbability`, each laid out like `token_logprobs`."""
+        chunks = [chunk.detach() for chunk in self._per_token[2]]
+        return [self._at_labels([chunk[:, column] for chunk in chunks]) for column in range(3)]
 
     def __iter__(self) -> Iterator[str]:
-        first = ("loss", "aux_loss", "logits") if self._router_logits else ("loss", "logits")
-        yield from (name for name in first if getattr(self, name) is not None)
-        yield from ("router_logits",) if self._router_logits else ()
-        yield from ("token_logprobs", "token_entropy") if self._per_token else ()
+        optional = ["loss", "aux_loss", "logits"] if self._router_logits else ["loss", "logits"]
+        yield from (name for name in optional if getattr(self, name) is not None)
+        if self._router_logits:
+            yield "router_logits"
+        if self._per_token:
+            yield "token_logprobs"
+            yield "token_entropy"
         yield "last_hidden_state"
 
     def __len__(self) -> int:
@@ -114,9 +134,11 @@ class Output(Mapping[str, Tensor]):
     def __getitem__(self, key: str | int | slice) -> Any:
         if isinstance(key, slice):
             return tuple(self[name] for name in list(self)[key])
-        if isinstance(key, str) and key not in self:
+        if not isinstance(key, str):
+            return getattr(self, list(self)[key])
+        if key not in self:
             raise KeyError(f"this output has no {key!r}; it has {', '.join(self)}")
-        return getattr(self, key if isinstance(key, str) else list(self)[key])
+        return getattr(self, key)
 
     def to_tuple(self) -> tuple[Tensor, ...]:
         return self[:]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +11,7 @@ from ..sharding.full_tensors import finish_pending
 from ..sharding.record import owners_of, placement_of
 from .adapter import Adapter
 from .adapter_files import find_adapter, load_adapter_tensors
+from .attached import make_trainable
 from .decoder import Decoder
 from .lora_settings import LoraSettings
 
@@ -52,7 +53,7 @@ def attach_adapter(decoder: Decoder, settings: LoraSettings) -> Adapter:
 
 
 def add_adapter(decoder: Decoder, config: Any) -> None:
-    """The first rank's generator seeds the new parameters."""
+    """Adds a new adapter, whose parameters the first rank's generator seeds."""
     adapter = attach_adapter(decoder, LoraSettings.of(config))
     adapter.initialise(decoder.ranks.common_seed())
 
@@ -63,24 +64,26 @@ def load_adapter(
     revision: str | None,
     token: str | bool | None,
 ) -> None:
-    """If the load fails, the model is left as it was."""
+    """Adds a stored adapter. If the load fails, the model is left as it was."""
     settings, weights = find_adapter(folder, revision, token)
     adapter = attach_adapter(decoder, settings)
     try:
-        load_adapter_tensors(decoder, adapter, weights)
+        attached = load_adapter_tensors(decoder, adapter, weights)
     except Exception:
         adapter.undo(decoder)
         _detach_adapter(decoder)
         raise
+    make_trainable(attached)
 
 
 @contextmanager
 def disable_adapter(decoder: Decoder) -> Iterator[None]:
-    _require_adapter(decoder, "disable_adapter")
+    adapter = _require_adapter(decoder, "disable_adapter")
     before = decoder.engine.adapter_enabled
     decoder.engine.adapter_enabled = False
     try:
-        yield
+        with adapter.attached.switched_off() if before else nullcontext():
+            yield
     finally:
         decoder.engine.adapter_enabled = before
 

@@ -1,38 +1,53 @@
-"""Options that take more than one field of a config to work out. Each function takes it and a layer's number."""
+"""The options of the family tables that take more than one field of a config to work out.
+
+Each reading is a function of the config and a layer's number.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 from ..nn.rope import COMMON, KINDS
 
+# From transformers' name to ours.
 ACTIVATIONS = {
-    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh"),
-    **{"gelu": "gelu", "silu": "silu", "swish": "silu", "relu": "relu", "relu2": "relu2"},
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu": "gelu",
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "relu2": "relu2",
 }
 LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
-def lacking(name: str, value: Any, have: Any) -> ValueError:
+def unsupported(name: str, value: Any, supported: Any) -> ValueError:
+    """Returns the error for a setting whose value we lack."""
     return ValueError(
-        f"the config has {name}={value!r:.200}, which is not supported; we have {have}"
+        f"the config has {name}={value!r:.200}, which is not supported; we have {supported}"
     )
 
 
 def activation(name: str) -> Callable[[Any, int], str]:
+    """Returns a reading of the activation that the field `name` holds."""
+
     def read(config: Any, layer: int) -> str:
-        if (value := getattr(config, name)) not in ACTIVATIONS:
-            raise lacking(name, value, ", ".join(ACTIVATIONS))
+        value = getattr(config, name)
+        if value not in ACTIVATIONS:
+            raise unsupported(name, value, ", ".join(ACTIVATIONS))
         return ACTIVATIONS[value]
 
     return read
 
 
 def positive(name: str, power: float) -> Callable[[Any, int], float]:
-    """The field to that power."""
+    """Returns a reading of the field `name`, which must be positive, to that power."""
 
     def read(config: Any, layer: int) -> float:
-        if not (isinstance(value := getattr(config, name), int | float) and value > 0):
-            raise lacking(name, value, "positive numbers")
+        value = getattr(config, name)
+        if not (isinstance(value, int | float) and value > 0):
+            raise unsupported(name, value, "positive numbers")
         return value**power
 
     return read
@@ -42,18 +57,22 @@ def padding_id(config: Any, layer: int) -> int | None:
     return None if config.pad_token_id is None else config.pad_token_id % config.vocab_size
 
 
-def slides(config: Any, layer: int) -> bool:
-    if (kind := config.layer_types[layer]) not in LAYER_TYPES:
-        raise lacking("layer_types", kind, " and ".join(LAYER_TYPES))
+def has_window(config: Any, layer: int) -> bool:
+    kind = config.layer_types[layer]
+    if kind not in LAYER_TYPES:
+        raise unsupported("layer_types", kind, " and ".join(LAYER_TYPES))
     return kind == "sliding_attention"
 
 
 def window_by_layer(config: Any, layer: int) -> int | None:
-    if slides(config, layer) and not config.sliding_window:
+    if not has_window(config, layer):
+        return None
+    if not config.sliding_window:
         raise ValueError(
-            f"the config's layer_types has sliding_attention, but sliding_window={config.sliding_window}"
+            "the config's layer_types has sliding_attention, "
+            f"but sliding_window={config.sliding_window}"
         )
-    return config.sliding_window if slides(config, layer) else None
+    return config.sliding_window
 
 
 def has_rope_by_layer(parameters: Any) -> bool:
@@ -61,60 +80,68 @@ def has_rope_by_layer(parameters: Any) -> bool:
 
 
 def partial_rope(config: Any, layer: int) -> dict[str, Any]:
-    """Less the keys that its kind has no use for, which transformers passes over too."""
+    """Reads a layer's rope, which may rotate only a part of each head.
+
+    The keys that its kind has no use for are left out, as transformers passes over them too.
+    """
     given = config.rope_parameters
     if has_rope_by_layer(given) and hasattr(config, "layer_types"):
         given = given.get(config.layer_types[layer]) or {}
         if given.get("truncate") is False:  # transformers looks for it only outside.
-            raise lacking("truncate", False, "that only in rope_parameters that all layers share")
+            supported = "that only in rope_parameters that all layers share"
+            raise unsupported("truncate", False, supported)
     given = {
         name: value for name, value in given.items() if value is not None or name == "rope_type"
     }
-    if (
-        kind := given.get("rope_type", "default")
-    ) == "dynamic":  # It changes only positions that we refuse.
-        given["rope_type"] = kind = "default"
+
+    if given.get("rope_type") == "dynamic":  # It changes only positions that we refuse.
+        given["rope_type"] = "default"
+    kind = given.get("rope_type", "default")
     if str(kind) not in KINDS:
-        raise lacking("rope_type", kind, f"{', '.join(KINDS)} and dynamic")
-    if kind in ("yarn", "longrope") and (original := given.get("original_max_position_embeddings")):
-        given.setdefault("factor", config.max_position_embeddings / original)
-    return {
-        name: value
-        for name, value in given.items()
-        if any(name in names for names in (COMMON, *KINDS[kind]))
-    }
+        raise unsupported("rope_type", kind, f"{', '.join(KINDS)} and dynamic")
+    original_length = given.get("original_max_position_embeddings")
+    if kind in ("yarn", "longrope") and original_length:
+        given.setdefault("factor", config.max_position_embeddings / original_length)
+    used = {name for names in (COMMON, *KINDS[kind]) for name in names}
+    return {name: value for name, value in given.items() if name in used}
 
 
 def rope(config: Any, layer: int) -> dict[str, Any]:
-    """For a family that turns whole heads."""
-    if (share := (given := partial_rope(config, layer)).get("partial_rotary_factor", 1.0)) != 1.0:
-        raise lacking("partial_rotary_factor", share, f"only 1.0 in {config.model_type}")
+    """Reads a layer's rope, in a family that rotates whole heads."""
+    given = partial_rope(config, layer)
+    fraction = given.get("partial_rotary_factor", 1.0)
+    if fraction != 1.0:
+        raise unsupported("partial_rotary_factor", fraction, f"only 1.0 in {config.model_type}")
     return given
 
 
 def smollm3_rope(config: Any, layer: int) -> dict[str, Any] | None:
     if len(config.no_rope_layers) < config.num_hidden_layers:
-        raise lacking("no_rope_layers", config.no_rope_layers, "a flag for each layer")
+        raise unsupported("no_rope_layers", config.no_rope_layers, "a flag for each layer")
     return rope(config, layer) if config.no_rope_layers[layer] else None
 
 
 def exaone4_rope(config: Any, layer: int) -> dict[str, Any] | None:
-    return rope(config, layer) if config.sliding_window is None or slides(config, layer) else None
+    if config.sliding_window is None or has_window(config, layer):
+        return rope(config, layer)
+    return None
 
 
 def bigcode_scale(config: Any, layer: int) -> float:
-    return (config.n_embd // max(config.n_head, 1)) ** -0.5 if config.scale_attn_weights else 1.0
+    if not config.scale_attn_weights:
+        return 1.0
+    head_size = config.n_embd // max(config.n_head, 1)
+    return head_size**-0.5
 
 
 def gpt2_scale(config: Any, layer: int) -> float:
-    return bigcode_scale(config, layer) / (
-        layer + 1 if config.scale_attn_by_inverse_layer_idx else 1
-    )
+    divisor = layer + 1 if config.scale_attn_by_inverse_layer_idx else 1
+    return bigcode_scale(config, layer) / divisor
 
 
 def qwen_moe_sublayers(config: Any, layer: int) -> list[str]:
     if config.decoder_sparse_step < 1:
-        raise lacking("decoder_sparse_step", config.decoder_sparse_step, "1 or more")
+        raise unsupported("decoder_sparse_step", config.decoder_sparse_step, "1 or more")
     sparse = (
         config.num_experts > 0
         and (layer + 1) % config.decoder_sparse_step == 0

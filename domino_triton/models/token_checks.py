@@ -1,24 +1,38 @@
-"""Finds the faults in a language model's batch, in a few kernels and without the host."""
+"""Finds what is wrong with a batch of tokens, in a few kernels and without waiting for the host.
+
+Each check gives an error code on the device; see sharding/device_errors.py.
+"""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..planning.batch import Batch
+from ..planning.batch import Batch, to_device
 from ..sharding.consistency import digest, unlike_numbers
 from ..sharding.device_errors import LARGEST, ErrorKind, Messages
 from ..sharding.ranks import Ranks
 
+WRONG_BOUNDS = (
+    "cu_seq_lens_q and cu_seq_lens_k must be equal, and rise from 0 to at most the number of tokens"
+)
+
 
 class TokenChecks:
+    """The limits on a model's ids, labels and positions, and the words for passing each."""
+
     def __init__(self, vocabulary: int, positions: int, ranks: Ranks) -> None:
         outside = f"is outside this model's vocabulary of {vocabulary}"
+        too_long = f"is outside this model's {positions} positions; use shorter sequences"
         self.messages: Messages = {
             ErrorKind.TOKEN: f"token id {{}} {outside}".format,
             ErrorKind.LABEL: f"label {{}} {outside}; -100 marks a token with no label".format,
-            ErrorKind.POSITION: f"position {{}} is outside this model's {positions} positions; use shorter sequences".format,
+            ErrorKind.POSITION: f"position {{}} {too_long}".format,
+            ErrorKind.DOCUMENTS: WRONG_BOUNDS.format,
         }
-        table = [[vocabulary, vocabulary, positions], [kind.code for kind in self.messages]]
-        self.limits, self.codes = torch.tensor(table, device=ranks.device)[:, :, None, None]
+        limits = [vocabulary, vocabulary, positions]
+        codes = [ErrorKind.TOKEN.code, ErrorKind.LABEL.code, ErrorKind.POSITION.code]
+        table = torch.tensor([limits, codes], device=ranks.device)
+        self.limits, self.codes = table[:, :, None, None]  # [3, 1, 1] each
         self.tp = ranks.tp
 
     def examine(
@@ -30,24 +44,72 @@ class TokenChecks:
         found: Tensor | None,
         shared: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """A copy of the ids, which the caller may go on to overwrite; the tp group's worst fault and its count.
+        """Returns a copy of the ids, the tp group's worst error code, and its count of real tokens.
 
-        `found` is a fault that this rank has found already. `shared` is a digest of anything else
-        that the tp ranks must agree on.
+        `ids`, `targets` and `labelled` are [batch, sequence]. The copy lets the caller go on to
+        overwrite its own. `found` is an error code that this rank has found already, and `shared` a
+        digest of anything else that the tp ranks must agree on.
         """
-        values, count = torch.stack([ids, targets, batch.position]), batch.count
-        bad = ((values < 0) | (values >= self.limits)) & torch.stack(
-            [batch.real, labelled, batch.real]
-        )
-        fault = values.clamp(-LARGEST, LARGEST).add_(self.codes).mul_(bad).max()
+        values = torch.stack([ids, targets, batch.position])
+        count = batch.count
+        outside = (values < 0) | (values >= self.limits)
+        wrong = outside & torch.stack([batch.real, labelled, batch.real])
+        error = values.clamp(-LARGEST, LARGEST).add_(self.codes).mul_(wrong).max()
         if found is not None:
-            fault = fault.maximum(found)
+            error = error.maximum(found)
         if batch.masked:
-            fault = fault.maximum(batch.holes())
+            error = error.maximum(batch.holes())
         if self.tp.size > 1:
             own = digest(values) + batch.shape_number + (0 if found is None else found)
             if shared is not None:
                 own = own + shared
             unlike, count = unlike_numbers(self.tp, own, batch.real.sum())
-            fault = fault.maximum(unlike)
-        return values[0], fault, count
+            error = error.maximum(unlike)
+        return values[0], error, count
+
+
+def document_starts(
+    shape: torch.Size,
+    cu_seq_lens_q: Tensor | None,
+    cu_seq_lens_k: Tensor | None,
+    seq_idx: Tensor | None,
+    device: torch.device,
+) -> tuple[Tensor | None, Tensor | None]:
+    """Reads the documents of a batch that transformers' padding-free collator has flattened.
+
+    Returns whether each token begins one, [batch, sequence], and an error code. Either is None if
+    no argument bears on it.
+    """
+    starts = None
+    error = None
+    bounds = [
+        to_device(each, device) for each in (cu_seq_lens_q, cu_seq_lens_k) if each is not None
+    ]
+    if bounds:
+        starts, error = _starts_from_bounds(shape, bounds[0], bounds[-1])
+    if seq_idx is not None:
+        if seq_idx.shape != shape:
+            raise ValueError(f"seq_idx is {list(seq_idx.shape)}, not {list(shape)} like the input")
+        changes = F.pad(to_device(seq_idx, device).diff() != 0, (1, 0))
+        starts = changes if starts is None else starts | changes
+    return starts, error
+
+
+def _starts_from_bounds(shape: torch.Size, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    sequences, length = shape
+    if sequences != 1:
+        raise ValueError(
+            f"cu_seq_lens_q describes one flattened sequence, and input_ids is {list(shape)}"
+        )
+    is_list = queries.ndim == 1 and len(queries) > 0 and not queries.is_floating_point()
+    if not is_list or queries.shape != keys.shape:
+        raise ValueError(
+            f"cu_seq_lens_q is {queries.dtype} {list(queries.shape)} and "
+            f"cu_seq_lens_k {list(keys.shape)}; they must be the same list of integers"
+        )
+    inside = queries.long().clamp(0, length)
+    differ = ((inside != queries) | (inside != keys)).any()
+    wrong = differ | (inside.diff() < 0).any() | (inside[0] != 0)
+    starts = torch.zeros(length + 1, dtype=torch.bool, device=queries.device)
+    starts.index_fill_(0, inside, True)
+    return starts[None, :-1], wrong * ErrorKind.DOCUMENTS.code

@@ -1,7 +1,6 @@
-"""peft's `trainable_token_indices` on a language model: putting the rows on, and merging them into the weights."""
+"""peft's `trainable_token_indices`: puts trainable rows on a model, and merges them in."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +11,13 @@ from ..nn.token_rows import ChosenTokens
 from ..sharding.factory import ParameterFactory
 from ..sharding.placement import Placement, split_evenly
 from ..sharding.record import placement_of, set_placement
+from .attached import with_names
 from .decoder import Decoder
 from .lora_settings import LoraSettings
 from .multimodal import name_in_base
 
-# What follows a module's name in peft's files: for the trained rows, and before the frozen matrix's ".weight".
+# What follows a module's name in peft's files: for the trained rows, and before the frozen
+# matrix's ".weight".
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 BASE_LAYER = ".token_adapter.base_layer"
 
@@ -24,38 +25,43 @@ End = Embedding | LMHead
 
 
 def _token_ids(decoder: Decoder, settings: LoraSettings, tied: bool) -> dict[str, list[int]]:
-    """For "embedding" and "head", where the settings name them."""
-    modules = {
-        role: name_in_base(decoder.config, decoder.family.names[role])
-        for role in decoder.vocabulary_ends
-    }
+    """Returns the checked ids for "embedding" and "head", where the settings name them."""
+    config = decoder.config
+    names = decoder.family.names
+    modules = {role: name_in_base(config, names[role]) for role in decoder.vocabulary_ends}
     ids = settings.token_ids(modules)
+    kept_tied = tied and settings.ensure_weight_tying
     for role, tokens in ids.items():
-        if max(tokens) >= decoder.config.vocab_size:
+        if max(tokens) >= config.vocab_size:
             raise ValueError(
-                f"trainable_token_indices has {max(tokens)}, but this model has {decoder.config.vocab_size} tokens; "
-                "call resize_token_embeddings first"
+                f"trainable_token_indices has {max(tokens)}, but this model has "
+                f"{config.vocab_size} tokens; call resize_token_embeddings first"
             )
-        trained_whole = (
-            modules.values() if tied and settings.ensure_weight_tying else [modules[role]]
-        )
-        if any(map(settings.saves, trained_whole)):
+        same_weight = modules.values() if kept_tied else [modules[role]]
+        if any(map(settings.saves, same_weight)):
             raise ValueError(
-                f"modules_to_save trains all of {modules[role]}, and trainable_token_indices only some rows; "
-                "leave it out of one of them"
+                f"modules_to_save trains all of {modules[role]}, and trainable_token_indices "
+                "only some rows; leave it out of one of them"
             )
-    if tied and settings.ensure_weight_tying and len(ids) == 2 and ids["embedding"] != ids["head"]:
+    if kept_tied and len(ids) == 2 and ids["embedding"] != ids["head"]:
         raise ValueError(
-            "ensure_weight_tying needs the same trainable_token_indices for the embedding and the head"
+            "ensure_weight_tying needs the same trainable_token_indices "
+            "for the embedding and the head"
         )
     return ids
 
 
 class TrainableTokens:
-    """The embedding's and the head's chosen rows, of which there may be none.
+    """The embedding's and the head's trainable rows, of which there may be none.
 
-    As in peft, a tied head shares the embedding's rows unless it is given other tokens. A head in `modules_to_save`
-    is a copy, and no longer tied. Making one checks the settings, and `attach` then changes the model.
+    Making one checks the settings, and `attach` then changes the model.
+
+    State:
+        ids      The tokens of each end that has any. Once attached, that end holds their rows as
+                 `token_rows`, [tokens, hidden] in fp32, and every tp rank holds all of them.
+        shared   Whether both ends use one parameter. As in peft, a tied head does, unless it is
+                 given other tokens or is in `modules_to_save`, which makes it a copy.
+        modules  transformers' name for each end.
     """
 
     def __init__(self, decoder: Decoder, settings: LoraSettings) -> None:
@@ -81,7 +87,7 @@ class TrainableTokens:
         }
 
     def attach(self, factory: ParameterFactory) -> list[Tensor]:
-        """Returns the new parameters, which are not yet filled."""
+        """Gives the ends their rows, and returns the new parameters, which are not yet filled."""
         parameters: list[Tensor] = []
         for end, ids in self.ids.items():
             own = split_evenly(end.size, factory.size, "vocabulary entries")[factory.rank]
@@ -100,13 +106,13 @@ class TrainableTokens:
 
     @torch.no_grad()
     def initialise(self) -> None:
-        """The rows start as the model's own. Every tp rank calls it."""
+        """Starts the rows as the model's own. Every tp rank calls it."""
         for end, chosen, token_rows in self._attached():
             token_rows.copy_(self.ranks.tp.all_reduce(chosen.frozen_rows(end.weight)))
 
     @torch.no_grad()
     def moved(self) -> list[Tensor]:
-        """For each matrix, whether the trained rows differ from this rank's frozen ones."""
+        """Returns for each matrix whether the trained rows differ from this rank's frozen ones."""
         return [(self._merged(end) != end.weight).any() for end in self.ids]
 
     @torch.no_grad()
@@ -122,13 +128,10 @@ class TrainableTokens:
     def _head_placement(self) -> Placement:
         placement = placement_of(self.head.weight)
         assert placement is not None
-        return replace(
-            placement,
-            pieces=(placement.pieces[0]._replace(name=f"{self.modules[self.head]}.weight"),),
-        )
+        return with_names(placement, [f"{self.modules[self.head]}.weight"])
 
     def merged(self, parameter: Tensor, placement: Placement) -> Iterator[tuple[Tensor, Placement]]:
-        """What any parameter of the model becomes in `merge`. A tied weight may become two."""
+        """Yields what any parameter becomes in `merge`. A tied weight may become two."""
         if parameter is self.embedding.weight:
             yield self._merged(self.embedding), placement
             if self._unties():
@@ -155,12 +158,12 @@ class TrainableTokens:
             end.token_rows = None
 
     def stored_name(self, name: str) -> str:
-        """peft's name for a tensor. A matrix that has trained rows lies inside a wrapper there."""
+        """Returns peft's name for a tensor. A matrix with trained rows is in a wrapper there."""
         for end in self.ids:
             if name == f"{self.modules[end]}.weight":
                 return f"{self.modules[end]}{BASE_LAYER}.weight"
         return name
 
     def aliases(self) -> list[str]:
-        """The second name under which peft may store shared rows."""
+        """Returns the second name under which peft may store shared rows."""
         return [self.modules[self.head] + TOKEN_ROWS] if self.shared else []

@@ -10,12 +10,13 @@ from typing import Any
 from torch import Tensor
 
 from ..scheduler.collectives import refuse_emulation
-from ..sharding.consistency import Activity, require_replicas, share_write_failure
+from ..sharding.all_ranks import ModelPeers, run_on_all
+from ..sharding.consistency import Activity, require_replicas
 from ..sharding.full_tensors import full_tensors, gather_full, meta_tensors, placements
 from ..sharding.placement import Placement
-from .adapter_files import adapter_config, adapter_tensors, write_adapter
+from .adapter_files import adapter_config, adapter_tensors, settings_to_save, write_adapter
 from .decoder import Decoder
-from .export import write_folder
+from .export import check_attached_names, write_folder
 from .family import Family
 from .model_folder import Origin
 from .peft_methods import adapter_of
@@ -30,7 +31,7 @@ CHECKPOINTING: dict[str, tuple[Any, ...]] = {
 
 
 def loss_type(family: Family) -> str | None:
-    """transformers reads it off the class's name.
+    """Returns transformers' name for the loss, which it reads off the class's name.
 
     With none, as for GPT-2's language model, its Trainer also counts each sequence's first label.
     """
@@ -73,7 +74,10 @@ def save_pretrained(
     folder: str | os.PathLike[str],
     origin: Origin | None = None,
 ) -> None:
-    """Every rank calls it, and the first one writes. `origin` defaults to the model's own."""
+    """Writes the model, or its adapter. Every rank calls it, and the first one writes.
+
+    `origin` defaults to the model's own.
+    """
     refuse_emulation("export a model")
     ranks = decoder.ranks
     require_replicas(ranks.dp, ranks.device, Activity.SAVING)
@@ -83,21 +87,35 @@ def save_pretrained(
     origin = origin or decoder.source.origin(decoder.config)
     adapter = adapter_of(decoder)
     if adapter is None:
+        shapes = dict(meta_tensors(decoder.module))
+        check_attached_names(decoder.family, shapes)
         tensors = full_tensors(decoder.module)
-        shapes = meta_tensors(decoder.module)
-        write = partial(write_folder, Path(folder), decoder.family, decoder.config, outline=shapes)
+        write = partial(
+            write_folder,
+            Path(folder),
+            decoder.family,
+            decoder.config,
+            meta_tensors=shapes.items(),
+        )
     else:
-        tensors = adapter_tensors(decoder, adapter)
-        write = partial(write_adapter, Path(folder), adapter_config(decoder, adapter))
+        settings = settings_to_save(decoder, adapter)
+        tensors = adapter_tensors(decoder, adapter, settings)
+        write = partial(write_adapter, Path(folder), adapter_config(decoder, settings))
 
-    failure = None
-    if ranks.tp.rank == ranks.dp.rank == 0:
-        try:
-            write(tensors, origin)
-        except OSError as error:
-            failure = error
-    for _ in tensors:  # The other ranks take part in the gathers.
-        pass
-    share_write_failure(ranks.tp, ranks.dp, ranks.device, folder, failure)
+    peers = ModelPeers(ranks)
+
+    def gather_and_write() -> None:
+        failure = None
+        if peers.rank == 0:
+            try:
+                write(tensors, origin)
+            except (OSError, ValueError) as error:
+                failure = error
+        for _ in tensors:  # Every rank takes part in every gather, even after a failure.
+            pass
+        if failure is not None:
+            raise failure
+
+    run_on_all(peers, gather_and_write, prefix=f"the first rank could not write {folder}: ")
     if adapter is None:
         decoder.source.base_folders |= {Path(folder).resolve()}

@@ -1,25 +1,32 @@
-"""The tensors in a Hugging Face folder, under the names that transformers' model has for them."""
+"""The tensors in a Hugging Face folder, under the names that transformers' model has for them.
+
+For some families the files differ from the model in memory: in their names, and in having a matrix
+for each expert. `as_in_memory` and `as_stored` go between the two.
+"""
 
 import re
 import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import torch
+from torch import Tensor
 
 from ..scheduler.collectives import Collectives
 from ..sharding.full_tensors import load_slices, placements
-from .checksums import CONFIG_KEY, verify_weights, written_by_us
+from .attached import attached_tensors, names_without_paths, tensor_names
 from .decoder import Decoder
 from .families import family_of
 from .family import Family
 from .hub import CONFIG, WEIGHTS, read_json, shards
 from .multimodal import is_text_model, text_tensors
-from .stored import as_in_memory
-from .tensor_files import Files
+from .tensor_files import CONFIG_KEY, LazyTensor, TensorReader, verify_weights, written_by_us
 
 COMPARED_VALUES = 2**22  # at a time
+STACKED = ("gate_up_proj", "down_proj")  # the experts' parameters, [experts, out, in]
 T = TypeVar("T")
 
 
@@ -58,36 +65,37 @@ class StoredWeights:
     folder: Path
     family: Family
     slices: dict[str, Any]  # the model's own
-    attached: dict[str, Any]  # those of the modules that a user had attached to it
+    attached: dict[str, LazyTensor]  # those of the modules that a user had attached to it
 
     @classmethod
     def of(cls, folder: Path, family: Family, config: Any, cut: bool = False) -> Self:
-        """`cut` leaves out the layers beyond the config's last."""
+        """Lists a folder's tensors. `cut` leaves out the layers beyond the config's last."""
         paths = weight_files(folder)
-        files = Files()
-        stored = {name: part for path in paths for name, part in files.contents(path).items()}
-        in_memory = as_in_memory(family, text_model_of(config, stored), str(folder))
+        reader = TensorReader()
+        stored = {name: part for path in paths for name, part in reader.contents(path).items()}
+        stored = text_model_of(config, stored)
 
-        head = f"{family.names['head']}."
-        lm_head = f"{family_of(config).names['head']}."
-        layer = re.compile(re.escape(family.layer_prefix).replace(r"\{\}", r"(\d+)"))
-        ours = all(written_by_us(path) for path in paths)
-        slices: dict[str, Any] = {}
+        # A classifier has no use for a language model's head, unless it is the embedding too.
+        lm_head = None
+        if not family.vocabulary_head:
+            lm_head = stored.pop(f"{family_of(config).names['head']}.weight", None)
+
         attached = {}
-        for name, part in in_memory.items():
-            if name.startswith(lm_head) and not family.vocabulary_head:
-                if config.tie_word_embeddings:  # The file may have only this name for the two.
-                    slices.setdefault(f"{family.names['embedding']}.weight", part)
-                continue
-            if not name.startswith((family.base, head)):
-                if ours:  # We never leave out the base's prefix.
-                    attached[name] = part
-                    continue
+        if all(written_by_us(path) for path in paths):  # We never leave out the base's prefix.
+            attached = {name: part for name, part in stored.items() if not family.owns(name)}
+        own = {name: part for name, part in stored.items() if name not in attached}
+
+        layer = re.compile(re.escape(family.layer_prefix).replace(r"\{\}", r"(\d+)"))
+        slices = {}
+        for name, part in as_in_memory(family, own, str(folder)).items():
+            if not family.owns(name):
                 name = family.base + name
             match = layer.match(name)
             beyond = cut and match is not None and int(match[1]) >= config.num_hidden_layers
             if not beyond and not name.endswith(family.ignored):
                 slices[name] = part
+        if lm_head is not None and config.tie_word_embeddings:
+            slices.setdefault(f"{family.names['embedding']}.weight", lm_head)
         return cls(folder=folder, family=family, slices=slices, attached=attached)
 
     @property
@@ -119,19 +127,14 @@ class StoredWeights:
         return tp.any(not same, device)
 
     def load_into(self, decoder: Decoder, without_head: bool = False) -> None:
-        """Every rank of the tp group calls it. `without_head` leaves the head's matrix alone."""
+        """Fills the model. Every rank of the tp group calls it.
+
+        `without_head` leaves the head's matrix alone.
+        """
         wanted = placements(decoder.module, buffers=True)
         if without_head:
             del wanted[decoder.head.weight]
-        names = {piece.name for placement in wanted.values() for piece in placement.pieces}
-        slices = self.slices | {name: part for name, part in self.attached.items() if name in names}
-        left_out = sorted(self.attached.keys() - names)
-        if left_out:
-            warnings.warn(
-                f"{self.folder} also has {', '.join(left_out[:4])}, which a user had attached to "
-                "the model; attach such a module again, and fill it from the safetensors file",
-                stacklevel=1,
-            )
+        slices = self.slices | self._attached_for(decoder)
 
         config = self.folder / CONFIG
         stamp = read_json(config).get(CONFIG_KEY) if config.is_file() else None
@@ -148,3 +151,127 @@ class StoredWeights:
             str(self.folder),
             only=wanted,
         )
+
+    def _attached_for(self, decoder: Decoder) -> dict[str, LazyTensor]:
+        """Returns the stored tensors of what is attached to this model, and warns of the others."""
+        attached = attached_tensors(decoder)
+        stored_names = {name: name for name in tensor_names(attached)}
+        if self.attached.keys().isdisjoint(stored_names):  # It may be an earlier release's.
+            short: dict[str, str] = {}
+            for tensor, names in names_without_paths(decoder).items():
+                short |= zip((piece.name for piece in attached[tensor].pieces), names, strict=True)
+            if len(set(short.values())) == len(short):
+                stored_names = short
+
+        left_out = sorted(self.attached.keys() - stored_names.values())
+        if left_out:
+            warnings.warn(
+                f"{self.folder} also has {', '.join(left_out[:4])}, which a user had attached to "
+                "the model; attach such a module again, and fill it from the safetensors file",
+                stacklevel=1,
+            )
+        return {
+            name: self.attached[stored]
+            for name, stored in stored_names.items()
+            if stored in self.attached
+        }
+
+
+class StackedExperts:
+    """Reads like one stored tensor, [experts, rows, columns].
+
+    An expert's rows are those of its matrices end to end, such as the gate's and then the up's.
+    """
+
+    def __init__(self, experts: list[list[LazyTensor]]) -> None:
+        self.experts = experts
+        self.height, self.width = experts[0][0].get_shape()
+
+    def get_shape(self) -> list[int]:
+        return [len(self.experts), self.height * len(self.experts[0]), self.width]
+
+    def stored_names(self) -> list[str]:
+        return [matrix.name for matrices in self.experts for matrix in matrices]
+
+    def __getitem__(self, index: tuple[slice, ...]) -> Tensor:
+        """Reads a block, whose rows must lie within one matrix, as a rank's do."""
+        experts, rows, columns = index
+        matrix, first = divmod(rows.start, self.height)
+        own_rows = slice(first, first + rows.stop - rows.start)
+        return torch.stack([each[matrix][own_rows, columns] for each in self.experts[experts]])
+
+
+def as_in_memory(family: Family, stored: Mapping[str, LazyTensor], source: str) -> dict[str, Any]:
+    """Renames stored tensors, and stacks the experts. Any that need neither stay as they are."""
+    matrix_names = "|".join(family.per_expert)
+    expert_matrix = re.compile(rf"(.*\.experts\.)(\d{{1,9}})\.(?:{matrix_names})\.weight")
+    found: dict[str, Any] = {}
+    matrices = {}
+    expert_counts = Counter[str]()  # by the prefix of their names
+    for name, part in stored.items():
+        for in_memory, in_files in family.stored_as.items():
+            name = name.replace(in_files, in_memory)
+        match = expert_matrix.fullmatch(name)
+        if match is None:
+            found[name] = part
+            continue
+        prefix, number = match.groups()
+        matrices[name] = part
+        expert_counts[prefix] = max(expert_counts[prefix], int(number) + 1)
+
+    for prefix, count in expert_counts.items():
+        for name, kinds in _matrices_in_stacks(family).items():
+            found[prefix + name] = _stack(prefix, kinds, count, matrices, source)
+    return found
+
+
+def as_stored(
+    family: Family,
+    tensors: Iterable[tuple[str, Tensor]],
+) -> Iterator[tuple[str, Tensor]]:
+    """Yields tensors as the family is published, as transformers 4 and inference engines need."""
+    for name, tensor in tensors:
+        if not family.owns(name):
+            yield name, tensor
+            continue
+        for in_memory, in_files in family.stored_as.items():
+            name = name.replace(in_memory, in_files)
+        prefix, _, last = name.rpartition(".")
+        kinds = _matrices_in_stacks(family).get(last)
+        if not kinds:
+            yield name, tensor
+            continue
+        for number, expert in enumerate(tensor):
+            for kind, matrix in zip(kinds, expert.chunk(len(kinds)), strict=True):
+                yield f"{prefix}.{number}.{kind}.weight", matrix
+
+
+def _matrices_in_stacks(family: Family) -> dict[str, tuple[str, ...]]:
+    """Returns the names of an expert's matrices in each of `STACKED`."""
+    gate_up, down = STACKED
+    return {gate_up: family.per_expert[:2], down: family.per_expert[2:]}
+
+
+def _stack(
+    prefix: str,
+    kinds: tuple[str, ...],
+    count: int,
+    matrices: Mapping[str, LazyTensor],
+    source: str,
+) -> StackedExperts:
+    experts: list[list[LazyTensor]] = []
+    first_shape = None
+    for number in range(count):
+        experts.append([])
+        for kind in kinds:
+            name = f"{prefix}{number}.{kind}.weight"
+            if name not in matrices:
+                raise ValueError(f"{source} lacks {name}")
+            shape = matrices[name].get_shape()
+            first_shape = first_shape or shape
+            if len(shape) != 2 or shape != first_shape:
+                raise ValueError(
+                    f"{name} is {shape} in {source}, unlike the other experts' matrices"
+                )
+            experts[-1].append(matrices[name])
+    return StackedExperts(experts)

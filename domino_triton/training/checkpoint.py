@@ -1,182 +1,140 @@
-"""Saves a run so that it loads at any tp and dp, and so that a failed save harms no earlier one."""
+"""Saves a run so that it loads at any tp and dp, and so that a failed save harms no earlier one.
+
+manifest.py has the folder's format, slots.py the names of its tensors, and storage.py the files.
+"""
 
 import os
 import shutil
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..graphs.deadline import use_in_this_thread
 from ..models.configs import as_transformers_reads
+from ..models.heads import check_same_head
 from ..models.model import Model
-from ..scheduler.collectives import TIMEOUT, Collectives, host_group, refuse_emulation
+from ..scheduler.collectives import TIMEOUT, Collectives, refuse_emulation
+from ..sharding.all_ranks import HostPeers, run_on_all, run_on_first
 from ..sharding.consistency import Activity, require_replicas
 from ..sharding.full_tensors import finish_pending, placements, pp_of, tp_of
-from ..sharding.placement import Box
+from ..sharding.placement import Box, Placement
 from ..sharding.ranks import ranks_in
 from ..sharding.record import placement_of, weights_loaded
 from .manifest import Manifest, decode, encode, remove_save, saves_in, strangers_in
 from .optimizer import ShardedOptimizer, settings_of
-from .slots import PART, WEIGHT, Slot, single_box, slots_of, stage_suffix
-from .storage import Reader, Writer, as_state_dict
+from .slots import (
+    PART,
+    RANDOM,
+    WEIGHT,
+    LocalWeight,
+    local_weights,
+    placements_as_stored,
+    single_box,
+    state_keys,
+    stored_weight_names,
+)
+from .storage import CheckpointReader, CheckpointWriter, as_state_dict
 
-T = TypeVar("T")
-HOW_IT_RUNS = (
-    "capturable",
-    "fused",
-    "foreach",
-)  # an optimizer's settings that belong to the machine
+# An optimizer's settings that belong to the machine, and not to the run.
+MACHINE_SETTINGS = ("capturable", "fused", "foreach")
+# A model's settings that do not show in its tensors' shapes, and likewise an adapter's.
+MODEL_SETTINGS = (
+    "model_type",
+    "num_attention_heads",
+    "n_head",
+    "num_experts_per_tok",
+    "hidden_act",
+    "hidden_activation",
+    "activation_function",
+)
+ADAPTER_SETTINGS = ("lora_alpha", "alpha_pattern", "use_rslora", "trainable_token_indices")
 
-# Settings of a model that do not show in its tensors' shapes.
-UNSEEN: tuple[str, ...] = ("model_type", "num_attention_heads", "n_head", "num_experts_per_tok")
-UNSEEN += ("hidden_act", "hidden_activation", "activation_function")
 
+class _Checkpointer:
+    """What the saves and loads of one model share.
 
-class _Team:
-    """A model's ranks as they meet on the host, and the save that they have under way."""
+    State:
+        peers    All ranks of the job. The group is this model's own, because a background save
+                 uses it while the main thread goes on.
+        pending  The background save that no later call has waited for yet, or None.
+    """
 
     def __init__(self, model: nn.Module) -> None:
-        self.group = host_group(ranks.timeout if (ranks := ranks_in(model)) else TIMEOUT)
-        self.rank, self.size = (
-            (0, 1) if self.group is None else (self.group.rank(), self.group.size())
-        )
-        self.worker = ThreadPoolExecutor(
-            1, "checkpoint", use_in_this_thread, (next(model.parameters()).device,)
-        )
+        ranks = ranks_in(model)
+        self.peers = HostPeers(ranks.timeout if ranks else TIMEOUT)
         self.pending: Future[Path] | None = None
 
-    @classmethod
-    def of(cls, model: nn.Module, activity: Activity) -> "_Team":
-        """Waits for the model's last save, and raises its error."""
-        if ranks := ranks_in(model):
-            require_replicas(ranks.dp, ranks.device, activity)
-        team = vars(model).get("_checkpoint_team") or vars(model).setdefault(
-            "_checkpoint_team", cls(model)
-        )
-        pending, team.pending = team.pending, None
-        if pending is not None:
-            pending.result()
-        return team
 
-    def together(self, work: Callable[[], T]) -> T:
-        """The first rank's result."""
-        return self.results(work)[0]
+_CHECKPOINTERS = WeakKeyDictionary[nn.Module, _Checkpointer]()
 
-    def results(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's. An error on any rank is raised on all."""
-        try:
-            outcome: Any = work()
-        except (OSError, ValueError, TypeError) as error:
-            outcome = error
-        outcomes = [outcome] * self.size
-        if self.group is not None:
-            dist.all_gather_object(outcomes, outcome, self.group)
-        for each in outcomes:
-            if isinstance(each, Exception):
-                raise each
-        return outcomes
 
-    def run(
-        self, operation: Callable[..., Any], boxes: list[Box], what: str, **storage: Any
-    ) -> None:
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "torch.distributed is disabled")
-                operation(
-                    as_state_dict(boxes),
-                    process_group=self.group,
-                    no_dist=self.group is None,
-                    **storage,
-                )
-        except dcp.CheckpointException as error:
-            rank, (cause, _) = min(error.failures.items())
-            raise OSError(f"rank {rank} could not {what}: {cause}") from None
+def _idle_checkpointer(model: nn.Module, activity: Activity) -> _Checkpointer:
+    """Waits for the model's last save, and raises its error."""
+    ranks = ranks_in(model)
+    if ranks:
+        require_replicas(ranks.dp, ranks.device, activity)
+    if model not in _CHECKPOINTERS:
+        _CHECKPOINTERS[model] = _Checkpointer(model)
+    checkpointer = _CHECKPOINTERS[model]
+    pending = checkpointer.pending
+    checkpointer.pending = None
+    if pending is not None:
+        pending.result()
+    return checkpointer
+
+
+def _transfer(
+    operation: Callable[..., Any],
+    peers: HostPeers,
+    boxes: list[Box],
+    action: str,
+    **storage: Any,
+) -> None:
+    """Runs `dcp.save` or `dcp.load`. `action` says which in an error's words."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            operation(
+                as_state_dict(boxes),
+                process_group=peers.group,
+                no_dist=peers.group is None,
+                **storage,
+            )
+    except dcp.CheckpointException as error:
+        rank, (cause, _) = min(error.failures.items())
+        raise OSError(f"rank {rank} could not {action}: {cause}") from None
 
 
 def generators_of(model: nn.Module) -> dict[str, torch.Generator]:
+    """Returns torch's default generators for the host and for the model's device, by kind."""
     device = next(model.parameters()).device
-    return {"cpu": torch.default_generator} | (
-        {"cuda": torch.cuda.default_generators[device.index]} if device.type == "cuda" else {}
-    )
+    generators = {"cpu": torch.default_generator}
+    if device.type == "cuda":
+        generators["cuda"] = torch.cuda.default_generators[device.index]
+    return generators
 
 
 def _optimizer_name(optimizer: Optimizer) -> str:
-    return type(optimizer.inner if isinstance(optimizer, ShardedOptimizer) else optimizer).__name__
+    inner = optimizer.inner if isinstance(optimizer, ShardedOptimizer) else optimizer
+    return type(inner).__name__
 
 
 def _adapter_settings(model: nn.Module) -> dict[str, Any] | None:
-    return (
-        model.adapter.settings.model_dump() if isinstance(model, Model) and model.adapter else None
-    )
+    if isinstance(model, Model) and model.adapter is not None:
+        return model.adapter.settings.model_dump()
+    return None
 
 
-def _staged_boxes(model: nn.Module, slots: list[Slot], rank: int, local: bool) -> Iterator[Box]:
-    """CPU copies of what this rank answers for, so that training can go on while they are written."""
-    ranks, tp_rank = ranks_in(model), tp_of(model).rank
-    first_replica = (ranks.dp.rank if ranks else rank) == 0
-    boxes = [
-        single_box(f"random/{kind}/{rank}", generator.get_state())
-        for kind, generator in generators_of(model).items()
-    ]
-    for slot in slots:
-        if slot.start is not None or first_replica:
-            boxes += [*slot.boxes(WEIGHT, slot.values), *slot.state_boxes(local)]
-    for box in boxes:
-        if box.holders[:1] in ((), (tp_rank,)):
-            yield box._replace(
-                values=box.values.to("cpu", copy=True, memory_format=torch.contiguous_format)
-            )
-
-
-def _refuse_unknown_stages(team: _Team, model: nn.Module) -> None:
-    """Ranks outside the model's mesh are taken for replicas, of which only one is saved."""
-    if (
-        ranks := ranks_in(model)
-    ) is None or team.size == ranks.tp.size * ranks.dp.size * ranks.pp.size:
-        return
-    ours = [p.detach().flatten()[:1].float() for p in model.parameters() if placement_of(p)]
-    seen: dict[tuple[int, int], torch.Tensor] = {}
-    for place, sample in team.results(
-        lambda: ((ranks.pp.rank, ranks.tp.rank), torch.cat(ours).cpu())
-    ):
-        first = seen.setdefault(place, sample)
-        if first.shape != sample.shape or not first.allclose(sample, 1e-2, 1e-4, equal_nan=True):
-            raise ValueError(
-                "ranks outside this model's mesh hold other weights under the same names; "
-                "for pipeline stages, give the layers the whole mesh of dt.init(tp, pp=...)"
-            )
-
-
-def _common_state(team: _Team, own: dict[str, Any], pp: Collectives) -> dict[str, Any]:
-    """The first rank's. Pipeline stages have their own optimizers and schedulers."""
-    stages, states = zip(*team.results(lambda: (pp.rank, encode(own))), strict=True)
-    each = [decode(states[stages.index(number)]) for number in range(pp.size)]
-    return each[0] | ({"stages": each} if pp.size > 1 else {})
-
-
-def _for_this_stage(manifest: Manifest, pp: Collectives) -> Manifest:
-    if len(stages := manifest.state.get("stages", [manifest.state])) != pp.size:
-        raise ValueError(
-            f"{manifest.folder} has {len(stages)} pipeline stage(s), and this job {pp.size}; keep its pp"
-        )
-    return replace(manifest, state=stages[pp.rank])
-
-
-def _next_save(root: Path) -> Path:
-    root.mkdir(parents=True, exist_ok=True)
-    for leftover in root.glob(".save-*"):
-        shutil.rmtree(leftover)
-    return root / f"save-{max((int(path.name[5:]) for path in saves_in(root)), default=0) + 1:06}"
+# Saving.
 
 
 def save_checkpoint(
@@ -190,133 +148,162 @@ def save_checkpoint(
     background: bool = False,
     frozen: bool = True,
 ) -> Future[Path]:
-    """Adds a save to `folder`, atomically, and removes all but the last `keep`. Every rank calls it.
+    """Adds a save to `folder`, atomically, and removes all but the last `keep`.
 
-    `extra` is any nest of numbers, strings, lists and dicts, such as the place in the data. With `background` the call
-    returns once the tensors are copied to the host; wait on the result before the process group ends.
-    `frozen=False` leaves out the frozen parameters, such as an adapter's base. A load then leaves those alone.
+    Every rank calls it.
+
+    extra:       Any nest of numbers, strings, lists and dicts, such as the position in the data.
+    background:  Returns once the tensors are copied to the host. Wait on the result before the
+                 process group ends.
+    frozen:      False leaves out the frozen parameters, such as an adapter's base, and a load then
+                 leaves those alone. A score head and the modules that a user has attached are
+                 saved even so, since the base's files do not have them.
     """
     refuse_emulation("save a checkpoint")
     if keep < 1:
         raise ValueError(f"keep={keep} would remove the new save too; use at least 1")
-    root, team = Path(folder), _Team.of(model, Activity.SAVING)
+    root = Path(folder)
+    checkpointer = _idle_checkpointer(model, Activity.SAVING)
+    peers = checkpointer.peers
     finish_pending(model)
-    state = {"ranks": team.size, "extra": extra, "scheduler": scheduler and scheduler.state_dict()}
-    if config := getattr(model, "config", None):
-        state["config"] = (
-            config.to_dict() | {"dtype": None} if hasattr(config, "model_type") else None
-        )
-    state |= {"frozen": frozen, "adapter": _adapter_settings(model)}
-    if optimizer is not None:
-        groups = [
-            {k: v for k, v in settings_of(g).items() if k not in HOW_IT_RUNS}
-            for g in optimizer.param_groups
-        ]
-        state["optimizer"] = {"class": _optimizer_name(optimizer), "groups": groups}
-    if isinstance(optimizer, ShardedOptimizer):
-        state["loss_scale"] = optimizer.loss_scale.tensors
-    _refuse_unknown_stages(team, model)
-    state, boxes = _common_state(team, state, pp_of(model)), list[Box]()
-    slots = [slot for slot in slots_of(model, optimizer) if frozen or not slot.frozen]
-    local = any(team.results(lambda: any(slot.has_local_state() for slot in slots)))
-    team.together(lambda: boxes.extend(_staged_boxes(model, slots, team.rank, local)))
-    target = team.together(lambda: _next_save(root) if team.rank == 0 else root)
-    tokenizer_files = (
-        model.decoder.source.files_for_export()
-        if isinstance(model, Model)
-        else getattr(model, "tokenizer_files", {})
-    )
-    writer = Writer(root / f".{target.name}", target, team.rank, state, tokenizer_files)
 
-    def write() -> Path:
-        try:
-            team.run(dcp.save, boxes, f"write {target}", storage_writer=writer)
-        finally:
-            boxes.clear()
-            if team.rank == 0:
-                shutil.rmtree(writer.staging, ignore_errors=True)
-        for old in saves_in(root)[:-keep] if team.rank == 0 else ():
-            if strangers := strangers_in(old):
-                warnings.warn(f"kept {old}, since no save wrote {strangers[0]}", stacklevel=1)
-            else:
-                remove_save(old)
-        return team.together(lambda: target)
+    # 1. Everything that is not a tensor.
+    state = {"ranks": peers.size, "extra": extra, "frozen": frozen}
+    state |= _settings_to_save(model, optimizer, scheduler)
+    _refuse_unknown_stages(peers, model)
+    state = _common_state(peers, state, pp_of(model))
 
-    done = team.worker.submit(write)
+    # 2. Copies of the tensors on the host.
+    weights = local_weights(model, optimizer, placements(model, buffers=True))
+    if not frozen:
+        weights = [weight for weight in weights if not weight.optional]
+    layout_bound = any(run_on_all(peers, lambda: any(each.has_local_state() for each in weights)))
+    boxes: list[Box] = []
+    run_on_all(peers, lambda: boxes.extend(_staged_boxes(model, weights, peers.rank, layout_bound)))
+
+    # 3. The files, from another thread.
+    target = run_on_first(peers, lambda: _next_save(root))
+    if isinstance(model, Model):
+        tokenizer_files = model.decoder.source.files_for_export()
+    else:
+        tokenizer_files = getattr(model, "tokenizer_files", {})
+    writer = CheckpointWriter(target, peers.rank, state, tokenizer_files)
+    device = next(model.parameters()).device
+    thread = ThreadPoolExecutor(1, "checkpoint", use_in_this_thread, (device,))
+    done = thread.submit(_write, peers, writer, boxes, keep)
+    thread.shutdown(wait=False)
     if background:
-        team.pending = done
+        checkpointer.pending = done
     else:
         done.result()
     return done
 
 
-def _check_match(
-    manifest: Manifest,
+def _settings_to_save(
     model: nn.Module,
-    slots: list[Slot],
     optimizer: Optimizer | None,
     scheduler: Any,
-) -> None:
-    where, state = manifest.folder, manifest.state
-    for box in (box for slot in slots for box in slot.boxes(WEIGHT, slot.values)):
-        if box.name not in manifest.tensors:
-            raise ValueError(
-                f"{where} has no {box.name.removeprefix(WEIGHT)}; it is of another model"
-            )
-        if (shape := manifest.tensors[box.name]["shape"]) != list(box.shape):
-            raise ValueError(
-                f"{box.name.removeprefix(WEIGHT)} is {shape} in {where}, and {list(box.shape)} in this model"
-            )
-    ours = {
-        WEIGHT + piece.name
-        for placement in placements(model, buffers=True).values()
-        for piece in placement.pieces
+) -> dict[str, Any]:
+    state = {
+        "scheduler": None if scheduler is None else scheduler.state_dict(),
+        "adapter": _adapter_settings(model),
     }
-    stage, weights = (
-        stage_suffix(model),
-        (n.split(" on dp ranks")[0] for n in manifest.tensors if n.startswith(WEIGHT)),
-    )
-    if more := sorted(
-        {name.removesuffix(stage) for name in weights if name.endswith(stage)} - ours
-    ):
-        raise ValueError(f"{where} has {more[0].removeprefix(WEIGHT)}, which this model lacks")
-    for name in UNSEEN:
-        saved = as_transformers_reads(state.get("config") or {}).get(name)
-        if saved is not None and saved != (
-            now := getattr(getattr(model, "config", None), name, saved)
-        ):
-            raise ValueError(f"{name} is {saved!r} in {where}, and {now!r} in this model")
-    if (saved := state.get("adapter")) and (adapter := _adapter_settings(model)):
-        # The rest shows in the tensors' names and shapes.
-        for name in "lora_alpha", "alpha_pattern", "use_rslora", "trainable_token_indices":
-            if saved.get(name) != adapter[name]:
-                raise ValueError(
-                    f"{name} is {saved.get(name)!r} in {where}, and {adapter[name]!r} in this adapter"
-                )
+    config: Any = getattr(model, "config", None)
+    if hasattr(config, "model_type"):
+        state["config"] = config.to_dict() | {"dtype": None}
     if optimizer is not None:
-        saved = state.get("optimizer") or {"class": "no optimizer", "groups": []}
-        theirs, mine = (
-            (saved["class"], len(saved["groups"])),
-            (_optimizer_name(optimizer), len(optimizer.param_groups)),
-        )
-        if theirs != mine:
+        groups = [
+            {key: value for key, value in settings_of(group).items() if key not in MACHINE_SETTINGS}
+            for group in optimizer.param_groups
+        ]
+        state["optimizer"] = {"class": _optimizer_name(optimizer), "groups": groups}
+    if isinstance(optimizer, ShardedOptimizer):
+        state["loss_scale"] = optimizer.loss_scale.tensors
+    return state
+
+
+def _refuse_unknown_stages(peers: HostPeers, model: nn.Module) -> None:
+    """Checks that ranks outside the model's mesh are replicas, since only one of those is saved."""
+    ranks = ranks_in(model)
+    if ranks is None or peers.size == ranks.tp.size * ranks.dp.size * ranks.pp.size:
+        return
+    ours = [parameter for parameter in model.parameters() if placement_of(parameter)]
+    own_sample = torch.cat([parameter.detach().flatten()[:1].float() for parameter in ours]).cpu()
+    own_position = (ranks.pp.rank, ranks.tp.rank)
+    samples: dict[tuple[int, int], Tensor] = {}
+    for position, sample in peers.exchange((own_position, own_sample)):
+        first = samples.setdefault(position, sample)
+        if first.shape != sample.shape or not first.allclose(sample, 1e-2, 1e-4, equal_nan=True):
             raise ValueError(
-                "{} holds {} with {} parameter group(s), not {} with {}".format(
-                    where, *theirs, *mine
-                )
+                "ranks outside this model's mesh hold other weights under the same names; "
+                "for pipeline stages, give the layers the whole mesh of dt.init(tp, pp=...)"
             )
-        parts = {name.split("/", 2)[2] for name in manifest.tensors if PART in name}
-        parted = {name.partition(PART)[0] for name in parts}
-        if any(
-            slot.optimizer and slot.name in parted and slot.local_name not in parts
-            for slot in slots
-        ):
-            raise ValueError(
-                f"the state of {mine[0]} in {where} is not element-wise, so it loads only at the layout that saved it; "
-                "leave the optimizer out to load the weights alone"
-            )
-    if scheduler is not None and (state["scheduler"] or {}).keys() != scheduler.state_dict().keys():
-        raise ValueError(f"{where} holds no state of a {type(scheduler).__name__}")
+
+
+def _common_state(peers: HostPeers, own: dict[str, Any], pp: Collectives) -> dict[str, Any]:
+    """Returns the first rank's state. A pipeline's also has that of each stage's first rank."""
+    by_stage: dict[int, Any] = {}
+    for stage, encoded in run_on_all(peers, lambda: (pp.rank, encode(own))):
+        by_stage.setdefault(stage, encoded)
+    stages = [decode(by_stage[stage]) for stage in range(pp.size)]
+    return stages[0] if pp.size == 1 else stages[0] | {"stages": stages}
+
+
+def _staged_boxes(
+    model: nn.Module,
+    weights: list[LocalWeight],
+    rank: int,
+    layout_bound: bool,
+) -> Iterator[Box]:
+    """Yields host copies of what this rank writes, so that training can go on meanwhile."""
+    ranks = ranks_in(model)
+    in_first_replica = (ranks.dp.rank if ranks else rank) == 0
+    boxes = [
+        single_box(f"{RANDOM}{kind}/{rank}", generator.get_state())
+        for kind, generator in generators_of(model).items()
+    ]
+    for weight in weights:
+        if weight.start is not None or in_first_replica:
+            boxes += weight.boxes(WEIGHT, weight.values)
+            boxes += weight.state_boxes(layout_bound)
+
+    tp_rank = tp_of(model).rank
+    for box in boxes:
+        if not box.holders or box.holders[0] == tp_rank:
+            values = box.values.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            yield box._replace(values=values)
+
+
+def _next_save(root: Path) -> Path:
+    root.mkdir(parents=True, exist_ok=True)
+    for leftover in root.glob(".save-*"):
+        shutil.rmtree(leftover)
+    last = max((int(path.name.removeprefix("save-")) for path in saves_in(root)), default=0)
+    return root / f"save-{last + 1:06}"
+
+
+def _write(peers: HostPeers, writer: CheckpointWriter, boxes: list[Box], keep: int) -> Path:
+    target = writer.folder
+    try:
+        _transfer(dcp.save, peers, boxes, f"write {target}", storage_writer=writer)
+    finally:
+        boxes.clear()
+        if peers.rank == 0:
+            shutil.rmtree(writer.staging, ignore_errors=True)
+    run_on_first(peers, lambda: _remove_old_saves(target.parent, keep))
+    return target
+
+
+def _remove_old_saves(root: Path, keep: int) -> None:
+    for old in saves_in(root)[:-keep]:
+        foreign = strangers_in(old)
+        if foreign:
+            warnings.warn(f"kept {old}, since no save wrote {foreign[0]}", stacklevel=1)
+        else:
+            remove_save(old)
+
+
+# Loading.
 
 
 @torch.no_grad()
@@ -326,48 +313,153 @@ def load_checkpoint(
     optimizer: Optimizer | None = None,
     scheduler: Any = None,
 ) -> Any:
-    """Loads the newest save in `folder`, or the save that `folder` is, in place, and returns its `extra`.
+    """Loads the newest save in `folder`, or the save that `folder` is, and returns its `extra`.
 
-    Every rank calls it. A damaged or mismatched checkpoint is refused before anything changes.
+    Every rank calls it, and the tensors are filled in place. A damaged or mismatched checkpoint is
+    refused before anything changes.
     """
-    team, slots = _Team.of(model, Activity.LOADING), slots_of(model, optimizer)
-    manifest = Manifest.read(team.together(lambda: Manifest.read(Path(folder)).folder))
-    manifest = _for_this_stage(manifest, pp_of(model))
-    if not manifest.state.get("frozen", True):
-        slots = [
-            slot for slot in slots if not slot.frozen or WEIGHT + slot.name in manifest.tensors
+    peers = _idle_checkpointer(model, Activity.LOADING).peers
+    save = run_on_all(peers, lambda: Manifest.read(Path(folder)).folder)[0]
+    manifest = _for_this_stage(Manifest.read(save), pp_of(model))
+    state = manifest.state
+    placed = placements_as_stored(model, manifest)
+    weights = local_weights(model, optimizer, placed)
+    if not state.get("frozen", True):
+        weights = [
+            weight
+            for weight in weights
+            if not weight.frozen or WEIGHT + weight.name in manifest.tensors
         ]
-    team.together(lambda: _check_match(manifest, model, slots, optimizer, scheduler))
-    team.together(lambda: manifest.verify(team.rank, team.size))
+
+    # 1. The checks.
+    def check() -> None:
+        if isinstance(model, Model) and state.get("config"):
+            check_same_head(model, state["config"], save)
+        _check_weights(manifest, model, placed, weights)
+        _check_settings(manifest, model)
+        if optimizer is not None:
+            _check_optimizer(manifest, optimizer, weights)
+        if scheduler is not None:
+            _check_scheduler(manifest, scheduler)
+
+    run_on_all(peers, check)
+    run_on_all(peers, lambda: manifest.verify(peers.rank, peers.size))
     finish_pending(model)
 
-    keys, state = defaultdict(list), manifest.state
-    for entry in manifest.tensors:
-        if not entry.startswith((WEIGHT, "random/")):
-            kind, key, name = entry.split("/", 2)
-            keys[name].append((kind, key))
-    boxes = [box for slot in slots for box in slot.boxes(WEIGHT, slot.values)]
-    boxes += [box for slot in slots if slot.optimizer for box in slot.make_room(keys, manifest)]
-    team.run(dcp.load, boxes, f"read {manifest.folder}", storage_reader=Reader(manifest))
-    weights_loaded(slot.values for slot in slots)
+    # 2. The tensors.
+    keys = state_keys(manifest)
+    boxes = [box for weight in weights for box in weight.boxes(WEIGHT, weight.values)]
+    for weight in weights:
+        if weight.optimizer is not None:
+            boxes += weight.prepare_state(keys, manifest)
+    _transfer(dcp.load, peers, boxes, f"read {save}", storage_reader=CheckpointReader(manifest))
+    weights_loaded(weight.values for weight in weights)
 
-    for group, saved in (
-        zip(optimizer.param_groups, state["optimizer"]["groups"], strict=True) if optimizer else ()
-    ):
-        for key, value in saved.items():
-            group[key] = (
-                group[key].fill_(value) if isinstance(group.get(key), torch.Tensor) else value
-            )
-    if isinstance(optimizer, ShardedOptimizer):
-        optimizer.zero_grad()
-        optimizer.publish()
-        for scalar, value in zip(
-            optimizer.loss_scale.tensors, state.get("loss_scale", ()), strict=False
-        ):
-            scalar.fill_(value)
+    # 3. Everything else.
+    if optimizer is not None:
+        _restore_optimizer(optimizer, state)
     if scheduler is not None:
         scheduler.load_state_dict(state["scheduler"])
     for kind, generator in generators_of(model).items():
-        if (name := f"random/{kind}/{team.rank % state['ranks']}") in manifest.tensors:
+        name = f"{RANDOM}{kind}/{peers.rank % state['ranks']}"
+        if name in manifest.tensors:
             generator.set_state(manifest.whole(name))
     return state["extra"]
+
+
+def _for_this_stage(manifest: Manifest, pp: Collectives) -> Manifest:
+    stages = manifest.state.get("stages", [manifest.state])
+    if len(stages) != pp.size:
+        raise ValueError(
+            f"{manifest.folder} has {len(stages)} pipeline stage(s), and this job {pp.size}; "
+            "keep its pp"
+        )
+    return replace(manifest, state=stages[pp.rank])
+
+
+def _check_weights(
+    manifest: Manifest,
+    model: nn.Module,
+    placed: dict[Tensor, Placement],
+    weights: list[LocalWeight],
+) -> None:
+    folder = manifest.folder
+    for weight in weights:
+        for box in weight.boxes(WEIGHT, weight.values):
+            name = box.name.removeprefix(WEIGHT)
+            if box.name not in manifest.tensors:
+                raise ValueError(f"{folder} has no {name}; it is of another model")
+            shape = manifest.tensors[box.name]["shape"]
+            if shape != list(box.shape):
+                raise ValueError(
+                    f"{name} is {shape} in {folder}, and {list(box.shape)} in this model"
+                )
+    own = {piece.name for placement in placed.values() for piece in placement.pieces}
+    others = stored_weight_names(manifest, model) - own
+    if others:
+        raise ValueError(f"{folder} has {min(others)}, which this model lacks")
+
+
+def _check_settings(manifest: Manifest, model: nn.Module) -> None:
+    folder = manifest.folder
+    saved_config = as_transformers_reads(manifest.state.get("config") or {})
+    config = getattr(model, "config", None)
+    for name in MODEL_SETTINGS:
+        saved = saved_config.get(name)
+        own = getattr(config, name, saved)
+        if saved is not None and saved != own:
+            raise ValueError(f"{name} is {saved!r} in {folder}, and {own!r} in this model")
+
+    saved_adapter = manifest.state.get("adapter")
+    adapter = _adapter_settings(model)
+    if not (saved_adapter and adapter):
+        return
+    for name in ADAPTER_SETTINGS:
+        saved = saved_adapter.get(name)
+        if saved != adapter[name]:
+            raise ValueError(
+                f"{name} is {saved!r} in {folder}, and {adapter[name]!r} in this adapter"
+            )
+
+
+def _check_optimizer(manifest: Manifest, optimizer: Optimizer, weights: list[LocalWeight]) -> None:
+    saved = manifest.state.get("optimizer") or {"class": "no optimizer", "groups": []}
+    kind = _optimizer_name(optimizer)
+    groups = len(optimizer.param_groups)
+    if saved["class"] != kind or len(saved["groups"]) != groups:
+        raise ValueError(
+            f"{manifest.folder} holds {saved['class']} with {len(saved['groups'])} "
+            f"parameter group(s), not {kind} with {groups}"
+        )
+
+    local_names = {name for name in state_keys(manifest) if PART in name}
+    layout_bound = {name.partition(PART)[0] for name in local_names}
+    for weight in weights:
+        is_bound = weight.optimizer is not None and weight.name in layout_bound
+        if is_bound and weight.local_name not in local_names:
+            raise ValueError(
+                f"the state of {kind} in {manifest.folder} is not element-wise, so it loads only "
+                "at the layout that saved it; leave the optimizer out to load the weights alone"
+            )
+
+
+def _check_scheduler(manifest: Manifest, scheduler: Any) -> None:
+    saved = manifest.state["scheduler"] or {}
+    if saved.keys() != scheduler.state_dict().keys():
+        raise ValueError(f"{manifest.folder} holds no state of a {type(scheduler).__name__}")
+
+
+def _restore_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """Restores its settings. Tensors are filled in place, since a graph may hold them."""
+    for group, saved in zip(optimizer.param_groups, state["optimizer"]["groups"], strict=True):
+        for key, value in saved.items():
+            if isinstance(group.get(key), Tensor):
+                group[key].fill_(value)
+            else:
+                group[key] = value
+    if isinstance(optimizer, ShardedOptimizer):
+        optimizer.zero_grad()
+        optimizer.publish()
+        saved_scale = state.get("loss_scale", ())
+        for scalar, value in zip(optimizer.loss_scale.tensors, saved_scale, strict=False):
+            scalar.fill_(value)

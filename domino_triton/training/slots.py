@@ -1,14 +1,19 @@
-"""A model and its optimizer as boxes of whole tensors, under names that no tp or dp changes.
+"""A model and its optimizer as boxes of full tensors, under names that no tp or dp changes.
 
-"weight/NAME" holds the fp32 master where there is one. "state/KEY/NAME" is optimizer state shaped like the weight,
-and "scalar/KEY/NAME" and "number/KEY/NAME" are its 0-d tensors and Python numbers.
+    weight/NAME       the weight, or its fp32 master where there is one
+    state/KEY/NAME    optimizer state that is shaped like the weight
+    scalar/KEY/NAME   a 0-d tensor of the optimizer's state
+    number/KEY/NAME   a Python number of the optimizer's state
+    local/KEY/NAME    state that follows no element, such as an 8-bit optimizer's scales
+    random/KIND/RANK  a generator's state
 
-State that follows no element, such as an 8-bit optimizer's scales, is "local/KEY/NAME". All of that optimizer's state
-then has the rank's part of the parameter after its NAME, and so loads only where the parts are the same.
-
-In a pipeline, each NAME ends in its stage's number.
+If any state is local, all of that optimizer's state has the rank's part of the parameter after its
+NAME, and so loads only where the parts are the same. In a pipeline, each NAME ends in its stage's
+number.
 """
 
+import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,172 +23,292 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..models.attached import attached_tensors, names_without_paths, with_names
+from ..models.model import Model
 from ..scheduler.collectives import Collectives
 from ..sharding.full_tensors import placements, pp_of, tp_of
 from ..sharding.placement import Box, Placement
 from .manifest import Manifest
 from .optimizer import ShardedOptimizer
 
-WEIGHT, PART = "weight/", " as part "
+WEIGHT = "weight/"
+RANDOM = "random/"
+PART = " as part "
+_DP_RANKS = " on dp ranks"
+
+# For each NAME, the kind and the KEY of each entry of its optimizer state.
+StateKeys = Mapping[str, list[tuple[str, str]]]
 
 
 def single_box(name: str, value: Tensor) -> Box:
+    """Returns a box that is all of a tensor, and belongs to whichever rank has it."""
     return Box(name, tuple(value.shape), (0,) * value.ndim, value, ())
 
 
-@dataclass
-class Slot:
-    """What this rank has of one parameter or buffer: all of it, or with `start` a run of it."""
+@dataclass(frozen=True, kw_only=True)
+class LocalWeight:
+    """What this rank has of one parameter or buffer, and the optimizer that steps it.
+
+    `values` is this tp rank's shard. Under a `ShardedOptimizer` it is the flat run of the shard's
+    master that begins at element `start`.
+    """
 
     placement: Placement
-    shape: torch.Size
+    shape: torch.Size  # of the tp rank's shard
     values: Tensor
-    start: int | None
-    optimizer: Optimizer | None  # the one that steps `values`
-    group: dict[str, Any]
     tp: Collectives
-    frozen: bool  # a parameter that neither learns nor has an optimizer
+    frozen: bool  # a parameter that neither requires a gradient nor has an optimizer
+    optional: bool  # frozen, and left out by `frozen=False`
+    start: int | None = None
+    optimizer: Optimizer | None = None
+    group: Mapping[str, Any] | None = None  # its parameter group
 
     @property
     def name(self) -> str:
         return self.placement.pieces[0].name
 
-    def boxes(self, prefix: str, values: Tensor) -> Iterator[Box]:
-        values = values.detach()
-        if self.start is None:
-            own = self.placement.boxes(values)
-        else:
-            own = self.placement.boxes_of_run(values, self.shape, self.start)
-        return (box._replace(name=prefix + box.name) for box in own)
-
     @property
     def local_name(self) -> str:
-        return f"{self.name}{PART}{self.start or 0}+{self.values.numel()} of tp rank {self.tp.rank} of {self.tp.size}"
+        part = f"{self.start or 0}+{self.values.numel()}"
+        return f"{self.name}{PART}{part} of tp rank {self.tp.rank} of {self.tp.size}"
 
-    @property
-    def _state(self) -> dict[str, Any]:
-        return self.optimizer.state.get(self.values, {}) if self.optimizer else {}
+    def boxes(self, prefix: str, values: Tensor) -> Iterator[Box]:
+        """Yields views of a tensor that is laid out like `self.values`."""
+        values = values.detach()
+        if self.start is None:
+            boxes = self.placement.boxes(values)
+        else:
+            boxes = self.placement.boxes_of_run(values, self.shape, self.start)
+        return (box._replace(name=prefix + box.name) for box in boxes)
 
     def has_local_state(self) -> bool:
-        tensors = (
-            value for value in self._state.values() if isinstance(value, Tensor) and value.ndim
-        )
+        """Whether any of its optimizer state is not one number for each element."""
         return any(
-            value.shape != self.values.shape or not value.is_floating_point() for value in tensors
+            value.shape != self.values.shape or not value.is_floating_point()
+            for value in self._state().values()
+            if isinstance(value, Tensor) and value.ndim
         )
 
-    def state_boxes(self, local: bool) -> Iterator[Box]:
-        name = self.local_name if local else self.name
-        for key, value in self._state.items():
+    def state_boxes(self, layout_bound: bool) -> Iterator[Box]:
+        """Yields its optimizer state. `layout_bound` says that some weight has local state."""
+        name = self.local_name if layout_bound else self.name
+        for key, value in self._state().items():
             if isinstance(value, int | float):
                 dtype = torch.float64 if isinstance(value, float) else None
                 yield single_box(f"number/{key}/{name}", torch.tensor(value, dtype=dtype))
-            elif (
-                isinstance(value, Tensor)
-                and value.shape == self.values.shape
-                and key != "step"
-                and not local
-            ):
-                yield from self.boxes(f"state/{key}/", value)
             elif isinstance(value, Tensor):
-                yield single_box(f"{'local' if value.ndim else 'scalar'}/{key}/{name}", value)
+                element_wise = value.shape == self.values.shape and key != "step"
+                if element_wise and not layout_bound:
+                    yield from self.boxes(f"state/{key}/", value)
+                else:
+                    kind = "local" if value.ndim else "scalar"
+                    yield single_box(f"{kind}/{key}/{name}", value)
             elif value is not None:
                 raise ValueError(
-                    f"the optimizer's {key!r} is a {type(value).__name__}; only tensors and numbers are saved"
+                    f"the optimizer's {key!r} is a {type(value).__name__}; "
+                    "only tensors and numbers are saved"
                 )
 
-    def make_room(
-        self, keys: Mapping[str, list[tuple[str, str]]], manifest: Manifest
-    ) -> Iterator[Box]:
-        """Boxes to load its state into, given each name's kinds and keys. Tensors stay, since a graph may hold them."""
+    def prepare_state(self, keys: StateKeys, manifest: Manifest) -> list[Box]:
+        """Gives its optimizer state the saved keys, and returns the boxes to load into.
+
+        Tensors that exist already stay, since a graph may hold them.
+        """
         assert self.optimizer is not None
-        saved = keys.get(own := self.local_name if self.local_name in keys else self.name, [])
+        name = self.local_name if self.local_name in keys else self.name
+        saved = keys.get(name, [])
         state = self.optimizer.state[self.values]
-        for key in state.keys() - {key for _, key in saved}:  # Saved before its first step.
-            state[key].zero_() if isinstance(state[key], Tensor) else state.pop(key)
+        for key in state.keys() - {key for _, key in saved}:  # It was saved before its first step.
+            if isinstance(state[key], Tensor):
+                state[key].zero_()
+            else:
+                del state[key]
+
+        boxes: list[Box] = []
         for kind, key in saved:
-            name = f"{kind}/{key}/{own}"
-            if kind == "state":
+            entry = f"{kind}/{key}/{name}"
+            if kind == "number":
+                state[key] = manifest.whole(entry).item()
+            elif kind == "state":
                 if not isinstance(state.get(key), Tensor):
                     state[key] = torch.zeros_like(self.values)
-                yield from self.boxes(f"state/{key}/", state[key])
-            elif kind == "local":
-                shape, dtype, old = (
-                    manifest.tensors[name]["shape"],
-                    manifest.dtype(name),
-                    state.get(key),
-                )
-                if not isinstance(old, Tensor) or (list(old.shape), old.dtype) != (shape, dtype):
-                    state[key] = self.values.new_zeros(shape, dtype=dtype)
-                yield single_box(name, state[key])
-            elif kind == "number":
-                state[key] = manifest.whole(name).item()
+                boxes += self.boxes(f"state/{key}/", state[key])
             else:
-                on_device = self.group.get("fused") or self.group.get("capturable")
-                state.setdefault(
-                    key,
-                    torch.zeros(
-                        (),
-                        dtype=manifest.dtype(name),
-                        device=self.values.device if on_device else "cpu",
-                    ),
-                )
-                yield single_box(name, state[key])
+                state[key] = self._tensor_for(kind, state.get(key), entry, manifest)
+                boxes.append(single_box(entry, state[key]))
         if not state:
             del self.optimizer.state[self.values]
+        return boxes
+
+    def _tensor_for(self, kind: str, present: Any, entry: str, manifest: Manifest) -> Tensor:
+        """Returns the tensor to load a "local" or a "scalar" entry into."""
+        shape = manifest.tensors[entry]["shape"]
+        dtype = manifest.dtype(entry)
+        if kind == "local":
+            fits = isinstance(present, Tensor) and list(present.shape) == shape
+            if fits and present.dtype == dtype:
+                return present
+            return self.values.new_zeros(shape, dtype=dtype)
+        if present is not None:
+            return present
+        group = self.group or {}
+        on_device = group.get("fused") or group.get("capturable")
+        return torch.zeros((), dtype=dtype, device=self.values.device if on_device else "cpu")
+
+    def _state(self) -> dict[str, Any]:
+        return {} if self.optimizer is None else self.optimizer.state.get(self.values, {})
 
 
-def _renamed(placement: Placement, suffix: str) -> Placement:
-    return replace(
-        placement,
-        pieces=tuple(piece._replace(name=piece.name + suffix) for piece in placement.pieces),
-    )
-
-
-def stage_suffix(model: nn.Module) -> str:
-    """Each pipeline stage names its tensors from the start."""
-    return f" in stage {pp.rank}" if (pp := pp_of(model)).size > 1 else ""
-
-
-def _named_for_its_group(
-    placement: Placement, group: dict[str, Any], others: int, tp: int
-) -> Placement:
-    """Other reduce groups hold other values under the same name, so such a tensor loads only into the same groups."""
-    peers = group.get("reduce_group")
-    if peers is None or peers.size() * others == dist.get_world_size():
-        return placement
-    return _renamed(
-        placement, f" on dp ranks {[rank // tp for rank in dist.get_process_group_ranks(peers)]}"
-    )
-
-
-def slots_of(model: nn.Module, optimizer: Optimizer | None) -> list[Slot]:
-    groups = {
-        p: group for group in (optimizer.param_groups if optimizer else ()) for p in group["params"]
-    }
-    slots, tp, stage = [], tp_of(model), stage_suffix(model)
+def local_weights(
+    model: nn.Module,
+    optimizer: Optimizer | None,
+    placed: Mapping[Tensor, Placement],
+) -> list[LocalWeight]:
+    """Returns what this rank has of each tensor in `placed`."""
+    groups = {}
+    if optimizer is not None:
+        groups = {each: group for group in optimizer.param_groups for each in group["params"]}
     if isinstance(optimizer, ShardedOptimizer):
         optimizer.reconcile()
-    for tensor, placement in placements(model, buffers=True).items():
-        placement = _renamed(placement, stage)
-        slot = Slot(
-            placement=placement,
+    tp = tp_of(model)
+    stage = _stage_suffix(model)
+    ranks_per_replica = tp.size * pp_of(model).size
+    never_optional = _not_in_base_files(model)
+
+    weights = []
+    for tensor, placement in placed.items():
+        group = groups.get(tensor)
+        frozen = _is_frozen(tensor) and group is None
+        weight = LocalWeight(
+            placement=_with_suffix(placement, stage),
             shape=tensor.shape,
             values=tensor,
-            start=None,
-            optimizer=None,
-            group={},
             tp=tp,
-            frozen=isinstance(tensor, nn.Parameter)
-            and not tensor.requires_grad
-            and tensor not in groups,
+            frozen=frozen,
+            optional=frozen and tensor not in never_optional,
+            group=group,
         )
-        if (group := groups.get(tensor)) is None:
-            slots.append(slot)
+        if group is None:
+            weights.append(weight)
         elif not isinstance(optimizer, ShardedOptimizer):
-            slots.append(replace(slot, optimizer=optimizer, group=group))
-        elif own := optimizer.slices.get(tensor):
-            placement = _named_for_its_group(placement, group, tp.size * pp_of(model).size, tp.size)
-            slot = replace(slot, placement=placement, values=own.master, start=own.start)
-            slots.append(replace(slot, optimizer=optimizer.inner, group=group))
-    return slots
+            weights.append(replace(weight, optimizer=optimizer))
+        elif tensor in optimizer.slices:
+            own = optimizer.slices[tensor]
+            suffix = _reduce_group_suffix(group, ranks_per_replica, tp.size)
+            master = replace(
+                weight,
+                placement=_with_suffix(weight.placement, suffix),
+                values=own.master,
+                start=own.start,
+                optimizer=optimizer.inner,
+            )
+            weights.append(master)
+    return weights
+
+
+def _not_in_base_files(model: nn.Module) -> set[Tensor]:
+    """Returns the tensors that loading the base again may not bring back."""
+    found: set[Tensor] = set()
+    for module in model.modules():
+        if not isinstance(module, Model):
+            continue
+        decoder = module.decoder
+        found.update(attached_tensors(decoder))
+        if not decoder.family.vocabulary_head:
+            found.add(decoder.head.weight)
+            original = decoder.engine.adapter_parameters.get(decoder.head.weight)
+            if original is not None:
+                found.add(original)
+    return found
+
+
+# The names.
+
+
+def _with_suffix(placement: Placement, suffix: str) -> Placement:
+    return with_names(placement, [piece.name + suffix for piece in placement.pieces])
+
+
+def _stage_suffix(model: nn.Module) -> str:
+    """Tells the stages' tensors apart, since each stage numbers its layers from 0."""
+    pp = pp_of(model)
+    return f" in stage {pp.rank}" if pp.size > 1 else ""
+
+
+def _reduce_group_suffix(group: Mapping[str, Any], ranks_per_replica: int, tp: int) -> str:
+    """Tells apart the values that several reduce groups hold under one name.
+
+    Such a tensor therefore loads only into the same groups.
+    """
+    peers = group.get("reduce_group")
+    if peers is None or peers.size() * ranks_per_replica == dist.get_world_size():
+        return ""
+    return f"{_DP_RANKS} {[rank // tp for rank in dist.get_process_group_ranks(peers)]}"
+
+
+def stored_weight_names(manifest: Manifest, model: nn.Module) -> set[str]:
+    """Returns the names of the weights that the checkpoint has for this pipeline stage."""
+    stage = _stage_suffix(model)
+    entries = [entry for entry in manifest.tensors if entry.startswith(WEIGHT)]
+    names = [entry.removeprefix(WEIGHT).partition(_DP_RANKS)[0] for entry in entries]
+    return {name.removesuffix(stage) for name in names if name.endswith(stage)}
+
+
+def state_keys(manifest: Manifest) -> StateKeys:
+    keys = defaultdict(list)
+    for entry in manifest.tensors:
+        if not entry.startswith((WEIGHT, RANDOM)):
+            kind, key, name = entry.split("/", 2)
+            keys[name].append((kind, key))
+    return dict(keys)
+
+
+def placements_as_stored(model: nn.Module, manifest: Manifest) -> dict[Tensor, Placement]:
+    """Returns the model's tensors under the names that this checkpoint has for them."""
+    placed = placements(model, buffers=True)
+    if manifest.version > 1:
+        return placed
+
+    # In version 1, what is attached to a model lacks its path within that model.
+    stored = stored_weight_names(manifest, model)
+    renamed: dict[Tensor, Placement] = {}
+    for path, module in model.named_modules():
+        if not isinstance(module, Model):
+            continue
+        prefix = f"{path}." if path else ""
+        for tensor, names in names_without_paths(module.decoder).items():
+            is_old = placed[tensor].pieces[0].name not in stored and prefix + names[0] in stored
+            if is_old and tensor not in renamed:
+                renamed[tensor] = with_names(placed[tensor], [prefix + name for name in names])
+
+    as_stored = placed | renamed
+    for name in sorted({placement.pieces[0].name for placement in renamed.values()}):
+        namesakes = [tensor for tensor in as_stored if as_stored[tensor].pieces[0].name == name]
+        kept = _last_saved(namesakes, name, placed, manifest)
+        for tensor in namesakes:
+            if tensor is not kept:
+                del as_stored[tensor]
+    return as_stored
+
+
+def _last_saved(
+    tensors: list[Tensor],
+    name: str,
+    placed: Mapping[Tensor, Placement],
+    manifest: Manifest,
+) -> Tensor:
+    """Returns which of the tensors that version 1 called `name` it kept, and warns of the rest."""
+    if not manifest.state.get("frozen", True):
+        tensors = [tensor for tensor in tensors if not _is_frozen(tensor)] or tensors[-1:]
+    *overwritten, last = [placed[tensor].pieces[0].name for tensor in tensors]
+    if overwritten:
+        warnings.warn(
+            f"{manifest.folder} is of an earlier release, which stored {', '.join(overwritten)} "
+            f"and {last} as one {name!r}; {last} gets those values, and the rest stay as they are",
+            stacklevel=1,
+        )
+    return tensors[-1]
+
+
+def _is_frozen(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and not tensor.requires_grad

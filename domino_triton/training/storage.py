@@ -1,6 +1,7 @@
 """Our files behind torch.distributed.checkpoint, which plans the writes and the resharding.
 
-Its own file reader unpickles, and a DTensor cannot describe uneven or fused shards, so both ends are ours.
+Its own file reader unpickles, and a DTensor cannot describe uneven or fused shards, so both ends
+are ours.
 """
 
 from collections.abc import Iterable, Mapping
@@ -22,43 +23,52 @@ from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, W
 from torch.futures import Future
 
 from ..models.replacing import sync_to_disk
-from ..models.tensor_files import Files
+from ..models.tensor_files import TensorReader
 from ..sharding.placement import Box, slices_at
 from .manifest import MANIFEST, Manifest, block_key, checksum
 
 
-class Blocks(Tensor):
-    """This rank's boxes of one whole tensor."""
+class BoxedTensor(Tensor):
+    """This rank's boxes of one full tensor, with the methods by which torch plans around shards."""
 
-    boxes: dict[tuple[int, ...], Box]
+    boxes: dict[tuple[int, ...], Box]  # by their offsets
 
     @staticmethod
-    def __new__(cls, boxes: list[Box]) -> "Blocks":
+    def __new__(cls, boxes: list[Box]) -> "BoxedTensor":
         self = Tensor._make_wrapper_subclass(
-            cls, boxes[0].shape, dtype=boxes[0].values.dtype, device=torch.device("cpu")
+            cls,
+            boxes[0].shape,
+            dtype=boxes[0].values.dtype,
+            device=torch.device("cpu"),
         )
         self.boxes = {box.offsets: box for box in boxes}
         return self
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        func: Any,
+        types: Any,
+        args: Any = (),
+        kwargs: Any = None,
+    ) -> Any:
         raise NotImplementedError(f"{func} on a checkpoint's blocks")
 
     def __create_chunk_list__(self) -> list[dcp.ChunkStorageMetadata]:
         return [
-            dcp.ChunkStorageMetadata(torch.Size(at), box.values.shape)
-            for at, box in self.boxes.items()
+            dcp.ChunkStorageMetadata(torch.Size(offsets), box.values.shape)
+            for offsets, box in self.boxes.items()
         ]
 
     def __create_write_items__(self, name: str, value: Any) -> list[WriteItem]:
         properties = dcp.TensorProperties(self.dtype)
         return [
             WriteItem(
-                dcp.MetadataIndex(name, c.offsets),
+                dcp.MetadataIndex(name, block.offsets),
                 WriteItemType.SHARD,
-                tensor_data=TensorWriteData(c, properties, self.shape),
+                tensor_data=TensorWriteData(block, properties, self.shape),
             )
-            for c in self.__create_chunk_list__()
+            for block in self.__create_chunk_list__()
         ]
 
     def __get_tensor_shard__(self, index: dcp.MetadataIndex) -> Tensor:
@@ -69,7 +79,11 @@ def as_state_dict(boxes: Iterable[Box]) -> dict[str, Any]:
     by_name: dict[str, list[Box]] = {}
     for box in boxes:
         by_name.setdefault(box.name, []).append(box)
-    return {name: Blocks(parts) for name, parts in by_name.items()}
+    return {name: BoxedTensor(parts) for name, parts in by_name.items()}
+
+
+def _key_of(index: dcp.MetadataIndex) -> str:
+    return block_key(index.fqn, index.offset or ())
 
 
 def _finished(value: Any) -> Future:
@@ -94,63 +108,55 @@ class _OneFolder:
         return False
 
 
-class Writer(_OneFolder, StorageWriter):
-    """Writes into `staging`, which the first rank renames to `folder` once every file is on the disk."""
+class CheckpointWriter(_OneFolder, StorageWriter):
+    """Writes one save, in two steps.
+
+    1. `write_data`: every rank writes one file into `staging`, a hidden folder beside `folder`.
+    2. `finish`: the first rank adds `files` and the manifest, and renames `staging` to `folder`.
+    """
 
     def __init__(
         self,
-        staging: Path,
         folder: Path,
         rank: int,
         state: dict[str, Any],
         files: Mapping[str, bytes],
     ) -> None:
-        self.staging, self.folder, self.rank, self.state, self.files = (
-            staging,
-            folder,
-            rank,
-            state,
-            files,
-        )
+        self.folder = folder
+        self.staging = folder.with_name(f".{folder.name}")
+        self.rank = rank
+        self.state = state
+        self.files = files
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self.staging.mkdir(parents=True, exist_ok=True)
 
     def write_data(self, plan: SavePlan, planner: Any) -> Future:
         path = self.staging / f"rank-{self.rank:05}.safetensors"
-        save_file(
-            {
-                block_key(i.index.fqn, i.index.offset or ()): planner.resolve_data(i)
-                for i in plan.items
-            },
-            path,
-        )
+        save_file({_key_of(item.index): planner.resolve_data(item) for item in plan.items}, path)
         sync_to_disk(path)
-        written = path.name, checksum(path)
+        written = (path.name, checksum(path))
         return _finished([WriteResult(item.index, 0, written) for item in plan.items])
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
-        homes = {
-            (r.index.fqn, tuple(r.index.offset or ())): r.storage_data
-            for each in results
-            for r in each
+        file_of_block = {}
+        checksums = {}
+        for results_of_rank in results:
+            for result in results_of_rank:
+                file, file_checksum = result.storage_data
+                file_of_block[_key_of(result.index)] = file
+                checksums[file] = file_checksum
+        for file in checksums:
+            if not (self.staging / file).is_file():
+                raise OSError(
+                    f"the first rank cannot see {file}; "
+                    "checkpoints need a folder that all machines share"
+                )
+
+        tensors = {
+            name: _manifest_entry(name, entry, file_of_block)
+            for name, entry in metadata.state_dict_metadata.items()
         }
-        checksums, tensors = dict(homes.values()), {}
-        for name, entry in metadata.state_dict_metadata.items():
-            assert isinstance(entry, dcp.TensorStorageMetadata)
-            blocks = [
-                {"file": homes[name, tuple(c.offsets)][0], "offsets": c.offsets, "sizes": c.sizes}
-                for c in entry.chunks
-            ]
-            tensors[name] = {
-                "shape": entry.size,
-                "dtype": str(entry.properties.dtype).removeprefix("torch."),
-                "blocks": blocks,
-            }
-        if unseen := [name for name in checksums if not (self.staging / name).is_file()]:
-            raise OSError(
-                f"the first rank cannot see {unseen[0]}; checkpoints need a folder that all machines share"
-            )
         for name, data in self.files.items():
             checksums[name] = checksum(self._put(name, data))
         self._put(MANIFEST, Manifest(self.folder, tensors, checksums, self.state).to_bytes())
@@ -167,38 +173,49 @@ class Writer(_OneFolder, StorageWriter):
         return path
 
 
-class Reader(_OneFolder, StorageReader):
+def _manifest_entry(name: str, entry: Any, file_of_block: Mapping[str, str]) -> dict[str, Any]:
+    assert isinstance(entry, dcp.TensorStorageMetadata)
+    blocks = [
+        {
+            "file": file_of_block[block_key(name, block.offsets)],
+            "offsets": block.offsets,
+            "sizes": block.sizes,
+        }
+        for block in entry.chunks
+    ]
+    dtype = str(entry.properties.dtype).removeprefix("torch.")
+    return {"shape": entry.size, "dtype": dtype, "blocks": blocks}
+
+
+class CheckpointReader(_OneFolder, StorageReader):
+    """Reads the parts of a save's blocks that torch asks for."""
+
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
 
-    def set_up_storage_reader(
-        self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
-    ) -> None: ...
+    def set_up_storage_reader(self, *args: Any, **kwargs: Any) -> None: ...
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        def described(name: str, entry: dict[str, Any]) -> dcp.TensorStorageMetadata:
-            chunks = [
-                dcp.ChunkStorageMetadata(torch.Size(b["offsets"]), torch.Size(b["sizes"]))
-                for b in entry["blocks"]
+        described: dict[str, Any] = {}
+        for name, entry in self.manifest.tensors.items():
+            blocks = [
+                dcp.ChunkStorageMetadata(torch.Size(block["offsets"]), torch.Size(block["sizes"]))
+                for block in entry["blocks"]
             ]
-            return dcp.TensorStorageMetadata(
-                dcp.TensorProperties(self.manifest.dtype(name)), torch.Size(entry["shape"]), chunks
-            )
-
-        return dcp.Metadata(
-            {name: described(name, entry) for name, entry in self.manifest.tensors.items()}
-        )
+            properties = dcp.TensorProperties(self.manifest.dtype(name))
+            shape = torch.Size(entry["shape"])
+            described[name] = dcp.TensorStorageMetadata(properties, shape, blocks)
+        return dcp.Metadata(described)
 
     def read_data(self, plan: LoadPlan, planner: Any) -> Future:
-        manifest = self.manifest
-        homes = {
-            block_key(name, b["offsets"]): b["file"]
-            for name, entry in manifest.tensors.items()
-            for b in entry["blocks"]
+        path_of_block = {
+            block_key(name, block["offsets"]): self.manifest.folder / block["file"]
+            for name, entry in self.manifest.tensors.items()
+            for block in entry["blocks"]
         }
-        files = Files()
+        reader = TensorReader()
         for item in plan.items:
-            key = block_key(item.storage_index.fqn, item.storage_index.offset or ())
+            key = _key_of(item.storage_index)
             index = slices_at(item.storage_offsets, item.lengths)
-            planner.resolve_tensor(item).copy_(files.read(manifest.folder / homes[key], key, index))
+            planner.resolve_tensor(item).copy_(reader.read(path_of_block[key], key, index))
         return _finished(None)

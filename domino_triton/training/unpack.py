@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..models.adapter import ORIGINAL
 from ..models.configs import config_from_settings
-from ..models.export import write_folder
+from ..models.export import check_attached_names, write_folder
 from ..models.family import Family
 from ..models.heads import model_class
 from ..models.lora_settings import LoraSettings
@@ -21,95 +21,108 @@ from .manifest import MANIFEST, Manifest, checksum
 from .slots import WEIGHT
 
 
-def _entries(manifest: Manifest, family: Family) -> dict[str, str]:
-    """Each weight of the export, with the checkpoint's entry that it starts from."""
-    entries = {
-        entry.removeprefix(WEIGHT): entry
-        for entry in sorted(manifest.tensors)
-        if entry.startswith(WEIGHT)
-        and not any(part in entry for part in (ORIGINAL, ".lora_", TOKEN_ROWS))
-    }
-    head = family.names["head"]
-    if (
-        WEIGHT + head + TOKEN_ROWS in manifest.tensors
-    ):  # A tied head with trained rows of its own is tied no longer.
-        entries.setdefault(f"{head}.weight", entries[f"{family.names['embedding']}.weight"])
-    return entries
+def export_checkpoint(source: Path, folder: Path, dtype: torch.dtype) -> Path:
+    """Exports a save with any adapter merged in, and returns the save's folder.
+
+    `source` is a run's folder, a folder of saves, or one save.
+    """
+    earlier = _exported_checkpoints(folder)
+    not_empty = ValueError(f"{folder} is not empty; export to a new folder")
+    if earlier is not None and not any(earlier):
+        raise not_empty
+    recover_for_reading(source)
+    if (source / "checkpoints").is_dir():
+        source = source / "checkpoints"
+    manifest = Manifest.read(source)
+    checkpoint = f"{checksum(manifest.folder / MANIFEST):08x}"
+    # The same export may be made again, in case the first was killed at its end.
+    if earlier not in (None, [checkpoint]):
+        raise not_empty
+    _check_exportable(manifest)
+
+    config = config_from_settings(manifest.state["config"])
+    family = model_class(config).family_of(config)
+    entries = _entries(manifest, family)
+    check_attached_names(family, entries)
+    meta_tensors = {}
+    for name, entry in entries.items():
+        stored = manifest.dtype(entry)
+        meta_tensors[name] = torch.empty(
+            manifest.tensors[entry]["shape"],
+            dtype=dtype if stored.is_floating_point else stored,
+            device="meta",
+        )
+    weights = _merged_weights(manifest, config, family)
+    tensors = ((name, tensor.to(meta_tensors[name].dtype)) for name, tensor in weights)
+    origin = Origin(tokenizer_files=manifest.tokenizer_files(), checkpoint=checkpoint)
+    write_folder(folder, family, config, tensors, origin, meta_tensors.items())
+    return manifest.folder
 
 
-def _token_ids(adapter: LoraSettings, config: Any, family: Family) -> dict[str, list[int]]:
-    """The trainable tokens, by module."""
-    modules = {role: name_in_base(config, family.names[role]) for role in ("embedding", "head")}
-    return {family.names[role]: ids for role, ids in adapter.token_ids(modules).items()}
-
-
-def _weights(manifest: Manifest, config: Any, family: Family) -> Iterator[tuple[str, Tensor]]:
-    """With any adapter merged in."""
-    adapter = manifest.state.get("adapter") and LoraSettings.of(manifest.state["adapter"])
-    for name, entry in _entries(manifest, family).items():
-        tensor = manifest.whole(entry)
-        module = name.removesuffix(".weight")
-        if adapter and f"{WEIGHT}{module}.lora_A.weight" in manifest.tensors:
-            a, b = (
-                manifest.whole(f"{WEIGHT}{module}.lora_{factor}.weight").float() for factor in "AB"
-            )
-            change = b @ a * adapter.scale_of(name_in_base(config, module))
-            tensor = tensor + (change.T if family.transposed else change)
-        if adapter and WEIGHT + module + TOKEN_ROWS in manifest.tensors:
-            ids = torch.tensor(_token_ids(adapter, config, family)[module])
-            tensor = tensor.float().index_copy(
-                0, ids, manifest.whole(WEIGHT + module + TOKEN_ROWS).float()
-            )
-        yield name, tensor
-
-
-def _exported_from(folder: Path) -> list[str | None] | None:
-    """The checkpoint of each export in the folder. None if the folder is new or empty."""
+def _exported_checkpoints(folder: Path) -> list[str | None] | None:
+    """Returns the checkpoint of each export in the folder, or None if it is new or empty."""
     recover(folder)
     if not folder.is_dir() or all(path.name == "lost+found" for path in folder.iterdir()):
         return None
     return [record.checkpoint for record in Contents.of(folder).records()]
 
 
-def export_checkpoint(source: Path, folder: Path, dtype: torch.dtype) -> Path:
-    """`source` is a run's folder, a folder of saves, or one save. Returns the save that was used."""
-    earlier = _exported_from(folder)
-    not_empty = ValueError(f"{folder} is not empty; export to a new folder")
-    if earlier is not None and not any(earlier):
-        raise not_empty
-    recover_for_reading(source)
-    manifest = Manifest.read(
-        source / "checkpoints" if (source / "checkpoints").is_dir() else source
-    )
-    checkpoint = f"{checksum(manifest.folder / MANIFEST):08x}"
-    if earlier not in (
-        None,
-        [checkpoint],
-    ):  # The same export is made again, in case the first was killed at its end.
-        raise not_empty
+def _check_exportable(manifest: Manifest) -> None:
     if not manifest.state.get("config"):
         raise ValueError(
             f"{manifest.folder} is of a model of your own, which has no Hugging Face form"
         )
     if not manifest.state.get("frozen", True):
         raise ValueError(
-            f"{manifest.folder} has no frozen weights; load it into its model, and call save_pretrained"
+            f"{manifest.folder} has no frozen weights; "
+            "load it into its model, and call save_pretrained"
         )
     manifest.verify()
-    config = config_from_settings(manifest.state["config"])
-    family = model_class(config).family_of(config)
-    entries = _entries(manifest, family)
-    tensors = ((name, tensor.to(dtype)) for name, tensor in _weights(manifest, config, family))
-    shapes = {name: manifest.tensors[entry]["shape"] for name, entry in entries.items()}
-    outline = [
-        (name, torch.empty(shape, dtype=dtype, device="meta")) for name, shape in shapes.items()
-    ]
-    write_folder(
-        folder,
-        family,
-        config,
-        tensors,
-        Origin(tokenizer_files=manifest.tokenizer_files(), checkpoint=checkpoint),
-        outline,
-    )
-    return manifest.folder
+
+
+def _entries(manifest: Manifest, family: Family) -> dict[str, str]:
+    """Returns each weight of the export, with the checkpoint's entry that it starts from."""
+    entries = {}
+    for entry in sorted(manifest.tensors):
+        name = entry.removeprefix(WEIGHT)
+        of_adapter = family.owns(name) and any(
+            part in name for part in (ORIGINAL, ".lora_", TOKEN_ROWS)
+        )
+        if entry.startswith(WEIGHT) and not of_adapter:
+            entries[name] = entry
+    # A tied head with trained rows of its own is tied no longer.
+    head = family.names["head"]
+    if WEIGHT + head + TOKEN_ROWS in manifest.tensors:
+        entries.setdefault(f"{head}.weight", entries[f"{family.names['embedding']}.weight"])
+    return entries
+
+
+def _merged_weights(
+    manifest: Manifest,
+    config: Any,
+    family: Family,
+) -> Iterator[tuple[str, Tensor]]:
+    saved_adapter = manifest.state.get("adapter")
+    adapter = LoraSettings.of(saved_adapter) if saved_adapter else None
+    for name, entry in _entries(manifest, family).items():
+        tensor = manifest.whole(entry)
+        if adapter is None or not family.owns(name):
+            yield name, tensor
+            continue
+        module = name.removesuffix(".weight")
+        prefix = WEIGHT + module
+        if f"{prefix}.lora_A.weight" in manifest.tensors:
+            a = manifest.whole(f"{prefix}.lora_A.weight").float()  # [rank, in]
+            b = manifest.whole(f"{prefix}.lora_B.weight").float()  # [out, rank]
+            change = b @ a * adapter.scale_of(name_in_base(config, module))
+            tensor = tensor + (change.T if family.transposed else change)
+        if prefix + TOKEN_ROWS in manifest.tensors:
+            ids = torch.tensor(_token_ids(adapter, config, family)[module])
+            tensor = tensor.float().index_copy(0, ids, manifest.whole(prefix + TOKEN_ROWS).float())
+        yield name, tensor
+
+
+def _token_ids(adapter: LoraSettings, config: Any, family: Family) -> dict[str, list[int]]:
+    """Returns the trainable tokens, by module."""
+    modules = {role: name_in_base(config, family.names[role]) for role in ("embedding", "head")}
+    return {family.names[role]: ids for role, ids in adapter.token_ids(modules).items()}

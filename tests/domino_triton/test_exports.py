@@ -13,7 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import domino_triton as dt
-from domino_triton.models import checksums, export
+from domino_triton.models import export, tensor_files
 from domino_triton.models.hub import read_tokenizer_files
 from domino_triton.training.unpack import export_checkpoint
 from tests.adapters import lora
@@ -236,8 +236,8 @@ def test_a_flipped_bit_is_refused_on_every_rank_and_each_checks_its_share(tmp_pa
     model.save_pretrained(tmp_path / "adapter")
 
     checked = []
-    is_sound = checksums._Span.is_sound
-    checksums._Span.is_sound = lambda span: checked.append(span.size) or is_sound(span)
+    is_sound = tensor_files._Span.is_sound
+    tensor_files._Span.is_sound = lambda span: checked.append(span.size) or is_sound(span)
     model = dt.from_pretrained(tmp_path / "model", link)
     shares = gathered(sum(checked))
     assert sum(shares) == 4 * model.num_parameters() and max(shares) < 0.6 * sum(shares)

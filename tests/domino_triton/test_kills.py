@@ -157,7 +157,6 @@ def test_a_killed_checkpoint_or_export_command_can_be_repeated(tmp_path):
     saves = tmp_path / "root" / "saves"
 
     def save(extra):
-        vars(model).pop("_checkpoint_team", None)  # A fork has none of its threads.
         dt.save_checkpoint(saves, model, extra=extra, keep=1)
 
     save("old")

@@ -10,14 +10,14 @@ import huggingface_hub
 import psutil
 import pytest
 import torch
+import transformers
 from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 
 import domino_triton as dt
 from domino_triton.models import loading, weight_files
-from domino_triton.models.configs import config_from_settings, load_config
+from domino_triton.models.configs import LIMITS, config_from_settings, load_config
 from domino_triton.models.hub import WEIGHTS
-from domino_triton.models.limits import LIMITS
 from domino_triton.models.meta_model import meta_model
 from tests.adapters import lora
 from tests.compare import assert_close
@@ -205,3 +205,59 @@ def test_sizes_that_are_absurd_only_together_or_as_overrides_are_refused():
     psutil.virtual_memory = psutil.swap_memory = lambda: SimpleNamespace(total=2**29)
     with pytest.raises(MemoryError, match="this rank's weights need 5 GiB, and the machine has 1;"):
         dt.from_config("llama3.2-1b", mesh())
+
+
+@on_ranks(1)
+def test_a_classifier_loads_as_in_transformers(tmp_path):
+    link = mesh()
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    ids = tokens(2, 9).clamp(min=6)
+    ids[0, 5:] = 5
+    config = config_of("llama", problem_type="multi_label_classification")
+    stored = transformers.AutoModelForSequenceClassification.from_config(config)
+    folder = tmp_path / "classifier"
+    stored.save_pretrained(folder)
+
+    # As transformers 4 wrote a config, and with the base's prefix left out of the names.
+    settings = json.loads((folder / "config.json").read_text())
+    rope = settings.pop("rope_parameters")
+    settings |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope, "_num_labels": 2}
+    settings["torch_dtype"] = settings.pop("dtype")
+    (folder / "config.json").write_text(json.dumps(settings))
+    tensors = load_file(folder / "model.safetensors")
+    tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+    names = {0: "no", 1: "yes"}
+    for keywords in [
+        {},
+        {"num_labels": 2},
+        {"num_labels": 2, "id2label": names, "label2id": {"no": 0, "yes": 1}},
+        {"id2label": names},
+        {"problem_type": "regression", "pad_token_id": 5},
+    ]:
+        model = dt.from_pretrained(folder, link, **keywords)
+        theirs = load(folder, **keywords)
+        for name in "id2label", "problem_type", "pad_token_id":
+            assert getattr(model.config, name) == getattr(theirs.config, name), (keywords, name)
+        assert_close(model(ids).logits, theirs(ids).logits, 1e-4)
+
+    three = load_config(folder, num_labels=3, id2label=names | {2: "maybe"})
+    assert three.problem_type is None
+    assert three.label2id == {"no": 0, "yes": 1, "maybe": 2}
+    with pytest.raises(ValueError, match="num_labels=3 contradicts id2label"):
+        dt.from_pretrained(folder, link, num_labels=3, id2label=names)
+
+    base = save_base(tmp_path / "base")
+    with pytest.raises(ValueError, match="is of a SequenceClassifier"):
+        loading.load_weights(dt.from_pretrained(base, link), folder)
+    model = dt.from_pretrained(base, link, num_labels=3, pad_token_id=5)
+    model.add_adapter(lora(task_type="SEQ_CLS", init_lora_weights=False))
+    model.save_pretrained(base)
+    for each in (
+        dt.from_pretrained(base, link, num_labels=3, pad_token_id=5),
+        load(base, num_labels=3, pad_token_id=5),
+    ):
+        assert_close(each(ids).logits, model(ids).logits, 1e-4)
+    with pytest.raises(ValueError, match="load a model with num_labels"):
+        dt.from_pretrained(base, link)

@@ -78,3 +78,37 @@ def test_adapters_go_both_ways_with_peft_on_the_whole_model(tmp_path):
         theirs = peft.PeftModel.from_pretrained(whole, tmp_path / "ours")
     assert_close(model(ids).logits, theirs(ids).logits, 1e-4)
     assert not torch.allclose(theirs(ids).logits, before, atol=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:only the text model")
+@on_ranks(1)
+def test_it_takes_a_score_head(tmp_path):
+    link = mesh()
+    ids = tokens(2, 12).clamp(min=4)
+    ids[0, 7:] = 3
+    config = config_of(pad_token_id=3)
+    config.pad_token_id = 2  # transformers pools by the text model's.
+    config.num_labels = 3
+    theirs = transformers.Gemma3ForSequenceClassification(config)
+    theirs.save_pretrained(tmp_path / "classifier")
+    for model in (
+        dt.from_transformers(theirs, link),
+        dt.from_pretrained(tmp_path / "classifier", link),
+    ):
+        assert_close(model(ids).logits, theirs(ids).logits, 1e-4)
+
+    whole_model().save_pretrained(tmp_path / "whole")
+    settings = {"num_labels": 1, "pad_token_id": 3}
+    model = dt.from_pretrained(tmp_path / "whole", link, **settings)
+    model.add_adapter(lora(task_type="SEQ_CLS", init_lora_weights=False))
+    model.save_pretrained(tmp_path / "adapter")
+    want = model(ids).logits
+    model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    base = load(tmp_path / "whole", num_labels=1)
+    base.config.text_config.pad_token_id = 3
+    for each in (
+        peft.PeftModel.from_pretrained(base, tmp_path / "adapter"),
+        load(tmp_path / "merged"),
+    ):
+        assert_close(each(ids).logits, want, 1e-4)
