@@ -18,24 +18,27 @@ def lora(**options):
 
 
 def with_peft(base, config):
-    """Every trainable tensor is moved from its initial value, so that each has a gradient that counts."""
+    """Moves every trainable tensor from its initial value, so that its gradient counts."""
     with torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"), torch.no_grad():
         torch.manual_seed(2)
         model = peft.get_peft_model(copy.deepcopy(base), copy.deepcopy(config))
         model.peft_config["default"].base_model_name_or_path = None  # It is a folder that is gone.
         for parameter in trainable(model):
-            parameter.normal_(0, 0.1) if not parameter.any() else parameter.mul_(1.1)
+            if parameter.any():
+                parameter.mul_(1.1)
+            else:
+                parameter.normal_(0, 0.1)
     return model
 
 
 def adapted_pair(family, mesh, config=None, base=None, **options):
     """Ours and peft's, with one adapter, which reaches ours through peft's folder."""
     base = base or reference_model(family)
-    theirs, model = with_peft(base, config or lora()), ours_like(base, mesh, **options)
+    theirs = with_peft(base, config or lora())
+    model = ours_like(base, mesh, **options)
     with tempfile.TemporaryDirectory() as folder:
-        theirs.peft_config["default"].save_pretrained(
-            folder
-        )  # The model's own method is slow, for its model card.
+        # The model's own method is slow, for its model card.
+        theirs.peft_config["default"].save_pretrained(folder)
         tensors = peft.get_peft_model_state_dict(theirs, save_embedding_layers=False)
         save_file(
             {name: tensor.clone() for name, tensor in tensors.items()},
@@ -63,9 +66,8 @@ def peft_gradients(theirs):
         our_name(name): parameter.grad for name, parameter in named if parameter.grad is not None
     }
     for name, module in theirs.named_modules():
-        if getattr(
-            module, "tied_adapter", None
-        ):  # A tied head's trainable tokens are the embedding's.
+        # A tied head's trainable tokens are the embedding's.
+        if getattr(module, "tied_adapter", None):
             del gradients[our_name(f"{name}.trainable_tokens_delta")]
     return {
         name.replace(".token_adapter.base_layer", ""): gradient
@@ -74,7 +76,8 @@ def peft_gradients(theirs):
 
 
 def assert_same_gradients(model, theirs, tolerance=1e-4):
-    got, want = dt.full_gradients(model), peft_gradients(theirs)
+    got = dt.full_gradients(model)
+    want = peft_gradients(theirs)
     assert got.keys() == want.keys()
     assert_same_tensors(got, want, tolerance)
 
@@ -82,7 +85,9 @@ def assert_same_gradients(model, theirs, tolerance=1e-4):
 def assert_like_peft(model, theirs, batch, tolerance=1e-4):
     for each in model, theirs:
         each.zero_grad()
-    (want := theirs(**batch).loss).backward()
-    (got := model(**batch).loss).backward()
+    want = theirs(**batch).loss
+    want.backward()
+    got = model(**batch).loss
+    got.backward()
     assert_close(got, want, tolerance, "loss")
     assert_same_gradients(model, theirs, tolerance)

@@ -40,7 +40,7 @@ def _die_at(number, root):
 
 
 def killed_at(number, root, work):
-    """Whether the work was killed before its operation of that number on files under `root`, or else ended first."""
+    """Whether the work was killed before its nth operation under `root`, and did not end first."""
     child = os.fork()
     if child == 0:
         try:
@@ -56,7 +56,7 @@ def killed_at(number, root, work):
 
 
 def every_kill(root, work):
-    """Yields after each kill and after the whole work, with `root` put back as it was before each."""
+    """Yields after each kill and after the whole work. `root` is put back before each."""
     spare = shutil.copytree(root, root.with_name(f"{root.name} as it was"), symlinks=True)
     for number in itertools.count():
         killed = killed_at(number, root, work)

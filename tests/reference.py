@@ -8,7 +8,9 @@ from pathlib import Path
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401 (loaded before ranks fork)
+
+# The last two are imported here so that they are loaded before ranks fork.
+from transformers import AutoModelForCausalLM, GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
 
 import domino_triton as dt
 from domino_triton.models.configs import load_config
@@ -143,7 +145,8 @@ def config_folder(settings):
 def reference_model(family, **changes):
     """With every parameter far from its initial value, so that none can be dropped unnoticed.
 
-    transformers reads its config from a file, which `ours_like` reads too: neither sees the other's reading.
+    transformers reads its config from a file, which `ours_like` reads too: neither sees the other's
+    reading.
     """
     settings = {"model_type": family} | FAMILIES[family] | changes
     with torch.random.fork_rng([]), config_folder(settings) as folder:
@@ -182,18 +185,19 @@ def same_normal(*shape, seed=0):
 
 
 def padded_batch(batch=3, length=17, seed=0):
-    ids, mask = tokens(batch, length, seed), torch.ones(batch, length, dtype=torch.long)
-    mask[-1, length // 2 + 1 :], ids[0, 1] = 0, 3
+    ids = tokens(batch, length, seed)
+    mask = torch.ones(batch, length, dtype=torch.long)
+    mask[-1, length // 2 + 1 :] = 0
+    ids[0, 1] = 3
     return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
 
 
 def ragged_batch(lengths, seed=0, left=False):
-    """Nothing is to be predicted from padding, which transformers would do for a left-padded row's first token."""
-    ids, place = tokens(len(lengths), max(lengths), seed), torch.arange(max(lengths))
-    mask, labelled = (
-        place < torch.tensor(lengths)[:, None],
-        place < torch.tensor(lengths)[:, None] - int(left),
-    )
+    """Padding predicts nothing here. transformers would predict a left-padded first token."""
+    ids = tokens(len(lengths), max(lengths), seed)
+    place = torch.arange(max(lengths))
+    mask = place < torch.tensor(lengths)[:, None]
+    labelled = place < torch.tensor(lengths)[:, None] - int(left)
     mask, labelled = (mask.flip(1), labelled.flip(1)) if left else (mask, labelled)
     return {
         "input_ids": ids,
@@ -207,7 +211,7 @@ def gradients_of(reference):
 
 
 def assert_same_tensors(got, want, tolerance=1e-4):
-    """A key's bias has a gradient of zero, so each is measured against at least a little of the largest."""
+    """Measures each against at least a little of the largest: a key's bias has a zero gradient."""
     floor = (
         1e-2 * max(tensor.float().square().mean().sqrt().item() for tensor in want.values()) + 1e-30
     )
@@ -219,7 +223,9 @@ def assert_same_tensors(got, want, tolerance=1e-4):
 def assert_parity(model, reference, batch, tolerance=1e-4):
     reference.zero_grad()
     model.zero_grad()
-    (want := reference(**batch).loss).backward()
-    (got := model(**batch).loss).backward()
+    want = reference(**batch).loss
+    want.backward()
+    got = model(**batch).loss
+    got.backward()
     assert_close(got, want, tolerance, "loss")
     assert_same_tensors(dt.full_gradients(model), gradients_of(reference), tolerance)

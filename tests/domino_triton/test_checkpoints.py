@@ -36,10 +36,12 @@ def start(link, family="llama", sharded=True, seed=0, **options):
 
 
 def train(model, optimizer, scheduler, steps):
-    dp, losses = model.ranks.dp, []
+    dp = model.ranks.dp
+    losses = []
     for step in steps:
         ids = tokens(4, 7, step)[dp.rank :: dp.size]
-        (loss := model(ids, labels=ids).loss).backward()
+        loss = model(ids, labels=ids).loss
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         scheduler.step()
@@ -54,7 +56,8 @@ def test_a_run_resumes_at_any_layout(family, tmp_path):
     train(*run, range(2))
     torch.manual_seed(rank())
     saving = dt.save_checkpoint(tmp_path, *run, extra={"place": (1, [2.5, None])}, background=True)
-    draw, want = torch.rand(3), train(*run, range(2, 5))
+    draw = torch.rand(3)
+    want = train(*run, range(2, 5))
     assert saving.result() == tmp_path / "save-000001"
     for tp, sharded in (1, True), (4, True), (2, False):
         resumed = start(mesh(tp), family, sharded, seed=9)
@@ -67,7 +70,8 @@ def test_a_run_resumes_at_any_layout(family, tmp_path):
 @on_ranks(2)
 def test_a_sharded_optimizers_own_state_dict_loads_at_the_same_layout():
     link = mesh(1)
-    run, resumed = start(link), start(link, seed=9)
+    run = start(link)
+    resumed = start(link, seed=9)
     train(*run, range(2))
     for old, new in zip(run[1:], resumed[1:], strict=True):
         new.load_state_dict(copy.deepcopy(old.state_dict()))
@@ -97,7 +101,8 @@ def test_a_torch_optimizer_saves_and_an_export_has_no_padding(tmp_path):
 
 @on_ranks(2)
 def test_a_full_disk_leaves_the_last_saves_whole(tmp_path):
-    run, save_file = start(mesh(2)), storage.save_file
+    run = start(mesh(2))
+    save_file = storage.save_file
     for step in range(3):
         dt.save_checkpoint(tmp_path, *run, extra=step, keep=2)
     storage.save_file = (
@@ -114,7 +119,8 @@ def test_a_damaged_or_mismatched_checkpoint_is_refused_and_changes_nothing(tmp_p
     link = mesh(2)
     save = dt.save_checkpoint(tmp_path / "good", *start(link)).result()
     model, optimizer, _ = start(link, seed=1)
-    before, spoilt = dt.full_state_dict(model), tmp_path / "copy"
+    before = dt.full_state_dict(model)
+    spoilt = tmp_path / "copy"
     for file, change, message in [
         (
             "rank-00001.safetensors",

@@ -24,7 +24,8 @@ from tests.reference import (
 def test_a_model_in_memory_is_taken_with_the_first_ranks_weights_and_its_frozen_parts():
     link = mesh(2)
     for family in "phi3", "mixtral", *FIRST_FAMILIES:
-        reference, loaded = reference_model(family), reference_model(family)
+        reference = reference_model(family)
+        loaded = reference_model(family)
         for each in reference, loaded:
             each.get_input_embeddings().requires_grad_(False)
         loaded.get_output_embeddings().weight.data += rank()
@@ -47,7 +48,9 @@ def test_a_model_in_memory_is_taken_with_the_first_ranks_weights_and_its_frozen_
 
 @on_ranks(1)
 def test_outputs_by_key_and_number_and_the_arguments_that_trainers_pass():
-    model, batch = ours_like(reference := reference_model("llama"), mesh()), padded_batch()
+    reference = reference_model("llama")
+    model = ours_like(reference, mesh())
+    batch = padded_batch()
     model.gradient_checkpointing_enable({"use_reentrant": False})
     assert_parity(
         model, reference, batch | {"num_items_in_batch": torch.tensor(77), "use_cache": False}
@@ -75,9 +78,8 @@ def test_resized_embeddings_train_and_export(tmp_path):
             torch.manual_seed(0)
             each.resize_token_embeddings(size, multiple)
         assert model.config.vocab_size == reference.config.vocab_size != VOCABULARY
-        assert_same_tensors(
-            dt.full_state_dict(model), reference.state_dict(), 2e-3
-        )  # Its new rows have some noise.
+        # Its new rows have some noise.
+        assert_same_tensors(dt.full_state_dict(model), reference.state_dict(), 2e-3)
         dt.load_full_state_dict(model, reference.state_dict())
         ids = (tokens(2, 9) + 50) % size
         ids[0, 3] = size - 1
@@ -92,9 +94,8 @@ def test_resized_embeddings_train_and_export(tmp_path):
         model.resize_token_embeddings(200)
 
     model.save_pretrained(tmp_path / "adapter")
-    (again := ours_like(reference_model("gpt2"), link)).resize_token_embeddings(
-        90, mean_resizing=False
-    )
+    again = ours_like(reference_model("gpt2"), link)
+    again.resize_token_embeddings(90, mean_resizing=False)
     again.get_input_embeddings().weight.data.zero_()
     again.load_adapter(tmp_path / "adapter")
     assert_same_tensors(dt.full_state_dict(again), dt.full_state_dict(model), 1e-7)

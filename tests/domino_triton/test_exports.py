@@ -1,4 +1,4 @@
-"""An export or an adapter carries the files that belong to the model, and is checked when it is read back."""
+"""An export or an adapter carries the model's own files, and is checked when it is read back."""
 
 import json
 import os
@@ -149,9 +149,8 @@ def test_the_tokenizer_of_an_earlier_model_goes_with_it(tmp_path):
 
     model = dt.from_pretrained(base, mesh())
     tokenizer_in(base).save_pretrained(tmp_path / "early")
-    model.decoder.source.tokenizer_files = model.decoder.source.tokenizer_files | {
-        "chat_template.jinja": b"given"
-    }  # as a trainer does
+    given = {"chat_template.jinja": b"given"}  # as a trainer does
+    model.decoder.source.tokenizer_files = model.decoder.source.tokenizer_files | given
     model.save_pretrained(tmp_path / "early")
     assert tokenizer_in(tmp_path / "early").chat_template == "given"
 

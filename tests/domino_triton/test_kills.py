@@ -1,4 +1,4 @@
-"""A folder that we write is the old one or the new one whenever the process is killed, and the same command works."""
+"""A kill leaves a folder that we write as the old one or the new, and the command repeatable."""
 
 import os
 import threading
@@ -105,7 +105,7 @@ def test_writers_of_one_folder_take_turns_and_a_failure_changes_nothing(tmp_path
 
 
 def variant(name, base, link):
-    """A model that differs from the other variants in its weights, its config and its set of files."""
+    """A model that differs from the other variants in its weights, config and set of files."""
     model = dt.from_pretrained(base, link, **({"rms_norm_eps": 0.1} if name == "sharded" else {}))
     if name == "sharded":
         model.head.weight.data += 1

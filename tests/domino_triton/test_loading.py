@@ -1,4 +1,4 @@
-"""`from_pretrained` reads a folder, the hub and its keywords as transformers does, and refuses absurd configs."""
+"""`from_pretrained` reads files and keywords as transformers does, and refuses absurd configs."""
 
 import json
 import shutil

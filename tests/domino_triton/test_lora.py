@@ -95,7 +95,9 @@ def test_every_familys_gradients_are_pefts(device, tp):
 
 @on_ranks(2)
 def test_each_option_trains_saves_disables_and_merges_as_in_peft(tmp_path):
-    link, batch, base = mesh(), padded_batch(), reference_model("llama")
+    link = mesh()
+    batch = padded_batch()
+    base = reference_model("llama")
     warnings.simplefilter("ignore", UserWarning)  # peft's advice on tied weights
     for number, options in enumerate(OPTIONS):
         model, theirs = adapted_pair("llama", link, lora(**options))
@@ -103,7 +105,8 @@ def test_each_option_trains_saves_disables_and_merges_as_in_peft(tmp_path):
         with model.disable_adapter():
             assert_close(logits_of(model), logits_of(base), 1e-4)
 
-        model.save_pretrained(folder := tmp_path / str(number))
+        folder = tmp_path / str(number)
+        model.save_pretrained(folder)
         want = peft.get_peft_model_state_dict(theirs, save_embedding_layers=False)
         assert_same_tensors(load_file(folder / "adapter_model.safetensors"), want, 1e-7)
         assert_close(
@@ -112,7 +115,8 @@ def test_each_option_trains_saves_disables_and_merges_as_in_peft(tmp_path):
         )
 
         dt.save_checkpoint(folder, model)
-        want, streamed = logits_of(theirs), dict(model.stream_weights())
+        want = logits_of(theirs)
+        streamed = dict(model.stream_weights())
         assert model.merge_and_unload() is model and not trainable(model)
         assert_same_tensors(dt.full_state_dict(model), streamed, 1e-7)
         assert ("lm_head.weight" in streamed) != model.config.tie_word_embeddings
@@ -133,13 +137,17 @@ def test_steps_a_checkpoint_and_the_saved_adapter_follow_pefts(device, tp, dp, t
         model, theirs = adapted_pair("llama", link, lora(modules_to_save=["lm_head"]))
         return model, dt.ShardedOptimizer(model, clip=0.5, **settings), theirs
 
-    link, settings = mesh(tp, device), {"lr": 1e-2, "eps": 1e-4}
+    link = mesh(tp, device)
+    settings = {"lr": 1e-2, "eps": 1e-4}
     model, optimizer, theirs = start()
     plain = torch.optim.AdamW(trainable(theirs), **settings)
     for step in range(4):
-        own = (ids := tokens(2 * dp, 13, step)).chunk(dp)[rank() // tp]
-        (got := model(own, labels=own).loss).backward()
-        (want := theirs(ids, labels=ids).loss).backward()
+        ids = tokens(2 * dp, 13, step)
+        own = ids.chunk(dp)[rank() // tp]
+        got = model(own, labels=own).loss
+        got.backward()
+        want = theirs(ids, labels=ids).loss
+        want.backward()
         norm = torch.nn.utils.clip_grad_norm_(trainable(theirs), 0.5)
         for each in optimizer, plain:
             each.step()
@@ -168,7 +176,8 @@ def test_steps_a_checkpoint_and_the_saved_adapter_follow_pefts(device, tp, dp, t
 
 @on_ranks(2)
 def test_every_plan_and_recomputation_in_shuffled_orders():
-    ranks, plans = shuffled(2), [dt.Overlap(1, sharded=False), dt.Overlap(3, 2)]
+    ranks = shuffled(2)
+    plans = [dt.Overlap(1, sharded=False), dt.Overlap(3, 2)]
     for family, overlap, recompute in itertools.product(
         ("gpt2", "qwen3"), plans, ("off", "regather", "sublayers")
     ):
@@ -179,11 +188,13 @@ def test_every_plan_and_recomputation_in_shuffled_orders():
 @on_ranks(4)
 def test_replicated_factors_that_are_summed_early_keep_their_gradients():
     pytest.MonkeyPatch().setattr("domino_triton.planning.accumulator.REPLICATED_BYTES", 3000)
-    ranks, ids = shuffled(2), tokens(2, 19)
+    ranks = shuffled(2)
+    ids = tokens(2, 19)
     for sharded in False, True:
         model, theirs = adapted_pair("llama", ranks)
         optimizer = sharded and dt.ShardedOptimizer(model, bucket_bytes=2000)
-        model(own := ids[ranks.dp.rank, None], labels=own).loss.backward()
+        own = ids[ranks.dp.rank, None]
+        model(own, labels=own).loss.backward()
         theirs(ids, labels=ids).loss.backward()
         assert str(model.program).count("replicated gradients") > 2
         assert_same_gradients(model, theirs)
@@ -227,7 +238,8 @@ def test_dropout_is_pefts_with_our_masks_at_any_split(device):
             assert 0.65 < factors.bool().float().mean() < 0.85
             return x * factors.view_as(x)
 
-    link, ids = mesh(3, device), tokens(2, 11)
+    link = mesh(3, device)
+    ids = tokens(2, 11)
     for family, overlap, recompute in (
         ("llama", dt.Overlap(3, 2), "sublayers"),
         ("gpt2", dt.Overlap(1), "off"),
@@ -250,12 +262,15 @@ def test_dropout_is_pefts_with_our_masks_at_any_split(device):
 
 @on_ranks(2)
 def test_a_new_adapter_starts_as_pefts_does_and_alike_at_any_tp():
-    links, base = (mesh(2), mesh(1)), reference_model("llama")
+    links = (mesh(2), mesh(1))
+    base = reference_model("llama")
     for how in True, "gaussian", False:
-        found, config = [], lora(r=16, init_lora_weights=how)
+        found = []
+        config = lora(r=16, init_lora_weights=how)
         for link in links:
             torch.manual_seed(rank())
-            (model := ours_like(base, link)).add_adapter(config)
+            model = ours_like(base, link)
+            model.add_adapter(config)
             found.append(
                 {
                     name: tensor
@@ -285,7 +300,9 @@ def test_a_frozen_base_costs_no_state_no_needless_activation_and_no_collective()
         schedules = model.program.forward(), model.program.backward().schedule
         return [sum(step.op.lane == COMM for step in schedule.steps) for schedule in schedules]
 
-    link, ids, base = mesh(), tokens(2, 12), reference_model("mistral")
+    link = mesh()
+    ids = tokens(2, 12)
+    base = reference_model("mistral")
     full, every, few = (ours_like(base, link) for _ in range(3))
     every.add_adapter(lora())
     few.add_adapter(lora(target_modules=["q_proj"], layers_to_transform=[1]))
@@ -321,9 +338,8 @@ def test_replayed_steps_with_dropout_and_a_reference_pass():
         def step(ids):
             with model.disable_adapter():
                 reference = model(ids, labels=ids).token_logprobs
-            (
-                loss := (model(ids, labels=ids).token_logprobs - reference - 1).square().mean()
-            ).backward()
+            loss = (model(ids, labels=ids).token_logprobs - reference - 1).square().mean()
+            loss.backward()
             optimizer.step()
             return loss
 
@@ -338,14 +354,13 @@ def test_replayed_steps_with_dropout_and_a_reference_pass():
 @pytest.mark.gpu
 @on_ranks(2)
 def test_a_captured_lora_step_equals_an_eager_one():
-    link, found = mesh(2, "cuda"), []
+    link = mesh(2, "cuda")
+    found = []
     for wrap in lambda step: step, dt.graphed:
         model, _ = adapted_pair("llama", link, lora(lora_dropout=0.1))
-        model.graphs, optimizer, ids = (
-            False,
-            dt.ShardedOptimizer(model, lr=1e-2, eps=1e-4),
-            tokens(2, 12).cuda(),
-        )
+        model.graphs = False
+        optimizer = dt.ShardedOptimizer(model, lr=1e-2, eps=1e-4)
+        ids = tokens(2, 12).cuda()
         step = wrap(
             lambda ids, m=model, o=optimizer: (
                 m(ids, labels=ids, dropout_key=3).loss.backward(),
@@ -385,9 +400,8 @@ def test_what_is_not_plain_lora_is_refused_by_name_and_changes_nothing():
         {"target_modules": "all-linear", "layers_to_transform": 0},
         {"layers_pattern": "layers"},
     ):
-        with pytest.raises(
-            ValueError, match="layers_to_transform"
-        ):  # A LoraConfig refuses these itself.
+        # A LoraConfig refuses these itself.
+        with pytest.raises(ValueError, match="layers_to_transform"):
             model.add_adapter(options)
     with pytest.raises(ValueError, match="IA3"):
         model.add_adapter(peft.IA3Config())
@@ -403,7 +417,9 @@ def test_what_is_not_plain_lora_is_refused_by_name_and_changes_nothing():
 @on_ranks(1)
 def test_all_linear_is_saved_as_names_that_select_the_same_modules(tmp_path):
     config = lora(exclude_modules=["h.0.mlp.c_proj"])
-    (model := ours_like(base := reference_model("gpt2"), mesh())).add_adapter(config)
+    base = reference_model("gpt2")
+    model = ours_like(base, mesh())
+    model.add_adapter(config)
     model.save_pretrained(tmp_path)
     assert json.loads((tmp_path / "adapter_config.json").read_text())["target_modules"] == [
         "c_attn",
@@ -416,15 +432,15 @@ def test_all_linear_is_saved_as_names_that_select_the_same_modules(tmp_path):
 
 @on_ranks(2)
 def test_a_bad_adapter_folder_is_refused_and_leaves_the_model_whole(tmp_path):
-    model, folder = ours_like(base := reference_model("llama"), mesh()), tmp_path / str(rank())
+    model = ours_like(base := reference_model("llama"), mesh())
+    folder = tmp_path / str(rank())
     with_peft(base, lora(modules_to_save=["lm_head"])).save_pretrained(
         folder, save_embedding_layers=False
     )
-    config, weights = folder / "adapter_config.json", folder / "adapter_model.safetensors"
-    settings, tensors = (
-        json.loads(config.read_text()),
-        {k: v.clone() for k, v in load_file(weights).items()},
-    )
+    config = folder / "adapter_config.json"
+    weights = folder / "adapter_model.safetensors"
+    settings = json.loads(config.read_text())
+    tensors = {k: v.clone() for k, v in load_file(weights).items()}
     for damage, message in [
         (lambda: config.write_text(json.dumps(settings | {"r": 5})), r"lora_A.weight is \[4, 72\]"),
         (lambda: config.write_text(json.dumps(settings | {"use_dora": True})), "use_dora"),

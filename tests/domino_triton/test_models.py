@@ -31,16 +31,18 @@ from tests.reference import (
 
 @on_ranks(2)
 def test_every_family_goes_in_and_out_in_several_files(tmp_path):
-    link, export.FILE_BYTES = mesh(), 40000
+    link = mesh()
+    export.FILE_BYTES = 40000
     for family in FAMILIES:
-        reference, source = reference_model(family), tmp_path / family
+        reference = reference_model(family)
+        source = tmp_path / family
         reference.save_pretrained(source, max_shard_size="30KB")  # Only the first rank writes.
         torch.distributed.barrier()
-        dt.from_pretrained(source, link).save_pretrained(
-            tmp_path / "out"
-        )  # Over the last family's.
+        # It goes over the last family's.
+        dt.from_pretrained(source, link).save_pretrained(tmp_path / "out")
         if rank() == 0:
-            back, index = loaded_in_transformers(tmp_path / "out"), "model.safetensors.index.json"
+            back = loaded_in_transformers(tmp_path / "out")
+            index = "model.safetensors.index.json"
             assert_close(back(tokens(1, 30)).logits, reference(tokens(1, 30)).logits)
             homes, theirs = (
                 json.loads((each / index).read_text())["weight_map"]
@@ -62,7 +64,8 @@ OLD_ROPE = {"rope_theta": 300.0, "rope_scaling": {"type": "linear", "factor": 3.
 def save_as_published(folder, family, changes):
     """With the config as its authors wrote it, not as transformers writes it back."""
     if rank() == 0:
-        (reference := reference_model(family, **changes)).save_pretrained(folder)
+        reference = reference_model(family, **changes)
+        reference.save_pretrained(folder)
         (folder / "config.json").write_text(json.dumps(reference.stored_settings))
     torch.distributed.barrier()
 
@@ -73,8 +76,10 @@ def test_a_stored_config_means_what_it_means_to_transformers(tmp_path):
     for number, (family, changes) in enumerate(
         [("mistral", ALTERNATING), ("mistral", OLD_ROPE), ("qwen2", OLD_ROPE)]
     ):
-        save_as_published(source := tmp_path / str(number), family, changes)
-        (model := dt.from_pretrained(source, link)).save_pretrained(tmp_path / "out")
+        source = tmp_path / str(number)
+        save_as_published(source, family, changes)
+        model = dt.from_pretrained(source, link)
+        model.save_pretrained(tmp_path / "out")
         for folder in source, tmp_path / "out":
             assert_parity(
                 model, transformers.AutoModelForCausalLM.from_pretrained(folder), padded_batch()
@@ -82,9 +87,8 @@ def test_a_stored_config_means_what_it_means_to_transformers(tmp_path):
         torch.distributed.barrier()
     with pytest.warns(UserWarning, match="Mistral ignores layer_types"):
         model = dt.from_config(config := config_of("mistral", **ALTERNATING), link)
-    (reference := transformers.MistralForCausalLM(config)).load_state_dict(
-        dt.full_state_dict(model)
-    )
+    reference = transformers.MistralForCausalLM(config)
+    reference.load_state_dict(dt.full_state_dict(model))
     assert_parity(model, reference, padded_batch())
 
 
@@ -110,10 +114,13 @@ def test_verify_fails_when_we_misread_a_config(tmp_path):
 
 @on_ranks(1)
 def test_a_checkpoint_that_calls_a_ministral_a_mistral_still_loads(tmp_path):
-    model = ours_like(reference := reference_model("mistral", **ALTERNATING), link := mesh())
+    link = mesh()
+    reference = reference_model("mistral", **ALTERNATING)
+    model = ours_like(reference, link)
     model.config = config_of("mistral", **ALTERNATING)
     dt.save_checkpoint(tmp_path, model)
-    dt.load_checkpoint(tmp_path, model := dt.from_config(reference.config, link))
+    model = dt.from_config(reference.config, link)
+    dt.load_checkpoint(tmp_path, model)
     assert_parity(model, reference, padded_batch())
 
 
@@ -122,13 +129,19 @@ def test_a_rank_reads_only_its_own_slices(tmp_path):
     reference_model("qwen3", num_key_value_heads=4).save_pretrained(
         folder := tmp_path / str(rank())
     )
-    load, sizes = weight_files.load_slices, []
+    load = weight_files.load_slices
+    sizes = []
 
     def counting(model, shapes, read, source, only):
+        def read_and_count(box):
+            part = read(box)
+            sizes.append(part.numel())
+            return part
+
         load(
             model,
             shapes,
-            lambda box: sizes.append((part := read(box)).numel()) or part,
+            read_and_count,
             source,
             only,
         )
@@ -143,7 +156,9 @@ def test_a_rank_reads_only_its_own_slices(tmp_path):
 
 @on_ranks(1)
 def test_a_bad_folder_is_named(tmp_path):
-    link, reference, file = mesh(), reference_model("gpt2"), tmp_path / "model.safetensors"
+    link = mesh()
+    reference = reference_model("gpt2")
+    file = tmp_path / "model.safetensors"
     reference.save_pretrained(tmp_path)
     (tmp_path / "config.json").write_text(
         (tmp_path / "config.json").read_text().replace("\n", "\r\n"), "utf-16"
@@ -272,10 +287,8 @@ def test_presets_have_their_published_sizes(preset, billions):
 @on_ranks(2)
 def test_fresh_weights_are_distributed_as_transformers_draws_them():
     config = config_of("gpt2", n_embd=192)
-    ours, theirs = (
-        dt.full_state_dict(dt.from_config(config, mesh())),
-        transformers.GPT2LMHeadModel(config).state_dict(),
-    )
+    ours = dt.full_state_dict(dt.from_config(config, mesh()))
+    theirs = transformers.GPT2LMHeadModel(config).state_dict()
     for name, tensor in theirs.items():
         torch.testing.assert_close(
             torch.std_mean(ours[name]), torch.std_mean(tensor), rtol=0, atol=8e-4
@@ -284,7 +297,8 @@ def test_fresh_weights_are_distributed_as_transformers_draws_them():
 
 @on_ranks(4)
 def test_one_replicas_bad_batch_is_an_error_on_every_rank():
-    model, good = dt.from_config(config_of("gpt2"), mesh(2)), tokens(2, 5)
+    model = dt.from_config(config_of("gpt2"), mesh(2))
+    good = tokens(2, 5)
     for bad, message in [
         (
             {"input_ids": good.index_fill(1, torch.tensor(2), VOCABULARY)},

@@ -41,7 +41,9 @@ def whole_model():
 
 @on_ranks(1)
 def test_it_loads_verifies_and_exports_as_a_text_model(tmp_path):
-    link, whole, ids = mesh(), whole_model(), tokens(2, 12)
+    link = mesh()
+    whole = whole_model()
+    ids = tokens(2, 12)
     whole.save_pretrained(tmp_path / "published")
     whole.save_pretrained(tmp_path / "as in memory", save_original_format=False)
     with pytest.warns(UserWarning, match="only the text model"):
@@ -50,7 +52,8 @@ def test_it_loads_verifies_and_exports_as_a_text_model(tmp_path):
             *(dt.from_pretrained(each, link) for each in tmp_path.iterdir()),
         ]
     models[1].save_pretrained(tmp_path / "out")
-    for model in *models, (back := loaded_in_transformers(tmp_path / "out")):
+    back = loaded_in_transformers(tmp_path / "out")
+    for model in *models, back:
         assert_close(model(ids).logits, whole(ids).logits)
     assert type(back) is transformers.Gemma3ForCausalLM and back.config.eos_token_id == [1, 6]
     assert (
@@ -65,13 +68,17 @@ def test_it_loads_verifies_and_exports_as_a_text_model(tmp_path):
 
 @on_ranks(1)
 def test_adapters_go_both_ways_with_peft_on_the_whole_model(tmp_path):
-    link, whole, ids = mesh(), whole_model(), tokens(2, 12)
+    link = mesh()
+    whole = whole_model()
+    ids = tokens(2, 12)
     theirs = with_peft(whole, lora(target_modules=r".*language_model.*\.(q|up)_proj"))
     theirs.save_pretrained(tmp_path / "theirs")
-    (model := dt.from_transformers(whole, link)).load_adapter(tmp_path / "theirs")
+    model = dt.from_transformers(whole, link)
+    model.load_adapter(tmp_path / "theirs")
     assert_close(model(ids).logits, theirs(ids).logits, 1e-4)
 
-    (model := dt.from_transformers(whole, link)).add_adapter(lora(init_lora_weights=False))
+    model = dt.from_transformers(whole, link)
+    model.add_adapter(lora(init_lora_weights=False))
     model.save_pretrained(tmp_path / "ours")
     before = whole(ids).logits
     with warnings.catch_warnings(action="error"):  # peft only warns of a missing tensor.

@@ -1,4 +1,7 @@
-"""Public checkpoints at tp=2 with two chunks. The figures are transformers 5.27.1's, in fp32 with dropout off."""
+"""Public checkpoints at tp=2 with two chunks.
+
+The figures are transformers 5.27.1's, in fp32 with dropout off.
+"""
 
 import json
 
@@ -12,8 +15,13 @@ from tests.ranks import mesh, on_ranks, rank
 
 pytestmark = pytest.mark.hub
 
-S = "The river ran high that spring, and the miller kept his gates open until the last of the snow had left the hills."
-DISTIL, GPT2, SMOL = "distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
+S = (
+    "The river ran high that spring, and the miller kept his gates open until the last of the "
+    "snow had left the hills."
+)
+DISTIL = "distilbert/distilgpt2"
+GPT2 = "openai-community/gpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M"
 LOSS_ON_S = {DISTIL: 4.458349, GPT2: 3.839232, SMOL: 3.399006}
 LOSSES_ON_P = {
     DISTIL: [4.873047, 3.593108, 2.477751, 1.658602],
@@ -49,14 +57,16 @@ def load(name, link, **options):
 @pytest.mark.parametrize("name", LOSS_ON_S)
 @on_ranks(2)
 def test_losses_norms_and_export(name, tmp_path):
-    model, batch = load(name, mesh()), batch_of(name)
+    model = load(name, mesh())
+    batch = batch_of(name)
     assert model(**batch_of(name, [S])).loss.item() == near(LOSS_ON_S[name])
     if name not in NORMS:
         return
     assert model(**batch_of(name, side="left")).loss.item() == near(LOSSES_ON_P[name][0])
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     for want, norm in zip(LOSSES_ON_P[name], NORMS[name], strict=False):
-        (loss := model(**batch).loss).backward()
+        loss = model(**batch).loss
+        loss.backward()
         assert loss.item() == near(want) and dt.clip_grad_norm_(model, 1.0).item() == near(
             norm, NORM_TOLERANCE
         )
@@ -80,15 +90,14 @@ def test_losses_norms_and_export(name, tmp_path):
 @pytest.mark.slow
 @on_ranks(4)
 def test_rows_on_different_replicas_then_a_resume_at_tp_1(tmp_path):
-    model, batch = load(DISTIL, mesh(2)), batch_of(DISTIL, rows=slice(rank() // 2, rank() // 2 + 1))
+    model = load(DISTIL, mesh(2))
+    batch = batch_of(DISTIL, rows=slice(rank() // 2, rank() // 2 + 1))
     optimizer = dt.ShardedOptimizer(model, torch.optim.AdamW, lr=1e-4, clip=1.0)
     for step, want in enumerate(LOSSES_ON_P[DISTIL]):
         if step == 2:
             dt.save_checkpoint(tmp_path, model, optimizer)
-            model, batch = (
-                load(DISTIL, mesh(1)),
-                batch_of(DISTIL, rows=slice(rank() % 2, rank() % 2 + 1)),
-            )
+            model = load(DISTIL, mesh(1))
+            batch = batch_of(DISTIL, rows=slice(rank() % 2, rank() % 2 + 1))
             optimizer = dt.ShardedOptimizer(model, torch.optim.AdamW, clip=1.0)
             dt.load_checkpoint(tmp_path, model, optimizer)
         loss = model(**batch).loss
@@ -113,8 +122,10 @@ def test_rows_in_different_micro_batches():
 
 @on_ranks(1)
 def test_bf16_weights_move_at_a_small_rate():
-    model, batch = load(SMOL, mesh(), dtype=torch.bfloat16, num_hidden_layers=2), batch_of(SMOL)
-    optimizer, weight = dt.ShardedOptimizer(model, lr=1e-5), model.layers[0]["mlp"].in_weight
+    model = load(SMOL, mesh(), dtype=torch.bfloat16, num_hidden_layers=2)
+    batch = batch_of(SMOL)
+    optimizer = dt.ShardedOptimizer(model, lr=1e-5)
+    weight = model.layers[0]["mlp"].in_weight
     before = weight.detach().clone()
     model(**batch).loss.backward()
     optimizer.step()

@@ -1,4 +1,4 @@
-"""No setting is ignored: change any field of a family's config, and we match transformers or refuse it by name."""
+"""For a change to any field of a family's config, we match transformers or refuse it by name."""
 
 import dataclasses
 import re
@@ -27,7 +27,8 @@ YARN = {
     "factor": 4.0,
     "original_max_position_embeddings": 16,
 }
-# Where twice the value, or the opposite flag, would say too little or is not to be had. The first that differs counts.
+# Where twice the value, or the opposite flag, would say too little or is not to be had. The first
+# that differs counts.
 VALUES = {
     **dict.fromkeys(("hidden_act", "hidden_activation", "activation_function"), ("relu2", "gelu")),
     **dict.fromkeys(
@@ -52,7 +53,8 @@ VALUES = {
 }
 # A config may have these though its class does not declare them, and transformers may then fail.
 UNDECLARED = {"head_dim": 16, "partial_rotary_factor": 0.5, "sliding_window": 3, "is_causal": False}
-# They describe the file, a classifier's labels or the output's class. The type is the one that `dtype=` gives.
+# They describe the file, a classifier's labels or the output's class. The type is the one that
+# `dtype=` gives.
 NOT_OF_THE_MODEL = {
     "transformers_version",
     "architectures",
@@ -88,7 +90,8 @@ def other_value(config, name):
 
 def with_what_it_needs(family, name, value):
     """For transformers to take the change."""
-    tiny, more = FAMILIES[family], {}
+    tiny = FAMILIES[family]
+    more = {}
     if name == "num_hidden_layers" and "layer_types" in tiny:
         more = {"layer_types": tiny["layer_types"] * 2}
     if name == "layer_types" and family.startswith("qwen"):
@@ -174,10 +177,12 @@ def test_every_field_of_every_config(part):
 
 @on_ranks(1)
 def test_each_kind_of_rope_on_both_sides_of_its_original_length():
-    link, long = (
-        mesh(),
-        {"rope_type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.1, 2.0, 5.0]},
-    )
+    link = mesh()
+    long = {
+        "rope_type": "longrope",
+        "short_factor": [1.0, 1.2, 1.5],
+        "long_factor": [1.1, 2.0, 5.0],
+    }
     for family, rope in [
         ("phi3", long),
         ("phi3", long | {"factor": 3.0}),
@@ -190,6 +195,7 @@ def test_each_kind_of_rope_on_both_sides_of_its_original_length():
         ("glm4", YARN | {"attention_factor": 0.7}),
         ("qwen3", {"rope_type": "dynamic", "factor": 4.0}),
     ]:
-        model = ours_like(reference := reference_model(family, rope_scaling=rope), link)
+        reference = reference_model(family, rope_scaling=rope)
+        model = ours_like(reference, link)
         for length in 12, 13, 64:
             assert_parity(model, reference, padded_batch(2, length))

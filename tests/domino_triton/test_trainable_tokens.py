@@ -48,7 +48,8 @@ from tests.reference import (
 # Unsorted, with the last token and llama's padding. At tp=3 the middle rank has none.
 CHOSEN = [100, 3, 0, 17, 90]
 BOTH = {"embed_tokens": CHOSEN, "lm_head": CHOSEN}
-TIED, UNTIED = "llama", "qwen3"
+TIED = "llama"
+UNTIED = "qwen3"
 CASES = [
     (TIED, {"trainable_token_indices": CHOSEN}),
     (TIED, {"trainable_token_indices": {"model.embed_tokens": CHOSEN, "lm_head": [17]}}),
@@ -83,7 +84,7 @@ def logits_of(model):
 
 
 def assert_exports(model, want, folder):
-    """Streamed, merged, and exported from a checkpoint, the weights give those logits. The adapter is gone after."""
+    """Streamed, merged or exported, the weights give those logits. It removes the adapter."""
     dt.save_checkpoint(folder, model)
     streamed = dict(model.stream_weights())
     model.merge_and_unload()
@@ -125,7 +126,7 @@ def test_chosen_tokens_train_save_disable_and_merge_as_in_peft(tp, cases, tmp_pa
 
 @on_ranks(2)
 def test_a_tied_model_trains_chosen_tokens_beside_a_saved_head(tmp_path):
-    """As TRL sets it up. peft cannot run that on a tied model, so it gets the same weights untied."""
+    """As TRL sets it up. peft cannot run that on a tied model, so it gets the weights untied."""
     base = reference_model(TIED)
     untied = reference_model(TIED, tie_word_embeddings=False)
     untied.load_state_dict(base.state_dict())
@@ -219,7 +220,7 @@ def test_steps_with_weight_decay_follow_pefts_across_layouts(device, tmp_path):
 @pytest.mark.slow
 @on_ranks(2)
 def test_every_way_through_the_head_in_shuffled_orders():
-    """Rank 1 holds none of the rows. A base that is unfrozen again learns in all but the chosen ones."""
+    """Rank 1 holds none of the rows. A base that is unfrozen again trains all its other rows."""
     ranks = shuffled(2)
     ids = ids_with_chosen()
     plans = [
@@ -362,7 +363,8 @@ def test_the_estimate_counts_the_copy_of_the_head(recompute):
         model = dt.from_config(
             config, ranks, dtype=torch.bfloat16, recompute=recompute, graphs=False
         )
-        torch.cuda.reset_peak_memory_stats()  # Building a tied model makes the head's matrix, and drops it.
+        # Building a tied model makes the head's matrix, and drops it.
+        torch.cuda.reset_peak_memory_stats()
         model.add_adapter(all_linear_config(model.decoder, {"r": 16}, CHOSEN))
         optimizer = dt.ShardedOptimizer(model)
         ids = torch.zeros(1, 1024, dtype=torch.long)
