@@ -42,7 +42,7 @@ def forward_and_backward() -> list[torch.Tensor]:
     """Runs one batch. On the last stage it returns the loss of each micro-batch."""
     found: list[torch.Tensor] = []
     if stage.is_first:
-        schedule.step(ids[:, :-1])
+        schedule.step(ids[:, :-1].contiguous())  # torch 2.11 refuses any other strides.
     else:
         schedule.step(target=ids[:, 1:], losses=found)
     return found

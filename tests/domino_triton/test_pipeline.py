@@ -118,7 +118,7 @@ def test_the_example_at_pp_2_and_tp_2_has_the_gradients_of_one_process(tmp_path)
         gradients, norm, _ = in_one_process(example, model)
         schedule = pipelining.ScheduleGPipe(stage, 4, example["loss_of"])
         if number == 0:
-            schedule.step(ids[:, :-1])
+            schedule.step(ids[:, :-1].contiguous())
         else:
             schedule.step(target=ids[:, 1:])
         assert_same(dt.full_gradients(model), gradients)
