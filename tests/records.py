@@ -3,10 +3,10 @@
 import json
 from itertools import groupby
 
-from domino_triton.data.corpus import prepare_corpus
-from domino_triton.data.listing import Finder
+from domino_triton.data.readers.listing import Finder
 from domino_triton.data.tokenizer import byte_tokenizer_files, load_tokenizer
-from domino_triton.data.tokens import Tokenizing
+from domino_triton.data.tokens.corpus import prepare_corpus
+from domino_triton.data.tokens.encoder import Tokenizing
 
 BYTES = byte_tokenizer_files()
 

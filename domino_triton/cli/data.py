@@ -11,8 +11,8 @@ from ..cluster.start import choose_device
 from ..data.census import Census, learnt_tokens
 from ..data.mixture import Mixture, pack
 from ..data.packing import Packed
-from ..data.store import PLAIN
 from ..data.tokenizer import is_tokenizer, load_tokenizer
+from ..data.tokens.cache import PLAIN
 from ..messages import one_line
 from ..run.job import sequence_length
 from ..run.settings import Settings

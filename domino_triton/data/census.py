@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .corpus import Corpus
 from .packing import Packed
-from .store import NOTHING, PLAIN
+from .tokens.cache import NOTHING, PLAIN
+from .tokens.corpus import Corpus
 
 
 @dataclass(frozen=True)

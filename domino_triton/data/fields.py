@@ -5,7 +5,7 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from .records import check_size
+from .readers.record import check_size
 
 _SYNONYMS = {
     **dict.fromkeys(("inputs", "input_text", "input_data", "user_input"), "input"),

@@ -6,8 +6,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from .corpus import Corpus
 from .packing import Packed, Samples
+from .tokens.corpus import Corpus
 
 
 class Mixture(Packed):

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from .corpus import Corpus
-from .store import PLAIN
+from .tokens.cache import PLAIN
+from .tokens.corpus import Corpus
 
 
 def best_fit(sizes: np.ndarray, length: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import Any
 from ..folders import writing
 from ..models.hub import GENERATION, TEMPLATES, matches
 from ..models.tokenizer_files import SETTINGS, Files
-from .files import read_text
+from .readers.files import read_text
 
 END = "<|endoftext|>"
 TEMPLATE = "chat_template.jinja"

@@ -10,9 +10,9 @@ from typing import Any
 from ..cluster.slurm import started_by_srun
 from ..cluster.start import choose_device
 from ..data.census import Census, longest_example
-from ..data.corpus import Corpus
-from ..data.hub_sets import is_on_hub
 from ..data.mixture import pack
+from ..data.readers.hub_sets import is_on_hub
+from ..data.tokens.corpus import Corpus
 from ..models.configs import is_preset
 from ..models.lora_settings import LoraSettings
 from ..models.meta_model import meta_model

@@ -12,9 +12,9 @@ import zlib
 from bisect import bisect_left
 from typing import Any, NamedTuple
 
-from ..data.corpus import Corpus
 from ..data.mixture import pack
-from ..data.store import PLAIN
+from ..data.tokens.cache import PLAIN
+from ..data.tokens.corpus import Corpus
 from ..models.configs import config_from_settings
 from ..training.manifest import Manifest
 from .run_folder import RunFolder

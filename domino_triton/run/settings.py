@@ -10,7 +10,7 @@ import tomli_w
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic.dataclasses import dataclass
 
-from ..data.files import read_text
+from ..data.readers.files import read_text
 
 FORMAT_VERSION = 1
 SAVED = "settings.toml"

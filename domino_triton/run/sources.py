@@ -6,11 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..data import hub_sets, tokenizer
-from ..data.corpus import Corpus, prepare_corpus
-from ..data.files import DataFile
-from ..data.listing import Finder
-from ..data.tokens import Tokenizing
+from ..data import tokenizer
+from ..data.readers import hub_sets
+from ..data.readers.files import DataFile
+from ..data.readers.listing import Finder
+from ..data.tokens.corpus import Corpus, prepare_corpus
+from ..data.tokens.encoder import Tokenizing
 from ..models.configs import is_preset, load_config
 from ..models.hub import TEMPLATES, TOKENIZER_FILES, fetch, is_tokenizer_file, read_tokenizer_files
 from ..models.loading import plain_weights

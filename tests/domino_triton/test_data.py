@@ -22,11 +22,13 @@ import xlsxwriter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from domino_triton.data import corpus as corpus_module
-from domino_triton.data import files, readers, store, tokens, workers
-from domino_triton.data.files import DataFile
 from domino_triton.data.limits import memory_limit
 from domino_triton.data.packing import Samples
+from domino_triton.data.readers import files
+from domino_triton.data.readers import records as readers
+from domino_triton.data.readers.files import DataFile
+from domino_triton.data.tokens import cache, encoder, workers
+from domino_triton.data.tokens import corpus as corpus_module
 from tests.records import as_bytes, corpus_in, documents, lines, write
 
 TEXTS = ["The mill, caf\xe9 \U0001f30a", "line one\n\n  line\u2028two", "x"]
@@ -571,7 +573,7 @@ def test_memory_stays_flat_at_ten_times_the_data(tmp_path, monkeypatch):
 
 def test_all_cores_give_the_same_tokens_and_the_same_errors(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 2})
-    monkeypatch.setattr(tokens, "BATCH_CHARACTERS", 200)
+    monkeypatch.setattr(encoder, "BATCH_CHARACTERS", 200)
     texts = [f"line {n}" for n in range(100)]
     text = lines(*({"text": text} for text in texts))
     assert documents(write(tmp_path / "a.jsonl", text)) == as_bytes(*texts)
@@ -585,7 +587,7 @@ def test_all_cores_give_the_same_tokens_and_the_same_errors(tmp_path, monkeypatc
 def test_a_full_disk_is_named_with_its_path_and_leaves_no_entry(tmp_path, monkeypatch):
     def write_batches(batches, entry):
         (entry / "tokens").symlink_to("/dev/full")
-        return store.write_batches(batches, entry)
+        return cache.write_batches(batches, entry)
 
     monkeypatch.setenv("DOMINO_TRITON_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(corpus_module, "write_batches", write_batches)

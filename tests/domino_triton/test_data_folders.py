@@ -10,8 +10,8 @@ from huggingface_hub.utils import filter_repo_objects
 from hypothesis import given
 from hypothesis import strategies as st
 
-from domino_triton.data.corpus import Corpus
 from domino_triton.data.mixture import pack
+from domino_triton.data.tokens.corpus import Corpus
 from domino_triton.run.job import prepare
 from domino_triton.run.settings import Settings
 from domino_triton.run.sources import Sources

@@ -11,9 +11,10 @@ from huggingface_hub import snapshot_download
 from hypothesis import given
 from hypothesis import strategies as st
 
-from domino_triton.data import chats, tokens
-from domino_triton.data.conversations import Conversation
+from domino_triton.data.chats import templates
+from domino_triton.data.chats.conversations import Conversation
 from domino_triton.data.tokenizer import BUILT_IN, load_tokenizer
+from domino_triton.data.tokens import encoder
 from domino_triton.run.settings import Settings
 from domino_triton.run.sources import Sources
 from tests.records import (
@@ -225,7 +226,7 @@ def test_no_text_is_found_in_the_wrong_place(turns):
     chat = Conversation(
         messages, [n for n, message in enumerate(messages) if message["role"] == "assistant"], {}
     )
-    text, spans, *_ = chats.Template(TOKENIZER, THINKING).render(chat, "")
+    text, spans, *_ = templates.Template(TOKENIZER, THINKING).render(chat, "")
     assert [int(any(a <= n < b for a, b in spans)) for n in range(len(text))] == mask
 
 
@@ -455,7 +456,7 @@ def test_only_tokens_need_no_tokenizer(tmp_path):
     ],
 )
 def test_a_template_that_cannot_be_followed_is_refused(learnt, template, message, monkeypatch):
-    monkeypatch.setattr(chats, "SECONDS", 0.3)
+    monkeypatch.setattr(templates, "SECONDS", 0.3)
     with pytest.raises(ValueError, match=message):
         learnt(CHAT, template)
 
@@ -466,12 +467,12 @@ def test_a_template_that_cannot_be_followed_is_refused(learnt, template, message
     ids=range(8),
 )
 def test_the_work_grows_with_a_chats_length_and_no_faster(learnt, template, monkeypatch):
-    def counting(self, messages, *arguments, real=chats.Template._render, **options):
+    def counting(self, messages, *arguments, real=templates.Template._render, **options):
         rendered.append(len(messages))
         return real(self, messages, *arguments, **options)
 
     rendered = []
-    monkeypatch.setattr(chats.Template, "_render", counting)
+    monkeypatch.setattr(templates.Template, "_render", counting)
     assert learnt(CHAT[:2] * 1000, template).count("«") == 1000 and sum(rendered) < 6 * 2000
 
 
@@ -566,15 +567,15 @@ def _word_pieces():
 
 @pytest.mark.parametrize("files", [BYTES, _word_pieces()], ids=["bytes", "word pieces"])
 def test_a_long_record_is_tokenized_in_pieces_to_the_same_tokens(files, tmp_path, monkeypatch):
-    def spying(self, pieces, examples, real=tokens.Encoder._tokenize):
+    def spying(self, pieces, examples, real=encoder.Encoder._tokenize):
         sizes.extend(len(piece.text) for piece in pieces)
         return real(self, pieces, examples)
 
     text, sizes = "ab b.\nab ab " * 20 + "ab.\n" * 20 + "." * 70, []
     records = lines({"text": text}, {"prompt": text, "completion": text})
     whole = documents(write(tmp_path / "a.jsonl", records), files=files)
-    monkeypatch.setattr(tokens, "PIECE", 16)
-    monkeypatch.setattr(tokens.Encoder, "_tokenize", spying)
+    monkeypatch.setattr(encoder, "PIECE", 16)
+    monkeypatch.setattr(encoder.Encoder, "_tokenize", spying)
     assert (
         documents(write(tmp_path / "b.jsonl", records), files=files) == whole and max(sizes) <= 32
     )

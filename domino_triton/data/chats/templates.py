@@ -12,11 +12,11 @@ from collections import Counter
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
+from ..fields import encodable
+from ..limits import OutOfTime, memory_limit, time_limit
+from ..readers.record import check_size
 from .conversations import KNOWN_ROLES, Conversation, Message, function_of, with_function
-from .fields import encodable
-from .limits import OutOfTime, memory_limit, time_limit
 from .marks import Marked, Span, read_marks, with_marks, with_places
-from .records import check_size
 from .stand_ins import OTHER_TEMPLATE, STAND_IN, TEXT, hollowed, refuse_what_is_left_out
 
 # What all the renderings of one chat may take.

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .chats import Template
-from .conversations import Conversation, conversation_of, messages_of
-from .fields import field_name, nested, present, string, with_field_names, without_nulls
-from .loss_flags import record_is_learnt
-from .marks import Span
-from .records import Passage, Record
+from ..chats.conversations import Conversation, conversation_of, messages_of
+from ..chats.marks import Span
+from ..chats.templates import Template
+from ..fields import field_name, nested, present, string, with_field_names, without_nulls
+from ..loss_flags import record_is_learnt
+from ..readers.record import Passage, Record
 from .unread import refuse_preferences, refuse_unread
 
 CHATS = ("messages", "conversations", "conversation")

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from ..models.hub import download_failure
+from ...models.hub import download_failure
 from .files import KINDS, suffix_of
 from .splits import DOCUMENTS, read_card, wanted_split
 

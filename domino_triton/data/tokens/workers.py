@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from itertools import chain, islice
 from typing import Any, TypeVar
 
-from ..processes import die_with_parent
+from ...processes import die_with_parent
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from ..folders import cache_folder, writing
-from ..training.manifest import checksum
+from ...folders import cache_folder, writing
+from ...training.manifest import checksum
 
 FORMAT_VERSION = 3
 # A document's onset is the place of its first learnt token, or one of these.

@@ -3,8 +3,8 @@
 import json
 from typing import Any, NamedTuple
 
-from .fields import nested, present, string
-from .loss_flags import message_is_learnt, refuse_flags_on_parts
+from ..fields import nested, present, string
+from ..loss_flags import message_is_learnt, refuse_flags_on_parts
 
 Message = dict[str, Any]
 ROLES = {

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
 
-from .fields import field_name
+from ..fields import field_name
 
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 # With one of these words, a field describes another, as input_length does.

@@ -10,10 +10,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from .fields import field_name
+from ..fields import field_name
+from ..limits import in_a_child
 from .files import check_text, open_text
-from .limits import in_a_child
-from .records import RECORD_LIMIT, Record, check_size
+from .record import RECORD_LIMIT, Record, check_size
 from .splits import is_held_out
 
 TITLE_ROWS = 20  # that may stand above a header, or make up a sheet of notes

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from ..chats.marks import Span
+from ..readers.record import Record
+from ..tokenizer import NO_TOKENIZER, Files
+from .cache import NOTHING, PLAIN, Batch
 from .examples import Example, Examples, NoExample, Tokenized
-from .marks import Span
-from .records import Record
-from .store import NOTHING, PLAIN, Batch
-from .tokenizer import NO_TOKENIZER, Files
 
 T = TypeVar("T")
 BATCH_CHARACTERS = 2**18

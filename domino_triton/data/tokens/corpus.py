@@ -9,14 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
+from ..fields import field_name
+from ..readers.files import DataFile, partner
+from ..readers.indexed import open_indexed, scan
+from ..readers.records import read_records
+from ..tokenizer import is_tokenizer, load_tokenizer
+from .cache import PLAIN, Summary, cached, write_batches
+from .encoder import Encoder, Tokenizing, in_batches
 from .examples import COLUMNS
-from .fields import field_name
-from .files import DataFile, partner
-from .indexed import open_indexed, scan
-from .readers import read_records
-from .store import PLAIN, Summary, cached, write_batches
-from .tokenizer import is_tokenizer, load_tokenizer
-from .tokens import Encoder, Tokenizing, in_batches
 from .workers import in_parallel
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .files import DataFile, check_text, open_text
-from .records import RECORD_LIMIT, Passage, Record, check_blank, check_size
+from .record import RECORD_LIMIT, Passage, Record, check_blank, check_size
 from .tables import read_csv, read_workbook
 
 BLOCK = 2**16  # characters of a text file
