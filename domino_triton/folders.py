@@ -8,14 +8,15 @@ from pathlib import Path
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("DOMINO_TRITON_CACHE"):
+    chosen = os.environ.get("DOMINO_TRITON_CACHE")
+    if chosen:
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "domino-triton"
 
 
 @contextmanager
 def writing(path: Path, way_out: str = "free some space") -> Iterator[None]:
-    """A write to an open file fails without saying which file, so this names the place."""
+    """Names `path` in the error of a full disk, which a write to an open file does not do."""
     try:
         yield
     except OSError as error:

@@ -4,25 +4,26 @@ import sys
 import warnings
 from typing import Any
 
-EXPECTED = (
-    ValueError,
-    OSError,
-    MemoryError,
-    FloatingPointError,
-)  # These name their cause, and need no traceback.
+# These name their cause, and need no traceback.
+EXPECTED = (ValueError, OSError, MemoryError, FloatingPointError)
 
 
 def one_line(text: object) -> str:
-    return "".join(
-        c if c.isprintable() else " " if c.isspace() else repr(c)[1:-1] for c in str(text)
-    )
+    """Turns line breaks into spaces, and spells out control characters such as ESC."""
+    return "".join(map(_printable, str(text)))
+
+
+def _printable(character: str) -> str:
+    if character.isprintable():
+        return character
+    return " " if character.isspace() else repr(character)[1:-1]
 
 
 def in_words(error: object) -> str:
-    """An error's message. Python's own MemoryError has none."""
-    return str(error) or (
-        "out of memory" if isinstance(error, MemoryError) else type(error).__name__
-    )
+    """Returns an error's message. Python's own MemoryError has none."""
+    if str(error):
+        return str(error)
+    return "out of memory" if isinstance(error, MemoryError) else type(error).__name__
 
 
 def print_error(error: object) -> None:
@@ -30,6 +31,8 @@ def print_error(error: object) -> None:
 
 
 def plain_warnings() -> None:
+    """Has this process print each warning as one line, without its source."""
+
     def show(message: Warning | str, *where: Any, **more: Any) -> None:
         print(f"warning: {one_line(message)}", file=sys.stderr, flush=True)
 

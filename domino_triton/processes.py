@@ -10,10 +10,11 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def die_with_parent() -> None:
-    """Even if the parent is killed outright."""
+    """Ends this process when its parent ends, even if the parent is killed outright."""
 
     def follow() -> None:
-        if parent := multiprocessing.parent_process():
+        parent = multiprocessing.parent_process()
+        if parent:
             parent.join()
             os._exit(1)
 

@@ -20,7 +20,7 @@ STEPS = 24
 
 
 def train(status=0, **flags):
-    """Runs the command's job on the test's own ranks. Returns what was shown; None if the run had finished before."""
+    """Runs a job on the test's own ranks. Returns what was shown; None if it had finished."""
     job = prepare(combine({"device": "cpu"} | flags, None))
     if job.finished:
         return None
@@ -68,7 +68,8 @@ def until(condition):
 
 def reach(out, step, process):
     def reached():
-        return (file := out / "metrics.jsonl").exists() and file.read_text().count("\n") >= step
+        file = out / "metrics.jsonl"
+        return file.exists() and file.read_text().count("\n") >= step
 
     until(lambda: reached() or process.poll() is not None)
     assert reached(), process.communicate()

@@ -12,14 +12,12 @@ BYTES = byte_tokenizer_files()
 
 
 def with_tokens(*special, template=None, bos=None):
-    """The byte tokenizer's files, with more special tokens from 257 up. It puts `bos` before every text."""
+    """The byte tokenizer's files, with special tokens from 257 up. It puts `bos` before a text."""
     from tokenizers import Tokenizer, processors
 
-    tokenizer, settings = (
-        Tokenizer.from_str(BYTES["tokenizer.json"].decode()),
-        json.loads(BYTES["tokenizer_config.json"]),
-    )
-    tokenizer.add_special_tokens([*special, *[bos] * bool(bos)])
+    tokenizer = Tokenizer.from_str(BYTES["tokenizer.json"].decode())
+    settings = json.loads(BYTES["tokenizer_config.json"])
+    tokenizer.add_special_tokens([*special, bos] if bos else list(special))
     if bos:
         tokenizer.post_processor = processors.TemplateProcessing(
             f"{bos} $A", special_tokens=[(bos, tokenizer.token_to_id(bos))]
@@ -58,14 +56,15 @@ def as_bytes(*texts):
 
 
 def marked(path, files=BYTES, **options):
-    """Each document's text, with what is learnt of it between guillemets."""
-    decode, texts = load_tokenizer(files).decode, []
+    """Each document's text, with what is trained on between guillemets."""
+    decode = load_tokenizer(files).decode
+    texts = []
     for first, *rest in documents(path, files=files, vocabulary=2**17, **options):
         runs = groupby([min(first, ~first), *rest], lambda token: token >= 0)
         texts.append(
             "".join(
-                f"\xab{decode(list(run))}\xbb" if learnt else decode([~n for n in run])
-                for learnt, run in runs
+                f"\xab{decode(list(run))}\xbb" if trained else decode([~n for n in run])
+                for trained, run in runs
             )
         )
     return texts

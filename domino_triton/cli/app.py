@@ -1,4 +1,12 @@
-"""The commands and their flags. Heavy imports wait until a command runs."""
+"""The commands and their flags. Heavy imports wait until a command runs.
+
+The exit status is:
+
+    0        Success.
+    1        An error, such as a refused value or file. Also a `verify` or `doctor` that failed.
+    2        A command line that does not parse.
+    128 + N  Signal N stopped the run, or killed a rank.
+"""
 
 import os
 import sys
@@ -23,38 +31,54 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-OF_THE_DATA = (
-    *("model", "revision", "token", "tokenizer", "chat_template", "template_date"),
-    *("data", "data_weights", "text_column", "eval_data", "seq", "lora", "device"),
+# Those of train's settings that `data` takes too.
+DATA_SETTINGS = (
+    "model",
+    "revision",
+    "token",
+    "tokenizer",
+    "chat_template",
+    "template_date",
+    "data",
+    "data_weights",
+    "text_column",
+    "eval_data",
+    "seq",
+    "lora",
+    "device",
 )
-LISTS = ("--data", "--data-weights", "--eval-data")
+LIST_FLAGS = ("--data", "--data-weights", "--eval-data")
+
 Dtype = Literal["float32", "bfloat16", "float16"]
-Tp = Annotated[
+TpFlag = Annotated[
     int | None,
     typer.Option(min=1, help="Tensor-parallel ranks. By default 2, or all of the launcher's."),
 ]
-Chunks = Annotated[
+ChunksFlag = Annotated[
     int | None,
     typer.Option(min=1, help="Pins the plan to this many chunks. By default it is tuned."),
 ]
-Layers = Annotated[int | None, typer.Option(min=1, help="Keep only the model's first layers.")]
-Batch = Annotated[int, typer.Option(min=1, help="Sequences.")]
-Seq = Annotated[int, typer.Option(min=2, help="Tokens in a sequence, up to the model's limit.")]
-Device = Annotated[
-    Literal["cpu", "cuda"] | None, typer.Option(help="By default cuda where there is a GPU.")
+LayersFlag = Annotated[int | None, typer.Option(min=1, help="Keep only the model's first layers.")]
+BatchFlag = Annotated[int, typer.Option(min=1, help="Sequences.")]
+SeqFlag = Annotated[int, typer.Option(min=2, help="Tokens in a sequence, up to the model's limit.")]
+DeviceFlag = Annotated[
+    Literal["cpu", "cuda"] | None,
+    typer.Option(help="By default cuda where there is a GPU."),
 ]
-ShareGpu = Annotated[
-    bool, typer.Option("--share-gpu", help="Let ranks share a card where there are too few.")
+ShareGpuFlag = Annotated[
+    bool,
+    typer.Option("--share-gpu", help="Let ranks share a card where there are too few."),
 ]
 
 
 def _start_early(module: str, ranks: int) -> None:
+    """Joins any job of srun's. Without a launcher, it has the ranks' imports begin now."""
     join_step()
     if ranks > 1 and "RANK" not in os.environ:
         preload(f"domino_triton.{module}", "transformers.models.auto.configuration_auto")
 
 
-def _version(wanted: bool) -> None:
+def _print_version(wanted: bool) -> None:
     if wanted:
         print(f"domino-triton {__version__}")
         raise typer.Exit
@@ -63,7 +87,13 @@ def _version(wanted: bool) -> None:
 @app.callback()
 def _options(
     version: Annotated[
-        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+        bool,
+        typer.Option(
+            "--version",
+            callback=_print_version,
+            is_eager=True,
+            help="Print the version.",
+        ),
     ] = False,
 ) -> None:
     """Tensor-parallel training that hides its collectives."""
@@ -73,44 +103,52 @@ def _options(
 @with_settings(FIELDS)
 def train(settings: Settings) -> None:
     """Train or fine-tune a model. With no flags, a tiny byte-level one on Python's own source."""
-    _start_early("run.loop", 1 if settings.dry_run else (settings.tp or 1) * (settings.dp or 1))
+    ranks = 1 if settings.dry_run else (settings.tp or 1) * (settings.dp or 1)
+    _start_early("run.loop", ranks)
     from ..cluster.rendezvous import several_hosts
-    from ..run import across_hosts, estimate, job, loop, sources, trackers
+    from ..run import across_hosts, job, loop, trackers
 
-    first = (
-        os.environ.get("RANK", "0") == "0"
-    )  # Under a launcher every rank comes this way, and would say the same.
+    # Under a launcher every rank comes this way, and would say the same.
+    is_first = os.environ.get("RANK", "0") == "0"
     if settings.dry_run:
-        named = sources.Sources(settings)
-        layout = job.lay_out(named)
-        tokens = (
-            named.data.control_tokens
-            if settings.lora and settings.data and not settings.seq
-            else []
-        )
-        shown = estimate.describe(
-            named.config, layout, settings.recompute, settings.adapter, tokens
-        )
-        if first:
-            print(shown)
+        description = _dry_run(settings)
+        if is_first:
+            print(description)
         return
-    trackers.check_trackers(settings, connect=first)
-    with nullcontext() if first else warnings.catch_warnings(action="ignore"):
-        prepared = (across_hosts.prepare_together if several_hosts() else job.prepare)(settings)
+
+    trackers.check_trackers(settings, connect=is_first)
+    prepare = across_hosts.prepare_together if several_hosts() else job.prepare
+    with nullcontext() if is_first else warnings.catch_warnings(action="ignore"):
+        prepared = prepare(settings)
     if prepared.finished:
-        if first:
+        if is_first:
             advice = "to go on, give more --steps or --epochs"
             print(one_line(f"{settings.out} has finished, at step {prepared.steps}; {advice}"))
         return
-    raise typer.Exit(launch(loop.train, [prepared], prepared.layout.tp * prepared.layout.dp))
+    status = launch(loop.train, [prepared], prepared.layout.tp * prepared.layout.dp)
+    raise typer.Exit(status)
+
+
+def _dry_run(settings: Settings) -> str:
+    from ..run.estimate import describe
+    from ..run.job import lay_out
+    from ..run.sources import Sources
+
+    sources = Sources(settings)
+    layout = lay_out(sources)
+    # With --seq the data has not been read, and a dry run does not read it for this alone.
+    has_read_data = bool(settings.data) and not settings.seq
+    trained_tokens = sources.data.control_tokens if settings.lora and has_read_data else []
+    return describe(sources.config, layout, settings.recompute, settings.adapter, trained_tokens)
 
 
 @app.command()
-@with_settings(OF_THE_DATA)
+@with_settings(DATA_SETTINGS)
 def data(
-    settings: Settings, show: Annotated[int, typer.Option(min=0, help="Documents to show.")] = 2
+    settings: Settings,
+    show: Annotated[int, typer.Option(min=0, help="Documents to show.")] = 2,
 ) -> None:
-    """Count what train would learn of the data, and show examples with the learnt part marked."""
+    """Count what train would use of the data, and show examples with the trained part marked."""
     from .data import show_data
 
     show_data(settings, show)
@@ -119,20 +157,23 @@ def data(
 @app.command()
 def overlap(
     model: Annotated[
-        str, typer.Option(help="A preset, a folder or a hub name. Only its shapes are used.")
+        str,
+        typer.Option(help="A preset, a folder or a hub name. Only its shapes are used."),
     ] = "tiny",
-    tp: Tp = None,
-    chunks: Chunks = None,
+    tp: TpFlag = None,
+    chunks: ChunksFlag = None,
     link: Annotated[
-        str | None, typer.Option(help="Emulate a link: a preset's name or a fitted file.")
+        str | None,
+        typer.Option(help="Emulate a link: a preset's name or a fitted file."),
     ] = None,
-    layers: Layers = None,
-    batch: Batch = 8,
-    seq: Seq = 256,
-    device: Device = None,
-    share_gpu: ShareGpu = False,
+    layers: LayersFlag = None,
+    batch: BatchFlag = 8,
+    seq: SeqFlag = 256,
+    device: DeviceFlag = None,
+    share_gpu: ShareGpuFlag = False,
     out: Annotated[
-        Path, typer.Option(help="Gets overlap.json, timeline.png and trace.json.")
+        Path,
+        typer.Option(help="Gets overlap.json, timeline.png and trace.json."),
     ] = Path("overlap"),
 ) -> None:
     """Measure and draw how much communication a forward and backward pass hides."""
@@ -140,30 +181,32 @@ def overlap(
     from .overlap import show_overlap
     from .trial import Trial
 
-    raise typer.Exit(
-        show_overlap(Trial.of(model, tp, chunks, layers, batch, seq), link, device, share_gpu, out)
-    )
+    trial = Trial.of(model, tp, chunks, layers, batch, seq)
+    raise typer.Exit(show_overlap(trial, link, device, share_gpu, out))
 
 
 @app.command()
 def verify(
     model: Annotated[str, typer.Argument(help="A hub name, a folder or a preset.")],
-    tp: Tp = None,
-    chunks: Chunks = None,
-    layers: Layers = None,
-    batch: Batch = 2,
-    seq: Seq = 64,
+    tp: TpFlag = None,
+    chunks: ChunksFlag = None,
+    layers: LayersFlag = None,
+    batch: BatchFlag = 2,
+    seq: SeqFlag = 64,
     dtype: Annotated[
-        Dtype, typer.Option(help="Of our model. The reference is always fp32.")
+        Dtype,
+        typer.Option(help="Of our model. The reference is always fp32."),
     ] = "float32",
     recompute: Annotated[
-        Literal["off", "regather", "sublayers"], typer.Option(help="As in train.")
+        Literal["off", "regather", "sublayers"],
+        typer.Option(help="As in train."),
     ] = "off",
     precision: Annotated[
-        Literal["auto", "bf16", "fp8"], typer.Option(help="As in train.")
+        Literal["auto", "bf16", "fp8"],
+        typer.Option(help="As in train."),
     ] = "auto",
-    device: Device = None,
-    share_gpu: ShareGpu = False,
+    device: DeviceFlag = None,
+    share_gpu: ShareGpuFlag = False,
 ) -> None:
     """Compare our loss and gradients with transformers'. Exits with 1 if they differ."""
     _start_early("cli.verify", tp or 2)
@@ -172,13 +215,9 @@ def verify(
     from .verify import compare
 
     trial = Trial.of(model, tp, chunks, layers, batch, seq, precision)
-    raise typer.Exit(
-        launch(
-            compare,
-            [trial, dtype, recompute, local_device(device, trial.tp, share_gpu), share_gpu],
-            trial.tp,
-        )
-    )
+    chosen_device = local_device(device, trial.tp, share_gpu)
+    status = launch(compare, [trial, dtype, recompute, chosen_device, share_gpu], trial.tp)
+    raise typer.Exit(status)
 
 
 @app.command()
@@ -190,49 +229,58 @@ def doctor(
             help="Tensor-parallel ranks. By default all: the launcher's, or one for each GPU.",
         ),
     ] = None,
-    device: Device = None,
-    share_gpu: ShareGpu = False,
+    device: DeviceFlag = None,
+    share_gpu: ShareGpuFlag = False,
     timeout: Annotated[
-        int, typer.Option(min=1, max=86400, help="Seconds before a check counts as hung.")
+        int,
+        typer.Option(min=1, max=86400, help="Seconds before a check counts as hung."),
     ] = 120,
 ) -> None:
-    """Check these machines, and print a report fit to paste into a bug. Start it as you would train."""
-    _start_early("cli.doctor.visit", tp or 2)
-    from ..run.job import local_device, split_ranks
-    from .doctor.visit import examine, own_ranks
+    """Check these machines, and print a report fit to paste into a bug.
 
-    tp = split_ranks(tp if "RANK" in os.environ else tp or own_ranks(device), None)[0]
-    raise typer.Exit(
-        launch(examine, [tp, local_device(device, tp, share_gpu), share_gpu, timeout], tp)
-    )
+    Start it as you would train.
+    """
+    _start_early("cli.doctor.checkup", tp or 2)
+    from ..run.job import local_device, split_ranks
+    from .doctor.checkup import default_ranks, examine
+
+    if tp is None and "RANK" not in os.environ:
+        tp = default_ranks(device)
+    tp, _ = split_ranks(tp, None)
+    chosen_device = local_device(device, tp, share_gpu)
+    raise typer.Exit(launch(examine, [tp, chosen_device, share_gpu, timeout], tp))
 
 
 @app.command()
 def export(
     run: Annotated[Path, typer.Argument(help="A run's folder, or a checkpoint.")],
     folder: Annotated[
-        Path, typer.Argument(help="A new or empty folder, or an export of that checkpoint.")
+        Path,
+        typer.Argument(help="A new or empty folder, or an export of that checkpoint."),
     ],
     dtype: Annotated[Dtype, typer.Option(help="Of the weights written.")] = "float32",
 ) -> None:
-    """Turn the newest checkpoint into a folder that transformers loads, with any adapter merged in."""
+    """Turn the newest checkpoint into a folder that transformers loads, with any adapter merged."""
     import torch
 
     from ..training.unpack import export_checkpoint
 
-    print(one_line(f"wrote {folder} from {export_checkpoint(run, folder, getattr(torch, dtype))}"))
+    checkpoint = export_checkpoint(run, folder, getattr(torch, dtype))
+    print(one_line(f"wrote {folder} from {checkpoint}"))
 
 
 def spread_paths(arguments: list[str]) -> list[str]:
-    """`--data a b` as `--data a --data b`, so that a shell's wildcards work."""
-    spread, flag = list[str](), None
+    """Rewrites `--data a b` as `--data a --data b`, so that a shell's wildcards work."""
+    rewritten: list[str] = []
+    list_flag = None  # the one whose values these are
     for argument in arguments:
         if argument.startswith("-"):
-            flag = name if (name := argument.partition("=")[0]) in LISTS else None
-        elif flag and spread[-1] != flag:
-            spread.append(flag)
-        spread.append(argument)
-    return spread
+            name = argument.partition("=")[0]
+            list_flag = name if name in LIST_FLAGS else None
+        elif list_flag and rewritten[-1] != list_flag:
+            rewritten.append(list_flag)
+        rewritten.append(argument)
+    return rewritten
 
 
 def main() -> None:

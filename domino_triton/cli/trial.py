@@ -1,4 +1,4 @@
-"""The model and the made-up batch that `overlap` and `verify` try."""
+"""The model and the made-up batch that `overlap`, `verify` and `doctor` try."""
 
 import os
 from dataclasses import dataclass
@@ -15,20 +15,16 @@ from ..scheduler.collectives import emulating
 from ..sharding.placement import split_evenly
 
 
-def made_up_tokens(vocabulary: int, shape: tuple[int, int], tp: int) -> Tensor:
-    """An emulated rank gets only its own: the others would be rows of zeros, whose gradient overflows in the norms."""
-    own = len(split_evenly(vocabulary, tp, "vocabulary entries")[0]) if emulating() else vocabulary
-    return torch.randint(own, shape, generator=torch.Generator().manual_seed(0))
-
-
 @dataclass(frozen=True)
 class Trial:
-    model: str
-    overrides: dict[str, int]
-    config: Any
+    """A model, its split and a batch's shape. Every rank gets a copy."""
+
+    model: str  # a preset, a folder or a hub name
+    overrides: dict[str, int]  # of its config
+    config: Any  # with those applied
     tp: int
     overlap: Overlap | None
-    shape: tuple[int, int]
+    shape: tuple[int, int]  # sequences, and tokens in each
     precision: str | None = None
 
     @classmethod
@@ -42,15 +38,40 @@ class Trial:
         seq: int,
         precision: str = "auto",
     ) -> "Trial":
-        tp = split_ranks(tp if "RANK" in os.environ else tp or 2, None)[0]
-        if layers and layers > (depth := load_config(model).num_hidden_layers):
-            raise ValueError(f"--layers {layers} is more than this model's {depth} layers")
-        config = load_config(
-            model, **(overrides := {"num_hidden_layers": layers} if layers else {})
+        """Checks a command's flags against the model's config, before any rank starts."""
+        if tp is None and "RANK" not in os.environ:
+            tp = 2
+        tp, _ = split_ranks(tp, None)
+        overrides = {}
+        if layers:
+            depth = load_config(model).num_hidden_layers
+            if layers > depth:
+                raise ValueError(f"--layers {layers} is more than this model's {depth} layers")
+            overrides["num_hidden_layers"] = layers
+        config = load_config(model, **overrides)
+        chosen_precision = None if precision == "auto" else precision
+        # Building it refuses a model that cannot be split, or run in that precision.
+        meta_model(config, tp, precision=chosen_precision)
+        return cls(
+            model=model,
+            overrides=overrides,
+            config=config,
+            tp=tp,
+            overlap=Overlap(chunks) if chunks else None,
+            shape=(batch, min(seq, config.max_position_embeddings)),
+            precision=chosen_precision,
         )
-        meta_model(config, tp, precision=(chosen := None if precision == "auto" else precision))
-        shape = batch, min(seq, config.max_position_embeddings)
-        return cls(model, overrides, config, tp, Overlap(chunks) if chunks else None, shape, chosen)
 
     def tokens(self, device: torch.device) -> Tensor:
         return made_up_tokens(self.config.vocab_size, self.shape, self.tp).to(device)
+
+
+def made_up_tokens(vocabulary: int, shape: tuple[int, int], tp: int) -> Tensor:
+    """Returns random ids, the same on every rank.
+
+    An emulated rank gets only those of its own shard of the vocabulary. The others would embed as
+    zeros, whose gradient overflows in the norms.
+    """
+    if emulating():
+        vocabulary = len(split_evenly(vocabulary, tp, "vocabulary entries")[0])
+    return torch.randint(vocabulary, shape, generator=torch.Generator().manual_seed(0))

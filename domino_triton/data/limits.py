@@ -18,12 +18,12 @@ R = TypeVar("R")
 
 
 class OutOfTime(BaseException):
-    """Not an `Exception`, so that the code that is being timed does not catch it."""
+    """The end of a `time_limit`. It is no `Exception`, so the timed code does not catch it."""
 
 
 @contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """Raises `OutOfTime` after so much of the processor's time, so a busy machine changes nothing."""
+    """Raises `OutOfTime` after so much CPU time, so that a busy machine changes nothing."""
 
     def expire(number: int, frame: Any) -> None:
         raise OutOfTime
@@ -39,29 +39,32 @@ def time_limit(seconds: float) -> Iterator[None]:
 
 @contextmanager
 def memory_limit(size: int) -> Iterator[None]:
-    """Allocations fail once the process has grown by `size` bytes."""
+    """Makes allocations fail once the process has grown by `size` bytes."""
     soft, hard = resource.getrlimit(resource.RLIMIT_AS)
     limit = psutil.Process().memory_info().vms + size
-    resource.setrlimit(
-        resource.RLIMIT_AS, (limit if soft == resource.RLIM_INFINITY else min(limit, soft), hard)
-    )
+    if soft != resource.RLIM_INFINITY:
+        limit = min(limit, soft)
+    resource.setrlimit(resource.RLIMIT_AS, (limit, hard))
     try:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
 
 
-def _limited(function: Callable[[Any], R], argument: Any, size: int) -> R:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Compiled code prints its last words there.
+def call_in_child(function: Callable[[Any], R], argument: Any, size: int) -> R:
+    """Calls a function in a child process, and raises MemoryError if it needs over `size` bytes.
+
+    It is for compiled code, which aborts its process when memory runs out.
+    """
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), die_with_parent) as pool:
+        try:
+            return pool.submit(_call_limited, function, argument, size).result()
+        except BrokenProcessPool:
+            raise MemoryError from None
+
+
+def _call_limited(function: Callable[[Any], R], argument: Any, size: int) -> R:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Compiled code prints there as it aborts.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with memory_limit(size):
         return function(argument)
-
-
-def in_a_child(function: Callable[[Any], R], argument: Any, size: int) -> R:
-    """Calls compiled code that aborts its process when memory runs out, and raises MemoryError instead."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), die_with_parent) as pool:
-        try:
-            return pool.submit(_limited, function, argument, size).result()
-        except BrokenProcessPool:
-            raise MemoryError from None

@@ -1,1 +1,6 @@
-"""The `train` job: its settings, run folder, journal and loop."""
+"""The `train` job.
+
+Before any rank starts, job.py turns the settings (settings.py) and what they name (sources.py) into
+a `Job`, and refuses whatever can be refused. Each rank then runs loop.py on that job: a `Worker`
+takes the steps, and the first rank's `Journal` records them in the run's folder (run_folder.py).
+"""

@@ -3,7 +3,7 @@
 import time
 import warnings
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from rich.console import Console
@@ -16,64 +16,71 @@ from .job import Job
 from .run_folder import RunFolder
 from .trackers import Log, start_trackers
 
-BALANCE = ("aux_loss", "expert_load", "idle_experts")
+EXPERT_METRICS = ("aux_loss", "expert_load", "idle_experts")
+
+Timestamp = Any  # a CUDA event on a GPU, and otherwise the host's seconds
 
 
-def _now(device: torch.device) -> float | torch.cuda.Event:
-    if device.type != "cuda":
-        return time.perf_counter()
-    return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+class PendingStep(NamedTuple):
+    """A step that has been launched, and whose numbers have not been read."""
+
+    number: int
+    lr: float
+    tokens: int
+    results: Tensor  # on its way to the host
+    began: Timestamp
+    ended: Timestamp
 
 
 class Journal(ExitStack):
-    """A step's numbers are read once the next step is under way, so that the device never waits for the host."""
+    """Sends a run's numbers to the terminal, metrics.jsonl and the trackers.
 
-    def __init__(self, job: Job, device: torch.device, done: int, active: bool) -> None:
+    Every rank has one, and only the first rank's is `active`; the others do nothing. An active
+    one is in one of three states:
+
+    1. New. It can `say` things, and has not touched the run's folder.
+    2. Begun, by `begin`. The folder is this run's, and the `trackers` are open.
+    3. Closed, by the end of its `with` block. The progress bar, NVML's sampler and the trackers
+       have ended. It can still `say` things.
+
+    State:
+        pending   The latest step. Its numbers are read once the next step is under way, so that
+                  the device never waits for the host. `flush` reads them sooner.
+        clock     When the step that is under way began.
+        trackers  Those that have not failed, by name.
+    """
+
+    def __init__(self, job: Job, device: torch.device, steps_done: int, active: bool) -> None:
         super().__init__()
-        self.job, self.device, self.active, self.folder = (
-            job,
-            device,
-            active,
-            RunFolder(job.settings.out),
-        )
-        self.done = done
-        self.pending: tuple[int, float, int, Tensor, Any, Any] | None = None
+        self.job = job
+        self.device = device
+        self.active = active
+        self.folder = RunFolder(job.settings.out)
+        self.start_step = steps_done
+        self.pending: PendingStep | None = None
         self.trackers: dict[str, Log] = {}
         if not active:
             return
         self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-        columns = (
+        bar = Progress(
             BarColumn(),
             MofNCompleteColumn(),
             TextColumn("{task.description}"),
             TimeRemainingColumn(),
+            console=self.console,
+            disable=not self.console.is_terminal,
         )
-        self.bar = self.enter_context(
-            Progress(*columns, console=self.console, disable=not self.console.is_terminal)
-        )
-        self.task = self.bar.add_task("", total=job.steps, completed=done)
+        self.bar = self.enter_context(bar)
+        self.task = self.bar.add_task("", total=job.steps, completed=steps_done)
         self.sampler = self.enter_context(Sampler(device, window=1.0, period=0.25))
         self.restart_clock()
 
     def begin(self) -> None:
         """Makes the folder this run's. Until then nothing is written there."""
         if self.active:
-            self.folder.begin(self.job.settings, self.done)
-            self.trackers = start_trackers(
-                self.folder.path, self.job.settings, self.done, self.enter_context
-            )
-
-    def _track(self, step: int, numbers: dict[str, float]) -> None:
-        """A tracker that fails costs the run nothing: metrics.jsonl has the same numbers."""
-        for name, log in list(self.trackers.items()):
-            try:
-                log(step, numbers)
-            except Exception as error:  # Each client has errors of its own.
-                del self.trackers[name]
-                warnings.warn(
-                    f"--{name} failed at step {step}, and gets no more numbers: {error}",
-                    stacklevel=1,
-                )
+            settings = self.job.settings
+            self.folder.begin(settings, self.start_step)
+            self.trackers = start_trackers(self.folder.path, settings, self.start_step, self)
 
     def say(self, text: str) -> None:
         if self.active:
@@ -82,13 +89,15 @@ class Journal(ExitStack):
     def restart_clock(self) -> None:
         self.clock = _now(self.device)
 
-    def add(self, step: int, lr: float, tokens: int, results: Tensor) -> None:
-        """`results` holds the gradient norm, whether the step was skipped, the loss, and with experts `BALANCE`."""
-        if self.active:
-            copy = results.to("cpu", non_blocking=True)
-            began, self.clock = self.clock, _now(results.device)
-            self.flush()
-            self.pending = step, lr, tokens, copy, began, self.clock
+    def add_step(self, number: int, lr: float, tokens: int, results: Tensor) -> None:
+        """Takes the `results` of `Worker.step`, and records the step before it."""
+        if not self.active:
+            return
+        on_host = results.to("cpu", non_blocking=True)
+        began = self.clock
+        self.restart_clock()
+        self.flush()
+        self.pending = PendingStep(number, lr, tokens, on_host, began, self.clock)
 
     def add_evaluation(self, step: int, loss: float) -> None:
         if self.pending is not None:
@@ -100,37 +109,68 @@ class Journal(ExitStack):
         self.restart_clock()
 
     def flush(self, **more: float) -> None:
-        if self.pending is None:
+        """Waits for the pending step and records it, with `more` numbers."""
+        step = self.pending
+        if step is None:
             return
-        (step, lr, tokens, results, began, ended), self.pending = self.pending, None
-        if isinstance(ended, torch.cuda.Event):
-            ended.synchronize()
-        seconds = ended - began if isinstance(ended, float) else began.elapsed_time(ended) / 1e3
-        layout = self.job.layout
-        norm, skipped, loss, *balance = results.tolist()
-        speed = tokens / seconds
+        self.pending = None
+        speed = step.tokens / _wait_and_time(step)
+        grad_norm, skipped, loss, *of_experts = step.results.tolist()
         numbers = {
             "loss": loss,
-            "grad_norm": norm,
-            "lr": lr,
-            "tokens": tokens,
+            "grad_norm": grad_norm,
+            "lr": step.lr,
+            "tokens": step.tokens,
             "tokens_per_s": speed,
             **more,
         }
-        numbers |= zip(BALANCE, balance, strict=False)
+        numbers.update(zip(EXPERT_METRICS, of_experts, strict=False))
+        layout = self.job.layout
         nvml = with_energy_per_token(self.sampler.latest, speed / (layout.tp * layout.dp))
-        extra = ({"skipped": True} if skipped else {}) | (
-            {"nvml": nvml} if layout.device == "cuda" else {}
-        )
-        self.folder.append({"step": step, **numbers, **extra})
-        self._track(
-            step, numbers | {f"nvml/{name}": v for name, v in nvml.items() if isinstance(v, float)}
-        )
-        summary = f"loss {loss:.4f}  {speed:,.0f} tokens/s"
-        if balance:
+
+        line: dict[str, Any] = {"step": step.number, **numbers}
+        if skipped:
+            line["skipped"] = True
+        if layout.device == "cuda":
+            line["nvml"] = nvml
+        self.folder.append(line)
+        readings = {f"nvml/{name}": each for name, each in nvml.items() if isinstance(each, float)}
+        self._track(step.number, numbers | readings)
+        self._show(step.number, numbers)
+
+    def _track(self, step: int, numbers: dict[str, float]) -> None:
+        # A tracker that fails costs the run nothing: metrics.jsonl has the same numbers.
+        for name, log in list(self.trackers.items()):
+            try:
+                log(step, numbers)
+            except Exception as error:  # Each client has errors of its own.
+                del self.trackers[name]
+                warnings.warn(
+                    f"--{name} failed at step {step}, and gets no more numbers: {error}",
+                    stacklevel=1,
+                )
+
+    def _show(self, step: int, numbers: dict[str, float]) -> None:
+        """Moves the progress bar. Where there is no terminal, about ten steps get a line."""
+        summary = f"loss {numbers['loss']:.4f}  {numbers['tokens_per_s']:,.0f} tokens/s"
+        if "expert_load" in numbers:
             summary += f"  busiest expert {numbers['expert_load']:.1f}x the mean"
         self.bar.update(self.task, completed=step, description=summary)
-        if not self.console.is_terminal and (
-            step % max(self.job.steps // 10, 1) == 0 or step in (1, self.job.steps)
-        ):
-            self.say(f"step {step}/{self.job.steps}  {summary}")
+        steps = self.job.steps
+        gets_a_line = step in (1, steps) or step % max(steps // 10, 1) == 0
+        if gets_a_line and not self.console.is_terminal:
+            self.say(f"step {step}/{steps}  {summary}")
+
+
+def _now(device: torch.device) -> Timestamp:
+    if device.type != "cuda":
+        return time.perf_counter()
+    return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+
+
+def _wait_and_time(step: PendingStep) -> float:
+    """Returns the seconds that a step took, once it has ended and its results are on the host."""
+    if isinstance(step.ended, float):
+        return step.ended - step.began
+    step.ended.synchronize()
+    return step.began.elapsed_time(step.ended) / 1e3

@@ -6,15 +6,16 @@ import warnings
 from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from ..cluster.start import init
 from ..graphs.step import WARM_UP, Graphed
 from ..messages import one_line
-from ..scheduler.collectives import host_group, lost_a_peer, refuse_emulation
+from ..scheduler.collectives import lost_a_peer, refuse_emulation
+from ..sharding.all_ranks import HostPeers, host_peers, run_on_first
 from ..sharding.ranks import ranks_of
 from ..training.checkpoint import load_checkpoint, save_checkpoint
 from ..tuning.suites import describe_kernels
@@ -29,257 +30,309 @@ from .stopping import Stopping
 from .worker import Worker
 
 
+def train(job: Job) -> int:
+    """Runs a job on this rank, and returns the exit status."""
+    loop = Loop(job)
+    try:
+        return loop.run()
+    except (RuntimeError, MemoryError) as error:
+        out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        if out_of_memory or "can't allocate memory" in str(error):
+            raise MemoryError(out_of_memory_advice(job.layout, job.settings.recompute)) from None
+        if lost_a_peer(error):
+            rank = dist.get_rank() if dist.is_initialized() else "?"
+            reason = str(error).splitlines()[0].rpartition("] ")[2]
+            raise ConnectionError(
+                f"rank {rank} was waiting for {loop.waiting_for}, "
+                f"and a peer has died or stalled ({reason[:80]})"
+            ) from None
+        raise
+
+
 class Loop:
+    """Takes one rank through a run. All ranks go through these phases together:
+
+    1. Start. The ranks join, the first locks the run's folder, and each loads any checkpoint.
+    2. Steps. Before each, the ranks agree on whether to stop. Evaluations, saves and the overlap
+       check come between steps.
+    3. End. A last save; then, unless the run was stopped, an evaluation and the export.
+
+    State:
+        waiting_for   What this rank would be waiting for, to be named if a peer is lost.
+        stop_signal   The signal that all ranks have agreed to stop for, or 0.
+        saved_step    The step of the latest checkpoint.
+        pending_save  That checkpoint, which a thread may still be writing.
+        overwriting   Whether this rank replaces an old run, once the new one has made a step.
+
+    The `worker` owns the model and the position in the data, and the `journal` all that is shown
+    and recorded. Only the first rank writes to the folder, but for checkpoints and the export.
+    """
+
+    # These exist from the start phase on.
+    peers: HostPeers
+    worker: Worker
+    step: Graphed  # `worker.step`, captured
+    stopping: Stopping
+    journal: Journal
+
     def __init__(self, job: Job) -> None:
-        self.job, self.folder, settings = job, RunFolder(job.settings.out), job.settings
-        self.doing = "the other ranks to start"
-        self.stopped = 0  # the signal that all ranks have agreed to stop for
-        self.saving: Future[Path] | None = None
-        self.step = Graphed(lambda *inputs: self.worker.step(*inputs), settings.timeout, None)
+        self.job = job
+        self.folder = RunFolder(job.settings.out)
+        self.captures = job.settings.graph and job.layout.device == "cuda"
+        self.waiting_for = "the other ranks to start"
+        self.stop_signal = 0
+        self.saved_step = 0
+        self.pending_save: Future[Path] | None = None
+        self.overwriting = False
+
+    @property
+    def is_first(self) -> bool:
+        return self.peers.rank == 0
 
     def run(self) -> int:
-        """Returns the exit status."""
-        settings, layout, start = self.job.settings, self.job.layout, self.job.start
+        """Returns the exit status: 0, or 128 plus the signal that stopped the run."""
+        settings = self.job.settings
         refuse_emulation("train")
-        ranks = ranks_of(
-            init(
-                layout.tp,
-                device=layout.device,
-                share_gpu=settings.share_gpu,
-                timeout=settings.timeout,
-            )
+        mesh = init(
+            self.job.layout.tp,
+            device=self.job.layout.device,
+            share_gpu=settings.share_gpu,
+            timeout=settings.timeout,
         )
-        self.peers = self.step.peers = host_group(settings.timeout)
-        self.first = dist.get_rank() == 0
-        with ExitStack() as held:
-            self._claim_folder(held)
-            self.worker = worker = Worker(self.job, ranks)
+        ranks = ranks_of(mesh)
+        self.peers = host_peers(settings.timeout)
+        with ExitStack() as lock:
+            run_on_first(self.peers, lambda: self._claim_folder(lock))
+            self.worker = Worker(self.job, ranks)
+            self.step = Graphed(self.worker.step, settings.timeout, self.peers.group)
             if settings.resume and self.folder.last_checkpoint():
-                place = load_checkpoint(self.folder.checkpoints, worker.model, worker.optimizer)
-                worker.steps_done = place["step"]
-                worker.samples_seen = (
-                    place["samples"] if place.get("data_rules") == DATA_RULES else start.samples
-                )
-            self.saved_step = worker.steps_done
-            self.stopping = Stopping(checkpoint_bytes(worker.model))
-            if self.first and (doubt := self.stopping.cut_short()):
-                warnings.warn(doubt, stacklevel=1)
+                self._resume()
+            self._watch_for_signals()
             self._agree_to_stop()  # Every rank has now looked at the folder as it was.
-            with Journal(self.job, ranks.device, worker.steps_done, self.first) as self.journal:
+            self.journal = Journal(self.job, ranks.device, self.worker.steps_done, self.is_first)
+            with self.journal:
                 self._train()
-            return self._leave()
+            if self.stop_signal:
+                self._say_how_to_resume()
+                return 128 + self.stop_signal
+            self._export()
+            return 0
 
-    def _claim_folder(self, held: ExitStack) -> None:
-        """The first rank takes the lock, and looks again, since the data may have taken hours."""
-        refusal: list[str | None] = [None]
-        try:
-            if self.first:
-                held.enter_context(self.folder.held())
-                self.folder.check(self.job.settings)
-        except (OSError, ValueError) as error:
-            refusal = [str(error)]
-        if self.peers is not None:
-            dist.broadcast_object_list(refusal, 0, self.peers)
-        if refusal[0]:
-            raise ValueError(refusal[0])
+    def _claim_folder(self, lock: ExitStack) -> None:
+        """Locks the folder and checks it again, since reading the data may have taken hours."""
+        lock.enter_context(self.folder.locked_for_run())
+        self.folder.check(self.job.settings)
+
+    def _resume(self) -> None:
+        worker = self.worker
+        saved = load_checkpoint(self.folder.checkpoints, worker.model, worker.optimizer)
+        worker.steps_done = saved["step"]
+        if saved.get("data_rules") == DATA_RULES:
+            worker.samples_seen = saved["samples"]
+        else:
+            worker.samples_seen = self.job.start.samples
+        self.saved_step = worker.steps_done
+
+    def _watch_for_signals(self) -> None:
+        self.stopping = Stopping(checkpoint_bytes(self.worker.model))
+        warning = self.stopping.torchrun_warning() if self.is_first else None
+        if warning:
+            warnings.warn(warning, stacklevel=1)
 
     def _train(self) -> None:
-        self.replacing = self.first and self.job.settings.overwrite and is_run(self.folder.path)
-        if not self.replacing:
+        job = self.job
+        self.overwriting = self.is_first and job.settings.overwrite and is_run(self.folder.path)
+        if not self.overwriting:
             self.journal.begin()
-        self._introduce()
+        self._describe_job()
         self._take_steps()
-        if self.job.layout.device == "cuda":
-            self.journal.say(
-                f"memory   the first rank's tensors peaked at {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB"
-            )
+        if job.layout.device == "cuda":
+            peak = torch.cuda.max_memory_allocated() / 2**30
+            self.journal.say(f"memory   the first rank's tensors peaked at {peak:.2f} GiB")
         self.step.release()  # Its memory is of more use to the evaluation and the export.
         if self.worker.steps_done > self.saved_step:
             self._save()
-        if self.saving is not None:
-            self.saving.result()
-        if self.job.eval_data and not self.stopped:
+        self._wait_for_save()
+        if job.eval_data and not self.stop_signal:
             self._evaluate()
 
-    def _leave(self) -> int:
-        say, done = self.journal.say, self.worker.steps_done
-        if self.stopped:
-            if self.stopping.time_is_short():
-                say("the job's time is nearly up")
-            go_on = f"go on with --resume --out {shlex.quote(str(self.folder.path))}"
-            say(
-                f"stopped after step {done} and saved; {go_on}"
-                if done
-                else "stopped before the first step"
-            )
-            return 128 + self.stopped
-        self.doing = "the export"
-        self.worker.model.save_pretrained(self.folder.model)
-        if self.first:
-            self.folder.plot_loss(one_line(self.job.settings.model))
-        say(f"the {'adapter' if self.job.settings.lora else 'model'} is in {self.folder.model}")
-        return 0
-
-    def _introduce(self) -> None:
-        job, ranks, say = self.job, self.worker.ranks, self.journal.say
-        device = torch.cuda.get_device_name(ranks.device) if job.layout.device == "cuda" else "cpu"
-        sharing = ", sharing the card" if ranks.shared_gpu else ""
-        layout, data = job.layout, job.data
-        types = types_in_words(layout.dtype, layout.precision)
-        say(
-            f"device   {device}, {types}, tp={layout.tp} dp={layout.dp} over {dist.get_backend()}{sharing}"
-        )
-        say(f"model    {job.settings.model}")
-        if job.settings.lora:
-            learning = self.worker.model.num_parameters(only_trainable=True)
-            where = " on attention" * self.worker.model.decoder.has_experts
-            if job.trained_tokens:
-                where += f", with {len(job.trained_tokens)} of the template's tokens"
-            say(
-                f"adapter  LoRA of rank {job.settings.lora}, {learning:,} parameters{where}; the rest is frozen"
-            )
-        if self.worker.model.decoder.has_experts:
-            balancing = (
-                f"x {self.worker.balancing:g}"
-                if self.worker.balancing
-                else "off; see --router-aux-loss-coef"
-            )
-            say(f"experts  {job.config.num_experts_per_tok} a token, balancing loss {balancing}")
-        say(f"data     {data.tokens:,} tokens in {data.documents:,} document(s)")
-        say(f"rows     {job.census.rows:,} in an epoch, {job.census.fill:.1%} filled")
-        for line in self.worker.samples.describe(job.settings.data):
-            say(f"mix      {line}")
-        say(f"batch    {job.settings.batch} x {layout.seq} tokens, {job.steps:,} step(s)")
-        if job.start.moved:
-            say(
-                f"resume   after step {job.start.step}; older rules made other rows of this data, so the run goes on "
-                f"under today's from the same share of its epoch, with {job.start.samples / job.census.rows:.2f} done"
-            )
-        elif job.settings.resume:
-            done = self.worker.steps_done
-            say(
-                f"resume   after step {done}"
-                if done
-                else "resume   no checkpoint yet, so from the start"
-            )
-
-    def _describe_plan(self) -> None:
-        program, ranks, say = self.worker.model.program, self.worker.ranks, self.journal.say
-        assert program is not None
-        eager = "not captured: " + (
-            "CUDA graphs need a GPU" if ranks.device.type != "cuda" else "--no-graph"
-        )
-        say(f"kernels  {describe_kernels(program.setup.overlap, ranks)}")
-        say(
-            f"plan     {program.setup.overlap if ranks.tp.size > 1 else 'tp=1, so no tensor-parallel collectives'}"
-        )
-        say(
-            f"step     {f'captured in a CUDA graph after {WARM_UP} eager steps' if self._captures() else eager}"
-        )
-
-    def _captures(self) -> bool:
-        return self.job.settings.graph and self.job.layout.device == "cuda"
-
     def _take_steps(self) -> None:
-        job, settings, worker, journal = self.job, self.job.settings, self.worker, self.journal
-        step, first = self.step if self._captures() else worker.step, worker.steps_done + 1
-        for number in range(first, job.steps + 1):
-            self.doing = f"the other ranks to begin step {number}"
+        settings = self.job.settings
+        worker = self.worker
+        step = self.step if self.captures else worker.step
+        first = worker.steps_done + 1
+        last = self.job.steps
+        last_eager = first + WARM_UP - 1
+        for number in range(first, last + 1):
+            self.waiting_for = f"the other ranks to begin step {number}"
             self.stopping.step_begins()
             if self._agree_to_stop():
                 return
-            self.doing, inputs = f"the collectives of step {number}", worker.next_inputs()
-            tokens = worker.next_tokens() if self.first else 0
-            rate = worker.advance()
-            journal.add(number, rate, tokens, results := step(*inputs))
+
+            self.waiting_for = f"the collectives of step {number}"
+            inputs = worker.next_inputs()
+            tokens = worker.next_tokens() if self.is_first else 0
+            lr = worker.advance()
+            results = step(*inputs)
+            self.journal.add_step(number, lr, tokens, results)
+
             if number == first:
                 self._after_first_step(results)
-            if number < job.steps and _due(number, settings.eval_every):
+            if number < last and _is_due(number, settings.eval_every):
                 self._evaluate()
-            if number < job.steps and _due(number, settings.save_every):
+            if number < last and _is_due(number, settings.save_every):
                 self._save()
-            if (
-                number == first + WARM_UP - 1
-                and settings.overlap_check
-                and dist.get_world_size() > 1
-            ):
-                self.doing, out = (
-                    "the overlap check",
-                    self.folder.path / "overlap" if self.first else None,
-                )
-                journal.flush()
-                check_overlap(
-                    worker,
-                    self.step if self._captures() else None,
-                    self.peers,
-                    inputs,
-                    out,
-                    journal.say,
-                )
-                journal.restart_clock()
+            if number == last_eager and settings.overlap_check and self.peers.size > 1:
+                self._check_overlap(inputs)
 
-    def _after_first_step(self, results: torch.Tensor) -> None:
-        if self.replacing:
+    def _agree_to_stop(self) -> int:
+        """Returns `stop_signal`. A signal to any rank stops all of them after the same step."""
+        vote = torch.tensor(self.stopping.vote())
+        if self.peers.group is not None:
+            dist.all_reduce(vote, dist.ReduceOp.MAX, self.peers.group)
+        if self.pending_save is not None and self.pending_save.done():
+            self.pending_save.result()  # A failed save ends the run now, not at the next one.
+        self.stop_signal = int(vote)
+        return self.stop_signal
+
+    def _after_first_step(self, results: Tensor) -> None:
+        if self.overwriting:
             results.cpu()  # They are sums over all ranks, so every rank has now made the step.
             self.journal.begin()
         self._describe_plan()
 
     def _evaluate(self) -> None:
-        self.doing = f"the evaluation after step {self.worker.steps_done}"
-        if (loss := self.worker.evaluate(self._agree_to_stop)) is not None:
-            self.journal.add_evaluation(self.worker.steps_done, loss)
-
-    def _agree_to_stop(self) -> int:
-        """A signal to any rank stops all of them after the same step."""
-        seen = torch.tensor(self.stopping.vote())
-        if self.peers is not None:
-            dist.all_reduce(seen, dist.ReduceOp.MAX, self.peers)
-        if self.saving is not None and self.saving.done():
-            self.saving.result()  # A failed save ends the run now, not at the next one.
-        self.stopped = int(seen)
-        return self.stopped
+        step = self.worker.steps_done
+        self.waiting_for = f"the evaluation after step {step}"
+        loss = self.worker.evaluate(self._agree_to_stop)
+        if loss is not None:
+            self.journal.add_evaluation(step, loss)
 
     def _save(self) -> None:
-        worker, self.doing = self.worker, f"the checkpoint of step {self.worker.steps_done}"
+        worker = self.worker
+        self.waiting_for = f"the checkpoint of step {worker.steps_done}"
         self.journal.flush()
-        options: dict[str, Any] = {
-            "extra": worker.place(),
-            "keep": self.job.settings.keep,
-            "background": True,
-        }
-        if self.saving is not None:
-            self.saving.result()
+        self._wait_for_save()
         began = time.monotonic()
-        self.saving = save_checkpoint(
-            self.folder.checkpoints, worker.model, worker.optimizer, **options
+
+        def note_duration(save: Future[Path]) -> None:
+            self.stopping.save_seconds = time.monotonic() - began
+
+        self.pending_save = save_checkpoint(
+            self.folder.checkpoints,
+            worker.model,
+            worker.optimizer,
+            extra=worker.data_state(),
+            keep=self.job.settings.keep,
+            background=True,
         )
-        self.saving.add_done_callback(
-            lambda _: setattr(self.stopping, "save_seconds", time.monotonic() - began)
-        )
+        self.pending_save.add_done_callback(note_duration)
         self.saved_step = worker.steps_done
 
+    def _wait_for_save(self) -> None:
+        if self.pending_save is not None:
+            self.pending_save.result()
 
-def _due(step: int, every: int | None) -> bool:
-    return every is not None and step % every == 0
+    def _check_overlap(self, inputs: tuple[Tensor, Tensor]) -> None:
+        self.waiting_for = "the overlap check"
+        self.journal.flush()
+        check_overlap(
+            self.worker,
+            step=self.step if self.captures else None,
+            peers=self.peers,
+            inputs=inputs,
+            out=self.folder.path / "overlap" if self.is_first else None,
+            say=self.journal.say,
+        )
+        self.journal.restart_clock()
 
+    def _export(self) -> None:
+        settings = self.job.settings
+        self.waiting_for = "the export"
+        self.worker.model.save_pretrained(self.folder.model)
+        if self.is_first:
+            self.folder.plot_loss(one_line(settings.model))
+        self.journal.say(f"the {'adapter' if settings.lora else 'model'} is in {self.folder.model}")
 
-def train(job: Job) -> int:
-    loop = Loop(job)
-    try:
-        return loop.run()
-    except (RuntimeError, MemoryError) as error:
-        text = str(error)
-        if (
-            isinstance(error, torch.OutOfMemoryError | MemoryError)
-            or "can't allocate memory" in text
-        ):
-            raise MemoryError(out_of_memory_advice(job.layout, job.settings.recompute)) from None
-        if lost_a_peer(error):
-            rank, reason = (
-                dist.get_rank() if dist.is_initialized() else "?",
-                text.splitlines()[0].rpartition("] ")[2],
+    # What the run says of itself
+
+    def _describe_job(self) -> None:
+        job = self.job
+        layout = job.layout
+        say = self.journal.say
+        self._describe_device()
+        self._describe_model()
+        say(f"data     {job.data.tokens:,} tokens in {job.data.documents:,} document(s)")
+        say(f"rows     {job.packing.samples:,} in an epoch, {job.packing.fill:.1%} filled")
+        for line in self.worker.samples.describe(job.settings.data):
+            say(f"mix      {line}")
+        say(f"batch    {job.settings.batch} x {layout.seq} tokens, {job.steps:,} step(s)")
+        if job.start.converted:
+            epochs = job.start.samples / job.packing.samples
+            say(
+                f"resume   after step {job.start.step}; older rules made other sequences of this "
+                "data, so the run goes on under today's from the same share of its epoch, "
+                f"with {epochs:.2f} done"
             )
-            raise ConnectionError(
-                f"rank {rank} was waiting for {loop.doing}, and a peer has died or stalled ({reason[:80]})"
-            ) from None
-        raise
+        elif job.settings.resume and self.worker.steps_done:
+            say(f"resume   after step {self.worker.steps_done}")
+        elif job.settings.resume:
+            say("resume   no checkpoint yet, so from the start")
+
+    def _describe_device(self) -> None:
+        layout = self.job.layout
+        ranks = self.worker.ranks
+        device = torch.cuda.get_device_name(ranks.device) if layout.device == "cuda" else "cpu"
+        types = types_in_words(layout.dtype, layout.precision)
+        split = f"tp={layout.tp} dp={layout.dp} over {dist.get_backend()}"
+        sharing = ", sharing the card" if ranks.shared_gpu else ""
+        self.journal.say(f"device   {device}, {types}, {split}{sharing}")
+
+    def _describe_model(self) -> None:
+        job = self.job
+        model = self.worker.model
+        say = self.journal.say
+        say(f"model    {job.settings.model}")
+        if job.settings.lora:
+            trained = f"{model.num_parameters(only_trainable=True):,} parameters"
+            if model.decoder.has_experts:
+                trained += " on attention"
+            if job.trained_tokens:
+                trained += f", with {len(job.trained_tokens)} of the template's tokens"
+            say(f"adapter  LoRA of rank {job.settings.lora}, {trained}; the rest is frozen")
+        if model.decoder.has_experts:
+            coef = self.worker.aux_loss_coef
+            balancing = f"x {coef:g}" if coef else "off; see --router-aux-loss-coef"
+            say(f"experts  {job.config.num_experts_per_tok} a token, balancing loss {balancing}")
+
+    def _describe_plan(self) -> None:
+        program = self.worker.model.program
+        ranks = self.worker.ranks
+        say = self.journal.say
+        assert program is not None
+        say(f"kernels  {describe_kernels(program.setup.overlap, ranks)}")
+        if ranks.tp.size > 1:
+            say(f"plan     {program.setup.overlap}")
+        else:
+            say("plan     tp=1, so no tensor-parallel collectives")
+        if self.captures:
+            say(f"step     captured in a CUDA graph after {WARM_UP} eager steps")
+        elif ranks.device.type == "cuda":
+            say("step     not captured: --no-graph")
+        else:
+            say("step     not captured: CUDA graphs need a GPU")
+
+    def _say_how_to_resume(self) -> None:
+        say = self.journal.say
+        if self.stopping.time_is_short():
+            say("the job's time is nearly up")
+        step = self.worker.steps_done
+        if step:
+            out = shlex.quote(str(self.folder.path))
+            say(f"stopped after step {step} and saved; go on with --resume --out {out}")
+        else:
+            say("stopped before the first step")
+
+
+def _is_due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0

@@ -1,4 +1,4 @@
-"""A run's measurement of its own overlap. It is a diagnosis, so no fault in it ends the run."""
+"""A run's measurement of its own overlap. It is a diagnosis, so no error in it ends the run."""
 
 from collections.abc import Callable
 from datetime import timedelta
@@ -13,62 +13,26 @@ from ..models.replacing import replacing
 from ..profiling.measure import measure_overlap
 from ..profiling.report import Report
 from ..scheduler.collectives import lost_a_peer
+from ..sharding.all_ranks import HostPeers
 from .worker import Worker
 
-GRACE = (
-    60.0  # seconds that a rank whose check has failed waits for the others to come out of theirs
-)
-
-
-def _describe(report: Report, worker: Worker, say: Callable[[str], None]) -> None:
-    if not report.available:
-        say(f"overlap  {report.nvml['check']}")
-        return
-    say(
-        f"overlap  {report.hidden_fraction:.0%} of {report.collective_ms:.1f} ms of collectives hidden"
-    )
-    if worker.ranks.device.type == "cuda":
-        say(f"NVML     {report.nvml['check']}")
-    if cause := report.likely_cause():
-        say(
-            f"warning: little is hidden: {'the ranks take turns on one card' if worker.ranks.shared_gpu else cause}"
-        )
-
-
-def _measure(worker: Worker, step: Graphed | None, batches: Tensor, key: Tensor) -> Report:
-    def gradients(batches: Tensor, key: Tensor) -> Tensor:
-        worker.optimizer.zero_grad()
-        return worker.gradients(batches, key)
-
-    if step is None:
-        return measure_overlap(gradients, batches[:1], key)
-    probe = Graphed(gradients, step.timeout, step.peers)
-    probe.stream = step.stream
-    try:
-        return measure_overlap(probe, batches[:1], key)
-    finally:
-        probe.release()
-
-
-def _meet(peers: dist.ProcessGroup | None, failure: Exception | None) -> None:
-    """A rank that failed alone has left the others inside a collective. Only that cannot be survived."""
-    rendezvous = dist.all_reduce(torch.zeros(1, device="cpu"), group=peers, async_op=True)
-    try:
-        rendezvous.wait(timedelta(seconds=GRACE)) if failure else rendezvous.wait()
-    except RuntimeError as error:
-        raise failure or error from None
+GRACE = 60.0  # seconds that a rank whose check has failed waits for the others to end theirs
 
 
 def check_overlap(
     worker: Worker,
     step: Graphed | None,
-    peers: dist.ProcessGroup | None,
+    peers: HostPeers,
     inputs: tuple[Tensor, Tensor],
     out: Path | None,
     say: Callable[[str], None],
 ) -> None:
-    """On one micro-batch, whose gradients are thrown away. Call it before `step` is captured and takes its memory."""
-    report, failure = None, None
+    """Measures one micro-batch, whose gradients are thrown away, and saves the report in `out`.
+
+    Call it before `step` is captured and takes its memory.
+    """
+    report = None
+    failure = None
     try:
         report = _measure(worker, step, *inputs)
     except Exception as error:
@@ -76,7 +40,7 @@ def check_overlap(
             raise
         failure = error.with_traceback(None)  # Its frames hold activations.
     worker.optimizer.zero_grad()
-    _meet(peers, failure)
+    _wait_for_all(peers, failure)
     try:
         if report:
             _describe(report, worker, say)
@@ -87,5 +51,52 @@ def check_overlap(
         failure = error
     if failure:
         say(
-            f"overlap  not available: {type(failure).__name__}: {failure}; --no-overlap-check skips the attempt"
+            f"overlap  not available: {type(failure).__name__}: {failure}; "
+            "--no-overlap-check skips the attempt"
         )
+
+
+def _measure(worker: Worker, step: Graphed | None, batches: Tensor, dropout: Tensor) -> Report:
+    def gradients(batches: Tensor, dropout: Tensor) -> Tensor:
+        worker.optimizer.zero_grad()
+        return worker.gradients(batches, dropout)
+
+    if step is None:
+        return measure_overlap(gradients, batches[:1], dropout)
+    probe = Graphed(gradients, step.timeout, step.peers)
+    probe.stream = step.stream
+    try:
+        return measure_overlap(probe, batches[:1], dropout)
+    finally:
+        probe.release()
+
+
+def _wait_for_all(peers: HostPeers, failure: Exception | None) -> None:
+    """Waits until every rank has come out of the check.
+
+    A rank that failed alone has left the others inside a collective. Only that cannot be survived,
+    so after `GRACE` it raises its error.
+    """
+    barrier = dist.all_reduce(torch.zeros(1, device="cpu"), group=peers.group, async_op=True)
+    try:
+        if failure:
+            barrier.wait(timedelta(seconds=GRACE))
+        else:
+            barrier.wait()
+    except RuntimeError as error:
+        raise failure or error from None
+
+
+def _describe(report: Report, worker: Worker, say: Callable[[str], None]) -> None:
+    if not report.available:
+        say(f"overlap  {report.nvml['check']}")
+        return
+    hidden = f"{report.hidden_fraction:.0%} of {report.collective_ms:.1f} ms"
+    say(f"overlap  {hidden} of collectives hidden")
+    if worker.ranks.device.type == "cuda":
+        say(f"NVML     {report.nvml['check']}")
+    cause = report.likely_cause()
+    if cause:
+        if worker.ranks.shared_gpu:
+            cause = "the ranks take turns on one card"
+        say(f"warning: little is hidden: {cause}")

@@ -13,35 +13,38 @@ from pydantic.dataclasses import dataclass
 from ..data.readers.files import read_text
 
 FORMAT_VERSION = 1
-SAVED = "settings.toml"
+SETTINGS_FILE = "settings.toml"  # in a run's folder
 LENGTHS = {"steps", "epochs"}  # two ways to say one thing
 LARGE = 10**9  # No count or weight of a real job is greater.
 
 
 def _as_tuple(value: Any) -> Any:
-    return (
-        tuple(value)
-        if isinstance(value, list | tuple)
-        else (value,)
-        if isinstance(value, str)
-        else value
-    )
+    if isinstance(value, str):
+        return (value,)
+    return tuple(value) if isinstance(value, list | tuple) else value
+
+
+def _date_as_string(value: Any) -> Any:
+    return str(value) if type(value) is datetime.date else value  # TOML has dates of its own.
 
 
 Paths = Annotated[tuple[str, ...], BeforeValidator(_as_tuple)]
 Numbers = Annotated[tuple[float, ...], BeforeValidator(_as_tuple)]
-Date = Annotated[
-    str | None, BeforeValidator(lambda value: str(value) if type(value) is datetime.date else value)
-]
+Date = Annotated[str | None, BeforeValidator(_date_as_string)]
 
 
 def _option(
-    default: Any, text: str, least: float | None = None, most: float = LARGE, saved: bool = True
+    default: Any,
+    help_text: str,
+    *,
+    least: float | None = None,
+    most: float = LARGE,
+    saved: bool = True,
 ) -> Any:
-    """What is not `saved` belongs to one launch, and a resumed run does not inherit it."""
+    """Declares a setting. One that is not `saved` belongs to one launch, and is not resumed."""
     return Field(
         default,
-        description=text,
+        description=help_text,
         ge=least,
         le=None if least is None else most,
         exclude=not saved,
@@ -54,131 +57,195 @@ def _option(
     config=ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True),
 )
 class Settings:
+    """A run's settings, in the order of `train --help`."""
+
+    # The model and its tokenizer
     model: str = _option("tiny", "A hub name, a folder, or a preset to train from scratch.")
     revision: str | None = _option(None, "The model's branch, tag or commit on the hub.")
     token: str | None = _option(
-        None, "For gated and private models. By default HF_TOKEN, or your login.", saved=False
+        None,
+        "For gated and private models. By default HF_TOKEN, or your login.",
+        saved=False,
     )
     tokenizer: str | None = _option(
-        None, "Take the tokenizer from this model or folder. Presets read bytes otherwise."
+        None,
+        "Take the tokenizer from this model or folder. Presets read bytes otherwise.",
     )
     chat_template: str | None = _option(
-        None, "Take the chat template from this Jinja file or model; or chatml."
+        None,
+        "Take the chat template from this Jinja file or model; or chatml.",
     )
     template_date: Date = _option(
-        None, "The date that a chat template prints, as 2026-01-31. By default today's."
+        None,
+        "The date that a chat template prints, as 2026-01-31. By default today's.",
     )
+
+    # The data
     data: Paths = _option(
-        (), "Files, folders or data sets on the hub. By default, Python's own source."
+        (),
+        "Files, folders or data sets on the hub. By default, Python's own source.",
     )
     data_weights: Numbers = _option(
-        (), "Each of --data's share of the sequences. By default they are put together."
+        (),
+        "Each of --data's share of the sequences. By default they are put together.",
     )
-    text_column: str | None = _option(None, "Learn this column of every record, as plain text.")
+    text_column: str | None = _option(None, "Train on this column of every record, as plain text.")
     eval_data: Paths = _option(
-        (), "Held-out files, folders or data sets. They are never trained on."
+        (),
+        "Held-out files, folders or data sets. They are never trained on.",
     )
     eval_every: int | None = _option(
-        None, "Steps between evaluations. There is always one at the end.", 1
+        None,
+        "Steps between evaluations. There is always one at the end.",
+        least=1,
     )
+
+    # What is trained, on which ranks, and for how long
     lora: int | None = _option(
-        None, "Freeze the model, and train a LoRA adapter of this rank on its layers.", 1
+        None,
+        "Freeze the model, and train a LoRA adapter of this rank on its layers.",
+        least=1,
     )
     tp: int | None = _option(
         None,
         "Tensor-parallel ranks. By default 1, or all that the launcher's job leaves.",
-        1,
-        2**16,
+        least=1,
+        most=2**16,
     )
     dp: int | None = _option(
         None,
         "Data-parallel replicas. By default 1, or all that the launcher's job leaves.",
-        1,
-        2**16,
+        least=1,
+        most=2**16,
         saved=False,
     )
     steps: int | None = _option(
-        None, "Optimizer steps in the whole run. By default one epoch, or with no --data 100.", 1
+        None,
+        "Optimizer steps in the whole run. By default one epoch, or with no --data 100.",
+        least=1,
     )
-    epochs: float | None = _option(None, "Passes over the data, in place of --steps.", 0)
-    batch: int = _option(8, "Sequences in a step, over all replicas.", 1, 2**20)
+    epochs: float | None = _option(None, "Passes over the data, in place of --steps.", least=0)
+    batch: int = _option(8, "Sequences in a step, over all replicas.", least=1, most=2**20)
     micro_batch: int | None = _option(
-        None, "Sequences in one forward pass of a replica. By default, all of its own.", 1
+        None,
+        "Sequences in one forward pass of a replica. By default, all of its own.",
+        least=1,
     )
     seq: int | None = _option(
         None,
-        "Tokens in a sequence; longer examples are cut. By default 1024 (CPU: 128), or what they need.",
-        2,
+        "Tokens in a sequence; longer examples are cut. "
+        "By default 1024 (CPU: 128), or what they need.",
+        least=2,
     )
+
+    # The optimizer
     lr: float | None = _option(
         None,
-        "Peak learning rate. By default 5e-5, or 2e-4 with --lora; for presets 3e-4, and for tiny 3e-3.",
-        0,
+        "Peak learning rate. By default 5e-5, or 2e-4 with --lora; "
+        "for presets 3e-4, and for tiny 3e-3.",
+        least=0,
     )
-    warmup: int | None = _option(None, "Steps of linear warm-up. By default a tenth of them.", 0)
+    warmup: int | None = _option(
+        None,
+        "Steps of linear warm-up. By default a tenth of them.",
+        least=0,
+    )
     schedule: Literal["cosine", "linear", "constant", "wsd"] = _option(
-        "cosine", "How the rate falls after that."
+        "cosine",
+        "How the rate falls after that.",
     )
-    weight_decay: float = _option(0.1, "AdamW's, on matrices only.", 0)
-    clip: float = _option(1.0, "Largest gradient norm; 0 does not clip.", 0)
+    weight_decay: float = _option(0.1, "AdamW's, on matrices only.", least=0)
+    clip: float = _option(1.0, "Largest gradient norm; 0 does not clip.", least=0)
     router_aux_loss_coef: float | None = _option(
         None,
-        "Weight of the experts' balancing loss. By default the config's if it has output_router_logits, or 0.",
-        0,
+        "Weight of the experts' balancing loss. "
+        "By default the config's if it has output_router_logits, or 0.",
+        least=0,
     )
-    seed: int = _option(0, "Sets fresh weights, the order of the data, and dropout.", 0, 2**63 - 1)
+    seed: int = _option(
+        0,
+        "Sets fresh weights, the order of the data, and dropout.",
+        least=0,
+        most=2**63 - 1,
+    )
+
+    # Speed and memory
     dtype: Literal["float32", "bfloat16", "float16"] | None = _option(
-        None, "Of weights and activations. By default bfloat16 on a GPU. Masters are fp32."
+        None,
+        "Of weights and activations. By default bfloat16 on a GPU. Masters are fp32.",
     )
     precision: Literal["auto", "bf16", "fp8"] = _option(
-        "auto", "Of the layers' matmuls; auto follows --dtype."
+        "auto",
+        "Of the layers' matmuls; auto follows --dtype.",
     )
     recompute: Literal["off", "regather", "sublayers"] = _option("off", "Trades time for memory.")
     chunks: int | None = _option(
-        None, "Pins the plan to this many chunks. By default it is tuned.", 1, 256
+        None,
+        "Pins the plan to this many chunks. By default it is tuned.",
+        least=1,
+        most=256,
     )
     graph: bool = _option(True, "On a GPU, capture the step in a CUDA graph.")
     overlap_check: bool = _option(
-        True, "After the second step, measure how much communication is hidden."
+        True,
+        "After the second step, measure how much communication is hidden.",
     )
+
+    # The run's folder and its logs
     out: str = _option("run", "The run's folder.", saved=False)
     save_every: int | None = _option(
-        None, "Steps between checkpoints. There is always one at the end.", 1
+        None,
+        "Steps between checkpoints. There is always one at the end.",
+        least=1,
     )
-    keep: int = _option(3, "How many checkpoints to keep.", 1)
+    keep: int = _option(3, "How many checkpoints to keep.", least=1)
     tensorboard: bool = _option(False, "Also log to OUT/tensorboard.")
     wandb: bool = _option(False, "Also log to Weights & Biases, as its WANDB_* variables say.")
     mlflow: bool = _option(
-        False, "Also log to MLflow, as its MLFLOW_* variables say; by default to OUT/mlflow."
+        False,
+        "Also log to MLflow, as its MLFLOW_* variables say; by default to OUT/mlflow.",
     )
     resume: bool = _option(
-        False, "Go on from OUT's last checkpoint, with its settings as the defaults.", saved=False
+        False,
+        "Go on from OUT's last checkpoint, with its settings as the defaults.",
+        saved=False,
     )
     overwrite: bool = _option(
-        False, "Replace the run in OUT, once the new one has made a step.", saved=False
+        False,
+        "Replace the run in OUT, once the new one has made a step.",
+        saved=False,
     )
+
+    # The launch
     device: Literal["cpu", "cuda"] | None = _option(
-        None, "By default cuda where there is a GPU.", saved=False
+        None,
+        "By default cuda where there is a GPU.",
+        saved=False,
     )
     share_gpu: bool = _option(
-        False, "Let ranks share a card where there are too few. For trying things out."
+        False,
+        "Let ranks share a card where there are too few. For trying things out.",
     )
     timeout: float = _option(
-        600.0, "Seconds that a rank waits for a dead or stalled peer.", 1, 10**7
+        600.0,
+        "Seconds that a rank waits for a dead or stalled peer.",
+        least=1,
+        most=10**7,
     )
     dry_run: bool = _option(
-        False, "Print the split and the memory that a rank needs, and stop.", saved=False
+        False,
+        "Print the split and the memory that a rank needs, and stop.",
+        saved=False,
     )
 
     @property
     def adapter(self) -> dict[str, Any] | None:
-        """As the fields of a peft `LoraConfig`, but for its targets."""
+        """What --lora asks for, as the fields of a peft `LoraConfig` but for its targets."""
         return {"r": self.lora, "lora_alpha": 2 * self.lora} if self.lora else None
 
     def to_toml(self) -> str:
-        return tomli_w.dumps(
-            {"version": FORMAT_VERSION} | TypeAdapter(Settings).dump_python(self, exclude_none=True)
-        )
+        saved = TypeAdapter(Settings).dump_python(self, exclude_none=True)
+        return tomli_w.dumps({"version": FORMAT_VERSION} | saved)
 
 
 FIELDS = Settings.__pydantic_fields__  # type: ignore[attr-defined]
@@ -188,62 +255,72 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _validated(given: Mapping[str, Any], file: Path | None = None) -> Settings:
-    """Words pydantic's first complaint as one line about a flag, or about a key of `file`."""
-    try:
-        return Settings(**given)
-    except ValidationError as error:
-        fault = error.errors()[0]
-    if (name := str(fault["loc"][0])) not in FIELDS:
-        raise ValueError(f"{file}: {name!r} is not a setting; see `domino-triton train --help`")
-    least = next((rule.ge for rule in FIELDS[name].metadata if hasattr(rule, "ge")), None)
-    complaints = {
-        **dict.fromkeys(
-            ("greater_than_equal", "finite_number"), f"must be a number of at least {least or 0}"
-        ),
-        "less_than_equal": f"must be a number of at most {int(fault.get('ctx', {}).get('le', 0)):,}",
-        "literal_error": f"is not one of {fault.get('ctx', {}).get('expected')}",
-        "tuple_type": "must be a list of numbers"
-        if name == "data_weights"
-        else "must be a path or a list of paths",
-    }
-    subject = f"{file}: {name} = {given[name]!r}" if file else f"{flag_of(name)} {given[name]}"
-    complaint = complaints.get(
-        fault["type"], f"must be of type {fault['type'].removesuffix('_type')}"
-    )
-    raise ValueError(f"{subject} {complaint}")
+def combine(flags: Mapping[str, Any], file: Path | None) -> Settings:
+    """Makes a run's settings. Flags win over the file, and the file over a resumed run's."""
+    given = _override(read_toml(file) if file else {}, flags)
+    saved = Path(given.get("out", FIELDS["out"].default)).expanduser() / SETTINGS_FILE
+    if given.get("resume") and saved.is_file():
+        given = _override(read_toml(saved), given)
+    settings = _validate(given)
+    _refuse_contradictions(settings)
+    return settings
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Returns the settings that a file gives, once they are checked."""
     try:
-        given = {
-            name.replace("-", "_"): value for name, value in tomllib.loads(read_text(path)).items()
-        }
+        table = tomllib.loads(read_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is not valid TOML: {error}") from None
-    if (version := given.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
+    given = {name.replace("-", "_"): value for name, value in table.items()}
+    version = given.pop("version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
         raise ValueError(
             f"{path} has format version {version}, and this release reads {FORMAT_VERSION}; upgrade"
         )
-    _validated(given, path)
+    _validate(given, path)
     return given
 
 
-def _over(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
-    """A length replaces one that was given the other way, and another model does not inherit a revision."""
-    gone = set(LENGTHS) if upper.keys() & LENGTHS else set()
-    if "model" in upper and "model" in lower and upper["model"] != lower["model"]:
-        gone.add("revision")
-    return {name: value for name, value in lower.items() if name not in gone} | dict(upper)
+def _override(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    dropped = set()
+    if changes.keys() & LENGTHS:  # A length replaces one that was given the other way.
+        dropped |= LENGTHS
+    if "model" in changes and "model" in base and changes["model"] != base["model"]:
+        dropped.add("revision")
+    kept = {name: value for name, value in base.items() if name not in dropped}
+    return kept | dict(changes)
 
 
-def combine(flags: Mapping[str, Any], file: Path | None) -> Settings:
-    """Flags win over the file, and the file over the settings of the run that is resumed."""
-    given = _over(read_toml(file) if file else {}, flags)
-    saved = Path(given.get("out", FIELDS["out"].default)).expanduser() / SAVED
-    settings = _validated(
-        _over(read_toml(saved) if given.get("resume") and saved.is_file() else {}, given)
-    )
+def _validate(given: Mapping[str, Any], file: Path | None = None) -> Settings:
+    """Words pydantic's first error as one line about a flag, or about a key of `file`."""
+    try:
+        return Settings(**given)
+    except ValidationError as error:
+        details = error.errors()[0]
+    name = str(details["loc"][0])
+    if name not in FIELDS:
+        raise ValueError(f"{file}: {name!r} is not a setting; see `domino-triton train --help`")
+    subject = f"{file}: {name} = {given[name]!r}" if file else f"{flag_of(name)} {given[name]}"
+    raise ValueError(f"{subject} {_complaint(name, details['type'], details.get('ctx', {}))}")
+
+
+def _complaint(name: str, error_type: str, context: Mapping[str, Any]) -> str:
+    if error_type in ("greater_than_equal", "finite_number"):
+        least = next((rule.ge for rule in FIELDS[name].metadata if hasattr(rule, "ge")), None)
+        return f"must be a number of at least {least or 0}"
+    if error_type == "less_than_equal":
+        return f"must be a number of at most {int(context['le']):,}"
+    if error_type == "literal_error":
+        return f"is not one of {context['expected']}"
+    if error_type == "tuple_type" and name == "data_weights":
+        return "must be a list of numbers"
+    if error_type == "tuple_type":
+        return "must be a path or a list of paths"
+    return f"must be of type {error_type.removesuffix('_type')}"
+
+
+def _refuse_contradictions(settings: Settings) -> None:
     if settings.resume and settings.overwrite:
         raise ValueError("--resume keeps the run and --overwrite replaces it; give one of them")
     if settings.steps and settings.epochs is not None:
@@ -252,9 +329,11 @@ def combine(flags: Mapping[str, Any], file: Path | None) -> Settings:
         raise ValueError("--epochs 0 must be a number above 0")
     if settings.eval_every and not settings.eval_data:
         raise ValueError("--eval-every needs --eval-data")
-    if settings.data_weights and len(settings.data_weights) != len(settings.data):
-        counts = f"{len(settings.data_weights)} number(s), and --data {len(settings.data)} name(s)"
-        raise ValueError(f"--data-weights has {counts}; give one for each")
-    if not all(1 / LARGE <= weight <= LARGE for weight in settings.data_weights):
+    weights = settings.data_weights
+    if weights and len(weights) != len(settings.data):
+        raise ValueError(
+            f"--data-weights has {len(weights)} number(s), and --data {len(settings.data)} "
+            "name(s); give one for each"
+        )
+    if not all(1 / LARGE <= weight <= LARGE for weight in weights):
         raise ValueError(f"--data-weights must be numbers above 0, from {1 / LARGE:g} to {LARGE:g}")
-    return settings

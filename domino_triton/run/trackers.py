@@ -5,7 +5,7 @@ import os
 import secrets
 import tomllib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,15 +23,15 @@ def _saved_id(folder: Path, settings: Settings) -> str | None:
 
 
 def _parameters(settings: Settings) -> dict[str, Any]:
-    """The settings as they are saved, so without the access token."""
+    """Returns the settings as they are saved, so without the access token."""
     return tomllib.loads(settings.to_toml())
 
 
 @contextmanager
-def _tensorboard(folder: Path, settings: Settings, done: int) -> Iterator[Log]:
+def _tensorboard(folder: Path, settings: Settings, steps_done: int) -> Iterator[Log]:
     from torch.utils.tensorboard import SummaryWriter
 
-    with SummaryWriter(str(folder), purge_step=done + 1) as writer:
+    with SummaryWriter(str(folder), purge_step=steps_done + 1) as writer:
 
         def log(step: int, numbers: dict[str, float]) -> None:
             for name, value in numbers.items():
@@ -41,7 +41,7 @@ def _tensorboard(folder: Path, settings: Settings, done: int) -> Iterator[Log]:
 
 
 @contextmanager
-def _wandb(folder: Path, settings: Settings, done: int) -> Iterator[Log]:
+def _wandb(folder: Path, settings: Settings, steps_done: int) -> Iterator[Log]:
     import wandb
 
     run = wandb.init(
@@ -56,14 +56,13 @@ def _wandb(folder: Path, settings: Settings, done: int) -> Iterator[Log]:
     )
     with run:
         (folder / RUN_ID).write_text(run.id)
-        run.define_metric(
-            "*", step_metric="step"
-        )  # W&B's own count cannot go back, and a resumed run may.
+        # W&B's own count of steps cannot go back, and a resumed run may.
+        run.define_metric("*", step_metric="step")
         yield lambda step, numbers: run.log({"step": step, **numbers})
 
 
 @contextmanager
-def _mlflow(folder: Path, settings: Settings, done: int) -> Iterator[Log]:
+def _mlflow(folder: Path, settings: Settings, steps_done: int) -> Iterator[Log]:
     import mlflow
 
     experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME", PROJECT)
@@ -71,10 +70,10 @@ def _mlflow(folder: Path, settings: Settings, done: int) -> Iterator[Log]:
         mlflow.set_tracking_uri(f"sqlite:///{folder.absolute()}/mlflow.db")
     if "MLFLOW_EXPERIMENT_ID" not in os.environ:
         mlflow.set_experiment(experiment)
-    known = _saved_id(folder, settings)
-    with mlflow.start_run(known, run_name=folder.absolute().parent.name) as run:
+    saved_id = _saved_id(folder, settings)
+    with mlflow.start_run(saved_id, run_name=folder.absolute().parent.name) as run:
         (folder / RUN_ID).write_text(run.info.run_id)
-        if not known:  # MLflow lets no parameter change.
+        if not saved_id:  # MLflow lets no parameter change.
             mlflow.log_params(_parameters(settings))
         try:
             yield lambda step, numbers: mlflow.log_metrics(numbers, step, synchronous=False)
@@ -95,7 +94,8 @@ def _chosen(settings: Settings) -> list[str]:
 
 
 @contextmanager
-def _naming(name: str) -> Iterator[None]:
+def _starting(name: str) -> Iterator[None]:
+    """Words any error in the block as one about the tracker's flag."""
     try:
         yield
     except Exception as error:  # Each client has errors of its own.
@@ -104,18 +104,18 @@ def _naming(name: str) -> Iterator[None]:
 
 def _check_wandb_login(wandb: Any) -> None:
     try:
-        if wandb.setup().settings.mode not in ("offline", "disabled") and not wandb.login(
-            prompt=False
-        ):
+        online = wandb.setup().settings.mode not in ("offline", "disabled")
+        if online and not wandb.login(prompt=False):
             raise ValueError(
-                "you are not logged in; run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline"
+                "you are not logged in; run `wandb login`, "
+                "or set WANDB_API_KEY or WANDB_MODE=offline"
             )
     finally:
         wandb.teardown()  # The first rank starts a service of its own.
 
 
 def check_trackers(settings: Settings, connect: bool) -> None:
-    """Refuses a tracker that is not installed, and with `connect` one that would not let the run in."""
+    """Refuses a tracker that is not installed, or with `connect` would not let the run in."""
     clients = {}
     for name in _chosen(settings):
         try:
@@ -125,23 +125,25 @@ def check_trackers(settings: Settings, connect: bool) -> None:
                 f"--{name} needs {name}; install this package's [{name}] extra"
             ) from None
     if connect and "wandb" in clients:
-        with _naming("wandb"):
+        with _starting("wandb"):
             _check_wandb_login(clients["wandb"])
     if connect and "mlflow" in clients and "MLFLOW_TRACKING_URI" in os.environ:
-        os.environ.setdefault(
-            "MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3"
-        )  # Its own seven take minutes to fail.
-        with _naming("mlflow"):
+        # Its own seven retries take minutes to fail.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
+        with _starting("mlflow"):
             clients["mlflow"].search_experiments(max_results=1)
 
 
 def start_trackers(
-    run: Path, settings: Settings, done: int, enter: Callable[[AbstractContextManager[Log]], Log]
+    run: Path,
+    settings: Settings,
+    steps_done: int,
+    stack: ExitStack,
 ) -> dict[str, Log]:
-    """Those that the settings ask for, after step `done`. `enter` is that of the stack which will close them."""
+    """Starts the trackers that the settings ask for. `stack` will close them."""
     logs = {}
     for name in _chosen(settings):
         (run / name).mkdir(exist_ok=True)
-        with _naming(name):
-            logs[name] = enter(TRACKERS[name](run / name, settings, done))
+        with _starting(name):
+            logs[name] = stack.enter_context(TRACKERS[name](run / name, settings, steps_done))
     return logs

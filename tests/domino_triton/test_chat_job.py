@@ -1,4 +1,4 @@
-"""From a file of chats with tool calls to a model that transformers loads, that answers, and that stops by itself."""
+"""From chats with tool calls to a model that transformers loads, that answers, and that stops."""
 
 import json
 
@@ -143,7 +143,7 @@ def test_smollm2(chats, tmp_path):
 @pytest.mark.hub
 @on_ranks(1)
 def test_a_short_lora_run_teaches_a_base_model_to_stop(tmp_path):
-    """With the default rate. The base gives the end of turn a chance of 1e-9, and peft stops only at its EOS."""
+    """At the default rate. The base gives the end of turn 1e-9, and peft stops only at its EOS."""
     cities = "Oslo", "Paris", "Rome", "Lima"
     chats = (
         [user(f"How warm is {city}?"), reply(f"It is {n + 3} degrees in {city}.")]
@@ -200,10 +200,8 @@ def test_lora_trains_a_templates_tokens_and_hurries_only_a_stop_that_is_new(tiny
         tiny["model"], eos_token_id=[256, 258]
     ).save_pretrained(tiny["model"])
     assert rates() == ([257, 258], [1e-3] * 3)
-    assert (endings[0], endings[-1]) == (
-        [258, 2, ~10],
-        [ord("."), 258, ~10],
-    )  # The base stopped at 2.
+    assert endings[0] == [258, 2, ~10]  # The base stopped at 2.
+    assert endings[-1] == [ord("."), 258, ~10]
 
 
 @pytest.mark.gpu

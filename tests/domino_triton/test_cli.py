@@ -94,7 +94,7 @@ def command(monkeypatch, capsys, tmp_path):
         ("train --chat-template missing.jinja", "--chat-template missing.jinja does not exist"),
         ("train --chat-template old", "--chat-template old has no chat template"),
         ("train --data a.txt --text-column body", "a.txt has no columns"),
-        ("train --data long.jsonl --seq 4", "nothing is left to learn"),
+        ("train --data long.jsonl --seq 4", "nothing is left to train on"),
         ("data --data bad.jsonl", "bad.jsonl, line 2"),
         ("train --out old --overwrite --data old/metrics.jsonl", "would be replaced"),
         ("train --out old --overwrite --data bad.jsonl", "bad.jsonl, line 2"),
@@ -125,16 +125,12 @@ def test_bad_input_gets_one_line_and_loses_nothing(
     for name, text in files.items():
         write(tmp_path / name, text)
     status, _, errors = command(*arguments.split())
-    assert (
-        status == 1
-        and errors.startswith("error: ")
-        and errors.count("\n") == 1
-        and message in errors
-    )
-    assert (
-        all((tmp_path / name).read_text() == text for name, text in files.items())
-        and not (tmp_path / "run").exists()
-    )
+    assert status == 1
+    assert errors.startswith("error: ")
+    assert errors.count("\n") == 1
+    assert message in errors
+    assert all((tmp_path / name).read_text() == text for name, text in files.items())
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_users_text_stays_text(command):
@@ -144,7 +140,7 @@ def test_a_users_text_stays_text(command):
     )
 
 
-def test_data_counts_and_shows_what_is_learnt(command, tmp_path):
+def test_data_counts_and_shows_what_is_trained_on(command, tmp_path):
     pairs = [
         ("2+2=\x1b[2J", "4"),
         ("[red]9+9=", "eighteen"),
@@ -156,7 +152,8 @@ def test_data_counts_and_shows_what_is_learnt(command, tmp_path):
     )
     status, shown, warned = command("data", "--data", "a.jsonl", "--seq", 12, "--show", 2)
     assert warned.startswith("warning: 2 of the 3 example(s) in --data are longer than --seq 12")
-    assert status == 0 and shown.splitlines() == [
+    assert status == 0
+    assert shown.splitlines() == [
         "documents  3: 3 example(s), 0 of plain text",
         "tokens     59",
         "lengths    shortest 10, median 18, 99th percentile 31, longest 31",
@@ -175,16 +172,14 @@ def test_data_counts_and_shows_what_is_learnt(command, tmp_path):
     ]
 
 
-def test_data_shows_the_rows_that_train_makes(command, tmp_path):
+def test_data_shows_the_samples_that_train_makes(command, tmp_path):
     write(tmp_path / "a.jsonl", lines({"prompt": "a", "completion": "b" * 200}))
     write(tmp_path / "b.txt", "c" * 600)
     shown = command(
         "data", "--data", "a.jsonl", "b.txt", "--data-weights", 0.5, 0.5, "--device", "cpu"
     )[1]
-    assert (
-        "6 of 256 tokens in an epoch" in shown
-        and "mix        50.0% a.jsonl, seen 3 time(s)" in shown
-    )
+    assert "6 of 256 tokens in an epoch" in shown
+    assert "mix        50.0% a.jsonl, seen 3 time(s)" in shown
     assert "x 256" in command("train", "--data", "a.jsonl", "--device", "cpu", "--dry-run")[1]
 
 
@@ -210,9 +205,8 @@ def test_a_revision_and_a_token_reach_the_hub_and_the_token_is_kept_nowhere(tmp_
         combine(flags | {"model": "org/model", "tokenizer": "org/other"}, None)
     ).settings
     assert asked == {("org/model", "v2", "secret"), ("org/other", None, "secret")}
-    assert 'revision = "v2"' in settings.to_toml() and "secret" not in settings.to_toml() + repr(
-        settings
-    )
+    assert 'revision = "v2"' in settings.to_toml()
+    assert "secret" not in settings.to_toml() + repr(settings)
     alone = Ranks(Collectives(None), Collectives(None), torch.device("cpu"))
     asked.clear()
     dt.from_pretrained("org/model", alone, revision="v3", token="secret")
@@ -224,7 +218,8 @@ def test_a_revision_and_a_token_reach_the_hub_and_the_token_is_kept_nowhere(tmp_
 def test_version_and_a_dry_run(command):
     assert command("--version")[:2] == (0, f"domino-triton {dt.__version__}\n")
     status, shown, _ = command("train", "--model", "llama3-70b", "--tp", 8, "--dp", 4, "--dry-run")
-    assert status == 0 and shown.splitlines()[3].split() == [
+    assert status == 0
+    assert shown.splitlines()[3].split() == [
         "0",
         "8",
         "1",
@@ -234,9 +229,8 @@ def test_version_and_a_dry_run(command):
     ]
     assert "masters and AdamW     24.64 GiB" in shown
     shown = command("train", "--model", "llama3.2-1b", "--lora", 16, "--dry-run")[1]
-    assert (
-        "1,247,086,592" in shown and "masters and AdamW      0.08 GiB" in shown
-    )  # 11,272,192 of them learn.
+    assert "1,247,086,592" in shown
+    assert "masters and AdamW      0.08 GiB" in shown  # 11,272,192 of them are trained.
 
 
 def test_settings_survive_their_file_and_flags_win(tmp_path):
@@ -299,9 +293,8 @@ def test_two_chunks_hide_more_than_one(tmp_path):
         reports.append(json.loads((tmp_path / "overlap.json").read_text()))
         assert "emulated link" in shown and "emulated link" in reports[-1]["link"]
     assert reports[1]["hidden_fraction"] >= reports[0]["hidden_fraction"] + 0.2
-    assert "one chunk" in reports[0]["likely_cause"] and reports[0]["nvml"]["power_w"].startswith(
-        "not available"
-    )
+    assert "one chunk" in reports[0]["likely_cause"]
+    assert reports[0]["nvml"]["power_w"].startswith("not available")
     names = {
         event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     }
@@ -317,11 +310,9 @@ def test_two_chunks_hide_more_than_one(tmp_path):
 def test_a_replays_kernels_are_named_on_the_emulated_link(tmp_path):
     run("overlap", "--tp", 8, "--link", "pcie", "--chunks", 2, "--out", tmp_path)
     report = json.loads((tmp_path / "overlap.json").read_text())
-    assert (
-        report["replayed"]
-        and report["link"] == "emulated link pcie"
-        and report["collective_ms"] > 0
-    )
+    assert report["replayed"]
+    assert report["link"] == "emulated link pcie"
+    assert report["collective_ms"] > 0
     assert "layers.0.mlp forward" in {boundary["name"] for boundary in report["exposed_boundaries"]}
     names = {
         event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]

@@ -54,32 +54,20 @@ def agents(cluster, ranks, *arguments):
 
 @pytest.mark.slow
 def test_two_hosts_train_lose_one_and_resume_at_another_size_with_tp_across(job, plain, tmp_path):
-    flags = [
-        "--tp",
-        2,
-        "--micro-batch",
-        2,
-        "--device",
-        "cpu",
-        "--timeout",
-        100,
-        "--out",
-        out := tmp_path / "run",
-    ]
+    out = tmp_path / "run"
+    flags = ["--tp", 2, "--micro-batch", 2, "--device", "cpu", "--timeout", 100, "--out", out]
     with two_hosts(tmp_path) as cluster:
         with agents(cluster, 2, *job, *flags) as (first, second):
             reach(out, 7, first)
             for process in [*psutil.Process(second.pid).children(recursive=True), second]:
                 process.kill()
             shown, errors = first.communicate()
-        assert (
-            first.returncode == 1
-            and "was waiting for the" in errors
-            and "a peer has died" in errors
-        )
+        assert first.returncode == 1
+        assert "was waiting for the" in errors
+        assert "a peer has died" in errors
         for line in (
             "float32, tp=2 dp=2 over gloo",
-            "torch twins",
+            "kernels  torch",
             "2 chunks, sharded boundary",
             "not captured",
             "hidden",
@@ -89,7 +77,8 @@ def test_two_hosts_train_lose_one_and_resume_at_another_size_with_tp_across(job,
             first,
             second,
         ):
-            (shown, errors), _ = first.communicate(), second.communicate()
+            (shown, errors) = first.communicate()
+            _ = second.communicate()
         assert first.returncode == second.returncode == 0, errors
     assert "tp=2 dp=1 over gloo" in shown and "resume   after step" in shown
     assert_same_run(out, plain)
@@ -122,35 +111,36 @@ def command(*arguments, shown):
     with shown.open("w") as sys.stdout, pytest.raises(SystemExit) as end:
         sys.stderr = sys.stdout
         main()
-    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+    sys.stdout = sys.__stdout__
+    sys.stderr = sys.__stderr__
     return end.value.code, shown.read_text()
 
 
 @on_ranks(2)
 def test_bare_srun_makes_one_job_which_saves_before_its_time_is_up(job, plain, tmp_path):
-    become_a_task(os.getppid(), JOB_END_TIME=(end := int(time.time()) + 3600))
+    end = int(time.time()) + 3600
+    become_a_task(os.getppid(), JOB_END_TIME=end)
 
     def clock():
         """After the fourth step, one rank finds the end ten seconds away."""
         late = rank() == 1 and (out / "metrics.jsonl").exists() and len(metrics(out)) >= 4
         return end - 10 if late else time.time()
 
-    out, stopping.time = tmp_path / "run", SimpleNamespace(time=clock)
+    out = tmp_path / "run"
+    stopping.time = SimpleNamespace(time=clock)
     flags = ["--device", "cpu", "--no-overlap-check", "--out", out]
     status, shown = command(*job, *flags, shown=tmp_path / os.environ["SLURM_PROCID"])
     assert status == 128 + signal.SIGTERM
     if rank() == 0:
         done = len(metrics(out))
-        assert (
-            "tp=2 dp=1" in shown
-            and f"stopped after step {done} and saved" in shown
-            and 4 <= done < STEPS
-        )
+        assert "tp=2 dp=1" in shown
+        assert f"stopped after step {done} and saved" in shown
+        assert 4 <= done < STEPS
         assert metrics(out) == pytest.approx(metrics(plain)[:done], rel=1e-4)
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"),
+    ("difference", "message"),
     [
         ("out", "--out is not shared"),
         ("data", "--data comes out differently on rank 1"),
@@ -158,12 +148,13 @@ def test_bare_srun_makes_one_job_which_saves_before_its_time_is_up(job, plain, t
     ],
 )
 @on_ranks(2)
-def test_hosts_that_differ_are_told_so_before_the_first_step(job, fault, message, tmp_path):
-    (own := tmp_path / str(rank())).mkdir()
+def test_hosts_that_differ_are_told_so_before_the_first_step(job, difference, message, tmp_path):
+    own = tmp_path / str(rank())
+    own.mkdir()
     os.chdir(own)
-    if fault != "missing" or rank() == 0:
+    if difference != "missing" or rank() == 0:
         (own / "b.jsonl").write_text(
-            json.dumps({"text": f"host {rank() * (fault == 'data')} " * 99})
+            json.dumps({"text": f"host {rank() * (difference == 'data')} " * 99})
         )
     become_a_task(os.getppid())
     across_hosts.SEEN_WITHIN = 0.3
@@ -173,7 +164,7 @@ def test_hosts_that_differ_are_told_so_before_the_first_step(job, fault, message
         "--device",
         "cpu",
         "--out",
-        "run" if fault == "out" else tmp_path / "run",
+        "run" if difference == "out" else tmp_path / "run",
     ]
     status, shown = command(*job[:3], *flags, shown=own / "shown")
     assert status == 1 and message in shown and (rank() or not list(tmp_path.glob("**/run/*")))
@@ -183,7 +174,8 @@ def test_hosts_that_differ_are_told_so_before_the_first_step(job, fault, message
 def test_a_script_of_ones_own_joins_the_other_tasks_too():
     become_a_task(os.getppid())
     mesh = dt.init(device="cpu")
-    torch.distributed.all_reduce(total := torch.tensor(rank() + 1), group=mesh["tp"].get_group())
+    total = torch.tensor(rank() + 1)
+    torch.distributed.all_reduce(total, group=mesh["tp"].get_group())
     assert total == 3 and os.environ["LOCAL_WORLD_SIZE"] == "1"
 
 
@@ -209,27 +201,26 @@ def environment(monkeypatch):
 
 def test_a_run_stops_in_time_for_two_steps_and_two_saves(environment, monkeypatch):
     monkeypatch.setattr(stopping, "time", SimpleNamespace(time=lambda: now))
-    environment["SLURM_JOB_END_TIME"], now = "2000", 0
-    run, votes = stopping.Stopping(100 * 10**9), {}
+    environment["SLURM_JOB_END_TIME"] = "2000"
+    now = 0
+    run = stopping.Stopping(100 * 10**9)
+    votes = {}
     for now in 0, 600, *range(620, 2000, 20):  # The first step compiles.
         run.step_begins()
         votes[now] = run.vote()
-    assert (
-        min(now for now, vote in votes.items() if vote) == 1740
-    )  # 2000 - 30 - 2 * (20 + 100), and the next step
-    now = 1900
-    assert not stopping.Stopping(
-        100 * 10**9
-    ).vote()  # A job that starts so late would otherwise never get on.
+    # 2000 - 30 - 2 * (20 + 100), and the next step
+    assert min(now for now, vote in votes.items() if vote) == 1740
+    now = 1900  # A job that starts so late would otherwise never get on.
+    assert not stopping.Stopping(100 * 10**9).vote()
 
 
 def test_a_save_that_torchrun_would_cut_short_is_warned_of(environment):
-    assert stopping.Stopping(10**11).cut_short() is None
+    assert stopping.Stopping(10**11).torchrun_warning() is None
     environment["TORCHELASTIC_RUN_ID"] = "none"
-    assert "set TORCH_ELASTIC_SHUTDOWN_TIMEOUT=200" in stopping.Stopping(10**11).cut_short()
-    assert stopping.Stopping(10**9).cut_short() is None
-    environment[stopping.PATIENCE] = "200"
-    assert stopping.Stopping(10**11).cut_short() is None
+    assert "set TORCH_ELASTIC_SHUTDOWN_TIMEOUT=200" in stopping.Stopping(10**11).torchrun_warning()
+    assert stopping.Stopping(10**9).torchrun_warning() is None
+    environment[stopping.SHUTDOWN_TIMEOUT] = "200"
+    assert stopping.Stopping(10**11).torchrun_warning() is None
 
 
 def test_slurms_lists_are_read():
@@ -278,6 +269,7 @@ def test_hosts_do_not_share_a_triton_cache_over_the_network(kind, parted, monkey
 def test_gloo_finding_no_route_is_not_taken_for_a_death():
     with pytest.raises(Unreachable, match="set GLOO_SOCKET_IFNAME") as caught, connecting():
         raise RuntimeError(
-            "Gloo connectFullMesh failed with [pair.cc:152] timed out connecting: Connection refused"
+            "Gloo connectFullMesh failed with [pair.cc:152] timed out connecting: "
+            "Connection refused"
         )
     assert not lost_a_peer(caught.value)

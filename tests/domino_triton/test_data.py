@@ -23,11 +23,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from domino_triton.data.limits import memory_limit
-from domino_triton.data.packing import Samples
+from domino_triton.data.packing import PackedSamples
 from domino_triton.data.readers import files
 from domino_triton.data.readers import records as readers
 from domino_triton.data.readers.files import DataFile
-from domino_triton.data.tokens import cache, encoder, workers
+from domino_triton.data.tokens import cache, encoder
 from domino_triton.data.tokens import corpus as corpus_module
 from tests.records import as_bytes, corpus_in, documents, lines, write
 
@@ -53,7 +53,8 @@ def zstd(text):
 
 
 def table(rows, delimiter=","):
-    csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator="\n").writerows(rows)
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows(rows)
     return text.getvalue()
 
 
@@ -117,9 +118,8 @@ def save_to_disk(folder, texts):
     """The layout that `datasets` writes."""
     folder.mkdir(parents=True)
     for name, rows in ("data-00000-of-00001.arrow", texts), ("cache-0123abcd.arrow", ["mapped"]):
-        with pyarrow.ipc.new_stream(
-            folder / name, (made := pyarrow.table({"text": rows})).schema
-        ) as stream:
+        made = pyarrow.table({"text": rows})
+        with pyarrow.ipc.new_stream(folder / name, made.schema) as stream:
             stream.write(made)
     for name in "state.json", "dataset_info.json":
         write(folder / name, '{"_split": null}')
@@ -137,6 +137,9 @@ def test_arrow(tmp_path):
         assert documents(tmp_path / "set") == as_bytes(*TEXTS)
 
 
+CZECH = (
+    "Dobr\xfd den, jak se m\xe1te? D\u011bkuji, dob\u0159e. V\u010dera ve\u010der jsem \u010detl."
+)
 WESTERN = ["Caf\xe9 cr\xe8me", "It\u2019s \u201cna\xefve\u201d \u2013 \u20ac5"]
 
 
@@ -153,9 +156,7 @@ def test_excels_windows_1252(texts, tmp_path):
     [
         "\u041f\u0440\u0438\u0432\u0435\u0442".encode("cp1251"),
         "\u4f60\u597d\u4e16\u754c".encode("gbk"),
-        "Dobr\xfd den, jak se m\xe1te? D\u011bkuji, dob\u0159e. V\u010dera ve\u010der jsem \u010detl.".encode(
-            "cp1250"
-        ),
+        CZECH.encode("cp1250"),
         "d\xe9j\xe0 vu ".encode() + b"caf\xe9 au lait",
         "The caf\xe9 is open".encode("mac-roman"),
     ],
@@ -273,7 +274,8 @@ def ods(path, rows):
         file.writestr("META-INF/manifest.xml", "<manifest/>")
         file.writestr(
             "content.xml",
-            f"<office:document-content {names}><office:body>{sheet}</office:body></office:document-content>",
+            f"<office:document-content {names}><office:body>{sheet}</office:body>"
+            "</office:document-content>",
         )
     return path
 
@@ -322,7 +324,7 @@ def test_a_small_workbook_of_billions_of_cells_is_refused(tmp_path):
     ],
 )
 def test_gigabytes_of_nothing_are_refused_after_a_little_of_them(name, start, filling, tmp_path):
-    """The file is cut short after its first 64 MiB, so reading any further would give another error."""
+    """The file is cut short after 64 MiB, so reading any further would give another error."""
     block = gzip.compress(filling.encode() * (2**24 // len(filling)), 1)
     file = write(tmp_path / name, gzip.compress(start.encode()) + block * 4 + block[:99])
     with memory_limit(2**30), pytest.raises(ValueError, match=r"line \d+: .*limit"):
@@ -341,7 +343,8 @@ def test_a_small_file_takes_little_memory(tmp_path):
 )
 def test_the_size_of_a_read_changes_nothing(tmp_path_factory, texts, block):
     folder = tmp_path_factory.mktemp("blocks")
-    records, text = [{"text": text, "n": 1e3, "ok": True} for text in texts], f"a{''.join(texts)}b"
+    records = [{"text": text, "n": 1e3, "ok": True} for text in texts]
+    text = f"a{''.join(texts)}b"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(readers, "BLOCK", block)
         patch.setattr(readers, "WINDOW", max(len(json.dumps(record)) for record in records) + block)
@@ -355,10 +358,8 @@ def test_the_size_of_a_read_changes_nothing(tmp_path_factory, texts, block):
             r.value
             for r in readers.read_records(DataFile(write(folder / "a.txt", text), "text"), [])
         ]
-    assert (
-        "".join(p.text for p in passages) == text
-        and sum(p.first for p in passages) == sum(p.last for p in passages) == 1
-    )
+    assert "".join(p.text for p in passages) == text
+    assert sum(p.first for p in passages) == sum(p.last for p in passages) == 1
 
 
 def test_folders_and_parquet(tmp_path):
@@ -389,7 +390,8 @@ def write_indexed(stem, kind="<u2", tokens=range(1, 10)):
 
 @pytest.mark.parametrize("kind", ["<u2", "<i4"])
 def test_megatrons_indexed_data(kind, tmp_path):
-    data = write_indexed(stem := tmp_path / "set", kind)
+    stem = tmp_path / "set"
+    data = write_indexed(stem, kind)
     for names in [stem], [data], [data, stem.with_suffix(".idx")], [tmp_path]:
         assert documents(*names, files={}) == [[1, 2, 3, 4, 5], [6, 7, 8, 9]]
     with pytest.raises(
@@ -485,7 +487,7 @@ def test_megatrons_indexed_data(kind, tmp_path):
         (
             "a.jsonl",
             '{"prompt": "a", "completion": "b", "images": ["c.png"]}',
-            "only text is learnt",
+            "only text is trained on",
         ),
         (
             "a.jsonl",
@@ -556,16 +558,15 @@ def test_only_their_owner_can_read_tokens(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_memory_stays_flat_at_ten_times_the_data(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        os, "sched_getaffinity", lambda pid: {0}
-    )  # So that all of it is in this process.
+    # With one core, all of the work is in this process.
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0})
     monkeypatch.setattr(files, "ENCODING_BYTES", 2**16)
     monkeypatch.setattr(readers, "WINDOW", 2**16)
     peaks = []
     for count in 10, 2000, 20000:  # The first run pays for the imports.
         file = write(tmp_path / "a.jsonl", lines({"text": "the mill " * 15}) * count)
         tracemalloc.start()
-        Samples(corpus_in(file), 512, 0).batch(range(8), 8)
+        PackedSamples(corpus_in(file), 512, 0).batch(range(8), 8)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.5 * peaks[1]
@@ -579,9 +580,11 @@ def test_all_cores_give_the_same_tokens_and_the_same_errors(tmp_path, monkeypatc
     assert documents(write(tmp_path / "a.jsonl", text)) == as_bytes(*texts)
     with pytest.raises(ValueError, match="line 101: 'text' is a int"):
         documents(write(tmp_path / "b.jsonl", text + '{"text": 7}\n' + text))
-    assert os.getpid() not in set(workers.in_parallel(lambda item: os.getpid(), range(9)))
+    assert os.getpid() not in set(
+        corpus_module.map_on_all_cores(lambda item: os.getpid(), range(9))
+    )
     with pytest.raises(MemoryError, match="was killed"):
-        list(workers.in_parallel(os._exit, range(9)))
+        list(corpus_module.map_on_all_cores(os._exit, range(9)))
 
 
 def test_a_full_disk_is_named_with_its_path_and_leaves_no_entry(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from huggingface_hub.utils import filter_repo_objects
 from hypothesis import given
 from hypothesis import strategies as st
 
-from domino_triton.data.mixture import pack
+from domino_triton.data.packing import pack
 from domino_triton.data.tokens.corpus import Corpus
 from domino_triton.run.job import prepare
 from domino_triton.run.settings import Settings
@@ -134,7 +134,7 @@ def test_documents_are_not_taken_for_splits(tmp_path):
     assert documents(fill(tmp_path, *names)) == as_bytes(*names)
 
 
-def test_what_made_or_describes_the_records_is_not_learnt(tmp_path):
+def test_what_made_or_describes_the_records_is_not_trained_on(tmp_path):
     fill(tmp_path, "a.jsonl", "NOTES.md", "README.md", "requirements.txt", "scrape.py", "~$a.xlsx")
     with pytest.warns(match=r"left out 1 script\(s\) beside records, such as .*scrape.py"):
         assert documents(tmp_path) == as_bytes("a.jsonl")
@@ -163,7 +163,8 @@ def test_held_out_files_are_never_trained_on(alias, tmp_path):
     folder = fill(tmp_path / "data", "a.jsonl", "sub/b.jsonl")
     held_out = folder / "sub/b.jsonl"
     if alias:
-        alias(held_out, held_out := tmp_path / "c.jsonl")
+        alias(held_out, tmp_path / "c.jsonl")
+        held_out = tmp_path / "c.jsonl"
     for data in [folder], [folder / "a.jsonl", folder / "sub/b.jsonl"]:
         with pytest.warns(match=r"left 1 file\(s\) of --eval-data out of training"):
             assert texts(sources(data, [held_out]).data) == ["a.jsonl"]
@@ -179,7 +180,7 @@ COMMIT = "1234567890" * 4
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """Stands for the client's download, and notes what it is asked. It serves the folder "served" as org/set."""
+    """A download that notes what it is asked, and serves the folder "served" as org/set."""
 
     def download(name, repo_type, allow_patterns, revision, token):
         asked.append((revision, token))
@@ -192,7 +193,8 @@ def hub(tmp_path, monkeypatch):
             write(tmp_path / COMMIT / each, (served / each).read_bytes())
         return str(tmp_path / COMMIT)
 
-    asked, served = [], tmp_path / "served"
+    asked = []
+    served = tmp_path / "served"
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.chdir(tmp_path)
     return asked
@@ -206,15 +208,14 @@ def test_a_data_set_on_the_hub_is_fetched_a_split_at_a_time_and_pinned(hub, tmp_
     )
     job = prepare(Settings(data=("org/set",), eval_data=("org/set",), token="secret", device="cpu"))
     assert (texts(job.data), texts(job.eval_data)) == (["b.jsonl"], ["a.jsonl"])
-    assert job.settings.data == (f"org/set@{COMMIT}",) and set(hub) == {
+    assert job.settings.data == (f"org/set@{COMMIT}",)
+    assert set(hub) == {
         (None, "secret"),
         (COMMIT, "secret"),
     }
     assert not (tmp_path / COMMIT / "other").exists()
-    assert (
-        texts(sources(["org/set@v2:other:train_sft"]).data) == ["other/s.jsonl"]
-        and ("v2", None) in hub
-    )
+    assert texts(sources(["org/set@v2:other:train_sft"]).data) == ["other/s.jsonl"]
+    assert ("v2", None) in hub
     with pytest.raises(
         FileNotFoundError, match=r"'org/gated' is not a file, a folder or a data set.*Bearer \*\*\*"
     ):
@@ -247,7 +248,8 @@ def test_the_real_client_finds_a_data_set_in_its_cache_offline(tmp_path, monkeyp
     )
 )
 def test_a_mix_keeps_its_shares_all_along_and_an_epoch_shows_everything(tmp_path_factory, sets):
-    folder, weights = tmp_path_factory.mktemp("mix"), [weight for _, weight in sets]
+    folder = tmp_path_factory.mktemp("mix")
+    weights = [weight for _, weight in sets]
     corpora = []
     for number, (rows, _) in enumerate(sets):
         records = ({"input_ids": [number, row], "labels": [-100, row]} for row in range(rows))
@@ -261,9 +263,8 @@ def test_a_mix_keeps_its_shares_all_along_and_an_epoch_shows_everything(tmp_path
     assert min(epoch.values()) == 1
     for number, weight in enumerate(weights):
         own = [epoch[number, row] for row in range(sets[number][0])]
-        assert max(own) - min(own) <= 1 and abs(
-            sum(own) - mix.per_epoch * weight / sum(weights)
-        ) < len(sets)
+        assert max(own) - min(own) <= 1
+        assert abs(sum(own) - mix.per_epoch * weight / sum(weights)) < len(sets)
         for count in range(len(seen)):
             assert abs(
                 sum(row[0] == number for row in seen[:count]) - count * sum(own) / mix.per_epoch

@@ -39,14 +39,15 @@ def home(tmp_path):
 
 
 @on_ranks(1)
-def test_a_run_is_one_epoch_on_rows_that_cut_nothing_and_counts_its_real_tokens(home):
+def test_a_run_is_one_epoch_on_sequences_that_cut_nothing_and_counts_its_real_tokens(home):
     def next_inputs(self, real=Worker.next_inputs):
         batches, key = real(self)
         seen.append(batches[:, 0].flatten().tolist())
         return batches, key
 
     os.chdir(home)
-    seen, Worker.next_inputs = [], next_inputs
+    seen = []
+    Worker.next_inputs = next_inputs
     assert "batch    8 x 256 tokens, 2 step(s)" in train(model="base", data=["a.jsonl"])
     text = bytes(token % 256 or 10 for step in seen for token in step if token)
     assert sorted(text.split()) == [b"%02d?" % n + b"x" * 10 * n for n in range(1, 21)]
@@ -63,7 +64,7 @@ def test_the_default_length_fits_held_out_examples_too_and_never_cuts(home, monk
         ValueError, match=r"in --eval-data has 602 tokens.* 512 positions.* give --seq 512 to cut"
     ):
         prepare(Settings(**flags))
-    with pytest.warns(match="1 cut at the row's end"):
+    with pytest.warns(match="1 cut at the sequence's end"):
         prepare(Settings(**flags, seq=512))
 
 
@@ -79,8 +80,12 @@ def test_a_template_with_todays_date_resumes_on_another_day(home):
         today = classmethod(lambda cls: today + datetime.timedelta(1))
 
     os.chdir(home)
-    today, os.environ["DOMINO_TRITON_CACHE"] = datetime.date.today(), "cache"
-    dated = "{{ strftime_now('%d %b %Y') }}{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+    today = datetime.date.today()
+    os.environ["DOMINO_TRITON_CACHE"] = "cache"
+    dated = (
+        "{{ strftime_now('%d %b %Y') }}"
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+    )
     write(home / "dated.jinja", dated)
     write(home / "chats.jsonl", lines({"messages": [user("q"), reply("a")]}))
     flags = {"model": "base", "data": ["chats.jsonl"], "chat_template": "dated.jinja"}
@@ -119,18 +124,22 @@ def test_a_mix_trains_in_its_shares_and_resumes_at_another_layout(home):
 
 
 def wandb_history(folder):
-    """The rows in the client's own logs, which are blocks of 32 KiB of records, each cut into numbered pieces."""
+    """The rows in the client's own logs: blocks of 32 KiB of records, each cut into pieces."""
     from wandb.proto.wandb_internal_pb2 import Record
 
     for file in sorted(folder.glob("offline-run-*/*.wandb")):
-        data, at, pieces = file.read_bytes(), 7, b""
+        data = file.read_bytes()
+        at = 7
+        pieces = b""
         while at < len(data):
             if -at % 2**15 in range(1, 7):
                 at += -at % 2**15
             size, kind = struct.unpack_from("<HB", data, at + 4)
-            pieces, at = pieces + data[at + 7 : at + 7 + size], at + 7 + size
+            pieces = pieces + data[at + 7 : at + 7 + size]
+            at = at + 7 + size
             if kind in (1, 4):  # whole, or the last piece
-                items, pieces = Record.FromString(pieces).history.item, b""
+                items = Record.FromString(pieces).history.item
+                pieces = b""
                 if items:
                     yield (
                         file.stem,
@@ -167,9 +176,8 @@ def test_wandb_and_mlflow_get_the_numbers_as_one_run_across_a_resume(home):
     train(resume=True, steps=3)
 
     names, rows = zip(*wandb_history(RUN / "wandb"), strict=True)
-    assert len(set(names)) == 1 and [(r["step"], r["loss"]) for r in rows if "loss" in r] == [
-        *enumerate(metrics(RUN), 1)
-    ]
+    assert len(set(names)) == 1
+    assert [(r["step"], r["loss"]) for r in rows if "loss" in r] == [*enumerate(metrics(RUN), 1)]
     assert [row["eval_loss"] for row in rows if "eval_loss" in row] == metrics(RUN, "eval_loss")[1:]
     import mlflow
 
@@ -184,9 +192,8 @@ def test_wandb_and_mlflow_get_the_numbers_as_one_run_across_a_resume(home):
     ]
     assert not Path("mlruns").exists()
 
-    shutil.copytree(
-        RUN, "other", symlinks=True
-    )  # This process keeps the first one's database open.
+    # This process keeps the first one's database open.
+    shutil.copytree(RUN, "other", symlinks=True)
     train(model="base", data=["a.jsonl"], steps=1, overwrite=True, out="other", **flags)
     assert Path("other/wandb/run-id.txt").read_text() not in names[0]
     assert Path("other/mlflow/run-id.txt").read_text() != run.info.run_id

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from domino_triton.cli import launch
-from domino_triton.cli.doctor import machines, report, trials, visit
+from domino_triton.cli.doctor import checkup, machines, report, trials
 from domino_triton.profiling import nvml
-from domino_triton.scheduler.collectives import Collectives, host_group
+from domino_triton.scheduler.collectives import Collectives
+from domino_triton.sharding.all_ranks import host_peers
 from domino_triton.sharding.ranks import ranks_of
 from tests import softcard
 from tests.command import run
@@ -75,35 +76,34 @@ def test_an_error_is_scrubbed(monkeypatch):
         report.scrubbed(text)
         == "[<path> <host> [<address>]:80, <address>, <secret> at <url> 3/4 at 2.13.0"
     )
-    assert (
-        report.name_ranks([0, 1, 2, 5, 7, 8]) == "ranks 0-2, 5, 7-8"
-        and report.name_ranks([3]) == "rank 3"
-    )
+    assert report.name_ranks([0, 1, 2, 5, 7, 8]) == "ranks 0-2, 5, 7-8"
+    assert report.name_ranks([3]) == "rank 3"
 
 
-def _spoiled(fault, shown):
+def _spoiled(defect, shown):
     os.dup2(os.open(shown, os.O_WRONLY | os.O_APPEND | os.O_CREAT), 1)
     transfer = Collectives.transfer
 
     def spoil(self, kind, out, *more):
-        if rank() == 1 and fault == "hang":
+        if rank() == 1 and defect == "hang":
             time.sleep(60)
-        if rank() == 1 and fault == "error":
+        if rank() == 1 and defect == "error":
             raise RuntimeError(f"no luck on {socket.gethostname()}")
         transfer(self, kind, out, *more)
         if rank() == 1 and kind == "reduce_scatter":
             out.mul_(1.1)
 
-    def check(self, topic, find, real=visit.Visit.check):
-        self.timeout = 1 if (fault, topic) == ("hang", "collectives") else 100
+    def check(self, topic, find, real=checkup.Checkup.check):
+        self.timeout = 1 if (defect, topic) == ("hang", "collectives") else 100
         real(self, topic, find)
 
-    Collectives.transfer, visit.Visit.check = spoil, check
-    return visit.examine(2, "cpu", False, 100)
+    Collectives.transfer = spoil
+    checkup.Checkup.check = check
+    return checkup.examine(2, "cpu", False, 100)
 
 
 @pytest.mark.parametrize(
-    ("fault", "lines"),
+    ("defect", "lines"),
     [
         ("wrong", ["wrong values on rank 1", "our gradients differ", "FAILED: 2 failure(s)"]),
         (
@@ -113,9 +113,9 @@ def _spoiled(fault, shown):
         ("error", ["collectives  FAILED: on rank 1, RuntimeError: no luck on <host>"]),
     ],
 )
-def test_a_bad_link_fails_the_report(fault, lines, tmp_path):
+def test_a_bad_link_fails_the_report(defect, lines, tmp_path):
     launch.preload(*PRELOADED)
-    assert launch.launch(_spoiled, [fault, tmp_path / "shown"], 2) == 1
+    assert launch.launch(_spoiled, [defect, tmp_path / "shown"], 2) == 1
     for line in lines:
         assert line in (tmp_path / "shown").read_text()
 
@@ -123,7 +123,9 @@ def test_a_bad_link_fails_the_report(fault, lines, tmp_path):
 @on_ranks(4)
 def test_links_and_versions_on_stand_in_cards():
     """Each host has two, which NVLink joins on the first host alone."""
-    patch, inside, across = pytest.MonkeyPatch(), ranks_of(mesh(2)), ranks_of(mesh(4))
+    patch = pytest.MonkeyPatch()
+    inside = ranks_of(mesh(2))
+    across = ranks_of(mesh(4))
     patch.setattr(machines, "host_identity", lambda: rank() // 2)
     patch.setattr(machines, "software", lambda: f"torch {rank() // 2}")
     patch.setattr(machines, "meter", nvml.NvidiaMeter)
@@ -134,8 +136,9 @@ def test_links_and_versions_on_stand_in_cards():
         patch.setattr(nvml.pynvml, name, fake)
     found = {}
     for name, ranks in ("inside", inside), ("across", across):
-        found[name] = machines.Machines(ranks, host_group(60))
-        found[name].cards, found[name].gpu = list("0123"), True
+        found[name] = machines.Machines(ranks, host_peers(60))
+        found[name].cards = list("0123")
+        found[name].gpu = True
     assert found["inside"].links().lines == [
         "tp, from ranks 0-1 to the next: NVLink",
         "tp, from ranks 2-3 to the next: PCIe",
@@ -151,7 +154,7 @@ def test_links_and_versions_on_stand_in_cards():
 @pytest.mark.gpu
 @on_ranks(2)
 def test_the_capture_check_sees_a_replay_that_does_nothing():
-    found = machines.Machines(ranks_of(mesh(2, "cuda")), host_group(60))
+    found = machines.Machines(ranks_of(mesh(2, "cuda")), host_peers(60))
     assert "right values in 3 replays" in trials.capture(found, 60).lines[0]
     torch.cuda.CUDAGraph.replay = lambda self: None
     assert trials.capture(found, 60).hazards[0].fatal
@@ -161,6 +164,5 @@ def test_the_capture_check_sees_a_replay_that_does_nothing():
 def test_the_doctor_passes_on_nccl():
     shown = run("doctor", "--tp", 2, "--share-gpu").stdout
     assert "over nccl" in shown and "an all-reduce was captured" in shown
-    assert (
-        softcard.active() or "not available" not in shown
-    )  # The simulated card's NVML knows no links.
+    # The simulated card's NVML knows no links.
+    assert softcard.active() or "not available" not in shown

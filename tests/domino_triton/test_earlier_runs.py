@@ -1,4 +1,7 @@
-"""Runs that earlier releases made, each stopped after step 4 with a save of step 3. A folder names its commit."""
+"""Runs that earlier releases made, each stopped after step 4 with a save of step 3.
+
+A folder's name begins with its commit.
+"""
 
 import json
 import os
@@ -33,9 +36,11 @@ def test_a_run_that_gets_the_same_tokens_goes_on_exactly(home):
 @pytest.mark.parametrize(
     ("run", "share", "steps"),
     [
-        # It had seen 15 rows, and today's tokens would fill 12 end to end. Examples now stay whole, in six rows.
+        # It had seen 15 samples, and today's tokens would fill 12 end to end. Examples now stay
+        # whole, in six samples.
         ("f7c3877-examples", 8 / 6, 8),
-        # It had seen 12 of 24 rows, of which half were held out. Now there are 12, and 18 are left of its two epochs.
+        # It had seen 12 of 24 samples, of which half were held out. Now there are 12, and 18 are
+        # left of its two epochs.
         ("bdb653f-leak", 0.5, 8),
     ],
 )
@@ -54,7 +59,9 @@ def test_one_that_gets_others_opens_whole_and_goes_on_from_the_same_share_of_its
         return real(self)
 
     os.chdir(home)
-    saved, opened, Worker.advance = Manifest.read(Path(run, "checkpoints")), [], advance
+    saved = Manifest.read(Path(run, "checkpoints"))
+    opened = []
+    Worker.advance = advance
     weights = {
         name.removeprefix(WEIGHT): saved.whole(name)
         for name in saved.tensors
@@ -67,9 +74,8 @@ def test_one_that_gets_others_opens_whole_and_goes_on_from_the_same_share_of_its
         line for line in train(resume=True, out=run).splitlines() if line.startswith("resume")
     )
     assert "after step 3" in line and "from the same share" in line
-    assert opened[0].keys() == weights.keys() and all(
-        torch.equal(opened[0][name], weights[name]) for name in weights
-    )
+    assert opened[0].keys() == weights.keys()
+    assert all(torch.equal(opened[0][name], weights[name]) for name in weights)
     assert opened[1] == pytest.approx(moments.item())
     assert opened[2] == share
     assert metrics(Path(run), "step") == list(range(1, steps + 1))

@@ -1,4 +1,4 @@
-"""What is learnt of each form of record. In the expected texts it stands between guillemets."""
+"""What is trained on in each form of record. In the expected texts it stands between guillemets."""
 
 import json
 import re
@@ -33,7 +33,10 @@ from tests.records import (
 # "<" opens a turn and "$" ends one.
 PROMPT = "{% if add_generation_prompt %}<assistant>{% endif %}"
 TOOLS = "{% if tools %}<tools>{{ tools | tojson }}${% endif %}"
-CALLS = "{% for c in m.tool_calls or [] %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
+CALLS = (
+    "{% for c in m.tool_calls or [] %}"
+    "{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
+)
 
 
 def each_turn(body, after=PROMPT):
@@ -43,11 +46,13 @@ def each_turn(body, after=PROMPT):
 PLAIN = each_turn("<{{ m.role }}>{{ m.content }}" + CALLS + "$ ")
 # Only the last reply keeps its reasoning, and it opens with an empty block if it has none.
 THINKING = each_turn(
-    "<{{ m.role }}>{% if m.role == 'assistant' and loop.last %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "<{{ m.role }}>{% if m.role == 'assistant' and loop.last %}"
+    "<think>{{ m.reasoning_content }}</think>{% endif %}"
     "{{ m.content | trim }}" + CALLS + "$ "
 )
 TAGGED = each_turn(
-    "<{{ m.role }}>{% if m.role == 'assistant' %}~{% generation %}{{ m.content }}$ {% endgeneration %}"
+    "<{{ m.role }}>{% if m.role == 'assistant' %}"
+    "~{% generation %}{{ m.content }}$ {% endgeneration %}"
     "{% else %}{{ m.content }}$ {% endif %}"
 )
 SYSTEM_IN_LOOP = each_turn(
@@ -67,9 +72,13 @@ EOS_AFTER = each_turn(
 CLOSED_BY_NEXT = each_turn(
     "{{ '' if loop.first else '$' }}<{{ m.role }}>{{ m.content }}", "$" + PROMPT
 )
-BY_INDEX = "{% for i in range(messages | length) %}{% set m = messages[i] %}<{{ m.role }}>{{ m.content }}${% endfor %}"
+BY_INDEX = (
+    "{% for i in range(messages | length) %}{% set m = messages[i] %}"
+    "<{{ m.role }}>{{ m.content }}${% endfor %}"
+)
 REBUILT = (
-    "{% set n = namespace(turns=[]) %}{% for m in messages %}{% set n.turns = n.turns + [(m.role, m.content)] %}"
+    "{% set n = namespace(turns=[]) %}{% for m in messages %}"
+    "{% set n.turns = n.turns + [(m.role, m.content)] %}"
     "{% endfor %}{% for role, text in n.turns %}{{ loop.index }}<{{ role }}>{{ text }}${% endfor %}"
 )
 # No loop prints anything, so only renderings of the chat's beginnings can show its replies.
@@ -92,7 +101,10 @@ USING_A_TOOL = [
     reply("Cold"),
 ]
 TWO_CALLS = reply("", tool_calls=2 * call("weather", {"city": "Oslo"})["tool_calls"])
-USED = '<tools>[{"name": "weather"}]$<user>Oslo?$ <assistant>«weather{"city": "Oslo"}$» <tool>3$ <assistant>«Cold$» '
+USED = (
+    '<tools>[{"name": "weather"}]$<user>Oslo?$ <assistant>«weather{"city": "Oslo"}$» '
+    "<tool>3$ <assistant>«Cold$» "
+)
 
 TOKENIZER = load_tokenizer(with_tokens("$"))
 
@@ -100,7 +112,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 @pytest.fixture
-def learnt(tmp_path):
+def trained(tmp_path):
     def of(record, template=PLAIN, **tokenizer):
         record = {"messages": record} if isinstance(record, list) else record
         (text,) = marked(
@@ -118,17 +130,20 @@ def learnt(tmp_path):
         (
             PLAIN,
             CHAT,
-            "<user>Say a$ <assistant>«a$» <user>a$$ <assistant>«x = 1\n$» <user>Bye$ <assistant>«Bye$» ",
+            "<user>Say a$ <assistant>«a$» <user>a$$ <assistant>«x = 1\n$» "
+            "<user>Bye$ <assistant>«Bye$» ",
         ),
         (
             THINKING,
             CHAT[:4] + CHAT[:2],
-            "<user>Say a$ <assistant>«a$» <user>a$$ <assistant>«x = 1$» <user>Say a$ <assistant>«<think></think>a$» ",
+            "<user>Say a$ <assistant>«a$» <user>a$$ <assistant>«x = 1$» "
+            "<user>Say a$ <assistant>«<think></think>a$» ",
         ),
         (
             THINKING,
             USING_A_TOOL,
-            '<user>Oslo?$ <assistant>«weather{"city": "Oslo"}$» <tool>3$ <assistant>«<think></think>Cold$» ',
+            '<user>Oslo?$ <assistant>«weather{"city": "Oslo"}$» '
+            "<tool>3$ <assistant>«<think></think>Cold$» ",
         ),
         (
             THINKING,
@@ -196,10 +211,10 @@ def learnt(tmp_path):
     ],
     ids=range(22),
 )
-def test_a_reply_is_learnt_from_its_prompt_through_its_end_of_turn(
-    learnt, template, messages, expected
+def test_a_reply_is_trained_on_from_its_prompt_through_its_end_of_turn(
+    trained, template, messages, expected
 ):
-    assert learnt(messages, template) == expected
+    assert trained(messages, template) == expected
 
 
 @given(
@@ -226,7 +241,7 @@ def test_no_text_is_found_in_the_wrong_place(turns):
     chat = Conversation(
         messages, [n for n, message in enumerate(messages) if message["role"] == "assistant"], {}
     )
-    text, spans, *_ = templates.Template(TOKENIZER, THINKING).render(chat, "")
+    text, spans, *_ = templates.ChatTemplate(TOKENIZER, THINKING).render(chat, "")
     assert [int(any(a <= n < b for a, b in spans)) for n in range(len(text))] == mask
 
 
@@ -255,27 +270,27 @@ def test_no_text_is_found_in_the_wrong_place(turns):
     ],
     ids=range(5),
 )
-def test_tools_and_calls_in_each_spelling(learnt, record):
-    assert learnt(record) == USED
+def test_tools_and_calls_in_each_spelling(trained, record):
+    assert trained(record) == USED
 
 
 @pytest.mark.parametrize(
     "printed", ["{{ c.function.arguments }}", "{{ '' + c.function.arguments }}"]
 )
-def test_a_template_that_takes_arguments_as_text_gets_json(learnt, printed):
+def test_a_template_that_takes_arguments_as_text_gets_json(trained, printed):
     template = PLAIN.replace("{{ c.function.arguments | tojson }}", printed)
-    assert learnt({"messages": USING_A_TOOL, "tools": WEATHER}, template) == USED
+    assert trained({"messages": USING_A_TOOL, "tools": WEATHER}, template) == USED
 
 
-def test_a_call_in_parquet_keeps_only_its_own_arguments(learnt, tmp_path):
+def test_a_call_in_parquet_keeps_only_its_own_arguments(trained, tmp_path):
     rows = [{"messages": [user("q"), call("f", {name: 1})], "tools": [{name: 2}]} for name in "ab"]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
     assert marked(tmp_path / "a.parquet", with_tokens("$", template=PLAIN)) == [
         f'<tools>[{{"{name}": 2}}]$<user>q$ <assistant>«f{{"{name}": 1}}$» ' for name in "ab"
     ]
     exported = pyarrow.parquet.read_table(tmp_path / "a.parquet").to_pylist()[0]
-    assert "null" in json.dumps(exported) and "null" not in learnt(exported)
-    assert '{"a": null}' in learnt([user("q"), call("f", {"a": None})])
+    assert "null" in json.dumps(exported) and "null" not in trained(exported)
+    assert '{"a": null}' in trained([user("q"), call("f", {"a": None})])
 
 
 @pytest.mark.parametrize(
@@ -305,12 +320,12 @@ def test_a_call_in_parquet_keeps_only_its_own_arguments(learnt, tmp_path):
     ids=range(8),
 )
 def test_a_template_that_leaves_something_out_is_refused_with_the_way_out(
-    learnt, template, record, what
+    trained, template, record, what
 ):
     with pytest.raises(
         ValueError, match=rf"a.jsonl, line 1: the chat template leaves out {what}.*--chat-template"
     ):
-        learnt(record, template)
+        trained(record, template)
 
 
 @pytest.mark.parametrize(
@@ -329,31 +344,31 @@ def test_a_template_that_leaves_something_out_is_refused_with_the_way_out(
             {"messages": [{"role": "system", "content": "a"}, *CHAT], "system": "b"},
             "'system' differs",
         ),
-        ({"messages": CHAT[:3], "response": "b"}, "'response' would not be learnt"),
+        ({"messages": CHAT[:3], "response": "b"}, "'response' would not be trained on"),
         ({"messages": CHAT, "loss_mask": [0, 1, 0, 0, 0, 1]}, "the record's loss_mask is"),
         (
             [user("q") | {"train": True}, reply("a")],
-            "a user message's 'train' asks for it to be learnt",
+            "a user message's 'train' asks for it to be trained on",
         ),
         ([user("q"), reply("a", loss_weight=0.5)], "loss_weight is 0.5"),
-        ([user("q"), reply("a", mask=1)], "has 'mask', which may say what to learn"),
+        ([user("q"), reply("a", mask=1)], "has 'mask', which may say what to train on"),
         ([user("q"), reply("ab", train_detail=[{"begin_offset": 1}])], "has 'train_detail'"),
         (
             [user("q"), reply([{"type": "text", "text": "a", "train": False}])],
-            "learnt whole or not at all",
+            "trained on whole or not at all",
         ),
     ],
     ids=range(11),
 )
-def test_what_cannot_be_honoured_is_refused(learnt, record, message):
+def test_what_cannot_be_honoured_is_refused(trained, record, message):
     with pytest.raises(ValueError, match=message):
-        learnt(record)
+        trained(record)
 
 
 @pytest.mark.parametrize(
     "name", ["loss", "train", "trainable", "masked", "loss_weight", "step_loss_mask", "label"]
 )
-def test_a_flag_keeps_a_reply_or_a_record_from_being_learnt(learnt, name, tmp_path):
+def test_a_flag_keeps_a_reply_or_a_record_out_of_training(trained, name, tmp_path):
     numbers = name in ("loss_weight", "step_loss_mask")
     no, yes = (0, 1.0) if numbers else (name == "masked", name != "masked")
     messages = [
@@ -362,7 +377,7 @@ def test_a_flag_keeps_a_reply_or_a_record_from_being_learnt(learnt, name, tmp_pa
         user("r"),
         reply("b", **{name: yes}),
     ]
-    assert learnt(messages) == "<user>q$ <assistant>a$ <user>r$ <assistant>«b$» "
+    assert trained(messages) == "<user>q$ <assistant>a$ <user>r$ <assistant>«b$» "
     records = [
         {"prompt": "q", "completion": "bad", name: no},
         {"prompt": "q", "completion": "good", name: yes},
@@ -373,13 +388,13 @@ def test_a_flag_keeps_a_reply_or_a_record_from_being_learnt(learnt, name, tmp_pa
     for file in write(tmp_path / "{a}.jsonl", lines(*records)), write(tmp_path / "a.csv", as_table):
         for _ in "made", "cached":
             with pytest.warns(
-                match=r"left out 1 record\(s\) that a field marks as not to be learnt, first at"
+                match=r"left out 1 record\(s\) that a field marks as not to be trained on, first"
             ):
                 assert marked(file) == [f"q«good{END}»"]
 
 
-def test_fields_that_change_nothing_are_let_be(learnt):
-    assert learnt({"text": "ab", "label": False, "train_set_name": "x"}) == f"a«b{END}»"
+def test_fields_that_change_nothing_are_let_be(trained):
+    assert trained({"text": "ab", "label": False, "train_set_name": "x"}) == f"a«b{END}»"
     mapped = {
         "prompt": "Add: 1 2",
         "completion": "3",
@@ -387,10 +402,10 @@ def test_fields_that_change_nothing_are_let_be(learnt):
         "context": "1 2",
         "input_length": "short",
     }
-    assert learnt(mapped | {"label": "sums"}) == f"Add: 1 2«3{END}»"
+    assert trained(mapped | {"label": "sums"}) == f"Add: 1 2«3{END}»"
     own_role = PLAIN.replace("{{ m.role }}", "{{ 'note' if m.role == 'memo' else m.role }}")
     assert (
-        learnt([{"role": "memo", "content": "m"}, reply("a")], own_role)
+        trained([{"role": "memo", "content": "m"}, reply("a")], own_role)
         == "<note>m$ <assistant>«a$» "
     )
 
@@ -455,10 +470,10 @@ def test_only_tokens_need_no_tokenizer(tmp_path):
         ("{% for %}", "line 1: the chat template refuses it"),
     ],
 )
-def test_a_template_that_cannot_be_followed_is_refused(learnt, template, message, monkeypatch):
+def test_a_template_that_cannot_be_followed_is_refused(trained, template, message, monkeypatch):
     monkeypatch.setattr(templates, "SECONDS", 0.3)
     with pytest.raises(ValueError, match=message):
-        learnt(CHAT, template)
+        trained(CHAT, template)
 
 
 @pytest.mark.parametrize(
@@ -466,14 +481,14 @@ def test_a_template_that_cannot_be_followed_is_refused(learnt, template, message
     [PLAIN, THINKING, TAGGED, SYSTEM_IN_LOOP, NO_THOUGHTS, INSTRUCT, BY_INDEX + PROMPT, REBUILT],
     ids=range(8),
 )
-def test_the_work_grows_with_a_chats_length_and_no_faster(learnt, template, monkeypatch):
-    def counting(self, messages, *arguments, real=templates.Template._render, **options):
+def test_the_work_grows_with_a_chats_length_and_no_faster(trained, template, monkeypatch):
+    def counting(self, messages, *arguments, real=templates.ChatTemplate._apply, **options):
         rendered.append(len(messages))
         return real(self, messages, *arguments, **options)
 
     rendered = []
-    monkeypatch.setattr(templates.Template, "_render", counting)
-    assert learnt(CHAT[:2] * 1000, template).count("«") == 1000 and sum(rendered) < 6 * 2000
+    monkeypatch.setattr(templates.ChatTemplate, "_apply", counting)
+    assert trained(CHAT[:2] * 1000, template).count("«") == 1000 and sum(rendered) < 6 * 2000
 
 
 def test_the_built_in_template(tmp_path):
@@ -484,7 +499,8 @@ def test_the_built_in_template(tmp_path):
     )
     assert marked(file, files)[0].replace("<|im_start|>", "<").replace("<|im_end|>", "$") == (
         '<system\nBe brief.\n\nTools that you may call:\n{"name": "weather"}$\n<user\nOslo?$\n'
-        '<assistant\n«<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>$»\n'
+        '<assistant\n«<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n'
+        "</tool_call>$»\n"
         "<tool\n3$\n<assistant\n«<think>\nhm\n</think>\n\nCold$»\n"
     )
     corpus = corpus_in(file, files=files, vocabulary=259)
@@ -542,8 +558,8 @@ END = "<|endoftext|>"
     ],
     ids=range(14),
 )
-def test_each_form_of_record_with_one_bos_and_one_eos(learnt, record, template, expected):
-    assert learnt(record, template, bos="^") == expected
+def test_each_form_of_record_with_one_bos_and_one_eos(trained, record, template, expected):
+    assert trained(record, template, bos="^") == expected
 
 
 def test_a_text_column_of_another_name(tmp_path):
@@ -566,23 +582,23 @@ def _word_pieces():
 
 
 @pytest.mark.parametrize("files", [BYTES, _word_pieces()], ids=["bytes", "word pieces"])
-def test_a_long_record_is_tokenized_in_pieces_to_the_same_tokens(files, tmp_path, monkeypatch):
-    def spying(self, pieces, examples, real=encoder.Encoder._tokenize):
-        sizes.extend(len(piece.text) for piece in pieces)
-        return real(self, pieces, examples)
+def test_a_long_record_is_tokenized_in_stretches_to_the_same_tokens(files, tmp_path, monkeypatch):
+    def spying(self, stretches, texts, real=encoder.Encoder._tokenize):
+        sizes.extend(len(stretch.text) for stretch in stretches)
+        return real(self, stretches, texts)
 
-    text, sizes = "ab b.\nab ab " * 20 + "ab.\n" * 20 + "." * 70, []
+    text = "ab b.\nab ab " * 20 + "ab.\n" * 20 + "." * 70
+    sizes = []
     records = lines({"text": text}, {"prompt": text, "completion": text})
     whole = documents(write(tmp_path / "a.jsonl", records), files=files)
-    monkeypatch.setattr(encoder, "PIECE", 16)
+    monkeypatch.setattr(encoder, "STRETCH", 16)
     monkeypatch.setattr(encoder.Encoder, "_tokenize", spying)
-    assert (
-        documents(write(tmp_path / "b.jsonl", records), files=files) == whole and max(sizes) <= 32
-    )
+    assert documents(write(tmp_path / "b.jsonl", records), files=files) == whole
+    assert max(sizes) <= 32
 
 
 @pytest.mark.hub
-def test_gpt2_learns_its_end_of_text(tmp_path):
+def test_gpt2_trains_on_its_end_of_text(tmp_path):
     file = write(tmp_path / "a.jsonl", lines({"prompt": "Legs on a beetle:", "completion": " six"}))
     document = Sources(Settings(model="distilbert/distilgpt2", data=(str(file),))).data.document(0)
     assert document[document >= 0].tolist() == [2237, 50256]

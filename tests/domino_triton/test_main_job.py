@@ -1,4 +1,4 @@
-"""The README's jobs with real weights on two cards, as users get them: tuned, checked and captured."""
+"""The README's jobs with real weights on two cards, as users get them: tuned, checked, captured."""
 
 import io
 import json
@@ -27,7 +27,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 
 
 def use_two_cards(tmp_path):
-    """With the defaults that users have. Returns whether ranks tune, which they do not on one real card."""
+    """Sets users' defaults. Returns whether ranks tune, which they do not on one real card."""
     os.environ.update(SOFTCARD_CARDS="2", DOMINO_TRITON_CACHE=str(tmp_path / "cache"))
     for default in "DOMINO_TRITON_TUNE", "DOMINO_TRITON_CHECK":
         del os.environ[default]
@@ -35,7 +35,7 @@ def use_two_cards(tmp_path):
 
 
 def without_values(function, but_first=0):
-    """The simulated card gives no times, so what only the tuner's clock looks at need not be computed."""
+    """The simulated card gives no times, so what only the tuner's clock sees is not computed."""
 
     def wrapped(*arguments):
         calls.append(None)
@@ -54,21 +54,19 @@ def without_values(function, but_first=0):
 def train_on_two_cards(flags, tmp_path):
     tunes = use_two_cards(tmp_path)
     timing.elapsed_ms = plans.elapsed_ms = without_values(timing.elapsed_ms)
-    plans.Rehearsal.measure = without_values(
-        plans.Rehearsal.measure, but_first=2
-    )  # Those show any race between chunks.
+    # The first two show any race between chunks.
+    plans.Rehearsal.measure = without_values(plans.Rehearsal.measure, but_first=2)
     overlap_check.measure_overlap = without_values(overlap_check.measure_overlap)
     sys.argv = ["domino-triton", *map(str, flags)]
-    with (
-        redirect_stdout(shown := io.StringIO()),
-        redirect_stderr(shown),
-        pytest.raises(SystemExit) as end,
-    ):
+    shown = io.StringIO()
+    with redirect_stdout(shown), redirect_stderr(shown), pytest.raises(SystemExit) as end:
         app.main()
     assert not end.value.code and not re.search(
         "^warning|Warning:", shown.getvalue(), re.MULTILINE
     ), shown.getvalue()
-    lines = ["over nccl", "captured in a CUDA graph", *["Triton, tuned", "tuning: chose"] * tunes]
+    lines = ["over nccl", "captured in a CUDA graph"]
+    if tunes:
+        lines += ["Triton, tuned", "tuning: chose"]
     assert rank() or all(line in shown.getvalue() for line in lines)
 
 
@@ -122,10 +120,11 @@ def test_train_on_chats_follows_a_cpu_and_exports(tmp_path):
         f"'{name}'" in verdicts
         for name in ("matmul", "attention_bwd", "add_norm_fwd", "cross_entropy_bwd", "replay")
     )
-    losses, cpu = metrics(tmp_path / "tuned"), metrics(tmp_path / "cpu")
-    assert (
-        len(losses) == 6 and losses[-1] < losses[0] / 2 and losses == pytest.approx(cpu, rel=0.02)
-    )
+    losses = metrics(tmp_path / "tuned")
+    cpu = metrics(tmp_path / "cpu")
+    assert len(losses) == 6
+    assert losses[-1] < losses[0] / 2
+    assert losses == pytest.approx(cpu, rel=0.02)
     ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "tuned/model")(
         "It is 49.", return_tensors="pt"
     ).input_ids
@@ -138,7 +137,7 @@ def test_train_on_chats_follows_a_cpu_and_exports(tmp_path):
 
 @on_ranks(2)
 def test_the_plain_loop_on_ragged_batches_follows_transformers(tmp_path):
-    """The README's own lines, with a smaller model, other batches, and two chunks whatever the tuner would choose."""
+    """The README's own lines, with a smaller model, other batches, and always two chunks."""
     use_two_cards(tmp_path)
     os.environ["DOMINO_TRITON_TUNE"] = "0"
     options = {"n_layer": 1, "attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
@@ -147,12 +146,15 @@ def test_the_plain_loop_on_ragged_batches_follows_transformers(tmp_path):
     ).train()
     model = dt.from_transformers(reference, dt.init(tp=2, share_gpu=True))
     (line,) = re.findall(r"optimizer = (dt.ShardedOptimizer.*)", (ROOT / "README.md").read_text())
-    optimizer, theirs = eval(line), torch.optim.AdamW(reference.parameters(), lr=1e-4)
+    optimizer = eval(line)
+    theirs = torch.optim.AdamW(reference.parameters(), lr=1e-4)
     for number, lengths in enumerate([[5, 9], [12, 1], [11, 7, 6], [3, 3, 4], [2, 15]]):
         batch = ragged_batch(lengths, number)
-        (loss := model(**batch).loss).backward()
+        loss = model(**batch).loss
+        loss.backward()
         optimizer.step()
-        (want := reference(**batch).loss).backward()
+        want = reference(**batch).loss
+        want.backward()
         torch.nn.utils.clip_grad_norm_(reference.parameters(), 1.0)
         theirs.step()
         theirs.zero_grad()

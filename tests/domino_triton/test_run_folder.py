@@ -1,4 +1,7 @@
-"""A run's folder is safe, and a run does what its flags say. Each run is in its test's own process, to be quick."""
+"""A run's folder is safe, and a run does what its flags say.
+
+Each run is in its test's own process, to be quick.
+"""
 
 import json
 import os
@@ -73,12 +76,11 @@ def test_a_lora_run_resumes_at_another_layout_and_leaves_an_adapter_for_peft(hom
         train(home, resume=True, lora=8, steps=4)
     train(home, resume=True, tp=2, steps=4)
     torch.distributed.barrier()
-    assert (
-        metrics(RUN) == pytest.approx(metrics(Path("whole")), rel=1e-4)
-        and train(home, resume=True) is None
-    )
+    assert metrics(RUN) == pytest.approx(metrics(Path("whole")), rel=1e-4)
+    assert train(home, resume=True) is None
 
-    export_checkpoint(RUN, merged := Path(f"merged {rank()}"), torch.float32)
+    merged = Path(f"merged {rank()}")
+    export_checkpoint(RUN, merged, torch.float32)
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(RUN / "model")
     want = transformers.AutoModelForCausalLM.from_pretrained(merged)(tokens(1, 9)).logits
     assert_close(adapted(tokens(1, 9)).logits, want, 1e-4)
@@ -101,20 +103,21 @@ def test_overwriting_deletes_only_what_the_run_wrote_and_only_after_a_step(home)
     ]
     for name in theirs:
         write(RUN / name, "theirs")
-    before, step = contents(), Worker.step
+    before = contents()
+    step = Worker.step
     Worker.step = lambda *inputs: 1 / 0
     with pytest.raises(ZeroDivisionError):
         train(home, overwrite=True, tensorboard=True)
-    Worker.step, introduce = step, loop.Loop._introduce
-    loop.Loop._introduce = lambda self: signal.raise_signal(signal.SIGTERM)
+    Worker.step = step
+    describe_job = loop.Loop._describe_job
+    loop.Loop._describe_job = lambda self: signal.raise_signal(signal.SIGTERM)
     assert "before the first step" in train(home, 143, overwrite=True)
     assert contents() == before
 
-    loop.Loop._introduce = introduce
+    loop.Loop._describe_job = describe_job
     train(home, overwrite=True, steps=1)
-    assert all((RUN / name).read_text() == "theirs" for name in theirs) and metrics(
-        RUN, "step"
-    ) == [1]
+    assert all((RUN / name).read_text() == "theirs" for name in theirs)
+    assert metrics(RUN, "step") == [1]
     assert sorted(os.listdir(RUN / "checkpoints")) == ["best", "save-000001"]
     assert os.listdir(RUN / "tensorboard") == ["other"]
 
@@ -167,10 +170,8 @@ def test_a_run_whose_checkpoints_are_gone_is_not_resumed(home):
 
     shutil.rmtree("run/checkpoints")
     shutil.rmtree("stopped/checkpoints/save-000001")
-    for name in (
-        "loss.png",
-        HAS_SAVED,
-    ):  # The model alone is enough, as in the folder of an earlier release.
+    # The model alone is enough, as in the folder of an earlier release.
+    for name in "loss.png", HAS_SAVED:
         (RUN / name).unlink()
     for out, message in (
         ("run", "has a finished model but no checkpoint"),
@@ -186,9 +187,10 @@ def test_a_run_whose_checkpoints_are_gone_is_not_resumed(home):
 @on_ranks(2)
 def test_a_second_run_in_one_folder_is_refused_on_every_rank(home):
     train(home)
-    job, before = prepare(combine({"resume": True, "steps": 3, "device": "cpu"}, None)), contents()
+    job = prepare(combine({"resume": True, "steps": 3, "device": "cpu"}, None))
+    before = contents()
     torch.distributed.barrier()
-    with RunFolder("run").held() if rank() else RunFolder("other").held():
+    with RunFolder("run").locked_for_run() if rank() else RunFolder("other").locked_for_run():
         torch.distributed.barrier()
         for attempt in lambda: train(home, overwrite=True), lambda: loop.train(job):
             with pytest.raises(ValueError, match="run is in use by another run"):
@@ -208,18 +210,17 @@ def test_a_signal_in_the_last_evaluation_loses_nothing_and_a_finished_run_stays_
         assert "go on with --resume --out run" in train(home, 143, eval_data=["held.jsonl"], keep=1)
     saves = contents(RUN / "checkpoints")
     train(home, resume=True)
-    assert (
-        metrics(RUN, "eval_loss")[1] > 0
-        and (RUN / "model").exists()
-        and contents(RUN / "checkpoints") == saves
-    )
+    assert metrics(RUN, "eval_loss")[1] > 0
+    assert (RUN / "model").exists()
+    assert contents(RUN / "checkpoints") == saves
     before = contents()
     assert train(home, resume=True) is None and contents() == before
 
 
 @on_ranks(1)
 def test_a_run_inside_its_data_resumes_but_not_with_another_model(home):
-    os.environ["DOMINO_TRITON_CACHE"], out = str(home / "data/cache"), {"out": "data/run"}
+    os.environ["DOMINO_TRITON_CACHE"] = str(home / "data/cache")
+    out = {"out": "data/run"}
     shutil.copytree(home / "base", home / "data/a model")
     train(home, **out)
     assert "after step 2" in train(home, resume=True, steps=3, **out)
@@ -244,7 +245,8 @@ def test_epochs_show_each_example_that_often_and_the_loss_is_transformers(home):
         )
         return batches, key
 
-    seen, Worker.next_inputs = [], next_inputs
+    seen = []
+    Worker.next_inputs = next_inputs
     train(home, epochs=1, tp=1, dp=2, batch=4, lr=0, eval_data=["held.jsonl"], overlap_check=False)
     torch.distributed.barrier()
     train(home, resume=True, epochs=2, batch=5)
@@ -253,9 +255,11 @@ def test_epochs_show_each_example_that_often_and_the_loss_is_transformers(home):
         (pair["prompt"] + pair["completion"]).encode() for pair in PAIRS * 2
     )
     assert metrics(RUN, "step") == [1, 2, 3, 4, 5, 6] and not (RUN / "overlap").exists()
-    model, total = transformers.AutoModelForCausalLM.from_pretrained("base"), 0
+    model = transformers.AutoModelForCausalLM.from_pretrained("base")
+    total = 0
     for pair in PAIRS:
-        prompt, rest = list(pair["prompt"].encode()), [*pair["completion"].encode(), 256]
+        prompt = list(pair["prompt"].encode())
+        rest = [*pair["completion"].encode(), 256]
         labels = torch.tensor([[-100] * len(prompt) + rest])
         total += model(
             torch.tensor([prompt + rest]), labels=labels, num_items_in_batch=1
@@ -279,7 +283,7 @@ def test_schedules(schedule, rates):
 
 
 @on_ranks(2)
-def test_no_fault_of_the_overlap_check_ends_a_run_or_changes_it(home):
+def test_no_error_of_the_overlap_check_ends_a_run_or_changes_it(home):
     def out_of_memory(step, *inputs):
         step(*inputs)
         raise torch.OutOfMemoryError("no room")
@@ -303,7 +307,8 @@ def test_a_rank_that_fails_alone_inside_the_check_says_why_and_does_not_hang(hom
             time.sleep(0.01)
         os._exit(0)
 
-    overlap_check.measure_overlap, overlap_check.GRACE = measure, 0.2
+    overlap_check.measure_overlap = measure
+    overlap_check.GRACE = 0.2
     with pytest.raises(MemoryError, match="out of memory; try"):
         train(home)
     (home / "told").touch()

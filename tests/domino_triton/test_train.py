@@ -19,7 +19,8 @@ from tests.ranks import on_ranks, run_forked
 
 
 def test_a_run_learns_and_leaves_what_it_promises(job, plain, tmp_path):
-    losses, rates = metrics(plain), metrics(plain, "lr")
+    losses = metrics(plain)
+    rates = metrics(plain, "lr")
     assert losses[-1] < losses[0] - 1.5 and min(metrics(plain, "tokens_per_s")) > 0
     assert (rates[0], max(rates), rates[-1]) == pytest.approx((1.5e-3, 3e-3, 3e-4))
     assert (plain / "loss.png").stat().st_size and any((plain / "tensorboard").iterdir())
@@ -28,9 +29,8 @@ def test_a_run_learns_and_leaves_what_it_promises(job, plain, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(plain / "model")
     samples = torch.tensor([*tokenizer(job[6].read_text().strip())["input_ids"], 256]).split(16)
     total = sum(model(s[None], labels=s[None]).loss.item() * (len(s) - 1) for s in samples)
-    assert len(samples) == 5 and metrics(plain, "eval_loss")[-1] == pytest.approx(
-        total / 63, rel=1e-4
-    )
+    assert len(samples) == 5
+    assert metrics(plain, "eval_loss")[-1] == pytest.approx(total / 63, rel=1e-4)
     run_forked("domino_triton", "export", plain, tmp_path)
     exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
     assert all(torch.equal(tensor, exported[name]) for name, tensor in model.state_dict().items())
@@ -41,7 +41,8 @@ def test_a_run_learns_and_leaves_what_it_promises(job, plain, tmp_path):
 
 @pytest.mark.slow
 def test_kills_and_a_signal_then_resumes_at_other_layouts_repeat_the_run(job, plain, tmp_path):
-    moments, flags = random.Random(0), ["--device", "cpu", "--out", tmp_path]
+    moments = random.Random(0)
+    flags = ["--device", "cpu", "--out", tmp_path]
     for layout, step in (
         ([*job, "--tp", 2], moments.randint(4, 6)),
         (["train", "--resume", "--tp", 1, "--dp", 2], moments.randint(9, 12)),
@@ -64,9 +65,8 @@ def test_kills_and_a_signal_then_resumes_at_other_layouts_repeat_the_run(job, pl
     ) as process:
         reach(tmp_path, 15, process)
         os.killpg(process.pid, signal.SIGUSR1)  # A scheduler's warning reaches every process.
-        assert (
-            "and saved" in process.communicate()[0] and process.returncode == 128 + signal.SIGUSR1
-        )
+        assert "and saved" in process.communicate()[0]
+        assert process.returncode == 128 + signal.SIGUSR1
     stopped = len(metrics(tmp_path))
     assert f"after step {stopped}" in run_forked(
         "domino_triton", "train", "--resume", "--tp", 1, *flags
@@ -79,10 +79,8 @@ def test_a_run_in_fp8_follows_the_plain_one_and_resumes_in_bf16(job, plain, tmp_
     assert "float32 with fp8 matmuls" in run_forked(
         "domino_triton", *job, "--tp", 1, "--precision", "fp8", *flags
     )
-    assert (
-        metrics(tmp_path) == pytest.approx(metrics(plain), rel=0.03)
-        and metrics(tmp_path)[0] != metrics(plain)[0]
-    )
+    assert metrics(tmp_path) == pytest.approx(metrics(plain), rel=0.03)
+    assert metrics(tmp_path)[0] != metrics(plain)[0]
     shown = run_forked(
         "domino_triton", "train", "--resume", "--steps", STEPS + 1, "--precision", "bf16", *flags
     )
@@ -114,11 +112,9 @@ def test_when_a_rank_fails_the_others_say_what_they_were_waiting_for(job, fate, 
             fate,
         )
         errors = process.communicate(timeout=60)[1]
-    assert (
-        process.returncode != 0
-        and "rank 0 was waiting for the" in errors
-        and "Traceback" not in errors
-    )
+    assert process.returncode != 0
+    assert "rank 0 was waiting for the" in errors
+    assert "Traceback" not in errors
 
 
 @pytest.mark.gpu

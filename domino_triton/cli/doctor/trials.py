@@ -1,10 +1,14 @@
-"""What the doctor finds by trying: collectives, gradients and a captured graph. Every function is collective."""
+"""What the doctor finds by trying: collectives, gradients and a captured graph.
+
+All ranks must call each function together.
+"""
 
 import os
 from functools import partial
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from ...graphs.step import WARM_UP, Graphed
 from ...models.configs import load_config
@@ -12,113 +16,123 @@ from ...planning.overlap import Overlap
 from ...scheduler.collectives import Collectives
 from ...scheduler.hazards import Hazard
 from ...scheduler.links import KINDS
-from ...sharding.ranks import Ranks
 from ...tuning.timing import elapsed_ms
 from ..trial import Trial
 from ..verify import agrees
 from .machines import Machines
 from .report import Finding, name_ranks
 
-SMALL = 2**12  # bytes
-WRONG_SUMS = (
+SMALL_BYTES = 2**12
+REPLAYS = 3
+FIX_WRONG_SUMS = (
     "run nccl-tests on these cards; if NCCL_P2P_DISABLE=1 cures it, turn off ACS or the IOMMU"
 )
 REPORT_IT = "report it as a bug, with these lines"
 
 
-def _is_right(group: Collectives, device: torch.device, values: int) -> bool:
-    """Of each kind of collective, on small whole numbers, whose sums are exact."""
-    row, rows = (
-        torch.arange(values, device=device) % 251.0,
-        torch.arange(group.size, device=device)[:, None],
-    )
-    total = (row + rows) * group.size + rows.sum()
-    summed, scattered = (
-        group.all_reduce(row + rows + group.rank),
-        group.reduce_scatter(row + rows + group.rank),
-    )
+def collectives(machines: Machines) -> Finding:
+    """Checks and times each kind of collective, over tp and over dp."""
+    ranks = machines.ranks
+    large_bytes = 2**26 if machines.gpu else 2**22
+    lines = []
+    found = []
+    for name, group in ("tp", ranks.tp), ("dp", ranks.dp):
+        if group.size == 1:
+            continue
+        is_right = _gives_right_values(group, ranks.device, large_bytes // 4 // group.size)
+        wrong = [rank for rank, right in enumerate(machines.peers.exchange(is_right)) if not right]
+        if wrong:
+            cause = f"{name} collectives gave wrong values on {name_ranks(wrong)}"
+            found.append(Hazard(cause, FIX_WRONG_SUMS, fatal=True))
+        for kind in KINDS:
+            small_ms = _slowest_ms(machines, group, kind, SMALL_BYTES)
+            large_ms = _slowest_ms(machines, group, kind, large_bytes)
+            lines.append(
+                f"{name} {kind.replace('_', '-'):14} "
+                f"{small_ms:7.3f} ms for {SMALL_BYTES >> 10} KiB, "
+                f"{large_ms:7.2f} ms for {large_bytes >> 20} MiB: "
+                f"{large_bytes / large_ms / 1e6:.3g} GB/s"
+            )
+    return Finding(lines or ["none, with one rank"], found)
+
+
+def _gives_right_values(group: Collectives, device: torch.device, columns: int) -> bool:
+    """Tries each kind of collective on small whole numbers, whose sums are exact."""
+    row = torch.arange(columns, device=device) % 251.0
+    ranks = torch.arange(group.size, device=device)[:, None]
+    matrix = row + ranks  # [ranks, columns]
+    total = matrix * group.size + ranks.sum()
+    summed = group.all_reduce(matrix + group.rank)
+    scattered = group.reduce_scatter(matrix + group.rank)
     gathered = group.stack(row + group.rank)
-    return (
-        summed.equal(total) and scattered.equal(group.shard(total)) and gathered.equal(row + rows)
-    )
+    return summed.equal(total) and scattered.equal(group.shard(total)) and gathered.equal(matrix)
 
 
 def _slowest_ms(machines: Machines, group: Collectives, kind: str, size: int) -> float:
     device = machines.ranks.device
-    call = partial(
-        getattr(group, kind), torch.zeros(group.size, size // 4 // group.size, device=device)
-    )
-    elapsed_ms(call, 2, device)
-    return max(machines.everyones(elapsed_ms(call, 10 if machines.gpu else 3, device)))
-
-
-def collectives(machines: Machines) -> Finding:
-    ranks, large, lines, wrong = machines.ranks, 2**26 if machines.gpu else 2**22, [], []
-    for name, group in ("tp", ranks.tp), ("dp", ranks.dp):
-        if group.size == 1:
-            continue
-        right = machines.everyones(_is_right(group, ranks.device, large // 4 // group.size))
-        if misled := [rank for rank, each in enumerate(right) if not each]:
-            wrong.append(
-                Hazard(
-                    f"{name} collectives gave wrong values on {name_ranks(misled)}",
-                    WRONG_SUMS,
-                    fatal=True,
-                )
-            )
-        for kind in KINDS:
-            short, long = (_slowest_ms(machines, group, kind, size) for size in (SMALL, large))
-            times = f"{short:7.3f} ms for {SMALL >> 10} KiB, {long:7.2f} ms for {large >> 20} MiB"
-            lines.append(
-                f"{name} {kind.replace('_', '-'):14} {times}: {large / long / 1e6:.3g} GB/s"
-            )
-    return Finding(lines or ["none, with one rank"], wrong)
-
-
-def _one_layer(ranks: Ranks) -> Trial:
-    tp = ranks.tp.size
-    sizes = {"num_hidden_layers": 1, "hidden_size": 64 * tp, "intermediate_size": 128 * tp}
-    sizes |= {"num_attention_heads": 2 * tp, "num_key_value_heads": tp, "head_dim": 32}
-    plan, config = Overlap(2, sharded=tp > 1), load_config("tiny", **sizes)
-    return Trial(model="tiny", overrides=sizes, config=config, tp=tp, overlap=plan, shape=(4, 64))
+    message = torch.zeros(group.size, size // 4 // group.size, device=device)
+    call = partial(getattr(group, kind), message)
+    elapsed_ms(call, 2, device)  # to warm up
+    own_ms = elapsed_ms(call, 10 if machines.gpu else 3, device)
+    return max(machines.peers.exchange(own_ms))
 
 
 def gradients(machines: Machines) -> Finding:
+    """Runs `verify` on a model of one small layer."""
     os.environ["DOMINO_TRITON_TUNE"] = "0"  # Tuning would take minutes.
-    lines, dtype = list[str](), "bfloat16" if machines.gpu else "float32"
-    passed = agrees(
-        _one_layer(machines.ranks), machines.ranks, dtype, "off", lines.append, listed=1
+    trial = _one_layer(machines.ranks.tp.size)
+    dtype = "bfloat16" if machines.gpu else "float32"
+    lines: list[str] = []
+    passed = agrees(trial, machines.ranks, dtype, "off", lines.append, listed=1)
+    if all(machines.peers.exchange(passed)):
+        return Finding(lines)
+    hazard = Hazard("our gradients differ from transformers'", REPORT_IT, fatal=True)
+    return Finding(lines, [hazard])
+
+
+def _one_layer(tp: int) -> Trial:
+    sizes = {
+        "num_hidden_layers": 1,
+        "hidden_size": 64 * tp,
+        "intermediate_size": 128 * tp,
+        "num_attention_heads": 2 * tp,
+        "num_key_value_heads": tp,
+        "head_dim": 32,
+    }
+    return Trial(
+        model="tiny",
+        overrides=sizes,
+        config=load_config("tiny", **sizes),
+        tp=tp,
+        overlap=Overlap(2, sharded=tp > 1),
+        shape=(4, 64),
     )
-    fault = Hazard("our gradients differ from transformers'", REPORT_IT, fatal=True)
-    return Finding(lines, [] if all(machines.everyones(passed)) else [fault])
-
-
-def replays_right(step: Graphed, device: torch.device) -> bool:
-    """Each call has other values, so a replay that moved nothing would show."""
-    inputs = [
-        torch.full((2**20,), float(number), device=device) for number in range(1, WARM_UP + 4)
-    ]
-    right = [step(each).equal(each * dist.get_world_size()) for each in inputs]
-    step.release()
-    return all(right) and step.replays == 3
 
 
 def capture(machines: Machines, timeout: float) -> Finding:
+    """Captures an all-reduce over all ranks in a CUDA graph, and replays it."""
     if not machines.gpu:
         return Finding(["not checked: CUDA graphs need a GPU"])
     ranks = machines.ranks
-    step = Graphed(
-        lambda x: ranks.dp.all_reduce(ranks.tp.all_reduce(x.clone())), timeout, machines.peers
-    )
-    if all(machines.everyones(replays_right(step, ranks.device))):
-        what = (
-            "a kernel, with no peers for a collective,"
-            if machines.peers is None
-            else "an all-reduce"
-        )
-        return Finding(
-            [f"{what} was captured, and gave the right values in {step.replays} replays"]
-        )
-    return Finding(
-        [], [Hazard("a captured all-reduce gave wrong values", "train with --no-graph", fatal=True)]
-    )
+
+    def sum_over_all(x: Tensor) -> Tensor:
+        return ranks.dp.all_reduce(ranks.tp.all_reduce(x.clone()))
+
+    step = Graphed(sum_over_all, timeout, machines.peers.group)
+    if not all(machines.peers.exchange(_replays_right(step, ranks.device))):
+        cause = "a captured all-reduce gave wrong values"
+        return Finding([], [Hazard(cause, "train with --no-graph", fatal=True)])
+    if machines.peers.size > 1:
+        what = "an all-reduce"
+    else:
+        what = "a kernel, with no peers for a collective,"
+    return Finding([f"{what} was captured, and gave the right values in {step.replays} replays"])
+
+
+def _replays_right(step: Graphed, device: torch.device) -> bool:
+    # Each call has other values, so a replay that moved nothing would show.
+    values = range(1, WARM_UP + REPLAYS + 1)
+    inputs = [torch.full((2**20,), float(value), device=device) for value in values]
+    right = [step(each).equal(each * dist.get_world_size()) for each in inputs]
+    step.release()
+    return all(right) and step.replays == REPLAYS

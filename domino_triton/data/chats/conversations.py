@@ -1,150 +1,184 @@
-"""A chat in any of its spellings, as the messages that transformers' templates take."""
+"""Turns a chat in any of its spellings into the messages that transformers' templates take."""
 
 import json
 from typing import Any, NamedTuple
 
-from ..fields import nested, present, string
-from ..loss_flags import message_is_learnt, refuse_flags_on_parts
+from ..fields import (
+    Fields,
+    message_is_trained,
+    parse_nested,
+    refuse_flags_on_parts,
+    string_field,
+    without_nulls,
+)
 
 Message = dict[str, Any]
-ROLES = {
+ToolCall = dict[str, Any]
+
+ROLE_SYNONYMS = {
     "human": "user",
     "gpt": "assistant",
     "chatgpt": "assistant",
     "bot": "assistant",
     "model": "assistant",
-}
-ROLES |= {
     "function_call": "assistant",
     "observation": "tool",
     "function": "tool",
     "function_response": "tool",
 }
 KNOWN_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython", "environment"}
-REASONING = (
-    "reasoning_content",
-    "thinking",
-    "reasoning",
-)  # Templates read the first or the second.
+# Templates read a reply's reasoning from one of these, so a message gets both.
+REASONING_FIELDS = ("reasoning_content", "thinking")
 
 
 class Conversation(NamedTuple):
     messages: list[Message]
-    learnt: list[int]  # the places of the replies that carry a loss
+    trained: list[int]  # the indices of the replies that carry a loss
     options: dict[str, Any]  # the template's other variables, such as `tools`
 
 
-def function_of(call: dict[str, Any]) -> dict[str, Any]:
-    """A tool call has its name and arguments under "function", or at the top."""
+def function_of(call: ToolCall) -> dict[str, Any]:
+    """Returns what has a tool call's name and arguments: its "function", or the call itself."""
     return call["function"] if isinstance(call.get("function"), dict) else call
 
 
-def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
-    return (
-        call | changes
-        if function_of(call) is call
-        else call | {"function": call["function"] | changes}
-    )
+def with_function(call: ToolCall, **changes: Any) -> ToolCall:
+    """Returns the tool call with another name or other arguments, wherever it keeps those."""
+    if function_of(call) is call:
+        return call | changes
+    return call | {"function": call["function"] | changes}
 
 
-def _call(call: Any, where: str) -> dict[str, Any]:
-    """Arguments that are no JSON object, such as a program for an interpreter, stay a string."""
-    call = nested(call, dict, "a tool call", where)
-    string(function := function_of(call), "name", where)
-    arguments = function.get("arguments") or function.get("parameters") or {}
-    if isinstance(arguments, str) and arguments.lstrip().startswith(("{", '"{')):
-        arguments = nested(arguments, dict, "a tool call's 'arguments'", where)
-    return with_function(call, arguments=arguments)
+def reasoning_of(message: Message) -> Any:
+    """Returns the reasoning that a message has in a field of its own, if it has any."""
+    return message.get(REASONING_FIELDS[0])
 
 
-def _message(given: Any, where: str) -> Message:
-    message = present(nested(given, dict, "a message", where))
+def parse_messages(value: Any, field: str, where: str) -> list[Message]:
+    return [_parse_message(each, where) for each in parse_nested(value, list, repr(field), where)]
+
+
+def _parse_message(given: Any, where: str) -> Message:
+    message = without_nulls(parse_nested(given, dict, "a message", where))
     for theirs, ours in ("from", "role"), ("value", "content"):
         if theirs in message and ours not in message:
             message[ours] = message.pop(theirs)
-    role = string(message, "role", where).strip().lower()
+    role = string_field(message, "role", where).strip().lower()
     refuse_flags_on_parts(message.get("content"), where)
-    if bare := message.pop("content" if role == "function_call" else "function_call", None):
-        functions = nested(bare, (dict, list), "a function call", where)
-        functions = functions if isinstance(functions, list) else [functions]
-        message["tool_calls"] = [
-            {"type": "function", "function": function} for function in functions
-        ]
-    if calls := nested(message.pop("tool_calls", None) or [], list, "'tool_calls'", where):
-        message["tool_calls"] = [_call(call, where) for call in calls]
-    if field := next((field for field in REASONING if message.get(field)), None):
-        message |= dict.fromkeys(REASONING[:2], string(message, field, where))
-    if refusal := message.pop("refusal", None):  # OpenAI's API puts it beside an empty content.
-        message["content"] = message.get("content") or refusal
-    if calls or field:
+
+    calls = _pop_tool_calls(message, role, where)
+    if calls:
+        message["tool_calls"] = calls
+    reasoning = [name for name in (*REASONING_FIELDS, "reasoning") if message.get(name)]
+    if reasoning:
+        message |= dict.fromkeys(REASONING_FIELDS, string_field(message, reasoning[0], where))
+    refusal = message.pop("refusal", None)  # OpenAI's API puts it beside an empty content.
+    if refusal and not message.get("content"):
+        message["content"] = refusal
+    if calls or reasoning:
         message.setdefault("content", "")
-    role = ROLES.get(role, role)
-    if (
-        role == "tool"
-        and not isinstance(content := message.get("content", ""), str)
-        and not _is_parts(content)
-    ):
+
+    role = ROLE_SYNONYMS.get(role, role)
+    content = message.get("content", "")
+    if role == "tool" and not isinstance(content, str) and not _is_list_of_parts(content):
         message["content"] = json.dumps(content, ensure_ascii=False)
-    return message | {"role": role, "content": string(message, "content", where)}
+    return message | {"role": role, "content": string_field(message, "content", where)}
 
 
-def _is_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(
-        isinstance(part, dict) and "text" in part for part in content
-    )
+def _pop_tool_calls(message: Message, role: str, where: str) -> list[ToolCall]:
+    """Takes a message's tool calls out of it. Older formats have bare functions in their place."""
+    calls = message.pop("tool_calls", None) or []
+    bare = message.pop("content" if role == "function_call" else "function_call", None)
+    if bare:
+        functions = parse_nested(bare, (dict, list), "a function call", where)
+        calls = _as_tools(_as_list(functions))
+    calls = parse_nested(calls, list, "'tool_calls'", where)
+    return [_parse_tool_call(call, where) for call in calls]
 
 
-def messages_of(value: Any, field: str, where: str) -> list[Message]:
-    return [_message(message, where) for message in nested(value, list, repr(field), where)]
+def _parse_tool_call(given: Any, where: str) -> ToolCall:
+    call = parse_nested(given, dict, "a tool call", where)
+    function = function_of(call)
+    string_field(function, "name", where)
+    arguments = function.get("arguments") or function.get("parameters") or {}
+    # Arguments that are no JSON object, such as a program for an interpreter, stay a string.
+    if isinstance(arguments, str) and arguments.lstrip().startswith(("{", '"{')):
+        arguments = parse_nested(arguments, dict, "a tool call's 'arguments'", where)
+    return with_function(call, arguments=arguments)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _as_tools(functions: list[Any]) -> list[dict[str, Any]]:
+    return [{"type": "function", "function": function} for function in functions]
+
+
+def _is_list_of_parts(content: Any) -> bool:
+    if not isinstance(content, list):
+        return False
+    return all(isinstance(part, dict) and "text" in part for part in content)
+
+
+def make_conversation(
+    given: list[Message],
+    record: Fields,
+    where: str,
+    context: int = 0,
+) -> Conversation:
+    """Joins messages with their record, which may add a system prompt, tools and documents.
+
+    No reply among the first `context` messages is trained on. Nor is an empty reply, which would
+    only teach the model to stop at once.
+    """
+    messages = _with_system_prompt(given, record, where)
+    context += len(messages) - len(given)
+    allowed = [message_is_trained(message, where) for message in messages]
+    if all(message["role"] != "assistant" for message in messages[context:]):
+        raise ValueError(
+            f"{where}: no message has the role 'assistant', so there is nothing to train on"
+        )
+    trained = [
+        index
+        for index in range(context, len(messages))
+        if allowed[index] and _says_something(messages[index])
+    ]
+    for message in messages:
+        message.pop("weight", None)
+    return Conversation(messages, trained, _template_options(record, where))
 
 
 def _says_something(message: Message) -> bool:
-    return bool(message["content"].strip() or "tool_calls" in message or message.get(REASONING[0]))
+    return bool(message["content"].strip() or "tool_calls" in message or reasoning_of(message))
 
 
-def _with_system(messages: list[Message], record: dict[str, Any], where: str) -> list[Message]:
+def _with_system_prompt(messages: list[Message], record: Fields, where: str) -> list[Message]:
     if not record.get("system"):
         return messages
-    system = string(record, "system", where)
+    system = string_field(record, "system", where)
     if all(message["role"] != "system" for message in messages):
         return [{"role": "system", "content": system}, *messages]
     if not any(system.strip() in message["content"] for message in messages):
         raise ValueError(
-            f"{where}: 'system' differs from the system message among the messages; keep one of them"
+            f"{where}: 'system' differs from the system message among the messages; "
+            "keep one of them"
         )
     return messages
 
 
-def conversation_of(
-    given: list[Message], record: dict[str, Any], where: str, context: int = 0
-) -> Conversation:
-    """No reply among the first `context` messages is learnt. `record` may add a system prompt, tools and documents.
-
-    An empty reply is context too, since it would only teach the model to stop at once.
-    """
-    messages = _with_system(given, record, where)
-    context += len(messages) - len(given)
-    flagged = [message_is_learnt(message, where) for message in messages]
-    if all(message["role"] != "assistant" for message in messages[context:]):
-        raise ValueError(
-            f"{where}: no message has the role 'assistant', so there is nothing to learn"
-        )
-    learnt = [
-        n for n in range(context, len(messages)) if flagged[n] and _says_something(messages[n])
-    ]
-    for message in messages:
-        message.pop("weight", None)
-    options = nested(
-        record.get("chat_template_kwargs") or {}, dict, "'chat_template_kwargs'", where
-    )
-    tools = nested(record.get("tools") or [], (list, dict), "'tools'", where)
-    if functions := nested(record.get("functions") or [], list, "'functions'", where):
-        tools = tools or [{"type": "function", "function": function} for function in functions]
+def _template_options(record: Fields, where: str) -> dict[str, Any]:
+    given = record.get("chat_template_kwargs") or {}
+    options = dict(parse_nested(given, dict, "'chat_template_kwargs'", where))
+    tools = parse_nested(record.get("tools") or [], (list, dict), "'tools'", where)
+    functions = parse_nested(record.get("functions") or [], list, "'functions'", where)
+    if not tools:
+        tools = _as_tools(functions)
     if tools:
-        tools = tools if isinstance(tools, list) else [tools]
-        options = options | {"tools": [nested(tool, dict, "a tool", where) for tool in tools]}
-    if documents := nested(record.get("documents") or [], list, "'documents'", where):
-        options = options | {"documents": documents}
+        options["tools"] = [parse_nested(tool, dict, "a tool", where) for tool in _as_list(tools)]
+    documents = parse_nested(record.get("documents") or [], list, "'documents'", where)
+    if documents:
+        options["documents"] = documents
     if isinstance(record.get("enable_thinking"), bool):
-        options = {"enable_thinking": record["enable_thinking"]} | options
-    return Conversation(messages, learnt, options)
+        options.setdefault("enable_thinking", record["enable_thinking"])
+    return options

@@ -1,8 +1,12 @@
-"""Renders a conversation with its chat template, and finds the span of each reply from the rendering itself.
+"""Renders a conversation with its chat template, and finds each reply's span in the text.
 
-A reply runs from the end of its generation prompt through its end of turn. The template's own generation tags say so
-where it has them. Otherwise marks.py gives the reply's turn, and the same chat with stand-ins for its text shows which
-part of that turn is the header. The stand-ins also show what the template leaves out.
+A reply runs from the end of its generation prompt through its end of turn. These ways to find it
+are tried in order, and marks.py has the tools for them:
+
+1. The template's own generation tags.
+2. Marks give the reply's turn, and the outline shows which part of the turn is its header.
+3. The same, with a mark at every pass of a loop that does not take the messages themselves.
+4. The chat is rendered up to and through the reply, and both texts must begin the whole.
 """
 
 import json
@@ -12,67 +16,106 @@ from collections import Counter
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from ..fields import encodable
+from ..fields import check_encodable
 from ..limits import OutOfTime, memory_limit, time_limit
-from ..readers.record import check_size
+from ..readers.files import check_record_size
 from .conversations import KNOWN_ROLES, Conversation, Message, function_of, with_function
-from .marks import Marked, Span, read_marks, with_marks, with_places
-from .stand_ins import OTHER_TEMPLATE, STAND_IN, TEXT, hollowed, refuse_what_is_left_out
+from .marks import (
+    PLACEHOLDER,
+    TEXT,
+    USE_ANOTHER_TEMPLATE,
+    Marked,
+    Span,
+    read_marks,
+    refuse_dropped_parts,
+    with_indices,
+    with_marks,
+    with_placeholders,
+)
 
 # What all the renderings of one chat may take.
 SECONDS = 2.0
 SECONDS_A_MESSAGE = 0.005
 BYTES = 2**30
 
+_USE_GENERATION_TAGS = (
+    "give --chat-template a copy with {% generation %} and {% endgeneration %} around each reply"
+)
+
+Options = dict[str, Any]  # a template's variables, besides the messages
+Reply = tuple[int, Span]  # a message's index, and a span of it that is trained on
+
 
 class Rendered(NamedTuple):
     text: str
-    spans: list[Span]
+    spans: list[Span]  # what is trained on
     stops: set[str]  # the tokens with which the model hands the turn back
 
 
-def _shared(one: str, other: str) -> str:
-    """What both begin with."""
-    return one[
-        : next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(other))
-    ]
+class ChatTemplate:
+    """One Jinja template of a tokenizer. It keeps only what it has worked out about that."""
 
-
-def _arguments_as_text(message: Message) -> Message:
-    def spelled(call: dict[str, Any]) -> dict[str, Any]:
-        arguments = function_of(call)["arguments"]
-        text = (
-            arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        )
-        return with_function(call, arguments=text)
-
-    return (
-        message | {"tool_calls": list(map(spelled, message["tool_calls"]))}
-        if "tool_calls" in message
-        else message
-    )
-
-
-class Template:
     def __init__(self, tokenizer: Any, source: str) -> None:
-        self.tokenizer, self.source = tokenizer, source
-        added = sorted(
-            tokenizer.added_tokens_decoder.values(), key=lambda token: -len(token.content)
-        )
-        self._added = [token.content for token in added if token.content.strip()]
-        special = "|".join(re.escape(token.content) for token in added if token.special) or "(?!)"
-        self._special = re.compile(rf"\s*({special})")
-        self._ending = lru_cache(2**10)(
-            lambda tail: next((t for t in self._added if tail.endswith(t)), None)
-        )
-        self._render(
-            [{"role": "user", "content": ""}], {}, source="a"
-        )  # What it imports is then no chat's time.
+        self.tokenizer = tokenizer
+        self.source = source
+        added = tokenizer.added_tokens_decoder.values()
+        longest_first = sorted(added, key=lambda token: -len(token.content))
+        self._added_tokens = [token.content for token in longest_first if token.content.strip()]
+        special = "|".join(re.escape(token.content) for token in longest_first if token.special)
+        self._special_token = re.compile(rf"\s*({special or '(?!)'})")
+        self._final_token = lru_cache(2**10)(self._find_final_token)
+        # The first rendering imports modules, which must not count as a chat's time.
+        self._apply([{"role": "user", "content": ""}], {}, source="a")
 
-    def _render(
+    def render(self, chat: Conversation, where: str) -> Rendered:
+        seconds = SECONDS + SECONDS_A_MESSAGE * min(len(chat.messages), 10**5)
+        try:
+            with time_limit(seconds), memory_limit(BYTES):
+                return self._render(chat, where)
+        except (OutOfTime, MemoryError):
+            raise ValueError(
+                f"{where}: the chat template takes over {seconds:.0f} s or {BYTES >> 30} GiB on "
+                f"this chat; check its loops, or {_USE_GENERATION_TAGS}"
+            ) from None
+
+    def _render(self, chat: Conversation, where: str) -> Rendered:
+        messages = chat.messages
+        self._refuse_unknown_roles(messages, where)
+        if any("tool_calls" in message for message in messages) and self._wants_arguments_as_text:
+            messages = list(map(_with_arguments_as_text, messages))
+        text = self._real_text(messages, chat.options, where)
+        outline = self._outline(messages, chat.options)
+        self._refuse_unused_options(messages, chat.options, where)
+        refuse_dropped_parts(chat, outline.text, text, where)
+
+        replies = self._find_replies(chat._replace(messages=messages), text, outline, where)
+        ends = {index: self._end_of_turn(text, span) for index, span in replies}
+        doubled = {
+            index: ends[index]
+            for index, span in replies
+            if _ends_twice(messages[index], text[slice(*span)], ends[index])
+        }
+        if doubled:
+            return self._render(_without_written_ends(chat, doubled), where)
+
+        last = max(ends, default=None)
+        if last is not None and not ends[last]:
+            text, replies = self._end_with_a_stop(text, replies, where)
+            ends[last] = self._end_of_turn(text, replies[-1][1])
+        # An earlier turn may end in another token, which some templates also use inside a reply.
+        stops = {
+            end
+            for index, end in ends.items()
+            if end and (index == last or "tool_calls" in messages[index])
+        }
+        return Rendered(text, [span for _, span in replies], stops)
+
+    # Running the template
+
+    def _apply(
         self,
         messages: list[Message],
-        options: dict[str, Any],
+        options: Options,
         prompt: bool = False,
         source: str | None = None,
     ) -> str:
@@ -84,249 +127,271 @@ class Template:
             **options,
         )
 
-    def _attempt(self, messages: list[Message], options: dict[str, Any], **how: Any) -> str:
-        """For a rendering that only helps us, and so may fail: then it is empty."""
+    def _try_apply(
+        self,
+        messages: list[Message],
+        options: Options,
+        prompt: bool = False,
+        source: str | None = None,
+    ) -> str:
+        """Makes a rendering that only helps us, and so may fail. Then it is empty."""
         try:
-            return self._render(messages, options, **how)
+            return self._apply(messages, options, prompt, source)
         except Exception:  # A template is a program, and may raise anything.
             return ""
 
+    def _real_text(self, messages: list[Message], options: Options, where: str) -> str:
+        try:
+            text = self._apply(messages, options)
+        except MemoryError:
+            raise
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise ValueError(f"{where}: the chat template refuses it: {error}") from None
+        check_record_size(len(text) // 2, where)
+        check_encodable(text, "the chat", where)
+        return text
+
+    def _outline(self, messages: list[Message], options: Options) -> Marked:
+        """Renders the messages with placeholders, and with marks if the template takes them."""
+        outline = with_placeholders(messages)
+        marked = self._try_apply(with_indices(outline), options, source=self._marking_messages)
+        return read_marks(marked or self._try_apply(outline, options))
+
+    def _marked(self, messages: list[Message], options: Options, source: str) -> Marked:
+        return read_marks(self._try_apply(messages, options, source=source))
+
     @cached_property
-    def _marked_source(self) -> str:
+    def _marking_messages(self) -> str:
         return with_marks(self.source)
 
     @cached_property
-    def _source_marking_passes(self) -> str:
-        return with_marks(self.source, by_place=False)
+    def _marking_passes(self) -> str:
+        return with_marks(self.source, by_index=False)
 
     @cached_property
     def _wants_arguments_as_text(self) -> bool:
-        """Most templates encode a call's arguments themselves. The others fail on an object, or print Python's form."""
+        """Whether the template fails on a call's arguments as an object, or prints Python's form.
+
+        Most templates encode the arguments themselves.
+        """
         call = {
             "id": "123456789",
             "type": "function",
             "function": {"name": "f", "arguments": {"k": "v"}},
         }
-        chat: list[Message] = [
+        messages: list[Message] = [
             {"role": "user", "content": "a"},
             {"role": "assistant", "content": "", "tool_calls": [call]},
         ]
-        as_object, as_text = (
-            self._attempt(chat, {}),
-            self._attempt(list(map(_arguments_as_text, chat)), {}),
-        )
-        return (not as_object or "{'k': 'v'}" in as_object) and '{"k": "v"}' in as_text
+        from_object = self._try_apply(messages, {})
+        from_text = self._try_apply(list(map(_with_arguments_as_text, messages)), {})
+        return (not from_object or "{'k': 'v'}" in from_object) and '{"k": "v"}' in from_text
 
-    def _generation_prompt(self, opening: list[Message], options: dict[str, Any]) -> str:
-        """Some templates put an EOS where it would stand, so what they share is cut off at the last turn's end."""
-        prompted = self._attempt(opening, options, prompt=True)
-        plain = read_marks(self._attempt(with_places(opening), options, source=self._marked_source))
-        if not plain.turns:
-            plain = read_marks(self._attempt(opening, options, source=self._source_marking_passes))
-        end = max(
-            (end for _, end in [*plain.turns.values(), *plain.passes]), default=len(plain.text)
-        )
-        return (
-            "" if prompted == plain.text else prompted[len(_shared(prompted, plain.text[:end])) :]
-        )
-
-    def _end_of_turn(self, text: str, span: Span) -> str | None:
-        return self._ending(text[span[0] : span[1]].rstrip()[-64:])
-
-    def _in_turn(self, place: int, real: Marked, hollow: Marked, prompt: str) -> Span | None:
-        """None if the reply has no turn to itself."""
-        if place not in real.turns or place not in hollow.turns:
-            return None
-        turn, outline = (
-            real.text[slice(*real.turns[place])],
-            hollow.text[slice(*hollow.turns[place])],
-        )
-        stand_ins = list(STAND_IN.finditer(outline))
-        if any(int(found[2]) != place for found in stand_ins):
-            return None
-        header = _shared(outline[: stand_ins[0].start()] if stand_ins else outline, turn)
-        if prompt and prompt in header:
-            header = header[: header.index(prompt) + len(prompt)]
-        elif (
-            not stand_ins or int(stand_ins[0][1]) != TEXT
-        ):  # What opens a call or a thought is the model's to write.
-            header = _shared(header, prompt)
-        begins = real.turns[place][0]
-        span = begins + len(header), begins + len(turn.rstrip())
-        if not self._end_of_turn(real.text, span) and self._special.match(
-            hollow.text, hollow.turns[place][1]
-        ):
-            closing = self._special.match(
-                real.text, span[1]
-            )  # The next turn, or the template's last line, ends it.
-            return span[0], closing.end() if closing else span[1]
-        return span
-
-    def _by_passes(self, chat: Conversation, text: str) -> tuple[Marked, Marked] | None:
-        """The real and the hollow rendering of a template that loops by index, or over messages that it has rebuilt.
-
-        A pass of a loop is the turn of the message whose stand-ins it prints.
-        """
-        outline = [hollowed(message, place) for place, message in enumerate(chat.messages)]
-        real = read_marks(
-            self._attempt(chat.messages, chat.options, source=self._source_marking_passes)
-        )
-        hollow = read_marks(
-            self._attempt(outline, chat.options, source=self._source_marking_passes)
-        )
-        if real.text != text or len(real.passes) != len(hollow.passes):
-            return None
-        printed = [
-            {int(found[2]) for found in STAND_IN.finditer(hollow.text, *span)}
-            for span in hollow.passes
-        ]
-        times = Counter(place for places in printed for place in places)
-        for number, places in enumerate(printed):
-            if len(places) == 1 and times[place := min(places)] == 1:
-                real.turns[place] = real.passes[number]
-                hollow.turns[place] = hollow.passes[number]
-        return real, hollow
-
-    def _between_renderings(self, place: int, chat: Conversation, text: str, where: str) -> Span:
-        """For a template that marks cannot follow. It renders the chat again for each reply."""
-        before = self._attempt(chat.messages[:place], chat.options, prompt=True)
-        through = self._attempt(chat.messages[: place + 1], chat.options).rstrip()
-        if not (before and through.startswith(before) and text.startswith(through)):
-            raise ValueError(
-                f"{where}: the chat template does not show where the reply in message {place + 1} begins and ends; "
-                "give --chat-template a copy with {% generation %} and {% endgeneration %} around each reply"
-            )
-        return len(before), len(through)
-
-    def _spans(
-        self, chat: Conversation, text: str, hollow: Marked, where: str
-    ) -> list[tuple[int, Span]]:
-        """Those of `chat.learnt`, each with its place."""
-        # Marks may change what a template does. Without the places, only its generation tags leave any.
-        tries = (
-            self._attempt(each, chat.options, source=self._marked_source)
-            for each in (with_places(chat.messages), chat.messages)
-        )
-        real = next(
-            (marked for marked in map(read_marks, tries) if marked.text == text),
-            Marked(text, {}, []),
-        )
-        replies = [
-            place for place, message in enumerate(chat.messages) if message["role"] == "assistant"
-        ]
-        if real.generated and (owned := _owners(real.generated, replies, chat.learnt)) is not None:
-            return owned
-        if not real.turns.keys() & set(chat.learnt):
-            real, hollow = self._by_passes(chat, text) or (real, hollow)
-        prompt = self._generation_prompt(_opening(chat.messages), chat.options)
-        return [
-            (
-                place,
-                self._in_turn(place, real, hollow, prompt)
-                or self._between_renderings(place, chat, text, where),
-            )
-            for place in chat.learnt
-        ]
+    # Refusals
 
     def _refuse_unknown_roles(self, messages: list[Message], where: str) -> None:
-        """A role is known if it is a usual one, or if the template names it."""
+        """Refuses a role that is neither a usual one nor named in the template."""
         for role in {message["role"] for message in messages} - KNOWN_ROLES:
             if f"'{role}'" not in self.source and f'"{role}"' not in self.source:
                 raise ValueError(
-                    f"{where}: a message has the role {role!r:.40}, which the chat template does not know; "
-                    "rename it to system, user, assistant or tool"
+                    f"{where}: a message has the role {role!r:.40}, which the chat template does "
+                    "not know; rename it to system, user, assistant or tool"
                 )
 
-    def _refuse_unused_options(
-        self, messages: list[Message], options: dict[str, Any], where: str
-    ) -> None:
+    def _refuse_unused_options(self, messages: list[Message], options: Options, where: str) -> None:
+        advice = {
+            "tools": USE_ANOTHER_TEMPLATE,
+            "documents": "put them into a message, or remove the field",
+        }
         opening = _opening(messages)
-        for name in options.keys() & {"tools", "documents"}:
-            shown = self._attempt(opening, options)
-            if shown and shown == self._attempt(
-                opening, {key: v for key, v in options.items() if key != name}
-            ):
-                way_out = (
-                    OTHER_TEMPLATE
-                    if name == "tools"
-                    else "put them into a message, or remove the field"
+        for name in options.keys() & advice.keys():
+            others = {key: value for key, value in options.items() if key != name}
+            text = self._try_apply(opening, options)
+            if text and text == self._try_apply(opening, others):
+                raise ValueError(
+                    f"{where}: the chat template leaves out the {name}; {advice[name]}"
                 )
-                raise ValueError(f"{where}: the chat template leaves out the {name}; {way_out}")
 
-    def _with_a_stop(
-        self, text: str, spans: list[tuple[int, Span]], where: str
-    ) -> tuple[str, list[tuple[int, Span]]]:
-        """Has the last reply end in a token at which generation can stop: the one that closes the chat, or an EOS."""
-        place, (begins, ends) = spans[-1]
+    # Finding the replies
+
+    def _find_replies(
+        self,
+        chat: Conversation,
+        text: str,
+        outline: Marked,
+        where: str,
+    ) -> list[Reply]:
+        """Finds those of `chat.trained`, in the first of the module's four ways that works."""
+        real = self._mark_real_text(chat, text)
+        if real.generated:
+            tagged = _tagged_replies(real.generated, chat)
+            if tagged is not None:
+                return tagged
+        if real.turns.keys().isdisjoint(chat.trained):
+            real, outline = self._turns_by_passes(chat, text) or (real, outline)
+        prompt = self._generation_prompt(_opening(chat.messages), chat.options)
+        replies = []
+        for index in chat.trained:
+            span = self._span_in_turn(index, real, outline, prompt)
+            if span is None:
+                span = self._span_by_prefixes(index, chat, text, where)
+            replies.append((index, span))
+        return replies
+
+    def _mark_real_text(self, chat: Conversation, text: str) -> Marked:
+        # Marks may change what a template does. Without indices, only generation tags leave any.
+        for messages in with_indices(chat.messages), chat.messages:
+            marked = self._marked(messages, chat.options, self._marking_messages)
+            if marked.text == text:
+                return marked
+        return Marked(text, {}, [])
+
+    def _turns_by_passes(self, chat: Conversation, text: str) -> tuple[Marked, Marked] | None:
+        """Marks the real text and the outline, for a loop by index or over rebuilt messages.
+
+        A pass of a loop is the turn of the message whose placeholders it prints.
+        """
+        real = self._marked(chat.messages, chat.options, self._marking_passes)
+        outline = self._marked(with_placeholders(chat.messages), chat.options, self._marking_passes)
+        if real.text != text or len(real.passes) != len(outline.passes):
+            return None
+        printed = [
+            {int(found["message"]) for found in PLACEHOLDER.finditer(outline.text, *span)}
+            for span in outline.passes
+        ]
+        times_printed = Counter(index for indices in printed for index in indices)
+        for number, indices in enumerate(printed):
+            if len(indices) != 1:
+                continue
+            (index,) = indices
+            if times_printed[index] == 1:
+                real.turns[index] = real.passes[number]
+                outline.turns[index] = outline.passes[number]
+        return real, outline
+
+    def _generation_prompt(self, opening: list[Message], options: Options) -> str:
+        """Returns what the template adds to a chat when a reply is due.
+
+        Some templates put an EOS where the prompt would stand, so what the two renderings have in
+        common is cut off at the last turn's end.
+        """
+        prompted = self._try_apply(opening, options, prompt=True)
+        plain = self._marked(with_indices(opening), options, self._marking_messages)
+        if not plain.turns:
+            plain = self._marked(opening, options, self._marking_passes)
+        if prompted == plain.text:
+            return ""
+        turns = [*plain.turns.values(), *plain.passes]
+        last_turn_end = max((end for _, end in turns), default=len(plain.text))
+        return prompted.removeprefix(_common_prefix(prompted, plain.text[:last_turn_end]))
+
+    def _span_in_turn(self, index: int, real: Marked, outline: Marked, prompt: str) -> Span | None:
+        """Returns a reply's turn without its header; None if it has no turn to itself."""
+        if index not in real.turns or index not in outline.turns:
+            return None
+        turn_start, turn_end = real.turns[index]
+        outline_start, outline_end = outline.turns[index]
+        turn = real.text[turn_start:turn_end]
+        turn_outline = outline.text[outline_start:outline_end]
+        placeholders = list(PLACEHOLDER.finditer(turn_outline))
+        if any(int(found["message"]) != index for found in placeholders):
+            return None
+
+        header_end = placeholders[0].start() if placeholders else len(turn_outline)
+        header = _common_prefix(turn_outline[:header_end], turn)
+        if prompt and prompt in header:
+            header = header[: header.index(prompt) + len(prompt)]
+        elif not placeholders or int(placeholders[0]["part"]) != TEXT:
+            # What opens a tool call or the reasoning is the model's to write.
+            header = _common_prefix(header, prompt)
+        start = turn_start + len(header)
+        end = turn_start + len(turn.rstrip())
+
+        # The next turn, or the template's last line, may print the token that ends this one.
+        is_open = not self._end_of_turn(real.text, (start, end))
+        if is_open and self._special_token.match(outline.text, outline_end):
+            closing = self._special_token.match(real.text, end)
+            if closing:
+                end = closing.end()
+        return start, end
+
+    def _span_by_prefixes(self, index: int, chat: Conversation, text: str, where: str) -> Span:
+        """Finds a reply by rendering the chat again, for a template that marks cannot follow."""
+        before = self._try_apply(chat.messages[:index], chat.options, prompt=True)
+        through = self._try_apply(chat.messages[: index + 1], chat.options).rstrip()
+        if not (before and through.startswith(before) and text.startswith(through)):
+            raise ValueError(
+                f"{where}: the chat template does not show where the reply in message {index + 1} "
+                f"begins and ends; {_USE_GENERATION_TAGS}"
+            )
+        return len(before), len(through)
+
+    # Ends of turns
+
+    def _end_of_turn(self, text: str, span: Span) -> str | None:
+        """Returns the added token in which the span ends, if it does."""
+        return self._final_token(text[slice(*span)].rstrip()[-64:])
+
+    def _find_final_token(self, text: str) -> str | None:
+        return next((token for token in self._added_tokens if text.endswith(token)), None)
+
+    def _end_with_a_stop(
+        self,
+        text: str,
+        replies: list[Reply],
+        where: str,
+    ) -> tuple[str, list[Reply]]:
+        """Has the last reply end in a token at which generation can stop.
+
+        That is the token that closes the chat, or else an EOS that is put into the text.
+        """
+        index, (start, end) = replies[-1]
         eos = self.tokenizer.eos_token
-        closing = self._special.match(text, ends)
+        closing = self._special_token.match(text, end)
         if closing and (closing[1] == eos or text[closing.end() :].strip() in ("", eos)):
-            closed = []
-            for own, span in spans:
-                after = self._special.match(text, span[1])
-                closes = after and after[1] == closing[1] and not self._end_of_turn(text, span)
-                closed.append((own, (span[0], after.end()) if after and closes else span))
-            return text, closed
+            return text, [(n, self._extend_over(closing[1], text, span)) for n, span in replies]
         if not eos:
             raise ValueError(
-                f"{where}: the last reply does not end in a special token, and the tokenizer has no eos_token, so the "
-                "model could not learn to stop; give --chat-template one that ends each reply with such a token"
+                f"{where}: the last reply does not end in a special token, and the tokenizer has "
+                "no eos_token, so the model could not learn to stop; give --chat-template one "
+                "that ends each reply with such a token"
             )
-        return text[:ends] + eos + text[ends:], [*spans[:-1], (place, (begins, ends + len(eos)))]
+        last_reply = (index, (start, end + len(eos)))
+        return text[:end] + eos + text[end:], [*replies[:-1], last_reply]
 
-    def _rendered(self, chat: Conversation, where: str) -> Rendered:
-        messages, options = chat.messages, chat.options
-        self._refuse_unknown_roles(messages, where)
-        if any("tool_calls" in message for message in messages) and self._wants_arguments_as_text:
-            messages = list(map(_arguments_as_text, messages))
-        try:
-            text = self._render(messages, options)
-        except MemoryError:
-            raise
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise ValueError(f"{where}: the chat template refuses it: {error}") from None
-        check_size(len(text) // 2, where)
-        encodable(text, "the chat", where)
-        outline = [hollowed(message, place) for place, message in enumerate(messages)]
-        marked = self._attempt(with_places(outline), options, source=self._marked_source)
-        hollow = read_marks(marked or self._attempt(outline, options))
-        self._refuse_unused_options(messages, options, where)
-        refuse_what_is_left_out(chat, hollow.text, text, where)
+    def _extend_over(self, token: str, text: str, span: Span) -> Span:
+        """Extends a span that has no end of turn over `token`, if that comes next."""
+        following = self._special_token.match(text, span[1])
+        if following and following[1] == token and not self._end_of_turn(text, span):
+            return span[0], following.end()
+        return span
 
-        spans = self._spans(chat._replace(messages=messages), text, hollow, where)
-        ends = {place: self._end_of_turn(text, span) for place, span in spans}
-        if doubled := {
-            place
-            for place, span in spans
-            if _ends_twice(messages[place], text[slice(*span)], ends[place])
-        }:
-            once = [
-                m | {"content": m["content"].rstrip().removesuffix(ends[n])} if n in doubled else m
-                for n, m in enumerate(chat.messages)
-            ]
-            return self._rendered(chat._replace(messages=once), where)
-        last = max(ends, default=None)
-        if last is not None and not ends[last]:
-            text, spans = self._with_a_stop(text, spans, where)
-            ends[last] = self._end_of_turn(text, spans[-1][1])
-        # An earlier turn may end in another token, which some templates also use inside a reply.
-        stops = {
-            end
-            for place, end in ends.items()
-            if end and (place == last or "tool_calls" in messages[place])
-        }
-        return Rendered(text, [span for _, span in spans], stops)
 
-    def render(self, chat: Conversation, where: str) -> Rendered:
-        seconds = SECONDS + SECONDS_A_MESSAGE * min(len(chat.messages), 10**5)
-        try:
-            with time_limit(seconds), memory_limit(BYTES):
-                return self._rendered(chat, where)
-        except (OutOfTime, MemoryError):
-            raise ValueError(
-                f"{where}: the chat template takes over {seconds:.0f} s or {BYTES >> 30} GiB on this chat; check its "
-                "loops, or give --chat-template a copy with {% generation %} and {% endgeneration %} around each reply"
-            ) from None
+def _common_prefix(one: str, other: str) -> str:
+    for position, (ours, theirs) in enumerate(zip(one, other, strict=False)):
+        if ours != theirs:
+            return one[:position]
+    return one[: len(other)]
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    if "tool_calls" not in message:
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        arguments = function_of(call)["arguments"]
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        calls.append(with_function(call, arguments=arguments))
+    return message | {"tool_calls": calls}
+
+
+def _opening(messages: list[Message]) -> list[Message]:
+    """Returns a start of the chat after which a reply is due."""
+    for index, message in enumerate(messages):
+        if message["role"] == "user":
+            return messages[: index + 1]
+    return [{"role": "user", "content": "a"}]
 
 
 def _ends_twice(message: Message, reply: str, end: str | None) -> bool:
@@ -336,26 +401,31 @@ def _ends_twice(message: Message, reply: str, end: str | None) -> bool:
     return reply.rstrip().removesuffix(end).rstrip().endswith(end)
 
 
-def _opening(messages: list[Message]) -> list[Message]:
-    """A start of the chat after which a reply is due."""
-    first = next(
-        (place for place, message in enumerate(messages) if message["role"] == "user"), None
-    )
-    return [{"role": "user", "content": "a"}] if first is None else messages[: first + 1]
+def _without_written_ends(chat: Conversation, ends: dict[int, str | None]) -> Conversation:
+    """Takes one end of turn off each of the messages that `ends` has."""
+    messages = list(chat.messages)
+    for index, end in ends.items():
+        content = messages[index]["content"].rstrip().removesuffix(end)
+        messages[index] = messages[index] | {"content": content}
+    return chat._replace(messages=messages)
 
 
-def _owners(
-    generated: list[tuple[int | None, Span]], replies: list[int], learnt: list[int]
-) -> list[tuple[int, Span]] | None:
-    """The tagged spans of the replies that are learnt; None if that cannot be told."""
-    if any(place is None for place, _ in generated):
-        if len(generated) != len(replies):
-            return [(replies[-1], span) for _, span in generated] if learnt == replies else None
-        generated = [(place, span) for place, (_, span) in zip(replies, generated, strict=True)]
-    wanted, owners = (
-        set(learnt),
-        (replies[max(bisect_right(replies, place or 0) - 1, 0)] for place, _ in generated),
-    )
-    return [
-        (owner, span) for owner, (_, span) in zip(owners, generated, strict=True) if owner in wanted
-    ]
+def _tagged_replies(
+    generated: list[tuple[int | None, Span]],
+    chat: Conversation,
+) -> list[Reply] | None:
+    """Returns the tagged spans of the replies that are trained on; None if that cannot be told."""
+    replies = [n for n, message in enumerate(chat.messages) if message["role"] == "assistant"]
+    spans = [span for _, span in generated]
+    begun = [index for index, _ in generated if index is not None]
+    if len(begun) == len(spans):
+        # A span belongs to the latest reply that had begun.
+        owners = [replies[max(bisect_right(replies, index) - 1, 0)] for index in begun]
+    elif len(spans) == len(replies):
+        owners = replies
+    elif chat.trained == replies:
+        owners = [replies[-1]] * len(spans)
+    else:
+        return None
+    trained = set(chat.trained)
+    return [(owner, span) for owner, span in zip(owners, spans, strict=True) if owner in trained]

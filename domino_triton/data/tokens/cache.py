@@ -1,4 +1,15 @@
-"""Tokens in the cache folder: made once, by one process, for one user, and taken only if their checksums hold."""
+"""Tokens in the cache folder.
+
+An entry is made once, by one process and for one user, and is read only if its checksums hold. It
+is a folder of these files:
+
+    tokens        [tokens], int32: all documents end to end, with ~id for a token without a loss.
+    bounds        [documents + 1], int64: where each document begins, and the count of tokens.
+    onsets        [documents], int32: each document's loss start.
+    summary.json  Written last. It has the checksums, and what the encoder has noted.
+
+A document's loss start is the position of its first trained token, or PLAIN_TEXT or NO_LOSS.
+"""
 
 import hashlib
 import json
@@ -18,81 +29,132 @@ from ...folders import cache_folder, writing
 from ...training.manifest import checksum
 
 FORMAT_VERSION = 3
-# A document's onset is the place of its first learnt token, or one of these.
-PLAIN, NOTHING = -1, 2**31 - 1
-Summary = dict[str, Any]
+PLAIN_TEXT = -1  # The document is all trained on, and may run across samples.
+NO_LOSS = 2**31 - 1  # The document has no trained token.
 SUMMARY = "summary.json"
-_ELSEWHERE = "set DOMINO_TRITON_CACHE to a folder that can be written and has room"
+_USE_ANOTHER_FOLDER = "set DOMINO_TRITON_CACHE to a folder that can be written and has room"
+
+Summary = dict[str, Any]
 
 
 @dataclass
-class Batch:
-    tokens: list[np.ndarray] = field(default_factory=list)
-    count: int = 0
-    ends: list[int] = field(
-        default_factory=list
-    )  # of the documents that end in this batch, with their onsets
-    onsets: list[int] = field(default_factory=list)
-    stops: set[int] = field(default_factory=set)
-    control: set[int] = field(default_factory=set)  # the template's tokens that the examples have
-    left_out: dict[str, tuple[int, str]] = field(
-        default_factory=dict
-    )  # by reason: how many records, and where first
+class EncodedBatch:
+    """The tokens of some records. Its first and last documents may reach into other batches."""
 
-    def add(self, ids: np.ndarray, onset: int, last: bool) -> None:
+    tokens: list[np.ndarray] = field(default_factory=list)
+    count: int = 0  # of tokens
+    ends: list[int] = field(default_factory=list)  # of the documents that end in this batch
+    loss_starts: list[int] = field(default_factory=list)  # of the same documents
+    stops: set[int] = field(default_factory=set)  # the tokens that end replies
+    control: set[int] = field(default_factory=set)  # the template's tokens that the examples have
+    # By reason: how many records were left out, and where the first of them is.
+    skipped: dict[str, tuple[int, str]] = field(default_factory=dict)
+
+    def add(self, ids: np.ndarray, loss_start: int, ends_document: bool = True) -> None:
         self.tokens.append(ids)
         self.count += len(ids)
-        if last:
+        if ends_document:
             self.ends.append(self.count)
-            self.onsets.append(onset)
+            self.loss_starts.append(loss_start)
 
-    def note(self, why: str, where: str, times: int = 1) -> None:
-        count, first = self.left_out.get(why, (0, where))
-        self.left_out[why] = count + times, first
+    def skip(self, why: str, where: str, records: int = 1) -> None:
+        count, first = self.skipped.get(why, (0, where))
+        self.skipped[why] = (count + records, first)
 
 
-def write_batches(batches: Iterable[Batch], entry: Path) -> Summary:
-    """The checksum is of the tokens alone; "layout" is that of where documents end and how they are packed."""
-    total, of_tokens, layout = Batch(), 0, [0, 0]
+def write_batches(batches: Iterable[EncodedBatch], entry: Path) -> Summary:
+    """Writes an entry's arrays, and returns its summary.
+
+    There "checksum" covers the tokens alone, and "layout" where documents end and how they pack.
+    """
+    total = EncodedBatch()
+    tokens_crc = 0
+    bounds_crc = 0
+    loss_starts_crc = 0
     with (
-        (entry / "tokens").open("wb") as tokens,
-        (entry / "bounds").open("wb") as bounds,
-        (entry / "onsets").open("wb") as onsets,
+        (entry / "tokens").open("wb") as tokens_file,
+        (entry / "bounds").open("wb") as bounds_file,
+        (entry / "onsets").open("wb") as loss_starts_file,
     ):
-        bounds.write(bytes(8))
+        bounds_file.write(bytes(8))
         for batch in batches:
-            tokens.write(data := b"".join(ids.astype("<i4").tobytes() for ids in batch.tokens))
-            bounds.write(ends := (np.array(batch.ends, "<i8") + total.count).tobytes())
-            onsets.write(kinds := np.array(batch.onsets, "<i4").tobytes())
-            of_tokens, layout = (
-                zlib.crc32(data, of_tokens),
-                [zlib.crc32(ends, layout[0]), zlib.crc32(kinds, layout[1])],
-            )
+            tokens = b"".join(ids.astype("<i4").tobytes() for ids in batch.tokens)
+            bounds = (np.array(batch.ends, "<i8") + total.count).tobytes()
+            loss_starts = np.array(batch.loss_starts, "<i4").tobytes()
+            tokens_file.write(tokens)
+            bounds_file.write(bounds)
+            loss_starts_file.write(loss_starts)
+            tokens_crc = zlib.crc32(tokens, tokens_crc)
+            bounds_crc = zlib.crc32(bounds, bounds_crc)
+            loss_starts_crc = zlib.crc32(loss_starts, loss_starts_crc)
+
             total.count += batch.count
             total.stops |= batch.stops
             total.control |= batch.control
-            for why, (times, where) in batch.left_out.items():
-                total.note(why, where, times)
+            for why, (records, where) in batch.skipped.items():
+                total.skip(why, where, records)
+    notes = [
+        f"left out {records:,} record(s) {why}, first at {where}"
+        for why, (records, where) in total.skipped.items()
+    ]
     return {
-        "checksum": of_tokens,
-        "layout": layout,
+        "checksum": tokens_crc,
+        "layout": [bounds_crc, loss_starts_crc],
         "tokens": total.count,
         "stops": sorted(total.stops),
         "control": sorted(total.control),
-        "notes": [
-            f"left out {n:,} record(s) {why}, first at {where}"
-            for why, (n, where) in total.left_out.items()
-        ],
+        "notes": notes,
     }
 
 
-def _checksums(entry: Path, summary: Summary) -> dict[str, int]:
-    files = {path.name: checksum(path) for path in entry.iterdir() if path.name != SUMMARY}
-    return files | {SUMMARY: zlib.crc32(json.dumps(summary, sort_keys=True).encode())}
+def cached(
+    files: Sequence[Path],
+    settings: object,
+    make: Callable[[Path], Summary],
+) -> tuple[Path, Summary]:
+    """Returns the entry for these files as they are now, and its summary.
+
+    If there is no sound one, `make` fills its folder and returns the summary.
+    """
+    entry = _entry_path(files, settings)
+    with suppress(OSError):
+        entry.parent.mkdir(parents=True, exist_ok=True)
+    summary = _read_summary(entry)
+    if summary:
+        return entry, summary
+    if not os.access(entry.parent, os.W_OK):
+        raise OSError(f"cannot keep tokens in {entry.parent}; {_USE_ANOTHER_FOLDER}")
+    with writing(entry, _USE_ANOTHER_FOLDER), FileLock(entry.with_suffix(".lock")):
+        # Another process may have made it while this one waited for the lock.
+        return entry, _read_summary(entry) or _make_entry(entry, make)
 
 
-def _finished(entry: Path) -> Summary | None:
-    """An entry's summary, if it was written to the end and nothing in it has changed since."""
+def _entry_path(files: Sequence[Path], settings: object) -> Path:
+    versions = []
+    for file in files:
+        stat = file.stat()
+        versions.append((str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    key = (FORMAT_VERSION, os.getuid(), settings, versions)
+    return cache_folder() / "tokens" / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+
+
+def _make_entry(entry: Path, make: Callable[[Path], Summary]) -> Summary:
+    shutil.rmtree(entry, ignore_errors=True)
+    entry.mkdir(0o700)
+    _keep_private(entry.parent)
+    try:
+        summary = {"version": FORMAT_VERSION, **make(entry)}
+        (entry / SUMMARY).write_text(json.dumps(summary | {"files": _checksums(entry, summary)}))
+        for path in entry.iterdir():
+            path.chmod(0o600)
+    except BaseException:
+        shutil.rmtree(entry)
+        raise
+    return summary
+
+
+def _read_summary(entry: Path) -> Summary | None:
+    """Returns an entry's summary, if it was written to the end and nothing in it has changed."""
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         summary = json.loads((entry / SUMMARY).read_bytes())
         if summary.pop("files") == _checksums(entry, summary):
@@ -100,49 +162,15 @@ def _finished(entry: Path) -> Summary | None:
     return None
 
 
+def _checksums(entry: Path, summary: Summary) -> dict[str, int]:
+    files = {path.name: checksum(path) for path in entry.iterdir() if path.name != SUMMARY}
+    return files | {SUMMARY: zlib.crc32(json.dumps(summary, sort_keys=True).encode())}
+
+
 def _keep_private(entries: Path) -> None:
-    """Tokens are the data itself, so only their owner may read them. That goes for all the entries that are ours."""
+    """Lets only their owner read any of this user's entries, since tokens are the data itself."""
     for entry in entries.iterdir():
         with suppress(OSError):
-            if (
-                entry.is_dir()
-                and entry.stat().st_uid == os.getuid()
-                and entry.stat().st_mode & 0o077
-            ):
+            stat = entry.stat()
+            if entry.is_dir() and stat.st_uid == os.getuid() and stat.st_mode & 0o077:
                 entry.chmod(0o700)
-
-
-def cached(
-    files: Sequence[Path], settings: object, make: Callable[[Path], Summary]
-) -> tuple[Path, Summary]:
-    """The entry for these files as they are now, and what `make` said of it."""
-    stats = [(str(file.resolve()), file.stat()) for file in files]
-    key = (
-        FORMAT_VERSION,
-        os.getuid(),
-        settings,
-        [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats],
-    )
-    entry = cache_folder() / "tokens" / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
-    with suppress(OSError):
-        entry.parent.mkdir(parents=True, exist_ok=True)
-    if summary := _finished(entry):
-        return entry, summary
-    if not os.access(entry.parent, os.W_OK):
-        raise OSError(f"cannot keep tokens in {entry.parent}; {_ELSEWHERE}")
-    with writing(entry, _ELSEWHERE), FileLock(entry.with_suffix(".lock")):
-        if not (summary := _finished(entry)):
-            shutil.rmtree(entry, ignore_errors=True)
-            entry.mkdir(0o700)
-            _keep_private(entry.parent)
-            try:
-                summary = {"version": FORMAT_VERSION, **make(entry)}
-                (entry / SUMMARY).write_text(
-                    json.dumps(summary | {"files": _checksums(entry, summary)})
-                )
-                for path in entry.iterdir():
-                    path.chmod(0o600)
-            except BaseException:
-                shutil.rmtree(entry)
-                raise
-    return entry, summary
