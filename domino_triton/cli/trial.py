@@ -11,6 +11,7 @@ from ..models.configs import load_config
 from ..models.meta_model import meta_model
 from ..planning.overlap import Overlap
 from ..run.job import split_ranks
+from ..run.sources import require_language_model
 from ..scheduler.collectives import emulating
 from ..sharding.placement import split_evenly
 
@@ -42,13 +43,15 @@ class Trial:
         if tp is None and "RANK" not in os.environ:
             tp = 2
         tp, _ = split_ranks(tp, None)
+        config = load_config(model)
+        require_language_model(model, config)
         overrides = {}
         if layers:
-            depth = load_config(model).num_hidden_layers
+            depth = config.num_hidden_layers
             if layers > depth:
                 raise ValueError(f"--layers {layers} is more than this model's {depth} layers")
             overrides["num_hidden_layers"] = layers
-        config = load_config(model, **overrides)
+            config = load_config(model, **overrides)
         chosen_precision = None if precision == "auto" else precision
         # Building it refuses a model that cannot be split, or run in that precision.
         meta_model(config, tp, precision=chosen_precision)

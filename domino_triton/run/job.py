@@ -19,7 +19,7 @@ from ..models.meta_model import meta_model
 from .resuming import DataPosition, check_same_run, position_in, trained_tokens_in
 from .run_folder import RunFolder
 from .settings import Settings
-from .sources import Sources
+from .sources import Sources, require_language_model
 
 DEMO_STEPS = 100  # with no --data
 DEFAULT_SEQ = {"cuda": 1024, "cpu": 128}  # unless an example needs more
@@ -112,6 +112,7 @@ def prepare(settings: Settings, today: datetime.date | None = None) -> Job:
 
 def lay_out(sources: Sources) -> Layout:
     settings = sources.settings
+    require_language_model(settings.model, sources.config)
     tp, dp = split_ranks(settings.tp, settings.dp)
     precision = None if settings.precision == "auto" else settings.precision
     # Building it refuses a model that cannot be split, or run in that precision.

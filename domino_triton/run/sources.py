@@ -12,12 +12,22 @@ from ..data.readers.listing import Finder, pin_revision
 from ..data.stop_tokens import model_stops, with_stops
 from ..data.tokens.corpus import Corpus, prepare_corpus
 from ..data.tokens.encoder import Tokenizing
+from ..models.causal_lm import CausalLM
 from ..models.configs import is_preset, load_config
+from ..models.heads import model_class
 from ..models.hub import TEMPLATES, TOKENIZER_FILES, fetch, is_tokenizer_file, read_tokenizer_files
 from ..models.loading import plain_weights
 from ..models.tokenizer_files import SETTINGS
 from .ownership import is_no_data
 from .settings import Settings
+
+
+def require_language_model(name: str, config: Any) -> None:
+    if model_class(config) is not CausalLM:
+        raise ValueError(
+            f"{name} is a {config.architectures[0]}, and train, verify and overlap take only "
+            "language models; train it with dt.Trainer or TRL's RewardTrainer"
+        )
 
 
 @dataclass

@@ -6,6 +6,7 @@ import sys
 import huggingface_hub
 import pytest
 import torch
+import transformers
 
 import domino_triton as dt
 from domino_triton.cli import app, verify
@@ -18,7 +19,7 @@ from domino_triton.scheduler.emulated import emulate
 from domino_triton.scheduler.links import PRESETS
 from domino_triton.sharding.ranks import Ranks
 from tests.command import run
-from tests.ranks import on_ranks, rank, run_forked
+from tests.ranks import mesh, on_ranks, rank, run_forked
 from tests.records import BYTES, lines, write
 from tests.reference import reference_model
 
@@ -131,6 +132,57 @@ def test_bad_input_gets_one_line_and_loses_nothing(
     assert message in errors
     assert all((tmp_path / name).read_text() == text for name, text in files.items())
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "train --model org/rewards --tp 2 --data missing.txt",
+        "train --model org/rewards --dry-run",
+        "verify org/rewards",
+        "overlap --model org/rewards",
+    ],
+)
+def test_a_classifier_is_refused_by_its_config_alone(command, arguments, tmp_path, monkeypatch):
+    def download(name, allow_patterns, **options):
+        asked.update(allow_patterns)
+        return tmp_path / "hub"
+
+    asked = set()
+    config = reference_model("llama").config
+    config.architectures = ["LlamaForSequenceClassification"]
+    config.save_pretrained(tmp_path / "hub")
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr("domino_triton.cli.overlap.launch", app.launch)
+    status, _, errors = command(*arguments.split())
+    assert status == 1
+    assert errors == (
+        "error: org/rewards is a LlamaForSequenceClassification, and train, verify and overlap "
+        "take only language models; train it with dt.Trainer or TRL's RewardTrainer\n"
+    )
+    assert asked == {"config.json"}
+    assert [path.name for path in tmp_path.iterdir()] == ["hub"]
+
+
+def test_a_classifiers_checkpoint_is_exported(command, tmp_path):
+    config = reference_model("llama", num_labels=3).config
+    reference = transformers.AutoModelForSequenceClassification.from_config(config)
+    reference.save_pretrained(tmp_path / "base")
+    save_a_checkpoint(tmp_path=tmp_path)
+    assert command("export", "saves", "out")[0] == 0
+    exported = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(exported.state_dict(), reference.state_dict(), rtol=0, atol=0)
+
+
+@on_ranks(1)
+def save_a_checkpoint(tmp_path):
+    model = dt.from_pretrained(tmp_path / "base", mesh(1), dtype=torch.float32)
+    dt.save_checkpoint(tmp_path / "saves", model, dt.ShardedOptimizer(model))
+
+
+@pytest.mark.parametrize("arguments", ["", "train --nope", "train --steps x", "verify tiny --tp 0"])
+def test_a_command_line_that_does_not_parse_exits_with_2(command, arguments):
+    assert command(*arguments.split())[0] == 2
 
 
 def test_a_users_text_stays_text(command):
