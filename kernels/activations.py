@@ -1,4 +1,10 @@
-"""Activation functions and their gradients: for matmul epilogues, and as a pass of their own after cuBLAS."""
+"""Activation functions and their gradients: for matmul epilogues, and as a pass after cuBLAS.
+
+Shapes:
+    T    rows
+    N    the activation's width
+    pre  the pre-activation: [T, N], or if gated [T, 2N], the gates and then the up projections
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,23 +29,29 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Activation(NamedTuple):
-    """A gated one takes [rows, 2 * width], gates first, and gives function(gate) * value."""
+    """One of `FUNCTIONS`. A gated one gives function(gate) * up."""
 
     function: str
     gated: bool = False
 
 
-def approximate(tensor: Tensor) -> bool:
-    """NVIDIA's tanh instruction is good to 11 bits, which is enough for 16-bit results."""
+def takes_fast_tanh(tensor: Tensor) -> bool:
+    """Whether NVIDIA's tanh instruction will do. Its 11 bits are enough for 16-bit results."""
     return tensor.itemsize == 2 and cards.of(tensor.device).ptx
 
 
 @triton.jit
-def _sigmoid(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
-    if FAST:
-        y = 0.5 + 0.5 * tl.inline_asm_elementwise(
-            "tanh.approx.f32 $0, $1;", "=f,f", [0.5 * x], tl.float32, True, 1
+def _sigmoid(x: tl.tensor, FAST_TANH: tl.constexpr) -> tl.tensor:
+    if FAST_TANH:
+        half_tanh = tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;",
+            constraints="=f,f",
+            args=[0.5 * x],
+            dtype=tl.float32,
+            is_pure=True,
+            pack=1,
         )
+        y = 0.5 + 0.5 * half_tanh
     else:
         y = 1 / (1 + tl.exp(tl.minimum(-x, 80.0)))
     return y
@@ -47,89 +59,108 @@ def _sigmoid(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    """Not the hardware's, whose error a soft cap would multiply."""
+    """An accurate tanh. A soft cap would multiply the error of the hardware's."""
     return 2 * _sigmoid(2 * x, False) - 1
 
 
 @triton.jit
-def value_and_slope(x: tl.tensor, FUNCTION: tl.constexpr, FAST: tl.constexpr) -> tl.tuple:
-    """Each function is x * gate(x). The compiler drops whichever result is not used."""
+def value_and_slope(x: tl.tensor, FUNCTION: tl.constexpr, FAST_TANH: tl.constexpr) -> tl.tuple:
+    """The function of fp32 x, and its derivative. The compiler drops whichever is not used.
+
+    Each function is x * factor(x).
+    """
     if FUNCTION == "gelu_tanh":
-        gate = _sigmoid(x * (1.5957691216 + 0.0713548163 * x * x), FAST)
-        slope = gate + x * gate * (1 - gate) * (1.5957691216 + 0.2140644488 * x * x)
+        factor = _sigmoid(x * (1.5957691216 + 0.0713548163 * x * x), FAST_TANH)
+        slope = factor + x * factor * (1 - factor) * (1.5957691216 + 0.2140644488 * x * x)
     elif FUNCTION == "gelu":
-        gate = 0.5 + 0.5 * tl.erf(x * 0.7071067812)
-        slope = gate + x * 0.3989422804 * tl.exp(-0.5 * x * x)
+        factor = 0.5 + 0.5 * tl.erf(x * 0.7071067812)
+        slope = factor + x * 0.3989422804 * tl.exp(-0.5 * x * x)
     elif FUNCTION == "silu":
-        gate = _sigmoid(x, FAST)
-        slope = gate + x * gate * (1 - gate)
+        factor = _sigmoid(x, FAST_TANH)
+        slope = factor + x * factor * (1 - factor)
     elif FUNCTION == "relu2":
-        gate = tl.maximum(x, 0.0)
-        slope = 2 * gate
+        factor = tl.maximum(x, 0.0)
+        slope = 2 * factor
     else:
-        gate = tl.where(x > 0, 1.0, 0.0)
-        slope = gate
-    return x * gate, slope
+        factor = tl.where(x > 0, 1.0, 0.0)
+        slope = factor
+    return x * factor, slope
 
 
 @Kernel
 @triton.jit
 def _apply_activation_kernel(
-    pre: tl.tensor,
-    incoming: tl.tensor,
-    out: tl.tensor,
-    width: tl.tensor,
+    pre: tl.tensor,  # [T, N] or [T, 2N]
+    d_activation: tl.tensor,  # [T, N], or None in the forward pass
+    out: tl.tensor,  # forward [T, N]; backward, like `pre`
+    N: tl.tensor,
     FUNCTION: tl.constexpr,
-    GATED: tl.constexpr,
-    FAST: tl.constexpr,
+    GATED: tl.constexpr,  # 0 or 1
+    FAST_TANH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, narrow, wide = (
-        columns < width,
-        row * width + columns,
-        row * width * (1 + GATED) + columns,
-    )
-    value, slope = value_and_slope(tl.load(pre + wide, inside, 0.0).to(tl.float32), FUNCTION, FAST)
-    up = tl.load(pre + wide + width, inside, 0.0).to(tl.float32) if GATED else 1.0
-    if incoming is None:
-        tl.store(out + narrow, value * up, inside)
+    """A program takes BLOCK columns of one row."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask = columns < N
+    offsets = row * N + columns
+    pre_offsets = row * N * (1 + GATED) + columns
+
+    x = tl.load(pre + pre_offsets, mask, 0.0).to(tl.float32)
+    value, slope = value_and_slope(x, FUNCTION, FAST_TANH)
+    up = tl.load(pre + pre_offsets + N, mask, 0.0).to(tl.float32) if GATED else 1.0
+    if d_activation is None:
+        tl.store(out + offsets, value * up, mask)
     else:
-        gradient = tl.load(incoming + narrow, inside, 0.0).to(tl.float32)
-        tl.store(out + wide, gradient * up * slope, inside)
+        gradient = tl.load(d_activation + offsets, mask, 0.0).to(tl.float32)
+        tl.store(out + pre_offsets, gradient * up * slope, mask)
         if GATED:
-            tl.store(out + wide + width, gradient * value, inside)
+            tl.store(out + pre_offsets + N, gradient * value, mask)
 
 
 def apply_activation(
-    activation: Activation, pre: Tensor, out: Tensor, incoming: Tensor | None = None
+    activation: Activation,
+    pre: Tensor,
+    out: Tensor,
+    d_activation: Tensor | None = None,
 ) -> None:
-    """out = activation(pre), or with `incoming` the gradient of pre. All are contiguous."""
-    width = pre.shape[1] // (1 + activation.gated)
-    grid = len(pre), cards.ceil_div(width, 1024)
+    """out [T, N] = activation(pre). With `d_activation` [T, N], `out` is the gradient of `pre`."""
+    N = pre.shape[1] // 2 if activation.gated else pre.shape[1]
+    block = 1024
+    grid = (len(pre), cards.ceil_div(N, block))
     _apply_activation_kernel[grid](
         pre,
-        incoming,
+        d_activation,
         out,
-        width,
+        N,
         activation.function,
         int(activation.gated),
-        approximate(pre),
-        1024,
+        takes_fast_tanh(pre),
+        block,
     )
 
 
 def apply_activation_reference(
-    activation: Activation, pre: Tensor, out: Tensor, incoming: Tensor | None = None
+    activation: Activation,
+    pre: Tensor,
+    out: Tensor,
+    d_activation: Tensor | None = None,
 ) -> None:
-    x, *up = pre.float().chunk(1 + activation.gated, 1)
     function = FUNCTIONS[activation.function]
-    if incoming is None:
-        out.copy_(function(x) * up[0] if up else function(x))
+    x = pre.float()
+    up = None
+    if activation.gated:
+        x, up = x.chunk(2, 1)
+    if d_activation is None:
+        out.copy_(function(x) if up is None else function(x) * up)
         return
+
     with torch.enable_grad():
-        value = function(x := x.detach().requires_grad_())
-    (gradient,) = torch.autograd.grad(
-        value, x, incoming.float() * up[0] if up else incoming.float()
-    )
-    out.copy_(torch.cat([gradient, incoming * value], 1) if up else gradient)
+        x = x.detach().requires_grad_()
+        value = function(x)
+    if up is None:
+        (d_x,) = torch.autograd.grad(value, x, d_activation.float())
+        out.copy_(d_x)
+    else:
+        (d_x,) = torch.autograd.grad(value, x, d_activation.float() * up)
+        out.copy_(torch.cat([d_x, d_activation * value], 1))

@@ -1,6 +1,11 @@
-"""Adam's whole step in one pass over many tensors: unscale, update, round into the working copy, clear the gradient.
+"""Adam's whole step, in one pass over many tensors. torch's Adam is its reference.
 
-torch's Adam is its twin.
+The pass unscales the gradient, updates the master, rounds it into the weight and clears the
+gradient.
+
+Shapes:
+    N       the tensors of one launch. Each is flat, and is cut into blocks of BLOCK values.
+    blocks  all the tensors' blocks together, one for each program
 """
 
 import math
@@ -16,25 +21,29 @@ from torch import Tensor
 from . import cards
 from .launch import Kernel
 
-BLOCK = 1024  # Four values a thread. With more, a 16-bit weight takes another layout, through shared memory.
-_COPIES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: None}
+# Four values a thread. With more, a 16-bit weight takes another layout, through shared memory.
+BLOCK = 1024
+# The type that a master is rounded to. An fp32 weight is its own master.
+_WEIGHT_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: None}
 
 
 class Entry(NamedTuple):
-    """Addresses of `size` values, on 16-byte boundaries. All are fp32 but the weight, which may be the master."""
+    """One tensor's size and addresses, on 16-byte boundaries. All are fp32 but the weight."""
 
     size: int
     master: int
     gradient: int
-    weight: int
+    weight: int  # It may be the master.
     step: int  # one value, which already counts this step
-    mean: int
-    square: int
-    peak: int  # amsgrad's highest `square`
+    mean: int  # torch's exp_avg
+    square: int  # exp_avg_sq
+    peak: int  # max_exp_avg_sq, for amsgrad
 
 
 @dataclass(frozen=True, kw_only=True)
 class AdamSettings:
+    """A parameter group's hyperparameters."""
+
     rate: Tensor | float  # A tensor is on the device.
     betas: tuple[float, float]
     eps: float
@@ -45,123 +54,160 @@ class AdamSettings:
 
 
 class Table:
-    """What a launch reads of its entries. Making one copies from the host, which a graph cannot capture."""
+    """A launch's entries, on the device. Making one copies from the host, which no graph can hold.
+
+    State:
+        rows           int64 [N, 9]: each tensor's first block, and then its `Entry`
+        block_entries  int32 [blocks]: each block's row
+        weight_dtype   of all the weights
+    """
 
     def __init__(
-        self, entries: Sequence[Entry], weights: torch.dtype, device: torch.device
+        self,
+        entries: Sequence[Entry],
+        weight_dtype: torch.dtype,
+        device: torch.device,
     ) -> None:
-        counts = torch.tensor(
-            [cards.ceil_div(entry.size, BLOCK) for entry in entries], device="cpu"
-        )
-        rows = torch.column_stack([counts.cumsum(0) - counts, torch.tensor(entries, device="cpu")])
-        self.rows, self.weights = rows.to(device), weights
-        self.owners = torch.repeat_interleave(counts.int()).to(device)  # each block's entry
+        counts = [cards.ceil_div(entry.size, BLOCK) for entry in entries]
+        block_counts = torch.tensor(counts, device="cpu")
+        first_blocks = block_counts.cumsum(0) - block_counts
+        rows = torch.column_stack([first_blocks, torch.tensor(entries, device="cpu")])
+        self.rows = rows.to(device)
+        self.block_entries = torch.repeat_interleave(block_counts.int()).to(device)
+        self.weight_dtype = weight_dtype
 
 
 @triton.jit
-def _pointers(address: tl.tensor, at: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    return tl.multiple_of(tl.load(address).to(tl.pointer_type(KIND)), 16) + at
+def _pointers_at(address: tl.tensor, offsets: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Pointers into the tensor whose address is stored at `address`."""
+    return tl.multiple_of(tl.load(address).to(tl.pointer_type(DTYPE)), 16) + offsets
 
 
 @triton.jit
-def _one_less(x: tl.tensor) -> tl.tensor:
-    """1 - exp(x). Near 0, where the first steps' corrections lie, that difference would lose four digits."""
-    return tl.where(
-        x > -0.1, -x * (1 + x / 2 * (1 + x / 3 * (1 + x / 4 * (1 + x / 5)))), 1 - tl.exp(x)
-    )
+def _one_minus_exp(x: tl.tensor) -> tl.tensor:
+    """1 - exp(x). Near 0, where the first steps' corrections lie, that would lose four digits."""
+    near_zero = x > -0.1
+    series = -x * (1 + x / 2 * (1 + x / 3 * (1 + x / 4 * (1 + x / 5))))
+    return tl.where(near_zero, series, 1 - tl.exp(x))
 
 
 @triton.jit
-def _update(
-    row: tl.tensor,
+def _update_block(
+    entry: tl.tensor,  # points at an `Entry`
     first: tl.tensor,
-    size: tl.tensor,
-    taken: tl.tensor,
-    factor: tl.tensor,
-    rate: tl.tensor,
-    numbers: tl.tuple,
+    size: tl.tensor,  # None for a whole block
+    scalars: tl.tuple,
     DECOUPLED: tl.constexpr,
     AMSGRAD: tl.constexpr,
-    COPY: tl.constexpr,
+    WEIGHT_TYPE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`row` points at an `Entry`. A block that is whole is given no `size`."""
-    at = first + tl.arange(0, BLOCK)
-    inside = None if size is None else at < size
-    share, square_share, log_beta, log_square_beta, eps, decay = numbers
-    gradients = _pointers(row + 2, at, tl.float32)
-    if taken:
-        masters, step = (
-            _pointers(row + 1, at, tl.float32),
-            tl.load(tl.load(row + 4).to(tl.pointer_type(tl.float32))),
-        )
-        means, squares = _pointers(row + 5, at, tl.float32), _pointers(row + 6, at, tl.float32)
-        master, g = tl.load(masters, inside), tl.load(gradients, inside) * factor
-        mean, square = tl.load(means, inside), tl.load(squares, inside)
+    """Updates BLOCK values of one tensor, from `first` on."""
+    offsets = first + tl.arange(0, BLOCK)
+    mask = None if size is None else offsets < size
+    takes_step, grad_scale, lr, hyperparameters = scalars
+    one_minus_beta1, one_minus_beta2, log_beta1, log_beta2, eps, decay = hyperparameters
+    grad_ptrs = _pointers_at(entry + 2, offsets, tl.float32)
+    if takes_step:
+        master_ptrs = _pointers_at(entry + 1, offsets, tl.float32)
+        step = tl.load(tl.load(entry + 4).to(tl.pointer_type(tl.float32)))
+        exp_avg_ptrs = _pointers_at(entry + 5, offsets, tl.float32)
+        exp_avg_sq_ptrs = _pointers_at(entry + 6, offsets, tl.float32)
+        master = tl.load(master_ptrs, mask)
+        grad = tl.load(grad_ptrs, mask) * grad_scale
+        exp_avg = tl.load(exp_avg_ptrs, mask)
+        exp_avg_sq = tl.load(exp_avg_sq_ptrs, mask)
+
         if DECOUPLED:
-            master -= rate * decay * master
+            master -= lr * decay * master
         else:
-            g += decay * master
-        mean += share * (g - mean)
-        square += square_share * (g * g - square)
-        tl.store(means, mean, inside)
-        tl.store(squares, square, inside)
+            grad += decay * master
+        exp_avg += one_minus_beta1 * (grad - exp_avg)
+        exp_avg_sq += one_minus_beta2 * (grad * grad - exp_avg_sq)
+        tl.store(exp_avg_ptrs, exp_avg, mask)
+        tl.store(exp_avg_sq_ptrs, exp_avg_sq, mask)
         if AMSGRAD:
-            amax = _pointers(row + 7, at, tl.float32)
-            square = tl.maximum(square, tl.load(amax, inside))
-            tl.store(amax, square, inside)
-        spread = tl.sqrt(square) * tl.rsqrt(_one_less(step * log_square_beta)) + eps
-        master -= rate / _one_less(step * log_beta) * (mean / spread)
-        tl.store(masters, master, inside)
-        if COPY is not None:
-            tl.store(_pointers(row + 3, at, COPY), master.to(COPY), inside)
-    tl.store(gradients, tl.zeros(at.shape, tl.float32), inside)
+            max_ptrs = _pointers_at(entry + 7, offsets, tl.float32)
+            exp_avg_sq = tl.maximum(exp_avg_sq, tl.load(max_ptrs, mask))
+            tl.store(max_ptrs, exp_avg_sq, mask)
+
+        denominator = tl.sqrt(exp_avg_sq) * tl.rsqrt(_one_minus_exp(step * log_beta2)) + eps
+        master -= lr / _one_minus_exp(step * log_beta1) * (exp_avg / denominator)
+        tl.store(master_ptrs, master, mask)
+        if WEIGHT_TYPE is not None:
+            tl.store(_pointers_at(entry + 3, offsets, WEIGHT_TYPE), master.to(WEIGHT_TYPE), mask)
+    tl.store(grad_ptrs, tl.zeros(offsets.shape, tl.float32), mask)
 
 
 @Kernel
-@triton.jit(do_not_specialize=["rate_on_device"], do_not_specialize_on_alignment=["device_rate"])
-def _adam(
-    rows: tl.tensor,
-    owners: tl.tensor,
-    skipped: tl.tensor,
-    divisor: tl.tensor,
+@triton.jit(do_not_specialize=["lr_is_on_device"], do_not_specialize_on_alignment=["device_lr"])
+def _adam_kernel(
+    rows: tl.tensor,  # int64 [N, ROW_SIZE]
+    block_entries: tl.tensor,  # int32 [blocks]
+    skipped: tl.tensor,  # bool []
+    divisor: tl.tensor,  # fp32 []
     sign: tl.tensor,
-    host_rate: tl.tensor,
-    device_rate: tl.tensor,
-    rate_on_device: tl.tensor,
-    numbers: tl.tuple,
+    host_lr: tl.tensor,
+    device_lr: tl.tensor,  # []
+    lr_is_on_device: tl.tensor,
+    hyperparameters: tl.tuple,
     DECOUPLED: tl.constexpr,
     AMSGRAD: tl.constexpr,
-    COPY: tl.constexpr,
-    FIELDS: tl.constexpr,
+    WEIGHT_TYPE: tl.constexpr,
+    ROW_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One build takes the rate from either place, so a capture finds the kernel that the steps before it loaded."""
-    row = rows + tl.load(owners + tl.program_id(0)) * FIELDS
-    first, size = (tl.program_id(0) - tl.load(row)) * BLOCK, tl.load(row + 1)
-    taken, factor = tl.load(skipped) == 0, sign / tl.load(divisor)
-    lr = tl.where(rate_on_device != 0, tl.load(device_rate).to(tl.float32), host_rate)
-    if first + BLOCK <= size:  # A mask of unknown length would split each 16-byte access into four.
-        _update(row + 1, first, None, taken, factor, lr, numbers, DECOUPLED, AMSGRAD, COPY, BLOCK)
+    """A program takes one block.
+
+    One build takes the learning rate from the host or the device, so a capture finds the kernel
+    that the steps before it loaded.
+    """
+    row = rows + tl.load(block_entries + tl.program_id(0)) * ROW_SIZE
+    first = (tl.program_id(0) - tl.load(row)) * BLOCK
+    entry = row + 1
+    size = tl.load(entry)
+    takes_step = tl.load(skipped) == 0
+    grad_scale = sign / tl.load(divisor)
+    lr = tl.where(lr_is_on_device != 0, tl.load(device_lr).to(tl.float32), host_lr)
+    scalars = (takes_step, grad_scale, lr, hyperparameters)
+    # A whole block gets no mask: one of unknown length would split each 16-byte access into four.
+    if first + BLOCK <= size:
+        _update_block(entry, first, None, scalars, DECOUPLED, AMSGRAD, WEIGHT_TYPE, BLOCK)
     else:
-        _update(row + 1, first, size, taken, factor, lr, numbers, DECOUPLED, AMSGRAD, COPY, BLOCK)
+        _update_block(entry, first, size, scalars, DECOUPLED, AMSGRAD, WEIGHT_TYPE, BLOCK)
 
 
 def step(table: Table, settings: AdamSettings, skipped: Tensor, divisor: Tensor) -> None:
-    """On the gradients / `divisor`, unless `skipped`. Either way the gradients end up zero."""
-    shares, logs = (
-        [1.0 - beta for beta in settings.betas],
-        [math.log(beta or 1e-38) for beta in settings.betas],
+    """Takes a step on the gradients / `divisor`, unless `skipped`. Either way it clears them.
+
+    `skipped` and `divisor` are scalars on the device.
+    """
+    beta1, beta2 = settings.betas
+    hyperparameters = (
+        1.0 - beta1,
+        1.0 - beta2,
+        math.log(beta1 or 1e-38),
+        math.log(beta2 or 1e-38),
+        settings.eps,
+        settings.decay,
     )
-    rates = (
-        (0.0, settings.rate, 1)
-        if isinstance(settings.rate, Tensor)
-        else (settings.rate, divisor, 0)
-    )
-    _adam[(len(table.owners),)](
-        *(table.rows, table.owners, skipped, divisor, -1.0 if settings.maximize else 1.0, *rates),
-        (*shares, *logs, settings.eps, settings.decay),
-        *(settings.decoupled, settings.amsgrad, _COPIES[table.weights]),
-        *(table.rows.shape[1], BLOCK),
+    lr_is_on_device = isinstance(settings.rate, Tensor)
+    host_lr = 0.0 if lr_is_on_device else settings.rate
+    device_lr = settings.rate if lr_is_on_device else divisor  # The kernel loads it either way.
+    _adam_kernel[(len(table.block_entries),)](
+        table.rows,
+        table.block_entries,
+        skipped,
+        divisor,
+        -1.0 if settings.maximize else 1.0,
+        host_lr,
+        device_lr,
+        int(lr_is_on_device),
+        hyperparameters,
+        settings.decoupled,
+        settings.amsgrad,
+        _WEIGHT_TYPES[table.weight_dtype],
+        table.rows.shape[1],
+        BLOCK,
         num_warps=cards.of(divisor.device).warps(256),
     )

@@ -1,4 +1,4 @@
-"""add_norm.py's interface in torch."""
+"""add_norm.py's interface in torch, with the same shapes."""
 
 from collections.abc import Sequence
 
@@ -6,50 +6,55 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .add_norm import UNCHANGED, Branch, Gradients, Norm
+from .add_norm import UNCHANGED, AddNormGradients, Branch, Norm
 from .fp8 import Fp8Tensor
-from .fp8_reference import round_into
+from .fp8_reference import quantize_into
 from .randomness import Dropout, dropout_factors
 
 
-def _dropped(x: Tensor, dropout: Dropout | None) -> Tensor:
-    if dropout is None:
-        return x
-    rows, columns = (torch.arange(size, device=x.device) for size in x.shape)
-    return x * dropout_factors(dropout, rows[:, None], columns)
-
-
-def _summed(pieces: Sequence[Tensor], bias: Tensor | None = None) -> Tensor:
-    x = torch.cat(list(pieces), 1).float()
+def _concatenate(blocks: Sequence[Tensor], bias: Tensor | None = None) -> Tensor:
+    """The fp32 [T, H] matrix, plus the bias."""
+    x = torch.cat(list(blocks), 1).float()
     return x if bias is None else x + bias
 
 
-def _through(norm: Norm | None, x: Tensor) -> Tensor:
+def _scale_and_drop(x: Tensor, scale: float | None, dropout: Dropout | None) -> Tensor:
+    if scale is not None:
+        x = x * scale
+    if dropout is None:
+        return x
+    rows = torch.arange(len(x), device=x.device)
+    columns = torch.arange(x.shape[1], device=x.device)
+    return x * dropout_factors(dropout, rows[:, None], columns)
+
+
+def _norm_fwd(norm: Norm | None, x: Tensor) -> Tensor:
     if norm is None:
         return x
-    x = (F.layer_norm if norm.centred else F.rms_norm)(
-        x, x.shape[1:], norm.weight.float() + norm.offset, eps=norm.eps
-    )
+    function = F.layer_norm if norm.centred else F.rms_norm
+    x = function(x, x.shape[1:], norm.weight.float() + norm.offset, eps=norm.eps)
     return x if norm.bias is None else x + norm.bias
 
 
-def _back_through(norm: Norm, x: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradient of x, and `Gradients.sums`."""
-    x = x - x.mean(1, keepdim=True) if norm.centred else x
-    shrink = torch.rsqrt(x.square().mean(1, keepdim=True) + norm.eps)
-    unit = x * shrink
-    sums = torch.stack([(g * unit).sum(0), g.sum(0)])[: 1 + (norm.bias is not None), None]
-    g = g * (norm.weight.float() + norm.offset)
-    g = (
-        g
-        - unit * (g * unit).mean(1, keepdim=True)
-        - (g.mean(1, keepdim=True) if norm.centred else 0)
-    )
-    return g * shrink, sums
+def _norm_bwd(norm: Norm, x: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradient of x, and `AddNormGradients.sums` with P = 1."""
+    if norm.centred:
+        x = x - x.mean(1, keepdim=True)
+    rstd = torch.rsqrt(x.square().mean(1, keepdim=True) + norm.eps)
+    x_hat = x * rstd
+    sums = [(dy * x_hat).sum(0)]
+    if norm.bias is not None:
+        sums.append(dy.sum(0))
+
+    wdy = dy * (norm.weight.float() + norm.offset)
+    dx = wdy - x_hat * (wdy * x_hat).mean(1, keepdim=True)
+    if norm.centred:
+        dx -= wdy.mean(1, keepdim=True)
+    return dx.mul_(rstd), torch.stack(sums)[:, None]
 
 
 def add_norm_fwd_reference(
-    pieces: Sequence[Tensor],
+    blocks: Sequence[Tensor],
     out: Tensor | Fp8Tensor,
     bias: Tensor | None = None,
     dropout: Dropout | None = None,
@@ -58,39 +63,42 @@ def add_norm_fwd_reference(
     norm: Norm | None = None,
     branch: Branch = UNCHANGED,
 ) -> None:
-    x = _through(branch.norm, _summed(pieces, bias))
-    x = _dropped(x if branch.scale is None else x * branch.scale, dropout)
+    x = _norm_fwd(branch.norm, _concatenate(blocks, bias))
+    x = _scale_and_drop(x, branch.scale, dropout)
     if residual is not None:
         x = x + residual
     if joined is not None:
         x = joined.copy_(x).float()
+    x = _norm_fwd(norm, x)
     if isinstance(out, Fp8Tensor):
-        round_into(out, _through(norm, x))
+        quantize_into(out, x)
     else:
-        out.copy_(_through(norm, x))
+        out.copy_(x)
 
 
 def add_norm_bwd_reference(
-    pieces: Sequence[Tensor],
+    d_blocks: Sequence[Tensor],
     out: Tensor,
     joined: Tensor,
     dropout: Dropout | None = None,
-    later: Tensor | None = None,
+    d_joined: Tensor | None = None,
     norm: Norm | None = None,
     branch: Branch = UNCHANGED,
     fp8: Fp8Tensor | None = None,
-) -> Gradients:
-    g, sums, branch_sums = _summed(pieces), None, None
+) -> AddNormGradients:
+    d_residual = _concatenate(d_blocks)
+    sums = None
     if norm is not None:
-        g, sums = _back_through(norm, joined.float(), g)
-    if later is not None:
-        g = g + later
-    d_branch = _dropped(g if branch.scale is None else g * branch.scale, dropout)
+        d_residual, sums = _norm_bwd(norm, joined.float(), d_residual)
+    if d_joined is not None:
+        d_residual = d_residual + d_joined
+
+    d_branch = _scale_and_drop(d_residual, branch.scale, dropout)
+    branch_sums = None
     if branch.norm is not None:
-        d_branch, (branch_sums,) = _back_through(
-            branch.norm, _summed(branch.pieces, branch.bias), d_branch
-        )
+        branch_input = _concatenate(branch.blocks, branch.bias)
+        d_branch, (branch_sums,) = _norm_bwd(branch.norm, branch_input, d_branch)
     out.copy_(d_branch)
     if fp8 is not None:
-        round_into(fp8, d_branch)
-    return Gradients(g.to(joined.dtype), sums, branch_sums)
+        quantize_into(fp8, d_branch)
+    return AddNormGradients(d_residual.to(joined.dtype), sums, branch_sums)

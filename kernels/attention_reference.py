@@ -1,6 +1,10 @@
-"""attention.py's interface in torch: the twin, and SDPA (cuDNN on Hopper) for the plain causal case."""
+"""attention.py's interface in torch: the reference, and SDPA for the plain causal case.
+
+On Hopper SDPA is cuDNN. Shapes are as in attention.py, but `lse` is to base e.
+"""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,15 +14,16 @@ from torch import Tensor
 from .heads import HeadLayout, Span
 from .randomness import Dropout, dropout_factors
 
-BLOCK = 128
+BLOCK = 128  # queries at a time
 
 
-def _blocks(begin: int, end: int) -> Iterator[slice]:
-    return (slice(row, min(row + BLOCK, end)) for row in range(begin, end, BLOCK))
+def _row_blocks(begin: int, end: int) -> Iterator[slice]:
+    for row in range(begin, end, BLOCK):
+        yield slice(row, min(row + BLOCK, end))
 
 
-def _by_head(packed: Tensor, heads: HeadLayout, rows: slice, keys: slice) -> list[Tensor]:
-    """fp32 [heads, rows, size] queries, and keys and values repeated for each query head."""
+def _qkv_by_head(packed: Tensor, heads: HeadLayout, rows: slice, keys: slice) -> list[Tensor]:
+    """fp32 [H, rows, D] queries, and [H, keys, D] keys and values, repeated for each query head."""
     q, k, v = heads.split(packed)
     index = heads.kv_index(packed.device)
     return [t.transpose(0, 1).float() for t in (q[rows], k[keys][:, index], v[keys][:, index])]
@@ -33,15 +38,17 @@ def _scores(
     keys: slice,
     dropout: Dropout | None,
 ) -> tuple[Tensor, Tensor | float, Tensor | float]:
-    """Masked scores, their slope by the products, and dropout's factors."""
+    """The masked [H, rows, keys] scores, their derivative by q . k, and dropout's factors."""
     row = torch.arange(rows.start, rows.stop, device=q.device)[:, None]
     column = torch.arange(keys.start, keys.stop, device=q.device)
     scores = q @ k.mT * heads.scale
     slope: Tensor | float = heads.scale
     if heads.cap:
-        squashed = (scores / heads.cap).tanh()
-        scores, slope = squashed * heads.cap, (1 - squashed.square()) * heads.scale
-    scores = scores.masked_fill((column > row) | (column < span.start[rows, None]), -torch.inf)
+        tanh = (scores / heads.cap).tanh()
+        scores = tanh * heads.cap
+        slope = (1 - tanh.square()) * heads.scale
+    unseen = (column > row) | (column < span.start[rows, None])
+    scores = scores.masked_fill(unseen, -torch.inf)
     if dropout is None:
         return scores, slope, 1.0
     head = heads.first + torch.arange(heads.queries, device=q.device)[:, None, None]
@@ -49,15 +56,20 @@ def _scores(
 
 
 def attention_fwd_reference(
-    packed: Tensor, lse: Tensor, heads: HeadLayout, span: Span, dropout: Dropout | None = None
+    packed: Tensor,
+    lse: Tensor,
+    heads: HeadLayout,
+    span: Span,
+    dropout: Dropout | None = None,
 ) -> tuple[Tensor, Any]:
     outs = []
-    for rows in _blocks(span.begin, span.end):
+    for rows in _row_blocks(span.begin, span.end):
         keys = slice(int(span.start[rows.start]), rows.stop)
-        q, k, v = _by_head(packed, heads, rows, keys)
+        q, k, v = _qkv_by_head(packed, heads, rows, keys)
         scores, _, factors = _scores(q, k, heads, span, rows, keys, dropout)
         lse[:, rows] = scores.logsumexp(-1)
-        outs.append(((scores.softmax(-1) * factors) @ v).transpose(0, 1).flatten(1))
+        out = (scores.softmax(-1) * factors) @ v
+        outs.append(out.transpose(0, 1).flatten(1))
     return torch.cat(outs).to(packed.dtype), None
 
 
@@ -71,18 +83,20 @@ def attention_bwd_reference(
     span: Span,
     dropout: Dropout | None = None,
 ) -> Tensor:
+    out, _ = forward
     own = slice(span.begin, span.end)
-    delta[:, own] = heads.view(forward[0].float() * d_out[own]).sum(-1).T
+    delta[:, own] = heads.view(out.float() * d_out[own]).sum(-1).T
     d_packed = packed.new_zeros(span.reach, heads.width, dtype=torch.float32)
     dq, dk, dv = heads.split(d_packed)
     index = heads.kv_index(packed.device)
-    for rows in (*_blocks(span.begin, span.end), *_blocks(span.end, span.reach)):
+    for rows in chain(_row_blocks(span.begin, span.end), _row_blocks(span.end, span.reach)):
         keys = slice(int(span.start[rows.start]), min(rows.stop, span.end))
         if keys.start >= keys.stop:
             break
-        q, k, v = _by_head(packed, heads, rows, keys)
+        q, k, v = _qkv_by_head(packed, heads, rows, keys)
         scores, slope, factors = _scores(q, k, heads, span, rows, keys, dropout)
-        p, do = (scores - lse[:, rows, None]).exp(), heads.view(d_out[rows]).transpose(0, 1).float()
+        p = (scores - lse[:, rows, None]).exp()
+        do = heads.view(d_out[rows]).transpose(0, 1).float()
         ds = p * (do @ v.mT * factors - delta[:, rows, None]) * slope
         dq[rows] = (ds @ k).transpose(0, 1)
         dk[keys].index_add_(1, index, (ds.mT @ q).transpose(0, 1))
@@ -91,32 +105,47 @@ def attention_bwd_reference(
 
 
 def suits_sdpa(heads: HeadLayout, span: Span, dropout: Dropout | None) -> bool:
-    """SDPA knows only whole causal sequences and equal groups, has no soft cap, and draws its own dropout masks."""
-    even = heads.kv_count == 1 or heads.queries == heads.kv_count * heads.group
-    return span.plain and span.sequences > 0 and even and dropout is None and heads.cap is None
+    """Whether SDPA can make this call.
+
+    It knows only whole causal sequences and equal groups, has no soft cap, and draws its own
+    dropout masks.
+    """
+    whole_sequences = span.plain and span.sequences > 0
+    equal_groups = heads.kv_count == 1 or heads.queries == heads.kv_count * heads.group
+    return whole_sequences and equal_groups and dropout is None and heads.cap is None
 
 
-def _by_sequence(rows: Tensor, span: Span) -> Tensor:
+def _to_sdpa(rows: Tensor, span: Span) -> Tensor:
+    """[S, heads, D] as [sequences, heads, length, D]."""
     return rows.unflatten(0, (span.sequences, -1)).transpose(1, 2)
 
 
+def _from_sdpa(by_sequence: Tensor, span: Span) -> Tensor:
+    """[sequences, heads, length, D] as [S, heads * D]."""
+    return by_sequence.transpose(1, 2).reshape(span.rows, -1)
+
+
 def sdpa_fwd(packed: Tensor, heads: HeadLayout, span: Span) -> tuple[Tensor, Any]:
+    """The span's [S, H * D] output, and autograd's graph of it."""
     # `.data`: autograd must not mind that other chunks write their own rows of the buffer later.
-    leaves = [
-        _by_sequence(t, span).detach().requires_grad_()
-        for t in heads.split(packed.data[span.begin : span.end])
-    ]
+    own = packed.data[span.begin : span.end]
+    leaves = [_to_sdpa(t, span).detach().requires_grad_() for t in heads.split(own)]
+    q, k, v = leaves
     with torch.enable_grad():
-        q, k, v = leaves
         out = F.scaled_dot_product_attention(
-            q, k, v, is_causal=True, scale=heads.scale, enable_gqa=heads.kv_count < heads.queries
+            q,
+            k,
+            v,
+            is_causal=True,
+            scale=heads.scale,
+            enable_gqa=heads.kv_count < heads.queries,
         )
-    return out.detach().transpose(1, 2).reshape(span.rows, -1), (out, leaves)
+    return _from_sdpa(out.detach(), span), (out, leaves)
 
 
 def sdpa_bwd(forward: tuple[Tensor, Any], d_out: Tensor, heads: HeadLayout, span: Span) -> Tensor:
+    """The gradient of the span's rows of `packed`, given what `sdpa_fwd` returned."""
     out, leaves = forward[1]
-    gradients = torch.autograd.grad(
-        out, leaves, _by_sequence(heads.view(d_out[span.begin : span.end]), span)
-    )
-    return torch.cat([g.transpose(1, 2).reshape(span.rows, -1) for g in gradients], 1)
+    own_d_out = _to_sdpa(heads.view(d_out[span.begin : span.end]), span)
+    gradients = torch.autograd.grad(out, leaves, own_d_out)
+    return torch.cat([_from_sdpa(gradient, span) for gradient in gradients], 1)

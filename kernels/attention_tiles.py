@@ -1,5 +1,6 @@
-"""The tile shapes of the attention kernels, by card. Each is held to its card's limits by compiling it."""
+"""The attention kernels' tiles, by card. Each is held to its card's limits by compiling it."""
 
+from functools import cache
 from typing import NamedTuple
 
 from torch import Tensor
@@ -10,82 +11,124 @@ from .operands import fits_tma
 from .randomness import Dropout
 
 
-class Blocks(NamedTuple):
-    queries: int
-    keys: int
+class AttentionTile(NamedTuple):
+    """One kernel's block sizes and compiler options."""
+
+    queries: int  # BM
+    keys: int  # BN
     warps: int
     stages: int
 
 
-class Tiles(NamedTuple):
-    forward: Blocks
-    by_query: Blocks
-    by_key: Blocks
+class AttentionTiles(NamedTuple):
+    """A tile for each of attention's three kernels."""
+
+    forward: AttentionTile
+    dq: AttentionTile
+    dkdv: AttentionTile
 
 
-_SMALL = Tiles(Blocks(64, 32, 4, 2), Blocks(64, 32, 4, 2), Blocks(32, 64, 8, 2))
-# For 16-bit heads of up to 128 values.
-_TILES = {
-    "A100": (_SMALL, Tiles(Blocks(128, 64, 8, 3), Blocks(128, 32, 8, 3), Blocks(64, 64, 8, 2))),
-    "L40S": (_SMALL, Tiles(Blocks(128, 32, 8, 3), Blocks(128, 32, 8, 2), Blocks(64, 64, 8, 2))),
-    "B200": (
-        Tiles(Blocks(128, 64, 8, 2), Blocks(128, 64, 8, 2), Blocks(64, 128, 8, 2)),
-        Tiles(Blocks(128, 64, 8, 3), Blocks(128, 32, 4, 3), Blocks(32, 128, 8, 3)),
-    ),
-    "MI300X": (
-        Tiles(Blocks(128, 64, 4, 1), Blocks(128, 32, 4, 1), Blocks(32, 64, 4, 1)),
-        Tiles(Blocks(64, 32, 4, 2), Blocks(64, 32, 4, 2), Blocks(32, 128, 4, 1)),
-    ),
-}
+class TileCandidates(NamedTuple):
+    """For each kernel of `AttentionTiles`, the tiles worth timing, the default first."""
+
+    forward: list[AttentionTile]
+    dq: list[AttentionTile]
+    dkdv: list[AttentionTile]
 
 
-def by_descriptor(packed: Tensor, heads: HeadLayout) -> bool:
-    return packed.itemsize == 2 and heads.size % 8 == 0 and fits_tma(packed)
-
-
-def _on_hopper(heads: HeadLayout, dropout: Dropout | None) -> tuple[list[Blocks], ...]:
-    if heads.size > 128:
-        return (
-            [Blocks(128, 64, 8, 2), Blocks(64, 32, 4, 2)],
-            [Blocks(128, 32, 8, 2), Blocks(64, 32, 4, 2)],
-            [Blocks(32, 128, 8, 2), Blocks(32, 64, 4, 2)],
-        )
-    wide, narrow = Blocks(64, 64, 4, 2), Blocks(32, 64, 4, 3)
-    by_key = (
-        [narrow, wide] if dropout and heads.size > 64 else [wide, narrow]
-    )  # Dropout's bits would spill.
-    return (
-        [
-            Blocks(64, 64, 4, 3),
-            Blocks(128, 128, 8, 3),
-            Blocks(64, 128, 4, 2),
-            Blocks(128, 64, 8, 3),
-        ],
-        [
-            Blocks(64, 64, 4, 2),
-            Blocks(128, 64, 8, 3),
-            Blocks(64, 64, 4, 3),
-            Blocks(128, 64 if heads.cap else 128, 8, 2),
-        ],
-        [*by_key, Blocks(64, 128, 8, 3), Blocks(64, 64, 4, 3)],
+def _candidates(
+    forward: list[tuple[int, ...]],
+    dq: list[tuple[int, ...]],
+    dkdv: list[tuple[int, ...]],
+) -> TileCandidates:
+    """Candidates from lists of (queries, keys, warps, stages)."""
+    return TileCandidates(
+        forward=[AttentionTile(*sizes) for sizes in forward],
+        dq=[AttentionTile(*sizes) for sizes in dq],
+        dkdv=[AttentionTile(*sizes) for sizes in dkdv],
     )
 
 
-def tiles(
-    packed: Tensor, heads: HeadLayout, dropout: Dropout | None = None
-) -> tuple[list[Blocks], ...]:
-    """For each kernel of `Tiles`, the shapes worth timing, the default first."""
+_FP32 = _candidates(forward=[(16, 16, 8, 1)], dq=[(16, 16, 8, 1)], dkdv=[(16, 16, 8, 1)])
+# For a card with TMA, when the operands do not suit it.
+_WITHOUT_TMA = _candidates(forward=[(64, 32, 4, 2)], dq=[(64, 32, 4, 2)], dkdv=[(32, 64, 8, 2)])
+# For 16-bit heads of up to 128 values.
+_BY_CARD = {
+    "A100": _candidates(
+        forward=[(64, 32, 4, 2), (128, 64, 8, 3)],
+        dq=[(64, 32, 4, 2), (128, 32, 8, 3)],
+        dkdv=[(32, 64, 8, 2), (64, 64, 8, 2)],
+    ),
+    "L40S": _candidates(
+        forward=[(64, 32, 4, 2), (128, 32, 8, 3)],
+        dq=[(64, 32, 4, 2), (128, 32, 8, 2)],
+        dkdv=[(32, 64, 8, 2), (64, 64, 8, 2)],
+    ),
+    "B200": _candidates(
+        forward=[(128, 64, 8, 2), (128, 64, 8, 3)],
+        dq=[(128, 64, 8, 2), (128, 32, 4, 3)],
+        dkdv=[(64, 128, 8, 2), (32, 128, 8, 3)],
+    ),
+    "MI300X": _candidates(
+        forward=[(128, 64, 4, 1), (64, 32, 4, 2)],
+        dq=[(128, 32, 4, 1), (64, 32, 4, 2)],
+        dkdv=[(32, 64, 4, 1), (32, 128, 4, 1)],
+    ),
+}
+_HOPPER_LARGE_HEADS = _candidates(
+    forward=[(128, 64, 8, 2), (64, 32, 4, 2)],
+    dq=[(128, 32, 8, 2), (64, 32, 4, 2)],
+    dkdv=[(32, 128, 8, 2), (32, 64, 4, 2)],
+)
+
+
+@cache
+def _on_hopper(capped: bool, dropout_would_spill: bool) -> TileCandidates:
+    """The candidates for 16-bit heads of up to 128 values, with TMA."""
+    dkdv: list[tuple[int, ...]] = [(64, 64, 4, 2), (32, 64, 4, 3)]
+    if dropout_would_spill:
+        dkdv.reverse()
+    last_dq_keys = 64 if capped else 128
+    return _candidates(
+        forward=[(64, 64, 4, 3), (128, 128, 8, 3), (64, 128, 4, 2), (128, 64, 8, 3)],
+        dq=[(64, 64, 4, 2), (128, 64, 8, 3), (64, 64, 4, 3), (128, last_dq_keys, 8, 2)],
+        dkdv=[*dkdv, (64, 128, 8, 3), (64, 64, 4, 3)],
+    )
+
+
+def takes_tma(packed: Tensor, heads: HeadLayout) -> bool:
+    return packed.itemsize == 2 and heads.size % 8 == 0 and fits_tma(packed)
+
+
+def tile_candidates(
+    packed: Tensor,
+    heads: HeadLayout,
+    dropout: Dropout | None = None,
+) -> TileCandidates:
     if packed.itemsize == 4:
-        return ([Blocks(16, 16, 8, 1)],) * 3
-    card, described = cards.of(packed.device), by_descriptor(packed, heads)
-    if card.like == "H100" and described:
-        return _on_hopper(heads, dropout)
+        return _FP32
+    card = cards.of(packed.device)
+    tma = takes_tma(packed, heads)
+    if card.like == "H100" and tma:
+        if heads.size > 128:
+            return _HOPPER_LARGE_HEADS
+        return _on_hopper(bool(heads.cap), dropout is not None and heads.size > 64)
     if heads.size > 128:
         warps = card.warps(256)
-        return [Blocks(32, 32, warps, 1)], [Blocks(32, 32, warps, 1)], [Blocks(16, 32, warps, 1)]
-    sets = [_SMALL] if card.tma and not described else _TILES[card.like]
-    return tuple(map(list, zip(*sets, strict=True)))
+        return _candidates(
+            forward=[(32, 32, warps, 1)],
+            dq=[(32, 32, warps, 1)],
+            dkdv=[(16, 32, warps, 1)],
+        )
+    if card.tma and not tma:
+        return _WITHOUT_TMA
+    return _BY_CARD[card.like]
 
 
-def default_tiles(packed: Tensor, heads: HeadLayout, dropout: Dropout | None = None) -> Tiles:
-    return Tiles(*(shapes[0] for shapes in tiles(packed, heads, dropout)))
+def default_tiles(
+    packed: Tensor,
+    heads: HeadLayout,
+    dropout: Dropout | None = None,
+) -> AttentionTiles:
+    forward, dq, dkdv = tile_candidates(packed, heads, dropout)
+    return AttentionTiles(forward[0], dq[0], dkdv[0])

@@ -1,7 +1,7 @@
 """Compiles kernels once for each host, and many at a time.
 
-The ranks of a host share Triton's cache folder. A rank compiles a kernel while it holds a lock beside that folder, so
-the others wait and then read the result.
+The ranks of a host share Triton's cache folder. A rank compiles a kernel while it holds a lock in
+that folder, so the others wait and then read the result.
 """
 
 import hashlib
@@ -18,12 +18,17 @@ import torch
 import triton
 from filelock import FileLock, Timeout
 
+from .cards import ceil_div
+
 MOST_THREADS = 256  # Those beyond the cores only wait.
 
 
 @contextmanager
 def build_lock(name: str, blocking: bool = True) -> Iterator[None]:
-    """Holds this host's lock on a name. Where the cache folder is read-only, nobody can build, so there is no lock."""
+    """Holds this host's lock on a name.
+
+    Where the cache folder is read-only, nobody can build, so there is no lock.
+    """
     path = Path(triton.knobs.cache.dir, "locks", name)
     with ExitStack() as held:
         with suppress(OSError):
@@ -35,22 +40,27 @@ def build_lock(name: str, blocking: bool = True) -> Iterator[None]:
 
 def cores_of_this_rank() -> int:
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    share = -(-(os.cpu_count() or 1) // local_ranks)
-    return min(len(os.sched_getaffinity(0)), share)
+    cores_each = ceil_div(os.cpu_count() or 1, local_ranks)
+    return min(len(os.sched_getaffinity(0)), cores_each)
 
 
 class ParallelBuilds(triton.AsyncCompileMode):
-    """Inside this context, Triton hands each kernel that it lacks to a thread. Leaving it waits for all of them.
+    """A context in which Triton hands each kernel that it lacks to a thread.
 
-    A thread first waits for one of this rank's cores. If another rank is then compiling its kernel, it gives the core
-    to the next thread. So ranks that need the same kernels divide them among themselves.
+    Leaving it waits for all of them. A thread first waits for one of this rank's cores. If another
+    rank is then compiling its kernel, it gives the core to the next thread. So ranks that need the
+    same kernels divide them among themselves.
     """
 
     def __init__(self) -> None:
         device = torch.cuda.current_device()  # A new thread would ask card 0 what to compile for.
-        super().__init__(
-            ThreadPoolExecutor(MOST_THREADS, "compile", torch.cuda.set_device, (device,))
+        threads = ThreadPoolExecutor(
+            MOST_THREADS,
+            thread_name_prefix="compile",
+            initializer=torch.cuda.set_device,
+            initargs=(device,),
         )
+        super().__init__(threads)
         self.cores = threading.Semaphore(cores_of_this_rank())
 
     @property
@@ -59,9 +69,9 @@ class ParallelBuilds(triton.AsyncCompileMode):
 
     def submit(self, key: str, build: Callable[[], Any], *callbacks: Any) -> Any:
         name = hashlib.sha256(key.encode()).hexdigest()[:32]
-        return super().submit(key, partial(self._once, name, build), *callbacks)
+        return super().submit(key, partial(self._build_once, name, build), *callbacks)
 
-    def _once(self, name: str, build: Callable[[], Any]) -> Any:
+    def _build_once(self, name: str, build: Callable[[], Any]) -> Any:
         with suppress(Timeout), self.cores, build_lock(name, blocking=False):
             return build()
         with build_lock(name):

@@ -9,9 +9,11 @@ _LIKE = {"sm_80": "A100", "sm_90": "H100", "sm_100": "B200", "sm_103": "B200", "
 
 
 class Card(NamedTuple):
+    """A kind of GPU."""
+
     sms: int  # AMD calls them compute units
     architecture: str  # the compiler's name, such as sm_90 or gfx942
-    lanes: int = 32  # threads in a warp, which AMD calls a wave
+    warp_size: int = 32  # threads in a warp, which AMD calls a wave
 
     @property
     def amd(self) -> bool:
@@ -19,6 +21,7 @@ class Card(NamedTuple):
 
     @property
     def ptx(self) -> bool:
+        """Whether a kernel may hold inline PTX."""
         return self.architecture.startswith("sm_")
 
     @property
@@ -28,12 +31,15 @@ class Card(NamedTuple):
 
     @property
     def tma(self) -> bool:
-        """Whether it has the tensor copy engine and the shared memory that our descriptor tiles need."""
+        """Whether it has TMA, and the shared memory that our tiles for TMA need."""
         return self.like in ("H100", "B200")
 
     @property
     def fp8(self) -> tuple[torch.dtype, ...]:
-        """What its matrix units take. gfx942's types have another exponent bias than all others', and no infinity."""
+        """The fp8 types that its matrix units take, e4m3 first.
+
+        gfx942's types have another exponent bias than all others', and no infinity.
+        """
         if self.architecture == "gfx942":
             return torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
         if self.architecture.startswith("sm_"):
@@ -43,22 +49,23 @@ class Card(NamedTuple):
         return (torch.float8_e4m3fn, torch.float8_e5m2) if recent else ()
 
     def warps(self, threads: int) -> int:
-        """For a program of that many threads, or of the 1,024 that it may have."""
-        return max(min(threads, 1024) // self.lanes, 1)
+        """The warps in a program of that many threads, or of the 1,024 that it may have."""
+        return max(min(threads, 1024) // self.warp_size, 1)
 
 
 @cache
 def of(device: torch.device) -> Card:
+    """The device's card. A CPU takes an H100's fp8 types and tiles."""
     if device.type != "cuda":
-        return Card(sms=3, architecture="cpu")  # It takes an H100's fp8 types and tiles.
-    found = torch.cuda.get_device_properties(device)
-    # AMD's cards have version numbers too: gfx942 is 9.4. Their names end in features, as in gfx942:xnack-.
-    architecture = (
-        found.gcnArchName.partition(":")[0]
-        if torch.version.hip
-        else f"sm_{found.major}{found.minor}"
-    )
-    return Card(found.multi_processor_count, architecture, found.warp_size)
+        return Card(sms=3, architecture="cpu")
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        # AMD's cards have version numbers too: gfx942 is 9.4. Their names end in features, as in
+        # gfx942:xnack-.
+        architecture = properties.gcnArchName.partition(":")[0]
+    else:
+        architecture = f"sm_{properties.major}{properties.minor}"
+    return Card(properties.multi_processor_count, architecture, properties.warp_size)
 
 
 def ceil_div(size: int, block: int) -> int:

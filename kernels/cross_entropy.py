@@ -1,10 +1,19 @@
-"""The softmax over one block of the vocabulary. A target outside the block, or negative, matches no column.
+"""The softmax and cross-entropy over one block of the vocabulary.
 
-z is logits * scale, or under a soft cap tanh(logits * squash) * scale.
+z is logits * scale, or under a soft cap tanh(logits * tanh_scale) * scale. A target outside the
+block, or negative, matches no column.
 
-A summary is fp32, with a column for each row of z. Its rows are the log-sum-exp, the target's z or 0,
-and the mean of z under the softmax. With `details` there follow the largest z, whether the target is the first to reach
-it, the sum of z, and the log-sum-exp of 2z.
+Shapes:
+    T      rows
+    V      the block's columns
+    stats  fp32 [3, T], or with `details` [7, T]. For each row of z:
+             0  the log-sum-exp
+             1  the target's z, or 0
+             2  the mean of z under the softmax
+             3  the largest z
+             4  whether the target is the first column to reach it
+             5  the sum of z
+             6  the log-sum-exp of 2z
 """
 
 import torch
@@ -17,81 +26,96 @@ from .activations import tanh
 from .launch import Kernel
 
 BLOCK = 4096
-Entropy = tuple[Tensor, Tensor]  # each row's, and its gradient
+Entropy = tuple[Tensor, Tensor]  # fp32 [T] each: the rows' entropy, and its gradient
 
 
 @triton.jit
-def _load(at: tl.tensor, inside: tl.tensor, squash: tl.tensor) -> tl.tensor:
-    x = tl.load(at, inside, 0.0).to(tl.float32)
-    return x if squash is None else tanh(x * squash)
+def _load_logits(ptrs: tl.tensor, mask: tl.tensor, tanh_scale: tl.tensor) -> tl.tensor:
+    """z / scale, in fp32."""
+    x = tl.load(ptrs, mask, 0.0).to(tl.float32)
+    return x if tanh_scale is None else tanh(x * tanh_scale)
 
 
 @Kernel
 @triton.jit
 def _cross_entropy_fwd_kernel(
-    logits: tl.tensor,
-    targets: tl.tensor,
-    out: tl.tensor,
-    width: tl.tensor,
+    logits: tl.tensor,  # [T, V]
+    targets: tl.tensor,  # [T]
+    stats: tl.tensor,  # fp32 [3 or 7, T], written
+    V: tl.tensor,
     stride: tl.tensor,
     scale: tl.tensor,
-    squash: tl.tensor,
+    tanh_scale: tl.tensor,
     DETAILS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, rows = tl.program_id(0), tl.num_programs(0)
+    """A program takes one row, by online softmax."""
+    row = tl.program_id(0)
+    T = tl.num_programs(0)
     logits += row.to(tl.int64) * stride
-    top, best = tl.full((), -1e30, tl.float32), tl.zeros((), tl.int32)
-    total, weighted = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
-    plain, squares = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
-    for first in range(0, width, BLOCK):
+    z_max = tl.full((), -1e30, tl.float32)
+    argmax = tl.zeros((), tl.int32)
+    sum_e = tl.zeros((), tl.float32)  # e is exp(z - z_max)
+    sum_ez = tl.zeros((), tl.float32)
+    sum_z = tl.zeros((), tl.float32)
+    sum_ee = tl.zeros((), tl.float32)
+    for first in range(0, V, BLOCK):
         columns = first + tl.arange(0, BLOCK)
-        z = _load(logits + columns, columns < width, squash) * scale
-        masked = tl.where(columns < width, z, -float("inf"))
-        higher = tl.maximum(top, tl.max(masked))
-        fade, e = tl.exp(top - higher), tl.exp(masked - higher)
-        total, weighted = total * fade + tl.sum(e), weighted * fade + tl.sum(e * z)
+        z = _load_logits(logits + columns, columns < V, tanh_scale) * scale
+        masked = tl.where(columns < V, z, -float("inf"))
+        new_max = tl.maximum(z_max, tl.max(masked))
+        rescale = tl.exp(z_max - new_max)
+        e = tl.exp(masked - new_max)
+        sum_e = sum_e * rescale + tl.sum(e)
+        sum_ez = sum_ez * rescale + tl.sum(e * z)
         if DETAILS:
-            best = tl.where(higher > top, tl.min(tl.where(masked == higher, columns, width)), best)
-            plain, squares = plain + tl.sum(z), squares * fade * fade + tl.sum(e * e)
-        top = higher
+            rose = new_max > z_max
+            argmax = tl.where(rose, tl.min(tl.where(masked == new_max, columns, V)), argmax)
+            sum_z = sum_z + tl.sum(z)
+            sum_ee = sum_ee * rescale * rescale + tl.sum(e * e)
+        z_max = new_max
+
     target = tl.load(targets + row)
-    picked = _load(logits + target, (target >= 0) & (target < width), squash) * scale
-    tl.store(out + row, top + tl.log(total))
-    tl.store(out + rows + row, picked)
-    tl.store(out + 2 * rows + row, weighted / total)
+    target_z = _load_logits(logits + target, (target >= 0) & (target < V), tanh_scale) * scale
+    tl.store(stats + row, z_max + tl.log(sum_e))
+    tl.store(stats + T + row, target_z)
+    tl.store(stats + 2 * T + row, sum_ez / sum_e)
     if DETAILS:
-        tl.store(out + 3 * rows + row, top)
-        tl.store(out + 4 * rows + row, tl.where(best == target, 1.0, 0.0))
-        tl.store(out + 5 * rows + row, plain)
-        tl.store(out + 6 * rows + row, 2 * top + tl.log(squares))
+        tl.store(stats + 3 * T + row, z_max)
+        tl.store(stats + 4 * T + row, tl.where(argmax == target, 1.0, 0.0))
+        tl.store(stats + 5 * T + row, sum_z)
+        tl.store(stats + 6 * T + row, 2 * z_max + tl.log(sum_ee))
 
 
 @Kernel
 @triton.jit
 def _cross_entropy_bwd_kernel(
-    logits: tl.tensor,
-    targets: tl.tensor,
-    lse: tl.tensor,
-    weights: tl.tensor,
-    entropy: tl.tuple,
-    width: tl.tensor,
+    logits: tl.tensor,  # [T, V], overwritten
+    targets: tl.tensor,  # [T]
+    lse: tl.tensor,  # fp32 [T]
+    weights: tl.tensor,  # fp32 [T]
+    entropy: tl.tuple,  # an `Entropy`, or None
+    V: tl.tensor,
     stride: tl.tensor,
     scale: tl.tensor,
-    squash: tl.tensor,
+    tanh_scale: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    at = logits + row.to(tl.int64) * stride + columns
-    x = _load(at, columns < width, squash)
+    """A program takes BLOCK columns of one row."""
+    row = tl.program_id(0)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    ptrs = logits + row.to(tl.int64) * stride + columns
+    x = _load_logits(ptrs, columns < V, tanh_scale)
     log_p = x * scale - tl.load(lse + row)
     p = tl.exp(log_p)
-    gradient = (p - tl.where(columns == tl.load(targets + row), 1.0, 0.0)) * tl.load(weights + row)
+    one_hot = tl.where(columns == tl.load(targets + row), 1.0, 0.0)
+    gradient = (p - one_hot) * tl.load(weights + row)
     if entropy is not None:
-        gradient -= p * (log_p + tl.load(entropy[0] + row)) * tl.load(entropy[1] + row)
-    if squash is not None:
-        gradient *= (1 - x * x) * squash
-    tl.store(at, gradient * scale, columns < width)
+        row_entropy, d_entropy = entropy
+        gradient -= p * (log_p + tl.load(row_entropy + row)) * tl.load(d_entropy + row)
+    if tanh_scale is not None:
+        gradient *= (1 - x * x) * tanh_scale
+    tl.store(ptrs, gradient * scale, columns < V)
 
 
 def cross_entropy_fwd(
@@ -99,22 +123,24 @@ def cross_entropy_fwd(
     targets: Tensor,
     scale: float = 1.0,
     details: bool = False,
-    squash: float | None = None,
+    tanh_scale: float | None = None,
 ) -> Tensor:
-    out = logits.new_empty(7 if details else 3, len(logits), dtype=torch.float32)
-    _cross_entropy_fwd_kernel[(len(logits),)](
+    """The [3 or 7, T] stats of logits [T, V] and targets [T]."""
+    T, V = logits.shape
+    stats = logits.new_empty(7 if details else 3, T, dtype=torch.float32)
+    _cross_entropy_fwd_kernel[(T,)](
         logits,
         targets,
-        out,
-        logits.shape[1],
+        stats,
+        V,
         logits.stride(0),
         scale,
-        squash,
+        tanh_scale,
         details,
         BLOCK,
         num_warps=8,
     )
-    return out
+    return stats
 
 
 def cross_entropy_bwd(
@@ -124,47 +150,47 @@ def cross_entropy_bwd(
     weights: Tensor,
     scale: float = 1.0,
     entropy: Entropy | None = None,
-    squash: float | None = None,
+    tanh_scale: float | None = None,
 ) -> None:
-    """Overwrites the logits with the gradient of sum(weights * loss), and of the entropy. `lse` is the whole row's."""
-    rows, width = logits.shape
-    grid = rows, cards.ceil_div(width, BLOCK)
-    _cross_entropy_bwd_kernel[grid](
+    """Overwrites logits [T, V] with their gradient. The other tensors are [T]."""
+    T, V = logits.shape
+    _cross_entropy_bwd_kernel[T, cards.ceil_div(V, BLOCK)](
         logits,
         targets,
         lse,
         weights,
         entropy,
-        width,
+        V,
         logits.stride(0),
         scale,
-        squash,
+        tanh_scale,
         BLOCK,
         num_warps=8,
     )
 
 
-def merge_softmax_stats(summaries: Tensor) -> Tensor:
-    """One summary from those of blocks, which are stacked in the vocabulary's order."""
-    if len(summaries) == 1:
-        return summaries[0]
-    levels, picked, means, *details = summaries.unbind(1)
-    merged = [levels.logsumexp(0), picked.sum(0), (levels.softmax(0) * means).sum(0)]
+def merge_softmax_stats(stats: Tensor) -> Tensor:
+    """The stats of whole rows, from [blocks, 3 or 7, T], in the vocabulary's order."""
+    if len(stats) == 1:
+        return stats[0]
+    lse, target_z, mean_z, *details = stats.unbind(1)
+    merged = [lse.logsumexp(0), target_z.sum(0), (lse.softmax(0) * mean_z).sum(0)]
     if details:
-        tops, hits, sums, squares = details
-        top, block = tops.max(0)
-        merged += [top, hits.gather(0, block[None])[0], sums.sum(0), squares.logsumexp(0)]
+        block_max, hits, sum_z, lse_of_2z = details
+        z_max, best_block = block_max.max(0)
+        hit = hits.gather(0, best_block[None])[0]
+        merged += [z_max, hit, sum_z.sum(0), lse_of_2z.logsumexp(0)]
     return torch.stack(merged)
 
 
-def _hits(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's column, and whether it is the target."""
+def _target_columns(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's column that is nearest to its target, and whether it is the target: [T, 1]."""
     column = targets.clamp(0, logits.shape[1] - 1)
     return column[:, None].long(), (column == targets)[:, None]
 
 
-def _squashed(logits: Tensor, squash: float | None) -> Tensor:
-    return logits if squash is None else (logits.float() * squash).tanh_()
+def _soft_cap(logits: Tensor, tanh_scale: float | None) -> Tensor:
+    return logits if tanh_scale is None else (logits.float() * tanh_scale).tanh_()
 
 
 def cross_entropy_fwd_reference(
@@ -172,24 +198,26 @@ def cross_entropy_fwd_reference(
     targets: Tensor,
     scale: float = 1.0,
     details: bool = False,
-    squash: float | None = None,
+    tanh_scale: float | None = None,
 ) -> Tensor:
-    (column, hit), z = _hits(logits, targets), _squashed(logits, squash).float() * scale
-    top = z.amax(1)
-    total = (e := (z - top[:, None]).exp_()).sum(1)
-    summary = [
-        top + total.log(),
-        (z.gather(1, column) * hit)[:, 0],
-        torch.linalg.vecdot(e, z) / total,
+    column, is_target = _target_columns(logits, targets)
+    z = _soft_cap(logits, tanh_scale).float() * scale
+    z_max = z.amax(1)
+    e = (z - z_max[:, None]).exp_()
+    sum_e = e.sum(1)
+    stats = [
+        z_max + sum_e.log(),
+        (z.gather(1, column) * is_target)[:, 0],
+        torch.linalg.vecdot(e, z) / sum_e,
     ]
     if details:
-        summary += [
-            top,
+        stats += [
+            z_max,
             (z.argmax(1) == targets).float(),
             z.sum(1),
-            2 * top + e.square_().sum(1).log(),
+            2 * z_max + e.square_().sum(1).log(),
         ]
-    return torch.stack(summary)
+    return torch.stack(stats)
 
 
 def cross_entropy_bwd_reference(
@@ -199,11 +227,16 @@ def cross_entropy_bwd_reference(
     weights: Tensor,
     scale: float = 1.0,
     entropy: Entropy | None = None,
-    squash: float | None = None,
+    tanh_scale: float | None = None,
 ) -> None:
-    x = _squashed(logits, squash)
-    (column, hit), log_p = _hits(logits, targets), torch.add(-lse[:, None], x, alpha=scale)
-    gradient = log_p.exp().scatter_add_(1, column, -hit.float()).mul_(weights[:, None] * scale)
+    x = _soft_cap(logits, tanh_scale)
+    column, is_target = _target_columns(logits, targets)
+    log_p = torch.add(-lse[:, None], x, alpha=scale)
+    gradient = log_p.exp().scatter_add_(1, column, -is_target.float())
+    gradient.mul_(weights[:, None] * scale)
     if entropy is not None:
-        gradient -= log_p.exp() * (log_p + entropy[0][:, None]) * (entropy[1][:, None] * scale)
-    logits.copy_(gradient if squash is None else gradient * (1 - x * x) * squash)
+        row_entropy, d_entropy = entropy
+        gradient -= log_p.exp() * (log_p + row_entropy[:, None]) * (d_entropy[:, None] * scale)
+    if tanh_scale is not None:
+        gradient = gradient * (1 - x * x) * tanh_scale
+    logits.copy_(gradient)

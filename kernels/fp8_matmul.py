@@ -1,9 +1,16 @@
-"""matmul.py's kernel for fp8 operands with a scale a row. Its twin is in fp8_reference.py.
+"""matmul.py's kernel for fp8 operands with a scale a row. Its reference is in fp8_reference.py.
 
-The matrix units of an H100 or an L40S keep only 13 bits of a running sum, and cut off the rest. A long sum of products
-that share a sign therefore comes out too small: by a fifth, for a weight's gradient over 16,384 tokens. So the sum is
-moved into an fp32 one every `RUN` products. That needs a second accumulator, and so a narrower tile. The forward pass
-does without, as it does in torchao and Transformer Engine.
+The matrix units of an H100 or an L40S keep only 13 bits of a running sum, and cut off the rest. A
+long sum of products that share a sign therefore comes out too small: by a fifth, for a weight's
+gradient over 16,384 tokens. So the sum is promoted to an fp32 one every `PROMOTE_EVERY` products.
+That needs a second accumulator, and so a tile with fewer columns. The forward pass does without,
+as it does in torchao and Transformer Engine.
+
+Shapes:
+    M, N, K     a [M, K] @ b [N, K].T. Under a gated activation b has 2N rows.
+    R           the rank of a low-rank term
+    BM, BN, BK  a tile's sizes, and BR its step along R
+    m, n, k     where a tile begins
 """
 
 import triton
@@ -11,16 +18,16 @@ import triton.language as tl
 from torch import Tensor
 
 from . import cards
-from .activations import approximate
-from .endings import Ending, Tile, finish
-from .epilogues import PLAIN, Accumulate, Epilogue
+from .activations import takes_fast_tanh
+from .epilogues import PLAIN, Accumulate, Epilogue, low_rank_of
 from .fp8 import Amax, Fp8Tensor
+from .fused_epilogue import FusedEpilogue, Tile, apply_epilogue
 from .launch import Kernel
-from .matmul import corner_of, load_weight, persistent_programs, stored_as, weight_operand
+from .matmul import load_weight, persistent_programs, row_major, tile_origin, weight_operand
 from .operands import fits_tma, load_tile, operand
 
-LOW_DEPTH = 32  # of a low-rank term, at a time
-RUN = 512  # products that the matrix units add up alone
+LOW_RANK_STEP = 32  # BR
+PROMOTE_EVERY = 512  # products that the matrix units add up alone
 
 _TILES = {
     "H100": (
@@ -28,31 +35,35 @@ _TILES = {
         Tile(128, 256, 128, 8, 3, 2),
         Tile(128, 128, 128, 8, 5, 2),
     ),
-    "B200": (
-        Tile(128, 128, 128, 8, 4, 4),
-    ),  # A wider one spills, or outgrows shared or tensor memory.
+    # With more columns it spills, or outgrows shared or tensor memory.
+    "B200": (Tile(128, 128, 128, 8, 4, 4),),
     "L40S": (Tile(128, 128, 64, 8, 3, 4), Tile(64, 128, 64, 4, 3, 4)),
     "MI300X": (Tile(128, 128, 128, 8, 2, 4), Tile(128, 256, 64, 8, 2, 4)),
 }
 # With room for the second accumulator, on the cards that need one.
-_TILES_IN_RUNS = {
+_PROMOTING_TILES = {
     "H100": (Tile(128, 128, 128, 8, 5, 2), Tile(128, 128, 128, 8, 4, 2)),
     "L40S": (Tile(128, 64, 64, 8, 3, 4), Tile(64, 128, 64, 8, 3, 4)),
 }
 
 
 @triton.jit
-def _scales(at: tl.tensor, stride: tl.tensor, rows: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    return tl.load(at + rows.to(tl.int64) * stride, inside, 0.0)
+def _load_scales(
+    scales: tl.tensor,
+    stride: tl.tensor,
+    rows: tl.tensor,
+    mask: tl.tensor,
+) -> tl.tensor:
+    return tl.load(scales + rows.to(tl.int64) * stride, mask, 0.0)
 
 
 @triton.jit
-def _sum(
+def _sum_products(
     a: tl.tensor,
     b: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
-    first: tl.tensor,
+    first_step: tl.tensor,
     steps: tl.tensor,
     N: tl.tensor,
     BM: tl.constexpr,
@@ -61,157 +72,185 @@ def _sum(
     PAIRED: tl.constexpr,
     TMA: tl.constexpr,
 ) -> tl.tensor:
-    """[BM, BN]: the products of so many steps from the `first` on, as the matrix units add them up."""
-    total = tl.zeros((BM, BN), tl.float32)
+    """The [BM, BN] sum over some steps along K, as the matrix units add it up."""
+    acc = tl.zeros((BM, BN), tl.float32)
     for step in range(steps):
-        k = (first + step) * BK
-        total = tl.dot(
-            load_tile(a, m, k, BM, BK, TMA), load_weight(b, n, k, N, BN, BK, PAIRED, TMA).T, total
-        )
-    return total
+        k = (first_step + step) * BK
+        x = load_tile(a, m, k, BM, BK, TMA)
+        w = load_weight(b, n, k, N, BN, BK, PAIRED, TMA)
+        acc = tl.dot(x, w.T, acc)
+    return acc
 
 
 @Kernel
-@triton.jit(do_not_specialize=["M", "N", "K", "stride"])
-def _fp8_matmul(
-    a: tl.tensor,
-    b: tl.tensor,
-    a_scales: tl.tensor,
-    b_scales: tl.tensor,
-    stride: tl.tensor,
-    low_a: tl.tensor,
-    low_b: tl.tensor,
-    out: tl.tensor,
+@triton.jit(do_not_specialize=["M", "N", "K", "scale_stride"])
+def _fp8_matmul_kernel(
+    a: tl.tensor,  # fp8 [M, K]
+    b: tl.tensor,  # fp8 [N, K]
+    a_scales: tl.tensor,  # fp32 [M]
+    b_scales: tl.tensor,  # fp32 [N]
+    scale_stride: tl.tensor,
+    low_a: tl.tensor,  # [M, R] in the model's type, or None
+    low_b: tl.tensor,  # [N, R]
+    out: tl.tensor,  # [M, N], and so are the next three: see `FusedEpilogue`
     out_up: tl.tensor,
-    side: tl.tensor,
-    side_up: tl.tensor,
+    aux: tl.tensor,
+    aux_up: tl.tensor,
     bias: tl.tensor,
-    row_peaks: tl.tensor,
-    column_peaks: tl.tensor,
+    row_amax: tl.tensor,
+    column_amax: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
-    RUN_STEPS: tl.constexpr,
-    LOW_STEPS: tl.constexpr,
-    LOW: tl.constexpr,
+    RUN_STEPS: tl.constexpr,  # along K between two promotions, or None
+    LOW_RANK_STEPS: tl.constexpr,
+    BR: tl.constexpr,
     EPILOGUE: tl.constexpr,
     FUNCTION: tl.constexpr,
-    FAST: tl.constexpr,
+    FAST_TANH: tl.constexpr,
     TMA: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
-    """With RUN_STEPS, the sum moves into fp32 after that many steps. The low-rank term follows the scales."""
-    PAIRED: tl.constexpr = EPILOGUE == "activate" and side_up is not None
-    STEP: tl.constexpr = BN // 2 if PAIRED else BN
-    tall, wide, steps = tl.cdiv(M, BM), tl.cdiv(N, STEP), tl.cdiv(K, BK)
+    """Each program loops over tiles: the fp8 product, its scales, and then the low-rank term."""
+    PAIRED: tl.constexpr = EPILOGUE == "activate" and aux_up is not None
+    STEP_N: tl.constexpr = BN // 2 if PAIRED else BN
+    FLATTEN: tl.constexpr = TMA and RUN_STEPS is None
+    tiles_m = tl.cdiv(M, BM)
+    tiles_n = tl.cdiv(N, STEP_N)
+    steps = tl.cdiv(K, BK)
     tl.assume(steps > 0)
-    for index in tl.range(
-        tl.program_id(0), tall * wide, tl.num_programs(0), flatten=TMA and RUN_STEPS is None
-    ):
-        m, corner = corner_of(index, tall, wide, BM, STEP)
+    for index in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=FLATTEN):
+        m, n = tile_origin(index, tiles_m, tiles_n, BM, STEP_N)
         if RUN_STEPS is None:
-            total = _sum(a, b, m, corner, 0, steps, N, BM, BN, BK, PAIRED, TMA)
-        else:  # An `if` in one loop would make ptxas wait after every wgmma. Past K, the loads give zeros.
-            total = tl.zeros((BM, BN), tl.float32)
+            acc = _sum_products(a, b, m, n, 0, steps, N, BM, BN, BK, PAIRED, TMA)
+        else:
+            # An `if` in one loop would make ptxas wait after every wgmma. Past K, loads give zeros.
+            acc = tl.zeros((BM, BN), tl.float32)
             for first in tl.range(0, steps, RUN_STEPS, flatten=TMA):
-                total += _sum(a, b, m, corner, first, RUN_STEPS, N, BM, BN, BK, PAIRED, TMA)
-        rows, columns = m + tl.arange(0, BM), corner + tl.arange(0, BN) % STEP
-        total *= _scales(a_scales, stride, rows, rows < M)[:, None]
-        total *= _scales(b_scales, stride, columns + tl.arange(0, BN) // STEP * N, columns < N)[
-            None, :
-        ]
-        for low in tl.static_range(LOW_STEPS):
-            w = load_weight(low_b, corner, low * LOW, N, BN, LOW, PAIRED, TMA)
-            total = tl.dot(
-                load_tile(low_a, m, low * LOW, BM, LOW, TMA), w.T, total, input_precision="ieee"
-            )
-        finish(
-            total, m, corner, out, out_up, side, side_up, bias, row_peaks, column_peaks, M, N,
-            EPILOGUE, FUNCTION, FAST, TMA, PARTS,
-        )  # fmt: skip
+                acc += _sum_products(a, b, m, n, first, RUN_STEPS, N, BM, BN, BK, PAIRED, TMA)
+
+        rows = m + tl.arange(0, BM)
+        columns = n + tl.arange(0, BN) % STEP_N
+        acc *= _load_scales(a_scales, scale_stride, rows, rows < M)[:, None]
+        b_rows = columns + tl.arange(0, BN) // STEP_N * N
+        acc *= _load_scales(b_scales, scale_stride, b_rows, columns < N)[None, :]
+
+        for step in tl.static_range(LOW_RANK_STEPS):
+            w = load_weight(low_b, n, step * BR, N, BN, BR, PAIRED, TMA)
+            x = load_tile(low_a, m, step * BR, BM, BR, TMA)
+            acc = tl.dot(x, w.T, acc, input_precision="ieee")
+        apply_epilogue(
+            acc,
+            m,
+            n,
+            out,
+            out_up,
+            aux,
+            aux_up,
+            bias,
+            row_amax,
+            column_amax,
+            M,
+            N,
+            EPILOGUE,
+            FUNCTION,
+            FAST_TANH,
+            TMA,
+            PARTS,
+        )
 
 
-def tiles(card: cards.Card, wide_results: bool, tma: bool, in_runs: bool = False) -> list[Tile]:
-    """The shapes worth timing, the default first. `wide_results` are a model's rows in fp32."""
-    if wide_results:
+def tiles(card: cards.Card, fp32_model: bool, tma: bool, promotes: bool = False) -> list[Tile]:
+    """The tiles worth timing, the default first."""
+    if fp32_model:
         return [Tile(64, 64, 128, 8, 2, 2)]
     if card.tma and not tma:
         return [Tile(64, 128, 128, 8, 3, 4)]
-    return list((_TILES_IN_RUNS if in_runs else _TILES)[card.like])
+    by_card = _PROMOTING_TILES if promotes else _TILES
+    return list(by_card[card.like])
 
 
-def tiles_for(depth: int, out: Tensor, epilogue: Epilogue, fast_sum: bool) -> list[Tile]:
-    return _Layout(depth, out, epilogue, fast_sum).tiles
+class _Fp8MatmulLayout:
+    """All that follows from a call's results, and from the length K of its sums."""
 
+    def __init__(self, K: int, out: Tensor, epilogue: Epilogue, fast_sum: bool) -> None:
+        self.fused = FusedEpilogue.of(out, epilogue)
+        self.low_a = None
+        self.low_b = None
+        self.rank = 0
+        low_rank = low_rank_of(epilogue)
+        if low_rank is not None:
+            self.low_a = row_major(low_rank.a, transposed=False)
+            self.low_b = row_major(low_rank.b, transposed=True)
+            self.rank = low_rank.a.shape[1]
 
-class _Layout:
-    """All that follows from a call's results, and from the length of its sums."""
-
-    def __init__(self, depth: int, out: Tensor, epilogue: Epilogue, fast_sum: bool) -> None:
-        self.ending, low_rank = Ending.of(out, epilogue), getattr(epilogue, "low_rank", None)
-        self.low = (
-            [stored_as(low_rank.a, False), stored_as(low_rank.b, True)]
-            if low_rank
-            else [None, None]
-        )
-        wide, self.card = (
-            out.itemsize == 4 and not isinstance(epilogue, Accumulate),
-            cards.of(out.device),
-        )
-        self.tma = not wide and fits_tma(out, *self.low) and self.ending.suits_tma
+        self.card = cards.of(out.device)
+        weight_gradient = isinstance(epilogue, Accumulate)
+        fp32_model = out.itemsize == 4 and not weight_gradient
+        self.tma = not fp32_model and fits_tma(out, self.low_a, self.low_b) and self.fused.suits_tma
         # A weight's gradient sums over tokens, and keeps one build however many those are.
-        long_sum = depth > RUN or isinstance(epilogue, Accumulate)
-        self.in_runs = long_sum and not fast_sum and self.card.like in _TILES_IN_RUNS
-        self.tiles = tiles(self.card, wide, self.tma, self.in_runs)
+        long_sum = K > PROMOTE_EVERY or weight_gradient
+        self.promotes = long_sum and not fast_sum and self.card.like in _PROMOTING_TILES
+        self.tiles = tiles(self.card, fp32_model, self.tma, self.promotes)
 
 
-def matmul(
+def tiles_for(K: int, out: Tensor, epilogue: Epilogue, fast_sum: bool) -> list[Tile]:
+    """The tiles worth timing for this call, the default first."""
+    return _Fp8MatmulLayout(K, out, epilogue, fast_sum).tiles
+
+
+def fp8_matmul(
     a: Fp8Tensor,
     b: Fp8Tensor,
     out: Tensor,
     epilogue: Epilogue = PLAIN,
     amax: Amax | None = None,
+    fast_sum: bool = False,
     tile: Tile | None = None,
     sms: int | None = None,
-    fast_sum: bool = False,
 ) -> Tensor:
-    """out = epilogue(a [M, K] @ b [N, K].T) on at most `sms` SMs. An activation or its gradient also fills `amax`.
+    """out = epilogue(a [M, K] @ b [N, K].T), on at most `sms` SMs."""
+    M, K = a.values.shape
+    layout = _Fp8MatmulLayout(K, out, epilogue, fast_sum)
+    tma = layout.tma
+    fused, tile = layout.fused.fitted(tile or layout.tiles[0], layout.card, tma)
+    if tma and layout.low_a is not None and tile.columns > 128:
+        tile = tile._replace(stages=3)  # The low-rank tiles need a stage's worth of shared memory.
+    if fused.kind == "gradient":
+        tile = tile._replace(parts=4)  # In two parts, with the amax, it spills.
 
-    `fast_sum` leaves the whole sum to the matrix units.
-    """
-    layout = _Layout(a.values.shape[1], out, epilogue, fast_sum)
-    tma, (low_a, low_b) = layout.tma, layout.low
-    ending, tile = layout.ending.fitted(tile or layout.tiles[0], layout.card, tma)
-    (M, K), N = a.values.shape, len(b.values) // (1 + ending.paired)
-    if (
-        tma and low_a is not None and tile.columns > 128
-    ):  # Its tiles need a stage's worth of shared memory.
-        tile = tile._replace(stages=3)
-    if ending.kind == "gradient":  # In two parts, with the peaks, it spills.
-        tile = tile._replace(parts=4)
-    _fp8_matmul[(persistent_programs(M, N, tile, ending.paired, layout.card, tma, sms),)](
+    N = len(b.values) // 2 if fused.paired else len(b.values)
+    row_amax, column_amax = amax or Amax(None, None)
+    run_steps = PROMOTE_EVERY // tile.depth if layout.promotes else None
+    programs = persistent_programs(M, N, tile, fused.paired, layout.card, tma, sms)
+    _fp8_matmul_kernel[(programs,)](
         operand(a.values, [tile.rows, tile.depth], tma),
-        weight_operand(b.values, tile.columns, tile.depth, ending.paired, tma),
-        *(a.scales, b.scales, a.scales.stride(0)),
-        operand(low_a, [tile.rows, LOW_DEPTH], tma),
-        weight_operand(low_b, tile.columns, LOW_DEPTH, ending.paired, tma),
-        *ending.operands(tile, tma),
-        *(amax or (None, None)),
-        *(M, N, K, RUN // tile.depth if layout.in_runs else None),
-        *(0 if low_a is None else cards.ceil_div(low_a.shape[1], LOW_DEPTH), LOW_DEPTH),
-        *(
-            ending.kind,
-            ending.function,
-            approximate(out),
-            tma,
-            tile.rows,
-            tile.columns,
-            tile.depth,
-            tile.parts,
-        ),
+        weight_operand(b.values, tile.columns, tile.depth, fused.paired, tma),
+        a.scales,
+        b.scales,
+        a.scales.stride(0),
+        operand(layout.low_a, [tile.rows, LOW_RANK_STEP], tma),
+        weight_operand(layout.low_b, tile.columns, LOW_RANK_STEP, fused.paired, tma),
+        *fused.arguments(tile, tma),
+        row_amax,
+        column_amax,
+        M,
+        N,
+        K,
+        run_steps,
+        cards.ceil_div(layout.rank, LOW_RANK_STEP),
+        LOW_RANK_STEP,
+        fused.kind,
+        fused.function,
+        takes_fast_tanh(out),
+        tma,
+        tile.rows,
+        tile.columns,
+        tile.depth,
+        tile.parts,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

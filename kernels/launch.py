@@ -1,4 +1,7 @@
-"""Launches that skip the JIT's dispatch, which finds the same compiled kernel again for every layer of every step."""
+"""Launches that skip the JIT's dispatch.
+
+The dispatch would find the same compiled kernel again for every layer of every step.
+"""
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -16,15 +19,15 @@ from .builds import build_lock
 
 KINDS_KEPT = 4096  # of calls, for each kernel
 _BY_VALUE = frozenset([int, str, NoneType])
-_COMPILING_ONLY: ContextVar[set[Hashable] | None] = ContextVar(
-    "compiling only", default=None
-)  # the kinds so far
+
+# Inside `compile_only`, the kernels and kinds of call that have been compiled so far.
+_COMPILING_ONLY: ContextVar[set[Hashable] | None] = ContextVar("compiling only", default=None)
 _LAUNCHED: ContextVar[list[Any] | None] = ContextVar("launched", default=None)
 
 
 @contextmanager
 def compile_only() -> Iterator[None]:
-    """Inside the block a launch compiles its kernel and runs nothing, so its outputs stay unwritten."""
+    """Inside the block a launch only compiles its kernel, so its outputs stay unwritten."""
     token = _COMPILING_ONLY.set(set())
     try:
         yield
@@ -48,21 +51,24 @@ def listing_launches() -> Iterator[list[Any]]:
 
 
 class Descriptor(TensorDescriptor):
-    """Triton checks one only at the first launch of its kind: those checks cost more than all else about it."""
+    """A TMA descriptor that Triton checks only at the first launch of its kind.
+
+    Those checks cost more than all else about it.
+    """
 
     def __post_init__(self) -> None:
         pass
 
 
 def kind_of(value: Any) -> tuple[Any, ...]:
-    """Arguments of one kind get the same code from Triton. An integer's kind is itself, which is finer than need be."""
+    """A key for an argument, such that arguments of one kind get the same code from Triton.
+
+    An integer's kind is itself, which is finer than need be.
+    """
     if isinstance(value, Tensor):
         # On AMD's cards, a kernel for a storage below 2 GiB has 32-bit offsets.
-        return (
-            value.dtype,
-            value.data_ptr() % 16,
-            torch.version.hip and value.untyped_storage().nbytes() >> 31,
-        )
+        storage_class = value.untyped_storage().nbytes() >> 31 if torch.version.hip else None
+        return value.dtype, value.data_ptr() % 16, storage_class
     if isinstance(value, Descriptor):
         return value.base.dtype, *value.block_shape, Descriptor
     if isinstance(value, tuple):
@@ -75,17 +81,25 @@ def _checked(value: Any) -> Any:
 
 
 class Kernel:
-    """Goes above `triton.jit`, and is launched as that is. Keywords are for the compiler's options alone."""
+    """A decorator that goes above `triton.jit`, and remembers the build for each kind of call.
+
+    Launch it as `kernel[grid](*arguments, **options)`. All of the kernel's arguments go by
+    position, constants too; keywords are for the compiler's options alone.
+
+    State:
+        known  For each kind of call, the device and the compiled kernel. The first call of a kind
+               goes through Triton's dispatch, and the later ones straight to the driver.
+    """
 
     def __init__(self, function: Any) -> None:
         self.function = function
-        self.known: dict[Hashable, tuple[int, Any]] = {}  # the device and the compiled kernel
+        self.known: dict[Hashable, tuple[int, Any]] = {}
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         return partial(self._launch, (*grid, 1, 1)[:3])
 
     def _launch(self, grid: tuple[int, ...], *arguments: Any, **options: int) -> None:
-        kind = kind_of(arguments), *options.items()
+        kind = (kind_of(arguments), *options.items())
         if compiling_only():
             self._compile_ahead(kind, grid, arguments, options)
             return
@@ -94,16 +108,19 @@ class Kernel:
             compiled[grid](*arguments, stream=driver.active.get_current_stream(device))
         else:
             compiled = self._dispatch(kind, grid, arguments, options)
-        if (launched := _LAUNCHED.get()) is not None:
+        launched = _LAUNCHED.get()
+        if launched is not None:
             launched.append(compiled)
 
     def _compile(
-        self, grid: tuple[int, ...], arguments: tuple[Any, ...], options: dict[str, int]
+        self,
+        grid: tuple[int, ...],
+        arguments: tuple[Any, ...],
+        options: dict[str, int],
     ) -> Any:
-        # Contracting a * b + c is Triton's default up to 3.9, which warns that it is going to change.
-        return self.function.run(
-            *map(_checked, arguments), grid=grid, warmup=True, enable_fp_fusion=True, **options
-        )
+        # Contracting a * b + c is Triton's default up to 3.9, which warns that this will change.
+        checked = map(_checked, arguments)
+        return self.function.run(*checked, grid=grid, warmup=True, enable_fp_fusion=True, **options)
 
     def _compile_ahead(
         self,
@@ -125,13 +142,12 @@ class Kernel:
         arguments: tuple[Any, ...],
         options: dict[str, int],
     ) -> Any:
-        with build_lock(
-            self.function.__name__
-        ):  # Not around the launch, which may wait for the other ranks.
+        # The lock is not held around the launch, which may wait for the other ranks.
+        with build_lock(self.function.__name__):
             compiled = self._compile(grid, arguments, options)
         device = driver.active.get_current_device()
         compiled[grid](*arguments, stream=driver.active.get_current_stream(device))
         if len(self.known) >= KINDS_KEPT:
             self.known.clear()
-        self.known[kind] = device, compiled
+        self.known[kind] = (device, compiled)
         return compiled

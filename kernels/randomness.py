@@ -1,6 +1,11 @@
 """Counter-based random bits: a hash of where a value lies, so no split of the work can change it.
 
-The Triton and torch versions give the same bits. The mixer has the constants of MurmurHash3's finaliser.
+The Triton and torch versions give the same bits. The mixer has the constants of MurmurHash3's
+finaliser.
+
+Shapes:
+    key  int32 [2 + tokens]: the two halves of the seed, then each row's token position in the
+         global batch
 """
 
 from typing import Any, NamedTuple
@@ -12,6 +17,8 @@ from torch import Tensor
 
 
 class Dropout(NamedTuple):
+    """All that decides one dropout mask."""
+
     p: float
     key: Tensor  # see `dropout_key`
     salt: int  # tells the sublayers apart
@@ -19,6 +26,7 @@ class Dropout(NamedTuple):
 
     @property
     def threshold(self) -> int:
+        """A value is kept if its 24 random bits are at least this."""
         return round(self.p * 2**24)
 
     @property
@@ -26,23 +34,28 @@ class Dropout(NamedTuple):
         return 1 / (1 - self.p)
 
 
-def dropout_key(seed: Tensor, places: Tensor) -> Tensor:
-    """int32: the two halves of an int64 seed, and then the place in the global batch of each of the batch's rows."""
-    return torch.cat([seed.reshape(1).contiguous().view(torch.int32), places.int()])
+def dropout_key(seed: Tensor, positions: Tensor) -> Tensor:
+    """The key for an int64 seed, and rows with these token positions in the global batch."""
+    seed_halves = seed.reshape(1).contiguous().view(torch.int32)
+    return torch.cat([seed_halves, positions.int()])
 
 
 def dropout_argument(dropout: Dropout | None) -> Any:
-    """Floats (exact to 2^24), because Triton compiles a kernel anew for each alignment of the integers in a tuple."""
+    """The kernel argument: (key, salt, first row, threshold, gain, the key's last row).
+
+    The integers go as floats, which are exact to 2^24, because Triton compiles a kernel anew for
+    each alignment of the integers in a tuple.
+    """
     if dropout is None:
         return None
-    last = float(len(dropout.key) - 3)
+    last_row = len(dropout.key) - 3
     return (
         dropout.key,
         float(dropout.salt),
         float(dropout.row),
         float(dropout.threshold),
         dropout.gain,
-        last,
+        float(last_row),
     )
 
 
@@ -55,42 +68,54 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def row_seeds(dropout: tl.tuple, rows: tl.tensor, head: tl.tensor) -> tl.tensor:
-    key, salt, row, _threshold, _gain, last = dropout
-    places = tl.load(key + 2 + tl.minimum(tl.cast(row, tl.int32) + rows, tl.cast(last, tl.int32)))
-    stream = _mix(
-        _mix(tl.load(key).to(tl.uint32) ^ tl.cast(salt, tl.uint32)) + tl.cast(head, tl.uint32)
-    )
-    return _mix(_mix(stream + places.to(tl.uint32)) ^ tl.load(key + 1).to(tl.uint32))
+    """A uint32 seed for each of the rows."""
+    key, salt, first_row, _threshold, _gain, last_row = dropout
+    position_ptr = key + 2
+    batch_rows = tl.minimum(tl.cast(first_row, tl.int32) + rows, tl.cast(last_row, tl.int32))
+    positions = tl.load(position_ptr + batch_rows)
+    salted = _mix(tl.load(key).to(tl.uint32) ^ tl.cast(salt, tl.uint32))
+    stream = _mix(salted + tl.cast(head, tl.uint32))
+    return _mix(_mix(stream + positions.to(tl.uint32)) ^ tl.load(key + 1).to(tl.uint32))
 
 
 @triton.jit
 def drop(x: tl.tensor, dropout: tl.tuple, seeds: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """Dropout on x. The `row_seeds` and the columns broadcast against it."""
+    _key, _salt, _first_row, threshold, gain, _last_row = dropout
     bits = _mix(seeds ^ (columns.to(tl.uint32) * 0x61C88647)) >> 8
-    return tl.where(bits >= tl.cast(dropout[3], tl.uint32), x * dropout[4], 0.0)
+    return tl.where(bits >= tl.cast(threshold, tl.uint32), x * gain, 0.0)
 
 
 def _mix_reference(x: Tensor) -> Tensor:
-    """torch has no uint32 arithmetic: int32 wraps alike, and the masks make its shifts logical."""
+    # torch has no uint32 arithmetic: int32 wraps alike, and the masks make its shifts logical.
     x = (x ^ ((x >> 16) & 0xFFFF)) * (0x85EBCA6B - 2**32)
     x = (x ^ ((x >> 13) & 0x7FFFF)) * (0xC2B2AE35 - 2**32)
     return x ^ ((x >> 16) & 0xFFFF)
 
 
 def random_bits(
-    seed: Tensor, salt: int, rows: Tensor, columns: Tensor, head: Tensor | int = 0
+    seed: Tensor,
+    salt: int,
+    rows: Tensor,
+    columns: Tensor,
+    head: Tensor | int = 0,
 ) -> Tensor:
-    """24 bits for each place; rows, columns and head broadcast against one another."""
-    stream = _mix_reference(
-        _mix_reference(seed.int() ^ salt) + (head.int() if isinstance(head, Tensor) else head)
-    )
+    """24 bits for each element, in int32. Rows, columns and head broadcast against one another."""
+    if isinstance(head, Tensor):
+        head = head.int()
+    stream = _mix_reference(_mix_reference(seed.int() ^ salt) + head)
     seeds = _mix_reference(_mix_reference(stream + rows.int()) ^ (seed >> 32).int())
     return (_mix_reference(seeds ^ (columns.int() * 0x61C88647)) >> 8) & 0xFFFFFF
 
 
 def dropout_factors(
-    dropout: Dropout, rows: Tensor, columns: Tensor, head: Tensor | int = 0
+    dropout: Dropout,
+    rows: Tensor,
+    columns: Tensor,
+    head: Tensor | int = 0,
 ) -> Tensor:
     """What `drop` multiplies by: 0 or 1 / (1 - p)."""
-    seed, places = dropout.key[:2].view(torch.int64)[0], dropout.key[2 + dropout.row + rows]
-    bits = random_bits(seed, dropout.salt, places, columns, head)
+    seed = dropout.key[:2].view(torch.int64)[0]
+    positions = dropout.key[2 + dropout.row + rows]
+    bits = random_bits(seed, dropout.salt, positions, columns, head)
     return (bits >= dropout.threshold) * dropout.gain

@@ -1,4 +1,10 @@
-"""Gradient sums over rows, in fp32 and in a fixed order: into one row, or into the rows of an embedding table."""
+"""Gradient sums over rows, in fp32 and in a fixed order: into one row, or into an embedding table.
+
+Shapes:
+    T  rows
+    W  a row's width
+    V  the table's rows
+"""
 
 import torch
 import triton
@@ -7,63 +13,81 @@ from torch import Tensor
 
 from . import cards
 from .launch import Kernel
-from .operands import load_tile, operand
+from .operands import load_tile, pointer_operand
 
 
 @Kernel
 @triton.jit
-def _sum_rows(
-    source: tl.tuple, total: tl.tensor, out: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+def _sum_rows_kernel(
+    source: tl.tuple,  # [T, W]
+    total: tl.tensor,  # fp32 [W], or None
+    out: tl.tensor,  # [W]
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    first = tl.program_id(0) * COLUMNS
+    """A program takes COLUMNS columns down all the rows."""
+    first_column = tl.program_id(0) * COLUMNS
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     for row in tl.range(0, source[1], ROWS, num_stages=3):
-        sums += load_tile(source, row, first, ROWS, COLUMNS, False).to(tl.float32)
-    columns, result = first + tl.arange(0, COLUMNS), tl.sum(sums, 0)
+        sums += load_tile(source, row, first_column, ROWS, COLUMNS, False).to(tl.float32)
+    columns = first_column + tl.arange(0, COLUMNS)
+    result = tl.sum(sums, 0)
     if total is not None:
         result += tl.load(total + columns, columns < source[2], 0.0)
     tl.store(out + columns, result, columns < source[2])
 
 
 @Kernel
-@triton.jit(do_not_specialize=["entries"])
-def _scatter_rows(
-    rows: tl.tensor,
-    ids: tl.tensor,
-    order: tl.tensor,
-    ends: tl.tensor,
-    table: tl.tensor,
-    entries: tl.tensor,
-    width: tl.tensor,
+@triton.jit(do_not_specialize=["V"])
+def _scatter_rows_kernel(
+    rows: tl.tensor,  # [T, W]
+    ids: tl.tensor,  # [T], sorted
+    order: tl.tensor,  # [T]: the row that each sorted id came from
+    run_ends: tl.tensor,  # [T]: where each run of equal ids ends
+    table: tl.tensor,  # fp32 [V, W]
+    V: tl.tensor,
+    W: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """`ids` is sorted. The program at the head of each run of equal ids sums the run."""
-    first, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    entry, inside = tl.load(ids + first), columns < width
-    if (entry >= 0) & (entry < entries) & (tl.load(ids + first - 1, first > 0, -1) != entry):
-        end, sums = tl.load(ends + first), tl.zeros((ROWS, COLUMNS), tl.float32)
+    """The program at the head of each run of equal ids sums the run, for COLUMNS columns."""
+    first = tl.program_id(0)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    table_row = tl.load(ids + first)
+    column_mask = columns < W
+    in_table = (table_row >= 0) & (table_row < V)
+    heads_a_run = tl.load(ids + first - 1, first > 0, -1) != table_row
+    if in_table & heads_a_run:
+        end = tl.load(run_ends + first)
+        sums = tl.zeros((ROWS, COLUMNS), tl.float32)
         for step in range(first, end, ROWS):
             run = step + tl.arange(0, ROWS)
-            source = rows + tl.load(order + run, run < end, 0)[:, None] * width + columns[None, :]
-            sums += tl.load(source, (run < end)[:, None] & inside[None, :], 0.0).to(tl.float32)
-        at = table + entry.to(tl.int64) * width + columns
-        tl.store(at, tl.load(at, inside, 0.0) + tl.sum(sums, 0), inside)
+            source_rows = tl.load(order + run, run < end, 0)
+            source_ptrs = rows + source_rows[:, None] * W + columns[None, :]
+            mask = (run < end)[:, None] & column_mask[None, :]
+            sums += tl.load(source_ptrs, mask, 0.0).to(tl.float32)
+        ptrs = table + table_row.to(tl.int64) * W + columns
+        tl.store(ptrs, tl.load(ptrs, column_mask, 0.0) + tl.sum(sums, 0), column_mask)
 
 
 def sum_rows(rows: Tensor, total: Tensor | None, out: Tensor) -> None:
-    """out = total + rows.sum(0). `total` is fp32 and may be `out` itself; None counts as zero."""
-    _sum_rows[(cards.ceil_div(rows.shape[1], 32),)](
-        operand(rows, [], False), total, out, 256, 32, num_warps=8
-    )
+    """out [W] = total [W] + rows [T, W].sum(0)."""
+    block_rows = 256
+    block_columns = 32
+    grid = (cards.ceil_div(rows.shape[1], block_columns),)
+    source = pointer_operand(rows)
+    _sum_rows_kernel[grid](source, total, out, block_rows, block_columns, num_warps=8)
 
 
 def scatter_rows(rows: Tensor, ids: Tensor, table: Tensor) -> None:
-    """table[ids[i]] += rows[i], for the ids that lie inside the fp32 table."""
+    """table [V, W] gains each of rows [T, W] at its id, if that lies inside the table."""
     ids, order = ids.sort(stable=True)
-    ends = torch.searchsorted(ids, ids, right=True, out_int32=True)
-    grid = len(rows), cards.ceil_div(rows.shape[1], 512)
-    _scatter_rows[grid](rows, ids, order, ends, table, *table.shape, 8, 512)
+    run_ends = torch.searchsorted(ids, ids, right=True, out_int32=True)
+    V, W = table.shape
+    block_rows = 8
+    block_columns = 512
+    grid = (len(rows), cards.ceil_div(rows.shape[1], block_columns))
+    _scatter_rows_kernel[grid](rows, ids, order, run_ends, table, V, W, block_rows, block_columns)
 
 
 def sum_rows_reference(rows: Tensor, total: Tensor | None, out: Tensor) -> None:
@@ -72,5 +96,6 @@ def sum_rows_reference(rows: Tensor, total: Tensor | None, out: Tensor) -> None:
 
 
 def scatter_rows_reference(rows: Tensor, ids: Tensor, table: Tensor) -> None:
-    inside = ids.clamp(0, len(table) - 1)
-    table.index_add_(0, inside, rows.float().masked_fill((inside != ids)[:, None], 0))
+    clamped = ids.clamp(0, len(table) - 1)
+    outside = (clamped != ids)[:, None]
+    table.index_add_(0, clamped, rows.float().masked_fill(outside, 0))

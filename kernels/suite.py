@@ -15,54 +15,59 @@ from . import (
     attention_reference,
     cross_entropy,
     dropout,
-    epilogues,
     fp8,
     fp8_matmul,
     fp8_reference,
     grouped,
     grouped_reference,
     matmul,
+    matmul_reference,
     reductions,
     rotary,
+    rotary_reference,
     routing,
+    signatures,
 )
-from .attention_tiles import Tiles, default_tiles
+from .attention_tiles import AttentionTiles, default_tiles
 from .heads import HeadLayout, Span
 from .randomness import Dropout
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class KernelSuite:
-    matmul: Callable[..., Tensor]
-    fp8_matmul: Callable[..., Tensor]
-    fp8_quantize: Callable[..., fp8.Fp8Layouts]
-    attention_fwd: Callable[..., tuple[Tensor, Any]]
-    attention_bwd: Callable[..., Tensor]
-    apply_rotary: Callable[..., tuple[Tensor, ...] | None]
-    qk_norm_sums: Callable[..., Tensor]
-    add_norm_fwd: Callable[..., None]
-    add_norm_bwd: Callable[..., add_norm.Gradients]
-    cross_entropy_fwd: Callable[..., Tensor]
-    cross_entropy_bwd: Callable[..., None]
-    sum_rows: Callable[..., None]
-    scatter_rows: Callable[..., None]
-    apply_activation: Callable[..., None]
-    apply_dropout: Callable[..., Tensor]
-    router_fwd: Callable[..., routing.Routing]
-    grouped_up_fwd: Callable[..., tuple[Tensor, Tensor]]
-    grouped_activation_bwd: Callable[..., tuple[Tensor, Tensor]]
-    grouped_scatter_matmul: Callable[..., None]
-    grouped_weight_gradient: Callable[..., None]
+    """The kernels that a plan's ops call. signatures.py gives their shapes and types."""
+
+    matmul: signatures.MatmulFn
+    fp8_matmul: signatures.Fp8MatmulFn
+    fp8_quantize: signatures.Fp8QuantizeFn
+    attention_fwd: signatures.AttentionFwdFn
+    attention_bwd: signatures.AttentionBwdFn
+    apply_rotary: signatures.ApplyRotaryFn
+    qk_norm_sums: signatures.QkNormSumsFn
+    add_norm_fwd: signatures.AddNormFwdFn
+    add_norm_bwd: signatures.AddNormBwdFn
+    cross_entropy_fwd: signatures.CrossEntropyFwdFn
+    cross_entropy_bwd: signatures.CrossEntropyBwdFn
+    sum_rows: signatures.SumRowsFn
+    scatter_rows: signatures.ScatterRowsFn
+    apply_activation: signatures.ApplyActivationFn
+    apply_dropout: signatures.ApplyDropoutFn
+    router_fwd: signatures.RouterFwdFn
+    grouped_up_fwd: signatures.GroupedUpFwdFn
+    grouped_activation_bwd: signatures.GroupedActivationBwdFn
+    grouped_scatter_matmul: signatures.GroupedScatterMatmulFn
+    grouped_weight_gradient: signatures.GroupedWeightGradientFn
 
 
+# Plain torch: the CPU's path, and what the tests and a card's checks compare with.
 REFERENCE_KERNELS = KernelSuite(
-    matmul=epilogues.matmul_reference,
-    fp8_matmul=fp8_reference.matmul_reference,
+    matmul=matmul_reference.matmul_reference,
+    fp8_matmul=fp8_reference.fp8_matmul_reference,
     fp8_quantize=fp8_reference.fp8_quantize_reference,
     attention_fwd=attention_reference.attention_fwd_reference,
     attention_bwd=attention_reference.attention_bwd_reference,
-    apply_rotary=rotary.apply_rotary_reference,
-    qk_norm_sums=rotary.qk_norm_sums_reference,
+    apply_rotary=rotary_reference.apply_rotary_reference,
+    qk_norm_sums=rotary_reference.qk_norm_sums_reference,
     add_norm_fwd=add_norm_reference.add_norm_fwd_reference,
     add_norm_bwd=add_norm_reference.add_norm_bwd_reference,
     cross_entropy_fwd=cross_entropy.cross_entropy_fwd_reference,
@@ -78,57 +83,77 @@ REFERENCE_KERNELS = KernelSuite(
     grouped_weight_gradient=grouped_reference.grouped_weight_gradient_reference,
 )
 
+# The launchers are given bare, since mypy would take a `partial` for any signature.
+TRITON_KERNELS = KernelSuite(
+    matmul=matmul.matmul,
+    fp8_matmul=fp8_matmul.fp8_matmul,
+    fp8_quantize=fp8.fp8_quantize,
+    attention_fwd=attention.attention_fwd,
+    attention_bwd=attention.attention_bwd,
+    apply_rotary=rotary.apply_rotary,
+    qk_norm_sums=rotary.qk_norm_sums,
+    add_norm_fwd=add_norm.add_norm_fwd,
+    add_norm_bwd=add_norm.add_norm_bwd,
+    cross_entropy_fwd=cross_entropy.cross_entropy_fwd,
+    cross_entropy_bwd=cross_entropy.cross_entropy_bwd,
+    sum_rows=reductions.sum_rows,
+    scatter_rows=reductions.scatter_rows,
+    apply_activation=activations.apply_activation,
+    apply_dropout=dropout.apply_dropout,
+    router_fwd=routing.router_fwd,
+    grouped_up_fwd=grouped.grouped_up_fwd,
+    grouped_activation_bwd=grouped.grouped_activation_bwd,
+    grouped_scatter_matmul=grouped.grouped_scatter_matmul,
+    grouped_weight_gradient=grouped.grouped_weight_gradient,
+)
 
-GROUPED: dict[str, Callable[..., Any]] = {
-    "grouped_up_fwd": grouped.grouped_up_fwd,
-    "grouped_activation_bwd": grouped.grouped_activation_bwd,
-    "grouped_scatter_matmul": grouped.grouped_scatter_matmul,
-    "grouped_weight_gradient": grouped.grouped_weight_gradient,
-}
+GROUPED_MATMULS = (
+    "grouped_up_fwd",
+    "grouped_activation_bwd",
+    "grouped_scatter_matmul",
+    "grouped_weight_gradient",
+)
 
 
 def triton_suite(sms: int | None = None) -> KernelSuite:
-    """Our kernels with their default tiles."""
-    return KernelSuite(
-        matmul=partial(matmul.matmul, sms=sms),
-        fp8_matmul=partial(fp8_matmul.matmul, sms=sms),
-        fp8_quantize=fp8.fp8_quantize,
-        attention_fwd=attention.attention_fwd,
-        attention_bwd=attention.attention_bwd,
-        apply_rotary=rotary.apply_rotary,
-        qk_norm_sums=rotary.qk_norm_sums,
-        add_norm_fwd=add_norm.add_norm_fwd,
-        add_norm_bwd=add_norm.add_norm_bwd,
-        cross_entropy_fwd=cross_entropy.cross_entropy_fwd,
-        cross_entropy_bwd=cross_entropy.cross_entropy_bwd,
-        sum_rows=reductions.sum_rows,
-        scatter_rows=reductions.scatter_rows,
-        apply_activation=activations.apply_activation,
-        apply_dropout=dropout.apply_dropout,
-        router_fwd=routing.router_fwd,
-        **{name: partial(kernel, sms=sms) for name, kernel in GROUPED.items()},
-    )
+    """Our kernels with their default tiles, and their matmuls on at most `sms` SMs."""
+    budgeted: dict[str, Any] = {
+        name: partial(getattr(TRITON_KERNELS, name), sms=sms)
+        for name in ("matmul", "fp8_matmul", *GROUPED_MATMULS)
+    }
+    return replace(TRITON_KERNELS, **budgeted)
 
 
 def with_experts(suite: KernelSuite, launch: Callable[..., Any]) -> KernelSuite:
-    """`launch` gets a grouped kernel and its arguments, and chooses the tile."""
-    chosen: dict[str, Any] = {name: partial(launch, kernel) for name, kernel in GROUPED.items()}
-    return replace(suite, **chosen)
+    """The suite with its grouped matmuls behind `launch`, which chooses their tiles.
+
+    `launch` gets the launcher, and then the call's arguments.
+    """
+    launches: dict[str, Any] = {
+        name: partial(launch, getattr(TRITON_KERNELS, name)) for name in GROUPED_MATMULS
+    }
+    return replace(suite, **launches)
 
 
-# The tiles for an attention call, or None for SDPA.
-AttentionChoice = Callable[[Tensor, HeadLayout, Span, Dropout | None], Tiles | None]
+# Gives the tiles for an attention call, or None for SDPA.
+AttentionChoice = Callable[[Tensor, HeadLayout, Span, Dropout | None], AttentionTiles | None]
 
 
 def with_attention(suite: KernelSuite, choose: AttentionChoice) -> KernelSuite:
-    """The forward pass chooses, and hands its choice on to the backward pass."""
+    """The suite with attention as `choose` says. The backward pass follows the forward's choice."""
 
     def attention_fwd(
-        packed: Tensor, lse: Tensor, heads: HeadLayout, span: Span, dropout: Dropout | None = None
-    ) -> tuple:
-        if (shapes := choose(packed, heads, span, dropout)) is None:
+        packed: Tensor,
+        lse: Tensor,
+        heads: HeadLayout,
+        span: Span,
+        dropout: Dropout | None = None,
+    ) -> tuple[Tensor, Any]:
+        tiles = choose(packed, heads, span, dropout)
+        if tiles is None:
             return attention_reference.sdpa_fwd(packed, heads, span)
-        return attention.attention_fwd(packed, lse, heads, span, dropout, shapes)[0], shapes
+        out, _ = attention.attention_fwd(packed, lse, heads, span, dropout, tiles)
+        return out, tiles
 
     def attention_bwd(
         packed: Tensor,
@@ -140,25 +165,39 @@ def with_attention(suite: KernelSuite, choose: AttentionChoice) -> KernelSuite:
         span: Span,
         dropout: Dropout | None = None,
     ) -> Tensor:
-        if isinstance(forward[1], Tiles):
-            return attention.attention_bwd(
-                packed, lse, forward, d_out, delta, heads, span, dropout, forward[1]
-            )
-        return attention_reference.sdpa_bwd(forward, d_out, heads, span)
+        _, saved = forward
+        if not isinstance(saved, AttentionTiles):
+            return attention_reference.sdpa_bwd(forward, d_out, heads, span)
+        return attention.attention_bwd(
+            packed,
+            lse,
+            forward,
+            d_out,
+            delta,
+            heads,
+            span,
+            dropout,
+            tiles=saved,
+        )
 
     return replace(suite, attention_fwd=attention_fwd, attention_bwd=attention_bwd)
 
 
 def vendor_suite() -> KernelSuite:
-    """cuBLAS, and SDPA wherever it can express the mask. The pointwise kernels, fp8's and the experts' stay ours."""
+    """cuBLAS, and SDPA wherever it can express the mask.
+
+    The pointwise kernels, fp8's and the experts' stay ours.
+    """
 
     def choose(
-        packed: Tensor, heads: HeadLayout, span: Span, dropout: Dropout | None
-    ) -> Tiles | None:
-        return (
-            None
-            if attention_reference.suits_sdpa(heads, span, dropout)
-            else default_tiles(packed, heads, dropout)
-        )
+        packed: Tensor,
+        heads: HeadLayout,
+        span: Span,
+        dropout: Dropout | None,
+    ) -> AttentionTiles | None:
+        if attention_reference.suits_sdpa(heads, span, dropout):
+            return None
+        return default_tiles(packed, heads, dropout)
 
-    return with_attention(replace(triton_suite(), matmul=epilogues.matmul_cublas), choose)
+    suite = replace(TRITON_KERNELS, matmul=matmul_reference.matmul_cublas)
+    return with_attention(suite, choose)

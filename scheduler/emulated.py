@@ -1,7 +1,8 @@
-"""A torch.distributed back end on which one GPU plays one rank of many: modelled times, meaningless results.
+"""A torch.distributed back end on which one GPU plays one rank of many.
 
-A collective holds the link's SMs for the link's time and writes its output once, with this rank's own data. It has no
-rank skew, none of NCCL's staging traffic and none of its clusters.
+Its times are modelled, and its results are meaningless. A collective holds the link's SMs for the
+link's time and writes its output once, with this rank's own data. It has no rank skew, none of
+NCCL's staging traffic and none of its clusters.
 """
 
 from functools import cache
@@ -17,94 +18,111 @@ from triton.language.extra.hip import memrealtime
 
 from .links import Link
 
-BLOCK = 16384  # int32s. Three take 48 registers in each of 1024 threads, so no matmul or attention fits beside them.
+# int32s. Three blocks take 48 registers in each of 1024 threads, so no matmul or attention fits
+# beside them.
+BLOCK = 16384
 LAUNCH_NS = 2500  # what a kernel that does nothing takes in a stream
 
 
 @triton.jit
 def _nanoseconds() -> tl.tensor:
-    return (
-        10 * memrealtime() if tl.target_info.is_hip() else globaltimer()
-    )  # AMD's counter ticks at 100 MHz.
+    # AMD's counter ticks at 100 MHz.
+    return 10 * memrealtime() if tl.target_info.is_hip() else globaltimer()
+
+
+@triton.jit
+def _block_pointers(base: tl.tensor, index: tl.tensor, words: tl.tensor) -> tl.tensor:
+    return base + tl.cast(index, tl.int64) * words.shape[0] + words
 
 
 @triton.jit(do_not_specialize=["out_blocks", "source_blocks", "nanoseconds"])
-def _emulated_collective(
-    out: tl.tensor,
-    source: tl.tensor,
+def _emulated_collective_kernel(
+    out: tl.tensor,  # int32 [out_blocks, BLOCK]
+    source: tl.tensor,  # int32 [source_blocks, BLOCK]
     out_blocks: tl.tensor,
     source_blocks: tl.tensor,
     nanoseconds: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    began, words = _nanoseconds(), tl.arange(0, BLOCK)
-    for index in range(3 * tl.program_id(0), out_blocks, 3 * tl.num_programs(0)):
-        i, j, k = (
-            index,
-            tl.minimum(index + 1, out_blocks - 1),
-            tl.minimum(index + 2, out_blocks - 1),
-        )
-        first = tl.load(
-            source + tl.cast(i % source_blocks, tl.int64) * BLOCK + words, volatile=True
-        )
-        second = tl.load(
-            source + tl.cast(j % source_blocks, tl.int64) * BLOCK + words, volatile=True
-        )
-        third = tl.load(
-            source + tl.cast(k % source_blocks, tl.int64) * BLOCK + words, volatile=True
-        )
+    """Fills `out` with copies of the source, three blocks at a time, and waits out the time."""
+    began = _nanoseconds()
+    words = tl.arange(0, BLOCK)
+    for i in range(3 * tl.program_id(0), out_blocks, 3 * tl.num_programs(0)):
+        j = tl.minimum(i + 1, out_blocks - 1)
+        k = tl.minimum(i + 2, out_blocks - 1)
+        first = tl.load(_block_pointers(source, i % source_blocks, words), volatile=True)
+        second = tl.load(_block_pointers(source, j % source_blocks, words), volatile=True)
+        third = tl.load(_block_pointers(source, k % source_blocks, words), volatile=True)
         tl.debug_barrier()  # Keeps all three in registers.
-        tl.store(out + tl.cast(i, tl.int64) * BLOCK + words, first)
-        tl.store(out + tl.cast(j, tl.int64) * BLOCK + words, second)
-        tl.store(out + tl.cast(k, tl.int64) * BLOCK + words, third)
+        tl.store(_block_pointers(out, i, words), first)
+        tl.store(_block_pointers(out, j, words), second)
+        tl.store(_block_pointers(out, k, words), third)
     while _nanoseconds() - began < nanoseconds:
         pass
 
 
 @cache
-def _lanes() -> int:
+def _warp_size() -> int:
     return triton.runtime.driver.active.get_current_target().warp_size
 
 
-def _hold(sms: int, seconds: float, out: Tensor, source: Tensor, blocks: tuple[int, int]) -> None:
-    warps = 1024 // _lanes()
+def _copy_and_hold(
+    sms: int,
+    seconds: float,
+    out: Tensor,
+    source: Tensor,
+    out_blocks: int,
+    source_blocks: int,
+) -> None:
     nanoseconds = max(int(seconds * 1e9) - LAUNCH_NS, 0)
-    # It has no floats to fuse, but Triton 3.9 warns unless it is told.
-    _emulated_collective[(sms,)](
-        out, source, *blocks, nanoseconds, BLOCK, num_warps=warps, enable_fp_fusion=True
+    _emulated_collective_kernel[(sms,)](
+        out,
+        source,
+        out_blocks,
+        source_blocks,
+        nanoseconds,
+        BLOCK,
+        num_warps=1024 // _warp_size(),
+        enable_fp_fusion=True,  # It has no floats to fuse, but Triton 3.9 warns unless it is told.
     )
 
 
 def hold_sms(sms: int, seconds: float, device: torch.device) -> None:
     """Occupies SMs on the current stream as a collective would."""
     nothing = torch.empty(4, dtype=torch.int32, device=device)
-    _hold(sms, seconds, nothing, nothing, (0, 1))
+    _copy_and_hold(sms, seconds, nothing, nothing, out_blocks=0, source_blocks=1)
 
 
-def _move(link: Link, kind: str, out: Tensor, source: Tensor, rank: int) -> None:
+def _emulate_collective(link: Link, kind: str, out: Tensor, source: Tensor, rank: int) -> None:
     seconds = link.seconds(kind, max(out.nbytes, source.nbytes))
-    out, source = out.view(-1), source.reshape(-1)
+    out = out.view(-1)
+    source = source.reshape(-1)
     if kind == "reduce_scatter":
         source = source[rank * len(out) : (rank + 1) * len(out)]
     timed = out.is_cuda and link.sms > 0
     if timed and source.nbytes and source.nbytes % (4 * BLOCK) == 0:
-        out, source = out.view(torch.int32), source.view(torch.int32)
-        _hold(link.sms, seconds, out, source, (len(out) // BLOCK, len(source) // BLOCK))
+        out = out.view(torch.int32)
+        source = source.view(torch.int32)
+        _copy_and_hold(link.sms, seconds, out, source, len(out) // BLOCK, len(source) // BLOCK)
         return
     if kind != "all_reduce":
-        out.view(-1, len(source)).copy_(
-            source.clone()
-        )  # A gather's source may lie inside its output.
+        # The clone is for a gather, whose source may lie inside its output.
+        out.view(-1, len(source)).copy_(source.clone())
     if timed:
         hold_sms(link.sms, seconds, out.device)
 
 
 class _Work(dist.Work):
+    """A collective's handle. An asynchronous one keeps its tensors until it is waited for."""
+
     def __init__(
-        self, done: torch.cuda.Event | None = None, tensors: tuple[Tensor, ...] = ()
+        self,
+        done: torch.cuda.Event | None = None,
+        tensors: tuple[Tensor, ...] = (),
     ) -> None:
         super().__init__()
-        self.done, self.tensors = done, tensors
+        self.done = done
+        self.tensors = tensors
 
     def wait(self, timeout: Any = None) -> bool:
         if self.done is not None:
@@ -114,25 +132,29 @@ class _Work(dist.Work):
 
 
 class EmulatedGroup(dist.ProcessGroup):
-    """Like NCCL's, it runs a blocking call on the current stream and an asynchronous one on a stream of its own."""
+    """A process group whose collectives take the time that its `link` gives them.
+
+    Like NCCL's, it runs a blocking call on the current stream, and an asynchronous one on a stream
+    of its own.
+    """
 
     def __init__(self, rank: int, size: int, link: Link) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
-        self.link, self.label = link, ""
+        self.link = link
+        self.label = ""
         self.stream = torch.cuda.Stream(priority=-2) if torch.cuda.is_available() else None
 
     def _run(self, kind: str, outs: list[Tensor], sources: list[Tensor], options: Any) -> _Work:
-        aside = outs[0].is_cuda and getattr(options, "asyncOp", True)
-        if aside and self.stream is not None:
-            self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream if aside else None), torch.no_grad():
+        asynchronous = outs[0].is_cuda and getattr(options, "asyncOp", True)
+        stream = self.stream if asynchronous else None
+        if stream is not None:
+            stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream), torch.no_grad():
             for out, source in zip(outs, sources, strict=True):
-                _move(self.link, kind, out, source, self.rank())
-            return (
-                _Work(torch.cuda.current_stream().record_event(), (*outs, *sources))
-                if aside
-                else _Work()
-            )
+                _emulate_collective(self.link, kind, out, source, self.rank())
+            if not asynchronous:
+                return _Work()
+            return _Work(torch.cuda.current_stream().record_event(), (*outs, *sources))
 
     def allreduce(self, tensors: Any, opts: Any = None) -> _Work:  # type: ignore[override]
         return self._run("all_reduce", tensors, tensors, opts)
@@ -144,26 +166,32 @@ class EmulatedGroup(dist.ProcessGroup):
         return self._run("reduce_scatter", [out], [source], opts)
 
     def all_gather_single_coalesced(
-        self, outs: list[Tensor], sources: list[Tensor], opts: Any = None
+        self,
+        outs: list[Tensor],
+        sources: list[Tensor],
+        opts: Any = None,
     ) -> _Work:
         return self._run("all_gather", outs, sources, opts)
 
     def reduce_scatter_single_coalesced(
-        self, outs: list[Tensor], sources: list[Tensor], opts: Any = None
+        self,
+        outs: list[Tensor],
+        sources: list[Tensor],
+        opts: Any = None,
     ) -> _Work:
         return self._run("reduce_scatter", outs, sources, opts)
 
     # Their names before torch 2.13.
-    _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single  # type: ignore[assignment]
+    _allgather_base: Any = all_gather_single
+    _reduce_scatter_base: Any = reduce_scatter_single
     allgather_into_tensor_coalesced: Any = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced: Any = reduce_scatter_single_coalesced
     allreduce_coalesced = allreduce
 
     def allgather(self, outs: Any, sources: Any, opts: Any = None) -> _Work:
         for parts, source in zip(outs, sources, strict=True):
-            self.all_gather_single(
-                full := source.new_empty(len(parts), *source.shape), source
-            ).wait()
+            full = source.new_empty(len(parts), *source.shape)
+            self.all_gather_single(full, source).wait()
             torch._foreach_copy_(parts, full.unbind())
         return _Work()
 
@@ -185,7 +213,10 @@ class EmulatedGroup(dist.ProcessGroup):
 
 
 def emulate(world_size: int, link: Link) -> None:
-    """Makes this process rank 0 of `world_size`. Each group starts on `link`, and its `link` can be set later."""
+    """Makes this process rank 0 of `world_size`.
+
+    Each group starts on `link`, and its own `link` can be set later.
+    """
     dist.Backend.register_backend(
         "emulated",
         lambda store, rank, size, timeout: EmulatedGroup(rank, size, link),

@@ -1,7 +1,10 @@
-"""At first use, each kernel is compared with its twin at the real shape. The verdict is cached beside the tuning."""
+"""At first use, each kernel is compared with its reference at the real shape.
+
+The verdict is cached beside the tuning. DOMINO_TRITON_REFERENCE is the way round a wrong kernel.
+"""
 
 import os
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from functools import partial
@@ -13,7 +16,7 @@ import triton
 from ..kernels import cards
 from ..kernels.comparison import KernelExample
 from ..kernels.launch import compiling_only, listing_launches
-from ..kernels.suite import GROUPED, REFERENCE_KERNELS, KernelSuite
+from ..kernels.suite import GROUPED_MATMULS, REFERENCE_KERNELS, KernelSuite
 from ..progress import show_progress
 from ..scheduler.capturing import capturing
 from ..sharding.ranks import Ranks
@@ -21,10 +24,7 @@ from .cache import bucket, has_passed, mark_passed
 
 VARIABLE = "DOMINO_TRITON_REFERENCE"
 KERNELS = tuple(field.name for field in fields(KernelSuite))
-ATTENTION = {
-    "attention_fwd",
-    "attention_bwd",
-}  # The second takes what the first leaves, so they are replaced together.
+ATTENTION = ("attention_fwd", "attention_bwd")
 
 
 class WrongResult(FloatingPointError, RuntimeError):
@@ -37,66 +37,81 @@ def card_name(device: torch.device) -> str:
 
 
 def replaced_kernels() -> set[str]:
-    """Those whose twins the user wants in their place."""
+    """The kernels whose references the user wants in their place."""
     names = {name.strip() for name in os.environ.get(VARIABLE, "").split(",")} - {""}
-    if unknown := names.difference(KERNELS):
+    unknown = names.difference(KERNELS)
+    if unknown:
         raise ValueError(
             f"{VARIABLE} names {min(unknown)!r}, which is not one of {', '.join(KERNELS)}"
         )
-    return names | ATTENTION if names & ATTENTION else names
+    # Attention's backward pass takes what its forward pass leaves, so they are replaced together.
+    if names.intersection(ATTENTION):
+        names.update(ATTENTION)
+    return names
 
 
 def uncapturable_reference() -> str | None:
-    """Why no graph can hold the twins that the user wants, if that is so."""
-    reading = replaced_kernels() & {*ATTENTION, *GROUPED}
-    return f"with {VARIABLE}={min(reading)}, a pass reads values on the host" if reading else None
+    """Why no graph can hold the references that the user wants, or None if one can."""
+    read_on_host = replaced_kernels().intersection(ATTENTION + GROUPED_MATMULS)
+    if not read_on_host:
+        return None
+    return f"with {VARIABLE}={min(read_on_host)}, a pass reads values on the host"
 
 
-class _Noted(NamedTuple):
+class _NotedCall(NamedTuple):
     example: KernelExample
     suite: KernelSuite
-    launched: str  # for the user
+    launched: str  # what the call ran, in words for the user
 
 
 class KernelChecks:
-    """One program's. Its calls are noted in the first launch of each pass, and checked once the activations are gone.
+    """Checks the kernels that one program calls.
 
-    That is before the optimizer's step, so nothing has been learnt from a wrong kernel.
+    The calls are noted in the first launch of each pass, and checked once the activations are
+    gone. That is before the optimizer's step, so nothing has been trained with a wrong kernel.
+
+    State:
+        on            Whether to check at all.
+        noting        True during the first launch of a pass.
+        noted_passes  The passes that have had that launch.
+        unchecked     The calls that wait for the check, one for each kernel, shape and build. They
+                      stay if it fails, so that it fails again.
     """
 
     def __init__(self, ranks: Ranks, on: bool) -> None:
-        self.ranks, self.on = ranks, on
+        self.ranks = ranks
+        self.on = on
         self.noting = False
-        self.passes: set[Hashable] = set()  # that have been noted
-        self.unchecked: dict[Hashable, _Noted] = {}
+        self.noted_passes: set[Hashable] = set()
+        self.unchecked: dict[Hashable, _NotedCall] = {}
 
     def watched(self, suite: KernelSuite) -> KernelSuite:
+        """The suite with the references that the user wants, and with its other calls noted."""
         replaced = replaced_kernels()
-        entries: dict[str, Any] = {name: getattr(REFERENCE_KERNELS, name) for name in replaced}
-        if self.on:
-            entries |= {
-                name: partial(self._call, suite, name) for name in KERNELS if name not in replaced
-            }
-        return replace(suite, **entries)
+        kernels: dict[str, Any] = {}
+        for name in KERNELS:
+            if name in replaced:
+                kernels[name] = getattr(REFERENCE_KERNELS, name)
+            elif self.on:
+                kernels[name] = partial(self._call, suite, name)
+        return replace(suite, **kernels)
 
     def _call(self, suite: KernelSuite, name: str, *positional: Any, **named: Any) -> Any:
-        kernel: Callable[..., Any] = getattr(suite, name)
+        kernel = getattr(suite, name)
         if not self.noting:
             return kernel(*positional, **named)
         with listing_launches() as launched:
             result = kernel(*positional, **named)
         example = KernelExample(name, positional, named)
-        key = name, example.describe(bucket), tuple(compiled.hash for compiled in launched)
-        described = (
-            ", ".join(f"Triton's {compiled.name}" for compiled in launched) or "cuBLAS or cuDNN"
-        )
-        self.unchecked.setdefault(key, _Noted(example, suite, described))
+        key = (name, example.describe(bucket), tuple(compiled.hash for compiled in launched))
+        ours = ", ".join(f"Triton's {compiled.name}" for compiled in launched)
+        self.unchecked.setdefault(key, _NotedCall(example, suite, ours or "cuBLAS or cuDNN"))
         return result
 
     @contextmanager
     def watch_launch(self, which: Hashable, ends_call: bool) -> Iterator[None]:
-        """Collective over tp, the first time."""
-        if not self.on or which in self.passes or compiling_only() or capturing():
+        """Wraps a launch of the pass `which`. The first time, it is collective over tp."""
+        if not self.on or which in self.noted_passes or compiling_only() or capturing():
             yield
             return
         self.noting = True
@@ -106,21 +121,24 @@ class KernelChecks:
             self.noting = False
         if ends_call:
             self._check_all()
-        self.passes.add(which)
+        self.noted_passes.add(which)
 
     def _check_all(self) -> None:
         device = self.ranks.device
-        problem = next(
-            filter(None, (self._check(key, noted) for key, noted in self.unchecked.items())), None
-        )
+        problem = None
+        for key, noted in self.unchecked.items():
+            problem = self._check(key, noted)
+            if problem:
+                break
         if self.ranks.tp.any(problem is not None, device):
-            raise WrongResult(
-                f"on {card_name(device)}, {problem or 'a kernel is wrong on another tp rank'}"
-            )
+            problem = problem or "a kernel is wrong on another tp rank"
+            raise WrongResult(f"on {card_name(device)}, {problem}")
         self.unchecked.clear()
 
-    def _check(self, key: Hashable, noted: _Noted) -> str | None:
-        device, example = self.ranks.device, noted.example
+    def _check(self, key: Hashable, noted: _NotedCall) -> str | None:
+        """What is wrong with the call's kernel, or None."""
+        device = self.ranks.device
+        example = noted.example
         if has_passed(key, device):
             return None
         show_progress(f"checking {example.name}", passing=True)
@@ -134,8 +152,9 @@ class KernelChecks:
         if error <= 1:
             mark_passed(key, device)
             return None
-        replaced = ",".join(sorted({example.name, *replaced_kernels()}))
+        to_replace = ",".join(sorted({example.name, *replaced_kernels()}))
         return (
-            f"the kernel {example.name} ({noted.launched}) differs from plain torch on {example.describe()}, "
-            f"by {error:.3g} times what rounding explains; set {VARIABLE}={replaced} to run plain torch in its place"
+            f"the kernel {example.name} ({noted.launched}) differs from plain torch "
+            f"on {example.describe()}, by {error:.3g} times what rounding explains; "
+            f"set {VARIABLE}={to_replace} to run plain torch in its place"
         )

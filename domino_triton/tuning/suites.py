@@ -19,19 +19,43 @@ from ..sharding.ranks import Ranks
 from .cache import tuning_is_on
 from .tiles import TileTuner
 
-# The SMs that a collective holds, the most first. docs/clusters.md says where each figure comes from.
+# The SMs that a collective holds, the most first. docs/reference/environment.md has the sources.
 COLLECTIVE_SMS = MappingProxyType(
-    {"A100": (24, 16), "L40S": (4, 2), "H100": (24, 16), "B200": (32, 24, 16), "MI300X": (112, 64)}
+    {
+        "A100": (24, 16),
+        "L40S": (4, 2),
+        "H100": (24, 16),
+        "B200": (32, 24, 16),
+        "MI300X": (112, 64),
+    }
 )
 
 
 def tunes(ranks: Ranks) -> bool:
-    """Ranks that share a card take turns on it, so their times mean nothing."""
+    """Whether to time anything. Ranks that share a card wait for each other, so they do not."""
     return ranks.device.type == "cuda" and tuning_is_on() and not ranks.shared_gpu
 
 
+def _held_sms(overlap: Overlap, ranks: Ranks) -> int:
+    """The SMs that a collective holds while the plan's kernels run, or 0 if none overlaps them."""
+    if ranks.tp.size == 1 or overlap.chunks * overlap.columns == 1:
+        return 0
+    card = cards.of(ranks.device)
+    if overlap.sms:
+        return max(card.sms - overlap.sms, 0)
+    return overlap.ctas or COLLECTIVE_SMS[card.like][0]
+
+
+def _tuned_suite(tuner: TileTuner) -> KernelSuite:
+    suite = replace(triton_suite(), matmul=tuner.matmul, fp8_matmul=tuner.fp8_matmul)
+    suite = with_experts(suite, tuner.grouped_matmul)
+    return with_attention(suite, tuner.attention_tiles)
+
+
 def choose_suites(
-    overlap: Overlap, ranks: Ranks, borrows: bool = False
+    overlap: Overlap,
+    ranks: Ranks,
+    borrows: bool = False,
 ) -> tuple[KernelSuite, KernelSuite]:
     """The plan's kernels, and the same with no SM budget. See `TileTuner` for `borrows`."""
     if ranks.device.type != "cuda":
@@ -40,39 +64,28 @@ def choose_suites(
         return REFERENCE_KERNELS, REFERENCE_KERNELS
     if knobs.runtime.interpret:
         raise ValueError(
-            "TRITON_INTERPRET is set, and Triton's interpreter computes bf16 and fp8 wrongly; unset it"
+            "TRITON_INTERPRET is set, and Triton's interpreter computes bf16 and fp8 wrongly; "
+            "unset it"
         )
     if overlap.kernels == "vendor":
         return vendor_suite(), vendor_suite()
     if not tunes(ranks):
         return triton_suite(overlap.sms), triton_suite()
 
-    def tuned(sms: int | None, held: int) -> KernelSuite:
-        tuner = TileTuner(
-            ranks.device, sms, held, vendor=overlap.kernels == "tuned", borrows=borrows
-        )
-        suite = replace(triton_suite(), matmul=tuner.multiply, fp8_matmul=tuner.multiply_fp8)
-        return with_attention(with_experts(suite, tuner.grouped), tuner.attention_tiles)
-
-    card, beside = (
-        cards.of(ranks.device),
-        ranks.tp.size > 1 and overlap.chunks * overlap.columns > 1,
-    )
-    held = (
-        max(card.sms - overlap.sms, 0)
-        if overlap.sms
-        else overlap.ctas or COLLECTIVE_SMS[card.like][0]
-    )
-    return tuned(overlap.sms, held if beside else 0), tuned(None, 0)
+    vendor = overlap.kernels == "tuned"
+    budgeted = TileTuner(ranks.device, overlap.sms, _held_sms(overlap, ranks), vendor, borrows)
+    unbudgeted = TileTuner(ranks.device, sms=None, held_sms=0, vendor=vendor, borrows=borrows)
+    return _tuned_suite(budgeted), _tuned_suite(unbudgeted)
 
 
 def describe_kernels(overlap: Overlap, ranks: Ranks) -> str:
+    """What `choose_suites` gives, in words for the user."""
     if ranks.device.type != "cuda":
         return "torch twins"
     if overlap.kernels == "vendor":
         return "cuBLAS and cuDNN"
     if not tunes(ranks):
         return "Triton, default tiles"
-    return "Triton, tuned" + (
-        ", with cuBLAS and cuDNN where they win" if overlap.kernels == "tuned" else ""
-    )
+    if overlap.kernels == "tuned":
+        return "Triton, tuned, with cuBLAS and cuDNN where they win"
+    return "Triton, tuned"

@@ -1,5 +1,6 @@
-"""Tile shapes: a rank's own affair, timed with no collective and into scratch buffers."""
+"""Chooses the kernels' tiles. Each rank times its own, with no collective, into scratch buffers."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
@@ -8,143 +9,185 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels import attention, attention_tiles, fp8_matmul, grouped, matmul
+from ..kernels import attention, fp8_matmul, grouped, matmul
 from ..kernels.attention_reference import sdpa_bwd, sdpa_fwd, suits_sdpa
-from ..kernels.attention_tiles import Tiles, default_tiles
-from ..kernels.epilogues import PLAIN, Accumulate, Activate, Epilogue, matmul_cublas
+from ..kernels.attention_tiles import AttentionTiles, default_tiles, tile_candidates
+from ..kernels.epilogues import PLAIN, Accumulate, Activate, Epilogue, bias_of
 from ..kernels.fp8 import Amax, Fp8Tensor
+from ..kernels.fused_epilogue import Tile
 from ..kernels.heads import HeadLayout, Span, row_statistics
 from ..kernels.launch import compiling_only
+from ..kernels.matmul_reference import matmul_cublas
 from ..kernels.randomness import Dropout
-from ..kernels.routing import ExpertGroups
+from ..kernels.signatures import MatmulFn
 from ..progress import show_progress
 from ..scheduler.capturing import capturing
 from .cache import bucket, choices_for
-from .timing import Call, race
+from .timing import Timed, race
 
 
-class Task(NamedTuple):
-    """What a choice is made for. Tasks that differ only in their rows and particulars can share one."""
+class TileProblem(NamedTuple):
+    """What a tile is chosen for. Those that differ only in `rows` and `details` can share one."""
 
-    what: str
+    what: str  # the kernel, as the user sees it
     rows: int
     widths: tuple[int, ...]
-    kind: tuple[Any, ...]
-    particulars: tuple[Any, ...] = ()
+    kind: tuple[Any, ...]  # all else that selects the build
+    details: tuple[Any, ...] = ()
 
 
-def _product(what: str, M: int, N: int, K: int, over_rows: bool, *kind: Any) -> Task:
-    """A weight's gradient sums `over_rows`."""
-    rows, other = (K, M) if over_rows else (M, K)
-    return Task(what, rows, (bucket(N), bucket(other)), (over_rows, *kind))
+def _matmul_problem(
+    what: str,
+    shape: tuple[int, int, int],
+    sums_over_rows: bool,
+    kind: tuple[Any, ...],
+) -> TileProblem:
+    """The problem for a product of shape (M, N, K). A weight's gradient `sums_over_rows`."""
+    M, N, K = shape
+    rows = K if sums_over_rows else M
+    other = M if sums_over_rows else K
+    return TileProblem(what, rows, (bucket(N), bucket(other)), (sums_over_rows, *kind))
 
 
-def _scratch(tensor: Tensor) -> Tensor:
-    return torch.empty_strided(
-        tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
-    ).zero_()
-
-
-def _variant(out: Tensor, epilogue: Epilogue) -> tuple[Any, ...]:
+def _epilogue_kind(out: Tensor, epilogue: Epilogue) -> tuple[Any, ...]:
     """What about an epilogue changes the kernel."""
     if isinstance(epilogue, Accumulate):
         return out.dtype, epilogue.total is None, epilogue.total is out
-    kind = type(epilogue).__name__ + (" with a low rank" if epilogue.low_rank else "")
-    return kind, getattr(epilogue, "activation", None), getattr(epilogue, "bias", None) is None
+    name = type(epilogue).__name__
+    if epilogue.low_rank:
+        name += " with a low rank"
+    return name, getattr(epilogue, "activation", None), bias_of(epilogue) is None
 
 
-def _harmless(out: Tensor, epilogue: Epilogue) -> tuple[Tensor, Epilogue]:
-    """The same results, into scratch buffers."""
-    spare = _scratch(out)
+def _scratch(tensor: Tensor) -> Tensor:
+    """Zeros in the tensor's layout."""
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).zero_()
+
+
+def _scratch_results(out: Tensor, epilogue: Epilogue) -> tuple[Tensor, Epilogue]:
+    """An `out` and an epilogue like these, which write only to scratch buffers."""
+    scratch_out = _scratch(out)
     if isinstance(epilogue, Activate):
-        return spare, replace(epilogue, pre=_scratch(epilogue.pre))
-    return spare, Accumulate(spare) if isinstance(
-        epilogue, Accumulate
-    ) and epilogue.total is out else epilogue
+        return scratch_out, replace(epilogue, pre=_scratch(epilogue.pre))
+    if isinstance(epilogue, Accumulate) and epilogue.total is out:
+        return scratch_out, Accumulate(scratch_out)
+    return scratch_out, epilogue
+
+
+def _scratch_amax(amax: Amax | None) -> Amax | None:
+    if amax is None:
+        return None
+    rows, columns = (None if side is None else _scratch(side) for side in amax)
+    return Amax(rows, columns)
 
 
 class TileTuner:
-    """`held` is how many SMs a collective beside the kernels takes, if any. `vendor` admits cuBLAS and cuDNN.
+    """Stands in for the kernels that have tiles, and times the candidates at a shape's first call.
 
-    One that `borrows` takes what was chosen for a similar number of rows, if there is such a choice.
+    A choice is looked for in `chosen`, then among neighbours if it `borrows`, then in the cache
+    folder. Only then is it timed.
+
+    State:
+        sms          The matmuls' SM budget, or None.
+        held_sms     How many SMs a collective beside the kernels takes, or 0.
+        vendor       Whether cuBLAS and cuDNN are candidates.
+        borrows      Whether to take what was chosen for a similar number of rows, if anything was.
+        timed        The choices, by exact shape.
+        provisional  The same for a pass that only compiles. That times nothing, so its choices
+                     serve no other.
     """
 
     def __init__(
-        self, device: torch.device, sms: int | None, held: int, vendor: bool, borrows: bool = False
+        self,
+        device: torch.device,
+        sms: int | None,
+        held_sms: int,
+        vendor: bool,
+        borrows: bool = False,
     ) -> None:
-        self.device, self.sms, self.held, self.vendor, self.borrows = (
-            device,
-            sms,
-            held,
-            vendor,
-            borrows,
-        )
+        self.device = device
+        self.sms = sms
+        self.held_sms = held_sms
+        self.vendor = vendor
+        self.borrows = borrows
         self.timed: dict[Any, Any] = {}
         self.provisional: dict[Any, Any] = {}
 
     @property
     def chosen(self) -> dict[Any, Any]:
-        """By exact shape. A pass that only compiles times nothing, so its choices serve no other."""
         return self.provisional if compiling_only() else self.timed
 
-    def _choose(self, task: Task, names: list[str], calls: Callable[[], Mapping[str, Call]]) -> str:
-        """The first name is the default."""
-        choices, kind = (
-            choices_for(self.device),
-            repr([task.what, task.widths, task.kind, self.held, self.vendor]),
-        )
-        if self.borrows and (borrowed := choices.neighbours.nearest(kind, task.rows)):
+    def _choose(
+        self,
+        problem: TileProblem,
+        names: list[str],
+        make_calls: Callable[[], Mapping[str, Timed]],
+    ) -> str:
+        """The name of the fastest candidate. The first is the default."""
+        choices = choices_for(self.device)
+        kind = repr([problem.what, problem.widths, problem.kind, self.held_sms, self.vendor])
+        borrowed = choices.neighbours.nearest(kind, problem.rows) if self.borrows else None
+        if borrowed:
             return borrowed if borrowed in names else names[0]
+
         key = (
-            task.what,
-            bucket(task.rows),
-            task.widths,
-            task.kind,
-            task.particulars,
-            self.held,
+            problem.what,
+            bucket(problem.rows),
+            problem.widths,
+            problem.kind,
+            problem.details,
+            self.held_sms,
             names,
         )
-        if known := choices.get(key, names) or (len(names) == 1 and names[0]):
-            return choices.neighbours.add(kind, task.rows, known)
-        if compiling_only():
-            for call in calls().values():
-                call()
-        if capturing() or compiling_only():
-            return names[0]
-        show_progress(f"{task.what} {'x'.join(map(str, (task.rows, *task.widths)))}", passing=True)
-        times = race(candidates := calls(), self.device)
-        if self.held:
-            times = {
-                name: (ms + times[name]) / 2
-                for name, ms in race(candidates, self.device, self.held).items()
-            }
-        choices.put(key, best := min(times, key=times.__getitem__), times)
-        return choices.neighbours.add(kind, task.rows, best)
+        best = names[0] if len(names) == 1 else choices.get(key, names)
+        if best is None:
+            if compiling_only():
+                for call in make_calls().values():
+                    call()
+            if capturing() or compiling_only():
+                return names[0]
+            times = self._time(problem, make_calls())
+            best = min(times, key=times.__getitem__)
+            choices.put(key, best, times)
+        return choices.neighbours.add(kind, problem.rows, best)
 
-    def multiply(self, a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = PLAIN) -> Tensor:
-        exact = a.shape, a.stride(), b.shape, b.stride(), a.dtype, _variant(out, epilogue)
+    def _time(self, problem: TileProblem, calls: Mapping[str, Timed]) -> dict[str, float]:
+        """Each call's milliseconds: the mean of those alone and beside a collective, if any."""
+        shape = "x".join(str(size) for size in (problem.rows, *problem.widths))
+        show_progress(f"{problem.what} {shape}", passing=True)
+        alone = race(calls, self.device)
+        if not self.held_sms:
+            return alone
+        beside = race(calls, self.device, self.held_sms)
+        return {name: (ms + alone[name]) / 2 for name, ms in beside.items()}
+
+    def matmul(self, a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = PLAIN) -> Tensor:
+        exact = (a.shape, a.stride(), b.shape, b.stride(), a.dtype, _epilogue_kind(out, epilogue))
         if exact not in self.chosen:
             self.chosen[exact] = self._choose_matmul(a, b, out, epilogue)
         return self.chosen[exact](a, b, out, epilogue)
 
-    def _choose_matmul(
-        self, a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue
-    ) -> Callable[..., Tensor]:
-        tiles = matmul.tiles_for(a, b, out, epilogue)
-        ways: dict[str, Callable[..., Tensor]] = {
-            str(t): partial(matmul.matmul, tile=t, sms=self.sms) for t in tiles
+    def _choose_matmul(self, a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue) -> MatmulFn:
+        kernels: dict[str, MatmulFn] = {
+            str(tile): partial(matmul.matmul, tile=tile, sms=self.sms)
+            for tile in matmul.tiles_for(a, b, out, epilogue)
         }
-        ways |= {"cuBLAS": matmul_cublas} if self.vendor else {}
+        if self.vendor:
+            kernels["cuBLAS"] = matmul_cublas
 
-        def calls() -> dict[str, Call]:
-            results = _harmless(out, epilogue)
-            return {name: partial(way, a, b, *results) for name, way in ways.items()}
+        def make_calls() -> dict[str, Timed]:
+            results = _scratch_results(out, epilogue)
+            return {name: partial(kernel, a, b, *results) for name, kernel in kernels.items()}
 
-        kind = b.stride(1) == 1, a.dtype, _variant(out, epilogue), self.sms
-        task = _product("matmul", len(a), b.shape[1], len(b), a.stride(1) != 1, *kind)
-        return ways[self._choose(task, list(ways), calls)]
+        problem = _matmul_problem(
+            "matmul",
+            shape=(len(a), b.shape[1], len(b)),
+            sums_over_rows=a.stride(1) != 1,
+            kind=(b.stride(1) == 1, a.dtype, _epilogue_kind(out, epilogue), self.sms),
+        )
+        return kernels[self._choose(problem, list(kernels), make_calls)]
 
-    def multiply_fp8(
+    def fp8_matmul(
         self,
         a: Fp8Tensor,
         b: Fp8Tensor,
@@ -153,117 +196,123 @@ class TileTuner:
         amax: Amax | None = None,
         fast_sum: bool = False,
     ) -> Tensor:
-        shape = len(a.values), len(b.values), b.values.shape[1]
-        variant = out.dtype, _variant(out, epilogue), amax and amax.columns is None, fast_sum
-        if (exact := ("fp8", shape, out.stride(), variant)) not in self.chosen:
-            tiles = {
-                str(tile): tile for tile in fp8_matmul.tiles_for(shape[2], out, epilogue, fast_sum)
-            }
-
-            def calls() -> dict[str, Call]:
-                spare = amax and Amax(*(None if each is None else _scratch(each) for each in amax))
-                given = a, b, *_harmless(out, epilogue), spare
-                return {
-                    name: partial(fp8_matmul.matmul, *given, tile, self.sms, fast_sum)
-                    for name, tile in tiles.items()
-                }
-
-            task = _product(
-                "fp8 matmul", *shape, isinstance(epilogue, Accumulate), variant, self.sms
-            )
-            self.chosen[exact] = tiles[self._choose(task, list(tiles), calls)]
-        return fp8_matmul.matmul(a, b, out, epilogue, amax, self.chosen[exact], self.sms, fast_sum)
-
-    def grouped(
-        self, kernel: Callable[..., Any], a: Tensor, b: Tensor, groups: ExpertGroups, *rest: Any
-    ) -> Any:
-        """One of grouped.py's kernels. It is timed on the groups that the first call has."""
-        experts, kinds = (
-            len(groups.edges) - 1,
-            [each.dtype if isinstance(each, Tensor) else each for each in rest],
-        )
-        exact = kernel, a.shape, b.shape, b.stride(), a.dtype, experts, groups.k, *kinds
+        N, K = b.values.shape
+        shape = (len(a.values), N, K)
+        only_row_amax = None if amax is None else amax.columns is None
+        kind = (out.dtype, _epilogue_kind(out, epilogue), only_row_amax, fast_sum)
+        multiply = partial(fp8_matmul.fp8_matmul, a, b, fast_sum=fast_sum, sms=self.sms)
+        exact = ("fp8", shape, out.stride(), kind)
         if exact not in self.chosen:
-            tiles = {str(tile): tile for tile in grouped.tiles(a, b)}
+            tiles = _by_name(fp8_matmul.tiles_for(K, out, epilogue, fast_sum))
 
-            def calls() -> dict[str, Call]:
-                scratch = cache(_scratch)  # A sum that is added to in place stays one tensor.
-                given = (
-                    a,
-                    b,
-                    groups,
-                    *(scratch(each) if isinstance(each, Tensor) else each for each in rest),
-                )
+            def make_calls() -> dict[str, Timed]:
+                scratch_amax = _scratch_amax(amax)
+                scratch_out, scratch_epilogue = _scratch_results(out, epilogue)
                 return {
-                    name: partial(kernel, *given, tile=tile, sms=self.sms)
+                    name: partial(multiply, scratch_out, scratch_epilogue, scratch_amax, tile=tile)
                     for name, tile in tiles.items()
                 }
 
-            rows, widths = len(groups.order) // experts + 1, (experts, a.shape[1], *b.shape[1:])
-            task = Task(
-                f"experts {kernel.__name__}",
-                rows,
-                widths,
-                (b.stride(-1) == 1, a.dtype, kinds, self.sms),
+            sums_over_rows = isinstance(epilogue, Accumulate)
+            problem = _matmul_problem("fp8 matmul", shape, sums_over_rows, (kind, self.sms))
+            self.chosen[exact] = tiles[self._choose(problem, list(tiles), make_calls)]
+        return multiply(out, epilogue, amax, tile=self.chosen[exact])
+
+    def grouped_matmul(
+        self,
+        kernel: Callable[..., Any],
+        *positional: Any,
+        **named: Any,
+    ) -> Any:
+        """Runs one of grouped.py's launchers. It is timed on the groups that the first call has."""
+        if named:
+            positional = inspect.signature(kernel).bind(*positional, **named).args
+        a, b, groups, *rest = positional
+        experts = len(groups.edges) - 1
+        rest_kinds = [each.dtype if isinstance(each, Tensor) else each for each in rest]
+        exact = (kernel, a.shape, b.shape, b.stride(), a.dtype, experts, groups.k, *rest_kinds)
+        multiply = partial(kernel, a, b, groups, sms=self.sms)
+        if exact not in self.chosen:
+            tiles = _by_name(grouped.tiles(a, b))
+
+            def make_calls() -> dict[str, Timed]:
+                scratch = cache(_scratch)  # A sum that is added to in place stays one tensor.
+                given = [scratch(each) if isinstance(each, Tensor) else each for each in rest]
+                return {name: partial(multiply, *given, tile=tile) for name, tile in tiles.items()}
+
+            problem = TileProblem(
+                what=f"experts {kernel.__name__}",
+                rows=len(groups.order) // experts + 1,
+                widths=(experts, a.shape[1], *b.shape[1:]),
+                kind=(b.stride(-1) == 1, a.dtype, rest_kinds, self.sms),
             )
-            self.chosen[exact] = tiles[self._choose(task, list(tiles), calls)]
-        return kernel(a, b, groups, *rest, tile=self.chosen[exact], sms=self.sms)
+            self.chosen[exact] = tiles[self._choose(problem, list(tiles), make_calls)]
+        return multiply(*rest, tile=self.chosen[exact])
 
     def attention_tiles(
-        self, packed: Tensor, heads: HeadLayout, span: Span, dropout: Dropout | None
-    ) -> Tiles | None:
-        # cuDNN's backward pass adds atomically, so its bits vary from run to run.
-        sdpa = (
-            self.vendor
-            and suits_sdpa(heads, span, dropout)
-            and not torch.are_deterministic_algorithms_enabled()
-        )
-        widths, kind = (
-            (heads.queries, heads.kv_count, heads.size),
-            (packed.dtype, dropout is None, heads.cap is None),
-        )
-        if (
-            task := Task("attention", span.rows, widths, kind, (bucket(span.sequence), sdpa))
-        ) not in self.chosen:
-            own = span._replace(reach=span.end)
-            self.chosen[task] = self._choose_attention(task, packed, heads, own, dropout, sdpa)
-        return self.chosen[task]
-
-    def _choose_attention(
         self,
-        task: Task,
         packed: Tensor,
         heads: HeadLayout,
         span: Span,
         dropout: Dropout | None,
-        sdpa: bool,
-    ) -> Tiles | None:
-        lse, delta = row_statistics(packed, heads), row_statistics(packed, heads)
-        # Laid out as the real one will be: torch reuses a cuDNN backward plan whatever the gradient's strides.
-        # Other streams may be writing the later rows.
+    ) -> AttentionTiles | None:
+        """The tiles for an attention call, or None if SDPA is faster."""
+        # cuDNN's backward pass adds atomically, so its bits vary from run to run.
+        admits_sdpa = (
+            self.vendor
+            and suits_sdpa(heads, span, dropout)
+            and not torch.are_deterministic_algorithms_enabled()
+        )
+        problem = TileProblem(
+            what="attention",
+            rows=span.rows,
+            widths=(heads.queries, heads.kv_count, heads.size),
+            kind=(packed.dtype, dropout is None, heads.cap is None),
+            details=(bucket(span.sequence), admits_sdpa),
+        )
+        if problem not in self.chosen:
+            alone = span._replace(reach=span.end)
+            tiles = self._choose_attention(problem, packed, heads, alone, dropout, admits_sdpa)
+            self.chosen[problem] = tiles
+        return self.chosen[problem]
+
+    def _choose_attention(
+        self,
+        problem: TileProblem,
+        packed: Tensor,
+        heads: HeadLayout,
+        span: Span,
+        dropout: Dropout | None,
+        admits_sdpa: bool,
+    ) -> AttentionTiles | None:
+        """Times forward and backward together: each kernel's tile in order, and then SDPA."""
+        lse = row_statistics(packed, heads)
+        delta = row_statistics(packed, heads)
+        # It is laid out as the real one will be, since torch reuses a cuDNN backward plan whatever
+        # the gradient's strides. Other streams may be writing the later rows.
         d_out = packed[: span.end, : heads.queries * heads.size].contiguous()
 
-        def run(shapes: Tiles | None) -> None:
-            if shapes is None:
+        def run(tiles: AttentionTiles | None) -> None:
+            if tiles is None:
                 sdpa_bwd(sdpa_fwd(packed, heads, span), d_out, heads, span)
-            else:
-                forward = attention.attention_fwd(packed, lse, heads, span, dropout, shapes)
-                attention.attention_bwd(
-                    packed, lse, forward, d_out, delta, heads, span, dropout, shapes
-                )
+                return
+            forward = attention.attention_fwd(packed, lse, heads, span, dropout, tiles)
+            attention.attention_bwd(packed, lse, forward, d_out, delta, heads, span, dropout, tiles)
 
-        def best_of(what: str, options: Mapping[str, Tiles | None]) -> Tiles | None:
-            calls = {name: partial(run, shapes) for name, shapes in options.items()}
-            return options[
-                self._choose(task._replace(what=f"attention {what}"), list(options), lambda: calls)
-            ]
+        def fastest(what: str, options: Mapping[str, AttentionTiles | None]) -> str:
+            calls = {name: partial(run, tiles) for name, tiles in options.items()}
+            part = problem._replace(what=f"attention {what}")
+            return self._choose(part, list(options), lambda: calls)
 
         best = default_tiles(packed, heads, dropout)
-        for kernel, shapes in zip(
-            best._fields, attention_tiles.tiles(packed, heads, dropout), strict=True
-        ):
-            best = (
-                best_of(kernel, {str(shape): best._replace(**{kernel: shape}) for shape in shapes})
-                or best
-            )
-        return best_of("library", {"Triton": best, "SDPA": None} if sdpa else {"Triton": best})
+        for kernel, candidates in tile_candidates(packed, heads, dropout)._asdict().items():
+            options = {str(tile): best._replace(**{kernel: tile}) for tile in candidates}
+            best = options[fastest(kernel, options)]
+        libraries: dict[str, AttentionTiles | None] = {"Triton": best}
+        if admits_sdpa:
+            libraries["SDPA"] = None
+        return libraries[fastest("library", libraries)]
+
+
+def _by_name(tiles: list[Tile]) -> dict[str, Tile]:
+    return {str(tile): tile for tile in tiles}

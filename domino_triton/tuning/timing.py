@@ -11,18 +11,19 @@ from triton.runtime.errors import OutOfResources
 
 from ..scheduler.emulated import hold_sms
 
-Call = Callable[[], Any]
+Timed = Callable[[], Any]
 CYCLES_PER_SECOND = 2e9  # at most
 
 
-def elapsed_ms(call: Call, repeats: int, device: torch.device) -> float:
-    """For one call."""
+def elapsed_ms(call: Timed, repeats: int, device: torch.device) -> float:
+    """The mean milliseconds of a call, over so many in a row."""
     if device.type != "cuda":
         began = time.perf_counter()
         for _ in range(repeats):
             call()
         return (time.perf_counter() - began) * 1e3 / repeats
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
     start.record()
     for _ in range(repeats):
         call()
@@ -31,14 +32,24 @@ def elapsed_ms(call: Call, repeats: int, device: torch.device) -> float:
     return start.elapsed_time(end) / repeats
 
 
-def _burst_ms(call: Call, host_s: float, rough_ms: float, held: int, device: torch.device) -> float:
-    """The device sleeps while the host queues the launches, so that their cost stays out of the time."""
-    repeats, main = min(math.ceil(1.0 / rough_ms), 8), torch.cuda.current_stream()
-    torch.cuda._sleep(int((1.5 * host_s * repeats + 5e-4) * CYCLES_PER_SECOND))
-    if held:
-        (side := torch.cuda.Stream(priority=-2)).wait_stream(main)
+def _burst_ms(
+    call: Timed,
+    host_seconds: float,
+    rough_ms: float,
+    held_sms: int,
+    device: torch.device,
+) -> float:
+    """A call's milliseconds on the device, over a burst of about 1 ms.
+
+    The device sleeps while the host queues the launches, so that their cost stays out of the time.
+    """
+    repeats = min(math.ceil(1.0 / rough_ms), 8)
+    torch.cuda._sleep(int((1.5 * host_seconds * repeats + 5e-4) * CYCLES_PER_SECOND))
+    if held_sms:
+        side = torch.cuda.Stream(priority=-2)
+        side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
-            hold_sms(held, 2e-3 * rough_ms * repeats, device)
+            hold_sms(held_sms, 2e-3 * rough_ms * repeats, device)
         torch.cuda._sleep(20_000)
     ms = elapsed_ms(call, repeats, device)
     torch.cuda.synchronize()
@@ -46,13 +57,16 @@ def _burst_ms(call: Call, host_s: float, rough_ms: float, held: int, device: tor
 
 
 def race(
-    calls: Mapping[str, Call], device: torch.device, held: int = 0, rounds: int = 3
+    calls: Mapping[str, Timed],
+    device: torch.device,
+    held_sms: int = 0,
+    rounds: int = 3,
 ) -> dict[str, float]:
-    """Median milliseconds of each call, taken in turns, with `held` SMs occupied as by a collective.
+    """Each call's median milliseconds, with `held_sms` occupied as by a collective.
 
-    A kernel that does not fit the card is left out.
+    Every round times each call once. A kernel that does not fit the card is left out.
     """
-    rough = {}
+    estimates = {}
     for name, call in calls.items():
         try:
             call()
@@ -60,10 +74,12 @@ def race(
             continue
         began = time.perf_counter()
         call()
-        host_s = time.perf_counter() - began
-        rough[name] = host_s, max(_burst_ms(call, host_s, 1.0, 0, device), 1e-3)
-    times = [
-        {name: _burst_ms(calls[name], *each, held, device) for name, each in rough.items()}
-        for _ in range(rounds)
-    ]
-    return {name: statistics.median(each[name] for each in times) for name in rough}
+        host_seconds = time.perf_counter() - began
+        rough_ms = _burst_ms(call, host_seconds, rough_ms=1.0, held_sms=0, device=device)
+        estimates[name] = (host_seconds, max(rough_ms, 1e-3))
+
+    times: dict[str, list[float]] = {name: [] for name in estimates}
+    for _ in range(rounds):
+        for name, (host_seconds, rough_ms) in estimates.items():
+            times[name].append(_burst_ms(calls[name], host_seconds, rough_ms, held_sms, device))
+    return {name: statistics.median(each) for name, each in times.items()}

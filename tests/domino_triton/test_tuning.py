@@ -265,8 +265,8 @@ def test_tiles_are_timed_alone_and_beside_a_collective_and_never_into_live_buffe
         raced.clear()
         tuner, total = tiles.TileTuner(x.device, None, 24, vendor=True), normal(48, 48)
         want = total + x.double().T @ x.double()
-        assert_close(tuner.multiply(x.T, x, total, Accumulate(total)), want)
-        tuner.grouped(
+        assert_close(tuner.matmul(x.T, x, total, Accumulate(total)), want)
+        tuner.grouped_matmul(
             grouped.grouped_weight_gradient,
             x,
             x,
@@ -299,17 +299,17 @@ def test_fp8_tiles_are_timed_into_scratch_buffers(tmp_path, monkeypatch):
     )
     tuner, product = (
         tiles.TileTuner(total.device, None, 0, vendor=True),
-        x.widened() @ x.widened().T,
+        x.dequantize() @ x.dequantize().T,
     )
     want, (pre, out), amax = (
         total + product,
         normal(2, 16, 16, dtype=torch.float16),
         Amax.zeros(16, 0, total.device),
     )
-    assert_close(tuner.multiply_fp8(x, x, total, Accumulate(total)), want, 1e-3)
+    assert_close(tuner.fp8_matmul(x, x, total, Accumulate(total)), want, 1e-3)
     for _ in range(2):
         assert_close(
-            tuner.multiply_fp8(x, x, out, Activate(Activation("relu"), pre), amax), product.relu()
+            tuner.fp8_matmul(x, x, out, Activate(Activation("relu"), pre), amax), product.relu()
         )
     assert torch.equal(amax.rows.view(torch.float32), out.amax(1).float())
     calls = (total, Accumulate(total)), (out, Activate(Activation("relu"), pre))

@@ -48,10 +48,14 @@ def _nvidia(kernel):
         usage = _shown("cuobjdump", "-res-usage", file.name)
         sass = _shown("nvdisasm", "-c", "-ndf", file.name) if "wgmma" in text else ""
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    found = {"registers": registers, "stack": stack, "tensor_memory": kernel.metadata.tmem_size}
-    found |= {"wgmma": sass.count("GMMA."), "waits": sass.count("WARPGROUP.DEPBAR")}
-    return found | {
-        "products": sorted(set(re.findall(r"\b(?:mma\.sync|wgmma\.mma|tcgen05\.mma)[\w.:]*", text)))
+    products = re.findall(r"\b(?:mma\.sync|wgmma\.mma|tcgen05\.mma)[\w.:]*", text)
+    return {
+        "registers": registers,
+        "stack": stack,
+        "tensor_memory": kernel.metadata.tmem_size,
+        "wgmma": sass.count("GMMA."),
+        "waits": sass.count("WARPGROUP.DEPBAR"),
+        "products": sorted(set(products)),
     }
 
 
@@ -60,7 +64,7 @@ def _amd(kernel):
     fields = {
         "registers": "vgpr_count",
         "stack": "private_segment_fixed_size",
-        "lanes": "wavefront_size",
+        "warp_size": "wavefront_size",
     }
     found = {name: int(re.search(rf"\.{field}: +(\d+)", text)[1]) for name, field in fields.items()}
     return found | {

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from domino_triton.kernels import attention, attention_tiles
-from domino_triton.kernels.attention_tiles import Tiles
+from domino_triton.kernels.attention_tiles import AttentionTiles
 from domino_triton.kernels.heads import HeadLayout, Span, row_statistics, stops
 from domino_triton.kernels.randomness import Dropout, dropout_factors
 from domino_triton.kernels.suite import REFERENCE_KERNELS, triton_suite, vendor_suite
@@ -120,10 +120,11 @@ def test_groups_summed_inside_the_kernel(monkeypatch):
 
 def with_every_tile(heads):
     shapes = map(
-        Tiles._make, zip(*attention_tiles.tiles(normal(1, heads.width).half(), heads), strict=True)
+        AttentionTiles._make,
+        zip(*attention_tiles.tile_candidates(normal(1, heads.width).half(), heads), strict=True),
     )
     return [
-        (partial(attention.attention_fwd, shapes=s), partial(attention.attention_bwd, shapes=s))
+        (partial(attention.attention_fwd, tiles=s), partial(attention.attention_bwd, tiles=s))
         for s in shapes
     ]
 

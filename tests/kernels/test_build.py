@@ -1,4 +1,4 @@
-"""Every kernel, compiled for cards that need not be here. stamps.py says when those builds are left out."""
+"""Every kernel, compiled for cards that need not be here. stamps.py says when that is left out."""
 
 import json
 import re
@@ -15,31 +15,33 @@ from tests.kernels import stamps
 from tests.kernels.targets import TARGETS
 
 STACK = 64  # bytes: a few spilled words
+FP8_MATMUL = "_fp8_matmul_kernel"
 MATMULS = {
-    "_matmul",
-    "_grouped_matmul",
-    "_grouped_gradient",
-    "_forward",
-    "_query_gradient",
-    "_key_gradient",
+    "_matmul_kernel",
+    FP8_MATMUL,
+    "_grouped_matmul_kernel",
+    "_grouped_weight_gradient_kernel",
+    "_attention_fwd_kernel",
+    "_attention_bwd_dq_kernel",
+    "_attention_bwd_dkdv_kernel",
 }
-MATMULS |= {"_fp8_matmul"}
+
+
+def products(build):
+    return " ".join(build["products"])
 
 
 def compiled(architecture):
+    target = TARGETS[architecture]
     environment = softcard.environment_without_card()
-    shown = run(
-        "-m", "tests.kernels.build", architecture, program=[sys.executable], env=environment
-    ).stdout
-    absent = set() if TARGETS[architecture].card.fp8 else {"_fp8_matmul"}
-    builds, target = [json.loads(line) for line in shown.splitlines()], TARGETS[architecture]
+    done = run("-m", "tests.kernels.build", architecture, program=[sys.executable], env=environment)
+    builds = [json.loads(line) for line in done.stdout.splitlines()]
     assert len({build["kernel"] for build in builds}) == (22 if target.card.fp8 else 19)
     for build in builds:
         assert build["shared"] <= target.shared * 1024 and build["stack"] <= STACK, build
-        assert build["warps"] * target.card.lanes <= 1024, build
-    assert {
-        build["kernel"] for build in builds if target.instruction in " ".join(build["products"])
-    } >= MATMULS - absent
+        assert build["warps"] * target.card.warp_size <= 1024, build
+    on_matrix_units = {build["kernel"] for build in builds if target.instruction in products(build)}
+    assert on_matrix_units >= (MATMULS if target.card.fp8 else MATMULS - {FP8_MATMUL})
     return builds
 
 
@@ -47,17 +49,14 @@ def compiled(architecture):
 @pytest.mark.parametrize("built_architecture", [name for name in TARGETS if name.startswith("sm_")])
 def test_every_kernel_compiles_and_fits(built_architecture):
     for build in compiled(built_architecture):
-        assert not build["wgmma"] or build["waits"] < build["wgmma"], (
-            build
-        )  # As many waits: ptxas serialised them.
-        if (
-            build["kernel"] == "_fp8_matmul"
-        ):  # Not widened to fp16 on the way, as Triton does where it must.
-            assert re.search("e4m3|f8f6f4", " ".join(build["products"])), build
+        # With as many waits as wgmmas, ptxas has serialised them.
+        assert not build["wgmma"] or build["waits"] < build["wgmma"], build
+        if build["kernel"] == FP8_MATMUL:
+            # It is not cast to fp16 on the way, as Triton does where it must.
+            assert re.search("e4m3|f8f6f4", products(build)), build
         assert build["tensor_memory"] <= 512, build  # columns, on a B200
-        assert (
-            built_architecture == "sm_90" or build["kernel"] not in MATMULS or not build["stack"]
-        ), build
+        if built_architecture != "sm_90" and build["kernel"] in MATMULS:
+            assert not build["stack"], build
     stamps.record(built_architecture)
 
 
@@ -67,13 +66,9 @@ def test_every_kernel_compiles_for_amd_with_no_ptx_in_waves_of_64_and_takes_its_
     built_architecture,
 ):
     builds = compiled(built_architecture)
-    assert all(build["lanes"] == 64 and not build["ptx"] for build in builds)
+    assert all(build["warp_size"] == 64 and not build["ptx"] for build in builds)
     assert not any(build["stack"] for build in builds if build["kernel"] in MATMULS)
-    assert all(
-        "_fp8_fp8" in " ".join(build["products"])
-        for build in builds
-        if build["kernel"] == "_fp8_matmul"
-    )
+    assert all("_fp8_fp8" in products(build) for build in builds if build["kernel"] == FP8_MATMUL)
     stamps.record(built_architecture)
 
 
@@ -103,11 +98,8 @@ def test_gfx942_is_not_taken_for_hopper(monkeypatch):
     card = card_of(
         monkeypatch, "7.0", major=9, minor=4, gcnArchName="gfx942:sramecc+:xnack-", **sizes
     )
-    assert card == TARGETS["gfx942"].card and (card.like, card.tma, card.ptx) == (
-        "MI300X",
-        False,
-        False,
-    )
+    assert card == TARGETS["gfx942"].card
+    assert (card.like, card.tma, card.ptx) == ("MI300X", False, False)
     assert card.fp8 == (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 
 

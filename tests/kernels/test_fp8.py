@@ -47,7 +47,7 @@ def rounded(rows, columns, scale=1.0):
     matrix = REFERENCE_KERNELS.fp8_quantize(
         normal(rows, columns, scale=scale) * normal(rows, 1).mul(0.5).exp(), True, False
     )[0]
-    return matrix, matrix.widened().double()
+    return matrix, matrix.dequantize().double()
 
 
 @suites
@@ -64,7 +64,7 @@ def test_both_layouts_and_a_transpose_of_rows_that_are_already_fp8(suite, shape,
     assert_rounded(rows, x)
     assert_rounded(columns, x.T)
     nothing, again = suite.fp8_quantize(rows, False, True)
-    assert_rounded(again, rows.widened().T)
+    assert_rounded(again, rows.dequantize().T)
     assert nothing is None and suite.fp8_quantize(x, True, False)[1] is None
 
 
@@ -176,21 +176,28 @@ def test_a_long_sum_of_products_that_share_a_sign_is_not_cut_short(epilogue):
         16, 16, dtype=torch.float32 if isinstance(epilogue, Accumulate) else torch.bfloat16
     )
     assert_close(
-        fp8_matmul.matmul(a, b, out, epilogue), a.widened().double() @ b.widened().double().T, 1e-2
+        fp8_matmul.fp8_matmul(a, b, out, epilogue),
+        a.dequantize().double() @ b.dequantize().double().T,
+        1e-2,
     )
 
 
 def assert_every_tile(card):
     (a, x), (b, w) = rounded(136, 32), rounded(272, 32)
     for tile in fp8_matmul.tiles(card, False, card.tma):
-        out = fp8_matmul.matmul(
+        out = fp8_matmul.fp8_matmul(
             a, b.rows(slice(8, None)), poisoned(136, 264, dtype=torch.float16), tile=tile, sms=2
         )
         assert_close(out, x @ w[8:].T)
     if card.like in ("H100", "L40S"):  # They move a long sum into fp32, with tiles of their own.
-        (a, x), (b, w) = rounded(136, fp8_matmul.RUN + 32), rounded(136, fp8_matmul.RUN + 32)
-        for tile in fp8_matmul.tiles(card, False, card.tma, in_runs=True):
-            out = fp8_matmul.matmul(a, b, poisoned(136, 136), Accumulate(None), tile=tile, sms=2)
+        (a, x), (b, w) = (
+            rounded(136, fp8_matmul.PROMOTE_EVERY + 32),
+            rounded(136, fp8_matmul.PROMOTE_EVERY + 32),
+        )
+        for tile in fp8_matmul.tiles(card, False, card.tma, promotes=True):
+            out = fp8_matmul.fp8_matmul(
+                a, b, poisoned(136, 136), Accumulate(None), tile=tile, sms=2
+            )
             assert_close(out, x @ w.T, SHORT_SUMS)
 
 

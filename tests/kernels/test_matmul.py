@@ -9,10 +9,9 @@ from domino_triton.kernels.epilogues import (
     ActivateGradient,
     Bias,
     LowRank,
-    matmul_cublas,
-    matmul_reference,
 )
 from domino_triton.kernels.matmul import SPLIT_WIDTH, matmul, tiles
+from domino_triton.kernels.matmul_reference import matmul_cublas, matmul_reference
 from domino_triton.kernels.operands import aligned_rows
 from tests.compare import ROUNDING, assert_close, device, normal, poisoned
 from tests.kernels.cases import dtypes, main

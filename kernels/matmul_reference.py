@@ -1,0 +1,79 @@
+"""matmul.py's interface as separate steps around torch.mm: the reference, and cuBLAS.
+
+Shapes: a [M, K] @ b [K, N], as in matmul.py.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .activations import apply_activation, apply_activation_reference
+from .epilogues import PLAIN, Accumulate, Activate, ActivateGradient, Bias, Epilogue, LowRank
+
+
+def _product(
+    a: Tensor,
+    b: Tensor,
+    out: Tensor,
+    bias: Tensor | None = None,
+    low_rank: LowRank | None = None,
+) -> Tensor:
+    """out = a @ b + bias + the low-rank term."""
+    if not a.is_cuda and a.itemsize == 2 and a.stride(1) == 1:
+        # On AMX, oneDNN reads past a row's end, and a NaN that lies there reaches the result.
+        a = a.contiguous()
+    if low_rank is not None:
+        # The small one goes first, so that the sum is rounded once.
+        return _product(low_rank.a, low_rank.b, out, bias).addmm_(a, b)
+    if bias is None:
+        return torch.mm(a, b, out=out)
+    return torch.addmm(bias.to(a.dtype), a, b, out=out)
+
+
+def _accumulate(a: Tensor, b: Tensor, out: Tensor, total: Tensor | None) -> None:
+    """out = total + a @ b, summed in fp32."""
+    if total is None and out.dtype == a.dtype:
+        _product(a, b, out)
+        return
+    if not a.is_cuda:  # Only CUDA multiplies 16-bit operands into fp32.
+        a = a.float()
+        b = b.float()
+    options: dict = {} if a.dtype == torch.float32 else {"out_dtype": torch.float32}
+    result = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
+    if total is None:
+        torch.mm(a, b, out=result, **options)
+    else:
+        torch.addmm(total, a, b, out=result, **options)
+    if result is not out:
+        out.copy_(result)
+
+
+def _unfused_matmul(
+    a: Tensor,
+    b: Tensor,
+    out: Tensor,
+    epilogue: Epilogue,
+    activate: Callable[..., None],
+) -> Tensor:
+    match epilogue:
+        case Bias(bias, low_rank):
+            _product(a, b, out, bias, low_rank)
+        case Activate(activation, pre, bias, low_rank):
+            _product(a, b, pre, bias, low_rank)
+            activate(activation, pre, out)
+        case ActivateGradient(activation, pre, low_rank):
+            d_activation = _product(a, b, a.new_empty(len(a), b.shape[1]), low_rank=low_rank)
+            activate(activation, pre, out, d_activation)
+        case Accumulate(total):
+            _accumulate(a, b, out, total)
+    return out
+
+
+def matmul_cublas(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = PLAIN) -> Tensor:
+    """The matmul on cuBLAS, with one Triton pass for an activation."""
+    return _unfused_matmul(a, b, out, epilogue, apply_activation)
+
+
+def matmul_reference(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = PLAIN) -> Tensor:
+    return _unfused_matmul(a, b, out, epilogue, apply_activation_reference)

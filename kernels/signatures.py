@@ -1,0 +1,368 @@
+"""The signature of each kernel in a `KernelSuite`, with its shapes and types.
+
+The Triton launcher and the torch reference both have it. A launcher may take a tile and an SM
+budget besides. Where no type is given, a tensor has the model's: fp32, bf16 or fp16.
+
+Shapes:
+    T         rows, one a token
+    M, N, K   a product's rows, columns and depth
+    H, KV, D  in attention: this rank's query heads, its KV heads, and the head size
+    E, k      the experts, and how many each row chooses
+    G         the grouped rows, T * k
+"""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from .activations import Activation
+from .add_norm import UNCHANGED, AddNormGradients, Branch, Norm
+from .cross_entropy import Entropy
+from .epilogues import PLAIN, Epilogue
+from .fp8 import Amax, Fp8Layouts, Fp8Tensor
+from .heads import HeadLayout, Span
+from .randomness import Dropout
+from .rotary import CosSin, HeadNorm
+from .routing import ExpertGroups, Routing
+
+
+class MatmulFn(Protocol):
+    def __call__(self, a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = PLAIN) -> Tensor:
+        """Writes out = epilogue(a @ b), and returns it.
+
+        a    [M, K], which may be a transposed view
+        b    [K, N], likewise; under a gated `Activate`, [K, 2N]
+        out  [M, N]; under a gated `ActivateGradient`, [M, 2N]. Under `Accumulate` it may be fp32.
+        """
+
+
+class Fp8MatmulFn(Protocol):
+    def __call__(
+        self,
+        a: Fp8Tensor,
+        b: Fp8Tensor,
+        out: Tensor,
+        epilogue: Epilogue = PLAIN,
+        amax: Amax | None = None,
+        fast_sum: bool = False,
+    ) -> Tensor:
+        """Writes out = epilogue(a @ b.T), and returns it.
+
+        a         fp8 [M, K]
+        b         fp8 [N, K]; under a gated `Activate`, [2N, K]
+        out       as in `MatmulFn`
+        amax      zeros, which an activation or its gradient raises to the amax of `out`
+        fast_sum  leaves the whole sum to the matrix units, which may keep fewer bits than fp32
+        """
+
+
+class Fp8QuantizeFn(Protocol):
+    def __call__(
+        self,
+        source: Tensor | Fp8Tensor,
+        rows: bool,
+        columns: bool,
+        amax: Amax | None = None,
+    ) -> Fp8Layouts:
+        """Returns the source in fp8 if `rows`, and its transpose if `columns`, from one pass.
+
+        source   [M, N], which may be fp8 already
+        amax     the source's, from the kernel that made it. Otherwise an earlier pass finds it.
+        returns  fp8 [M, N] or None, and fp8 [N, M] or None. Each has a scale for each of its rows.
+        """
+
+
+class AttentionFwdFn(Protocol):
+    def __call__(
+        self,
+        packed: Tensor,
+        lse: Tensor,
+        heads: HeadLayout,
+        span: Span,
+        dropout: Dropout | None = None,
+    ) -> tuple[Tensor, Any]:
+        """Attention for the span's queries.
+
+        packed   [T, (H + 2 KV) * D] for the whole batch, read up to `span.end`
+        lse      fp32 [H, T] from `row_statistics`. The call may write the span's columns.
+        returns  the output [span.rows, H * D], and whatever else the backward pass needs
+        """
+
+
+class AttentionBwdFn(Protocol):
+    def __call__(
+        self,
+        packed: Tensor,
+        lse: Tensor,
+        forward: tuple[Tensor, Any],
+        d_out: Tensor,
+        delta: Tensor,
+        heads: HeadLayout,
+        span: Span,
+        dropout: Dropout | None = None,
+    ) -> Tensor:
+        """The gradient of the span's rows of `packed`.
+
+        The later spans up to `span.reach` must have come first: keys collect their gradient from
+        those rows' `d_out` and `delta`.
+
+        forward  what the same suite's `attention_fwd` returned for this `packed` and `lse`
+        d_out    [T, H * D] for the whole batch
+        delta    fp32 [H, T] from `row_statistics`. The call may write the span's columns.
+        returns  [span.rows, (H + 2 KV) * D]
+        """
+
+
+class ApplyRotaryFn(Protocol):
+    def __call__(
+        self,
+        packed: Tensor,
+        angles: CosSin | None,
+        heads: HeadLayout,
+        norm: HeadNorm | None = None,
+        backward: bool = False,
+    ) -> tuple[Tensor, ...] | None:
+        """Normalises and then rotates the queries and keys, in place.
+
+        packed   [T, (H + 2 KV) * D], or if `backward` its gradient
+        returns  None; but backward with a norm, two fp32 matrices whose column sums are the
+                 gradients of the query weight and of the key weight
+        """
+
+
+class QkNormSumsFn(Protocol):
+    def __call__(
+        self,
+        packed: Tensor,
+        angles: CosSin | None,
+        heads: HeadLayout,
+        norm: HeadNorm,
+        backward: bool = False,
+    ) -> Tensor:
+        """This rank's part of the sums that a norm over all heads needs. It changes nothing.
+
+        packed   as `apply_rotary` is about to get it
+        returns  fp32 [2, T], for the queries and the keys. Summed over the ranks, that is
+                 `norm.squares`, or if `backward`, `norm.dots`.
+        """
+
+
+class AddNormFwdFn(Protocol):
+    def __call__(
+        self,
+        blocks: Sequence[Tensor],
+        out: Tensor | Fp8Tensor,
+        bias: Tensor | None = None,
+        dropout: Dropout | None = None,
+        residual: Tensor | None = None,
+        joined: Tensor | None = None,
+        norm: Norm | None = None,
+        branch: Branch = UNCHANGED,
+    ) -> None:
+        """Writes joined = residual + dropout(branch(input + bias)), and out = norm(joined).
+
+        blocks            the [T, hidden] input in blocks of columns, all but the last of one width
+        out               [T, hidden]
+        bias              [hidden]
+        residual, joined  [T, hidden], in the residual stream's type
+
+        All are contiguous. A step whose argument is None is left out.
+        """
+
+
+class AddNormBwdFn(Protocol):
+    def __call__(
+        self,
+        d_blocks: Sequence[Tensor],
+        out: Tensor,
+        joined: Tensor,
+        dropout: Dropout | None = None,
+        d_joined: Tensor | None = None,
+        norm: Norm | None = None,
+        branch: Branch = UNCHANGED,
+        fp8: Fp8Tensor | None = None,
+    ) -> AddNormGradients:
+        """Writes the gradient of `add_norm_fwd`'s input, and returns the other gradients.
+
+        d_blocks  the [T, hidden] gradient of the forward pass's `out`, in blocks of columns
+        out, fp8  [T, hidden]: both get the input's gradient
+        joined    [T, hidden], as the forward pass wrote it
+        d_joined  [T, hidden]: its gradient from later in the residual stream
+
+        Where no branch, dropout or cast stands between them, the residual's gradient may be `out`
+        itself.
+        """
+
+
+class CrossEntropyFwdFn(Protocol):
+    def __call__(
+        self,
+        logits: Tensor,
+        targets: Tensor,
+        scale: float = 1.0,
+        details: bool = False,
+        tanh_scale: float | None = None,
+    ) -> Tensor:
+        """The softmax statistics of logits * scale, or of tanh(logits * tanh_scale) * scale.
+
+        logits   [T, columns]: one block of the vocabulary
+        targets  integer [T], counted from the block's first column. They may lie outside it.
+        returns  fp32 [3, T], or with `details` [7, T]. cross_entropy.py lists them.
+        """
+
+
+class CrossEntropyBwdFn(Protocol):
+    def __call__(
+        self,
+        logits: Tensor,
+        targets: Tensor,
+        lse: Tensor,
+        weights: Tensor,
+        scale: float = 1.0,
+        entropy: Entropy | None = None,
+        tanh_scale: float | None = None,
+    ) -> None:
+        """Overwrites the logits with the gradient of sum(weights * loss), and of the entropy.
+
+        logits, targets  as in `CrossEntropyFwdFn`
+        lse              fp32 [T]: the log-sum-exp over the whole vocabulary
+        weights          fp32 [T]
+        entropy          two fp32 [T]: the entropy over the whole vocabulary, and its gradient
+        """
+
+
+class SumRowsFn(Protocol):
+    def __call__(self, rows: Tensor, total: Tensor | None, out: Tensor) -> None:
+        """Writes out = total + rows.sum(0), summed in fp32.
+
+        rows   [T, N]
+        total  fp32 [N]. It may be `out` itself, and None counts as zero.
+        out    [N]
+        """
+
+
+class ScatterRowsFn(Protocol):
+    def __call__(self, rows: Tensor, ids: Tensor, table: Tensor) -> None:
+        """table[ids[i]] += rows[i], for the ids that lie inside the table.
+
+        rows   [T, N], contiguous
+        ids    integer [T]
+        table  fp32 [any, N], contiguous
+        """
+
+
+class ApplyActivationFn(Protocol):
+    def __call__(
+        self,
+        activation: Activation,
+        pre: Tensor,
+        out: Tensor,
+        d_activation: Tensor | None = None,
+    ) -> None:
+        """Writes out = activation(pre), or given `d_activation`, the gradient of `pre`.
+
+        pre           [T, N], or if gated [T, 2N]
+        out           [T, N], or for the gradient like `pre`
+        d_activation  [T, N]
+
+        All are contiguous.
+        """
+
+
+class ApplyDropoutFn(Protocol):
+    def __call__(
+        self,
+        x: Tensor,
+        out: Tensor,
+        dropout: Dropout,
+        first_column: int,
+        add: bool = False,
+    ) -> Tensor:
+        """Writes out = dropout(x), or with `add`, out += dropout(x), and returns it.
+
+        x, out        [T, N]
+        first_column  where x begins in the whole row, of which other ranks may hold the rest
+        """
+
+
+class RouterFwdFn(Protocol):
+    def __call__(
+        self,
+        x: Tensor,
+        router: Tensor,
+        real: Tensor,
+        k: int,
+        normalised: bool,
+    ) -> Routing:
+        """Each row's k likeliest experts under softmax(x @ router.T).
+
+        x           [T, hidden]
+        router      [E, hidden]
+        real        bool [T]: the rows that count in the experts' usage
+        normalised  whether a row's k weights add up to 1
+        """
+
+
+class GroupedUpFwdFn(Protocol):
+    def __call__(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        groups: ExpertGroups,
+        function: str,
+    ) -> tuple[Tensor, Tensor]:
+        """The experts' gate and up projections, and their gated activation.
+
+        x        [T, hidden]
+        weight   [E, 2 * width, hidden], gates first
+        returns  the pre-activation [G, 2 * width], and the activation [G, width], which is
+                 function(gate) * up * the routing weight
+        """
+
+
+class GroupedActivationBwdFn(Protocol):
+    def __call__(
+        self,
+        dy: Tensor,
+        weight: Tensor,
+        groups: ExpertGroups,
+        function: str,
+        pre: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """The backward pass through the experts' down projection and their activation.
+
+        dy       [T, hidden]: the gradient of the experts' summed output
+        weight   [E, hidden, width]: the down projection
+        pre      [G, 2 * width], from `grouped_up_fwd`
+        returns  the gradient of `pre`, and that of the routing weights, fp32 [T, k]
+        """
+
+
+class GroupedScatterMatmulFn(Protocol):
+    def __call__(self, rows: Tensor, weight: Tensor, groups: ExpertGroups, out: Tensor) -> None:
+        """Multiplies each grouped row by its expert's matrix, and stores that with its token.
+
+        rows    [G, K]
+        weight  [E, K, N], which may be a transposed view
+        out     [T, k, N], which may be a slice of a [T, more than k, N]
+        """
+
+
+class GroupedWeightGradientFn(Protocol):
+    def __call__(
+        self,
+        dy: Tensor,
+        x: Tensor,
+        groups: ExpertGroups,
+        gather_x: bool,
+        total: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        """Writes out = total + dy.T @ x for each expert, over that expert's rows.
+
+        dy     [G, M] if `gather_x`, and otherwise [T, M]
+        x      [T, N] if `gather_x`, and otherwise [G, N]
+        total  fp32 [E, M, N]. It may be `out` itself, and None counts as zero.
+        out    [E, M, N]
+        """
