@@ -12,10 +12,14 @@ def device():
 
 
 def assert_close(got, want, tolerance=None, name="", floor=1e-30):
-    """The RMS error is within `tolerance` of the RMS value, and the largest within twice that of the largest."""
+    """The RMS error is within `tolerance` of the RMS value.
+
+    The largest error is within twice that of the largest value.
+    """
     tolerance = tolerance or ROUNDING[got.dtype]
     assert got.shape == want.shape, f"{name}: shape {got.shape}, not {want.shape}"
-    got, want = got.detach().double().cpu(), want.detach().double().cpu()
+    got = got.detach().double().cpu()
+    want = want.detach().double().cpu()
     rms = (got - want).square().mean().sqrt() / want.square().mean().sqrt().clamp(min=floor)
     largest = (got - want).abs().max() / want.abs().max().clamp(min=floor)
     assert rms <= tolerance and largest <= 2 * tolerance, (

@@ -1,4 +1,7 @@
-"""A card checks itself at first use: each kernel against its twin, and each kind of capture against a launched pass."""
+"""A card checks itself at first use.
+
+It holds each kernel against its reference, and each kind of capture against a launched pass.
+"""
 
 import os
 from dataclasses import replace
@@ -51,10 +54,10 @@ def spoil(name, wrong):
     suites.triton_suite = spoilt_suite
 
 
-FAULTS = {
+ERRORS = {
     "matmul": lambda out, *given: out[-1:, -1:].add_(1),  # one value
     "attention_bwd": lambda d_packed, *given: d_packed.mul_(0.95),
-    "add_norm_fwd": lambda nothing, pieces, out, *given: out[0].fill_(torch.nan),
+    "add_norm_fwd": lambda nothing, blocks, out, *given: out[0].fill_(torch.nan),
 }
 
 
@@ -63,15 +66,16 @@ FAULTS = {
 )
 @on_ranks(2)
 def test_a_wrong_kernel_on_one_rank_is_named_with_a_way_round_that_works(name, tmp_path):
-    ranks, reference = checked_ranks(2, tmp_path), reference_model("mistral", num_hidden_layers=1)
+    ranks = checked_ranks(2, tmp_path)
+    reference = reference_model("mistral", num_hidden_layers=1)
     if rank():
-        spoil(name, FAULTS[name])
+        spoil(name, ERRORS[name])
     message = (
         f"the kernel {name} .* set DOMINO_TRITON_REFERENCE={name}"
         if rank()
         else "on another tp rank"
     )
-    for _ in range(2):  # Nothing is learnt, and a failure is not forgotten.
+    for _ in range(2):  # Nothing is trained, and a failure is not forgotten.
         model = ours_like(reference, ranks)
         with pytest.raises(WrongResult, match=f"on {torch.cuda.get_device_name()}.*{message}"):
             model(**ragged_batch([5, 9])).loss.backward()
@@ -99,7 +103,9 @@ def test_every_kernel_passes_its_check_and_would_fail_it_on_other_inputs(tmp_pat
             )
         return real(example, kernels)
 
-    ranks, seen, KernelExample.error = checked_ranks(2, tmp_path), {}, error
+    ranks = checked_ranks(2, tmp_path)
+    seen = {}
+    KernelExample.error = error
     for family, options in ("olmoe", {}), ("llama", {"precision": "fp8"}), ("gpt2", {}):
         model = small_model(ranks, family, dtype=torch.bfloat16, **options)
         if family == "gpt2":
@@ -126,12 +132,13 @@ def halved(kernels, name):
 @pytest.mark.main
 @on_ranks(2)
 def test_verdicts_are_cached_and_a_check_changes_no_result(tmp_path):
-    """The first replay comes in the middle of a step, when the optimizer holds gradients, and on one replica only."""
+    """The first replay comes on one replica only, mid-step, when the optimizer holds gradients."""
 
     def job():
         torch.manual_seed(0)
         model = small_model(ranks, "gpt2")
-        optimizer, counts = dt.ShardedOptimizer(model, SGD), []
+        optimizer = dt.ShardedOptimizer(model, SGD)
+        counts = []
         stream = batches(ranks, *([SMALL], [SMALL, [[30, 30, 9]] * 3])[rank()])
         for _ in range(2):
             for _ in range(3):
@@ -144,11 +151,10 @@ def test_verdicts_are_cached_and_a_check_changes_no_result(tmp_path):
     def counting(real):
         return lambda *given: (checks.append(real.__name__), real(*given))[1]
 
-    ranks, checks = checked_ranks(1, tmp_path), []
-    KernelExample.error, replays.launched_trial = (
-        counting(KernelExample.error),
-        counting(replays.launched_trial),
-    )
+    ranks = checked_ranks(1, tmp_path)
+    checks = []
+    KernelExample.error = counting(KernelExample.error)
+    replays.launched_trial = counting(replays.launched_trial)
     cold, (first, second) = job()
     assert first == second and checks.count("launched_trial") == 1 and checks.count("error") > 10
     warm, counts = job()
@@ -172,12 +178,16 @@ def test_a_replay_that_goes_wrong_is_refused_before_it_is_used(whole_step, skipp
         model(ids, labels=ids).loss.backward()
         optimizer.step()
 
-    ranks, replayed, torch.cuda.CUDAGraph.replay = checked_ranks(1, tmp_path), [], replay
+    ranks = checked_ranks(1, tmp_path)
+    replayed = []
+    torch.cuda.CUDAGraph.replay = replay
     model = dt.from_config(config_of("mistral", num_hidden_layers=1), ranks)
-    optimizer, ids = dt.ShardedOptimizer(model, SGD), torch.arange(16, device="cuda")[None]
+    optimizer = dt.ShardedOptimizer(model, SGD)
+    ids = torch.arange(16, device="cuda")[None]
     if not whole_step:
         step(ids)
-    before, way_round = dt.full_state_dict(model), "--no-graph" if whole_step else "graphs=False"
+    before = dt.full_state_dict(model)
+    way_round = "--no-graph" if whole_step else "graphs=False"
     with pytest.raises(
         WrongResult, match=f"on {torch.cuda.get_device_name()}.*replay differs.*{way_round}"
     ):

@@ -38,10 +38,8 @@ H100 = TARGETS["sm_90"].card
 
 
 def test_the_search_finds_the_best_value_of_every_option():
-    best, search = (
-        dt.Overlap(4, sharded=True, sms=124, ctas=8, kernels="triton", staggered=True),
-        Search(H100, (8, 16), False),
-    )
+    best = dt.Overlap(4, sharded=True, sms=124, ctas=8, kernels="triton", staggered=True)
+    search = Search(H100, (8, 16), False)
 
     def distance(plan):
         return (
@@ -119,9 +117,12 @@ def test_eight_ranks_write_one_entry(tmp_path):
 
 @on_ranks(2)
 def test_the_plan_is_timed_on_the_group_and_leaves_no_trace(tmp_path):
-    """A CPU takes its default at once, so this one is told to tune, with a card too small for SM budgets."""
-    os.environ["DOMINO_TRITON_CACHE"], link = str(tmp_path / str(rank())), mesh()
-    reference, measured, real = reference_model("gpt2", n_layer=1), [], plans.Rehearsal.measure
+    """A CPU takes its default, so this one is told to tune, with a card too small for budgets."""
+    os.environ["DOMINO_TRITON_CACHE"] = str(tmp_path / str(rank()))
+    link = mesh()
+    reference = reference_model("gpt2", n_layer=1)
+    measured = []
+    real = plans.Rehearsal.measure
 
     def measure(self, plan):
         measured.append(weakref.ref(self.stack))
@@ -131,18 +132,21 @@ def test_the_plan_is_timed_on_the_group_and_leaves_no_trace(tmp_path):
             + 1e4 * (plan != dt.Overlap(4))
         )
 
-    plans.Rehearsal.measure, plans.MEASURE_MS = measure, 1
+    plans.Rehearsal.measure = measure
+    plans.MEASURE_MS = 1
     gc.disable()
     assert_parity(ours_like(reference, link), reference, padded_batch())
     assert not measured
     memory.free_bytes = lambda device: 2**30
-    plans.tunes, state = lambda ranks: True, torch.get_rng_state()
+    plans.tunes = lambda ranks: True
+    state = torch.get_rng_state()
     for cache in "cold", "warm", "cut short":
         measured.clear()
         _choices.cache_clear()
         for entry in tmp_path.rglob("*.json") if (cache, rank()) == ("cut short", 0) else ():
             entry.write_text(entry.read_text()[:40])
-        assert_parity(model := ours_like(reference, link), reference, padded_batch())
+        model = ours_like(reference, link)
+        assert_parity(model, reference, padded_batch())
         assert model.program.setup.overlap == dt.Overlap(4) and bool(measured) == (cache != "warm")
         assert all(stack() is None for stack in measured)
     assert torch.equal(torch.get_rng_state(), state) and not (tmp_path / "1").exists()
@@ -155,12 +159,11 @@ def test_a_graphed_step_does_not_keep_the_plan_of_an_eager_call():
         asked.append(call.graphed)
         return dt.Overlap(3) if call.graphed else BLOCKING
 
-    model, ids, asked = (
-        dt.from_config(config_of("llama"), mesh(1, "cuda"), graphs=False),
-        tokens(2, 8).cuda(),
-        [],
-    )
-    plans.choose_overlap, step = choose, Graphed(lambda: model(ids, labels=ids).loss.backward())
+    model = dt.from_config(config_of("llama"), mesh(1, "cuda"), graphs=False)
+    ids = tokens(2, 8).cuda()
+    asked = []
+    plans.choose_overlap = choose
+    step = Graphed(lambda: model(ids, labels=ids).loss.backward())
     for call, want in (
         (step.function, BLOCKING),
         (step, dt.Overlap(3)),
@@ -174,17 +177,21 @@ def test_a_graphed_step_does_not_keep_the_plan_of_an_eager_call():
 
 @on_ranks(2)
 def test_all_ranks_regather_when_one_is_short_of_memory():
-    reference, link, tried = reference_model("qwen3"), mesh(), []
+    reference = reference_model("qwen3")
+    link = mesh()
+    tried = []
     plans.tunes = lambda ranks: True
     plans.choose_overlap = lambda ranks, trial, call, rows: tried.append(
         (call.recompute, trial.precision)
     )
     for free, want in (2**30, None), (2**16 if rank() else 2**30, "regather"):
         memory.free_bytes = lambda device, free=free: free
-        assert_parity(model := ours_like(reference, link), reference, padded_batch())
+        model = ours_like(reference, link)
+        assert_parity(model, reference, padded_batch())
         assert model.program.call.recompute == want and model.recompute is None
     for overlap in None, dt.Overlap():
-        (model := ours_like(reference, link, overlap=overlap, precision="fp8"))(**padded_batch())
+        model = ours_like(reference, link, overlap=overlap, precision="fp8")
+        model(**padded_batch())
     assert model.program.call.recompute is None and tried == [
         (None, None),
         ("regather", None),
@@ -196,7 +203,9 @@ def test_all_ranks_regather_when_one_is_short_of_memory():
 @on_ranks(1)
 def test_a_cold_and_a_warm_cache_give_the_same_weights(tmp_path):
     os.environ.update(DOMINO_TRITON_CACHE=str(tmp_path), DOMINO_TRITON_TUNE="1")
-    link, ids, results = mesh(1, "cuda"), tokens(2, 256).cuda(), []
+    link = mesh(1, "cuda")
+    ids = tokens(2, 256).cuda()
+    results = []
     for _ in range(2):
         _choices.cache_clear()
         torch.manual_seed(0)
@@ -217,16 +226,17 @@ def test_a_cold_and_a_warm_cache_give_the_same_weights(tmp_path):
 @pytest.mark.gpu
 @on_ranks(1)
 def test_cudnn_gives_the_right_gradient_after_the_tuner_has_timed_it(tmp_path):
-    os.environ["DOMINO_TRITON_CACHE"], heads = str(tmp_path), HeadLayout(2, 128, 1, 0.1)
-    packed, d_out = (
-        normal(512, heads.width, dtype=torch.bfloat16),
-        normal(512, 256, dtype=torch.bfloat16),
-    )
+    os.environ["DOMINO_TRITON_CACHE"] = str(tmp_path)
+    heads = HeadLayout(2, 128, 1, 0.1)
+    packed = normal(512, heads.width, dtype=torch.bfloat16)
+    d_out = normal(512, 256, dtype=torch.bfloat16)
     start = torch.arange(512, dtype=torch.int32, device="cuda") // 256 * 256
-    span, gradients = Span(0, 512, 512, 256, start, stops(start), True), []
+    span = Span(0, 512, 512, 256, start, stops(start), True)
+    gradients = []
     tiles.TileTuner(packed.device, None, 0, vendor=True).attention_tiles(packed, heads, span, None)
     for suite in vendor_suite(), REFERENCE_KERNELS:
-        lse, delta = row_statistics(packed, heads), row_statistics(packed, heads)
+        lse = row_statistics(packed, heads)
+        delta = row_statistics(packed, heads)
         forward = suite.attention_fwd(packed, lse, heads, span)
         gradients.append(suite.attention_bwd(packed, lse, forward, d_out, delta, heads, span))
     assert_close(*gradients)
@@ -235,11 +245,9 @@ def test_cudnn_gives_the_right_gradient_after_the_tuner_has_timed_it(tmp_path):
 @pytest.mark.gpu
 @on_ranks(2)
 def test_vendor_kernels_and_capped_nccl_give_the_same_gradients():
-    reference, link, ids = (
-        reference_model("qwen3").bfloat16().float(),
-        mesh(2, "cuda"),
-        tokens(2, 32),
-    )
+    reference = reference_model("qwen3").bfloat16().float()
+    link = mesh(2, "cuda")
+    ids = tokens(2, 32)
     assert ranks_of(link).capped.keys() == {8, 16}
     for overlap in dt.Overlap(kernels="vendor"), dt.Overlap(sms=124, ctas=8):
         model = ours_like(reference, link, overlap=overlap, dtype=torch.bfloat16)
@@ -259,20 +267,25 @@ def test_tiles_are_timed_alone_and_beside_a_collective_and_never_into_live_buffe
 
     monkeypatch.setenv("DOMINO_TRITON_CACHE", str(tmp_path))
     monkeypatch.setattr(tiles, "race", race)
-    x, heads, raced = normal(16, 48, dtype=torch.float16), HeadLayout(1, 16, 1, 0.25), []
+    x = normal(16, 48, dtype=torch.float16)
+    heads = HeadLayout(1, 16, 1, 0.25)
+    raced = []
     start = torch.zeros(16, dtype=torch.int32, device=x.device)
     for expected in [0, 24] * (5 + (len(grouped.tiles(x, x)) > 1)), []:
         raced.clear()
-        tuner, total = tiles.TileTuner(x.device, None, 24, vendor=True), normal(48, 48)
+        tuner = tiles.TileTuner(x.device, None, 24, vendor=True)
+        total = normal(48, 48)
         want = total + x.double().T @ x.double()
         assert_close(tuner.matmul(x.T, x, total, Accumulate(total)), want)
+        totals = total[None]
         tuner.grouped_matmul(
             grouped.grouped_weight_gradient,
             x,
             x,
             ExpertGroups.one(normal(16, 1)),
-            True,
-            *[total[None]] * 2,
+            gather_x=True,
+            total=totals,
+            out=totals,
         )
         assert_close(total, want + x.double().T @ x.double())
         shapes = tuner.attention_tiles(
@@ -292,20 +305,14 @@ def test_fp8_tiles_are_timed_into_scratch_buffers(tmp_path, monkeypatch):
 
     monkeypatch.setenv("DOMINO_TRITON_CACHE", str(tmp_path))
     monkeypatch.setattr(tiles, "race", race)
-    x, total, raced = (
-        REFERENCE_KERNELS.fp8_quantize(normal(16, 32), True, False)[0],
-        normal(16, 16),
-        [],
-    )
-    tuner, product = (
-        tiles.TileTuner(total.device, None, 0, vendor=True),
-        x.dequantize() @ x.dequantize().T,
-    )
-    want, (pre, out), amax = (
-        total + product,
-        normal(2, 16, 16, dtype=torch.float16),
-        Amax.zeros(16, 0, total.device),
-    )
+    x = REFERENCE_KERNELS.fp8_quantize(normal(16, 32), True, False)[0]
+    total = normal(16, 16)
+    raced = []
+    tuner = tiles.TileTuner(total.device, None, 0, vendor=True)
+    product = x.dequantize() @ x.dequantize().T
+    want = total + product
+    pre, out = normal(2, 16, 16, dtype=torch.float16)
+    amax = Amax.zeros(16, 0, total.device)
     assert_close(tuner.fp8_matmul(x, x, total, Accumulate(total)), want, 1e-3)
     for _ in range(2):
         assert_close(

@@ -13,7 +13,7 @@ FEW_SMS = 3  # so that persistent loops go round
 
 
 def pytest_collection_modifyitems(config, items):
-    """A test that takes `built_architecture` is left out if it has passed on the kernels as they are."""
+    """Leaves out a test that takes `built_architecture` if it has passed on these kernels."""
 
     def has_passed(item):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
@@ -35,14 +35,17 @@ def _few_sms_on_the_simulated_card(request, monkeypatch):
 
 @pytest.fixture
 def compile_for(monkeypatch):
-    """Gives a function that makes Triton take the simulated card for another of NVIDIA's, such as 80 for an A100."""
+    """Gives a function that makes Triton take the simulated card for another of NVIDIA's.
+
+    Its argument is a compute capability, such as 80 for an A100.
+    """
 
     def switch(capability, device=None):
         monkeypatch.setenv("SOFTCARD_SM", str(capability))
         monkeypatch.setattr(
             driver.active, "get_current_target", lambda: GPUTarget("cuda", capability, 32)
         )
-        # Triton keeps its kernels and the card's limits by device number, so that card has a number of its own.
+        # Triton keeps kernels and limits by device number, so that card has a number of its own.
         monkeypatch.setattr(driver.active, "get_current_device", lambda: device or capability)
         monkeypatch.setattr(
             driver.active,
@@ -57,7 +60,8 @@ def compile_for(monkeypatch):
 def other_card(request, monkeypatch, compile_for, _few_sms_on_the_simulated_card):
     """For tests marked `softcard`: the kernels take that card's tiles, paths and types.
 
-    gfx942's go through NVIDIA's compiler, which is let accept its fp8 type. test_build.py uses AMD's compiler.
+    gfx942's go through NVIDIA's compiler, which is let accept its fp8 type. test_build.py uses
+    AMD's compiler.
     """
     card = TARGETS[request.param].card._replace(sms=FEW_SMS)
     monkeypatch.setattr(cards, "of", lambda device: card)

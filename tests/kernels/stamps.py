@@ -1,6 +1,7 @@
 """Remembers, in stamps.json, the kernels with which each architecture's build test last passed.
 
-Those tests take minutes, so they run only after a change. Commit the file with it; delete the file to force them.
+Those tests take minutes, so they run only after a change. Commit the file with it; delete the file
+to force them.
 """
 
 import fcntl
@@ -28,7 +29,7 @@ def hash_of_sources(root):
 
 @cache
 def _current():
-    """Taken once, as the tests are collected, so that an edit during a build is not stamped as tested."""
+    """The hash when the tests are collected, so that an edit during a build is not stamped."""
     return hash_of_sources(ROOT)
 
 

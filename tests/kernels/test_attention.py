@@ -28,41 +28,39 @@ def reference(packed, d_out, heads, start, dropout):
     kv = head // heads.group - heads.first // heads.group
     seen = (rows <= rows[:, None]) & (rows >= start[:, None])
     scores = q @ k[kv].mT * heads.scale
-    p = (
-        (heads.cap * (scores / heads.cap).tanh() if heads.cap else scores)
-        .masked_fill(~seen, -torch.inf)
-        .softmax(-1)
-    )
+    if heads.cap:
+        scores = heads.cap * (scores / heads.cap).tanh()
+    p = scores.masked_fill(~seen, -torch.inf).softmax(-1)
     if dropout:
         p = p * dropout_factors(dropout, rows[:, None], rows[:, None] - rows, head[:, None, None])
     out = (p @ v[kv]).transpose(0, 1).flatten(1)
     return out, torch.autograd.grad(out, leaf, d_out.double())[0]
 
 
-def check(ways, heads, start, split_evenly, dtype, dropout=None, sequence=None):
+def check(ways, heads, start, cuts, dtype, dropout=None, sequence=None):
     """Chunk by chunk, with every row that is not yet due filled with NaN."""
     rows = len(start)
-    source, d_source = (
-        normal(rows, heads.width, dtype=dtype),
-        normal(rows, heads.queries * heads.size, dtype=dtype),
-    )
+    source = normal(rows, heads.width, dtype=dtype)
+    d_source = normal(rows, heads.queries * heads.size, dtype=dtype)
     want = reference(source, d_source, heads, start, dropout)
-    edges = list(zip([0, *split_evenly], [*split_evenly, rows], strict=True))
+    edges = list(zip([0, *cuts], [*cuts, rows], strict=True))
     spans = [
         Span(a, b, b if sequence else rows, sequence or rows, start, stops(start), bool(sequence))
         for a, b in edges
     ]
-    for attend, attend_backward in ways:
-        packed, d_out = poisoned(*source.shape, dtype=dtype), poisoned(*d_source.shape, dtype=dtype)
+    for attention_fwd, attention_bwd in ways:
+        packed = poisoned(*source.shape, dtype=dtype)
+        d_out = poisoned(*d_source.shape, dtype=dtype)
         lse, delta = (row_statistics(packed, heads).fill_(torch.nan) for _ in range(2))
-        forwards, gradients = [], []
+        forwards = []
+        gradients = []
         for span in spans:
             packed[span.begin : span.end] = source[span.begin : span.end]
-            forwards.append(attend(packed, lse, heads, span, dropout))
+            forwards.append(attention_fwd(packed, lse, heads, span, dropout))
         for span, forward in zip(spans[::-1], forwards[::-1], strict=True):
             d_out[span.begin : span.end] = d_source[span.begin : span.end]
             gradients.insert(
-                0, attend_backward(packed, lse, forward, d_out, delta, heads, span, dropout)
+                0, attention_bwd(packed, lse, forward, d_out, delta, heads, span, dropout)
             )
         assert_close(torch.cat([out for out, _ in forwards]), want[0], name="output")
         for name, got, wanted in zip(
@@ -95,7 +93,8 @@ def test_head_sizes(size):
 
 @pytest.mark.parametrize(("size", "dtype"), [(16, torch.float32), (256, torch.bfloat16)], ids=str)
 def test_a_soft_cap(size, dtype):
-    heads, vendor = HeadLayout(2, size, 2, size**-0.5, cap=1.5), vendor_suite()
+    heads = HeadLayout(2, size, 2, size**-0.5, cap=1.5)
+    vendor = vendor_suite()
     check(
         [*WAYS, (vendor.attention_fwd, vendor.attention_bwd)],
         heads,
@@ -130,7 +129,8 @@ def with_every_tile(heads):
 
 
 def test_whole_sequences_with_every_tile_and_with_sdpa():
-    heads, vendor = HeadLayout(2, 64, 2, 0.125), vendor_suite()
+    heads = HeadLayout(2, 64, 2, 0.125)
+    vendor = vendor_suite()
     ways = [*with_every_tile(heads), (vendor.attention_fwd, vendor.attention_bwd)]
     check(ways, heads, starts(128, 128, 128), [256], torch.float16, sequence=128)
 

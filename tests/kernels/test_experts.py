@@ -1,4 +1,4 @@
-"""The router and the grouped matmuls, and their twins, against autograd in fp64."""
+"""The router and the grouped matmuls, and their references, against autograd in fp64."""
 
 from functools import partial
 
@@ -23,13 +23,13 @@ SUITES = triton_suite(), REFERENCE_KERNELS
     ids=str,
 )
 def test_routing_and_its_gradient(experts, k, normalised, dtype):
-    x, router, real = (
-        normal(37, 72, dtype=dtype),
-        normal(experts, 72, dtype=dtype, scale=0.2),
-        normal(37) > -0.5,
-    )
-    d_weights, d_p = normal(37, k), normal(37, experts)
-    p = (logits := (x.double() @ router.double().T).requires_grad_()).softmax(1)
+    x = normal(37, 72, dtype=dtype)
+    router = normal(experts, 72, dtype=dtype, scale=0.2)
+    real = normal(37) > -0.5
+    d_weights = normal(37, k)
+    d_p = normal(37, experts)
+    logits = (x.double() @ router.double().T).requires_grad_()
+    p = logits.softmax(1)
     weights, chosen = p.topk(k)
     weights = weights / weights.sum(1, keepdim=True) if normalised else weights
     ((weights * d_weights).sum() + (p * d_p).sum()).backward()
@@ -53,22 +53,19 @@ def test_ties_and_nan_still_choose_real_experts():
     for suite in SUITES:
         choice = suite.router_fwd(x, normal(5, 16), x[:, 0] == 0, 3, True)
         assert len(set(choice.experts[0].tolist())) == 3 == choice.usage[1].sum()
-        assert (
-            ExpertGroups.of(choice).edges[[0, -1]].tolist() == [0, 9]
-            and not choice.weights[1:].isfinite().any()
-        )
+        assert ExpertGroups.of(choice).edges[[0, -1]].tolist() == [0, 9]
+        assert not choice.weights[1:].isfinite().any()
 
 
-def check(ways, rows, hidden, width, shares, k, dtype):
-    """`shares` are the experts' chances of being chosen."""
-    chosen = torch.tensor(shares, device=DEVICE).expand(rows, -1).multinomial(k)
-    x, dy, experts = (
-        normal(rows, hidden, dtype=dtype),
-        normal(rows, hidden, dtype=dtype),
-        len(shares),
-    )
+def check(ways, rows, hidden, width, chances, k, dtype):
+    """`chances` says how likely each expert is to be chosen."""
+    chosen = torch.tensor(chances, device=DEVICE).expand(rows, -1).multinomial(k)
+    x = normal(rows, hidden, dtype=dtype)
+    dy = normal(rows, hidden, dtype=dtype)
+    experts = len(chances)
     up = normal(experts, 2 * width, hidden, dtype=dtype, scale=hidden**-0.5)
-    down, weights = normal(experts, hidden, width, dtype=dtype, scale=width**-0.5), normal(rows, k)
+    down = normal(experts, hidden, width, dtype=dtype, scale=width**-0.5)
+    weights = normal(rows, k)
     leaves = [t.double().requires_grad_() for t in (x, up, down, weights)]
     gates, values = torch.einsum("rh,ewh->rew", *leaves[:2]).chunk(2, 2)
     mixed = (
@@ -76,24 +73,22 @@ def check(ways, rows, hidden, width, shares, k, dtype):
         * values
         * leaves[3].new_zeros(rows, experts).scatter(1, chosen, leaves[3])[..., None]
     )
-    (want := torch.einsum("rew,ehw->rh", mixed, leaves[2])).backward(dy.double())
+    want = torch.einsum("rew,ehw->rh", mixed, leaves[2])
+    want.backward(dy.double())
 
-    groups, before = (
-        ExpertGroups.of(Routing(x.new_empty(rows, experts), chosen.short(), weights, None)),
-        normal(*up.shape),
-    )
-    for expand, expand_backward, contract, gradient in ways:
-        y, d_x = (
-            poisoned(rows, k + 1, hidden - 16, dtype=dtype),
-            poisoned(rows, k, hidden, dtype=dtype),
-        )
-        d_up, d_down = before.clone(), poisoned(*down.shape, dtype=dtype)
-        wide, narrow = expand(x, up, groups, "silu")
-        contract(narrow, down.mT[..., 16:], groups, y[:, 1:])
-        d_wide, d_weights = expand_backward(dy, down, groups, "silu", wide)
-        contract(d_wide, up, groups, d_x)
-        gradient(d_wide, x, groups, True, d_up, d_up)
-        gradient(dy, narrow, groups, False, None, d_down)
+    groups = ExpertGroups.of(Routing(x.new_empty(rows, experts), chosen.short(), weights, None))
+    before = normal(*up.shape)
+    for up_fwd, activation_bwd, scatter_matmul, weight_gradient in ways:
+        y = poisoned(rows, k + 1, hidden - 16, dtype=dtype)
+        d_x = poisoned(rows, k, hidden, dtype=dtype)
+        d_up = before.clone()
+        d_down = poisoned(*down.shape, dtype=dtype)
+        pre, activated = up_fwd(x, up, groups, "silu")
+        scatter_matmul(activated, down.mT[..., 16:], groups, y[:, 1:])
+        d_pre, d_weights = activation_bwd(dy, down, groups, "silu", pre)
+        scatter_matmul(d_pre, up, groups, d_x)
+        weight_gradient(d_pre, x, groups, True, d_up, d_up)
+        weight_gradient(dy, activated, groups, False, None, d_down)
         assert y[:, 0].isnan().all()
         assert_close(y[:, 1:].sum(1), want[:, 16:])
         for got, leaf in zip((d_x.sum(1), d_up - before, d_down, d_weights), leaves, strict=True):

@@ -25,9 +25,9 @@ WAYS = [matmul, matmul_cublas, matmul_reference]
 shapes = pytest.mark.parametrize("shape", SHAPES, ids=str)
 
 
-def operands(shape, dtype, wide=1):
+def operands(shape, dtype, halves=1):
     m, n, k = shape
-    return normal(m, k, dtype=dtype), normal(wide * n, k, dtype=dtype, scale=k**-0.5)
+    return normal(m, k, dtype=dtype), normal(halves * n, k, dtype=dtype, scale=k**-0.5)
 
 
 def activated(activation, pre):
@@ -38,7 +38,8 @@ def activated(activation, pre):
 @dtypes
 @shapes
 def test_bias(dtype, shape):
-    (x, w), bias = operands(shape, dtype), normal(shape[1], dtype=dtype)
+    x, w = operands(shape, dtype)
+    bias = normal(shape[1], dtype=dtype)
     for way in WAYS:
         assert_close(
             way(x, w.T, poisoned(*shape[:2], dtype=dtype), Bias(bias)),
@@ -59,19 +60,22 @@ def test_bias(dtype, shape):
     ids=str,
 )
 def test_activation_and_its_gradient(dtype, shape, activation):
-    (m, n, k), wide = shape, 1 + activation.gated
-    (x, w), bias = operands(shape, dtype, wide), normal(wide * n, dtype=dtype)
-    dy, down = normal(m, k, dtype=dtype), normal(k, n, dtype=dtype)
+    m, n, k = shape
+    halves = 1 + activation.gated
+    x, w = operands(shape, dtype, halves)
+    bias = normal(halves * n, dtype=dtype)
+    dy = normal(m, k, dtype=dtype)
+    down = normal(k, n, dtype=dtype)
     want = x.double() @ w.double().T + bias
     for way in WAYS:
-        pre = poisoned(m, wide * n, dtype=dtype)
+        pre = poisoned(m, halves * n, dtype=dtype)
         out = way(x, w.T, poisoned(m, n, dtype=dtype), Activate(activation, pre, bias))
         assert_close(pre, want)
         assert_close(out, activated(activation, want))
         leaf = pre.double().requires_grad_()
         activated(activation, leaf).backward(dy.double() @ down.double())
         assert_close(
-            way(dy, down, poisoned(m, wide * n, dtype=dtype), ActivateGradient(activation, pre)),
+            way(dy, down, poisoned(m, halves * n, dtype=dtype), ActivateGradient(activation, pre)),
             leaf.grad,
         )
 
@@ -81,27 +85,23 @@ def test_activation_and_its_gradient(dtype, shape, activation):
     ("shape", "rank"), [((136, 40, 72), 8), ((24, 136, 24), 72), ((37, 51, 29), 5)], ids=str
 )
 def test_a_low_rank_term_joins_the_product_before_each_epilogue(dtype, shape, rank):
-    (m, n, k), activation = shape, Activation("silu", True)
-    (x, w), (low, up), bias = (
-        operands(shape, dtype, 2),
-        operands((m, n, rank), dtype, 2),
-        normal(2 * n, dtype=dtype),
-    )
-    dy, down, down_low = (
-        normal(m, k, dtype=dtype),
-        normal(k, n, dtype=dtype),
-        normal(rank, n, dtype=dtype),
-    )
+    m, n, k = shape
+    activation = Activation("silu", True)
+    x, w = operands(shape, dtype, 2)
+    low, up = operands((m, n, rank), dtype, 2)
+    bias = normal(2 * n, dtype=dtype)
+    dy = normal(m, k, dtype=dtype)
+    down = normal(k, n, dtype=dtype)
+    down_low = normal(rank, n, dtype=dtype)
     want = x.double() @ w.double().T + low.double() @ up.double().T + bias
     for way in WAYS:
-        pre, term = poisoned(m, 2 * n, dtype=dtype), LowRank(low, up.T)
+        pre = poisoned(m, 2 * n, dtype=dtype)
+        term = LowRank(low, up.T)
         assert_close(way(x, w.T, poisoned(m, 2 * n, dtype=dtype), Bias(bias, term)), want)
         out = way(x, w.T, poisoned(m, n, dtype=dtype), Activate(activation, pre, bias, term))
         assert_close(out, activated(activation, want))
-        leaf, epilogue = (
-            pre.double().requires_grad_(),
-            ActivateGradient(activation, pre, LowRank(low, down_low)),
-        )
+        leaf = pre.double().requires_grad_()
+        epilogue = ActivateGradient(activation, pre, LowRank(low, down_low))
         activated(activation, leaf).backward(
             dy.double() @ down.double() + low.double() @ down_low.double()
         )
@@ -110,8 +110,10 @@ def test_a_low_rank_term_joins_the_product_before_each_epilogue(dtype, shape, ra
 
 @dtypes
 def test_what_lies_beside_an_operands_rows_does_not_count(dtype):
-    x, w = normal(26, 53, dtype=dtype), normal(53, 72, dtype=dtype)
-    cut, want = poisoned(26, 64, dtype=dtype)[:, :53].copy_(x), x.double() @ w.double()
+    x = normal(26, 53, dtype=dtype)
+    w = normal(53, 72, dtype=dtype)
+    cut = poisoned(26, 64, dtype=dtype)[:, :53].copy_(x)
+    want = x.double() @ w.double()
     for way in WAYS:
         assert_close(way(cut, w, poisoned(26, 72, dtype=dtype), Accumulate(None)), want)
         assert_close(
@@ -123,7 +125,8 @@ def test_what_lies_beside_an_operands_rows_does_not_count(dtype):
 @shapes
 def test_weight_gradients_add_up_in_fp32(dtype, shape):
     m, n, k = shape
-    dy, x = normal(k, m, dtype=dtype), normal(k, n, dtype=dtype)
+    dy = normal(k, m, dtype=dtype)
+    x = normal(k, n, dtype=dtype)
     product = dy.double().T @ x.double()
     for way in WAYS:
         total = way(dy.T, x, poisoned(m, n), Accumulate(None))
@@ -133,9 +136,8 @@ def test_weight_gradients_add_up_in_fp32(dtype, shape):
 
 @pytest.mark.parametrize("sms", [1, main(2), 5])
 def test_every_tile_on_a_budget(sms):
-    x, w = operands(
-        (1160, 264, 16), torch.bfloat16
-    )  # Ten rows of tiles: one full band and a short one.
+    # Ten rows of tiles: one full band and a short one.
+    x, w = operands((1160, 264, 16), torch.bfloat16)
     for tile in tiles(cards.of(torch.device(DEVICE)), 2, tma=True):
         out = matmul(x, w.T, poisoned(1160, 264, dtype=x.dtype), tile=tile, sms=sms)
         assert_close(out, x.double() @ w.double().T)

@@ -1,4 +1,4 @@
-"""The kernels that work row by row, and their twins, against autograd in fp64."""
+"""The kernels that work row by row, and their references, against autograd in fp64."""
 
 import pytest
 import torch
@@ -16,10 +16,10 @@ from tests.kernels.cases import dtypes, main
 
 DEVICE = device()
 
-# The twins also serve a machine with no card.
+# The references also serve a machine with no card.
 SUITES = [
     pytest.param(triton_suite(), id="triton", marks=pytest.mark.gpu),
-    pytest.param(REFERENCE_KERNELS, id="twin"),
+    pytest.param(REFERENCE_KERNELS, id="reference"),
 ]
 suites = pytest.mark.parametrize("suite", SUITES)
 
@@ -38,8 +38,9 @@ def count(n):
     ("centred", "p", "width"), [(True, 0.3, 40), (False, 0, 100), (None, 0.3, 100)]
 )
 def test_boundary(suite, dtype, centred, p, width):
-    rows, hidden = 19, 100
-    partial, residual, d_out, later = (normal(rows, hidden, dtype=dtype) for _ in range(4))
+    rows = 19
+    hidden = 100
+    partial, residual, d_out, d_joined = (normal(rows, hidden, dtype=dtype) for _ in range(4))
     bias, weight, shift = (normal(hidden, dtype=dtype) for _ in range(3))
     dropout = Dropout(p, scattered_key(99, 4100 + rows), 2, 4100) if p else None
     norm = None if centred is None else Norm(weight, shift if centred else None, 1e-5, centred)
@@ -54,21 +55,20 @@ def test_boundary(suite, dtype, centred, p, width):
         norm,
     )
     got = suite.add_norm_bwd(
-        [t.contiguous() for t in d_out.split(width, 1)], d_partial, joined, dropout, later, norm
+        [t.contiguous() for t in d_out.split(width, 1)], d_partial, joined, dropout, d_joined, norm
     )
 
     x, r, w, b = leaves(partial, residual, weight, shift)
     total = r + (x + bias) * (
         dropout_factors(dropout, count(rows)[:, None], count(hidden)) if p else 1
     )
-    want = (
-        total
-        if norm is None
-        else F.layer_norm(total, [hidden], w, b)
-        if centred
-        else F.rms_norm(total, [hidden], w, 1e-5)
-    )
-    torch.autograd.backward([want, total], [d_out.double(), later.double()])
+    if norm is None:
+        want = total
+    elif centred:
+        want = F.layer_norm(total, [hidden], w, b)
+    else:
+        want = F.rms_norm(total, [hidden], w, 1e-5)
+    torch.autograd.backward([want, total], [d_out.double(), d_joined.double()])
     for pair in (out, want), (joined, total), (d_partial, x.grad), (got.residual, r.grad):
         assert_close(*pair)
     for sums, leaf in zip(got.sums if norm else [], (w, b), strict=False):
@@ -81,27 +81,27 @@ def test_boundary(suite, dtype, centred, p, width):
     ("normed", "offset", "p"), [(True, 1.0, 0), (True, 0.0, 0.3), (False, 1.0, 0)]
 )
 def test_a_boundary_with_a_norm_and_a_scale_on_its_branch(suite, dtype, normed, offset, p):
-    rows, hidden = 19, 100
+    rows = 19
+    hidden = 100
     partial, residual, d_out = (normal(rows, hidden, dtype=dtype) for _ in range(3))
     bias, weight, post = (normal(hidden, dtype=dtype) for _ in range(3))
     dropout = Dropout(p, scattered_key(99, 4100 + rows), 2, 4100) if p else None
-    pieces, norm = (
-        [t.contiguous() for t in partial.split(40, 1)],
-        Norm(weight, None, 1e-5, False, offset),
-    )
+    blocks = [t.contiguous() for t in partial.split(40, 1)]
+    norm = Norm(weight, None, 1e-5, False, offset)
     branch = (
-        Branch(Norm(post, None, 0.1, False, offset), 0.3, pieces, bias)
+        Branch(Norm(post, None, 0.1, False, offset), 0.3, blocks, bias)
         if normed
         else Branch(scale=0.3)
     )
     out, joined, d_partial = (poisoned(rows, hidden, dtype=dtype) for _ in range(3))
-    suite.add_norm_fwd(pieces, out, bias, dropout, residual, joined, norm, branch)
+    suite.add_norm_fwd(blocks, out, bias, dropout, residual, joined, norm, branch)
     got = suite.add_norm_bwd([d_out], d_partial, joined, dropout, None, norm, branch)
 
     x, r, w, gain = leaves(partial, residual, weight, post)
     y = 0.3 * (F.rms_norm(x + bias, [hidden], offset + gain, 0.1) if normed else x + bias)
     total = r + y * (dropout_factors(dropout, count(rows)[:, None], count(hidden)) if p else 1)
-    (want := F.rms_norm(total, [hidden], offset + w, 1e-5)).backward(d_out.double())
+    want = F.rms_norm(total, [hidden], offset + w, 1e-5)
+    want.backward(d_out.double())
     pairs = [(out, want), (d_partial, x.grad), (got.residual, r.grad), (got.sums[0].sum(0), w.grad)]
     for pair in pairs + ([(got.branch_sums.sum(0), gain.grad)] if normed else []):
         assert_close(*pair, ROUNDING[dtype])
@@ -110,19 +110,20 @@ def test_a_boundary_with_a_norm_and_a_scale_on_its_branch(suite, dtype, normed, 
 @suites
 @dtypes
 def test_a_layer_norms_gradient_far_from_zero(suite, dtype):
-    (joined, d_out), weight = normal(2, 5, 700, dtype=dtype), normal(700, dtype=dtype)
+    joined, d_out = normal(2, 5, 700, dtype=dtype)
+    weight = normal(700, dtype=dtype)
     joined += 60
-    suite.add_norm_bwd(
-        [d_out], got := torch.empty_like(d_out), joined, norm=Norm(weight, None, 1e-5, True)
-    )
+    got = torch.empty_like(d_out)
+    suite.add_norm_bwd([d_out], got, joined, norm=Norm(weight, None, 1e-5, True))
     (x,) = leaves(joined)
     F.layer_norm(x, [700], weight.double()).backward(d_out.double())
     assert_close(got, x.grad)
 
 
-def turned_by_hand(x, frequencies, interleaved):
+def rotated_by_hand(x, frequencies, interleaved):
     """As complex numbers."""
-    first, width = count(len(frequencies)) * (1 + interleaved), len(frequencies)
+    first = count(len(frequencies)) * (1 + interleaved)
+    width = len(frequencies)
     second = first + (1 if interleaved else width)
     z = torch.complex(x[..., first], x[..., second]) * torch.exp(
         1j * count(len(x))[:, None, None] * frequencies
@@ -145,7 +146,8 @@ def turned_by_hand(x, frequencies, interleaved):
 )
 def test_rotary(suite, size, pairs, interleaved, offset, dtype):
     normed = offset is not None
-    heads, rows = HeadLayout(3, size, 2, 1.0), 21
+    heads = HeadLayout(3, size, 2, 1.0)
+    rows = 21
     source, gradient = (normal(rows, heads.width, dtype=dtype) for _ in range(2))
     weights = normal(size, dtype=dtype), normal(size, dtype=dtype)
     frequencies = 100.0 ** -(count(pairs) / pairs)
@@ -153,19 +155,20 @@ def test_rotary(suite, size, pairs, interleaved, offset, dtype):
         HeadNorm(*weights, 1e-6, poisoned(rows, 5 * size, dtype=dtype), offset) if normed else None
     )
     table = CosSin(cos_sin(count(rows), frequencies), interleaved) if pairs else None
-    packed, d_packed = source.clone(), gradient.clone()
+    packed = source.clone()
+    d_packed = gradient.clone()
     suite.apply_rotary(packed, table, heads, norm)
     sums = suite.apply_rotary(d_packed, table, heads, norm, backward=True)
 
     x, *gains = leaves(source, *weights)
-    *turned, v = heads.split(x)
+    *rotated, v = heads.split(x)
     if normed:
-        turned = [
+        rotated = [
             F.rms_norm(t, [size], offset + gain, 1e-6)
-            for t, gain in zip(turned, gains, strict=True)
+            for t, gain in zip(rotated, gains, strict=True)
         ]
     want = torch.cat(
-        [turned_by_hand(torch.cat(turned, 1), frequencies, interleaved), v], 1
+        [rotated_by_hand(torch.cat(rotated, 1), frequencies, interleaved), v], 1
     ).flatten(1)
     want.backward(gradient.double())
     assert_close(packed, want)
@@ -176,17 +179,21 @@ def test_rotary(suite, size, pairs, interleaved, offset, dtype):
 
 @suites
 def test_a_norm_over_all_heads_on_two_ranks_that_share_a_kv_head(suite):
-    whole, size, rows = HeadLayout(6, 12, 2, 1.0), 12, 21
-    frequencies, source = 100.0 ** -(count(6) / 6), normal(rows, whole.width)
+    whole = HeadLayout(6, 12, 2, 1.0)
+    size = 12
+    rows = 21
+    frequencies = 100.0 ** -(count(6) / 6)
+    source = normal(rows, whole.width)
     x, *gains = leaves(source, normal(6 * size), normal(3 * size))
     q, k, v = whole.split(x)
     normed = [
         F.rms_norm(t.flatten(1), gain.shape, gain, 1e-6)
         for t, gain in zip((q, k), gains, strict=True)
     ]
-    want = torch.cat([turned_by_hand(whole.view(torch.cat(normed, 1)), frequencies, False), v], 1)
+    want = torch.cat([rotated_by_hand(whole.view(torch.cat(normed, 1)), frequencies, False), v], 1)
 
-    table, ranks = CosSin(cos_sin(count(rows), frequencies)), []
+    table = CosSin(cos_sin(count(rows), frequencies))
+    ranks = []
     for first, own in (0, [0, 1, 2, 6, 7, 9, 10]), (3, [3, 4, 5, 7, 8, 10, 11]):
         weights = (
             whole.view(torch.cat(gains).detach().float()[None])[0, own[:5]]
@@ -208,14 +215,14 @@ def test_a_norm_over_all_heads_on_two_ranks_that_share_a_kv_head(suite):
     for heads, own, norm, packed in ranks:
         suite.apply_rotary(packed, table, heads, norm._replace(squares=squares))
         assert_close(packed, want[:, own].flatten(1))
-        want[:, own].backward(
-            whole.view(packed.normal_()).double(), retain_graph=True
-        )  # Now it is the gradient.
+        packed.normal_()  # Now it is the gradient.
+        want[:, own].backward(whole.view(packed).double(), retain_graph=True)
     dots = sum(
         suite.qk_norm_sums(d, table, heads, norm._replace(squares=squares), True)
         for heads, _, norm, d in ranks
     )
-    d_source, d_gains = whole.view(torch.zeros_like(source)), torch.zeros(9, size, device=DEVICE)
+    d_source = whole.view(torch.zeros_like(source))
+    d_gains = torch.zeros(9, size, device=DEVICE)
     for heads, own, norm, d_packed in ranks:
         sums = suite.apply_rotary(
             d_packed, table, heads, norm._replace(squares=squares, dots=dots), True
@@ -229,7 +236,8 @@ def test_a_norm_over_all_heads_on_two_ranks_that_share_a_kv_head(suite):
 @suites
 @dtypes
 def test_cross_entropy_over_two_shards(suite, dtype):
-    logits, weights = normal(5, 4200, dtype=dtype, scale=4), normal(5)
+    logits = normal(5, 4200, dtype=dtype, scale=4)
+    weights = normal(5)
     targets = torch.tensor([0, 4199, 4100, 4101, 17], device=DEVICE)
     shards = [
         (aligned_rows(t, t.shape[1]).copy_(t), targets - at)
@@ -252,33 +260,28 @@ def test_cross_entropy_over_two_shards(suite, dtype):
     ("dtype", "cap"), [*((dtype, None) for dtype in DTYPES), (torch.float32, 20.0)], ids=str
 )
 def test_entropy_and_details_at_a_temperature(suite, dtype, cap):
-    logits, weights, spread, scale = (
-        normal(5, 4200, dtype=dtype, scale=4),
-        normal(5),
-        normal(5),
-        (cap or 1) / 0.7,
-    )
-    squash = cap and 1 / cap
+    logits = normal(5, 4200, dtype=dtype, scale=4)
+    weights = normal(5)
+    d_entropy = normal(5)
+    scale = (cap or 1) / 0.7
+    tanh_scale = 1 / cap if cap else None
     targets = torch.tensor([0, 4199, 4100, 4101, 17], device=DEVICE)
-    logits[0, 0] = logits[0, 4150] = logits[1, 4199] = logits[3, 4101] = logits[3, 5] = (
-        30  # Of equals the first wins.
-    )
+    # Of equals the first wins.
+    logits[[0, 0, 1, 3, 3], [0, 4150, 4199, 4101, 5]] = 30
     parts = zip(logits.split(4101, 1), (0, 4101), strict=True)
     shards = [(aligned_rows(t, t.shape[1]).copy_(t), targets - at) for t, at in parts]
-    summaries = torch.stack(
-        [suite.cross_entropy_fwd(*shard, scale, True, squash) for shard in shards]
+    stats = torch.stack(
+        [suite.cross_entropy_fwd(*shard, scale, True, tanh_scale) for shard in shards]
     )
-    lse, picked, mean, top, hit, total, squares = merge_softmax_stats(summaries)
+    lse, picked, mean, top, hit, total, squares = merge_softmax_stats(stats)
     for shard in shards:
-        suite.cross_entropy_bwd(*shard, lse, weights, scale, (lse - mean, spread), squash)
+        suite.cross_entropy_bwd(*shard, lse, weights, scale, (lse - mean, d_entropy), tanh_scale)
 
     (leaf,) = leaves(logits)
     z = (torch.tanh(leaf / cap) if cap else leaf) * scale
-    losses, entropy = (
-        F.cross_entropy(z, targets, reduction="none"),
-        torch.distributions.Categorical(logits=z).entropy(),
-    )
-    (losses * weights + entropy * spread).sum().backward()
+    losses = F.cross_entropy(z, targets, reduction="none")
+    entropy = torch.distributions.Categorical(logits=z).entropy()
+    (losses * weights + entropy * d_entropy).sum().backward()
     pairs = (lse - picked, losses), (lse - mean, entropy), (top, z.amax(1)), (total, z.sum(1))
     for got, want in *pairs, (squares, (2 * z).logsumexp(1)):
         assert_close(got, want)
@@ -289,7 +292,8 @@ def test_entropy_and_details_at_a_temperature(suite, dtype, cap):
 @suites
 @dtypes
 def test_dropping_some_columns_of_rows(suite, dtype):
-    x, before = normal(11, 300, dtype=dtype), normal(11, 300, dtype=dtype)
+    x = normal(11, 300, dtype=dtype)
+    before = normal(11, 300, dtype=dtype)
     dropout = Dropout(0.3, scattered_key(5, 18), 2**20, 7)
     want = x.double() * dropout_factors(dropout, count(11)[:, None], count(320))[:, 20:]
     assert_close(suite.apply_dropout(x, poisoned(11, 300, dtype=dtype), dropout, 20), want)
@@ -306,14 +310,10 @@ def test_dropping_some_columns_of_rows(suite, dtype):
 )
 def test_logits_past_two_to_the_31(rows, width, stride):
     suite = triton_suite()
-    x, w = (
-        normal(rows, 64, dtype=torch.bfloat16),
-        normal(width, 64, dtype=torch.bfloat16, scale=0.2),
-    )
-    logits, targets = (
-        suite.matmul(x, w.T, x.new_empty_strided((rows, width), (stride, 1))),
-        count(rows) * 9,
-    )
+    x = normal(rows, 64, dtype=torch.bfloat16)
+    w = normal(width, 64, dtype=torch.bfloat16, scale=0.2)
+    logits = suite.matmul(x, w.T, x.new_empty_strided((rows, width), (stride, 1)))
+    targets = count(rows) * 9
     assert_close(logits[-1], w.double() @ x[-1].double())
     (leaf,) = leaves(logits[-1])
     loss = F.cross_entropy(leaf, targets[-1])
@@ -327,8 +327,11 @@ def test_logits_past_two_to_the_31(rows, width, stride):
 @suites
 @dtypes
 def test_row_sums(suite, dtype):
-    rows, total, table = normal(300, 37, dtype=dtype), normal(37), normal(6, 37)
-    out, ids = poisoned(37), torch.randint(-2, 9, (300,), device=DEVICE)
+    rows = normal(300, 37, dtype=dtype)
+    total = normal(37)
+    table = normal(6, 37)
+    out = poisoned(37)
+    ids = torch.randint(-2, 9, (300,), device=DEVICE)
     suite.sum_rows(rows, total, out)
     assert_close(out, total + rows.double().sum(0))
     want = table + (count(6)[:, None] == ids).double() @ rows.double()
