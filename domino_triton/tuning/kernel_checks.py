@@ -25,6 +25,13 @@ from .cache import bucket, has_passed, mark_passed
 VARIABLE = "DOMINO_TRITON_REFERENCE"
 KERNELS = tuple(field.name for field in fields(KernelSuite))
 ATTENTION = ("attention_fwd", "attention_bwd")
+# Besides a kernel's name, the variable takes these names for kernels that go together.
+KERNEL_GROUPS = {
+    "attention": ATTENTION,
+    "join": ("add_norm_fwd", "add_norm_bwd"),  # A sublayer's output joins the residual stream.
+    "cross_entropy": ("cross_entropy_fwd", "cross_entropy_bwd"),
+    "experts": GROUPED_MATMULS,
+}
 
 
 class WrongResult(FloatingPointError, RuntimeError):
@@ -38,12 +45,14 @@ def card_name(device: torch.device) -> str:
 
 def replaced_kernels() -> set[str]:
     """The kernels whose references the user wants in their place."""
-    names = {name.strip() for name in os.environ.get(VARIABLE, "").split(",")} - {""}
-    unknown = names.difference(KERNELS)
+    given = {name.strip() for name in os.environ.get(VARIABLE, "").split(",")} - {""}
+    unknown = given.difference(KERNELS, KERNEL_GROUPS)
     if unknown:
         raise ValueError(
-            f"{VARIABLE} names {min(unknown)!r}, which is not one of {', '.join(KERNELS)}"
+            f"{VARIABLE} names {min(unknown)!r}, which is not one of {', '.join(KERNELS)}, "
+            f"or of the groups {', '.join(KERNEL_GROUPS)}"
         )
+    names = {kernel for name in given for kernel in KERNEL_GROUPS.get(name, [name])}
     # Attention's backward pass takes what its forward pass leaves, so they are replaced together.
     if names.intersection(ATTENTION):
         names.update(ATTENTION)
