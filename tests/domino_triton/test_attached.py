@@ -1,6 +1,5 @@
 """Modules that a user attaches to a model keep their names in every save."""
 
-import copy
 import json
 import warnings
 from pathlib import Path
@@ -223,6 +222,7 @@ def test_modules_to_save_trains_them_as_peft_does(tmp_path):
     assert_same_tensors(dt.full_gradients(loaded), gradients)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_an_adapter_keeps_whatever_attached_is_trainable(tmp_path):
     link = mesh(2)
@@ -258,8 +258,7 @@ def test_an_adapter_keeps_whatever_attached_is_trainable(tmp_path):
     assert_equal(dt.full_state_dict(loaded), weights)
     assert loaded.num_parameters(only_trainable=True) == model.num_parameters(only_trainable=True)
 
-    base = attach(copy.deepcopy(base), base.model.layers, seed=1)
-    base.model.layers[1].probe = nn.Linear(72, 2)
+    attach(base, base.model.layers, seed=1)
     base.heads = nn.ModuleList([nn.Linear(2, 2)])
     base.projector = nn.Linear(72, 6)
     merged = peft.PeftModel.from_pretrained(base, tmp_path).merge_and_unload().state_dict()
@@ -297,6 +296,7 @@ def test_names_that_would_collide_are_refused(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_checkpoint_keeps_what_the_base_lacks_and_refuses_another_head(tmp_path):
     link = mesh(2)

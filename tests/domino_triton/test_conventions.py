@@ -73,7 +73,8 @@ def test_outputs_by_key_and_number_and_the_arguments_that_trainers_pass():
 def test_resized_embeddings_train_and_export(tmp_path):
     link = mesh()
     for family, size, multiple in ("llama", 105, 8), ("qwen3", 110, None), ("gpt2", 90, None):
-        model = ours_like(reference := reference_model(family), link)
+        reference = reference_model(family)
+        model = ours_like(reference, link)
         for each in model, reference:
             torch.manual_seed(0)
             each.resize_token_embeddings(size, multiple)

@@ -121,7 +121,8 @@ def test_each_option_trains_saves_disables_and_merges_as_in_peft(tmp_path):
         assert_same_tensors(dt.full_state_dict(model), streamed, 1e-7)
         assert ("lm_head.weight" in streamed) != model.config.tie_word_embeddings
         model.save_pretrained(folder / "merged")
-        export_checkpoint(folder, exported := folder / f"export {rank()}", torch.float32)
+        exported = folder / f"export {rank()}"
+        export_checkpoint(folder, exported, torch.float32)
         for merged in (
             model,
             *map(AutoModelForCausalLM.from_pretrained, (folder / "merged", exported)),
@@ -182,7 +183,8 @@ def test_every_plan_and_recomputation_in_shuffled_orders():
         ("gpt2", "qwen3"), plans, ("off", "regather", "sublayers")
     ):
         pair = adapted_pair(family, ranks, overlap=overlap, recompute=recompute)
-        assert_like_peft(*pair, {"input_ids": (ids := tokens(1, 19)), "labels": ids})
+        ids = tokens(1, 19)
+        assert_like_peft(*pair, {"input_ids": ids, "labels": ids})
 
 
 @on_ranks(4)
@@ -376,7 +378,8 @@ def test_a_captured_lora_step_equals_an_eager_one():
 
 @on_ranks(2)
 def test_what_is_not_plain_lora_is_refused_by_name_and_changes_nothing():
-    model = ours_like(base := reference_model("llama"), mesh())
+    base = reference_model("llama")
+    model = ours_like(base, mesh())
     refused = {
         "use_dora": True,
         "bias": "all",
@@ -432,7 +435,8 @@ def test_all_linear_is_saved_as_names_that_select_the_same_modules(tmp_path):
 
 @on_ranks(2)
 def test_a_bad_adapter_folder_is_refused_and_leaves_the_model_whole(tmp_path):
-    model = ours_like(base := reference_model("llama"), mesh())
+    base = reference_model("llama")
+    model = ours_like(base, mesh())
     folder = tmp_path / str(rank())
     with_peft(base, lora(modules_to_save=["lm_head"])).save_pretrained(
         folder, save_embedding_layers=False

@@ -86,7 +86,8 @@ def test_a_stored_config_means_what_it_means_to_transformers(tmp_path):
             )
         torch.distributed.barrier()
     with pytest.warns(UserWarning, match="Mistral ignores layer_types"):
-        model = dt.from_config(config := config_of("mistral", **ALTERNATING), link)
+        config = config_of("mistral", **ALTERNATING)
+        model = dt.from_config(config, link)
     reference = transformers.MistralForCausalLM(config)
     reference.load_state_dict(dt.full_state_dict(model))
     assert_parity(model, reference, padded_batch())
@@ -126,9 +127,8 @@ def test_a_checkpoint_that_calls_a_ministral_a_mistral_still_loads(tmp_path):
 
 @on_ranks(4)
 def test_a_rank_reads_only_its_own_slices(tmp_path):
-    reference_model("qwen3", num_key_value_heads=4).save_pretrained(
-        folder := tmp_path / str(rank())
-    )
+    folder = tmp_path / str(rank())
+    reference_model("qwen3", num_key_value_heads=4).save_pretrained(folder)
     load = weight_files.load_slices
     sizes = []
 

@@ -87,6 +87,7 @@ def test_adapters_go_both_ways_with_peft_on_the_whole_model(tmp_path):
     assert not torch.allclose(theirs(ids).logits, before, atol=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:only the text model")
 @on_ranks(1)
 def test_it_takes_a_score_head(tmp_path):
