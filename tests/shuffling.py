@@ -1,4 +1,4 @@
-"""Lanes that run a schedule in a random order which its waits allow, so that a missing wait between any two shows."""
+"""Lanes that run a schedule in a random order which its waits allow, to show a missing wait."""
 
 import random
 from collections import defaultdict, deque
@@ -9,9 +9,10 @@ from domino_triton.scheduler.lanes import Lanes
 
 
 class Shuffled(Lanes):
-    """One thread plays every lane. Each run draws a pace for each lane, so that some lag as far as they may.
+    """Lanes that are all played by one thread.
 
-    dp peers must share a seed, since a collective blocks the thread.
+    Each run draws a pace for each lane, so that some lag as far as they may. dp peers must share a
+    seed, since a collective blocks the thread.
     """
 
     def __init__(self, seed):
@@ -19,19 +20,19 @@ class Shuffled(Lanes):
         self.random = random.Random(seed)
 
     def order(self, schedule):
-        queues, done = defaultdict(deque), set()
-        for number, step in enumerate(schedule.steps):
+        steps = schedule.steps
+        queues = defaultdict(deque)
+        for number, step in enumerate(steps):
             queues[step.op.lane].append(number)
         pace = {lane: 1000 ** self.random.random() for lane in queues}
-        while free := [
-            lane
-            for lane, left in queues.items()
-            if left and done >= {*schedule.steps[left[0]].waits}
-        ]:
+        done = set()
+        while len(done) < len(steps):
+            free = [lane for lane, left in queues.items() if left and done >= {*steps[left[0]].waits}]
+            assert free, "every lane waits for another"
             (lane,) = self.random.choices(free, [pace[lane] for lane in free])
-            done.add(number := queues[lane].popleft())
-            yield schedule.steps[number]
-        assert len(done) == len(schedule.steps)
+            number = queues[lane].popleft()
+            done.add(number)
+            yield steps[number]
 
     def run(self, schedule, buffers):
         with torch.no_grad(), torch.autocast("cpu", enabled=False):

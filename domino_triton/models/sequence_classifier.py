@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..nn.balance import expert_usage
+from ..nn.matrix_view import MatrixView
 from ..nn.projection import Multiply, Projecting, Projection
-from ..nn.vocabulary import VocabularyView
 from ..planning.batch import Batch, to_device
 from ..planning.op_context import Buffer, OpContext, PartialGradient
 from ..planning.sublayer import check_sizes
@@ -32,7 +32,7 @@ MULTI_LABEL = "multi_label_classification"
 
 class ScoreContext(OpContext):
     scores = Buffer()  # [rows, labels]
-    d_scores = Buffer()
+    d_scores = Buffer()  # [rows, labels]
     own_d_scores = Buffer()  # this rank's term of it
     d_hidden = Buffer()  # [rows, hidden]
 
@@ -47,7 +47,7 @@ class ScoreHead(Projecting[ScoreContext]):
     context_type = ScoreContext
 
     def __init__(self, hidden: int, size: int, norm: str, eps: float) -> None:
-        super().__init__(hidden, norm, eps)
+        super().__init__(hidden, norm=norm, eps=eps)
         check_sizes(size=size)
         self.size = size
 
@@ -65,7 +65,8 @@ class ScoreHead(Projecting[ScoreContext]):
             return multiply(ctx.empty(self.size))
 
         product = self.projections["score"].forward(ctx, ctx.normed)
-        return [*product.first, ctx.op("scores", project, multiply=product, writes=[ctx.scores])]
+        scores = ctx.op("scores", project, multiply=product, writes=[ctx.scores])
+        return [*product.prerequisites, scores]
 
     def backward_ops(self, ctx: ScoreContext) -> list[Op]:
         first_rank = ctx.setup.tp.rank == 0
@@ -84,7 +85,7 @@ class ScoreHead(Projecting[ScoreContext]):
         product = self.projections["score"].input_gradient(ctx, ctx.own_d_scores)
         return [
             ctx.op("score gradient", own_term, d_scores=ctx.d_scores, writes=[ctx.own_d_scores]),
-            *product.first,
+            *product.prerequisites,
             ctx.op(
                 "input gradient",
                 project,
@@ -133,7 +134,7 @@ class SequenceClassifier(Model):
     @property
     def score(self) -> nn.Module:
         """The head's matrix without the final norm, under transformers' name for it."""
-        return VocabularyView(self.decoder.head)
+        return MatrixView(self.decoder.head)
 
     def forward(
         self,

@@ -1,63 +1,61 @@
-"""The causal self-attention sublayer."""
+"""The causal self-attention sublayer: its options, its parameters, and the order of its parts."""
 
-from collections.abc import Callable, Hashable, Mapping
-from operator import itemgetter
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from ..kernels.heads import HeadLayout, Span, row_statistics, stops
-from ..kernels.rotary import CosSin, HeadNorm
-from ..planning.boundary_spec import offset_of
-from ..planning.call import Inputs
-from ..planning.op_context import KEY, Buffer, PartialGradient, Shared
-from ..planning.reads import Product
-from ..planning.rows import pad_rows
+from ..kernels.heads import HeadLayout
+from ..planning.op_context import BackwardOp, PartialGradient
 from ..planning.setup import Setup
-from ..planning.sublayer import Sources, arguments, check_positive, check_probability, check_sizes
-from ..scheduler.plan import COMM, Op
+from ..planning.sublayer import (
+    Sources,
+    check_positive,
+    check_probability,
+    check_sizes,
+    gain_offset,
+)
+from ..scheduler.plan import Op
 from ..sharding.factory import ParameterFactory
-from ..sharding.placement import Piece
 from ..sharding.record import placement_of
+from .attention_parts import (
+    AttentionContext,
+    AttentionCore,
+    OutputGate,
+    OutputProjection,
+    QKNorm,
+    QKTransform,
+    QKVProjection,
+)
 from .head_split import HeadSplit
-from .parallel_block import BlockContext, ParallelBlock
-from .projection import Multiply
+from .parallel_block import ParallelBlock
+from .projection import Projection
 from .rope import Rope
 
-
-class Limits(NamedTuple):
-    """See `Span`. `sequence` is None unless the rows are whole sequences of that length."""
-
-    start: Tensor
-    stop: Tensor
-    sequence: int | None
-    plain: bool
+LARGEST_HEAD = 256
 
 
-class AttentionContext(BlockContext):
-    packed = Shared()  # Q, K and V of all rows, since a chunk sees the keys of those before it
-    lse = Shared()
-    d_narrow = Shared()
-    delta = Shared()
-    raw = Buffer()  # Q and K before their norm
-    saved = Buffer()  # what the kernel hands to its backward pass
-    squares = Buffer()  # These two are the sums of a norm over all heads.
-    dots = Buffer()
-    sums = Buffer()  # of the Q and K norms' gradients
-    projected = (
-        Buffer()
-    )  # These three only say that the chunk's rows of a shared buffer are filled.
-    d_projected = Buffer()
-    attended = Buffer()
+class AttentionParts(NamedTuple):
+    """Attention's parts, in the order of the forward pass."""
+
+    qkv: QKVProjection
+    transform: QKTransform
+    core: AttentionCore
+    gate: OutputGate | None
+    output: OutputProjection
 
 
 class Attention(ParallelBlock[AttentionContext]):
     """x + dropout(out(attention(qkv(norm(x))))).
 
-    `rope` is the rotary base, transformers' `rope_parameters`, or None for no rotary embedding. `qk_norm` is True for
-    an RMSNorm of each head, or "all" for one over all heads. `window` limits a token to that many keys, with its own.
-    `dropout` acts on the attention weights. `out_bias` defaults to `bias`, which is that of Q, K and V.
+    rope:        the rotary base, transformers' `rope_parameters`, or None for no rotary embedding.
+    interleaved: rotates neighbouring columns together, in place of one from each half.
+    window:      limits a token to that many keys, with its own.
+    qk_norm:     True for an RMSNorm of each head, or "all" for one over all heads.
+    output_gate: multiplies attention's output by a sigmoid of another projection of norm(x).
+    bias:        of Q, K, V and the gate. `out_bias` defaults to it.
+    dropout:     acts on the attention weights.
+    boundary:    any of `norm`, `eps`, `residual_dropout`, `post_norm` and `residual_scale`.
     """
 
     context_type = AttentionContext
@@ -75,349 +73,187 @@ class Attention(ParallelBlock[AttentionContext]):
         qk_norm: bool | str = False,
         scale: float | None = None,
         softcap: float | None = None,
+        output_gate: bool = False,
         bias: bool = False,
         out_bias: bool | None = None,
-        norm: str | None = "rms",
-        eps: float = 1e-5,
         dropout: float = 0.0,
-        residual_dropout: float = 0.0,
-        post_norm: str | None = None,
-        residual_scale: float = 1.0,
+        **boundary: Any,
     ) -> None:
-        options = arguments(locals())
-        super().__init__(hidden, norm, eps, residual_dropout, post_norm, residual_scale)
+        super().__init__(hidden, **boundary)
+        self.keep_options(
+            heads=heads,
+            kv_heads=kv_heads,
+            head_size=head_size,
+            rope=rope,
+            interleaved=interleaved,
+            window=window,
+            qk_norm=qk_norm,
+            scale=scale,
+            softcap=softcap,
+            output_gate=output_gate,
+            bias=bias,
+            out_bias=out_bias,
+            dropout=dropout,
+        )
         check_sizes(heads=heads, kv_heads=kv_heads, head_size=head_size, window=window)
-        size, kv_heads = head_size or hidden // heads, kv_heads or heads
+        size = head_size or hidden // heads
+        kv_heads = kv_heads or heads
         if head_size is None and hidden % heads:
             raise ValueError(
                 f"{heads} heads do not divide the hidden size of {hidden}; give head_size"
             )
         if heads % kv_heads:
             raise ValueError(f"{kv_heads} KV heads do not divide {heads} heads")
-        if size > 256 or (size % 2 and (rope or qk_norm)):
+        if size > LARGEST_HEAD or (size % 2 and (rope or qk_norm)):
             raise ValueError(
-                f"a head size of {size} is not supported; use at most 256, and an even one with rope"
+                f"a head size of {size} is not supported; "
+                f"use at most {LARGEST_HEAD}, and an even one with rope"
             )
         if qk_norm not in (None, False, True, "all"):
             raise ValueError(f"qk_norm={qk_norm!r} is not False, True or 'all'")
         check_positive(scale=scale, softcap=softcap)
-        self.options, self.window, self.dropout = (
-            options,
-            window,
-            check_probability("dropout", dropout),
-        )
-        self.all_heads = HeadLayout(
-            heads, size, heads // kv_heads, scale or size**-0.5, cap=softcap
-        )
+        check_probability("dropout", dropout)
         if interleaved and rope is None:
-            raise ValueError("interleaved says which columns turn together, so it needs rope")
-        self.rope, self.interleaved = None if rope is None else Rope(rope, size), interleaved
-        self.biased, self.out_biased, self.qk_norm = (
-            bias,
-            bias if out_bias is None else out_bias,
-            qk_norm,
-        )
+            raise ValueError("interleaved says which columns rotate together, so it needs rope")
+
+        group = heads // kv_heads
+        self.all_heads = HeadLayout(heads, size, group, scale or size**-0.5, cap=softcap)
+        self.rope = None if rope is None else Rope(rope, size)
+        self.interleaved = interleaved
+        self.window = window
+        self.qk_norm = qk_norm
+        self.output_gate = output_gate
+        self.biased = bias
+        self.out_biased = bias if out_bias is None else out_bias
+        self.dropout = dropout
 
     def bind(self, factory: ParameterFactory) -> None:
         super().bind(factory)
-        self.split = HeadSplit(self.all_heads, factory.rank, factory.size)
-        self.heads, rows = self.split.heads, self.split.pieces
-        self.in_weight = factory.matrix(rows, self.hidden)
-        self.in_bias = factory.bias(rows) if self.biased else None
-        self.out_weight = factory.matrix([rows[0]._replace(name="out.weight")], self.hidden, dim=1)
+        split = HeadSplit(self.all_heads, factory.rank, factory.size)
+        self.split = split
+        self.heads = split.heads
+        self.in_weight = factory.matrix(split.pieces, self.hidden)
+        self.in_bias = factory.bias(split.pieces) if self.biased else None
+        self.out_weight = factory.matrix([split.output_piece("out.weight")], self.hidden, dim=1)
         self.out_bias = factory.replicated("out.bias", self.hidden) if self.out_biased else None
-        self.query_norm = self._norm_weight(factory, "q", rows)
-        self.key_norm = self._norm_weight(factory, "k", rows)
+        self.query_norm = self._make_norm_weight(factory, "q")
+        self.key_norm = self._make_norm_weight(factory, "k")
+        if self.output_gate:
+            rows = [split.output_piece("gate.weight")]
+            self.gate_weight = factory.matrix(rows, self.hidden)
+            self.gate_bias = factory.bias(rows) if self.biased else None
+            self.projections["gate"] = Projection(self, "gate_weight", "gate_bias")
         if self.rope:
             self.rope.move(factory.device)
 
-    def _norm_weight(
-        self, factory: ParameterFactory, kind: str, rows: list[Piece]
-    ) -> Tensor | None:
-        name, value = f"{kind}_norm.weight", 1 - offset_of(self.norm)
-        if self.qk_norm == "all":
-            return factory.vector(
-                [piece._replace(name=name) for piece in rows if piece.name == f"{kind}.weight"],
-                value,
+    def parts(self) -> AttentionParts:
+        """Returns its parts, with its present projections, mode and settings."""
+        split = self.split
+        norm = None
+        if self.query_norm is not None and self.key_norm is not None:
+            norm = QKNorm(
+                query_weight=self.query_norm,
+                key_weight=self.key_norm,
+                eps=self.eps,
+                offset=gain_offset(self.norm),
+                over_all_heads=self.qk_norm == "all",
             )
-        return factory.replicated(name, self.heads.size, value) if self.qk_norm else None
+        transform = QKTransform(
+            split=split, norm=norm, rope=self.rope, interleaved=self.interleaved
+        )
+        dropout = self.dropout if self.training else 0.0
+        output = self.projections["out"]
+        return AttentionParts(
+            qkv=QKVProjection(self.projections["in"], split),
+            transform=transform,
+            core=AttentionCore(split=split, window=self.window, dropout=dropout),
+            gate=OutputGate(self.projections["gate"], split) if self.output_gate else None,
+            output=OutputProjection(projection=output, split=split, behind_gate=self.output_gate),
+        )
 
     def choices(self) -> Hashable:
         return super().choices(), self.dropout, self.window
 
+    def drops(self) -> bool:
+        return super().drops() or (self.training and self.dropout > 0)
+
     def shared_rows(self, parameter: Tensor) -> Callable[..., Tensor] | None:
-        if not self.split.shared or (placement := placement_of(parameter)) is None:
-            return None
-        if placement.replicated or placement.dim or parameter is self.query_norm:
+        placement = placement_of(parameter)
+        cut_by_rows = placement is not None and not placement.replicated and placement.dim == 0
+        if not self.split.shared or not cut_by_rows or parameter is self.query_norm:
             return None
         if parameter is self.key_norm:
-            return self.split.sum_of_shared(0)
-        rows, queries = (
-            self.projections["in"].rows_of(parameter),
-            self.heads.queries * self.heads.size,
+            return self.split.sum_of_shared(self.split.key_columns)
+        for name, projection in self.projections.items():
+            if any(parameter is each for each in projection.parameters()):
+                packs = name == "in"
+                return self.split.sum_of_shared(projection.rows_of(parameter)) if packs else None
+        name = next(name for name, each in self.named_parameters() if each is parameter)
+        raise TypeError(
+            f"{name} is in no projection's parameters(), so nothing says whether it follows "
+            "KV heads that several ranks hold"
         )
-        return (
-            self.split.sum_of_shared(max(queries - rows.start, 0)) if rows.stop > queries else None
-        )
-
-    @property
-    def _limits(self) -> str:
-        return f"start and stop, window {self.window}"
-
-    @property
-    def _turns(self) -> str:
-        return f"turns of {self.rope}"
-
-    @property
-    def _key(self) -> str | None:
-        return KEY if self.training and self.dropout else None
-
-    def drops(self) -> bool:
-        return super().drops() or self._key is not None
 
     def sources(self, setup: Setup) -> Sources:
-        def limits(inputs: Inputs) -> Limits:
-            rows = inputs.rows
-            plain = rows.plain and (self.window is None or self.window >= rows.batch.shape[1])
-            return Limits(
-                start := rows.start(setup.rows, self.window), stops(start), rows.sequence, plain
-            )
-
-        found: dict[str, Callable[[Inputs], Any]] = {self._limits: limits}
-        if rope := self.rope:
-            found[self._turns] = lambda inputs: rope.table(
-                pad_rows(inputs.rows.position, setup.rows)
-            )
-        return found
-
-    def _span(
-        self, ctx: AttentionContext
-    ) -> tuple[Callable[[Limits], Span], list[AttentionContext], list[AttentionContext]]:
-        """The chunk's span given the limits; the chunks whose keys it may see, and whose queries may see its keys."""
-        setup, chunk = ctx.setup, ctx.chunk
-
-        def span(limits: Limits) -> Span:
-            sequence = limits.sequence or setup.rows
-            return Span(
-                chunk.begin,
-                chunk.end,
-                setup.rows,
-                sequence,
-                limits.start,
-                limits.stop,
-                limits.plain,
-            )
-
-        contexts = [ctx.at(each) for each in setup.chunks]
-        return span, contexts[: chunk.number + 1], contexts[chunk.number :]
-
-    def _allocate(self, ctx: AttentionContext, rows: str, statistics: str, width: int) -> Op:
-        def allocate() -> tuple[Tensor, Tensor]:
-            buffer = torch.empty(
-                ctx.setup.rows, width, dtype=ctx.setup.dtype, device=ctx.setup.ranks.device
-            )
-            return buffer, row_statistics(buffer, self.heads)
-
-        return ctx.op("buffers", allocate, writes=[rows, statistics])
-
-    def _rotary(
-        self, ctx: AttentionContext, kernel: Callable[..., Any], backward: bool, summed: bool = True
-    ) -> Product:
-        """`kernel` on packed rows and `raw`. Until it is `summed`, this direction has no sum over all heads."""
-        stored, every, spans = ctx.setup.stored, self.all_heads, self.qk_norm == "all"
-        widths = (every.queries * every.size, every.kv_count * every.size) if spans else None
-
-        def run(
-            table: Any,
-            query_norm: Any,
-            key_norm: Any,
-            squares: Any,
-            dots: Any,
-            rows: Tensor,
-            raw: Any,
-        ) -> Any:
-            angles = None if table is None else CosSin(table[ctx.chunk.rows], self.interleaved)
-            norm = HeadNorm(
-                query_norm, key_norm, self.eps, raw, offset_of(self.norm), widths, squares, dots
-            )
-            if angles or self.qk_norm:
-                return kernel(rows, angles, self.heads, norm if self.qk_norm else None, backward)
-
-        reads = {
-            "table": self._turns if self.rope else None,
-            "query_norm": stored(self.query_norm),
-            "key_norm": stored(self.key_norm),
-            "squares": ctx.squares if spans and (backward or summed) else None,
-            "dots": ctx.dots if spans and backward and summed else None,
-        }
-        return Product(run, reads)
-
-    def _sum_over_heads(self, ctx: AttentionContext, sums: str) -> list[Op]:
-        tp = ctx.setup.tp
-        return [
-            ctx.op("norm all_reduce", tp.all_reduce, partial=sums, writes=[sums], lane=COMM)
-        ] * (tp.size > 1)
-
-    def _raw(self, ctx: AttentionContext) -> Tensor | None:
-        return (
-            ctx.empty((self.heads.queries + self.heads.kv_count) * self.heads.size)
-            if self.qk_norm
-            else None
-        )
-
-    def _project(
-        self, ctx: AttentionContext, run: Callable[..., Any], then: Product, writes: list[str]
-    ) -> list[Op]:
-        qkv, first = (
-            self.projections["in"].forward(ctx, ctx.normed),
-            ctx.chunk is ctx.setup.chunks[0],
-        )
-        return [
-            *([self._allocate(ctx, ctx.packed, ctx.lse, self.heads.width)] if first else []),
-            *qkv.first,
-            ctx.op("qkv", run, qkv=qkv, packed=ctx.packed, then=then, writes=writes),
-        ]
-
-    def _attend(self, ctx: AttentionContext) -> Op:
-        span, earlier, _ = self._span(ctx)
-
-        def attend(packed: Tensor, lse: Tensor, limits: Limits, key: Tensor | None) -> tuple:
-            return ctx.setup.kernels.attention_fwd(
-                packed, lse, self.heads, span(limits), ctx.dropout(self.dropout, key, 1)
-            )
-
-        return ctx.op(
-            "attention",
-            attend,
-            packed=ctx.packed,
-            lse=ctx.lse,
-            limits=self._limits,
-            key=self._key,
-            writes=[ctx.narrow, ctx.saved],
-            after=[each.projected for each in earlier],
-        )
+        parts = self.parts()
+        return {**parts.core.sources(setup), **parts.transform.sources(setup)}
 
     def inner_ops(self, ctx: AttentionContext) -> list[Op]:
-        def project(qkv: Multiply, packed: Tensor, then: Callable[..., None]) -> tuple:
-            then(qkv(packed[ctx.chunk.rows]), raw := self._raw(ctx))
-            return None, raw
+        parts = self.parts()
+        return parts.qkv.forward_ops(ctx) + _from_packed(parts, ctx)
 
-        rotate = self._rotary(ctx, ctx.setup.kernels.apply_rotary, backward=False)
-        return [
-            *self._project(ctx, project, rotate, [ctx.projected, ctx.raw]),
-            self._attend(ctx),
-        ]
+    def outer_ops(self, ctx: AttentionContext) -> list[Op]:
+        return self.parts().output.forward_ops(ctx)
 
-    def forward_phases(self, ctx: AttentionContext) -> list[list[Op]]:
-        """A norm over all heads waits for two numbers a row. They are kept, so `inner_ops` is redone without that."""
+    def forward_phases(self, ctx: AttentionContext) -> Sequence[Sequence[Op]]:
+        """Returns two phases if the Q/K norm is over all heads. Its all-reduce ends the first."""
+        parts = self.parts()
+        first = parts.qkv.forward_ops(ctx) + parts.transform.forward_sum_ops(ctx)
+        second = _from_packed(parts, ctx) + parts.output.forward_ops(ctx)
+        return [first, second] if parts.transform.sums_over_heads else [first + second]
 
-        def project(qkv: Multiply, packed: Tensor, then: Callable[..., Tensor]) -> Tensor:
-            return then(own := qkv(packed[ctx.chunk.rows]), own)
+    def backward_phases(self, ctx: AttentionContext) -> Sequence[Sequence[BackwardOp]]:
+        """Returns two phases if the Q/K norm has an all-reduce, which ends the first.
 
-        def turn(packed: Tensor, rotate: Callable[..., None]) -> tuple:
-            rotate(packed[ctx.chunk.rows], raw := self._raw(ctx))
-            return None, raw
+        All chunks' `d_packed` then exist at once. That fits where the later sublayers' activations
+        were. Recomputation leaves no such room, and so takes one phase.
+        """
+        parts = self.parts()
+        first = parts.output.backward_ops(ctx)
+        gate_term = None
+        if parts.gate is not None:
+            first += parts.gate.backward_ops(ctx)
+            gate_term = parts.gate.input_gradient(ctx)
+        first += parts.core.backward_ops(ctx)
+        first += parts.transform.backward_sum_ops(ctx)
+        second = parts.transform.backward_ops(ctx) + parts.qkv.backward_ops(ctx, plus=gate_term)
 
-        if self.qk_norm != "all":
-            return super().forward_phases(ctx)
-        measure = self._rotary(ctx, ctx.setup.kernels.qk_norm_sums, backward=False, summed=False)
-        rotate = self._rotary(ctx, ctx.setup.kernels.apply_rotary, backward=False)
-        rotary = ctx.op(
-            "rotary", turn, packed=ctx.packed, rotate=rotate, writes=[ctx.projected, ctx.raw]
-        )
-        return [
-            [
-                *self._project(ctx, project, measure, [ctx.squares]),
-                *self._sum_over_heads(ctx, ctx.squares),
-            ],
-            [rotary, self._attend(ctx), *self.outer_ops(ctx)],
-        ]
-
-    def backward_ops(self, ctx: AttentionContext) -> list[Op]:
-        setup, heads, rows, kernels = ctx.setup, self.heads, ctx.chunk.rows, ctx.setup.kernels
-        (span, earlier, later), spans = self._span(ctx), self.qk_norm == "all"
-
-        def project(out: Multiply, d_narrow: Tensor) -> None:
-            out(d_narrow[rows])
-
-        def attend(
-            packed: Tensor,
-            lse: Tensor,
-            forward: tuple[Tensor, Any],
-            d_narrow: Tensor,
-            delta: Tensor,
-            limits: Limits,
-            key: Tensor | None,
-            raw: Tensor | None,
-            then: Callable[..., Any],
-        ) -> tuple:
-            dropout = ctx.dropout(self.dropout, key, 1)
-            d_wide = kernels.attention_bwd(
-                packed, lse, forward, d_narrow, delta, heads, span(limits), dropout
-            )
-            return d_wide, then(d_wide, raw), None
-
-        def turn(d_wide: Tensor, raw: Tensor, rotate: Callable[..., Any]) -> tuple:
-            return d_wide, rotate(d_wide, raw)
-
-        out, last = (
-            self.projections["out"].input_gradient(ctx, ctx.d_partial),
-            ctx.chunk is setup.chunks[-1],
-        )
-        rotate = self._rotary(ctx, kernels.apply_rotary, backward=True)
-        ops = [
-            *(
-                [self._allocate(ctx, ctx.d_narrow, ctx.delta, heads.queries * heads.size)]
-                if last
-                else []
-            ),
-            *out.first,
-            ctx.op(
-                "output gradient",
-                project,
-                out=out,
-                d_narrow=ctx.d_narrow,
-                writes=[ctx.d_projected],
-            ),
-            ctx.op(
-                "attention gradient",
-                attend,
-                packed=ctx.packed,
-                lse=ctx.lse,
-                forward=(ctx.narrow, ctx.saved),
-                d_narrow=ctx.d_narrow,
-                delta=ctx.delta,
-                limits=self._limits,
-                key=self._key,
-                raw=ctx.raw,
-                then=self._rotary(ctx, kernels.qk_norm_sums, backward=True, summed=False)
-                if spans
-                else rotate,
-                writes=[ctx.d_wide, ctx.dots if spans else ctx.sums, ctx.attended],
-                after=[
-                    ctx.d_projected,
-                    *(s.projected for s in earlier),
-                    *(s.attended for s in later[1:]),
-                ],
-            ),
-        ]
-        if spans:
-            writes = [ctx.d_wide, ctx.sums]
-            ops += self._sum_over_heads(ctx, ctx.dots)
-            ops.append(
-                ctx.op(
-                    "rotary gradient",
-                    turn,
-                    d_wide=ctx.d_wide,
-                    raw=ctx.raw,
-                    rotate=rotate,
-                    writes=writes,
-                )
-            )
-        return ops + self.input_gradient_ops(ctx)
+        setup = ctx.setup
+        reduces = parts.transform.sums_over_heads and setup.tp.size > 1
+        return [first, second] if reduces and not setup.call.recompute else [first + second]
 
     def weight_gradients(self, ctx: AttentionContext) -> list[PartialGradient]:
-        norms = enumerate((self.query_norm, self.key_norm))
-        return super().weight_gradients(ctx) + [
-            ctx.row_sum(p, ctx.sums, itemgetter(n)) for n, p in norms
-        ]
+        parts = self.parts()
+        terms = parts.output.weight_gradients(ctx) + parts.qkv.weight_gradients(ctx)
+        if parts.gate is not None:
+            terms += parts.gate.weight_gradients(ctx)
+        return terms + parts.transform.weight_gradients(ctx)
+
+    def _make_norm_weight(self, factory: ParameterFactory, kind: str) -> Tensor | None:
+        """Makes the weight of the norm of "q" or of "k"."""
+        name = f"{kind}_norm.weight"
+        initial = 1 - gain_offset(self.norm)
+        if self.qk_norm == "all":
+            pieces = [piece for piece in self.split.pieces if piece.name == f"{kind}.weight"]
+            return factory.vector([piece._replace(name=name) for piece in pieces], initial)
+        if self.qk_norm:
+            return factory.replicated(name, self.heads.size, initial)
+        return None
+
+
+def _from_packed(parts: AttentionParts, ctx: AttentionContext) -> list[Op]:
+    """Returns the forward ops from `packed` to the input of the output projection."""
+    ops = parts.transform.forward_ops(ctx) + parts.core.forward_ops(ctx)
+    if parts.gate is not None:
+        ops += parts.gate.forward_ops(ctx)
+    return ops

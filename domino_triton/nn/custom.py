@@ -1,6 +1,7 @@
 """A user's own module as a sublayer."""
 
 from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,136 +17,132 @@ from .custom_checks import check_contract
 from .linear import RowParallelLinear, without_collectives
 
 
+class ModuleGraph(NamedTuple):
+    """The two ends of autograd's graph for one chunk."""
+
+    out: Tensor  # [rows, hidden]
+    leaves: list[Tensor]  # the input, and then the module's parameters
+
+
 class CustomContext(OpContext):
-    graph = Buffer()  # the module's output, and the leaves of its autograd graph
-    gradients = Buffer()
+    graph = Buffer()  # a `ModuleGraph`
+    gradients = Buffer()  # a list, with one for each of the module's parameters or None if frozen
 
 
 class Custom(Sublayer[CustomContext]):
-    """x + dropout(module(norm(x))), chunked and overlapped like our own sublayers; autograd supplies its backward.
+    """x + dropout(module(norm(x))), chunked and overlapped like our own sublayers.
 
-    The module takes [rows, hidden] and must treat each row alone, draw no random numbers, act on column-parallel
-    features one by one, and return what its one `RowParallelLinear` returns. Its first use checks all that.
+    Autograd supplies its backward pass. The module takes [rows, hidden]. It must treat each row
+    alone, draw no random numbers, act on column-parallel features one by one, and return what its
+    one `RowParallelLinear` returns. Its first use checks all that.
+
+    `boundary` is any of `norm`, `eps`, `residual_dropout`, `post_norm` and `residual_scale`.
     """
 
     context_type = CustomContext
     row_wise = True
     capturable = False
 
-    def __init__(
-        self,
-        module: nn.Module,
-        *,
-        norm: str | None = "rms",
-        eps: float = 1e-5,
-        residual_dropout: float = 0.0,
-        post_norm: str | None = None,
-        residual_scale: float = 1.0,
-    ) -> None:
+    def __init__(self, module: nn.Module, **boundary: Any) -> None:
         ends = [each for each in module.modules() if isinstance(each, RowParallelLinear)]
         if len(ends) != 1:
             raise ValueError(
-                f"{type(module).__name__} has {len(ends)} RowParallelLinear layers; Custom needs exactly one"
+                f"{type(module).__name__} has {len(ends)} RowParallelLinear layers; "
+                "Custom needs exactly one"
             )
-        super().__init__(
-            ends[0].out_features, norm, eps, residual_dropout, post_norm, residual_scale
-        )
-        self.module, self.ends = module, ends
-        self.checked: set[bool] = set()
+        super().__init__(ends[0].out_features, **boundary)
+        self.module = module
+        self._ends = ends  # in a list, so that the layer does not become a child a second time
+        self._checked_modes: set[bool] = set()  # values of `module.training`
 
     def bind(self, factory: ParameterFactory) -> None:
         super().bind(factory)
-        ranks = self.ends[0].ranks
+        ranks = self._row_parallel.ranks
         if (ranks.tp.rank, ranks.tp.size) != (factory.rank, factory.size):
             raise ValueError(
-                f"the module's layers are cut for tp={ranks.tp.size}, and the stack for tp={factory.size}"
+                f"the module's layers are cut for tp={ranks.tp.size}, "
+                f"and the stack for tp={factory.size}"
             )
         self.module.to(factory.device, factory.dtype)
         for tensor in *self.module.parameters(), *self.module.buffers():
-            if (
-                placement_of(tensor) is None
-            ):  # Replicated, so it must start out the same everywhere.
+            # One without a placement is replicated, so it must start out the same everywhere.
+            if placement_of(tensor) is None:
                 ranks.dp.broadcast(ranks.tp.broadcast(tensor.data))
-
-    def own_parameters(self) -> list[Tensor]:
-        return list(self.parameters())
-
-    def output_bias(self) -> Tensor | None:
-        return self.ends[0].bias
-
-    def _inside(self) -> dict[str, Tensor]:
-        return {
-            name: p for name, p in self.module.named_parameters() if p is not self.output_bias()
-        }
 
     def choices(self) -> Hashable:
         return super().choices(), self.module.training
 
     def check(self) -> None:
-        if self.module.training not in self.checked:
-            check_contract(self.module, self.hidden, self.ends[0].ranks)
-            self.checked.add(self.module.training)
+        if self.module.training not in self._checked_modes:
+            check_contract(self.module, self.hidden, self._row_parallel.ranks)
+            self._checked_modes.add(self.module.training)
+
+    def own_parameters(self) -> list[Tensor]:
+        return list(self.parameters())
+
+    def output_bias(self) -> Tensor | None:
+        return self._row_parallel.bias
 
     def inner_ops(self, ctx: CustomContext) -> list[Op]:
-        setup, inside = ctx.setup, self._inside()
+        setup = ctx.setup
+        parameters = self._module_parameters()
 
-        def call(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-            leaves = [
-                x.detach().requires_grad_(),
-                *(w.detach().requires_grad_(w.requires_grad) for w in weights),
-            ]
-            autocast = torch.autocast(
-                x.device.type, setup.dtype, x.dtype != weights[0].dtype, cache_enabled=False
-            )
+        def call(x: Tensor, weights: Sequence[Tensor]) -> ModuleGraph:
+            x = x.detach().requires_grad_()
+            weights = [weight.detach().requires_grad_(weight.requires_grad) for weight in weights]
+            by_name = dict(zip(parameters, weights, strict=True))
+            mixed = x.dtype != weights[0].dtype
             with (
                 torch.set_grad_enabled(not torch.is_inference_mode_enabled()),
-                autocast,
+                torch.autocast(x.device.type, setup.dtype, enabled=mixed, cache_enabled=False),
                 without_collectives(setup.kernels),
             ):
                 # A copy, so that the module may work in place.
-                return functional_call(
-                    self.module, dict(zip(inside, leaves[1:], strict=True)), leaves[0].clone()
-                ), leaves
+                out = functional_call(self.module, by_name, x.clone())
+            return ModuleGraph(out, [x, *weights])
 
-        weights = [setup.stored(parameter) for parameter in inside.values()]
+        weights = [setup.stored(parameter) for parameter in parameters.values()]
         return [ctx.op("module", call, x=ctx.normed, weights=weights, writes=[ctx.graph])]
 
     def outer_ops(self, ctx: CustomContext) -> list[Op]:
-        def release(graph: tuple[Tensor, list[Tensor]]) -> Tensor:
-            return graph[0].detach()
+        def detach(graph: ModuleGraph) -> Tensor:
+            return graph.out.detach()
 
-        return [ctx.op("output", release, graph=ctx.graph, writes=ctx.partial, after=[ctx.normed])]
+        return [ctx.op("output", detach, graph=ctx.graph, writes=ctx.partial, after=[ctx.normed])]
 
     def backward_ops(self, ctx: CustomContext) -> list[Op]:
-        def differentiate(
-            dy: Tensor, graph: tuple[Tensor, list[Tensor]]
-        ) -> tuple[Tensor, list[Tensor | None]]:
-            out, leaves = graph
-            wanted = [leaf for leaf in leaves if leaf.requires_grad]
-            found = iter(torch.autograd.grad(out, wanted, dy, materialize_grads=True))
-            d_x, *rest = (next(found) if leaf.requires_grad else None for leaf in leaves)
-            assert d_x is not None
-            return d_x.contiguous(), rest
+        def differentiate(dy: Tensor, graph: ModuleGraph) -> tuple[Tensor, list[Tensor | None]]:
+            x, *weights = graph.leaves
+            trainable = [weight for weight in weights if weight.requires_grad]
+            dx, *rest = torch.autograd.grad(graph.out, [x, *trainable], dy, materialize_grads=True)
+            by_weight = dict(zip(trainable, rest, strict=True))
+            return dx.contiguous(), [by_weight.get(weight) for weight in weights]
 
-        writes, after = [*ctx.d_normed, ctx.gradients], [ctx.normed]
-        return [
-            ctx.op(
-                "module gradient",
-                differentiate,
-                dy=ctx.d_partial,
-                graph=ctx.graph,
-                writes=writes,
-                after=after,
-            )
-        ]
+        op = ctx.op(
+            "module gradient",
+            differentiate,
+            dy=ctx.d_partial,
+            graph=ctx.graph,
+            writes=[*ctx.d_normed, ctx.gradients],
+            after=[ctx.normed],
+        )
+        return [op]
 
     def weight_gradients(self, ctx: CustomContext) -> list[PartialGradient]:
-        def share(number: int, parameter: Tensor) -> PartialGradient:
+        def term(number: int, parameter: Tensor) -> PartialGradient:
             def add(total: Tensor | None, out: Tensor, gradients: list[Tensor]) -> None:
                 add_into(total, out, gradients[number])
 
-            return ctx.share(parameter, add, gradients=ctx.gradients)
+            return ctx.gradient(parameter, add, gradients=ctx.gradients)
 
-        return [
-            share(number, parameter) for number, parameter in enumerate(self._inside().values())
-        ]
+        parameters = self._module_parameters().values()
+        return [term(number, parameter) for number, parameter in enumerate(parameters)]
+
+    @property
+    def _row_parallel(self) -> RowParallelLinear:
+        return self._ends[0]
+
+    def _module_parameters(self) -> dict[str, Tensor]:
+        """Returns the module's parameters by name, but for the bias that the boundary adds."""
+        bias = self.output_bias()
+        return {name: each for name, each in self.module.named_parameters() if each is not bias}

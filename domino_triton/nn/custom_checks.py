@@ -1,6 +1,7 @@
-"""Tries a user's module on a few rows, to find what would make chunking or cutting it give wrong gradients."""
+"""Tries a user's module on a few rows, to find what would give wrong gradients in a plan."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
+from enum import Enum
 
 import torch
 import torch.distributed as dist
@@ -13,109 +14,120 @@ from ..sharding.ranks import Ranks
 from ..sharding.record import placement_of
 from .linear import without_collectives
 
-BREACHES = (
-    "must return exactly what its RowParallelLinear returns, and call it once",
-    "must draw no random numbers; use Custom's residual_dropout",
-    "must treat each row alone",
-    "must hold every tensor that it trains as one of its parameters",
-    "must give the same result at any tp: no norm, softmax or split over column-parallel features",
-)
+TRIAL_ROWS = 7
+SOME_ROWS = (5, 0, 3)
+TOLERANCE = 1e-2  # enough for TF32
 
 
-def _differs(a: Tensor, b: Tensor) -> bool:
-    return a.shape != b.shape or not (a - b).norm() <= 1e-2 * b.norm()  # Wide enough for TF32.
+class Rule(Enum):
+    """What a module must do. The first one that it breaks is reported."""
 
-
-def _leaves(out: Tensor) -> Iterator[Tensor]:
-    seen, pending = set(), [out.grad_fn]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending.extend(following for following, _ in node.next_functions)
-            if hasattr(node, "variable"):
-                yield node.variable
-
-
-def _stand_ins(module: nn.Module, ranks: Ranks) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Random fp32 parameters, cut and whole: the real ones may be zeros, which would hide every breach."""
-    own, whole = {}, {}
-    for number, (name, parameter) in enumerate(module.named_parameters()):
-        placement = placement_of(parameter)
-        cut = placement is not None and not placement.replicated
-        generator = torch.Generator(ranks.device).manual_seed(number * 1000 + cut * ranks.tp.rank)
-        values = torch.randn(
-            parameter.shape, generator=generator, dtype=torch.float32, device=ranks.device
-        )
-        own[name] = whole[name] = (
-            values * parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else values.abs()
-        )
-        if placement is not None and cut:
-            ((_, whole[name]),) = gather_full(placement.boxes(own[name]), ranks.tp)
-    for name, buffer in module.named_buffers():
-        own[name] = whole[name] = buffer.to(
-            torch.float32 if buffer.is_floating_point() else buffer.dtype, copy=True
-        )
-    return own, whole
-
-
-def _random_state(device: torch.device) -> Tensor:
-    return torch.cat(
-        [
-            torch.get_rng_state(),
-            *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else []),
-        ]
+    RETURNS_PARTIAL = "must return exactly what its RowParallelLinear returns, and call it once"
+    NOT_RANDOM = "must draw no random numbers; use Custom's residual_dropout"
+    ROW_WISE = "must treat each row alone"
+    OWNS_PARAMETERS = "must hold every tensor that it trains as one of its parameters"
+    SAME_AT_ANY_TP = (
+        "must give the same result at any tp: "
+        "no norm, softmax or split over column-parallel features"
     )
 
 
 def check_contract(module: nn.Module, hidden: int, ranks: Ranks) -> None:
-    """Every tp rank raises the same error."""
-    device = ranks.device
-    with (
-        torch.inference_mode(False),
-        torch.autocast(device.type, enabled=False),
-        without_collectives(REFERENCE_KERNELS) as made,
-    ):
-        own, whole = _stand_ins(module, ranks)
-        x = torch.randn(
-            7,
-            hidden,
-            generator=torch.Generator(device).manual_seed(0),
-            dtype=torch.float32,
-            device=device,
-        )
-        state = _random_state(device)
-        with torch.enable_grad():
-            out = functional_call(module, own, x.clone())
-        returned = (
-            len(made) == 1
-            and out is made[0][0]
-            and out._version == made[0][1]
-            and out.shape == x.shape
-        )
-        breaches = [
-            not returned,
-            not torch.equal(state, _random_state(device)),
-            False,
-            False,
-            False,
-        ]
-        total = ranks.tp.all_reduce(out.detach().clone() if returned else torch.zeros_like(x))
-        if returned:
-            some = torch.tensor([5, 0, 3], device=device)
-            breaches[3] = any(True for _ in _leaves(out))
-            for number, weights, rows, want in (
-                (2, own, x[some], out[some]),
-                (4, whole, x.clone(), total),
-            ):
-                try:
-                    breaches[number] = _differs(functional_call(module, weights, rows), want)
-                except (RuntimeError, ValueError):
-                    breaches[number] = True
-    found = ranks.tp.all_reduce(
-        torch.tensor(breaches, dtype=torch.int32, device=device), dist.ReduceOp.MAX
-    )
-    for breached, rule in zip(found.tolist(), BREACHES, strict=True):
-        if breached:
+    """Raises the same error on every tp rank if the module breaks a `Rule` on any."""
+    with torch.inference_mode(False), torch.autocast(ranks.device.type, enabled=False):
+        broken = _broken_rules(module, hidden, ranks)
+    flags = torch.tensor([rule in broken for rule in Rule], dtype=torch.int32, device=ranks.device)
+    ranks.tp.all_reduce(flags, dist.ReduceOp.MAX)
+    for rule, flag in zip(Rule, flags.tolist(), strict=True):
+        if flag:
             raise ValueError(
-                f"a module inside dt.nn.Custom {rule}, and {type(module).__name__} does not"
+                f"a module inside dt.nn.Custom {rule.value}, and {type(module).__name__} does not"
             )
+
+
+def _broken_rules(module: nn.Module, hidden: int, ranks: Ranks) -> set[Rule]:
+    """Returns the rules that the module breaks on this rank. Every tp rank calls it."""
+    device = ranks.device
+    shards, full = _stand_ins(module, ranks)
+    generator = torch.Generator(device).manual_seed(0)
+    x = torch.randn(TRIAL_ROWS, hidden, generator=generator, dtype=torch.float32, device=device)
+    broken = set()
+
+    with without_collectives(REFERENCE_KERNELS) as partials:
+        random_state = _random_state(device)
+        with torch.enable_grad():
+            out = functional_call(module, shards, x.clone())
+        if not torch.equal(random_state, _random_state(device)):
+            broken.add(Rule.NOT_RANDOM)
+
+        returned = len(partials) == 1 and partials[0].is_unchanged(out) and out.shape == x.shape
+        total = ranks.tp.all_reduce(out.detach().clone() if returned else torch.zeros_like(x))
+        if not returned:
+            return broken | {Rule.RETURNS_PARTIAL}
+
+        # No stand-in requires a gradient, so any leaf is a tensor from outside.
+        if _has_leaves(out):
+            broken.add(Rule.OWNS_PARAMETERS)
+        some = torch.tensor(SOME_ROWS, device=device)
+        if not _gives(module, shards, x[some], out[some]):
+            broken.add(Rule.ROW_WISE)
+        if not _gives(module, full, x.clone(), total):
+            broken.add(Rule.SAME_AT_ANY_TP)
+    return broken
+
+
+def _gives(module: nn.Module, tensors: Mapping[str, Tensor], x: Tensor, want: Tensor) -> bool:
+    try:
+        got = functional_call(module, dict(tensors), x)
+        return got.shape == want.shape and bool((got - want).norm() <= TOLERANCE * want.norm())
+    except (RuntimeError, ValueError):
+        return False
+
+
+def _has_leaves(out: Tensor) -> bool:
+    """Whether autograd's graph leads from `out` to any tensor that would get a gradient."""
+    seen = set()
+    pending = [out.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        if hasattr(node, "variable"):
+            return True
+        seen.add(node)
+        pending.extend(following for following, _ in node.next_functions)
+    return False
+
+
+def _stand_ins(module: nn.Module, ranks: Ranks) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Returns random fp32 parameters by name: this rank's shards, and the full tensors.
+
+    The real ones may be zeros, which would hide every broken rule.
+    """
+    device = ranks.device
+    shards = {}
+    full = {}
+    for number, (name, parameter) in enumerate(module.named_parameters()):
+        placement = placement_of(parameter)
+        cut = placement is not None and not placement.replicated
+        seed = number * 1000 + (ranks.tp.rank if cut else 0)
+        generator = torch.Generator(device).manual_seed(seed)
+        shape = parameter.shape
+        values = torch.randn(shape, generator=generator, dtype=torch.float32, device=device)
+        values = values * shape[-1] ** -0.5 if parameter.ndim > 1 else values.abs()
+        shards[name] = values
+        full[name] = values
+        if placement is not None and cut:
+            ((_, full[name]),) = gather_full(placement.boxes(values), ranks.tp)
+    for name, buffer in module.named_buffers():
+        dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
+        shards[name] = buffer.to(dtype, copy=True)
+        full[name] = shards[name]
+    return shards, full
+
+
+def _random_state(device: torch.device) -> Tensor:
+    states = [torch.get_rng_state()]
+    if device.type == "cuda":
+        states.append(torch.cuda.get_rng_state(device))
+    return torch.cat(states)

@@ -1,4 +1,4 @@
-"""The embedding, cut by vocabulary. It is a sublayer, so its collectives are hidden like the rest."""
+"""The embedding, cut by vocabulary. It is a sublayer, so its collectives are hidden."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -10,16 +10,19 @@ from torch import Tensor
 from ..planning.op_context import OpContext, PartialGradient
 from ..planning.rows import pad_rows
 from ..planning.setup import Setup
-from ..planning.sublayer import Sources, Sublayer
+from ..planning.sublayer import RowFormat, Sources, Sublayer
 from ..scheduler.plan import Op
 from ..sharding.factory import ParameterFactory
+from .matrix_view import MatrixView
 from .token_rows import ChosenTokens
-from .vocabulary import VocabularyView
 
-IDS, POSITIONS = "ids", "positions"
+IDS = "ids"  # int64 [all rows], with -100 for filler
+POSITIONS = "positions"  # the same
 
 
-class Table(NamedTuple):
+class LookupTable(NamedTuple):
+    """This rank's rows of the tokens' matrix, or of the learned positions'."""
+
     weight: str  # the parameter's name
     ids: str  # the buffer that indexes it
     first: int  # the id of this rank's first row
@@ -29,17 +32,15 @@ class Table(NamedTuple):
         return ids - self.first
 
 
-def _look_up(table: Tensor, ids: Tensor) -> Tensor:
-    """Zeros for the ids that another rank holds."""
-    inside = ids.clamp(0, len(table) - 1)
-    return table.index_select(0, inside).masked_fill_((inside != ids)[:, None], 0)
-
-
 class Embedding(Sublayer[OpContext]):
-    """Learned positions are cut like the vocabulary and join the same sum. `padding_id`'s row gets no gradient."""
+    """The first sublayer: looks up each token, and with `positions` adds its learned position.
 
-    exact = True
-    token_rows: Tensor | None  # an adapter's, for the `chosen` tokens
+    The positions are cut like the vocabulary, and join the same sum over tp. `padding_id`'s row
+    gets no gradient. `chosen` and `token_rows` are an adapter's trainable tokens, or None.
+    """
+
+    weight: Tensor  # [this rank's tokens, hidden]
+    token_rows: Tensor | None  # [chosen tokens, hidden]
 
     def __init__(
         self,
@@ -50,43 +51,54 @@ class Embedding(Sublayer[OpContext]):
         dropout: float = 0.0,
         scale: float = 1.0,
     ) -> None:
-        super().__init__(hidden, residual_dropout=dropout, residual_scale=scale)
-        self.size, self.positions, self.padding_id = size, positions, padding_id
+        super().__init__(hidden, norm=None, residual_dropout=dropout, residual_scale=scale)
+        self.size = size
+        self.positions = positions
+        self.padding_id = padding_id
         self.chosen: ChosenTokens | None = None
 
     def bind(self, factory: ParameterFactory) -> None:
         super().bind(factory)
-        self.tables: list[Table] = []
         self.make_weight(factory)
-        self.register_parameter(
-            "token_rows", None
-        )  # After the weight: a model's first parameter has its type.
+        # After the weight, since a model's first parameter has the model's type.
+        self.register_parameter("token_rows", None)
+        self.position_table = None
         if self.positions:
             own = factory.cut("position.weight", self.positions, "positions")
             self.position_weight = factory.matrix([own], self.hidden)
-            self.tables.append(
-                Table(weight="position_weight", ids=POSITIONS, first=own.offset, skipped=None)
-            )
+            self.position_table = LookupTable("position_weight", POSITIONS, own.offset, None)
 
     def make_weight(self, factory: ParameterFactory) -> None:
+        """Makes the tokens' matrix for the present `size`."""
         own = factory.cut("weight", self.size, "vocabulary entries")
         self.weight = factory.matrix([own], self.hidden)
-        self.tables[:1] = [
-            Table(weight="weight", ids=IDS, first=own.offset, skipped=self.padding_id)
-        ]
+        self.token_table = LookupTable("weight", IDS, own.offset, skipped=self.padding_id)
 
-    def output_scale(self) -> float:
-        """Rounded to the weights' type, as Gemma was trained: in bf16 the root of 1152 is 34."""
-        return torch.tensor(self.residual_scale, dtype=self.weight.dtype, device="cpu").item()
+    @property
+    def tables(self) -> list[LookupTable]:
+        if self.position_table is None:
+            return [self.token_table]
+        return [self.token_table, self.position_table]
 
     @property
     def num_embeddings(self) -> int:
-        """Of the whole vocabulary, where `weight` is this rank's rows."""
+        """The size of the whole vocabulary, of which `weight` is this rank's rows."""
         return self.size
 
     @cached_property
-    def vocabulary(self) -> VocabularyView:
-        return VocabularyView(self)
+    def vocabulary(self) -> MatrixView:
+        return MatrixView(self)
+
+    def output_scale(self) -> float:
+        """Returns the scale rounded to the weights' type, as Gemma was trained.
+
+        In bf16 the root of 1152 is 34.
+        """
+        return torch.tensor(self.residual_scale, dtype=self.weight.dtype, device="cpu").item()
+
+    def gradient_format(self, setup: Setup) -> RowFormat:
+        """Returns the residual stream's type, since it has no matmul that autocast would narrow."""
+        return RowFormat(setup.call.residual_dtype)
 
     def sources(self, setup: Setup) -> Sources:
         every: Sources = {
@@ -96,70 +108,80 @@ class Embedding(Sublayer[OpContext]):
         return {table.ids: every[table.ids] for table in self.tables}
 
     def outer_ops(self, ctx: OpContext) -> list[Op]:
-        chosen = self.chosen if ctx.setup.call.adapted else None
+        setup = ctx.setup
+        tables = self.tables
+        chosen = self.chosen if setup.call.adapted else None
 
         def embed(
-            weights: Sequence[Tensor], indices: Sequence[Tensor], token_rows: Tensor | None
+            weights: Sequence[Tensor],
+            indices: Sequence[Tensor],
+            token_rows: Tensor | None,
         ) -> Tensor:
-            triples = zip(weights, indices, self.tables, strict=True)
-            first, *more = (
-                _look_up(weight, ids[ctx.chunk.rows] - table.first)
-                for weight, ids, table in triples
-            )
-            if chosen and token_rows is not None:
+            found = []
+            for table, weight, ids in zip(tables, weights, indices, strict=True):
+                found.append(_look_up(weight, table.rows_of(ids[ctx.chunk.rows])))
+            out = found.pop(0)
+            if chosen is not None and token_rows is not None:
                 index = chosen.index_of(indices[0][ctx.chunk.rows])
-                first = torch.where(index[:, None] < 0, first, token_rows.to(first.dtype)[index])
-            return first.add_(*more) if more else first
+                out = torch.where(index[:, None] < 0, out, token_rows.to(out.dtype)[index])
+            for positions in found:
+                out += positions
+            return out
 
         lookup = ctx.op(
             "lookup",
             embed,
-            weights=[ctx.setup.stored(getattr(self, table.weight)) for table in self.tables],
-            indices=[table.ids for table in self.tables],
-            token_rows=ctx.setup.stored(self.token_rows) if chosen else None,
+            weights=[setup.stored(getattr(self, table.weight)) for table in tables],
+            indices=[table.ids for table in tables],
+            token_rows=setup.stored(self.token_rows) if chosen else None,
             writes=ctx.partial,
         )
         return [lookup]
 
-    def _gradient(
-        self,
-        ctx: OpContext,
-        parameter: Tensor | None,
-        table: Table,
-        rows_of: Callable[[Tensor], Tensor],
-    ) -> PartialGradient:
-        """`rows_of` gives each id's row of the parameter, or a number outside it."""
-
-        def add(total: Tensor | None, out: Tensor, dy: Tensor, ids: Tensor) -> None:
-            if total is None:
-                total = (
-                    out.zero_()
-                    if out.dtype == torch.float32
-                    else torch.zeros_like(out, dtype=torch.float32)
-                )
-            ids = ids[ctx.chunk.rows]
-            ids = ids if table.skipped is None else ids.where(ids != table.skipped, -1)
-            ctx.setup.kernels.scatter_rows(dy, rows_of(ids), total)
-            if total is not out:
-                out.copy_(total)
-
-        return ctx.share(parameter, add, dy=ctx.d_partial, ids=table.ids)
-
     def weight_gradients(self, ctx: OpContext) -> list[PartialGradient]:
-        shares = [
-            self._gradient(ctx, getattr(self, table.weight), table, table.rows_of)
-            for table in self.tables
-        ]
+        tokens = self.token_table
         chosen = self.chosen if ctx.setup.call.adapted else None
         if chosen is None:
-            return shares
-        vocabulary = self.tables[0]
+            terms = [_gradient(ctx, self.weight, tokens, tokens.rows_of)]
+        else:
 
-        def rows_not_chosen(ids: Tensor) -> Tensor:
-            return vocabulary.rows_of(ids).where(chosen.index_of(ids) < 0, -1)
+            def rows_not_chosen(ids: Tensor) -> Tensor:
+                return tokens.rows_of(ids).where(chosen.index_of(ids) < 0, -1)
 
-        return [
-            self._gradient(ctx, self.weight, vocabulary, rows_not_chosen),
-            self._gradient(ctx, self.token_rows, vocabulary, chosen.index_of),
-            *shares[1:],
-        ]
+            terms = [
+                _gradient(ctx, self.weight, tokens, rows_not_chosen),
+                _gradient(ctx, self.token_rows, tokens, chosen.index_of),
+            ]
+        positions = self.position_table
+        if positions is not None:
+            terms.append(_gradient(ctx, self.position_weight, positions, positions.rows_of))
+        return terms
+
+
+def _look_up(weight: Tensor, rows: Tensor) -> Tensor:
+    """Returns those rows of the weight, with zeros for the ones that another rank holds."""
+    inside = rows.clamp(0, len(weight) - 1)
+    return weight.index_select(0, inside).masked_fill_((inside != rows)[:, None], 0)
+
+
+def _gradient(
+    ctx: OpContext,
+    parameter: Tensor | None,
+    table: LookupTable,
+    rows_of: Callable[[Tensor], Tensor],
+) -> PartialGradient:
+    """Returns a chunk's term. `rows_of` gives each id's row of the parameter, or one outside it."""
+
+    def add(total: Tensor | None, out: Tensor, dy: Tensor, ids: Tensor) -> None:
+        if total is None and out.dtype == torch.float32:
+            total = out.zero_()
+        elif total is None:
+            total = torch.zeros_like(out, dtype=torch.float32)
+        ids = ids[ctx.chunk.rows]
+        if table.skipped is not None:
+            ids = ids.where(ids != table.skipped, -1)
+        ctx.setup.kernels.scatter_rows(dy, rows_of(ids), total)
+        if total is not out:
+            out.copy_(total)
+
+    return ctx.gradient(parameter, add, dy=ctx.d_partial, ids=table.ids)

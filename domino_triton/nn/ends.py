@@ -3,14 +3,27 @@
 from ..planning.op_context import OpContext
 from ..planning.rows import pad_rows
 from ..planning.setup import Setup
-from ..planning.sublayer import Sources, Sublayer
+from ..planning.sublayer import RowFormat, Sources, Sublayer
 from ..scheduler.plan import Op
 
-INPUT = "input"
+INPUT = "input"  # [all rows, hidden]
 
 
-class Entry(Sublayer[OpContext]):
-    exact = complete = True
+class _End(Sublayer[OpContext]):
+    """An end of a stack. Its rows are the residual stream itself, whole on every rank."""
+
+    replicated = True
+
+    def __init__(self, hidden: int) -> None:
+        super().__init__(hidden, norm=None)
+
+    def input_format(self, setup: Setup) -> RowFormat:
+        """Returns the residual stream's type, under autocast too."""
+        return RowFormat(setup.call.residual_dtype)
+
+
+class Entry(_End):
+    """Cuts the stack's input into chunks."""
 
     def sources(self, setup: Setup) -> Sources:
         return {INPUT: lambda inputs: pad_rows(inputs.x, setup.rows).detach()}
@@ -19,8 +32,8 @@ class Entry(Sublayer[OpContext]):
         return [ctx.op("rows", lambda x: x[ctx.chunk.rows], x=INPUT, writes=ctx.partial)]
 
 
-class Exit(Sublayer[OpContext]):
-    exact = complete = True
+class Exit(_End):
+    """Returns the residual stream."""
 
     def outputs(self, ctx: OpContext) -> list[tuple[str, str]]:
         return [(ctx.normed, ctx.d_normed[0])]

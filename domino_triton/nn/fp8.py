@@ -1,11 +1,18 @@
-"""A projection whose three products run in fp8.
+"""A kind of projection whose three products run in fp8.
 
-A product needs both operands scaled, and laid out, along the dimension that it sums. So the weight, the input and the
-output's gradient are each cast twice: by rows for one product, and as their transpose for another.
+A product needs both operands scaled, and laid out, along the dimension that it sums. So the weight,
+the input and the output's gradient are each cast twice: by rows for one product, and as their
+transpose for another. Where a chunk's rows are cast depends on where they come from:
+
+    rows                     by rows                       their transpose
+    a boundary's             in its kernel, as `Fp8Rows`   for the weight's gradient, from those
+    an `EpilogueOutput`      in an op before the product   in that op, or else for the weight's
+    any other                the same, but it must first   gradient if the rows are recomputed
+                             find their amax
 """
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -13,34 +20,50 @@ from torch import Tensor
 
 from ..graphs.trial import in_trial
 from ..kernels import cards
-from ..kernels.epilogues import PLAIN, Accumulate
+from ..kernels.epilogues import PLAIN, Accumulate, Epilogue
 from ..kernels.fp8 import Amax, Fp8Layouts, Fp8Tensor
-from ..planning.op_context import PartialGradient, fp8_of
-from ..planning.reads import Product
+from ..planning.op_context import BoundFunction, OpContext, PartialGradient
 from ..planning.setup import Setup
-from ..planning.sublayer import Sublayer
+from ..planning.sublayer import RowFormat, Sublayer
 from ..scheduler.capturing import capturing, graphed_call
 from ..scheduler.plan import MAIN, Op
 from ..sharding.record import record_of, stamp
-from .parallel_block import BlockContext, ParallelBlock
-from .projection import Projection
+from .projection import DENSE, EpilogueOutput, Projecting, Projection, with_bias
 
 
-class _Kept(NamedTuple):
+@dataclass(frozen=True)
+class Fp8Rows(RowFormat):
+    """Rows in fp8, each followed by its scale. A gather moves half the bytes of 16-bit rows."""
+
+    encoded = True
+
+    def buffer(self, rows: str) -> str:
+        return _in_fp8(rows)
+
+    def allocate(self, rows: int, width: int, device: torch.device) -> Tensor:
+        return Fp8Tensor.memory(rows, width, device)
+
+    def view(self, memory: Tensor, width: int) -> Fp8Tensor:
+        return Fp8Tensor.within(memory, width)
+
+
+class _KeptCasts(NamedTuple):
     """The weight's casts, and what must still hold for another call to use them."""
 
     layouts: Fp8Layouts
     state: tuple[Any, ...]
-    known: object  # the record's, which is dropped or replaced once someone has had the weight's `.data`
-    graphed_call: object  # A graph must make its own, since no replay looks at the rest.
+    known: object  # the record's, which is dropped or replaced once someone has had the `.data`
+    graphed_call: object  # A graph must make its own casts, since no replay looks at the rest.
 
     @classmethod
     def of(cls, weight: Tensor, layouts: Fp8Layouts) -> Self:
         record = record_of(weight)
-        known = record.owner and (record.known or object())
+        known = None
+        if record.owner:
+            known = record.known or object()  # A new object equals no later one.
         return cls(layouts, (stamp(weight), capturing()), known, graphed_call())
 
-    def holds(self, weight: Tensor) -> bool:
+    def still_hold(self, weight: Tensor) -> bool:
         now = self.of(weight, self.layouts)
         return (
             now.state == self.state
@@ -50,157 +73,207 @@ class _Kept(NamedTuple):
 
 
 class Fp8(Projection):
-    """Of a sandwich. If that is `all_fp8`, the boundaries beside it cast their rows before they gather them."""
+    """Takes the place of a plain dense projection.
 
-    sublayer: ParallelBlock
+    State:
+        kept  The weight's casts, which the micro-batches of one step share.
+    """
 
     def __init__(self, plain: Projection) -> None:
         super().__init__(plain.sublayer, plain.weight_name, plain.bias_name)
-        self.kept: _Kept | None = None
+        self.kept: _KeptCasts | None = None
 
-    def takes_fp8(self, setup: Setup) -> bool:
-        return True
-
-    def _casts(self, setup: Setup) -> list[str]:
-        return [f"fp8 {setup.names[self.weight]}", f"fp8 transposed {setup.names[self.weight]}"]
+    def row_format(self, setup: Setup) -> RowFormat:
+        return Fp8Rows(setup.dtype)
 
     def opening_ops(self, setup: Setup) -> list[Op]:
-        """Micro-batches share one cast. Only a sharded optimizer says for certain that a step is still under way."""
-        witness = setup.stepped_record
+        # Only a sharded optimizer says for certain that a step is still under way.
+        step_record = setup.stepped_record
+        quantize = setup.kernels.fp8_quantize
 
         def cast(weight: Tensor) -> Fp8Layouts:
-            any_micro_batch = capturing() and graphed_call() is None
-            if witness is None or any_micro_batch or in_trial():
+            serves_any_micro_batch = capturing() and graphed_call() is None
+            if step_record is None or serves_any_micro_batch or in_trial():
                 self.kept = None
-                return setup.kernels.fp8_quantize(weight, True, setup.call.differentiable)
-            if not (witness.held and self.kept and self.kept.holds(weight)):
+                return quantize(weight, True, setup.call.differentiable)
+            if not (step_record.held and self.kept and self.kept.still_hold(weight)):
                 self.kept = None  # Its memory serves the new casts.
-                self.kept = _Kept.of(weight, setup.kernels.fp8_quantize(weight, True, True))
+                self.kept = _KeptCasts.of(weight, quantize(weight, True, True))
             return self.kept.layouts
 
-        name, reads = f"{setup.names[self.weight]} cast", [setup.stored(self.weight)]
-        return [Op(name, None, MAIN, cast, reads, self._casts(setup))]
+        name = f"{setup.names[self.weight]} cast"
+        return [Op(name, None, MAIN, cast, [setup.stored(self.weight)], self._weight_casts(setup))]
 
-    def _from_boundary(self, ctx: BlockContext, rows: str) -> bool:
-        return rows in (ctx.normed, ctx.d_partial) and self.sublayer.all_fp8(ctx.setup)
-
-    def _amax(self, ctx: BlockContext, rows: str) -> str | None:
-        """The buffer in which the matmul that makes those rows leaves their peaks, if it does."""
-        measured = self.sublayer.activates and self.sublayer.all_fp8(ctx.setup)
-        return f"{rows} peaks" if measured and rows in (ctx.narrow, ctx.d_wide) else None
-
-    def _transposed_early(self, ctx: BlockContext, rows: str) -> str | None:
-        """The buffer for their transpose, if one pass writes both. It would undo the saving of making rows again."""
-        remade = rows == ctx.normed or (
-            rows == ctx.narrow and ctx.setup.call.recompute == "sublayers"
-        )
-        early = (
-            self.weight in ctx.setup.learning and not remade and not self._from_boundary(ctx, rows)
-        )
-        return f"{fp8_of(rows)} transposed" if early else None
-
-    def _product(self, ctx: BlockContext, rows: str, backward: bool) -> Product:
-        setup, transposed, first = ctx.setup, self._transposed_early(ctx, rows), []
-        result = ctx.d_wide if backward else ctx.narrow
-        amax = self._amax(ctx, result) if self._from_boundary(ctx, rows) else None
-
-        def cast(source: Tensor, amax: Amax | None) -> Any:
-            layouts = setup.kernels.fp8_quantize(source, True, transposed is not None, amax)
-            return layouts if transposed else layouts[0]
-
-        def empty_amax() -> Amax:
-            reader = self.sublayer.in_weight if backward else self.sublayer.out_weight
-            columns = reader.shape[0 if backward else 1] if reader in setup.learning else 0
-            return Amax.zeros(ctx.chunk.end - ctx.chunk.begin, columns, setup.ranks.device)
-
-        def multiply(
-            a: Fp8Tensor | Tensor,
-            weight: Fp8Tensor,
-            bias: Tensor | None,
-            amax: Amax | None,
-            out: Tensor,
-            epilogue: Any = PLAIN,
-            columns: slice | None = None,
-        ) -> Tensor:
-            epilogue = (
-                epilogue
-                if bias is None
-                else replace(epilogue, bias=bias[columns] if columns else bias)
-            )
-            a = _scaled(a, weight.values.shape[1])
-            return setup.kernels.fp8_matmul(
-                a, weight.rows(columns), out, epilogue, amax, fast_sum=not backward
-            )
-
-        if not self._from_boundary(ctx, rows):
-            writes = [fp8_of(rows), *filter(None, [transposed])]
-            first.append(
-                ctx.op("cast", cast, source=rows, amax=self._amax(ctx, rows), writes=writes)
-            )
-        if amax:
-            first.append(ctx.op("peaks", empty_amax, writes=[amax]))
-        bias = None if backward else setup.stored(self.bias)
-        reads = {
-            "a": fp8_of(rows),
-            "weight": self._casts(setup)[backward],
-            "bias": bias,
-            "amax": amax,
-        }
-        return Product(multiply, reads, first)
-
-    def forward(self, ctx: Any, x: str) -> Product:
+    def forward(self, ctx: OpContext, x: str) -> BoundFunction:
         return self._product(ctx, x, backward=False)
 
-    def input_gradient(self, ctx: Any, dy: str) -> Product:
+    def input_gradient(self, ctx: OpContext, dy: str) -> BoundFunction:
         return self._product(ctx, dy, backward=True)
 
-    def _transpose(self, ctx: BlockContext, rows: str, width: int) -> Product:
-        """Unless it is there, it is made for the weight's gradient alone: off the critical path, and not kept."""
-
-        def cast(source: Tensor, amax: Amax | None) -> Fp8Tensor | None:
-            return ctx.setup.kernels.fp8_quantize(
-                _scaled(source, width) if packed else source, False, True, amax
-            )[1]
-
-        if early := self._transposed_early(ctx, rows):
-            return Product(lambda ready: ready, {"ready": early})
-        packed = self._from_boundary(ctx, rows)
-        return Product(
-            cast, {"source": fp8_of(rows) if packed else rows, "amax": self._amax(ctx, rows)}
-        )
-
-    def weight_gradients(self, ctx: Any, dy: str, x: str) -> list[PartialGradient]:
-        def add(total: Tensor | None, out: Tensor, dy: Any, x: Any) -> None:
+    def weight_gradients(self, ctx: OpContext, dy: str, x: str) -> list[PartialGradient]:
+        def add(
+            total: Tensor | None,
+            out: Tensor,
+            dy: Callable[[], Fp8Tensor],
+            x: Callable[[], Fp8Tensor],
+        ) -> None:
             ctx.setup.kernels.fp8_matmul(dy(), x(), out, Accumulate(total))
 
-        height, width = self.weight.shape
-        share = ctx.share(
+        term = ctx.gradient(
             self.weight,
             add,
-            dy=self._transpose(ctx, dy, height),
-            x=self._transpose(ctx, x, width),
+            dy=self._transpose(ctx, dy, backward=True),
+            x=self._transpose(ctx, x, backward=False),
         )
-        return [share, ctx.row_sum(self.bias, dy, lambda rows: rows)]
+        return [term, ctx.row_sum(self.bias, dy)]
+
+    def _weight_casts(self, setup: Setup) -> tuple[str, str]:
+        """Names the buffers with the weight cast by rows, [out, in], and as its transpose."""
+        name = setup.names[self.weight]
+        return f"fp8 {name}", f"fp8 transposed {name}"
+
+    def _cast_at_boundary(self, ctx: OpContext, rows: str) -> bool:
+        if rows == ctx.normed:
+            return isinstance(self.sublayer.input_format(ctx.setup), Fp8Rows)
+        if rows == ctx.d_partial:
+            return isinstance(self.sublayer.gradient_format(ctx.setup), Fp8Rows)
+        return False
+
+    def _measured_outputs(self, ctx: OpContext) -> list[EpilogueOutput]:
+        """Returns the rows whose amax is raised by the epilogue that writes them.
+
+        That takes fp8 on both sides, with no other kind of projection around it.
+        """
+        formats = [each.row_format(ctx.setup) for each in self.sublayer.projections.values()]
+        if all(isinstance(each, Fp8Rows) for each in formats):
+            return self.sublayer.epilogue_outputs(ctx)
+        return []
+
+    def _known_amax(self, ctx: OpContext, rows: str) -> str | None:
+        """Names the buffer with the rows' amax, if the product that writes them measures it."""
+        measured = any(output.rows == rows for output in self._measured_outputs(ctx))
+        return _amax_of(rows) if measured else None
+
+    def _early_transpose(self, ctx: OpContext, rows: str, backward: bool) -> str | None:
+        """Names the buffer for the rows' transpose, if one pass casts them both ways.
+
+        Rows that can be recomputed have none, since keeping it would undo that saving.
+        """
+        if self.weight not in ctx.setup.trainable or self._cast_at_boundary(ctx, rows):
+            return None
+        if not backward and (rows == ctx.normed or ctx.setup.call.recompute == "sublayers"):
+            return None
+        return f"{_in_fp8(rows)} transposed"
+
+    def _cast_op(self, ctx: OpContext, rows: str, backward: bool) -> Op:
+        transposed = self._early_transpose(ctx, rows, backward)
+
+        def cast(source: Tensor, amax: Amax | None) -> Any:
+            layouts = ctx.setup.kernels.fp8_quantize(source, True, transposed is not None, amax)
+            return layouts if transposed else layouts[0]
+
+        writes = [_in_fp8(rows), transposed] if transposed else [_in_fp8(rows)]
+        return ctx.op("cast", cast, source=rows, amax=self._known_amax(ctx, rows), writes=writes)
+
+    def _zero_amax_op(self, ctx: OpContext, output: EpilogueOutput) -> Op:
+        # Only the reader's weight gradient needs the transpose, and so the columns' amax.
+        columns = output.width if output.reader.weight in ctx.setup.trainable else 0
+
+        def zeros() -> Amax:
+            return Amax.zeros(ctx.chunk.size, columns, ctx.setup.ranks.device)
+
+        return ctx.op("amax", zeros, writes=[_amax_of(output.rows)])
+
+    def _product(self, ctx: OpContext, rows: str, backward: bool) -> BoundFunction:
+        """Returns the product of `rows` with weight', or backward with the weight itself."""
+        setup = ctx.setup
+
+        def multiply(
+            rows: Fp8Tensor | Tensor,
+            weight: Fp8Tensor,
+            bias: Tensor | None,
+            out_amax: Amax | None,
+            out: Tensor,
+            epilogue: Epilogue = PLAIN,
+            columns: slice | None = None,
+        ) -> Tensor:
+            if not isinstance(rows, Fp8Tensor):  # A boundary hands over the bytes that it gathered.
+                rows = Fp8Tensor.within(rows, weight.values.shape[1])
+            return setup.kernels.fp8_matmul(
+                rows,
+                weight.rows(columns),
+                out,
+                with_bias(epilogue, bias, columns),
+                out_amax,
+                fast_sum=not backward,
+            )
+
+        prerequisites = []
+        if not self._cast_at_boundary(ctx, rows):
+            prerequisites.append(self._cast_op(ctx, rows, backward))
+        out_amax = None
+        for output in self._measured_outputs(ctx):
+            if output.source == rows:
+                prerequisites.append(self._zero_amax_op(ctx, output))
+                out_amax = _amax_of(output.rows)
+
+        by_rows, transposed = self._weight_casts(setup)
+        reads = {
+            "rows": _in_fp8(rows),
+            "weight": transposed if backward else by_rows,
+            "bias": None if backward else setup.stored(self.bias),
+            "out_amax": out_amax,
+        }
+        return BoundFunction(multiply, reads, prerequisites)
+
+    def _transpose(self, ctx: OpContext, rows: str, backward: bool) -> BoundFunction:
+        """Returns the function that gives the rows' transpose in fp8.
+
+        Unless it was made early, it is made for the weight's gradient alone: off the critical path,
+        and not kept.
+        """
+        early = self._early_transpose(ctx, rows, backward)
+        if early:
+            return BoundFunction(lambda ready: ready, {"ready": early})
+        gathered = self._cast_at_boundary(ctx, rows)
+        width = self.weight.shape[0 if backward else 1]
+
+        def cast(source: Tensor, amax: Amax | None) -> Fp8Tensor | None:
+            values = Fp8Tensor.within(source, width) if gathered else source
+            return ctx.setup.kernels.fp8_quantize(values, False, True, amax)[1]
+
+        source = _in_fp8(rows) if gathered else rows
+        return BoundFunction(cast, {"source": source, "amax": self._known_amax(ctx, rows)})
 
 
-def _scaled(rows: Fp8Tensor | Tensor, width: int) -> Fp8Tensor:
-    """A boundary hands over the bytes that it has gathered."""
-    return rows if isinstance(rows, Fp8Tensor) else Fp8Tensor.within(rows, width)
+def _in_fp8(rows: str) -> str:
+    return f"{rows} in fp8"
+
+
+def _amax_of(rows: str) -> str:
+    return f"{rows} amax"
 
 
 def check_card(device: torch.device) -> None:
-    if not (card := cards.of(device)).fp8:
+    card = cards.of(device)
+    if not card.fp8:
         raise ValueError(
-            f"precision fp8 needs fp8 matrix units (sm_89, gfx942 or later), and this card is {card.architecture}"
+            "precision fp8 needs fp8 matrix units (sm_89, gfx942 or later), "
+            f"and this card is {card.architecture}"
         )
 
 
 def use_fp8(sublayers: Iterable[Sublayer], device: torch.device) -> None:
-    """For those between a model's two ends, once they are bound."""
+    """Puts `Fp8` in the place of every projection of these sublayers, which must be bound.
+
+    Any sublayer will do whose matmuls are all dense projections.
+    """
     check_card(device)
     for sublayer in sublayers:
-        if not isinstance(sublayer, ParallelBlock):
+        projections = sublayer.projections if isinstance(sublayer, Projecting) else {}
+        if {projection.form for projection in projections.values()} != {DENSE}:
             raise ValueError(
-                f"precision fp8 covers Attention and MLP, and not {type(sublayer).__name__}; leave it out"
+                "precision fp8 covers Attention and MLP, "
+                f"and not {type(sublayer).__name__}; leave it out"
             )
-        sublayer.projections = {name: Fp8(plain) for name, plain in sublayer.projections.items()}
+        projections.update({name: Fp8(plain) for name, plain in projections.items()})

@@ -1,4 +1,7 @@
-"""Megatron's two linear layers, on our matmul. Alone their collectives block; inside `Custom` they have none."""
+"""Megatron's two linear layers, on our matmul.
+
+Alone, their collectives block. Inside a `Custom` they have none, since its boundaries do the sums.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,70 +23,93 @@ from ..sharding.record import owner_of
 from ..tuning.suites import choose_suites
 
 
-class Partials(NamedTuple):
-    """Inside a `Custom`: the kernels to use, and what each row-parallel layer returned, with its version."""
+class ReturnedPartial(NamedTuple):
+    """The partial sum that a row-parallel layer returned, and its version at the time."""
 
+    tensor: Tensor
+    version: int
+
+    def is_unchanged(self, out: Tensor) -> bool:
+        """Whether `out` is that very tensor, with nothing done to it in place."""
+        return out is self.tensor and out._version == self.version
+
+
+class _InsideCustom(NamedTuple):
     kernels: KernelSuite
-    made: list[tuple[Tensor, int]]
+    partials: list[ReturnedPartial]
 
 
-_PARTIALS: ContextVar[Partials | None] = ContextVar("partials", default=None)
+_INSIDE_CUSTOM: ContextVar[_InsideCustom | None] = ContextVar("inside custom", default=None)
 
 
 @contextmanager
-def without_collectives(kernels: KernelSuite) -> Iterator[list[tuple[Tensor, int]]]:
-    token = _PARTIALS.set(partials := Partials(kernels, []))
+def without_collectives(kernels: KernelSuite) -> Iterator[list[ReturnedPartial]]:
+    """Has the layers use these kernels and no collectives. Yields their partial sums."""
+    inside = _InsideCustom(kernels, [])
+    token = _INSIDE_CUSTOM.set(inside)
     try:
-        yield partials.made
+        yield inside.partials
     finally:
-        _PARTIALS.reset(token)
+        _INSIDE_CUSTOM.reset(token)
 
 
-class _Multiply(torch.autograd.Function):
+class _Matmul(torch.autograd.Function):
+    """x weight' + bias, from [..., in] to [..., out]."""
+
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, kernels: KernelSuite
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        kernels: KernelSuite,
     ) -> Tensor:
         ctx.kernels = kernels
         ctx.save_for_backward(x, weight)
         out = x.new_empty(*x.shape[:-1], len(weight))
+        rows = x.reshape(-1, x.shape[-1])
         with torch.autocast(x.device.type, enabled=False):
-            kernels.matmul(
-                x.reshape(-1, x.shape[-1]), weight.T, out.view(-1, len(weight)), Bias(bias)
-            )
+            kernels.matmul(rows, weight.T, out.view(-1, len(weight)), Bias(bias))
         return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), wanted, matmul = ctx.saved_tensors, ctx.needs_input_grad, ctx.kernels.matmul
-        rows, dy = x.reshape(-1, x.shape[-1]), incoming.reshape(-1, len(weight)).contiguous()
-        d_x = matmul(dy, weight, rows.new_empty(rows.shape)).view(x.shape) if wanted[0] else None
-        d_weight = matmul(dy.T, rows, torch.empty_like(weight)) if wanted[1] else None
-        return d_x, d_weight, dy.sum(0, dtype=torch.float32) if wanted[2] else None, None
+        x, weight = ctx.saved_tensors
+        wants_x, wants_weight, wants_bias, _ = ctx.needs_input_grad
+        matmul = ctx.kernels.matmul
+        rows = x.reshape(-1, x.shape[-1])
+        dy = incoming.reshape(-1, len(weight)).contiguous()
+        dx = matmul(dy, weight, rows.new_empty(rows.shape)).view(x.shape) if wants_x else None
+        d_weight = matmul(dy.T, rows, torch.empty_like(weight)) if wants_weight else None
+        d_bias = dy.sum(0, dtype=torch.float32) if wants_bias else None
+        return dx, d_weight, d_bias, None
 
 
-class _Sum(torch.autograd.Function):
-    """Sums over the ranks in one direction, and passes through in the other."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, peers: Collectives, backward: bool, scale: float) -> Tensor:
-        ctx.options = peers, backward, scale
-        return (
-            x.view_as(x)
-            if backward
-            else peers.all_reduce(x.clone(memory_format=torch.contiguous_format))
-        )
+class _SumForward(torch.autograd.Function):
+    """Sums over the ranks, and passes the gradient through."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        peers, backward, scale = ctx.options
-        return (
-            peers.all_reduce((gradient * scale).contiguous()) if backward else gradient,
-            None,
-            None,
-            None,
-        )
+    def forward(ctx: Any, x: Tensor, peers: Collectives) -> Tensor:
+        return peers.all_reduce(x.clone(memory_format=torch.contiguous_format))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+class _SumBackward(torch.autograd.Function):
+    """Passes its input through, and sums the scaled gradient over the ranks."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, peers: Collectives, scale: float) -> Tensor:
+        ctx.peers = peers
+        ctx.scale = scale
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.peers.all_reduce((gradient * ctx.scale).contiguous()), None, None
 
 
 class _Linear(ShardedModule):
@@ -98,76 +124,78 @@ class _Linear(ShardedModule):
         *,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        super().__init__(ranks_of(mesh))
+        ranks = ranks_of(mesh)
+        super().__init__(ranks)
         check_sizes(in_features=in_features, out_features=out_features)
-        self.in_features, self.out_features = in_features, out_features
-        self.kernels = choose_suites(BLOCKING, self.ranks)[0]
-        factory = ParameterFactory(
-            self.ranks.tp.rank,
-            self.ranks.tp.size,
-            self.ranks.device,
-            dtype,
-            (3 * in_features) ** -0.5,
-        )
+        self.in_features = in_features
+        self.out_features = out_features
+        self.kernels, _ = choose_suites(BLOCKING, ranks)
+
+        std = (3 * in_features) ** -0.5
+        factory = ParameterFactory(ranks.tp.rank, ranks.tp.size, ranks.device, dtype, std)
         if self.row_parallel:
-            self.weight = factory.matrix(
-                [factory.cut("weight", in_features, "input features")], out_features, dim=1
-            )
+            own = [factory.cut("weight", in_features, "input features")]
+            self.weight = factory.matrix(own, out_features, dim=1)
             self.bias = factory.replicated("bias", out_features) if bias else None
         else:
-            self.weight = factory.matrix(
-                own := [factory.cut("weight", out_features, "output features")], in_features
-            )
+            own = [factory.cut("weight", out_features, "output features")]
+            self.weight = factory.matrix(own, in_features)
             self.bias = factory.bias(own) if bias else None
-        seed = self.ranks.common_seed()
+        seed = ranks.common_seed()
         for parameter in self.parameters():
             initialise(parameter, seed)
 
     def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}"
 
     def _averaged(self, parameter: Tensor | None) -> Any:
-        """With its gradient averaged over dp, unless a sharded optimizer or a stack sees to that."""
+        """Has a gradient averaged over dp, unless a sharded optimizer or a stack sees to that."""
         dp = self.ranks.dp
-        if parameter is None or dp.size == 1 or _PARTIALS.get() or owner_of(parameter):
+        if parameter is None or dp.size == 1 or _INSIDE_CUSTOM.get() or owner_of(parameter):
             return parameter
-        return _Sum.apply(parameter, dp, True, 1 / dp.size)
+        return _SumBackward.apply(parameter, dp, 1 / dp.size)
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        weight, device = self._averaged(self.weight), x.device.type
-        if torch.is_autocast_enabled(device):
-            x, weight = (
-                x.to(torch.get_autocast_dtype(device)),
-                weight.to(torch.get_autocast_dtype(device)),
-            )
+        weight = self._averaged(self.weight)
+        if torch.is_autocast_enabled(x.device.type):
+            dtype = torch.get_autocast_dtype(x.device.type)
+            x = x.to(dtype)
+            weight = weight.to(dtype)
         if (x.shape[-1], x.dtype, x.device) != (weight.shape[1], weight.dtype, weight.device):
             raise ValueError(
                 f"{type(self).__name__} got {x.shape[-1]} features of {x.dtype} on {x.device}; "
                 f"this rank's weight takes {weight.shape[1]} of {weight.dtype} on {weight.device}"
             )
-        return _Multiply.apply(x, weight, self._averaged(bias), (_PARTIALS.get() or self).kernels)
+        inside = _INSIDE_CUSTOM.get()
+        kernels = self.kernels if inside is None else inside.kernels
+        return _Matmul.apply(x, weight, self._averaged(bias), kernels)
 
 
 class ColumnParallelLinear(_Linear):
-    """Takes the same input on every tp rank, and gives this rank's share of the output features."""
+    """Takes the same input on every tp rank, and gives this rank's part of the output features."""
 
     row_parallel = False
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._multiply(
-            x if _PARTIALS.get() else _Sum.apply(x, self.ranks.tp, True, 1.0), self.bias
-        )
+        if _INSIDE_CUSTOM.get() is None:
+            x = _SumBackward.apply(x, self.ranks.tp, 1.0)
+        return self._multiply(x, self.bias)
 
 
 class RowParallelLinear(_Linear):
-    """Takes this rank's share of the input features, and gives the same output on every tp rank."""
+    """Takes this rank's part of the input features, and gives the same output on every tp rank."""
 
     row_parallel = True
 
     def forward(self, x: Tensor) -> Tensor:
         partial = self._multiply(x, None)
-        if inside := _PARTIALS.get():
-            inside.made.append((partial, 0 if partial.is_inference() else partial._version))
+        inside = _INSIDE_CUSTOM.get()
+        if inside is not None:
+            version = 0 if partial.is_inference() else partial._version
+            inside.partials.append(ReturnedPartial(partial, version))
             return partial
-        total = _Sum.apply(partial, self.ranks.tp, False, 1.0)
-        return total if self.bias is None else total + self._averaged(self.bias).to(total.dtype)
+        total = _SumForward.apply(partial, self.ranks.tp)
+        if self.bias is None:
+            return total
+        return total + self._averaged(self.bias).to(total.dtype)

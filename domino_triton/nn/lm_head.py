@@ -1,6 +1,6 @@
-"""The head, cut by vocabulary. It is a sublayer, so its collectives are hidden like the rest."""
+"""The language model's head, cut by vocabulary. It is a sublayer, so its collectives are hidden."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import torch
@@ -8,40 +8,49 @@ from torch import Tensor
 
 from ..kernels import cards
 from ..kernels.cross_entropy import merge_softmax_stats
-from ..kernels.epilogues import PLAIN, Accumulate
+from ..kernels.epilogues import PLAIN
 from ..kernels.operands import aligned_rows
-from ..planning.objective import Differentiate, HeadContext, LogProbability, Summarise
-from ..planning.op_context import PartialGradient
+from ..planning.objective import HeadContext, LogProbability, Objective, OnLogits
+from ..planning.op_context import (
+    BackwardOp,
+    BoundFunction,
+    GradientSum,
+    OpWithGradients,
+    PartialGradient,
+)
 from ..planning.setup import Setup
 from ..planning.sublayer import Sources, check_positive
 from ..scheduler.plan import Op
 from ..sharding.factory import ParameterFactory
 from ..sharding.placement import split_evenly
+from .blockwise import BlockwiseProjection, MultiplyBlocks
+from .matrix_view import MatrixView
 from .projection import Multiply, Projecting, Projection
 from .token_rows import ChosenTokens, TokenRowsProjection
-from .vocabulary import VocabularyView
 
 BLOCK = 8192  # columns of logits at a time, or an eighth of a smaller vocabulary
 
 
-def _add_nothing(total: Tensor | None, out: Tensor) -> None:
-    if total is None:
-        out.zero_()
-    elif total is not out:
-        out.copy_(total)
-
-
-def _in_blocks(setup: Setup) -> LogProbability | None:
-    """The objective, if each block of logits is dropped at once and made again in the backward pass."""
-    objective = setup.call.objective
-    return objective if isinstance(objective, LogProbability) and not objective.kept else None
-
-
 class LMHead(Projecting[HeadContext]):
-    """Returns its normalised input, and what the call's objective makes of the logits. With none it has no matmul."""
+    """The last sublayer. Returns its normalised input, and what the objective makes of the logits.
+
+    What it does with this rank's logits depends on the call's objective:
+
+        None                         It has no matmul.
+        a `LogProbability` that is   Forward, it drops each block of columns at once. Backward, it
+        not `kept`                   makes them again: a block at a time for a
+                                     `BlockwiseProjection`, and a chunk at a time for another kind.
+        any other                    It makes them whole.
+
+    State:
+        runs, own            The tp ranks' parts of the vocabulary, and this rank's.
+        block                The columns in a block.
+        chosen, token_rows   An adapter's trainable tokens, or None.
+    """
 
     context_type = HeadContext
-    token_rows: Tensor | None  # an adapter's, for the `chosen` tokens
+    weight: Tensor  # [len(own), hidden]
+    token_rows: Tensor | None  # [chosen tokens, hidden]
 
     def __init__(
         self,
@@ -52,104 +61,86 @@ class LMHead(Projecting[HeadContext]):
         scale: float = 1.0,
         cap: float | None = None,
     ) -> None:
-        super().__init__(hidden, norm, eps)
+        super().__init__(hidden, norm=norm, eps=eps)
         check_positive(scale=scale, cap=cap)
-        self.size, self.scale, self.cap = size, scale, cap
+        self.size = size
+        self.scale = scale
+        self.cap = cap
         self.chosen: ChosenTokens | None = None
         self.register_parameter("token_rows", None)
-
-    def log_probability(self, kept: bool, details: bool) -> LogProbability:
-        return LogProbability(kept=kept, details=details, scale=self.scale, cap=self.cap)
-
-    def shaped(self, logits: Tensor) -> Tensor:
-        """The scale and the soft cap on gathered logits, which `log_probability` leaves to its kernels."""
-        if self.cap:
-            return (logits * (self.scale / self.cap)).tanh_() * self.cap
-        return logits if self.scale == 1 else logits * self.scale
 
     def bind(self, factory: ParameterFactory) -> None:
         super().bind(factory)
         self.make_weight(factory)
-        self.projections = {"logits": Projection(self, "weight", budgeted=False)}
+        self.projections = {"logits": BlockwiseProjection(self, "weight", budgeted=False)}
 
     def make_weight(self, factory: ParameterFactory) -> None:
+        """Makes the matrix for the present `size`."""
         self.runs = split_evenly(self.size, factory.size, "vocabulary entries")
         self.own = self.runs[factory.rank]
-        self.block = min(BLOCK, cards.ceil_div(self.size, 8 * 64) * 64, len(self.own))
-        self.weight = factory.matrix(
-            [factory.cut("weight", self.size, "vocabulary entries")], self.hidden
-        )
+        eighth = cards.ceil_div(self.size, 8 * 64) * 64
+        self.block = min(BLOCK, eighth, len(self.own))
+        rows = factory.cut("weight", self.size, "vocabulary entries")
+        self.weight = factory.matrix([rows], self.hidden)
 
     @cached_property
-    def vocabulary(self) -> VocabularyView:
-        return VocabularyView(self)
+    def vocabulary(self) -> MatrixView:
+        return MatrixView(self)
+
+    def log_probability(self, kept: bool, details: bool) -> LogProbability:
+        """Returns that objective, with this head's scale and soft cap."""
+        return LogProbability(kept=kept, details=details, scale=self.scale, cap=self.cap)
+
+    def shaped(self, logits: Tensor) -> Tensor:
+        """Applies the scale and the soft cap to gathered logits."""
+        if self.cap:
+            return (logits * (self.scale / self.cap)).tanh_() * self.cap
+        return logits if self.scale == 1 else logits * self.scale
 
     def sources(self, setup: Setup) -> Sources:
-        return setup.call.objective.sources(setup) if setup.call.objective else {}
+        objective = _objective(setup)
+        return {} if objective is None else objective.sources(setup)
 
     def outputs(self, ctx: HeadContext) -> list[tuple[str, str]]:
-        objective = ctx.setup.call.objective
-        return [(ctx.normed, ctx.d_hidden), *(objective.outputs(ctx) if objective else [])]
+        pairs = [(ctx.normed, ctx.d_hidden)]
+        objective = _objective(ctx.setup)
+        return pairs if objective is None else pairs + objective.outputs(ctx)
 
     def opening_ops(self, setup: Setup) -> list[Op]:
-        return super().opening_ops(setup) if setup.call.objective else []
-
-    def _projection(self, setup: Setup) -> Projection:
-        if self.chosen is None or self.token_rows is None or not setup.call.adapted:
-            return self.projections["logits"]
-        return TokenRowsProjection(self.projections["logits"], self.chosen, self.token_rows)
-
-    def _blocks(self, ctx: HeadContext, multiply: Multiply) -> Iterator[tuple[slice, Tensor]]:
-        """Each block's place in this rank's shard, and its logits, which take the place of the last block's."""
-        room, own = aligned_rows(ctx.empty(0), self.block), len(self.own)
-        for first in range(0, own, self.block):
-            block = slice(first, min(first + self.block, own))
-            yield block, multiply(room[:, : block.stop - first], PLAIN, block)
+        return [] if _objective(setup) is None else super().opening_ops(setup)
 
     def outer_ops(self, ctx: HeadContext) -> list[Op]:
-        def project(multiply: Multiply) -> Tensor:
-            return multiply(aligned_rows(ctx.empty(0), len(self.own)))
-
-        def scan(multiply: Multiply, summarise: Summarise) -> Tensor:
-            blocks = self._blocks(ctx, multiply)
-            return merge_softmax_stats(
-                torch.stack(
-                    [summarise(logits, self.own.start + block.start) for block, logits in blocks]
-                )
-            )
-
-        if not (objective := ctx.setup.call.objective):
+        objective = _objective(ctx.setup)
+        if objective is None:
             return []
         product = self._projection(ctx.setup).forward(ctx, ctx.normed)
-        if blocked := _in_blocks(ctx.setup):
-            summarise = blocked.summariser(ctx)
-            softmax = ctx.op(
-                "softmax", scan, multiply=product, summarise=summarise, writes=[ctx.summary]
-            )
-            return [*product.first, softmax, blocked.combine(ctx, self.runs)]
-        logits = ctx.op("logits", project, multiply=product, writes=[ctx.logits])
-        return [*product.first, logits, *objective.forward_ops(ctx, self.runs)]
+        in_blocks = _in_blocks(ctx.setup)
+        if in_blocks is None:
+            ops = [self._logits_op(ctx, product), *objective.forward_ops(ctx, self.runs)]
+        else:
+            ops = [self._softmax_op(ctx, product, in_blocks), in_blocks.combine_op(ctx, self.runs)]
+        return [*product.prerequisites, *ops]
 
-    def _with_own_gradient(
-        self, ctx: HeadContext, partial: Tensor, d_hidden: Tensor | None
-    ) -> Tensor:
-        """Every rank gets all of d_hidden, which must enter the sum once."""
-        return (
-            partial.add_(d_hidden) if ctx.setup.tp.rank == 0 and d_hidden is not None else partial
-        )
-
-    def backward_ops(self, ctx: HeadContext) -> list[Op]:
+    def backward_ops(self, ctx: HeadContext) -> Sequence[BackwardOp]:
         def pass_on(d_hidden: Tensor) -> Tensor:
-            return self._with_own_gradient(ctx, torch.zeros_like(d_hidden), d_hidden)
+            return _plus_hidden_gradient(ctx, torch.zeros_like(d_hidden), d_hidden)
 
         def project(multiply: Multiply, d_hidden: Tensor | None) -> Tensor:
-            return self._with_own_gradient(ctx, multiply(ctx.empty(self.hidden)), d_hidden)
+            return _plus_hidden_gradient(ctx, multiply(ctx.empty(self.hidden)), d_hidden)
 
-        if not (objective := ctx.setup.call.objective):
+        objective = _objective(ctx.setup)
+        if objective is None:
             return [ctx.op("input gradient", pass_on, d_hidden=ctx.d_hidden, writes=ctx.d_normed)]
-        if _in_blocks(ctx.setup):
-            return []  # The weight's share writes the input's gradient too.
-        product = self._projection(ctx.setup).input_gradient(ctx, ctx.logits)
+
+        projection = self._projection(ctx.setup)
+        in_blocks = _in_blocks(ctx.setup)
+        ops = []
+        if in_blocks is not None:
+            if isinstance(projection, BlockwiseProjection):
+                return [self._block_gradients_op(ctx, projection, in_blocks)]
+            ops.append(self._logits_op(ctx, projection.forward(ctx, ctx.normed)))
+
+        product = projection.input_gradient(ctx, ctx.logits)
         gradient = ctx.op(
             "input gradient",
             project,
@@ -157,83 +148,117 @@ class LMHead(Projecting[HeadContext]):
             d_hidden=ctx.d_hidden,
             writes=ctx.d_normed,
         )
-        return [*objective.backward_ops(ctx, self.runs), *product.first, gradient]
+        return [*ops, *objective.backward_ops(ctx, self.runs), *product.prerequisites, gradient]
 
     def weight_gradients(self, ctx: HeadContext) -> list[PartialGradient]:
-        if not ctx.setup.call.objective:
-            # Zeros, so that dp gets the same buckets from a replica that used the logits.
-            return [
-                ctx.share(matrix, _add_nothing) for matrix in (*self.matrices(), self.token_rows)
-            ]
-        if blocked := _in_blocks(ctx.setup):
-            return self._blocked_gradients(ctx, blocked)
-        return self._projection(ctx.setup).weight_gradients(ctx, dy=ctx.logits, x=ctx.normed)
+        projection = self._projection(ctx.setup)
+        if _objective(ctx.setup) is None:
+            # Zeros, so that dp gets the same buckets as from a replica that used the logits.
+            return [ctx.gradient(each, _add_nothing) for each in projection.parameters()]
+        if _in_blocks(ctx.setup) and isinstance(projection, BlockwiseProjection):
+            return list(projection.block_gradients(ctx, ctx.normed).later)
+        return projection.weight_gradients(ctx, dy=ctx.logits, x=ctx.normed)
 
-    def _blocked_gradients(
-        self, ctx: HeadContext, objective: LogProbability
-    ) -> list[PartialGradient]:
-        """The weight's and the input's, from each block of logits while it lasts; then that of any `token_rows`."""
-        plain = self.projections["logits"]
-        if type(plain) is not Projection:
-            raise TypeError(
-                f"a head with a {type(plain).__name__} has no blocks; call it with keep_logits=True"
-            )
-        matmul = plain.matmul(ctx.setup)
-        chosen = self.chosen if ctx.setup.call.adapted else None
+    def _projection(self, setup: Setup) -> Projection:
+        projection = self.projections["logits"]
+        if self.chosen is None or self.token_rows is None or not setup.call.adapted:
+            return projection
+        return TokenRowsProjection(projection, self.chosen, self.token_rows)
 
-        def add(
-            total: Tensor | None,
-            out: Tensor | None,
-            multiply: Multiply,
-            differentiate: Differentiate,
-            x: Tensor,
-            weight: Tensor,
-            token_rows: Tensor,
-            d_hidden: Tensor | None,
-        ) -> tuple[Tensor, Tensor | None]:
-            partial, so_far, sums = (
-                ctx.empty(self.hidden),
-                None,
-                ctx.empty(self.hidden, torch.float32),
-            )
-            d_chosen = chosen.zero_columns(partial) if chosen else None
-            for block, logits in self._blocks(ctx, multiply):
-                dy = differentiate(logits, self.own.start + block.start)
-                matrix = chosen.replaced(weight, token_rows, block) if chosen else weight[block]
-                so_far = matmul(
-                    dy, matrix, partial if block.stop == len(weight) else sums, Accumulate(so_far)
-                )
-                if chosen and d_chosen is not None:
-                    chosen.copy_columns(dy, d_chosen, block)
-                if out is not None:
-                    dy = chosen.without_columns(dy, block) if chosen else dy
-                    rows = out[block]
-                    matmul(
-                        dy.T,
-                        x,
-                        rows,
-                        Accumulate(
-                            rows if total is out else None if total is None else total[block]
-                        ),
-                    )
-            return self._with_own_gradient(ctx, partial, d_hidden), d_chosen
+    def _logits_op(self, ctx: HeadContext, product: BoundFunction) -> Op:
+        def project(multiply: Multiply) -> Tensor:
+            return multiply(aligned_rows(ctx.empty(0), len(self.own)))
 
-        def add_token_rows(total: Tensor | None, out: Tensor, d_chosen: Tensor, x: Tensor) -> None:
-            matmul(d_chosen.T, x, out, Accumulate(total))
+        return ctx.op("logits", project, multiply=product, writes=[ctx.logits])
 
-        share = ctx.share(
-            self.weight,
-            add,
-            multiply=self._projection(ctx.setup).forward(ctx, ctx.normed),
-            differentiate=objective.differentiator(ctx),
-            x=ctx.normed,
-            weight=plain.operand(ctx.setup, self.weight),
-            token_rows=ctx.setup.stored(self.token_rows) if chosen else None,
-            d_hidden=ctx.d_hidden,
+    def _each_block(
+        self,
+        ctx: HeadContext,
+        multiply: Multiply,
+        function: OnLogits,
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """Yields each block's columns on this rank, and what `function` makes of its logits.
+
+        A block's logits overwrite those of the one before.
+        """
+        memory = aligned_rows(ctx.empty(0), self.block)
+        for start in range(0, len(self.own), self.block):
+            block = slice(start, min(start + self.block, len(self.own)))
+            logits = multiply(memory[:, : block.stop - start], PLAIN, block)
+            yield block, function(logits, self.own.start + start)
+
+    def _softmax_op(
+        self,
+        ctx: HeadContext,
+        product: BoundFunction,
+        objective: LogProbability,
+    ) -> Op:
+        def softmax(multiply: Multiply, stats_of: OnLogits) -> Tensor:
+            by_block = [stats for _, stats in self._each_block(ctx, multiply, stats_of)]
+            return merge_softmax_stats(torch.stack(by_block))
+
+        return ctx.op(
+            "softmax",
+            softmax,
+            multiply=product,
+            stats_of=objective.block_stats(ctx),
+            writes=[ctx.softmax_stats],
         )
-        shares = [share._replace(writes=(ctx.d_normed[0], ctx.d_chosen))]
-        if chosen:
-            shares.append(
-                ctx.share(self.token_rows, add_token_rows, d_chosen=ctx.d_chosen, x=ctx.normed)
-            )
-        return shares
+
+    def _block_gradients_op(
+        self,
+        ctx: HeadContext,
+        projection: BlockwiseProjection,
+        objective: LogProbability,
+    ) -> OpWithGradients:
+        """Returns the op that takes both backward products from each block while it lasts."""
+
+        def differentiate(
+            sums: Sequence[GradientSum | None],
+            multiply: Multiply,
+            gradient_of: OnLogits,
+            multiply_blocks: MultiplyBlocks,
+            d_hidden: Tensor | None,
+        ) -> Tensor | tuple[Tensor, ...]:
+            blocks = self._each_block(ctx, multiply, gradient_of)
+            d_normed, *collected = multiply_blocks(blocks, sums)
+            d_normed = _plus_hidden_gradient(ctx, d_normed, d_hidden)
+            return (d_normed, *collected) if collected else d_normed
+
+        gradients = projection.block_gradients(ctx, ctx.normed)
+        return ctx.op_with_gradients(
+            "gradients",
+            differentiate,
+            multiply=projection.forward(ctx, ctx.normed),
+            gradient_of=objective.block_gradient(ctx),
+            multiply_blocks=gradients.product,
+            d_hidden=ctx.d_hidden,
+            parameters=gradients.parameters,
+            writes=[*ctx.d_normed, *gradients.writes],
+        )
+
+
+def _objective(setup: Setup) -> Objective | None:
+    objective = setup.call.objective
+    assert objective is None or isinstance(objective, Objective)
+    return objective
+
+
+def _in_blocks(setup: Setup) -> LogProbability | None:
+    """Returns the objective, if it keeps no logits."""
+    objective = setup.call.objective
+    return objective if isinstance(objective, LogProbability) and not objective.kept else None
+
+
+def _plus_hidden_gradient(ctx: HeadContext, d_normed: Tensor, d_hidden: Tensor | None) -> Tensor:
+    """Adds the gradient of the returned hidden states on the first rank, since all ranks get it."""
+    if ctx.setup.tp.rank == 0 and d_hidden is not None:
+        d_normed += d_hidden
+    return d_normed
+
+
+def _add_nothing(total: Tensor | None, out: Tensor) -> None:
+    if total is None:
+        out.zero_()
+    elif total is not out:
+        out.copy_(total)

@@ -1,35 +1,37 @@
 """The feed-forward sublayer."""
 
+from typing import Any
+
 from torch import Tensor
 
 from ..kernels.activations import FUNCTIONS, Activation
 from ..kernels.epilogues import Activate, ActivateGradient
-from ..planning.op_context import Buffer
-from ..planning.sublayer import arguments, check_sizes
+from ..planning.op_context import Buffer, OpContext, PartialGradient
+from ..planning.sublayer import check_sizes
 from ..scheduler.plan import Op
 from ..sharding.factory import ParameterFactory
-from .parallel_block import BlockContext, ParallelBlock
-from .projection import Multiply
+from .parallel_block import ParallelBlock
+from .projection import EpilogueOutput, Multiply, ops_by_columns
 
 
-def check_activation(activation: str) -> str:
-    if activation not in FUNCTIONS:
-        raise ValueError(f"activation={activation!r} is not one of {', '.join(FUNCTIONS)}")
-    return activation
+class MLPContext(OpContext):
+    """The MLP's buffers. `own width` is this rank's part of the width."""
 
-
-class MLPContext(BlockContext):
-    wide = Buffer()  # before the activation
+    pre_activation = Buffer("wide")  # [rows, own width], or twice that if gated: gates first
+    activation = Buffer("narrow")  # [rows, own width]
+    d_pre_activation = Buffer()
 
 
 class MLP(ParallelBlock[MLPContext]):
-    """x + dropout(down(activation(up(norm(x))))). With `gated`, activation(gate(...)) * up(...) goes down instead.
+    """x + dropout(down(activation(up(norm(x))))).
 
-    `width` defaults to 4 * hidden. `activation` is "gelu_tanh", "gelu", "silu", "relu" or "relu2".
+    With `gated`, activation(gate(...)) * up(...) goes down instead. `width` defaults to 4 * hidden.
+    `activation` is "gelu_tanh", "gelu", "silu", "relu" or "relu2". `boundary` is any of `norm`,
+    `eps`, `residual_dropout`, `post_norm` and `residual_scale`.
     """
 
     context_type = MLPContext
-    row_wise = activates = True
+    row_wise = True
 
     def __init__(
         self,
@@ -39,46 +41,78 @@ class MLP(ParallelBlock[MLPContext]):
         activation: str = "gelu_tanh",
         gated: bool = False,
         bias: bool = False,
-        norm: str | None = "rms",
-        eps: float = 1e-5,
-        residual_dropout: float = 0.0,
-        post_norm: str | None = None,
-        residual_scale: float = 1.0,
+        **boundary: Any,
     ) -> None:
-        options = arguments(locals())
-        super().__init__(hidden, norm, eps, residual_dropout, post_norm, residual_scale)
+        super().__init__(hidden, **boundary)
+        self.keep_options(width=width, activation=activation, gated=gated, bias=bias)
         check_sizes(width=width)
-        self.options, self.width, self.biased = options, width or 4 * hidden, bias
-        self.activation = Activation(check_activation(activation), gated)
+        check_activation(activation)
+        self.width = width or 4 * hidden
+        self.biased = bias
+        self.activation = Activation(activation, gated)
 
     def bind(self, factory: ParameterFactory) -> None:
         super().bind(factory)
         down = factory.cut("down.weight", self.width, "MLP columns")
-        rows = [
-            down._replace(name=name)
-            for name in ["gate.weight"] * self.activation.gated + ["up.weight"]
-        ]
+        names = ["gate.weight", "up.weight"] if self.activation.gated else ["up.weight"]
+        rows = [down._replace(name=name) for name in names]
         self.in_weight = factory.matrix(rows, self.hidden)
         self.in_bias = factory.bias(rows) if self.biased else None
         self.out_weight = factory.matrix([down], self.hidden, dim=1)
         self.out_bias = factory.replicated("down.bias", self.hidden) if self.biased else None
 
-    def inner_ops(self, ctx: MLPContext) -> list[Op]:
-        wide_size, narrow_size = len(self.in_weight), self.out_weight.shape[1]
+    def epilogue_outputs(self, ctx: MLPContext) -> list[EpilogueOutput]:
+        up = self.projections["in"]
+        down = self.projections["out"]
+        return [
+            EpilogueOutput(ctx.normed, ctx.activation, down.weight.shape[1], reader=down),
+            EpilogueOutput(ctx.d_partial, ctx.d_pre_activation, len(up.weight), reader=up),
+        ]
 
-        def expand(up: Multiply) -> tuple[Tensor, Tensor]:
-            wide = ctx.empty(wide_size)
-            return wide, up(ctx.empty(narrow_size), Activate(self.activation, wide))
+    def inner_ops(self, ctx: MLPContext) -> list[Op]:
+        pre_activation_width = len(self.in_weight)
+        activation_width = self.out_weight.shape[1]
+
+        def activate(up: Multiply) -> tuple[Tensor, Tensor]:
+            pre_activation = ctx.empty(pre_activation_width)
+            epilogue = Activate(self.activation, pre_activation)
+            return pre_activation, up(ctx.empty(activation_width), epilogue)
 
         up = self.projections["in"].forward(ctx, ctx.normed)
-        return [*up.first, ctx.op("up", expand, up=up, writes=[ctx.wide, ctx.narrow])]
+        op = ctx.op("up", activate, up=up, writes=[ctx.pre_activation, ctx.activation])
+        return [*up.prerequisites, op]
+
+    def outer_ops(self, ctx: MLPContext) -> list[Op]:
+        down = self.projections["out"].forward(ctx, ctx.activation)
+        return ops_by_columns(ctx, "output", down, ctx.partial)
 
     def backward_ops(self, ctx: MLPContext) -> list[Op]:
-        def expand(down: Multiply, wide: Tensor) -> Tensor:
-            return down(wide.new_empty(wide.shape), ActivateGradient(self.activation, wide))
+        def differentiate(down: Multiply, pre_activation: Tensor) -> Tensor:
+            out = pre_activation.new_empty(pre_activation.shape)
+            return down(out, ActivateGradient(self.activation, pre_activation))
 
         down = self.projections["out"].input_gradient(ctx, ctx.d_partial)
+        up = self.projections["in"].input_gradient(ctx, ctx.d_pre_activation)
         gradient = ctx.op(
-            "activation gradient", expand, down=down, wide=ctx.wide, writes=[ctx.d_wide]
+            "activation gradient",
+            differentiate,
+            down=down,
+            pre_activation=ctx.pre_activation,
+            writes=[ctx.d_pre_activation],
         )
-        return [*down.first, gradient, *self.input_gradient_ops(ctx)]
+        return [
+            *down.prerequisites,
+            gradient,
+            *ops_by_columns(ctx, "input gradient", up, ctx.d_normed),
+        ]
+
+    def weight_gradients(self, ctx: MLPContext) -> list[PartialGradient]:
+        return [
+            *self.projections["out"].weight_gradients(ctx, dy=ctx.d_partial, x=ctx.activation),
+            *self.projections["in"].weight_gradients(ctx, dy=ctx.d_pre_activation, x=ctx.normed),
+        ]
+
+
+def check_activation(activation: str) -> None:
+    if activation not in FUNCTIONS:
+        raise ValueError(f"activation={activation!r} is not one of {', '.join(FUNCTIONS)}")

@@ -1,46 +1,65 @@
 """A sharded weight and its three products. A sublayer asks for those, and calls no matmul itself.
 
-Another kind of projection is a subclass that overrides some of them, put in the place of one in `projections`.
+    forward            y = x weight' + bias       [rows, out]
+    input_gradient     dx = dy weight             [rows, in]
+    weight_gradients   d_weight = dy' x           [out, in]
+
+Another kind of projection is a subclass that overrides some of them, put in the place of one in a
+sublayer's `projections`. No sublayer changes for it.
 """
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from ..kernels.epilogues import PLAIN, Accumulate, Epilogue
-from ..planning.op_context import OpContext, PartialGradient
-from ..planning.reads import Product
+from ..planning.op_context import BoundFunction, OpContext, PartialGradient
 from ..planning.setup import Setup
-from ..planning.sublayer import S, Sublayer
+from ..planning.sublayer import Context, RowFormat, Sublayer
 from ..scheduler.plan import MAIN, Op
+
+DENSE = "dense"
 
 
 class Multiply(Protocol):
-    """A product as an op gets it. It writes those `columns` of the result, after the `epilogue`, to `out`."""
+    """A dense projection's product, as an op gets it."""
 
     def __call__(
-        self, out: Tensor, epilogue: Epilogue = PLAIN, columns: slice | None = None
-    ) -> Tensor: ...
+        self,
+        out: Tensor,
+        epilogue: Epilogue = PLAIN,
+        columns: slice | None = None,
+    ) -> Tensor:
+        """Writes those `columns` of the product, after the `epilogue`, to `out`, and returns it."""
 
 
 class Projection:
-    """y = x weight' + bias. The parameters are the sublayer's, held by name since a load may replace them.
+    """y = x weight' + bias, on this rank's shard of the weight, which is [out, in].
 
-    A row-parallel one has no bias, which the boundary adds after the sum. `budgeted` keeps to the plan's SMs.
+    The parameters are the sublayer's, and are held by name since a load may replace them. A
+    row-parallel projection has no bias, which the boundary adds after the sum. One that is
+    `budgeted` keeps to the plan's SMs.
+
+    The products take the names of buffers. `form` says how an op calls the functions that they
+    return: a dense one's as a `Multiply`, and the others' as expert_projections.py describes.
     """
 
+    form = DENSE
+
     def __init__(
-        self, sublayer: Sublayer, weight: str, bias: str | None = None, budgeted: bool = True
+        self,
+        sublayer: "Projecting",
+        weight: str,
+        bias: str | None = None,
+        budgeted: bool = True,
     ) -> None:
-        self.sublayer, self.weight_name, self.bias_name, self.budgeted = (
-            sublayer,
-            weight,
-            bias,
-            budgeted,
-        )
+        self.sublayer = sublayer
+        self.weight_name = weight
+        self.bias_name = bias
+        self.budgeted = budgeted
 
     @property
     def weight(self) -> Tensor:
@@ -50,67 +69,69 @@ class Projection:
     def bias(self) -> Tensor | None:
         return getattr(self.sublayer, self.bias_name) if self.bias_name else None
 
+    def parameters(self) -> list[Tensor]:
+        """Returns all that `weight_gradients` has terms for. A kind must add any of its own."""
+        return [self.weight] if self.bias is None else [self.weight, self.bias]
+
     def matrices(self) -> list[Tensor]:
+        """Returns the large parameters."""
         return [self.weight]
 
     def rows_of(self, parameter: Tensor) -> slice:
-        """The rows of the weight that one of its parameters follows, if it is cut by rows."""
+        """Returns the rows of the weight that one of its parameters follows, if cut by rows."""
         return slice(0, len(self.weight))
 
     def drops(self) -> bool:
+        """Whether its products need the call's dropout key."""
         return False
 
-    def takes_fp8(self, setup: Setup) -> bool:
-        """Whether its products need their rows in fp8 alone."""
-        return False
+    def row_format(self, setup: Setup) -> RowFormat:
+        """Returns the format in which it would best get a boundary's rows. Plain ones always do."""
+        return RowFormat(setup.dtype)
 
     def matmul(self, setup: Setup) -> Callable[..., Tensor]:
         return (setup.kernels if self.budgeted else setup.unbudgeted).matmul
 
     def operand(self, setup: Setup, matrix: Tensor) -> str:
-        """The buffer with one of `matrices` as matmuls take it: under autocast, a 16-bit copy."""
-        return f"{'weight' if matrix.dtype == setup.dtype else 'cast'} {setup.names[matrix]}"
+        """Names the buffer with a matrix as matmuls take it: under autocast, a 16-bit copy."""
+        prefix = "weight" if matrix.dtype == setup.dtype else "cast"
+        return f"{prefix} {setup.names[matrix]}"
 
     def opening_ops(self, setup: Setup) -> list[Op]:
-        """Once a call: makes the operands."""
-        narrow = partial(Tensor.to, dtype=setup.dtype)
-        return [
-            Op(
-                f"{setup.names[matrix]} cast",
-                None,
-                MAIN,
-                narrow,
-                [setup.stored(matrix)],
-                [self.operand(setup, matrix)],
-            )
-            for matrix in self.matrices()
-            if matrix.dtype != setup.dtype
-        ]
+        """Returns the ops that make the operands, once a call."""
+        cast = partial(Tensor.to, dtype=setup.dtype)
+        ops = []
+        for matrix in self.matrices():
+            if matrix.dtype != setup.dtype:
+                reads = [setup.stored(matrix)]
+                writes = [self.operand(setup, matrix)]
+                ops.append(Op(f"{setup.names[matrix]} cast", None, MAIN, cast, reads, writes))
+        return ops
 
-    def forward(self, ctx: OpContext, x: str) -> Product:
-        setup, matmul = ctx.setup, self.matmul(ctx.setup)
+    def forward(self, ctx: OpContext, x: str) -> BoundFunction:
+        setup = ctx.setup
+        matmul = self.matmul(setup)
 
         def multiply(
             x: Tensor,
             weight: Tensor,
             bias: Tensor | None,
             out: Tensor,
-            epilogue: Any = PLAIN,
+            epilogue: Epilogue = PLAIN,
             columns: slice | None = None,
         ) -> Tensor:
-            epilogue = (
-                epilogue
-                if bias is None
-                else replace(epilogue, bias=bias[columns] if columns else bias)
-            )
-            return matmul(x, (weight[columns] if columns else weight).T, out, epilogue)
+            if columns:
+                weight = weight[columns]
+            return matmul(x, weight.T, out, with_bias(epilogue, bias, columns))
 
-        return Product(
-            multiply,
-            {"x": x, "weight": self.operand(setup, self.weight), "bias": setup.stored(self.bias)},
-        )
+        reads = {
+            "x": x,
+            "weight": self.operand(setup, self.weight),
+            "bias": setup.stored(self.bias),
+        }
+        return BoundFunction(multiply, reads)
 
-    def input_gradient(self, ctx: OpContext, dy: str) -> Product:
+    def input_gradient(self, ctx: OpContext, dy: str) -> BoundFunction:
         matmul = self.matmul(ctx.setup)
 
         def multiply(
@@ -122,7 +143,7 @@ class Projection:
         ) -> Tensor:
             return matmul(dy, weight[:, columns] if columns else weight, out, epilogue)
 
-        return Product(multiply, {"dy": dy, "weight": self.operand(ctx.setup, self.weight)})
+        return BoundFunction(multiply, {"dy": dy, "weight": self.operand(ctx.setup, self.weight)})
 
     def weight_gradients(self, ctx: OpContext, dy: str, x: str) -> list[PartialGradient]:
         matmul = self.matmul(ctx.setup)
@@ -130,30 +151,53 @@ class Projection:
         def add(total: Tensor | None, out: Tensor, dy: Tensor, x: Tensor) -> None:
             matmul(dy.T, x, out, Accumulate(total))
 
-        return [
-            ctx.share(self.weight, add, dy=dy, x=x),
-            ctx.row_sum(self.bias, dy, lambda rows: rows),
-        ]
+        return [ctx.gradient(self.weight, add, dy=dy, x=x), ctx.row_sum(self.bias, dy)]
 
 
-def by_columns(ctx: OpContext, what: str, product: Product, targets: Sequence[str]) -> list[Op]:
-    """The product in the site's column pieces, an op each, so that one is reduced while the next is computed."""
+class WrappedProjection(Projection):
+    """A kind of projection around a `base` of any kind and form. It leaves everything to that."""
 
-    def piece(columns: slice, target: str) -> Op:
-        def compute(multiply: Multiply) -> Tensor:
-            return multiply(
-                ctx.empty(columns.stop - columns.start),
-                PLAIN,
-                columns if len(targets) > 1 else None,
-            )
+    def __init__(self, base: Projection) -> None:
+        super().__init__(base.sublayer, base.weight_name, base.bias_name, base.budgeted)
+        self.base = base
+        self.form = base.form
 
-        return ctx.op(what, compute, multiply=product, writes=[target])
+    def parameters(self) -> list[Tensor]:
+        return self.base.parameters()
 
-    return [*product.first, *map(piece, ctx.columns, targets)]
+    def matrices(self) -> list[Tensor]:
+        return self.base.matrices()
+
+    def rows_of(self, parameter: Tensor) -> slice:
+        return self.base.rows_of(parameter)
+
+    def drops(self) -> bool:
+        return self.base.drops()
+
+    def opening_ops(self, setup: Setup) -> list[Op]:
+        return self.base.opening_ops(setup)
+
+    def forward(self, ctx: OpContext, x: str) -> BoundFunction:
+        return self.base.forward(ctx, x)
+
+    def input_gradient(self, ctx: OpContext, dy: str) -> BoundFunction:
+        return self.base.input_gradient(ctx, dy)
+
+    def weight_gradients(self, ctx: OpContext, dy: str, x: str) -> list[PartialGradient]:
+        return self.base.weight_gradients(ctx, dy, x)
 
 
-class Projecting(Sublayer[S]):
-    """A sublayer whose matmuls are projections, which `bind` makes."""
+class EpilogueOutput(NamedTuple):
+    """Rows that one product's epilogue writes, and that go unchanged into another projection."""
+
+    source: str  # the buffer that the first product multiplies
+    rows: str  # the buffer that it writes, [rows, width]
+    width: int
+    reader: Projection
+
+
+class Projecting(Sublayer[Context]):
+    """A sublayer whose matmuls are projections, which its `bind` makes."""
 
     projections: dict[str, Projection]
 
@@ -161,16 +205,51 @@ class Projecting(Sublayer[S]):
         return super().choices(), *self.projections.values()
 
     def drops(self) -> bool:
-        return super().drops() or any(
-            projection.drops() for projection in self.projections.values()
-        )
+        return super().drops() or any(each.drops() for each in self.projections.values())
 
     def matrices(self) -> list[Tensor]:
-        return [
-            matrix for projection in self.projections.values() for matrix in projection.matrices()
-        ]
+        return [matrix for each in self.projections.values() for matrix in each.matrices()]
 
     def opening_ops(self, setup: Setup) -> list[Op]:
-        return [
-            op for projection in self.projections.values() for op in projection.opening_ops(setup)
-        ]
+        return [op for each in self.projections.values() for op in each.opening_ops(setup)]
+
+    def epilogue_outputs(self, ctx: Context) -> list[EpilogueOutput]:
+        """Returns any such rows. A kind that quantizes can measure them as they are written."""
+        return []
+
+
+def with_bias(epilogue: Any, bias: Tensor | None, columns: slice | None) -> Epilogue:
+    """Returns the epilogue of a forward product, with those columns of any bias."""
+    if bias is None:
+        return epilogue
+    return replace(epilogue, bias=bias[columns] if columns else bias)
+
+
+def ops_by_columns(
+    ctx: OpContext,
+    what: str,
+    product: BoundFunction,
+    writes: Sequence[str],
+    plus: BoundFunction | None = None,
+) -> list[Op]:
+    """Returns an op for each run of `ctx.columns` of a product, or of its sum with another.
+
+    So one run is reduced over tp while the next is computed.
+    """
+
+    def op_for(columns: slice, buffer: str) -> Op:
+        width = columns.stop - columns.start
+        chosen = columns if len(writes) > 1 else None
+
+        def compute(multiply: Multiply, plus: Multiply | None) -> Tensor:
+            out = multiply(ctx.empty(width), PLAIN, chosen)
+            if plus is not None:
+                out += plus(ctx.empty(width), PLAIN, chosen)
+            return out
+
+        return ctx.op(what, compute, multiply=product, plus=plus, writes=[buffer])
+
+    ops = list(product.prerequisites)
+    if plus is not None:
+        ops += plus.prerequisites
+    return [*ops, *map(op_for, ctx.columns, writes)]

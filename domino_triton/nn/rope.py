@@ -12,7 +12,8 @@ from ..kernels.rotary import cos_sin
 from ..planning.sublayer import check_positive
 
 _ORIGINAL = "original_max_position_embeddings"
-# Each kind's settings besides those of all: the ones that it needs, and the ones that it may have.
+COMMON = ("rope_type", "rope_theta", "partial_rotary_factor")
+# Each kind's settings besides the common ones: those that it needs, and those that it may have.
 KINDS = {
     "default": ((), ()),
     "linear": (("factor",), ()),
@@ -23,12 +24,69 @@ KINDS = {
     ),
     "longrope": (("factor", "short_factor", "long_factor", _ORIGINAL), ("attention_factor",)),
 }
-COMMON = ("rope_type", "rope_theta", "partial_rotary_factor")
+
+
+class Rope:
+    """A rotary embedding for heads of `size`, from a base or from transformers' `rope_parameters`.
+
+    State:
+        frequencies       fp32 [rotated columns / 2]. They are no buffer of a module, which a cast
+                          would round.
+        magnitude         A factor on the cosines and sines.
+        original_length   For LongRoPE, the length beyond which `long_frequencies` apply.
+    """
+
+    def __init__(self, settings: float | Mapping[str, Any], size: int) -> None:
+        if not isinstance(settings, Mapping):
+            settings = {"rope_theta": settings}
+        settings = {"rope_type": "default", **settings}
+        columns = _check_settings(settings, size)
+        text = json.dumps(settings, sort_keys=True)
+        self.name = f"{text}, size {size}"
+        self.theta = settings["rope_theta"]
+
+        if settings["rope_type"] == "default":
+            exponents = torch.arange(0, columns, 2, device="cpu").float() / columns
+            self.frequencies = 1.0 / self.theta**exponents
+            self.magnitude = 1.0
+        else:
+            self.frequencies, self.magnitude = _scaled_frequencies(text, size)
+
+        self.original_length = None
+        self.long_frequencies = self.frequencies
+        if settings["rope_type"] == "longrope":
+            self.original_length = settings[_ORIGINAL]
+            self.long_frequencies, _ = _scaled_frequencies(text, size, self.original_length + 1)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def move(self, device: torch.device) -> None:
+        self.frequencies = self.frequencies.to(device)
+        self.long_frequencies = self.long_frequencies.to(device)
+
+    def table(self, position: Tensor) -> Tensor:
+        """Returns the cosines and then the sines, fp32 [rows, rotated columns].
+
+        As in transformers, LongRoPE takes its long factors for all of a call in which any position
+        needs them.
+        """
+        frequencies = self.frequencies
+        if self.original_length:
+            is_short = position.max() < self.original_length
+            frequencies = frequencies.where(is_short, self.long_frequencies)
+        table = cos_sin(position, frequencies)
+        return table if self.magnitude == 1 else table.mul_(self.magnitude)
 
 
 @lru_cache(64)
-def _scaled(settings: str, size: int, length: int | None = None) -> tuple[Tensor, float]:
-    """transformers defines these kinds. `length` is that of the longest sequence."""
+def _scaled_frequencies(
+    settings: str, size: int, length: int | None = None
+) -> tuple[Tensor, float]:
+    """Returns the frequencies and the magnitude of a kind that transformers defines.
+
+    `settings` is JSON, and `length` is that of the longest sequence.
+    """
     from transformers import LlamaConfig
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -38,72 +96,38 @@ def _scaled(settings: str, size: int, length: int | None = None) -> tuple[Tensor
         return ROPE_INIT_FUNCTIONS[config.rope_parameters["rope_type"]](config, seq_len=length)
 
 
-def _check(given: Mapping[str, Any], size: int) -> int:
-    """Returns how many of a head's columns turn."""
-    if (kind := str(given["rope_type"])) not in KINDS:
+def _check_settings(settings: Mapping[str, Any], size: int) -> int:
+    """Returns how many of a head's columns rotate."""
+    kind = str(settings["rope_type"])
+    if kind not in KINDS:
         raise ValueError(f"rope_type={kind!r} is not supported; we have {', '.join(KINDS)}")
     needed, optional = KINDS[kind]
-    if unknown := sorted(given.keys() - {*COMMON, *needed, *optional}):
-        raise ValueError(f"{unknown[0]} is not a setting of rope_type={kind!r}")
-    if missing := [name for name in ("rope_theta", *needed) if given.get(name) is None]:
-        raise ValueError(f"rope_type={kind!r} needs {missing[0]}")
-    share = given.get("partial_rotary_factor", 1.0)
-    check_positive(
-        partial_rotary_factor=share, **{name: given.get(name) or None for name in optional}
-    )
-    if not 0 < (columns := int(size * share)) <= size or columns % 2:
-        raise ValueError(
-            f"partial_rotary_factor={share} would turn {columns} of a head's {size} columns; they turn in pairs"
-        )
+    unknown = settings.keys() - {*COMMON, *needed, *optional}
+    if unknown:
+        raise ValueError(f"{min(unknown)} is not a setting of rope_type={kind!r}")
     for name in "rope_theta", *needed:
-        if name not in ("short_factor", "long_factor"):
-            check_positive(**{name: given[name]})
-        elif isinstance(given[name], list | tuple) and len(given[name]) == columns // 2:
-            check_positive(
-                **{f"{name}[{number}]": value for number, value in enumerate(given[name])}
-            )
+        if settings.get(name) is None:
+            raise ValueError(f"rope_type={kind!r} needs {name}")
+
+    fraction = settings.get("partial_rotary_factor", 1.0)
+    check_positive(partial_rotary_factor=fraction)
+    check_positive(**{name: settings.get(name) or None for name in optional})
+    columns = int(size * fraction)
+    if not 0 < columns <= size or columns % 2:
+        raise ValueError(
+            f"partial_rotary_factor={fraction} would turn {columns} of a head's {size} columns; "
+            "they turn in pairs"
+        )
+
+    for name in "rope_theta", *needed:
+        if name in ("short_factor", "long_factor"):
+            _check_factors(name, settings[name], columns // 2)
         else:
-            raise ValueError(
-                f"{name} is not a list of {columns // 2} numbers, one for each pair of columns"
-            )
+            check_positive(**{name: settings[name]})
     return columns
 
 
-class Rope:
-    """From a base, or from transformers' `rope_parameters`. The frequencies must stay fp32, so are no buffer."""
-
-    def __init__(self, settings: float | Mapping[str, Any], size: int) -> None:
-        given = {
-            "rope_type": "default",
-            **(settings if isinstance(settings, Mapping) else {"rope_theta": settings}),
-        }
-        columns, self.theta, text = (
-            _check(given, size),
-            given["rope_theta"],
-            json.dumps(given, sort_keys=True),
-        )
-        self.name, self.magnitude = f"{text}, size {size}", 1.0
-        self.original = given[_ORIGINAL] if given["rope_type"] == "longrope" else None
-        if given["rope_type"] == "default":
-            self.frequencies = 1.0 / self.theta ** (
-                torch.arange(0, columns, 2, device="cpu").float() / columns
-            )
-        else:
-            self.frequencies, self.magnitude = _scaled(text, size)
-        self.beyond = (
-            _scaled(text, size, self.original + 1)[0] if self.original else self.frequencies
-        )
-
-    def __str__(self) -> str:
-        return self.name
-
-    def move(self, device: torch.device) -> None:
-        self.frequencies, self.beyond = self.frequencies.to(device), self.beyond.to(device)
-
-    def table(self, position: Tensor) -> Tensor:
-        """As in transformers, LongRoPE takes its long factors for all of a call in which any position needs them."""
-        frequencies = self.frequencies
-        if self.original:
-            frequencies = frequencies.where(position.max() < self.original, self.beyond)
-        table = cos_sin(position, frequencies)
-        return table if self.magnitude == 1 else table.mul_(self.magnitude)
+def _check_factors(name: str, factors: Any, pairs: int) -> None:
+    if not isinstance(factors, list | tuple) or len(factors) != pairs:
+        raise ValueError(f"{name} is not a list of {pairs} numbers, one for each pair of columns")
+    check_positive(**{f"{name}[{number}]": value for number, value in enumerate(factors)})

@@ -1,1 +1,1 @@
-"""Turns a call of a row of sublayers into the ops that run it."""
+"""Turns a call of a list of sublayers into the ops that run it."""

@@ -1,4 +1,4 @@
-"""The places of a [batch, sequence] input: which are real, their positions, and where documents begin."""
+"""The tokens of a [batch, sequence] input: which are real, their positions, and their documents."""
 
 from dataclasses import dataclass
 
@@ -8,19 +8,23 @@ from torch import Tensor
 
 from ..sharding.device_errors import ErrorKind
 
-HOLES = "attention_mask has padding between real tokens in sequence {}; pad on the left or the right only"
+HOLES = (
+    "attention_mask has padding between real tokens in sequence {}; "
+    "pad on the left or the right only"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    shape: torch.Size  # [batch, sequence], as are the next three
-    real: Tensor
-    position: Tensor
-    begins: Tensor  # whether a place sees no earlier one
-    count: (
-        Tensor | None
-    )  # Of the real places, if there is a mask. It is where that was, so perhaps on the host.
-    packed: bool  # A sequence may hold several documents.
+    """The layout of a padded batch, without its values."""
+
+    shape: torch.Size  # [batch, sequence], which is the shape of the next three
+    real: Tensor  # bool: False for padding
+    position: Tensor  # int64: in the token's document
+    begins: Tensor  # bool: whether the token sees no earlier one
+    # The number of real tokens, if there is a mask. It is on the mask's device, perhaps the host.
+    count: Tensor | None
+    packed: bool  # whether a sequence may hold several documents
 
     @classmethod
     def of(
@@ -31,29 +35,20 @@ class Batch:
         device: torch.device,
         documents: Tensor | None = None,
     ) -> "Batch":
-        """`documents` marks places that begin one, whatever the positions say."""
-        batch, sequence = shape[:2]
-        if not batch or not sequence:
-            raise ValueError(f"the input is empty: its shape is {list(shape)}")
-        if mask is not None and mask.shape != shape[:2]:
-            raise ValueError(
-                f"attention_mask is {list(mask.shape)}, not [{batch}, {sequence}] like the input"
-            )
-        if position is not None and position.shape not in (shape[:2], (1, sequence)):
-            raise ValueError(
-                f"position_ids is {list(position.shape)}, not [{batch}, {sequence}] like the input"
-            )
+        """Reads a batch's layout. `documents` marks first tokens, whatever the positions say."""
+        _check_shapes(shape, mask, position)
         packed = position is not None or documents is not None
-        real = (
-            torch.ones(shape[:2], dtype=torch.bool, device=device)
-            if mask is None
-            else to_device(mask, device) != 0
-        )
+        if mask is None:
+            real = torch.ones(shape[:2], dtype=torch.bool, device=device)
+        else:
+            real = to_device(mask, device) != 0
+
         if position is None:
             position = real.cumsum(1) - 1
             if documents is not None:
                 position -= (position * (documents & real)).cummax(1).values
         position = to_device(position, device).long() * real
+
         follows = real[:, 1:] & real[:, :-1] & (position[:, 1:] == position[:, :-1] + 1)
         begins = F.pad(~follows, (1, 0), value=True)
         return cls(
@@ -66,7 +61,8 @@ class Batch:
         )
 
     @property
-    def places(self) -> int:
+    def padded_size(self) -> int:
+        """The number of tokens, with the padding."""
         return self.shape.numel()
 
     @property
@@ -75,23 +71,38 @@ class Batch:
 
     @property
     def shape_number(self) -> int:
+        """The shape as one integer, for ranks to compare."""
         return self.shape[0] << 32 | self.shape[1]
 
-    def seen(self) -> Tensor:
-        """How many earlier places each one sees."""
+    def earlier_tokens(self) -> Tensor:
+        """Returns how many earlier tokens each one sees, as int32 [batch, sequence]."""
         index = torch.arange(self.shape[1], dtype=torch.int32, device=self.real.device)
         return index - (self.begins * index).cummax(1).values
 
     def holes(self) -> Tensor:
-        """The fault if a sequence's mask has real tokens on both sides of padding."""
-        broken = (self.real[:, 1:] & ~self.real[:, :-1]).sum(1) + self.real[:, 0] > 1
-        return (
-            torch.arange(len(broken), device=broken.device).add_(ErrorKind.HOLES.code) * broken
-        ).max()
+        """Returns the error code of a sequence with real tokens on both sides of padding, or 0."""
+        real_runs = (self.real[:, 1:] & ~self.real[:, :-1]).sum(1) + self.real[:, 0]
+        broken = real_runs > 1
+        codes = torch.arange(len(broken), device=broken.device).add_(ErrorKind.HOLES.code)
+        return (codes * broken).max()
 
     def targets(self, labels: Tensor) -> Tensor:
-        """What each place predicts, or -100: nothing is predicted across padding or documents."""
+        """Returns what each token predicts: the next label, or -100 across padding or documents."""
         return labels.masked_fill(self.begins, -100).roll(-1, 1)
+
+
+def _check_shapes(shape: torch.Size, mask: Tensor | None, position: Tensor | None) -> None:
+    batch, sequence = shape[:2]
+    if not batch or not sequence:
+        raise ValueError(f"the input is empty: its shape is {list(shape)}")
+    if mask is not None and mask.shape != shape[:2]:
+        raise ValueError(
+            f"attention_mask is {list(mask.shape)}, not [{batch}, {sequence}] like the input"
+        )
+    if position is not None and position.shape not in (shape[:2], (1, sequence)):
+        raise ValueError(
+            f"position_ids is {list(position.shape)}, not [{batch}, {sequence}] like the input"
+        )
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

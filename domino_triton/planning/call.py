@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -14,24 +13,23 @@ from .batch import to_device
 from .overlap import Overlap
 from .rows import Rows
 
-if TYPE_CHECKING:
-    from .objective import Objective
-
 
 @dataclass(frozen=True, kw_only=True)
 class Call:
-    """Equal calls run the same program. What changes a plan, and is not here, would be ignored after the first call."""
+    """The key of a program: equal calls run the same one.
 
-    size: int  # of the rows, and all that counts of the batch
-    objective: "Objective | None"
-    router_logits: bool  # They are among the outputs.
+    Whatever changes a plan must be here, or it would be ignored after the first call.
+    """
+
+    size: int  # the number of rows, which is all that counts of the batch
+    objective: Hashable | None  # what the head is to compute; only the head looks inside
+    router_logits: bool  # whether they are among the outputs
     input_gradient: bool
     dtype: torch.dtype  # of matmuls
     residual_dtype: torch.dtype
     choices: tuple[Hashable, ...]  # each sublayer's: its mode, its dropout, its kinds of projection
-    parameters: tuple[Tensor, ...] = field(
-        compare=False, repr=False
-    )  # Tensors compare by value, so the next four do.
+    # Tensors compare by value, so the next four fields are compared in their place.
+    parameters: tuple[Tensor, ...] = field(compare=False, repr=False)
     identities: tuple[int, ...]  # of the parameters, and of the modules that hold them
     stored_dtypes: tuple[torch.dtype, ...]
     trainable: tuple[bool, ...]
@@ -41,7 +39,7 @@ class Call:
     recompute: str | None
     graphed: bool
     grouped: bool = False  # Its dp collectives travel in a few NCCL groups, as replays need.
-    blocking: bool  # all lanes on one stream, for measure_overlap to compare with
+    blocking: bool  # All lanes are one stream, for measure_overlap to compare with.
 
     @property
     def differentiable(self) -> bool:
@@ -50,32 +48,38 @@ class Call:
 
 @dataclass(frozen=True, kw_only=True)
 class Inputs:
-    """`x` is [rows, hidden]; `ids` and `targets` have a value a row."""
+    """What one call brings, from which the sublayers make the buffers that the plan starts with."""
 
     rows: Rows
-    x: Tensor | None = None
-    ids: Tensor | None = None
-    targets: Tensor | None = None
-    objective: "Objective | None" = None
+    x: Tensor | None = None  # [rows, hidden]
+    ids: Tensor | None = None  # [rows]
+    targets: Tensor | None = None  # [rows]
+    objective: Hashable | None = None
     router_logits: bool = False
     temperature: float = 1.0
     dropout_key: Tensor | int | None = None
     first_row: Tensor | int | None = None
 
     def key(self, ranks: Ranks, total: int) -> Tensor:
-        """What dropout masks follow from: a seed, and each row's place in the global batch, with its padding."""
-        device, seed = ranks.device, self.dropout_key
+        """Returns what the dropout masks of `total` rows follow from.
+
+        That is a seed, and each row's token position in the padded global batch.
+        """
+        device = ranks.device
+        seed = self.dropout_key
         if seed is None:
             seed = ranks.tp.broadcast(torch.randint(2**62, (1,), device=device))
         if ranks.stage_salt:
             seed = seed ^ ranks.stage_salt
-        first_row = (
-            ranks.dp.rank * self.rows.batch.places if self.first_row is None else self.first_row
-        )
-        seed, first_row = (
-            to_device(value, device)
-            if isinstance(value, Tensor)
-            else torch.full((), value, device=device)
-            for value in (seed, first_row)
-        )
-        return dropout_key(seed.long(), first_row.long().reshape(()) + self.rows.places(total))
+        first_row = self.first_row
+        if first_row is None:
+            first_row = ranks.dp.rank * self.rows.batch.padded_size
+        seed = _on_device(seed, device)
+        first_row = _on_device(first_row, device).reshape(())
+        return dropout_key(seed, first_row + self.rows.batch_indices(total))
+
+
+def _on_device(value: Tensor | int, device: torch.device) -> Tensor:
+    if isinstance(value, Tensor):
+        return to_device(value, device).long()
+    return torch.full((), value, device=device).long()

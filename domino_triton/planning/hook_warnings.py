@@ -1,4 +1,4 @@
-"""A module that a plan runs, and nothing calls."""
+"""Warns of hooks on a module that a plan runs, and that nothing calls."""
 
 import functools
 import warnings
@@ -13,7 +13,8 @@ def _with_warning(register: Callable[..., RemovableHandle]) -> Callable[..., Rem
     @functools.wraps(register)
     def warn_and_register(module: nn.Module, *args: Any, **kwargs: Any) -> RemovableHandle:
         warnings.warn(
-            f"a hook on this {type(module).__name__} never fires, since it runs inside its stack's plan; "
+            f"a hook on this {type(module).__name__} never fires, "
+            "since it runs inside its stack's plan; "
             "hook the whole model or stack, or a module inside dt.nn.Custom",
             stacklevel=2,
         )
@@ -23,7 +24,7 @@ def _with_warning(register: Callable[..., RemovableHandle]) -> Callable[..., Rem
 
 
 class WarnsOfHooks(nn.Module):
-    """Its input and output exist only as chunks and partial sums, so there is nothing to give a hook."""
+    """A module whose hooks never fire, since its input and output exist only in chunks."""
 
     register_forward_hook = _with_warning(nn.Module.register_forward_hook)
     register_forward_pre_hook = _with_warning(nn.Module.register_forward_pre_hook)

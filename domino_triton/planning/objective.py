@@ -1,4 +1,8 @@
-"""What a head makes of its shard of the logits: results a row, which take gradients a row."""
+"""What the language model's head makes of its shard of the logits.
+
+An objective gives results for each row, and takes their gradients. In a shape, `own vocabulary` is
+this rank's part of it.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -10,35 +14,36 @@ from torch import Tensor
 from ..kernels.cross_entropy import merge_softmax_stats
 from ..kernels.operands import aligned_rows
 from ..scheduler.plan import COMM, Op
-from .op_context import Buffer, OpContext
-from .reads import Product
+from .op_context import BoundFunction, Buffer, OpContext
 from .rows import pad_rows
 from .setup import Setup
 from .sublayer import Sources
 
-TARGETS, SCALE = "targets", "logit scale"
-Summarise = Callable[
-    [Tensor, int], Tensor
-]  # These two take a block of logits, and the id of its first column.
-Differentiate = Callable[[Tensor, int], Tensor]
+TARGETS = "targets"  # [all rows]
+SCALE = "logit scale"  # a float
+
+# Takes a block of logits, [rows, columns], and the token id of its first column.
+OnLogits = Callable[[Tensor, int], Tensor]
 
 
 class HeadContext(OpContext):
-    logits = Buffer()  # this rank's columns, and in the backward pass their gradient
-    summary = Buffer()
-    lse = Buffer()
-    result = Buffer()
+    logits = Buffer()  # [rows, own vocabulary], and in the backward pass their gradient
+    softmax_stats = Buffer()  # fp32, a few numbers a row: of this rank's logits
+    lse = Buffer()  # fp32 [rows]: the log-sum-exp of all logits
+    result = Buffer()  # fp32 [rows] log-probabilities, or [rows, vocabulary] logits
     d_result = Buffer()
-    entropy = Buffer()
+    entropy = Buffer()  # fp32 [rows]
     d_entropy = Buffer()
-    details = Buffer()
+    details = Buffer()  # fp32 [rows, 3]
     d_details = Buffer()  # never read
-    d_hidden = Buffer()
-    d_chosen = Buffer()  # the gradient of the logits of an adapter's trainable tokens
+    d_hidden = Buffer()  # [rows, hidden]: the gradient of the hidden states that the call returned
 
 
 class Objective(ABC):
-    """`runs` are the tp ranks' parts of the vocabulary. One is part of a `Call`, so it is frozen."""
+    """What a call asks of the head. It is part of the `Call`, so a subclass must be frozen.
+
+    In its methods, `runs` are the tp ranks' parts of the vocabulary.
+    """
 
     def sources(self, setup: Setup) -> Sources:
         return {}
@@ -48,30 +53,25 @@ class Objective(ABC):
 
     @abstractmethod
     def forward_ops(self, ctx: HeadContext, runs: Sequence[range]) -> list[Op]:
-        """From `logits` to the outputs."""
+        """Returns the ops from `logits` to the outputs."""
 
     @abstractmethod
     def backward_ops(self, ctx: HeadContext, runs: Sequence[range]) -> list[Op]:
-        """From their gradients to that of the logits, as `logits`."""
+        """Returns the ops from the outputs' gradients to that of the logits, in `logits`."""
 
 
 @dataclass(frozen=True)
 class Logits(Objective):
-    """The whole row, gathered."""
+    """The logits of the whole vocabulary, gathered on every rank."""
 
     def forward_ops(self, ctx: HeadContext, runs: Sequence[range]) -> list[Op]:
         tp = ctx.setup.tp
 
         def gather(logits: Tensor) -> Tensor:
-            full = logits.new_zeros(tp.size, len(logits), max(map(len, runs)))
-            full[tp.rank, :, : len(runs[tp.rank])] = logits
-            return torch.cat(
-                [
-                    shard[:, : len(run)]
-                    for shard, run in zip(tp.all_gather(full), runs, strict=True)
-                ],
-                1,
-            )
+            padded = logits.new_zeros(tp.size, len(logits), max(map(len, runs)))
+            padded[tp.rank, :, : len(runs[tp.rank])] = logits
+            shards = zip(tp.all_gather(padded), runs, strict=True)
+            return torch.cat([shard[:, : len(run)] for shard, run in shards], 1)
 
         lane = COMM if tp.size > 1 else None
         return [ctx.op("all_gather", gather, logits=ctx.logits, writes=[ctx.result], lane=lane)]
@@ -87,21 +87,21 @@ class Logits(Objective):
 
 @dataclass(frozen=True, kw_only=True)
 class LogProbability(Objective):
-    """Of the row's target, and the row's entropy, in fp32. Only a few numbers a row cross the ranks.
+    """The log-probability of each row's target, and the row's entropy, in fp32.
 
-    It can take the vocabulary a block at a time, which the head does unless the logits are `kept`. Trainers log
-    the `details`: whether the target is the likeliest, the mean logit, and the log of the summed squared probabilities.
-    Logits z are first made `scale` * z, and then with a `cap`, cap * tanh(z / cap).
+    Only a few numbers a row cross the ranks.
+
+    kept:       whether the logits are kept for the backward pass. If not, the head takes the
+                vocabulary a block at a time.
+    details:    adds what trainers log: whether the target is the likeliest token, the mean logit,
+                and the log of the summed squared probabilities.
+    scale, cap: logits z first become scale * z, and then with a cap, cap * tanh(z / cap).
     """
 
     kept: bool = False
     details: bool = False
     scale: float = 1.0
     cap: float | None = None
-
-    @property
-    def _squash(self) -> float | None:
-        return self.cap and self.scale / self.cap
 
     def sources(self, setup: Setup) -> Sources:
         return {
@@ -111,20 +111,50 @@ class LogProbability(Objective):
 
     def outputs(self, ctx: HeadContext) -> list[tuple[str, str]]:
         pairs = [(ctx.result, ctx.d_result), (ctx.entropy, ctx.d_entropy)]
-        return pairs + [(ctx.details, ctx.d_details)] * self.details
+        if self.details:
+            pairs.append((ctx.details, ctx.d_details))
+        return pairs
 
-    def summariser(self, ctx: HeadContext) -> Product:
-        def summarise(targets: Tensor, scale: float, logits: Tensor, first: int) -> Tensor:
-            return ctx.setup.kernels.cross_entropy_fwd(
-                logits, targets[ctx.chunk.rows] - first, scale, self.details, self._squash
-            )
+    def forward_ops(self, ctx: HeadContext, runs: Sequence[range]) -> list[Op]:
+        def softmax(stats_of: OnLogits, logits: Tensor) -> Tensor:
+            return stats_of(logits, runs[ctx.setup.tp.rank].start)
 
-        return Product(summarise, {"targets": TARGETS, "scale": SCALE})
+        own = ctx.op(
+            "softmax",
+            softmax,
+            stats_of=self.block_stats(ctx),
+            logits=ctx.logits,
+            writes=[ctx.softmax_stats],
+        )
+        return [own, self.combine_op(ctx, runs)]
 
-    def differentiator(self, ctx: HeadContext) -> Product:
-        """It overwrites the block."""
+    def backward_ops(self, ctx: HeadContext, runs: Sequence[range]) -> list[Op]:
+        def gradient(gradient_of: OnLogits, logits: Tensor) -> Tensor:
+            return gradient_of(logits, runs[ctx.setup.tp.rank].start)
 
-        def differentiate(
+        op = ctx.op(
+            "logit gradient",
+            gradient,
+            gradient_of=self.block_gradient(ctx),
+            logits=ctx.logits,
+            writes=[ctx.logits],
+        )
+        return [op]
+
+    def block_stats(self, ctx: HeadContext) -> BoundFunction:
+        """Returns the `OnLogits` that gives a block's softmax statistics."""
+
+        def stats_of(targets: Tensor, scale: float, logits: Tensor, first_id: int) -> Tensor:
+            columns = targets[ctx.chunk.rows] - first_id
+            kernel = ctx.setup.kernels.cross_entropy_fwd
+            return kernel(logits, columns, scale, self.details, self._tanh_scale)
+
+        return BoundFunction(stats_of, {"targets": TARGETS, "scale": SCALE})
+
+    def block_gradient(self, ctx: HeadContext) -> BoundFunction:
+        """Returns the `OnLogits` that overwrites a block with its gradient."""
+
+        def gradient_of(
             targets: Tensor,
             scale: float,
             lse: Tensor,
@@ -132,60 +162,48 @@ class LogProbability(Objective):
             entropy: Tensor,
             d_entropy: Tensor | None,
             logits: Tensor,
-            first: int,
+            first_id: int,
         ) -> Tensor:
-            weights = torch.zeros_like(lse) if d_result is None else -d_result
-            spread = None if d_entropy is None else (entropy, d_entropy)
-            own = targets[ctx.chunk.rows] - first
-            ctx.setup.kernels.cross_entropy_bwd(
-                logits, own, lse, weights, scale, spread, self._squash
-            )
+            d_loss = torch.zeros_like(lse) if d_result is None else -d_result
+            entropy_pair = None if d_entropy is None else (entropy, d_entropy)
+            columns = targets[ctx.chunk.rows] - first_id
+            kernel = ctx.setup.kernels.cross_entropy_bwd
+            kernel(logits, columns, lse, d_loss, scale, entropy_pair, self._tanh_scale)
             return logits
 
-        reads = {"targets": TARGETS, "scale": SCALE, "lse": ctx.lse, "d_result": ctx.d_result}
-        return Product(differentiate, reads | {"entropy": ctx.entropy, "d_entropy": ctx.d_entropy})
+        reads = {
+            "targets": TARGETS,
+            "scale": SCALE,
+            "lse": ctx.lse,
+            "d_result": ctx.d_result,
+            "entropy": ctx.entropy,
+            "d_entropy": ctx.d_entropy,
+        }
+        return BoundFunction(gradient_of, reads)
 
-    def combine(self, ctx: HeadContext, runs: Sequence[range]) -> Op:
-        """From this rank's `summary` to the outputs."""
+    def combine_op(self, ctx: HeadContext, runs: Sequence[range]) -> Op:
+        """Returns the op from each rank's `softmax_stats` to the outputs."""
         tp = ctx.setup.tp
+        vocabulary = runs[-1].stop
 
-        def combine(summary: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-            lse, picked, mean, *more = merge_softmax_stats(tp.stack(summary))
-            details = (
-                torch.stack([more[1], more[2] / runs[-1].stop, more[3] - 2 * lse], 1)
-                if more
-                else None
-            )
-            return lse, picked - lse, lse - mean, details
+        def combine(stats: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+            lse, target_logit, expected_logit, *more = merge_softmax_stats(tp.stack(stats))
+            details = None
+            if more:
+                _, is_likeliest, logit_sum, doubled_lse = more
+                mean_logit = logit_sum / vocabulary
+                details = torch.stack([is_likeliest, mean_logit, doubled_lse - 2 * lse], 1)
+            return lse, target_logit - lse, lse - expected_logit, details
 
-        what, lane = ("all_gather", COMM) if tp.size > 1 else ("loss", None)
-        writes = [ctx.lse, ctx.result, ctx.entropy, ctx.details]
-        return ctx.op(what, combine, summary=ctx.summary, writes=writes, lane=lane)
-
-    def forward_ops(self, ctx: HeadContext, runs: Sequence[range]) -> list[Op]:
-        def softmax(summarise: Summarise, logits: Tensor) -> Tensor:
-            return summarise(logits, runs[ctx.setup.tp.rank].start)
-
-        op = ctx.op(
-            "softmax",
-            softmax,
-            summarise=self.summariser(ctx),
-            logits=ctx.logits,
-            writes=[ctx.summary],
+        return ctx.op(
+            "all_gather" if tp.size > 1 else "loss",
+            combine,
+            stats=ctx.softmax_stats,
+            writes=[ctx.lse, ctx.result, ctx.entropy, ctx.details],
+            lane=COMM if tp.size > 1 else None,
         )
-        return [op, self.combine(ctx, runs)]
 
-    def backward_ops(self, ctx: HeadContext, runs: Sequence[range]) -> list[Op]:
-        def gradient(differentiate: Differentiate, logits: Tensor) -> Tensor:
-            return differentiate(logits, runs[ctx.setup.tp.rank].start)
-
-        product = self.differentiator(ctx)
-        return [
-            ctx.op(
-                "logit gradient",
-                gradient,
-                differentiate=product,
-                logits=ctx.logits,
-                writes=[ctx.logits],
-            )
-        ]
+    @property
+    def _tanh_scale(self) -> float | None:
+        """The factor inside the soft cap's tanh."""
+        return self.scale / self.cap if self.cap else None

@@ -1,183 +1,270 @@
-"""The forward and backward plans. Megatron's, released Domino's and ours are these same loops with other options.
+"""The forward and the backward plan.
 
-compute 0   attn A |        | mlp A  |        | attn A ...
-compute 1          | attn B |        | mlp B  |
-comm               | bdry A | bdry B | bdry A | bdry B
+    compute 0   attn A |        | mlp A  |        | attn A ...
+    compute 1          | attn B |        | mlp B  |
+    comm               | bdry A | bdry B | bdry A | bdry B
+
+Megatron's plan, released Domino's and ours are these same two loops with other options. In this
+file `n` is a sublayer's number, and boundary n is the one after sublayer n.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
 
 from torch import Tensor
 
-from ..scheduler.plan import Op, Plan
+from ..scheduler.plan import COMM, MAIN, SECOND, Op, Plan
 from ..sharding.buckets import group_buckets
 from ..sharding.shards import ShardedBucket
-from .accumulator import GradientAccumulator
-from .boundary import Boundary
-from .boundary_spec import BoundarySpec
+from .accumulator import BackwardWork, GradientAccumulator
+from .boundary import Boundary, BoundarySpec
 from .op_context import OpContext
 from .rows import Chunk
 from .setup import Setup
 from .sublayer import Sublayer
 
 RECOMPUTE = (None, "regather", "sublayers")
+GATHER_AHEAD = 2  # sublayers by which updated weights are gathered ahead of their use
 
 
 class Planner:
+    """Lists the ops of a call's two passes.
+
+    The forward plan is the same under any `recompute`, since it keeps just what the backward plan
+    reads and does not write:
+
+        None          everything that the backward ops read.
+        "regather"    not a sublayer's full input, which is normalised and gathered again.
+        "sublayers"   nor what is inside a sublayer. At tp=1, nor the inputs of those in `remade`.
+    """
+
     def __init__(self, setup: Setup, sublayers: Mapping[str, Sublayer]) -> None:
-        self.setup, self.recompute = setup, setup.call.recompute
-        self.names, self.sublayers = list(sublayers), list(sublayers.values())
+        self.setup = setup
+        self.recompute = setup.call.recompute
+        self.names = list(sublayers)
+        self.sublayers = list(sublayers.values())
         self.last = len(sublayers) - 1
         self.columns = [sublayer.columns(setup) for sublayer in self.sublayers]
-        self.boundaries: dict[tuple[int, Chunk], Boundary] = {}
         self.specs = [
             BoundarySpec.between(before, after, setup, first=n == 0, last=n + 1 == self.last)
             for n, (before, after) in enumerate(pairwise(self.sublayers))
         ]
+        self.remade = self._remade_inputs()
+        self._boundaries: dict[tuple[int, Chunk], Boundary] = {}
 
     def forward(self, stale: Sequence[ShardedBucket]) -> Plan:
-        """While one chunk crosses a boundary, the next one computes."""
-        plan, waiting = (
-            Plan(),
-            group_buckets(stale[::-1], self.setup.ranks.dp, self.setup.dp_groups),
-        )
+        """Returns the forward plan. While one chunk crosses a boundary, the next one computes.
+
+        `stale` are the buckets whose weights the optimizer has updated on other dp ranks.
+        """
+        setup = self.setup
+        plan = Plan()
+        waiting = group_buckets(stale[::-1], setup.ranks.dp, setup.dp_groups)
         for n, sublayer in enumerate(self.sublayers):
-            plan.add(self._gather(waiting, self.sublayers[n : n + 3]))
-            plan.add(sublayer.opening_ops(self.setup))
-            chunks = [self._phases(n, chunk) for chunk in self.setup.chunks]
-            for phase in zip(*chunks, strict=True):
-                plan.add(op for ops in phase for op in ops)
+            # 1. Gather the updated weights that will soon be needed.
+            plan.add(self._gather_weights(waiting, self.sublayers[n : n + 1 + GATHER_AHEAD]))
+            # 2. Prepare this sublayer's weights.
+            plan.add(sublayer.opening_ops(setup))
+            # 3. Take every chunk through each of its phases.
+            by_chunk = [self._forward_phases(n, chunk) for chunk in setup.chunks]
+            for phase in zip(*by_chunk, strict=True):
+                for ops in phase:
+                    plan.add(ops)
         return plan
 
     def backward(self, accumulator: GradientAccumulator) -> Plan:
-        """Weight gradients follow the op that starts a collective, and so run under it.
-
-        Chunks go in reverse, because a key's gradient comes from the queries after it.
-        """
-        plan, setup = Plan(), self.setup
-        blocking = (
-            len(setup.chunks) == 1 and not setup.sharded
-        )  # Megatron hides only one of the two.
-        for n, sublayer in reversed(list(enumerate(self.sublayers))):
-            plan.add(self._restore(n))
-            plan.add(
-                accumulator.open(
-                    p
-                    for ahead in self.sublayers[max(n - 1, 0) : n + 1][::-1]
-                    for p in ahead.matrices()
-                )
-            )
-            for chunk in reversed(setup.chunks):
-                ctx = self.context(n, chunk)
-                shares = sublayer.weight_gradients(ctx)
-                if (
-                    self.recompute == "regather" and 0 < n < self.last
-                ):  # Only the turn's last op needs it.
-                    plan.add(self._boundary(n - 1, chunk).regather())
-                if sublayer.row_wise:  # So only one chunk's inside exists at a time.
-                    plan.add(self._redo(n, chunk))
-                if n < self.last:
-                    plan.add(self._boundary(n, chunk).backward.receive)
-                    if blocking and shares and ctx.d_partial in shares[0].reads:
-                        plan.add(accumulator.add(ctx, [shares.pop(0)]))
-                    shares += self._boundary(n, chunk).weight_gradients()
-                plan.add(sublayer.backward_ops(ctx))
-                plan.add(accumulator.add(ctx, [share for share in shares if share.writes]))
-                if n > 0:
-                    plan.add(self._boundary(n - 1, chunk).backward.send)
-                plan.add(accumulator.add(ctx, [share for share in shares if not share.writes]))
+        """Returns the backward plan."""
+        plan = Plan()
+        # A key's gradient comes from the queries after it, so the chunks go in reverse too.
+        chunks = self.setup.chunks[::-1]
+        for n in reversed(range(len(self.sublayers))):
+            # 1. Recompute what is needed for all chunks at once.
+            plan.add(self._recompute_ahead(n))
+            # 2. Open the buckets of this sublayer's gradients, and of the next one's.
+            for sublayer in reversed(self.sublayers[max(n - 1, 0) : n + 1]):
+                plan.add(accumulator.open(sublayer.matrices()))
+            # 3. Take every chunk through each of its phases.
+            by_chunk = [self._backward_phases(n, chunk) for chunk in chunks]
+            for phase in zip(*by_chunk, strict=True):
+                for chunk, work in zip(chunks, phase, strict=True):
+                    plan.add(accumulator.ops_for(chunk, work))
+            # 4. Sum and send the gradients that are now complete.
             plan.add(accumulator.ready(final=n == 0))
         return plan
 
     def context(self, n: int, chunk: Chunk) -> OpContext:
-        kind = self.sublayers[n].context_type
-        return kind(
-            setup=self.setup, name=self.names[n], number=n, chunk=chunk, columns=self.columns[n]
+        return self.sublayers[n].context_type(
+            setup=self.setup,
+            name=self.names[n],
+            number=n,
+            chunk=chunk,
+            columns=self.columns[n],
         )
 
-    def _phases(self, n: int, chunk: Chunk) -> list[list[Op]]:
-        """Sublayer n's forward pass, with its side of each boundary."""
-        phases = self.sublayers[n].forward_phases(self.context(n, chunk))
+    def _forward_phases(self, n: int, chunk: Chunk) -> list[list[Op]]:
+        """Returns one chunk's forward pass through sublayer n, with its side of each boundary."""
+        phases = [list(ops) for ops in self.sublayers[n].forward_phases(self.context(n, chunk))]
         if n > 0:
             phases[0] = self._boundary(n - 1, chunk).forward.receive + phases[0]
         if n < self.last:
-            phases[-1] = phases[-1] + self._boundary(n, chunk).forward.send
+            phases[-1] += self._boundary(n, chunk).forward.send
         return phases
 
+    def _backward_phases(self, n: int, chunk: Chunk) -> list[list[BackwardWork]]:
+        """Returns one chunk's backward pass through sublayer n, with its side of each boundary."""
+        sublayer = self.sublayers[n]
+        ctx = self.context(n, chunk)
+        gradients = sublayer.weight_gradients(ctx)
+        opening: list[BackwardWork] = []
+
+        # 1. Row-wise recomputation: here, so that only one chunk's inside exists at a time.
+        if sublayer.row_wise:
+            opening += self._recompute_inside(n, chunk)
+
+        # 2. Receive the output's gradient.
+        if n < self.last:
+            opening += self._boundary(n, chunk).backward.receive
+            # Megatron's order: only the second of the two weight gradients is hidden.
+            if self._is_megatron() and gradients and ctx.d_partial in gradients[0].reads:
+                opening.append(gradients.pop(0))
+            gradients += self._boundary(n, chunk).weight_gradients()
+
+        # 3. The critical path. Fused gradients: an `OpWithGradients` on it adds its terms here.
+        phases: list[list[BackwardWork]] = [list(ops) for ops in sublayer.backward_phases(ctx)]
+        phases[0] = opening + phases[0]
+
+        # 4. Regathering: only step 5 reads the input, so it travels under the phase before that.
+        if self.recompute == "regather" and 0 < n < self.last:
+            phases[-1] = [*self._boundary(n - 1, chunk).regather(), *phases[-1]]
+
+        # 5. Send the input's gradient, and compute the weights' under that collective.
+        if n > 0:
+            phases[-1] += self._boundary(n - 1, chunk).backward.send
+        phases[-1] += gradients
+        return phases
+
+    def _is_megatron(self) -> bool:
+        return len(self.setup.chunks) == 1 and not self.setup.sharded
+
     def _boundary(self, n: int, chunk: Chunk) -> Boundary:
-        """The one after sublayer n."""
-        if (n, chunk) not in self.boundaries:
-            self.boundaries[n, chunk] = Boundary(
+        if (n, chunk) not in self._boundaries:
+            self._boundaries[n, chunk] = Boundary(
                 spec=self.specs[n],
                 left=self.context(n, chunk),
                 right=self.context(n + 1, chunk),
-                complete_forward=self.sublayers[n].complete,
-                complete_backward=self.sublayers[n + 1].complete,
             )
-        return self.boundaries[n, chunk]
+        return self._boundaries[n, chunk]
 
-    def _restore(self, n: int) -> list[Op]:
-        """Gathers the input of the sublayer that comes next under this one's work, and redoes what spans chunks."""
-        ops, chunks = [], self.setup.chunks
-        if self.recompute == "sublayers" and n > 1 and not self._remade(n - 1):
-            ops += [op for chunk in chunks for op in self._boundary(n - 2, chunk).regather()]
-        if self._remade(n):
-            ops += [
-                op
-                for chunk in chunks
-                for op in self.sublayers[n - 1].inner_ops(self.context(n - 1, chunk))
-            ]
-        if not self.sublayers[n].row_wise:
-            ops += [op for chunk in chunks for op in self._redo(n, chunk)]
-        return ops
+    def _remade_inputs(self) -> set[int]:
+        """Returns the sublayers whose input is not kept, but made again by the sublayer before.
 
-    def _remade(self, n: int) -> bool:
-        """Whether sublayer n's input is not kept, but made again by the sublayer before it.
-
-        Only at tp=1. Elsewhere that would take a collective, and a rank keeps only its own rows anyway.
+        They are the second of each layer, the fourth, and so on. That is only at tp=1: elsewhere it
+        would take a collective, and a rank keeps only its own rows anyway.
         """
         if self.recompute != "sublayers" or self.setup.tp.size > 1:
-            return False
-        start = max(start for start in self.setup.layer_starts if start <= n)
-        return n <= self.last and (n - start) % 2 == 1
+            return set()
+        remade: set[int] = set()
+        for start, stop in pairwise([*sorted(self.setup.layer_starts), len(self.sublayers)]):
+            remade.update(range(start + 1, stop, 2))
+        return remade
 
-    def _redo(self, n: int, chunk: Chunk) -> list[Op]:
-        """The sublayer's inside, unless it is still there from making the next one's input."""
-        if self.recompute != "sublayers" or self._remade(n + 1):
+    def _recompute_ahead(self, n: int) -> list[Op]:
+        """Returns the recomputation that comes before any chunk's backward pass of sublayer n."""
+        if self.recompute != "sublayers":
             return []
-        inside = self.sublayers[n].inner_ops(self.context(n, chunk))
-        if not self._remade(n):
-            return inside
-        before = self.sublayers[n - 1].outer_ops(self.context(n - 1, chunk))
-        return [*before, *self._boundary(n - 1, chunk).forward.receive, *inside]
+        chunks = self.setup.chunks
+        ops = []
+        # The input of the sublayer that comes next travels under this one's work.
+        if n > 1 and n - 1 not in self.remade:
+            for chunk in chunks:
+                ops += self._boundary(n - 2, chunk).regather()
+        # That sublayer's inside gives this one's input, and then stays for its own backward pass.
+        if n in self.remade:
+            for chunk in chunks:
+                ops += self.sublayers[n - 1].inner_ops(self.context(n - 1, chunk))
+        if not self.sublayers[n].row_wise:
+            for chunk in chunks:
+                ops += self._recompute_inside(n, chunk)
+        return ops
 
-    def _gather(self, waiting: list[list[ShardedBucket]], soon: Sequence[Sublayer]) -> Iterable[Op]:
-        """Updated weights arrive in one order on all dp ranks, two sublayers ahead of their use."""
+    def _recompute_inside(self, n: int, chunk: Chunk) -> list[Op]:
+        """Returns the ops that make a chunk's inside of sublayer n again, if it is not there."""
+        if self.recompute != "sublayers" or n + 1 in self.remade:
+            return []
+        ops = []
+        if n in self.remade:
+            ops += self.sublayers[n - 1].outer_ops(self.context(n - 1, chunk))
+            ops += self._boundary(n - 1, chunk).forward.receive
+        return ops + self.sublayers[n].inner_ops(self.context(n, chunk))
 
-        def gather(buckets: list[ShardedBucket], *weights: Tensor) -> Tensor | tuple[Tensor, ...]:
-            with buckets[0].peers.together() if len(buckets) > 1 else nullcontext():
-                for bucket in buckets:
-                    bucket.gather()
-            return weights if len(weights) > 1 else weights[0]
+    def _gather_weights(
+        self,
+        waiting: list[list[ShardedBucket]],
+        soon: Sequence[Sublayer],
+    ) -> Iterator[Op]:
+        """Takes groups of buckets from `waiting`, until none has weights of the sublayers `soon`.
 
-        wanted = {p for sublayer in soon for p in sublayer.own_parameters()}
-        while any(
-            not wanted.isdisjoint(bucket.parameters) for group in waiting for bucket in group
-        ):
+        They go in the list's order, which is the same on all dp ranks.
+        """
+        setup = self.setup
+        needed = {parameter for sublayer in soon for parameter in sublayer.own_parameters()}
+        while any(not needed.isdisjoint(each.parameters) for group in waiting for each in group):
             group = waiting.pop(0)
-            # Stacks that share a weight share a bucket.
-            ours = [p for bucket in group for p in bucket.parameters if p in self.setup.names]
-            keys = [key for p in ours if (key := self.setup.stored(p))]
-            name = f"{self.setup.names[ours[-1]]} all_gather"
+            # Stacks that share a weight share a bucket, so not all of its parameters are ours.
+            ours = [p for bucket in group for p in bucket.parameters if p in setup.names]
+            buffers = list(filter(None, map(setup.stored, ours)))
             yield Op(
-                name,
+                f"{setup.names[ours[-1]]} all_gather",
                 None,
-                self.setup.ranks.data_lane,
-                partial(gather, group),
-                keys,
-                keys,
+                setup.ranks.data_lane,
+                partial(_gather_buckets, group),
+                reads=buffers,
+                writes=buffers,
                 uncaptured=True,
             )
+
+
+def _gather_buckets(buckets: list[ShardedBucket], *weights: Tensor) -> Tensor | tuple[Tensor, ...]:
+    with buckets[0].peers.together() if len(buckets) > 1 else nullcontext():
+        for bucket in buckets:
+            bucket.gather()
+    return weights if len(weights) > 1 else weights[0]
+
+
+def stagger(plan: Plan) -> Plan:
+    """Returns the plan with waits that keep its two compute streams out of lockstep.
+
+    Left alone, two chunks may come to run the same op side by side, end together, and both wait
+    for their collectives. So a run of ops on one compute lane starts only when the run before it
+    has reached the last op that feeds a collective, or its last op if none does.
+    """
+    sent = set()
+    for op in plan.ops:
+        if op.lane == COMM and op.chunk is not None:
+            sent.update(op.inputs)
+
+    staggered = Plan()
+    ops = staggered.ops
+    handover = None  # the index of the op before which the current run lets the next one start
+    run_sends = False
+    for op in plan.ops:
+        if op.chunk is not None and op.lane in (MAIN, SECOND):
+            if handover is not None and ops[handover].lane != op.lane:
+                earlier = ops[handover]
+                signal = f"stagger signal {len(ops)}"
+                give = Op("hand over", earlier.chunk, earlier.lane, _nothing, writes=[signal])
+                ops.insert(handover, give)
+                ops.append(Op("take over", op.chunk, op.lane, _nothing, after=[signal]))
+                run_sends = False
+            sends = not sent.isdisjoint(op.writes)
+            if sends or not run_sends:
+                handover = len(ops)
+                run_sends = sends
+        ops.append(op)
+    return staggered
+
+
+def _nothing() -> None:
+    pass

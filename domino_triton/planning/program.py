@@ -1,4 +1,4 @@
-"""The schedules for one kind of call."""
+"""A program: the schedules for one kind and size of call."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
@@ -14,21 +14,24 @@ from ..sharding.record import ParameterRecord, is_replicated, owners_of, record_
 from ..sharding.shards import ShardedBucket
 from .accumulator import GradientAccumulator
 from .call import Call, Inputs
-from .op_context import KEY
-from .plans import Planner
+from .op_context import DROPOUT_KEY
+from .plans import Planner, stagger
 from .setup import Setup
-from .stagger import staggered
 from .sublayer import Sublayer
 
-PROGRAMS_KEPT = 64  # There are as many sizes up to 16,384 rows.
-K = TypeVar("K")
-V = TypeVar("V")
+PROGRAMS_KEPT = 64  # There are as many token buckets up to 16,384 rows.
+Key = TypeVar("Key")
+Value = TypeVar("Value")
 
 
 def gradient_order(sublayers: Iterable[Sublayer]) -> list[Tensor]:
-    """Parameters as their gradients become ready: the replicated ones last, after their sum over tp."""
-    first_use = dict.fromkeys(p for sublayer in sublayers for p in sublayer.own_parameters())
-    return [p for late in (False, True) for p in reversed(first_use) if is_replicated(p) == late]
+    """Returns the parameters in the order in which their gradients become ready.
+
+    The replicated ones come last, after their sum over tp.
+    """
+    by_first_use = dict.fromkeys(p for sublayer in sublayers for p in sublayer.own_parameters())
+    backwards = list(by_first_use)[::-1]
+    return sorted(backwards, key=is_replicated)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,171 +39,219 @@ class BackwardRequest:
     """What one backward pass is asked for, which the forward pass could not know."""
 
     wanted: tuple[bool, ...]  # for each of the call's parameters
-    accumulate: bool = (
-        True  # as backward() does; torch.autograd.grad touches no gradient that is stored
-    )
-    sync: bool = True
-    fold: bool = False  # see Bucket
-    result_used: bool = True  # The objective's result has a gradient.
+    # True for backward(). torch.autograd.grad touches no gradient that is stored.
+    accumulate: bool = True
+    sync: bool = True  # whether gradients are reduced over dp
+    fold: bool = False  # see `Bucket`
+    result_used: bool = True  # whether the objective's result has a gradient
 
 
 class Backward(NamedTuple):
+    """The backward pass for one request."""
+
     schedule: Schedule
-    results: list[str]  # see Ledger
-    marks: list[
-        tuple[ParameterRecord, bool, bool]
-    ]  # each record's `held` and `unsent` after the pass
+    results: list[str]  # the buffers that it leaves, each a dict of gradients for autograd
+    marks: list[tuple[ParameterRecord, bool, bool]]  # each record's `held` and `unsent` after it
 
 
 class Program:
-    """Print one to read its plans."""
+    """The schedules of a call's two passes, and the buffers at their ends. Print it to read them.
+
+    State:
+        weights, sources   The buffers that the forward pass starts with: the parameters, and a
+                           function of the call's inputs for each of the others.
+        outputs            The buffers that a call returns, every chunk of one before the next.
+                           Those from `first_side_output` on are side outputs.
+        saved              The buffers that the forward pass keeps for the backward pass.
+        incoming           The buffers in which the outputs' gradients come back.
+        outgoing           The chunks of the input's gradient, if the call needs it.
+        usual              The request for all trainable gradients, which decides what is saved.
+        order              The parameters, as their gradients become ready.
+        owners             The sharded optimizers' buckets that its plans fill and gather.
+        kind               The call without its size.
+        first_of_its_kind  Whether it is the first program of that kind, and not yet called.
+
+    A schedule is made when it is first asked for.
+    """
 
     def __init__(self, setup: Setup, sublayers: Mapping[str, Sublayer]) -> None:
-        self.setup, self.call, self.sublayers = setup, setup.call, sublayers
-        self.kind = replace(setup.call, size=0)
-        self.first_of_its_kind = False  # and not yet called
-        self.lanes = setup.ranks.blocking_lanes if setup.call.blocking else setup.ranks.lanes
-        self.planner = planner = Planner(setup, sublayers)
-        self.order = gradient_order(planner.sublayers)
+        call = setup.call
+        self.setup = setup
+        self.call = call
+        self.sublayers = sublayers
+        self.kind = replace(call, size=0)
+        self.first_of_its_kind = False
+        self.lanes = setup.ranks.blocking_lanes if call.blocking else setup.ranks.lanes
+        self.planner = Planner(setup, sublayers)
+        self.order = gradient_order(sublayers.values())
         self.owners = [owner for owner in owners_of(self.order) if owner.planned]
         self.records = {parameter: record_of(parameter) for parameter in self.order}
-        self.weights = {
-            name: setup.stand_ins.get(p, p)
-            for p in setup.call.parameters
-            if (name := setup.stored(p))
-        }
-        self.sources = {
-            name: make for each in planner.sublayers for name, make in each.sources(setup).items()
-        }
-        if any(sublayer.drops() for sublayer in planner.sublayers):
-            self.sources[KEY] = lambda inputs: inputs.key(setup.ranks, setup.rows)
 
-        def by_chunk(
-            outputs: Callable[[Any], list[tuple[str, str]]], n: int
-        ) -> list[tuple[str, str]]:
-            each = [outputs(planner.context(n, chunk)) for chunk in setup.chunks]
-            return [pair for chunks in zip(*each, strict=True) for pair in chunks]
+        self.weights: dict[str, Tensor] = {}
+        for parameter in call.parameters:
+            name = setup.stored(parameter)
+            assert name is not None
+            self.weights[name] = setup.stand_ins.get(parameter, parameter)
+        self.sources: dict[str, Callable[[Inputs], Any]] = {}
+        for sublayer in sublayers.values():
+            self.sources.update(sublayer.sources(setup))
+        if any(sublayer.drops() for sublayer in sublayers.values()):
+            self.sources[DROPOUT_KEY] = lambda inputs: inputs.key(setup.ranks, setup.rows)
 
-        pairs = by_chunk(planner.sublayers[-1].outputs, planner.last)
+        pairs = self._by_chunk(self.planner.last, self.planner.sublayers[-1].outputs)
         self.first_side_output = len(pairs)
-        pairs += [
-            pair
-            for n, each in enumerate(planner.sublayers)
-            for pair in by_chunk(each.side_outputs, n)
-        ]
-        self.outputs, self.incoming = [name for name, _ in pairs], [name for _, name in pairs]
-        self.outgoing = [
-            planner.context(0, chunk).d_partial
-            for chunk in setup.chunks
-            if setup.call.input_gradient
-        ]
+        for n, sublayer in enumerate(sublayers.values()):
+            pairs += self._by_chunk(n, sublayer.side_outputs)
+        self.outputs = [output for output, _ in pairs]
+        self.incoming = [gradient for _, gradient in pairs]
+        self.outgoing: list[str] = []
+        if call.input_gradient:
+            self.outgoing = [self.planner.context(0, chunk).d_partial for chunk in setup.chunks]
+
         self._forward: dict[tuple[ShardedBucket, ...], Schedule] = {}
         self._backward: dict[BackwardRequest, Backward] = {}
-        self.usual = BackwardRequest(wanted=setup.call.trainable)
-        self._usual_plan = self._backward_plan(self.usual) if setup.call.differentiable else None
-        self.saved = self._usual_plan[0].needs() - set(self.incoming) if self._usual_plan else set()
+        self.usual = BackwardRequest(wanted=call.trainable)
+        self._usual_plan: tuple[Plan, list[str]] | None = None
+        self.saved: set[str] = set()
+        if call.differentiable:
+            self._usual_plan = self._backward_plan(self.usual)
+            self.saved = self._usual_plan[0].needs() - set(self.incoming)
 
     def sources_of(self, inputs: Inputs) -> dict[str, Any]:
-        """What the forward plan starts from, with the weights."""
+        """Returns the buffers that the forward pass starts with, beside the weights."""
         return {name: make(inputs) for name, make in self.sources.items()}
 
     def forward(self, stale: tuple[ShardedBucket, ...] = ()) -> Schedule:
+        """Returns the forward schedule that also gathers the weights of the `stale` buckets."""
         if stale not in self._forward:
             plan = self.planner.forward(stale)
-            unwritten = {*self.saved, *self.outputs} - {
-                name for op in plan.ops for name in op.writes
-            }
-            if unknown := (plan.needs() | unwritten) - self.weights.keys() - self.sources.keys():
-                raise TypeError(
-                    f"the plan reads {min(unknown)!r}, which no earlier op writes and no sublayer provides"
-                )
-            self._forward[stale] = self._in_turns(plan).schedule(self.saved | set(self.outputs))
+            self._check_names(plan)
+            self._forward[stale] = self._staggered(plan).schedule(self.saved | set(self.outputs))
         return self._forward[stale]
 
     def backward(self, request: BackwardRequest | None = None) -> Backward:
-        if (request := request or self.usual) not in self._backward:
-            plan, results = (request == self.usual and self._usual_plan) or self._backward_plan(
-                request
-            )
-            forward = (
-                next(iter(self._forward.values()), None) or self.forward()
-            )  # Gathers change no buffer's home.
-            homes = {name: lane for name, lane in forward.homes.items() if name in self.saved}
-            schedule = self._in_turns(plan).schedule([*results, *self.outgoing], homes)
-            self._backward[request] = Backward(schedule, results, self._marks(request))
+        """Returns the backward pass for a request, by default the usual one."""
+        request = request or self.usual
+        if request not in self._backward:
+            self._backward[request] = self._make_backward(request)
         return self._backward[request]
 
-    def _in_turns(self, plan: Plan) -> Plan:
-        if not self.setup.overlap.staggered:
-            return plan
-        (ordered := Plan()).add(staggered(plan.ops))
-        return ordered
+    def __str__(self) -> str:
+        text = f"forward\n{self.forward()}"
+        if self.call.differentiable:
+            text += f"\nbackward\n{self.backward().schedule}"
+        return text
+
+    def _by_chunk(
+        self,
+        n: int,
+        outputs: Callable[[Any], list[tuple[str, str]]],
+    ) -> list[tuple[str, str]]:
+        """Returns every chunk of sublayer n's first output, then of its second, and so on."""
+        by_chunk = [outputs(self.planner.context(n, chunk)) for chunk in self.setup.chunks]
+        return [pair for chunks in zip(*by_chunk, strict=True) for pair in chunks]
+
+    def _check_names(self, forward: Plan) -> None:
+        written = {name for op in forward.ops for name in op.writes}
+        needed = forward.needs() | ({*self.saved, *self.outputs} - written)
+        unknown = needed - self.weights.keys() - self.sources.keys()
+        if unknown:
+            raise TypeError(
+                f"the plan reads {min(unknown)!r}, "
+                "which no earlier op writes and no sublayer provides"
+            )
+
+    def _staggered(self, plan: Plan) -> Plan:
+        return stagger(plan) if self.setup.overlap.staggered else plan
+
+    def _make_backward(self, request: BackwardRequest) -> Backward:
+        if request == self.usual and self._usual_plan is not None:
+            plan, results = self._usual_plan
+        else:
+            plan, results = self._backward_plan(request)
+        # Any forward schedule will do, since gathers change no buffer's home lane.
+        forward = next(iter(self._forward.values()), None) or self.forward()
+        homes = {name: lane for name, lane in forward.homes.items() if name in self.saved}
+        schedule = self._staggered(plan).schedule([*results, *self.outgoing], homes)
+        return Backward(schedule, results, self._marks(request))
+
+    def _backward_plan(self, request: BackwardRequest) -> tuple[Plan, list[str]]:
+        planner = self.planner
+        if not request.result_used:
+            setup = replace(self.setup, call=replace(self.call, objective=None))
+            planner = Planner(setup, self.sublayers)
+        wanted = self._wanted(request)
+        accumulator = GradientAccumulator(
+            planner.setup,
+            planner.sublayers,
+            planner.specs,
+            wanted,
+            self._buckets(request, wanted),
+            request.sync,
+        )
+        plan = planner.backward(accumulator)
+        # So the pass stops where everything before it is frozen.
+        plan.prune([*accumulator.results, *self.outgoing])
+        return plan, accumulator.results
 
     def _wanted(self, request: BackwardRequest) -> dict[Tensor, ShardedBucket | None]:
-        """With their owners, in the order of their gradients."""
-        chosen = zip(self.call.parameters, self.call.owners, request.wanted, strict=True)
-        owners = {parameter: owner for parameter, owner, wanted in chosen if wanted}
+        """Returns the wanted parameters with their owners, in the order of their gradients."""
+        triples = zip(self.call.parameters, self.call.owners, request.wanted, strict=True)
+        owners = {parameter: owner for parameter, owner, wanted in triples if wanted}
         return {parameter: owners[parameter] for parameter in self.order if parameter in owners}
+
+    def _buckets(
+        self,
+        request: BackwardRequest,
+        wanted: Mapping[Tensor, ShardedBucket | None],
+    ) -> list[Bucket]:
+        """Returns the optimizers' buckets, and new ones for other gradients that go over dp."""
+        buckets: list[Bucket] = [*self.owners] if request.accumulate else []
+        peers = {p: self._peers(owner) for p, owner in wanted.items() if owner not in buckets}
+        others = [p for p in peers if request.sync and peers[p].size > 1]
+
+        def kind(parameter: Tensor) -> tuple[Any, bool]:
+            return peers[parameter].group, is_replicated(parameter)
+
+        for group in fill_buckets(others, kind, BUCKET_BYTES):
+            buckets.append(Bucket(group, peers[group[0]], request.fold))
+        return buckets
 
     def _peers(self, owner: ShardedBucket | None) -> Collectives:
         return owner.peers if owner else self.setup.ranks.dp
 
     def _marks(self, request: BackwardRequest) -> list[tuple[ParameterRecord, bool, bool]]:
-        return [
-            (
-                record_of(parameter),
-                owner is not None and owner.planned,
-                not request.sync and self._peers(owner).size > 1,
-            )
-            for parameter, owner in self._wanted(request).items()
-            if request.accumulate and (owner or self.setup.ranks.dp.size > 1)
-        ]
-
-    def _backward_plan(self, request: BackwardRequest) -> tuple[Plan, list[str]]:
-        planner, wanted = self.planner, self._wanted(request)
-        if not request.result_used:
-            planner = Planner(
-                replace(self.setup, call=replace(self.call, objective=None)), self.sublayers
-            )
-        buckets: list[Bucket] = [*self.owners] if request.accumulate else []
-        peers = {p: self._peers(owner) for p, owner in wanted.items() if owner not in buckets}
-        rest = [p for p in peers if request.sync and peers[p].size > 1]
-        for group in fill_buckets(rest, lambda p: (peers[p].group, is_replicated(p)), BUCKET_BYTES):
-            buckets.append(Bucket(group, peers[group[0]], request.fold))
-        accumulator = GradientAccumulator(
-            planner.setup, planner.sublayers, planner.specs, wanted, buckets, request.sync
-        )
-        plan = planner.backward(accumulator)
-        plan.prune(
-            [*accumulator.results, *self.outgoing]
-        )  # So the pass stops where everything before it is frozen.
-        return plan, accumulator.results
-
-    def __str__(self) -> str:
-        backward = f"\nbackward\n{self.backward().schedule}" if self.call.differentiable else ""
-        return f"forward\n{self.forward()}{backward}"
+        if not request.accumulate:
+            return []
+        marks = []
+        for parameter, owner in self._wanted(request).items():
+            if owner or self.setup.ranks.dp.size > 1:
+                held = owner is not None and owner.planned
+                unsent = not request.sync and self._peers(owner).size > 1
+                marks.append((record_of(parameter), held, unsent))
+        return marks
 
 
-def recent(kept: OrderedDict[K, V], key: K, make: Callable[[], V], limit: int) -> V:
-    """The entry, which is now the last to be dropped."""
-    kept[key] = value = kept.pop(key) if key in kept else make()
+def recent(kept: OrderedDict[Key, Value], key: Key, make: Callable[[], Value], limit: int) -> Value:
+    """Looks a key up in a least-recently-used cache of `limit` entries, or makes its value."""
+    value = kept.pop(key) if key in kept else make()
+    kept[key] = value
     if len(kept) > limit:
         kept.popitem(last=False)
     return value
 
 
 class Programs:
-    """Those of the latest calls."""
+    """A cache of the programs of the latest calls."""
 
     def __init__(self) -> None:
         self.kept: OrderedDict[Call, Program] = OrderedDict()
 
     def get(self, call: Call, build: Callable[[Call], Program]) -> Program:
-        def new() -> Program:
+        def make() -> Program:
             program = build(call)
-            program.first_of_its_kind = all(
-                other.kind != program.kind for other in self.kept.values()
-            )
+            others = self.kept.values()
+            program.first_of_its_kind = all(other.kind != program.kind for other in others)
             return program
 
-        return recent(self.kept, call, new, PROGRAMS_KEPT)
+        return recent(self.kept, call, make, PROGRAMS_KEPT)

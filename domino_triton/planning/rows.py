@@ -1,4 +1,4 @@
-"""A batch's real places as rows: how many they are rounded to, what each may attend to, how they fall into chunks."""
+"""A batch's real tokens as the rows of one matrix: how many, what each attends to, and chunks."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,10 +14,12 @@ from ..scheduler.plan import MAIN, SECOND
 from .batch import Batch
 from .overlap import Overlap
 
-LEAST_STEP = 16  # Triton compiles a kernel anew for a size that this does not divide.
+LEAST_STEP = 16  # Triton compiles a kernel anew for a row count that this does not divide.
 
 
 class Chunk(NamedTuple):
+    """Rows begin..end, and the compute lane that works on them."""
+
     number: int
     begin: int
     end: int
@@ -27,123 +29,142 @@ class Chunk(NamedTuple):
     def rows(self) -> slice:
         return slice(self.begin, self.end)
 
+    @property
+    def size(self) -> int:
+        return self.end - self.begin
+
 
 def token_bucket(count: int) -> int:
-    """Up to one of eight sizes a doubling, which adds less than an eighth. Up to 128 they go in steps of 16."""
-    step = max(1 << count.bit_length() >> 4, LEAST_STEP)
-    return max(-(-count // step), 1) * step
+    """Rounds a token count up to one of eight buckets a doubling, which adds less than an eighth.
+
+    Up to 128, the buckets go in steps of 16.
+    """
+    next_power_of_two = 1 << count.bit_length()
+    step = max(next_power_of_two // 16, LEAST_STEP)
+    return max(_ceil_div(count, step), 1) * step
 
 
 def sizes_near(size: int, others: Iterable[int], factor: int) -> list[int]:
+    """Returns those of `others` that are within a factor of `size`."""
     return [other for other in others if size <= factor * other and other <= factor * size]
 
 
 def cut_chunks(tokens: int, tp: int, overlap: Overlap) -> tuple[Chunk, ...]:
-    """Equal chunks that tp divides. The last ones end in filler where the tokens do not go evenly."""
-    size = -(-tokens // (tp * overlap.chunks)) * tp
+    """Cuts rows into equal chunks that tp divides. Filler makes up the last ones if need be."""
+    size = _ceil_div(tokens, tp * overlap.chunks) * tp
     lanes = (MAIN, SECOND if overlap.streams else MAIN)
     return tuple(Chunk(n, n * size, (n + 1) * size, lanes[n % 2]) for n in range(overlap.chunks))
 
 
 def pad_rows(rows: Tensor | None, total: int, value: float = 0) -> Tensor:
+    """Fills [rows, ...] up to a contiguous [total, ...]."""
     assert rows is not None, "a sublayer needs an input that this call does not have"
     spare = total - len(rows)
-    return (
-        F.pad(rows, (0, 0) * (rows.ndim - 1) + (0, spare), value=value)
-        if spare
-        else rows.contiguous()
-    )
+    if not spare:
+        return rows.contiguous()
+    other_dims = (0, 0) * (rows.ndim - 1)
+    return F.pad(rows, (*other_dims, 0, spare), value=value)
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
 
 
 def _by_row(flags: Tensor, like: Tensor) -> Tensor:
-    return flags.view(-1, *[1] * (like.ndim - 1))
+    """Views a flag for each row so that it broadcasts over `like`, which is [rows, ...]."""
+    ones = (1,) * (like.ndim - 1)
+    return flags.view(-1, *ones)
 
 
 @dataclass(frozen=True)
 class Rows:
-    """The real places in their order, and then filler up to `size`.
+    """A batch's real tokens in their order, and then filler up to `size`.
 
-    Row i sees rows start[i]..i, which covers causal batches, packed documents and sliding windows.
+    Row i sees rows start[i]..i. That one rule covers causal batches, packed documents and sliding
+    windows.
     """
 
     batch: Batch
     size: int
-    order: (
-        Tensor | None
-    )  # The place of each row, with filler at padded ones. None if the batch has no padding.
+    # Each row's index in the flattened batch. Filler rows have those of padding. It is None if the
+    # batch has no padding.
+    order: Tensor | None
 
     @classmethod
     def of(cls, batch: Batch, count: Tensor | None) -> "Rows":
-        """`count` is the tp group's most real places. A graph cannot ask for it, and so has a row for every place."""
+        """Lays out a batch, given the largest `count` of real tokens in the tp group.
+
+        A graph cannot read the count, and so has a row for every token of the padded batch.
+        """
         graphed = inside_graphed_step()
-        known = (
-            int(count)
-            if count is not None and batch.masked and not (graphed or capturing())
-            else None
-        )
-        size = batch.places if graphed else token_bucket(batch.places if known is None else known)
-        if not batch.masked or known == batch.places:
+        known = None
+        if count is not None and batch.masked and not (graphed or capturing()):
+            known = int(count)
+
+        if graphed:
+            size = batch.padded_size
+        else:
+            size = token_bucket(batch.padded_size if known is None else known)
+        if not batch.masked or known == batch.padded_size:
             return cls(batch, size, None)
-        return cls(
-            batch, size, batch.real.flatten().byte().argsort(descending=True, stable=True)[:size]
-        )
+        real_first = batch.real.flatten().byte().argsort(descending=True, stable=True)
+        return cls(batch, size, real_first[:size])
 
     @property
     def sequence(self) -> int | None:
         """The length of the batch's sequences, if the rows are those and nothing else."""
-        whole = self.order is None and self.size == self.batch.places
-        return (
-            self.batch.shape[1]
-            if whole and not (self.batch.packed and self.batch.shape[0] == 1)
-            else None
-        )
+        whole = self.order is None and self.size == self.batch.padded_size
+        flattened = self.batch.packed and self.batch.shape[0] == 1
+        return self.batch.shape[1] if whole and not flattened else None
 
     @property
     def plain(self) -> bool:
-        """Whether each of them is one document, too."""
+        """Whether the rows are whole sequences, each of which is one document."""
         return self.sequence is not None and not self.batch.packed
 
     @cached_property
-    def _filler(self) -> Tensor:
-        return ~self.batch.real.flatten()[self.order]
-
-    def take(self, values: Tensor, filler: float = 0) -> Tensor:
-        """[batch, sequence, ...] to [size, ...]."""
-        rows = values.flatten(0, 1)
-        if self.order is not None:
-            rows = rows.index_select(0, self.order).masked_fill_(
-                _by_row(self._filler, rows), filler
-            )
-        return pad_rows(rows, self.size, filler)
-
-    def put_back(self, chunks: Sequence[Tensor]) -> Tensor:
-        """The reverse, from chunks of rows. Padded places get zeros."""
-        rows, batch = torch.cat(list(chunks)), self.batch
-        if self.order is None:
-            return rows[: batch.places].unflatten(0, batch.shape)
-        places = rows.new_zeros(batch.places, *rows.shape[1:]).index_copy_(
-            0, self.order, rows[: len(self.order)]
-        )
-        return places.masked_fill_(_by_row(~batch.real, places), 0).unflatten(0, batch.shape)
-
-    @cached_property
     def real(self) -> Tensor:
+        """Whether each row is a token and not filler, [size]."""
         return self.take(self.batch.real)
 
     @cached_property
     def position(self) -> Tensor:
+        """Each row's position in its document, [size]."""
         return self.take(self.batch.position)
 
-    def places(self, total: int) -> Tensor:
-        """Where each row lies in the flattened batch."""
-        device = self.batch.real.device
-        return (
-            torch.arange(total, device=device)
-            if self.order is None
-            else pad_rows(self.order, total)
-        )
+    def take(self, values: Tensor, filler: float = 0) -> Tensor:
+        """Turns [batch, sequence, ...] into [size, ...]."""
+        rows = values.flatten(0, 1)
+        if self.order is not None:
+            rows = rows.index_select(0, self.order)
+            rows.masked_fill_(_by_row(self._is_filler, rows), filler)
+        return pad_rows(rows, self.size, filler)
+
+    def put_back(self, chunks: Sequence[Tensor]) -> Tensor:
+        """Turns chunks of rows into [batch, sequence, ...], with zeros for the padding."""
+        batch = self.batch
+        rows = torch.cat(list(chunks))
+        if self.order is None:
+            return rows[: batch.padded_size].unflatten(0, batch.shape)
+        padded = rows.new_zeros(batch.padded_size, *rows.shape[1:])
+        padded.index_copy_(0, self.order, rows[: len(self.order)])
+        padded.masked_fill_(_by_row(~batch.real, padded), 0)
+        return padded.unflatten(0, batch.shape)
+
+    def batch_indices(self, total: int) -> Tensor:
+        """Returns where each row lies in the flattened batch, [total]."""
+        if self.order is None:
+            return torch.arange(total, device=self.batch.real.device)
+        return pad_rows(self.order, total)
 
     def start(self, total: int, window: int | None) -> Tensor:
-        seen = pad_rows(self.take(self.batch.seen()), total)
-        index = torch.arange(total, dtype=torch.int32, device=seen.device)
-        return index - (seen if window is None else seen.clamp(max=window - 1))
+        """Returns the first row that each row sees, as int32 [total]."""
+        earlier = pad_rows(self.take(self.batch.earlier_tokens()), total)
+        index = torch.arange(total, dtype=torch.int32, device=earlier.device)
+        if window is not None:
+            earlier = earlier.clamp(max=window - 1)
+        return index - earlier
+
+    @cached_property
+    def _is_filler(self) -> Tensor:
+        return ~self.batch.real.flatten()[self.order]

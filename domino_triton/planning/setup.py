@@ -17,13 +17,15 @@ from .call import Call
 from .overlap import Overlap
 from .rows import Chunk
 
-GRAPH_SEGMENTS = (
-    8  # About. The lanes join at each cut, and the first and the last gap are not hidden.
-)
+# About how many graphs a pass is cut into. The lanes join at each cut, and the dp collectives
+# before the first graph and after the last are not hidden.
+GRAPH_SEGMENTS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
+    """All that a sublayer may consult while it lists its ops."""
+
     call: Call
     ranks: Ranks
     overlap: Overlap
@@ -32,14 +34,16 @@ class Setup:
     kernels: KernelSuite
     unbudgeted: KernelSuite  # for the head, whose matmuls far outlast the collectives beside them
     names: Mapping[Tensor, str]  # of the parameters
-    stand_ins: Mapping[Tensor, Tensor]  # read in the place of some of them
-    # Goes around a launched pass. It is told which of the program's passes that is, and whether it ends the call.
+    stand_ins: Mapping[Tensor, Tensor]  # read instead of some of them
+    # Goes around a launched pass. It is told which of the program's passes that is, and whether
+    # it ends the call.
     watch_launch: Callable[[Hashable, bool], AbstractContextManager[None]]
 
     @property
     def dp_groups(self) -> int | None:
-        """How many NCCL groups a pass's dp collectives make. Two pieces are spare, for buckets of other kinds."""
-        return GRAPH_SEGMENTS - 2 if self.call.grouped else None
+        """How many NCCL groups a pass's dp collectives make, or None if each goes alone."""
+        spare = 2  # segments, for buckets of other kinds
+        return GRAPH_SEGMENTS - spare if self.call.grouped else None
 
     @cached_property
     def tp(self) -> Collectives:
@@ -51,32 +55,39 @@ class Setup:
 
     @property
     def rows(self) -> int:
+        """The number of rows in all chunks, with their filler."""
         return self.chunks[-1].end
 
     @cached_property
     def sharded(self) -> bool:
+        """Whether a boundary works on 1/tp of the rows."""
         return self.overlap.sharded and self.tp.size > 1
 
     @cached_property
-    def learning(self) -> set[Tensor]:
+    def trainable(self) -> set[Tensor]:
         return set(compress(self.call.parameters, self.call.trainable))
 
     @cached_property
     def stepped_record(self) -> ParameterRecord | None:
-        """Of a parameter that learns under a sharded optimizer. It is `held` from a step's first backward pass on."""
-        return next(
-            (record_of(p) for p in self.call.parameters if p in self.learning and owner_of(p)), None
-        )
+        """The record of any parameter that a sharded optimizer trains.
+
+        It is `held` from a step's first backward pass on, and so shows that a step is under way.
+        """
+        for parameter in self.call.parameters:
+            if parameter in self.trainable and owner_of(parameter):
+                return record_of(parameter)
+        return None
 
     def stored(self, parameter: Tensor | None) -> str | None:
-        """The buffer that holds it."""
+        """Returns the name of the buffer that holds a parameter."""
         return None if parameter is None else f"weight {self.names[parameter]}"
 
     def column_pieces(self, width: int) -> list[slice]:
-        """Equal but for the last, and aligned where the width allows."""
+        """Cuts columns into runs, equal but for the last, and aligned if the width allows."""
         count = self.overlap.columns
-        unit = 8 if width >= 8 * count * count else 1
         if count > width:
             raise ValueError(f"columns={count} is more than the hidden size of {width}")
+        unit = 8 if width >= 8 * count * count else 1
         size = width // (count * unit) * unit
-        return [slice(a, b) for a, b in pairwise([*range(0, count * size, size), width])]
+        edges = [*range(0, count * size, size), width]
+        return [slice(start, stop) for start, stop in pairwise(edges)]

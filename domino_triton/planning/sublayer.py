@@ -1,26 +1,260 @@
-"""What a plan asks of a sublayer: it takes full normalised rows, uses its shard of the weights, leaves a partial sum.
+"""What a plan asks of a sublayer.
 
-For each chunk it reads `ctx.normed` and writes `ctx.partial`, a buffer a column piece. Backward, it reads
-`ctx.d_partial` and writes `ctx.d_normed`. The boundaries on either side apply its norms, output bias and scale.
+A sublayer takes full normalised rows, uses its shard of the weights, and leaves a partial sum. For
+each chunk it reads `ctx.normed` and writes `ctx.partial`. Backward, it reads `ctx.d_partial` and
+writes `ctx.d_normed`. The boundaries on either side apply its norms, its output bias and its scale.
 """
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
+import torch
 from torch import Tensor
 
 from ..scheduler.plan import Op
 from ..sharding.factory import ParameterFactory
-from .boundary_spec import NORMS, offset_of
 from .call import Inputs
 from .hook_warnings import WarnsOfHooks
-from .op_context import OpContext, PartialGradient
+from .op_context import BackwardOp, OpContext, PartialGradient
 from .setup import Setup
 
-S = TypeVar("S", bound=OpContext)
+POST_NORMS = ("rms", "rms+1")
+NORMS = (*POST_NORMS, "layer")
+
+Context = TypeVar("Context", bound=OpContext)
+# The buffers that a plan starts with, by name, and how each is made from a call's inputs.
 Sources = Mapping[str, Callable[[Inputs], Any]]
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    """The form in which a boundary writes and gathers full rows. This one is a plain matrix.
+
+    A subclass that is `encoded` packs them into other bytes, a row at a time so that an all-gather
+    can join the ranks' parts. The boundary's kernel must know how to write its `view`.
+    """
+
+    dtype: torch.dtype  # of the rows in plain form
+    encoded: ClassVar[bool] = False
+
+    def buffer(self, rows: str) -> str:
+        """Returns the name of the buffer that holds, in this format, the rows of that name."""
+        return rows
+
+    def allocate(self, rows: int, width: int, device: torch.device) -> Tensor:
+        return torch.empty(rows, width, dtype=self.dtype, device=device)
+
+    def view(self, memory: Tensor, width: int) -> Any:
+        """Returns what a kernel takes for some rows of a buffer from `allocate`."""
+        return memory
+
+
+class Sublayer(WarnsOfHooks, Generic[Context]):
+    """A part of a model between two boundaries. It is never called: it lists its ops for a plan.
+
+    It is made with its options, gets this rank's parameters in `bind`, and is then asked for ops
+    once for each program. Its keywords say what the boundaries do around it:
+
+        x + dropout(residual_scale * post_norm(sublayer(norm(x))))
+
+    norm:             "rms", "rms+1" (whose gain is 1 + weight), "layer" or None.
+    eps:              of all its norms.
+    residual_dropout: the probability of that dropout.
+    post_norm:        "rms", "rms+1" or None.
+    residual_scale:   a positive factor.
+    """
+
+    # Where its buffers are declared.
+    context_type: type[OpContext] = OpContext
+    # Whether its output and its input's gradient are whole on every rank, and need no sum over tp.
+    replicated = False
+    # Whether a chunk's ops need nothing of any other chunk's.
+    row_wise = False
+    # Whether its ops do the same at every call, so that a graph can stand in for them unasked.
+    capturable = True
+    # The keywords that make another like it, for the tuner to time. See `keep_options`.
+    options: dict[str, Any] | None = None
+
+    norm_weight: Tensor | None  # [hidden], as are the next two
+    norm_bias: Tensor | None
+    post_norm_weight: Tensor | None
+
+    def __init__(
+        self,
+        hidden: int,
+        *,
+        norm: str | None = "rms",
+        eps: float = 1e-5,
+        residual_dropout: float = 0.0,
+        post_norm: str | None = None,
+        residual_scale: float = 1.0,
+    ) -> None:
+        super().__init__()
+        check_sizes(hidden=hidden)
+        check_positive(residual_scale=residual_scale)
+        _check_norm("norm", norm, NORMS)
+        _check_norm("post_norm", post_norm, POST_NORMS)
+        check_probability("residual_dropout", residual_dropout)
+        self.hidden = hidden
+        self.norm = norm
+        self.eps = eps
+        self.residual_dropout = residual_dropout
+        self.post_norm = post_norm
+        self.residual_scale = residual_scale
+        self.bound = False
+        for name in "norm_weight", "norm_bias", "post_norm_weight":
+            self.register_parameter(name, None)
+
+    def keep_options(self, **own: Any) -> None:
+        """Sets `options` from a subclass's own arguments, and those that every sublayer has."""
+        self.options = {
+            "hidden": self.hidden,
+            **own,
+            "norm": self.norm,
+            "eps": self.eps,
+            "residual_dropout": self.residual_dropout,
+            "post_norm": self.post_norm,
+            "residual_scale": self.residual_scale,
+        }
+
+    def bind(self, factory: ParameterFactory) -> None:
+        """Makes this rank's parameters."""
+        if self.bound:
+            raise ValueError(
+                f"this {type(self).__name__} is already in a stack; make a new one for each place"
+            )
+        self.bound = True
+        if self.norm:
+            initial = 1 - gain_offset(self.norm)
+            self.norm_weight = factory.replicated("norm.weight", self.hidden, initial)
+        if self.norm == "layer":
+            self.norm_bias = factory.replicated("norm.bias", self.hidden)
+        if self.post_norm:
+            initial = 1 - gain_offset(self.post_norm)
+            self.post_norm_weight = factory.replicated("post_norm.weight", self.hidden, initial)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError(f"{type(self).__name__} runs only inside a dt.nn.Stack")
+
+    # What the engine asks at every call.
+
+    def choices(self) -> Hashable:
+        """Returns what may change between calls, and changes its ops."""
+        return self.training, self.residual_dropout, self.eps, self.residual_scale
+
+    def check(self) -> None:
+        """Raises if it cannot run. Every tp rank calls it."""
+
+    # Its parameters.
+
+    def own_parameters(self) -> list[Tensor]:
+        """Returns those whose gradients its ops make. A module hung on it is the user's."""
+        return list(self.parameters(recurse=False))
+
+    def matrices(self) -> list[Tensor]:
+        """Returns the large parameters, whose buckets open a sublayer ahead."""
+        return []
+
+    def shared_rows(self, parameter: Tensor) -> Callable[..., Tensor] | None:
+        """Says whether other ranks also hold some rows of a parameter that is cut over tp.
+
+        If so, it returns `sum(gradient, tp)`, which totals those rows in place.
+        """
+        return None
+
+    def footprint(self) -> tuple[int, int]:
+        """Returns the values a row that it keeps for the backward pass, and that it works with."""
+        return 0, 0
+
+    # What the boundaries ask.
+
+    def output_bias(self) -> Tensor | None:
+        """Returns the bias that is added after the sum over tp."""
+        return None
+
+    def output_scale(self) -> float:
+        return self.residual_scale
+
+    def input_format(self, setup: Setup) -> RowFormat:
+        """Returns the format in which its ops read `normed`."""
+        return RowFormat(setup.dtype)
+
+    def gradient_format(self, setup: Setup) -> RowFormat:
+        """Returns the format in which its ops read `d_partial`, by default that of its input."""
+        return self.input_format(setup)
+
+    def columns(self, setup: Setup) -> list[slice]:
+        """Returns the runs of columns in which it writes `partial` and `d_normed`."""
+        return [slice(0, self.hidden)]
+
+    # What enters and leaves a plan.
+
+    def drops(self) -> bool:
+        """Whether the call needs a dropout key."""
+        return self.training and self.residual_dropout > 0
+
+    def sources(self, setup: Setup) -> Sources:
+        """Returns the buffers that its ops need of the batch. Sublayers share those named alike."""
+        return {}
+
+    def outputs(self, ctx: Context) -> list[tuple[str, str]]:
+        """Returns the buffers that a call returns, if this is the last sublayer.
+
+        Each comes with the buffer in which its gradient comes back.
+        """
+        return []
+
+    def side_outputs(self, ctx: Context) -> list[tuple[str, str]]:
+        """Returns buffers like `outputs`, which a call returns wherever the sublayer stands.
+
+        A gradient may be None, and is otherwise the same on every rank.
+        """
+        return []
+
+    # Its ops.
+
+    def opening_ops(self, setup: Setup) -> list[Op]:
+        """Returns the ops that run once a call, before its first chunk."""
+        return []
+
+    def inner_ops(self, ctx: Context) -> list[Op]:
+        """Returns the forward ops whose results the backward pass reads, and may recompute."""
+        return []
+
+    def outer_ops(self, ctx: Context) -> list[Op]:
+        """Returns the rest of the forward ops."""
+        return []
+
+    def forward_phases(self, ctx: Context) -> Sequence[Sequence[Op]]:
+        """Returns the forward ops in phases. Every chunk takes a phase before any takes the next.
+
+        A collective inside the sublayer should end a phase. It then does not queue behind another
+        chunk's boundary on the comm lane.
+        """
+        return [self.inner_ops(ctx) + self.outer_ops(ctx)]
+
+    def backward_ops(self, ctx: Context) -> Sequence[BackwardOp]:
+        """Returns the ops from `d_partial` to `d_normed`, which are the critical path."""
+        return []
+
+    def backward_phases(self, ctx: Context) -> Sequence[Sequence[BackwardOp]]:
+        """Returns the backward ops in phases, as `forward_phases` does the forward ones.
+
+        What a chunk hands from one phase to the next then exists for all chunks at once.
+        """
+        return [self.backward_ops(ctx)]
+
+    def weight_gradients(self, ctx: Context) -> list[PartialGradient]:
+        """Returns the chunk's terms of the gradients. Any that need only `d_partial` come first."""
+        return []
+
+
+def gain_offset(norm: str | None) -> float:
+    """Returns what that kind of norm adds to its weight."""
+    return 1.0 if norm == "rms+1" else 0.0
 
 
 def check_sizes(**sizes: int | None) -> None:
@@ -35,145 +269,11 @@ def check_positive(**factors: float | None) -> None:
             raise ValueError(f"{name}={value!r} is not a positive number")
 
 
-def arguments(given: Mapping[str, Any]) -> dict[str, Any]:
-    """From the `locals()` at the start of a constructor."""
-    return {name: value for name, value in given.items() if name not in ("self", "__class__")}
-
-
-def check_probability(name: str, p: float) -> float:
+def check_probability(name: str, p: float) -> None:
     if p is None or not 0 <= p < 1:
         raise ValueError(f"{name}={p} is not a probability below 1")
-    return p
 
 
-class Sublayer(WarnsOfHooks, Generic[S]):
-    context_type: type[OpContext] = OpContext  # where its buffers are declared
-    exact = False  # Its rows cross the boundary in the residual's type, under autocast too.
-    complete = False  # What it leaves is the same on every rank, and needs no reduction.
-    row_wise = False  # A chunk's ops need nothing of any other chunk's.
-    capturable = (
-        True  # Its ops do the same at every call, so a graph can stand in for them unasked.
-    )
-    options: dict[str, Any] | None = (
-        None  # the arguments that make another like it, for the tuner to time
-    )
-    norm_weight: Tensor | None
-    norm_bias: Tensor | None
-    post_norm_weight: Tensor | None
-
-    def __init__(
-        self,
-        hidden: int,
-        norm: str | None = None,
-        eps: float = 1e-5,
-        residual_dropout: float = 0.0,
-        post_norm: str | None = None,
-        residual_scale: float = 1.0,
-    ) -> None:
-        super().__init__()
-        check_sizes(hidden=hidden)
-        check_positive(residual_scale=residual_scale)
-        for name, kind, kinds in ("norm", norm, NORMS), ("post_norm", post_norm, NORMS[:2]):
-            if kind not in (*kinds, None):
-                raise ValueError(f"{name}={kind!r} is not {', '.join(map(repr, kinds))} or None")
-        self.post_norm, self.residual_scale = post_norm, residual_scale
-        self.hidden, self.norm, self.eps, self.bound = hidden, norm, eps, False
-        self.residual_dropout = check_probability("residual_dropout", residual_dropout)
-        for name in "norm_weight", "norm_bias", "post_norm_weight":
-            self.register_parameter(name, None)
-
-    def bind(self, factory: ParameterFactory) -> None:
-        """Makes this rank's parameters."""
-        if self.bound:
-            raise ValueError(
-                f"this {type(self).__name__} is already in a stack; make a new one for each place"
-            )
-        self.bound = True
-        if self.norm:
-            self.norm_weight = factory.replicated(
-                "norm.weight", self.hidden, 1 - offset_of(self.norm)
-            )
-        if self.norm == "layer":
-            self.norm_bias = factory.replicated("norm.bias", self.hidden)
-        if self.post_norm:
-            self.post_norm_weight = factory.replicated(
-                "post_norm.weight", self.hidden, 1 - offset_of(self.post_norm)
-            )
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        raise TypeError(f"{type(self).__name__} runs only inside a dt.nn.Stack")
-
-    def choices(self) -> Hashable:
-        """What may change between calls, and changes its ops."""
-        return self.training, self.residual_dropout, self.eps, self.residual_scale
-
-    def drops(self) -> bool:
-        """Whether the call needs a dropout key."""
-        return self.training and self.residual_dropout > 0
-
-    def check(self) -> None:
-        """Before each call, on every tp rank."""
-
-    def own_parameters(self) -> list[Tensor]:
-        """Those whose gradients its plans make. A module that a user hangs on it is the user's."""
-        return list(self.parameters(recurse=False))
-
-    def output_bias(self) -> Tensor | None:
-        return None
-
-    def output_scale(self) -> float:
-        return self.residual_scale
-
-    def all_fp8(self, setup: Setup) -> bool:
-        """Whether it reads `fp8_of` its `normed` and `d_partial` in their place."""
-        return False
-
-    def footprint(self) -> tuple[int, int]:
-        """Values a row: those that it keeps for the backward pass, and those that it works with meanwhile."""
-        return 0, 0
-
-    def matrices(self) -> list[Tensor]:
-        """The large parameters, whose buckets open a sublayer ahead."""
-        return []
-
-    def shared_rows(self, parameter: Tensor) -> Callable[..., Tensor] | None:
-        """If other ranks hold some rows of a cut parameter, `sum(gradient, tp)`, which totals them in place."""
-        return None
-
-    def columns(self, setup: Setup) -> list[slice]:
-        return [slice(0, self.hidden)]
-
-    def sources(self, setup: Setup) -> Sources:
-        """The buffers that its ops need of the batch, and how each is made. Sublayers that name one alike share it."""
-        return {}
-
-    def outputs(self, ctx: S) -> list[tuple[str, str]]:
-        """As the last sublayer: the buffers that a call returns, each with the one in which its gradient comes back."""
-        return []
-
-    def side_outputs(self, ctx: S) -> list[tuple[str, str]]:
-        """Likewise, but wherever it stands. A gradient may be None, and is otherwise the same on every rank."""
-        return []
-
-    def opening_ops(self, setup: Setup) -> list[Op]:
-        """Once a call, before its first chunk."""
-        return []
-
-    def inner_ops(self, ctx: S) -> list[Op]:
-        """The part of the forward pass whose results the backward pass reads."""
-        return []
-
-    def outer_ops(self, ctx: S) -> list[Op]:
-        """The rest of the forward pass."""
-        return []
-
-    def forward_phases(self, ctx: S) -> list[list[Op]]:
-        """Every chunk takes a phase before any takes the next, so that a collective inside it waits for no boundary."""
-        return [self.inner_ops(ctx) + self.outer_ops(ctx)]
-
-    def backward_ops(self, ctx: S) -> list[Op]:
-        return []
-
-    def weight_gradients(self, ctx: S) -> list[PartialGradient]:
-        """Those that need only `ctx.d_partial` come first."""
-        return []
+def _check_norm(name: str, kind: str | None, kinds: Sequence[str]) -> None:
+    if kind is not None and kind not in kinds:
+        raise ValueError(f"{name}={kind!r} is not {', '.join(map(repr, kinds))} or None")

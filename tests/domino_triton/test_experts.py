@@ -23,7 +23,7 @@ from domino_triton.training.unpack import export_checkpoint
 from tests.adapters import adapted_pair, assert_like_peft, lora
 from tests.command import metrics
 from tests.compare import assert_close
-from tests.domino_triton.test_extending import HIDDEN, PLANS, assert_like, link_on
+from tests.domino_triton.test_extending import HIDDEN, PLANS, assert_like, link_on, plain_experts
 from tests.ranks import devices, mesh, on_ranks, rank, run_forked
 from tests.reference import (
     assert_parity,
@@ -37,31 +37,6 @@ from tests.reference import (
     same_normal,
     tokens,
 )
-
-
-def plain(w, x, top_k, normalised):
-    """Every expert takes every row."""
-    w = {
-        name.removeprefix("layers.0.").removesuffix(".weight"): tensor for name, tensor in w.items()
-    }
-    h = F.rms_norm(x, [HIDDEN], w["norm"], 1e-5)
-    p = F.linear(h, w["router"]).softmax(-1)
-    p = p * (p >= p.topk(top_k).values[..., -1:])
-    gates, values = (
-        torch.einsum("bsh,ewh->bsew", h, w[f"experts.{name}"]) for name in ("gate", "up")
-    )
-    y = torch.einsum(
-        "bse,bsew,ehw->bsh",
-        p / p.sum(-1, True) if normalised else p,
-        F.gelu(gates) * values,
-        w["experts.down"],
-    )
-    if "shared.up" in w:
-        shared = F.linear(
-            F.gelu(F.linear(h, w["shared.gate"])) * F.linear(h, w["shared.up"]), w["shared.down"]
-        )
-        y = y + shared * (F.linear(h, w["shared_gate"]).sigmoid() if "shared_gate" in w else 1)
-    return x + y
 
 
 @devices
@@ -81,7 +56,7 @@ def test_the_sublayer_with_more_ranks_than_experts_and_each_kind_of_shared_one(d
             HIDDEN, 11, experts, top_k, activation="gelu", norm_topk_prob=normalised, **shared
         )
         stack = dt.nn.Stack([sublayer], ranks, overlap=overlap, recompute=recompute)
-        assert_like(stack, partial(plain, top_k=top_k, normalised=normalised))
+        assert_like(stack, partial(plain_experts, top_k=top_k, normalised=normalised))
 
 
 @on_ranks(2)
@@ -186,9 +161,8 @@ def test_losses_on_router_logits_packing_a_frozen_router_and_autocast():
             frozen.requires_grad_(False)
     assert_parity(model, reference, padded_batch())
 
-    model = ours_like(
-        reference := reference_model("qwen2_moe", num_experts_per_tok=5), link
-    )  # No choice can flip.
+    reference = reference_model("qwen2_moe", num_experts_per_tok=5)  # No choice can flip.
+    model = ours_like(reference, link)
     reference(**padded_batch()).loss.backward()
     with torch.autocast("cpu", torch.bfloat16):
         model(**padded_batch()).loss.backward()
@@ -302,9 +276,12 @@ def test_verify_passes_at_near_ties_and_fails_on_a_wrong_choice(tmp_path):
     assert status("float32") == 0
     assert status("bfloat16") == 0
     route = REFERENCE_KERNELS.router_fwd
-    vars(REFERENCE_KERNELS)["router_fwd"] = lambda *given: (choice := route(*given))._replace(
-        experts=choice.experts.flip(1)
-    )
+
+    def route_wrongly(*given):
+        routing = route(*given)
+        return routing._replace(experts=routing.experts.flip(1))
+
+    vars(REFERENCE_KERNELS)["router_fwd"] = route_wrongly
     assert status("float32") == 1
 
 
@@ -321,7 +298,7 @@ def test_a_dry_run_counts_the_chosen_experts_activations():
     layout = Layout(
         tp=4, dp=1, device="cuda", dtype="bfloat16", seq=1000, micro_batch=1, micro_batches=1
     )
-    # A choice has three slices of 192 in each of two layers and in one gradient, and one slot of 2048.
+    # A choice has three slices of 192 in each of two layers and in one gradient, and 2048 outputs.
     assert activations(8) - activations(7) == 1000 * 2 * (3 * 3 * 192 + 2048)
     shown = estimate.describe(
         load_config("qwen3-30b-a3b", num_hidden_layers=1), layout, "off", {"r": 4}

@@ -1,4 +1,4 @@
-"""fp8 models against transformers in fp32, and against transformers with its layers rounded in plain torch."""
+"""fp8 models against transformers: in fp32, and with its layers rounded in plain torch."""
 
 import copy
 import itertools
@@ -77,7 +77,7 @@ def test_one_rank_rounds_exactly_as_the_recipe_does():
 
 @on_ranks(3)
 def test_the_plan_all_but_never_changes_the_result():
-    """On uneven shards, with dropout. Only values too small for their column's scale can round another way."""
+    """On uneven shards, with dropout. Only values far below their column's amax may differ."""
     ranks, batch = shuffled(3), batch_of(tokens(2, 19))
     plans = dt.Overlap(2), dt.Overlap(3, 2, staggered=True), dt.Overlap(4, sharded=False)
     for config in config_of("gpt2", resid_pdrop=0.1), config_of("olmo2"):
@@ -146,7 +146,7 @@ def test_adapters_and_frozen_weights(device):
 
 @pytest.mark.gpu
 @on_ranks(1)
-def test_the_triton_kernels_give_the_twins_gradients():
+def test_the_triton_kernels_give_the_references_gradients():
     def gradients():
         layers = [dt.nn.Attention(32, 2, bias=True), dt.nn.MLP(32, 24, gated=True)]
         stack = dt.nn.Stack(layers, ranks, precision="fp8", seed=0)
@@ -163,7 +163,7 @@ def test_the_triton_kernels_give_the_twins_gradients():
 @pytest.mark.main
 @on_ranks(1)
 def test_weight_gradients_over_many_tokens_that_share_a_mean_keep_their_size():
-    """In one chunk each is a sum of 16,384 products of one sign, which outgrows the bits of the matrix units."""
+    """Each is a sum of 16,384 products of one sign, which outgrows the matrix units' bits."""
     ranks, norms = mesh(1, "cuda"), []
     x, dy = (
         (same_normal(1, 16384, 32, seed=seed) + same_normal(32, seed=seed) * 3).cuda().bfloat16()
@@ -204,7 +204,8 @@ def test_weights_are_cast_once_a_step_and_never_stale():
     model = dt.from_config(config_of("llama"), ranks, precision="fp8")
     first, weight = loss(), model.layers[0].mlp.in_weight
     weight.data.mul_(2)  # This leaves no trace, so without a sharded optimizer nothing is kept.
-    assert (second := loss()) != first and second[1] == 1
+    second = loss()
+    assert second != first and second[1] == 1
     model.zero_grad()
     optimizer = dt.ShardedOptimizer(model, lr=0.01)
     for _ in range(2):

@@ -157,9 +157,8 @@ def test_ranks_with_different_seeds_build_one_model_and_keep_it_one():
     assert torch.equal(gathered(y.detach())[rank() ^ 1], y)
     for name, tensor in dt.full_state_dict(model).items():
         assert all(torch.equal(tensor, other) for other in gathered(tensor)), name
-    assert torch.equal(
-        *gathered(layers[1].module.scale.detach())[:2]
-    )  # The whole tensor is the first rank's copy.
+    # The whole tensor is the first rank's copy.
+    assert torch.equal(*gathered(layers[1].module.scale.detach())[:2])
 
 
 @on_ranks(2)

@@ -44,9 +44,8 @@ def test_every_plan_in_shuffled_orders():
         reference = reference_model(family)
         model = ours_like(reference, ranks, overlap=overlap, recompute=recompute)
         for seed in range(2):
-            assert_parity(
-                model, reference, batch_of(tokens(1, 19, seed))
-            )  # Every chunk cuts the sequence.
+            # Every chunk cuts the sequence.
+            assert_parity(model, reference, batch_of(tokens(1, 19, seed)))
 
 
 @pytest.mark.slow
@@ -66,7 +65,7 @@ def test_post_norms_a_norm_over_all_heads_and_experts_in_shuffled_orders(tp):
 
 @on_ranks(2)
 def test_a_staggered_chunk_never_starts_before_the_other_feeds_its_collective():
-    def always_in_turn(overlap):
+    def always_in_order(overlap):
         (model := ours_like(reference_model("qwen3"), ranks, overlap=overlap))(
             **batch_of(tokens(2, 8))
         )
@@ -86,9 +85,8 @@ def test_a_staggered_chunk_never_starts_before_the_other_feeds_its_collective():
         return found
 
     ranks = shuffled(2)
-    assert always_in_turn(dt.Overlap(staggered=True)) == [True, True] and always_in_turn(
-        dt.Overlap()
-    ) == [False, False]
+    assert always_in_order(dt.Overlap(staggered=True)) == [True, True]
+    assert always_in_order(dt.Overlap()) == [False, False]
     with pytest.raises(ValueError, match="needs streams"):
         dt.Overlap(1, staggered=True)
 
@@ -121,7 +119,10 @@ def test_the_dp_lane_in_shuffled_orders():
 
 @on_ranks(2)
 def test_shuffling_finds_a_wait_that_is_missing():
-    """Between the compute lanes, and to and from the dp lane. With tp=1 and one seed, both ranks fail at one op."""
+    """Between the compute lanes, and to and from the dp lane.
+
+    With tp=1 and one seed, both ranks fail at one op.
+    """
     ranks = shuffled(1)
     for backward, waiting, awaited in (
         (0, SECOND, MAIN),

@@ -59,9 +59,8 @@ def test_every_family_on_nccl(family, tp, chunks, dtype, tolerance):
         if "num_experts" in FAMILIES[family] and dtype != torch.float32
         else {}
     )
-    if (
-        dtype != torch.float32
-    ):  # On these two, transformers' own bf16 gradients are off by 7% and 27%.
+    if dtype != torch.float32:
+        # On these two, transformers' own bf16 gradients are off by 7% and 27%.
         tolerance = {"gemma2": 0.1, "gemma3_text": 0.2}.get(family, tolerance)
     reference, plain = reference_model(family, **changes).to(dtype).float(), mesh(device="cuda")
     for link in plain, late(plain):
@@ -126,9 +125,8 @@ def test_a_plan_with_one_wait_removed_fails(direction):
         if step.op.name.endswith(f"{direction} all_gather")
     ]
     step = next(step for step in schedule.steps if gathered[2] in step.waits)
-    step.waits[step.waits.index(gathered[2])] = (
-        gathered[2] - 1
-    )  # It waits for the norm, but not for the gather.
+    # It waits for the norm, but not for the gather.
+    step.waits[step.waits.index(gathered[2])] = gathered[2] - 1
     schedule.steps[gathered[2] - 1].signals = True
     with pytest.raises(AssertionError):
         assert_parity(model, reference, padded_batch())
@@ -256,7 +254,7 @@ def test_dropout_does_not_depend_on_the_split(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["gpt2", "qwen3", "gemma2", "olmoe"])
 @on_ranks(2)
-def test_a_step_with_dropout_through_the_kernels_and_through_their_twins(family):
+def test_a_step_with_dropout_through_the_kernels_and_through_their_references(family):
     drop = (
         {"attn_pdrop": 0.2, "resid_pdrop": 0.2} if family == "gpt2" else {"attention_dropout": 0.2}
     )

@@ -1,4 +1,4 @@
-"""At tp=1, recomputation keeps every other sublayer's input, and takes a large batch a chunk at a time."""
+"""At tp=1, recomputation keeps every other sublayer's input, and takes a chunk at a time."""
 
 import itertools
 
@@ -7,6 +7,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import domino_triton as dt
+from domino_triton.nn.engine import Engine
+from domino_triton.nn.options import EngineOptions
+from domino_triton.nn.stack import trial_like
 from domino_triton.planning.overlap import BLOCKING
 from domino_triton.scheduler.plan import Step
 from tests.adapters import adapted_pair, assert_like_peft, lora
@@ -75,9 +78,8 @@ def test_the_peak_is_one_input_a_layer_and_a_chunk_of_the_mlp():
         model(**batch_of(ids)).loss.backward()
     small, deeper, wider = (peak / (4 * ids.numel()) for peak in peaks)  # values a token
     assert deeper - small == pytest.approx(2 * config.hidden_size, rel=0.1)
-    assert wider - small == pytest.approx(
-        5 * 256 / 4, rel=0.25
-    )  # Gate, up, their gradients and their product.
+    # Gate, up, their gradients and their product.
+    assert wider - small == pytest.approx(5 * 256 / 4, rel=0.25)
     model(**batch_of(ids[:1, :8]))
     assert model.program.call.overlap == BLOCKING
 
@@ -100,6 +102,33 @@ def test_any_sublayer_can_remake_any_others_input():
         want = gradients(order)
         torch.manual_seed(0)
         assert_same_tensors(gradients(order, overlap=dt.Overlap(3), recompute="sublayers"), want)
+
+
+@on_ranks(2)
+def test_layers_of_one_and_of_three_sublayers():
+    def gradients(ranks, layer_sizes, **options):
+        sublayers = [dt.nn.MLP(24) if n % 3 else dt.nn.Attention(24, 2) for n in range(6)]
+        stack = dt.nn.Stack(sublayers, ranks, seed=0)
+        named = iter(stack.engine.sublayers.items())
+        layers = [dict(itertools.islice(named, size)) for size in (1, *layer_sizes, 1)]
+        stack.engine = Engine(stack, layers, stack.ranks, EngineOptions(**options), trial_like)
+        x = same_normal(1, 13, 24).requires_grad_()
+        stack(x).square().sum().backward()
+        kept = [n for n in range(6) if f"layers.{n} residual [0]" in stack.program.saved]
+        return dt.full_gradients(stack) | {"x": x.grad}, kept
+
+    alone = mesh(1)["tp"].get_group()
+    want, _ = gradients(alone, [6])
+    options = {"overlap": dt.Overlap(3), "recompute": "sublayers"}
+    for ranks, layer_sizes, kept_inputs in [
+        (alone, [1] * 6, [0, 1, 2, 3, 4, 5]),
+        (alone, [3, 3], [0, 2, 3, 5]),
+        (alone, [1, 3, 2], [0, 1, 3, 4]),
+        (shuffled(2), [3, 3], [0, 1, 2, 3, 4, 5]),
+    ]:
+        got, kept = gradients(ranks, layer_sizes, **options)
+        assert kept == kept_inputs
+        assert_same_tensors(got, want)
 
 
 @on_ranks(1)

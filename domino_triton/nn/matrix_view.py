@@ -1,4 +1,7 @@
-"""What `get_input_embeddings()` and `get_output_embeddings()` return: a sublayer's vocabulary matrix alone."""
+"""An end sublayer's matrix as a module of its own, which is how transformers has it.
+
+`get_input_embeddings()`, `get_output_embeddings()` and a classifier's `score` return one.
+"""
 
 from collections.abc import Iterator, MutableMapping
 from typing import Any
@@ -11,11 +14,11 @@ from ..planning.sublayer import Sublayer
 NAMES = ("weight", "token_rows")
 
 
-class _VocabularyParameters(MutableMapping[str, Any]):
-    """Reads and writes the sublayer's own entries, so it follows a resize, an adapter or an assignment."""
+class _MatrixParameters(MutableMapping[str, Any]):
+    """The sublayer's own entries, so it follows a resize, an adapter or an assignment."""
 
     def __init__(self, sublayer: Sublayer) -> None:
-        self.sublayer = sublayer
+        self.sublayer: Any = sublayer
 
     def __iter__(self) -> Iterator[str]:
         return (name for name in self.sublayer._parameters if name in NAMES)
@@ -30,37 +33,36 @@ class _VocabularyParameters(MutableMapping[str, Any]):
 
     def __setitem__(self, name: str, parameter: Any) -> None:
         if name not in NAMES:
-            raise AttributeError(
-                f"the vocabulary's matrix has no {name}, and no kernel would read one"
-            )
+            raise AttributeError(f"this matrix has no {name}, and no kernel would read one")
         self.sublayer._parameters[name] = parameter
 
     def __delitem__(self, name: str) -> None:
         del self.sublayer._parameters[name]
 
 
-class VocabularyView(WarnsOfHooks):
-    """The token embedding or the output matrix, as transformers has them.
+class MatrixView(WarnsOfHooks):
+    """The matrix of the embedding or of a head, which is [sublayer.size, sublayer.hidden] in all.
 
-    Our embedding also holds the learned positions, and our head the final norm. This module has neither, so freezing
-    it leaves them alone. `weight` is this rank's rows; the sizes are those of the whole matrix.
+    Our embedding also holds the learned positions, and a head the final norm. This module has
+    neither, so freezing it leaves them alone. `weight` is this rank's rows, and the sizes are those
+    of the whole matrix.
     """
 
     weight: Tensor
 
     def __init__(self, sublayer: Sublayer) -> None:
         super().__init__()
-        vars(self).update(
-            sublayer=sublayer, _parameters=_VocabularyParameters(sublayer)
-        )  # It is no child module.
+        # Held through the mapping, so that the sublayer does not become a child of this module.
+        self._matrix = _MatrixParameters(sublayer)
+        self._parameters = self._matrix  # type: ignore[assignment]
 
     @property
     def num_embeddings(self) -> int:
-        return vars(self)["sublayer"].size
+        return self._matrix.sublayer.size
 
     @property
     def embedding_dim(self) -> int:
-        return vars(self)["sublayer"].hidden
+        return self._matrix.sublayer.hidden
 
     out_features = num_embeddings
     in_features = embedding_dim
