@@ -27,7 +27,9 @@ class Shuffled(Lanes):
         pace = {lane: 1000 ** self.random.random() for lane in queues}
         done = set()
         while len(done) < len(steps):
-            free = [lane for lane, left in queues.items() if left and done >= {*steps[left[0]].waits}]
+            free = [
+                lane for lane, left in queues.items() if left and done >= {*steps[left[0]].waits}
+            ]
             assert free, "every lane waits for another"
             (lane,) = self.random.choices(free, [pace[lane] for lane in free])
             number = queues[lane].popleft()

@@ -42,7 +42,8 @@ from tests.reference import (
 @devices
 @on_ranks(3)
 def test_the_sublayer_with_more_ranks_than_experts_and_each_kind_of_shared_one(device):
-    ranks, gated = link_on(device), {"shared_width": 10, "shared_gate": True}
+    ranks = link_on(device)
+    gated = {"shared_width": 10, "shared_gate": True}
     cases = [
         (2, 1, False, {}),
         (6, 6, True, {"shared_width": 7}),
@@ -66,8 +67,10 @@ def test_a_stacks_balancing_loss_and_its_weights_at_any_tp():
         stack(x, mask, return_aux_loss=True)[1].backward()
         return stack
 
-    x, mask = same_normal(2, 9, HIDDEN), torch.arange(18).view(2, 9) < 15
-    both, alone = run(mesh(2)), run(mesh(1)["tp"].get_group())
+    x = same_normal(2, 9, HIDDEN)
+    mask = torch.arange(18).view(2, 9) < 15
+    both = run(mesh(2))
+    alone = run(mesh(1)["tp"].get_group())
     weights = {name: tensor.requires_grad_() for name, tensor in dt.full_state_dict(alone).items()}
     assert_same_tensors(dt.full_state_dict(both), weights, 1e-12)
     assert len(weights["layers.0.experts.up.weight"].unique()) == 4 * 10 * HIDDEN
@@ -103,17 +106,16 @@ def test_bad_options_are_named(sizes, options, message):
 @devices
 @on_ranks(4)
 def test_replicas_with_a_sharded_optimizer_have_the_losses_and_counts_of_the_whole_batch(device):
-    reference, batch = reference_model("qwen3_moe"), padded_batch(4)
-    model, theirs = (
-        ours_like(reference, mesh(2, device)),
-        torch.optim.SGD(reference.parameters(), 0.1),
-    )
+    reference = reference_model("qwen3_moe")
+    batch = padded_batch(4)
+    model = ours_like(reference, mesh(2, device))
+    theirs = torch.optim.SGD(reference.parameters(), 0.1)
     optimizer = dt.ShardedOptimizer(model, torch.optim.SGD, lr=0.1, bucket_bytes=9000)
     for _ in range(2):
-        (want := reference(**batch)).loss.backward()
-        (
-            got := model(**{name: rows[model.ranks.dp.rank :: 2] for name, rows in batch.items()})
-        ).loss.backward()
+        want = reference(**batch)
+        want.loss.backward()
+        got = model(**{name: rows[model.ranks.dp.rank :: 2] for name, rows in batch.items()})
+        got.loss.backward()
         chosen = [
             logits[batch["attention_mask"].flatten() == 1].topk(2).indices
             for logits in want.router_logits
@@ -132,11 +134,10 @@ def test_replicas_with_a_sharded_optimizer_have_the_losses_and_counts_of_the_who
 
 @on_ranks(2)
 def test_losses_on_router_logits_packing_a_frozen_router_and_autocast():
-    reference, link = (
-        reference_model("qwen2_moe", output_router_logits=False, mlp_only_layers=[]),
-        mesh(),
-    )
-    model, ids = ours_like(reference, link), tokens(2, 9)
+    reference = reference_model("qwen2_moe", output_router_logits=False, mlp_only_layers=[])
+    link = mesh()
+    model = ours_like(reference, link)
+    ids = tokens(2, 9)
     for each in model, reference:
         out = each(ids, output_router_logits=True)
         (
@@ -191,11 +192,13 @@ def test_experts_add_no_collective_to_a_layer():
 @on_ranks(2)
 def test_a_step_is_captured_and_follows_the_routing_of_new_batches():
     def step(ids):
-        (loss := model(ids, labels=ids).loss).backward()
+        loss = model(ids, labels=ids).loss
+        loss.backward()
         optimizer.step()
         return loss
 
-    link, losses = mesh(2, "cuda"), []
+    link = mesh(2, "cuda")
+    losses = []
     for run, graphs in (step, False), (step, True), (dt.graphed(step), True):
         model = dt.from_config(config_of("qwen2_moe"), link, dtype=torch.bfloat16, graphs=graphs)
         optimizer = dt.ShardedOptimizer(model, lr=1e-2)
@@ -229,23 +232,23 @@ def test_lora_is_refused_on_experts_by_any_of_their_names():
 
 @on_ranks(2)
 def test_files_with_fused_experts_and_with_one_missing_or_misshapen(tmp_path):
-    link, reference, folder = mesh(), reference_model("mixtral"), tmp_path / str(rank())
+    link = mesh()
+    reference = reference_model("mixtral")
+    folder = tmp_path / str(rank())
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(reference.stored_settings))
-    save_file(reference.state_dict(), file := folder / "model.safetensors")
-    assert_same_tensors(
-        dt.full_state_dict(model := dt.from_pretrained(folder, link)), reference.state_dict(), 1e-12
-    )
+    file = folder / "model.safetensors"
+    save_file(reference.state_dict(), file)
+    model = dt.from_pretrained(folder, link)
+    assert_same_tensors(dt.full_state_dict(model), reference.state_dict(), 1e-12)
     dt.save_checkpoint(tmp_path / "saves", model)
     for path in list(folder.iterdir()):
         path.unlink()
     export_checkpoint(tmp_path / "saves", folder, torch.float32)
     assert_same_tensors(loaded_in_transformers(folder).state_dict(), reference.state_dict(), 1e-12)
 
-    tensors, name = (
-        {n: t.clone() for n, t in load_file(file).items()},
-        "model.layers.1.block_sparse_moe.experts.{}.w3.weight",
-    )
+    tensors = {n: t.clone() for n, t in load_file(file).items()}
+    name = "model.layers.1.block_sparse_moe.experts.{}.w3.weight"
     for spoilt, message in [
         ({n: t for n, t in tensors.items() if n != name.format(2)}, r"lacks .*experts\.2\.w3"),
         (
@@ -307,10 +310,8 @@ def test_a_dry_run_counts_the_chosen_experts_activations():
 
 
 def test_train_logs_the_experts_use_on_real_tokens_and_adds_their_loss(tmp_path):
-    reference, texts = (
-        reference_model("mixtral", vocab_size=257),
-        ["the mill was quiet", "two rivers meet", "snow"],
-    )
+    reference = reference_model("mixtral", vocab_size=257)
+    texts = ["the mill was quiet", "two rivers meet", "snow"]
     reference.save_pretrained(tmp_path / "model")
     for name, data in byte_tokenizer_files().items():
         (tmp_path / "model" / name).write_bytes(data)

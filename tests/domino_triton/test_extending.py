@@ -19,7 +19,14 @@ from tests.adapters import lora
 from tests.compare import assert_close
 from tests.low_rank import BlockwiseLowRank, LowRank, Scaled, WithDelta
 from tests.ranks import devices, mesh, on_ranks
-from tests.reference import assert_same_tensors, gradients_of, ours_like, reference_model, same_normal, tokens
+from tests.reference import (
+    assert_same_tensors,
+    gradients_of,
+    ours_like,
+    reference_model,
+    same_normal,
+    tokens,
+)
 from tests.shuffling import Shuffled
 
 HIDDEN = 24
@@ -80,8 +87,10 @@ def assert_like(stack, reference):
     dt.load_full_state_dict(stack, weights)
     x, dy = same_normal(2, 1, 13, HIDDEN)
     own = x.to(stack.ranks.device, copy=True).requires_grad_()
-    (want := reference(weights, x.requires_grad_())).backward(dy)
-    (got := stack(own)).backward(dy.to(own.device))
+    want = reference(weights, x.requires_grad_())
+    want.backward(dy)
+    got = stack(own)
+    got.backward(dy.to(own.device))
     assert_close(got, want, 1e-4)
     assert_close(own.grad, x.grad, 1e-4)
     assert_same_tensors(dt.full_gradients(stack), {name: t.grad for name, t in weights.items()})
@@ -101,7 +110,8 @@ def test_a_new_kind_of_projection(device):
         prefix, _, own = name.rpartition(".")
         # Fused weights share their `down`.
         first = {"k": "q", "v": "q", "up": "gate"}.get(own, own)
-        cut, whole = w[f"{name}.weight.cut"], w[f"{prefix}.{first}.weight.whole"]
+        cut = w[f"{name}.weight.cut"]
+        whole = w[f"{prefix}.{first}.weight.whole"]
         return w[f"{name}.weight"] + (
             whole.view(-1, 2) @ cut if own in ("out", "down") else cut @ whole.view(2, -1)
         )
@@ -234,7 +244,10 @@ class TwoLinear(Projecting[LinearContext]):
         def project(multiply):
             return multiply(ctx.empty(len(self.up)))
 
-        return [*product.prerequisites, ctx.op("middle", project, multiply=product, writes=[buffer])]
+        return [
+            *product.prerequisites,
+            ctx.op("middle", project, multiply=product, writes=[buffer]),
+        ]
 
     def inner_ops(self, ctx):
         return self.middle_ops(ctx, self.projections["up"].forward(ctx, ctx.normed), ctx.middle)
@@ -323,7 +336,8 @@ class Square(Sublayer[SquareContext]):
 
 @on_ranks(1)
 def test_a_wrong_name_fails_when_the_plan_is_built():
-    link, x = mesh(), same_normal(1, 3, HIDDEN)
+    link = mesh()
+    x = same_normal(1, 3, HIDDEN)
     with pytest.raises(TypeError, match=r"reads 'layers\.0 d normed 0"):  # It has no backward pass.
         dt.nn.Stack([Square(lambda ctx: {"x": ctx.normed})], link)(x)
     torch.set_grad_enabled(False)

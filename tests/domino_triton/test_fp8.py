@@ -52,7 +52,8 @@ def ours(model, batch, **options):
 
 
 def exact_and_rounded(reference, batch, gradients=gradients_of):
-    for model in (models := [copy.deepcopy(reference), round_to_fp8(copy.deepcopy(reference))]):
+    models = [copy.deepcopy(reference), round_to_fp8(copy.deepcopy(reference))]
+    for model in models:
         model(**batch).loss.backward()
     return map(gradients, models)
 
@@ -64,9 +65,11 @@ def assert_as_accurate(got, exact, rounded):
 
 @on_ranks(1)
 def test_one_rank_rounds_exactly_as_the_recipe_does():
-    ranks, batch = shuffled(1), batch_of(tokens(1, 19))
+    ranks = shuffled(1)
+    batch = batch_of(tokens(1, 19))
     for family, recompute in itertools.product(("gpt2", "qwen3"), ("off", "regather", "sublayers")):
-        exact, rounded = exact_and_rounded(reference := reference_model(family), batch)
+        reference = reference_model(family)
+        exact, rounded = exact_and_rounded(reference, batch)
         for overlap in BLOCKING, dt.Overlap(3, 2):
             got = ours(
                 ours_like(reference, ranks, overlap=overlap, recompute=recompute, precision="fp8"),
@@ -78,15 +81,17 @@ def test_one_rank_rounds_exactly_as_the_recipe_does():
 @on_ranks(3)
 def test_the_plan_all_but_never_changes_the_result():
     """On uneven shards, with dropout. Only values far below their column's amax may differ."""
-    ranks, batch = shuffled(3), batch_of(tokens(2, 19))
+    ranks = shuffled(3)
+    batch = batch_of(tokens(2, 19))
     plans = dt.Overlap(2), dt.Overlap(3, 2, staggered=True), dt.Overlap(4, sharded=False)
     for config in config_of("gpt2", resid_pdrop=0.1), config_of("olmo2"):
         build = partial(dt.from_config, config, ranks)
         want = ours(build(overlap=BLOCKING, precision="fp8"), batch, dropout_key=3)
         assert distance(want, ours(build(), batch, dropout_key=3)) > 0.02
         for overlap, recompute in zip(plans, ("regather", "sublayers", "off"), strict=True):
+            model = build(overlap=overlap, recompute=recompute, precision="fp8")
             got = ours(
-                model := build(overlap=overlap, recompute=recompute, precision="fp8"),
+                model,
                 batch,
                 dropout_key=3,
             )
@@ -100,7 +105,8 @@ def test_the_plan_all_but_never_changes_the_result():
 @devices
 @on_ranks(2)
 def test_the_error_is_the_recipes_with_outliers_too(device):
-    ranks, batch = mesh(2, device), padded_batch(8, 32)
+    ranks = mesh(2, device)
+    batch = padded_batch(8, 32)
     for family, outlier, dtype in (
         ("llama", 1, torch.float32),
         ("gpt2", 1, torch.bfloat16),
@@ -118,7 +124,8 @@ def test_the_error_is_the_recipes_with_outliers_too(device):
 @devices
 @on_ranks(2)
 def test_adapters_and_frozen_weights(device):
-    ranks, batch = mesh(2, device), padded_batch(8, 32)
+    ranks = mesh(2, device)
+    batch = padded_batch(8, 32)
     masked = lora(lora_dropout=1e-9)  # It drops nothing, but takes the ops of a mask.
     for config in lora(), masked, lora(target_modules=["down_proj"], layers_to_transform=[1]):
         model, theirs = adapted_pair(
@@ -141,7 +148,8 @@ def test_adapters_and_frozen_weights(device):
         base.embedding,
     ):
         frozen.requires_grad_(False)
-        assert len(left := ours(base, batch)) < len(whole) and distance(whole, left) < 1e-6
+        left = ours(base, batch)
+        assert len(left) < len(whole) and distance(whole, left) < 1e-6
 
 
 @pytest.mark.gpu
@@ -150,7 +158,8 @@ def test_the_triton_kernels_give_the_references_gradients():
     def gradients():
         layers = [dt.nn.Attention(32, 2, bias=True), dt.nn.MLP(32, 24, gated=True)]
         stack = dt.nn.Stack(layers, ranks, precision="fp8", seed=0)
-        stack(x := same_normal(1, 16, 32).cuda().requires_grad_()).square().sum().backward()
+        x = same_normal(1, 16, 32).cuda().requires_grad_()
+        stack(x).square().sum().backward()
         return dt.full_gradients(stack) | {"x": x.grad.cpu()}
 
     ranks = mesh(1, "cuda")
@@ -164,7 +173,8 @@ def test_the_triton_kernels_give_the_references_gradients():
 @on_ranks(1)
 def test_weight_gradients_over_many_tokens_that_share_a_mean_keep_their_size():
     """Each is a sum of 16,384 products of one sign, which outgrows the matrix units' bits."""
-    ranks, norms = mesh(1, "cuda"), []
+    ranks = mesh(1, "cuda")
+    norms = []
     x, dy = (
         (same_normal(1, 16384, 32, seed=seed) + same_normal(32, seed=seed) * 3).cuda().bfloat16()
         for seed in (0, 1)
@@ -192,17 +202,17 @@ def test_weights_are_cast_once_a_step_and_never_stale():
 
     def loss():
         casts.clear()
-        (found := model(**batch).loss).backward()
+        found = model(**batch).loss
+        found.backward()
         return found.item(), sum(casts)
 
-    ranks, batch, casts, suites.REFERENCE_KERNELS = (
-        mesh(1),
-        batch_of(tokens(2, 9)),
-        [],
-        replace(REFERENCE_KERNELS, fp8_quantize=cast),
-    )
+    ranks = mesh(1)
+    batch = batch_of(tokens(2, 9))
+    casts = []
+    suites.REFERENCE_KERNELS = replace(REFERENCE_KERNELS, fp8_quantize=cast)
     model = dt.from_config(config_of("llama"), ranks, precision="fp8")
-    first, weight = loss(), model.layers[0].mlp.in_weight
+    first = loss()
+    weight = model.layers[0].mlp.in_weight
     weight.data.mul_(2)  # This leaves no trace, so without a sharded optimizer nothing is kept.
     second = loss()
     assert second != first and second[1] == 1
@@ -213,7 +223,8 @@ def test_weights_are_cast_once_a_step_and_never_stale():
         assert now[1] == 1 and loss() == loss() == (now[0], 0)
         for values in weight.detach, lambda: weight.data, lambda: weight.data:
             values().mul_(1.5)
-            before, now = now, loss()
+            before = now
+            now = loss()
             assert now[1] == 1 and now[0] != before[0]
         optimizer.step()
 
@@ -253,12 +264,14 @@ def test_a_captured_run_with_micro_batches_follows_an_eager_one_and_bf16(count, 
         model = dt.from_config(
             "tiny", link, dtype=torch.bfloat16, precision=precision, num_hidden_layers=2
         )
-        model.graphs, optimizer = False, dt.ShardedOptimizer(model, lr=1e-3, clip=1.0)
+        model.graphs = False
+        optimizer = dt.ShardedOptimizer(model, lr=1e-3, clip=1.0)
 
         @wrap
         def step(ids):
             for part in ids.chunk(2):
-                (loss := model(part, labels=part).loss).backward()
+                loss = model(part, labels=part).loss
+                loss.backward()
             optimizer.step()
             return loss.detach()
 
@@ -266,11 +279,9 @@ def test_a_captured_run_with_micro_batches_follows_an_eager_one_and_bf16(count, 
 
     os.environ.update(DOMINO_TRITON_CACHE=str(tmp_path), DOMINO_TRITON_TUNE="1")
     link = mesh(min(count, 2), "cuda")
-    (eager, _), (replayed, step), (plain, _) = (
-        losses("fp8", partial),
-        losses("fp8", dt.graphed),
-        losses(None, partial),
-    )
+    (eager, _) = losses("fp8", partial)
+    (replayed, step) = losses("fp8", dt.graphed)
+    (plain, _) = losses(None, partial)
     assert step.replays == 6 and eager[-1] < eager[0] - 0.3
     assert_close(replayed, eager, 2e-3)
     assert_close(eager, plain, 1e-2)
@@ -278,7 +289,9 @@ def test_a_captured_run_with_micro_batches_follows_an_eager_one_and_bf16(count, 
 
 @on_ranks(2)
 def test_checkpoints_move_between_precisions_and_an_overflow_skips_the_step(tmp_path):
-    ranks, batch, saved = mesh(2), batch_of(tokens(2, 9)), None
+    ranks = mesh(2)
+    batch = batch_of(tokens(2, 9))
+    saved = None
     for precision in None, "fp8", "bf16":
         model = dt.from_config(config_of("llama"), ranks, precision=precision)
         optimizer = dt.ShardedOptimizer(model, lr=0.01)

@@ -20,7 +20,9 @@ class Gated(nn.Module):
         super().__init__()
         self.scale = nn.Parameter(torch.rand(HIDDEN) + rank())
         self.gate, self.up = (dt.nn.ColumnParallelLinear(HIDDEN, 35, link) for _ in range(2))
-        self.down, self.middle, self.end = dt.nn.RowParallelLinear(35, HIDDEN, link), middle, end
+        self.down = dt.nn.RowParallelLinear(35, HIDDEN, link)
+        self.middle = middle
+        self.end = end
 
     def forward(self, x):
         x = x * self.scale
@@ -80,11 +82,9 @@ def test_a_stack_with_a_custom_sublayer(tp, device):
         (dt.Overlap(2), "sublayers"),
     ):
         model = stack(link, overlap=overlap, recompute=recompute)
-        weights, source, incoming = (
-            randomised(model),
-            same_normal(HIDDEN, 7, 3),
-            same_normal(3, 7, HIDDEN, seed=1),
-        )
+        weights = randomised(model)
+        source = same_normal(HIDDEN, 7, 3)
+        incoming = same_normal(3, 7, HIDDEN, seed=1)
         x = source.permute(2, 1, 0).requires_grad_()
         mine = source.to(device, copy=True).permute(2, 1, 0).requires_grad_()
         given = incoming.to(device, copy=True)
@@ -110,10 +110,13 @@ def test_a_stack_with_a_custom_sublayer(tp, device):
 @on_ranks(4)
 def test_the_linear_layers_alone_with_dp(device):
     model = Gated(mesh(2, device)).to(device)
-    weights, x = randomised(model), same_normal(2, 5, HIDDEN).requires_grad_()
+    weights = randomised(model)
+    x = same_normal(2, 5, HIDDEN).requires_grad_()
     mine = x[rank() // 2].detach().to(device).requires_grad_()
-    (want := plain_gated(weights, "", x)).square().sum().div(2).backward()
-    (got := model(mine)).square().sum().backward()
+    want = plain_gated(weights, "", x)
+    want.square().sum().div(2).backward()
+    got = model(mine)
+    got.square().sum().backward()
     assert_close(got, want[rank() // 2])
     assert_close(mine.grad, 2 * x.grad[rank() // 2])
     found = dt.full_gradients(model)
@@ -125,11 +128,10 @@ def test_the_linear_layers_alone_with_dp(device):
 def test_a_users_model_around_a_stack_under_the_sharded_optimizer():
     link = mesh(2)
     model = nn.ModuleDict({"inner": stack(link), "last": nn.Linear(HIDDEN, 2)})
-    weights, x = randomised(model), same_normal(2, 7, HIDDEN)
-    ours, theirs = (
-        dt.ShardedOptimizer(model, torch.optim.SGD, lr=0.1, clip=0.5),
-        torch.optim.SGD(weights.values(), 0.1),
-    )
+    weights = randomised(model)
+    x = same_normal(2, 7, HIDDEN)
+    ours = dt.ShardedOptimizer(model, torch.optim.SGD, lr=0.1, clip=0.5)
+    theirs = torch.optim.SGD(weights.values(), 0.1)
     for _ in range(3):
         model["last"](model["inner"](x[rank() // 2, None])).square().mean().backward()
         inner = {name.removeprefix("inner."): t for name, t in weights.items()}
@@ -148,10 +150,12 @@ def test_ranks_with_different_seeds_build_one_model_and_keep_it_one():
         dt.nn.Attention(HIDDEN, 6, 1, dropout=0.2),
         dt.nn.Custom(Gated(link), residual_dropout=0.2),
     ]
-    model, x = dt.nn.Stack(layers, link), same_normal(2, 7, HIDDEN, seed=rank() // 2)
+    model = dt.nn.Stack(layers, link)
+    x = same_normal(2, 7, HIDDEN, seed=rank() // 2)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for _ in range(2):
-        (y := model(x)).square().mean().backward()
+        y = model(x)
+        y.square().mean().backward()
         optimizer.step()
     assert len({*gathered(torch.initial_seed())}) == 4
     assert torch.equal(gathered(y.detach())[rank() ^ 1], y)
@@ -163,7 +167,8 @@ def test_ranks_with_different_seeds_build_one_model_and_keep_it_one():
 
 @on_ranks(2)
 def test_a_breach_of_customs_contract_is_an_error_on_first_use():
-    link, outside = mesh(), torch.ones((), requires_grad=True)
+    link = mesh()
+    outside = torch.ones((), requires_grad=True)
     for options, message in [
         ({"end": lambda self, y: y.relu()}, "return exactly"),
         ({"end": lambda self, y: y.add_(1)}, "return exactly"),
@@ -188,7 +193,8 @@ def test_the_mesh_can_still_be_copied_as_torch_compile_does():
 
 @on_ranks(1)
 def test_misuse_is_named():
-    link, mlp = mesh(), dt.nn.MLP(HIDDEN)
+    link = mesh()
+    mlp = dt.nn.MLP(HIDDEN)
     model = dt.nn.Stack([mlp], link)
     y = model(torch.randn(1, 3, HIDDEN)).sum()
     y.backward(retain_graph=True)

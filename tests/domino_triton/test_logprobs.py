@@ -42,9 +42,11 @@ def wide_batch(rows=3):
 
 
 def assert_as_from_logits(model, reference, temperature, used=(0, 1), **options):
-    batch, weights = wide_batch(), same_normal(2, 3, 17)
+    batch = wide_batch()
+    weights = same_normal(2, 3, 17)
     out = model(**batch, temperature=temperature, **options)
-    got, want = (out.token_logprobs, out.token_entropy), from_logits(reference, batch, temperature)
+    got = (out.token_logprobs, out.token_entropy)
+    want = from_logits(reference, batch, temperature)
     for each, results in (model, got), (reference, want):
         each.zero_grad()
         sum((results[n].cpu() * weights[n]).sum() for n in used).backward()
@@ -59,7 +61,8 @@ def assert_as_from_logits(model, reference, temperature, used=(0, 1), **options)
 def test_values_and_gradients_at_a_temperature(device, tp):
     link = mesh(tp, device)
     for family in "llama", "qwen3":  # tied, and not
-        model = ours_like(reference := reference_model(family, **WIDE), link)
+        reference = reference_model(family, **WIDE)
+        model = ours_like(reference, link)
         for temperature, used, keep_logits in (
             (1, [0], False),
             (0.7, [1], False),
@@ -70,7 +73,8 @@ def test_values_and_gradients_at_a_temperature(device, tp):
 
 @on_ranks(2)
 def test_blocks_in_shuffled_orders():
-    ranks, reference = shuffled(2), reference_model("llama", **WIDE)
+    ranks = shuffled(2)
+    reference = reference_model("llama", **WIDE)
     for overlap, recompute in (
         (dt.Overlap(3, 2), "sublayers"),
         (dt.Overlap(2, sharded=False), "off"),
@@ -82,7 +86,9 @@ def test_blocks_in_shuffled_orders():
 
 @on_ranks(4)
 def test_a_replicas_own_loss_has_its_gradient_averaged_over_dp():
-    model, batch = ours_like(reference := reference_model("qwen3", **WIDE), mesh(2)), wide_batch(4)
+    reference = reference_model("qwen3", **WIDE)
+    model = ours_like(reference, mesh(2))
+    batch = wide_batch(4)
     own = {name: tensor.chunk(2)[rank() // 2] for name, tensor in batch.items()}
     model(**own).token_logprobs.sum(1).square().mean().backward()
     from_logits(reference, batch, 1)[0].sum(1).square().mean().backward()
@@ -101,8 +107,10 @@ def test_no_tensor_holds_more_than_a_block_of_the_logits():
             )
             return result
 
-    config, ids = config_of("qwen3", vocab_size=8192, num_hidden_layers=1), tokens(16, 32)
-    model, sizes = dt.from_config(config, mesh(), overlap=dt.Overlap(1)), []
+    config = config_of("qwen3", vocab_size=8192, num_hidden_layers=1)
+    ids = tokens(16, 32)
+    model = dt.from_config(config, mesh(), overlap=dt.Overlap(1))
+    sizes = []
     for keep_logits in False, True:
         with Largest() as largest:
             out = model(ids, labels=ids, keep_logits=keep_logits)
@@ -113,7 +121,8 @@ def test_no_tensor_holds_more_than_a_block_of_the_logits():
 
 @on_ranks(1)
 def test_a_temperature_that_means_nothing_is_refused():
-    model, ids = dt.from_config("tiny", mesh()), tokens(1, 5)
+    model = dt.from_config("tiny", mesh())
+    ids = tokens(1, 5)
     for temperature in 0, -1.0, float("nan"), float("inf"), "1":
         with pytest.raises(ValueError, match="not a positive number"):
             model(ids, labels=ids, temperature=temperature)

@@ -34,10 +34,8 @@ def batch_of(ids):
 @pytest.mark.slow
 @on_ranks(2)
 def test_every_plan_in_shuffled_orders():
-    ranks, plans = (
-        shuffled(2),
-        [dt.Overlap(2), dt.Overlap(3, 2, staggered=True), dt.Overlap(4, sharded=False)],
-    )
+    ranks = shuffled(2)
+    plans = [dt.Overlap(2), dt.Overlap(3, 2, staggered=True), dt.Overlap(4, sharded=False)]
     for family, overlap, recompute in itertools.product(
         ("gpt2", "qwen3"), plans, ("off", "regather", "sublayers")
     ):
@@ -52,10 +50,8 @@ def test_every_plan_in_shuffled_orders():
 @pytest.mark.parametrize("tp", [1, 3])
 @on_ranks(lambda p: p["tp"])
 def test_post_norms_a_norm_over_all_heads_and_experts_in_shuffled_orders(tp):
-    ranks, plans = (
-        shuffled(tp),
-        itertools.cycle([dt.Overlap(2), dt.Overlap(3, 2), dt.Overlap(3, sharded=False)]),
-    )
+    ranks = shuffled(tp)
+    plans = itertools.cycle([dt.Overlap(2), dt.Overlap(3, 2), dt.Overlap(3, sharded=False)])
     for family in "flex_olmo", "gemma2", "qwen2_moe":
         reference = reference_model(family)
         for recompute in "sublayers", "off", "regather", "sublayers":
@@ -66,9 +62,8 @@ def test_post_norms_a_norm_over_all_heads_and_experts_in_shuffled_orders(tp):
 @on_ranks(2)
 def test_a_staggered_chunk_never_starts_before_the_other_feeds_its_collective():
     def always_in_order(overlap):
-        (model := ours_like(reference_model("qwen3"), ranks, overlap=overlap))(
-            **batch_of(tokens(2, 8))
-        )
+        model = ours_like(reference_model("qwen3"), ranks, overlap=overlap)
+        model(**batch_of(tokens(2, 8)))
         passes = (
             (model.program.forward(), "attention [0]", "qkv [1]"),
             (model.program.backward().schedule, "attention gradient [1]", "output gradient [0]"),
@@ -108,7 +103,8 @@ def train_beside(reference, model, optimizer, ranks, steps):
 def test_the_dp_lane_in_shuffled_orders():
     ranks = shuffled(2)
     for options in None, {}, {"overlap_reduce": False}:
-        model = ours_like(reference := reference_model("llama"), ranks)
+        reference = reference_model("llama")
+        model = ours_like(reference, ranks)
         optimizer = (
             torch.optim.SGD(model.parameters(), 0.1)
             if options is None
@@ -130,7 +126,8 @@ def test_shuffling_finds_a_wait_that_is_missing():
         (0, MAIN, DATA),
         (1, DATA, MAIN),
     ):
-        model = ours_like(reference := reference_model("llama"), ranks, overlap=dt.Overlap(2))
+        reference = reference_model("llama")
+        model = ours_like(reference, ranks, overlap=dt.Overlap(2))
         optimizer = dt.ShardedOptimizer(model, torch.optim.SGD, lr=0.1, bucket_bytes=9000)
         train_beside(reference, model, optimizer, ranks, steps=2)
         steps = (

@@ -62,7 +62,8 @@ def test_every_family_on_nccl(family, tp, chunks, dtype, tolerance):
     if dtype != torch.float32:
         # On these two, transformers' own bf16 gradients are off by 7% and 27%.
         tolerance = {"gemma2": 0.1, "gemma3_text": 0.2}.get(family, tolerance)
-    reference, plain = reference_model(family, **changes).to(dtype).float(), mesh(device="cuda")
+    reference = reference_model(family, **changes).to(dtype).float()
+    plain = mesh(device="cuda")
     for link in plain, late(plain):
         model = ours_like(reference, link, overlap=dt.Overlap(chunks), dtype=dtype)
         assert_parity(model, reference, padded_batch(), tolerance)
@@ -72,7 +73,8 @@ def test_every_family_on_nccl(family, tp, chunks, dtype, tolerance):
 @pytest.mark.parametrize("family", ["gpt2", "qwen3", "olmo3", "qwen2_moe"])
 @on_ranks(2)
 def test_every_plan_and_recomputation(family, device):
-    reference, link = reference_model(family), late(mesh(device=device))
+    reference = reference_model(family)
+    link = late(mesh(device=device))
     plans = [
         BLOCKING,
         DOMINO,
@@ -93,7 +95,8 @@ def test_every_plan_and_recomputation(family, device):
 def test_any_batch_and_length_with_poisoned_buffers():
     torch.use_deterministic_algorithms(True)  # Makes torch.empty fill with NaN.
     assert torch.empty(3).isnan().all()
-    reference, link = reference_model("llama"), mesh()
+    reference = reference_model("llama")
+    link = mesh()
     for batch, length, chunks in (
         (1, 17, 2),
         (3, 17, 2),
@@ -115,7 +118,8 @@ def test_any_batch_and_length_with_poisoned_buffers():
 @on_ranks(2)
 def test_a_plan_with_one_wait_removed_fails(direction):
     reference = reference_model("qwen3")
-    model = ours_like(reference, link := late(mesh()))
+    link = late(mesh())
+    model = ours_like(reference, link)
     assert_parity(model, reference, padded_batch())
     link.tp.seconds = 0.05
     schedule = model.program.forward() if direction == "forward" else model.program.backward()[0]
@@ -144,7 +148,8 @@ def test_memory_is_not_reused_early_when_one_lane_lags(lane):
         return replace(op, run=run) if op.lane == lane else op
 
     Plan.add = lambda self, ops: self.ops.extend(map(lagging, ops))
-    reference, link = reference_model("qwen3"), mesh(device="cuda")
+    reference = reference_model("qwen3")
+    link = mesh(device="cuda")
     for recompute in "off", "regather", "sublayers":
         model = ours_like(
             reference,
@@ -161,11 +166,11 @@ def test_memory_is_not_reused_early_when_one_lane_lags(lane):
 @on_ranks(2)
 def test_packed_documents_and_left_padding_match_each_document_alone(family):
     reference = reference_model(family)
-    model, ids = ours_like(reference, mesh()), tokens(1, 17)
+    model = ours_like(reference, mesh())
+    ids = tokens(1, 17)
     documents = ids.split([6, 1, 10], 1)
-    (
-        want := sum(reference(d, labels=d).loss * (d.numel() - 1) for d in documents[::2]) / 14
-    ).backward()
+    want = sum(reference(d, labels=d).loss * (d.numel() - 1) for d in documents[::2]) / 14
+    want.backward()
     positions = torch.cat([torch.arange(d.numel()) for d in documents])[None]
     left = torch.stack(
         [torch.nn.functional.pad(d[0], (10 - d.numel(), 0), value=-1) for d in documents]
@@ -175,7 +180,8 @@ def test_packed_documents_and_left_padding_match_each_document_alone(family):
         {"input_ids": left, "attention_mask": left >= 0},
     ):
         model.zero_grad()
-        (loss := model(**batch, labels=batch["input_ids"]).loss).backward()
+        loss = model(**batch, labels=batch["input_ids"]).loss
+        loss.backward()
         assert_close(loss, want)
         assert_same_tensors(dt.full_gradients(model), gradients_of(reference))
 
@@ -183,9 +189,11 @@ def test_packed_documents_and_left_padding_match_each_document_alone(family):
 @devices
 @on_ranks(3)
 def test_a_loss_of_ones_own_on_logits_and_hidden_states(device):
-    reference, ids = reference_model("qwen3"), tokens(3, 17)
+    reference = reference_model("qwen3")
+    ids = tokens(3, 17)
     model = ours_like(reference, mesh(device=device))
-    want, got = reference(ids, output_hidden_states=True), model(ids)
+    want = reference(ids, output_hidden_states=True)
+    got = model(ids)
     assert_close(got.logits, want.logits, 1e-4)
     (want.logits.sum() / 100 + want.hidden_states[-1].sin().sum()).backward()
     (got.logits.sum() / 100 + got.last_hidden_state.sin().sum()).backward()
@@ -194,8 +202,10 @@ def test_a_loss_of_ones_own_on_logits_and_hidden_states(device):
 
 @on_ranks(2)
 def test_frozen_parameters_and_two_forwards_before_two_backwards():
-    reference, link = reference_model("qwen2"), late(mesh())
-    model, batches = ours_like(reference, link), [padded_batch(seed=1), padded_batch(2, 9, seed=2)]
+    reference = reference_model("qwen2")
+    link = late(mesh())
+    model = ours_like(reference, link)
+    batches = [padded_batch(seed=1), padded_batch(2, 9, seed=2)]
     embeddings = model.get_input_embeddings(), reference.get_input_embeddings()
     for ours, theirs in embeddings, (model.layers[0], reference.model.layers[0]):
         for module in ours, theirs:
@@ -212,10 +222,12 @@ def test_frozen_parameters_and_two_forwards_before_two_backwards():
 @on_ranks(2)
 def test_autocast(device):
     reference = reference_model("llama")
-    model, batch = ours_like(reference, mesh(device=device)), padded_batch()
+    model = ours_like(reference, mesh(device=device))
+    batch = padded_batch()
     reference(**batch).loss.backward()
     with torch.autocast(device, torch.bfloat16):
-        loss, logits = model(**batch).loss, model(batch["input_ids"]).logits
+        loss = model(**batch).loss
+        logits = model(batch["input_ids"]).logits
     loss.backward()
     assert logits.dtype == torch.bfloat16 and model.embedding.weight.grad.dtype == torch.float32
     assert_same_tensors(dt.full_gradients(model), gradients_of(reference), 8e-2)
@@ -225,12 +237,14 @@ def test_autocast(device):
 @on_ranks(2)
 def test_dropout_does_not_depend_on_the_split(device):
     config = config_of("gpt2", attn_pdrop=0.1, resid_pdrop=0.1, embd_pdrop=0.1)
-    both, alone = mesh(2, device), mesh(1, device)["tp"].get_group()
+    both = mesh(2, device)
+    alone = mesh(1, device)["tp"].get_group()
 
     def run(link, seed=5, **options):
         model = dt.from_config(config, link, seed=3, **options)
         torch.manual_seed(seed + 100 * model.ranks.tp.rank)  # Only the first tp rank's counts.
-        (loss := model(**padded_batch()).loss).backward()
+        loss = model(**padded_batch()).loss
+        loss.backward()
         return model, loss, dt.full_gradients(model)
 
     one, want, gradients = run(alone, overlap=BLOCKING)
@@ -261,7 +275,9 @@ def test_a_step_with_dropout_through_the_kernels_and_through_their_references(fa
     one = {"num_hidden_layers": 1} | (
         {"layer_types": ["sliding_attention"]} if family == "gemma2" else {}
     )
-    reference, link, results = reference_model(family, **one, **drop), mesh(2, "cuda"), []
+    reference = reference_model(family, **one, **drop)
+    link = mesh(2, "cuda")
+    results = []
     for replaced in (), KERNELS:
         os.environ["DOMINO_TRITON_REFERENCE"] = ",".join(replaced)
         model = ours_like(reference, link)

@@ -32,9 +32,11 @@ PLANS = BLOCKING, dt.Overlap(4, streams=False), dt.Overlap(3, 2)
 @devices
 @on_ranks(1)
 def test_one_rank_remakes_inputs_and_has_the_references_gradients(device):
-    ranks, batch = shuffled(1) if device == "cpu" else mesh(1, device), batch_of(tokens(1, 19))
+    ranks = shuffled(1) if device == "cpu" else mesh(1, device)
+    batch = batch_of(tokens(1, 19))
     for family, overlap in itertools.product(("gpt2", "qwen3"), PLANS):
-        options, reference = {"overlap": overlap, "recompute": "sublayers"}, reference_model(family)
+        options = {"overlap": overlap, "recompute": "sublayers"}
+        reference = reference_model(family)
         assert_parity(ours_like(reference, ranks, **options), reference, batch)
         for config in lora(), lora(target_modules=["c_fc", "down_proj"], layers_to_transform=[1]):
             assert_like_peft(*adapted_pair(family, ranks, config, **options), batch)
@@ -65,14 +67,17 @@ def test_the_peak_is_one_input_a_layer_and_a_chunk_of_the_mlp():
         storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
         peaks[-1] = max(peaks[-1], sum(size for at, size in storages.items() if at not in weights))
 
-    link, ids, plain, peaks, patch = mesh(), tokens(8, 64), Step.perform, [], pytest.MonkeyPatch()
+    link = mesh()
+    ids = tokens(8, 64)
+    plain = Step.perform
+    peaks = []
+    patch = pytest.MonkeyPatch()
     patch.setattr(Step, "perform", perform)
     patch.setattr("domino_triton.tuning.plans.CHUNK_VALUES", 1024)
     for layers, width in (2, 256), (4, 256), (2, 512):
         config = config_of("llama", num_hidden_layers=layers, intermediate_size=width)
-        (model := dt.from_config(config, link, recompute="sublayers")).add_adapter(
-            lora(r=1, target_modules=["q_proj"])
-        )
+        model = dt.from_config(config, link, recompute="sublayers")
+        model.add_adapter(lora(r=1, target_modules=["q_proj"]))
         weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
         peaks.append(0)
         model(**batch_of(ids)).loss.backward()
@@ -88,7 +93,8 @@ def test_the_peak_is_one_input_a_layer_and_a_chunk_of_the_mlp():
 def test_any_sublayer_can_remake_any_others_input():
     def gradients(order, **options):
         stack = dt.nn.Stack([kinds[name]() for name in order], ranks, **options)
-        stack(x := same_normal(1, 13, 24).requires_grad_()).square().sum().backward()
+        x = same_normal(1, 13, 24).requires_grad_()
+        stack(x).square().sum().backward()
         return dt.full_gradients(stack) | {"x": x.grad}
 
     ranks = shuffled(1)
