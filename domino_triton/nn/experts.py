@@ -126,14 +126,6 @@ class Experts(Projecting[ExpertsContext]):
         names = [f"{bank}_{side}" for bank in self.widths for side in ("in", "out")]
         return [matrix for name in names for matrix in self.projections[name].matrices()]
 
-    def footprint(self) -> tuple[int, int]:
-        inside = 3 * self.top_k * self.projections["experts_out"].weight.shape[-1]
-        entries = self.top_k
-        if "shared" in self.widths:
-            inside += 3 * self.projections["shared_out"].weight.shape[-1]
-            entries += 1
-        return inside + 2 * self.experts, inside + (entries + 1) * self.hidden
-
     def columns(self, setup: Setup) -> list[slice]:
         return setup.column_pieces(self.hidden)
 

@@ -26,10 +26,6 @@ class ParallelBlock(Projecting[Context]):
             "out": Projection(self, "out_weight"),
         }
 
-    def footprint(self) -> tuple[int, int]:
-        inside = len(self.in_weight) + self.out_weight.shape[1]
-        return inside, inside
-
     def output_bias(self) -> Tensor | None:
         return self.out_bias
 

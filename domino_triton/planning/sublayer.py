@@ -165,10 +165,6 @@ class Sublayer(WarnsOfHooks, Generic[Context]):
         """
         return None
 
-    def footprint(self) -> tuple[int, int]:
-        """Returns the values a row that it keeps for the backward pass, and that it works with."""
-        return 0, 0
-
     # What the boundaries ask.
 
     def output_bias(self) -> Tensor | None:
