@@ -1,32 +1,38 @@
-"""Lets a trainer's callback use the model on some ranks alone, where that can work, and refuses it where it cannot.
+"""Lets a trainer's callback use the model on some ranks alone, or refuses it where that cannot be.
 
 Around each event that a user's callback handles on any rank:
 
 1. All ranks gather the updated weights. A call without labels then needs only its own tp group.
-2. In the callback, each use of the model begins with a meeting, at which the ranks say what they are about to do.
-3. After the callback a rank goes to those meetings until all ranks are done. So it learns what the others do alone. It
-   takes part in their calls with labels, with no tokens of its own, and anything else is refused on every rank.
+2. In the callback, each use of the model begins with a rendezvous, at which the ranks say what
+   they are about to do.
+3. After the callback a rank joins each further rendezvous until all ranks are done, and so sees
+   what the others do alone. It takes part in a language model's calls with labels, with no tokens
+   of its own. Anything else is refused on every rank.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from functools import partial
 from typing import Any, NoReturn
+from unittest.mock import patch
 
 import torch
-import torch.distributed as dist
 from transformers.trainer_callback import CallbackHandler, TrainerCallback
 
 from ..models.model import Model
+from ..scheduler.collectives import Collectives
+from ..sharding.all_ranks import ModelPeers
 from ..sharding.announcements import listening
 from ..sharding.consistency import Activity, require_replicas
-from .lending import lent
+from .batches import is_language_model
 
-EVENTS = sorted(name for name in vars(TrainerCallback) if name.startswith("on_"))
+EVENTS = [name for name in dir(TrainerCallback) if name.startswith("on_")]
 
 
 class Intent(IntEnum):
+    """What a rank is about to do."""
+
     DONE = 0
     WITHIN_TP = 1  # something that needs only this replica
     LABELLED = 2  # a call with labels and no gradients, whose loss is summed over the replicas
@@ -40,7 +46,7 @@ def _is_users(callback: Any, event: str) -> bool:
 
 
 class _Event:
-    """One rank's way through one event."""
+    """One rank's way through one event. Its `forward` and `make_room` stand in for the model's."""
 
     def __init__(self, model: Model, name: str) -> None:
         self.model = model
@@ -58,7 +64,7 @@ class _Event:
         return self.plain_forward(*positional, **named)
 
     def make_room(self) -> None:
-        """It comes before whole weights are put together."""
+        """The model calls this before it gathers full weights."""
         self.join_rendezvous(Intent.WITHIN_TP)
         self.plain_make_room()
 
@@ -68,24 +74,39 @@ class _Event:
             raise self.refusal
         ranks = self.model.ranks
         while True:
-            in_group = set(ranks.tp.stack(torch.tensor(intent, device=ranks.device)).tolist())
-            if in_group == {Intent.WITHIN_TP}:
+            in_tp_group = self._intents_in(ranks.tp, intent)
+            if in_tp_group == {Intent.WITHIN_TP}:
                 return
-            said = intent if len(in_group) == 1 else Intent.DIVIDED
-            replicas = set(ranks.dp.stack(torch.tensor(said, device=ranks.device)).tolist())
-            if Intent.DIVIDED in replicas:
-                self._refuse(
-                    f"uses the model on only some ranks of a tp group, and each of the {ranks.tp.size} holds a part "
-                    "of it; use it on every rank, and leave only the printing or writing to the first"
-                )
-            if replicas == {intent} or intent == Intent.LABELLED:
+            agreed = intent if len(in_tp_group) == 1 else Intent.DIVIDED
+            of_replicas = self._intents_in(ranks.dp, agreed)
+            if of_replicas == {intent}:
                 return
-            if Intent.LABELLED not in replicas:
-                self._refuse(
-                    "saves, evaluates or calls the model with gradients on only some dp replicas; "
-                    "do that on every rank, or put the call under torch.no_grad()"
-                )
+            self._refuse_unless_joinable(of_replicas)
+            if intent == Intent.LABELLED:
+                return
             self._join_with_no_tokens()
+
+    def _intents_in(self, group: Collectives, own: Intent) -> set[int]:
+        return set(group.stack(torch.tensor(own, device=self.model.ranks.device)).tolist())
+
+    def _refuse_unless_joinable(self, of_replicas: set[int]) -> None:
+        """Of replicas that disagree, only a language model's calls with labels can be joined."""
+        if Intent.DIVIDED in of_replicas:
+            self._refuse(
+                "uses the model on only some ranks of a tp group, and each of the "
+                f"{self.model.ranks.tp.size} holds a part of it; use it on every rank, and leave "
+                "only the printing or writing to the first",
+            )
+        if Intent.LABELLED not in of_replicas:
+            self._refuse(
+                "saves, evaluates or calls the model with gradients on only some dp replicas; "
+                "do that on every rank, or put the call under torch.no_grad()",
+            )
+        if not is_language_model(self.model):  # A regression target cannot be marked as missing.
+            self._refuse(
+                "gives labels to a score head on only some dp replicas; do that on every rank, "
+                "or call the model without them and use model.sequence_losses(logits, labels)",
+            )
 
     def _refuse(self, what: str) -> NoReturn:
         self.refusal = ValueError(f"a callback's {self.name} {what}")
@@ -98,48 +119,59 @@ class _Event:
 
 
 class Callbacks(CallbackHandler):
-    """The trainer's handler, with the meetings around the events in `watched`."""
+    """The trainer's handler, with a rendezvous around each event in `watched`."""
 
     watched: frozenset[str] = frozenset()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Every rank enters it. A callback that was added on one rank alone counts on all."""
+        """A context that watches the events of users' callbacks. Every rank enters it.
+
+        A callback that was added on one rank alone counts on all.
+        """
         ranks = self.model.ranks
         require_replicas(ranks.dp, ranks.device, Activity.TRAINER)
-        handled = [
-            any(_is_users(callback, event) for callback in self.callbacks) for event in EVENTS
-        ]
-        anywhere = torch.tensor(handled, dtype=torch.long, device=ranks.device)
-        ranks.dp.all_reduce(ranks.tp.all_reduce(anywhere, dist.ReduceOp.MAX), dist.ReduceOp.MAX)
-        with lent(
-            self,
-            watched=frozenset(e for e, flag in zip(EVENTS, anywhere.tolist(), strict=True) if flag),
-        ):
+        handled = {event for event in EVENTS for each in self.callbacks if _is_users(each, event)}
+        with self._watching_only(frozenset().union(*ModelPeers(ranks).exchange(handled))):
             yield
 
+    @contextmanager
+    def _watching_only(self, events: frozenset[str]) -> Iterator[None]:
+        before = self.watched
+        self.watched = events
+        try:
+            yield
+        finally:
+            self.watched = before
+
     def on_log(
-        self, args: Any, state: Any, control: Any, logs: dict[str, Any], **named: Any
+        self,
+        args: Any,
+        state: Any,
+        control: Any,
+        logs: dict[str, Any],
+        **named: Any,
     ) -> Any:
-        """A user may log on one rank alone. The trainer's own logs are scheduled, or report the time of a loop."""
+        """Watches only the trainer's own logs, since a user may log on one rank alone.
+
+        The trainer's are scheduled, or report the time of a loop.
+        """
         on_every_rank = control.should_log or any(name.endswith("_runtime") for name in logs)
-        with lent(self, watched=self.watched if on_every_rank else frozenset()):
+        with self._watching_only(self.watched if on_every_rank else frozenset()):
             return super().on_log(args, state, control, logs, **named)
 
     def call_event(self, event: str, *positional: Any, **named: Any) -> Any:
-        call: Callable[[], Any] = partial(super().call_event, event, *positional, **named)
         model = self.model
         if event not in self.watched or model.ranks.tp.size * model.ranks.dp.size == 1:
-            return call()
+            return super().call_event(event, *positional, **named)
         model.finish_pending()
         own = _Event(model, event)
         with (
-            lent(model, forward=own.forward, make_room=own.make_room),
-            lent(
-                self, watched=frozenset()
-            ),  # An event that a callback sets off may be this rank's alone.
+            patch.multiple(model, forward=own.forward, make_room=own.make_room),
+            # An event that a callback sets off may be this rank's alone.
+            self._watching_only(frozenset()),
             listening(partial(own.join_rendezvous, Intent.COLLECTIVE)),
         ):
-            control = call()
+            control = super().call_event(event, *positional, **named)
         own.join_rendezvous(Intent.DONE)
         return control

@@ -1,18 +1,21 @@
-"""What TRL's trainers would do through peft, transformers' loaders and torch's modules, done for a model of ours."""
+"""What TRL's trainers would do through peft, transformers' loaders and torch's modules."""
 
 import hashlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 from transformers import AutoTokenizer, set_seed
 
+from ..models.adapter import Adapter
 from ..models.lora_settings import LoraSettings
 from ..models.model import Model
 from ..nn.attention import Attention
-from .lending import lent
-from .recomputation import recomputation_held
-from .reference import Reference
+from .arguments import autocast_dtype, recomputation_held
+from .batches import is_language_model
 from .wrapped import Wrapped
 
 if TYPE_CHECKING:
@@ -20,9 +23,159 @@ if TYPE_CHECKING:
 else:
     Base = object
 
+SFT = "SFTTrainer"
+DPO = "DPOTrainer"
+REWARD = "RewardTrainer"
 
-def trl_bases(kind: type) -> list[str]:
-    return [base.__name__ for base in kind.__mro__ if base.__module__.startswith("trl.")]
+
+def trl_trainer(kind: type) -> str | None:
+    """Returns which of TRL's trainers a class is, if any. It refuses those that cannot work."""
+    names = [base.__name__ for base in kind.__mro__ if base.__module__.startswith("trl.")]
+    for name in names:
+        if name in (SFT, DPO, REWARD):
+            return name
+    if names:
+        raise TypeError(f"TRL's {names[0]} is not supported; {SFT}, {DPO} and {REWARD} are")
+    return None
+
+
+class ForTrl(Base):
+    """The part of `TrainerMixin` for TRL's trainers.
+
+    State:
+        _trl_trainer  `SFT`, `DPO` or `REWARD`, and None for a trainer that is not TRL's.
+        _shard_hash   TRL's hash of DPO's reference, which covers only this rank's weights.
+    """
+
+    _trl_trainer: str | None = None
+    _shard_hash: str | None = None
+
+    def __init__(self, **given: Any) -> None:
+        if self._trl_trainer:
+            _prepare(given, self._trl_trainer)
+        super().__init__(**given)
+        if self._trl_trainer in (SFT, DPO):
+            # TRL has put a forward pass of its own on each model, which needs transformers' layers.
+            for model in given["model"], given.get("ref_model"):
+                if isinstance(model, Model):
+                    with suppress(AttributeError):
+                        del model.forward
+
+    def compute_loss(self, *positional: Any, **named: Any) -> Any:
+        current = self.accelerator.current
+        current.scalars_are_means = self._trl_trainer == REWARD  # its accuracy and its margin
+        try:
+            with recomputation_held(self.model):
+                return super().compute_loss(*positional, **named)
+        finally:
+            current.scalars_are_means = False
+
+    def prediction_step(self, *positional: Any, **named: Any) -> Any:
+        loss, logits, labels = super().prediction_step(*positional, **named)
+        if self._trl_trainer == REWARD and isinstance(logits, Tensor):
+            logits = self._in_global_order(logits)
+        return loss, logits, labels
+
+    def _in_global_order(self, rewards: Tensor) -> Tensor:
+        """Exchanges rewards, so that gathering them gives a batch's chosen and then its rejected.
+
+        That is their order in one process. `rewards` is [2 * pairs, 1], and so is the result.
+        """
+        accelerator = self.accelerator
+        everyones = torch.cat(accelerator.gather(list(rewards.chunk(2))))
+        part = accelerator.current.part
+        if part is not None and part.filler:
+            return rewards
+        start = accelerator.process_index * len(rewards) if part is None else 2 * part.start
+        return everyones[start : start + len(rewards)]
+
+    def compute_ref_log_probs(self, model: Any, inputs: dict[str, Tensor]) -> Any:
+        """With no reference, DPO reads the model itself before it is trained."""
+        if model is self.model:
+            model = Reference(model, self.args, copy=False)
+        with recomputation_held(self.model):
+            return super().compute_ref_log_probs(model, inputs)
+
+    def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
+        """TRL has the first rank write the log-probabilities to a cache that all ranks read.
+
+        Data in memory has a cache folder for each process, so there every rank writes.
+        """
+        from datasets import is_caching_enabled
+
+        if self._shard_hash is None:
+            self._shard_hash = self._precompute_model_hash
+        self._precompute_model_hash: str = self._reference_key(self._shard_hash)
+        shared_cache = getattr(dataset, "cache_files", None) and is_caching_enabled()
+        self.accelerator.all_are_main = not shared_cache
+        try:
+            return super()._precompute_ref_logps(dataset, name, batch_size)
+        finally:
+            self.accelerator.all_are_main = False
+
+    def _reference_key(self, shard_hash: str) -> str:
+        """Hashes all that cached log-probabilities depend on but the data, which TRL adds."""
+        from accelerate.utils import gather_object
+
+        args = self.args
+        shards = gather_object([shard_hash])[: self.model.ranks.tp.size]
+        truncation = [args.max_length, args.truncation_mode, repr(self.data_collator)]
+        settings = _settings_of(self.ref_model or self.model)
+        parts = [shards, settings, truncation, args.ld_alpha, args.mixed_precision]
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+# Before TRL's constructor.
+
+
+def _prepare(given: dict[str, Any], trainer: str) -> None:
+    """Changes the trainer's arguments, and the models among them."""
+    args = given.get("args")
+    if args is None:
+        raise ValueError("args is missing; give an SFTConfig, a DPOConfig or a RewardConfig")
+    if given.get("quantization_config") is not None:
+        raise ValueError("quantization_config is not supported; a frozen base can be bfloat16")
+    model = given["model"]
+    reference = given.get("ref_model")
+    our_models = [each for each in (model, reference) if isinstance(each, Model)]
+    for each in our_models:
+        _check_head(each, trainer)
+    if args.pad_to_multiple_of == "auto":
+        args.pad_to_multiple_of = None  # The model rounds its number of tokens up itself.
+
+    config = given.pop("peft_config", None)
+    if trainer != DPO and _clones_a_template(args):
+        added = _clone_template(given)
+        if added and config is not None:
+            config = _with_tokens(config, model, added)
+    if config is not None:
+        set_seed(args.seed)
+        model.add_adapter(config)
+
+    if trainer != SFT and args.disable_dropout:
+        for each in our_models:
+            _disable_dropout(each)
+    needs_reference = trainer == DPO and reference is None
+    if needs_reference and (model.adapter is not None or not args.precompute_ref_log_probs):
+        given["ref_model"] = Reference(model, args, base=config is not None)
+
+
+def _check_head(model: Model, trainer: str) -> None:
+    if trainer != REWARD and not is_language_model(model):
+        raise TypeError(
+            f"{trainer} needs a language model, and this one has a score head; "
+            "load a ...ForCausalLM checkpoint without num_labels",
+        )
+    if trainer == REWARD and is_language_model(model):
+        raise TypeError(
+            f"{trainer} needs a score head, and this is a language model; "
+            "load it with num_labels=1",
+        )
+    if trainer == REWARD and model.config.num_labels != 1:
+        raise ValueError(
+            f"{trainer} needs one score for each sequence, and this model has "
+            f"num_labels={model.config.num_labels}; load it with num_labels=1",
+        )
 
 
 def _disable_dropout(model: Model) -> None:
@@ -30,19 +183,23 @@ def _disable_dropout(model: Model) -> None:
         sublayer.residual_dropout = 0.0
         if isinstance(sublayer, Attention):
             sublayer.dropout = 0.0
-    for lora in model.adapter.projections.values() if model.adapter else ():
-        lora.dropout = 0.0
+    if model.adapter is not None:
+        for lora in model.adapter.projections.values():
+            lora.dropout = 0.0
     model.engine.forget_programs()
 
 
 def _clones_a_template(args: Any) -> bool:
-    """Whether SFT's `chat_template_path` names a tokenizer, whose added tokens come with its template."""
+    """Whether `chat_template_path` names a tokenizer, whose added tokens come with its template."""
     path = args.chat_template_path
     return path is not None and not (os.path.isfile(path) and path.endswith((".jinja", ".j2")))
 
 
 def _clone_template(given: dict[str, Any]) -> list[int]:
-    """Returns the new tokens. The embeddings grow before there is an adapter, and TRL then finds nothing to add."""
+    """Grows the embeddings before there is an adapter, and returns the new tokens.
+
+    TRL then finds nothing to add.
+    """
     from trl import clone_chat_template
 
     model = given["model"]
@@ -53,128 +210,103 @@ def _clone_template(given: dict[str, Any]) -> list[int]:
             revision=model.decoder.source.revision,
             trust_remote_code=args.trust_remote_code,
         )
-    with lent(
-        model, can_generate=lambda: True
-    ):  # Its export can, and has to stop at the template's EOS.
-        _, _, added = clone_chat_template(model, given["processing_class"], args.chat_template_path)
+    tokenizer = given["processing_class"]
+    _, _, added = clone_chat_template(model, tokenizer, args.chat_template_path)
+    if is_language_model(model):
+        # TRL skips this for a model that cannot generate, but our export can.
+        model.generation_config.eos_token_id = tokenizer.eos_token_id
     return added
 
 
 def _with_tokens(config: Any, model: Model, added: list[int]) -> dict[str, Any]:
-    """The fields of a `LoraConfig`, changed so that new tokens are trained too.
+    """Returns the fields of a `LoraConfig`, changed so that new tokens are trained too.
 
-    As in TRL, that means their rows of the embedding, and the whole head. A tied head shares those rows instead, since
-    peft cannot run a copy of it beside them.
+    As in TRL, that means their rows of the embedding, and a language model's whole head. A tied
+    head shares those rows instead, since peft cannot run a copy of it beside them.
     """
     settings = LoraSettings.of(config)
-    modules = {role: model.decoder.family.names[role] for role in ("embedding", "head")}
-    short = {role: name.rpartition(".")[2] for role, name in modules.items()}
+    modules = {role: model.decoder.family.names[role] for role in model.decoder.vocabulary_ends}
+    short_names = {role: name.rpartition(".")[2] for role, name in modules.items()}
     tied = bool(model.tied_names)
     saved = list(settings.modules_to_save or ())
-    whole = {role for role, name in modules.items() if settings.saves(name)}
-    if tied and whole and settings.ensure_weight_tying:
+    trained_whole = {role for role, name in modules.items() if settings.saves(name)}
+    if tied and trained_whole and settings.ensure_weight_tying:
         return settings.model_dump()
-    if "head" not in whole and (whole or not tied):
-        saved.append(short["head"])
-        whole.add("head")
+    if "head" in modules and "head" not in trained_whole and (trained_whole or not tied):
+        saved.append(short_names["head"])
+        trained_whole.add("head")
     chosen = {"embedding": [], **settings.token_ids(modules)}
     tokens = {
-        short[role]: list(dict.fromkeys([*ids, *added]))
+        short_names[role]: list(dict.fromkeys([*ids, *added]))
         for role, ids in chosen.items()
-        if role not in whole
+        if role not in trained_whole
     }
-    return settings.model_dump() | {
-        "modules_to_save": saved or None,
-        "trainable_token_indices": tokens,
-    }
+    changes = {"modules_to_save": saved or None, "trainable_token_indices": tokens}
+    return settings.model_dump() | changes
 
 
-def _prepare(given: dict[str, Any], dpo: bool) -> None:
-    """Changes the trainer's arguments, and the models among them."""
-    if (args := given.get("args")) is None:
-        raise ValueError("args is missing; give an SFTConfig or a DPOConfig")
-    if given.get("quantization_config") is not None:
-        raise ValueError("quantization_config is not supported; a frozen base can be bfloat16")
-    model, reference = given["model"], given.get("ref_model")
-    if args.pad_to_multiple_of == "auto":
-        args.pad_to_multiple_of = None  # The model rounds its rows itself.
-    config = given.pop("peft_config", None)
-    if not dpo and _clones_a_template(args):
-        added = _clone_template(given)
-        if added and config is not None:
-            config = _with_tokens(config, model, added)
-    if config is not None:
-        set_seed(args.seed)
-        model.add_adapter(config)
-    for each in (model, reference) if dpo and args.disable_dropout else ():
-        if isinstance(each, Model):
-            _disable_dropout(each)
-    if dpo and reference is None and (model.adapter or not args.precompute_ref_log_probs):
-        given["ref_model"] = Reference(model, args, base=config is not None)
+# DPO's reference.
+
+
+class Reference(Wrapped):
+    """The model as it is now, for use after it has been trained further.
+
+    State:
+        base    It is the model with the adapter switched off. That is so if asked for, or if the
+                adapter changes nothing yet.
+        copies  Otherwise, a copy of each trainable parameter. With `copy=False` there are none,
+                for a reference that is used only before the first step.
+    """
+
+    def __init__(self, module: Model, args: Any, *, base: bool = False, copy: bool = True) -> None:
+        super().__init__(module, autocast_dtype(args))
+        adapter = module.adapter
+        self.base = base or (adapter is not None and _changes_nothing(module, adapter))
+        module.finish_pending()
+        copied = module.parameters() if copy and not self.base else ()
+        self.copies = {each: each.detach().clone() for each in copied if each.requires_grad}
+
+    def __call__(self, *positional: Any, **inputs: Any) -> Any:
+        training = self.module.training
+        old_weights = self.module.disable_adapter() if self.base else self._copies_swapped_in()
+        try:
+            self.module.eval()
+            with torch.no_grad(), old_weights:
+                return super().__call__(*positional, **inputs)
+        finally:
+            self.module.train(training)
+
+    @contextmanager
+    def _copies_swapped_in(self) -> Iterator[None]:
+        # Otherwise the call would gather the newest weights into the copies.
+        self.module.finish_pending()
+        live = {parameter: parameter.data for parameter in self.copies}
+        try:
+            for parameter, copy in self.copies.items():
+                parameter.data = copy
+            yield
+        finally:
+            for parameter, values in live.items():
+                parameter.data = values
+
+
+def _changes_nothing(model: Model, adapter: Adapter) -> bool:
+    """Whether the model computes the same with the adapter as without, as with a new one."""
+    model.finish_pending()
+    moved = [b.any() for lora in adapter.projections.values() for b in lora.factors[1:]]
+    for copy, original in adapter.trained.items():
+        if original is not None:
+            moved.append((copy != original).any())
+    moved += adapter.tokens.moved()
+    return not model.ranks.tp.all_reduce(torch.stack(moved).sum())
 
 
 def _settings_of(model: Any) -> list[Any]:
-    """What its log-probabilities depend on, beside its weights."""
+    """Returns what a model's log-probabilities depend on, beside its weights."""
     found = [model.config.to_json_string(use_diff=False)]
     if isinstance(model, Model | Wrapped):
-        found += [model.precision, model.adapter and model.adapter.settings.model_dump_json()]
+        adapter = model.adapter
+        found += [model.precision, None if adapter is None else adapter.settings.model_dump_json()]
     if isinstance(model, Reference):
         found.append(model.base)
     return found
-
-
-class ForTrl(Base):
-    _shard_hash: str | None = (
-        None  # TRL's hash of the reference's weights, which covers only this rank's
-    )
-
-    def __init__(self, **given: Any) -> None:
-        if names := trl_bases(type(self)):
-            _prepare(given, dpo="DPOTrainer" in names)
-        super().__init__(**given)
-        # TRL puts a forward pass of its own on each model, which needs transformers' layers.
-        for model in (given["model"], given.get("ref_model")) if names else ():
-            if isinstance(model, Model):
-                vars(model).pop("forward", None)
-
-    def compute_loss(self, *positional: Any, **named: Any) -> Any:
-        with recomputation_held(self.model):
-            return super().compute_loss(*positional, **named)
-
-    def compute_ref_log_probs(self, model: Any, inputs: dict[str, Tensor]) -> Any:
-        """With no reference, DPO reads the model itself before it learns."""
-        if model is self.model:
-            model = Reference(model, self.args, copy=False)
-        with recomputation_held(self.model):
-            return super().compute_ref_log_probs(model, inputs)
-
-    def _reference_key(self, shard_hash: str) -> str:
-        """Names the cached log-probabilities by all that they depend on but the data, which TRL adds."""
-        from accelerate.utils import gather_object
-
-        args = self.args
-        shards = gather_object([shard_hash])[: self.model.ranks.tp.size]
-        cutting = [args.max_length, args.truncation_mode, repr(self.data_collator)]
-        parts = [
-            shards,
-            _settings_of(self.ref_model or self.model),
-            cutting,
-            args.ld_alpha,
-            args.mixed_precision,
-        ]
-        return hashlib.sha256(repr(parts).encode()).hexdigest()
-
-    def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
-        """TRL has the first rank write them for all. Data in memory has a folder a process, so there each writes."""
-        from datasets import is_caching_enabled
-
-        if self._shard_hash is None:
-            self._shard_hash = self._precompute_model_hash
-        self._precompute_model_hash: str = self._reference_key(self._shard_hash)
-        self.accelerator.all_are_main = not (
-            getattr(dataset, "cache_files", None) and is_caching_enabled()
-        )
-        try:
-            return super()._precompute_ref_logps(dataset, name, batch_size)
-        finally:
-            self.accelerator.all_are_main = False

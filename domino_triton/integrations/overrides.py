@@ -1,4 +1,4 @@
-"""Refuses a release of transformers, TRL or accelerate that no longer goes through the methods that we override."""
+"""Refuses a release of transformers, TRL or accelerate that bypasses the methods we override."""
 
 import inspect
 import sys
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from importlib.metadata import version
 from types import CodeType
-from typing import Any
+from typing import Any, NoReturn
 
 TESTED = {"transformers": "5.27", "trl": "1.20", "accelerate": "1.16"}
 
@@ -15,6 +15,7 @@ OVERRIDDEN = {
     ("transformers", "Trainer"): (
         "_build_accelerator_args",
         "_finalize_training",
+        "_get_num_items_in_batch",
         "_init_training_state",
         "_load_best_model",
         "_load_from_checkpoint",
@@ -72,7 +73,10 @@ ATTRIBUTES = {
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
-    """What the functions in it look up or set. A class's body names each of its methods, so that does not count."""
+    """Yields the names that the functions in `code` look up or set.
+
+    A class's body names each of its methods, so that does not count.
+    """
     if code.co_flags & inspect.CO_OPTIMIZED:
         yield from code.co_names
     for constant in code.co_consts:
@@ -86,11 +90,10 @@ def _names_used_by(module: Any) -> frozenset[str]:
 
 
 def _takes_the_same_arguments(ours: Any, theirs: Any) -> bool:
-    """Their callers may give any of them by position or by name."""
+    """Whether `ours` accepts each argument of `theirs`, by position and by name."""
     parameters = inspect.signature(theirs).parameters.values()
-    names = [
-        each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-    ]
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    names = [each.name for each in parameters if each.kind not in variadic]
     try:
         inspect.signature(ours).bind(*names)
         inspect.signature(ours).bind(**dict.fromkeys(names))
@@ -100,8 +103,12 @@ def _takes_the_same_arguments(ours: Any, theirs: Any) -> bool:
 
 
 def _changes(
-    mixin: type, base: type, methods: Sequence[str], attributes: Sequence[str]
+    mixin: type,
+    base: type,
+    methods: Sequence[str],
+    attributes: Sequence[str],
 ) -> Iterator[str]:
+    """Yields the words for each way in which `base` is not as the mixin expects."""
     used = _names_used_by(sys.modules[base.__module__])
     for name in methods:
         if not hasattr(base, name):
@@ -113,15 +120,16 @@ def _changes(
     yield from (f"has no {name}" for name in attributes if name not in used)
 
 
-def _refuse(package: str, base: type, change: str) -> None:
+def _refuse(package: str, base: type, change: str) -> NoReturn:
     raise ImportError(
-        f"{base.__name__} of {package} {version(package)} {change}, which dt.TrainerMixin relies on; "
-        f"upgrade domino-triton, or pip install '{package}=={TESTED[package]}.*'"
+        f"{base.__name__} of {package} {version(package)} {change}, "
+        "which dt.TrainerMixin relies on; "
+        f"upgrade domino-triton, or pip install '{package}=={TESTED[package]}.*'",
     )
 
 
 def check_trainer(kind: type, mixin: type) -> None:
-    """`kind` is a trainer's class, and `mixin` is ours among its bases."""
+    """Checks the libraries' classes among the bases of `kind`, against our `mixin`."""
     for base in kind.__mro__:
         package = base.__module__.partition(".")[0]
         key = package, base.__name__

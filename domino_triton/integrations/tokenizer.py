@@ -29,16 +29,17 @@ def _loaded(kind: Any, files: Mapping[str, bytes]) -> Any:
 
 def _comparable(files: Mapping[str, bytes]) -> dict[str, Any]:
     settings = json.loads(files[SETTINGS])
-    return {
-        **files,
-        SETTINGS: {key: value for key, value in settings.items() if key not in _HOW_IT_WAS_LOADED},
-    }
+    for key in _HOW_IT_WAS_LOADED:
+        settings.pop(key, None)
+    return {**files, SETTINGS: settings}
 
 
 def _is_unchanged(
-    tokenizer: Any, files: Mapping[str, bytes], original: Mapping[str, bytes]
+    tokenizer: Any,
+    files: Mapping[str, bytes],
+    original: Mapping[str, bytes],
 ) -> bool:
-    """Whether the tokenizer, which saves itself as `files`, is still what the `original` files describe."""
+    """Whether the tokenizer, which saves itself as `files`, is still what `original` describes."""
     if "tokenizer.json" not in original or vocabulary(original) != vocabulary(files):
         return False
     kind = type(getattr(tokenizer, "tokenizer", tokenizer))  # A processor has one inside.
@@ -46,10 +47,12 @@ def _is_unchanged(
 
 
 def give_tokenizer(model: Model, tokenizer: Any) -> None:
-    """The model's own files stay while they say the same, since transformers 4 cannot read what version 5 saves."""
+    """Replaces the model's tokenizer files, unless they describe this tokenizer already.
+
+    Those are worth keeping, since transformers 4 cannot read what version 5 saves.
+    """
+    source = model.decoder.source
     files = _files_of(tokenizer)
-    original = tokenizer_among(model.decoder.source.tokenizer_files)
+    original = tokenizer_among(source.tokenizer_files)
     if tokenizer_among(files) != original and not _is_unchanged(tokenizer, files, original):
-        model.decoder.source.take_files(
-            without_tokenizer(model.decoder.source.tokenizer_files) | files, model.config
-        )
+        source.take_files(without_tokenizer(source.tokenizer_files) | files, model.config)

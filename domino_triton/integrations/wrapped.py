@@ -1,29 +1,41 @@
-"""The model as a trainer calls it, in the place where DDP's wrapper would be."""
+"""The model as a trainer calls it, standing where DDP's wrapper would."""
 
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.utils import ModelOutput
 
+from ..models.decoder import NO_LABEL
 from ..models.model import Model
-from .current import Current
+from .batches import CurrentBatch, countable_labels, is_language_model
 
 # Collators add these beside position_ids, which say the same.
 PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
 
-def _mask_of_packed(ids: Tensor, positions: Tensor, labels: Tensor, pad_token_id: int) -> Tensor:
-    """Packed rows come with no mask. Their padding is a last document that has only pad tokens, and no labels."""
-    blank = (ids == pad_token_id) & (labels == -100)
-    trailing = blank.flip(1).cumprod(1).flip(1).bool()
-    return (trailing & (positions == 0)).cumsum(1) == 0
+@dataclass
+class Scores(ModelOutput):
+    """A score head's output, with only the keys that a trainer should take for predictions.
+
+    Any other attribute, such as `last_hidden_state`, is that of the model's own output, `whole`.
+    """
+
+    loss: Tensor | None = None
+    logits: Tensor | None = None  # [batch, num_labels]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "whole"), name)
 
 
 class Wrapped:
-    """A call runs under autocast to `dtype`, and its loss is this replica's own. Other attributes are the model's.
+    """Calls a model under autocast to `dtype`, and gives this replica's own loss.
 
-    With `summed`, a trainer that gives `num_items_in_batch` takes the loss for this replica's part of a sum.
+    The model's loss is over all replicas, but a trainer averages over them itself. With `summed`, a
+    trainer that gives `num_items_in_batch` takes the loss for this replica's term of a sum. Any
+    other attribute is the model's.
     """
 
     def __init__(
@@ -31,21 +43,94 @@ class Wrapped:
         module: Model,
         dtype: torch.dtype | None,
         summed: bool = False,
-        current: Current | None = None,
+        current: CurrentBatch | None = None,
     ) -> None:
         self.module = module
         self.autocast_dtype = dtype
         self.summed = summed
-        self.current = current or Current()
+        self.current = current or CurrentBatch()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "module"), name)
 
-    def _mask(self, inputs: dict[str, Any]) -> Tensor | None:
-        """Which tokens the experts' balancing loss counts."""
+    def __call__(self, *positional: Any, num_items_in_batch: Any = None, **inputs: Any) -> Any:
+        if inputs.get("position_ids") is not None:
+            inputs = {name: value for name, value in inputs.items() if name not in PACKING}
+        if is_language_model(self.module):
+            return self._predict_tokens(positional, inputs, num_items_in_batch)
+        return self._score_sequences(positional, inputs, num_items_in_batch)
+
+    forward = __call__
+
+    def _run(self, *positional: Any, **inputs: Any) -> Any:
+        enabled = self.autocast_dtype is not None
+        with torch.autocast(self.module.device.type, self.autocast_dtype, enabled=enabled):
+            output = self.module(*positional, **inputs)
+        if enabled and output.logits is not None:
+            output.logits = output.logits.float()
+        return output
+
+    def _score_sequences(
+        self,
+        positional: tuple[Any, ...],
+        inputs: dict[str, Any],
+        num_items_in_batch: Any,
+    ) -> Scores:
+        """Unlike transformers' classifiers, divides the loss by `num_items_in_batch`.
+
+        Theirs ignore it, though the trainer relies on them, so their loss and gradients grow with
+        the number of micro-batches and replicas.
+        """
+        inputs.pop("margin", None)  # RewardTrainer hands over its whole batch.
+        output = self._run(*positional, **inputs)
+        loss = None
+        if output.loss is not None:
+            model: Any = self.module
+            labels = positional[3] if len(positional) > 3 else inputs["labels"]
+            count = num_items_in_batch
+            if count is None:
+                count = (countable_labels(model, labels) != NO_LABEL).sum()
+            # The count is of single labels, and a sequence's loss is a mean over its labels.
+            labels_per_sequence = labels.numel() // len(labels)
+            total = model.sequence_losses(output.logits, labels).sum() * labels_per_sequence
+            loss = total / model.decoder.divisor(count)
+            loss = loss.masked_fill(output.loss.isnan(), torch.nan)  # as after a refused batch
+        scores = Scores(loss=loss, logits=output.logits)
+        scores.whole = output
+        return scores
+
+    def _predict_tokens(
+        self,
+        positional: tuple[Any, ...],
+        inputs: dict[str, Any],
+        num_items_in_batch: Any,
+    ) -> Any:
+        for_trl = inputs.pop("fused_lm_head", False)
+        if self.module.decoder.has_experts and not positional and inputs.get("labels") is not None:
+            inputs["attention_mask"] = self._balancing_mask(inputs)
+        output = self._run(*positional, **inputs, _details=for_trl)
+        if output.loss is not None:
+            output.loss = self._token_loss(output, num_items_in_batch)
+        return _as_trl_reads_it(output) if for_trl else output
+
+    def _token_loss(self, output: Any, num_items_in_batch: Any) -> Tensor:
+        if num_items_in_batch is None:
+            count = output._predicted().sum()
+            terms = 1
+        else:
+            count = torch.as_tensor(num_items_in_batch)
+            # The trainer adds up this many losses, and the balancing loss is a mean already.
+            terms = self.current.micro_batches * (self.module.ranks.dp.size if self.summed else 1)
+        loss = -output.token_logprobs.sum() / count.clamp(min=1)
+        if "aux_loss" in output:
+            loss = loss + self.module.config.router_aux_loss_coef / terms * output.aux_loss
+        return loss
+
+    def _balancing_mask(self, inputs: dict[str, Any]) -> Tensor | None:
+        """Returns which tokens the experts' balancing loss counts."""
         ids = inputs["input_ids"]
-        share = self.current.share
-        if share is not None and share.filler:
+        part = self.current.part
+        if part is not None and part.filler:
             return torch.zeros_like(ids)
         mask = inputs.get("attention_mask")
         pad_token_id = self.module.config.pad_token_id
@@ -53,56 +138,24 @@ class Wrapped:
             return _mask_of_packed(ids, inputs["position_ids"], inputs["labels"], pad_token_id)
         return mask
 
-    def __call__(
-        self,
-        *positional: Any,
-        num_items_in_batch: Any = None,
-        fused_lm_head: bool = False,
-        **inputs: Any,
-    ) -> Any:
-        """`fused_lm_head` is how TRL asks for results a token, with its names and without the first place."""
-        if inputs.get("position_ids") is not None:
-            inputs = {name: value for name, value in inputs.items() if name not in PACKING}
-        if self.module.decoder.has_experts and not positional and inputs.get("labels") is not None:
-            inputs["attention_mask"] = self._mask(inputs)
-        with torch.autocast(
-            self.module.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None
-        ):
-            out = self.module(*positional, **inputs, _details=fused_lm_head)
-        if out.logits is not None and self.autocast_dtype is not None:
-            out.logits = out.logits.float()
-        if out.loss is not None:
-            count = (
-                out._predicted().sum()
-                if num_items_in_batch is None
-                else torch.as_tensor(num_items_in_batch)
-            )
-            out.loss = -out.token_logprobs.sum() / count.clamp(min=1)
-            if "aux_loss" in out:
-                parts = 1
-                if (
-                    num_items_in_batch is not None
-                ):  # The trainer adds such losses up, and this is a mean already.
-                    parts = self.current.micro_batches * (
-                        self.module.ranks.dp.size if self.summed else 1
-                    )
-                out.loss = out.loss + self.module.config.router_aux_loss_coef / parts * out.aux_loss
-        if not fused_lm_head:
-            return out
-        likeliest, mean, squares = (each[:, 1:] for each in out._details())
-        return SimpleNamespace(
-            loss=out.loss,
-            aux_loss=out.aux_loss,
-            log_probs=out.token_logprobs[:, 1:],
-            entropy=out.token_entropy[:, 1:],
-            label_mask=out._predicted()[:, 1:],
-            is_top1=likeliest == 1,
-            mean_logits=mean,
-            log_sum_sq_probs=squares,
-        )
 
-    forward = __call__
+def _mask_of_packed(ids: Tensor, positions: Tensor, labels: Tensor, pad_token_id: int) -> Tensor:
+    """Finds the padding of packed sequences: a last document of pad tokens without labels."""
+    blank = (ids == pad_token_id) & (labels == NO_LABEL)
+    trailing = blank.flip(1).cumprod(1).flip(1).bool()
+    return (trailing & (positions == 0)).cumsum(1) == 0
 
 
-def autocast_dtype(args: Any) -> torch.dtype | None:
-    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision)
+def _as_trl_reads_it(output: Any) -> SimpleNamespace:
+    """Returns the results for each token as TRL's `fused_lm_head` does, [batch, sequence - 1]."""
+    likeliest, mean, squares = (each[:, 1:] for each in output._details())
+    return SimpleNamespace(
+        loss=output.loss,
+        aux_loss=output.aux_loss,
+        log_probs=output.token_logprobs[:, 1:],
+        entropy=output.token_entropy[:, 1:],
+        label_mask=output._predicted()[:, 1:],
+        is_top1=likeliest == 1,
+        mean_logits=mean,
+        log_sum_sq_probs=squares,
+    )

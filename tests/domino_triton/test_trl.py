@@ -86,7 +86,8 @@ def follow(device, tp, dp, folder, want):
         )
         options = settings(folder / f"our {name}", dp, max_steps=3, **changes)
         got = finish(build({"SFT": SFT, "DPO": DPO}[method], method, model, options))
-        # The operations count padding and TRL's second adapter, and rounding decides between rewards that tie.
+        # The operations count padding and TRL's second adapter, and rounding decides between
+        # rewards that tie.
         assert_same_logs(got, logs, but=["total_flos", "rewards/accuracies"], tolerance=5e-4)
         assert_same_files(folder / f"our {name}", folder / name, 1e-3)
         assert "forward" not in vars(model) and model.is_gradient_checkpointing
@@ -115,20 +116,18 @@ def test_logs_and_saved_weights_are_trls(device, tp, dp, names, tmp_path):
 
 @on_ranks(2)
 def test_a_peft_config_adds_an_adapter_whose_reference_is_the_base_at_no_memory(tmp_path):
-    link, found = mesh(), []
+    link = mesh()
+    found = []
     for given in False, True:
-        model, more = (
-            ours_like(base_of("llama"), link),
-            {"ref_model": ours_like(base_of("llama"), link)} if given else {},
-        )
+        model = ours_like(base_of("llama"), link)
+        more = {"ref_model": ours_like(base_of("llama"), link)} if given else {}
         trainer = build(
             DPO, "DPO", model, settings(tmp_path, max_steps=3), peft_config=lora(), **more
         )
         found.append(finish(trainer))
         assert given or (trainer.ref_model.base and not trainer.ref_model.copies)
-        assert {call.recompute for call in model.engine.programs.kept} == {
-            "sublayers"
-        }  # The reference has the same plan.
+        # The reference has the same plan.
+        assert {call.recompute for call in model.engine.programs.kept} == {"sublayers"}
     assert_same_logs(*found)
     assert found[0][0]["loss"] == pytest.approx(0.693147, rel=1e-4) != found[0][2]["loss"]
     assert (tmp_path / "adapter_config.json").is_file()
@@ -222,7 +221,8 @@ def follow_template(folder, want):
     ours, theirs = (
         load_file(folder / name / "adapter_model.safetensors") for name in ("ours", "stock")
     )
-    # peft stores the frozen embedding too, but only where it can read the base's config and see that it has grown.
+    # peft stores the frozen embedding too, but only where it can read the base's config and see
+    # that it has grown.
     del ours["base_model.model.model.embed_tokens.token_adapter.base_layer.weight"]
     assert_same_tensors(ours, theirs, 1e-3)
     ours, theirs = (
@@ -310,19 +310,25 @@ def test_what_trl_cannot_do_here_is_refused_by_name(tmp_path):
             build(DPO, "DPO", model, settings(tmp_path, **{name: True}))
     with pytest.raises(TypeError, match="from_pretrained"):
         build(SFT, "SFT", "distilbert/distilgpt2", settings(tmp_path))
-    with pytest.raises(TypeError, match="RewardTrainer is not supported"):
-        type("Reward", (dt.TrainerMixin, trl.RewardTrainer), {})
+    with pytest.raises(TypeError, match="KTOTrainer is not supported"):
+        type("KTO", (dt.TrainerMixin, trl.KTOTrainer), {})
 
 
 @pytest.mark.gpu
 @pytest.mark.main
 @on_ranks(2)
 def test_a_trainers_calls_capture_themselves(tmp_path):
-    """DPO has them all: a reference pass, accumulation, recomputation, evaluation, and replicas of unlike sizes."""
-    ranks, logs = ranks_of(mesh(1, "cuda")), []
+    """DPO has every kind of call.
+
+    They are a reference pass, accumulation, recomputation, evaluation, and replicas
+    of unlike sizes.
+    """
+    ranks = ranks_of(mesh(1, "cuda"))
+    logs = []
     for graphs in False, True:
         model = ours_like(reference_model("llama", num_hidden_layers=1), ranks)
-        model.graphs, options = graphs, settings(tmp_path / str(graphs), 2, **EVALUATING)
+        model.graphs = graphs
+        options = settings(tmp_path / str(graphs), 2, **EVALUATING)
         logs.append(finish(build(DPO, "DPO", model, options, peft_config=lora())))
     assert_same_logs(*logs, but=["rewards/accuracies"])
     assert_same_files(tmp_path / "True", tmp_path / "False")
