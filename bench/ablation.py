@@ -1,11 +1,13 @@
-"""Adds one technique at a time to the blocking plan, and plots each as a share of the optimum (Domino's Figure 10)."""
+"""Adds one technique at a time to the blocking plan, as in Domino's Figure 10.
+
+It plots the speed of each stage as a fraction of the optimum's.
+"""
 
 import sys
 from pathlib import Path
 
-if (
-    not __package__
-):  # Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
+# Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
+if not __package__:
     sys.path[0] = str(Path(__file__).parents[1])
 
 from dataclasses import replace
@@ -20,8 +22,8 @@ from domino_triton.scheduler.collectives import emulating
 from domino_triton.scheduler.links import PRESETS
 
 
-def shares(bench: Bench, shape: Shape, captured: bool) -> dict[str, float]:
-    """The optimum is the blocking plan, in a graph, with no communication."""
+def of_optimum(bench: Bench, shape: Shape, captured: bool) -> dict[str, float]:
+    """Returns each stage's speed over that of the graphed blocking plan with no communication."""
     changes = {
         "blocking": {},
         "+ row split": {"chunks": 2},
@@ -32,9 +34,11 @@ def shares(bench: Bench, shape: Shape, captured: bool) -> dict[str, float]:
         "+ streams": {"streams": True},
         "+ staggered": {"staggered": True},
     }
-    plan, arms = on_vendor(bench, BLOCKING), dict[str, Call]()
+    plan = on_vendor(bench, BLOCKING)
+    arms: dict[str, Call] = {}
     for name, change in changes.items():
-        layers = Layers(bench, shape, plan := replace(plan, **change))
+        plan = replace(plan, **change)
+        layers = Layers(bench, shape, plan)
         arms[name] = bench.captured(layers) if captured else layers
         arms[name]()
     if not captured:
@@ -49,11 +53,8 @@ def shares(bench: Bench, shape: Shape, captured: bool) -> dict[str, float]:
 
 def plot(results: dict[str, dict[str, float]], title: str, path: Path) -> None:
     figure = Figure(figsize=(11, 3.6), dpi=120, layout="constrained")
-    for axes, (name, found) in zip(
-        figure.subplots(1, len(results), sharey=True, squeeze=False)[0],
-        results.items(),
-        strict=True,
-    ):
+    (panels,) = figure.subplots(1, len(results), sharey=True, squeeze=False)
+    for axes, (name, found) in zip(panels, results.items(), strict=True):
         bars = axes.barh(list(found), list(found.values()), color="#2f6fb5")
         axes.bar_label(bars, fmt="{:.0%}", padding=-28, color="white")
         axes.axvline(1, color="#555555", linestyle="--", linewidth=1)
@@ -71,15 +72,17 @@ def main() -> None:
         action="store_true",
         help="a graph at every stage, to leave the host's cost out",
     )
-    given, results = options.parse_args(), {}
+    given = options.parse_args()
     bench = Bench(given)
     if not emulating():
         raise SystemExit("the optimum needs the emulated link; run this without torchrun")
+    results = {}
     for name in given.shapes:
-        results[name] = shares(bench, SHAPES[name].on(bench), given.captured)
+        results[name] = of_optimum(bench, SHAPES[name].on(bench), given.captured)
         bench.forget_arms()
     stem = "ablation-captured" if given.captured else "ablation"
-    bench.record(f"{stem}.json", (origin := bench.provenance()) | {"of_optimum": results})
+    origin = bench.provenance()
+    bench.record(f"{stem}.json", origin | {"of_optimum": results})
     plot(results, f"One rank of 8 on {origin['card']}, {origin['link']}", bench.out / f"{stem}.png")
 
 

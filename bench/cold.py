@@ -1,11 +1,10 @@
-"""Times the first steps of a few layers in new processes: with nothing compiled or tuned, and then from the caches."""
+"""Times the first steps of a few layers in a new process, with empty caches and with full ones."""
 
 import sys
 from pathlib import Path
 
-if (
-    not __package__
-):  # Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
+# Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
+if not __package__:
     sys.path[0] = str(Path(__file__).parents[1])
 
 import multiprocessing
@@ -24,10 +23,12 @@ from domino_triton.kernels.builds import cores_of_this_rank
 
 
 def first_steps(given: Namespace) -> dict[str, Any]:
-    """From building the layers until their graph has run once: compiling, tuning and the kernels' checks."""
+    """Times compiling, tuning and the kernels' checks: all until the layers' graph has run."""
     bench = Bench(given)
-    began, shape = time.perf_counter(), SHAPES["llama3-8b"].on(bench)
-    bench.captured(layers := Layers(bench, shape, None, precision=given.precision))
+    began = time.perf_counter()
+    shape = SHAPES["llama3-8b"].on(bench)
+    layers = Layers(bench, shape, None, precision=given.precision)
+    bench.captured(layers)
     if bench.gpu:
         torch.cuda.synchronize()
     seconds = time.perf_counter() - began
@@ -42,9 +43,10 @@ def first_steps(given: Namespace) -> dict[str, Any]:
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--precision", choices=("bf16", "fp8"), default="bf16")
-    given, found = options.parse_args(), {}
+    given = options.parse_args()
     if "RANK" in os.environ:
         raise SystemExit("it starts processes of its own; run it without torchrun")
+    found = {}
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(TRITON_CACHE_DIR=f"{folder}/triton", DOMINO_TRITON_CACHE=f"{folder}/ours")
         for caches in "cold", "warm":

@@ -1,14 +1,13 @@
 """Fits a link preset to the group that torchrun starts, and writes link.json for `--link`.
 
-Without torchrun it times the emulated link instead, and reports how far that is from its stated times.
+Without torchrun it times the emulated link instead, and reports how far that is from its preset.
 """
 
 import sys
 from pathlib import Path
 
-if (
-    not __package__
-):  # Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
+# Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
+if not __package__:
     sys.path[0] = str(Path(__file__).parents[1])
 
 from functools import partial
@@ -23,43 +22,48 @@ from domino_triton.scheduler.links import KINDS, PRESETS, Link, fit_cost
 
 
 def seconds(bench: Bench, kind: str, size: int) -> float:
+    """Times one collective of `size` bytes, in a graph of ten."""
     tp = bench.ranks.tp
     full = torch.zeros(tp.size, size // 2 // tp.size, dtype=torch.bfloat16, device=bench.device)
-    step = bench.captured(
-        lambda: [getattr(tp, kind)(full) for _ in range(10)][-1][0, :1], shared=False
-    )
+
+    def ten_times() -> torch.Tensor:
+        results = [getattr(tp, kind)(full) for _ in range(10)]
+        return results[-1][0, :1]
+
+    step = bench.captured(ten_times, shared=False)
     return bench.in_turns({kind: step}, window_ms=10)[kind]["ms"] / 1e4
 
 
 def held_sms(bench: Bench) -> int:
-    """NCCL runs one block an SM."""
+    """Returns how many SMs an all-reduce holds. NCCL runs one block on each."""
     if not bench.gpu:
         return 1
     events = trace(partial(bench.ranks.tp.all_reduce, torch.zeros(2**24, device=bench.device)))
-    return max(
-        e["args"]["grid"][0]
-        for e in events
-        if e.get("cat") == "kernel" and e["name"].startswith("nccl")
-    )
+    kernels = [event for event in events if event.get("cat") == "kernel"]
+    return max(each["args"]["grid"][0] for each in kernels if each["name"].startswith("nccl"))
+
+
+def worst_relative_error(bench: Bench, link: Link, sizes: list[int]) -> float:
+    with bench.over(link):
+        errors = [
+            seconds(bench, kind, size) / link.seconds(kind, size) - 1
+            for kind in KINDS
+            for size in sizes
+        ]
+    return max(errors, key=abs)
 
 
 def main() -> None:
     bench = Bench(parser(__doc__).parse_args())
     sizes = [2**12, 2**24] if bench.small else [2**24, 2**26, 2**28]
     if emulating():
-        errors = {}
-        for link in (link for link in PRESETS.values() if link.sms):
-            with bench.over(link):
-                errors[link.name] = max(
-                    (seconds(bench, k, n) / link.seconds(k, n) - 1 for k in KINDS for n in sizes),
-                    key=abs,
-                )
+        links = [link for link in PRESETS.values() if link.sms]
+        errors = {link.name: worst_relative_error(bench, link, sizes) for link in links}
         bench.record("emulation.json", bench.provenance() | {"worst_relative_error": errors})
         return
     costs = [fit_cost(sizes, [seconds(bench, kind, size) for size in sizes]) for kind in KINDS]
-    link = Link(
-        "fitted", held_sms(bench), *costs, f"{bench.ranks.tp.size} x {bench.provenance()['card']}"
-    )
+    hardware = f"{bench.ranks.tp.size} x {bench.provenance()['card']}"
+    link = Link("fitted", held_sms(bench), *costs, hardware)
     if dist.get_rank() == 0:
         bench.out.mkdir(parents=True, exist_ok=True)
         link.save(bench.out / "link.json")

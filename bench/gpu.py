@@ -1,7 +1,7 @@
 """`make gpu`: the README's commands, the GPU tests and then the benchmarks, within a time limit.
 
-What has no pass for the current code on this card goes first. Each part has a deadline, and each result is written as
-it arrives. The exit status is 1 if anything failed or missed its own deadline.
+What has no pass for the current code on this card goes first. Each part has a deadline, and each
+result is written as it arrives. The exit status is 1 if anything failed or missed its own deadline.
 """
 
 import argparse
@@ -19,54 +19,71 @@ from pathlib import Path
 from bench.outcomes import Outcomes
 from bench.results_file import RESULTS, ROOT, read
 
-COMMAND_SECONDS, TESTS_SECONDS, BENCHMARK_SECONDS = 180, 300, 420
+COMMAND_SECONDS = 180
+TESTS_SECONDS = 300
+BENCHMARK_SECONDS = 420
 LEAST_SECONDS = 20  # With less left, a part would not get past its imports.
 MAX_WORKERS = 8  # Each runs up to four ranks on the one card.
 README = "README: "
-SHAPES = ("llama3-8b", "gpt3-13b", "llama3-70b")
 BENCHMARKS = (
-    *(
-        f"step.py --parts {part} --shapes {shape}"
-        for shape in SHAPES[::2]
-        for part in ("fp8", "layers")
-    ),
+    "step.py --parts fp8 --shapes llama3-8b",
+    "step.py --parts layers --shapes llama3-8b",
+    "step.py --parts fp8 --shapes llama3-70b",
+    "step.py --parts layers --shapes llama3-70b",
     "ragged.py",
     "step.py --parts one-gpu",
     "kernels.py",
-    *(f"accuracy.py --parts {part}" for part in ("gradients", "loss")),
+    "accuracy.py --parts gradients",
+    "accuracy.py --parts loss",
     "step.py --parts memory --shapes llama3-8b",
     "step.py --parts lora",
     "step.py --parts dpo",
-    *(f"models.py --parts {part}" for part in ("gemma3", "moe", "moe-link")),
+    "models.py --parts gemma3",
+    "models.py --parts moe",
+    "models.py --parts moe-link",
     "step.py --parts dp",
-    *(f"step.py --parts whole --shapes {shape}" for shape in SHAPES[:2]),
+    "step.py --parts whole --shapes llama3-8b",
+    "step.py --parts whole --shapes gpt3-13b",
     "ablation.py --captured --shapes llama3-8b",
     "fit_link.py",
     "timeline.py",
-    *(f"step.py --parts {part} --shapes {SHAPES[1]}" for part in ("fp8", "layers")),
-    *(f"step.py --parts layers --shapes {shape} --link nvlink-ring" for shape in SHAPES),
-    *(f"cold.py --precision {precision}" for precision in ("bf16", "fp8")),
+    "step.py --parts fp8 --shapes gpt3-13b",
+    "step.py --parts layers --shapes gpt3-13b",
+    "step.py --parts layers --shapes llama3-8b --link nvlink-ring",
+    "step.py --parts layers --shapes gpt3-13b --link nvlink-ring",
+    "step.py --parts layers --shapes llama3-70b --link nvlink-ring",
+    "cold.py --precision bf16",
+    "cold.py --precision fp8",
     "step.py --parts recompute",
-    *(f"step.py --parts links --tokens {tokens}" for tokens in (16384, 512, 65536)),
+    "step.py --parts links --tokens 16384",
+    "step.py --parts links --tokens 512",
+    "step.py --parts links --tokens 65536",
     "ablation.py --shapes llama3-8b",
 )
 PARTS = ("readme", "tests", "benchmarks")
 
 
 def readme_commands() -> list[str]:
-    """Those that need none of the reader's own data. The tests train on chats."""
-    lines = re.findall(
-        r"^domino-triton [^#\n]+",
-        (ROOT / "README.md").read_text().replace("\\\n", ""),
-        re.MULTILINE,
-    )
+    """Returns the commands that need none of the reader's own data. The tests train on chats."""
+    text = (ROOT / "README.md").read_text().replace("\\\n", "")
+    lines = re.findall(r"^domino-triton [^#\n]+", text, re.MULTILINE)
     return [line.strip() for line in lines if "--data" not in line]
 
 
 class Runner:
+    """Runs each part in a process of its own, and records its outcome.
+
+    State:
+        ends    When the time limit is reached, by `time.monotonic`.
+        failed  Whether any part has failed or missed its own deadline.
+    """
+
     def __init__(self, out: Path, card: str, seconds: float) -> None:
-        self.out, self.card, self.ends = out, card, time.monotonic() + seconds
-        self.outcomes, self.failed = Outcomes(out, card), False
+        self.out = out
+        self.card = card
+        self.ends = time.monotonic() + seconds
+        self.outcomes = Outcomes(out, card)
+        self.failed = False
         paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
         self.environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(paths),
@@ -74,16 +91,20 @@ class Runner:
         }
 
     def _python(
-        self, name: str, arguments: list[str], deadline: float, folder: Path
+        self,
+        name: str,
+        arguments: list[str],
+        deadline: float,
+        folder: Path,
     ) -> tuple[str, float] | None:
-        """The outcome and its seconds; None if the time limit, which is no fault of the part, came first."""
+        """Returns the outcome and its seconds, or None if the overall time limit came first."""
         began = time.monotonic()
-        if (left := self.ends - began) < min(LEAST_SECONDS, deadline):
+        left = self.ends - began
+        if left < min(LEAST_SECONDS, deadline):
             return None
         print(f"\n== {name}", flush=True)
-        process = subprocess.Popen(
-            [sys.executable, *arguments], cwd=folder, env=self.environment, process_group=0
-        )
+        command = [sys.executable, *arguments]
+        process = subprocess.Popen(command, cwd=folder, env=self.environment, process_group=0)
         try:
             outcome = "failed" if process.wait(min(deadline, left)) else "passed"
         except subprocess.TimeoutExpired:
@@ -92,16 +113,21 @@ class Runner:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # Its ranks too.
             process.wait()
-        print(
-            f"== {outcome} after {(seconds := time.monotonic() - began):.0f} s: {name}", flush=True
-        )
+        seconds = time.monotonic() - began
+        print(f"== {outcome} after {seconds:.0f} s: {name}", flush=True)
         self.failed |= outcome in ("failed", "timed out")
         return None if outcome == "cut off" else (outcome, seconds)
 
     def part(
-        self, kind: str, name: str, arguments: list[str], deadline: float, folder: Path = ROOT
+        self,
+        kind: str,
+        name: str,
+        arguments: list[str],
+        deadline: float,
+        folder: Path = ROOT,
     ) -> None:
-        if result := self._python(name, arguments, deadline, folder):
+        result = self._python(name, arguments, deadline, folder)
+        if result is not None:
             self.outcomes.record(kind, name, *result)
 
     def commands(self, names: list[str]) -> None:
@@ -120,26 +146,17 @@ class Runner:
             "--dist=worksteal",
             f"--timeout={TESTS_SECONDS * 2 // 3}",
         ]
-        while (
-            names
-        ):  # A slow machine misses the deadline, and then goes on with those that are left.
-            self._python(
-                f"{len(names)} tests",
-                ["-m", "pytest", *plugin, *options, *names],
-                TESTS_SECONDS,
-                folder,
-            )
+        # A slow machine misses the deadline, and then goes on with those that are left.
+        while names:
+            arguments = ["-m", "pytest", *plugin, *options, *names]
+            self._python(f"{len(names)} tests", arguments, TESTS_SECONDS, folder)
             left = self.outcomes.unrun("tests", names)
             names = left if len(left) < len(names) else []
 
     def benchmarks(self, names: list[str]) -> None:
         for name in names:
-            self.part(
-                "benchmarks",
-                name,
-                [*f"bench/{name}".split(), "--out", str(self.out)],
-                BENCHMARK_SECONDS,
-            )
+            arguments = [*f"bench/{name}".split(), "--out", str(self.out)]
+            self.part("benchmarks", name, arguments, BENCHMARK_SECONDS)
 
 
 def _output(*arguments: str) -> str:
@@ -155,9 +172,10 @@ def gpu_tests() -> list[str]:
 
 
 def _card() -> str:
-    """Asked in another process, so that this one holds none of the card's memory."""
+    """Asks another process for the GPU's name, so that this one holds none of its memory."""
     script = "from torch import cuda; print(cuda.get_device_name() if cuda.is_available() else '')"
-    if not (name := _output("-c", script).strip()):
+    name = _output("-c", script).strip()
+    if not name:
         raise SystemExit("torch sees no GPU here; `make test` runs everything that needs none")
     return name
 
@@ -167,12 +185,15 @@ def main() -> None:
     options.add_argument("--minutes", type=float, default=60, help="the time limit (default: 60)")
     options.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     options.add_argument(
-        "--out", type=Path, default=RESULTS, help="the folder for results (default: bench/results)"
+        "--out",
+        type=Path,
+        default=RESULTS,
+        help="the folder for results (default: bench/results)",
     )
-    given, began = options.parse_args(), time.monotonic()
-    signal.signal(
-        signal.SIGTERM, lambda *frame: sys.exit(143)
-    )  # So that the part under way is ended too.
+    given = options.parse_args()
+    began = time.monotonic()
+    # So that the part under way is ended too.
+    signal.signal(signal.SIGTERM, lambda *frame: sys.exit(143))
     runner = Runner(given.out.resolve(), _card(), given.minutes * 60 - (time.monotonic() - began))
 
     names = {
@@ -183,18 +204,21 @@ def main() -> None:
         names["tests"] = gpu_tests()
         runner.outcomes.expect("tests", names["readme"] + names["tests"])
     runner.outcomes.expect("benchmarks", names["benchmarks"])
-    ways = {"readme": runner.commands, "tests": runner.tests, "benchmarks": runner.benchmarks}
+
+    runs = {"readme": runner.commands, "tests": runner.tests, "benchmarks": runner.benchmarks}
     kinds = {part: "tests" if part == "readme" else part for part in PARTS if part in given.parts}
     first = {part: runner.outcomes.open(kind, names[part]) for part, kind in kinds.items()}
     again = {part: [name for name in names[part] if name not in first[part]] for part in kinds}
     for part, chosen in *first.items(), *again.items():
-        ways[part](chosen)
+        runs[part](chosen)
 
     print(f"\n{runner.outcomes.path}: {read(runner.outcomes.path)['headline']}")
     for part, kind in kinds.items():
-        if left := runner.outcomes.open(kind, names[part]):
+        left = runner.outcomes.open(kind, names[part])
+        if left:
             print(
-                f"{part}: {len(left)} of {len(names[part])} have no pass for this code, such as {left[0]}"
+                f"{part}: {len(left)} of {len(names[part])} have no pass for this code, "
+                f"such as {left[0]}",
             )
     sys.exit(runner.failed)
 

@@ -1,4 +1,7 @@
-"""What the benchmarks share: the ranks, arms timed in turns, and the results files."""
+"""What the benchmarks share: the ranks, the timing of arms, and the results files.
+
+An arm is one way to do a job: ours, or a peer's.
+"""
 
 import argparse
 import gc
@@ -8,7 +11,6 @@ import os
 import statistics
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +36,14 @@ Call = Callable[[], Any]
 def parser(description: str | None) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description)
     options.add_argument(
-        "--link", default=NVLS, help="the preset or file to emulate, unless under torchrun"
+        "--link",
+        default=NVLS,
+        help="the preset or file to emulate, unless under torchrun",
     )
     options.add_argument(
-        "--small", action="store_true", help="tiny shapes, to try the script; needs --out"
+        "--small",
+        action="store_true",
+        help="tiny shapes, to try the script; needs --out",
     )
     options.add_argument("--out", type=Path, help="the folder for results (default: bench/results)")
     return options
@@ -48,41 +54,53 @@ def summary(times: list[float]) -> dict[str, float]:
 
 
 class Bench:
-    """Under torchrun the real ranks; otherwise this process plays one of `tp * dp` on an emulated link."""
+    """The ranks and the device that a benchmark runs on, with its timers and its results files.
+
+    Under torchrun the ranks are real. Otherwise this process plays one of `tp * dp`, on an emulated
+    link. Arms never run at once, so their graphs share a stream and a pool of memory, until
+    `forget_arms`.
+    """
 
     def __init__(
-        self, options: argparse.Namespace, tp: int = 8, dp: int = 1, needs_gpu: bool = True
+        self,
+        options: argparse.Namespace,
+        tp: int = 8,
+        dp: int = 1,
+        needs_gpu: bool = True,
     ) -> None:
-        self.small, self.out, self.link = (
-            options.small,
-            options.out or results_file.RESULTS,
-            find_link(options.link),
-        )
-        if (needs_gpu and not (torch.cuda.is_available() or self.small)) or (
-            self.small and not options.out
-        ):
+        self.small = options.small
+        self.out = options.out or results_file.RESULTS
+        self.link = find_link(options.link)
+        lacks_gpu = needs_gpu and not (torch.cuda.is_available() or self.small)
+        if lacks_gpu or (self.small and not options.out):
             raise SystemExit(
-                "the figures need a GPU; to try the script without one, give --small and --out"
+                "the figures need a GPU; to try the script without one, give --small and --out",
             )
         if "RANK" not in os.environ:
             emulate(tp * dp, self.link)
         self.mesh = dt.init(min(tp, int(os.environ.get("WORLD_SIZE", tp))))
         self.ranks: Ranks = ranks_of(self.mesh)
-        self.device, self.gpu = self.ranks.device, self.ranks.device.type == "cuda"
+        self.device = self.ranks.device
+        self.gpu = self.device.type == "cuda"
         self.dtype = torch.bfloat16 if self.gpu else torch.float32
-        self.link_name = (
-            f"emulated link {self.link.name}" if emulating() else f"real {dist.get_backend()} link"
-        )
+        if emulating():
+            self.link_name = f"emulated link {self.link.name}"
+        else:
+            self.link_name = f"real {dist.get_backend()} link"
+        self._shared: tuple[Any, Any] | None = None
 
     def key(self, preset: str) -> str:
         """Names a model's results on this link."""
-        return preset + (KEYS.get(self.link.name, f".{self.link.name}") if emulating() else ".real")
+        if not emulating():
+            return f"{preset}.real"
+        return preset + KEYS.get(self.link.name, f".{self.link.name}")
 
     @contextmanager
     def over(self, link: Link, group: Any = None) -> Iterator[None]:
         """Emulates another link for a while, on the tp group by default."""
         group = group or self.ranks.tp.group
-        before, group.link = group.link, link
+        before = group.link
+        group.link = link
         try:
             yield
         finally:
@@ -90,23 +108,25 @@ class Bench:
 
     @property
     def alone(self) -> Ranks:
-        """For work on one GPU, with nothing emulated."""
+        """The ranks for work on one GPU, with nothing emulated."""
         return Ranks(Collectives(None), Collectives(None), self.device)
 
-    @cached_property
-    def _arena(self) -> tuple[Any, Any]:
-        """Arms never run at once, so their graphs share a stream and a pool of memory."""
-        return (torch.cuda.Stream(), torch.cuda.graph_pool_handle()) if self.gpu else (None, None)
+    def _stream_and_pool(self) -> tuple[Any, Any]:
+        if not self.gpu:
+            return None, None
+        if self._shared is None:
+            self._shared = (torch.cuda.Stream(), torch.cuda.graph_pool_handle())
+        return self._shared
 
     def forget_arms(self) -> None:
-        vars(self).pop("_arena", None)
+        self._shared = None
         gc.collect()
         torch.cuda.empty_cache()
 
     def captured(self, call: Call, shared: bool = True) -> Graphed:
         step = Graphed(call)
         if shared:
-            step.stream, step.pool = self._arena
+            step.stream, step.pool = self._stream_and_pool()
         for _ in range(WARM_UP + 1):
             step()
         if self.gpu and not step.captured:
@@ -114,10 +134,11 @@ class Bench:
         return step
 
     def bare_graph(self, call: Call, shared: bool = True) -> Call:
-        """torch's own capture, which spares a peer our checks before each replay."""
-        (stream, pool), graph = self._arena, self.gpu and torch.cuda.CUDAGraph()
-        if not graph:
+        """Captures with torch's own graph, which spares a peer our checks before each replay."""
+        if not self.gpu:
             return call
+        stream, pool = self._stream_and_pool()
+        graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             for _ in range(WARM_UP):
@@ -129,24 +150,28 @@ class Bench:
     def sustained_ms(self, call: Call, window_ms: float) -> float:
         """Runs for one window to settle the clocks, and times a second one."""
         calls = 1 if self.small else math.ceil(window_ms / elapsed_ms(call, 1, self.device))
-        dist.broadcast(repeats := torch.tensor(calls, device=self.device), 0)
+        repeats = torch.tensor(calls, device=self.device)
+        dist.broadcast(repeats, 0)
         elapsed_ms(call, int(repeats), self.device)
         return elapsed_ms(call, int(repeats), self.device)
 
     def in_turns(
-        self, arms: Mapping[str, Call], window_ms: float = 200
+        self,
+        arms: Mapping[str, Call],
+        window_ms: float = 200,
     ) -> dict[str, dict[str, float]]:
-        rounds = [
-            {name: self.sustained_ms(call, window_ms) for name, call in arms.items()}
-            for _ in range(ROUNDS)
-        ]
-        return {name: summary([each[name] for each in rounds]) for name in arms}
+        """Times the arms one after another for a few rounds, so that drift affects all alike."""
+        times: dict[str, list[float]] = {name: [] for name in arms}
+        for _ in range(ROUNDS):
+            for name, call in arms.items():
+                times[name].append(self.sustained_ms(call, window_ms))
+        return {name: summary(each) for name, each in times.items()}
 
     def allocated_gib(self) -> float:
         return torch.cuda.memory_allocated() / 2**30 if self.gpu else 0.0
 
     def peak_gib(self, call: Call, base: float = 0.0) -> float | None:
-        """Allocated during one eager call, above `base`."""
+        """Returns the most memory allocated during one eager call, above `base`."""
         if not self.gpu:
             return None
         torch.cuda.reset_peak_memory_stats()
@@ -167,22 +192,26 @@ class Bench:
         }
 
     def record_part(self, part: str, results: dict[str, Any], **more: Any) -> None:
-        """To step.json, with where each result is from. One that uses no link, or another, says so itself."""
+        """Adds results to step.json, each with its provenance.
+
+        One that uses no link, or another link, says so itself.
+        """
         origin = self.provenance()
-        self.record(
-            "step.json", {**more, part: {name: origin | each for name, each in results.items()}}
-        )
+        with_origin = {name: origin | each for name, each in results.items()}
+        self.record("step.json", {**more, part: with_origin})
         self.forget_arms()
 
     def record(self, file: str, results: dict[str, Any]) -> None:
         """Adds to what the file holds, so that a benchmark can be run a part at a time."""
-        if dist.get_rank() == 0:
-            path, results = self.out / file, _rounded(results)
-            held = results_file.read(path)
-            for key, value in results.items():
-                held[key] = held.get(key, {}) | value if isinstance(value, dict) else value
-            results_file.write(path, held)
-            print(json.dumps(results), flush=True)
+        if dist.get_rank() != 0:
+            return
+        path = self.out / file
+        results = _rounded(results)
+        held = results_file.read(path)
+        for key, value in results.items():
+            held[key] = held.get(key, {}) | value if isinstance(value, dict) else value
+        results_file.write(path, held)
+        print(json.dumps(results), flush=True)
 
 
 def _rounded(value: Any) -> Any:

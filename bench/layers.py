@@ -1,4 +1,4 @@
-"""Forward and backward of a few layers: against the peers, in fp8, over other links and sizes, and in less memory."""
+"""Forward and backward of a few layers: beside the peers, in fp8, over links, in less memory."""
 
 import importlib.util
 import time
@@ -20,39 +20,47 @@ from domino_triton.scheduler.collectives import emulating
 from domino_triton.scheduler.links import PRESETS, Still
 from domino_triton.sharding.ranks import Ranks
 
-OPTIMUM, FLOOR = "Megatron's plan, no communication", "sharded norms, nothing moved"
+OPTIMUM = "Megatron's plan, no communication"
+FLOOR = "sharded norms, nothing moved"
 PLAIN_LOOP = "ours, plain loop"
 SEQUENCE_PARALLEL = "Megatron-Core in bf16, sequence parallel"
 
 
 def profile(step: Call) -> dict[str, Any]:
-    """Where a replay's time goes."""
-    timeline, kernels = gpu_timeline(step), dict[str, float]()
+    """Returns where a replay's time goes."""
+    timeline = gpu_timeline(step)
+    kernels: dict[str, float] = {}
     for each in timeline.intervals:
         first, _, rest = each.name.partition(" ")
         kind = f"weight {rest}" if first.endswith("weight") else rest or first
         kernels[kind] = kernels.get(kind, 0.0) + each.end - each.start
-    figures = {
-        name: getattr(timeline, name)
-        for name in ("step_ms", "compute_ms", "collective_ms", "exposed_ms")
-    }
-    return figures | {"kernel_ms": dict(sorted(kernels.items(), key=lambda pair: -pair[1])[:14])}
+    names = ("step_ms", "compute_ms", "collective_ms", "exposed_ms")
+    figures = {name: getattr(timeline, name) for name in names}
+    longest = sorted(kernels.items(), key=lambda pair: -pair[1])[:14]
+    return figures | {"kernel_ms": dict(longest)}
 
 
 class Arms:
-    """Ways to do one job, captured as they are entered, and then timed in turns."""
+    """Ways to do one job, captured as they are entered, and then timed in rounds."""
 
     def __init__(self, bench: Bench, shape: Shape) -> None:
-        self.bench, self.shape = bench, shape
+        self.bench = bench
+        self.shape = shape
         self.calls: dict[str, Call] = {}
         self.memory: dict[str, float | None] = {}
         self.times: dict[str, dict[str, float]] = {}
 
     def enter(
-        self, name: str, build: Callable[[], Call], eager: bool = False, peer: bool = False
+        self,
+        name: str,
+        build: Callable[[], Call],
+        eager: bool = False,
+        peer: bool = False,
     ) -> Any:
+        """Builds an arm and captures it. With `eager` it is also timed without a graph."""
         bench = self.bench
-        base, call = bench.allocated_gib(), build()
+        base = bench.allocated_gib()
+        call = build()
         self.calls[name] = bench.bare_graph(call) if peer else bench.captured(call)
         self.memory[name] = bench.peak_gib(call, base)
         if eager:
@@ -60,28 +68,30 @@ class Arms:
         return call
 
     def ours(
-        self, name: str, plan: dt.Overlap | None = None, eager: bool = False, **options: Any
+        self,
+        name: str,
+        plan: dt.Overlap | None = None,
+        eager: bool = False,
+        **options: Any,
     ) -> Layers:
         return self.enter(name, partial(Layers, self.bench, self.shape, plan, **options), eager)
 
     def plain_loop(self) -> None:
-        """With no decorator and no option."""
-        self.calls[PLAIN_LOOP] = layers = Layers(self.bench, self.shape, None, graphs=True)
+        """Enters our layers as a user gets them, with no decorator and no option."""
+        layers = Layers(self.bench, self.shape, None, graphs=True)
+        self.calls[PLAIN_LOOP] = layers
         for _ in range(WARM_UP + 1):
             layers()
         if self.bench.gpu and not layers.stack.engine.replays.replayed:
             raise RuntimeError("the plain loop was not captured")
 
     def megatron(self, forms: tuple[bool, ...] = (False, True)) -> None:
+        """Enters Megatron-Core. Each of `forms` says whether it is sequence parallel."""
         if self.bench.gpu and importlib.util.find_spec("megatron"):
             for sharded in forms:
                 name = SEQUENCE_PARALLEL if sharded else "Megatron-Core in bf16"
-                self.enter(
-                    name,
-                    partial(megatron_core, self.bench, self.shape, sharded),
-                    eager=True,
-                    peer=True,
-                )
+                build = partial(megatron_core, self.bench, self.shape, sharded)
+                self.enter(name, build, eager=True, peer=True)
         elif dist.get_rank() == 0:
             print("Megatron-Core is left out: it needs a GPU and this package's [bench] extra")
 
@@ -97,24 +107,23 @@ class Arms:
         }
         return {"shape": str(self.shape), "arms": arms, "profile": profiles}
 
-    def ratios(self, ours: str, **beginnings: str) -> dict[str, float]:
-        """Each key has the least time of the arms whose names begin so, if any ran, over that of `ours`."""
-        model, ms = (
-            self.bench.key(self.shape.preset),
-            {name: each["ms"] for name, each in self.times.items()},
-        )
-        found = {
-            key: [t for name, t in ms.items() if name.startswith(start)]
-            for key, start in beginnings.items()
-        }
-        return {f"{model}.{key}": min(times) / ms[ours] for key, times in found.items() if times}
+    def ratios(self, ours: str, **prefixes: str) -> dict[str, float]:
+        """For each prefix, the least time of the arms whose names have it, over that of `ours`."""
+        model = self.bench.key(self.shape.preset)
+        ratios = {}
+        for key, prefix in prefixes.items():
+            times = [each["ms"] for name, each in self.times.items() if name.startswith(prefix)]
+            if times:
+                ratios[f"{model}.{key}"] = min(times) / self.times[ours]["ms"]
+        return ratios
 
 
 Results = tuple[dict[str, Any], dict[str, float]]  # the arms' figures, and the headline ratios
 
 
 def against_peers(bench: Bench, shape: Shape, peers: bool) -> Results:
-    arms, began = Arms(bench, shape), time.perf_counter()
+    arms = Arms(bench, shape)
+    began = time.perf_counter()
     ours = arms.ours("ours", eager=True)
     first_steps_s = time.perf_counter() - began
     arms.plain_loop()
@@ -126,16 +135,14 @@ def against_peers(bench: Bench, shape: Shape, peers: bool) -> Results:
         still = Ranks(Still(bench.ranks.tp.group), bench.alone.dp, bench.device)
         arms.ours(FLOOR, on_vendor(bench, replace(BLOCKING, sharded=True)), ranks=still)
     if peers:
-        arms.enter(
-            "PyTorch TP + torch.compile", partial(pytorch_tp, bench, shape), eager=True, peer=True
-        )
+        build = partial(pytorch_tp, bench, shape)
+        arms.enter("PyTorch TP + torch.compile", build, eager=True, peer=True)
         arms.megatron()
-    details = arms.race(("ours", OPTIMUM)) | {
-        "plan": repr(ours.plan),
-        "first_steps_s": first_steps_s,
-    }
-    share = arms.times["ours"]["ms"] / arms.times[PLAIN_LOOP]["ms"]
-    return details, {f"{bench.key(shape.preset)}.plain_loop_of_graphed": share} | arms.ratios(
+
+    details = arms.race(("ours", OPTIMUM))
+    details |= {"plan": repr(ours.plan), "first_steps_s": first_steps_s}
+    plain_loop = arms.times["ours"]["ms"] / arms.times[PLAIN_LOOP]["ms"]
+    ratios = arms.ratios(
         "ours",
         over_megatron="Megatron-Core",
         over_pytorch="PyTorch",
@@ -144,11 +151,13 @@ def against_peers(bench: Bench, shape: Shape, peers: bool) -> Results:
         of_floor=FLOOR,
         eager_over_graphed_time="ours, no graph",
     )
+    return details, {f"{bench.key(shape.preset)}.plain_loop_of_graphed": plain_loop} | ratios
 
 
 def in_fp8(bench: Bench, shape: Shape, peers: bool) -> Results:
-    """Every pass casts the weights, as one that follows an optimizer's step would."""
-    arms, name = Arms(bench, shape), "ours in fp8"
+    """Times fp8 with the weights cast in every pass, as they are after an optimizer's step."""
+    arms = Arms(bench, shape)
+    name = "ours in fp8"
     ours = arms.ours(name, precision="fp8")
     arms.ours("ours in bf16")
     if peers and importlib.util.find_spec("torchao"):
@@ -160,42 +169,43 @@ def in_fp8(bench: Bench, shape: Shape, peers: bool) -> Results:
     if peers:
         arms.megatron()
     details = arms.race((name,)) | {"plan": repr(ours.plan)}
-    ratios = {
-        "fp8_over_megatron": "Megatron-Core",
-        "fp8_over_torchao": "PyTorch",
-        "fp8_over_bf16": "ours in bf16",
-    }
-    return details, arms.ratios(name, **ratios)
+    ratios = arms.ratios(
+        name,
+        fp8_over_megatron="Megatron-Core",
+        fp8_over_torchao="PyTorch",
+        fp8_over_bf16="ours in bf16",
+    )
+    return details, ratios
 
 
 def in_less_memory(bench: Bench, shape: Shape, peers: bool) -> Results:
-    """The plan that regathers, tuned for itself, beside our best and the leanest peer."""
-    arms, name = Arms(bench, shape), "regathering"
+    """Times the plan that regathers, tuned for itself, beside our best and the leanest peer."""
+    arms = Arms(bench, shape)
+    name = "regathering"
     plans = {
         "plan": repr(arms.ours("ours").plan),
         "regathering_plan": repr(arms.ours(name, recompute="regather").plan),
     }
     if peers:
         arms.megatron((True,))
-    details, ratios = arms.race((name,)) | plans, arms.ratios("ours", regather_over_best_time=name)
-    if (ours := arms.memory[name]) and (theirs := arms.memory.get(SEQUENCE_PARALLEL)):
-        ratios[f"{bench.key(shape.preset)}.regather_peak_over_megatron"] = ours / theirs
+    details = arms.race((name,)) | plans
+    ratios = arms.ratios("ours", regather_over_best_time=name)
+    our_peak = arms.memory[name]
+    their_peak = arms.memory.get(SEQUENCE_PARALLEL)
+    if our_peak and their_peak:
+        ratios[f"{bench.key(shape.preset)}.regather_peak_over_megatron"] = our_peak / their_peak
     return details, ratios
 
 
 def over_link(bench: Bench, shape: Shape, link: str, tokens: int) -> dict[str, Any]:
-    """The tuned plan against the blocking one."""
-    shape = replace(
-        shape, layers=4, batch=max(tokens // shape.seq, 1), seq=min(tokens, shape.seq)
-    ).on(bench)
+    """Times the tuned plan against the blocking one."""
+    batch = max(tokens // shape.seq, 1)
+    shape = replace(shape, layers=4, batch=batch, seq=min(tokens, shape.seq)).on(bench)
     with bench.over(PRESETS[link]):
-        ours, blocking = (
-            Layers(bench, shape, None),
-            Layers(bench, shape, on_vendor(bench, BLOCKING)),
-        )
-        times = bench.in_turns(
-            {"tuned": bench.captured(ours), "blocking": bench.captured(blocking)}, window_ms=100
-        )
+        ours = Layers(bench, shape, None)
+        blocking = Layers(bench, shape, on_vendor(bench, BLOCKING))
+        arms = {"tuned": bench.captured(ours), "blocking": bench.captured(blocking)}
+        times = bench.in_turns(arms, window_ms=100)
     ms = times["tuned"]["ms"]
     return {
         "over_blocking": times["blocking"]["ms"] / ms,
@@ -206,9 +216,11 @@ def over_link(bench: Bench, shape: Shape, link: str, tokens: int) -> dict[str, A
 
 
 def recomputation(bench: Bench, shape: Shape) -> dict[str, Any]:
-    arms, memory = {}, {}
+    arms = {}
+    memory = {}
     for mode in "off", "regather", "sublayers":
-        base, layers = bench.allocated_gib(), Layers(bench, shape, dt.Overlap(), mode)
+        base = bench.allocated_gib()
+        layers = Layers(bench, shape, dt.Overlap(), mode)
         arms[mode] = bench.captured(layers)
         memory[mode] = bench.peak_gib(layers, base)
     return {mode: each | {"peak_gib": memory[mode]} for mode, each in bench.in_turns(arms).items()}

@@ -1,11 +1,13 @@
-"""Times Gemma 3 and experts beside transformers, and experts over an emulated link. It adds to step.json."""
+"""Times Gemma 3 and experts beside transformers, and experts over an emulated link.
+
+It adds to step.json.
+"""
 
 import sys
 from pathlib import Path
 
-if (
-    not __package__
-):  # Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
+# Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
+if not __package__:
     sys.path[0] = str(Path(__file__).parents[1])
 
 from collections.abc import Callable, Mapping
@@ -23,21 +25,27 @@ from domino_triton.planning.overlap import BLOCKING
 from domino_triton.scheduler.collectives import emulating
 from domino_triton.scheduler.links import PRESETS
 
-GEMMA, MOE = Shape("gemma3-1b", 26, 2, 2048), Shape("qwen3-30b-a3b", 4, 4, 4096)
+GEMMA = Shape("gemma3-1b", 26, 2, 2048)
+MOE = Shape("qwen3-30b-a3b", 4, 4, 4096)
 TP = 4
 Results = tuple[dict[str, Any], float]  # the details, and the headline
 
 
 def _profiled(
-    bench: Bench, ours: Call, peers: Mapping[str, Callable[[], Call]], needed: int
+    bench: Bench,
+    ours: Call,
+    peers: Mapping[str, Callable[[], Call]],
+    needed: int,
 ) -> Results:
-    """The first `needed` peers must run."""
+    """Times ours beside the peers, of which the first `needed` must run, and profiles it."""
     details, speed = beside(bench, ours, peers, optional=list(peers)[needed:])
-    return details | ({"profile": profile(ours)} if bench.gpu else {}), speed
+    if bench.gpu:
+        details["profile"] = profile(ours)
+    return details, speed
 
 
 def gemma3(bench: Bench, shape: Shape) -> Results:
-    """Whole steps. SDPA needs a mask for a window, so the peer also gets the kernels that do not."""
+    """Times whole steps. SDPA needs a mask for a window, so the peer gets other kernels too."""
     kinds = attention_kinds(bench)
     peers = {
         f"{kind}, compiled": partial(transformers_step, bench, shape, bench.gpu, kind)
@@ -47,9 +55,13 @@ def gemma3(bench: Bench, shape: Shape) -> Results:
 
 
 def _transformers_layers(
-    bench: Bench, shape: Shape, ours: Layers, experts: str, compiled: bool
+    bench: Bench,
+    shape: Shape,
+    ours: Layers,
+    experts: str,
+    compiled: bool,
 ) -> Call:
-    """The same work as `Layers`, on the same rows."""
+    """Returns a step that does the same work as `Layers`, on the same input."""
     from transformers import AutoModel
 
     options = {
@@ -59,16 +71,14 @@ def _transformers_layers(
     }
     with bench.device:
         model = AutoModel.from_config(shape.config, **options).train()
-    model.norm, model.config.output_router_logits = torch.nn.Identity(), False
-    weights, forward = (
-        list(model.layers.parameters()),
-        torch.compile(model, dynamic=False, disable=not compiled),
-    )
+    model.norm = torch.nn.Identity()
+    model.config.output_router_logits = False
+    weights = list(model.layers.parameters())
+    forward = torch.compile(model, dynamic=False, disable=not compiled)
 
     def step() -> None:
-        y = forward(
-            inputs_embeds=(x := ours.x.detach().requires_grad_()), use_cache=False
-        ).last_hidden_state
+        x = ours.x.detach().requires_grad_()
+        y = forward(inputs_embeds=x, use_cache=False).last_hidden_state
         torch.autograd.grad(y, [x, *weights], ours.dy)
 
     step()
@@ -76,27 +86,32 @@ def _transformers_layers(
 
 
 def moe(bench: Bench, shape: Shape) -> Results:
-    """Forward and backward of the layers. "batched_mm" is left out: it copies an expert's weights for each row."""
-    ours, peers = Layers(bench, shape, None, ranks=bench.alone), {}
+    """Times forward and backward of the layers.
+
+    "batched_mm" is left out: it copies an expert's weights for each token.
+    """
+    ours = Layers(bench, shape, None, ranks=bench.alone)
     forms = [("eager", False), ("grouped_mm", False)]
     if bench.gpu:
         forms += [("grouped_mm", True), *product(("sonicmoe", "deepgemm"), (False, True))]
+    peers = {}
     for experts, compiled in forms:
-        peers[experts + ", compiled" * compiled] = partial(
-            _transformers_layers, bench, shape, ours, experts, compiled
-        )
+        name = f"{experts}, compiled" if compiled else experts
+        peers[name] = partial(_transformers_layers, bench, shape, ours, experts, compiled)
     return _profiled(bench, bench.captured(ours), peers, needed=2)
 
 
 def moe_link(bench: Bench, shape: Shape) -> Results:
-    """The same layers as one tp rank. With no link they run under two plans, and the faster is the optimum."""
-    arms = {"ours": bench.captured(ours := Layers(bench, shape, None))}
+    """Times the same layers as one tp rank. The optimum is the faster of two plans with no link."""
+    ours = Layers(bench, shape, None)
+    arms = {"ours": bench.captured(ours)}
     free = {OPTIMUM: on_vendor(bench, BLOCKING), "our plan, no communication": ours.plan}
     with bench.over(PRESETS["none"]):  # The link is fixed when an arm is captured.
         arms |= {name: bench.captured(Layers(bench, shape, plan)) for name, plan in free.items()}
     times = bench.in_turns(arms)
     details = {"link": bench.link_name, "ranks": TP, "plan": repr(ours.plan), "arms": times}
-    details |= {"profile": profile(arms["ours"])} if bench.gpu else {}
+    if bench.gpu:
+        details["profile"] = profile(arms["ours"])
     return details, min(times[name]["ms"] for name in free) / times["ours"]["ms"]
 
 
@@ -110,18 +125,18 @@ PARTS = {
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    bench = Bench(given := options.parse_args(), TP)
+    given = options.parse_args()
+    bench = Bench(given, TP)
     if not emulating():
         raise SystemExit("these figures are of one GPU; run it without torchrun")
     for part in given.parts:
         measure, shape, key = PARTS[part]
-        details, figure = measure(bench, shape := shape.on(bench))
-        headline = {key if given.link == NVLS else key.replace("nvls", bench.link.name): figure}
-        bench.record_part(
-            part.replace("-", "_"),
-            {shape.preset: {"shape": str(shape), **details}},
-            headline=headline,
-        )
+        shape = shape.on(bench)
+        details, figure = measure(bench, shape)
+        if given.link != NVLS:
+            key = key.replace("nvls", bench.link.name)
+        results = {shape.preset: {"shape": str(shape), **details}}
+        bench.record_part(part.replace("-", "_"), results, headline={key: figure})
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""gpu-tests.json: what has passed on a GPU, and at which code. It is also the pytest plugin that fills that file."""
+"""gpu-tests.json: what has passed on a GPU, and at which code.
+
+This is also the pytest plugin that fills that file.
+"""
 
 from collections import defaultdict
 from pathlib import Path
@@ -7,8 +10,8 @@ from typing import Any
 from bench import results_file
 
 FORMAT_VERSION = 1
-_FLOORS = ("sharding", "planning", "tuning", "nn", "models")
-_ENGINE = ("kernels/*.py", "scheduler/*.py", *(f"domino_triton/{name}/*.py" for name in _FLOORS))
+_FOLDERS = ("sharding", "cluster", "profiling", "planning", "graphs", "tuning", "nn", "models")
+_ENGINE = ("kernels/*.py", "scheduler/*.py", *(f"domino_triton/{name}/*.py" for name in _FOLDERS))
 DEPENDS_ON = {
     "tests": (*_ENGINE, "domino_triton/**/*.py", "domino_triton/**/*.jinja", "tests/**/*.py"),
     "benchmarks": (*_ENGINE, "domino_triton/training/*.py", "bench/*.py"),
@@ -16,10 +19,14 @@ DEPENDS_ON = {
 
 
 class Outcomes:
-    """Every change goes to the file at once. `kind` is "benchmarks" or "tests", the README's commands among them."""
+    """The file's entries for one card. Every change is written at once.
+
+    `kind` is "benchmarks" or "tests". The README's commands count as tests.
+    """
 
     def __init__(self, folder: Path, card: str) -> None:
-        self.path, self.commit = folder / "gpu-tests.json", results_file.commit()
+        self.path = folder / "gpu-tests.json"
+        self.commit = results_file.commit()
         self.current = {
             kind: {"code": results_file.code_of(files), "card": card}
             for kind, files in DEPENDS_ON.items()
@@ -29,20 +36,20 @@ class Outcomes:
         return entry.get("outcome") == "passed" and self.current[kind].items() <= entry.items()
 
     def open(self, kind: str, names: list[str]) -> list[str]:
-        """Those with no pass for this code on this card: the ones never run first, and then in the given order."""
+        """Returns the names with no pass for this code on this card, the never run ones first."""
         held = results_file.read(self.path).get(kind, {})
         unsettled = [name for name in names if not self._passed(kind, held.get(name, {}))]
         return sorted(unsettled, key=lambda name: "commit" in held.get(name, {}))
 
     def unrun(self, kind: str, names: list[str]) -> list[str]:
-        """Those with no outcome at all for this code on this card."""
+        """Returns the names with no outcome at all for this code on this card."""
         held = results_file.read(self.path).get(kind, {})
         return [
             name for name in names if not self.current[kind].items() <= held.get(name, {}).items()
         ]
 
     def expect(self, kind: str, names: list[str]) -> None:
-        """Lists them all, so that one which never ran counts against the share, and forgets those that are gone."""
+        """Lists exactly these names, so that one which never ran counts as not passed."""
         held = results_file.read(self.path).get(kind, {})
         self._write(kind, {name: held.get(name, {"outcome": "not run"}) for name in names})
 
@@ -56,11 +63,8 @@ class Outcomes:
         self._write(kind, results_file.read(self.path).get(kind, {}) | {name: entry})
 
     def _write(self, kind: str, entries: dict[str, Any]) -> None:
-        contents = (
-            {"version": FORMAT_VERSION, "headline": {}}
-            | results_file.read(self.path)
-            | {kind: entries}
-        )
+        contents = {"version": FORMAT_VERSION, "headline": {}} | results_file.read(self.path)
+        contents[kind] = entries
         tests = contents.get("tests", {})
         passed = sum(self._passed("tests", entry) for entry in tests.values())
         contents["headline"] = {
@@ -73,18 +77,18 @@ class Outcomes:
 
 class _Recorder:
     def __init__(self, outcomes: Outcomes) -> None:
-        self.outcomes, self.phases = outcomes, defaultdict[str, list[Any]](list)
+        self.outcomes = outcomes
+        self.phases = defaultdict[str, list[Any]](list)
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         """A test has passed once its teardown has too. A worker that crashes sends no teardown."""
-        (phases := self.phases[report.nodeid]).append(report)
+        phases = self.phases[report.nodeid]
+        phases.append(report)
         if report.when == "teardown" or report.failed:
-            worst = min(
-                (phase.outcome for phase in phases), key=("failed", "skipped", "passed").index
-            )
-            self.outcomes.record(
-                "tests", report.nodeid, worst, sum(phase.duration for phase in phases)
-            )
+            worst_first = ("failed", "skipped", "passed")
+            worst = min((phase.outcome for phase in phases), key=worst_first.index)
+            seconds = sum(phase.duration for phase in phases)
+            self.outcomes.record("tests", report.nodeid, worst, seconds)
 
 
 def pytest_addoption(parser: Any) -> None:
@@ -94,6 +98,5 @@ def pytest_addoption(parser: Any) -> None:
 
 def pytest_configure(config: Any) -> None:
     if not hasattr(config, "workerinput"):  # xdist's workers send their reports here.
-        config.pluginmanager.register(
-            _Recorder(Outcomes(config.getoption("outcomes"), config.getoption("card")))
-        )
+        outcomes = Outcomes(config.getoption("outcomes"), config.getoption("card"))
+        config.pluginmanager.register(_Recorder(outcomes))

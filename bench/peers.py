@@ -27,32 +27,35 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(cls, shape: Shape) -> "Sizes":
-        c, gated = shape.config, "llama" in shape.preset
-        kv_heads, width = (
-            (c.num_key_value_heads, c.intermediate_size) if gated else (c.n_head, 4 * c.n_embd)
-        )
-        return cls(c.hidden_size, c.num_attention_heads, kv_heads, width, gated)
+        config = shape.config
+        gated = "llama" in shape.preset
+        kv_heads = config.num_key_value_heads if gated else config.n_head
+        width = config.intermediate_size if gated else 4 * config.n_embd
+        return cls(config.hidden_size, config.num_attention_heads, kv_heads, width, gated)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """From [sequence, batch, heads, size] to [sequence, batch, heads * size]."""
+    """Causal attention, from [sequence, batch, heads, size] to [sequence, batch, heads * size]."""
     q, k, v = (t.permute(1, 2, 0, 3) for t in (q, k, v))
-    out = F.scaled_dot_product_attention(
-        q, k, v, is_causal=True, enable_gqa=k.shape[1] < q.shape[1]
-    )
+    grouped = k.shape[1] < q.shape[1]
+    out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped)
     return out.permute(2, 0, 1, 3).flatten(2)
 
 
 def _forward_and_backward(
-    bench: Bench, shape: Shape, layers: nn.Module, run: Callable[[Tensor], Tensor], sharded: bool
+    bench: Bench,
+    shape: Shape,
+    layers: nn.Module,
+    run: Callable[[Tensor], Tensor],
+    sharded: bool,
 ) -> Call:
-    rows = shape.seq // bench.ranks.tp.size if sharded else shape.seq
-    source, dy = torch.randn(
-        2, rows, shape.batch, Sizes.of(shape).hidden, device=bench.device, dtype=bench.dtype
-    )
+    length = shape.seq // bench.ranks.tp.size if sharded else shape.seq
+    size = (2, length, shape.batch, Sizes.of(shape).hidden)
+    source, dy = torch.randn(size, device=bench.device, dtype=bench.dtype)
 
     def call() -> Tensor:
-        run(x := source.detach().requires_grad_()).backward(dy)
+        x = source.detach().requires_grad_()
+        run(x).backward(dy)
         layers.zero_grad()
         assert x.grad is not None
         return x.grad[0, 0, 0].clone()
@@ -64,40 +67,36 @@ class _Attention(nn.Module):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
         self.size = sizes.hidden // sizes.heads
-        self.q, self.k, self.v = (
-            nn.Linear(sizes.hidden, n * self.size, False)
-            for n in (sizes.heads, sizes.kv_heads, sizes.kv_heads)
-        )
-        self.out = nn.Linear(sizes.hidden, sizes.hidden, False)
+        self.q = nn.Linear(sizes.hidden, sizes.heads * self.size, bias=False)
+        self.k = nn.Linear(sizes.hidden, sizes.kv_heads * self.size, bias=False)
+        self.v = nn.Linear(sizes.hidden, sizes.kv_heads * self.size, bias=False)
+        self.out = nn.Linear(sizes.hidden, sizes.hidden, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.out(
-            _attend(*(part(x).unflatten(-1, (-1, self.size)) for part in (self.q, self.k, self.v)))
-        )
+        heads = (part(x).unflatten(-1, (-1, self.size)) for part in (self.q, self.k, self.v))
+        return self.out(_attend(*heads))
 
 
 class _MLP(nn.Module):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
-        self.up, self.down = (
-            nn.Linear(sizes.hidden, sizes.width, False),
-            nn.Linear(sizes.width, sizes.hidden, False),
-        )
-        self.gate = nn.Linear(sizes.hidden, sizes.width, False) if sizes.gated else None
+        self.up = nn.Linear(sizes.hidden, sizes.width, bias=False)
+        self.down = nn.Linear(sizes.width, sizes.hidden, bias=False)
+        self.gate = nn.Linear(sizes.hidden, sizes.width, bias=False) if sizes.gated else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(
-            F.silu(self.gate(x)) * self.up(x)
-            if self.gate
-            else F.gelu(self.up(x), approximate="tanh")
-        )
+        if self.gate is None:
+            return self.down(F.gelu(self.up(x), approximate="tanh"))
+        return self.down(F.silu(self.gate(x)) * self.up(x))
 
 
 class _Block(nn.Module):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
-        self.first, self.second = nn.RMSNorm(sizes.hidden), nn.RMSNorm(sizes.hidden)
-        self.attention, self.mlp = _Attention(sizes), _MLP(sizes)
+        self.first = nn.RMSNorm(sizes.hidden)
+        self.second = nn.RMSNorm(sizes.hidden)
+        self.attention = _Attention(sizes)
+        self.mlp = _MLP(sizes)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attention(self.first(x))
@@ -105,7 +104,7 @@ class _Block(nn.Module):
 
 
 def with_torchao(module: nn.Module, recipe: str, bench: Bench) -> None:
-    """Its linear layers in fp8, in place. Without a GPU torchao rounds alike, and multiplies in fp32."""
+    """Converts the linear layers to fp8. Without a GPU they round alike, and multiply in fp32."""
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     config = replace(Float8LinearConfig.from_recipe_name(recipe), emulate=not bench.gpu)
@@ -113,7 +112,10 @@ def with_torchao(module: nn.Module, recipe: str, bench: Bench) -> None:
 
 
 def _styles(recipe: str | None) -> tuple[Any, Any, Any]:
-    """Column-parallel, row-parallel, and the gather. With one scale a tensor, torchao gathers in fp8."""
+    """Returns the column-parallel style, the row-parallel one, and the gather.
+
+    With one scale for each tensor, torchao gathers in fp8.
+    """
     if recipe != "tensorwise":
         return parallel.ColwiseParallel, parallel.RowwiseParallel, parallel.PrepareModuleInput
     from torchao.float8 import float8_tensor_parallel as fp8
@@ -122,9 +124,13 @@ def _styles(recipe: str | None) -> tuple[Any, Any, Any]:
 
 
 def pytorch_tp(bench: Bench, shape: Shape, recipe: str | None = None) -> Call:
-    """torchtitan's way: sequence-parallel norms, one gather before each sublayer, and a compiled block."""
-    sizes, blocks, (by_columns, by_rows, gather) = Sizes.of(shape), nn.Sequential(), _styles(recipe)
-    columns = ["attention.q", "attention.k", "attention.v", "mlp.up", *["mlp.gate"] * sizes.gated]
+    """torchtitan's way: sequence-parallel norms, a gather before each sublayer, compiled blocks."""
+    sizes = Sizes.of(shape)
+    blocks = nn.Sequential()
+    by_columns, by_rows, gather = _styles(recipe)
+    columns = ["attention.q", "attention.k", "attention.v", "mlp.up"]
+    if sizes.gated:
+        columns.append("mlp.gate")
     torch._dynamo.config.recompile_limit = 64  # Past its limit, a block would run uncompiled.
     for _ in range(shape.layers):
         with bench.device:
@@ -136,9 +142,8 @@ def pytorch_tp(bench: Bench, shape: Shape, recipe: str | None = None) -> Call:
             plan[norm] = parallel.SequenceParallel(sequence_dim=0)
             plan[sublayer] = gather(input_layouts=(Shard(0),), desired_input_layouts=(Replicate(),))
             plan[f"{sublayer}.{last}"] = by_rows(output_layouts=Shard(0))
-        blocks.append(
-            parallel.parallelize_module(block, bench.mesh["tp"], plan, src_data_rank=None)
-        )
+        parallel.parallelize_module(block, bench.mesh["tp"], plan, src_data_rank=None)
+        blocks.append(block)
         if bench.gpu:
             block.compile(dynamic=False)
     return _forward_and_backward(bench, shape, blocks, blocks, sharded=True)
@@ -152,18 +157,24 @@ class _CoreAttention(nn.Module):
         return _attend(q, k, v)
 
 
+def _rms_norm(config: Any, hidden_size: int, eps: float, **options: Any) -> nn.Module:
+    return nn.RMSNorm(hidden_size, eps)
+
+
 def megatron_core(bench: Bench, shape: Shape, sharded: bool) -> Call:
-    """Its own layers and fusions, with SDPA and torch's RMSNorm where Transformer Engine would be."""
+    """Megatron's layers and fusions, with SDPA and torch's RMSNorm for Transformer Engine's."""
     from megatron.core import parallel_state, tensor_parallel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
     from megatron.core.transformer import TransformerConfig, build_module
 
-    sizes, tp = Sizes.of(shape), bench.ranks.tp.size
+    sizes = Sizes.of(shape)
+    tp = bench.ranks.tp.size
     if not parallel_state.is_initialized():
         parallel_state.initialize_model_parallel(tp, create_gloo_process_groups=False)
         tensor_parallel.model_parallel_cuda_manual_seed(0)
-    # A real job has one shape, so its fusions must not turn generic when they meet a second one here.
-    torch._dynamo.config.automatic_dynamic_shapes, torch._dynamo.config.recompile_limit = False, 64
+    # A real job has one shape, so its fusions must not become generic at a second one here.
+    torch._dynamo.config.automatic_dynamic_shapes = False
+    torch._dynamo.config.recompile_limit = 64
     config = TransformerConfig(
         num_layers=shape.layers,
         hidden_size=sizes.hidden,
@@ -177,15 +188,17 @@ def megatron_core(bench: Bench, shape: Shape, sharded: bool) -> Call:
         tensor_model_parallel_size=tp,
         sequence_parallel=sharded,
         params_dtype=bench.dtype,
-        **dict.fromkeys(("bf16", "bias_activation_fusion", "bias_dropout_fusion"), True),
-        **dict.fromkeys(("hidden_dropout", "attention_dropout"), 0.0),
+        bf16=True,
+        bias_activation_fusion=True,
+        bias_dropout_fusion=True,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
     )
     spec = get_gpt_layer_local_spec(normalization="RMSNorm")
     parts = spec.submodules
     parts.self_attention.submodules.core_attention = _CoreAttention
-    parts.input_layernorm = parts.pre_mlp_layernorm = lambda config, hidden_size, eps, **_: (
-        nn.RMSNorm(hidden_size, eps)
-    )
+    parts.input_layernorm = _rms_norm
+    parts.pre_mlp_layernorm = _rms_norm
     layers = nn.ModuleList(
         build_module(spec, config=config, layer_number=n + 1) for n in range(shape.layers)
     )

@@ -1,4 +1,7 @@
-"""LoRA beside peft, and DPO beside TRL, on one GPU with nothing emulated. All arms tune one adapter on a bf16 base."""
+"""LoRA beside peft, and DPO beside TRL, on one GPU with nothing emulated.
+
+All arms train one adapter on a bf16 base.
+"""
 
 import tempfile
 from collections.abc import Callable
@@ -15,15 +18,19 @@ from bench.training import attention_kinds, beside, peer_step, tokens_for
 from bench.workloads import Shape
 
 ADAPTER = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
-DOCUMENTS = (1, 4, 2, 6, 3)  # sixteenths of a packed row
+DOCUMENTS = (1, 4, 2, 6, 3)  # sixteenths of a packed sequence
 BETA = 0.1
 Results = tuple[dict[str, Any], dict[str, float]]  # the details, and the headline
 
 
 def _ours(bench: Bench, shape: Shape, recompute: str | None = None) -> Any:
-    """It does not capture itself: the allocator's peak would miss the activations of a replay."""
+    """Returns a model without graphs: the allocator's peak would miss a replay's activations."""
     model = dt.from_config(
-        shape.config, bench.alone, dtype=bench.dtype, recompute=recompute, graphs=False
+        shape.config,
+        bench.alone,
+        dtype=bench.dtype,
+        recompute=recompute,
+        graphs=False,
     )
     model.add_adapter(ADAPTER)
     return model
@@ -32,14 +39,17 @@ def _ours(bench: Bench, shape: Shape, recompute: str | None = None) -> Any:
 def _base(bench: Bench, shape: Shape, attention: str = "sdpa") -> Any:
     from transformers import AutoModelForCausalLM
 
+    options = {"attn_implementation": attention, "dtype": bench.dtype}
     with bench.device:
-        return AutoModelForCausalLM.from_config(
-            shape.config, attn_implementation=attention, dtype=bench.dtype
-        ).train()
+        return AutoModelForCausalLM.from_config(shape.config, **options).train()
 
 
 def _peft_step(
-    bench: Bench, shape: Shape, batch: dict[str, Tensor], attention: str, compiled: bool
+    bench: Bench,
+    shape: Shape,
+    batch: dict[str, Tensor],
+    attention: str,
+    compiled: bool,
 ) -> Callable:
     import peft
 
@@ -48,38 +58,38 @@ def _peft_step(
 
 
 def lora(bench: Bench, shape: Shape) -> Results:
-    """Whole steps on packed rows. Each form of the peer takes turns with ours, and the fastest counts."""
-    ids, lengths = tokens_for(bench, shape, 1), [share * shape.seq // 16 for share in DOCUMENTS]
-    positions = (
-        torch.cat([torch.arange(length) for length in lengths])
-        .to(bench.device)
-        .repeat(shape.batch, 1)
-    )
+    """Times whole steps on packed sequences. The fastest form of the peer counts."""
+    ids = tokens_for(bench, shape, 1)
+    lengths = [sixteenths * shape.seq // 16 for sixteenths in DOCUMENTS]
+    positions = torch.cat([torch.arange(length) for length in lengths])
+    positions = positions.to(bench.device).repeat(shape.batch, 1)
     batch = {
         "input_ids": ids,
         "position_ids": positions,
         "labels": ids.masked_fill(positions == 0, -100),
     }
-    optimizer = dt.ShardedOptimizer(model := _ours(bench, shape), lr=1e-5, clip=1.0)
+    model = _ours(bench, shape)
+    optimizer = dt.ShardedOptimizer(model, lr=1e-5, clip=1.0)
 
     def step() -> None:
         model(**batch, keep_logits=True).loss.backward()
         optimizer.step()
 
-    peers = {
-        f"peft, {attention}{', compiled' * compiled}": partial(
-            _peft_step, bench, shape, batch, attention, compiled
-        )
-        for attention in attention_kinds(bench)
-        for compiled in ((False, True) if bench.gpu else (False,))
-    }
+    peers = {}
+    for attention in attention_kinds(bench):
+        build = partial(_peft_step, bench, shape, batch, attention)
+        peers[f"peft, {attention}"] = partial(build, compiled=False)
+        if bench.gpu:
+            peers[f"peft, {attention}, compiled"] = partial(build, compiled=True)
     details, speed = beside(bench, bench.captured(step), peers)
     return {"shape": str(shape), **details}, {"lora.over_peft": speed}
 
 
 def _our_dpo_peak(bench: Bench, shape: Shape, ids: Tensor, completion: Tensor) -> float | None:
-    model, labels = _ours(bench, shape, "sublayers"), ids.masked_fill(completion == 0, -100)
-    weights, optimizer = bench.allocated_gib(), dt.ShardedOptimizer(model, lr=1e-5, clip=1.0)
+    model = _ours(bench, shape, "sublayers")
+    labels = ids.masked_fill(completion == 0, -100)
+    weights = bench.allocated_gib()
+    optimizer = dt.ShardedOptimizer(model, lr=1e-5, clip=1.0)
 
     def step() -> None:
         with model.disable_adapter():
@@ -104,7 +114,7 @@ def _trl_dpo_peak(bench: Bench, shape: Shape, ids: Tensor, completion: Tensor) -
         "completion_mask": completion.cpu(),
     }
     unread = datasets.Dataset.from_dict(
-        {name: ["text"] * 2 for name in ("prompt", "chosen", "rejected")}
+        {name: ["text"] * 2 for name in ("prompt", "chosen", "rejected")},
     )
     with tempfile.TemporaryDirectory() as folder:
         options = {
@@ -118,7 +128,7 @@ def _trl_dpo_peak(bench: Bench, shape: Shape, ids: Tensor, completion: Tensor) -
         trainer = trl.DPOTrainer(
             _base(bench, shape),
             args=args,
-            data_collator=lambda rows: dict(batch),
+            data_collator=lambda samples: dict(batch),
             train_dataset=unread,
             processing_class=ByT5Tokenizer(),
             peft_config=peft.LoraConfig(**ADAPTER),
@@ -129,19 +139,17 @@ def _trl_dpo_peak(bench: Bench, shape: Shape, ids: Tensor, completion: Tensor) -
 
 
 def dpo(bench: Bench, shape: Shape) -> Results:
-    """The peak of a step above the weights. TRL has its defaults, checkpointing among them, so we recompute too."""
-    completion = (
-        (torch.arange(shape.seq, device=bench.device) >= shape.seq // 4)
-        .long()
-        .repeat(shape.batch, 1)
-    )
+    """Measures a step's peak memory above the weights.
+
+    TRL has its defaults, checkpointing among them, so we recompute too.
+    """
+    in_completion = torch.arange(shape.seq, device=bench.device) >= shape.seq // 4
+    completion = in_completion.long().repeat(shape.batch, 1)
     peaks = {}
-    for name, peak in ("ours", _our_dpo_peak), ("trl", _trl_dpo_peak):
-        peaks[name] = peak(bench, shape, tokens_for(bench, shape, 1), completion)
+    for name, measure in ("ours", _our_dpo_peak), ("trl", _trl_dpo_peak):
+        peaks[name] = measure(bench, shape, tokens_for(bench, shape, 1), completion)
         bench.forget_arms()
-    headline = (
-        {"dpo.memory_of_trl": peaks["ours"] / peaks["trl"]}
-        if peaks["ours"] and peaks["trl"]
-        else {}
-    )
+    headline = {}
+    if peaks["ours"] and peaks["trl"]:
+        headline["dpo.memory_of_trl"] = peaks["ours"] / peaks["trl"]
     return {"shape": str(shape), "link": "none needed", "peak_gib": peaks}, headline

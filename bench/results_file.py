@@ -1,4 +1,7 @@
-"""The results files, and which code a result is of. It imports nothing heavy, so that `make gpu` starts at once."""
+"""The results files, and which code a result is of.
+
+It imports nothing heavy, so that `make gpu` starts at once.
+"""
 
 import hashlib
 import json
@@ -12,25 +15,26 @@ ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "bench" / "results"
 
 
+def _git(*arguments: str) -> str:
+    done = subprocess.run(["git", *arguments], capture_output=True, text=True, cwd=ROOT)
+    return done.stdout.strip()
+
+
 def commit() -> str:
-    """BENCH_COMMIT names it for a copy that has no history. Results that are not yet committed change no code."""
-
-    def git(*arguments: str) -> str:
-        return subprocess.run(
-            ["git", *arguments], capture_output=True, text=True, cwd=ROOT
-        ).stdout.strip()
-
-    if given := os.environ.get("BENCH_COMMIT"):
+    """Names the checked-out commit. BENCH_COMMIT names it for a copy that has no history."""
+    given = os.environ.get("BENCH_COMMIT")
+    if given:
         return given
     if not (ROOT / ".git").exists():
         return "unknown"
-    return git("describe", "--always") + "-dirty" * bool(
-        git("status", "--porcelain", "--", ".", ":!bench/results")
-    )
+    name = _git("describe", "--always")
+    # Results that are not yet committed change no code.
+    changed = _git("status", "--porcelain", "--", ".", ":!bench/results")
+    return f"{name}-dirty" if changed else name
 
 
 def code_of(patterns: Iterable[str]) -> str:
-    """A hash of the files that a result depends on. Unlike a commit, it outlasts changes to anything else."""
+    """Hashes the files that a result depends on. Unlike a commit, this outlasts other changes."""
     digest = hashlib.sha256()
     for path in sorted({path for pattern in patterns for path in ROOT.glob(pattern)}):
         digest.update(f"{path.relative_to(ROOT)}\0".encode() + path.read_bytes())
@@ -42,7 +46,8 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def write(path: Path, contents: dict[str, Any]) -> None:
-    """Whole or not at all, since a deadline may end the process at any moment."""
+    """Writes the file whole or not at all, since a deadline may end the process at any moment."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    (partial := path.with_name(f".{path.name}")).write_text(json.dumps(contents, indent=2) + "\n")
-    os.replace(partial, path)
+    unfinished = path.with_name(f".{path.name}")
+    unfinished.write_text(json.dumps(contents, indent=2) + "\n")
+    os.replace(unfinished, path)

@@ -1,11 +1,10 @@
-"""Draws the blocking plan, released Domino's and ours on one time axis, and checks them against NVML."""
+"""Draws the blocking plan, released Domino's and ours on one time axis, with NVML's figures."""
 
 import sys
 from pathlib import Path
 
-if (
-    not __package__
-):  # Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
+# Run as a file: bench/kernels.py must not shadow the `kernels` that transformers looks for.
+if not __package__:
     sys.path[0] = str(Path(__file__).parents[1])
 
 from dataclasses import replace
@@ -24,9 +23,10 @@ from domino_triton.scheduler.links import Delayed, link_near
 
 
 def sampling_cost(bench: Bench, step: Call) -> float:
-    """As a share of the step, sampling as `domino-triton train` does."""
+    """Returns the fraction that NVML adds to a step, sampling as `domino-triton train` does."""
     step()
-    plain = sampled = 0.0
+    plain = 0.0
+    sampled = 0.0
     for _ in range(2):
         plain += bench.sustained_ms(step, window_ms=700)
         with Sampler(bench.device, window=1.0, period=0.25):
@@ -35,11 +35,11 @@ def sampling_cost(bench: Bench, step: Call) -> float:
 
 
 def slow_the_link(bench: Bench, shape: Shape) -> None:
-    """On a CPU, as `domino-triton overlap` does."""
-    layers, tp = Layers(bench, shape, None), bench.ranks.tp
-    compute_ms = tp.broadcast(
-        torch.tensor(min(cpu_timeline(layers).compute_ms for _ in range(3)))
-    ).item()
+    """Delays a CPU's collectives to match its compute, as `domino-triton overlap` does."""
+    layers = Layers(bench, shape, None)
+    tp = bench.ranks.tp
+    own_ms = min(cpu_timeline(layers).compute_ms for _ in range(3))
+    compute_ms = tp.broadcast(torch.tensor(own_ms)).item()
     link = link_near(compute_ms, 4 * shape.layers * layers.x.nbytes)
     bench.ranks = replace(bench.ranks, tp=Delayed(tp.group, link))
     bench.link_name = f"emulated link: {link.name}"
@@ -51,9 +51,8 @@ def main() -> None:
     options.add_argument("--layers", type=int, default=4)
     given = options.parse_args()
     bench = Bench(given, tp=2 if given.small else 8)
-    shape = replace(
-        Shape("tiny", 0, 16, 128) if given.small else SHAPES[given.shape], layers=given.layers
-    )
+    shape = Shape("tiny", 0, 16, 128) if given.small else SHAPES[given.shape]
+    shape = replace(shape, layers=given.layers)
     if not bench.gpu:
         slow_the_link(bench, shape)
     plans = reference_plans(bench) | {"domino_triton": None}
@@ -64,16 +63,13 @@ def main() -> None:
     reports = {name: dt.measure_overlap(step) for name, step in steps.items()}
 
     found = {
-        name: {figure: getattr(r, figure) for figure in FIGURES} | {"nvml": r.nvml}
-        for name, r in reports.items()
+        name: {figure: getattr(report, figure) for figure in FIGURES} | {"nvml": report.nvml}
+        for name, report in reports.items()
     }
-    origin, cost = (
-        bench.provenance(),
-        sampling_cost(bench, steps["domino_triton"]) if bench.gpu else None,
-    )
-    bench.record(
-        "timeline.json", origin | {"shape": str(shape), "plans": found, "nvml_sampling_cost": cost}
-    )
+    origin = bench.provenance()
+    cost = sampling_cost(bench, steps["domino_triton"]) if bench.gpu else None
+    results = {"shape": str(shape), "plans": found, "nvml_sampling_cost": cost}
+    bench.record("timeline.json", origin | results)
     if dist.get_rank() == 0:
         where = f"One rank of tp={bench.ranks.tp.size} on {origin['card']}, {origin['link']}"
         timelines = {name: report.timeline for name, report in reports.items()}

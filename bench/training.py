@@ -30,21 +30,28 @@ def tokens_for(bench: Bench, shape: Shape, tp: int) -> Tensor:
 
 
 class Ours:
+    """A model of ours, whose call takes one training step."""
+
     def __init__(
-        self, bench: Bench, shape: Shape, ranks: Ranks, precision: str | None = None
+        self,
+        bench: Bench,
+        shape: Shape,
+        ranks: Ranks,
+        precision: str | None = None,
     ) -> None:
         self.model = dt.from_config(shape.config, ranks, dtype=bench.dtype, precision=precision)
         self.ids = tokens_for(bench, shape, ranks.tp.size)
         self.optimizer = dt.ShardedOptimizer(self.model, lr=1e-5, clip=1.0)
 
     def __call__(self) -> Tensor:
-        (loss := self.model(self.ids, labels=self.ids, keep_logits=True).loss).backward()
+        loss = self.model(self.ids, labels=self.ids, keep_logits=True).loss
+        loss.backward()
         self.optimizer.step()
         return loss
 
 
 def whole_steps(bench: Bench, shape: Shape) -> dict[str, Any]:
-    """One model takes the plans in turns. Two of its graphs do not fit 80 GB, so each turn captures anew."""
+    """Times each plan on one model. Two of its graphs do not fit 80 GB, so each is made anew."""
     ours = Ours(bench, shape, bench.ranks)
     plans = {"ours": None, **reference_plans(bench)}
     times: dict[str, list[float]] = {name: [] for name in plans}
@@ -59,10 +66,12 @@ def whole_steps(bench: Bench, shape: Shape) -> dict[str, Any]:
 
 
 def data_parallel(bench: Bench, shape: Shape) -> dict[str, Any]:
-    """How much dp traffic is hidden, and the memory that the optimizer and the gradients keep."""
-    base, ours = bench.allocated_gib(), Ours(bench, shape, bench.ranks)
-    parameters, step = sum(p.numel() for p in ours.model.parameters()), bench.captured(ours)
-    kept = [t for b in ours.optimizer.buckets for t in (b.master, b.gradient)]
+    """Measures how much dp traffic is hidden, and what the optimizer and the gradients keep."""
+    base = bench.allocated_gib()
+    ours = Ours(bench, shape, bench.ranks)
+    parameters = sum(parameter.numel() for parameter in ours.model.parameters())
+    step = bench.captured(ours)
+    kept = [t for bucket in ours.optimizer.buckets for t in (bucket.master, bucket.gradient)]
     kept += [t for state in ours.optimizer.inner.state.values() for t in state.values()]
     results = {
         "shape": str(shape),
@@ -83,18 +92,21 @@ def data_parallel(bench: Bench, shape: Shape) -> dict[str, Any]:
 
 
 def peer_step(
-    bench: Bench, model: Any, batch: dict[str, Tensor], compiled: bool
+    bench: Bench,
+    model: Any,
+    batch: dict[str, Tensor],
+    compiled: bool,
 ) -> Callable[[], Tensor]:
-    """Of a transformers model, with the same recipe as ours: 16-bit matmuls, clipping and fused AdamW."""
-    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(learning, 1e-5, fused=True)
+    """Returns a transformers model's step, with our recipe: 16-bit matmuls, clipping and AdamW."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, 1e-5, fused=True)
     forward = torch.compile(model, dynamic=False) if compiled else model
 
     def step() -> Tensor:
         with torch.autocast(bench.device.type, torch.bfloat16, enabled=bench.gpu):
             loss = forward(**batch, use_cache=False).loss
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(learning, 1.0)
+        torch.nn.utils.clip_grad_norm_(trainable, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         return loss
@@ -104,35 +116,40 @@ def peer_step(
 
 
 def transformers_step(
-    bench: Bench, shape: Shape, compiled: bool, attention: str = "sdpa"
+    bench: Bench,
+    shape: Shape,
+    compiled: bool,
+    attention: str = "sdpa",
 ) -> Callable[[], Tensor]:
-    """Its weights are fp32, as our masters are."""
+    """Returns the step of a new transformers model, whose weights are fp32 as our masters are."""
     from transformers import AutoModelForCausalLM
 
     with bench.device:
-        model = AutoModelForCausalLM.from_config(
-            shape.config, attn_implementation=attention
-        ).train()
+        model = AutoModelForCausalLM.from_config(shape.config, attn_implementation=attention)
     ids = tokens_for(bench, shape, 1)
-    return peer_step(bench, model, {"input_ids": ids, "labels": ids}, compiled)
+    return peer_step(bench, model.train(), {"input_ids": ids, "labels": ids}, compiled)
 
 
 def attention_kinds(bench: Bench) -> list[str]:
-    """Those of transformers that can run here, SDPA first."""
-    return [
-        "sdpa",
-        *(
-            ["flex_attention"] + ["flash_attention_2"] * bool(find_spec("flash_attn"))
-            if bench.gpu
-            else []
-        ),
-    ]
+    """Returns transformers' kinds of attention that can run here, SDPA first."""
+    kinds = ["sdpa"]
+    if bench.gpu:
+        kinds.append("flex_attention")
+        if find_spec("flash_attn"):
+            kinds.append("flash_attention_2")
+    return kinds
 
 
 def beside(
-    bench: Bench, ours: Call, peers: Mapping[str, Callable[[], Call]], optional: Container[str] = ()
+    bench: Bench,
+    ours: Call,
+    peers: Mapping[str, Callable[[], Call]],
+    optional: Container[str] = (),
 ) -> tuple[dict[str, Any], float]:
-    """Each form of the peer takes turns with ours, and the fastest counts. An optional one may fail, and says why."""
+    """Times each form of the peer beside ours, and returns our speed over the fastest.
+
+    An optional form may fail, and the results then say why.
+    """
     arms: dict[str, dict[str, Any]] = {}
     for name, build in peers.items():
         torch.cuda.empty_cache()
@@ -148,19 +165,18 @@ def beside(
 
 
 def one_gpu(
-    bench: Bench, shape: Shape, precision: str | None
+    bench: Bench,
+    shape: Shape,
+    precision: str | None,
 ) -> tuple[dict[str, Any], dict[str, float]]:
-    """Nothing is emulated here. The peers do not fit the card together, so each takes turns with ours."""
-    ours, compiled = (
-        bench.captured(Ours(bench, shape, bench.alone, precision)),
-        "transformers in bf16 + torch.compile",
-    )
-    forms = {compiled: bench.gpu} | ({} if precision else {"transformers in bf16": False})
-    details, _ = beside(
-        bench,
-        ours,
-        {name: partial(transformers_step, bench, shape, form) for name, form in forms.items()},
-    )
+    """Times whole steps with nothing emulated. The peers do not fit the card together."""
+    ours = bench.captured(Ours(bench, shape, bench.alone, precision))
+    compiled = "transformers in bf16 + torch.compile"
+    peers = {compiled: partial(transformers_step, bench, shape, bench.gpu)}
+    if not precision:
+        peers["transformers in bf16"] = partial(transformers_step, bench, shape, False)
+    details, _ = beside(bench, ours, peers)
     details |= {"shape": str(shape), "profile": profile(ours) if bench.gpu else {}}
-    key, arm = f"one_gpu.{'fp8_' * bool(precision)}over_compile", details["arms"][compiled]
+    key = "one_gpu.fp8_over_compile" if precision else "one_gpu.over_compile"
+    arm = details["arms"][compiled]
     return details, {key: arm["ms"] / arm["ours_ms"]}

@@ -26,23 +26,12 @@ class Shape:
     def config(self) -> Any:
         sizes: dict[str, int] = {"num_hidden_layers": self.layers}
         if self.small:
-            sizes |= {
-                "hidden_size": 64,
-                "num_attention_heads": 8,
-                "vocab_size": 128,
-                "bos_token_id": 0,
-                "eos_token_id": 0,
-            }
-            sizes |= (
-                {}
-                if "gpt" in self.preset
-                else {"intermediate_size": 128, "num_key_value_heads": 8, "head_dim": 8}
-            )
-            sizes |= (
-                {"moe_intermediate_size": 16, "num_experts": 8, "num_experts_per_tok": 2}
-                if "a3b" in self.preset
-                else {}
-            )
+            sizes |= {"hidden_size": 64, "num_attention_heads": 8, "vocab_size": 128}
+            sizes |= {"bos_token_id": 0, "eos_token_id": 0}
+            if "gpt" not in self.preset:
+                sizes |= {"intermediate_size": 128, "num_key_value_heads": 8, "head_dim": 8}
+            if "a3b" in self.preset:
+                sizes |= {"moe_intermediate_size": 16, "num_experts": 8, "num_experts_per_tok": 2}
         return load_config(self.preset, **sizes)
 
     def on(self, bench: Bench) -> "Shape":
@@ -53,8 +42,8 @@ class Shape:
 
 
 SHAPES = {
-    s.preset: s
-    for s in (
+    shape.preset: shape
+    for shape in (
         Shape("gpt3-13b", 8, 16, 1024),
         Shape("llama3-8b", 8, 4, 4096),
         Shape("llama3-70b", 4, 4, 4096),
@@ -74,9 +63,10 @@ def reference_plans(bench: Bench) -> dict[str, dt.Overlap]:
 
 
 class Layers:
-    """Calling it runs forward and backward, with gradients for the input and every weight.
+    """A stack whose call runs forward and backward, with gradients for the input and all weights.
 
-    Outside a graphed step they are launched op by op, unless `graphs` leaves the stack as a user gets it.
+    Outside a graphed step they are launched op by op, unless `graphs` leaves the stack as a user
+    gets it.
     """
 
     def __init__(
@@ -103,19 +93,15 @@ class Layers:
             graphs=graphs,
             seed=0,
         )
-        size, generator = (
-            (2, shape.batch, shape.seq, config.hidden_size),
-            torch.Generator(bench.device).manual_seed(0),
-        )
-        self.x, self.dy = torch.randn(
-            size, generator=generator, device=bench.device, dtype=bench.dtype
-        )
+        size = (2, shape.batch, shape.seq, config.hidden_size)
+        generator = torch.Generator(bench.device).manual_seed(0)
+        both = torch.randn(size, generator=generator, device=bench.device, dtype=bench.dtype)
+        self.x, self.dy = both
 
     def __call__(self) -> Tensor:
         x = self.x.detach().requires_grad_()
-        return torch.autograd.grad(self.stack(x), [x, *self.stack.parameters()], self.dy)[0][
-            0, 0, 0
-        ].clone()
+        dx, *_ = torch.autograd.grad(self.stack(x), [x, *self.stack.parameters()], self.dy)
+        return dx[0, 0, 0].clone()
 
     @property
     def plan(self) -> dt.Overlap:

@@ -1,4 +1,4 @@
-"""A loss of one's own on the gathered logits: label smoothing and a z-loss. Run it under torchrun."""
+"""A loss of one's own on the logits: label smoothing and a z-loss. Run it under torchrun."""
 
 import torch
 import torch.nn.functional as F
@@ -8,9 +8,8 @@ import domino_triton as dt
 mesh = dt.init()
 model = dt.from_config("tiny", mesh)
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-ids = torch.tensor(list(b"The river ran high that spring. " * 8), device=mesh.device_type).view(
-    4, 64
-)
+text = b"The river ran high that spring. " * 8
+ids = torch.tensor(list(text), device=mesh.device_type).view(4, 64)
 
 losses = []
 for _ in range(25):

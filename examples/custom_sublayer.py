@@ -1,4 +1,4 @@
-"""A gated sublayer of one's own, chunked and overlapped like the built-in ones. Run it under torchrun."""
+"""A gated sublayer of one's own, overlapped like the built-in ones. Run it under torchrun."""
 
 import torch
 import torch.nn.functional as F
@@ -21,9 +21,8 @@ class SquaredGate(nn.Module):
 
 mesh = dt.init()
 torch.manual_seed(0)
-stack = dt.nn.Stack(
-    [dt.nn.Attention(64, 4, rope=10000.0), dt.nn.Custom(SquaredGate(64, 256, mesh))], mesh
-)
+sublayers = [dt.nn.Attention(64, 4, rope=10000.0), dt.nn.Custom(SquaredGate(64, 256, mesh))]
+stack = dt.nn.Stack(sublayers, mesh)
 optimizer = torch.optim.AdamW(stack.parameters(), lr=1e-2)
 x, target = torch.randn(2, 4, 16, 64, device=mesh.device_type)
 

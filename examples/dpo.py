@@ -1,4 +1,7 @@
-"""DPO in a plain loop. The reference is the same model with its adapter switched off. Run it under torchrun."""
+"""DPO in a plain loop, whose reference is the same model with its adapter switched off.
+
+Run it under torchrun.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -7,19 +10,21 @@ from transformers import AutoTokenizer
 
 import domino_triton as dt
 
-NAME, BETA = "distilbert/distilgpt2", 0.1
-PROMPT, CHOSEN, REJECTED = "The river ran", " high that spring.", " dry."
+NAME = "distilbert/distilgpt2"
+BETA = 0.1
+PROMPT = "The river ran"
+CHOSEN = " high that spring."
+REJECTED = " dry."
 
-model = dt.from_pretrained(
-    NAME, dt.init()
-).eval()  # Dropout would give the two passes different masks.
+model = dt.from_pretrained(NAME, dt.init())
+model.eval()  # Dropout would give the two passes different masks.
 model.add_adapter(LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
 optimizer = dt.ShardedOptimizer(model, torch.optim.AdamW, lr=1e-3, clip=1.0)
 
 tokenizer = AutoTokenizer.from_pretrained(NAME, pad_token="<|endoftext|>")
-ids, mask = tokenizer(
-    [PROMPT + CHOSEN, PROMPT + REJECTED], padding=True, return_tensors="pt"
-).values()
+encoded = tokenizer([PROMPT + CHOSEN, PROMPT + REJECTED], padding=True, return_tensors="pt")
+ids = encoded.input_ids
+mask = encoded.attention_mask
 labels = ids.masked_fill(mask == 0, -100)
 labels[:, : len(tokenizer.encode(PROMPT))] = -100
 
@@ -27,7 +32,8 @@ losses = []
 for _ in range(4):
     with model.disable_adapter():
         reference = model(ids, mask, labels=labels).token_logprobs.sum(1)
-    chosen, rejected = (model(ids, mask, labels=labels).token_logprobs.sum(1) - reference).chunk(2)
+    policy = model(ids, mask, labels=labels).token_logprobs.sum(1)
+    chosen, rejected = (policy - reference).chunk(2)
     loss = -F.logsigmoid(BETA * (chosen - rejected)).mean()
     loss.backward()
     optimizer.step()

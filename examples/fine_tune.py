@@ -6,13 +6,13 @@ from transformers import AutoTokenizer, pipeline
 
 import domino_triton as dt
 
-NAME, OUT = "distilbert/distilgpt2", "fine-tuned"
+NAME = "distilbert/distilgpt2"
+OUT = "fine-tuned"
 
 model = dt.from_pretrained(NAME, dt.init(), attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0)
 optimizer = dt.ShardedOptimizer(model, torch.optim.AdamW, lr=2e-4, clip=1.0)
-ids = AutoTokenizer.from_pretrained(NAME)(
-    "The river ran high that spring.", return_tensors="pt"
-).input_ids
+tokenizer = AutoTokenizer.from_pretrained(NAME)
+ids = tokenizer("The river ran high that spring.", return_tensors="pt").input_ids
 
 losses = []
 for _ in range(8):
@@ -24,8 +24,6 @@ model.save_pretrained(OUT)
 
 if dist.get_rank() == 0:
     print(f"loss {losses[0]:.3f} -> {losses[-1]:.3f}")
-    print(
-        pipeline("text-generation", OUT)("The river", max_new_tokens=5, do_sample=False)[0][
-            "generated_text"
-        ]
-    )
+    generate = pipeline("text-generation", OUT)
+    (result,) = generate("The river", max_new_tokens=5, do_sample=False)
+    print(result["generated_text"])

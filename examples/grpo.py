@@ -1,4 +1,7 @@
-"""One GRPO update on given completions, and the new weights' way to a rollout engine. Run it under torchrun."""
+"""One GRPO update on given completions, after which a rollout engine gets the new weights.
+
+Run it under torchrun.
+"""
 
 import torch
 from peft import LoraConfig
@@ -6,25 +9,23 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import domino_triton as dt
 
-NAME, PROMPT = "distilbert/distilgpt2", "Two and two make"
-REWARDS = {
-    " four.": 1.0,
-    " five.": 0.0,
-    " a pair of pairs.": 0.5,
-    " three.": 0.0,
-}  # one group of completions
-TEMPERATURE, CLIP, KL, ENTROPY = 0.8, 0.2, 0.04, 0.001
+NAME = "distilbert/distilgpt2"
+PROMPT = "Two and two make"
+# One group of completions.
+REWARDS = {" four.": 1.0, " five.": 0.0, " a pair of pairs.": 0.5, " three.": 0.0}
+TEMPERATURE = 0.8
+CLIP = 0.2
+KL = 0.04
+ENTROPY = 0.001
 
 model = dt.from_pretrained(NAME, dt.init()).eval()
 model.add_adapter(LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
 optimizer = dt.ShardedOptimizer(model, torch.optim.AdamW, lr=1e-4, clip=1.0)
 
 tokenizer = AutoTokenizer.from_pretrained(NAME, pad_token="<|endoftext|>")
-ids, mask = (
-    tokenizer([PROMPT + text for text in REWARDS], padding=True, return_tensors="pt")
-    .to(model.device)
-    .values()
-)
+encoded = tokenizer([PROMPT + text for text in REWARDS], padding=True, return_tensors="pt")
+ids = encoded.input_ids.to(model.device)
+mask = encoded.attention_mask.to(model.device)
 labels = ids.masked_fill(mask == 0, -100)
 labels[:, : len(tokenizer.encode(PROMPT))] = -100
 batch = {"input_ids": ids, "attention_mask": mask, "labels": labels, "temperature": TEMPERATURE}
@@ -35,15 +36,16 @@ with model.disable_adapter():
     reference = model(**batch).token_logprobs
 out = model(**batch)
 old = out.token_logprobs.detach()  # those of the policy that made the completions
-ratio, gap = (out.token_logprobs - old).exp(), reference - out.token_logprobs
-gain = torch.minimum(
-    ratio * advantages[:, None], ratio.clamp(1 - CLIP, 1 + CLIP) * advantages[:, None]
-)
+ratio = (out.token_logprobs - old).exp()
+clipped = ratio.clamp(1 - CLIP, 1 + CLIP)
+gain = torch.minimum(ratio * advantages[:, None], clipped * advantages[:, None])
+gap = reference - out.token_logprobs
 per_token = KL * (gap.exp() - gap - 1) - gain - ENTROPY * out.token_entropy
 per_token[labels != -100].mean().backward()
 optimizer.step()
 
-# transformers stands in for the engine. Each tensor arrives whole on the device, with the adapter merged in.
+# transformers stands in for the engine. Each tensor arrives whole on the device, with the adapter
+# merged in.
 engine = AutoModelForCausalLM.from_pretrained(NAME).to(model.device)
 with torch.no_grad():
     for name, tensor in model.stream_weights():

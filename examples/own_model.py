@@ -10,16 +10,22 @@ import domino_triton as dt
 
 class GPT(nn.Module):
     def __init__(
-        self, mesh: DeviceMesh, hidden: int = 384, layers: int = 6, heads: int = 6
+        self,
+        mesh: DeviceMesh,
+        hidden: int = 384,
+        layers: int = 6,
+        heads: int = 6,
     ) -> None:
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(256, hidden), nn.Embedding(256, hidden)
-        pairs = [
-            (dt.nn.Attention(hidden, heads, norm="layer"), dt.nn.MLP(hidden, norm="layer"))
-            for _ in range(layers)
-        ]
-        self.stack = dt.nn.Stack([sublayer for pair in pairs for sublayer in pair], mesh)
-        self.norm, self.head = nn.LayerNorm(hidden), nn.Linear(hidden, 256)
+        self.tokens = nn.Embedding(256, hidden)
+        self.positions = nn.Embedding(256, hidden)
+        sublayers = []
+        for _ in range(layers):
+            sublayers.append(dt.nn.Attention(hidden, heads, norm="layer"))
+            sublayers.append(dt.nn.MLP(hidden, norm="layer"))
+        self.stack = dt.nn.Stack(sublayers, mesh)
+        self.norm = nn.LayerNorm(hidden)
+        self.head = nn.Linear(hidden, 256)
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         x = self.tokens(ids) + self.positions.weight[: ids.shape[1]]
@@ -30,9 +36,8 @@ mesh = dt.init()
 torch.manual_seed(0)  # The parts outside the stack must start out the same on every tp rank.
 model = GPT(mesh).to(mesh.device_type)
 optimizer = dt.ShardedOptimizer(model, torch.optim.AdamW, lr=1e-3, clip=1.0)
-ids = torch.tensor(list(b"The river ran high that spring. " * 2), device=mesh.device_type).view(
-    2, 32
-)
+text = b"The river ran high that spring. " * 2
+ids = torch.tensor(list(text), device=mesh.device_type).view(2, 32)
 
 losses = []
 for _ in range(8):

@@ -1,4 +1,7 @@
-"""A plain torch loop on padded batches. Run it with `torchrun --nproc-per-node 2 examples/plain_loop.py`."""
+"""A plain torch loop on padded batches.
+
+Run it with `torchrun --nproc-per-node 2 examples/plain_loop.py`.
+"""
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -12,8 +15,9 @@ generator = torch.Generator().manual_seed(0)  # The ranks of a tp group need the
 
 losses = []
 for _ in range(15):
-    rows = [text[:length] for length in torch.randint(8, len(text), (4,), generator=generator)]
-    labels = pad_sequence(rows, batch_first=True, padding_value=-100)
+    lengths = torch.randint(8, len(text), (4,), generator=generator)
+    sequences = [text[:length] for length in lengths]
+    labels = pad_sequence(sequences, batch_first=True, padding_value=-100)
     loss = model(labels.clamp(min=0), attention_mask=labels >= 0, labels=labels).loss
     loss.backward()
     dt.clip_grad_norm_(model, 1.0)  # torch's own would see only this rank's shard

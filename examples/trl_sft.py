@@ -12,6 +12,7 @@ class Supervised(dt.TrainerMixin, SFTTrainer):
 
 
 model = dt.from_pretrained("distilbert/distilgpt2", dt.init())
+samples = [{"prompt": "The river ran", "completion": " high that spring."}]
 on_gpu = model.device.type == "cuda"
 trainer = Supervised(
     model=model,
@@ -24,9 +25,7 @@ trainer = Supervised(
         bf16=on_gpu,
         use_cpu=not on_gpu,
     ),
-    train_dataset=Dataset.from_list(
-        [{"prompt": "The river ran", "completion": " high that spring."}]
-    ),
+    train_dataset=Dataset.from_list(samples),
     peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
 )
 trainer.train()
