@@ -20,7 +20,8 @@ def bench(script, out, *flags, ranks=None):
 def test_step(tmp_path):
     bench("step", tmp_path, "--shapes", "gpt3-13b", "--links", "pcie", "--tokens", 512)
     results = json.loads((tmp_path / "step.json").read_text())
-    layers, links = results["layers"]["gpt3-13b.nvls"], results["links"]["pcie, 512 tokens"]
+    layers = results["layers"]["gpt3-13b.nvls"]
+    links = results["links"]["pcie, 512 tokens"]
     assert (layers["card"], layers["link"], links["link"]) == (
         "cpu",
         "emulated link nvlink-multimem",

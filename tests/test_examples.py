@@ -11,7 +11,7 @@ from tests.compare import assert_close
 from tests.ranks import mesh, on_ranks
 
 EXAMPLES = [
-    pytest.param(path.name, marks=[pytest.mark.hub] * ("distilgpt2" in path.read_text()))
+    pytest.param(path.name, marks=[pytest.mark.hub] if "distilgpt2" in path.read_text() else [])
     for path in sorted((ROOT / "examples").glob("*.py"))
     if path.name not in ("fine_tune.py", "grpo.py", "pipeline.py")
 ]
@@ -60,7 +60,8 @@ def test_the_fine_tuning_example_under_torchrun(tmp_path):
 def test_a_pages_snippets_run_in_order(page, tmp_path):
     mesh()
     os.chdir(tmp_path)
-    snippets, names = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL), {}
+    snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    names = {}
     for snippet in snippets:
         exec(snippet, names)
     assert snippets and all(parameter.isfinite().all() for parameter in names["model"].parameters())

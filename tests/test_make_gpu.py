@@ -40,7 +40,8 @@ def test_each_outcome_is_written_as_it_arrives(tmp_path, monkeypatch):
     monkeypatch.setenv("BENCH_COMMIT", "abc")
     monkeypatch.setattr(gpu, "MAX_WORKERS", 1)
     monkeypatch.setattr(gpu.subprocess.Popen, "wait", cut_off)
-    (runner := gpu.Runner(tmp_path, "H100", 1000)).outcomes.expect("tests", names)
+    runner = gpu.Runner(tmp_path, "H100", 1000)
+    runner.outcomes.expect("tests", names)
     runner.tests(names, tmp_path)
     found = results(tmp_path)
     assert [found["tests"][name]["outcome"] for name in names] == [
@@ -58,7 +59,8 @@ def test_each_outcome_is_written_as_it_arrives(tmp_path, monkeypatch):
 
 
 def test_what_has_no_pass_for_this_code_and_card_goes_first(tmp_path):
-    outcomes, names = Outcomes(tmp_path, "H100"), ["passed", "failed", "new"]
+    outcomes = Outcomes(tmp_path, "H100")
+    names = ["passed", "failed", "new"]
     outcomes.expect("tests", names)
     for name in names[:2]:
         outcomes.record("tests", name, name, 1.0)
@@ -107,7 +109,10 @@ def test_what_ranks_fork_from_is_shown_no_gpu_and_the_ranks_are(tmp_path):
         "import os\nAT_IMPORT = os.environ.get('CUDA_VISIBLE_DEVICES')\n"
         "def show(): print(repr(AT_IMPORT), os.environ.get('CUDA_VISIBLE_DEVICES'))"
     )
-    code = "from domino_triton.cli.launch import *; preload('spy'); import spy; launch(spy.show, [], 1, inline=False)"
+    code = (
+        "from domino_triton.cli.launch import *; preload('spy'); import spy; "
+        "launch(spy.show, [], 1, inline=False)"
+    )
     environment = {
         name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"
     }

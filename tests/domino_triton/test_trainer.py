@@ -21,9 +21,8 @@ EVALUATING = {
     "eval_steps": 2,
     "include_num_input_tokens_seen": "non_padding",
 }
-WHOLE_BATCH = {
-    "gradient_accumulation_steps": 1
-}  # The stock trainer adds a balancing loss for each micro-batch.
+# The stock trainer adds a balancing loss for each micro-batch.
+WHOLE_BATCH = {"gradient_accumulation_steps": 1}
 
 
 def rows(count, seed=0):
@@ -35,7 +34,8 @@ def rows(count, seed=0):
 
 
 def accuracy(found):
-    guesses, labels = found.predictions[:, :-1].argmax(-1), found.label_ids[:, 1:]
+    guesses = found.predictions[:, :-1].argmax(-1)
+    labels = found.label_ids[:, 1:]
     return {"accuracy": (guesses == labels).sum() / (labels != -100).sum(), "rows": len(labels)}
 
 
@@ -127,7 +127,8 @@ def test_the_balancing_loss_counts_once_a_step_however_the_batch_is_cut(tmp_path
 
 
 def z_loss(outputs, labels, num_items_in_batch):
-    logits, labels = outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
+    logits = outputs.logits[:, :-1].flatten(0, 1)
+    labels = labels[:, 1:].flatten()
     total = (
         F.cross_entropy(logits, labels, reduction="sum")
         + logits[labels != -100].logsumexp(1).square().sum() / 10
@@ -153,7 +154,8 @@ def ways(model):
 def follow_ways(folder, want):
     link = mesh(1)
     for name, logs in want.items():
-        changes, more = ways(model := ours_like(reference_model("gpt2"), link))[name]
+        model = ours_like(reference_model("gpt2"), link)
+        changes, more = ways(model)[name]
         assert_same_logs(
             finish(
                 build(dt.Trainer, model, settings(folder / f"our {name}", 2, **changes), **more)
@@ -166,7 +168,8 @@ def follow_ways(folder, want):
 def test_other_losses_optimizers_and_data(tmp_path):
     want = {}
     for name in ways(reference_model("gpt2")):
-        changes, more = ways(model := reference_model("gpt2"))[name]
+        model = reference_model("gpt2")
+        changes, more = ways(model)[name]
         want[name] = stock(model, tmp_path / name, changes, **more)
     follow_ways(folder=tmp_path, want=want)
 
@@ -187,7 +190,8 @@ def test_a_resumed_run_goes_on_as_if_never_stopped_and_at_another_layout(tmp_pat
         )
         return build(dt.Trainer, model, options | changes, callbacks=[Drawing])
 
-    links, drawn = {tp: mesh(tp) for tp in (1, 2)}, []
+    links = {tp: mesh(tp) for tp in (1, 2)}
+    drawn = []
     for adapter in False, True:
         want = finish(trainer("whole", 2, adapter))
         for tp, step in (2, 2), (1, 4):
@@ -204,11 +208,11 @@ def test_a_resumed_run_goes_on_as_if_never_stopped_and_at_another_layout(tmp_pat
 
     finish(trainer("weights", 2, True, save_only_model=True))
     with pytest.warns(UserWarning, match="holds only the model"):
-        finish(again := trainer("weights", 2, True, max_steps=6), resume_from_checkpoint=True)
+        again = trainer("weights", 2, True, max_steps=6)
+        finish(again, resume_from_checkpoint=True)
     assert again.state.global_step == 6 and len(again.state.log_history) == 7
-    assert_same_files(
-        tmp_path / "weights/checkpoint-5", tmp_path / "weights", 1e-7
-    )  # The warm-up's first rate is 0.
+    # The warm-up's first rate is 0.
+    assert_same_files(tmp_path / "weights/checkpoint-5", tmp_path / "weights", 1e-7)
     (tmp_path / "weights/checkpoint-2/optimizer.pt").touch()
     with pytest.raises(ValueError, match="never loaded"):
         again.train(str(tmp_path / "weights/checkpoint-2"))
@@ -226,10 +230,8 @@ def test_early_stopping_ends_with_the_best_model_and_keeps_few_checkpoints(tmp_p
         save_strategy="steps",
         **best,
     )
-    model, stopping = (
-        ours_like(reference_model("llama"), mesh(1)),
-        transformers.EarlyStoppingCallback(2),
-    )
+    model = ours_like(reference_model("llama"), mesh(1))
+    stopping = transformers.EarlyStoppingCallback(2)
     trainer = build(
         dt.Trainer, model, options | {"save_steps": 1, "learning_rate": 0.1}, callbacks=[stopping]
     )
@@ -244,7 +246,8 @@ def test_early_stopping_ends_with_the_best_model_and_keeps_few_checkpoints(tmp_p
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_same_tensors(dt.full_state_dict(model), loaded.state_dict(), 1e-7)
 
-    found = trainer.predict(odd := rows(7, 2))
+    odd = rows(7, 2)
+    found = trainer.predict(odd)
     want = loaded(torch.tensor(odd[6]["input_ids"])[None]).logits[0].detach().numpy()
     assert len(found.predictions) == 7 and np.allclose(
         found.predictions[6, : len(want)], want, atol=1e-4
@@ -254,10 +257,12 @@ def test_early_stopping_ends_with_the_best_model_and_keeps_few_checkpoints(tmp_p
 @devices
 @on_ranks(2)
 def test_mixed_precision_stays_near_fp32(device, tmp_path):
-    link, found = mesh(2, device), []
+    link = mesh(2, device)
+    found = []
     for changes in {}, {"bf16": True}, {"fp16": True}:
         options = settings(tmp_path, use_cpu=device == "cpu", learning_rate=1e-3, **changes)
-        trainer = build(dt.Trainer, model := ours_like(reference_model("llama"), link), options)
+        model = ours_like(reference_model("llama"), link)
+        trainer = build(dt.Trainer, model, options)
         found.append([line["loss"] for line in finish(trainer)[:2]])
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(
             next(iter(changes), None), torch.float32
@@ -279,10 +284,8 @@ def noisy(collator, features):
 @on_ranks(4)
 def test_a_tp_group_gets_one_batch_and_replicas_get_others(tmp_path):
     trainer = build(dt.Trainer, ours_like(reference_model("llama"), mesh(2)), settings(tmp_path, 2))
-    trainer.data_collator, trainer.args.dataloader_num_workers = (
-        partial(noisy, trainer.data_collator),
-        1,
-    )
+    trainer.data_collator = partial(noisy, trainer.data_collator)
+    trainer.args.dataloader_num_workers = 1
     trainer.args.dataloader_multiprocessing_context = "fork"
     seen = gathered(
         [row for batch in trainer.get_train_dataloader() for row in batch["input_ids"].tolist()]
@@ -310,7 +313,8 @@ def test_a_file_that_the_first_rank_cannot_write_fails_on_every_rank(tmp_path):
 
 @on_ranks(2)
 def test_what_cannot_be_honoured_is_refused_by_name(tmp_path):
-    model = ours_like(reference := reference_model("llama"), mesh())
+    reference = reference_model("llama")
+    model = ours_like(reference, mesh())
     refused = {
         "neftune_noise_alpha": 5.0,
         "torch_compile": True,

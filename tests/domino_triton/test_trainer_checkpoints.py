@@ -1,4 +1,4 @@
-"""A trainer's folders: killed at every file operation, damaged, and written by an earlier release."""
+"""A trainer's folders: killed at every file operation, damaged, and from an earlier release."""
 
 import json
 import shutil
@@ -20,9 +20,8 @@ from tests.trainers import finish, settings, tokenizer
 
 TINY = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 2}
-STORED = (
-    Path(__file__).parent / "trainer_v1"
-)  # Written by commit bdb653f at dp=2, and left without training_args.bin.
+# Written by commit bdb653f at dp=2, and left without training_args.bin.
+STORED = Path(__file__).parent / "trainer_v1"
 
 
 def tiny(link):

@@ -15,7 +15,8 @@ from tests.reference import ours_like, reference_model
 from tests.trainers import assert_same_files, assert_same_logs, finish, settings
 
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 4}
-# Rows and shards. A global batch has four rows, so the last one is full, or leaves a replica fewer rows, or none.
+# Rows and shards. A global batch has four rows, so the last one is full, or leaves a replica fewer
+# rows, or none.
 STREAMS = [(12, 3), (7, 2), (9, 1)]
 
 
@@ -79,7 +80,8 @@ def follow_trl(folder, want):
         got = trl_on_a_stream(
             getattr(test_trl, method), method, model, settings(folder / f"our {name}", 2), count
         )
-        # A replica with filler adds nothing to the logged loss, not even its share of the balancing loss.
+        # A replica with filler adds nothing to the logged loss, not even its share of the balancing
+        # loss.
         unlike = ["loss", "train_loss"] if family == "mixtral" else []
         assert_same_logs(
             got, logs, but=["total_flos", "rewards/accuracies", *unlike], tolerance=5e-4

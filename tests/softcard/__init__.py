@@ -1,6 +1,7 @@
 """A simulated CUDA card beneath the real CUDA build of torch and Triton. See README.md.
 
-Importing this is cheap, and gives no card: a process has one only if it was started with `environment()`.
+Importing this is cheap, and gives no card: a process has one only if it was started with
+`environment()`.
 """
 
 import ctypes
@@ -26,7 +27,7 @@ def _entries(variables, name):
 
 
 def environment_without_card():
-    """This process's environment, for a subprocess that is to run as if there were no simulated card."""
+    """Returns this process's environment, for a subprocess that is to have no simulated card."""
     variables = dict(os.environ)
     libraries = [
         entry for entry in _entries(variables, "LD_PRELOAD") if Path(entry).name == LIBRARY_NAME
@@ -49,7 +50,8 @@ def environment_without_card():
 def environment(**settings):
     """The environment for a subprocess with the card, which is built if need be.
 
-    Each setting is an environment variable, as in `environment(SOFTCARD_SM=80)`. One that is None is removed.
+    Each setting is an environment variable, as in `environment(SOFTCARD_SM=80)`. One that is None
+    is removed.
     """
     library = build_library()
     variables = environment_without_card()

@@ -1,4 +1,4 @@
-"""Lays out a kernel's values and writes its instructions, for the machine that native/machine.h describes."""
+"""Lays out a kernel's values and writes its instructions, for native/machine.h's machine."""
 
 import struct
 from array import array
@@ -67,10 +67,11 @@ def _opcodes():
 
 
 class Assembler:
-    """Gives each value a place of its own in the arena, and appends instructions to the kernel's body.
+    """Gives each value its own part of the arena, and appends instructions to the kernel's body.
 
-    Parameters must be made first, since a launch copies its arguments to the arena's start. Constants go to the setup.
-    A jump names a label, which may be any hashable value and may be placed later; `finish` fills the targets in.
+    Parameters must be made first, since a launch copies its arguments to the arena's start.
+    Constants go to the setup. A jump names a label, which may be any hashable value and may be
+    placed later; `finish` fills the targets in.
     """
 
     def __init__(self):

@@ -1,4 +1,7 @@
-"""Replaces each of torch's CUDA kernels by its CPU kernel on the same memory. Allocation and views stay torch's own."""
+"""Replaces each of torch's CUDA kernels by its CPU kernel on the same memory.
+
+Allocation and views stay torch's own.
+"""
 
 import warnings
 from functools import cache, partial
@@ -60,9 +63,8 @@ def _mapped(function, value):
 
 def _on_host(value):
     if isinstance(value, torch.Tensor):
-        return (
-            view_of(value) if value.is_cuda else value.clone()
-        )  # A CPU scalar is read at the launch.
+        # A CPU scalar is read at the launch.
+        return view_of(value) if value.is_cuda else value.clone()
     if isinstance(value, torch.device):
         return CPU
     return None if isinstance(value, torch.Generator) else value
@@ -86,7 +88,7 @@ def _current_stream(device):
 
 
 def _drawing_from(generator, function):
-    """Seeds the function from the card's generator when the work runs, so a replay draws what a launch would have."""
+    """Seeds the function from the card's generator when it runs, so a replay draws as a launch."""
 
     def draw(*args, **kwargs):
         generator.set_offset(generator.get_offset() + 4)
@@ -101,14 +103,16 @@ def _drawing_from(generator, function):
 class Computation:
     """One call's arithmetic, on host views alone, so that a graph may keep it.
 
-    The CPU kernel writes in place to the arguments that the operator writes. What it allocates is copied to `outputs`.
+    The CPU kernel writes in place to the arguments that the operator writes. What it allocates is
+    copied to `outputs`.
     """
 
     def __init__(self, function, args, kwargs):
         self.function = function
         self.args = _mapped(_on_host, args)
         self.kwargs = _mapped(_on_host, kwargs)
-        self.outputs = []  # pairs of a result's number, and the views of the device tensors that stand for it
+        # Pairs of a result's number, and the views of the device tensors that stand for it.
+        self.outputs = []
         self.results = None  # computed early, and not yet copied
         self.skipped = False
         self.workspace = None
@@ -133,9 +137,10 @@ class Computation:
 class Operator:
     """The CUDA kernel of one overload of an aten operator.
 
-    A launch needs its results' shapes at once. Outside a capture it gets them by computing the results there and then.
-    In a capture the inputs have no values yet, so it tries the operator on stand-ins. It then allocates the results
-    through torch's real allocator, and submits a `Computation` that fills them.
+    A launch needs its results' shapes at once. Outside a capture it gets them by computing the
+    results there and then. In a capture the inputs have no values yet, so it tries the operator on
+    stand-ins. It then allocates the results through torch's real allocator, and submits a
+    `Computation` that fills them.
     """
 
     def __init__(self, full_name):
@@ -165,13 +170,15 @@ class Operator:
         except RuntimeError as error:
             if "Expected a value of type 'Tensor'" not in str(error):
                 raise
-            results = self.op.overloadpacket(
-                *args, **kwargs
-            )  # A wrapped number arrives as a Python one.
+            # A wrapped number arrives as a Python one.
+            results = self.op.overloadpacket(*args, **kwargs)
         return [results] if len(self.result_names) == 1 else results or []
 
     def results_of_stand_ins(self, computation, size):
-        """Results of the right shapes. The meta device is slow to start, and the CPU is slow for large tensors."""
+        """Returns results of the right shapes.
+
+        The meta device is slow to start, and the CPU is slow for large tensors.
+        """
 
         def attempt(device):
             stand_in = partial(_zeros_like_on, device)
@@ -284,7 +291,8 @@ def _copy(target, source, non_blocking=False):
         on_host = [tensor for tensor in (target, source) if not tensor.is_cuda]
         if on_host and work.capturing(stream) and not on_host[0].is_pinned():
             raise RuntimeError(
-                "Cannot copy between CPU and CUDA tensors during CUDA graph capture unless the CPU tensor is pinned"
+                "Cannot copy between CPU and CUDA tensors during CUDA graph capture "
+                "unless the CPU tensor is pinned"
             )
         views = [
             view_of(tensor) if tensor.is_cuda else tensor.detach() for tensor in (target, source)
@@ -310,9 +318,8 @@ def _is_view(qualified_name):
 
 
 def _no_profiler(*arguments, **options):
-    raise RuntimeError(
-        "softcard has no profiler"
-    )  # CUPTI would look for the real driver, and may crash.
+    # CUPTI would look for the real driver, and may crash.
+    raise RuntimeError("softcard has no profiler")
 
 
 def install():

@@ -1,4 +1,4 @@
-"""Builds native/ into the library that stands in for NVIDIA's, once for each version of its sources."""
+"""Builds native/ into the library that stands in for NVIDIA's, once for each source version."""
 
 import fcntl
 import hashlib
@@ -34,7 +34,7 @@ class CannotBuild(Exception):
 
 
 def _version():
-    """A hash of the sources, the flags, and the instructions of the processor that the library is built for."""
+    """Hashes the sources, the flags, and the instruction set that the library is built for."""
     features = [
         line
         for line in Path("/proc/cpuinfo").read_text().splitlines()
@@ -47,7 +47,7 @@ def _version():
 
 
 def _include_flags():
-    """CUDA's headers come with torch's wheels, but for the folder crt/, which comes with Triton's."""
+    """Finds CUDA's headers: torch's wheels have all but the folder crt/, which Triton's has."""
     folders = []
     for packages in sysconfig.get_path("platlib"), *sys.path:
         folders += [

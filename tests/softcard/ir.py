@@ -7,7 +7,10 @@ from typing import NamedTuple
 DESCRIPTOR = "descriptor"  # in place of an element type
 NAME = r"%[\w.$-]+(?:#\d+)?"
 _POINTER = r"!tt\.ptr<\w+>"
-_TYPE = rf"tensor<(?:\d+x)*(?:{_POINTER}|\w+)>|{_POINTER}|!tt\.tensordesc<(?:tensor<\w+>|\w+)>|\b(?:i\d+|b?f\d+\w*)\b"
+_TYPE = (
+    rf"tensor<(?:\d+x)*(?:{_POINTER}|\w+)>|{_POINTER}"
+    r"|!tt\.tensordesc<(?:tensor<\w+>|\w+)>|\b(?:i\d+|b?f\d+\w*)\b"
+)
 # Strings, and parentheses up to four deep.
 _INSIDE = r'(?:"[^"]*"|[^()"]|\({}\))*+'
 _LOCATION = re.compile(
@@ -84,9 +87,8 @@ def _parse_line(line):
     name = re.match(r'"?([\w.]+)', text)[1].removeprefix("llvm.").partition(".")[2]
     without_attributes = re.sub(r"\{[^{}]*\}", "", text)
     types = types_in(without_attributes.partition(" : ")[2])
-    outside_strings = re.sub(
-        r'"[^"]*"', "", text
-    )  # PTX names its registers as the IR names its values.
+    # PTX names its registers as the IR names its values.
+    outside_strings = re.sub(r'"[^"]*"', "", text)
     return Operation(name, results, re.findall(NAME, outside_strings), types, text)
 
 

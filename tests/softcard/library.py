@@ -1,4 +1,4 @@
-"""The functions of native/ that Python calls. Without the card, importing this works, and calling them does not."""
+"""The functions of native/ that Python calls. They can be imported without the card."""
 
 import ctypes
 import traceback
@@ -52,7 +52,7 @@ native = _preloaded()
 
 
 def callback(*arguments, failure):
-    """Makes a function one that the library can call. An exception is printed, and becomes the status `failure`."""
+    """Makes a function callable by the library. An exception is printed, and gives `failure`."""
 
     def decorate(function):
         def call(*values):

@@ -1,4 +1,4 @@
-"""NCCL's collectives between the processes of one machine. Ranks that would hang get an error instead."""
+"""NCCL's collectives between one machine's processes. Ranks that would hang get an error."""
 
 import ctypes
 import struct
@@ -59,13 +59,17 @@ def _receive(communicator, peer, description):
     theirs, _, data = message.partition(b"\n")
     if theirs.decode() != description:
         raise RuntimeError(
-            f"softcard: NCCL would hang or corrupt: this rank is in {description}, and rank {peer} in {theirs.decode()}"
+            f"softcard: NCCL would hang or corrupt: this rank is in {description}, "
+            f"and rank {peer} in {theirs.decode()}"
         )
     return data
 
 
 def _describe(call):
-    """All that ranks must agree on. NCCL also wants them to launch alike: all from a graph, or all from the host."""
+    """Describes all that ranks must agree on.
+
+    NCCL also wants them to launch alike: all from a graph, or all from the host.
+    """
     name = call.kind.decode()
     if name in ("send", "recv"):
         name = "a send and receive"
@@ -80,8 +84,9 @@ def _describe(call):
 class Collective:
     """One rank's part in a collective, a send or a receive.
 
-    `post` sends each peer its piece of the source, and `collect` makes the target of the pieces that they have sent.
-    Every piece carries a description of the call, on which the ranks must agree.
+    `post` sends each peer its piece of the source, and `collect` makes the target of the pieces
+    that they have sent. Every piece carries a description of the call, on which the ranks must
+    agree.
     """
 
     def __init__(self, call):
@@ -167,7 +172,8 @@ def _launch_group(calls, count):
     for call in calls[:count]:
         by_stream[call.stream].append(Collective(call))
     work.count("captured nccl launch" if any(map(work.capturing, by_stream)) else "nccl launch")
-    # Work is done as it is submitted, so streams that only send go before those that wait for a peer.
+    # Work is done as it is submitted, so streams that only send go before those that wait for a
+    # peer.
     for stream in sorted(
         by_stream, key=lambda stream: any(each.senders for each in by_stream[stream])
     ):

@@ -11,11 +11,12 @@ import torch
 
 @contextmanager
 def refused(words, error=RuntimeError):
-    """The block must raise, with these words in the error, or on stderr, where the card's library gives its reasons."""
+    """Expects an error, with these words in it or on stderr, where the card gives its reasons."""
     stderr = os.dup(2)
     with tempfile.TemporaryFile("w+") as printed:
         os.dup2(printed.fileno(), 2)
-        python_stderr, sys.stderr = sys.stderr, printed
+        python_stderr = sys.stderr
+        sys.stderr = printed
         try:
             with pytest.raises(error) as caught:
                 yield

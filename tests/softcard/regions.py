@@ -1,7 +1,8 @@
-"""Describes the device memory that a piece of work touches, in the form that native/races.cpp reads.
+"""Describes the device memory that some work touches, in the form that native/races.cpp reads.
 
-A region is a list of integers: how it is touched, its address, the bytes up to its end, the bytes of each unbroken run,
-the number of axes along which the runs repeat, and then each axis's size and step. Regions are joined with `+`.
+A region is a list of integers: how it is touched, its address, the bytes up to its end, the bytes
+of each unbroken run, the number of axes along which the runs repeat, and then each axis's size and
+step. Regions are joined with `+`.
 """
 
 READ = 0

@@ -1,4 +1,7 @@
-"""The settings that the card's Python half reads. Each is read when used: a forked rank gets its environment late."""
+"""The settings of the card's Python half.
+
+Each is read when used, since a forked rank gets its environment late.
+"""
 
 import os
 
@@ -10,7 +13,7 @@ def computes_values():
 
 
 def computes(size):
-    """Whether work on so many bytes is done. Small work always is, since the host may read its result."""
+    """Whether work on so many bytes is done. Small work always is, since the host may read it."""
     return size < SMALL or computes_values()
 
 

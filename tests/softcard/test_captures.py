@@ -1,4 +1,4 @@
-"""What a capture must not do. A failed one spoils torch for its process, so each fault is planted in a rank."""
+"""What a capture must not do. A failed one spoils its process, so each case runs in a rank."""
 
 import os
 
@@ -99,9 +99,8 @@ def test_a_wait_for_work_outside_the_capture():
 
 @on_ranks(1)
 def test_a_replay_on_freed_memory():
-    inputs = [
-        torch.empty(2**24, dtype=torch.uint8, device="cuda")[:4].fill_(3)
-    ]  # a segment of its own
+    # This gets a segment of its own.
+    inputs = [torch.empty(2**24, dtype=torch.uint8, device="cuda")[:4].fill_(3)]
     out = ones(4)
     graph = captured(lambda: out.copy_(inputs[0]))
     graph.replay()

@@ -140,9 +140,8 @@ def test_a_descriptor_outside_the_limits_of_tma(field, words):
     descriptor = TensorDescriptor.from_tensor(x[:8], [8, 8])
     _write_tile[(1,)](descriptor, 0, False)
     assert x.sum() == 9 * 16 + 4 * 64
-    setattr(
-        descriptor, field, {"base": x[:, 1:], "strides": [15, 1], "shape": [0, 16]}[field]
-    )  # past Triton's checks
+    # This gets past Triton's checks.
+    setattr(descriptor, field, {"base": x[:, 1:], "strides": [15, 1], "shape": [0, 16]}[field])
     with refused(words):
         _write_tile[(1,)](descriptor, 0, False)
 

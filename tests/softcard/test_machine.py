@@ -68,7 +68,10 @@ def test_cuda_visible_devices_chooses_among_the_cards_from_any_folder(visible, b
 
 
 def test_the_command_gives_the_card_once_with_or_without_one_already():
-    shows = "import os; from tests import softcard; print(softcard.active(), os.environ.get('LD_PRELOAD'))"
+    shows = (
+        "import os; from tests import softcard; "
+        "print(softcard.active(), os.environ.get('LD_PRELOAD'))"
+    )
     assert python(shows, softcard.environment_without_card()).startswith("False")
     for environment in softcard.environment_without_card(), softcard.environment():
         shown = run(

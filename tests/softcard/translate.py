@@ -74,11 +74,13 @@ def _stored_bytes(element):
 class Translator:
     """Walks a kernel's operations, and keeps the value that each name of the IR stands for.
 
-    The method `op_NAME` translates the operation NAME. It takes the operation and its operands' values, and returns
-    its result, a list of several, or None. An operation with no method is the machine's elementwise loop of that name.
-    A value is written only by the operation that makes it, so reshapes and the like share their operand's array.
+    The method `op_NAME` translates the operation NAME. It takes the operation and its operands'
+    values, and returns its result, a list of several, or None. An operation with no method is the
+    machine's elementwise loop of that name. A value is written only by the operation that makes it,
+    so reshapes and the like share their operand's array.
 
-    The IR's combining functions, in reductions and scans, work on scalars. Here they work on `lanes` pairs at once.
+    The IR's combining functions, in reductions and scans, work on scalars. Here they work on
+    `lanes` pairs at once.
     """
 
     def __init__(self):
@@ -170,9 +172,8 @@ class Translator:
     op_cmpf = op_cmpi
 
     def op_elementwise_inline_asm(self, op, *inputs):
-        if (
-            "%globaltimer" in op.text
-        ):  # Each later place that reads the clock finds that any wait is over.
+        # Each later place that reads the clock finds that any wait is over.
+        if "%globaltimer" in op.text:
             self.clock += 2**60
             return self.machine.constant((), "i64", self.clock)
         if "tanh.approx" not in op.text:
@@ -357,7 +358,8 @@ class Translator:
         *corner, tile = rest
         self.through_descriptor(op, descriptor, corner, tile, UPDATES[op.keyword])
 
-    # Reductions and scans. They move their axis to the front, so that each step combines two unbroken runs.
+    # Reductions and scans. They move their axis to the front, so that each step combines two
+    # unbroken runs.
 
     def axis_first(self, value, axis):
         length = value.shape[axis]
@@ -385,7 +387,7 @@ class Translator:
         return [total._replace(shape=shape[:axis] + shape[axis + 1 :]) for total in totals]
 
     def op_scan(self, op, *inputs):
-        """By doubling: each step combines every element with the one that lies `distance` before it."""
+        """Scans by doubling: each step combines an element with the one `distance` before it."""
         axis = int(op.find(r"axis = (\d+)"))
         size = inputs[0].size
         length = inputs[0].shape[axis]
@@ -420,7 +422,8 @@ class Translator:
     def op_for(self, op):
         end, step = (self.values[name] for name in op.operands[2:4])
         index, *carried = self.variables(op.text)
-        top, done = object(), object()
+        top = object()
+        done = object()
         self.machine.place(top)
         self.machine.jump(done, unless=self.machine.apply(f"slt.{index.held}", "i1", index, end))
         self.machine.assign(carried, self.region(op.regions[0]))
@@ -431,7 +434,8 @@ class Translator:
 
     def op_while(self, op):
         carried = self.variables(op.text)
-        top, done = object(), object()
+        top = object()
+        done = object()
         self.machine.place(top)
         condition, *passed = self.region(op.regions[0])
         self.machine.jump(done, unless=condition)
@@ -442,7 +446,8 @@ class Translator:
 
     def op_if(self, op, condition):
         results = [self.machine.new(*kind) for kind in ir.types_in(op.text.partition("->")[2])]
-        otherwise, done = object(), object()
+        otherwise = object()
+        done = object()
         self.machine.jump(otherwise, unless=condition)
         self.machine.assign(results, self.region(op.regions[0]))
         self.machine.jump(done)

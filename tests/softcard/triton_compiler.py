@@ -1,8 +1,9 @@
-"""Stops Triton's compiler once it has fixed what a kernel needs of the card, since the binary would never run.
+"""Stops Triton's compiler once it knows what a kernel needs, since the binary would never run.
 
-By then it has specialised the kernel, chosen its layouts, pipelined its loops and allocated its shared and tensor
-memory. Lowering to LLVM, LLVM itself and ptxas, which take about twice as long as all that, run only with
-SOFTCARD_COMPILE=full. A kernel that is cut short has a cache key of its own, so nothing else can be given one.
+By then it has specialised the kernel, chosen its layouts, pipelined its loops and allocated its
+shared and tensor memory. Lowering to LLVM, LLVM itself and ptxas, which take about twice as long as
+all that, run only with SOFTCARD_COMPILE=full. A kernel that is cut short has a cache key of its
+own, so nothing else can be given one.
 """
 
 import os
@@ -19,7 +20,8 @@ _add_stages = CUDABackend.add_stages
 _backend_hash = CUDABackend.hash
 _add_lowering_to_llvm = libtriton.nvidia.passes.ttgpuir.add_to_llvmir
 
-# Each field of a kernel's metadata, the attribute of the module that it comes from, and its value without that.
+# Each field of a kernel's metadata, the attribute of the module that it comes from, and its value
+# without that.
 RESOURCES = [
     ("shared", "ttg.shared", 0),
     ("tmem_size", "ttg.tensor_memory_size", 0),
@@ -31,7 +33,7 @@ RESOURCES = [
 
 
 class _ReachedLowering(Exception):
-    """Carries Triton's own list of the passes that come before the lowering to LLVM, which differs by version."""
+    """Carries Triton's own list of the passes before the lowering to LLVM. Versions differ."""
 
 
 def _stop_before_lowering(passes, *arguments):

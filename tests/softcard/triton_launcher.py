@@ -1,4 +1,4 @@
-"""Runs a Triton kernel's arithmetic, after Triton's real launcher has passed its launch to the driver."""
+"""Runs a Triton kernel's arithmetic, once Triton's real launcher has called the driver."""
 
 import hashlib
 import os
@@ -49,7 +49,10 @@ def _translated(text):
 
 
 def _flattened(kind, value):
-    """The arguments as the kernel takes them: no constants, and a descriptor's sizes and strides after it."""
+    """Returns the arguments as the kernel takes them.
+
+    There are no constants, and a descriptor's sizes and strides come after it.
+    """
     if isinstance(kind, tuple):
         return [leaf for pair in zip(kind, value, strict=True) for leaf in _flattened(*pair)]
     if kind == "constexpr":
@@ -91,7 +94,7 @@ def _argument_at(path, arguments):
 
 
 class SimulatedKernel:
-    """A compiled kernel's IR, which is translated at its first launch, and what it was specialised for."""
+    """A compiled kernel's IR, translated at its first launch, and what it was specialised for."""
 
     def __init__(self, source, text):
         self.source = source

@@ -1,4 +1,7 @@
-"""Plain torch for the CUDA kernels that have no good CPU kernel. Each takes the arguments of its aten operator."""
+"""Plain torch for the CUDA kernels that have no good CPU kernel.
+
+Each takes the arguments of its aten operator.
+"""
 
 import torch
 
@@ -103,7 +106,8 @@ def _log_softmax(x, dim, widens):
     return torch.ops.aten._log_softmax(x.float() if widens else x, dim, False)
 
 
-# Products. The CPU's own are very slow in 16 bits, and none gives a result of another type than its operands'.
+# Products. The CPU's own are very slow in 16 bits, and none gives a result of another type than its
+# operands'.
 
 
 def _summing_in_fp32(function):

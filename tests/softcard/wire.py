@@ -23,7 +23,7 @@ def _next_path(counter, channel):
 
 @cache
 def _arrivals(process):
-    """A file descriptor that is readable once any message has arrived, or None if the system has none to spare."""
+    """Returns a descriptor that is readable once a message has arrived, or None if none is free."""
     libc = ctypes.CDLL(None)
     watcher = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
     if watcher < 0 or libc.inotify_add_watch(watcher, FOLDER.encode(), IN_MOVED_TO) < 0:
@@ -44,7 +44,7 @@ def _wait_for_any_message():
 
 
 def send(channel, message):
-    """`channel` is a tuple of the communicator, the sender and the receiver. Its messages arrive in order."""
+    """Sends in order on `channel`, a tuple of the communicator, the sender and the receiver."""
     path = _next_path(_sent, channel)
     with open(f"{path}.part", "wb") as file:
         file.write(message)

@@ -1,8 +1,9 @@
 """A piece of work on a stream: run at once, or kept for its graph's replays.
 
-torch's operators, Triton's kernels and NCCL's collectives all arrive at `submit`. The library gives each piece its
-position among the streams, and says whether its stream is capturing. Once a piece has run, what it touched is compared
-with the earlier work that does not come before that position. A graph's pieces hold raw addresses, as a real one's do.
+torch's operators, Triton's kernels and NCCL's collectives all arrive at `submit`. The library gives
+each piece its position among the streams, and says whether its stream is capturing. Once a piece
+has run, what it touched is compared with the earlier work that does not come before that position.
+A graph's pieces hold raw addresses, as a real one's do.
 """
 
 import ctypes
@@ -114,7 +115,10 @@ def _run_and_check(work, history):
 
 
 def submit(kind, name, stream, run, regions, launches=1):
-    """Puts work on a stream. `run` must keep no device tensor alive, and `regions` are those of regions.py."""
+    """Puts work on a stream.
+
+    `run` must keep no device tensor alive, and `regions` are those of regions.py.
+    """
     position = _position_type()()
     capture = native.soft_enqueue(stream, position)
     if capture < 0:

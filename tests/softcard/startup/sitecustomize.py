@@ -13,7 +13,7 @@ PARTS = {"torch": ["work", "aten", "nccl"], "triton": ["triton_compiler", "trito
 
 
 class Finder:
-    """Finds `tests` from any working directory, and makes the imports of torch and Triton install the card's parts."""
+    """Finds `tests` from any folder, and makes importing torch and Triton install the card."""
 
     def find_spec(self, name, path, target=None):
         if name == "tests":
