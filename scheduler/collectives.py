@@ -4,7 +4,6 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from datetime import timedelta
 from functools import cache
 from typing import Any
 
@@ -158,15 +157,6 @@ def connecting() -> Iterator[None]:
             f"gloo cannot connect the ranks ({cause}); "
             "set GLOO_SOCKET_IFNAME to a network interface over which all hosts reach each other"
         ) from error
-
-
-def host_group(timeout: float) -> dist.ProcessGroup | None:
-    """A new gloo group of all ranks, for agreeing without touching the GPU. None where this process has no peers."""
-    if not dist.is_initialized() or dist.get_world_size() == 1 or emulating():
-        return None
-    with connecting():
-        group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
-    return group
 
 
 def lost_a_peer(error: BaseException) -> bool:

@@ -150,21 +150,3 @@ def require_replicas(dp: Collectives, device: torch.device, activity: Activity) 
     if dp.size > 1:
         zero = torch.zeros((), dtype=torch.int64, device=device)
         refuse(int(check_consistency(dp, activity, zero, zero).error), MESSAGES)
-
-
-def share_write_failure(
-    tp: Collectives, dp: Collectives, device: torch.device, folder: object, failure: OSError | None
-) -> None:
-    """Waits for the first rank, which alone wrote the folder, and raises on every rank if it could not."""
-    cause = (
-        b""
-        if failure is None
-        else (str(failure) or type(failure).__name__).encode(errors="replace")
-    )
-    length = int(dp.broadcast(tp.broadcast(torch.tensor(len(cause), device=device))))
-    if length:
-        text = torch.tensor(list(cause.ljust(length)[:length]), dtype=torch.uint8, device=device)
-        cause = bytes(dp.broadcast(tp.broadcast(text)).tolist())
-        raise failure or OSError(
-            f"the first rank could not write {folder}: {cause.decode(errors='replace')}"
-        )
