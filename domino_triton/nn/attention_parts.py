@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.heads import HeadLayout, Span, row_statistics, stops
+from ..kernels.heads import Span, row_statistics, stops
 from ..kernels.rotary import CosSin, HeadNorm
 from ..planning.call import Inputs
 from ..planning.op_context import (
@@ -153,8 +153,9 @@ class QKTransform:
 
         def sum_squares(packed: Tensor, table: Tensor | None, gains: Sequence[Tensor]) -> Tensor:
             rows = packed[ctx.chunk.rows]
-            arguments = self._kernel_arguments(ctx, table, gains, rows)
-            return ctx.setup.kernels.qk_norm_sums(rows, *arguments, False)
+            angles = self._angles(ctx, table)
+            norm = self._head_norm(gains, rows)
+            return ctx.setup.kernels.qk_norm_sums(rows, angles, self.split.heads, norm, False)
 
         if not self.sums_over_heads:
             return []
@@ -175,9 +176,11 @@ class QKTransform:
             table: Tensor | None,
             gains: Sequence[Tensor],
         ) -> tuple[None, Tensor | None]:
+            rows = packed[ctx.chunk.rows]
+            angles = self._angles(ctx, table)
             norm_input = ctx.empty(self.split.key_columns.stop) if self.norm else None
-            arguments = self._kernel_arguments(ctx, table, gains, norm_input, squares)
-            ctx.setup.kernels.apply_rotary(packed[ctx.chunk.rows], *arguments, False)
+            norm = None if norm_input is None else self._head_norm(gains, norm_input, squares)
+            ctx.setup.kernels.apply_rotary(rows, angles, self.split.heads, norm, False)
             return None, norm_input
 
         if self.norm is None and self.rope is None:
@@ -203,8 +206,9 @@ class QKTransform:
             table: Tensor | None,
             gains: Sequence[Tensor],
         ) -> Tensor:
-            arguments = self._kernel_arguments(ctx, table, gains, norm_input, squares)
-            return ctx.setup.kernels.qk_norm_sums(d_packed, *arguments, True)
+            angles = self._angles(ctx, table)
+            norm = self._head_norm(gains, norm_input, squares)
+            return ctx.setup.kernels.qk_norm_sums(d_packed, angles, self.split.heads, norm, True)
 
         if not self.sums_over_heads:
             return []
@@ -228,8 +232,10 @@ class QKTransform:
             table: Tensor | None,
             gains: Sequence[Tensor],
         ) -> tuple[Tensor, Any]:
-            arguments = self._kernel_arguments(ctx, table, gains, norm_input, squares, dots)
-            return d_packed, ctx.setup.kernels.apply_rotary(d_packed, *arguments, True)
+            angles = self._angles(ctx, table)
+            norm = None if norm_input is None else self._head_norm(gains, norm_input, squares, dots)
+            sums = ctx.setup.kernels.apply_rotary(d_packed, angles, self.split.heads, norm, True)
+            return d_packed, sums
 
         if self.norm is None and self.rope is None:
             return []
@@ -266,25 +272,25 @@ class QKTransform:
             "gains": [ctx.setup.stored(weight) for weight in weights],
         }
 
-    def _kernel_arguments(
+    def _angles(self, ctx: AttentionContext, table: Tensor | None) -> CosSin | None:
+        return None if table is None else CosSin(table[ctx.chunk.rows], self.interleaved)
+
+    def _head_norm(
         self,
-        ctx: AttentionContext,
-        table: Tensor | None,
         gains: Sequence[Tensor],
-        norm_input: Tensor | None,
+        norm_input: Tensor,
         squares: Tensor | None = None,
         dots: Tensor | None = None,
-    ) -> tuple[CosSin | None, HeadLayout, HeadNorm | None]:
-        angles = None if table is None else CosSin(table[ctx.chunk.rows], self.interleaved)
+    ) -> HeadNorm:
+        """Returns the kernels' argument for the norms."""
         norm = self.norm
-        if norm is None or norm_input is None:
-            return angles, self.split.heads, None
+        assert norm is not None
         widths = None
         if norm.over_all_heads:
             every = self.split.all_heads
             widths = every.queries * every.size, every.kv_count * every.size
         query_weight, key_weight = gains
-        head_norm = HeadNorm(
+        return HeadNorm(
             query_weight,
             key_weight,
             norm.eps,
@@ -294,7 +300,6 @@ class QKTransform:
             squares,
             dots,
         )
-        return angles, self.split.heads, head_norm
 
 
 def _all_reduce_ops(ctx: OpContext, sums: str) -> list[Op]:

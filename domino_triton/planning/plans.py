@@ -113,7 +113,12 @@ class Planner:
         return phases
 
     def _backward_phases(self, n: int, chunk: Chunk) -> list[list[BackwardWork]]:
-        """Returns one chunk's backward pass through sublayer n, with its side of each boundary."""
+        """Returns one chunk's backward pass through sublayer n, with its side of each boundary.
+
+        It is steps 2, 3 and 5: receive, the critical path, send, and the weights' gradients under
+        that collective. The four special cases are row-wise recomputation, Megatron's order, fused
+        gradients and regathering.
+        """
         sublayer = self.sublayers[n]
         ctx = self.context(n, chunk)
         gradients = sublayer.weight_gradients(ctx)
@@ -135,7 +140,7 @@ class Planner:
         phases: list[list[BackwardWork]] = [list(ops) for ops in sublayer.backward_phases(ctx)]
         phases[0] = opening + phases[0]
 
-        # 4. Regathering: only step 5 reads the input, so it travels under the phase before that.
+        # 4. Regathering: the weights' gradients read the input, so it travels under the last phase.
         if self.recompute == "regather" and 0 < n < self.last:
             phases[-1] = [*self._boundary(n - 1, chunk).regather(), *phases[-1]]
 

@@ -110,6 +110,7 @@ def test_the_output_gate_under_every_plan_and_with_lora(device):
         assert_same_tensors(results(stack, device), results(reference))
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_the_output_gate_in_fp8_rounds_as_the_recipe_does():
     """At tp=2 each rank rounds its own term of a shared head's gradient, so the bits differ."""

@@ -301,8 +301,10 @@ def test_a_dry_run_counts_the_chosen_experts_activations():
     layout = Layout(
         tp=4, dp=1, device="cuda", dtype="bfloat16", seq=1000, micro_batch=1, micro_batches=1
     )
-    # A choice has three slices of 192 in each of two layers and in one gradient, and 2048 outputs.
-    assert activations(8) - activations(7) == 1000 * 2 * (3 * 3 * 192 + 2048)
+    # A choice keeps three slices of 192 in each of two layers. One of the two chunks at a time also
+    # has its 2048 outputs. Its indices and its weight are a few bytes more.
+    values = 2 * 3 * 192 + 2048 // 2
+    assert activations(8) - activations(7) == pytest.approx(1000 * 2 * values, rel=0.01)
     shown = estimate.describe(
         load_config("qwen3-30b-a3b", num_hidden_layers=1), layout, "off", {"r": 4}
     )

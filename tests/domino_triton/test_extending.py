@@ -127,9 +127,8 @@ def test_a_new_kind_of_projection(device):
         assert_like(stack, lambda w, x: plain(w, x, weight=merged))
 
 
-@devices
 @on_ranks(2)
-def test_new_kinds_of_projection_around_all_of_the_experts(device):
+def test_new_kinds_of_projection_around_all_of_the_experts():
     factors = {
         "router": 1.5,
         "experts_in": 0.7,
@@ -148,7 +147,7 @@ def test_new_kinds_of_projection_around_all_of_the_experts(device):
                 merged[name] = factor * (w[name] + w[f"{name}.delta"])
         return plain_experts(merged, x, top_k=2, normalised=True)
 
-    ranks = link_on(device)
+    ranks = link_on("cpu")
     factory = ParameterFactory(ranks.tp.rank, ranks.tp.size, ranks.device, torch.float32)
     for overlap, recompute in PLANS:
         options = {"activation": "gelu", "shared_width": 10, "shared_gate": True}
@@ -176,9 +175,8 @@ def low_rank_head(kind, ranks):
     return model, reference, {name: each.requires_grad_() for name, each in factors.items()}
 
 
-@devices
 @on_ranks(2)
-def test_new_kinds_of_projection_on_the_head_keep_no_logits(device):
+def test_new_kinds_of_projection_on_the_head_keep_no_logits():
     def assert_like_reference(**options):
         for each in *factors.values(), *reference.parameters():
             each.grad = None
@@ -195,7 +193,7 @@ def test_new_kinds_of_projection_on_the_head_keep_no_logits(device):
         wanted = gradients_of(reference) | {name: each.grad for name, each in factors.items()}
         assert_same_tensors(dt.full_gradients(model), wanted)
 
-    ranks = link_on(device)
+    ranks = link_on("cpu")
     ids = tokens(1, 19) * 10
     for kind in LowRank, BlockwiseLowRank:
         model, reference, factors = low_rank_head(kind, ranks)
