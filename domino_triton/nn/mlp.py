@@ -17,8 +17,8 @@ from .projection import EpilogueOutput, Multiply, ops_by_columns
 class MLPContext(OpContext):
     """The MLP's buffers. `own width` is this rank's part of the width."""
 
-    pre_activation = Buffer("wide")  # [rows, own width], or twice that if gated: gates first
-    activation = Buffer("narrow")  # [rows, own width]
+    pre_activation = Buffer()  # [rows, own width], or twice that if gated: gates first
+    activation = Buffer()  # [rows, own width]
     d_pre_activation = Buffer()
 
 

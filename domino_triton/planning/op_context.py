@@ -75,12 +75,8 @@ BackwardOp = Op | OpWithGradients
 
 
 class _Declaration:
-    def __init__(self, label: str | None = None) -> None:
-        """`label` is what plans call the buffer, by default the attribute's name."""
-        self.label = label
-
     def __set_name__(self, owner: type, name: str) -> None:
-        self.what = self.label or name.replace("_", " ")
+        self.what = name.replace("_", " ")
 
 
 class Buffer(_Declaration):

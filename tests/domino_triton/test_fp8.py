@@ -96,10 +96,10 @@ def test_the_plan_all_but_never_changes_the_result():
                 dropout_key=3,
             )
             assert distance(got, want) < 1e-3
-    kept = [name for name in model.program.saved if name.startswith("layers.0.mlp n")]
-    assert {name.split()[1] for name in kept} == {"normed", "narrow"} and all(
-        "in fp8" in name for name in kept
-    )
+    inputs = "layers.0.mlp normed", "layers.0.mlp activation"
+    kept = [name for name in model.program.saved if name.startswith(inputs)]
+    assert {name.split()[1] for name in kept} == {"normed", "activation"}
+    assert all("in fp8" in name for name in kept)
 
 
 @devices
