@@ -159,7 +159,10 @@ class Attention(ParallelBlock[AttentionContext]):
                 over_all_heads=self.qk_norm == "all",
             )
         transform = QKTransform(
-            split=split, norm=norm, rope=self.rope, interleaved=self.interleaved
+            split=split,
+            norm=norm,
+            rope=self.rope,
+            interleaved=self.interleaved,
         )
         dropout = self.dropout if self.training else 0.0
         output = self.projections["out"]

@@ -96,14 +96,11 @@ class QKVProjection:
             multiply(packed[ctx.chunk.rows])
 
         product = self.projection.forward(ctx, ctx.normed)
+        qkv = ctx.op("qkv", project, multiply=product, packed=ctx.packed, writes=[ctx.packed_ready])
         ops = []
         if ctx.is_first_chunk:
             ops.append(ctx.allocate_op(ctx.packed, self.split.packed_width))
-        ops += product.prerequisites
-        ops.append(
-            ctx.op("qkv", project, multiply=product, packed=ctx.packed, writes=[ctx.packed_ready])
-        )
-        return ops
+        return [*ops, *product.prerequisites, qkv]
 
     def backward_ops(self, ctx: AttentionContext, plus: BoundFunction | None = None) -> list[Op]:
         """Returns the ops that write `d_normed`. `plus` is another part's term of it."""

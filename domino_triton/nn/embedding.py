@@ -97,7 +97,7 @@ class Embedding(Sublayer[OpContext]):
         return torch.tensor(self.residual_scale, dtype=self.weight.dtype, device="cpu").item()
 
     def gradient_format(self, setup: Setup) -> RowFormat:
-        """Returns the residual stream's type, since it has no matmul that autocast would narrow."""
+        """Returns the residual stream's type, under autocast too, since it has no matmul."""
         return RowFormat(setup.call.residual_dtype)
 
     def sources(self, setup: Setup) -> Sources:

@@ -70,9 +70,8 @@ class GroupedProjection(Projection):
 
     def _bind(self, ctx: OpContext, run: Callable[..., object], rows: str) -> BoundFunction:
         weight = self.operand(ctx.setup, self.weight)
-        return BoundFunction(
-            run, {"rows": rows, "weight": weight, "groups": ctx.named(self.groups)}
-        )
+        reads = {"rows": rows, "weight": weight, "groups": ctx.named(self.groups)}
+        return BoundFunction(run, reads)
 
 
 class GroupedUp(GroupedProjection):

@@ -81,7 +81,9 @@ class Rope:
 
 @lru_cache(64)
 def _scaled_frequencies(
-    settings: str, size: int, length: int | None = None
+    settings: str,
+    size: int,
+    length: int | None = None,
 ) -> tuple[Tensor, float]:
     """Returns the frequencies and the magnitude of a kind that transformers defines.
 
