@@ -63,7 +63,8 @@ class Outcomes:
         self._write(kind, results_file.read(self.path).get(kind, {}) | {name: entry})
 
     def _write(self, kind: str, entries: dict[str, Any]) -> None:
-        contents = {"version": FORMAT_VERSION, "headline": {}} | results_file.read(self.path)
+        contents: dict[str, Any] = {"version": FORMAT_VERSION, "headline": {}}
+        contents |= results_file.read(self.path)
         contents[kind] = entries
         tests = contents.get("tests", {})
         passed = sum(self._passed("tests", entry) for entry in tests.values())
