@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..scheduler.timeline import Timeline
+from .timeline import Timeline
 
 COLOURS = ("#2f6fb5", "#e8912d", "#3d9a5f", "#b5517f", "#7a62b8", "#8c6d4f")
 NO_CHUNK = "#9aa0a6"

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from ..graphs.host_state import Participants
 from ..graphs.step import WARM_UP, Graphed
 from ..scheduler.collectives import emulating
-from ..scheduler.timeline import Timeline
 from . import nvml, tracing
 from .report import UNRECORDED, Report
+from .timeline import Timeline
 
 NVML_SECONDS = 0.6  # GPM counters want at least 0.1 s between samples.
 _BLOCKING: ContextVar[bool] = ContextVar("blocking", default=False)

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ..scheduler.plan import DATA
-from ..scheduler.timeline import Timeline
 from .drawing import draw
 from .nvml import missing
+from .timeline import Timeline
 
 FORMAT_VERSION = 1
 FIGURES = ("step_ms", "collective_ms", "hidden_fraction", "exposed_ms")

@@ -15,7 +15,7 @@ import torch
 from ..scheduler.intervals import MARK, Interval, parse_annotation
 from ..scheduler.lanes import recording
 from ..scheduler.plan import COMM, MAIN
-from ..scheduler.timeline import Timeline
+from .timeline import Timeline
 
 Event = dict[str, Any]  # of a Chrome trace, whose times are microseconds
 OpName = tuple[str, int | None, str]  # an op's name, chunk and lane

@@ -19,6 +19,7 @@ import torch
 import transformers
 
 from domino_triton.profiling import tracing
+from domino_triton.profiling.timeline import Timeline
 from domino_triton.run import loop, overlap_check
 from domino_triton.run.job import prepare
 from domino_triton.run.ownership import HAS_SAVED
@@ -26,7 +27,6 @@ from domino_triton.run.run_folder import RunFolder
 from domino_triton.run.schedules import rate_factor
 from domino_triton.run.settings import combine
 from domino_triton.run.worker import Worker
-from domino_triton.scheduler.timeline import Timeline
 from domino_triton.training.unpack import export_checkpoint
 from tests import jobs
 from tests.command import metrics

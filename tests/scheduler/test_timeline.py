@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from domino_triton.profiling.measure import check
 from domino_triton.profiling.report import Report
+from domino_triton.profiling.timeline import Timeline
 from domino_triton.profiling.tracing import eager_timeline, replay_timeline, trace
 from domino_triton.scheduler.intervals import Interval, annotation
 from domino_triton.scheduler.plan import COMM, DATA, MAIN, SECOND, Op
-from domino_triton.scheduler.timeline import Timeline
 
 
 def compute(start, end, chunk=0, lane=MAIN):

@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from .intervals import Interval
-from .plan import COMM, DATA
+from ..scheduler.intervals import Interval
+from ..scheduler.plan import COMM, DATA
 
 Range = tuple[float, float]
 
