@@ -35,6 +35,7 @@ from ..sharding.consistency import MESSAGES, Activity, check_consistency
 from ..sharding.device_errors import DeviceErrors, ErrorKind, Messages
 from ..sharding.ranks import Ranks
 from ..sharding.record import owner_of
+from ..sharding.stage_adoption import adopt_running_stage
 from ..tuning.cache import checks_are_on
 from ..tuning.compiling import compile_ahead
 from ..tuning.kernel_checks import KernelChecks, uncapturable_reference
@@ -131,6 +132,7 @@ class Engine:
         `error` is the code of what the tp group has found wrong with the batch. A call with labels
         gives their `label_count`, and every dp replica must make it.
         """
+        adopt_running_stage()
         self.errors.check()
         for sublayer in self.sublayers.values():
             sublayer.check()

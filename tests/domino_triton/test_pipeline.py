@@ -154,6 +154,11 @@ def test_every_kind_of_stage_scales_what_a_sharded_optimizer_holds():
         assert isinstance(stage, kind)
     assert [dict(vars(each)) for each in classes] == before
 
+    # A whole model that was given only the tp mesh can be in a stage too.
+    stage = pipelining.PipelineStage(dt.from_config("tiny", mesh["tp"]), rank(), 2, CPU)
+    stage.forward_maybe_with_nosync(torch.ones(1, 2, dtype=torch.long))
+    assert isinstance(stage, dt.PipelineStage)
+
 
 @on_ranks(2)
 def test_what_a_pipeline_cannot_do_is_refused(tmp_path):
