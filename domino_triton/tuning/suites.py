@@ -81,7 +81,7 @@ def choose_suites(
 def describe_kernels(overlap: Overlap, ranks: Ranks) -> str:
     """What `choose_suites` gives, in words for the user."""
     if ranks.device.type != "cuda":
-        return "torch twins"
+        return "torch references"
     if overlap.kernels == "vendor":
         return "cuBLAS and cuDNN"
     if not tunes(ranks):
