@@ -28,6 +28,7 @@ PRELOADED = [
     "tests.adapters",
     "trl.trainer.sft_trainer",
     "trl.trainer.dpo_trainer",
+    "trl.trainer.reward_trainer",
     "matplotlib.figure",
     "triton.experimental.gluon",
 ]

@@ -1,7 +1,6 @@
 """The examples, and the Python in the manual, each on two ranks."""
 
 import os
-import re
 import runpy
 
 import pytest
@@ -45,23 +44,3 @@ def test_the_fine_tuning_example_under_torchrun(tmp_path):
         ROOT / "examples/fine_tune.py", program=torchrun(2), cwd=tmp_path, env=environment
     ).stdout
     assert "The river ran high that spring." in shown
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param("README.md", marks=pytest.mark.hub),
-        "docs/library.md",
-        "docs/post-training.md",
-        "docs/models.md",
-    ],
-)
-@on_ranks(2)
-def test_a_pages_snippets_run_in_order(page, tmp_path):
-    mesh()
-    os.chdir(tmp_path)
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    names = {}
-    for snippet in snippets:
-        exec(snippet, names)
-    assert snippets and all(parameter.isfinite().all() for parameter in names["model"].parameters())

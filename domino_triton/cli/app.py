@@ -132,9 +132,9 @@ def train(settings: Settings) -> None:
 def _dry_run(settings: Settings) -> str:
     from ..run.estimate import describe
     from ..run.job import lay_out
-    from ..run.sources import Sources
+    from ..run.sources import RunSources
 
-    sources = Sources(settings)
+    sources = RunSources(settings)
     layout = lay_out(sources)
     # With --seq the data has not been read, and a dry run does not read it for this alone.
     has_read_data = bool(settings.data) and not settings.seq

@@ -14,7 +14,7 @@ from ..data.tokens.cache import PLAIN_TEXT
 from ..messages import one_line
 from ..run.job import sequence_length
 from ..run.settings import Settings
-from ..run.sources import Sources
+from ..run.sources import RunSources
 
 MOST_SHOWN = 2000  # tokens of one stretch
 CONTEXT, TRAINED, CUT = range(3)  # what becomes of a token
@@ -25,7 +25,7 @@ STYLES = {CONTEXT: "", TRAINED: "green", CUT: "red"}
 def show_data(settings: Settings, show: int) -> None:
     """Prints the counts, and then the first `show` documents."""
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    sources = Sources(settings)
+    sources = RunSources(settings)
     length = sequence_length(sources, settings.device or choose_device(None, 1, False))
     corpus = sources.data
     samples = pack(corpus, length, None)

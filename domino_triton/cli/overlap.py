@@ -11,9 +11,9 @@ from torch import Tensor
 from ..cluster.start import choose_device, init
 from ..graphs.step import graphed
 from ..messages import one_line
+from ..models.files.replacing import replacing
 from ..models.loading import from_config
 from ..models.model import Model
-from ..models.replacing import replacing
 from ..profiling.measure import measure_overlap
 from ..profiling.report import Report
 from ..profiling.tracing import cpu_timeline

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..cluster.start import init
 from ..models.configs import is_preset
-from ..models.hub import WEIGHTS, fetch
+from ..models.files.hub import WEIGHTS, fetch
 from ..models.loading import from_config, from_pretrained, plain_weights
 from ..models.model import Model
 from ..models.multimodal import text_tensors

@@ -91,7 +91,7 @@ def on_the_network(path: Path) -> bool:
     return innermost is not None and innermost.fstype.startswith(NETWORK_FILE_SYSTEMS)
 
 
-def part_triton_cache() -> None:
+def separate_triton_cache() -> None:
     """Gives this host a Triton cache of its own, if the cache is on a network file system.
 
     There, a host that replaces a cached kernel takes the file away from another that is reading it.

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ..scheduler.collectives import TIMEOUT, Collectives, backend_of, connecting, emulating
 from ..scheduler.hazards import registration_faults, taking_turns
 from ..sharding.ranks import ranks_of
-from .hosts import part_triton_cache, route_gloo
+from .hosts import route_gloo, separate_triton_cache
 from .rendezvous import join_rendezvous, several_hosts
 from .slurm import binds_gpus, join_step
 
@@ -45,7 +45,7 @@ def init(
         grid = _grid(int(os.environ.get("WORLD_SIZE", 1)), tp, pp)
         kind, shared_gpu = _start(device, share_gpu, patience)
     if grid.numel() > 1:
-        part_triton_cache()
+        separate_triton_cache()
 
     _, dp, tp = grid.shape
     nccl = backend_of(None, kind) == "nccl"

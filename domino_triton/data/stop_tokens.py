@@ -19,8 +19,8 @@ from typing import Any
 
 import numpy as np
 
-from ..models.hub import GENERATION
-from ..models.tokenizer_files import Files
+from ..models.files.hub import GENERATION
+from ..models.files.tokenizer_files import Files
 from .tokenizer import json_file, settings_in
 
 # In a shorter run, one step at the tokens' rate has the model write its EOS everywhere.

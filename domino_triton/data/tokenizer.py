@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ..folders import writing
-from ..models.hub import TEMPLATES, matches
-from ..models.tokenizer_files import SETTINGS, Files
+from ..models.files.hub import TEMPLATES, matches
+from ..models.files.tokenizer_files import SETTINGS, Files
 from .readers.files import read_text
 
 END_OF_TEXT = "<|endoftext|>"

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, sort_checkpoints
 
-from ..models.hub import ADAPTER, TOKENIZER_FILES, WEIGHTS, tokenizer_file_names
-from ..models.replacing import recover_for_reading, replacing, sync_to_disk
+from ..models.files.hub import ADAPTER, TOKENIZER_FILES, WEIGHTS, tokenizer_file_names
+from ..models.files.replacing import recover_for_reading, replacing, sync_to_disk
 from ..training.manifest import decode, encode
 
 FORMAT_VERSION = 1  # of progress.json

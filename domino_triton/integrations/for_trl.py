@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer, set_seed
 
-from ..models.adapter import Adapter
-from ..models.lora_settings import LoraSettings
+from ..models.adapters.adapter import Adapter
+from ..models.adapters.lora_settings import LoraSettings
 from ..models.model import Model
 from ..nn.attention import Attention
 from .arguments import autocast_dtype, recomputation_held

@@ -16,9 +16,9 @@ from unittest.mock import patch
 import torch
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from ..models.adapter_files import find_adapter, load_adapter_tensors
+from ..models.adapters.adapter_files import find_adapter, load_adapter_tensors
+from ..models.files.replacing import recover_for_reading
 from ..models.loading import load_weights
-from ..models.replacing import recover_for_reading
 from ..models.transformers_methods import save_pretrained
 from ..sharding.all_ranks import ModelPeers, run_on_all
 from ..sharding.consistency import Activity, require_replicas

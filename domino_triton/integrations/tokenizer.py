@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..models.files.tokenizer_files import SETTINGS, tokenizer_among, vocabulary, without_tokenizer
 from ..models.model import Model
-from ..models.tokenizer_files import SETTINGS, tokenizer_among, vocabulary, without_tokenizer
 
 _HOW_IT_WAS_LOADED = ("is_local", "local_files_only", "name_or_path")
 

@@ -115,7 +115,7 @@ class Wrapped:
 
     def _token_loss(self, output: Any, num_items_in_batch: Any) -> Tensor:
         if num_items_in_batch is None:
-            count = output._predicted().sum()
+            count = output.predicted_tokens().sum()
             terms = 1
         else:
             count = torch.as_tensor(num_items_in_batch)
@@ -148,13 +148,13 @@ def _mask_of_packed(ids: Tensor, positions: Tensor, labels: Tensor, pad_token_id
 
 def _as_trl_reads_it(output: Any) -> SimpleNamespace:
     """Returns the results for each token as TRL's `fused_lm_head` does, [batch, sequence - 1]."""
-    likeliest, mean, squares = (each[:, 1:] for each in output._details())
+    likeliest, mean, squares = (each[:, 1:] for each in output.token_details())
     return SimpleNamespace(
         loss=output.loss,
         aux_loss=output.aux_loss,
         log_probs=output.token_logprobs[:, 1:],
         entropy=output.token_entropy[:, 1:],
-        label_mask=output._predicted()[:, 1:],
+        label_mask=output.predicted_tokens()[:, 1:],
         is_top1=likeliest == 1,
         mean_logits=mean,
         log_sum_sq_probs=squares,

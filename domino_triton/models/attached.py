@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from ..sharding.full_tensors import placements
 from ..sharding.placement import Placement
 from ..sharding.record import placement_of
+from .adapters.lora_settings import LoraSettings
 from .decoder import Decoder
 from .family import Family
-from .lora_settings import LoraSettings
 
 # peft cannot wrap these, since they have no `forward`.
 CONTAINERS = (nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.ParameterList)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..nn.balance import expert_usage
+from ..nn.objective import Logits, Objective
 from ..planning.batch import Batch, to_device
-from ..planning.objective import Logits, Objective
 from .decoder import check_ids, check_unsupported
 from .model import Model
 from .output import Output

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from .families import family_named
-from .hub import CONFIG, fetch, read_json
+from .files.hub import CONFIG, fetch, read_json
+from .files.tensor_files import CONFIG_KEY
 from .multimodal import text_settings
 from .presets import PRESETS
 from .readings import has_rope_by_layer, unsupported
-from .tensor_files import CONFIG_KEY
 
 # An absurd size is refused before anything is built from it. Each limit is several times the size
 # in the largest published model.

@@ -22,7 +22,7 @@ from ..sharding.factory import ParameterFactory
 from ..sharding.ranks import Ranks
 from ..sharding.record import placement_of, set_placement
 from .family import Family
-from .source import ModelSource
+from .files.source import ModelSource
 from .token_checks import TokenChecks
 
 NO_LABEL = -100

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from .family import Family
-from .hub import WEIGHTS
-from .model_folder import Origin, replace_model
+from .files.hub import WEIGHTS
+from .files.model_folder import Origin, replace_model
 from .readings import has_rope_by_layer
 from .weight_files import as_stored
 

@@ -18,8 +18,7 @@ from ..sharding.full_tensors import load_slices, placements
 from ..sharding.ranks import Mesh, ranks_of
 from .attached import NotAttachedError
 from .configs import is_preset, load_config
-from .heads import HEADS, check_same_head, choose_head, model_class
-from .hub import (
+from .files.hub import (
     ADAPTER,
     CONFIG,
     TOKENIZER_FILES,
@@ -29,6 +28,7 @@ from .hub import (
     read_json,
     read_tokenizer_files,
 )
+from .heads import HEADS, check_same_head, choose_head, model_class
 from .load_options import LoadOptions
 from .meta_model import meta_model
 from .model import Model

@@ -18,7 +18,7 @@ from ..sharding.device_errors import Messages
 from ..sharding.module import ShardedModule
 from ..sharding.ranks import Ranks
 from . import peft_methods, transformers_methods
-from .adapter import Adapter
+from .adapters.adapter import Adapter
 from .decoder import Decoder
 from .families import family_of
 from .family import Family

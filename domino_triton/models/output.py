@@ -105,12 +105,12 @@ class Output(Mapping[str, Tensor]):
             values = self._rows.put_back(chunks).where(self._labelled, 0)
             return F.pad(values[:, :-1], (1, 0)).masked_fill(self._error.bool(), torch.nan)
 
-    def _predicted(self) -> Tensor:
+    def predicted_tokens(self) -> Tensor:
         """Returns whether each position has a log-probability, [batch, sequence]."""
         assert self._labelled is not None
         return self._labelled.roll(1, 1)
 
-    def _details(self) -> list[Tensor]:
+    def token_details(self) -> list[Tensor]:
         """Returns the three details of `LogProbability`, each laid out like `token_logprobs`."""
         chunks = [chunk.detach() for chunk in self._per_token[2]]
         return [self._at_labels([chunk[:, column] for chunk in chunks]) for column in range(3)]

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..sharding.full_tensors import finish_pending
 from ..sharding.record import owners_of, placement_of
-from .adapter import Adapter
-from .adapter_files import find_adapter, load_adapter_tensors
+from .adapters.adapter import Adapter
+from .adapters.adapter_files import find_adapter, load_adapter_tensors
+from .adapters.lora_settings import LoraSettings
 from .attached import make_trainable
 from .decoder import Decoder
-from .lora_settings import LoraSettings
 
 
 def adapter_of(decoder: Decoder) -> Adapter | None:

@@ -14,8 +14,8 @@ from ..sharding.placement import split_evenly
 from ..sharding.ranks import Ranks
 from ..sharding.record import owners_of, placement_of, set_placement
 from .decoder import Decoder
+from .files.tokenizer_files import after_resize
 from .peft_methods import adapter_of
-from .tokenizer_files import after_resize
 
 
 def resize_vocabulary(

@@ -14,11 +14,11 @@ from ..sharding.all_ranks import ModelPeers, run_on_all
 from ..sharding.consistency import Activity, require_replicas
 from ..sharding.full_tensors import full_tensors, gather_full, meta_tensors, placements
 from ..sharding.placement import Placement
-from .adapter_files import adapter_config, adapter_tensors, settings_to_save, write_adapter
+from .adapters.adapter_files import adapter_config, adapter_tensors, settings_to_save, write_adapter
 from .decoder import Decoder
 from .export import check_attached_names, write_folder
 from .family import Family
-from .model_folder import Origin
+from .files.model_folder import Origin
 from .peft_methods import adapter_of
 
 # The options of gradient checkpointing, with the values that our recomputation fulfils.

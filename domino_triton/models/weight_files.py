@@ -21,9 +21,9 @@ from .attached import attached_tensors, names_without_paths, tensor_names
 from .decoder import Decoder
 from .families import family_of
 from .family import Family
-from .hub import CONFIG, WEIGHTS, read_json, shards
+from .files.hub import CONFIG, WEIGHTS, read_json, shards
+from .files.tensor_files import CONFIG_KEY, LazyTensor, TensorReader, verify_weights, written_by_us
 from .multimodal import is_text_model, text_tensors
-from .tensor_files import CONFIG_KEY, LazyTensor, TensorReader, verify_weights, written_by_us
 
 COMPARED_VALUES = 2**22  # at a time
 STACKED = ("gate_up_proj", "down_proj")  # the experts' parameters, [experts, out, in]

@@ -22,7 +22,7 @@ class _End(Sublayer[OpContext]):
         return RowFormat(setup.call.residual_dtype)
 
 
-class Entry(_End):
+class StackInput(_End):
     """Cuts the stack's input into chunks."""
 
     def sources(self, setup: Setup) -> Sources:
@@ -32,7 +32,7 @@ class Entry(_End):
         return [ctx.op("rows", lambda x: x[ctx.chunk.rows], x=INPUT, writes=ctx.partial)]
 
 
-class Exit(_End):
+class StackOutput(_End):
     """Returns the residual stream."""
 
     def outputs(self, ctx: OpContext) -> list[tuple[str, str]]:

@@ -10,7 +10,6 @@ from ..kernels import cards
 from ..kernels.cross_entropy import merge_softmax_stats
 from ..kernels.epilogues import PLAIN
 from ..kernels.operands import aligned_rows
-from ..planning.objective import HeadContext, LogProbability, Objective, OnLogits
 from ..planning.op_context import (
     BackwardOp,
     BoundFunction,
@@ -25,6 +24,7 @@ from ..sharding.factory import ParameterFactory
 from ..sharding.placement import split_evenly
 from .blockwise import BlockwiseProjection, MultiplyBlocks
 from .matrix_view import MatrixView
+from .objective import HeadContext, LogProbability, Objective, OnLogits
 from .projection import Multiply, Projecting, Projection
 from .token_rows import ChosenTokens, TokenRowsProjection
 

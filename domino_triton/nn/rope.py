@@ -117,7 +117,7 @@ def _check_settings(settings: Mapping[str, Any], size: int) -> int:
     columns = int(size * fraction)
     if not 0 < columns <= size or columns % 2:
         raise ValueError(
-            f"partial_rotary_factor={fraction} would turn {columns} of a head's {size} columns; "
+            f"partial_rotary_factor={fraction} would rotate {columns} of a head's {size} columns; "
             "they turn in pairs"
         )
 

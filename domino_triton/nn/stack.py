@@ -17,7 +17,7 @@ from ..sharding.ranks import Mesh, Ranks, ranks_of
 from ..sharding.stage_adoption import adopt_running_stage
 from ..tuning.plans import TrialLayers
 from .balance import balancing_loss, expert_usage
-from .ends import Entry, Exit
+from .ends import StackInput, StackOutput
 from .engine import Engine, FromEngine
 from .experts import Experts
 from .options import EngineOptions
@@ -64,8 +64,8 @@ class Stack(ShardedModule):
             for parameter in sublayer.parameters(recurse=False):
                 initialise(parameter, seed, name)
 
-        first: dict[str, Sublayer] = {"entry": Entry(self.hidden)}
-        last: dict[str, Sublayer] = {"exit": Exit(self.hidden)}
+        first: dict[str, Sublayer] = {"entry": StackInput(self.hidden)}
+        last: dict[str, Sublayer] = {"exit": StackOutput(self.hidden)}
         self.engine = Engine(self, [first, named, last], ranks, engine_options, trial_like)
 
     def forward(

@@ -174,7 +174,9 @@ class GradientAccumulator:
         for parameter, count in self.remaining.items():
             if count:
                 name = self.setup.names[parameter]
-                raise ValueError(f"{name} would never learn, since its sublayer does not use it")
+                raise ValueError(
+                    f"{name} would never be trained, since its sublayer does not use it"
+                )
 
     def _sum_buffer(self, parameter: Tensor) -> str:
         """Names the sum so far of a gradient that is not in a bucket."""

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..models.adapter import all_linear_config
+from ..models.adapters.adapter import all_linear_config
+from ..models.adapters.lora_settings import LoraSettings
 from ..models.heads import model_class
-from ..models.lora_settings import LoraSettings
 from ..models.meta_model import meta_model
 from ..models.model import Model
 from ..models.peft_methods import attach_adapter

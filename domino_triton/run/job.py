@@ -13,13 +13,13 @@ from ..data.packing import PackingStats, longest_example, pack
 from ..data.readers.listing import is_on_hub
 from ..data.stop_tokens import has_new_stop, tokens_to_train
 from ..data.tokens.corpus import Corpus
+from ..models.adapters.lora_settings import LoraSettings
 from ..models.configs import is_preset
-from ..models.lora_settings import LoraSettings
 from ..models.meta_model import meta_model
 from .resuming import DataPosition, check_same_run, position_in, trained_tokens_in
 from .run_folder import RunFolder
 from .settings import Settings
-from .sources import Sources, require_language_model
+from .sources import RunSources, require_language_model
 
 DEMO_STEPS = 100  # with no --data
 DEFAULT_SEQ = {"cuda": 1024, "cpu": 128}  # unless an example needs more
@@ -70,7 +70,7 @@ def prepare(settings: Settings, today: datetime.date | None = None) -> Job:
     checkpoint = folder.last_checkpoint() if settings.resume else None
     saved_tokens = trained_tokens_in(checkpoint) if checkpoint else None
 
-    sources = Sources(settings, today, adds_stops=saved_tokens != [])
+    sources = RunSources(settings, today, adds_stops=saved_tokens != [])
     if checkpoint:
         check_same_run(checkpoint, settings, sources.config)
     layout = lay_out(sources)
@@ -110,7 +110,7 @@ def prepare(settings: Settings, today: datetime.date | None = None) -> Job:
     )
 
 
-def lay_out(sources: Sources) -> Layout:
+def lay_out(sources: RunSources) -> Layout:
     settings = sources.settings
     require_language_model(settings.model, sources.config)
     tp, dp = split_ranks(settings.tp, settings.dp)
@@ -168,7 +168,7 @@ def local_device(device: str | None, ranks: int, share_gpu: bool) -> str:
     return choose_device(device, int(os.environ.get("LOCAL_WORLD_SIZE", ranks)), share_gpu)
 
 
-def sequence_length(sources: Sources, device: str) -> int:
+def sequence_length(sources: RunSources, device: str) -> int:
     """Returns --seq, or a length that cuts no example. That reads any data the user has named."""
     seq = sources.settings.seq
     positions = sources.config.max_position_embeddings
@@ -221,7 +221,7 @@ def _run_length(settings: Settings, per_epoch: int, start: DataPosition) -> tupl
     return start.step + math.ceil(samples_left / settings.batch), last_sample
 
 
-def _settings_to_save(sources: Sources, layout: Layout, steps: int) -> Settings:
+def _settings_to_save(sources: RunSources, layout: Layout, steps: int) -> Settings:
     """Fills in the defaults that a resumed run must keep, and names that hold from any folder."""
     settings = sources.settings
     tokenizer = settings.tokenizer

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..graphs.step import Graphed
-from ..models.replacing import replacing
+from ..models.files.replacing import replacing
 from ..profiling.measure import measure_overlap
 from ..profiling.report import Report
 from ..scheduler.collectives import lost_a_peer

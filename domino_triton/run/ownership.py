@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..folders import cache_folder
-from ..models.hub import ADAPTER, CONFIG, WEIGHTS, is_tokenizer_file, tokenizer_file_names
-from ..models.model_folder import Contents
-from ..models.replacing import names_in, replacing
+from ..models.files.hub import ADAPTER, CONFIG, WEIGHTS, is_tokenizer_file, tokenizer_file_names
+from ..models.files.model_folder import FolderContents
+from ..models.files.replacing import names_in, replacing
 from ..profiling.report import FILES as OVERLAP_FILES
-from ..training.manifest import Manifest, saves_in, strangers_in
+from ..training.manifest import Manifest, foreign_files_in, saves_in
 from .settings import SETTINGS_FILE
 
 HAS_SAVED = ".domino-triton.saved"  # This file says that the run has had a checkpoint.
@@ -76,12 +76,12 @@ def foreign_files(run: Path, overwriting: bool) -> list[Path]:
     found += [run / name for name in ("model", "checkpoints") if (run / name).is_file()]
     if overwriting:
         for save in saves_in(run / "checkpoints"):
-            found += strangers_in(save) if _saved_by_a_run(save) else [save]
+            found += foreign_files_in(save) if _saved_by_a_run(save) else [save]
     return found
 
 
 def _is_our_export(model: Path) -> bool:
-    contents = Contents.of(model)
+    contents = FolderContents.of(model)
     if contents.are_ours():
         return True
     # An earlier release that was killed in its export may have left only the small files.
@@ -98,7 +98,7 @@ def _saved_by_a_run(save: Path) -> bool:
 
 def _exported_names(run: Path) -> list[str]:
     """Returns the files that the run's export put into model/."""
-    contents = Contents.of(run / "model")
+    contents = FolderContents.of(run / "model")
     if contents.records():
         tokenizer_files = list(contents.recorded_tokenizer_files())
     else:

@@ -11,9 +11,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ..folders import writing
-from ..models.hub import ADAPTER, CONFIG
-from ..models.model_folder import Contents
-from ..models.replacing import recover, replace_file
+from ..models.files.hub import ADAPTER, CONFIG
+from ..models.files.model_folder import FolderContents
+from ..models.files.replacing import recover, replace_file
 from ..training.manifest import Manifest, saves_in
 from . import ownership
 from .settings import SETTINGS_FILE, Settings
@@ -116,7 +116,7 @@ class RunFolder:
     def _refuse_lost_checkpoints(self) -> None:
         if saves_in(self.checkpoints):
             return
-        if Contents.of(self.model).weights():
+        if FolderContents.of(self.model).weights():
             raise ValueError(
                 f"{self.path} has a finished model but no checkpoint to resume from; to train that "
                 f"model further, start from {self.model} with another --out, or to start again and "

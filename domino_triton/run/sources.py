@@ -14,10 +14,16 @@ from ..data.tokens.corpus import Corpus, prepare_corpus
 from ..data.tokens.encoder import Tokenizing
 from ..models.causal_lm import CausalLM
 from ..models.configs import is_preset, load_config
+from ..models.files.hub import (
+    TEMPLATES,
+    TOKENIZER_FILES,
+    fetch,
+    is_tokenizer_file,
+    read_tokenizer_files,
+)
+from ..models.files.tokenizer_files import SETTINGS
 from ..models.heads import model_class
-from ..models.hub import TEMPLATES, TOKENIZER_FILES, fetch, is_tokenizer_file, read_tokenizer_files
 from ..models.loading import plain_weights
-from ..models.tokenizer_files import SETTINGS
 from .ownership import is_no_data
 from .settings import Settings
 
@@ -31,7 +37,7 @@ def require_language_model(name: str, config: Any) -> None:
 
 
 @dataclass
-class Sources:
+class RunSources:
     """Fetches and reads each thing when it is first asked for, and then keeps it."""
 
     settings: Settings

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..data.packing import Samples, pack
 from ..data.stop_tokens import token_learning_rate
-from ..models.adapter import all_linear_config
+from ..models.adapters.adapter import all_linear_config
 from ..models.configs import is_preset
 from ..models.loading import from_config, from_pretrained
 from ..models.model import Model

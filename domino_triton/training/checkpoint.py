@@ -29,9 +29,7 @@ from ..sharding.full_tensors import finish_pending, placements, pp_of, tp_of
 from ..sharding.placement import Box, Placement
 from ..sharding.ranks import ranks_in
 from ..sharding.record import placement_of, weights_loaded
-from .manifest import Manifest, decode, encode, remove_save, saves_in, strangers_in
-from .optimizer import ShardedOptimizer, settings_of
-from .slots import (
+from .entries import (
     PART,
     RANDOM,
     WEIGHT,
@@ -42,6 +40,8 @@ from .slots import (
     state_keys,
     stored_weight_names,
 )
+from .manifest import Manifest, decode, encode, foreign_files_in, remove_save, saves_in
+from .optimizer import ShardedOptimizer, settings_of
 from .storage import CheckpointReader, CheckpointWriter, as_state_dict
 
 # An optimizer's settings that belong to the machine, and not to the run.
@@ -296,7 +296,7 @@ def _write(peers: HostPeers, writer: CheckpointWriter, boxes: list[Box], keep: i
 
 def _remove_old_saves(root: Path, keep: int) -> None:
     for old in saves_in(root)[:-keep]:
-        foreign = strangers_in(old)
+        foreign = foreign_files_in(old)
         if foreign:
             warnings.warn(f"kept {old}, since no save wrote {foreign[0]}", stacklevel=1)
         else:

@@ -20,7 +20,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from ..models.hub import is_tokenizer_file, tokenizer_file_names
+from ..models.files.hub import is_tokenizer_file, tokenizer_file_names
 from ..sharding.placement import slices_at
 
 FORMAT_VERSION = 2
@@ -170,7 +170,7 @@ def saves_in(root: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name.removeprefix("save-")))
 
 
-def strangers_in(save: Path) -> list[Path]:
+def foreign_files_in(save: Path) -> list[Path]:
     """Returns what lies in a save that no save writes, or the path itself if it is no folder."""
     if save.is_symlink() or not save.is_dir():
         return [save]

@@ -22,8 +22,8 @@ from torch.distributed.checkpoint.planner import (
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
-from ..models.replacing import sync_to_disk
-from ..models.tensor_files import TensorReader
+from ..models.files.replacing import sync_to_disk
+from ..models.files.tensor_files import TensorReader
 from ..sharding.placement import Box, slices_at
 from .manifest import MANIFEST, Manifest, block_key, checksum
 

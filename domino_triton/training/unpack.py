@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..models.adapter import ORIGINAL
+from ..models.adapters.adapter import ORIGINAL
+from ..models.adapters.lora_settings import LoraSettings
+from ..models.adapters.trainable_tokens import TOKEN_ROWS
 from ..models.configs import config_from_settings
 from ..models.export import check_attached_names, write_folder
 from ..models.family import Family
+from ..models.files.model_folder import FolderContents, Origin
+from ..models.files.replacing import recover, recover_for_reading
 from ..models.heads import model_class
-from ..models.lora_settings import LoraSettings
-from ..models.model_folder import Contents, Origin
 from ..models.multimodal import name_in_base
-from ..models.replacing import recover, recover_for_reading
-from ..models.trainable_tokens import TOKEN_ROWS
+from .entries import WEIGHT
 from .manifest import MANIFEST, Manifest, checksum
-from .slots import WEIGHT
 
 
 def export_checkpoint(source: Path, folder: Path, dtype: torch.dtype) -> Path:
@@ -64,7 +64,7 @@ def _exported_checkpoints(folder: Path) -> list[str | None] | None:
     recover(folder)
     if not folder.is_dir() or all(path.name == "lost+found" for path in folder.iterdir()):
         return None
-    return [record.checkpoint for record in Contents.of(folder).records()]
+    return [record.checkpoint for record in FolderContents.of(folder).records()]
 
 
 def _check_exportable(manifest: Manifest) -> None:

@@ -259,8 +259,8 @@ def test_hosts_do_not_share_a_triton_cache_over_the_network(kind, parted, monkey
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     with triton.knobs.cache.scope():
-        hosts.part_triton_cache()
-        hosts.part_triton_cache()
+        hosts.separate_triton_cache()
+        hosts.separate_triton_cache()
         assert triton.knobs.cache.dir == str(
             tmp_path / socket.gethostname() if parted else tmp_path
         )

@@ -14,7 +14,7 @@ from domino_triton.data.packing import pack
 from domino_triton.data.tokens.corpus import Corpus
 from domino_triton.run.job import prepare
 from domino_triton.run.settings import Settings
-from domino_triton.run.sources import Sources
+from domino_triton.run.sources import RunSources
 from tests.records import as_bytes, corpus_in, documents, lines, write
 
 CARD = """---
@@ -41,7 +41,7 @@ def texts(corpus):
 
 
 def sources(data, eval_data=()):
-    return Sources(Settings(data=tuple(map(str, data)), eval_data=tuple(map(str, eval_data))))
+    return RunSources(Settings(data=tuple(map(str, data)), eval_data=tuple(map(str, eval_data))))
 
 
 @pytest.mark.parametrize(
@@ -275,7 +275,7 @@ def test_a_mixs_fingerprint_follows_its_shares(tmp_path):
     names = tuple(str(fill(tmp_path, name) / name) for name in ("a.txt", "b.txt"))
     with warnings.catch_warnings(action="error"):
         found = [
-            Sources(Settings(data=names, data_weights=w)).data.fingerprint
+            RunSources(Settings(data=names, data_weights=w)).data.fingerprint
             for w in ((), (1, 3), (2, 6), (3, 1))
         ]
     assert len(set(found)) == 3 and found[1] == found[2]

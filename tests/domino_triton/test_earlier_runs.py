@@ -13,8 +13,8 @@ import torch
 
 from domino_triton.run.schedules import rate_factor
 from domino_triton.run.worker import Worker
+from domino_triton.training.entries import WEIGHT
 from domino_triton.training.manifest import Manifest
-from domino_triton.training.slots import WEIGHT
 from tests.command import metrics
 from tests.jobs import train
 from tests.ranks import on_ranks

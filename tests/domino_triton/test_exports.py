@@ -13,8 +13,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import domino_triton as dt
-from domino_triton.models import export, tensor_files
-from domino_triton.models.hub import read_tokenizer_files
+from domino_triton.models import export
+from domino_triton.models.files import tensor_files
+from domino_triton.models.files.hub import read_tokenizer_files
 from domino_triton.training.unpack import export_checkpoint
 from tests.adapters import lora
 from tests.compare import assert_close

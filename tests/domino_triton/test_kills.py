@@ -10,7 +10,7 @@ import torch
 
 import domino_triton as dt
 from domino_triton.models import export
-from domino_triton.models.replacing import recover, recover_for_reading, replacing
+from domino_triton.models.files.replacing import recover, recover_for_reading, replacing
 from domino_triton.run.job import prepare
 from domino_triton.run.run_folder import RunFolder
 from domino_triton.run.settings import combine

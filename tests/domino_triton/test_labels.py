@@ -16,7 +16,7 @@ from domino_triton.data.chats.conversations import Conversation
 from domino_triton.data.tokenizer import BUILT_IN, load_tokenizer
 from domino_triton.data.tokens import encoder
 from domino_triton.run.settings import Settings
-from domino_triton.run.sources import Sources
+from domino_triton.run.sources import RunSources
 from tests.records import (
     BYTES,
     call,
@@ -428,14 +428,14 @@ def test_a_chat_with_tools_takes_the_template_for_them(tmp_path):
             {"tokenizer": folder},
             {"tokenizer": str(tmp_path / "listed"), "chat_template": folder},
         ):
-            exported = Sources(Settings(**flags)).files_for_export([])
+            exported = RunSources(Settings(**flags)).files_for_export([])
             assert marked(file, exported) == ["[Say a]«a$»", USED]
             assert load_tokenizer(exported).chat_template == {
                 "default": INSTRUCT,
                 "tool_use": PLAIN,
             }
     assert load_tokenizer(
-        Sources(Settings(tokenizer=folder, chat_template="chatml")).files_for_export([])
+        RunSources(Settings(tokenizer=folder, chat_template="chatml")).files_for_export([])
     ).chat_template == (BUILT_IN["chatml"].read_text())
 
 
@@ -600,7 +600,9 @@ def test_a_long_record_is_tokenized_in_stretches_to_the_same_tokens(files, tmp_p
 @pytest.mark.hub
 def test_gpt2_trains_on_its_end_of_text(tmp_path):
     file = write(tmp_path / "a.jsonl", lines({"prompt": "Legs on a beetle:", "completion": " six"}))
-    document = Sources(Settings(model="distilbert/distilgpt2", data=(str(file),))).data.document(0)
+    document = RunSources(Settings(model="distilbert/distilgpt2", data=(str(file),))).data.document(
+        0
+    )
     assert document[document >= 0].tolist() == [2237, 50256]
 
 
@@ -611,7 +613,7 @@ def test_a_real_template_from_another_model(tmp_path):
         snapshot_download(f"{name}-Instruct", allow_patterns="tokenizer_config.json")
     except OSError as error:  # A mirror of the hub may lack it.
         pytest.skip(f"the hub does not serve {name}-Instruct ({type(error).__name__})")
-    files = Sources(Settings(model=name, chat_template=f"{name}-Instruct")).tokenizer_files
+    files = RunSources(Settings(model=name, chat_template=f"{name}-Instruct")).tokenizer_files
     messages = [reply("a"), *CHAT[:2]]
     (text,) = marked(write(tmp_path / "a.jsonl", lines({"messages": messages})), files)
     assert re.findall("«(.*?)»", text) == ["a<|im_end|>"] * 2 and "SmolLM" in text.partition("«")[0]

@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 import domino_triton as dt
 from domino_triton.models import loading, weight_files
 from domino_triton.models.configs import LIMITS, config_from_settings, load_config
-from domino_triton.models.hub import WEIGHTS
+from domino_triton.models.files.hub import WEIGHTS
 from domino_triton.models.meta_model import meta_model
 from tests.adapters import lora
 from tests.compare import assert_close

@@ -294,9 +294,9 @@ def test_a_new_adapter_starts_as_pefts_does_and_alike_at_any_tp():
 def test_a_frozen_base_costs_no_state_no_needless_activation_and_no_collective():
     def kept(model):
         saved = model(ids, labels=ids).last_hidden_state.grad_fn
-        while not hasattr(saved, "run"):
+        while not hasattr(saved, "run_backward"):
             saved = saved.next_functions[0][0]
-        return {name.split("[")[0].strip() for name in saved.run.args[-1]}
+        return {name.split("[")[0].strip() for name in saved.run_backward.args[-1]}
 
     def collectives(model):
         schedules = model.program.forward(), model.program.backward().schedule
@@ -310,9 +310,9 @@ def test_a_frozen_base_costs_no_state_no_needless_activation_and_no_collective()
     few.add_adapter(lora(target_modules=["q_proj"], layers_to_transform=[1]))
     needless = {
         "layers.0.attention packed",
-        "layers.0.mlp wide",
+        "layers.0.mlp pre activation",
         "layers.1.mlp normed",
-        "layers.1.mlp narrow",
+        "layers.1.mlp activation",
     }
     assert needless <= kept(full) and needless <= kept(every) and not needless & kept(few)
     assert all(

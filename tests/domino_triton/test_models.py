@@ -202,7 +202,7 @@ def test_a_bad_folder_is_named(tmp_path):
         (
             "phi3",
             {"rope_scaling": None, "partial_rotary_factor": 0.4},
-            "would turn 3 of a head's 8 columns",
+            "would rotate 3 of a head's 8 columns",
         ),
         ("granite", {"rope_scaling": {"rope_type": None, "factor": 2.0}}, "rope_type=None"),
         (

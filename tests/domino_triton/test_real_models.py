@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import domino_triton as dt
-from domino_triton.models.hub import TOKENIZER_FILES, fetch
+from domino_triton.models.files.hub import TOKENIZER_FILES, fetch
 from tests.ranks import mesh, on_ranks, rank
 
 pytestmark = pytest.mark.hub

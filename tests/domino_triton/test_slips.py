@@ -480,7 +480,7 @@ def test_changes_to_the_module_tree():
         ),
         (
             lambda layer: setattr(layer["mlp"], "gain", nn.Parameter(torch.ones(2))),
-            r"mlp\.gain would never learn",
+            r"mlp\.gain would never be trained",
         ),
     ]:
         pair = Pair(link)

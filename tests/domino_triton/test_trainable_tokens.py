@@ -12,12 +12,12 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import domino_triton as dt
-from domino_triton.models.adapter import all_linear_config
+from domino_triton.models.adapters.adapter import all_linear_config
 from domino_triton.models.configs import load_config
 from domino_triton.run import estimate
 from domino_triton.run.job import lay_out
 from domino_triton.run.settings import combine
-from domino_triton.run.sources import Sources
+from domino_triton.run.sources import RunSources
 from domino_triton.training.unpack import export_checkpoint
 from tests.adapters import (
     adapted_pair,
@@ -357,7 +357,7 @@ def test_the_estimate_counts_the_copy_of_the_head(recompute):
         "data": (__file__,),
         "tp": 1,
     }
-    layout = lay_out(Sources(combine(given | {"batch": 1, "seq": 1024}, None)))
+    layout = lay_out(RunSources(combine(given | {"batch": 1, "seq": 1024}, None)))
     ranks = first_rank_of(1)
     with allocated() as measured:
         model = dt.from_config(

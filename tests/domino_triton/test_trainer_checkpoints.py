@@ -117,7 +117,6 @@ def in_a_fork(trainer, work):
     """A fork has none of its parent's threads, so it needs a checkpoint writer of its own."""
 
     def run():
-        vars(trainer.model).pop("_checkpoint_team", None)
         transformers.set_seed(0)  # The generators are saved, and a fork reseeds Python's.
         work()
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from ...models.hub import download_failure
+from ...models.files.hub import download_failure
 from .files import KINDS, UNREADABLE, DataFile, indexed_file, kind_of, suffix_of
 from .splits import DOCUMENTS, one_split, read_card, wanted_split
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ...models.tokenizer_files import Files
+from ...models.files.tokenizer_files import Files
 from ..chats.marks import Span
 from ..readers.files import DataRecord
 from ..stop_tokens import end_with_stop

@@ -27,7 +27,7 @@ import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..sharding.ranks import Ranks
+from ...sharding.ranks import Ranks
 
 MAPPED_VALUES = 2**22  # How many values a reader may touch before it closes its files.
 

@@ -61,7 +61,7 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Contents:
+class FolderContents:
     """The files of the model and of the adapter that a folder holds, by relative posix name."""
 
     folder: Path
@@ -129,7 +129,7 @@ def replace_model(
         small_files[WEIGHTS[1]] = _as_json(index)
 
     with replacing(folder) as replacement:
-        contents = Contents.of(folder)
+        contents = FolderContents.of(folder)
         keep_model = is_adapter and _keeps_model(origin, contents)
         tokenizer, staying = _choose_tokenizer(origin, contents, keep_model)
         small_files |= tokenizer | without_tokenizer(origin.tokenizer_files)
@@ -153,7 +153,7 @@ def _as_json(settings: Mapping[str, Any]) -> bytes:
     return json.dumps(settings, indent=2, sort_keys=True).encode()
 
 
-def _keeps_model(origin: Origin, contents: Contents) -> bool:
+def _keeps_model(origin: Origin, contents: FolderContents) -> bool:
     """Whether the folder's model stays under a new adapter, which transformers will apply to it."""
     if not contents.model:
         return False
@@ -167,7 +167,7 @@ def _keeps_model(origin: Origin, contents: Contents) -> bool:
     )
 
 
-def _outdated_files(contents: Contents, staying: set[str], keep_model: bool) -> set[str]:
+def _outdated_files(contents: FolderContents, staying: set[str], keep_model: bool) -> set[str]:
     tokenizer = set(tokenizer_file_names(contents.folder, TOKENIZER))
     outdated = {*contents.adapter, *(tokenizer - staying)}
     if keep_model:
@@ -180,7 +180,7 @@ def _outdated_files(contents: Contents, staying: set[str], keep_model: bool) -> 
 
 def _choose_tokenizer(
     origin: Origin,
-    contents: Contents,
+    contents: FolderContents,
     keep_model: bool,
 ) -> tuple[dict[str, bytes], set[str]]:
     """Returns the tokenizer files to write, and the names of those in the folder that stay."""
@@ -208,7 +208,7 @@ def _choose_tokenizer(
 
 def _is_meant_for(
     origin: Origin,
-    contents: Contents,
+    contents: FolderContents,
     present: Mapping[str, bytes],
     foreign: set[str],
 ) -> bool:

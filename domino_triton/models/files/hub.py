@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from .presets import PRESETS
+from ..presets import PRESETS
 from .replacing import recover_for_reading
 
 CONFIG = "config.json"

@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..nn.experts import Experts
-from ..nn.lora import LoRA, Target
-from ..nn.projection import Projecting
-from ..planning.sublayer import Sublayer
-from ..sharding.factory import ParameterFactory, fill_random
-from ..sharding.full_tensors import placements
-from ..sharding.placement import Placement
-from ..sharding.record import placement_of, set_placement
-from .attached import NotAttachedError, SavedModules, attached_modules, with_names
-from .decoder import Decoder
+from ...nn.experts import Experts
+from ...nn.lora import LoRA, Target
+from ...nn.projection import Projecting
+from ...planning.sublayer import Sublayer
+from ...sharding.factory import ParameterFactory, fill_random
+from ...sharding.full_tensors import placements
+from ...sharding.placement import Placement
+from ...sharding.record import placement_of, set_placement
+from ..attached import NotAttachedError, SavedModules, attached_modules, with_names
+from ..decoder import Decoder
+from ..multimodal import name_in_base
+from ..weight_files import STACKED
 from .lora_settings import LoraSettings, ends_with, lies_in
-from .multimodal import name_in_base
 from .trainable_tokens import TrainableTokens
-from .weight_files import STACKED
 
 # In the name of a frozen tensor whose trainable copy has taken its own name.
 ORIGINAL = ".original_module"

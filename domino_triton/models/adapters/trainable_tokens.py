@@ -5,16 +5,16 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from ..nn.embedding import Embedding
-from ..nn.lm_head import LMHead
-from ..nn.token_rows import ChosenTokens
-from ..sharding.factory import ParameterFactory
-from ..sharding.placement import Placement, split_evenly
-from ..sharding.record import placement_of, set_placement
-from .attached import with_names
-from .decoder import Decoder
+from ...nn.embedding import Embedding
+from ...nn.lm_head import LMHead
+from ...nn.token_rows import ChosenTokens
+from ...sharding.factory import ParameterFactory
+from ...sharding.placement import Placement, split_evenly
+from ...sharding.record import placement_of, set_placement
+from ..attached import with_names
+from ..decoder import Decoder
+from ..multimodal import name_in_base
 from .lora_settings import LoraSettings
-from .multimodal import name_in_base
 
 # What follows a module's name in peft's files: for the trained rows, and before the frozen
 # matrix's ".weight".

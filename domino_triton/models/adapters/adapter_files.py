@@ -9,10 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..sharding.full_tensors import finish_pending, gather_full, load_slices, placements
-from ..sharding.placement import Placement
-from .adapter import ORIGINAL, Adapter, own_modules
-from .attached import (
+from ...sharding.full_tensors import finish_pending, gather_full, load_slices, placements
+from ...sharding.placement import Placement
+from ..attached import (
     NotAttachedError,
     attached_tensors,
     name_in_peft,
@@ -21,13 +20,14 @@ from .attached import (
     with_names,
     with_trainable_modules,
 )
-from .decoder import Decoder
-from .hub import ADAPTER, TOKENIZER_FILES, fetch, read_json, read_tokenizer_files
+from ..decoder import Decoder
+from ..files.hub import ADAPTER, TOKENIZER_FILES, fetch, read_json, read_tokenizer_files
+from ..files.model_folder import Origin, replace_model
+from ..files.tensor_files import CONFIG_KEY, TensorReader, verify_weights
+from ..files.tokenizer_files import with_adapter
+from ..multimodal import VISION, is_text_model, name_in_base, text_name
+from .adapter import ORIGINAL, Adapter, own_modules
 from .lora_settings import LoraSettings, lies_in
-from .model_folder import Origin, replace_model
-from .multimodal import VISION, is_text_model, name_in_base, text_name
-from .tensor_files import CONFIG_KEY, TensorReader, verify_weights
-from .tokenizer_files import with_adapter
 from .trainable_tokens import BASE_LAYER
 
 PREFIX = "base_model.model."  # of every tensor in the file

@@ -29,7 +29,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ..folders import writing
+from ...folders import writing
 
 WORK = ".domino-triton-saving"
 LOCK_SECONDS = 1800  # for another process that is writing the same folder

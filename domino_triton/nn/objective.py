@@ -13,11 +13,11 @@ from torch import Tensor
 
 from ..kernels.cross_entropy import merge_softmax_stats
 from ..kernels.operands import aligned_rows
+from ..planning.op_context import BoundFunction, Buffer, OpContext
+from ..planning.rows import pad_rows
+from ..planning.setup import Setup
+from ..planning.sublayer import Sources
 from ..scheduler.plan import COMM, Op
-from .op_context import BoundFunction, Buffer, OpContext
-from .rows import pad_rows
-from .setup import Setup
-from .sublayer import Sources
 
 TARGETS = "targets"  # [all rows]
 SCALE = "logit scale"  # a float
