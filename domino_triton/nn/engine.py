@@ -264,10 +264,11 @@ class Engine:
         """Collects everything that selects a program."""
         members = _members(self.module, {})
         parameters = tuple([member for member in members.values() if member is not None])
-        if parameters[0].device != self.ranks.device:
+        # One of ours, since a parameter that a user has attached may be of any type.
+        first = next(p for sublayer in self.sublayers.values() for p in sublayer.own_parameters())
+        if first.device != self.ranks.device:
             raise ValueError(
-                f"the parameters are on {parameters[0].device}, "
-                f"but the mesh is on {self.ranks.device}"
+                f"the parameters are on {first.device}, but the mesh is on {self.ranks.device}"
             )
         grad_enabled = torch.is_grad_enabled()
         trainable = [grad_enabled and parameter.requires_grad for parameter in parameters]
@@ -277,7 +278,7 @@ class Engine:
                 for flag, parameter in zip(trainable, parameters, strict=True)
             ]
         x = inputs.x
-        stored = parameters[0].dtype
+        stored = first.dtype
         return Call(
             size=inputs.rows.size,
             objective=inputs.objective,

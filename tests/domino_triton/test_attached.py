@@ -379,3 +379,13 @@ def test_version_1_checkpoints_without_the_paths_still_open():
     assert torch.equal(model.value_head.weight, before)
     assert torch.equal(model.second.weight, torch.ones(1, 8))
     assert torch.equal(model.layers[0].probe.gain, pinned_model(link, seed=0).layers[0].probe.gain)
+
+
+@on_ranks(1)
+def test_an_attached_parameter_does_not_set_the_type_of_the_matmuls():
+    model = dt.from_config("tiny", mesh(), dtype=torch.bfloat16)
+    want = model(IDS).logits
+    model.temperature = nn.Parameter(torch.ones(()))
+    got = model(IDS).logits
+    assert got.dtype == torch.bfloat16
+    assert torch.equal(got, want)

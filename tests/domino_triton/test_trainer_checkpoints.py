@@ -113,9 +113,7 @@ def checkpoints_in(folder):
     return {path.name: visible(path) for path in folder.glob("checkpoint-*")}
 
 
-def in_a_fork(trainer, work):
-    """A fork has none of its parent's threads, so it needs a checkpoint writer of its own."""
-
+def in_a_fork(work):
     def run():
         transformers.set_seed(0)  # The generators are saved, and a fork reseeds Python's.
         work()
@@ -137,7 +135,7 @@ def test_a_kill_during_a_save_or_rotation_leaves_only_whole_checkpoints(earlier_
         link, folder, save_strategy="no", save_total_limit=2, lr_scheduler_type="constant"
     )
     trainer.train()
-    save = in_a_fork(trainer, lambda: trainer._save_checkpoint(trainer.model, None))
+    save = in_a_fork(lambda: trainer._save_checkpoint(trainer.model, None))
 
     old = checkpoints_in(folder)
     seen = []
