@@ -37,7 +37,7 @@ class Entry(NamedTuple):
     step: int  # one value, which already counts this step
     mean: int  # torch's exp_avg
     square: int  # exp_avg_sq
-    peak: int  # max_exp_avg_sq, for amsgrad
+    max_square: int  # max_exp_avg_sq, for amsgrad
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,6 +23,17 @@ _BY_VALUE = frozenset([int, str, NoneType])
 # Inside `compile_only`, the kernels and kinds of call that have been compiled so far.
 _COMPILING_ONLY: ContextVar[set[Hashable] | None] = ContextVar("compiling only", default=None)
 _LAUNCHED: ContextVar[list[Any] | None] = ContextVar("launched", default=None)
+_SKIPPING = ContextVar("skipping launches", default=False)
+
+
+@contextmanager
+def without_launches() -> Iterator[None]:
+    """Inside the block a launcher only allocates: nothing is compiled or run, on any device."""
+    token = _SKIPPING.set(True)
+    try:
+        yield
+    finally:
+        _SKIPPING.reset(token)
 
 
 @contextmanager
@@ -99,6 +110,8 @@ class Kernel:
         return partial(self._launch, (*grid, 1, 1)[:3])
 
     def _launch(self, grid: tuple[int, ...], *arguments: Any, **options: int) -> None:
+        if _SKIPPING.get():
+            return
         kind = (kind_of(arguments), *options.items())
         if compiling_only():
             self._compile_ahead(kind, grid, arguments, options)

@@ -11,7 +11,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,6 +34,7 @@ from .capture import release_before_shutdown
 from .history import History
 from .pool import Pool
 from .recording import Recording, copied
+from .replay_checks import ReplayChecks
 from .room import PoolRoom
 from .trial import launched_trial, replayed_trial
 
@@ -89,19 +90,19 @@ class Replays:
 
     State:
         histories  One for each of the latest kinds of call.
-        slots      The pools, each with the call that holds it.
+        leases     The pools, each with the call that holds it.
         kept       The recordings, least recently used first, each with its latest call's number.
         patience   The most calls that have come between a forward pass and its backward pass.
         calls, captures, replayed   Counts so far. `calls` is also the current call's number.
     """
 
-    def __init__(self, ranks: Ranks, checks: Any) -> None:
+    def __init__(self, ranks: Ranks, checks: ReplayChecks) -> None:
         self.tp = ranks.tp
         self.device = ranks.device
         self.room = PoolRoom(ranks)
         self.checks = checks
         self.histories: OrderedDict[Call, History] = OrderedDict()
-        self.slots = [_Lease() for _ in range(CALLS_IN_FLIGHT)]
+        self.leases = [_Lease() for _ in range(CALLS_IN_FLIGHT)]
         self.kept: OrderedDict[_RecordingKey, tuple[Recording, int]] = OrderedDict()
         self.patience = 0
         self.calls = 0
@@ -159,7 +160,7 @@ class Replays:
 
     def release(self) -> None:
         """Frees the graphs and their memory. Later calls capture anew."""
-        for lease in self.slots:
+        for lease in self.leases:
             self._free_pool(lease)
         self.tight = False
 
@@ -246,7 +247,7 @@ class Replays:
         return not self.tp.any(not loads_kernels_in_a_capture(), self.device)
 
     def _free_lease(self) -> _Lease | None:
-        for lease in self.slots:
+        for lease in self.leases:
             # A holder that has waited longer than any before it may never get a backward pass.
             if lease.holder is None or self.calls - lease.holder > self.patience:
                 return lease
@@ -373,7 +374,7 @@ class Replays:
 
     def _make_room_to_launch(self, history: History, call: Call) -> None:
         """Frees the pools if a launched pass of this call might not fit beside them."""
-        largest_pooled = max(lease.capacity.get(history, 0) for lease in self.slots)
+        largest_pooled = max(lease.capacity.get(history, 0) for lease in self.leases)
         if self.tight:
             self._pause()
         elif 0 < largest_pooled < call.size:

@@ -15,10 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from ..graphs.capture import capture_obstacle
+from ..graphs.replay_checks import ReplayChecks
 from ..graphs.replays import Replays
 from ..graphs.trial import keeping_nothing
 from ..kernels.suite import KernelSuite, triton_suite
 from ..planning.batch import HOLES
+from ..planning.cache import checks_are_on
 from ..planning.call import Call, Inputs
 from ..planning.memory import peak_memory
 from ..planning.overlap import Overlap
@@ -36,11 +38,9 @@ from ..sharding.device_errors import DeviceErrors, ErrorKind, Messages
 from ..sharding.ranks import Ranks
 from ..sharding.record import owner_of
 from ..sharding.stage_adoption import adopt_running_stage
-from ..tuning.cache import checks_are_on
 from ..tuning.compiling import compile_ahead
 from ..tuning.kernel_checks import KernelChecks, uncapturable_reference
 from ..tuning.plans import TrialLayers, TunedPlans
-from ..tuning.replay_checks import ReplayChecks
 from ..tuning.suites import choose_suites
 from .autograd import run_program
 from .fp8 import use_fp8

@@ -11,11 +11,9 @@ here has a formula for a sublayer, a projection or a precision. `LiveBytes` coun
 Only the optimizer's state is in no schedule; see `state_to_come`.
 """
 
-import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress
@@ -25,7 +23,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..kernels.launch import Kernel
+from ..kernels.launch import without_launches
 from ..scheduler.collectives import without_communication
 from ..scheduler.plan import DATA, Op, Schedule
 from ..sharding.record import record_of
@@ -117,7 +115,7 @@ def peak_memory(program: Program, sources: Buffers) -> Counter[str]:
     backward = program.backward(variant.request).schedule
 
     walk = _MetaWalk(program)
-    with torch.no_grad(), without_communication(), _without_launches(), walk:
+    with torch.no_grad(), without_communication(), without_launches(), walk:
         buffers = walk.run(forward, program.weights | sources)
         walk.use = "activations"
         incoming = {
@@ -211,21 +209,3 @@ def _on_meta(argument: Any) -> Any:
     if isinstance(argument, list):
         return [_on_meta(each) for each in argument]
     return argument
-
-
-@contextmanager
-def _without_launches() -> Iterator[None]:
-    """Inside the block, this thread's launches of Triton kernels compile and run nothing."""
-    launcher = Kernel.__getitem__
-    thread = threading.current_thread()
-
-    def launcher_or_nothing(kernel: Kernel, grid: tuple[int, ...]) -> Callable[..., None]:
-        if threading.current_thread() is thread:
-            return lambda *arguments, **options: None
-        return launcher(kernel, grid)
-
-    Kernel.__getitem__ = launcher_or_nothing  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        Kernel.__getitem__ = launcher  # type: ignore[method-assign]

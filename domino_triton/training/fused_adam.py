@@ -79,7 +79,7 @@ def _entry(own: Slice, state: dict[str, Any], amsgrad: bool) -> adam.Entry:
         step=state["step"].data_ptr(),
         mean=state[MOMENTS[0]].data_ptr(),
         square=state[MOMENTS[1]].data_ptr(),
-        peak=state[MOMENTS[2]].data_ptr() if amsgrad else 0,
+        max_square=state[MOMENTS[2]].data_ptr() if amsgrad else 0,
     )
 
 

@@ -11,16 +11,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import triton
 
-from ..kernels import cards
 from ..kernels.comparison import KernelExample
 from ..kernels.launch import compiling_only, listing_launches
 from ..kernels.suite import GROUPED_MATMULS, REFERENCE_KERNELS, KernelSuite
+from ..planning.cache import WrongResult, bucket, card_name, has_passed, mark_passed
 from ..progress import show_progress
 from ..scheduler.capturing import capturing
 from ..sharding.ranks import Ranks
-from .cache import bucket, has_passed, mark_passed
 
 VARIABLE = "DOMINO_TRITON_REFERENCE"
 KERNELS = tuple(field.name for field in fields(KernelSuite))
@@ -32,15 +30,6 @@ KERNEL_GROUPS = {
     "cross_entropy": ("cross_entropy_fwd", "cross_entropy_bwd"),
     "experts": GROUPED_MATMULS,
 }
-
-
-class WrongResult(FloatingPointError, RuntimeError):
-    """This card, with this software, does not compute what it should."""
-
-
-def card_name(device: torch.device) -> str:
-    software = f"torch {torch.__version__}, Triton {triton.__version__}"
-    return f"{torch.cuda.get_device_name(device)} ({cards.of(device).architecture}, {software})"
 
 
 def replaced_kernels() -> set[str]:

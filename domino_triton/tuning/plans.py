@@ -2,7 +2,6 @@
 
 import gc
 import math
-import os
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,14 +13,14 @@ from torch import Tensor
 
 from ..graphs.step import WARM_UP, Graphed
 from ..kernels import cards
+from ..planning.cache import Neighbours, bucket, choices_for, link_key
 from ..planning.call import Call
 from ..planning.overlap import BLOCKING, Overlap
 from ..planning.rows import Rows
 from ..progress import show_progress
 from ..scheduler.capturing import capturing
-from ..scheduler.collectives import Collectives, backend_of
+from ..scheduler.collectives import Collectives
 from ..sharding.ranks import Ranks
-from .cache import Neighbours, bucket, choices_for
 from .memory import MemoryCheck, PeakMemory
 from .search import Search
 from .suites import tunes
@@ -108,16 +107,6 @@ def default_overlap(ranks: Ranks, recompute: str | None, tokens: int, hidden: in
         return Overlap()
     parts = bucket(tokens) * hidden // CHUNK_VALUES if recompute == "sublayers" else 1
     return replace(BLOCKING, chunks=min(max(parts, 1), 4))
-
-
-def link_key(tp: Collectives) -> list[object]:
-    """Everything that sets the cost of the group's collectives, as part of a cache key."""
-    assert tp.group is not None
-    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size()))
-    nodes = len({rank // per_node for rank in dist.get_process_group_ranks(tp.group)})
-    names = ("ALGO", "PROTO", "NVLS_ENABLE", "P2P_DISABLE", "MAX_CTAS")
-    settings = [os.environ.get(f"NCCL_{name}") for name in names]
-    return [tp.size, nodes, backend_of(tp.group, "cuda"), getattr(tp.group, "link", None), settings]
 
 
 def choose_overlap(

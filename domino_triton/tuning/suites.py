@@ -14,9 +14,9 @@ from ..kernels.suite import (
     with_attention,
     with_experts,
 )
+from ..planning.cache import tuning_is_on
 from ..planning.overlap import Overlap
 from ..sharding.ranks import Ranks
-from .cache import tuning_is_on
 from .tiles import TileTuner
 
 # The SMs that a collective holds, the most first. docs/reference/environment.md has the sources.

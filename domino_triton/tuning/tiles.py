@@ -20,9 +20,9 @@ from ..kernels.launch import compiling_only
 from ..kernels.matmul_reference import matmul_cublas
 from ..kernels.randomness import Dropout
 from ..kernels.signatures import MatmulFn
+from ..planning.cache import bucket, choices_for
 from ..progress import show_progress
 from ..scheduler.capturing import capturing
-from .cache import bucket, choices_for
 from .timing import Timed, race
 
 

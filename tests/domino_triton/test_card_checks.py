@@ -11,12 +11,12 @@ import pytest
 import torch
 
 import domino_triton as dt
-from domino_triton.graphs import replays
+from domino_triton.graphs import replay_checks, replays
 from domino_triton.kernels import suite
 from domino_triton.kernels.comparison import KernelExample
-from domino_triton.tuning import replay_checks, suites
-from domino_triton.tuning.cache import _choices
-from domino_triton.tuning.kernel_checks import KERNELS, WrongResult
+from domino_triton.planning.cache import WrongResult, _choices
+from domino_triton.tuning import suites
+from domino_triton.tuning.kernel_checks import KERNELS
 from tests.domino_triton.test_plain_loop import SGD, SMALL, batches, small_model
 from tests.domino_triton.test_replays import gpu_ranks
 from tests.ranks import on_ranks, rank
@@ -193,7 +193,7 @@ def test_a_replay_that_goes_wrong_is_refused_before_it_is_used(whole_step, skipp
     ):
         (dt.graphed(step) if whole_step else step)(ids)
     assert not model.engine.replays.kept and not any(
-        slot.pool for slot in model.engine.replays.slots
+        lease.pool for lease in model.engine.replays.leases
     )
     assert_same_tensors(dt.full_state_dict(model), before, 1e-9)
     assert not any(gradient.any() for gradient in dt.full_gradients(model).values())

@@ -74,7 +74,7 @@ def test_replayed_gradients_equal_transformers(tp, recompute):
     for batch in itertools.islice(batches(ranks, SMALL, LARGE), 8):
         assert_parity(model, reference, batch)
     assert model.engine.replays.replayed == 6 and len(model.engine.replays.kept) == 2
-    assert [slot.pool is not None for slot in model.engine.replays.slots] == [
+    assert [lease.pool is not None for lease in model.engine.replays.leases] == [
         True,
         False,
         False,
@@ -108,7 +108,7 @@ def test_a_replay_runs_no_op_of_the_plan_and_the_switch_frees_the_graphs():
     assert (
         launched() == first
         and not model.engine.replays.kept
-        and not any(slot.pool for slot in model.engine.replays.slots)
+        and not any(lease.pool for lease in model.engine.replays.leases)
     )
     with pytest.raises(TypeError, match="graphs='off' is not True or False"):
         model.graphs = "off"
@@ -176,8 +176,8 @@ def test_several_forwards_before_a_backward_and_one_that_gets_none():
     launch = replays.launch
     assert assert_as_launched(job, ranks, "gpt2").replayed > 10
     replays.launch = lambda *given: (launches.append(1), launch(*given))[1]
-    slots = assert_as_launched(pairs, ranks, "gpt2").slots
-    assert found[1] == 0 and sum(slot.pool is not None for slot in slots) == 2
+    leases = assert_as_launched(pairs, ranks, "gpt2").leases
+    assert found[1] == 0 and sum(lease.pool is not None for lease in leases) == 2
 
 
 @on_ranks(1)
@@ -338,6 +338,6 @@ def test_memory_stops_growing_and_all_of_it_comes_back_with_cublas_in_the_graphs
     )
     first = reserved(lengths * 2)
     second = reserved(lengths * 2)
-    pool = model.engine.replays.slots[0].pool.block_bytes.total() / 2**20
+    pool = model.engine.replays.leases[0].pool.block_bytes.total() / 2**20
     model.graphs = False
     assert second <= first + 20 and pool > 500 and reserved([]) <= second - pool

@@ -14,10 +14,10 @@ import domino_triton as dt
 from domino_triton.kernels.launch import Kernel, compiling_only
 from domino_triton.nn.engine import Engine
 from domino_triton.planning import program
+from domino_triton.planning.cache import Neighbours
 from domino_triton.planning.rows import token_bucket
 from domino_triton.scheduler.collectives import Collectives
 from domino_triton.tuning import memory, plans, tiles
-from domino_triton.tuning.cache import Neighbours
 from tests.compare import assert_close
 from tests.ranks import devices, mesh, on_ranks, rank
 from tests.reference import (

@@ -17,10 +17,10 @@ from domino_triton.kernels.fp8 import Amax
 from domino_triton.kernels.heads import HeadLayout, Span, row_statistics, stops
 from domino_triton.kernels.routing import ExpertGroups
 from domino_triton.kernels.suite import REFERENCE_KERNELS, vendor_suite
+from domino_triton.planning.cache import Choices, _choices, bucket
 from domino_triton.planning.overlap import BLOCKING
 from domino_triton.sharding.ranks import ranks_of
 from domino_triton.tuning import memory, plans, tiles
-from domino_triton.tuning.cache import Choices, _choices, bucket
 from domino_triton.tuning.search import Search
 from tests.compare import assert_close, normal
 from tests.kernels.targets import TARGETS

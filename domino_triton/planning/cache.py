@@ -15,12 +15,15 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
+import torch.distributed as dist
 import triton
 
 from .. import __version__
 from ..folders import cache_folder
-from ..planning.rows import sizes_near
+from ..kernels import cards
+from ..scheduler.collectives import Collectives, backend_of
 from ..scheduler.hazards import driver_cuda
+from .rows import sizes_near
 
 FORMAT_VERSION = 1
 REACH = 4  # A choice serves sizes up to this many times larger or smaller than its own.
@@ -143,3 +146,22 @@ def has_passed(check: Any, device: torch.device) -> bool:
 
 def mark_passed(check: Any, device: torch.device) -> None:
     choices_for(device).put((_this_card(device), check), "passed", {})
+
+
+def link_key(tp: Collectives) -> list[object]:
+    """Everything that sets the cost of the group's collectives, as part of a cache key."""
+    assert tp.group is not None
+    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size()))
+    nodes = len({rank // per_node for rank in dist.get_process_group_ranks(tp.group)})
+    names = ("ALGO", "PROTO", "NVLS_ENABLE", "P2P_DISABLE", "MAX_CTAS")
+    settings = [os.environ.get(f"NCCL_{name}") for name in names]
+    return [tp.size, nodes, backend_of(tp.group, "cuda"), getattr(tp.group, "link", None), settings]
+
+
+class WrongResult(FloatingPointError, RuntimeError):
+    """This card, with this software, does not compute what it should."""
+
+
+def card_name(device: torch.device) -> str:
+    software = f"torch {torch.__version__}, Triton {triton.__version__}"
+    return f"{torch.cuda.get_device_name(device)} ({cards.of(device).architecture}, {software})"

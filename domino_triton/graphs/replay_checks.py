@@ -9,15 +9,13 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from ..graphs.pool import Pool
-from ..graphs.recording import Recording
-from ..graphs.trial import Sketches, launched_trial, replayed_trial
+from ..planning.cache import WrongResult, card_name, has_passed, link_key, mark_passed
 from ..planning.passes import BackwardVariant, Buffers
 from ..planning.program import Program
 from ..sharding.ranks import Ranks
-from .cache import has_passed, mark_passed
-from .kernel_checks import WrongResult, card_name
-from .plans import link_key
+from .pool import Pool
+from .recording import Recording
+from .trial import Sketches, launched_trial, replayed_trial
 
 # Of a tensor's norm. NCCL and cuDNN may add in another order each time, and deep 16-bit layers
 # magnify that.
