@@ -1,6 +1,7 @@
 """The package's layers: imports go down them, and never in a circle."""
 
 import ast
+from graphlib import TopologicalSorter
 
 from tests.command import ROOT
 
@@ -72,3 +73,10 @@ def test_imports_go_down_the_layers():
             allowed = {layer}
         assert {each.partition(".")[0] for each in imported} <= allowed, name
     assert not (ROOT / "kernels/__init__.py").exists()  # It would shadow Hugging Face's `kernels`.
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = import_graph()
+    assert "nn.engine" in graph["models.decoder"]
+    order = list(TopologicalSorter(graph).static_order())  # It raises, and names any circle.
+    assert order.index("scheduler.plan") < order.index("models.decoder")

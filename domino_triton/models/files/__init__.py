@@ -1,1 +1,1 @@
-"""Hugging Face folders: finding them, reading and writing their files, and replacing them safely."""
+"""Hugging Face folders: finding them, reading and writing them, and replacing them safely."""
