@@ -1,6 +1,6 @@
 """Saves a run so that it loads at any tp and dp, and so that a failed save harms no earlier one.
 
-manifest.py has the folder's format, slots.py the names of its tensors, and storage.py the files.
+manifest.py has the folder's format, entries.py the names of its tensors, and storage.py the files.
 """
 
 import os

@@ -305,7 +305,7 @@ def test_a_checkpoint_keeps_what_the_base_lacks_and_refuses_another_head(tmp_pat
         model = dt.from_config("tiny", link, seed=seed, num_hidden_layers=1, **head)
         torch.manual_seed(seed)
         model.value_head = nn.Linear(128, 1)
-        model.add_adapter(lora(task_type=task_type))
+        model.add_adapter(lora(task_type=task_type, target_modules=["q_proj"]))
         return model
 
     for task_type in None, "SEQ_CLS":

@@ -220,11 +220,15 @@ def test_adapters_go_to_peft_and_back(tmp_path):
             tmp_path / "base", num_labels=3, **EAGER
         )
 
-    for task_type in None, "SEQ_CLS":  # Without a task, peft leaves the new head frozen.
+    for task_type, targets, trains_head in [
+        (None, ["q_proj"], False),
+        (None, "all-linear", True),
+        ("SEQ_CLS", ["q_proj", "down_proj"], True),
+    ]:
         model = dt.from_pretrained(tmp_path / "base", link, num_labels=3)
-        options = {"r": 2, "target_modules": "all-linear", "init_lora_weights": False}
+        options = {"r": 2, "target_modules": targets, "init_lora_weights": False}
         model.add_adapter(peft.LoraConfig(task_type=task_type, **options))
-        assert model.score.weight.requires_grad == (task_type is not None)
+        assert model.score.weight.requires_grad == trains_head
         model.save_pretrained(tmp_path / "ours")
         theirs = peft.PeftModel.from_pretrained(base(), tmp_path / "ours", is_trainable=True)
         want = theirs(**batch).loss

@@ -243,7 +243,8 @@ def _with_defaults(decoder: Decoder, settings: LoraSettings) -> LoraSettings:
     changes: dict[str, Any] = {}
     if settings.target_modules is None:
         changes["target_modules"] = list(family.lora_targets)
-    if settings.task_type == "SEQ_CLS":
+    # Even without a task, peft's "all-linear" trains a score head, by putting an adapter on it.
+    if family.task_type == "SEQ_CLS" and (settings.task_type or settings.all_linear):
         absent = OTHER_SCORE_HEADS - set(map(_last_part, attached_modules(decoder)))
         saved = set(settings.modules_to_save or ()) - absent
         changes["modules_to_save"] = sorted({*saved, family.names["head"]})
