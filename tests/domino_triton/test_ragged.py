@@ -247,7 +247,10 @@ def test_what_two_hundred_shapes_cost(graphs, tmp_path):
         )
         if card.grids:
             # A boundary's kernel has a program for each row, and there are three boundaries.
-            assert sum(grid[0] for name, grid in card.grids if name == "_join") == 3 * size
+            assert (
+                sum(grid[0] for name, grid in card.grids if name == "_add_norm_fwd_kernel")
+                == 3 * size
+            )
             counts["launched steps"] = counts["launched steps"] + 1
             counts["a step's launches"] = len(card.grids)
         assert real <= size <= max(real * 9 / 8, real + 15)
