@@ -1,4 +1,4 @@
-"""The examples, and the Python in the manual, each on two ranks."""
+"""The examples, each on two ranks."""
 
 import os
 import runpy

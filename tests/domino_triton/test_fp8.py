@@ -279,9 +279,9 @@ def test_a_captured_run_with_micro_batches_follows_an_eager_one_and_bf16(count, 
 
     os.environ.update(DOMINO_TRITON_CACHE=str(tmp_path), DOMINO_TRITON_TUNE="1")
     link = mesh(min(count, 2), "cuda")
-    (eager, _) = losses("fp8", partial)
-    (replayed, step) = losses("fp8", dt.graphed)
-    (plain, _) = losses(None, partial)
+    eager, _ = losses("fp8", partial)
+    replayed, step = losses("fp8", dt.graphed)
+    plain, _ = losses(None, partial)
     assert step.replays == 6 and eager[-1] < eager[0] - 0.3
     assert_close(replayed, eager, 2e-3)
     assert_close(eager, plain, 1e-2)

@@ -131,7 +131,7 @@ def test_asking_whether_memory_is_short_changes_nothing_and_seldom_walks():
 def first_rank_of(tp, dp=1):
     """Over the emulated link, on a simulated card that allocates but computes nothing large."""
     os.environ["SOFTCARD_VALUES"] = "0"
-    factory.fill = lambda *given, **named: None
+    factory.fill_random = lambda *given, **named: None
     # The router then names expert 0, where it would leave junk.
     routing.compiling_only = lambda: True
     emulate(tp * dp, PRESETS["none"])
