@@ -275,7 +275,7 @@ def test_a_captured_run_with_micro_batches_follows_an_eager_one_and_bf16(count, 
             optimizer.step()
             return loss.detach()
 
-        return torch.stack([step(tokens(4, 128, seed % 2).cuda()) for seed in range(8)]), step
+        return torch.stack([step(tokens(4, 64, seed % 2).cuda()) for seed in range(8)]), step
 
     os.environ.update(DOMINO_TRITON_CACHE=str(tmp_path), DOMINO_TRITON_TUNE="1")
     link = mesh(min(count, 2), "cuda")
