@@ -127,7 +127,7 @@ class Experts(Projecting[ExpertsContext]):
         return [matrix for name in names for matrix in self.projections[name].matrices()]
 
     def columns(self, setup: Setup) -> list[slice]:
-        return setup.column_pieces(self.hidden)
+        return setup.column_slices(self.hidden)
 
     def sources(self, setup: Setup) -> Sources:
         return {REAL: lambda inputs: pad_rows(inputs.rows.real, setup.rows)}

@@ -35,4 +35,4 @@ class ParallelBlock(Projecting[Context]):
         return formats.pop() if len(formats) == 1 else super().input_format(setup)
 
     def columns(self, setup: Setup) -> list[slice]:
-        return setup.column_pieces(self.hidden)
+        return setup.column_slices(self.hidden)

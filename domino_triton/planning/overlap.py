@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 KERNELS = ("tuned", "triton", "vendor")
-MOST_PIECES = 256  # A plan lists ops for each chunk and each run of columns of each sublayer.
+MAX_SPLITS = 256  # A plan lists ops for each chunk and each run of columns of each sublayer.
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,9 @@ class Overlap:
             if type(value) is not int or value < 1:
                 raise ValueError(f"{name}={value!r} is not a whole number of at least 1")
         for name, value in counts.items():
-            if value > MOST_PIECES:
+            if value > MAX_SPLITS:
                 raise ValueError(
-                    f"{name}={value} is over the limit of {MOST_PIECES}; 2 to 4 hide most"
+                    f"{name}={value} is over the limit of {MAX_SPLITS}; 2 to 4 hide most"
                 )
         if self.kernels not in KERNELS:
             raise ValueError(f"kernels={self.kernels!r} is not one of {', '.join(KERNELS)}")

@@ -82,7 +82,7 @@ class Setup:
         """Returns the name of the buffer that holds a parameter."""
         return None if parameter is None else f"weight {self.names[parameter]}"
 
-    def column_pieces(self, width: int) -> list[slice]:
+    def column_slices(self, width: int) -> list[slice]:
         """Cuts columns into runs, equal but for the last, and aligned if the width allows."""
         count = self.overlap.columns
         if count > width:
