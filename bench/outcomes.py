@@ -11,7 +11,11 @@ from bench import results_file
 
 FORMAT_VERSION = 1
 _FOLDERS = ("sharding", "cluster", "profiling", "planning", "graphs", "tuning", "nn", "models")
-_ENGINE = ("kernels/*.py", "scheduler/*.py", *(f"domino_triton/{name}/*.py" for name in _FOLDERS))
+_ENGINE = (
+    "kernels/*.py",
+    "scheduler/*.py",
+    *(f"domino_triton/{name}/**/*.py" for name in _FOLDERS),
+)
 DEPENDS_ON = {
     "tests": (*_ENGINE, "domino_triton/**/*.py", "domino_triton/**/*.jinja", "tests/**/*.py"),
     "benchmarks": (*_ENGINE, "domino_triton/training/*.py", "bench/*.py"),

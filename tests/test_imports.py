@@ -3,6 +3,7 @@
 import ast
 from graphlib import TopologicalSorter
 
+from bench.outcomes import DEPENDS_ON
 from tests.command import ROOT
 
 LAYERS = [
@@ -80,3 +81,11 @@ def test_no_files_import_each_other_in_a_circle():
     assert "nn.engine" in graph["models.decoder"]
     order = list(TopologicalSorter(graph).static_order())  # It raises, and names any circle.
     assert order.index("scheduler.plan") < order.index("models.decoder")
+
+
+def test_a_benchmarks_pass_depends_on_every_layer_that_a_step_runs():
+    hashed = {path for pattern in DEPENDS_ON["benchmarks"] for path in ROOT.glob(pattern)}
+    step_layers = [*LAYERS[LAYERS.index("training") :], *GROUND]
+    for name, path in modules().items():
+        if name.partition(".")[0] in step_layers:
+            assert path.resolve() in hashed, name
