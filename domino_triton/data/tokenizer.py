@@ -3,13 +3,11 @@
 import datetime
 import json
 import re
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from ..folders import writing
 from ..models.files.hub import TEMPLATES, matches
-from ..models.files.tokenizer_files import SETTINGS, Files
+from ..models.files.tokenizer_files import SETTINGS, Files, in_temporary_folder
 from .readers.files import read_text
 
 END_OF_TEXT = "<|endoftext|>"
@@ -69,12 +67,7 @@ def load_tokenizer(files: Files) -> Any:
 
     if not can_load_tokenizer(files):
         raise ValueError(NO_TOKENIZER)
-    with tempfile.TemporaryDirectory() as folder:
-        for name, data in files.items():
-            path = Path(folder) / name
-            with writing(path, "free some space, or set TMPDIR"):
-                path.parent.mkdir(exist_ok=True)
-                path.write_bytes(data)
+    with in_temporary_folder(files) as folder:
         try:
             return AutoTokenizer.from_pretrained(
                 folder,

@@ -6,7 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..models.files.tokenizer_files import SETTINGS, tokenizer_among, vocabulary, without_tokenizer
+from ..models.files.tokenizer_files import (
+    SETTINGS,
+    in_temporary_folder,
+    tokenizer_among,
+    vocabulary,
+    without_tokenizer,
+)
 from ..models.model import Model
 
 _HOW_IT_WAS_LOADED = ("is_local", "local_files_only", "name_or_path")
@@ -20,10 +26,7 @@ def _files_of(tokenizer: Any) -> dict[str, bytes]:
 
 
 def _loaded(kind: Any, files: Mapping[str, bytes]) -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        for name, data in files.items():
-            Path(folder, name).parent.mkdir(exist_ok=True)
-            Path(folder, name).write_bytes(data)
+    with in_temporary_folder(files) as folder:
         return kind.from_pretrained(folder)
 
 

@@ -48,7 +48,7 @@ def checks_are_on() -> bool:
 def bucket(size: int) -> int:
     """Rounds up to three significant bits, so that sizes within a quarter share a choice."""
     unit = 1 << max(size.bit_length() - 3, 0)
-    return -(-size // unit) * unit
+    return cards.ceil_div(size, unit) * unit
 
 
 class Neighbours(Generic[T]):

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..kernels.cards import ceil_div
 from ..scheduler.capturing import capturing, inside_graphed_step
 from ..scheduler.plan import MAIN, SECOND
 from .batch import Batch
@@ -41,7 +42,7 @@ def token_bucket(count: int) -> int:
     """
     next_power_of_two = 1 << count.bit_length()
     step = max(next_power_of_two // 16, LEAST_STEP)
-    return max(_ceil_div(count, step), 1) * step
+    return max(ceil_div(count, step), 1) * step
 
 
 def sizes_near(size: int, others: Iterable[int], factor: int) -> list[int]:
@@ -51,7 +52,7 @@ def sizes_near(size: int, others: Iterable[int], factor: int) -> list[int]:
 
 def cut_chunks(tokens: int, tp: int, overlap: Overlap) -> tuple[Chunk, ...]:
     """Cuts rows into equal chunks that tp divides. Filler makes up the last ones if need be."""
-    size = _ceil_div(tokens, tp * overlap.chunks) * tp
+    size = ceil_div(tokens, tp * overlap.chunks) * tp
     lanes = (MAIN, SECOND if overlap.streams else MAIN)
     return tuple(Chunk(n, n * size, (n + 1) * size, lanes[n % 2]) for n in range(overlap.chunks))
 
@@ -64,10 +65,6 @@ def pad_rows(rows: Tensor | None, total: int, value: float = 0) -> Tensor:
         return rows.contiguous()
     other_dims = (0, 0) * (rows.ndim - 1)
     return F.pad(rows, (*other_dims, 0, spare), value=value)
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def _by_row(flags: Tensor, like: Tensor) -> Tensor:

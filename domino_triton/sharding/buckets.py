@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from ..kernels.cards import ceil_div
 from ..scheduler.collectives import Collectives
 
 BUCKET_BYTES = 64 * 2**20
@@ -16,7 +17,7 @@ ALIGNMENT = 64  # elements; parameters and shards begin on multiples of it
 
 
 def _round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
+    return ceil_div(size, unit) * unit
 
 
 def fill_buckets(

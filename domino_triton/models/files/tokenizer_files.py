@@ -1,10 +1,13 @@
 """Which tokenizer files belong to a model after a resize, with an adapter, and in an export."""
 
 import json
-from collections.abc import Mapping
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
+from ...folders import writing
 from .hub import GENERATION, TEMPLATES, TOKENIZER, VOCABULARIES, matches
 
 SETTINGS = "tokenizer_config.json"
@@ -13,6 +16,18 @@ SPECIAL_TOKENS = "special_tokens_map.json"
 PADDING_UNIT = 64
 
 Files = Mapping[str, bytes]  # by relative posix name
+
+
+@contextmanager
+def in_temporary_folder(files: Files) -> Iterator[str]:
+    """Yields a folder with these files, since transformers loads a tokenizer only from one."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in files.items():
+            path = Path(folder, name)
+            with writing(path, "free some space, or set TMPDIR"):
+                path.parent.mkdir(exist_ok=True)
+                path.write_bytes(data)
+        yield folder
 
 
 def tokenizer_among(files: Files) -> dict[str, bytes]:
