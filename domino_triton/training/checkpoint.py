@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 
 from ..graphs.deadline import use_in_this_thread
 from ..models.configs import as_transformers_reads
+from ..models.decoder import Decoder
 from ..models.heads import check_same_head
 from ..models.model import Model
 from ..scheduler.collectives import TIMEOUT, Collectives, refuse_emulation
@@ -183,10 +184,8 @@ def save_checkpoint(
 
     # 3. The files, from another thread.
     target = run_on_first(peers, lambda: _next_save(root))
-    if isinstance(model, Model):
-        tokenizer_files = model.decoder.source.files_for_export()
-    else:
-        tokenizer_files = getattr(model, "tokenizer_files", {})
+    decoder = getattr(model, "decoder", None)  # A wrapper such as torch.compile's hands it on.
+    tokenizer_files = decoder.source.files_for_export() if isinstance(decoder, Decoder) else {}
     writer = CheckpointWriter(target, peers.rank, state, tokenizer_files)
     device = next(model.parameters()).device
     thread = ThreadPoolExecutor(1, "checkpoint", use_in_this_thread, (device,))

@@ -216,3 +216,11 @@ def test_the_boxes_of_a_run_cover_it_exactly(shape, data):
 )
 def test_python_values_come_back_as_they_were(value):
     assert decode(json.loads(json.dumps(encode(value)))) == value
+
+
+@on_ranks(1)
+def test_a_compiled_models_checkpoint_has_its_tokenizer_files(tmp_path):
+    model = dt.from_config("tiny", mesh(), num_hidden_layers=1)
+    model.decoder.source.tokenizer_files = {"tokenizer.json": b"{}"}
+    save = dt.save_checkpoint(tmp_path, torch.compile(model)).result()
+    assert (save / "tokenizer.json").read_bytes() == b"{}"
