@@ -42,7 +42,7 @@ from ..tuning.compiling import compile_ahead
 from ..tuning.kernel_checks import KernelChecks, uncapturable_reference
 from ..tuning.plans import TrialLayers, TunedPlans
 from ..tuning.suites import choose_suites
-from .autograd import run_program
+from .autograd import Outputs, run_program
 from .fp8 import use_fp8
 from .options import EngineOptions
 from .structure import Structure
@@ -132,13 +132,25 @@ class Engine:
         `error` is the code of what the tp group has found wrong with the batch. A call with labels
         gives their `label_count`, and every dp replica must make it.
         """
+        call, error, label_count = self.prepare(inputs, error, label_count)
+        outputs, side_outputs = self.launch(call, inputs)
+        return EngineResults(outputs, side_outputs, error, label_count)
+
+    def prepare(
+        self,
+        inputs: Inputs,
+        error: Tensor | None,
+        label_count: Tensor | None,
+        hooked: int = 0,
+    ) -> tuple[Call, Tensor | None, Tensor | None]:
+        """Checks a call with the other ranks, and chooses its plan. See `check_consistency`."""
         adopt_running_stage()
         self.errors.check()
         for sublayer in self.sublayers.values():
             sublayer.check()
         call = self._describe(inputs)
         if self._involves_replicas(call, labelled=label_count is not None):
-            error, label_count = self._check_replicas(call, error, label_count)
+            error, label_count = self._check_replicas(call, error, label_count, hooked)
         if error is not None:
             self.errors.record(error, wait=not torch.is_grad_enabled())
 
@@ -146,22 +158,23 @@ class Engine:
             self._prepare_graphed_step()
         elif self.grouped:
             call = replace(call, grouped=True)
-        captured = self.options.graphs and not call.graphed and self._capturable
         if call.overlap is None:
             call = self.tuned.planned(
-                call, inputs.rows, captured, partial(self.peak_memory, inputs)
+                call, inputs.rows, self._captures(call), partial(self.peak_memory, inputs)
             )
-        self.program = self.programs.get(call, self._build)
+        return call, error, label_count
 
-        replayed = captured and not (capturing() or launches_requested())
-        outputs, side_outputs = run_program(
+    def launch(self, call: Call, inputs: Inputs) -> tuple[Outputs, Outputs]:
+        """Runs a prepared call, and returns the last sublayer's outputs and the side outputs."""
+        self.program = self.programs.get(call, self._build)
+        replayed = self._captures(call) and not (capturing() or launches_requested())
+        return run_program(
             self.program,
             inputs,
             lambda: self.sync,
             self.replays if replayed else None,
             self._before_first_call,
         )
-        return EngineResults(outputs, side_outputs, error, label_count)
 
     def peak_memory(self, inputs: Inputs, overlap: Overlap) -> Counter[str]:
         """The most bytes that a training call would allocate under a plan, by use.
@@ -233,6 +246,9 @@ class Engine:
                 "and needs NCCL with tp > 1 from dt.init"
             )
         return options
+
+    def _captures(self, call: Call) -> bool:
+        return self.options.graphs and not call.graphed and self._capturable
 
     @cached_property
     def _capturable(self) -> bool:
@@ -312,6 +328,7 @@ class Engine:
         call: Call,
         error: Tensor | None,
         label_count: Tensor | None,
+        hooked: int,
     ) -> tuple[Tensor, Tensor]:
         """Checks that all replicas are in such a call. Returns their worst error and the total."""
         if any(call.trainable) and not self.sync:
@@ -326,6 +343,7 @@ class Engine:
             self.errors.none if error is None else error,
             self.errors.none if label_count is None else label_count,
             self.options.graphs,
+            hooked,
         )
         if self.grouped is None and not call.graphed:
             self.grouped = self.ranks.tp.nccl and self.ranks.dp.nccl and bool(any_graphs)

@@ -199,7 +199,8 @@ class OpContext:
 
     def dropout(self, p: float, key: Tensor | None, stream: int, row: int = 0) -> Dropout | None:
         """Describes a mask for a kernel. `stream` is 0 at a boundary and 1 inside the sublayer."""
-        return None if key is None else Dropout(p, key, 2 * self.number + stream, row)
+        number = self.setup.first_number + self.number
+        return None if key is None else Dropout(p, key, 2 * number + stream, row)
 
 
 def _by_position(

@@ -38,6 +38,7 @@ class Setup:
     # Goes around a launched pass. It is told which of the program's passes that is, and whether
     # it ends the call.
     watch_launch: Callable[[Hashable, bool], AbstractContextManager[None]]
+    first_number: int = 0  # of its first sublayer in the whole model, which dropout masks follow
 
     @property
     def dp_groups(self) -> int | None:

@@ -51,8 +51,15 @@ class Activity(IntEnum):
         )[self]
 
 
+HOOK_DIGESTS = 2**20  # A digest of which modules have hooks is below this, and 0 for none.
+_STATES = len(Activity) * HOOK_DIGESTS
+SAME_HOOKS = "every rank must have hooks on the same layers, if only hooks that do nothing"
+
+
 def _out_of_step(pair: int) -> str:
-    first, second = map(Activity, divmod(pair, len(Activity)))
+    first, second = (Activity(state // HOOK_DIGESTS) for state in divmod(pair, _STATES))
+    if first == second:
+        return f"the dp replicas have hooks on different modules; {SAME_HOOKS}"
     return f"one dp replica is in {first!s} while another is in {second!s}; {SAME_CALLS}"
 
 
@@ -60,6 +67,7 @@ def _unlike_batches(_: int) -> str:
     return (
         "the ranks of a tp group got different batches, and must get the same one; "
         "choose the data, and seed whatever comes before the stack, by mesh['dp'].get_local_rank()"
+        f". Also, {SAME_HOOKS}"
     )
 
 
@@ -122,9 +130,14 @@ def check_consistency(
     error: Tensor,
     count: Tensor,
     graphs: bool = False,
+    hooked: int = 0,
 ) -> Consistency:
-    """Checks that all replicas are in this activity, and combines their error codes and counts."""
-    own = torch.stack([error.new_full((), activity), error, count, error.new_full((), graphs)])
+    """Checks that all replicas are in this activity, and combines their error codes and counts.
+
+    They must also agree on `hooked`, a digest of which modules have hooks.
+    """
+    state = activity * HOOK_DIGESTS + hooked
+    own = torch.stack([error.new_full((), state), error, count, error.new_full((), graphs)])
     try:
         everyone = dp.stack(own)  # [dp, 4]
     except RuntimeError as failure:
@@ -135,7 +148,7 @@ def check_consistency(
             f"{SAME_CALLS}. {failure}"
         ) from None
     least, most = everyone.aminmax(dim=0)
-    pair = torch.add(most[0], least[0], alpha=len(Activity))  # as `_out_of_step` reads it
+    pair = torch.add(most[0], least[0], alpha=_STATES)  # as `_out_of_step` reads it
     out_of_step = pair.add_(ErrorKind.OUT_OF_STEP.code)
     return Consistency(
         error=most[1].where(least[0] == most[0], out_of_step),
