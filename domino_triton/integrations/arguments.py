@@ -15,7 +15,6 @@ from .batches import has_continuous_labels
 _MESH = "the mesh of dt.init says how the model is split"
 _KERNELS = "the model has its own fused kernels"
 _CAST = "load the model with dtype=, or use bf16 or fp16"
-_HOOKS = "it hooks layers, and ours are not called one by one"
 # The arguments that are refused when set, and why.
 REFUSED = {
     "deepspeed": _MESH,
@@ -25,8 +24,7 @@ REFUSED = {
     "use_liger_kernel": _KERNELS,
     "bf16_full_eval": _CAST,
     "fp16_full_eval": _CAST,
-    "neftune_noise_alpha": _HOOKS,
-    "debug": _HOOKS,
+    "debug": "it hooks every module, and ours take hooks only on whole layers and the embedding",
     "model_init_kwargs": "give those to dt.from_pretrained",
     "activation_offloading": "use gradient_checkpointing",
     "auto_find_batch_size": "a rank that runs out of memory would leave its peers waiting",

@@ -80,7 +80,7 @@ class CausalLM(Model):
             device,
         )
         batch = Batch.of(shape, attention_mask, position_ids, device, documents)
-        inputs, labelled, error = decoder.read_tokens(
+        tokens = decoder.read_tokens(
             input_ids,
             batch,
             targets=None if labels is None else batch.targets(to_device(labels, device).long()),
@@ -91,9 +91,10 @@ class CausalLM(Model):
             dropout_key=dropout_key,
             first_row=first_row,
         )
-        results = self.engine.run(inputs, error, None if labels is None else labelled.sum())
+        labelled = tokens.labelled
+        results = decoder.run(tokens, None if labels is None else labelled.sum())
 
-        rows = inputs.rows
+        rows = tokens.inputs.rows
         hidden, *per_token = results.outputs
         # Each layer with experts gives their usage, and then its router's logits if asked to.
         usages = results.side_outputs[::2] if with_routers else results.side_outputs

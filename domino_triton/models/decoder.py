@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from ..nn.embedding import Embedding
-from ..nn.engine import Engine
+from ..nn.engine import Engine, EngineResults
 from ..nn.experts import Experts
+from ..nn.hooks import HookPoint, Hooks, hooks_digest
+from ..nn.matrix_view import HOOK_FOR_HEAD
 from ..nn.options import EngineOptions
 from ..nn.stack import trial_like
 from ..planning.batch import Batch, to_device
 from ..planning.call import Inputs
-from ..planning.hook_warnings import WarnsOfHooks
 from ..planning.rows import Rows
 from ..planning.sublayer import Sublayer
 from ..sharding.device_errors import Messages
@@ -23,13 +24,17 @@ from ..sharding.ranks import Ranks
 from ..sharding.record import placement_of, set_placement
 from .family import Family
 from .files.source import ModelSource
+from .hooked_call import HookedModelCall
 from .token_checks import TokenChecks
 
 NO_LABEL = -100
 
 
-class Layer(WarnsOfHooks, nn.ModuleDict):
+class Layer(nn.ModuleDict):
     """A layer's sublayers in order, by role."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError("a layer runs only inside its model; call the model")
 
 
 class Tokens(NamedTuple):
@@ -38,6 +43,8 @@ class Tokens(NamedTuple):
     inputs: Inputs
     labelled: Tensor  # [batch, sequence]: whether the token has a target
     error: Tensor  # the tp group's worst error code
+    ids: Tensor  # [batch, sequence], with the padding
+    hooked: list[HookPoint]  # the modules that have hooks
 
 
 class Decoder:
@@ -47,6 +54,9 @@ class Decoder:
         embedding, layers, head  This rank's shards. They are registered on `module`, the model
                                  that users see, and their placements have transformers' names.
         engine                   Runs them.
+        hooks                    Finds the hooks on the layers and on the embedding's matrix.
+        input_requires_grad      Whether the tensors that hooks get need a gradient, even behind
+                                 frozen weights. A call without hooks has no use for one.
         tied_names               transformers' second name for a tensor, and its first.
         source                   The files that the model came from, which an export carries on.
 
@@ -91,9 +101,13 @@ class Decoder:
             self.tied_names = {f"{names['head']}.weight": f"{names['embedding']}.weight"}
 
         module.embedding = embedding
-        module.layers = nn.ModuleList(Layer(layer) for layer in self.layers)
+        layers = nn.ModuleList(Layer(layer) for layer in self.layers)
+        module.layers = layers
         module.head = self.head
         self.engine = Engine(module, self._named_layers(), ranks, options, trial_like)
+        self.hooks = Hooks(self.engine, self._hook_points(layers))
+        self.input_requires_grad = False
+        self._refuse_other_hooks()
         self.update_token_checks()
 
     @property
@@ -124,7 +138,7 @@ class Decoder:
         batch: Batch,
         targets: Tensor | None = None,
         error: Tensor | None = None,
-        digest: Tensor | None = None,
+        digest: Tensor | int | None = None,
         **inputs: Any,
     ) -> Tokens:
         """Checks a batch on the device, and drops its padding.
@@ -137,11 +151,29 @@ class Decoder:
         if targets is None:
             targets = torch.full_like(ids, NO_LABEL)
         labelled = targets != NO_LABEL
+        hooked = self.hooks.find()
+        if hooked:
+            digest = hooks_digest(hooked) + (0 if digest is None else digest)
         ids, error, token_count = self._checks.examine(ids, targets, labelled, batch, error, digest)
         rows = Rows.of(batch, token_count)
-        ids = rows.take(ids, NO_LABEL)
         targets = rows.take(targets, NO_LABEL)
-        return Tokens(Inputs(rows=rows, ids=ids, targets=targets, **inputs), labelled, error)
+        by_row = Inputs(rows=rows, ids=rows.take(ids, NO_LABEL), targets=targets, **inputs)
+        return Tokens(by_row, labelled, error, ids, hooked)
+
+    def run(self, tokens: Tokens, label_count: Tensor | None) -> EngineResults:
+        """Runs the forward pass: as one program, or as several if there are hooks."""
+        if not tokens.hooked:
+            return self.engine.run(tokens.inputs, tokens.error, label_count)
+        call = HookedModelCall(
+            self.hooks,
+            tokens.hooked,
+            tokens.inputs,
+            tokens.error,
+            label_count,
+            ids=tokens.ids,
+            input_requires_grad=self.input_requires_grad,
+        )
+        return call.run()
 
     def sum_over_replicas(self, own: Tensor, error: Tensor) -> Tensor:
         """Returns the sum over dp, or NaN after an error.
@@ -164,6 +196,20 @@ class Decoder:
             for number, layer in enumerate(self.layers)
         ]
         return [{"embedding": self.embedding}, *layers, {"head": self.head}]
+
+    def _hook_points(self, layers: nn.ModuleList) -> list[HookPoint]:
+        starts = self.engine.layer_starts
+        points = [HookPoint("the embedding", self.embedding.vocabulary, 0, 1)]
+        for n, layer in enumerate(layers):
+            points.append(HookPoint(f"layers.{n}", layer, starts[n + 1], starts[n + 2]))
+        return points
+
+    def _refuse_other_hooks(self) -> None:
+        self.embedding.hook_instead = "model.get_input_embeddings()"
+        for n, layer in enumerate(self.layers):
+            for sublayer in layer.values():
+                sublayer.hook_instead = f"model.layers[{n}]"
+        self.head.hook_instead = HOOK_FOR_HEAD
 
     def _make_parameters(self, dtype: torch.dtype) -> None:
         tp = self.ranks.tp

@@ -148,7 +148,7 @@ GPT2 = _PLAIN.but(
 LLAMA = _PLAIN.but("LlamaForCausalLM", attention=_BIAS, mlp={"bias": Setting("mlp_bias")})
 GEMMA = _PLAIN.but(
     "GemmaForCausalLM",
-    embedding={"scale": positive("hidden_size", 0.5)},
+    embedding={"scale": positive("hidden_size", 0.5), "scales_lookup": True},
     norms={"norm": "rms+1"},
     attention=_BIAS,
     required={"use_bidirectional_attention": False},

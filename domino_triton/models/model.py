@@ -130,7 +130,7 @@ class Model(ShardedModule):
         self.engine.make_room()
 
     def graph_state(self) -> tuple[Any, ...]:
-        return self.engine.graph_state()
+        return self.engine.graph_state(), self.decoder.hooks.graph_state()
 
     def stream_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Yields full weights on the device, with transformers' names and any adapter merged in.
@@ -203,7 +203,14 @@ class Model(ShardedModule):
         self.model_tags = list(dict.fromkeys([*(self.model_tags or ()), *new]))
 
     def enable_input_require_grads(self) -> None:
-        """Does nothing, since recomputation here reaches an adapter without it."""
+        """Gives the tensors that hooks get a gradient, even behind a frozen embedding.
+
+        Recomputation here reaches an adapter without it, so a model without hooks ignores it.
+        """
+        self.decoder.input_requires_grad = True
+
+    def disable_input_require_grads(self) -> None:
+        self.decoder.input_requires_grad = False
 
     def gradient_checkpointing_enable(
         self,

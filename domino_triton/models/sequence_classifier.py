@@ -174,7 +174,7 @@ class SequenceClassifier(Model):
             labels = self._read_labels(labels, len(input_ids))
             error, label_count = self._check_labels(labels)
             label_digest = digest(labels.float().view(torch.int32).long())
-        inputs, _, error = decoder.read_tokens(
+        tokens = decoder.read_tokens(
             input_ids,
             batch,
             error=error,
@@ -182,10 +182,11 @@ class SequenceClassifier(Model):
             dropout_key=dropout_key,
             first_row=first_row,
         )
-        results = self.engine.run(inputs, error, label_count)
+        results = decoder.run(tokens, label_count)
 
+        rows = tokens.inputs.rows
         scores, hidden = results.outputs
-        logits = self._pool(inputs.rows.put_back(scores), input_ids, batch)
+        logits = self._pool(rows.put_back(scores), input_ids, batch)
         usage = expert_usage(results.side_outputs) if results.side_outputs else None
         loss = None
         if labels is not None:
@@ -194,7 +195,7 @@ class SequenceClassifier(Model):
             loss = decoder.sum_over_replicas(own, results.error)
             if usage is not None:
                 usage = decoder.sum_over_replicas(usage, results.error)
-        return Output(rows=inputs.rows, hidden=hidden, loss=loss, logits=logits, usage=usage)
+        return Output(rows=rows, hidden=hidden, loss=loss, logits=logits, usage=usage)
 
     def sequence_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Returns each sequence's loss, [batch] in fp32. It is 0 for one without a label."""

@@ -42,7 +42,7 @@ class TokenChecks:
         labelled: Tensor,
         batch: Batch,
         found: Tensor | None,
-        shared: Tensor | None,
+        shared: Tensor | int | None,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Returns a copy of the ids, the tp group's worst error code, and its count of real tokens.
 

@@ -37,6 +37,7 @@ class Embedding(Sublayer[OpContext]):
 
     The positions are cut like the vocabulary, and join the same sum over tp. `padding_id`'s row
     gets no gradient. `chosen` and `token_rows` are an adapter's trainable tokens, or None.
+    `scales_lookup` says that transformers' module applies `scale` itself, before any hooks on it.
     """
 
     weight: Tensor  # [this rank's tokens, hidden]
@@ -50,11 +51,13 @@ class Embedding(Sublayer[OpContext]):
         padding_id: int | None = None,
         dropout: float = 0.0,
         scale: float = 1.0,
+        scales_lookup: bool = False,
     ) -> None:
         super().__init__(hidden, norm=None, residual_dropout=dropout, residual_scale=scale)
         self.size = size
         self.positions = positions
         self.padding_id = padding_id
+        self.scales_lookup = scales_lookup
         self.chosen: ChosenTokens | None = None
 
     def bind(self, factory: ParameterFactory) -> None:
@@ -87,7 +90,7 @@ class Embedding(Sublayer[OpContext]):
 
     @cached_property
     def vocabulary(self) -> MatrixView:
-        return MatrixView(self)
+        return MatrixView(self, hook_instead=None)
 
     def output_scale(self) -> float:
         """Returns the scale rounded to the weights' type, as Gemma was trained.

@@ -1,5 +1,7 @@
 """The first and the last sublayer of a stack, which take its input and hand out its output."""
 
+import torch
+
 from ..planning.op_context import OpContext
 from ..planning.rows import pad_rows
 from ..planning.setup import Setup
@@ -7,6 +9,7 @@ from ..planning.sublayer import RowFormat, Sources, Sublayer
 from ..scheduler.plan import Op
 
 INPUT = "input"  # [all rows, hidden]
+STREAM_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class _End(Sublayer[OpContext]):

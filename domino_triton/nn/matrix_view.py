@@ -8,10 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ..planning.hook_warnings import WarnsOfHooks
+from ..planning.hook_refusals import MayRefuseHooks
 from ..planning.sublayer import Sublayer
 
 NAMES = ("weight", "token_rows")
+HOOK_FOR_HEAD = "model.layers[-1], or the model, whose output has last_hidden_state and logits"
 
 
 class _MatrixParameters(MutableMapping[str, Any]):
@@ -40,7 +41,7 @@ class _MatrixParameters(MutableMapping[str, Any]):
         del self.sublayer._parameters[name]
 
 
-class MatrixView(WarnsOfHooks):
+class MatrixView(MayRefuseHooks):
     """The matrix of the embedding or of a head, which is [sublayer.size, sublayer.hidden] in all.
 
     Our embedding also holds the learned positions, and a head the final norm. This module has
@@ -50,8 +51,9 @@ class MatrixView(WarnsOfHooks):
 
     weight: Tensor
 
-    def __init__(self, sublayer: Sublayer) -> None:
+    def __init__(self, sublayer: Sublayer, hook_instead: str | None = HOOK_FOR_HEAD) -> None:
         super().__init__()
+        self.hook_instead = hook_instead
         # Held through the mapping, so that the sublayer does not become a child of this module.
         self._matrix = _MatrixParameters(sublayer)
         self._parameters = self._matrix  # type: ignore[assignment]

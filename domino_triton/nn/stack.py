@@ -17,9 +17,10 @@ from ..sharding.ranks import Mesh, Ranks, ranks_of
 from ..sharding.stage_adoption import adopt_running_stage
 from ..tuning.plans import TrialLayers
 from .balance import balancing_loss, expert_usage
-from .ends import StackInput, StackOutput
+from .ends import STREAM_DTYPES, StackInput, StackOutput
 from .engine import Engine, FromEngine
 from .experts import Experts
+from .hooks import HookedCall, HookPoint, Hooks, hooks_digest
 from .options import EngineOptions
 
 TRIAL_SUBLAYERS = 8
@@ -67,6 +68,8 @@ class Stack(ShardedModule):
         first: dict[str, Sublayer] = {"entry": StackInput(self.hidden)}
         last: dict[str, Sublayer] = {"exit": StackOutput(self.hidden)}
         self.engine = Engine(self, [first, named, last], ranks, engine_options, trial_like)
+        points = [HookPoint(name, named[name], n, n + 1) for n, name in enumerate(named, start=1)]
+        self._hooks = Hooks(self.engine, points)
 
     def forward(
         self,
@@ -90,10 +93,14 @@ class Stack(ShardedModule):
             attention_mask = None
             position_ids = None
         batch = Batch.of(x.shape, attention_mask, position_ids, x.device)
-        error, token_count = self._check_batch(x, batch)
+        hooked = self._hooks.find()
+        error, token_count = self._check_batch(x, batch, hooks_digest(hooked))
         rows = Rows.of(batch, token_count)
         inputs = Inputs(rows=rows, x=rows.take(x), dropout_key=dropout_key, first_row=first_row)
-        results = self.engine.run(inputs, error)
+        if hooked:
+            results = HookedCall(self._hooks, hooked, inputs, error).run()
+        else:
+            results = self.engine.run(inputs, error)
         y = rows.put_back(results.outputs[0])
         if return_aux_loss:
             return y, balancing_loss(expert_usage(results.side_outputs))
@@ -111,7 +118,7 @@ class Stack(ShardedModule):
         self.engine.make_room()
 
     def graph_state(self) -> tuple[Any, ...]:
-        return self.engine.graph_state()
+        return self.engine.graph_state(), self._hooks.graph_state()
 
     def _check_arguments(self, x: Tensor, return_aux_loss: bool) -> None:
         if return_aux_loss:
@@ -124,17 +131,22 @@ class Stack(ShardedModule):
         if x.ndim != 3 or x.shape[2] != self.hidden:
             raise ValueError(f"x is {list(x.shape)}, not [batch, sequence, {self.hidden}]")
         device = self.ranks.device
-        if x.device != device or x.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        if x.device != device or x.dtype not in STREAM_DTYPES:
             raise ValueError(
                 f"x is {x.dtype} on {x.device}; it must be fp32, bf16 or fp16 on {device}"
             )
 
-    def _check_batch(self, x: Tensor, batch: Batch) -> tuple[Tensor | None, Tensor | None]:
+    def _check_batch(
+        self,
+        x: Tensor,
+        batch: Batch,
+        hooked: int,
+    ) -> tuple[Tensor | None, Tensor | None]:
         """Returns the tp group's worst error code, and its largest count of real tokens."""
         error = batch.holes() if batch.masked else None
         if self.ranks.tp.size == 1:
             return error, batch.count
-        layout: Tensor | int = batch.shape_number
+        layout: Tensor | int = batch.shape_number + hooked
         if batch.masked or batch.packed:
             layout = layout + digest(batch.position)
         mismatch, token_count = unlike_rows(self.ranks.tp, x, layout, batch.real.sum())

@@ -17,7 +17,7 @@ from torch import Tensor
 from ..scheduler.plan import Op
 from ..sharding.factory import ParameterFactory
 from .call import Inputs
-from .hook_warnings import WarnsOfHooks
+from .hook_refusals import MayRefuseHooks
 from .op_context import BackwardOp, OpContext, PartialGradient
 from .setup import Setup
 
@@ -52,7 +52,7 @@ class RowFormat:
         return memory
 
 
-class Sublayer(WarnsOfHooks, Generic[Context]):
+class Sublayer(MayRefuseHooks, Generic[Context]):
     """A part of a model between two boundaries. It is never called: it lists its ops for a plan.
 
     It is made with its options, gets this rank's parameters in `bind`, and is then asked for ops

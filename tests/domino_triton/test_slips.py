@@ -429,14 +429,6 @@ def test_hooks():
     pair = Pair(mesh(1))
     model = pair.model
     seen = []
-    for module in model.layers[0], model.layers[0]["mlp"], model.get_input_embeddings():
-        for register in (
-            module.register_forward_hook,
-            module.register_forward_pre_hook,
-            module.register_full_backward_hook,
-        ):
-            with pytest.warns(UserWarning, match="never fires"):
-                register(print)
     model.register_forward_hook(lambda *arguments: seen.append("forward"))
     for weight in model.head.norm_weight, pair.reference.model.norm.weight:
         weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01) * 3)

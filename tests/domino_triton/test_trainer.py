@@ -316,7 +316,6 @@ def test_what_cannot_be_honoured_is_refused_by_name(tmp_path):
     reference = reference_model("llama")
     model = ours_like(reference, mesh())
     refused = {
-        "neftune_noise_alpha": 5.0,
         "torch_compile": True,
         "auto_find_batch_size": True,
         "optim": "adafactor",
