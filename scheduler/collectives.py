@@ -115,6 +115,19 @@ class Collectives:
             dist.broadcast(tensor, group=self.group, group_src=source)
         return tensor
 
+    def all_to_all(
+        self,
+        out: Tensor,
+        source: Tensor,
+        out_sizes: list[int],
+        source_sizes: list[int],
+    ) -> Tensor:
+        """Sends each rank its run of the flat `source`, and puts theirs end to end in `out`."""
+        if self.size == 1:
+            return out.copy_(source)
+        dist.all_to_all_single(out, source, out_sizes, source_sizes, self.group)
+        return out
+
     def together(self) -> AbstractContextManager[Any]:
         """A context whose collectives, all of one kind, become one NCCL group.
 

@@ -100,12 +100,17 @@ def _emulate_collective(link: Link, kind: str, out: Tensor, source: Tensor, rank
     if kind == "reduce_scatter":
         source = source[rank * len(out) : (rank + 1) * len(out)]
     timed = out.is_cuda and link.sms > 0
+    if kind == "all_to_all":  # Either side may be the longer one, or empty.
+        common = min(len(out), len(source))
+        out[common:].zero_()
+        out = out[:common]
+        source = source[:common]
     if timed and source.nbytes and source.nbytes % (4 * BLOCK) == 0:
         out = out.view(torch.int32)
         source = source.view(torch.int32)
         _copy_and_hold(link.sms, seconds, out, source, len(out) // BLOCK, len(source) // BLOCK)
         return
-    if kind != "all_reduce":
+    if kind != "all_reduce" and len(source):
         # The clone is for a gather, whose source may lie inside its output.
         out.view(-1, len(source)).copy_(source.clone())
     if timed:
@@ -165,6 +170,16 @@ class EmulatedGroup(dist.ProcessGroup):
     def reduce_scatter_single(self, out: Tensor, source: Tensor, opts: Any = None) -> _Work:
         return self._run("reduce_scatter", [out], [source], opts)
 
+    def all_to_all_single(
+        self,
+        out: Tensor,
+        source: Tensor,
+        out_sizes: list[int],
+        source_sizes: list[int],
+        opts: Any = None,
+    ) -> _Work:
+        return self._run("all_to_all", [out], [source], opts)
+
     def all_gather_single_coalesced(
         self,
         outs: list[Tensor],
@@ -186,6 +201,7 @@ class EmulatedGroup(dist.ProcessGroup):
     _reduce_scatter_base: Any = reduce_scatter_single
     allgather_into_tensor_coalesced: Any = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced: Any = reduce_scatter_single_coalesced
+    alltoall_base: Any = all_to_all_single
     allreduce_coalesced = allreduce
 
     def allgather(self, outs: Any, sources: Any, opts: Any = None) -> _Work:

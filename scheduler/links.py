@@ -37,6 +37,11 @@ class Link:
         half = cost[0] / 2, cost[1] * 2
         return cls(name, sms, cost, half, half, source)
 
+    @property
+    def all_to_all(self) -> Cost:
+        """Taken to be an all-gather's, in which a rank receives as much. It is not measured."""
+        return self.all_gather
+
     def seconds(self, kind: str, full_bytes: int) -> float:
         start, rate = getattr(self, kind)
         return start * 1e-6 + full_bytes / (rate * 1e9) if self.sms else 0.0
