@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 __all__ = [
+    "Muon",
     "Overlap",
     "PipelineStage",
     "ShardedOptimizer",
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
     )
     from .sharding.pipeline import PipelineStage
     from .training.checkpoint import load_checkpoint, save_checkpoint
+    from .training.muon import Muon
     from .training.optimizer import ShardedOptimizer
 else:
     _HOMES = {
@@ -65,6 +67,7 @@ else:
         "graphs.step": ("graphed",),
         "profiling.measure": ("measure_overlap",),
         "training.checkpoint": ("load_checkpoint", "save_checkpoint"),
+        "training.muon": ("Muon",),
         "training.optimizer": ("ShardedOptimizer",),
     }
 

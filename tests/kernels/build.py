@@ -20,6 +20,7 @@ from domino_triton.kernels import (
     fp8_matmul,
     grouped,
     matmul,
+    muon,
     routing,
 )
 from domino_triton.kernels.activations import Activation
@@ -139,6 +140,14 @@ def adam_step():
     adam.step(table, settings, one.bool(), one)
 
 
+def muon_step():
+    table = muon.Table([muon.Entry(*[16] * 6)], "cpu")
+    directions = torch.empty(16, dtype=torch.bfloat16)
+    one = torch.ones(())
+    muon.momentum_step(table, directions, 0.95, True, one.bool(), one)
+    muon.update(table, directions, one, 0.1, one.bool())
+
+
 def attentions(dtype, heads, rows, dropout, every):
     packed = torch.empty(rows, heads.width, dtype=dtype)
     start = torch.empty(rows, dtype=torch.int32)
@@ -228,6 +237,7 @@ def main(architecture, every):
         fp8_matmuls(torch.float32, None, every)
         fp8_matmuls(torch.bfloat16, None, every, n=515)
     adam_step()
+    muon_step()
     attentions(torch.bfloat16, HeadLayout(4, 128, 4, 0.1), 256, None, each_tile)
     attentions(torch.bfloat16, HeadLayout(32, 64, 4, 0.1), 16384, None, every)
     attentions(torch.float16, HeadLayout(2, 80, 1, 0.1), 256, KEY, False)

@@ -36,7 +36,7 @@ def compiled(architecture):
     environment = softcard.environment_without_card()
     done = run("-m", "tests.kernels.build", architecture, program=[sys.executable], env=environment)
     builds = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len({build["kernel"] for build in builds}) == (22 if target.card.fp8 else 19)
+    assert len({build["kernel"] for build in builds}) == (24 if target.card.fp8 else 21)
     for build in builds:
         assert build["shared"] <= target.shared * 1024 and build["stack"] <= STACK, build
         assert build["warps"] * target.card.warp_size <= 1024, build
