@@ -21,12 +21,13 @@ from ..planning.overlap import Overlap
 from ..planning.rows import Rows
 from ..scheduler.collectives import Collectives
 from ..sharding.ranks import Ranks
+from ..training.matrices import layer_matrices
 from ..training.optimizer import ShardedOptimizer
 from ..tuning.plans import default_overlap
 from .job import Layout, types_in_words
 
 GIB = 2**30
-USES = ("weights", "masters and AdamW", "gradients", "activations", "logits")
+STATE_USES = {"adamw": "masters and AdamW", "muon": "masters and Muon"}
 
 
 class _AbsentPeers(Collectives):
@@ -56,7 +57,9 @@ class _MetaRank:
         self.model = model_class(like.config)(like.config, ranks, dtype, options)
         if like.adapter is not None:
             attach_adapter(self.model.decoder, like.adapter.settings)
-        self.optimizer = ShardedOptimizer(self.model)
+        self.optimizer = ShardedOptimizer(self.model)  # Muon has the same buckets.
+        self.state_use = STATE_USES[layout.optimizer]
+        self.one_moment = _with_one_moment(self.model, layout.optimizer)
 
         head = self.model.decoder.head
         batch = Batch.of(torch.Size([layout.micro_batch, layout.seq]), None, None, device)
@@ -78,12 +81,21 @@ class _MetaRank:
         # An fp32 weight is its own master.
         extra_masters = _storage_bytes([*self.model.parameters(), *masters]) - weights
         moments = 2 * sum(master.nbytes for master in masters)
+        for parameter, own in self.optimizer.slices.items():
+            if parameter in self.one_moment:
+                moments -= own.master.nbytes
         gradients = _storage_bytes(each for bucket in buckets for each in bucket.accumulators())
 
         uses = Counter(weights=weights, gradients=gradients)
-        uses["masters and AdamW"] = extra_masters + moments
+        uses[self.state_use] = extra_masters + moments
         uses += self.model.engine.peak_memory(self.inputs, overlap or self.default_overlap)
-        return {use: uses[use] for use in USES}
+        order = ("weights", self.state_use, "gradients", "activations", "logits")
+        return {use: uses[use] for use in order}
+
+
+def _with_one_moment(model: Model, optimizer: str) -> set[Tensor]:
+    """Returns the parameters that have a momentum in place of AdamW's two moments."""
+    return layer_matrices(model) if optimizer == "muon" else set()
 
 
 def _storage_bytes(tensors: Iterable[Tensor]) -> int:
@@ -98,9 +110,10 @@ def memory(model: Model, layout: Layout, recompute: str) -> dict[str, int]:
     return _MetaRank(model, layout, recompute).memory()
 
 
-def checkpoint_bytes(model: Model) -> int:
-    """A checkpoint's size: a master and two moments of what trains, and the rest as it is."""
+def checkpoint_bytes(model: Model, optimizer: str) -> int:
+    """A checkpoint's size: a master and the moments of what trains, and the rest as it is."""
     own = sum(12 * p.numel() if p.requires_grad else p.nbytes for p in model.parameters())
+    own -= sum(4 * p.numel() for p in _with_one_moment(model, optimizer) if p.requires_grad)
     return model.ranks.tp.size * own
 
 

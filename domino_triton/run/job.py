@@ -28,7 +28,7 @@ SEQ_MULTIPLE = 128
 
 @dataclass(frozen=True)
 class Layout:
-    """The settings whose defaults depend on the machine or the model."""
+    """The settings that size a rank's work. Their defaults depend on the machine or the model."""
 
     tp: int
     dp: int
@@ -38,6 +38,7 @@ class Layout:
     micro_batch: int  # sequences in one forward pass of a replica
     micro_batches: int  # forward passes in a step
     precision: str | None = None
+    optimizer: str = "adamw"
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,7 @@ def lay_out(sources: RunSources) -> Layout:
         micro_batch=micro_batch,
         micro_batches=math.ceil(replica_batch / micro_batch),
         precision=precision,
+        optimizer=settings.optimizer,
     )
 
 

@@ -134,7 +134,7 @@ class Loop:
         self.saved_step = worker.steps_done
 
     def _watch_for_signals(self) -> None:
-        self.stopping = Stopping(checkpoint_bytes(self.worker.model))
+        self.stopping = Stopping(checkpoint_bytes(self.worker.model, self.job.layout.optimizer))
         warning = self.stopping.torchrun_warning() if self.is_first else None
         if warning:
             warnings.warn(warning, stacklevel=1)

@@ -17,6 +17,7 @@ from ..data.tokens.cache import PLAIN_TEXT
 from ..data.tokens.corpus import Corpus
 from ..models.configs import config_from_settings
 from ..training.manifest import Manifest
+from ..training.muon import MuonAndAdamW
 from .run_folder import RunFolder
 from .schedules import rate_factor
 from .settings import LARGE, SETTINGS_FILE, Settings, read_toml
@@ -43,6 +44,13 @@ def check_same_run(checkpoint: Manifest, settings: Settings, config: Any) -> Non
         raise ValueError(
             f"{checkpoint.folder} is of a run with {had}, and a resumed run keeps that; "
             "start a new run"
+        )
+    is_muon = checkpoint.state["optimizer"]["class"] == MuonAndAdamW.__name__
+    optimizer = "muon" if is_muon else "adamw"
+    if optimizer != settings.optimizer:
+        raise ValueError(
+            f"{checkpoint.folder} is of a run with --optimizer {optimizer}, "
+            "and a resumed run keeps that; start a new run"
         )
     saved = config_from_settings(checkpoint.state["config"]).to_dict()
     now = config.to_dict()

@@ -139,6 +139,10 @@ class Settings:
     )
 
     # The optimizer
+    optimizer: Literal["adamw", "muon"] = _option(
+        "adamw",
+        "muon takes the layers' matrices, at AdamW's --lr, and leaves the rest to AdamW.",
+    )
     lr: float | None = _option(
         None,
         "Peak learning rate. By default 5e-5, or 2e-4 with --lora; "
@@ -154,7 +158,7 @@ class Settings:
         "cosine",
         "How the rate falls after that.",
     )
-    weight_decay: float = _option(0.1, "AdamW's, on matrices only.", least=0)
+    weight_decay: float = _option(0.1, "Decoupled, and on matrices only.", least=0)
     clip: float = _option(1.0, "Largest gradient norm; 0 does not clip.", least=0)
     router_aux_loss_coef: float | None = _option(
         None,

@@ -16,10 +16,14 @@ from ..models.model import Model
 from ..nn.balance import load_imbalance
 from ..planning.overlap import Overlap
 from ..sharding.ranks import Ranks
+from ..training.muon import Muon
 from ..training.optimizer import ShardedOptimizer
 from .job import Job
 from .resuming import DATA_RULES
 from .schedules import rate_factor
+from .settings import Settings
+
+BETAS = (0.9, 0.95)  # AdamW's
 
 
 class Worker:
@@ -27,7 +31,7 @@ class Worker:
 
     State:
         model, optimizer  The optimizer's groups are the matrices, the vectors and, if an adapter
-                          trains any, the tokens' embeddings.
+                          trains any, the tokens' embeddings. Muon splits the first in two.
         steps_done        With `samples_seen`, all that says where the run is in its data. The
         samples_seen      loop sets both when it resumes.
 
@@ -46,12 +50,7 @@ class Worker:
         self.job = job
         self.ranks = ranks
         self.model = _build_model(job, ranks)
-        self.optimizer = ShardedOptimizer(
-            self.model,
-            params=_parameter_groups(self.model),
-            clip=settings.clip or None,
-            betas=(0.9, 0.95),
-        )
+        self.optimizer = _build_optimizer(self.model, settings)
         self.samples = pack(job.data, job.layout.seq, settings.seed)
         self.held_out = pack(job.eval_data, job.layout.seq, None) if job.eval_data else None
         self.steps_done = 0
@@ -99,11 +98,14 @@ class Worker:
         self.steps_done += 1
         factor = self._lr_factor(self.steps_done)
         lr = self.peak_lr * factor
-        matrices, vectors, *token_embeddings = self.optimizer.param_groups
-        matrices.update(lr=lr, weight_decay=self.job.settings.weight_decay)
-        vectors.update(lr=lr, weight_decay=0.0)
-        for group in token_embeddings:
-            group.update(lr=self.peak_token_lr * factor, weight_decay=0.0)
+        token_embeddings = _token_embeddings(self.model)
+        for group in self.optimizer.param_groups:
+            if any(parameter in token_embeddings for parameter in group["params"]):
+                group.update(lr=self.peak_token_lr * factor, weight_decay=0.0)
+            elif any(parameter.ndim > 1 for parameter in group["params"]):
+                group.update(lr=lr, weight_decay=self.job.settings.weight_decay)
+            else:
+                group.update(lr=lr, weight_decay=0.0)
         return lr
 
     def step(self, batches: Tensor, dropout: Tensor) -> Tensor:
@@ -256,10 +258,22 @@ def _build_model(job: Job, ranks: Ranks) -> Model:
     return model
 
 
-def _parameter_groups(model: Model) -> list[dict[str, Any]]:
+def _build_optimizer(model: Model, settings: Settings) -> ShardedOptimizer:
+    options: dict[str, Any] = {"params": _parameter_groups(model), "clip": settings.clip or None}
+    if settings.optimizer == "muon":
+        # Its updates are then as large as AdamW's, so one --lr suits both.
+        return Muon(model, adjust_lr_fn="match_rms_adamw", adamw_betas=BETAS, **options)
+    return ShardedOptimizer(model, betas=BETAS, **options)
+
+
+def _token_embeddings(model: Model) -> dict[Tensor, None]:
+    """Returns those that an adapter trains, as a dict since a tied head has the embedding's."""
     ends = (model.decoder.embedding, model.decoder.head)
-    # A dict, since a tied head has the embedding's.
-    token_embeddings = dict.fromkeys(end.token_rows for end in ends if end.token_rows is not None)
+    return dict.fromkeys(end.token_rows for end in ends if end.token_rows is not None)
+
+
+def _parameter_groups(model: Model) -> list[dict[str, Any]]:
+    token_embeddings = _token_embeddings(model)
     others = [p for p in model.parameters() if p.requires_grad and p not in token_embeddings]
     groups: list[dict[str, Any]] = [
         {"params": [p for p in others if p.ndim > 1]},
