@@ -55,6 +55,8 @@ def on_one_gpu(bench: Bench, parts: list[str]) -> None:
         for name, precision in ("llama3.2-1b", None), ("llama3.2-1b in fp8", "fp8"):
             details, headline = training.one_gpu(bench, shape, precision)
             bench.record_part("one_gpu", {name: details}, headline=headline)
+        details, headline = training.muon_on_one_gpu(bench, shape)
+        bench.record_part("one_gpu", {"llama3.2-1b with Muon": details}, headline=headline)
     for part, compare, batch in ("lora", post_training.lora, 2), ("dpo", post_training.dpo, 8):
         # They use no link, and under torchrun TRL would start DDP.
         if part in parts and emulating():

@@ -20,6 +20,8 @@ from domino_triton.scheduler.collectives import emulating
 from domino_triton.scheduler.plan import DATA
 from domino_triton.sharding.ranks import Ranks
 
+MUON_STEP_TOKENS = 2**16
+
 
 def full_depth(shape: Shape) -> Shape:
     return replace(shape, layers=load_config(shape.preset).num_hidden_layers)
@@ -38,14 +40,16 @@ class Ours:
         shape: Shape,
         ranks: Ranks,
         precision: str | None = None,
+        optimizer: Callable[..., dt.ShardedOptimizer] = dt.ShardedOptimizer,
     ) -> None:
         self.model = dt.from_config(shape.config, ranks, dtype=bench.dtype, precision=precision)
         self.ids = tokens_for(bench, shape, ranks.tp.size)
-        self.optimizer = dt.ShardedOptimizer(self.model, lr=1e-5, clip=1.0)
+        self.optimizer = optimizer(self.model, lr=1e-5, clip=1.0)
 
-    def __call__(self) -> Tensor:
-        loss = self.model(self.ids, labels=self.ids, keep_logits=True).loss
-        loss.backward()
+    def __call__(self, micro_batches: int = 1) -> Tensor:
+        for _ in range(micro_batches):
+            loss = self.model(self.ids, labels=self.ids, keep_logits=True).loss
+            loss.backward()
         self.optimizer.step()
         return loss
 
@@ -180,3 +184,31 @@ def one_gpu(
     key = "one_gpu.fp8_over_compile" if precision else "one_gpu.over_compile"
     arm = details["arms"][compiled]
     return details, {key: arm["ms"] / arm["ours_ms"]}
+
+
+def muon_on_one_gpu(bench: Bench, shape: Shape) -> tuple[dict[str, Any], dict[str, float]]:
+    """Times our steps with Muon and with AdamW. The target for "one_gpu.muon_of_adamw" is 0.9.
+
+    Muon's work is the same however many tokens a step has. So the target's step accumulates
+    `MUON_STEP_TOKENS`, and a step of one batch is timed too.
+    """
+    muon = partial(dt.Muon, adjust_lr_fn="match_rms_adamw")
+    models = {
+        "AdamW": Ours(bench, shape, bench.alone),
+        "Muon": Ours(bench, shape, bench.alone, optimizer=muon),
+    }
+    batch_tokens = shape.batch * shape.seq
+    steps = {
+        "one_gpu.muon_of_adamw": 2 if bench.small else MUON_STEP_TOKENS // batch_tokens,
+        "one_gpu.muon_of_adamw_one_batch": 1,
+    }
+    arms = {}
+    headline = {}
+    for key, count in steps.items():
+        graphs = {name: bench.captured(partial(ours, count)) for name, ours in models.items()}
+        times = bench.in_turns(graphs)
+        headline[key] = times["AdamW"]["ms"] / times["Muon"]["ms"]
+        arms |= {f"{name}, {count * batch_tokens} tokens": each for name, each in times.items()}
+    skipped = sum(int(ours.optimizer.notice.count) for ours in models.values())
+    details = {"link": "none needed", "shape": str(shape), "arms": arms, "skipped_steps": skipped}
+    return details, headline

@@ -40,6 +40,7 @@ def test_step(tmp_path):
     assert {"lora.over_peft", "one_gpu.over_compile", "one_gpu.fp8_over_compile"} <= results[
         "headline"
     ].keys()
+    assert results["headline"]["one_gpu.muon_of_adamw"] > 0
     assert all(results[part] for part in ("recompute", "whole", "dp", "one_gpu", "lora", "dpo"))
 
 
