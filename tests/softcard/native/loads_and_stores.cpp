@@ -42,6 +42,25 @@ struct Run {
   int64_t count;
 };
 
+// Whether the next STRETCH elements all go on from the one before them. It has no branch, so it is vectorised.
+constexpr int STRETCH = 16;
+bool run_goes_on(const int64_t* pointers, const int32_t* mask, int64_t cell_bytes) {
+  int64_t breaks = 0;
+  for (int i = 0; i < STRETCH; i++) breaks |= pointers[i] - pointers[i - 1] - cell_bytes;
+  int32_t wanted = 1;
+  if (mask) {
+    for (int i = 0; i < STRETCH; i++) wanted &= mask[i];
+  }
+  return !breaks && wanted;
+}
+
+// Whether the mask is false for the next STRETCH elements.
+bool all_masked(const int32_t* mask) {
+  int32_t wanted = 0;
+  for (int i = 0; i < STRETCH; i++) wanted |= mask[i];
+  return !wanted;
+}
+
 // Operands from the first: size, pointers, mask.
 template <class Visit>
 void for_each_run(Operands operands, int64_t cell_bytes, Visit visit) {
@@ -51,8 +70,15 @@ void for_each_run(Operands operands, int64_t cell_bytes, Visit visit) {
   for (int64_t first = 0; first < size;) {
     int64_t end = first + 1;
     if (!mask || mask[first]) {
+      if (end < size && pointers[end] == pointers[first] + cell_bytes) {
+        while (end + STRETCH <= size && run_goes_on(pointers + end, mask ? mask + end : nullptr, cell_bytes)) {
+          end += STRETCH;
+        }
+      }
       while (end < size && (!mask || mask[end]) && pointers[end] == pointers[end - 1] + cell_bytes) end++;
       visit(Run{first, pointers[first], end - first});
+    } else if (first + STRETCH <= size && all_masked(mask + first)) {
+      end = first + STRETCH;
     }
     first = end;
   }

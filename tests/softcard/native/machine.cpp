@@ -20,10 +20,49 @@ auto& arena = *new std::vector<char>;
 Range last_allocation;
 bool logs_touches;
 
+constexpr int SQUARE = 8;
+
+// Transposes a square in registers: three rounds of interleaving its rows with those of its other half.
+void transpose_square(int32_t* out, int64_t out_step, const int32_t* source, int64_t source_step) {
+  typedef int32_t Row __attribute__((vector_size(4 * SQUARE), aligned(4)));
+  Row rows[SQUARE];
+#pragma GCC unroll 8
+  for (int i = 0; i < SQUARE; i++) rows[i] = *(const Row*)(source + i * source_step);
+#pragma GCC unroll 3
+  for (int round = 0; round < 3; round++) {
+    Row mixed[SQUARE];
+#pragma GCC unroll 4
+    for (int i = 0; i < SQUARE / 2; i++) {
+      mixed[2 * i] = __builtin_shufflevector(rows[i], rows[i + SQUARE / 2], 0, 8, 1, 9, 2, 10, 3, 11);
+      mixed[2 * i + 1] = __builtin_shufflevector(rows[i], rows[i + SQUARE / 2], 4, 12, 5, 13, 6, 14, 7, 15);
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < SQUARE; i++) rows[i] = mixed[i];
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < SQUARE; i++) *(Row*)(out + i * out_step) = rows[i];
+}
+
+// Square by square: a tile's steps are powers of two, so a whole column would fall into one set of the cache.
+void transpose(int32_t* out, const int32_t* source, int64_t rows, int64_t columns, int64_t column_step) {
+  for (int64_t row = 0; row < rows; row += SQUARE) {
+    for (int64_t column = 0; column < columns; column += SQUARE) {
+      transpose_square(out + row * columns + column, columns, source + column * column_step + row, column_step);
+    }
+  }
+}
+
 template <class T>
 void copy_axes(T*& out, const T* source, const int64_t* axes, int rank) {
   int64_t size = axes[0];
   int64_t step = axes[1];
+  if constexpr (sizeof(T) == 4) {
+    if (rank == 2 && step == 1 && axes[3] > 1 && size % SQUARE == 0 && axes[2] % SQUARE == 0) {
+      transpose(out, source, size, axes[2], axes[3]);
+      out += size * axes[2];
+      return;
+    }
+  }
   if (rank > 1) {
     for (int64_t i = 0; i < size; i++) copy_axes(out, source + i * step, axes + 2, rank - 1);
     return;

@@ -41,33 +41,54 @@ struct Product {
 typedef float Vector __attribute__((vector_size(32), aligned(4)));
 constexpr int VECTOR_FLOATS = sizeof(Vector) / sizeof(float);
 
-// Sums so many vectors of columns at a time, so that their totals stay in registers.
-template <int VECTORS>
-void multiply(const Product& product) {
-  std::vector<int64_t> terms;
-  for (int64_t row = 0; row < product.m; row++) {
-    product.list_terms(row, 0, product.k, terms);
-    for (int64_t column = 0; column < product.n && !terms.empty(); column += VECTORS * VECTOR_FLOATS) {
-      Vector* out = (Vector*)(product.out + row * product.n + column);
-      Vector totals[VECTORS];
-#pragma GCC unroll 8
-      for (int j = 0; j < VECTORS; j++) totals[j] = out[j];
-      for (int64_t inner : terms) {
-        float factor = product.a[row * product.k + inner];
-        const Vector* b = (const Vector*)(product.b + inner * product.n + column);
-#pragma GCC unroll 8
-        for (int j = 0; j < VECTORS; j++) totals[j] += factor * b[j];
+// Sums a block of the result at a time, so that its totals stay in registers and its rows share each load of `b`.
+constexpr int BLOCK_ROWS = 4;
+constexpr int BLOCK_VECTORS = 2;
+constexpr int BLOCK_COLUMNS = BLOCK_VECTORS * VECTOR_FLOATS;
+
+void multiply_in_blocks(const Product& product) {
+  int64_t n = product.n;
+  int64_t k = product.k;
+  std::vector<int64_t> terms(k);
+  for (int64_t row = 0; row < product.m; row += BLOCK_ROWS) {
+    const float* a = product.a + row * k;
+    int64_t count = 0;
+    for (int64_t inner = 0; inner < k; inner++) {
+      bool matters = !product.b_is_finite;
+#pragma GCC unroll 4
+      for (int i = 0; i < BLOCK_ROWS; i++) matters |= a[i * k + inner] != 0;
+      terms[count] = inner;
+      count += matters;
+    }
+    for (int64_t column = 0; column < n && count; column += BLOCK_COLUMNS) {
+      float* out = product.out + row * n + column;
+      Vector totals[BLOCK_ROWS][BLOCK_VECTORS];
+#pragma GCC unroll 4
+      for (int i = 0; i < BLOCK_ROWS; i++) {
+#pragma GCC unroll 2
+        for (int j = 0; j < BLOCK_VECTORS; j++) totals[i][j] = ((Vector*)(out + i * n))[j];
       }
-#pragma GCC unroll 8
-      for (int j = 0; j < VECTORS; j++) out[j] = totals[j];
+      for (int64_t term = 0; term < count; term++) {
+        int64_t inner = terms[term];
+        const Vector* b = (const Vector*)(product.b + inner * n + column);
+#pragma GCC unroll 4
+        for (int i = 0; i < BLOCK_ROWS; i++) {
+#pragma GCC unroll 2
+          for (int j = 0; j < BLOCK_VECTORS; j++) totals[i][j] += a[i * k + inner] * b[j];
+        }
+      }
+#pragma GCC unroll 4
+      for (int i = 0; i < BLOCK_ROWS; i++) {
+#pragma GCC unroll 2
+        for (int j = 0; j < BLOCK_VECTORS; j++) ((Vector*)(out + i * n))[j] = totals[i][j];
+      }
     }
   }
 }
 
 void dot(Operands operands) {
   Product product(operands);
-  if (product.n % (8 * VECTOR_FLOATS) == 0) return multiply<8>(product);
-  if (product.n % (2 * VECTOR_FLOATS) == 0) return multiply<2>(product);
+  if (product.m % BLOCK_ROWS == 0 && product.n % BLOCK_COLUMNS == 0) return multiply_in_blocks(product);
   for (int64_t cell = 0; cell < product.m * product.n; cell++) {
     const float* a = product.a + cell / product.n * product.k;
     const float* b = product.b + cell % product.n;

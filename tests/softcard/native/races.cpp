@@ -17,7 +17,9 @@ using Ranges = std::vector<Range>;
 
 // Sorts the ranges, and joins those that meet.
 void merge(Ranges& ranges) {
-  std::sort(ranges.begin(), ranges.end(), [](Range a, Range b) { return a.begin < b.begin; });
+  auto earlier = [](Range a, Range b) { return a.begin < b.begin; };
+  // They come as ordered stretches, which a merge sort takes much faster than a quicksort.
+  if (!std::is_sorted(ranges.begin(), ranges.end(), earlier)) std::stable_sort(ranges.begin(), ranges.end(), earlier);
   size_t kept = 0;
   for (Range range : ranges) {
     if (kept && range.begin <= ranges[kept - 1].end) {
@@ -185,8 +187,8 @@ extern "C" {
 
 // Programs run in no order, so none may touch what another writes, unless both do so atomically.
 bool soft_programs_race() {
-  std::sort(kernel_touches.begin(), kernel_touches.end(),
-            [](const Touch& a, const Touch& b) { return a.range.begin < b.range.begin; });
+  std::stable_sort(kernel_touches.begin(), kernel_touches.end(),
+                   [](const Touch& a, const Touch& b) { return a.range.begin < b.range.begin; });
   Reach reaches[ATOMIC + 1];
   for (const Touch& touch : kernel_touches) {
     for (Access earlier : {READ, WRITE, ATOMIC}) {
