@@ -1,7 +1,6 @@
 """Runs a test's body on real ranks: gloo on a CPU, or NCCL ranks that share the GPU."""
 
 import functools
-import gc
 import importlib
 import os
 import runpy
@@ -19,24 +18,16 @@ from domino_triton.scheduler.links import Late
 from domino_triton.sharding.ranks import Ranks, ranks_of
 from tests.command import ROOT
 
-PRELOADED = [
-    "tests.reference",
-    "domino_triton.run.loop",
-    "domino_triton.tuning.plans",
-    "torch._dynamo",
-    "pytest",
-    "tests.adapters",
-    "trl.trainer.sft_trainer",
-    "trl.trainer.dpo_trainer",
-    "trl.trainer.reward_trainer",
-    "matplotlib.figure",
-    "triton.experimental.gluon",
-]
+PRELOADED = ["tests.preloaded"]
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
+def on_card(*parameters):
+    """A case for the device "cuda", where only some of a test's cases need a card."""
+    return pytest.param("cuda", *parameters, marks=pytest.mark.gpu)
+
+
 def _body(module, name, arguments):
-    gc.freeze()  # A collection would otherwise copy every page that the rank was forked with.
     torch.set_num_threads(1)
     torch.manual_seed(100 + rank())  # as in a job that nobody has seeded
     try:
@@ -73,7 +64,6 @@ def on_ranks(count):
 
 
 def _program(path, arguments, alone, environment, shown):
-    gc.freeze()
     if rank() == 0:
         os.dup2(os.open(shown, os.O_WRONLY), 1)
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE") if alone else ():
