@@ -1,5 +1,6 @@
 import gc
 import os
+from contextlib import suppress
 
 import pytest
 import torch
@@ -16,6 +17,10 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made.
 # Page faults are a sixth of a real model's test.
 os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+# A thread that wakes then waits its turn. gloo's would interrupt a lock's holder, and spin on it.
+if hasattr(os, "SCHED_BATCH"):
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 gc.disable()  # A quarter of the time of the imports, and of what they leave nothing is garbage.
 
 
@@ -52,3 +57,20 @@ def _isolated(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("DOMINO_TRITON_TUNE", "0")
     monkeypatch.setenv("DOMINO_TRITON_CHECK", os.environ.get("DOMINO_TRITON_CHECK", "0"))
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def short_distilgpt2(tmp_path_factory):
+    from tests.shortened import DISTILGPT2, save_shortened
+
+    folder = tmp_path_factory.mktemp("short")
+    save_shortened(DISTILGPT2, folder / DISTILGPT2, vocabulary=4096, layers=2)
+    return folder / DISTILGPT2
+
+
+@pytest.fixture
+def workplace(request, tmp_path):
+    """A working directory in which, for a test marked `hub`, distilgpt2 is the short one."""
+    if request.node.get_closest_marker("hub"):
+        (tmp_path / "distilbert").symlink_to(request.getfixturevalue("short_distilgpt2").parent)
+    return tmp_path

@@ -62,9 +62,9 @@ def test_tables_follow_new_results_and_show_only_what_was_measured(tmp_path):
     ],
 )
 @on_ranks(2)
-def test_a_pages_snippets_run_in_order(page, tmp_path):
+def test_a_pages_snippets_run_in_order(page, workplace):
     mesh()
-    os.chdir(tmp_path)
+    os.chdir(workplace)
     names = {}
     for snippet in blocks(page, "python"):
         exec(snippet, names)

@@ -1,4 +1,4 @@
-"""The examples, each on two ranks."""
+"""The examples, each on two ranks. Only fine_tune.py gets the whole of distilgpt2."""
 
 import os
 import runpy
@@ -19,9 +19,9 @@ EXAMPLES = [
 @pytest.mark.slow
 @pytest.mark.parametrize("name", EXAMPLES)
 @on_ranks(2)
-def test_an_example_learns(name, tmp_path):
+def test_an_example_learns(name, workplace):
     mesh()
-    os.chdir(tmp_path)
+    os.chdir(workplace)
     first, *_, last = runpy.run_path(ROOT / "examples" / name)["losses"]
     assert last < first / 2
 
@@ -29,8 +29,9 @@ def test_an_example_learns(name, tmp_path):
 @pytest.mark.slow
 @pytest.mark.hub
 @on_ranks(2)
-def test_a_grpo_update_favours_the_rewarded_completions_and_reaches_the_engine():
+def test_a_grpo_update_favours_the_rewarded_completions_and_reaches_the_engine(workplace):
     mesh()
+    os.chdir(workplace)
     found = runpy.run_path(ROOT / "examples/grpo.py")
     assert ((found["new"] - found["old"]).sum(1) * found["advantages"]).sum() > 0.1
     assert_close(found["engine"](found["ids"]).logits, found["model"](found["ids"]).logits, 1e-4)

@@ -14,8 +14,9 @@ from domino_triton.run.worker import Worker
 from domino_triton.sharding.ranks import ranks_of
 from domino_triton.training.unpack import export_checkpoint
 from tests.command import metrics
-from tests.ranks import mesh, on_ranks, rank
+from tests.ranks import mesh, on_ranks
 from tests.records import call, lines, reply, user, with_tokens, write
+from tests.shortened import SMOLLM2, save_shortened
 
 TOOLS = [{"name": "depth"}]
 CHAT = [
@@ -85,6 +86,11 @@ def train(**settings):
     assert loop.train(prepare(Settings(**settings, device="cpu", overlap_check=False))) == 0
 
 
+@on_ranks(2)
+def train_on_two_ranks(settings):
+    train(**settings)
+
+
 @on_ranks(1)
 def test_with_a_tokenizer_from_elsewhere_and_through_export(tiny, chats, tmp_path):
     train(**tiny | {"tp": 1}, data=(str(chats),))
@@ -121,22 +127,23 @@ def test_a_tokenizer_that_only_its_config_explains_survives_another_models_expor
 
 @pytest.mark.slow
 @pytest.mark.hub
-@on_ranks(2)
 def test_smollm2(chats, tmp_path):
-    options = {
-        "chat_template": "chatml",
-        "tp": 2,
-        "epochs": 10,
-        "batch": 1,
-        "seq": 80,
-        "lr": 5e-4,
-        "schedule": "wsd",
-    }
-    train(
-        model="HuggingFaceTB/SmolLM2-135M", data=(str(chats),), out=str(tmp_path / "run"), **options
+    save_shortened(SMOLLM2, tmp_path / "base", vocabulary=8192, layers=3)
+    train_on_two_ranks(
+        settings={
+            "model": str(tmp_path / "base"),
+            "data": (str(chats),),
+            "out": str(tmp_path / "run"),
+            "chat_template": "chatml",
+            "tp": 2,
+            "epochs": 24,
+            "batch": 1,
+            "seq": 112,
+            "lr": 1e-3,
+            "schedule": "wsd",
+        }
     )
-    if rank() == 0:
-        assert_answers_and_stops(tmp_path / "run/model")
+    assert_answers_and_stops(tmp_path / "run/model")
 
 
 @pytest.mark.slow
@@ -157,7 +164,7 @@ def test_a_short_lora_run_teaches_a_base_model_to_stop(tmp_path):
         "batch": 1,
         "out": str(tmp_path / "run"),
     }
-    train(model="HuggingFaceTB/SmolLM2-135M", data=(str(data),), **options)
+    train(model=SMOLLM2, data=(str(data),), **options)
     model = peft.AutoPeftModelForCausalLM.from_pretrained(
         tmp_path / "run/model", dtype=torch.float32
     )

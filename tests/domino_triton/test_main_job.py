@@ -5,8 +5,7 @@ import json
 import os
 import re
 import sys
-from contextlib import nullcontext, redirect_stderr, redirect_stdout
-from unittest import mock
+from contextlib import redirect_stderr, redirect_stdout
 
 import pytest
 import torch
@@ -21,9 +20,10 @@ from tests.command import ROOT, metrics
 from tests.ranks import on_ranks, rank, run_forked
 from tests.records import lines, reply, user, write
 from tests.reference import loaded_in_transformers, ragged_batch
+from tests.shortened import SMOLLM2, save_shortened
+from tests.timeless import without_values
 
 pytestmark = [pytest.mark.gpu, pytest.mark.main, pytest.mark.hub]
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 
 
 def use_two_cards(tmp_path):
@@ -32,22 +32,6 @@ def use_two_cards(tmp_path):
     for default in "DOMINO_TRITON_TUNE", "DOMINO_TRITON_CHECK":
         del os.environ[default]
     return softcard.active() or torch.cuda.device_count() > 1
-
-
-def without_values(function, but_first=0):
-    """The simulated card gives no times, so what only the tuner's clock sees is not computed."""
-
-    def wrapped(*arguments):
-        calls.append(None)
-        with (
-            mock.patch.dict(os.environ, SOFTCARD_VALUES="0")
-            if len(calls) > but_first
-            else nullcontext()
-        ):
-            return function(*arguments)
-
-    calls = []
-    return wrapped
 
 
 @on_ranks(2)
@@ -75,10 +59,7 @@ def cached(tmp_path):
 
 
 def test_train_on_chats_follows_a_cpu_and_exports(tmp_path):
-    transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, num_hidden_layers=2).save_pretrained(
-        tmp_path / "base"
-    )
-    transformers.AutoTokenizer.from_pretrained(SMOLLM2).save_pretrained(tmp_path / "base")
+    save_shortened(SMOLLM2, tmp_path / "base", vocabulary=4096, layers=2)
     chats = [{"messages": [user(f"{n} squared?"), reply(f"It is {n * n}.")]} for n in (3, 7)]
     flags = [
         "train",
@@ -144,6 +125,7 @@ def test_the_plain_loop_on_ragged_batches_follows_transformers(tmp_path):
     reference = transformers.AutoModelForCausalLM.from_pretrained(
         "distilbert/distilgpt2", **options
     ).train()
+    reference.resize_token_embeddings(4099)  # As the whole vocabulary, it splits unevenly.
     model = dt.from_transformers(reference, dt.init(tp=2, share_gpu=True))
     (line,) = re.findall(r"optimizer = (dt.ShardedOptimizer.*)", (ROOT / "README.md").read_text())
     optimizer = eval(line)
