@@ -66,7 +66,8 @@ def test_the_wheel_trains_outside_the_checkout(clone, tmp_path):
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     script = "import domino_triton as dt; print(dt.__file__)"
     assert str(tmp_path) in run("-c", script, program=[sys.executable], **options).stdout
-    assert "step 2/2" in run("train", "--steps", 2, "--tp", 2, "--device", "cpu", **options).stdout
+    flags = ["--steps", 2, "--batch", 2, "--seq", 32, "--tp", 2, "--device", "cpu"]
+    assert "step 2/2" in run("train", *flags, **options).stdout
 
 
 def test_a_clone_without_symlinks_says_so(clone):

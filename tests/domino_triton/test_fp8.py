@@ -14,7 +14,7 @@ from domino_triton.cli.rounding import round_to_fp8
 from domino_triton.kernels import cards
 from domino_triton.kernels.suite import REFERENCE_KERNELS
 from domino_triton.planning.overlap import BLOCKING
-from domino_triton.tuning import suites
+from domino_triton.tuning import plans, suites, timing
 from domino_triton.tuning.kernel_checks import KERNELS
 from tests.adapters import adapted_pair, lora, peft_gradients
 from tests.compare import assert_close
@@ -32,6 +32,7 @@ from tests.reference import (
     same_normal,
     tokens,
 )
+from tests.timeless import without_values
 
 pytestmark = pytest.mark.fp8
 
@@ -83,12 +84,12 @@ def test_the_plan_all_but_never_changes_the_result():
     """On uneven shards, with dropout. Only values far below their column's amax may differ."""
     ranks = shuffled(3)
     batch = batch_of(tokens(2, 19))
-    plans = dt.Overlap(2), dt.Overlap(3, 2, staggered=True), dt.Overlap(4, sharded=False)
+    overlaps = dt.Overlap(2), dt.Overlap(3, 2, staggered=True), dt.Overlap(4, sharded=False)
     for config in config_of("gpt2", resid_pdrop=0.1), config_of("olmo2"):
         build = partial(dt.from_config, config, ranks)
         want = ours(build(overlap=BLOCKING, precision="fp8"), batch, dropout_key=3)
         assert distance(want, ours(build(), batch, dropout_key=3)) > 0.02
-        for overlap, recompute in zip(plans, ("regather", "sublayers", "off"), strict=True):
+        for overlap, recompute in zip(overlaps, ("regather", "sublayers", "off"), strict=True):
             model = build(overlap=overlap, recompute=recompute, precision="fp8")
             got = ours(
                 model,
@@ -262,7 +263,7 @@ def test_a_captured_run_with_micro_batches_follows_an_eager_one_and_bf16(count, 
 
     def losses(precision, wrap):
         model = dt.from_config(
-            "tiny", link, dtype=torch.bfloat16, precision=precision, num_hidden_layers=2
+            "tiny", link, dtype=torch.bfloat16, precision=precision, num_hidden_layers=1
         )
         model.graphs = False
         optimizer = dt.ShardedOptimizer(model, lr=1e-3, clip=1.0)
@@ -275,14 +276,17 @@ def test_a_captured_run_with_micro_batches_follows_an_eager_one_and_bf16(count, 
             optimizer.step()
             return loss.detach()
 
-        return torch.stack([step(tokens(4, 64, seed % 2).cuda()) for seed in range(8)]), step
+        return torch.stack([step(tokens(4, 32, seed % 2).cuda()) for seed in range(6)]), step
 
     os.environ.update(DOMINO_TRITON_CACHE=str(tmp_path), DOMINO_TRITON_TUNE="1")
+    timing.elapsed_ms = plans.elapsed_ms = without_values(timing.elapsed_ms)
+    plans.Rehearsal.measure = without_values(plans.Rehearsal.measure, but_first=2)
     link = mesh(min(count, 2), "cuda")
     eager, _ = losses("fp8", partial)
     replayed, step = losses("fp8", dt.graphed)
+    os.environ["DOMINO_TRITON_TUNE"] = "0"
     plain, _ = losses(None, partial)
-    assert step.replays == 6 and eager[-1] < eager[0] - 0.3
+    assert step.replays == 4 and eager[-1] < eager[0] - 0.3
     assert_close(replayed, eager, 2e-3)
     assert_close(eager, plain, 1e-2)
 

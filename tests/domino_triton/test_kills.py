@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from matplotlib.figure import Figure
 
 import domino_triton as dt
 from domino_triton.models import export
@@ -225,6 +226,9 @@ def test_a_run_that_is_killed_at_any_file_operation_resumes_to_the_same_model(tm
     start_home(tmp_path)
     flags = {"schedule": "constant", "warmup": 0, "keep": 1, "lora": 2}
     train(tmp_path, steps=2, out="whole", **flags)
+    # Drawing is most of so short a run, and touches no file.
+    drawn = Path("whole/loss.png").read_bytes()
+    Figure.savefig = lambda figure, buffer, format: buffer.write(drawn)
     train(tmp_path, steps=1, **flags)
     old = visible(RUN / "model")
     new = visible(Path("whole/model"))
