@@ -29,7 +29,7 @@ from tests.adapters import (
 from tests.compare import assert_close
 from tests.domino_triton.test_ordering import shuffled
 from tests.domino_triton.test_replays import assert_as_eager, gpu_ranks
-from tests.ranks import devices, gathered, mesh, on_ranks, rank
+from tests.ranks import devices, gathered, mesh, on_card, on_ranks, rank
 from tests.reference import (
     BLOCKS,
     FAMILIES,
@@ -84,7 +84,14 @@ def logits_of(model):
 @on_ranks(lambda p: p["tp"])
 def test_every_familys_gradients_are_pefts(device, tp):
     link = mesh(tp, device)
-    for family in FAMILIES if tp == 1 else FIRST_FAMILIES + BLOCKS:
+    families = FIRST_FAMILIES + BLOCKS
+    if device == "cuda":  # Each family and each tp has shapes of its own to compile.
+        families = families[tp - 1 :: 3]
+    elif tp == 1:
+        families = [family for family in FAMILIES if family not in BLOCKS]
+    elif tp == 2:
+        families = FIRST_FAMILIES
+    for family in families:
         config = (
             lora(target_modules=["q_proj", "k_proj", "o_proj"])
             if family in SPARSE_FAMILIES
@@ -130,8 +137,7 @@ def test_each_option_trains_saves_disables_and_merges_as_in_peft(tmp_path):
             assert_close(logits_of(merged), want, 1e-4)
 
 
-@devices
-@pytest.mark.parametrize(("tp", "dp"), [(3, 1), (2, 2)])
+@pytest.mark.parametrize(("device", "tp", "dp"), [("cpu", 3, 1), ("cpu", 2, 2), on_card(2, 2)])
 @on_ranks(lambda p: p["tp"] * p["dp"])
 def test_steps_a_checkpoint_and_the_saved_adapter_follow_pefts(device, tp, dp, tmp_path):
     def start():

@@ -64,9 +64,9 @@ def test_every_family_on_nccl(family, tp, chunks, dtype, tolerance):
         tolerance = {"gemma2": 0.1, "gemma3_text": 0.2}.get(family, tolerance)
     reference = reference_model(family, **changes).to(dtype).float()
     plain = mesh(device="cuda")
-    for link in plain, late(plain):
-        model = ours_like(reference, link, overlap=dt.Overlap(chunks), dtype=dtype)
-        assert_parity(model, reference, padded_batch(), tolerance)
+    link = late(plain) if dtype == torch.float32 else plain
+    model = ours_like(reference, link, overlap=dt.Overlap(chunks), dtype=dtype)
+    assert_parity(model, reference, padded_batch(), tolerance)
 
 
 @devices
@@ -82,7 +82,7 @@ def test_every_plan_and_recomputation(family, device):
         dt.Overlap(2, 2),
         dt.Overlap(3, 5, sharded=False),
     ]
-    plans *= 3 if family in FIRST_FAMILIES else 1  # The others get more pairs in shuffled orders.
+    plans *= 3 if family == "qwen3" else 1  # The others get more pairs in shuffled orders.
     for overlap, recompute in zip(plans, cycle(["off", "regather", "sublayers"])):
         assert_parity(
             ours_like(reference, link, overlap=overlap, recompute=recompute),

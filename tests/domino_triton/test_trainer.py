@@ -12,7 +12,7 @@ import transformers
 
 import domino_triton as dt
 from tests.adapters import adapted_pair, lora, with_peft
-from tests.ranks import devices, gathered, mesh, on_ranks, rank
+from tests.ranks import devices, gathered, mesh, on_card, on_ranks, rank
 from tests.reference import assert_same_tensors, ours_like, reference_model
 from tests.trainers import assert_same_files, assert_same_logs, finish, settings, texts, tokenizer
 
@@ -65,8 +65,10 @@ def follow(device, tp, dp, folder, want):
         assert_same_files(folder / f"our {name}", folder / name)
 
 
-@devices
-@pytest.mark.parametrize(("tp", "dp"), [(1, 1), (3, 1), (2, 2)])
+@pytest.mark.parametrize(
+    ("device", "tp", "dp"),
+    [("cpu", 1, 1), ("cpu", 3, 1), ("cpu", 2, 2), on_card(1, 1), on_card(2, 2)],
+)
 def test_logs_and_saved_weights_are_the_stock_trainers(device, tp, dp, tmp_path):
     models = {"full": reference_model("qwen3"), "lora": with_peft(reference_model("llama"), lora())}
     want = {

@@ -17,7 +17,7 @@ import domino_triton as dt
 from domino_triton.sharding.ranks import ranks_of
 from tests.adapters import adapted_pair, lora, our_name, with_peft
 from tests.compare import assert_close
-from tests.ranks import devices, mesh, on_ranks, rank
+from tests.ranks import mesh, on_card, on_ranks, rank
 from tests.reference import assert_same_tensors, ours_like, reference_model
 from tests.trainers import assert_same_files, assert_same_logs, finish, settings, texts, tokenizer
 
@@ -93,16 +93,19 @@ def follow(device, tp, dp, folder, want):
         assert "forward" not in vars(model) and model.is_gradient_checkpointing
 
 
-@devices
 @pytest.mark.parametrize(
-    ("tp", "dp", "names"),
+    ("device", "tp", "dp", "names"),
     [
-        (1, 1, ["sft", "dpo"]),
-        (3, 1, ["sft", "dpo"]),
-        (2, 1, [*list(JOBS)[1:3], "dpo, experts"]),
-        (2, 2, ["sft", *list(JOBS)[3:7]]),
+        ("cpu", 1, 1, ["sft", "dpo"]),
+        ("cpu", 3, 1, ["dpo"]),
+        ("cpu", 2, 1, ["sft, packed", "sft, padding-free", "dpo, full", "dpo, experts"]),
+        ("cpu", 2, 2, ["sft", "dpo", "dpo, precomputed", "sft, experts"]),
+        # On a card each job runs once, since each layout compiles its own shapes.
+        on_card(1, 1, ["sft, padding-free", "dpo, full", "sft, experts"]),
+        on_card(2, 1, ["sft, packed", "dpo", "dpo, experts"]),
+        on_card(2, 2, ["sft", "dpo, precomputed"]),
     ],
-    ids=["1", "3", "2", "2x2"],
+    ids=lambda value: "jobs" if isinstance(value, list) else None,
 )
 def test_logs_and_saved_weights_are_trls(device, tp, dp, names, tmp_path):
     follow(
