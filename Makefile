@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# Unless PYTHON is given, the .venv takes the system's build of that version if it is faster.
+VENV_PYTHON = $(if $(filter file,$(origin PYTHON)),$(shell $(PYTHON) .ci/faster_python.py),$(PYTHON))
 VENV ?= .venv
 BIN := $(VENV)/bin
 PINS ?= --constraint constraints.txt
@@ -52,7 +54,7 @@ lint: $(VENV)/installed
 	$(BIN)/python bench/tables.py --check
 
 $(VENV)/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(VENV)
+	test -x $(BIN)/pip || $(VENV_PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile $(PINS) --editable ".[dev]"
 	touch $@
 
