@@ -36,6 +36,8 @@ class Op:
     after: Sequence[str] = ()
     # Its peers may be in other plans, so it is in a graph only if their whole step is.
     uncaptured: bool = False
+    # It fills memory that earlier ops have read, for later ones. Graphs must be cut there.
+    reuses_memory: bool = False
 
     @cached_property
     def label(self) -> str:

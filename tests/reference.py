@@ -166,10 +166,10 @@ def loaded_in_transformers(folder):
     return model
 
 
-def ours_like(reference, mesh, dtype=torch.float32, overlap=None, recompute=None, precision=None):
+def ours_like(reference, mesh, dtype=torch.float32, overlap=None, recompute=None, **options):
     with config_folder(reference.stored_settings) as folder:
         config = load_config(folder)
-    options = EngineOptions(overlap=overlap, recompute=recompute, precision=precision)
+    options = EngineOptions(overlap=overlap, recompute=recompute, **options)
     model = model_class(config)(config, ranks_of(mesh), dtype, options)
     dt.load_full_state_dict(model, reference.state_dict())
     return model

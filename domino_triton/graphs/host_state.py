@@ -11,7 +11,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from ..sharding.record import put_gradient
+from ..sharding.buckets import is_unsent
+from ..sharding.record import owner_of
+from ..sharding.sharded_tensor import ShardedTensor, local_of
 
 ParameterGroup = dict[str, Any]
 
@@ -64,12 +66,15 @@ class Participants:
 
     def state(self) -> list[Any]:
         """The state on the host. A replay is right only while it stays as it was at the capture."""
+        owners = dict.fromkeys(map(owner_of, self.parameters))
         return [
             torch.is_grad_enabled(),
             torch.is_autocast_enabled("cuda"),
             torch.get_autocast_dtype("cuda"),
             [module.training for module in self.modules],
-            [(p.requires_grad, p.grad is None, p.data_ptr()) for p in self.parameters],
+            [(p.requires_grad, local_of(p).data_ptr()) for p in self.parameters],
+            [None if p.grad is None else is_unsent(p.grad) for p in self.parameters],
+            [owner.gradients.graph_state() for owner in owners if owner],
             [(id(optimizer.state), _frozen_settings(optimizer)) for optimizer in self.optimizers],
             self._call_each("graph_state"),
         ]
@@ -110,36 +115,57 @@ class StaticGradients:
     """Keeps `.grad` true, although a graph reads and writes only the tensors that it saw.
 
     State, by parameter:
-        read  The gradient that the graph adds to, if it found one and used it.
-        left  The gradient that the graph leaves, or None.
+        read    The gradient that the graph adds to, if it found one and used it.
+        left    The gradient that the graph leaves or None, and whether that is yet to be averaged.
+        shown   Those whose gradient it leaves in a sharded bucket, where it always lies.
     """
 
     def __init__(self, participants: Participants) -> None:
         self.parameters = list(participants.parameters)
         self.read: list[tuple[Tensor, Tensor]] = []
-        self.left: list[tuple[Tensor, Tensor | None]] = []
+        self.left: list[tuple[Tensor, Tensor | None, bool]] = []
+        self.shown: list[Tensor] = []
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Goes around the capture. That runs nothing, so each `.grad` is put back afterwards."""
-        before = [(p, p.grad, -1 if p.grad is None else p.grad._version) for p in self.parameters]
+        before = [
+            (p, p.grad, -1 if p.grad is None or _in_bucket(p) else p.grad._version)
+            for p in self.parameters
+        ]
         yield
         for parameter, gradient, version in before:
-            if gradient is not None:
+            if gradient is not None and version >= 0:
                 changed = gradient._version != version
                 if changed or parameter.grad is gradient:
                     self.read.append((parameter, gradient))
-            self.left.append((parameter, parameter.grad))
-            put_gradient(parameter, gradient)
+            if _in_bucket(parameter):
+                self.shown.append(parameter)
+            else:
+                self.left.append((parameter, parameter.grad, is_unsent(parameter.grad)))
+            parameter.grad = gradient
 
     def before_replay(self) -> None:
         for parameter, gradient in self.read:
-            if parameter.grad is not None and parameter.grad is not gradient:
-                gradient.copy_(parameter.grad)
+            found = parameter.grad
+            if found is not None and found is not gradient:
+                if is_unsent(found):  # It goes in as it is, without being averaged first.
+                    local_of(gradient).copy_(local_of(found))
+                else:
+                    gradient.copy_(found)
 
     def after_replay(self) -> None:
-        for parameter, gradient in self.left:
-            put_gradient(parameter, gradient)
+        for parameter, gradient, unsent in self.left:
+            parameter.grad = gradient
+            if isinstance(gradient, ShardedTensor):
+                gradient.shard.unsent = unsent
+        for parameter in self.shown:
+            owner_of(parameter).gradients.show(parameter)
+
+
+def _in_bucket(parameter: Tensor) -> bool:
+    owner = owner_of(parameter)
+    return owner is not None and owner.gradients.shows(parameter)
 
 
 def _takes_device_rate(group: ParameterGroup) -> bool:

@@ -74,6 +74,15 @@ class _ReplayedCall(NamedTuple):
     outside_memory: Hashable
     sources: Buffers  # a copy, in case the forward pass must run again
 
+    def repeats(self, request: BackwardRequest, incoming: Buffers) -> bool:
+        """Whether it must: for an unexpected backward pass, or if its activations are gone."""
+        return not (
+            self.lease.holder == self.number
+            and self.recording.passes
+            and self.recording.variant == BackwardVariant.of(request, incoming)
+            and self.outside_memory == _outside_memory(self.program)
+        )
+
 
 class Replays:
     """Runs one module's calls, from graphs where they recur and op by op otherwise.
@@ -134,13 +143,13 @@ class Replays:
             key = _RecordingKey(lease, history, signature, program.call.size, stale, variant)
             recording = self._find_or_capture(key, program, sources)
 
-        backward: RunBackward
         if recording is None or lease is None:
             self._make_room_to_launch(history, program.call)
             note_launch = partial(history.note_launch, signature, program)
-            outputs, launch_backward = launch(program, stale, sources, note_launch)
+            outputs, launch_backward, _ = launch(program, stale, sources, note_launch)
             self.room.launched_pass_ends()
             backward = partial(self._launch_backward, history, program.call, launch_backward)
+            forward = ForwardPass(outputs, backward)
         else:
             self.replayed += 1
             outputs = recording.forward(sources)
@@ -156,7 +165,9 @@ class Replays:
                 sources=copied(sources) if differentiable else {},
             )
             backward = partial(self._backward_after_replay, replayed)
-        return ForwardPass(outputs, partial(self._backward, history, synced, self.calls, backward))
+            forward = ForwardPass(outputs, backward, replayed.repeats)
+        noted = partial(self._backward, history, synced, self.calls, forward.backward)
+        return forward._replace(backward=noted)
 
     def release(self) -> None:
         """Frees the graphs and their memory. Later calls capture anew."""
@@ -211,15 +222,11 @@ class Replays:
         Otherwise both passes are launched. So a wrong guess costs time, and changes no gradient.
         """
         program = replayed.program
-        recording = replayed.recording
+        repeats = replayed.repeats(request, incoming)
         if replayed.lease.holder == replayed.number:
             replayed.lease.holder = None
-            if (
-                recording.passes
-                and recording.variant == BackwardVariant.of(request, incoming)
-                and replayed.outside_memory == _outside_memory(program)
-            ):
-                return recording.backward(incoming)
+        if not repeats:
+            return replayed.recording.backward(incoming)
         self._make_room_to_launch(replayed.history, program.call)
         run = launch(program, (), replayed.sources).backward
         return self._launch_backward(replayed.history, program.call, run, request, incoming)

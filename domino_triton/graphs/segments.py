@@ -28,7 +28,8 @@ def cut(ops: Sequence[Op]) -> tuple[list[list[Op]], Gaps]:
     """Returns the segments, and the gaps with the uncaptured ops in their order.
 
     Such an op either takes what earlier segments have made, or changes in place what later ones
-    read, and not both.
+    read. One that `reuses_memory` does the latter, and must also wait for earlier segments. There
+    is a cut at each of those, however many that makes.
     """
     # 1. Cut after an uncaptured op, if the segment so far is long enough.
     uncaptured_count = sum(op.uncaptured for op in ops)
@@ -36,27 +37,29 @@ def cut(ops: Sequence[Op]) -> tuple[list[list[Op]], Gaps]:
     if uncaptured_count > GRAPH_SEGMENTS:
         shortest = (len(ops) - uncaptured_count) / GRAPH_SEGMENTS
     segments: list[list[Op]] = [[]]
-    uncaptured: list[tuple[Op, int]] = []  # each with the segment that it follows
+    uncaptured: list[tuple[Op, int]] = []  # each with the segment that it follows, or -1
     cut_is_due = False
     for op in ops:
         if op.uncaptured:
-            uncaptured.append((op, len(segments) - 1))
+            uncaptured.append((op, len(segments) - 1 if segments[0] else -1))
         elif cut_is_due:
             segments.append([op])
         else:
             segments[-1].append(op)
-        cut_is_due = op.uncaptured and len(segments[-1]) >= shortest
+        enough = 1 if op.reuses_memory else shortest
+        cut_is_due = op.uncaptured and (cut_is_due or len(segments[-1]) >= enough)
 
     # 2. Put each in the gap after its segment, or in the last one that ends before it is needed.
-    first_reader: dict[str, int] = {}
+    read_in: defaultdict[str, set[int]] = defaultdict(set)
     for number, segment in enumerate(segments):
         for op in segment:
             for name in op.inputs:
-                first_reader.setdefault(name, number)
+                read_in[name].add(number)
     gaps: Gaps = defaultdict(list)
     gap = len(segments)
     for op, segment_before in reversed(uncaptured):
-        readers = [first_reader[name] for name in op.writes if name in first_reader]
+        earliest = segment_before + 1 if op.reuses_memory else 0
+        readers = [number for name in op.writes for number in read_in[name] if number >= earliest]
         preferred = min(readers) - 1 if readers else segment_before + 1
         gap = min(gap, preferred)  # They keep their order.
         gaps[gap].insert(0, op)
@@ -121,7 +124,7 @@ class GraphSegments:
                 plan.add([replace(op, after=after, lane=lane)])
             if 0 <= number < len(self.graphs):
                 label = f"segment {number}"
-                after = [name for op in gaps[number - 1] for name in op.writes]
+                after = [op.writes[0] for op in gaps[number - 1]]
                 replay = self.graphs[number].replay
                 plan.add([Op(label, None, MAIN, replay, writes=[label], after=after)])
         return plan

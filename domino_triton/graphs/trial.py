@@ -1,7 +1,7 @@
 """Trial passes: a program runs on a call's inputs, and leaves the job as it was.
 
 A trial sends nothing over dp, because the other replicas may not be making one. Whatever gradients
-a sharded optimizer holds wait in host memory meanwhile.
+lie in sharded buckets wait in host memory meanwhile.
 """
 
 from collections.abc import Iterator
@@ -94,20 +94,22 @@ def _add_sketch(sketches: Sketches, name: str, value: Any) -> None:
 
 @contextmanager
 def _gradients_set_aside(program: Program) -> Iterator[None]:
-    """The block starts with a sharded optimizer's gradients at zero, and they are then restored."""
-    owners = program.owners if program.call.differentiable else []
+    """The block starts with the sharded buckets' gradients at zero, and they are then restored."""
+    owners = [owner for owner in program.owners if owner.gradients.memory is not None]
+    if not program.call.differentiable:
+        owners = []
     on_host = {
-        owner: [accumulator.cpu() for accumulator in owner.accumulators()]
+        owner: [accumulator.cpu() for accumulator in owner.gradients.accumulators()]
         for owner in owners
-        if owner.holds_gradients()
+        if owner.gradients.filled
     }
     for owner in on_host:
-        torch._foreach_zero_(owner.accumulators())
+        torch._foreach_zero_(owner.gradients.accumulators())
     try:
         yield
     finally:
         for owner in owners:
-            accumulators = owner.accumulators()  # The block may have added one.
+            accumulators = owner.gradients.accumulators()  # The block may have added one.
             torch._foreach_zero_(accumulators)
             for accumulator, saved in zip(accumulators, on_host.get(owner, ()), strict=False):
                 accumulator.copy_(saved)
@@ -148,7 +150,7 @@ def _finish_trial(
     for owner in program.owners:
         for parameter in owner.parameters:
             name = program.setup.names.get(parameter, "a shared weight")
-            _add_sketch(sketches, f"{name} gradient", list(owner.gradients_of([parameter])))
+            _add_sketch(sketches, f"{name} gradient", list(owner.gradients.memory_of(parameter)))
 
 
 def _made_up_gradients(

@@ -14,6 +14,7 @@ from ..models.adapters.adapter import Adapter
 from ..models.adapters.lora_settings import LoraSettings
 from ..models.model import Model
 from ..nn.attention import Attention
+from ..sharding.sharded_tensor import tp_shard
 from .arguments import autocast_dtype, recomputation_held
 from .batches import is_language_model
 from .wrapped import Wrapped
@@ -278,7 +279,6 @@ class Reference(Wrapped):
 
     @contextmanager
     def _copies_swapped_in(self) -> Iterator[None]:
-        # Otherwise the call would gather the newest weights into the copies.
         self.module.finish_pending()
         live = {parameter: parameter.data for parameter in self.copies}
         try:
@@ -293,10 +293,10 @@ class Reference(Wrapped):
 def _changes_nothing(model: Model, adapter: Adapter) -> bool:
     """Whether the model computes the same with the adapter as without, as with a new one."""
     model.finish_pending()
-    moved = [b.any() for lora in adapter.projections.values() for b in lora.factors[1:]]
+    moved = [tp_shard(b).any() for lora in adapter.projections.values() for b in lora.factors[1:]]
     for copy, original in adapter.trained.items():
         if original is not None:
-            moved.append((copy != original).any())
+            moved.append((tp_shard(copy) != tp_shard(original)).any())
     moved += adapter.tokens.moved()
     return not model.ranks.tp.all_reduce(torch.stack(moved).sum())
 

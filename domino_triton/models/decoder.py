@@ -21,7 +21,8 @@ from ..planning.sublayer import Sublayer
 from ..sharding.device_errors import Messages
 from ..sharding.factory import ParameterFactory
 from ..sharding.ranks import Ranks
-from ..sharding.record import placement_of, set_placement
+from ..sharding.record import placement_of
+from ..sharding.sharded_tensor import set_placement
 from .family import Family
 from .files.source import ModelSource
 from .hooked_call import HookedModelCall
@@ -92,7 +93,7 @@ class Decoder:
         self.has_experts = any(
             isinstance(sublayer, Experts) for layer in self.layers for sublayer in layer.values()
         )
-        self._make_parameters(dtype)
+        self._make_parameters(dtype, deferred=options.shard_weights and ranks.dp.size > 1)
 
         self.tied_names: dict[str, str] = {}
         if family.vocabulary_head and config.tie_word_embeddings:
@@ -108,6 +109,7 @@ class Decoder:
         self.hooks = Hooks(self.engine, self._hook_points(layers))
         self.input_requires_grad = False
         self._refuse_other_hooks()
+        self.engine.shard_weights()
         self.update_token_checks()
 
     @property
@@ -211,10 +213,9 @@ class Decoder:
                 sublayer.hook_instead = f"model.layers[{n}]"
         self.head.hook_instead = HOOK_FOR_HEAD
 
-    def _make_parameters(self, dtype: torch.dtype) -> None:
-        tp = self.ranks.tp
+    def _make_parameters(self, dtype: torch.dtype, deferred: bool) -> None:
         std = self.config.initializer_range
-        factory = ParameterFactory(tp.rank, tp.size, self.ranks.device, dtype, std)
+        factory = ParameterFactory(self.ranks, dtype, std, deferred)
         for number, layer in enumerate(self.layers):
             for role, sublayer in layer.items():
                 sublayer.bind(factory)

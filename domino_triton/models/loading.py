@@ -16,6 +16,7 @@ from ..scheduler.collectives import Collectives
 from ..sharding.factory import initialise
 from ..sharding.full_tensors import load_slices, placements
 from ..sharding.ranks import Mesh, ranks_of
+from ..sharding.sharded_tensor import local_of
 from .attached import NotAttachedError
 from .configs import is_preset, load_config
 from .files.hub import (
@@ -71,7 +72,7 @@ def from_pretrained(
     """Loads a model from a folder or the hub, in training mode. A rank reads only its own slices.
 
     The keywords are:
-    - `overlap`, `recompute`, `precision` and `graphs`; see `EngineOptions`.
+    - `overlap`, `recompute`, `precision`, `graphs` and `shard_weights`; see `EngineOptions`.
     - transformers' own for the type, the attention and the hub.
     - `num_labels`, for a score head. If the files have none, torch's generator seeds a new one.
     - Overrides of the config. A smaller `num_hidden_layers` keeps the first layers.
@@ -141,7 +142,6 @@ def from_transformers(
         engine_options = replace(engine_options, recompute="sublayers")
     model = model_class(config)(config, ranks, dtype or loaded.dtype, engine_options)
 
-    # Every rank holds a part of each tensor, and asks for them in the same order.
     @functools.lru_cache(1)
     def first_ranks(name: str) -> torch.Tensor:
         own = tensors[name].to(ranks.device, copy=True, memory_format=torch.contiguous_format)
@@ -152,6 +152,7 @@ def from_transformers(
         {name: tensor.shape for name, tensor in tensors.items()},
         lambda box: first_ranks(box.name)[box.slices],
         f"the {type(loaded).__name__}",
+        before=first_ranks,
     )
     _freeze_like(model, loaded)
     config.name_or_path = loaded.name_or_path
@@ -202,7 +203,7 @@ def _check_memory(model: Model) -> None:
 
     It would lend the addresses for them, and then kill the process that fills them.
     """
-    needed = sum(parameter.nbytes for parameter in model.parameters() if parameter.is_cpu)
+    needed = sum(local_of(parameter).nbytes for parameter in model.parameters() if parameter.is_cpu)
     memory = psutil.virtual_memory().total + psutil.swap_memory().total
     if needed > memory:
         raise MemoryError(

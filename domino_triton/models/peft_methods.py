@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..sharding.full_tensors import finish_pending
-from ..sharding.record import owners_of, placement_of
+from ..sharding.record import all_masters_of, placement_of
 from .adapters.adapter import Adapter
 from .adapters.adapter_files import find_adapter, load_adapter_tensors
 from .adapters.lora_settings import LoraSettings
@@ -41,7 +41,7 @@ def attach_adapter(decoder: Decoder, settings: LoraSettings) -> Adapter:
         raise ValueError(
             "this model already has an adapter, and can have only one; call merge_and_unload first"
         )
-    if owners_of(decoder.module.parameters()):
+    if all_masters_of(decoder.module.parameters()):
         raise ValueError(
             "a ShardedOptimizer holds this model's weights; add the adapter before making one"
         )
@@ -92,8 +92,8 @@ def merge_adapter(decoder: Decoder) -> None:
     adapter = _require_adapter(decoder, "merge_and_unload")
     finish_pending(decoder.module)
     # A sharded optimizer of the adapter gives its parameters back, and then refuses to step.
-    for owner in owners_of(decoder.module.parameters()):
-        owner.release()
+    for masters in all_masters_of(decoder.module.parameters()):
+        masters.release()
     adapter.merge(decoder)
     if decoder.family.vocabulary_head:
         decoder.config.tie_word_embeddings = bool(decoder.tied_names)

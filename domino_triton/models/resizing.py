@@ -12,7 +12,8 @@ from ..sharding.factory import ParameterFactory, fill_random
 from ..sharding.full_tensors import gather_full
 from ..sharding.placement import split_evenly
 from ..sharding.ranks import Ranks
-from ..sharding.record import owners_of, placement_of, set_placement
+from ..sharding.record import all_masters_of, placement_of
+from ..sharding.sharded_tensor import own_boxes, set_placement
 from .decoder import Decoder
 from .files.tokenizer_files import after_resize
 from .peft_methods import adapter_of
@@ -40,7 +41,7 @@ def resize_vocabulary(
 
 def _resize_ends(decoder: Decoder, size: int, mean_resizing: bool) -> None:
     ends = decoder.vocabulary_ends.values()
-    if adapter_of(decoder) is not None or owners_of([end.weight for end in ends]):
+    if adapter_of(decoder) is not None or all_masters_of([end.weight for end in ends]):
         raise ValueError("resize the embeddings before adding an adapter or making an optimizer")
     # It may refuse, and nothing has changed yet.
     split_evenly(size, decoder.ranks.tp.size, "vocabulary entries")
@@ -54,6 +55,7 @@ def _resize_ends(decoder: Decoder, size: int, mean_resizing: bool) -> None:
     decoder.config.vocab_size = size
     decoder.source.resized = True
     decoder.update_token_checks()
+    decoder.engine.shard_weights()
     decoder.engine.forget_programs()
 
 
@@ -66,17 +68,17 @@ def _resize(end: Embedding | LMHead, size: int, ranks: Ranks, seed: int | None) 
     old = end.weight
     old_placement = placement_of(old)
     assert old_placement is not None
-    ((name, full),) = gather_full(old_placement.boxes(old), ranks.tp)
+    ((name, full),) = gather_full(old, old_placement, ranks.tp)
 
     end.size = size
-    end.make_weight(ParameterFactory(ranks.tp.rank, ranks.tp.size, old.device, old.dtype))
+    end.make_weight(ParameterFactory(ranks, old.dtype))
     end.weight.requires_grad_(old.requires_grad)
     fresh = placement_of(end.weight)
     assert fresh is not None
     placement = replace(old_placement, pieces=(fresh.pieces[0]._replace(name=name),))
     set_placement(end.weight, placement)
 
-    (box,) = placement.boxes(end.weight)
+    (box,) = own_boxes(end.weight, placement)
     if seed is None:
         box.values.copy_(full.mean(0, dtype=torch.float32))
     else:

@@ -1,6 +1,5 @@
 """What the methods of transformers' models do, for a decoder of ours."""
 
-import math
 import os
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -49,11 +48,8 @@ def check_checkpointing(options: Mapping[str, Any]) -> None:
 
 def count_parameters(decoder: Decoder, only_trainable: bool, exclude_embeddings: bool) -> int:
     left_out = set(decoder.embedding.parameters()) if exclude_embeddings else set()
-    shapes: dict[str, tuple[int, ...]] = {}
-    for parameter, placement in placements(decoder.module).items():
-        if parameter not in left_out and (parameter.requires_grad or not only_trainable):
-            shapes |= {box.name: box.shape for box in placement.boxes(parameter.detach())}
-    return sum(math.prod(shape) for shape in shapes.values())
+    counted = [p for p in decoder.module.parameters() if p.requires_grad or not only_trainable]
+    return sum(parameter.numel() for parameter in counted if parameter not in left_out)
 
 
 def stream_weights(decoder: Decoder) -> Iterator[tuple[str, Tensor]]:
@@ -66,7 +62,7 @@ def stream_weights(decoder: Decoder) -> Iterator[tuple[str, Tensor]]:
     else:
         shards = adapter.merged_weights(decoder)
     for shard, placement in shards:
-        yield from gather_full(placement.boxes(shard), decoder.ranks.tp)
+        yield from gather_full(shard, placement, decoder.ranks.tp)
 
 
 def save_pretrained(

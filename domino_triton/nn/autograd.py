@@ -1,7 +1,6 @@
 """Runs a program as one node of autograd's graph, so that its plan orders the backward pass."""
 
 import contextvars
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +13,11 @@ from ..planning.call import Call, Inputs
 from ..planning.passes import Buffers, ForwardPass, launch
 from ..planning.program import BackwardRequest, Program
 from ..scheduler.capturing import on_replay
-from ..sharding.record import ParameterRecord
+from ..sharding.buckets import is_unsent
+from ..sharding.direct_use import has_hooks
+from ..sharding.meetings import exchange
+from ..sharding.shard import Shard
+from ..sharding.sharded_tensor import ShardedTensor, layout_of
 from ..sharding.shards import ShardedBucket
 
 Outputs = list[tuple[Tensor, ...]]  # each output as its chunks, [chunk rows, ...] each
@@ -35,8 +38,6 @@ def run_program(
     prepare: is called just before the forward pass, with its sources.
     """
     stale = tuple(owner for owner in program.owners if owner.stale)
-    for owner in stale:
-        owner.reconcile()
     # A graphed step's replay gathers exactly the buckets that were stale at its capture.
     if stale:
         on_replay(partial(_mark_gathered, stale))
@@ -72,10 +73,11 @@ class _ProgramNode(torch.autograd.Function):
         x: Tensor | None,
         *parameters: Tensor,
     ) -> tuple[Tensor, ...]:
-        outputs, run_backward = run_forward()
+        outputs, run_backward, repeats = run_forward()
         if program.call.differentiable:
             ctx.program = program
             ctx.run_backward = run_backward
+            ctx.repeats = repeats
             ctx.syncs = syncs
             ctx.forward_synced = syncs()
             ctx.versions = _versions(program)
@@ -102,10 +104,11 @@ class _ProgramNode(torch.autograd.Function):
         chunks = len(program.setup.chunks)
         d_results = d_outputs[chunks : program.first_side_output]
         result_used = any(gradient is not None for gradient in d_results)
-        request = _request(ctx, result_used or program.call.objective is None)
-        _, result_names, marks = program.backward(request)
+        request = _request(ctx, result_used)
+        _, result_names, filled = program.backward(request)
         run_backward = ctx.run_backward
-        ctx.run_backward = None
+        repeats = ctx.repeats
+        ctx.run_backward = ctx.repeats = None
 
         incoming: Buffers = {}
         for number, (name, gradient) in enumerate(zip(program.incoming, d_outputs, strict=True)):
@@ -113,7 +116,12 @@ class _ProgramNode(torch.autograd.Function):
                 device = program.setup.ranks.device
                 gradient = torch.zeros(ctx.hidden_shape, dtype=ctx.hidden_dtype, device=device)
             incoming[name] = None if gradient is None else gradient.contiguous()
-        ctx.context_variables.run(_mark_records, marks)
+        for owner, parameters in filled.items():
+            ctx.context_variables.run(owner.gradients.before_backward, parameters, request.sync)
+        if program.call.shard_weights:
+            _join_repeated_forward(program, repeats(request, incoming))
+        if request.accumulate and request.sync and any(request.wanted):
+            program.setup.ranks.own.average_after_backward()
         buffers = run_backward(request, incoming)
 
         # Popped, because autograd copies a gradient that anything else still refers to.
@@ -123,7 +131,10 @@ class _ProgramNode(torch.autograd.Function):
         d_x = None
         if program.outgoing:
             d_x = torch.cat([buffers.pop(name) for name in program.outgoing])[: program.call.size]
-        d_parameters = [gradients.pop(parameter, None) for parameter in program.call.parameters]
+        d_parameters = [
+            _for_autograd(program, request, parameter, gradients.pop(parameter, None))
+            for parameter in program.call.parameters
+        ]
         return None, None, None, d_x, *d_parameters
 
 
@@ -138,12 +149,34 @@ def _mark_gathered(owners: Sequence[ShardedBucket]) -> None:
         owner.stale = False
 
 
-def _mark_records(marks: Sequence[tuple[ParameterRecord, bool, bool]]) -> None:
-    """Notes where the pass leaves each gradient, now and at every replay of a graphed step."""
-    for record, held, unsent in marks:
-        record.held = held
-        record.unsent = unsent
-    on_replay(partial(_mark_records, marks))
+def _join_repeated_forward(program: Program, repeats: bool) -> None:
+    """A replica that has replayed its forward pass may have to run it again, with its gathers."""
+    ranks = program.setup.ranks
+    if ranks.device.type == "cuda" and not program.call.graphed:
+        anyone = any(exchange(ranks.dp, "a backward pass", repeats, ranks.timeout))
+        if anyone and not repeats:
+            program.gather_alone()
+
+
+def _for_autograd(
+    program: Program,
+    request: BackwardRequest,
+    parameter: Tensor,
+    gradient: Tensor | None,
+) -> Tensor | None:
+    """Makes the gradient of a tp shard into one of the whole parameter, sharded alike."""
+    if gradient is None:
+        return None
+    ranks = program.setup.ranks
+    layout = layout_of(parameter, ranks)
+    if layout.is_whole and not layout.rearranged and ranks.dp.size == 1:
+        return gradient
+    if layout.run is not None:
+        gradient = layout.run_of(gradient).clone()
+    unsent = request.accumulate and not request.sync and ranks.dp.size > 1
+    sharded = ShardedTensor(Shard(gradient, layout, unsent=unsent))
+    sharded.from_our_layers = True
+    return sharded
 
 
 def _versions(program: Program) -> Versions:
@@ -166,26 +199,46 @@ def _refuse_changed_parameters(program: Program, before: Versions) -> None:
 def _request(ctx: Any, result_used: bool) -> BackwardRequest:
     """What this backward pass is asked for, which the forward pass could not know."""
     program: Program = ctx.program
+    call = program.call
+    planned_result = result_used or call.objective is None
     if not program.owners and program.setup.ranks.dp.size == 1:
         # Autograd gets every gradient, and keeps those that it wants.
-        return BackwardRequest(wanted=program.call.trainable, result_used=result_used)
+        wanted = _without_unused(program, call.trainable, result_used, sync=False)
+        return BackwardRequest(wanted=wanted, result_used=planned_result)
 
-    wanted, accumulate = _wanted_by_autograd(program.call, ctx.next_functions)
-    sync = ctx.forward_synced and ctx.syncs()
-    # A graph cannot ask again at each replay whether there is something to fold.
-    unsent = program.call.graphed or any(
-        record.unsent and parameter.requires_grad for parameter, record in program.records.items()
-    )
-    request = BackwardRequest(
-        wanted=wanted,
+    wanted, accumulate = _wanted_by_autograd(call, ctx.next_functions)
+    parameters = [(number, p) for number, p in enumerate(call.parameters) if wanted[number]]
+    hooked = tuple([number for number, p in parameters if has_hooks(p) and p in program.computed])
+    # A hook must see the replicas' average. Under ZeRO-3, no rank has room to keep it back.
+    sync = (ctx.forward_synced and ctx.syncs()) or bool(hooked) or call.shard_weights
+    fold = accumulate and sync and not hooked and any(is_unsent(p.grad) for _, p in parameters)
+    return BackwardRequest(
+        wanted=_without_unused(program, wanted, result_used, sync),
         accumulate=accumulate,
+        hooked=hooked if program.owners else (),
         sync=sync,
-        fold=accumulate and sync and unsent,
-        result_used=result_used,
+        fold=fold,
+        result_used=planned_result,
     )
-    if accumulate:
-        _warn_of_hooks(program, request)
-    return request
+
+
+def _without_unused(
+    program: Program,
+    wanted: tuple[bool, ...],
+    result_used: bool,
+    sync: bool,
+) -> tuple[bool, ...]:
+    """Leaves a head without a gradient, unless some replica has used its result."""
+    head = program.only_for_result
+    if program.setup.trainable.isdisjoint(head):
+        return wanted
+    if sync and not program.call.labelled:  # A loss is all the replicas', and logits are one's.
+        ranks = program.setup.ranks
+        result_used = any(exchange(ranks.dp, "a backward pass", result_used, ranks.timeout))
+    if result_used:
+        return wanted
+    pairs = zip(wanted, program.call.parameters, strict=True)
+    return tuple([flag and parameter not in head for flag, parameter in pairs])
 
 
 def _wanted_by_autograd(
@@ -209,23 +262,3 @@ def _wanted_by_autograd(
             wanted.append(True)
             accumulate = False
     return tuple(wanted), accumulate
-
-
-def _warn_of_hooks(program: Program, request: BackwardRequest) -> None:
-    call = program.call
-    for parameter, owner, wanted in zip(call.parameters, call.owners, request.wanted, strict=True):
-        if not wanted:
-            continue
-        if owner and (parameter._backward_hooks or parameter._post_accumulate_grad_hooks):
-            problem = (
-                "gets no gradient, since a ShardedOptimizer holds it; "
-                "read it with dt.full_gradients"
-            )
-        elif request.fold and parameter._backward_hooks and parameter.grad is not None:
-            problem = (
-                "gets what has accumulated too, after no_sync() or in a graphed step; "
-                "accumulate without them"
-            )
-        else:
-            continue
-        warnings.warn(f"the hook on {program.setup.names[parameter]} {problem}", stacklevel=1)

@@ -75,7 +75,7 @@ class InputGradientSum:
 
     def __init__(self, projection: Projection, ctx: OpContext) -> None:
         self.matmul = projection.matmul(ctx.setup)
-        self.height, width = projection.weight.shape
+        self.height, width = projection.shape
         self.out = ctx.empty(width)
         self.running = ctx.empty(width, torch.float32)
         self.total: Tensor | None = None

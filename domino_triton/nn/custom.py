@@ -89,7 +89,8 @@ class Custom(Sublayer[CustomContext]):
 
         def call(x: Tensor, weights: Sequence[Tensor]) -> ModuleGraph:
             x = x.detach().requires_grad_()
-            weights = [weight.detach().requires_grad_(weight.requires_grad) for weight in weights]
+            pairs = zip(weights, parameters.values(), strict=True)
+            weights = [weight.detach().requires_grad_(p.requires_grad) for weight, p in pairs]
             by_name = dict(zip(parameters, weights, strict=True))
             mixed = x.dtype != weights[0].dtype
             with (

@@ -12,6 +12,7 @@ from ..kernels.suite import REFERENCE_KERNELS
 from ..sharding.full_tensors import gather_full
 from ..sharding.ranks import Ranks
 from ..sharding.record import placement_of
+from ..sharding.sharded_tensor import local_shape
 from .linear import without_collectives
 
 TRIAL_ROWS = 7
@@ -112,13 +113,13 @@ def _stand_ins(module: nn.Module, ranks: Ranks) -> tuple[dict[str, Tensor], dict
         cut = placement is not None and not placement.replicated
         seed = number * 1000 + (ranks.tp.rank if cut else 0)
         generator = torch.Generator(device).manual_seed(seed)
-        shape = parameter.shape
+        shape = local_shape(parameter)
         values = torch.randn(shape, generator=generator, dtype=torch.float32, device=device)
         values = values * shape[-1] ** -0.5 if parameter.ndim > 1 else values.abs()
         shards[name] = values
         full[name] = values
         if placement is not None and cut:
-            ((_, full[name]),) = gather_full(placement.boxes(values), ranks.tp)
+            ((_, full[name]),) = gather_full(values, placement, ranks.tp)
     for name, buffer in module.named_buffers():
         dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
         shards[name] = buffer.to(dtype, copy=True)

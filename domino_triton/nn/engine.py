@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields, replace
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +39,7 @@ from ..sharding.device_errors import DeviceErrors, ErrorKind, Messages
 from ..sharding.ranks import Ranks
 from ..sharding.record import owner_of
 from ..sharding.stage_adoption import adopt_running_stage
+from ..sharding.weight_ring import RingBucket
 from ..tuning.compiling import compile_ahead
 from ..tuning.kernel_checks import KernelChecks, uncapturable_reference
 from ..tuning.plans import TrialLayers, TunedPlans
@@ -46,6 +48,7 @@ from .autograd import Outputs, run_program
 from .fp8 import use_fp8
 from .options import EngineOptions
 from .structure import Structure
+from .weight_groups import shard_weights
 
 # Gives the tuner new layers like these sublayers, in this precision.
 MakeTrial = Callable[[Sequence[Sublayer], str | None], TrialLayers | None]
@@ -108,6 +111,7 @@ class Engine:
         self.checked = ranks.device.type == "cuda" and checks_are_on()
         self.replays = Replays(ranks, ReplayChecks(ranks, self.checked and not emulating()))
         self.structure = Structure(module)
+        ranks.own.leave(p for each in self.sublayers.values() for p in each.own_parameters())
 
         sublayers = list(self.sublayers.values())
         if options.precision == "fp8":
@@ -148,8 +152,9 @@ class Engine:
         self.errors.check()
         for sublayer in self.sublayers.values():
             sublayer.check()
-        call = self._describe(inputs)
-        if self._involves_replicas(call, labelled=label_count is not None):
+        call = self._describe(inputs, labelled=label_count is not None)
+        self._prepare_parameters(call)
+        if self._involves_replicas(call):
             error, label_count = self._check_replicas(call, error, label_count, hooked)
         if error is not None:
             self.errors.record(error, wait=not torch.is_grad_enabled())
@@ -183,6 +188,7 @@ class Engine:
         and is taken to need as much as the average of the other sublayers.
         """
         call = replace(self._describe(inputs), overlap=overlap)
+        self._prepare_ring(call)
         kernels = triton_suite()
         setup = self._setup(call, kernels, kernels, KernelChecks(self.ranks, False))
         ours = {name: each for name, each in self.sublayers.items() if each.capturable}
@@ -197,11 +203,18 @@ class Engine:
 
     def configure(self, **changes: Any) -> None:
         """Changes options for later calls. `graphs=False` also frees the graphs' memory."""
-        if "precision" in changes:
-            raise AttributeError("precision is fixed when a model is built; build another")
+        for name in changes.keys() & {"precision", "shard_weights"}:
+            raise AttributeError(f"{name} is fixed when a model is built; build another")
         self.options = self._available(replace(self.options, **changes))
         if not self.options.graphs:
             self.replays.release()
+
+    def shard_weights(self) -> None:
+        """Shards any new weights over dp, if the options ask for that."""
+        if self.options.shard_weights:
+            sublayers = list(self.sublayers.values())
+            edges = pairwise([*self.layer_starts, len(sublayers)])
+            shard_weights([sublayers[start:stop] for start, stop in edges], self.ranks)
 
     def add_error_messages(self, messages: Messages) -> None:
         self.errors.messages = {**self.errors.messages, **messages}
@@ -218,10 +231,12 @@ class Engine:
         """Gradients stay on this dp rank until a backward pass outside the block."""
         before = self.sync
         self.sync = False
+        self.ranks.own.unsynced += 1
         try:
             yield
         finally:
             self.sync = before
+            self.ranks.own.unsynced -= 1
 
     def make_room(self) -> None:
         """Frees the graphs if memory is tight, before full tensors are gathered on the device."""
@@ -276,7 +291,7 @@ class Engine:
             )
         return torch.bfloat16
 
-    def _describe(self, inputs: Inputs) -> Call:
+    def _describe(self, inputs: Inputs, labelled: bool = False) -> Call:
         """Collects everything that selects a program."""
         members = _members(self.module, {})
         parameters = tuple([member for member in members.values() if member is not None])
@@ -311,17 +326,32 @@ class Engine:
             adapted=self.adapter_enabled,
             overlap=self.options.overlap,
             recompute=self.options.recompute,
+            shard_weights=self.options.shard_weights and self.ranks.dp.size > 1,
+            labelled=labelled,
             graphed=inside_graphed_step(),
             blocking=blocking_requested(),
         )
 
-    def _involves_replicas(self, call: Call, labelled: bool) -> bool:
+    def _prepare_parameters(self, call: Call) -> None:
+        """Sees to a user's own parameters, and to the memory of sharded weights."""
+        training = torch.is_grad_enabled() and self.module.training
+        plain = [parameter for parameter in call.parameters if type(parameter) is nn.Parameter]
+        self.ranks.own.adopt_expected(plain, training)
+        self._prepare_ring(call)
+
+    def _prepare_ring(self, call: Call) -> None:
+        if call.shard_weights:
+            for owner in dict.fromkeys(call.owners):
+                if isinstance(owner, RingBucket):
+                    owner.prepare(call.differentiable)
+
+    def _involves_replicas(self, call: Call) -> bool:
         """Whether the call has dp collectives. A replica may make any other call alone."""
         if self.ranks.dp.size == 1:
             return False
         reduces_gradients = any(call.trainable) and self.module.training and self.sync
-        gathers_weights = any(owner and owner.stale for owner in call.owners)
-        return labelled or reduces_gradients or gathers_weights
+        gathers_weights = call.shard_weights or any(owner and owner.stale for owner in call.owners)
+        return call.labelled or reduces_gradients or gathers_weights
 
     def _check_replicas(
         self,

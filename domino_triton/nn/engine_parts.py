@@ -70,7 +70,7 @@ class EnginePart(Engine):
     def run_as_part(self, whole_call: Call, inputs: Inputs) -> tuple[Outputs, Outputs]:
         """Returns its outputs and side outputs, under the plan that the whole call was given."""
         call = replace(
-            self._describe(inputs),
+            self._describe(inputs, whole_call.labelled),
             overlap=whole_call.overlap,
             recompute=whole_call.recompute,
             grouped=whole_call.grouped,

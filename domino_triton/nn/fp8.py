@@ -27,7 +27,7 @@ from ..planning.setup import Setup
 from ..planning.sublayer import RowFormat, Sublayer
 from ..scheduler.capturing import capturing, graphed_call
 from ..scheduler.plan import MAIN, Op
-from ..sharding.record import record_of, stamp
+from ..sharding.sharded_tensor import stamp
 from .projection import DENSE, EpilogueOutput, Projecting, Projection, with_bias
 
 
@@ -52,24 +52,16 @@ class _KeptCasts(NamedTuple):
 
     layouts: Fp8Layouts
     state: tuple[Any, ...]
-    known: object  # the record's, which is dropped or replaced once someone has had the `.data`
     graphed_call: object  # A graph must make its own casts, since no replay looks at the rest.
 
     @classmethod
-    def of(cls, weight: Tensor, layouts: Fp8Layouts) -> Self:
-        record = record_of(weight)
-        known = None
-        if record.owner:
-            known = record.known or object()  # A new object equals no later one.
-        return cls(layouts, (stamp(weight), capturing()), known, graphed_call())
+    def of(cls, parameter: Tensor, weight: Tensor, layouts: Fp8Layouts) -> Self:
+        """`weight` is the memory that was cast: the parameter's, or its stand-in's."""
+        return cls(layouts, (stamp(parameter), weight.data_ptr(), capturing()), graphed_call())
 
-    def still_hold(self, weight: Tensor) -> bool:
-        now = self.of(weight, self.layouts)
-        return (
-            now.state == self.state
-            and now.known is self.known
-            and now.graphed_call is self.graphed_call
-        )
+    def still_hold(self, parameter: Tensor, weight: Tensor) -> bool:
+        now = self.of(parameter, weight, self.layouts)
+        return now.state == self.state and now.graphed_call is self.graphed_call
 
 
 class Fp8(Projection):
@@ -88,17 +80,20 @@ class Fp8(Projection):
 
     def opening_ops(self, setup: Setup) -> list[Op]:
         # Only a sharded optimizer says for certain that a step is still under way.
-        step_record = setup.stepped_record
+        # Sharded weights would keep casts of the whole model.
+        stepped = None if setup.call.shard_weights else setup.stepped_parameter
+        parameter = setup.stand_ins.get(self.weight, self.weight)
         quantize = setup.kernels.fp8_quantize
 
         def cast(weight: Tensor) -> Fp8Layouts:
             serves_any_micro_batch = capturing() and graphed_call() is None
-            if step_record is None or serves_any_micro_batch or in_trial():
+            if stepped is None or serves_any_micro_batch or in_trial():
                 self.kept = None
                 return quantize(weight, True, setup.call.differentiable)
-            if not (step_record.held and self.kept and self.kept.still_hold(weight)):
+            under_way = stepped.grad is not None
+            if not (under_way and self.kept and self.kept.still_hold(parameter, weight)):
                 self.kept = None  # Its memory serves the new casts.
-                self.kept = _KeptCasts.of(weight, quantize(weight, True, True))
+                self.kept = _KeptCasts.of(parameter, weight, quantize(weight, True, True))
             return self.kept.layouts
 
         name = f"{setup.names[self.weight]} cast"
@@ -236,7 +231,7 @@ class Fp8(Projection):
         if early:
             return BoundFunction(lambda ready: ready, {"ready": early})
         gathered = self._cast_at_boundary(ctx, rows)
-        width = self.weight.shape[0 if backward else 1]
+        width = self.shape[0 if backward else 1]
 
         def cast(source: Tensor, amax: Amax | None) -> Fp8Tensor | None:
             values = Fp8Tensor.within(source, width) if gathered else source

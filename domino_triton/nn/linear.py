@@ -19,7 +19,9 @@ from ..scheduler.collectives import Collectives
 from ..sharding.factory import ParameterFactory, initialise
 from ..sharding.module import ShardedModule
 from ..sharding.ranks import Mesh, ranks_of
-from ..sharding.record import owner_of
+from ..sharding.record import peers_of
+from ..sharding.shard import Shard
+from ..sharding.sharded_tensor import ShardedTensor
 from ..tuning.suites import choose_suites
 
 
@@ -99,17 +101,40 @@ class _SumForward(torch.autograd.Function):
 
 
 class _SumBackward(torch.autograd.Function):
-    """Passes its input through, and sums the scaled gradient over the ranks."""
+    """Passes its input through, and sums the gradient over the ranks."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, peers: Collectives, scale: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, peers: Collectives) -> Tensor:
         ctx.peers = peers
-        ctx.scale = scale
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.peers.all_reduce((gradient * ctx.scale).contiguous()), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.peers.all_reduce(gradient.clone(memory_format=torch.contiguous_format)), None
+
+
+class _Local(torch.autograd.Function):
+    """Gives this rank's shard of a parameter, and averages the gradient over dp."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: ShardedTensor) -> Tensor:
+        ctx.layout = parameter.shard.layout
+        ctx.peers = peers_of(parameter, ctx.layout.ranks.dp)
+        ctx.save_for_backward(parameter)  # So that autograd refuses a pass after it has changed.
+        return parameter.shard.read().detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        (_,) = ctx.saved_tensors
+        average = ctx.peers.all_reduce((gradient / ctx.peers.size).contiguous())
+        result = ShardedTensor(Shard(average, ctx.layout))
+        result.from_our_layers = True
+        return result
+
+
+def _local(parameter: Tensor | None) -> Any:
+    """Inside a `Custom`, the layer already has its shards in the place of its parameters."""
+    return _Local.apply(parameter) if isinstance(parameter, ShardedTensor) else parameter
 
 
 class _Linear(ShardedModule):
@@ -132,7 +157,7 @@ class _Linear(ShardedModule):
         self.kernels, _ = choose_suites(BLOCKING, ranks)
 
         std = (3 * in_features) ** -0.5
-        factory = ParameterFactory(ranks.tp.rank, ranks.tp.size, ranks.device, dtype, std)
+        factory = ParameterFactory(ranks, dtype, std)
         if self.row_parallel:
             own = [factory.cut("weight", in_features, "input features")]
             self.weight = factory.matrix(own, out_features, dim=1)
@@ -149,15 +174,8 @@ class _Linear(ShardedModule):
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}"
 
-    def _averaged(self, parameter: Tensor | None) -> Any:
-        """Has a gradient averaged over dp, unless a sharded optimizer or a stack sees to that."""
-        dp = self.ranks.dp
-        if parameter is None or dp.size == 1 or _INSIDE_CUSTOM.get() or owner_of(parameter):
-            return parameter
-        return _SumBackward.apply(parameter, dp, 1 / dp.size)
-
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        weight = self._averaged(self.weight)
+        weight = _local(self.weight)
         if torch.is_autocast_enabled(x.device.type):
             dtype = torch.get_autocast_dtype(x.device.type)
             x = x.to(dtype)
@@ -169,7 +187,7 @@ class _Linear(ShardedModule):
             )
         inside = _INSIDE_CUSTOM.get()
         kernels = self.kernels if inside is None else inside.kernels
-        return _Matmul.apply(x, weight, self._averaged(bias), kernels)
+        return _Matmul.apply(x, weight, _local(bias), kernels)
 
 
 class ColumnParallelLinear(_Linear):
@@ -179,7 +197,7 @@ class ColumnParallelLinear(_Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         if _INSIDE_CUSTOM.get() is None:
-            x = _SumBackward.apply(x, self.ranks.tp, 1.0)
+            x = _SumBackward.apply(x, self.ranks.tp)
         return self._multiply(x, self.bias)
 
 
@@ -198,4 +216,4 @@ class RowParallelLinear(_Linear):
         total = _SumForward.apply(partial, self.ranks.tp)
         if self.bias is None:
             return total
-        return total + self._averaged(self.bias).to(total.dtype)
+        return total + _local(self.bias).to(total.dtype)

@@ -97,6 +97,10 @@ class LMHead(Projecting[HeadContext]):
             return (logits * (self.scale / self.cap)).tanh_() * self.cap
         return logits if self.scale == 1 else logits * self.scale
 
+    def result_parameters(self) -> list[Tensor]:
+        rows = [] if self.token_rows is None else [self.token_rows]
+        return [*self.projections["logits"].parameters(), *rows]
+
     def sources(self, setup: Setup) -> Sources:
         objective = _objective(setup)
         return {} if objective is None else objective.sources(setup)

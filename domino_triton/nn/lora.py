@@ -25,6 +25,7 @@ from ..scheduler.plan import MAIN, Op
 from ..sharding.factory import ParameterFactory
 from ..sharding.placement import Placement
 from ..sharding.record import placement_of
+from ..sharding.sharded_tensor import tp_shard
 from .projection import DENSE, Multiply, Projection, WrappedProjection
 
 FIRST_SALT = 2**20  # above those of the sublayers' own dropout
@@ -104,8 +105,8 @@ class LoRA(WrappedProjection):
     @torch.no_grad()
     def merged(self) -> Tensor:
         """Returns this rank's weight with the adapter added in."""
-        a, *bs = self.factors
-        weight = self.weight.clone()
+        a, *bs = map(tp_shard, self.factors)
+        weight = tp_shard(self.weight).clone()
         with torch.autocast(weight.device.type, enabled=False):
             for (target, ranks, rows), b in zip(self.layouts, bs, strict=True):
                 own = weight[rows].float()
@@ -139,7 +140,7 @@ class LoRA(WrappedProjection):
             down = a.to(setup.dtype)
             if self.padded > self.rank:
                 down = torch.cat([down, down.new_zeros(self.padded - self.rank, down.shape[1])])
-            up = down.new_zeros(len(self.weight), self.padded)
+            up = down.new_zeros(self.shape[0], self.padded)
             for (target, ranks, rows), b in zip(self.layouts, bs, strict=True):
                 torch.mul(b, target.scale, out=up[rows, ranks])
             return down, up
@@ -242,7 +243,7 @@ class LoRA(WrappedProjection):
         """Makes a replicated A and cut Bs. Also returns the weight's rows that each B follows."""
         pieces = placement.pieces
         whole = [factory.whole(f"{each.module}.lora_A.weight", each.rank) for each in self.targets]
-        factors: list[Tensor] = [factory.matrix(whole, self.weight.shape[1], replicated=True)]
+        factors: list[Tensor] = [factory.matrix(whole, self.shape[1], replicated=True)]
         starts = list(accumulate((piece.size for piece in pieces), initial=0))
         rows = []
         for target in self.targets:
@@ -260,7 +261,7 @@ class LoRA(WrappedProjection):
         """Makes a cut A and a replicated B. Also returns the weight's rows, which B follows."""
         (target,) = self.targets
         (piece,) = placement.pieces
-        height = len(self.weight)
+        height = self.shape[0]
         cut = piece._replace(name=f"{target.module}.lora_A.weight")
         whole = factory.whole(f"{target.module}.lora_B.weight", height)
         a = factory.matrix([cut], target.rank, dim=1)

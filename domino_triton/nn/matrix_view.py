@@ -45,8 +45,7 @@ class MatrixView(MayRefuseHooks):
     """The matrix of the embedding or of a head, which is [sublayer.size, sublayer.hidden] in all.
 
     Our embedding also holds the learned positions, and a head the final norm. This module has
-    neither, so freezing it leaves them alone. `weight` is this rank's rows, and the sizes are those
-    of the whole matrix.
+    neither, so freezing it leaves them alone.
     """
 
     weight: Tensor

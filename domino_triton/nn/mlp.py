@@ -65,13 +65,13 @@ class MLP(ParallelBlock[MLPContext]):
         up = self.projections["in"]
         down = self.projections["out"]
         return [
-            EpilogueOutput(ctx.normed, ctx.activation, down.weight.shape[1], reader=down),
-            EpilogueOutput(ctx.d_partial, ctx.d_pre_activation, len(up.weight), reader=up),
+            EpilogueOutput(ctx.normed, ctx.activation, down.shape[1], reader=down),
+            EpilogueOutput(ctx.d_partial, ctx.d_pre_activation, up.shape[0], reader=up),
         ]
 
     def inner_ops(self, ctx: MLPContext) -> list[Op]:
-        pre_activation_width = len(self.in_weight)
-        activation_width = self.out_weight.shape[1]
+        pre_activation_width = self.projections["in"].shape[0]
+        activation_width = self.projections["out"].shape[1]
 
         def activate(up: Multiply) -> tuple[Tensor, Tensor]:
             pre_activation = ctx.empty(pre_activation_width)

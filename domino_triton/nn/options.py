@@ -18,12 +18,14 @@ class EngineOptions:
     recompute: "regather" or "sublayers" to save memory. None and "off" keep all activations.
     precision: "fp8" or "bf16" for the matmuls, or None to follow the parameters and autocast.
     graphs:    whether calls that recur are replayed from CUDA graphs.
+    shard_weights: whether dp shards the weights too, which is ZeRO-3.
     """
 
     overlap: Overlap | None = None
     recompute: str | None = None
     precision: str | None = None
     graphs: bool = True
+    shard_weights: bool = False
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
@@ -38,8 +40,9 @@ class EngineOptions:
             raise ValueError(
                 f"recompute={self.recompute!r} is not 'off', 'regather' or 'sublayers'"
             )
-        if not isinstance(self.graphs, bool):
-            raise TypeError(f"graphs={self.graphs!r} is not True or False")
+        for name in "graphs", "shard_weights":
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name}={getattr(self, name)!r} is not True or False")
 
     @classmethod
     def split(cls, keywords: Mapping[str, Any]) -> tuple[Self, dict[str, Any]]:

@@ -20,6 +20,7 @@ from ..planning.op_context import BoundFunction, OpContext, PartialGradient
 from ..planning.setup import Setup
 from ..planning.sublayer import Context, RowFormat, Sublayer
 from ..scheduler.plan import MAIN, Op
+from ..sharding.sharded_tensor import local_shape
 
 DENSE = "dense"
 
@@ -66,6 +67,11 @@ class Projection:
         return getattr(self.sublayer, self.weight_name)
 
     @property
+    def shape(self) -> Sequence[int]:
+        """That of this rank's shard of the weight."""
+        return local_shape(self.weight)
+
+    @property
     def bias(self) -> Tensor | None:
         return getattr(self.sublayer, self.bias_name) if self.bias_name else None
 
@@ -79,7 +85,7 @@ class Projection:
 
     def rows_of(self, parameter: Tensor) -> slice:
         """Returns the rows of the weight that one of its parameters follows, if cut by rows."""
-        return slice(0, len(self.weight))
+        return slice(0, self.shape[0])
 
     def drops(self) -> bool:
         """Whether its products need the call's dropout key."""

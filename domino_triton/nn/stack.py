@@ -58,7 +58,7 @@ class Stack(ShardedModule):
 
         if seed is None:
             seed = ranks.common_seed()
-        factory = ParameterFactory(ranks.tp.rank, ranks.tp.size, ranks.device, dtype)
+        factory = ParameterFactory(ranks, dtype)
         named = {f"layers.{number}": sublayer for number, sublayer in enumerate(sublayers)}
         for name, sublayer in named.items():
             sublayer.bind(factory)
@@ -70,6 +70,7 @@ class Stack(ShardedModule):
         self.engine = Engine(self, [first, named, last], ranks, engine_options, trial_like)
         points = [HookPoint(name, named[name], n, n + 1) for n, name in enumerate(named, start=1)]
         self._hooks = Hooks(self.engine, points)
+        self.engine.shard_weights()
 
     def forward(
         self,

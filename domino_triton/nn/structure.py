@@ -6,7 +6,8 @@ from torch import nn
 
 from ..planning.sublayer import Sublayer
 from ..sharding.placement import Placement
-from ..sharding.record import placement_of, set_placement
+from ..sharding.record import placement_of
+from ..sharding.sharded_tensor import ShardedTensor, local_shape, set_placement
 
 ADVICE = (
     "so peft, parametrizations and pruning cannot reach it. "
@@ -40,7 +41,7 @@ class Structure:
             for name, parameter in sublayer.named_parameters(recurse=False):
                 placement = placement_of(parameter)
                 if placement is not None:
-                    self.made[sublayer, name] = parameter.shape, placement
+                    self.made[sublayer, name] = local_shape(parameter), placement
 
     def check(self, module: nn.Module) -> None:
         """Refuses a change that would be ignored in silence."""
@@ -82,10 +83,10 @@ class Structure:
     def _check_parameters(self) -> None:
         for (sublayer, name), (shape, placement) in self.made.items():
             now = dict(sublayer.named_parameters(recurse=False)).get(name)
-            if now is None or (placement.cut and now.shape != shape):
+            if now is None or (placement.cut and local_shape(now) != shape):
                 raise RuntimeError(
-                    f"{self.paths[sublayer]}.{name} is no longer a parameter of {list(shape)}; "
+                    f"{self.paths[sublayer]}.{name} is no longer this rank's shard, {list(shape)}; "
                     f"kernels read it directly, {ADVICE}"
                 )
-            if now.shape == shape and placement_of(now) is None:
+            if now.shape == shape and not isinstance(now, ShardedTensor):
                 set_placement(now, placement)  # It is a stand-in, as under `functional_call`.

@@ -1,7 +1,7 @@
 """Turns the chunks' terms of weight gradients into ops."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor
 from ..scheduler.plan import COMM, Op
 from ..sharding.buckets import Bucket, close_buckets, group_buckets
 from ..sharding.record import is_replicated
+from ..sharding.sharded_tensor import local_shape
 from .boundary import BoundarySpec
 from .op_context import GradientSum, OpWithGradients, PartialGradient
 from .rows import Chunk
@@ -57,7 +58,8 @@ class _Destination:
         dtype = self.parameter.dtype if self.last else torch.float32
         if value is not None and value.dtype == dtype:
             return GradientSum(value, value)
-        return GradientSum(value, torch.empty_like(self.parameter, dtype=dtype))
+        shape = local_shape(self.parameter)
+        return GradientSum(value, torch.empty(shape, dtype=dtype, device=self.parameter.device))
 
     def result(self, out: Tensor) -> Any:
         """Returns the value of `write`."""
@@ -91,7 +93,7 @@ class GradientAccumulator:
         sublayers: Sequence[Sublayer],
         specs: Sequence[BoundarySpec],
         wanted: Container[Tensor],
-        buckets: Sequence[Bucket],
+        buckets: Mapping[Bucket, Sequence[Tensor]],
         sync: bool,
     ) -> None:
         self.setup = setup
@@ -116,9 +118,10 @@ class GradientAccumulator:
             if setup.tp.size > 1 and is_replicated(parameter) and parameter not in whole:
                 self.replicated[parameter] = None
 
+        self.members = buckets  # each with those of its parameters whose gradients go through it
         used = [bucket for bucket in buckets if self._parameters_of([bucket])]
         self.waiting = group_buckets(used, setup.ranks.dp, setup.dp_groups if sync else None)
-        self.bucket_of = {parameter: bucket for bucket in used for parameter in bucket.parameters}
+        self.bucket_of = {parameter: bucket for bucket in used for parameter in buckets[bucket]}
         self.bucket_names = {bucket: f"bucket {number}" for number, bucket in enumerate(used)}
         self.written: set[str] = set()
         self.delivered: set[Tensor] = set()
@@ -161,14 +164,21 @@ class GradientAccumulator:
             ops += self._sum_shared_rows(parameter)
 
         complete = [p for p in self.replicated if not self.remaining[p]]
-        size = 4 * sum(parameter.numel() for parameter in complete)
+        size = 4 * sum(local_shape(parameter).numel() for parameter in complete)
         if complete and (final or size >= REPLICATED_BYTES):
             ops += self._sum_replicated(complete)
 
         # In one order: dp ranks may run different plans, but must issue the same collectives.
-        while self.waiting and self.delivered.issuperset(self._parameters_of(self.waiting[0])):
+        while self.waiting and self._can_close(self.waiting[0], final):
             ops += self._close(self.waiting.pop(0))
         return ops
+
+    def _can_close(self, buckets: Sequence[Bucket], final: bool) -> bool:
+        parameters = self._parameters_of(buckets)
+        # When those are ready depends on the plan, which must not move them among the gathers.
+        if self.setup.call.shard_weights and is_replicated(parameters[0]) and not final:
+            return False
+        return self.delivered.issuperset(parameters)
 
     def _check_all_used(self) -> None:
         for parameter, count in self.remaining.items():
@@ -286,7 +296,7 @@ class GradientAccumulator:
         for parameter in parameters:
             del self.replicated[parameter]
             ops += self._deliver(parameter, partial(take, offset), [flat])
-            offset += parameter.numel()
+            offset += local_shape(parameter).numel()
         return ops
 
     def _deliver(self, parameter: Tensor, add: Callable[..., None], reads: list[str]) -> list[Op]:
@@ -297,7 +307,7 @@ class GradientAccumulator:
 
     def _parameters_of(self, buckets: Sequence[Bucket]) -> list[Tensor]:
         """Returns those of the buckets' parameters that get a gradient in this pass."""
-        return [p for bucket in buckets for p in bucket.parameters if p in self.remaining]
+        return [p for bucket in buckets for p in self.members[bucket] if p in self.remaining]
 
     def _close(self, buckets: Sequence[Bucket]) -> list[Op]:
         bucket = buckets[0]

@@ -37,7 +37,9 @@ class Call:
     adapted: bool  # An adapter, if there is one, is switched on.
     overlap: Overlap | None  # None until the tuner has chosen
     recompute: str | None
+    shard_weights: bool  # Both passes gather the weights over dp.
     graphed: bool
+    labelled: bool = False  # Its loss is that of all the replicas together.
     grouped: bool = False  # Its dp collectives travel in a few NCCL groups, as replays need.
     blocking: bool  # All lanes are one stream, for measure_overlap to compare with.
 

@@ -27,6 +27,7 @@ from ..kernels.launch import without_launches
 from ..scheduler.collectives import without_communication
 from ..scheduler.plan import DATA, Op, Schedule
 from ..sharding.record import record_of
+from ..sharding.sharded_tensor import local_of, local_shape
 from .call import Call
 from .passes import BackwardVariant, Buffers, tensors_in
 from .program import Program
@@ -139,13 +140,15 @@ def state_to_come(call: Call, torch_optimizer_copies: int = 2) -> float:
     for parameter, owner in compress(
         zip(call.parameters, call.owners, strict=True), call.trainable
     ):
-        if owner is None:
-            if not record_of(parameter).stepped:
-                total += torch_optimizer_copies * parameter.nbytes
-            if parameter.grad is None:
-                total += parameter.nbytes
-        elif not getattr(owner.optimizer(), "state", None):
-            total += 8 * parameter.numel() / owner.peers.size
+        record = record_of(parameter)
+        if record.masters is None:
+            size = local_of(parameter).nbytes
+            if not record.stepped:
+                total += torch_optimizer_copies * size
+            if parameter.grad is None and owner is None:
+                total += size
+        elif owner is not None and not getattr(record.masters.optimizer(), "state", None):
+            total += 8 * local_shape(parameter).numel() / owner.peers.size
     return total
 
 

@@ -30,10 +30,12 @@ class ForwardPass(NamedTuple):
     """A forward pass that has run.
 
     `backward` takes a request and the outputs' gradients, and returns what its schedule keeps.
+    `repeats` takes the same, and says whether that would run the forward pass again.
     """
 
     outputs: tuple[Tensor, ...]
     backward: RunBackward
+    repeats: Callable[[BackwardRequest, Buffers], bool] = lambda request, incoming: False
 
 
 class BackwardVariant(NamedTuple):

@@ -8,15 +8,10 @@ Megatron's plan, released Domino's and ours are these same two loops with other 
 file `n` is a sublayer's number, and boundary n is the one after sublayer n.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from functools import partial
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
-from torch import Tensor
-
 from ..scheduler.plan import COMM, MAIN, SECOND, Op, Plan
-from ..sharding.buckets import group_buckets
 from ..sharding.shards import ShardedBucket
 from .accumulator import BackwardWork, GradientAccumulator
 from .boundary import Boundary, BoundarySpec
@@ -24,9 +19,9 @@ from .op_context import OpContext
 from .rows import Chunk
 from .setup import Setup
 from .sublayer import Sublayer
+from .weight_gathers import RingGathers, UpdateGathers
 
 RECOMPUTE = (None, "regather", "sublayers")
-GATHER_AHEAD = 2  # sublayers by which updated weights are gathered ahead of their use
 
 
 class Planner:
@@ -61,10 +56,11 @@ class Planner:
         """
         setup = self.setup
         plan = Plan()
-        waiting = group_buckets(stale[::-1], setup.ranks.dp, setup.dp_groups)
+        updates = UpdateGathers(setup, self.sublayers, stale)
+        ring = RingGathers(setup, enumerate(self.sublayers))
         for n, sublayer in enumerate(self.sublayers):
-            # 1. Gather the updated weights that will soon be needed.
-            plan.add(self._gather_weights(waiting, self.sublayers[n : n + 1 + GATHER_AHEAD]))
+            # 1. Gather the weights that will soon be needed.
+            plan.add([*updates.before(n), *ring.before(n)])
             # 2. Prepare this sublayer's weights.
             plan.add(sublayer.opening_ops(setup))
             # 3. Take every chunk through each of its phases.
@@ -79,8 +75,10 @@ class Planner:
         plan = Plan()
         # A key's gradient comes from the queries after it, so the chunks go in reverse too.
         chunks = self.setup.chunks[::-1]
+        ring = RingGathers(self.setup, reversed(list(enumerate(self.sublayers))))
         for n in reversed(range(len(self.sublayers))):
-            # 1. Recompute what is needed for all chunks at once.
+            # 1. Gather sharded weights again, and recompute what all chunks need at once.
+            plan.add(self._regather_weights(ring, n))
             plan.add(self._recompute_ahead(n))
             # 2. Open the buckets of this sublayer's gradients, and of the next one's.
             for sublayer in reversed(self.sublayers[max(n - 1, 0) : n + 1]):
@@ -175,6 +173,15 @@ class Planner:
             remade.update(range(start + 1, stop, 2))
         return remade
 
+    def _regather_weights(self, ring: RingGathers, n: int) -> list[Op]:
+        """Returns the gathers, and the casts of those weights that sublayer n's turn will read."""
+        ops = ring.before(n)
+        opened = [] if n + 1 in self.remade else [n, n - 1] if n in self.remade else [n]
+        for number in opened:
+            if ring.needs[number]:
+                ops += ring.made_from_weights(self.sublayers[number].opening_ops(self.setup))
+        return ops
+
     def _recompute_ahead(self, n: int) -> list[Op]:
         """Returns the recomputation that comes before any chunk's backward pass of sublayer n."""
         if self.recompute != "sublayers":
@@ -203,39 +210,6 @@ class Planner:
             ops += self.sublayers[n - 1].outer_ops(self.context(n - 1, chunk))
             ops += self._boundary(n - 1, chunk).forward.receive
         return ops + self.sublayers[n].inner_ops(self.context(n, chunk))
-
-    def _gather_weights(
-        self,
-        waiting: list[list[ShardedBucket]],
-        soon: Sequence[Sublayer],
-    ) -> Iterator[Op]:
-        """Takes groups of buckets from `waiting`, until none has weights of the sublayers `soon`.
-
-        They go in the list's order, which is the same on all dp ranks.
-        """
-        setup = self.setup
-        needed = {parameter for sublayer in soon for parameter in sublayer.own_parameters()}
-        while any(not needed.isdisjoint(each.parameters) for group in waiting for each in group):
-            group = waiting.pop(0)
-            # Stacks that share a weight share a bucket, so not all of its parameters are ours.
-            ours = [p for bucket in group for p in bucket.parameters if p in setup.names]
-            buffers = list(filter(None, map(setup.stored, ours)))
-            yield Op(
-                f"{setup.names[ours[-1]]} all_gather",
-                None,
-                setup.ranks.data_lane,
-                partial(_gather_buckets, group),
-                reads=buffers,
-                writes=buffers,
-                uncaptured=True,
-            )
-
-
-def _gather_buckets(buckets: list[ShardedBucket], *weights: Tensor) -> Tensor | tuple[Tensor, ...]:
-    with buckets[0].peers.together() if len(buckets) > 1 else nullcontext():
-        for bucket in buckets:
-            bucket.gather()
-    return weights if len(weights) > 1 else weights[0]
 
 
 def stagger(plan: Plan) -> Plan:

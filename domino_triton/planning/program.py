@@ -10,8 +10,10 @@ from torch import Tensor
 from ..scheduler.collectives import Collectives
 from ..scheduler.plan import Plan, Schedule
 from ..sharding.buckets import BUCKET_BYTES, Bucket, fill_buckets
-from ..sharding.record import ParameterRecord, is_replicated, owners_of, record_of
+from ..sharding.record import is_replicated, owner_of, owners_of
+from ..sharding.sharded_tensor import local_of
 from ..sharding.shards import ShardedBucket
+from ..sharding.weight_ring import RingBucket
 from .accumulator import GradientAccumulator
 from .call import Call, Inputs
 from .op_context import DROPOUT_KEY
@@ -41,6 +43,8 @@ class BackwardRequest:
     wanted: tuple[bool, ...]  # for each of the call's parameters
     # True for backward(). torch.autograd.grad touches no gradient that is stored.
     accumulate: bool = True
+    # The numbers of those with hooks. Their gradients go to autograd, which calls the hooks.
+    hooked: tuple[int, ...] = ()
     sync: bool = True  # whether gradients are reduced over dp
     fold: bool = False  # see `Bucket`
     result_used: bool = True  # whether the objective's result has a gradient
@@ -51,7 +55,7 @@ class Backward(NamedTuple):
 
     schedule: Schedule
     results: list[str]  # the buffers that it leaves, each a dict of gradients for autograd
-    marks: list[tuple[ParameterRecord, bool, bool]]  # each record's `held` and `unsent` after it
+    filled: dict[ShardedBucket, list[Tensor]]  # the other gradients, by the bucket that gets them
 
 
 class Program:
@@ -66,8 +70,8 @@ class Program:
         incoming           The buffers in which the outputs' gradients come back.
         outgoing           The chunks of the input's gradient, if the call needs it.
         usual              The request for all trainable gradients, which decides what is saved.
-        order              The parameters, as their gradients become ready.
-        owners             The sharded optimizers' buckets that its plans fill and gather.
+        order, computed    The sublayers' parameters, as their gradients become ready, and as a set.
+        owners             The sharded buckets that its plans fill and gather.
         kind               The call without its size.
         first_of_its_kind  Whether it is the first program of that kind, and not yet called.
 
@@ -84,14 +88,14 @@ class Program:
         self.lanes = setup.ranks.blocking_lanes if call.blocking else setup.ranks.lanes
         self.planner = Planner(setup, sublayers)
         self.order = gradient_order(sublayers.values())
+        self.computed = set(self.order)
         self.owners = [owner for owner in owners_of(self.order) if owner.planned]
-        self.records = {parameter: record_of(parameter) for parameter in self.order}
 
-        self.weights: dict[str, Tensor] = {}
+        self._weights: dict[str, Tensor] = {}
         for parameter in call.parameters:
             name = setup.stored(parameter)
             assert name is not None
-            self.weights[name] = setup.stand_ins.get(parameter, parameter)
+            self._weights[name] = setup.stand_ins.get(parameter, parameter)
         self.sources: dict[str, Callable[[Inputs], Any]] = {}
         for sublayer in sublayers.values():
             self.sources.update(sublayer.sources(setup))
@@ -108,6 +112,11 @@ class Program:
         if call.input_gradient:
             self.outgoing = [self.planner.context(0, chunk).d_partial for chunk in setup.chunks]
 
+        # Those that only the objective reads, such as a head that is not tied.
+        *body, head = sublayers.values()
+        in_body = {parameter for sublayer in body for parameter in sublayer.own_parameters()}
+        self.only_for_result = set(head.result_parameters()) - in_body
+
         self._forward: dict[tuple[ShardedBucket, ...], Schedule] = {}
         self._backward: dict[BackwardRequest, Backward] = {}
         self.usual = BackwardRequest(wanted=call.trainable)
@@ -116,6 +125,24 @@ class Program:
         if call.differentiable:
             self._usual_plan = self._backward_plan(self.usual)
             self.saved = self._usual_plan[0].needs() - set(self.incoming)
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """The memory that kernels read for each parameter, which users may have replaced."""
+        weights = {name: local_of(parameter) for name, parameter in self._weights.items()}
+        if self.call.shard_weights:
+            for name, parameter in self._weights.items():
+                owner = owner_of(parameter)
+                if isinstance(owner, RingBucket):
+                    weights[name] = owner.gathered[parameter]
+        return weights
+
+    def gather_alone(self) -> None:
+        """Takes part in the gathers of a forward pass that only other replicas run."""
+        weights = self.weights
+        for step in self.forward().steps:
+            if step.op.reuses_memory:
+                step.op.run(*[weights[name] for name in step.op.reads if name])
 
     def sources_of(self, inputs: Inputs) -> dict[str, Any]:
         """Returns the buffers that the forward pass starts with, beside the weights."""
@@ -154,7 +181,7 @@ class Program:
     def _check_names(self, forward: Plan) -> None:
         written = {name for op in forward.ops for name in op.writes}
         needed = forward.needs() | ({*self.saved, *self.outputs} - written)
-        unknown = needed - self.weights.keys() - self.sources.keys()
+        unknown = needed - self._weights.keys() - self.sources.keys()
         if unknown:
             raise TypeError(
                 f"the plan reads {min(unknown)!r}, "
@@ -173,7 +200,7 @@ class Program:
         forward = next(iter(self._forward.values()), None) or self.forward()
         homes = {name: lane for name, lane in forward.homes.items() if name in self.saved}
         schedule = self._staggered(plan).schedule([*results, *self.outgoing], homes)
-        return Backward(schedule, results, self._marks(request))
+        return Backward(schedule, results, self._filled(request))
 
     def _backward_plan(self, request: BackwardRequest) -> tuple[Plan, list[str]]:
         planner = self.planner
@@ -200,36 +227,34 @@ class Program:
         owners = {parameter: owner for parameter, owner, wanted in triples if wanted}
         return {parameter: owners[parameter] for parameter in self.order if parameter in owners}
 
+    def _filled(self, request: BackwardRequest) -> dict[ShardedBucket, list[Tensor]]:
+        """Returns the sharded buckets that the pass adds gradients to, each with the parameters."""
+        if not request.accumulate:
+            return {}
+        hooked = {self.call.parameters[number] for number in request.hooked}
+        by_owner = owners_of(p for p in self._wanted(request) if p not in hooked)
+        return {owner: by_owner[owner] for owner in self.owners if owner in by_owner}
+
     def _buckets(
         self,
         request: BackwardRequest,
         wanted: Mapping[Tensor, ShardedBucket | None],
-    ) -> list[Bucket]:
-        """Returns the optimizers' buckets, and new ones for other gradients that go over dp."""
-        buckets: list[Bucket] = [*self.owners] if request.accumulate else []
-        peers = {p: self._peers(owner) for p, owner in wanted.items() if owner not in buckets}
+    ) -> dict[Bucket, list[Tensor]]:
+        """Returns the sharded buckets, and new ones for other gradients that go over dp."""
+        buckets: dict[Bucket, list[Tensor]] = dict(self._filled(request).items())
+        placed = {parameter for parameters in buckets.values() for parameter in parameters}
+        peers = {p: self._peers(owner) for p, owner in wanted.items() if p not in placed}
         others = [p for p in peers if request.sync and peers[p].size > 1]
 
         def kind(parameter: Tensor) -> tuple[Any, bool]:
             return peers[parameter].group, is_replicated(parameter)
 
         for group in fill_buckets(others, kind, BUCKET_BYTES):
-            buckets.append(Bucket(group, peers[group[0]], request.fold))
+            buckets[Bucket(group, peers[group[0]], request.fold)] = group
         return buckets
 
     def _peers(self, owner: ShardedBucket | None) -> Collectives:
         return owner.peers if owner else self.setup.ranks.dp
-
-    def _marks(self, request: BackwardRequest) -> list[tuple[ParameterRecord, bool, bool]]:
-        if not request.accumulate:
-            return []
-        marks = []
-        for parameter, owner in self._wanted(request).items():
-            if owner or self.setup.ranks.dp.size > 1:
-                held = owner is not None and owner.planned
-                unsent = not request.sync and self._peers(owner).size > 1
-                marks.append((record_of(parameter), held, unsent))
-        return marks
 
 
 def recent(kept: OrderedDict[Key, Value], key: Key, make: Callable[[], Value], limit: int) -> Value:

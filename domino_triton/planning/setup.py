@@ -12,7 +12,7 @@ from torch import Tensor
 from ..kernels.suite import KernelSuite
 from ..scheduler.collectives import Collectives
 from ..sharding.ranks import Ranks
-from ..sharding.record import ParameterRecord, owner_of, record_of
+from ..sharding.record import masters_of
 from .call import Call
 from .overlap import Overlap
 from .rows import Chunk
@@ -44,7 +44,7 @@ class Setup:
     def dp_groups(self) -> int | None:
         """How many NCCL groups a pass's dp collectives make, or None if each goes alone."""
         spare = 2  # segments, for buckets of other kinds
-        return GRAPH_SEGMENTS - spare if self.call.grouped else None
+        return GRAPH_SEGMENTS - spare if self.call.grouped and not self.call.shard_weights else None
 
     @cached_property
     def tp(self) -> Collectives:
@@ -69,14 +69,14 @@ class Setup:
         return set(compress(self.call.parameters, self.call.trainable))
 
     @cached_property
-    def stepped_record(self) -> ParameterRecord | None:
-        """The record of any parameter that a sharded optimizer trains.
+    def stepped_parameter(self) -> Tensor | None:
+        """Any parameter that a sharded optimizer trains.
 
-        It is `held` from a step's first backward pass on, and so shows that a step is under way.
+        It has a `.grad` from a step's first backward pass on, and so shows that one is under way.
         """
         for parameter in self.call.parameters:
-            if parameter in self.trainable and owner_of(parameter):
-                return record_of(parameter)
+            if parameter in self.trainable and masters_of(parameter):
+                return parameter
         return None
 
     def stored(self, parameter: Tensor | None) -> str | None:

@@ -158,6 +158,10 @@ class Sublayer(MayRefuseHooks, Generic[Context]):
         """Returns the large parameters, whose buckets open a sublayer ahead."""
         return []
 
+    def result_parameters(self) -> list[Tensor]:
+        """Returns those that have no gradient unless the result of a call's objective has one."""
+        return []
+
     def shared_rows(self, parameter: Tensor) -> Callable[..., Tensor] | None:
         """Says whether other ranks also hold some rows of a parameter that is cut over tp.
 

@@ -21,6 +21,7 @@ from ..planning.overlap import Overlap
 from ..planning.rows import Rows
 from ..scheduler.collectives import Collectives
 from ..sharding.ranks import Ranks
+from ..sharding.sharded_tensor import local_of, local_shape
 from ..training.matrices import layer_matrices
 from ..training.optimizer import ShardedOptimizer
 from ..tuning.plans import default_overlap
@@ -76,15 +77,18 @@ class _MetaRank:
     def memory(self, overlap: Overlap | None = None) -> dict[str, int]:
         """Bytes by use at the peak of a step, under this plan or the default one."""
         buckets = self.optimizer.buckets
-        weights = _storage_bytes(self.model.parameters())
-        masters = [bucket.master for bucket in buckets]
+        parameters = list(map(local_of, self.model.parameters()))
+        weights = _storage_bytes(parameters)
+        masters = [own.master for own in self.optimizer.slices.values()]
         # An fp32 weight is its own master.
-        extra_masters = _storage_bytes([*self.model.parameters(), *masters]) - weights
+        extra_masters = _storage_bytes([*parameters, *masters]) - weights
         moments = 2 * sum(master.nbytes for master in masters)
         for parameter, own in self.optimizer.slices.items():
             if parameter in self.one_moment:
                 moments -= own.master.nbytes
-        gradients = _storage_bytes(each for bucket in buckets for each in bucket.accumulators())
+        gradients = _storage_bytes(
+            each for bucket in buckets for each in bucket.gradients.accumulators()
+        )
 
         uses = Counter(weights=weights, gradients=gradients)
         uses[self.state_use] = extra_masters + moments
@@ -112,9 +116,8 @@ def memory(model: Model, layout: Layout, recompute: str) -> dict[str, int]:
 
 def checkpoint_bytes(model: Model, optimizer: str) -> int:
     """A checkpoint's size: a master and the moments of what trains, and the rest as it is."""
-    own = sum(12 * p.numel() if p.requires_grad else p.nbytes for p in model.parameters())
-    own -= sum(4 * p.numel() for p in _with_one_moment(model, optimizer) if p.requires_grad)
-    return model.ranks.tp.size * own
+    size = sum(12 * p.numel() if p.requires_grad else p.nbytes for p in model.parameters())
+    return size - sum(4 * p.numel() for p in _with_one_moment(model, optimizer) if p.requires_grad)
 
 
 def describe(
@@ -143,7 +146,7 @@ def describe(
 
 
 def _parameter_count(model: Model) -> int:
-    return sum(parameter.numel() for parameter in model.parameters())
+    return sum(local_shape(parameter).numel() for parameter in model.parameters())
 
 
 def _describe_shard(model: Model) -> str:

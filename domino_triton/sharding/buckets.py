@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..kernels.cards import ceil_div
 from ..scheduler.collectives import Collectives
+from .sharded_tensor import ShardedTensor, local_shape
 
 BUCKET_BYTES = 64 * 2**20
 ALIGNMENT = 64  # elements; parameters and shards begin on multiples of it
@@ -18,6 +19,10 @@ ALIGNMENT = 64  # elements; parameters and shards begin on multiples of it
 
 def _round_up(size: int, unit: int) -> int:
     return ceil_div(size, unit) * unit
+
+
+def is_unsent(gradient: Tensor | None) -> bool:
+    return isinstance(gradient, ShardedTensor) and gradient.shard.unsent
 
 
 def fill_buckets(
@@ -32,7 +37,7 @@ def fill_buckets(
     groups: list[list[Tensor]] = []
     filling: dict[Hashable, tuple[list[Tensor], int]] = {}  # each kind's open group, and its bytes
     for parameter in parameters:
-        size = 4 * parameter.numel()
+        size = 4 * local_shape(parameter).numel()
         group, used = filling.get(kind(parameter), ([], 0))
         if used + size > capacity:
             group = []
@@ -76,10 +81,10 @@ class Bucket:
         self.layouts: dict[Tensor, BucketEntry] = {}
         offset = 0
         for parameter in parameters:
-            shape = parameter.shape
+            shape = local_shape(parameter)
             strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
             self.layouts[parameter] = BucketEntry(shape, strides, offset)
-            offset += _round_up(parameter.numel(), ALIGNMENT)
+            offset += _round_up(shape.numel(), ALIGNMENT)
         self.size = _round_up(offset, ALIGNMENT * peers.size)
 
     def view(self, flat: Tensor, parameter: Tensor) -> Tensor:
@@ -97,9 +102,11 @@ class Bucket:
     def send(self, flat: Tensor, sync: bool) -> Tensor:
         """Starts the collective, and returns the tensor that gets its result."""
         for parameter in self.parameters:
-            if self.fold and parameter.grad is not None:
-                self.view(flat, parameter).add_(parameter.grad)
-                parameter.grad.zero_()
+            if self.fold and is_unsent(parameter.grad):
+                kept = parameter.grad.shard  # type: ignore[union-attr]
+                self.view(flat, parameter).add_(kept.local)
+                kept.local.zero_()
+                kept.unsent = False
         return self.peers.all_reduce(flat)
 
     def receive(self, flat: Tensor, reduced: Tensor, sync: bool) -> dict[Tensor, Tensor]:

@@ -9,22 +9,37 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.randomness import random_bits
+from .layout import Layout
 from .placement import Box, Piece, Placement, split_evenly
-from .record import placement_of, set_placement
+from .ranks import Ranks
+from .record import placement_of
+from .sharded_tensor import local_of, own_boxes, sharded_parameter
 
 
 @dataclass(frozen=True)
 class ParameterFactory:
-    """Makes the parameters of tp rank `rank` of `size`, with their placements, not yet filled.
+    """Makes the parameters of this tp rank, with their placements, not yet filled.
 
-    In the shapes below, `own` is the total size of the pieces.
+    The shapes below are those of its shards, and `own` is the total size of the pieces. If
+    `deferred`, the shards get no memory, since dp will shard them further.
     """
 
-    rank: int
-    size: int
-    device: torch.device
+    ranks: Ranks
     dtype: torch.dtype
     std: float = 0.02
+    deferred: bool = False
+
+    @property
+    def rank(self) -> int:
+        return self.ranks.tp.rank
+
+    @property
+    def size(self) -> int:
+        return self.ranks.tp.size
+
+    @property
+    def device(self) -> torch.device:
+        return self.ranks.device
 
     def __post_init__(self) -> None:
         if self.dtype not in (torch.float32, torch.bfloat16, torch.float16):
@@ -83,9 +98,9 @@ class ParameterFactory:
         return self._make((size,), placement)
 
     def _make(self, shape: tuple[int, ...], placement: Placement) -> nn.Parameter:
-        parameter = nn.Parameter(torch.empty(shape, dtype=self.dtype, device=self.device))
-        set_placement(parameter, placement)
-        return parameter
+        stored = () if self.deferred and not placement.replicated else shape
+        local = torch.empty(stored, dtype=self.dtype, device=self.device).expand(shape)
+        return sharded_parameter(local.detach(), Layout(placement, local.shape, self.ranks))
 
 
 def _total_size(pieces: Sequence[Piece]) -> int:
@@ -100,9 +115,9 @@ def initialise(parameter: Tensor, seed: int, prefix: str = "") -> None:
     """
     placement = placement_of(parameter)
     assert placement is not None
-    parameter.fill_(placement.mean)
+    local_of(parameter).fill_(placement.mean)
     if placement.std:
-        for box in placement.boxes(parameter):
+        for box in own_boxes(parameter, placement):
             fill_random(box._replace(name=prefix + box.name), seed, placement.std)
 
 

@@ -14,9 +14,20 @@ from torch import Tensor, nn
 from ..scheduler.collectives import Collectives
 from .consistency import Activity, require_replicas
 from .module import ShardedModule
-from .placement import Box, Piece, Placement
+from .placement import Box, Placement
 from .ranks import ranks_in
-from .record import owner_of, owners_of, placement_of, record_of, weights_loaded
+from .record import owners_of, placement_of, weights_loaded
+from .reductions import powers
+from .sharded_tensor import (
+    ShardedTensor,
+    laid_out,
+    layout_of,
+    local_of,
+    own_boxes,
+    tp_shard,
+    whole_placement,
+    whole_shapes,
+)
 
 
 def tp_of(model: nn.Module) -> Collectives:
@@ -35,7 +46,7 @@ def placements(model: nn.Module, buffers: bool = False) -> dict[Tensor, Placemen
     A tensor that is not ours counts as replicated.
     """
     found: dict[Tensor, Placement] = {}
-    everyone = tuple(range(tp_of(model).size))
+    tp_size = tp_of(model).size
 
     # A model gives its own tensors transformers' names, which follow the model's path.
     prefixes: dict[Tensor, str] = {}
@@ -48,10 +59,7 @@ def placements(model: nn.Module, buffers: bool = False) -> dict[Tensor, Placemen
             if buffers and name not in module._non_persistent_buffers_set:
                 tensors[name] = buffer
         for name, tensor in tensors.items():
-            placement = placement_of(tensor)
-            if placement is None:
-                length = len(tensor) if tensor.ndim else 1
-                placement = Placement((Piece(name, length, 0, length, everyone),), replicated=True)
+            placement = placement_of(tensor) or whole_placement(name, tensor, tp_size)
             start = prefixes.get(tensor, prefix)
             pieces = tuple(piece._replace(name=start + piece.name) for piece in placement.pieces)
             found.setdefault(tensor, replace(placement, pieces=pieces))
@@ -65,8 +73,13 @@ def finish_pending(model: nn.Module) -> None:
             module.finish_pending()
 
 
-def gather_full(boxes: Iterable[Box], tp: Collectives) -> Iterator[tuple[str, Tensor]]:
-    """Yields one whole tensor at a time, on the device. Every rank must hold some of each."""
+def gather_full(
+    tensor: Tensor,
+    placement: Placement,
+    tp: Collectives,
+) -> Iterator[tuple[str, Tensor]]:
+    """Yields the named tensors of a sharded tensor or a plain tp shard, whole and on the device."""
+    boxes = placement.boxes(tp_shard(tensor))
     for name, group in itertools.groupby(boxes, key=lambda box: box.name):
         parts = list(group)
         whole = parts[0].values.new_zeros(parts[0].shape)
@@ -83,16 +96,17 @@ def full_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         if isinstance(module, ShardedModule):
             module.make_room()
     for tensor, placement in placements(model, buffers=True).items():
-        yield from gather_full(placement.boxes(tensor), tp_of(model))
+        yield from gather_full(tensor, placement, tp_of(model))
 
 
 def meta_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
     """What `full_tensors` will give, without the values. It is not collective."""
-    boxes = {}
-    for tensor, placement in placements(model, buffers=True).items():
-        for box in placement.boxes(tensor):
-            boxes[box.name] = box
-    return [(name, box.values.new_empty(box.shape, device="meta")) for name, box in boxes.items()]
+    outlines = {
+        name: torch.empty(shape, dtype=tensor.dtype, device="meta")
+        for tensor, placement in placements(model, buffers=True).items()
+        for name, shape in whole_shapes(tensor, placement).items()
+    }
+    return list(outlines.items())
 
 
 def _with_aliases(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
@@ -108,25 +122,22 @@ def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
     return _with_aliases(model, full_tensors(model))
 
 
-def gradient_of(parameter: Tensor) -> Tensor | None:
-    """`.grad`, or what a sharded optimizer holds in its place."""
-    owner = owner_of(parameter)
-    if owner and (parameter.requires_grad or record_of(parameter).held):
-        return owner.whole_gradient(parameter)
-    return parameter.grad
-
-
 def full_gradients(model: nn.Module) -> dict[str, Tensor]:
     """Like `full_state_dict`, for the parameters that have a gradient."""
     ranks = ranks_in(model)
     if ranks and owners_of(model.parameters()):
         require_replicas(ranks.dp, ranks.device, Activity.READING)
+    if ranks:
+        ranks.own.average_unsent()
 
     def whole_gradients() -> Iterator[tuple[str, Tensor]]:
         for parameter, placement in placements(model).items():
-            gradient = gradient_of(parameter)
-            if gradient is not None:
-                yield from gather_full(placement.boxes(gradient), tp_of(model))
+            gradient = parameter.grad
+            if gradient is None:
+                continue
+            if isinstance(parameter, ShardedTensor) and not isinstance(gradient, ShardedTensor):
+                gradient = laid_out(gradient, parameter.shard.layout.without_run)
+            yield from gather_full(gradient, placement, tp_of(model))
 
     return _with_aliases(model, whole_gradients())
 
@@ -138,17 +149,27 @@ def load_slices(
     read: Callable[[Box], Tensor],
     source: str,
     only: Mapping[Tensor, Placement] | None = None,
+    before: Callable[[str], Any] | None = None,
 ) -> None:
     """Fills this rank's boxes by `read`, once every name and shape has been checked.
 
-    `shapes` are those of the whole tensors on offer, and `source` names them in an error.
+    `shapes` are those of the whole tensors on offer, and `source` names them in an error. `before`
+    is called with each name before its boxes are read, even on a rank that has none.
     """
     chosen = placements(model, buffers=True) if only is None else only
-    boxes = [box for tensor, placement in chosen.items() for box in placement.boxes(tensor)]
-    _check_shapes(model, {box.name: box.shape for box in boxes}, shapes, source)
+    wanted = {tensor: whole_shapes(tensor, placement) for tensor, placement in chosen.items()}
+    _check_shapes(
+        model, dict(pair for each in wanted.values() for pair in each.items()), shapes, source
+    )
     finish_pending(model)
-    for box in boxes:
-        box.values.copy_(read(box))
+    for tensor, placement in chosen.items():
+        boxes = list(own_boxes(tensor, placement))
+        for name in wanted[tensor]:
+            if before is not None:
+                before(name)
+            for box in boxes:
+                if box.name == name:
+                    box.values.copy_(read(box))
     weights_loaded(model.parameters())
 
 
@@ -184,40 +205,42 @@ def sum_of_squares(tensors: list[Tensor], device: torch.device) -> Tensor:
     """The sum of the squares of all the tensors' elements, as an fp32 scalar."""
     if not tensors:
         return torch.zeros((), device=device)
-    if device.type == "cpu":
-        # There an fp32 norm of millions of values drifts by parts in a thousand.
-        return torch.stack([t.float().square().sum() for t in tensors]).sum()
-    return torch.stack(torch._foreach_norm(tensors, 2, torch.float32)).square().sum()
+    return powers(tensors, torch.float32, 2).sum()
 
 
 @torch.no_grad()
 def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     """Clips the gradients by the whole model's norm, and returns that norm.
 
-    What several ranks hold counts once.
+    It is torch's function for all stages of a pipeline, and it does not wait for the host.
     """
     if not max_norm > 0:
         raise ValueError(
             f"max_norm={max_norm} is not positive; float('inf') measures without clipping"
         )
-    by_parameter = placements(model)
-    if owners_of(by_parameter):
-        raise RuntimeError(
-            "a ShardedOptimizer holds this model's gradients; give it clip= and read its grad_norm"
-        )
-    tp = tp_of(model)
-    gradients = []
-    counted = []  # the parts that this tp rank answers for
-    for parameter, placement in by_parameter.items():
-        if parameter.grad is not None:
-            gradients.append(parameter.grad)
-            boxes = placement.boxes(parameter.grad)
-            counted += [box.values for box in boxes if box.holders[0] == tp.rank]
+    ranks = ranks_in(model)
+    if ranks is None:
+        return torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+    ranks.own.average_unsent()
+    gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
 
-    squares = sum_of_squares(counted, next(iter(by_parameter)).device)
-    tp.all_reduce(squares)
-    pp_of(model).all_reduce(squares)
+    # The parts that this rank answers for, by the ranks that have the other runs of them.
+    counted: dict[Collectives | None, list[Tensor]] = {None: []}
+    for gradient in gradients:
+        layout = layout_of(gradient, ranks)
+        local = gradient.shard.read() if isinstance(gradient, ShardedTensor) else gradient
+        parts = counted.setdefault(layout.run and layout.run.peers, [])
+        if layout.over_tp or ranks.tp.rank == 0:
+            parts += layout.counted(local)
+    squares = sum_of_squares(counted.pop(None), ranks.device)
+    for peers, parts in counted.items():
+        assert peers is not None
+        squares += peers.all_reduce(sum_of_squares(parts, ranks.device))
+    ranks.tp.all_reduce(squares)
+    ranks.pp.all_reduce(squares)
+
     norm = squares.sqrt()
     if gradients:
-        torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        torch._foreach_mul_(list(map(local_of, gradients)), factor)
     return norm

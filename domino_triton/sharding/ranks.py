@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..scheduler.collectives import TIMEOUT, Collectives, backend_of
 from ..scheduler.lanes import Lanes
 from ..scheduler.plan import COMM, DATA
+from .own_parameters import OwnParameters
 
 
 @dataclass(eq=False)
@@ -36,6 +37,10 @@ class Ranks:
     @cached_property
     def blocking_lanes(self) -> Lanes:
         return Lanes(self.device, blocking=True)
+
+    @cached_property
+    def own(self) -> OwnParameters:
+        return OwnParameters(self.tp, self.dp, self.device, self.timeout)
 
     @cached_property
     def data_lane(self) -> str:

@@ -1,309 +1,185 @@
-"""A bucket under ZeRO-2: a dp rank keeps all its weights, and 1/dp of its masters and gradients."""
+"""A bucket under ZeRO-2: a dp rank keeps all its weights, and 1/dp of its gradients."""
 
-import weakref
-from collections.abc import Collection, Iterator, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
-from ..scheduler.capturing import on_replay
 from ..scheduler.collectives import Collectives
-from .buckets import Bucket, close_buckets
-from .record import ParameterRecord, put_gradient, record_of, stamp
-from .zero_grad import HeldParameter
-
-
-class Slice(NamedTuple):
-    """The run of one flattened parameter that falls in this dp rank's shard."""
-
-    parameter: Tensor
-    record: ParameterRecord
-    start: int  # the run's first element, counted in the parameter
-    master: Tensor  # [run], a view of the bucket's
-    gradient: Tensor  # [run], a view of the bucket's
-
-    def part_of(self, whole: Tensor) -> Tensor:
-        """The same run of a contiguous tensor that is shaped like the parameter."""
-        return whole.view(-1)[self.start : self.start + len(self.master)]
+from .buckets import Bucket
+from .layout import Run
+from .meetings import meet
+from .ranks import Ranks
+from .record import record_of
+from .shard import Shard
+from .sharded_gradients import ShardedGradients
+from .sharded_tensor import ShardedTensor, laid_out, layout_of, local_of
 
 
 class ShardedBucket(Bucket):
-    """Some parameters laid end to end, whose masters and gradients are sharded over `peers`.
+    """Some parameters laid end to end, of which each of the `peers` answers for an equal shard.
 
-    The bucket owns this memory. A shard is `size / peers.size` elements.
+    The bucket is the `owner` in its parameters' records until `release`, and owns this memory:
 
-        weights              [size], the parameters' type. The parameters are views of it.
-        own                  [shard], this rank's part of `weights`.
-        master               [shard], fp32. The optimizer steps it. For fp32 weights it is `own`.
-        gradient             [shard], fp32, averaged over the peers.
-        accumulation_buffer  [size], fp32, where whole gradients add up between reductions. It is
-                             None until the first `no_sync()`. Without peers it is `gradient`.
+        weights    [size], the parameters' type. The parameters' values are views of it.
+        own        [shard], this rank's part of `weights`. `parts` has each parameter's part of it.
+        gradients  See `ShardedGradients`.
 
     A training step takes it through four phases:
 
     1. Fill. The backward pass adds whole gradients into the buffer that `open` returns.
-    2. Reduce. `send` reduce-scatters that buffer, and `receive` adds the result to `gradient`.
-       Inside `no_sync()` both wait, and the parameters' records say `unsent`.
-    3. Update. The optimizer steps `master`, and calls `clear`. `publish` rounds `master` into
-       `own`, which leaves the other ranks' parts of `weights` `stale`.
-    4. Gather. `gather` fetches those parts.
+    2. Reduce. `send` reduce-scatters that buffer, and `receive` adds the result to the gradients.
+       Inside `no_sync()` both wait.
+    3. Update. The optimizer changes `own`, which leaves the other ranks' parts `stale`.
+    4. Gather. `gather` fetches those parts, at the latest when someone reads a parameter.
 
-    If the bucket is `planned`, its parameters are an engine's. Plans then fill, reduce and gather
-    it under their compute, and `.grad` stays None. Otherwise autograd fills `.grad`, and the
-    optimizer's step calls `collect` and `gather`.
-
-    The bucket is the `owner` in its parameters' records until `release`. Users may still write to
-    the parameters or cast them, and `reconcile` follows that.
+    If the bucket is `planned`, its parameters are an engine's, and plans fill, reduce and gather it
+    under their compute. Otherwise autograd makes the gradients, and the optimizer does the rest.
     """
 
     collective = "reduce_scatter"
+    slot: int | None = None  # of the ring that it is gathered into, under ZeRO-3
 
     @torch.no_grad()
     def __init__(
         self,
         parameters: Sequence[Tensor],
         peers: Collectives,
-        optimizer: weakref.ref[Optimizer],
+        ranks: Ranks,
         planned: bool,
-        overlapped: bool,
+        overlapped: bool = True,
     ) -> None:
         super().__init__(parameters, peers)
-        self.optimizer = optimizer
+        self.ranks = ranks
         self.planned = planned
         self.overlapped = overlapped
+        # A plain tensor cannot tell when it is read, and so must never be stale.
+        self.may_wait = planned and all(isinstance(each, ShardedTensor) for each in parameters)
         self.stale = False
-        self.released = False
-        self.records = {parameter: record_of(parameter) for parameter in parameters}
+        self.homes: dict[Tensor, Shard] = {}  # the shards that lie in its memory
 
+        self.parts: dict[Tensor, slice] = {}
+        self.run_layouts = {}
+        shard = self.size // peers.size
+        for parameter, entry in self.layouts.items():
+            offset = entry.offset - peers.rank * shard
+            numel = entry.shape.numel()
+            start, stop = (min(max(edge - offset, 0), numel) for edge in (0, shard))
+            self.parts[parameter] = (
+                slice(offset + start, offset + stop) if stop > start else slice(0)
+            )
+            run = Run(start, stop, peers, (entry.offset, self.size))
+            self.run_layouts[parameter] = replace(layout_of(parameter, ranks), run=run)
+            record_of(parameter).owner = self
+        self.gradients = ShardedGradients(self, self.run_layouts, self.parts)
         self._lay_out()
-        peers.broadcast(self.weights)
-        self.master = self.own.float()
-        self.gradient = torch.zeros_like(self.master)
-        self.accumulation_buffer = self.gradient if peers.size == 1 else None
-        self.fresh = self.accumulation_buffer is None
-        self.slices = {each.parameter: each for each in self._slices()}
 
-        for parameter, record in self.records.items():
-            record.owner = self
-            record.known = stamp(parameter)
-            if planned and type(parameter) is nn.Parameter:
-                parameter.__class__ = HeldParameter
+    # The weights
 
     def _lay_out(self) -> None:
-        """Moves the parameters into one new flat tensor."""
-        self.weights = self.parameters[0].new_zeros(self.size)
+        """Moves the parameters into new memory of their type."""
+        self.weights = local_of(self.parameters[0]).new_zeros(self.size)
         self.own = self.peers.shard(self.weights)
         for parameter in self.parameters:
-            parameter.data = self.view(self.weights, parameter).copy_(parameter)
+            self._move_in(parameter, self._home(parameter).copy_(local_of(parameter)))
 
-    def _slices(self) -> Iterator[Slice]:
-        shard_start = self.peers.rank * len(self.own)
-        for parameter, layout in self.layouts.items():
-            offset = layout.offset - shard_start
-            low = max(offset, 0)
-            high = min(offset + parameter.numel(), len(self.own))
-            if low < high:
-                yield Slice(
-                    parameter=parameter,
-                    record=self.records[parameter],
-                    start=low - offset,
-                    master=self.master[low:high],
-                    gradient=self.gradient[low:high],
+    def _home(self, parameter: Tensor) -> Tensor:
+        return self.view(self.weights, parameter)
+
+    def _move_in(self, parameter: Tensor, home: Tensor) -> None:
+        if isinstance(parameter, ShardedTensor):
+            parameter.shard.local = home
+            parameter.shard.catch_up = self.catch_up
+            self.homes[parameter] = parameter.shard
+        else:
+            parameter.data = home
+
+    def take_back(self) -> None:
+        """Brings back the parameters to which `model.to(...)` or `.data =` gave other memory."""
+        moved = [p for p in self.parameters if not self._is_home(p)]
+        if not moved:
+            return
+        dtype = self.parameters[0].dtype
+        device = self.own.device
+        for p, layout in self.run_layouts.items():
+            if (p.dtype, p.device, p.shape) != (dtype, device, layout.whole_shape):
+                raise RuntimeError(
+                    f"a parameter that was {self.own.dtype} {list(layout.whole_shape)} on {device} "
+                    f"when it was sharded over dp is now {p.dtype} {list(p.shape)} on {p.device}, "
+                    f"beside others of {dtype}; move, resize or partly cast the model before "
+                    "making a ShardedOptimizer, and not at all with shard_weights=True"
                 )
+        with torch.inference_mode(False), torch.no_grad():
+            if dtype != self.own.dtype:
+                self._lay_out()
+                return
+            for parameter in moved:
+                home = self._home(parameter)
+                if local_of(parameter).data_ptr() != home.data_ptr():
+                    if parameter in self.homes:  # The user may mean to put these values back.
+                        self.homes[parameter].local = home.clone()
+                        self.homes[parameter].catch_up = None
+                    home.copy_(local_of(parameter))
+                self._move_in(parameter, home)
 
-    # Filling and reducing
-
-    def open(self, sync: bool) -> Tensor:
-        if self.accumulation_buffer is None:
-            if sync:
-                return super().open(sync)
-            self.accumulation_buffer = super().open(sync)
-            self.fresh = False
-        return self.accumulation_buffer
-
-    def send(self, flat: Tensor, sync: bool) -> Tensor:
-        return self.peers.reduce_scatter(flat) if sync else flat
-
-    def receive(self, flat: Tensor, reduced: Tensor, sync: bool) -> dict[Tensor, Tensor]:
-        if sync and self.peers.size > 1:
-            self.gradient.add_(reduced, alpha=1 / self.peers.size)
-            if self.accumulation_buffer is not None:  # Then `flat` is its memory.
-                flat.zero_()
-        return {}
-
-    def incomplete(self) -> bool:
-        """Whether `gradient` may lack something that is in `.grad`, or that `no_sync()` kept."""
-        if not self.planned:
-            return True
-        return any(record.unsent or p.grad is not None for p, record in self.records.items())
-
-    @torch.no_grad()
-    def collect(self) -> None:
-        """Reduces whatever an `incomplete` gradient lacks. All the peers call it."""
-        flat = self.open(sync=True)
-        for parameter, record in self.records.items():
-            if parameter.grad is not None:
-                self.view(flat, parameter).add_(parameter.grad)
-                put_gradient(parameter, None)
-                record.held = True
-            record.unsent = False
-        close_buckets([self], flat, sync=True)
-
-    # Reading and clearing gradients
-
-    @property
-    def _unsent_buffer(self) -> Tensor | None:
-        """The accumulation buffer, if it has memory of its own."""
-        return None if self.accumulation_buffer is self.gradient else self.accumulation_buffer
-
-    def accumulators(self) -> list[Tensor]:
-        """All the memory in which gradients add up. It is zero unless `holds_gradients`."""
-        if self._unsent_buffer is None:
-            return [self.gradient]
-        return [self.gradient, self._unsent_buffer]
-
-    def holds_gradients(self) -> bool:
-        return any(record.held or record.unsent for record in self.records.values())
-
-    def gradients_of(self, parameters: Sequence[Tensor]) -> Iterator[Tensor]:
-        """Views of all the memory in which this rank keeps these parameters' gradients."""
-        for parameter in parameters:
-            if parameter in self.slices:
-                yield self.slices[parameter].gradient
-            if self._unsent_buffer is not None:
-                yield self.view(self._unsent_buffer, parameter)
-
-    def whole_gradient(self, parameter: Tensor) -> Tensor:
-        """One parameter's averaged gradient, in fp32 and its shape. All the peers call it."""
-        whole = parameter.new_zeros(parameter.shape, dtype=torch.float32)
-        weight = 1 / self.peers.size
-        if parameter.grad is not None:
-            whole.add_(parameter.grad, alpha=weight)
-        if self.accumulation_buffer is not None and self.records[parameter].unsent:
-            whole.add_(self.view(self.accumulation_buffer, parameter), alpha=weight)
-        if parameter in self.slices:
-            own = self.slices[parameter]
-            own.part_of(whole).add_(own.gradient)
-        return self.peers.all_reduce(whole)
-
-    def clear(self, zeroed: bool = False) -> None:
-        """Clears all gradients. `zeroed` says that a step has already cleared `gradient`."""
-        if not zeroed:
-            self.gradient.zero_()
-        if self._unsent_buffer is not None:
-            self._unsent_buffer.zero_()
-        self._mark_empty(self.records.values())
-
-    def forget(self, parameters: Sequence[Tensor]) -> None:
-        """Clears these parameters' gradients, at no cost where there are none."""
-        held = [p for p in parameters if self.records[p].held]
-        empty = [p for p in parameters if not self.records[p].held]
-        if empty:  # A graph then has no kernel for them, though a replay may find gradients.
-            on_replay(partial(self.forget, empty))
-        if len(held) == len(self.parameters):
-            self.clear()
-        elif held:
-            for gradient in self.gradients_of(held):
-                gradient.zero_()
-            self._mark_empty([self.records[parameter] for parameter in held])
-
-    def _mark_empty(self, records: Collection[ParameterRecord]) -> None:
-        for record in records:
-            record.held = False
-            record.unsent = False
-        on_replay(partial(self._mark_empty, records))
-
-    def graph_state(self) -> tuple[bool, ...]:
-        """What decides the kernels of a step, beyond the parameters' own flags."""
-        unsent = any(record.unsent for record in self.records.values())
-        frozen_but_held = any(
-            record.held and not parameter.requires_grad
-            for parameter, record in self.records.items()
-        )
-        return self.fresh, unsent, frozen_but_held
-
-    # Updating and gathering weights
-
-    def publish(self, copied: bool = False) -> None:
-        """Rounds changed masters into the weights, unless the step has already `copied` them."""
-        if self.master is not self.own and not copied:
-            self.own.copy_(self.master)
-        self.stale = self.peers.size > 1
-        self._mark_changed()
-
-    def _mark_changed(self) -> None:
-        """Has a backward pass that needs the old values refused, as after any optimizer's step."""
-        torch.autograd.graph.increment_version(self.parameters)
-        for parameter, record in self.records.items():
-            record.known = stamp(parameter)
-        on_replay(self._mark_changed)
+    def _is_home(self, parameter: Tensor) -> bool:
+        if isinstance(parameter, ShardedTensor):
+            return parameter.shard is self.homes[parameter]
+        return parameter.data_ptr() == self._home(parameter).data_ptr()
 
     def gather(self) -> None:
         self.peers.all_gather(self.weights)
         self.stale = False
 
-    # Following what users do to the parameters
+    def catch_up(self) -> None:
+        """Gathers stale weights, for a user who reads a parameter."""
+        if self.stale:
+            what = "the gather of updated weights, which overlap_gather=False does in step(),"
+            meet(self.peers, what, self.ranks.timeout)
+            self.gather()
 
-    def reconcile(self, exact: bool = False) -> None:
-        """Brings the masters in line with parameters that others have changed.
+    # The gradients
 
-        It needs no collective, since even stale weights are right in this rank's shard. Unless
-        `exact`, a master keeps its extra bits wherever the weight is still its rounding.
-        """
-        changed = [p for p, record in self.records.items() if record.known != stamp(p)]
-        if not changed:
-            return
-        with torch.inference_mode(False), torch.no_grad():
-            self._take_back(changed)
-            for parameter in changed:
-                if self.master is not self.own and parameter in self.slices:
-                    own = self.slices[parameter]
-                    values = own.part_of(parameter)
-                    if not exact:
-                        values = own.master.where(own.master.to(values) == values, values)
-                    own.master.copy_(values)
-                self.records[parameter].known = stamp(parameter)
+    @property
+    def fresh(self) -> bool:  # type: ignore[override]
+        return self.gradients.buffer is None
 
-    def _take_back(self, parameters: Sequence[Tensor]) -> None:
-        """Makes parameters views of `weights` again, after `model.to(...)` gave them new memory."""
-        dtype = self.parameters[0].dtype
-        device = self.weights.device
-        for p, layout in self.layouts.items():
-            if (p.dtype, p.device, p.shape) != (dtype, device, layout.shape):
-                raise RuntimeError(
-                    f"a parameter that was {self.weights.dtype} {list(layout.shape)} on {device} "
-                    f"when its ShardedOptimizer was made is now {p.dtype} {list(p.shape)} on "
-                    f"{p.device}, beside others of {dtype}; "
-                    "move, resize or partly cast the model before making the optimizer"
-                )
-        if dtype != self.weights.dtype:
-            self._lay_out()
-            self.master = self.own.float()
-            for new in self._slices():
-                # The inner optimizer holds the old tensor objects.
-                self.slices[new.parameter].master.data = new.master
-        for parameter in parameters:
-            home = self.view(self.weights, parameter)
-            if home.data_ptr() != parameter.data_ptr():
-                parameter.data = home.copy_(parameter)
+    def open(self, sync: bool) -> Tensor:
+        gradients = self.gradients
+        if gradients.buffer is None:
+            if sync:
+                return super().open(sync)
+            gradients.buffer = super().open(sync)
+        return gradients.buffer
 
+    def send(self, flat: Tensor, sync: bool) -> Tensor:
+        return self.peers.reduce_scatter(flat) if sync else flat
+
+    def receive(self, flat: Tensor, reduced: Tensor, sync: bool) -> dict[Tensor, Tensor]:
+        gradients = self.gradients
+        if sync and self.peers.size > 1:
+            assert gradients.memory is not None
+            gradients.memory.add_(reduced, alpha=1 / self.peers.size)
+            if gradients.buffer is not None:  # Then `flat` is its memory.
+                flat.zero_()
+        return {}
+
+    @torch.no_grad()
     def release(self) -> None:
         """Gives the parameters back, up to date and with their gradients. All the peers call it."""
-        self.reconcile()
         if self.stale:
             self.gather()
-        for parameter, record in self.records.items():
-            gradient = parameter.grad
-            if record.held:
-                gradient = self.whole_gradient(parameter).to(parameter.dtype)
-            record.owner = None
-            record.held = False
-            record.unsent = False
-            if type(parameter) is HeldParameter:
-                parameter.__class__ = nn.Parameter  # type: ignore[assignment]
-            parameter.grad = gradient
-        self.released = True
-        self._mark_changed()  # A pass that is under way would leave its gradients here.
+        self.gradients.send_unsent()
+        for parameter in self.parameters:
+            if self.gradients.shows(parameter):
+                layout = layout_of(parameter, self.ranks)
+                local = laid_out(self.gradients.slots[parameter].tensor, layout)
+                local = local.to(parameter.dtype, copy=True)
+                sharded = isinstance(parameter, ShardedTensor)
+                parameter.grad = ShardedTensor(Shard(local, layout)) if sharded else local
+            record_of(parameter).owner = None
+        for shard in self.homes.values():
+            shard.catch_up = None
+        # A pass that is under way would leave its gradients here.
+        torch.autograd.graph.increment_version(self.parameters)

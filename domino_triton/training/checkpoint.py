@@ -29,7 +29,8 @@ from ..sharding.consistency import Activity, require_replicas
 from ..sharding.full_tensors import finish_pending, placements, pp_of, tp_of
 from ..sharding.placement import Box, Placement
 from ..sharding.ranks import ranks_in
-from ..sharding.record import placement_of, weights_loaded
+from ..sharding.record import owners_of, placement_of, weights_loaded
+from ..sharding.sharded_tensor import local_of
 from .entries import (
     PART,
     RANDOM,
@@ -227,9 +228,10 @@ def _refuse_unknown_stages(peers: HostPeers, model: nn.Module) -> None:
     if ranks is None or peers.size == ranks.tp.size * ranks.dp.size * ranks.pp.size:
         return
     ours = [parameter for parameter in model.parameters() if placement_of(parameter)]
-    own_sample = torch.cat([parameter.detach().flatten()[:1].float() for parameter in ours]).cpu()
-    own_position = (ranks.pp.rank, ranks.tp.rank)
-    samples: dict[tuple[int, int], Tensor] = {}
+    own_sample = torch.cat([local_of(parameter).flatten()[:1].float() for parameter in ours]).cpu()
+    sharded = any(owner.slot is not None for owner in owners_of(ours))
+    own_position = (ranks.pp.rank, ranks.tp.rank, ranks.dp.rank if sharded else 0)
+    samples: dict[tuple[int, ...], Tensor] = {}
     for position, sample in peers.exchange((own_position, own_sample)):
         first = samples.setdefault(position, sample)
         if first.shape != sample.shape or not first.allclose(sample, 1e-2, 1e-4, equal_nan=True):
@@ -263,7 +265,7 @@ def _staged_boxes(
     ]
     for weight in weights:
         if weight.start is not None or in_first_replica:
-            boxes += weight.boxes(WEIGHT, weight.values)
+            boxes += weight.boxes(WEIGHT, weight.tensor)
             boxes += weight.state_boxes(layout_bound)
 
     tp_rank = tp_of(model).rank
@@ -347,12 +349,14 @@ def load_checkpoint(
 
     # 2. The tensors.
     keys = state_keys(manifest)
-    boxes = [box for weight in weights for box in weight.boxes(WEIGHT, weight.values)]
+    boxes = [box for weight in weights for box in weight.boxes(WEIGHT, weight.tensor)]
     for weight in weights:
         if weight.optimizer is not None:
             boxes += weight.prepare_state(keys, manifest)
     _transfer(dcp.load, peers, boxes, f"read {save}", storage_reader=CheckpointReader(manifest))
-    weights_loaded(weight.values for weight in weights)
+    loaded = [weight.tensor for weight in weights]
+    torch.autograd.graph.increment_version(loaded)
+    weights_loaded(loaded)
 
     # 3. Everything else.
     if optimizer is not None:
@@ -384,7 +388,7 @@ def _check_weights(
 ) -> None:
     folder = manifest.folder
     for weight in weights:
-        for box in weight.boxes(WEIGHT, weight.values):
+        for box in weight.boxes(WEIGHT, weight.tensor):
             name = box.name.removeprefix(WEIGHT)
             if box.name not in manifest.tensors:
                 raise ValueError(f"{folder} has no {name}; it is of another model")

@@ -28,6 +28,7 @@ from ..models.model import Model
 from ..scheduler.collectives import Collectives
 from ..sharding.full_tensors import placements, pp_of, tp_of
 from ..sharding.placement import Box, Placement
+from ..sharding.sharded_tensor import ShardedTensor, laid_out, local_of, local_shape, sharded_like
 from .manifest import Manifest
 from .optimizer import ShardedOptimizer
 
@@ -49,19 +50,23 @@ def single_box(name: str, value: Tensor) -> Box:
 class LocalWeight:
     """What this rank has of one parameter or buffer, and the optimizer that steps it.
 
-    `values` is this tp rank's shard. Under a `ShardedOptimizer` it is the flat run of the shard's
-    master that begins at element `start`.
+    `tensor` is the parameter, or under a `ShardedOptimizer` its master. Where dp shards that, this
+    rank's `values` are the flat run of the tp shard that begins at element `start`.
     """
 
     placement: Placement
     shape: torch.Size  # of the tp rank's shard
-    values: Tensor
+    tensor: Tensor
     tp: Collectives
     frozen: bool  # a parameter that neither requires a gradient nor has an optimizer
     optional: bool  # frozen, and left out by `frozen=False`
     start: int | None = None
     optimizer: Optimizer | None = None
     group: Mapping[str, Any] | None = None  # its parameter group
+
+    @property
+    def values(self) -> Tensor:
+        return local_of(self.tensor)
 
     @property
     def name(self) -> str:
@@ -73,7 +78,9 @@ class LocalWeight:
         return f"{self.name}{PART}{part} of tp rank {self.tp.rank} of {self.tp.size}"
 
     def boxes(self, prefix: str, values: Tensor) -> Iterator[Box]:
-        """Yields views of a tensor that is laid out like `self.values`."""
+        """Yields views of a tensor that is shaped like `self.tensor`."""
+        if isinstance(self.tensor, ShardedTensor):
+            values = laid_out(values, self.tensor.shard.layout)
         values = values.detach()
         if self.start is None:
             boxes = self.placement.boxes(values)
@@ -84,7 +91,7 @@ class LocalWeight:
     def has_local_state(self) -> bool:
         """Whether any of its optimizer state is not one number for each element."""
         return any(
-            value.shape != self.values.shape or not value.is_floating_point()
+            value.shape != self.tensor.shape or not value.is_floating_point()
             for value in self._state().values()
             if isinstance(value, Tensor) and value.ndim
         )
@@ -97,12 +104,12 @@ class LocalWeight:
                 dtype = torch.float64 if isinstance(value, float) else None
                 yield single_box(f"number/{key}/{name}", torch.tensor(value, dtype=dtype))
             elif isinstance(value, Tensor):
-                element_wise = value.shape == self.values.shape and key != "step"
+                element_wise = value.shape == self.tensor.shape and key != "step"
                 if element_wise and not layout_bound:
                     yield from self.boxes(f"state/{key}/", value)
                 else:
                     kind = "local" if value.ndim else "scalar"
-                    yield single_box(f"{kind}/{key}/{name}", value)
+                    yield single_box(f"{kind}/{key}/{name}", local_of(value))
             elif value is not None:
                 raise ValueError(
                     f"the optimizer's {key!r} is a {type(value).__name__}; "
@@ -117,7 +124,7 @@ class LocalWeight:
         assert self.optimizer is not None
         name = self.local_name if self.local_name in keys else self.name
         saved = keys.get(name, [])
-        state = self.optimizer.state[self.values]
+        state = self.optimizer.state[self.tensor]
         for key in state.keys() - {key for _, key in saved}:  # It was saved before its first step.
             if isinstance(state[key], Tensor):
                 state[key].zero_()
@@ -131,13 +138,15 @@ class LocalWeight:
                 state[key] = manifest.whole(entry).item()
             elif kind == "state":
                 if not isinstance(state.get(key), Tensor):
-                    state[key] = torch.zeros_like(self.values)
+                    state[key] = torch.zeros_like(self.tensor)
+                elif isinstance(self.tensor, ShardedTensor) and _is_whole(state[key], self.tensor):
+                    state[key] = sharded_like(state[key], self.tensor)
                 boxes += self.boxes(f"state/{key}/", state[key])
             else:
                 state[key] = self._tensor_for(kind, state.get(key), entry, manifest)
-                boxes.append(single_box(entry, state[key]))
+                boxes.append(single_box(entry, local_of(state[key])))
         if not state:
-            del self.optimizer.state[self.values]
+            del self.optimizer.state[self.tensor]
         return boxes
 
     def _tensor_for(self, kind: str, present: Any, entry: str, manifest: Manifest) -> Tensor:
@@ -145,9 +154,11 @@ class LocalWeight:
         shape = manifest.tensors[entry]["shape"]
         dtype = manifest.dtype(entry)
         if kind == "local":
-            fits = isinstance(present, Tensor) and list(present.shape) == shape
+            fits = isinstance(present, Tensor) and list(local_of(present).shape) == shape
             if fits and present.dtype == dtype:
                 return present
+            if shape == list(self.values.shape):
+                return torch.zeros_like(self.tensor, dtype=dtype)
             return self.values.new_zeros(shape, dtype=dtype)
         if present is not None:
             return present
@@ -156,7 +167,12 @@ class LocalWeight:
         return torch.zeros((), dtype=dtype, device=self.values.device if on_device else "cpu")
 
     def _state(self) -> dict[str, Any]:
-        return {} if self.optimizer is None else self.optimizer.state.get(self.values, {})
+        return {} if self.optimizer is None else self.optimizer.state.get(self.tensor, {})
+
+
+def _is_whole(state: Tensor, parameter: ShardedTensor) -> bool:
+    """Whether it is still the whole tensor that `load_state_dict` has put there."""
+    return not (isinstance(state, ShardedTensor) or parameter.shard.layout.is_whole)
 
 
 def local_weights(
@@ -178,11 +194,13 @@ def local_weights(
     weights = []
     for tensor, placement in placed.items():
         group = groups.get(tensor)
+        run = tensor.shard.layout.run if isinstance(tensor, ShardedTensor) else None
         frozen = _is_frozen(tensor) and group is None
         weight = LocalWeight(
             placement=_with_suffix(placement, stage),
-            shape=tensor.shape,
-            values=tensor,
+            shape=local_shape(tensor),
+            tensor=tensor,
+            start=run.start if run else None,
             tp=tp,
             frozen=frozen,
             optional=frozen and tensor not in never_optional,
@@ -198,7 +216,7 @@ def local_weights(
             master = replace(
                 weight,
                 placement=_with_suffix(weight.placement, suffix),
-                values=own.master,
+                tensor=own.master,
                 start=own.start,
                 optimizer=optimizer.inner,
             )

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from ..kernels import adam
 from ..scheduler.capturing import keep_with_graph
-from ..sharding.shards import Slice
+from ..sharding.masters import Slice
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -34,7 +34,7 @@ def takes_over(optimizer: Optimizer, slices: Iterable[Slice], skipped: Tensor) -
     fused = all(group.get("fused") for group in optimizer.param_groups)
     if not plain or hooked or not fused or not on_gpu(skipped):
         return False
-    return all(own.parameter.dtype in WEIGHT_TYPES for own in slices)
+    return all(own.weight.dtype in WEIGHT_TYPES for own in slices)
 
 
 def _settings(group: dict[str, Any]) -> adam.AdamSettings:
@@ -75,7 +75,7 @@ def _entry(own: Slice, state: dict[str, Any], amsgrad: bool) -> adam.Entry:
         size=len(own.master),
         master=own.master.data_ptr(),
         gradient=own.gradient.data_ptr(),
-        weight=own.parameter.data_ptr() + own.start * own.parameter.itemsize,
+        weight=own.weight.data_ptr(),
         step=state["step"].data_ptr(),
         mean=state[MOMENTS[0]].data_ptr(),
         square=state[MOMENTS[1]].data_ptr(),
@@ -114,7 +114,7 @@ class FusedAdam:
                     continue
                 own = slices[master]
                 state = optimizer.state[master]
-                entries[number, own.parameter.dtype].append(_entry(own, state, group["amsgrad"]))
+                entries[number, own.weight.dtype].append(_entry(own, state, group["amsgrad"]))
                 counts.append(state["step"])
         if counts:
             torch._foreach_add_(counts, [(~skipped).float()] * len(counts))

@@ -1,11 +1,10 @@
 """ZeRO stage 2 around any element-wise torch optimizer."""
 
-import weakref
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -16,14 +15,16 @@ from ..scheduler.collectives import Collectives
 from ..sharding.buckets import BUCKET_BYTES, fill_buckets
 from ..sharding.consistency import MESSAGES, Activity, check_consistency
 from ..sharding.device_errors import DeviceErrors
-from ..sharding.full_tensors import finish_pending, placements, pp_of, sum_of_squares
-from ..sharding.ranks import ranks_in
-from ..sharding.record import is_cut, is_replicated, owners_of
-from ..sharding.shards import ShardedBucket, Slice
-from ..sharding.torch_hooks import is_element_wise
-from ..sharding.zero_grad import extend_zero_grad
+from ..sharding.full_tensors import finish_pending, placements, sum_of_squares
+from ..sharding.masters import Masters, Slice
+from ..sharding.ranks import Ranks, ranks_in
+from ..sharding.record import all_masters_of, is_replicated, owner_of
+from ..sharding.sharded_tensor import ShardedTensor, local_shape
+from ..sharding.shards import ShardedBucket
+from .element_wise import refuse_unless_element_wise
 from .fused_adam import FusedAdam, takes_over
 from .guards import LossScale, SkipNotice, step_unless
+from .rank_state import RankState, own_state, world
 
 FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 NOT_SETTINGS = ("params", "param_names", "reduce_group")
@@ -34,15 +35,8 @@ def settings_of(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in NOT_SETTINGS}
 
 
-def _refuse_unless_element_wise(kind: type) -> None:
-    if not is_element_wise(kind) or issubclass(kind, torch.optim.SparseAdam):
-        raise ValueError(
-            f"{kind.__name__} is not element-wise, so it cannot step a flat shard of a parameter"
-        )
-
-
 class ShardedOptimizer(Optimizer):
-    """Shards fp32 masters, optimizer state and gradients over dp. The model's `.grad` stays None.
+    """Shards fp32 masters, optimizer state and gradients over dp.
 
     `optimizer` is an element-wise optimizer class, or a callable that makes one from parameter
     groups; other keywords go to it. A group in `params` may name a "reduce_group" to be averaged
@@ -53,7 +47,9 @@ class ShardedOptimizer(Optimizer):
     Who owns what:
 
         param_groups  The model's parameters, and the settings that users and schedulers change.
-        buckets       The memory of the weights, masters and gradients; see `ShardedBucket`.
+        buckets       The memory of the weights and gradients; see `ShardedBucket`. Under
+                      `shard_weights=True` most are the model's, and the optimizer makes the rest.
+        masters       The fp32 copies; see `Masters`.
         slices        For each parameter that reaches into this rank's shards, its run of them.
         inner         The torch optimizer. Its parameters are the slices' masters, its `state` is
                       this object's too, and it is given the settings before each step.
@@ -63,7 +59,8 @@ class ShardedOptimizer(Optimizer):
     1. Follows any change to the parameters, and checks that all replicas are stepping.
     2. Reduces the rest: the user's own modules' gradients, and what `no_sync()` has kept back.
     3. Takes the whole model's gradient norm. One divisor unscales the loss and clips to `clip`.
-    4. Steps the masters. If the norm is not finite, all ranks skip that.
+    4. Steps the masters of the parameters that have a `.grad`. All ranks skip that if the norm
+       is not finite.
     5. Clears the gradients, and rounds the masters into the weights.
 
     After it, `grad_norm` and `skipped` are scalars on the device.
@@ -91,8 +88,6 @@ class ShardedOptimizer(Optimizer):
                 f"clip={clip} and bucket_bytes={bucket_bytes} must be positive; "
                 "clip=None does not clip"
             )
-        if isinstance(optimizer, type):
-            _refuse_unless_element_wise(optimizer)
         if params is None:
             params = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.buckets: list[ShardedBucket] = []
@@ -102,42 +97,53 @@ class ShardedOptimizer(Optimizer):
         self.placements = placements(model)
         self.device = self.param_groups[0]["params"][0].device
         self._find_groups(model)
+        if self.device.type == "cuda" and optimizer in FUSED and "foreach" not in options:
+            options.setdefault("fused", True)
+        self._check_inner(optimizer, options)
 
-        self._make_buckets(model, bucket_bytes, overlap_reduce)
-        self.slices: dict[Tensor, Slice] = {}
-        for bucket in self.buckets:
-            self.slices |= bucket.slices
+        self.masters = Masters(self._make_buckets(model, bucket_bytes, overlap_reduce), self)
+        self.buckets = list(self.masters.buckets)
+        self.slices = self.masters.slices
         self.by_master = {own.master: own for own in self.slices.values()}
         self.counted = [part for own in self.slices.values() for part in self._answered_for(own)]
 
         self.inner = self._make_inner(optimizer, options)
         self._take_settings_out()
         self._has_stepped = False
+        self.with_gradient: set[Tensor] = set()  # in the latest step, alike on all ranks
         self.fused = FusedAdam()
         self.loss_scale = LossScale(self.device)
         self.notice = SkipNotice(self.device)
         self.errors = DeviceErrors(MESSAGES, self.device)
         self.grad_norm = torch.zeros((), device=self.device)
         self.skipped = torch.zeros((), dtype=torch.bool, device=self.device)
-        extend_zero_grad()
 
     def _find_groups(self, model: nn.Module) -> None:
         """Sets the tp and dp groups, and the groups over which the norm is summed."""
         ranks = ranks_in(model)
-        world = Collectives(dist.group.WORLD if dist.is_initialized() else None)
-        if ranks is None and any(map(is_cut, self.placements)):
+        ours = [each.shard.layout for each in self.placements if isinstance(each, ShardedTensor)]
+        if ranks is None and any(layout.over_tp for layout in ours):
             raise ValueError(
                 "the first argument is a part of a model; "
                 "give the whole model, and the part's params="
             )
-        self.tp = ranks.tp if ranks else Collectives(None)
-        self.dp = ranks.dp if ranks else world
+        if ranks is None:
+            ranks = ours[0].ranks if ours else Ranks(Collectives(None), world(), self.device)
+        self.ranks = ranks
+        self.tp = ranks.tp
+        self.dp = ranks.dp
         if any(group.get("reduce_group") for group in self.param_groups):
-            self.norm_groups = [world]
+            self.norm_groups = [world()]
         else:
-            self.norm_groups = [self.tp, self.dp, pp_of(model)]
+            self.norm_groups = [self.tp, self.dp, ranks.pp]
 
-    def _make_buckets(self, model: nn.Module, capacity: int, overlapped: bool) -> None:
+    def _check_inner(self, make: Callable[..., Optimizer], options: dict[str, Any]) -> None:
+        if make not in FUSED:
+            settings = settings_of(self.param_groups[0])
+            refuse_unless_element_wise(partial(make, **options), settings, self.device)
+
+    def _make_buckets(self, model: nn.Module, capacity: int, overlapped: bool) -> list[Tensor]:
+        """Puts each parameter into a bucket, and returns them in the order of their buckets."""
         # The parameters that are in no bucket yet, each with the ranks that it is averaged over.
         waiting: dict[Tensor, Collectives] = {}
         for group in self.param_groups:
@@ -145,56 +151,65 @@ class ShardedOptimizer(Optimizer):
             waiting |= dict.fromkeys(group["params"], peers)
         if any(parameter not in self.placements for parameter in waiting):
             raise ValueError("params holds a tensor that is not one of the model's parameters")
+        in_ring = [p for p in waiting if owner_of(p) and owner_of(p).slot is not None]
+        if any(waiting[parameter] is not self.dp for parameter in in_ring):
+            raise ValueError('a "reduce_group" cannot hold weights that shard_weights=True shards')
 
         finish_pending(model)
-        replaced = [owner.optimizer for owner in owners_of(waiting)]
-        for owner in owners_of(model.parameters()):
-            if any(owner.optimizer is each for each in replaced):
-                owner.release()
-
-        reference = weakref.ref[Optimizer](self)
+        for masters in all_masters_of(waiting):
+            masters.release()
+        self._adopt(waiting)
+        ordered: list[Tensor] = []
 
         def kind(parameter: Tensor) -> tuple[Any, ...]:
-            return waiting[parameter].group, parameter.dtype, is_replicated(parameter)
+            ours = isinstance(parameter, ShardedTensor)
+            return waiting[parameter].group, parameter.dtype, is_replicated(parameter), ours
 
         def fill(order: Iterable[Tensor], planned: bool) -> None:
             chosen = [parameter for parameter in order if parameter in waiting]
-            for members in fill_buckets(chosen, kind, capacity):
-                bucket = ShardedBucket(members, waiting[members[0]], reference, planned, overlapped)
-                self.buckets.append(bucket)
+            for members in fill_buckets([p for p in chosen if not owner_of(p)], kind, capacity):
+                peers = waiting[members[0]]
+                peers.broadcast(
+                    ShardedBucket(members, peers, self.ranks, planned, overlapped).weights
+                )
             for parameter in chosen:
                 del waiting[parameter]
+            ordered.extend(chosen)
 
         for module in model.modules():
             engine = engine_of(module)
             if engine is not None:
                 fill(gradient_order(engine.sublayers.values()), planned=True)
         fill(list(waiting), planned=False)  # the user's own
+        return ordered
+
+    def _adopt(self, peers: dict[Tensor, Collectives]) -> None:
+        """Sees to a user's own parameters. Those of a "reduce_group" are averaged in the step."""
+        own = self.ranks.own
+        apart = [p for p in peers if peers[p] is not self.dp and not isinstance(p, ShardedTensor)]
+        own.make_equal(apart, self.tp)
+        own.leave(apart)
+        own.adopt(peers)
 
     def _answered_for(self, own: Slice) -> list[Tensor]:
         """The parts of a gradient that this tp rank counts in the norm."""
         placement = self.placements[own.parameter]
         if all(piece.holders[0] == self.tp.rank for piece in placement.pieces):
             return [own.gradient]
-        boxes = placement.boxes_of_run(own.gradient, own.parameter.shape, own.start)
+        boxes = placement.boxes_of_run(own.gradient, local_shape(own.parameter), own.start)
         return [box.values for box in boxes if box.holders[0] == self.tp.rank]
 
     def _make_inner(self, make: Callable[..., Optimizer], options: dict[str, Any]) -> Optimizer:
         """Makes the torch optimizer of the masters, or failing that gives the parameters back."""
-        if self.device.type == "cuda" and make in FUSED and "foreach" not in options:
-            options.setdefault("fused", True)
         groups = []
         for group in self.param_groups:
             masters = [self.slices[p].master for p in group["params"] if p in self.slices]
             groups.append(settings_of(group) | {"params": masters})
         try:
-            inner = make(groups, **options)
-            _refuse_unless_element_wise(type(inner))
+            return make(groups, **options)
         except Exception:
-            for bucket in self.buckets:
-                bucket.release()
+            self.masters.release()
             raise
-        return inner
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.buckets:
@@ -210,12 +225,10 @@ class ShardedOptimizer(Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._refuse_if_replaced()
-        for bucket in self.buckets:
-            bucket.forget(bucket.parameters)
         super().zero_grad(set_to_none)
 
     def _refuse_if_replaced(self) -> None:
-        if any(bucket.released for bucket in self.buckets):
+        if self.masters.released:
             raise RuntimeError(
                 "a second ShardedOptimizer has taken over parameters of this one; "
                 "give each its own params="
@@ -224,8 +237,7 @@ class ShardedOptimizer(Optimizer):
     def reconcile(self) -> None:
         """Brings the masters in line with what has been done to the model since the last step."""
         self._refuse_if_replaced()
-        for bucket in self.buckets:
-            bucket.reconcile()
+        self.masters.reconcile()
         on_replay(self.reconcile)
 
     @torch.no_grad()
@@ -233,16 +245,16 @@ class ShardedOptimizer(Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         self.reconcile()
+        self.masters.read_weights(self.masters.untraced)
         self._check_replicas()
-        for bucket in self.buckets:
-            if bucket.incomplete():
-                bucket.collect()
+        self._complete_gradients()
         divisor = self._measure_gradients()
+        self._take_gradients()
         fused = self._step_masters(divisor)
         self.loss_scale.update(self.skipped)
         self.notice.add(self.skipped)
-        for bucket in self.buckets:
-            bucket.clear(zeroed=fused)
+        for bucket, parameters in self.masters.buckets.items():
+            bucket.gradients.clear(parameters, zeroed=fused)
         self.publish(wait=not self.overlap_gather, copied=fused)
         return loss
 
@@ -252,6 +264,28 @@ class ShardedOptimizer(Optimizer):
             zero = self.errors.none
             answers = check_consistency(self.dp, Activity.STEPPING, zero, zero)
             self.errors.record(answers.error, wait=False)
+
+    def _complete_gradients(self) -> None:
+        """Brings every `.grad` into its bucket, averaged."""
+        own = self.ranks.own
+        own.average_unsent()
+        for bucket in self.buckets:
+            if not (bucket.planned or bucket.peers is self.dp):
+                plain = {n: p for n, p in enumerate(bucket.parameters) if type(p) is nn.Parameter}
+                own.average(plain, plain, bucket.peers)
+            bucket.gradients.follow()
+            bucket.gradients.send_unsent()
+
+    def _take_gradients(self) -> None:
+        """Moves the gradients from the parameters to the masters, and lists who had one."""
+        self.with_gradient = {p for p in self.masters.parameters if p.grad is not None}
+        for bucket, parameters in self.masters.buckets.items():
+            taken = [parameter for parameter in parameters if parameter in self.with_gradient]
+            for parameter in taken:
+                parameter.grad = None
+            bucket.gradients.vacate(taken)
+        for parameter, own in self.slices.items():
+            own.master.grad = own.gradient if parameter in self.with_gradient else None
 
     def _measure_gradients(self) -> Tensor:
         """Sets `grad_norm` and `skipped`, and returns the divisor that unscales and clips."""
@@ -271,9 +305,6 @@ class ShardedOptimizer(Optimizer):
 
         That kernel also writes the weights and clears the gradients.
         """
-        for own in self.slices.values():
-            has_gradient = own.parameter.requires_grad or own.record.held
-            own.master.grad = own.gradient if has_gradient else None
         self._pass_settings_in()
         if takes_over(self.inner, self.slices.values(), self.skipped):
             self.fused.step(self.inner, self.by_master, self.skipped, divisor)
@@ -294,17 +325,18 @@ class ShardedOptimizer(Optimizer):
         Without `wait`, our layers gather theirs under their next forward pass. `copied` says that
         this rank's shard of the weights is already up to date.
         """
+        self.masters.publish(copied)
         for bucket in self.buckets:
-            bucket.publish(copied)
-            if wait or not bucket.planned:
+            if bucket.slot is None and (wait or not bucket.may_wait):
                 bucket.gather()
         if not wait:
+            self._mark_stale()
             on_replay(self._mark_stale)
 
     def _mark_stale(self) -> None:
         """Leaves our layers' weights for their next forward pass to gather."""
         for bucket in self.buckets:
-            if bucket.planned:
+            if bucket.may_wait:
                 bucket.stale = bucket.peers.size > 1
 
     def before_capture(self) -> None:
@@ -314,28 +346,33 @@ class ShardedOptimizer(Optimizer):
 
     def graph_state(self) -> tuple[Any, ...]:
         """The state on the host that a step under `dt.graphed` was captured with."""
-        buckets = [bucket.graph_state() for bucket in self.buckets]
         # A step that asks the host cannot be captured, and a new object equals no earlier state.
         capturable = True if self._has_state else object()
-        return self.clip, buckets, self.errors.pending(), capturable
+        return self.clip, self.errors.pending(), capturable
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's shard, which loads only at the same layout.
+        """This rank's shard, which loads only at the same layout. All ranks save it together.
 
         What `dt.save_checkpoint` writes loads at any.
         """
         self.reconcile()
         self._pass_settings_in()
-        masters = [bucket.master for bucket in self.buckets]
-        return self.inner.state_dict() | {"masters": masters, "loss_scale": self.loss_scale.tensors}
+        masters = [own.master for own in self.slices.values()]
+        extra = {"masters": masters, "loss_scale": self.loss_scale.tensors}
+        return RankState(self.inner.state_dict() | extra, self.ranks.timeout)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.reconcile()
-        masters = [bucket.master for bucket in self.buckets]
+        masters = [own.master for own in self.slices.values()]
+        state_dict = dict(own_state(state_dict) or {})
         saved_masters = state_dict.get("masters", [])
-        if [len(master) for master in masters] != [len(master) for master in saved_masters]:
+        unfit = not state_dict or list(map(len, saved_masters)) != list(map(len, masters))
+        for peers in self.tp, self.dp:
+            unfit = peers.any(unfit, self.device)
+        if unfit:
             raise ValueError(
-                "the state is of another model or layout; dt.load_checkpoint loads at any layout"
+                "the state is of another model, layout or rank; "
+                "dt.load_checkpoint loads at any layout"
             )
         self.inner.load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
         self._take_settings_out()

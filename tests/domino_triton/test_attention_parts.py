@@ -76,7 +76,7 @@ def gated_pair(ranks, adapted=(), **options):
         output_gate=True,
     )
     stack = dt.nn.Stack([attention], ranks, **options)
-    factory = ParameterFactory(ranks.tp.rank, ranks.tp.size, ranks.device, torch.float32)
+    factory = ParameterFactory(ranks, torch.float32)
     for key in adapted:
         targets = [Target(module=name, rank=2, scale=0.5, number=0) for name in ADAPTED[key]]
         attention.projections[key] = LoRA(attention.projections[key], targets, 0.0, factory)

@@ -117,7 +117,7 @@ def test_a_new_kind_of_projection(device):
         )
 
     ranks = link_on(device)
-    factory = ParameterFactory(ranks.tp.rank, ranks.tp.size, ranks.device, torch.float32)
+    factory = ParameterFactory(ranks, torch.float32)
     for overlap, recompute in PLANS:
         stack = dt.nn.Stack(layers(), ranks, overlap=overlap, recompute=recompute)
         # This call's program must not be used again.
@@ -148,7 +148,7 @@ def test_new_kinds_of_projection_around_all_of_the_experts():
         return plain_experts(merged, x, top_k=2, normalised=True)
 
     ranks = link_on("cpu")
-    factory = ParameterFactory(ranks.tp.rank, ranks.tp.size, ranks.device, torch.float32)
+    factory = ParameterFactory(ranks, torch.float32)
     for overlap, recompute in PLANS:
         options = {"activation": "gelu", "shared_width": 10, "shared_gate": True}
         experts = dt.nn.Experts(HIDDEN, 11, 3, 2, **options)
@@ -165,7 +165,7 @@ def low_rank_head(kind, ranks):
     reference = reference_model("qwen3", vocab_size=1100, num_hidden_layers=1)
     model = ours_like(reference, ranks, overlap=dt.Overlap(2))
     assert len(model.head.own) > 2 * model.head.block
-    factory = ParameterFactory(ranks.tp.rank, ranks.tp.size, ranks.device, torch.float32)
+    factory = ParameterFactory(ranks, torch.float32)
     model.head.projections["logits"] = kind(model.head.projections["logits"], factory)
     factors = {
         "lm_head.weight.cut": same_normal(1100, 2) * 0.3,

@@ -4,7 +4,6 @@ Each gives plain torch's result, or says why it cannot, on every rank.
 """
 
 import copy
-import warnings
 from functools import partial
 
 import pytest
@@ -20,51 +19,16 @@ from domino_triton.scheduler.collectives import Collectives, backend_of
 from domino_triton.scheduler.plan import COMM
 from domino_triton.sharding.ranks import Ranks, ranks_of
 from tests.compare import assert_close
+from tests.pairs import SGD, Pair
 from tests.ranks import gathered, mesh, on_ranks, rank
 from tests.reference import (
     VOCABULARY,
     assert_same_tensors,
     gradients_of,
     ours_like,
-    reference_model,
     same_normal,
     tokens,
 )
-
-SGD = partial(torch.optim.SGD, lr=0.5)
-
-
-class Pair:
-    """Our model, which gets this replica's sequence of a batch, and transformers', with all."""
-
-    def __init__(self, link, family="qwen3", **options):
-        self.ranks = ranks_of(link)
-        self.reference = reference_model(family, num_hidden_layers=1)
-        self.model = ours_like(self.reference, link, **options)
-
-    def ids(self, seed=0):
-        return tokens(self.ranks.dp.size, 9, seed)[self.ranks.dp.rank, None]
-
-    def loss(self, seed=0):
-        ids = self.ids(seed)
-        return self.model(ids, labels=ids).loss
-
-    def their_loss(self, seed=0):
-        ids = tokens(self.ranks.dp.size, 9, seed)
-        return self.reference(ids, labels=ids).loss
-
-    def backward(self, seed=0):
-        self.loss(seed).backward()
-        self.their_loss(seed).backward()
-
-    def step(self, *optimizers, tolerance=1e-4):
-        for optimizer in *optimizers, SGD(self.reference.parameters()):
-            optimizer.step()
-        self.reference.zero_grad()
-        assert_same_tensors(dt.full_state_dict(self.model), self.reference.state_dict(), tolerance)
-
-    def assert_same_gradients(self):
-        assert_same_tensors(dt.full_gradients(self.model), gradients_of(self.reference))
 
 
 def drop_each_gradient(model):
@@ -72,9 +36,15 @@ def drop_each_gradient(model):
         parameter.grad = None
 
 
+def zero_each_gradient(model):
+    for parameter in model.parameters():
+        if parameter.grad is not None:
+            parameter.grad.zero_()
+
+
 @pytest.mark.parametrize("tp", [1, 2])
 @on_ranks(2)
-def test_zero_grad_in_each_spelling_clears_what_a_sharded_optimizer_holds(tp):
+def test_zero_grad_in_each_spelling_under_a_sharded_optimizer(tp):
     pair = Pair(mesh(tp))
     model = pair.model
     optimizer = dt.ShardedOptimizer(model, SGD)
@@ -83,11 +53,11 @@ def test_zero_grad_in_each_spelling_clears_what_a_sharded_optimizer_holds(tp):
         *spellings,
         partial(model.zero_grad, set_to_none=False),
         partial(drop_each_gradient, model),
+        partial(zero_each_gradient, model),
     ):
         pair.loss(1).backward()
         with model.no_sync():
             pair.loss(2).backward()
-        assert all(p.grad is None for p in model.parameters())
         clear()
         pair.backward()
         pair.step(optimizer)
@@ -177,7 +147,7 @@ def test_casts_and_loads_after_the_optimizer_was_made():
     with pytest.raises(ValueError, match="assign=True"):
         model.load_state_dict(start, assign=True)
     model.layers[0]["mlp"].float()
-    with pytest.raises(RuntimeError, match="partly cast the model before making the optimizer"):
+    with pytest.raises(RuntimeError, match="partly cast the model before making a Sharded"):
         optimizer.step()
 
 
@@ -207,10 +177,10 @@ def test_a_last_backward_inside_no_sync():
         pair.assert_same_gradients()
         pair.step(optimizer)
     pair = Pair(link)
-    with pair.model.no_sync():
-        pair.backward()
-    with pytest.warns(UserWarning, match=r"SGD steps on gradients that no_sync\(\) has kept"):
-        SGD(pair.model.parameters()).step()
+    for seed in range(2):
+        with pair.model.no_sync():
+            pair.backward(seed)
+    pair.step(SGD(pair.model.parameters()))
 
 
 @on_ranks(2)
@@ -236,8 +206,11 @@ def test_two_optimizers_on_one_model():
             optimizer.step()
     pair.backward(1)
     pair.step(newer)
-    with pytest.warns(UserWarning, match="whose gradients a ShardedOptimizer holds"):
-        SGD(pair.model.parameters()).step()
+    pair.backward(2)
+    pair.step(SGD(pair.model.parameters()))
+    pair.model.zero_grad()
+    pair.backward(3)
+    pair.step(newer)
 
 
 @on_ranks(2)
@@ -294,22 +267,6 @@ def test_hidden_states_first_read_under_no_grad_and_a_call_with_no_logits():
         pair.model(ids, labels=ids, output_logits=True)
 
 
-@pytest.mark.parametrize("tp", [2, 3])
-@on_ranks(lambda p: p["tp"])
-def test_a_state_dict_loads_only_on_its_own_tp_rank(tp):
-    pair = Pair(mesh())
-    states = gathered(pair.model.state_dict())
-    # A plain dict has lost torch's metadata.
-    for state in states[0], dict(states[0]), states[rank() - 1]:
-        with pytest.raises(ValueError, match="holds one tp rank's shards"):
-            pair.model.load_state_dict(state)
-    for state in states[rank()], dict(states[rank()]):
-        pair.model.load_state_dict(state)
-    pair.model.load_state_dict(states[rank()], assign=True)
-    pair.backward()
-    pair.assert_same_gradients()
-
-
 @on_ranks(4)
 def test_a_tp_group_with_different_batches():
     link = mesh(2)
@@ -349,7 +306,7 @@ def test_replicas_with_different_numbers_of_batches(tmp_path):
     optimizer.step()
     for instead, activity in [
         (optimizer.step, "the optimizer's step"),
-        (model.state_dict, "a read of the weights"),
+        (partial(dt.full_state_dict, model), "a read of the weights"),
         (partial(dt.full_gradients, model), "a read of the weights"),
         (partial(model.save_pretrained, tmp_path), "a save"),
         (partial(dt.save_checkpoint, tmp_path, model, optimizer), "a save"),
@@ -387,7 +344,7 @@ def test_ddp_may_span_replicas_but_not_a_tp_group():
     pair = Pair(link)
     for module in pair.model, nn.Sequential(nn.Linear(2, 2), pair.model):
         with pytest.raises(
-            ValueError, match=r"DistributedDataParallel over ranks \[0, 1, 2, 3\] would overwrite"
+            ValueError, match=r"DistributedDataParallel over ranks \[0, 1, 2, 3\] would take"
         ):
             DistributedDataParallel(module)
     pair.step()
@@ -396,59 +353,6 @@ def test_ddp_may_span_replicas_but_not_a_tp_group():
     )
     pair.backward()
     assert_same_tensors(dt.full_gradients(pair.model.module), gradients_of(pair.reference))
-
-
-@on_ranks(2)
-def test_optimizers_that_are_not_element_wise():
-    pair = Pair(mesh(2))
-    matrices = [p for p in pair.model.parameters() if p.ndim == 2]
-    for kind in (
-        torch.optim.Adafactor,
-        lambda groups: torch.optim.Adafactor(groups),
-        type("Lamb", (torch.optim.Adam,), {}),
-    ):
-        with pytest.raises(ValueError, match="is not element-wise"):
-            dt.ShardedOptimizer(pair.model, kind)
-    with pytest.raises(ValueError, match="a part of a model"):
-        dt.ShardedOptimizer(pair.model.layers)
-    pair.backward()
-    pair.step(SGD(pair.model.parameters()))  # The refusals have left the model as it was.
-    for kind in torch.optim.Muon, torch.optim.Adafactor:
-        with pytest.warns(
-            UserWarning, match=f"{kind.__name__} is not element-wise .* depends on tp"
-        ):
-            kind(matrices).step()
-    whole = Pair(mesh(1))
-    whole.backward()
-    with warnings.catch_warnings(action="error"):
-        torch.optim.Adafactor(whole.model.parameters()).step()
-
-
-@on_ranks(2)
-def test_hooks():
-    pair = Pair(mesh(1))
-    model = pair.model
-    seen = []
-    model.register_forward_hook(lambda *arguments: seen.append("forward"))
-    for weight in model.head.norm_weight, pair.reference.model.norm.weight:
-        weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01) * 3)
-    with warnings.catch_warnings(action="error"):
-        for seed in range(3):
-            pair.backward(seed)
-    pair.assert_same_gradients()
-    assert seen == ["forward"] * 3
-    with model.no_sync():
-        pair.loss().backward()
-    with pytest.warns(
-        UserWarning, match="the hook on head.norm_weight gets what has accumulated too"
-    ):
-        pair.loss().backward()
-    pair = Pair(pair.ranks)
-    model = pair.model
-    model.head.norm_weight.register_post_accumulate_grad_hook(lambda p: None)
-    dt.ShardedOptimizer(model)
-    with pytest.warns(UserWarning, match="the hook on head.norm_weight gets no gradient"):
-        pair.loss().backward()
 
 
 @on_ranks(2)
@@ -524,10 +428,12 @@ class Momentum8bit(torch.optim.Optimizer):
 def test_an_8_bit_optimizer_saves_and_resumes_at_its_own_layout(tmp_path):
     same = mesh(2)
     other = mesh(4)
-    for name, make in (
-        ("sharded", dt.ShardedOptimizer),
-        ("plain", lambda m, kind, lr: kind(m.parameters(), lr)),
-    ):
+
+    def plain(model, kind, lr):
+        unfused = [p for p in model.parameters() if len(p.placement.pieces) == 1]
+        return kind(unfused, lr)
+
+    for name, make in ("sharded", dt.ShardedOptimizer), ("plain", plain):
         pairs = [Pair(link) for link in (same, same, other)]
         first, resumed, moved = (make(pair.model, Momentum8bit, lr=0.1) for pair in pairs)
         pairs[0].loss().backward()

@@ -14,7 +14,8 @@ from ...planning.sublayer import Sublayer
 from ...sharding.factory import ParameterFactory, fill_random
 from ...sharding.full_tensors import placements
 from ...sharding.placement import Placement
-from ...sharding.record import placement_of, set_placement
+from ...sharding.record import placement_of
+from ...sharding.sharded_tensor import copy_of_parameter, own_boxes, set_placement, store_tp_shard
 from ..attached import NotAttachedError, SavedModules, attached_modules, with_names
 from ..decoder import Decoder
 from ..multimodal import name_in_base
@@ -78,8 +79,7 @@ class Adapter(nn.Module):
         self.trained: dict[Tensor, Tensor | None] = {}
         self._make_copies(decoder)
 
-        ranks = decoder.ranks
-        factory = ParameterFactory(ranks.tp.rank, ranks.tp.size, ranks.device, torch.float32)
+        factory = ParameterFactory(decoder.ranks, torch.float32)
         self.projections: dict[ProjectionKey, LoRA] = {}
         for (sublayer, key), own_targets in targets.items():
             lora = LoRA(sublayer.projections[key], own_targets, settings.lora_dropout, factory)
@@ -95,14 +95,14 @@ class Adapter(nn.Module):
         how = self.settings.init_lora_weights
         for lora in self.projections.values():
             a, *bs = lora.factors
-            for box in _placement(a).boxes(a.detach()):
+            for box in own_boxes(a, _placement(a)):
                 rank, inputs = box.shape
                 if how == "gaussian":
                     fill_random(box, seed, 1 / rank, normal=True)
                 else:
                     fill_random(box, seed, inputs**-0.5, normal=False)
             for b in bs:
-                for box in _placement(b).boxes(b.detach()):
+                for box in own_boxes(b, _placement(b)):
                     if how is False:
                         fill_random(box, seed, box.shape[1] ** -0.5, normal=False)
                     else:
@@ -112,7 +112,7 @@ class Adapter(nn.Module):
     def merge(self, decoder: Decoder) -> None:
         """Leaves the model with plain weights, which compute what it and the adapter did."""
         for lora in self.projections.values():
-            lora.weight.copy_(lora.merged())
+            store_tp_shard(lora.weight, lora.merged())
         self._remove_projections()
         self.tokens.merge(decoder)
 
@@ -146,8 +146,7 @@ class Adapter(nn.Module):
         copies: dict[Tensor, nn.Parameter] = {}
         for sublayer, attribute, original, modules in self.copied:
             if not (self.settings.ensure_weight_tying and original in copies):
-                copy = nn.Parameter(original.detach().clone())
-                set_placement(copy, _placement_in(original, modules))
+                copy = copy_of_parameter(original, _placement_in(original, modules))
                 copies[original] = copy
                 self.trained[copy] = original
             setattr(sublayer, attribute, copies[original])

@@ -97,7 +97,7 @@ def adapter_tensors(
     }
     chosen = _trained(decoder, adapter) | _ends(decoder, decoder.source.resized) | attached
     for shard, placement in chosen.items():
-        gathered = gather_full(placement.boxes(shard), decoder.ranks.tp)
+        gathered = gather_full(shard, placement, decoder.ranks.tp)
         for name, tensor in _with_aliases(decoder, gathered):
             yield name_in_base(decoder.config, adapter.tokens.stored_name(name)), tensor
 

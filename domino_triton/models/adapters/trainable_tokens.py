@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...nn.embedding import Embedding
 from ...nn.lm_head import LMHead
 from ...nn.token_rows import ChosenTokens
 from ...sharding.factory import ParameterFactory
 from ...sharding.placement import Placement, split_evenly
-from ...sharding.record import placement_of, set_placement
+from ...sharding.record import placement_of
+from ...sharding.sharded_tensor import copy_of_parameter, store_tp_shard, tp_shard
 from ..attached import with_names
 from ..decoder import Decoder
 from ..multimodal import name_in_base
@@ -108,18 +109,19 @@ class TrainableTokens:
     def initialise(self) -> None:
         """Starts the rows as the model's own. Every tp rank calls it."""
         for end, chosen, token_rows in self._attached():
-            token_rows.copy_(self.ranks.tp.all_reduce(chosen.frozen_rows(end.weight)))
+            own_rows = chosen.frozen_rows(tp_shard(end.weight))
+            store_tp_shard(token_rows, self.ranks.tp.all_reduce(own_rows))
 
     @torch.no_grad()
     def moved(self) -> list[Tensor]:
         """Returns for each matrix whether the trained rows differ from this rank's frozen ones."""
-        return [(self._merged(end) != end.weight).any() for end in self.ids]
+        return [(self._merged(end) != tp_shard(end.weight)).any() for end in self.ids]
 
     @torch.no_grad()
     def _merged(self, end: End) -> Tensor:
         if end.chosen is None or end.token_rows is None:
-            return end.weight
-        return end.chosen.replaced(end.weight, end.token_rows)
+            return tp_shard(end.weight)
+        return end.chosen.replaced(tp_shard(end.weight), tp_shard(end.token_rows))
 
     def _unties(self) -> bool:
         """Whether the embedding and the head have one weight, but put different rows into it."""
@@ -144,12 +146,10 @@ class TrainableTokens:
     @torch.no_grad()
     def merge(self, decoder: Decoder) -> None:
         if self._unties():
-            placement = self._head_placement()
-            self.head.weight = nn.Parameter(self.head.weight.clone())
-            set_placement(self.head.weight, placement)
+            self.head.weight = copy_of_parameter(self.head.weight, self._head_placement())
             decoder.tied_names = {}
         for end in self.ids:
-            end.weight.copy_(self._merged(end))
+            store_tp_shard(end.weight, self._merged(end))
         self.remove()
 
     def remove(self) -> None:

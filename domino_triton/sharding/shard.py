@@ -1,0 +1,60 @@
+"""The values behind a `ShardedTensor`, which its aliases share as plain tensors share a storage."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from .layout import Layout
+from .meetings import meet
+
+
+@dataclass(eq=False, slots=True)
+class Shard:
+    """One rank's part of a tensor.
+
+    local     The values. They may be behind until `read`.
+    layout    Where they lie.
+    writes    How often torch's operations have changed them, through any alias.
+    unsent    It is a gradient from inside `no_sync()`, and not yet the replicas' average.
+    catch_up  Set by a bucket in whose memory `local` lies. It finishes any collective that the
+              bucket has put off.
+    """
+
+    local: Tensor
+    layout: Layout
+    writes: int = 0
+    unsent: bool = False
+    catch_up: Callable[[], None] | None = None
+
+    def read(self) -> Tensor:
+        """Returns `local`, up to date. If it is behind, all replicas must call this."""
+        if self.catch_up is not None:
+            self.catch_up()
+        if self.unsent:
+            ranks = self.layout.ranks
+            ranks.own.average_unsent()
+            what = f"the average of {self.layout.names[0]}'s gradient from inside no_sync()"
+            meet(ranks.dp, what, ranks.timeout)
+            total = ranks.dp.all_reduce(self.local.float().contiguous())
+            self.local.copy_(total.div_(ranks.dp.size))
+            self.unsent = False
+        return self.local
+
+    def whole(self, what: str = "a read") -> Tensor:
+        """Returns the whole tensor. All the ranks that have a part call it."""
+        local = self.read()
+        self.layout.meet(what)
+        return self.layout.gather(local)
+
+    def laid_out_as(self, layout: Layout) -> Tensor:
+        """Returns the local tensor that another layout of the same whole would have."""
+        own = self.layout
+        if own is layout or own.key == layout.key:
+            return self.read()
+        if own.tp_key != layout.tp_key:
+            return layout.cut(self.whole())
+        local = self.read()
+        if own.run is not None:
+            meet(own.run.peers, f"a read of {own.names[0]}", own.ranks.timeout)
+        return layout.run_of(own.tp_shard(local))

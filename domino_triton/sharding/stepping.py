@@ -1,0 +1,40 @@
+"""What sharded tensors need to know of the torch optimizer that is using them."""
+
+import sys
+from contextvars import ContextVar
+
+from torch.optim import Optimizer
+
+from .layout import Layout
+
+# The optimizer that is inside its step, but for any closure.
+STEPPING = ContextVar[Optimizer | None]("stepping", default=None)
+
+
+def refuse_mixing_in_a_step(layout: Layout) -> None:
+    """Refuses an optimizer whose update of one value depends on others, for a fused parameter.
+
+    It would see one matrix where transformers' model has several, and so train another way.
+    """
+    optimizer = STEPPING.get()
+    if optimizer is None or not layout.rearranged:
+        return
+    STEPPING.set(None)
+    stored = "are one parameter" if len(layout.names) > 1 else "is stored transposed"
+    raise ValueError(
+        f"{type(optimizer).__name__} is not element-wise, and {' and '.join(layout.names)} "
+        f"{stored} here, so it would not train as on transformers' model; "
+        "use dt.Muon, or an element-wise optimizer such as AdamW"
+    )
+
+
+def optimizer_being_made() -> Optimizer | None:
+    """The optimizer that has just asked a tensor's `is_leaf`, as it does of each that it is given.
+
+    torch has no hook for that moment, and its first step is too late to make a user's own
+    parameters equal on all ranks.
+    """
+    frame = sys._getframe(2)
+    if frame.f_code.co_qualname == "Optimizer.add_param_group":
+        return frame.f_locals["self"]
+    return None
