@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from ..sharding.buckets import is_unsent
-from ..sharding.record import owner_of
+from ..sharding.record import owner_of, owners_of
 from ..sharding.sharded_tensor import ShardedTensor, local_of
 
 ParameterGroup = dict[str, Any]
@@ -109,6 +109,31 @@ class DeviceRates:
     def before_replay(self) -> None:
         for group, scalar in self.scalars:
             scalar.fill_(group["lr"])
+
+
+class CarriedGradients:
+    """Has each call of a step that accumulates find gradients like those that it leaves.
+
+    An optimizer's step outside it leaves none, or averaged ones. Zeros stand for none, and
+    averaging twice changes nothing. So the first micro-batch can be replayed like the others.
+    """
+
+    def __init__(self, participants: Participants) -> None:
+        parameters = participants.parameters
+        self.in_buckets = [
+            (owner.gradients, shown, owner.gradients.unsent)
+            for owner, shown in owners_of(filter(_in_bucket, parameters)).items()
+        ]
+        self.unsent = [parameter for parameter in parameters if is_unsent(parameter.grad)]
+
+    def before_call(self) -> None:
+        for gradients, shown, unsent in self.in_buckets:
+            if owner_of(shown[0]) is gradients.bucket:
+                trainable = [parameter for parameter in shown if parameter.requires_grad]
+                gradients.before_backward(trainable, sync=not (unsent or gradients.unsent))
+        for parameter in self.unsent:
+            if isinstance(parameter.grad, ShardedTensor) and not _in_bucket(parameter):
+                parameter.grad.shard.unsent = True
 
 
 class StaticGradients:

@@ -18,7 +18,7 @@ from ..scheduler.hazards import in_settings
 from ..sharding.all_ranks import host_peers
 from .capture import capture_graph, prepare_stream, release_before_shutdown
 from .deadline import Deadline
-from .host_state import DeviceRates, Participants, StaticGradients
+from .host_state import CarriedGradients, DeviceRates, Participants, StaticGradients
 
 WARM_UP = 2  # eager steps before a capture; the second shows that nothing changes any more
 
@@ -72,6 +72,7 @@ class Graphed:
         self.pool: Any = None
         self.calls = 0
         self.replays = 0
+        self._carried = CarriedGradients(self.participants)
         self._capture: _CapturedStep | None = None
         self._deadline: Deadline | None = None
         self._last_replay: torch.cuda.Event | None = None
@@ -87,6 +88,7 @@ class Graphed:
         if self.calls > 1 and self.stream is None:
             return self.function(*args, **kwargs)
 
+        self._carried.before_call()
         leaves, structure = pytree.tree_flatten((args, kwargs))
         described = [(t.shape, t.dtype) if isinstance(t, Tensor) else t for t in leaves]
         signature = [structure, described, self.participants.state()]
@@ -136,6 +138,7 @@ class Graphed:
                 outputs = _map_tensors(Tensor.detach, self.function(*args, **kwargs))
         finally:
             caller.wait_stream(self.stream)
+        self._carried = CarriedGradients(self.participants)
 
         if first:
             touched = [*tensors_in((args, kwargs, outputs)), *self.participants.parameters]

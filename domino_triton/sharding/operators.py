@@ -78,7 +78,9 @@ def _kind(func: Any) -> Kind:
         return Kind.RESHAPES_IN_PLACE
     if name in NEW:
         return Kind.NEW
-    if torch.Tag.nondeterministic_seeded in func.tags:
+    # torch tags `equal` as element-wise, though it gives one bool.
+    gives_number = any("Tensor" not in str(each.type) for each in func._schema.returns)
+    if gives_number or torch.Tag.nondeterministic_seeded in func.tags:
         return Kind.GATHERED
     plain = name.removeprefix("_foreach_").removesuffix("_")
     if torch.Tag.pointwise in func.tags or plain in UNTAGGED:

@@ -73,8 +73,9 @@ def test_replayed_steps_follow_new_batches_rates_reads_and_loads():
         return step, found | dt.full_state_dict(model)
 
     ranks = gpu_ranks(2)
+    # A sharded step leaves no gradient, so the call that finds one runs eagerly.
     for sharded, dtype in (True, torch.bfloat16), (False, torch.float32):
-        assert assert_as_eager(partial(job, sharded, dtype), ranks).replays == 7
+        assert assert_as_eager(partial(job, sharded, dtype), ranks).replays == 7 - sharded
 
 
 @on_ranks(2)

@@ -162,8 +162,7 @@ def test_every_operator_that_is_taken_for_element_wise_is():
             want = run(operands)
         except Exception:  # It takes other arguments than these.
             continue
-        if not isinstance(want, torch.Tensor):
-            raise AssertionError(f"{name} is a reduction")
+        assert isinstance(want, torch.Tensor), name
         tried += 1
         got = run(operands.flatten(1)[:, 5:14])
         torch.testing.assert_close(got, want.flatten()[5:14], equal_nan=True, msg=name)
