@@ -29,7 +29,7 @@ def cut(ops: Sequence[Op]) -> tuple[list[list[Op]], Gaps]:
 
     Such an op either takes what earlier segments have made, or changes in place what later ones
     read. One that `reuses_memory` does the latter, and must also wait for earlier segments. There
-    is a cut at each of those, however many that makes.
+    is a cut at each of those and before its first reader, however many that makes.
     """
     # 1. Cut after an uncaptured op, if the segment so far is long enough.
     uncaptured_count = sum(op.uncaptured for op in ops)
@@ -39,15 +39,22 @@ def cut(ops: Sequence[Op]) -> tuple[list[list[Op]], Gaps]:
     segments: list[list[Op]] = [[]]
     uncaptured: list[tuple[Op, int]] = []  # each with the segment that it follows, or -1
     cut_is_due = False
+    filling: set[str] = set()  # what such ops write beside the latest segment
     for op in ops:
         if op.uncaptured:
             uncaptured.append((op, len(segments) - 1 if segments[0] else -1))
-        elif cut_is_due:
-            segments.append([op])
-        else:
-            segments[-1].append(op)
-        enough = 1 if op.reuses_memory else shortest
-        cut_is_due = op.uncaptured and (cut_is_due or len(segments[-1]) >= enough)
+            enough = 1 if op.reuses_memory else shortest
+            cut_is_due = cut_is_due or len(segments[-1]) >= enough
+            continue
+        if cut_is_due:
+            beside = [each for each, before in uncaptured if before == len(segments) - 1]
+            filling = {name for each in beside if each.reuses_memory for name in each.writes}
+            segments.append([])
+            cut_is_due = False
+        if not filling.isdisjoint(op.inputs):
+            filling = set()
+            segments.append([])
+        segments[-1].append(op)
 
     # 2. Put each in the gap after its segment, or in the last one that ends before it is needed.
     read_in: defaultdict[str, set[int]] = defaultdict(set)

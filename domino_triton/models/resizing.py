@@ -12,8 +12,9 @@ from ..sharding.factory import ParameterFactory, fill_random
 from ..sharding.full_tensors import gather_full
 from ..sharding.placement import split_evenly
 from ..sharding.ranks import Ranks
-from ..sharding.record import all_masters_of, placement_of
-from ..sharding.sharded_tensor import own_boxes, set_placement
+from ..sharding.record import all_masters_of, owner_of, placement_of
+from ..sharding.sharded_tensor import copy_of_parameter, own_boxes, set_placement
+from ..sharding.weight_ring import RingBucket
 from .decoder import Decoder
 from .files.tokenizer_files import after_resize
 from .peft_methods import adapter_of
@@ -55,8 +56,18 @@ def _resize_ends(decoder: Decoder, size: int, mean_resizing: bool) -> None:
     decoder.config.vocab_size = size
     decoder.source.resized = True
     decoder.update_token_checks()
-    decoder.engine.shard_weights()
+    _reshard(decoder)
     decoder.engine.forget_programs()
+
+
+def _reshard(decoder: Decoder) -> None:
+    """Under `shard_weights`, learned positions leave the old matrix's bucket for the new one's."""
+    for name, parameter in list(decoder.embedding.named_parameters(recurse=False)):
+        placement = placement_of(parameter)
+        if placement is not None and isinstance(owner_of(parameter), RingBucket):
+            copy = copy_of_parameter(parameter, placement).requires_grad_(parameter.requires_grad)
+            setattr(decoder.embedding, name, copy)
+    decoder.engine.shard_weights()
 
 
 @torch.no_grad()
