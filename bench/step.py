@@ -106,6 +106,8 @@ def main() -> None:
             replicas.group.link = PRESETS["infiniband"]  # type: ignore[union-attr]
         shape = training.full_depth(SHAPES["llama3-8b"]).on(bench)
         bench.record_part("dp", {"llama3-8b": training.data_parallel(bench, shape)})
+        details, headline = training.zero_stages(bench, shape)
+        bench.record_part("dp", {"llama3-8b with sharded weights": details}, headline=headline)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from domino_triton.profiling.measure import gpu_timeline
 from domino_triton.scheduler.collectives import emulating
 from domino_triton.scheduler.plan import DATA
 from domino_triton.sharding.ranks import Ranks
+from domino_triton.sharding.sharded_tensor import local_shape
 
 MUON_STEP_TOKENS = 2**16
 
@@ -41,8 +42,11 @@ class Ours:
         ranks: Ranks,
         precision: str | None = None,
         optimizer: Callable[..., dt.ShardedOptimizer] = dt.ShardedOptimizer,
+        shard_weights: bool = False,
     ) -> None:
-        self.model = dt.from_config(shape.config, ranks, dtype=bench.dtype, precision=precision)
+        self.model = dt.from_config(
+            shape.config, ranks, dtype=bench.dtype, precision=precision, shard_weights=shard_weights
+        )
         self.ids = tokens_for(bench, shape, ranks.tp.size)
         self.optimizer = optimizer(self.model, lr=1e-5, clip=1.0)
 
@@ -73,9 +77,9 @@ def data_parallel(bench: Bench, shape: Shape) -> dict[str, Any]:
     """Measures how much dp traffic is hidden, and what the optimizer and the gradients keep."""
     base = bench.allocated_gib()
     ours = Ours(bench, shape, bench.ranks)
-    parameters = sum(parameter.numel() for parameter in ours.model.parameters())
+    parameters = sum(local_shape(parameter).numel() for parameter in ours.model.parameters())
     step = bench.captured(ours)
-    kept = [t for bucket in ours.optimizer.buckets for t in (bucket.master, bucket.gradient)]
+    kept = [t for own in ours.optimizer.slices.values() for t in (own.master, own.gradient)]
     kept += [t for state in ours.optimizer.inner.state.values() for t in state.values()]
     results = {
         "shape": str(shape),
@@ -93,6 +97,32 @@ def data_parallel(bench: Bench, shape: Shape) -> dict[str, Any]:
             "dp_hidden_fraction": traffic.hidden_fraction,
         }
     return results
+
+
+def zero_stages(bench: Bench, shape: Shape) -> tuple[dict[str, Any], dict[str, float]]:
+    """Times steps with and without sharded weights. The target for "zero3.of_zero2" is 0.95.
+
+    Two graphs do not fit 80 GB, so each is made anew.
+    """
+    models = {
+        "ZeRO-2": Ours(bench, shape, bench.ranks),
+        "ZeRO-3": Ours(bench, shape, bench.ranks, shard_weights=True),
+    }
+    times: dict[str, list[float]] = {name: [] for name in models}
+    for name in [*models, *reversed(models)]:
+        step = bench.captured(models[name], shared=False)
+        times[name].append(bench.sustained_ms(step, window_ms=500))
+        step.release()
+        bench.forget_arms()
+    arms = {name: summary(each) for name, each in times.items()}
+    details = {
+        "shape": str(shape),
+        "dp": bench.ranks.dp.size,
+        "dp_link": "emulated link infiniband" if emulating() else bench.link_name,
+        "arms": arms,
+        "skipped_steps": sum(int(ours.optimizer.notice.count) for ours in models.values()),
+    }
+    return details, {"llama3-8b.zero3.of_zero2": arms["ZeRO-2"]["ms"] / arms["ZeRO-3"]["ms"]}
 
 
 def peer_step(

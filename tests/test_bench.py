@@ -41,6 +41,7 @@ def test_step(tmp_path):
         "headline"
     ].keys()
     assert results["headline"]["one_gpu.muon_of_adamw"] > 0
+    assert results["headline"]["llama3-8b.zero3.of_zero2"] > 0
     assert all(results[part] for part in ("recompute", "whole", "dp", "one_gpu", "lora", "dpo"))
 
 

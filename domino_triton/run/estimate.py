@@ -21,6 +21,7 @@ from ..planning.overlap import Overlap
 from ..planning.rows import Rows
 from ..scheduler.collectives import Collectives
 from ..sharding.ranks import Ranks
+from ..sharding.record import owners_of
 from ..sharding.sharded_tensor import local_of, local_shape
 from ..training.matrices import layer_matrices
 from ..training.optimizer import ShardedOptimizer
@@ -53,7 +54,9 @@ class _MetaRank:
         device = torch.device("meta")
         tp = _AbsentPeers(layout.tp, like.ranks.tp.rank)
         ranks = Ranks(tp, _AbsentPeers(layout.dp, 0), device)
-        options = EngineOptions(recompute=recompute, precision=layout.precision)
+        options = EngineOptions(
+            recompute=recompute, precision=layout.precision, shard_weights=layout.shard_weights
+        )
         dtype = getattr(torch, layout.dtype)
         self.model = model_class(like.config)(like.config, ranks, dtype, options)
         if like.adapter is not None:
@@ -76,8 +79,10 @@ class _MetaRank:
 
     def memory(self, overlap: Overlap | None = None) -> dict[str, int]:
         """Bytes by use at the peak of a step, under this plan or the default one."""
+        in_passes = self.model.engine.peak_memory(self.inputs, overlap or self.default_overlap)
         buckets = self.optimizer.buckets
         parameters = list(map(local_of, self.model.parameters()))
+        parameters += [bucket.weights for bucket in owners_of(self.model.parameters())]  # a ring
         weights = _storage_bytes(parameters)
         masters = [own.master for own in self.optimizer.slices.values()]
         # An fp32 weight is its own master.
@@ -92,7 +97,7 @@ class _MetaRank:
 
         uses = Counter(weights=weights, gradients=gradients)
         uses[self.state_use] = extra_masters + moments
-        uses += self.model.engine.peak_memory(self.inputs, overlap or self.default_overlap)
+        uses += in_passes
         order = ("weights", self.state_use, "gradients", "activations", "logits")
         return {use: uses[use] for use in order}
 
@@ -134,8 +139,10 @@ def describe(
             settings = LoraSettings.of(all_linear_config(model.decoder, adapter, tokens))
             attach_adapter(model.decoder, settings)
     types = types_in_words(layout.dtype, layout.precision)
+    sharded = ", weights sharded over dp" if layout.shard_weights else ""
     lines = [
-        f"tp={layout.tp} dp={layout.dp}, {types} on {layout.device}, recompute {recompute}",
+        f"tp={layout.tp} dp={layout.dp}, {types} on {layout.device}, "
+        f"recompute {recompute}{sharded}",
         f"a replica's step is {layout.micro_batches} micro-batch(es) "
         f"of {layout.micro_batch} x {layout.seq} tokens",
         "tp rank   heads  KV heads  MLP columns  vocabulary     parameters",
@@ -154,7 +161,7 @@ def _describe_shard(model: Model) -> str:
     sublayers = model.decoder.sublayers
     heads = next(each.heads for each in sublayers if isinstance(each, Attention))
     mlp = next(each for each in sublayers if isinstance(each, MLP | Experts))
-    columns = mlp.matrices()[1].shape[-1]
+    columns = local_shape(mlp.matrices()[1])[-1]
     vocabulary = len(model.decoder.head.own)
     return (
         f"{model.ranks.tp.rank:7} {heads.queries:7} {heads.kv_count:9} {columns:12} "
@@ -186,6 +193,8 @@ def out_of_memory_advice(layout: Layout, recompute: str) -> str:
         options.append("--recompute regather")
     if recompute != "sublayers":
         options.append("--recompute sublayers")
+    if layout.dp > 1 and not layout.shard_weights:
+        options.append("--shard-weights")
     if layout.dtype == "float32":
         options.append("--dtype bfloat16")
     options += [f"--seq {layout.seq // 2}", "a larger --tp or --dp"]

@@ -39,6 +39,7 @@ class Layout:
     micro_batches: int  # forward passes in a step
     precision: str | None = None
     optimizer: str = "adamw"
+    shard_weights: bool = False
 
 
 @dataclass(frozen=True)
@@ -149,6 +150,7 @@ def lay_out(sources: RunSources) -> Layout:
         micro_batches=math.ceil(replica_batch / micro_batch),
         precision=precision,
         optimizer=settings.optimizer,
+        shard_weights=settings.shard_weights,
     )
 
 

@@ -183,6 +183,7 @@ class Settings:
         "Of the layers' matmuls; auto follows --dtype.",
     )
     recompute: Literal["off", "regather", "sublayers"] = _option("off", "Trades time for memory.")
+    shard_weights: bool = _option(False, "Shard the weights over dp too, which is ZeRO-3.")
     chunks: int | None = _option(
         None,
         "Pins the plan to this many chunks. By default it is tuned.",

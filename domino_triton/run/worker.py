@@ -238,6 +238,7 @@ def _build_model(job: Job, ranks: Ranks) -> Model:
         "dtype": getattr(torch, job.layout.dtype),
         "recompute": settings.recompute,
         "precision": job.layout.precision,
+        "shard_weights": job.layout.shard_weights,
         "graphs": False,  # The loop captures whole steps.
         "overlap": overlap,
     }

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from ..kernels import muon as kernels
 from ..scheduler.capturing import keep_with_graph
 from ..scheduler.collectives import Collectives
-from ..sharding.record import is_cut, record_of
+from ..sharding.record import is_replicated
 from .fused_adam import takes_over
 from .guards import step_unless
 from .matrices import Matrices, find_matrices
@@ -153,7 +153,7 @@ class Muon(ShardedOptimizer):
         for parameter in self._groups:
             peers, local_shape = layouts[parameter]
             # Another reduce group need not be alike on the tp ranks.
-            over_tp = peers.group is self.dp.group or is_cut(parameter)
+            over_tp = peers.group is self.dp.group or not is_replicated(parameter)
             shapes[peers.group, over_tp][parameter] = local_shape
 
         teams = []
@@ -170,7 +170,6 @@ class Muon(ShardedOptimizer):
                 '"use_muon" has changed since this Muon was made, '
                 "perhaps by loading the state of another; make it with the same groups"
             )
-        self._find_gradients()
         self._pass_settings_in()
 
         adamw = self.inner.adamw()
@@ -182,13 +181,6 @@ class Muon(ShardedOptimizer):
             self._step_round(number, each, divisor)
         self._has_stepped = True
         return False
-
-    def _find_gradients(self) -> None:
-        """Sets `with_gradient`, which is alike on all ranks, and the masters' `.grad`."""
-        parameters = [p for group in self.param_groups for p in group["params"]]
-        self.with_gradient = {p for p in parameters if p.requires_grad or record_of(p).held}
-        for parameter, own in self.slices.items():
-            own.master.grad = own.gradient if parameter in self.with_gradient else None
 
     def _rounds(self) -> list[Round]:
         """Returns the plan for the parameters that have gradients now."""

@@ -54,7 +54,7 @@ def peaks(config, folder, ranks):
         if rank() == 0:
             export_checkpoint(folder / "saves", folder / "export", torch.float32)
     return {stage: each.peak for stage, each in found.items()}, sum(
-        p.nbytes for p in model.parameters()
+        p.local.nbytes for p in model.parameters()
     )
 
 
@@ -138,6 +138,9 @@ def first_rank_of(tp, dp=1):
     return ranks_of(dt.init(tp, device="cuda"))
 
 
+LARGEST = {"shard_weights": True, "recompute": "sublayers", "micro_batch": 1, "batch": 8}
+
+
 @pytest.mark.softcard
 @pytest.mark.parametrize(
     ("model", "tp", "dp", "flags"),
@@ -148,6 +151,7 @@ def first_rank_of(tp, dp=1):
         ("llama3.2-1b", 1, 4, {"recompute": "sublayers"}),
         ("llama3-8b", 2, 1, {"lora": 16, "micro_batch": 2}),
         ("qwen3-30b-a3b", 4, 4, {"micro_batch": 1, "batch": 4}),
+        ("qwen3-235b-a22b", 8, 8, LARGEST),
         ("llama3-8b", 8, 1, {"precision": "fp8"}),
         ("llama3.2-1b", 1, 1, {"precision": "fp8", "recompute": "sublayers"}),
     ],
@@ -185,6 +189,8 @@ def test_a_dry_run_is_within_3_percent_of_the_peak(model, tp, dp, flags):
     estimated = float(re.search(r"total +([\d.]+) GiB", shown)[1]) * GIB
     print(f"estimated {estimated / measured.peak:.2f} of a peak of {measured.peak / GIB:.1f} GiB")
     assert estimated == pytest.approx(measured.peak, rel=0.03)
+    # An 80 GB card has 79.6 GiB, of which CUDA and NCCL take a few.
+    assert torch.cuda.max_memory_reserved() < 76 * GIB
 
 
 @pytest.mark.softcard

@@ -275,6 +275,7 @@ def test_overrides_reach_the_layers():
         ("llama3.2-1b", 1.24),
         ("gemma3-1b", 1.0),
         ("qwen3-30b-a3b", 30.53),
+        ("qwen3-235b-a22b", 235.09),
     ],
 )
 def test_presets_have_their_published_sizes(preset, billions):
