@@ -10,7 +10,8 @@ from domino_triton.nn.projection import Projection, WrappedProjection, with_bias
 from domino_triton.planning.op_context import BoundFunction
 from domino_triton.scheduler.plan import MAIN, Op
 from domino_triton.sharding.factory import initialise
-from domino_triton.sharding.record import placement_of, set_placement
+from domino_triton.sharding.record import placement_of
+from domino_triton.sharding.sharded_tensor import copy_of_parameter
 
 
 class LowRank(Projection):
@@ -24,7 +25,7 @@ class LowRank(Projection):
         placement = placement_of(self.weight)
         pieces = [piece._replace(name=f"{piece.name}.cut") for piece in placement.pieces]
         cut = factory.matrix(pieces, rank, placement.dim)
-        length = self.weight.shape[1 - placement.dim]
+        length = self.shape[1 - placement.dim]
         whole = factory.replicated(f"{placement.pieces[0].name}.whole", length * rank)
         initialise(cut, 0)
         self.sublayer.register_parameter(f"{self.weight_name}_cut", cut)
@@ -125,8 +126,8 @@ class WithDelta(WrappedProjection):
         super().__init__(base)
         placement = placement_of(self.weight)
         pieces = tuple(piece._replace(name=f"{piece.name}.delta") for piece in placement.pieces)
-        self.delta = torch.nn.Parameter(torch.zeros_like(self.weight))
-        set_placement(self.delta, replace(placement, pieces=pieces))
+        self.delta = copy_of_parameter(self.weight, replace(placement, pieces=pieces))
+        self.delta.local.zero_()
         self.sublayer.register_parameter(f"{self.weight_name}_delta", self.delta)
 
     def parameters(self):

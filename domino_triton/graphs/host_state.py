@@ -120,6 +120,7 @@ class CarriedGradients:
 
     def __init__(self, participants: Participants) -> None:
         parameters = participants.parameters
+        self.owners = list(owners_of(parameters))
         self.in_buckets = [
             (owner.gradients, shown, owner.gradients.unsent)
             for owner, shown in owners_of(filter(_in_bucket, parameters)).items()
@@ -127,6 +128,9 @@ class CarriedGradients:
         self.unsent = [parameter for parameter in parameters if is_unsent(parameter.grad)]
 
     def before_call(self) -> None:
+        for owner in self.owners:
+            if owner.gradients.filled and owner_of(owner.parameters[0]) is owner:
+                owner.gradients.follow()  # What has been dropped since is then no difference.
         for gradients, shown, unsent in self.in_buckets:
             if owner_of(shown[0]) is gradients.bucket:
                 trainable = [parameter for parameter in shown if parameter.requires_grad]

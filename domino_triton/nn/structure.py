@@ -85,8 +85,8 @@ class Structure:
             now = dict(sublayer.named_parameters(recurse=False)).get(name)
             if now is None or (placement.cut and local_shape(now) != shape):
                 raise RuntimeError(
-                    f"{self.paths[sublayer]}.{name} is no longer this rank's shard, {list(shape)}; "
-                    f"kernels read it directly, {ADVICE}"
+                    f"{self.paths[sublayer]}.{name} is no longer a parameter with a shard of "
+                    f"{list(shape)}; kernels read it directly, {ADVICE}"
                 )
             if now.shape == shape and not isinstance(now, ShardedTensor):
                 set_placement(now, placement)  # It is a stand-in, as under `functional_call`.

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..scheduler.collectives import Collectives, emulating
 from .meetings import exchange
-from .record import owner_of, placement_of
+from .record import peers_of, placement_of
 
 # How far a parameter has been taken care of.
 NEW = 0
@@ -36,6 +36,7 @@ class OwnParameters:
         expected  Such modules and optimizers, until the next training call looks into them.
         stages    Each parameter's stage.
         numbered  The adopted ones, by a number that is the same on all replicas.
+        averaged  For each of them, the tensor that its gradient was last averaged in.
         touched   The numbers of those with a gradient that is yet to be averaged.
         unsynced  How many `no_sync()` blocks are open.
     """
@@ -54,6 +55,7 @@ class OwnParameters:
         self.expected: dict[nn.Module | Optimizer, None] = {}
         self.stages = WeakIdKeyDictionary()
         self.numbered = WeakValueDictionary[int, Tensor]()
+        self.averaged = WeakValueDictionary[int, Tensor]()
         self.count = 0
         self.touched: set[int] = set()
         self.unsynced = 0
@@ -127,9 +129,11 @@ class OwnParameters:
         parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, number))
         parameter.requires_grad_(trainable)
 
+    def _is_over_dp(self, parameter: Tensor) -> bool:
+        return peers_of(parameter, self.dp) is self.dp
+
     def _on_gradient(self, number: int, parameter: Tensor) -> None:
-        owner = owner_of(parameter)
-        if owner is None or owner.peers is self.dp:
+        if self._is_over_dp(parameter):
             self.touched.add(number)
             self.average_after_backward()
 
@@ -145,10 +149,20 @@ class OwnParameters:
         if self.touched:
             self._average()
 
+    def before_step(self, parameters: Iterable[Tensor]) -> None:
+        """Averages what an optimizer is about to use, even if the user has put it in `.grad`."""
+        stepped = set(parameters)
+        numbers = [n for n, p in self.numbered.items() if p in stepped and self._is_over_dp(p)]
+        if numbers:
+            self.touched.update(
+                n for n in numbers if self.numbered[n].grad is not self.averaged.get(n)
+            )
+            self._average()
+
     def _average(self) -> None:
         touched = self.touched
         self.touched = set()
-        self.average(self.numbered, touched, self.dp)
+        self.averaged.update(self.average(self.numbered, touched, self.dp))
 
     @torch.no_grad()
     def average(
@@ -156,14 +170,14 @@ class OwnParameters:
         numbered: Mapping[int, Tensor],
         touched: Iterable[int],
         peers: Collectives,
-    ) -> None:
-        """Averages, in one collective, each gradient that any peer has `touched`."""
+    ) -> dict[int, Tensor]:
+        """Averages each gradient that any peer has `touched` in one collective, and returns it."""
         own = [number for number in touched if _has_gradient(numbered.get(number))]
         what = "the average of your own parameters' gradients"
-        numbers = set[int]().union(*exchange(peers, what, own, self.timeout))
-        parameters = [numbered[number] for number in sorted(numbers)]
+        numbers = sorted(set[int]().union(*exchange(peers, what, own, self.timeout)))
+        parameters = [numbered[number] for number in numbers]
         if not parameters:
-            return
+            return {}
         dtype = reduce(torch.promote_types, [each.dtype for each in parameters], torch.float32)
         terms = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]
         flat = torch.cat([term.flatten().to(self.device, dtype) for term in terms])
@@ -173,6 +187,7 @@ class OwnParameters:
             term.copy_(part.view(term.shape))
             sparse = parameter.grad is not None and parameter.grad.is_sparse
             parameter.grad = term.to_sparse(1) if sparse else term
+        return dict(zip(numbers, terms, strict=True))
 
 
 def _has_gradient(parameter: Tensor | None) -> bool:

@@ -85,10 +85,10 @@ def _before_step(optimizer: Optimizer, arguments: Any, keywords: Any) -> Any:
         return None
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     ours = [parameter for parameter in parameters if type(parameter) is ShardedTensor]
+    masters = masters_of(parameters[0]) if parameters else None
+    if masters is not None and masters.optimizer() is optimizer:
+        return None
     if ours:
-        masters = masters_of(ours[0])
-        if masters is not None and masters.optimizer() is optimizer:
-            return None
         if len(ours) < len(parameters):
             _adopt_late(optimizer, parameters, ours[0].shard.layout.ranks)
         if _STATES.get(optimizer) is not optimizer.state:
@@ -96,7 +96,7 @@ def _before_step(optimizer: Optimizer, arguments: Any, keywords: Any) -> Any:
             _shard_loaded_state(optimizer, ours)
         _note_step([parameter for parameter in ours if parameter.grad is not None])
     for own in list(AVERAGING):
-        own.average_unsent()
+        own.before_step(parameters)
     if not ours:
         return None
     STEPPING.set(optimizer)
@@ -129,13 +129,11 @@ def _outside_the_step(argument: Any) -> Any:
 
 def _adopt_late(optimizer: Optimizer, parameters: list[Tensor], ranks: Ranks) -> None:
     """Sees to parameters that the optimizer has got since the forward pass."""
-    before = ranks.own.count
     if ranks.own.adopt(parameters):
         raise ValueError(
             f"parameters of your own in this {type(optimizer).__name__} differed between the ranks "
             "in the forward pass, so the gradients are wrong; make the optimizer before that pass"
         )
-    ranks.own.touched.update(range(before, ranks.own.count))
 
 
 def _shard_loaded_state(optimizer: Optimizer, parameters: list[ShardedTensor]) -> None:

@@ -268,7 +268,7 @@ class ShardedOptimizer(Optimizer):
     def _complete_gradients(self) -> None:
         """Brings every `.grad` into its bucket, averaged."""
         own = self.ranks.own
-        own.average_unsent()
+        own.before_step(self.masters.parameters)
         for bucket in self.buckets:
             if not (bucket.planned or bucket.peers is self.dp):
                 plain = {n: p for n, p in enumerate(bucket.parameters) if type(p) is nn.Parameter}

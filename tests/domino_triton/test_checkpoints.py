@@ -76,7 +76,7 @@ def test_a_sharded_optimizers_own_state_dict_loads_at_the_same_layout():
     for old, new in zip(run[1:], resumed[1:], strict=True):
         new.load_state_dict(copy.deepcopy(old.state_dict()))
     assert torch.equal(train(*resumed, range(2, 5)), train(*run, range(2, 5)))
-    with pytest.raises(ValueError, match="another model or layout"):
+    with pytest.raises(ValueError, match="another model, layout or rank"):
         start(mesh(2))[1].load_state_dict(run[1].state_dict())
 
 

@@ -212,7 +212,7 @@ def test_new_kinds_of_projection_on_the_head_keep_no_logits():
         optimizer.zero_grad()
 
         model(ids).last_hidden_state.sum().backward()
-        assert not dt.full_gradients(model)["lm_head.weight.cut"].any()
+        assert "lm_head.weight.cut" not in dt.full_gradients(model)
 
     model = ours_like(reference, ranks)
     model.add_adapter(lora(trainable_token_indices={"lm_head": [5]}))
@@ -240,7 +240,7 @@ class TwoLinear(Projecting[LinearContext]):
 
     def middle_ops(self, ctx, product, buffer):
         def project(multiply):
-            return multiply(ctx.empty(len(self.up)))
+            return multiply(ctx.empty(self.projections["up"].shape[0]))
 
         return [
             *product.prerequisites,

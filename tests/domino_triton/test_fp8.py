@@ -198,7 +198,7 @@ def test_weight_gradients_over_many_tokens_that_share_a_mean_keep_their_size():
 @on_ranks(2)
 def test_weights_are_cast_once_a_step_and_never_stale():
     def cast(source, *rest):
-        casts.append(source is model.layers[0].mlp.in_weight)
+        casts.append(source is model.layers[0].mlp.in_weight.local)
         return REFERENCE_KERNELS.fp8_quantize(source, *rest)
 
     def loss():
@@ -214,7 +214,7 @@ def test_weights_are_cast_once_a_step_and_never_stale():
     model = dt.from_config(config_of("llama"), ranks, precision="fp8")
     first = loss()
     weight = model.layers[0].mlp.in_weight
-    weight.data.mul_(2)  # This leaves no trace, so without a sharded optimizer nothing is kept.
+    weight.data.mul_(2)
     second = loss()
     assert second != first and second[1] == 1
     model.zero_grad()

@@ -148,7 +148,7 @@ def test_a_rank_reads_only_its_own_slices(tmp_path):
 
     weight_files.load_slices = counting
     model = dt.from_pretrained(folder, mesh())
-    assert sum(sizes) == sum(p.numel() for p in model.parameters())
+    assert sum(sizes) == sum(p.local.numel() for p in model.parameters())
     assert sum(sizes) < 0.27 * sum(
         t.numel() for t in load_file(folder / "model.safetensors").values()
     )

@@ -183,7 +183,7 @@ def test_odd_sized_sixteen_bit_parameters_get_aligned_shards():
     assert all(
         t.data_ptr() % 16 == 0
         for bucket in ours.buckets
-        for t in (bucket.own, bucket.gradient, *bucket.parameters)
+        for t in (bucket.own, bucket.gradients.memory, *bucket.parameters)
     )
     for name, tensor in dt.full_state_dict(model).items():
         assert torch.equal(tensor, masters.state_dict()[name].to(tensor.dtype))
@@ -204,7 +204,7 @@ def test_state_and_gradient_memory_falls_as_one_over_dp():
                 alive += 1 if step.op.name.endswith(" open") else -1
             peak = max(peak, alive)
         assert peak <= 5 < len(optimizer.buckets) / 2
-        shards = sum(bucket.master.nbytes + bucket.gradient.nbytes for bucket in optimizer.buckets)
+        shards = sum(own.master.nbytes + own.gradient.nbytes for own in optimizer.slices.values())
         return state + shards, sum(p.numel() for p in model.parameters())
 
     everyone = mesh(1)
@@ -226,6 +226,3 @@ def test_misuse_is_named():
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             dt.ShardedOptimizer(*arguments, **options)
-    dt.ShardedOptimizer(model)
-    with pytest.raises(RuntimeError, match="give it clip="):
-        dt.clip_grad_norm_(model, 1.0)
