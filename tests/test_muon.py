@@ -96,9 +96,9 @@ def step_both(model, optimizer, reference, theirs, seed):
     optimizer.step()
 
 
-def follow_torch(family, link, **options):
+def follow_torch(family, link, shard_weights=False, **options):
     reference = reference_model(family)
-    model = ours_like(reference, link)
+    model = ours_like(reference, link, shard_weights=shard_weights)
     optimizer = ours(model, **options)
     theirs = Torch(reference.named_parameters(), **options)
     optimizers = [optimizer, *theirs.optimizers]
@@ -124,7 +124,9 @@ def test_it_equals_torch_on_transformers_matrices(tp, dp):
 
     muon.ROUND_VALUES = muon_rounds.ROUND_VALUES = 3000  # several rounds, with idle ranks in some
     follow_torch("gpt2", link, nesterov=False, ns_steps=1)  # fused, and stored transposed
-    follow_torch("qwen2_moe", link, adjust_lr_fn="match_rms_adamw", momentum=0.8)
+    follow_torch(
+        "qwen2_moe", link, shard_weights=True, adjust_lr_fn="match_rms_adamw", momentum=0.8
+    )
 
 
 @on_ranks(2)

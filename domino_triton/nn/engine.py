@@ -38,7 +38,6 @@ from ..sharding.consistency import MESSAGES, Activity, check_consistency
 from ..sharding.device_errors import DeviceErrors, ErrorKind, Messages
 from ..sharding.ranks import Ranks
 from ..sharding.record import owner_of
-from ..sharding.stage_adoption import adopt_running_stage
 from ..sharding.weight_ring import RingBucket
 from ..tuning.compiling import compile_ahead
 from ..tuning.kernel_checks import KernelChecks, uncapturable_reference
@@ -148,7 +147,6 @@ class Engine:
         hooked: int = 0,
     ) -> tuple[Call, Tensor | None, Tensor | None]:
         """Checks a call with the other ranks, and chooses its plan. See `check_consistency`."""
-        adopt_running_stage()
         self.errors.check()
         for sublayer in self.sublayers.values():
             sublayer.check()

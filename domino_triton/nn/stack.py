@@ -14,7 +14,7 @@ from ..sharding.consistency import digest, unlike_rows
 from ..sharding.factory import ParameterFactory, initialise
 from ..sharding.module import ShardedModule
 from ..sharding.ranks import Mesh, Ranks, ranks_of
-from ..sharding.stage_adoption import adopt_running_stage
+from ..sharding.stage_trial import in_uninitialised_trial
 from ..tuning.plans import TrialLayers
 from .balance import balancing_loss, expert_usage
 from .ends import STREAM_DTYPES, StackInput, StackOutput
@@ -88,7 +88,7 @@ class Stack(ShardedModule):
         the balancing loss of the `Experts` on these tokens.
         """
         self._check_arguments(x, return_aux_loss)
-        if adopt_running_stage():
+        if in_uninitialised_trial():
             # A pipeline's trial on uninitialised memory, which would be refused as a bad batch.
             x = x.masked_fill(x.new_ones((), dtype=torch.bool), 0)
             attention_mask = None

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 aten = torch.ops.aten
+Arguments = dict[str, Any]  # by name
 
 
 class Kind(Enum):
@@ -95,3 +96,9 @@ def _has_pointwise_form(name: str) -> bool:
     packet = getattr(aten, name, None)
     overloads = packet.overloads() if packet is not None else ()
     return any(torch.Tag.pointwise in getattr(packet, each).tags for each in overloads)
+
+
+def call(func: Any, named: Arguments) -> Any:
+    """Calls an operator, whose first argument is often named `self`, and so goes by position."""
+    first, *rest = named.items()
+    return func(first[1], **dict(rest))

@@ -1,6 +1,6 @@
 """The stage of `torch.distributed.pipelining` for a module that holds our layers."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor
 from torch.distributed import pipelining
@@ -12,10 +12,7 @@ class PipelineStage(pipelining.PipelineStage):
     The trial pass, in which a schedule finds the stages' shapes, runs on zeros.
     """
 
-    # Set on a stage that was adopted in its trial pass, too late to zero that pass's inputs.
-    uninitialised_trial = False
-    # True during such a trial's backward pass, which may repeat a forward pass on another thread.
-    in_uninitialised_backward: ClassVar[bool] = False
+    zeroes_its_trial = True
 
     def _to_tensor(self, arg: Any) -> Tensor:
         """Makes an input of the trial pass.
@@ -27,10 +24,3 @@ class PipelineStage(pipelining.PipelineStage):
         if not isinstance(arg, Tensor):
             tensor.detach().zero_()
         return tensor
-
-    def _backward_metadata_inference(self, *positional: Any, **named: Any) -> Any:
-        PipelineStage.in_uninitialised_backward = self.uninitialised_trial
-        try:
-            return super()._backward_metadata_inference(*positional, **named)
-        finally:
-            PipelineStage.in_uninitialised_backward = False

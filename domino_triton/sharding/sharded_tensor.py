@@ -30,9 +30,6 @@ class WholeTensor(Tensor):
     shard: Shard
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
-    def __init__(self, *args: Any) -> None:
-        pass
-
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls,

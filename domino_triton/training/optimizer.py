@@ -21,9 +21,9 @@ from ..sharding.ranks import Ranks, ranks_in
 from ..sharding.record import all_masters_of, is_replicated, owner_of
 from ..sharding.sharded_tensor import ShardedTensor, local_shape
 from ..sharding.shards import ShardedBucket
-from .element_wise import refuse_unless_element_wise
 from .fused_adam import FusedAdam, takes_over
 from .guards import LossScale, SkipNotice, step_unless
+from .optimizer_trial import refuse_unless_element_wise
 from .rank_state import RankState, own_state, world
 
 FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)

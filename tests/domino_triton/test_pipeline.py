@@ -126,7 +126,7 @@ def test_the_example_at_pp_2_and_tp_2_has_the_gradients_of_one_process(tmp_path)
 
 
 @on_ranks(2)
-def test_every_kind_of_stage_scales_what_a_sharded_optimizer_holds():
+def test_every_kind_of_stage_scales_a_sharded_optimizers_gradients():
     def make_stack(number, mesh):
         return dt.nn.Stack([dt.nn.MLP(16)], mesh, seed=number)
 
@@ -151,13 +151,8 @@ def test_every_kind_of_stage_scales_what_a_sharded_optimizer_holds():
                 schedule.step(target=target)
             got = dt.full_gradients(stack)
             assert_same({name: each / factor for name, each in got.items()}, want)
-        assert isinstance(stage, kind)
+        assert type(stage) is kind
     assert [dict(vars(each)) for each in classes] == before
-
-    # A whole model that was given only the tp mesh can be in a stage too.
-    stage = pipelining.PipelineStage(dt.from_config("tiny", mesh["tp"]), rank(), 2, CPU)
-    stage.forward_maybe_with_nosync(torch.ones(1, 2, dtype=torch.long))
-    assert isinstance(stage, dt.PipelineStage)
 
 
 @on_ranks(2)
@@ -175,13 +170,6 @@ def test_what_a_pipeline_cannot_do_is_refused(tmp_path):
         dt.load_checkpoint(tmp_path / "stages", dt.nn.Stack([dt.nn.MLP(16)], dt.init(device="cpu")))
     with pytest.raises(ValueError, match="give the layers the whole mesh"):
         dt.save_checkpoint(tmp_path / "unknown", dt.nn.Stack([dt.nn.MLP(16)], mesh["tp"]))
-
-    base = pipelining.stage._PipelineStageBase
-    foreign = type("Foreign", (base,), {})
-    foreign.__abstractmethods__ = frozenset()
-    stage = foreign(stack, rank(), 2, CPU, group=mesh["pp"].get_group())
-    with pytest.raises(TypeError, match=r"a Foreign cannot run .* a dt\.PipelineStage"):
-        stage.forward_maybe_with_nosync(torch.ones(1, 2, 16))
 
 
 @pytest.mark.gpu

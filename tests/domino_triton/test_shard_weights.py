@@ -12,6 +12,7 @@ from domino_triton.sharding.ranks import ranks_of
 from tests.adapters import adapted_pair, assert_same_gradients, lora
 from tests.compare import assert_close
 from tests.domino_triton.test_plain_loop import LARGE, SMALL, batches
+from tests.jobs import metrics, train
 from tests.pairs import SGD, Pair
 from tests.ranks import gathered, late, mesh, on_ranks
 from tests.reference import (
@@ -178,6 +179,25 @@ def test_every_way_of_building_and_then_resizing_or_casting(tmp_path):
     with pytest.raises(ValueError, match=r"reduce_group.* shard_weights=True"):
         group = {"params": list(model.parameters()), "reduce_group": link["dp"].get_group()}
         dt.ShardedOptimizer(model, params=[group])
+
+
+@pytest.mark.slow
+def test_the_command_takes_the_same_steps_and_may_stop_sharding_when_it_resumes(tmp_path):
+    data = tmp_path / "a.jsonl"
+    data.write_text("".join(f'{{"text": "{n} and {n}"}}\n' for n in range(40)))
+    common = {
+        "data": [str(data)],
+        "steps": 3,
+        "batch": 2,
+        "seq": 16,
+        "schedule": "constant",
+        "warmup": 0,
+    }
+    train(out=str(tmp_path / "whole"), **common)
+    out = str(tmp_path / "sharded")
+    train(out=out, dp=2, shard_weights=True, **common | {"steps": 2})
+    train(out=out, resume=True, shard_weights=False, steps=3)
+    assert metrics(tmp_path / "sharded") == pytest.approx(metrics(tmp_path / "whole"), rel=1e-4)
 
 
 @pytest.mark.gpu

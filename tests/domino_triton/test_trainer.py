@@ -56,7 +56,7 @@ def follow(device, tp, dp, folder, want):
     link = mesh(tp, device)
     for name, model in (
         ("full", ours_like(reference_model("qwen3"), link)),
-        ("lora", adapted_pair("llama", link)[0]),
+        ("lora", adapted_pair("llama", link, shard_weights=True)[0]),
     ):
         options = settings(folder / f"our {name}", dp, **EVALUATING)
         assert_same_logs(
