@@ -12,7 +12,7 @@ import torch.distributed as dist
 from ..models.model import Model
 from .batches import has_continuous_labels
 
-_MESH = "the mesh of dt.init says how the model is split"
+_MESH = "the mesh of dt.init says how the model is split; for ZeRO-3, load with shard_weights=True"
 _KERNELS = "the model has its own fused kernels"
 _CAST = "load the model with dtype=, or use bf16 or fp16"
 # The arguments that are refused when set, and why.

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
@@ -10,6 +11,7 @@ from .layout import Layout
 from .operators import Arguments, Operator, call
 from .shard import Shard
 from .sharded_tensor import GatheredView, ShardedTensor, WholeTensor
+from .stepping import STEPPING
 
 Columns = dict[str, Sequence[Any]]  # each argument's tensors; one, unless the operator takes lists
 
@@ -40,8 +42,9 @@ def run_element_wise(func: Any, operator: Operator, named: Arguments) -> Any:
     if len({len(column) for column in columns.values()}) > 1:
         return NotImplemented  # torch has the words for that.
 
-    found = _alike(columns) if operator.reads_values else None
-    layouts, parts = found or _converted(columns, operator)
+    for_replica = _is_differentiated(columns) and operator.reads_values and not operator.written
+    found = _alike(columns) if operator.reads_values and not for_replica else None
+    layouts, parts = found or _converted(columns, operator, for_replica)
     if NotImplemented in layouts:
         return NotImplemented
     local = {
@@ -53,6 +56,17 @@ def run_element_wise(func: Any, operator: Operator, named: Arguments) -> Any:
     if over_lists:
         return list(map(wrapped, result, layouts))
     return pytree.tree_map_only(Tensor, lambda each: wrapped(each, layouts[0]), result)
+
+
+def _is_differentiated(columns: Columns) -> bool:
+    """Whether this is part of a loss or of its gradient, which are each replica's own.
+
+    The result then must not be sharded over dp, since it may differ between the replicas.
+    """
+    if torch._C._current_graph_task_id() >= 0 and STEPPING.get() is None:
+        return True
+    tensors = (tensor for column in columns.values() for tensor in column)
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def _alike(columns: Columns) -> tuple[list[Any], list[list[Tensor]]] | None:
@@ -80,11 +94,17 @@ def _alike(columns: Columns) -> tuple[list[Any], list[list[Tensor]]] | None:
     return layouts, parts
 
 
-def _converted(columns: Columns, operator: Operator) -> tuple[list[Any], list[list[Tensor]]]:
+def _converted(
+    columns: Columns,
+    operator: Operator,
+    for_replica: bool,
+) -> tuple[list[Any], list[list[Tensor]]]:
     written = [name in operator.written for name in columns]
     layouts = [_common_layout(row, written) for row in zip(*columns.values(), strict=True)]
     if NotImplemented in layouts:
         return layouts, []
+    if for_replica:
+        layouts = [layout and layout.without_run for layout in layouts]
     read = operator.reads_values
     return layouts, [
         [_part(tensor, layout, read) for tensor, layout in zip(column, layouts, strict=True)]

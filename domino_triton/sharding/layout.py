@@ -10,6 +10,7 @@ A rank's "local" tensor is the run if there is one, and otherwise the tp shard.
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 import torch
@@ -78,6 +79,11 @@ class Layout:
     @cached_property
     def names(self) -> list[str]:
         return [name for name in self._starts if name]
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        """Of the named tensors, along the dimension that is cut."""
+        return [stop - start for start, stop in pairwise(self._starts.values())]
 
     @cached_property
     def rearranged(self) -> bool:

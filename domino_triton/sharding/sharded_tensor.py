@@ -15,7 +15,7 @@ from .layout import Layout
 from .placement import Box, Piece, Placement
 from .ranks import Ranks
 from .shard import Shard
-from .stepping import optimizer_being_made
+from .stepping import optimizer_being_made, refuse_mixing_in_a_step
 
 _TENSOR: Any = Tensor
 
@@ -46,6 +46,7 @@ class WholeTensor(Tensor):
 
     def whole(self, what: str = "a read") -> Tensor:
         """Returns the values as a plain tensor. All the ranks that have a part call it."""
+        refuse_mixing_in_a_step(self.shard.layout)
         return self.within(self.shard.whole(what))
 
     def numpy(self, *, force: bool = False) -> Any:
@@ -67,8 +68,7 @@ class WholeTensor(Tensor):
         if not self.shard.layout.is_whole:
             raise RuntimeError(
                 f"{self.shard.layout.names[0]} is sharded, so no memory here holds it whole; "
-                "save dt.full_state_dict(model), give an optimizer with kernels of its own to "
-                "dt.ShardedOptimizer, or take this rank's part as tensor.local"
+                "save dt.full_state_dict(model), or take this rank's part as tensor.local"
             )
         return self.whole()
 

@@ -12,9 +12,10 @@ STEPPING = ContextVar[Optimizer | None]("stepping", default=None)
 
 
 def refuse_mixing_in_a_step(layout: Layout) -> None:
-    """Refuses an optimizer whose update of one value depends on others, for a fused parameter.
+    """Refuses a step on a fused parameter in which one value's update depends on others.
 
-    It would see one matrix where transformers' model has several, and so train another way.
+    It would see one matrix where transformers' model has several. An optimizer that does so in its
+    trial gets stand-ins, and does not come here again.
     """
     optimizer = STEPPING.get()
     if optimizer is None or not layout.rearranged:
@@ -22,9 +23,10 @@ def refuse_mixing_in_a_step(layout: Layout) -> None:
     STEPPING.set(None)
     stored = "are one parameter" if len(layout.names) > 1 else "is stored transposed"
     raise ValueError(
-        f"{type(optimizer).__name__} is not element-wise, and {' and '.join(layout.names)} "
-        f"{stored} here, so it would not train as on transformers' model; "
-        "use dt.Muon, or an element-wise optimizer such as AdamW"
+        f"this step of {type(optimizer).__name__} is not element-wise, and "
+        f"{' and '.join(layout.names)} {stored} here, so it would not train as on transformers' "
+        "model; use an optimizer whose steps are all alike, and that has its parameters only in "
+        "its own param_groups"
     )
 
 

@@ -1,7 +1,6 @@
 """ZeRO stage 2 around any element-wise torch optimizer."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,16 +16,15 @@ from ..sharding.consistency import MESSAGES, Activity, check_consistency
 from ..sharding.device_errors import DeviceErrors
 from ..sharding.full_tensors import finish_pending, placements, sum_of_squares
 from ..sharding.masters import Masters, Slice
+from ..sharding.optimizer_trials import FUSED, is_element_wise
 from ..sharding.ranks import Ranks, ranks_in
 from ..sharding.record import all_masters_of, is_replicated, owner_of
 from ..sharding.sharded_tensor import ShardedTensor, local_shape
 from ..sharding.shards import ShardedBucket
 from .fused_adam import FusedAdam, takes_over
 from .guards import LossScale, SkipNotice, step_unless
-from .optimizer_trial import refuse_unless_element_wise
 from .rank_state import RankState, own_state, world
 
-FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 NOT_SETTINGS = ("params", "param_names", "reduce_group")
 
 
@@ -138,9 +136,15 @@ class ShardedOptimizer(Optimizer):
             self.norm_groups = [self.tp, self.dp, ranks.pp]
 
     def _check_inner(self, make: Callable[..., Optimizer], options: dict[str, Any]) -> None:
-        if make not in FUSED:
-            settings = settings_of(self.param_groups[0])
-            refuse_unless_element_wise(partial(make, **options), settings, self.device)
+        def on(parameter: Tensor) -> Optimizer:
+            return make([settings_of(self.param_groups[0]) | {"params": [parameter]}], **options)
+
+        if make not in FUSED and not is_element_wise(on, self.device):
+            kind = type(on(torch.zeros(2, 2, device=self.device)))  # It raises for a bad option.
+            raise ValueError(
+                f"{kind.__name__} is not element-wise, so it cannot step a flat shard of a "
+                "parameter; give it model.parameters() itself, or for Muon use dt.Muon"
+            )
 
     def _make_buckets(self, model: nn.Module, capacity: int, overlapped: bool) -> list[Tensor]:
         """Puts each parameter into a bucket, and returns them in the order of their buckets."""

@@ -317,41 +317,106 @@ class Lamb(torch.optim.SGD):
 
     @torch.no_grad()
     def step(self):
-        for group in self.param_groups:
-            for p in group["params"]:
-                p -= 0.1 * p.grad * p.norm() / p.grad.norm()
+        for p in self.param_groups[0]["params"]:
+            p.grad = p.grad * p.norm() / (p.grad.norm() + 1e-3)
+        super().step()
+        for p in self.param_groups[0]["params"]:
+            p -= 0.01 * p.mean(-1, keepdim=True)
+
+
+class Late(torch.optim.SGD):
+    """Element-wise at first."""
+
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            self.state[p]["step"] = self.state[p].get("step", 0) + 1
+            p -= p.grad if self.state[p]["step"] < 5 else p.grad / p.grad.norm()
 
 
 @on_ranks(4)
-def test_optimizers_that_are_not_element_wise():
+def test_optimizers_that_are_not_element_wise(tmp_path):
     warnings.simplefilter("error")
-    for link in mesh(2), mesh(1):
-        pair = Pair(link)
-        attention, mlp = pair.model.layers[0].values()
-        layer = pair.reference.model.layers[0]
-        ours = [attention.out_weight, mlp.out_weight]
-        theirs = [layer.self_attn.o_proj.weight, layer.mlp.down_proj.weight]
-        for kind in Lamb, torch.optim.Adafactor, torch.optim.Muon:
-            with pytest.raises(ValueError, match=r"element-wise|2D"):
-                dt.ShardedOptimizer(pair.model, lambda groups, kind=kind: kind(groups))
-            pair.backward()
-            with pytest.raises(ValueError, match=r"q_proj.* are one parameter .* dt\.Muon"):
-                kind([attention.in_weight]).step()
-            before = [each.detach().clone() for each in theirs]
-            for got, want in zip(ours, theirs, strict=True):
-                got.grad.copy_(want.grad)  # Muon would magnify their rounding.
-            for matrices in ours, theirs:
-                kind(matrices, lr=0.01).step()
-            for got, want, start in zip(ours, theirs, before, strict=True):
-                assert_close(got.detach() - start, want.detach() - start, 1e-3)
+    for tp, family, kind, shard_weights in [
+        (2, "qwen3", partial(torch.optim.Adafactor, lr=0.1), False),
+        (1, "gpt2", partial(Lamb, lr=0.05), True),
+        (1, "qwen3", partial(torch.optim.Muon, lr=0.02, ns_steps=1), False),
+    ]:
 
-    # A closure may reduce as it likes.
-    pair = Pair(link)
+        def make(model, kind=kind):
+            return kind([p for p in model.parameters() if p.ndim == 2 or kind.func is Lamb])
 
-    def closure(model, loss):
-        loss().backward()
-        return nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        link = mesh(tp)
+        pair = Pair(link, family, shard_weights=shard_weights)
+        with pytest.raises(ValueError, match=r"element-wise|2D"):
+            dt.ShardedOptimizer(pair.model, kind)
+        start = copy.deepcopy(pair.reference.state_dict())
+        optimizer = make(pair.model)
+        theirs = make(pair.reference)
+        for seed in range(3):
+            pair.backward(seed)
+            for each in optimizer, theirs:
+                each.step()
+                each.zero_grad()
+            # Both ways of resuming.
+            dt.save_checkpoint(tmp_path, pair.model, optimizer)
+            state = saved(optimizer.state_dict())
+            optimizer = make(pair.model)
+            if seed:
+                optimizer.load_state_dict(state)
+            else:
+                dt.load_checkpoint(tmp_path, pair.model, optimizer)
+        changes = [
+            {name: weights[name] - start[name] for name in start}
+            for weights in (dt.full_state_dict(pair.model), pair.reference.state_dict())
+        ]
+        assert_same_tensors(*changes, 2e-2 if kind.func is torch.optim.Muon else 1e-3)
 
-    SGD(pair.model.parameters()).step(partial(closure, pair.model, pair.loss))
-    closure(pair.reference, pair.their_loss)
-    pair.step()
+    optimizer = Late(pair.model.parameters())
+    with pytest.raises(ValueError, match=r"Late is not element-wise, .*q_proj.* are one parameter"):
+        for _ in range(5):
+            pair.loss().backward()
+            optimizer.step()
+
+
+class Lookahead(torch.optim.Optimizer):
+    """A trial of a copy of it would step the real parameters."""
+
+    def __init__(self, parameters):
+        self.inner = SGD(parameters)
+        super().__init__(self.inner.param_groups, {})
+
+    def step(self, closure):
+        self.inner.step(closure)
+
+
+@on_ranks(2)
+def test_a_step_with_a_closure():
+    def closure(model, optimizer, loss):
+        optimizer.zero_grad()
+        value = loss()
+        value.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        return value
+
+    for kind in SGD, Lookahead, partial(torch.optim.LBFGS, lr=0.5, max_iter=2):
+        pair = Pair(mesh(2))
+        for model, loss in (pair.model, pair.loss), (pair.reference, pair.their_loss):
+            optimizer = kind(model.parameters())
+            optimizer.step(partial(closure, model, optimizer, loss))
+        assert_same_weights(pair)
+
+
+@on_ranks(4)
+def test_a_parameter_in_ones_own_operations_on_each_replicas_data():
+    for pair, optimizer in setups():
+        ours, theirs = embeddings(pair)
+
+        def loss(weight, replica):
+            x = same_normal(*weight.shape, seed=replica)
+            return (weight * x).sin().mean() + nn.functional.linear(x[:3], 2 * weight).sin().mean()
+
+        (pair.loss() + loss(ours, pair.ranks.dp.rank)).backward()
+        (pair.their_loss() + (loss(theirs, 0) + loss(theirs, 1)) / 2).backward()
+        pair.assert_same_gradients()
+        pair.step(optimizer)

@@ -10,9 +10,10 @@ from domino_triton.graphs.segments import cut
 from domino_triton.scheduler.plan import DATA
 from domino_triton.sharding.ranks import ranks_of
 from tests.adapters import adapted_pair, assert_same_gradients, lora
+from tests.command import metrics
 from tests.compare import assert_close
 from tests.domino_triton.test_plain_loop import LARGE, SMALL, batches
-from tests.jobs import metrics, train
+from tests.jobs import train
 from tests.pairs import SGD, Pair
 from tests.ranks import gathered, late, mesh, on_ranks
 from tests.reference import (

@@ -428,12 +428,10 @@ class Momentum8bit(torch.optim.Optimizer):
 def test_an_8_bit_optimizer_saves_and_resumes_at_its_own_layout(tmp_path):
     same = mesh(2)
     other = mesh(4)
-
-    def plain(model, kind, lr):
-        unfused = [p for p in model.parameters() if len(p.placement.pieces) == 1]
-        return kind(unfused, lr)
-
-    for name, make in ("sharded", dt.ShardedOptimizer), ("plain", plain):
+    for name, make in (
+        ("sharded", dt.ShardedOptimizer),
+        ("plain", lambda m, kind, lr: kind(m.parameters(), lr)),
+    ):
         pairs = [Pair(link) for link in (same, same, other)]
         first, resumed, moved = (make(pair.model, Momentum8bit, lr=0.1) for pair in pairs)
         pairs[0].loss().backward()
@@ -451,6 +449,9 @@ def test_an_8_bit_optimizer_saves_and_resumes_at_its_own_layout(tmp_path):
             pair.loss(1).backward()
             optimizer.step()
         assert_same_tensors(*(dt.full_state_dict(pair.model) for pair in pairs[:2]), 1e-9)
+    resumed.load_state_dict(gathered(first.state_dict())[rank() ^ 1])
+    with pytest.raises(ValueError, match="another rank's state"):
+        resumed.step()
 
 
 @pytest.mark.gpu
