@@ -69,6 +69,9 @@ class Collectives:
         self.size = 1 if group is None else group.size()
         self.rank = 0 if group is None else group.rank()
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Collectives":
+        return self
+
     @property
     def nccl(self) -> bool:
         """Whether there are peers, and NCCL reaches them."""

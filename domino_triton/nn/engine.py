@@ -3,6 +3,7 @@
 `dt.nn.Stack` holds one, and so does every model's decoder.
 """
 
+import copy
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -110,13 +111,35 @@ class Engine:
         self.checked = ranks.device.type == "cuda" and checks_are_on()
         self.replays = Replays(ranks, ReplayChecks(ranks, self.checked and not emulating()))
         self.structure = Structure(module)
-        ranks.own.leave(p for each in self.sublayers.values() for p in each.own_parameters())
+        ranks.own.leave(self._own_parameters())
 
         sublayers = list(self.sublayers.values())
         if options.precision == "fp8":
             use_fp8(sublayers[1:-1], ranks.device)
         trial = make_trial(sublayers, options.precision)
         self.tuned = TunedPlans(ranks, trial, sublayers[-1].hidden)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Engine":
+        """Gives a module's copy an engine with the same options, and no programs or graphs yet."""
+        if self.options.shard_weights and self.ranks.dp.size > 1:
+            raise TypeError(
+                "a model with shard_weights=True cannot be copied; build another and load this "
+                "one's state_dict(), or keep clones of its parameters"
+            )
+        twin = memo[id(self)] = copy.copy(self)
+        twin._module = weakref.ref(copy.deepcopy(self.module, memo))
+        for name in "sublayers", "adapter_parameters", "structure":
+            setattr(twin, name, copy.deepcopy(getattr(self, name), memo))
+        twin.sync = True
+        twin.programs = Programs()
+        twin.program = None
+        twin.errors = DeviceErrors(self.errors.messages, self.errors.none.device)
+        twin.replays = Replays(self.ranks, self.replays.checks)
+        self.ranks.own.leave(memo.get(id(p), p) for p in self._own_parameters())
+        return twin
+
+    def _own_parameters(self) -> Iterator[Tensor]:
+        return (p for sublayer in self.sublayers.values() for p in sublayer.own_parameters())
 
     @property
     def module(self) -> nn.Module:
@@ -294,7 +317,7 @@ class Engine:
         members = _members(self.module, {})
         parameters = tuple([member for member in members.values() if member is not None])
         # One of ours, since a parameter that a user has attached may be of any type.
-        first = next(p for sublayer in self.sublayers.values() for p in sublayer.own_parameters())
+        first = next(self._own_parameters())
         if first.device != self.ranks.device:
             raise ValueError(
                 f"the parameters are on {first.device}, but the mesh is on {self.ranks.device}"

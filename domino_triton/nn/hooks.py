@@ -10,6 +10,7 @@ The ranks of a tp group need equal rows, and their hooks may draw different rand
 first rank's count: its tensors are broadcast on their way out of the hooks, in both passes.
 """
 
+import copy
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -59,6 +60,9 @@ class Hooks:
         self.parts: dict[Hashable, EnginePart] = {}
         self.agreed: set[int] = set()
         self._programs: Programs = engine.programs
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Hooks":
+        return Hooks(copy.deepcopy(self.engine, memo), copy.deepcopy(self.points, memo))
 
     def find(self) -> list[HookPoint]:
         """Returns the modules that have hooks now. It is all that a call without any pays for."""

@@ -6,8 +6,8 @@ from torch import nn
 
 from ..planning.sublayer import Sublayer
 from ..sharding.placement import Placement
-from ..sharding.record import placement_of
-from ..sharding.sharded_tensor import ShardedTensor, local_shape, set_placement
+from ..sharding.record import owner_of, placement_of
+from ..sharding.sharded_tensor import ShardedTensor, local_of, local_shape, set_placement
 
 ADVICE = (
     "so peft, parametrizations and pruning cannot reach it. "
@@ -83,10 +83,15 @@ class Structure:
     def _check_parameters(self) -> None:
         for (sublayer, name), (shape, placement) in self.made.items():
             now = dict(sublayer.named_parameters(recurse=False)).get(name)
-            if now is None or (placement.cut and local_shape(now) != shape):
+            # A run of a shard is gathered only if it lies in a bucket.
+            usable = now is not None and (owner_of(now) or local_of(now).shape == shape)
+            if now is None or not (
+                usable or (type(now) is not ShardedTensor and not placement.cut)
+            ):
                 raise RuntimeError(
                     f"{self.paths[sublayer]}.{name} is no longer a parameter with a shard of "
-                    f"{list(shape)}; kernels read it directly, {ADVICE}"
+                    f"{list(shape)}; kernels read it directly, {ADVICE}. "
+                    "To give it other values, copy_ them into it"
                 )
             if now.shape == shape and not isinstance(now, ShardedTensor):
                 set_placement(now, placement)  # It is a stand-in, as under `functional_call`.

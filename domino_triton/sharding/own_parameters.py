@@ -68,7 +68,8 @@ class OwnParameters:
     def leave(self, parameters: Iterable[Tensor]) -> None:
         """Says that something else sees to these."""
         for parameter in parameters:
-            self.stages[parameter] = ADOPTED
+            if type(parameter) is nn.Parameter:
+                self.stages[parameter] = ADOPTED
 
     def adopt_expected(self, others: Iterable[Tensor], training: bool) -> None:
         found = [p for holder in self.expected for p in _parameters_in(holder)]

@@ -30,6 +30,9 @@ class Ranks:
     # The rank with the same tp and dp numbers in each pipeline stage.
     pp: Collectives = field(default_factory=lambda: Collectives(None))
 
+    def __deepcopy__(self, memo: dict[int, object]) -> "Ranks":
+        return self
+
     @cached_property
     def lanes(self) -> Lanes:
         return Lanes(self.device)

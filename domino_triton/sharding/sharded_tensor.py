@@ -82,7 +82,9 @@ class WholeTensor(Tensor):
         return values.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        copy = self.detach().clone()
+        copy = (
+            sharded_like(self, self) if isinstance(self, ShardedTensor) else self.detach().clone()
+        )
         if isinstance(self, nn.Parameter):
             return nn.Parameter(copy, self.requires_grad)
         return copy.requires_grad_(self.requires_grad)

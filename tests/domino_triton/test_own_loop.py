@@ -9,14 +9,16 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
 import domino_triton as dt
 from domino_triton.sharding import meetings
 from domino_triton.sharding.sharded_tensor import local_of
+from tests.adapters import adapted_pair, assert_like_peft
 from tests.compare import assert_close
 from tests.pairs import SGD, Pair
 from tests.ranks import gathered, mesh, on_ranks, rank
-from tests.reference import VOCABULARY, assert_same_tensors, same_normal, tokens
+from tests.reference import VOCABULARY, assert_same_tensors, padded_batch, same_normal, tokens
 
 ADAMW = partial(torch.optim.AdamW, lr=1e-2, eps=1e-4, weight_decay=0.5)
 
@@ -172,6 +174,32 @@ def test_reading_and_editing_weights():
 
         nn.init.normal_(weights[0])  # Each rank has its own seed.
         assert len({str(each) for each in gathered(weights[0].tolist())}) == 1
+
+
+@on_ranks(4)
+def test_an_averaged_copy_of_the_model():
+    link = mesh(2)
+    pair = Pair(link, "llama")
+    optimizer = dt.ShardedOptimizer(pair.model, SGD)
+    pair.backward()
+    ours, theirs = averages = [AveragedModel(model) for model in (pair.model, pair.reference)]
+    for seed in range(2):
+        optimizer.step()
+        SGD(pair.reference.parameters()).step()
+        pair.reference.zero_grad()
+        for average, model in zip(averages, (pair.model, pair.reference), strict=True):
+            average.update_parameters(model)
+        pair.backward(seed)
+    assert_close(ours(pair.ids()).logits, theirs(pair.ids()).logits, 1e-4)
+    assert_same_weights(pair)
+
+    model, peft_model = adapted_pair("llama", link)
+    twin = copy.deepcopy(model)
+    with torch.no_grad():
+        model.merge_and_unload().head.norm_weight.zero_()
+    assert_like_peft(twin, peft_model, padded_batch())
+    with pytest.raises(TypeError, match="shard_weights=True cannot be copied"):
+        copy.deepcopy(Pair(link, shard_weights=True).model)
 
 
 @on_ranks(4)
