@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from ..sharding.buckets import is_unsent
+from ..sharding.own_gradients import AVERAGING, OwnGradients
 from ..sharding.record import owner_of, owners_of
 from ..sharding.sharded_tensor import ShardedTensor, local_of
 
@@ -147,6 +148,7 @@ class StaticGradients:
         read    The gradient that the graph adds to, if it found one and used it.
         left    The gradient that the graph leaves or None, and whether that is yet to be averaged.
         shown   Those whose gradient it leaves in a sharded bucket, where it always lies.
+        touched A user's own parameters whose gradients it leaves to be averaged.
     """
 
     def __init__(self, participants: Participants) -> None:
@@ -154,18 +156,20 @@ class StaticGradients:
         self.read: list[tuple[Tensor, Tensor]] = []
         self.left: list[tuple[Tensor, Tensor | None, bool]] = []
         self.shown: list[Tensor] = []
+        self.touched: list[tuple[OwnGradients, set[int]]] = []
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Goes around the capture. That runs nothing, so each `.grad` is put back afterwards."""
         before = [
-            (p, p.grad, -1 if p.grad is None or _in_bucket(p) else p.grad._version)
+            (p, p.grad, -1 if p.grad is None or _in_bucket(p) else _writes(p.grad))
             for p in self.parameters
         ]
         yield
+        self.touched = [(own, set(own.touched)) for own in AVERAGING if own.touched]
         for parameter, gradient, version in before:
             if gradient is not None and version >= 0:
-                changed = gradient._version != version
+                changed = _writes(gradient) != version
                 if changed or parameter.grad is gradient:
                     self.read.append((parameter, gradient))
             if _in_bucket(parameter):
@@ -178,7 +182,8 @@ class StaticGradients:
         for parameter, gradient in self.read:
             found = parameter.grad
             if found is not None and found is not gradient:
-                if is_unsent(found):  # It goes in as it is, without being averaged first.
+                if is_unsent(found) or not isinstance(parameter, ShardedTensor):
+                    # It goes in as it is, without being averaged first.
                     local_of(gradient).copy_(local_of(found))
                 else:
                     gradient.copy_(found)
@@ -188,8 +193,14 @@ class StaticGradients:
             parameter.grad = gradient
             if isinstance(gradient, ShardedTensor):
                 gradient.shard.unsent = unsent
+        for own, numbers in self.touched:
+            own.touched |= numbers
         for parameter in self.shown:
             owner_of(parameter).gradients.show(parameter)
+
+
+def _writes(gradient: Tensor) -> int:
+    return gradient._version + local_of(gradient)._version
 
 
 def _in_bucket(parameter: Tensor) -> bool:

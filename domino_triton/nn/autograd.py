@@ -16,6 +16,7 @@ from ..scheduler.capturing import on_replay
 from ..sharding.buckets import is_unsent
 from ..sharding.direct_use import has_hooks
 from ..sharding.meetings import exchange
+from ..sharding.own_parameters import own_parameters
 from ..sharding.shard import Shard
 from ..sharding.sharded_tensor import ShardedTensor, layout_of
 from ..sharding.shards import ShardedBucket
@@ -120,8 +121,8 @@ class _ProgramNode(torch.autograd.Function):
             ctx.context_variables.run(owner.gradients.before_backward, parameters, request.sync)
         if program.call.shard_weights:
             _join_repeated_forward(program, repeats(request, incoming))
-        if request.accumulate and request.sync and any(request.wanted):
-            program.setup.ranks.own.average_after_backward()
+        if request.accumulate and any(request.wanted):
+            own_parameters(program.setup.ranks).gradients.average_after_backward()
         buffers = run_backward(request, incoming)
 
         # Popped, because autograd copies a gradient that anything else still refers to.

@@ -37,6 +37,7 @@ from ..scheduler.capturing import capturing, inside_graphed_step
 from ..scheduler.collectives import emulating
 from ..sharding.consistency import MESSAGES, Activity, check_consistency
 from ..sharding.device_errors import DeviceErrors, ErrorKind, Messages
+from ..sharding.own_parameters import own_parameters
 from ..sharding.ranks import Ranks
 from ..sharding.record import owner_of
 from ..sharding.weight_ring import RingBucket
@@ -111,7 +112,7 @@ class Engine:
         self.checked = ranks.device.type == "cuda" and checks_are_on()
         self.replays = Replays(ranks, ReplayChecks(ranks, self.checked and not emulating()))
         self.structure = Structure(module)
-        ranks.own.leave(self._own_parameters())
+        own_parameters(ranks).leave(self._sublayer_parameters())
 
         sublayers = list(self.sublayers.values())
         if options.precision == "fp8":
@@ -135,10 +136,10 @@ class Engine:
         twin.program = None
         twin.errors = DeviceErrors(self.errors.messages, self.errors.none.device)
         twin.replays = Replays(self.ranks, self.replays.checks)
-        self.ranks.own.leave(memo.get(id(p), p) for p in self._own_parameters())
+        own_parameters(self.ranks).leave(memo.get(id(p), p) for p in self._sublayer_parameters())
         return twin
 
-    def _own_parameters(self) -> Iterator[Tensor]:
+    def _sublayer_parameters(self) -> Iterator[Tensor]:
         return (p for sublayer in self.sublayers.values() for p in sublayer.own_parameters())
 
     @property
@@ -252,12 +253,12 @@ class Engine:
         """Gradients stay on this dp rank until a backward pass outside the block."""
         before = self.sync
         self.sync = False
-        self.ranks.own.unsynced += 1
+        own_parameters(self.ranks).gradients.unsynced += 1
         try:
             yield
         finally:
             self.sync = before
-            self.ranks.own.unsynced -= 1
+            own_parameters(self.ranks).gradients.unsynced -= 1
 
     def make_room(self) -> None:
         """Frees the graphs if memory is tight, before full tensors are gathered on the device."""
@@ -317,7 +318,7 @@ class Engine:
         members = _members(self.module, {})
         parameters = tuple([member for member in members.values() if member is not None])
         # One of ours, since a parameter that a user has attached may be of any type.
-        first = next(self._own_parameters())
+        first = next(self._sublayer_parameters())
         if first.device != self.ranks.device:
             raise ValueError(
                 f"the parameters are on {first.device}, but the mesh is on {self.ranks.device}"
@@ -357,7 +358,7 @@ class Engine:
         """Sees to a user's own parameters, and to the memory of sharded weights."""
         training = torch.is_grad_enabled() and self.module.training
         plain = [parameter for parameter in call.parameters if type(parameter) is nn.Parameter]
-        self.ranks.own.adopt_expected(plain, training)
+        own_parameters(self.ranks).before_call(self.module, plain, training or call.labelled)
         self._prepare_ring(call)
 
     def _prepare_ring(self, call: Call) -> None:

@@ -20,6 +20,7 @@ from .op_context import DROPOUT_KEY
 from .plans import Planner, stagger
 from .setup import Setup
 from .sublayer import Sublayer
+from .weight_gathers import FIRST
 
 PROGRAMS_KEPT = 64  # There are as many token buckets up to 16,384 rows.
 Key = TypeVar("Key")
@@ -218,7 +219,7 @@ class Program:
         )
         plan = planner.backward(accumulator)
         # So the pass stops where everything before it is frozen.
-        plan.prune([*accumulator.results, *self.outgoing])
+        plan.prune([*accumulator.results, *self.outgoing, FIRST])
         return plan, accumulator.results
 
     def _wanted(self, request: BackwardRequest) -> dict[Tensor, ShardedBucket | None]:

@@ -20,6 +20,8 @@ from .sublayer import Sublayer
 
 GATHER_AHEAD = 2  # sublayers by which updated weights are gathered ahead of their use
 ORDER = "gathered so far"  # a marker, so that pruning drops gathers only from a pass's end
+# A marker of a pass's first gather, which a replica needs or not as its loss used the logits.
+FIRST = "first gather"
 
 
 class UpdateGathers:
@@ -115,10 +117,11 @@ class RingGathers:
     def _op(self, bucket: RingBucket) -> Op:
         def gather(*weights: Tensor) -> tuple[Tensor | None, ...]:
             bucket.gather()
-            return *weights, None
+            return *weights, *[None] * len(markers)
 
         overwritten = self.resident.get(bucket.place)
         names = [*self.buffers[bucket], *(self.buffers[overwritten] if overwritten else ())]
+        markers = [ORDER] if self.resident else [ORDER, FIRST]
         after = [ORDER] if self.resident else []
         self.resident[bucket.place] = bucket
         return Op(
@@ -127,7 +130,7 @@ class RingGathers:
             self.setup.ranks.data_lane,
             gather,
             reads=names,
-            writes=[*names, ORDER],
+            writes=[*names, *markers],
             after=after,
             uncaptured=True,
             reuses_memory=True,

@@ -18,8 +18,15 @@ from .sharded_tensor import ShardedTensor, laid_out
 HOOK = -1  # its key among a tensor's hooks, which torch numbers from 0
 
 
+def in_a_function() -> bool:
+    """Whether this is the forward of an `autograd.Function`, which alone turns both modes off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def note_direct_use(leaf: Any) -> None:
-    """Gives the tensor our hook, ahead of the user's, which should see the average."""
+    """Gives a trainable leaf our hook, ahead of the user's, which should see the average."""
+    if type(leaf) is not ShardedTensor or not leaf.requires_grad or leaf.grad_fn is not None:
+        return
     if HOOK in (leaf._backward_hooks or ()):
         return
     leaf.register_hook(

@@ -7,7 +7,7 @@ anything else      The tensors are gathered, and each rank keeps its part of any
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch.optim import optimizer as torch_optimizer
 from torch.utils import _foreach_utils
 from torch.utils import _pytree as pytree
 
-from .direct_use import note_direct_use
+from .direct_use import in_a_function, note_direct_use
 from .element_wise import run_element_wise, wrapped
 from .layout import Layout
 from .meetings import meet
@@ -30,6 +30,9 @@ from .stepping import refuse_mixing_in_a_step
 def dispatch(func: Any, args: Sequence[Any], kwargs: Arguments) -> Any:
     operator = describe(func)
     kind = operator.kind
+    if in_a_function() or (operator.reads_values and torch.is_grad_enabled()):
+        for tensor in _ours_in(dict(enumerate(args)) | kwargs):
+            note_direct_use(tensor)
     if kind is Kind.ALIAS:
         return args[0] if operator.written else _alias(args[0])
     if kind is Kind.COMPOSITE:
@@ -40,10 +43,6 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: Arguments) -> Any:
             "place; use the form that returns a new tensor, or copy_ the values"
         )
     named = dict(zip(operator.names, args, strict=False)) | kwargs
-    if operator.reads_values and torch.is_grad_enabled():
-        for tensor in _ours_in(named):
-            if tensor.requires_grad and tensor.grad_fn is None and type(tensor) is ShardedTensor:
-                note_direct_use(tensor)
     if kind is Kind.VIEW and isinstance(args[0], WholeTensor) and len(_ours_in(named)) == 1:
         return _view(func, args, kwargs)
     if kind is Kind.NEW:
@@ -66,7 +65,7 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: Arguments) -> Any:
     return tuple(named.get(name or "", each) for name, each in pairs) or None
 
 
-def _ours_in(named: Arguments) -> list[WholeTensor]:
+def _ours_in(named: Mapping[Any, Any]) -> list[WholeTensor]:
     found = []
     for value in named.values():
         if isinstance(value, WholeTensor):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ..scheduler.collectives import Collectives
 from .consistency import Activity, require_replicas
 from .module import ShardedModule
+from .own_parameters import own_parameters
 from .placement import Box, Placement
 from .ranks import ranks_in
 from .record import owners_of, placement_of, weights_loaded
@@ -128,7 +129,7 @@ def full_gradients(model: nn.Module) -> dict[str, Tensor]:
     if ranks and owners_of(model.parameters()):
         require_replicas(ranks.dp, ranks.device, Activity.READING)
     if ranks:
-        ranks.own.average_unsent()
+        own_parameters(ranks).gradients.average_unsent()
 
     def whole_gradients() -> Iterator[tuple[str, Tensor]]:
         for parameter, placement in placements(model).items():
@@ -221,7 +222,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     ranks = ranks_in(model)
     if ranks is None:
         return torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
-    ranks.own.average_unsent()
+    own_parameters(ranks).gradients.average_unsent()
     gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
 
     # The parts that this rank answers for, by the ranks that have the other runs of them.

@@ -6,12 +6,15 @@ gets an error.
 """
 
 import json
+import math
 import time
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
 
+from ..scheduler.capturing import capturing
 from ..scheduler.collectives import Collectives, emulating
 from .announcements import announce_collective
 
@@ -30,15 +33,28 @@ _HELD = WeakKeyDictionary[dist.ProcessGroup, int]()  # how many meetings each gr
 def meet(peers: Collectives, what: str, timeout: float) -> None:
     """Raises unless all the peers are about to do `what`, which needs each one's shard."""
     announce_collective()
-    seconds = min(ALONE, timeout) if peers.rank == 0 else timeout
     try:
-        exchange(peers, what, None, seconds)
+        exchange(peers, what, None, timeout, ALONE if peers.rank == 0 else timeout)
     except TimeoutError as error:
         raise RuntimeError(f"{error}. {WAYS}") from None
 
 
-def exchange(peers: Collectives, what: str, value: Any, timeout: float) -> list[Any]:
-    """Returns every peer's value, by rank. JSON must hold it."""
+def _gpu_is_busy() -> bool:
+    return torch.cuda.is_initialized() and (capturing() or not torch.cuda.current_stream().query())
+
+
+def exchange(
+    peers: Collectives,
+    what: str,
+    value: Any,
+    timeout: float,
+    when_idle: float = math.inf,
+) -> list[Any]:
+    """Returns every peer's value, by rank. JSON must hold it.
+
+    It also gives up once the GPU has been idle for `when_idle` seconds. Until it is, this host may
+    only have run ahead of its collectives, and so of a peer that is compiling.
+    """
     if peers.group is None or peers.size == 1 or emulating():
         return [value]
     store = peers.group.get_group_store()
@@ -48,13 +64,16 @@ def exchange(peers: Collectives, what: str, value: Any, timeout: float) -> list[
 
     # The store's own wait would log its timeout as a failure of the network.
     start = time.monotonic()
+    idle_since = 0.0
     while not store.check(keys):
         waited = time.monotonic() - start
-        if waited > timeout:
+        if waited > 1 and _gpu_is_busy():
+            idle_since = waited
+        if waited > timeout or waited - idle_since > when_idle:
             store.delete_key(keys[peers.rank])
             raise TimeoutError(
                 f"{what} needs all {peers.size} ranks that hold a part, "
-                f"and some did not join within {timeout:.0f} s"
+                f"and some did not join within {waited:.0f} s"
             )
         time.sleep(min(waited / 8, 0.05))
 

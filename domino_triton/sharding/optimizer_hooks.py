@@ -1,7 +1,6 @@
 """What happens around the step of any torch optimizer that has parameters of ours."""
 
 import functools
-import traceback
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,16 +16,17 @@ from .optimizer_trials import (
     FUSED,
     IN_TRIAL,
     can_be_copied,
+    distinct,
     is_element_wise,
     like,
     uses_only_element_wise_operators,
 )
-from .own_parameters import AVERAGING
-from .ranks import Ranks
+from .own_gradients import AVERAGING
+from .own_parameters import OwnParameters, half_adopted, own_parameters
 from .record import masters_of, record_of
 from .sharded_tensor import ShardedTensor, sharded_like
 from .stand_ins import LocalStandIns, StandIns, WholeStandIns
-from .stepping import STEPPING
+from .stepping import STEPPING, is_in_step
 
 
 @dataclass
@@ -37,45 +37,80 @@ class _Known:
     state      Its `state` at its last step. A load replaces that object.
     stand_ins  Those of the step that is under way.
     depth      How many of its `step` methods are running.
+
+    `was_interrupted` says that a step raised with the stand-ins in its groups.
     """
 
     kind: type[StandIns] | None
     state: Any = None
     stand_ins: StandIns | None = None
     depth: int = 0
+    was_interrupted: bool = False
 
     def finish(self) -> None:
+        STEPPING.set(None)
         if self.stand_ins is not None:
             self.stand_ins.finish()
             self.stand_ins = None
 
 
+HOOK = -1  # the key of ours among an optimizer's hooks, which torch numbers from 0
 _KNOWN = WeakKeyDictionary[Optimizer, _Known]()
 
 
-def before_step(optimizer: Optimizer, arguments: Any, keywords: Any) -> Any:
+def before_step(optimizer: Optimizer, arguments: Any, keywords: Any) -> None:
+    """torch's global hook. It runs before the optimizer's own, which may read the gradients."""
     if torch.compiler.is_compiling() or optimizer in IN_TRIAL:
-        return None
+        return
     known = _KNOWN.get(optimizer)
-    if known is not None and known.depth and _is_nested(optimizer):
-        known.depth += 1  # It has called its base class's step.
-        return None
-    if known is not None:
-        known.finish()  # The last step may have raised.
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    if known is not None and known.depth:
+        if is_in_step(optimizer):
+            return
+        end_interrupted_step(optimizer)
+    if known is not None and known.was_interrupted:
+        known.was_interrupted = False
+        raise RuntimeError(
+            f"the last step of this {type(optimizer).__name__} was interrupted, and its "
+            "zero_grad() may have missed gradients since; call that again, and go on"
+        )
+    parameters = _parameters_of(optimizer)
     masters = masters_of(parameters[0]) if parameters else None
     if masters is not None and masters.optimizer() is optimizer:
-        return None
+        return
     ours = [parameter for parameter in parameters if type(parameter) is ShardedTensor]
-    if 0 < len(ours) < len(parameters):
-        _adopt_late(optimizer, parameters, ours[0].shard.layout.ranks)
-    for own in list(AVERAGING):
-        own.before_step(parameters)
+    if len(ours) < len(parameters):
+        beside = [own_parameters(ours[0].shard.layout.ranks)] if ours else half_adopted(parameters)
+        for own in beside:
+            _adopt_late(optimizer, parameters, own)
+        for gradients in list(AVERAGING):
+            gradients.before_step(parameters)
     if not ours:
-        return None
+        return
 
     if known is None:
-        known = _KNOWN[optimizer] = _Known(_stand_ins_for(optimizer, ours[0].device))
+        _KNOWN[optimizer] = _Known(_stand_ins_for(optimizer, ours[0].device))
+        optimizer.register_state_dict_pre_hook(end_interrupted_step)
+    # Ours are the innermost, so that the user's own hooks see the parameters.
+    for hooks, hook, last in (
+        (optimizer._optimizer_step_pre_hooks, _enter_step, True),
+        (optimizer._optimizer_step_post_hooks, _leave_step, False),
+    ):
+        hooks[HOOK] = hook
+        hooks.move_to_end(HOOK, last)
+
+
+def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _enter_step(optimizer: Optimizer, arguments: Any, keywords: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return None
+    known = _KNOWN[optimizer]
+    if known.depth:
+        known.depth += 1  # It has called its base class's step.
+        return None
+    ours = [each for each in _parameters_of(optimizer) if type(each) is ShardedTensor]
     _note_step([parameter for parameter in ours if parameter.grad is not None])
     itself, *rest = arguments
     if known.kind is not None:
@@ -89,28 +124,30 @@ def before_step(optimizer: Optimizer, arguments: Any, keywords: Any) -> Any:
     return (itself, *map(outside, rest)), {name: outside(each) for name, each in keywords.items()}
 
 
-def after_step(optimizer: Optimizer, arguments: Any, keywords: Any) -> None:
-    known = None if torch.compiler.is_compiling() else _KNOWN.get(optimizer)
-    if known is not None:
+def _leave_step(optimizer: Optimizer, arguments: Any, keywords: Any) -> None:
+    if not torch.compiler.is_compiling():
+        known = _KNOWN[optimizer]
         known.depth -= 1
         if not known.depth:
-            STEPPING.set(None)
             known.finish()
 
 
-def _is_nested(optimizer: Optimizer) -> bool:
-    """Whether its last step is still running, and has not raised."""
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "step")
-    return any(frame.f_locals.get("self") is optimizer for frame in frames)
+def end_interrupted_step(optimizer: Optimizer) -> None:
+    """Gives the optimizer its parameters and their state back, if its last step has raised."""
+    known = _KNOWN.get(optimizer)
+    if known is not None and known.depth and not is_in_step(optimizer):
+        known.depth = 0
+        known.was_interrupted = known.stand_ins is not None
+        known.finish()
 
 
 def _stand_ins_for(optimizer: Optimizer, device: torch.device) -> type[StandIns] | None:
-    make = functools.partial(like, optimizer)
+    makers = [functools.partial(like, optimizer, each) for each in distinct(optimizer.param_groups)]
     if type(optimizer) in FUSED or not can_be_copied(optimizer):
         return None
-    if uses_only_element_wise_operators(make, device):
+    if all(uses_only_element_wise_operators(make, device) for make in makers):
         return None
-    if is_element_wise(make, device):
+    if all(is_element_wise(make, device) for make in makers):
         return LocalStandIns
     name = type(optimizer).__name__
     show_progress(f"{name} is not element-wise, so every rank steps the whole, unsharded tensors")
@@ -136,12 +173,13 @@ def _outside_the_step(known: _Known, argument: Any) -> Any:
     return closure
 
 
-def _adopt_late(optimizer: Optimizer, parameters: list[Tensor], ranks: Ranks) -> None:
+def _adopt_late(optimizer: Optimizer, parameters: list[Tensor], own: OwnParameters) -> None:
     """Sees to parameters that the optimizer has got since the forward pass."""
-    if ranks.own.adopt(parameters):
+    if own.adopt(parameters):
         raise ValueError(
             f"parameters of your own in this {type(optimizer).__name__} differed between the ranks "
-            "in the forward pass, so the gradients are wrong; make the optimizer before that pass"
+            "in the forward pass, so the gradients are wrong; "
+            "seed them alike, or give them to the model's optimizer before that pass"
         )
 
 

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import WeakSet
 
@@ -24,8 +24,11 @@ from .stepping import STEPPING
 FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 IN_TRIAL = WeakSet[Optimizer]()
 STEPS = 3
-TOLERANCE = 1e-3  # of the update's norm
+# Each trial's size, and its tolerance as a part of the update's norm. Some optimizers factor the
+# state only of a large matrix, and others round that to 8 bits.
+TRIALS = ((8, 1e-3), (256, 0.05))
 
+Group = dict[str, Any]
 # Makes an optimizer of one parameter.
 MakeOptimizer = Callable[[Tensor], Optimizer]
 
@@ -43,47 +46,55 @@ def can_be_copied(optimizer: Optimizer) -> bool:
     return not any(isinstance(leaf, Optimizer | nn.Module | nn.Parameter) for leaf in leaves)
 
 
-def like(optimizer: Optimizer, parameter: Tensor) -> Optimizer:
-    """Returns an optimizer of the same class and settings, with no state and no hooks."""
+def distinct(groups: Iterable[Group]) -> list[Group]:
+    """One group for each kind of step. Groups that differ only in their rates are of one kind."""
+    same = ("params", "param_names", "lr", "initial_lr")
+    kinds = {repr([pair for pair in each.items() if pair[0] not in same]): each for each in groups}
+    return list(kinds.values())
+
+
+def like(optimizer: Optimizer, group: Group, parameter: Tensor) -> Optimizer:
+    """Returns one of the same class, with that group's settings and no state or hooks."""
     twin = object.__new__(type(optimizer))
     for name, value in vars(optimizer).items():
         if name.startswith("_optimizer_") and name.endswith("_hooks"):
             value = OrderedDict()
-        elif any(value is group["params"] for group in optimizer.param_groups):
+        elif any(value is each["params"] for each in optimizer.param_groups):
             value = [parameter]
         elif isinstance(value, dict | list | set):
             value = copy.copy(value)
         vars(twin)[name] = value
     vars(twin).pop("step", None)  # A scheduler puts one there, which steps the original.
     twin.state = defaultdict(dict)
-    twin.param_groups = [optimizer.param_groups[0] | {"params": [parameter]}]
+    twin.param_groups = [group | {"params": [parameter]}]
     return twin
 
 
 def is_element_wise(make: MakeOptimizer, device: torch.device) -> bool:
-    """Whether a matrix gets the same update whole as in two flat parts, stepped apart.
-
-    The matrix is too small for an 8-bit optimizer to quantize its state.
-    """
-    values = _random((1 + STEPS, 64), device) * torch.logspace(-1, 1, 64, device=device)
+    """Whether a matrix gets the same update whole as in two flat parts, stepped apart."""
 
     def update(start: Tensor, *gradients: Tensor) -> Tensor:
         parameter = start.clone()
         _step(make(parameter), parameter, [each.clone() for each in gradients])
         return (parameter - start).flatten()
 
-    try:
-        whole = update(*values.view(-1, 8, 8))
-        parts = torch.cat([update(*part) for part in values.chunk(2, dim=1)])
-    except Exception:
-        return False
-    return bool((parts - whole).norm() <= TOLERANCE * whole.norm())
+    for size, tolerance in TRIALS:
+        scales = torch.logspace(-1, 1, size * size, device=device)  # So that the parts differ.
+        values = _random((1 + STEPS, size * size), device) * scales
+        try:
+            whole = update(*values.view(-1, size, size))
+            parts = torch.cat([update(*part) for part in values.chunk(2, dim=1)])
+        except Exception:
+            return False
+        if not (parts - whole).norm() <= tolerance * whole.norm():
+            return False
+    return True
 
 
 def uses_only_element_wise_operators(make: MakeOptimizer, device: torch.device) -> bool:
     """Whether it steps a sharded tensor with no gather, no reduction and no kernel of its own."""
-    shape = torch.Size([128, 64])
-    pieces = tuple(Piece(name, 64, 0, 64, (0,)) for name in "ab")
+    shape = torch.Size([256, 256])
+    pieces = tuple(Piece(name, 128, 0, 128, (0,)) for name in "ab")
     alone = Collectives(None)
     layout = Layout(Placement(pieces), shape, Ranks(alone, alone, device))
     parameter, *gradients = tensors = [

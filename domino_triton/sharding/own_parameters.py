@@ -1,69 +1,54 @@
-"""A user's own parameters beside ours, which every rank holds whole.
-
-They start as the first rank's, and their gradients are averaged over dp when a backward pass ends.
-"""
+"""Finds a user's own parameters beside ours, which every rank holds whole, and makes them equal."""
 
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from functools import partial, reduce
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from collections.abc import Collection, Iterable
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..scheduler.collectives import Collectives, emulating
 from .meetings import exchange
-from .record import peers_of, placement_of
+from .own_gradients import OwnGradients
+from .ranks import Ranks
+from .record import placement_of
 
 # How far a parameter has been taken care of.
 NEW = 0
 EQUAL_OVER_TP = 1
 ADOPTED = 2
 
-# Those that have adopted any, in order, so that whichever optimizer steps can ask them all.
-AVERAGING: "WeakKeyDictionary[OwnParameters, None]" = WeakKeyDictionary()
+# A user's modules whose parameters are not yet adopted, each with what adopts them.
+_WAITING: "WeakKeyDictionary[nn.Module, OwnParameters]" = WeakKeyDictionary()
+# Those that have left any parameter at `EQUAL_OVER_TP`, in order.
+_HALF_DONE: "WeakKeyDictionary[OwnParameters, None]" = WeakKeyDictionary()
+
+
+def own_parameters(ranks: Ranks) -> "OwnParameters":
+    if ranks.own is None:
+        ranks.own = OwnParameters(ranks)
+    return ranks.own
 
 
 class OwnParameters:
-    """Those on one mesh.
+    """Those on one mesh. They start as the first rank's, and `gradients` then watches them.
 
     They are found on a model, in a module that holds our layers, and in an optimizer that has
     parameters of ours. All ranks find the same ones in the same order.
 
+    A replica may make a call alone unless it trains. Such a call makes them equal only over tp, and
+    they are adopted when their own module next runs with gradients, as a probe on a frozen model.
+
     State:
-        expected  Such modules and optimizers, until the next training call looks into them.
-        stages    Each parameter's stage.
-        numbered  The adopted ones, by a number that is the same on all replicas.
-        averaged  For each of them, the tensor that its gradient was last averaged in.
-        touched   The numbers of those with a gradient that is yet to be averaged.
-        unsynced  How many `no_sync()` blocks are open.
+        stages  Each parameter's stage.
     """
 
-    def __init__(
-        self,
-        tp: Collectives,
-        dp: Collectives,
-        device: torch.device,
-        timeout: float,
-    ) -> None:
-        self.tp = tp
-        self.dp = dp
-        self.device = device
-        self.timeout = timeout
-        self.expected: dict[nn.Module | Optimizer, None] = {}
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.gradients = OwnGradients(ranks)
         self.stages = WeakIdKeyDictionary()
-        self.numbered = WeakValueDictionary[int, Tensor]()
-        self.averaged = WeakValueDictionary[int, Tensor]()
-        self.count = 0
-        self.touched: set[int] = set()
-        self.unsynced = 0
-        self._queued_in = -1  # the backward pass at whose end they will be averaged
-
-    def expect(self, holder: nn.Module | Optimizer) -> None:
-        if self.tp.size * self.dp.size > 1 and self.device.type != "meta":
-            self.expected[holder] = None
 
     def leave(self, parameters: Iterable[Tensor]) -> None:
         """Says that something else sees to these."""
@@ -71,131 +56,86 @@ class OwnParameters:
             if type(parameter) is nn.Parameter:
                 self.stages[parameter] = ADOPTED
 
-    def adopt_expected(self, others: Iterable[Tensor], training: bool) -> None:
-        found = [p for holder in self.expected for p in _parameters_in(holder)]
-        self.adopt([*others, *found], training)
-        if training:
-            self.expected.clear()
+    def before_call(self, module: nn.Module, parameters: Iterable[Tensor], training: bool) -> None:
+        """Sees to these parameters of a module, and to those of `ranks.holders`."""
+        holders = self.ranks.holders
+        parents = [holder for holder in holders if isinstance(holder, nn.Module)]
+        found = [p for parent in parents for p in parent.parameters()]
+        for holder in list(holders):
+            if not isinstance(holder, nn.Module):
+                found += [p for group in holder.param_groups for p in group["params"]]
+            if training or isinstance(holder, nn.Module):
+                del holders[holder]
+        new = self._behind([*parameters, *found], ADOPTED if training else EQUAL_OVER_TP)
+        if new and training:
+            self.adopt(new)
+        elif new:
+            self.make_equal(new, self.ranks.tp)
+            for parameter in new:
+                self.stages[parameter] = EQUAL_OVER_TP
+            _HALF_DONE[self] = None
+            self._wait_for([module, *parents], set(new))
 
-    def adopt(self, parameters: Iterable[Tensor], training: bool = True) -> bool:
-        """Makes any new ones equal on all ranks, and returns whether a trainable one changed.
+    def _wait_for(self, roots: Iterable[nn.Module], parameters: set[Tensor]) -> None:
+        for module in dict.fromkeys(each for root in roots for each in root.modules()):
+            is_ours = type(module).__module__.startswith("domino_triton.")
+            holds_one = not parameters.isdisjoint(module.parameters(recurse=False))
+            if holds_one and not is_ours and module not in _WAITING:
+                _WAITING[module] = self
+                module.register_forward_pre_hook(_before_waiting_module)
 
-        Unless `training`, this replica may be alone, and only its tp group takes part.
-        """
-        stage = ADOPTED if training else EQUAL_OVER_TP
-        new = [
+    def _behind(self, parameters: Iterable[Tensor], stage: int) -> list[Tensor]:
+        if self.ranks.tp.size * self.ranks.dp.size == 1:
+            return []
+        return [
             parameter
             for parameter in dict.fromkeys(parameters)
             if type(parameter) is nn.Parameter
             and self.stages.get(parameter, NEW) < stage
             and not (parameter.is_meta or placement_of(parameter))
         ]
-        if not new or self.tp.size * self.dp.size == 1:
-            return False
-        changed = self.make_equal(new, self.tp)
-        if training:
-            changed |= self.make_equal(new, self.dp)
+
+    def adopt(self, parameters: Iterable[Tensor]) -> bool:
+        """Makes any new ones equal on all ranks, and returns whether a trainable one changed."""
+        new = self._behind(parameters, ADOPTED)
+        changed = [self.make_equal(new, peers) for peers in (self.ranks.tp, self.ranks.dp)]
         for parameter in new:
-            self.stages[parameter] = stage
-            if training and self.dp.size > 1 and parameter.is_floating_point():
-                self._watch(parameter)
-        return changed
+            self.stages[parameter] = ADOPTED
+            if parameter.is_floating_point():
+                self.gradients.watch(parameter)
+        return any(changed)
 
     def make_equal(self, parameters: Collection[Tensor], peers: Collectives) -> bool:
         """Gives them the first peer's values, and returns whether that changed any that train."""
         if peers.size == 1 or emulating() or not parameters:
             return False
-        shapes = repr([(each.shape, each.dtype) for each in parameters])
-        what = (
-            f"sharing {len(parameters)} parameters of your own (#{zlib.crc32(shapes.encode()):x})"
-        )
-        exchange(peers, what, None, self.timeout)
+        device = self.ranks.device
+        digest = zlib.crc32(repr([(each.shape, each.dtype) for each in parameters]).encode())
+        what = f"sharing {len(parameters)} parameters of your own (#{digest:x})"
+        exchange(peers, what, None, self.ranks.timeout)
         changed = False
         with torch.inference_mode(False):
             for parameter in parameters:
                 own = parameter.data
-                first = own.to(self.device, copy=True, memory_format=torch.contiguous_format)
+                first = own.to(device, copy=True, memory_format=torch.contiguous_format)
                 first = peers.broadcast(first).to(own.device)
                 changed = changed or (parameter.requires_grad and not torch.equal(first, own))
                 own.copy_(first)
-        return peers.any(changed, self.device)
-
-    def _watch(self, parameter: Tensor) -> None:
-        number = self.count
-        self.count += 1
-        AVERAGING[self] = None
-        self.numbered[number] = parameter
-        trainable = parameter.requires_grad  # torch hooks only such a one, and it may be thawed.
-        parameter.requires_grad_(True)
-        parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, number))
-        parameter.requires_grad_(trainable)
-
-    def _is_over_dp(self, parameter: Tensor) -> bool:
-        return peers_of(parameter, self.dp) is self.dp
-
-    def _on_gradient(self, number: int, parameter: Tensor) -> None:
-        if self._is_over_dp(parameter):
-            self.touched.add(number)
-            self.average_after_backward()
-
-    def average_after_backward(self) -> None:
-        """Our layers call it too, so that a replica takes part even if it used none of these."""
-        running = torch._C._current_graph_task_id()
-        if self.count and not self.unsynced and running != self._queued_in:
-            self._queued_in = running
-            torch.autograd.Variable._execution_engine.queue_callback(self._average)
-
-    def average_unsent(self) -> None:
-        """Averages what `no_sync()` has kept back."""
-        if self.touched:
-            self._average()
-
-    def before_step(self, parameters: Iterable[Tensor]) -> None:
-        """Averages what an optimizer is about to use, even if the user has put it in `.grad`."""
-        stepped = set(parameters)
-        numbers = [n for n, p in self.numbered.items() if p in stepped and self._is_over_dp(p)]
-        if numbers:
-            self.touched.update(
-                n for n in numbers if self.numbered[n].grad is not self.averaged.get(n)
-            )
-            self._average()
-
-    def _average(self) -> None:
-        touched = self.touched
-        self.touched = set()
-        self.averaged.update(self.average(self.numbered, touched, self.dp))
-
-    @torch.no_grad()
-    def average(
-        self,
-        numbered: Mapping[int, Tensor],
-        touched: Iterable[int],
-        peers: Collectives,
-    ) -> dict[int, Tensor]:
-        """Averages each gradient that any peer has `touched` in one collective, and returns it."""
-        own = [number for number in touched if _has_gradient(numbered.get(number))]
-        what = "the average of your own parameters' gradients"
-        numbers = sorted(set[int]().union(*exchange(peers, what, own, self.timeout)))
-        parameters = [numbered[number] for number in numbers]
-        if not parameters:
-            return {}
-        dtype = reduce(torch.promote_types, [each.dtype for each in parameters], torch.float32)
-        terms = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]
-        flat = torch.cat([term.flatten().to(self.device, dtype) for term in terms])
-        peers.all_reduce(flat).div_(peers.size)
-        parts = flat.split([each.numel() for each in parameters])
-        for parameter, term, part in zip(parameters, terms, parts, strict=True):
-            term.copy_(part.view(term.shape))
-            sparse = parameter.grad is not None and parameter.grad.is_sparse
-            parameter.grad = term.to_sparse(1) if sparse else term
-        return dict(zip(numbers, terms, strict=True))
+        return peers.any(changed, device)
 
 
-def _has_gradient(parameter: Tensor | None) -> bool:
-    return parameter is not None and parameter.grad is not None
+def _before_waiting_module(module: nn.Module, arguments: Any) -> None:
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or module not in _WAITING:
+        return
+    parameters = list(module.parameters(recurse=False))
+    if any(each.requires_grad for each in parameters):
+        _WAITING.pop(module).adopt(parameters)
 
 
-def _parameters_in(holder: nn.Module | Optimizer) -> Iterator[Tensor]:
-    if isinstance(holder, nn.Module):
-        return holder.parameters()
-    return (parameter for group in holder.param_groups for parameter in group["params"])
+def half_adopted(parameters: Collection[Tensor]) -> list[OwnParameters]:
+    """Those that have made some of these equal over tp, and no more."""
+    return [
+        own
+        for own in _HALF_DONE
+        if any(own.stages.get(parameter) == EQUAL_OVER_TP for parameter in parameters)
+    ]

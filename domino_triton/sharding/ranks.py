@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..scheduler.collectives import TIMEOUT, Collectives, backend_of
 from ..scheduler.lanes import Lanes
 from ..scheduler.plan import COMM, DATA
-from .own_parameters import OwnParameters
 
 
 @dataclass(eq=False)
@@ -29,6 +29,13 @@ class Ranks:
     timeout: float = TIMEOUT
     # The rank with the same tp and dp numbers in each pipeline stage.
     pp: Collectives = field(default_factory=lambda: Collectives(None))
+    # A user's modules and optimizers that hold our parameters, until a call has looked into them.
+    holders: dict[Any, None] = field(default_factory=dict, repr=False)
+    own: Any = field(default=None, repr=False)  # the `OwnParameters`, which are built on this class
+
+    def note_holder(self, holder: Any) -> None:
+        if self.tp.size * self.dp.size > 1 and self.device.type != "meta":
+            self.holders[holder] = None
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Ranks":
         return self
@@ -40,10 +47,6 @@ class Ranks:
     @cached_property
     def blocking_lanes(self) -> Lanes:
         return Lanes(self.device, blocking=True)
-
-    @cached_property
-    def own(self) -> OwnParameters:
-        return OwnParameters(self.tp, self.dp, self.device, self.timeout)
 
     @cached_property
     def data_lane(self) -> str:

@@ -33,7 +33,6 @@ class Shard:
             self.catch_up()
         if self.unsent:
             ranks = self.layout.ranks
-            ranks.own.average_unsent()
             what = f"the average of {self.layout.names[0]}'s gradient from inside no_sync()"
             meet(ranks.dp, what, ranks.timeout)
             total = ranks.dp.all_reduce(self.local.float().contiguous())

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
+from weakref import WeakMethod
 
 import torch
 from torch import Tensor
@@ -44,6 +45,13 @@ class _Slot:
             self.shard.catch_up = None if complete else _refuse_incomplete
         if is_kept or self.tensor.shard is not self.shard:
             self._renew()
+
+
+def _call_if_alive(method: WeakMethod[Callable[[], None]]) -> None:
+    """A `.grad` must not hold its bucket, since the collector cannot see a cycle through it."""
+    alive = method()
+    if alive is not None:
+        alive()
 
 
 def _refuse_incomplete() -> None:
@@ -90,7 +98,9 @@ class ShardedGradients:
             self.memory = torch.zeros(bucket.size // bucket.peers.size, dtype=dtype, device=device)
             for parameter, layout in self.layouts.items():
                 run = self.memory[self.parts[parameter]]
-                self.slots[parameter] = _Slot(run, layout, self.catch_up)
+                self.slots[parameter] = _Slot(
+                    run, layout, partial(_call_if_alive, WeakMethod(self.catch_up))
+                )
                 parameter.grad_dtype = None  # So that a 16-bit weight can have an fp32 gradient.
         self.filled = set()
         if bucket.peers.size == 1:
@@ -145,7 +155,6 @@ class ShardedGradients:
         """Reduces what `no_sync()` has kept back, for a user who reads a gradient."""
         if self.unsent:
             layout = next(iter(self.layouts.values()))
-            layout.ranks.own.average_unsent()
             what = "the average of the gradients from inside no_sync()"
             meet(self.bucket.peers, what, layout.ranks.timeout)
             self.send_unsent()

@@ -65,6 +65,7 @@ class WholeTensor(Tensor):
         return self._memory().untyped_storage()
 
     def _memory(self) -> Tensor:
+        self.detach()  # So that dispatch.py sees this use too.
         if not self.shard.layout.is_whole:
             raise RuntimeError(
                 f"{self.shard.layout.names[0]} is sharded, so no memory here holds it whole; "
@@ -128,7 +129,7 @@ class ShardedTensor(WholeTensor):
     def is_leaf(self) -> bool:  # type: ignore[override]
         optimizer = optimizer_being_made()
         if optimizer is not None:
-            self.shard.layout.ranks.own.expect(optimizer)
+            self.shard.layout.ranks.note_holder(optimizer)
         return _TENSOR.is_leaf.__get__(self)
 
     @property

@@ -1,6 +1,7 @@
 """What sharded tensors need to know of the torch optimizer that is using them."""
 
 import sys
+import traceback
 from contextvars import ContextVar
 
 from torch.optim import Optimizer
@@ -9,6 +10,12 @@ from .layout import Layout
 
 # The optimizer that is inside its step, but for any closure.
 STEPPING = ContextVar[Optimizer | None]("stepping", default=None)
+
+
+def is_in_step(optimizer: Optimizer) -> bool:
+    """Whether its step is on the call stack. torch has no hook for one that raises."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if "step" in frame.f_code.co_name)
+    return any(frame.f_locals.get("self") is optimizer for frame in frames)
 
 
 def refuse_mixing_in_a_step(layout: Layout) -> None:
@@ -21,6 +28,8 @@ def refuse_mixing_in_a_step(layout: Layout) -> None:
     if optimizer is None or not layout.rearranged:
         return
     STEPPING.set(None)
+    if not is_in_step(optimizer):  # That step has raised.
+        return
     stored = "are one parameter" if len(layout.names) > 1 else "is stored transposed"
     raise ValueError(
         f"this step of {type(optimizer).__name__} is not element-wise, and "

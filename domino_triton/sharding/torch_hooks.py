@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
 from . import dispatch  # noqa: F401  It gives sharded tensors their operators.
-from .optimizer_hooks import after_step, before_step
+from .optimizer_hooks import before_step
+from .own_parameters import own_parameters
 from .ranks import Ranks, ranks_in
 
 
@@ -24,7 +24,6 @@ def watch_torch() -> None:
     """Registers the hooks, once in a process."""
     register_module_module_registration_hook(_on_child)
     register_optimizer_step_pre_hook(before_step)
-    register_optimizer_step_post_hook(after_step)
 
 
 def _on_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -36,7 +35,7 @@ def _on_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if isinstance(parent, DistributedDataParallel):  # It has sent nothing yet.
         _refuse_ddp(parent, ranks)
     elif ranks.tp.size * ranks.dp.size > 1:
-        ranks.own.expect(parent)
+        ranks.note_holder(parent)
         is_called = type(parent).forward is not nn.Module.forward
         if is_called and _before_parent not in parent._forward_pre_hooks.values():
             parent.register_forward_pre_hook(_before_parent)
@@ -60,7 +59,8 @@ def _before_parent(parent: nn.Module, arguments: Any) -> None:
     """Adopts a user's parameters before the layers that come ahead of ours have used them."""
     ranks = None if torch.compiler.is_compiling() else ranks_in(parent)
     if ranks is not None:
-        ranks.own.adopt(_beside_ours(parent), parent.training and torch.is_grad_enabled())
+        training = parent.training and torch.is_grad_enabled()
+        own_parameters(ranks).before_call(parent, _beside_ours(parent), training)
 
 
 def _beside_ours(module: nn.Module) -> Iterator[Tensor]:

@@ -26,7 +26,9 @@ from torch.optim import Optimizer
 from ..models.attached import attached_tensors, names_without_paths, with_names
 from ..models.model import Model
 from ..scheduler.collectives import Collectives
+from ..sharding import stand_ins
 from ..sharding.full_tensors import placements, pp_of, tp_of
+from ..sharding.optimizer_hooks import end_interrupted_step
 from ..sharding.placement import Box, Placement
 from ..sharding.sharded_tensor import ShardedTensor, laid_out, local_of, local_shape, sharded_like
 from .manifest import Manifest
@@ -157,7 +159,7 @@ class LocalWeight:
             fits = isinstance(present, Tensor) and list(local_of(present).shape) == shape
             if fits and present.dtype == dtype:
                 return present
-            if shape == list(self.values.shape):
+            if shape == list(self.values.shape) and stand_ins.PART not in entry:
                 return torch.zeros_like(self.tensor, dtype=dtype)
             return self.values.new_zeros(shape, dtype=dtype)
         if present is not None:
@@ -183,6 +185,7 @@ def local_weights(
     """Returns what this rank has of each tensor in `placed`."""
     groups = {}
     if optimizer is not None:
+        end_interrupted_step(optimizer)
         groups = {each: group for group in optimizer.param_groups for each in group["params"]}
     if isinstance(optimizer, ShardedOptimizer):
         optimizer.reconcile()

@@ -1,6 +1,7 @@
 """ZeRO stage 2 around any element-wise torch optimizer."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,8 @@ from ..sharding.consistency import MESSAGES, Activity, check_consistency
 from ..sharding.device_errors import DeviceErrors
 from ..sharding.full_tensors import finish_pending, placements, sum_of_squares
 from ..sharding.masters import Masters, Slice
-from ..sharding.optimizer_trials import FUSED, is_element_wise
+from ..sharding.optimizer_trials import FUSED, distinct, is_element_wise
+from ..sharding.own_parameters import own_parameters
 from ..sharding.ranks import Ranks, ranks_in
 from ..sharding.record import all_masters_of, is_replicated, owner_of
 from ..sharding.sharded_tensor import ShardedTensor, local_shape
@@ -136,15 +138,18 @@ class ShardedOptimizer(Optimizer):
             self.norm_groups = [self.tp, self.dp, ranks.pp]
 
     def _check_inner(self, make: Callable[..., Optimizer], options: dict[str, Any]) -> None:
-        def on(parameter: Tensor) -> Optimizer:
-            return make([settings_of(self.param_groups[0]) | {"params": [parameter]}], **options)
+        def on(settings: dict[str, Any], parameter: Tensor) -> Optimizer:
+            return make([settings | {"params": [parameter]}], **options)
 
-        if make not in FUSED and not is_element_wise(on, self.device):
-            kind = type(on(torch.zeros(2, 2, device=self.device)))  # It raises for a bad option.
-            raise ValueError(
-                f"{kind.__name__} is not element-wise, so it cannot step a flat shard of a "
-                "parameter; give it model.parameters() itself, or for Muon use dt.Muon"
-            )
+        for group in [] if make in FUSED else distinct(self.param_groups):
+            for_group = partial(on, settings_of(group))
+            if not is_element_wise(for_group, self.device):
+                sample = torch.zeros(2, 2, device=self.device)
+                kind = type(for_group(sample))  # It raises for a bad option.
+                raise ValueError(
+                    f"{kind.__name__} is not element-wise, so it cannot step a flat shard of a "
+                    "parameter; give it model.parameters() itself, or for Muon use dt.Muon"
+                )
 
     def _make_buckets(self, model: nn.Module, capacity: int, overlapped: bool) -> list[Tensor]:
         """Puts each parameter into a bucket, and returns them in the order of their buckets."""
@@ -189,7 +194,7 @@ class ShardedOptimizer(Optimizer):
 
     def _adopt(self, peers: dict[Tensor, Collectives]) -> None:
         """Sees to a user's own parameters. Those of a "reduce_group" are averaged in the step."""
-        own = self.ranks.own
+        own = own_parameters(self.ranks)
         apart = [p for p in peers if peers[p] is not self.dp and not isinstance(p, ShardedTensor)]
         own.make_equal(apart, self.tp)
         own.leave(apart)
@@ -271,7 +276,7 @@ class ShardedOptimizer(Optimizer):
 
     def _complete_gradients(self) -> None:
         """Brings every `.grad` into its bucket, averaged."""
-        own = self.ranks.own
+        own = own_parameters(self.ranks).gradients
         own.before_step(self.masters.parameters)
         for bucket in self.buckets:
             if not (bucket.planned or bucket.peers is self.dp):

@@ -25,6 +25,7 @@ ACTIONS = {
     "step": 5,
 }
 ACTIONS |= {
+    "clip": 2,
     "freeze": 2,
     "load": 2,
     "cast": 2,
@@ -36,23 +37,19 @@ ACTIONS |= {
 }
 
 
-class Drifted(Exception):
-    """The user was warned that the replicas have parted, so nothing more can be compared."""
-
-
 class Loop:
     """Does everything to both sides.
 
-    The reference departs from torch only as the sharded optimizer's manual says.
+    The reference departs from torch only in that a sharded optimizer clears the gradients.
     """
 
-    def __init__(self, link, sharded, draw, folder):
+    def __init__(self, link, sharded, shard_weights, draw, folder):
         self.dp = ranks_of(link).dp
         self.sharded = sharded
         self.draw = draw
         self.folder = folder
         self.reference = reference_model("qwen2", num_hidden_layers=1)
-        self.model = ours_like(self.reference, link)
+        self.model = ours_like(self.reference, link, shard_weights=shard_weights)
         self.theirs = SGD(self.reference.parameters())
         self.ours = (
             dt.ShardedOptimizer(self.model, SGD, bucket_bytes=9000)
@@ -62,7 +59,6 @@ class Loop:
         self.parts = [(self.model.embedding, self.reference.model.embed_tokens)]
         self.parts.append((self.model.layers[0], self.reference.model.layers[0]))
         self.pending = []
-        self.unsent = set()
         self.saved = None
         self.dtype = torch.float32
         self.tolerance = TOLERANCE[torch.float32]
@@ -88,7 +84,7 @@ class Loop:
             )
         )
 
-    def backward(self, number=None, sync=True):
+    def backward(self, number=None):
         if not self.pending:
             return
         loss, gradients, changes = self.pending.pop(
@@ -104,12 +100,11 @@ class Loop:
         for parameter, gradient in gradients.items():
             if parameter.requires_grad:
                 parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
-                self.unsent.discard(parameter) if sync else self.unsent.add(parameter)
 
     def accumulate(self, sync=True):
         with nullcontext() if sync else self.model.no_sync():
             self.forward()
-            self.backward(-1, sync)
+            self.backward(-1)
 
     def accumulate_unsynced(self):
         self.accumulate(sync=False)
@@ -123,33 +118,29 @@ class Loop:
         ours, theirs = self.draw.choice(
             [*wholes, (torch.nn.Sequential(self.model), self.reference), self.parts[1]]
         )
-        # torch goes on stepping a frozen parameter whose gradient is zeros, which the sharded
-        # optimizer does not keep.
         to_none = self.draw.random() < 0.5
         if to_none and ours is not self.ours and self.draw.random() < 0.5:
             by_hand(ours)
         else:
             ours.zero_grad(set_to_none=to_none)
-        theirs.zero_grad(set_to_none=to_none or self.sharded)
-        self.unsent = {p for p in self.unsent if p.grad is not None}
+        theirs.zero_grad(set_to_none=to_none)
 
     def step(self):
-        if self.unsent and self.dp.size > 1 and not self.sharded:
-            with pytest.warns(UserWarning, match="replicas drift apart"):
-                self.ours.step()
-            raise Drifted
-        for parameter in self.reference.parameters() if self.sharded else ():
-            if parameter.requires_grad and parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
         self.ours.step()
         self.theirs.step()
         self.changed(cleared=self.sharded)
+
+    def clip(self):
+        norms = [
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).float()
+            for model in (self.model, self.reference)
+        ]
+        assert_close(*norms, 3 * self.tolerance)
 
     def changed(self, cleared=False):
         self.changes += 1
         if cleared:
             self.theirs.zero_grad()
-            self.unsent.clear()
 
     def freeze(self):
         trainable = self.draw.random() < 0.5
@@ -202,17 +193,15 @@ class Loop:
         )
         got = dt.full_gradients(self.model)
         want = gradients_of(self.reference)
-        if self.sharded:
-            assert not any(tensor.any() for name, tensor in got.items() if name not in want)
-            got = {name: got[name] for name in want}
-        if want and (self.sharded or not self.unsent):
+        assert got.keys() == want.keys()
+        if want:
             assert_same_tensors(got, want, 3 * self.tolerance)
 
 
-def follow(link, sharded, seed, folder):
+def follow(link, sharded, shard_weights, seed, folder):
     draw = random.Random(seed)
     done = []
-    loop = Loop(link, sharded, draw, folder / str(seed))
+    loop = Loop(link, sharded, shard_weights, draw, folder / str(seed))
     try:
         for action in [
             *draw.choices(list(ACTIONS), list(ACTIONS.values()), k=25),
@@ -222,8 +211,6 @@ def follow(link, sharded, seed, folder):
         ]:
             done.append(action)
             getattr(loop, action)()
-    except Drifted:
-        pass
     except BaseException as error:
         error.add_note(f"seed {seed}, after {', '.join(done)}")
         raise
@@ -240,4 +227,4 @@ def test_any_sequence_of_actions_gives_torchs_result_or_a_clear_refusal(
 ):
     link = mesh(tp)
     for seed in range(seeds):
-        follow(link, sharded, 1000 * (tp + dp) + seed, tmp_path)
+        follow(link, sharded, dp > 1 and seed % 2 == 1, 1000 * (tp + dp) + seed, tmp_path)

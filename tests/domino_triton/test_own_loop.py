@@ -1,8 +1,10 @@
 """Lines from ordinary scripts give what they give on transformers' model in one process."""
 
 import copy
+import gc
 import io
 import warnings
+import weakref
 from functools import partial
 
 import pytest
@@ -298,6 +300,12 @@ def test_a_head_of_ones_own_starts_equal_and_is_averaged():
             if step != 1:
                 loss(9).backward()
                 theirs(tokens(2, 9, 9)).sin().mean().backward()
+            if step:
+                norms = [
+                    nn.utils.clip_grad_norm_(each.parameters(), 9) for each in (head, theirs.head)
+                ]
+                assert_close(*norms, 1e-4)
+            if step != 2:
                 nn.utils.clip_grad_norm_(
                     list(dict.fromkeys([*head.parameters(), *pair.model.parameters()])), 0.1
                 )
@@ -309,6 +317,33 @@ def test_a_head_of_ones_own_starts_equal_and_is_averaged():
         weights = dt.full_state_dict(pair.model)
         ours = {name: each for name, each in weights.items() if not name.startswith("value")}
         assert_same_tensors(ours, pair.reference.state_dict())
+
+
+@on_ranks(4)
+def test_a_probe_with_dropout_on_a_frozen_model():
+    pair = Pair(mesh(2))
+    pair.model.probe = probe = nn.Sequential(nn.Dropout(0.5), nn.Linear(48, 2))
+    optimizer = SGD(probe.parameters())
+    for seed in range(2):
+        with torch.no_grad():
+            hidden = pair.model(pair.ids(seed)).last_hidden_state
+        probe(hidden).sin().mean().backward()
+        optimizer.step()
+    assert all(torch.equal(each, probe[1].weight) for each in gathered(probe[1].weight))
+
+
+@on_ranks(2)
+def test_a_dropped_model_is_freed():
+    link = mesh(1)
+    for shard_weights in False, True:
+        pair = Pair(link, shard_weights=shard_weights)
+        optimizer = None if shard_weights else dt.ShardedOptimizer(pair.model)
+        parent = Parent(pair.model, nn.Linear(48, 1))
+        parent(pair.ids()).sum().backward()
+        weight = weakref.ref(pair.model.head.weight)
+        del pair, optimizer, parent
+        gc.collect()
+        assert weight() is None
 
 
 @on_ranks(4)
@@ -368,7 +403,7 @@ def test_optimizers_that_are_not_element_wise(tmp_path):
     for tp, family, kind, shard_weights in [
         (2, "qwen3", partial(torch.optim.Adafactor, lr=0.1), False),
         (1, "gpt2", partial(Lamb, lr=0.05), True),
-        (1, "qwen3", partial(torch.optim.Muon, lr=0.02, ns_steps=1), False),
+        (2, "qwen3", partial(torch.optim.Muon, lr=0.02, ns_steps=1), False),
     ]:
 
         def make(model, kind=kind):
@@ -407,6 +442,54 @@ def test_optimizers_that_are_not_element_wise(tmp_path):
             optimizer.step()
 
 
+class Factored(torch.optim.SGD):
+    """Element-wise for small matrices, and in a group that does not ask for more."""
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for p in group["params"]:
+                large = group.get("factored") and p.ndim == 2 and min(p.shape) > 32
+                p -= p.grad / (p.grad.square().mean(0).sqrt() + 0.1 if large else 1)
+                if group.get("fails"):
+                    raise KeyboardInterrupt
+
+
+@on_ranks(2)
+def test_groups_step_hooks_and_an_interrupted_step():
+    def make(model):
+        vectors, matrices = ([p for p in model.parameters() if p.ndim == n] for n in (1, 2))
+        return [{"params": vectors}, {"params": matrices, "factored": True}]
+
+    pair = Pair(mesh(2))
+    with pytest.raises(ValueError, match="Factored is not element-wise"):
+        dt.ShardedOptimizer(pair.model, Factored, params=make(pair.model))
+    for kind in SGD, Factored:
+        seen = []
+        pair.backward()
+        for model, weight in zip((pair.reference, pair.model), embeddings(pair)[::-1], strict=True):
+            optimizer = kind(make(model))
+            clip = partial(nn.utils.clip_grad_norm_, list(model.parameters()), 0.1)
+            optimizer.register_step_pre_hook(lambda *_, clip=clip: clip() and None)
+            optimizer.register_step_post_hook(lambda *_, w=weight, to=seen: to.append(w.sum()))
+            optimizer.step()
+            optimizer.zero_grad()
+        assert_same_weights(pair)
+        assert_close(*seen, 1e-4)
+
+    pair.loss().backward()
+    optimizer.param_groups[0]["fails"] = True
+    with pytest.raises(KeyboardInterrupt):
+        optimizer.step()
+    optimizer.param_groups[0]["fails"] = False
+    assert pair.model.layers[0]["mlp"].in_weight.norm() > 0
+    with pytest.raises(RuntimeError, match="was interrupted"):
+        optimizer.step()
+    optimizer.step()
+    optimizer.zero_grad()
+    assert all(p.grad is None for p in pair.model.parameters())
+
+
 class Lookahead(torch.optim.Optimizer):
     """A trial of a copy of it would step the real parameters."""
 
@@ -435,6 +518,19 @@ def test_a_step_with_a_closure():
         assert_same_weights(pair)
 
 
+class Dot(torch.autograd.Function):
+    """As a fused loss is written."""
+
+    @staticmethod
+    def forward(ctx, weight, replica):
+        ctx.x = same_normal(*weight.shape, seed=replica)
+        return (weight.detach() * ctx.x).sum()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.x, None
+
+
 @on_ranks(4)
 def test_a_parameter_in_ones_own_operations_on_each_replicas_data():
     for pair, optimizer in setups():
@@ -447,4 +543,12 @@ def test_a_parameter_in_ones_own_operations_on_each_replicas_data():
         (pair.loss() + loss(ours, pair.ranks.dp.rank)).backward()
         (pair.their_loss() + (loss(theirs, 0) + loss(theirs, 1)) / 2).backward()
         pair.assert_same_gradients()
+        pair.step(optimizer)
+        optimizer.zero_grad()
+
+        ours, theirs = (
+            model.get_output_embeddings().weight for model in (pair.model, pair.reference)
+        )
+        Dot.apply(ours, pair.ranks.dp.rank).backward()
+        ((Dot.apply(theirs, 0) + Dot.apply(theirs, 1)) / 2).backward()
         pair.step(optimizer)

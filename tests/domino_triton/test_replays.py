@@ -82,13 +82,15 @@ def test_replayed_steps_follow_new_batches_rates_reads_and_loads():
 def test_replayed_micro_batches_under_no_sync_reach_an_eager_step():
     def job(sharded, wrap, batches):
         model = dt.from_config(config_of("llama", num_hidden_layers=1), ranks)
+        model.value = torch.nn.Linear(72, 1).cuda()
         make = partial(torch.optim.SGD, lr=0.5)
         optimizer = dt.ShardedOptimizer(model, make) if sharded else make(model.parameters())
 
         @wrap
         def accumulate(ids):
             with model.no_sync():
-                model(ids, labels=ids).loss.backward()
+                out = model(ids, labels=ids)
+                (out.loss + model.value(out.last_hidden_state).sin().mean() / 100).backward()
 
         for number in range(4):
             for _ in range(3):

@@ -15,7 +15,7 @@ from tests.compare import assert_close
 from tests.domino_triton.test_plain_loop import LARGE, SMALL, batches
 from tests.jobs import train
 from tests.pairs import SGD, Pair
-from tests.ranks import gathered, late, mesh, on_ranks
+from tests.ranks import gathered, late, mesh, on_ranks, rank
 from tests.reference import (
     VOCABULARY,
     assert_same_tensors,
@@ -183,11 +183,15 @@ def test_every_way_of_building_and_then_resizing_or_casting(tmp_path):
 
 
 @pytest.mark.slow
+@on_ranks(2)
 def test_the_command_takes_the_same_steps_and_may_stop_sharding_when_it_resumes(tmp_path):
-    data = tmp_path / "a.jsonl"
+    mesh(1)
+    data = tmp_path / f"{rank()}" / "a.jsonl"
+    data.parent.mkdir()
     data.write_text("".join(f'{{"text": "{n} and {n}"}}\n' for n in range(40)))
     common = {
-        "data": [str(data)],
+        "data": [str(gathered(data)[0])],
+        "dp": 2,
         "steps": 3,
         "batch": 2,
         "seq": 16,
@@ -196,8 +200,8 @@ def test_the_command_takes_the_same_steps_and_may_stop_sharding_when_it_resumes(
     }
     train(out=str(tmp_path / "whole"), **common)
     out = str(tmp_path / "sharded")
-    train(out=out, dp=2, shard_weights=True, **common | {"steps": 2})
-    train(out=out, resume=True, shard_weights=False, steps=3)
+    train(out=out, shard_weights=True, **common | {"steps": 2})
+    train(out=out, resume=True, dp=2, shard_weights=False, steps=3)
     assert metrics(tmp_path / "sharded") == pytest.approx(metrics(tmp_path / "whole"), rel=1e-4)
 
 
