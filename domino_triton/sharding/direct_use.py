@@ -32,7 +32,7 @@ def note_direct_use(leaf: Any) -> None:
     leaf.register_hook(
         _finish_gradient
     ).remove()  # torch makes the dict, and ties it to the tensor.
-    hooks = leaf._backward_hooks
+    hooks: Any = leaf._backward_hooks
     theirs = dict(hooks)
     hooks.clear()
     hooks[HOOK] = partial(_finish_gradient, weakref.ref(leaf))

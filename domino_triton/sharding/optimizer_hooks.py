@@ -91,6 +91,7 @@ def before_step(optimizer: Optimizer, arguments: Any, keywords: Any) -> None:
         _KNOWN[optimizer] = _Known(_stand_ins_for(optimizer, ours[0].device))
         optimizer.register_state_dict_pre_hook(end_interrupted_step)
     # Ours are the innermost, so that the user's own hooks see the parameters.
+    hooks: Any
     for hooks, hook, last in (
         (optimizer._optimizer_step_pre_hooks, _enter_step, True),
         (optimizer._optimizer_step_post_hooks, _leave_step, False),
