@@ -14,7 +14,6 @@ from ..progress import show_progress
 from ..scheduler.capturing import on_replay
 from .optimizer_trials import (
     FUSED,
-    IN_TRIAL,
     can_be_copied,
     distinct,
     is_element_wise,
@@ -26,7 +25,7 @@ from .own_parameters import OwnParameters, half_adopted, own_parameters
 from .record import masters_of, record_of
 from .sharded_tensor import ShardedTensor, sharded_like
 from .stand_ins import LocalStandIns, StandIns, WholeStandIns
-from .stepping import STEPPING, is_in_step
+from .stepping import IN_TRIAL, STEPPING, steps_running
 
 
 @dataclass
@@ -47,6 +46,11 @@ class _Known:
     depth: int = 0
     was_interrupted: bool = False
 
+    def interrupted(self) -> None:
+        self.depth = 0
+        self.was_interrupted = self.stand_ins is not None
+        self.finish()
+
     def finish(self) -> None:
         STEPPING.set(None)
         if self.stand_ins is not None:
@@ -64,9 +68,9 @@ def before_step(optimizer: Optimizer, arguments: Any, keywords: Any) -> None:
         return
     known = _KNOWN.get(optimizer)
     if known is not None and known.depth:
-        if is_in_step(optimizer):
+        if steps_running(optimizer) > 1:
             return
-        end_interrupted_step(optimizer)
+        known.interrupted()
     if known is not None and known.was_interrupted:
         known.was_interrupted = False
         raise RuntimeError(
@@ -136,10 +140,8 @@ def _leave_step(optimizer: Optimizer, arguments: Any, keywords: Any) -> None:
 def end_interrupted_step(optimizer: Optimizer) -> None:
     """Gives the optimizer its parameters and their state back, if its last step has raised."""
     known = _KNOWN.get(optimizer)
-    if known is not None and known.depth and not is_in_step(optimizer):
-        known.depth = 0
-        known.was_interrupted = known.stand_ins is not None
-        known.finish()
+    if known is not None and known.depth and not steps_running(optimizer):
+        known.interrupted()
 
 
 def _stand_ins_for(optimizer: Optimizer, device: torch.device) -> type[StandIns] | None:

@@ -5,7 +5,6 @@ import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -18,11 +17,10 @@ from .placement import Piece, Placement
 from .ranks import Ranks
 from .shard import Shard
 from .sharded_tensor import ShardedTensor
-from .stepping import STEPPING
+from .stepping import IN_TRIAL, STEPPING
 
 # Known to be element-wise, and to have fused kernels in torch.
 FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
-IN_TRIAL = WeakSet[Optimizer]()
 STEPS = 3
 # Each trial's size, and its tolerance as a part of the update's norm. Some optimizers factor the
 # state only of a large matrix, and others round that to 8 bits.

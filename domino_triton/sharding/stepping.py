@@ -3,6 +3,7 @@
 import sys
 import traceback
 from contextvars import ContextVar
+from weakref import WeakSet
 
 from torch.optim import Optimizer
 
@@ -10,12 +11,15 @@ from .layout import Layout
 
 # The optimizer that is inside its step, but for any closure.
 STEPPING = ContextVar[Optimizer | None]("stepping", default=None)
+IN_TRIAL = WeakSet[Optimizer]()  # copies that step a made-up parameter
+STEP_WRAPPER = "Optimizer.profile_hook_step.<locals>.wrapper"
 
 
-def is_in_step(optimizer: Optimizer) -> bool:
-    """Whether its step is on the call stack. torch has no hook for one that raises."""
-    frames = (frame for frame, _ in traceback.walk_stack(None) if "step" in frame.f_code.co_name)
-    return any(frame.f_locals.get("self") is optimizer for frame in frames)
+def steps_running(optimizer: Optimizer) -> int:
+    """How many of its steps are on the call stack. torch has no hook for one that raises."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    ours = (frame for frame in frames if frame.f_code.co_qualname == STEP_WRAPPER)
+    return sum(frame.f_locals.get("self") is optimizer for frame in ours)
 
 
 def refuse_mixing_in_a_step(layout: Layout) -> None:
@@ -28,7 +32,7 @@ def refuse_mixing_in_a_step(layout: Layout) -> None:
     if optimizer is None or not layout.rearranged:
         return
     STEPPING.set(None)
-    if not is_in_step(optimizer):  # That step has raised.
+    if optimizer not in IN_TRIAL and not steps_running(optimizer):  # That step has raised.
         return
     stored = "are one parameter" if len(layout.names) > 1 else "is stored transposed"
     raise ValueError(

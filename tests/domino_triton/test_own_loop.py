@@ -391,10 +391,12 @@ class Late(torch.optim.SGD):
     """Element-wise at first."""
 
     @torch.no_grad()
-    def step(self):
+    def update(self):
         for p in self.param_groups[0]["params"]:
             self.state[p]["step"] = self.state[p].get("step", 0) + 1
             p -= p.grad if self.state[p]["step"] < 5 else p.grad / p.grad.norm()
+
+    step = update
 
 
 @on_ranks(4)
