@@ -133,7 +133,9 @@ class _ProgramNode(torch.autograd.Function):
         if program.outgoing:
             d_x = torch.cat([buffers.pop(name) for name in program.outgoing])[: program.call.size]
         d_parameters = [
-            _for_autograd(program, request, parameter, gradients.pop(parameter, None))
+            _for_autograd(program, request, parameter, gradients.pop(parameter))
+            if gradients and parameter in gradients
+            else None
             for parameter in program.call.parameters
         ]
         return None, None, None, d_x, *d_parameters
@@ -163,11 +165,9 @@ def _for_autograd(
     program: Program,
     request: BackwardRequest,
     parameter: Tensor,
-    gradient: Tensor | None,
-) -> Tensor | None:
+    gradient: Tensor,
+) -> Tensor:
     """Makes the gradient of a tp shard into one of the whole parameter, sharded alike."""
-    if gradient is None:
-        return None
     ranks = program.setup.ranks
     layout = layout_of(parameter, ranks)
     if layout.is_whole and not layout.rearranged and ranks.dp.size == 1:

@@ -1,9 +1,10 @@
 """Runs torch's operators on sharded tensors, to the result that the whole tensors would give.
 
-element-wise       Each rank computes its part. The result is sharded alike.
-to a scalar        Norms, sums, extremes and the check for infinities reduce over the ranks.
-a view             Nothing moves until the view is read or written.
-anything else      The tensors are gathered, and each rank keeps its part of any that changed.
+By the kind of operator:
+    element-wise       Each rank computes its part. The result is sharded alike.
+    to a scalar        Norms, sums, extremes and the check for infinities reduce over the ranks.
+    a view             Nothing moves until the view is read or written.
+    anything else      The tensors are gathered, and each rank keeps its part of any that changed.
 """
 
 import math

@@ -43,7 +43,8 @@ def powers(tensors: list[Tensor], dtype: torch.dtype, order: float) -> Tensor:
     """Each plain tensor's norm to the power of its order, as a vector."""
     if tensors[0].is_cpu:
         # There an fp32 norm of millions of values drifts by parts in a thousand.
-        return torch.stack([tensor.to(dtype).abs().pow_(order).sum() for tensor in tensors])
+        sizes = tensors if order == 2 else map(torch.abs, tensors)
+        return torch.stack([each.to(dtype).pow(order).sum() for each in sizes])
     return torch.stack(torch._foreach_norm(tensors, order, dtype)).pow_(order)
 
 

@@ -66,6 +66,12 @@ class ShardedOptimizer(Optimizer):
     After it, `grad_norm` and `skipped` are scalars on the device.
     """
 
+    # torch's GradScaler then always calls `step()`, which must clear the gradients even to skip. It
+    # sets these two for the length of that call.
+    _step_supports_amp_scaling = True
+    grad_scale: Tensor
+    found_inf: Tensor
+
     def __init__(
         self,
         model: nn.Module,
@@ -261,7 +267,8 @@ class ShardedOptimizer(Optimizer):
         self._take_gradients()
         fused = self._step_masters(divisor)
         self.loss_scale.update(self.skipped)
-        self.notice.add(self.skipped)
+        if not hasattr(self, "found_inf"):  # A GradScaler expects some steps to be skipped.
+            self.notice.add(self.skipped)
         for bucket, parameters in self.masters.buckets.items():
             bucket.gradients.clear(parameters, zeroed=fused)
         self.publish(wait=not self.overlap_gather, copied=fused)
@@ -303,8 +310,12 @@ class ShardedOptimizer(Optimizer):
             peers.all_reduce(squares)
         scaled = self.loss_scale.used
         divisor = self.loss_scale.value.clone() if scaled else torch.ones_like(squares)
+        if getattr(self, "grad_scale", None) is not None:
+            divisor *= self.grad_scale.reshape(())
         self.grad_norm.copy_(squares.sqrt() / divisor)
         self.skipped.copy_(~self.grad_norm.isfinite())
+        if hasattr(self, "found_inf"):
+            self.skipped |= self.found_inf.reshape(()).bool()
         if self.clip is not None:
             divisor *= ((self.grad_norm + 1e-6) / self.clip).clamp(min=1.0)
         return divisor

@@ -75,7 +75,8 @@ def test_clipping_and_a_gradient_scaler():
                 embeddings(pair)[0].grad[-1, -1] = torch.inf
             scaler.step(optimizer)
             scaler.update()
-            optimizer.zero_grad()
+            if not isinstance(optimizer, dt.ShardedOptimizer):  # Even a skipped step clears.
+                optimizer.zero_grad()
         assert scaler.get_scale() == 2**15
         pair.their_loss().backward()
         pair.step()
