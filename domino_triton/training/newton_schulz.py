@@ -1,6 +1,7 @@
 """Muon's orthogonalisation of a batch of matrices, which rounds where `torch.optim.Muon` does."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,11 +26,18 @@ def orthogonalise_(
         norms = torch.linalg.vector_norm(batch, dim=(1, 2), keepdim=True)
         x = batch.div_(norms.clamp_(min=eps))
         for step in range(steps):
-            gram = x.mT @ x if of_columns else x @ x.mT
-            polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+            gram = _in_bf16(torch.bmm, *((x.mT, x) if of_columns else (x, x.mT)))
+            polynomial = _in_bf16(torch.baddbmm, gram, gram, gram, beta=b, alpha=c)
             factors = (x, polynomial.mT) if of_columns else (polynomial, x)
             is_last = step == steps - 1
-            out = batch if is_last and x is not batch else None
-            x = torch.baddbmm(x, *factors, beta=a, out=out)
+            out = batch if is_last and x is not batch and not x.is_cpu else None
+            x = _in_bf16(torch.baddbmm, x, *factors, beta=a, out=out)
         if x is not batch:
             batch.copy_(x)
+
+
+def _in_bf16(product: Callable[..., Tensor], *operands: Tensor, **options: Any) -> Tensor:
+    """A CPU may be thirty times faster in fp32, which is also what a bf16 product sums in."""
+    if operands[0].is_cpu:
+        return product(*(each.float() for each in operands), **options).bfloat16()
+    return product(*operands, **options)
