@@ -58,18 +58,27 @@ class Ours:
         return loss
 
 
-def whole_steps(bench: Bench, shape: Shape) -> dict[str, Any]:
-    """Times each plan on one model. Two of its graphs do not fit 80 GB, so each is made anew."""
-    ours = Ours(bench, shape, bench.ranks)
-    plans = {"ours": None, **reference_plans(bench)}
-    times: dict[str, list[float]] = {name: [] for name in plans}
-    for name in [*plans, *reversed(plans)]:
-        ours.model.overlap = plans[name]
-        step = bench.captured(ours, shared=False)
+def captured_in_turns(bench: Bench, arms: dict[str, Callable[[], Ours]]) -> dict[str, Any]:
+    """Times each arm's step there and back. Two graphs do not fit 80 GB, so each is made anew."""
+    times: dict[str, list[float]] = {name: [] for name in arms}
+    for name in [*arms, *reversed(arms)]:
+        step = bench.captured(arms[name](), shared=False)
         times[name].append(bench.sustained_ms(step, window_ms=500))
         step.release()
         bench.forget_arms()
-    arms = {name: summary(each) for name, each in times.items()}
+    return {name: summary(each) for name, each in times.items()}
+
+
+def whole_steps(bench: Bench, shape: Shape) -> dict[str, Any]:
+    """Times each plan on one model."""
+
+    def under(plan: dt.Overlap | None) -> Ours:
+        ours.model.overlap = plan
+        return ours
+
+    ours = Ours(bench, shape, bench.ranks)
+    plans = {"ours": None, **reference_plans(bench)}
+    arms = captured_in_turns(bench, {name: partial(under, plan) for name, plan in plans.items()})
     return {"shape": str(shape), "arms": arms, "skipped_steps": int(ours.optimizer.notice.count)}
 
 
@@ -100,21 +109,12 @@ def data_parallel(bench: Bench, shape: Shape) -> dict[str, Any]:
 
 
 def zero_stages(bench: Bench, shape: Shape) -> tuple[dict[str, Any], dict[str, float]]:
-    """Times steps with and without sharded weights. The target for "zero3.of_zero2" is 0.95.
-
-    Two graphs do not fit 80 GB, so each is made anew.
-    """
+    """Times steps with and without sharded weights. The target for "zero3.of_zero2" is 0.95."""
     models = {
         "ZeRO-2": Ours(bench, shape, bench.ranks),
         "ZeRO-3": Ours(bench, shape, bench.ranks, shard_weights=True),
     }
-    times: dict[str, list[float]] = {name: [] for name in models}
-    for name in [*models, *reversed(models)]:
-        step = bench.captured(models[name], shared=False)
-        times[name].append(bench.sustained_ms(step, window_ms=500))
-        step.release()
-        bench.forget_arms()
-    arms = {name: summary(each) for name, each in times.items()}
+    arms = captured_in_turns(bench, {name: lambda ours=ours: ours for name, ours in models.items()})
     details = {
         "shape": str(shape),
         "dp": bench.ranks.dp.size,

@@ -95,9 +95,8 @@ def _add_sketch(sketches: Sketches, name: str, value: Any) -> None:
 @contextmanager
 def _gradients_set_aside(program: Program) -> Iterator[None]:
     """The block starts with the sharded buckets' gradients at zero, and they are then restored."""
-    owners = [owner for owner in program.owners if owner.gradients.memory is not None]
-    if not program.call.differentiable:
-        owners = []
+    owners = program.owners if program.call.differentiable else []
+    owners = [owner for owner in owners if owner.gradients.memory is not None]
     on_host = {
         owner: [accumulator.cpu() for accumulator in owner.gradients.accumulators()]
         for owner in owners

@@ -2,7 +2,7 @@
 
 import warnings
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..planning.sublayer import Sublayer
 from ..sharding.placement import Placement
@@ -26,6 +26,13 @@ def _common_ancestor(first: str, second: str) -> str:
             break
         shared.append(part)
     return ".".join(shared)
+
+
+def _fits(parameter: Tensor, shape: tuple[int, ...], placement: Placement) -> bool:
+    """Whether kernels can read it as a tp shard. A run of one is gathered only from a bucket."""
+    if owner_of(parameter) or local_of(parameter).shape == shape:
+        return True
+    return not (isinstance(parameter, ShardedTensor) or placement.cut)
 
 
 class Structure:
@@ -83,11 +90,7 @@ class Structure:
     def _check_parameters(self) -> None:
         for (sublayer, name), (shape, placement) in self.made.items():
             now = dict(sublayer.named_parameters(recurse=False)).get(name)
-            # A run of a shard is gathered only if it lies in a bucket.
-            usable = now is not None and (owner_of(now) or local_of(now).shape == shape)
-            if now is None or not (
-                usable or (type(now) is not ShardedTensor and not placement.cut)
-            ):
+            if now is None or not _fits(now, shape, placement):
                 raise RuntimeError(
                     f"{self.paths[sublayer]}.{name} is no longer a parameter with a shard of "
                     f"{list(shape)}; kernels read it directly, {ADVICE}. "

@@ -29,9 +29,8 @@ def note_direct_use(leaf: Any) -> None:
         return
     if HOOK in (leaf._backward_hooks or ()):
         return
-    leaf.register_hook(
-        _finish_gradient
-    ).remove()  # torch makes the dict, and ties it to the tensor.
+    # torch makes the dict, and ties it to the tensor.
+    leaf.register_hook(_finish_gradient).remove()
     hooks: Any = leaf._backward_hooks
     theirs = dict(hooks)
     hooks.clear()
@@ -57,11 +56,9 @@ def _finish_gradient(reference: Any, gradient: Tensor | None) -> Tensor | None:
         raise RuntimeError(
             f"create_graph=True cannot differentiate the sharded gradient of {layout.names[0]}"
         )
-    shard = (
-        laid_out(gradient, layout.without_run).float().clone(memory_format=torch.contiguous_format)
-    )
-    exchange(
-        peers, f"the gradient of your own use of {layout.names[0]}", None, layout.ranks.timeout
-    )
+    shard = laid_out(gradient, layout.without_run)
+    shard = shard.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    what = f"the gradient of your own use of {layout.names[0]}"
+    exchange(peers, what, None, layout.ranks.timeout)
     average = layout.run_of(peers.all_reduce(shard)) / peers.size
     return ShardedTensor(Shard(average.to(gradient.dtype), layout))

@@ -231,8 +231,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
         layout = layout_of(gradient, ranks)
         local = gradient.shard.read() if isinstance(gradient, ShardedTensor) else gradient
         parts = counted.setdefault(layout.run and layout.run.peers, [])
-        if layout.over_tp or ranks.tp.rank == 0:
-            parts += layout.counted(local)
+        parts += layout.counted_over_tp(local)
     squares = sum_of_squares(counted.pop(None), ranks.device)
     for peers, parts in counted.items():
         assert peers is not None

@@ -125,6 +125,10 @@ class Layout:
             return [local] if local.numel() else []
         return [box.values for box in self.boxes(local.contiguous()) if box.holders[0] == rank]
 
+    def counted_over_tp(self, local: Tensor) -> list[Tensor]:
+        """Like `counted`, for a sum over tp, in which the first rank counts a replicated tensor."""
+        return self.counted(local) if self.over_tp or self.ranks.tp.rank == 0 else []
+
     # From the whole to a part. These need no other rank.
 
     def cut(self, whole: Tensor) -> Tensor:

@@ -23,9 +23,9 @@ from .optimizer_trials import (
 from .own_gradients import AVERAGING
 from .own_parameters import OwnParameters, half_adopted, own_parameters
 from .record import masters_of, record_of
-from .sharded_tensor import ShardedTensor, sharded_like
+from .sharded_tensor import ShardedTensor, sharded_if_whole
 from .stand_ins import LocalStandIns, StandIns, WholeStandIns
-from .stepping import IN_TRIAL, STEPPING, steps_running
+from .stepping import IN_TRIAL, STEPPING, parameters_of, steps_running
 
 
 @dataclass
@@ -77,7 +77,7 @@ def before_step(optimizer: Optimizer, arguments: Any, keywords: Any) -> None:
             f"the last step of this {type(optimizer).__name__} was interrupted, and its "
             "zero_grad() may have missed gradients since; call that again, and go on"
         )
-    parameters = _parameters_of(optimizer)
+    parameters = parameters_of(optimizer)
     masters = masters_of(parameters[0]) if parameters else None
     if masters is not None and masters.optimizer() is optimizer:
         return
@@ -104,10 +104,6 @@ def before_step(optimizer: Optimizer, arguments: Any, keywords: Any) -> None:
         hooks.move_to_end(HOOK, last)
 
 
-def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _enter_step(optimizer: Optimizer, arguments: Any, keywords: Any) -> Any:
     if torch.compiler.is_compiling():
         return None
@@ -115,7 +111,7 @@ def _enter_step(optimizer: Optimizer, arguments: Any, keywords: Any) -> Any:
     if known.depth:
         known.depth += 1  # It has called its base class's step.
         return None
-    ours = [each for each in _parameters_of(optimizer) if type(each) is ShardedTensor]
+    ours = [each for each in parameters_of(optimizer) if type(each) is ShardedTensor]
     _note_step([parameter for parameter in ours if parameter.grad is not None])
     itself, *rest = arguments
     if known.kind is not None:
@@ -191,9 +187,7 @@ def _shard_loaded_state(optimizer: Optimizer, parameters: list[ShardedTensor]) -
     for parameter in parameters:
         state = optimizer.state.get(parameter, {})
         for key, value in state.items():
-            whole = type(value) is Tensor and value.shape == parameter.shape
-            if whole and not parameter.shard.layout.is_whole:
-                state[key] = sharded_like(value, parameter)
+            state[key] = sharded_if_whole(value, parameter)
 
 
 def _note_step(stepped: list[ShardedTensor]) -> None:

@@ -14,6 +14,7 @@ from .meetings import exchange
 from .own_gradients import OwnGradients
 from .ranks import Ranks
 from .record import placement_of
+from .stepping import parameters_of
 
 # How far a parameter has been taken care of.
 NEW = 0
@@ -24,6 +25,10 @@ ADOPTED = 2
 _WAITING: "WeakKeyDictionary[nn.Module, OwnParameters]" = WeakKeyDictionary()
 # Those that have left any parameter at `EQUAL_OVER_TP`, in order.
 _HALF_DONE: "WeakKeyDictionary[OwnParameters, None]" = WeakKeyDictionary()
+
+
+def is_our_module(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("domino_triton.")
 
 
 def own_parameters(ranks: Ranks) -> "OwnParameters":
@@ -60,10 +65,10 @@ class OwnParameters:
         """Sees to these parameters of a module, and to those of `ranks.holders`."""
         holders = self.ranks.holders
         parents = [holder for holder in holders if isinstance(holder, nn.Module)]
-        found = [p for parent in parents for p in parent.parameters()]
+        found: list[Tensor] = [p for parent in parents for p in parent.parameters()]
         for holder in list(holders):
             if not isinstance(holder, nn.Module):
-                found += [p for group in holder.param_groups for p in group["params"]]
+                found += parameters_of(holder)
             if training or isinstance(holder, nn.Module):
                 del holders[holder]
         new = self._behind([*parameters, *found], ADOPTED if training else EQUAL_OVER_TP)
@@ -78,9 +83,8 @@ class OwnParameters:
 
     def _wait_for(self, roots: Iterable[nn.Module], parameters: set[Tensor]) -> None:
         for module in dict.fromkeys(each for root in roots for each in root.modules()):
-            is_ours = type(module).__module__.startswith("domino_triton.")
             holds_one = not parameters.isdisjoint(module.parameters(recurse=False))
-            if holds_one and not is_ours and module not in _WAITING:
+            if holds_one and not is_our_module(module) and module not in _WAITING:
                 _WAITING[module] = self
                 module.register_forward_pre_hook(_before_waiting_module)
 

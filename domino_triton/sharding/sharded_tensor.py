@@ -237,6 +237,14 @@ def sharded_like(values: Tensor, like: ShardedTensor) -> ShardedTensor:
     return ShardedTensor(Shard(local, layout))
 
 
+def sharded_if_whole(state: Any, parameter: ShardedTensor) -> Any:
+    """Shards optimizer state that a load has left whole. Any other value stays as it is."""
+    whole = type(state) is Tensor and state.shape == parameter.shape
+    if whole and not parameter.shard.layout.is_whole:
+        return sharded_like(state, parameter)
+    return state
+
+
 def local_shape(tensor: Tensor) -> torch.Size:
     """The shape of this rank's tp shard, which is what kernels see."""
     return tensor.shard.layout.shape if isinstance(tensor, ShardedTensor) else tensor.shape

@@ -5,6 +5,7 @@ import traceback
 from contextvars import ContextVar
 from weakref import WeakSet
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from .layout import Layout
@@ -13,6 +14,10 @@ from .layout import Layout
 STEPPING = ContextVar[Optimizer | None]("stepping", default=None)
 IN_TRIAL = WeakSet[Optimizer]()  # copies that step a made-up parameter
 STEP_WRAPPER = "Optimizer.profile_hook_step.<locals>.wrapper"
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def steps_running(optimizer: Optimizer) -> int:

@@ -15,7 +15,7 @@ from torch.optim.optimizer import (
 
 from . import dispatch  # noqa: F401  It gives sharded tensors their operators.
 from .optimizer_hooks import before_step
-from .own_parameters import own_parameters
+from .own_parameters import is_our_module, own_parameters
 from .ranks import Ranks, ranks_in
 
 
@@ -27,7 +27,7 @@ def watch_torch() -> None:
 
 
 def _on_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if child is None or type(parent).__module__.startswith("domino_triton."):
+    if child is None or is_our_module(parent):
         return
     ranks = ranks_in(child)
     if ranks is None:

@@ -30,7 +30,13 @@ from ..sharding import stand_ins
 from ..sharding.full_tensors import placements, pp_of, tp_of
 from ..sharding.optimizer_hooks import end_interrupted_step
 from ..sharding.placement import Box, Placement
-from ..sharding.sharded_tensor import ShardedTensor, laid_out, local_of, local_shape, sharded_like
+from ..sharding.sharded_tensor import (
+    ShardedTensor,
+    laid_out,
+    local_of,
+    local_shape,
+    sharded_if_whole,
+)
 from .manifest import Manifest
 from .optimizer import ShardedOptimizer
 
@@ -141,8 +147,8 @@ class LocalWeight:
             elif kind == "state":
                 if not isinstance(state.get(key), Tensor):
                     state[key] = torch.zeros_like(self.tensor)
-                elif isinstance(self.tensor, ShardedTensor) and _is_whole(state[key], self.tensor):
-                    state[key] = sharded_like(state[key], self.tensor)
+                elif isinstance(self.tensor, ShardedTensor):
+                    state[key] = sharded_if_whole(state[key], self.tensor)
                 boxes += self.boxes(f"state/{key}/", state[key])
             else:
                 state[key] = self._tensor_for(kind, state.get(key), entry, manifest)
@@ -170,11 +176,6 @@ class LocalWeight:
 
     def _state(self) -> dict[str, Any]:
         return {} if self.optimizer is None else self.optimizer.state.get(self.tensor, {})
-
-
-def _is_whole(state: Tensor, parameter: ShardedTensor) -> bool:
-    """Whether it is still the whole tensor that `load_state_dict` has put there."""
-    return not (isinstance(state, ShardedTensor) or parameter.shard.layout.is_whole)
 
 
 def local_weights(

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..scheduler.capturing import on_replay
+from ..sharding.stepping import parameters_of
 
 GROWTH_INTERVAL = 2000
 
@@ -73,7 +74,7 @@ def step_unless(skipped: Tensor, optimizer: Optimizer, divisor: Tensor, has_stat
     ask_host = not (skipped.is_cuda and has_state)
     if ask_host and skipped:
         return has_state
-    gradients = [p.grad for p in _parameters_of(optimizer) if p.grad is not None]
+    gradients = [p.grad for p in parameters_of(optimizer) if p.grad is not None]
     if not gradients:
         return True
     if skipped.is_cuda and all(group.get("fused") for group in optimizer.param_groups):
@@ -88,10 +89,6 @@ def step_unless(skipped: Tensor, optimizer: Optimizer, divisor: Tensor, has_stat
     return True
 
 
-def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _step_fused(optimizer: Any, skipped: Tensor, divisor: Tensor) -> None:
     """torch's fused optimizers divide and skip by themselves, told as its GradScaler tells them."""
     optimizer.grad_scale = divisor
@@ -101,7 +98,7 @@ def _step_fused(optimizer: Any, skipped: Tensor, divisor: Tensor) -> None:
 
 @contextmanager
 def _undone_if(skipped: Tensor, optimizer: Optimizer) -> Iterator[None]:
-    tensors = _parameters_of(optimizer)
+    tensors = parameters_of(optimizer)
     for state in optimizer.state.values():
         tensors += [value for value in state.values() if isinstance(value, Tensor)]
     before = [tensor.clone() for tensor in tensors]

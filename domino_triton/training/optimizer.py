@@ -21,7 +21,7 @@ from ..sharding.optimizer_trials import FUSED, distinct, is_element_wise
 from ..sharding.own_parameters import own_parameters
 from ..sharding.ranks import Ranks, ranks_in
 from ..sharding.record import all_masters_of, is_replicated, owner_of
-from ..sharding.sharded_tensor import ShardedTensor, local_shape
+from ..sharding.sharded_tensor import ShardedTensor
 from ..sharding.shards import ShardedBucket
 from .fused_adam import FusedAdam, takes_over
 from .guards import LossScale, SkipNotice, step_unless
@@ -208,11 +208,7 @@ class ShardedOptimizer(Optimizer):
 
     def _answered_for(self, own: Slice) -> list[Tensor]:
         """The parts of a gradient that this tp rank counts in the norm."""
-        placement = self.placements[own.parameter]
-        if all(piece.holders[0] == self.tp.rank for piece in placement.pieces):
-            return [own.gradient]
-        boxes = placement.boxes_of_run(own.gradient, local_shape(own.parameter), own.start)
-        return [box.values for box in boxes if box.holders[0] == self.tp.rank]
+        return owner_of(own.parameter).run_layouts[own.parameter].counted_over_tp(own.gradient)
 
     def _make_inner(self, make: Callable[..., Optimizer], options: dict[str, Any]) -> Optimizer:
         """Makes the torch optimizer of the masters, or failing that gives the parameters back."""
