@@ -71,7 +71,7 @@ def _scatter_rows_kernel(
 
 
 def sum_rows(rows: Tensor, total: Tensor | None, out: Tensor) -> None:
-    """out [W] = total [W] + rows [T, W].sum(0)."""
+    """out = total + rows [T, W].sum(0). Both are contiguous, with W values in any shape."""
     block_rows = 256
     block_columns = 32
     grid = (cards.ceil_div(rows.shape[1], block_columns),)
@@ -91,7 +91,7 @@ def scatter_rows(rows: Tensor, ids: Tensor, table: Tensor) -> None:
 
 
 def sum_rows_reference(rows: Tensor, total: Tensor | None, out: Tensor) -> None:
-    sums = rows.sum(0, dtype=torch.float32)
+    sums = rows.sum(0, dtype=torch.float32).view(out.shape)
     out.copy_(sums if total is None else sums + total)
 
 

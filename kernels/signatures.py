@@ -19,6 +19,7 @@ from torch import Tensor
 from .activations import Activation
 from .add_norm import UNCHANGED, AddNormGradients, Branch, Norm
 from .cross_entropy import Entropy
+from .delta_heads import Carry, DeltaHeads, DeltaWeights
 from .epilogues import PLAIN, Epilogue
 from .fp8 import Amax, Fp8Layouts, Fp8Tensor
 from .heads import HeadLayout, Span
@@ -111,6 +112,48 @@ class AttentionBwdFn(Protocol):
         d_out    [T, H * D] for the whole batch
         delta    fp32 [H, T] from `row_statistics`. The call may write the span's columns.
         returns  [span.rows, (H + 2 KV) * D]
+        """
+
+
+class DeltaNetFwdFn(Protocol):
+    def __call__(
+        self,
+        projected: Tensor,
+        weights: DeltaWeights,
+        carry: Carry,
+        start: Tensor,
+        heads: DeltaHeads,
+        eps: float,
+    ) -> tuple[Tensor, Carry, Any]:
+        """All of DeltaNet between its two projections, on one chunk.
+
+        projected  [T, heads.width]
+        carry      from the rows before these
+        start      int32 [T], never falling: the first row of each row's document, which is
+                   negative if that lies before these
+        eps        of the output's RMSNorm
+        returns    the output [T, heads.output_width], the carry for the rows after these, and
+                   whatever the same suite's `deltanet_bwd` needs
+        """
+
+
+class DeltaNetBwdFn(Protocol):
+    def __call__(
+        self,
+        projected: Tensor,
+        weights: DeltaWeights,
+        carry: Carry,
+        start: Tensor,
+        heads: DeltaHeads,
+        eps: float,
+        saved: Any,
+        d_out: Tensor,
+        d_carry: Carry,
+    ) -> tuple[Tensor, Carry, DeltaWeights]:
+        """The gradients of `projected` and of `carry`, and the terms of the weights'.
+
+        saved           the last result of `deltanet_fwd` on the arguments before it
+        d_out, d_carry  the gradients of its other two results
         """
 
 

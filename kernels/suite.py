@@ -14,6 +14,7 @@ from . import (
     attention,
     attention_reference,
     cross_entropy,
+    deltanet_reference,
     dropout,
     fp8,
     fp8_matmul,
@@ -42,6 +43,8 @@ class KernelSuite:
     fp8_quantize: signatures.Fp8QuantizeFn
     attention_fwd: signatures.AttentionFwdFn
     attention_bwd: signatures.AttentionBwdFn
+    deltanet_fwd: signatures.DeltaNetFwdFn
+    deltanet_bwd: signatures.DeltaNetBwdFn
     apply_rotary: signatures.ApplyRotaryFn
     qk_norm_sums: signatures.QkNormSumsFn
     add_norm_fwd: signatures.AddNormFwdFn
@@ -66,6 +69,8 @@ REFERENCE_KERNELS = KernelSuite(
     fp8_quantize=fp8_reference.fp8_quantize_reference,
     attention_fwd=attention_reference.attention_fwd_reference,
     attention_bwd=attention_reference.attention_bwd_reference,
+    deltanet_fwd=deltanet_reference.deltanet_fwd_reference,
+    deltanet_bwd=deltanet_reference.deltanet_bwd_reference,
     apply_rotary=rotary_reference.apply_rotary_reference,
     qk_norm_sums=rotary_reference.qk_norm_sums_reference,
     add_norm_fwd=add_norm_reference.add_norm_fwd_reference,
@@ -90,6 +95,8 @@ TRITON_KERNELS = KernelSuite(
     fp8_quantize=fp8.fp8_quantize,
     attention_fwd=attention.attention_fwd,
     attention_bwd=attention.attention_bwd,
+    deltanet_fwd=deltanet_reference.deltanet_fwd_reference,
+    deltanet_bwd=deltanet_reference.deltanet_bwd_reference,
     apply_rotary=rotary.apply_rotary,
     qk_norm_sums=rotary.qk_norm_sums,
     add_norm_fwd=add_norm.add_norm_fwd,

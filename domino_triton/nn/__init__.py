@@ -2,6 +2,7 @@
 
 from .attention import Attention
 from .custom import Custom
+from .deltanet import DeltaNet
 from .experts import Experts
 from .linear import ColumnParallelLinear, RowParallelLinear
 from .mlp import MLP
@@ -12,6 +13,7 @@ __all__ = [
     "Attention",
     "ColumnParallelLinear",
     "Custom",
+    "DeltaNet",
     "Experts",
     "RowParallelLinear",
     "Stack",

@@ -85,6 +85,14 @@ class ParameterFactory:
         """A vector, [own], that starts as `value`."""
         return self._make((_total_size(pieces),), Placement(tuple(pieces), mean=value))
 
+    def log_of_uniform(self, pieces: Sequence[Piece], bounds: tuple[float, float]) -> nn.Parameter:
+        """A vector, [own], whose exponential starts uniform between `bounds`."""
+        return self._make((_total_size(pieces),), Placement(tuple(pieces), log_of_uniform=bounds))
+
+    def filters(self, pieces: Sequence[Piece], taps: int) -> nn.Parameter:
+        """The weight of a depthwise convolution, [own, 1, taps]."""
+        return self._make((_total_size(pieces), 1, taps), Placement(tuple(pieces), std=self.std))
+
     def bias(self, pieces: Sequence[Piece]) -> nn.Parameter:
         """The bias, [own], of a matrix whose rows are these pieces."""
         renamed = [
@@ -119,6 +127,19 @@ def initialise(parameter: Tensor, seed: int, prefix: str = "") -> None:
     if placement.std:
         for box in own_boxes(parameter, placement):
             fill_random(box._replace(name=prefix + box.name), seed, placement.std)
+    if placement.log_of_uniform:
+        low, high = placement.log_of_uniform
+        for box in own_boxes(parameter, placement):
+            # As one fp32 row of a matrix.
+            row = Box(
+                name=prefix + box.name,
+                shape=(1, *box.shape),
+                offsets=(0, *box.offsets),
+                values=box.values.float()[None],
+                holders=box.holders,
+            )
+            fill_random(row, seed, (high - low) / 2, normal=False)
+            box.values.copy_(torch.log(row.values[0] + (high + low) / 2))
 
 
 @torch.no_grad()

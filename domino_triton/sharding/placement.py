@@ -50,6 +50,8 @@ class Placement:
     transposed: bool = False  # the whole tensor is stored [in, out]
     mean: float = 0.0  # of its initial values
     std: float = 0.0
+    # If given, the initial values are logarithms of uniform ones between these bounds.
+    log_of_uniform: tuple[float, float] | None = None
 
     @property
     def cut(self) -> bool:
