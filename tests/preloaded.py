@@ -29,9 +29,9 @@ MODULES = [
 def _load_each_family():
     import transformers
 
-    from tests.reference import FAMILIES
+    from tests.reference import FAMILIES, WITH_HEAD
 
-    for family in FAMILIES:
+    for family in FAMILIES.keys() - WITH_HEAD.keys():
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[family]]
 
 

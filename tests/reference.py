@@ -10,7 +10,12 @@ import torch
 import transformers
 
 # The last two are imported here so that they are loaded before ranks fork.
-from transformers import AutoModelForCausalLM, GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
+from transformers import (  # noqa: F401
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    GPT2LMHeadModel,
+    LlamaForCausalLM,
+)
 
 import domino_triton as dt
 from domino_triton.models.configs import load_config
@@ -18,6 +23,7 @@ from domino_triton.models.heads import model_class
 from domino_triton.nn.options import EngineOptions
 from domino_triton.sharding.ranks import ranks_of
 from tests.compare import assert_close
+from tests.text_models import WITH_HEAD
 
 VOCABULARY = 101
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
@@ -73,6 +79,8 @@ _GRANITE = _SMALL | {
 _GRANITE |= {"logits_scaling": 1.7}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 _LONG = {"type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.1, 2.0, 5.0]}
+_LLAMA4 = _YARN | {"original_max_position_embeddings": 4, "llama_4_scaling_beta": 0.4}
+_MROPE = {"rope_theta": 300.0, "mrope_section": [2, 2, 2], "mrope_interleaved": True}
 _BALANCED = {"num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.3}
 _SPARSE = _SMALL | _BALANCED | {"num_experts": 5}
 FAMILIES |= {
@@ -106,6 +114,7 @@ FAMILIES |= {
     "hyperclovax": _GRANITE,
     "jais2": _SMALL,
     "ministral": _HEADS | _LAYERS,
+    "ministral3": _HEADS | {"rope_parameters": _LLAMA4 | {"rope_theta": 300.0, "factor": 16.0}},
     "mixtral": _SMALL | _BALANCED | {"num_local_experts": 4, "sliding_window": 5},
     "olmo2": _SMALL | {"attention_bias": True},
     "olmo3": _SMALL | _LAYERS | {"rope_theta": 300.0, "rope_scaling": _YARN},
@@ -119,6 +128,9 @@ FAMILIES |= {
     "qwen2_moe": _SPARSE
     | {"moe_intermediate_size": 13, "shared_expert_intermediate_size": 22, "mlp_only_layers": [0]},
     "qwen3_moe": _SPARSE | {"moe_intermediate_size": 13, "head_dim": 12, "norm_topk_prob": True},
+    "qwen3_vl_moe_text": _SPARSE
+    | {"moe_intermediate_size": 13, "head_dim": 12, "rope_parameters": _MROPE},
+    "qwen3_vl_text": _HEADS | {"rope_parameters": _MROPE},
     "seed_oss": _HEADS | {"attention_dropout": 0.0, "residual_dropout": 0.0},
     "smollm3": _SMALL
     | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 5},
@@ -129,6 +141,11 @@ FAMILIES |= {
 SPARSE_FAMILIES = [name for name, settings in FAMILIES.items() if "num_experts_per_tok" in settings]
 # Between them, these have each building block that the first families lack.
 BLOCKS = ["gemma2", "gemma3_text", "glm4", "granite", "olmo3", "phi3", "olmoe", "qwen2_moe"]
+
+
+def causal_lm_class(config):
+    """transformers' class, or ours around its text model where it has none."""
+    return WITH_HEAD.get(config.model_type) or MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
 def config_of(family, **changes):
@@ -152,7 +169,7 @@ def reference_model(family, **changes):
     with torch.random.fork_rng([]), config_folder(settings) as folder:
         torch.manual_seed(1)
         config = transformers.AutoConfig.from_pretrained(folder)
-        model = AutoModelForCausalLM.from_config(config, **EAGER)
+        model = causal_lm_class(config)._from_config(config, **EAGER)
         model.stored_settings = settings
         for name, parameter in model.named_parameters():
             gain = parameter.ndim == 1 and name.endswith("weight")
@@ -161,7 +178,9 @@ def reference_model(family, **changes):
 
 
 def loaded_in_transformers(folder):
-    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **EAGER)
+    kind = WITH_HEAD.get(transformers.AutoConfig.from_pretrained(folder).model_type)
+    kind = kind or AutoModelForCausalLM
+    model, report = kind.from_pretrained(folder, output_loading_info=True, **EAGER)
     assert not any(report.values()), report
     return model
 

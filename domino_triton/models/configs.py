@@ -41,6 +41,16 @@ _WINDOW_SETTINGS = {
 }
 # The overrides of the rope, in the order in which they apply.
 _ROPE_SETTINGS = ("rope_scaling", "rope_parameters", "rope_theta", "partial_rotary_factor")
+# What `rope_parameters` keep when an override gives another kind of rope.
+_OF_ANY_ROPE = (
+    "rope_theta",
+    "partial_rotary_factor",
+    "mrope_section",
+    "mrope_interleaved",
+    "llama_4_scaling_beta",
+)
+# Every model has these, but the config of a multimodal model's text model may not declare them.
+_COMMON_DEFAULTS = {"tie_word_embeddings": False, "bos_token_id": None, "eos_token_id": None}
 _DEFAULT_LABELS = 2  # transformers stores no `id2label` for this many with their default names.
 
 
@@ -102,7 +112,8 @@ def config_from_settings(settings: dict[str, Any], overrides: dict[str, Any] | N
     for name, value in overrides.items():
         attribute = "rope_parameters" if name in _ROPE_SETTINGS else name
         is_head_size = name == "head_dim" and family.reads("head_dim")
-        if not (name in aliases or is_head_size or hasattr(config_class, attribute)):
+        is_declared = name in aliases or hasattr(config_class, attribute)
+        if not (is_declared or is_head_size or name in _COMMON_DEFAULTS):
             raise ValueError(f"{name}={value!r} is not a setting of a {model_type} config")
         if name not in _ROPE_SETTINGS:
             stored = aliases.get(name, name)
@@ -113,6 +124,9 @@ def config_from_settings(settings: dict[str, Any], overrides: dict[str, Any] | N
     settings = _with_rope_overrides(model_type, settings, overrides)
 
     config = _validated(model_type, settings)
+    for name, default in _COMMON_DEFAULTS.items():
+        if not hasattr(config, name):
+            setattr(config, name, default)
     if model_type == "ministral" and config.head_dim is None:  # transformers' class needs it.
         config.head_dim = config.hidden_size // config.num_attention_heads
     return config
@@ -200,9 +214,9 @@ def _with_rope_overrides(
 def _override_rope(old: dict[str, Any], name: str, value: Any) -> dict[str, Any]:
     """Applies one override to `rope_parameters`.
 
-    A new kind keeps the theta and the rotated fraction of a head, unless it gives its own. Where
-    each type of layer has its own rope, an override means that of full attention, as the same name
-    does in a published config.
+    A new kind keeps the settings that belong to no kind, unless it gives its own. Where each type
+    of layer has its own rope, an override means that of full attention, as the same name does in a
+    published config.
     """
     if has_rope_by_layer(old):
         if name == "rope_parameters" and has_rope_by_layer(value):
@@ -214,5 +228,8 @@ def _override_rope(old: dict[str, Any], name: str, value: Any) -> dict[str, Any]
     if name in ("rope_theta", "partial_rotary_factor"):
         return old | {name: value}
     new = value or {}
-    kept = {key: old[key] for key in ("rope_theta", "partial_rotary_factor") if key in old}
+    names = list(_OF_ANY_ROPE)
+    if "llama_4_scaling_beta" in old:  # The queries' scale steps up at multiples of this length.
+        names.append("original_max_position_embeddings")
+    kept = {key: old[key] for key in names if key in old}
     return kept | {"rope_type": new.get("type", "default"), **new}

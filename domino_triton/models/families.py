@@ -101,7 +101,7 @@ _ALWAYS_NORMALISED = {"experts": Setting("num_local_experts"), "norm_topk_prob":
 _MOE = _PLAIN.but("", **_SPARSE)
 _QWEN_MOE = _MOE.but(
     "",
-    sublayers=readings.qwen_moe_sublayers,
+    sublayers=lambda config, layer: ["attention", readings.qwen_mlp(config, layer)],
     experts={"width": Setting("moe_intermediate_size")},
 )
 
@@ -247,6 +247,10 @@ FAMILIES = {
     "jais2": LLAMA.but("Jais2ForCausalLM", norms=_LAYER_NORM, mlp={"gated": False}),
     "llama": LLAMA,
     "ministral": _PLAIN.but("MinistralForCausalLM", attention=_WINDOW_BY_LAYER),
+    "ministral3": _PLAIN.but(
+        "Ministral3ForCausalLM",
+        attention={**_WINDOW, "llama_4_scaling": readings.llama_4_scaling},
+    ),
     "mistral": _PLAIN.but("MistralForCausalLM", attention=_WINDOW),
     "mixtral": _MOE.but(
         "MixtralForCausalLM",
@@ -293,6 +297,15 @@ FAMILIES = {
         "Qwen3MoeForCausalLM",
         attention={**_BIAS, **_WINDOW, "qk_norm": True},
     ),
+    # transformers has these two with a head only inside the multimodal model. On text, the three
+    # positions of their multimodal rotary embedding are equal, which makes it the ordinary one.
+    "qwen3_vl_moe_text": _QWEN_MOE.but(
+        "Qwen3VLMoeTextModel",
+        attention={**_BIAS, "qk_norm": True},
+        experts={"norm_topk_prob": True},
+        per_expert=(),
+    ),
+    "qwen3_vl_text": _PLAIN.but("Qwen3VLTextModel", attention={**_BIAS, "qk_norm": True}),
     "seed_oss": LLAMA.but(
         "SeedOssForCausalLM",
         layers={"residual_dropout": Setting("residual_dropout")},

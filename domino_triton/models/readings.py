@@ -127,6 +127,15 @@ def exaone4_rope(config: Any, layer: int) -> dict[str, Any] | None:
     return None
 
 
+def llama_4_scaling(config: Any, layer: int) -> tuple[float, int] | None:
+    names = ("llama_4_scaling_beta", "original_max_position_embeddings")
+    for name in names:
+        if config.rope_parameters.get(name) is None:
+            raise ValueError(f"the config's rope_parameters lack {name}, which scales the queries")
+    beta, length = (config.rope_parameters[name] for name in names)
+    return (beta, length) if beta != 0 else None
+
+
 def bigcode_scale(config: Any, layer: int) -> float:
     if not config.scale_attn_weights:
         return 1.0
@@ -139,7 +148,17 @@ def gpt2_scale(config: Any, layer: int) -> float:
     return bigcode_scale(config, layer) / divisor
 
 
-def qwen_moe_sublayers(config: Any, layer: int) -> list[str]:
+def qwen_mixer(config: Any, layer: int) -> str:
+    """Names the block that mixes a layer's tokens, in a family that has linear attention."""
+    blocks = {"full_attention": "attention", "linear_attention": "linear_attention"}
+    kind = config.layer_types[layer]
+    if kind not in blocks:
+        raise unsupported("layer_types", kind, " and ".join(blocks))
+    return blocks[kind]
+
+
+def qwen_mlp(config: Any, layer: int) -> str:
+    """Names a layer's second block, in a family where only some layers need have experts."""
     if config.decoder_sparse_step < 1:
         raise unsupported("decoder_sparse_step", config.decoder_sparse_step, "1 or more")
     sparse = (
@@ -147,4 +166,4 @@ def qwen_moe_sublayers(config: Any, layer: int) -> list[str]:
         and (layer + 1) % config.decoder_sparse_step == 0
         and layer not in config.mlp_only_layers
     )
-    return ["attention", "experts" if sparse else "mlp"]
+    return "experts" if sparse else "mlp"

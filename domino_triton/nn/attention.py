@@ -21,15 +21,16 @@ from ..sharding.record import placement_of
 from .attention_parts import (
     AttentionContext,
     AttentionCore,
+    GatedQKVProjection,
     OutputGate,
     OutputProjection,
     QKNorm,
     QKTransform,
     QKVProjection,
+    QueryScale,
 )
 from .head_split import HeadSplit
 from .parallel_block import ParallelBlock
-from .projection import Projection
 from .rope import Rope
 
 LARGEST_HEAD = 256
@@ -40,6 +41,7 @@ class AttentionParts(NamedTuple):
 
     qkv: QKVProjection
     transform: QKTransform
+    query_scale: QueryScale | None
     core: AttentionCore
     gate: OutputGate | None
     output: OutputProjection
@@ -52,7 +54,9 @@ class Attention(ParallelBlock[AttentionContext]):
     interleaved: rotates neighbouring columns together, in place of one from each half.
     window:      limits a token to that many keys, with its own.
     qk_norm:     True for an RMSNorm of each head, or "all" for one over all heads.
-    output_gate: multiplies attention's output by a sigmoid of another projection of norm(x).
+    output_gate: multiplies attention's output by a sigmoid of more rows of "q.weight", which is
+                 then [heads, (query, gate), head size].
+    llama_4_scaling: (beta, length). Multiplies a query by 1 + beta * log(1 + position // length).
     bias:        of Q, K, V and the gate. `out_bias` defaults to it.
     dropout:     acts on the attention weights.
     boundary:    any of `norm`, `eps`, `residual_dropout`, `post_norm` and `residual_scale`.
@@ -74,6 +78,7 @@ class Attention(ParallelBlock[AttentionContext]):
         scale: float | None = None,
         softcap: float | None = None,
         output_gate: bool = False,
+        llama_4_scaling: tuple[float, int] | None = None,
         bias: bool = False,
         out_bias: bool | None = None,
         dropout: float = 0.0,
@@ -91,6 +96,7 @@ class Attention(ParallelBlock[AttentionContext]):
             scale=scale,
             softcap=softcap,
             output_gate=output_gate,
+            llama_4_scaling=llama_4_scaling,
             bias=bias,
             out_bias=out_bias,
             dropout=dropout,
@@ -113,6 +119,8 @@ class Attention(ParallelBlock[AttentionContext]):
             raise ValueError(f"qk_norm={qk_norm!r} is not False, True or 'all'")
         check_positive(scale=scale, softcap=softcap)
         check_probability("dropout", dropout)
+        if llama_4_scaling is not None:
+            _check_llama_4_scaling(llama_4_scaling)
         if interleaved and rope is None:
             raise ValueError("interleaved says which columns rotate together, so it needs rope")
 
@@ -123,13 +131,14 @@ class Attention(ParallelBlock[AttentionContext]):
         self.window = window
         self.qk_norm = qk_norm
         self.output_gate = output_gate
+        self.llama_4_scaling = llama_4_scaling
         self.biased = bias
         self.out_biased = bias if out_bias is None else out_bias
         self.dropout = dropout
 
     def bind(self, factory: ParameterFactory) -> None:
         super().bind(factory)
-        split = HeadSplit(self.all_heads, factory.rank, factory.size)
+        split = HeadSplit(self.all_heads, factory.rank, factory.size, gated=self.output_gate)
         self.split = split
         self.heads = split.heads
         self.in_weight = factory.matrix(split.pieces, self.hidden)
@@ -138,11 +147,6 @@ class Attention(ParallelBlock[AttentionContext]):
         self.out_bias = factory.replicated("out.bias", self.hidden) if self.out_biased else None
         self.query_norm = self._make_norm_weight(factory, "q")
         self.key_norm = self._make_norm_weight(factory, "k")
-        if self.output_gate:
-            rows = [split.output_piece("gate.weight")]
-            self.gate_weight = factory.matrix(rows, self.hidden)
-            self.gate_bias = factory.bias(rows) if self.biased else None
-            self.projections["gate"] = Projection(self, "gate_weight", "gate_bias")
         if self.rope:
             self.rope.move(factory.device)
 
@@ -164,13 +168,19 @@ class Attention(ParallelBlock[AttentionContext]):
             rope=self.rope,
             interleaved=self.interleaved,
         )
+        query_scale = None
+        if self.llama_4_scaling is not None:
+            beta, length = self.llama_4_scaling
+            query_scale = QueryScale(split=split, beta=beta, length=length)
+        qkv = GatedQKVProjection if self.output_gate else QKVProjection
         dropout = self.dropout if self.training else 0.0
         output = self.projections["out"]
         return AttentionParts(
-            qkv=QKVProjection(self.projections["in"], split),
+            qkv=qkv(self.projections["in"], split),
             transform=transform,
+            query_scale=query_scale,
             core=AttentionCore(split=split, window=self.window, dropout=dropout),
-            gate=OutputGate(self.projections["gate"], split) if self.output_gate else None,
+            gate=OutputGate(split) if self.output_gate else None,
             output=OutputProjection(projection=output, split=split, behind_gate=self.output_gate),
         )
 
@@ -186,7 +196,7 @@ class Attention(ParallelBlock[AttentionContext]):
         if not self.split.shared or not cut_by_rows or parameter is self.query_norm:
             return None
         if parameter is self.key_norm:
-            return self.split.sum_of_shared(self.split.key_columns)
+            return self.split.sum_of_shared(self.split.key_rows)
         for name, projection in self.projections.items():
             if any(parameter is each for each in projection.parameters()):
                 packs = name == "in"
@@ -199,7 +209,10 @@ class Attention(ParallelBlock[AttentionContext]):
 
     def sources(self, setup: Setup) -> Sources:
         parts = self.parts()
-        return {**parts.core.sources(setup), **parts.transform.sources(setup)}
+        sources = {**parts.core.sources(setup), **parts.transform.sources(setup)}
+        if parts.query_scale is not None:
+            sources.update(parts.query_scale.sources(setup))
+        return sources
 
     def inner_ops(self, ctx: AttentionContext) -> list[Op]:
         parts = self.parts()
@@ -223,13 +236,13 @@ class Attention(ParallelBlock[AttentionContext]):
         """
         parts = self.parts()
         first = parts.output.backward_ops(ctx)
-        gate_term = None
         if parts.gate is not None:
             first += parts.gate.backward_ops(ctx)
-            gate_term = parts.gate.input_gradient(ctx)
         first += parts.core.backward_ops(ctx)
+        if parts.query_scale is not None:
+            first += parts.query_scale.backward_ops(ctx)
         first += parts.transform.backward_sum_ops(ctx)
-        second = parts.transform.backward_ops(ctx) + parts.qkv.backward_ops(ctx, plus=gate_term)
+        second = parts.transform.backward_ops(ctx) + parts.qkv.backward_ops(ctx)
 
         setup = ctx.setup
         reduces = parts.transform.sums_over_heads and setup.tp.size > 1
@@ -238,8 +251,6 @@ class Attention(ParallelBlock[AttentionContext]):
     def weight_gradients(self, ctx: AttentionContext) -> list[PartialGradient]:
         parts = self.parts()
         terms = parts.output.weight_gradients(ctx) + parts.qkv.weight_gradients(ctx)
-        if parts.gate is not None:
-            terms += parts.gate.weight_gradients(ctx)
         return terms + parts.transform.weight_gradients(ctx)
 
     def _make_norm_weight(self, factory: ParameterFactory, kind: str) -> Tensor | None:
@@ -247,16 +258,26 @@ class Attention(ParallelBlock[AttentionContext]):
         name = f"{kind}_norm.weight"
         initial = 1 - gain_offset(self.norm)
         if self.qk_norm == "all":
-            pieces = [piece for piece in self.split.pieces if piece.name == f"{kind}.weight"]
-            return factory.vector([piece._replace(name=name) for piece in pieces], initial)
+            return factory.vector(self.split.norm_pieces(kind, name), initial)
         if self.qk_norm:
             return factory.replicated(name, self.heads.size, initial)
         return None
 
 
+def _check_llama_4_scaling(scaling: Any) -> None:
+    if not isinstance(scaling, tuple | list) or len(scaling) != 2 or None in scaling:
+        raise ValueError(f"llama_4_scaling={scaling!r} is not a pair, (beta, length)")
+    beta, length = scaling
+    check_positive(llama_4_scaling_beta=beta)
+    check_sizes(llama_4_scaling_length=length)
+
+
 def _from_packed(parts: AttentionParts, ctx: AttentionContext) -> list[Op]:
     """Returns the forward ops from `packed` to the input of the output projection."""
-    ops = parts.transform.forward_ops(ctx) + parts.core.forward_ops(ctx)
+    ops = parts.transform.forward_ops(ctx)
+    if parts.query_scale is not None:
+        ops += parts.query_scale.forward_ops(ctx)
+    ops += parts.core.forward_ops(ctx)
     if parts.gate is not None:
         ops += parts.gate.forward_ops(ctx)
     return ops

@@ -2,9 +2,11 @@
 
     part               forward                        backward
     QKVProjection      normed -> packed               d_packed -> d_normed
+    GatedQKVProjection normed -> packed, gate         d_packed -> d_projected -> d_normed
     QKTransform        packed, in place               d_packed, in place
+    QueryScale         packed, in place               d_packed, in place
     AttentionCore      packed -> attended             d_attended -> d_packed
-    OutputGate         attended, normed -> gated      d_attended, in place; d_gate
+    OutputGate         attended, gate -> gated        d_attended, in place; gates of d_projected
     OutputProjection   attended or gated -> partial   d_partial -> d_attended
 
 A sublayer makes them from its present settings whenever it lists its ops, so they hold no state.
@@ -23,7 +25,6 @@ from ..kernels.rotary import CosSin, HeadNorm
 from ..planning.call import Inputs
 from ..planning.op_context import (
     DROPOUT_KEY,
-    BoundFunction,
     Buffer,
     OpContext,
     PartialGradient,
@@ -64,7 +65,7 @@ class AttentionContext(OpContext):
 
     gate = Buffer()  # [rows, output width], after its sigmoid
     gated = Buffer()  # [rows, output width]
-    d_gate = Buffer()  # [rows, output width], before its sigmoid
+    d_projected = Buffer()  # [rows, projected width]: `d_packed`, with the gates' gradient
 
     @property
     def is_first_chunk(self) -> bool:
@@ -97,18 +98,60 @@ class QKVProjection:
 
         product = self.projection.forward(ctx, ctx.normed)
         qkv = ctx.op("qkv", project, multiply=product, packed=ctx.packed, writes=[ctx.packed_ready])
-        ops = []
-        if ctx.is_first_chunk:
-            ops.append(ctx.allocate_op(ctx.packed, self.split.packed_width))
-        return [*ops, *product.prerequisites, qkv]
+        return [*self._allocate_ops(ctx), *product.prerequisites, qkv]
 
-    def backward_ops(self, ctx: AttentionContext, plus: BoundFunction | None = None) -> list[Op]:
-        """Returns the ops that write `d_normed`. `plus` is another part's term of it."""
+    def backward_ops(self, ctx: AttentionContext) -> list[Op]:
         product = self.projection.input_gradient(ctx, ctx.d_packed)
-        return ops_by_columns(ctx, "input gradient", product, ctx.d_normed, plus)
+        return ops_by_columns(ctx, "input gradient", product, ctx.d_normed)
 
     def weight_gradients(self, ctx: AttentionContext) -> list[PartialGradient]:
         return self.projection.weight_gradients(ctx, dy=ctx.d_packed, x=ctx.normed)
+
+    def _allocate_ops(self, ctx: AttentionContext) -> list[Op]:
+        return [ctx.allocate_op(ctx.packed, self.split.packed_width)] if ctx.is_first_chunk else []
+
+
+@dataclass(frozen=True)
+class GatedQKVProjection(QKVProjection):
+    """The same for a weight that also has the gates' rows. Its product is unpacked, and dropped."""
+
+    def forward_ops(self, ctx: AttentionContext) -> list[Op]:
+        split = self.split
+
+        def project(multiply: Multiply, packed: Tensor) -> tuple[None, Tensor]:
+            queries, gates, rest = split.gated_parts(multiply(ctx.empty(split.projected_width)))
+            packed_queries, packed_rest = split.packed_parts(packed[ctx.chunk.rows])
+            packed_queries.copy_(queries)
+            packed_rest.copy_(rest)
+            gate = ctx.empty(split.output_width)
+            torch.sigmoid(gates, out=split.by_head(gate))
+            return None, gate
+
+        product = self.projection.forward(ctx, ctx.normed)
+        writes = [ctx.packed_ready, ctx.gate]
+        qkv = ctx.op("qkv", project, multiply=product, packed=ctx.packed, writes=writes)
+        return [*self._allocate_ops(ctx), *product.prerequisites, qkv]
+
+    def backward_ops(self, ctx: AttentionContext) -> list[Op]:
+        def complete(d_projected: Tensor, d_packed: Tensor) -> Tensor:
+            queries, _, rest = self.split.gated_parts(d_projected)
+            packed_queries, packed_rest = self.split.packed_parts(d_packed)
+            queries.copy_(packed_queries)
+            rest.copy_(packed_rest)
+            return d_projected
+
+        op = ctx.op(
+            "qkv gradient",
+            complete,
+            d_projected=ctx.d_projected,
+            d_packed=ctx.d_packed,
+            writes=[ctx.d_projected],
+        )
+        product = self.projection.input_gradient(ctx, ctx.d_projected)
+        return [op, *ops_by_columns(ctx, "input gradient", product, ctx.d_normed)]
+
+    def weight_gradients(self, ctx: AttentionContext) -> list[PartialGradient]:
+        return self.projection.weight_gradients(ctx, dy=ctx.d_projected, x=ctx.normed)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -306,6 +349,56 @@ def _all_reduce_ops(ctx: OpContext, sums: str) -> list[Op]:
     return [ctx.op("norm all_reduce", tp.all_reduce, partial=sums, writes=[sums], lane=COMM)]
 
 
+@dataclass(frozen=True, kw_only=True)
+class QueryScale:
+    """Multiplies the queries by 1 + beta * log(1 + position // length), as Llama 4 does."""
+
+    split: HeadSplit
+    beta: float
+    length: int
+
+    def sources(self, setup: Setup) -> Sources:
+        def make_scales(inputs: Inputs) -> Tensor:
+            position = pad_rows(inputs.rows.position, setup.rows)
+            return 1 + self.beta * (position // self.length).float().log1p()
+
+        return {self._scales: make_scales}
+
+    def forward_ops(self, ctx: AttentionContext) -> list[Op]:
+        def scale(packed: Tensor, scales: Tensor) -> None:
+            rows = ctx.chunk.rows
+            packed[rows, : self.split.query_width].mul_(scales[rows, None])
+
+        op = ctx.op(
+            "query scale",
+            scale,
+            packed=ctx.packed,
+            scales=self._scales,
+            writes=[ctx.packed_ready],
+            after=[ctx.packed_ready],
+        )
+        return [op]
+
+    def backward_ops(self, ctx: AttentionContext) -> list[Op]:
+        def scale(d_packed: Tensor, scales: Tensor) -> Tensor:
+            d_packed[:, : self.split.query_width].mul_(scales[ctx.chunk.rows, None])
+            return d_packed
+
+        op = ctx.op(
+            "query scale gradient",
+            scale,
+            d_packed=ctx.d_packed,
+            scales=self._scales,
+            writes=[ctx.d_packed],
+        )
+        return [op]
+
+    @property
+    def _scales(self) -> str:
+        """The source with each row's factor, fp32 [all rows]."""
+        return f"query scales, beta {self.beta}, length {self.length}"
+
+
 class AttentionMask(NamedTuple):
     """Row i sees rows start[i]..i, and is seen by rows i..stop[i] - 1."""
 
@@ -433,28 +526,30 @@ def _span(ctx: OpContext, mask: AttentionMask) -> Span:
 
 @dataclass(frozen=True)
 class OutputGate:
-    """gated = attended * sigmoid(projection(normed)), where the projection is column-parallel."""
+    """gated = attended * gate."""
 
-    projection: Projection
     split: HeadSplit
 
     def forward_ops(self, ctx: AttentionContext) -> list[Op]:
-        def apply(multiply: Multiply, attended: Tensor) -> tuple[Tensor, Tensor]:
-            gate = multiply(ctx.empty(self.split.output_width)).sigmoid_()
-            return gate, attended * gate
+        def apply(attended: Tensor, gate: Tensor) -> Tensor:
+            return attended * gate
 
-        product = self.projection.forward(ctx, ctx.normed)
-        writes = [ctx.gate, ctx.gated]
-        op = ctx.op("gate", apply, multiply=product, attended=ctx.attended, writes=writes)
-        return [*product.prerequisites, op]
+        return [ctx.op("gate", apply, attended=ctx.attended, gate=ctx.gate, writes=[ctx.gated])]
 
     def backward_ops(self, ctx: AttentionContext) -> list[Op]:
-        """Returns the op that finds the gradient of `gated` in `d_attended`, and takes it on."""
+        """Returns the op that finds the gradient of `gated` in `d_attended`, and takes it on.
+
+        It makes `d_projected`, and fills only the gates' columns.
+        """
+        split = self.split
 
         def differentiate(d_attended: Tensor, attended: Tensor, gate: Tensor) -> tuple:
+            d_projected = ctx.empty(split.projected_width)
+            _, d_gate, _ = split.gated_parts(d_projected)
             d_own = d_attended[ctx.chunk.rows].mul_(gate)
-            d_gate = (d_own * attended).mul_(1 - gate)
-            return d_gate, None
+            torch.mul(split.by_head(d_own), split.by_head(attended), out=d_gate)
+            d_gate.addcmul_(d_gate, split.by_head(gate), value=-1)  # times 1 - gate
+            return d_projected, None
 
         op = ctx.op(
             "gate gradient",
@@ -462,17 +557,10 @@ class OutputGate:
             d_attended=ctx.d_attended,
             attended=ctx.attended,
             gate=ctx.gate,
-            writes=[ctx.d_gate, ctx.d_attended_ready],
+            writes=[ctx.d_projected, ctx.d_attended_ready],
             after=[ctx.d_attended_ready],
         )
         return [op]
-
-    def input_gradient(self, ctx: AttentionContext) -> BoundFunction:
-        """Returns the product that is its term of `d_normed`."""
-        return self.projection.input_gradient(ctx, ctx.d_gate)
-
-    def weight_gradients(self, ctx: AttentionContext) -> list[PartialGradient]:
-        return self.projection.weight_gradients(ctx, dy=ctx.d_gate, x=ctx.normed)
 
 
 @dataclass(frozen=True, kw_only=True)

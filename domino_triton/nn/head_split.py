@@ -16,9 +16,14 @@ class HeadSplit:
     A packed row is this rank's queries, then its keys, then its values. Queries and keys have
     `heads.size` columns a head. Values, and so attention's output, have `value_size`.
 
+    A projected row is what the "in" projection gives. It is a packed row, except that with `gated`
+    each head's query is followed by the gate of its output.
+
         all_heads, heads   The layout of the whole model, and of this rank.
-        key_columns        Where the keys lie in a packed row, as do the `value_columns`.
-        packed_width       The columns of a packed row.
+        query_width        The queries' columns in a packed row, which has `packed_width`.
+        key_columns        Where the keys lie in a packed row.
+        key_rows           Where they lie in a projected row, as do the `value_rows`.
+        projected_width    The columns of a projected row.
         output_width       The columns of attention's output on this rank.
         pieces             This rank's rows of "q.weight", "k.weight" and "v.weight", in order.
         shared             The model's KV heads that several ranks hold.
@@ -30,6 +35,7 @@ class HeadSplit:
         rank: int,
         ranks: int,
         value_size: int | None = None,
+        gated: bool = False,
     ) -> None:
         runs = split_evenly(all_heads.queries, ranks, "heads", unit=1)
         heads = all_heads._replace(queries=len(runs[rank]), first=runs[rank].start)
@@ -37,18 +43,25 @@ class HeadSplit:
         self.all_heads = all_heads
         self.heads = heads
         self.value_size = value_size or heads.size
+        self.gated = gated
 
-        query_width = heads.queries * heads.size
-        key_stop = query_width + heads.kv_count * heads.size
-        self.packed_width = key_stop + heads.kv_count * self.value_size
+        key_width = heads.kv_count * heads.size
+        value_width = heads.kv_count * self.value_size
+        self.query_width = heads.queries * heads.size
+        self.packed_width = self.query_width + key_width + value_width
         self.output_width = heads.queries * self.value_size
-        self.key_columns = slice(query_width, key_stop)
-        self.value_columns = slice(key_stop, self.packed_width)
+        self.key_columns = slice(self.query_width, self.query_width + key_width)
+
+        rows_a_head = heads.size + self.value_size if gated else heads.size
+        first_key = heads.queries * rows_a_head
+        self.projected_width = first_key + key_width + value_width
+        self.key_rows = slice(first_key, first_key + key_width)
+        self.value_rows = slice(first_key + key_width, self.projected_width)
 
         self._holders = [_holders_of(kv, runs, heads.group) for kv in range(all_heads.kv_count)]
         self.shared = [kv for kv, holders in enumerate(self._holders) if len(holders) > 1]
         self.pieces = [
-            self._query_piece("q.weight", heads.size),
+            self._query_piece("q.weight", rows_a_head),
             *self._kv_pieces("k.weight", heads.size),
             *self._kv_pieces("v.weight", self.value_size),
         ]
@@ -57,11 +70,32 @@ class HeadSplit:
         """Returns this rank's part of a tensor that follows the columns of attention's output."""
         return self._query_piece(name, self.value_size)
 
+    def norm_pieces(self, kind: str, name: str) -> list[Piece]:
+        """Returns this rank's part of a vector with a value for each column of "q" or of "k"."""
+        if kind == "q":
+            return [self._query_piece(name, self.heads.size)]
+        return self._kv_pieces(name, self.heads.size)
+
+    def gated_parts(self, projected: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Views gated rows as queries and gates, each [rows, heads, size], and then the rest."""
+        first_key = self.key_rows.start
+        by_head = self.by_head(projected[:, :first_key])
+        size = self.heads.size
+        return by_head[..., :size], by_head[..., size:], projected[:, first_key:]
+
+    def packed_parts(self, packed: Tensor) -> tuple[Tensor, Tensor]:
+        """Views packed rows as queries, [rows, heads, size], and then the keys and values."""
+        return self.by_head(packed[:, : self.query_width]), packed[:, self.query_width :]
+
+    def by_head(self, rows: Tensor) -> Tensor:
+        """Views rows that have columns for each query head as [rows, heads, size]."""
+        return rows.unflatten(1, (self.heads.queries, -1))
+
     def sum_of_shared(self, columns: slice) -> Callable[..., Tensor] | None:
         """Returns `sum(gradient, tp)`, which totals the rows of shared KV heads in place.
 
-        The gradient's rows follow these `columns` of a packed row. If those have no keys or values,
-        or no head is shared, there is nothing to sum and it returns None.
+        The gradient's rows follow these `columns` of a projected row. If those have no keys or
+        values, or no head is shared, there is nothing to sum and it returns None.
         """
         runs = self._kv_runs(columns)
         if not runs or not self.shared:
@@ -87,8 +121,8 @@ class HeadSplit:
 
     def _kv_runs(self, columns: slice) -> list[tuple[slice, int]]:
         """Returns where the keys and values lie within these columns, each with its head size."""
-        keys = self.key_columns
-        values = self.value_columns
+        keys = self.key_rows
+        values = self.value_rows
         runs = [(keys, self.heads.size), (values, self.value_size)]
         runs = [each for each in runs if columns.start <= each[0].start < columns.stop]
         if len(runs) == 2 and self.value_size == self.heads.size:  # One all-reduce serves both.

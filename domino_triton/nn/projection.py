@@ -236,9 +236,8 @@ def ops_by_columns(
     what: str,
     product: BoundFunction,
     writes: Sequence[str],
-    plus: BoundFunction | None = None,
 ) -> list[Op]:
-    """Returns an op for each run of `ctx.columns` of a product, or of its sum with another.
+    """Returns an op for each run of `ctx.columns` of a product.
 
     So one run is reduced over tp while the next is computed.
     """
@@ -247,15 +246,9 @@ def ops_by_columns(
         width = columns.stop - columns.start
         chosen = columns if len(writes) > 1 else None
 
-        def compute(multiply: Multiply, plus: Multiply | None) -> Tensor:
-            out = multiply(ctx.empty(width), PLAIN, chosen)
-            if plus is not None:
-                out += plus(ctx.empty(width), PLAIN, chosen)
-            return out
+        def compute(multiply: Multiply) -> Tensor:
+            return multiply(ctx.empty(width), PLAIN, chosen)
 
-        return ctx.op(what, compute, multiply=product, plus=plus, writes=[buffer])
+        return ctx.op(what, compute, multiply=product, writes=[buffer])
 
-    ops = list(product.prerequisites)
-    if plus is not None:
-        ops += plus.prerequisites
-    return [*ops, *map(op_for, ctx.columns, writes)]
+    return [*product.prerequisites, *map(op_for, ctx.columns, writes)]

@@ -22,21 +22,22 @@ from tests.reference import assert_same_tensors, same_normal
 HEADS = 6
 KV_HEADS = 3  # At tp=2 both ranks hold the middle one.
 SIZE = 8
-ADAPTED = {"in": ["q", "v"], "gate": ["gate"], "out": ["out"]}
+BETA = 0.3
+LENGTH = 4
+ADAPTED = {"in": ["q", "v"], "out": ["out"]}
 
 
 class PlainGatedAttention(nn.Module):
-    """With norms over all heads, and LoRA on the linear layers named in `adapted`."""
+    """With norms over all heads, scaled queries, and LoRA on the layers named in `adapted`."""
 
     def __init__(self, adapted=()):
         super().__init__()
         self.norm = nn.RMSNorm(HIDDEN, 1e-5)
-        self.q = nn.Linear(HIDDEN, HEADS * SIZE)
+        self.q = nn.Linear(HIDDEN, HEADS * 2 * SIZE)
         self.k = nn.Linear(HIDDEN, KV_HEADS * SIZE)
         self.v = nn.Linear(HIDDEN, KV_HEADS * SIZE)
         self.q_norm = nn.RMSNorm(HEADS * SIZE, 1e-5)
         self.k_norm = nn.RMSNorm(KV_HEADS * SIZE, 1e-5)
-        self.gate = nn.Linear(HIDDEN, HEADS * SIZE)
         self.out = nn.Linear(HEADS * SIZE, HIDDEN)
         for name in adapted:
             layer = getattr(self, name)
@@ -55,12 +56,14 @@ class PlainGatedAttention(nn.Module):
 
     def forward(self, x):
         h = self.norm(x)
-        q = self.q_norm(self.project(self.q, h))
+        q, gate = self.project(self.q, h).unflatten(-1, (HEADS, 2, SIZE)).unbind(-2)
+        scale = 1 + BETA * (1 + torch.arange(x.shape[1]) // LENGTH).log()
+        q = self.q_norm(q.flatten(2)) * scale[:, None]
         k = self.k_norm(self.project(self.k, h))
         v = self.project(self.v, h)
         q, k, v = (each.unflatten(-1, (-1, SIZE)).transpose(1, 2) for each in (q, k, v))
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        gated = attended.transpose(1, 2).flatten(2) * self.project(self.gate, h).sigmoid()
+        gated = attended.transpose(1, 2).flatten(2) * gate.flatten(2).sigmoid()
         return x + self.project(self.out, gated)
 
 
@@ -74,6 +77,7 @@ def gated_pair(ranks, adapted=(), **options):
         qk_norm="all",
         bias=True,
         output_gate=True,
+        llama_4_scaling=(BETA, LENGTH),
     )
     stack = dt.nn.Stack([attention], ranks, **options)
     factory = ParameterFactory(ranks, torch.float32)
@@ -104,7 +108,7 @@ def results(module, device="cpu"):
 def test_the_output_gate_under_every_plan_and_with_lora(device):
     ranks = link_on(device)
     plans = [*PLANS, (dt.Overlap(3, staggered=True), "off"), (dt.Overlap(1, sharded=False), "off")]
-    adapters = [(), ("gate",), tuple(ADAPTED), tuple(ADAPTED), ()]
+    adapters = [(), ("in",), tuple(ADAPTED), tuple(ADAPTED), ()]
     for (overlap, recompute), adapted in zip(plans, adapters, strict=True):
         stack, reference = gated_pair(ranks, adapted, overlap=overlap, recompute=recompute)
         assert_same_tensors(results(stack, device), results(reference))
@@ -116,7 +120,7 @@ def test_the_output_gate_in_fp8_rounds_as_the_recipe_does():
     """At tp=2 each rank rounds its own term of a shared head's gradient, so the bits differ."""
     both = link_on("cpu")
     alone = ranks_of(mesh(1)["tp"].get_group())
-    for (overlap, recompute), adapted in zip(PLANS, [(), ("gate",), ()], strict=True):
+    for (overlap, recompute), adapted in zip(PLANS, [(), ("in",), ()], strict=True):
         options = {"overlap": overlap, "recompute": recompute, "precision": "fp8"}
         stack, reference = gated_pair(alone, adapted, **options)
         exact = results(reference)
@@ -180,7 +184,7 @@ def test_values_may_have_another_size_than_keys_in_the_layout_but_not_in_the_cor
     keys = keys.where(keys // SIZE != 1, 2 * keys)
     values = values.where(values // 3 != 1, 2 * values)
     want = torch.cat([queries, keys, values])[:, None].repeat(1, 5)
-    for columns in slice(0, split.packed_width), split.key_columns, split.value_columns:
+    for columns in slice(0, split.packed_width), split.key_rows, split.value_rows:
         gradient = rows[columns, None].repeat(1, 5)
         assert torch.equal(split.sum_of_shared(columns)(gradient, tp), want[columns])
     assert split.sum_of_shared(slice(0, 3 * SIZE)) is None
