@@ -83,6 +83,17 @@ _LLAMA4 = _YARN | {"original_max_position_embeddings": 4, "llama_4_scaling_beta"
 _MROPE = {"rope_theta": 300.0, "mrope_section": [2, 2, 2], "mrope_interleaved": True}
 _BALANCED = {"num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.3}
 _SPARSE = _SMALL | _BALANCED | {"num_experts": 5}
+# Three key heads, which tp=2 splits unevenly.
+_HYBRID = _HEADS | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+    "partial_rotary_factor": 0.5,
+}
+_QWEN3_5 = _HYBRID | {"rope_parameters": _MROPE | {"mrope_section": [1, 1, 1]}}
+_SHARED = _SPARSE | {"moe_intermediate_size": 13, "shared_expert_intermediate_size": 22}
 FAMILIES |= {
     "arcee": _SMALL,
     "cwm": _HEADS | _LAYERS,
@@ -125,9 +136,11 @@ FAMILIES |= {
         "original_max_position_embeddings": 12,
         "rope_scaling": _LONG,
     },
-    "qwen2_moe": _SPARSE
-    | {"moe_intermediate_size": 13, "shared_expert_intermediate_size": 22, "mlp_only_layers": [0]},
+    "qwen2_moe": _SHARED | {"mlp_only_layers": [0]},
+    "qwen3_5_moe_text": _QWEN3_5 | _SHARED,
+    "qwen3_5_text": _QWEN3_5,
     "qwen3_moe": _SPARSE | {"moe_intermediate_size": 13, "head_dim": 12, "norm_topk_prob": True},
+    "qwen3_next": _HYBRID | _SHARED,
     "qwen3_vl_moe_text": _SPARSE
     | {"moe_intermediate_size": 13, "head_dim": 12, "rope_parameters": _MROPE},
     "qwen3_vl_text": _HEADS | {"rope_parameters": _MROPE},
@@ -139,6 +152,7 @@ FAMILIES |= {
     "vaultgemma": _GEMMA2,
 }
 SPARSE_FAMILIES = [name for name, settings in FAMILIES.items() if "num_experts_per_tok" in settings]
+HYBRID_FAMILIES = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"]
 # Between them, these have each building block that the first families lack.
 BLOCKS = ["gemma2", "gemma3_text", "glm4", "granite", "olmo3", "phi3", "olmoe", "qwen2_moe"]
 
@@ -174,6 +188,10 @@ def reference_model(family, **changes):
         for name, parameter in model.named_parameters():
             gain = parameter.ndim == 1 and name.endswith("weight")
             torch.nn.init.normal_(parameter, float(gain), 0.15)
+            if name.endswith("A_log"):  # A state then lasts for dozens of tokens, so a leak shows.
+                parameter.data -= 3
+            if name.endswith("conv1d.weight"):  # Else its output is too small for the activation.
+                parameter.data *= 3
     return model
 
 

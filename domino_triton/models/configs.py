@@ -10,6 +10,7 @@ from typing import Any
 from .families import family_named
 from .files.hub import CONFIG, fetch, read_json
 from .files.tensor_files import CONFIG_KEY
+from .layer_lists import INTERVAL, has_linear_layers, update_layer_lists
 from .multimodal import text_settings
 from .presets import PRESETS
 from .readings import has_rope_by_layer, unsupported
@@ -17,7 +18,15 @@ from .readings import has_rope_by_layer, unsupported
 # An absurd size is refused before anything is built from it. Each limit is several times the size
 # in the largest published model.
 _SETTINGS_BY_LIMIT = {
-    1024: ("num_hidden_layers", "n_layer", "num_attention_heads", "n_head", "num_key_value_heads"),
+    1024: (
+        "num_hidden_layers",
+        "n_layer",
+        "num_attention_heads",
+        "n_head",
+        "num_key_value_heads",
+        "linear_num_key_heads",
+        "linear_num_value_heads",
+    ),
     2**16: ("head_dim", "num_experts", "num_local_experts", "num_experts_per_tok", "num_labels"),
     2**17: ("hidden_size", "n_embd"),
     2**20: (
@@ -31,14 +40,6 @@ _SETTINGS_BY_LIMIT = {
 }
 LIMITS = {name: limit for limit, names in _SETTINGS_BY_LIMIT.items() for name in names}
 
-# The settings from which transformers works out `layer_types`.
-_WINDOW_SETTINGS = {
-    "use_sliding_window",
-    "sliding_window",
-    "max_window_layers",
-    "no_rope_layers",
-    "no_rope_layer_interval",
-}
 # The overrides of the rope, in the order in which they apply.
 _ROPE_SETTINGS = ("rope_scaling", "rope_parameters", "rope_theta", "partial_rotary_factor")
 # What `rope_parameters` keep when an override gives another kind of rope.
@@ -113,20 +114,23 @@ def config_from_settings(settings: dict[str, Any], overrides: dict[str, Any] | N
         attribute = "rope_parameters" if name in _ROPE_SETTINGS else name
         is_head_size = name == "head_dim" and family.reads("head_dim")
         is_declared = name in aliases or hasattr(config_class, attribute)
-        if not (is_declared or is_head_size or name in _COMMON_DEFAULTS):
+        is_interval = name == INTERVAL and has_linear_layers(config_class)
+        if not (is_declared or is_head_size or is_interval or name in _COMMON_DEFAULTS):
             raise ValueError(f"{name}={value!r} is not a setting of a {model_type} config")
         if name not in _ROPE_SETTINGS:
             stored = aliases.get(name, name)
             settings = {key: each for key, each in settings.items() if aliases.get(key) != stored}
             settings[stored] = value
     _check_limits(settings)
-    _update_layer_lists(settings, set(overrides), config_class)
+    update_layer_lists(settings, set(overrides), config_class)
     settings = _with_rope_overrides(model_type, settings, overrides)
 
     config = _validated(model_type, settings)
     for name, default in _COMMON_DEFAULTS.items():
         if not hasattr(config, name):
             setattr(config, name, default)
+    if INTERVAL in settings:  # transformers drops it once it has used it, but others read it.
+        setattr(config, INTERVAL, settings[INTERVAL])
     if model_type == "ministral" and config.head_dim is None:  # transformers' class needs it.
         config.head_dim = config.hidden_size // config.num_attention_heads
     return config
@@ -177,23 +181,6 @@ def _update_labels(settings: dict[str, Any], overrides: dict[str, Any]) -> None:
             settings.pop(name, None)
     if names:
         settings["label2id"] = {name: number for number, name in names.items()}
-
-
-def _update_layer_lists(settings: dict[str, Any], changed: set[str], config_class: Any) -> None:
-    """Cuts each per-layer list to the new depth, or drops it if what it follows from changed."""
-    if hasattr(config_class, "use_sliding_window"):
-        window_settings = _WINDOW_SETTINGS
-    else:
-        window_settings = {"sliding_window_pattern"}
-    follows_from = {"layer_types": window_settings, "no_rope_layers": {"no_rope_layer_interval"}}
-    for name, causes in follows_from.items():
-        if changed & causes and name not in changed:
-            settings.pop(name, None)
-        if "num_hidden_layers" in changed:
-            entries = settings.pop(name, None)
-            depth = settings.get("num_hidden_layers")
-            if entries and isinstance(depth, int) and len(entries) >= depth:
-                settings[name] = entries[:depth]
 
 
 def _with_rope_overrides(

@@ -235,10 +235,11 @@ class Decoder:
         offsets = {}  # of each of our tensors, within transformers' tensor
         lengths = Counter[str]()  # of transformers' tensors
         std = placement.std
+        stacked = parameter.ndim == 3 and placement.dim > 0  # A convolution is cut along dim 0.
         for name, length in {piece.name: piece.length for piece in placement.pieces}.items():
             module, _, ending = f"{role}.{name}".rpartition(".")
             theirs = prefix + family.names[module]
-            if parameter.ndim < 3:  # Stacked experts are a parameter, and not a module.
+            if not stacked:  # Stacked experts are a parameter, and not a module.
                 theirs += f".{ending}"
             their_names[name] = theirs
             offsets[name] = lengths[theirs]

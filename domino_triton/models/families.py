@@ -7,6 +7,7 @@ import difflib
 from typing import Any
 
 from ..nn.attention import Attention
+from ..nn.deltanet import DeltaNet
 from ..nn.embedding import Embedding
 from ..nn.experts import Experts
 from ..nn.lm_head import LMHead
@@ -104,6 +105,46 @@ _QWEN_MOE = _MOE.but(
     sublayers=lambda config, layer: ["attention", readings.qwen_mlp(config, layer)],
     experts={"width": Setting("moe_intermediate_size")},
 )
+_SHARED_EXPERT: dict[str, Any] = {
+    "names": {
+        **{
+            f"mlp.shared.{name}": f"mlp.shared_expert.{name}_proj"
+            for name in ("gate", "up", "down")
+        },
+        "mlp.shared_gate": "mlp.shared_expert_gate",
+    },
+    "experts": {"shared_width": Setting("shared_expert_intermediate_size"), "shared_gate": True},
+}
+# Layers of Gated DeltaNet, with gated attention in some.
+_HYBRID: dict[str, Any] = {
+    "names": {
+        "linear_attention": "linear_attn",
+        "linear_attention.norm": "input_layernorm",
+        **{f"linear_attention.{name}": "linear_attn.in_proj_qkv" for name in "qkv"},
+        **{
+            f"linear_attention.{name}": f"linear_attn.in_proj_{name}"
+            for name in ("z", "b", "a", "qkvz", "ba")
+        },
+        "linear_attention.conv": "linear_attn.conv1d",
+        "linear_attention.out_norm": "linear_attn.norm",
+        "linear_attention.out": "linear_attn.out_proj",
+    },
+    "norms": {"norm": "rms+1"},
+    "attention": {**_BIAS, **_PARTIAL_ROPE, "qk_norm": True, "output_gate": True},
+    "linear_attention": Block(
+        DeltaNet,
+        "linear_attention",
+        {
+            "key_heads": Setting("linear_num_key_heads"),
+            "value_heads": Setting("linear_num_value_heads"),
+            "key_size": Setting("linear_key_head_dim"),
+            "value_size": Setting("linear_value_head_dim"),
+            "conv_size": Setting("linear_conv_kernel_dim"),
+            "activation": activation("hidden_act"),
+        },
+    ),
+}
+_HYBRID_MOE = _QWEN_MOE.but("", **_SHARED_EXPERT).but("", **_HYBRID)
 
 GPT2 = _PLAIN.but(
     "GPT2LMHeadModel",
@@ -280,22 +321,34 @@ FAMILIES = {
     ),
     "qwen2_moe": _QWEN_MOE.but(
         "Qwen2MoeForCausalLM",
-        names={
-            "mlp.shared.gate": "mlp.shared_expert.gate_proj",
-            "mlp.shared.up": "mlp.shared_expert.up_proj",
-            "mlp.shared.down": "mlp.shared_expert.down_proj",
-            "mlp.shared_gate": "mlp.shared_expert_gate",
-        },
+        **_SHARED_EXPERT,
         attention={**_WINDOW_BY_LAYER, "bias": Setting("qkv_bias"), "out_bias": False},
-        experts={"shared_width": Setting("shared_expert_intermediate_size"), "shared_gate": True},
     ),
     "qwen3": _PLAIN.but(
         "Qwen3ForCausalLM",
         attention={**_BIAS, **_WINDOW_BY_LAYER, "qk_norm": True},
     ),
+    "qwen3_5_moe_text": _HYBRID_MOE.but(
+        "Qwen3_5MoeForCausalLM",
+        sublayers=lambda config, layer: [readings.qwen_mixer(config, layer), "experts"],
+        experts={"norm_topk_prob": True},
+    ),
+    "qwen3_5_text": _PLAIN.but(
+        "Qwen3_5ForCausalLM",
+        **_HYBRID,
+        sublayers=lambda config, layer: [readings.qwen_mixer(config, layer), "mlp"],
+    ),
     "qwen3_moe": _QWEN_MOE.but(
         "Qwen3MoeForCausalLM",
         attention={**_BIAS, **_WINDOW, "qk_norm": True},
+    ),
+    "qwen3_next": _HYBRID_MOE.but(
+        "Qwen3NextForCausalLM",
+        sublayers=lambda config, layer: [
+            readings.qwen_mixer(config, layer),
+            readings.qwen_mlp(config, layer),
+        ],
+        linear_attention={"grouped": True},
     ),
     # transformers has these two with a head only inside the multimodal model. On text, the three
     # positions of their multimodal rotary embedding are equal, which makes it the ordinary one.

@@ -29,6 +29,34 @@ def _llama_like(
     }
 
 
+def _qwen3_5(*, hidden: int, layers: int, **changes: Any) -> dict[str, Any]:
+    return {
+        "model_type": "qwen3_5_text",
+        "hidden_size": hidden,
+        "num_hidden_layers": layers,
+        "full_attention_interval": 4,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "vocab_size": 248320,
+        "max_position_embeddings": 262144,
+        "rms_norm_eps": 1e-6,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e7,
+            "partial_rotary_factor": 0.25,
+            "mrope_section": [11, 11, 10],
+            "mrope_interleaved": True,
+        },
+        **changes,
+    }
+
+
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": _llama_like(
         hidden=128,
@@ -118,5 +146,30 @@ PRESETS: dict[str, dict[str, Any]] = {
         num_experts=128,
         num_experts_per_tok=8,
         moe_intermediate_size=1536,
+    ),
+    "qwen3.5-4b": _qwen3_5(
+        hidden=2560,
+        layers=32,
+        intermediate_size=9216,
+        tie_word_embeddings=True,
+    ),
+    "qwen3.5-9b": _qwen3_5(hidden=4096, layers=32, intermediate_size=12288),
+    "qwen3.5-27b": _qwen3_5(
+        hidden=5120,
+        layers=64,
+        intermediate_size=17408,
+        num_attention_heads=24,
+        linear_num_value_heads=48,
+    ),
+    "qwen3.5-35b-a3b": _qwen3_5(
+        model_type="qwen3_5_moe_text",
+        hidden=2048,
+        layers=40,
+        num_key_value_heads=2,
+        output_router_logits=True,
+        num_experts=256,
+        num_experts_per_tok=8,
+        moe_intermediate_size=512,
+        shared_expert_intermediate_size=512,
     ),
 }

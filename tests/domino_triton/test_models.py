@@ -226,7 +226,7 @@ def test_what_we_lack_is_refused_by_name(family, changes, message):
 def test_other_families_and_quantised_models_are_refused():
     for kind, nearest in (
         ("gemma3n_text", "gemma3_text, gemma"),
-        ("qwen3_next", "qwen3_moe, qwen3"),
+        ("qwen3_omni_moe", "qwen3_moe, qwen2_moe"),
         ([], ""),
     ):
         with pytest.raises(
@@ -276,6 +276,11 @@ def test_overrides_reach_the_layers():
         ("gemma3-1b", 1.0),
         ("qwen3-30b-a3b", 30.53),
         ("qwen3-235b-a22b", 235.09),
+        # These four are without the vision tower and the multi-token prediction.
+        ("qwen3.5-4b", 4.21),
+        ("qwen3.5-9b", 8.95),
+        ("qwen3.5-27b", 26.9),
+        ("qwen3.5-35b-a3b", 34.66),
     ],
 )
 def test_presets_have_their_published_sizes(preset, billions):
