@@ -9,6 +9,7 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
 
+from ..models.media import media_field, media_part
 from .readers.files import check_record_size
 
 Fields = dict[str, Any]  # a record, a message, or a part of one
@@ -57,6 +58,7 @@ def check_encodable(text: str, what: str, where: str) -> None:
 def string_field(fields: Fields, name: str, where: str) -> str:
     """Returns a field that must be a string. A list of text parts counts as their text."""
     value = fields.get(name)
+    refuse_media_parts(value, name, where)
     if isinstance(value, list) and all(map(_is_text_part, value)):
         value = "".join(part["text"] for part in value)
     if not isinstance(value, str):
@@ -223,13 +225,31 @@ def _is_desirable(fields: Fields, where: str) -> bool:
 
 # Fields that a record's form would leave unread
 
-MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 # With one of these words, a field describes another, as input_length does.
 _DESCRIBING = re.compile(
     r"(^|_)(ids?|idx|index|len|length|size|count|num|tokens?|quality|score|type|name|source|lang"
     r"|language|format|category|configs?|generator|model|hash|url|file|path|mask|fingerprint"
     r"|version)(_|$)"
 )
+
+
+def refuse_media(fields: Fields, what: str, where: str, links: bool = True) -> None:
+    """Refuses a field with images, videos or sound, or with `links`, one that points to them."""
+    name = media_field(fields, links)
+    if name:
+        raise ValueError(
+            f"{where}: {what} has {name!r}, and only text is trained on; "
+            "remove the field to train on that"
+        )
+
+
+def refuse_media_parts(content: Any, name: str, where: str) -> None:
+    kind = media_part(content)
+    if kind:
+        raise ValueError(
+            f"{where}: {name!r} has a part of type {kind!r}, and only text is trained on; "
+            "remove the part, or the record"
+        )
 
 
 def refuse_preferences(record: Fields, where: str) -> None:
@@ -245,14 +265,8 @@ def refuse_unread(record: Fields, topics: Collection[str], read: list[str], wher
     """Refuses a field whose name has one of `topics`, unless its text is among those `read`.
 
     It is there if it was read, and also if the prompt was made from it, as `datasets.map` leaves
-    it. Media are always refused.
+    it.
     """
-    for name in MEDIA:
-        if record.get(name):
-            raise ValueError(
-                f"{where}: the record has {name!r}, and only text is trained on; "
-                "remove the field to train on that"
-            )
     singular = {topic.rstrip("s") for topic in topics}
     for key, value in record.items():
         if _topics(key).isdisjoint(singular):

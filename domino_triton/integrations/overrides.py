@@ -15,6 +15,7 @@ OVERRIDDEN = {
     ("transformers", "Trainer"): (
         "_build_accelerator_args",
         "_finalize_training",
+        "_get_collator_with_removed_columns",
         "_get_num_items_in_batch",
         "_init_training_state",
         "_load_best_model",

@@ -6,13 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..models.files.tokenizer_files import (
-    SETTINGS,
-    in_temporary_folder,
-    tokenizer_among,
-    vocabulary,
-    without_tokenizer,
-)
+from ..models.files.hub import PROCESSOR, TOKENIZER, matches
+from ..models.files.tokenizer_files import SETTINGS, in_temporary_folder, vocabulary
 from ..models.model import Model
 
 _HOW_IT_WAS_LOADED = ("is_local", "local_files_only", "name_or_path")
@@ -45,17 +40,27 @@ def _is_unchanged(
     """Whether the tokenizer, which saves itself as `files`, is still what `original` describes."""
     if "tokenizer.json" not in original or vocabulary(original) != vocabulary(files):
         return False
-    kind = type(getattr(tokenizer, "tokenizer", tokenizer))  # A processor has one inside.
-    return _comparable(_files_of(_loaded(kind, original))) == _comparable(files)
+    try:
+        reloaded = _loaded(type(tokenizer), original)
+    except (OSError, ValueError):  # It is a processor, and the model came without one.
+        return False
+    return _comparable(_files_of(reloaded)) == _comparable(files)
 
 
 def give_tokenizer(model: Model, tokenizer: Any) -> None:
-    """Replaces the model's tokenizer files, unless they describe this tokenizer already.
+    """Replaces the model's tokenizer files, unless they describe this tokenizer or processor.
 
     Those are worth keeping, since transformers 4 cannot read what version 5 saves.
     """
     source = model.decoder.source
     files = _files_of(tokenizer)
-    original = tokenizer_among(source.tokenizer_files)
-    if tokenizer_among(files) != original and not _is_unchanged(tokenizer, files, original):
-        source.take_files(without_tokenizer(source.tokenizer_files) | files, model.config)
+    is_processor = not files.keys().isdisjoint(PROCESSOR)
+    replaced = (*TOKENIZER, *PROCESSOR) if is_processor else TOKENIZER
+    original = _among(source.tokenizer_files, replaced)
+    if _among(files, replaced) != original and not _is_unchanged(tokenizer, files, original):
+        kept = {name: data for name, data in source.tokenizer_files.items() if name not in original}
+        source.take_files(kept | files, model.config)
+
+
+def _among(files: Mapping[str, bytes], patterns: tuple[str, ...]) -> dict[str, bytes]:
+    return {name: data for name, data in files.items() if matches(name, patterns)}

@@ -30,6 +30,7 @@ from .checkpoint_folders import CheckpointFolders
 from .for_trl import ForTrl, trl_trainer
 from .overrides import TESTED, check_accelerator, check_trainer
 from .saving import Saving
+from .text_only import TextOnlyCollator, text_only
 
 INPUTS = ("input_ids", "attention_mask", "position_ids")
 # The loss, the logits and the labels. Each may be None.
@@ -84,6 +85,9 @@ class TrainerMixin(ForTrl, Saving, Batches):
         if args is not None:
             check_arguments(args, model)
             follow_the_model(args, model.device)
+        for name in "train_dataset", "eval_dataset":
+            if name in given:
+                given[name] = text_only(given[name], name)
 
         super().__init__(**given)
 
@@ -111,13 +115,15 @@ class TrainerMixin(ForTrl, Saving, Batches):
         self.model.finish_pending()  # So that one replica can go on to use the model alone.
         return output
 
-    def evaluate(self, *positional: Any, **named: Any) -> Any:
+    def evaluate(self, eval_dataset: Any = None, *positional: Any, **named: Any) -> Any:
+        eval_dataset = text_only(eval_dataset, "eval_dataset")
         with self.callback_handler.watching():
-            return super().evaluate(*positional, **named)
+            return super().evaluate(eval_dataset, *positional, **named)
 
-    def predict(self, *positional: Any, **named: Any) -> Any:
+    def predict(self, test_dataset: Any, *positional: Any, **named: Any) -> Any:
+        test_dataset = text_only(test_dataset, "test_dataset")
         with self.callback_handler.watching():
-            return super().predict(*positional, **named)
+            return super().predict(test_dataset, *positional, **named)
 
     # The accelerator and the model.
 
@@ -153,6 +159,14 @@ class TrainerMixin(ForTrl, Saving, Batches):
         options = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
         columns: list[str] = self._signature_columns
         self._signature_columns: list[str] = [name for name in columns if name not in options]
+
+    def _get_collator_with_removed_columns(
+        self,
+        data_collator: Any,
+        description: str | None = None,
+    ) -> Any:
+        collate = super()._get_collator_with_removed_columns(data_collator, description)
+        return TextOnlyCollator(collate)
 
     # The optimizer.
 

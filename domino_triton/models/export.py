@@ -1,6 +1,9 @@
 """Writes a Hugging Face folder that transformers 4 and 5 both read."""
 
+import itertools
+import warnings
 from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +12,9 @@ from torch import Tensor
 from .family import Family
 from .files.hub import WEIGHTS
 from .files.model_folder import Origin, replace_model
+from .multimodal import WHOLE_CONFIG, WholeModel, is_in_tower, whole_model_of, whole_settings
 from .readings import has_rope_by_layer
-from .weight_files import as_stored
+from .weight_files import as_stored, as_stored_in_whole
 
 FILE_BYTES = 5 * 10**9
 # In transformers 4, Phi-3's `rope_scaling` has three keys. Most of the others stand outside it.
@@ -32,13 +36,34 @@ def write_folder(
 ) -> None:
     """Writes an export, with one of `tensors` in memory at a time.
 
-    `meta_tensors` are the same ones in the same order, on the meta device.
+    `meta_tensors` are the same ones in the same order, on the meta device. The text model of a
+    checkpoint that also sees images goes back into the whole model, beside the carried tensors.
     """
-    stored = dict(as_stored(family, meta_tensors))
-    embedding = stored[f"{family.names['embedding']}.weight"]
+    own = dict(meta_tensors)
+    embedding = own[f"{family.names['embedding']}.weight"]
     settings = _settings(family, config, str(embedding.dtype).removeprefix("torch."))
     if family.vocabulary_head:
-        settings["tie_word_embeddings"] = f"{family.names['head']}.weight" not in stored
+        settings["tie_word_embeddings"] = f"{family.names['head']}.weight" not in own
+
+    carried = origin.carried.meta_tensors
+    whole = _whole_to_write(family, config, carried)
+    if whole is None:
+        publish = partial(as_stored, family)
+        carried = {name: tensor for name, tensor in carried.items() if not is_in_tower(name)}
+        settings.pop(WHOLE_CONFIG, None)
+    else:
+        publish = partial(as_stored_in_whole, whole)
+        classifier = None if family.vocabulary_head else whole.classifier
+        settings = whole_settings(settings, classifier or whole.architecture, bool(classifier))
+    stored = dict(publish(own.items()))
+    shared_names = stored.keys() & carried.keys()
+    if shared_names:
+        raise ValueError(
+            f"the attached {min(shared_names)} has the name of a tensor that came with the model; "
+            "give its module another name"
+        )
+    stored |= carried
+    carried_tensors = ((name, origin.carried.tensor(name)) for name in carried)
     if isinstance(settings.get("auto_map"), dict):
         settings["auto_map"] = _loadable(settings["auto_map"], origin.tokenizer_files)
 
@@ -54,8 +79,34 @@ def write_folder(
         origin,
         settings=settings,
         files=files,
-        tensors=as_stored(family, tensors),
+        tensors=itertools.chain(publish(tensors), carried_tensors),
         index=index,
+    )
+
+
+def _whole_to_write(family: Family, config: Any, carried: Collection[str]) -> WholeModel | None:
+    """Returns the whole model that the export is to be, and warns if it will lack a tower."""
+    whole = whole_model_of(config)
+    has_tower = any(map(is_in_tower, carried))
+    if whole is None:
+        if has_tower:
+            _warn_of_no_tower(family.architecture, "the model's config does not describe one")
+        return None
+    if not has_tower or not hasattr(config, WHOLE_CONFIG):
+        written = family.architecture if whole.has_text_class else whole.architecture
+        _warn_of_no_tower(written, "the config, files or checkpoint that it came from had none")
+        return None if whole.has_text_class else whole
+    if not family.vocabulary_head and whole.classifier is None:
+        reason = f"transformers' {whole.architecture} has no counterpart with a score head"
+        _warn_of_no_tower(family.architecture, reason)
+        return None
+    return whole
+
+
+def _warn_of_no_tower(architecture: str, reason: str) -> None:
+    warnings.warn(
+        f"the export is a {architecture} with no vision tower, since {reason}",
+        stacklevel=1,
     )
 
 
@@ -95,7 +146,7 @@ def _settings(family: Family, config: Any, dtype: str) -> dict[str, Any]:
     settings.pop("_name_or_path", None)
     if settings.get("rope_parameters"):
         settings |= _rope_for_version_4(settings["rope_parameters"], config.model_type)
-    if config.model_type == "qwen3_moe":  # Version 5 stores it under another name.
+    if config.model_type in ("qwen3_moe", "qwen3_vl_moe_text"):  # Version 5 has another name.
         settings["num_experts"] = config.num_experts
     return settings
 
@@ -111,7 +162,8 @@ def _rope_for_version_4(rope: dict[str, Any], model_type: str) -> dict[str, Any]
         if name in rope:
             settings[name] = rope[name]
 
-    if rope.get("rope_type", "default") == "default":
+    is_multimodal = any(name.startswith("mrope_") for name in rope)
+    if rope.get("rope_type", "default") == "default" and not is_multimodal:
         settings["rope_scaling"] = None
     elif model_type == "phi3":
         kept = {name: value for name, value in rope.items() if name not in _NOT_IN_PHI3_SCALING}

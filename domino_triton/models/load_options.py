@@ -1,6 +1,6 @@
 """The keywords of transformers' loading functions that are not settings of the config."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -86,11 +86,7 @@ class LoadOptions:
             overrides=rest,
         )
 
-    def apply_to(
-        self,
-        config: Any,
-        stored_dtype: Callable[[], torch.dtype] = lambda: torch.float32,
-    ) -> torch.dtype:
+    def apply_to(self, config: Any, stored_dtype: torch.dtype = torch.float32) -> torch.dtype:
         """Notes the choices in the config, where trainers look, and returns the weights' type."""
         auto_map = getattr(config, "auto_map", None) or ()
         if self.trust_remote_code and not _REMOTE_CLASSES.isdisjoint(auto_map):
@@ -103,5 +99,5 @@ class LoadOptions:
         if isinstance(self.dtype, torch.dtype):
             config.dtype = self.dtype
         else:
-            config.dtype = config.dtype or stored_dtype()
+            config.dtype = config.dtype or stored_dtype
         return config.dtype

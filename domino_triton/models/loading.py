@@ -19,6 +19,7 @@ from ..sharding.ranks import Mesh, ranks_of
 from ..sharding.sharded_tensor import local_of
 from .attached import NotAttachedError
 from .configs import is_preset, load_config
+from .files.carried import CarriedTensors
 from .files.hub import (
     ADAPTER,
     CONFIG,
@@ -33,8 +34,8 @@ from .heads import HEADS, check_same_head, choose_head, model_class
 from .load_options import LoadOptions
 from .meta_model import meta_model
 from .model import Model
-from .multimodal import text_name
-from .weight_files import StoredWeights, text_model_of
+from .multimodal import MTP, split_tensors, text_name
+from .weight_files import StoredWeights
 
 
 def from_config(
@@ -77,7 +78,8 @@ def from_pretrained(
     - `num_labels`, for a score head. If the files have none, torch's generator seeds a new one.
     - Overrides of the config. A smaller `num_hidden_layers` keeps the first layers.
 
-    An adapter in the same folder is applied.
+    An adapter in the same folder is applied. Of a model that also sees images, this loads the text
+    model, and keeps the rest for exports.
     """
     if is_preset(name):
         raise ValueError(f"{name!r} is a preset and has no weights; use from_config")
@@ -100,7 +102,7 @@ def from_pretrained(
     stored = StoredWeights.of(folder, family, config, cut)
     if config.tie_word_embeddings and stored.has_own_head(ranks.tp, ranks.device):
         config.tie_word_embeddings = False  # as in transformers
-    dtype = loading.apply_to(config, stored.first_dtype)
+    dtype = loading.apply_to(config, stored.dtype)
     model = model_class(config)(config, ranks, dtype, options)
     new_head = type(model) is not stored_class and stored.head is None
     stored.load_into(model.decoder, without_head=new_head)
@@ -109,6 +111,7 @@ def from_pretrained(
 
     source = model.decoder.source
     source.take_files(read_tokenizer_files(folder), config)
+    source.carried = CarriedTensors.copy_of(stored.carried, ranks)
     source.revision = revision
     source.base_folders = frozenset({folder.resolve()})
     config.name_or_path = os.fspath(name)
@@ -137,10 +140,17 @@ def from_transformers(
             raise ValueError(
                 f"{name} is on the meta device, and has no values; use dt.from_pretrained"
             )
-    tensors = text_model_of(config, tensors)
+    tensors, carried = split_tensors(config, tensors)
+    if getattr(config, "mtp_num_hidden_layers", 0) and not any(n.startswith(MTP) for n in carried):
+        warnings.warn(
+            "transformers leaves out a checkpoint's multi-token prediction, so an export of this "
+            "model lacks it; dt.from_pretrained keeps it",
+            stacklevel=2,
+        )
     if options.get("recompute") is None and loaded.is_gradient_checkpointing:
         engine_options = replace(engine_options, recompute="sublayers")
-    model = model_class(config)(config, ranks, dtype or loaded.dtype, engine_options)
+    dtype = dtype or loaded.get_input_embeddings().weight.dtype
+    model = model_class(config)(config, ranks, dtype, engine_options)
 
     @functools.lru_cache(1)
     def first_ranks(name: str) -> torch.Tensor:
@@ -155,13 +165,14 @@ def from_transformers(
         before=first_ranks,
     )
     _freeze_like(model, loaded)
+    model.decoder.source.carried = CarriedTensors.copy_of(carried, ranks)
     config.name_or_path = loaded.name_or_path
     model.generation_config = copy.deepcopy(getattr(loaded, "generation_config", None))
     return model.train(loaded.training)
 
 
 def load_weights(model: Model, folder: Path) -> None:
-    """Loads a folder's weights into a model that exists. Every rank of the tp group calls it."""
+    """Loads a folder's weights into a model that exists. Every rank calls it."""
     if (folder / CONFIG).is_file():
         check_same_head(model, read_json(folder / CONFIG), folder)
     stored = StoredWeights.of(folder, model.decoder.family, model.config)
@@ -171,6 +182,14 @@ def load_weights(model: Model, folder: Path) -> None:
             "make it with tie_word_embeddings=False"
         )
     stored.load_into(model.decoder)
+    if stored.carried:
+        model.decoder.source.carried = CarriedTensors.copy_of(stored.carried, model.ranks)
+
+
+def load_carried(model: Model, folder: Path) -> None:
+    """Takes only a folder's vision tower and the like, for exports. Every rank calls it."""
+    stored = StoredWeights.of(folder, model.decoder.family, model.config)
+    model.decoder.source.carried = CarriedTensors.copy_of(stored.carried, model.ranks)
 
 
 def plain_weights(
@@ -251,8 +270,8 @@ def _config_of(loaded: Any) -> Any:
             f"a {type(loaded).__name__} is not a transformers model with a language-model head "
             "or a score head"
         )
-    tied = lm_head.weight is loaded.get_input_embeddings().weight
-    config = load_config(loaded.config, tie_word_embeddings=tied)
+    config = load_config(loaded.config)
+    config.tie_word_embeddings = lm_head.weight is loaded.get_input_embeddings().weight
     if config.architectures:  # They are those of its files, which may have had another head.
         config.architectures = [n for n in config.architectures if not n.endswith(tuple(HEADS))]
     return config

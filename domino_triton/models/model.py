@@ -22,6 +22,7 @@ from .adapters.adapter import Adapter
 from .decoder import Decoder
 from .families import family_of
 from .family import Family
+from .media import refuse_media_inputs
 from .resizing import resize_vocabulary
 
 
@@ -56,6 +57,10 @@ class Model(ShardedModule):
         messages = self.error_messages(config)
         self.decoder = Decoder(self, family, config, ranks, dtype, options, messages)
         self.model_tags: list[str] | None = None
+
+    def __call__(self, *positional: Any, **inputs: Any) -> Any:
+        refuse_media_inputs(inputs)
+        return super().__call__(*positional, **inputs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Module):

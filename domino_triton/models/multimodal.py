@@ -1,30 +1,94 @@
-"""The text model of a checkpoint that also sees images.
+"""Checkpoints that hold more than a text model: a vision tower, or multi-token prediction.
 
-We load that alone, and it is a family like any other.
+We load the text model alone, and it is a family like any other. The rest is carried into exports:
+the whole model's settings as the text config's `whole_config`, and its other tensors by
+files/carried.py. This file says which settings and names are whose.
 """
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from .files.tensor_files import CONFIG_KEY
 from .readings import unsupported
 
 T = TypeVar("T")
 
-# By the whole model's type: the text model's type, and the whole model's architecture.
-TEXT_MODELS = {"gemma3": ("gemma3_text", "Gemma3ForConditionalGeneration")}
-VISION = r".*\b(vision_tower|multi_modal_projector)\..*"
+
+@dataclass(frozen=True, kw_only=True)
+class WholeModel:
+    """A kind of model that has a text model and a vision tower."""
+
+    text_types: tuple[str, ...]  # The first is the default.
+    # transformers' classes: with the vocabulary's head, and with a score head if there is one.
+    architecture: str
+    classifier: str | None = None
+    # Whether transformers has a language model of the text model alone.
+    has_text_class: bool = True
+    # Whether the head is tied, if the config does not say.
+    tied: bool = False
+    # Whether the files have "language_model.model." for "model.language_model.", and no "model."
+    # before the tower.
+    llava_names: bool = False
+    # The module that the files have between "vision_tower." and the tower's own names.
+    tower_infix: str = ""
+    # Whether the files have stacked experts as [experts, in, out].
+    transposed_experts: bool = False
+
+
+WHOLE_MODELS = {
+    "gemma3": WholeModel(
+        text_types=("gemma3_text",),
+        architecture="Gemma3ForConditionalGeneration",
+        classifier="Gemma3ForSequenceClassification",
+        tied=True,
+        llava_names=True,
+        tower_infix="vision_model.",
+    ),
+    "mistral3": WholeModel(
+        text_types=("mistral", "ministral3"),
+        architecture="Mistral3ForConditionalGeneration",
+        llava_names=True,
+    ),
+    "qwen3_5": WholeModel(
+        text_types=("qwen3_5_text",),
+        architecture="Qwen3_5ForConditionalGeneration",
+        classifier="Qwen3_5ForSequenceClassification",
+    ),
+    "qwen3_5_moe": WholeModel(
+        text_types=("qwen3_5_moe_text",),
+        architecture="Qwen3_5MoeForConditionalGeneration",
+    ),
+    "qwen3_vl": WholeModel(
+        text_types=("qwen3_vl_text",),
+        architecture="Qwen3VLForConditionalGeneration",
+        has_text_class=False,
+    ),
+    "qwen3_vl_moe": WholeModel(
+        text_types=("qwen3_vl_moe_text",),
+        architecture="Qwen3VLMoeForConditionalGeneration",
+        has_text_class=False,
+        transposed_experts=True,
+    ),
+}
+# The text models whose files may have multi-token prediction, which transformers passes over.
+_WITH_MTP = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+MTP = "mtp."
+VISION = r".*\b(vision_tower|multi_modal_projector|visual)\..*"
+_TOWER = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual)\.")
+
+WHOLE_CONFIG = "whole_config"
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_LABELS = ("id2label", "label2id", "problem_type")
 # The whole model's settings that the text model takes over.
-_OUTER_SETTINGS = (
-    "bos_token_id",
-    "eos_token_id",
-    "pad_token_id",
-    "quantization_config",
-    "_name_or_path",
-    "id2label",
-    "label2id",
-    "problem_type",
-)
+_OUTER_SETTINGS = (*_TOKEN_IDS, *_LABELS, "num_labels", "quantization_config", "_name_or_path")
+# Those that an export always takes from the text model's.
+_RENEWED = ("dtype", "torch_dtype", "tie_word_embeddings", "transformers_version")
+_NOT_KEPT = (*_RENEWED, "text_config", "architectures", "num_labels", "_name_or_path", CONFIG_KEY)
+
+
+# Settings.
 
 
 def text_settings(settings: dict[str, Any]) -> dict[str, Any]:
@@ -33,34 +97,84 @@ def text_settings(settings: dict[str, Any]) -> dict[str, Any]:
     `architectures` goes on saying what the text model came from.
     """
     model_type = settings.get("model_type")
-    if not isinstance(model_type, str) or model_type not in TEXT_MODELS:
+    if not isinstance(model_type, str) or model_type not in WHOLE_MODELS:
         return settings
-    text_type, architecture = TEXT_MODELS[model_type]
-    text = settings.get("text_config") or {}
-    if not isinstance(text, dict):
-        raise unsupported("text_config", text, "a JSON object there")
-    # transformers applies it to the text model, but not to the whole.
-    cap = text.get("final_logit_softcapping")
-    if cap:
-        raise unsupported("final_logit_softcapping", cap, "only None in a multimodal checkpoint")
+    whole = WHOLE_MODELS[model_type]
+    text = _checked_text_config(whole, settings.get("text_config"))
 
     outer = {name: settings[name] for name in _OUTER_SETTINGS if settings.get(name) is not None}
     if text.get("pad_token_id") is not None:  # transformers embeds and pools by this one.
         outer.pop("pad_token_id", None)
-    architectures = [architecture, *(settings.get("architectures") or ())]
+    dtype = settings.get("dtype") or settings.get("torch_dtype")
+    if dtype:
+        outer["dtype"] = dtype
+    tied = settings.get("tie_word_embeddings", text.get("tie_word_embeddings", whole.tied))
+    architectures = [whole.architecture, *(settings.get("architectures") or ())]
     return {
         **text,
         **outer,
-        "model_type": text_type,
         "architectures": list(dict.fromkeys(architectures)),
-        "tie_word_embeddings": bool(settings.get("tie_word_embeddings", True)),
+        "tie_word_embeddings": bool(tied),
+        WHOLE_CONFIG: {name: value for name, value in settings.items() if name not in _NOT_KEPT},
     }
+
+
+def _checked_text_config(whole: WholeModel, stored: Any) -> dict[str, Any]:
+    """Returns a `text_config` with the type that transformers reads it as."""
+    if not isinstance(stored, dict):
+        raise unsupported("text_config", stored, "a JSON object there")
+    text = dict(stored)
+    if len(whole.text_types) == 1 or "model_type" not in text:
+        text["model_type"] = whole.text_types[0]
+    if text["model_type"] not in whole.text_types:
+        choices = " or ".join(whole.text_types)
+        raise unsupported("text_config.model_type", text["model_type"], f"only {choices} there")
+    if text["model_type"] == "mistral":  # Only a config of its own becomes a Ministral by them.
+        text.pop("layer_types", None)
+    # transformers applies it to the text model, but not to the whole.
+    cap = text.get("final_logit_softcapping")
+    if cap:
+        raise unsupported("final_logit_softcapping", cap, "only None in a multimodal checkpoint")
+    return text
+
+
+def whole_settings(text: Mapping[str, Any], architecture: str, labelled: bool) -> dict[str, Any]:
+    """Undoes `text_settings`: returns the whole model's settings, around the text model's.
+
+    `labelled` says that the model has a score head.
+    """
+    outer = dict(text.get(WHOLE_CONFIG) or {})
+    for name in (*_TOKEN_IDS, *_LABELS, "vocab_size", "num_hidden_layers"):
+        if name in text and (outer.get(name) is not None or (labelled and name in _LABELS)):
+            outer[name] = text[name]
+    outer |= {name: text[name] for name in _RENEWED if name in text}
+
+    only_outer = (WHOLE_CONFIG, "architectures", "transformers_version")
+    inner = {name: value for name, value in text.items() if name not in only_outer}
+    if "model_type" not in outer:
+        types = (key for key, each in WHOLE_MODELS.items() if each.architecture == architecture)
+        outer["model_type"] = next(types)
+    return outer | {"architectures": [architecture], "text_config": inner}
+
+
+def whole_model_of(config: Any) -> WholeModel | None:
+    """Returns the kind of model whose text model has this config, if it came from one.
+
+    Some text models exist only inside one.
+    """
+    for whole in WHOLE_MODELS.values():
+        came_from = whole.architecture in (config.architectures or ())
+        if config.model_type in whole.text_types and (came_from or not whole.has_text_class):
+            return whole
+    return None
 
 
 def is_text_model(config: Any) -> bool:
     """Whether the config is that of a multimodal checkpoint's text model."""
-    own = config.architectures or ()
-    return any(architecture in own for _, architecture in TEXT_MODELS.values())
+    return whole_model_of(config) is not None
+
+
+# Names.
 
 
 def text_name(name: str) -> str:
@@ -69,12 +183,55 @@ def text_name(name: str) -> str:
     return name.replace("model.lm_head.", "lm_head.")
 
 
+def is_in_tower(name: str) -> bool:
+    """Whether a whole model's tensor or module is in its vision tower or its projector."""
+    return _TOWER.match(name) is not None
+
+
 def text_tensors(tensors: Mapping[str, T]) -> dict[str, T]:
-    return {
-        text_name(name): tensor
-        for name, tensor in tensors.items()
-        if not re.fullmatch(VISION, name)
-    }
+    return {text_name(name): tensor for name, tensor in tensors.items() if not is_in_tower(name)}
+
+
+def split_tensors(config: Any, tensors: Mapping[str, T]) -> tuple[dict[str, T], dict[str, T]]:
+    """Returns the text model's tensors under its own names, and the others as they are published.
+
+    `tensors` are those of a checkpoint's files, or of a transformers model.
+    """
+    whole = whole_model_of(config)
+    has_mtp = config.model_type in _WITH_MTP
+    if whole is None and not has_mtp:
+        return dict(tensors), {}
+    text = {}
+    others = {}
+    for name, tensor in tensors.items():
+        if is_in_tower(name):
+            others[_stored_tower_name(whole, name) if whole else name] = tensor
+        elif has_mtp and name.startswith(MTP):
+            others[name] = tensor
+        else:
+            text[text_name(name)] = tensor
+    return text, others
+
+
+def stored_text_name(whole: WholeModel, name: str) -> str:
+    """Returns the name that a tensor of the text model has in the whole model's files."""
+    if whole.llava_names:
+        return re.sub(r"^(?=(model|lm_head)\.)", "language_model.", name)
+    return re.sub(r"^model\.", "model.language_model.", name)
+
+
+def _stored_tower_name(whole: WholeModel, name: str) -> str:
+    if not whole.llava_names or not name.startswith("model."):
+        return name
+    tower = "vision_tower."
+    name = name.removeprefix("model.").replace(tower + whole.tower_infix, tower)
+    return name.replace(tower, tower + whole.tower_infix)
+
+
+def tower_module(whole: WholeModel, stored_name: str) -> str:
+    """Returns peft's name for the module of a tensor in the tower's files."""
+    module = stored_name.rpartition(".")[0].removeprefix("model.")
+    return "model." + module.replace(f"vision_tower.{whole.tower_infix}", "vision_tower.")
 
 
 def name_in_base(config: Any, name: str) -> str:

@@ -10,8 +10,9 @@ from torch import Tensor
 from ..sharding.full_tensors import finish_pending
 from ..sharding.record import all_masters_of, placement_of
 from .adapters.adapter import Adapter
-from .adapters.adapter_files import find_adapter, load_adapter_tensors
+from .adapters.adapter_files import find_adapter, load_adapter_tensors, settings_to_load
 from .adapters.lora_settings import LoraSettings
+from .adapters.whole_models import for_text_model
 from .attached import make_trainable
 from .decoder import Decoder
 
@@ -54,7 +55,7 @@ def attach_adapter(decoder: Decoder, settings: LoraSettings) -> Adapter:
 
 def add_adapter(decoder: Decoder, config: Any) -> None:
     """Adds a new adapter, whose parameters the first rank's generator seeds."""
-    adapter = attach_adapter(decoder, LoraSettings.of(config))
+    adapter = attach_adapter(decoder, for_text_model(decoder, LoraSettings.of(config)))
     adapter.initialise(decoder.ranks.common_seed())
 
 
@@ -66,7 +67,7 @@ def load_adapter(
 ) -> None:
     """Adds a stored adapter. If the load fails, the model is left as it was."""
     settings, weights = find_adapter(folder, revision, token)
-    adapter = attach_adapter(decoder, settings)
+    adapter = attach_adapter(decoder, settings_to_load(decoder, settings, weights))
     try:
         attached = load_adapter_tensors(decoder, adapter, weights)
     except Exception:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ..scheduler.collectives import refuse_emulation
-from ..sharding.all_ranks import ModelPeers, run_on_all
+from ..sharding.all_ranks import SHARED_ERRORS, ModelPeers, run_on_all
 from ..sharding.consistency import Activity, require_replicas
 from ..sharding.full_tensors import full_tensors, gather_full, meta_tensors, placements
 from ..sharding.placement import Placement
@@ -105,13 +105,14 @@ def save_pretrained(
         if peers.rank == 0:
             try:
                 write(tensors, origin)
-            except (OSError, ValueError) as error:
+            except (OSError, ValueError, Warning) as error:  # A filter may raise a warning.
                 failure = error
         for _ in tensors:  # Every rank takes part in every gather, even after a failure.
             pass
         if failure is not None:
             raise failure
 
-    run_on_all(peers, gather_and_write, prefix=f"the first rank could not write {folder}: ")
+    prefix = f"the first rank could not write {folder}: "
+    run_on_all(peers, gather_and_write, prefix=prefix, errors=(*SHARED_ERRORS, Warning))
     if adapter is None:
         decoder.source.base_folders |= {Path(folder).resolve()}

@@ -4,13 +4,14 @@ For some families the files differ from the model in memory: in their names, and
 for each expert. `as_in_memory` and `as_stored` go between the two.
 """
 
+import math
 import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -23,11 +24,12 @@ from .families import family_of
 from .family import Family
 from .files.hub import CONFIG, WEIGHTS, read_json, shards
 from .files.tensor_files import CONFIG_KEY, LazyTensor, TensorReader, verify_weights, written_by_us
-from .multimodal import is_text_model, text_tensors
+from .multimodal import WholeModel, split_tensors, stored_text_name, whole_model_of
 
 COMPARED_VALUES = 2**22  # at a time
 STACKED = ("gate_up_proj", "down_proj")  # the experts' parameters, [experts, out, in]
-T = TypeVar("T")
+# transformers stacks matrices of these names even where a family is published stacked.
+_PER_EXPERT = ("gate_proj", "up_proj", "down_proj")
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -45,19 +47,6 @@ def weight_files(folder: Path) -> list[Path]:
     return files
 
 
-def text_model_of(config: Any, tensors: dict[str, T]) -> dict[str, T]:
-    """Leaves out the vision tower, if the checkpoint has one."""
-    if not is_text_model(config):
-        return tensors
-    text = text_tensors(tensors)
-    if len(text) < len(tensors):
-        warnings.warn(
-            "only the text model of this checkpoint is loaded, and an export has only that",
-            stacklevel=1,
-        )
-    return text
-
-
 @dataclass(frozen=True, kw_only=True)
 class StoredWeights:
     """A folder's tensors, not yet read."""
@@ -66,6 +55,8 @@ class StoredWeights:
     family: Family
     slices: dict[str, Any]  # the model's own
     attached: dict[str, LazyTensor]  # those of the modules that a user had attached to it
+    carried: dict[str, LazyTensor]  # a vision tower's and the like, under their published names
+    dtype: torch.dtype  # that of most of the model's values
 
     @classmethod
     def of(cls, folder: Path, family: Family, config: Any, cut: bool = False) -> Self:
@@ -73,7 +64,7 @@ class StoredWeights:
         paths = weight_files(folder)
         reader = TensorReader()
         stored = {name: part for path in paths for name, part in reader.contents(path).items()}
-        stored = text_model_of(config, stored)
+        stored, carried = split_tensors(config, stored)
 
         # A classifier has no use for a language model's head, unless it is the embedding too.
         lm_head = None
@@ -96,18 +87,21 @@ class StoredWeights:
                 slices[name] = part
         if lm_head is not None and config.tie_word_embeddings:
             slices.setdefault(f"{family.names['embedding']}.weight", lm_head)
-        return cls(folder=folder, family=family, slices=slices, attached=attached)
+        whole = whole_model_of(config)
+        if whole is not None and whole.transposed_experts:
+            slices = {name: _out_by_in(name, part, config) for name, part in slices.items()}
+        return cls(
+            folder=folder,
+            family=family,
+            slices=slices,
+            attached=attached,
+            carried=carried,
+            dtype=_commonest_dtype(own.values()),
+        )
 
     @property
     def head(self) -> Any:
         return self.slices.get(f"{self.family.names['head']}.weight")
-
-    def first_dtype(self) -> torch.dtype:
-        part = next(iter(self.slices.values()), None)
-        if part is None:
-            return torch.float32
-        first_value = (slice(0, 1),) * len(part.get_shape())
-        return part[first_value].dtype
 
     def has_own_head(self, tp: Collectives, device: torch.device) -> bool:
         """Whether a vocabulary head is stored that differs from the embedding.
@@ -139,6 +133,7 @@ class StoredWeights:
         config = self.folder / CONFIG
         stamp = read_json(config).get(CONFIG_KEY) if config.is_file() else None
         used = {name for part in slices.values() for name in part.stored_names()}
+        used |= {part.name for part in self.carried.values()}
         verify_weights(weight_files(self.folder), decoder.ranks, config, stamp, used)
 
         for alias, name in decoder.tied_names.items():
@@ -177,6 +172,42 @@ class StoredWeights:
         }
 
 
+def _commonest_dtype(tensors: Iterable[LazyTensor]) -> torch.dtype:
+    """Some checkpoints keep a few small tensors in fp32, so the first one's type will not do."""
+    values = Counter[torch.dtype]()
+    for tensor in tensors:
+        if tensor.dtype.is_floating_point:
+            values[tensor.dtype] += math.prod(tensor.shape)
+    return max(values, key=lambda dtype: values[dtype], default=torch.float32)
+
+
+@dataclass(frozen=True)
+class TransposedExperts:
+    """Reads like one stored tensor, [experts, out, in], from one that is [experts, in, out]."""
+
+    stored: LazyTensor
+
+    def get_shape(self) -> list[int]:
+        experts, inputs, outputs = self.stored.shape
+        return [experts, outputs, inputs]
+
+    def stored_names(self) -> list[str]:
+        return self.stored.stored_names()
+
+    def __getitem__(self, index: tuple[slice, ...]) -> Tensor:
+        experts, rows, columns = index
+        return self.stored[experts, columns, rows].mT
+
+
+def _out_by_in(name: str, part: Any, config: Any) -> Any:
+    """Turns stacked experts if their shape asks for it. As in transformers, no square is turned."""
+    last = name.rpartition(".")[2]
+    if last not in STACKED or not isinstance(part, LazyTensor) or len(part.shape) != 3:
+        return part
+    hidden_size = part.shape[2] if last == STACKED[0] else part.shape[1]
+    return part if hidden_size == config.hidden_size else TransposedExperts(part)
+
+
 class StackedExperts:
     """Reads like one stored tensor, [experts, rows, columns].
 
@@ -203,7 +234,8 @@ class StackedExperts:
 
 def as_in_memory(family: Family, stored: Mapping[str, LazyTensor], source: str) -> dict[str, Any]:
     """Renames stored tensors, and stacks the experts. Any that need neither stay as they are."""
-    matrix_names = "|".join(family.per_expert)
+    per_expert = family.per_expert or _PER_EXPERT
+    matrix_names = "|".join(per_expert)
     expert_matrix = re.compile(rf"(.*\.experts\.)(\d{{1,9}})\.(?:{matrix_names})\.weight")
     found: dict[str, Any] = {}
     matrices = {}
@@ -220,7 +252,7 @@ def as_in_memory(family: Family, stored: Mapping[str, LazyTensor], source: str) 
         expert_counts[prefix] = max(expert_counts[prefix], int(number) + 1)
 
     for prefix, count in expert_counts.items():
-        for name, kinds in _matrices_in_stacks(family).items():
+        for name, kinds in _matrices_in_stacks(per_expert).items():
             found[prefix + name] = _stack(prefix, kinds, count, matrices, source)
     return found
 
@@ -237,7 +269,7 @@ def as_stored(
         for in_memory, in_files in family.stored_as.items():
             name = name.replace(in_memory, in_files)
         prefix, _, last = name.rpartition(".")
-        kinds = _matrices_in_stacks(family).get(last)
+        kinds = _matrices_in_stacks(family.per_expert).get(last)
         if not kinds:
             yield name, tensor
             continue
@@ -246,10 +278,22 @@ def as_stored(
                 yield f"{prefix}.{number}.{kind}.weight", matrix
 
 
-def _matrices_in_stacks(family: Family) -> dict[str, tuple[str, ...]]:
+def as_stored_in_whole(
+    whole: WholeModel,
+    tensors: Iterable[tuple[str, Tensor]],
+) -> Iterator[tuple[str, Tensor]]:
+    """Yields a text model's tensors as its whole model is published, with the experts stacked."""
+    for name, tensor in tensors:
+        is_stack = name.rpartition(".experts.")[2] in STACKED and tensor.ndim == 3
+        if whole.transposed_experts and is_stack and tensor.shape[1] != tensor.shape[2]:
+            tensor = tensor.mT
+        yield stored_text_name(whole, name), tensor
+
+
+def _matrices_in_stacks(per_expert: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
     """Returns the names of an expert's matrices in each of `STACKED`."""
     gate_up, down = STACKED
-    return {gate_up: family.per_expert[:2], down: family.per_expert[2:]}
+    return {gate_up: per_expert[:2], down: per_expert[2:]}
 
 
 def _stack(

@@ -50,6 +50,7 @@ class Job:
     layout: Layout
     config: Any
     weights: Path | None  # None for a preset, and for a run that has a checkpoint
+    tower: Path | None  # the model's folder, if the run's checkpoint lacks its vision tower
     tokenizer_files: dict[str, bytes]  # as they will be exported
     data: Corpus
     eval_data: Corpus | None
@@ -100,6 +101,7 @@ def prepare(settings: Settings, today: datetime.date | None = None) -> Job:
         tokenizer_files=sources.files_for_export(data.stops),
         config=sources.config,
         weights=None if checkpoint else sources.weights(),
+        tower=sources.tower_for(checkpoint) if checkpoint else None,
         data=data,
         eval_data=sources.eval_data,
         packing=packing,

@@ -16,6 +16,7 @@ from ..data.packing import pack
 from ..data.tokens.cache import PLAIN_TEXT
 from ..data.tokens.corpus import Corpus
 from ..models.configs import config_from_settings
+from ..models.multimodal import WHOLE_CONFIG
 from ..training.manifest import Manifest
 from ..training.muon import MuonAndAdamW
 from .run_folder import RunFolder
@@ -54,6 +55,9 @@ def check_same_run(checkpoint: Manifest, settings: Settings, config: Any) -> Non
         )
     saved = config_from_settings(checkpoint.state["config"]).to_dict()
     now = config.to_dict()
+    for each in saved, now:  # The checkpoint's vision tower must fit the config too.
+        if WHOLE_CONFIG in each:
+            each["vision_config"] = each.pop(WHOLE_CONFIG).get("vision_config")
     for name in sorted(saved.keys() & now.keys(), key=lambda name: (name != "model_type", name)):
         if saved[name] != now[name] and not _INCIDENTAL.search(name):
             raise ValueError(

@@ -1,6 +1,7 @@
 """The model, the tokenizer and the data that a run's settings name."""
 
 import datetime
+import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +15,9 @@ from ..data.tokens.corpus import Corpus, prepare_corpus
 from ..data.tokens.encoder import Tokenizing
 from ..models.causal_lm import CausalLM
 from ..models.configs import is_preset, load_config
+from ..models.files.carried import CARRIED
 from ..models.files.hub import (
+    PROCESSOR,
     TEMPLATES,
     TOKENIZER_FILES,
     fetch,
@@ -24,6 +27,8 @@ from ..models.files.hub import (
 from ..models.files.tokenizer_files import SETTINGS
 from ..models.heads import model_class
 from ..models.loading import plain_weights
+from ..models.multimodal import is_text_model
+from ..training.manifest import Manifest
 from .ownership import is_no_data
 from .settings import Settings
 
@@ -74,6 +79,16 @@ class RunSources:
             revision=self.settings.revision,
             token=self.settings.token,
         )
+
+    def tower_for(self, checkpoint: Manifest) -> Path | None:
+        """Returns the folder with the model's vision tower, if the checkpoint lacks that."""
+        if not is_text_model(self.config) or CARRIED in checkpoint.files:
+            return None
+        try:
+            return self.weights()
+        except FileNotFoundError as error:
+            warnings.warn(f"the export will have no vision tower: {error}", stacklevel=1)
+            return None
 
     @cached_property
     def own_stops(self) -> tuple[int, ...]:
@@ -149,7 +164,15 @@ class RunSources:
         exported, all_stops = with_stops(files, stops, defaults)
         if all_stops and (self.settings.tokenizer or exported != files):
             config.eos_token_id = all_stops if len(all_stops) > 1 else all_stops[0]
+        if self.settings.tokenizer:  # The processor goes with the vision tower.
+            exported = {name: data for name, data in exported.items() if name not in PROCESSOR}
+            exported |= self._processor_files()
         return {name: data for name, data in exported.items() if is_tokenizer_file(name)}
+
+    def _processor_files(self) -> dict[str, bytes]:
+        if is_preset(self.settings.model):
+            return {}
+        return read_tokenizer_files(self._fetch(self.settings.model, list(PROCESSOR)), PROCESSOR)
 
     # The data
 

@@ -11,7 +11,7 @@ from ..data.packing import Samples, pack
 from ..data.stop_tokens import token_learning_rate
 from ..models.adapters.adapter import all_linear_config
 from ..models.configs import is_preset
-from ..models.loading import from_config, from_pretrained
+from ..models.loading import from_config, from_pretrained, load_carried
 from ..models.model import Model
 from ..nn.balance import load_imbalance
 from ..planning.overlap import Overlap
@@ -246,6 +246,8 @@ def _build_model(job: Job, ranks: Ranks) -> Model:
         model = from_pretrained(job.weights, ranks, **options)
     else:
         model = from_config(job.config, ranks, seed=settings.seed, **options)
+    if job.tower:
+        load_carried(model, job.tower)
     # The job's own say where generation stops.
     model.decoder.source.tokenizer_files = job.tokenizer_files
     model.config = job.config

@@ -8,6 +8,8 @@ from ..fields import (
     message_is_trained,
     parse_nested,
     refuse_flags_on_parts,
+    refuse_media,
+    refuse_media_parts,
     string_field,
     without_nulls,
 )
@@ -64,6 +66,8 @@ def _parse_message(given: Any, where: str) -> Message:
         if theirs in message and ours not in message:
             message[ours] = message.pop(theirs)
     role = string_field(message, "role", where).strip().lower()
+    refuse_media(message, "a message", where)
+    refuse_media_parts(message.get("content"), "content", where)
     refuse_flags_on_parts(message.get("content"), where)
 
     calls = _pop_tool_calls(message, role, where)

@@ -18,6 +18,7 @@ from ..fields import (
     field_name,
     parse_nested,
     record_is_trained,
+    refuse_media,
     refuse_preferences,
     refuse_unread,
     string_field,
@@ -105,6 +106,7 @@ class RecordParser:
         has_reply = form not in (*TEXTS, "input_ids")
         if not record_is_trained(record, where, masks, has_reply):
             return SkippedRecord(where, "that a field marks as not to be trained on")
+        refuse_media(record, "the record", where, links=has_reply)
         if form == "input_ids":
             return _token_example(record, where)
         if form in CHATS:

@@ -23,12 +23,13 @@ from ..attached import (
 from ..decoder import Decoder
 from ..files.hub import ADAPTER, TOKENIZER_FILES, fetch, read_json, read_tokenizer_files
 from ..files.model_folder import Origin, replace_model
-from ..files.tensor_files import CONFIG_KEY, TensorReader, verify_weights
+from ..files.tensor_files import CONFIG_KEY, LazyTensor, TensorReader, verify_weights
 from ..files.tokenizer_files import with_adapter
-from ..multimodal import VISION, is_text_model, name_in_base, text_name
+from ..multimodal import is_text_model, name_in_base, text_name
 from .adapter import ORIGINAL, Adapter, own_modules
 from .lora_settings import LoraSettings, lies_in
 from .trainable_tokens import BASE_LAYER
+from .whole_models import for_this_base, sparing_tower, without_tower
 
 PREFIX = "base_model.model."  # of every tensor in the file
 
@@ -70,10 +71,8 @@ def settings_to_save(decoder: Decoder, adapter: Adapter) -> LoraSettings:
 
 
 def adapter_config(decoder: Decoder, settings: LoraSettings) -> dict[str, Any]:
-    # A vision tower has modules with the same names as the text model's.
-    vision = VISION if is_text_model(decoder.config) else None
     return settings.model_dump() | {
-        "exclude_modules": settings.exclude_modules or vision,
+        **sparing_tower(decoder, settings),
         "task_type": decoder.family.task_type,
         "base_model_name_or_path": decoder.config.name_or_path or None,
         "revision": decoder.source.revision,
@@ -150,6 +149,22 @@ def find_adapter(
     return LoraSettings.of(read_json(config), str(config)), weights
 
 
+def settings_to_load(decoder: Decoder, settings: LoraSettings, path: Path) -> LoraSettings:
+    """Returns a stored adapter's settings for this model, which may name its modules otherwise."""
+    return for_this_base(decoder, settings, _contents(decoder, path))
+
+
+def _contents(decoder: Decoder, path: Path) -> dict[str, LazyTensor]:
+    """Returns the file's unread tensors, under peft's names for them."""
+    stored = TensorReader().contents(path)
+    contents = {name.removeprefix(PREFIX): part for name, part in stored.items()}
+    attached = tensor_names(_attached(decoder))  # A user's module may have the tower's name.
+    others = {name: part for name, part in contents.items() if name not in attached}
+    if is_text_model(decoder.config) or any(".language_model." in name for name in others):
+        others = without_tower(others, path)
+    return {name: part for name, part in contents.items() if name in others or name in attached}
+
+
 def load_adapter_tensors(decoder: Decoder, adapter: Adapter, path: Path) -> list[Tensor]:
     """Loads an adapter's tensors, and takes the tokenizer that lies beside them.
 
@@ -192,7 +207,7 @@ def load_adapter_tensors(decoder: Decoder, adapter: Adapter, path: Path) -> list
 
 def _stored_tensors(decoder: Decoder, adapter: Adapter, path: Path) -> dict[str, Any]:
     """Checks the file, and returns its unread tensors under the names of our placements."""
-    contents = TensorReader().contents(path)
+    contents = _contents(decoder, path)
     config = path.with_name(ADAPTER[0])
     mapping = read_json(config).get("auto_mapping")
     stamp = mapping.get(CONFIG_KEY) if isinstance(mapping, dict) else None
@@ -201,7 +216,7 @@ def _stored_tensors(decoder: Decoder, adapter: Adapter, path: Path) -> dict[str,
     slices = {}
     for stored_name, part in contents.items():
         # Some releases of peft store a saved module a second time, and its original too.
-        name = stored_name.removeprefix(PREFIX).replace(".modules_to_save.", ".")
+        name = stored_name.replace(".modules_to_save.", ".")
         name = text_name(name).replace(BASE_LAYER, "")
         if ORIGINAL not in stored_name and name not in adapter.tokens.aliases():
             slices[name] = part

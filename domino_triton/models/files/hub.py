@@ -34,11 +34,14 @@ TOKENIZER = (
     *VOCABULARIES,
     *TEMPLATES,
 )
+# What turns a multimodal model's images and videos into tensors.
+PROCESSOR = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 REMOTE_CODE = "*.py"  # only the modules that an `auto_map` leads to; they are copied and never run
 # Patterns of the files that travel with a model's weights. They are copied as they came, since
 # transformers 4 cannot read a tokenizer that version 5 has saved.
 TOKENIZER_FILES = (
     *TOKENIZER,
+    *PROCESSOR,
     GENERATION,
     REMOTE_CODE,
     "custom_generate/*.py",
@@ -210,7 +213,7 @@ def read_tokenizer_files(
     folder: Path,
     patterns: tuple[str, ...] = TOKENIZER_FILES,
 ) -> dict[str, bytes]:
-    """Reads a model's tokenizer, chat templates, generation config and remote code, by name."""
+    """Reads a model's tokenizer, templates, processor, generation config and remote code."""
     return {name: (folder / name).read_bytes() for name in tokenizer_file_names(folder, patterns)}
 
 
@@ -219,8 +222,9 @@ def _remote_code(folder: Path) -> set[str]:
 
     A user's scripts beside them are left out.
     """
-    classes = _auto_map_classes(folder / CONFIG)
-    classes += _auto_map_classes(folder / "tokenizer_config.json")
+    classes = []
+    for name in CONFIG, "tokenizer_config.json", *PROCESSOR:
+        classes += _auto_map_classes(folder / name)
     # A class that is written "repo--module.Class" is in another repository.
     waiting = [name.partition(".")[0] for name in classes if "--" not in name]
     found = set()

@@ -8,12 +8,13 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from torch import Tensor
 
+from .carried import CarriedTensors
 from .hub import (
     ADAPTER,
     CONFIG,
@@ -56,6 +57,8 @@ class Origin:
     made_at: float = math.inf
     # The folders that hold an adapter's base.
     base_folders: frozenset[Path] = frozenset()
+    # The tensors that came with them, and are no part of the model.
+    carried: CarriedTensors = field(default_factory=CarriedTensors)
     # As in `ExportRecord`.
     checkpoint: str | None = None
 

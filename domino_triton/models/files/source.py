@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from .carried import CarriedTensors
 from .hub import GENERATION
 from .model_folder import Origin
 from .tokenizer_files import has_vocabulary, tokenizer_among
@@ -14,7 +15,8 @@ class ModelSource:
     """A model's provenance.
 
     State:
-        tokenizer_files  The tokenizer's files and the generation config, by name.
+        tokenizer_files  The tokenizer's files, the processor's and the generation config, by name.
+        carried          The checkpoint's tensors that are no part of the model.
         revision         On the hub.
         base_folders     The folders that the whole model was loaded from or saved to.
         resized          Whether the embeddings are no longer those of the model's files.
@@ -23,6 +25,7 @@ class ModelSource:
 
     def __init__(self) -> None:
         self.tokenizer_files: dict[str, bytes] = {}
+        self.carried = CarriedTensors()
         self.revision: str | None = None
         self.base_folders: frozenset[Path] = frozenset()
         self.resized = False
@@ -64,6 +67,7 @@ class ModelSource:
             tokenizer_given=has_vocabulary(tokenizer) and tokenizer != self._loaded_tokenizer,
             made_at=self.made_at,
             base_folders=base_folders,
+            carried=self.carried,
         )
 
     def _stored_generation_config(self, config: Any) -> Any:

@@ -58,8 +58,11 @@ _DTYPE_NAMES = MappingProxyType(
         torch.int8: "I8",
         torch.uint8: "U8",
         torch.bool: "BOOL",
+        torch.float8_e4m3fn: "F8_E4M3",
+        torch.float8_e5m2: "F8_E5M2",
     }
 )
+_DTYPES = MappingProxyType({name: dtype for dtype, name in _DTYPE_NAMES.items()})
 
 # A file's tensors in their order. Only their shapes and types are read.
 MetaTensors = Mapping[str, Tensor]
@@ -89,9 +92,11 @@ class TensorReader:
     def contents(self, path: Path) -> dict[str, "LazyTensor"]:
         file = self._file(path)
         names = file.keys()
-        return {
-            name: LazyTensor(self, path, name, file.get_slice(name).get_shape()) for name in names
-        }
+        tensors = {}
+        for name in names:
+            stored = file.get_slice(name)
+            tensors[name] = LazyTensor(self, path, name, stored.get_shape(), stored.get_dtype())
+        return tensors
 
     def read(self, path: Path, name: str, index: Any) -> Tensor:
         if self._touched_values > MAPPED_VALUES:
@@ -117,6 +122,15 @@ class LazyTensor:
     path: Path
     name: str
     shape: list[int]
+    dtype_name: str  # as safetensors spells it
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if self.dtype_name not in _DTYPES:
+            raise ValueError(
+                f"{self.name} is {self.dtype_name} in {self.path}, a type that is not supported"
+            )
+        return _DTYPES[self.dtype_name]
 
     def get_shape(self) -> list[int]:
         return self.shape
@@ -144,6 +158,11 @@ def crc32(data: Any) -> str:
     return f"{zlib.crc32(data):08x}"
 
 
+def bytes_of(tensor: Tensor) -> memoryview:
+    """Returns a tensor's bytes. They are its own memory, if it is contiguous and on the host."""
+    return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
+
+
 def write_weights(
     files: Mapping[Path, MetaTensors],
     tensors: Iterator[tuple[str, Tensor]],
@@ -157,7 +176,7 @@ def write_weights(
             file.write(_header(expected, [blank] * len(expected), blank, record))
             for (name, meta), (given, tensor) in zip(expected.items(), tensors, strict=False):
                 assert (given, tensor.shape, tensor.dtype) == (name, meta.shape, meta.dtype)
-                data = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
+                data = bytes_of(tensor)
                 file.write(data)
                 checksums[path].append(crc32(data))
 

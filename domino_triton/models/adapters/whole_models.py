@@ -1,0 +1,183 @@
+"""Adapters on the text model of a checkpoint that also sees images.
+
+peft knows that text model by two sets of names: "model.language_model.layers" in the whole model,
+and "model.layers" in a `...ForCausalLM`. We save under those of the model that was loaded, and
+read both. The vision tower never gets an adapter.
+"""
+
+import itertools
+import re
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..decoder import Decoder
+from ..files.tensor_files import LazyTensor
+from ..multimodal import (
+    VISION,
+    is_in_tower,
+    is_text_model,
+    name_in_base,
+    text_name,
+    tower_module,
+    whole_model_of,
+)
+from .adapter import own_modules
+from .lora_settings import LoraSettings, ends_with, lies_in
+
+_IN_WHOLE = "model.language_model."
+
+
+def for_text_model(decoder: Decoder, settings: LoraSettings) -> LoraSettings:
+    """Returns a new adapter's settings as `Adapter` reads them, unless they are for the tower."""
+    if not is_text_model(decoder.config):
+        return settings
+    _refuse_tower(decoder, settings)
+    if not settings.modules_to_save:
+        return settings
+    return settings.model_copy(update={"modules_to_save": _in_text_names(settings.modules_to_save)})
+
+
+def _in_text_names(modules_to_save: list[str]) -> list[str]:
+    """These are matched against the text model's own names, unlike the targets."""
+    return sorted(map(text_name, modules_to_save))
+
+
+def _refuse_tower(decoder: Decoder, settings: LoraSettings) -> None:
+    """Refuses what can only be meant for the tower. A name that both have means the text's."""
+    own = _base_modules(decoder)
+    tower = _tower_modules(decoder)
+    targets = settings.target_modules
+    asked: dict[str, list[str]] = {"target_modules": [], "modules_to_save": []}
+    if isinstance(targets, list):
+        absent = [name for name in targets if not any(ends_with(each, [name]) for each in own)]
+        asked["target_modules"] = [each for each in tower if ends_with(each, absent)]
+    elif isinstance(targets, str):
+        kinds = {each.rpartition(".")[2] for each in own}
+        for module in tower:
+            is_named = module.split(".")[1] in targets or module.rpartition(".")[2] not in kinds
+            if is_named and re.fullmatch(targets, module):
+                asked["target_modules"].append(module)
+    asked["target_modules"] = [
+        module for module in asked["target_modules"] if settings.selects(module, linear=True)
+    ]
+    for name in settings.modules_to_save or ():
+        if not any(lies_in(each, name) for each in own):
+            asked["modules_to_save"] += [each for each in tower if lies_in(each, name)]
+
+    for option, modules in asked.items():
+        if modules:
+            raise ValueError(
+                f"{option} reaches {modules[0]}, but only the text model is trained, and the "
+                "vision tower stays as it is; name only the text model's modules"
+            )
+
+
+def sparing_tower(decoder: Decoder, settings: LoraSettings) -> dict[str, Any]:
+    """Returns the settings to change, so that peft leaves the tower's namesakes alone too."""
+    if not is_text_model(decoder.config):
+        return {}
+    excluded = settings.exclude_modules
+    if isinstance(excluded, list):
+        excluded = "|".join(rf"(.*\.)?{re.escape(name)}" for name in excluded)
+    if not (excluded or "").endswith(VISION):
+        excluded = f"{excluded}|{VISION}" if excluded else VISION
+
+    own = own_modules(decoder)
+    tower = _tower_modules(decoder)
+    saved: set[str] = set()
+    for name in settings.modules_to_save or ():
+        # A name such as "model.norm" is the text model's own, and no part of its name in the whole.
+        if name.startswith("model.") or any(lies_in(each, name) for each in tower):
+            around = {_up_to(each, name) for each in own if lies_in(each, name)}
+            saved |= {name_in_base(decoder.config, each) for each in around} or {name}
+        else:
+            saved.add(name)
+    return {"exclude_modules": excluded, "modules_to_save": sorted(saved) or None}
+
+
+def without_tower(tensors: Mapping[str, LazyTensor], path: Path) -> dict[str, LazyTensor]:
+    """Leaves out a stored adapter's factors on the tower, and refuses them if they change it.
+
+    peft puts some there whenever the targets' names are the tower's too. Text never trains them.
+    """
+    in_tower = {name: part for name, part in tensors.items() if is_in_tower(name)}
+    for name, part in in_tower.items():
+        if ".lora_A." not in name and (".lora_B." not in name or part[...].any()):
+            raise ValueError(
+                f"{path} changes the vision tower, as in {name}, and only the text model is loaded "
+                "here; merge the adapter with peft's merge_and_unload, and load the result"
+            )
+    return {name: part for name, part in tensors.items() if name not in in_tower}
+
+
+def for_this_base(
+    decoder: Decoder,
+    settings: LoraSettings,
+    stored_names: Collection[str],
+) -> LoraSettings:
+    """Returns a stored adapter's settings, respelt where they rely on the other set of names."""
+    made_on_whole = any(name.startswith(_IN_WHOLE) for name in stored_names)
+    if not made_on_whole and not is_text_model(decoder.config):
+        return settings
+
+    def theirs(module: str) -> str:
+        return re.sub(r"^model\.", _IN_WHOLE, module) if made_on_whole else module
+
+    def ours(module: str) -> str:
+        return name_in_base(decoder.config, module)
+
+    modules = own_modules(decoder)
+    adapted = [each for each in modules if f"{theirs(each)}.lora_A.weight" in stored_names]
+    changes: dict[str, Any] = {}
+    if any(
+        settings.selects(theirs(each), True) != settings.selects(ours(each), True)
+        for each in modules
+    ):
+        changes["target_modules"] = sorted(map(ours, adapted))
+        changes |= dict.fromkeys(("exclude_modules", "layers_to_transform", "layers_pattern"))
+    for option in "rank_pattern", "alpha_pattern":
+        patterns = getattr(settings, option)
+        as_made = _values_by_module(patterns, adapted, theirs)
+        if as_made != _values_by_module(patterns, adapted, ours):
+            changes[option] = {ours(each): value for each, value in as_made.items()}
+
+    if settings.modules_to_save:
+        changes["modules_to_save"] = _in_text_names(settings.modules_to_save)
+    tokens = settings.trainable_token_indices
+    if isinstance(tokens, dict):
+        changes["trainable_token_indices"] = {
+            name.rpartition(".")[2]: ids for name, ids in tokens.items()
+        }
+    return settings.model_copy(update=changes)
+
+
+def _values_by_module(
+    patterns: Mapping[str, Any],
+    modules: list[str],
+    named: Callable[[str], str],
+) -> dict[str, Any]:
+    """Returns the value of the first pattern that fits each module, where one does."""
+    values: dict[str, Any] = {}
+    for module, (pattern, value) in itertools.product(modules, patterns.items()):
+        if re.fullmatch(rf"(.*\.)?({pattern})", named(module)):
+            values.setdefault(module, value)
+    return values
+
+
+def _up_to(module: str, name: str) -> str:
+    """Returns the full name of the module around `module` whose name ends in `name`."""
+    before = f".{module}.".partition(f".{name}.")[0]
+    return f"{before}.{name}".removeprefix(".")
+
+
+def _base_modules(decoder: Decoder) -> list[str]:
+    return [name_in_base(decoder.config, module) for module in own_modules(decoder)]
+
+
+def _tower_modules(decoder: Decoder) -> list[str]:
+    whole = whole_model_of(decoder.config)
+    if whole is None:
+        return []
+    names = filter(is_in_tower, decoder.source.carried.meta_tensors)
+    return list(dict.fromkeys(tower_module(whole, name) for name in names))
