@@ -92,10 +92,12 @@ def _whole_to_write(family: Family, config: Any, carried: Collection[str]) -> Wh
         if has_tower:
             _warn_of_no_tower(family.architecture, "the model's config does not describe one")
         return None
-    if not has_tower or not hasattr(config, WHOLE_CONFIG):
-        written = family.architecture if whole.has_text_class else whole.architecture
+    has_config = hasattr(config, WHOLE_CONFIG)  # An earlier release's checkpoint has none.
+    if not (has_tower and has_config):
+        as_text = whole.has_text_class or not has_config
+        written = family.architecture if as_text else whole.architecture
         _warn_of_no_tower(written, "the config, files or checkpoint that it came from had none")
-        return None if whole.has_text_class else whole
+        return None if as_text else whole
     if not family.vocabulary_head and whole.classifier is None:
         reason = f"transformers' {whole.architecture} has no counterpart with a score head"
         _warn_of_no_tower(family.architecture, reason)

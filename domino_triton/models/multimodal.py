@@ -143,7 +143,7 @@ def whole_settings(text: Mapping[str, Any], architecture: str, labelled: bool) -
 
     `labelled` says that the model has a score head.
     """
-    outer = dict(text.get(WHOLE_CONFIG) or {})
+    outer = dict(text[WHOLE_CONFIG])
     for name in (*_TOKEN_IDS, *_LABELS, "vocab_size", "num_hidden_layers"):
         if name in text and (outer.get(name) is not None or (labelled and name in _LABELS)):
             outer[name] = text[name]
@@ -151,20 +151,14 @@ def whole_settings(text: Mapping[str, Any], architecture: str, labelled: bool) -
 
     only_outer = (WHOLE_CONFIG, "architectures", "transformers_version")
     inner = {name: value for name, value in text.items() if name not in only_outer}
-    if "model_type" not in outer:
-        types = (key for key, each in WHOLE_MODELS.items() if each.architecture == architecture)
-        outer["model_type"] = next(types)
     return outer | {"architectures": [architecture], "text_config": inner}
 
 
 def whole_model_of(config: Any) -> WholeModel | None:
-    """Returns the kind of model whose text model has this config, if it came from one.
-
-    Some text models exist only inside one.
-    """
+    """Returns the kind of model whose text model has this config, if it came from one."""
     for whole in WHOLE_MODELS.values():
         came_from = whole.architecture in (config.architectures or ())
-        if config.model_type in whole.text_types and (came_from or not whole.has_text_class):
+        if config.model_type in whole.text_types and came_from:
             return whole
     return None
 

@@ -489,6 +489,24 @@ def test_megatrons_indexed_data(kind, tmp_path):
             '{"prompt": "a", "completion": "b", "images": ["c.png"]}',
             "only text is trained on",
         ),
+        ("a.jsonl", '{"text": "a", "image": {"path": "b.png"}}', "the record has 'image'"),
+        ("a.jsonl", '{"input_ids": [1, 2], "pixel_values": [0.5]}', "has 'pixel_values'"),
+        ("a.csv", "Prompt,Completion,Image URL\na,b,\nc,d,e.png\n", "line 3: .* has 'image_url'"),
+        (
+            "a.jsonl",
+            '{"messages": [{"role": "user", "content": [{"type": "video", "text": ""}]}]}',
+            "'content' has a part of type 'video'",
+        ),
+        (
+            "a.jsonl",
+            '{"messages": [{"role": "tool", "content": [{"image_url": "a"}]}]}',
+            "'content' has a part of type 'image_url'",
+        ),
+        (
+            "a.jsonl",
+            '{"messages": [{"role": "user", "content": "a", "images": ["b.png"]}]}',
+            "a message has 'images'",
+        ),
         (
             "a.jsonl",
             '{"prompt": "a", "completion": "b", "label": 0}',

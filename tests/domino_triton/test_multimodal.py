@@ -1,122 +1,361 @@
-"""The text model of a Gemma 3 checkpoint that also sees images."""
+"""Checkpoints that also see images: we train the text model, and an export keeps all the rest."""
 
 import copy
+import os
+import shutil
 import warnings
 
 import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 import domino_triton as dt
 from domino_triton.cli import verify
 from domino_triton.cli.trial import Trial
+from domino_triton.models import export
 from domino_triton.models.configs import load_config
 from tests.adapters import lora, with_peft
 from tests.compare import assert_close
-from tests.ranks import mesh, on_ranks
-from tests.reference import FAMILIES, loaded_in_transformers, reference_model, tokens
+from tests.ranks import gathered, mesh, on_ranks, rank
+from tests.reference import loaded_in_transformers, reference_model, tokens
+from tests.whole_models import (
+    PROCESSOR_FILES,
+    WHOLE,
+    assert_carried,
+    image_batch,
+    loaded_whole,
+    mtp_tensors,
+    publish,
+    stored_config,
+    stored_tensors,
+    whole_config,
+    whole_model,
+)
 
-VISION = {
-    "hidden_size": 8,
-    "intermediate_size": 8,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 1,
-}
-VISION |= {"image_size": 8, "patch_size": 4}
+IDS = tokens(2, 12).clamp(4, 90)
 
 
-def config_of(**text):
-    text = copy.deepcopy(FAMILIES["gemma3_text"]) | text
-    return transformers.Gemma3Config(
-        text_config=text, vision_config=VISION, mm_tokens_per_image=4, eos_token_id=[1, 6]
-    )
+def logits_of(model):
+    return model(IDS, use_cache=False).logits
 
 
-def whole_model():
-    model = transformers.Gemma3ForConditionalGeneration(config_of())
-    model.model.language_model.load_state_dict(reference_model("gemma3_text").model.state_dict())
-    return model
+def take_a_step(model, **options):
+    optimizer = torch.optim.SGD([each for each in model.parameters() if each.requires_grad], 0.1)
+    model(IDS, labels=IDS, use_cache=False, **options).loss.backward()
+    optimizer.step()
+
+
+def on_first(work):
+    return gathered(work() if rank() == 0 else None)[0]
+
+
+@on_ranks(2)
+def test_a_trained_export_is_the_whole_model_as_it_was_published(tmp_path):
+    link = mesh(2)
+    for family in WHOLE:
+        whole = whole_model(family, **({"output_router_logits": False} if "moe" in family else {}))
+        source = tmp_path / family
+        out = tmp_path / f"{family}-out"
+        published = on_first(lambda: publish(whole, source))  # noqa: B023
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            model = dt.from_pretrained(source, link)
+            take_a_step(model)
+            model.save_pretrained(out)
+
+        batch = image_batch(whole.config)
+        before = whole(**batch).logits
+        take_a_step(whole)
+        want = whole(**batch).logits
+        assert not torch.allclose(want, before, atol=1e-2)
+        back = loaded_whole(out)
+        assert type(back) is type(whole)
+        assert_close(back(**batch).logits, want, 1e-4, family)
+        assert_carried(out, published)
+        for name, data in PROCESSOR_FILES.items():
+            assert (out / name).read_bytes() == data
+        old = stored_config(source)
+        new = stored_config(out)
+        for name in old.keys() - {"text_config", "dtype"}:
+            assert new[name] == old[name], name
+        assert back.config.text_config.rope_parameters == whole.config.text_config.rope_parameters
+        if "qwen" in family:  # transformers 4 reads this.
+            sections = old["text_config"]["rope_parameters"]["mrope_section"]
+            assert new["text_config"]["rope_scaling"]["mrope_section"] == sections
+        assert_close(logits_of(dt.from_pretrained(out, link)), logits_of(whole), 1e-4, family)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "gemma3_text",
+        "qwen3_5_moe_text",
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("mistral", "qwen3_vl_moe_text")),
+    ],
+)
+@on_ranks(1)
+def test_a_model_in_memory_and_transformers_own_files_export_as_published(tmp_path, family):
+    link = mesh()
+    whole = whole_model(family)
+    published = publish(whole, tmp_path / "published")
+    published = {name: each for name, each in published.items() if not name.startswith("mtp.")}
+    whole.save_pretrained(tmp_path / "saved")  # Qwen3.5 then has a matrix for each expert.
+    whole.save_pretrained(tmp_path / "as in memory", save_original_format=False)
+    batch = image_batch(whole.config)
+    models = {
+        "copied": dt.from_transformers(whole, link),
+        "as in memory": dt.from_pretrained(tmp_path / "as in memory", link),
+        "saved": dt.from_pretrained(tmp_path / "saved", link),
+    }
+    for name, model in models.items():
+        out = tmp_path / f"{name}-out"
+        copy.deepcopy(model).save_pretrained(out)
+        assert torch.equal(loaded_whole(out)(**batch).logits, whole(**batch).logits)
+        if (family, name) != ("gemma3_text", "saved"):  # That tower's names stay as they came.
+            assert_carried(out, published)
+
+
+@pytest.mark.slow
+@on_ranks(1)
+def test_square_experts_are_turned_neither_way_as_in_transformers(tmp_path):
+    whole = whole_model("qwen3_vl_moe_text", moe_intermediate_size=16)
+    dt.from_transformers(whole, mesh()).save_pretrained(tmp_path)
+    assert torch.equal(logits_of(loaded_whole(tmp_path)), logits_of(whole))
+    assert_close(logits_of(dt.from_pretrained(tmp_path, mesh())), logits_of(whole), 1e-4)
 
 
 @on_ranks(1)
-def test_it_loads_verifies_and_exports_as_a_text_model(tmp_path):
-    link = mesh()
+def test_the_source_may_be_written_over_changed_or_deleted(tmp_path):
+    source = tmp_path / "source"
+    published = publish(whole_model("qwen3_5_text"), source)
+    model = dt.from_pretrained(source, mesh())
+    weights = source / "model.safetensors"
+    with weights.open("r+b") as file:
+        file.write(bytes(weights.stat().st_size))
+    export.FILE_BYTES = 20_000
+    model.save_pretrained(source)
+    assert len(list(source.glob("*.safetensors"))) > 2
+    assert_carried(source, published)
+
+    model = dt.from_pretrained(source, mesh())
+    shutil.rmtree(source)
+    model.save_pretrained(tmp_path / "out")
+    assert_carried(tmp_path / "out", published)
+    assert not list((tmp_path.parent / "cache").glob("tmp*"))
+
+    last = max((tmp_path / "out").glob("*.safetensors"))
+    last.write_bytes(last.read_bytes()[:-1] + b"\x55")
+    with pytest.raises(ValueError, match="damaged: mtp.* does not match its checksum"):
+        dt.from_pretrained(tmp_path / "out", mesh())
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_no_room_for_the_copy_is_an_error_on_every_rank(tmp_path):
+    link = mesh(1)
     whole = whole_model()
-    ids = tokens(2, 12)
-    whole.save_pretrained(tmp_path / "published")
-    whole.save_pretrained(tmp_path / "as in memory", save_original_format=False)
-    with pytest.warns(UserWarning, match="only the text model"):
-        models = [
-            dt.from_transformers(whole, link),
-            *(dt.from_pretrained(each, link) for each in tmp_path.iterdir()),
-        ]
-    models[1].save_pretrained(tmp_path / "out")
-    back = loaded_in_transformers(tmp_path / "out")
-    for model in *models, back:
-        assert_close(model(ids).logits, whole(ids).logits)
+    os.environ["DOMINO_TRITON_CACHE"] = __file__
+    with pytest.raises(OSError, match="untrained weights, such as vision.*DOMINO_TRITON_CACHE"):
+        dt.from_transformers(whole, link)
+
+
+@on_ranks(1)
+def test_the_whole_config_follows_the_text_models(tmp_path):
+    whole = whole_model()
+    published = publish(whole, tmp_path / "source")
+    changes = {"num_hidden_layers": 1, "rms_norm_eps": 0.5, "eos_token_id": 7, "pad_token_id": 9}
+    model = dt.from_pretrained(tmp_path / "source", mesh(), dtype=torch.bfloat16, **changes)
+    model.resize_token_embeddings(104)
+    model.add_adapter(lora(modules_to_save=["lm_head"], init_lora_weights=False))
+    model.merge_and_unload().save_pretrained(tmp_path / "out")
+
+    back = loaded_whole(tmp_path / "out")
+    for name, value in (changes | {"vocab_size": 104, "tie_word_embeddings": False}).items():
+        assert getattr(back.config.text_config, name) == value
+    assert (back.config.eos_token_id, back.config.tie_word_embeddings) == (7, False)
+    assert back.dtype == torch.bfloat16
+    assert_close(logits_of(back), logits_of(model), 3e-2)
+    stored = stored_tensors(tmp_path / "out")
+    tower = [name for name in published if "language_model" not in name]
+    assert all(torch.equal(stored[name], published[name]) for name in tower)
+
+
+@on_ranks(1)
+def test_text_checkpoints_keep_their_multi_token_prediction_and_their_type(tmp_path):
+    for family in "qwen3_next", "qwen3_5_text":
+        reference = reference_model(family).bfloat16()
+        reference.save_pretrained(tmp_path / family)
+        reference.config.dtype = None
+        reference.config.save_pretrained(tmp_path / family)
+        tensors = stored_tensors(tmp_path / family) | mtp_tensors()
+        for name in min(tensors), "model.layers.0.linear_attn.A_log":
+            tensors[name] = tensors[name].float()
+        # transformers saves Qwen3.5's text model so, if it has read it from the whole.
+        prefix = "model." if family == "qwen3_next" else "model.language_model."
+        renamed = {name.replace("model.", prefix): each for name, each in tensors.items()}
+        save_file(renamed, tmp_path / family / "model.safetensors")
+
+        model = dt.from_pretrained(tmp_path / family, mesh(), dtype="auto")
+        assert model.dtype == torch.bfloat16
+        model.save_pretrained(tmp_path / "out")
+        assert_carried(tmp_path / "out", tensors)
+        back = loaded_in_transformers(tmp_path / "out")
+        assert type(back) is type(reference)
+        for got, want in zip(back.parameters(), reference.parameters(), strict=True):
+            assert torch.equal(got, want)
+
+
+@on_ranks(1)
+def test_with_no_tower_to_carry_an_export_says_so(tmp_path):
+    link = mesh()
+    model = dt.from_config(whole_config(), link)
+    with pytest.warns(UserWarning, match="a Gemma3ForCausalLM with no vision tower"):
+        model.save_pretrained(tmp_path / "text")
+    back = loaded_in_transformers(tmp_path / "text")
     assert type(back) is transformers.Gemma3ForCausalLM and back.config.eos_token_id == [1, 6]
-    assert (
-        verify.compare(
-            Trial.of(str(tmp_path / "published"), 1, None, 1, 2, 16), "float32", "off", "cpu", False
-        )
-        == 0
-    )
+    assert_close(logits_of(back), logits_of(model), 1e-4)
+    # That is the folder that earlier releases wrote of any Gemma 3.
+    assert "whole_config" not in stored_config(tmp_path / "text")
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        dt.from_pretrained(tmp_path / "text", link).save_pretrained(tmp_path / "again")
+    assert torch.equal(logits_of(loaded_in_transformers(tmp_path / "again")), logits_of(back))
+
+    model = dt.from_config(whole_config("qwen3_vl_text"), link)
+    with pytest.warns(UserWarning, match="a Qwen3VLForConditionalGeneration with no vision tower"):
+        model.save_pretrained(tmp_path / "qwen")
+    back = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "qwen")
+    assert_close(logits_of(back), logits_of(model), 1e-4)
+
+    with pytest.warns(UserWarning, match="leaves out a checkpoint's multi-token prediction"):
+        dt.from_transformers(whole_model("qwen3_5_text", mtp_num_hidden_layers=1), link)
     with pytest.raises(ValueError, match="final_logit_softcapping=3"):
-        load_config(config_of(final_logit_softcapping=3.0))
+        load_config(whole_config(final_logit_softcapping=3.0))
+    with pytest.raises(ValueError, match="text_config.model_type='llama'"):
+        load_config(whole_config("mistral", model_type="llama"))
+    with pytest.raises(ValueError, match="the batch has pixel_values"):
+        model(**image_batch(back.config))
+
+
+@pytest.mark.slow
+@on_ranks(1)
+def test_it_verifies(tmp_path):
+    publish(whole_model(), tmp_path)
+    trial = Trial.of(str(tmp_path), 1, None, 1, 2, 16)
+    assert verify.compare(trial, "float32", "off", "cpu", False) == 0
+
+
+def assert_loads_in_peft(model, base, folder):
+    model.save_pretrained(folder)
+    with warnings.catch_warnings(action="error", category=UserWarning):  # as of a missing tensor
+        theirs = peft.PeftModel.from_pretrained(copy.deepcopy(base), folder)
+    assert_close(logits_of(model), logits_of(theirs), 1e-4)
+    assert not torch.allclose(logits_of(theirs), logits_of(base), atol=0.1)
 
 
 @on_ranks(1)
 def test_adapters_go_both_ways_with_peft_on_the_whole_model(tmp_path):
     link = mesh()
     whole = whole_model()
-    ids = tokens(2, 12)
-    theirs = with_peft(whole, lora(target_modules=r".*language_model.*\.(q|up)_proj"))
-    theirs.save_pretrained(tmp_path / "theirs")
+    theirs = with_peft(whole, lora(target_modules=["q_proj", "up_proj"]))
+    theirs.save_pretrained(tmp_path / "with the tower")
     model = dt.from_transformers(whole, link)
+    with pytest.raises(ValueError, match="changes the vision tower, as in model.vision_tower"):
+        model.load_adapter(tmp_path / "with the tower")
+    for name, parameter in theirs.named_parameters():
+        if "vision_tower" in name and "lora_B" in name:  # as training on text leaves it
+            parameter.data.zero_()
+    theirs.save_pretrained(tmp_path / "theirs")
     model.load_adapter(tmp_path / "theirs")
-    assert_close(model(ids).logits, theirs(ids).logits, 1e-4)
+    assert_close(logits_of(model), logits_of(theirs), 1e-4)
+    assert_loads_in_peft(model, whole, tmp_path / "again")
 
     model = dt.from_transformers(whole, link)
-    model.add_adapter(lora(init_lora_weights=False))
-    model.save_pretrained(tmp_path / "ours")
-    before = whole(ids).logits
-    with warnings.catch_warnings(action="error"):  # peft only warns of a missing tensor.
-        theirs = peft.PeftModel.from_pretrained(whole, tmp_path / "ours")
-    assert_close(model(ids).logits, theirs(ids).logits, 1e-4)
-    assert not torch.allclose(theirs(ids).logits, before, atol=0.1)
+    for option in (
+        {"target_modules": ["q_proj", "fc1"]},
+        {"target_modules": r".*(vision_tower|language_model).*q_proj"},
+        {"target_modules": r".*\.(q_proj|fc2)"},
+        {"modules_to_save": ["multi_modal_projector"]},
+    ):
+        with pytest.raises(ValueError, match=f"{min(option)} reaches model.*only the text model"):
+            model.add_adapter(lora(**option))
+    model.add_adapter(lora(init_lora_weights=False, exclude_modules=["v_proj"]))
+    assert_loads_in_peft(model, whole, tmp_path / "ours")
+
+
+@on_ranks(1)
+def test_an_adapter_of_either_class_loads_on_the_other(tmp_path):
+    link = mesh()
+    whole = whole_model("qwen3_5_text")
+    publish(whole, tmp_path / "whole")
+    text = transformers.Qwen3_5ForCausalLM(whole.config.text_config)
+    text.model = whole.model.language_model
+    text.lm_head = whole.lm_head
+    for base, other, prefix in (text, whole, "model"), (whole, text, "model.language_model"):
+        config = lora(
+            target_modules=rf"{prefix}\.layers\.\d\.(self_attn.q|mlp.up|linear_attn.out)_proj",
+            alpha_pattern={f"{prefix}.layers.1.mlp.up_proj": 30},
+            rank_pattern={f"{prefix}.layers.0.mlp.up_proj": 2},
+            modules_to_save=[f"{prefix}.norm"],
+        )
+        theirs = with_peft(base, config)
+        theirs.save_pretrained(tmp_path / "theirs")
+        model = dt.from_transformers(other, link)
+        model.load_adapter(tmp_path / "theirs")
+        assert_close(logits_of(model), logits_of(theirs), 1e-4)
+        assert_loads_in_peft(model, other, tmp_path / "ours")
+
+    model = dt.from_transformers(whole, link)
+    model.add_adapter(lora(init_lora_weights=False, modules_to_save=["norm"]))  # The tower has one.
+    assert_loads_in_peft(model, whole, tmp_path / "ours")
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:only the text model")
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text"])
 @on_ranks(1)
-def test_it_takes_a_score_head(tmp_path):
+def test_it_takes_a_score_head(tmp_path, family):
     link = mesh()
-    ids = tokens(2, 12).clamp(min=4)
+    auto = transformers.AutoModelForSequenceClassification
+    ids = IDS.clone()
     ids[0, 7:] = 3
-    config = config_of(pad_token_id=3)
+    config = whole_config(family, pad_token_id=3)
     config.pad_token_id = 2  # transformers pools by the text model's.
     config.num_labels = 3
-    theirs = transformers.Gemma3ForSequenceClassification(config)
+    theirs = auto.from_config(config)
     theirs.save_pretrained(tmp_path / "classifier")
     for model in (
         dt.from_transformers(theirs, link),
         dt.from_pretrained(tmp_path / "classifier", link),
     ):
         assert_close(model(ids).logits, theirs(ids).logits, 1e-4)
+        model.save_pretrained(tmp_path / "out")
+        back = loaded_whole(tmp_path / "out", auto)
+        batch = image_batch(config)
+        assert type(back) is type(theirs)
+        assert_close(back(**batch).logits, theirs(**batch).logits, 1e-4)
 
-    whole_model().save_pretrained(tmp_path / "whole")
-    settings = {"num_labels": 1, "pad_token_id": 3}
-    model = dt.from_pretrained(tmp_path / "whole", link, **settings)
+    publish(whole_model(family), tmp_path / "whole")
+    model = dt.from_pretrained(tmp_path / "whole", link, num_labels=1, pad_token_id=3)
     model.add_adapter(lora(task_type="SEQ_CLS", init_lora_weights=False))
     model.save_pretrained(tmp_path / "adapter")
     want = model(ids).logits
     model.merge_and_unload().save_pretrained(tmp_path / "merged")
-    load = transformers.AutoModelForSequenceClassification.from_pretrained
-    base = load(tmp_path / "whole", num_labels=1)
+    base = auto.from_pretrained(tmp_path / "whole", num_labels=1)
     base.config.text_config.pad_token_id = 3
     for each in (
         peft.PeftModel.from_pretrained(base, tmp_path / "adapter"),
-        load(tmp_path / "merged"),
+        loaded_whole(tmp_path / "merged", auto),
+        dt.from_pretrained(tmp_path / "merged", link),
     ):
         assert_close(each(ids).logits, want, 1e-4)
+
+
+@pytest.mark.slow
+@on_ranks(1)
+def test_a_score_head_that_only_the_text_model_has_in_transformers(tmp_path):
+    publish(whole_model("ministral3"), tmp_path / "whole")
+    model = dt.from_pretrained(tmp_path / "whole", mesh(), num_labels=1, pad_token_id=3)
+    with pytest.warns(UserWarning, match="no vision tower, since .* no counterpart with a score"):
+        model.save_pretrained(tmp_path / "out")
+    back = loaded_whole(tmp_path / "out", transformers.AutoModelForSequenceClassification)
+    assert_close(logits_of(back), logits_of(model), 1e-4)

@@ -1,0 +1,157 @@
+"""The command and the trainers on a checkpoint that also sees images, and on records with some."""
+
+import json
+import shutil
+
+import datasets
+import pytest
+import torch
+import transformers
+import trl
+
+import domino_triton as dt
+from domino_triton.training.manifest import MANIFEST, Manifest
+from tests.compare import assert_close
+from tests.jobs import train
+from tests.ranks import mesh, on_ranks
+from tests.reference import loaded_in_transformers, tokens
+from tests.trainers import settings, texts, tokenizer
+from tests.whole_models import (
+    PROCESSOR_FILES,
+    assert_carried,
+    loaded_whole,
+    publish,
+    stored_tensors,
+    whole_model,
+)
+
+IDS = tokens(2, 12).clamp(4, 90)
+PARTS = [{"type": "image"}, {"type": "text", "text": "4"}]
+
+
+class SFT(dt.TrainerMixin, trl.SFTTrainer):
+    pass
+
+
+def start_a_run(home, family, **flags):
+    """Returns the tensors of its model."""
+    published = publish(whole_model(family), home / "base")
+    tokenizer().save_pretrained(home / "base")
+    lines = [json.dumps({"text": text}) for text in texts(20, 0)]
+    (home / "data.jsonl").write_text("\n".join(lines))
+    flags |= {"model": str(home / "base"), "data": (str(home / "data.jsonl"),)}
+    train(**flags, out=str(home / "run"), seq=16, batch=2, steps=1, lr=1e-2)
+    return published
+
+
+def as_an_earlier_release_saved(run):
+    """Its checkpoints had neither the vision tower nor the whole model's config."""
+    manifest = Manifest.read(run / "checkpoints")
+    del manifest.state["config"]["whole_config"]
+    for name in manifest.files.keys() & {"carried.safetensors", *PROCESSOR_FILES}:
+        del manifest.files[name]
+        (manifest.folder / name).unlink()
+    (manifest.folder / MANIFEST).write_bytes(manifest.to_bytes())
+    shutil.rmtree(run / "model")
+
+
+@on_ranks(1)
+def test_a_run_exports_the_whole_model_and_so_does_an_earlier_releases_once_resumed(tmp_path):
+    run = tmp_path / "run"
+    tokenizer().save_pretrained(tmp_path / "other")
+    published = start_a_run(tmp_path, "gemma3_text", tokenizer=str(tmp_path / "other"))
+    assert_carried(run / "model", published)
+    first = stored_tensors(run / "model")
+    assert not any(torch.equal(first[name], published[name]) for name in first if "mlp.up" in name)
+
+    as_an_earlier_release_saved(run)
+    assert "resume   after step 1" in train(resume=True, out=str(run), steps=2)
+    assert_carried(run / "model", published)
+    assert loaded_whole(run / "model").config.eos_token_id == 100
+    for name in "preprocessor_config.json", "processor_config.json":
+        assert (run / "model" / name).read_bytes() == PROCESSOR_FILES[name]
+
+    as_an_earlier_release_saved(run)
+    (tmp_path / "base" / "model.safetensors").unlink()
+    with pytest.warns(UserWarning, match="no vision tower"):
+        train(resume=True, out=str(run), steps=3)
+    assert type(loaded_in_transformers(run / "model")) is transformers.Gemma3ForCausalLM
+
+
+@on_ranks(1)
+def test_a_trainer_saves_the_whole_model_and_its_processor_as_they_came(tmp_path):
+    base = tmp_path / "base"
+    published = publish(whole_model("ministral3"), base)
+    for name in PROCESSOR_FILES:
+        (base / name).unlink()
+    words = tokenizer()
+    words.save_pretrained(base)
+    images = {"image_processor_type": "PixtralImageProcessor", "size": {"longest_edge": 8}}
+    (base / "preprocessor_config.json").write_text(json.dumps(images))
+    named = {"image_token": "98", "image_break_token": "97", "image_end_token": "96"}
+    (base / "processor_config.json").write_text(json.dumps(named | {"patch_size": 4}))
+    processor = transformers.AutoProcessor.from_pretrained(base)
+
+    model = dt.from_pretrained(base, mesh())
+    out = tmp_path / "out"
+    trainer = SFT(
+        model=model,
+        args=trl.SFTConfig(**settings(out, max_steps=1, save_strategy="steps", warmup_steps=0)),
+        train_dataset=datasets.Dataset.from_dict({"text": texts(8, 0)}),
+        processing_class=processor,
+    )
+    trainer.train()
+    trainer.save_model()
+    for folder in out, out / "checkpoint-1":
+        assert_carried(folder, published)
+        assert_close(loaded_whole(folder)(IDS).logits, model(IDS).logits, 1e-4)
+        for name in "preprocessor_config.json", "processor_config.json":
+            assert (folder / name).read_bytes() == (base / name).read_bytes()
+
+    processor.image_processor.size = {"longest_edge": 16}
+    trainer.save_model()
+    assert (
+        transformers.AutoProcessor.from_pretrained(out).image_processor.size["longest_edge"] == 16
+    )
+
+
+class Lazy(torch.utils.data.Dataset):
+    def __init__(self, records):
+        self.records = records
+
+    def __len__(self):
+        return len(self.records)
+
+    def __getitem__(self, index):
+        return self.records[index]
+
+
+@on_ranks(2)
+def test_trainers_refuse_records_with_images_on_every_rank(tmp_path):
+    model = dt.from_transformers(whole_model(), mesh(2))
+    plain = {"input_ids": [4, 5, 6], "labels": [4, 5, 6]}
+    records = [plain | {"pixel_values": None}] * 3 + [plain | {"pixel_values": [[0.5]]}]
+    table = datasets.Dataset.from_list(records)
+    arguments = transformers.TrainingArguments(**settings(tmp_path))
+    for data in records, table, table.to_iterable_dataset(), Lazy(records):
+        with pytest.raises(ValueError, match="a record of .* has 'pixel_values'"):
+            dt.Trainer(model=model, args=arguments, train_dataset=data).train()
+    trainer = dt.Trainer(model=model, args=arguments)
+    with pytest.raises(ValueError, match=r"a record of eval_dataset\['a'\] has 'pixel_values'"):
+        trainer.evaluate({"a": table})
+    assert trainer.evaluate(table.select(range(3)))["eval_loss"] > 0
+
+    def chat(content):
+        return [{"role": "user", "content": content}]
+
+    for columns, name in (
+        ({"messages": [chat(PARTS[1:]), chat(PARTS)]}, "a message with 'image'"),
+        ({"text": ["4", "5"], "images": [[], ["a.png"]]}, "'images'"),
+    ):
+        with pytest.raises(ValueError, match=f"a record of train_dataset has {name}"):
+            SFT(
+                model=model,
+                args=trl.SFTConfig(**settings(tmp_path)),
+                train_dataset=datasets.Dataset.from_dict(columns),
+                processing_class=tokenizer(),
+            )
