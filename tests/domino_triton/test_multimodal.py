@@ -146,7 +146,7 @@ def test_the_source_may_be_written_over_changed_or_deleted(tmp_path):
 
     last = max((tmp_path / "out").glob("*.safetensors"))
     last.write_bytes(last.read_bytes()[:-1] + b"\x55")
-    with pytest.raises(ValueError, match="damaged: mtp.* does not match its checksum"):
+    with pytest.raises(ValueError, match=r"damaged: mtp.* does not match its checksum"):
         dt.from_pretrained(tmp_path / "out", mesh())
 
 
@@ -156,7 +156,7 @@ def test_no_room_for_the_copy_is_an_error_on_every_rank(tmp_path):
     link = mesh(1)
     whole = whole_model()
     os.environ["DOMINO_TRITON_CACHE"] = __file__
-    with pytest.raises(OSError, match="untrained weights, such as vision.*DOMINO_TRITON_CACHE"):
+    with pytest.raises(OSError, match=r"untrained weights, such as vision.*DOMINO_TRITON_CACHE"):
         dt.from_transformers(whole, link)
 
 
@@ -231,7 +231,7 @@ def test_with_no_tower_to_carry_an_export_says_so(tmp_path):
         dt.from_transformers(whole_model("qwen3_5_text", mtp_num_hidden_layers=1), link)
     with pytest.raises(ValueError, match="final_logit_softcapping=3"):
         load_config(whole_config(final_logit_softcapping=3.0))
-    with pytest.raises(ValueError, match="text_config.model_type='llama'"):
+    with pytest.raises(ValueError, match=r"text_config.model_type='llama'"):
         load_config(whole_config("mistral", model_type="llama"))
     with pytest.raises(ValueError, match="the batch has pixel_values"):
         model(**image_batch(back.config))
@@ -260,7 +260,7 @@ def test_adapters_go_both_ways_with_peft_on_the_whole_model(tmp_path):
     theirs = with_peft(whole, lora(target_modules=["q_proj", "up_proj"]))
     theirs.save_pretrained(tmp_path / "with the tower")
     model = dt.from_transformers(whole, link)
-    with pytest.raises(ValueError, match="changes the vision tower, as in model.vision_tower"):
+    with pytest.raises(ValueError, match=r"changes the vision tower, as in model.vision_tower"):
         model.load_adapter(tmp_path / "with the tower")
     for name, parameter in theirs.named_parameters():
         if "vision_tower" in name and "lora_B" in name:  # as training on text leaves it
@@ -355,7 +355,7 @@ def test_it_takes_a_score_head(tmp_path, family):
 def test_a_score_head_that_only_the_text_model_has_in_transformers(tmp_path):
     publish(whole_model("ministral3"), tmp_path / "whole")
     model = dt.from_pretrained(tmp_path / "whole", mesh(), num_labels=1, pad_token_id=3)
-    with pytest.warns(UserWarning, match="no vision tower, since .* no counterpart with a score"):
+    with pytest.warns(UserWarning, match=r"no vision tower, since .* no counterpart with a score"):
         model.save_pretrained(tmp_path / "out")
     back = loaded_whole(tmp_path / "out", transformers.AutoModelForSequenceClassification)
     assert_close(logits_of(back), logits_of(model), 1e-4)

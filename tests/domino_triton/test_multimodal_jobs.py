@@ -81,15 +81,15 @@ def test_a_run_exports_the_whole_model_and_so_does_an_earlier_releases_once_resu
 @on_ranks(1)
 def test_a_trainer_saves_the_whole_model_and_its_processor_as_they_came(tmp_path):
     base = tmp_path / "base"
-    published = publish(whole_model("ministral3"), base)
+    published = publish(whole_model(), base)
     for name in PROCESSOR_FILES:
         (base / name).unlink()
-    words = tokenizer()
-    words.save_pretrained(base)
-    images = {"image_processor_type": "PixtralImageProcessor", "size": {"longest_edge": 8}}
+    named = {"image_token": "98", "boi_token": "97", "eoi_token": "96"}
+    tokenizer().save_pretrained(base)
+    transformers.AutoTokenizer.from_pretrained(base, **named).save_pretrained(base)
+    images = {"image_processor_type": "Gemma3ImageProcessor", "do_normalize": True}
     (base / "preprocessor_config.json").write_text(json.dumps(images))
-    named = {"image_token": "98", "image_break_token": "97", "image_end_token": "96"}
-    (base / "processor_config.json").write_text(json.dumps(named | {"patch_size": 4}))
+    (base / "processor_config.json").write_text(json.dumps({"image_seq_length": 4}))
     processor = transformers.AutoProcessor.from_pretrained(base)
 
     model = dt.from_pretrained(base, mesh())
@@ -108,11 +108,9 @@ def test_a_trainer_saves_the_whole_model_and_its_processor_as_they_came(tmp_path
         for name in "preprocessor_config.json", "processor_config.json":
             assert (folder / name).read_bytes() == (base / name).read_bytes()
 
-    processor.image_processor.size = {"longest_edge": 16}
+    processor.image_processor.do_normalize = False
     trainer.save_model()
-    assert (
-        transformers.AutoProcessor.from_pretrained(out).image_processor.size["longest_edge"] == 16
-    )
+    assert transformers.AutoProcessor.from_pretrained(out).image_processor.do_normalize is False
 
 
 class Lazy(torch.utils.data.Dataset):
@@ -134,7 +132,7 @@ def test_trainers_refuse_records_with_images_on_every_rank(tmp_path):
     table = datasets.Dataset.from_list(records)
     arguments = transformers.TrainingArguments(**settings(tmp_path))
     for data in records, table, table.to_iterable_dataset(), Lazy(records):
-        with pytest.raises(ValueError, match="a record of .* has 'pixel_values'"):
+        with pytest.raises(ValueError, match=r"a record of .* has 'pixel_values'"):
             dt.Trainer(model=model, args=arguments, train_dataset=data).train()
     trainer = dt.Trainer(model=model, args=arguments)
     with pytest.raises(ValueError, match=r"a record of eval_dataset\['a'\] has 'pixel_values'"):
