@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 from ..graphs.deadline import use_in_this_thread
 from ..models.configs import as_transformers_reads
 from ..models.decoder import Decoder
+from ..models.files.carried import CARRIED, CarriedTensors
 from ..models.heads import check_same_head
 from ..models.model import Model
 from ..scheduler.collectives import TIMEOUT, Collectives, refuse_emulation
@@ -187,7 +188,8 @@ def save_checkpoint(
     target = run_on_first(peers, lambda: _next_save(root))
     decoder = getattr(model, "decoder", None)  # A wrapper such as torch.compile's hands it on.
     tokenizer_files = decoder.source.files_for_export() if isinstance(decoder, Decoder) else {}
-    writer = CheckpointWriter(target, peers.rank, state, tokenizer_files)
+    carried = decoder.source.carried if isinstance(decoder, Decoder) and frozen else None
+    writer = CheckpointWriter(target, peers.rank, state, tokenizer_files, carried)
     device = next(model.parameters()).device
     thread = ThreadPoolExecutor(1, "checkpoint", use_in_this_thread, (device,))
     done = thread.submit(_write, peers, writer, boxes, keep)
@@ -348,6 +350,9 @@ def load_checkpoint(
     finish_pending(model)
 
     # 2. The tensors.
+    decoder = getattr(model, "decoder", None)
+    if isinstance(decoder, Decoder) and CARRIED in manifest.files:
+        decoder.source.carried = CarriedTensors.read(save / CARRIED, decoder.ranks)
     keys = state_keys(manifest)
     boxes = [box for weight in weights for box in weight.boxes(WEIGHT, weight.tensor)]
     for weight in weights:

@@ -26,8 +26,8 @@ from ..sharding.placement import slices_at
 FORMAT_VERSION = 2
 READABLE_VERSIONS = (1, 2)
 MANIFEST = "checkpoint.json"
-# A rank's tensors, and what NFS leaves of a file that was removed while it was open.
-_TENSOR_FILES = re.compile(r"rank-\d+\.safetensors|\.nfs\w+")
+# The files of tensors, and what NFS leaves of a file that was removed while it was open.
+_TENSOR_FILES = re.compile(r"(rank-\d+|carried)\.safetensors|\.nfs\w+")
 _CONTAINERS: dict[str, Any] = {
     "tuple": tuple,
     "dict": dict,

@@ -22,6 +22,7 @@ from torch.distributed.checkpoint.planner import (
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
+from ..models.files.carried import CARRIED, CarriedTensors
 from ..models.files.replacing import sync_to_disk
 from ..models.files.tensor_files import TensorReader
 from ..sharding.placement import Box, slices_at
@@ -112,7 +113,8 @@ class CheckpointWriter(_OneFolder, StorageWriter):
     """Writes one save, in two steps.
 
     1. `write_data`: every rank writes one file into `staging`, a hidden folder beside `folder`.
-    2. `finish`: the first rank adds `files` and the manifest, and renames `staging` to `folder`.
+    2. `finish`: the first rank adds `files`, `carried` and the manifest, and renames `staging` to
+       `folder`.
     """
 
     def __init__(
@@ -121,12 +123,14 @@ class CheckpointWriter(_OneFolder, StorageWriter):
         rank: int,
         state: dict[str, Any],
         files: Mapping[str, bytes],
+        carried: CarriedTensors | None = None,
     ) -> None:
         self.folder = folder
         self.staging = folder.with_name(f".{folder.name}")
         self.rank = rank
         self.state = state
         self.files = files
+        self.carried = carried
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self.staging.mkdir(parents=True, exist_ok=True)
@@ -159,6 +163,10 @@ class CheckpointWriter(_OneFolder, StorageWriter):
         }
         for name, data in self.files.items():
             checksums[name] = checksum(self._put(name, data))
+        if self.carried:
+            self.carried.write(self.staging / CARRIED)
+            sync_to_disk(self.staging / CARRIED)
+            checksums[CARRIED] = checksum(self.staging / CARRIED)
         self._put(MANIFEST, Manifest(self.folder, tensors, checksums, self.state).to_bytes())
         sync_to_disk(self.staging)
         self.staging.rename(self.folder)

@@ -13,6 +13,7 @@ from ..models.adapters.trainable_tokens import TOKEN_ROWS
 from ..models.configs import config_from_settings
 from ..models.export import check_attached_names, write_folder
 from ..models.family import Family
+from ..models.files.carried import CARRIED, CarriedTensors
 from ..models.files.model_folder import FolderContents, Origin
 from ..models.files.replacing import recover, recover_for_reading
 from ..models.heads import model_class
@@ -54,7 +55,11 @@ def export_checkpoint(source: Path, folder: Path, dtype: torch.dtype) -> Path:
         )
     weights = _merged_weights(manifest, config, family)
     tensors = ((name, tensor.to(meta_tensors[name].dtype)) for name, tensor in weights)
-    origin = Origin(tokenizer_files=manifest.tokenizer_files(), checkpoint=checkpoint)
+    carried = CarriedTensors()
+    if CARRIED in manifest.files:
+        carried = CarriedTensors.read(manifest.folder / CARRIED, None)
+    files = manifest.tokenizer_files()
+    origin = Origin(tokenizer_files=files, carried=carried, checkpoint=checkpoint)
     write_folder(folder, family, config, tensors, origin, meta_tensors.items())
     return manifest.folder
 

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import datasets
+import peft
 import pytest
 import torch
 import transformers
@@ -11,9 +12,10 @@ import trl
 
 import domino_triton as dt
 from domino_triton.training.manifest import MANIFEST, Manifest
+from domino_triton.training.unpack import export_checkpoint
 from tests.compare import assert_close
 from tests.jobs import train
-from tests.ranks import mesh, on_ranks
+from tests.ranks import mesh, on_ranks, rank
 from tests.reference import loaded_in_transformers, tokens
 from tests.trainers import settings, texts, tokenizer
 from tests.whole_models import (
@@ -76,6 +78,44 @@ def test_a_run_exports_the_whole_model_and_so_does_an_earlier_releases_once_resu
     with pytest.warns(UserWarning, match="no vision tower"):
         train(resume=True, out=str(run), steps=3)
     assert type(loaded_in_transformers(run / "model")) is transformers.Gemma3ForCausalLM
+
+
+@on_ranks(1)
+def test_a_checkpoint_has_all_that_an_export_needs(tmp_path):
+    words = tmp_path / "words"
+    tokenizer().save_pretrained(words)
+    for lora in None, 2:
+        home = tmp_path / str(lora)
+        home.mkdir()
+        published = start_a_run(home, "qwen3_5_moe_text", lora=lora, tokenizer=str(words))
+        base = loaded_whole(home / "base")
+        (home / "base" / "model.safetensors").unlink()
+        train(resume=True, out=str(home / "run"), steps=2)
+        export_checkpoint(home / "run", home / "out", torch.float32)
+        assert_carried(home / "out", published)
+        for name in "preprocessor_config.json", "video_preprocessor_config.json":
+            assert (home / "out" / name).read_bytes() == PROCESSOR_FILES[name]
+
+        before = base(IDS).logits
+        if lora:
+            trained = peft.PeftModel.from_pretrained(base, home / "run" / "model")
+        else:
+            assert_carried(home / "run" / "model", published)
+            trained = loaded_whole(home / "run" / "model")
+        assert not torch.allclose(trained(IDS).logits, before, atol=1e-2)
+        assert_close(loaded_whole(home / "out")(IDS).logits, trained(IDS).logits, 1e-4)
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_a_checkpoint_gives_a_fresh_model_its_vision_tower(tmp_path):
+    whole = whole_model()
+    published = publish(whole, tmp_path / f"base {rank()}")
+    dt.save_checkpoint(tmp_path / "saves", dt.from_transformers(whole, mesh(2)))
+    model = dt.from_config(whole.config, mesh(1))
+    dt.load_checkpoint(tmp_path / "saves", model)
+    model.save_pretrained(tmp_path / "out")
+    assert_carried(tmp_path / "out", published)
 
 
 @on_ranks(1)
