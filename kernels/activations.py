@@ -41,7 +41,7 @@ def takes_fast_tanh(tensor: Tensor) -> bool:
 
 
 @triton.jit
-def _sigmoid(x: tl.tensor, FAST_TANH: tl.constexpr) -> tl.tensor:
+def sigmoid(x: tl.tensor, FAST_TANH: tl.constexpr) -> tl.tensor:
     if FAST_TANH:
         half_tanh = tl.inline_asm_elementwise(
             "tanh.approx.f32 $0, $1;",
@@ -60,7 +60,7 @@ def _sigmoid(x: tl.tensor, FAST_TANH: tl.constexpr) -> tl.tensor:
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     """An accurate tanh. A soft cap would multiply the error of the hardware's."""
-    return 2 * _sigmoid(2 * x, False) - 1
+    return 2 * sigmoid(2 * x, False) - 1
 
 
 @triton.jit
@@ -70,13 +70,13 @@ def value_and_slope(x: tl.tensor, FUNCTION: tl.constexpr, FAST_TANH: tl.constexp
     Each function is x * factor(x).
     """
     if FUNCTION == "gelu_tanh":
-        factor = _sigmoid(x * (1.5957691216 + 0.0713548163 * x * x), FAST_TANH)
+        factor = sigmoid(x * (1.5957691216 + 0.0713548163 * x * x), FAST_TANH)
         slope = factor + x * factor * (1 - factor) * (1.5957691216 + 0.2140644488 * x * x)
     elif FUNCTION == "gelu":
         factor = 0.5 + 0.5 * tl.erf(x * 0.7071067812)
         slope = factor + x * 0.3989422804 * tl.exp(-0.5 * x * x)
     elif FUNCTION == "silu":
-        factor = _sigmoid(x, FAST_TANH)
+        factor = sigmoid(x, FAST_TANH)
         slope = factor + x * factor * (1 - factor)
     elif FUNCTION == "relu2":
         factor = tl.maximum(x, 0.0)

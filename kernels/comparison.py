@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from .delta_heads import Carry, DeltaHeads, DeltaWeights
 from .fp8 import Amax, Fp8Tensor
 from .heads import HeadLayout, Span, row_statistics
 from .randomness import Dropout
@@ -24,6 +25,8 @@ from .suite import REFERENCE_KERNELS, KernelSuite
 # As fractions of a row's largest value, by a type's bytes. fp32's allows for a reference that the
 # user has set to TF32, and fp8's for one step of rounding.
 TOLERANCES = {4: 2**-7, 2: 2**-5, 1: 2**-2.5}
+# DeltaNet's tolerances are so many times those, since its kernels each round the last one's result.
+ROUNDED_IN_SERIES = 2
 VALUES_AT_A_TIME = 2**25  # so that fp32 copies of a batch's logits never exist whole
 ON_LOGITS = ("cross_entropy_fwd", "cross_entropy_bwd")
 # The arguments that are a product's second factor. They are scaled down, so that it is near 1.
@@ -88,6 +91,8 @@ class KernelExample:
         given = signature.bind(*positional, **named).arguments
         if name.startswith("attention"):  # The rest, which may be SDPA's, is made again.
             given = {key: given.get(key) for key in ("packed", "heads", "span", "dropout")}
+        if name.startswith("deltanet"):  # Likewise. `_run_deltanet` has an eps of its own.
+            given = {key: given[key] for key in ("projected", "weights", "carry", "start", "heads")}
         self.name = name
         self.arguments = {key: _map_nested(without_floats, value) for key, value in given.items()}
         self.keywords = set(named)
@@ -111,7 +116,7 @@ class KernelExample:
             reference = _matrices(self._results(REFERENCE_KERNELS))
             for (got, result_bytes), (want, _) in zip(ours, reference, strict=True):
                 errors.append(_difference(got, want) / TOLERANCES[min(input_bytes, result_bytes)])
-        return max(errors)
+        return max(errors) / (ROUNDED_IN_SERIES if self.name.startswith("deltanet") else 1)
 
     def _random_arguments(self) -> dict[str, Any]:
         """The arguments with random floats, which are the same each time."""
@@ -144,6 +149,8 @@ class KernelExample:
         arguments = self._random_arguments()
         if self.name.startswith("attention"):
             return [_run_attention(suite, self.name == "attention_bwd", **arguments)]
+        if self.name.startswith("deltanet"):
+            return _run_deltanet(suite, self.name == "deltanet_bwd", **arguments)
         kernel = getattr(suite, self.name)
         if suite is REFERENCE_KERNELS and self.name in ON_LOGITS:
             result = _run_by_rows(kernel, arguments)
@@ -179,6 +186,32 @@ def _run_attention(
         return forward[0]
     d_out = packed[:, : heads.queries * heads.size].flip(0).contiguous()
     return suite.attention_bwd(packed, lse, forward, d_out, delta, heads, span, dropout)
+
+
+def _run_deltanet(
+    suite: KernelSuite,
+    backward: bool,
+    projected: Tensor,
+    weights: DeltaWeights,
+    carry: Carry,
+    start: Tensor,
+    heads: DeltaHeads,
+) -> list[Any]:
+    """The results of one pass, in the form that both sides share."""
+    weights.a_log.sub_(4)  # So a state lasts for some blocks.
+    carry.state.mul_(0.1)
+    carry.rows.index_fill_(1, torch.cat(heads.indices(start.device)[3:]), 0)  # as in a gradient
+    # With a small one, the norm of a lone write is the sign of q . k, which rounding may turn.
+    eps = 1 / heads.key_size
+    arguments = (projected, weights, carry, start, heads, eps)
+    out, next_carry, saved = suite.deltanet_fwd(*arguments)
+    if not backward:
+        return [out, next_carry]
+    d_out = projected[:, : heads.output_width].flip(0).contiguous()
+    d_projected, d_carry, terms = suite.deltanet_bwd(*arguments, saved, d_out, carry)
+    conv, *vectors = [term.sum(0) for term in terms]
+    # A rank may have one head, and one sum may be near zero. So the vectors are measured together.
+    return [d_projected, d_carry, conv, torch.cat(vectors)]
 
 
 def _run_by_rows(reference: Callable[..., Any], arguments: dict[str, Any]) -> Tensor | None:

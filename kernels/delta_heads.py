@@ -67,6 +67,14 @@ class DeltaHeads(NamedTuple):
         vectors = tuple((sum(widths[:n]), step) for n in range(4))
         return *vectors, (b, 2 * self.group), (b + self.group, 2 * self.group)
 
+    def indices(self, device: torch.device) -> list[Tensor]:
+        """For each of q, k, v, z, b and a: all its columns, in the order of its heads."""
+        key_heads = torch.arange(self.key_heads, device=device)[:, None]
+        return [
+            (first + key_heads * step + torch.arange(width, device=device)).flatten()
+            for (first, step), width in zip(self.columns, self.widths, strict=True)
+        ]
+
 
 class DeltaWeights(NamedTuple):
     """The small parameters between the two projections, or in fp32 the terms of their gradients.
@@ -84,7 +92,8 @@ class Carry(NamedTuple):
     """All that later rows need of earlier ones, or its gradient."""
 
     state: Tensor  # fp32 [HV, V, K]
-    rows: Tensor  # [W - 1, width]: the last rows of `projected`
+    # [W - 1, width]: the last rows of `projected`. Their z, b and a have a gradient of zero.
+    rows: Tensor
 
     @classmethod
     def empty(cls, heads: DeltaHeads, dtype: torch.dtype, device: torch.device) -> Self:

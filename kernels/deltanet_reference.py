@@ -16,16 +16,6 @@ from .delta_heads import L2_EPS, Carry, DeltaHeads, DeltaWeights
 BLOCK = 64
 
 
-def _split(projected: Tensor, heads: DeltaHeads) -> list[Tensor]:
-    """q, k, v, z, b and a, each as a matrix with its heads in order."""
-    key_heads = torch.arange(heads.key_heads, device=projected.device)[:, None]
-    parts = []
-    for (first, step), width in zip(heads.columns, heads.widths, strict=True):
-        columns = first + key_heads * step + torch.arange(width, device=projected.device)
-        parts.append(projected.index_select(1, columns.flatten()))
-    return parts
-
-
 def _short_conv(x: Tensor, weight: Tensor, start: Tensor) -> Tensor:
     """The causal convolution [S, C] of x [W - 1 + S, C], within each document."""
     taps = weight.shape[-1]
@@ -100,7 +90,9 @@ def deltanet_fwd_reference(
     conv, a_log, dt_bias, gain = (weight.to(exact) for weight in weights)
     earlier = heads.conv_size - 1
     all_rows = torch.cat([carry.rows, projected])
-    *qkv, z, b, a = _split(all_rows.to(exact), heads)
+    *qkv, z, b, a = (
+        all_rows.index_select(1, own).to(exact) for own in heads.indices(projected.device)
+    )
 
     mixed = FUNCTIONS[heads.activation](_short_conv(torch.cat(qkv, 1), conv, start))
     q, k, v = mixed.split([part.shape[1] for part in qkv], 1)

@@ -23,9 +23,11 @@ from ..sharding.ranks import Ranks
 VARIABLE = "DOMINO_TRITON_REFERENCE"
 KERNELS = tuple(field.name for field in fields(KernelSuite))
 ATTENTION = ("attention_fwd", "attention_bwd")
+DELTANET = ("deltanet_fwd", "deltanet_bwd")
 # Besides a kernel's name, the variable takes these names for kernels that go together.
 KERNEL_GROUPS = {
     "attention": ATTENTION,
+    "deltanet": DELTANET,
     "join": ("add_norm_fwd", "add_norm_bwd"),  # A sublayer's output joins the residual stream.
     "cross_entropy": ("cross_entropy_fwd", "cross_entropy_bwd"),
     "experts": GROUPED_MATMULS,
@@ -42,18 +44,19 @@ def replaced_kernels() -> set[str]:
             f"or of the groups {', '.join(KERNEL_GROUPS)}"
         )
     names = {kernel for name in given for kernel in KERNEL_GROUPS.get(name, [name])}
-    # Attention's backward pass takes what its forward pass leaves, so they are replaced together.
-    if names.intersection(ATTENTION):
-        names.update(ATTENTION)
+    # Their backward pass takes what their forward pass leaves, so they are replaced together.
+    for pair in ATTENTION, DELTANET:
+        if names.intersection(pair):
+            names.update(pair)
     return names
 
 
 def uncapturable_reference() -> str | None:
     """Why no graph can hold the references that the user wants, or None if one can."""
-    read_on_host = replaced_kernels().intersection(ATTENTION + GROUPED_MATMULS)
-    if not read_on_host:
+    uncapturable = replaced_kernels().intersection(ATTENTION + DELTANET + GROUPED_MATMULS)
+    if not uncapturable:
         return None
-    return f"with {VARIABLE}={min(read_on_host)}, a pass reads values on the host"
+    return f"with {VARIABLE}={min(uncapturable)}, a pass runs code that no graph can hold"
 
 
 class _NotedCall(NamedTuple):

@@ -86,7 +86,7 @@ def test_a_wrong_kernel_on_one_rank_is_named_with_a_way_round_that_works(name, t
         assert_parity(model, reference, ragged_batch([5, 9]))
     if name == "attention_bwd":
         with pytest.raises(
-            ValueError, match=r"reads values on the host; take the step without dt\.graphed"
+            ValueError, match=r"no graph can hold; take the step without dt\.graphed"
         ):
             dt.graphed(model)(torch.zeros(1, 16, dtype=torch.long, device="cuda"))
     os.environ["DOMINO_TRITON_REFERENCE"] = "matmull"
@@ -111,6 +111,9 @@ def test_every_kernel_passes_its_check_and_would_fail_it_on_other_inputs(tmp_pat
         if family == "gpt2":
             model.add_adapter(peft.LoraConfig(r=4, lora_dropout=0.1, target_modules="all-linear"))
         model(**ragged_batch([5, 9])).loss.backward()
+    mixer = dt.nn.DeltaNet(32, 2, 4, key_size=16, value_size=16)
+    x = torch.randn(2, 40, 32, device="cuda", dtype=torch.bfloat16)
+    dt.nn.Stack([mixer], ranks, dtype=x.dtype)(x).sum().backward()
     assert seen.keys() == set(KERNELS) and min(seen.values()) > 1, seen
 
 

@@ -17,6 +17,7 @@ from domino_triton.kernels import (
     attention,
     attention_tiles,
     cards,
+    deltanet,
     fp8_matmul,
     grouped,
     matmul,
@@ -26,9 +27,11 @@ from domino_triton.kernels import (
 from domino_triton.kernels.activations import Activation
 from domino_triton.kernels.add_norm import Branch, Norm
 from domino_triton.kernels.attention_tiles import AttentionTiles
+from domino_triton.kernels.delta_heads import Carry, DeltaHeads, DeltaWeights
 from domino_triton.kernels.epilogues import Accumulate, Activate, ActivateGradient, Bias, LowRank
 from domino_triton.kernels.fp8 import Amax, Fp8Tensor
 from domino_triton.kernels.heads import HeadLayout, Span, row_statistics
+from domino_triton.kernels.operands import aligned_rows
 from domino_triton.kernels.randomness import Dropout
 from domino_triton.kernels.rotary import CosSin, HeadNorm
 from domino_triton.kernels.suite import triton_suite
@@ -160,6 +163,16 @@ def attentions(dtype, heads, rows, dropout, every):
         attention.attention_bwd(packed, lse, forward, forward[0], lse, heads, span, dropout, tiles)
 
 
+def deltanets(dtype, heads, rows=2048):
+    projected = aligned_rows(torch.empty(rows, 0, dtype=dtype), heads.width)
+    conv = projected.new_empty(heads.channels, 1, heads.conv_size)
+    weights = DeltaWeights(conv, conv, conv, conv)
+    carry = Carry.empty(heads, dtype, "cpu")
+    arguments = (projected, weights, carry, torch.empty(rows, dtype=torch.int32), heads, 1e-6)
+    out, _, saved = deltanet.deltanet_fwd(*arguments)
+    deltanet.deltanet_bwd(*arguments, saved, out, carry)
+
+
 def experts(dtype, hidden, width, count, k, every):
     x = torch.empty(256, hidden, dtype=dtype)
     up = x.new_empty(count, 2 * width, hidden)
@@ -243,6 +256,9 @@ def main(architecture, every):
     attentions(torch.float16, HeadLayout(2, 80, 1, 0.1), 256, KEY, False)
     attentions(torch.bfloat16, HeadLayout(2, 256, 1, 0.1, cap=50.0), 256, None, every)
     attentions(torch.float32, HeadLayout(2, 64, 1, 0.1), 256, None, False)
+    deltanets(torch.bfloat16, DeltaHeads(16, 2, 128, 128))
+    deltanets(torch.float16, DeltaHeads(2, 3, 128, 128), rows=2050)
+    deltanets(torch.float32, DeltaHeads(16, 1, 128, 128, grouped=True))
     row_kernels(torch.bfloat16)
     hold_sms(16, 1e-3, "cpu")
     experts(torch.bfloat16, 2048, 192, 128, 8, every)

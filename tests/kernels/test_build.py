@@ -24,6 +24,12 @@ MATMULS = {
     "_attention_fwd_kernel",
     "_attention_bwd_dq_kernel",
     "_attention_bwd_dkdv_kernel",
+    "delta_solve_kernel",
+    "delta_scan_kernel",
+    "delta_output_kernel",
+    "delta_output_bwd_kernel",
+    "delta_scan_bwd_kernel",
+    "delta_inputs_bwd_kernel",
 }
 
 
@@ -36,9 +42,11 @@ def compiled(architecture):
     environment = softcard.environment_without_card()
     done = run("-m", "tests.kernels.build", architecture, program=[sys.executable], env=environment)
     builds = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len({build["kernel"] for build in builds}) == (24 if target.card.fp8 else 21)
+    assert len({build["kernel"] for build in builds}) == (33 if target.card.fp8 else 30)
     for build in builds:
         assert build["shared"] <= target.shared * 1024 and build["stack"] <= STACK, build
+        if build["kernel"].startswith(("delta_", "_short_conv_")):
+            assert not build["stack"], build
         assert build["warps"] * target.card.warp_size <= 1024, build
     on_matrix_units = {build["kernel"] for build in builds if target.instruction in products(build)}
     assert on_matrix_units >= (MATMULS if target.card.fp8 else MATMULS - {FP8_MATMUL})

@@ -36,6 +36,7 @@ def replaced_by(value, monkeypatch):
         (" cross_entropy, ", {"cross_entropy_fwd", "cross_entropy_bwd"}, True),
         ("attention", {"attention_fwd", "attention_bwd"}, False),
         ("attention_bwd", {"attention_fwd", "attention_bwd"}, False),
+        ("deltanet_fwd", {"deltanet_fwd", "deltanet_bwd"}, False),
         ("experts", {name for name in KERNELS if name.startswith("grouped_")}, False),
     ],
 )
