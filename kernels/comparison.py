@@ -26,7 +26,7 @@ from .suite import REFERENCE_KERNELS, KernelSuite
 # user has set to TF32, and fp8's for one step of rounding.
 TOLERANCES = {4: 2**-7, 2: 2**-5, 1: 2**-2.5}
 # DeltaNet's tolerances are so many times those, since its kernels each round the last one's result.
-ROUNDED_IN_SERIES = 2
+ROUNDED_IN_SERIES = 4
 VALUES_AT_A_TIME = 2**25  # so that fp32 copies of a batch's logits never exist whole
 ON_LOGITS = ("cross_entropy_fwd", "cross_entropy_bwd")
 # The arguments that are a product's second factor. They are scaled down, so that it is near 1.

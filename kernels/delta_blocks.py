@@ -86,32 +86,32 @@ class Blocks(NamedTuple):
         return cls(len(projected), heads, tiles, projected.dtype, projected.device)
 
     @property
-    def count(self) -> int:
-        """N."""
+    def N(self) -> int:
+        """The number of blocks."""
         return cards.ceil_div(self.rows, self.tiles.block)
 
     @property
-    def width(self) -> int:
-        """D."""
+    def D(self) -> int:
+        """The columns of a head in the buffers."""
         return cards.next_power_of_2(max(self.heads.key_size, self.heads.value_size, 16))
 
     def empty(self, heads: int, rows: int = 0, columns: int = 0, fp32: bool = False) -> Tensor:
         """Allocates [heads, N, rows, columns], by default with B rows and D columns."""
-        shape = (heads, self.count, rows or self.tiles.block, columns or self.width)
+        shape = (heads, self.N, rows or self.tiles.block, columns or self.D)
         return torch.empty(shape, dtype=torch.float32 if fp32 else self.dtype, device=self.device)
 
     def sizes(self, tile: DeltaTile) -> tuple[int, ...]:
         """The last arguments of the delta rule's kernels: HK, G, K, V, B, D and the tile's PART."""
-        part = min(tile.columns, self.width)
-        return *self.heads[:4], self.tiles.block, self.width, part
+        part = min(tile.columns, self.D)
+        return *self.heads[:4], self.tiles.block, self.D, part
 
     def options(self, tile: DeltaTile) -> dict[str, int]:
         return {"num_warps": cards.of(self.device).warps(tile.threads), "num_stages": tile.stages}
 
     def scan_grid(self, tile: DeltaTile) -> tuple[int, int]:
         """A scan's programs: each part of each value head, by each segment."""
-        parts = cards.ceil_div(self.width, tile.columns)
-        return self.heads.value_heads * parts, cards.ceil_div(self.count, SEGMENT.value)
+        parts = cards.ceil_div(self.D, tile.columns)
+        return self.heads.value_heads * parts, cards.ceil_div(self.N, SEGMENT.value)
 
 
 @triton.jit

@@ -41,7 +41,7 @@ def _scan(
 ) -> tuple[Tensor, Tensor]:
     """Returns the state before each block, and the rows' writes."""
     tile = blocks.tiles.scan
-    states = blocks.empty(blocks.heads.value_heads, rows=blocks.width)
+    states = blocks.empty(blocks.heads.value_heads, rows=blocks.D)
     writes = blocks.empty(blocks.heads.value_heads)
     delta_scan_kernel[blocks.scan_grid(tile)](
         saved.qkv,
@@ -52,7 +52,7 @@ def _scan(
         last_state,
         states,
         writes,
-        blocks.count,
+        blocks.N,
         *blocks.sizes(tile),
         **blocks.options(tile),
     )
@@ -77,7 +77,7 @@ def deltanet_fwd(
         inverses=blocks.empty(HV, columns=tiles.block),
         reads=blocks.empty(HV),
     )
-    delta_solve_kernel[(HV * blocks.count,)](
+    delta_solve_kernel[(HV * blocks.N,)](
         saved.qkv,
         pointer_operand(projected),
         b_columns,
@@ -98,7 +98,7 @@ def deltanet_fwd(
     states, writes = _scan(blocks, saved, start, carry.state, next_carry.state)
 
     out = projected.new_empty(blocks.rows, heads.output_width)
-    delta_output_kernel[(HV * blocks.count,)](
+    delta_output_kernel[(HV * blocks.N,)](
         saved.qkv,
         saved.gates,
         states,
@@ -136,7 +136,7 @@ def deltanet_bwd(
     d_reads = blocks.empty(HV)
     d_writes = blocks.empty(HV)
     gain_sums = blocks.empty(HV, 1, heads.value_size, fp32=True)
-    delta_output_bwd_kernel[(HV * blocks.count,)](
+    delta_output_bwd_kernel[(HV * blocks.N,)](
         saved.qkv,
         saved.gates,
         saved.reads,
@@ -153,7 +153,7 @@ def deltanet_bwd(
         **blocks.options(tiles.output_bwd),
     )
 
-    d_states = blocks.empty(HV, rows=blocks.width)
+    d_states = blocks.empty(HV, rows=blocks.D)
     d_qkv = blocks.empty(3 * HV)
     delta_scan_bwd_kernel[blocks.scan_grid(tiles.scan_bwd)](
         saved.qkv,
@@ -166,15 +166,15 @@ def deltanet_bwd(
         d_earlier.state,
         d_states,
         d_qkv[2 * HV :],
-        blocks.count,
+        blocks.N,
         *blocks.sizes(tiles.scan_bwd),
         **blocks.options(tiles.scan_bwd),
     )
     del d_writes
 
     states, writes = _scan(blocks, saved, start, carry.state, torch.empty_like(carry.state))
-    gate_sums = gain_sums.new_empty(2, blocks.count, HV)
-    delta_inputs_bwd_kernel[(HV * blocks.count,)](
+    gate_sums = gain_sums.new_empty(2, blocks.N, HV)
+    delta_inputs_bwd_kernel[(HV * blocks.N,)](
         saved.qkv,
         saved.gates,
         states,
@@ -206,4 +206,5 @@ def deltanet_bwd(
         d_projected,
         d_earlier.rows.zero_(),
     )
-    return d_projected, d_earlier, DeltaWeights(conv_sums, *gate_sums, gain_sums.flatten(0, 2))
+    terms = DeltaWeights(conv_sums, gate_sums[0], gate_sums[1], gain_sums.flatten(0, 2))
+    return d_projected, d_earlier, terms

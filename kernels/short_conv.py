@@ -60,7 +60,7 @@ def _load_taps(
     """The head's [1, D] weights, for the row itself and then for each earlier one."""
     W: tl.constexpr = SIZES[3]
     C = HK * (2 * SIZES[1] + SIZES[0] * SIZES[2])
-    weights = ()
+    weights: tl.tuple = ()
     for back in tl.static_range(W):
         weights += (tl.load(taps + (W - 1 - back) * C + channels, mask, 0.0),)
     return weights
@@ -81,7 +81,7 @@ def _convolve(
     exists = rows < projected[1]
     first = tl.load(start + rows, exists, 0)
     total = tl.zeros((rows.shape[0], columns.shape[1]), tl.float32)
-    inputs = ()
+    inputs: tl.tuple = ()
     for back in tl.static_range(W):
         taken = rows - back
         seen = exists & (taken >= first)
@@ -173,7 +173,7 @@ def _short_conv_activation_bwd_kernel(
         along = tl.sum(dy * y, 1, keep_dims=True) * reciprocal * reciprocal
         gradient = (dy - y * tl.where(is_value, 0.0, along)) * factor * slope
         tl.store(d_pre + (head.to(tl.int64) * head_rows + row) * D + tile(ROWS, D, D), gradient)
-        new_sums = ()
+        new_sums: tl.tuple = ()
         for back in tl.static_range(W):
             new_sums += (sums[back] + gradient * inputs[back].to(tl.float32),)
         sums = new_sums
@@ -230,8 +230,8 @@ def taps_of(weight: Tensor) -> Tensor:
 def _layout(blocks: Blocks) -> tuple[object, ...]:
     """The arguments from `head_rows` to SIZES."""
     heads = blocks.heads
-    sizes = (heads.group, heads.key_size, heads.value_size, heads.conv_size, blocks.width)
-    return blocks.count * blocks.tiles.block, heads.columns[:3], heads.key_heads, sizes
+    sizes = (heads.group, heads.key_size, heads.value_size, heads.conv_size, blocks.D)
+    return blocks.N * blocks.tiles.block, heads.columns[:3], heads.key_heads, sizes
 
 
 def _grid(blocks: Blocks, rows: int, step: int) -> tuple[int]:
@@ -248,7 +248,7 @@ def short_conv_fwd(
     """Returns `qkv`."""
     heads = blocks.heads
     qkv = blocks.empty(2 * heads.key_heads + heads.value_heads)
-    _short_conv_fwd_kernel[_grid(blocks, blocks.count * blocks.tiles.block, ROWS)](
+    _short_conv_fwd_kernel[_grid(blocks, blocks.N * blocks.tiles.block, ROWS)](
         pointer_operand(projected),
         pointer_operand(carry.rows),
         start,

@@ -27,6 +27,7 @@ from tests.reference import (
     ours_like,
     ragged_batch,
     reference_model,
+    same_normal,
 )
 
 pytestmark = pytest.mark.gpu
@@ -112,7 +113,7 @@ def test_every_kernel_passes_its_check_and_would_fail_it_on_other_inputs(tmp_pat
             model.add_adapter(peft.LoraConfig(r=4, lora_dropout=0.1, target_modules="all-linear"))
         model(**ragged_batch([5, 9])).loss.backward()
     mixer = dt.nn.DeltaNet(32, 2, 4, key_size=16, value_size=16)
-    x = torch.randn(2, 40, 32, device="cuda", dtype=torch.bfloat16)
+    x = same_normal(2, 40, 32).to("cuda", torch.bfloat16)
     dt.nn.Stack([mixer], ranks, dtype=x.dtype)(x).sum().backward()
     assert seen.keys() == set(KERNELS) and min(seen.values()) > 1, seen
 
