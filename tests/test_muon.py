@@ -43,7 +43,7 @@ def ours(model, **options):
 
 
 def in_layers(name, tensor):
-    return tensor.ndim > 1 and ("layers." in name or ".h." in name)
+    return tensor.ndim > 1 and ("layers." in name or ".h." in name) and "conv1d" not in name
 
 
 class Torch:

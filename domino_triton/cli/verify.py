@@ -1,9 +1,12 @@
 """`domino-triton verify`: compares our loss and gradients with transformers' on one batch."""
 
 import copy
+import inspect
 import itertools
 import math
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -103,7 +106,11 @@ def _our_model(trial: Trial, ranks: Ranks, dtype: torch.dtype, recompute: str) -
 
 
 def _padded_batch(ids: Tensor, has_experts: bool) -> dict[str, Any]:
-    """Makes a batch in which the last third of the last sequence is padding."""
+    """Makes a batch in which the last third of the last sequence is padding.
+
+    We put its sequences end to end, as packed documents, and transformers keeps each in a row of
+    its own. So a state that crosses from one to the next shows, and the reference has none.
+    """
     mask = torch.ones_like(ids)
     mask[-1, max(ids.shape[1] * 2 // 3, 2) :] = 0
     batch: dict[str, Any] = {
@@ -167,14 +174,19 @@ class TransformersModel:
         parameters = text_tensors(dict(model.named_parameters()))
         if fp8:
             round_to_fp8(model)
-        with self.routing:
-            out = model(**self.batch)
+        with self.routing, _delta_rule_in_torch(model):
+            out = model(**self.batch, use_cache=False)
         out.loss.mul(self.loss_scale).backward()
         gradients = {name: each.grad.float().cpu() for name, each in parameters.items()}
         return _result(out, self.batch, gradients)
 
     def _load(self, dtype: torch.dtype) -> Any:
-        from transformers import AutoConfig, AutoModelForCausalLM, logging
+        from transformers import (
+            AutoConfig,
+            AutoModelForCausalLM,
+            AutoModelForImageTextToText,
+            logging,
+        )
 
         logging.set_verbosity_error()
         logging.disable_progress_bar()
@@ -192,13 +204,30 @@ class TransformersModel:
             return model
         folder = fetch(trial.model, list(WEIGHTS))
         config = AutoConfig.from_pretrained(folder)
-        config.get_text_config().update(trial.overrides)
-        return AutoModelForCausalLM.from_pretrained(
+        text_config = config.get_text_config()
+        text_config.update(trial.overrides)
+        auto_class = AutoModelForCausalLM if text_config is config else AutoModelForImageTextToText
+        return auto_class.from_pretrained(
             folder,
             config=config,
             use_safetensors=True,
             **options,
         )
+
+
+@contextmanager
+def _delta_rule_in_torch(model: Any) -> Iterator[None]:
+    """Keeps transformers from fla's kernels, which are not exact in fp32, if that is installed."""
+    module: Any = sys.modules[type(model).__module__]
+    chosen = getattr(module, "torch_chunk_gated_delta_rule", None)
+    if chosen is None:
+        yield
+        return
+    module.torch_chunk_gated_delta_rule = inspect.unwrap(chosen)
+    try:
+        yield
+    finally:
+        module.torch_chunk_gated_delta_rule = chosen
 
 
 def _error_limit(

@@ -1,13 +1,13 @@
 """The parts of attention. Each lists its forward ops and its backward ops, and knows no other part.
 
-    part               forward                        backward
-    QKVProjection      normed -> packed               d_packed -> d_normed
-    GatedQKVProjection normed -> packed, gate         d_packed -> d_projected -> d_normed
-    QKTransform        packed, in place               d_packed, in place
-    QueryScale         packed, in place               d_packed, in place
-    AttentionCore      packed -> attended             d_attended -> d_packed
-    OutputGate         attended, gate -> gated        d_attended, in place; gates of d_projected
-    OutputProjection   attended or gated -> partial   d_partial -> d_attended
+    part                 forward                        backward
+    QKVProjection        normed -> packed               d_packed -> d_normed
+    GatedQKVProjection   normed -> packed, gate         d_packed -> d_projected -> d_normed
+    QKTransform          packed, in place               d_packed, in place
+    QueryScale           packed, in place               d_packed, in place
+    AttentionCore        packed -> attended             d_attended -> d_packed
+    OutputGate           attended, gate -> gated        d_attended, in place; gates of d_projected
+    OutputProjection     attended or gated -> partial   d_partial -> d_attended
 
 A sublayer makes them from its present settings whenever it lists its ops, so they hold no state.
 """

@@ -268,7 +268,7 @@ def use_fp8(sublayers: Iterable[Sublayer], device: torch.device) -> None:
         projections = sublayer.projections if isinstance(sublayer, Projecting) else {}
         if {projection.form for projection in projections.values()} != {DENSE}:
             raise ValueError(
-                "precision fp8 covers Attention and MLP, "
+                "precision fp8 covers Attention, DeltaNet and MLP, "
                 f"and not {type(sublayer).__name__}; leave it out"
             )
         projections.update({name: Fp8(plain) for name, plain in projections.items()})

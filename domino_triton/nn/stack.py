@@ -1,5 +1,6 @@
 """A stack of sublayers, for use inside one's own model."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -169,11 +170,11 @@ def _hidden_size(sublayers: Sequence[Sublayer]) -> int:
 
 
 def trial_like(sublayers: Sequence[Sublayer], precision: str | None) -> TrialLayers | None:
-    """Tells the tuner how to build stacks like the first few of these sublayers."""
+    """Tells the tuner how to build stacks like a few of these sublayers."""
     recipes = [(type(each), each.options) for each in sublayers if each.options]
-    recipes = recipes[:TRIAL_SUBLAYERS]
     if not recipes:
         return None
+    recipes = recipes[_most_typical([kind for kind, _ in recipes])]
 
     def build(ranks: Ranks, dtype: torch.dtype, recompute: str | None) -> Stack:
         fresh = [kind(**options) for kind, options in recipes]
@@ -181,3 +182,17 @@ def trial_like(sublayers: Sequence[Sublayer], precision: str | None) -> TrialLay
 
     shapes = [options for _, options in recipes]
     return TrialLayers(shapes=shapes, precision=precision, build=build)
+
+
+def _most_typical(kinds: Sequence[type]) -> slice:
+    """Returns the first run of sublayers that has the most kinds, in shares nearest the model's."""
+    totals = Counter(kinds)
+
+    def distance(run: slice) -> tuple[int, int]:
+        counts = Counter(kinds[run])
+        gaps = (counts[kind] * len(kinds) - totals[kind] * counts.total() for kind in totals)
+        return len(totals) - len(counts), sum(map(abs, gaps))
+
+    last_start = max(len(kinds) - TRIAL_SUBLAYERS, 0)
+    starts = range(0, last_start + 1, 2)  # A layer is usually a pair.
+    return min((slice(start, start + TRIAL_SUBLAYERS) for start in starts), key=distance)

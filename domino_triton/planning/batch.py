@@ -99,6 +99,11 @@ def _check_shapes(shape: torch.Size, mask: Tensor | None, position: Tensor | Non
         raise ValueError(
             f"attention_mask is {list(mask.shape)}, not [{batch}, {sequence}] like the input"
         )
+    if position is not None and position.ndim == 3:
+        raise ValueError(
+            f"position_ids is {list(position.shape)}, with the planes that only images need; "
+            f"on text they are all equal, so give one of them, [{batch}, {sequence}]"
+        )
     if position is not None and position.shape not in (shape[:2], (1, sequence)):
         raise ValueError(
             f"position_ids is {list(position.shape)}, not [{batch}, {sequence}] like the input"

@@ -13,7 +13,7 @@ from ..models.heads import model_class
 from ..models.meta_model import meta_model
 from ..models.model import Model
 from ..models.peft_methods import attach_adapter
-from ..nn import MLP, Attention, Experts
+from ..nn import MLP, Attention, DeltaNet, Experts
 from ..nn.options import EngineOptions
 from ..planning.batch import Batch
 from ..planning.call import Inputs
@@ -145,8 +145,7 @@ def describe(
         f"recompute {recompute}{sharded}",
         f"a replica's step is {layout.micro_batches} micro-batch(es) "
         f"of {layout.micro_batch} x {layout.seq} tokens",
-        "tp rank   heads  KV heads  MLP columns  vocabulary     parameters",
-        *map(_describe_shard, models),
+        *_describe_shards(models),
         *_describe_memory(max(models, key=_parameter_count), layout, recompute),
     ]
     return "\n".join(lines)
@@ -156,17 +155,33 @@ def _parameter_count(model: Model) -> int:
     return sum(local_shape(parameter).numel() for parameter in model.parameters())
 
 
-def _describe_shard(model: Model) -> str:
-    """One rank's row of the table, for the model's first attention and its first MLP."""
-    sublayers = model.decoder.sublayers
-    heads = next(each.heads for each in sublayers if isinstance(each, Attention))
-    mlp = next(each for each in sublayers if isinstance(each, MLP | Experts))
-    columns = local_shape(mlp.matrices()[1])[-1]
-    vocabulary = len(model.decoder.head.own)
-    return (
-        f"{model.ranks.tp.rank:7} {heads.queries:7} {heads.kv_count:9} {columns:12} "
-        f"{vocabulary:11} {_parameter_count(model):14,}"
-    )
+def _describe_shards(models: Sequence[Model]) -> list[str]:
+    """A table with a row for each tp rank."""
+    shards = [_shard_sizes(model) for model in models]
+    rows = [list(shards[0]), *(list(shard.values()) for shard in shards)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.rjust, row, widths)) for row in rows]
+
+
+def _shard_sizes(model: Model) -> dict[str, str]:
+    """One rank's row of that table by title, for the model's first sublayer of each kind."""
+
+    def first(kind: Any) -> Any:
+        return next((each for each in model.decoder.sublayers if isinstance(each, kind)), None)
+
+    sizes: dict[str, Any] = {"tp rank": model.ranks.tp.rank}
+    attention = first(Attention)
+    if attention is not None:
+        sizes["heads"] = attention.heads.queries
+        sizes["KV heads"] = attention.heads.kv_count
+    deltanet = first(DeltaNet)
+    if deltanet is not None:
+        sizes["DeltaNet key heads"] = deltanet.heads.key_heads
+        sizes["value heads"] = deltanet.heads.value_heads
+    sizes["MLP columns"] = local_shape(first(MLP | Experts).matrices()[1])[-1]
+    sizes["vocabulary"] = len(model.decoder.head.own)
+    sizes["parameters"] = f"{_parameter_count(model):,}"
+    return {title: str(size) for title, size in sizes.items()}
 
 
 def _describe_memory(fullest: Model, layout: Layout, recompute: str) -> list[str]:

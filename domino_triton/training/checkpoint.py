@@ -54,6 +54,7 @@ MODEL_SETTINGS = (
     "model_type",
     "num_attention_heads",
     "n_head",
+    "linear_num_key_heads",
     "num_experts_per_tok",
     "hidden_act",
     "hidden_activation",

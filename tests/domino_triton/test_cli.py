@@ -1,6 +1,7 @@
 """The other commands, and what every command refuses."""
 
 import json
+import re
 import sys
 
 import huggingface_hub
@@ -21,7 +22,7 @@ from domino_triton.sharding.ranks import Ranks
 from tests.command import run
 from tests.ranks import mesh, on_ranks, rank, run_forked
 from tests.records import BYTES, lines, write
-from tests.reference import reference_model
+from tests.reference import config_of, reference_model
 
 
 @pytest.fixture
@@ -63,7 +64,7 @@ def command(monkeypatch, capsys, tmp_path):
         ("train --precision bf16 --dtype float16", "--precision bf16 contradicts --dtype float16"),
         (
             "train --model qwen3-30b-a3b --precision fp8",
-            "fp8 covers Attention and MLP, and not Experts",
+            "fp8 covers Attention, DeltaNet and MLP, and not Experts",
         ),
         ("train --epochs 1e308", "--epochs 1e+308 must be a number of at most 1,000,000,000"),
         ("train --timeout 1e300", "--timeout 1e+300 must be a number of at most"),
@@ -283,6 +284,22 @@ def test_version_and_a_dry_run(command):
     shown = command("train", "--model", "llama3.2-1b", "--lora", 16, "--dry-run")[1]
     assert "1,247,086,592" in shown
     assert "masters and AdamW      0.08 GiB" in shown  # 11,272,192 of them are trained.
+
+
+def test_a_dry_run_shows_the_heads_of_each_kind_that_the_model_has(command, tmp_path):
+    def table(**changes):
+        config_of("qwen3_5_text", **changes).save_pretrained(tmp_path)
+        status, shown, _ = command("train", "--model", tmp_path, "--tp", 2, "--dry-run")
+        assert status == 0
+        titles, *rows = (re.split(" {2,}", line.strip()) for line in shown.splitlines()[2:5])
+        return dict(zip(titles, zip(*rows, strict=True), strict=True))
+
+    both = table()
+    assert (both["heads"], both["KV heads"]) == (("2", "2"), ("1", "1"))
+    linear = table(layer_types=["linear_attention"] * 2)
+    assert "heads" not in linear and "KV heads" not in linear
+    for each in both, linear:
+        assert (each["DeltaNet key heads"], each["value heads"]) == (("2", "1"), ("4", "2"))
 
 
 def test_settings_survive_their_file_and_flags_win(tmp_path):

@@ -210,6 +210,9 @@ def test_a_bad_folder_is_named(tmp_path):
             {"rope_scaling": {"rope_type": "yarn", "factor": 2.0, "mscale": "x"}},
             "mscale='x'",
         ),
+        ("ministral3", {"rope_scaling": {"llama_4_scaling_beta": None}}, "lack llama_4_scaling_b"),
+        ("ministral3", {"rope_scaling": {"llama_4_scaling_beta": -1}}, "llama_4_scaling_beta=-1"),
+        ("qwen3", {"full_attention_interval": 2}, "full_attention_interval=2 is not a setting"),
         ("gemma2", {"sliding_window": None}, "sliding_window=None"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
         ("qwen2", {"hidden_act": "mish"}, "hidden_act='mish'"),
@@ -257,6 +260,10 @@ def test_overrides_reach_the_layers():
         False,
         True,
     ] * 2
+    scaled = attentions("ministral3", rope_scaling=None)[0]
+    assert (scaled.rope.magnitude, scaled.llama_4_scaling) == (1.0, (0.4, 4))
+    longer = load_config("qwen3.5-9b", rope_scaling={"rope_type": "linear", "factor": 2.0})
+    assert longer.rope_parameters["mrope_section"] == [11, 11, 10]
     assert [each.window for each in attentions("exaone4", sliding_window_pattern=3)] == [5, 5]
     assert (
         meta_model(load_config("qwen3-30b-a3b", num_experts=16, num_hidden_layers=1), 1)
@@ -323,4 +330,6 @@ def test_one_replicas_bad_batch_is_an_error_on_every_rank():
     ]:
         with pytest.raises(ValueError, match=message):
             model(**{"input_ids": good, "labels": good} | (bad if rank() >= 2 else {}))
+    with pytest.raises(ValueError, match=r"position_ids is \[4, 2, 5\], with the planes"):
+        model(good, position_ids=torch.arange(5).expand(4, 2, 5))
     assert model(good, labels=good).loss.isfinite()

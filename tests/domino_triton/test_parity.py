@@ -162,7 +162,7 @@ def test_memory_is_not_reused_early_when_one_lane_lags(lane):
             assert_parity(model, reference, padded_batch(seed=seed))
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "olmo3"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "olmo3", "ministral3"])
 @on_ranks(2)
 def test_packed_documents_and_left_padding_match_each_document_alone(family):
     reference = reference_model(family)

@@ -13,6 +13,7 @@ from tests.compare import assert_close
 from tests.ranks import mesh, on_ranks
 from tests.reference import (
     FAMILIES,
+    HYBRID_FAMILIES,
     assert_parity,
     config_folder,
     config_of,
@@ -49,6 +50,7 @@ VALUES = {
     "num_key_value_heads": (1, 2),
     "head_dim": (16, 20),
     "n_inner": (50,),
+    "linear_conv_kernel_dim": (3,),
     "use_bidirectional_attention": (True,),
 }
 # A config may have these though its class does not declare them, and transformers may then fail.
@@ -82,6 +84,10 @@ def other_value(config, name):
         }
     if name == "rope_parameters" and config.model_type == "phi3":  # It has no YaRN.
         return {"rope_type": "default", "rope_theta": 70.0}
+    if name == "rope_parameters" and config.model_type == "ministral3":
+        return YARN | {"original_max_position_embeddings": 3, "llama_4_scaling_beta": 0.7}
+    if name == "layer_types" and "linear_attention" in value:
+        return value[::-1]
     if name in VALUES:
         return next(each for each in VALUES[name] if each != value)
     assert isinstance(value, int | float), f"{name} needs an entry in VALUES"
@@ -94,7 +100,7 @@ def with_what_it_needs(family, name, value):
     more = {}
     if name == "num_hidden_layers" and "layer_types" in tiny:
         more = {"layer_types": tiny["layer_types"] * 2}
-    if name == "layer_types" and family.startswith("qwen"):
+    if name == "layer_types" and family.startswith("qwen") and family not in HYBRID_FAMILIES:
         more = {"use_sliding_window": True, "sliding_window": 4}
     if name in ("rope_parameters", "partial_rotary_factor", *SIZES) and "rope_scaling" in tiny:
         more = {"rope_scaling": None}
