@@ -20,7 +20,7 @@ from ..models.configs import is_preset
 from ..models.files.hub import WEIGHTS, fetch
 from ..models.loading import from_config, from_pretrained, plain_weights
 from ..models.model import Model
-from ..models.multimodal import text_tensors
+from ..models.multimodal import WHOLE_CONFIG, text_tensors, whole_model_of
 from ..models.presets import PRESETS
 from ..run.job import types_in_words
 from ..sharding.full_tensors import full_gradients, full_state_dict
@@ -62,6 +62,7 @@ def agrees(
 
     Only the first rank compares, and the others return True. It names the `listed` worst gradients.
     """
+    _check_has_reference(trial)
     dtype = getattr(torch, dtype_name)
     model = _our_model(trial, ranks, dtype, recompute)
     batch = _padded_batch(trial.tokens(ranks.device), model.decoder.has_experts)
@@ -88,6 +89,15 @@ def agrees(
     want = reference.run(torch.float32)
     limit = _error_limit(reference, want, dtype_name, say)
     return _judge(ours, want, limit, say, listed)
+
+
+def _check_has_reference(trial: Trial) -> None:
+    whole = whole_model_of(trial.config)
+    if whole is not None and not whole.has_text_class and not hasattr(trial.config, WHOLE_CONFIG):
+        raise ValueError(
+            f"transformers has no language model for a {trial.config.model_type} alone; "
+            f"verify the {whole.architecture} that it is a part of"
+        )
 
 
 def _our_model(trial: Trial, ranks: Ranks, dtype: torch.dtype, recompute: str) -> Model:

@@ -55,6 +55,7 @@ from tests.reference import (
 )
 from tests.test_hooks import assert_same_probes
 from tests.trainers import assert_same_files, assert_same_logs, finish, settings
+from tests.whole_models import whole_model
 
 DENSE = "qwen3_5_text"
 LINEAR = "linear_attention"
@@ -148,8 +149,11 @@ def test_sharded_weights():
         optimizer = dt.ShardedOptimizer(pair.model, SGD)
         for step in range(2):
             pair.backward(step)
-            pair.assert_same_gradients()
-            pair.step(optimizer)
+            # A step this large makes the first pass's rounding 30 times larger in the second.
+            tolerance = 1e-3 if step else 1e-4
+            got = dt.full_gradients(pair.model)
+            assert_same_tensors(got, gradients_of(pair.reference), tolerance)
+            pair.step(optimizer, tolerance=tolerance)
             optimizer.zero_grad()
 
 
@@ -231,6 +235,9 @@ def test_loras_default_targets_and_those_that_it_refuses():
     sparse = ours_like(reference_model("qwen3_next"), link)
     with pytest.raises(ValueError, match=r"use target_modules=\['in_proj_ba', 'in_proj_qkvz'"):
         sparse.add_adapter(lora())
+    whole = dt.from_transformers(whole_model("qwen3_5_moe_text"), link)
+    with pytest.raises(ValueError, match=r"reaches model.layers.0.mlp"):
+        whole.add_adapter(lora(target_modules=r"model\.language_model\..*\.(out|up)_proj"))
 
 
 @pytest.mark.slow

@@ -27,6 +27,7 @@ from tests.reference import (
     reference_model,
     tokens,
 )
+from tests.whole_models import WHOLE, publish, whole_model
 
 
 @on_ranks(2)
@@ -111,6 +112,22 @@ def test_verify_fails_when_we_misread_a_config(tmp_path):
         )
         == 1 - rank()
     )
+
+
+@on_ranks(2)
+def test_verify_takes_every_model_that_also_sees_images(tmp_path):
+    def status(folder, layers=None):
+        trial = Trial.of(str(folder), 2, None, layers, 2, 16)
+        return verify.compare(trial, "float32", "off", "cpu", False)
+
+    mesh()
+    for family in WHOLE if rank() == 0 else ():
+        publish(whole_model(family), tmp_path / family)
+    save_as_published(tmp_path / "alone", "qwen3_vl_text", {})
+    assert {family: status(tmp_path / family) for family in WHOLE} == dict.fromkeys(WHOLE, 0)
+    assert status(tmp_path / "qwen3_5_moe_text", layers=1) == 0
+    with pytest.raises(ValueError, match="verify the Qwen3VLForConditionalGeneration that it is"):
+        status(tmp_path / "alone")
 
 
 @on_ranks(1)

@@ -335,7 +335,8 @@ def _refuse_experts(decoder: Decoder, settings: LoraSettings) -> None:
             modules += [
                 f"{parent}.{name}" for parent in (experts, f"{experts}.0") for name in names
             ]
-        if any(settings.selects(module, linear=True) for module in modules):
+        in_base = (name_in_base(decoder.config, module) for module in modules)
+        if any(settings.selects(module, linear=True) for module in in_base):
             raise ValueError(
                 f"target_modules={settings.target_modules!r:.80} reaches {use.modules[0]}, "
                 "but in a model with experts LoRA goes only on attention; "
