@@ -20,7 +20,7 @@ from ..models.configs import is_preset
 from ..models.files.hub import WEIGHTS, fetch
 from ..models.loading import from_config, from_pretrained, plain_weights
 from ..models.model import Model
-from ..models.multimodal import WHOLE_CONFIG, text_tensors, whole_model_of
+from ..models.multimodal import is_text_model, text_tensors
 from ..models.presets import PRESETS
 from ..run.job import types_in_words
 from ..sharding.full_tensors import full_gradients, full_state_dict
@@ -92,11 +92,13 @@ def agrees(
 
 
 def _check_has_reference(trial: Trial) -> None:
-    whole = whole_model_of(trial.config)
-    if whole is not None and not whole.has_text_class and not hasattr(trial.config, WHOLE_CONFIG):
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    config = trial.config
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not is_text_model(config):
         raise ValueError(
-            f"transformers has no language model for a {trial.config.model_type} alone; "
-            f"verify the {whole.architecture} that it is a part of"
+            f"transformers has no language model for a {config.model_type} alone; "
+            "verify the multimodal checkpoint that it is a part of"
         )
 
 

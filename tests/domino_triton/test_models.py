@@ -126,7 +126,7 @@ def test_verify_takes_every_model_that_also_sees_images(tmp_path):
     save_as_published(tmp_path / "alone", "qwen3_vl_text", {})
     assert {family: status(tmp_path / family) for family in WHOLE} == dict.fromkeys(WHOLE, 0)
     assert status(tmp_path / "qwen3_5_moe_text", layers=1) == 0
-    with pytest.raises(ValueError, match="verify the Qwen3VLForConditionalGeneration that it is"):
+    with pytest.raises(ValueError, match="no language model for a qwen3_vl_text alone"):
         status(tmp_path / "alone")
 
 
