@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import domino_triton as dt
 from tests.compare import assert_close
+from tests.domino_triton.test_replays import gpu_ranks
 from tests.ranks import devices, late, mesh, on_ranks
 from tests.recurrence import parts_of, recurrence
 from tests.reference import assert_same_tensors, same_normal
@@ -83,6 +84,32 @@ def test_no_plan_lets_state_cross_a_document_or_padding(tp, grouped, device):
         assert_close(got.cpu()[mask], out, 1e-4)
         assert_close(mine.grad, d_x, 1e-4)
         assert_same_tensors(dt.full_gradients(model), gradients)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("whole_step", [True, False])
+@on_ranks(2)
+def test_one_graph_serves_documents_of_any_lengths(whole_step):
+    def step(x, mask, positions, incoming):
+        model.zero_grad()
+        x = x.detach().requires_grad_()
+        y = model(x, mask, positions)
+        y.backward(incoming)
+        return y.detach(), x.grad
+
+    model = stack(gpu_ranks(2), overlap=dt.Overlap(2))
+    weights = with_long_memory(model)
+    run = dt.graphed(step) if whole_step else step
+    layouts = [DOCUMENTS, [[20], [1] * 15], [[7, 7, 6], [2, 14]], [[19], [3, 3, 10]]]
+    for seed, documents in enumerate(layouts + layouts[1:3]):
+        x, mask, positions = packed_batch(documents, seed)
+        incoming = same_normal(*x.shape, seed=10 + seed) * mask[..., None]
+        out, d_x, gradients = expected(weights, x, mask, documents, incoming)
+        got, got_d_x = run(*[each.cuda() for each in (x, mask, positions, incoming)])
+        assert_close(got.cpu()[mask], out, 1e-4)
+        assert_close(got_d_x, d_x, 1e-4)
+        assert_same_tensors(dt.full_gradients(model), gradients)
+    assert run.captured if whole_step else model.engine.replays.replayed >= 4
 
 
 @on_ranks(2)
