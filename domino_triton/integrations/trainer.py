@@ -171,7 +171,9 @@ class TrainerMixin(ForTrl, Saving, Batches):
     # The optimizer.
 
     def get_decay_parameter_names(self, model: Model) -> list[str]:
-        return [name for name, parameter in model.named_parameters() if parameter.ndim > 1]
+        """Returns all but the biases and the norms, as the stock trainer does."""
+        named = model.named_parameters()
+        return [name for name, parameter in named if parameter.ndim > 1 or name.endswith(".A_log")]
 
     def create_optimizer(self, model: Any = None) -> Optimizer:
         if self.optimizer is None:

@@ -37,6 +37,7 @@ from tests.domino_triton import test_score_head as score_head
 from tests.domino_triton import test_trainer as trainer
 from tests.domino_triton import test_trl
 from tests.domino_triton.test_ordering import batch_of, shuffled
+from tests.domino_triton.test_replays import gpu_ranks
 from tests.jobs import train
 from tests.pairs import SGD, Pair
 from tests.ranks import late, mesh, on_ranks, rank
@@ -173,6 +174,38 @@ def test_in_bf16_and_under_autocast_the_error_is_about_transformers_own():
             loss = model(**batch).loss
         loss.backward()
         assert 0.2 * theirs < fp8.distance(dt.full_gradients(model), exact) < 1.5 * theirs
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("feature", ["plain", "lora", pytest.param("fp8", marks=pytest.mark.fp8)])
+@on_ranks(2)
+def test_replayed_on_a_card_in_bf16_with_sharded_weights_lora_or_fp8(feature):
+    """No row of the DeltaNet's projection is a multiple of 16 bytes."""
+    ranks = gpu_ranks(1 if feature == "plain" else 2)
+    reference = reference_model(DENSE).bfloat16().float()
+    options = {"dtype": torch.bfloat16, "overlap": dt.Overlap(2), "recompute": "sublayers"}
+    if feature == "lora":
+        model, reference = adapted_pair(DENSE, ranks, base=reference, **options)
+    elif feature == "fp8":
+        model = ours_like(reference, ranks, precision="fp8", **options)
+    else:
+        model = ours_like(reference, ranks, shard_weights=True, **options)
+
+    documents, _, packed = layouts()
+    optimizer = dt.ShardedOptimizer(model, SGD)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(**packed).loss.backward()
+    assert model.engine.replays.replayed
+    got = dt.full_gradients(model)
+    if feature == "fp8":
+        fp8.assert_as_accurate(got, *fp8.exact_and_rounded(reference, documents))
+        return
+    reference(**documents, use_cache=False).loss.backward()
+    if feature == "lora":
+        assert_same_gradients(model, reference, 0.1)
+    else:
+        assert_same_tensors(got, gradients_of(reference), 0.1)
 
 
 @pytest.mark.fp8
@@ -343,22 +376,18 @@ def test_the_train_command_learns_and_its_loss_is_that_of_each_document_alone(tm
     assert metrics(out, "eval_loss")[-1] == pytest.approx(want, rel=1e-4)
 
 
-# The stock trainer decays A_log, and ours only tensors of more than one dimension.
-NO_DECAY = {"weight_decay": 0.0}
-
-
 @on_ranks(2)
 def follow_trainers(folder, want):
     link = mesh()
     reference = reference_model(DENSE)
-    options = settings(folder / "our trainer", **NO_DECAY)
+    options = settings(folder / "our trainer")
     got = finish(trainer.build(dt.Trainer, ours_like(reference, link), options))
     assert_same_logs(got, want["trainer"])
     assert_same_files(folder / "our trainer", folder / "trainer")
 
     # Ours packs each batch into one sequence, where TRL's own had a row for each.
     flattened = {"padding_free": True, "max_length": None}
-    options = settings(folder / "our SFT", max_steps=3, **flattened, **NO_DECAY)
+    options = settings(folder / "our SFT", max_steps=3, **flattened)
     got = finish(test_trl.build(test_trl.SFT, "SFT", ours_like(reference, link), options))
     assert_same_logs(got, want["SFT"], but=["total_flos"], tolerance=5e-4)
     assert_same_files(folder / "our SFT", folder / "SFT", 1e-3)
@@ -377,8 +406,8 @@ def test_trainer_and_trl_log_and_save_what_the_stock_ones_do(tmp_path):
         return finish(test_trl.build(getattr(trl, f"{method}Trainer"), method, model, options))
 
     want = {
-        "trainer": trainer.stock(reference_model(DENSE), tmp_path / "trainer", NO_DECAY),
-        "SFT": stock("SFT", reference_model(DENSE), **NO_DECAY),
+        "trainer": trainer.stock(reference_model(DENSE), tmp_path / "trainer", {}),
+        "SFT": stock("SFT", reference_model(DENSE)),
         "DPO": stock("DPO", with_peft(reference_model(DENSE), lora())),
     }
     follow_trainers(folder=tmp_path, want=want)

@@ -151,6 +151,7 @@ LARGEST = {"shard_weights": True, "recompute": "sublayers", "micro_batch": 1, "b
         ("llama3.2-1b", 1, 4, {"recompute": "sublayers"}),
         ("llama3-8b", 2, 1, {"lora": 16, "micro_batch": 2}),
         ("qwen3-30b-a3b", 4, 4, {"micro_batch": 1, "batch": 4}),
+        ("qwen3.5-27b", 8, 1, {"micro_batch": 1, "batch": 1}),
         ("qwen3-235b-a22b", 8, 8, LARGEST),
         ("llama3-8b", 8, 1, {"precision": "fp8"}),
         ("llama3.2-1b", 1, 1, {"precision": "fp8", "recompute": "sublayers"}),

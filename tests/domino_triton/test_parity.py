@@ -49,7 +49,10 @@ def test_every_family_at_one_to_four_chunks(tp):
 )
 @pytest.mark.parametrize(
     ("family", "tp", "chunks"),
-    list(zip(FIRST_FAMILIES + BLOCKS, cycle((2, 2, 4, 1, 3)), cycle((2, 3, 2, 4, 1)))),
+    [
+        *zip(FIRST_FAMILIES + BLOCKS, cycle((2, 2, 4, 1, 3)), cycle((2, 3, 2, 4, 1))),
+        ("qwen3_next", 3, 2),
+    ],
 )
 @on_ranks(lambda p: p["tp"])
 def test_every_family_on_nccl(family, tp, chunks, dtype, tolerance):
@@ -60,8 +63,8 @@ def test_every_family_on_nccl(family, tp, chunks, dtype, tolerance):
         else {}
     )
     if dtype != torch.float32:
-        # On these two, transformers' own bf16 gradients are off by 7% and 27%.
-        tolerance = {"gemma2": 0.1, "gemma3_text": 0.2}.get(family, tolerance)
+        # On these, transformers' own bf16 gradients are off by 7%, 27% and 8%.
+        tolerance = {"gemma2": 0.1, "gemma3_text": 0.2, "qwen3_next": 0.1}.get(family, tolerance)
     reference = reference_model(family, **changes).to(dtype).float()
     plain = mesh(device="cuda")
     link = late(plain) if dtype == torch.float32 else plain
