@@ -53,6 +53,11 @@ def summary(times: list[float]) -> dict[str, float]:
     return {"ms": statistics.median(times), "spread": (max(times) - min(times)) / min(times)}
 
 
+def failure(error: Exception) -> dict[str, str]:
+    """Returns what the results hold of an arm that did not run."""
+    return {"failed": f"{type(error).__name__}: {error}"[:200]}
+
+
 class Bench:
     """The ranks and the device that a benchmark runs on, with its timers and its results files.
 

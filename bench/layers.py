@@ -154,6 +154,20 @@ def against_peers(bench: Bench, shape: Shape, peers: bool) -> Results:
     return details, {f"{bench.key(shape.preset)}.plain_loop_of_graphed": plain_loop} | ratios
 
 
+def beside_optimum(bench: Bench, shape: Shape) -> tuple[dict[str, Any], float]:
+    """Times the layers as one tp rank. The optimum is the faster of two plans with no link."""
+    ours = Layers(bench, shape, None)
+    arms = {"ours": bench.captured(ours)}
+    free = {OPTIMUM: on_vendor(bench, BLOCKING), "our plan, no communication": ours.plan}
+    with bench.over(PRESETS["none"]):  # The link is fixed when an arm is captured.
+        arms |= {name: bench.captured(Layers(bench, shape, plan)) for name, plan in free.items()}
+    times = bench.in_turns(arms)
+    details = {"plan": repr(ours.plan), "arms": times}
+    if bench.gpu:
+        details["profile"] = profile(arms["ours"])
+    return details, min(times[name]["ms"] for name in free) / times["ours"]["ms"]
+
+
 def in_fp8(bench: Bench, shape: Shape, peers: bool) -> Results:
     """Times fp8 with the weights cast in every pass, as they are after an optimizer's step."""
     arms = Arms(bench, shape)

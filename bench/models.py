@@ -17,13 +17,11 @@ from typing import Any
 
 import torch
 
-from bench.harness import NVLS, Bench, Call, parser
-from bench.layers import OPTIMUM, profile
+from bench.harness import Bench, Call
+from bench.layers import beside_optimum, profile
+from bench.parts import Part, run_parts
 from bench.training import Ours, attention_kinds, beside, transformers_step
-from bench.workloads import Layers, Shape, on_vendor
-from domino_triton.planning.overlap import BLOCKING
-from domino_triton.scheduler.collectives import emulating
-from domino_triton.scheduler.links import PRESETS
+from bench.workloads import Layers, Shape
 
 GEMMA = Shape("gemma3-1b", 26, 2, 2048)
 MOE = Shape("qwen3-30b-a3b", 4, 4, 4096)
@@ -101,43 +99,11 @@ def moe(bench: Bench, shape: Shape) -> Results:
     return _profiled(bench, bench.captured(ours), peers, needed=2)
 
 
-def moe_link(bench: Bench, shape: Shape) -> Results:
-    """Times the same layers as one tp rank. The optimum is the faster of two plans with no link."""
-    ours = Layers(bench, shape, None)
-    arms = {"ours": bench.captured(ours)}
-    free = {OPTIMUM: on_vendor(bench, BLOCKING), "our plan, no communication": ours.plan}
-    with bench.over(PRESETS["none"]):  # The link is fixed when an arm is captured.
-        arms |= {name: bench.captured(Layers(bench, shape, plan)) for name, plan in free.items()}
-    times = bench.in_turns(arms)
-    details = {"link": bench.link_name, "ranks": TP, "plan": repr(ours.plan), "arms": times}
-    if bench.gpu:
-        details["profile"] = profile(arms["ours"])
-    return details, min(times[name]["ms"] for name in free) / times["ours"]["ms"]
-
-
 PARTS = {
-    "gemma3": (gemma3, GEMMA, "gemma3.over_compile"),
-    "moe": (moe, MOE, "moe.over_transformers"),
-    "moe-link": (moe_link, MOE, "qwen3-30b-a3b.nvls.of_optimum"),
+    "gemma3": Part(gemma3, GEMMA, "gemma3.over_compile"),
+    "moe": Part(moe, MOE, "moe.over_transformers"),
+    "moe-link": Part(beside_optimum, MOE, "qwen3-30b-a3b.nvls.of_optimum"),
 }
 
-
-def main() -> None:
-    options = parser(__doc__)
-    options.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    given = options.parse_args()
-    bench = Bench(given, TP)
-    if not emulating():
-        raise SystemExit("these figures are of one GPU; run it without torchrun")
-    for part in given.parts:
-        measure, shape, key = PARTS[part]
-        shape = shape.on(bench)
-        details, figure = measure(bench, shape)
-        if given.link != NVLS:
-            key = key.replace("nvls", bench.link.name)
-        results = {shape.preset: {"shape": str(shape), **details}}
-        bench.record_part(part.replace("-", "_"), results, headline={key: figure})
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, PARTS, TP)

@@ -31,7 +31,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.utils.rnn import pad_sequence
 
 import domino_triton as dt
-from bench.harness import Bench, parser
+from bench.harness import Bench, failure, parser
 from bench.workloads import Shape
 
 SHAPE = Shape("llama3.2-1b", 16, 8, 900)
@@ -216,7 +216,7 @@ def main() -> None:
         except Exception as error:
             if not arm.flattened:
                 raise
-            found[name] = {"failed": f"{type(error).__name__}: {error}"[:200]}
+            found[name] = failure(error)
         print(name, found[name], flush=True)
     bench = Bench(given)
     details = {"shape": str(SHAPE.on(bench)), "link": "none needed", "arms": found}

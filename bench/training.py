@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import domino_triton as dt
-from bench.harness import Bench, Call, summary
+from bench.harness import Bench, Call, failure, summary
 from bench.layers import profile
 from bench.workloads import Shape, reference_plans
 from domino_triton.cli.trial import made_up_tokens
@@ -193,7 +193,7 @@ def beside(
         except Exception as error:
             if name not in optional:
                 raise
-            arms[name] = {"failed": f"{type(error).__name__}: {error}"[:200]}
+            arms[name] = failure(error)
     speed = min(arm["ms"] / arm["ours_ms"] for arm in arms.values() if "ms" in arm)
     return {"link": "none needed", "arms": arms}, speed
 

@@ -13,6 +13,20 @@ from domino_triton.models.families import family_of
 from domino_triton.planning.overlap import BLOCKING, DOMINO
 from domino_triton.sharding.ranks import Ranks
 
+# Published shapes that are no presets: the nearest preset, and what differs from it.
+VARIANTS = {
+    "qwen3.5-2b": (
+        "qwen3.5-4b",
+        {
+            "hidden_size": 2048,
+            "intermediate_size": 6144,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 2,
+            "linear_num_value_heads": 16,
+        },
+    ),
+}
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -24,7 +38,8 @@ class Shape:
 
     @property
     def config(self) -> Any:
-        sizes: dict[str, int] = {"num_hidden_layers": self.layers}
+        preset, changes = VARIANTS.get(self.preset, (self.preset, {}))
+        sizes = changes | {"num_hidden_layers": self.layers}
         if self.small:
             sizes |= {"hidden_size": 64, "num_attention_heads": 8, "vocab_size": 128}
             sizes |= {"bos_token_id": 0, "eos_token_id": 0}
@@ -32,10 +47,17 @@ class Shape:
                 sizes |= {"intermediate_size": 128, "num_key_value_heads": 8, "head_dim": 8}
             if "a3b" in self.preset:
                 sizes |= {"moe_intermediate_size": 16, "num_experts": 8, "num_experts_per_tok": 2}
-        return load_config(self.preset, **sizes)
+            if "qwen3.5" in self.preset:
+                sizes |= {"linear_num_key_heads": 8, "linear_num_value_heads": 16}
+                sizes |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+                sizes |= {"full_attention_interval": 2}
+        return load_config(preset, **sizes)
 
     def on(self, bench: Bench) -> "Shape":
-        return replace(self, layers=1, batch=2, seq=16, small=True) if bench.small else self
+        if not bench.small:
+            return self
+        layers = 2 if "qwen3.5" in self.preset else 1  # one of each kind
+        return replace(self, layers=layers, batch=2, seq=16, small=True)
 
     def __str__(self) -> str:
         return f"{self.preset}, {self.layers} layers, {self.batch} x {self.seq} tokens"

@@ -4,7 +4,11 @@ import json
 import os
 
 import pytest
+import torch
 
+from bench.delta_core import check_agreement
+from bench.hybrid_step import PeerForm, check_kernels
+from bench.workloads import Shape
 from domino_triton.scheduler.links import find_link
 from tests.ranks import run_forked
 
@@ -78,6 +82,34 @@ def test_models(tmp_path):
     assert results["headline"].keys() == keys
     assert results["moe_link"]["qwen3-30b-a3b"]["link"] == "emulated link nvlink-multimem"
     assert all("ms" in arm for arm in results["moe"]["qwen3-30b-a3b"]["arms"].values())
+
+
+def test_qwen3_5_records_no_ratio_to_a_peer_that_is_left_out(tmp_path):
+    bench("qwen3_5", tmp_path)
+    results = json.loads((tmp_path / "step.json").read_text())
+    assert results["headline"].keys() == {"qwen3.5-27b.nvls.of_optimum"}
+    assert sum(results["deltanet"]["qwen3.5-9b"]["documents"]) == 32
+    assert results["hybrid"]["qwen3.5-2b"]["arms"].keys() == {"ours", "transformers alone"}
+    assert results["hybrid_link"]["qwen3.5-27b"]["ranks"] == 8
+
+
+@pytest.mark.parametrize("factor", [1.05, torch.nan])
+def test_results_that_differ_from_those_of_fla_are_refused(factor):
+    theirs = {"out": torch.ones(4), "d_q": torch.ones(4)}
+    close = theirs | {"d_q": theirs["d_q"] * 1.01}
+    assert check_agreement(close, theirs, "fla") == pytest.approx({"out": 0, "d_q": 0.01}, 1e-3)
+    with pytest.raises(RuntimeError, match="ours and 'fla' differ"):
+        check_agreement(theirs | {"d_q": theirs["d_q"] * factor}, theirs, "fla")
+
+
+def test_transformers_on_its_own_delta_rule_is_refused():
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_config(Shape("qwen3.5-2b", 2, 1, 4, small=True).config)
+    ids = torch.arange(4)[None]
+    loss = model(ids, labels=ids, use_cache=False).loss
+    with pytest.raises(RuntimeError, match="gated_delta_rule 0 times, not 1"):
+        check_kernels(loss, model.config, PeerForm())
 
 
 @pytest.mark.parametrize(
