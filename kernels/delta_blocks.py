@@ -30,7 +30,7 @@ SEGMENT = tl.constexpr(8)  # A scan has a program for each so many blocks. See `
 
 
 class DeltaTile(NamedTuple):
-    """How one kernel takes a head: so many of its D columns at a time."""
+    """How one kernel takes a head: so many of its D columns at a time. Solve takes them all."""
 
     columns: int
     threads: int
@@ -49,7 +49,7 @@ class DeltaTiles(NamedTuple):
     inputs_bwd: DeltaTile
 
 
-# Each is held to its card's limits by compiling it. None has been timed.
+# Each is held to its card's limits by compiling it.
 _H100 = DeltaTiles(
     block=64,
     solve=DeltaTile(128, 128, 1),
@@ -199,7 +199,10 @@ def segment_ends(start: tl.tensor, N: tl.tensor, B: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def head_column(
-    columns: tl.tuple, head: tl.tensor, G: tl.constexpr, SIZE: tl.constexpr
+    columns: tl.tuple,
+    head: tl.tensor,
+    G: tl.constexpr,
+    SIZE: tl.constexpr,
 ) -> tl.tensor:
     """A value head's first column of `projected`, given one of `DeltaHeads.columns`."""
     first, step = columns

@@ -27,11 +27,15 @@ _L2_EPS = tl.constexpr(L2_EPS)
 
 
 @triton.jit
-def _locate_head(columns: tl.tuple, HK: tl.tensor, SIZES: tl.constexpr) -> tl.tuple:
+def _locate_head(
+    columns: tl.tuple,
+    HK: tl.tensor,
+    G: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    D: tl.constexpr,
+) -> tl.tuple:
     """A program's head of `qkv`, with its [1, D] columns of `projected`, channels and mask."""
-    G: tl.constexpr = SIZES[0]
-    K: tl.constexpr = SIZES[1]
-    V: tl.constexpr = SIZES[2]
     head = tl.program_id(0) % (HK * (2 + G))
     is_value = head >= 2 * HK
     value_head = head - 2 * HK
@@ -40,13 +44,35 @@ def _locate_head(columns: tl.tuple, HK: tl.tensor, SIZES: tl.constexpr) -> tl.tu
     of_value = head_column(columns[2], value_head, G, V)
     column = tl.where(is_value, of_value, tl.where(head < HK, of_query, of_key))
     channel = tl.where(is_value, 2 * HK * K + value_head * V, head * K)
-    index = tl.arange(0, SIZES[4])[None, :]
+    index = tl.arange(0, D)[None, :]
     return head, column + index, channel + index, index < tl.where(is_value, V, K)
 
 
 @triton.jit
-def _pointers(source: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    return source[0] + rows.to(tl.int64)[:, None] * source[3] + columns
+def _load_rows(
+    source: tl.tuple,
+    rows: tl.tensor,
+    wanted: tl.tensor,
+    columns: tl.tensor,
+    mask: tl.tensor,
+    other: tl.tensor,
+) -> tl.tensor:
+    """An operand's rows [R] where they are `wanted`, at [1, D] columns; elsewhere `other`."""
+    ptrs = source[0] + rows.to(tl.int64)[:, None] * source[3] + columns
+    return tl.load(ptrs, wanted[:, None] & mask, other)
+
+
+@triton.jit
+def _store_rows(
+    target: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    mask: tl.tensor,
+    values: tl.tensor,
+) -> None:
+    """Stores those of rows [R] that the operand has."""
+    ptrs = target[0] + rows.to(tl.int64)[:, None] * target[3] + columns
+    tl.store(ptrs, values, ((rows >= 0) & (rows < target[1]))[:, None] & mask)
 
 
 @triton.jit
@@ -54,12 +80,10 @@ def _load_taps(
     taps: tl.tensor,
     channels: tl.tensor,
     mask: tl.tensor,
-    HK: tl.tensor,
-    SIZES: tl.constexpr,
+    C: tl.tensor,
+    W: tl.constexpr,
 ) -> tl.tuple:
     """The head's [1, D] weights, for the row itself and then for each earlier one."""
-    W: tl.constexpr = SIZES[3]
-    C = HK * (2 * SIZES[1] + SIZES[0] * SIZES[2])
     weights: tl.tuple = ()
     for back in tl.static_range(W):
         weights += (tl.load(taps + (W - 1 - back) * C + channels, mask, 0.0),)
@@ -85,13 +109,10 @@ def _convolve(
     for back in tl.static_range(W):
         taken = rows - back
         seen = exists & (taken >= first)
-        x = tl.load(
-            _pointers(projected, taken, columns), mask & (seen & (taken >= 0))[:, None], 0.0
-        )
+        x = _load_rows(projected, taken, seen & (taken >= 0), columns, mask, 0.0)
+        # Triton would not vectorise one load through a choice of two pointers.
         if back > 0:
-            x = tl.load(
-                _pointers(earlier, taken + W - 1, columns), mask & (seen & (taken < 0))[:, None], x
-            )
+            x = _load_rows(earlier, taken + W - 1, seen & (taken < 0), columns, mask, x)
         total += x.to(tl.float32) * weights[back]
         inputs += (x,)
     return total, inputs
@@ -115,19 +136,23 @@ def _short_conv_fwd_kernel(
     head_rows: tl.tensor,  # N B
     columns: tl.tuple,  # `DeltaHeads.columns` of q, k and v
     HK: tl.tensor,
-    SIZES: tl.constexpr,  # G, K, V, W and D
+    G: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    W: tl.constexpr,
+    D: tl.constexpr,
     FUNCTION: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """A program takes ROWS rows of one head."""
-    D: tl.constexpr = SIZES[4]
-    head, own_columns, channels, mask = _locate_head(columns, HK, SIZES)
-    row = tl.program_id(0) // (HK * (2 + SIZES[0])) * ROWS
+    head, own_columns, channels, mask = _locate_head(columns, HK, G, K, V, D)
+    row = tl.program_id(0) // (HK * (2 + G)) * ROWS
     rows = row + tl.arange(0, ROWS)
-    weights = _load_taps(taps, channels, mask, HK, SIZES)
-    pre, _ = _convolve(projected, earlier, start, weights, rows, own_columns, mask, SIZES[3])
+    C = HK * (2 * K + G * V)
+    weights = _load_taps(taps, channels, mask, C, W)
+    pre, _ = _convolve(projected, earlier, start, weights, rows, own_columns, mask, W)
     y, _ = value_and_slope(pre, FUNCTION, False)
-    _, factor = _length_factors(y, head, HK, SIZES[1])
+    _, factor = _length_factors(y, head, HK, K)
     tl.store(qkv + (head.to(tl.int64) * head_rows + row) * D + tile(ROWS, D, D), y * factor)
 
 
@@ -144,20 +169,22 @@ def _short_conv_activation_bwd_kernel(
     head_rows: tl.tensor,
     columns: tl.tuple,
     HK: tl.tensor,
-    SIZES: tl.constexpr,
+    G: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    W: tl.constexpr,
+    D: tl.constexpr,
     FUNCTION: tl.constexpr,
     ROWS: tl.constexpr,
     SUMMED_ROWS: tl.constexpr,
 ) -> None:
     """A program takes SUMMED_ROWS rows of one head, and convolves them again."""
-    G: tl.constexpr = SIZES[0]
-    W: tl.constexpr = SIZES[3]
-    D: tl.constexpr = SIZES[4]
-    head, own_columns, channels, mask = _locate_head(columns, HK, SIZES)
+    head, own_columns, channels, mask = _locate_head(columns, HK, G, K, V, D)
     term = tl.program_id(0) // (HK * (2 + G))
     is_value = head >= 2 * HK
     first_source = tl.where(is_value, head + 2 * HK * (G - 1), head * G).to(tl.int64)
-    weights = _load_taps(taps, channels, mask, HK, SIZES)
+    C = HK * (2 * K + G * V)
+    weights = _load_taps(taps, channels, mask, C, W)
 
     sums = (tl.zeros((ROWS, D), tl.float32),) * W
     for row in range(term * SUMMED_ROWS, tl.minimum((term + 1) * SUMMED_ROWS, head_rows), ROWS):
@@ -169,7 +196,7 @@ def _short_conv_activation_bwd_kernel(
             dy += tl.load(ptrs, ~is_value | (source == 0), 0.0).to(tl.float32)
 
         y, slope = value_and_slope(pre, FUNCTION, False)
-        reciprocal, factor = _length_factors(y, head, HK, SIZES[1])
+        reciprocal, factor = _length_factors(y, head, HK, K)
         along = tl.sum(dy * y, 1, keep_dims=True) * reciprocal * reciprocal
         gradient = (dy - y * tl.where(is_value, 0.0, along)) * factor * slope
         tl.store(d_pre + (head.to(tl.int64) * head_rows + row) * D + tile(ROWS, D, D), gradient)
@@ -178,7 +205,6 @@ def _short_conv_activation_bwd_kernel(
             new_sums += (sums[back] + gradient * inputs[back].to(tl.float32),)
         sums = new_sums
 
-    C = HK * (2 * SIZES[1] + G * SIZES[2])
     for back in tl.static_range(W):
         ptrs = weight_sums + (term.to(tl.int64) * C + channels) * W + W - 1 - back
         tl.store(ptrs, tl.sum(sums[back], 0, keep_dims=True), mask)
@@ -196,30 +222,31 @@ def _short_conv_input_bwd_kernel(
     head_rows: tl.tensor,
     columns: tl.tuple,
     HK: tl.tensor,
-    SIZES: tl.constexpr,
+    G: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    W: tl.constexpr,
+    D: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """A program takes ROWS rows of one head. The first program's begin at row 1 - W."""
-    W: tl.constexpr = SIZES[3]
-    D: tl.constexpr = SIZES[4]
     S = d_projected[1]
-    head, own_columns, channels, mask = _locate_head(columns, HK, SIZES)
-    rows = tl.program_id(0) // (HK * (2 + SIZES[0])) * ROWS + tl.arange(0, ROWS) + 1 - W
-    weights = _load_taps(taps, channels, mask, HK, SIZES)
+    head, own_columns, channels, mask = _locate_head(columns, HK, G, K, V, D)
+    rows = tl.program_id(0) // (HK * (2 + G)) * ROWS + tl.arange(0, ROWS) + 1 - W
+    C = HK * (2 * K + G * V)
+    weights = _load_taps(taps, channels, mask, C, W)
 
     in_last = rows - (S + 1 - W)
-    last_ptrs = _pointers(d_last, in_last, own_columns)
-    total = tl.load(last_ptrs, mask & ((in_last >= 0) & (rows < S))[:, None], 0.0).to(tl.float32)
+    is_last = (in_last >= 0) & (rows < S)
+    total = _load_rows(d_last, in_last, is_last, own_columns, mask, 0.0).to(tl.float32)
     for back in tl.static_range(W):
         readers = rows + back
         exists = (readers >= 0) & (readers < S)
         reads = exists & (tl.load(start + readers, exists, 0) <= rows)
         ptrs = d_pre + (head.to(tl.int64) * head_rows + readers)[:, None] * D + tl.arange(0, D)
         total += tl.load(ptrs, reads[:, None], 0.0).to(tl.float32) * weights[back]
-    tl.store(
-        _pointers(d_projected, rows, own_columns), total, mask & ((rows >= 0) & (rows < S))[:, None]
-    )
-    tl.store(_pointers(d_earlier, rows + W - 1, own_columns), total, mask & (rows < 0)[:, None])
+    _store_rows(d_projected, rows, own_columns, mask, total)
+    _store_rows(d_earlier, rows + W - 1, own_columns, mask, total)
 
 
 def taps_of(weight: Tensor) -> Tensor:
@@ -228,10 +255,10 @@ def taps_of(weight: Tensor) -> Tensor:
 
 
 def _layout(blocks: Blocks) -> tuple[object, ...]:
-    """The arguments from `head_rows` to SIZES."""
+    """The arguments from `head_rows` to D."""
     heads = blocks.heads
     sizes = (heads.group, heads.key_size, heads.value_size, heads.conv_size, blocks.D)
-    return blocks.N * blocks.tiles.block, heads.columns[:3], heads.key_heads, sizes
+    return blocks.N * blocks.tiles.block, heads.columns[:3], heads.key_heads, *sizes
 
 
 def _grid(blocks: Blocks, rows: int, step: int) -> tuple[int]:

@@ -1,5 +1,6 @@
 """DeltaNet's kernels and their reference, against the plain recurrence in fp64."""
 
+import random
 from functools import cache
 from itertools import pairwise
 
@@ -127,6 +128,18 @@ def test_documents_that_start_anywhere_in_blocks_segments_and_chunks(suite, dtyp
     starts = [0, 1, 2, 5, 63, 64, 128, 511, 512, 513, 1100, 1101, 2700, 2750, 3148, 3300]
     lengths = [stop - start for start, stop in pairwise(starts)]
     check(suite, LONG, lengths, [1101, 2124], "weak", dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(6))
+def test_random_documents_and_chunks_against_the_reference(seed):
+    choose = random.Random(seed)
+    starts = sorted(choose.sample(range(1, 1024), choose.choice([2, 6, 40])))
+    lengths = [stop - start for start, stop in pairwise([0, *starts, 1024])]
+    cuts = sorted(choose.sample(range(16, 1024, 16), 2))
+    given = inputs(LONG, 1024, "weak", torch.float32)
+    got = in_chunks(TRITON_KERNELS, LONG, lengths, cuts, *given)
+    assert_same(got, in_chunks(REFERENCE_KERNELS, LONG, lengths, [], *given), torch.float32)
 
 
 @suites
