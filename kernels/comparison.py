@@ -210,8 +210,9 @@ def _run_deltanet(
     d_out = projected[:, : heads.output_width].flip(0).contiguous()
     d_projected, d_carry, terms = suite.deltanet_bwd(*arguments, saved, d_out, carry)
     conv, *vectors = [term.sum(0) for term in terms]
+    db, da = [d_projected[:, own].flatten() for own in heads.indices(start.device)[4:]]
     # A rank may have one head, and one sum may be near zero. So the vectors are measured together.
-    return [d_projected, d_carry, conv, torch.cat(vectors)]
+    return [d_projected, db, da, d_carry, conv, torch.cat(vectors)]
 
 
 def _run_by_rows(reference: Callable[..., Any], arguments: dict[str, Any]) -> Tensor | None:

@@ -30,7 +30,7 @@ SEGMENT = tl.constexpr(8)  # A scan has a program for each so many blocks. See `
 
 
 class DeltaTile(NamedTuple):
-    """How one kernel takes a head: so many of its D columns at a time. Solve takes them all."""
+    """How one kernel takes a head: so many of its D columns at a time."""
 
     columns: int
     threads: int
@@ -64,7 +64,7 @@ _BY_CARD = {
     "H100": _H100,
     "B200": _H100._replace(scan_bwd=DeltaTile(64, 256, 2), inputs_bwd=DeltaTile(64, 256, 1)),
     "A100": _A100,
-    "L40S": _A100._replace(inputs_bwd=DeltaTile(32, 128, 1)),
+    "L40S": _A100,
     "MI300X": DeltaTiles(64, *[DeltaTile(64, 256, 1)] * 6),
 }
 _FP32 = DeltaTiles(16, *[DeltaTile(16, 256, 1)] * 6)._replace(scan_bwd=DeltaTile(16, 256, 2))
@@ -83,6 +83,10 @@ class Blocks(NamedTuple):
     def of(cls, projected: Tensor, heads: DeltaHeads) -> Self:
         card = cards.of(projected.device)
         tiles = _FP32 if projected.itemsize == 4 else _BY_CARD[card.like]
+        if max(heads.key_size, heads.value_size) <= tiles.inputs_bwd.columns:
+            # With a head in one part, the compiler keeps each tile for its next use, and spills.
+            halved = tiles.inputs_bwd._replace(columns=max(tiles.inputs_bwd.columns // 2, 16))
+            tiles = tiles._replace(inputs_bwd=halved)
         return cls(len(projected), heads, tiles, projected.dtype, projected.device)
 
     @property
@@ -170,8 +174,15 @@ def sees(first: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def decay_between(log_decay: tl.tensor, first: tl.tensor) -> tl.tensor:
-    """[B, B]: what is left of row j's write at row i."""
-    return tl.where(sees(first), tl.exp(log_decay[:, None] - log_decay[None, :]), 0.0)
+    """[B, B], symmetric: what is left of the earlier row's write at the later row."""
+    decay = tl.exp(-tl.abs(log_decay[:, None] - log_decay[None, :]))
+    return tl.where(first[:, None] == first[None, :], decay, 0.0)
+
+
+@triton.jit
+def lag(B: tl.constexpr) -> tl.tensor:
+    """[B, B]: how far row i is after row j."""
+    return tl.arange(0, B)[:, None] - tl.arange(0, B)[None, :]
 
 
 @triton.jit
@@ -230,6 +241,16 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
 
 
 @triton.jit
-def row_dots(a: tl.tensor, b: tl.tensor, B: tl.constexpr, D: tl.constexpr) -> tl.tensor:
+def row_dots(
+    a: tl.tensor,
+    b: tl.tensor,
+    B: tl.constexpr,
+    D: tl.constexpr,
+    PART: tl.constexpr,
+) -> tl.tensor:
     """a b' in fp32, from pointers to two [B, D] matrices."""
-    return dot(tl.load(a + tile(B, D, D)), tl.load(b + tile(B, D, D)).T)
+    total = tl.zeros((B, B), tl.float32)
+    for column in range(0, D, PART):
+        offsets = column + tile(B, PART, D)
+        total = dot(tl.load(a + offsets), tl.load(b + offsets).T, total)
+    return total

@@ -35,6 +35,7 @@ from .delta_blocks import (
     gates_of,
     head_and_block,
     head_column,
+    lag,
     load_decay,
     load_gate,
     matrix,
@@ -112,7 +113,7 @@ def delta_solve_kernel(
     tl.store(own_gates + FIRST * B, first.to(tl.float32))
 
     keys = matrix(qkv, HK + head // G, block, N, B * D)
-    lower = row_dots(keys, keys, B, D) * decay_between(log_decay, first) * beta[:, None]
+    lower = row_dots(keys, keys, B, D, PART) * decay_between(log_decay, first) * beta[:, None]
     if qkv.dtype.element_ty != tl.float32:
         lower = lower.to(tl.float16)  # The values are small, and it has three bits more than bf16.
     inverse = _invert(lower).to(tl.float32) * beta[None, :]
@@ -205,7 +206,7 @@ def delta_output_kernel(
         o = dot(q, tl.load(state + column + tile(D, PART, D)).T, o)
     u = tl.load(matrix(writes, head, block, N, B * D) + tile(B, D, D))
     o *= load_gate(own_gates, DECAY_IN, B)[:, None]
-    o = dot(scores * load_decay(own_gates, B), u, o).to(u.dtype)
+    o = dot(tl.where(lag(B) >= 0, scores * load_decay(own_gates, B), 0.0), u, o).to(u.dtype)
     tl.store(matrix(reads, head, block, N, B * D) + tile(B, D, D), o)
 
     o = o.to(tl.float32)

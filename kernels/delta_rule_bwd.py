@@ -7,7 +7,9 @@ With dM as the gradient of the state after a block:
              dM = decay_in[-1] dM + (decay_in dO)' Q - (decay_in dV)' K
     inputs   all else, from dO U' and dV U', which are the gradients of the two triangles
 
-No kernel adds to what another program writes, so the bits repeat.
+No kernel adds to what another program writes, so the bits repeat. A triangle's transpose is
+multiplied anew: on sm_90, a product that is transposed into another has been miscompiled by the
+tools of Triton 3.4 to 3.7.0 (flash-linear-attention's issue 640).
 """
 
 import triton
@@ -23,6 +25,7 @@ from .delta_blocks import (
     gates_of,
     head_and_block,
     head_column,
+    lag,
     load_decay,
     load_gate,
     matrix,
@@ -69,13 +72,13 @@ def delta_output_bwd_kernel(
     z_head = one_head(projected, z_column, V)
     d_out_head = one_head(d_out, head * V, V)
 
-    # The norm's two sums over each row, and the scores.
+    # The norm's two sums over each row, and the scores' transpose.
     scores = tl.zeros((B, B), tl.float32)
     squares = tl.zeros((B,), tl.float32)
     dots = tl.zeros((B,), tl.float32)
     for column in range(0, D, PART):
-        q = tl.load(queries + column + tile(B, PART, D))
-        scores = dot(q, tl.load(keys + column + tile(B, PART, D)).T, scores)
+        k = tl.load(keys + column + tile(B, PART, D))
+        scores = dot(k, tl.load(queries + column + tile(B, PART, D)).T, scores)
         columns = column + tl.arange(0, PART)
         o = tl.load(own_reads + column + tile(B, PART, D)).to(tl.float32)
         z = load_tile(z_head, block * B, column, B, PART, False).to(tl.float32)
@@ -84,7 +87,7 @@ def delta_output_bwd_kernel(
         squares += tl.sum(o * o, 1)
         dots += tl.sum(o * w * dy * z * sigmoid(z, False), 1)
     scores *= load_decay(gates_of(gates, head, block, N, B), B)
-    transposed = scores.to(qkv.dtype.element_ty).T
+    scores = tl.where(lag(B) <= 0, scores, 0.0).to(qkv.dtype.element_ty)
     rstd = tl.rsqrt(squares / V + eps)[:, None]
     mean_dot = dots[:, None] * rstd / V
 
@@ -100,10 +103,10 @@ def delta_output_bwd_kernel(
         own_sums = matrix(gain_sums, head, block, N, V)
         tl.store(own_sums + columns, tl.sum(dy * gate * normed, 0), columns < V)
 
-        do = ((dy * gate * w - normed * mean_dot) * rstd).to(transposed.dtype)
+        do = ((dy * gate * w - normed * mean_dot) * rstd).to(scores.dtype)
         offsets = column + tile(B, PART, D)
         tl.store(matrix(d_reads, head, block, N, B * D) + offsets, do)
-        tl.store(matrix(d_writes, head, block, N, B * D) + offsets, dot(transposed, do))
+        tl.store(matrix(d_writes, head, block, N, B * D) + offsets, dot(scores, do))
 
 
 @Kernel
@@ -225,13 +228,13 @@ def delta_inputs_bwd_kernel(
     state = matrix(states, head, block, N, D * D)
     d_state = matrix(d_states, head, block, N, D * D)
     decay_in = load_gate(own_gates, DECAY_IN, B)[:, None]
-    below = index[:, None] > index[None, :]
+    below = lag(B) > 0
 
     # 1. The triangle of the scores, and dQ.
-    d_scores = row_dots(own_d_reads, own_writes, B, D) * load_decay(own_gates, B)
-    crossing = tl.where(below, d_scores * row_dots(queries, keys, B, D), 0.0)
+    d_scores = row_dots(own_d_reads, own_writes, B, D, PART) * load_decay(own_gates, B)
+    crossing = tl.where(below, d_scores * row_dots(queries, keys, B, D, PART), 0.0)
     d_log_decay = tl.sum(crossing, 1) - tl.sum(crossing, 0)
-    d_scores = d_scores.to(dtype)
+    d_scores = tl.where(lag(B) >= 0, d_scores, 0.0).to(dtype)
     for column in range(0, D, PART):
         offsets = column + tile(B, PART, D)
         dq = _times_state(own_d_reads, state + column, B, D, PART) * decay_in
@@ -239,14 +242,16 @@ def delta_inputs_bwd_kernel(
         dq = dot(d_scores, tl.load(keys + offsets), dq)
         tl.store(matrix(d_qkv, head, block, N, B * D) + offsets, dq)
 
-    # 2. The triangle of the keys' overlaps.
-    d_overlaps = row_dots(d_values, own_writes, B, D)
-    d_overlaps = tl.where(below, -d_overlaps * load_decay(own_gates, B), 0.0)
-    crossing = d_overlaps * row_dots(keys, keys, B, D)
+    # 2. The triangle of the keys' overlaps with its transpose, and that of the scores' transpose.
+    d_overlaps = tl.where(below, row_dots(d_values, own_writes, B, D, PART), 0.0)
+    d_overlaps = tl.where(lag(B) < 0, row_dots(own_writes, d_values, B, D, PART), d_overlaps)
+    d_overlaps *= -load_decay(own_gates, B)
+    crossing = tl.where(below, d_overlaps * row_dots(keys, keys, B, D, PART), 0.0)
     d_log_beta = tl.sum(crossing, 1)
     d_log_decay += d_log_beta - tl.sum(crossing, 0)
     d_overlaps = d_overlaps.to(dtype)
-    d_overlaps += d_overlaps.T
+    d_scores = row_dots(own_writes, own_d_reads, B, D, PART) * load_decay(own_gates, B)
+    d_scores = tl.where(below, 0.0, d_scores).to(dtype)
 
     # 3. dK. The keys read the state before the block, and write to the one after it.
     leaving = tl.zeros((B,), tl.float32)  # from each row to the rows after the block
@@ -260,7 +265,7 @@ def delta_inputs_bwd_kernel(
         writing = _times_state(own_writes, d_state + column, B, D, PART)
         writing *= load_gate(own_gates, DECAY_OUT, B)[:, None]
         leaving += tl.sum(writing * k, 1)
-        dk = dot(d_overlaps, k, dot(d_scores.T, tl.load(queries + offsets), dk + writing))
+        dk = dot(d_overlaps, k, dot(d_scores, tl.load(queries + offsets), dk + writing))
         tl.store(matrix(d_qkv, HV + head, block, N, B * D) + offsets, dk)
 
     values = matrix(qkv, 2 * HK + head, block, N, B * D)
@@ -273,7 +278,7 @@ def delta_inputs_bwd_kernel(
     rows = block * B + index
     first = load_gate(own_gates, FIRST, B).to(tl.int32)
     terms = tl.where(sees(first), d_log_decay[:, None], 0.0)
-    terms += tl.where(index[:, None] < index[None, :], leaving[:, None], 0.0)
+    terms += tl.where(lag(B) < 0, leaving[:, None], 0.0)
     dg = tl.sum(terms, 0) + tl.sum(passing) * block_decay(own_gates, B)
     dg = tl.where((rows < S) & (first < index), dg, 0.0)
 

@@ -313,7 +313,7 @@ def short_conv_bwd(
         weight_sums,
         *_layout(blocks),
         heads.activation,
-        ROWS // 2,
+        ROWS // projected.itemsize,  # Its sums take registers.
         SUMMED_ROWS,
     )
     _short_conv_input_bwd_kernel[_grid(blocks, blocks.rows + heads.conv_size - 1, ROWS)](

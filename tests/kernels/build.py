@@ -263,6 +263,8 @@ def main(architecture, every):
     hold_sms(16, 1e-3, "cpu")
     experts(torch.bfloat16, 2048, 192, 128, 8, every)
     if every:
+        deltanets(torch.bfloat16, DeltaHeads(2, 2, 64, 64))
+        deltanets(torch.bfloat16, DeltaHeads(3, 2, 96, 72), rows=100)
         attentions(torch.bfloat16, HeadLayout(4, 256, 4, 0.1), 256, None, every)
         attentions(torch.bfloat16, HeadLayout(4, 128, 2, 0.1, cap=50.0), 256, None, every)
         experts(torch.bfloat16, 4096, 1792, 8, 2, every)
