@@ -114,8 +114,14 @@ def check(suite, heads, lengths, cuts, decay, dtype):
     assert_same(in_chunks(suite, heads, lengths, cuts, *given), want, dtype)
 
 
-@suites
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("suite", "dtype"),
+    [
+        pytest.param(REFERENCE_KERNELS, torch.float32, id="reference", marks=pytest.mark.slow),
+        pytest.param(TRITON_KERNELS, torch.float32, id="triton-fp32", marks=pytest.mark.gpu),
+        pytest.param(TRITON_KERNELS, torch.bfloat16, id="triton-bf16", marks=pytest.mark.gpu),
+    ],
+)
 @pytest.mark.parametrize("decay", ["strong", "weak"])
 def test_a_document_of_8192_tokens(suite, decay, dtype):
     check(suite, LONG, [8192], [4096], decay, dtype)
@@ -154,6 +160,7 @@ def test_other_taps_and_activation_in_fp16(suite):
 
 
 @pytest.mark.gpu
+@pytest.mark.main
 @pytest.mark.parametrize("decay", DECAYS)
 def test_the_published_head_size(decay):
     check(TRITON_KERNELS, PUBLISHED, [100, 156], [128], decay, torch.bfloat16)
