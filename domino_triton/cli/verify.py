@@ -112,7 +112,7 @@ def _our_model(trial: Trial, ranks: Ranks, dtype: torch.dtype, recompute: str) -
     }
     if is_preset(trial.model):
         return from_config(trial.model, ranks, **options)
-    # This refuses a folder that holds more than the config describes.
+    # This refuses a folder that holds an adapter too.
     plain_weights(trial.model, trial.config)
     return from_pretrained(trial.model, ranks, **options)
 

@@ -393,7 +393,6 @@ FAMILIES = {
 }
 # The one value of each that we support, in every family.
 _REQUIRED = {
-    "quantization_config": None,
     "is_causal": True,
     "output_attentions": False,
     "output_hidden_states": False,
@@ -414,6 +413,12 @@ def family_named(model_type: Any) -> Family:
 def family_of(config: Any) -> Family:
     """Returns the config's table, after checking the settings that it requires."""
     family = family_named(config.model_type)
+    quantization = getattr(config, "quantization_config", None)
+    if quantization is not None:
+        raise ValueError(
+            f"the config has quantization_config={quantization!r:.200}, and quantized weights are "
+            "not supported; use an unquantized checkpoint, such as the model's BF16 release"
+        )
     for name, only in (_REQUIRED | dict(family.required)).items():
         value = getattr(config, name, only)
         unset = value is None and not only

@@ -199,7 +199,10 @@ def plain_weights(
     revision: str | None = None,
     token: str | bool | None = None,
 ) -> Path:
-    """Returns the folder of a model's weights, unless loading them would not give `config`."""
+    """Returns the folder of a model's weights, unless it holds an adapter too.
+
+    It unties `config` where `from_pretrained` would, so that the two agree.
+    """
     folder = fetch(name, [*WEIGHTS, ADAPTER[0]], revision=revision, token=token)
     if (folder / ADAPTER[0]).is_file():
         raise ValueError(
@@ -210,10 +213,7 @@ def plain_weights(
     with warnings.catch_warnings(action="ignore"):  # They come when the weights are loaded.
         stored = StoredWeights.of(folder, model_class(config).family_of(config), config)
     if config.tie_word_embeddings and stored.has_own_head(Collectives(None), torch.device("cpu")):
-        raise ValueError(
-            f"{name} has a head unlike its embedding, yet ties them; "
-            f"set tie_word_embeddings to false in its {CONFIG}"
-        )
+        config.tie_word_embeddings = False
     return folder
 
 

@@ -26,7 +26,9 @@ class WholeModel:
     classifier: str | None = None
     # Whether transformers has a language model of the text model alone.
     has_text_class: bool = True
-    # Whether the head is tied, if the config does not say.
+    # Whether `AutoModelForCausalLM` builds the whole model.
+    is_causal_lm: bool = False
+    # Whether the head is tied, if the config does not say. What `text_config` says never counts.
     tied: bool = False
     # Whether the files have "language_model.model." for "model.language_model.", and no "model."
     # before the tower.
@@ -42,6 +44,7 @@ WHOLE_MODELS = {
         text_types=("gemma3_text",),
         architecture="Gemma3ForConditionalGeneration",
         classifier="Gemma3ForSequenceClassification",
+        is_causal_lm=True,
         tied=True,
         llava_names=True,
         tower_infix="vision_model.",
@@ -49,6 +52,7 @@ WHOLE_MODELS = {
     "mistral3": WholeModel(
         text_types=("mistral", "ministral3"),
         architecture="Mistral3ForConditionalGeneration",
+        tied=True,
         llava_names=True,
     ),
     "qwen3_5": WholeModel(
@@ -75,8 +79,10 @@ WHOLE_MODELS = {
 # The text models whose files may have multi-token prediction, which transformers passes over.
 _WITH_MTP = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 MTP = "mtp."
-VISION = r".*\b(vision_tower|multi_modal_projector|visual)\..*"
-_TOWER = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual)\.")
+TEXT_IN_WHOLE = "model.language_model."  # what the text model alone calls "model."
+_TOWER_MODULES = "(vision_tower|multi_modal_projector|visual)"
+VISION = rf".*\b{_TOWER_MODULES}\..*"
+_TOWER = re.compile(rf"(model\.)?{_TOWER_MODULES}\.")
 
 WHOLE_CONFIG = "whole_config"
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -108,7 +114,9 @@ def text_settings(settings: dict[str, Any]) -> dict[str, Any]:
     dtype = settings.get("dtype") or settings.get("torch_dtype")
     if dtype:
         outer["dtype"] = dtype
-    tied = settings.get("tie_word_embeddings", text.get("tie_word_embeddings", whole.tied))
+    tied = settings.get("tie_word_embeddings", whole.tied)
+    if not isinstance(tied, bool | None):
+        raise unsupported("tie_word_embeddings", tied, "true and false")
     architectures = [whole.architecture, *(settings.get("architectures") or ())]
     return {
         **text,
@@ -168,7 +176,17 @@ def is_text_model(config: Any) -> bool:
     return whole_model_of(config) is not None
 
 
+def exported_type(config: Any) -> str:
+    """Returns the `model_type` of the config's exports."""
+    return getattr(config, WHOLE_CONFIG, {}).get("model_type", config.model_type)
+
+
 # Names.
+
+
+def name_in_whole(name: str) -> str:
+    """Returns the name that a tensor or a module of the text model has in the whole model."""
+    return re.sub(r"^model\.", TEXT_IN_WHOLE, name)
 
 
 def text_name(name: str) -> str:
@@ -211,7 +229,7 @@ def stored_text_name(whole: WholeModel, name: str) -> str:
     """Returns the name that a tensor of the text model has in the whole model's files."""
     if whole.llava_names:
         return re.sub(r"^(?=(model|lm_head)\.)", "language_model.", name)
-    return re.sub(r"^model\.", "model.language_model.", name)
+    return name_in_whole(name)
 
 
 def _stored_tower_name(whole: WholeModel, name: str) -> str:
@@ -230,4 +248,4 @@ def tower_module(whole: WholeModel, stored_name: str) -> str:
 
 def name_in_base(config: Any, name: str) -> str:
     """Returns the name that peft uses on the model that the config came from."""
-    return re.sub(r"^model\.", "model.language_model.", name) if is_text_model(config) else name
+    return name_in_whole(name) if is_text_model(config) else name

@@ -66,27 +66,21 @@ class StoredWeights:
         stored = {name: part for path in paths for name, part in reader.contents(path).items()}
         stored, carried = split_tensors(config, stored)
 
-        # A classifier has no use for a language model's head, unless it is the embedding too.
-        lm_head = None
-        if not family.vocabulary_head:
-            lm_head = stored.pop(f"{family_of(config).names['head']}.weight", None)
-
         attached = {}
         if all(written_by_us(path) for path in paths):  # We never leave out the base's prefix.
-            attached = {name: part for name, part in stored.items() if not family.owns(name)}
+            lm_head = _lm_head_name(config)
+            attached = {
+                name: part
+                for name, part in stored.items()
+                if not family.owns(name) and name != lm_head
+            }
         own = {name: part for name, part in stored.items() if name not in attached}
+        if not family.vocabulary_head:
+            own = _without_lm_head(family, config, own)
 
-        layer = re.compile(re.escape(family.layer_prefix).replace(r"\{\}", r"(\d+)"))
-        slices = {}
-        for name, part in as_in_memory(family, own, str(folder)).items():
-            if not family.owns(name):
-                name = family.base + name
-            match = layer.match(name)
-            beyond = cut and match is not None and int(match[1]) >= config.num_hidden_layers
-            if not beyond and not name.endswith(family.ignored):
-                slices[name] = part
-        if lm_head is not None and config.tie_word_embeddings:
-            slices.setdefault(f"{family.names['embedding']}.weight", lm_head)
+        slices = _by_full_name(family, as_in_memory(family, own, str(folder)))
+        if cut:
+            slices = _first_layers(family, slices, config.num_hidden_layers)
         whole = whole_model_of(config)
         if whole is not None and whole.transposed_experts:
             slices = {name: _out_by_in(name, part, config) for name, part in slices.items()}
@@ -172,6 +166,43 @@ class StoredWeights:
         }
 
 
+def _lm_head_name(config: Any) -> str:
+    return f"{family_of(config).names['head']}.weight"
+
+
+def _without_lm_head(
+    family: Family,
+    config: Any,
+    tensors: Mapping[str, LazyTensor],
+) -> dict[str, LazyTensor]:
+    """A classifier has no use for a language model's head, unless it is the embedding too."""
+    others = dict(tensors)
+    lm_head = others.pop(_lm_head_name(config), None)
+    embedding = f"{family.names['embedding']}.weight"
+    has_embedding = embedding in others or embedding.removeprefix(family.base) in others
+    if lm_head is not None and config.tie_word_embeddings and not has_embedding:
+        others[embedding] = lm_head
+    return others
+
+
+def _by_full_name(family: Family, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds the base's prefix where the files lack it, and leaves out what the family ignores."""
+    named = {
+        name if family.owns(name) else family.base + name: part for name, part in tensors.items()
+    }
+    return {name: part for name, part in named.items() if not name.endswith(family.ignored)}
+
+
+def _first_layers(family: Family, tensors: Mapping[str, Any], count: int) -> dict[str, Any]:
+    layer = re.compile(re.escape(family.layer_prefix).replace(r"\{\}", r"(\d+)"))
+    kept = {}
+    for name, part in tensors.items():
+        match = layer.match(name)
+        if match is None or int(match[1]) < count:
+            kept[name] = part
+    return kept
+
+
 def _commonest_dtype(tensors: Iterable[LazyTensor]) -> torch.dtype:
     """Some checkpoints keep a few small tensors in fp32, so the first one's type will not do."""
     values = Counter[torch.dtype]()
@@ -253,7 +284,10 @@ def as_in_memory(family: Family, stored: Mapping[str, LazyTensor], source: str) 
 
     for prefix, count in expert_counts.items():
         for name, kinds in _matrices_in_stacks(per_expert).items():
-            found[prefix + name] = _stack(prefix, kinds, count, matrices, source)
+            # transformers may split one of a layer's stacks, and store the other as it is.
+            is_split = any(f"{prefix}0.{kind}.weight" in matrices for kind in kinds)
+            if is_split or prefix + name not in found:
+                found[prefix + name] = _stack(prefix, kinds, count, matrices, source)
     return found
 
 

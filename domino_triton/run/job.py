@@ -75,6 +75,7 @@ def prepare(settings: Settings, today: datetime.date | None = None) -> Job:
 
     sources = RunSources(settings, today, adds_stops=saved_tokens != [])
     if checkpoint:
+        sources.untie_like(checkpoint)
         check_same_run(checkpoint, settings, sources.config)
     layout = lay_out(sources)
 
@@ -94,13 +95,15 @@ def prepare(settings: Settings, today: datetime.date | None = None) -> Job:
     if trained_tokens is None:
         trained_tokens = tokens_to_train(data.control_tokens, own_stops, new_stop, steps)
 
+    tokenizer_files = sources.files_for_export(data.stops)
+    weights = None if checkpoint else sources.weights()
     has_evaluation = sources.eval_data is not None
     return Job(
         settings=_settings_to_save(sources, layout, steps),
         layout=layout,
-        tokenizer_files=sources.files_for_export(data.stops),
+        tokenizer_files=tokenizer_files,
         config=sources.config,
-        weights=None if checkpoint else sources.weights(),
+        weights=weights,
         tower=sources.tower_for(checkpoint) if checkpoint else None,
         data=data,
         eval_data=sources.eval_data,

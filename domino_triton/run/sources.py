@@ -70,7 +70,10 @@ class RunSources:
         return load_config(model)
 
     def weights(self) -> Path | None:
-        """Downloads the model's weights, and returns their folder. A preset has none."""
+        """Downloads the model's weights, and returns their folder. A preset has none.
+
+        It unties `config` if they have a head of their own.
+        """
         if is_preset(self.settings.model):
             return None
         return plain_weights(
@@ -79,6 +82,11 @@ class RunSources:
             revision=self.settings.revision,
             token=self.settings.token,
         )
+
+    def untie_like(self, checkpoint: Manifest) -> None:
+        """Unties `config` if `weights` did when the run began. They may be gone by now."""
+        if checkpoint.state["config"].get("tie_word_embeddings") is False:
+            self.config.tie_word_embeddings = False
 
     def tower_for(self, checkpoint: Manifest) -> Path | None:
         """Returns the folder with the model's vision tower, if the checkpoint lacks that."""
