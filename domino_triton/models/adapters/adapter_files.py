@@ -29,7 +29,7 @@ from ..multimodal import is_text_model, name_in_base, text_name
 from .adapter import ORIGINAL, Adapter, own_modules
 from .lora_settings import LoraSettings, lies_in
 from .trainable_tokens import BASE_LAYER
-from .whole_models import for_this_base, sparing_tower, without_tower
+from .whole_models import for_this_base, naming_the_base_class, sparing_tower, without_tower
 
 PREFIX = "base_model.model."  # of every tensor in the file
 
@@ -78,6 +78,7 @@ def adapter_config(decoder: Decoder, settings: LoraSettings) -> dict[str, Any]:
         "revision": decoder.source.revision,
         "fan_in_fan_out": decoder.family.transposed,
         "inference_mode": True,
+        **naming_the_base_class(decoder),
     }
 
 

@@ -14,18 +14,18 @@ from typing import Any
 from ..decoder import Decoder
 from ..files.tensor_files import LazyTensor
 from ..multimodal import (
+    TEXT_IN_WHOLE,
     VISION,
     is_in_tower,
     is_text_model,
     name_in_base,
+    name_in_whole,
     text_name,
     tower_module,
     whole_model_of,
 )
 from .adapter import own_modules
 from .lora_settings import LoraSettings, ends_with, lies_in
-
-_IN_WHOLE = "model.language_model."
 
 
 def for_text_model(decoder: Decoder, settings: LoraSettings) -> LoraSettings:
@@ -47,30 +47,54 @@ def _refuse_tower(decoder: Decoder, settings: LoraSettings) -> None:
     """Refuses what can only be meant for the tower. A name that both have means the text's."""
     own = _base_modules(decoder)
     tower = _tower_modules(decoder)
-    targets = settings.target_modules
-    asked: dict[str, list[str]] = {"target_modules": [], "modules_to_save": []}
-    if isinstance(targets, list):
-        absent = [name for name in targets if not any(ends_with(each, [name]) for each in own)]
-        asked["target_modules"] = [each for each in tower if ends_with(each, absent)]
-    elif isinstance(targets, str):
-        kinds = {each.rpartition(".")[2] for each in own}
-        for module in tower:
-            is_named = module.split(".")[1] in targets or module.rpartition(".")[2] not in kinds
-            if is_named and re.fullmatch(targets, module):
-                asked["target_modules"].append(module)
-    asked["target_modules"] = [
-        module for module in asked["target_modules"] if settings.selects(module, linear=True)
-    ]
-    for name in settings.modules_to_save or ():
-        if not any(lies_in(each, name) for each in own):
-            asked["modules_to_save"] += [each for each in tower if lies_in(each, name)]
-
-    for option, modules in asked.items():
+    reached = {
+        "target_modules": _targets_in_tower(settings, own, tower),
+        "modules_to_save": _saved_in_tower(settings, own, tower),
+    }
+    for option, modules in reached.items():
         if modules:
             raise ValueError(
                 f"{option} reaches {modules[0]}, but only the text model is trained, and the "
                 "vision tower stays as it is; name only the text model's modules"
             )
+
+
+def _targets_in_tower(settings: LoraSettings, own: list[str], tower: list[str]) -> list[str]:
+    """Returns the tower's modules that are targets, and not just as namesakes of the text's."""
+    targets = settings.target_modules
+    selected = [module for module in tower if settings.selects(module, linear=True)]
+    if isinstance(targets, list):
+        absent = [name for name in targets if not any(ends_with(each, [name]) for each in own)]
+        return [module for module in selected if ends_with(module, absent)]
+    if targets is None or settings.all_linear:
+        return []
+    # A pattern means a module if it spells out the tower's name, or the text has none of that kind.
+    own_kinds = {module.rpartition(".")[2] for module in own}
+    return [
+        module
+        for module in selected
+        if module.split(".")[1] in targets or module.rpartition(".")[2] not in own_kinds
+    ]
+
+
+def _saved_in_tower(settings: LoraSettings, own: list[str], tower: list[str]) -> list[str]:
+    """Returns the tower's modules that lie in a module to save which the text model lacks."""
+    names = settings.modules_to_save or ()
+    absent = [name for name in names if not any(lies_in(each, name) for each in own)]
+    return [module for name in absent for module in tower if lies_in(module, name)]
+
+
+def naming_the_base_class(decoder: Decoder) -> dict[str, Any]:
+    """Returns the settings to change, so that peft's `AutoPeftModel...` build the whole model.
+
+    With a `task_type` they take `AutoModelForCausalLM`'s class. For Qwen3.5 that is the text model
+    alone, on which peft finds none of the adapter's tensors, and only warns.
+    """
+    whole = whole_model_of(decoder.config)
+    if whole is None or whole.is_causal_lm or not decoder.family.vocabulary_head:
+        return {}
+    base_class = {"base_model_class": whole.architecture, "parent_library": "transformers"}
+    return {"task_type": None, "auto_mapping": base_class}
 
 
 def sparing_tower(decoder: Decoder, settings: LoraSettings) -> dict[str, Any]:
@@ -117,12 +141,12 @@ def for_this_base(
     stored_names: Collection[str],
 ) -> LoraSettings:
     """Returns a stored adapter's settings, respelt where they rely on the other set of names."""
-    made_on_whole = any(name.startswith(_IN_WHOLE) for name in stored_names)
+    made_on_whole = any(name.startswith(TEXT_IN_WHOLE) for name in stored_names)
     if not made_on_whole and not is_text_model(decoder.config):
         return settings
 
     def theirs(module: str) -> str:
-        return re.sub(r"^model\.", _IN_WHOLE, module) if made_on_whole else module
+        return name_in_whole(module) if made_on_whole else module
 
     def ours(module: str) -> str:
         return name_in_base(decoder.config, module)

@@ -125,7 +125,8 @@ def replace_model(
     stamp = {CONFIG_KEY: crc32(_as_json(settings))}
     if is_adapter:
         # peft warns of a key that it does not know, and reads this one only without a task_type.
-        small_files = {ADAPTER[0]: _as_json({**settings, "auto_mapping": stamp})}
+        mapping = (settings.get("auto_mapping") or {}) | stamp
+        small_files = {ADAPTER[0]: _as_json({**settings, "auto_mapping": mapping})}
     else:
         small_files = {CONFIG: _as_json({**settings, **stamp})}
     if index is not None:
