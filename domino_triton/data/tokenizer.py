@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..models.files.hub import TEMPLATES, matches
-from ..models.files.tokenizer_files import SETTINGS, Files, in_temporary_folder
+from ..models.files.hub import CONFIG, PROCESSOR_TEMPLATE, TEMPLATES, matches
+from ..models.files.tokenizer_files import SETTINGS, Files, in_temporary_folder, lend_processor_template
 from .readers.files import read_text
 
 END_OF_TEXT = "<|endoftext|>"
@@ -69,13 +69,35 @@ def load_tokenizer(files: Files) -> Any:
         raise ValueError(NO_TOKENIZER)
     with in_temporary_folder(files) as folder:
         try:
-            return AutoTokenizer.from_pretrained(
+            tokenizer = AutoTokenizer.from_pretrained(
                 folder,
                 trust_remote_code=False,
                 model_max_length=2**62,
             )
         except Exception as error:  # The tokenizers library raises bare Exceptions.
             raise ValueError(f"the tokenizer's files cannot be read: {error}") from None
+    lend_processor_template(tokenizer, files)
+    return tokenizer
+
+
+def is_misread_beside(model_type: str, files: Files, tokenizer: Any) -> bool:
+    """Whether `AutoTokenizer` makes another tokenizer of these files beside such a model's config.
+
+    For some model types it takes a class of its own choosing, whatever the files say.
+    """
+    try:
+        read = load_tokenizer({**files, CONFIG: json_file({"model_type": model_type})})
+    except ValueError:
+        return True
+    return type(read) is not type(tokenizer) and _splitting(read) != _splitting(tokenizer)
+
+
+def _splitting(tokenizer: Any) -> Any:
+    """Returns all that decides which tokens a text becomes."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        return type(tokenizer)
+    parts = json.loads(tokenizer.backend_tokenizer.to_str())
+    return [parts[name] for name in ("normalizer", "pre_tokenizer", "model")]
 
 
 def settings_in(files: Files, name: str) -> dict[str, Any]:
@@ -113,7 +135,7 @@ def templates_in(files: Files) -> Templates:
 
     given = settings_in(files, SETTINGS).get("chat_template")
     if not given:
-        given = settings_in(files, "chat_template.json").get("chat_template") or {}
+        given = settings_in(files, PROCESSOR_TEMPLATE).get("chat_template") or {}
     try:
         if isinstance(given, list):
             return {each["name"]: each["template"] for each in given}

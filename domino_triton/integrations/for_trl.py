@@ -8,15 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer, set_seed
+from transformers import set_seed
 
 from ..models.adapters.adapter import Adapter
 from ..models.adapters.lora_settings import LoraSettings
 from ..models.model import Model
+from ..models.multimodal import is_text_model
 from ..nn.attention import Attention
 from ..sharding.sharded_tensor import tp_shard
 from .arguments import autocast_dtype, recomputation_held
 from .batches import is_language_model
+from .tokenizer import own_tokenizer
 from .wrapped import Wrapped
 
 if TYPE_CHECKING:
@@ -145,7 +147,10 @@ def _prepare(given: dict[str, Any], trainer: str) -> None:
         args.pad_to_multiple_of = None  # The model rounds its number of tokens up itself.
 
     config = given.pop("peft_config", None)
-    if trainer != DPO and _clones_a_template(args):
+    clones = trainer != DPO and _clones_a_template(args)
+    if given.get("processing_class") is None and (clones or is_text_model(model.config)):
+        given["processing_class"] = own_tokenizer(model, args.trust_remote_code)
+    if clones:
         added = _clone_template(given)
         if added and config is not None:
             config = _with_tokens(config, model, added)
@@ -205,12 +210,6 @@ def _clone_template(given: dict[str, Any]) -> list[int]:
 
     model = given["model"]
     args = given["args"]
-    if given.get("processing_class") is None:
-        given["processing_class"] = AutoTokenizer.from_pretrained(
-            model.name_or_path,
-            revision=model.decoder.source.revision,
-            trust_remote_code=args.trust_remote_code,
-        )
     tokenizer = given["processing_class"]
     _, _, added = clone_chat_template(model, tokenizer, args.chat_template_path)
     if is_language_model(model):

@@ -1,4 +1,4 @@
-"""Makes a trainer's tokenizer the one that its model is saved with."""
+"""Passes a tokenizer between a trainer and the files that its model is saved with."""
 
 import json
 import tempfile
@@ -6,11 +6,28 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..models.files.hub import PROCESSOR, TOKENIZER, matches
-from ..models.files.tokenizer_files import SETTINGS, in_temporary_folder, vocabulary
+from transformers import AutoTokenizer
+
+from ..models.files.hub import PROCESSOR, PROCESSOR_TEMPLATE, TOKENIZER, fetch, read_tokenizer_files
+from ..models.files.tokenizer_files import SETTINGS, in_temporary_folder, lend_processor_template, processor_template, tokenizer_among, vocabulary
 from ..models.model import Model
 
 _HOW_IT_WAS_LOADED = ("is_local", "local_files_only", "name_or_path")
+
+
+def own_tokenizer(model: Model, trust_remote_code: bool) -> Any:
+    """Loads the model's tokenizer as TRL would, but with any template that only a processor reads."""
+    name = model.name_or_path
+    revision = model.decoder.source.revision
+    tokenizer = AutoTokenizer.from_pretrained(
+        name,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+    )
+    if not tokenizer.chat_template:
+        folder = fetch(name, [PROCESSOR_TEMPLATE], revision=revision, config=False)
+        lend_processor_template(tokenizer, read_tokenizer_files(folder, (PROCESSOR_TEMPLATE,)))
+    return tokenizer
 
 
 def _files_of(tokenizer: Any) -> dict[str, bytes]:
@@ -44,6 +61,8 @@ def _is_unchanged(
         reloaded = _loaded(type(tokenizer), original)
     except (OSError, ValueError):  # It is a processor, and the model came without one.
         return False
+    if tokenizer.chat_template:
+        lend_processor_template(reloaded, original)
     return _comparable(_files_of(reloaded)) == _comparable(files)
 
 
@@ -56,11 +75,8 @@ def give_tokenizer(model: Model, tokenizer: Any) -> None:
     files = _files_of(tokenizer)
     is_processor = not files.keys().isdisjoint(PROCESSOR)
     replaced = (*TOKENIZER, *PROCESSOR) if is_processor else TOKENIZER
-    original = _among(source.tokenizer_files, replaced)
-    if _among(files, replaced) != original and not _is_unchanged(tokenizer, files, original):
-        kept = {name: data for name, data in source.tokenizer_files.items() if name not in original}
-        source.take_files(kept | files, model.config)
-
-
-def _among(files: Mapping[str, bytes], patterns: tuple[str, ...]) -> dict[str, bytes]:
-    return {name: data for name, data in files.items() if matches(name, patterns)}
+    original = tokenizer_among(source.tokenizer_files, replaced)
+    if tokenizer_among(files, replaced) == original or _is_unchanged(tokenizer, files, original):
+        return
+    kept = {name: data for name, data in source.tokenizer_files.items() if name not in original}
+    source.take_files(kept | processor_template(original, files) | files, model.config)

@@ -88,28 +88,26 @@ def _whole_to_write(family: Family, config: Any, carried: Collection[str]) -> Wh
     """Returns the whole model that the export is to be, and warns if it will lack a tower."""
     whole = whole_model_of(config)
     has_tower = any(map(is_in_tower, carried))
+    if whole is None and not has_tower:  # It is an ordinary text model.
+        return None
+
+    written = None
     if whole is None:
-        if has_tower:
-            _warn_of_no_tower(family.architecture, "the model's config does not describe one")
-        return None
-    has_config = hasattr(config, WHOLE_CONFIG)  # An earlier release's checkpoint has none.
-    if not (has_tower and has_config):
-        as_text = whole.has_text_class or not has_config
-        written = family.architecture if as_text else whole.architecture
-        _warn_of_no_tower(written, "the config, files or checkpoint that it came from had none")
-        return None if as_text else whole
-    if not family.vocabulary_head and whole.classifier is None:
+        reason = "the model's config does not describe one"
+    elif not hasattr(config, WHOLE_CONFIG):
+        reason = "an earlier release saved its checkpoint; resume the run for a step to get it back"
+    elif not has_tower:
+        reason = "the config, files or checkpoint that it came from had none"
+        written = None if whole.has_text_class else whole
+    elif not family.vocabulary_head and whole.classifier is None:
         reason = f"transformers' {whole.architecture} has no counterpart with a score head"
-        _warn_of_no_tower(family.architecture, reason)
-        return None
-    return whole
-
-
-def _warn_of_no_tower(architecture: str, reason: str) -> None:
+    else:
+        return whole
     warnings.warn(
-        f"the export is a {architecture} with no vision tower, since {reason}",
+        f"the export is a {(written or family).architecture} with no vision tower, since {reason}",
         stacklevel=1,
     )
+    return written
 
 
 def check_attached_names(family: Family, names: Collection[str]) -> None:

@@ -18,16 +18,17 @@ from ..models.configs import is_preset, load_config
 from ..models.files.carried import CARRIED
 from ..models.files.hub import (
     PROCESSOR,
+    PROCESSOR_TEMPLATE,
     TEMPLATES,
     TOKENIZER_FILES,
     fetch,
     is_tokenizer_file,
     read_tokenizer_files,
 )
-from ..models.files.tokenizer_files import SETTINGS
+from ..models.files.tokenizer_files import SETTINGS, processor_template, tokenizer_among
 from ..models.heads import model_class
 from ..models.loading import plain_weights
-from ..models.multimodal import is_text_model
+from ..models.multimodal import exported_type, is_text_model
 from ..training.manifest import Manifest
 from .ownership import is_no_data
 from .settings import Settings
@@ -120,6 +121,10 @@ class RunSources:
             files = tokenizer.with_templates(files, self._templates(settings.chat_template))
         return files
 
+    @cached_property
+    def _loaded_tokenizer(self) -> Any:
+        return tokenizer.load_tokenizer(self.tokenizer_files)
+
     def _templates(self, name: str) -> tokenizer.Templates:
         path = Path(name).expanduser()
         if path.is_file():
@@ -163,7 +168,7 @@ class RunSources:
         token_ids = ("bos_token_id", "eos_token_id", "pad_token_id")
         defaults = {name: getattr(config, name, None) for name in token_ids}
         if self.settings.tokenizer:  # The model's own token ids mean nothing in it.
-            loaded = tokenizer.load_tokenizer(files)
+            loaded = self._loaded_tokenizer
             files = tokenizer.self_contained(files, loaded)
             config.bos_token_id = loaded.bos_token_id
             defaults = {"bos_token_id": loaded.bos_token_id}
@@ -174,13 +179,27 @@ class RunSources:
             config.eos_token_id = all_stops if len(all_stops) > 1 else all_stops[0]
         if self.settings.tokenizer:  # The processor goes with the vision tower.
             exported = {name: data for name, data in exported.items() if name not in PROCESSOR}
-            exported |= self._processor_files()
+            exported |= self._processor_files(exported)
+        if self.settings.tokenizer or is_preset(self.settings.model):
+            self._warn_if_misread(exported)
         return {name: data for name, data in exported.items() if is_tokenizer_file(name)}
 
-    def _processor_files(self) -> dict[str, bytes]:
+    def _processor_files(self, exported: dict[str, bytes]) -> dict[str, bytes]:
         if is_preset(self.settings.model):
             return {}
-        return read_tokenizer_files(self._fetch(self.settings.model, list(PROCESSOR)), PROCESSOR)
+        names = (*PROCESSOR, PROCESSOR_TEMPLATE)
+        files = read_tokenizer_files(self._fetch(self.settings.model, list(names)), names)
+        return tokenizer_among(files, PROCESSOR) | processor_template(files, exported)
+
+    def _warn_if_misread(self, exported: dict[str, bytes]) -> None:
+        model_type = exported_type(self.config)
+        if tokenizer.is_misread_beside(model_type, exported, self._loaded_tokenizer):
+            warnings.warn(
+                f"beside a {model_type} config, transformers' AutoTokenizer takes another class "
+                "than this run's tokenizer has, and so splits text differently; load the export's "
+                f"tokenizer with {type(self._loaded_tokenizer).__name__}.from_pretrained",
+                stacklevel=1,
+            )
 
     # The data
 

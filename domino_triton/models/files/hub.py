@@ -26,7 +26,8 @@ VOCABULARIES = (
     "tiktoken.model",
     "*.tiktoken",
 )
-TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
+PROCESSOR_TEMPLATE = "chat_template.json"  # transformers' tokenizers neither read nor write it.
+TEMPLATES = ("chat_template.jinja", PROCESSOR_TEMPLATE, "additional_chat_templates/*.jinja")
 TOKENIZER = (
     "tokenizer_config.json",
     "special_tokens_map.json",

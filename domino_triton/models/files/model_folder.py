@@ -6,6 +6,7 @@ be meant for the new weights or only for the earlier ones.
 
 import json
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from .hub import (
     ADAPTER,
     CONFIG,
     GENERATION,
+    PROCESSOR_TEMPLATE,
     TOKENIZER,
     WEIGHTS,
     is_tokenizer_file,
@@ -38,12 +40,18 @@ from .tensor_files import (
 )
 from .tokenizer_files import (
     SETTINGS,
+    has_template,
     has_vocabulary,
+    processor_template,
     tokenizer_among,
     vocabulary,
     with_special_tokens_in_settings,
     without_tokenizer,
 )
+
+# Mistral publishes a model a second time in a format of its own, which vLLM prefers.
+_MISTRAL_WEIGHTS = ("consolidated*.safetensors", "consolidated.safetensors.index.json")
+_MISTRAL_CONFIG = "params.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,6 +146,8 @@ def replace_model(
         tokenizer, staying = _choose_tokenizer(origin, contents, keep_model)
         small_files |= tokenizer | without_tokenizer(origin.tokenizer_files)
         replacement.outdated |= _outdated_files(contents, staying, keep_model)
+        if not is_adapter:
+            replacement.outdated |= _copy_in_mistrals_format(contents)
 
         recorded = contents.recorded_tokenizer_files()
         checksums = {name: checksum for name, checksum in recorded.items() if name in staying}
@@ -182,6 +192,27 @@ def _outdated_files(contents: FolderContents, staying: set[str], keep_model: boo
     return outdated
 
 
+def _copy_in_mistrals_format(contents: FolderContents) -> set[str]:
+    """Returns the files of the earlier model's second copy, and warns that they are to go."""
+    folder = contents.folder
+    names = tokenizer_file_names(folder, _MISTRAL_WEIGHTS)
+    if not names:
+        return set()
+    names += tokenizer_file_names(folder, (_MISTRAL_CONFIG,))
+    listed = ", ".join(names)
+    if not contents.model or contents.are_ours(contents.model):  # They may be the only copy.
+        raise FileExistsError(
+            f"{folder} holds a model in Mistral's format ({listed}), which vLLM would serve in "
+            "place of this one; move those files away, or save to another folder"
+        )
+    warnings.warn(
+        f"saving to {folder} also removes {listed}: they are the earlier model in Mistral's "
+        "format, which vLLM would serve in place of this one",
+        stacklevel=1,
+    )
+    return set(names)
+
+
 def _choose_tokenizer(
     origin: Origin,
     contents: FolderContents,
@@ -199,6 +230,8 @@ def _choose_tokenizer(
         saved_at = max((path.stat().st_mtime for path in contents.weights()), default=0.0)
         saved_since = any((contents.folder / name).stat().st_mtime > saved_at for name in present)
         if foreign or saved_since or keep_model:
+            if has_template(present):
+                own.pop(PROCESSOR_TEMPLATE, None)
             return {name: data for name, data in own.items() if name not in present}, set(present)
 
     own = with_special_tokens_in_settings(own)
@@ -206,7 +239,7 @@ def _choose_tokenizer(
         return own, set()
     # A whole tokenizer stays as it is, since any file of ours could contradict it.
     if SETTINGS in foreign and has_vocabulary(present):
-        return {}, set(present)
+        return processor_template(own, present), set(present)
     return {name: data for name, data in own.items() if name not in foreign}, foreign
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...folders import writing
-from .hub import GENERATION, TEMPLATES, TOKENIZER, VOCABULARIES, matches
+from .hub import GENERATION, PROCESSOR_TEMPLATE, TEMPLATES, TOKENIZER, VOCABULARIES, matches
 
 SETTINGS = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
@@ -30,8 +30,8 @@ def in_temporary_folder(files: Files) -> Iterator[str]:
         yield folder
 
 
-def tokenizer_among(files: Files) -> dict[str, bytes]:
-    return {name: data for name, data in files.items() if matches(name, TOKENIZER)}
+def tokenizer_among(files: Files, patterns: tuple[str, ...] = TOKENIZER) -> dict[str, bytes]:
+    return {name: data for name, data in files.items() if matches(name, patterns)}
 
 
 def without_tokenizer(files: Files) -> dict[str, bytes]:
@@ -40,6 +40,32 @@ def without_tokenizer(files: Files) -> dict[str, bytes]:
 
 def has_vocabulary(files: Files) -> bool:
     return any(matches(name, VOCABULARIES) for name in files)
+
+
+def has_template(files: Files) -> bool:
+    if any(matches(name, TEMPLATES) for name in files):
+        return True
+    with suppress(KeyError, ValueError, TypeError):
+        return bool(json.loads(files[SETTINGS])["chat_template"])
+    return False
+
+
+def processor_template(old: Files, new: Files) -> dict[str, bytes]:
+    """Returns the processor's template among `old`, unless the `new` tokenizer brings a template.
+
+    It belongs to the processor, so it outlasts a change of tokenizer.
+    """
+    return {} if has_template(new) else tokenizer_among(old, (PROCESSOR_TEMPLATE,))
+
+
+def lend_processor_template(tokenizer: Any, files: Files) -> None:
+    """Gives a loaded tokenizer that has no chat template the processor's, if there is one."""
+    if tokenizer.chat_template or PROCESSOR_TEMPLATE not in files:
+        return
+    try:
+        tokenizer.chat_template = json.loads(files[PROCESSOR_TEMPLATE]).get("chat_template")
+    except (ValueError, AttributeError) as error:
+        raise ValueError(f"the model's {PROCESSOR_TEMPLATE} is not a JSON object: {error}") from None
 
 
 def vocabulary(files: Files) -> dict[str, int] | None:
@@ -62,7 +88,9 @@ def after_resize(files: Files, tokens: int) -> dict[str, bytes]:
     ids = vocabulary(files)
     size = max(ids.values()) + 1 if ids else 0
     padded = tokens > size and tokens % PADDING_UNIT == 0
-    return dict(files) if tokens == size or padded else without_tokenizer(files)
+    if tokens == size or padded:
+        return dict(files)
+    return without_tokenizer(files) | processor_template(files, {})
 
 
 def with_adapter(files: Files, adapters: Files) -> dict[str, bytes]:
@@ -72,7 +100,7 @@ def with_adapter(files: Files, adapters: Files) -> dict[str, bytes]:
     all of the base's templates.
     """
     if has_vocabulary(adapters):
-        files = without_tokenizer(files)
+        files = without_tokenizer(files) | processor_template(files, adapters)
     elif any(matches(name, TEMPLATES) for name in adapters):
         files = {name: data for name, data in files.items() if not matches(name, TEMPLATES)}
     elif not has_vocabulary(files):  # Settings with no vocabulary would read as an empty tokenizer.
