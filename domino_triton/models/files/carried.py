@@ -3,10 +3,13 @@
 They are a vision tower, its projector, and multi-token prediction; see ../multimodal.py.
 """
 
+import io
 import tempfile
 import threading
+import warnings
 import weakref
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -27,6 +30,9 @@ class CarriedTensors:
     The copy is a file with no name in the cache folder, so it goes when the process does. Only the
     model's first rank has one, since it alone writes. One tensor is in memory at a time.
 
+    If that folder has no room, the first rank warns and keeps the copy in memory. It cannot raise,
+    since a replica may load a model alone, and so has no way to tell the others.
+
     State:
         meta_tensors  Their names, shapes and types. Every rank has these.
     """
@@ -39,17 +45,19 @@ class CarriedTensors:
 
     @classmethod
     def copy_of(cls, tensors: Mapping[str, Tensor | LazyTensor], ranks: Ranks | None) -> Self:
-        """Copies the tensors. Every rank calls it, or with no `ranks`, one process."""
+        """Copies the tensors. Every rank of a tp group calls it, or with no `ranks`, one process."""
         carried = cls(
             {
                 name: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
                 for name, tensor in tensors.items()
             }
         )
-        if tensors and ranks is None:
+        if not tensors:
+            return carried
+        if ranks is None:
             carried._fill(tensors)
-        elif tensors and ranks is not None:
-            run_on_first(ModelPeers(ranks), lambda: carried._fill(tensors))
+        elif ranks.dp.rank == 0:
+            run_on_first(ModelPeers(ranks, replicas=False), lambda: carried._fill(tensors))
         return carried
 
     @classmethod
@@ -84,16 +92,23 @@ class CarriedTensors:
         folder = cache_folder()
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
-            for name, tensor in tensors.items():
-                self._starts[name] = self._file.tell()
-                self._file.write(bytes_of(tensor[...]))
-            self._file.flush()
+            with ExitStack() as on_failure:
+                file = on_failure.enter_context(tempfile.TemporaryFile(dir=folder))
+                self._copy_into(file, tensors)
+                weakref.finalize(self, on_failure.pop_all().close)
         except OSError as error:
             size = sum(tensor.nbytes for tensor in self.meta_tensors.values())
-            raise OSError(
-                f"cannot copy the checkpoint's {size / 2**20:,.0f} MiB of untrained weights, such "
-                f"as {next(iter(tensors))}, to {folder}: {error}; "
-                "free some space, or set DOMINO_TRITON_CACHE"
-            ) from None
+            warnings.warn(
+                f"the checkpoint's {size / 2**20:,.0f} MiB of untrained weights, such as "
+                f"{next(iter(tensors))}, stay in the host's memory, since they cannot be copied to "
+                f"{folder}: {error}; free some space, or set DOMINO_TRITON_CACHE",
+                stacklevel=1,
+            )
+            self._copy_into(io.BytesIO(), tensors)
+
+    def _copy_into(self, file: IO[bytes], tensors: Mapping[str, Tensor | LazyTensor]) -> None:
+        for name, tensor in tensors.items():
+            self._starts[name] = file.tell()
+            file.write(bytes_of(tensor[...]))
+        file.flush()
+        self._file = file
