@@ -140,6 +140,16 @@ def stored_config(folder):
     return json.loads((folder / "config.json").read_text())
 
 
+def set_tying(folder, outer, inner):
+    """None leaves the setting out."""
+    config = stored_config(folder)
+    for settings, value in (config, outer), (config["text_config"], inner):
+        settings.pop("tie_word_embeddings", None)
+        if value is not None:
+            settings["tie_word_embeddings"] = value
+    (folder / "config.json").write_text(json.dumps(config))
+
+
 def loaded_whole(folder, kind=transformers.AutoModelForImageTextToText):
     model, report = kind.from_pretrained(folder, output_loading_info=True, **EAGER)
     assert not any(report.values()), report

@@ -7,7 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from ..models.files.hub import CONFIG, PROCESSOR_TEMPLATE, TEMPLATES, matches
-from ..models.files.tokenizer_files import SETTINGS, Files, in_temporary_folder, lend_processor_template
+from ..models.files.tokenizer_files import (
+    SETTINGS,
+    Files,
+    in_temporary_folder,
+    lend_processor_template,
+)
 from .readers.files import read_text
 
 END_OF_TEXT = "<|endoftext|>"

@@ -13,6 +13,7 @@ from transformers.trainer_utils import has_length
 from ..models.model import Model
 from ..sharding.consistency import Activity, require_replicas
 from .checkpoint_folders import TRAINER_STATE, Progress, host_random_state, set_host_random_state
+from .text_only import refusing_together
 
 if TYPE_CHECKING:
     from transformers import Trainer as Base
@@ -197,11 +198,12 @@ class Batches(Base):
         num_batches: int,
         device: torch.device,
     ) -> tuple[list[Any], Any]:
-        if epoch_iterator is not self._epoch_iterator:
-            self._begin_epoch(epoch_iterator)
         current = self.accelerator.current
-        current.part = None
-        taken = [(batch, current.part) for batch in islice(epoch_iterator, num_batches)]
+        with refusing_together(self.model.ranks):
+            if epoch_iterator is not self._epoch_iterator:
+                self._begin_epoch(epoch_iterator)
+            current.part = None
+            taken = [(batch, current.part) for batch in islice(epoch_iterator, num_batches)]
         current.part = None
         self._parts = {id(batch): part for batch, part in taken}
         self._progress = replace(self._progress, epoch_is_over=not taken)
@@ -248,4 +250,5 @@ class Batches(Base):
 
     def evaluation_loop(self, *positional: Any, **named: Any) -> Any:
         self.accelerator.current.part = None  # Someone may have left a loader half read.
-        return super().evaluation_loop(*positional, **named)
+        with refusing_together(self.model.ranks):
+            return super().evaluation_loop(*positional, **named)

@@ -9,14 +9,21 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from ..models.files.hub import PROCESSOR, PROCESSOR_TEMPLATE, TOKENIZER, fetch, read_tokenizer_files
-from ..models.files.tokenizer_files import SETTINGS, in_temporary_folder, lend_processor_template, processor_template, tokenizer_among, vocabulary
+from ..models.files.tokenizer_files import (
+    SETTINGS,
+    in_temporary_folder,
+    lend_processor_template,
+    processor_template,
+    tokenizer_among,
+    vocabulary,
+)
 from ..models.model import Model
 
 _HOW_IT_WAS_LOADED = ("is_local", "local_files_only", "name_or_path")
 
 
 def own_tokenizer(model: Model, trust_remote_code: bool) -> Any:
-    """Loads the model's tokenizer as TRL would, but with any template that only a processor reads."""
+    """Loads the model's tokenizer as TRL would, and with any template that is the processor's."""
     name = model.name_or_path
     revision = model.decoder.source.revision
     tokenizer = AutoTokenizer.from_pretrained(

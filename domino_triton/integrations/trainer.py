@@ -16,6 +16,7 @@ from transformers.utils.versions import require_version
 
 from ..models.model import Model
 from ..scheduler.collectives import refuse_emulation
+from ..sharding.consistency import Activity, require_replicas
 from ..training.optimizer import ShardedOptimizer
 from .arguments import (
     autocast_dtype,
@@ -204,6 +205,8 @@ class TrainerMixin(ForTrl, Saving, Batches):
         prediction_loss_only: bool,
         ignore_keys: list[str] | None = None,
     ) -> Prediction:
+        # Another replica may have refused its batch.
+        require_replicas(self.model.ranks.dp, self.model.device, Activity.TRAINER)
         accelerator = self.accelerator
         part = accelerator.current.part
         if part is not None:

@@ -11,7 +11,7 @@ from ..planning.batch import Batch, to_device
 from .decoder import check_ids, check_unsupported
 from .model import Model
 from .output import Output
-from .token_checks import document_starts
+from .token_checks import check_token_types, document_starts
 
 
 class CausalLM(Model):
@@ -38,6 +38,8 @@ class CausalLM(Model):
         max_length_q: int | None = None,
         max_length_k: int | None = None,
         seq_idx: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        mm_token_type_ids: Tensor | None = None,
         _details: bool = False,
     ) -> Output:
         """Runs a [batch, sequence] of ids. With labels it gives the loss, and without, the logits.
@@ -55,6 +57,8 @@ class CausalLM(Model):
         cu_seq_lens_q, cu_seq_lens_k, seq_idx:
                               Where documents begin, from transformers' flattening collator. Its
                               two `max_length`s size other kernels' grids; ours need no bound.
+        token_type_ids, mm_token_type_ids:
+                              From a multimodal model's processor. They must be 0, for text.
         """
         check_ids("input_ids", input_ids, input_ids.shape)
         check_unsupported(use_cache, return_dict)
@@ -78,6 +82,14 @@ class CausalLM(Model):
             cu_seq_lens_k,
             seq_idx,
             device,
+        )
+        error = check_token_types(
+            self.config,
+            shape,
+            device,
+            error,
+            token_type_ids=token_type_ids,
+            mm_token_type_ids=mm_token_type_ids,
         )
         batch = Batch.of(shape, attention_mask, position_ids, device, documents)
         tokens = decoder.read_tokens(

@@ -14,7 +14,8 @@ MODEL_INPUTS = (
     "image_sizes",
     "input_features",
 )
-_FIELD = re.compile(r"(image|video|audio)s?")
+# The fields of a record that hold them.
+MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios", *MODEL_INPUTS)
 _LINK = re.compile(r"(image|video|audio)s?_(url|path|file|bytes|base64)s?")
 _PART = re.compile(r"(input_|output_)?(image|video|audio)(_url|_file)?")
 
@@ -33,7 +34,7 @@ def is_media_name(name: Any, links: bool = True) -> bool:
     """Whether a field of that name holds media, or with `links`, says where they are."""
     if not isinstance(name, str):
         return False
-    return name in MODEL_INPUTS or bool(_FIELD.fullmatch(name) or (links and _LINK.fullmatch(name)))
+    return name in MEDIA_FIELDS or bool(links and _LINK.fullmatch(name))
 
 
 def media_field(fields: Mapping[Any, Any], links: bool = True) -> str | None:

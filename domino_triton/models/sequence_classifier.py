@@ -24,6 +24,7 @@ from .families import family_of
 from .family import Block, Family, Setting
 from .model import Model
 from .output import Output
+from .token_checks import check_token_types
 
 REGRESSION = "regression"
 SINGLE_LABEL = "single_label_classification"
@@ -148,6 +149,8 @@ class SequenceClassifier(Model):
         first_row: Tensor | int | None = None,
         use_cache: bool | None = None,
         return_dict: bool | None = None,
+        token_type_ids: Tensor | None = None,
+        mm_token_type_ids: Tensor | None = None,
     ) -> Output:
         """Gives `logits`, [batch, num_labels], from each sequence's last token that is not padding.
 
@@ -174,6 +177,14 @@ class SequenceClassifier(Model):
             labels = self._read_labels(labels, len(input_ids))
             error, label_count = self._check_labels(labels)
             label_digest = digest(labels.float().view(torch.int32).long())
+        error = check_token_types(
+            self.config,
+            input_ids.shape,
+            self.ranks.device,
+            error,
+            token_type_ids=token_type_ids,
+            mm_token_type_ids=mm_token_type_ids,
+        )
         tokens = decoder.read_tokens(
             input_ids,
             batch,

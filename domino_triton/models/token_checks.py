@@ -3,6 +3,8 @@
 Each check gives an error code on the device; see sharding/device_errors.py.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,9 +13,14 @@ from ..planning.batch import Batch, to_device
 from ..sharding.consistency import digest, unlike_numbers
 from ..sharding.device_errors import LARGEST, ErrorKind, Messages
 from ..sharding.ranks import Ranks
+from .multimodal import WHOLE_MODELS
 
 WRONG_BOUNDS = (
     "cu_seq_lens_q and cu_seq_lens_k must be equal, and rise from 0 to at most the number of tokens"
+)
+NOT_TEXT = (
+    "token_type_ids or mm_token_type_ids marks a token of an image or a video, and only the text "
+    "model runs here; leave out such records"
 )
 
 
@@ -28,6 +35,7 @@ class TokenChecks:
             ErrorKind.LABEL: f"label {{}} {outside}; -100 marks a token with no label".format,
             ErrorKind.POSITION: f"position {{}} {too_long}".format,
             ErrorKind.DOCUMENTS: WRONG_BOUNDS.format,
+            ErrorKind.TOKEN_TYPE: NOT_TEXT.format,
         }
         limits = [vocabulary, vocabulary, positions]
         codes = [ErrorKind.TOKEN.code, ErrorKind.LABEL.code, ErrorKind.POSITION.code]
@@ -66,6 +74,29 @@ class TokenChecks:
             unlike, count = unlike_numbers(self.tp, own, batch.real.sum())
             error = error.maximum(unlike)
         return values[0], error, count
+
+
+def check_token_types(
+    config: Any,
+    shape: torch.Size,
+    device: torch.device,
+    error: Tensor | None,
+    **token_types: Tensor | None,
+) -> Tensor | None:
+    """Returns the worse of `error` and the code for a token that a processor has marked as media.
+
+    Text has the type 0. Other families' types mean something else: GPT-2 embeds them.
+    """
+    for name, types in token_types.items():
+        if types is None:
+            continue
+        if not any(config.model_type in whole.text_types for whole in WHOLE_MODELS.values()):
+            raise ValueError(f"{name} is not supported for a {config.model_type}; leave it out")
+        if not isinstance(types, Tensor) or types.shape != shape:
+            raise ValueError(f"{name} must be a tensor of the input's shape, {list(shape)}")
+        found = (to_device(types, device) != 0).any() * ErrorKind.TOKEN_TYPE.code
+        error = found if error is None else error.maximum(found)
+    return error
 
 
 def document_starts(

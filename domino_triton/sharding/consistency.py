@@ -71,8 +71,19 @@ def _unlike_batches(_: int) -> str:
     )
 
 
+def _media(_: int) -> str:
+    return (
+        "a record of another dp replica has an image, a video or sound, and only text is trained "
+        "on; leave out such records, or remove that from them"
+    )
+
+
 MESSAGES: Messages = MappingProxyType(
-    {ErrorKind.OUT_OF_STEP: _out_of_step, ErrorKind.UNLIKE_BATCHES: _unlike_batches}
+    {
+        ErrorKind.OUT_OF_STEP: _out_of_step,
+        ErrorKind.UNLIKE_BATCHES: _unlike_batches,
+        ErrorKind.MEDIA: _media,
+    }
 )
 
 
@@ -163,3 +174,11 @@ def require_replicas(dp: Collectives, device: torch.device, activity: Activity) 
     if dp.size > 1:
         zero = torch.zeros((), dtype=torch.int64, device=device)
         refuse(int(check_consistency(dp, activity, zero, zero).error), MESSAGES)
+
+
+def fail_replicas(dp: Collectives, device: torch.device, activity: Activity, code: int) -> None:
+    """Has the other replicas' `require_replicas` raise this error. The caller raises its own."""
+    announce_collective()
+    if dp.size > 1:
+        error = torch.tensor(code, device=device)
+        check_consistency(dp, activity, error, torch.zeros_like(error))

@@ -21,10 +21,12 @@ class ErrorKind(IntEnum):
     HOLES = 1
     POSITION = 2
     DOCUMENTS = 3
-    LABEL = 4
-    TOKEN = 5
-    UNLIKE_BATCHES = 6
-    OUT_OF_STEP = 7
+    TOKEN_TYPE = 4
+    LABEL = 5
+    TOKEN = 6
+    MEDIA = 7
+    UNLIKE_BATCHES = 8
+    OUT_OF_STEP = 9
 
     @property
     def code(self) -> int:

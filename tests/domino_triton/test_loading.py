@@ -64,8 +64,9 @@ def test_a_stored_head_that_differs_in_its_last_rows_is_not_tied(tmp_path):
         torch.distributed.barrier()
     with pytest.raises(ValueError, match="tie_word_embeddings=False"):
         loading.load_weights(dt.from_pretrained(tmp_path / "0", link), folder)
-    with pytest.raises(ValueError, match="set tie_word_embeddings to false"):
-        loading.plain_weights(str(folder), load_config(folder))
+    config = load_config(folder)
+    loading.plain_weights(str(folder), config)
+    assert config.tie_word_embeddings is False
 
 
 def serve(repository, cache):

@@ -253,7 +253,7 @@ def test_other_families_and_quantised_models_are_refused():
             ValueError, match=f"model_type=.* the nearest that we have are {nearest}.*llama"
         ):
             configs.config_from_settings({"model_type": kind})
-    with pytest.raises(ValueError, match="quantization_config"):
+    with pytest.raises(ValueError, match=r"quantization_config.*use an unquantized checkpoint"):
         meta_model(load_config(config_of("llama", quantization_config={"bits": 4})), 1)
 
 

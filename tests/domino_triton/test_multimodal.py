@@ -19,7 +19,7 @@ from domino_triton.models.configs import load_config
 from tests.adapters import lora, with_peft
 from tests.compare import assert_close
 from tests.ranks import gathered, mesh, on_ranks, rank
-from tests.reference import loaded_in_transformers, reference_model, tokens
+from tests.reference import config_of, loaded_in_transformers, reference_model, tokens
 from tests.whole_models import (
     PROCESSOR_FILES,
     WHOLE,
@@ -28,6 +28,7 @@ from tests.whole_models import (
     loaded_whole,
     mtp_tensors,
     publish,
+    set_tying,
     stored_config,
     stored_tensors,
     whole_config,
@@ -150,14 +151,76 @@ def test_the_source_may_be_written_over_changed_or_deleted(tmp_path):
         dt.from_pretrained(tmp_path / "out", mesh())
 
 
-@pytest.mark.slow
 @on_ranks(2)
-def test_no_room_for_the_copy_is_an_error_on_every_rank(tmp_path):
+def test_a_replica_loads_alone_and_a_full_cache_folder_loses_nothing(tmp_path):
     link = mesh(1)
-    whole = whole_model()
+    published = on_first(lambda: publish(whole_model(), tmp_path / "source"))
     os.environ["DOMINO_TRITON_CACHE"] = __file__
-    with pytest.raises(OSError, match=r"untrained weights, such as vision.*DOMINO_TRITON_CACHE"):
-        dt.from_transformers(whole, link)
+
+    def load():
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            model = dt.from_pretrained(tmp_path / "source", link)
+        assert any("stay in the host's memory" in str(each) for each in caught) == (rank() == 0)
+        return model
+
+    for turn in range(2):
+        if rank() == turn:
+            model = load()
+        torch.distributed.barrier()
+    shutil.rmtree(tmp_path / "source", ignore_errors=True)
+    model.save_pretrained(tmp_path / "out")
+    assert_carried(tmp_path / "out", published)
+
+
+def test_only_the_outer_config_ties_the_head_as_in_transformers(tmp_path):
+    for family in WHOLE:
+        whole_config(family).save_pretrained(tmp_path)
+        for outer, inner in (None, None), (None, True), (None, False), (False, True), (True, False):
+            set_tying(tmp_path, outer, inner)
+            want = transformers.AutoConfig.from_pretrained(tmp_path).tie_word_embeddings
+            assert load_config(tmp_path).tie_word_embeddings == want, (family, outer, inner)
+    set_tying(tmp_path, "false", None)
+    with pytest.raises(ValueError, match="tie_word_embeddings='false'"):
+        load_config(tmp_path)
+
+
+@on_ranks(1)
+def test_experts_load_with_one_stack_split_as_the_text_class_saves_them(tmp_path):
+    publish(whole_model("qwen3_5_moe_text"), tmp_path / "whole")
+    text = loaded_in_transformers(tmp_path / "whole")
+    text.save_pretrained(tmp_path / "text")
+    assert_close(logits_of(dt.from_pretrained(tmp_path / "text", mesh())), logits_of(text), 1e-4)
+
+
+@on_ranks(1)
+def test_an_export_leaves_no_earlier_weights_in_mistrals_format(tmp_path):
+    source = tmp_path / "source"
+    publish(whole_model("ministral3"), source)
+    names = {"consolidated-00001-of-00002.safetensors", "consolidated.safetensors", "params.json"}
+    for folder in source, tmp_path:
+        for name in names:
+            (folder / name).write_text("{}")
+    model = dt.from_pretrained(source, mesh())
+    with pytest.raises(FileExistsError, match="a model in Mistral's format"):
+        model.save_pretrained(tmp_path)
+    assert set(os.listdir(tmp_path)) == names | {"source"}
+    with pytest.warns(UserWarning, match=r"also removes consolidated.*params.json"):
+        model.save_pretrained(source)
+    assert names.isdisjoint(os.listdir(source))
+
+
+@on_ranks(2)
+def test_a_processors_token_types_are_taken_if_all_are_text():
+    link = mesh(1)
+    zeros = torch.zeros_like(IDS)
+    for head in {}, {"num_labels": 1, "pad_token_id": 3}:
+        model = dt.from_config(whole_config(), link, **head)
+        for name in "token_type_ids", "mm_token_type_ids":
+            assert torch.equal(model(IDS, **{name: zeros}).logits, model(IDS).logits)
+            with pytest.raises(ValueError, match="marks a token of an image"):
+                model(IDS, **{name: zeros + rank()})
+    with pytest.raises(ValueError, match="token_type_ids is not supported for a gpt2"):
+        dt.from_config(config_of("gpt2"), link)(IDS, token_type_ids=zeros)
 
 
 @on_ranks(1)
@@ -308,6 +371,25 @@ def test_an_adapter_of_either_class_loads_on_the_other(tmp_path):
     model = dt.from_transformers(whole, link)
     model.add_adapter(lora(init_lora_weights=False, modules_to_save=["norm"]))  # The tower has one.
     assert_loads_in_peft(model, whole, tmp_path / "ours")
+
+
+@on_ranks(1)
+def test_the_auto_classes_load_an_adapter_onto_the_right_base(tmp_path):
+    link = mesh()
+    for family in "qwen3_5_text", "ministral3":
+        publish(whole_model(family, tie_word_embeddings=True), tmp_path / family)
+        model = dt.from_pretrained(tmp_path / family, link)
+        model.add_adapter(lora(target_modules="all-linear", init_lora_weights=False))
+        model.save_pretrained(tmp_path / "adapter")
+        kinds = [peft.AutoPeftModelForCausalLM, transformers.AutoModelForImageTextToText]
+        if family == "qwen3_5_text":
+            kinds.append(transformers.AutoModelForCausalLM)
+        for kind in kinds:
+            theirs = kind.from_pretrained(tmp_path / "adapter")
+            assert_close(logits_of(theirs), logits_of(model), 1e-4, kind.__name__)
+            assert theirs.generate(input_ids=IDS, max_new_tokens=1).shape == (2, 13)
+    with pytest.raises(ValueError, match="task_type='CAUSAL_LM'"):
+        dt.from_pretrained(tmp_path / family, link, num_labels=1).load_adapter(tmp_path / "adapter")
 
 
 @pytest.mark.slow

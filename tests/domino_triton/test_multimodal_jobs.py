@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 
 import datasets
 import peft
@@ -11,6 +12,8 @@ import transformers
 import trl
 
 import domino_triton as dt
+from domino_triton.run.settings import Settings
+from domino_triton.run.sources import RunSources
 from domino_triton.training.manifest import MANIFEST, Manifest
 from domino_triton.training.unpack import export_checkpoint
 from tests.compare import assert_close
@@ -23,6 +26,7 @@ from tests.whole_models import (
     assert_carried,
     loaded_whole,
     publish,
+    set_tying,
     stored_tensors,
     whole_model,
 )
@@ -67,6 +71,8 @@ def test_a_run_exports_the_whole_model_and_so_does_an_earlier_releases_once_resu
     assert not any(torch.equal(first[name], published[name]) for name in first if "mlp.up" in name)
 
     as_an_earlier_release_saved(run)
+    with pytest.warns(UserWarning, match="no vision tower.*resume the run for a step"):
+        export_checkpoint(run, tmp_path / "text", torch.float32)
     assert "resume   after step 1" in train(resume=True, out=str(run), steps=2)
     assert_carried(run / "model", published)
     assert loaded_whole(run / "model").config.eos_token_id == 100
@@ -153,6 +159,89 @@ def test_a_trainer_saves_the_whole_model_and_its_processor_as_they_came(tmp_path
     assert transformers.AutoProcessor.from_pretrained(out).image_processor.do_normalize is False
 
 
+TEMPLATE = (
+    "{% for m in messages %}{{ '7' if m.role == 'user' else '8' }} {{ m.content }} 100 {% endfor %}"
+    "{% if add_generation_prompt %}8 {% endif %}"
+)
+CHATS = [
+    {"messages": [{"role": "user", "content": text}, {"role": "assistant", "content": text}]}
+    for text in texts(8, 0)
+]
+
+
+def publish_with_a_processors_template(folder, family):
+    publish(whole_model(family), folder)
+    tokenizer().save_pretrained(folder)
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+
+
+def processors_template(folder):
+    file = folder / "chat_template.json"
+    return json.loads(file.read_text())["chat_template"] if file.exists() else None
+
+
+@on_ranks(1)
+def test_a_run_finds_the_processors_template_and_unties_a_head_of_its_own(tmp_path):
+    base = tmp_path / "base"
+    run = tmp_path / "run"
+    publish_with_a_processors_template(base, "mistral")
+    set_tying(base, None, False)  # Mistral 3 then ties, unless the files have another head.
+    data = tmp_path / "chats.jsonl"
+    data.write_text("\n".join(map(json.dumps, CHATS)))
+    train(model=str(base), data=(str(data),), out=str(run), seq=32, batch=2, steps=1, lr=1e-9)
+    train(resume=True, out=str(run), steps=2)
+    trained = loaded_whole(run / "model")
+    assert not trained.config.tie_word_embeddings
+    assert_close(trained(IDS).logits, loaded_whole(base)(IDS).logits, 1e-4)
+    assert processors_template(run / "model") == TEMPLATE
+
+
+def test_a_run_says_if_the_exports_tokenizer_would_be_misread(tmp_path):
+    tokenizer().save_pretrained(tmp_path / "words")
+
+    def exported(family):
+        publish_with_a_processors_template(tmp_path / family, family)
+        flags = Settings(model=str(tmp_path / family), tokenizer=str(tmp_path / "words"))
+        return RunSources(flags).files_for_export([])
+
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert "chat_template.json" in exported("gemma3_text")
+    with pytest.warns(UserWarning, match=r"beside a qwen3_5 .* TokenizersBackend.from_pretrained"):
+        exported("qwen3_5_text")
+    advised = transformers.TokenizersBackend.from_pretrained(tmp_path / "qwen3_5_text")
+    assert advised("4 56").input_ids == [4, 56]
+
+
+@on_ranks(1)
+def test_the_processors_template_is_used_and_outlasts_a_change_of_tokenizer(tmp_path):
+    base = tmp_path / "base"
+    publish_with_a_processors_template(base, "gemma3_text")
+    model = dt.from_pretrained(base, mesh())
+    table = datasets.Dataset.from_list([chat | {"images": [], "image": None} for chat in CHATS])
+    stream = table.to_iterable_dataset()
+    for data in table, stream, stream.map(dict):  # The last does not know its columns.
+        arguments = trl.SFTConfig(**settings(tmp_path / "sft", max_steps=1))
+        trainer = SFT(model=model, args=arguments, train_dataset=data)
+        assert next(iter(trainer.train_dataset))["input_ids"][0] == 7
+        trainer.train()
+    trainer.save_model()
+    for name in "chat_template.json", "tokenizer_config.json":
+        assert (tmp_path / "sft" / name).read_bytes() == (base / name).read_bytes()
+
+    model = dt.from_pretrained(base, mesh())
+    changed = transformers.AutoTokenizer.from_pretrained(base)
+    changed.add_tokens(["new"])
+    model.resize_token_embeddings(len(changed))
+    changed.save_pretrained(tmp_path / "by hand")
+    model.save_pretrained(tmp_path / "by hand")
+    assert processors_template(tmp_path / "by hand") == TEMPLATE
+    for template, want in (None, TEMPLATE), ("{{ messages }}", None):
+        changed.chat_template = template
+        arguments = transformers.TrainingArguments(**settings(tmp_path / "out"))
+        dt.Trainer(model=model, args=arguments, processing_class=changed).save_model()
+        assert processors_template(tmp_path / "out") == want
+
+
 class Lazy(torch.utils.data.Dataset):
     def __init__(self, records):
         self.records = records
@@ -178,6 +267,16 @@ def test_trainers_refuse_records_with_images_on_every_rank(tmp_path):
     with pytest.raises(ValueError, match=r"a record of eval_dataset\['a'\] has 'pixel_values'"):
         trainer.evaluate({"a": table})
     assert trainer.evaluate(table.select(range(3)))["eval_loss"] > 0
+
+    # Only one replica reads this record.
+    trainer = dt.Trainer(
+        model=dt.from_config("tiny", mesh(1)),
+        args=transformers.TrainingArguments(**settings(tmp_path, dp=2)),
+        train_dataset=Lazy([plain] * 9 + [plain | {"image": "a.png"}] + [plain] * 6),
+    )
+    for run in trainer.train, lambda: trainer.evaluate(trainer.train_dataset):
+        with pytest.raises(ValueError, match=r"a record of .*image.* only text is trained on"):
+            run()
 
     def chat(content):
         return [{"role": "user", "content": content}]

@@ -29,7 +29,13 @@ from ..multimodal import is_text_model, name_in_base, text_name
 from .adapter import ORIGINAL, Adapter, own_modules
 from .lora_settings import LoraSettings, lies_in
 from .trainable_tokens import BASE_LAYER
-from .whole_models import for_this_base, naming_the_base_class, sparing_tower, without_tower
+from .whole_models import (
+    for_this_base,
+    naming_the_base_class,
+    sparing_tower,
+    with_task_type,
+    without_tower,
+)
 
 PREFIX = "base_model.model."  # of every tensor in the file
 
@@ -147,7 +153,7 @@ def find_adapter(
         raise FileNotFoundError(
             f"{name} has no {weights.name}; pickled weights (.bin, .pt) are never loaded"
         )
-    return LoraSettings.of(read_json(config), str(config)), weights
+    return LoraSettings.of(with_task_type(read_json(config)), str(config)), weights
 
 
 def settings_to_load(decoder: Decoder, settings: LoraSettings, path: Path) -> LoraSettings:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..decoder import Decoder
-from ..files.tensor_files import LazyTensor
+from ..files.tensor_files import CONFIG_KEY, LazyTensor
 from ..multimodal import (
     TEXT_IN_WHOLE,
     VISION,
@@ -95,6 +95,13 @@ def naming_the_base_class(decoder: Decoder) -> dict[str, Any]:
         return {}
     base_class = {"base_model_class": whole.architecture, "parent_library": "transformers"}
     return {"task_type": None, "auto_mapping": base_class}
+
+
+def with_task_type(stored: dict[str, Any]) -> dict[str, Any]:
+    """Undoes `naming_the_base_class`, so that a model with a score head refuses the adapter."""
+    mapping = stored.get("auto_mapping")
+    is_ours = isinstance(mapping, dict) and {CONFIG_KEY, "base_model_class"} <= mapping.keys()
+    return stored | {"task_type": "CAUSAL_LM"} if is_ours else stored
 
 
 def sparing_tower(decoder: Decoder, settings: LoraSettings) -> dict[str, Any]:

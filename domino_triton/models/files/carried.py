@@ -45,7 +45,7 @@ class CarriedTensors:
 
     @classmethod
     def copy_of(cls, tensors: Mapping[str, Tensor | LazyTensor], ranks: Ranks | None) -> Self:
-        """Copies the tensors. Every rank of a tp group calls it, or with no `ranks`, one process."""
+        """Copies the tensors. A whole tp group calls it, or with no `ranks`, one process."""
         carried = cls(
             {
                 name: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

@@ -132,7 +132,7 @@ def replace_model(
     is_adapter = ADAPTER[1] in files
     stamp = {CONFIG_KEY: crc32(_as_json(settings))}
     if is_adapter:
-        # peft warns of a key that it does not know, and reads this one only without a task_type.
+        # peft warns of a key that it does not know, but not of one within this.
         mapping = (settings.get("auto_mapping") or {}) | stamp
         small_files = {ADAPTER[0]: _as_json({**settings, "auto_mapping": mapping})}
     else:

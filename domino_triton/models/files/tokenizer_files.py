@@ -65,7 +65,9 @@ def lend_processor_template(tokenizer: Any, files: Files) -> None:
     try:
         tokenizer.chat_template = json.loads(files[PROCESSOR_TEMPLATE]).get("chat_template")
     except (ValueError, AttributeError) as error:
-        raise ValueError(f"the model's {PROCESSOR_TEMPLATE} is not a JSON object: {error}") from None
+        raise ValueError(
+            f"the model's {PROCESSOR_TEMPLATE} is not a JSON object: {error}"
+        ) from None
 
 
 def vocabulary(files: Files) -> dict[str, int] | None:
