@@ -117,10 +117,7 @@ def test_the_hub_gives_the_shards_that_an_index_names_and_no_other_weights(tmp_p
         loading.plain_weights("someone/model", model.config)
 
     model.merge_and_unload().save_pretrained(repository)
-    assert sorted(path.name for path in repository.glob("*.safetensors*")) == [
-        "consolidated.safetensors",
-        WEIGHTS[0],
-    ]
+    assert [path.name for path in repository.glob("*.safetensors*")] == [WEIGHTS[0]]
     (repository / WEIGHTS[0]).rename(tmp_path / "outside.safetensors")
     write(
         repository / WEIGHTS[1],
