@@ -12,7 +12,7 @@ TORCHES := 2.11.0 2.16.0
 MINUTES ?= 60
 # A GPU machine's own torch suits its driver, so `make gpu` builds the .venv only where a package is missing.
 NEEDED := torch triton transformers pyarrow pydantic tomli_w typer pynvml matplotlib hypothesis xdist pytest_timeout
-NEEDED += psutil accelerate peft trl datasets chardet xopen python_calamine xlsxwriter fla liger_kernel
+NEEDED += psutil accelerate peft trl datasets chardet xopen python_calamine xlsxwriter
 FIND_ALL := import importlib.util, sys; sys.exit(not all(map(importlib.util.find_spec, sys.argv[1:])))
 
 # Python compiles only what is imported, and once; pip would compile everything, on one core.
