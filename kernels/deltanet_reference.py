@@ -55,11 +55,12 @@ def _delta_rule(
     index = index.view(-1, 1, block, 1)
 
     total = g.cumsum(2)
-    sees = (index.mT <= index) & (index.mT >= start)
-    decay = (total - total.mT).where(sees, -torch.inf).exp()  # [N, HV, B, B]
+    earlier = (index.mT < index) & (index.mT >= start)
+    # The diagonal is a constant. Its two gradients would cancel, and swamp a strong decay's.
+    identity = torch.eye(block, dtype=q.dtype, device=q.device)
+    decay = (total - total.mT).where(earlier, -torch.inf).exp() + identity  # [N, HV, B, B]
     decay_in = total.exp().where(start < index[:, :, :1], 0)
     decay_out = decay[:, :, -1:].mT
-    identity = torch.eye(block, dtype=q.dtype, device=q.device)
     lower = (beta * decay * (k @ k.mT)).tril(-1)
     inverse = torch.linalg.solve_triangular(lower, identity, upper=False, unitriangular=True)
 
