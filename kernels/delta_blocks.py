@@ -192,6 +192,16 @@ def load_decay(own_gates: tl.tensor, B: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def state_part(K: tl.constexpr, V: tl.constexpr, D: tl.constexpr, PART: tl.constexpr) -> tl.tuple:
+    """A scan's program's head and first row, and its [PART, D] offsets and mask in [HV, V, K]."""
+    head = tl.program_id(0) // (D // PART)
+    part = tl.program_id(0) % (D // PART) * PART
+    offsets = head * V * K + part * K + tile(PART, D, K)
+    mask = (part + tl.arange(0, PART) < V)[:, None] & (tl.arange(0, D) < K)[None, :]
+    return head, part, offsets, mask
+
+
+@triton.jit
 def segment_ends(start: tl.tensor, N: tl.tensor, B: tl.constexpr) -> tl.tuple:
     """The two blocks between which a scan's program works.
 

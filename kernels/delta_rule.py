@@ -44,6 +44,7 @@ from .delta_blocks import (
     sees,
     segment_ends,
     softplus,
+    state_part,
     tile,
 )
 from .launch import Kernel
@@ -144,11 +145,8 @@ def delta_scan_kernel(
 
     Block `low` belongs to the program before it, and is run here only for the state that it leaves.
     """
-    head = tl.program_id(0) // (D // PART)
-    part = tl.program_id(0) % (D // PART) * PART
+    head, part, carried, in_head = state_part(K, V, D, PART)
     low, high = segment_ends(start, N, B)
-    carried = head * V * K + part * K + tile(PART, D, K)
-    in_head = (part + tl.arange(0, PART) < V)[:, None] & (tl.arange(0, D) < K)[None, :]
     state = tl.load(first_state + carried, in_head & (low < 0), 0.0)
 
     for block in range(tl.maximum(low, 0), tl.minimum(high + 1, N)):

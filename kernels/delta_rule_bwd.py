@@ -34,6 +34,7 @@ from .delta_blocks import (
     sees,
     segment_ends,
     softplus,
+    state_part,
     tile,
 )
 from .launch import Kernel
@@ -135,11 +136,8 @@ def delta_scan_bwd_kernel(
 
     Block `high` belongs to the program after it, and is run here only for the dM that it leaves.
     """
-    head = tl.program_id(0) // (D // PART)
-    part = tl.program_id(0) % (D // PART) * PART
+    head, part, carried, in_head = state_part(K, V, D, PART)
     low, high = segment_ends(start, N, B)
-    carried = head * V * K + part * K + tile(PART, D, K)
-    in_head = (part + tl.arange(0, PART) < V)[:, None] & (tl.arange(0, D) < K)[None, :]
     d_state = tl.load(d_last_state + carried, in_head & (high == N), 0.0)
 
     last = tl.minimum(high, N - 1)

@@ -21,7 +21,7 @@ from ..planning.sublayer import Sublayer
 from ..sharding.device_errors import Messages
 from ..sharding.factory import ParameterFactory
 from ..sharding.ranks import Ranks
-from ..sharding.record import placement_of
+from ..sharding.record import holds_experts, placement_of
 from ..sharding.sharded_tensor import set_placement
 from .family import Family
 from .files.source import ModelSource
@@ -235,11 +235,10 @@ class Decoder:
         offsets = {}  # of each of our tensors, within transformers' tensor
         lengths = Counter[str]()  # of transformers' tensors
         std = placement.std
-        stacked = parameter.ndim == 3 and placement.dim > 0  # A convolution is cut along dim 0.
         for name, length in {piece.name: piece.length for piece in placement.pieces}.items():
             module, _, ending = f"{role}.{name}".rpartition(".")
             theirs = prefix + family.names[module]
-            if not stacked:  # Stacked experts are a parameter, and not a module.
+            if not holds_experts(parameter):  # Stacked experts are a parameter, and not a module.
                 theirs += f".{ending}"
             their_names[name] = theirs
             offsets[name] = lengths[theirs]

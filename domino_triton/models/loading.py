@@ -172,7 +172,7 @@ def from_transformers(
 
 
 def load_weights(model: Model, folder: Path) -> None:
-    """Loads a folder's weights into a model that exists. Every rank calls it."""
+    """Loads a folder's weights into a model that exists. Every rank of the tp group calls it."""
     if (folder / CONFIG).is_file():
         check_same_head(model, read_json(folder / CONFIG), folder)
     stored = StoredWeights.of(folder, model.decoder.family, model.config)
@@ -187,7 +187,7 @@ def load_weights(model: Model, folder: Path) -> None:
 
 
 def load_carried(model: Model, folder: Path) -> None:
-    """Takes only a folder's vision tower and the like, for exports. Every rank calls it."""
+    """Takes only a folder's vision tower and the like, for exports. A whole tp group calls it."""
     stored = StoredWeights.of(folder, model.decoder.family, model.config)
     model.decoder.source.carried = CarriedTensors.copy_of(stored.carried, model.ranks)
 

@@ -43,7 +43,6 @@ class HeadSplit:
         self.all_heads = all_heads
         self.heads = heads
         self.value_size = value_size or heads.size
-        self.gated = gated
 
         key_width = heads.kv_count * heads.size
         value_width = heads.kv_count * self.value_size

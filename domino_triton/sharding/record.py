@@ -42,6 +42,12 @@ def placement_of(tensor: Tensor) -> Placement | None:
     return placement if isinstance(placement, Placement) else None
 
 
+def holds_experts(parameter: Tensor) -> bool:
+    """Whether it has a matrix for each expert. A convolution's filters are cut along dim 0."""
+    placement = placement_of(parameter)
+    return parameter.ndim == 3 and placement is not None and placement.dim > 0
+
+
 def is_replicated(parameter: Tensor) -> bool:
     """Whether every tp rank holds all of the parameter."""
     placement = placement_of(parameter)

@@ -12,14 +12,12 @@ from torch import Tensor, nn
 from ..nn.engine import engine_of
 from ..scheduler.collectives import Collectives
 from ..sharding.placement import Placement
-from ..sharding.record import placement_of
+from ..sharding.record import holds_experts
 
 
 def holds_matrices(parameter: Tensor) -> bool:
     """Whether a parameter is a matrix, or has a matrix for each expert."""
-    placement = placement_of(parameter)
-    of_experts = parameter.ndim == 3 and placement is not None and placement.dim > 0
-    return parameter.ndim == 2 or of_experts
+    return parameter.ndim == 2 or holds_experts(parameter)
 
 
 def layer_matrices(model: nn.Module) -> set[Tensor]:
