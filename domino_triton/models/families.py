@@ -14,6 +14,7 @@ from ..nn.lm_head import LMHead
 from ..nn.mlp import MLP
 from . import readings
 from .family import Block, Family, Setting
+from .quantized import check_quantization
 from .readings import activation, positive, unsupported
 
 _BIAS = {"bias": Setting("attention_bias")}
@@ -413,12 +414,7 @@ def family_named(model_type: Any) -> Family:
 def family_of(config: Any) -> Family:
     """Returns the config's table, after checking the settings that it requires."""
     family = family_named(config.model_type)
-    quantization = getattr(config, "quantization_config", None)
-    if quantization is not None:
-        raise ValueError(
-            f"the config has quantization_config={quantization!r:.200}, and quantized weights are "
-            "not supported; use an unquantized checkpoint, such as the model's BF16 release"
-        )
+    check_quantization(config)
     for name, only in (_REQUIRED | dict(family.required)).items():
         value = getattr(config, name, only)
         unset = value is None and not only

@@ -13,7 +13,7 @@ from .layout import Layout
 from .placement import Box, Piece, Placement, split_evenly
 from .ranks import Ranks
 from .record import placement_of
-from .sharded_tensor import local_of, own_boxes, sharded_parameter
+from .sharded_tensor import local_of, own_boxes, set_placement, sharded_parameter
 
 
 @dataclass(frozen=True)
@@ -104,6 +104,15 @@ class ParameterFactory:
         """A vector, [size], that every rank holds whole and that starts as `value`."""
         placement = Placement((self.whole(name, size),), replicated=True, mean=value)
         return self._make((size,), placement)
+
+    def buffer(self, name: str, size: int, value: float = 0.0) -> Tensor:
+        """An fp32 vector, [size], that is saved with the weights and has no gradient.
+
+        Every rank holds all of it. It is filled with `value`.
+        """
+        buffer = torch.full((size,), value, dtype=torch.float32, device=self.device)
+        set_placement(buffer, Placement((self.whole(name, size),), replicated=True, mean=value))
+        return buffer
 
     def _make(self, shape: tuple[int, ...], placement: Placement) -> nn.Parameter:
         stored = () if self.deferred and not placement.replicated else shape
