@@ -1,7 +1,7 @@
 """The fused add and norm: all that happens between two sublayers, in one pass over the rows.
 
     branch output = scale * branch norm(input + bias)
-    joined        = residual + dropout(branch output)
+    joined        = (residual + dropout(branch output)) * stream scale
     out           = norm(joined)
 
 Every step is optional. The reference is in add_norm_reference.py.
@@ -41,13 +41,14 @@ class Norm(NamedTuple):
 
 
 class Branch(NamedTuple):
-    """What is done to a sublayer's summed output before its dropout."""
+    """What is done to a sublayer's summed output before its dropout, and to the stream after."""
 
     norm: Norm | None = None  # an RMSNorm
     scale: float | None = None
     # The forward pass's input and bias, from which the backward pass makes that norm's input again.
     blocks: Sequence[Tensor] = ()
     bias: Tensor | None = None
+    stream_scale: Tensor | None = None  # [1]
 
 
 UNCHANGED = Branch()
@@ -157,6 +158,7 @@ def _add_norm_fwd_kernel(
     scale: tl.tensor,
     dropout: tl.tuple,
     residual: tl.tensor,  # [T, H]
+    stream_scale: tl.tensor,  # [1]
     joined: tl.tensor,  # [T, H], written
     norm: tl.tuple,
     norm_bias: tl.tensor,  # [H]
@@ -184,6 +186,8 @@ def _add_norm_fwd_kernel(
         x = drop(x, dropout, row_seeds(dropout, row, 0), columns)
     if residual is not None:
         x += _load_fp32(residual + offsets, mask)
+    if stream_scale is not None:
+        x *= tl.load(stream_scale).to(tl.float32)
     if joined is not None:
         tl.store(joined + offsets, x, mask)
         # The backward pass sees the rounded value.
@@ -209,6 +213,7 @@ def _add_norm_bwd_kernel(
     d_joined: tl.tensor,  # [T, H]
     joined: tl.tensor,  # [T, H]
     norm: tl.tuple,
+    stream_scale: tl.tensor,  # [1]
     scale: tl.tensor,
     branch_norm: tl.tuple,
     branch_blocks: tl.tuple,  # [T, H]: the forward pass's input
@@ -239,6 +244,8 @@ def _add_norm_bwd_kernel(
     if branch_norm is not None:
         branch_weight_ptr, branch_eps, branch_offset = branch_norm
         branch_weight = tl.load(branch_weight_ptr + columns, mask, 0.0)
+    if stream_scale is not None:
+        stream_factor = tl.load(stream_scale).to(tl.float32)
     ROUNDED: tl.constexpr = joined.dtype.element_ty != tl.float32
 
     for index in tl.range(tl.program_id(0), T, tl.num_programs(0), num_stages=STAGES):
@@ -253,6 +260,8 @@ def _add_norm_bwd_kernel(
             d_weight += row_d_weight
         if d_joined is not None:
             grad += _load_fp32(d_joined + offsets, mask)
+        if stream_scale is not None:
+            grad *= stream_factor
         if d_residual is not None:
             tl.store(d_residual + offsets, grad, mask)
 
@@ -306,6 +315,7 @@ def add_norm_fwd(
         branch.scale,
         dropout_argument(dropout),
         residual,
+        branch.stream_scale,
         joined,
         _norm_argument(norm),
         norm.bias if norm else None,
@@ -360,6 +370,7 @@ def add_norm_bwd(
         d_joined,
         joined,
         _norm_argument(norm),
+        branch.stream_scale,
         branch.scale,
         _norm_argument(branch.norm),
         tuple(branch.blocks) if branch.blocks else None,

@@ -67,6 +67,8 @@ def add_norm_fwd_reference(
     x = _scale_and_drop(x, branch.scale, dropout)
     if residual is not None:
         x = x + residual
+    if branch.stream_scale is not None:
+        x = x * branch.stream_scale
     if joined is not None:
         x = joined.copy_(x).float()
     x = _norm_fwd(norm, x)
@@ -92,6 +94,8 @@ def add_norm_bwd_reference(
         d_residual, sums = _norm_bwd(norm, joined.float(), d_residual)
     if d_joined is not None:
         d_residual = d_residual + d_joined
+    if branch.stream_scale is not None:
+        d_residual = d_residual * branch.stream_scale
 
     d_branch = _scale_and_drop(d_residual, branch.scale, dropout)
     branch_sums = None

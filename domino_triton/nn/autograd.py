@@ -181,17 +181,19 @@ def _for_autograd(
 
 
 def _versions(program: Program) -> Versions:
-    return [(parameter._version, parameter.dtype) for parameter in program.call.parameters]
+    tensors = [*program.call.parameters, *program.module_buffers.values()]
+    return [(tensor._version, tensor.dtype) for tensor in tensors]
 
 
 def _refuse_changed_parameters(program: Program, before: Versions) -> None:
     now = _versions(program)
     if now == before:
         return
-    for parameter, old, new in zip(program.call.parameters, before, now, strict=True):
+    names = [program.setup.names[parameter] for parameter in program.call.parameters]
+    for name, old, new in zip([*names, *program.module_buffers], before, now, strict=True):
         if old != new:
             raise RuntimeError(
-                f"{program.setup.names[parameter]} was modified by an inplace operation, such as "
+                f"{name} was modified by an inplace operation, such as "
                 "an optimizer's step, a load, a cast or a new optimizer, between this forward pass "
                 "and its backward pass; call backward() first"
             )

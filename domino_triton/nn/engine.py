@@ -273,6 +273,11 @@ class Engine:
             self.options.overlap,
             self.options.recompute,
             self.errors.pending(),
+            [
+                buffer.data_ptr()
+                for sublayer in self.sublayers.values()
+                for buffer in sublayer.own_buffers().values()
+            ],
         )
 
     def _available(self, options: EngineOptions) -> EngineOptions:

@@ -27,7 +27,7 @@ class MLP(ParallelBlock[MLPContext]):
 
     With `gated`, activation(gate(...)) * up(...) goes down instead. `width` defaults to 4 * hidden.
     `activation` is "gelu_tanh", "gelu", "silu", "relu" or "relu2". `boundary` is any of `norm`,
-    `eps`, `residual_dropout`, `post_norm` and `residual_scale`.
+    `eps`, `residual_dropout`, `post_norm`, `residual_scale` and `layer_scale`.
     """
 
     context_type = MLPContext

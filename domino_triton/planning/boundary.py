@@ -1,6 +1,6 @@
 """The boundary between two sublayers: the sum over tp, the residual stream and the next norm.
 
-    residual = residual + dropout(scale * post_norm(sum of partials + bias))
+    residual = (residual + dropout(scale * post_norm(sum of partials + bias))) * layer_scalar
     normed = norm(residual)
 
 `BoundarySpec` says that as data, `FusedAddNorm` makes the one op that computes it, and `Boundary`
@@ -22,7 +22,7 @@ from torch import Tensor
 from ..kernels.add_norm import Branch, Norm
 from ..kernels.randomness import Dropout
 from ..scheduler.plan import COMM, Op
-from .op_context import DROPOUT_KEY, BoundFunction, OpContext, PartialGradient
+from .op_context import DROPOUT_KEY, BoundFunction, OpContext, PartialGradient, Read, module_buffer
 from .setup import Setup
 from .sublayer import RowFormat, Sublayer, gain_offset
 
@@ -52,6 +52,7 @@ class BoundarySpec:
     post_norm: NormSpec
     scale: float
     dropout: float
+    layer_scale: bool  # whether the earlier sublayer's `layer_scalar` multiplies the stream
     takes_residual: bool  # There is no stream before the first sublayer.
     gives_residual: bool  # No gradient of the stream comes from after the last.
     keeps_residual: bool  # A stream that is only handed on need not be stored.
@@ -76,6 +77,7 @@ class BoundarySpec:
             post_norm=NormSpec(before.post_norm, before.eps, before.post_norm_weight),
             scale=before.output_scale(),
             dropout=before.residual_dropout if before.training else 0.0,
+            layer_scale=before.layer_scale,
             takes_residual=not first,
             gives_residual=not last,
             keeps_residual=not after.replicated,
@@ -128,7 +130,7 @@ class FusedAddNorm:
             self._forward,
             summed=summed,
             bias=setup.stored(spec.bias),
-            post_norm_weight=setup.stored(spec.post_norm.weight),
+            branch=self._bound_branch(),
             key=DROPOUT_KEY if spec.dropout else None,
             residual=self.left.residual if spec.takes_residual else None,
             norm_weight=setup.stored(spec.norm.weight),
@@ -151,7 +153,7 @@ class FusedAddNorm:
             d_residual=right.d_residual if spec.gives_residual else None,
             norm_weight=left.setup.stored(spec.norm.weight),
             norm_bias=left.setup.stored(spec.norm.bias),
-            branch=self._forward_branch(),
+            branch=self._bound_branch(backward=True),
             writes=[
                 self.d_partial,
                 left.own_d_partial,
@@ -193,7 +195,7 @@ class FusedAddNorm:
         self,
         summed: Sequence[Tensor],
         bias: Tensor | None,
-        post_norm_weight: Tensor | None,
+        branch: Callable[[], Branch],
         key: Tensor | None,
         residual: Tensor | None,
         norm_weight: Tensor | None,
@@ -213,7 +215,7 @@ class FusedAddNorm:
             residual,
             new_residual,
             spec.norm.for_kernel(norm_weight, norm_bias),
-            self._branch(post_norm_weight),
+            branch(),
         )
         if new_residual is not None and self._covers_other_ranks:
             # A view would keep all the rows until the backward pass.
@@ -297,24 +299,25 @@ class FusedAddNorm:
     def _branch(
         self,
         weight: Tensor | None,
+        layer_scalar: Tensor | None,
         summed: Sequence[Tensor] = (),
         bias: Tensor | None = None,
     ) -> Branch:
-        """Returns the kernel's argument for the post-norm and the scale."""
+        """Returns the kernel's argument for the post-norm and the scales."""
         scale = None if self.spec.scale == 1 else self.spec.scale
-        return Branch(self.spec.post_norm.for_kernel(weight), scale, summed, bias)
+        return Branch(self.spec.post_norm.for_kernel(weight), scale, summed, bias, layer_scalar)
 
-    def _forward_branch(self) -> BoundFunction:
-        """Binds `_branch` for the backward op, which makes a post-norm's input again."""
+    def _bound_branch(self, backward: bool = False) -> BoundFunction:
+        """Binds `_branch` for an op. The backward one makes a post-norm's input again."""
         spec = self.spec
         left = self.left
-        if spec.post_norm.weight is None:
-            return BoundFunction(self._branch, {"weight": None})
-        reads = {
+        reads: dict[str, Read] = {
             "weight": left.setup.stored(spec.post_norm.weight),
-            "summed": _shards_of(left.partial) if self.on_shard else left.partial,
-            "bias": left.setup.stored(spec.bias),
+            "layer_scalar": module_buffer(left.name, "layer_scalar") if spec.layer_scale else None,
         }
+        if backward and spec.post_norm.weight is not None:
+            reads["summed"] = _shards_of(left.partial) if self.on_shard else left.partial
+            reads["bias"] = left.setup.stored(spec.bias)
         return BoundFunction(self._branch, reads)
 
 

@@ -203,6 +203,11 @@ class OpContext:
         return None if key is None else Dropout(p, key, 2 * number + stream, row)
 
 
+def module_buffer(sublayer: str, attribute: str) -> str:
+    """Names the buffer in which a plan has a tensor that a sublayer gave to `register_buffer`."""
+    return f"buffer {sublayer}.{attribute}"
+
+
 def _by_position(
     run: Callable[..., Any],
     reads: Mapping[str, Read],

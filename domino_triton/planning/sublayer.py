@@ -9,13 +9,15 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..scheduler.plan import Op
 from ..sharding.factory import ParameterFactory
+from ..sharding.record import placement_of
+from ..sharding.sharded_tensor import set_placement
 from .call import Inputs
 from .hook_refusals import MayRefuseHooks
 from .op_context import BackwardOp, OpContext, PartialGradient
@@ -58,13 +60,14 @@ class Sublayer(MayRefuseHooks, Generic[Context]):
     It is made with its options, gets this rank's parameters in `bind`, and is then asked for ops
     once for each program. Its keywords say what the boundaries do around it:
 
-        x + dropout(residual_scale * post_norm(sublayer(norm(x))))
+        (x + dropout(residual_scale * post_norm(sublayer(norm(x))))) * layer_scalar
 
     norm:             "rms", "rms+1" (whose gain is 1 + weight), "layer" or None.
     eps:              of all its norms.
     residual_dropout: the probability of that dropout.
     post_norm:        "rms", "rms+1" or None.
     residual_scale:   a positive factor.
+    layer_scale:      whether it has `layer_scalar`, an fp32 buffer of one value that starts as 1.
     """
 
     # Where its buffers are declared.
@@ -81,6 +84,7 @@ class Sublayer(MayRefuseHooks, Generic[Context]):
     norm_weight: Tensor | None  # [hidden], as are the next two
     norm_bias: Tensor | None
     post_norm_weight: Tensor | None
+    layer_scalar: Tensor  # [1], only with `layer_scale`
 
     def __init__(
         self,
@@ -91,6 +95,7 @@ class Sublayer(MayRefuseHooks, Generic[Context]):
         residual_dropout: float = 0.0,
         post_norm: str | None = None,
         residual_scale: float = 1.0,
+        layer_scale: bool = False,
     ) -> None:
         super().__init__()
         check_sizes(hidden=hidden)
@@ -98,12 +103,18 @@ class Sublayer(MayRefuseHooks, Generic[Context]):
         _check_norm("norm", norm, NORMS)
         _check_norm("post_norm", post_norm, POST_NORMS)
         check_probability("residual_dropout", residual_dropout)
+        if not isinstance(layer_scale, bool):
+            raise TypeError(
+                f"layer_scale={layer_scale!r} is not True or False; "
+                "the factor itself is the buffer layer_scalar"
+            )
         self.hidden = hidden
         self.norm = norm
         self.eps = eps
         self.residual_dropout = residual_dropout
         self.post_norm = post_norm
         self.residual_scale = residual_scale
+        self.layer_scale = layer_scale
         self.bound = False
         for name in "norm_weight", "norm_bias", "post_norm_weight":
             self.register_parameter(name, None)
@@ -118,6 +129,7 @@ class Sublayer(MayRefuseHooks, Generic[Context]):
             "residual_dropout": self.residual_dropout,
             "post_norm": self.post_norm,
             "residual_scale": self.residual_scale,
+            "layer_scale": self.layer_scale,
         }
 
     def bind(self, factory: ParameterFactory) -> None:
@@ -135,6 +147,8 @@ class Sublayer(MayRefuseHooks, Generic[Context]):
         if self.post_norm:
             initial = 1 - gain_offset(self.post_norm)
             self.post_norm_weight = factory.replicated("post_norm.weight", self.hidden, initial)
+        if self.layer_scale:
+            self.register_buffer("layer_scalar", factory.buffer("layer_scalar", 1, 1.0))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"{type(self).__name__} runs only inside a dt.nn.Stack")
@@ -168,6 +182,38 @@ class Sublayer(MayRefuseHooks, Generic[Context]):
         If so, it returns `sum(gradient, tp)`, which totals those rows in place.
         """
         return None
+
+    # Its torch buffers. One from `factory.buffer` stays in fp32, and keeps its placement.
+
+    def own_buffers(self) -> dict[str, Tensor]:
+        """Returns them by attribute. Graphs follow their memory, and an op may read it."""
+        return {name: buffer for name, buffer in self._buffers.items() if buffer is not None}
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """torch calls it for an assignment too, as in `load_state_dict(assign=True)`."""
+        old = self._buffers.get(name)
+        if old is not None and tensor is not old and placement_of(old) is not None:
+            if tensor is None or tensor.shape != old.shape:
+                given = None if tensor is None else list(tensor.shape)
+                raise ValueError(f"{name} is {list(old.shape)}, and cannot take {given}")
+            tensor = _in_place_of(old, tensor, old.device)
+        super().register_buffer(name, tensor, persistent)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`Module.to` and its like call it. They may move such a buffer, but do not round it."""
+        before = self.own_buffers()
+        super()._apply(fn, recurse)
+        for name, new in self.own_buffers().items():
+            old = before[name]
+            if new is old or placement_of(old) is None:
+                continue
+            if new.dtype == old.dtype:
+                self._buffers[name] = _in_place_of(old, new, new.device)
+            elif new.device == old.device:
+                self._buffers[name] = old
+            else:
+                self._buffers[name] = _in_place_of(old, old, new.device)
+        return self
 
     # What the boundaries ask.
 
@@ -250,6 +296,15 @@ class Sublayer(MayRefuseHooks, Generic[Context]):
     def weight_gradients(self, ctx: Context) -> list[PartialGradient]:
         """Returns the chunk's terms of the gradients. Any that need only `d_partial` come first."""
         return []
+
+
+def _in_place_of(buffer: Tensor, values: Tensor, device: torch.device) -> Tensor:
+    """Returns a copy of the values with the buffer's type and placement."""
+    copy = values.detach().to(device, buffer.dtype, copy=True)
+    placement = placement_of(buffer)
+    assert placement is not None
+    set_placement(copy, placement)
+    return copy
 
 
 def gain_offset(norm: str | None) -> float:

@@ -108,6 +108,28 @@ def test_a_boundary_with_a_norm_and_a_scale_on_its_branch(suite, dtype, normed, 
 
 
 @suites
+@pytest.mark.parametrize(("dtype", "normed"), [(torch.float32, False), (torch.bfloat16, True)])
+def test_a_boundary_that_scales_the_stream(suite, dtype, normed):
+    partial, residual, d_out, d_joined = normal(4, 16, 100, dtype=dtype)
+    weight, post = (normal(100, dtype=dtype) for _ in range(2))
+    norm = Norm(weight, None, 1e-5, False)
+    branch = Branch(stream_scale=torch.full((1,), -0.3, device=DEVICE))
+    if normed:
+        branch = branch._replace(norm=Norm(post, None, 0.1, False), blocks=[partial])
+    out, joined, d_partial = poisoned(3, 16, 100, dtype=dtype)
+    suite.add_norm_fwd([partial], out, None, None, residual, joined, norm, branch)
+    got = suite.add_norm_bwd([d_out], d_partial, joined, None, d_joined, norm, branch)
+
+    x, r, w = leaves(partial, residual, weight)
+    total = -0.3 * (r + (F.rms_norm(x, [100], post.double(), 0.1) if normed else x))
+    want = F.rms_norm(total, [100], w, 1e-5)
+    torch.autograd.backward([want, total], [d_out.double(), d_joined.double()])
+    for pair in (out, want), (joined, total), (d_partial, x.grad), (got.residual, r.grad):
+        assert_close(*pair)
+    assert_close(got.sums[0].sum(0), w.grad, ROUNDING[dtype])
+
+
+@suites
 @dtypes
 def test_a_layer_norms_gradient_far_from_zero(suite, dtype):
     joined, d_out = normal(2, 5, 700, dtype=dtype)
