@@ -99,7 +99,7 @@ def test_references_to_the_source_name_real_files_and_definitions(name):
 def test_the_guide_to_adding_a_family_shows_a_real_entry():
     snippets = blocks(DOCS / "contributing.md", "py(?:thon)?")
     (granite,) = [snippet for snippet in snippets if "GraniteForCausalLM" in snippet]
-    assert granite in (ROOT / "domino_triton/models/families.py").read_text("utf-8")
+    assert granite in (ROOT / "domino_triton/models/tables/dense.py").read_text("utf-8")
 
 
 def test_the_models_page_has_every_family_and_preset():

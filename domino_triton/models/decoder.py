@@ -54,6 +54,7 @@ class Decoder:
     State:
         embedding, layers, head  This rank's shards. They are registered on `module`, the model
                                  that users see, and their placements have transformers' names.
+        experts                  Those sublayers of the layers that have a router.
         engine                   Runs them.
         hooks                    Finds the hooks on the layers and on the embedding's matrix.
         input_requires_grad      Whether the tensors that hooks get need a gradient, even behind
@@ -90,9 +91,9 @@ class Decoder:
         self.embedding = embedding
         self.layers = [family.make_layer(config, n) for n in range(config.num_hidden_layers)]
         self.head: Any = family.make_head(config)
-        self.has_experts = any(
-            isinstance(sublayer, Experts) for layer in self.layers for sublayer in layer.values()
-        )
+        self.experts = [
+            each for layer in self.layers for each in layer.values() if isinstance(each, Experts)
+        ]
         self._make_parameters(dtype, deferred=options.shard_weights and ranks.dp.size > 1)
 
         self.tied_names: dict[str, str] = {}
@@ -120,6 +121,16 @@ class Decoder:
     def sublayers(self) -> list[Sublayer]:
         """All of them in order, from the embedding to the head."""
         return list(self.engine.sublayers.values())
+
+    @property
+    def has_experts(self) -> bool:
+        return bool(self.experts)
+
+    @property
+    def buffers(self) -> list[Tensor]:
+        """The sublayers' own: they are saved with the weights, and have no gradient."""
+        held = (buffer for each in self.sublayers for buffer in each.buffers(recurse=False))
+        return [buffer for buffer in held if placement_of(buffer)]
 
     @property
     def vocabulary_ends(self) -> dict[str, Any]:
@@ -219,32 +230,32 @@ class Decoder:
         for number, layer in enumerate(self.layers):
             for role, sublayer in layer.items():
                 sublayer.bind(factory)
-                for parameter in sublayer.parameters():
-                    self._rename(parameter, role, self.family.layer_prefix.format(number))
+                for tensor in *sublayer.parameters(), *sublayer.buffers():
+                    self._rename(tensor, role, self.family.layer_prefix.format(number))
         for role, end in ("embedding", self.embedding), ("head", self.head):
             end.bind(factory)
             for parameter in end.parameters():
                 self._rename(parameter, role, prefix="")
 
-    def _rename(self, parameter: Tensor, role: str, prefix: str) -> None:
-        """Gives a parameter's pieces the names and the layout that transformers has for them."""
+    def _rename(self, tensor: Tensor, role: str, prefix: str) -> None:
+        """Gives a tensor's pieces the names and the layout that transformers has for them."""
         family = self.family
-        placement = placement_of(parameter)
+        placement = placement_of(tensor)
         assert placement is not None
         their_names = {}
         offsets = {}  # of each of our tensors, within transformers' tensor
         lengths = Counter[str]()  # of transformers' tensors
         std = placement.std
         for name, length in {piece.name: piece.length for piece in placement.pieces}.items():
-            module, _, ending = f"{role}.{name}".rpartition(".")
-            theirs = prefix + family.names[module]
-            if not holds_experts(parameter):  # Stacked experts are a parameter, and not a module.
-                theirs += f".{ending}"
+            ours = f"{role}.{name}"
+            theirs = prefix + family.name_of(role, name)
             their_names[name] = theirs
             offsets[name] = lengths[theirs]
             lengths[theirs] += length
-            if module in family.scaled:
+            if ours.rpartition(".")[0] in family.scaled:
                 std = placement.std * (2 * len(self.layers)) ** -0.5
+            if ours in family.initial_std:
+                std = getattr(self.config, family.initial_std[ours])
         pieces = tuple(
             piece._replace(
                 name=their_names[piece.name],
@@ -253,8 +264,11 @@ class Decoder:
             )
             for piece in placement.pieces
         )
-        transposed = family.transposed and bool(prefix) and parameter.ndim == 2
-        set_placement(parameter, replace(placement, pieces=pieces, transposed=transposed, std=std))
+        if holds_experts(tensor):
+            transposed = family.transposed_experts
+        else:
+            transposed = family.transposed and bool(prefix) and tensor.ndim == 2
+        set_placement(tensor, replace(placement, pieces=pieces, transposed=transposed, std=std))
 
 
 def check_ids(name: str, ids: Tensor, shape: torch.Size) -> None:

@@ -1,4 +1,4 @@
-"""What a family's table holds, and how it becomes sublayers. The tables are in families.py."""
+"""What a family's table holds, and how it becomes sublayers. The tables are in tables/."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -69,8 +69,16 @@ class Family:
     norms: Options
     # Options of every sublayer of the layers.
     layers: Options = field(default_factory=dict)
-    # Settings of the config for which we support one value only.
+    # Whole names, for the tensors whose own name differs too, and not only their module's.
+    tensor_names: Mapping[str, str] = field(default_factory=dict)
+    # Settings of the config for which we support one value only, or a tuple of values.
     required: Mapping[str, Any] = field(default_factory=dict)
+    # Settings that the config's `per_layer_config` may change.
+    per_layer: tuple[str, ...] = ()
+    # Whether transformers adds the experts' balancing loss when it returns the router logits.
+    aux_loss: bool = True
+    # Whether what transformers returns as the router logits is their softmax.
+    returns_probabilities: bool = False
     # Whether the head has a row for each token, so that it can be tied and resized.
     vocabulary_head: bool = True
     # peft's name for what the head does.
@@ -82,6 +90,10 @@ class Family:
     lora_targets: tuple[str, ...] = ("q_proj", "v_proj")
     # Whether the layers' matrices are stored [in, out].
     transposed: bool = False
+    # Whether the experts' are, both in the files and in transformers' model.
+    transposed_experts: bool = False
+    # The tensors that start random in their own way, with the setting that has their deviation.
+    initial_std: Mapping[str, str] = field(default_factory=dict)
     # The modules whose initial values are smaller by sqrt(2 * layers).
     scaled: tuple[str, ...] = ()
     # Endings of stored tensors that are not weights.
@@ -113,6 +125,16 @@ class Family:
     def owns(self, name: str) -> bool:
         """Whether a tensor of that name is the model's own, and not one that a user attached."""
         return name.startswith((self.base, f"{self.names['head']}."))
+
+    def name_of(self, role: str, name: str) -> str:
+        """Returns transformers' name for a sublayer's tensor, without the layer's prefix."""
+        ours = f"{role}.{name}"
+        if ours in self.tensor_names:
+            return self.tensor_names[ours]
+        module, _, ending = ours.rpartition(".")
+        if name.startswith("experts."):  # Stacked experts are parameters, and not modules.
+            return self.names[module] + ("_bias" if ending == "bias" else "")
+        return f"{self.names[module]}.{ending}"
 
     def reads(self, setting: str) -> bool:
         """Whether a block takes that field of the config as an option."""

@@ -121,7 +121,7 @@ class Model(ShardedModule):
 
     def prenamed_tensors(self) -> set[Tensor]:
         """The tensors whose placements have transformers' names, in place of their paths here."""
-        return peft_methods.base_and_adapter_parameters(self.decoder)
+        return {*peft_methods.base_and_adapter_parameters(self.decoder), *self.decoder.buffers}
 
     def no_sync(self) -> AbstractContextManager[None]:
         """A context in which gradients stay on this dp rank, until a backward pass outside it."""

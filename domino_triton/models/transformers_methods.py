@@ -63,6 +63,9 @@ def stream_weights(decoder: Decoder) -> Iterator[tuple[str, Tensor]]:
         shards = adapter.merged_weights(decoder)
     for shard, placement in shards:
         yield from gather_full(shard, placement, decoder.ranks.tp)
+    placed = placements(decoder.module, buffers=True)
+    for buffer in decoder.buffers:
+        yield from gather_full(buffer, placed[buffer], decoder.ranks.tp)
 
 
 def save_pretrained(
