@@ -33,7 +33,7 @@ from .randomness import Dropout, drop, dropout_argument, row_seeds
 class Norm(NamedTuple):
     """A LayerNorm or an RMSNorm over the hidden size."""
 
-    weight: Tensor  # [H]
+    weight: Tensor | None  # [H]. Without one, an RMSNorm of the stream has no gain.
     bias: Tensor | None  # [H]
     eps: float
     centred: bool  # LayerNorm; otherwise RMSNorm
@@ -94,8 +94,12 @@ def _two_means(a: tl.tensor, b: tl.tensor, H: tl.constexpr) -> tl.tuple:
 def _rms_norm(x: tl.tensor, norm: tl.tuple, columns: tl.tensor, H: tl.constexpr) -> tl.tensor:
     weight, eps, offset = norm
     rstd = tl.rsqrt(tl.sum(x * x) / H + eps)
-    gain = _load_fp32(weight + columns, columns < H) + offset
-    return x * (rstd * gain)
+    if weight is None:
+        normed = x * rstd
+    else:
+        gain = _load_fp32(weight + columns, columns < H) + offset
+        normed = x * (rstd * gain)
+    return normed
 
 
 @triton.jit
@@ -221,7 +225,7 @@ def _add_norm_bwd_kernel(
     d_residual: tl.tensor,  # [T, H], written
     out: tl.tensor,  # [T, H], written: the input's gradient
     fp8_out: tl.tuple,  # [T, H], written: the same
-    sums: tl.tensor,  # fp32 [1 or 2, P, H], written
+    sums: tl.tensor,  # fp32 [1 or 2, P, H], written. None unless the norm has a weight.
     branch_sums: tl.tensor,  # fp32 [P, H], written
     T: tl.tensor,
     CENTRED: tl.constexpr,
@@ -239,8 +243,10 @@ def _add_norm_bwd_kernel(
     d_norm_bias = tl.zeros((BLOCK,), tl.float32)
     d_branch_weight = tl.zeros((BLOCK,), tl.float32)
     if norm is not None:
-        weight_ptr, eps, offset = norm
-        weight = tl.load(weight_ptr + columns, mask, 0.0)
+        eps = norm[1]
+    if sums is not None:
+        weight = tl.load(norm[0] + columns, mask, 0.0)
+        offset = norm[2]
     if branch_norm is not None:
         branch_weight_ptr, branch_eps, branch_offset = branch_norm
         branch_weight = tl.load(branch_weight_ptr + columns, mask, 0.0)
@@ -254,7 +260,9 @@ def _add_norm_bwd_kernel(
         grad = _load_row(d_blocks, row, columns, H, WIDTH)
         if norm is not None:
             x = _load_fp32(joined + offsets, mask)
-            wdy = grad * (weight.to(tl.float32) + offset)
+            wdy = grad
+            if sums is not None:
+                wdy *= weight.to(tl.float32) + offset
             d_norm_bias += grad
             grad, row_d_weight = _norm_bwd(x, grad, wdy, mask, eps, CENTRED, ROUNDED, H)
             d_weight += row_d_weight
@@ -282,14 +290,14 @@ def _add_norm_bwd_kernel(
 
     if branch_norm is not None:
         tl.store(branch_sums + tl.program_id(0) * H + columns, d_branch_weight, mask)
-    if norm is not None:
+    if sums is not None:
         tl.store(sums + tl.program_id(0) * H + columns, d_weight, mask)
         if HAS_NORM_BIAS:
             bias_row = tl.num_programs(0) + tl.program_id(0)
             tl.store(sums + bias_row * H + columns, d_norm_bias, mask)
 
 
-def _norm_argument(norm: Norm | None) -> tuple[Tensor, float, float] | None:
+def _norm_argument(norm: Norm | None) -> tuple[Tensor | None, float, float] | None:
     return None if norm is None else (norm.weight, norm.eps, norm.offset)
 
 
@@ -351,7 +359,7 @@ def add_norm_bwd(
     if not branch_is_identity or out.dtype != joined.dtype:
         d_residual = torch.empty_like(joined)
     sums = None
-    if norm is not None:
+    if norm is not None and norm.weight is not None:
         sums = out.new_empty(2 if has_norm_bias else 1, programs, H, dtype=torch.float32)
     branch_sums = None
     if branch.norm is not None:

@@ -28,11 +28,15 @@ def _scale_and_drop(x: Tensor, scale: float | None, dropout: Dropout | None) -> 
     return x * dropout_factors(dropout, rows[:, None], columns)
 
 
+def _gain(norm: Norm) -> Tensor | None:
+    return None if norm.weight is None else norm.weight.float() + norm.offset
+
+
 def _norm_fwd(norm: Norm | None, x: Tensor) -> Tensor:
     if norm is None:
         return x
     function = F.layer_norm if norm.centred else F.rms_norm
-    x = function(x, x.shape[1:], norm.weight.float() + norm.offset, eps=norm.eps)
+    x = function(x, x.shape[1:], _gain(norm), eps=norm.eps)
     return x if norm.bias is None else x + norm.bias
 
 
@@ -46,7 +50,8 @@ def _norm_bwd(norm: Norm, x: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
     if norm.bias is not None:
         sums.append(dy.sum(0))
 
-    wdy = dy * (norm.weight.float() + norm.offset)
+    gain = _gain(norm)
+    wdy = dy if gain is None else dy * gain
     dx = wdy - x_hat * (wdy * x_hat).mean(1, keepdim=True)
     if norm.centred:
         dx -= wdy.mean(1, keepdim=True)
@@ -92,6 +97,8 @@ def add_norm_bwd_reference(
     sums = None
     if norm is not None:
         d_residual, sums = _norm_bwd(norm, joined.float(), d_residual)
+        if norm.weight is None:
+            sums = None
     if d_joined is not None:
         d_residual = d_residual + d_joined
     if branch.stream_scale is not None:

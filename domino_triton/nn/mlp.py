@@ -1,5 +1,6 @@
 """The feed-forward sublayer."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -10,8 +11,9 @@ from ..planning.op_context import Buffer, OpContext, PartialGradient
 from ..planning.sublayer import check_sizes
 from ..scheduler.plan import Op
 from ..sharding.factory import ParameterFactory
+from ..sharding.placement import Piece
 from .parallel_block import ParallelBlock
-from .projection import EpilogueOutput, Multiply, ops_by_columns
+from .projection import EpilogueOutput, Multiply, Projection, ops_by_columns
 
 
 class MLPContext(OpContext):
@@ -53,37 +55,61 @@ class MLP(ParallelBlock[MLPContext]):
 
     def bind(self, factory: ParameterFactory) -> None:
         super().bind(factory)
-        down = factory.cut("down.weight", self.width, "MLP columns")
-        names = ["gate.weight", "up.weight"] if self.activation.gated else ["up.weight"]
-        rows = [down._replace(name=name) for name in names]
+        rows, down = feed_forward_pieces(factory, self.width, self.activation.gated)
         self.in_weight = factory.matrix(rows, self.hidden)
         self.in_bias = factory.bias(rows) if self.biased else None
         self.out_weight = factory.matrix([down], self.hidden, dim=1)
         self.out_bias = factory.replicated("down.bias", self.hidden) if self.biased else None
 
     def epilogue_outputs(self, ctx: MLPContext) -> list[EpilogueOutput]:
-        up = self.projections["in"]
-        down = self.projections["out"]
+        return self._ops.epilogue_outputs(ctx)
+
+    def inner_ops(self, ctx: MLPContext) -> list[Op]:
+        return self._ops.inner_ops(ctx)
+
+    def outer_ops(self, ctx: MLPContext) -> list[Op]:
+        return self._ops.outer_ops(ctx)
+
+    def backward_ops(self, ctx: MLPContext) -> list[Op]:
+        return self._ops.backward_ops(ctx)
+
+    def weight_gradients(self, ctx: MLPContext) -> list[PartialGradient]:
+        return self._ops.weight_gradients(ctx)
+
+    @property
+    def _ops(self) -> "FeedForward":
+        return FeedForward(self.projections["in"], self.projections["out"], self.activation)
+
+
+@dataclass(frozen=True)
+class FeedForward:
+    """Lists an MLP's ops, for any sublayer that has its two projections."""
+
+    up: Projection
+    down: Projection
+    activation: Activation
+
+    def epilogue_outputs(self, ctx: MLPContext) -> list[EpilogueOutput]:
         return [
-            EpilogueOutput(ctx.normed, ctx.activation, down.shape[1], reader=down),
-            EpilogueOutput(ctx.d_partial, ctx.d_pre_activation, up.shape[0], reader=up),
+            EpilogueOutput(ctx.normed, ctx.activation, self.down.shape[1], reader=self.down),
+            EpilogueOutput(ctx.d_partial, ctx.d_pre_activation, self.up.shape[0], reader=self.up),
         ]
 
     def inner_ops(self, ctx: MLPContext) -> list[Op]:
-        pre_activation_width = self.projections["in"].shape[0]
-        activation_width = self.projections["out"].shape[1]
+        pre_activation_width = self.up.shape[0]
+        activation_width = self.down.shape[1]
 
         def activate(up: Multiply) -> tuple[Tensor, Tensor]:
             pre_activation = ctx.empty(pre_activation_width)
             epilogue = Activate(self.activation, pre_activation)
             return pre_activation, up(ctx.empty(activation_width), epilogue)
 
-        up = self.projections["in"].forward(ctx, ctx.normed)
+        up = self.up.forward(ctx, ctx.normed)
         op = ctx.op("up", activate, up=up, writes=[ctx.pre_activation, ctx.activation])
         return [*up.prerequisites, op]
 
     def outer_ops(self, ctx: MLPContext) -> list[Op]:
-        down = self.projections["out"].forward(ctx, ctx.activation)
+        down = self.down.forward(ctx, ctx.activation)
         return ops_by_columns(ctx, "output", down, ctx.partial)
 
     def backward_ops(self, ctx: MLPContext) -> list[Op]:
@@ -91,8 +117,8 @@ class MLP(ParallelBlock[MLPContext]):
             out = pre_activation.new_empty(pre_activation.shape)
             return down(out, ActivateGradient(self.activation, pre_activation))
 
-        down = self.projections["out"].input_gradient(ctx, ctx.d_partial)
-        up = self.projections["in"].input_gradient(ctx, ctx.d_pre_activation)
+        down = self.down.input_gradient(ctx, ctx.d_partial)
+        up = self.up.input_gradient(ctx, ctx.d_pre_activation)
         gradient = ctx.op(
             "activation gradient",
             differentiate,
@@ -108,9 +134,20 @@ class MLP(ParallelBlock[MLPContext]):
 
     def weight_gradients(self, ctx: MLPContext) -> list[PartialGradient]:
         return [
-            *self.projections["out"].weight_gradients(ctx, dy=ctx.d_partial, x=ctx.activation),
-            *self.projections["in"].weight_gradients(ctx, dy=ctx.d_pre_activation, x=ctx.normed),
+            *self.down.weight_gradients(ctx, dy=ctx.d_partial, x=ctx.activation),
+            *self.up.weight_gradients(ctx, dy=ctx.d_pre_activation, x=ctx.normed),
         ]
+
+
+def feed_forward_pieces(
+    factory: ParameterFactory,
+    width: int,
+    gated: bool,
+) -> tuple[list[Piece], Piece]:
+    """Returns this rank's rows of an MLP's first matrix, and its columns of the second."""
+    down = factory.cut("down.weight", width, "MLP columns")
+    names = ["gate.weight", "up.weight"] if gated else ["up.weight"]
+    return [down._replace(name=name) for name in names], down
 
 
 def check_activation(activation: str) -> None:

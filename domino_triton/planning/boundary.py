@@ -8,9 +8,11 @@ puts the collectives around that op:
 
     sharded      reduce-scatter, the op on 1/tp of the rows, all-gather; all on the comm lane
     all-reduce   all-reduce on the comm lane; the op on all rows, on the chunk's compute lane
+
+An output of several terms has the ops of `Summands` on the earlier sublayer's side of that op.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
@@ -19,28 +21,13 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ..kernels.add_norm import Branch, Norm
+from ..kernels.add_norm import Branch
 from ..kernels.randomness import Dropout
 from ..scheduler.plan import COMM, Op
 from .op_context import DROPOUT_KEY, BoundFunction, OpContext, PartialGradient, Read, module_buffer
 from .setup import Setup
-from .sublayer import RowFormat, Sublayer, gain_offset
-
-
-@dataclass(frozen=True, eq=False)
-class NormSpec:
-    """A norm at a boundary. With a `kind` of None there is none."""
-
-    kind: str | None
-    eps: float
-    weight: Tensor | None
-    bias: Tensor | None = None
-
-    def for_kernel(self, weight: Tensor | None, bias: Tensor | None = None) -> Norm | None:
-        """Returns the kernel's argument, given the parameters' values as an op has read them."""
-        if weight is None:
-            return None
-        return Norm(weight, bias, self.eps, self.kind == "layer", gain_offset(self.kind))
+from .sublayer import NormSpec, RowFormat, Sublayer
+from .summands import Summands
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -48,6 +35,7 @@ class BoundarySpec:
     """What is done to the rows between two sublayers, wherever they are at the time."""
 
     hidden: int
+    summands: Mapping[str, NormSpec]
     bias: Tensor | None
     post_norm: NormSpec
     scale: float
@@ -73,6 +61,7 @@ class BoundarySpec:
     ) -> Self:
         return cls(
             hidden=after.hidden,
+            summands=before.summands(),
             bias=before.output_bias(),
             post_norm=NormSpec(before.post_norm, before.eps, before.post_norm_weight),
             scale=before.output_scale(),
@@ -81,7 +70,7 @@ class BoundarySpec:
             takes_residual=not first,
             gives_residual=not last,
             keeps_residual=not after.replicated,
-            norm=NormSpec(after.norm, after.eps, after.norm_weight, after.norm_bias),
+            norm=after.input_norm(),
             input_format=after.input_format(setup),
             gradient_format=before.gradient_format(setup),
             sums_forward=not before.replicated,
@@ -90,7 +79,8 @@ class BoundarySpec:
 
     def row_parameters(self) -> list[Tensor | None]:
         """Returns the parameters whose gradients come from the rows that this rank works on."""
-        return [self.norm.weight, self.norm.bias, self.post_norm.weight]
+        inner = [norm.weight for norm in self.summands.values()]
+        return [self.norm.weight, self.norm.bias, self.post_norm.weight, *inner]
 
 
 def _shards_of(partials: Sequence[str]) -> list[str]:
@@ -118,8 +108,14 @@ class FusedAddNorm:
 
     @property
     def d_partial(self) -> str:
-        """The full buffer that the backward op writes."""
+        """The full buffer that the backward op writes. For summands it has only the op's rows."""
+        if self.spec.summands:
+            return self.left.d_merged
         return self.spec.gradient_format.buffer(self.left.d_partial)
+
+    @property
+    def lane(self) -> str:
+        return COMM if self.on_shard else self.left.chunk.lane
 
     def forward_op(self, summed: Sequence[str]) -> Op:
         """Returns the op that writes the later sublayer's `normed` and `residual`."""
@@ -136,7 +132,7 @@ class FusedAddNorm:
             norm_weight=setup.stored(spec.norm.weight),
             norm_bias=setup.stored(spec.norm.bias),
             writes=[self.normed, self.right.residual],
-            lane=self._lane,
+            lane=self.lane,
         )
 
     def backward_op(self, summed: Sequence[str]) -> Op:
@@ -161,7 +157,7 @@ class FusedAddNorm:
                 right.norm_sums,
                 left.post_norm_sums,
             ],
-            lane=self._lane,
+            lane=self.lane,
         )
 
     def renormalise_op(self) -> Op:
@@ -174,7 +170,7 @@ class FusedAddNorm:
             norm_weight=setup.stored(self.spec.norm.weight),
             norm_bias=setup.stored(self.spec.norm.bias),
             writes=[self.normed],
-            lane=self._lane,
+            lane=self.lane,
         )
 
     def weight_gradients(self) -> list[PartialGradient]:
@@ -234,15 +230,19 @@ class FusedAddNorm:
     ) -> tuple[Tensor | None, ...]:
         row_format = self.spec.gradient_format
         setup = self.left.setup
-        full, out = self._allocate(row_format)
         encoded = None
         own_rows = None
-        if row_format.encoded:
+        if self.spec.summands:
+            out = self._rows_like(summed[0], row_format.dtype)
+            full = out
+        elif row_format.encoded:
             # The kernel writes plain rows too. They serve a bias's gradient, and most often as the
             # residual's.
-            encoded = out
+            full, encoded = self._allocate(row_format)
             out = self._rows_like(summed[0], row_format.dtype)
             own_rows = out if self.on_shard else setup.tp.shard(out)
+        else:
+            full, out = self._allocate(row_format)
         gradients = setup.kernels.add_norm_bwd(
             summed,
             out,
@@ -268,10 +268,6 @@ class FusedAddNorm:
         norm = self.spec.norm.for_kernel(norm_weight, norm_bias)
         self.right.setup.kernels.add_norm_fwd([residual], out, norm=norm)
         return full
-
-    @property
-    def _lane(self) -> str:
-        return COMM if self.on_shard else self.left.chunk.lane
 
     @property
     def _covers_other_ranks(self) -> bool:
@@ -316,7 +312,8 @@ class FusedAddNorm:
             "layer_scalar": module_buffer(left.name, "layer_scalar") if spec.layer_scale else None,
         }
         if backward and spec.post_norm.weight is not None:
-            reads["summed"] = _shards_of(left.partial) if self.on_shard else left.partial
+            summed = _shards_of(left.partial) if self.on_shard else left.partial
+            reads["summed"] = [left.merged] if spec.summands else summed
             reads["bias"] = left.setup.stored(spec.bias)
         return BoundFunction(self._branch, reads)
 
@@ -339,25 +336,43 @@ class Boundary:
     @cached_property
     def forward(self) -> Crossing:
         add_norm = self._add_norm(self._on_shard(self.spec.sums_forward))
+        summands = self._summands
+
+        def make_ops(summed: Sequence[str]) -> list[Op]:
+            if summands is None:
+                return [add_norm.forward_op(summed)]
+            return [summands.forward_op(summed), add_norm.forward_op([self.left.merged])]
+
         return self._cross(
             "forward",
             self.left,
-            partials=self.left.partial,
+            partials=summands.partials if summands else self.left.partial,
             sums=self.spec.sums_forward,
-            make_op=add_norm.forward_op,
-            full=add_norm.normed,
+            make_ops=make_ops,
+            full=[add_norm.normed],
         )
 
     @cached_property
     def backward(self) -> Crossing:
         add_norm = self._add_norm(self._on_shard(self.spec.sums_backward))
+        summands = self._summands
+
+        def make_ops(summed: Sequence[str]) -> list[Op]:
+            ops = [add_norm.backward_op(summed)]
+            if summands is None:
+                return ops
+            partials = summands.partials
+            return ops + summands.backward_ops(
+                _shards_of(partials) if summands.on_shard else partials
+            )
+
         return self._cross(
             "backward",
             self.right,
             partials=self.right.d_normed,
             sums=self.spec.sums_backward,
-            make_op=add_norm.backward_op,
-            full=add_norm.d_partial,
+            make_ops=make_ops,
+            full=summands.d_partials if summands else [add_norm.d_partial],
         )
 
     def regather(self) -> list[Op]:
@@ -370,7 +385,21 @@ class Boundary:
         return ops
 
     def weight_gradients(self) -> list[PartialGradient]:
-        return self._add_norm(self.left.setup.sharded).weight_gradients()
+        terms = self._add_norm(self.left.setup.sharded).weight_gradients()
+        return terms + self._summands.weight_gradients() if self._summands else terms
+
+    @cached_property
+    def _summands(self) -> Summands | None:
+        if not self.spec.summands:
+            return None
+        sharded = self.left.setup.sharded
+        return Summands(
+            norms=self.spec.summands,
+            gradient_format=self.spec.gradient_format,
+            ctx=self.left,
+            on_shard=sharded,
+            lane=self._add_norm(sharded).lane,
+        )
 
     def _add_norm(self, on_shard: bool) -> FusedAddNorm:
         return FusedAddNorm(self.spec, self.left, self.right, on_shard)
@@ -379,9 +408,10 @@ class Boundary:
         """Whether the fused op works on this rank's rows alone.
 
         Rows that need no sum are cheapest to take whole. But a post-norm's backward pass needs the
-        rows that its forward pass had, which behind a sum were this rank's.
+        rows that its forward pass had, which behind a sum were this rank's. So does a summand's.
         """
-        return self.left.setup.sharded and (sums or self.spec.post_norm.kind is not None)
+        post_normed = self.spec.post_norm.kind is not None or bool(self.spec.summands)
+        return self.left.setup.sharded and (sums or post_normed)
 
     def _cross(
         self,
@@ -390,10 +420,10 @@ class Boundary:
         *,
         partials: Sequence[str],
         sums: bool,
-        make_op: Callable[[Sequence[str]], Op],
-        full: str,
+        make_ops: Callable[[Sequence[str]], list[Op]],
+        full: Sequence[str],
     ) -> Crossing:
-        """Returns the ops from `ctx`'s `partials` to the buffer `full`."""
+        """Returns the ops from `ctx`'s `partials` to the buffers in `full`."""
         tp = ctx.setup.tp
         send = []
         if not self._on_shard(sums):
@@ -401,7 +431,7 @@ class Boundary:
                 name = f"{direction} all_reduce"
                 for each in partials:
                     send.append(ctx.op(name, tp.all_reduce, partial=each, writes=[each], lane=COMM))
-            return Crossing(send, [make_op(partials)])
+            return Crossing(send, make_ops(partials))
 
         shards = _shards_of(partials)
         for each, shard in zip(partials, shards, strict=True):
@@ -411,8 +441,8 @@ class Boundary:
             else:
                 op = ctx.op(f"{direction} own rows", tp.shard, full=each, writes=[shard], lane=COMM)
             send.append(op)
-        send.append(make_op(shards))
-        send.append(_all_gather(ctx, direction, full))
+        send += make_ops(shards)
+        send += [_all_gather(ctx, direction, each) for each in full]
         return Crossing(send, [])
 
 

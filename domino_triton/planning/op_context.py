@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from inspect import ismethod
 from operator import itemgetter
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -124,6 +124,8 @@ class OpContext:
     d_residual = Buffer()  # [own rows, hidden]
     norm_sums = Buffer()  # fp32 [1 or 2, any, hidden]: terms of the norm's two gradients
     post_norm_sums = Buffer()  # fp32 [any, hidden]
+    merged = Buffer()  # [own rows, hidden]: the sum of its normalised summands, if it has any
+    d_merged = Buffer()
 
     def named(self, what: str) -> str:
         """Returns the name of a buffer of this chunk that is not declared."""
@@ -131,6 +133,14 @@ class OpContext:
 
     def at(self, chunk: Chunk) -> Self:
         return replace(self, chunk=chunk)
+
+    def part(self, name: str) -> Self:
+        """Returns the context of a part of the sublayer, which has buffers of its own."""
+        return replace(self, name=f"{self.name} {name}")
+
+    def as_type(self, kind: type["Context"]) -> "Context":
+        """Returns the same context with the buffers that another subclass declares."""
+        return kind(**vars(self))
 
     def empty(self, width: int, dtype: torch.dtype | None = None) -> Tensor:
         """Allocates [rows, width], by default in the matmuls' type."""
@@ -201,6 +211,9 @@ class OpContext:
         """Describes a mask for a kernel. `stream` is 0 at a boundary and 1 inside the sublayer."""
         number = self.setup.first_number + self.number
         return None if key is None else Dropout(p, key, 2 * number + stream, row)
+
+
+Context = TypeVar("Context", bound=OpContext)
 
 
 def module_buffer(sublayer: str, attribute: str) -> str:

@@ -9,26 +9,42 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self
 
 import torch
 from torch import Tensor
 
+from ..kernels.add_norm import Norm
 from ..scheduler.plan import Op
 from ..sharding.factory import ParameterFactory
 from ..sharding.record import placement_of
 from ..sharding.sharded_tensor import set_placement
 from .call import Inputs
 from .hook_refusals import MayRefuseHooks
-from .op_context import BackwardOp, OpContext, PartialGradient
+from .op_context import BackwardOp, Context, OpContext, PartialGradient
 from .setup import Setup
 
 POST_NORMS = ("rms", "rms+1")
 NORMS = (*POST_NORMS, "layer")
 
-Context = TypeVar("Context", bound=OpContext)
 # The buffers that a plan starts with, by name, and how each is made from a call's inputs.
 Sources = Mapping[str, Callable[[Inputs], Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class NormSpec:
+    """A norm at a boundary. With a `kind` of None there is none, and with no weight no gain."""
+
+    kind: str | None
+    eps: float
+    weight: Tensor | None
+    bias: Tensor | None = None
+
+    def for_kernel(self, weight: Tensor | None, bias: Tensor | None = None) -> Norm | None:
+        """Returns the kernel's argument, given the parameters' values as an op has read them."""
+        if self.kind is None:
+            return None
+        return Norm(weight, bias, self.eps, self.kind == "layer", gain_offset(self.kind))
 
 
 @dataclass(frozen=True)
@@ -216,6 +232,17 @@ class Sublayer(MayRefuseHooks, Generic[Context]):
         return self
 
     # What the boundaries ask.
+
+    def input_norm(self) -> NormSpec:
+        return NormSpec(self.norm, self.eps, self.norm_weight, self.norm_bias)
+
+    def summands(self) -> Mapping[str, NormSpec]:
+        """Returns the terms of an output that has several, each with an RMSNorm of its own.
+
+        It then writes the `partial` of each `ctx.part(name)`, and reads that part's `d_partial`.
+        Such an output has no bias.
+        """
+        return {}
 
     def output_bias(self) -> Tensor | None:
         """Returns the bias that is added after the sum over tp."""

@@ -130,6 +130,22 @@ def test_a_boundary_that_scales_the_stream(suite, dtype, normed):
 
 
 @suites
+def test_a_boundary_whose_norm_has_no_gain(suite):
+    partial, residual, d_out, d_joined = normal(4, 16, 100)
+    norm = Norm(None, None, 0.1, False)
+    out, joined, d_partial = poisoned(3, 16, 100)
+    suite.add_norm_fwd([partial], out, None, None, residual, joined, norm)
+    got = suite.add_norm_bwd([d_out], d_partial, joined, None, d_joined, norm)
+
+    (total,) = leaves(partial + residual)
+    want = F.rms_norm(total, [100], eps=0.1)
+    torch.autograd.backward([want, total], [d_out.double(), d_joined.double()])
+    for pair in (out, want), (d_partial, total.grad), (got.residual, total.grad):
+        assert_close(*pair)
+    assert got.sums is None
+
+
+@suites
 @dtypes
 def test_a_layer_norms_gradient_far_from_zero(suite, dtype):
     joined, d_out = normal(2, 5, 700, dtype=dtype)
