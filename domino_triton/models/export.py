@@ -12,7 +12,16 @@ from torch import Tensor
 from .family import Family
 from .files.hub import WEIGHTS
 from .files.model_folder import Origin, replace_model
-from .multimodal import WHOLE_CONFIG, WholeModel, is_in_tower, whole_model_of, whole_settings
+from .multimodal import (
+    MTP_COUNT,
+    WHOLE_CONFIG,
+    WholeModel,
+    is_in_tower,
+    mtp_layers,
+    whole_model_of,
+    whole_settings,
+)
+from .quantized import expanded_settings
 from .readings import has_rope_by_layer
 from .weight_files import as_stored, as_stored_in_whole
 
@@ -46,6 +55,8 @@ def write_folder(
         settings["tie_word_embeddings"] = f"{family.names['head']}.weight" not in own
 
     carried = origin.carried.meta_tensors
+    if MTP_COUNT in settings or mtp_layers(carried):
+        settings[MTP_COUNT] = len(mtp_layers(carried))
     whole = _whole_to_write(family, config, carried)
     if whole is None:
         publish = partial(as_stored, family)
@@ -64,8 +75,7 @@ def write_folder(
         )
     stored |= carried
     carried_tensors = ((name, origin.carried.tensor(name)) for name in carried)
-    if isinstance(settings.get("auto_map"), dict):
-        settings["auto_map"] = _loadable(settings["auto_map"], origin.tokenizer_files)
+    settings = _with_loadable_classes(settings, origin.tokenizer_files)
 
     files = _split_into_files(stored)
     index = None
@@ -138,7 +148,7 @@ def _split_into_files(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tens
 
 
 def _settings(family: Family, config: Any, dtype: str) -> dict[str, Any]:
-    settings = config.to_dict() | {
+    settings = expanded_settings(config.to_dict()) | {
         "architectures": [family.architecture],
         "dtype": dtype,
         "torch_dtype": dtype,
@@ -173,11 +183,17 @@ def _rope_for_version_4(rope: dict[str, Any], model_type: str) -> dict[str, Any]
     return settings
 
 
-def _loadable(auto_map: dict[str, Any], files: Mapping[str, bytes]) -> dict[str, Any]:
-    """Leaves out the classes whose modules the export lacks, as after `from_transformers`."""
+def _with_loadable_classes(settings: dict[str, Any], files: Mapping[str, bytes]) -> dict[str, Any]:
+    """Drops from each `auto_map` the code that the export lacks, as after `from_transformers`."""
 
     def is_missing(name: Any) -> bool:
         is_local = isinstance(name, str) and "--" not in name
         return is_local and f"{name.partition('.')[0]}.py" not in files
 
-    return {auto: name for auto, name in auto_map.items() if not is_missing(name)}
+    kept = dict(settings)
+    for key, value in settings.items():
+        if key == "auto_map" and isinstance(value, dict):
+            kept[key] = {auto: name for auto, name in value.items() if not is_missing(name)}
+        elif str(key).endswith("_config") and isinstance(value, dict):
+            kept[key] = _with_loadable_classes(value, files)
+    return kept

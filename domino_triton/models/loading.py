@@ -34,7 +34,8 @@ from .heads import HEADS, check_same_head, choose_head, model_class
 from .load_options import LoadOptions
 from .meta_model import meta_model
 from .model import Model
-from .multimodal import MTP, split_tensors, text_name
+from .multimodal import MTP, declares_mtp, split_tensors, text_name
+from .quantized import SETTING, check_dequantizing, refuse_quantized_model
 from .weight_files import StoredWeights
 
 
@@ -79,12 +80,13 @@ def from_pretrained(
     - Overrides of the config. A smaller `num_hidden_layers` keeps the first layers.
 
     An adapter in the same folder is applied. Of a model that also sees images, this loads the text
-    model, and keeps the rest for exports.
+    model, and keeps the rest for exports. Weights that are stored in fp8 or mxfp4 are expanded.
     """
     if is_preset(name):
         raise ValueError(f"{name!r} is a preset and has no weights; use from_config")
     ranks = ranks_of(mesh)
     options, keywords = EngineOptions.split(keywords)
+    check_dequantizing(keywords.pop(SETTING, None))
     loading = LoadOptions.of(dtype, keywords, pretrained=True)
     find = functools.partial(fetch, name, revision=revision, token=token, **loading.hub)
     folder = find(files=[ADAPTER[0]])
@@ -141,7 +143,8 @@ def from_transformers(
                 f"{name} is on the meta device, and has no values; use dt.from_pretrained"
             )
     tensors, carried = split_tensors(config, tensors)
-    if getattr(config, "mtp_num_hidden_layers", 0) and not any(n.startswith(MTP) for n in carried):
+    has_mtp = any(name.startswith(MTP) for name in carried)
+    if declares_mtp(config, from_files=bool(loaded.name_or_path)) and not has_mtp:
         warnings.warn(
             "transformers leaves out a checkpoint's multi-token prediction, so an export of this "
             "model lacks it; dt.from_pretrained keeps it",
@@ -258,6 +261,8 @@ def _config_of(loaded: Any) -> Any:
             "the model has a peft adapter; pass its base, "
             "and then call add_adapter or load_adapter on the result"
         )
+    if isinstance(loaded, torch.nn.Module):
+        refuse_quantized_model(loaded)
     classes = [kind.__name__ for kind in type(loaded).__mro__]
     for ending, head in HEADS.items():
         if hasattr(loaded, "config") and any(name.endswith(ending) for name in classes):

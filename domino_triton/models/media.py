@@ -12,7 +12,11 @@ MODEL_INPUTS = (
     "image_grid_thw",
     "video_grid_thw",
     "image_sizes",
+    "image_position_ids",
+    "video_position_ids",
+    "num_frames_per_video",
     "input_features",
+    "input_features_mask",
 )
 # The fields of a record that hold them.
 MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios", *MODEL_INPUTS)

@@ -1,4 +1,4 @@
-"""Checkpoints that hold more than a text model: a vision tower, or multi-token prediction.
+"""Checkpoints that hold more than a text model: towers for media, or multi-token prediction.
 
 We load the text model alone, and it is a family like any other. The rest is carried into exports:
 the whole model's settings as the text config's `whole_config`, and its other tensors by
@@ -6,11 +6,12 @@ files/carried.py. This file says which settings and names are whose.
 """
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from .files.tensor_files import CONFIG_KEY
+from .quantized import expanded_settings
 from .readings import unsupported
 
 T = TypeVar("T")
@@ -18,7 +19,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True)
 class WholeModel:
-    """A kind of model that has a text model and a vision tower."""
+    """A kind of model that has a text model, a vision tower and perhaps an audio tower."""
 
     text_types: tuple[str, ...]  # The first is the default.
     # transformers' classes: with the vocabulary's head, and with a score head if there is one.
@@ -37,8 +38,16 @@ class WholeModel:
     tower_infix: str = ""
     # Whether the files have stacked experts as [experts, in, out].
     transposed_experts: bool = False
+    # The beginnings of the tower's names that are others in the files.
+    tower_stored_as: Mapping[str, str] = field(default_factory=dict)
+    # Whether the whole model applies its text model's `final_logit_softcapping`.
+    caps_logits: bool = False
+    # The settings that hold the ids of media tokens, with their defaults, if the whole model
+    # embeds these as padding even in a batch that has no media.
+    media_tokens: Mapping[str, int] = field(default_factory=dict)
 
 
+_GEMMA4_MEDIA = {"image_token_id": 258880, "audio_token_id": 258881, "video_token_id": 258884}
 WHOLE_MODELS = {
     "gemma3": WholeModel(
         text_types=("gemma3_text",),
@@ -48,6 +57,27 @@ WHOLE_MODELS = {
         tied=True,
         llava_names=True,
         tower_infix="vision_model.",
+    ),
+    "gemma4": WholeModel(
+        text_types=("gemma4_text",),
+        architecture="Gemma4ForConditionalGeneration",
+        is_causal_lm=True,
+        tied=True,
+        caps_logits=True,
+        media_tokens=_GEMMA4_MEDIA,
+    ),
+    "gemma4_unified": WholeModel(
+        text_types=("gemma4_unified_text",),
+        architecture="Gemma4UnifiedForConditionalGeneration",
+        is_causal_lm=True,
+        tied=True,
+        tower_stored_as={
+            "model.embed_vision.patch_": "model.vision_embedder.patch_",
+            "model.embed_vision.pos_": "model.vision_embedder.pos_",
+            "model.embed_vision.multimodal_embedder.": "model.embed_vision.",
+        },
+        caps_logits=True,
+        media_tokens=_GEMMA4_MEDIA,
     ),
     "mistral3": WholeModel(
         text_types=("mistral", "ministral3"),
@@ -79,8 +109,15 @@ WHOLE_MODELS = {
 # The text models whose files may have multi-token prediction, which transformers passes over.
 _WITH_MTP = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 MTP = "mtp."
+# DeepSeek and GLM store theirs as further layers, which a projection of their own tells apart.
+MTP_COUNT = "num_nextn_predict_layers"
+_LAYER = re.compile(r"(?:model\.)?layers\.(\d{1,9})\.(.*)")
+_ONLY_IN_MTP = "eh_proj.weight"
 TEXT_IN_WHOLE = "model.language_model."  # what the text model alone calls "model."
-_TOWER_MODULES = "(vision_tower|multi_modal_projector|visual)"
+_TOWER_MODULES = (
+    "(vision_tower|multi_modal_projector|visual"
+    "|audio_tower|embed_audio|embed_vision|vision_embedder)"
+)
 VISION = rf".*\b{_TOWER_MODULES}\..*"
 _TOWER = re.compile(rf"(model\.)?{_TOWER_MODULES}\.")
 
@@ -98,10 +135,11 @@ _NOT_KEPT = (*_RENEWED, "text_config", "architectures", "num_labels", "_name_or_
 
 
 def text_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Returns the text model's settings, or those of any other config as they are.
+    """Returns the settings of the text model, be it a part of the checkpoint or all of it.
 
-    `architectures` goes on saying what the text model came from.
+    They describe its weights as expanded. `architectures` goes on saying what it came from.
     """
+    settings = expanded_settings(settings)
     model_type = settings.get("model_type")
     if not isinstance(model_type, str) or model_type not in WHOLE_MODELS:
         return settings
@@ -141,7 +179,7 @@ def _checked_text_config(whole: WholeModel, stored: Any) -> dict[str, Any]:
         text.pop("layer_types", None)
     # transformers applies it to the text model, but not to the whole.
     cap = text.get("final_logit_softcapping")
-    if cap:
+    if cap and not whole.caps_logits:
         raise unsupported("final_logit_softcapping", cap, "only None in a multimodal checkpoint")
     return text
 
@@ -176,6 +214,25 @@ def is_text_model(config: Any) -> bool:
     return whole_model_of(config) is not None
 
 
+def media_token_ids(config: Any) -> list[int]:
+    """Returns the ids that the config's whole model never embeds as text."""
+    whole = whole_model_of(config)
+    if whole is None:
+        return []
+    outer = getattr(config, WHOLE_CONFIG, {})
+    ids = [outer.get(name, default) for name, default in whole.media_tokens.items()]
+    return [each for each in ids if isinstance(each, int)]
+
+
+def declares_mtp(config: Any, from_files: bool) -> bool:
+    """Whether the config says that its checkpoint has multi-token prediction.
+
+    DeepSeek's and GLM's classes say so by default, so they count only if read `from_files`.
+    """
+    as_layers = from_files and getattr(config, MTP_COUNT, 0)
+    return bool(as_layers or getattr(config, "mtp_num_hidden_layers", 0))
+
+
 def exported_type(config: Any) -> str:
     """Returns the `model_type` of the config's exports."""
     return getattr(config, WHOLE_CONFIG, {}).get("model_type", config.model_type)
@@ -196,8 +253,14 @@ def text_name(name: str) -> str:
 
 
 def is_in_tower(name: str) -> bool:
-    """Whether a whole model's tensor or module is in its vision tower or its projector."""
+    """Whether a whole model's tensor or module is in a tower or in a tower's projector."""
     return _TOWER.match(name) is not None
+
+
+def mtp_layers(names: Iterable[str]) -> list[int]:
+    """Returns the numbers of the layers among these tensors that are multi-token prediction."""
+    matches = filter(None, map(_LAYER.fullmatch, names))
+    return sorted(int(match[1]) for match in matches if match[2] == _ONLY_IN_MTP)
 
 
 def text_tensors(tensors: Mapping[str, T]) -> dict[str, T]:
@@ -212,7 +275,7 @@ def split_tensors(config: Any, tensors: Mapping[str, T]) -> tuple[dict[str, T], 
     whole = whole_model_of(config)
     has_mtp = config.model_type in _WITH_MTP
     if whole is None and not has_mtp:
-        return dict(tensors), {}
+        return _split_mtp_layers(config, tensors)
     text = {}
     others = {}
     for name, tensor in tensors.items():
@@ -225,6 +288,20 @@ def split_tensors(config: Any, tensors: Mapping[str, T]) -> tuple[dict[str, T], 
     return text, others
 
 
+def _split_mtp_layers(config: Any, tensors: Mapping[str, T]) -> tuple[dict[str, T], dict[str, T]]:
+    """Numbers them on from the config's last layer, which an override may have moved."""
+    numbers = {old: new for new, old in enumerate(mtp_layers(tensors), config.num_hidden_layers)}
+    text = {}
+    others = {}
+    for name, tensor in tensors.items():
+        match = _LAYER.fullmatch(name)
+        if match is not None and int(match[1]) in numbers:
+            others[f"model.layers.{numbers[int(match[1])]}.{match[2]}"] = tensor
+        else:
+            text[name] = tensor
+    return text, others
+
+
 def stored_text_name(whole: WholeModel, name: str) -> str:
     """Returns the name that a tensor of the text model has in the whole model's files."""
     if whole.llava_names:
@@ -233,6 +310,8 @@ def stored_text_name(whole: WholeModel, name: str) -> str:
 
 
 def _stored_tower_name(whole: WholeModel, name: str) -> str:
+    for in_memory, in_files in whole.tower_stored_as.items():
+        name = name.replace(in_memory, in_files)
     if not whole.llava_names or not name.startswith("model."):
         return name
     tower = "vision_tower."

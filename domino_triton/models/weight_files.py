@@ -1,7 +1,8 @@
 """The tensors in a Hugging Face folder, under the names that transformers' model has for them.
 
 For some families the files differ from the model in memory: in their names, and in having a matrix
-for each expert. `as_in_memory` and `as_stored` go between the two.
+for each expert. `as_in_memory` and `as_stored` go between the two. Quantized tensors are expanded
+as they are read; see quantized.py.
 """
 
 import math
@@ -18,13 +19,15 @@ from torch import Tensor
 
 from ..scheduler.collectives import Collectives
 from ..sharding.full_tensors import load_slices, placements
+from ..sharding.placement import Box
 from .attached import attached_tensors, names_without_paths, tensor_names
 from .decoder import Decoder
 from .families import family_of
 from .family import Family
 from .files.hub import CONFIG, WEIGHTS, read_json, shards
-from .files.tensor_files import CONFIG_KEY, LazyTensor, TensorReader, verify_weights, written_by_us
+from .files.tensor_files import CONFIG_KEY, Index, TensorReader, verify_weights, written_by_us
 from .multimodal import WholeModel, split_tensors, stored_text_name, whole_model_of
+from .quantized import StoredTensor, expanded_tensors, refuse_undeclared
 
 COMPARED_VALUES = 2**22  # at a time
 STACKED = ("gate_up_proj", "down_proj")  # the experts' parameters, [experts, out, in]
@@ -54,8 +57,8 @@ class StoredWeights:
     folder: Path
     family: Family
     slices: dict[str, Any]  # the model's own
-    attached: dict[str, LazyTensor]  # those of the modules that a user had attached to it
-    carried: dict[str, LazyTensor]  # a vision tower's and the like, under their published names
+    attached: dict[str, StoredTensor]  # those of the modules that a user had attached to it
+    carried: dict[str, StoredTensor]  # a vision tower's and the like, under their published names
     dtype: torch.dtype  # that of most of the model's values
 
     @classmethod
@@ -63,8 +66,8 @@ class StoredWeights:
         """Lists a folder's tensors. `cut` leaves out the layers beyond the config's last."""
         paths = weight_files(folder)
         reader = TensorReader()
-        stored = {name: part for path in paths for name, part in reader.contents(path).items()}
-        stored, carried = split_tensors(config, stored)
+        in_files = {name: part for path in paths for name, part in reader.contents(path).items()}
+        stored, carried = split_tensors(config, expanded_tensors(folder, in_files))
 
         attached = {}
         if all(written_by_us(path) for path in paths):  # We never leave out the base's prefix.
@@ -75,6 +78,7 @@ class StoredWeights:
                 if not family.owns(name) and name != lm_head
             }
         own = {name: part for name, part in stored.items() if name not in attached}
+        refuse_undeclared(folder, own | carried)
         if not family.vocabulary_head:
             own = _without_lm_head(family, config, own)
 
@@ -126,22 +130,27 @@ class StoredWeights:
 
         config = self.folder / CONFIG
         stamp = read_json(config).get(CONFIG_KEY) if config.is_file() else None
-        used = {name for part in slices.values() for name in part.stored_names()}
-        used |= {part.name for part in self.carried.values()}
+        parts = [*slices.values(), *self.carried.values()]
+        used = {name for part in parts for name in part.stored_names()}
         verify_weights(weight_files(self.folder), decoder.ranks, config, stamp, used)
 
         for alias, name in decoder.tied_names.items():
             if alias in slices:
                 slices.setdefault(name, slices[alias])
+
+        def read_in_place(box: Box) -> Tensor:
+            slices[box.name].read_into(box.slices, box.values)
+            return box.values
+
         load_slices(
             decoder.module,
             {name: part.get_shape() for name, part in slices.items()},
-            lambda box: slices[box.name][box.slices],
+            read_in_place,
             str(self.folder),
             only=wanted,
         )
 
-    def _attached_for(self, decoder: Decoder) -> dict[str, LazyTensor]:
+    def _attached_for(self, decoder: Decoder) -> dict[str, StoredTensor]:
         """Returns the stored tensors of what is attached to this model, and warns of the others."""
         attached = attached_tensors(decoder)
         stored_names = {name: name for name in tensor_names(attached)}
@@ -173,8 +182,8 @@ def _lm_head_name(config: Any) -> str:
 def _without_lm_head(
     family: Family,
     config: Any,
-    tensors: Mapping[str, LazyTensor],
-) -> dict[str, LazyTensor]:
+    tensors: Mapping[str, StoredTensor],
+) -> dict[str, StoredTensor]:
     """A classifier has no use for a language model's head, unless it is the embedding too."""
     others = dict(tensors)
     lm_head = others.pop(_lm_head_name(config), None)
@@ -203,7 +212,7 @@ def _first_layers(family: Family, tensors: Mapping[str, Any], count: int) -> dic
     return kept
 
 
-def _commonest_dtype(tensors: Iterable[LazyTensor]) -> torch.dtype:
+def _commonest_dtype(tensors: Iterable[StoredTensor]) -> torch.dtype:
     """Some checkpoints keep a few small tensors in fp32, so the first one's type will not do."""
     values = Counter[torch.dtype]()
     for tensor in tensors:
@@ -216,7 +225,7 @@ def _commonest_dtype(tensors: Iterable[LazyTensor]) -> torch.dtype:
 class TransposedExperts:
     """Reads like one stored tensor, [experts, out, in], from one that is [experts, in, out]."""
 
-    stored: LazyTensor
+    stored: StoredTensor
 
     def get_shape(self) -> list[int]:
         experts, inputs, outputs = self.stored.shape
@@ -225,15 +234,15 @@ class TransposedExperts:
     def stored_names(self) -> list[str]:
         return self.stored.stored_names()
 
-    def __getitem__(self, index: tuple[slice, ...]) -> Tensor:
+    def read_into(self, index: Index, out: Tensor) -> None:
         experts, rows, columns = index
-        return self.stored[experts, columns, rows].mT
+        self.stored.read_into((experts, columns, rows), out.mT)
 
 
 def _out_by_in(name: str, part: Any, config: Any) -> Any:
     """Turns stacked experts if their shape asks for it. As in transformers, no square is turned."""
     last = name.rpartition(".")[2]
-    if last not in STACKED or not isinstance(part, LazyTensor) or len(part.shape) != 3:
+    if last not in STACKED or not isinstance(part, StoredTensor) or len(part.shape) != 3:
         return part
     hidden_size = part.shape[2] if last == STACKED[0] else part.shape[1]
     return part if hidden_size == config.hidden_size else TransposedExperts(part)
@@ -245,7 +254,7 @@ class StackedExperts:
     An expert's rows are those of its matrices end to end, such as the gate's and then the up's.
     """
 
-    def __init__(self, experts: list[list[LazyTensor]]) -> None:
+    def __init__(self, experts: list[list[StoredTensor]]) -> None:
         self.experts = experts
         self.height, self.width = experts[0][0].get_shape()
 
@@ -253,17 +262,21 @@ class StackedExperts:
         return [len(self.experts), self.height * len(self.experts[0]), self.width]
 
     def stored_names(self) -> list[str]:
-        return [matrix.name for matrices in self.experts for matrix in matrices]
+        return [name for each in self.experts for matrix in each for name in matrix.stored_names()]
 
-    def __getitem__(self, index: tuple[slice, ...]) -> Tensor:
-        """Reads a block, whose rows must lie within one matrix, as a rank's do."""
+    def read_into(self, index: Index, out: Tensor) -> None:
         experts, rows, columns = index
-        matrix, first = divmod(rows.start, self.height)
-        own_rows = slice(first, first + rows.stop - rows.start)
-        return torch.stack([each[matrix][own_rows, columns] for each in self.experts[experts]])
+        for matrices, expert_out in zip(self.experts[experts], out, strict=True):
+            for number, matrix in enumerate(matrices):
+                top = number * self.height
+                first = max(rows.start, top)
+                end = min(rows.stop, top + self.height)
+                if first < end:
+                    part = expert_out[first - rows.start : end - rows.start]
+                    matrix.read_into((slice(first - top, end - top), columns), part)
 
 
-def as_in_memory(family: Family, stored: Mapping[str, LazyTensor], source: str) -> dict[str, Any]:
+def as_in_memory(family: Family, stored: Mapping[str, StoredTensor], source: str) -> dict[str, Any]:
     """Renames stored tensors, and stacks the experts. Any that need neither stay as they are."""
     per_expert = family.per_expert or _PER_EXPERT
     matrix_names = "|".join(per_expert)
@@ -334,10 +347,10 @@ def _stack(
     prefix: str,
     kinds: tuple[str, ...],
     count: int,
-    matrices: Mapping[str, LazyTensor],
+    matrices: Mapping[str, StoredTensor],
     source: str,
 ) -> StackedExperts:
-    experts: list[list[LazyTensor]] = []
+    experts: list[list[StoredTensor]] = []
     first_shape = None
     for number in range(count):
         experts.append([])

@@ -21,6 +21,9 @@ from ..models.multimodal import name_in_base
 from .entries import WEIGHT
 from .manifest import MANIFEST, Manifest, checksum
 
+# As in transformers. The routers' selection biases differ by less than bf16 can tell apart.
+_KEPT_IN_FP32 = ".e_score_correction_bias"
+
 
 def export_checkpoint(source: Path, folder: Path, dtype: torch.dtype) -> Path:
     """Exports a save with any adapter merged in, and returns the save's folder.
@@ -48,9 +51,10 @@ def export_checkpoint(source: Path, folder: Path, dtype: torch.dtype) -> Path:
     meta_tensors = {}
     for name, entry in entries.items():
         stored = manifest.dtype(entry)
+        is_cast = stored.is_floating_point and not name.endswith(_KEPT_IN_FP32)
         meta_tensors[name] = torch.empty(
             manifest.tensors[entry]["shape"],
-            dtype=dtype if stored.is_floating_point else stored,
+            dtype=dtype if is_cast else stored,
             device="meta",
         )
     weights = _merged_weights(manifest, config, family)

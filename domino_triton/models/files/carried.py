@@ -1,6 +1,6 @@
 """The tensors of a checkpoint that we do not train, and that exports and checkpoints carry on.
 
-They are a vision tower, its projector, and multi-token prediction; see ../multimodal.py.
+They are a vision or audio tower, its projector, and multi-token prediction; see ../multimodal.py.
 """
 
 import io
@@ -19,7 +19,8 @@ from torch import Tensor
 from ...folders import cache_folder
 from ...sharding.all_ranks import ModelPeers, run_on_first
 from ...sharding.ranks import Ranks
-from .tensor_files import ExportRecord, LazyTensor, TensorReader, bytes_of, write_weights
+from ..quantized import StoredTensor
+from .tensor_files import ExportRecord, TensorReader, bytes_of, write_weights
 
 CARRIED = "carried.safetensors"  # in a checkpoint
 
@@ -44,7 +45,7 @@ class CarriedTensors:
         self._lock = threading.Lock()  # A checkpoint's thread may read while an export does.
 
     @classmethod
-    def copy_of(cls, tensors: Mapping[str, Tensor | LazyTensor], ranks: Ranks | None) -> Self:
+    def copy_of(cls, tensors: Mapping[str, Tensor | StoredTensor], ranks: Ranks | None) -> Self:
         """Copies the tensors. A whole tp group calls it, or with no `ranks`, one process."""
         carried = cls(
             {
@@ -88,7 +89,7 @@ class CarriedTensors:
         )
         write_weights({path: self.meta_tensors}, tensors, ExportRecord(config=""))
 
-    def _fill(self, tensors: Mapping[str, Tensor | LazyTensor]) -> None:
+    def _fill(self, tensors: Mapping[str, Tensor | StoredTensor]) -> None:
         folder = cache_folder()
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -106,7 +107,7 @@ class CarriedTensors:
             )
             self._copy_into(io.BytesIO(), tensors)
 
-    def _copy_into(self, file: IO[bytes], tensors: Mapping[str, Tensor | LazyTensor]) -> None:
+    def _copy_into(self, file: IO[bytes], tensors: Mapping[str, Tensor | StoredTensor]) -> None:
         for name, tensor in tensors.items():
             self._starts[name] = file.tell()
             file.write(bytes_of(tensor[...]))

@@ -60,12 +60,15 @@ _DTYPE_NAMES = MappingProxyType(
         torch.bool: "BOOL",
         torch.float8_e4m3fn: "F8_E4M3",
         torch.float8_e5m2: "F8_E5M2",
+        torch.float8_e8m0fnu: "F8_E8M0",
     }
 )
 _DTYPES = MappingProxyType({name: dtype for dtype, name in _DTYPE_NAMES.items()})
 
 # A file's tensors in their order. Only their shapes and types are read.
 MetaTensors = Mapping[str, Tensor]
+# A block of a tensor: for each dimension, a slice with a start and a stop.
+Index = tuple[slice, ...]
 
 
 # Reading.
@@ -140,6 +143,9 @@ class LazyTensor:
 
     def __getitem__(self, index: Any) -> Tensor:
         return self.reader.read(self.path, self.name, index)
+
+    def read_into(self, index: Index, out: Tensor) -> None:
+        out.copy_(self[index])
 
 
 # Writing.
