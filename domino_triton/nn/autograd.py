@@ -181,7 +181,7 @@ def _for_autograd(
 
 
 def _versions(program: Program) -> Versions:
-    tensors = [*program.call.parameters, *program.module_buffers.values()]
+    tensors = [*program.call.parameters, *program.call.module_buffers.values()]
     return [(tensor._version, tensor.dtype) for tensor in tensors]
 
 
@@ -190,7 +190,7 @@ def _refuse_changed_parameters(program: Program, before: Versions) -> None:
     if now == before:
         return
     names = [program.setup.names[parameter] for parameter in program.call.parameters]
-    for name, old, new in zip([*names, *program.module_buffers], before, now, strict=True):
+    for name, old, new in zip([*names, *program.call.module_buffers], before, now, strict=True):
         if old != new:
             raise RuntimeError(
                 f"{name} was modified by an inplace operation, such as "

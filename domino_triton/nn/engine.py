@@ -25,6 +25,7 @@ from ..planning.batch import HOLES
 from ..planning.cache import checks_are_on
 from ..planning.call import Call, Inputs
 from ..planning.memory import peak_memory
+from ..planning.op_context import module_buffer
 from ..planning.overlap import Overlap
 from ..planning.passes import Buffers
 from ..planning.program import Program, Programs
@@ -141,6 +142,13 @@ class Engine:
 
     def _sublayer_parameters(self) -> Iterator[Tensor]:
         return (p for sublayer in self.sublayers.values() for p in sublayer.own_parameters())
+
+    def _module_buffers(self) -> dict[str, Tensor]:
+        return {
+            module_buffer(name, attribute): buffer
+            for name, sublayer in self.sublayers.items()
+            for attribute, buffer in sublayer.own_buffers().items()
+        }
 
     @property
     def module(self) -> nn.Module:
@@ -273,11 +281,7 @@ class Engine:
             self.options.overlap,
             self.options.recompute,
             self.errors.pending(),
-            [
-                buffer.data_ptr()
-                for sublayer in self.sublayers.values()
-                for buffer in sublayer.own_buffers().values()
-            ],
+            [buffer.data_ptr() for buffer in self._module_buffers().values()],
         )
 
     def _available(self, options: EngineOptions) -> EngineOptions:
@@ -335,6 +339,7 @@ class Engine:
                 flag and parameter not in self.adapter_parameters
                 for flag, parameter in zip(trainable, parameters, strict=True)
             ]
+        buffers = self._module_buffers()
         x = inputs.x
         stored = first.dtype
         return Call(
@@ -346,7 +351,8 @@ class Engine:
             residual_dtype=stored if x is None else x.dtype,
             choices=tuple([sublayer.choices() for sublayer in self.sublayers.values()]),
             parameters=parameters,
-            identities=tuple(members),
+            module_buffers=buffers,
+            identities=(*members, *map(id, buffers.values())),
             stored_dtypes=tuple([parameter.dtype for parameter in parameters]),
             trainable=tuple(trainable),
             owners=tuple(map(owner_of, parameters)),

@@ -395,7 +395,6 @@ class Boundary:
         sharded = self.left.setup.sharded
         return Summands(
             norms=self.spec.summands,
-            gradient_format=self.spec.gradient_format,
             ctx=self.left,
             on_shard=sharded,
             lane=self._add_norm(sharded).lane,

@@ -1,6 +1,6 @@
 """Everything that selects a program, and the tensors that a call brings to it."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -28,9 +28,11 @@ class Call:
     dtype: torch.dtype  # of matmuls
     residual_dtype: torch.dtype
     choices: tuple[Hashable, ...]  # each sublayer's: its mode, its dropout, its kinds of projection
-    # Tensors compare by value, so the next four fields are compared in their place.
+    # Tensors compare by value, so the four fields after these two are compared in their place.
     parameters: tuple[Tensor, ...] = field(compare=False, repr=False)
-    identities: tuple[int, ...]  # of the parameters, and of the modules that hold them
+    # The sublayers' torch buffers, by their names in a plan.
+    module_buffers: Mapping[str, Tensor] = field(compare=False, repr=False)
+    identities: tuple[int, ...]  # of those tensors, and of the modules that hold them
     stored_dtypes: tuple[torch.dtype, ...]
     trainable: tuple[bool, ...]
     owners: tuple[ShardedBucket | None, ...]

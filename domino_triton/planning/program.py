@@ -16,7 +16,7 @@ from ..sharding.shards import ShardedBucket
 from ..sharding.weight_ring import RingBucket
 from .accumulator import GradientAccumulator
 from .call import Call, Inputs
-from .op_context import DROPOUT_KEY, module_buffer
+from .op_context import DROPOUT_KEY
 from .plans import Planner, stagger
 from .setup import Setup
 from .sublayer import Sublayer
@@ -64,7 +64,7 @@ class Program:
 
     State:
         weights, sources   The buffers that the forward pass starts with: the parameters and
-                           `module_buffers`, and a function of the call's inputs for each other.
+                           module buffers, and a function of the call's inputs for each other.
         outputs            The buffers that a call returns, every chunk of one before the next.
                            Those from `first_side_output` on are side outputs.
         saved              The buffers that the forward pass keeps for the backward pass.
@@ -97,11 +97,6 @@ class Program:
             name = setup.stored(parameter)
             assert name is not None
             self._weights[name] = setup.stand_ins.get(parameter, parameter)
-        self._module_buffers = {
-            module_buffer(name, attribute): (sublayer, attribute)
-            for name, sublayer in sublayers.items()
-            for attribute in sublayer.own_buffers()
-        }
         self.sources: dict[str, Callable[[Inputs], Any]] = {}
         for sublayer in sublayers.values():
             self.sources.update(sublayer.sources(setup))
@@ -134,19 +129,14 @@ class Program:
 
     @property
     def weights(self) -> dict[str, Tensor]:
-        """The memory that kernels read for each parameter, which users may have replaced."""
+        """The memory that kernels read for each parameter and buffer, which users may have replaced."""
         weights = {name: local_of(parameter) for name, parameter in self._weights.items()}
         if self.call.shard_weights:
             for name, parameter in self._weights.items():
                 owner = owner_of(parameter)
                 if isinstance(owner, RingBucket):
                     weights[name] = owner.gathered[parameter]
-        return weights | self.module_buffers
-
-    @property
-    def module_buffers(self) -> dict[str, Tensor]:
-        """The sublayers' torch buffers as they are now, since `Module.to` replaces them."""
-        return {name: getattr(*holder) for name, holder in self._module_buffers.items()}
+        return weights | dict(self.call.module_buffers)
 
     def gather_alone(self) -> None:
         """Takes part in the gathers of a forward pass that only other replicas run."""
@@ -192,7 +182,9 @@ class Program:
     def _check_names(self, forward: Plan) -> None:
         written = {name for op in forward.ops for name in op.writes}
         needed = forward.needs() | ({*self.saved, *self.outputs} - written)
-        unknown = needed - self._weights.keys() - self._module_buffers.keys() - self.sources.keys()
+        unknown = (
+            needed - self._weights.keys() - self.call.module_buffers.keys() - self.sources.keys()
+        )
         if unknown:
             raise TypeError(
                 f"the plan reads {min(unknown)!r}, "

@@ -202,7 +202,7 @@ class Sublayer(MayRefuseHooks, Generic[Context]):
     # Its torch buffers. One from `factory.buffer` stays in fp32, and keeps its placement.
 
     def own_buffers(self) -> dict[str, Tensor]:
-        """Returns them by attribute. Graphs follow their memory, and an op may read it."""
+        """Returns them by attribute. An op may hold one, since a new one makes a new program."""
         return {name: buffer for name, buffer in self._buffers.items() if buffer is not None}
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
@@ -240,7 +240,7 @@ class Sublayer(MayRefuseHooks, Generic[Context]):
         """Returns the terms of an output that has several, each with an RMSNorm of its own.
 
         It then writes the `partial` of each `ctx.part(name)`, and reads that part's `d_partial`.
-        Such an output has no bias.
+        Such an output has no bias, and its gradients come as plain rows.
         """
         return {}
 

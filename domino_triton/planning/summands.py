@@ -14,7 +14,7 @@ from torch import Tensor
 from ..kernels.add_norm import Branch
 from ..scheduler.plan import Op
 from .op_context import OpContext, PartialGradient
-from .sublayer import NormSpec, RowFormat
+from .sublayer import NormSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,6 @@ class Summands:
     """
 
     norms: Mapping[str, NormSpec]
-    gradient_format: RowFormat
     ctx: OpContext
     on_shard: bool
     lane: str
@@ -38,7 +37,7 @@ class Summands:
     @property
     def d_partials(self) -> list[str]:
         """The full buffers that the backward ops write."""
-        return [self.gradient_format.buffer(part.d_partial) for part, _ in self._terms()]
+        return [part.d_partial for part, _ in self._terms()]
 
     def forward_op(self, summed: Sequence[str]) -> Op:
         """Returns the op that writes `ctx.merged`."""
@@ -81,22 +80,16 @@ class Summands:
 
     def _backward_op(self, part: OpContext, norm: NormSpec, summed: Sequence[str]) -> Op:
         setup = part.setup
-        row_format = self.gradient_format
 
         def differentiate(
             d_merged: Tensor,
             summed: Sequence[Tensor],
             weight: Tensor,
         ) -> tuple[Tensor, Tensor | None]:
-            full = row_format.allocate(part.chunk.size, len(weight), setup.ranks.device)
-            own = row_format.view(setup.tp.shard(full) if self.on_shard else full, len(weight))
-            gradients = setup.kernels.add_norm_bwd(
-                [d_merged],
-                d_merged.new_empty(d_merged.shape) if row_format.encoded else own,
-                d_merged,
-                branch=Branch(norm.for_kernel(weight), blocks=summed),
-                fp8=own if row_format.encoded else None,
-            )
+            full = part.empty(len(weight))
+            out = setup.tp.shard(full) if self.on_shard else full
+            branch = Branch(norm.for_kernel(weight), blocks=summed)
+            gradients = setup.kernels.add_norm_bwd([d_merged], out, d_merged, branch=branch)
             return full, gradients.branch_sums
 
         return part.op(
@@ -105,6 +98,6 @@ class Summands:
             d_merged=self.ctx.d_merged,
             summed=summed,
             weight=setup.stored(norm.weight),
-            writes=[row_format.buffer(part.d_partial), part.post_norm_sums],
+            writes=[part.d_partial, part.post_norm_sums],
             lane=self.lane,
         )
