@@ -129,7 +129,7 @@ class Program:
 
     @property
     def weights(self) -> dict[str, Tensor]:
-        """The memory that kernels read for each parameter and buffer, which users may have replaced."""
+        """What kernels read for each parameter and buffer. Users may have replaced its memory."""
         weights = {name: local_of(parameter) for name, parameter in self._weights.items()}
         if self.call.shard_weights:
             for name, parameter in self._weights.items():
