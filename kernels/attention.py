@@ -2,34 +2,49 @@
 
 The backward pass is two kernels, one for queries and one for keys and values, so no atomics are
 needed and the bits repeat. Each has one loop with an `if` for the mask: two loops make ptxas
-serialise the wgmmas.
+serialise the wgmmas. So may a path round the loop, so the compiler is shown that there is none.
 
-A score is (q . k) * scale, or under a soft cap tanh((q . k) * tanh_scale) * scale.
+A score is (q . k) * scale, or under a soft cap tanh((q . k) * tanh_scale) * scale. A head's sink is
+one more score in each of its rows, with no value.
 
 Shapes:
     T       the batch's rows, and S those of the span
     H, KV   this rank's query heads and KV heads
-    D       the head size; as a kernel's constant, rounded up to a power of two
+    D, DV   the size of a query or a key, and that of a value. As a kernel's constants they are
+            padded, and D is without the keys' TAIL.
     BM, BN  a tile's queries and keys, which begin at rows m and n
     lse     fp32 [H, T]: each row's log-sum-exp of scores, here to base 2
     delta   fp32 [H, T]: each row's out . d_out
 
-The kernels see every matrix as [heads, rows, D]. Their `queries` and `keys` are both the packed
-buffer, [H + 2 KV, T, D], as operands for tiles of BM and of BN rows.
+attention_operands.py says how the kernels take their operands, and what STEP does.
 """
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from . import cards
 from .activations import tanh
+from .attention_operands import (
+    add_product,
+    dot_each_row,
+    dot_rows,
+    head_operand,
+    load_head,
+    load_head_tile,
+    padded_size,
+    scale_tiles,
+    store_head,
+    store_head_tile,
+    tile_width,
+    zero_tiles,
+)
 from .attention_tiles import AttentionTile, AttentionTiles, default_tiles, takes_tma
 from .heads import HeadLayout, Span
 from .launch import Kernel
-from .operands import load_head, operand, pointer_operand, pointers, store_head
 from .randomness import Dropout, drop, dropout_argument, row_seeds
 
 LOG2_E = tl.constexpr(1.4426950409)
@@ -64,23 +79,27 @@ def _between(low: tl.tensor, high: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _unscaled_scores(a: tl.tensor, b: tl.tensor, tanh_scale: tl.tensor) -> tl.tensor:
-    s = tl.dot(a, b.T, input_precision="ieee")
+def _soft_cap(s: tl.tensor, tanh_scale: tl.tensor) -> tl.tensor:
+    """The scores before their scale, from q . k."""
     return s if tanh_scale is None else tanh(s * tanh_scale)
 
 
 @triton.jit
 def _soft_cap_bwd(ds: tl.tensor, s: tl.tensor, tanh_scale: tl.tensor) -> tl.tensor:
-    """The gradient of q . k, from that of the `_unscaled_scores` s."""
+    """The gradient of q . k, from that of `_soft_cap`'s result s."""
     return ds if tanh_scale is None else ds * (tanh_scale - s * s * tanh_scale)
 
 
 @Kernel
 @triton.jit(do_not_specialize=_UNSPECIALIZED)
 def _attention_fwd_kernel(
-    queries: tl.tensor,
-    keys: tl.tensor,
-    out: tl.tensor,  # [H, S, D]
+    queries: tl.tensor,  # [T, H, D]
+    query_tails: tl.tensor,  # [T, H, TAIL], or None
+    keys: tl.tensor,  # [T, KV, D]
+    key_tail: tl.tensor,  # [T, 1, TAIL], or None
+    values: tl.tensor,  # [T, KV, DV]
+    out: tl.tensor,  # [S, H, DV]
+    sinks: tl.tensor,  # [H], or None
     lse: tl.tensor,  # [H, T], written
     start: tl.tensor,  # [T]
     dropout: tl.tuple,
@@ -95,29 +114,37 @@ def _attention_fwd_kernel(
     scale: tl.tensor,
     tanh_scale: tl.tensor,
     D: tl.constexpr,
+    TAIL: tl.constexpr,
+    DV: tl.constexpr,
+    STEP: tl.constexpr,
     TMA: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
     """A program takes BM queries of one head through the keys that they see, by online softmax."""
     head, m = _head_and_row(begin, sequences, H, BM, True)
-    key_head = H + (head + first_head % group) // group
+    key_head = (head + first_head % group) // group
     rows = m + tl.arange(0, BM)
     rows_end = tl.minimum(m + BM, end)
     first_keys = tl.load(start + tl.minimum(rows, end - 1))
     unmasked_from = tl.load(start + rows_end - 1)
-    q = load_head(queries, m, head, BM, D, TMA)
+    q = load_head(queries, m, head, BM, D, TMA, query_tails, head, TAIL)
     if dropout is not None:
         seeds = row_seeds(dropout, rows, first_head + head)
     scale *= LOG2_E
 
-    acc = tl.zeros((BM, D), tl.float32)
+    acc = zero_tiles(BM, DV)
     row_max = tl.full((BM,), -1e30, tl.float32)
     row_sum = tl.zeros((BM,), tl.float32)
-    for n in range(tl.load(start + m), rows_end, BN):
+    if sinks is not None:
+        row_max = tl.maximum(row_max, tl.load(sinks + head).to(tl.float32) * LOG2_E)
+        row_sum += 1
+    first_key = tl.load(start + m)
+    tl.assume(first_key < rows_end)
+    for n in range(first_key, rows_end, BN):
         columns = n + tl.arange(0, BN)
-        k = load_head(keys, n, key_head, BN, D, TMA)
-        s = _unscaled_scores(q, k, tanh_scale)
+        k = load_head(keys, n, key_head, BN, D, TMA, key_tail, 0, TAIL)
+        s = _soft_cap(dot_rows(q, k, D, STEP), tanh_scale)
         if (n + BN > m) | (n < unmasked_from):
             s = tl.where(_between(first_keys - n, rows - n, BN), s, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(s, 1) * scale)
@@ -127,21 +154,27 @@ def _attention_fwd_kernel(
         row_sum = row_sum * rescale + tl.sum(p, 1)
         if dropout is not None:
             p = drop(p, dropout, seeds[:, None], rows[:, None] - columns[None, :])
-        v = load_head(keys, n, key_head + KV, BN, D, TMA)
-        acc = tl.dot(p.to(q.dtype), v, acc * rescale[:, None], input_precision="ieee")
+        v = load_head(values, n, key_head, BN, DV, TMA)
+        acc = add_product(scale_tiles(acc, rescale[:, None]), p, v)
 
-    store_head(out, m - begin, head, acc * (1 / row_sum)[:, None], TMA)
+    store_head(out, m - begin, head, scale_tiles(acc, (1 / row_sum)[:, None]), TMA)
     tl.store(lse + head * lse_stride + rows, row_max + tl.log2(row_sum), rows < end)
 
 
 @Kernel
 @triton.jit(do_not_specialize=_UNSPECIALIZED)
 def _attention_bwd_dq_kernel(
-    queries: tl.tensor,
-    keys: tl.tensor,
-    out: tl.tensor,  # [H, S, D]
-    d_out: tl.tensor,  # [H, T, D]
-    d_packed: tl.tensor,  # [H + 2 KV, S, D]: the first H heads are written
+    queries: tl.tensor,  # [T, H, D]
+    query_tails: tl.tensor,  # [T, H, TAIL], or None
+    keys: tl.tensor,  # [T, KV, D]
+    key_tail: tl.tensor,  # [T, 1, TAIL], or None
+    values: tl.tensor,  # [T, KV, DV]
+    out: tl.tensor,  # [S, H, DV]
+    d_out: tl.tensor,  # [T, H, DV]
+    d_queries: tl.tensor,  # [S, H, D], written
+    d_query_tails: tl.tensor,  # [S, H, TAIL], written, or None
+    sinks: tl.tensor,  # [H], or None
+    sink_terms: tl.tensor,  # fp32 [S, H], written, or None
     lse: tl.tensor,  # [H, T]
     delta: tl.tensor,  # [H, T], written
     start: tl.tensor,  # [T]
@@ -157,55 +190,65 @@ def _attention_bwd_dq_kernel(
     scale: tl.tensor,
     tanh_scale: tl.tensor,
     D: tl.constexpr,
+    TAIL: tl.constexpr,
+    DV: tl.constexpr,
+    STEP: tl.constexpr,
     TMA: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
     """A program takes BM queries of one head through the keys that they see."""
     head, m = _head_and_row(begin, sequences, H, BM, True)
-    key_head = H + (head + first_head % group) // group
+    key_head = (head + first_head % group) // group
     rows = m + tl.arange(0, BM)
     rows_end = tl.minimum(m + BM, end)
     first_keys = tl.load(start + tl.minimum(rows, end - 1))
     unmasked_from = tl.load(start + rows_end - 1)
-    q = load_head(queries, m, head, BM, D, TMA)
-    do = load_head(d_out, m, head, BM, D, TMA)
-    o = load_head(out, m - begin, head, BM, D, TMA)
-    row_delta = tl.sum(o.to(tl.float32) * do.to(tl.float32), 1)
+    q = load_head(queries, m, head, BM, D, TMA, query_tails, head, TAIL)
+    do = load_head(d_out, m, head, BM, DV, TMA)
+    o = load_head(out, m - begin, head, BM, DV, TMA)
+    row_delta = dot_each_row(o, do, STEP)
     tl.store(delta + head * lse_stride + rows, row_delta, rows < end)
     row_lse = tl.load(lse + head * lse_stride + rows, rows < end, 0.0)
+    if sinks is not None:
+        p_sink = tl.exp2(tl.load(sinks + head).to(tl.float32) * LOG2_E - row_lse)
+        tl.store(sink_terms + (rows - begin) * H + head, -p_sink * row_delta, rows < end)
     if dropout is not None:
         seeds = row_seeds(dropout, rows, first_head + head)
 
-    dq = tl.zeros((BM, D), tl.float32)
+    dq = zero_tiles(BM, D, TAIL)
     for n in range(tl.load(start + m), rows_end, BN):
         columns = n + tl.arange(0, BN)
-        k = load_head(keys, n, key_head, BN, D, TMA)
-        s = _unscaled_scores(q, k, tanh_scale)
+        k = load_head(keys, n, key_head, BN, D, TMA, key_tail, 0, TAIL)
+        s = _soft_cap(dot_rows(q, k, D, STEP), tanh_scale)
         p = tl.exp2(s * (scale * LOG2_E) - row_lse[:, None])
-        v = load_head(keys, n, key_head + KV, BN, D, TMA)
-        dp = tl.dot(do, v.T, input_precision="ieee")
+        v = load_head(values, n, key_head, BN, DV, TMA)
+        dp = dot_rows(do, v, DV, STEP)
         if (n + BN > m) | (n < unmasked_from):
             p = tl.where(_between(first_keys - n, rows - n, BN), p, 0.0)
         if dropout is not None:
             dp = drop(dp, dropout, seeds[:, None], rows[:, None] - columns[None, :])
         ds = _soft_cap_bwd(p * (dp - row_delta[:, None]), s, tanh_scale)
-        dq = tl.dot(ds.to(q.dtype), k, dq, input_precision="ieee")
-    store_head(d_packed, m - begin, head, dq * scale, TMA)
+        dq = add_product(dq, ds, k)
+    store_head(d_queries, m - begin, head, scale_tiles(dq, scale), TMA, d_query_tails, TAIL)
 
 
 @Kernel
-@triton.jit(do_not_specialize=[*_UNSPECIALIZED, "first_target_head"])
+@triton.jit(do_not_specialize=_UNSPECIALIZED)
 def _attention_bwd_dkdv_kernel(
-    queries: tl.tensor,
-    keys: tl.tensor,
-    d_out: tl.tensor,  # [H, T, D]
-    target: tl.tensor,  # [heads, S, D]: from `first_target_head` on, dk's heads and then dv's
+    queries: tl.tensor,  # [T, H, D]
+    query_tails: tl.tensor,  # [T, H, TAIL], or None
+    keys: tl.tensor,  # [T, KV, D]
+    key_tail: tl.tensor,  # [T, 1, TAIL], or None
+    values: tl.tensor,  # [T, KV, DV]
+    d_out: tl.tensor,  # [T, H, DV]
+    d_keys: tl.tensor,  # [S, KV if WHOLE_GROUP else H, D], written
+    d_key_tails: tl.tensor,  # the same for each of those heads' part of the tail's, or None
+    d_values: tl.tensor,  # the same for the values
     lse: tl.tensor,  # [H, T]
     delta: tl.tensor,  # [H, T]
     stop: tl.tensor,  # [T]
     dropout: tl.tuple,
-    first_target_head: tl.tensor,
     reach: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
@@ -218,6 +261,9 @@ def _attention_bwd_dkdv_kernel(
     scale: tl.tensor,
     tanh_scale: tl.tensor,
     D: tl.constexpr,
+    TAIL: tl.constexpr,
+    DV: tl.constexpr,
+    STEP: tl.constexpr,
     TMA: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -233,11 +279,11 @@ def _attention_bwd_dkdv_kernel(
     group_offset = first_head % group
     grid_head, n = _head_and_row(begin, sequences, grid_heads, BN, False)
     if WHOLE_GROUP:
-        key_head = H + grid_head
+        key_head = grid_head
         first_query_head = tl.maximum(grid_head * group - group_offset, 0)
         query_heads = tl.minimum((grid_head + 1) * group - group_offset, H) - first_query_head
     else:
-        key_head = H + (grid_head + group_offset) // group
+        key_head = (grid_head + group_offset) // group
         first_query_head = grid_head
         query_heads = 1
     columns = n + tl.arange(0, BN)
@@ -245,12 +291,12 @@ def _attention_bwd_dkdv_kernel(
     unmasked_until = tl.load(stop + n)
     rows_end = tl.load(stop + tl.minimum(n + BN, end) - 1)
     steps = tl.cdiv(rows_end - n, BM)
-    k = load_head(keys, n, key_head, BN, D, TMA)
-    v = load_head(keys, n, key_head + KV, BN, D, TMA)
+    k = load_head(keys, n, key_head, BN, D, TMA, key_tail, 0, TAIL)
+    v = load_head(values, n, key_head, BN, DV, TMA)
 
-    dk = tl.zeros((BN, D), tl.float32)
-    dv = tl.zeros((BN, D), tl.float32)
-    for step in range(steps * query_heads):
+    dk = zero_tiles(BN, D, TAIL)
+    dv = zero_tiles(BN, DV)
+    for step in range(tl.maximum(steps * query_heads, 1)):
         if WHOLE_GROUP:
             head = first_query_head + step // steps
             m = n + step % steps * BM
@@ -258,12 +304,12 @@ def _attention_bwd_dkdv_kernel(
             head = first_query_head
             m = n + step * BM
         rows = m + tl.arange(0, BM)
-        q = load_head(queries, m, head, BM, D, TMA)
-        do = load_head(d_out, m, head, BM, D, TMA)
+        q = load_head(queries, m, head, BM, D, TMA, query_tails, head, TAIL)
+        do = load_head(d_out, m, head, BM, DV, TMA)
         row_lse = tl.load(lse + head * lse_stride + rows, rows < reach, 0.0)
-        s = _unscaled_scores(k, q, tanh_scale)
+        s = _soft_cap(dot_rows(k, q, D, STEP), tanh_scale)
         p = tl.exp2(s * (scale * LOG2_E) - row_lse[None, :])
-        dp = tl.dot(v, do.T, input_precision="ieee")
+        dp = dot_rows(v, do, DV, STEP)
         if (m < n + BN) | (m + BM > unmasked_until):
             p = tl.where(_between(columns - m, query_stops - 1 - m, BM), p, 0.0)
         p_dropped = p
@@ -272,65 +318,116 @@ def _attention_bwd_dkdv_kernel(
             factors = drop(1.0, dropout, seeds[None, :], rows[None, :] - columns[:, None])
             p_dropped = p * factors
             dp = dp * factors
-        dv = tl.dot(p_dropped.to(q.dtype), do, dv, input_precision="ieee")
+        if WANTED != "keys":
+            dv = add_product(dv, p_dropped, do)
         row_delta = tl.load(delta + head * lse_stride + rows, rows < reach, 0.0)
         ds = _soft_cap_bwd(p * (dp - row_delta[None, :]), s, tanh_scale)
-        dk = tl.dot(ds.to(q.dtype), q, dk, input_precision="ieee")
+        if WANTED != "values":
+            dk = add_product(dk, ds, q)
 
     if WANTED != "values":
-        store_head(target, n - begin, first_target_head + grid_head, dk * scale, TMA)
+        store_head(d_keys, n - begin, grid_head, scale_tiles(dk, scale), TMA, d_key_tails, TAIL)
     if WANTED != "keys":
-        store_head(target, n - begin, first_target_head + grid_heads + grid_head, dv, TMA)
+        store_head(d_values, n - begin, grid_head, dv, TMA)
+
+
+@triton.jit
+def _sum_heads(
+    source: tl.tuple,
+    target: tl.tuple,
+    heads_begin: tl.tensor,
+    heads_end: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    row = tl.program_id(0) * ROWS
+    acc = tl.zeros((ROWS, WIDTH), tl.float32)
+    for head in range(heads_begin, heads_end):
+        acc += load_head_tile(source, row, head, 0, ROWS, WIDTH, False).to(tl.float32)
+    store_head_tile(target, row, tl.program_id(1), 0, acc, False)
 
 
 @Kernel
-@triton.jit(do_not_specialize=["H", "KV", "group", "group_offset"])
+@triton.jit(do_not_specialize=["H", "group", "group_offset"])
 def _attention_bwd_sum_groups_kernel(
-    source: tl.tuple,  # [2 H, S, D]: each query head's part of dk, and then of dv
-    d_packed: tl.tuple,  # [H + 2 KV, S, D]: the last 2 KV heads are written
+    key_parts: tl.tuple,  # [S, H, D]: each query head's part of dk
+    value_parts: tl.tuple,  # [S, H, DV]
+    d_keys: tl.tuple,  # [S, KV, D], written
+    d_values: tl.tuple,  # [S, KV, DV], written
     H: tl.tensor,
-    KV: tl.tensor,
     group: tl.tensor,
     group_offset: tl.tensor,
-    D: tl.constexpr,
+    WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """A program sums ROWS rows of one KV head's dk or dv over the query heads of its group."""
-    row = tl.program_id(0) * ROWS
-    is_value = tl.program_id(1) // KV
-    kv_head = tl.program_id(1) % KV
-    ptrs, mask = pointers(source, row + tl.arange(0, ROWS), tl.arange(0, D))
-    acc = tl.zeros((ROWS, D), tl.float32)
+    kv_head = tl.program_id(1)
     heads_begin = tl.maximum(kv_head * group - group_offset, 0)
     heads_end = tl.minimum((kv_head + 1) * group - group_offset, H)
-    for head in range(heads_begin, heads_end):
-        acc += tl.load(ptrs + (is_value * H + head) * source[2], mask, 0.0).to(tl.float32)
-    store_head(d_packed, row, H + tl.program_id(1), acc, False)
+    if tl.program_id(2) == 0:
+        _sum_heads(key_parts, d_keys, heads_begin, heads_end, ROWS, WIDTH)
+    else:
+        _sum_heads(value_parts, d_values, heads_begin, heads_end, ROWS, WIDTH)
 
 
-def _heads_first(matrix: Tensor, heads: HeadLayout) -> Tensor:
-    """A [rows, heads * D] matrix as [heads, rows, D]."""
-    return heads.view(matrix).transpose(0, 1)
+class _AttentionLaunch:
+    """The arguments of one kernel with one tile."""
 
-
-class _AttentionLayout:
-    """What the launches of one call share."""
-
-    def __init__(self, packed: Tensor, lse: Tensor, heads: HeadLayout, span: Span) -> None:
+    def __init__(
+        self,
+        packed: Tensor,
+        lse: Tensor,
+        heads: HeadLayout,
+        span: Span,
+        tile: AttentionTile,
+    ) -> None:
+        self.packed = packed
         self.heads = heads
         self.span = span
+        self.tile = tile
         self.lse_stride = lse.stride(0)
-        self.padded_size = max(16, cards.next_power_of_2(heads.size))
-        self.tma = takes_tma(packed, heads)
+        self.key_size = padded_size(heads.size - heads.tail_size)
+        self.tail_size = tile_width(heads.tail_size)
+        self.value_size = padded_size(heads.output_size)
+        self.tma = not tile.step and takes_tma(packed, heads)
+        self.options = {"num_warps": tile.warps, "num_stages": tile.stages}
 
-    def operand(self, matrix: Tensor, block_rows: int) -> Any:
-        block = [1, block_rows, self.padded_size]
-        return operand(_heads_first(matrix, self.heads), block, self.tma)
+    def query_operands(self, queries: Tensor) -> tuple[Any, Any]:
+        """Those of [rows, H, D] without the columns that meet the keys' tail, and of those."""
+        tail_size = self.heads.tail_size
+        tails = None
+        if tail_size:
+            queries, tails = queries.split([self.heads.size - tail_size, tail_size], 2)
+        return (
+            head_operand(queries, self.tile.queries, self.key_size, self.tma),
+            head_operand(tails, self.tile.queries, self.tail_size, self.tma),
+        )
+
+    def kv_operands(self, keys: Tensor, tails: Tensor | None, values: Tensor) -> tuple[Any, ...]:
+        return (
+            head_operand(keys, self.tile.keys, self.key_size, self.tma),
+            head_operand(tails, self.tile.keys, self.tail_size, self.tma),
+            head_operand(values, self.tile.keys, self.value_size, self.tma),
+        )
+
+    def output_operand(self, matrix: Tensor) -> Any:
+        view = self.heads.view_output(matrix)
+        return head_operand(view, self.tile.queries, self.value_size, self.tma)
+
+    def inputs(self, queries_end: int) -> tuple[Any, ...]:
+        """The kernels' arguments from `queries` to `values`. No later rows are read."""
+        heads = self.heads
+        seen = self.packed[: self.span.end]
+        queries, keys, values = heads.split(seen)
+        if queries_end != self.span.end:
+            queries, _, _ = heads.split(self.packed[:queries_end])
+        tail = heads.key_tail(seen) if heads.tail_size else None
+        return *self.query_operands(queries), *self.kv_operands(keys, tail, values)
 
     def grid(self, grid_heads: int, block_rows: int) -> tuple[int]:
         return (grid_heads * cards.ceil_div(self.span.rows, block_rows),)
 
-    def shared_arguments(self, tile: AttentionTile, block_rows: int) -> tuple[Any, ...]:
+    def shared_arguments(self, block_rows: int) -> tuple[Any, ...]:
         """The kernels' arguments from `begin` to `BN`, for programs of `block_rows` rows each."""
         heads = self.heads
         span = self.span
@@ -349,10 +446,13 @@ class _AttentionLayout:
             heads.first,
             scale,
             tanh_scale,
-            self.padded_size,
+            self.key_size,
+            self.tail_size,
+            self.value_size,
+            self.tile.step,
             self.tma,
-            tile.queries,
-            tile.keys,
+            self.tile.queries,
+            self.tile.keys,
         )
 
 
@@ -362,23 +462,22 @@ def attention_fwd(
     heads: HeadLayout,
     span: Span,
     dropout: Dropout | None = None,
+    sinks: Tensor | None = None,
     tiles: AttentionTiles | None = None,
 ) -> tuple[Tensor, Any]:
-    """The span's [S, H * D] output from packed [T, (H + 2 KV) * D]. It saves nothing but `lse`."""
+    """The span's [S, H * DV] output from `packed`. It saves nothing but `lse`."""
     tile = (tiles or default_tiles(packed, heads, dropout)).forward
-    layout = _AttentionLayout(packed, lse, heads, span)
-    out = packed.new_empty(span.rows, heads.queries * heads.size)
-    seen = packed[: span.end]
-    _attention_fwd_kernel[layout.grid(heads.queries, tile.queries)](
-        layout.operand(seen, tile.queries),
-        layout.operand(seen, tile.keys),
-        layout.operand(out, tile.queries),
+    launch = _AttentionLaunch(packed, lse, heads, span, tile)
+    out = packed.new_empty(span.rows, heads.output_width)
+    _attention_fwd_kernel[launch.grid(heads.queries, tile.queries)](
+        *launch.inputs(span.end),
+        launch.output_operand(out),
+        sinks,
         lse,
         span.start,
         dropout_argument(dropout),
-        *layout.shared_arguments(tile, tile.queries),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        *launch.shared_arguments(tile.queries),
+        **launch.options,
     )
     return out, None
 
@@ -392,79 +491,83 @@ def attention_bwd(
     heads: HeadLayout,
     span: Span,
     dropout: Dropout | None = None,
+    sinks: Tensor | None = None,
+    sink_terms: Tensor | None = None,
     tiles: AttentionTiles | None = None,
 ) -> Tensor:
-    """The [S, (H + 2 KV) * D] gradient of the span's rows of `packed`, from d_out [T, H * D]."""
+    """The gradient of the span's rows of `packed`, from d_out [T, H * DV]."""
     tiles = tiles or default_tiles(packed, heads, dropout)
-    layout = _AttentionLayout(packed, lse, heads, span)
     out, _ = forward
-    seen = packed[: span.end]
     d_packed = packed.new_empty(span.rows, heads.width)
+    d_queries, d_keys, d_values = heads.split(d_packed)
 
-    # 1. The queries' gradient, and the span's delta.
+    # 1. The queries' gradient, the sinks', and the span's delta.
     tile = tiles.dq
-    _attention_bwd_dq_kernel[layout.grid(heads.queries, tile.queries)](
-        layout.operand(seen, tile.queries),
-        layout.operand(seen, tile.keys),
-        layout.operand(out, tile.queries),
-        layout.operand(d_out[: span.end], tile.queries),
-        layout.operand(d_packed, tile.queries),
+    launch = _AttentionLaunch(packed, lse, heads, span, tile)
+    _attention_bwd_dq_kernel[launch.grid(heads.queries, tile.queries)](
+        *launch.inputs(span.end),
+        launch.output_operand(out),
+        launch.output_operand(d_out[: span.end]),
+        *launch.query_operands(d_queries),
+        sinks,
+        sink_terms,
         lse,
         delta,
         span.start,
         dropout_argument(dropout),
-        *layout.shared_arguments(tile, tile.queries),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        *launch.shared_arguments(tile.queries),
+        **launch.options,
     )
 
     # 2. The keys' and the values'. Summing a group inside the kernel saves a pass, but only many
     # KV heads leave enough programs to fill the card.
     tile = tiles.dkdv
+    launch = _AttentionLaunch(packed, lse, heads, span, tile)
     grouped = heads.queries > heads.kv_count
     fills_card = heads.kv_count * span.rows >= 6 * tile.keys * cards.of(packed.device).sms
     whole_group = grouped and fills_card
     sums_later = grouped and not fills_card
+    grid_heads = heads.kv_count if whole_group else heads.queries
+    key_parts = d_keys
+    value_parts = d_values
     if sums_later:
-        target = packed.new_empty(span.rows, 2 * heads.queries * heads.size)
-        first_target_head = 0
-    else:
-        target = d_packed
-        first_target_head = heads.queries
-    # Beyond this, the two sums would take all of a thread's registers.
-    both_fit = layout.padded_size * tile.keys < 4096 * tile.warps
-    launches = ["both"] if both_fit else ["keys", "values"]
-    grid = layout.grid(heads.kv_count if whole_group else heads.queries, tile.keys)
-    for wanted in launches:
-        _attention_bwd_dkdv_kernel[grid](
-            layout.operand(packed[: span.reach], tile.queries),
-            layout.operand(seen, tile.keys),
-            layout.operand(d_out[: span.reach], tile.queries),
-            layout.operand(target, tile.keys),
+        key_parts = packed.new_empty(span.rows, grid_heads, d_keys.shape[2])
+        value_parts = packed.new_empty(span.rows, grid_heads, heads.output_size)
+    tail_parts = None
+    if heads.tail_size:
+        tail_parts = packed.new_empty(span.rows, grid_heads, heads.tail_size)
+    # Beyond this, the two sums would leave a thread too few registers.
+    columns = launch.key_size + launch.tail_size + launch.value_size
+    both_fit = columns * tile.keys <= 5120 * tile.warps
+    for wanted in ["both"] if both_fit else ["keys", "values"]:
+        _attention_bwd_dkdv_kernel[launch.grid(grid_heads, tile.keys)](
+            *launch.inputs(span.reach),
+            launch.output_operand(d_out[: span.reach]),
+            *launch.kv_operands(key_parts, tail_parts, value_parts),
             lse,
             delta,
             span.stop,
             dropout_argument(dropout),
-            first_target_head,
             span.reach,
-            *layout.shared_arguments(tile, tile.keys),
+            *launch.shared_arguments(tile.keys),
             whole_group,
             wanted,
-            num_warps=tile.warps,
-            num_stages=tile.stages,
+            **launch.options,
         )
 
-    # 3. The sum over each group, if that is still to do.
+    # 3. The sums over heads that are still to do: over each group, and for the tail over all.
     if sums_later:
         block_rows = 16
-        _attention_bwd_sum_groups_kernel[cards.ceil_div(span.rows, block_rows), 2 * heads.kv_count](
-            pointer_operand(_heads_first(target, heads)),
-            pointer_operand(_heads_first(d_packed, heads)),
+        width = tile_width(max(heads.size, heads.output_size))
+        views = key_parts, value_parts, d_keys, d_values
+        _attention_bwd_sum_groups_kernel[cards.ceil_div(span.rows, block_rows), heads.kv_count, 2](
+            *[head_operand(view, block_rows, width, tma=False) for view in views],
             heads.queries,
-            heads.kv_count,
             heads.group,
             heads.group_offset,
-            layout.padded_size,
+            width,
             block_rows,
         )
+    if tail_parts is not None:
+        torch.sum(tail_parts, 1, keepdim=True, out=heads.key_tail(d_packed))
     return d_packed

@@ -15,6 +15,7 @@ from .heads import HeadLayout, Span
 from .randomness import Dropout, dropout_factors
 
 BLOCK = 128  # queries at a time
+LARGEST_SDPA_HEAD = 256  # of cuDNN and FlashAttention
 
 
 def _row_blocks(begin: int, end: int) -> Iterator[slice]:
@@ -24,9 +25,12 @@ def _row_blocks(begin: int, end: int) -> Iterator[slice]:
 
 def _qkv_by_head(packed: Tensor, heads: HeadLayout, rows: slice, keys: slice) -> list[Tensor]:
     """fp32 [H, rows, D] queries, and [H, keys, D] keys and values, repeated for each query head."""
-    q, k, v = heads.split(packed)
+    q, _, _ = heads.split(packed[rows])
+    _, k, v = heads.split(packed[keys])
+    if heads.tail_size:
+        k = torch.cat([k, heads.key_tail(packed[keys]).expand(-1, heads.kv_count, -1)], 2)
     index = heads.kv_index(packed.device)
-    return [t.transpose(0, 1).float() for t in (q[rows], k[keys][:, index], v[keys][:, index])]
+    return [t.transpose(0, 1).float() for t in (q, k[:, index], v[:, index])]
 
 
 def _scores(
@@ -61,14 +65,17 @@ def attention_fwd_reference(
     heads: HeadLayout,
     span: Span,
     dropout: Dropout | None = None,
+    sinks: Tensor | None = None,
 ) -> tuple[Tensor, Any]:
     outs = []
     for rows in _row_blocks(span.begin, span.end):
         keys = slice(int(span.start[rows.start]), rows.stop)
         q, k, v = _qkv_by_head(packed, heads, rows, keys)
         scores, _, factors = _scores(q, k, heads, span, rows, keys, dropout)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, q.shape[1], 1)], 2)
         lse[:, rows] = scores.logsumexp(-1)
-        out = (scores.softmax(-1) * factors) @ v
+        out = (scores.softmax(-1)[..., : k.shape[1]] * factors) @ v
         outs.append(out.transpose(0, 1).flatten(1))
     return torch.cat(outs).to(packed.dtype), None
 
@@ -82,10 +89,14 @@ def attention_bwd_reference(
     heads: HeadLayout,
     span: Span,
     dropout: Dropout | None = None,
+    sinks: Tensor | None = None,
+    sink_terms: Tensor | None = None,
 ) -> Tensor:
     out, _ = forward
     own = slice(span.begin, span.end)
-    delta[:, own] = heads.view(out.float() * d_out[own]).sum(-1).T
+    delta[:, own] = heads.view_output(out.float() * d_out[own]).sum(-1).T
+    if sinks is not None and sink_terms is not None:
+        sink_terms.copy_(-(sinks.float() - lse[:, own].T).exp() * delta[:, own].T)
     d_packed = packed.new_zeros(span.reach, heads.width, dtype=torch.float32)
     dq, dk, dv = heads.split(d_packed)
     index = heads.kv_index(packed.device)
@@ -96,23 +107,33 @@ def attention_bwd_reference(
         q, k, v = _qkv_by_head(packed, heads, rows, keys)
         scores, slope, factors = _scores(q, k, heads, span, rows, keys, dropout)
         p = (scores - lse[:, rows, None]).exp()
-        do = heads.view(d_out[rows]).transpose(0, 1).float()
+        do = heads.view_output(d_out[rows]).transpose(0, 1).float()
         ds = p * (do @ v.mT * factors - delta[:, rows, None]) * slope
         dq[rows] = (ds @ k).transpose(0, 1)
-        dk[keys].index_add_(1, index, (ds.mT @ q).transpose(0, 1))
+        d_keys, d_tails = (ds.mT @ q).transpose(0, 1).split([dk.shape[2], heads.tail_size], 2)
+        dk[keys].index_add_(1, index, d_keys)
+        if heads.tail_size:
+            heads.key_tail(d_packed)[keys] += d_tails.sum(1, keepdim=True)
         dv[keys].index_add_(1, index, ((p * factors).mT @ do).transpose(0, 1))
     return d_packed[own].to(packed.dtype)
 
 
-def suits_sdpa(heads: HeadLayout, span: Span, dropout: Dropout | None) -> bool:
-    """Whether SDPA can make this call.
+def suits_sdpa(
+    heads: HeadLayout,
+    span: Span,
+    dropout: Dropout | None,
+    sinks: Tensor | None = None,
+) -> bool:
+    """Whether SDPA can make this call with a fused kernel.
 
-    It knows only whole causal sequences and equal groups, has no soft cap, and draws its own
-    dropout masks.
+    It knows only whole causal sequences, equal groups and whole keys. It has no soft cap and no
+    sinks, and draws its own dropout masks.
     """
     whole_sequences = span.plain and span.sequences > 0
     equal_groups = heads.kv_count == 1 or heads.queries == heads.kv_count * heads.group
-    return whole_sequences and equal_groups and dropout is None and heads.cap is None
+    plain_heads = heads.size == heads.output_size <= LARGEST_SDPA_HEAD and not heads.tail_size
+    plain_softmax = dropout is None and heads.cap is None and sinks is None
+    return whole_sequences and equal_groups and plain_heads and plain_softmax
 
 
 def _to_sdpa(rows: Tensor, span: Span) -> Tensor:

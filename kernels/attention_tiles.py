@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from . import cards
+from .attention_operands import padded_size, tile_width
 from .heads import HeadLayout
 from .operands import fits_tma
 from .randomness import Dropout
@@ -18,6 +19,7 @@ class AttentionTile(NamedTuple):
     keys: int  # BN
     warps: int
     stages: int
+    step: int = 0  # STEP: the columns of a head that are multiplied at a time, or 0 for all
 
 
 class AttentionTiles(NamedTuple):
@@ -41,7 +43,7 @@ def _candidates(
     dq: list[tuple[int, ...]],
     dkdv: list[tuple[int, ...]],
 ) -> TileCandidates:
-    """Candidates from lists of (queries, keys, warps, stages)."""
+    """Candidates from lists of (queries, keys, warps, stages), each perhaps with a step."""
     return TileCandidates(
         forward=[AttentionTile(*sizes) for sizes in forward],
         dq=[AttentionTile(*sizes) for sizes in dq],
@@ -50,6 +52,11 @@ def _candidates(
 
 
 _FP32 = _candidates(forward=[(16, 16, 8, 1)], dq=[(16, 16, 8, 1)], dkdv=[(16, 16, 8, 1)])
+_FP32_HUGE_HEADS = _candidates(
+    forward=[(16, 16, 8, 1, 32)],
+    dq=[(16, 16, 8, 1, 32)],
+    dkdv=[(16, 16, 8, 1, 32)],
+)
 # For a card with TMA, when the operands do not suit it.
 _WITHOUT_TMA = _candidates(forward=[(64, 32, 4, 2)], dq=[(64, 32, 4, 2)], dkdv=[(32, 64, 8, 2)])
 # For 16-bit heads of up to 128 values.
@@ -80,6 +87,19 @@ _HOPPER_LARGE_HEADS = _candidates(
     dq=[(128, 32, 8, 2), (64, 32, 4, 2)],
     dkdv=[(32, 128, 8, 2), (32, 64, 4, 2)],
 )
+# For keys of up to 192 values, with values of up to 128.
+_HOPPER_LARGE_KEYS = _candidates(
+    forward=[(128, 128, 8, 2), (128, 64, 8, 3)],
+    dq=[(128, 64, 8, 3), (64, 64, 4, 2)],
+    dkdv=[(32, 128, 8, 3), (32, 64, 4, 2)],
+)
+# For heads of more than 256 values. A sum of 64 rows is all that a program's registers hold, and
+# Triton gives half of its columns to each of two warp groups.
+_HOPPER_HUGE_HEADS = _candidates(
+    forward=[(64, 32, 8, 2), (64, 64, 8, 1), (64, 64, 8, 3, 64)],
+    dq=[(64, 16, 8, 2), (64, 32, 8, 1), (64, 64, 8, 3, 64)],
+    dkdv=[(16, 64, 8, 2), (64, 64, 8, 3, 64), (32, 64, 8, 3, 64)],
+)
 
 
 @cache
@@ -97,7 +117,8 @@ def _on_hopper(capped: bool, dropout_would_spill: bool) -> TileCandidates:
 
 
 def takes_tma(packed: Tensor, heads: HeadLayout) -> bool:
-    return packed.itemsize == 2 and heads.size % 8 == 0 and fits_tma(packed)
+    aligned = heads.size % 8 == heads.output_size % 8 == heads.tail_size % 8 == 0
+    return packed.itemsize == 2 and aligned and fits_tma(packed)
 
 
 def tile_candidates(
@@ -105,15 +126,29 @@ def tile_candidates(
     heads: HeadLayout,
     dropout: Dropout | None = None,
 ) -> TileCandidates:
+    key_size = padded_size(heads.size - heads.tail_size) + tile_width(heads.tail_size)
+    value_size = padded_size(heads.output_size)
+    size = max(key_size, value_size)
     if packed.itemsize == 4:
-        return _FP32
+        return _FP32 if size <= 256 else _FP32_HUGE_HEADS
     card = cards.of(packed.device)
     tma = takes_tma(packed, heads)
     if card.like == "H100" and tma:
-        if heads.size > 128:
+        if size > 256:
+            return _HOPPER_HUGE_HEADS
+        if key_size > 192 or value_size > 128:
             return _HOPPER_LARGE_HEADS
-        return _on_hopper(bool(heads.cap), dropout is not None and heads.size > 64)
-    if heads.size > 128:
+        if size > 128:
+            return _HOPPER_LARGE_KEYS
+        return _on_hopper(bool(heads.cap), dropout is not None and size > 64)
+    if size > 256:
+        warps = card.warps(256)
+        return _candidates(
+            forward=[(32, 32, warps, 1, 64)],
+            dq=[(32, 32, warps, 1, 64)],
+            dkdv=[(32, 32, warps, 1, 64)],
+        )
+    if size > 128:
         warps = card.warps(256)
         return _candidates(
             forward=[(32, 32, warps, 1)],

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from .delta_heads import Carry, DeltaHeads, DeltaWeights
 from .fp8 import Amax, Fp8Tensor
-from .heads import HeadLayout, Span, row_statistics
+from .heads import HeadLayout, Span, made_up_gradient, row_statistics
 from .randomness import Dropout
 from .rotary import HeadNorm
 from .suite import REFERENCE_KERNELS, KernelSuite
@@ -90,7 +90,7 @@ class KernelExample:
         signature = inspect.signature(getattr(REFERENCE_KERNELS, name))
         given = signature.bind(*positional, **named).arguments
         if name.startswith("attention"):  # The rest, which may be SDPA's, is made again.
-            given = {key: given.get(key) for key in ("packed", "heads", "span", "dropout")}
+            given = {key: given.get(key) for key in ("packed", "heads", "span", "dropout", "sinks")}
         if name.startswith("deltanet"):  # Likewise. `_run_deltanet` has an eps of its own.
             given = {key: given[key] for key in ("projected", "weights", "carry", "start", "heads")}
         self.name = name
@@ -148,7 +148,7 @@ class KernelExample:
         """What the suite's kernel returns, and its arguments, which it may have written."""
         arguments = self._random_arguments()
         if self.name.startswith("attention"):
-            return [_run_attention(suite, self.name == "attention_bwd", **arguments)]
+            return _run_attention(suite, self.name == "attention_bwd", **arguments)
         if self.name.startswith("deltanet"):
             return _run_deltanet(suite, self.name == "deltanet_bwd", **arguments)
         kernel = getattr(suite, self.name)
@@ -174,18 +174,23 @@ def _run_attention(
     heads: HeadLayout,
     span: Span,
     dropout: Dropout | None,
-) -> Tensor:
-    """The span's output or gradient, as if no rows followed it."""
+    sinks: Tensor | None,
+) -> list[Tensor | None]:
+    """The span's output or gradients, as if no rows followed it."""
     span = span._replace(reach=span.end)
     typical_score = heads.scale * math.sqrt(heads.size)
     packed.mul_(min(typical_score**-0.5, 1.0))  # So scores are near 1 at any scale.
     lse = row_statistics(packed, heads)
     delta = row_statistics(packed, heads)
-    forward = suite.attention_fwd(packed, lse, heads, span, dropout)
+    forward = suite.attention_fwd(packed, lse, heads, span, dropout, sinks)
     if not backward:
-        return forward[0]
-    d_out = packed[:, : heads.queries * heads.size].flip(0).contiguous()
-    return suite.attention_bwd(packed, lse, forward, d_out, delta, heads, span, dropout)
+        return [forward[0]]
+    d_out = made_up_gradient(packed, heads).flip(0)
+    terms = None if sinks is None else lse.new_empty(span.rows, heads.queries)
+    arguments = (packed, lse, forward, d_out, delta, heads, span, dropout, sinks, terms)
+    d_packed = suite.attention_bwd(*arguments)
+    # A rank may have one head, and one term may be near zero. So they are measured together.
+    return [d_packed, None if terms is None else terms.flatten()]
 
 
 def _run_deltanet(

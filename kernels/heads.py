@@ -3,8 +3,12 @@
 Shapes:
     T       the batch's rows, one a token
     H, KV   this rank's query heads and KV heads
-    D       the head size
-    packed  [T, (H + 2 KV) * D]: in each row the queries, then the keys, then the values
+    D, DV   the size of a query or a key, and that of a value
+    packed  [T, `HeadLayout.width`]: in each row the queries, then the keys, then the values
+
+In latent attention all keys end in the same columns, their tail. A row then has the queries, then
+for each KV head the rest of its key and its value, and last the one tail. That is the order in
+which the projections write them.
 """
 
 from typing import NamedTuple
@@ -24,6 +28,18 @@ class HeadLayout(NamedTuple):
     scale: float  # of the scores
     first: int = 0  # the first query head's index in the whole model
     cap: float | None = None  # Scores s become cap * tanh(s / cap).
+    value_size: int | None = None  # DV, if it is not D
+    tail_size: int = 0  # of the keys' tail, which is part of D
+
+    @property
+    def output_size(self) -> int:
+        """DV."""
+        return self.value_size or self.size
+
+    @property
+    def output_width(self) -> int:
+        """The columns of attention's output."""
+        return self.queries * self.output_size
 
     @property
     def group_offset(self) -> int:
@@ -40,7 +56,8 @@ class HeadLayout(NamedTuple):
     @property
     def width(self) -> int:
         """The columns of the packed buffer."""
-        return (self.queries + 2 * self.kv_count) * self.size
+        kv_size = self.size - self.tail_size + self.output_size
+        return self.queries * self.size + self.kv_count * kv_size + self.tail_size
 
     def kv_index(self, device: torch.device) -> Tensor:
         """Each query head's local KV head, as an [H] tensor."""
@@ -50,9 +67,38 @@ class HeadLayout(NamedTuple):
         """A [rows, heads * D] matrix as [rows, heads, D]."""
         return rows.view(rows.shape[0], -1, self.size)
 
-    def split(self, packed: Tensor) -> tuple[Tensor, ...]:
-        """The queries [rows, H, D], and the keys and the values [rows, KV, D]."""
-        return self.view(packed).split([self.queries, self.kv_count, self.kv_count], 1)
+    def view_output(self, rows: Tensor) -> Tensor:
+        """A [rows, H * DV] matrix as [rows, H, DV]."""
+        return rows.view(rows.shape[0], self.queries, self.output_size)
+
+    def split(self, packed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The queries [rows, H, D], the keys [rows, KV, D less any tail], and the values."""
+        first_key = self.queries * self.size
+        key_size = self.size - self.tail_size
+        kv_count = self.kv_count
+        queries = _heads_at(packed, 0, self.queries, self.size, self.size)
+        if self.tail_size:
+            key_stride = key_size + self.output_size
+            value_stride = key_stride
+            first_value = first_key + key_size
+        else:
+            key_stride = key_size
+            value_stride = self.output_size
+            first_value = first_key + kv_count * key_size
+        keys = _heads_at(packed, first_key, kv_count, key_size, key_stride)
+        values = _heads_at(packed, first_value, kv_count, self.output_size, value_stride)
+        return queries, keys, values
+
+    def key_tail(self, packed: Tensor) -> Tensor:
+        """The keys' tail, [rows, 1, its size]."""
+        return _heads_at(packed, self.width - self.tail_size, 1, self.tail_size, self.tail_size)
+
+
+def _heads_at(matrix: Tensor, column: int, count: int, size: int, stride: int) -> Tensor:
+    """A [rows, count, size] view from that column on. One call costs the host less than slices."""
+    shape = (matrix.shape[0], count, size)
+    offset = int(matrix.storage_offset()) + column
+    return matrix.as_strided(shape, (matrix.stride(0), stride, 1), offset)
 
 
 class Span(NamedTuple):
@@ -91,3 +137,9 @@ def row_statistics(like: Tensor, heads: HeadLayout) -> Tensor:
     """An empty fp32 [H, T] matrix for a batch like this one. T is padded, so that rows align."""
     padded = ceil_div(len(like), 16) * 16
     return like.new_empty(heads.queries, padded, dtype=torch.float32)
+
+
+def made_up_gradient(packed: Tensor, heads: HeadLayout) -> Tensor:
+    """A contiguous [T, H * DV] matrix of the batch's values, to stand in for `d_out`."""
+    _, _, values = heads.split(packed)
+    return values.index_select(1, heads.kv_index(packed.device)).flatten(1)

@@ -9,7 +9,6 @@ Either way, a load past the operand's edge gives zeros and a store past it is dr
 
 Shapes:
     R, C  a tile's rows and columns
-    D     the head size, rounded up to a power of two
 """
 
 from typing import Any
@@ -100,43 +99,3 @@ def store_tile(
         columns = column + tl.arange(0, tile.shape[1])
         ptrs, mask = pointers(target, rows, columns)
         tl.store(ptrs, tile, mask)
-
-
-@triton.jit
-def load_head(
-    source: tl.tensor,
-    row: tl.tensor,
-    head: tl.tensor,
-    R: tl.constexpr,
-    D: tl.constexpr,
-    TMA: tl.constexpr,
-) -> tl.tensor:
-    """An [R, D] tile of one head, from a [heads, rows, size] operand.
-
-    Heads lead because Triton drops only a leading 1 for free: any other reshape drags the tile
-    through registers.
-    """
-    if TMA:
-        tile = source.load([head, row, 0]).reshape(R, D)
-    else:
-        ptrs, mask = pointers(source, row + tl.arange(0, R), tl.arange(0, D))
-        tile = tl.load(ptrs + head * source[2], mask, 0.0)
-    return tile
-
-
-@triton.jit
-def store_head(
-    target: tl.tensor,
-    row: tl.tensor,
-    head: tl.tensor,
-    tile: tl.tensor,
-    TMA: tl.constexpr,
-) -> None:
-    """Stores an [R, D] tile of one head, into a [heads, rows, size] operand."""
-    R: tl.constexpr = tile.shape[0]
-    D: tl.constexpr = tile.shape[1]
-    if TMA:
-        target.store([head, row, 0], tile.to(target.dtype).reshape(1, R, D))
-    else:
-        ptrs, mask = pointers(target, row + tl.arange(0, R), tl.arange(0, D))
-        tl.store(ptrs + head * target[2], tile, mask)

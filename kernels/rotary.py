@@ -5,6 +5,9 @@ whose result is summed over them. A KV head that several ranks hold counts in th
 which is the only one whose `HeadLayout.group_offset` is 0. The references are in
 rotary_reference.py.
 
+A key's program also takes any `ValueStep` for its head. If the keys have a tail (see heads.py),
+that is the only key, and a head here is only the last `tail_size` columns.
+
 Shapes:
     T         rows
     H, KV, D  the query heads, the KV heads and the head size. QK is H + KV.
@@ -49,7 +52,19 @@ class HeadNorm(NamedTuple):
     dots: Tensor | None = None  # fp32 [2, T]: the backward ones
 
 
+class ValueStep(NamedTuple):
+    """What is done to the values: a copy from the keys, then an RMSNorm of each with no gain."""
+
+    from_keys: bool  # as they are before their norm. Backward, the keys gain the values' gradient.
+    eps: float | None = None  # None for no norm
+    rstd: Tensor | None = None  # fp32 [T, KV]: the forward pass leaves the reciprocal RMS here
+    packed: Tensor | None = (
+        None  # for the norm's gradient: the forward result, with the same stride
+    )
+
+
 _NO_NORM = (None,) * len(HeadNorm._fields)
+_NO_VALUES = (None,) * len(ValueStep._fields)
 
 
 def cos_sin(position: Tensor, frequencies: Tensor) -> Tensor:
@@ -124,6 +139,20 @@ def _rotate_back(x: tl.tensor, y: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> 
     return x * cos + y * sin, y * cos - x * sin
 
 
+@triton.jit
+def _plain_norm_bwd(
+    x: tl.tensor,
+    y: tl.tensor,
+    normed: tl.tuple,
+    rstd: tl.tensor,
+    HALF: tl.constexpr,
+) -> tl.tuple:
+    """The gradient of the input of an RMSNorm with no gain, from that of its result `normed`."""
+    u, v = normed
+    mean_dot = tl.sum(x * u + y * v, 1, keep_dims=True) / (2 * HALF)
+    return (x - u * mean_dot) * rstd, (y - v * mean_dot) * rstd
+
+
 @Kernel
 @triton.jit(do_not_specialize=["T", "H", "uncounted_head"])
 def _apply_rotary_kernel(
@@ -137,6 +166,10 @@ def _apply_rotary_kernel(
     widths: tl.tuple,
     squares: tl.tensor,
     dots: tl.tensor,
+    FROM_KEYS: tl.constexpr,  # This and the next three are a `ValueStep`, or all None.
+    value_eps: tl.tensor,
+    value_rstd: tl.tensor,
+    forward_packed: tl.tensor,
     weight_sums: tl.tensor,  # fp32, written, or None: see `split_weight_sums`
     head_sums: tl.tensor,  # fp32 [QK, T] or None. If it is given, nothing else is written.
     T: tl.tensor,
@@ -150,6 +183,9 @@ def _apply_rotary_kernel(
     ROWS: tl.constexpr,
     BACKWARD: tl.constexpr,
     QK: tl.constexpr,
+    KV: tl.constexpr,
+    QUERY_SIZE: tl.constexpr,
+    TAIL_COLUMN: tl.constexpr,  # where the keys' tail begins, or 0 if they have none
 ) -> None:
     """A program takes ROWS rows of one head: the norm and then the rotation, or back again."""
     LAYOUT: tl.constexpr = (HALF, PAIRS, BLOCK, INTERLEAVED)
@@ -158,9 +194,32 @@ def _apply_rotary_kernel(
     rows = (row_block * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     one_row = tl.zeros((1, 1), tl.int32)  # makes a pointer a column of one
     row_mask = rows < T
-    head_ptrs = packed + rows * stride + head * 2 * HALF
     is_key = head >= H
+    column = head * 2 * HALF
+    if TAIL_COLUMN:
+        column = tl.where(is_key, TAIL_COLUMN, (head + 1) * QUERY_SIZE - 2 * HALF)
+    head_ptrs = packed + rows * stride + column
     x, y = _load_pairs(head_ptrs, row_mask, LAYOUT)
+
+    if FROM_KEYS is not None:
+        # (a, b) is the key's value, or its gradient. A query's program has none, and holds zeros.
+        value_mask = row_mask & is_key
+        value_offsets = rows * stride + column + KV * 2 * HALF
+        if FROM_KEYS and not BACKWARD:
+            a = x
+            b = y
+        else:
+            a, b = _load_pairs(packed + value_offsets, value_mask, LAYOUT)
+        if value_rstd is not None:
+            rstd_ptrs = value_rstd + rows * KV + (head - H)
+            if BACKWARD:
+                normed = _load_pairs(forward_packed + value_offsets, value_mask, LAYOUT)
+                a, b = _plain_norm_bwd(a, b, normed, tl.load(rstd_ptrs, value_mask, 0.0), HALF)
+            else:
+                factor = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / (2 * HALF) + value_eps)
+                tl.store(rstd_ptrs, factor, value_mask)
+                a *= factor
+                b *= factor
 
     if table is not None:
         pairs = tl.arange(0, BLOCK)[None, :]
@@ -228,9 +287,14 @@ def _apply_rotary_kernel(
     else:
         if table is not None and not BACKWARD:
             x, y = _rotate(x, y, cos, sin)
+        if FROM_KEYS and BACKWARD:
+            x += a
+            y += b
         # In place: a thread that shares an element with another must have read it first.
         tl.debug_barrier()
         _store_pairs(head_ptrs, row_mask, x, y, LAYOUT)
+        if FROM_KEYS is not None and not (FROM_KEYS and BACKWARD):
+            _store_pairs(packed + value_offsets, value_mask, a, b, LAYOUT)
 
 
 def _launch(
@@ -239,12 +303,13 @@ def _launch(
     heads: HeadLayout,
     norm: HeadNorm | None,
     backward: bool,
+    values: ValueStep | None = None,
     weight_sums: Tensor | None = None,
     head_sums: Tensor | None = None,
 ) -> None:
     T = len(packed)
-    QK = heads.queries + heads.kv_count
-    half = heads.size // 2
+    QK = heads.queries + (1 if heads.tail_size else heads.kv_count)
+    half = (heads.tail_size or heads.size) // 2
     pairs = angles.table.shape[1] // 2 if angles else 0
     norm_arguments = _NO_NORM if norm is None else norm
     uncounted_head = heads.queries if heads.group_offset else -1
@@ -252,6 +317,7 @@ def _launch(
         packed,
         angles.table if angles else None,
         *norm_arguments,
+        *(_NO_VALUES if values is None else values),
         weight_sums,
         head_sums,
         T,
@@ -265,6 +331,10 @@ def _launch(
         ROWS,
         backward,
         QK,
+        heads.kv_count if values else 0,
+        heads.size,
+        heads.width - heads.tail_size if heads.tail_size else 0,
+        num_warps=4 if half <= 128 else 8,
     )
 
 
@@ -304,14 +374,15 @@ def apply_rotary(
     heads: HeadLayout,
     norm: HeadNorm | None = None,
     backward: bool = False,
+    values: ValueStep | None = None,
 ) -> tuple[Tensor, ...] | None:
     """Normalises and rotates the queries and keys of packed [T, (H + 2 KV) * D], in place."""
     if norm is None or not backward:
-        _launch(packed, angles, heads, norm, backward)
+        _launch(packed, angles, heads, norm, backward, values)
         return None
     QK = heads.queries + heads.kv_count
     row_blocks = cards.ceil_div(len(packed), ROWS)
     shape = (row_blocks, QK, heads.size) if norm.widths else (QK, row_blocks, heads.size)
     sums = packed.new_empty(shape, dtype=torch.float32)
-    _launch(packed, angles, heads, norm, backward, weight_sums=sums)
+    _launch(packed, angles, heads, norm, backward, values, weight_sums=sums)
     return split_weight_sums(sums, heads, norm)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .heads import HeadLayout
-from .rotary import CosSin, HeadNorm, split_weight_sums, sum_over_heads
+from .rotary import CosSin, HeadNorm, ValueStep, split_weight_sums, sum_over_heads
 
 
 def _queries_and_keys(packed: Tensor, heads: HeadLayout) -> Tensor:
@@ -73,12 +73,55 @@ def qk_norm_sums_reference(
     return sum_over_heads(squares, heads)
 
 
+def _values_fwd(packed: Tensor, heads: HeadLayout, step: ValueStep) -> None:
+    _, keys, values = heads.split(packed)
+    result = (keys if step.from_keys else values).float()
+    if step.rstd is not None and step.eps is not None:
+        step.rstd.copy_(torch.rsqrt(result.square().mean(-1) + step.eps))
+        result = result * step.rstd[..., None]
+    values.copy_(result)
+
+
+def _values_bwd(d_packed: Tensor, heads: HeadLayout, step: ValueStep) -> None:
+    _, d_keys, d_values = heads.split(d_packed)
+    gradient = d_values.float()
+    if step.rstd is not None and step.packed is not None:
+        normed = heads.split(step.packed)[2].float()
+        mean_dots = (gradient * normed).mean(-1, keepdim=True)
+        gradient = (gradient - normed * mean_dots) * step.rstd[..., None]
+    if step.from_keys:
+        d_keys.add_(gradient)
+    else:
+        d_values.copy_(gradient)
+
+
 def apply_rotary_reference(
     packed: Tensor,
     angles: CosSin | None,
     heads: HeadLayout,
     norm: HeadNorm | None = None,
     backward: bool = False,
+    values: ValueStep | None = None,
+) -> tuple[Tensor, ...] | None:
+    if heads.tail_size:
+        queries, _, _ = heads.split(packed)
+        for tails in queries[..., -heads.tail_size :], heads.key_tail(packed):
+            tails.copy_(_rotate(tails, angles, backward))
+        return None
+    if values is not None and not backward:
+        _values_fwd(packed, heads, values)
+    sums = _norm_and_rotate(packed, angles, heads, norm, backward)
+    if values is not None and backward:
+        _values_bwd(packed, heads, values)
+    return sums
+
+
+def _norm_and_rotate(
+    packed: Tensor,
+    angles: CosSin | None,
+    heads: HeadLayout,
+    norm: HeadNorm | None,
+    backward: bool,
 ) -> tuple[Tensor, ...] | None:
     qk = _queries_and_keys(packed, heads)
     if norm is None:

@@ -7,6 +7,7 @@ Shapes:
     T         rows, one a token
     M, N, K   a product's rows, columns and depth
     H, KV, D  in attention: this rank's query heads, its KV heads, and the head size
+    DV        the size of a value, which is usually D
     E, k      the experts, and how many each row chooses
     G         the grouped rows, T * k
 """
@@ -24,7 +25,7 @@ from .epilogues import PLAIN, Epilogue
 from .fp8 import Amax, Fp8Layouts, Fp8Tensor
 from .heads import HeadLayout, Span
 from .randomness import Dropout
-from .rotary import CosSin, HeadNorm
+from .rotary import CosSin, HeadNorm, ValueStep
 from .routing import ExpertGroups, Routing
 
 
@@ -82,12 +83,14 @@ class AttentionFwdFn(Protocol):
         heads: HeadLayout,
         span: Span,
         dropout: Dropout | None = None,
+        sinks: Tensor | None = None,
     ) -> tuple[Tensor, Any]:
         """Attention for the span's queries.
 
-        packed   [T, (H + 2 KV) * D] for the whole batch, read up to `span.end`
+        packed   [T, heads.width] for the whole batch, read up to `span.end`
         lse      fp32 [H, T] from `row_statistics`. The call may write the span's columns.
-        returns  the output [span.rows, H * D], and whatever else the backward pass needs
+        sinks    [H]: for each head one more score, which has no value
+        returns  the output [span.rows, H * DV], and whatever else the backward pass needs
         """
 
 
@@ -102,16 +105,20 @@ class AttentionBwdFn(Protocol):
         heads: HeadLayout,
         span: Span,
         dropout: Dropout | None = None,
+        sinks: Tensor | None = None,
+        sink_terms: Tensor | None = None,
     ) -> Tensor:
         """The gradient of the span's rows of `packed`.
 
         The later spans up to `span.reach` must have come first: keys collect their gradient from
         those rows' `d_out` and `delta`.
 
-        forward  what the same suite's `attention_fwd` returned for this `packed` and `lse`
-        d_out    [T, H * D] for the whole batch
-        delta    fp32 [H, T] from `row_statistics`. The call may write the span's columns.
-        returns  [span.rows, (H + 2 KV) * D]
+        forward     what the same suite's `attention_fwd` returned for this `packed` and `lse`
+        d_out       [T, H * DV] for the whole batch
+        delta       fp32 [H, T] from `row_statistics`. The call may write the span's columns.
+        sink_terms  with `sinks`, contiguous fp32 [span.rows, H]. The call writes the terms whose
+                    column sums are their gradient.
+        returns     [span.rows, heads.width]
         """
 
 
@@ -165,10 +172,14 @@ class ApplyRotaryFn(Protocol):
         heads: HeadLayout,
         norm: HeadNorm | None = None,
         backward: bool = False,
+        values: ValueStep | None = None,
     ) -> tuple[Tensor, ...] | None:
         """Normalises and then rotates the queries and keys, in place.
 
-        packed   [T, (H + 2 KV) * D], or if `backward` its gradient
+        packed   [T, heads.width], or if `backward` its gradient
+        heads    If the keys have a tail, only that and the queries' last columns rotate, and there
+                 is no `norm` and no `values`.
+        values   what the same pass does to the values
         returns  None; but backward with a norm, two fp32 matrices whose column sums are the
                  gradients of the query weight and of the key weight
         """

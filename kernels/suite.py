@@ -144,7 +144,9 @@ def with_experts(suite: KernelSuite, launch: Callable[..., Any]) -> KernelSuite:
 
 
 # Gives the tiles for an attention call, or None for SDPA.
-AttentionChoice = Callable[[Tensor, HeadLayout, Span, Dropout | None], AttentionTiles | None]
+AttentionChoice = Callable[
+    [Tensor, HeadLayout, Span, Dropout | None, Tensor | None], AttentionTiles | None
+]
 
 
 def with_attention(suite: KernelSuite, choose: AttentionChoice) -> KernelSuite:
@@ -156,11 +158,12 @@ def with_attention(suite: KernelSuite, choose: AttentionChoice) -> KernelSuite:
         heads: HeadLayout,
         span: Span,
         dropout: Dropout | None = None,
+        sinks: Tensor | None = None,
     ) -> tuple[Tensor, Any]:
-        tiles = choose(packed, heads, span, dropout)
+        tiles = choose(packed, heads, span, dropout, sinks)
         if tiles is None:
             return attention_reference.sdpa_fwd(packed, heads, span)
-        out, _ = attention.attention_fwd(packed, lse, heads, span, dropout, tiles)
+        out, _ = attention.attention_fwd(packed, lse, heads, span, dropout, sinks, tiles)
         return out, tiles
 
     def attention_bwd(
@@ -172,6 +175,8 @@ def with_attention(suite: KernelSuite, choose: AttentionChoice) -> KernelSuite:
         heads: HeadLayout,
         span: Span,
         dropout: Dropout | None = None,
+        sinks: Tensor | None = None,
+        sink_terms: Tensor | None = None,
     ) -> Tensor:
         _, saved = forward
         if not isinstance(saved, AttentionTiles):
@@ -185,6 +190,8 @@ def with_attention(suite: KernelSuite, choose: AttentionChoice) -> KernelSuite:
             heads,
             span,
             dropout,
+            sinks,
+            sink_terms,
             tiles=saved,
         )
 
@@ -202,8 +209,9 @@ def vendor_suite() -> KernelSuite:
         heads: HeadLayout,
         span: Span,
         dropout: Dropout | None,
+        sinks: Tensor | None,
     ) -> AttentionTiles | None:
-        if attention_reference.suits_sdpa(heads, span, dropout):
+        if attention_reference.suits_sdpa(heads, span, dropout, sinks):
             return None
         return default_tiles(packed, heads, dropout)
 

@@ -15,7 +15,7 @@ from ..kernels.attention_tiles import AttentionTiles, default_tiles, tile_candid
 from ..kernels.epilogues import PLAIN, Accumulate, Activate, Epilogue, bias_of
 from ..kernels.fp8 import Amax, Fp8Tensor
 from ..kernels.fused_epilogue import Tile
-from ..kernels.heads import HeadLayout, Span, row_statistics
+from ..kernels.heads import HeadLayout, Span, made_up_gradient, row_statistics
 from ..kernels.launch import compiling_only
 from ..kernels.matmul_reference import matmul_cublas
 from ..kernels.randomness import Dropout
@@ -255,25 +255,40 @@ class TileTuner:
         heads: HeadLayout,
         span: Span,
         dropout: Dropout | None,
+        sinks: Tensor | None = None,
     ) -> AttentionTiles | None:
         """The tiles for an attention call, or None if SDPA is faster."""
         # cuDNN's backward pass adds atomically, so its bits vary from run to run.
         admits_sdpa = (
             self.vendor
-            and suits_sdpa(heads, span, dropout)
+            and suits_sdpa(heads, span, dropout, sinks)
             and not torch.are_deterministic_algorithms_enabled()
         )
         problem = TileProblem(
             what="attention",
             rows=span.rows,
             widths=(heads.queries, heads.kv_count, heads.size),
-            kind=(packed.dtype, dropout is None, heads.cap is None),
+            kind=(
+                packed.dtype,
+                dropout is None,
+                heads.cap is None,
+                sinks is None,
+                heads.output_size,
+                heads.tail_size,
+            ),
             details=(bucket(span.sequence), admits_sdpa),
         )
         if problem not in self.chosen:
             alone = span._replace(reach=span.end)
-            tiles = self._choose_attention(problem, packed, heads, alone, dropout, admits_sdpa)
-            self.chosen[problem] = tiles
+            self.chosen[problem] = self._choose_attention(
+                problem,
+                packed,
+                heads,
+                alone,
+                dropout,
+                sinks,
+                admits_sdpa,
+            )
         return self.chosen[problem]
 
     def _choose_attention(
@@ -283,6 +298,7 @@ class TileTuner:
         heads: HeadLayout,
         span: Span,
         dropout: Dropout | None,
+        sinks: Tensor | None,
         admits_sdpa: bool,
     ) -> AttentionTiles | None:
         """Times forward and backward together: each kernel's tile in order, and then SDPA."""
@@ -290,14 +306,16 @@ class TileTuner:
         delta = row_statistics(packed, heads)
         # It is laid out as the real one will be, since torch reuses a cuDNN backward plan whatever
         # the gradient's strides. Other streams may be writing the later rows.
-        d_out = packed[: span.end, : heads.queries * heads.size].contiguous()
+        d_out = made_up_gradient(packed[: span.end], heads)
+        sink_terms = None if sinks is None else lse.new_empty(span.rows, heads.queries)
+        shared = (heads, span, dropout, sinks)
 
         def run(tiles: AttentionTiles | None) -> None:
             if tiles is None:
                 sdpa_bwd(sdpa_fwd(packed, heads, span), d_out, heads, span)
                 return
-            forward = attention.attention_fwd(packed, lse, heads, span, dropout, tiles)
-            attention.attention_bwd(packed, lse, forward, d_out, delta, heads, span, dropout, tiles)
+            forward = attention.attention_fwd(packed, lse, *shared, tiles)
+            attention.attention_bwd(packed, lse, forward, d_out, delta, *shared, sink_terms, tiles)
 
         def fastest(what: str, options: Mapping[str, AttentionTiles | None]) -> str:
             calls = {name: partial(run, tiles) for name, tiles in options.items()}

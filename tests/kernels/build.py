@@ -33,7 +33,7 @@ from domino_triton.kernels.fp8 import Amax, Fp8Tensor
 from domino_triton.kernels.heads import HeadLayout, Span, row_statistics
 from domino_triton.kernels.operands import aligned_rows
 from domino_triton.kernels.randomness import Dropout
-from domino_triton.kernels.rotary import CosSin, HeadNorm
+from domino_triton.kernels.rotary import CosSin, HeadNorm, ValueStep
 from domino_triton.kernels.suite import triton_suite
 from domino_triton.scheduler.emulated import hold_sms
 from tests.kernels.targets import TARGETS, resources
@@ -41,6 +41,7 @@ from tests.kernels.targets import TARGETS, resources
 KEY = Dropout(0.1, torch.zeros(66, dtype=torch.int32), 1)
 GELU = Activation("gelu_tanh")
 SWIGLU = Activation("silu", gated=True)
+DEEPSEEK = HeadLayout(4, 192, 1, 0.1, value_size=128, tail_size=64)
 
 
 def compile_instead_of_running(target):
@@ -151,16 +152,18 @@ def muon_step():
     muon.update(table, directions, one, 0.1, one.bool())
 
 
-def attentions(dtype, heads, rows, dropout, every):
+def attentions(dtype, heads, rows, dropout, every, sinks=False):
     packed = torch.empty(rows, heads.width, dtype=dtype)
     start = torch.empty(rows, dtype=torch.int32)
     span = Span(0, rows, rows, rows, start, start)
     lse = row_statistics(packed, heads)
+    shared = (heads, span, dropout, packed[0] if sinks else None)
+    terms = lse if sinks else None
     candidates = attention_tiles.tile_candidates(packed, heads, dropout)
     sets = [AttentionTiles(*tiles) for tiles in zip(*candidates, strict=True)]
     for tiles in sets if every else sets[:1]:
-        forward = attention.attention_fwd(packed, lse, heads, span, dropout, tiles)
-        attention.attention_bwd(packed, lse, forward, forward[0], lse, heads, span, dropout, tiles)
+        forward = attention.attention_fwd(packed, lse, *shared, tiles)
+        attention.attention_bwd(packed, lse, forward, forward[0], lse, *shared, terms, tiles)
 
 
 def deltanets(dtype, heads, rows=2048):
@@ -215,6 +218,12 @@ def row_kernels(dtype):
     for backward in False, True:
         suite.apply_rotary(packed, CosSin(table), heads, by_head, backward)
         suite.apply_rotary(packed, interleaved, heads, over_all, backward)
+        suite.apply_rotary(x, CosSin(table[:, :64], interleaved=True), DEEPSEEK, None, backward)
+        for size, from_keys in (256, False), (512, True):
+            values = ValueStep(from_keys, 1e-6, table, x)
+            suite.apply_rotary(
+                x, CosSin(x[:, :size].float()), heads._replace(size=size), by_head, backward, values
+            )
         suite.apply_activation(SWIGLU, x, x, x if backward else None)
 
     ids = torch.zeros(64, dtype=torch.int64)
@@ -252,9 +261,11 @@ def main(architecture, every):
     adam_step()
     muon_step()
     attentions(torch.bfloat16, HeadLayout(4, 128, 4, 0.1), 256, None, each_tile)
-    attentions(torch.bfloat16, HeadLayout(32, 64, 4, 0.1), 16384, None, every)
+    attentions(torch.bfloat16, HeadLayout(32, 64, 4, 0.1), 16384, None, every, sinks=True)
     attentions(torch.float16, HeadLayout(2, 80, 1, 0.1), 256, KEY, False)
     attentions(torch.bfloat16, HeadLayout(2, 256, 1, 0.1, cap=50.0), 256, None, every)
+    attentions(torch.bfloat16, HeadLayout(8, 512, 8, 1.0), 256, None, every)
+    attentions(torch.bfloat16, DEEPSEEK, 256, None, every)
     attentions(torch.float32, HeadLayout(2, 64, 1, 0.1), 256, None, False)
     deltanets(torch.bfloat16, DeltaHeads(16, 2, 128, 128))
     deltanets(torch.float16, DeltaHeads(2, 3, 128, 128), rows=2050)
@@ -267,6 +278,9 @@ def main(architecture, every):
         deltanets(torch.bfloat16, DeltaHeads(3, 2, 96, 72), rows=100)
         attentions(torch.bfloat16, HeadLayout(4, 256, 4, 0.1), 256, None, every)
         attentions(torch.bfloat16, HeadLayout(4, 128, 2, 0.1, cap=50.0), 256, None, every)
+        attentions(torch.bfloat16, DEEPSEEK._replace(size=256, value_size=256), 256, None, every)
+        attentions(torch.bfloat16, HeadLayout(2, 192, 1, 0.1), 256, None, every)
+        attentions(torch.float32, HeadLayout(2, 512, 1, 1.0), 256, None, every)
         experts(torch.bfloat16, 4096, 1792, 8, 2, every)
         experts(torch.float16, 2048, 464, 60, 4, every)
         experts(torch.bfloat16, 100, 35, routing.MAX_EXPERTS, 3, every)

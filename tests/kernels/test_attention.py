@@ -20,9 +20,22 @@ def starts(*lengths, window=10**6):
     return firsts.maximum(torch.arange(sum(lengths)) - window + 1).int().to(DEVICE)
 
 
-def reference(packed, d_out, heads, start, dropout):
+def by_head(packed, heads):
+    """The queries, whole keys and values, as heads.py's docstring lays them out."""
+    tail = heads.tail_size
+    count = heads.kv_count
+    q, rest = packed.tensor_split([heads.queries * heads.size], 1)
+    if tail:
+        k, v = rest[:, :-tail].unflatten(1, (count, -1)).tensor_split([heads.size - tail], 2)
+        k = torch.cat([k, rest[:, None, -tail:].expand(-1, count, -1)], 2)
+    else:
+        k, v = (t.unflatten(1, (count, -1)) for t in rest.tensor_split([count * heads.size], 1))
+    return q.unflatten(1, (heads.queries, -1)), k, v
+
+
+def reference(packed, d_out, heads, start, dropout, sinks):
     leaf = packed.double().requires_grad_()
-    q, k, v = (t.transpose(0, 1) for t in heads.split(leaf))
+    q, k, v = (t.transpose(0, 1) for t in by_head(leaf, heads))
     rows = torch.arange(len(packed), device=DEVICE)
     head = heads.first + torch.arange(heads.queries, device=DEVICE)
     kv = head // heads.group - heads.first // heads.group
@@ -30,19 +43,25 @@ def reference(packed, d_out, heads, start, dropout):
     scores = q @ k[kv].mT * heads.scale
     if heads.cap:
         scores = heads.cap * (scores / heads.cap).tanh()
-    p = scores.masked_fill(~seen, -torch.inf).softmax(-1)
+    weights = scores.masked_fill(~seen, -torch.inf).exp()
+    total = weights.sum(-1, keepdim=True)
+    if sinks is not None:  # one for each row, so that their gradients are the kernel's terms
+        sinks = sinks.double().repeat(len(rows), 1).requires_grad_()
+        total = total + sinks.T[..., None].exp()
+    p = weights / total
     if dropout:
         p = p * dropout_factors(dropout, rows[:, None], rows[:, None] - rows, head[:, None, None])
     out = (p @ v[kv]).transpose(0, 1).flatten(1)
-    return out, torch.autograd.grad(out, leaf, d_out.double())[0]
+    out.backward(d_out.double())
+    return out, leaf.grad, None if sinks is None else sinks.grad
 
 
-def check(ways, heads, start, cuts, dtype, dropout=None, sequence=None):
+def check(ways, heads, start, cuts, dtype, dropout=None, sequence=None, sinks=None):
     """Chunk by chunk, with every row that is not yet due filled with NaN."""
     rows = len(start)
     source = normal(rows, heads.width, dtype=dtype)
-    d_source = normal(rows, heads.queries * heads.size, dtype=dtype)
-    want = reference(source, d_source, heads, start, dropout)
+    d_source = normal(rows, heads.output_width, dtype=dtype)
+    want = reference(source, d_source, heads, start, dropout, sinks)
     edges = list(zip([0, *cuts], [*cuts, rows], strict=True))
     spans = [
         Span(a, b, b if sequence else rows, sequence or rows, start, stops(start), bool(sequence))
@@ -52,21 +71,24 @@ def check(ways, heads, start, cuts, dtype, dropout=None, sequence=None):
         packed = poisoned(*source.shape, dtype=dtype)
         d_out = poisoned(*d_source.shape, dtype=dtype)
         lse, delta = (row_statistics(packed, heads).fill_(torch.nan) for _ in range(2))
+        terms = poisoned(rows, heads.queries)
         forwards = []
         gradients = []
         for span in spans:
             packed[span.begin : span.end] = source[span.begin : span.end]
-            forwards.append(attention_fwd(packed, lse, heads, span, dropout))
+            forwards.append(attention_fwd(packed, lse, heads, span, dropout, sinks))
         for span, forward in zip(spans[::-1], forwards[::-1], strict=True):
-            d_out[span.begin : span.end] = d_source[span.begin : span.end]
-            gradients.insert(
-                0, attention_bwd(packed, lse, forward, d_out, delta, heads, span, dropout)
-            )
+            own = slice(span.begin, span.end)
+            d_out[own] = d_source[own]
+            rest = (heads, span, dropout, sinks, None if sinks is None else terms[own])
+            gradients.insert(0, attention_bwd(packed, lse, forward, d_out, delta, *rest))
         assert_close(torch.cat([out for out, _ in forwards]), want[0], name="output")
         for name, got, wanted in zip(
-            "qkv", heads.split(torch.cat(gradients)), heads.split(want[1]), strict=True
+            "qkv", by_head(torch.cat(gradients), heads), by_head(want[1], heads), strict=True
         ):
             assert_close(got, wanted, ROUNDING[dtype], name)
+        if sinks is not None:
+            assert_close(terms, want[2], ROUNDING[dtype], "sinks")
 
 
 WAYS = [(suite.attention_fwd, suite.attention_bwd) for suite in (triton_suite(), REFERENCE_KERNELS)]
@@ -86,7 +108,7 @@ def test_documents_padding_and_cuts_inside_a_sequence(dtype, p):
     )
 
 
-@pytest.mark.parametrize("size", [16, 20, 64, 80, 96, 128, 256])
+@pytest.mark.parametrize("size", [16, 20, 64, 80, 96, 128, 192, 256])
 def test_head_sizes(size):
     check(WAYS, HeadLayout(2, size, 1, size**-0.5), starts(26, 45), [], torch.bfloat16)
 
@@ -126,6 +148,31 @@ def with_every_tile(heads):
         (partial(attention.attention_fwd, tiles=s), partial(attention.attention_bwd, tiles=s))
         for s in shapes
     ]
+
+
+def test_sinks_with_dropout_and_where_sdpa_would_otherwise_run():
+    heads = HeadLayout(4, 16, 2, 0.25)
+    sinks = torch.tensor([-3.0, 0.5, 2.0, 6.0], dtype=torch.bfloat16, device=DEVICE)
+    vendor = vendor_suite()
+    ways = [WAYS[1], (vendor.attention_fwd, vendor.attention_bwd)]
+    check(ways, heads, starts(48, 48), [48], torch.bfloat16, sequence=48, sinks=sinks)
+    dropout = Dropout(0.25, scattered_key(12345, 96), 3)
+    check(WAYS, heads, starts(70, 26, window=9), [48], torch.float32, dropout, sinks=sinks.float())
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype"),
+    [
+        (HeadLayout(2, 512, 2, 0.04), torch.bfloat16),
+        (HeadLayout(2, 192, 1, 0.07, value_size=128, tail_size=64), torch.bfloat16),
+        (HeadLayout(3, 10, 2, 0.3, value_size=20), torch.float32),
+        (HeadLayout(2, 300, 1, 0.06, value_size=7, tail_size=6), torch.float32),
+    ],
+    ids=["512", "latent", "wider values", "odd and in steps"],
+)
+def test_the_largest_heads_and_values_and_tails_of_their_own_size(heads, dtype):
+    ways = WAYS if dtype == torch.float32 else [*with_every_tile(heads), WAYS[1]]
+    check(ways, heads, starts(26, 75), [48], dtype)
 
 
 def test_whole_sequences_with_every_tile_and_with_sdpa():
