@@ -13,7 +13,8 @@ Shapes:
             but the last has the columns that are left
     P       the backward kernel's programs
 
-A kernel takes a norm as (weight [H], eps, offset), and its bias apart from that.
+A kernel takes a norm as (eps, weight [H], offset), and its bias apart from that. One with no gain
+is (eps,), since Triton 3.6 cannot pass on a tuple that holds None.
 """
 
 from collections.abc import Sequence
@@ -92,12 +93,11 @@ def _two_means(a: tl.tensor, b: tl.tensor, H: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _rms_norm(x: tl.tensor, norm: tl.tuple, columns: tl.tensor, H: tl.constexpr) -> tl.tensor:
-    weight, eps, offset = norm
-    rstd = tl.rsqrt(tl.sum(x * x) / H + eps)
-    if weight is None:
+    rstd = tl.rsqrt(tl.sum(x * x) / H + norm[0])
+    if len(norm) == 1:
         normed = x * rstd
     else:
-        gain = _load_fp32(weight + columns, columns < H) + offset
+        gain = _load_fp32(norm[1] + columns, columns < H) + norm[2]
         normed = x * (rstd * gain)
     return normed
 
@@ -243,12 +243,12 @@ def _add_norm_bwd_kernel(
     d_norm_bias = tl.zeros((BLOCK,), tl.float32)
     d_branch_weight = tl.zeros((BLOCK,), tl.float32)
     if norm is not None:
-        eps = norm[1]
+        eps = norm[0]
     if sums is not None:
-        weight = tl.load(norm[0] + columns, mask, 0.0)
+        weight = tl.load(norm[1] + columns, mask, 0.0)
         offset = norm[2]
     if branch_norm is not None:
-        branch_weight_ptr, branch_eps, branch_offset = branch_norm
+        branch_eps, branch_weight_ptr, branch_offset = branch_norm
         branch_weight = tl.load(branch_weight_ptr + columns, mask, 0.0)
     if stream_scale is not None:
         stream_factor = tl.load(stream_scale).to(tl.float32)
@@ -297,8 +297,10 @@ def _add_norm_bwd_kernel(
             tl.store(sums + bias_row * H + columns, d_norm_bias, mask)
 
 
-def _norm_argument(norm: Norm | None) -> tuple[Tensor | None, float, float] | None:
-    return None if norm is None else (norm.weight, norm.eps, norm.offset)
+def _norm_argument(norm: Norm | None) -> tuple[float] | tuple[float, Tensor, float] | None:
+    if norm is None:
+        return None
+    return (norm.eps,) if norm.weight is None else (norm.eps, norm.weight, norm.offset)
 
 
 def add_norm_fwd(
