@@ -13,13 +13,17 @@ from ..models.files.tokenizer_files import (
     in_temporary_folder,
     lend_processor_template,
 )
+from .kimi_tokenizer import is_kimis, without_code
 from .readers.files import read_text
 
 END_OF_TEXT = "<|endoftext|>"
 TEMPLATE = "chat_template.jinja"
 NAMED_TEMPLATES = "additional_chat_templates"  # the folder of all but the default one
 BUILT_IN = {"chatml": Path(__file__).with_name("chatml.jinja")}
-NO_TOKENIZER = "the model has no tokenizer files; name a model that has with --tokenizer"
+NO_TOKENIZER = (
+    "the model has no tokenizer files that can be read without running its own code; "
+    "give --tokenizer a model or a folder that has a tokenizer.json"
+)
 
 _ASKS_FOR_DATE = re.compile(r"strftime_now\s*\(")
 _ASKS_WITH_A_FORMAT = re.compile(
@@ -59,7 +63,8 @@ def can_load_tokenizer(files: Files) -> bool:
     `has_vocabulary` allows more, since those files only need copying. From some of them, such as a
     lone tokenizer.model.v3 or *.tiktoken, transformers makes an empty tokenizer with no error.
     """
-    return not files.keys().isdisjoint(("tokenizer.json", "vocab.json", "tokenizer.model"))
+    usual = ("tokenizer.json", "vocab.json", "tokenizer.model")
+    return is_kimis(files) or not files.keys().isdisjoint(usual)
 
 
 def load_tokenizer(files: Files) -> Any:
@@ -72,6 +77,8 @@ def load_tokenizer(files: Files) -> Any:
 
     if not can_load_tokenizer(files):
         raise ValueError(NO_TOKENIZER)
+    if is_kimis(files):
+        files = without_code(files, settings_in(files, SETTINGS))
     with in_temporary_folder(files) as folder:
         try:
             tokenizer = AutoTokenizer.from_pretrained(

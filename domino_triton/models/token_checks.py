@@ -3,6 +3,7 @@
 Each check gives an error code on the device; see sharding/device_errors.py.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,12 +23,25 @@ NOT_TEXT = (
     "token_type_ids or mm_token_type_ids marks a token of an image or a video, and only the text "
     "model runs here; leave out such records"
 )
+MEDIA_TOKEN = (
+    "token id {} stands for an image, a video or a sound, and only the text model runs here; "
+    "leave out such records"
+)
 
 
 class TokenChecks:
-    """The limits on a model's ids, labels and positions, and the words for passing each."""
+    """The limits on a model's ids, labels and positions, and the words for passing each.
 
-    def __init__(self, vocabulary: int, positions: int, ranks: Ranks) -> None:
+    `media` are ids in the vocabulary that only hold the place of an image or the like.
+    """
+
+    def __init__(
+        self,
+        vocabulary: int,
+        positions: int,
+        ranks: Ranks,
+        media: Sequence[int] = (),
+    ) -> None:
         outside = f"is outside this model's vocabulary of {vocabulary}"
         too_long = f"is outside this model's {positions} positions; use shorter sequences"
         self.messages: Messages = {
@@ -35,12 +49,13 @@ class TokenChecks:
             ErrorKind.LABEL: f"label {{}} {outside}; -100 marks a token with no label".format,
             ErrorKind.POSITION: f"position {{}} {too_long}".format,
             ErrorKind.DOCUMENTS: WRONG_BOUNDS.format,
-            ErrorKind.TOKEN_TYPE: NOT_TEXT.format,
+            ErrorKind.TOKEN_TYPE: lambda token: MEDIA_TOKEN.format(token) if token else NOT_TEXT,
         }
         limits = [vocabulary, vocabulary, positions]
         codes = [ErrorKind.TOKEN.code, ErrorKind.LABEL.code, ErrorKind.POSITION.code]
         table = torch.tensor([limits, codes], device=ranks.device)
         self.limits, self.codes = table[:, :, None, None]  # [3, 1, 1] each
+        self.media = torch.tensor(media, device=ranks.device) if media else None
         self.tp = ranks.tp
 
     def examine(
@@ -63,6 +78,9 @@ class TokenChecks:
         outside = (values < 0) | (values >= self.limits)
         wrong = outside & torch.stack([batch.real, labelled, batch.real])
         error = values.clamp(-LARGEST, LARGEST).add_(self.codes).mul_(wrong).max()
+        if self.media is not None:
+            is_media = (ids[..., None] == self.media).any(-1) & batch.real
+            error = error.maximum(((ids + ErrorKind.TOKEN_TYPE.code) * is_media).max())
         if found is not None:
             error = error.maximum(found)
         if batch.masked:

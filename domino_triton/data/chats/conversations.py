@@ -56,6 +56,17 @@ def reasoning_of(message: Message) -> Any:
     return message.get(REASONING_FIELDS[0])
 
 
+def with_reasoning_in_fields(message: Message) -> Message:
+    """Moves the `<think>` block with which a reply opens into the fields for reasoning."""
+    opening, closed, answer = message["content"].lstrip().partition("</think>")
+    is_inline = closed and opening.startswith("<think>") and not reasoning_of(message)
+    if message["role"] != "assistant" or not is_inline:
+        return message
+    reasoning = opening.removeprefix("<think>").strip()
+    fields = dict.fromkeys(REASONING_FIELDS, reasoning) if reasoning else {}
+    return message | fields | {"content": answer.lstrip()}
+
+
 def parse_messages(value: Any, field: str, where: str) -> list[Message]:
     return [_parse_message(each, where) for each in parse_nested(value, list, repr(field), where)]
 

@@ -153,12 +153,15 @@ _DROPPED = {
         "such as the built-in chatml, or take the reasoning out. If only earlier turns lose it, "
         'end a chat at each reply, and give the earlier ones "weight": 0'
     ),
-    CALL: "a tool call of message {number}; " + USE_ANOTHER_TEMPLATE,
+    CALL: (
+        f"a tool call of message {{number}}; {USE_ANOTHER_TEMPLATE}. If it prints only a "
+        "call's id, as Kimi's does, give ids such as \"functions.NAME:0\""
+    ),
     ARGUMENTS: "the arguments of a tool call of message {number}; " + USE_ANOTHER_TEMPLATE,
 }
 
 
-def _placeholder(part: int, index: int, call: int = 0) -> str:
+def placeholder(part: int, index: int, call: int = 0) -> str:
     return f"80417{part}{index}59263071{call % 10**4:04}"
 
 
@@ -170,8 +173,8 @@ def with_placeholders(messages: list[Message]) -> list[Message]:
 def _message_outline(message: Message, index: int) -> Message:
     outline = dict(message)
     if message["content"].strip():
-        outline["content"] = _placeholder(TEXT, index)
-    reasoning = _placeholder(REASONING, index)
+        outline["content"] = placeholder(TEXT, index)
+    reasoning = placeholder(REASONING, index)
     if reasoning_of(message):
         outline |= dict.fromkeys(REASONING_FIELDS, reasoning)
     elif message["role"] == "assistant" and _has_reasoning(message):
@@ -183,11 +186,15 @@ def _message_outline(message: Message, index: int) -> Message:
 
 
 def _call_outline(call: ToolCall, index: int, number: int) -> ToolCall:
+    name = placeholder(CALL, index, number)
+    # Kimi's template prints an id that has the function's name in it, and not the name itself.
+    if re.fullmatch(rf"(\w+\.)?{re.escape(function_of(call)['name'])}:\d+", str(call.get("id"))):
+        call = call | {"id": name}
     arguments = function_of(call)["arguments"]
     if arguments:
-        outline = {"a": _placeholder(ARGUMENTS, index, number)}
+        outline = {"a": placeholder(ARGUMENTS, index, number)}
         arguments = json.dumps(outline) if isinstance(arguments, str) else outline
-    return with_function(call, name=_placeholder(CALL, index, number), arguments=arguments)
+    return with_function(call, name=name, arguments=arguments)
 
 
 def _has_reasoning(message: Message) -> bool:
@@ -196,18 +203,29 @@ def _has_reasoning(message: Message) -> bool:
     return bool(reasoning_of(message) or inline.strip())
 
 
-def refuse_dropped_parts(chat: Conversation, outline: str, text: str, where: str) -> None:
+def refuse_dropped_parts(
+    chat: Conversation,
+    outline: str,
+    text: str,
+    where: str,
+    call_text_is_reasoning: bool,
+) -> None:
     """Refuses a chat of which the template leaves something out.
 
     `outline` is the rendering with placeholders. If the template would not take those, it is
-    empty, and the real `text` tells.
+    empty, and the real `text` tells. With `call_text_is_reasoning`, the text beside a tool call is
+    needed only where reasoning is: in a reply that is trained on.
     """
+    trained = set(chat.trained)
     shown = {found[0] for found in PLACEHOLDER.finditer(outline)}
     for part, index, call, own_text in _required_parts(chat):
         if outline:
-            is_there = _placeholder(part, index, call) in shown
+            is_there = placeholder(part, index, call) in shown
         else:
             is_there = own_text.strip() in text
+        if part == TEXT and call_text_is_reasoning and "tool_calls" in chat.messages[index]:
+            part = REASONING
+            is_there |= index not in trained
         if not is_there:
             what = _DROPPED[part].format(number=index + 1, role=chat.messages[index]["role"])
             raise ValueError(f"{where}: the chat template leaves out {what}")

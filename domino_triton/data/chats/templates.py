@@ -7,19 +7,31 @@ are tried in order, and marks.py has the tools for them:
 2. Marks give the reply's turn, and the outline shows which part of the turn is its header.
 3. The same, with a mark at every pass of a loop that does not take the messages themselves.
 4. The chat is rendered up to and through the reply, and both texts must begin the whole.
+
+habits.py finds out where a template departs from that, as by having no end of turn.
 """
 
 import json
 import re
 from bisect import bisect_right
 from collections import Counter
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 from ..fields import check_encodable
 from ..limits import OutOfTime, memory_limit, time_limit
 from ..readers.files import check_record_size
-from .conversations import KNOWN_ROLES, Conversation, Message, function_of, with_function
+from .conversations import (
+    KNOWN_ROLES,
+    Conversation,
+    Message,
+    function_of,
+    reasoning_of,
+    with_function,
+    with_reasoning_in_fields,
+)
+from .early_exits import with_early_exits
+from .habits import CALL, RESULT, USER, Habits, NextRoles
 from .marks import (
     PLACEHOLDER,
     TEXT,
@@ -42,6 +54,8 @@ _USE_GENERATION_TAGS = (
     "give --chat-template a copy with {% generation %} and {% endgeneration %} around each reply"
 )
 
+_RESULTS_FIELD = "tool_responses"
+
 Options = dict[str, Any]  # a template's variables, besides the messages
 Reply = tuple[int, Span]  # a message's index, and a span of it that is trained on
 
@@ -57,13 +71,19 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any, source: str) -> None:
         self.tokenizer = tokenizer
-        self.source = source
+        self.source = with_early_exits(source)
         added = tokenizer.added_tokens_decoder.values()
         longest_first = sorted(added, key=lambda token: -len(token.content))
         self._added_tokens = [token.content for token in longest_first if token.content.strip()]
         special = "|".join(re.escape(token.content) for token in longest_first if token.special)
         self._special_token = re.compile(rf"\s*({special or '(?!)'})")
         self._final_token = lru_cache(2**10)(self._find_final_token)
+        self._habits = Habits(
+            lambda messages: self._outline(self._as_taken(messages), {}),
+            self._special_token,
+            self._find_final_token,
+            tokenizer.bos_token,
+        )
         # The first rendering imports modules, which must not count as a chat's time.
         self._apply([{"role": "user", "content": ""}], {}, source="a")
 
@@ -79,16 +99,20 @@ class ChatTemplate:
             ) from None
 
     def _render(self, chat: Conversation, where: str) -> Rendered:
-        messages = chat.messages
-        self._refuse_unknown_roles(messages, where)
-        if any("tool_calls" in message for message in messages) and self._wants_arguments_as_text:
-            messages = list(map(_with_arguments_as_text, messages))
+        habits = self._habits
+        self._refuse_unknown_roles(chat.messages, where)
+        self._refuse_results_in_replies(chat, where)
+        chat = self._adapted(chat)
+        messages = self._as_taken(chat.messages)
         text = self._real_text(messages, chat.options, where)
         outline = self._outline(messages, chat.options)
         self._refuse_unused_options(messages, chat.options, where)
-        refuse_dropped_parts(chat, outline.text, text, where)
+        call_text_is_reasoning = _has_calls(messages) and habits.call_text_is_reasoning
+        refuse_dropped_parts(chat, outline.text, text, where, call_text_is_reasoning)
 
         replies = self._find_replies(chat._replace(messages=messages), text, outline, where)
+        if habits.next_roles:
+            text, replies = self._end_with_next_roles(habits.next_roles, messages, text, replies)
         ends = {index: self._end_of_turn(text, span) for index, span in replies}
         doubled = {
             index: ends[index]
@@ -108,7 +132,28 @@ class ChatTemplate:
             for index, end in ends.items()
             if end and (index == last or "tool_calls" in messages[index])
         }
+        if habits.next_roles:  # The token that opens another reply is no stop.
+            stops &= {role.strip() for role in habits.next_roles} | {self.tokenizer.eos_token}
+        elif _has_calls([messages[index] for index in ends]) and habits.around_results:
+            stops.add(habits.around_results[0])
         return Rendered(text, [span for _, span in replies], stops)
+
+    def _adapted(self, chat: Conversation) -> Conversation:
+        """Returns a chat that teaches the same, in the form that suits the template."""
+        messages = chat.messages
+        has_tail = bool(chat.trained) and chat.trained[-1] + 1 < len(messages)
+        if has_tail and self._habits.stops_only_at_the_end:
+            messages = messages[: chat.trained[-1] + 1]  # No trained token sees the others.
+        is_inline = any("</think>" in message["content"] for message in messages)
+        if is_inline and self._habits.has_reasoning_channel:
+            messages = list(map(with_reasoning_in_fields, messages))
+        return chat._replace(messages=messages)
+
+    def _as_taken(self, messages: list[Message]) -> list[Message]:
+        """Gives tool calls their arguments in the form that the template takes."""
+        if _has_calls(messages) and self._wants_arguments_as_text:
+            return list(map(_with_arguments_as_text, messages))
+        return messages
 
     # Running the template
 
@@ -174,15 +219,7 @@ class ChatTemplate:
 
         Most templates encode the arguments themselves.
         """
-        call = {
-            "id": "123456789",
-            "type": "function",
-            "function": {"name": "f", "arguments": {"k": "v"}},
-        }
-        messages: list[Message] = [
-            {"role": "user", "content": "a"},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-        ]
+        messages = [USER, CALL]
         from_object = self._try_apply(messages, {})
         from_text = self._try_apply(list(map(_with_arguments_as_text, messages)), {})
         return (not from_object or "{'k': 'v'}" in from_object) and '{"k": "v"}' in from_text
@@ -197,6 +234,15 @@ class ChatTemplate:
                     f"{where}: a message has the role {role!r:.40}, which the chat template does "
                     "not know; rename it to system, user, assistant or tool"
                 )
+
+    def _refuse_results_in_replies(self, chat: Conversation, where: str) -> None:
+        """Refuses Gemma 4's own field for tools' results, where they would be trained on."""
+        has_results = any(chat.messages[index].get(_RESULTS_FIELD) for index in chat.trained)
+        if has_results and _RESULTS_FIELD in self.source and not self._habits.around_results:
+            raise ValueError(
+                f"{where}: the chat template does not set {_RESULTS_FIELD!r} apart from the reply; "
+                "give each result as a message with the role tool"
+            )
 
     def _refuse_unused_options(self, messages: list[Message], options: Options, where: str) -> None:
         advice = {
@@ -229,13 +275,15 @@ class ChatTemplate:
                 return tagged
         if real.turns.keys().isdisjoint(chat.trained):
             real, outline = self._turns_by_passes(chat, text) or (real, outline)
-        prompt = self._generation_prompt(_opening(chat.messages), chat.options)
+        prompts = cache(partial(self._possible_prompts, _opening(chat.messages), chat.options))
         replies = []
         for index in chat.trained:
-            span = self._span_in_turn(index, real, outline, prompt)
-            if span is None:
-                span = self._span_by_prefixes(index, chat, text, where)
-            replies.append((index, span))
+            message = chat.messages[index]
+            after_result = index > 0 and chat.messages[index - 1]["role"] == "tool"
+            own_prompts = prompts(after_result, bool(reasoning_of(message)))
+            spans = self._spans_in_turn(index, chat, real, outline, own_prompts)
+            spans = spans or [self._span_by_prefixes(index, chat, text, where)]
+            replies += [(index, span) for span in spans]
         return replies
 
     def _mark_real_text(self, chat: Conversation, text: str) -> Marked:
@@ -269,8 +317,31 @@ class ChatTemplate:
                 outline.turns[index] = outline.passes[number]
         return real, outline
 
+    def _possible_prompts(
+        self,
+        opening: list[Message],
+        options: Options,
+        after_result: bool,
+        has_reasoning: bool,
+    ) -> list[str]:
+        """Returns the generation prompts that such a reply may follow, the usual one first."""
+        prompts = [self._generation_prompt(opening, options)]
+        if has_reasoning and "enable_thinking" not in options:
+            # Left to its default, a template may prompt with an empty block of reasoning.
+            options = options | {"enable_thinking": True}
+            prompts.append(self._generation_prompt(opening, options))
+        if after_result:
+            prompts.append(self._after_last_turn(self._as_taken([USER, CALL, RESULT]), options))
+        return prompts
+
     def _generation_prompt(self, opening: list[Message], options: Options) -> str:
-        """Returns what the template adds to a chat when a reply is due.
+        """Returns what the template adds to a chat when a reply is due."""
+        if self._try_apply(opening, options, prompt=True) == self._try_apply(opening, options):
+            return ""
+        return self._after_last_turn(opening, options)
+
+    def _after_last_turn(self, opening: list[Message], options: Options) -> str:
+        """Returns what follows the last turn when a reply is due.
 
         Some templates put an EOS where the prompt would stand, so what the two renderings have in
         common is cut off at the last turn's end.
@@ -279,41 +350,57 @@ class ChatTemplate:
         plain = self._marked(with_indices(opening), options, self._marking_messages)
         if not plain.turns:
             plain = self._marked(opening, options, self._marking_passes)
-        if prompted == plain.text:
-            return ""
         turns = [*plain.turns.values(), *plain.passes]
         last_turn_end = max((end for _, end in turns), default=len(plain.text))
         return prompted.removeprefix(_common_prefix(prompted, plain.text[:last_turn_end]))
 
-    def _span_in_turn(self, index: int, real: Marked, outline: Marked, prompt: str) -> Span | None:
-        """Returns a reply's turn without its header; None if it has no turn to itself."""
+    def _spans_in_turn(
+        self,
+        index: int,
+        chat: Conversation,
+        real: Marked,
+        outline: Marked,
+        prompts: list[str],
+    ) -> list[Span]:
+        """Returns a reply's turn without its header, and without any tool's results in it.
+
+        It returns nothing if the reply has no turn to itself.
+        """
         if index not in real.turns or index not in outline.turns:
-            return None
+            return []
         turn_start, turn_end = real.turns[index]
         outline_start, outline_end = outline.turns[index]
         turn = real.text[turn_start:turn_end]
         turn_outline = outline.text[outline_start:outline_end]
+        results = None
+        if "tool_calls" in chat.messages[index] or _RESULTS_FIELD in chat.messages[index]:
+            tokens = self._habits.around_results or ()
+            if any(turn.count(token) != turn_outline.count(token) for token in tokens):
+                return []  # The chat's own text has them too.
+            results = _results_in(turn, *tokens) if tokens else None
+            if results:
+                first, after = _results_in(turn_outline, *tokens) or (0, 0)
+                turn_outline = turn_outline[:first] + turn_outline[after:]
         placeholders = list(PLACEHOLDER.finditer(turn_outline))
         if any(int(found["message"]) != index for found in placeholders):
-            return None
+            return []
 
         header_end = placeholders[0].start() if placeholders else len(turn_outline)
         header = _common_prefix(turn_outline[:header_end], turn)
-        if prompt and prompt in header:
-            header = header[: header.index(prompt) + len(prompt)]
-        elif not placeholders or int(placeholders[0]["part"]) != TEXT:
-            # What opens a tool call or the reasoning is the model's to write.
-            header = _common_prefix(header, prompt)
-        start = turn_start + len(header)
+        opens_with_text = bool(placeholders) and int(placeholders[0]["part"]) == TEXT
+        start = turn_start + _prompted_length(header, prompts, opens_with_text)
         end = turn_start + len(turn.rstrip())
+        if results:
+            spans = [(start, turn_start + results[0]), (turn_start + results[1], end)]
+            return [(first, after) for first, after in spans if first < after]
 
         # The next turn, or the template's last line, may print the token that ends this one.
-        is_open = not self._end_of_turn(real.text, (start, end))
+        is_open = not self._end_of_turn(real.text, (start, end)) and not self._habits.next_roles
         if is_open and self._special_token.match(outline.text, outline_end):
             closing = self._special_token.match(real.text, end)
             if closing:
                 end = closing.end()
-        return start, end
+        return [(start, end)]
 
     def _span_by_prefixes(self, index: int, chat: Conversation, text: str, where: str) -> Span:
         """Finds a reply by rendering the chat again, for a template that marks cannot follow."""
@@ -334,6 +421,28 @@ class ChatTemplate:
 
     def _find_final_token(self, text: str) -> str | None:
         return next((token for token in self._added_tokens if text.endswith(token)), None)
+
+    def _end_with_next_roles(
+        self,
+        roles: NextRoles,
+        messages: list[Message],
+        text: str,
+        replies: list[Reply],
+    ) -> tuple[str, list[Reply]]:
+        """Ends each reply with the token that opens the next turn, which the last one is given."""
+        ended = list(replies)
+        last_spans = {index: number for number, (index, _) in enumerate(replies)}
+        for index, number in last_spans.items():
+            start, end = replies[number][1]
+            role = roles.after_call if "tool_calls" in messages[index] else roles.after_text
+            following = self._special_token.match(text, end)
+            if following:
+                end = following.end()
+            elif index == len(messages) - 1:
+                text = text[:end] + role + text[end:]
+                end += len(role)
+            ended[number] = (index, (start, end))
+        return text, ended
 
     def _end_with_a_stop(
         self,
@@ -374,6 +483,28 @@ def _common_prefix(one: str, other: str) -> str:
     return one[: len(other)]
 
 
+def _prompted_length(header: str, prompts: list[str], opens_with_text: bool) -> int:
+    """Returns how much of a reply's header is a prompt, and so not the model's to write."""
+    for prompt in prompts:
+        if prompt and prompt in header:
+            return header.index(prompt) + len(prompt)
+    if opens_with_text:
+        return len(header)
+    # What opens a tool call or the reasoning is the model's to write.
+    return max(len(_common_prefix(header, prompt)) for prompt in prompts)
+
+
+def _results_in(turn: str, opening: str, closing: str) -> Span | None:
+    """Returns the tools' results in a turn, without the first `opening`, which the model writes."""
+    first = turn.find(opening)
+    last = turn.rfind(closing)
+    return (first + len(opening), last + len(closing)) if 0 <= first < last else None
+
+
+def _has_calls(messages: list[Message]) -> bool:
+    return any("tool_calls" in message for message in messages)
+
+
 def _with_arguments_as_text(message: Message) -> Message:
     if "tool_calls" not in message:
         return message
@@ -391,7 +522,7 @@ def _opening(messages: list[Message]) -> list[Message]:
     for index, message in enumerate(messages):
         if message["role"] == "user":
             return messages[: index + 1]
-    return [{"role": "user", "content": "a"}]
+    return [USER]
 
 
 def _ends_twice(message: Message, reply: str, end: str | None) -> bool:
@@ -428,4 +559,5 @@ def _tagged_replies(
     else:
         return None
     trained = set(chat.trained)
-    return [(owner, span) for owner, span in zip(owners, spans, strict=True) if owner in trained]
+    owned = zip(owners, spans, strict=True)
+    return [(owner, span) for owner, span in owned if owner in trained and span[0] < span[1]]
