@@ -17,9 +17,11 @@ from torch.utils import _pytree as pytree
 
 from .delta_heads import Carry, DeltaHeads, DeltaWeights
 from .fp8 import Amax, Fp8Tensor
+from .grouped_reference import expert_columns, own_rows
 from .heads import HeadLayout, Span, made_up_gradient, row_statistics
 from .randomness import Dropout
 from .rotary import HeadNorm
+from .routing import ExpertGroups, Routing, route_logits
 from .suite import REFERENCE_KERNELS, KernelSuite
 
 # As fractions of a row's largest value, by a type's bytes. fp32's allows for a reference that the
@@ -151,6 +153,8 @@ class KernelExample:
             return _run_attention(suite, self.name == "attention_bwd", **arguments)
         if self.name.startswith("deltanet"):
             return _run_deltanet(suite, self.name == "deltanet_bwd", **arguments)
+        if self.name == "grouped_fp8_weight_gradient":
+            _clear_padding(arguments["groups"], arguments["dy"], arguments["x"])
         kernel = getattr(suite, self.name)
         if suite is REFERENCE_KERNELS and self.name in ON_LOGITS:
             result = _run_by_rows(kernel, arguments)
@@ -158,7 +162,7 @@ class KernelExample:
             positional = [value for key, value in arguments.items() if key not in self.keywords]
             named = {key: arguments[key] for key in self.keywords}
             result = kernel(*positional, **named)
-        return [_comparable(self.name, result), *arguments.values()]
+        return [_comparable(self.name, result, arguments), *arguments.values()]
 
 
 def _constant_amax(like: Amax, value: float) -> Amax:
@@ -231,10 +235,33 @@ def _run_by_rows(reference: Callable[..., Any], arguments: dict[str, Any]) -> Te
     return None if results[0] is None else torch.cat(results, 1)
 
 
-def _comparable(name: str, result: Any) -> Any:
+def _clear_padding(groups: ExpertGroups, *transposes: Fp8Tensor) -> None:
+    """Puts zeros between the experts' columns, as quantizing does."""
+    for transposed in transposes:
+        values = transposed.values.view(torch.uint8)
+        kept = values.clone()
+        values.zero_()
+        for own in expert_columns(groups):
+            values[:, own] = kept[:, own]
+
+
+def _comparable_routing(routing: Routing, arguments: dict[str, Any]) -> list[Tensor]:
+    """The logits, and how far the choices are from those that the reference makes of them.
+
+    A few rows may take the other of two experts or groups that tie.
+    """
+    selection_bias = arguments.get("selection_bias")
+    wanted = route_logits(routing.logits, arguments["real"], arguments["rule"], selection_bias)
+    same = (routing.experts == wanted.experts).all(1, keepdim=True)
+    unexplained = ((~same).sum() - 1 - len(same) // 1000).clamp(min=0).float()
+    weights = (routing.weights / wanted.weights).where(same, 1)
+    return [routing.logits, routing.usage[0], 1 + unexplained, weights]
+
+
+def _comparable(name: str, result: Any, arguments: dict[str, Any]) -> Any:
     """A result in the form that both sides share.
 
-    Kernels leave some sums in parts, and a router may take either of two experts that tie.
+    Kernels leave some sums in parts, and the rows of other ranks' experts unwritten.
     """
     if name == "add_norm_bwd":
         partial_sums = [result.sums, result.branch_sums]
@@ -242,8 +269,20 @@ def _comparable(name: str, result: Any) -> Any:
     if name == "apply_rotary" and result:
         return [sums.sum(0) for sums in result]
     if name == "router_fwd":
-        chosen_logits = result.logits.gather(1, result.experts.long())
-        return [result.logits, result.weights, chosen_logits, result.usage[0]]
+        return _comparable_routing(result, arguments)
+    if name == "grouped_up_fwd":
+        return [rows[own_rows(arguments["groups"])] for rows in result]
+    if name == "grouped_activation_bwd":
+        d_pre, d_weights = result
+        return [d_pre[own_rows(arguments["groups"])], d_weights]
+    if name == "grouped_fp8_quantize":
+        rowwise, transposed = result
+        groups = arguments["groups"]
+        if transposed is not None:
+            values = transposed.values.view(torch.uint8)
+            written = torch.cat([values[:, own] for own in expert_columns(groups)], 1)
+            transposed = Fp8Tensor(written.view(transposed.values.dtype), transposed.scales)
+        return [rowwise and rowwise.rows(own_rows(groups)), transposed]
     return result
 
 
@@ -251,7 +290,8 @@ def _matrices(results: list[Any]) -> Iterator[tuple[Tensor, int]]:
     """The results' floats as matrices, each with the bytes of the type that it was rounded to."""
     for value in results:
         if isinstance(value, Fp8Tensor):
-            yield value.dequantize(), 1
+            if value.values.numel():
+                yield value.dequantize().flatten(0, -2), 1
         elif isinstance(value, Amax):
             yield from _matrices([side.view(torch.float32) for side in value if side is not None])
         elif isinstance(value, Tensor):

@@ -36,6 +36,7 @@ class Fp8Tensor:
 
     Both are views of one matrix of bytes, in which a scale follows its row, so one collective
     moves them. A row that held something not finite has a scale of NaN, and meaningless values.
+    The experts' weights are a stack of them, whose scales are [experts or 1, rows].
     """
 
     values: Tensor  # fp8 [rows, columns]
@@ -63,7 +64,7 @@ class Fp8Tensor:
 
     def dequantize(self) -> Tensor:
         """The matrix in fp32."""
-        return self.values.float() * self.scales[:, None]
+        return self.values.float() * self.scales[..., None]
 
 
 # A matrix and its transpose, each scaled by its own rows. One that was not asked for is None.
@@ -214,6 +215,34 @@ def _inverse_scales(
     return inverse
 
 
+@triton.jit
+def store_rowwise(
+    target: tl.tuple,  # fp8 [M, N]
+    scales: tl.tensor,  # fp32 [M]
+    amax: tl.tensor,  # int32 [M]
+    m: tl.tensor,
+    n: tl.tensor,
+    x: tl.tensor,  # fp32 [BM, BN]
+) -> None:
+    """Quantizes a tile by its rows' amax, and stores it."""
+    y = x * _inverse_scales(amax, target, scales, m, n == 0, x.shape[0])[:, None]
+    store_tile(target, m, n, to_fp8(y, target[0].dtype.element_ty), False)
+
+
+@triton.jit
+def store_transposed(
+    target: tl.tuple,  # fp8 [N, M]
+    scales: tl.tensor,  # fp32 [N]
+    amax: tl.tensor,  # int32 [N]
+    m: tl.tensor,
+    n: tl.tensor,
+    x: tl.tensor,  # fp32 [BM, BN]
+) -> None:
+    """Quantizes a tile by its columns' amax, and stores its transpose."""
+    y = x * _inverse_scales(amax, target, scales, n, m == 0, x.shape[1])[None, :]
+    store_tile(target, n, m, to_fp8(y, target[0].dtype.element_ty).T, False)
+
+
 @Kernel
 @triton.jit
 def _fp8_quantize_kernel(
@@ -233,17 +262,36 @@ def _fp8_quantize_kernel(
     n = tl.program_id(0) * BN
     x = _load_source(source, scales, m, n, BM, BN)
     if rowwise is not None:
-        y = x * _inverse_scales(row_amax, rowwise, row_scales, m, n == 0, BM)[:, None]
-        store_tile(rowwise, m, n, to_fp8(y, rowwise[0].dtype.element_ty), False)
+        store_rowwise(rowwise, row_scales, row_amax, m, n, x)
     if transposed is not None:
-        y = x * _inverse_scales(column_amax, transposed, column_scales, n, m == 0, BN)[None, :]
-        store_tile(transposed, n, m, to_fp8(y, transposed[0].dtype.element_ty).T, False)
+        store_transposed(transposed, column_scales, column_amax, m, n, x)
 
 
-def _operand_and_scales(matrix: Tensor | Fp8Tensor | None) -> tuple[Any, Tensor | None]:
+def operand_and_scales(matrix: Tensor | Fp8Tensor | None) -> tuple[Any, Tensor | None]:
     if isinstance(matrix, Fp8Tensor):
         return pointer_operand(matrix.values), matrix.scales
     return pointer_operand(matrix), None
+
+
+def values_of(matrix: Tensor | Fp8Tensor) -> Tensor:
+    return matrix.values if isinstance(matrix, Fp8Tensor) else matrix
+
+
+def measure_amax(source: Tensor | Fp8Tensor, rows: bool, columns: bool) -> Amax:
+    """The amax of those sides of source [M, N]."""
+    M, N = values_of(source).shape
+    device = values_of(source).device
+    amax = Amax.zeros(M if rows else 0, N if columns else 0, device)
+    block = 128
+    _amax_kernel[cards.ceil_div(N, block), cards.ceil_div(M, block)](
+        *operand_and_scales(source),
+        amax.rows,
+        amax.columns,
+        block,
+        block,
+        num_warps=cards.of(device).warps(256),
+    )
+    return amax
 
 
 def fp8_quantize(
@@ -253,35 +301,22 @@ def fp8_quantize(
     amax: Amax | None = None,
 ) -> Fp8Layouts:
     """source [M, N] in fp8: with `rows` as it is, and with `columns` as its transpose [N, M]."""
-    values = source.values if isinstance(source, Fp8Tensor) else source
-    M, N = values.shape
-    device = values.device
-    warps = cards.of(device).warps(256)
-    block_m = 128
-
+    M, N = values_of(source).shape
+    device = values_of(source).device
     if amax is None:
-        amax = Amax.zeros(M if rows else 0, N if columns else 0, device)
-        block_n = 128
-        _amax_kernel[cards.ceil_div(N, block_n), cards.ceil_div(M, block_m)](
-            *_operand_and_scales(source),
-            amax.rows,
-            amax.columns,
-            block_m,
-            block_n,
-            num_warps=warps,
-        )
-
+        amax = measure_amax(source, rows, columns)
     rowwise = Fp8Tensor.empty(M, N, device) if rows else None
     transposed = Fp8Tensor.empty(N, M, device) if columns else None
+    block_m = 128
     block_n = 64
     _fp8_quantize_kernel[cards.ceil_div(N, block_n), cards.ceil_div(M, block_m)](
-        *_operand_and_scales(source),
+        *operand_and_scales(source),
         amax.rows,
-        *_operand_and_scales(rowwise),
+        *operand_and_scales(rowwise),
         amax.columns,
-        *_operand_and_scales(transposed),
+        *operand_and_scales(transposed),
         block_m,
         block_n,
-        num_warps=warps,
+        num_warps=cards.of(device).warps(256),
     )
     return rowwise, transposed

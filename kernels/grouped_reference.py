@@ -1,6 +1,6 @@
-"""grouped.py's interface in torch, an expert at a time, with the same shapes.
+"""The grouped kernels' interfaces in torch, an expert at a time, with the same shapes.
 
-It reads the groups' sizes on the host.
+It reads the groups' sizes on the host. Where a kernel leaves rows unwritten, it writes zeros.
 """
 
 from itertools import pairwise
@@ -8,8 +8,17 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from .activations import Activation, apply_activation_reference
+from .fp8 import Fp8Layouts, Fp8Tensor
+from .fp8_reference import quantize_into
+from .gating import Gating, gated_bwd_reference, gated_reference
+from .grouped_fp8 import BLOCK, transposed_columns
 from .routing import ExpertGroups
+
+
+def own_rows(groups: ExpertGroups) -> slice:
+    """The grouped rows of all the experts that this rank holds."""
+    edges = groups.edges.tolist()
+    return slice(edges[0], edges[-1])
 
 
 def _expert_rows(groups: ExpertGroups) -> list[slice]:
@@ -17,27 +26,46 @@ def _expert_rows(groups: ExpertGroups) -> list[slice]:
     return [slice(begin, end) for begin, end in pairwise(groups.edges.tolist())]
 
 
-def _gather(rows: Tensor, groups: ExpertGroups) -> Tensor:
+def expert_columns(groups: ExpertGroups) -> list[slice]:
+    """Where each expert's rows lie in their fp8 transpose."""
+    columns = []
+    for expert, rows in enumerate(_expert_rows(groups)):
+        start = (rows.start // BLOCK + expert) * BLOCK
+        columns.append(slice(start, start + rows.stop - rows.start))
+    return columns
+
+
+def _plain(rows: Tensor | Fp8Tensor) -> Tensor:
+    return rows.dequantize() if isinstance(rows, Fp8Tensor) else rows
+
+
+def _gather(rows: Tensor | Fp8Tensor, groups: ExpertGroups) -> Tensor:
     """The batch's rows [T, N] as grouped rows [G, N]."""
-    return rows[groups.order // groups.k]
+    return _plain(rows)[groups.order // groups.k]
 
 
-def _scatter(rows: Tensor, groups: ExpertGroups) -> Tensor:
-    """Grouped rows [G, ...] as [T, TOP_K, ...]."""
-    return rows[groups.order.argsort()].unflatten(0, groups.weights.shape)
+def _scatter(rows: Tensor, groups: ExpertGroups, out: Tensor) -> Tensor:
+    """Writes this rank's grouped rows, of [G, ...], to their places in out [T, TOP_K, ...]."""
+    own = own_rows(groups)
+    choices = groups.order[own]
+    out[choices // groups.k, choices % groups.k] = rows[own].to(out.dtype)
+    return out
 
 
-def _grouped_product(rows: Tensor, weight: Tensor, groups: ExpertGroups) -> Tensor:
-    """Grouped rows [G, K] times weight [E, K, N]."""
-    experts = zip(_expert_rows(groups), weight, strict=True)
-    return torch.cat([rows[own] @ matrix for own, matrix in experts])
-
-
-def _activate(pre: Tensor, function: str) -> Tensor:
-    """The fp32 [G, W] activation, before the routing weights."""
-    activation = pre.new_empty(len(pre), pre.shape[1] // 2, dtype=torch.float32)
-    apply_activation_reference(Activation(function, gated=True), pre, activation)
-    return activation
+def _grouped_product(
+    rows: Tensor,
+    weight: Tensor | Fp8Tensor,
+    groups: ExpertGroups,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """Grouped rows [G, K] times weight [E, K, N], or in fp8 [E, N, K]."""
+    matrices = weight.dequantize().mT if isinstance(weight, Fp8Tensor) else weight
+    product = rows.new_zeros(len(rows), matrices.shape[2])
+    for expert, own in enumerate(_expert_rows(groups)):
+        product[own] = rows[own] @ matrices[expert]
+        if bias is not None:
+            product[own] += bias[expert]
+    return product
 
 
 def _routing_weights(groups: ExpertGroups) -> Tensor:
@@ -46,38 +74,40 @@ def _routing_weights(groups: ExpertGroups) -> Tensor:
 
 
 def grouped_up_fwd_reference(
-    x: Tensor,
-    weight: Tensor,
+    x: Tensor | Fp8Tensor,
+    weight: Tensor | Fp8Tensor,
     groups: ExpertGroups,
-    function: str,
+    gating: Gating,
+    bias: Tensor | None,
+    dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    pre = _grouped_product(_gather(x, groups), weight.mT, groups)
-    activation = _activate(pre, function) * _routing_weights(groups)
-    return pre, activation.to(x.dtype)
+    matrices = weight if isinstance(weight, Fp8Tensor) else weight.mT
+    pre = _grouped_product(_gather(x, groups), matrices, groups, bias)
+    activation = gated_reference(pre.float(), gating) * _routing_weights(groups)
+    return pre.to(dtype), activation.to(dtype)
 
 
 def grouped_activation_bwd_reference(
-    dy: Tensor,
-    weight: Tensor,
+    dy: Tensor | Fp8Tensor,
+    weight: Tensor | Fp8Tensor,
     groups: ExpertGroups,
-    function: str,
+    gating: Gating,
     pre: Tensor,
 ) -> tuple[Tensor, Tensor]:
     d_activation = _grouped_product(_gather(dy, groups), weight, groups).float()
-    d_pre = torch.empty_like(pre)
-    gated = Activation(function, gated=True)
-    apply_activation_reference(gated, pre, d_pre, d_activation * _routing_weights(groups))
-    d_weights = (d_activation * _activate(pre, function)).sum(1)
-    return d_pre, _scatter(d_weights, groups)
+    d_pre = gated_bwd_reference(pre.float(), gating, d_activation * _routing_weights(groups))
+    d_weights = (d_activation * gated_reference(pre.float(), gating)).sum(1)
+    return d_pre.to(pre.dtype), _scatter(d_weights, groups, torch.zeros_like(groups.weights))
 
 
 def grouped_scatter_matmul_reference(
-    rows: Tensor,
-    weight: Tensor,
+    rows: Tensor | Fp8Tensor,
+    weight: Tensor | Fp8Tensor,
     groups: ExpertGroups,
     out: Tensor,
+    fast_sum: bool = False,
 ) -> None:
-    out.copy_(_scatter(_grouped_product(rows, weight, groups), groups))
+    _scatter(_grouped_product(_plain(rows), weight, groups), groups, out)
 
 
 def grouped_weight_gradient_reference(
@@ -94,4 +124,41 @@ def grouped_weight_gradient_reference(
         dy = _gather(dy, groups)
     for expert, own in enumerate(_expert_rows(groups)):
         product = dy[own].T.float() @ x[own].float()
+        out[expert] = product if total is None else product + total[expert]
+
+
+def grouped_fp8_quantize_reference(
+    source: Tensor,
+    groups: ExpertGroups,
+    gather: bool,
+    rows: bool,
+    columns: bool,
+) -> Fp8Layouts:
+    grouped = _gather(source, groups) if gather else source
+    G, N = grouped.shape
+    rowwise = None
+    transposed = None
+    if rows:
+        values = grouped.new_zeros(G, N, dtype=torch.float32)
+        values[own_rows(groups)] = grouped[own_rows(groups)]
+        rowwise = quantize_into(Fp8Tensor.empty(G, N, source.device), values)
+    if columns:
+        values = grouped.new_zeros(N, transposed_columns(groups), dtype=torch.float32)
+        for own, place in zip(_expert_rows(groups), expert_columns(groups), strict=True):
+            values[:, place] = grouped[own].T
+        amax = source.float().abs().amax(0).view(torch.int32) if gather else None
+        transposed = quantize_into(Fp8Tensor.empty(N, values.shape[1], source.device), values, amax)
+    return rowwise, transposed
+
+
+def grouped_fp8_weight_gradient_reference(
+    dy: Fp8Tensor,
+    x: Fp8Tensor,
+    groups: ExpertGroups,
+    total: Tensor | None,
+    out: Tensor,
+) -> None:
+    for expert, own in enumerate(expert_columns(groups)):
+        own_dy, own_x = (Fp8Tensor(each.values[:, own], each.scales) for each in (dy, x))
+        product = own_dy.dequantize() @ own_x.dequantize().T
         out[expert] = product if total is None else product + total[expert]

@@ -1,4 +1,4 @@
-"""Gradient sums over rows, in fp32 and in a fixed order: into one row, or into an embedding table.
+"""Sums in fp32 and in a fixed order: of rows into one row or a table, and of each row's terms.
 
 Shapes:
     T  rows
@@ -7,6 +7,7 @@ Shapes:
 """
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -70,6 +71,29 @@ def _scatter_rows_kernel(
         tl.store(ptrs, tl.load(ptrs, column_mask, 0.0) + tl.sum(sums, 0), column_mask)
 
 
+@Kernel
+@triton.jit
+def _sum_terms_kernel(
+    terms: tl.tensor,  # [T, TERMS, W]
+    written: tl.tensor,  # bool [T, MAYBE], or None
+    out: tl.tensor,  # [T, W]
+    W: tl.tensor,
+    TERMS: tl.constexpr,
+    MAYBE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A program takes COLUMNS columns of one row."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros((COLUMNS,), tl.float32)
+    for term in tl.static_range(TERMS):
+        mask = columns < W
+        if term < MAYBE:
+            mask &= tl.load(written + row * MAYBE + term) != 0
+        total += tl.load(terms + (row * TERMS + term) * W + columns, mask, 0.0).to(tl.float32)
+    tl.store(out + row * W + columns, total, columns < W)
+
+
 def sum_rows(rows: Tensor, total: Tensor | None, out: Tensor) -> None:
     """out = total + rows [T, W].sum(0). Both are contiguous, with W values in any shape."""
     block_rows = 256
@@ -88,6 +112,24 @@ def scatter_rows(rows: Tensor, ids: Tensor, table: Tensor) -> None:
     block_columns = 512
     grid = (len(rows), cards.ceil_div(rows.shape[1], block_columns))
     _scatter_rows_kernel[grid](rows, ids, order, run_ends, table, V, W, block_rows, block_columns)
+
+
+def sum_terms(terms: Tensor, written: Tensor | None) -> Tensor:
+    """Sums terms [T, count, W]. `written` [T, at most count] says which of the first ones exist."""
+    T, count, W = terms.shape
+    out = terms.new_empty(T, W)
+    maybe = 0 if written is None else written.shape[1]
+    block_columns = 1024
+    grid = (T, cards.ceil_div(W, block_columns))
+    _sum_terms_kernel[grid](terms, written, out, W, count, maybe, block_columns)
+    return out
+
+
+def sum_terms_reference(terms: Tensor, written: Tensor | None) -> Tensor:
+    if written is not None:
+        exists = F.pad(written, (0, terms.shape[1] - written.shape[1]), value=True)
+        terms = terms.where(exists[..., None], 0)
+    return terms.sum(1)
 
 
 def sum_rows_reference(rows: Tensor, total: Tensor | None, out: Tensor) -> None:

@@ -24,20 +24,44 @@ from .operands import load_tile, pointer_operand, store_tile
 MAX_EXPERTS = 512
 
 
+SCORES = ("softmax", "sigmoid")
+TINY = 1e-20  # is added to a sum of sigmoids before it divides, since all may be 0
+
+
+class RouterRule(NamedTuple):
+    """How a row's logits become its experts and their weights.
+
+    The experts with the highest scores are chosen, after any selection bias has been added. With
+    `groups`, consecutive experts form that many, and only the `top_groups` best are open. A group
+    counts as the sum of its two best under "sigmoid", and as its best under "softmax".
+    """
+
+    top_k: int
+    normalised: bool  # whether the chosen scores are divided by their sum
+    score: str = "softmax"  # one of `SCORES`
+    groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0  # of the weights
+
+    def scores(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid() if self.score == "sigmoid" else logits.softmax(1)
+
+
 class Routing(NamedTuple):
     """What a router has decided for a batch."""
 
     logits: Tensor  # fp32 [T, E]
-    experts: Tensor  # int16 [T, TOP_K], the likeliest first
+    experts: Tensor  # int16 [T, TOP_K], the best first
     weights: Tensor  # fp32 [T, TOP_K]
-    # fp32 [2, E], over the real rows: the summed probabilities, and how often each was chosen
+    # fp32 [2, E], over the real rows: the logits' summed softmax, and how often each was chosen
     usage: Tensor
 
 
 class ExpertGroups(NamedTuple):
     """The rows' choices, sorted by expert. In that order they are the grouped rows.
 
-    A row's j-th choice has the number row * TOP_K + j.
+    A row's j-th choice has the number row * TOP_K + j. A rank that holds only some experts has only
+    their edges. No kernel reads or writes the grouped rows before the first or after the last.
     """
 
     order: Tensor  # int32 [T * TOP_K]: each grouped row's choice
@@ -45,13 +69,11 @@ class ExpertGroups(NamedTuple):
     weights: Tensor  # fp32 [T, TOP_K]
 
     @classmethod
-    def of(cls, routing: Routing) -> "ExpertGroups":
-        experts, order = routing.experts.flatten().sort(stable=True)
-        E = routing.logits.shape[1]
-        every_expert = torch.arange(E + 1, dtype=experts.dtype, device=experts.device)
-        order = order.int()
-        edges = torch.searchsorted(experts, every_expert, out_int32=True)
-        return cls(order, edges, routing.weights)
+    def of(cls, choices: Tensor, weights: Tensor, own: range) -> "ExpertGroups":
+        """The groups of the `own` experts, given a `Routing`'s experts and their weights."""
+        experts, order = choices.flatten().sort(stable=True)
+        bounds = torch.arange(own.start, own.stop + 1, dtype=experts.dtype, device=experts.device)
+        return cls(order.int(), torch.searchsorted(experts, bounds, out_int32=True), weights)
 
     @classmethod
     def one(cls, weights: Tensor) -> "ExpertGroups":
@@ -64,72 +86,133 @@ class ExpertGroups(NamedTuple):
     def k(self) -> int:
         return self.weights.shape[1]
 
+    @property
+    def experts(self) -> int:
+        return len(self.edges) - 1
+
+
+@triton.jit
+def _best(values: tl.tensor, is_open: tl.tensor, ids: tl.tensor, LAST: tl.constexpr) -> tl.tensor:
+    """The [BM, 1] lowest id of each row's largest open value. A row of NaN gets the LAST id."""
+    largest = tl.max(tl.where(is_open, values, -float("inf")), 1, keep_dims=True)
+    return tl.min(tl.where(is_open & (values == largest), ids, LAST), 1, keep_dims=True)
+
+
+@triton.jit
+def _in_best_groups(
+    values: tl.tensor,  # [BM, BE]
+    E: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+    TWO_BEST: tl.constexpr,
+) -> tl.tensor:
+    """Whether each expert is in one of the row's best groups."""
+    expert_ids = tl.arange(0, values.shape[1])[None, :]
+    group_ids = expert_ids // (E // GROUPS)
+    group_values = tl.zeros_like(values)  # Each expert has its group's.
+    for group in range(GROUPS):
+        members = group_ids == group
+        value = tl.max(tl.where(members, values, -float("inf")), 1, keep_dims=True)
+        if TWO_BEST:
+            others = members & (expert_ids != _best(values, members, expert_ids, E - 1))
+            value += tl.max(tl.where(others, values, -float("inf")), 1, keep_dims=True)
+        group_values = tl.where(members, value, group_values)
+
+    chosen = tl.zeros(values.shape, tl.int1)
+    for _ in range(TOP_GROUPS):
+        is_open = (expert_ids < E) & ~chosen
+        chosen |= group_ids == _best(group_values, is_open, group_ids, GROUPS - 1)
+    return chosen
+
 
 @Kernel
 @triton.jit
 def _router_fwd_kernel(
     x: tl.tuple,  # [T, H]
     router: tl.tuple,  # [E, H]
+    bias: tl.tensor,  # [E], or None
+    selection_bias: tl.tensor,  # fp32 [E], or None
     real: tl.tensor,  # bool [T]
     logits: tl.tuple,  # fp32 [T, E], written, as are the next three
     experts: tl.tensor,  # int16 [T, TOP_K]
     weights: tl.tensor,  # fp32 [T, TOP_K]
     usage: tl.tensor,  # fp32 [programs, 2, E]
     E: tl.constexpr,
-    TOP_K: tl.constexpr,
+    TOP_K: tl.constexpr,  # It and the next five are the `RouterRule`.
     NORMALISED: tl.constexpr,
+    SCORE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+    SCALE: tl.constexpr,
+    TINY: tl.constexpr,
     BM: tl.constexpr,
     BE: tl.constexpr,
     BK: tl.constexpr,
     BT: tl.constexpr,
 ) -> None:
-    """A program takes BM rows through the matmul, the softmax and the top k."""
+    """A program takes BM rows through the matmul, the scores and the top k."""
     _, T, H, _ = x
     m = tl.program_id(0) * BM
     expert_ids = tl.arange(0, BE)[None, :]
     choice_ids = tl.arange(0, BT)[None, :]
     rows = m + tl.arange(0, BM)[:, None]
+    exists = expert_ids < E
 
     z = tl.zeros((BM, BE), tl.float32)
     for k in range(0, H, BK):
         x_tile = load_tile(x, m, k, BM, BK, False)
         router_tile = load_tile(router, 0, k, BE, BK, False)
         z = tl.dot(x_tile, router_tile.T, z, input_precision="ieee")
+    if bias is not None:
+        z += tl.load(bias + expert_ids, exists, 0.0).to(tl.float32)
     store_tile(logits, m, 0, z, False)
 
-    z = tl.where(expert_ids < E, z, -float("inf"))
+    z = tl.where(exists, z, -float("inf"))
     p = tl.exp(z - tl.max(z, 1, keep_dims=True))
     p /= tl.sum(p, 1, keep_dims=True)
     is_real = tl.load(real + rows, rows < T, 0) != 0
     usage_ptrs = usage + tl.program_id(0) * 2 * E + expert_ids
-    tl.store(usage_ptrs, tl.sum(tl.where(is_real, p, 0.0), 0, keep_dims=True), expert_ids < E)
+    tl.store(usage_ptrs, tl.sum(tl.where(is_real, p, 0.0), 0, keep_dims=True), exists)
 
-    remaining = tl.where(expert_ids < E, p, -1.0)  # An expert that is taken falls to -1 too.
+    scores = tl.sigmoid(z) if SCORE == "sigmoid" else p
+    biased = scores
+    if selection_bias is not None:
+        biased += tl.load(selection_bias + expert_ids, exists, 0.0)
+    allowed = exists
+    if TOP_GROUPS < GROUPS:
+        allowed &= _in_best_groups(biased, E, GROUPS, TOP_GROUPS, SCORE == "sigmoid")
+
+    taken = tl.zeros((BM, BE), tl.int1)
     top_experts = tl.zeros((BM, BT), tl.int32)
     top_weights = tl.zeros((BM, BT), tl.float32)
     for choice in range(TOP_K):
-        best = tl.max(remaining, 1, keep_dims=True)
-        # A row of NaN too gets a real expert. Its weight is read from p, since `best` hides a NaN.
-        expert = tl.min(tl.where(remaining == best, expert_ids, E - 1), 1, keep_dims=True)
-        weight = tl.sum(tl.where(expert_ids == expert, p, 0.0), 1, keep_dims=True)
+        expert = _best(biased, allowed & ~taken, expert_ids, E - 1)
+        weight = tl.sum(tl.where(expert_ids == expert, scores, 0.0), 1, keep_dims=True)
         top_experts = tl.where(choice_ids == choice, expert, top_experts)
         top_weights = tl.where(choice_ids == choice, weight, top_weights)
-        remaining = tl.where(expert_ids == expert, -1.0, remaining)
-    count_ptrs = usage_ptrs + E
-    taken = tl.where(is_real & (remaining < 0), 1.0, 0.0)
-    tl.store(count_ptrs, tl.sum(taken, 0, keep_dims=True), expert_ids < E)
+        taken |= expert_ids == expert
+    counts = tl.sum(tl.where(is_real & taken, 1.0, 0.0), 0, keep_dims=True)
+    tl.store(usage_ptrs + E, counts, exists)
 
     if NORMALISED:
-        top_weights /= tl.sum(top_weights, 1, keep_dims=True)
+        top_weights /= tl.sum(top_weights, 1, keep_dims=True) + TINY
     mask = (rows < T) & (choice_ids < TOP_K)
     tl.store(experts + rows * TOP_K + choice_ids, top_experts, mask)
-    tl.store(weights + rows * TOP_K + choice_ids, top_weights, mask)
+    tl.store(weights + rows * TOP_K + choice_ids, top_weights * SCALE, mask)
 
 
-def router_fwd(x: Tensor, router: Tensor, real: Tensor, k: int, normalised: bool) -> Routing:
-    """Each row's k likeliest experts under softmax(x [T, H] @ router [E, H].T)."""
+def router_fwd(
+    x: Tensor,
+    router: Tensor,
+    real: Tensor,
+    rule: RouterRule,
+    bias: Tensor | None = None,
+    selection_bias: Tensor | None = None,
+) -> Routing:
+    """Each row's experts, for the logits x [T, H] @ router [E, H].T + bias."""
     T = len(x)
     E = len(router)
+    k = rule.top_k
     padded_experts = max(cards.next_power_of_2(E), 16)
     fp32 = x.itemsize == 4
     block_rows = 16 if fp32 or padded_experts > 128 else 32
@@ -143,14 +226,16 @@ def router_fwd(x: Tensor, router: Tensor, real: Tensor, k: int, normalised: bool
     _router_fwd_kernel[(programs,)](
         pointer_operand(x),
         pointer_operand(router),
+        bias,
+        selection_bias,
         real,
         pointer_operand(logits),
         experts,
         weights,
         usage,
         E,
-        k,
-        normalised,
+        *rule,
+        TINY,
         block_rows,
         padded_experts,
         block_depth,
@@ -166,22 +251,43 @@ def router_fwd_reference(
     x: Tensor,
     router: Tensor,
     real: Tensor,
-    k: int,
-    normalised: bool,
+    rule: RouterRule,
+    bias: Tensor | None = None,
+    selection_bias: Tensor | None = None,
 ) -> Routing:
     logits = x.float() @ router.float().T
-    p = logits.softmax(1)
-    weights, experts = p.topk(k)
-    taken = torch.zeros_like(p).scatter_(1, experts, 1.0)
-    usage = torch.stack([p, taken]).where(real[:, None], 0).sum(1)
-    if normalised:
-        weights = weights / weights.sum(1, keepdim=True)
-    return Routing(logits, experts.short(), weights, usage)
+    if bias is not None:
+        logits += bias
+    return route_logits(logits, real, rule, selection_bias)
+
+
+def route_logits(
+    logits: Tensor,
+    real: Tensor,
+    rule: RouterRule,
+    selection_bias: Tensor | None,
+) -> Routing:
+    """The reference's choices for fp32 logits [T, E]."""
+    scores = rule.scores(logits)
+    biased = scores if selection_bias is None else scores + selection_bias
+    if rule.top_groups < rule.groups:
+        by_group = biased.unflatten(1, (rule.groups, -1))
+        values = by_group.topk(2 if rule.score == "sigmoid" else 1).values.sum(2)
+        best = values.topk(rule.top_groups).indices
+        closed = torch.ones_like(values, dtype=torch.bool).scatter_(1, best, False)
+        biased = by_group.masked_fill(closed[..., None], -torch.inf).flatten(1)
+    experts = biased.topk(rule.top_k).indices
+    weights = scores.gather(1, experts)
+    taken = torch.zeros_like(scores).scatter_(1, experts, 1.0)
+    usage = torch.stack([logits.softmax(1), taken]).where(real[:, None], 0).sum(1)
+    if rule.normalised:
+        weights = weights / (weights.sum(1, keepdim=True) + TINY)
+    return Routing(logits, experts.short(), weights * rule.scale, usage)
 
 
 def logit_gradient(
     routing: Routing,
-    normalised: bool,
+    rule: RouterRule,
     d_weights: Tensor,
     d_probabilities: Tensor | None,
 ) -> Tensor:
@@ -189,13 +295,25 @@ def logit_gradient(
 
     `d_weights` is [T, TOP_K]. `d_probabilities` is that of the whole softmax, and broadcasts to it.
     """
-    p = routing.logits.softmax(1)
+    scores = rule.scores(routing.logits)
     index = routing.experts.long()
-    if normalised:
-        d_weights = d_weights - (d_weights * routing.weights).sum(1, keepdim=True)
-        d_weights /= p.gather(1, index).sum(1, keepdim=True)
-    d_p = torch.zeros_like(p).scatter_(1, index, d_weights)
+    d_chosen = d_weights if rule.scale == 1 else d_weights * rule.scale
+    if rule.normalised:
+        d_chosen = d_chosen - (d_weights * routing.weights).sum(1, keepdim=True)
+        d_chosen /= scores.gather(1, index).sum(1, keepdim=True) + TINY
+    d_scores = torch.zeros_like(scores).scatter_(1, index, d_chosen)
+    if rule.score == "softmax":
+        if d_probabilities is not None:
+            d_scores.add_(d_probabilities)
+        return _softmax_gradient(scores, d_scores.mul_(scores))
+
+    d_logits = d_scores.mul_(scores).mul_(1 - scores)
     if d_probabilities is not None:
-        d_p.add_(d_probabilities)
-    d_p.mul_(p)
-    return d_p.addcmul_(p, d_p.sum(1, keepdim=True), value=-1)
+        p = routing.logits.softmax(1)
+        d_logits += _softmax_gradient(p, d_probabilities * p)
+    return d_logits
+
+
+def _softmax_gradient(p: Tensor, p_times_gradient: Tensor) -> Tensor:
+    """Overwrites its second argument with the gradient of the logits."""
+    return p_times_gradient.addcmul_(p, p_times_gradient.sum(1, keepdim=True), value=-1)

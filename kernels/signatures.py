@@ -15,6 +15,7 @@ Shapes:
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from .activations import Activation
@@ -23,10 +24,11 @@ from .cross_entropy import Entropy
 from .delta_heads import Carry, DeltaHeads, DeltaWeights
 from .epilogues import PLAIN, Epilogue
 from .fp8 import Amax, Fp8Layouts, Fp8Tensor
+from .gating import Gating
 from .heads import HeadLayout, Span
 from .randomness import Dropout
 from .rotary import CosSin, HeadNorm, ValueStep
-from .routing import ExpertGroups, Routing
+from .routing import ExpertGroups, RouterRule, Routing
 
 
 class MatmulFn(Protocol):
@@ -296,6 +298,15 @@ class SumRowsFn(Protocol):
         """
 
 
+class SumTermsFn(Protocol):
+    def __call__(self, terms: Tensor, written: Tensor | None) -> Tensor:
+        """The sum [T, W] of each row's terms.
+
+        terms    [T, count, W]
+        written  bool [T, at most count]: which of the first terms count. The others are not read.
+        """
+
+
 class ScatterRowsFn(Protocol):
     def __call__(self, rows: Tensor, ids: Tensor, table: Tensor) -> None:
         """table[ids[i]] += rows[i], for the ids that lie inside the table.
@@ -346,60 +357,73 @@ class RouterFwdFn(Protocol):
         x: Tensor,
         router: Tensor,
         real: Tensor,
-        k: int,
-        normalised: bool,
+        rule: RouterRule,
+        bias: Tensor | None = None,
+        selection_bias: Tensor | None = None,
     ) -> Routing:
-        """Each row's k likeliest experts under softmax(x @ router.T).
+        """Each row's experts under the rule, for the logits x @ router.T + bias.
 
-        x           [T, hidden]
-        router      [E, hidden]
-        real        bool [T]: the rows that count in the experts' usage
-        normalised  whether a row's k weights add up to 1
+        x               [T, hidden]
+        router          [E, hidden]
+        real            bool [T]: the rows that count in the experts' usage
+        bias            [E]
+        selection_bias  fp32 [E]
         """
 
 
 class GroupedUpFwdFn(Protocol):
     def __call__(
         self,
-        x: Tensor,
-        weight: Tensor,
+        x: Tensor | Fp8Tensor,
+        weight: Tensor | Fp8Tensor,
         groups: ExpertGroups,
-        function: str,
+        gating: Gating,
+        bias: Tensor | None,
+        dtype: torch.dtype,
     ) -> tuple[Tensor, Tensor]:
         """The experts' gate and up projections, and their gated activation.
 
         x        [T, hidden]
-        weight   [E, 2 * width, hidden], gates first
-        returns  the pre-activation [G, 2 * width], and the activation [G, width], which is
-                 function(gate) * up * the routing weight
+        weight   [E, 2 * width, hidden], gates first unless the gating is interleaved
+        bias     [E, 2 * width]
+        returns  in `dtype`, the pre-activation [G, 2 * width], and the activation [G, width] times
+                 the routing weight
         """
 
 
 class GroupedActivationBwdFn(Protocol):
     def __call__(
         self,
-        dy: Tensor,
-        weight: Tensor,
+        dy: Tensor | Fp8Tensor,
+        weight: Tensor | Fp8Tensor,
         groups: ExpertGroups,
-        function: str,
+        gating: Gating,
         pre: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """The backward pass through the experts' down projection and their activation.
 
         dy       [T, hidden]: the gradient of the experts' summed output
-        weight   [E, hidden, width]: the down projection
+        weight   the down projection: [E, hidden, width], or in fp8 [E, width, hidden]
         pre      [G, 2 * width], from `grouped_up_fwd`
         returns  the gradient of `pre`, and that of the routing weights, fp32 [T, k]
         """
 
 
 class GroupedScatterMatmulFn(Protocol):
-    def __call__(self, rows: Tensor, weight: Tensor, groups: ExpertGroups, out: Tensor) -> None:
+    def __call__(
+        self,
+        rows: Tensor | Fp8Tensor,
+        weight: Tensor | Fp8Tensor,
+        groups: ExpertGroups,
+        out: Tensor,
+        fast_sum: bool = False,
+    ) -> None:
         """Multiplies each grouped row by its expert's matrix, and stores that with its token.
 
-        rows    [G, K]
-        weight  [E, K, N], which may be a transposed view
-        out     [T, k, N], which may be a slice of a [T, more than k, N]
+        rows      [G, K]
+        weight    [E, K, N], which may be a transposed view, or in fp8 [E, N, K]
+        out       [T, k, N], which may be a slice of a [T, more than k, N]
+        fast_sum  as for `fp8_matmul`
         """
 
 
@@ -420,3 +444,31 @@ class GroupedWeightGradientFn(Protocol):
         total  fp32 [E, M, N]. It may be `out` itself, and None counts as zero.
         out    [E, M, N]
         """
+
+
+class GroupedFp8QuantizeFn(Protocol):
+    def __call__(
+        self,
+        source: Tensor,
+        groups: ExpertGroups,
+        gather: bool,
+        rows: bool,
+        columns: bool,
+    ) -> Fp8Layouts:
+        """Grouped rows in fp8, with a scale a row.
+
+        source   [G, N]. With `gather` it is [T, N], and `rows` must be False.
+        returns  with `rows` [G, N], and with `columns` the transpose in blocks: see grouped_fp8.py
+        """
+
+
+class GroupedFp8WeightGradientFn(Protocol):
+    def __call__(
+        self,
+        dy: Fp8Tensor,
+        x: Fp8Tensor,
+        groups: ExpertGroups,
+        total: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        """As `grouped_weight_gradient`, for the transposes that `grouped_fp8_quantize` makes."""

@@ -21,6 +21,8 @@ from . import (
     fp8_matmul,
     fp8_reference,
     grouped,
+    grouped_fp8,
+    grouped_gradient,
     grouped_reference,
     matmul,
     matmul_reference,
@@ -53,6 +55,7 @@ class KernelSuite:
     cross_entropy_fwd: signatures.CrossEntropyFwdFn
     cross_entropy_bwd: signatures.CrossEntropyBwdFn
     sum_rows: signatures.SumRowsFn
+    sum_terms: signatures.SumTermsFn
     scatter_rows: signatures.ScatterRowsFn
     apply_activation: signatures.ApplyActivationFn
     apply_dropout: signatures.ApplyDropoutFn
@@ -61,6 +64,8 @@ class KernelSuite:
     grouped_activation_bwd: signatures.GroupedActivationBwdFn
     grouped_scatter_matmul: signatures.GroupedScatterMatmulFn
     grouped_weight_gradient: signatures.GroupedWeightGradientFn
+    grouped_fp8_quantize: signatures.GroupedFp8QuantizeFn
+    grouped_fp8_weight_gradient: signatures.GroupedFp8WeightGradientFn
 
 
 # Plain torch: the CPU's path, and what the tests and a card's checks compare with.
@@ -79,6 +84,7 @@ REFERENCE_KERNELS = KernelSuite(
     cross_entropy_fwd=cross_entropy.cross_entropy_fwd_reference,
     cross_entropy_bwd=cross_entropy.cross_entropy_bwd_reference,
     sum_rows=reductions.sum_rows_reference,
+    sum_terms=reductions.sum_terms_reference,
     scatter_rows=reductions.scatter_rows_reference,
     apply_activation=activations.apply_activation_reference,
     apply_dropout=dropout.apply_dropout_reference,
@@ -87,6 +93,8 @@ REFERENCE_KERNELS = KernelSuite(
     grouped_activation_bwd=grouped_reference.grouped_activation_bwd_reference,
     grouped_scatter_matmul=grouped_reference.grouped_scatter_matmul_reference,
     grouped_weight_gradient=grouped_reference.grouped_weight_gradient_reference,
+    grouped_fp8_quantize=grouped_reference.grouped_fp8_quantize_reference,
+    grouped_fp8_weight_gradient=grouped_reference.grouped_fp8_weight_gradient_reference,
 )
 
 # The launchers are given bare, since mypy would take a `partial` for any signature.
@@ -105,6 +113,7 @@ TRITON_KERNELS = KernelSuite(
     cross_entropy_fwd=cross_entropy.cross_entropy_fwd,
     cross_entropy_bwd=cross_entropy.cross_entropy_bwd,
     sum_rows=reductions.sum_rows,
+    sum_terms=reductions.sum_terms,
     scatter_rows=reductions.scatter_rows,
     apply_activation=activations.apply_activation,
     apply_dropout=dropout.apply_dropout,
@@ -112,7 +121,9 @@ TRITON_KERNELS = KernelSuite(
     grouped_up_fwd=grouped.grouped_up_fwd,
     grouped_activation_bwd=grouped.grouped_activation_bwd,
     grouped_scatter_matmul=grouped.grouped_scatter_matmul,
-    grouped_weight_gradient=grouped.grouped_weight_gradient,
+    grouped_weight_gradient=grouped_gradient.grouped_weight_gradient,
+    grouped_fp8_quantize=grouped_fp8.grouped_fp8_quantize,
+    grouped_fp8_weight_gradient=grouped_gradient.grouped_fp8_weight_gradient,
 )
 
 GROUPED_MATMULS = (
@@ -120,6 +131,7 @@ GROUPED_MATMULS = (
     "grouped_activation_bwd",
     "grouped_scatter_matmul",
     "grouped_weight_gradient",
+    "grouped_fp8_weight_gradient",
 )
 
 

@@ -4,41 +4,65 @@ Each has the three products of any projection, so a `WrappedProjection` fits aro
 does with the functions that they return differs, since these kernels fuse more than an epilogue:
 
                   forward                              input_gradient
-    Router        (real, top_k, normalised)            a `Multiply`
+    Router        (real, rule, selection bias)         a `Multiply`
                   -> Routing
-    GroupedUp     (function)                           (out, columns)
+    GroupedUp     (gating)                             (out, columns)
                   -> pre-activation, activation
-    GroupedDown   (out, columns)                       (function, pre-activation)
+    GroupedDown   (out, columns)                       (gating, pre-activation)
                                                        -> d_pre_activation, d_choice_weights
 
 A row's choices of an expert are its entries, and `grouped rows` are the entries sorted by expert.
-`out` is [rows, entries a row, columns], and `function` names the gated activation.
+`out` is [rows, entries a row, columns], of which only this rank's experts' entries are written.
 """
 
 from collections.abc import Callable
 
 from torch import Tensor
 
-from ..kernels.routing import ExpertGroups, Routing
+from ..kernels.fp8 import Fp8Tensor
+from ..kernels.gating import Gating
+from ..kernels.routing import ExpertGroups, RouterRule, Routing
 from ..planning.op_context import BoundFunction, OpContext, PartialGradient
+from ..scheduler.plan import Op
 from .projection import Projecting, Projection
 
-Route = Callable[[Tensor, int, bool], Routing]
+Route = Callable[[Tensor, RouterRule, Tensor | None], Routing]
 Scatter = Callable[[Tensor, slice], None]
-GatherAndActivate = Callable[[str], tuple[Tensor, Tensor]]
-GatherAndDifferentiate = Callable[[str, Tensor], tuple[Tensor, Tensor]]
+GatherAndActivate = Callable[[Gating], tuple[Tensor, Tensor]]
+GatherAndDifferentiate = Callable[[Gating, Tensor], tuple[Tensor, Tensor]]
+Operand = Tensor | Fp8Tensor
 
 
-class Router(Projection):
+class Narrow(Projection):
+    """A dense projection with at most a row for each expert, where fp8 would save nothing."""
+
+    exact = True
+
+
+class Router(Narrow):
     """The router's matrix, [experts, hidden]. Its forward product goes on to the top k."""
 
     form = "router"
 
     def forward(self, ctx: OpContext, x: str) -> BoundFunction:
-        def route(x: Tensor, weight: Tensor, real: Tensor, top_k: int, normalised: bool) -> Routing:
-            return ctx.setup.kernels.router_fwd(x, weight, real, top_k, normalised)
+        setup = ctx.setup
 
-        return BoundFunction(route, {"x": x, "weight": self.operand(ctx.setup, self.weight)})
+        def route(
+            x: Tensor,
+            weight: Tensor,
+            bias: Tensor | None,
+            real: Tensor,
+            rule: RouterRule,
+            selection_bias: Tensor | None,
+        ) -> Routing:
+            return setup.kernels.router_fwd(x, weight, real, rule, bias, selection_bias)
+
+        reads = {
+            "x": x,
+            "weight": self.operand(setup, self.weight),
+            "bias": setup.stored(self.bias),
+        }
+        return BoundFunction(route, reads)
 
 
 class GroupedProjection(Projection):
@@ -50,11 +74,21 @@ class GroupedProjection(Projection):
     form = "grouped"
     gathers_input: bool  # whether x has the batch's rows and y grouped ones, or the reverse
 
-    def __init__(self, sublayer: Projecting, weight: str, groups: str) -> None:
-        super().__init__(sublayer, weight)
+    def __init__(
+        self,
+        sublayer: Projecting,
+        weight: str,
+        groups: str,
+        bias: str | None = None,
+    ) -> None:
+        super().__init__(sublayer, weight, bias)
         self.groups = groups
 
-    def weight_gradients(self, ctx: OpContext, dy: str, x: str) -> list[PartialGradient]:
+    def operands(self, ctx: OpContext, rows: str, backward: bool) -> tuple[str, str, list[Op]]:
+        """Names the rows and the weight that a product reads, and lists ops that make them."""
+        return rows, self.operand(ctx.setup, self.weight), []
+
+    def matrix_gradient(self, ctx: OpContext, dy: str, x: str) -> PartialGradient:
         def add(
             total: Tensor | None,
             out: Tensor,
@@ -62,20 +96,57 @@ class GroupedProjection(Projection):
             x: Tensor,
             groups: ExpertGroups,
         ) -> None:
-            so_far = None if total is None else _stacked(total)
+            so_far = None if total is None else stacked(total)
             kernel = ctx.setup.kernels.grouped_weight_gradient
-            kernel(dy, x, groups, self.gathers_input, so_far, _stacked(out))
+            kernel(dy, x, groups, self.gathers_input, so_far, stacked(out))
 
-        return [ctx.gradient(self.weight, add, dy=dy, x=x, groups=ctx.named(self.groups))]
+        return ctx.gradient(self.weight, add, dy=dy, x=x, groups=ctx.named(self.groups))
 
-    def _bind(self, ctx: OpContext, run: Callable[..., object], rows: str) -> BoundFunction:
-        weight = self.operand(ctx.setup, self.weight)
-        reads = {"rows": rows, "weight": weight, "groups": ctx.named(self.groups)}
-        return BoundFunction(run, reads)
+    def weight_gradients(self, ctx: OpContext, dy: str, x: str) -> list[PartialGradient]:
+        def add_bias(total: Tensor | None, out: Tensor, dy: Tensor, groups: ExpertGroups) -> None:
+            # A bias is the weight of an input that is always 1.
+            ones = ctx.empty(1).fill_(1)
+            so_far = None if total is None else total[..., None]
+            kernel = ctx.setup.kernels.grouped_weight_gradient
+            kernel(dy, ones, groups, True, so_far, out[..., None])
+
+        bias = ctx.gradient(self.bias, add_bias, dy=dy, groups=ctx.named(self.groups))
+        return [self.matrix_gradient(ctx, dy, x), bias]
+
+    def _bind(
+        self,
+        ctx: OpContext,
+        run: Callable[..., object],
+        rows: str,
+        backward: bool,
+        **more: str | None,
+    ) -> BoundFunction:
+        rows, weight, prerequisites = self.operands(ctx, rows, backward)
+        reads = {"rows": rows, "weight": weight, "groups": ctx.named(self.groups), **more}
+        return BoundFunction(run, reads, prerequisites)
+
+    def _scatter(self, ctx: OpContext, rows: str, backward: bool) -> BoundFunction:
+        """Returns the product of grouped rows with weight', or backward with the weight itself."""
+
+        def multiply(
+            rows: Operand,
+            weight: Operand,
+            groups: ExpertGroups,
+            out: Tensor,
+            columns: slice,
+        ) -> None:
+            matrices: Operand
+            if isinstance(weight, Fp8Tensor):
+                matrices = Fp8Tensor(weight.values[:, columns], weight.scales[:, columns])
+            else:
+                matrices = (stacked(weight) if backward else stacked(weight).mT)[..., columns]
+            ctx.setup.kernels.grouped_scatter_matmul(rows, matrices, groups, out, not backward)
+
+        return self._bind(ctx, multiply, rows, backward)
 
 
 class GroupedUp(GroupedProjection):
-    """From [rows, hidden] to [grouped rows, 2 * width], gates first.
+    """From [rows, hidden] to [grouped rows, 2 * width], with any bias, [experts, 2 * width].
 
     Its forward product also gives the activation times the choice's weight, [grouped rows, width].
     """
@@ -83,28 +154,22 @@ class GroupedUp(GroupedProjection):
     gathers_input = True
 
     def forward(self, ctx: OpContext, x: str) -> BoundFunction:
-        def multiply(
-            rows: Tensor,
-            weight: Tensor,
-            groups: ExpertGroups,
-            function: str,
-        ) -> tuple[Tensor, Tensor]:
-            return ctx.setup.kernels.grouped_up_fwd(rows, _stacked(weight), groups, function)
+        setup = ctx.setup
 
-        return self._bind(ctx, multiply, x)
+        def multiply(
+            rows: Operand,
+            weight: Operand,
+            groups: ExpertGroups,
+            bias: Tensor | None,
+            gating: Gating,
+        ) -> tuple[Tensor, Tensor]:
+            matrices = weight if isinstance(weight, Fp8Tensor) else stacked(weight)
+            return setup.kernels.grouped_up_fwd(rows, matrices, groups, gating, bias, setup.dtype)
+
+        return self._bind(ctx, multiply, x, backward=False, bias=setup.stored(self.bias))
 
     def input_gradient(self, ctx: OpContext, dy: str) -> BoundFunction:
-        def multiply(
-            rows: Tensor,
-            weight: Tensor,
-            groups: ExpertGroups,
-            out: Tensor,
-            columns: slice,
-        ) -> None:
-            matrices = _stacked(weight)[..., columns]
-            ctx.setup.kernels.grouped_scatter_matmul(rows, matrices, groups, out)
-
-        return self._bind(ctx, multiply, dy)
+        return self._scatter(ctx, dy, backward=True)
 
 
 class GroupedDown(GroupedProjection):
@@ -116,32 +181,23 @@ class GroupedDown(GroupedProjection):
     gathers_input = False
 
     def forward(self, ctx: OpContext, x: str) -> BoundFunction:
-        def multiply(
-            rows: Tensor,
-            weight: Tensor,
-            groups: ExpertGroups,
-            out: Tensor,
-            columns: slice,
-        ) -> None:
-            matrices = _stacked(weight).mT[..., columns]
-            ctx.setup.kernels.grouped_scatter_matmul(rows, matrices, groups, out)
-
-        return self._bind(ctx, multiply, x)
+        return self._scatter(ctx, x, backward=False)
 
     def input_gradient(self, ctx: OpContext, dy: str) -> BoundFunction:
         def multiply(
-            rows: Tensor,
-            weight: Tensor,
+            rows: Operand,
+            weight: Operand,
             groups: ExpertGroups,
-            function: str,
+            gating: Gating,
             pre_activation: Tensor,
         ) -> tuple[Tensor, Tensor]:
+            matrices = weight if isinstance(weight, Fp8Tensor) else stacked(weight)
             kernel = ctx.setup.kernels.grouped_activation_bwd
-            return kernel(rows, _stacked(weight), groups, function, pre_activation)
+            return kernel(rows, matrices, groups, gating, pre_activation)
 
-        return self._bind(ctx, multiply, dy)
+        return self._bind(ctx, multiply, dy, backward=True)
 
 
-def _stacked(weight: Tensor) -> Tensor:
+def stacked(weight: Tensor) -> Tensor:
     """Views a single matrix as a stack of one."""
     return weight.view(-1, *weight.shape[-2:])

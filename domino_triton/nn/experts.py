@@ -2,47 +2,39 @@
 
 A rank holds a slice of every expert's width, as it does of an MLP's. So the ranks have equal work
 however the router chooses, every buffer has a size that the host knows, and the result is a partial
-sum like any other sublayer's.
+sum like any other sublayer's. With `whole`, a rank holds some of the experts instead. The result is
+still a partial sum, but its buffers must have room for all the choices at the whole width.
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..kernels.routing import MAX_EXPERTS, ExpertGroups, Routing, logit_gradient
-from ..planning.op_context import BoundFunction, Buffer, OpContext, PartialGradient
+from ..kernels.gating import Gating
+from ..kernels.routing import MAX_EXPERTS, ExpertGroups
+from ..planning.op_context import BoundFunction, OpContext, PartialGradient
 from ..planning.rows import pad_rows
 from ..planning.setup import Setup
-from ..planning.sublayer import Sources, check_sizes
+from ..planning.sublayer import Sources, check_positive, check_sizes
 from ..scheduler.plan import Op
-from ..sharding.factory import ParameterFactory
+from ..sharding.factory import ParameterFactory, bias_pieces
+from ..sharding.placement import Piece
 from .expert_projections import (
     GatherAndActivate,
     GatherAndDifferentiate,
     GroupedDown,
     GroupedUp,
-    Route,
+    Narrow,
     Router,
     Scatter,
 )
+from .expert_routing import REAL, ExpertChoice, ExpertsContext, OutputBias, router_rule
 from .mlp import check_activation
 from .projection import Multiply, Projecting, Projection
 
-REAL = "real rows"  # bool [all rows]: False for filler
 UNIT = 16  # Uneven slices keep to multiples of it, which the large tiles need.
-
-
-class ExpertsContext(OpContext):
-    routing = Buffer()  # a `Routing`
-    usage = Buffer()  # fp32 [2, experts]: summed probabilities, and counts of choices
-    d_usage = Buffer()
-    logits = Buffer()  # [rows, experts]
-    d_returned_logits = Buffer()  # from a loss on the logits that the call returned
-    d_logits = Buffer()  # their whole gradient
-    d_gate = Buffer()  # [rows, 1]: of the shared expert's gate, before its sigmoid
 
 
 class Bank(NamedTuple):
@@ -52,6 +44,7 @@ class Bank(NamedTuple):
     """
 
     name: str
+    gating: Gating
     up: Projection
     down: Projection
     groups: str  # an `ExpertGroups`
@@ -62,15 +55,32 @@ class Bank(NamedTuple):
 
 
 class Experts(Projecting[ExpertsContext]):
-    """x + dropout(the sum of the `top_k` likeliest gated MLPs on norm(x), times their probability).
+    """x + dropout(the sum of the `top_k` best gated MLPs on norm(x), times their weights).
 
-    No row is dropped. With `norm_topk_prob` the chosen probabilities add up to 1. `shared_width`
-    adds an MLP that takes every row, and `shared_gate` weights that by a sigmoid of the row.
-    `boundary` is any of `norm`, `eps`, `residual_dropout`, `post_norm` and `residual_scale`.
+    No row is dropped. The router's options:
+
+    score:          "softmax" or "sigmoid" of the logits. The chosen scores are the weights.
+    norm_topk_prob: makes a row's weights add up to 1, before `routed_scale` multiplies them.
+    groups:         with `top_groups`, limits a row to its best groups of consecutive experts.
+    selection_bias: a buffer that is added to the scores for choosing, and not for weighting.
+    router_bias:    a bias of the logits.
+    expert_scale:   a learned factor of each expert's weights.
+
+    The experts' options:
+
+    bias:           of their three projections.
+    swiglu_clamp:   (alpha, limit) of gpt-oss's activation; see kernels/gating.py.
+    interleaved:    gate and up are one matrix, "experts.gate_up", whose rows alternate.
+    whole:          gives each rank whole experts. Gate and up are one matrix then too.
+    shared_width:   adds an MLP that takes every row, to which the last four do not apply.
+    shared_gate:    weights that by a sigmoid of the row.
+    boundary:       any of `norm`, `eps`, `residual_dropout`, `post_norm` and `residual_scale`.
     """
 
     context_type = ExpertsContext
     row_wise = True
+
+    selection_bias: Tensor | None  # fp32 [experts]
 
     def __init__(
         self,
@@ -80,7 +90,18 @@ class Experts(Projecting[ExpertsContext]):
         top_k: int,
         *,
         activation: str = "silu",
+        score: str = "softmax",
         norm_topk_prob: bool = True,
+        routed_scale: float = 1.0,
+        groups: int | None = None,
+        top_groups: int | None = None,
+        selection_bias: bool = False,
+        router_bias: bool = False,
+        expert_scale: bool = False,
+        bias: bool = False,
+        swiglu_clamp: tuple[float, float] | None = None,
+        interleaved: bool = False,
+        whole: bool = False,
         shared_width: int | None = None,
         shared_gate: bool = False,
         **boundary: Any,
@@ -91,7 +112,18 @@ class Experts(Projecting[ExpertsContext]):
             experts=experts,
             top_k=top_k,
             activation=activation,
+            score=score,
             norm_topk_prob=norm_topk_prob,
+            routed_scale=routed_scale,
+            groups=groups,
+            top_groups=top_groups,
+            selection_bias=selection_bias,
+            router_bias=router_bias,
+            expert_scale=expert_scale,
+            bias=bias,
+            swiglu_clamp=swiglu_clamp,
+            interleaved=interleaved,
+            whole=whole,
             shared_width=shared_width,
             shared_gate=shared_gate,
         )
@@ -101,26 +133,53 @@ class Experts(Projecting[ExpertsContext]):
         if shared_gate and not shared_width:
             raise ValueError("shared_gate weights the shared expert, so it needs shared_width")
         check_activation(activation)
+        self.rule = router_rule(
+            experts,
+            top_k,
+            normalised=norm_topk_prob,
+            score=score,
+            groups=groups,
+            top_groups=top_groups,
+            scale=routed_scale,
+        )
         self.experts = experts
         self.top_k = top_k
-        self.normalised = bool(norm_topk_prob)
-        self.function = activation
+        self.gating = Gating(activation, bool(interleaved), _checked_clamp(swiglu_clamp))
+        self.has_selection_bias = selection_bias
+        self.router_biased = router_bias
+        self.experts_scaled = expert_scale
+        self.biased = bias
+        self.whole = whole
         self.shared_gate = shared_gate
         self.widths = {"experts": width}  # of each bank
         if shared_width:
             self.widths["shared"] = shared_width
+        self.register_buffer("selection_bias", None)
+
+    def hold_whole_experts(self) -> None:
+        """Sets the option `whole`, before the parameters are made."""
+        assert not self.bound and self.options is not None
+        self.whole = True
+        self.options["whole"] = True
 
     def bind(self, factory: ParameterFactory) -> None:
         super().bind(factory)
-        router = factory.whole("router.weight", self.experts)
-        self.router_weight = factory.matrix([router], self.hidden, replicated=True)
-        self.projections = {"router": Router(self, "router_weight")}
-        for bank, width in self.widths.items():
-            self._bind_bank(factory, bank, width)
-        if self.shared_gate:
-            gate = factory.whole("shared_gate.weight", 1)
-            self.shared_gate_weight = factory.matrix([gate], self.hidden, replicated=True)
-            self.projections["shared_gate"] = Projection(self, "shared_gate_weight")
+        self._bind_router(factory)
+        self._bind_experts(factory)
+        if "shared" in self.widths:
+            self._bind_shared(factory)
+
+    @torch.no_grad()
+    def update_selection_bias(self, counts: Tensor, rate: float) -> None:
+        """Lowers the bias of each expert that was chosen more than the mean, and raises the others.
+
+        `counts` is [experts], and must be the same on all ranks. Each bias moves by `rate`.
+        """
+        if self.selection_bias is None:
+            raise ValueError("these experts have no selection bias; give selection_bias=True")
+        check_positive(rate=rate)
+        counts = counts.double()
+        self.selection_bias.add_((counts.sum() - counts * self.experts).sign().float(), alpha=rate)
 
     def matrices(self) -> list[Tensor]:
         names = [f"{bank}_{side}" for bank in self.widths for side in ("in", "out")]
@@ -139,84 +198,138 @@ class Experts(Projecting[ExpertsContext]):
         return pairs
 
     def inner_ops(self, ctx: ExpertsContext) -> list[Op]:
-        def activate(up: GatherAndActivate) -> tuple[Tensor, Tensor]:
-            return up(self.function)
-
         banks = self._banks(ctx)
-        ops = self._router_ops(ctx, banks[0])
+        ops = self._choice().forward_ops(ctx, self._router_input(ctx))
+        if self.biased:
+            ops += self._output_bias().forward_ops(ctx)
         if "shared" in self.widths:
             ops += self._shared_gate_ops(ctx, banks[1])
         for bank in banks:
-            up = bank.up.forward(ctx, ctx.normed)
-            writes = [bank.pre_activation, bank.activation]
-            ops += up.prerequisites
-            ops.append(ctx.op(f"{bank.name} up", activate, up=up, writes=writes))
+            ops += _activation_ops(ctx, bank, self._experts_input(ctx))
         return ops
 
     def outer_ops(self, ctx: ExpertsContext) -> list[Op]:
         grouped = [bank.down.forward(ctx, bank.activation) for bank in self._banks(ctx)]
-        return self._combine_ops(ctx, "output", ctx.partial, *grouped)
+        dense = [self._output_bias().output(ctx)] if self.biased else []
+        return self._combine_ops(ctx, "output", ctx.partial, grouped, dense)
 
     def backward_ops(self, ctx: ExpertsContext) -> list[Op]:
-        """Returns the backward ops, none of which is a collective.
-
-        A rank has its slices' part of each choice's gradient. What follows from that is linear in
-        it, so the sum over tp can wait for the boundary.
-        """
-
-        def differentiate(
-            down: GatherAndDifferentiate,
-            pre_activation: Tensor,
-        ) -> tuple[Tensor, Tensor]:
-            return down(self.function, pre_activation)
-
+        """Returns the backward ops, none of which is a collective."""
         banks = self._banks(ctx)
-        ops: list[Op] = []
-        for bank in banks:
-            down = bank.down.input_gradient(ctx, ctx.d_partial)
-            gradient = ctx.op(
-                f"{bank.name} activation gradient",
-                differentiate,
-                down=down,
-                pre_activation=bank.pre_activation,
-                writes=[bank.d_pre_activation, bank.d_weights],
-            )
-            ops += [*down.prerequisites, gradient]
-
-        ops.append(self._router_gradient_op(ctx, banks[0]))
-        dense = {"router": self.projections["router"].input_gradient(ctx, ctx.d_logits)}
+        ops = [op for bank in banks for op in _activation_gradient_ops(ctx, bank)]
+        if self.biased:
+            ops += self._output_bias().backward_ops(ctx)
+        ops += self._choice().backward_ops(ctx)
+        dense = [self._choice().input_gradient(ctx)]
         if self.shared_gate:
             ops.append(self._shared_gate_gradient_op(ctx, banks[1]))
-            dense["gate"] = self.projections["shared_gate"].input_gradient(ctx, ctx.d_gate)
+            dense.append(self.projections["shared_gate"].input_gradient(ctx, ctx.d_gate))
 
         grouped = [bank.up.input_gradient(ctx, bank.d_pre_activation) for bank in banks]
-        return ops + self._combine_ops(ctx, "input gradient", ctx.d_normed, *grouped, **dense)
+        return ops + self._input_gradient_ops(ctx, grouped, dense)
 
     def weight_gradients(self, ctx: ExpertsContext) -> list[PartialGradient]:
-        terms = []
+        x = self._experts_input(ctx)
+        terms = self._output_bias().weight_gradients(ctx) if self.biased else []
         for bank in self._banks(ctx):
             terms += bank.down.weight_gradients(ctx, dy=ctx.d_partial, x=bank.activation)
-            terms += bank.up.weight_gradients(ctx, dy=bank.d_pre_activation, x=ctx.normed)
-        terms += self.projections["router"].weight_gradients(ctx, dy=ctx.d_logits, x=ctx.normed)
+            terms += bank.up.weight_gradients(ctx, dy=bank.d_pre_activation, x=x)
+        terms += self._choice().weight_gradients(ctx, self._router_input(ctx))
         if self.shared_gate:
-            gate = self.projections["shared_gate"]
-            terms += gate.weight_gradients(ctx, dy=ctx.d_gate, x=ctx.normed)
+            terms += self.projections["shared_gate"].weight_gradients(ctx, dy=ctx.d_gate, x=x)
         return terms
 
-    def _bind_bank(self, factory: ParameterFactory, bank: str, width: int) -> None:
-        make = partial(factory.matrices, self.experts) if bank == "experts" else factory.matrix
-        down = factory.cut(f"{bank}.down.weight", width, "columns of an expert", UNIT)
-        rows = [down._replace(name=f"{bank}.{name}.weight") for name in ("gate", "up")]
-        self.register_parameter(f"{bank}_in_weight", make(rows, self.hidden))
-        self.register_parameter(f"{bank}_out_weight", make([down], self.hidden, dim=1))
-        self.projections[f"{bank}_in"] = GroupedUp(self, f"{bank}_in_weight", f"{bank} groups")
-        self.projections[f"{bank}_out"] = GroupedDown(self, f"{bank}_out_weight", f"{bank} groups")
+    def _router_input(self, ctx: ExpertsContext) -> str:
+        return ctx.normed
+
+    def _experts_input(self, ctx: ExpertsContext) -> str:
+        return ctx.normed
+
+    def _input_gradient_ops(
+        self,
+        ctx: ExpertsContext,
+        grouped: Sequence[BoundFunction],
+        dense: Sequence[BoundFunction],
+    ) -> list[Op]:
+        """Returns the ops that write `d_normed`. The first `dense` product is the router's."""
+        return self._combine_ops(ctx, "input gradient", ctx.d_normed, grouped, dense)
+
+    def _bind_router(self, factory: ParameterFactory) -> None:
+        count = self.experts
+        rows = factory.whole("router.weight", count)
+        self.router_weight = factory.matrix([rows], self.hidden, replicated=True)
+        self.router_bias = factory.replicated("router.bias", count) if self.router_biased else None
+        self.expert_scale = None
+        if self.experts_scaled:
+            self.expert_scale = factory.replicated("router.per_expert_scale", count, 1.0)
+        if self.has_selection_bias:
+            self.selection_bias = factory.buffer("router.e_score_correction_bias", count)
+        self.projections = {"router": Router(self, "router_weight", "router_bias")}
+
+    def _bind_experts(self, factory: ParameterFactory) -> None:
+        count = self.experts
+        hidden = self.hidden
+        width = self.widths["experts"]
+        if self.whole:
+            own = factory.cut("experts.down.weight", count, "experts", unit=1)
+            self.own_experts = range(own.offset, own.offset + own.size)
+            in_pieces = [own._replace(name="experts.gate_up.weight")]
+            in_shape = (own.size, 2 * width, hidden)
+            out_shape = (own.size, hidden, width)
+            in_dim = 0
+            out_dim = 0
+        else:
+            own = factory.cut("experts.down.weight", width, "columns of an expert", UNIT)
+            self.own_experts = range(count)
+            in_pieces = _gate_and_up("experts", own, self.gating.interleaved)
+            in_shape = (count, 2 * own.size, hidden)
+            out_shape = (count, hidden, own.size)
+            in_dim = 1
+            out_dim = 2
+        self.experts_in_weight = factory.stacked(in_shape, in_pieces, in_dim)
+        self.experts_out_weight = factory.stacked(out_shape, [own], out_dim)
+
+        self.experts_in_bias = None
+        if self.biased:
+            self.experts_in_bias = factory.stacked(in_shape[:2], bias_pieces(in_pieces), in_dim)
+            every = factory.whole("experts.down.bias", count)
+            self.experts_out_bias = factory.stacked((count, hidden), [every], 0, replicated=True)
+            self.projections["experts_out_bias"] = Narrow(self, "experts_out_bias")
+        self._add_projections("experts", "experts_in_bias")
+
+    def _bind_shared(self, factory: ParameterFactory) -> None:
+        own = factory.cut("shared.down.weight", self.widths["shared"], "columns of an expert", UNIT)
+        self.shared_in_weight = factory.matrix(_gate_and_up("shared", own), self.hidden)
+        self.shared_out_weight = factory.matrix([own], self.hidden, dim=1)
+        self._add_projections("shared")
+        if self.shared_gate:
+            gate = factory.whole("shared_gate.weight", 1)
+            self.shared_gate_weight = factory.matrix([gate], self.hidden, replicated=True)
+            self.projections["shared_gate"] = Narrow(self, "shared_gate_weight")
+
+    def _add_projections(self, bank: str, in_bias: str | None = None) -> None:
+        groups = f"{bank} groups"
+        self.projections[f"{bank}_in"] = GroupedUp(self, f"{bank}_in_weight", groups, in_bias)
+        self.projections[f"{bank}_out"] = GroupedDown(self, f"{bank}_out_weight", groups)
+
+    def _choice(self) -> ExpertChoice:
+        return ExpertChoice(
+            projection=self.projections["router"],
+            rule=self.rule,
+            own=self.own_experts,
+            selection_bias=self.selection_bias,
+            expert_scale=self.expert_scale,
+        )
+
+    def _output_bias(self) -> OutputBias:
+        return OutputBias(self.projections["experts_out_bias"])
 
     def _banks(self, ctx: OpContext) -> list[Bank]:
         """Returns the routed experts' bank, and then the shared expert's if there is one."""
         return [
             Bank(
                 name=name,
+                gating=self.gating if name == "experts" else Gating(self.gating.function),
                 up=self.projections[f"{name}_in"],
                 down=self.projections[f"{name}_out"],
                 groups=ctx.named(f"{name} groups"),
@@ -227,47 +340,6 @@ class Experts(Projecting[ExpertsContext]):
             )
             for name in self.widths
         ]
-
-    def _router_ops(self, ctx: ExpertsContext, routed: Bank) -> list[Op]:
-        def choose(route: Route, real: Tensor) -> tuple[Routing, ExpertGroups, Tensor, Tensor]:
-            routing = route(real[ctx.chunk.rows], self.top_k, self.normalised)
-            return routing, ExpertGroups.of(routing), routing.usage, routing.logits
-
-        route = self.projections["router"].forward(ctx, ctx.normed)
-        writes = [ctx.routing, routed.groups, ctx.usage, ctx.logits]
-        op = ctx.op("router", choose, route=route, real=REAL, writes=writes)
-        return [*route.prerequisites, op]
-
-    def _router_gradient_op(self, ctx: ExpertsContext, routed: Bank) -> Op:
-        setup = ctx.setup
-
-        def differentiate(
-            routing: Routing,
-            d_weights: Tensor,
-            d_usage: Tensor | None,
-            d_returned: Tensor | None,
-            real: Tensor,
-        ) -> Tensor:
-            # Every rank gets all of d_usage and d_returned, which must enter the sum over tp once.
-            first_rank = setup.tp.rank == 0
-            d_probabilities = None
-            if first_rank and d_usage is not None:
-                d_probabilities = d_usage[0] * real[ctx.chunk.rows, None]
-            d_logits = logit_gradient(routing, self.normalised, d_weights, d_probabilities)
-            if first_rank and d_returned is not None:
-                d_logits += d_returned
-            return d_logits.to(setup.dtype)
-
-        return ctx.op(
-            "router gradient",
-            differentiate,
-            routing=ctx.routing,
-            d_weights=routed.d_weights,
-            d_usage=ctx.d_usage,
-            d_returned=ctx.d_returned_logits if setup.call.router_logits else None,
-            real=REAL,
-            writes=[ctx.d_logits],
-        )
 
     def _shared_gate_ops(self, ctx: ExpertsContext, shared: Bank) -> list[Op]:
         """Returns the ops that make the shared expert's group, with a weight of 1 if not gated."""
@@ -280,7 +352,7 @@ class Experts(Projecting[ExpertsContext]):
         gate = None
         ops: list[Op] = []
         if self.shared_gate:
-            gate = self.projections["shared_gate"].forward(ctx, ctx.normed)
+            gate = self.projections["shared_gate"].forward(ctx, self._experts_input(ctx))
             ops += gate.prerequisites
         return [*ops, ctx.op("shared gate", group, gate=gate, writes=[shared.groups])]
 
@@ -298,24 +370,23 @@ class Experts(Projecting[ExpertsContext]):
 
     def _combine_ops(
         self,
-        ctx: OpContext,
+        ctx: ExpertsContext,
         what: str,
         writes: Sequence[str],
-        routed: BoundFunction,
-        shared: BoundFunction | None = None,
-        *,
-        router: BoundFunction | None = None,
-        gate: BoundFunction | None = None,
+        grouped: Sequence[BoundFunction],
+        dense: Sequence[BoundFunction],
     ) -> list[Op]:
         """Returns the ops that sum these products into rows, an op for each run of `ctx.columns`.
 
-        Each product of each entry is stored as a term of its own, [rows, terms, columns]. The terms
-        are then summed in a fixed order, so there are no atomics.
+        `grouped` has the product of each bank, and `dense` at most two. Each product of each entry
+        is stored as a term of its own, [rows, terms, columns]. The terms are then summed in a fixed
+        order, so there are no atomics.
         """
-        given = [product for product in (routed, shared, router, gate) if product is not None]
+        routed, shared = (*grouped, None)[:2]
+        first, second = (*dense, None, None)[:2]
         top_k = self.top_k
-        entries = top_k if shared is None else top_k + 1
-        count = top_k + len(given) - 1
+        entries = top_k + len(grouped) - 1
+        count = entries + len(dense)
 
         def op_for(columns: slice, buffer: str) -> Op:
             width = columns.stop - columns.start
@@ -323,28 +394,72 @@ class Experts(Projecting[ExpertsContext]):
             def combine(
                 routed: Scatter,
                 shared: Scatter | None,
-                router: Multiply | None,
-                gate: Multiply | None,
+                first: Multiply | None,
+                second: Multiply | None,
+                own_choices: Tensor | None,
             ) -> Tensor:
                 terms = ctx.empty(count * width).unflatten(1, (count, width))
                 routed(terms[:, :top_k], columns)
                 if shared is not None:
                     shared(terms[:, top_k:entries], columns)
-                if router is not None:
-                    router(terms[:, entries], columns=columns)
-                if gate is not None:
-                    gate(terms[:, entries + 1], columns=columns)
-                return terms.sum(1)
+                if first is not None:
+                    first(terms[:, entries], columns=columns)
+                if second is not None:
+                    second(terms[:, entries + 1], columns=columns)
+                return ctx.setup.kernels.sum_terms(terms, own_choices)
 
             return ctx.op(
                 what,
                 combine,
                 routed=routed,
                 shared=shared,
-                router=router,
-                gate=gate,
+                first=first,
+                second=second,
+                own_choices=ctx.own_choices,
                 writes=[buffer],
             )
 
-        prerequisites = [op for product in given for op in product.prerequisites]
+        prerequisites = [op for product in (*grouped, *dense) for op in product.prerequisites]
         return [*prerequisites, *map(op_for, ctx.columns, writes)]
+
+
+def _activation_ops(ctx: OpContext, bank: Bank, x: str) -> list[Op]:
+    def activate(up: GatherAndActivate) -> tuple[Tensor, Tensor]:
+        return up(bank.gating)
+
+    up = bank.up.forward(ctx, x)
+    writes = [bank.pre_activation, bank.activation]
+    return [*up.prerequisites, ctx.op(f"{bank.name} up", activate, up=up, writes=writes)]
+
+
+def _activation_gradient_ops(ctx: OpContext, bank: Bank) -> list[Op]:
+    def differentiate(down: GatherAndDifferentiate, pre: Tensor) -> tuple[Tensor, Tensor]:
+        return down(bank.gating, pre)
+
+    down = bank.down.input_gradient(ctx, ctx.d_partial)
+    op = ctx.op(
+        f"{bank.name} activation gradient",
+        differentiate,
+        down=down,
+        pre=bank.pre_activation,
+        writes=[bank.d_pre_activation, bank.d_weights],
+    )
+    return [*down.prerequisites, op]
+
+
+def _gate_and_up(bank: str, down: Piece, interleaved: bool = False) -> list[Piece]:
+    """Returns the rows of the gate and up matrices that go with a run of down's columns."""
+    if not interleaved:
+        return [down._replace(name=f"{bank}.{name}.weight") for name in ("gate", "up")]
+    name = f"{bank}.gate_up.weight"
+    return [Piece(name, 2 * down.length, 2 * down.offset, 2 * down.size, down.holders)]
+
+
+def _checked_clamp(clamp: Any) -> tuple[float, float] | None:
+    if clamp is None:
+        return None
+    if not isinstance(clamp, tuple | list) or len(clamp) != 2 or None in clamp:
+        raise ValueError(f"swiglu_clamp={clamp!r} is not a pair, (alpha, limit)")
+    alpha, limit = clamp
+    check_positive(swiglu_alpha=alpha, swiglu_limit=limit)
+    return float(alpha), float(limit)

@@ -13,22 +13,22 @@ transpose for another. Where a chunk's rows are cast depends on where they come 
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..graphs.trial import in_trial
 from ..kernels import cards
 from ..kernels.epilogues import PLAIN, Accumulate, Epilogue
 from ..kernels.fp8 import Amax, Fp8Layouts, Fp8Tensor
 from ..planning.op_context import BoundFunction, OpContext, PartialGradient
 from ..planning.setup import Setup
 from ..planning.sublayer import RowFormat, Sublayer
-from ..scheduler.capturing import capturing, graphed_call
-from ..scheduler.plan import MAIN, Op
-from ..sharding.sharded_tensor import stamp
-from .projection import DENSE, EpilogueOutput, Projecting, Projection, with_bias
+from ..scheduler.plan import Op
+from .expert_fp8 import grouped_in_fp8
+from .expert_projections import GroupedProjection
+from .fp8_weights import Fp8Weight
+from .projection import EpilogueOutput, Projecting, Projection, with_bias
 
 
 @dataclass(frozen=True)
@@ -47,57 +47,21 @@ class Fp8Rows(RowFormat):
         return Fp8Tensor.within(memory, width)
 
 
-class _KeptCasts(NamedTuple):
-    """The weight's casts, and what must still hold for another call to use them."""
-
-    layouts: Fp8Layouts
-    state: tuple[Any, ...]
-    graphed_call: object  # A graph must make its own casts, since no replay looks at the rest.
-
-    @classmethod
-    def of(cls, parameter: Tensor, weight: Tensor, layouts: Fp8Layouts) -> Self:
-        """`weight` is the memory that was cast: the parameter's, or its stand-in's."""
-        return cls(layouts, (stamp(parameter), weight.data_ptr(), capturing()), graphed_call())
-
-    def still_hold(self, parameter: Tensor, weight: Tensor) -> bool:
-        now = self.of(parameter, weight, self.layouts)
-        return now.state == self.state and now.graphed_call is self.graphed_call
-
-
 class Fp8(Projection):
-    """Takes the place of a plain dense projection.
-
-    State:
-        kept  The weight's casts, which the micro-batches of one step share.
-    """
+    """Takes the place of a plain dense projection."""
 
     def __init__(self, plain: Projection) -> None:
         super().__init__(plain.sublayer, plain.weight_name, plain.bias_name)
-        self.kept: _KeptCasts | None = None
+        self.casts = Fp8Weight()
 
     def row_format(self, setup: Setup) -> RowFormat:
         return Fp8Rows(setup.dtype)
 
     def opening_ops(self, setup: Setup) -> list[Op]:
-        # Only a sharded optimizer says for certain that a step is still under way.
-        # Sharded weights would keep casts of the whole model.
-        stepped = None if setup.call.shard_weights else setup.stepped_parameter
-        parameter = setup.stand_ins.get(self.weight, self.weight)
-        quantize = setup.kernels.fp8_quantize
+        def quantize(weight: Tensor, with_transpose: bool) -> Fp8Layouts:
+            return setup.kernels.fp8_quantize(weight, True, with_transpose)
 
-        def cast(weight: Tensor) -> Fp8Layouts:
-            serves_any_micro_batch = capturing() and graphed_call() is None
-            if stepped is None or serves_any_micro_batch or in_trial():
-                self.kept = None
-                return quantize(weight, True, setup.call.differentiable)
-            under_way = stepped.grad is not None
-            if not (under_way and self.kept and self.kept.still_hold(parameter, weight)):
-                self.kept = None  # Its memory serves the new casts.
-                self.kept = _KeptCasts.of(parameter, weight, quantize(weight, True, True))
-            return self.kept.layouts
-
-        name = f"{setup.names[self.weight]} cast"
-        return [Op(name, None, MAIN, cast, [setup.stored(self.weight)], self._weight_casts(setup))]
+        return [self.casts.op(setup, self.weight, quantize)]
 
     def forward(self, ctx: OpContext, x: str) -> BoundFunction:
         return self._product(ctx, x, backward=False)
@@ -121,11 +85,6 @@ class Fp8(Projection):
             x=self._transpose(ctx, x, backward=False),
         )
         return [term, ctx.row_sum(self.bias, dy)]
-
-    def _weight_casts(self, setup: Setup) -> tuple[str, str]:
-        """Names the buffers with the weight cast by rows, [out, in], and as its transpose."""
-        name = setup.names[self.weight]
-        return f"fp8 {name}", f"fp8 transposed {name}"
 
     def _cast_at_boundary(self, ctx: OpContext, rows: str) -> bool:
         if rows == ctx.normed:
@@ -212,7 +171,7 @@ class Fp8(Projection):
                 prerequisites.append(self._zero_amax_op(ctx, output))
                 out_amax = _amax_of(output.rows)
 
-        by_rows, transposed = self._weight_casts(setup)
+        by_rows, transposed = self.casts.buffers(setup, self.weight)
         reads = {
             "rows": _in_fp8(rows),
             "weight": transposed if backward else by_rows,
@@ -259,16 +218,16 @@ def check_card(device: torch.device) -> None:
 
 
 def use_fp8(sublayers: Iterable[Sublayer], device: torch.device) -> None:
-    """Puts `Fp8` in the place of every projection of these sublayers, which must be bound.
-
-    Any sublayer will do whose matmuls are all dense projections.
-    """
+    """Puts fp8 kinds in the place of these sublayers' projections, which must have been bound."""
     check_card(device)
     for sublayer in sublayers:
-        projections = sublayer.projections if isinstance(sublayer, Projecting) else {}
-        if {projection.form for projection in projections.values()} != {DENSE}:
+        if not isinstance(sublayer, Projecting):
             raise ValueError(
-                "precision fp8 covers Attention, DeltaNet and MLP, "
+                "precision fp8 covers the sublayers of dt.nn that have our projections, "
                 f"and not {type(sublayer).__name__}; leave it out"
             )
-        projections.update({name: Fp8(plain) for name, plain in projections.items()})
+        for name, plain in sublayer.projections.items():
+            if isinstance(plain, GroupedProjection):
+                sublayer.projections[name] = grouped_in_fp8(plain)
+            elif not plain.exact:
+                sublayer.projections[name] = Fp8(plain)

@@ -1,11 +1,13 @@
 """The options that say how an engine runs, which stacks and models all take."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from ..planning.overlap import Overlap
 from ..planning.plans import RECOMPUTE
+from ..planning.sublayer import Sublayer
+from .experts import Experts
 
 PRECISIONS = (None, "bf16", "fp8")
 
@@ -19,6 +21,7 @@ class EngineOptions:
     precision: "fp8" or "bf16" for the matmuls, or None to follow the parameters and autocast.
     graphs:    whether calls that recur are replayed from CUDA graphs.
     shard_weights: whether dp shards the weights too, which is ZeRO-3.
+    whole_experts: whether a tp rank holds some experts whole, in place of a slice of each.
     """
 
     overlap: Overlap | None = None
@@ -26,6 +29,7 @@ class EngineOptions:
     precision: str | None = None
     graphs: bool = True
     shard_weights: bool = False
+    whole_experts: bool = False
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
@@ -40,9 +44,19 @@ class EngineOptions:
             raise ValueError(
                 f"recompute={self.recompute!r} is not 'off', 'regather' or 'sublayers'"
             )
-        for name in "graphs", "shard_weights":
+        for name in "graphs", "shard_weights", "whole_experts":
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name}={getattr(self, name)!r} is not True or False")
+
+    def apply_before_binding(self, sublayers: Iterable[Sublayer]) -> None:
+        """Tells sublayers how to split. A stack or a decoder calls it before it binds them."""
+        if not self.whole_experts:
+            return
+        mixtures = [each for each in sublayers if isinstance(each, Experts)]
+        if not mixtures:
+            raise ValueError("whole_experts=True needs a model with experts; leave it out")
+        for mixture in mixtures:
+            mixture.hold_whole_experts()
 
     @classmethod
     def split(cls, keywords: Mapping[str, Any]) -> tuple[Self, dict[str, Any]]:

@@ -49,6 +49,7 @@ class Projection:
     """
 
     form = DENSE
+    exact = False  # whether it stays in the model's type under fp8
 
     def __init__(
         self,

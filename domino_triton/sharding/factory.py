@@ -69,17 +69,16 @@ class ParameterFactory:
         shape = (other, own) if dim else (own, other)
         return self._make(shape, Placement(tuple(pieces), dim, replicated, std=self.std))
 
-    def matrices(
+    def stacked(
         self,
-        count: int,
+        shape: tuple[int, ...],
         pieces: Sequence[Piece],
-        other: int,
-        dim: int = 0,
+        dim: int,
+        replicated: bool = False,
     ) -> nn.Parameter:
-        """Matrices that are cut alike, as [count, own, other] or [count, other, own]."""
-        own = _total_size(pieces)
-        shape = (count, other, own) if dim else (count, own, other)
-        return self._make(shape, Placement(tuple(pieces), dim + 1, std=self.std))
+        """Matrices, [experts, out, in], or biases, [experts, out], that are cut along `dim`."""
+        std = self.std if len(shape) == 3 else 0.0
+        return self._make(shape, Placement(tuple(pieces), dim, replicated, std=std, stacked=True))
 
     def vector(self, pieces: Sequence[Piece], value: float = 0.0) -> nn.Parameter:
         """A vector, [own], that starts as `value`."""
@@ -95,10 +94,7 @@ class ParameterFactory:
 
     def bias(self, pieces: Sequence[Piece]) -> nn.Parameter:
         """The bias, [own], of a matrix whose rows are these pieces."""
-        renamed = [
-            piece._replace(name=piece.name.removesuffix("weight") + "bias") for piece in pieces
-        ]
-        return self.vector(renamed)
+        return self.vector(bias_pieces(pieces))
 
     def replicated(self, name: str, size: int, value: float = 0.0) -> nn.Parameter:
         """A vector, [size], that every rank holds whole and that starts as `value`."""
@@ -118,6 +114,11 @@ class ParameterFactory:
         stored = () if self.deferred and not placement.replicated else shape
         local = torch.empty(stored, dtype=self.dtype, device=self.device).expand(shape)
         return sharded_parameter(local.detach(), Layout(placement, local.shape, self.ranks))
+
+
+def bias_pieces(rows: Sequence[Piece]) -> list[Piece]:
+    """The pieces of the bias that goes with these rows of a weight."""
+    return [piece._replace(name=piece.name.removesuffix("weight") + "bias") for piece in rows]
 
 
 def _total_size(pieces: Sequence[Piece]) -> int:

@@ -47,11 +47,12 @@ class Placement:
     pieces: tuple[Piece, ...]
     dim: int = 0
     replicated: bool = False  # every tp rank holds all of it
-    transposed: bool = False  # the whole tensor is stored [in, out]
+    transposed: bool = False  # the whole tensor is stored [in, out], or [experts, in, out]
     mean: float = 0.0  # of its initial values
     std: float = 0.0
     # If given, the initial values are logarithms of uniform ones between these bounds.
     log_of_uniform: tuple[float, float] | None = None
+    stacked: bool = False  # the first dimension counts experts
 
     @property
     def cut(self) -> bool:
@@ -96,9 +97,9 @@ class Placement:
                 offsets[dim] = piece.offset + low - at
                 values = block.narrow(dim, low - corner[dim], high - low)
                 if self.transposed:
-                    shape.reverse()
-                    offsets.reverse()
-                    values = values.T
+                    shape[-2:] = reversed(shape[-2:])
+                    offsets[-2:] = reversed(offsets[-2:])
+                    values = values.mT
                 yield Box(piece.name, tuple(shape), tuple(offsets), values, piece.holders)
             at += piece.size
 

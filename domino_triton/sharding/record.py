@@ -43,9 +43,14 @@ def placement_of(tensor: Tensor) -> Placement | None:
 
 
 def holds_experts(parameter: Tensor) -> bool:
-    """Whether it has a matrix for each expert. A convolution's filters are cut along dim 0."""
+    """Whether it has a matrix for each expert."""
+    return parameter.ndim == 3 and dimensions_of(parameter) == 2
+
+
+def dimensions_of(parameter: Tensor) -> int:
+    """Its `ndim`, less a dimension that counts experts. So it is 1 for their biases too."""
     placement = placement_of(parameter)
-    return parameter.ndim == 3 and placement is not None and placement.dim > 0
+    return parameter.ndim - 1 if placement is not None and placement.stacked else parameter.ndim
 
 
 def is_replicated(parameter: Tensor) -> bool:

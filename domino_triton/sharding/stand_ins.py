@@ -144,12 +144,12 @@ class WholeStandIns(StandIns):
         layout = parameter.shard.layout
         whole = tensor.whole("a step") if isinstance(tensor, ShardedTensor) else tensor
         parts = whole.split(layout.lengths, layout.placement.dim)
-        turned = [part.T if layout.placement.transposed else part for part in parts]
+        turned = [part.mT if layout.placement.transposed else part for part in parts]
         return [part.contiguous().detach() for part in turned]
 
     def store(self, parameter: ShardedTensor, tensors: Sequence[Tensor]) -> None:
         layout = parameter.shard.layout
-        parts = [each.T if layout.placement.transposed else each for each in tensors]
+        parts = [each.mT if layout.placement.transposed else each for each in tensors]
         parameter.local.copy_(layout.cut(torch.cat(parts, layout.placement.dim)))
 
     def split_state(self, parameter: ShardedTensor, state: Mapping[str, Any]) -> list[State]:

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from ..nn.engine import engine_of
 from ..scheduler.collectives import Collectives
 from ..sharding.placement import Placement
-from ..sharding.record import holds_experts
+from ..sharding.record import dimensions_of
 
 
 def holds_matrices(parameter: Tensor) -> bool:
     """Whether a parameter is a matrix, or has a matrix for each expert."""
-    return parameter.ndim == 2 or holds_experts(parameter)
+    return dimensions_of(parameter) == 2
 
 
 def layer_matrices(model: nn.Module) -> set[Tensor]:
@@ -42,7 +42,7 @@ class Matrices:
     parameter: Tensor
     start: int  # of this tp rank's run
     shape: tuple[int, int, int]  # [count, out, in], whole
-    dim: int  # 1 or 2
+    dim: int  # 0 where ranks hold whole experts
     spans: Sequence[Sequence[range]]  # for each tp rank
     transposed: bool  # transformers stores them [in, out]
 
@@ -80,7 +80,7 @@ class Matrices:
         """Yields a tp rank's spans, each with its view of that rank's run."""
         spans = self.spans[rank]
         shape = list(self.shape)
-        shape[self.dim] = -1
+        shape[self.dim] = sum(map(len, spans))
         views = run.view(shape).split([len(span) for span in spans], self.dim)
         return zip(spans, views, strict=True)
 
@@ -117,6 +117,9 @@ def _own_matrices(
     """Yields a parameter's matrices, with the spans of this tp rank alone."""
     experts, rows, columns = (1, *shape)[-3:]
     dim = placement.dim + 3 - len(shape)
+    if dim == 0:
+        yield from _whole_experts(parameter, (rows, columns), placement, owners, capacity)
+        return
     by_name = [list(pieces) for _, pieces in groupby(placement.pieces, lambda piece: piece.name)]
     if dim == 2 and len(by_name) > 1:
         raise ValueError(
@@ -128,7 +131,7 @@ def _own_matrices(
     for pieces in by_name:
         length = pieces[0].length
         whole = (length, columns) if dim == 1 else (rows, length)
-        together = max(min(experts // owners, capacity // math.prod(whole)), 1)
+        together = _experts_together(experts, whole, owners, capacity)
         if len(by_name) > 1:  # Other matrices lie between one expert's and the next's.
             together = 1
         for first in range(0, experts, together):
@@ -141,6 +144,34 @@ def _own_matrices(
                 transposed=placement.transposed,
             )
         first_row += sum(piece.size for piece in pieces)
+
+
+def _whole_experts(
+    parameter: Tensor,
+    shape: tuple[int, int],
+    placement: Placement,
+    owners: int,
+    capacity: int,
+) -> Iterator[Matrices]:
+    """Yields the matrices of all experts, of which this tp rank holds some whole and others not."""
+    (own,) = placement.pieces
+    together = _experts_together(own.length, shape, owners, capacity)
+    for first in range(0, own.length, together):
+        count = min(together, own.length - first)
+        low = max(first, own.offset)
+        high = min(first + count, own.offset + own.size)
+        yield Matrices(
+            parameter=parameter,
+            start=(low - own.offset) * math.prod(shape),
+            shape=(count, *shape),
+            dim=0,
+            spans=[[range(low - first, high - first)] if low < high else []],
+            transposed=placement.transposed,
+        )
+
+
+def _experts_together(experts: int, shape: Sequence[int], owners: int, capacity: int) -> int:
+    return max(min(experts // owners, capacity // math.prod(shape)), 1)
 
 
 def _gather_spans(

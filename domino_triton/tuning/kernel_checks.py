@@ -24,13 +24,14 @@ VARIABLE = "DOMINO_TRITON_REFERENCE"
 KERNELS = tuple(field.name for field in fields(KernelSuite))
 ATTENTION = ("attention_fwd", "attention_bwd")
 DELTANET = ("deltanet_fwd", "deltanet_bwd")
+EXPERTS = (*GROUPED_MATMULS, "grouped_fp8_quantize")
 # Besides a kernel's name, the variable takes these names for kernels that go together.
 KERNEL_GROUPS = {
     "attention": ATTENTION,
     "deltanet": DELTANET,
     "join": ("add_norm_fwd", "add_norm_bwd"),  # A sublayer's output joins the residual stream.
     "cross_entropy": ("cross_entropy_fwd", "cross_entropy_bwd"),
-    "experts": GROUPED_MATMULS,
+    "experts": EXPERTS,
 }
 
 
@@ -53,7 +54,7 @@ def replaced_kernels() -> set[str]:
 
 def uncapturable_reference() -> str | None:
     """Why no graph can hold the references that the user wants, or None if one can."""
-    uncapturable = replaced_kernels().intersection(ATTENTION + DELTANET + GROUPED_MATMULS)
+    uncapturable = replaced_kernels().intersection(ATTENTION + DELTANET + EXPERTS)
     if not uncapturable:
         return None
     return f"with {VARIABLE}={min(uncapturable)}, a pass runs code that no graph can hold"

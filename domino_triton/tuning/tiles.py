@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels import attention, fp8_matmul, grouped, matmul
+from ..kernels import attention, fp8_matmul, grouped_tiles, matmul
 from ..kernels.attention_reference import sdpa_bwd, sdpa_fwd, suits_sdpa
 from ..kernels.attention_tiles import AttentionTiles, default_tiles, tile_candidates
 from ..kernels.epilogues import PLAIN, Accumulate, Activate, Epilogue, bias_of
-from ..kernels.fp8 import Amax, Fp8Tensor
+from ..kernels.fp8 import Amax, Fp8Tensor, values_of
 from ..kernels.fused_epilogue import Tile
+from ..kernels.grouped_gradient import grouped_fp8_weight_gradient
 from ..kernels.heads import HeadLayout, Span, made_up_gradient, row_statistics
 from ..kernels.launch import compiling_only
 from ..kernels.matmul_reference import matmul_cublas
@@ -224,26 +225,30 @@ class TileTuner:
         *positional: Any,
         **named: Any,
     ) -> Any:
-        """Runs one of grouped.py's launchers. It is timed on the groups that the first call has."""
+        """Runs one of the experts' matmuls. It is timed on the groups that the first call has."""
         if named:
             positional = inspect.signature(kernel).bind(*positional, **named).args
-        a, b, groups, *rest = positional
-        experts = len(groups.edges) - 1
+        first, second, groups, *rest = positional
+        a = values_of(first)
+        b = values_of(second)
+        experts = groups.experts
         rest_kinds = [each.dtype if isinstance(each, Tensor) else each for each in rest]
         exact = (kernel, a.shape, b.shape, b.stride(), a.dtype, experts, groups.k, *rest_kinds)
-        multiply = partial(kernel, a, b, groups, sms=self.sms)
+        multiply = partial(kernel, first, second, groups, sms=self.sms)
         if exact not in self.chosen:
-            tiles = _by_name(grouped.tiles(a, b))
+            tiles = _by_name(grouped_tiles.tiles(a, b))
 
             def make_calls() -> dict[str, Timed]:
                 scratch = cache(_scratch)  # A sum that is added to in place stays one tensor.
                 given = [scratch(each) if isinstance(each, Tensor) else each for each in rest]
                 return {name: partial(multiply, *given, tile=tile) for name, tile in tiles.items()}
 
+            sums_over_columns = kernel is grouped_fp8_weight_gradient
+            widths = (len(a), len(b)) if sums_over_columns else (a.shape[1], *b.shape[1:])
             problem = TileProblem(
                 what=f"experts {kernel.__name__}",
                 rows=len(groups.order) // experts + 1,
-                widths=(experts, a.shape[1], *b.shape[1:]),
+                widths=(experts, *widths),
                 kind=(b.stride(-1) == 1, a.dtype, rest_kinds, self.sms),
             )
             self.chosen[exact] = tiles[self._choose(problem, list(tiles), make_calls)]

@@ -17,6 +17,7 @@ from domino_triton.kernels.comparison import KernelExample
 from domino_triton.planning.cache import WrongResult, _choices
 from domino_triton.tuning import suites
 from domino_triton.tuning.kernel_checks import KERNELS
+from tests.domino_triton.test_experts import DEEPSEEK, GPT_OSS
 from tests.domino_triton.test_plain_loop import SGD, SMALL, batches, small_model
 from tests.domino_triton.test_replays import gpu_ranks
 from tests.ranks import on_ranks, rank
@@ -113,8 +114,12 @@ def test_every_kernel_passes_its_check_and_would_fail_it_on_other_inputs(tmp_pat
             model.add_adapter(peft.LoraConfig(r=4, lora_dropout=0.1, target_modules="all-linear"))
         model(**ragged_batch([5, 9])).loss.backward()
     mixer = dt.nn.DeltaNet(32, 2, 4, key_size=16, value_size=16)
+    experts = dt.nn.Experts(
+        32, 16, 8, 3, whole=True, **GPT_OSS, **DEEPSEEK | {"shared_width": None}
+    )
     x = same_normal(2, 40, 32).to("cuda", torch.bfloat16)
     dt.nn.Stack([mixer], ranks, dtype=x.dtype)(x).sum().backward()
+    dt.nn.Stack([experts], ranks, dtype=x.dtype, precision="fp8")(x).sum().backward()
     assert seen.keys() == set(KERNELS) and min(seen.values()) > 1, seen
 
 

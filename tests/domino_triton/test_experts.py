@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import domino_triton as dt
 from domino_triton.cli import verify
+from domino_triton.cli.rounding import _RoundedLinear
 from domino_triton.cli.trial import Trial
 from domino_triton.data.tokenizer import byte_tokenizer_files
 from domino_triton.kernels.suite import REFERENCE_KERNELS
@@ -24,6 +25,7 @@ from tests.adapters import adapted_pair, assert_like_peft, lora
 from tests.command import metrics
 from tests.compare import assert_close
 from tests.domino_triton.test_extending import HIDDEN, PLANS, assert_like, link_on, plain_experts
+from tests.mixtures import plain_mixture
 from tests.ranks import devices, mesh, on_ranks, rank, run_forked
 from tests.reference import (
     assert_parity,
@@ -60,6 +62,109 @@ def test_the_sublayer_with_more_ranks_than_experts_and_each_kind_of_shared_one(d
         assert_like(stack, partial(plain_experts, top_k=top_k, normalised=normalised))
 
 
+GPT_OSS = {"router_bias": True, "bias": True, "swiglu_clamp": (1.702, 0.7), "interleaved": True}
+DEEPSEEK = {
+    "score": "sigmoid",
+    "groups": 4,
+    "top_groups": 2,
+    "selection_bias": True,
+    "routed_scale": 2.5,
+    "shared_width": 7,
+}
+
+
+@devices
+@on_ranks(3)
+def test_each_kind_of_router_and_of_expert_in_slices_and_whole(device):
+    ranks = link_on(device)
+    cases = [
+        GPT_OSS,
+        DEEPSEEK | {"whole": True, "expert_scale": True},
+        GPT_OSS | {"whole": True, "expert_scale": True, "norm_topk_prob": False},
+        DEEPSEEK | {"bias": True, "norm_topk_prob": False},
+    ]
+    plans = [*PLANS, (dt.Overlap(1, 2), "off")]
+    for options, (overlap, recompute) in list(zip(cases, plans, strict=True))[
+        : 4 if device == "cpu" else 2
+    ]:
+        sublayer = dt.nn.Experts(HIDDEN, 11, 8, 3, **options)
+        stack = dt.nn.Stack([sublayer], ranks, overlap=overlap, recompute=recompute)
+        assert_like(stack, partial(plain_mixture, rule=sublayer.rule, gating=sublayer.gating))
+    with pytest.raises(ValueError, match="tp=3 is more than this model's 2 experts"):
+        dt.nn.Stack([dt.nn.Experts(HIDDEN, 11, 2, 1, whole=True)], ranks)
+
+
+@devices
+@on_ranks(2)
+def test_fp8_experts_round_as_fp8_layers_in_plain_torch_do(device):
+    """With whole experts no sum is cut over the ranks before it is rounded."""
+
+    def distance(got, want):
+        return ((got.cpu() - want).norm() / want.norm()).item()
+
+    def linear(x, weight):
+        return _RoundedLinear.apply(x, weight.T)
+
+    ranks = link_on(device)
+    x, dy = same_normal(2, 1, 48, HIDDEN)
+    cases = [(GPT_OSS | {"whole": True}, PLANS[0]), *((DEEPSEEK, plan) for plan in PLANS[1:])]
+    for options, (overlap, recompute) in cases[: 3 if device == "cpu" else 1]:
+        sublayer = dt.nn.Experts(HIDDEN, 32, 8, 3, **options)
+        stack = dt.nn.Stack(
+            [sublayer], ranks, overlap=overlap, recompute=recompute, precision="fp8"
+        )
+        shapes = enumerate(dt.full_state_dict(stack).items())
+        values = {name: same_normal(*t.shape, seed=n) * 0.3 for n, (name, t) in shapes}
+        dt.load_full_state_dict(stack, values)
+        y = stack(x.to(device))
+        y.backward(dy.to(device))
+        ours = dt.full_gradients(stack) | {"output": y.cpu() - x}
+        results = []
+        for multiply in linear, F.linear:
+            weights = {name: t.clone().requires_grad_() for name, t in values.items()}
+            y = plain_mixture(weights, x, sublayer.rule, sublayer.gating, multiply)
+            y.backward(dy)
+            results.append({name: t.grad for name, t in weights.items()} | {"output": y - x})
+        rounded, exact = results
+        for name in ours.keys() - {"layers.0.experts.down.bias"}:
+            assert distance(ours[name], rounded[name]) < distance(exact[name], rounded[name]) / 4, (
+                name
+            )
+        assert_close(
+            ours.get("layers.0.experts.down.bias", dy), exact.get("layers.0.experts.down.bias", dy)
+        )
+
+
+@on_ranks(4)
+def test_muon_takes_whole_experts_as_it_takes_slices_and_leaves_their_biases_to_adam():
+    link = mesh(2)
+    x = same_normal(2, 2, 9, HIDDEN)[link["dp"].get_local_rank()]
+    results = []
+    for whole in False, True:
+        stack = dt.nn.Stack([dt.nn.Experts(HIDDEN, 10, 9, 3, whole=whole, **GPT_OSS)], link, seed=1)
+        optimizer = dt.Muon(stack, lr=1e-2)
+        shapes = [p.shape for g in optimizer.param_groups if g["use_muon"] for p in g["params"]]
+        assert shapes == [(9, HIDDEN), (9, 20, HIDDEN), (9, HIDDEN, 10)]
+        before = {name: each.clone() for name, each in dt.full_state_dict(stack).items()}
+        stack(x).square().sum().backward()
+        optimizer.step()
+        results.append({n: each - before[n] for n, each in dt.full_state_dict(stack).items()})
+    assert_same_tensors(*results, 3e-2)
+
+
+@on_ranks(1)
+def test_the_selection_bias_evens_out_the_load():
+    experts = dt.nn.Experts(HIDDEN, 4, 8, 2, score="sigmoid", selection_bias=True)
+    stack = dt.nn.Stack([experts], mesh())
+    experts.update_selection_bias(torch.tensor([9, 0, 3, 3, 3, 4, 2, 0.0]), 0.25)
+    assert experts.selection_bias.tolist() == [-0.25, 0.25, 0, 0, 0, -0.25, 0.25, 0.25]
+    with pytest.raises(ValueError, match="no selection bias"):
+        dt.nn.Experts(HIDDEN, 4, 8, 2).update_selection_bias(torch.ones(8), 0.1)
+    stack(same_normal(1, 9, HIDDEN)).sum().backward()
+    used = dt.full_gradients(stack)["layers.0.experts.down.weight"].flatten(1).any(1)
+    assert not used[[0, 2, 3, 4, 5]].any() and used.sum() >= 2
+
+
 @on_ranks(2)
 def test_a_stacks_balancing_loss_and_its_weights_at_any_tp():
     def run(link):
@@ -94,6 +199,15 @@ def test_a_stacks_balancing_loss_and_its_weights_at_any_tp():
         ((8, 513, 1), {}, "experts=513"),
         ((8, 4, 0), {}, "top_k=0"),
         ((8, 4, 1), {"shared_gate": True}, "needs shared_width"),
+        ((8, 4, 1), {"score": "tanh"}, "score='tanh' is not 'softmax' or 'sigmoid'"),
+        ((8, 4, 1), {"groups": 2}, "go together"),
+        ((8, 4, 1), {"groups": 3, "top_groups": 1}, "groups=3 does not divide experts=4"),
+        ((8, 4, 1), {"groups": 2, "top_groups": 3}, "top_groups=3 is more than groups=2"),
+        ((8, 4, 3), {"groups": 2, "top_groups": 1}, "too few for top_k=3"),
+        ((8, 4, 1), {"groups": 4, "top_groups": 1, "score": "sigmoid"}, "one expert in each"),
+        ((8, 4, 1), {"routed_scale": 0}, "routed_scale=0"),
+        ((8, 4, 1), {"swiglu_clamp": 7.0}, "swiglu_clamp=7.0 is not a pair"),
+        ((8, 4, 1), {"swiglu_clamp": (1.7, -1)}, "swiglu_limit=-1"),
         ((8, 4, 1), {"post_norm": "layer"}, "post_norm='layer'"),
         ((8, 4, 1), {"residual_scale": 0}, "residual_scale=0"),
     ],

@@ -93,7 +93,8 @@ def assert_like(stack, reference):
     got.backward(dy.to(own.device))
     assert_close(got, want, 1e-4)
     assert_close(own.grad, x.grad, 1e-4)
-    assert_same_tensors(dt.full_gradients(stack), {name: t.grad for name, t in weights.items()})
+    gradients = {name: t.grad for name, t in weights.items() if t.grad is not None}
+    assert_same_tensors(dt.full_gradients(stack), gradients)
 
 
 def link_on(device):

@@ -318,8 +318,6 @@ def test_checkpoints_move_between_precisions_and_an_overflow_skips_the_step(tmp_
 @on_ranks(1)
 def test_what_fp8_does_not_cover_is_refused_by_name():
     ranks = mesh()
-    with pytest.raises(ValueError, match="not Experts"):
-        dt.from_config(config_of("mixtral"), ranks, precision="fp8")
     with pytest.raises(ValueError, match="not Custom"):
         dt.nn.Stack([dt.nn.Custom(Gated(ranks))], ranks, precision="fp8")
     with pytest.raises(ValueError, match="precision='fp4'"):

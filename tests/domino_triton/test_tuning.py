@@ -9,7 +9,7 @@ import torch
 
 import domino_triton as dt
 from domino_triton.graphs.step import Graphed
-from domino_triton.kernels import fp8_matmul, grouped
+from domino_triton.kernels import fp8_matmul, grouped_gradient, grouped_tiles
 from domino_triton.kernels.activations import Activation
 from domino_triton.kernels.attention_tiles import default_tiles
 from domino_triton.kernels.epilogues import Accumulate, Activate
@@ -271,7 +271,7 @@ def test_tiles_are_timed_alone_and_beside_a_collective_and_never_into_live_buffe
     heads = HeadLayout(1, 16, 1, 0.25)
     raced = []
     start = torch.zeros(16, dtype=torch.int32, device=x.device)
-    for expected in [0, 24] * (5 + (len(grouped.tiles(x, x)) > 1)), []:
+    for expected in [0, 24] * (5 + (len(grouped_tiles.tiles(x, x)) > 1)), []:
         raced.clear()
         tuner = tiles.TileTuner(x.device, None, 24, vendor=True)
         total = normal(48, 48)
@@ -279,7 +279,7 @@ def test_tiles_are_timed_alone_and_beside_a_collective_and_never_into_live_buffe
         assert_close(tuner.matmul(x.T, x, total, Accumulate(total)), want)
         totals = total[None]
         tuner.grouped_matmul(
-            grouped.grouped_weight_gradient,
+            grouped_gradient.grouped_weight_gradient,
             x,
             x,
             ExpertGroups.one(normal(16, 1)),

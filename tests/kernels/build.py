@@ -20,8 +20,12 @@ from domino_triton.kernels import (
     deltanet,
     fp8_matmul,
     grouped,
+    grouped_fp8,
+    grouped_gradient,
+    grouped_tiles,
     matmul,
     muon,
+    reductions,
     routing,
 )
 from domino_triton.kernels.activations import Activation
@@ -30,14 +34,19 @@ from domino_triton.kernels.attention_tiles import AttentionTiles
 from domino_triton.kernels.delta_heads import Carry, DeltaHeads, DeltaWeights
 from domino_triton.kernels.epilogues import Accumulate, Activate, ActivateGradient, Bias, LowRank
 from domino_triton.kernels.fp8 import Amax, Fp8Tensor
+from domino_triton.kernels.gating import Gating
 from domino_triton.kernels.heads import HeadLayout, Span, row_statistics
 from domino_triton.kernels.operands import aligned_rows
 from domino_triton.kernels.randomness import Dropout
 from domino_triton.kernels.rotary import CosSin, HeadNorm, ValueStep
+from domino_triton.kernels.routing import RouterRule
 from domino_triton.kernels.suite import triton_suite
 from domino_triton.scheduler.emulated import hold_sms
 from tests.kernels.targets import TARGETS, resources
 
+SILU = Gating("silu")
+GPT_OSS = Gating("silu", True, (1.702, 7.0))
+DEEPSEEK = RouterRule(8, True, "sigmoid", 8, 4, 2.5)
 KEY = Dropout(0.1, torch.zeros(66, dtype=torch.int32), 1)
 GELU = Activation("gelu_tanh")
 SWIGLU = Activation("silu", gated=True)
@@ -176,23 +185,57 @@ def deltanets(dtype, heads, rows=2048):
     deltanet.deltanet_bwd(*arguments, saved, out, carry)
 
 
-def experts(dtype, hidden, width, count, k, every):
+def experts(dtype, hidden, width, count, rule, every, gating=SILU, in_fp8=False):
+    """gpt-oss's gating comes with its biases, and sigmoid scores with a selection bias."""
     x = torch.empty(256, hidden, dtype=dtype)
     up = x.new_empty(count, 2 * width, hidden)
     down = x.new_empty(count, hidden, width)
+    bias = x.new_empty(count, 2 * width) if gating.clamp else None
     total = torch.empty(up.shape)
-    out = x.new_empty(256, k, hidden)
-    routed = routing.router_fwd(x, x.new_empty(count, hidden), x[:, 0].bool(), k, True)
-    groups = routing.ExpertGroups.of(routed)
-    tiles = grouped.tiles(x, down)
+    out = x.new_empty(256, rule.top_k, hidden)
+    routed = routing.router_fwd(
+        x,
+        x.new_empty(count, hidden),
+        x[:, 0].bool(),
+        rule,
+        x.new_empty(count) if gating.clamp else None,
+        torch.empty(count) if rule.score == "sigmoid" else None,
+    )
+    groups = routing.ExpertGroups.of(routed.experts, routed.weights, range(count))
+    reductions.sum_terms(out, routed.experts > 0)
+    if in_fp8:
+        fp8_experts(x, up, down, groups, gating, bias, every)
+        return
+    tiles = grouped_tiles.tiles(x, down)
     for tile in tiles if every else tiles[:1]:
-        pre, activated = grouped.grouped_up_fwd(x, up, groups, "silu", tile)
-        grouped.grouped_activation_bwd(x, down, groups, "silu", pre, tile)
-        grouped.grouped_scatter_matmul(activated, down.mT, groups, out, tile)
-        grouped.grouped_weight_gradient(pre, x, groups, True, total, total, tile)
+        pre, activated = grouped.grouped_up_fwd(x, up, groups, gating, bias, dtype, tile)
+        grouped.grouped_activation_bwd(x, down, groups, gating, pre, tile)
+        grouped.grouped_scatter_matmul(activated, down.mT, groups, out, tile=tile)
+        grouped_gradient.grouped_weight_gradient(pre, x, groups, True, total, total, tile)
         if every:
-            grouped.grouped_scatter_matmul(pre, up, groups, out, tile)
-            grouped.grouped_weight_gradient(x, activated, groups, False, None, down, tile)
+            grouped.grouped_scatter_matmul(pre, up, groups, out, tile=tile)
+            grouped_gradient.grouped_weight_gradient(x, activated, groups, False, None, down, tile)
+
+
+def fp8_experts(x, up, down, groups, gating, bias, every):
+    def stack(like):
+        rows = Fp8Tensor.empty(len(like) * like.shape[1], like.shape[2], x.device)
+        return Fp8Tensor(*(each.unflatten(0, like.shape[:2]) for each in vars(rows).values()))
+
+    rows = Fp8Tensor.empty(*x.shape, x.device)
+    total = torch.empty(up.shape)
+    out = x.new_empty(len(x), groups.k, x.shape[1])
+    _, gathered = grouped_fp8.grouped_fp8_quantize(x, groups, True, False, True)
+    tiles = grouped_tiles.tiles(rows, stack(up))
+    for tile in tiles if every else tiles[:1]:
+        pre, _ = grouped.grouped_up_fwd(rows, stack(up), groups, gating, bias, x.dtype, tile)
+        grouped.grouped_activation_bwd(rows, stack(down.mT), groups, gating, pre, tile)
+        by_rows, transposed = grouped_fp8.grouped_fp8_quantize(pre, groups, False, True, True)
+        for fast_sum in True, False:
+            grouped.grouped_scatter_matmul(by_rows, stack(up.mT), groups, out, fast_sum, tile)
+        grouped_gradient.grouped_fp8_weight_gradient(
+            transposed, gathered, groups, total, total, tile
+        )
 
 
 def row_kernels(dtype):
@@ -272,7 +315,12 @@ def main(architecture, every):
     deltanets(torch.float32, DeltaHeads(16, 1, 128, 128, grouped=True))
     row_kernels(torch.bfloat16)
     hold_sms(16, 1e-3, "cpu")
-    experts(torch.bfloat16, 2048, 192, 128, 8, every)
+    experts(torch.bfloat16, 2048, 192, 128, RouterRule(8, True), every)
+    experts(torch.bfloat16, 2880, 2880, 32, RouterRule(4, True), every, GPT_OSS)
+    if card.fp8:
+        experts(torch.bfloat16, 7168, 256, 256, DEEPSEEK, every, in_fp8=True)
+    if card.fp8 and every:
+        experts(torch.bfloat16, 2880, 2880, 32, RouterRule(4, True), every, GPT_OSS, in_fp8=True)
     if every:
         deltanets(torch.bfloat16, DeltaHeads(2, 2, 64, 64))
         deltanets(torch.bfloat16, DeltaHeads(3, 2, 96, 72), rows=100)
@@ -281,11 +329,11 @@ def main(architecture, every):
         attentions(torch.bfloat16, DEEPSEEK._replace(size=256, value_size=256), 256, None, every)
         attentions(torch.bfloat16, HeadLayout(2, 192, 1, 0.1), 256, None, every)
         attentions(torch.float32, HeadLayout(2, 512, 1, 1.0), 256, None, every)
-        experts(torch.bfloat16, 4096, 1792, 8, 2, every)
-        experts(torch.float16, 2048, 464, 60, 4, every)
-        experts(torch.bfloat16, 100, 35, routing.MAX_EXPERTS, 3, every)
-        experts(torch.bfloat16, 2048, 1408, 1, 1, every)
-        experts(torch.float32, 256, 64, 128, 8, every)
+        experts(torch.bfloat16, 4096, 1792, 8, RouterRule(2, True), every)
+        experts(torch.float16, 2048, 464, 60, RouterRule(4, True), every)
+        experts(torch.bfloat16, 100, 35, routing.MAX_EXPERTS, RouterRule(3, True), every)
+        experts(torch.bfloat16, 2048, 1408, 1, RouterRule(1, True), every)
+        experts(torch.float32, 256, 64, 128, RouterRule(8, True), every)
 
 
 if __name__ == "__main__":

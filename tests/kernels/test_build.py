@@ -15,10 +15,10 @@ from tests.kernels import stamps
 from tests.kernels.targets import TARGETS
 
 STACK = 64  # bytes: a few spilled words
-FP8_MATMUL = "_fp8_matmul_kernel"
+FP8_MATMULS = {"_fp8_matmul_kernel", "_grouped_fp8_weight_gradient_kernel"}
 MATMULS = {
     "_matmul_kernel",
-    FP8_MATMUL,
+    *FP8_MATMULS,
     "_grouped_matmul_kernel",
     "_grouped_weight_gradient_kernel",
     "_attention_fwd_kernel",
@@ -42,14 +42,14 @@ def compiled(architecture):
     environment = softcard.environment_without_card()
     done = run("-m", "tests.kernels.build", architecture, program=[sys.executable], env=environment)
     builds = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len({build["kernel"] for build in builds}) == (33 if target.card.fp8 else 30)
+    assert len({build["kernel"] for build in builds}) == (36 if target.card.fp8 else 31)
     for build in builds:
         assert build["shared"] <= target.shared * 1024 and build["stack"] <= STACK, build
         if build["kernel"].startswith(("delta_", "_short_conv_")):
             assert not build["stack"], build
         assert build["warps"] * target.card.warp_size <= 1024, build
     on_matrix_units = {build["kernel"] for build in builds if target.instruction in products(build)}
-    assert on_matrix_units >= (MATMULS if target.card.fp8 else MATMULS - {FP8_MATMUL})
+    assert on_matrix_units >= (MATMULS if target.card.fp8 else MATMULS - FP8_MATMULS)
     return builds
 
 
@@ -59,7 +59,7 @@ def test_every_kernel_compiles_and_fits(built_architecture):
     for build in compiled(built_architecture):
         # With as many waits as wgmmas, ptxas has serialised them.
         assert not build["wgmma"] or build["waits"] < build["wgmma"], build
-        if build["kernel"] == FP8_MATMUL:
+        if build["kernel"] in FP8_MATMULS:
             # It is not cast to fp16 on the way, as Triton does where it must.
             assert re.search("e4m3|f8f6f4", products(build)), build
         assert build["tensor_memory"] <= 512, build  # columns, on a B200
@@ -76,7 +76,7 @@ def test_every_kernel_compiles_for_amd_with_no_ptx_in_waves_of_64_and_takes_its_
     builds = compiled(built_architecture)
     assert all(build["warp_size"] == 64 and not build["ptx"] for build in builds)
     assert not any(build["stack"] for build in builds if build["kernel"] in MATMULS)
-    assert all("_fp8_fp8" in products(build) for build in builds if build["kernel"] == FP8_MATMUL)
+    assert all("_fp8_fp8" in products(build) for build in builds if build["kernel"] in FP8_MATMULS)
     stamps.record(built_architecture)
 
 
