@@ -4,6 +4,7 @@ from .attention import Attention
 from .custom import Custom
 from .deltanet import DeltaNet
 from .experts import Experts
+from .latent_attention import LatentAttention
 from .linear import ColumnParallelLinear, RowParallelLinear
 from .mlp import MLP
 from .stack import Stack
@@ -15,6 +16,7 @@ __all__ = [
     "Custom",
     "DeltaNet",
     "Experts",
+    "LatentAttention",
     "RowParallelLinear",
     "Stack",
 ]

@@ -18,22 +18,20 @@ from ..planning.sublayer import (
 from ..scheduler.plan import Op
 from ..sharding.factory import ParameterFactory
 from ..sharding.record import placement_of
+from .attention_core import AttentionCore
 from .attention_parts import (
     AttentionContext,
-    AttentionCore,
     GatedQKVProjection,
     OutputGate,
     OutputProjection,
-    QKNorm,
-    QKTransform,
     QKVProjection,
-    QueryScale,
 )
-from .head_split import HeadSplit
+from .attention_transforms import QKNorm, QKTransform, QueryScale
+from .head_split import QKVSplit
 from .parallel_block import ParallelBlock
 from .rope import Rope
 
-LARGEST_HEAD = 256
+LARGEST_HEAD = 512
 
 
 class AttentionParts(NamedTuple):
@@ -54,6 +52,9 @@ class Attention(ParallelBlock[AttentionContext]):
     interleaved: rotates neighbouring columns together, in place of one from each half.
     window:      limits a token to that many keys, with its own.
     qk_norm:     True for an RMSNorm of each head, or "all" for one over all heads.
+    k_eq_v:      takes the values from K's projection, before its norm and rope. There is no V.
+    v_norm:      gives each head's value an RMSNorm with no gain.
+    sinks:       gives each head a trained score that joins its softmax, and has no value.
     output_gate: multiplies attention's output by a sigmoid of more rows of "q.weight", which is
                  then [heads, (query, gate), head size].
     llama_4_scaling: (beta, length). Multiplies a query by 1 + beta * log(1 + position // length).
@@ -75,6 +76,9 @@ class Attention(ParallelBlock[AttentionContext]):
         interleaved: bool = False,
         window: int | None = None,
         qk_norm: bool | str = False,
+        k_eq_v: bool = False,
+        v_norm: bool = False,
+        sinks: bool = False,
         scale: float | None = None,
         softcap: float | None = None,
         output_gate: bool = False,
@@ -93,6 +97,9 @@ class Attention(ParallelBlock[AttentionContext]):
             interleaved=interleaved,
             window=window,
             qk_norm=qk_norm,
+            k_eq_v=k_eq_v,
+            v_norm=v_norm,
+            sinks=sinks,
             scale=scale,
             softcap=softcap,
             output_gate=output_gate,
@@ -110,10 +117,10 @@ class Attention(ParallelBlock[AttentionContext]):
             )
         if heads % kv_heads:
             raise ValueError(f"{kv_heads} KV heads do not divide {heads} heads")
-        if size > LARGEST_HEAD or (size % 2 and (rope or qk_norm)):
+        if size > LARGEST_HEAD or (size % 2 and (rope or qk_norm or k_eq_v or v_norm)):
             raise ValueError(
                 f"a head size of {size} is not supported; "
-                f"use at most {LARGEST_HEAD}, and an even one with rope"
+                f"use at most {LARGEST_HEAD}, and an even one with rope, a norm or k_eq_v"
             )
         if qk_norm not in (None, False, True, "all"):
             raise ValueError(f"qk_norm={qk_norm!r} is not False, True or 'all'")
@@ -130,6 +137,9 @@ class Attention(ParallelBlock[AttentionContext]):
         self.interleaved = interleaved
         self.window = window
         self.qk_norm = qk_norm
+        self.k_eq_v = k_eq_v
+        self.v_norm = v_norm
+        self.has_sinks = sinks
         self.output_gate = output_gate
         self.llama_4_scaling = llama_4_scaling
         self.biased = bias
@@ -138,7 +148,7 @@ class Attention(ParallelBlock[AttentionContext]):
 
     def bind(self, factory: ParameterFactory) -> None:
         super().bind(factory)
-        split = HeadSplit(self.all_heads, factory.rank, factory.size, gated=self.output_gate)
+        split = QKVSplit(self.all_heads, factory.rank, factory.size, self.output_gate, self.k_eq_v)
         self.split = split
         self.heads = split.heads
         self.in_weight = factory.matrix(split.pieces, self.hidden)
@@ -147,6 +157,7 @@ class Attention(ParallelBlock[AttentionContext]):
         self.out_bias = factory.replicated("out.bias", self.hidden) if self.out_biased else None
         self.query_norm = self._make_norm_weight(factory, "q")
         self.key_norm = self._make_norm_weight(factory, "k")
+        self.sinks = factory.vector([split.piece("sinks", 1)]) if self.has_sinks else None
         if self.rope:
             self.rope.move(factory.device)
 
@@ -167,6 +178,8 @@ class Attention(ParallelBlock[AttentionContext]):
             norm=norm,
             rope=self.rope,
             interleaved=self.interleaved,
+            k_eq_v=self.k_eq_v,
+            value_eps=self.eps if self.v_norm else None,
         )
         query_scale = None
         if self.llama_4_scaling is not None:
@@ -179,7 +192,7 @@ class Attention(ParallelBlock[AttentionContext]):
             qkv=qkv(self.projections["in"], split),
             transform=transform,
             query_scale=query_scale,
-            core=AttentionCore(split=split, window=self.window, dropout=dropout),
+            core=AttentionCore(split=split, window=self.window, dropout=dropout, sinks=self.sinks),
             gate=OutputGate(split) if self.output_gate else None,
             output=OutputProjection(projection=output, split=split, behind_gate=self.output_gate),
         )
@@ -193,7 +206,8 @@ class Attention(ParallelBlock[AttentionContext]):
     def shared_rows(self, parameter: Tensor) -> Callable[..., Tensor] | None:
         placement = placement_of(parameter)
         cut_by_rows = placement is not None and not placement.replicated and placement.dim == 0
-        if not self.split.shared or not cut_by_rows or parameter is self.query_norm:
+        follows_queries = parameter is self.query_norm or parameter is self.sinks
+        if not self.split.shared or not cut_by_rows or follows_queries:
             return None
         if parameter is self.key_norm:
             return self.split.sum_of_shared(self.split.key_rows)
@@ -251,7 +265,7 @@ class Attention(ParallelBlock[AttentionContext]):
     def weight_gradients(self, ctx: AttentionContext) -> list[PartialGradient]:
         parts = self.parts()
         terms = parts.output.weight_gradients(ctx) + parts.qkv.weight_gradients(ctx)
-        return terms + parts.transform.weight_gradients(ctx)
+        return terms + parts.transform.weight_gradients(ctx) + parts.core.weight_gradients(ctx)
 
     def _make_norm_weight(self, factory: ParameterFactory, kind: str) -> Tensor | None:
         """Makes the weight of the norm of "q" or of "k"."""

@@ -1,4 +1,7 @@
-"""The parts of attention. Each lists its forward ops and its backward ops, and knows no other part.
+"""The buffers between attention's parts, and the parts at its two ends.
+
+Each part lists its forward ops and its backward ops, and knows no other part. Those in the middle
+are in attention_transforms.py and attention_core.py.
 
     part                 forward                        backward
     QKVProjection        normed -> packed               d_packed -> d_normed
@@ -12,31 +15,20 @@
 A sublayer makes them from its present settings whenever it lists its ops, so they hold no state.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from operator import itemgetter
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..kernels.heads import Span, row_statistics, stops
-from ..kernels.rotary import CosSin, HeadNorm
-from ..planning.call import Inputs
 from ..planning.op_context import (
-    DROPOUT_KEY,
     Buffer,
     OpContext,
     PartialGradient,
     SharedBuffer,
 )
-from ..planning.rows import pad_rows
-from ..planning.setup import Setup
-from ..planning.sublayer import Sources
-from ..scheduler.plan import COMM, Op
-from .head_split import HeadSplit
+from ..scheduler.plan import Op
+from .head_split import HeadSplit, QKVSplit
 from .projection import Multiply, Projection, ops_by_columns
-from .rope import Rope
 
 
 class AttentionContext(OpContext):
@@ -50,6 +42,7 @@ class AttentionContext(OpContext):
     packed_ready = Buffer()
     d_packed = Buffer()  # [rows, packed width]
 
+    value_rstd = Buffer()  # fp32 [rows, KV heads]: of the values' norm
     norm_input = Buffer()  # [rows, Q's and K's width]: before their norm
     squares = Buffer()  # fp32 [2, rows]: a norm over all heads sums these forward,
     dots = Buffer()  # and these backward
@@ -62,10 +55,11 @@ class AttentionContext(OpContext):
     d_attended_ready = Buffer()
     delta = SharedBuffer()  # fp32 [query heads, all rows]: attended . d_attended
     delta_ready = Buffer()
+    sink_terms = Buffer()  # fp32 [rows, query heads], whose rows sum to the sinks' gradient
 
     gate = Buffer()  # [rows, output width], after its sigmoid
     gated = Buffer()  # [rows, output width]
-    d_projected = Buffer()  # [rows, projected width]: `d_packed`, with the gates' gradient
+    d_projected = Buffer()  # [rows, projected width], if that is not the packed width
 
     @property
     def is_first_chunk(self) -> bool:
@@ -74,6 +68,10 @@ class AttentionContext(OpContext):
     @property
     def is_last_chunk(self) -> bool:
         return self.chunk.number == len(self.setup.chunks) - 1
+
+    def packed_ops(self, split: HeadSplit) -> list[Op]:
+        """Returns the op that allocates `packed`, at the first chunk."""
+        return [self.allocate_op(self.packed, split.packed_width)] if self.is_first_chunk else []
 
     def allocate_op(self, buffer: str, width: int) -> Op:
         """Returns the op that allocates a shared buffer, [all rows, width]."""
@@ -87,28 +85,41 @@ class AttentionContext(OpContext):
 
 @dataclass(frozen=True)
 class QKVProjection:
-    """The column-parallel projection to the chunk's rows of `packed`."""
+    """The column-parallel projection to the chunk's rows of `packed`.
+
+    If it has no values, it leaves their columns for `QKTransform` to fill.
+    """
 
     projection: Projection
-    split: HeadSplit
+    split: QKVSplit
 
     def forward_ops(self, ctx: AttentionContext) -> list[Op]:
         def project(multiply: Multiply, packed: Tensor) -> None:
-            multiply(packed[ctx.chunk.rows])
+            multiply(packed[ctx.chunk.rows, : self.split.projected_width])
 
         product = self.projection.forward(ctx, ctx.normed)
         qkv = ctx.op("qkv", project, multiply=product, packed=ctx.packed, writes=[ctx.packed_ready])
-        return [*self._allocate_ops(ctx), *product.prerequisites, qkv]
+        return [*ctx.packed_ops(self.split), *product.prerequisites, qkv]
 
     def backward_ops(self, ctx: AttentionContext) -> list[Op]:
-        product = self.projection.input_gradient(ctx, ctx.d_packed)
-        return ops_by_columns(ctx, "input gradient", product, ctx.d_normed)
+        product = self.projection.input_gradient(ctx, self._dy(ctx))
+        ops = ops_by_columns(ctx, "input gradient", product, ctx.d_normed)
+        return ops if self._dy(ctx) == ctx.d_packed else [self._unpack_op(ctx), *ops]
 
     def weight_gradients(self, ctx: AttentionContext) -> list[PartialGradient]:
-        return self.projection.weight_gradients(ctx, dy=ctx.d_packed, x=ctx.normed)
+        return self.projection.weight_gradients(ctx, dy=self._dy(ctx), x=ctx.normed)
 
-    def _allocate_ops(self, ctx: AttentionContext) -> list[Op]:
-        return [ctx.allocate_op(ctx.packed, self.split.packed_width)] if ctx.is_first_chunk else []
+    def _dy(self, ctx: AttentionContext) -> str:
+        whole = self.split.projected_width == self.split.packed_width
+        return ctx.d_packed if whole else ctx.d_projected
+
+    def _unpack_op(self, ctx: AttentionContext) -> Op:
+        """Returns the op that gives `d_projected`, and is the last to name `d_packed`."""
+
+        def view(d_packed: Tensor) -> Tensor:
+            return d_packed[:, : self.split.projected_width]
+
+        return ctx.op("qkv gradient", view, d_packed=ctx.d_packed, writes=[ctx.d_projected])
 
 
 @dataclass(frozen=True)
@@ -130,9 +141,12 @@ class GatedQKVProjection(QKVProjection):
         product = self.projection.forward(ctx, ctx.normed)
         writes = [ctx.packed_ready, ctx.gate]
         qkv = ctx.op("qkv", project, multiply=product, packed=ctx.packed, writes=writes)
-        return [*self._allocate_ops(ctx), *product.prerequisites, qkv]
+        return [*ctx.packed_ops(self.split), *product.prerequisites, qkv]
 
-    def backward_ops(self, ctx: AttentionContext) -> list[Op]:
+    def _dy(self, ctx: AttentionContext) -> str:
+        return ctx.d_projected
+
+    def _unpack_op(self, ctx: AttentionContext) -> Op:
         def complete(d_projected: Tensor, d_packed: Tensor) -> Tensor:
             queries, _, rest = self.split.gated_parts(d_projected)
             packed_queries, packed_rest = self.split.packed_parts(d_packed)
@@ -140,395 +154,20 @@ class GatedQKVProjection(QKVProjection):
             rest.copy_(packed_rest)
             return d_projected
 
-        op = ctx.op(
+        return ctx.op(
             "qkv gradient",
             complete,
             d_projected=ctx.d_projected,
             d_packed=ctx.d_packed,
             writes=[ctx.d_projected],
         )
-        product = self.projection.input_gradient(ctx, ctx.d_projected)
-        return [op, *ops_by_columns(ctx, "input gradient", product, ctx.d_normed)]
-
-    def weight_gradients(self, ctx: AttentionContext) -> list[PartialGradient]:
-        return self.projection.weight_gradients(ctx, dy=ctx.d_projected, x=ctx.normed)
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class QKNorm:
-    """An RMSNorm of the queries and one of the keys, whose gains are offset + weight."""
-
-    query_weight: Tensor  # [head size], or over all heads [this rank's heads * head size]
-    key_weight: Tensor
-    eps: float
-    offset: float
-    over_all_heads: bool
-
-
-@dataclass(frozen=True, kw_only=True)
-class QKTransform:
-    """The norms of queries and keys and then their rotary embedding, either of which may be None.
-
-    One kernel does both in place. A norm over all heads first needs a sum over tp of two numbers a
-    row, in each direction. The ops of those sums are listed apart, so that they can end a phase.
-    """
-
-    split: HeadSplit
-    norm: QKNorm | None
-    rope: Rope | None
-    interleaved: bool
-
-    @property
-    def sums_over_heads(self) -> bool:
-        return self.norm is not None and self.norm.over_all_heads
-
-    def sources(self, setup: Setup) -> Sources:
-        rope = self.rope
-        if rope is None:
-            return {}
-        return {self._table: lambda inputs: rope.table(pad_rows(inputs.rows.position, setup.rows))}
-
-    def forward_sum_ops(self, ctx: AttentionContext) -> list[Op]:
-        """Returns the ops that write `squares`. Recomputation keeps that, and leaves them out."""
-
-        def sum_squares(packed: Tensor, table: Tensor | None, gains: Sequence[Tensor]) -> Tensor:
-            rows = packed[ctx.chunk.rows]
-            angles = self._angles(ctx, table)
-            norm = self._head_norm(gains, rows)
-            return ctx.setup.kernels.qk_norm_sums(rows, angles, self.split.heads, norm, False)
-
-        if not self.sums_over_heads:
-            return []
-        own = ctx.op(
-            "norm sums",
-            sum_squares,
-            packed=ctx.packed,
-            **self._constants(ctx),
-            writes=[ctx.squares],
-            after=[ctx.packed_ready],
-        )
-        return [own, *_all_reduce_ops(ctx, ctx.squares)]
-
-    def forward_ops(self, ctx: AttentionContext) -> list[Op]:
-        def transform(
-            packed: Tensor,
-            squares: Tensor | None,
-            table: Tensor | None,
-            gains: Sequence[Tensor],
-        ) -> tuple[None, Tensor | None]:
-            rows = packed[ctx.chunk.rows]
-            angles = self._angles(ctx, table)
-            norm_input = ctx.empty(self.split.key_columns.stop) if self.norm else None
-            norm = None if norm_input is None else self._head_norm(gains, norm_input, squares)
-            ctx.setup.kernels.apply_rotary(rows, angles, self.split.heads, norm, False)
-            return None, norm_input
-
-        if self.norm is None and self.rope is None:
-            return []
-        op = ctx.op(
-            "rotary",
-            transform,
-            packed=ctx.packed,
-            squares=ctx.squares if self.sums_over_heads else None,
-            **self._constants(ctx),
-            writes=[ctx.packed_ready, ctx.norm_input],
-            after=[ctx.packed_ready],
-        )
-        return [op]
-
-    def backward_sum_ops(self, ctx: AttentionContext) -> list[Op]:
-        """Returns the ops that write `dots`."""
-
-        def sum_dots(
-            d_packed: Tensor,
-            norm_input: Tensor,
-            squares: Tensor,
-            table: Tensor | None,
-            gains: Sequence[Tensor],
-        ) -> Tensor:
-            angles = self._angles(ctx, table)
-            norm = self._head_norm(gains, norm_input, squares)
-            return ctx.setup.kernels.qk_norm_sums(d_packed, angles, self.split.heads, norm, True)
-
-        if not self.sums_over_heads:
-            return []
-        own = ctx.op(
-            "norm gradient sums",
-            sum_dots,
-            d_packed=ctx.d_packed,
-            norm_input=ctx.norm_input,
-            squares=ctx.squares,
-            **self._constants(ctx),
-            writes=[ctx.dots],
-        )
-        return [own, *_all_reduce_ops(ctx, ctx.dots)]
-
-    def backward_ops(self, ctx: AttentionContext) -> list[Op]:
-        def transform(
-            d_packed: Tensor,
-            norm_input: Tensor | None,
-            squares: Tensor | None,
-            dots: Tensor | None,
-            table: Tensor | None,
-            gains: Sequence[Tensor],
-        ) -> tuple[Tensor, Any]:
-            angles = self._angles(ctx, table)
-            norm = None if norm_input is None else self._head_norm(gains, norm_input, squares, dots)
-            sums = ctx.setup.kernels.apply_rotary(d_packed, angles, self.split.heads, norm, True)
-            return d_packed, sums
-
-        if self.norm is None and self.rope is None:
-            return []
-        op = ctx.op(
-            "rotary gradient",
-            transform,
-            d_packed=ctx.d_packed,
-            norm_input=ctx.norm_input if self.norm else None,
-            squares=ctx.squares if self.sums_over_heads else None,
-            dots=ctx.dots if self.sums_over_heads else None,
-            **self._constants(ctx),
-            writes=[ctx.d_packed, ctx.gain_sums],
-        )
-        return [op]
-
-    def weight_gradients(self, ctx: AttentionContext) -> list[PartialGradient]:
-        if self.norm is None:
-            return []
-        return [
-            ctx.row_sum(self.norm.query_weight, ctx.gain_sums, itemgetter(0)),
-            ctx.row_sum(self.norm.key_weight, ctx.gain_sums, itemgetter(1)),
-        ]
-
-    @property
-    def _table(self) -> str:
-        """The source with the cosines and sines, fp32 [all rows, rotated columns]."""
-        return f"cos and sin of {self.rope}"
-
-    def _constants(self, ctx: AttentionContext) -> dict[str, Any]:
-        """Returns the reads that all its ops have: the `table`, and the norms' weights."""
-        weights = [self.norm.query_weight, self.norm.key_weight] if self.norm else []
-        return {
-            "table": self._table if self.rope else None,
-            "gains": [ctx.setup.stored(weight) for weight in weights],
-        }
-
-    def _angles(self, ctx: AttentionContext, table: Tensor | None) -> CosSin | None:
-        return None if table is None else CosSin(table[ctx.chunk.rows], self.interleaved)
-
-    def _head_norm(
-        self,
-        gains: Sequence[Tensor],
-        norm_input: Tensor,
-        squares: Tensor | None = None,
-        dots: Tensor | None = None,
-    ) -> HeadNorm:
-        """Returns the kernels' argument for the norms."""
-        norm = self.norm
-        assert norm is not None
-        widths = None
-        if norm.over_all_heads:
-            every = self.split.all_heads
-            widths = every.queries * every.size, every.kv_count * every.size
-        query_weight, key_weight = gains
-        return HeadNorm(
-            query_weight,
-            key_weight,
-            norm.eps,
-            norm_input,
-            norm.offset,
-            widths,
-            squares,
-            dots,
-        )
-
-
-def _all_reduce_ops(ctx: OpContext, sums: str) -> list[Op]:
-    tp = ctx.setup.tp
-    if tp.size == 1:
-        return []
-    return [ctx.op("norm all_reduce", tp.all_reduce, partial=sums, writes=[sums], lane=COMM)]
-
-
-@dataclass(frozen=True, kw_only=True)
-class QueryScale:
-    """Multiplies the queries by 1 + beta * log(1 + position // length), as Llama 4 does."""
-
-    split: HeadSplit
-    beta: float
-    length: int
-
-    def sources(self, setup: Setup) -> Sources:
-        def make_scales(inputs: Inputs) -> Tensor:
-            position = pad_rows(inputs.rows.position, setup.rows)
-            return 1 + self.beta * (position // self.length).float().log1p()
-
-        return {self._scales: make_scales}
-
-    def forward_ops(self, ctx: AttentionContext) -> list[Op]:
-        def scale(packed: Tensor, scales: Tensor) -> None:
-            rows = ctx.chunk.rows
-            packed[rows, : self.split.query_width].mul_(scales[rows, None])
-
-        op = ctx.op(
-            "query scale",
-            scale,
-            packed=ctx.packed,
-            scales=self._scales,
-            writes=[ctx.packed_ready],
-            after=[ctx.packed_ready],
-        )
-        return [op]
-
-    def backward_ops(self, ctx: AttentionContext) -> list[Op]:
-        def scale(d_packed: Tensor, scales: Tensor) -> Tensor:
-            d_packed[:, : self.split.query_width].mul_(scales[ctx.chunk.rows, None])
-            return d_packed
-
-        op = ctx.op(
-            "query scale gradient",
-            scale,
-            d_packed=ctx.d_packed,
-            scales=self._scales,
-            writes=[ctx.d_packed],
-        )
-        return [op]
-
-    @property
-    def _scales(self) -> str:
-        """The source with each row's factor, fp32 [all rows]."""
-        return f"query scales, beta {self.beta}, length {self.length}"
-
-
-class AttentionMask(NamedTuple):
-    """Row i sees rows start[i]..i, and is seen by rows i..stop[i] - 1."""
-
-    start: Tensor  # int32 [all rows]
-    stop: Tensor  # int32 [all rows]
-    sequence: int | None  # None unless the rows are whole sequences of that length
-    plain: bool  # whether the host knows that there is no padding, packing or window
-
-
-@dataclass(frozen=True, kw_only=True)
-class AttentionCore:
-    """softmax(Q K') V under the causal mask. `dropout` is 0 outside training."""
-
-    split: HeadSplit
-    window: int | None
-    dropout: float
-
-    def __post_init__(self) -> None:
-        size = self.split.heads.size
-        if self.split.value_size != size:
-            raise ValueError(
-                f"value_size={self.split.value_size} differs from the head size of {size}, "
-                "and the attention kernels take one size for queries, keys and values"
-            )
-
-    def sources(self, setup: Setup) -> Sources:
-        def make_mask(inputs: Inputs) -> AttentionMask:
-            rows = inputs.rows
-            windowed = self.window is not None and self.window < rows.batch.shape[1]
-            start = rows.start(setup.rows, self.window)
-            return AttentionMask(start, stops(start), rows.sequence, rows.plain and not windowed)
-
-        return {self._mask: make_mask}
-
-    def forward_ops(self, ctx: AttentionContext) -> list[Op]:
-        def attend(
-            packed: Tensor,
-            lse: Tensor,
-            mask: AttentionMask,
-            key: Tensor | None,
-        ) -> tuple[Tensor, Any]:
-            dropout = ctx.dropout(self.dropout, key, 1)
-            kernel = ctx.setup.kernels.attention_fwd
-            return kernel(packed, lse, self.split.heads, _span(ctx, mask), dropout)
-
-        op = ctx.op(
-            "attention",
-            attend,
-            packed=ctx.packed,
-            lse=ctx.lse,
-            mask=self._mask,
-            key=DROPOUT_KEY if self.dropout else None,
-            writes=[ctx.attended, ctx.kernel_state],
-            after=self._keys_ready(ctx),
-        )
-        if ctx.is_first_chunk:
-            return [self._statistics_op(ctx, ctx.lse, like=ctx.packed), op]
-        return [op]
-
-    def backward_ops(self, ctx: AttentionContext) -> list[Op]:
-        def differentiate(
-            packed: Tensor,
-            lse: Tensor,
-            forward: tuple[Tensor, Any],
-            d_attended: Tensor,
-            delta: Tensor,
-            mask: AttentionMask,
-            key: Tensor | None,
-        ) -> tuple[Tensor, None]:
-            d_packed = ctx.setup.kernels.attention_bwd(
-                packed,
-                lse,
-                forward,
-                d_attended,
-                delta,
-                self.split.heads,
-                _span(ctx, mask),
-                ctx.dropout(self.dropout, key, 1),
-            )
-            return d_packed, None
-
-        # The chunk's keys collect their gradient from the queries of all later chunks.
-        later = ctx.setup.chunks[ctx.chunk.number + 1 :]
-        queries_ready = [ctx.at(chunk).delta_ready for chunk in later]
-        op = ctx.op(
-            "attention gradient",
-            differentiate,
-            packed=ctx.packed,
-            lse=ctx.lse,
-            forward=(ctx.attended, ctx.kernel_state),
-            d_attended=ctx.d_attended,
-            delta=ctx.delta,
-            mask=self._mask,
-            key=DROPOUT_KEY if self.dropout else None,
-            writes=[ctx.d_packed, ctx.delta_ready],
-            after=[ctx.d_attended_ready, *self._keys_ready(ctx), *queries_ready],
-        )
-        if ctx.is_last_chunk:
-            return [self._statistics_op(ctx, ctx.delta, like=ctx.d_attended), op]
-        return [op]
-
-    @property
-    def _mask(self) -> str:
-        return f"attention mask, window {self.window}"
-
-    def _keys_ready(self, ctx: AttentionContext) -> list[str]:
-        """Returns the markers of the chunks whose keys this one may see, with its own."""
-        return [ctx.at(chunk).packed_ready for chunk in ctx.setup.chunks[: ctx.chunk.number + 1]]
-
-    def _statistics_op(self, ctx: AttentionContext, buffer: str, like: str) -> Op:
-        """Returns the op that allocates a number for each query head and each row of `like`."""
-
-        def allocate(like: Tensor) -> Tensor:
-            return row_statistics(like, self.split.heads)
-
-        return ctx.op("statistics buffer", allocate, like=like, writes=[buffer])
-
-
-def _span(ctx: OpContext, mask: AttentionMask) -> Span:
-    chunk = ctx.chunk
-    total = ctx.setup.rows
-    sequence = mask.sequence or total
-    return Span(chunk.begin, chunk.end, total, sequence, mask.start, mask.stop, mask.plain)
 
 
 @dataclass(frozen=True)
 class OutputGate:
     """gated = attended * gate."""
 
-    split: HeadSplit
+    split: QKVSplit
 
     def forward_ops(self, ctx: AttentionContext) -> list[Op]:
         def apply(attended: Tensor, gate: Tensor) -> Tensor:

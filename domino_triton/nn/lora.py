@@ -240,7 +240,10 @@ class LoRA(WrappedProjection):
         placement: Placement,
         factory: ParameterFactory,
     ) -> tuple[list[Tensor], list[slice]]:
-        """Makes a replicated A and cut Bs. Also returns the weight's rows that each B follows."""
+        """Makes a replicated A, and Bs that are cut as the weight is, if it is.
+
+        Also returns the weight's rows that each B follows.
+        """
         pieces = placement.pieces
         whole = [factory.whole(f"{each.module}.lora_A.weight", each.rank) for each in self.targets]
         factors: list[Tensor] = [factory.matrix(whole, self.shape[1], replicated=True)]
@@ -249,7 +252,7 @@ class LoRA(WrappedProjection):
         for target in self.targets:
             own = [n for n, piece in enumerate(pieces) if piece.name == f"{target.module}.weight"]
             cut = [pieces[n]._replace(name=f"{target.module}.lora_B.weight") for n in own]
-            factors.append(factory.matrix(cut, target.rank))
+            factors.append(factory.matrix(cut, target.rank, replicated=placement.replicated))
             rows.append(slice(starts[own[0]], starts[own[-1] + 1]))
         return factors, rows
 

@@ -23,6 +23,8 @@ KINDS = {
         ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     ),
     "longrope": (("factor", "short_factor", "long_factor", _ORIGINAL), ("attention_factor",)),
+    # Its pairs and frequencies are those of the whole head, and the slowest ones stand still.
+    "proportional": ((), ("factor",)),
 }
 
 
@@ -115,6 +117,13 @@ def _check_settings(settings: Mapping[str, Any], size: int) -> int:
     check_positive(partial_rotary_factor=fraction)
     check_positive(**{name: settings.get(name) or None for name in optional})
     columns = int(size * fraction)
+    if kind == "proportional":
+        if fraction > 1 or settings.get("factor", 1) in (None, 0):
+            raise ValueError(
+                "rope_type='proportional' takes a partial_rotary_factor of at most 1, "
+                "and a positive factor"
+            )
+        columns = size
     if not 0 < columns <= size or columns % 2:
         raise ValueError(
             f"partial_rotary_factor={fraction} would rotate {columns} of a head's {size} columns; "

@@ -13,7 +13,7 @@ from ..models.heads import model_class
 from ..models.meta_model import meta_model
 from ..models.model import Model
 from ..models.peft_methods import attach_adapter
-from ..nn import MLP, Attention, DeltaNet, Experts
+from ..nn import MLP, Attention, DeltaNet, Experts, LatentAttention
 from ..nn.options import EngineOptions
 from ..planning.batch import Batch
 from ..planning.call import Inputs
@@ -170,7 +170,7 @@ def _shard_sizes(model: Model) -> dict[str, str]:
         return next((each for each in model.decoder.sublayers if isinstance(each, kind)), None)
 
     sizes: dict[str, Any] = {"tp rank": model.ranks.tp.rank}
-    attention = first(Attention)
+    attention = first(Attention | LatentAttention)
     if attention is not None:
         sizes["heads"] = attention.heads.queries
         sizes["KV heads"] = attention.heads.kv_count

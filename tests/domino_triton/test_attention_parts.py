@@ -8,8 +8,7 @@ from torch import nn
 import domino_triton as dt
 from domino_triton.cli.rounding import round_to_fp8
 from domino_triton.kernels.heads import HeadLayout
-from domino_triton.nn.attention_parts import AttentionCore
-from domino_triton.nn.head_split import HeadSplit
+from domino_triton.nn.head_split import QKVSplit
 from domino_triton.nn.lora import LoRA, Target
 from domino_triton.sharding.factory import ParameterFactory
 from domino_triton.sharding.ranks import ranks_of
@@ -169,25 +168,18 @@ def test_no_chunks_norm_waits_behind_another_chunks_boundary():
 
 
 @on_ranks(2)
-def test_values_may_have_another_size_than_keys_in_the_layout_but_not_in_the_core():
+def test_only_the_rows_of_shared_kv_heads_are_summed():
     tp = link_on("cpu").tp
-    split = HeadSplit(HeadLayout(HEADS, SIZE, HEADS // KV_HEADS, 1.0), tp.rank, 2, value_size=3)
-    assert (split.packed_width, split.output_width) == (5 * SIZE + 2 * 3, 3 * 3)
-    assert split.output_piece("out")[:4] == ("out", HEADS * 3, 9 * tp.rank, 9)
-
-    # Each row is numbered within its whole tensor. Those of the middle KV head must double.
-    rows = torch.cat([torch.arange(each.offset, each.offset + each.size) for each in split.pieces])
-    queries = torch.arange(3 * SIZE) + 3 * SIZE * tp.rank
-    keys = torch.arange(2 * SIZE) + SIZE * tp.rank
-    values = torch.arange(2 * 3) + 3 * tp.rank
-    assert torch.equal(rows, torch.cat([queries, keys, values]))
-    keys = keys.where(keys // SIZE != 1, 2 * keys)
-    values = values.where(values // 3 != 1, 2 * values)
-    want = torch.cat([queries, keys, values])[:, None].repeat(1, 5)
-    for columns in slice(0, split.packed_width), split.key_rows, split.value_rows:
-        gradient = rows[columns, None].repeat(1, 5)
-        assert torch.equal(split.sum_of_shared(columns)(gradient, tp), want[columns])
-    assert split.sum_of_shared(slice(0, 3 * SIZE)) is None
-
-    with pytest.raises(ValueError, match="value_size=3 differs from the head size of 8"):
-        AttentionCore(split=split, window=None, dropout=0.0)
+    for k_eq_v in False, True:
+        split = QKVSplit(HeadLayout(HEADS, SIZE, HEADS // KV_HEADS, 1.0), tp.rank, 2, k_eq_v=k_eq_v)
+        # Each row is numbered within its whole tensor. Those of the middle KV head must double.
+        rows = torch.cat([each.offset + torch.arange(each.size) for each in split.pieces])
+        queries = torch.arange(3 * SIZE) + 3 * SIZE * tp.rank
+        kv = (torch.arange(2 * SIZE) + SIZE * tp.rank).repeat(1 if k_eq_v else 2)
+        assert torch.equal(rows, torch.cat([queries, kv]))
+        want = torch.cat([queries, kv.where(kv // SIZE != 1, 2 * kv)])[:, None].repeat(1, 5)
+        last = slice(len(rows) - 2 * SIZE, len(rows))
+        for columns in slice(0, len(rows)), split.key_rows, last:
+            gradient = rows[columns, None].repeat(1, 5)
+            assert torch.equal(split.sum_of_shared(columns)(gradient, tp), want[columns])
+        assert split.sum_of_shared(slice(0, 3 * SIZE)) is None

@@ -1,0 +1,144 @@
+"""The part of attention that runs its kernels, and the mask that they take."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels.heads import Span, row_statistics, stops
+from ..planning.call import Inputs
+from ..planning.op_context import DROPOUT_KEY, OpContext, PartialGradient
+from ..planning.setup import Setup
+from ..planning.sublayer import Sources
+from ..scheduler.plan import Op
+from .attention_parts import AttentionContext
+from .head_split import HeadSplit
+
+
+class AttentionMask(NamedTuple):
+    """Row i sees rows start[i]..i, and is seen by rows i..stop[i] - 1."""
+
+    start: Tensor  # int32 [all rows]
+    stop: Tensor  # int32 [all rows]
+    sequence: int | None  # None unless the rows are whole sequences of that length
+    plain: bool  # whether the host knows that there is no padding, packing or window
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class AttentionCore:
+    """softmax(Q K') V under the causal mask. `dropout` is 0 outside training."""
+
+    split: HeadSplit
+    window: int | None
+    dropout: float
+    sinks: Tensor | None = None  # [query heads]: one more score in each row, with no value
+
+    def sources(self, setup: Setup) -> Sources:
+        def make_mask(inputs: Inputs) -> AttentionMask:
+            rows = inputs.rows
+            windowed = self.window is not None and self.window < rows.batch.shape[1]
+            start = rows.start(setup.rows, self.window)
+            return AttentionMask(start, stops(start), rows.sequence, rows.plain and not windowed)
+
+        return {self._mask: make_mask}
+
+    def forward_ops(self, ctx: AttentionContext) -> list[Op]:
+        def attend(
+            packed: Tensor,
+            lse: Tensor,
+            mask: AttentionMask,
+            key: Tensor | None,
+            sinks: Tensor | None,
+        ) -> tuple[Tensor, Any]:
+            dropout = ctx.dropout(self.dropout, key, 1)
+            kernel = ctx.setup.kernels.attention_fwd
+            return kernel(packed, lse, self.split.heads, _span(ctx, mask), dropout, sinks)
+
+        op = ctx.op(
+            "attention",
+            attend,
+            packed=ctx.packed,
+            lse=ctx.lse,
+            mask=self._mask,
+            key=DROPOUT_KEY if self.dropout else None,
+            sinks=ctx.setup.stored(self.sinks),
+            writes=[ctx.attended, ctx.kernel_state],
+            after=self._keys_ready(ctx),
+        )
+        if ctx.is_first_chunk:
+            return [self._statistics_op(ctx, ctx.lse, like=ctx.packed), op]
+        return [op]
+
+    def backward_ops(self, ctx: AttentionContext) -> list[Op]:
+        def differentiate(
+            packed: Tensor,
+            lse: Tensor,
+            forward: tuple[Tensor, Any],
+            d_attended: Tensor,
+            delta: Tensor,
+            mask: AttentionMask,
+            key: Tensor | None,
+            sinks: Tensor | None,
+        ) -> tuple[Tensor, None, Tensor | None]:
+            terms = None if sinks is None else ctx.empty(self.split.heads.queries, torch.float32)
+            d_packed = ctx.setup.kernels.attention_bwd(
+                packed,
+                lse,
+                forward,
+                d_attended,
+                delta,
+                self.split.heads,
+                _span(ctx, mask),
+                ctx.dropout(self.dropout, key, 1),
+                sinks,
+                terms,
+            )
+            return d_packed, None, terms
+
+        # The chunk's keys collect their gradient from the queries of all later chunks.
+        later = ctx.setup.chunks[ctx.chunk.number + 1 :]
+        queries_ready = [ctx.at(chunk).delta_ready for chunk in later]
+        op = ctx.op(
+            "attention gradient",
+            differentiate,
+            packed=ctx.packed,
+            lse=ctx.lse,
+            forward=(ctx.attended, ctx.kernel_state),
+            d_attended=ctx.d_attended,
+            delta=ctx.delta,
+            mask=self._mask,
+            key=DROPOUT_KEY if self.dropout else None,
+            sinks=ctx.setup.stored(self.sinks),
+            writes=[ctx.d_packed, ctx.delta_ready, ctx.sink_terms],
+            after=[ctx.d_attended_ready, *self._keys_ready(ctx), *queries_ready],
+        )
+        if ctx.is_last_chunk:
+            return [self._statistics_op(ctx, ctx.delta, like=ctx.d_attended), op]
+        return [op]
+
+    def weight_gradients(self, ctx: AttentionContext) -> list[PartialGradient]:
+        return [ctx.row_sum(self.sinks, ctx.sink_terms)]
+
+    @property
+    def _mask(self) -> str:
+        return f"attention mask, window {self.window}"
+
+    def _keys_ready(self, ctx: AttentionContext) -> list[str]:
+        """Returns the markers of the chunks whose keys this one may see, with its own."""
+        return [ctx.at(chunk).packed_ready for chunk in ctx.setup.chunks[: ctx.chunk.number + 1]]
+
+    def _statistics_op(self, ctx: AttentionContext, buffer: str, like: str) -> Op:
+        """Returns the op that allocates a number for each query head and each row of `like`."""
+
+        def allocate(like: Tensor) -> Tensor:
+            return row_statistics(like, self.split.heads)
+
+        return ctx.op("statistics buffer", allocate, like=like, writes=[buffer])
+
+
+def _span(ctx: OpContext, mask: AttentionMask) -> Span:
+    chunk = ctx.chunk
+    total = ctx.setup.rows
+    sequence = mask.sequence or total
+    return Span(chunk.begin, chunk.end, total, sequence, mask.start, mask.stop, mask.plain)
