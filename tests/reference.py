@@ -151,7 +151,80 @@ FAMILIES |= {
     "starcoder2": _SMALL | {"sliding_window": 5},
     "vaultgemma": _GEMMA2,
 }
-SPARSE_FAMILIES = [name for name, settings in FAMILIES.items() if "num_experts_per_tok" in settings]
+_ROUTED = _SMALL | {
+    "num_experts_per_tok": 2,
+    "output_router_logits": True,
+    "moe_intermediate_size": 13,
+}
+_FINE = _ROUTED | {"n_routed_experts": 6, "n_shared_experts": 2, "routed_scaling_factor": 1.7}
+# Twice any of these numbers is valid too.
+_GROUPED = _FINE | {"n_routed_experts": 12, "n_group": 3, "topk_group": 1}
+_ONE_DENSE = {"first_k_dense_replace": 1}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 14,
+    "kv_lora_rank": 10,
+    "qk_nope_head_dim": 6,
+    "qk_rope_head_dim": 4,
+    "v_head_dim": 8,
+}
+_LATENT_YARN = {"rope_scaling": _YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}}
+_GEMMA4 = (
+    _HEADS
+    | _LAYERS
+    | {
+        "global_head_dim": 16,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "final_logit_softcapping": 2.0,
+    }
+)
+_GRANITE_SWA = _LAYERS | {"layer_rope_theta": [300.0, 0]}
+_GRANITE_SHARED = FAMILIES["granitemoe"] | {"shared_intermediate_size": 22}
+FAMILIES |= {
+    "axk1": _GROUPED | _LATENT,
+    "deepseek_v2": _FINE | _LATENT | _LATENT_YARN | _ONE_DENSE | {"q_lora_rank": None},
+    "deepseek_v3": _GROUPED | _LATENT | _LATENT_YARN | _ONE_DENSE,
+    "dots1": _GROUPED | _ONE_DENSE | {"sliding_window": 5, "max_window_layers": 1},
+    "exaone_moe": _ROUTED
+    | {"num_experts": 12, "n_group": 3, "sliding_window": 5, "sliding_window_pattern": 2},
+    "flint": _SHARED | _LAYERS | {"head_dim": 12, "mlp_only_layers": [0]},
+    "gemma4_text": _GEMMA4
+    | {
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 13,
+    },
+    "gemma4_unified_text": _GEMMA4,
+    "glm4_moe": _GROUPED
+    | _ONE_DENSE
+    | {"head_dim": 12, "attention_bias": True, "use_qk_norm": True},
+    "glm4_moe_lite": _GROUPED | _LATENT | {"v_head_dim": 10},
+    "gpt_oss": _HEADS
+    | _BALANCED
+    | {"num_local_experts": 5, "sliding_window": 5, "swiglu_limit": 0.9}
+    | {"rope_theta": 300.0, "rope_scaling": _YARN | {"truncate": False}},
+    "granite_swa": _GRANITE | _GRANITE_SWA,
+    "granitemoe_swa": _GRANITE_SHARED | _GRANITE_SWA,
+    "granitemoeshared": _GRANITE_SHARED,
+    "hy_v3": _ROUTED | {"num_experts": 5, "head_dim": 12},
+    "mellum": _SPARSE
+    | _LAYERS
+    | {"moe_intermediate_size": 13, "head_dim": 12, "mlp_layer_types": ["dense", "sparse"]},
+    "minicpm3": _SMALL | _LATENT | {"scale_emb": 3, "dim_model_base": 20},
+    "minicpm5_moe": _GROUPED | {"head_dim": 12},
+    "minimax_m2": _HEADS | _BALANCED | {"num_local_experts": 5, "rotary_dim": 6},
+    "sarvam_mla": _GROUPED | _LATENT | {"q_lora_rank": None},
+    "solar_open": _GROUPED | {"head_dim": 12},
+    "youtu": _SMALL | _LATENT,
+}
+SPARSE_FAMILIES = [
+    name
+    for name, settings in FAMILIES.items()
+    if settings.keys() & {"num_experts_per_tok", "top_k_experts"}
+]
 HYBRID_FAMILIES = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"]
 # Between them, these have each building block that the first families lack.
 BLOCKS = ["gemma2", "gemma3_text", "glm4", "granite", "olmo3", "phi3", "olmoe", "qwen2_moe"]
@@ -192,6 +265,11 @@ def reference_model(family, **changes):
                 parameter.data -= 3
             if name.endswith("conv1d.weight"):  # Else its output is too small for the activation.
                 parameter.data *= 3
+            if name.endswith(("router.scale", "per_expert_scale", "sinks")):
+                parameter.data = 1 + 3 * parameter.data
+        for name, buffer in model.named_buffers():
+            if name.endswith(("e_score_correction_bias", "layer_scalar")):
+                buffer += 0.15 * torch.randn_like(buffer)
     return model
 
 

@@ -6,18 +6,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .same_experts import routers_of
+
 FP8 = torch.float8_e4m3fn
 FP8_MAX = torch.finfo(FP8).max
 
 
 def round_to_fp8(model: Any) -> Any:
-    """Has every linear layer but the head and an adapter's round its operands. Works in place."""
+    """Has the layers' matmuls round their operands, in place.
+
+    That leaves out the head, an adapter, the routers and the gate of a shared expert.
+    """
     from transformers.pytorch_utils import Conv1D
 
-    head = model.get_output_embeddings()
+    exact = {model.get_output_embeddings()}
+    exact.update(layer for router in routers_of(model) for layer in router.modules())
     for name, layer in model.named_modules():
-        if isinstance(layer, nn.Linear | Conv1D) and layer is not head and "lora_" not in name:
+        if layer in exact or "lora_" in name or name.endswith("shared_expert_gate"):
+            continue
+        if isinstance(layer, nn.Linear | Conv1D):
             layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+        elif type(layer).__name__.endswith("Experts"):
+            layer.forward = partial(_experts_forward, layer)
     return model
 
 
@@ -25,6 +35,28 @@ def _forward(layer: Any, x: Tensor) -> Tensor:
     weight = layer.weight.T if isinstance(layer, nn.Linear) else layer.weight
     y = _RoundedLinear.apply(x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])
     return y if layer.bias is None else y + layer.bias
+
+
+def _experts_forward(experts: Any, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+    """`x` is [tokens, hidden], and the others [tokens, top_k].
+
+    As in our kernels, a choice's weight multiplies the activation before that is rounded.
+    """
+    y = torch.zeros_like(x)
+    for expert in choices.unique().tolist():
+        tokens, columns = torch.where(choices == expert)
+        weight = weights[tokens, columns, None]
+        matrices = (experts.gate_up_proj[expert], experts.down_proj[expert])
+        gate_up, down = (each if experts.is_transposed else each.T for each in matrices)
+        pre_activation = _RoundedLinear.apply(x[tokens], gate_up)
+        if experts.has_bias:
+            pre_activation = pre_activation + experts.gate_up_proj_bias[expert]
+        activation = (experts._apply_gate(pre_activation) * weight).to(x.dtype)
+        output = _RoundedLinear.apply(activation, down)
+        if experts.has_bias:
+            output = output + weight * experts.down_proj_bias[expert]
+        y = y.index_add(0, tokens, output.to(x.dtype))
+    return y
 
 
 class _RoundedLinear(torch.autograd.Function):

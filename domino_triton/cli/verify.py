@@ -2,10 +2,9 @@
 
 import copy
 import inspect
-import itertools
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,20 +12,21 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ..cluster.start import init
 from ..models.configs import is_preset
-from ..models.files.hub import WEIGHTS, fetch
+from ..models.files.hub import CONFIG, WEIGHTS, fetch, read_json
 from ..models.loading import from_config, from_pretrained, plain_weights
 from ..models.model import Model
 from ..models.multimodal import is_text_model, text_tensors
 from ..models.presets import PRESETS
+from ..models.quantized import dequantizing
 from ..run.job import types_in_words
 from ..sharding.full_tensors import full_gradients, full_state_dict
 from ..sharding.ranks import Ranks, ranks_of
 from ..tuning.suites import describe_kernels
 from .rounding import round_to_fp8
+from .same_experts import SameExperts
 from .trial import Trial
 
 # Rounding alone gives up to 6e-5 in distilgpt2, and may give more in a larger model.
@@ -74,7 +74,7 @@ def agrees(
         trial=trial,
         weights=full_state_dict(model) if is_preset(trial.model) else None,
         batch=batch,
-        routing=SameExperts([logits.detach() for logits in out.router_logits or ()]),
+        routing=SameExperts(_router_logits(model, out)),
         loss_scale=loss_scale,
     )
     if dist.get_rank() != 0:
@@ -135,37 +135,19 @@ def _padded_batch(ids: Tensor, has_experts: bool) -> dict[str, Any]:
     return batch
 
 
+def _router_logits(model: Model, out: Any) -> list[Tensor]:
+    returned = [each.detach() for each in out.router_logits or ()]
+    if model.decoder.family.returns_probabilities:
+        return [each.clamp(min=torch.finfo(each.dtype).tiny).log() for each in returned]
+    return returned
+
+
 def _result(out: Any, batch: dict[str, Any], gradients: dict[str, Tensor]) -> PassResult:
     router_logits = None
     if out.get("router_logits"):
         real = batch["attention_mask"].flatten().bool()
         router_logits = torch.stack(out["router_logits"]).detach()[:, real].float()
     return PassResult(out.loss.item(), gradients, router_logits)
-
-
-class SameExperts(TorchFunctionMode):
-    """Makes transformers choose the experts that our router logits choose.
-
-    Each top-k call gets the next layer's choices, and then all again for the balancing loss.
-    Rounding can send a token at a near tie to another expert, which moves a gradient by far more
-    than rounding does.
-    """
-
-    def __init__(self, router_logits: Sequence[Tensor]) -> None:
-        self.logits = itertools.cycle(router_logits)
-
-    def __torch_function__(
-        self,
-        function: Any,
-        types: Any,
-        args: Any = (),
-        kwargs: Any = None,
-    ) -> Any:
-        result = function(*args, **kwargs or {})
-        if function not in (torch.topk, Tensor.topk):
-            return result
-        chosen = next(self.logits).topk(result.indices.shape[-1]).indices
-        return args[0].gather(-1, chosen), chosen
 
 
 @dataclass
@@ -186,7 +168,7 @@ class TransformersModel:
         parameters = text_tensors(dict(model.named_parameters()))
         if fp8:
             round_to_fp8(model)
-        with self.routing, _delta_rule_in_torch(model):
+        with self.routing.applied_to(model), _delta_rule_in_torch(model):
             out = model(**self.batch, use_cache=False)
         out.loss.mul(self.loss_scale).backward()
         gradients = {name: each.grad.float().cpu() for name, each in parameters.items()}
@@ -209,22 +191,27 @@ class TransformersModel:
             options["attn_implementation"] = "eager"
 
         if self.weights is not None:
-            config = AutoConfig.for_model(**copy.deepcopy(PRESETS[trial.model]))
-            config.update(trial.overrides)
+            config = AutoConfig.for_model(**copy.deepcopy(PRESETS[trial.model]) | trial.overrides)
             model = AutoModelForCausalLM.from_config(config, **options)
             model.load_state_dict(self.weights)
             return model
         folder = fetch(trial.model, list(WEIGHTS))
-        config = AutoConfig.from_pretrained(folder)
+        settings = read_json(folder / CONFIG)
+        if settings["model_type"] == "kimi_k2":  # It has no class, and we run no folder's code.
+            config = AutoConfig.for_model(**settings | {"model_type": "deepseek_v3"})
+        else:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         text_config = config.get_text_config()
         text_config.update(trial.overrides)
         auto_class = AutoModelForCausalLM if text_config is config else AutoModelForImageTextToText
-        return auto_class.from_pretrained(
-            folder,
-            config=config,
-            use_safetensors=True,
-            **options,
-        )
+        with dequantizing(config):
+            return auto_class.from_pretrained(
+                folder,
+                config=config,
+                use_safetensors=True,
+                trust_remote_code=False,
+                **options,
+            )
 
 
 @contextmanager

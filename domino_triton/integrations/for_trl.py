@@ -12,9 +12,11 @@ from transformers import set_seed
 
 from ..models.adapters.adapter import Adapter
 from ..models.adapters.lora_settings import LoraSettings
+from ..models.balancing import selection_biases
 from ..models.model import Model
 from ..models.multimodal import is_text_model
 from ..nn.attention import Attention
+from ..nn.latent_attention import LatentAttention
 from ..sharding.sharded_tensor import tp_shard
 from .arguments import autocast_dtype, recomputation_held
 from .batches import is_language_model
@@ -187,7 +189,7 @@ def _check_head(model: Model, trainer: str) -> None:
 def _disable_dropout(model: Model) -> None:
     for sublayer in model.decoder.sublayers:
         sublayer.residual_dropout = 0.0
-        if isinstance(sublayer, Attention):
+        if isinstance(sublayer, Attention | LatentAttention):
             sublayer.dropout = 0.0
     if model.adapter is not None:
         for lora in model.adapter.projections.values():
@@ -256,6 +258,7 @@ class Reference(Wrapped):
                 adapter changes nothing yet.
         copies  Otherwise, a copy of each trainable parameter. With `copy=False` there are none,
                 for a reference that is used only before the first step.
+        biases  Likewise a copy of each router's selection bias, which training may move too.
     """
 
     def __init__(self, module: Model, args: Any, *, base: bool = False, copy: bool = True) -> None:
@@ -265,6 +268,8 @@ class Reference(Wrapped):
         module.finish_pending()
         copied = module.parameters() if copy and not self.base else ()
         self.copies = {each: each.detach().clone() for each in copied if each.requires_grad}
+        biases = selection_biases(module.decoder) if self.copies else ()
+        self.biases = {bias: bias.clone() for bias in biases}
 
     def __call__(self, *positional: Any, **inputs: Any) -> Any:
         training = self.module.training
@@ -280,11 +285,17 @@ class Reference(Wrapped):
     def _copies_swapped_in(self) -> Iterator[None]:
         self.module.finish_pending()
         live = {parameter: parameter.data for parameter in self.copies}
+        live_biases = {bias: bias.clone() for bias in self.biases}
         try:
             for parameter, copy in self.copies.items():
                 parameter.data = copy
+            # Through `data`, since a backward pass that is still to come would refuse a change.
+            for bias, copy in self.biases.items():
+                bias.data.copy_(copy)
             yield
         finally:
+            for bias, values in live_biases.items():
+                bias.data.copy_(values)
             for parameter, values in live.items():
                 parameter.data = values
 

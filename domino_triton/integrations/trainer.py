@@ -1,7 +1,7 @@
 """transformers' training loop, with the ranks of a tp group as one of its processes.
 
-`TrainerMixin` is made of three parts: `Batches`, `Saving` and `ForTrl`. It replaces the trainer's
-accelerator by `Replicas`, which wraps the model in `Wrapped`.
+`TrainerMixin` is made of four parts: `Batches`, `SelectionBias`, `Saving` and `ForTrl`. It replaces
+the trainer's accelerator by `Replicas`, which wraps the model in `Wrapped`.
 """
 
 import inspect
@@ -14,9 +14,11 @@ import transformers
 from torch.optim import Optimizer
 from transformers.utils.versions import require_version
 
+from ..models.balancing import check_bias_update
 from ..models.model import Model
 from ..scheduler.collectives import refuse_emulation
 from ..sharding.consistency import Activity, require_replicas
+from ..sharding.record import dimensions_of
 from ..training.optimizer import ShardedOptimizer
 from .arguments import (
     autocast_dtype,
@@ -31,9 +33,11 @@ from .checkpoint_folders import CheckpointFolders
 from .for_trl import ForTrl, trl_trainer
 from .overrides import TESTED, check_accelerator, check_trainer
 from .saving import Saving
+from .selection_bias import SelectionBias
 from .text_only import TextOnlyCollator, text_only
 
 INPUTS = ("input_ids", "attention_mask", "position_ids")
+DECAYING_VECTORS = (".A_log", ".sinks", ".router_scale", ".expert_scale")
 # The loss, the logits and the labels. Each may be None.
 Prediction = tuple[Any, Any, Any]
 
@@ -59,11 +63,12 @@ def _require_our_model(given: dict[str, Any]) -> Model:
     )
 
 
-class TrainerMixin(ForTrl, Saving, Batches):
+class TrainerMixin(ForTrl, Saving, SelectionBias, Batches):
     """Makes a trainer work on a model of ours, when it comes before it among a class's bases.
 
     The trainer is a subclass of `transformers.Trainer`, or TRL's `SFTTrainer`, `DPOTrainer` or
-    `RewardTrainer`.
+    `RewardTrainer`. The one keyword of its own, `selection_bias_rate`, has each step call the
+    model's `update_selection_bias`.
     """
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -74,7 +79,7 @@ class TrainerMixin(ForTrl, Saving, Batches):
             )
         cls._trl_trainer = trl_trainer(cls)
 
-    def __init__(self, *positional: Any, **named: Any) -> None:
+    def __init__(self, *positional: Any, selection_bias_rate: float = 0.0, **named: Any) -> None:
         for package, least in TESTED.items():
             if package != "trl" or self._trl_trainer:
                 require_version(f"{package}>={least}", "pip install 'domino-triton[post-training]'")
@@ -86,6 +91,12 @@ class TrainerMixin(ForTrl, Saving, Batches):
         if args is not None:
             check_arguments(args, model)
             follow_the_model(args, model.device)
+        if selection_bias_rate:
+            has_adapter = given.get("peft_config") is not None
+            check_bias_update(
+                model.decoder, selection_bias_rate, "selection_bias_rate", has_adapter
+            )
+        self.selection_bias_rate = selection_bias_rate
         for name in "train_dataset", "eval_dataset":
             if name in given:
                 given[name] = text_only(given[name], name)
@@ -173,8 +184,11 @@ class TrainerMixin(ForTrl, Saving, Batches):
 
     def get_decay_parameter_names(self, model: Model) -> list[str]:
         """Returns all but the biases and the norms, as the stock trainer does."""
-        named = model.named_parameters()
-        return [name for name, parameter in named if parameter.ndim > 1 or name.endswith(".A_log")]
+        return [
+            name
+            for name, parameter in model.named_parameters()
+            if dimensions_of(parameter) > 1 or name.endswith(DECAYING_VECTORS)
+        ]
 
     def create_optimizer(self, model: Any = None) -> Optimizer:
         if self.optimizer is None:

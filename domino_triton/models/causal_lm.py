@@ -8,6 +8,7 @@ from torch import Tensor
 from ..nn.balance import expert_usage
 from ..nn.objective import Logits, Objective
 from ..planning.batch import Batch, to_device
+from .balancing import selection_biases, usage_without_bias
 from .decoder import check_ids, check_unsupported
 from .model import Model
 from .output import Output
@@ -53,7 +54,8 @@ class CausalLM(Model):
         dropout_key:          Dropout masks follow from it and from each token's index in the
                               global batch, which for the first token here is `first_row`.
         output_logits:        False spares a call without labels the vocabulary's matmul.
-        output_router_logits: Adds the experts' balancing loss. It defaults to the config's.
+        output_router_logits: Returns them, and adds the experts' balancing loss if transformers
+                              does in this family. It defaults to the config's.
         cu_seq_lens_q, cu_seq_lens_k, seq_idx:
                               Where documents begin, from transformers' flattening collator. Its
                               two `max_length`s size other kernels' grids; ours need no bound.
@@ -112,14 +114,25 @@ class CausalLM(Model):
         usages = results.side_outputs[::2] if with_routers else results.side_outputs
         router_logits = results.side_outputs[1::2] if with_routers else []
         usage = expert_usage(usages) if usages else None
+        loss_usage = None
+        if usage is not None and with_routers and selection_biases(decoder):
+            loss_usage = usage_without_bias(usage, router_logits, rows, decoder.experts[0].top_k)
+        if decoder.family.returns_probabilities:
+            router_logits = [tuple(chunk.softmax(1) for chunk in each) for each in router_logits]
+        adds_aux_loss = with_routers and decoder.family.aux_loss
         if labels is None:
             return Output(
                 rows=rows,
                 hidden=hidden,
                 logits=decoder.head.shaped(rows.put_back(per_token[0])) if per_token else None,
                 usage=usage,
+                loss_usage=loss_usage,
                 router_logits=router_logits,
+                lists_aux_loss=adds_aux_loss,
             )
+
+        def over_replicas(own: Tensor | None) -> Tensor | None:
+            return None if own is None else decoder.sum_over_replicas(own, results.error)
 
         count = results.label_count if num_items_in_batch is None else num_items_in_batch
         log_likelihood = rows.put_back(per_token[0]).where(labelled, 0).sum()
@@ -131,10 +144,13 @@ class CausalLM(Model):
             per_token=per_token,
             labelled=labelled,
             error=results.error,
-            usage=None if usage is None else decoder.sum_over_replicas(usage, results.error),
+            usage=over_replicas(usage),
+            own_usage=usage,
+            loss_usage=over_replicas(loss_usage),
             router_logits=router_logits,
+            lists_aux_loss=adds_aux_loss,
         )
-        if with_routers:
+        if adds_aux_loss:
             output.loss = loss + self.config.router_aux_loss_coef * output.aux_loss
         return output
 
@@ -143,7 +159,9 @@ class CausalLM(Model):
             if asked:
                 raise ValueError("output_router_logits=True needs a model with experts")
             return False
-        return bool(self.config.output_router_logits if asked is None else asked)
+        if asked is None:
+            asked = getattr(self.config, "output_router_logits", False)
+        return bool(asked)
 
 
 def _refuse_options_of_labels(

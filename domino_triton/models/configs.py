@@ -10,10 +10,17 @@ from typing import Any
 from .families import family_named
 from .files.hub import CONFIG, fetch, read_json
 from .files.tensor_files import CONFIG_KEY
-from .layer_lists import INTERVAL, has_linear_layers, update_layer_lists
+from .layer_lists import (
+    GLOBAL_HEADS,
+    INTERVAL,
+    check_per_layer_config,
+    has_linear_layers,
+    update_global_heads,
+    update_layer_lists,
+)
 from .multimodal import text_settings
 from .presets import PRESETS
-from .readings import has_rope_by_layer, unsupported
+from .readings import has_rope_by_layer
 
 # An absurd size is refused before anything is built from it. Each limit is several times the size
 # in the largest published model.
@@ -26,14 +33,29 @@ _SETTINGS_BY_LIMIT = {
         "num_key_value_heads",
         "linear_num_key_heads",
         "linear_num_value_heads",
+        "num_global_key_value_heads",
+        "n_shared_experts",
+        "num_shared_experts",
     ),
-    2**16: ("head_dim", "num_experts", "num_local_experts", "num_experts_per_tok", "num_labels"),
-    2**17: ("hidden_size", "n_embd"),
+    2**16: (
+        "head_dim",
+        "num_experts",
+        "num_local_experts",
+        "n_routed_experts",
+        "num_experts_per_tok",
+        "num_labels",
+        "global_head_dim",
+        "qk_nope_head_dim",
+        "qk_rope_head_dim",
+        "v_head_dim",
+    ),
+    2**17: ("hidden_size", "n_embd", "q_lora_rank", "kv_lora_rank"),
     2**20: (
         "intermediate_size",
         "n_inner",
         "moe_intermediate_size",
         "shared_expert_intermediate_size",
+        "shared_intermediate_size",
     ),
     2**24: ("vocab_size",),
     2**31 - 1: ("max_position_embeddings", "n_positions", "sliding_window"),
@@ -52,6 +74,8 @@ _OF_ANY_ROPE = (
 )
 # Every model has these, but the config of a multimodal model's text model may not declare them.
 _COMMON_DEFAULTS = {"tie_word_embeddings": False, "bos_token_id": None, "eos_token_id": None}
+# Latent attention's config works these out from others, and stores them too.
+_OF_LATENT_HEADS = ("head_dim", "qk_head_dim")
 _DEFAULT_LABELS = 2  # transformers stores no `id2label` for this many with their default names.
 
 
@@ -84,7 +108,10 @@ def as_transformers_reads(settings: dict[str, Any]) -> dict[str, Any]:
     """Returns the settings of the model that a stored config really describes.
 
     A Mistral with `layer_types` is a Ministral, and of a multimodal model we take the text model.
+    Kimi K2 is a DeepSeek-V3 under a name that transformers has no class for.
     """
+    if settings.get("model_type") == "kimi_k2":
+        settings = settings | {"model_type": "deepseek_v3"}
     if settings.get("model_type") == "mistral" and "layer_types" in settings:
         return settings | {"model_type": "ministral"}
     return text_settings(settings)
@@ -98,24 +125,24 @@ def config_from_settings(settings: dict[str, Any], overrides: dict[str, Any] | N
     overrides = overrides or {}
     model_type = settings.pop("model_type", None)
     family = family_named(model_type)  # It refuses the others before transformers sees them.
-    by_layer = (settings | overrides).get("per_layer_config")
-    if by_layer:
-        raise unsupported(
-            "per_layer_config",
-            by_layer,
-            "layers that differ only in window, rope and experts",
-        )
+    check_per_layer_config((settings | overrides).get("per_layer_config"), family.per_layer)
     settings.pop(CONFIG_KEY, None)
 
     config_class = CONFIG_MAPPING[model_type]
     aliases = config_class.attribute_map
     _update_labels(settings, overrides)
+    if family.per_layer:
+        update_global_heads(settings, overrides)
+    if overrides.keys() & {"qk_nope_head_dim", "qk_rope_head_dim"}:
+        settings = {name: each for name, each in settings.items() if name not in _OF_LATENT_HEADS}
     for name, value in overrides.items():
         attribute = "rope_parameters" if name in _ROPE_SETTINGS else name
         is_head_size = name == "head_dim" and family.reads("head_dim")
         is_declared = name in aliases or hasattr(config_class, attribute)
         is_interval = name == INTERVAL and has_linear_layers(config_class)
-        if not (is_declared or is_head_size or is_interval or name in _COMMON_DEFAULTS):
+        is_global = bool(family.per_layer) and name in GLOBAL_HEADS.values()
+        is_known = is_declared or is_head_size or is_interval or is_global
+        if not (is_known or name in _COMMON_DEFAULTS):
             raise ValueError(f"{name}={value!r} is not a setting of a {model_type} config")
         if name not in _ROPE_SETTINGS:
             stored = aliases.get(name, name)
@@ -191,10 +218,15 @@ def _with_rope_overrides(
     given = [name for name in _ROPE_SETTINGS if name in overrides]
     if not given:
         return settings
-    rope = _validated(model_type, settings).rope_parameters
+    old = _validated(model_type, settings).rope_parameters
+    rope = old
     for name in given:
         rope = _override_rope(rope, name, overrides[name])
     others = {name: value for name, value in settings.items() if name not in _ROPE_SETTINGS}
+    thetas = settings.get("layer_rope_theta")
+    if thetas and "layer_rope_theta" not in overrides and rope["rope_theta"] != old["rope_theta"]:
+        # These are what Granite's layers read. A layer without a rope has 0.
+        others["layer_rope_theta"] = [theta and rope["rope_theta"] for theta in thetas]
     return others | {"rope_parameters": rope}
 
 

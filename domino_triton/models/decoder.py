@@ -94,6 +94,7 @@ class Decoder:
         self.experts = [
             each for layer in self.layers for each in layer.values() if isinstance(each, Experts)
         ]
+        options.apply_before_binding(self.experts)
         self._make_parameters(dtype, deferred=options.shard_weights and ranks.dp.size > 1)
 
         self.tied_names: dict[str, str] = {}

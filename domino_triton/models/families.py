@@ -6,9 +6,13 @@ from typing import Any
 from .family import Family
 from .quantized import check_quantization
 from .readings import unsupported
-from .tables import dense, hybrid, sparse
+from .tables import dense, gemma4, hybrid, latent, sigmoid, sparse
 
-FAMILIES = dense.FAMILIES | sparse.FAMILIES | hybrid.FAMILIES
+FAMILIES = {
+    model_type: family
+    for tables in (dense, sparse, sigmoid, latent, hybrid, gemma4)
+    for model_type, family in tables.FAMILIES.items()
+}
 # The one value of each that we support, in every family.
 _REQUIRED = {
     "is_causal": True,

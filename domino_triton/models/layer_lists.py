@@ -1,5 +1,6 @@
 """Keeps a config's lists with an entry for each layer in step with a user's overrides."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from .readings import unsupported
@@ -15,6 +16,9 @@ _WINDOW_SETTINGS = {
     "no_rope_layers",
     "no_rope_layer_interval",
 }
+# Gemma 4 is published with these two, of which transformers makes `per_layer_config`.
+GLOBAL_HEADS = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
+_PER_LAYER_SETTINGS = {*GLOBAL_HEADS.values(), "num_hidden_layers", "layer_types"}
 
 
 def has_linear_layers(config_class: Any) -> bool:
@@ -26,11 +30,16 @@ def update_layer_lists(settings: dict[str, Any], changed: set[str], config_class
     if has_linear_layers(config_class):
         _update_interval(settings, changed)
         type_settings = {INTERVAL}
-    elif hasattr(config_class, "use_sliding_window"):
+    elif any(hasattr(config_class, name) for name in ("use_sliding_window", "max_window_layers")):
         type_settings = _WINDOW_SETTINGS
     else:
         type_settings = {"sliding_window_pattern"}
-    follows_from = {"layer_types": type_settings, "no_rope_layers": {"no_rope_layer_interval"}}
+    follows_from = {
+        "layer_types": type_settings,
+        "no_rope_layers": {"no_rope_layer_interval"},
+        "mlp_layer_types": {"first_k_dense_replace"},
+        "layer_rope_theta": set(),
+    }
     for name in follows_from.keys() - changed:
         if changed & follows_from[name]:
             settings.pop(name, None)
@@ -39,6 +48,54 @@ def update_layer_lists(settings: dict[str, Any], changed: set[str], config_class
             depth = settings.get("num_hidden_layers")
             if entries and isinstance(depth, int) and len(entries) >= depth:
                 settings[name] = entries[:depth]
+
+
+def check_per_layer_config(by_layer: Any, allowed: tuple[str, ...]) -> None:
+    if not by_layer:
+        return
+    layers = by_layer.values() if isinstance(by_layer, Mapping) else [None]
+    if not all(isinstance(each, Mapping) and each.keys() <= set(allowed) for each in layers):
+        differences = " and ".join(allowed) or "window, rope and experts"
+        raise unsupported("per_layer_config", by_layer, f"layers that differ only in {differences}")
+
+
+def update_global_heads(settings: dict[str, Any], overrides: Mapping[str, Any]) -> None:
+    """Prepares Gemma 4's stored settings for overrides that bear on its `per_layer_config`.
+
+    That is put back into the published form, from which transformers makes it anew.
+    """
+    if "per_layer_config" in overrides:
+        for name in overrides.keys() & GLOBAL_HEADS.values():
+            raise ValueError(f"{name} and per_layer_config both size the heads; give one of them")
+        return
+    if not overrides.keys() & _PER_LAYER_SETTINGS:
+        return
+    kinds = settings.get("layer_types") or []
+    full_layers = [number for number, kind in enumerate(kinds) if kind == "full_attention"]
+    depth = overrides.get("num_hidden_layers", len(kinds))
+    is_cut = isinstance(depth, int) and depth < len(kinds) and "layer_types" not in overrides
+    if is_cut and depth - 1 not in full_layers:
+        depths = ", ".join(str(number + 1) for number in full_layers[:3])
+        raise ValueError(
+            f"num_hidden_layers={depth} would end with sliding attention, and transformers gives "
+            f"Gemma 4's last layer full attention; use a depth such as {depths}"
+        )
+
+    if "per_layer_config" in settings:
+        stored = settings.pop("per_layer_config") or {}
+        by_layer = {int(number): each for number, each in stored.items() if each}
+        heads: Mapping[str, int] = next(iter(by_layer.values()), {})
+        if by_layer and by_layer != dict.fromkeys(full_layers, heads):
+            raise ValueError(
+                f"the overrides cannot be applied to per_layer_config={stored!r:.80}; give it too"
+            )
+        for name, global_name in GLOBAL_HEADS.items():
+            settings[global_name] = heads.get(name)
+        if settings["global_head_dim"] is None:
+            settings["global_head_dim"] = overrides.get("head_dim", settings.get("head_dim"))
+    kv_heads = overrides.get("num_global_key_value_heads")
+    if kv_heads and not (settings | dict(overrides)).get("attention_k_eq_v"):
+        raise ValueError(f"num_global_key_value_heads={kv_heads} needs attention_k_eq_v=True")
 
 
 def _update_interval(settings: dict[str, Any], changed: set[str]) -> None:

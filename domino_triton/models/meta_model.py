@@ -11,10 +11,13 @@ from .heads import model_class
 from .model import Model
 
 
-def meta_model(config: Any, tp: int, rank: int = 0, precision: str | None = None) -> Model:
-    """Builds the config's model as `rank` of `tp` ranks would, and so refuses what they would."""
+def meta_model(config: Any, tp: int, rank: int = 0, **options: Any) -> Model:
+    """Builds the config's model as `rank` of `tp` ranks would, and so refuses what they would.
+
+    `options` are those of `EngineOptions`.
+    """
     tp_group = Collectives(None)
     tp_group.size = tp
     tp_group.rank = rank
     ranks = Ranks(tp_group, Collectives(None), torch.device("meta"))
-    return model_class(config)(config, ranks, torch.float32, EngineOptions(precision=precision))
+    return model_class(config)(config, ranks, torch.float32, EngineOptions(**options))

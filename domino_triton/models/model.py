@@ -17,7 +17,7 @@ from ..nn.options import EngineOptions
 from ..sharding.device_errors import Messages
 from ..sharding.module import ShardedModule
 from ..sharding.ranks import Ranks
-from . import peft_methods, transformers_methods
+from . import balancing, peft_methods, transformers_methods
 from .adapters.adapter import Adapter
 from .decoder import Decoder
 from .families import family_of
@@ -145,6 +145,14 @@ class Model(ShardedModule):
         self.finish_pending()
         self.make_room()
         yield from transformers_methods.stream_weights(self.decoder)
+
+    def update_selection_bias(self, counts: Tensor, rate: float = 1e-3) -> None:
+        """Balances the experts as DeepSeek-V3 does. Every rank calls it, after a step's backward.
+
+        `counts` is the sum of that step's `expert_counts`. The bias of an expert that had fewer
+        tokens than the mean, over all dp replicas, rises by `rate`, and that of a busier one falls.
+        """
+        balancing.update_selection_bias(self.decoder, counts, rate)
 
     # As in transformers.
 

@@ -33,7 +33,10 @@ class Output(Mapping[str, Tensor]):
     labelled       With labels: [batch, sequence], whether the token predicts one.
     error          With labels: the batch's error code. Any but 0 makes those results NaN.
     usage          With experts: [layers with experts, 2, experts]; see nn/balance.py.
+    own_usage      This replica's term of it, where it is a sum over dp.
+    loss_usage     The usage that `aux_loss` is taken from, where that is another.
     router_logits  Those of each layer with experts, if they were asked for.
+    lists_aux_loss Whether `aux_loss` is among the keys, and with labels a part of `loss`.
     """
 
     def __init__(
@@ -47,9 +50,13 @@ class Output(Mapping[str, Tensor]):
         labelled: Tensor | None = None,
         error: Tensor | None = None,
         usage: Tensor | None = None,
+        own_usage: Tensor | None = None,
+        loss_usage: Tensor | None = None,
         router_logits: Sequence[Chunks] = (),
+        lists_aux_loss: bool = False,
     ) -> None:
         self.loss = loss
+        self.loss_without_aux = loss  # The model may add to `loss`.
         self.logits = logits
         self._rows = rows
         self._hidden = hidden
@@ -57,7 +64,10 @@ class Output(Mapping[str, Tensor]):
         self._labelled = labelled
         self._error = error
         self._usage = usage
+        self._own_usage = usage if own_usage is None else own_usage
+        self._loss_usage = usage if loss_usage is None else loss_usage
         self._router_logits = router_logits
+        self._lists_aux_loss = lists_aux_loss
 
     @cached_property
     def last_hidden_state(self) -> Tensor:
@@ -82,12 +92,17 @@ class Output(Mapping[str, Tensor]):
     def aux_loss(self) -> Tensor | None:
         """The experts' balancing loss over the real tokens: with labels, those of all dp ranks."""
         with _as_in_the_call():
-            return None if self._usage is None else balancing_loss(self._usage)
+            return None if self._loss_usage is None else balancing_loss(self._loss_usage)
 
     @property
     def expert_counts(self) -> Tensor | None:
         """How many of `aux_loss`'s tokens chose each expert, [layers with experts, experts]."""
         return None if self._usage is None else self._usage.detach()[:, 1]
+
+    def own_expert_counts(self) -> Tensor:
+        """Returns the `expert_counts` of this replica's tokens alone."""
+        assert self._own_usage is not None
+        return self._own_usage.detach()[:, 1]
 
     @cached_property
     def router_logits(self) -> tuple[Tensor, ...] | None:
@@ -116,7 +131,7 @@ class Output(Mapping[str, Tensor]):
         return [self._at_labels([chunk[:, column] for chunk in chunks]) for column in range(3)]
 
     def __iter__(self) -> Iterator[str]:
-        optional = ["loss", "aux_loss", "logits"] if self._router_logits else ["loss", "logits"]
+        optional = ["loss", "aux_loss", "logits"] if self._lists_aux_loss else ["loss", "logits"]
         yield from (name for name in optional if getattr(self, name) is not None)
         if self._router_logits:
             yield "router_logits"

@@ -3,6 +3,7 @@
 Each reading is a function of the config and a layer's number.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -49,6 +50,23 @@ def positive(name: str, power: float) -> Callable[[Any, int], float]:
         if not (isinstance(value, int | float) and value > 0):
             raise unsupported(name, value, "positive numbers")
         return value**power
+
+    return read
+
+
+def flag(name: str) -> Callable[[Any, int], bool]:
+    """Returns a reading of the field `name`, in which None means False."""
+    return lambda config, layer: bool(getattr(config, name))
+
+
+def of_layer(name: str) -> Callable[[Any, int], Any]:
+    """Returns a reading of the field `name`, which `per_layer_config` may change."""
+
+    def read(config: Any, layer: int) -> Any:
+        try:
+            return getattr(config.per_layer_config[config.layer_types[layer]], name)
+        except ValueError as error:  # transformers makes one rope for each type of layer.
+            raise ValueError(f"the config's per_layer_config is not valid: {error}") from None
 
     return read
 
@@ -110,7 +128,7 @@ def rope(config: Any, layer: int) -> dict[str, Any]:
     """Reads a layer's rope, in a family that rotates whole heads."""
     given = partial_rope(config, layer)
     fraction = given.get("partial_rotary_factor", 1.0)
-    if fraction != 1.0:
+    if fraction != 1.0 and given.get("rope_type") != "proportional":  # Its other angles are 0.
         raise unsupported("partial_rotary_factor", fraction, f"only 1.0 in {config.model_type}")
     return given
 
@@ -125,6 +143,57 @@ def exaone4_rope(config: Any, layer: int) -> dict[str, Any] | None:
     if config.sliding_window is None or has_window(config, layer):
         return rope(config, layer)
     return None
+
+
+def rope_with_window(config: Any, layer: int) -> dict[str, Any] | None:
+    return rope(config, layer) if has_window(config, layer) else None
+
+
+def granite_rope(config: Any, layer: int) -> dict[str, Any] | None:
+    if len(config.layer_rope_theta) < config.num_hidden_layers:
+        raise unsupported("layer_rope_theta", config.layer_rope_theta, "a base for each layer")
+    theta = config.layer_rope_theta[layer]
+    return rope(config, layer) | {"rope_theta": theta} if theta else None
+
+
+def latent_rope(config: Any, layer: int) -> dict[str, Any]:
+    if config.head_dim != config.qk_rope_head_dim:  # transformers sizes the rope by it.
+        raise unsupported("head_dim", config.head_dim, "only qk_rope_head_dim in latent attention")
+    return rope(config, layer)
+
+
+def latent_heads(config: Any, layer: int) -> int:
+    heads = config.num_attention_heads
+    if config.num_key_value_heads != heads:
+        supported = f"only num_attention_heads={heads} in latent attention"
+        raise unsupported("num_key_value_heads", config.num_key_value_heads, supported)
+    return heads
+
+
+def latent_scale(config: Any, layer: int) -> float | None:
+    """Reads the scale of the scores, which YaRN's `mscale_all_dim` raises. None is the usual."""
+    given = config.rope_parameters
+    mscale = given.get("mscale_all_dim")
+    if given.get("rope_type", "default") == "default" or not mscale:
+        return None
+    for name in "factor", "mscale_all_dim":
+        if not isinstance(given.get(name), int | float):
+            raise unsupported(name, given.get(name), "only numbers in a rope with mscale_all_dim")
+    magnitude = 1 + 0.1 * mscale * math.log(max(given["factor"], 1))
+    size = config.qk_nope_head_dim + config.qk_rope_head_dim
+    return magnitude**2 * max(size, 1) ** -0.5
+
+
+def minicpm_residual_scale(config: Any, layer: int) -> float:
+    return positive("scale_depth", 1)(config, layer) * config.num_hidden_layers**-0.5
+
+
+def minicpm_logit_scale(config: Any, layer: int) -> float:
+    return positive("dim_model_base", 1)(config, layer) / config.hidden_size
+
+
+def gemma4_k_eq_v(config: Any, layer: int) -> bool:
+    return config.attention_k_eq_v and not has_window(config, layer)
 
 
 def llama_4_scaling(config: Any, layer: int) -> tuple[float, int] | None:
@@ -167,3 +236,36 @@ def qwen_mlp(config: Any, layer: int) -> str:
         and layer not in config.mlp_only_layers
     )
     return "experts" if sparse else "mlp"
+
+
+def mlp_after_dense(config: Any, layer: int) -> str:
+    """Names a layer's second block, in a family whose first few layers have no experts."""
+    if config.first_k_dense_replace is None:
+        raise unsupported("first_k_dense_replace", None, "whole numbers")
+    return "experts" if layer >= config.first_k_dense_replace else "mlp"
+
+
+def listed_mlp(config: Any, layer: int) -> str:
+    """Names a layer's second block, in a family whose config lists them."""
+    blocks = {"dense": "mlp", "sparse": "experts"}
+    kinds = config.mlp_layer_types
+    if len(kinds) < config.num_hidden_layers or kinds[layer] not in blocks:
+        raise unsupported("mlp_layer_types", kinds, "dense or sparse for each layer")
+    return blocks[kinds[layer]]
+
+
+def shared_width(name: str) -> Callable[[Any, int], int]:
+    """Returns a reading of the width of all shared experts, whose number is the field `name`."""
+
+    def read(config: Any, layer: int) -> int:
+        count = getattr(config, name)
+        if not count or count < 1:  # transformers would expect matrices of no size in an export.
+            raise unsupported(name, count, "1 or more")
+        return count * config.moe_intermediate_size
+
+    return read
+
+
+def swiglu_clamp(config: Any, layer: int) -> tuple[float, float]:
+    alpha, limit = (positive(name, 1)(config, layer) for name in ("swiglu_alpha", "swiglu_limit"))
+    return alpha, limit

@@ -198,7 +198,8 @@ class SequenceClassifier(Model):
         rows = tokens.inputs.rows
         scores, hidden = results.outputs
         logits = self._pool(rows.put_back(scores), input_ids, batch)
-        usage = expert_usage(results.side_outputs) if results.side_outputs else None
+        own_usage = expert_usage(results.side_outputs) if results.side_outputs else None
+        usage = own_usage
         loss = None
         if labels is not None:
             count = results.label_count if num_items_in_batch is None else num_items_in_batch
@@ -206,7 +207,14 @@ class SequenceClassifier(Model):
             loss = decoder.sum_over_replicas(own, results.error)
             if usage is not None:
                 usage = decoder.sum_over_replicas(usage, results.error)
-        return Output(rows=rows, hidden=hidden, loss=loss, logits=logits, usage=usage)
+        return Output(
+            rows=rows,
+            hidden=hidden,
+            loss=loss,
+            logits=logits,
+            usage=usage,
+            own_usage=own_usage,
+        )
 
     def sequence_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Returns each sequence's loss, [batch] in fp32. It is 0 for one without a label."""

@@ -14,11 +14,12 @@ from ..data.readers.listing import is_on_hub
 from ..data.stop_tokens import has_new_stop, tokens_to_train
 from ..data.tokens.corpus import Corpus
 from ..models.adapters.lora_settings import LoraSettings
+from ..models.balancing import check_bias_update
 from ..models.configs import is_preset
 from ..models.meta_model import meta_model
 from .resuming import DataPosition, check_same_run, position_in, trained_tokens_in
 from .run_folder import RunFolder
-from .settings import Settings
+from .settings import Settings, flag_of
 from .sources import RunSources, require_language_model
 
 DEMO_STEPS = 100  # with no --data
@@ -40,6 +41,7 @@ class Layout:
     precision: str | None = None
     optimizer: str = "adamw"
     shard_weights: bool = False
+    whole_experts: bool = False
 
 
 @dataclass(frozen=True)
@@ -124,10 +126,16 @@ def lay_out(sources: RunSources) -> Layout:
     precision = None if settings.precision == "auto" else settings.precision
     # Building it refuses a model that cannot be split, or run in that precision.
     model = meta_model(sources.config, tp, precision=precision)
-    if settings.router_aux_loss_coef and not model.decoder.has_experts:
-        raise ValueError(
-            f"--router-aux-loss-coef needs a model with experts, and {settings.model} has none"
-        )
+    for name in "router_aux_loss_coef", "whole_experts":
+        if getattr(settings, name) and not model.decoder.has_experts:
+            raise ValueError(
+                f"{flag_of(name)} needs a model with experts, and {settings.model} has none"
+            )
+    if settings.whole_experts:  # There may be fewer of them than ranks.
+        meta_model(sources.config, tp, whole_experts=True)
+    if settings.selection_bias_rate:
+        rate = settings.selection_bias_rate
+        check_bias_update(model.decoder, rate, "--selection-bias-rate", bool(settings.adapter))
     if settings.adapter:
         LoraSettings.of(settings.adapter, "--lora")
 
@@ -156,6 +164,7 @@ def lay_out(sources: RunSources) -> Layout:
         precision=precision,
         optimizer=settings.optimizer,
         shard_weights=settings.shard_weights,
+        whole_experts=settings.whole_experts,
     )
 
 

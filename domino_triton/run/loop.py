@@ -303,7 +303,10 @@ class Loop:
         if model.decoder.has_experts:
             coef = self.worker.aux_loss_coef
             balancing = f"x {coef:g}" if coef else "off; see --router-aux-loss-coef"
-            say(f"experts  {job.config.num_experts_per_tok} a token, balancing loss {balancing}")
+            top_k = model.decoder.experts[0].top_k
+            say(f"experts  {top_k} a token, balancing loss {balancing}")
+        if job.settings.selection_bias_rate:
+            say(f"routers  the selection bias moves by {job.settings.selection_bias_rate:g} a step")
 
     def _describe_plan(self) -> None:
         program = self.worker.model.program

@@ -59,7 +59,8 @@ def check_overlap(
 def _measure(worker: Worker, step: Graphed | None, batches: Tensor, dropout: Tensor) -> Report:
     def gradients(batches: Tensor, dropout: Tensor) -> Tensor:
         worker.optimizer.zero_grad()
-        return worker.gradients(batches, dropout)
+        results, _ = worker.gradients(batches, dropout)
+        return results
 
     if step is None:
         return measure_overlap(gradients, batches[:1], dropout)

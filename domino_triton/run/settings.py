@@ -166,6 +166,12 @@ class Settings:
         "By default the config's if it has output_router_logits, or 0.",
         least=0,
     )
+    selection_bias_rate: float = _option(
+        0.0,
+        "Balance the experts by moving each router's selection bias this far a step; "
+        "DeepSeek-V3 used 0.001.",
+        least=0,
+    )
     seed: int = _option(
         0,
         "Sets fresh weights, the order of the data, and dropout.",
@@ -184,6 +190,10 @@ class Settings:
     )
     recompute: Literal["off", "regather", "sublayers"] = _option("off", "Trades time for memory.")
     shard_weights: bool = _option(False, "Shard the weights over dp too, which is ZeRO-3.")
+    whole_experts: bool = _option(
+        False,
+        "Give each tp rank some experts whole, in place of a slice of each. For narrow experts.",
+    )
     chunks: int | None = _option(
         None,
         "Pins the plan to this many chunks. By default it is tuned.",

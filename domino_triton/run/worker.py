@@ -10,12 +10,14 @@ from torch import Tensor
 from ..data.packing import Samples, pack
 from ..data.stop_tokens import token_learning_rate
 from ..models.adapters.adapter import all_linear_config
+from ..models.balancing import selection_biases
 from ..models.configs import is_preset
 from ..models.loading import from_config, from_pretrained, load_carried
 from ..models.model import Model
 from ..nn.balance import load_imbalance
 from ..planning.overlap import Overlap
 from ..sharding.ranks import Ranks
+from ..sharding.record import dimensions_of
 from ..training.muon import Muon
 from ..training.optimizer import ShardedOptimizer
 from .job import Job
@@ -64,10 +66,15 @@ class Worker:
             job.steps,
             self._lr_factor,
         )
+        decoder = self.model.decoder
+        in_transformers = decoder.has_experts and decoder.family.aux_loss
         self.aux_loss_coef = settings.router_aux_loss_coef
-        if self.aux_loss_coef is None and self.model.decoder.has_experts:
-            config = job.config
-            self.aux_loss_coef = config.router_aux_loss_coef if config.output_router_logits else 0.0
+        if self.aux_loss_coef is None and in_transformers and job.config.output_router_logits:
+            self.aux_loss_coef = job.config.router_aux_loss_coef
+        # transformers' balancing loss counts the choices without the bias, from the logits.
+        self.needs_router_logits = bool(
+            self.aux_loss_coef and in_transformers and selection_biases(decoder)
+        )
 
     def data_state(self) -> dict[str, int]:
         """Returns the position in the data and what it depends on, as a checkpoint stores them."""
@@ -102,7 +109,7 @@ class Worker:
         for group in self.optimizer.param_groups:
             if any(parameter in token_embeddings for parameter in group["params"]):
                 group.update(lr=self.peak_token_lr * factor, weight_decay=0.0)
-            elif any(parameter.ndim > 1 for parameter in group["params"]):
+            elif any(dimensions_of(parameter) > 1 for parameter in group["params"]):
                 group.update(lr=lr, weight_decay=self.job.settings.weight_decay)
             else:
                 group.update(lr=lr, weight_decay=0.0)
@@ -111,17 +118,23 @@ class Worker:
     def step(self, batches: Tensor, dropout: Tensor) -> Tensor:
         """Trains on a step's batches.
 
-        Returns the gradient norm, whether the step was skipped, and then what `gradients` does.
+        Returns the gradient norm, whether the step was skipped, and then `gradients`' results.
         """
-        results = self.gradients(batches, dropout)
+        results, expert_counts = self.gradients(batches, dropout)
         self.optimizer.step()
+        rate = self.job.settings.selection_bias_rate
+        if rate and expert_counts is not None:
+            # Counts that are all equal leave the biases alone, as a skipped step does the weights.
+            counts = expert_counts.masked_fill(self.optimizer.skipped.bool(), 0)
+            self.model.update_selection_bias(counts, rate)
         of_optimizer = torch.stack([self.optimizer.grad_norm, self.optimizer.skipped.float()])
         return torch.cat([of_optimizer, results])
 
-    def gradients(self, batches: Tensor, dropout: Tensor) -> Tensor:
+    def gradients(self, batches: Tensor, dropout: Tensor) -> tuple[Tensor, Tensor | None]:
         """Runs forward and backward over the micro-batches.
 
-        Returns the step's mean loss, and with experts the journal's `EXPERT_METRICS` after it.
+        Returns the results and the step's `expert_counts`. The results are the step's mean loss,
+        and with experts the journal's `EXPERT_METRICS` after it.
         """
         label_count = self.ranks.dp.all_reduce((batches[:, 2] != -100).sum())
         masks, token_shares = self._padding_masks(batches[:, 1])
@@ -136,12 +149,12 @@ class Worker:
                 position_ids=positions,
                 labels=labels,
                 num_items_in_batch=label_count,
-                output_router_logits=False,
+                output_router_logits=self.needs_router_logits,
                 keep_logits=self.job.settings.recompute != "sublayers",
                 dropout_key=key,
                 first_row=first_token + number * ids.numel(),
             )
-            loss = out.loss
+            loss = out.loss_without_aux
             if token_shares is not None:
                 aux_loss = out.aux_loss * token_shares[number]
                 if self.aux_loss_coef:
@@ -156,10 +169,12 @@ class Worker:
             losses.append(loss.detach())
 
         results = [torch.stack(losses).sum()]
+        counts = None
         if token_shares is not None:
+            counts = torch.stack(expert_counts).sum(0)
             results.append(torch.stack(aux_losses).sum())
-            results.extend(load_imbalance(torch.stack(expert_counts).sum(0)))
-        return torch.stack(results)
+            results.extend(load_imbalance(counts))
+        return torch.stack(results), counts
 
     @torch.no_grad()
     def evaluate(self, interrupted: Callable[[], int]) -> float | None:
@@ -239,6 +254,7 @@ def _build_model(job: Job, ranks: Ranks) -> Model:
         "recompute": settings.recompute,
         "precision": job.layout.precision,
         "shard_weights": job.layout.shard_weights,
+        "whole_experts": job.layout.whole_experts,
         "graphs": False,  # The loop captures whole steps.
         "overlap": overlap,
     }
@@ -279,8 +295,8 @@ def _parameter_groups(model: Model) -> list[dict[str, Any]]:
     token_embeddings = _token_embeddings(model)
     others = [p for p in model.parameters() if p.requires_grad and p not in token_embeddings]
     groups: list[dict[str, Any]] = [
-        {"params": [p for p in others if p.ndim > 1]},
-        {"params": [p for p in others if p.ndim <= 1]},
+        {"params": [p for p in others if dimensions_of(p) > 1]},
+        {"params": [p for p in others if dimensions_of(p) <= 1]},
     ]
     if token_embeddings:
         groups.append({"params": list(token_embeddings)})

@@ -305,6 +305,17 @@ def test_overrides_reach_the_layers():
         ("qwen3.5-9b", 8.95),
         ("qwen3.5-27b", 26.9),
         ("qwen3.5-35b-a3b", 34.66),
+        ("gpt-oss-20b", 20.91),
+        ("gpt-oss-120b", 116.83),
+        ("minimax-m2", 228.69),
+        ("moonlight-16b-a3b", 15.96),
+        ("kimi-k2", 1026.41),
+        # And so are these.
+        ("gemma4-31b", 30.7),
+        ("gemma4-26b-a4b", 25.23),
+        ("glm4.5-air", 106.85),
+        ("glm4.7-flash", 29.94),
+        ("deepseek-v3", 671.03),
     ],
 )
 def test_presets_have_their_published_sizes(preset, billions):

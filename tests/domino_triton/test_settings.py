@@ -52,6 +52,15 @@ VALUES = {
     "n_inner": (50,),
     "linear_conv_kernel_dim": (3,),
     "use_bidirectional_attention": (True,),
+    "mlp_layer_types": (["sparse", "dense"],),
+    "layer_rope_theta": ([20.0, 70.0],),
+    "q_lora_rank": (None, 14),
+    "topk_method": ("group_limited_greedy",),
+    "hidden_size_per_layer_input": (4,),
+    **dict.fromkeys(("n_group", "topk_group"), (2,)),
+    "num_mtp_layers": (1, 0),
+    "mtp_layer_types": (["full_attention"],),
+    "mtp_mlp_layer_types": (["dense"],),
 }
 # A config may have these though its class does not declare them, and transformers may then fail.
 UNDECLARED = {"head_dim": 16, "partial_rotary_factor": 0.5, "sliding_window": 3, "is_causal": False}
@@ -69,14 +78,16 @@ NOT_OF_THE_MODEL = {
 # None of them should matter, so they change together.
 IDLE = re.compile(
     "use_cache|[be]os_token_id|chunk_size_feed_forward|is_encoder_decoder|pretraining_tp|summary_"
+    "|mtp_|num_mtp_"
 )
 REFUSED = {"output_hidden_states", "is_causal", "partial_rotary_factor"}
 RANDOM = re.compile("dropout|pdrop|noise")
+LISTS = {"layer_types", "mlp_layer_types", "layer_rope_theta"}
 SIZES = "hidden_size", "num_attention_heads", "head_dim"
 
 
 def other_value(config, name):
-    value = getattr(config, name)
+    value = getattr(config.per_layer_config[0], name)
     if name == "rope_parameters" and "full_attention" in value:
         return {
             "full_attention": {"rope_type": "linear", "rope_theta": 20.0, "factor": 2.0},
@@ -88,6 +99,8 @@ def other_value(config, name):
         return YARN | {"original_max_position_embeddings": 3, "llama_4_scaling_beta": 0.7}
     if name == "layer_types" and "linear_attention" in value:
         return value[::-1]
+    if name == "use_bidirectional_attention" and config.model_type.startswith("gemma4"):
+        return "all" if value else "vision"
     if name in VALUES:
         return next(each for each in VALUES[name] if each != value)
     assert isinstance(value, int | float), f"{name} needs an entry in VALUES"
@@ -98,8 +111,8 @@ def with_what_it_needs(family, name, value):
     """For transformers to take the change."""
     tiny = FAMILIES[family]
     more = {}
-    if name == "num_hidden_layers" and "layer_types" in tiny:
-        more = {"layer_types": tiny["layer_types"] * 2}
+    if name == "num_hidden_layers":
+        more = {each: tiny[each] * 2 for each in tiny.keys() & LISTS}
     if name == "layer_types" and family.startswith("qwen") and family not in HYBRID_FAMILIES:
         more = {"use_sliding_window": True, "sliding_window": 4}
     if name in ("rope_parameters", "partial_rotary_factor", *SIZES) and "rope_scaling" in tiny:
@@ -110,6 +123,8 @@ def with_what_it_needs(family, name, value):
         more["partial_rotary_factor"] = 0.5
     if name == "rope_parameters" and family == "mixtral":
         more = {"head_dim": 8}
+    if name == "num_attention_heads" and "kv_lora_rank" in tiny:
+        more["num_key_value_heads"] = value
     if name == "add_cross_attention" and family == "gpt_bigcode":
         more = {"multi_query": False}
     return more | {name: value}
@@ -146,9 +161,10 @@ def check(family, name, change, declared, link):
     try:
         model = ours_like(reference, link)
     except ValueError as error:
-        assert name in str(error) and name in REFUSED | families.FAMILIES[family].required.keys(), (
-            error
-        )
+        refused = REFUSED | families.FAMILIES[family].required.keys()
+        if "kv_lora_rank" in FAMILIES[family]:
+            refused |= {"head_dim", "num_key_value_heads"}
+        assert name in str(error) and name in refused, error
         return
     assert_parity(model.eval(), reference, batch)
     if RANDOM.search(name):
@@ -157,6 +173,9 @@ def check(family, name, change, declared, link):
         with config_folder(reference.stored_settings) as folder:
             ours = dt.full_state_dict(dt.from_config(folder, link))
         for key, tensor in type(reference)(reference.config).state_dict().items():
+            if key.endswith(("sinks", "router.bias")):  # Ours start at 0, and theirs near it.
+                assert not ours[key].any() and tensor.abs().max() < 0.2
+                continue
             spread = 0.2 + 2 * tensor.numel() ** -0.5
             assert_close(
                 ours[key].square().mean().sqrt(), tensor.square().mean().sqrt(), spread, key

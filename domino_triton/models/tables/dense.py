@@ -12,6 +12,7 @@ BIAS = {"bias": Setting("attention_bias")}
 WINDOW = {"window": Setting("sliding_window")}
 WINDOW_BY_LAYER = {"window": readings.window_by_layer}
 PARTIAL_ROPE = {"rope": readings.partial_rope}
+SINKS = {"attention": "self_attn"}  # They lie in the module itself.
 _LAYER_NORM = {"norm": "layer", "eps": Setting("layer_norm_eps")}
 _GATE_UP = dict.fromkeys(("mlp.gate", "mlp.up"), "mlp.gate_up_proj")
 POST_NORMS = {
@@ -137,6 +138,11 @@ GRANITE = LLAMA.but(
     attention={"scale": Setting("attention_multiplier")},
     head={"scale": positive("logits_scaling", -1)},
 )
+GRANITE_SWA = GRANITE.but(
+    "GraniteSWAForCausalLM",
+    names=SINKS,
+    attention={**WINDOW_BY_LAYER, "sinks": True, "rope": readings.granite_rope},
+)
 OLMO2 = PLAIN.but(
     "Olmo2ForCausalLM",
     names=POST_NORMS,
@@ -185,6 +191,7 @@ FAMILIES = {
         transposed=False,
     ),
     "granite": GRANITE,
+    "granite_swa": GRANITE_SWA,
     "helium": LLAMA.but("HeliumForCausalLM", attention={"out_bias": False, "interleaved": True}),
     "hyperclovax": GRANITE.but(
         "HyperCLOVAXForCausalLM",

@@ -6,7 +6,7 @@ from ...nn.experts import Experts
 from .. import readings
 from ..family import Block, Setting
 from ..readings import activation
-from .dense import BIAS, GRANITE, OLMO2, PLAIN, WINDOW, WINDOW_BY_LAYER
+from .dense import BIAS, GRANITE, GRANITE_SWA, OLMO2, PLAIN, SINKS, WINDOW, WINDOW_BY_LAYER
 
 
 def _experts_in(module: str, router: str = "gate") -> dict[str, str]:
@@ -20,7 +20,11 @@ def _experts_in(module: str, router: str = "gate") -> dict[str, str]:
     }
 
 
-_SPARSE: dict[str, Any] = {
+def mlp_in(ours: str, theirs: str) -> dict[str, str]:
+    return {f"{ours}.{name}": f"{theirs}.{name}_proj" for name in ("gate", "up", "down")}
+
+
+SPARSE: dict[str, Any] = {
     "names": _experts_in("mlp"),
     "sublayers": lambda config, layer: ["attention", "experts"],
     "experts": Block(
@@ -37,7 +41,7 @@ _SPARSE: dict[str, Any] = {
     "per_expert": ("gate_proj", "up_proj", "down_proj"),
 }
 _ALWAYS_NORMALISED = {"experts": Setting("num_local_experts"), "norm_topk_prob": True}
-_MOE = PLAIN.but("", **_SPARSE)
+_MOE = PLAIN.but("", **SPARSE)
 QWEN_MOE = _MOE.but(
     "",
     sublayers=lambda config, layer: ["attention", readings.qwen_mlp(config, layer)],
@@ -45,27 +49,61 @@ QWEN_MOE = _MOE.but(
 )
 SHARED_EXPERT: dict[str, Any] = {
     "names": {
-        **{
-            f"mlp.shared.{name}": f"mlp.shared_expert.{name}_proj"
-            for name in ("gate", "up", "down")
-        },
+        **mlp_in("mlp.shared", "mlp.shared_expert"),
         "mlp.shared_gate": "mlp.shared_expert_gate",
     },
     "experts": {"shared_width": Setting("shared_expert_intermediate_size"), "shared_gate": True},
 }
+_GRANITE_EXPERTS: dict[str, Any] = {
+    "names": _experts_in("block_sparse_moe", "router"),
+    "experts": _ALWAYS_NORMALISED,
+    "per_expert": (),
+}
+_GRANITE_SHARED: dict[str, Any] = {
+    "names": {
+        **dict.fromkeys(("mlp.shared.gate", "mlp.shared.up"), "shared_mlp.input_linear"),
+        "mlp.shared.down": "shared_mlp.output_linear",
+    },
+    "experts": {"shared_width": lambda config, layer: config.shared_intermediate_size or None},
+}
+_GRANITE_FILES = {
+    "moe.experts.gate_up_proj": "moe.input_linear.weight",
+    "moe.experts.down_proj": "moe.output_linear.weight",
+    "router.weight": "router.layer.weight",
+}
 
 FAMILIES = {
-    "flex_olmo": OLMO2.but("FlexOlmoForCausalLM", **_SPARSE),
-    "granitemoe": GRANITE.but("", **_SPARSE).but(
-        "GraniteMoeForCausalLM",
-        names=_experts_in("block_sparse_moe", "router"),
-        experts=_ALWAYS_NORMALISED,
-        stored_as={
-            "experts.gate_up_proj": "input_linear.weight",
-            "experts.down_proj": "output_linear.weight",
-            "router.weight": "router.layer.weight",
+    "flex_olmo": OLMO2.but("FlexOlmoForCausalLM", **SPARSE),
+    "gpt_oss": _MOE.but(
+        "GptOssForCausalLM",
+        names={**SINKS, **_experts_in("mlp", "router")},
+        attention={**BIAS, **WINDOW_BY_LAYER, "sinks": True},
+        experts={
+            **_ALWAYS_NORMALISED,
+            "activation": "silu",  # transformers does not read `hidden_act`.
+            "swiglu_clamp": readings.swiglu_clamp,
+            "interleaved": True,
+            "bias": True,
+            "router_bias": True,
         },
+        transposed_experts=True,
         per_expert=(),
+    ),
+    "granitemoe": GRANITE.but("", **SPARSE).but(
+        "GraniteMoeForCausalLM",
+        **_GRANITE_EXPERTS,
+        stored_as=_GRANITE_FILES,
+    ),
+    "granitemoe_swa": GRANITE_SWA.but("", **SPARSE)
+    .but("", **_GRANITE_EXPERTS)
+    .but("GraniteMoeSWAForCausalLM", **_GRANITE_SHARED),
+    "granitemoeshared": GRANITE.but("", **SPARSE)
+    .but("", **_GRANITE_EXPERTS)
+    .but("GraniteMoeSharedForCausalLM", **_GRANITE_SHARED, stored_as=_GRANITE_FILES),
+    "mellum": QWEN_MOE.but(
+        "MellumForCausalLM",
+        sublayers=lambda config, layer: ["attention", readings.listed_mlp(config, layer)],
+        attention={**BIAS, **WINDOW_BY_LAYER, "qk_norm": True},
     ),
     "mixtral": _MOE.but(
         "MixtralForCausalLM",
