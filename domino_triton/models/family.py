@@ -1,8 +1,10 @@
 """What a family's table holds, and how it becomes sublayers. The tables are in tables/."""
 
+import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, Self
 
 from ..planning.sublayer import Sublayer
@@ -41,9 +43,18 @@ class Block:
             for name, option in options.items()
         }
         try:
+            for name in _needed_arguments(self.kind):
+                if name in values and values[name] is None:
+                    raise ValueError(f"the config has {name}=None, and this model needs a value")
             return self.kind(config.hidden_size, **values)
         except ValueError as error:
             raise ValueError(_in_the_configs_words(str(error), options)) from None
+
+
+@cache
+def _needed_arguments(kind: Callable[..., Sublayer]) -> list[str]:
+    parameters = inspect.signature(kind).parameters
+    return [name for name, each in parameters.items() if each.default is each.empty]
 
 
 def _in_the_configs_words(message: str, options: Options) -> str:

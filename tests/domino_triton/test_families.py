@@ -199,7 +199,7 @@ def test_in_bf16_a_router_chooses_as_transformers_does_with_its_fp32_weight(tmp_
     alone = dt.nn.Experts(**ours.options | {"norm": None})
     stack = dt.nn.Stack([alone], mesh(), dtype=torch.bfloat16)
     alone.load_state_dict(ours.state_dict(), strict=False)
-    x = torch.randn(1, 300, 32).bfloat16()
+    x = 4 * torch.randn(1, 300, 32).bfloat16()
     added = stack(x).float() - x.float()
     want = theirs.model.layers[1].mlp(x).float()
     assert ((added - want).norm(dim=-1) / want.norm(dim=-1)).max() < 0.05

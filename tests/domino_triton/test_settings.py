@@ -101,6 +101,8 @@ def other_value(config, name):
         return value[::-1]
     if name == "use_bidirectional_attention" and config.model_type.startswith("gemma4"):
         return "all" if value else "vision"
+    if name == "q_lora_rank" and config.model_type == "axk1":  # It always has one.
+        return 2 * value
     if name in VALUES:
         return next(each for each in VALUES[name] if each != value)
     assert isinstance(value, int | float), f"{name} needs an entry in VALUES"
@@ -125,6 +127,8 @@ def with_what_it_needs(family, name, value):
         more = {"head_dim": 8}
     if name == "num_attention_heads" and "kv_lora_rank" in tiny:
         more["num_key_value_heads"] = value
+    if name == "num_kv_shared_layers":
+        more = {"layer_types": ["full_attention"] * 2}
     if name == "add_cross_attention" and family == "gpt_bigcode":
         more = {"multi_query": False}
     return more | {name: value}

@@ -42,6 +42,7 @@ FAMILIES = {
         "AXK1ForCausalLM",
         **LISTED_MLPS,
         names={"mlp.post_norm": "mlp.post_mlp_layernorm"},
+        attention={"q_rank": positive("q_lora_rank", 1)},
         experts={"post_norm": "rms"},
         stored_as={"mlp.post_mlp_layernorm": "post_mlp_layernorm"},
     ),
