@@ -12,10 +12,10 @@ from transformers import set_seed
 
 from ..models.adapters.adapter import Adapter
 from ..models.adapters.lora_settings import LoraSettings
-from ..models.balancing import selection_biases
 from ..models.model import Model
 from ..models.multimodal import is_text_model
 from ..nn.attention import Attention
+from ..nn.experts import Experts
 from ..nn.latent_attention import LatentAttention
 from ..sharding.sharded_tensor import tp_shard
 from .arguments import autocast_dtype, recomputation_held
@@ -268,8 +268,7 @@ class Reference(Wrapped):
         module.finish_pending()
         copied = module.parameters() if copy and not self.base else ()
         self.copies = {each: each.detach().clone() for each in copied if each.requires_grad}
-        biases = selection_biases(module.decoder) if self.copies else ()
-        self.biases = {bias: bias.clone() for bias in biases}
+        self.biases = self._copy_biases() if self.copies else {}
 
     def __call__(self, *positional: Any, **inputs: Any) -> Any:
         training = self.module.training
@@ -281,23 +280,35 @@ class Reference(Wrapped):
         finally:
             self.module.train(training)
 
+    def _copy_biases(self) -> dict[Experts, Tensor]:
+        """Returns them by sublayer, since a move to a device replaces a buffer."""
+        return {
+            experts: experts.selection_bias.clone()
+            for experts in self.module.decoder.experts
+            if experts.selection_bias is not None
+        }
+
     @contextmanager
     def _copies_swapped_in(self) -> Iterator[None]:
         self.module.finish_pending()
         live = {parameter: parameter.data for parameter in self.copies}
-        live_biases = {bias: bias.clone() for bias in self.biases}
+        live_biases = self._copy_biases() if self.biases else {}
         try:
             for parameter, copy in self.copies.items():
                 parameter.data = copy
-            # Through `data`, since a backward pass that is still to come would refuse a change.
-            for bias, copy in self.biases.items():
-                bias.data.copy_(copy)
+            _put_biases(self.biases)
             yield
         finally:
-            for bias, values in live_biases.items():
-                bias.data.copy_(values)
+            _put_biases(live_biases)
             for parameter, values in live.items():
                 parameter.data = values
+
+
+def _put_biases(biases: dict[Experts, Tensor]) -> None:
+    """Writes through `data`, since a backward pass that is still to come would refuse a change."""
+    for experts, values in biases.items():
+        assert experts.selection_bias is not None
+        experts.selection_bias.data.copy_(values)
 
 
 def _changes_nothing(model: Model, adapter: Adapter) -> bool:

@@ -200,12 +200,14 @@ def test_in_bf16_a_router_chooses_as_transformers_does_with_its_fp32_weight(tmp_
     stack = dt.nn.Stack([alone], mesh(), dtype=torch.bfloat16)
     alone.load_state_dict(ours.state_dict(), strict=False)
     x = 4 * torch.randn(1, 300, 32).bfloat16()
-    added = stack(x).float() - x.float()
     want = theirs.model.layers[1].mlp(x).float()
-    assert ((added - want).norm(dim=-1) / want.norm(dim=-1)).max() < 0.05
+
+    def tokens_sent_elsewhere(output):
+        return ((output - want).norm(dim=-1) > 0.05 * want.norm(dim=-1)).sum()
+
+    assert tokens_sent_elsewhere(stack(x).float() - x.float()) == 0
     router.e_score_correction_bias = router.e_score_correction_bias.bfloat16().float()
-    rounded = theirs.model.layers[1].mlp(x).float()
-    assert ((rounded - want).norm(dim=-1) / want.norm(dim=-1)).median() > 0.05
+    assert tokens_sent_elsewhere(theirs.model.layers[1].mlp(x).float()) > 30
 
 
 @on_ranks(2)

@@ -139,6 +139,7 @@ def first_rank_of(tp, dp=1):
 
 
 LARGEST = {"shard_weights": True, "recompute": "sublayers", "micro_batch": 1, "batch": 8}
+ONE_SEQUENCE = {"micro_batch": 1, "batch": 1}
 
 
 @pytest.mark.softcard
@@ -155,6 +156,10 @@ LARGEST = {"shard_weights": True, "recompute": "sublayers", "micro_batch": 1, "b
         ("qwen3-235b-a22b", 8, 8, LARGEST),
         ("llama3-8b", 8, 1, {"precision": "fp8"}),
         ("llama3.2-1b", 1, 1, {"precision": "fp8", "recompute": "sublayers"}),
+        # At full width, with a layer or two of each kind.
+        ("gpt-oss-20b", 4, 1, ONE_SEQUENCE | {"layers": 2}),
+        ("gemma4-26b-a4b", 4, 1, ONE_SEQUENCE | {"layers": 2}),
+        ("deepseek-v3", 8, 1, ONE_SEQUENCE | {"layers": 4}),
     ],
 )
 @on_ranks(1)
@@ -169,9 +174,10 @@ def test_a_dry_run_is_within_3_percent_of_the_peak(model, tp, dp, flags):
         "steps": 2,
         "tp": 1,
     } | flags
+    depth = {"num_hidden_layers": given.pop("layers")} if "layers" in given else {}
     settings = combine(given, None)
     job = prepare(settings)
-    config = load_config(model)
+    config = load_config(model, **depth)
     micro = flags.get("micro_batch", 4)
     layout = replace(
         job.layout, tp=tp, dp=dp, micro_batch=micro, micro_batches=given["batch"] // dp // micro
