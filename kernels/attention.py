@@ -217,7 +217,9 @@ def _attention_bwd_dq_kernel(
         seeds = row_seeds(dropout, rows, first_head + head)
 
     dq = zero_tiles(BM, D, TAIL)
-    for n in range(tl.load(start + m), rows_end, BN):
+    first_key = tl.load(start + m)
+    tl.assume(first_key < rows_end)
+    for n in range(first_key, rows_end, BN):
         columns = n + tl.arange(0, BN)
         k = load_head(keys, n, key_head, BN, D, TMA, key_tail, 0, TAIL)
         s = _soft_cap(dot_rows(q, k, D, STEP), tanh_scale)
