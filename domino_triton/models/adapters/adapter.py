@@ -326,6 +326,9 @@ def _refuse_experts(decoder: Decoder, settings: LoraSettings) -> None:
     names = [*STACKED, "gate_proj", "up_proj", *decoder.family.per_expert]
     in_layers = {sublayer for layer in decoder.layers for sublayer in layer.values()}
     excluded = in_layers - {sublayer for sublayer, _ in _adaptable(decoder)}
+    if settings.all_linear and not decoder.family.per_expert:
+        # peft sees no linear layer in a router and stacks that were never published apart.
+        excluded = {each for each in excluded if not _is_only_routed(each)}
     for use in _uses(decoder):
         if use.sublayer not in excluded or use.parameter.ndim < 2:
             continue
@@ -342,6 +345,11 @@ def _refuse_experts(decoder: Decoder, settings: LoraSettings) -> None:
                 "but in a model with experts LoRA goes only on attention; "
                 f"use target_modules={_adaptable_names(decoder)}"
             )
+
+
+def _is_only_routed(sublayer: Sublayer) -> bool:
+    """Whether it is experts with no MLP beside them."""
+    return type(sublayer) is Experts and "shared" not in sublayer.widths
 
 
 def _refuse_other_modules(decoder: Decoder, settings: LoraSettings) -> None:
