@@ -1,7 +1,7 @@
 """A whole step of Qwen3.5 on one GPU, beside transformers with fla and Liger."""
 
 from collections import Counter
-from contextlib import nullcontext
+from functools import partial
 from types import MethodType
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -10,9 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.harness import ROUNDS, Bench, Call, failure, summary
-from bench.layers import profile
-from bench.training import Ours, peer_step, tokens_for, transformers_step
+from bench.harness import Bench, Call
+from bench.training import Ours, one_at_a_time, peer_step, tokens_for, transformers_step
 from bench.workloads import Shape
 
 IGNORED = -100
@@ -124,52 +123,23 @@ def _peer(bench: Bench, shape: Shape, form: PeerForm) -> Call:
     return peer_step(bench, model, batch, form.compiled)
 
 
-def _times(bench: Bench, step: Call) -> list[float]:
-    return [bench.sustained_ms(step, window_ms=500) for _ in range(ROUNDS)]
-
-
-def _peer_times(bench: Bench, shape: Shape, form: PeerForm) -> list[float]:
-    if not bench.gpu:
-        return _times(bench, transformers_step(bench, shape, compiled=False))
-    with patch(CONVOLUTION, _fla_convolution) if form.fla_convolution else nullcontext():
-        return _times(bench, _peer(bench, shape, form))
-
-
-def _our_times(bench: Bench, shape: Shape) -> tuple[list[float], dict[str, Any]]:
-    """Times a new model of ours, and profiles it."""
-    ours = Ours(bench, shape, bench.alone)
-    step = bench.captured(ours, shared=False)
-    times = _times(bench, step)
-    details = {"skipped_steps": int(ours.optimizer.notice.count)}
-    if bench.gpu:
-        details["profile"] = profile(step)
-    step.release()
-    return times, details
+def _patched_peer(bench: Bench, shape: Shape, form: PeerForm) -> Call:
+    """Returns the peer's step, which has any patch in place while it is built and while it runs."""
+    if not form.fla_convolution:
+        return _peer(bench, shape, form)
+    patched = patch(CONVOLUTION, _fla_convolution)
+    return patched(patched(_peer)(bench, shape, form))
 
 
 def hybrid_step(bench: Bench, shape: Shape) -> tuple[dict[str, Any], float | None]:
     """Returns the details, and on a GPU our speed over that of the peer's fastest form.
 
-    No two arms fit 80 GB together. So ours is timed before the peers and again after them, which
-    shows any drift in its spread. The compiled form may fail, and the results then say why.
+    The compiled form may fail, and the results then say why.
     """
-    forms = FORMS if bench.gpu else {"transformers alone": PeerForm()}
-    before, _ = _our_times(bench, shape)
-    arms: dict[str, dict[str, Any]] = {}
-    for name, form in forms.items():
-        bench.forget_arms()
-        try:
-            arms[name] = summary(_peer_times(bench, shape, form))
-        except Exception as error:
-            if not form.compiled:
-                raise
-            arms[name] = failure(error)
-        print(name, arms[name], flush=True)
-    torch.compiler.reset()  # Its caches may hold the compiled model.
-    bench.forget_arms()
-    after, details = _our_times(bench, shape)
-
-    fastest = min(arm["ms"] for arm in arms.values() if "ms" in arm)
-    arms["ours"] = summary(before + after)
-    details |= {"link": "none needed", "arms": arms}
-    return details, fastest / arms["ours"]["ms"] if bench.gpu else None
+    peers = {name: partial(_patched_peer, bench, shape, form) for name, form in FORMS.items()}
+    if not bench.gpu:
+        peers = {"transformers alone": partial(transformers_step, bench, shape, compiled=False)}
+    optional = [name for name, form in FORMS.items() if form.compiled]
+    ours = partial(Ours, bench, shape, bench.alone)
+    details, speed = one_at_a_time(bench, ours, peers, optional)
+    return details, speed if bench.gpu else None

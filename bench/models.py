@@ -15,12 +15,11 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-import torch
-
 from bench.harness import Bench, Call
 from bench.layers import beside_optimum, profile
 from bench.parts import Part, run_parts
 from bench.training import Ours, attention_kinds, beside, transformers_step
+from bench.transformers_layers import LayersForm, transformers_layers
 from bench.workloads import Layers, Shape
 
 GEMMA = Shape("gemma3-1b", 26, 2, 2048)
@@ -52,37 +51,6 @@ def gemma3(bench: Bench, shape: Shape) -> Results:
     return _profiled(bench, bench.captured(Ours(bench, shape, bench.alone)), peers, needed=1)
 
 
-def _transformers_layers(
-    bench: Bench,
-    shape: Shape,
-    ours: Layers,
-    experts: str,
-    compiled: bool,
-) -> Call:
-    """Returns a step that does the same work as `Layers`, on the same input."""
-    from transformers import AutoModel
-
-    options = {
-        "attn_implementation": "sdpa",
-        "experts_implementation": experts,
-        "dtype": bench.dtype,
-    }
-    with bench.device:
-        model = AutoModel.from_config(shape.config, **options).train()
-    model.norm = torch.nn.Identity()
-    model.config.output_router_logits = False
-    weights = list(model.layers.parameters())
-    forward = torch.compile(model, dynamic=False, disable=not compiled)
-
-    def step() -> None:
-        x = ours.x.detach().requires_grad_()
-        y = forward(inputs_embeds=x, use_cache=False).last_hidden_state
-        torch.autograd.grad(y, [x, *weights], ours.dy)
-
-    step()
-    return step
-
-
 def moe(bench: Bench, shape: Shape) -> Results:
     """Times forward and backward of the layers.
 
@@ -95,7 +63,9 @@ def moe(bench: Bench, shape: Shape) -> Results:
     peers = {}
     for experts, compiled in forms:
         name = f"{experts}, compiled" if compiled else experts
-        peers[name] = partial(_transformers_layers, bench, shape, ours, experts, compiled)
+        peers[name] = partial(
+            transformers_layers, bench, shape, LayersForm("sdpa", experts, compiled)
+        )
     return _profiled(bench, bench.captured(ours), peers, needed=2)
 
 

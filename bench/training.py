@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import domino_triton as dt
-from bench.harness import Bench, Call, failure, summary
+from bench.harness import ROUNDS, Bench, Call, failure, summary
 from bench.layers import profile
 from bench.workloads import Shape, reference_plans
 from domino_triton.cli.trial import made_up_tokens
@@ -196,6 +196,50 @@ def beside(
             arms[name] = failure(error)
     speed = min(arm["ms"] / arm["ours_ms"] for arm in arms.values() if "ms" in arm)
     return {"link": "none needed", "arms": arms}, speed
+
+
+def one_at_a_time(
+    bench: Bench,
+    ours: Callable[[], Call],
+    peers: Mapping[str, Callable[[], Call]],
+    optional: Container[str] = (),
+) -> tuple[dict[str, Any], float]:
+    """As `beside`, where no two arms fit the card together. `ours` builds our arm.
+
+    That is timed before the peers and again after them, which shows any drift in its spread.
+    """
+
+    def times_of(step: Call) -> list[float]:
+        return [bench.sustained_ms(step, window_ms=500) for _ in range(ROUNDS)]
+
+    def our_times() -> list[float]:
+        arm = ours()
+        step = bench.captured(arm, shared=False)
+        times = times_of(step)
+        if isinstance(arm, Ours):
+            details["skipped_steps"] = int(arm.optimizer.notice.count)
+        if bench.gpu:
+            details["profile"] = profile(step)
+        step.release()
+        return times
+
+    arms: dict[str, dict[str, Any]] = {}
+    details: dict[str, Any] = {"link": "none needed", "arms": arms}
+    before = our_times()
+    for name, build in peers.items():
+        bench.forget_arms()
+        try:
+            arms[name] = summary(times_of(build()))
+        except Exception as error:
+            if name not in optional:
+                raise
+            arms[name] = failure(error)
+        print(name, arms[name], flush=True)
+        torch.compiler.reset()  # Its caches may hold a compiled model.
+    bench.forget_arms()
+    fastest = min(arm["ms"] for arm in arms.values() if "ms" in arm)
+    arms["ours"] = summary(before + our_times())
+    return details, fastest / arms["ours"]["ms"]
 
 
 def one_gpu(

@@ -1,5 +1,6 @@
 """The shapes that are measured, as stacks of our layers."""
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,6 +27,7 @@ VARIANTS = {
         },
     ),
 }
+TWO_KINDS_OF_LAYER = ("qwen3.5", "gpt-oss", "gemma4")
 
 
 @dataclass(frozen=True)
@@ -43,10 +45,14 @@ class Shape:
         if self.small:
             sizes |= {"hidden_size": 64, "num_attention_heads": 8, "vocab_size": 128}
             sizes |= {"bos_token_id": 0, "eos_token_id": 0}
-            if "gpt" not in self.preset:
+            if not self.preset.startswith(("gpt2", "gpt3")):
                 sizes |= {"intermediate_size": 128, "num_key_value_heads": 8, "head_dim": 8}
             if "a3b" in self.preset:
                 sizes |= {"moe_intermediate_size": 16, "num_experts": 8, "num_experts_per_tok": 2}
+            if "gpt-oss" in self.preset:
+                sizes |= {"num_local_experts": 8, "sliding_window": 8}
+            if "gemma4" in self.preset:
+                sizes |= {"global_head_dim": 16, "sliding_window": 8}
             if "qwen3.5" in self.preset:
                 sizes |= {"linear_num_key_heads": 8, "linear_num_value_heads": 16}
                 sizes |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
@@ -56,7 +62,7 @@ class Shape:
     def on(self, bench: Bench) -> "Shape":
         if not bench.small:
             return self
-        layers = 2 if "qwen3.5" in self.preset else 1  # one of each kind
+        layers = 2 if self.preset.startswith(TWO_KINDS_OF_LAYER) else 1
         return replace(self, layers=layers, batch=2, seq=16, small=True)
 
     def __str__(self) -> str:
@@ -84,11 +90,19 @@ def reference_plans(bench: Bench) -> dict[str, dt.Overlap]:
     }
 
 
+def layer_inputs(bench: Bench, shape: Shape) -> tuple[Tensor, Tensor]:
+    """Returns the layers' input and their output's gradient, which are the same for every arm."""
+    size = (2, shape.batch, shape.seq, shape.config.hidden_size)
+    generator = torch.Generator(bench.device).manual_seed(0)
+    x, dy = torch.randn(size, generator=generator, device=bench.device, dtype=bench.dtype)
+    return x, dy
+
+
 class Layers:
     """A stack whose call runs forward and backward, with gradients for the input and all weights.
 
     Outside a graphed step they are launched op by op, unless `graphs` leaves the stack as a user
-    gets it.
+    gets it. `roles` keeps only those sublayers of each layer.
     """
 
     def __init__(
@@ -100,11 +114,18 @@ class Layers:
         ranks: Ranks | None = None,
         precision: str | None = None,
         graphs: bool = False,
+        whole_experts: bool = False,
+        roles: Container[str] | None = None,
     ) -> None:
         config = shape.config
         family = family_of(config)
         layers = [family.make_layer(config, n) for n in range(config.num_hidden_layers)]
-        sublayers = [sublayer for layer in layers for sublayer in layer.values()]
+        sublayers = [
+            sublayer
+            for layer in layers
+            for role, sublayer in layer.items()
+            if roles is None or role in roles
+        ]
         self.stack = dt.nn.Stack(
             sublayers,
             ranks or bench.ranks,
@@ -113,12 +134,10 @@ class Layers:
             recompute=recompute,
             precision=precision,
             graphs=graphs,
+            whole_experts=whole_experts,
             seed=0,
         )
-        size = (2, shape.batch, shape.seq, config.hidden_size)
-        generator = torch.Generator(bench.device).manual_seed(0)
-        both = torch.randn(size, generator=generator, device=bench.device, dtype=bench.dtype)
-        self.x, self.dy = both
+        self.x, self.dy = layer_inputs(bench, shape)
 
     def __call__(self) -> Tensor:
         x = self.x.detach().requires_grad_()

@@ -2,14 +2,17 @@
 
 import json
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from bench.delta_core import check_agreement
 from bench.hybrid_step import PeerForm, check_kernels
-from bench.workloads import Shape
+from bench.transformers_layers import LayersForm, layers_model
+from bench.workloads import Shape, layer_inputs
 from domino_triton.scheduler.links import find_link
+from tests.compare import assert_close
 from tests.ranks import run_forked
 
 pytestmark = pytest.mark.slow
@@ -82,6 +85,30 @@ def test_models(tmp_path):
     assert results["headline"].keys() == keys
     assert results["moe_link"]["qwen3-30b-a3b"]["link"] == "emulated link nvlink-multimem"
     assert all("ms" in arm for arm in results["moe"]["qwen3-30b-a3b"]["arms"].values())
+
+
+def test_families(tmp_path):
+    bench("families", tmp_path)
+    results = json.loads((tmp_path / "step.json").read_text())
+    assert results["headline"].keys() == {
+        "gpt-oss.over_transformers",
+        "gemma4.over_transformers",
+        "moe.fp8_over_bf16",
+        "qwen3-30b-a3b.nvls.whole_over_slices",
+    }
+    assert results["gemma4"]["gemma4-31b"]["arms"].keys() == {"ours", "sdpa", "eager and sdpa"}
+
+
+def test_a_peer_that_mixes_two_kinds_of_attention_computes_the_same_layers():
+    cpu = SimpleNamespace(dtype=torch.float32, device=torch.device("cpu"))
+    shape = Shape("gemma4-31b", 2, 1, 16, small=True)
+    plain = layers_model(cpu, shape, LayersForm("eager"))
+    mixed = layers_model(cpu, shape, LayersForm("eager", full_attention="sdpa"))
+    mixed.load_state_dict(plain.state_dict())
+    kinds = [layer.self_attn.config._attn_implementation for layer in mixed.layers]
+    assert kinds == ["eager", "sdpa"]
+    x, _ = layer_inputs(cpu, shape)
+    assert_close(*(model(inputs_embeds=x).last_hidden_state for model in (mixed, plain)))
 
 
 def test_qwen3_5_records_no_ratio_to_a_peer_that_is_left_out(tmp_path):
