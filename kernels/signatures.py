@@ -218,6 +218,8 @@ class AddNormFwdFn(Protocol):
     ) -> None:
         """Writes joined = residual + dropout(branch(input + bias)), and out = norm(joined).
 
+        The branch's `stream_scale` multiplies all of `joined`.
+
         blocks            the [T, hidden] input in blocks of columns, all but the last of one width
         out               [T, hidden]
         bias              [hidden]

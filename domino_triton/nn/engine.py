@@ -233,7 +233,7 @@ class Engine:
 
     def configure(self, **changes: Any) -> None:
         """Changes options for later calls. `graphs=False` also frees the graphs' memory."""
-        for name in changes.keys() & {"precision", "shard_weights"}:
+        for name in changes.keys() & {"precision", "shard_weights", "whole_experts"}:
             raise AttributeError(f"{name} is fixed when a model is built; build another")
         self.options = self._available(replace(self.options, **changes))
         if not self.options.graphs:

@@ -74,7 +74,7 @@ class Experts(Projecting[ExpertsContext]):
     whole:          gives each rank whole experts. Gate and up are one matrix then too.
     shared_width:   adds an MLP that takes every row, to which the last four do not apply.
     shared_gate:    weights that by a sigmoid of the row.
-    boundary:       any of `norm`, `eps`, `residual_dropout`, `post_norm` and `residual_scale`.
+    boundary:       the keywords of `Sublayer`.
     """
 
     context_type = ExpertsContext

@@ -5,26 +5,6 @@
 
 The router reads n * its scale / sqrt(hidden). The boundary gathers n alone, each rank applies the
 three gains, and their three gradients go back as one. The two outputs are `summands`.
-
-In a family's table it takes the MLP's role, and has the MLP's pieces under the same names:
-
-    Block(MLPAndExperts, "mlp", {
-        "width": Setting("moe_intermediate_size"),
-        "experts": Setting("num_experts"),
-        "top_k": Setting("top_k_experts"),
-        "mlp_width": Setting("intermediate_size"),
-        "activation": ..., "expert_scale": True, "post_norm": "rms", "layer_scale": True,
-    })
-
-    pieces                                    in transformers' layer
-    norm.weight, post_norm.weight             pre_ and post_feedforward_layernorm.weight
-    gate.weight, up.weight, down.weight       mlp.gate_proj.weight, and so on
-    mlp_post_norm.weight                      post_feedforward_layernorm_1.weight
-    experts_norm.weight                       pre_feedforward_layernorm_2.weight
-    experts_post_norm.weight                  post_feedforward_layernorm_2.weight
-    router.weight                             router.proj.weight
-    router.scale, router.per_expert_scale     the same
-    experts.*, as `Experts` has them          experts.gate_up_proj and experts.down_proj
 """
 
 from collections.abc import Mapping, Sequence

@@ -31,8 +31,7 @@ class Stack(ShardedModule):
     """Pre-norm residual sublayers, run with their collectives hidden. It has no final norm.
 
     The weights of all but `Custom` start from `seed`, by default drawn from torch's generator,
-    and are the same at any tp. `options` are `overlap`, `recompute`, `precision` and `graphs`;
-    see `EngineOptions`.
+    and are the same at any tp. `options` are those of `EngineOptions`.
     """
 
     overlap = FromEngine()
@@ -57,6 +56,7 @@ class Stack(ShardedModule):
         self.layers = nn.ModuleList(sublayers)
         self.hidden = _hidden_size(sublayers)
 
+        engine_options.apply_before_binding(sublayers)
         if seed is None:
             seed = ranks.common_seed()
         factory = ParameterFactory(ranks, dtype)

@@ -141,7 +141,9 @@ def test_muon_takes_whole_experts_as_it_takes_slices_and_leaves_their_biases_to_
     x = same_normal(2, 2, 9, HIDDEN)[link["dp"].get_local_rank()]
     results = []
     for whole in False, True:
-        stack = dt.nn.Stack([dt.nn.Experts(HIDDEN, 10, 9, 3, whole=whole, **GPT_OSS)], link, seed=1)
+        experts = dt.nn.Experts(HIDDEN, 10, 9, 3, **GPT_OSS)
+        stack = dt.nn.Stack([experts], link, seed=1, whole_experts=whole)
+        assert experts.experts_out_weight.local.shape[2] == (10 if whole else 5)
         optimizer = dt.Muon(stack, lr=1e-2)
         shapes = [p.shape for g in optimizer.param_groups if g["use_muon"] for p in g["params"]]
         assert shapes == [(9, HIDDEN), (9, 20, HIDDEN), (9, HIDDEN, 10)]
@@ -150,6 +152,8 @@ def test_muon_takes_whole_experts_as_it_takes_slices_and_leaves_their_biases_to_
         optimizer.step()
         results.append({n: each - before[n] for n, each in dt.full_state_dict(stack).items()})
     assert_same_tensors(*results, 3e-2)
+    with pytest.raises(ValueError, match="whole_experts=True needs a model with experts"):
+        dt.nn.Stack([dt.nn.MLP(HIDDEN)], link, whole_experts=True)
 
 
 @on_ranks(1)

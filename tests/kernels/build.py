@@ -46,7 +46,7 @@ from tests.kernels.targets import TARGETS, resources
 
 SILU = Gating("silu")
 GPT_OSS = Gating("silu", True, (1.702, 7.0))
-DEEPSEEK = RouterRule(8, True, "sigmoid", 8, 4, 2.5)
+GROUPED_SIGMOID = RouterRule(8, True, "sigmoid", 8, 4, 2.5)
 KEY = Dropout(0.1, torch.zeros(66, dtype=torch.int32), 1)
 GELU = Activation("gelu_tanh")
 SWIGLU = Activation("silu", gated=True)
@@ -247,9 +247,13 @@ def row_kernels(dtype):
         suite.add_norm_bwd([x], x, x, dropout, x, norm)
     y = torch.empty(64, 5376, dtype=dtype)
     norm = Norm(y[0], None, 1e-6, centred=False, offset=1.0)
-    branch = Branch(norm, 0.5, [y])
+    branch = Branch(norm, 0.5, [y], None, torch.ones(1))
     suite.add_norm_fwd([y], y, residual=y, joined=y, norm=norm, branch=branch)
     suite.add_norm_bwd([y], y, y, d_joined=y, norm=norm, branch=branch)
+    z = torch.empty(64, 2816, dtype=dtype)
+    gainless = Norm(None, None, 1e-6, False)
+    suite.add_norm_fwd([z], z, residual=z, joined=z, norm=gainless)
+    suite.add_norm_bwd([z], z, z, d_joined=z, norm=gainless)
 
     heads = HeadLayout(4, 128, 4, 1.0)
     packed = x[:, : heads.width]
@@ -318,7 +322,7 @@ def main(architecture, every):
     experts(torch.bfloat16, 2048, 192, 128, RouterRule(8, True), every)
     experts(torch.bfloat16, 2880, 2880, 32, RouterRule(4, True), every, GPT_OSS)
     if card.fp8:
-        experts(torch.bfloat16, 7168, 256, 256, DEEPSEEK, every, in_fp8=True)
+        experts(torch.bfloat16, 7168, 256, 256, GROUPED_SIGMOID, every, in_fp8=True)
     if card.fp8 and every:
         experts(torch.bfloat16, 2880, 2880, 32, RouterRule(4, True), every, GPT_OSS, in_fp8=True)
     if every:
