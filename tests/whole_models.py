@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from tests.reference import EAGER, FAMILIES, tokens
 
 IMAGE = 98
+GEMMA4_IMAGE = 101  # Gemma 4 never embeds it, so no random token may be it.
 _SIGLIP = {
     "hidden_size": 8,
     "intermediate_size": 8,
@@ -43,9 +44,44 @@ _QWEN_TOWER = {
 }
 _QWEN = {"vision_config": _QWEN_TOWER, "image_token_id": IMAGE}
 _QWEN_VL = _QWEN | {"vision_config": _QWEN_TOWER | {"deepstack_visual_indexes": [0]}}
+_GEMMA4 = {
+    "image_token_id": GEMMA4_IMAGE,
+    "vision_config": {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+        "head_dim": 8,
+        "patch_size": 4,
+        "pooling_kernel_size": 1,
+        "position_embedding_size": 4,
+        "standardize": True,
+    },
+    "audio_config": {
+        "hidden_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "subsampling_conv_channels": [4, 4],
+        "output_proj_dims": 8,
+    },
+}
+_GEMMA4_UNIFIED = {
+    "image_token_id": GEMMA4_IMAGE,
+    "vision_config": {
+        "patch_size": 4,
+        "pooling_kernel_size": 1,
+        "mm_embed_dim": 8,
+        "mm_posemb_size": 4,
+        "output_proj_dims": 8,
+    },
+    "audio_config": {"audio_embed_dim": 8},
+}
 # By the text model's type: the whole model's, and its settings.
 WHOLE = {
     "gemma3_text": ("gemma3", _GEMMA),
+    "gemma4_text": ("gemma4", _GEMMA4),
+    "gemma4_unified_text": ("gemma4_unified", _GEMMA4_UNIFIED),
     "mistral": ("mistral3", _MISTRAL | {"tie_word_embeddings": False}),
     "ministral3": ("mistral3", _MISTRAL),
     "qwen3_5_text": ("qwen3_5", _QWEN | {"tie_word_embeddings": True}),
@@ -86,6 +122,13 @@ def image_batch(config):
     pixels = torch.linspace(-1, 1, 192).sin().view(1, 3, 8, 8)
     if config.model_type == "gemma3":
         inputs = {"pixel_values": pixels, "token_type_ids": (ids == IMAGE).long()}
+    elif config.model_type.startswith("gemma4"):
+        ids[0, 3:7] = GEMMA4_IMAGE
+        inputs = {
+            "pixel_values": pixels.view(1, 4, 48),
+            "image_position_ids": torch.tensor([[[0, 0], [1, 0], [0, 1], [1, 1]]]),
+            "mm_token_type_ids": (ids == GEMMA4_IMAGE).int(),
+        }
     elif config.model_type == "mistral3":
         inputs = {"pixel_values": pixels, "image_sizes": torch.tensor([[8, 8]])}
     else:
@@ -117,6 +160,9 @@ def publish(model, folder):
             name = name.removeprefix("model.")
         if config.model_type == "gemma3":
             name = name.replace("vision_tower", "vision_tower.vision_model")
+        if config.model_type == "gemma4_unified":
+            name = re.sub(r"embed_vision\.(?=patch_|pos_)", "vision_embedder.", name)
+            name = name.replace("multimodal_embedder.", "")
         if config.model_type == "qwen3_vl_moe" and ".experts." in name:
             tensor = tensor.mT
         tensors[name] = tensor.contiguous()
@@ -162,7 +208,7 @@ def assert_carried(folder, published):
     assert {name: each.shape for name, each in stored.items()} == {
         name: each.shape for name, each in published.items()
     }
-    carried = [name for name in published if re.search("vision|visual|projector|mtp", name)]
+    carried = [name for name in published if re.search("vision|visual|audio|projector|mtp", name)]
     assert carried
     for name in carried:
         assert stored[name].dtype == published[name].dtype

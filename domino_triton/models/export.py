@@ -13,13 +13,12 @@ from .family import Family
 from .files.hub import WEIGHTS
 from .files.model_folder import Origin, replace_model
 from .multimodal import (
-    MTP_COUNT,
     WHOLE_CONFIG,
     WholeModel,
     is_in_tower,
-    mtp_layers,
     whole_model_of,
     whole_settings,
+    with_mtp_count,
 )
 from .quantized import expanded_settings
 from .readings import has_rope_by_layer
@@ -55,8 +54,7 @@ def write_folder(
         settings["tie_word_embeddings"] = f"{family.names['head']}.weight" not in own
 
     carried = origin.carried.meta_tensors
-    if MTP_COUNT in settings or mtp_layers(carried):
-        settings[MTP_COUNT] = len(mtp_layers(carried))
+    settings = with_mtp_count(settings, carried)
     whole = _whole_to_write(family, config, carried)
     if whole is None:
         publish = partial(as_stored, family)

@@ -6,7 +6,7 @@ files/carried.py. This file says which settings and names are whose.
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -107,10 +107,10 @@ WHOLE_MODELS = {
     ),
 }
 # The text models whose files may have multi-token prediction, which transformers passes over.
-_WITH_MTP = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+_WITH_MTP = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "exaone_moe", "mellum")
 MTP = "mtp."
 # DeepSeek and GLM store theirs as further layers, which a projection of their own tells apart.
-MTP_COUNT = "num_nextn_predict_layers"
+_MTP_COUNT = "num_nextn_predict_layers"
 _LAYER = re.compile(r"(?:model\.)?layers\.(\d{1,9})\.(.*)")
 _ONLY_IN_MTP = "eh_proj.weight"
 TEXT_IN_WHOLE = "model.language_model."  # what the text model alone calls "model."
@@ -229,8 +229,17 @@ def declares_mtp(config: Any, from_files: bool) -> bool:
 
     DeepSeek's and GLM's classes say so by default, so they count only if read `from_files`.
     """
-    as_layers = from_files and getattr(config, MTP_COUNT, 0)
+    as_layers = from_files and getattr(config, _MTP_COUNT, 0)
     return bool(as_layers or getattr(config, "mtp_num_hidden_layers", 0))
+
+
+def with_mtp_count(settings: dict[str, Any], carried: Collection[str]) -> dict[str, Any]:
+    """Has an export's settings say how many layers of multi-token prediction it really has."""
+    count = len(_mtp_layers(carried))
+    is_apart = any(name.startswith(MTP) for name in carried)
+    if count or (_MTP_COUNT in settings and not is_apart):
+        return settings | {_MTP_COUNT: count}
+    return settings
 
 
 def exported_type(config: Any) -> str:
@@ -257,7 +266,7 @@ def is_in_tower(name: str) -> bool:
     return _TOWER.match(name) is not None
 
 
-def mtp_layers(names: Iterable[str]) -> list[int]:
+def _mtp_layers(names: Iterable[str]) -> list[int]:
     """Returns the numbers of the layers among these tensors that are multi-token prediction."""
     matches = filter(None, map(_LAYER.fullmatch, names))
     return sorted(int(match[1]) for match in matches if match[2] == _ONLY_IN_MTP)
@@ -290,7 +299,7 @@ def split_tensors(config: Any, tensors: Mapping[str, T]) -> tuple[dict[str, T], 
 
 def _split_mtp_layers(config: Any, tensors: Mapping[str, T]) -> tuple[dict[str, T], dict[str, T]]:
     """Numbers them on from the config's last layer, which an override may have moved."""
-    numbers = {old: new for new, old in enumerate(mtp_layers(tensors), config.num_hidden_layers)}
+    numbers = {old: new for new, old in enumerate(_mtp_layers(tensors), config.num_hidden_layers)}
     text = {}
     others = {}
     for name, tensor in tensors.items():

@@ -92,7 +92,10 @@ def test_a_trained_export_is_the_whole_model_as_it_was_published(tmp_path):
     [
         "gemma3_text",
         "qwen3_5_moe_text",
-        *(pytest.param(each, marks=pytest.mark.slow) for each in ("mistral", "qwen3_vl_moe_text")),
+        *(
+            pytest.param(each, marks=pytest.mark.slow)
+            for each in ("gemma4_text", "gemma4_unified_text", "mistral", "qwen3_vl_moe_text")
+        ),
     ],
 )
 @on_ranks(1)

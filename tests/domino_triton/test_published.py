@@ -1,0 +1,168 @@
+"""gpt-oss, Gemma 4, DeepSeek, GLM and MiniMax go from their published folders back into such."""
+
+import shutil
+
+import peft
+import pytest
+import torch
+
+import domino_triton as dt
+from domino_triton.models import quantized
+from domino_triton.models.multimodal import media_token_ids
+from domino_triton.models.token_checks import TokenChecks
+from domino_triton.planning.batch import Batch
+from domino_triton.sharding.device_errors import refuse
+from domino_triton.training.unpack import export_checkpoint
+from tests.adapters import lora
+from tests.compare import assert_close
+from tests.domino_triton.test_exports import on_first_rank
+from tests.domino_triton.test_loading import serve
+from tests.domino_triton.test_quantized import (
+    assert_equal_tensors,
+    assert_says_unquantized,
+    dequantized,
+)
+from tests.kills import visible
+from tests.quantizing import rewrite, to_fp8, to_mxfp4
+from tests.ranks import mesh, on_ranks
+from tests.records import write
+from tests.reference import loaded_in_transformers, reference_model, tokens
+from tests.whole_models import (
+    image_batch,
+    loaded_whole,
+    publish,
+    stored_config,
+    stored_tensors,
+    whole_config,
+    whole_model,
+)
+
+IDS = tokens(2, 9)
+MTP = "num_nextn_predict_layers"
+OTHER_FORMATS = ("original/model.safetensors", "original/config.json", "metal/model.bin")
+
+
+def save_gpt_oss(folder):
+    reference_model("gpt_oss", hidden_size=64, intermediate_size=96).save_pretrained(folder)
+    to_mxfp4(folder)
+    for name in OTHER_FORMATS:
+        write(folder / name, "the same model for another runtime")
+
+
+def save_with_mtp(folder, family):
+    """Saves in fp8, with a copy of the last layer after it. Returns the values in the files."""
+    model = reference_model(family)
+    model.save_pretrained(folder)
+    tensors = stored_tensors(folder)
+    depth = model.config.num_hidden_layers
+    last = f"model.layers.{depth - 1}."
+    extra = f"model.layers.{depth}."
+    tensors |= {name.replace(last, extra): -each for name, each in tensors.items() if last in name}
+    tensors[f"{extra}eh_proj.weight"] = torch.linspace(-1, 1, 96).view(4, 24)
+    tensors[f"{extra}shared_head.head.weight"] = tensors["lm_head.weight"]
+    code = {"AutoModelForCausalLM": "modeling_own.Own", "AutoConfig": "lost.Config"}
+    rewrite(folder, tensors, auto_map=code, **{MTP: 1})
+    write(folder / "modeling_own.py", "raise SystemExit")
+    return to_fp8(folder, (8, 8))
+
+
+@on_ranks(2)
+def test_gpt_oss_in_mxfp4_loads_as_transformers_expands_it(tmp_path):
+    quantized.EXPANDED_VALUES = 1000
+    folder = tmp_path / "base"
+    on_first_rank(save_gpt_oss, folder)
+    want = dequantized(folder)
+    links = {tp: mesh(tp) for tp in (1, 2)}
+    for tp, options in (1, {"shard_weights": True}), (2, {"whole_experts": True}), (2, {}):
+        model = dt.from_pretrained(folder, links[tp], **options)
+        assert_equal_tensors(dt.full_state_dict(model), want.state_dict())
+
+    model.save_pretrained(tmp_path / "out")
+    assert_says_unquantized(tmp_path / "out")
+    assert not visible(tmp_path / "out").keys() & set(OTHER_FORMATS)
+    assert_equal_tensors(stored_tensors(tmp_path / "out"), want.state_dict())
+    assert_close(loaded_in_transformers(tmp_path / "out")(IDS).logits, want(IDS).logits)
+
+    cache = tmp_path / f"cache-{torch.distributed.get_rank()}"
+    serve(folder, cache)
+    dt.from_pretrained("someone/model", links[2])
+    assert visible(folder).keys() - visible(cache).keys() == set(OTHER_FORMATS)
+
+
+@on_ranks(2)
+def test_layers_of_multi_token_prediction_are_carried_and_counted(tmp_path):
+    link = mesh()
+    for family in "deepseek_v3", "glm4_moe", "glm4_moe_lite":
+        folder = tmp_path / family
+        want = save_with_mtp(tmp_path / f"own-{torch.distributed.get_rank()}", family)
+        on_first_rank(shutil.copytree, tmp_path / "own-0", folder)
+        model = dt.from_pretrained(folder, link, whole_experts=family == "glm4_moe")
+        dt.save_checkpoint(folder / "saves", model)
+        on_first_rank(export_checkpoint, folder / "saves", folder / "unpacked", torch.float32)
+        model.save_pretrained(folder / "out")
+        for out in folder / "out", folder / "unpacked":
+            assert_says_unquantized(out)
+            assert_equal_tensors(stored_tensors(out), want)
+            assert stored_config(out)[MTP] == 1
+            assert stored_config(out)["auto_map"] == {"AutoModelForCausalLM": "modeling_own.Own"}
+            assert (out / "modeling_own.py").is_file()
+        logits = dequantized(folder / "out")(IDS).logits
+        assert_close(model(IDS).logits, logits, 1e-4)
+        assert_close(dt.from_pretrained(folder / "out", link)(IDS).logits, logits, 1e-4)
+
+    on_first_rank(export_checkpoint, folder / "saves", tmp_path / "bf16", torch.bfloat16)
+    bias = "model.layers.1.mlp.gate.e_score_correction_bias"
+    assert torch.equal(stored_tensors(tmp_path / "bf16")[bias], want[bias])
+
+    dt.from_pretrained(folder, link, num_hidden_layers=1).save_pretrained(tmp_path / "cut")
+    moved = stored_tensors(tmp_path / "cut")["model.layers.1.eh_proj.weight"]
+    assert torch.equal(moved, want["model.layers.2.eh_proj.weight"])
+    with pytest.raises(ValueError, match=r"lacks .* model\.layers\.2\."):
+        dt.from_pretrained(folder, link, num_hidden_layers=3)
+    with pytest.warns(match="leaves out a checkpoint's multi-token prediction"):
+        copied = dt.from_transformers(dequantized(folder), link)
+    copied.save_pretrained(tmp_path / "copied")
+    assert stored_config(tmp_path / "copied")[MTP] == 0
+    assert stored_config(tmp_path / "copied")["auto_map"] == {}
+
+
+@on_ranks(1)
+def test_minimax_keeps_its_own_names_for_the_experts(tmp_path):
+    reference_model("minimax_m2").save_pretrained(tmp_path)
+    want = to_fp8(tmp_path, (8, 8))
+    assert "model.layers.0.block_sparse_moe.experts.0.w3.weight_scale_inv" in stored_tensors(
+        tmp_path
+    )
+    model = dt.from_pretrained(tmp_path, mesh())
+    model.save_pretrained(tmp_path)
+    assert_equal_tensors(stored_tensors(tmp_path), want)
+    assert_close(model(IDS).logits, loaded_in_transformers(tmp_path)(IDS).logits, 1e-4)
+
+
+@on_ranks(1)
+def test_gemma4s_adapter_spares_its_towers_and_its_media_are_refused(tmp_path):
+    link = mesh()
+    whole = whole_model("gemma4_text")
+    publish(whole, tmp_path / "whole")
+    model = dt.from_pretrained(tmp_path / "whole", link)
+    model.add_adapter(lora(target_modules=["q_proj", "o_proj"], init_lora_weights=False))
+    model.save_pretrained(tmp_path / "adapter")
+    theirs = peft.PeftModel.from_pretrained(loaded_whole(tmp_path / "whole"), tmp_path / "adapter")
+    assert_close(model(IDS).logits, theirs(input_ids=IDS, use_cache=False).logits, 1e-4)
+
+    with pytest.raises(ValueError, match="the batch has pixel_values"):
+        model(**image_batch(whole.config))
+    with pytest.raises(ValueError, match="the batch has input_features_mask"):
+        model(IDS, input_features_mask=torch.ones(2, 4))
+    with pytest.raises(ValueError, match="marks a token of an image"):
+        model(IDS, mm_token_type_ids=torch.full_like(IDS, 3))
+
+    config = whole_config("gemma4_text")
+    config.audio_token_id = 7
+    model = dt.from_config(config, link)
+    checks = TokenChecks(101, 64, model.ranks, media_token_ids(model.config))
+    ids = torch.tensor([[5, 7, 6]])
+    batch = Batch.of(ids.shape, None, None, ids.device)
+    error = checks.examine(ids, ids, ids > 0, batch, None, None)[1]
+    with pytest.raises(ValueError, match="token id 7 stands for an image, a video or a sound"):
+        refuse(int(error), checks.messages)
