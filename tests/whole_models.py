@@ -53,8 +53,8 @@ _GEMMA4 = {
         "num_attention_heads": 1,
         "num_key_value_heads": 1,
         "head_dim": 8,
-        "patch_size": 4,
-        "pooling_kernel_size": 1,
+        "patch_size": 2,
+        "pooling_kernel_size": 2,
         "position_embedding_size": 4,
         "standardize": True,
     },
@@ -100,6 +100,8 @@ PROCESSOR_FILES = {
 def whole_config(family="gemma3_text", **text):
     model_type, settings = WHOLE[family]
     text = {"model_type": family} | FAMILIES[family] | text
+    if model_type.startswith("gemma4") and text.get("pad_token_id") is None:
+        text["pad_token_id"] = 0  # It stands in for the image's tokens.
     settings = copy.deepcopy(settings | {"text_config": text})
     return transformers.AutoConfig.for_model(model_type, **settings)
 
@@ -124,9 +126,10 @@ def image_batch(config):
         inputs = {"pixel_values": pixels, "token_type_ids": (ids == IMAGE).long()}
     elif config.model_type.startswith("gemma4"):
         ids[0, 3:7] = GEMMA4_IMAGE
+        side = torch.arange(4 if config.model_type == "gemma4" else 2)  # in patches
         inputs = {
-            "pixel_values": pixels.view(1, 4, 48),
-            "image_position_ids": torch.tensor([[[0, 0], [1, 0], [0, 1], [1, 1]]]),
+            "pixel_values": pixels.view(1, len(side) ** 2, -1),
+            "image_position_ids": torch.cartesian_prod(side, side)[None],
             "mm_token_type_ids": (ids == GEMMA4_IMAGE).int(),
         }
     elif config.model_type == "mistral3":

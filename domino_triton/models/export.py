@@ -32,6 +32,7 @@ _NOT_IN_PHI3_SCALING = (
     "partial_rotary_factor",
     "original_max_position_embeddings",
 )
+_ROPE_BY_LAYER_IN_VERSION_4 = ("gemma3_text", "olmo3")
 
 
 def write_folder(
@@ -163,6 +164,8 @@ def _rope_for_version_4(rope: dict[str, Any], model_type: str) -> dict[str, Any]
     """Returns the rope as transformers 4 spells it, which would else take its default theta."""
     settings = {}
     if has_rope_by_layer(rope):
+        if model_type not in _ROPE_BY_LAYER_IN_VERSION_4:
+            return {}  # Version 5 would take its `rope_scaling` for all of `rope_parameters`.
         if model_type == "gemma3_text":
             settings["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
         rope = rope["full_attention"]

@@ -115,7 +115,9 @@ def test_a_model_in_memory_and_transformers_own_files_export_as_published(tmp_pa
     for name, model in models.items():
         out = tmp_path / f"{name}-out"
         copy.deepcopy(model).save_pretrained(out)
-        assert torch.equal(loaded_whole(out)(**batch).logits, whole(**batch).logits)
+        back = loaded_whole(out)
+        torch.testing.assert_close(back.state_dict(), whole.state_dict(), rtol=0, atol=0)
+        assert_close(back(**batch).logits, whole(**batch).logits, 1e-5)
         if (family, name) != ("gemma3_text", "saved"):  # That tower's names stay as they came.
             assert_carried(out, published)
 

@@ -1,12 +1,12 @@
 """gpt-oss, Gemma 4, DeepSeek, GLM and MiniMax go from their published folders back into such."""
 
-import shutil
-
 import peft
 import pytest
 import torch
 
 import domino_triton as dt
+from domino_triton.cli import verify
+from domino_triton.cli.trial import Trial
 from domino_triton.models import quantized
 from domino_triton.models.multimodal import media_token_ids
 from domino_triton.models.token_checks import TokenChecks
@@ -17,15 +17,17 @@ from tests.adapters import lora
 from tests.compare import assert_close
 from tests.domino_triton.test_exports import on_first_rank
 from tests.domino_triton.test_loading import serve
+from tests.domino_triton.test_published_templates import source_of
 from tests.domino_triton.test_quantized import (
     assert_equal_tensors,
     assert_says_unquantized,
     dequantized,
 )
+from tests.jobs import train
 from tests.kills import visible
 from tests.quantizing import rewrite, to_fp8, to_mxfp4
-from tests.ranks import mesh, on_ranks
-from tests.records import write
+from tests.ranks import gathered, mesh, on_ranks, rank
+from tests.records import lines, reply, user, with_tokens, write
 from tests.reference import loaded_in_transformers, reference_model, tokens
 from tests.whole_models import (
     image_batch,
@@ -42,8 +44,10 @@ MTP = "num_nextn_predict_layers"
 OTHER_FORMATS = ("original/model.safetensors", "original/config.json", "metal/model.bin")
 
 
-def save_gpt_oss(folder):
-    reference_model("gpt_oss", hidden_size=64, intermediate_size=96).save_pretrained(folder)
+def save_gpt_oss(folder, **changes):
+    reference_model("gpt_oss", hidden_size=64, intermediate_size=96, **changes).save_pretrained(
+        folder
+    )
     to_mxfp4(folder)
     for name in OTHER_FORMATS:
         write(folder / name, "the same model for another runtime")
@@ -69,10 +73,10 @@ def save_with_mtp(folder, family):
 @on_ranks(2)
 def test_gpt_oss_in_mxfp4_loads_as_transformers_expands_it(tmp_path):
     quantized.EXPANDED_VALUES = 1000
+    links = {tp: mesh(tp) for tp in (1, 2)}
     folder = tmp_path / "base"
     on_first_rank(save_gpt_oss, folder)
     want = dequantized(folder)
-    links = {tp: mesh(tp) for tp in (1, 2)}
     for tp, options in (1, {"shard_weights": True}), (2, {"whole_experts": True}), (2, {}):
         model = dt.from_pretrained(folder, links[tp], **options)
         assert_equal_tensors(dt.full_state_dict(model), want.state_dict())
@@ -83,7 +87,7 @@ def test_gpt_oss_in_mxfp4_loads_as_transformers_expands_it(tmp_path):
     assert_equal_tensors(stored_tensors(tmp_path / "out"), want.state_dict())
     assert_close(loaded_in_transformers(tmp_path / "out")(IDS).logits, want(IDS).logits)
 
-    cache = tmp_path / f"cache-{torch.distributed.get_rank()}"
+    cache = tmp_path / f"cache-{rank()}"
     serve(folder, cache)
     dt.from_pretrained("someone/model", links[2])
     assert visible(folder).keys() - visible(cache).keys() == set(OTHER_FORMATS)
@@ -94,8 +98,7 @@ def test_layers_of_multi_token_prediction_are_carried_and_counted(tmp_path):
     link = mesh()
     for family in "deepseek_v3", "glm4_moe", "glm4_moe_lite":
         folder = tmp_path / family
-        want = save_with_mtp(tmp_path / f"own-{torch.distributed.get_rank()}", family)
-        on_first_rank(shutil.copytree, tmp_path / "own-0", folder)
+        want = gathered(save_with_mtp(folder, family) if rank() == 0 else None)[0]
         model = dt.from_pretrained(folder, link, whole_experts=family == "glm4_moe")
         dt.save_checkpoint(folder / "saves", model)
         on_first_rank(export_checkpoint, folder / "saves", folder / "unpacked", torch.float32)
@@ -166,3 +169,35 @@ def test_gemma4s_adapter_spares_its_towers_and_its_media_are_refused(tmp_path):
     error = checks.examine(ids, ids, ids > 0, batch, None, None)[1]
     with pytest.raises(ValueError, match="token id 7 stands for an image, a video or a sound"):
         refuse(int(error), checks.messages)
+
+
+@pytest.mark.slow
+@on_ranks(1)
+def test_verify_compares_with_transformers_on_the_expanded_weights(tmp_path):
+    save_gpt_oss(tmp_path / "mxfp4")
+    save_with_mtp(tmp_path / "fp8", "deepseek_v3")  # Its last blocks are partial.
+    for name in "mxfp4", "fp8":
+        trial = Trial.of(str(tmp_path / name), 1, None, None, 2, 16)
+        assert verify.compare(trial, "float32", "off", "cpu", False) == 0
+
+
+@pytest.mark.slow
+@on_ranks(1)
+def test_a_run_takes_gpt_oss_as_it_is_published(tmp_path):
+    base = tmp_path / "base"
+    save_gpt_oss(base, vocab_size=264, max_position_embeddings=512)
+    special = ("<|end|>", "<|return|>", "<|start|>", "<|message|>", "<|channel|>")
+    for name, data in with_tokens(*special, template=source_of("gptoss")).items():
+        write(base / name, data)
+    chat = [user("q"), reply("a"), user("r"), reply("b", thinking="hm"), user("s")]
+    data = write(tmp_path / "chats.jsonl", lines({"messages": chat}))
+    for name, flags in ("full", {}), ("adapted", {"lora": 2}):
+        run = tmp_path / name
+        train(model=str(base), data=(str(data),), out=str(run), batch=1, steps=1, **flags)
+        train(resume=True, out=str(run), steps=2)
+        export_checkpoint(run, tmp_path / f"{name}-out", torch.bfloat16)
+    for folder in tmp_path / "full" / "model", tmp_path / "full-out", tmp_path / "adapted-out":
+        assert_says_unquantized(folder)
+        stops = loaded_in_transformers(folder).generation_config.eos_token_id
+        assert 258 in stops and 257 not in stops
+        assert "strftime_now" in (folder / "chat_template.jinja").read_text()

@@ -19,7 +19,7 @@ from tests.adapters import lora
 from tests.domino_triton.test_exports import on_first_rank
 from tests.quantizing import rewrite, to_fp8
 from tests.ranks import mesh, on_ranks
-from tests.reference import loaded_in_transformers, reference_model
+from tests.reference import EAGER, loaded_in_transformers, reference_model
 from tests.whole_models import loaded_whole, publish, stored_config, stored_tensors, whole_model
 
 UP = "model.layers.0.mlp.up_proj.weight"
@@ -36,7 +36,7 @@ def save_in_fp8(folder, family, block, scale_dtype=torch.float32, **settings):
 def dequantized(folder, kind=transformers.AutoModelForCausalLM, dtype=torch.float32):
     config = transformers.AutoConfig.from_pretrained(folder)
     with quantized.dequantizing(config):
-        return kind.from_pretrained(folder, config=config, dtype=dtype)
+        return kind.from_pretrained(folder, config=config, dtype=dtype, **EAGER)
 
 
 def assert_equal_tensors(got, want):
