@@ -147,7 +147,8 @@ def _split_into_files(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tens
 
 
 def _settings(family: Family, config: Any, dtype: str) -> dict[str, Any]:
-    settings = expanded_settings(config.to_dict()) | {
+    settings = expanded_settings(config.to_dict())
+    settings |= {
         "architectures": [family.architecture],
         "dtype": dtype,
         "torch_dtype": dtype,
