@@ -21,7 +21,7 @@ from tests.test_muon import follow_torch
 LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
 CASES = [
     ("gpt_oss", {}),  # To peft, its experts are no linear layers.
-    ("gemma4_text", {"target_modules": ["q_proj", "k_proj", "v_proj"]}),
+    ("gemma4_text", {"target_modules": ["q_proj", "k_proj", "v_proj", "up_proj", "down_proj"]}),
     ("gemma4_unified_text", {}),
     ("deepseek_v3", {"target_modules": LATENT, "modules_to_save": ["kv_a_layernorm"]}),
     ("deepseek_v2", {"target_modules": ["q_proj", "kv_b_proj"]}),
@@ -63,9 +63,9 @@ def test_targets_are_pefts_or_are_refused():
     with pytest.raises(ValueError, match="leaves no module; this model has kv_a_proj_with_mqa"):
         adapted("deepseek_v3", None)  # peft has no default for it either.
     for family in "deepseek_v3", "gemma4_text", "granitemoeshared":
-        with pytest.raises(ValueError, match="LoRA goes only on attention"):
+        with pytest.raises(ValueError, match="LoRA does not go on experts"):
             adapted(family, "all-linear")
-    with pytest.raises(ValueError, match="LoRA goes only on attention"):
+    with pytest.raises(ValueError, match="LoRA does not go on experts"):
         adapted("gpt_oss", ["q_proj", "down_proj"])
 
 

@@ -341,7 +341,7 @@ def test_lora_is_refused_on_experts_by_any_of_their_names():
     ]:
         with pytest.raises(
             ValueError,
-            match=r"LoRA goes only on attention; use target_modules=\['k_proj', 'o_proj'",
+            match=r"LoRA does not go on experts.*; use target_modules=\['k_proj', 'o_proj'",
         ):
             ours_like(reference_model(family), link).add_adapter(lora(target_modules=targets))
     config = lora(target_modules=["v_proj"], modules_to_save=["input_layernorm"])

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ...nn.experts import Experts
 from ...nn.lora import LoRA, Target
+from ...nn.mlp_and_experts import MLPAndExperts
 from ...nn.projection import Projecting
 from ...planning.sublayer import Sublayer
 from ...sharding.factory import ParameterFactory, fill_random
@@ -277,15 +278,17 @@ def _adaptable(decoder: Decoder) -> dict[ProjectionKey, list[str]]:
     """Returns the projections that can have an adapter, with their modules.
 
     In a model with experts, peft takes the names of a dense MLP's matrices to mean theirs too. So
-    no sublayer can have one whose role is that of experts in any layer.
+    no sublayer can have one whose role is that of experts in any layer. peft does not do so
+    for Gemma 4, whose MLP stands beside its experts.
     """
     sublayers = [pair for layer in decoder.layers for pair in layer.items()]
     excluded = {role for role, sublayer in sublayers if isinstance(sublayer, Experts)}
     return {
         (sublayer, key): _modules_of(projection.weight)
         for role, sublayer in sublayers
-        if isinstance(sublayer, Projecting) and role not in excluded
+        if isinstance(sublayer, Projecting)
         for key, projection in sublayer.projections.items()
+        if role not in excluded or (isinstance(sublayer, MLPAndExperts) and key in ("in", "out"))
     }
 
 
@@ -324,25 +327,26 @@ def _targets(decoder: Decoder, settings: LoraSettings) -> dict[ProjectionKey, li
 def _refuse_experts(decoder: Decoder, settings: LoraSettings) -> None:
     """Refuses targets that reach the experts, by any name that peft knows them by."""
     names = [*STACKED, "gate_proj", "up_proj", *decoder.family.per_expert]
-    in_layers = {sublayer for layer in decoder.layers for sublayer in layer.values()}
-    excluded = in_layers - {sublayer for sublayer, _ in _adaptable(decoder)}
+    adaptable = {sublayer.projections[key].weight for sublayer, key in _adaptable(decoder)}
+    excluded = {layer["mlp"] for layer in decoder.layers}
     if settings.all_linear and not decoder.family.per_expert:
         # peft sees no linear layer in a router and stacks that were never published apart.
         excluded = {each for each in excluded if not _is_only_routed(each)}
     for use in _uses(decoder):
-        if use.sublayer not in excluded or use.parameter.ndim < 2:
+        if use.sublayer not in excluded or use.parameter.ndim < 2 or use.parameter in adaptable:
             continue
         modules = list(use.modules)
         if use.parameter.ndim > 2:
             experts = use.modules[0]
+            known_as = STACKED[:1] if isinstance(use.sublayer, MLPAndExperts) else names
             modules += [
-                f"{parent}.{name}" for parent in (experts, f"{experts}.0") for name in names
+                f"{parent}.{name}" for parent in (experts, f"{experts}.0") for name in known_as
             ]
         in_base = (name_in_base(decoder.config, module) for module in modules)
         if any(settings.selects(module, linear=True) for module in in_base):
             raise ValueError(
                 f"target_modules={settings.target_modules!r:.80} reaches {use.modules[0]}, "
-                "but in a model with experts LoRA goes only on attention; "
+                "but LoRA does not go on experts, their router or what peft takes for them; "
                 f"use target_modules={_adaptable_names(decoder)}"
             )
 
