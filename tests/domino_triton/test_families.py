@@ -270,13 +270,13 @@ def test_the_train_command_has_transformers_loss_and_learns(tmp_path):
     if rank() == 0:
         rows = ids.tolist()
         data.write_text("".join(json.dumps({"input_ids": r, "labels": r}) + "\n" for r in rows))
-    job = {"data": [str(data)], "tp": 2, "seq": 12, "batch": 2, "steps": 3, "lr": 1e-2}
+    job = {"data": [str(data)], "tp": 2, "seq": 12, "batch": 2, "lr": 1e-2}
     for family in "gpt_oss", "gemma4_text", "minimax_m2", "deepseek_v3":
         reference = reference_model(family, vocab_size=257)
         save_on_first(reference, tmp_path / family, tokenizer=True)
         out = tmp_path / f"{family} run"
-        job["whole_experts"] = family == "minimax_m2"
-        train(model=str(tmp_path / family), out=str(out), overlap_check=False, **job)
+        train(model=str(tmp_path / family), out=str(out), overlap_check=False, steps=1, **job)
+        train(out=str(out), resume=True, steps=3, whole_experts=True)
         losses = metrics(out)
         assert losses[0] == pytest.approx(reference(ids, labels=ids).loss.item(), rel=1e-4)
         assert loaded_in_transformers(out / "model")(ids, labels=ids).loss < losses[0] - 0.5

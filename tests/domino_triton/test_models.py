@@ -208,7 +208,7 @@ def test_a_bad_folder_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("llama", {"rope_scaling": {"rope_type": "proportional"}}, "rope_type='proportional'"),
+        ("llama", {"rope_scaling": {"rope_type": "axial"}}, "rope_type='axial'"),
         (
             "mixtral",
             {"num_experts_per_tok": 9},

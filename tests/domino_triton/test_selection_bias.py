@@ -14,6 +14,7 @@ from domino_triton.run.job import prepare
 from domino_triton.run.settings import combine
 from tests.adapters import lora
 from tests.compare import assert_close
+from tests.domino_triton import test_score_head as score_head
 from tests.domino_triton import test_trainer as trainer
 from tests.domino_triton import test_trl
 from tests.domino_triton.test_families import save_on_first
@@ -206,3 +207,22 @@ def test_the_trainers_balance_as_a_callback_on_the_stock_ones_does(tmp_path):
         "DPO": finish(test_trl.build(trl.DPOTrainer, "DPO", second, options, **more)),
     }
     follow_trainers(folder=tmp_path, want=want)
+
+
+@on_ranks(2)
+def test_a_replica_with_no_sample_of_its_own_counts_nothing(tmp_path):
+    """A score head's one sample leaves the second replica a copy of it, as filler."""
+    reference = score_head.classifier("deepseek_v3", num_labels=3)
+    model = dt.from_transformers(reference, mesh(1))
+    seen = []
+    update = model.update_selection_bias
+    model.update_selection_bias = lambda counts, rate: (seen.append(counts), update(counts, rate))
+    arguments = transformers.TrainingArguments(**settings(tmp_path, 2, max_steps=1))
+    data = [{"input_ids": tokens(1, 9)[0], "labels": 1}]
+    dt.Trainer(model, arguments, train_dataset=data, selection_bias_rate=RATE).train()
+    assert [counts.sum() for counts in seen] == [0 if rank() else 9 * 2]
+
+    balancer = Balancer(reference)
+    reference(tokens(1, 9))
+    balancer.on_optimizer_step()
+    assert_close(biases_in(dt.full_state_dict(model)), biases_in(reference.state_dict()), 1e-6)

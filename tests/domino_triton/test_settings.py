@@ -222,6 +222,8 @@ def test_each_kind_of_rope_on_both_sides_of_its_original_length():
         ),
         ("qwen3", YARN | {"factor": None, "mscale": 2.0, "mscale_all_dim": 0.5}),
         ("glm4", YARN | {"attention_factor": 0.7}),
+        ("qwen3", {"rope_type": "proportional", "partial_rotary_factor": 0.5, "factor": 2.0}),
+        ("deepseek_v3", YARN | {"mscale_all_dim": 0.5}),
         ("qwen3", {"rope_type": "dynamic", "factor": 4.0}),
     ]:
         reference = reference_model(family, rope_scaling=rope)
