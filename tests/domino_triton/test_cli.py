@@ -63,9 +63,10 @@ def command(monkeypatch, capsys, tmp_path):
         ("train --precision fp4", "--precision fp4 is not one of 'auto', 'bf16' or 'fp8'"),
         ("train --precision bf16 --dtype float16", "--precision bf16 contradicts --dtype float16"),
         (
-            "train --model qwen3-30b-a3b --precision fp8",
-            "fp8 covers Attention, DeltaNet and MLP, and not Experts",
+            "train --model qwen3-30b-a3b --selection-bias-rate 0.001",
+            "--selection-bias-rate needs routers with a selection bias",
         ),
+        ("train --whole-experts", "--whole-experts needs a model with experts"),
         ("train --epochs 1e308", "--epochs 1e+308 must be a number of at most 1,000,000,000"),
         ("train --timeout 1e300", "--timeout 1e+300 must be a number of at most"),
         ("train --chunks 100000", "--chunks 100000 must be a number of at most 256"),

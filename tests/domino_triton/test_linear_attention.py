@@ -222,8 +222,6 @@ def test_fp8_rounds_as_the_recipe_does():
     # Each of two ranks rounds its own terms, so only the size of the error is the same.
     got = fp8.ours(ours_like(reference, both, precision="fp8"), batch)
     fp8.assert_as_accurate(got, exact, rounded)
-    with pytest.raises(ValueError, match="and not Experts"):
-        ours_like(reference_model("qwen3_next"), both, precision="fp8")
 
 
 @on_ranks(2)
