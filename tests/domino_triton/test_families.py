@@ -17,6 +17,7 @@ from domino_triton.models import decoder
 from domino_triton.models.configs import config_from_settings, load_config
 from domino_triton.models.meta_model import meta_model
 from domino_triton.training.unpack import export_checkpoint
+from tests.adapters import lora
 from tests.command import metrics
 from tests.compare import assert_close
 from tests.domino_triton import test_fp8 as fp8
@@ -248,6 +249,15 @@ def test_verify_follows_each_router_and_fails_if_we_leave_out_the_bias(tmp_path)
 
     decoder.Decoder.run = run_without_bias
     assert verify_status(tmp_path / "deepseek_v3", 2) == 1 - rank()
+
+
+@on_ranks(1)
+def test_loras_default_targets_in_latent_attention():
+    for rank_of_queries, query in (14, "q_b_proj"), (None, "q_proj"):
+        model = dt.from_config(config_of("deepseek_v3", q_lora_rank=rank_of_queries), mesh())
+        model.add_adapter(lora(target_modules=None))
+        adapted = {name.split(".")[4] for name in dt.full_state_dict(model) if "lora_" in name}
+        assert adapted == {query, "kv_b_proj"}
 
 
 @on_ranks(2)

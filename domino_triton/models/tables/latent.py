@@ -15,6 +15,7 @@ _LATENT: dict[str, Any] = {
         **{f"attention.{name}_a_norm": f"self_attn.{name}_a_layernorm" for name in ("q", "kv")},
         "attention.kv_a": "self_attn.kv_a_proj_with_mqa",
     },
+    "lora_targets": ("q_proj", "q_b_proj", "kv_b_proj"),  # They give the queries and the values.
     "attention": Block(
         LatentAttention,
         "attention",
