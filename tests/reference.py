@@ -183,7 +183,11 @@ _GRANITE_SWA = _LAYERS | {"layer_rope_theta": [300.0, 0]}
 _GRANITE_SHARED = FAMILIES["granitemoe"] | {"shared_intermediate_size": 22}
 FAMILIES |= {
     "axk1": _GROUPED | _LATENT,
-    "deepseek_v2": _FINE | _LATENT | _LATENT_YARN | _ONE_DENSE | {"q_lora_rank": None},
+    "deepseek_v2": _GROUPED
+    | _LATENT
+    | _LATENT_YARN
+    | _ONE_DENSE
+    | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
     "deepseek_v3": _GROUPED | _LATENT | _LATENT_YARN | _ONE_DENSE,
     "dots1": _GROUPED | _ONE_DENSE | {"sliding_window": 5, "max_window_layers": 1},
     "exaone_moe": _ROUTED

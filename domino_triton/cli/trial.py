@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..models.configs import load_config
 from ..models.meta_model import meta_model
+from ..models.multimodal import media_token_ids
 from ..planning.overlap import Overlap
 from ..run.job import split_ranks
 from ..run.sources import require_language_model
@@ -66,7 +67,10 @@ class Trial:
         )
 
     def tokens(self, device: torch.device) -> Tensor:
-        return made_up_tokens(self.config.vocab_size, self.shape, self.tp).to(device)
+        ids = made_up_tokens(self.config.vocab_size, self.shape, self.tp)
+        for refused in media_token_ids(self.config):
+            ids[ids == refused] = 0
+        return ids.to(device)
 
 
 def made_up_tokens(vocabulary: int, shape: tuple[int, int], tp: int) -> Tensor:

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from ..models.files.hub import CONFIG, PROCESSOR_TEMPLATE, TEMPLATES, matches
+from ..models.files.kimi_tokenizer import is_kimis, without_code
 from ..models.files.tokenizer_files import (
     SETTINGS,
     Files,
     in_temporary_folder,
     lend_processor_template,
 )
-from .kimi_tokenizer import is_kimis, without_code
 from .readers.files import read_text
 
 END_OF_TEXT = "<|endoftext|>"

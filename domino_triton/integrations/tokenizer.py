@@ -9,6 +9,7 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from ..models.files.hub import PROCESSOR, PROCESSOR_TEMPLATE, TOKENIZER, fetch, read_tokenizer_files
+from ..models.files.kimi_tokenizer import is_kimis, without_code
 from ..models.files.tokenizer_files import (
     SETTINGS,
     in_temporary_folder,
@@ -24,6 +25,9 @@ _HOW_IT_WAS_LOADED = ("is_local", "local_files_only", "name_or_path")
 
 def own_tokenizer(model: Model, trust_remote_code: bool) -> Any:
     """Loads the model's tokenizer as TRL would, and with any template that is the processor's."""
+    files = model.decoder.source.tokenizer_files
+    if is_kimis(files) and not trust_remote_code:
+        return _loaded(AutoTokenizer, without_code(files, json.loads(files.get(SETTINGS, b"{}"))))
     name = model.name_or_path
     revision = model.decoder.source.revision
     tokenizer = AutoTokenizer.from_pretrained(

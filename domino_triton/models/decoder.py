@@ -26,6 +26,7 @@ from ..sharding.sharded_tensor import set_placement
 from .family import Family
 from .files.source import ModelSource
 from .hooked_call import HookedModelCall
+from .multimodal import media_token_ids
 from .token_checks import TokenChecks
 
 NO_LABEL = -100
@@ -143,7 +144,12 @@ class Decoder:
     def update_token_checks(self) -> None:
         """Reads the limits on ids and positions from the config."""
         config = self.config
-        self._checks = TokenChecks(config.vocab_size, config.max_position_embeddings, self.ranks)
+        self._checks = TokenChecks(
+            config.vocab_size,
+            config.max_position_embeddings,
+            self.ranks,
+            media_token_ids(config),
+        )
         self.engine.add_error_messages({**self._checks.messages, **self._error_messages})
 
     def read_tokens(

@@ -229,7 +229,7 @@ def declares_mtp(config: Any, from_files: bool) -> bool:
 
     DeepSeek's and GLM's classes say so by default, so they count only if read `from_files`.
     """
-    as_layers = from_files and getattr(config, _MTP_COUNT, 0)
+    as_layers = from_files and getattr(config, _MTP_COUNT, False)
     return bool(as_layers or getattr(config, "mtp_num_hidden_layers", 0))
 
 

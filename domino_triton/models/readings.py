@@ -59,6 +59,17 @@ def flag(name: str) -> Callable[[Any, int], bool]:
     return lambda config, layer: bool(getattr(config, name))
 
 
+def if_group_limited(name: str) -> Callable[[Any, int], int | None]:
+    """Returns a reading of the field `name`, which DeepSeek-V2's plain top k does not use."""
+
+    def read(config: Any, layer: int) -> int | None:
+        if config.topk_method != "group_limited_greedy":
+            return None
+        return getattr(config, name) or 0  # None is then refused
+
+    return read
+
+
 def of_layer(name: str) -> Callable[[Any, int], Any]:
     """Returns a reading of the field `name`, which `per_layer_config` may change."""
 

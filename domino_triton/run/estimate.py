@@ -55,7 +55,10 @@ class _MetaRank:
         tp = _AbsentPeers(layout.tp, like.ranks.tp.rank)
         ranks = Ranks(tp, _AbsentPeers(layout.dp, 0), device)
         options = EngineOptions(
-            recompute=recompute, precision=layout.precision, shard_weights=layout.shard_weights
+            recompute=recompute,
+            precision=layout.precision,
+            shard_weights=layout.shard_weights,
+            whole_experts=layout.whole_experts,
         )
         dtype = getattr(torch, layout.dtype)
         self.model = model_class(like.config)(like.config, ranks, dtype, options)
@@ -133,7 +136,10 @@ def describe(
     tokens: Sequence[int] = (),
 ) -> str:
     """What `--dry-run` prints. `tokens` are those whose rows the adapter trains."""
-    models = [meta_model(config, layout.tp, rank) for rank in range(layout.tp)]
+    models = [
+        meta_model(config, layout.tp, rank, whole_experts=layout.whole_experts)
+        for rank in range(layout.tp)
+    ]
     if adapter:
         for model in models:
             settings = LoraSettings.of(all_linear_config(model.decoder, adapter, tokens))
@@ -179,6 +185,9 @@ def _shard_sizes(model: Model) -> dict[str, str]:
         sizes["DeltaNet key heads"] = deltanet.heads.key_heads
         sizes["value heads"] = deltanet.heads.value_heads
     sizes["MLP columns"] = local_shape(first(MLP | Experts).matrices()[1])[-1]
+    experts = first(Experts)
+    if experts is not None and experts.whole:
+        sizes["whole experts"] = len(experts.own_experts)
     sizes["vocabulary"] = len(model.decoder.head.own)
     sizes["parameters"] = f"{_parameter_count(model):,}"
     return {title: str(size) for title, size in sizes.items()}

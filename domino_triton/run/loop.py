@@ -296,7 +296,7 @@ class Loop:
         if job.settings.lora:
             trained = f"{model.num_parameters(only_trainable=True):,} parameters"
             if model.decoder.has_experts:
-                trained += " on attention"
+                trained += " outside the experts"
             if job.trained_tokens:
                 trained += f", with {len(job.trained_tokens)} of the template's tokens"
             say(f"adapter  LoRA of rank {job.settings.lora}, {trained}; the rest is frozen")

@@ -23,7 +23,7 @@ from .run_folder import RunFolder
 from .schedules import rate_factor
 from .settings import LARGE, SETTINGS_FILE, Settings, read_toml
 
-DATA_RULES = 3
+DATA_RULES = 4
 # Endings of the names in a config that do not bear on what an exported model's weights compute.
 _INCIDENTAL = re.compile(
     r"(token_id|dtype|_path|architectures|_version|use_cache|pdrop|dropout|initializer_range"

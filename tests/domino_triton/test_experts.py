@@ -485,4 +485,4 @@ def test_train_logs_the_experts_use_on_real_tokens_and_adds_their_loss(tmp_path)
     )
     assert metrics(tmp_path / "b", "expert_load") == pytest.approx([load], rel=1e-4)
     assert metrics(tmp_path / "b", "idle_experts") == [(counts == 0).float().mean().item()]
-    assert f"busiest expert {load:.1f}x" in shown and "on attention" in shown
+    assert f"busiest expert {load:.1f}x" in shown and "outside the experts" in shown

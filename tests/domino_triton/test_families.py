@@ -420,7 +420,7 @@ def test_overrides_reach_what_follows_from_them():
         ("deepseek_v3", {"n_shared_experts": 0}, {}, "n_shared_experts=0"),
         ("deepseek_v3", {"num_key_value_heads": 2}, {}, "num_key_value_heads=2"),
         ("deepseek_v3", {"n_routed_experts": 10**6}, {}, "n_routed_experts=1000000 is more than"),
-        ("deepseek_v2", {"topk_method": "group_limited_greedy"}, {}, "topk_method='group_lim"),
+        ("deepseek_v2", {"topk_method": "noaux_tc"}, {}, "topk_method='noaux_tc'"),
         ("glm4_moe_lite", {"mlp_layer_types": ["dense"]}, {}, "mlp_layer_types"),
         ("minimax_m2", {"use_routing_bias": False}, {}, "use_routing_bias=False"),
         ("gpt_oss", {"swiglu_limit": -1.0}, {}, "swiglu_limit=-1"),

@@ -158,7 +158,7 @@ ONE_SEQUENCE = {"micro_batch": 1, "batch": 1}
         ("llama3.2-1b", 1, 1, {"precision": "fp8", "recompute": "sublayers"}),
         # At full width, with a layer or two of each kind.
         ("gpt-oss-20b", 4, 1, ONE_SEQUENCE | {"layers": 2}),
-        ("gemma4-26b-a4b", 4, 1, ONE_SEQUENCE | {"layers": 2}),
+        ("gemma4-26b-a4b", 8, 1, ONE_SEQUENCE | {"layers": 2, "whole_experts": True}),
         ("deepseek-v3", 8, 1, ONE_SEQUENCE | {"layers": 4}),
     ],
 )

@@ -8,10 +8,6 @@ import domino_triton as dt
 from domino_triton.cli import verify
 from domino_triton.cli.trial import Trial
 from domino_triton.models import quantized
-from domino_triton.models.multimodal import media_token_ids
-from domino_triton.models.token_checks import TokenChecks
-from domino_triton.planning.batch import Batch
-from domino_triton.sharding.device_errors import refuse
 from domino_triton.training.unpack import export_checkpoint
 from tests.adapters import lora
 from tests.compare import assert_close
@@ -163,12 +159,8 @@ def test_gemma4s_adapter_spares_its_towers_and_its_media_are_refused(tmp_path):
     config = whole_config("gemma4_text")
     config.audio_token_id = 7
     model = dt.from_config(config, link)
-    checks = TokenChecks(101, 64, model.ranks, media_token_ids(model.config))
-    ids = torch.tensor([[5, 7, 6]])
-    batch = Batch.of(ids.shape, None, None, ids.device)
-    error = checks.examine(ids, ids, ids > 0, batch, None, None)[1]
     with pytest.raises(ValueError, match="token id 7 stands for an image, a video or a sound"):
-        refuse(int(error), checks.messages)
+        model(torch.tensor([[5, 7, 6]]))
 
 
 @pytest.mark.slow

@@ -10,15 +10,17 @@ import re
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from jinja2.sandbox import SandboxedEnvironment
 
-from domino_triton.data import kimi_tokenizer
 from domino_triton.data.chats import templates
 from domino_triton.data.chats.conversations import make_conversation, parse_messages
 from domino_triton.data.chats.early_exits import with_early_exits
 from domino_triton.data.tokenizer import load_tokenizer
+from domino_triton.integrations.tokenizer import own_tokenizer
+from domino_triton.models.files import kimi_tokenizer
 from domino_triton.run.settings import Settings
 from domino_triton.run.sources import RunSources
 from tests.records import call, documents, lines, marked, reply, user, with_tokens, write
@@ -228,6 +230,9 @@ def test_kimis_tokenizer_is_read_without_running_its_code(tmp_path):
     assert documents(text, files=files, vocabulary=266) == [[97, 257, 32, 259, 97, 265, 262]]
     chat = write(tmp_path / "b.jsonl", lines({"messages": CHAT[:2]}))
     assert marked(chat, files) == ["user:q<|im_end|>assistant:\xaba<|im_end|>\xbb"]
+    source = SimpleNamespace(tokenizer_files=files)
+    for_trl = own_tokenizer(SimpleNamespace(decoder=SimpleNamespace(source=source)), False)
+    assert for_trl.encode("aBc") == [97, 257]
 
     for changes, message in [
         ({"tokenization_kimi.py": b"PATTERN = '.'"}, "without running its own code; give --tok"),

@@ -55,7 +55,7 @@ VALUES = {
     "mlp_layer_types": (["sparse", "dense"],),
     "layer_rope_theta": ([20.0, 70.0],),
     "q_lora_rank": (None, 14),
-    "topk_method": ("group_limited_greedy",),
+    "topk_method": ("greedy", "group_limited_greedy"),
     "hidden_size_per_layer_input": (4,),
     **dict.fromkeys(("n_group", "topk_group"), (2,)),
     "num_mtp_layers": (1, 0),

@@ -50,8 +50,12 @@ FAMILIES = {
     "deepseek_v2": FINE_GRAINED.but("", **_LATENT).but(
         "DeepseekV2ForCausalLM",
         attention={"interleaved": True},
+        experts={
+            "groups": readings.if_group_limited("n_group"),
+            "top_groups": readings.if_group_limited("topk_group"),
+        },
         required={
-            "topk_method": "greedy",
+            "topk_method": ("greedy", "group_limited_greedy"),
             "scoring_func": "softmax",
             "norm_topk_prob": False,  # transformers takes it, and does not apply it.
             "moe_layer_freq": 1,

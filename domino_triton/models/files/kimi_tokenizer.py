@@ -9,8 +9,8 @@ import json
 from functools import lru_cache
 from typing import Any
 
-from ..models.files.hub import CONFIG
-from ..models.files.tokenizer_files import SETTINGS, Files
+from .hub import CONFIG
+from .tokenizer_files import SETTINGS, Files
 
 VOCABULARY = "tiktoken.model"
 _MODULES = ("tokenization_kimi.py", "tokenization_moonshot.py")
