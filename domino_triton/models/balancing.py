@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..nn.balance import move_selection_biases
 from ..planning.rows import Rows, pad_rows
 from .decoder import Decoder
 from .peft_methods import adapter_of
@@ -52,19 +53,6 @@ def check_bias_update(decoder: Decoder, rate: Any, name: str, has_adapter: bool 
         )
 
 
-@torch.no_grad()
 def update_selection_bias(decoder: Decoder, counts: Tensor, rate: float) -> None:
-    """Sums the counts over dp, and moves each layer's bias by them. It does not wait for the host.
-
-    Only their order about the mean matters, so they may be sums over dp already.
-    """
     check_bias_update(decoder, rate, "update_selection_bias")
-    shape = [len(decoder.experts), decoder.experts[0].experts]
-    if not isinstance(counts, Tensor) or list(counts.shape) != shape:
-        given = list(counts.shape) if isinstance(counts, Tensor) else type(counts).__name__
-        raise ValueError(f"counts is {given}; it must be {shape}, like an output's expert_counts")
-    ranks = decoder.ranks
-    # fp64 keeps a large step's sums exact. The NaN of a refused batch leaves the biases alone.
-    total = ranks.dp.all_reduce(counts.to(ranks.device, torch.float64, copy=True)).nan_to_num(0)
-    for experts, own in zip(decoder.experts, total, strict=True):
-        experts.update_selection_bias(own, rate)
+    move_selection_biases(decoder.experts, counts, rate, decoder.ranks)

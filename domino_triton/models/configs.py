@@ -133,7 +133,7 @@ def config_from_settings(settings: dict[str, Any], overrides: dict[str, Any] | N
     _update_labels(settings, overrides)
     if family.per_layer:
         update_global_heads(settings, overrides)
-    if overrides.keys() & {"qk_nope_head_dim", "qk_rope_head_dim"}:
+    if {aliases.get(name, name) for name in overrides} & {"qk_nope_head_dim", "qk_rope_head_dim"}:
         settings = {name: each for name, each in settings.items() if name not in _OF_LATENT_HEADS}
     for name, value in overrides.items():
         attribute = "rope_parameters" if name in _ROPE_SETTINGS else name

@@ -140,7 +140,11 @@ def rope(config: Any, layer: int) -> dict[str, Any]:
     given = partial_rope(config, layer)
     fraction = given.get("partial_rotary_factor", 1.0)
     if fraction != 1.0 and given.get("rope_type") != "proportional":  # Its other angles are 0.
-        raise unsupported("partial_rotary_factor", fraction, f"only 1.0 in {config.model_type}")
+        raise unsupported(
+            "partial_rotary_factor",
+            fraction,
+            f"only 1.0 in {config.model_type}, unless the rope_type is 'proportional'",
+        )
     return given
 
 

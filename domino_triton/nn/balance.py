@@ -4,9 +4,14 @@ A usage is [layers, 2, experts]: each expert's summed probabilities, and its cou
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from ..planning.sublayer import check_positive
+from ..sharding.ranks import Ranks
+from .experts import Experts
 
 
 def expert_usage(layers: Sequence[Sequence[Tensor]]) -> Tensor:
@@ -33,3 +38,27 @@ def load_imbalance(counts: Tensor) -> Tensor:
     """
     busiest = counts.amax(1) / counts.mean(1).clamp(min=1e-9)
     return torch.stack([busiest.mean(), (counts == 0).float().mean()])
+
+
+@torch.no_grad()
+def move_selection_biases(
+    layers: Sequence[Experts], counts: Any, rate: float, ranks: Ranks
+) -> None:
+    """Lowers the bias of each expert that was chosen more than the mean, and raises the others'.
+
+    `counts` is [layers, experts], and is summed over dp. Only its order about the mean matters, so
+    it may be such a sum already. Nothing waits for the host.
+    """
+    check_positive(rate=rate)
+    if all(layer.selection_bias is None for layer in layers):
+        raise ValueError("update_selection_bias needs Experts with selection_bias=True")
+    shape = [len(layers), layers[0].experts]
+    if not isinstance(counts, Tensor) or list(counts.shape) != shape:
+        given = list(counts.shape) if isinstance(counts, Tensor) else type(counts).__name__
+        raise ValueError(f"counts is {given}; it must be {shape}, like a call's expert counts")
+    # fp64 keeps a large step's sums exact. The NaN of a refused batch leaves the biases alone.
+    total = ranks.dp.all_reduce(counts.to(ranks.device, torch.float64, copy=True)).nan_to_num(0)
+    directions = (total.sum(1, keepdim=True) - total * shape[1]).sign().float()
+    for layer, direction in zip(layers, directions, strict=True):
+        if layer.selection_bias is not None:
+            layer.selection_bias.add_(direction, alpha=rate)

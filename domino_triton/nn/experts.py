@@ -169,18 +169,6 @@ class Experts(Projecting[ExpertsContext]):
         if "shared" in self.widths:
             self._bind_shared(factory)
 
-    @torch.no_grad()
-    def update_selection_bias(self, counts: Tensor, rate: float) -> None:
-        """Lowers the bias of each expert that was chosen more than the mean, and raises the others.
-
-        `counts` is [experts], and must be the same on all ranks. Each bias moves by `rate`.
-        """
-        if self.selection_bias is None:
-            raise ValueError("these experts have no selection bias; give selection_bias=True")
-        check_positive(rate=rate)
-        counts = counts.double()
-        self.selection_bias.add_((counts.sum() - counts * self.experts).sign().float(), alpha=rate)
-
     def matrices(self) -> list[Tensor]:
         names = [f"{bank}_{side}" for bank in self.widths for side in ("in", "out")]
         return [matrix for name in names for matrix in self.projections[name].matrices()]

@@ -4,16 +4,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from ..kernels.heads import HeadLayout
 from ..planning.op_context import BackwardOp, PartialGradient
 from ..planning.setup import Setup
 from ..planning.sublayer import Sources, check_positive, check_probability, check_sizes
 from ..scheduler.plan import Op
 from ..sharding.factory import ParameterFactory
-from ..sharding.placement import Piece, Placement
-from ..sharding.sharded_tensor import set_placement
 from .attention_core import AttentionCore
 from .attention_parts import OutputProjection
 from .attention_transforms import QKTransform
@@ -134,7 +130,7 @@ class LatentAttention(ParallelBlock[LatentContext]):
         down = [factory.whole("q_a.weight", self.q_rank)] if self.q_rank else []
         down.append(factory.whole("kv_a.weight", self.kv_rank + heads.tail_size))
         self.in_weight = factory.matrix(down, self.hidden, replicated=True)
-        self.in_bias = _replicated_bias(factory, down) if self.biased else None
+        self.in_bias = factory.bias(down, replicated=True) if self.biased else None
 
         query_rows = split.piece("q_b.weight" if self.q_rank else "q.weight", heads.size)
         kv_rows = split.piece("kv_b.weight", heads.size - heads.tail_size + heads.output_size)
@@ -206,11 +202,3 @@ class LatentAttention(ParallelBlock[LatentContext]):
     def weight_gradients(self, ctx: LatentContext) -> list[PartialGradient]:
         parts = self.parts()
         return parts.output.weight_gradients(ctx) + parts.qkv.weight_gradients(ctx)
-
-
-def _replicated_bias(factory: ParameterFactory, rows: Sequence[Piece]) -> Tensor:
-    """Makes the bias of a replicated matrix whose rows are these pieces."""
-    pieces = tuple(piece._replace(name=piece.name.replace(".weight", ".bias")) for piece in rows)
-    bias = factory.replicated(pieces[0].name, sum(piece.size for piece in pieces))
-    set_placement(bias, Placement(pieces, replicated=True))
-    return bias

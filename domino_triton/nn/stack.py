@@ -17,7 +17,7 @@ from ..sharding.module import ShardedModule
 from ..sharding.ranks import Mesh, Ranks, ranks_of
 from ..sharding.stage_trial import in_uninitialised_trial
 from ..tuning.plans import TrialLayers
-from .balance import balancing_loss, expert_usage
+from .balance import balancing_loss, expert_usage, move_selection_biases
 from .ends import STREAM_DTYPES, StackInput, StackOutput
 from .engine import Engine, FromEngine
 from .experts import Experts
@@ -82,13 +82,17 @@ class Stack(ShardedModule):
         dropout_key: Tensor | int | None = None,
         first_row: Tensor | int | None = None,
         return_aux_loss: bool = False,
+        return_expert_counts: bool = False,
     ) -> Any:
         """Takes and returns [batch, sequence, hidden], the same on every tp rank.
 
-        Padding comes out as zeros. With `return_aux_loss` the result is a pair, whose second is
-        the balancing loss of the `Experts` on these tokens.
+        Padding comes out as zeros. With `return_aux_loss` or `return_expert_counts` the result is
+        a tuple, which goes on with the `Experts`' balancing loss on these tokens, and then with
+        how many chose each expert, as [`Experts` sublayers, experts].
         """
-        self._check_arguments(x, return_aux_loss)
+        if return_aux_loss or return_expert_counts:
+            self._experts("return_aux_loss" if return_aux_loss else "return_expert_counts")
+        self._check_input(x)
         if in_uninitialised_trial():
             # A pipeline's trial on uninitialised memory, which would be refused as a bad batch.
             x = x.masked_fill(x.new_ones((), dtype=torch.bool), 0)
@@ -104,9 +108,16 @@ class Stack(ShardedModule):
         else:
             results = self.engine.run(inputs, error)
         y = rows.put_back(results.outputs[0])
-        if return_aux_loss:
-            return y, balancing_loss(expert_usage(results.side_outputs))
-        return y
+        if not (return_aux_loss or return_expert_counts):
+            return y
+        usage = expert_usage(results.side_outputs)
+        loss = [balancing_loss(usage)] if return_aux_loss else []
+        counts = [usage[:, 1].detach()] if return_expert_counts else []
+        return y, *loss, *counts
+
+    def update_selection_bias(self, counts: Tensor, rate: float = 1e-3) -> None:
+        """Moves each selection bias by `rate` towards an even load. Every rank calls it."""
+        move_selection_biases(self._experts("update_selection_bias"), counts, rate, self.ranks)
 
     def no_sync(self) -> Any:
         """A context in which gradients stay on this dp rank, until a backward pass outside it."""
@@ -122,14 +133,17 @@ class Stack(ShardedModule):
     def graph_state(self) -> tuple[Any, ...]:
         return self.engine.graph_state(), self._hooks.graph_state()
 
-    def _check_arguments(self, x: Tensor, return_aux_loss: bool) -> None:
-        if return_aux_loss:
-            counts = {each.experts for each in self.layers if isinstance(each, Experts)}
-            if len(counts) != 1:
-                raise ValueError(
-                    "return_aux_loss needs Experts that all have one count, "
-                    f"and these have {sorted(counts)}"
-                )
+    def _experts(self, asker: str) -> list[Experts]:
+        """Returns the `Experts` sublayers, whose statistics must fit one tensor."""
+        layers = [each for each in self.layers if isinstance(each, Experts)]
+        counts = {each.experts for each in layers}
+        if len(counts) != 1:
+            raise ValueError(
+                f"{asker} needs Experts that all have one count, and these have {sorted(counts)}"
+            )
+        return layers
+
+    def _check_input(self, x: Tensor) -> None:
         if x.ndim != 3 or x.shape[2] != self.hidden:
             raise ValueError(f"x is {list(x.shape)}, not [batch, sequence, {self.hidden}]")
         device = self.ranks.device

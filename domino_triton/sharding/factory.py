@@ -92,9 +92,10 @@ class ParameterFactory:
         """The weight of a depthwise convolution, [own, 1, taps]."""
         return self._make((_total_size(pieces), 1, taps), Placement(tuple(pieces), std=self.std))
 
-    def bias(self, pieces: Sequence[Piece]) -> nn.Parameter:
+    def bias(self, pieces: Sequence[Piece], replicated: bool = False) -> nn.Parameter:
         """The bias, [own], of a matrix whose rows are these pieces."""
-        return self.vector(bias_pieces(pieces))
+        placement = Placement(tuple(bias_pieces(pieces)), replicated=replicated)
+        return self._make((_total_size(pieces),), placement)
 
     def replicated(self, name: str, size: int, value: float = 0.0) -> nn.Parameter:
         """A vector, [size], that every rank holds whole and that starts as `value`."""

@@ -48,6 +48,26 @@ def test_adapters_train_save_and_merge_as_in_peft(tmp_path):
 
 
 @on_ranks(1)
+def test_a_trained_router_travels_to_peft_and_back_with_its_selection_bias(tmp_path):
+    link = mesh()
+    base = reference_model("glm4_moe")
+    config = lora(target_modules=["o_proj"], modules_to_save=["gate"])
+    model, theirs = adapted_pair("glm4_moe", link, config, base)
+    want = logits_of(theirs)
+    model.save_pretrained(tmp_path / "ours")
+    loaded = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "ours")
+    assert_close(logits_of(loaded), want)
+
+    theirs.save_pretrained(tmp_path / "theirs")
+    model = ours_like(base, link)
+    model.load_adapter(tmp_path / "theirs")
+    assert_close(logits_of(model), want, 1e-4)
+    base.model.layers[1].mlp.gate.e_score_correction_bias += 1
+    with pytest.raises(ValueError, match=r"has another .*e_score_correction_bias than the base"):
+        ours_like(base, link).load_adapter(tmp_path / "theirs")
+
+
+@on_ranks(1)
 def test_targets_are_pefts_or_are_refused():
     link = mesh()
 

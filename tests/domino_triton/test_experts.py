@@ -156,17 +156,18 @@ def test_muon_takes_whole_experts_as_it_takes_slices_and_leaves_their_biases_to_
         dt.nn.Stack([dt.nn.MLP(HIDDEN)], link, whole_experts=True)
 
 
-@on_ranks(1)
-def test_the_selection_bias_evens_out_the_load():
+@on_ranks(2)
+def test_a_stacks_selection_bias_follows_the_counts_of_all_replicas():
+    link = mesh(1)
     experts = dt.nn.Experts(HIDDEN, 4, 8, 2, score="sigmoid", selection_bias=True)
-    stack = dt.nn.Stack([experts], mesh())
-    experts.update_selection_bias(torch.tensor([9, 0, 3, 3, 3, 4, 2, 0.0]), 0.25)
+    stack = dt.nn.Stack([experts], link)
+    own = [[9, 0, 3, 0, 1, 0, 2, 0], [0, 0, 0, 3, 2, 4, 0, 0]][rank()]
+    stack.update_selection_bias(torch.tensor([own]), 0.25)
     assert experts.selection_bias.tolist() == [-0.25, 0.25, 0, 0, 0, -0.25, 0.25, 0.25]
-    with pytest.raises(ValueError, match="no selection bias"):
-        dt.nn.Experts(HIDDEN, 4, 8, 2).update_selection_bias(torch.ones(8), 0.1)
-    stack(same_normal(1, 9, HIDDEN)).sum().backward()
-    used = dt.full_gradients(stack)["layers.0.experts.down.weight"].flatten(1).any(1)
-    assert not used[[0, 2, 3, 4, 5]].any() and used.sum() >= 2
+    _, counts = stack(same_normal(1, 9, HIDDEN), return_expert_counts=True)
+    assert counts.shape == (1, 8) and counts[0, [1, 6, 7]].sum() == counts.sum() == 9 * 2
+    with pytest.raises(ValueError, match="needs Experts with selection_bias=True"):
+        dt.nn.Stack([dt.nn.Experts(HIDDEN, 4, 8, 2)], link).update_selection_bias(counts)
 
 
 @on_ranks(2)

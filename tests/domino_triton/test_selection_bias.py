@@ -226,3 +226,18 @@ def test_a_replica_with_no_sample_of_its_own_counts_nothing(tmp_path):
     reference(tokens(1, 9))
     balancer.on_optimizer_step()
     assert_close(biases_in(dt.full_state_dict(model)), biases_in(reference.state_dict()), 1e-6)
+
+
+@on_ranks(1)
+def test_a_step_that_a_trainer_skips_leaves_the_bias_alone(tmp_path):
+    class Overflowing(dt.Trainer):
+        def compute_loss(self, *given, **named):
+            return super().compute_loss(*given, **named) * torch.inf
+
+    reference = reference_model(FAMILY, **SPARSE)
+    model = dt.from_transformers(reference, mesh())
+    arguments = transformers.TrainingArguments(**settings(tmp_path, 1, max_steps=1))
+    data = [dict.fromkeys(("input_ids", "labels"), tokens(1, 9)[0])]
+    with pytest.warns(UserWarning, match="skipped"):
+        Overflowing(model, arguments, train_dataset=data, selection_bias_rate=RATE).train()
+    assert torch.equal(biases_in(dt.full_state_dict(model)), biases_in(reference.state_dict()))

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...sharding.full_tensors import finish_pending, gather_full, load_slices, placements
@@ -102,6 +103,7 @@ def adapter_tensors(
         if tensor in covered or tensor.requires_grad
     }
     chosen = _trained(decoder, adapter) | _ends(decoder, decoder.source.resized) | attached
+    chosen |= _buffers(decoder, settings)
     for shard, placement in chosen.items():
         gathered = gather_full(shard, placement, decoder.ranks.tp)
         for name, tensor in _with_aliases(decoder, gathered):
@@ -179,6 +181,10 @@ def load_adapter_tensors(decoder: Decoder, adapter: Adapter, path: Path) -> list
     Returns the attached tensors that it has filled.
     """
     slices = _stored_tensors(decoder, adapter, path)
+    for buffer, placement in _buffers(decoder, adapter.settings).items():
+        name = placement.pieces[0].name
+        if name in slices:
+            _check_unchanged(name, slices.pop(name)[...], buffer, path)
     trained = _trained(decoder, adapter)
     ends = {
         weight: placement
@@ -212,6 +218,15 @@ def load_adapter_tensors(decoder: Decoder, adapter: Adapter, path: Path) -> list
     return list(attached)
 
 
+def _check_unchanged(name: str, stored: Tensor, buffer: Tensor, path: Path) -> None:
+    """Refuses a stored buffer that is not the base's, or a rounding of it."""
+    if not torch.equal(stored, buffer.to(stored)):
+        raise ValueError(
+            f"{path} has another {name} than the base, and an adapter here cannot change a buffer; "
+            "load the base that it was trained on, or merge it with peft"
+        )
+
+
 def _stored_tensors(decoder: Decoder, adapter: Adapter, path: Path) -> dict[str, Any]:
     """Checks the file, and returns its unread tensors under the names of our placements."""
     contents = _contents(decoder, path)
@@ -230,7 +245,7 @@ def _stored_tensors(decoder: Decoder, adapter: Adapter, path: Path) -> dict[str,
     return slices
 
 
-# The three kinds of tensor in the file.
+# The kinds of tensor in the file.
 
 
 def _trained(decoder: Decoder, adapter: Adapter) -> dict[Tensor, Placement]:
@@ -238,6 +253,13 @@ def _trained(decoder: Decoder, adapter: Adapter) -> dict[Tensor, Placement]:
     made = adapter.trained.keys() - set(adapter.attached.tensors)
     every = placements(decoder.module)
     return {parameter: placement for parameter, placement in every.items() if parameter in made}
+
+
+def _buffers(decoder: Decoder, settings: LoraSettings) -> dict[Tensor, Placement]:
+    """Returns the model's own buffers within `modules_to_save`, which peft stores and expects."""
+    every = placements(decoder.module, buffers=True)
+    modules = {each: every[each].pieces[0].name.rpartition(".")[0] for each in decoder.buffers}
+    return {buffer: every[buffer] for buffer, module in modules.items() if settings.saves(module)}
 
 
 def _ends(decoder: Decoder, vocabulary: bool) -> dict[Tensor, Placement]:
