@@ -48,7 +48,7 @@ def check_bias_update(decoder: Decoder, rate: Any, name: str, has_adapter: bool 
         )
     if has_adapter or adapter_of(decoder) is not None:
         raise ValueError(
-            f"{name} changes the routers' selection bias, which a LoRA adapter does not store; "
+            f"{name} changes the routers' selection bias, which a LoRA adapter cannot carry; "
             "leave it out, or train the whole model"
         )
 

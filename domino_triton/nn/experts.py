@@ -35,6 +35,7 @@ from .mlp import check_activation
 from .projection import Multiply, Projecting, Projection
 
 UNIT = 16  # Uneven slices keep to multiples of it, which the large tiles need.
+NARROW = 128  # A slice with fewer columns does not fill a matmul's tile.
 
 
 class Bank(NamedTuple):
@@ -155,6 +156,11 @@ class Experts(Projecting[ExpertsContext]):
         if shared_width:
             self.widths["shared"] = shared_width
         self.register_buffer("selection_bias", None)
+
+    def has_narrow_slices(self, tp: int) -> bool:
+        """Whether whole experts would fill the tiles that its slices do not."""
+        width = self.widths["experts"]
+        return not self.whole and tp <= self.experts and width // tp < NARROW <= width
 
     def hold_whole_experts(self) -> None:
         """Sets the option `whole`, before the parameters are made."""

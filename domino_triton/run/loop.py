@@ -303,8 +303,10 @@ class Loop:
         if model.decoder.has_experts:
             coef = self.worker.aux_loss_coef
             balancing = f"x {coef:g}" if coef else "off; see --router-aux-loss-coef"
-            top_k = model.decoder.experts[0].top_k
-            say(f"experts  {top_k} a token, balancing loss {balancing}")
+            experts = model.decoder.experts[0]
+            say(f"experts  {experts.top_k} a token, balancing loss {balancing}")
+            if experts.has_narrow_slices(self.worker.ranks.tp.size):
+                say(f"         slices are under {NARROW} columns; --whole-experts may be faster")
         if job.settings.selection_bias_rate:
             say(f"routers  the selection bias moves by {job.settings.selection_bias_rate:g} a step")
 

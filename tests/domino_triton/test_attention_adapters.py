@@ -80,8 +80,10 @@ def test_targets_are_pefts_or_are_refused():
     queries = {"0.self_attn.q_proj", "1.self_attn.q_proj"}
     assert adapted("gemma4_text", None) == queries | {"0.self_attn.v_proj"}
     assert {name.split(".")[1] for name in adapted("gpt_oss", "all-linear")} == {"self_attn"}
-    with pytest.raises(ValueError, match="leaves no module; this model has kv_a_proj_with_mqa"):
-        adapted("deepseek_v3", None)  # peft has no default for it either.
+    assert {name.split(".")[2] for name in adapted("deepseek_v3", None)} == {
+        "q_b_proj",
+        "kv_b_proj",
+    }
     for family in "deepseek_v3", "gemma4_text", "granitemoeshared":
         with pytest.raises(ValueError, match="LoRA does not go on experts"):
             adapted(family, "all-linear")

@@ -407,6 +407,12 @@ def test_verify_passes_at_near_ties_and_fails_on_a_wrong_choice(tmp_path):
     assert status("float32") == 1
 
 
+def test_whole_experts_are_suggested_only_where_slices_are_narrow():
+    qwen3_30b = dt.nn.Experts(2048, 768, 128, 8)
+    assert [tp for tp in (1, 4, 6, 8) if qwen3_30b.has_narrow_slices(tp)] == [8]
+    assert not dt.nn.Experts(2048, 768, 128, 8, whole=True).has_narrow_slices(8)
+
+
 def test_a_dry_run_counts_the_chosen_experts_activations():
     def activations(top_k):
         model = meta_model(

@@ -95,12 +95,12 @@ def test_what_would_be_lost_or_has_no_bias_is_refused(tmp_path):
         with pytest.raises(ValueError, match=message):
             model.update_selection_bias(*arguments)
     options = settings(tmp_path / "out")
-    with pytest.raises(ValueError, match=r"selection_bias_rate .* adapter does not store"):
+    with pytest.raises(ValueError, match=r"selection_bias_rate .* adapter cannot carry"):
         test_trl.build(
             test_trl.SFT, "SFT", model, options, selection_bias_rate=RATE, peft_config=lora()
         )
     model.add_adapter(lora(target_modules=["q_proj"]))
-    with pytest.raises(ValueError, match=r"update_selection_bias .* adapter does not store"):
+    with pytest.raises(ValueError, match=r"update_selection_bias .* adapter cannot carry"):
         model.update_selection_bias(counts)
     mixtral = ours_like(reference_model("mixtral"), link)
     with pytest.raises(ValueError, match=r"selection_bias_rate needs .* this mixtral has none"):
@@ -110,7 +110,7 @@ def test_what_would_be_lost_or_has_no_bias_is_refused(tmp_path):
     flags = {"selection_bias_rate": RATE, "out": str(tmp_path / "run"), "device": "cpu"}
     for more, message in [
         ({}, "this llama has none"),
-        ({"model": str(tmp_path / "model"), "lora": 2}, "adapter does not store"),
+        ({"model": str(tmp_path / "model"), "lora": 2}, "adapter cannot carry"),
     ]:
         with pytest.raises(ValueError, match=f"--selection-bias-rate .*{message}"):
             prepare(combine(flags | more, None))
