@@ -14,6 +14,7 @@ from torch import Tensor
 from ..cluster.start import init
 from ..graphs.step import WARM_UP, Graphed
 from ..messages import one_line
+from ..nn.experts import NARROW
 from ..scheduler.collectives import lost_a_peer, refuse_emulation
 from ..sharding.all_ranks import HostPeers, host_peers, run_on_first
 from ..sharding.ranks import ranks_of
