@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..models.files.hub import CONFIG, PROCESSOR_TEMPLATE, TEMPLATES, matches
-from ..models.files.kimi_tokenizer import is_kimis, without_code
+from ..models.files.kimi_tokenizer import is_kimis, prepare_chats_as_its_code, without_code
 from ..models.files.tokenizer_files import (
     SETTINGS,
     Files,
@@ -77,9 +77,8 @@ def load_tokenizer(files: Files) -> Any:
 
     if not can_load_tokenizer(files):
         raise ValueError(NO_TOKENIZER)
-    if is_kimis(files):
-        files = without_code(files, settings_in(files, SETTINGS))
-    with in_temporary_folder(files) as folder:
+    readable = without_code(files, settings_in(files, SETTINGS)) if is_kimis(files) else files
+    with in_temporary_folder(readable) as folder:
         try:
             tokenizer = AutoTokenizer.from_pretrained(
                 folder,
@@ -89,6 +88,8 @@ def load_tokenizer(files: Files) -> Any:
         except Exception as error:  # The tokenizers library raises bare Exceptions.
             raise ValueError(f"the tokenizer's files cannot be read: {error}") from None
     lend_processor_template(tokenizer, files)
+    if is_kimis(files):
+        prepare_chats_as_its_code(tokenizer, files)
     return tokenizer
 
 

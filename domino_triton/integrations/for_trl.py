@@ -12,6 +12,7 @@ from transformers import set_seed
 
 from ..models.adapters.adapter import Adapter
 from ..models.adapters.lora_settings import LoraSettings
+from ..models.files.kimi_tokenizer import is_kimis
 from ..models.model import Model
 from ..models.multimodal import is_text_model
 from ..nn.attention import Attention
@@ -150,7 +151,9 @@ def _prepare(given: dict[str, Any], trainer: str) -> None:
 
     config = given.pop("peft_config", None)
     clones = trainer != DPO and _clones_a_template(args)
-    if given.get("processing_class") is None and (clones or is_text_model(model.config)):
+    # TRL would load a processor for the one, and ask to run the folder's code for the other.
+    is_unusual = is_text_model(model.config) or is_kimis(model.decoder.source.tokenizer_files)
+    if given.get("processing_class") is None and (clones or is_unusual):
         given["processing_class"] = own_tokenizer(model, args.trust_remote_code)
     if clones:
         added = _clone_template(given)

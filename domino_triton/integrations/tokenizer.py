@@ -3,13 +3,14 @@
 import json
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer
 
 from ..models.files.hub import PROCESSOR, PROCESSOR_TEMPLATE, TOKENIZER, fetch, read_tokenizer_files
-from ..models.files.kimi_tokenizer import is_kimis, without_code
+from ..models.files.kimi_tokenizer import MODULES, is_kimis, prepare_chats_as_its_code, without_code
 from ..models.files.tokenizer_files import (
     SETTINGS,
     in_temporary_folder,
@@ -27,7 +28,9 @@ def own_tokenizer(model: Model, trust_remote_code: bool) -> Any:
     """Loads the model's tokenizer as TRL would, and with any template that is the processor's."""
     files = model.decoder.source.tokenizer_files
     if is_kimis(files) and not trust_remote_code:
-        return _loaded(AutoTokenizer, without_code(files, json.loads(files.get(SETTINGS, b"{}"))))
+        tokenizer = _loaded(AutoTokenizer, _readable(files))
+        prepare_chats_as_its_code(tokenizer, files)
+        return tokenizer
     name = model.name_or_path
     revision = model.decoder.source.revision
     tokenizer = AutoTokenizer.from_pretrained(
@@ -39,6 +42,11 @@ def own_tokenizer(model: Model, trust_remote_code: bool) -> Any:
         folder = fetch(name, [PROCESSOR_TEMPLATE], revision=revision, config=False)
         lend_processor_template(tokenizer, read_tokenizer_files(folder, (PROCESSOR_TEMPLATE,)))
     return tokenizer
+
+
+def _readable(files: Mapping[str, bytes]) -> Mapping[str, bytes]:
+    """Converts Kimi's tokenizer to files that transformers reads without code."""
+    return without_code(files, json.loads(files.get(SETTINGS, b"{}"))) if is_kimis(files) else files
 
 
 def _files_of(tokenizer: Any) -> dict[str, bytes]:
@@ -87,7 +95,11 @@ def give_tokenizer(model: Model, tokenizer: Any) -> None:
     is_processor = not files.keys().isdisjoint(PROCESSOR)
     replaced = (*TOKENIZER, *PROCESSOR) if is_processor else TOKENIZER
     original = tokenizer_among(source.tokenizer_files, replaced)
-    if tokenizer_among(files, replaced) == original or _is_unchanged(tokenizer, files, original):
+    described = original
+    with suppress(ValueError):  # A damaged vocabulary describes no tokenizer.
+        described = tokenizer_among(_readable(source.tokenizer_files), replaced)
+    if tokenizer_among(files, replaced) == original or _is_unchanged(tokenizer, files, described):
         return
-    kept = {name: data for name, data in source.tokenizer_files.items() if name not in original}
+    outdated = {*original, *MODULES} if "tokenizer.json" in files else set(original)
+    kept = {name: data for name, data in source.tokenizer_files.items() if name not in outdated}
     source.take_files(kept | processor_template(original, files) | files, model.config)

@@ -76,6 +76,7 @@ _OF_ANY_ROPE = (
 _COMMON_DEFAULTS = {"tie_word_embeddings": False, "bos_token_id": None, "eos_token_id": None}
 # Latent attention's config works these out from others, and stores them too.
 _OF_LATENT_HEADS = ("head_dim", "qk_head_dim")
+PUBLISHED_TYPE = "published_model_type"  # of a checkpoint that is read as another type
 _DEFAULT_LABELS = 2  # transformers stores no `id2label` for this many with their default names.
 
 
@@ -111,7 +112,7 @@ def as_transformers_reads(settings: dict[str, Any]) -> dict[str, Any]:
     Kimi K2 is a DeepSeek-V3 under a name that transformers has no class for.
     """
     if settings.get("model_type") == "kimi_k2":
-        settings = settings | {"model_type": "deepseek_v3"}
+        settings = settings | {"model_type": "deepseek_v3", PUBLISHED_TYPE: "kimi_k2"}
     if settings.get("model_type") == "mistral" and "layer_types" in settings:
         return settings | {"model_type": "ministral"}
     return text_settings(settings)

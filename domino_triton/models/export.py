@@ -9,9 +9,12 @@ from typing import Any
 
 from torch import Tensor
 
+from .configs import PUBLISHED_TYPE
 from .family import Family
 from .files.hub import WEIGHTS
+from .files.kimi_tokenizer import is_kimis
 from .files.model_folder import Origin, replace_model
+from .layer_lists import with_published_heads
 from .multimodal import (
     WHOLE_CONFIG,
     WholeModel,
@@ -75,6 +78,7 @@ def write_folder(
     stored |= carried
     carried_tensors = ((name, origin.carried.tensor(name)) for name in carried)
     settings = _with_loadable_classes(settings, origin.tokenizer_files)
+    settings = _with_published_type(settings, origin.tokenizer_files)
 
     files = _split_into_files(stored)
     index = None
@@ -158,7 +162,20 @@ def _settings(family: Family, config: Any, dtype: str) -> dict[str, Any]:
         settings |= _rope_for_version_4(settings["rope_parameters"], config.model_type)
     if config.model_type in ("qwen3_moe", "qwen3_vl_moe_text"):  # Version 5 has another name.
         settings["num_experts"] = config.num_experts
-    return settings
+    return with_published_heads(settings) if family.per_layer else settings
+
+
+def _with_published_type(settings: dict[str, Any], files: Mapping[str, bytes]) -> dict[str, Any]:
+    """Gives Kimi K2 its own `model_type` again, by which servers choose the ids of tool calls.
+
+    Only the folder's code knows that type. So it is for an export that has the code for its
+    config, and that needs code for its tokenizer in any case.
+    """
+    others = {name: value for name, value in settings.items() if name != PUBLISHED_TYPE}
+    has_code = "AutoConfig" in (settings.get("auto_map") or {}) and is_kimis(files)
+    if PUBLISHED_TYPE in settings and has_code:
+        return others | {"model_type": settings[PUBLISHED_TYPE]}
+    return others
 
 
 def _rope_for_version_4(rope: dict[str, Any], model_type: str) -> dict[str, Any]:

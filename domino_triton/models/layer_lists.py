@@ -71,7 +71,7 @@ def update_global_heads(settings: dict[str, Any], overrides: Mapping[str, Any]) 
     if not overrides.keys() & _PER_LAYER_SETTINGS:
         return
     kinds = settings.get("layer_types") or []
-    full_layers = [number for number, kind in enumerate(kinds) if kind == "full_attention"]
+    full_layers = _full_layers(settings)
     depth = overrides.get("num_hidden_layers", len(kinds))
     is_cut = isinstance(depth, int) and depth < len(kinds) and "layer_types" not in overrides
     if is_cut and depth - 1 not in full_layers:
@@ -82,10 +82,9 @@ def update_global_heads(settings: dict[str, Any], overrides: Mapping[str, Any]) 
         )
 
     if "per_layer_config" in settings:
-        stored = settings.pop("per_layer_config") or {}
-        by_layer = {int(number): each for number, each in stored.items() if each}
-        heads: Mapping[str, int] = next(iter(by_layer.values()), {})
-        if by_layer and by_layer != dict.fromkeys(full_layers, heads):
+        heads = _global_heads(settings)
+        stored = settings.pop("per_layer_config")
+        if heads is None:
             raise ValueError(
                 f"the overrides cannot be applied to per_layer_config={stored!r:.80}; give it too"
             )
@@ -96,6 +95,37 @@ def update_global_heads(settings: dict[str, Any], overrides: Mapping[str, Any]) 
     kv_heads = overrides.get("num_global_key_value_heads")
     if kv_heads and not (settings | dict(overrides)).get("attention_k_eq_v"):
         raise ValueError(f"num_global_key_value_heads={kv_heads} needs attention_k_eq_v=True")
+
+
+def with_published_heads(settings: dict[str, Any]) -> dict[str, Any]:
+    """Replaces Gemma 4's `per_layer_config` with the published settings, if they say the same.
+
+    Earlier versions of transformers, and other programs, read only those.
+    """
+    differences = _global_heads(settings)
+    if differences is None:
+        return settings
+    heads = {name: differences.get(name, settings[name]) for name in GLOBAL_HEADS}
+    if not settings.get("attention_k_eq_v", True):  # Then the published KV heads do not count.
+        if heads["num_key_value_heads"] != settings["num_key_value_heads"]:
+            return settings
+        heads["num_key_value_heads"] = None
+    others = {name: value for name, value in settings.items() if name != "per_layer_config"}
+    return others | {GLOBAL_HEADS[name]: value for name, value in heads.items()}
+
+
+def _full_layers(settings: Mapping[str, Any]) -> list[int]:
+    kinds = settings.get("layer_types") or []
+    return [number for number, kind in enumerate(kinds) if kind == "full_attention"]
+
+
+def _global_heads(settings: Mapping[str, Any]) -> Mapping[str, int] | None:
+    """Returns what `per_layer_config` gives every full-attention layer; None if it says more."""
+    stored = settings.get("per_layer_config") or {}
+    by_layer = {int(number): each for number, each in stored.items() if each}
+    heads: Mapping[str, int] = next(iter(by_layer.values()), {})
+    is_uniform = not by_layer or by_layer == dict.fromkeys(_full_layers(settings), heads)
+    return heads if is_uniform else None
 
 
 def _update_interval(settings: dict[str, Any], changed: set[str]) -> None:

@@ -1,19 +1,23 @@
 """gpt-oss, Gemma 4, DeepSeek, GLM and MiniMax go from their published folders back into such."""
 
+import datasets
 import peft
 import pytest
 import torch
+import transformers
+import trl
 
 import domino_triton as dt
 from domino_triton.cli import verify
 from domino_triton.cli.trial import Trial
 from domino_triton.models import quantized
+from domino_triton.models.configs import load_config
 from domino_triton.training.unpack import export_checkpoint
 from tests.adapters import lora
 from tests.compare import assert_close
 from tests.domino_triton.test_exports import on_first_rank
 from tests.domino_triton.test_loading import serve
-from tests.domino_triton.test_published_templates import source_of
+from tests.domino_triton.test_published_templates import CHAT, SORTING, kimis_files, source_of
 from tests.domino_triton.test_quantized import (
     assert_equal_tensors,
     assert_says_unquantized,
@@ -24,7 +28,8 @@ from tests.kills import visible
 from tests.quantizing import rewrite, to_fp8, to_mxfp4
 from tests.ranks import gathered, mesh, on_ranks, rank
 from tests.records import lines, reply, user, with_tokens, write
-from tests.reference import loaded_in_transformers, reference_model, tokens
+from tests.reference import EAGER, loaded_in_transformers, reference_model, tokens
+from tests.trainers import settings
 from tests.whole_models import (
     image_batch,
     loaded_whole,
@@ -38,6 +43,10 @@ from tests.whole_models import (
 IDS = tokens(2, 9)
 MTP = "num_nextn_predict_layers"
 OTHER_FORMATS = ("original/model.safetensors", "original/config.json", "metal/model.bin")
+
+
+class SFT(dt.TrainerMixin, trl.SFTTrainer):
+    pass
 
 
 def save_gpt_oss(folder, **changes):
@@ -87,6 +96,91 @@ def test_gpt_oss_in_mxfp4_loads_as_transformers_expands_it(tmp_path):
     serve(folder, cache)
     dt.from_pretrained("someone/model", links[2])
     assert visible(folder).keys() - visible(cache).keys() == set(OTHER_FORMATS)
+
+
+@on_ranks(1)
+def test_saving_over_gpt_oss_warns_of_its_other_copies(tmp_path):
+    save_gpt_oss(tmp_path)
+    with pytest.warns(UserWarning, match="earlier model's weights in metal/ and original/"):
+        dt.from_pretrained(tmp_path, mesh()).save_pretrained(tmp_path)
+    assert visible(tmp_path).keys() >= set(OTHER_FORMATS)
+
+
+@on_ranks(1)
+def test_kimi_goes_through_trl_and_is_saved_as_it_was_published(tmp_path):
+    link = mesh()
+    files = kimis_files(*SORTING) | {"configuration_own.py": b"raise SystemExit"}
+    tools = '[{"b": 1, "a": 2}]'
+    data = datasets.Dataset.from_list([{"messages": CHAT, "tools": tools}] * 4)
+    for model_type in "deepseek_v3", "kimi_k2":  # Moonlight has the first.
+        base = tmp_path / model_type
+        reference_model("deepseek_v3", vocab_size=272).save_pretrained(base)
+        code = {"AutoConfig": "configuration_own.Config"}
+        rewrite(base, stored_tensors(base), model_type=model_type, auto_map=code)
+        for name, content in files.items():
+            write(base / name, content)
+        out = tmp_path / f"{model_type}-out"
+        arguments = trl.SFTConfig(**settings(out, max_steps=1))
+        trainer = SFT(model=dt.from_pretrained(base, link), args=arguments, train_dataset=data)
+        tokenizer = trainer.processing_class
+        assert tokenizer.encode("aBc") == [97, 257]
+        assert tokenizer.decode(trainer.train_dataset[0]["input_ids"]).startswith('[{"a": 2, "b"')
+        trainer.train()
+        trainer.save_model()
+        assert {name: (out / name).read_bytes() for name in files} == files
+        assert not (out / "tokenizer.json").exists()
+        assert stored_config(out)["model_type"] == model_type
+
+    dt.save_checkpoint(tmp_path / "saves", dt.from_pretrained(out, link))
+    export_checkpoint(tmp_path / "saves", tmp_path / "unpacked", torch.float32)
+    assert stored_config(tmp_path / "unpacked")["model_type"] == "kimi_k2"
+    config = transformers.DeepseekV3Config.from_pretrained(out, model_type="deepseek_v3")
+    theirs = transformers.DeepseekV3ForCausalLM.from_pretrained(out, config=config, **EAGER)
+    assert_close(trainer.model.eval()(IDS).logits, theirs(IDS).logits, 1e-4)
+
+    tokenizer.add_tokens(["new"])  # Its code would not know this one.
+    trainer.save_model(tmp_path / "changed")
+    assert (
+        visible(tmp_path / "changed").keys().isdisjoint(["tiktoken.model", "tokenization_kimi.py"])
+    )
+    assert stored_config(tmp_path / "changed")["model_type"] == "deepseek_v3"
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "changed").encode("new") == [266]
+
+
+@on_ranks(1)
+def test_gemma4_is_exported_with_the_published_settings_if_they_describe_it(tmp_path):
+    link = mesh()
+    publish(whole_model("gemma4_text"), tmp_path / "whole")
+    dt.from_pretrained(tmp_path / "whole", link).save_pretrained(tmp_path / "whole")
+    assert "global_head_dim" in stored_config(tmp_path / "whole")["text_config"]
+    assert "per_layer_config" not in stored_config(tmp_path / "whole")["text_config"]
+
+    def heads(config):
+        return [(each.head_dim, each.num_key_value_heads) for each in config.per_layer_config]
+
+    sizes = {"head_dim": 8, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    for family in "gemma4_text", "gemma4_unified_text":
+        tiny = reference_model(family).config
+        for k_eq_v, by_layer, published in [
+            (True, {1: {"head_dim": 16, "num_key_value_heads": 1}}, (16, 1)),
+            (True, {}, (8, 2)),
+            (False, {1: {"head_dim": 16}}, (16, None)),
+            (False, {1: {"num_key_value_heads": 1}}, None),
+            (True, {0: {"head_dim": 16}}, None),
+        ]:
+            config = load_config(tiny, **sizes, attention_k_eq_v=k_eq_v, per_layer_config=by_layer)
+            dt.from_config(config, link).save_pretrained(tmp_path / "text")
+            stored = stored_config(tmp_path / "text")
+            assert ("per_layer_config" in stored) == (published is None)
+            if published:
+                assert (
+                    stored["global_head_dim"],
+                    stored["num_global_key_value_heads"],
+                ) == published
+            assert heads(transformers.AutoConfig.from_pretrained(tmp_path / "text")) == heads(
+                config
+            )
 
 
 @on_ranks(2)

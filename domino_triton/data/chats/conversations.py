@@ -67,6 +67,14 @@ def with_reasoning_in_fields(message: Message) -> Message:
     return message | fields | {"content": answer.lstrip()}
 
 
+def with_call_text_as_reasoning(message: Message) -> Message:
+    """Joins the text beside a tool call to the message's reasoning, if it has both."""
+    if "tool_calls" not in message or not reasoning_of(message) or not message["content"]:
+        return message
+    reasoning = f"{reasoning_of(message)}\n\n{message['content']}".strip()
+    return message | dict.fromkeys(REASONING_FIELDS, reasoning) | {"content": ""}
+
+
 def parse_messages(value: Any, field: str, where: str) -> list[Message]:
     return [_parse_message(each, where) for each in parse_nested(value, list, repr(field), where)]
 

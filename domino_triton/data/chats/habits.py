@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from .conversations import REASONING_FIELDS, Message
+from .marks import CALL as CALL_PART
 from .marks import REASONING, TEXT, Marked, placeholder
 
 USER: Message = {"role": "user", "content": "a"}
@@ -32,7 +33,7 @@ class Habits:
 
     `outline` renders messages with placeholders, and gives no text if the template refuses them.
     `special_token` matches one after any white space, and `final_token` finds the added token in
-    which a text ends.
+    which a text ends. `prompt` returns the generation prompt, with thinking on or off.
     """
 
     def __init__(
@@ -40,11 +41,13 @@ class Habits:
         outline: Callable[[list[Message]], Marked],
         special_token: re.Pattern[str],
         final_token: Callable[[str], str | None],
+        prompt: Callable[[bool], str],
         bos_token: str | None,
     ) -> None:
         self._outline = outline
         self._special_token = special_token
         self._final_token = final_token
+        self._prompt = prompt
         self._bos_token = bos_token
 
     def _after_reply(self, *later: Message) -> str | None:
@@ -68,6 +71,15 @@ class Habits:
         inside = self._special_token.match(after_reasoning)
         earlier = self._earlier_end
         return earlier is not None and inside is not None and earlier[1] == inside[1]
+
+    @cached_property
+    def end_that_is_no_stop(self) -> str | None:
+        """The token in which such a template ends an answer only once the chat has gone on."""
+        earlier = self._earlier_end
+        if earlier is None or not self.stops_only_at_the_end:
+            return None
+        last = self._special_token.match(self._after_reply() or "")
+        return earlier[1] if last and last[1] != earlier[1] else None
 
     @cached_property
     def next_roles(self) -> NextRoles | None:
@@ -97,10 +109,31 @@ class Habits:
         return (opening, closing) if opening and closing and opening != closing else None
 
     @cached_property
+    def empty_channel(self) -> str:
+        """The closed channel for reasoning that Gemma 4's prompt gains when thinking is off."""
+        thinking = self._prompt(True)
+        not_thinking = self._prompt(False)
+        if not thinking or not not_thinking.startswith(thinking):
+            return ""
+        gained = not_thinking.removeprefix(thinking)
+        is_channel = self._special_token.match(gained) and self._final_token(gained)
+        return gained if is_channel and "</think>" not in gained else ""
+
+    @cached_property
+    def prints_only_call_ids(self) -> bool:
+        """Whether a call's id stands in place of its function's name, as in Kimi's."""
+        text = self._outline([USER, CALL]).text
+        return RESULT["tool_call_id"] in text and placeholder(CALL_PART, 1) not in text
+
+    @cached_property
     def has_reasoning_channel(self) -> bool:
         """Whether reasoning has a place of its own, and `<think>` in a reply is only text."""
         in_field = self._with_reasoning
-        if placeholder(REASONING, 1) not in in_field or "</think>" in in_field:
+        if placeholder(REASONING, 1) not in in_field:  # Some print it only beside a call.
+            in_field = self._outline([USER, CALL | dict.fromkeys(REASONING_FIELDS, "c")]).text
+        if "</think>" in in_field:
+            return False
+        if placeholder(REASONING, 1) not in in_field and not self.empty_channel:
             return False
         return "</think>" in self._outline([USER, REPLY | {"content": "<think>c</think>b"}]).text
 

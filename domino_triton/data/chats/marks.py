@@ -153,12 +153,17 @@ _DROPPED = {
         "such as the built-in chatml, or take the reasoning out. If only earlier turns lose it, "
         'end a chat at each reply, and give the earlier ones "weight": 0'
     ),
-    CALL: (
-        f"a tool call of message {{number}}; {USE_ANOTHER_TEMPLATE}. If it prints only a "
-        "call's id, as Kimi's does, give ids such as \"functions.NAME:0\""
-    ),
+    CALL: "a tool call of message {number}; " + USE_ANOTHER_TEMPLATE,
     ARGUMENTS: "the arguments of a tool call of message {number}; " + USE_ANOTHER_TEMPLATE,
 }
+_DROPPED_NAME = (
+    "a tool call's name in message {number}, and prints its id; "
+    'give ids such as "functions.NAME:0"'
+)
+_DROPPED_LATER_CALL = (
+    "a tool call of message {number}, since it takes only one from a message; put each "
+    "call in its own message, followed by its result, or give --chat-template another"
+)
 
 
 def placeholder(part: int, index: int, call: int = 0) -> str:
@@ -208,7 +213,9 @@ def refuse_dropped_parts(
     outline: str,
     text: str,
     where: str,
+    *,
     call_text_is_reasoning: bool,
+    prints_only_call_ids: bool,
 ) -> None:
     """Refuses a chat of which the template leaves something out.
 
@@ -226,9 +233,15 @@ def refuse_dropped_parts(
         if part == TEXT and call_text_is_reasoning and "tool_calls" in chat.messages[index]:
             part = REASONING
             is_there |= index not in trained
-        if not is_there:
-            what = _DROPPED[part].format(number=index + 1, role=chat.messages[index]["role"])
-            raise ValueError(f"{where}: the chat template leaves out {what}")
+        if is_there:
+            continue
+        what = _DROPPED[part]
+        if part == CALL and prints_only_call_ids:
+            what = _DROPPED_NAME
+        elif part == CALL and call > 0:
+            what = _DROPPED_LATER_CALL
+        what = what.format(number=index + 1, role=chat.messages[index]["role"])
+        raise ValueError(f"{where}: the chat template leaves out {what}")
 
 
 def _required_parts(chat: Conversation) -> Iterator[tuple[int, int, int, str]]:

@@ -16,6 +16,7 @@ import re
 from bisect import bisect_right
 from collections import Counter
 from functools import cache, cached_property, lru_cache, partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from ..fields import check_encodable
@@ -27,6 +28,7 @@ from .conversations import (
     Message,
     function_of,
     reasoning_of,
+    with_call_text_as_reasoning,
     with_function,
     with_reasoning_in_fields,
 )
@@ -82,6 +84,7 @@ class ChatTemplate:
             lambda messages: self._outline(self._as_taken(messages), {}),
             self._special_token,
             self._find_final_token,
+            lambda thinking: self._generation_prompt([USER], {"enable_thinking": thinking}),
             tokenizer.bos_token,
         )
         # The first rendering imports modules, which must not count as a chat's time.
@@ -107,8 +110,14 @@ class ChatTemplate:
         text = self._real_text(messages, chat.options, where)
         outline = self._outline(messages, chat.options)
         self._refuse_unused_options(messages, chat.options, where)
-        call_text_is_reasoning = _has_calls(messages) and habits.call_text_is_reasoning
-        refuse_dropped_parts(chat, outline.text, text, where, call_text_is_reasoning)
+        refuse_dropped_parts(
+            chat,
+            outline.text,
+            text,
+            where,
+            call_text_is_reasoning=_has_calls(messages) and habits.call_text_is_reasoning,
+            prints_only_call_ids=_has_calls(messages) and habits.prints_only_call_ids,
+        )
 
         replies = self._find_replies(chat._replace(messages=messages), text, outline, where)
         if habits.next_roles:
@@ -136,7 +145,8 @@ class ChatTemplate:
             stops &= {role.strip() for role in habits.next_roles} | {self.tokenizer.eos_token}
         elif _has_calls([messages[index] for index in ends]) and habits.around_results:
             stops.add(habits.around_results[0])
-        return Rendered(text, [span for _, span in replies], stops)
+        spans = _without_final_token(habits.end_that_is_no_stop, text, replies)
+        return Rendered(*self._with_empty_channel(chat, text, spans), stops)
 
     def _adapted(self, chat: Conversation) -> Conversation:
         """Returns a chat that teaches the same, in the form that suits the template."""
@@ -147,7 +157,36 @@ class ChatTemplate:
         is_inline = any("</think>" in message["content"] for message in messages)
         if is_inline and self._habits.has_reasoning_channel:
             messages = list(map(with_reasoning_in_fields, messages))
+        if _has_calls(messages) and self._habits.call_text_is_reasoning:
+            messages = list(map(with_call_text_as_reasoning, messages))
         return chat._replace(messages=messages)
+
+    def _with_empty_channel(
+        self,
+        chat: Conversation,
+        text: str,
+        spans: list[Span],
+    ) -> tuple[str, list[Span]]:
+        """Opens the last trained turn as its prompt does, if that has an empty channel.
+
+        Earlier turns stay without one, as they are when the model generates.
+        """
+        channel = self._habits.empty_channel
+        if not channel or not spans or "endgeneration" in self.source:
+            return text, spans
+        prompt = self._generation_prompt(_opening(chat.messages), chat.options)
+        if not prompt.endswith(channel):
+            return text, spans
+        before, header, _ = text[: spans[-1][0]].rpartition(prompt.removesuffix(channel))
+        at = len(before) + len(header)
+        opening = self._special_token.match(channel)
+        if not header or (opening and text.startswith(opening[0], at)):  # It has reasoning.
+            return text, spans
+        shift = len(channel)
+        moved = [
+            (start + shift, end + shift) if start >= at else (start, end) for start, end in spans
+        ]
+        return text[:at] + channel + text[at:], moved
 
     def _as_taken(self, messages: list[Message]) -> list[Message]:
         """Gives tool calls their arguments in the form that the template takes."""
@@ -244,6 +283,17 @@ class ChatTemplate:
                 "give each result as a message with the role tool"
             )
 
+    def _refuse_quoted_result_tokens(self, index: int, chat: Conversation, where: str) -> None:
+        """Refuses a reply that has, or whose results have, the tokens that set results apart."""
+        results = takewhile(lambda message: message["role"] == "tool", chat.messages[index + 1 :])
+        for number, message in enumerate([chat.messages[index], *results], index + 1):
+            for token in self._habits.around_results or ():
+                if token in str(message):
+                    raise ValueError(
+                        f"{where}: message {number} contains the special token {token}, with "
+                        "which the chat template sets a tool's result apart; take it out"
+                    )
+
     def _refuse_unused_options(self, messages: list[Message], options: Options, where: str) -> None:
         advice = {
             "tools": USE_ANOTHER_TEMPLATE,
@@ -330,6 +380,8 @@ class ChatTemplate:
             # Left to its default, a template may prompt with an empty block of reasoning.
             options = options | {"enable_thinking": True}
             prompts.append(self._generation_prompt(opening, options))
+        if self._habits.empty_channel:  # The template leaves it out of a finished turn.
+            prompts.append(prompts[0].removesuffix(self._habits.empty_channel))
         if after_result:
             prompts.append(self._after_last_turn(self._as_taken([USER, CALL, RESULT]), options))
         return prompts
@@ -407,6 +459,7 @@ class ChatTemplate:
         before = self._try_apply(chat.messages[:index], chat.options, prompt=True)
         through = self._try_apply(chat.messages[: index + 1], chat.options).rstrip()
         if not (before and through.startswith(before) and text.startswith(through)):
+            self._refuse_quoted_result_tokens(index, chat, where)
             raise ValueError(
                 f"{where}: the chat template does not show where the reply in message {index + 1} "
                 f"begins and ends; {_USE_GENERATION_TAGS}"
@@ -499,6 +552,18 @@ def _results_in(turn: str, opening: str, closing: str) -> Span | None:
     first = turn.find(opening)
     last = turn.rfind(closing)
     return (first + len(opening), last + len(closing)) if 0 <= first < last else None
+
+
+def _without_final_token(token: str | None, text: str, replies: list[Reply]) -> list[Span]:
+    """Returns the replies' spans, with `token` left out where it ends a reply."""
+    spans = [span for _, span in replies]
+    last_spans = {index: number for number, (index, _) in enumerate(replies)}
+    for number in last_spans.values():
+        start, end = spans[number]
+        reply = text[start:end].rstrip()
+        if token and reply.endswith(token):
+            spans[number] = (start, start + len(reply) - len(token))
+    return spans
 
 
 def _has_calls(messages: list[Message]) -> bool:

@@ -28,7 +28,7 @@ from filelock import FileLock
 from ...folders import cache_folder, writing
 from ...training.manifest import checksum
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 PLAIN_TEXT = -1  # The document is all trained on, and may run across samples.
 NO_LOSS = 2**31 - 1  # The document has no trained token.
 SUMMARY = "summary.json"

@@ -1,19 +1,20 @@
 """Reads Kimi's and Moonlight's tokenizer, which is published as a tiktoken vocabulary and code.
 
-The code is never run. All that it adds to the vocabulary is a pattern that splits text into words.
-Without that, transformers would take another pattern, and so give other tokens.
+The code is never run. It adds a pattern that splits text into words, without which transformers
+would take another, and so give other tokens. Later revisions also prepare a chat's tools.
 """
 
 import base64
 import json
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from .hub import CONFIG
 from .tokenizer_files import SETTINGS, Files
 
 VOCABULARY = "tiktoken.model"
-_MODULES = ("tokenization_kimi.py", "tokenization_moonshot.py")
+MODULES = ("tokenization_kimi.py", "tokenization_moonshot.py")
+_TYPESCRIPT = "tools_ts_str"  # a template's variable, which Kimi K2.5's code fills
 
 _BEFORE_WORD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -35,8 +36,52 @@ def is_kimis(files: Files) -> bool:
     """Whether the files have only a tiktoken vocabulary, and code that spells out `WORDS`."""
     if VOCABULARY not in files or "tokenizer.json" in files:
         return False
-    sources = [files[name] for name in _MODULES if name in files]
-    return any(all(word.encode() in source for word in WORDS) for source in sources)
+    return bool(_code(files))
+
+
+def _code(files: Files) -> bytes:
+    sources = [files[name] for name in MODULES if name in files]
+    return next((each for each in sources if all(word.encode() in each for word in WORDS)), b"")
+
+
+def prepare_chats_as_its_code(tokenizer: Any, files: Files) -> None:
+    """Gives a tokenizer from `without_code` what the code's `apply_chat_template` does."""
+    code = _code(files)
+    if b"def apply_chat_template" in code:
+        # A subclass would be saved under its own name, which transformers could not load.
+        tokenizer.apply_chat_template = partial(_apply_chat_template, tokenizer, code)
+
+
+def _apply_chat_template(
+    tokenizer: Any,
+    code: bytes,
+    conversation: Any,
+    tools: Any = None,
+    *positional: Any,
+    **options: Any,
+) -> Any:
+    if b"deep_sort_dict(tools)" not in code:
+        raise ValueError(
+            "the tokenizer's code changes chats in a way that we do not know, and is never run; "
+            "give a tokenizer that has a tokenizer.json"
+        )
+    if tools and _TYPESCRIPT.encode() in code and not options.get(_TYPESCRIPT):
+        template = tokenizer.get_chat_template(options.get("chat_template"), tools)
+        if _TYPESCRIPT in template:
+            raise ValueError(
+                "the tokenizer's code declares tools in TypeScript, and is never run; "
+                f"give that text as {_TYPESCRIPT!r} in the record's 'chat_template_kwargs'"
+            )
+    apply = type(tokenizer).apply_chat_template
+    return apply(tokenizer, conversation, _with_sorted_keys(tools), *positional, **options)
+
+
+def _with_sorted_keys(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_with_sorted_keys, value))
+    if isinstance(value, dict):
+        return {key: _with_sorted_keys(value[key]) for key in sorted(value)}
+    return value
 
 
 def without_code(files: Files, settings: dict[str, Any]) -> dict[str, bytes]:

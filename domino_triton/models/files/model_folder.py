@@ -52,6 +52,8 @@ from .tokenizer_files import (
 # Mistral publishes a model a second time in a format of its own, which vLLM prefers.
 _MISTRAL_WEIGHTS = ("consolidated*.safetensors", "consolidated.safetensors.index.json")
 _MISTRAL_CONFIG = "params.json"
+# gpt-oss and Llama have copies for their makers' own runtimes, which no server prefers.
+_OTHER_COPIES = ("original/*.safetensors", "original/*.pth", "metal/*.bin")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,6 +150,7 @@ def replace_model(
         replacement.outdated |= _outdated_files(contents, staying, keep_model)
         if not is_adapter:
             replacement.outdated |= _copy_in_mistrals_format(contents)
+            _warn_of_other_copies(folder)
 
         recorded = contents.recorded_tokenizer_files()
         checksums = {name: checksum for name, checksum in recorded.items() if name in staying}
@@ -211,6 +214,17 @@ def _copy_in_mistrals_format(contents: FolderContents) -> set[str]:
         stacklevel=1,
     )
     return set(names)
+
+
+def _warn_of_other_copies(folder: Path) -> None:
+    names = tokenizer_file_names(folder, _OTHER_COPIES)
+    if names:
+        listed = " and ".join(sorted({f"{Path(name).parent}/" for name in names}))
+        warnings.warn(
+            f"saving to {folder} leaves the earlier model's weights in {listed}; "
+            "remove them before you share the folder",
+            stacklevel=1,
+        )
 
 
 def _choose_tokenizer(
