@@ -79,6 +79,7 @@ def test_one_rank_rounds_exactly_as_the_recipe_does():
             assert distance(got, rounded) < 1e-3 < 0.03 < distance(rounded, exact)
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_the_plan_all_but_never_changes_the_result():
     """On uneven shards, with dropout. Only values far below their column's amax may differ."""

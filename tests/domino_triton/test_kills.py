@@ -42,6 +42,7 @@ def replace(folder, files=NEW):
             replacement.write(name, data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind",
     [

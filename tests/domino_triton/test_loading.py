@@ -49,6 +49,7 @@ def save_with_head(folder, change):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_stored_head_that_differs_in_its_last_rows_is_not_tied(tmp_path):
     link = mesh()

@@ -100,6 +100,7 @@ def test_every_familys_gradients_are_pefts(device, tp):
         assert_like_peft(*adapted_pair(family, link, config), padded_batch())
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_each_option_trains_saves_disables_and_merges_as_in_peft(tmp_path):
     link = mesh()

@@ -30,6 +30,7 @@ from tests.reference import (
 from tests.whole_models import WHOLE, publish, whole_model
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_every_family_goes_in_and_out_in_several_files(tmp_path):
     link = mesh()

@@ -52,6 +52,7 @@ def on_first(work):
     return gathered(work() if rank() == 0 else None)[0]
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_trained_export_is_the_whole_model_as_it_was_published(tmp_path):
     link = mesh(2)

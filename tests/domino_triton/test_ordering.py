@@ -99,6 +99,7 @@ def train_beside(reference, model, optimizer, ranks, steps):
             each.step()
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_the_dp_lane_in_shuffled_orders():
     ranks = shuffled(2)

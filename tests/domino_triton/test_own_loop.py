@@ -400,6 +400,7 @@ class Late(torch.optim.SGD):
     step = update
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_optimizers_that_are_not_element_wise(tmp_path):
     warnings.simplefilter("error")

@@ -27,14 +27,23 @@ from tests.reference import (
     tokens,
 )
 
+OTHER_FAMILIES = [family for family in FAMILIES if family not in FIRST_FAMILIES + BLOCKS]
 
-@pytest.mark.parametrize("tp", [1, 2, *(pytest.param(tp, marks=pytest.mark.slow) for tp in (3, 4))])
+
+@pytest.mark.parametrize(
+    ("tp", "families"),
+    [
+        pytest.param(1, FIRST_FAMILIES + BLOCKS, id="1"),
+        pytest.param(2, FIRST_FAMILIES + BLOCKS, id="2"),
+        pytest.param(2, OTHER_FAMILIES, id="2-others", marks=pytest.mark.slow),
+        pytest.param(3, FIRST_FAMILIES + BLOCKS, id="3", marks=pytest.mark.slow),
+        pytest.param(4, FIRST_FAMILIES + BLOCKS[4:7], id="4", marks=pytest.mark.slow),
+    ],
+)
 @on_ranks(lambda p: p["tp"])
-def test_every_family_at_one_to_four_chunks(tp):
+def test_every_family_at_one_to_four_chunks(tp, families):
     plain = mesh()
-    for number, family in enumerate(
-        FAMILIES if tp == 2 else FIRST_FAMILIES + (BLOCKS if tp < 4 else BLOCKS[4:7])
-    ):
+    for number, family in enumerate(families):
         reference = reference_model(family)
         for chunks in (1, 2, 3, 4) if family in FIRST_FAMILIES else [1 + (number + tp) % 4]:
             link = late(plain, 0.0003) if (tp + chunks) % 2 else plain

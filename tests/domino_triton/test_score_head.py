@@ -79,6 +79,7 @@ def reloaded(folder):
     return model
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_losses_and_gradients_equal_transformers_at_any_tp_and_dp():
     for tp in 1, 2, 4:

@@ -176,6 +176,7 @@ def test_other_losses_optimizers_and_data(tmp_path):
     follow_ways(folder=tmp_path, want=want)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_resumed_run_goes_on_as_if_never_stopped_and_at_another_layout(tmp_path):
     class Drawing(transformers.TrainerCallback):

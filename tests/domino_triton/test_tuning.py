@@ -115,6 +115,7 @@ def test_eight_ranks_write_one_entry(tmp_path):
         assert Choices(tmp_path, []).get("key", "01234567") is not None
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_the_plan_is_timed_on_the_group_and_leaves_no_trace(tmp_path):
     """A CPU takes its default, so this one is told to tune, with a card too small for budgets."""
