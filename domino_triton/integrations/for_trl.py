@@ -19,6 +19,7 @@ from ..nn.attention import Attention
 from ..nn.experts import Experts
 from ..nn.latent_attention import LatentAttention
 from ..sharding.sharded_tensor import tp_shard
+from .answer_ends import without_answer_ends
 from .arguments import autocast_dtype, recomputation_held
 from .batches import is_language_model
 from .tokenizer import own_tokenizer
@@ -60,6 +61,8 @@ class ForTrl(Base):
         if self._trl_trainer:
             _prepare(given, self._trl_trainer)
         super().__init__(**given)
+        if self._trl_trainer == SFT:
+            self.data_collator: Any = without_answer_ends(self.data_collator, self.processing_class)
         if self._trl_trainer in (SFT, DPO):
             # TRL has put a forward pass of its own on each model, which needs transformers' layers.
             for model in given["model"], given.get("ref_model"):
