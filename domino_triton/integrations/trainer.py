@@ -5,6 +5,7 @@ the trainer's accelerator by `Replicas`, which wraps the model in `Wrapped`.
 """
 
 import inspect
+import re
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from ..models.balancing import check_bias_update
 from ..models.model import Model
 from ..scheduler.collectives import refuse_emulation
 from ..sharding.consistency import Activity, require_replicas
-from ..sharding.record import dimensions_of
+from ..sharding.record import placement_of
 from ..training.optimizer import ShardedOptimizer
 from .arguments import (
     autocast_dtype,
@@ -37,7 +38,8 @@ from .selection_bias import SelectionBias
 from .text_only import TextOnlyCollator, text_only
 
 INPUTS = ("input_ids", "attention_mask", "position_ids")
-DECAYING_VECTORS = (".A_log", ".sinks", ".router_scale", ".expert_scale")
+# The names that the stock trainer does not decay. It knows GPT-2's `ln_` by their class.
+UNDECAYED = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm[._]|\.ln_")
 # The loss, the logits and the labels. Each may be None.
 Prediction = tuple[Any, Any, Any]
 
@@ -183,12 +185,16 @@ class TrainerMixin(ForTrl, Saving, SelectionBias, Batches):
     # The optimizer.
 
     def get_decay_parameter_names(self, model: Model) -> list[str]:
-        """Returns all but the biases and the norms, as the stock trainer does."""
-        return [
-            name
-            for name, parameter in model.named_parameters()
-            if dimensions_of(parameter) > 1 or name.endswith(DECAYING_VECTORS)
-        ]
+        """The stock trainer's rule goes by name, so our parameters answer to transformers'."""
+        by_own_name = set(super().get_decay_parameter_names(model))
+
+        def decays(name: str, parameter: torch.Tensor) -> bool:
+            placement = placement_of(parameter)
+            if placement is None:
+                return name in by_own_name
+            return not UNDECAYED.search(placement.pieces[0].name)
+
+        return [name for name, parameter in model.named_parameters() if decays(name, parameter)]
 
     def create_optimizer(self, model: Any = None) -> Optimizer:
         if self.optimizer is None:

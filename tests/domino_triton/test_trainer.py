@@ -13,7 +13,14 @@ import transformers
 import domino_triton as dt
 from tests.adapters import adapted_pair, lora, with_peft
 from tests.ranks import devices, gathered, mesh, on_card, on_ranks, rank
-from tests.reference import assert_same_tensors, ours_like, reference_model
+from tests.reference import (
+    FAMILIES,
+    assert_same_tensors,
+    causal_lm_class,
+    config_of,
+    ours_like,
+    reference_model,
+)
 from tests.trainers import assert_same_files, assert_same_logs, finish, settings, texts, tokenizer
 
 EVALUATING = {
@@ -126,6 +133,26 @@ def test_the_balancing_loss_counts_once_a_step_however_the_batch_is_cut(tmp_path
         assert (first["loss"], first["grad_norm"]) == pytest.approx(
             (want.item(), norm.item()), rel=1e-4
         )
+
+
+@pytest.mark.slow
+@on_ranks(1)
+def test_every_family_decays_what_the_stock_trainer_decays(tmp_path):
+    link = mesh()
+    trainer = build(dt.Trainer, dt.from_config(config_of("llama"), link), settings(tmp_path))
+    for family in FAMILIES:
+        config = config_of(family)
+        model = dt.from_config(config, link)
+        with torch.device("meta"):
+            reference = causal_lm_class(config)._from_config(config)
+        for each in model, reference:
+            each.extra = torch.nn.Sequential(torch.nn.LayerNorm(4), torch.nn.PReLU())
+        decaying = trainer.get_decay_parameter_names(model)
+        got = {name for name in decaying if name.startswith("extra.")}
+        for name in set(decaying) - got:
+            got.update(piece.name for piece in model.get_parameter(name).placement.pieces)
+        want = set(transformers.Trainer.get_decay_parameter_names(trainer, reference))
+        assert got - {"lm_head.weight"} == want - {"lm_head.weight"}, family
 
 
 def z_loss(outputs, labels, num_items_in_batch):
