@@ -23,7 +23,7 @@ from .multimodal import (
     whole_settings,
     with_mtp_count,
 )
-from .quantized import expanded_settings
+from .quantized import expanded_settings, is_nested_config
 from .readings import has_rope_by_layer
 from .weight_files import as_stored, as_stored_in_whole
 
@@ -213,6 +213,6 @@ def _with_loadable_classes(settings: dict[str, Any], files: Mapping[str, bytes])
     for key, value in settings.items():
         if key == "auto_map" and isinstance(value, dict):
             kept[key] = {auto: name for auto, name in value.items() if not is_missing(name)}
-        elif str(key).endswith("_config") and isinstance(value, dict):
+        elif is_nested_config(key, value):
             kept[key] = _with_loadable_classes(value, files)
     return kept

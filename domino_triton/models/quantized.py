@@ -78,7 +78,7 @@ def expanded_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     A `quantization_config` that we cannot expand stays, for `check_quantization` to refuse.
     """
     expanded = {
-        name: expanded_settings(value) if _is_nested_config(name, value) else value
+        name: expanded_settings(value) if is_nested_config(name, value) else value
         for name, value in settings.items()
     }
     if _objection(settings.get(SETTING)) is None:
@@ -89,7 +89,7 @@ def expanded_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return expanded
 
 
-def _is_nested_config(name: str, value: Any) -> bool:
+def is_nested_config(name: str, value: Any) -> bool:
     return name != SETTING and str(name).endswith("_config") and isinstance(value, dict)
 
 
@@ -174,7 +174,7 @@ def _as_factors(scales: Tensor) -> Tensor:
     return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
 
 
-class Fp8Tensor(ExpandedTensor):
+class BlockFp8Tensor(ExpandedTensor):
     """Has a scale for each `block` of a matrix, or with None for all of it.
 
     The last block of a row or a column may be a partial one.
@@ -291,7 +291,7 @@ def expanded_tensors(folder: Path, stored: Mapping[str, LazyTensor]) -> dict[str
         if is_fp4:
             expanded[name] = Mxfp4Tensor(values, scales, dtype)
         else:
-            expanded[name] = Fp8Tensor(values, scales, block and tuple(block), dtype)
+            expanded[name] = BlockFp8Tensor(values, scales, block and tuple(block), dtype)
 
     for name, part in rest.items():
         if name in expanded:
