@@ -23,7 +23,7 @@ from ..models.transformers_methods import save_pretrained
 from ..sharding.all_ranks import ModelPeers, run_on_all
 from ..sharding.consistency import Activity, require_replicas
 from ..training.checkpoint import generators_of, load_checkpoint, save_checkpoint
-from ..training.manifest import saves_in
+from ..training.manifest import Manifest, saves_in
 from .batches import is_language_model
 from .checkpoint_folders import (
     TRAINER_STATE,
@@ -45,13 +45,15 @@ class Saving(Base):
     """The part of `TrainerMixin` that saves and loads.
 
     State:
-        _progress  Kept by `Batches`.
-        _random    The generators' states in the checkpoint that is being resumed, until the
-                   batches that were done have been skipped.
+        _progress      Kept by `Batches`.
+        _random        The generators' states in the checkpoint that is being resumed, until the
+                       batches that were done have been skipped.
+        _saved_groups  The number of parameter groups in that checkpoint, until they are loaded.
     """
 
     _progress: Progress
     _random: dict[Any, Any] | None = None
+    _saved_groups: int | None = None
 
     # Saving.
 
@@ -166,6 +168,9 @@ class Saving(Base):
             )
         Progress.read(folder)  # It checks the state.
         if saves_in(folder):
+            peers = ModelPeers(self.model.ranks)
+            saved = run_on_all(peers, lambda: Manifest.read(folder).state.get("optimizer"))[0]
+            self._saved_groups = len(saved["groups"]) if saved else None
             # The trained weights come with the optimizer, as its masters. But a score head that is
             # frozen under an adapter may have been drawn at random, and only the export has it.
             if self.model.adapter is not None and not is_language_model(self.model):
@@ -184,6 +189,7 @@ class Saving(Base):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         self._random = None
+        self._saved_groups = None
         if checkpoint is not None and saves_in(Path(checkpoint)):
             extra = load_checkpoint(checkpoint, self.model, self.optimizer, self.lr_scheduler)
             generators = generators_of(self.model).values()

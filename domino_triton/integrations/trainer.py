@@ -207,7 +207,15 @@ class TrainerMixin(ForTrl, Saving, SelectionBias, Batches):
         return self.optimizer
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
-        decaying_names = set(self.get_decay_parameter_names(self.model))
+        groups = self._grouped(set(self.get_decay_parameter_names(self.model)))
+        if self._saved_groups in (None, len(groups)):
+            return groups
+        # A run keeps its number of groups, and one that an earlier release began decays matrices.
+        return self._grouped(
+            {name for name, each in self.model.named_parameters() if each.ndim > 1}
+        )
+
+    def _grouped(self, decaying_names: set[str]) -> list[dict[str, Any]]:
         decaying: dict[str, Any] = {"params": [], "weight_decay": self.args.weight_decay}
         others: dict[str, Any] = {"params": [], "weight_decay": 0.0}
         for name, parameter in self.model.named_parameters():

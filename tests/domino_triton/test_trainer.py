@@ -248,6 +248,27 @@ def test_a_resumed_run_goes_on_as_if_never_stopped_and_at_another_layout(tmp_pat
         again.train(str(tmp_path / "weights/checkpoint-2"))
 
 
+@pytest.mark.slow
+@on_ranks(2)
+def test_a_run_that_decayed_only_matrices_resumes_with_its_own_groups(tmp_path):
+    class Earlier(dt.Trainer):
+        def get_decay_parameter_names(self, model):
+            return [name for name, each in model.named_parameters() if each.ndim > 1]
+
+    def trainer(kind, name):
+        model = ours_like(reference_model("hyperclovax"), link)
+        model.add_adapter(lora(modules_to_save=["post_norm1"]))
+        return build(kind, model, settings(tmp_path / name, save_strategy="steps", save_steps=2))
+
+    link = mesh(2)
+    assert len(trainer(dt.Trainer, "new").create_optimizer().param_groups) == 1
+    want = finish(trainer(Earlier, "whole"))
+    checkpoint = str(tmp_path / "whole/checkpoint-2")
+    got = finish(trainer(dt.Trainer, "resumed"), resume_from_checkpoint=checkpoint)
+    assert_same_logs(got, want, but=["train_loss"])
+    assert_same_files(tmp_path / "resumed", tmp_path / "whole")
+
+
 @on_ranks(2)
 def test_early_stopping_ends_with_the_best_model_and_keeps_few_checkpoints(tmp_path):
     best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "save_total_limit": 1}
