@@ -91,7 +91,7 @@ class KernelExample:
 
         signature = inspect.signature(getattr(REFERENCE_KERNELS, name))
         given = signature.bind(*positional, **named).arguments
-        if "attention" in name:  # The rest, which may be SDPA's, is made again.
+        if "attention_" in name:  # The rest, which may be SDPA's, is made again.
             given = {key: given.get(key) for key in ("packed", "heads", "span", "dropout", "sinks")}
         if name.startswith("deltanet"):  # Likewise. `_run_deltanet` has an eps of its own.
             given = {key: given[key] for key in ("projected", "weights", "carry", "start", "heads")}
@@ -155,6 +155,8 @@ class KernelExample:
             return _run_chunk_attention(suite, self.name == "chunk_attention_bwd", **arguments)
         if self.name.startswith("deltanet"):
             return _run_deltanet(suite, self.name == "deltanet_bwd", **arguments)
+        if self.name == "decode_attention":
+            _scale_scores(arguments["packed"], arguments["heads"], both_sides=False)
         if self.name == "grouped_fp8_weight_gradient":
             _clear_padding(arguments["groups"], arguments["dy"], arguments["x"])
         kernel = getattr(suite, self.name)
@@ -173,6 +175,12 @@ def _constant_amax(like: Amax, value: float) -> Amax:
     return Amax(rows, columns)
 
 
+def _scale_scores(packed: Tensor, heads: HeadLayout, both_sides: bool = True) -> None:
+    """Brings the scores near 1 at any scale. `both_sides` says that `packed` has the keys too."""
+    typical_score = heads.scale * math.sqrt(heads.size)
+    packed.div_(max(typical_score ** (0.5 if both_sides else 1.0), 1.0))
+
+
 def _run_attention(
     suite: KernelSuite,
     backward: bool,
@@ -184,8 +192,7 @@ def _run_attention(
 ) -> list[Tensor | None]:
     """The span's output or gradients, as if no rows followed it."""
     span = span._replace(reach=span.end)
-    typical_score = heads.scale * math.sqrt(heads.size)
-    packed.mul_(min(typical_score**-0.5, 1.0))  # So scores are near 1 at any scale.
+    _scale_scores(packed, heads)
     lse = row_statistics(packed, heads)
     delta = row_statistics(packed, heads)
     forward = suite.attention_fwd(packed, lse, heads, span, dropout, sinks)
@@ -209,8 +216,7 @@ def _run_chunk_attention(
     sinks: Tensor | None,
 ) -> list[Tensor | None]:
     """The span's output or gradients, as if at most one span like it came before."""
-    typical_score = heads.scale * math.sqrt(heads.size)
-    packed.mul_(min(typical_score**-0.5, 1.0))
+    _scale_scores(packed, heads)
     earlier = min(span.begin, span.rows)
     first = span.begin - earlier
     start = (span.start[first : span.end] - first).clamp(min=0)

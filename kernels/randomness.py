@@ -69,6 +69,19 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def row_seed(seed: tl.tensor, salt: tl.tensor, row: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """One row's uint32 seed, from an int64 one."""
+    stream = _mix(_mix(seed.to(tl.uint32) ^ tl.cast(salt, tl.uint32)) + tl.cast(head, tl.uint32))
+    return _mix(_mix(stream + row.to(tl.uint32)) ^ (seed >> 32).to(tl.uint32))
+
+
+@triton.jit
+def random_word(seeds: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """A uint32 for each element. The rows' seeds and the columns broadcast against each other."""
+    return _mix(seeds ^ (columns.to(tl.uint32) * 0x61C88647))
+
+
+@triton.jit
 def row_seeds(dropout: tl.tuple, rows: tl.tensor, head: tl.tensor) -> tl.tensor:
     """A uint32 seed for each of the rows."""
     key, salt, first_row, _threshold, _gain, last_row = dropout
@@ -84,7 +97,7 @@ def row_seeds(dropout: tl.tuple, rows: tl.tensor, head: tl.tensor) -> tl.tensor:
 def drop(x: tl.tensor, dropout: tl.tuple, seeds: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """Dropout on x. The `row_seeds` and the columns broadcast against it."""
     _key, _salt, _first_row, threshold, gain, _last_row = dropout
-    bits = _mix(seeds ^ (columns.to(tl.uint32) * 0x61C88647)) >> 8
+    bits = random_word(seeds, columns) >> 8
     return tl.where(bits >= tl.cast(threshold, tl.uint32), x * gain, 0.0)
 
 
@@ -102,10 +115,8 @@ def _uniform_kernel(
     """A program takes COLUMNS values of one row."""
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    key = tl.load(seed)
-    stream = _mix(_mix(key.to(tl.uint32) ^ salt.to(tl.uint32)))
-    row_seed = _mix(_mix(stream + tl.load(rows + row).to(tl.uint32)) ^ (key >> 32).to(tl.uint32))
-    bits = _mix(row_seed ^ ((first_column + column).to(tl.uint32) * 0x61C88647)) >> 8
+    own_seed = row_seed(tl.load(seed), salt, tl.load(rows + row), 0)
+    bits = random_word(own_seed, first_column + column) >> 8
     odd = 2 * bits.to(tl.int32) + 1 - 2**24
     tl.store(out + row * width + column, odd.to(tl.float32) * 2.0**-24, column < width)
 
@@ -130,6 +141,21 @@ def _mix_reference(x: Tensor) -> Tensor:
     return x ^ ((x >> 16) & 0xFFFF)
 
 
+def random_words(
+    seed: Tensor,
+    salt: int,
+    rows: Tensor,
+    columns: Tensor,
+    head: Tensor | int = 0,
+) -> Tensor:
+    """32 bits for each element, in int32. Rows, columns and head broadcast against one another."""
+    if isinstance(head, Tensor):
+        head = head.int()
+    stream = _mix_reference(_mix_reference(seed.int() ^ salt) + head)
+    seeds = _mix_reference(_mix_reference(stream + rows.int()) ^ (seed >> 32).int())
+    return _mix_reference(seeds ^ (columns.int() * 0x61C88647))
+
+
 def random_bits(
     seed: Tensor,
     salt: int,
@@ -137,12 +163,8 @@ def random_bits(
     columns: Tensor,
     head: Tensor | int = 0,
 ) -> Tensor:
-    """24 bits for each element, in int32. Rows, columns and head broadcast against one another."""
-    if isinstance(head, Tensor):
-        head = head.int()
-    stream = _mix_reference(_mix_reference(seed.int() ^ salt) + head)
-    seeds = _mix_reference(_mix_reference(stream + rows.int()) ^ (seed >> 32).int())
-    return (_mix_reference(seeds ^ (columns.int() * 0x61C88647)) >> 8) & 0xFFFFFF
+    """The highest 24 bits of `random_words`."""
+    return (random_words(seed, salt, rows, columns, head) >> 8) & 0xFFFFFF
 
 
 def dropout_factors(

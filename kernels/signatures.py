@@ -32,6 +32,7 @@ from .nf4 import Nf4Values
 from .randomness import Dropout
 from .rotary import CosSin, HeadNorm, ValueStep
 from .routing import ExpertGroups, RouterRule, Routing
+from .sampling import Noise
 
 
 class MatmulFn(Protocol):
@@ -336,6 +337,61 @@ class CrossEntropyBwdFn(Protocol):
         lse              fp32 [T]: the log-sum-exp over the whole vocabulary
         weights          fp32 [T]
         entropy          two fp32 [T]: the entropy over the whole vocabulary, and its gradient
+        """
+
+
+class DecodeAttentionFn(Protocol):
+    def __call__(
+        self,
+        packed: Tensor,
+        caches: Sequence[Tensor],
+        visible: Tensor,
+        heads: HeadLayout,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Attention of each row's queries over the cached rows that it sees, in any order.
+
+        packed   [T, heads.width], of which only the queries are read
+        caches   two of [any, heads.kv_width]
+        visible  int32 [T, 4]: a row's range of the first cache, and then of the second
+        sinks    [H]
+        returns  [T, H * DV], with zeros for a row that sees nothing
+        """
+
+
+class DecodeDeltaNetFn(Protocol):
+    def __call__(
+        self,
+        recent: Tensor,
+        weights: DeltaWeights,
+        states: Tensor,
+        live: Tensor,
+        heads: DeltaHeads,
+        eps: float,
+    ) -> Tensor:
+        """All of DeltaNet between its two projections, on one new token of each of T sequences.
+
+        recent   [T, heads.conv_size, heads.width], contiguous: the last rows of `projected`
+        states   fp32 [T, value heads, value size, key size], which it updates
+        live     bool [T]. The state of any other row is neither read nor written.
+        returns  [T, heads.output_width]
+        """
+
+
+class DrawTokensFn(Protocol):
+    def __call__(
+        self,
+        scores: Tensor,
+        floors: Tensor,
+        noise: Noise,
+        first_id: int,
+    ) -> tuple[Tensor, Tensor]:
+        """Adds Gumbel noise to the scores that reach their row's floor, and finds the largest.
+
+        scores    fp32 [T, V], contiguous
+        floors    fp32 [T]
+        first_id  the token of the first column
+        returns   the largest values, fp32 [T], and their columns, int64 [T]
         """
 
 

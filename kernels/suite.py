@@ -14,6 +14,8 @@ from . import (
     attention,
     attention_reference,
     cross_entropy,
+    decode_attention,
+    decode_deltanet,
     deltanet,
     deltanet_reference,
     dropout,
@@ -33,6 +35,7 @@ from . import (
     rotary,
     rotary_reference,
     routing,
+    sampling,
     signatures,
 )
 from .attention_tiles import AttentionTiles, default_tiles
@@ -56,6 +59,9 @@ class KernelSuite:
     chunk_attention_bwd: signatures.ChunkAttentionBwdFn
     deltanet_fwd: signatures.DeltaNetFwdFn
     deltanet_bwd: signatures.DeltaNetBwdFn
+    decode_attention: signatures.DecodeAttentionFn
+    decode_deltanet: signatures.DecodeDeltaNetFn
+    draw_tokens: signatures.DrawTokensFn
     apply_rotary: signatures.ApplyRotaryFn
     qk_norm_sums: signatures.QkNormSumsFn
     add_norm_fwd: signatures.AddNormFwdFn
@@ -92,6 +98,9 @@ REFERENCE_KERNELS = KernelSuite(
     chunk_attention_bwd=attention_reference.chunk_attention_bwd_reference,
     deltanet_fwd=deltanet_reference.deltanet_fwd_reference,
     deltanet_bwd=deltanet_reference.deltanet_bwd_reference,
+    decode_attention=decode_attention.decode_attention_reference,
+    decode_deltanet=decode_deltanet.decode_deltanet_reference,
+    draw_tokens=sampling.draw_tokens_reference,
     apply_rotary=rotary_reference.apply_rotary_reference,
     qk_norm_sums=rotary_reference.qk_norm_sums_reference,
     add_norm_fwd=add_norm_reference.add_norm_fwd_reference,
@@ -128,6 +137,9 @@ TRITON_KERNELS = KernelSuite(
     chunk_attention_bwd=attention.chunk_attention_bwd,
     deltanet_fwd=deltanet.deltanet_fwd,
     deltanet_bwd=deltanet.deltanet_bwd,
+    decode_attention=decode_attention.decode_attention,
+    decode_deltanet=decode_deltanet.decode_deltanet,
+    draw_tokens=sampling.draw_tokens,
     apply_rotary=rotary.apply_rotary,
     qk_norm_sums=rotary.qk_norm_sums,
     add_norm_fwd=add_norm.add_norm_fwd,

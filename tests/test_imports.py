@@ -13,6 +13,7 @@ LAYERS = [
     "integrations",
     "training",
     "models",
+    "generation",
     "nn",
     "tuning",
     "profiling",

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from ..nn.objective import Logits, Objective
 from ..planning.batch import Batch, to_device
 from .balancing import selection_biases, usage_without_bias
 from .decoder import check_ids, check_unsupported
+from .generating import Generated, generate_text
 from .model import Model
 from .output import Output
 from .token_checks import check_token_types, document_starts
@@ -155,6 +157,25 @@ class CausalLM(Model):
         if adds_aux_loss:
             output.loss = loss + self.config.router_aux_loss_coef * output.aux_loss
         return output
+
+    def generate(
+        self,
+        inputs: Tensor | None = None,
+        generation_config: Any = None,
+        *,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        **fields: Any,
+    ) -> Tensor | Generated:
+        """Continues a padded [batch, sequence] of prompts, and returns them with the new tokens.
+
+        `fields` are those of transformers' `GenerationConfig`. They take precedence over
+        `generation_config`, and that over the model's own. Every rank of a tp group calls it.
+        """
+        given = [each for each in (inputs, input_ids) if each is not None]
+        if len(given) != 1 or not isinstance(given[0], Tensor):
+            raise TypeError("generate takes one tensor of ids, as in generate(**tokenizer(...))")
+        return generate_text(self, given[0], attention_mask, generation_config, fields)
 
     def _returns_router_logits(self, asked: bool | None) -> bool:
         if not self.decoder.has_experts:

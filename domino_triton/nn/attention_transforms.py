@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.rotary import CosSin, HeadNorm, ValueStep
+from ..planning.cached_inputs import CachedInputs
 from ..planning.call import Inputs
 from ..planning.op_context import OpContext, PartialGradient
 from ..planning.rows import pad_rows
@@ -70,7 +71,8 @@ class QKTransform:
 
         def make_angles(inputs: Inputs) -> Angles:
             position = pad_rows(inputs.rows.position, setup.rows)
-            positions = Positions(position, rope.frequencies_for(position))
+            reach = inputs.last_position if isinstance(inputs, CachedInputs) else position
+            positions = Positions(position, rope.frequencies_for(reach))
             return positions if setup.bounded else rope.table(*positions)
 
         return {self._table: make_angles}

@@ -285,10 +285,11 @@ def recent(kept: OrderedDict[Key, Value], key: Key, make: Callable[[], Value], l
 
 
 class Programs:
-    """A cache of the programs of the latest calls."""
+    """A cache of the programs of the latest calls. Generation's push out none of training's."""
 
     def __init__(self) -> None:
         self.kept: OrderedDict[Call, Program] = OrderedDict()
+        self.for_generation: OrderedDict[Call, Any] = OrderedDict()
 
     def get(self, call: Call, build: Callable[[Call], Program]) -> Program:
         def make() -> Program:

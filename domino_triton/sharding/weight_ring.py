@@ -102,3 +102,9 @@ class RingBucket(ShardedBucket):
     def gather(self) -> None:
         self.peers.shard(self.weights).copy_(self.own)
         self.peers.all_gather(self.weights)
+
+    def gather_copy(self) -> dict[Tensor, Tensor]:
+        """Gathers the weights into memory of their own, and returns views like `gathered`."""
+        self.take_back()
+        weights = self.peers.stack(self.own).flatten()
+        return {parameter: self.view(weights, parameter) for parameter in self.parameters}

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -27,8 +28,8 @@ DELTANET = ("deltanet_fwd", "deltanet_bwd")
 EXPERTS = tuple(name for name in KERNELS if name.startswith("grouped_"))
 # Besides a kernel's name, the variable takes these names for kernels that go together.
 KERNEL_GROUPS = {
-    "attention": ATTENTION,
-    "deltanet": DELTANET,
+    "attention": (*ATTENTION, "decode_attention"),
+    "deltanet": (*DELTANET, "decode_deltanet"),
     "join": ("add_norm_fwd", "add_norm_bwd"),  # A sublayer's output joins the residual stream.
     "cross_entropy": ("cross_entropy_fwd", "cross_entropy_bwd"),
     "experts": EXPERTS,
@@ -54,7 +55,8 @@ def replaced_kernels() -> set[str]:
 
 def uncapturable_reference() -> str | None:
     """Why no graph can hold the references that the user wants, or None if one can."""
-    uncapturable = replaced_kernels().intersection(ATTENTION + DELTANET + EXPERTS)
+    groups = [KERNEL_GROUPS[name] for name in ("attention", "deltanet", "experts")]
+    uncapturable = replaced_kernels().intersection(chain(*groups))
     if not uncapturable:
         return None
     return f"with {VARIABLE}={min(uncapturable)}, a pass runs code that no graph can hold"

@@ -35,7 +35,7 @@ def replaced_by(value, monkeypatch):
         ("add_norm_bwd", {"add_norm_bwd"}, True),
         (" cross_entropy, ", {"cross_entropy_fwd", "cross_entropy_bwd"}, True),
         ("attention", {name for name in KERNELS if "attention" in name}, False),
-        ("attention_bwd", {name for name in KERNELS if "attention" in name}, False),
+        ("attention_bwd", {name for name in KERNELS if "attention_" in name}, False),
         ("deltanet_fwd", {"deltanet_fwd", "deltanet_bwd"}, False),
         ("experts", {name for name in KERNELS if name.startswith("grouped_")}, False),
     ],

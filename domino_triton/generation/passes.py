@@ -1,0 +1,84 @@
+"""One batch's access to an engine: its programs, and the weights as they read them."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..kernels.cards import ceil_div
+from ..nn.engine import Engine
+from ..planning.call import Call
+from ..planning.overlap import BLOCKING, MAX_SPLITS, Overlap
+from ..planning.passes import Buffers
+from ..planning.program import PROGRAMS_KEPT, recent
+from ..planning.rows import token_bucket
+from ..planning.setup import Setup
+from ..sharding.record import owner_of
+from ..sharding.sharded_tensor import local_of
+from ..sharding.weight_ring import RingBucket
+from .programs import GenerationProgram, OwnLogits
+
+CHUNK_ROWS = 8192  # the most in a chunk of a prefill, which bounds the MLP's buffers
+
+
+class Passes:
+    """Gives the programs for one call of `generate`, from the engine's cache of them.
+
+    `call` is what the engine would make of a forward pass now.
+    """
+
+    def __init__(self, engine: Engine, call: Call) -> None:
+        self.engine = engine
+        self.call = replace(call, recompute=None, offload=False, shard_weights=False)
+        self.kernels = call.overlap.kernels if call.overlap else Overlap.kernels
+
+    def prefill(self, rows: int) -> GenerationProgram:
+        least = 2 if self.engine.ranks.tp.size > 1 else 1
+        chunks = min(max(ceil_div(rows, CHUNK_ROWS), least), MAX_SPLITS)
+        return self._program(rows, Overlap(chunks), decoding=False)
+
+    def step(self, sequences: int) -> GenerationProgram:
+        """Returns a program with at least that many rows."""
+        return self._program(token_bucket(sequences), BLOCKING, decoding=True)
+
+    def _program(self, rows: int, overlap: Overlap, decoding: bool) -> GenerationProgram:
+        engine = self.engine
+        overlap = replace(overlap, kernels=self.kernels)
+        call = replace(self.call, size=rows, overlap=overlap, objective=OwnLogits(decoding))
+
+        def build() -> GenerationProgram:
+            return GenerationProgram(engine._build(call).setup, engine.sublayers)
+
+        return recent(engine.programs.for_generation, call, build, PROGRAMS_KEPT)
+
+    def make_room(self, needed: int) -> None:
+        """Frees training's graphs if the device lacks that many bytes. It is collective over tp."""
+        ranks = self.engine.ranks
+        if ranks.device.type != "cuda":
+            return
+        if needed > torch.cuda.mem_get_info(ranks.device)[0]:
+            torch.cuda.empty_cache()
+        if ranks.tp.any(needed > torch.cuda.mem_get_info(ranks.device)[0], ranks.device):
+            self.engine.replays.release()
+
+
+def weights_of(setup: Setup) -> Buffers:
+    """Returns this rank's tp shard of every parameter and buffer, by its name in a plan.
+
+    Weights that are sharded over dp are gathered here for the whole batch. A gather in each step
+    would cost more than the step, and would hold the replicas in lockstep.
+    """
+    gathered: dict[RingBucket, dict[Tensor, Tensor]] = {}
+    weights: Buffers = dict(setup.call.module_buffers)
+    for parameter in setup.call.parameters:
+        name = setup.stored(parameter)
+        assert name is not None
+        read = setup.stand_ins.get(parameter, parameter)
+        owner = owner_of(read)
+        if isinstance(owner, RingBucket):
+            if owner not in gathered:
+                gathered[owner] = owner.gather_copy()
+            weights[name] = gathered[owner][read]
+        else:
+            weights[name] = local_of(read)
+    return weights

@@ -1,0 +1,147 @@
+"""`generate` as in transformers: checks a call on all ranks, and shapes its result."""
+
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..generation.decoding import NO_TOKEN
+from ..generation.generate import generate
+from ..planning.batch import Batch, to_device
+from ..planning.call import Inputs
+from ..planning.rows import Rows
+from ..scheduler.capturing import capturing, inside_graphed_step
+from ..sharding.consistency import Activity, require_replicas
+from .decoder import check_ids
+from .generation_settings import GenerationSettings, read_settings
+from .media import refuse_media_inputs
+from .model import Model
+from .token_checks import check_token_types
+
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+
+
+@dataclass(frozen=True)
+class Generated(Mapping[str, Tensor]):
+    """What `generate` returns under `return_dict_in_generate`, to be read by attribute or key."""
+
+    sequences: Tensor  # [sequences, prompt + new]
+    token_logprobs: Tensor  # fp32 [sequences, new], with 0 after a sequence's end
+    completion_mask: Tensor  # bool [sequences, new]: up to and with the stop token
+
+    def __getitem__(self, key: str) -> Tensor:
+        return vars(self)[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self))
+
+    def __len__(self) -> int:
+        return len(vars(self))
+
+
+def generate_text(
+    model: Model,
+    ids: Tensor,
+    mask: Tensor | None,
+    generation_config: Any,
+    keywords: dict[str, Any],
+) -> Tensor | Generated:
+    if capturing() or inside_graphed_step():
+        raise RuntimeError("generate cannot run inside dt.graphed; call it before the step")
+    refuse_media_inputs(keywords)
+    token_types = {name: keywords.pop(name, None) for name in TOKEN_TYPES}
+    check_ids("input_ids", ids, ids.shape)
+    positions = model.config.max_position_embeddings
+    stored = model.generation_config
+    settings = read_settings(stored, generation_config, keywords, ids.shape[1], positions)
+    ids = to_device(ids, model.ranks.device).long()
+    if mask is None:
+        mask = _mask_from_padding(ids, settings)
+
+    batch = _checked_batch(model, ids, mask, settings, token_types)
+    prompts = [row[real] for row, real in zip(ids.cpu(), batch.real.cpu(), strict=True)]
+    _check_lengths([len(each) for each in prompts], settings.max_new_tokens, positions)
+    _gather_weights(model)
+
+    repeats = settings.num_return_sequences
+    repeated = [prompt for prompt in prompts for _ in range(repeats)]
+    with torch.inference_mode(False), torch.no_grad(), _without_dropout(model):
+        call = model.engine._describe(Inputs(rows=Rows(batch, batch.padded_size, None)))
+        new = generate(model.engine, call, repeated, settings.sampling, settings.max_new_tokens)
+
+    real = new.ids != NO_TOKEN
+    padding = [settings.pad_token_id, *settings.sampling.eos_token_id, 0]
+    completions = new.ids.where(real, next(each for each in padding if each is not None))
+    sequences = torch.cat([ids.repeat_interleave(repeats, 0), completions], 1)
+    if settings.return_dict_in_generate:
+        return Generated(sequences, new.logprobs, real)
+    return sequences
+
+
+def _mask_from_padding(ids: Tensor, settings: GenerationSettings) -> Tensor | None:
+    """As in transformers, a padding token counts as padding unless it is also a stop token."""
+    pad = settings.pad_token_id
+    return None if pad is None or pad in settings.sampling.eos_token_id else ids != pad
+
+
+def _checked_batch(
+    model: Model,
+    ids: Tensor,
+    mask: Tensor | None,
+    settings: GenerationSettings,
+    token_types: dict[str, Tensor | None],
+) -> Batch:
+    """Raises on every rank of the tp group if the batch is wrong, or if they disagree."""
+    decoder = model.decoder
+    device = model.ranks.device
+    batch = Batch.of(ids.shape, mask, None, device)
+    hooked = [
+        point.name
+        for point in decoder.hooks.find()
+        if point.module._forward_hooks or point.module._forward_pre_hooks
+    ]
+    digest = zlib.crc32(repr([settings, hooked]).encode())
+    error = check_token_types(model.config, ids.shape, device, None, **token_types)
+    no_targets = torch.zeros_like(ids)
+    _, error, _ = decoder._checks.examine(ids, no_targets, no_targets.bool(), batch, error, digest)
+    model.engine.errors.record(error, wait=True)
+    if hooked:
+        raise ValueError(f"generate calls no hooks, and {hooked[0]} has one; remove it first")
+    return batch
+
+
+def _check_lengths(lengths: list[int], new_tokens: int, positions: int) -> None:
+    if 0 in lengths:
+        raise ValueError(f"prompt {lengths.index(0)} is all padding; it needs at least one token")
+    if max(lengths) + new_tokens > positions:
+        raise ValueError(
+            f"a prompt of {max(lengths)} tokens and {new_tokens} new ones are more than this "
+            f"model's {positions} positions; lower max_new_tokens, or use shorter prompts"
+        )
+
+
+def _gather_weights(model: Model) -> None:
+    """Brings the weights up to date. If that takes the other replicas, it checks that they come."""
+    ranks = model.ranks
+    model.finish_pending()
+    if model.engine.options.shard_weights:
+        require_replicas(ranks.dp, ranks.device, Activity.READING)
+    model.make_room()
+    for sublayer in model.decoder.sublayers:
+        sublayer.check()
+
+
+@contextmanager
+def _without_dropout(model: nn.Module) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
