@@ -41,9 +41,9 @@ def write(path, data):
     return path
 
 
-def corpus_in(*paths, files=BYTES, vocabulary=257, column=None, held_out=False):
+def corpus_in(*paths, files=BYTES, vocabulary=257, column=None, held_out=False, objective="sft"):
     found = Finder(held_out).find(list(map(str, paths)))
-    return prepare_corpus(found, Tokenizing(files, vocabulary, column))
+    return prepare_corpus(found, Tokenizing(files, vocabulary, column, objective=objective))
 
 
 def documents(*paths, **options):

@@ -44,6 +44,7 @@ DATA_SETTINGS = (
     "data_weights",
     "text_column",
     "eval_data",
+    "objective",
     "seq",
     "lora",
     "device",

@@ -51,7 +51,7 @@ def show_layouts(
     types = types_in_words(given.dtype, given.precision, given.quantize)
     host = f"{machine.host_bytes / GIB:.0f} GiB"
     trained = f"LoRA of rank {settings.lora}" if settings.lora else "all weights"
-    print(f"{one_line(settings.model)}: {trained}, {types}, {settings.batch} x {given.seq} tokens")
+    print(f"{one_line(settings.model)}: {trained}, {types}, {given.batch_in_words(settings.batch)}")
     print(f"on {machine.cards} card(s) of {machine.card_in_words}, with {host} on a host\n")
     layouts = list(islice(search.fitting(), show))
     if layouts:

@@ -7,6 +7,9 @@ Data passes through four steps, in this order:
     tokens/     Records to documents of tokens, which are cached and read back as a `Corpus`.
     packing.py  Documents to samples of one length, in a seeded order.
 
+Preference pairs take the same way. preferences.py reads one from a record, its two sides become two
+documents, and pairs.py stands in for packing.py.
+
 They share fields.py (a record's fields), tokenizer.py (the tokenizer's files), stop_tokens.py (how
 a trained model comes to stop) and limits.py (bounds on a user's template or spreadsheet).
 

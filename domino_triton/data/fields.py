@@ -252,15 +252,6 @@ def refuse_media_parts(content: Any, name: str, where: str) -> None:
         )
 
 
-def refuse_preferences(record: Fields, where: str) -> None:
-    if any("rejected" in key and key.replace("rejected", "chosen") in record for key in record):
-        raise ValueError(
-            f"{where}: this is preference data, with a chosen and a rejected reply, and train "
-            "takes one reply; use TRL's DPOTrainer with dt.TrainerMixin, or rename 'chosen' to "
-            "'completion' or 'messages' to train on that"
-        )
-
-
 def refuse_unread(record: Fields, topics: Collection[str], read: list[str], where: str) -> None:
     """Refuses a field whose name has one of `topics`, unless its text is among those `read`.
 
@@ -277,6 +268,15 @@ def refuse_unread(record: Fields, topics: Collection[str], read: list[str], wher
                     f"{where}: {key!r} would not reach the model; put its text into the prompt "
                     "or the messages, or remove the field"
                 )
+
+
+def unread_prose(record: Fields, read: list[str]) -> str | None:
+    """Returns a field that has several words, which are not among those `read`, if any has."""
+    for key, value in record.items():
+        texts = _strings_in(value) if _topics(key) else []
+        if any(" " in text and not any(text in each for each in read) for text in texts):
+            return key
+    return None
 
 
 @lru_cache(2**10)

@@ -61,7 +61,7 @@ class Samples:
 def pack(corpus: Corpus, length: int, seed: int | None) -> Samples:
     """Returns a corpus's samples. With no seed, nothing is shuffled."""
     if corpus.sets:
-        return MixedSamples(corpus, length, seed)
+        return MixedSamples(corpus, length, [pack(each, length, seed) for each in corpus.sets])
     return PackedSamples(corpus, length, seed)
 
 
@@ -182,10 +182,10 @@ class MixedSamples(Samples):
     others repeat.
     """
 
-    def __init__(self, corpus: Corpus, length: int, seed: int | None) -> None:
+    def __init__(self, corpus: Corpus, length: int, sets: Sequence[Samples]) -> None:
         self.corpus = corpus
         self.length = length
-        self.sets = [PackedSamples(each, length, seed) for each in corpus.sets]
+        self.sets = sets
         for number, samples in enumerate(self.sets, 1):
             if not samples.per_epoch:
                 raise ValueError(
@@ -209,12 +209,17 @@ class MixedSamples(Samples):
         ]
 
     def documents_in(self, number: int) -> Iterator[np.ndarray]:
+        index, number = self.locate(number)
+        return self.sets[index].documents_in(number)
+
+    def locate(self, number: int) -> tuple[int, int]:
+        """Returns a sample's set, and its number among that set's samples."""
         # The first set takes its share of the samples, the second its share of the rest, and so on.
         remaining = self.per_epoch
-        for samples, count in zip(self.sets, self.counts, strict=True):
+        for index, count in enumerate(self.counts):
             taken_before = number * count // remaining
             if (number + 1) * count // remaining > taken_before:
-                return samples.documents_in(taken_before)
+                return index, taken_before
             number -= taken_before
             remaining -= count
         raise AssertionError("the last set takes every sample that is left")

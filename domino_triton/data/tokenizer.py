@@ -134,6 +134,14 @@ def self_contained(files: Files, tokenizer: Any) -> dict[str, bytes]:
     return {**files, SETTINGS: json_file(implied | settings)}
 
 
+def with_pad_token(files: Files, tokenizer: Any) -> dict[str, bytes]:
+    """Has a tokenizer without one pad with its EOS, as TRL does, so that it can make batches."""
+    if tokenizer.pad_token is not None or tokenizer.eos_token is None:
+        return dict(files)
+    settings = settings_in(files, SETTINGS) | {"pad_token": tokenizer.eos_token}
+    return {**files, SETTINGS: json_file(settings)}
+
+
 def templates_in(files: Files) -> Templates:
     """Returns the chat templates. As in transformers, files of their own win over the settings."""
     from_files = {

@@ -33,7 +33,8 @@ def trained_tokens_if_known(sources: RunSources) -> list[int]:
     """With --seq the data has not been read, and an estimate does not read it for this alone."""
     settings = sources.settings
     has_read_data = bool(settings.data) and not settings.seq
-    return sources.data.control_tokens if settings.lora and has_read_data else []
+    trains_tokens = settings.lora and settings.objective == "sft"
+    return sources.data.control_tokens if trains_tokens and has_read_data else []
 
 
 def describe(estimator: Estimator, layout: Layout) -> str:
@@ -46,7 +47,7 @@ def describe(estimator: Estimator, layout: Layout) -> str:
     lines = [
         f"tp={layout.tp} dp={layout.dp}, {types} on {layout.device}, {savings}",
         f"a replica's step is {layout.micro_batches} micro-batch(es) "
-        f"of {layout.micro_batch} x {layout.seq} tokens",
+        f"of {layout.batch_in_words(layout.micro_batch)}",
         *_describe_shards(estimator.shards(layout)),
         *_describe_memory(estimator, layout),
     ]
@@ -80,7 +81,7 @@ def _shard_sizes(model: Model) -> dict[str, str]:
     experts = first(Experts)
     if experts is not None and experts.whole:
         sizes["whole experts"] = len(experts.own_experts)
-    sizes["vocabulary"] = len(model.decoder.head.own)
+    sizes["vocabulary"] = local_shape(model.decoder.embedding.weight)[0]
     sizes["parameters"] = f"{parameter_count(model):,}"
     return {title: str(size) for title, size in sizes.items()}
 

@@ -142,18 +142,18 @@ class _MetaRank:
     def _inputs(self) -> Inputs:
         layout = self.layout
         device = self.model.ranks.device
-        batch = Batch.of(torch.Size([layout.micro_batch, layout.seq]), None, None, device)
+        batch = Batch.of(torch.Size([layout.sequences, layout.seq]), None, None, device)
         ids = torch.empty(self._rows(), dtype=torch.long, device=device)
         kept = layout.recompute != "sublayers"
-        return Inputs(
-            rows=Rows(batch, self._rows(), None),
-            ids=ids,
-            targets=ids,
-            objective=self.model.decoder.head.log_probability(kept=kept, details=False),
-        )
+        objective = None
+        if layout.objective != "reward":
+            objective = self.model.decoder.head.log_probability(kept=kept, details=False)
+        rows = Rows(batch, self._rows(), None)
+        return Inputs(rows=rows, ids=ids, targets=ids, objective=objective)
 
     def _rows(self) -> int:
-        return self.layout.tokens if self.layout.graph else token_bucket(self.layout.tokens)
+        layout = self.layout
+        return layout.tokens if layout.captures_steps else token_bucket(layout.tokens)
 
     def _overlap(self) -> Overlap:
         model = self.model

@@ -10,7 +10,8 @@ from typing import Any
 
 from ..cluster.slurm import started_by_srun
 from ..cluster.start import choose_device
-from ..data.packing import PackingStats, longest_example, pack
+from ..data.packing import PackingStats, Samples, longest_example, pack
+from ..data.pairs import PairSamples, PairStats, pair_up
 from ..data.readers.listing import is_on_hub
 from ..data.stop_tokens import has_new_stop, tokens_to_train
 from ..data.tokens.corpus import Corpus
@@ -19,11 +20,13 @@ from ..models.balancing import check_bias_update
 from ..models.configs import is_preset
 from ..models.meta_model import meta_model
 from ..nn.nf4_config import Nf4Config
+from ..training.manifest import Manifest
 from ..training.nf4_entries import nf4_in
 from .estimate import Estimator
 from .fitting import choose
 from .layout import QLORA, Layout
 from .machine import Machine
+from .reference import ReferenceScores, checksum_of_weights
 from .resuming import DataPosition, check_same_run, position_in, trained_tokens_in
 from .run_folder import RunFolder
 from .search import Search, splits_of
@@ -33,6 +36,9 @@ from .sources import RunSources, require_language_model
 DEMO_STEPS = 100  # with no --data
 DEFAULT_SEQ = {"cuda": 1024, "cpu": 128}  # unless an example needs more
 SEQ_MULTIPLE = 128
+DEFAULT_BETA = 0.1
+# By objective, for a pretrained model: with all weights, and with an adapter.
+DEFAULT_LR = {"sft": (5e-5, 2e-4), "dpo": (1e-6, 1e-5), "reward": (1e-5, 1e-4)}
 NO_PARTIAL_SUMS = (
     "--partial-sums fp8 is for what tp ranks send each other, and tp is 1; "
     "give a larger --tp, or --partial-sums exact"
@@ -48,18 +54,42 @@ class Job:
     fit: list[str]  # the lines that say how the layout fits the cards
     config: Any
     adapter: dict[str, Any] | None  # the fields of a `LoraConfig`
-    weights: Path | None  # None for a preset, and for a run that has a checkpoint
+    weights: Path | None  # None for a preset, and where a checkpoint has all that is needed
     tower: Path | None  # the model's folder, if the run's checkpoint lacks its vision tower
     tokenizer_files: dict[str, bytes]  # as they will be exported
     data: Corpus
     eval_data: Corpus | None
-    packing: PackingStats  # of `data`
+    packing: PackingStats | PairStats  # of `data`
+    reference: ReferenceScores | None  # for DPO without an adapter
+    pad_token_id: int | None  # for a reward model
     trained_tokens: list[int]  # those whose embeddings an adapter trains
     new_stop: bool  # whether one of them ends replies, and the model does not stop at it yet
     start: DataPosition
     steps: int  # in the whole run
     last_sample: float  # where --epochs ends the run; otherwise infinite
     finished: bool  # A resumed run has nothing left to do.
+
+    @property
+    def end(self) -> float:
+        """The count of samples that the run will have seen."""
+        steps_left = self.steps - self.start.step
+        return min(self.start.samples + steps_left * self.settings.batch, self.last_sample)
+
+
+def samples_of(
+    corpus: Corpus,
+    seq: int,
+    seed: int | None = None,
+    trained_on: Corpus | None = None,
+) -> Samples:
+    """Returns packed sequences or pairs, whichever the corpus was made for."""
+    if corpus.objective == "sft":
+        return pack(corpus, seq, seed)
+    return pair_up(corpus, seq, seed, trained_on)
+
+
+def stats_of(samples: Samples) -> PackingStats | PairStats:
+    return PairStats.of(samples) if isinstance(samples, PairSamples) else PackingStats.of(samples)
 
 
 def prepare(
@@ -88,10 +118,10 @@ def prepare(
     layout, fit = _fitted(sources, given, None if checkpoint else machine, [])
 
     data = sources.data
-    packing = PackingStats.of(pack(data, layout.seq, None))
+    packing = stats_of(samples_of(data, layout.seq))
     packing.check("--data")
     if sources.eval_data:
-        PackingStats.of(pack(sources.eval_data, layout.seq, None)).check("--eval-data")
+        stats_of(samples_of(sources.eval_data, layout.seq, trained_on=data)).check("--eval-data")
     start = DataPosition()
     if checkpoint:
         start = position_in(checkpoint, data, layout.seq, packing.samples, folder)
@@ -108,9 +138,10 @@ def prepare(
     if (checkpoint or (settings.lora and trained_tokens)) and not finished:
         layout, fit = _fitted(sources, given, machine, trained_tokens)
 
-    tokenizer_files = sources.files_for_export(data.stops)
+    is_reward = settings.objective == "reward"
+    tokenizer_files = sources.files_for_export([] if is_reward else data.stops)
     weights = None if checkpoint else sources.weights()
-    return Job(
+    job = Job(
         settings=_settings_to_save(sources, layout, steps, _chooses_split(settings, machine)),
         layout=layout,
         fit=fit,
@@ -122,6 +153,8 @@ def prepare(
         data=data,
         eval_data=sources.eval_data,
         packing=packing,
+        reference=None,
+        pad_token_id=sources.pad_token_id if is_reward else None,
         trained_tokens=trained_tokens,
         new_stop=new_stop,
         start=start,
@@ -129,6 +162,34 @@ def prepare(
         last_sample=last_sample,
         finished=finished,
     )
+    if settings.objective == "dpo" and not settings.lora and not finished:
+        return _with_reference(job, sources, checkpoint)
+    return job
+
+
+def _with_reference(job: Job, sources: RunSources, checkpoint: Manifest | None) -> Job:
+    """Gives a DPO job the scores that it has so far, and the first weights if it needs more."""
+    if checkpoint is None:
+        return replace(job, reference=ReferenceScores(checksum_of_weights(job.weights), {}))
+    reference = ReferenceScores.from_state(checkpoint.state["extra"]["reference"])
+    samples = pair_up(job.data, job.layout.seq, job.settings.seed)
+    missing = reference.missing(samples, job.start.samples, job.end)
+    if job.eval_data:
+        held_out = pair_up(job.eval_data, job.layout.seq, None, job.data)
+        missing += reference.missing(held_out, 0, math.inf)
+    if not missing:
+        return replace(job, reference=reference)
+    need = f"DPO needs the model as the run began with it, for {len(missing):,} more pair(s)"
+    try:
+        weights = sources.weights()
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"{need}: {error}") from None
+    if checksum_of_weights(weights) != reference.weights:
+        raise ValueError(
+            f"{need}, and {job.settings.model} has other weights now; "
+            "give the first ones with --model or --revision"
+        )
+    return replace(job, reference=reference, weights=weights)
 
 
 def _fitted(
@@ -181,7 +242,8 @@ def _chooses_split(settings: Settings, machine: Machine | None) -> bool:
 def lay_out(sources: RunSources, machine: Machine | None = None) -> Layout:
     """Returns the layout that the flags give, in which no open choice saves memory."""
     settings = sources.settings
-    require_language_model(settings.model, sources.config)
+    if settings.objective != "reward":
+        require_language_model(settings.model, sources.config)
     tp, dp = split_ranks(settings.tp, settings.dp)
     most_tp = tp
     if machine is not None and _chooses_split(settings, machine):
@@ -238,6 +300,7 @@ def lay_out(sources: RunSources, machine: Machine | None = None) -> Layout:
         partial_sums=partial_sums,
         chunks=settings.chunks,
         graph=settings.graph,
+        objective=settings.objective,
     )
 
 
@@ -298,6 +361,8 @@ def sequence_length(sources: RunSources, device: str) -> int:
         return seq
 
     seq = DEFAULT_SEQ[device]
+    if sources.settings.objective != "sft" and sources.settings.data:
+        seq = SEQ_MULTIPLE  # Pairs are not packed, so a greater length would only count as memory.
     corpora = {
         "--data": sources.data if sources.settings.data else None,
         "--eval-data": sources.eval_data,
@@ -305,10 +370,11 @@ def sequence_length(sources: RunSources, device: str) -> int:
     for flag, corpus in corpora.items():
         longest = longest_example(corpus) if corpus else 0
         if longest > positions:
+            remedy = "leave out" if sources.settings.objective == "reward" else "cut"
             raise ValueError(
                 f"an example in {flag} has {longest:,} tokens, and this model has {positions:,} "
-                f"positions; shorten it, or give --seq {positions} to cut the examples that are "
-                "longer"
+                f"positions; shorten it, or give --seq {positions} to {remedy} the examples "
+                "that are longer"
             )
         seq = max(seq, math.ceil(longest / SEQ_MULTIPLE) * SEQ_MULTIPLE)
     return min(seq, positions)
@@ -358,6 +424,7 @@ def _settings_to_save(
         seq=layout.seq,
         steps=steps if settings.epochs is None else None,
         lr=_default_lr(settings) if settings.lr is None else settings.lr,
+        beta=(settings.beta or DEFAULT_BETA) if settings.objective == "dpo" else None,
         warmup=steps // 10 if settings.warmup is None else settings.warmup,
     )
 
@@ -365,7 +432,8 @@ def _settings_to_save(
 def _default_lr(settings: Settings) -> float:
     if is_preset(settings.model):
         return 3e-3 if settings.model == "tiny" else 3e-4
-    return 2e-4 if settings.lora else 5e-5
+    whole, adapter = DEFAULT_LR[settings.objective]
+    return adapter if settings.lora else whole
 
 
 def _absolute_if_local(name: str) -> str:

@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -16,8 +17,6 @@ from .job import Job
 from .run_folder import RunFolder
 from .trackers import Log, start_trackers
 
-EXPERT_METRICS = ("aux_loss", "expert_load", "idle_experts")
-
 Timestamp = Any  # a CUDA event on a GPU, and otherwise the host's seconds
 
 
@@ -28,6 +27,7 @@ class PendingStep(NamedTuple):
     lr: float
     tokens: int
     results: Tensor  # on its way to the host
+    names: Sequence[str]  # of those after the optimizer's two
     began: Timestamp
     ended: Timestamp
 
@@ -89,7 +89,9 @@ class Journal(ExitStack):
     def restart_clock(self) -> None:
         self.clock = _now(self.device)
 
-    def add_step(self, number: int, lr: float, tokens: int, results: Tensor) -> None:
+    def add_step(
+        self, number: int, lr: float, tokens: int, results: Tensor, names: Sequence[str]
+    ) -> None:
         """Takes the `results` of `Worker.step`, and records the step before it."""
         if not self.active:
             return
@@ -97,15 +99,16 @@ class Journal(ExitStack):
         began = self.clock
         self.restart_clock()
         self.flush()
-        self.pending = PendingStep(number, lr, tokens, on_host, began, self.clock)
+        self.pending = PendingStep(number, lr, tokens, on_host, names, began, self.clock)
 
-    def add_evaluation(self, step: int, loss: float) -> None:
+    def add_evaluation(self, step: int, means: dict[str, float]) -> None:
+        numbers = {f"eval_{name}": value for name, value in means.items()}
         if self.pending is not None:
-            self.flush(eval_loss=loss)
+            self.flush(**numbers)
         elif self.active:  # A save has had the step's line written.
-            self.folder.amend(step, {"eval_loss": loss})
-            self._track(step, {"eval_loss": loss})
-        self.say(f"step {step}  held-out loss {loss:.4f}")
+            self.folder.amend(step, numbers)
+            self._track(step, numbers)
+        self.say(f"step {step}  held-out {_in_words(means)}")
         self.restart_clock()
 
     def flush(self, **more: float) -> None:
@@ -115,16 +118,15 @@ class Journal(ExitStack):
             return
         self.pending = None
         speed = step.tokens / _wait_and_time(step)
-        grad_norm, skipped, loss, *of_experts = step.results.tolist()
+        grad_norm, skipped, *results = step.results.tolist()
         numbers = {
-            "loss": loss,
+            **dict(zip(step.names, results, strict=True)),
             "grad_norm": grad_norm,
             "lr": step.lr,
             "tokens": step.tokens,
             "tokens_per_s": speed,
             **more,
         }
-        numbers.update(zip(EXPERT_METRICS, of_experts, strict=False))
         layout = self.job.layout
         nvml = with_energy_per_token(self.sampler.latest, speed / (layout.tp * layout.dp))
 
@@ -152,7 +154,7 @@ class Journal(ExitStack):
 
     def _show(self, step: int, numbers: dict[str, float]) -> None:
         """Moves the progress bar. Where there is no terminal, about ten steps get a line."""
-        summary = f"loss {numbers['loss']:.4f}  {numbers['tokens_per_s']:,.0f} tokens/s"
+        summary = f"{_in_words(numbers)}  {numbers['tokens_per_s']:,.0f} tokens/s"
         if "expert_load" in numbers:
             summary += f"  busiest expert {numbers['expert_load']:.1f}x the mean"
         self.bar.update(self.task, completed=step, description=summary)
@@ -160,6 +162,13 @@ class Journal(ExitStack):
         gets_a_line = step in (1, steps) or step % max(steps // 10, 1) == 0
         if gets_a_line and not self.console.is_terminal:
             self.say(f"step {step}/{steps}  {summary}")
+
+
+def _in_words(numbers: dict[str, float]) -> str:
+    words = f"loss {numbers['loss']:.4f}"
+    if "accuracy" in numbers:
+        words += f"  accuracy {numbers['accuracy']:.0%}  margin {numbers['margin']:.3f}"
+    return words
 
 
 def _now(device: torch.device) -> Timestamp:

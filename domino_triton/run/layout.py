@@ -18,7 +18,7 @@ class Layout:
     device: str
     dtype: str
     seq: int
-    micro_batch: int  # sequences in one forward pass of a replica
+    micro_batch: int  # sequences, or pairs, in one forward pass of a replica
     micro_batches: int  # forward passes in a step
     precision: str | None = None
     optimizer: str = "adamw"
@@ -30,15 +30,34 @@ class Layout:
     partial_sums: str | None = None
     chunks: int | None = None
     graph: bool = True
+    objective: str = "sft"
 
     @property
     def ranks(self) -> int:
         return self.tp * self.dp
 
     @property
+    def has_pairs(self) -> bool:
+        return self.objective != "sft"
+
+    @property
+    def sequences(self) -> int:
+        """Those of one forward pass. A pair is two."""
+        return 2 * self.micro_batch if self.has_pairs else self.micro_batch
+
+    @property
     def tokens(self) -> int:
-        """Those of one forward pass."""
-        return self.micro_batch * self.seq
+        """The most that one forward pass can have."""
+        return self.sequences * self.seq
+
+    @property
+    def captures_steps(self) -> bool:
+        """Whether a step is one graph.
+
+        Pairs would then keep their padding, and compute each prompt twice. So there the model
+        replays its own passes, from a graph for each token bucket.
+        """
+        return self.graph and not self.has_pairs
 
     @property
     def itemsize(self) -> int:
@@ -58,13 +77,18 @@ class Layout:
             "overlap": Overlap(self.chunks, sharded=self.tp > 1) if self.chunks else None,
             "recompute": self.recompute,
             "precision": self.precision,
-            "graphs": False,  # The loop captures whole steps.
+            "graphs": self.graph and not self.captures_steps,
             "shard_weights": self.shard_weights,
             "whole_experts": self.whole_experts,
             "offload": self.offloads_activations,
             "partial_sums": self.partial_sums,
             "quantization_config": self.quantize,
         }
+
+    def batch_in_words(self, size: int) -> str:
+        if self.has_pairs:
+            return f"{size} pair(s) of up to {self.seq} tokens a side"
+        return f"{size} x {self.seq} tokens"
 
     def as_flags(self) -> str:
         """Spells the split, the micro-batch, and whatever trades time for memory."""

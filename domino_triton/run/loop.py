@@ -7,12 +7,14 @@ import warnings
 from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ..cluster.start import init
+from ..data.pairs import PairStats
 from ..graphs.step import WARM_UP, Graphed
 from ..messages import one_line
 from ..nn.experts import NARROW
@@ -27,10 +29,13 @@ from .journal import Journal
 from .layout import types_in_words
 from .overlap_check import check_overlap
 from .ownership import is_run
+from .pair_worker import PairWorker
 from .resuming import DATA_RULES
 from .run_folder import RunFolder
 from .stopping import Stopping
 from .worker import Worker
+
+REPORT_SECONDS = 30
 
 
 def train(job: Job) -> int:
@@ -56,6 +61,7 @@ class Loop:
     """Takes one rank through a run. All ranks go through these phases together:
 
     1. Start. The ranks join, the first locks the run's folder, and each loads any checkpoint.
+       Before that, DPO scores its pairs with the model as it starts.
     2. Steps. Before each, the ranks agree on whether to stop. Evaluations, saves and the overlap
        check come between steps.
     3. End. A last save; then, unless the run was stopped, an evaluation and the export.
@@ -81,7 +87,7 @@ class Loop:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.folder = RunFolder(job.settings.out)
-        self.captures = job.settings.graph and job.layout.device == "cuda"
+        self.captures = job.layout.captures_steps and job.layout.device == "cuda"
         self.waiting_for = "the other ranks to start"
         self.stop_signal = 0
         self.saved_step = 0
@@ -106,7 +112,8 @@ class Loop:
         self.peers = host_peers(settings.timeout)
         with ExitStack() as lock:
             run_on_first(self.peers, lambda: self._claim_folder(lock))
-            self.worker = Worker(self.job, ranks)
+            self.worker = (PairWorker if self.job.layout.has_pairs else Worker)(self.job, ranks)
+            self._score_reference()
             self.step = Graphed(self.worker.step, settings.timeout, self.peers.group)
             if settings.resume and self.folder.last_checkpoint():
                 self._resume()
@@ -125,6 +132,21 @@ class Loop:
         """Locks the folder and checks it again, since reading the data may have taken hours."""
         lock.enter_context(self.folder.locked_for_run())
         self.folder.check(self.job.settings)
+
+    def _score_reference(self) -> None:
+        due = 0.0
+
+        def report(done: int, total: int) -> None:
+            nonlocal due
+            if self.is_first and time.monotonic() >= due:
+                print(
+                    f"start    DPO's reference has scored {done:,} of {total:,} pairs", flush=True
+                )
+                due = time.monotonic() + REPORT_SECONDS
+
+        if isinstance(self.worker, PairWorker):
+            self.waiting_for = "the reference's scores"
+            self.worker.score_reference(report)
 
     def _resume(self) -> None:
         worker = self.worker
@@ -177,7 +199,7 @@ class Loop:
             tokens = worker.next_tokens() if self.is_first else 0
             lr = worker.advance()
             results = step(*inputs)
-            self.journal.add_step(number, lr, tokens, results)
+            self.journal.add_step(number, lr, tokens, results, worker.metrics)
 
             if number == first:
                 self._after_first_step(results)
@@ -207,9 +229,9 @@ class Loop:
     def _evaluate(self) -> None:
         step = self.worker.steps_done
         self.waiting_for = f"the evaluation after step {step}"
-        loss = self.worker.evaluate(self._agree_to_stop)
-        if loss is not None:
-            self.journal.add_evaluation(step, loss)
+        means = self.worker.evaluate(self._agree_to_stop)
+        if means is not None:
+            self.journal.add_evaluation(step, means)
 
     def _save(self) -> None:
         worker = self.worker
@@ -236,7 +258,7 @@ class Loop:
         if self.pending_save is not None:
             self.pending_save.result()
 
-    def _check_overlap(self, inputs: tuple[Tensor, Tensor]) -> None:
+    def _check_overlap(self, inputs: tuple[Any, Any]) -> None:
         self.waiting_for = "the overlap check"
         self.journal.flush()
         check_overlap(
@@ -256,6 +278,11 @@ class Loop:
         if self.is_first:
             self.folder.plot_loss(one_line(settings.model))
         self.journal.say(f"the {'adapter' if settings.lora else 'model'} is in {self.folder.model}")
+        if settings.lora and settings.objective == "reward":
+            self.journal.say(
+                f"load its base with num_labels=1 and pad_token_id={self.job.pad_token_id}; "
+                "`domino-triton export` writes the merged model with them"
+            )
         if settings.lora and settings.set:
             self.journal.say(
                 "an adapter has no config, so load its base with the fields of --set; "
@@ -272,11 +299,15 @@ class Loop:
         for line in job.fit:
             say(f"layout   {line}")
         self._describe_model()
-        say(f"data     {job.data.tokens:,} tokens in {job.data.documents:,} document(s)")
-        say(f"rows     {job.packing.samples:,} in an epoch, {job.packing.fill:.1%} filled")
+        if isinstance(job.packing, PairStats):
+            say(f"data     {job.data.tokens:,} tokens in {job.packing.pairs:,} pair(s)")
+            say(f"pairs    {job.packing.samples:,} in an epoch")
+        else:
+            say(f"data     {job.data.tokens:,} tokens in {job.data.documents:,} document(s)")
+            say(f"rows     {job.packing.samples:,} in an epoch, {job.packing.fill:.1%} filled")
         for line in self.worker.samples.describe(job.settings.data):
             say(f"mix      {line}")
-        say(f"batch    {job.settings.batch} x {layout.seq} tokens, {job.steps:,} step(s)")
+        say(f"batch    {layout.batch_in_words(job.settings.batch)}, {job.steps:,} step(s)")
         if job.start.converted:
             epochs = job.start.samples / job.packing.samples
             say(
@@ -303,6 +334,10 @@ class Loop:
         model = self.worker.model
         say = self.journal.say
         say(f"model    {job.settings.model}")
+        if job.settings.objective == "dpo":
+            say(f"loss     DPO with beta {job.settings.beta:g}, against the model as it started")
+        elif job.settings.objective == "reward":
+            say("loss     Bradley-Terry, on a score head")
         if job.settings.set:
             fields = (f"{name}={json.dumps(value)}" for name, value in job.settings.set.items())
             say(f"config   {', '.join(fields)}")
@@ -317,6 +352,8 @@ class Loop:
         if model.decoder.has_experts:
             coef = self.worker.aux_loss_coef
             balancing = f"x {coef:g}" if coef else "off; see --router-aux-loss-coef"
+            if job.settings.objective == "reward":
+                balancing = "off"
             experts = model.decoder.experts[0]
             say(f"experts  {experts.top_k} a token, balancing loss {balancing}")
             if experts.has_narrow_slices(self.worker.ranks.tp.size):
@@ -336,6 +373,8 @@ class Loop:
             say("plan     tp=1, so no tensor-parallel collectives")
         if self.captures:
             say(f"step     captured in a CUDA graph after {WARM_UP} eager steps")
+        elif ranks.device.type == "cuda" and self.job.layout.graph:
+            say("step     its passes are replayed from CUDA graphs, where their sizes recur")
         elif ranks.device.type == "cuda":
             say("step     not captured: --no-graph")
         else:

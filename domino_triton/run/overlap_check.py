@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -23,7 +24,7 @@ def check_overlap(
     worker: Worker,
     step: Graphed | None,
     peers: HostPeers,
-    inputs: tuple[Tensor, Tensor],
+    inputs: tuple[Any, Any],
     out: Path | None,
     say: Callable[[str], None],
 ) -> None:
@@ -56,18 +57,18 @@ def check_overlap(
         )
 
 
-def _measure(worker: Worker, step: Graphed | None, batches: Tensor, dropout: Tensor) -> Report:
-    def gradients(batches: Tensor, dropout: Tensor) -> Tensor:
+def _measure(worker: Worker, step: Graphed | None, batches: Any, of_step: Any) -> Report:
+    def gradients(*inputs: Any) -> Tensor:
         worker.optimizer.zero_grad()
-        results, _ = worker.gradients(batches, dropout)
+        results, _ = worker.gradients(*inputs)
         return results
 
     if step is None:
-        return measure_overlap(gradients, batches[:1], dropout)
+        return measure_overlap(gradients, batches[:1], of_step)
     probe = Graphed(gradients, step.timeout, step.peers)
     probe.stream = step.stream
     try:
-        return measure_overlap(probe, batches[:1], dropout)
+        return measure_overlap(probe, batches[:1], of_step)
     finally:
         probe.release()
 

@@ -39,6 +39,12 @@ class DataPosition(NamedTuple):
 
 def check_same_run(checkpoint: Manifest, settings: Settings, config: Any) -> None:
     """Refuses what a resumed run may not change, as far as that shows before the data is read."""
+    objective = checkpoint.state["extra"].get("objective", "sft")
+    if objective != settings.objective:
+        raise ValueError(
+            f"{checkpoint.folder} is of a run with --objective {objective}, and a resumed run "
+            "keeps that; start a new run, with this one's export as its --model"
+        )
     lora_rank = _adapter_settings(checkpoint).get("r")
     if lora_rank != settings.lora:
         had = f"--lora {lora_rank}" if lora_rank else "no --lora"

@@ -108,6 +108,16 @@ class Settings:
     )
 
     # What is trained, on which ranks, and for how long
+    objective: Literal["sft", "dpo", "reward"] = _option(
+        "sft",
+        "sft learns the data's tokens. dpo and reward learn from preference pairs; "
+        "reward gives the model a score head.",
+    )
+    beta: float | None = _option(
+        None,
+        "DPO's beta. A greater one keeps the model nearer to its start. By default 0.1.",
+        least=0,
+    )
     lora: int | None = _option(
         None,
         "Freeze the model, and train a LoRA adapter of this rank on its layers.",
@@ -137,10 +147,12 @@ class Settings:
         least=1,
     )
     epochs: float | None = _option(None, "Passes over the data, in place of --steps.", least=0)
-    batch: int = _option(8, "Sequences in a step, over all replicas.", least=1, most=2**20)
+    batch: int = _option(
+        8, "Sequences, or pairs, in a step over all replicas.", least=1, most=2**20
+    )
     micro_batch: int | None = _option(
         None,
-        "Sequences in one forward pass of a replica. By default, as many as fit.",
+        "Sequences, or pairs, in one forward pass of a replica. By default, as many as fit.",
         least=1,
     )
     seq: int | None = _option(
@@ -157,8 +169,8 @@ class Settings:
     )
     lr: float | None = _option(
         None,
-        "Peak learning rate. By default 5e-5, or 2e-4 with --lora; "
-        "for presets 3e-4, and for tiny 3e-3.",
+        "Peak learning rate. By default 5e-5, or 2e-4 with --lora; for dpo 1e-6 or 1e-5; "
+        "for reward 1e-5 or 1e-4; for presets 3e-4, and for tiny 3e-3.",
         least=0,
     )
     warmup: int | None = _option(
@@ -296,7 +308,17 @@ class Settings:
     @property
     def adapter(self) -> dict[str, Any] | None:
         """What --lora asks for, as the fields of a peft `LoraConfig` but for its targets."""
-        return {"r": self.lora, "lora_alpha": 2 * self.lora} if self.lora else None
+        if not self.lora:
+            return None
+        adapter: dict[str, Any] = {"r": self.lora, "lora_alpha": 2 * self.lora}
+        if self.objective == "reward":  # Then the score head is trained whole.
+            adapter["task_type"] = "SEQ_CLS"
+        return adapter
+
+    @property
+    def overrides(self) -> Overrides:
+        """The config's fields that the run changes."""
+        return self.set | ({"num_labels": 1} if self.objective == "reward" else {})
 
     def to_toml(self) -> str:
         saved = TypeAdapter(Settings).dump_python(self, exclude_none=True)
@@ -354,6 +376,8 @@ def _override(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, 
         dropped |= LENGTHS
     if "model" in changes and "model" in base and changes["model"] != base["model"]:
         dropped.add("revision")
+    if "objective" in changes and "objective" in base and changes["objective"] != "dpo":
+        dropped.add("beta")
     kept = {name: value for name, value in base.items() if name not in dropped}
     overrides = {"set": base.get("set", {}) | changes.get("set", {})}
     return kept | dict(changes) | overrides
@@ -396,6 +420,7 @@ def _refuse_contradictions(settings: Settings) -> None:
         raise ValueError("--epochs 0 must be a number above 0")
     if settings.eval_every and not settings.eval_data:
         raise ValueError("--eval-every needs --eval-data")
+    _refuse_what_the_objective_lacks(settings)
     weights = settings.data_weights
     if weights and len(weights) != len(settings.data):
         raise ValueError(
@@ -404,3 +429,20 @@ def _refuse_contradictions(settings: Settings) -> None:
         )
     if not all(1 / LARGE <= weight <= LARGE for weight in weights):
         raise ValueError(f"--data-weights must be numbers above 0, from {1 / LARGE:g} to {LARGE:g}")
+
+
+def _refuse_what_the_objective_lacks(settings: Settings) -> None:
+    objective = settings.objective
+    if settings.beta is not None and objective != "dpo":
+        raise ValueError("--beta needs --objective dpo")
+    if settings.beta == 0:
+        raise ValueError("--beta 0 must be a number above 0")
+    if objective != "sft" and settings.text_column:
+        raise ValueError(
+            f"--text-column reads plain text, and --objective {objective} needs pairs; drop one"
+        )
+    if objective == "reward" and settings.router_aux_loss_coef:
+        raise ValueError(
+            "--router-aux-loss-coef does not work with --objective reward: as in transformers, "
+            "a model with a score head has no balancing loss"
+        )

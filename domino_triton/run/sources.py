@@ -28,7 +28,7 @@ from ..models.files.hub import (
     read_tokenizer_files,
 )
 from ..models.files.tokenizer_files import SETTINGS, processor_template, tokenizer_among
-from ..models.heads import model_class
+from ..models.heads import choose_head, model_class
 from ..models.loading import plain_weights
 from ..models.multimodal import exported_type, is_text_model
 from ..nn.nf4_config import Nf4Config
@@ -40,8 +40,8 @@ from .settings import Settings
 def require_language_model(name: str, config: Any) -> None:
     if model_class(config) is not CausalLM:
         raise ValueError(
-            f"{name} is a {config.architectures[0]}, and train, verify and overlap take only "
-            "language models; train it with dt.Trainer or TRL's RewardTrainer"
+            f"{name} is a {config.architectures[0]}, and this needs a language model; "
+            "train it with --objective reward, or with dt.Trainer"
         )
 
 
@@ -64,15 +64,24 @@ class RunSources:
 
     @cached_property
     def config(self) -> Any:
-        model = self.settings.model
-        if not is_preset(model):
-            return load_config(self._fetch(model, []), **self.settings.set)
-        if self.settings.revision:
+        settings = self.settings
+        model = settings.model
+        if is_preset(model) and settings.revision:
             raise ValueError(
-                f"--revision {self.settings.revision} needs a model on the hub, "
-                f"and {model} is a preset"
+                f"--revision {settings.revision} needs a model on the hub, and {model} is a preset"
             )
-        return load_config(model, **self.settings.set)
+        source = model if is_preset(model) else self._fetch(model, [])
+        config = load_config(source, **settings.set)
+        if settings.objective != "reward":
+            return config
+        if model_class(config) is not CausalLM and config.num_labels != 1:
+            raise ValueError(
+                f"{model} is a classifier with {config.num_labels} labels, and --objective reward "
+                "trains one score; start from a language model or a reward model"
+            )
+        config = load_config(source, **settings.overrides)
+        choose_head(config, settings.overrides)
+        return config
 
     @cached_property
     def stored_nf4(self) -> Nf4Config | None:
@@ -195,12 +204,22 @@ class RunSources:
         exported, all_stops = with_stops(files, stops, defaults)
         if all_stops and (self.settings.tokenizer or exported != files):
             config.eos_token_id = all_stops if len(all_stops) > 1 else all_stops[0]
+        if self.settings.objective == "reward":
+            exported = tokenizer.with_pad_token(exported, self._loaded_tokenizer)
         if self.settings.tokenizer:  # The processor goes with the vision tower.
             exported = {name: data for name, data in exported.items() if name not in PROCESSOR}
             exported |= self._processor_files(exported)
         if self.settings.tokenizer or is_preset(self.settings.model):
             self._warn_if_misread(exported)
         return {name: data for name, data in exported.items() if is_tokenizer_file(name)}
+
+    @property
+    def pad_token_id(self) -> int | None:
+        """The token that a reward model takes for padding. Its score is read before any."""
+        if "pad_token_id" in self.settings.set:
+            return self.config.pad_token_id
+        loaded = self._loaded_tokenizer
+        return loaded.eos_token_id if loaded.pad_token_id is None else loaded.pad_token_id
 
     def _processor_files(self, exported: dict[str, bytes]) -> dict[str, bytes]:
         if is_preset(self.settings.model):
@@ -232,6 +251,9 @@ class RunSources:
     @cached_property
     def data(self) -> Corpus:
         """What is trained on. No file of --eval-data is."""
+        objective = self.settings.objective
+        if objective != "sft" and not self.settings.data:
+            raise ValueError(f"--objective {objective} needs --data, with preference pairs")
         weights = self.settings.data_weights
         column = self.settings.text_column
         finder = Finder(skip=is_no_data, token=self.settings.token, excluded=self._eval_files)
@@ -267,5 +289,6 @@ class RunSources:
             vocabulary=self.config.vocab_size,
             column=self.settings.text_column,
             fixed_stops=self.own_stops if self.settings.lora and self.adds_stops else (),
+            objective=self.settings.objective,
         )
         return prepare_corpus(files, tokenizing)

@@ -118,6 +118,8 @@ def step_seconds(work: Work, layout: Layout, machine: Machine) -> float:
 def _flops(work: Work, layout: Layout) -> float:
     """Those of a rank in one micro-batch."""
     forwards = 2 if layout.recompute == "sublayers" else 1
+    if layout.objective == "dpo":  # The reference's, which without an adapter comes beforehand.
+        forwards += 1
     products = forwards + 1 + work.trained / work.parameters  # The last is the weights' gradient.
     layers = work.multiplied / 2 if layout.precision == "fp8" else work.multiplied
     a_token = products * (layers + work.head) + (forwards + 2.5) * work.attention

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.packing import Samples, pack
+from ..data.packing import Samples
 from ..data.stop_tokens import token_learning_rate
 from ..models.adapters.adapter import all_linear_config
 from ..models.balancing import selection_biases
@@ -19,11 +19,12 @@ from ..sharding.ranks import Ranks
 from ..sharding.record import dimensions_of
 from ..training.muon import Muon
 from ..training.optimizer import ShardedOptimizer
-from .job import Job
+from .job import Job, samples_of
 from .resuming import DATA_RULES
 from .schedules import rate_factor
 
 BETAS = (0.9, 0.95)  # AdamW's
+LOAD_METRICS = ("expert_load", "idle_experts")  # as `load_imbalance` gives them
 
 
 class Worker:
@@ -34,6 +35,7 @@ class Worker:
                           trains any, the tokens' embeddings. Muon splits the first in two.
         steps_done        With `samples_seen`, all that says where the run is in its data. The
         samples_seen      loop sets both when it resumes.
+        metrics           The names of `gradients`' results.
 
     A step is three calls, of which only the last runs on the device and may be captured:
 
@@ -51,8 +53,10 @@ class Worker:
         self.ranks = ranks
         self.model = _build_model(job, ranks)
         self.optimizer = _build_optimizer(self.model, job)
-        self.samples = pack(job.data, job.layout.seq, settings.seed)
-        self.held_out = pack(job.eval_data, job.layout.seq, None) if job.eval_data else None
+        self.samples = samples_of(job.data, job.layout.seq, settings.seed)
+        self.held_out: Samples | None = None
+        if job.eval_data:
+            self.held_out = samples_of(job.eval_data, job.layout.seq, trained_on=job.data)
         self.steps_done = 0
         self.samples_seen = 0
 
@@ -65,7 +69,11 @@ class Worker:
             self._lr_factor,
         )
         decoder = self.model.decoder
-        in_transformers = decoder.has_experts and decoder.family.aux_loss
+        self.metrics: tuple[str, ...] = ("loss",)
+        if decoder.has_experts:
+            self.metrics += ("aux_loss", *LOAD_METRICS)
+        has_aux_loss = decoder.has_experts and decoder.family.vocabulary_head
+        in_transformers = has_aux_loss and decoder.family.aux_loss
         self.aux_loss_coef = settings.router_aux_loss_coef
         if self.aux_loss_coef is None and in_transformers and job.config.output_router_logits:
             self.aux_loss_coef = job.config.router_aux_loss_coef
@@ -74,7 +82,7 @@ class Worker:
             self.aux_loss_coef and in_transformers and selection_biases(decoder)
         )
 
-    def data_state(self) -> dict[str, int]:
+    def data_state(self) -> dict[str, Any]:
         """Returns the position in the data and what it depends on, as a checkpoint stores them."""
         return {
             "step": self.steps_done,
@@ -84,13 +92,14 @@ class Worker:
             "data": self.job.data.fingerprint,
             "seed": self.job.settings.seed,
             "seq": self.job.layout.seq,
+            "objective": self.job.settings.objective,
         }
 
     def next_tokens(self) -> int:
         """Counts the next step's tokens over all replicas, without padding."""
         return self.samples.tokens_in(self._next_samples())
 
-    def next_inputs(self) -> tuple[Tensor, Tensor]:
+    def next_inputs(self) -> tuple[Any, Any]:
         """Returns the next step's `batches` and `dropout`, on the device."""
         batches, first_sequence = self._own_batches(self.samples, self._next_samples())
         key = (self.job.settings.seed * 2**32 + self.steps_done) % 2**62
@@ -113,12 +122,12 @@ class Worker:
                 group.update(lr=lr, weight_decay=0.0)
         return lr
 
-    def step(self, batches: Tensor, dropout: Tensor) -> Tensor:
+    def step(self, *inputs: Any) -> Tensor:
         """Trains on a step's batches.
 
         Returns the gradient norm, whether the step was skipped, and then `gradients`' results.
         """
-        results, expert_counts = self.gradients(batches, dropout)
+        results, expert_counts = self.gradients(*inputs)
         self.optimizer.step()
         rate = self.job.settings.selection_bias_rate
         if rate and expert_counts is not None:
@@ -131,8 +140,7 @@ class Worker:
     def gradients(self, batches: Tensor, dropout: Tensor) -> tuple[Tensor, Tensor | None]:
         """Runs forward and backward over the micro-batches.
 
-        Returns the results and the step's `expert_counts`. The results are the step's mean loss,
-        and with experts the journal's `EXPERT_METRICS` after it.
+        Returns the results, which are the step's `metrics`, and its `expert_counts`.
         """
         label_count = self.ranks.dp.all_reduce((batches[:, 2] != -100).sum())
         masks, token_shares = self._padding_masks(batches[:, 1])
@@ -160,10 +168,7 @@ class Worker:
                 aux_losses.append(aux_loss.detach())
                 expert_counts.append(out.expert_counts)
             del out  # Its hidden states would outlast the next forward pass.
-            if self.job.layout.dtype == "float16":
-                self.optimizer.scale(loss).backward()
-            else:
-                loss.backward()
+            self._backward(loss)
             losses.append(loss.detach())
 
         results = [torch.stack(losses).sum()]
@@ -175,34 +180,42 @@ class Worker:
         return torch.stack(results), counts
 
     @torch.no_grad()
-    def evaluate(self, interrupted: Callable[[], int]) -> float | None:
-        """Returns the mean loss over all held-out tokens, or None if it was interrupted.
+    def evaluate(self, interrupted: Callable[[], int]) -> dict[str, float] | None:
+        """Returns the means over all held-out data by name, or None if it was interrupted.
 
-        `interrupted` is asked before each batch. A replica that runs out of samples takes empty
-        ones.
+        `interrupted` is asked before each batch.
         """
+        self.model.eval()
+        try:
+            return self._held_out_means(interrupted)
+        finally:
+            self.model.train()
+
+    def _held_out_means(self, interrupted: Callable[[], int]) -> dict[str, float] | None:
+        """A replica that runs out of samples takes empty ones."""
         assert self.held_out is not None
         numbers = range(self.held_out.per_epoch)
         batch_size = self.job.settings.batch
         total, label_count = torch.zeros(2, dtype=torch.float64, device=self.ranks.device)
-        self.model.eval()
-        try:
-            for start in numbers[::batch_size]:
-                if interrupted():
-                    return None
-                batches, _ = self._own_batches(self.held_out, numbers[start : start + batch_size])
-                for ids, positions, labels in batches:
-                    total += self.model(
-                        ids,
-                        position_ids=positions,
-                        labels=labels,
-                        num_items_in_batch=1,
-                        output_router_logits=False,
-                    ).loss
-                    label_count += (labels != -100).sum()
-        finally:
-            self.model.train()
-        return (total / self.ranks.dp.all_reduce(label_count).clamp(min=1)).item()
+        for start in numbers[::batch_size]:
+            if interrupted():
+                return None
+            batches, _ = self._own_batches(self.held_out, numbers[start : start + batch_size])
+            for ids, positions, labels in batches:
+                total += self.model(
+                    ids,
+                    position_ids=positions,
+                    labels=labels,
+                    num_items_in_batch=1,
+                    output_router_logits=False,
+                ).loss
+                label_count += (labels != -100).sum()
+        return {"loss": (total / self.ranks.dp.all_reduce(label_count).clamp(min=1)).item()}
+
+    def _backward(self, loss: Tensor) -> None:
+        if self.job.layout.dtype == "float16":
+            loss = self.optimizer.scale(loss)
+        loss.backward()
 
     def _lr_factor(self, step: int) -> float:
         settings = self.job.settings
@@ -250,7 +263,8 @@ def _build_model(job: Job, ranks: Ranks) -> Model:
     if job.weights:
         if not settings.quantize:  # Files in nf4 say for themselves which weights are.
             options["quantization_config"] = None
-        options.update(settings.set)
+        options.update(settings.overrides)
+        torch.manual_seed(settings.seed)  # for a new score head
         model = from_pretrained(job.weights, ranks, **options)
     else:
         model = from_config(job.config, ranks, seed=settings.seed, **options)
@@ -259,6 +273,8 @@ def _build_model(job: Job, ranks: Ranks) -> Model:
     # The job's own say where generation stops.
     model.decoder.source.tokenizer_files = job.tokenizer_files
     model.config = job.config
+    if job.pad_token_id is not None:  # Set any sooner, it would freeze that token's embedding.
+        model.config.pad_token_id = job.pad_token_id
 
     if job.adapter:
         # These two name the adapter's base.
@@ -283,7 +299,7 @@ def _build_optimizer(model: Model, job: Job) -> ShardedOptimizer:
 
 def _token_embeddings(model: Model) -> dict[Tensor, None]:
     """Returns those that an adapter trains, as a dict since a tied head has the embedding's."""
-    ends = (model.decoder.embedding, model.decoder.head)
+    ends = model.decoder.vocabulary_ends.values()
     return dict.fromkeys(end.token_rows for end in ends if end.token_rows is not None)
 
 

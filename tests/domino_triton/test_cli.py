@@ -160,8 +160,8 @@ def test_a_classifier_is_refused_by_its_config_alone(command, arguments, tmp_pat
     status, _, errors = command(*arguments.split())
     assert status == 1
     assert errors == (
-        "error: org/rewards is a LlamaForSequenceClassification, and train, verify and overlap "
-        "take only language models; train it with dt.Trainer or TRL's RewardTrainer\n"
+        "error: org/rewards is a LlamaForSequenceClassification, and this needs a language model; "
+        "train it with --objective reward, or with dt.Trainer\n"
     )
     assert asked == {"config.json"}
     assert [path.name for path in tmp_path.iterdir()] == ["hub"]

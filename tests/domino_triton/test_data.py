@@ -470,7 +470,7 @@ def test_megatrons_indexed_data(kind, tmp_path):
         (
             "a.jsonl",
             '{"prompt": "a", "chosen": "b", "rejected": "c"}',
-            "line 1: this is preference data.*DPOTrainer",
+            "line 1: this is preference data.*--objective dpo",
         ),
         ("a.jsonl", '{"chosen": "b", "rejected": "c"}', "this is preference data"),
         ("a.csv", "prompt,chosen,rejected\na,b,c\n", "this is preference data"),

@@ -1,6 +1,7 @@
 """Turns a chat in any of its spellings into the messages that transformers' templates take."""
 
 import json
+import re
 from typing import Any, NamedTuple
 
 from ..fields import (
@@ -17,6 +18,7 @@ from ..fields import (
 Message = dict[str, Any]
 ToolCall = dict[str, Any]
 
+CHATS = ("messages", "conversations", "conversation")  # the fields that hold one
 ROLE_SYNONYMS = {
     "human": "user",
     "gpt": "assistant",
@@ -31,6 +33,7 @@ ROLE_SYNONYMS = {
 KNOWN_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython", "environment"}
 # Templates read a reply's reasoning from one of these, so a message gets both.
 REASONING_FIELDS = ("reasoning_content", "thinking")
+_MESSAGES_AS_STRING = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
 
 
 class Conversation(NamedTuple):
@@ -73,6 +76,26 @@ def with_call_text_as_reasoning(message: Message) -> Message:
         return message
     reasoning = f"{reasoning_of(message)}\n\n{message['content']}".strip()
     return message | dict.fromkeys(REASONING_FIELDS, reasoning) | {"content": ""}
+
+
+def are_messages(value: Any) -> bool:
+    """Whether a field is a list of messages, or a string that spells one out."""
+    if isinstance(value, str):
+        return bool(_MESSAGES_AS_STRING.match(value)) and value.rstrip().endswith("]")
+    if not isinstance(value, list):
+        return False
+    return any(isinstance(each, dict) and each.keys() & {"role", "from"} for each in value)
+
+
+def history_as_messages(history: list[Any], where: str) -> list[Message]:
+    """Reads Alpaca's earlier turns."""
+    if not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
+        raise ValueError(f"{where}: 'history' must be a list of [instruction, output] pairs")
+    messages = []
+    for question, reply in history:
+        messages.append({"role": "user", "content": question})
+        messages.append({"role": "assistant", "content": reply})
+    return parse_messages(messages, "history", where)
 
 
 def parse_messages(value: Any, field: str, where: str) -> list[Message]:

@@ -101,6 +101,10 @@ class ChatTemplate:
                 f"this chat; check its loops, or {_USE_GENERATION_TAGS}"
             ) from None
 
+    def own_text(self, chat: Conversation, where: str) -> str:
+        """Returns a chat that `render` has taken, without the stops that `render` may add."""
+        return self._real_text(self._as_taken(self._adapted(chat).messages), chat.options, where)
+
     def _render(self, chat: Conversation, where: str) -> Rendered:
         habits = self._habits
         self._refuse_unknown_roles(chat.messages, where)
@@ -404,7 +408,7 @@ class ChatTemplate:
             plain = self._marked(opening, options, self._marking_passes)
         turns = [*plain.turns.values(), *plain.passes]
         last_turn_end = max((end for _, end in turns), default=len(plain.text))
-        return prompted.removeprefix(_common_prefix(prompted, plain.text[:last_turn_end]))
+        return prompted.removeprefix(common_prefix(prompted, plain.text[:last_turn_end]))
 
     def _spans_in_turn(
         self,
@@ -438,7 +442,7 @@ class ChatTemplate:
             return []
 
         header_end = placeholders[0].start() if placeholders else len(turn_outline)
-        header = _common_prefix(turn_outline[:header_end], turn)
+        header = common_prefix(turn_outline[:header_end], turn)
         opens_with_text = bool(placeholders) and int(placeholders[0]["part"]) == TEXT
         start = turn_start + _prompted_length(header, prompts, opens_with_text)
         end = turn_start + len(turn.rstrip())
@@ -529,7 +533,7 @@ class ChatTemplate:
         return span
 
 
-def _common_prefix(one: str, other: str) -> str:
+def common_prefix(one: str, other: str) -> str:
     for position, (ours, theirs) in enumerate(zip(one, other, strict=False)):
         if ours != theirs:
             return one[:position]
@@ -544,7 +548,7 @@ def _prompted_length(header: str, prompts: list[str], opens_with_text: bool) -> 
     if opens_with_text:
         return len(header)
     # What opens a tool call or the reasoning is the model's to write.
-    return max(len(_common_prefix(header, prompt)) for prompt in prompts)
+    return max(len(common_prefix(header, prompt)) for prompt in prompts)
 
 
 def _results_in(turn: str, opening: str, closing: str) -> Span | None:

@@ -6,6 +6,7 @@ is a folder of these files:
     tokens        [tokens], int32: all documents end to end, with ~id for a token without a loss.
     bounds        [documents + 1], int64: where each document begins, and the count of tokens.
     onsets        [documents], int32: each document's loss start.
+    pairs         [pairs], `PAIR`: only for preference pairs, each of which is two documents.
     summary.json  Written last. It has the checksums, and what the encoder has noted.
 
 A document's loss start is the position of its first trained token, or PLAIN_TEXT or NO_LOSS.
@@ -34,6 +35,9 @@ NO_LOSS = 2**31 - 1  # The document has no trained token.
 SUMMARY = "summary.json"
 _USE_ANOTHER_FOLDER = "set DOMINO_TRITON_CACHE to a folder that can be written and has room"
 
+# A hash of the prompt, a reward's margin, and the first position at which the sides differ.
+PAIR = np.dtype([("prompt", "<u8"), ("margin", "<f4"), ("difference", "<i4")])
+
 Summary = dict[str, Any]
 
 
@@ -47,8 +51,9 @@ class EncodedBatch:
     loss_starts: list[int] = field(default_factory=list)  # of the same documents
     stops: set[int] = field(default_factory=set)  # the tokens that end replies
     control: set[int] = field(default_factory=set)  # the template's tokens that the examples have
-    # By reason: how many records were left out, and where the first of them is.
-    skipped: dict[str, tuple[int, str]] = field(default_factory=dict)
+    pairs: list[tuple[int, float, int]] = field(default_factory=list)  # as in `PAIR`
+    # By their words, with {} for a count: to how many records they apply, and where the first is.
+    notes: dict[str, tuple[int, str]] = field(default_factory=dict)
 
     def add(self, ids: np.ndarray, loss_start: int, ends_document: bool = True) -> None:
         self.tokens.append(ids)
@@ -57,9 +62,12 @@ class EncodedBatch:
             self.ends.append(self.count)
             self.loss_starts.append(loss_start)
 
-    def skip(self, why: str, where: str, records: int = 1) -> None:
-        count, first = self.skipped.get(why, (0, where))
-        self.skipped[why] = (count + records, first)
+    def skip(self, why: str, where: str) -> None:
+        self.note(f"left out {{}} record(s) {why}", where)
+
+    def note(self, words: str, where: str, records: int = 1) -> None:
+        count, first = self.notes.get(words, (0, where))
+        self.notes[words] = (count + records, first)
 
 
 def write_batches(batches: Iterable[EncodedBatch], entry: Path) -> Summary:
@@ -71,6 +79,7 @@ def write_batches(batches: Iterable[EncodedBatch], entry: Path) -> Summary:
     tokens_crc = 0
     bounds_crc = 0
     loss_starts_crc = 0
+    margins_crc = 0
     with (
         (entry / "tokens").open("wb") as tokens_file,
         (entry / "bounds").open("wb") as bounds_file,
@@ -87,19 +96,27 @@ def write_batches(batches: Iterable[EncodedBatch], entry: Path) -> Summary:
             tokens_crc = zlib.crc32(tokens, tokens_crc)
             bounds_crc = zlib.crc32(bounds, bounds_crc)
             loss_starts_crc = zlib.crc32(loss_starts, loss_starts_crc)
+            if batch.pairs:
+                pairs = np.array(batch.pairs, PAIR)
+                with (entry / "pairs").open("ab") as pairs_file:
+                    pairs_file.write(pairs.tobytes())
+                margins_crc = zlib.crc32(pairs["margin"].tobytes(), margins_crc)
 
             total.count += batch.count
             total.stops |= batch.stops
             total.control |= batch.control
-            for why, (records, where) in batch.skipped.items():
-                total.skip(why, where, records)
+            for words, (records, where) in batch.notes.items():
+                total.note(words, where, records)
     notes = [
-        f"left out {records:,} record(s) {why}, first at {where}"
-        for why, (records, where) in total.skipped.items()
+        f"{words.replace('{}', f'{records:,}', 1)}, first at {where}"
+        for words, (records, where) in total.notes.items()
     ]
+    layout = [bounds_crc, loss_starts_crc]
+    if (entry / "pairs").exists():
+        layout.append(margins_crc)
     return {
         "checksum": tokens_crc,
-        "layout": [bounds_crc, loss_starts_crc],
+        "layout": layout,
         "tokens": total.count,
         "stops": sorted(total.stops),
         "control": sorted(total.control),

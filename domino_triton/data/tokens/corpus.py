@@ -20,11 +20,12 @@ import numpy as np
 
 from ...processes import die_with_parent
 from ..fields import field_name
+from ..preferences import PROMPTS
 from ..readers.files import DataFile, indexed_file
 from ..readers.indexed import check_indexed, open_indexed
 from ..readers.records import read_records
 from ..tokenizer import can_load_tokenizer, load_tokenizer
-from .cache import PLAIN_TEXT, Summary, cached, write_batches
+from .cache import PAIR, PLAIN_TEXT, Summary, cached, write_batches
 from .encoder import Encoder, Tokenizing, in_batches
 from .examples import COLUMNS
 
@@ -76,6 +77,16 @@ class Corpus:
         """The chat template's own tokens, as far as the examples have them."""
         return sorted({token for each in self.summaries for token in each.get("control", ())})
 
+    @property
+    def objective(self) -> str:
+        """What the documents were made for. For any but "sft", each two are a preference pair."""
+        return self.summaries[0].get("objective", "sft")
+
+    @cached_property
+    def pairs(self) -> np.ndarray:
+        """Each preference pair's `PAIR`."""
+        return np.concatenate([np.fromfile(part / "pairs", PAIR) for part in self.parts])
+
     @cached_property
     def arrays(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each part's tokens, [tokens], and its documents' bounds, [documents + 1]."""
@@ -126,6 +137,12 @@ def prepare_corpus(files: Sequence[DataFile], settings: Tokenizing) -> Corpus:
     """Reads and checks everything, so that a bad record stops the run before it starts."""
     corpus = Corpus([], [])
     to_encode = [file for file in files if file.kind != "indexed"]
+    for file in files:
+        if file.kind == "indexed" and settings.objective != "sft":
+            raise ValueError(
+                f"{file.path} holds single documents, and --objective {settings.objective} needs "
+                "records with 'chosen' and 'rejected'"
+            )
     if to_encode:
         entry, summary = cached(
             [file.path for file in to_encode],
@@ -165,7 +182,9 @@ def _write_tokens(files: Sequence[DataFile], settings: Tokenizing, entry: Path) 
     if can_load_tokenizer(settings.tokenizer_files):
         tokenizer = load_tokenizer(settings.tokenizer_files)
     encoder = Encoder(tokenizer, settings)
-    columns = [field_name(settings.column)] if settings.column else COLUMNS
+    columns = [field_name(settings.column)] if settings.column else [*COLUMNS]
+    if settings.objective != "sft":
+        columns += PROMPTS
     alone = len(files) == 1
     records = (record for file in files for record in read_records(file, columns, alone))
     batches = in_batches(records, lambda record: record.size)
@@ -178,7 +197,8 @@ def _write_tokens(files: Sequence[DataFile], settings: Tokenizing, entry: Path) 
     if summary["tokens"] < 2:
         cause = f"{files[0].path} holds no text to train on"
         raise ValueError("; ".join([cause, *summary["notes"]]))
-    return summary | {"stops": list(dict.fromkeys(summary["stops"] + encoder.closing))}
+    stops = list(dict.fromkeys(summary["stops"] + encoder.closing))
+    return summary | {"stops": stops, "objective": settings.objective}
 
 
 # Worker processes

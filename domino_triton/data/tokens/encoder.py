@@ -14,6 +14,7 @@ from ..stop_tokens import end_with_stop
 from ..tokenizer import NO_TOKENIZER
 from .cache import NO_LOSS, PLAIN_TEXT, EncodedBatch
 from .examples import Parsed, RecordParser, SkippedRecord, TextExample, TokenExample
+from .pair_examples import PairExample, PairParser, align_replies, first_difference
 
 T = TypeVar("T")
 
@@ -24,6 +25,19 @@ STRETCH = 2**16
 # Where to cut it, best first: between words, after a new line, before a tag, anywhere.
 _CUTS = [re.compile(cut) for cut in (r"(?<=\S)(?= \S)", r"(?<=\n)(?=\S)", r"(?=<)", r"")]
 
+PAIR_NOT_READ = (
+    "without --objective dpo or reward, only one reply is trained on in {} record(s) that also "
+    "have a preference pair"
+)
+NO_TEMPLATE_APPLIED = (
+    "the chat template is for messages, or a 'question' in place of the 'prompt'; as in TRL, it is "
+    "not applied to {} pair(s) of plain text"
+)
+PROMPT_TWICE = (
+    "remove 'prompt' if the sides are whole texts; it stands twice in {} pair(s) whose replies "
+    "begin with it"
+)
+
 
 class Tokenizing(NamedTuple):
     """All that a file's tokens depend on, besides the file. Its repr is part of the cache's key."""
@@ -33,6 +47,7 @@ class Tokenizing(NamedTuple):
     column: str | None = None  # --text-column
     # The tokens at which generation will stop, if the run cannot add to them. See stop_tokens.py.
     fixed_stops: tuple[int, ...] = ()
+    objective: str = "sft"  # Any other reads preference pairs.
 
 
 class _Stretch(NamedTuple):
@@ -54,7 +69,9 @@ class Encoder:
     def __init__(self, tokenizer: Any, settings: Tokenizing) -> None:
         self.tokenizer = tokenizer
         self.settings = settings
-        self.parser = RecordParser(tokenizer, settings.column)
+        self.parser: RecordParser | PairParser = RecordParser(tokenizer, settings.column)
+        if settings.objective != "sft":
+            self.parser = PairParser(tokenizer, settings.objective)
         self.opening: list[int] = []  # what stands before a document of text: a BOS, or nothing
         self.closing: list[int] = []  # what stands after it: an EOS, or nothing
         self._special: set[int] = set()
@@ -77,31 +94,36 @@ class Encoder:
 
     def __call__(self, records: list[DataRecord]) -> EncodedBatch:
         examples = [self._parse(record) for record in records]
-        texts = {n: each for n, each in enumerate(examples) if isinstance(each, TextExample)}
-        text_ids = self._tokenize_texts(texts)
+        texts = [text for example in examples for text in _texts_of(example)]
+        text_ids = iter(self._tokenize_texts(dict(enumerate(texts))).values())
         batch = EncodedBatch()
-        for index, example in enumerate(examples):
+        for example in examples:
             if isinstance(example, SkippedRecord):
                 batch.skip(example.why, example.where)
             elif isinstance(example, TextExample):
-                self._add_text(batch, example, text_ids[index])
+                self._add_text(batch, example, next(text_ids))
+            elif isinstance(example, PairExample):
+                self._add_pair(batch, example, next(text_ids), next(text_ids))
             else:
                 self._add_tokens(batch, example)
         return batch
 
-    def _parse(self, record: DataRecord) -> Parsed:
+    def _parse(self, record: DataRecord) -> Parsed | PairExample:
         try:
             example = self.parser.parse(record)
         except RecursionError:
             raise ValueError(f"{record.where}: the record is nested too deeply") from None
-        if not isinstance(example, TextExample):
-            return example
-        if self.tokenizer is None:
+        if self.tokenizer is None and _texts_of(example):
             raise ValueError(NO_TOKENIZER)
-        return example if example.templated else self._without_bos_and_eos(example)
+        if isinstance(example, PairExample):
+            chosen, rejected = map(self._without_bos_and_eos, _texts_of(example))
+            return example._replace(chosen=chosen, rejected=rejected)
+        return self._without_bos_and_eos(example) if isinstance(example, TextExample) else example
 
     def _without_bos_and_eos(self, example: TextExample) -> TextExample:
-        """Drops what `_add_text` would double: an EOS at the end, and any BOS too many."""
+        """Drops what `_framed` would double: an EOS at the end, and any BOS too many."""
+        if example.templated:
+            return example
         text = example.text
         bos = self.tokenizer.bos_token
         eos = self.tokenizer.eos_token
@@ -150,20 +172,53 @@ class Encoder:
                 ids = np.where(_in_spans(offsets, spans), ids, ~ids)
             yield ids
 
-    def _add_text(self, batch: EncodedBatch, example: TextExample, ids: np.ndarray) -> None:
+    def _framed(self, batch: EncodedBatch, example: TextExample, ids: np.ndarray) -> np.ndarray:
+        """Puts any BOS and EOS around a text's tokens, checks them, and notes its stops."""
         if example.stops:
             batch.stops.update(self.tokenizer.convert_tokens_to_ids(list(example.stops)))
-        if example.first and not len(ids):
-            return
         if not example.templated:
             opening = self.opening if example.first else []
             closing = self.closing if example.last else []
             ids = np.concatenate([opening, ids, closing]).astype(np.int32)
         self._check_vocabulary(ids, example.where)
+        return ids
+
+    def _add_text(self, batch: EncodedBatch, example: TextExample, ids: np.ndarray) -> None:
+        if example.first and not len(ids):
+            return
+        if example.has_pair:
+            batch.note(PAIR_NOT_READ, example.where)
+        ids = self._framed(batch, example, ids)
         if example.trained is None:
             batch.add(ids, PLAIN_TEXT, example.last)
         else:
             self._add_example(batch, ids, example.templated)
+
+    def _add_pair(
+        self,
+        batch: EncodedBatch,
+        pair: PairExample,
+        chosen: np.ndarray,
+        rejected: np.ndarray,
+    ) -> None:
+        where = pair.chosen.where
+        is_rendered = pair.chosen.templated or self._control.intersection((~chosen).tolist())
+        chosen = self._framed(batch, pair.chosen, chosen)
+        rejected = self._framed(batch, pair.rejected, rejected)
+        difference = first_difference(chosen, rejected)
+        if difference is None:
+            batch.skip("whose two sides are the same", where)
+            return
+        if self.tokenizer.chat_template and not is_rendered:
+            batch.note(NO_TEMPLATE_APPLIED, where)
+        if pair.repeats_prompt:
+            batch.note(PROMPT_TWICE, where)
+        for side in () if pair.chosen.templated else (chosen, rejected):
+            side[: len(self.opening)] = np.invert(np.array(self.opening, np.int32))
+        loss_start = align_replies(chosen, rejected, difference)
+        batch.add(chosen, loss_start)
+        batch.add(rejected, loss_start)
+        batch.pairs.append((pair.prompt_hash, pair.margin, difference))
 
     def _add_tokens(self, batch: EncodedBatch, example: TokenExample) -> None:
         ids = example.ids
@@ -212,6 +267,12 @@ def in_batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list
             size = 0
     if batch:
         yield batch
+
+
+def _texts_of(example: Parsed | PairExample) -> list[TextExample]:
+    if isinstance(example, PairExample):
+        return [example.chosen, example.rejected]
+    return [example] if isinstance(example, TextExample) else []
 
 
 def _opening_tokens(tokenizer: Any) -> list[int]:

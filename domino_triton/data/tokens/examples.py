@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..chats.conversations import Conversation, Message, make_conversation, parse_messages
+from ..chats.conversations import (
+    CHATS,
+    Conversation,
+    Message,
+    are_messages,
+    history_as_messages,
+    make_conversation,
+    parse_messages,
+)
 from ..chats.marks import Span
 from ..chats.templates import ChatTemplate
 from ..fields import (
@@ -19,16 +27,15 @@ from ..fields import (
     parse_nested,
     record_is_trained,
     refuse_media,
-    refuse_preferences,
     refuse_unread,
     string_field,
     with_field_names,
     without_nested_nulls,
     without_nulls,
 )
+from ..preferences import SIDE_COLUMNS, holds_pair
 from ..readers.files import DataRecord, Passage
 
-CHATS = ("messages", "conversations", "conversation")
 TEXTS = ("text", "content")
 OUTPUTS = ("output", "response")
 MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
@@ -43,12 +50,11 @@ COLUMNS = (
     "history",
     "system",
     "tools",
-    "chosen",
-    "rejected",
+    *SIDE_COLUMNS,
 )
+NOT_TRAINED = "that a field marks as not to be trained on"
 # A table holds a list as a string, which begins in one of these ways.
 _LIST_AS_STRING = re.compile(r"\s*([\[(]|-?\d+[\s,;]+-?\d)")
-_MESSAGES_AS_STRING = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
 
 
 class TextExample(NamedTuple):
@@ -61,6 +67,7 @@ class TextExample(NamedTuple):
     last: bool = True  # whether it ends one
     templated: bool = False  # A chat template brings its own special tokens.
     stops: Iterable[str] = ()  # the tokens that end its replies
+    has_pair: bool = False  # whether its record also has a preference pair, which is not read
 
 
 class TokenExample(NamedTuple):
@@ -83,7 +90,7 @@ class RecordParser:
     def __init__(self, tokenizer: Any, column: str | None) -> None:
         self.tokenizer = tokenizer
         self.column = column
-        self._has_template = tokenizer is not None and bool(tokenizer.chat_template)
+        self.has_template = tokenizer is not None and bool(tokenizer.chat_template)
         self._templates: dict[str, ChatTemplate] = {}  # by source
 
     def parse(self, given: DataRecord) -> Parsed:
@@ -91,28 +98,28 @@ class RecordParser:
         where = given.where
         if isinstance(value, Passage):
             return TextExample(value.text, where, first=value.first, last=value.last)
-        if not isinstance(value, dict):
-            raise ValueError(f"{where}: the record is a {type(value).__name__}, not an object")
         if self.column:
-            return _column_example(value, self.column, where)
+            return _column_example(_as_object(given), self.column, where)
+        record, with_nulls = fields_of(given)
+        example = self._example(record, with_nulls, where)
+        if isinstance(example, TextExample) and holds_pair(record):
+            return example._replace(has_pair=True)
+        return example
 
-        with_nulls = with_field_names(value)
-        record = without_nulls(with_nulls)
-        if given.columnar or _was_a_table(with_nulls):
-            record = without_nested_nulls(record)
+    def _example(self, record: Fields, with_nulls: Fields, where: str) -> Parsed:
         form = _checked_form(record, with_nulls.keys() - record.keys(), where)
 
         masks = [name for name in TOKEN_FIELDS if "input_ids" in record and _is_list(record, name)]
         has_reply = form not in (*TEXTS, "input_ids")
         if not record_is_trained(record, where, masks, has_reply):
-            return SkippedRecord(where, "that a field marks as not to be trained on")
+            return SkippedRecord(where, NOT_TRAINED)
         refuse_media(record, "the record", where, links=has_reply)
         if form == "input_ids":
             return _token_example(record, where)
         if form in CHATS:
             return self._messages_example(record, form, where)
         answer = _answer_field(with_nulls, form)
-        if answer in with_nulls and _is_blank(record, answer) and not record.get("history"):
+        if answer in with_nulls and is_blank(record, answer) and not record.get("history"):
             return SkippedRecord(where, f"whose {answer} is empty")
         if form in TEXTS:
             return TextExample(string_field(record, form, where), where)
@@ -123,9 +130,9 @@ class RecordParser:
     def _messages_example(self, record: Fields, field: str, where: str) -> TextExample:
         messages = parse_messages(record[field], field, where)
         if not messages or messages[-1]["role"] != "assistant":
-            refuse_preferences(record, where)
+            _refuse_preferences(record, where)
             for name in ("completion", *OUTPUTS):
-                if not _is_blank(record, name):
+                if not is_blank(record, name):
                     raise ValueError(
                         f"{where}: {name!r} would not be trained on; "
                         f"add it to {field!r} as the assistant's reply"
@@ -136,7 +143,7 @@ class RecordParser:
 
     def _prompt_example(self, record: Fields, where: str) -> TextExample:
         topics = ("system", "history", "input", "context")
-        if not (_are_messages(record.get("prompt")) or _are_messages(record.get("completion"))):
+        if not (are_messages(record.get("prompt")) or are_messages(record.get("completion"))):
             prompt = string_field(record, "prompt", where)
             completion = string_field(record, "completion", where)
             refuse_unread(record, (*topics, "instruction", "tools"), [prompt], where)
@@ -157,20 +164,19 @@ class RecordParser:
         history = parse_nested(record.get("history") or [], list, "'history'", where)
         system = [string_field(record, "system", where)] if record.get("system") else []
         refuse_unread(record, ("system", "input", "context"), [*system, request], where)
-        if not self._has_template and not history and not record.get("tools"):
+        if not self.has_template and not history and not record.get("tools"):
             return _pair_example("\n\n".join([*system, request]) + "\n", answer, where)
 
-        if not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
-            raise ValueError(f"{where}: 'history' must be a list of [instruction, output] pairs")
-        messages = []
-        for question, reply in [*history, (request, answer)]:
-            messages.append({"role": "user", "content": question})
-            messages.append({"role": "assistant", "content": reply})
-        chat = make_conversation(parse_messages(messages, "history", where), record, where)
+        messages = history_as_messages([*history, [request, answer]], where)
+        chat = make_conversation(messages, record, where)
         return self._render(chat, "history" if history else "tools", where)
 
     def _render(self, chat: Conversation, field: str, where: str) -> TextExample:
-        if not self._has_template:
+        text, spans, stops = self.template_for(chat, field, where).render(chat, where)
+        return TextExample(text, where, spans, templated=True, stops=stops)
+
+    def template_for(self, chat: Conversation, field: str, where: str) -> ChatTemplate:
+        if not self.has_template:
             raise ValueError(
                 f"{where}: {field!r} needs a chat template, and this tokenizer has none; "
                 "give --chat-template a Jinja file, a chat model's name, or chatml"
@@ -178,17 +184,41 @@ class RecordParser:
         source = self.tokenizer.get_chat_template(None, chat.options.get("tools"))
         if source not in self._templates:
             self._templates[source] = ChatTemplate(self.tokenizer, source)
-        text, spans, stops = self._templates[source].render(chat, where)
-        return TextExample(text, where, spans, templated=True, stops=stops)
+        return self._templates[source]
+
+
+def fields_of(given: DataRecord) -> tuple[Fields, Fields]:
+    """Returns a record's fields under this package's names: without its nulls, and with them."""
+    with_nulls = with_field_names(_as_object(given))
+    record = without_nulls(with_nulls)
+    if given.columnar or _was_a_table(with_nulls):
+        record = without_nested_nulls(record)
+    return record, with_nulls
+
+
+def _as_object(given: DataRecord) -> Fields:
+    if not isinstance(given.value, dict):
+        kind = type(given.value).__name__
+        raise ValueError(f"{given.where}: the record is a {kind}, not an object")
+    return given.value
 
 
 # A record's form
 
 
+def _refuse_preferences(record: Fields, where: str) -> None:
+    if holds_pair(record):
+        raise ValueError(
+            f"{where}: this is preference data, with a chosen and a rejected reply; give "
+            "--objective dpo or --objective reward, or to train on the chosen reply alone, rename "
+            "it to 'completion' or 'messages'"
+        )
+
+
 def _checked_form(record: Fields, nulls: set[str], where: str) -> str:
     form = _form_of(record, nulls)
     if form not in (*CHATS, "input_ids") and record.keys().isdisjoint(("completion", *OUTPUTS)):
-        refuse_preferences(record, where)
+        _refuse_preferences(record, where)
     if form is None:
         raise ValueError(
             f"{where}: the record needs 'text', 'prompt' and 'completion', 'messages', "
@@ -203,7 +233,7 @@ def _form_of(record: Fields, nulls: set[str]) -> str | None:
 
     Where a record has several forms, the one that says most about what to train on is taken.
     """
-    has_tokens = not _is_blank(record, "input_ids")
+    has_tokens = not is_blank(record, "input_ids")
     if has_tokens and any(_is_list(record, name) for name in ("labels", *MASKS)):
         return "input_ids"
     for name in CHATS:
@@ -251,17 +281,9 @@ def _is_list(record: Fields, name: str) -> bool:
     return isinstance(value, list)
 
 
-def _is_blank(record: Fields, name: str) -> bool:
+def is_blank(record: Fields, name: str) -> bool:
     value = record.get(name, "")
     return value == [] or (isinstance(value, str) and not value.strip())
-
-
-def _are_messages(value: Any) -> bool:
-    if isinstance(value, str):
-        return bool(_MESSAGES_AS_STRING.match(value)) and value.rstrip().endswith("]")
-    if not isinstance(value, list):
-        return False
-    return any(isinstance(each, dict) and each.keys() & {"role", "from"} for each in value)
 
 
 def _was_a_table(record: Fields) -> bool:
@@ -302,7 +324,7 @@ def _pair_example(prompt: str, completion: str, where: str) -> TextExample:
 
 
 def _field_as_messages(record: Fields, name: str, role: str, where: str) -> list[Message]:
-    if _are_messages(record.get(name)):
+    if are_messages(record.get(name)):
         return parse_messages(record[name], name, where)
     return [{"role": role, "content": string_field(record, name, where)}]
 
