@@ -5,6 +5,7 @@ import os
 import warnings
 from datetime import timedelta
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,8 @@ from .rendezvous import join_rendezvous, several_hosts
 from .slurm import binds_gpus, join_step
 
 CTA_LIMITS = (8, 16)
+# By the default process group, so that a mesh is forgotten when that is destroyed.
+_LATEST: WeakKeyDictionary[Any, DeviceMesh] = WeakKeyDictionary()
 
 
 def init(
@@ -69,7 +72,13 @@ def init(
         hazard = taking_turns() if dp > 1 and dist.get_rank() == 0 else None
         if hazard:
             warnings.warn(str(hazard), stacklevel=2)
+    _LATEST[dist.group.WORLD] = mesh
     return mesh
+
+
+def latest_mesh() -> DeviceMesh | None:
+    """Returns what `init` last returned in this job, for a model that is given by its name."""
+    return _LATEST.get(dist.group.WORLD) if dist.is_initialized() else None
 
 
 def choose_device(device: str | None, local_ranks: int, share_gpu: bool) -> str:
