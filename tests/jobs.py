@@ -20,8 +20,11 @@ STEPS = 24
 
 
 def train(status=0, **flags):
-    """Runs a job on the test's own ranks. Returns what was shown; None if it had finished."""
-    job = prepare(combine({"device": "cpu"} | flags, None))
+    """Runs a job on the test's own ranks. Returns what was shown; None if it had finished.
+
+    It prints no samples unless it is asked to.
+    """
+    job = prepare(combine({"device": "cpu", "samples": 0} | flags, None))
     if job.finished:
         return None
     with redirect_stdout(StringIO()) as shown:

@@ -244,6 +244,12 @@ def lay_out(sources: RunSources, machine: Machine | None = None) -> Layout:
     settings = sources.settings
     if settings.objective != "reward":
         require_language_model(settings.model, sources.config)
+    positions = sources.config.max_position_embeddings
+    if settings.sample_tokens and settings.sample_tokens >= positions:
+        raise ValueError(
+            f"--sample-tokens {settings.sample_tokens} leaves no room for a prompt in this model's "
+            f"{positions} positions"
+        )
     tp, dp = split_ranks(settings.tp, settings.dp)
     most_tp = tp
     if machine is not None and _chooses_split(settings, machine):

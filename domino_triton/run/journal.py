@@ -14,7 +14,8 @@ from torch import Tensor
 from ..messages import one_line
 from ..profiling.nvml import Sampler, with_energy_per_token
 from .job import Job
-from .run_folder import RunFolder
+from .previews import Preview
+from .run_folder import Metrics, RunFolder
 from .trackers import Log, start_trackers
 
 Timestamp = Any  # a CUDA event on a GPU, and otherwise the host's seconds
@@ -101,18 +102,33 @@ class Journal(ExitStack):
         self.flush()
         self.pending = PendingStep(number, lr, tokens, on_host, names, began, self.clock)
 
-    def add_evaluation(self, step: int, means: dict[str, float]) -> None:
+    def add_evaluation(
+        self,
+        step: int,
+        means: dict[str, float],
+        previews: list[Preview] | str,
+    ) -> None:
+        """Takes the held-out means, and the previews or why there are none.
+
+        Trackers get no text, since they would render it as markup.
+        """
         numbers = {f"eval_{name}": value for name, value in means.items()}
+        texts = {"samples": previews} if previews and isinstance(previews, list) else {}
         if self.pending is not None:
-            self.flush(**numbers)
+            self.flush(numbers, texts)
         elif self.active:  # A save has had the step's line written.
-            self.folder.amend(step, numbers)
+            self.folder.amend(step, numbers | texts)
             self._track(step, numbers)
         self.say(f"step {step}  held-out {_in_words(means)}")
+        if isinstance(previews, str):
+            self.say(f"  no samples: {previews}; --samples 0 skips the attempt")
+        for preview in texts.get("samples", ()):  # Quoted, so that none can pass for a label.
+            self.say(f"  prompt {preview['prompt']!r}")
+            self.say(f"  reply  {preview['reply']!r}")
         self.restart_clock()
 
-    def flush(self, **more: float) -> None:
-        """Waits for the pending step and records it, with `more` numbers."""
+    def flush(self, more: Metrics | None = None, texts: Metrics | None = None) -> None:
+        """Waits for the pending step and records it, with `more` numbers and any `texts`."""
         step = self.pending
         if step is None:
             return
@@ -125,12 +141,12 @@ class Journal(ExitStack):
             "lr": step.lr,
             "tokens": step.tokens,
             "tokens_per_s": speed,
-            **more,
+            **(more or {}),
         }
         layout = self.job.layout
         nvml = with_energy_per_token(self.sampler.latest, speed / (layout.tp * layout.dp))
 
-        line: dict[str, Any] = {"step": step.number, **numbers}
+        line: dict[str, Any] = {"step": step.number, **numbers, **(texts or {})}
         if skipped:
             line["skipped"] = True
         if layout.device == "cuda":

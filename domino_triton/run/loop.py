@@ -30,6 +30,7 @@ from .layout import types_in_words
 from .overlap_check import check_overlap
 from .ownership import is_run
 from .pair_worker import PairWorker
+from .previews import Previews
 from .resuming import DATA_RULES
 from .run_folder import RunFolder
 from .stopping import Stopping
@@ -81,6 +82,7 @@ class Loop:
     peers: HostPeers
     worker: Worker
     step: Graphed  # `worker.step`, captured
+    previews: Previews
     stopping: Stopping
     journal: Journal
 
@@ -114,6 +116,7 @@ class Loop:
             run_on_first(self.peers, lambda: self._claim_folder(lock))
             self.worker = (PairWorker if self.job.layout.has_pairs else Worker)(self.job, ranks)
             self._score_reference()
+            self.previews = Previews(self.worker, self.peers)
             self.step = Graphed(self.worker.step, settings.timeout, self.peers.group)
             if settings.resume and self.folder.last_checkpoint():
                 self._resume()
@@ -231,7 +234,7 @@ class Loop:
         self.waiting_for = f"the evaluation after step {step}"
         means = self.worker.evaluate(self._agree_to_stop)
         if means is not None:
-            self.journal.add_evaluation(step, means)
+            self.journal.add_evaluation(step, means, self.previews.write())
 
     def _save(self) -> None:
         worker = self.worker

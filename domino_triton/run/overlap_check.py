@@ -1,23 +1,18 @@
 """A run's measurement of its own overlap. It is a diagnosis, so no error in it ends the run."""
 
 from collections.abc import Callable
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ..graphs.step import Graphed
 from ..models.files.replacing import replacing
 from ..profiling.measure import measure_overlap
 from ..profiling.report import Report
-from ..scheduler.collectives import lost_a_peer
 from ..sharding.all_ranks import HostPeers
+from .diagnoses import attempt
 from .worker import Worker
-
-GRACE = 60.0  # seconds that a rank whose check has failed waits for the others to end theirs
 
 
 def check_overlap(
@@ -32,16 +27,9 @@ def check_overlap(
 
     Call it before `step` is captured and takes its memory.
     """
-    report = None
-    failure = None
-    try:
-        report = _measure(worker, step, *inputs)
-    except Exception as error:
-        if lost_a_peer(error):
-            raise
-        failure = error.with_traceback(None)  # Its frames hold activations.
+    outcome = attempt(lambda: _measure(worker, step, *inputs), peers)
     worker.optimizer.zero_grad()
-    _wait_for_all(peers, failure)
+    report, failure = (None, outcome) if isinstance(outcome, Exception) else (outcome, None)
     try:
         if report:
             _describe(report, worker, say)
@@ -71,22 +59,6 @@ def _measure(worker: Worker, step: Graphed | None, batches: Any, of_step: Any) -
         return measure_overlap(probe, batches[:1], of_step)
     finally:
         probe.release()
-
-
-def _wait_for_all(peers: HostPeers, failure: Exception | None) -> None:
-    """Waits until every rank has come out of the check.
-
-    A rank that failed alone has left the others inside a collective. Only that cannot be survived,
-    so after `GRACE` it raises its error.
-    """
-    barrier = dist.all_reduce(torch.zeros(1, device="cpu"), group=peers.group, async_op=True)
-    try:
-        if failure:
-            barrier.wait(timedelta(seconds=GRACE))
-        else:
-            barrier.wait()
-    except RuntimeError as error:
-        raise failure or error from None
 
 
 def _describe(report: Report, worker: Worker, say: Callable[[str], None]) -> None:

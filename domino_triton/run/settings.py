@@ -106,6 +106,17 @@ class Settings:
         "Steps between evaluations. There is always one at the end.",
         least=1,
     )
+    samples: int | None = _option(
+        None,
+        "Replies to held-out prompts to print at each evaluation, or 0. By default 3.",
+        least=0,
+        most=64,
+    )
+    sample_tokens: int | None = _option(
+        None,
+        "The most tokens in each of those replies. By default 48.",
+        least=1,
+    )
 
     # What is trained, on which ranks, and for how long
     objective: Literal["sft", "dpo", "reward"] = _option(
@@ -418,8 +429,9 @@ def _refuse_contradictions(settings: Settings) -> None:
         raise ValueError("--steps and --epochs both set the run's length; give one of them")
     if settings.epochs == 0:
         raise ValueError("--epochs 0 must be a number above 0")
-    if settings.eval_every and not settings.eval_data:
-        raise ValueError("--eval-every needs --eval-data")
+    for name in "eval_every", "samples", "sample_tokens":
+        if getattr(settings, name) and not settings.eval_data:
+            raise ValueError(f"{flag_of(name)} needs --eval-data")
     _refuse_what_the_objective_lacks(settings)
     weights = settings.data_weights
     if weights and len(weights) != len(settings.data):
@@ -440,6 +452,11 @@ def _refuse_what_the_objective_lacks(settings: Settings) -> None:
     if objective != "sft" and settings.text_column:
         raise ValueError(
             f"--text-column reads plain text, and --objective {objective} needs pairs; drop one"
+        )
+    if objective == "reward" and (settings.samples or settings.sample_tokens):
+        flag = "--samples" if settings.samples else "--sample-tokens"
+        raise ValueError(
+            f"{flag} does not work with --objective reward, whose model writes no text"
         )
     if objective == "reward" and settings.router_aux_loss_coef:
         raise ValueError(

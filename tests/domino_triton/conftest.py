@@ -24,7 +24,8 @@ def job(tmp_path_factory):
     )
     (folder / "held.txt").write_text("7 squared is 49, " * 4)
     (folder / "job.toml").write_text(
-        f'model = "{folder}/model"\nseq = 16\nbatch = 5\nlr = 3e-3\nsteps = 99\nsave-every = 2'
+        f'model = "{folder}/model"\nseq = 16\nbatch = 5\nlr = 3e-3\nsteps = 99\nsave-every = 2\n'
+        "samples = 0"
     )
     data = ["--data", folder / "a.jsonl", "--eval-data", folder / "held.txt"]
     return ["train", "--config", folder / "job.toml", *data, "--steps", STEPS]

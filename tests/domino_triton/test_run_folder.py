@@ -20,7 +20,7 @@ import transformers
 
 from domino_triton.profiling import tracing
 from domino_triton.profiling.timeline import Timeline
-from domino_triton.run import loop, overlap_check
+from domino_triton.run import diagnoses, loop, overlap_check
 from domino_triton.run.job import prepare
 from domino_triton.run.ownership import HAS_SAVED
 from domino_triton.run.run_folder import RunFolder
@@ -308,7 +308,7 @@ def test_a_rank_that_fails_alone_inside_the_check_says_why_and_does_not_hang(hom
         os._exit(0)
 
     overlap_check.measure_overlap = measure
-    overlap_check.GRACE = 0.2
+    diagnoses.GRACE = 0.2
     with pytest.raises(MemoryError, match="out of memory; try"):
         train(home)
     (home / "told").touch()
