@@ -84,6 +84,17 @@ class _AttentionLaunch:
         tail = heads.key_tail(seen) if heads.tail_size else None
         return *self.query_operands(heads.queries_of(packed)), *self.kv_operands(keys, tail, values)
 
+    def query_mask(self) -> tuple[Any, ...]:
+        """The arguments that say which keys a query sees."""
+        prompts = self.span.prompts
+        return self.span.start, None if prompts is None else (prompts.first, prompts.end)
+
+    def key_mask(self) -> tuple[Any, ...]:
+        """The arguments that say which queries see a key."""
+        prompts = self.span.prompts
+        first_keys = prompts.first if prompts is not None and prompts.windowed else None
+        return self.span.stop, first_keys, prompts is not None
+
     def wanted_gradients(self) -> list[str]:
         """WANTED, for each launch of the keys' kernel. Two large sums leave too few registers."""
         columns = self.key_size + self.tail_size + self.value_size
@@ -136,7 +147,7 @@ class _AttentionLaunch:
             self.output_operand(out),
             sinks,
             self.lse,
-            self.span.start,
+            *self.query_mask(),
             dropout_argument(dropout),
             chunk,
             *self.shared_arguments(self.tile.queries),
@@ -167,7 +178,7 @@ class _AttentionLaunch:
             sink_terms,
             self.lse,
             delta,
-            self.span.start,
+            *self.query_mask(),
             dropout_argument(dropout),
             chunk,
             *self.shared_arguments(self.tile.queries),
@@ -246,7 +257,7 @@ def attention_bwd(
             *launch.kv_operands(key_parts, tail_parts, value_parts),
             lse,
             delta,
-            span.stop,
+            *launch.key_mask(),
             dropout_argument(dropout),
             span.reach,
             None,
@@ -334,7 +345,7 @@ def chunk_attention_bwd(
             *[head_operand(view, tile.keys, 0, tma=False) for view in sums],
             lse,
             delta,
-            span.stop,
+            *launch.key_mask(),
             dropout_argument(dropout),
             span.end,
             span.begin,

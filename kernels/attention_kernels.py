@@ -7,6 +7,9 @@ serialise the wgmmas. So may a path round the loop, so the compiler is shown tha
 A score is (q . k) * scale, or under a soft cap tanh((q . k) * tanh_scale) * scale. A head's sink is
 one more score in each of its rows, with no value.
 
+With shared prompts a row sees two ranges of keys; see heads.py. A block of queries then jumps over
+the keys between them, which are other completions'. A call without prompts compiles none of that.
+
 attention_operands.py says how the kernels take their operands, and what STEP does.
 """
 
@@ -71,6 +74,57 @@ def _between(low: tl.tensor, high: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _prompt_keys(
+    prompts: tl.tuple,
+    rows: tl.tensor,
+    own_first: tl.tensor,
+    BN: tl.constexpr,
+) -> tl.tuple:
+    """Where a block of queries finds its prompts, if its own keys begin at `own_first`.
+
+    Returns the first key, the tile at which the loop jumps, by how many keys, and for `_seen` the
+    rows' ranges with the range that they all have.
+    """
+    firsts = tl.load(prompts[0] + rows)
+    ends = tl.load(prompts[1] + rows)
+    first_key = tl.minimum(tl.min(firsts), own_first)
+    keys_end = tl.max(tl.where(firsts < own_first, ends, first_key))
+    jump_at = first_key + tl.cdiv(keys_end - first_key, BN) * BN
+    jump = tl.maximum(own_first - jump_at, 0)
+    return first_key, jump_at, jump, (firsts, ends, tl.max(firsts), tl.min(ends))
+
+
+@triton.jit
+def _needs_mask(
+    m: tl.tensor,
+    n: tl.tensor,
+    unmasked_from: tl.tensor,
+    ranges: tl.tuple,
+    BN: tl.constexpr,
+) -> tl.tensor:
+    """Whether some query of the block from m does not see some key of the tile from n."""
+    needed = (n + BN > m) | (n < unmasked_from)
+    if ranges is not None:
+        needed &= (n < ranges[2]) | (n + BN > ranges[3])
+    return needed
+
+
+@triton.jit
+def _seen(
+    rows: tl.tensor,
+    n: tl.tensor,
+    first_keys: tl.tensor,
+    ranges: tl.tuple,
+    BN: tl.constexpr,
+) -> tl.tensor:
+    """Whether each query sees each key of the tile from n, [BM, BN]."""
+    seen = _between(first_keys - n, rows - n, BN)
+    if ranges is not None:
+        seen |= _between(ranges[0] - n, ranges[1] - 1 - n, BN)
+    return seen
+
+
+@triton.jit
 def _soft_cap(s: tl.tensor, tanh_scale: tl.tensor) -> tl.tensor:
     """The scores before their scale, from q . k."""
     return s if tanh_scale is None else tanh(s * tanh_scale)
@@ -94,6 +148,7 @@ def attention_fwd_kernel(
     sinks: tl.tensor,  # [H], or None
     lse: tl.tensor,  # [H, T], written
     start: tl.tensor,  # [T]
+    prompts: tl.tuple,  # `first` and `end` of the `PromptRanges`, or None
     dropout: tl.tuple,
     CHUNK: tl.constexpr,  # whether all but the keys, values and `start` begin at row `begin`
     begin: tl.tensor,
@@ -132,13 +187,20 @@ def attention_fwd_kernel(
         row_max = tl.maximum(row_max, tl.load(sinks + head).to(tl.float32) * LOG2_E)
         row_sum += 1
     first_key = tl.load(start + m)
-    tl.assume(first_key < rows_end)
-    for n in range(first_key, rows_end, BN):
+    loop_end = rows_end
+    ranges = None
+    if prompts is not None:
+        own_prompts = _prompt_keys(prompts, tl.minimum(rows, end - 1), first_key, BN)
+        first_key, jump_at, jump, ranges = own_prompts
+        loop_end -= jump
+    tl.assume(first_key < loop_end)
+    for tile in range(first_key, loop_end, BN):
+        n = tile if prompts is None else tl.where(tile < jump_at, tile, tile + jump)
         columns = n + tl.arange(0, BN)
         k = load_head(keys, n, key_head, BN, D, TMA, key_tail, 0, TAIL)
         s = _soft_cap(dot_rows(q, k, D, STEP), tanh_scale)
-        if (n + BN > m) | (n < unmasked_from):
-            s = tl.where(_between(first_keys - n, rows - n, BN), s, -float("inf"))
+        if _needs_mask(m, n, unmasked_from, ranges, BN):
+            s = tl.where(_seen(rows, n, first_keys, ranges, BN), s, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(s, 1) * scale)
         p = tl.exp2(s * scale - new_max[:, None])
         rescale = tl.exp2(row_max - new_max)
@@ -170,6 +232,7 @@ def attention_bwd_dq_kernel(
     lse: tl.tensor,  # [H, T]
     delta: tl.tensor,  # [H, T], written
     start: tl.tensor,  # [T]
+    prompts: tl.tuple,  # `first` and `end` of the `PromptRanges`, or None
     dropout: tl.tuple,
     CHUNK: tl.constexpr,  # whether all but the keys, values and `start` begin at row `begin`
     begin: tl.tensor,
@@ -210,16 +273,23 @@ def attention_bwd_dq_kernel(
 
     dq = zero_tiles(BM, D, TAIL)
     first_key = tl.load(start + m)
-    tl.assume(first_key < rows_end)
-    for n in range(first_key, rows_end, BN):
+    loop_end = rows_end
+    ranges = None
+    if prompts is not None:
+        own_prompts = _prompt_keys(prompts, tl.minimum(rows, end - 1), first_key, BN)
+        first_key, jump_at, jump, ranges = own_prompts
+        loop_end -= jump
+    tl.assume(first_key < loop_end)
+    for tile in range(first_key, loop_end, BN):
+        n = tile if prompts is None else tl.where(tile < jump_at, tile, tile + jump)
         columns = n + tl.arange(0, BN)
         k = load_head(keys, n, key_head, BN, D, TMA, key_tail, 0, TAIL)
         s = _soft_cap(dot_rows(q, k, D, STEP), tanh_scale)
         p = tl.exp2(s * (scale * LOG2_E) - row_lse[:, None])
         v = load_head(values, n, key_head, BN, DV, TMA)
         dp = dot_rows(do, v, DV, STEP)
-        if (n + BN > m) | (n < unmasked_from):
-            p = tl.where(_between(first_keys - n, rows - n, BN), p, 0.0)
+        if _needs_mask(m, n, unmasked_from, ranges, BN):
+            p = tl.where(_seen(rows, n, first_keys, ranges, BN), p, 0.0)
         if dropout is not None:
             dp = drop(dp, dropout, seeds[:, None], rows[:, None] - columns[None, :])
         ds = _soft_cap_bwd(p * (dp - row_delta[:, None]), s, tanh_scale)
@@ -242,6 +312,8 @@ def attention_bwd_dkdv_kernel(
     lse: tl.tensor,  # [H, T]
     delta: tl.tensor,  # [H, T]
     stop: tl.tensor,  # [T]
+    first_keys: tl.tensor,  # [T]: `first` of `PromptRanges` that are windowed, or None
+    SHARED: tl.constexpr,  # whether there are prompts, so that `stop` may fall
     dropout: tl.tuple,
     reach: tl.tensor,
     first_query: tl.tensor,  # None, or the row at which queries, d_out, lse and delta begin
@@ -286,8 +358,12 @@ def attention_bwd_dkdv_kernel(
         query_heads = 1
     columns = n + tl.arange(0, BN)
     query_stops = tl.load(stop + tl.minimum(columns, end - 1))
-    unmasked_until = tl.load(stop + n)
-    rows_end = tl.load(stop + tl.minimum(n + BN, end) - 1)
+    if SHARED:
+        unmasked_until = tl.min(query_stops)
+        rows_end = tl.max(query_stops)
+    else:
+        unmasked_until = tl.load(stop + n)
+        rows_end = tl.load(stop + tl.minimum(n + BN, end) - 1)
     if first_query is None:
         first_m = n
         steps = tl.cdiv(rows_end - n, BM)
@@ -318,6 +394,9 @@ def attention_bwd_dkdv_kernel(
         dp = dot_rows(v, do, DV, STEP)
         if (m < n + BN) | (m + BM > unmasked_until):
             p = tl.where(_between(columns - m, query_stops - 1 - m, BM), p, 0.0)
+        if first_keys is not None:
+            in_window = columns[:, None] >= tl.load(first_keys + rows, rows < reach, 0)[None, :]
+            p = tl.where(in_window, p, 0.0)
         p_dropped = p
         if dropout is not None:
             seeds = row_seeds(dropout, rows, first_head + head)

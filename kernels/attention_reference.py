@@ -38,30 +38,45 @@ def _from(first: int, rows: slice) -> slice:
     return slice(rows.start - first, rows.stop - first)
 
 
+def _keys_seen(span: Span, rows: slice, end: int) -> Tensor:
+    """The keys before `end` that any of these rows may see, in order."""
+    device = span.start.device
+    own_first = int(span.start[rows.start])
+    keys = torch.arange(min(own_first, end), end, device=device)
+    if span.prompts is None:
+        return keys
+    firsts = span.prompts.first[rows]
+    first = min(int(firsts.min()), end)
+    prompts_end = int(span.prompts.end[rows].where(firsts < own_first, first).max())
+    in_prompts = torch.arange(first, max(min(prompts_end, own_first, end), first), device=device)
+    return torch.cat([in_prompts, keys])
+
+
 def _scores(
     q: Tensor,
     k: Tensor,
     heads: HeadLayout,
     span: Span,
     rows: slice,
-    keys: slice,
+    keys: Tensor,
     dropout: Dropout | None,
 ) -> tuple[Tensor, Tensor | float, Tensor | float]:
     """The masked [H, rows, keys] scores, their derivative by q . k, and dropout's factors."""
     row = torch.arange(rows.start, rows.stop, device=q.device)[:, None]
-    column = torch.arange(keys.start, keys.stop, device=q.device)
     scores = q @ k.mT * heads.scale
     slope: Tensor | float = heads.scale
     if heads.cap:
         tanh = (scores / heads.cap).tanh()
         scores = tanh * heads.cap
         slope = (1 - tanh.square()) * heads.scale
-    unseen = (column > row) | (column < span.start[rows, None])
+    unseen = (keys > row) | (keys < span.start[rows, None])
+    if span.prompts is not None:
+        unseen &= (keys < span.prompts.first[rows, None]) | (keys >= span.prompts.end[rows, None])
     scores = scores.masked_fill(unseen, -torch.inf)
     if dropout is None:
         return scores, slope, 1.0
     head = heads.first + torch.arange(heads.queries, device=q.device)[:, None, None]
-    return scores, slope, dropout_factors(dropout, row, row - column, head)
+    return scores, slope, dropout_factors(dropout, row, row - keys, head)
 
 
 def chunk_attention_fwd_reference(
@@ -75,7 +90,7 @@ def chunk_attention_fwd_reference(
     outs = []
     lse = []
     for rows in _row_blocks(span.begin, span.end):
-        keys = slice(int(span.start[rows.start]), rows.stop)
+        keys = _keys_seen(span, rows, rows.stop)
         q, k, v = _qkv_by_head(packed[_from(span.begin, rows)], kv[keys], heads)
         scores, _, factors = _scores(q, k, heads, span, rows, keys, dropout)
         if sinks is not None:
@@ -134,9 +149,9 @@ def _gradients(
     d_queries = heads.queries_of(d_packed)
     index = heads.kv_index(packed.device)
     for rows in chain(_row_blocks(span.begin, span.end), _row_blocks(span.end, span.reach)):
-        keys = slice(int(span.start[rows.start]), min(rows.stop, span.end))
-        if keys.start >= keys.stop:
-            break
+        keys = _keys_seen(span, rows, min(rows.stop, span.end))
+        if not len(keys):
+            continue
         own = _from(span.begin, rows)
         q, k, v = _qkv_by_head(packed[own], kv[keys], heads)
         scores, slope, factors = _scores(q, k, heads, span, rows, keys, dropout)
@@ -146,7 +161,7 @@ def _gradients(
         if rows.stop <= span.end:
             d_queries[own] = (ds @ k).transpose(0, 1)
         by_query_head = torch.cat([ds.mT @ q, (p * factors).mT @ do], 2)
-        kv_sums[keys].index_add_(1, index, by_query_head.transpose(0, 1))
+        kv_sums[keys] = kv_sums[keys].index_add_(1, index, by_query_head.transpose(0, 1))
     round_kv_gradient(kv_sums[span.begin : span.end], d_packed, heads)
     return d_packed
 
@@ -209,7 +224,7 @@ def suits_sdpa(
     It knows only whole causal sequences, equal groups and whole keys. It has no soft cap and no
     sinks, and draws its own dropout masks.
     """
-    whole_sequences = span.plain and span.sequences > 0
+    whole_sequences = span.plain and span.sequences > 0 and span.prompts is None
     equal_groups = heads.kv_count == 1 or heads.queries == heads.kv_count * heads.group
     plain_heads = heads.size == heads.output_size <= LARGEST_SDPA_HEAD and not heads.tail_size
     plain_softmax = dropout is None and heads.cap is None and sinks is None

@@ -111,12 +111,12 @@ _HOPPER_HUGE_HEADS = _candidates(
 
 
 @cache
-def _on_hopper(capped: bool, dropout_would_spill: bool) -> TileCandidates:
+def _on_hopper(wide_dq_would_spill: bool, dropout_would_spill: bool) -> TileCandidates:
     """The candidates for 16-bit heads of up to 128 values, with TMA."""
     dkdv: list[tuple[int, ...]] = [(64, 64, 4, 2), (32, 64, 4, 3)]
     if dropout_would_spill:
         dkdv.reverse()
-    last_dq_keys = 64 if capped else 128
+    last_dq_keys = 64 if wide_dq_would_spill else 128
     return _candidates(
         forward=[(64, 64, 4, 3), (128, 128, 8, 3), (64, 128, 4, 2), (128, 64, 8, 3)],
         dq=[(64, 64, 4, 2), (128, 64, 8, 3), (64, 64, 4, 3), (128, last_dq_keys, 8, 2)],
@@ -133,6 +133,7 @@ def tile_candidates(
     packed: Tensor,
     heads: HeadLayout,
     dropout: Dropout | None = None,
+    shared_prompts: bool = False,
 ) -> TileCandidates:
     key_size = padded_size(heads.size - heads.tail_size) + tile_width(heads.tail_size)
     value_size = padded_size(heads.output_size)
@@ -148,7 +149,7 @@ def tile_candidates(
             return _HOPPER_LARGE_HEADS
         if size > 128:
             return _HOPPER_LARGE_KEYS
-        return _on_hopper(bool(heads.cap), dropout is not None and size > 64)
+        return _on_hopper(bool(heads.cap) or shared_prompts, dropout is not None and size > 64)
     if size > 256:
         warps = card.warps(256)
         return _candidates(

@@ -119,10 +119,25 @@ def _heads_at(matrix: Tensor, column: int, count: int, size: int, stride: int) -
     return matrix.as_strided(shape, (matrix.stride(0), stride, 1), offset)
 
 
+class PromptRanges(NamedTuple):
+    """The second range of keys in a batch with shared prompts: row i sees first[i]..end[i] - 1.
+
+    That range ends before the span's `start[i]`. A row with no prompt has `start[i]` in both.
+
+    The rows that see key j must be those of j..stop[j] - 1 with first[i] <= j. Unless it is
+    `windowed`, that must be all of them. So the completions follow their prompt's sequence, and
+    one that shares more of it comes before one that shares less.
+    """
+
+    first: Tensor  # int32 [T]
+    end: Tensor  # int32 [T]
+    windowed: bool
+
+
 class Span(NamedTuple):
     """Rows begin..end of a batch, with the batch's attention mask.
 
-    Row i sees rows start[i]..i, and is seen by rows i..stop[i] - 1.
+    Row i sees rows start[i]..i, and is seen by rows i..stop[i] - 1. `prompts` extends that.
     """
 
     begin: int
@@ -132,6 +147,7 @@ class Span(NamedTuple):
     start: Tensor  # int32 [T], never falling
     stop: Tensor  # int32 [T]
     plain: bool = False  # Known on the host to have no padding, packing or window.
+    prompts: PromptRanges | None = None
 
     @property
     def rows(self) -> int:
@@ -147,11 +163,26 @@ class Span(NamedTuple):
     def as_first(self) -> "Span":
         """As many rows from the batch's start, with no others. Tiles are timed on those."""
         rows = self.rows
-        return Span(0, rows, rows, rows, self.start, self.stop[:rows].clamp(max=rows))
+        stop = self.stop[:rows].clamp(max=rows)
+        return Span(0, rows, rows, rows, self.start, stop, prompts=self.prompts)
+
+    def cropped(self, first: int) -> "Span":
+        """The span in a batch that has only the rows from `first` to the span's end."""
+        total = self.end - first
+
+        def crop(rows: Tensor) -> Tensor:
+            return (rows[first : self.end] - first).clamp(0, total)
+
+        prompts = self.prompts
+        if prompts is not None:
+            prompts = PromptRanges(crop(prompts.first), crop(prompts.end), prompts.windowed)
+        start = crop(self.start)
+        stop = crop(self.stop)
+        return Span(self.begin - first, total, total, self.sequence, start, stop, prompts=prompts)
 
 
 def stops(start: Tensor) -> Tensor:
-    """`Span.stop`, from `Span.start`."""
+    """`Span.stop`, from `Span.start`, in a batch with no shared prompts."""
     rows = torch.arange(len(start), dtype=torch.int32, device=start.device)
     return torch.searchsorted(start, rows, right=True, out_int32=True)
 

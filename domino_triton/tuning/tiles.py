@@ -287,6 +287,7 @@ class TileTuner:
                 sinks is None,
                 heads.output_size,
                 heads.tail_size,
+                span.prompts and ("shared prompts", span.prompts.windowed),
             ),
             details=(bucket(span.sequence), admits_sdpa),
         )
@@ -335,7 +336,8 @@ class TileTuner:
             return self._choose(part, list(options), lambda: calls)
 
         best = default_tiles(packed, heads, dropout)
-        for kernel, candidates in tile_candidates(packed, heads, dropout)._asdict().items():
+        by_kernel = tile_candidates(packed, heads, dropout, span.prompts is not None)
+        for kernel, candidates in by_kernel._asdict().items():
             options = {str(tile): best._replace(**{kernel: tile}) for tile in candidates}
             best = options[fastest(kernel, options)]
         libraries: dict[str, AttentionTiles | None] = {"Triton": best}
