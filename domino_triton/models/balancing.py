@@ -27,9 +27,9 @@ def usage_without_bias(
     counts = []
     for chunks in router_logits:
         logits = torch.cat(list(chunks)).detach()
-        real = pad_rows(rows.real, len(logits)).float()
+        copies = pad_rows(rows.copies, len(logits))
         choices = torch.zeros_like(logits).scatter_(1, logits.topk(top_k).indices, 1.0)
-        counts.append((choices * real[:, None]).sum(0))
+        counts.append((choices * copies[:, None]).sum(0))
     return torch.stack([usage[:, 0], torch.stack(counts)], 1)
 
 

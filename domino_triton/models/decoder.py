@@ -1,6 +1,7 @@
 """The decoder: an embedding, layers and a head from a family's table, and the engine for them."""
 
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,10 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..nn.attention import Attention
 from ..nn.embedding import Embedding
 from ..nn.engine import Engine, EngineResults
 from ..nn.experts import Experts
+from ..nn.forked_objective import for_rows, takes_forks
 from ..nn.hooks import HookPoint, Hooks, hooks_digest
+from ..nn.latent_attention import LatentAttention
 from ..nn.matrix_view import HOOK_FOR_HEAD
 from ..nn.nf4 import quantized_weights, use_nf4
 from ..nn.nf4_config import Nf4Config
@@ -20,7 +24,10 @@ from ..nn.stack import trial_like
 from ..planning.batch import Batch, to_device
 from ..planning.call import Inputs
 from ..planning.rows import Rows
+from ..planning.shared_rows import has_shared_prompts, share_rows
 from ..planning.sublayer import Sublayer
+from ..scheduler.capturing import capturing, inside_graphed_step
+from ..sharding import consistency
 from ..sharding.device_errors import Messages
 from ..sharding.factory import ParameterFactory, allocate_deferred
 from ..sharding.ranks import Ranks
@@ -171,6 +178,9 @@ class Decoder:
         targets: Tensor | None = None,
         error: Tensor | None = None,
         digest: Tensor | int | None = None,
+        *,
+        share_prompts: bool = False,
+        objective: Hashable | None = None,
         **inputs: Any,
     ) -> Tokens:
         """Checks a batch on the device, and drops its padding.
@@ -178,6 +188,9 @@ class Decoder:
         `targets` is [batch, sequence], with the token that each one predicts. `error` is a code
         that this rank has found already, and `digest` a number for anything else that the ranks
         of a tp group must agree on. `inputs` are further fields of `Inputs`.
+
+        With `share_prompts` the rows may be `SharedRows`. The caller then reads what depends on the
+        targets through `put_back_predictions`.
         """
         ids = to_device(input_ids, self.ranks.device).long()
         if targets is None:
@@ -186,11 +199,37 @@ class Decoder:
         hooked = self.hooks.find()
         if hooked:
             digest = hooks_digest(hooked) + (0 if digest is None else digest)
+        searches = share_prompts and not hooked and self._looks_for_prompts(input_ids, batch)
+        if searches and self.ranks.tp.size > 1:
+            # Each rank finds the prompts itself, so they must agree on all that it reads.
+            digest = consistency.digest(batch.marks) + (0 if digest is None else digest)
         ids, error, token_count = self._checks.examine(ids, targets, labelled, batch, error, digest)
-        rows = Rows.of(batch, token_count)
-        targets = rows.take(targets, NO_LABEL)
-        by_row = Inputs(rows=rows, ids=rows.take(ids, NO_LABEL), targets=targets, **inputs)
+        if searches:
+            assert token_count is not None
+            rows = share_rows(batch, ids, targets, token_count, error, takes_forks(objective))
+        else:
+            rows = Rows.of(batch, token_count)
+        by_row = Inputs(
+            rows=rows,
+            ids=rows.take(ids, NO_LABEL),
+            targets=rows.take(targets, NO_LABEL),
+            objective=for_rows(objective, rows),
+            **inputs,
+        )
         return Tokens(by_row, labelled, error, ids, hooked)
+
+    def _looks_for_prompts(self, input_ids: Tensor, batch: Batch) -> bool:
+        """Whether a prompt could be shared, and the search costs an ordinary batch no wait."""
+        if batch.mask is None or not self.engine.options.share_prompts:
+            return False
+        if inside_graphed_step() or capturing() or any(each.drops() for each in self.sublayers):
+            return False
+        for layer in self.layers:
+            for each in layer.values():
+                if not (each.row_wise or isinstance(each, Attention | LatentAttention)):
+                    return False
+        counts_on_device = self.ranks.tp.size > 1 or batch.mask.device == self.ranks.device
+        return counts_on_device or (input_ids.is_cpu and has_shared_prompts(input_ids, batch.mask))
 
     def run(self, tokens: Tokens, label_count: Tensor | None) -> EngineResults:
         """Runs the forward pass: as one program, or as several if there are hooks."""

@@ -77,7 +77,7 @@ def from_pretrained(
     """Loads a model from a folder or the hub, in training mode. A rank reads only its own slices.
 
     The keywords are:
-    - `overlap`, `recompute`, `precision`, `graphs` and `shard_weights`; see `EngineOptions`.
+    - `overlap`, `recompute`, `precision`, `graphs`, `share_prompts` and the other `EngineOptions`.
     - `quantization_config`, a `BitsAndBytesConfig` for nf4 or its dict.
     - transformers' own for the type, the attention and the hub.
     - `num_labels`, for a score head. If the files have none, torch's generator seeds a new one.

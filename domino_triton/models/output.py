@@ -69,6 +69,11 @@ class Output(Mapping[str, Tensor]):
         self._router_logits = router_logits
         self._lists_aux_loss = lists_aux_loss
 
+    @property
+    def computed_rows(self) -> int:
+        """The rows that the call took: a bucket of its real tokens, with a shared prompt's once."""
+        return self._rows.size
+
     @cached_property
     def last_hidden_state(self) -> Tensor:
         """The hidden states after the final norm, [batch, sequence, hidden]."""
@@ -117,7 +122,7 @@ class Output(Mapping[str, Tensor]):
         assert self._labelled is not None
         assert self._error is not None
         with _as_in_the_call():
-            values = self._rows.put_back(chunks).where(self._labelled, 0)
+            values = self._rows.put_back_predictions(chunks).where(self._labelled, 0)
             return F.pad(values[:, :-1], (1, 0)).masked_fill(self._error.bool(), torch.nan)
 
     def predicted_tokens(self) -> Tensor:

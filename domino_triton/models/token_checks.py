@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..planning.batch import Batch, to_device
-from ..sharding.consistency import digest, unlike_numbers
+from ..sharding.consistency import MESSAGES, digest, unlike_numbers
 from ..sharding.device_errors import LARGEST, ErrorKind, Messages
 from ..sharding.ranks import Ranks
 from .multimodal import WHOLE_MODELS
@@ -50,6 +50,7 @@ class TokenChecks:
             ErrorKind.POSITION: f"position {{}} {too_long}".format,
             ErrorKind.DOCUMENTS: WRONG_BOUNDS.format,
             ErrorKind.TOKEN_TYPE: lambda token: MEDIA_TOKEN.format(token) if token else NOT_TEXT,
+            ErrorKind.UNLIKE_BATCHES: _unlike_batches,
         }
         limits = [vocabulary, vocabulary, positions]
         codes = [ErrorKind.TOKEN.code, ErrorKind.LABEL.code, ErrorKind.POSITION.code]
@@ -92,6 +93,10 @@ class TokenChecks:
             unlike, count = unlike_numbers(self.tp, own, batch.real.sum())
             error = error.maximum(unlike)
         return values[0], error, count
+
+
+def _unlike_batches(value: int) -> str:
+    return f"{MESSAGES[ErrorKind.UNLIKE_BATCHES](value)}, and the same share_prompts"
 
 
 def check_token_types(

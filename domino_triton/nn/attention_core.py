@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.heads import Span, kv_gradient_sums, row_statistics, stops
+from ..kernels.heads import PromptRanges, Span, kv_gradient_sums, row_statistics
 from ..planning.call import Inputs
 from ..planning.op_context import DROPOUT_KEY, OpContext, PartialGradient
 from ..planning.setup import Setup
@@ -17,12 +17,13 @@ from .head_split import HeadSplit
 
 
 class AttentionMask(NamedTuple):
-    """Row i sees rows start[i]..i, and is seen by rows i..stop[i] - 1."""
+    """Row i sees rows start[i]..i, and is seen by rows i..stop[i] - 1. `prompts` extends that."""
 
     start: Tensor  # int32 [all rows]
     stop: Tensor  # int32 [all rows]
     sequence: int | None  # None unless the rows are whole sequences of that length
     plain: bool  # whether the host knows that there is no padding, packing or window
+    prompts: PromptRanges | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -38,8 +39,9 @@ class AttentionCore:
         def make_mask(inputs: Inputs) -> AttentionMask:
             rows = inputs.rows
             windowed = self.window is not None and self.window < rows.batch.shape[1]
-            start = rows.start(setup.rows, self.window)
-            return AttentionMask(start, stops(start), rows.sequence, rows.plain and not windowed)
+            window = self.window if windowed else None
+            start, stop, prompts = rows.attention_ranges(setup.rows, window)
+            return AttentionMask(start, stop, rows.sequence, rows.plain and not windowed, prompts)
 
         return {self._mask: make_mask}
 
@@ -248,4 +250,5 @@ def _span(ctx: OpContext, mask: AttentionMask) -> Span:
     chunk = ctx.chunk
     total = ctx.setup.rows
     sequence = mask.sequence or total
-    return Span(chunk.begin, chunk.end, total, sequence, mask.start, mask.stop, mask.plain)
+    start, stop, _, plain, prompts = mask
+    return Span(chunk.begin, chunk.end, total, sequence, start, stop, plain, prompts)

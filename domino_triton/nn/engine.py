@@ -359,6 +359,7 @@ class Engine:
         stored = first.dtype
         return Call(
             size=inputs.rows.size,
+            shared=inputs.rows.shared,
             objective=inputs.objective,
             router_logits=inputs.router_logits,
             input_gradient=grad_enabled and x is not None and x.requires_grad,

@@ -15,12 +15,15 @@ from torch import Tensor
 
 from ..kernels.routing import SCORES, ExpertGroups, RouterRule, Routing, logit_gradient
 from ..planning.op_context import BoundFunction, Buffer, OpContext, PartialGradient
-from ..planning.sublayer import check_positive, check_sizes
+from ..planning.rows import pad_rows
+from ..planning.setup import Setup
+from ..planning.sublayer import Sources, check_positive, check_sizes
 from ..scheduler.plan import Op
 from .expert_projections import Route
 from .projection import Multiply, Projection
 
 REAL = "real rows"  # bool [all rows]: False for filler
+COPIES = "row copies"  # fp32 [all rows], with shared prompts: the tokens that each row stands for
 
 
 class ExpertsContext(OpContext):
@@ -36,6 +39,14 @@ class ExpertsContext(OpContext):
     scale_terms = Buffer()  # fp32 [rows, experts]: its rows sum to the experts' scales' gradient
     choice_matrix = Buffer()  # [rows, experts]: the groups' weights, and 0 elsewhere
     d_gate = Buffer()  # [rows, 1]: of the shared expert's gate, before its sigmoid
+
+
+def routing_sources(setup: Setup) -> Sources:
+    """Returns what a router's statistics need of the batch."""
+    sources: Sources = {REAL: lambda inputs: pad_rows(inputs.rows.real, setup.rows)}
+    if setup.call.shared:
+        return {**sources, COPIES: lambda inputs: pad_rows(inputs.rows.copies, setup.rows)}
+    return sources
 
 
 def router_rule(
@@ -85,8 +96,15 @@ class ExpertChoice:
     def forward_ops(self, ctx: ExpertsContext, x: str) -> list[Op]:
         own = self.own
 
-        def choose(route: Route, real: Tensor, expert_scale: Tensor | None) -> tuple:
+        def choose(
+            route: Route,
+            real: Tensor,
+            copies: Tensor | None,
+            expert_scale: Tensor | None,
+        ) -> tuple:
             routing = route(real[ctx.chunk.rows], self.rule, self.selection_bias)
+            if copies is not None:
+                routing = routing._replace(usage=_usage_of_copies(routing, copies[ctx.chunk.rows]))
             weights = routing.weights
             if expert_scale is not None:
                 weights = weights * expert_scale[routing.experts.long()]
@@ -102,6 +120,7 @@ class ExpertChoice:
             choose,
             route=route,
             real=REAL,
+            copies=COPIES if ctx.setup.call.shared else None,
             expert_scale=ctx.setup.stored(self.expert_scale),
             writes=[ctx.routing, ctx.experts_groups, ctx.own_choices, ctx.usage, ctx.logits],
         )
@@ -117,7 +136,7 @@ class ExpertChoice:
             expert_scale: Tensor | None,
             d_usage: Tensor | None,
             d_returned: Tensor | None,
-            real: Tensor,
+            copies: Tensor,
         ) -> tuple[Tensor, Tensor | None]:
             scale_terms = None
             if expert_scale is not None:
@@ -128,7 +147,7 @@ class ExpertChoice:
             first_rank = setup.tp.rank == 0
             d_probabilities = None
             if first_rank and d_usage is not None:
-                d_probabilities = d_usage[0] * real[ctx.chunk.rows, None]
+                d_probabilities = d_usage[0] * copies[ctx.chunk.rows, None]
             d_logits = logit_gradient(routing, self.rule, d_weights, d_probabilities)
             if first_rank and d_returned is not None:
                 d_logits += d_returned
@@ -142,7 +161,7 @@ class ExpertChoice:
             expert_scale=setup.stored(self.expert_scale),
             d_usage=ctx.d_usage,
             d_returned=ctx.d_returned_logits if setup.call.router_logits else None,
-            real=REAL,
+            copies=COPIES if setup.call.shared else REAL,
             writes=[ctx.d_logits, ctx.scale_terms],
         )
         return [op]
@@ -207,6 +226,12 @@ class OutputBias:
 
 def _adds_bias(ctx: OpContext) -> bool:
     return ctx.setup.tp.rank == 0
+
+
+def _usage_of_copies(routing: Routing, copies: Tensor) -> Tensor:
+    """Returns a `Routing`'s usage in which each row counts so many times."""
+    counts = _by_expert(routing, copies[:, None].expand(routing.experts.shape))
+    return torch.stack([routing.logits.softmax(1) * copies[:, None], counts]).sum(1)
 
 
 def _by_expert(routing: Routing, by_choice: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ class EngineOptions:
     graphs:    whether calls that recur are replayed from CUDA graphs.
     shard_weights: whether dp shards the weights too, which is ZeRO-3.
     whole_experts: whether a tp rank holds some experts whole, in place of a slice of each.
+    share_prompts: whether a model computes once what several sequences of a batch begin with.
     offload:   whether saved activations wait in host memory.
     partial_sums: "fp8" sends a boundary's partial sums in fp8. None keeps the matmuls' type.
     quantization_config: a `BitsAndBytesConfig` for nf4, or its dict. It becomes an `Nf4Config`.
@@ -36,6 +37,7 @@ class EngineOptions:
     graphs: bool = True
     shard_weights: bool = False
     whole_experts: bool = False
+    share_prompts: bool = True
     offload: bool = False
     partial_sums: str | None = None
     quantization_config: Any = None
@@ -55,7 +57,7 @@ class EngineOptions:
             )
         if self.partial_sums not in (None, "fp8"):
             raise ValueError(f"partial_sums={self.partial_sums!r} is not 'fp8' or None")
-        for name in "graphs", "shard_weights", "whole_experts", "offload":
+        for name in "graphs", "shard_weights", "whole_experts", "share_prompts", "offload":
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name}={getattr(self, name)!r} is not True or False")
         if self.quantization_config is not None:

@@ -55,6 +55,8 @@ class Stack(ShardedModule):
     ) -> None:
         ranks = ranks_of(mesh)
         super().__init__(ranks)
+        if "share_prompts" in options:
+            raise TypeError("share_prompts is an option of models; a stack has no ids to compare")
         engine_options = EngineOptions(**options)
         sublayers = list(sublayers)
         self.layers = nn.ModuleList(sublayers)

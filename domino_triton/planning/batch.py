@@ -1,6 +1,8 @@
 """The tokens of a [batch, sequence] input: which are real, their positions, and their documents."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +20,10 @@ HOLES = (
 class Batch:
     """The layout of a padded batch, without its values."""
 
+    # Two of the `marks`: of a document's first token, and of its others.
+    FIRST: ClassVar[int] = 3
+    LATER: ClassVar[int] = 1
+
     shape: torch.Size  # [batch, sequence], which is the shape of the next three
     real: Tensor  # bool: False for padding
     position: Tensor  # int64: in the token's document
@@ -25,6 +31,7 @@ class Batch:
     # The number of real tokens, if there is a mask. It is on the mask's device, perhaps the host.
     count: Tensor | None
     packed: bool  # whether a sequence may hold several documents
+    mask: Tensor | None = None  # as it was given
 
     @classmethod
     def of(
@@ -58,6 +65,7 @@ class Batch:
             begins=begins if documents is None else begins | documents,
             count=None if mask is None else (mask != 0).sum(),
             packed=packed,
+            mask=mask,
         )
 
     @property
@@ -73,6 +81,11 @@ class Batch:
     def shape_number(self) -> int:
         """The shape as one integer, for ranks to compare."""
         return self.shape[0] << 32 | self.shape[1]
+
+    @cached_property
+    def marks(self) -> Tensor:
+        """`real` and `begins` in one int64 [batch, sequence]."""
+        return self.real.long().add_(self.begins, alpha=2)
 
     def earlier_tokens(self) -> Tensor:
         """Returns how many earlier tokens each one sees, as int32 [batch, sequence]."""

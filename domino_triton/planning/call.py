@@ -21,7 +21,8 @@ class Call:
     Whatever changes a plan must be here, or it would be ignored after the first call.
     """
 
-    size: int  # the number of rows, which is all that counts of the batch
+    size: int  # the number of rows, which with `shared` is all that counts of the batch
+    shared: bool = False  # Some rows are a prompt that several sequences share.
     objective: Hashable | None  # what the head is to compute; only the head looks inside
     router_logits: bool  # whether they are among the outputs
     input_gradient: bool

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels.cards import ceil_div
+from ..kernels.heads import PromptRanges, stops
 from ..scheduler.capturing import capturing, inside_graphed_step
 from ..scheduler.plan import MAIN, SECOND
 from .batch import Batch
@@ -85,7 +86,7 @@ class Rows:
     """A batch's real tokens in their order, and then filler up to `size`.
 
     Row i sees rows start[i]..i. That one rule covers causal batches, packed documents and sliding
-    windows.
+    windows. shared_rows.py extends it by a second range.
     """
 
     batch: Batch
@@ -126,6 +127,21 @@ class Rows:
         """Whether the rows are whole sequences, each of which is one document."""
         return self.sequence is not None and not self.batch.packed
 
+    @property
+    def shared(self) -> bool:
+        """Whether some rows stand for the tokens of several sequences."""
+        return False
+
+    @property
+    def fork_slots(self) -> int:
+        """How many more predictions than rows the head gives for each chunk."""
+        return 0
+
+    @cached_property
+    def copies(self) -> Tensor:
+        """How many of the batch's tokens each row stands for, as fp32 [size]."""
+        return self.real.float()
+
     @cached_property
     def real(self) -> Tensor:
         """Whether each row is a token and not filler, [size]."""
@@ -155,6 +171,10 @@ class Rows:
         padded.masked_fill_(_by_row(~batch.real, padded), 0)
         return padded.unflatten(0, batch.shape)
 
+    def put_back_predictions(self, chunks: Sequence[Tensor]) -> Tensor:
+        """As `put_back`, for what the head has found out about each token's target."""
+        return self.put_back(chunks)
+
     def batch_indices(self, total: int) -> Tensor:
         """Returns where each row lies in the flattened batch, [total]."""
         if self.order is None:
@@ -168,6 +188,15 @@ class Rows:
         if window is not None:
             earlier = earlier.clamp(max=window - 1)
         return index - earlier
+
+    def attention_ranges(
+        self,
+        total: int,
+        window: int | None,
+    ) -> tuple[Tensor, Tensor, PromptRanges | None]:
+        """Returns the `start`, `stop` and `prompts` of attention's `Span`."""
+        start = self.start(total, window)
+        return start, stops(start), None
 
     @cached_property
     def _is_filler(self) -> Tensor:

@@ -9,6 +9,8 @@ from domino_triton.kernels.attention_tiles import AttentionTiles
 from domino_triton.kernels.heads import HeadLayout, Span, kv_gradient_sums, row_statistics, stops
 from domino_triton.kernels.randomness import Dropout, dropout_factors
 from domino_triton.kernels.suite import REFERENCE_KERNELS, triton_suite, vendor_suite
+from domino_triton.planning.batch import Batch
+from domino_triton.planning.shared_rows import share_rows
 from tests.compare import ROUNDING, assert_close, device, normal, poisoned, scattered_key
 from tests.kernels.cases import dtypes
 
@@ -19,6 +21,26 @@ DEVICE = device()
 def starts(*lengths, window=10**6):
     firsts = torch.tensor([0, *lengths[:-1]]).cumsum(0).repeat_interleave(torch.tensor(lengths))
     return firsts.maximum(torch.arange(sum(lengths)) - window + 1).int().to(DEVICE)
+
+
+def shared(*sequences, window=None):
+    """The mask of (group, tokens of its prompt, own tokens), as a `Span` of all the rows."""
+    ids = [[group] * prompt + [9 + n] * own for n, (group, prompt, own) in enumerate(sequences)]
+    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(each) for each in ids], True, -1).to(DEVICE)
+    batch = Batch.of(ids.shape, ids >= 0, None, ids.device)
+    rows = share_rows(batch, ids, batch.targets(ids), batch.count, batch.count * 0, forking=True)
+    start, stop, prompts = rows.attention_ranges(rows.size, window)
+    return Span(0, rows.size, rows.size, rows.size, start, stop, prompts=prompts)
+
+
+def as_span(mask):
+    """A mask is such a `Span`, or else its `start`."""
+    rows = len(mask)
+    return mask if isinstance(mask, Span) else Span(0, rows, rows, rows, mask, stops(mask))
+
+
+# Blocks of rows hold parts of several completions, and of both groups.
+GROUPS = [(0, 140, 9), (0, 140, 80), (1, 12, 3), (0, 75, 70), (1, 12, 30), (0, 140, 2)]
 
 
 def by_head(packed, heads):
@@ -34,13 +56,15 @@ def by_head(packed, heads):
     return q.unflatten(1, (heads.queries, -1)), k, v
 
 
-def reference(packed, d_out, heads, start, dropout, sinks):
+def reference(packed, d_out, heads, mask, dropout, sinks):
     leaf = packed.double().requires_grad_()
     q, k, v = (t.transpose(0, 1) for t in by_head(leaf, heads))
     rows = torch.arange(len(packed), device=DEVICE)
     head = heads.first + torch.arange(heads.queries, device=DEVICE)
     kv = head // heads.group - heads.first // heads.group
-    seen = (rows <= rows[:, None]) & (rows >= start[:, None])
+    seen = (rows <= rows[:, None]) & (rows >= mask.start[:, None])
+    if mask.prompts:
+        seen |= (rows >= mask.prompts.first[:, None]) & (rows < mask.prompts.end[:, None])
     scores = q @ k[kv].mT * heads.scale
     if heads.cap:
         scores = heads.cap * (scores / heads.cap).tanh()
@@ -57,17 +81,16 @@ def reference(packed, d_out, heads, start, dropout, sinks):
     return out, leaf.grad, None if sinks is None else sinks.grad
 
 
-def check(ways, heads, start, cuts, dtype, dropout=None, sequence=None, sinks=None):
+def check(ways, heads, mask, cuts, dtype, dropout=None, sequence=None, sinks=None):
     """Chunk by chunk, with every row that is not yet due filled with NaN."""
-    rows = len(start)
+    mask = as_span(mask)
+    rows = mask.rows
     source = normal(rows, heads.width, dtype=dtype)
     d_source = normal(rows, heads.output_width, dtype=dtype)
-    want = reference(source, d_source, heads, start, dropout, sinks)
+    want = reference(source, d_source, heads, mask, dropout, sinks)
     edges = list(zip([0, *cuts], [*cuts, rows], strict=True))
-    spans = [
-        Span(a, b, b if sequence else rows, sequence or rows, start, stops(start), bool(sequence))
-        for a, b in edges
-    ]
+    mask = mask._replace(sequence=sequence or rows, plain=bool(sequence))
+    spans = [mask._replace(begin=a, end=b, reach=b if sequence else rows) for a, b in edges]
     for attention_fwd, attention_bwd in ways:
         packed = poisoned(*source.shape, dtype=dtype)
         d_out = poisoned(*d_source.shape, dtype=dtype)
@@ -142,14 +165,18 @@ def test_a_sliding_window():
     ids=["groups, dropout and sinks", "a tail and a window"],
 )
 def test_chunks_of_which_only_the_keys_and_values_are_kept(heads, dtype, window, more):
-    start = starts(1, 77, 5, 90, window=window)
-    rows = len(start)
+    check_chunks(heads, starts(1, 77, 5, 90, window=window), dtype, more)
+
+
+def check_chunks(heads, mask, dtype, more=False):
+    mask = as_span(mask)
+    rows = mask.rows
     dropout = Dropout(0.25, scattered_key(12345, rows), 3) if more else None
     sinks = normal(heads.queries) if more else None
     source = normal(rows, heads.width, dtype=dtype)
     d_out = normal(rows, heads.output_width, dtype=dtype)
-    want = reference(source, d_out, heads, start, dropout, sinks)
-    spans = [Span(a, b, rows, rows, start, stops(start)) for a, b in pairwise([0, 33, 139, rows])]
+    want = reference(source, d_out, heads, mask, dropout, sinks)
+    spans = [mask._replace(begin=a, end=b) for a, b in pairwise([0, 33, 139, rows])]
     for suite in triton_suite(), REFERENCE_KERNELS:
         kv = poisoned(rows, heads.kv_width, dtype=dtype)
         sums = kv_gradient_sums(kv, heads)
@@ -172,6 +199,32 @@ def test_chunks_of_which_only_the_keys_and_values_are_kept(heads, dtype, window,
             assert_close(each, wanted, ROUNDING[dtype], name)
         if more:
             assert_close(terms, want[2], ROUNDING[dtype], "sinks")
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_shared_prompts(window):
+    heads = HeadLayout(2, 32, 2, 0.2)
+    mask = shared(*GROUPS, window=window)
+    vendor = vendor_suite()
+    ways = [WAYS[1], (vendor.attention_fwd, vendor.attention_bwd)]
+    check(ways, heads, mask, [100, 230], torch.float16)
+    check_chunks(heads, mask, torch.float16)
+
+
+def test_a_completion_reads_no_block_of_another():
+    heads = HeadLayout(2, 32, 2, 0.2)
+    span = shared(*[(0, 128, 128)] * 4)
+    middle = slice(256, 384)
+    last = slice(512, 640)
+    for attention_fwd, attention_bwd in WAYS:
+        packed = normal(span.rows, heads.width, dtype=torch.float16)
+        packed[middle] = torch.nan  # Masking alone would leave 0 * NaN in the sums.
+        lse, delta = (row_statistics(packed, heads) for _ in range(2))
+        forward = attention_fwd(packed, lse, heads, span)
+        d_packed = attention_bwd(packed, lse, forward, forward[0], delta, heads, span)
+        for result in forward[0], d_packed:
+            assert result[middle].isnan().all()
+            assert result[last].isfinite().all() and result[128:256].isfinite().all()
 
 
 def test_groups_summed_inside_the_kernel(monkeypatch):
