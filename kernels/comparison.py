@@ -159,6 +159,8 @@ class KernelExample:
             _scale_scores(arguments["packed"], arguments["heads"], both_sides=False)
         if self.name == "grouped_fp8_weight_gradient":
             _clear_padding(arguments["groups"], arguments["dy"], arguments["x"])
+        if self.name == "draw_tokens":
+            arguments["floors"].clamp_(max=0)  # So every row has tokens to draw from.
         kernel = getattr(suite, self.name)
         if suite is REFERENCE_KERNELS and self.name in ON_LOGITS:
             result = _run_by_rows(kernel, arguments)

@@ -30,7 +30,7 @@ Entropy = tuple[Tensor, Tensor]  # fp32 [T] each: the rows' entropy, and its gra
 
 
 @triton.jit
-def _load_logits(ptrs: tl.tensor, mask: tl.tensor, tanh_scale: tl.tensor) -> tl.tensor:
+def load_logits(ptrs: tl.tensor, mask: tl.tensor, tanh_scale: tl.tensor) -> tl.tensor:
     """z / scale, in fp32."""
     x = tl.load(ptrs, mask, 0.0).to(tl.float32)
     return x if tanh_scale is None else tanh(x * tanh_scale)
@@ -61,7 +61,7 @@ def _cross_entropy_fwd_kernel(
     sum_ee = tl.zeros((), tl.float32)
     for first in range(0, V, BLOCK):
         columns = first + tl.arange(0, BLOCK)
-        z = _load_logits(logits + columns, columns < V, tanh_scale) * scale
+        z = load_logits(logits + columns, columns < V, tanh_scale) * scale
         masked = tl.where(columns < V, z, -float("inf"))
         new_max = tl.maximum(z_max, tl.max(masked))
         rescale = tl.exp(z_max - new_max)
@@ -76,7 +76,7 @@ def _cross_entropy_fwd_kernel(
         z_max = new_max
 
     target = tl.load(targets + row)
-    target_z = _load_logits(logits + target, (target >= 0) & (target < V), tanh_scale) * scale
+    target_z = load_logits(logits + target, (target >= 0) & (target < V), tanh_scale) * scale
     tl.store(stats + row, z_max + tl.log(sum_e))
     tl.store(stats + T + row, target_z)
     tl.store(stats + 2 * T + row, sum_ez / sum_e)
@@ -105,7 +105,7 @@ def _cross_entropy_bwd_kernel(
     row = tl.program_id(0)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     ptrs = logits + row.to(tl.int64) * stride + columns
-    x = _load_logits(ptrs, columns < V, tanh_scale)
+    x = load_logits(ptrs, columns < V, tanh_scale)
     log_p = x * scale - tl.load(lse + row)
     p = tl.exp(log_p)
     one_hot = tl.where(columns == tl.load(targets + row), 1.0, 0.0)
@@ -189,7 +189,7 @@ def _target_columns(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     return column[:, None].long(), (column == targets)[:, None]
 
 
-def _soft_cap(logits: Tensor, tanh_scale: float | None) -> Tensor:
+def soft_cap(logits: Tensor, tanh_scale: float | None) -> Tensor:
     return logits if tanh_scale is None else (logits.float() * tanh_scale).tanh_()
 
 
@@ -201,7 +201,7 @@ def cross_entropy_fwd_reference(
     tanh_scale: float | None = None,
 ) -> Tensor:
     column, is_target = _target_columns(logits, targets)
-    z = _soft_cap(logits, tanh_scale).float() * scale
+    z = soft_cap(logits, tanh_scale).float() * scale
     z_max = z.amax(1)
     e = (z - z_max[:, None]).exp_()
     sum_e = e.sum(1)
@@ -229,7 +229,7 @@ def cross_entropy_bwd_reference(
     entropy: Entropy | None = None,
     tanh_scale: float | None = None,
 ) -> None:
-    x = _soft_cap(logits, tanh_scale)
+    x = soft_cap(logits, tanh_scale)
     column, is_target = _target_columns(logits, targets)
     log_p = torch.add(-lse[:, None], x, alpha=scale)
     gradient = log_p.exp().scatter_add_(1, column, -is_target.float())

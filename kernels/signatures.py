@@ -28,6 +28,7 @@ from .fp8 import Amax, Fp8Layouts, Fp8Tensor
 from .fp8_sums import Fp8Blocks
 from .gating import Gating
 from .heads import HeadLayout, Span
+from .kl_divergence import LogitScale
 from .nf4 import Nf4Values
 from .randomness import Dropout
 from .rotary import CosSin, HeadNorm, ValueStep
@@ -337,6 +338,34 @@ class CrossEntropyBwdFn(Protocol):
         lse              fp32 [T]: the log-sum-exp over the whole vocabulary
         weights          fp32 [T]
         entropy          two fp32 [T]: the entropy over the whole vocabulary, and its gradient
+        """
+
+
+class KlFwdFn(Protocol):
+    def __call__(
+        self,
+        logits: Tensor,
+        teacher_logits: Tensor,
+        student: LogitScale,
+        teacher: LogitScale,
+    ) -> Tensor:
+        """The statistics of two [T, V] blocks of logits, fp32 [4, T]; see kl_divergence.py."""
+
+
+class KlBwdFn(Protocol):
+    def __call__(
+        self,
+        logits: Tensor,
+        teacher_logits: Tensor,
+        student: LogitScale,
+        teacher: LogitScale,
+        stats: Tensor,
+        weights: Tensor,
+    ) -> None:
+        """Overwrites `teacher_logits` with the gradient of the student's `logits`.
+
+        stats    fp32 [4, T], contiguous: over the whole vocabulary
+        weights  fp32 [2, T]: the gradients of KL(teacher || student) and of its reverse
         """
 
 

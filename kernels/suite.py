@@ -28,6 +28,7 @@ from . import (
     grouped_fp8,
     grouped_gradient,
     grouped_reference,
+    kl_divergence,
     matmul,
     matmul_reference,
     nf4,
@@ -68,6 +69,8 @@ class KernelSuite:
     add_norm_bwd: signatures.AddNormBwdFn
     cross_entropy_fwd: signatures.CrossEntropyFwdFn
     cross_entropy_bwd: signatures.CrossEntropyBwdFn
+    kl_fwd: signatures.KlFwdFn
+    kl_bwd: signatures.KlBwdFn
     sum_rows: signatures.SumRowsFn
     sum_terms: signatures.SumTermsFn
     scatter_rows: signatures.ScatterRowsFn
@@ -107,6 +110,8 @@ REFERENCE_KERNELS = KernelSuite(
     add_norm_bwd=add_norm_reference.add_norm_bwd_reference,
     cross_entropy_fwd=cross_entropy.cross_entropy_fwd_reference,
     cross_entropy_bwd=cross_entropy.cross_entropy_bwd_reference,
+    kl_fwd=kl_divergence.kl_fwd_reference,
+    kl_bwd=kl_divergence.kl_bwd_reference,
     sum_rows=reductions.sum_rows_reference,
     sum_terms=reductions.sum_terms_reference,
     scatter_rows=reductions.scatter_rows_reference,
@@ -146,6 +151,8 @@ TRITON_KERNELS = KernelSuite(
     add_norm_bwd=add_norm.add_norm_bwd,
     cross_entropy_fwd=cross_entropy.cross_entropy_fwd,
     cross_entropy_bwd=cross_entropy.cross_entropy_bwd,
+    kl_fwd=kl_divergence.kl_fwd,
+    kl_bwd=kl_divergence.kl_bwd,
     sum_rows=reductions.sum_rows,
     sum_terms=reductions.sum_terms,
     scatter_rows=reductions.scatter_rows,

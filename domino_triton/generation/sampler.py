@@ -79,15 +79,13 @@ class Sampler:
         A log-probability is the training pass's: at the temperature, and over all tokens.
         """
         head = self.head
-        temperature = self.sampling.temperature
         scores = self._scores(logits, seen, noise.step)
         if self.sampling.do_sample:
             best, columns = kernels.draw_tokens(scores, self._floors(scores), noise, head.own.start)
         else:
             best, columns = scores.max(1)
 
-        scale = (head.cap or head.scale) / temperature
-        tanh_scale = head.scale / head.cap if head.cap else None
+        scale, tanh_scale = head.logit_scale(self.sampling.temperature)
         lse, chosen, _ = kernels.cross_entropy_fwd(logits, columns, scale, False, tanh_scale)
         ids = (columns + head.own.start).float()  # exact up to 2^24
         bests, *others = self.tp.stack(torch.stack([best, lse, chosen, ids])).unbind(1)

@@ -8,14 +8,17 @@ import torch
 from torch import Tensor
 
 from ..nn.balance import expert_usage
+from ..nn.distillation import Distillation
 from ..nn.hidden_states import whole_hidden
-from ..nn.objective import Logits, Objective
+from ..nn.objective import Objective
 from ..planning.batch import Batch, to_device
 from .balancing import selection_biases, usage_without_bias
 from .decoder import check_ids, check_unsupported
 from .generating import Generated, generate_text
+from .kept_logits import KeptLogits
 from .model import Model
 from .output import Output
+from .teachers import Lesson, TaughtOutput
 from .token_checks import check_token_types, document_starts
 
 
@@ -31,7 +34,9 @@ class CausalLM(Model):
         num_items_in_batch: Tensor | int | None = None,
         *,
         temperature: float = 1.0,
+        teacher: Model | None = None,
         keep_logits: bool = False,
+        logits_to_keep: int | Tensor = 0,
         dropout_key: Tensor | int | None = None,
         first_row: Tensor | int | None = None,
         output_logits: bool | None = None,
@@ -53,6 +58,9 @@ class CausalLM(Model):
         `num_items_in_batch`.
 
         temperature:          Divides the logits from which the loss is taken.
+        teacher:              Another language model. The loss is then the KL divergence from its
+                              predictions at the labelled tokens.
+        logits_to_keep:       Returns the logits of only so many last positions, or of these.
         keep_logits:          Keeps this rank's logits for the backward pass. By default they are
                               made a block at a time, and made again there.
         dropout_key:          Dropout masks follow from it and from each token's index in the
@@ -70,18 +78,40 @@ class CausalLM(Model):
         check_unsupported(use_cache, return_dict)
         if not (isinstance(temperature, int | float) and 0 < temperature < math.inf):
             raise ValueError(f"temperature={temperature!r} is not a positive number")
-        if labels is None:
-            _refuse_options_of_labels(num_items_in_batch, temperature, keep_logits)
-            objective: Objective | None = None if output_logits is False else Logits()
-        else:
-            _check_labels(labels, input_ids, output_logits)
-            kept = keep_logits and torch.is_grad_enabled()
-            objective = self.decoder.head.log_probability(kept=kept, details=_details)
-        with_routers = self._returns_router_logits(output_router_logits)
-
         decoder = self.decoder
         device = self.ranks.device
         shape = input_ids.shape
+        wanted = None
+        lesson = None
+        objective: Objective | None = None
+        if labels is None:
+            _refuse_options_of_labels(num_items_in_batch, temperature, teacher, keep_logits)
+        else:
+            _check_labels(labels, input_ids, output_logits)
+            kept = keep_logits and torch.is_grad_enabled()
+            objective = decoder.head.log_probability(kept=kept, details=_details)
+        if labels is None and output_logits is not False:
+            wanted = KeptLogits.of(logits_to_keep, shape, device)
+            objective = wanted.objective
+        elif isinstance(logits_to_keep, Tensor) or logits_to_keep:
+            raise ValueError(
+                "logits_to_keep needs a call that returns logits, so one without labels; "
+                "with labels, set those of the other positions to -100"
+            )
+        with_routers = self._returns_router_logits(output_router_logits)
+        if teacher is not None:
+            lesson = Lesson.of(
+                teacher,
+                self,
+                input_ids=input_ids,
+                attention_mask=attention_mask,
+                position_ids=position_ids,
+                cu_seq_lens_q=cu_seq_lens_q,
+                cu_seq_lens_k=cu_seq_lens_k,
+                seq_idx=seq_idx,
+            )
+            objective = Distillation(**vars(objective), teacher_width=lesson.head.hidden)
+
         documents, error = document_starts(
             shape,
             cu_seq_lens_q,
@@ -109,6 +139,8 @@ class CausalLM(Model):
             dropout_key=dropout_key,
             first_row=first_row,
         )
+        for more in filter(None, [wanted, lesson]):
+            tokens = more.added_to(tokens)
         labelled = tokens.labelled
         results = decoder.run(tokens, None if labels is None else labelled.sum())
 
@@ -128,7 +160,7 @@ class CausalLM(Model):
             return Output(
                 rows=rows,
                 hidden=lambda: hidden,
-                logits=decoder.head.shaped(rows.put_back(per_token[0])) if per_token else None,
+                logits=decoder.head.shaped(wanted.logits(rows, per_token[0])) if wanted else None,
                 usage=usage,
                 loss_usage=loss_usage,
                 router_logits=router_logits,
@@ -139,9 +171,13 @@ class CausalLM(Model):
             return None if own is None else decoder.sum_over_replicas(own, results.error)
 
         count = results.label_count if num_items_in_batch is None else num_items_in_batch
-        log_likelihood = rows.put_back(per_token[0]).where(labelled, 0).sum()
-        loss = decoder.sum_over_replicas(log_likelihood / -decoder.divisor(count), results.error)
-        output = Output(
+        if lesson is None:
+            own = rows.put_back(per_token[0]).where(labelled, 0).sum() / -decoder.divisor(count)
+        else:
+            lesson.keep_for_backward(hidden[0])
+            own = rows.put_back(per_token[-2]).where(labelled, 0).sum() / decoder.divisor(count)
+        loss = decoder.sum_over_replicas(own, results.error)
+        output = (Output if lesson is None else TaughtOutput)(
             rows=rows,
             hidden=partial(whole_hidden, hidden, len(per_token[0][0]), self.ranks),
             loss=loss,
@@ -190,8 +226,11 @@ class CausalLM(Model):
 def _refuse_options_of_labels(
     num_items_in_batch: Tensor | int | None,
     temperature: float,
+    teacher: Model | None,
     keep_logits: bool,
 ) -> None:
+    if teacher is not None:
+        raise ValueError("a teacher needs labels, which say at which tokens it is followed")
     if num_items_in_batch is not None:
         raise ValueError("num_items_in_batch divides the loss, so it needs labels")
     if temperature != 1 or keep_logits:

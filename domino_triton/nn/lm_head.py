@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..kernels import cards
-from ..kernels.cross_entropy import merge_softmax_stats
 from ..kernels.epilogues import PLAIN
+from ..kernels.kl_divergence import LogitScale
 from ..kernels.operands import aligned_rows
 from ..planning.op_context import (
     BackwardOp,
@@ -26,6 +26,7 @@ from .blockwise import BlockwiseProjection, MultiplyBlocks
 from .hidden_states import hidden_buffer, hidden_ops, plus_hidden_gradient
 from .matrix_view import MatrixView
 from .objective import HeadContext, LogProbability, Objective, OnLogits
+from .picked_logits import PICKS, PickedLogits
 from .projection import Multiply, Projecting, Projection
 from .token_rows import ChosenTokens, TokenRowsProjection
 
@@ -41,6 +42,7 @@ class LMHead(Projecting[HeadContext]):
         a `LogProbability` that is   Forward, it drops each block of columns at once. Backward, it
         not `kept`                   makes them again: a block at a time for a
                                      `BlockwiseProjection`, and a chunk at a time for another kind.
+        `PickedLogits`               It makes them whole, for the picked rows alone.
         any other                    It makes them whole.
 
     State:
@@ -92,6 +94,11 @@ class LMHead(Projecting[HeadContext]):
         """Returns that objective, with this head's scale and soft cap."""
         return LogProbability(kept=kept, details=details, scale=self.scale, cap=self.cap)
 
+    def logit_scale(self, temperature: float) -> LogitScale:
+        """Returns the scale and the soft cap as the kernels take them."""
+        tanh_scale = self.scale / self.cap if self.cap else None
+        return LogitScale((self.cap or self.scale) / temperature, tanh_scale)
+
     def shaped(self, logits: Tensor) -> Tensor:
         """Applies the scale and the soft cap to gathered logits."""
         if self.cap:
@@ -110,7 +117,7 @@ class LMHead(Projecting[HeadContext]):
         hidden = hidden_buffer(ctx) if _has_labels(ctx.setup) else ctx.normed
         pairs = [(hidden, ctx.d_hidden)]
         objective = _objective(ctx.setup)
-        return pairs if objective is None else pairs + objective.outputs(ctx)
+        return pairs if objective is None else pairs + objective.outputs(_projected(ctx))
 
     def opening_ops(self, setup: Setup) -> list[Op]:
         return [] if _objective(setup) is None else super().opening_ops(setup)
@@ -119,6 +126,8 @@ class LMHead(Projecting[HeadContext]):
         objective = _objective(ctx.setup)
         if objective is None:
             return []
+        picking = [objective.pick_op(ctx)] if isinstance(objective, PickedLogits) else []
+        ctx = _projected(ctx)
         product = self._projection(ctx.setup).forward(ctx, ctx.normed)
         in_blocks = _in_blocks(ctx.setup)
         if in_blocks is None:
@@ -127,16 +136,20 @@ class LMHead(Projecting[HeadContext]):
             ops = [self._softmax_op(ctx, product, in_blocks), in_blocks.combine_op(ctx, self.runs)]
         if _has_labels(ctx.setup):
             ops += hidden_ops(ctx)
-        return [*product.prerequisites, *ops]
+        return [*picking, *product.prerequisites, *ops]
 
     def backward_ops(self, ctx: HeadContext) -> Sequence[BackwardOp]:
         def pass_on(d_hidden: Tensor) -> Tensor:
             return plus_hidden_gradient(ctx, ctx.empty(self.hidden).zero_(), d_hidden)
 
-        def project(multiply: Multiply, d_hidden: Tensor | None) -> Tensor:
-            return plus_hidden_gradient(ctx, multiply(ctx.empty(self.hidden)), d_hidden)
+        def project(multiply: Multiply, d_hidden: Tensor | None, picks: Tensor | None) -> Tensor:
+            d_normed = multiply(projected.empty(self.hidden))
+            if picks is not None:
+                d_normed = PickedLogits.spread(ctx, d_normed, picks)
+            return plus_hidden_gradient(ctx, d_normed, d_hidden)
 
         objective = _objective(ctx.setup)
+        projected = _projected(ctx)
         if objective is None:
             return [ctx.op("input gradient", pass_on, d_hidden=ctx.d_hidden, writes=ctx.d_normed)]
 
@@ -148,15 +161,17 @@ class LMHead(Projecting[HeadContext]):
                 return [self._block_gradients_op(ctx, projection, in_blocks)]
             ops.append(self._logits_op(ctx, projection.forward(ctx, ctx.normed)))
 
-        product = projection.input_gradient(ctx, ctx.logits)
+        product = projection.input_gradient(projected, projected.logits)
         gradient = ctx.op(
             "input gradient",
             project,
             multiply=product,
             d_hidden=ctx.d_hidden,
+            picks=PICKS if isinstance(objective, PickedLogits) else None,
             writes=ctx.d_normed,
         )
-        return [*ops, *objective.backward_ops(ctx, self.runs), *product.prerequisites, gradient]
+        ops += objective.backward_ops(projected, self.runs)
+        return [*ops, *product.prerequisites, gradient]
 
     def weight_gradients(self, ctx: HeadContext) -> list[PartialGradient]:
         projection = self._projection(ctx.setup)
@@ -165,6 +180,7 @@ class LMHead(Projecting[HeadContext]):
             return [ctx.gradient(each, _add_nothing) for each in projection.parameters()]
         if _in_blocks(ctx.setup) and isinstance(projection, BlockwiseProjection):
             return list(projection.block_gradients(ctx, ctx.normed).later)
+        ctx = _projected(ctx)
         return projection.weight_gradients(ctx, dy=ctx.logits, x=ctx.normed)
 
     def _projection(self, setup: Setup) -> Projection:
@@ -203,7 +219,7 @@ class LMHead(Projecting[HeadContext]):
     ) -> Op:
         def softmax(multiply: Multiply, stats_of: OnLogits) -> Tensor:
             by_block = [stats for _, stats in self._each_block(ctx, multiply, stats_of)]
-            return merge_softmax_stats(torch.stack(by_block))
+            return objective.merged(torch.stack(by_block))
 
         return ctx.op(
             "softmax",
@@ -250,6 +266,12 @@ def _objective(setup: Setup) -> Objective | None:
     objective = setup.call.objective
     assert objective is None or isinstance(objective, Objective)
     return objective
+
+
+def _projected(ctx: HeadContext) -> HeadContext:
+    """Returns the context of the rows whose logits the objective wants."""
+    objective = ctx.setup.call.objective
+    return objective.narrowed(ctx) if isinstance(objective, PickedLogits) else ctx
 
 
 def _in_blocks(setup: Setup) -> LogProbability | None:

@@ -152,7 +152,7 @@ class LogProbability(Objective):
         return BoundFunction(stats_of, {"targets": TARGETS, "scale": SCALE})
 
     def block_gradient(self, ctx: HeadContext) -> BoundFunction:
-        """Returns the `OnLogits` that overwrites a block with its gradient."""
+        """Returns the `OnLogits` that gives a block's gradient, and may overwrite the block."""
 
         def gradient_of(
             targets: Tensor,
@@ -181,25 +181,35 @@ class LogProbability(Objective):
         }
         return BoundFunction(gradient_of, reads)
 
+    def merged(self, stats: Tensor) -> Tensor:
+        """Joins blocks' statistics, [blocks, any, rows], which are in the vocabulary's order."""
+        return merge_softmax_stats(stats)
+
+    def results(self, stats: Tensor, vocabulary: int) -> Sequence[Tensor | None]:
+        """Returns a value for each of `result_buffers`, from the statistics of whole rows."""
+        lse, target_logit, expected_logit, *more = stats
+        details = None
+        if more:
+            _, is_likeliest, logit_sum, doubled_lse = more
+            mean_logit = logit_sum / vocabulary
+            details = torch.stack([is_likeliest, mean_logit, doubled_lse - 2 * lse], 1)
+        return lse, target_logit - lse, lse - expected_logit, details
+
+    def result_buffers(self, ctx: HeadContext) -> list[str]:
+        return [ctx.lse, ctx.result, ctx.entropy, ctx.details]
+
     def combine_op(self, ctx: HeadContext, runs: Sequence[range]) -> Op:
         """Returns the op from each rank's `softmax_stats` to the outputs."""
         tp = ctx.setup.tp
-        vocabulary = runs[-1].stop
 
-        def combine(stats: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-            lse, target_logit, expected_logit, *more = merge_softmax_stats(tp.stack(stats))
-            details = None
-            if more:
-                _, is_likeliest, logit_sum, doubled_lse = more
-                mean_logit = logit_sum / vocabulary
-                details = torch.stack([is_likeliest, mean_logit, doubled_lse - 2 * lse], 1)
-            return lse, target_logit - lse, lse - expected_logit, details
+        def combine(stats: Tensor) -> Sequence[Tensor | None]:
+            return self.results(self.merged(tp.stack(stats)), runs[-1].stop)
 
         return ctx.op(
             "all_gather" if tp.size > 1 else "loss",
             combine,
             stats=ctx.softmax_stats,
-            writes=[ctx.lse, ctx.result, ctx.entropy, ctx.details],
+            writes=self.result_buffers(ctx),
             lane=COMM if tp.size > 1 else None,
         )
 

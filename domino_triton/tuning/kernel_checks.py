@@ -32,6 +32,7 @@ KERNEL_GROUPS = {
     "deltanet": (*DELTANET, "decode_deltanet"),
     "join": ("add_norm_fwd", "add_norm_bwd"),  # A sublayer's output joins the residual stream.
     "cross_entropy": ("cross_entropy_fwd", "cross_entropy_bwd"),
+    "kl": ("kl_fwd", "kl_bwd"),
     "experts": EXPERTS,
 }
 

@@ -119,6 +119,9 @@ def test_every_kernel_passes_its_check_and_would_fail_it_on_other_inputs(tmp_pat
         if adapter is not None:
             model.add_adapter(peft.LoraConfig(r=4, target_modules="all-linear", **adapter))
         model(**ragged_batch([5, 9])).loss.backward()
+    model(**ragged_batch([5, 9]), teacher=model).loss.backward()
+    hybrid = dt.from_config(config_of("qwen3_5_text"), ranks, dtype=torch.bfloat16)
+    hybrid.generate(ragged_batch([5])["input_ids"], do_sample=True, max_new_tokens=2)
     mixer = dt.nn.DeltaNet(32, 2, 4, key_size=16, value_size=16)
     experts = dt.nn.Experts(
         32, 16, 8, 3, whole=True, **GPT_OSS, **DEEPSEEK | {"shared_width": None}

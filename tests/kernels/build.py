@@ -41,10 +41,12 @@ from domino_triton.kernels.fp8 import Amax, Fp8Tensor
 from domino_triton.kernels.fp8_sums import Fp8Blocks
 from domino_triton.kernels.gating import Gating
 from domino_triton.kernels.heads import HeadLayout, Span, kv_gradient_sums, row_statistics
+from domino_triton.kernels.kl_divergence import LogitScale
 from domino_triton.kernels.operands import aligned_rows
 from domino_triton.kernels.randomness import Dropout
 from domino_triton.kernels.rotary import CosSin, HeadNorm, ValueStep
 from domino_triton.kernels.routing import RouterRule
+from domino_triton.kernels.sampling import Noise
 from domino_triton.kernels.suite import triton_suite
 from domino_triton.scheduler.emulated import hold_sms
 from tests.kernels.targets import TARGETS, resources
@@ -208,6 +210,28 @@ def deltanets(dtype, heads, rows=2048):
     deltanet.deltanet_bwd(*arguments, saved, out, carry)
 
 
+def decoding():
+    suite = triton_suite()
+    for dtype, heads, rows, sinks in [
+        (torch.bfloat16, HeadLayout(32, 64, 4, 0.1), 256, True),
+        (torch.bfloat16, HeadLayout(4, 128, 4, 0.1), 16, False),
+        (torch.float16, HeadLayout(2, 256, 1, 0.1, cap=50.0), 16, False),
+        (torch.bfloat16, HeadLayout(8, 512, 8, 1.0), 16, False),
+        (torch.bfloat16, DEEPSEEK, 16, False),
+        (torch.float32, HeadLayout(2, 128, 1, 0.1), 16, False),
+    ]:
+        packed = torch.empty(rows, heads.width, dtype=dtype)
+        cache = packed.new_empty(512, heads.kv_width)
+        visible = torch.empty(rows, 4, dtype=torch.int32)
+        suite.decode_attention(packed, [cache, cache], visible, heads, packed[0] if sinks else None)
+
+    heads = DeltaHeads(16, 2, 128, 128)
+    recent = torch.empty(16, heads.conv_size, heads.width, dtype=torch.bfloat16)
+    scores = torch.empty(16, 4096)
+    suite.decode_deltanet(recent, DeltaWeights(*[recent] * 4), scores, scores.bool(), heads, 1e-6)
+    suite.draw_tokens(scores, scores, Noise(*[scores.long()] * 3), 0)
+
+
 def experts(dtype, hidden, width, count, rule, every, gating=SILU, in_fp8=False, adapted=False):
     """gpt-oss's gating comes with its biases, and sigmoid scores with a selection bias."""
     x = torch.empty(256, hidden, dtype=dtype)
@@ -340,6 +364,8 @@ def row_kernels(dtype):
     suite.cross_entropy_bwd(x, ids, lse, lse)
     stats = suite.cross_entropy_fwd(x, ids, 0.5, details=True, tanh_scale=0.1)
     suite.cross_entropy_bwd(x, ids, lse, lse, 0.5, entropy=(stats[0], stats[1]), tanh_scale=0.1)
+    scales = LogitScale(0.5, 0.1), LogitScale(0.5)
+    suite.kl_bwd(x, x, *scales, suite.kl_fwd(x, x, *scales), stats)
     suite.apply_dropout(x, x, KEY, 0, add=True)
     suite.sum_rows(x, x[0].float(), x[0])
     suite.scatter_rows(x, ids, x.float())
@@ -383,6 +409,7 @@ def main(architecture, every):
     deltanets(torch.float16, DeltaHeads(2, 3, 128, 128), rows=2050)
     deltanets(torch.float32, DeltaHeads(16, 1, 128, 128, grouped=True))
     row_kernels(torch.bfloat16)
+    decoding()
     hold_sms(16, 1e-3, "cpu")
     experts(torch.bfloat16, 2048, 192, 128, RouterRule(8, True), every, adapted=True)
     experts(torch.bfloat16, 2880, 2880, 32, RouterRule(4, True), every, GPT_OSS)
