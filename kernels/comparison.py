@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 from .delta_heads import Carry, DeltaHeads, DeltaWeights
 from .fp8 import Amax, Fp8Tensor
 from .grouped_reference import expert_columns, own_rows
-from .heads import HeadLayout, Span, kv_gradient_sums, made_up_gradient, row_statistics, stops
+from .heads import HeadLayout, Span, kv_gradient_sums, made_up_gradient, row_statistics
 from .randomness import Dropout
 from .rotary import HeadNorm
 from .routing import ExpertGroups, Routing, route_logits
@@ -220,9 +220,7 @@ def _run_chunk_attention(
     """The span's output or gradients, as if at most one span like it came before."""
     _scale_scores(packed, heads)
     earlier = min(span.begin, span.rows)
-    first = span.begin - earlier
-    start = (span.start[first : span.end] - first).clamp(min=0)
-    span = Span(earlier, len(start), len(start), span.sequence, start, stops(start))
+    span = span.cropped(span.begin - earlier)
     kv = torch.cat([packed[:earlier].flip(0), packed])[:, -heads.kv_width :].contiguous()
     forward = suite.chunk_attention_fwd(packed, kv, heads, span, dropout, sinks)
     if not backward:

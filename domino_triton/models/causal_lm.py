@@ -133,6 +133,7 @@ class CausalLM(Model):
             batch,
             targets=None if labels is None else batch.targets(to_device(labels, device).long()),
             error=error,
+            share_prompts=True,
             objective=objective,
             router_logits=with_routers,
             temperature=temperature,
@@ -172,14 +173,16 @@ class CausalLM(Model):
 
         count = results.label_count if num_items_in_batch is None else num_items_in_batch
         if lesson is None:
-            own = rows.put_back(per_token[0]).where(labelled, 0).sum() / -decoder.divisor(count)
+            log_likelihood = rows.put_back_predictions(per_token[0]).where(labelled, 0).sum()
+            own = log_likelihood / -decoder.divisor(count)
         else:
             lesson.keep_for_backward(hidden[0])
             own = rows.put_back(per_token[-2]).where(labelled, 0).sum() / decoder.divisor(count)
         loss = decoder.sum_over_replicas(own, results.error)
+        chunk_rows = len(per_token[0][0]) - rows.fork_slots
         output = (Output if lesson is None else TaughtOutput)(
             rows=rows,
-            hidden=partial(whole_hidden, hidden, len(per_token[0][0]), self.ranks),
+            hidden=partial(whole_hidden, hidden, chunk_rows, self.ranks),
             loss=loss,
             per_token=per_token,
             labelled=labelled,

@@ -46,6 +46,7 @@ class Model(ShardedModule):
     partial_sums = FromEngine()
     precision = FromEngine()
     graphs = FromEngine()
+    share_prompts = FromEngine()
     program = FromEngine()
 
     def __init__(

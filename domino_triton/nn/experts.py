@@ -15,7 +15,6 @@ from torch import Tensor
 from ..kernels.gating import Gating
 from ..kernels.routing import MAX_EXPERTS, ExpertGroups
 from ..planning.op_context import BoundFunction, OpContext, PartialGradient
-from ..planning.rows import pad_rows
 from ..planning.setup import Setup
 from ..planning.sublayer import Sources, check_positive, check_sizes
 from ..scheduler.plan import Op
@@ -30,7 +29,7 @@ from .expert_projections import (
     Router,
     Scatter,
 )
-from .expert_routing import REAL, ExpertChoice, ExpertsContext, OutputBias, router_rule
+from .expert_routing import ExpertChoice, ExpertsContext, OutputBias, router_rule, routing_sources
 from .mlp import check_activation
 from .projection import Multiply, Projecting, Projection
 
@@ -183,7 +182,7 @@ class Experts(Projecting[ExpertsContext]):
         return setup.column_slices(self.hidden)
 
     def sources(self, setup: Setup) -> Sources:
-        return {REAL: lambda inputs: pad_rows(inputs.rows.real, setup.rows)}
+        return routing_sources(setup)
 
     def side_outputs(self, ctx: ExpertsContext) -> list[tuple[str, str]]:
         pairs = [(ctx.usage, ctx.d_usage)]

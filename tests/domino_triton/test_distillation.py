@@ -40,9 +40,11 @@ def mixed(kl, reverse_kl, logprobs):
 
 @on_ranks(2)
 def test_both_divergences_and_their_gradients_equal_those_of_whole_logits():
-    """Each model has a soft cap or a scale, and they differ in width."""
+    """The models differ in width, soft cap and scale. Three rows share a prompt."""
     ranks = mesh(2)
-    batch = ragged_batch([17, 4, 11])
+    batch = ragged_batch([60, 4, 51, 55])
+    batch["input_ids"][2:, :45] = batch["input_ids"][0, :45]
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     batch["labels"][0, :6] = -100
     long = {"overlap": dt.Overlap(5), "recompute": "sublayers"}
     for family, of_teacher, options, keywords in [
@@ -63,6 +65,7 @@ def test_both_divergences_and_their_gradients_equal_those_of_whole_logits():
             assert_close(*pair, 1e-4)
         assert_close(out.loss, want[0].sum() / (batch["labels"][:, 1:] >= 0).sum(), 1e-4)
         assert_same_tensors(dt.full_gradients(model), gradients_of(reference))
+        assert out.computed_rows < 170
         assert all(parameter.grad is None for parameter in teacher.parameters())
 
     with pytest.raises(ValueError, match="a teacher needs labels"):
@@ -115,6 +118,7 @@ def test_logits_to_keep_are_those_of_transformers():
     reference = reference_model("gemma2")
     model = ours_like(reference, ranks)
     batch = ragged_batch([40, 33, 3], left=True)
+    batch["input_ids"][1, 7:] = batch["input_ids"][0, :33]  # a shared prompt
     del batch["labels"]
     for kept, picked in [(1, True), (torch.tensor([38, 37, -1, 38]), True), (30, False)]:
         reference.zero_grad()

@@ -40,7 +40,13 @@ from domino_triton.kernels.epilogues import Accumulate, Activate, ActivateGradie
 from domino_triton.kernels.fp8 import Amax, Fp8Tensor
 from domino_triton.kernels.fp8_sums import Fp8Blocks
 from domino_triton.kernels.gating import Gating
-from domino_triton.kernels.heads import HeadLayout, Span, kv_gradient_sums, row_statistics
+from domino_triton.kernels.heads import (
+    HeadLayout,
+    PromptRanges,
+    Span,
+    kv_gradient_sums,
+    row_statistics,
+)
 from domino_triton.kernels.kl_divergence import LogitScale
 from domino_triton.kernels.operands import aligned_rows
 from domino_triton.kernels.randomness import Dropout
@@ -176,25 +182,28 @@ def muon_step():
     muon.update(table, directions, one, 0.1, one.bool())
 
 
-def attentions(dtype, heads, rows, dropout, every, sinks=False):
+def attentions(dtype, heads, rows, dropout, every, sinks=False, windowed=None):
+    """With a `windowed` of True or False, the call has shared prompts."""
     packed = torch.empty(rows, heads.width, dtype=dtype)
     start = torch.empty(rows, dtype=torch.int32)
-    span = Span(0, rows, rows, rows, start, start)
+    prompts = None if windowed is None else PromptRanges(start, start, windowed)
+    span = Span(0, rows, rows, rows, start, start, prompts=prompts)
     lse = row_statistics(packed, heads)
     shared = (heads, span, dropout, packed[0] if sinks else None)
     terms = lse if sinks else None
-    candidates = attention_tiles.tile_candidates(packed, heads, dropout)
+    candidates = attention_tiles.tile_candidates(packed, heads, dropout, prompts is not None)
     sets = [AttentionTiles(*tiles) for tiles in zip(*candidates, strict=True)]
     for tiles in sets if every else sets[:1]:
         forward = attention.attention_fwd(packed, lse, *shared, tiles)
         attention.attention_bwd(packed, lse, forward, forward[0], lse, *shared, terms, tiles)
 
 
-def chunk_attentions(dtype, heads):
+def chunk_attentions(dtype, heads, shared=False):
     packed = torch.empty(256, heads.width, dtype=dtype)
     kv = torch.empty(512, heads.kv_width, dtype=dtype)
     start = torch.empty(512, dtype=torch.int32)
-    span = Span(256, 512, 512, 512, start, start)
+    prompts = PromptRanges(start, start, False) if shared else None
+    span = Span(256, 512, 512, 512, start, start, prompts=prompts)
     forward = attention.chunk_attention_fwd(packed, kv, heads, span)
     sums = kv_gradient_sums(kv, heads)
     attention.chunk_attention_bwd(packed, kv, forward, forward[0], sums, heads, span)
@@ -405,6 +414,7 @@ def main(architecture, every):
     attentions(torch.bfloat16, DEEPSEEK, 256, None, every)
     attentions(torch.float32, HeadLayout(2, 64, 1, 0.1), 256, None, False)
     chunk_attentions(torch.bfloat16, HeadLayout(4, 128, 4, 0.1))
+    attentions(torch.bfloat16, HeadLayout(4, 128, 4, 0.1), 256, None, every, windowed=True)
     deltanets(torch.bfloat16, DeltaHeads(16, 2, 128, 128))
     deltanets(torch.float16, DeltaHeads(2, 3, 128, 128), rows=2050)
     deltanets(torch.float32, DeltaHeads(16, 1, 128, 128, grouped=True))
@@ -418,6 +428,9 @@ def main(architecture, every):
     if card.fp8 and every:
         experts(torch.bfloat16, 2880, 2880, 32, RouterRule(4, True), every, GPT_OSS, in_fp8=True)
     if every:
+        attentions(torch.bfloat16, HeadLayout(32, 64, 4, 0.1), 16384, None, every, windowed=False)
+        attentions(torch.bfloat16, DEEPSEEK, 256, None, every, windowed=False)
+        chunk_attentions(torch.bfloat16, HeadLayout(4, 128, 4, 0.1), shared=True)
         chunk_attentions(torch.bfloat16, DEEPSEEK)
         chunk_attentions(torch.bfloat16, HeadLayout(4, 256, 4, 0.1))
         deltanets(torch.bfloat16, DeltaHeads(2, 2, 64, 64))
