@@ -167,7 +167,6 @@ class SequenceClassifier(Model):
             )
 
         decoder = self.decoder
-        input_ids = to_device(input_ids, self.ranks.device)
         batch = Batch.of(input_ids.shape, attention_mask, position_ids, self.ranks.device)
         error = None
         label_digest = None
@@ -189,6 +188,7 @@ class SequenceClassifier(Model):
             batch,
             error=error,
             digest=label_digest,
+            share_prompts=True,
             dropout_key=dropout_key,
             first_row=first_row,
         )
@@ -196,7 +196,7 @@ class SequenceClassifier(Model):
 
         rows = tokens.inputs.rows
         scores, hidden = results.outputs
-        logits = self._pool(rows.put_back(scores), input_ids, batch)
+        logits = self._pool(rows.put_back(scores), tokens.ids, batch)
         own_usage = expert_usage(results.side_outputs) if results.side_outputs else None
         usage = own_usage
         loss = None
