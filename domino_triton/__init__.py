@@ -38,6 +38,12 @@ if TYPE_CHECKING:
     from .cluster.start import init
     from .graphs.step import graphed
     from .integrations.trainer import Trainer, TrainerMixin
+    from .integrations.trl_trainers import DPOTrainer as DPOTrainer
+    from .integrations.trl_trainers import GRPOTrainer as GRPOTrainer
+    from .integrations.trl_trainers import KTOTrainer as KTOTrainer
+    from .integrations.trl_trainers import RewardTrainer as RewardTrainer
+    from .integrations.trl_trainers import RLOOTrainer as RLOOTrainer
+    from .integrations.trl_trainers import SFTTrainer as SFTTrainer
     from .models.loading import from_config, from_pretrained, from_transformers
     from .planning.overlap import Overlap
     from .profiling.measure import measure_overlap
@@ -52,7 +58,10 @@ if TYPE_CHECKING:
     from .training.muon import Muon
     from .training.optimizer import ShardedOptimizer
 else:
+    # They are not in `__all__`, since `import *` must work without TRL.
+    _OF_TRL = tuple(f"{name}Trainer" for name in ("DPO", "GRPO", "KTO", "Reward", "RLOO", "SFT"))
     _HOMES = {
+        "integrations.trl_trainers": _OF_TRL,
         "integrations.trainer": ("Trainer", "TrainerMixin"),
         "models.loading": ("from_config", "from_pretrained", "from_transformers"),
         "planning.overlap": ("Overlap",),

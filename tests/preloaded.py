@@ -21,7 +21,10 @@ MODULES = [
     "torch.distributed.checkpoint",
     "triton.experimental.gluon",
     "trl.trainer.dpo_trainer",
+    "trl.trainer.grpo_trainer",
+    "trl.trainer.kto_trainer",
     "trl.trainer.reward_trainer",
+    "trl.trainer.rloo_trainer",
     "trl.trainer.sft_trainer",
     "xopen",
 ]

@@ -15,6 +15,7 @@ from .batches import has_continuous_labels
 _MESH = "the mesh of dt.init says how the model is split; for ZeRO-3, load with shard_weights=True"
 _KERNELS = "the model has its own fused kernels"
 _CAST = "load the model with dtype=, or use bf16 or fp16"
+_GENERATION = "the model generates with its own cache, in which finished rows cost no time"
 # The arguments that are refused when set, and why.
 REFUSED = {
     "deepspeed": _MESH,
@@ -25,7 +26,6 @@ REFUSED = {
     "bf16_full_eval": _CAST,
     "fp16_full_eval": _CAST,
     "debug": "it hooks every module, and ours take hooks only on whole layers and the embedding",
-    "model_init_kwargs": "give those to dt.from_pretrained",
     "auto_find_batch_size": "a rank that runs out of memory would leave its peers waiting",
     "enable_jit_checkpoint": (
         "all ranks must save at one step, and a signal may reach them at different ones"
@@ -34,6 +34,10 @@ REFUSED = {
     "push_to_hub": "upload the folder that save_model writes",
     "optim_target_modules": "it serves only optimizers that need whole matrices",
     "sync_ref_model": "the reference is fixed",
+    "use_transformers_continuous_batching": _GENERATION,
+    "transformers_continuous_batching_config": _GENERATION,
+    "cache_implementation": _GENERATION,
+    "cast_lm_head_to_fp32": "the head multiplies in the model's type, and sums in fp32",
 }
 ELEMENT_WISE_OPTIMIZERS = re.compile(
     r"adamw_(torch|torch_fused|8bit|bnb_8bit)|sgd|adagrad|(rmsprop|ademamix|lion|paged)\w*",
@@ -41,34 +45,41 @@ ELEMENT_WISE_OPTIMIZERS = re.compile(
 PAGED_ADAMW = "paged_adamw_32bit"  # Here it is torch's AdamW, offloaded.
 
 
-def _refuse(name: str, value: Any, why: str) -> NoReturn:
+def refuse(name: str, value: Any, why: str) -> NoReturn:
     raise ValueError(f"{name}={getattr(value, 'value', value)!r:.80} is not supported: {why}")
 
 
-def check_arguments(args: Any, model: Model) -> None:
+def check_arguments(args: Any) -> None:
+    """Needs no model, so that a refusal does not wait for one to be loaded."""
     for name, why in REFUSED.items():
         if getattr(args, name, None):
-            _refuse(name, getattr(args, name), why)
+            refuse(name, getattr(args, name), why)
     if args.deepspeed_plugin is not None:
-        _refuse("deepspeed", "a plugin from accelerate's launcher", _MESH)
+        refuse("deepspeed", "a plugin from accelerate's launcher", _MESH)
     if not ELEMENT_WISE_OPTIMIZERS.fullmatch(getattr(args.optim, "value", args.optim)):
         why = "it must update each value alone, and within step(), as adamw_torch_fused does"
-        _refuse("optim", args.optim, why)
+        refuse("optim", args.optim, why)
     offloads_optimizer(args)
     if args.train_sampling_strategy == "batch_rebalance":
-        _refuse("train_sampling_strategy", "batch_rebalance", "it takes every rank for a replica")
+        refuse("train_sampling_strategy", "batch_rebalance", "it takes every rank for a replica")
     if args.ddp_timeout != type(args).ddp_timeout:
-        _refuse("ddp_timeout", args.ddp_timeout, "give dt.init the timeout=")
+        refuse("ddp_timeout", args.ddp_timeout, "give dt.init the timeout=")
     if args.accelerator_config.dispatch_batches:
-        _refuse("dispatch_batches", True, "each replica reads its own batches")
+        refuse("dispatch_batches", True, "each replica reads its own batches")
     if not args.accelerator_config.even_batches:
-        _refuse("even_batches", False, "every replica must make the same calls")
+        refuse("even_batches", False, "every replica must make the same calls")
     checkpointing = args.activation_checkpointing_kwargs or {}
     if args.activation_checkpointing and checkpointing.get("selective"):
-        _refuse("selective", True, "load the model with recompute='regather' to recompute less")
+        refuse("selective", True, "load the model with recompute='regather' to recompute less")
+    if getattr(args, "use_vllm", False) and args.vllm_mode != "server":
+        why = "leave out use_vllm to generate on the training weights, or use vllm_mode='server'"
+        refuse("vllm_mode", args.vllm_mode, why)
+
+
+def check_label_smoothing(args: Any, model: Model) -> None:
     if args.label_smoothing_factor and has_continuous_labels(model):
         why = "it needs classes, and this model does regression"
-        _refuse("label_smoothing_factor", args.label_smoothing_factor, why)
+        refuse("label_smoothing_factor", args.label_smoothing_factor, why)
 
 
 def offloads_optimizer(args: Any) -> bool | None:
@@ -77,7 +88,7 @@ def offloads_optimizer(args: Any) -> bool | None:
         name, _, value = setting.partition("=")
         if name == "offload":
             if value.lower() not in ("true", "false"):
-                _refuse("optim_args", args.optim_args, "write offload=True or offload=False")
+                refuse("optim_args", args.optim_args, "write offload=True or offload=False")
             return value.lower() == "true"
     return None
 
@@ -110,6 +121,11 @@ def follow_the_model(args: Any, device: torch.device) -> None:
 
 def autocast_dtype(args: Any) -> torch.dtype | None:
     return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision)
+
+
+def autocast(args: Any) -> AbstractContextManager[Any]:
+    dtype = autocast_dtype(args)
+    return torch.autocast(args.device.type, dtype, enabled=dtype is not None)
 
 
 def turn_on_recomputation(model: Model, args: Any) -> None:

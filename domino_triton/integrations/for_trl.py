@@ -11,66 +11,83 @@ import torch
 from torch import Tensor
 from transformers import set_seed
 
-from ..models.adapters.adapter import Adapter
 from ..models.adapters.lora_settings import LoraSettings
 from ..models.files.kimi_tokenizer import is_kimis
 from ..models.model import Model
 from ..models.multimodal import is_text_model
 from ..nn.attention import Attention
-from ..nn.experts import Experts
 from ..nn.latent_attention import LatentAttention
-from ..sharding.sharded_tensor import tp_shard
 from .answer_ends import without_answer_ends
-from .arguments import autocast_dtype, recomputation_held
+from .arguments import recomputation_held
 from .batches import is_language_model
+from .reference import Reference, settings_of
 from .tokenizer import own_tokenizer
-from .wrapped import Wrapped
+from .trl_kinds import DPO, KTO, REWARD, SFT, replaced_in_trl
 
 if TYPE_CHECKING:
     from trl import DPOTrainer as Base
 else:
     Base = object
 
-SFT = "SFTTrainer"
-DPO = "DPOTrainer"
-REWARD = "RewardTrainer"
-
-
-def trl_trainer(kind: type) -> str | None:
-    """Returns which of TRL's trainers a class is, if any. It refuses those that cannot work."""
-    names = [base.__name__ for base in kind.__mro__ if base.__module__.startswith("trl.")]
-    for name in names:
-        if name in (SFT, DPO, REWARD):
-            return name
-    if names:
-        raise TypeError(f"TRL's {names[0]} is not supported; {SFT}, {DPO} and {REWARD} are")
-    return None
-
 
 class ForTrl(Base):
     """The part of `TrainerMixin` for TRL's trainers.
 
     State:
-        _trl_trainer  `SFT`, `DPO` or `REWARD`, and None for a trainer that is not TRL's.
-        _shard_hash   TRL's hash of DPO's reference, which covers only this rank's weights.
+        _trl_trainer  One of trl_kinds.py's, and None for a trainer that is not TRL's.
+        _shard_hash   TRL's hash of the reference, which covers only this rank's weights.
     """
 
     _trl_trainer: str | None = None
     _shard_hash: str | None = None
 
     def __init__(self, **given: Any) -> None:
-        if self._trl_trainer:
-            _prepare(given, self._trl_trainer)
-        with _our_offloading(given["model"], given.get("args")):
+        if not self._trl_trainer:
             super().__init__(**given)
+            return
+        model = given["model"]
+        args = given["args"]
+        has_new_adapter = given.get("peft_config") is not None
+        _prepare(given, self._trl_trainer)
+        # TRL prepares the data before transformers sets these.
+        self.model: Any = model
+        self.args: Any = args
+
+        def reference(*arguments: Any, **options: Any) -> Reference:
+            return Reference(model, args, base=has_new_adapter)
+
+        # TRL would load a reference from the model's name. One that only precomputes needs none.
+        precomputes = getattr(args, "precompute_ref_log_probs", False)
+        only_precomputes = precomputes and model.adapter is None
+        lacks_reference = self._trl_trainer in (DPO, KTO) and given.get("ref_model") is None
+        if lacks_reference and not only_precomputes:
+            given["ref_model"] = reference()
+        with (
+            _our_offloading(model, args),
+            patch.object(args, "model_init_kwargs", None),  # by_name.py has used them.
+            replaced_in_trl(self, create_model_from_path=reference),
+        ):
+            super().__init__(**given)
+
         if self._trl_trainer == SFT:
             self.data_collator: Any = without_answer_ends(self.data_collator, self.processing_class)
-        if self._trl_trainer in (SFT, DPO):
-            # TRL has put a forward pass of its own on each model, which needs transformers' layers.
-            for model in given["model"], given.get("ref_model"):
-                if isinstance(model, Model):
-                    with suppress(AttributeError):
-                        del model.forward
+        # TRL has put a forward pass of its own on each model, which needs transformers' layers.
+        for each in model, given.get("ref_model"):
+            if isinstance(each, Model):
+                with suppress(AttributeError):
+                    del each.forward
+
+    def _prepare_dataset(self, *positional: Any, **named: Any) -> Any:
+        """Has KTO mismatch prompts and completions within the batch of all replicas.
+
+        Its estimate of the KL is a mean over that batch, and then does not depend on dp.
+        """
+        if self._trl_trainer != KTO:
+            return super()._prepare_dataset(*positional, **named)
+        args = self.args
+        size = args.per_device_train_batch_size * self.model.ranks.dp.size
+        with patch.object(args, "per_device_train_batch_size", size):
+            return super()._prepare_dataset(*positional, **named)
 
     def compute_loss(self, *positional: Any, **named: Any) -> Any:
         current = self.accelerator.current
@@ -101,7 +118,7 @@ class ForTrl(Base):
         return everyones[start : start + len(rewards)]
 
     def compute_ref_log_probs(self, model: Any, inputs: dict[str, Tensor]) -> Any:
-        """With no reference, DPO reads the model itself before it is trained."""
+        """With no reference, TRL reads the model itself before it is trained."""
         if model is self.model:
             model = Reference(model, self.args, copy=False)
         with recomputation_held(self.model):
@@ -130,9 +147,11 @@ class ForTrl(Base):
 
         args = self.args
         shards = gather_object([shard_hash])[: self.model.ranks.tp.size]
-        truncation = [args.max_length, args.truncation_mode, repr(self.data_collator)]
-        settings = _settings_of(self.ref_model or self.model)
-        parts = [shards, settings, truncation, args.ld_alpha, args.mixed_precision]
+        mode = getattr(args, "truncation_mode", None)  # KTO has neither this nor `ld_alpha`.
+        truncation = [args.max_length, mode, repr(self.data_collator)]
+        settings = settings_of(self.ref_model or self.model)
+        length_weight = getattr(args, "ld_alpha", None)
+        parts = [shards, settings, truncation, length_weight, args.mixed_precision]
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
@@ -155,14 +174,7 @@ def _our_offloading(model: Model, args: Any) -> Iterator[None]:
 
 def _prepare(given: dict[str, Any], trainer: str) -> None:
     """Changes the trainer's arguments, and the models among them."""
-    args = given.get("args")
-    if args is None:
-        raise ValueError("args is missing; give an SFTConfig, a DPOConfig or a RewardConfig")
-    if given.get("quantization_config") is not None:
-        raise ValueError(
-            "quantization_config does nothing to a model that is loaded already; "
-            "give it to dt.from_pretrained"
-        )
+    args = given["args"]
     model = given["model"]
     reference = given.get("ref_model")
     our_models = [each for each in (model, reference) if isinstance(each, Model)]
@@ -172,9 +184,10 @@ def _prepare(given: dict[str, Any], trainer: str) -> None:
         args.pad_to_multiple_of = None  # The model rounds its number of tokens up itself.
 
     config = given.pop("peft_config", None)
-    clones = trainer != DPO and _clones_a_template(args)
-    # TRL would load a processor for the one, and ask to run the folder's code for the other.
-    is_unusual = is_text_model(model.config) or is_kimis(model.decoder.source.tokenizer_files)
+    clones = trainer in (SFT, REWARD) and _clones_a_template(args)
+    # TRL would load a processor, ask to run the folder's code, or read another revision.
+    source = model.decoder.source
+    is_unusual = is_text_model(model.config) or is_kimis(source.tokenizer_files) or source.revision
     if given.get("processing_class") is None and (clones or is_unusual):
         given["processing_class"] = own_tokenizer(model, args.trust_remote_code)
     if clones:
@@ -188,9 +201,6 @@ def _prepare(given: dict[str, Any], trainer: str) -> None:
     if trainer != SFT and args.disable_dropout:
         for each in our_models:
             _disable_dropout(each)
-    needs_reference = trainer == DPO and reference is None
-    if needs_reference and (model.adapter is not None or not args.precompute_ref_log_probs):
-        given["ref_model"] = Reference(model, args, base=config is not None)
 
 
 def _check_head(model: Model, trainer: str) -> None:
@@ -270,91 +280,3 @@ def _with_tokens(config: Any, model: Model, added: list[int]) -> dict[str, Any]:
     }
     changes = {"modules_to_save": saved or None, "trainable_token_indices": tokens}
     return settings.model_dump() | changes
-
-
-# DPO's reference.
-
-
-class Reference(Wrapped):
-    """The model as it is now, for use after it has been trained further.
-
-    State:
-        base    It is the model with the adapter switched off. That is so if asked for, or if the
-                adapter changes nothing yet.
-        copies  Otherwise, a copy of each trainable parameter. With `copy=False` there are none,
-                for a reference that is used only before the first step.
-        biases  Likewise a copy of each router's selection bias, which training may move too.
-    """
-
-    def __init__(self, module: Model, args: Any, *, base: bool = False, copy: bool = True) -> None:
-        super().__init__(module, autocast_dtype(args))
-        adapter = module.adapter
-        self.base = base or (adapter is not None and _changes_nothing(module, adapter))
-        module.finish_pending()
-        copied = module.parameters() if copy and not self.base else ()
-        self.copies = {each: each.detach().clone() for each in copied if each.requires_grad}
-        self.biases = self._copy_biases() if self.copies else {}
-
-    def __call__(self, *positional: Any, **inputs: Any) -> Any:
-        training = self.module.training
-        old_weights = self.module.disable_adapter() if self.base else self._copies_swapped_in()
-        try:
-            self.module.eval()
-            with torch.no_grad(), old_weights:
-                return super().__call__(*positional, **inputs)
-        finally:
-            self.module.train(training)
-
-    def _copy_biases(self) -> dict[Experts, Tensor]:
-        """Returns them by sublayer, since a move to a device replaces a buffer."""
-        return {
-            experts: experts.selection_bias.clone()
-            for experts in self.module.decoder.experts
-            if experts.selection_bias is not None
-        }
-
-    @contextmanager
-    def _copies_swapped_in(self) -> Iterator[None]:
-        self.module.finish_pending()
-        live = {parameter: parameter.data for parameter in self.copies}
-        live_biases = self._copy_biases() if self.biases else {}
-        try:
-            for parameter, copy in self.copies.items():
-                parameter.data = copy
-            _put_biases(self.biases)
-            yield
-        finally:
-            _put_biases(live_biases)
-            for parameter, values in live.items():
-                parameter.data = values
-
-
-def _put_biases(biases: dict[Experts, Tensor]) -> None:
-    """Writes through `data`, since a backward pass that is still to come would refuse a change."""
-    for experts, values in biases.items():
-        assert experts.selection_bias is not None
-        experts.selection_bias.data.copy_(values)
-
-
-def _changes_nothing(model: Model, adapter: Adapter) -> bool:
-    """Whether the model computes the same with the adapter as without, as with a new one."""
-    model.finish_pending()
-    moved = [tp_shard(b).any() for lora in adapter.projections.values() for b in lora.factors[1:]]
-    for copy, original in adapter.trained.items():
-        if original is not None:
-            moved.append((tp_shard(copy) != tp_shard(original)).any())
-    moved += adapter.tokens.moved()
-    return not model.ranks.tp.all_reduce(torch.stack(moved).sum())
-
-
-def _settings_of(model: Any) -> list[Any]:
-    """Returns what a model's log-probabilities depend on, beside its weights."""
-    found = [model.config.to_json_string(use_diff=False)]
-    if isinstance(model, Model | Wrapped):
-        adapter = model.adapter
-        found += [model.precision, None if adapter is None else adapter.settings.model_dump_json()]
-        if model.is_loaded_in_4bit:
-            found.append(model.engine.options.quantization_config.compute_dtype)
-    if isinstance(model, Reference):
-        found.append(model.base)
-    return found

@@ -141,7 +141,7 @@ class IndexedLoader(DataLoaderShard):
     ) -> None:
         if loader.num_workers > 1 and not loader.in_order:
             raise ValueError(
-                "dataloader_in_order=False is not supported with a score head: "
+                "dataloader_in_order=False is not supported with a score head, GRPO or RLOO: "
                 "all ranks must get the batches in one order",
             )
         # accelerate wraps the batch sampler where there is more than one replica.

@@ -8,8 +8,31 @@ from importlib.metadata import version
 from types import CodeType
 from typing import Any, NoReturn
 
-TESTED = {"transformers": "5.27", "trl": "1.20", "accelerate": "1.16"}
+TESTED = {"transformers": "5.27", "trl": "1.21", "accelerate": "1.16"}
 
+_WITH_REFERENCE = ("_precompute_ref_logps", "compute_ref_log_probs")
+_ONLINE = (
+    "_calculate_rewards",
+    "_generate",
+    "_generate_single_turn",
+    "_get_per_token_logps_and_entropies",
+    "_prepare_inputs",
+)
+_ONLINE_ATTRIBUTES = (
+    "_pending_extra_logs",
+    "_pending_metrics",
+    "_step",
+    "reward_func_names",
+    "reward_funcs",
+    "reward_processing_classes",
+    "vllm_generation",
+    # These are of the trainer's module; see `replaced_in_trl`.
+    "VLLMGeneration",
+    "create_model_from_path",
+    "gather",
+    "gather_object",
+    "permute_sequence_dict",
+)
 # By the package and the name of the class that has them.
 OVERRIDDEN = {
     ("transformers", "Trainer"): (
@@ -45,7 +68,11 @@ OVERRIDDEN = {
         "train",
         "training_step",
     ),
-    ("trl", "DPOTrainer"): ("_precompute_ref_logps", "compute_ref_log_probs"),
+    ("trl", "DPOTrainer"): _WITH_REFERENCE,
+    ("trl", "KTOTrainer"): (*_WITH_REFERENCE, "_prepare_dataset"),
+    ("trl", "GRPOTrainer"): (*_ONLINE, "_tool_call_loop"),
+    ("trl", "RLOOTrainer"): _ONLINE,
+    ("trl", "VLLMGeneration"): ("_init_vllm", "_iter_named_params", "generate", "sync_weights"),
 }
 OF_ACCELERATOR = (
     "backward",
@@ -66,10 +93,14 @@ OF_ACCELERATOR = (
     "wait_for_everyone",
 )
 CALLED_BY_USERS = ("train", "predict")
-# Private attributes that we read or set.
+# Private names that we read, set or replace.
 ATTRIBUTES = {
     ("transformers", "Trainer"): ("_get_output_dir", "_signature_columns"),
     ("trl", "DPOTrainer"): ("_precompute_model_hash",),
+    ("trl", "KTOTrainer"): ("_precompute_model_hash",),
+    ("trl", "GRPOTrainer"): (*_ONLINE_ATTRIBUTES, "_last_world_entropy", "rollout_func"),
+    ("trl", "RLOOTrainer"): _ONLINE_ATTRIBUTES,
+    ("trl", "VLLMGeneration"): ("broadcast_object_list", "gather_object", "return_sampling_mask"),
 }
 
 
@@ -112,7 +143,7 @@ def _changes(
     """Yields the words for each way in which `base` is not as the mixin expects."""
     used = _names_used_by(sys.modules[base.__module__])
     for name in methods:
-        if not hasattr(base, name):
+        if name not in vars(base):
             yield f"has no {name}"
         elif name not in used and name not in CALLED_BY_USERS:
             yield f"no longer calls {name}"

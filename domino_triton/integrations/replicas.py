@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.utils import recursively_apply
 from torch import Tensor
@@ -30,12 +31,14 @@ class Replicas(Accelerator):
         current       The batch in hand, which the trainer and the loaders keep up to date.
         sharded       The trainer's optimizer, if it is a `ShardedOptimizer`.
         all_are_main  While it is set, every rank writes the files that the first alone would.
+        in_groups     The batches hold groups of completions, so none may be filled up or cut.
 
     `dtype` and `summed` are for `Wrapped`.
     """
 
     dispatch_batches = False
     all_are_main = False
+    in_groups = False
 
     def __init__(
         self,
@@ -74,7 +77,7 @@ class Replicas(Accelerator):
         *arguments: Any,
         **options: Any,
     ) -> DataLoader:
-        """Divides a stream, or a score head's data, by global batches. accelerate does the rest."""
+        """Divides streams, groups and a score head's data. accelerate does the rest."""
         if self.divides(data_loader):
             return data_loader
         seed_worker = data_loader.worker_init_fn
@@ -87,7 +90,8 @@ class Replicas(Accelerator):
         if isinstance(data_loader.dataset, IterableDataset):
             return StreamLoader(data_loader, divide(), self.current, **placing)
         prepared = super().prepare_data_loader(data_loader, *arguments, **options)
-        if is_language_model(self.model) or data_loader.batch_size is None:
+        may_be_filled = is_language_model(self.model) and not self.in_groups
+        if may_be_filled or data_loader.batch_size is None:
             return prepared
         return IndexedLoader(data_loader, prepared, divide(), self.current, **placing)
 
@@ -178,6 +182,15 @@ class Replicas(Accelerator):
             return tensor
         announce_collective()
         return recursively_apply(self._concatenate, tensor, error_on_other_type=True)
+
+    def gather_objects(self, own: list[Any]) -> list[Any]:
+        """Joins the replicas' lists, as accelerate's `gather_object` does all ranks'."""
+        if self.dp.size == 1:
+            return own
+        announce_collective()
+        lists: list[Any] = [None] * self.dp.size
+        dist.all_gather_object(lists, own, self.dp.group)
+        return [each for of_replica in lists for each in of_replica]
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         current = self.current

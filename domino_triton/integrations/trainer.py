@@ -1,7 +1,7 @@
 """transformers' training loop, with the ranks of a tp group as one of its processes.
 
-`TrainerMixin` is made of four parts: `Batches`, `SelectionBias`, `Saving` and `ForTrl`. It replaces
-the trainer's accelerator by `Replicas`, which wraps the model in `Wrapped`.
+`TrainerMixin` is made of five parts: `Batches`, `SelectionBias`, `Saving`, `ForTrl` and `Online`.
+It replaces the trainer's accelerator by `Replicas`, which wraps the model in `Wrapped`.
 """
 
 import inspect
@@ -26,19 +26,23 @@ from .arguments import (
     PAGED_ADAMW,
     autocast_dtype,
     check_arguments,
+    check_label_smoothing,
     follow_the_model,
     offloads_optimizer,
     recomputation_held,
     turn_on_recomputation,
 )
 from .batches import Batches, is_language_model
+from .by_name import load_named_models
 from .callbacks import Callbacks
 from .checkpoint_folders import CheckpointFolders
-from .for_trl import ForTrl, trl_trainer
+from .for_trl import ForTrl
+from .online import Online
 from .overrides import TESTED, check_accelerator, check_trainer
 from .saving import Saving
 from .selection_bias import SelectionBias
 from .text_only import TextOnlyCollator, text_only
+from .trl_kinds import trl_trainer
 
 INPUTS = ("input_ids", "attention_mask", "position_ids")
 # The names that the stock trainer does not decay. It knows GPT-2's `ln_` by their class.
@@ -68,12 +72,12 @@ def _require_our_model(given: dict[str, Any]) -> Model:
     )
 
 
-class TrainerMixin(ForTrl, Saving, SelectionBias, Batches):
+class TrainerMixin(Online, ForTrl, Saving, SelectionBias, Batches):
     """Makes a trainer work on a model of ours, when it comes before it among a class's bases.
 
-    The trainer is a subclass of `transformers.Trainer`, or TRL's `SFTTrainer`, `DPOTrainer` or
-    `RewardTrainer`. The one keyword of its own, `selection_bias_rate`, has each step call the
-    model's `update_selection_bias`.
+    The trainer is a subclass of `transformers.Trainer`, or TRL's for SFT, DPO, KTO, GRPO, RLOO or
+    reward models. The one keyword of its own, `selection_bias_rate`, has each step call the model's
+    `update_selection_bias`.
     """
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -91,10 +95,14 @@ class TrainerMixin(ForTrl, Saving, SelectionBias, Batches):
         check_trainer(type(self), TrainerMixin)
         refuse_emulation("train")
         given = _by_name(type(self), positional, named)
+        if given.get("args") is not None:
+            check_arguments(given["args"])
+        if self._trl_trainer:
+            load_named_models(given, self._trl_trainer)
         model = _require_our_model(given)
         args = given.get("args")
         if args is not None:
-            check_arguments(args, model)
+            check_label_smoothing(args, model)
             follow_the_model(args, model.device)
         if selection_bias_rate:
             has_adapter = given.get("peft_config") is not None

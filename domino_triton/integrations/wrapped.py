@@ -106,12 +106,13 @@ class Wrapped:
         num_items_in_batch: Any,
     ) -> Any:
         for_trl = inputs.pop("fused_lm_head", False)
+        details = inputs.pop("_details", for_trl)
         if self.module.decoder.has_experts and not positional and inputs.get("labels") is not None:
             inputs["attention_mask"] = self._balancing_mask(inputs)
-        output = self._run(*positional, **inputs, _details=for_trl)
+        output = self._run(*positional, **inputs, _details=details)
         if output.loss is not None:
             output.loss = self._token_loss(output, num_items_in_batch)
-        return _as_trl_reads_it(output) if for_trl else output
+        return _as_trl_reads_it(output, details) if for_trl else output
 
     def _token_loss(self, output: Any, num_items_in_batch: Any) -> Tensor:
         if num_items_in_batch is None:
@@ -146,16 +147,18 @@ def _mask_of_packed(ids: Tensor, positions: Tensor, labels: Tensor, pad_token_id
     return (trailing & (positions == 0)).cumsum(1) == 0
 
 
-def _as_trl_reads_it(output: Any) -> SimpleNamespace:
+def _as_trl_reads_it(output: Any, details: bool) -> SimpleNamespace:
     """Returns the results for each token as TRL's `fused_lm_head` does, [batch, sequence - 1]."""
-    likeliest, mean, squares = (each[:, 1:] for each in output.token_details())
-    return SimpleNamespace(
+    results = SimpleNamespace(
         loss=output.loss,
         aux_loss=output.aux_loss,
         log_probs=output.token_logprobs[:, 1:],
         entropy=output.token_entropy[:, 1:],
         label_mask=output.predicted_tokens()[:, 1:],
-        is_top1=likeliest == 1,
-        mean_logits=mean,
-        log_sum_sq_probs=squares,
     )
+    if details:
+        likeliest, mean, squares = (each[:, 1:] for each in output.token_details())
+        results.is_top1 = likeliest == 1
+        results.mean_logits = mean
+        results.log_sum_sq_probs = squares
+    return results

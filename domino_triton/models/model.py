@@ -23,6 +23,7 @@ from .decoder import Decoder
 from .dequantizing import dequantize
 from .families import family_of
 from .family import Family
+from .lone_rank import refuse_if_alone
 from .media import refuse_media_inputs
 from .resizing import resize_vocabulary
 
@@ -63,6 +64,7 @@ class Model(ShardedModule):
         self.model_tags: list[str] | None = None
 
     def __call__(self, *positional: Any, **inputs: Any) -> Any:
+        refuse_if_alone(self.ranks)
         refuse_media_inputs(inputs)
         return super().__call__(*positional, **inputs)
 
@@ -132,6 +134,7 @@ class Model(ShardedModule):
         return self.engine.no_sync()
 
     def finish_pending(self) -> None:
+        refuse_if_alone(self.ranks)
         super().finish_pending()
         self.engine.errors.check()
 
@@ -292,6 +295,17 @@ class Model(ShardedModule):
     ) -> None:
         """Freezes the base, and adds a trainable adapter from peft's folder or the hub."""
         peft_methods.load_adapter(self.decoder, folder, revision, token)
+
+    def get_nb_trainable_parameters(self) -> tuple[int, int]:
+        """Counts the whole model's trainable parameters, and all of them."""
+        return self.num_parameters(only_trainable=True), self.num_parameters()
+
+    def print_trainable_parameters(self) -> None:
+        """Prints those counts on the model's first rank, in peft's format."""
+        trainable, total = self.get_nb_trainable_parameters()
+        if self.ranks.tp.rank == 0 and self.ranks.dp.rank == 0:
+            counts = f"trainable params: {trainable:,} || all params: {total:,}"
+            print(f"{counts} || trainable%: {100 * trainable / total:.4f}")
 
     def disable_adapter(self) -> AbstractContextManager[None]:
         """A context in which calls are the base model's, and give the adapter no gradient."""

@@ -13,12 +13,10 @@ import trl
 import domino_triton as dt
 from domino_triton.integrations import overrides
 from domino_triton.integrations.replicas import Replicas
+from domino_triton.integrations.trl_kinds import SUPPORTED
+from domino_triton.integrations.vllm_server import ServerGeneration
 
-OWNERS = {("transformers", "Trainer"): transformers.Trainer, ("trl", "DPOTrainer"): trl.DPOTrainer}
-
-
-class DPO(dt.TrainerMixin, trl.DPOTrainer):
-    pass
+TRAINERS = [getattr(trl, name) for name in SUPPORTED]
 
 
 def methods_of(*classes):
@@ -28,9 +26,9 @@ def methods_of(*classes):
 def test_every_override_is_checked():
     listed = {name for names in overrides.OVERRIDDEN.values() for name in names}
     ours = methods_of(*dt.TrainerMixin.__mro__[:-1])
-    assert {
-        name for name in ours if hasattr(trl.DPOTrainer, name) or hasattr(trl.SFTTrainer, name)
-    } == listed
+    overriding = {name for name in ours for trainer in TRAINERS if hasattr(trainer, name)}
+    overriding |= methods_of(ServerGeneration) & methods_of(ServerGeneration.__base__)
+    assert overriding == listed
     assert {name for name in methods_of(Replicas) if hasattr(accelerate.Accelerator, name)} == {
         *overrides.OF_ACCELERATOR
     }
@@ -38,13 +36,14 @@ def test_every_override_is_checked():
 
 def test_a_renamed_method_is_refused_by_name(monkeypatch):
     for key, names in overrides.OVERRIDDEN.items():
+        ours = getattr(dt, key[1], ServerGeneration)
         for name in names:
             with monkeypatch.context() as patch:
-                patch.delattr(OWNERS[key], name)
+                patch.delattr(ours.__bases__[-1], name)
                 with pytest.raises(
                     ImportError, match=f"{key[1]} of {key[0]} .* has no {name}, .*pip install"
                 ):
-                    DPO(None)
+                    ours(None, None)
     monkeypatch.delattr(accelerate.Accelerator, "prepare_data_loader")
     with pytest.raises(ImportError, match="has no prepare_data_loader"):
         overrides.check_accelerator(Replicas)

@@ -1,4 +1,4 @@
-"""TRL's SFT and DPO with our mixin on real ranks, against TRL in one process."""
+"""TRL's SFT, DPO and KTO with our mixin on real ranks, against TRL in one process."""
 
 import copy
 import json
@@ -33,6 +33,8 @@ JOBS = {
     "dpo, precomputed": ("DPO", "qwen2", False, {"precompute_ref_log_probs": True}),
     "sft, experts": ("SFT", "qwen3_moe", False, {"router_aux_loss_coef": 0.5}),
     "dpo, experts": ("DPO", "olmoe", False, {}),
+    "kto": ("KTO", "llama", True, EVALUATING | {"desirable_weight": 1.5}),
+    "kto, precomputed": ("KTO", "qwen2", False, {"precompute_ref_log_probs": True}),
 }
 
 
@@ -44,7 +46,13 @@ class DPO(dt.TrainerMixin, trl.DPOTrainer):
     pass
 
 
+class KTO(dt.TrainerMixin, trl.KTOTrainer):
+    pass
+
+
 def data(method, count, seed):
+    if method == "KTO":
+        return data("SFT", count, seed).add_column("label", [n % 3 > 0 for n in range(count)])
     columns = ["prompt", "completion"] if method == "SFT" else ["prompt", "chosen", "rejected"]
     return datasets.Dataset.from_dict(
         {name: texts(count, seed + n) for n, name in enumerate(columns)}
@@ -85,7 +93,7 @@ def follow(device, tp, dp, folder, want):
             adapted_pair(family, link, config)[0] if adapted else ours_like(base_of(family), link)
         )
         options = settings(folder / f"our {name}", dp, max_steps=3, **changes)
-        got = finish(build({"SFT": SFT, "DPO": DPO}[method], method, model, options))
+        got = finish(build({"SFT": SFT, "DPO": DPO, "KTO": KTO}[method], method, model, options))
         # The operations count padding and TRL's second adapter, and rounding decides between
         # rewards that tie.
         assert_same_logs(got, logs, but=["total_flos", "rewards/accuracies"], tolerance=5e-4)
@@ -98,8 +106,8 @@ def follow(device, tp, dp, folder, want):
     [
         ("cpu", 1, 1, ["sft", "dpo"]),
         ("cpu", 3, 1, ["dpo"]),
-        ("cpu", 2, 1, ["sft, packed", "sft, padding-free", "dpo, full", "dpo, experts"]),
-        ("cpu", 2, 2, ["sft", "dpo", "dpo, precomputed", "sft, experts"]),
+        ("cpu", 2, 1, ["sft, packed", "sft, padding-free", "dpo, full", "dpo, experts", "kto"]),
+        ("cpu", 2, 2, ["sft", "dpo", "dpo, precomputed", "sft, experts", "kto, precomputed"]),
         # On a card each job runs once, since each layout compiles its own shapes.
         on_card(1, 1, ["sft, padding-free", "dpo, full", "sft, experts"]),
         on_card(2, 1, ["sft, packed", "dpo", "dpo, experts"]),
@@ -324,10 +332,10 @@ def test_what_trl_cannot_do_here_is_refused_by_name(tmp_path):
     model = ours_like(base_of("llama"), mesh())
     with pytest.raises(ValueError, match="sync_ref_model"):
         build(DPO, "DPO", model, settings(tmp_path, sync_ref_model=True))
-    with pytest.raises(TypeError, match="from_pretrained"):
-        build(SFT, "SFT", "distilbert/distilgpt2", settings(tmp_path))
-    with pytest.raises(TypeError, match="KTOTrainer is not supported"):
-        type("KTO", (dt.TrainerMixin, trl.KTOTrainer), {})
+    with pytest.raises(TypeError, match=r"a LlamaForCausalLM is not supported.*from_pretrained"):
+        build(SFT, "SFT", base_of("llama"), settings(tmp_path))
+    with pytest.raises(TypeError, match="DistillationTrainer is not supported"):
+        type("Distillation", (dt.TrainerMixin, trl.DistillationTrainer), {})
 
 
 @pytest.mark.gpu
