@@ -1,54 +1,63 @@
-"""One GRPO update on given completions, after which a rollout engine gets the new weights.
-
-Run it under torchrun.
-"""
+"""GRPO in a plain loop: the model that is trained also generates. Run it under torchrun."""
 
 import torch
+import torch.nn.functional as F
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 import domino_triton as dt
 
 NAME = "distilbert/distilgpt2"
-PROMPT = "Two and two make"
-# One group of completions.
-REWARDS = {" four.": 1.0, " five.": 0.0, " a pair of pairs.": 0.5, " three.": 0.0}
+PROMPT = "The river ran"
+GROUP = 16
 TEMPERATURE = 0.8
-CLIP = 0.2
 KL = 0.04
-ENTROPY = 0.001
 
-model = dt.from_pretrained(NAME, dt.init()).eval()
+
+def reward_of(text):
+    """Rewards whole, short words. All ranks of a tp group must find the same rewards."""
+    return text.count(" ") / max(len(text), 1)
+
+
+torch.manual_seed(0)
+model = dt.from_pretrained(NAME, dt.init())
+model.eval()  # With dropout, it would not be the policy that made the completions.
 model.add_adapter(LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
-optimizer = dt.ShardedOptimizer(model, torch.optim.AdamW, lr=1e-4, clip=1.0)
+optimizer = dt.ShardedOptimizer(model, torch.optim.AdamW, lr=2e-3, clip=1.0)
+tokenizer = AutoTokenizer.from_pretrained(NAME)
+prompt = tokenizer(PROMPT, return_tensors="pt")
+width = prompt.input_ids.shape[1]
 
-tokenizer = AutoTokenizer.from_pretrained(NAME, pad_token="<|endoftext|>")
-encoded = tokenizer([PROMPT + text for text in REWARDS], padding=True, return_tensors="pt")
-ids = encoded.input_ids.to(model.device)
-mask = encoded.attention_mask.to(model.device)
-labels = ids.masked_fill(mask == 0, -100)
-labels[:, : len(tokenizer.encode(PROMPT))] = -100
-batch = {"input_ids": ids, "attention_mask": mask, "labels": labels, "temperature": TEMPERATURE}
-rewards = torch.tensor(list(REWARDS.values()), device=model.device)
-advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
+mean_rewards = []
+for _ in range(6):
+    sampled = model.generate(
+        **prompt,
+        do_sample=True,
+        temperature=TEMPERATURE,
+        top_k=0,
+        max_new_tokens=4,
+        num_return_sequences=GROUP,
+        return_dict_in_generate=True,
+    )
+    ids = sampled.sequences
+    texts = tokenizer.batch_decode(ids[:, width:], skip_special_tokens=True)
+    rewards = torch.tensor([reward_of(text) for text in texts], device=model.device)
+    advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
+    mean_rewards.append(rewards.mean().item())
 
-with model.disable_adapter():
-    reference = model(**batch).token_logprobs
-out = model(**batch)
-old = out.token_logprobs.detach()  # those of the policy that made the completions
-ratio = (out.token_logprobs - old).exp()
-clipped = ratio.clamp(1 - CLIP, 1 + CLIP)
-gain = torch.minimum(ratio * advantages[:, None], clipped * advantages[:, None])
-gap = reference - out.token_logprobs
-per_token = KL * (gap.exp() - gap - 1) - gain - ENTROPY * out.token_entropy
-per_token[labels != -100].mean().backward()
-optimizer.step()
-
-# transformers stands in for the engine. Each tensor arrives whole on the device, with the adapter
-# merged in.
-engine = AutoModelForCausalLM.from_pretrained(NAME).to(model.device)
-with torch.no_grad():
-    for name, tensor in model.stream_weights():
-        engine.get_parameter(name).copy_(tensor)
-    new = model(**batch).token_logprobs
-print("changes of log-probability:", dict(zip(REWARDS, (new - old).sum(1).tolist(), strict=True)))
+    is_new = F.pad(sampled.completion_mask, (width, 0), value=False)
+    batch = {
+        "input_ids": ids,
+        "attention_mask": F.pad(sampled.completion_mask, (width, 0), value=True),
+        "labels": ids.masked_fill(~is_new, -100),
+        "temperature": TEMPERATURE,
+    }
+    with model.disable_adapter():
+        reference = model(**batch).token_logprobs
+    policy = model(**batch).token_logprobs
+    gap = reference - policy
+    # One update for each generation, so the ratio to the old policy is 1 and needs no clipping.
+    per_token = KL * (gap.exp() - gap - 1) - advantages[:, None] * policy
+    per_token[is_new].mean().backward()
+    optimizer.step()
+print(f"reward {mean_rewards[0]:.2f} -> {mean_rewards[-1]:.2f}")

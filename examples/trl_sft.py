@@ -1,33 +1,27 @@
-"""TRL's SFTTrainer with an adapter. Run it under torchrun."""
+"""A script for TRL's SFTTrainer, with two lines changed. Run it under torchrun."""
 
+import torch
 from datasets import Dataset
 from peft import LoraConfig
-from trl import SFTConfig, SFTTrainer
+from trl import SFTConfig
 
-import domino_triton as dt
+from domino_triton import SFTTrainer, init  # in place of TRL's
 
+init()  # All ranks form one tp group.
 
-class Supervised(dt.TrainerMixin, SFTTrainer):
-    pass
-
-
-model = dt.from_pretrained("distilbert/distilgpt2", dt.init())
 samples = [{"prompt": "The river ran", "completion": " high that spring."}]
-on_gpu = model.device.type == "cuda"
-trainer = Supervised(
-    model=model,
+trainer = SFTTrainer(
+    model="distilbert/distilgpt2",
     args=SFTConfig(
         "tuned",
         max_steps=6,
         learning_rate=5e-3,
         logging_steps=1,
-        per_device_train_batch_size=1,
-        bf16=on_gpu,
-        use_cpu=not on_gpu,
+        bf16=torch.cuda.is_available(),
     ),
     train_dataset=Dataset.from_list(samples),
     peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
 )
+trainer.model.print_trainable_parameters()
 trainer.train()
 trainer.save_model()  # on every rank
-losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]

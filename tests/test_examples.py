@@ -6,14 +6,17 @@ import runpy
 import pytest
 
 from tests.command import ROOT, run, torchrun
-from tests.compare import assert_close
 from tests.ranks import mesh, on_ranks
 
 EXAMPLES = [
     pytest.param(path.name, marks=[pytest.mark.hub] if "distilgpt2" in path.read_text() else [])
     for path in sorted((ROOT / "examples").glob("*.py"))
-    if path.name not in ("fine_tune.py", "grpo.py", "pipeline.py")
+    if path.name not in ("fine_tune.py", "pipeline.py")
 ]
+
+
+def logged(found, key):
+    return [line[key] for line in found["trainer"].state.log_history if key in line]
 
 
 @pytest.mark.slow
@@ -22,19 +25,13 @@ EXAMPLES = [
 def test_an_example_learns(name, workplace):
     mesh()
     os.chdir(workplace)
-    first, *_, last = runpy.run_path(ROOT / "examples" / name)["losses"]
-    assert last < first / 2
-
-
-@pytest.mark.slow
-@pytest.mark.hub
-@on_ranks(2)
-def test_a_grpo_update_favours_the_rewarded_completions_and_reaches_the_engine(workplace):
-    mesh()
-    os.chdir(workplace)
-    found = runpy.run_path(ROOT / "examples/grpo.py")
-    assert ((found["new"] - found["old"]).sum(1) * found["advantages"]).sum() > 0.1
-    assert_close(found["engine"](found["ids"]).logits, found["model"](found["ids"]).logits, 1e-4)
+    found = runpy.run_path(ROOT / "examples" / name)
+    if "grpo" in name:
+        first, *_, last = found.get("mean_rewards") or logged(found, "reward")
+        assert last > first * 1.2
+    else:
+        first, *_, last = found.get("losses") or logged(found, "loss")
+        assert last < first / 2
 
 
 @pytest.mark.slow

@@ -36,7 +36,6 @@ REFUSED = {
     "sync_ref_model": "the reference is fixed",
     "use_transformers_continuous_batching": _GENERATION,
     "transformers_continuous_batching_config": _GENERATION,
-    "cache_implementation": _GENERATION,
     "cast_lm_head_to_fp32": "the head multiplies in the model's type, and sums in fp32",
 }
 ELEMENT_WISE_OPTIMIZERS = re.compile(

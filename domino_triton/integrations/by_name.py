@@ -19,6 +19,8 @@ from ..sharding.ranks import Mesh, ranks_of
 from .arguments import refuse
 from .trl_kinds import REWARD
 
+SCORE_HEAD: dict[str, Any] = {"num_labels": 1}
+
 
 def _is_name(model: Any) -> bool:
     return isinstance(model, str | os.PathLike)
@@ -26,7 +28,7 @@ def _is_name(model: Any) -> bool:
 
 def load_named_models(given: dict[str, Any], trainer: str) -> None:
     """Replaces each name among the trainer's arguments by its model, and fills in `args`."""
-    model = given.get("model")
+    model: Any = given.get("model")
     if not (_is_name(model) or isinstance(model, Model)):
         return  # The trainer refuses it.
     mesh = model.ranks if isinstance(model, Model) else _mesh(given.get("args"))
@@ -43,7 +45,7 @@ def load_named_models(given: dict[str, Any], trainer: str) -> None:
     policy_options = options | _quantization(given, options)
     if _is_name(model):
         set_seed(args.seed)  # for a new score head
-        head = {"num_labels": 1} if trainer == REWARD else {}
+        head = SCORE_HEAD if trainer == REWARD else {}
         given["model"] = from_pretrained(model, mesh, **policy_options | head)
     if _is_name(given.get("ref_model")):
         given["ref_model"] = from_pretrained(
@@ -105,8 +107,8 @@ def _reward_model(name: str | os.PathLike[str], mesh: Mesh, options: dict[str, A
     hub = {key: options[key] for key in (*HUB, "token") if key in options}
     settings = as_transformers_reads(read_json(fetch(name, [CONFIG], **hub) / CONFIG))
     if settings.get("model_type") in FAMILIES:
-        return from_pretrained(name, mesh, **options | {"num_labels": 1})
+        return from_pretrained(name, mesh, **options | SCORE_HEAD)
     only_ours = {field.name for field in fields(EngineOptions)} - {"quantization_config"}
     theirs = {key: value for key, value in options.items() if key not in only_ours}
-    theirs |= {"num_labels": 1, "use_safetensors": True}
+    theirs |= SCORE_HEAD | {"use_safetensors": True}
     return AutoModelForSequenceClassification.from_pretrained(name, **theirs)

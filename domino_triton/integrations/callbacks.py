@@ -46,7 +46,7 @@ def _is_users(callback: Any, event: str) -> bool:
 
 
 class _Event:
-    """One rank's way through one event. Its `forward` and `make_room` stand in for the model's."""
+    """One rank's way through one event. Its `stand_ins` take the place of the model's methods."""
 
     def __init__(self, model: Model, name: str) -> None:
         self.model = model
@@ -54,6 +54,9 @@ class _Event:
         self.plain_forward = model.forward
         self.plain_make_room = model.make_room
         self.refusal: ValueError | None = None
+        self.stand_ins: dict[str, Any] = {"forward": self.forward, "make_room": self.make_room}
+        if model.can_generate():
+            self.stand_ins["generate"] = partial(self.generate, model.generate)
 
     def forward(self, *positional: Any, **named: Any) -> Any:
         labels = positional[3] if len(positional) > 3 else named.get("labels")
@@ -62,6 +65,10 @@ class _Event:
         else:
             self.join_rendezvous(Intent.WITHIN_TP if labels is None else Intent.LABELLED)
         return self.plain_forward(*positional, **named)
+
+    def generate(self, plain: Any, *positional: Any, **named: Any) -> Any:
+        self.join_rendezvous(Intent.WITHIN_TP)
+        return plain(*positional, **named)
 
     def make_room(self) -> None:
         """The model calls this before it gathers full weights."""
@@ -167,7 +174,7 @@ class Callbacks(CallbackHandler):
         model.finish_pending()
         own = _Event(model, event)
         with (
-            patch.multiple(model, forward=own.forward, make_room=own.make_room),
+            patch.multiple(model, **own.stand_ins),
             # An event that a callback sets off may be this rank's alone.
             self._watching_only(frozenset()),
             listening(partial(own.join_rendezvous, Intent.COLLECTIVE)),

@@ -249,9 +249,6 @@ def _clone_template(given: dict[str, Any]) -> list[int]:
     args = given["args"]
     tokenizer = given["processing_class"]
     _, _, added = clone_chat_template(model, tokenizer, args.chat_template_path)
-    if is_language_model(model):
-        # TRL skips this for a model that cannot generate, but our export can.
-        model.generation_config.eos_token_id = tokenizer.eos_token_id
     return added
 
 

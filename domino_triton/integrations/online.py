@@ -16,8 +16,10 @@ from unittest.mock import patch
 from torch import Tensor
 from transformers import ProcessorMixin
 
+from ..models.generation_settings import read_settings
 from ..models.lone_rank import running_alone
 from ..models.model import Model
+from ..models.multimodal import media_token_ids
 from ..sharding.all_ranks import ModelPeers, run_on_all
 from .arguments import autocast, recomputation_held, refuse
 from .first_rank import ANY_ERROR, from_first, lead, patient_peers
@@ -52,6 +54,9 @@ class Online(Base):
         self.accelerator.in_groups = True
         if args.use_vllm:
             self.vllm_generation.refuse_sampling_mask()
+        else:
+            _suppress_media_tokens(self.generation_config, self.model)
+            self._check_room(1)  # It also refuses what `generate` would, before any training.
         if given.get("rollout_func") is not None:
             self.rollout_func = partial(self._roll_out, given["rollout_func"])
 
@@ -107,11 +112,35 @@ class Online(Base):
 
     # Generating.
 
-    def _generate(self, prompts: list[Any]) -> Any:
-        """An environment may have added something random to a prompt."""
-        if getattr(self, "environments", None):
-            prompts = from_first(self._tp_peers, prompts)
-        return super()._generate(prompts)
+    def _tokenize_prompts(self, prompts: list[Any]) -> Any:
+        """A prompt that one replica cannot continue is refused by all."""
+        tokenize = partial(super()._tokenize_prompts, prompts)
+
+        def checked() -> Any:
+            prompt_ids, images = tokenize()
+            _refuse_images(images)
+            if not self.use_vllm:
+                self._check_room(max(map(len, prompt_ids)))
+            return prompt_ids, images
+
+        return self._of_first_rank(checked, "with another rank's prompts: ")
+
+    def _check_room(self, longest: int) -> None:
+        model = self.model
+        positions = model.config.max_position_embeddings
+        settings = read_settings(model.generation_config, self.generation_config, {}, 1, positions)
+        if longest + settings.max_new_tokens > positions:
+            raise ValueError(
+                f"a prompt of {longest} tokens and {settings.max_new_tokens} new ones are more "
+                f"than the model's {positions} positions; lower max_completion_length, or leave "
+                "out such prompts"
+            )
+
+    def _of_first_rank(self, work: Callable[[], Any], prefix: str) -> Any:
+        """Runs `work` on every rank, and gives a tp group its first rank's result."""
+        results = []
+        run_on_all(patient_peers(), lambda: results.append(work()), prefix=prefix, errors=ANY_ERROR)
+        return from_first(self._tp_peers, results[0])
 
     def _generate_single_turn(self, *positional: Any, **named: Any) -> Any:
         with nullcontext() if self.use_vllm else autocast(self.args):
@@ -119,14 +148,7 @@ class Online(Base):
 
     def _roll_out(self, rollout_func: Callable[..., Any], *arguments: Any) -> Any:
         """Every rank calls it, since it may generate with the model."""
-        outputs = []
-        run_on_all(
-            patient_peers(),
-            lambda: outputs.append(rollout_func(*arguments)),
-            prefix="rollout_func failed on another rank: ",
-            errors=ANY_ERROR,
-        )
-        return from_first(self._tp_peers, outputs[0])
+        return self._of_first_rank(partial(rollout_func, *arguments), "in another rank's rollout: ")
 
     def _tool_call_loop(self, *positional: Any, **named: Any) -> Any:
         """The first rank of a tp group calls the tools, and the others join it for each turn."""
@@ -187,7 +209,15 @@ def _check_inputs(given: dict[str, Any]) -> None:
 
 def _refuse_images(images: Any) -> None:
     if images and any(images):
-        raise ValueError("a tool returned an image, and only text is trained on")
+        raise ValueError("a tool or an environment returned an image, and only text is trained on")
+
+
+def _suppress_media_tokens(generation_config: Any, model: Model) -> None:
+    """The training pass would refuse a completion with the placeholder of an image."""
+    media = media_token_ids(model.config)
+    if media:
+        others = generation_config.suppress_tokens or model.generation_config.suppress_tokens
+        generation_config.suppress_tokens = [*(others or ()), *media]
 
 
 def _count_replicas(args: Any, model: Model) -> None:

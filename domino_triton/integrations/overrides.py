@@ -13,10 +13,10 @@ TESTED = {"transformers": "5.27", "trl": "1.21", "accelerate": "1.16"}
 _WITH_REFERENCE = ("_precompute_ref_logps", "compute_ref_log_probs")
 _ONLINE = (
     "_calculate_rewards",
-    "_generate",
     "_generate_single_turn",
     "_get_per_token_logps_and_entropies",
     "_prepare_inputs",
+    "_tokenize_prompts",
 )
 _ONLINE_ATTRIBUTES = (
     "_pending_extra_logs",

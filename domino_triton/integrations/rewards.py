@@ -114,7 +114,7 @@ def rewards_of_all_replicas(trainer: Any, calculate: Callable[[], Tensor]) -> Te
 
 def _score_by_one(trainer: Any, number: int, calculate: Callable[[], Tensor]) -> list[float]:
     lists = ("reward_funcs", "reward_func_names", "reward_processing_classes")
-    only_that = {name: [getattr(trainer, name)[number]] for name in lists}
+    only_that: dict[str, Any] = {name: [getattr(trainer, name)[number]] for name in lists}
     is_model = isinstance(trainer.reward_funcs[number], Model)
     precision = autocast(trainer.args) if is_model else nullcontext()
     with patch.multiple(trainer, **only_that), precision:

@@ -209,8 +209,7 @@ class Model(ShardedModule):
         return self
 
     def can_generate(self) -> bool:
-        """Returns False, since there is no KV cache and no `generate`."""
-        return False
+        return self.decoder.family.vocabulary_head
 
     def get_input_embeddings(self) -> nn.Module:
         return self.decoder.embedding.vocabulary

@@ -3,6 +3,7 @@
 import json
 import random
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import datasets
 import peft
@@ -25,7 +26,7 @@ from tests.online import (
 )
 from tests.ranks import gathered, mesh, on_card, on_ranks, rank
 from tests.reference import EAGER, assert_same_tensors
-from tests.trainers import assert_same_files, assert_same_logs, finish
+from tests.trainers import assert_same_files, assert_same_logs, finish, texts, tokenizer
 
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 3, "num_generations_eval": 2}
 ONE_BATCH = {"gradient_accumulation_steps": 1}
@@ -133,7 +134,7 @@ def test_logs_and_saved_weights_are_trls(device, tp, dp, names, tmp_path):
     for name in names:
         method, family, _ = JOBS[name]
         got, completions = json.loads((tmp_path / f"{name}.json").read_text())
-        assert len({len(completion) for _, completion in completions[0]}) > 1
+        assert len({len(completion) for rows in completions for _, completion in rows}) > 1
         model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / family, **EAGER)
         if name == "lora":
             model = peft.PeftModel.from_pretrained(
@@ -201,7 +202,9 @@ def share_rewards(folder):
         "vllm_mode='colocate'": {"use_vllm": True},
         "use_transformers_continuous_batching": {"use_transformers_continuous_batching": True},
         "use_liger_kernel": {"use_liger_kernel": True},
-        "cache_implementation='static'": {"cache_implementation": "static"},
+        "cache_implementation='quantized'": {"cache_implementation": "quantized"},
+        "num_beams=2": {"generation_kwargs": {"num_beams": 2}},
+        "lower max_completion_length": {"max_completion_length": 64},
         "cast_lm_head_to_fp32": {"cast_lm_head_to_fp32": True},
         "sync_ref_model": {"sync_ref_model": True, "beta": 0.1},
         "is 8, which is no multiple of the 16 generations": {"num_generations": 16},
@@ -264,6 +267,9 @@ def resume(folder):
     assert_same_logs(got[:-1], want[:-1], but=TIMED, tolerance=1e-5)
     assert want[3]["kl"] > 1e-4 and want[3]["entropy_coef"] > want[0]["entropy_coef"]
     assert_same_tensors(dt.full_state_dict(resumed.model), dt.full_state_dict(whole.model), 1e-6)
+    rows = datasets.Dataset.from_dict({"prompt": ["5 6", "7 " * 60]})  # One replica gets each.
+    with pytest.raises(ValueError, match="a prompt of 60 tokens and 6 new ones"):
+        small(dt.GRPOTrainer, folder, unseeded, inputs={"train_dataset": rows}, dp=2).train()
     with pytest.raises(ValueError, match=r"tools=.* with shard_weights=True"):
         small(dt.GRPOTrainer, folder, inputs={"tools": [abs]}, dp=2, **changes)
 
@@ -272,3 +278,83 @@ def resume(folder):
 def test_a_resumed_run_draws_the_same_completions_and_keeps_its_reference(tmp_path):
     save_policy(tmp_path / "llama")
     resume(folder=tmp_path)
+
+
+TEMPLATE = (
+    "{% for m in messages %}{{ m.content }} {{ m.tool_calls | tojson if m.tool_calls }} 2 "
+    "{% endfor %}"
+)
+
+
+def parse(tokenizer, ids, **others):
+    """Takes a turn that begins with an even token for a call of the tool."""
+    call = {"type": "function", "function": {"name": "roll", "arguments": {}}}
+    return {"role": "assistant", "content": ""} | ({} if ids[0] % 2 else {"tool_calls": [call]})
+
+
+class Dice:
+    rolls = 0
+
+    def reset(self, **row):
+        self.total = 0
+        return f" {random.SystemRandom().randrange(10, 80)}"
+
+    def roll(self) -> int:
+        """Rolls a die."""
+        Dice.rolls += 1
+        self.total += random.SystemRandom().randrange(10, 80)
+        return self.total % 80
+
+    def get_reward(self):
+        return self.total / 80
+
+
+def assert_ranks_trained_alike(trainer):
+    trainer.train()
+    batches = [{key: value.tolist() for key, value in each.items()} for each in trainer.batches]
+    first, second = gathered(batches)
+    assert first == second and trainer.state.log_history[0]["grad_norm"] > 0
+
+
+@on_ranks(2)
+def act(folder):
+    mesh()
+    chatting = tokenizer()
+    chatting.chat_template = TEMPLATE
+    chatting.response_template = {}
+    chats = [[{"role": "user", "content": text}] for text in texts(4, 0)]
+    inputs = {"train_dataset": datasets.Dataset.from_dict({"prompt": chats})}
+    inputs |= {"processing_class": chatting, "environment_factory": Dice}
+    changes = {"max_steps": 2, "max_completion_length": 20, "max_tool_calling_iterations": 2}
+    trainer = small(Watching, folder, [], inputs=inputs, **changes)
+    with patch("trl.trainer.grpo_trainer.parse_response", parse):
+        assert_ranks_trained_alike(trainer)
+    assert bool(Dice.rolls) == (rank() == 0)
+    assert any((each["tool_mask"] == 0).any() for each in trainer.batches)
+
+    def roll_out(prompts, trainer):
+        ids = torch.tensor([[5, 6]] * len(prompts))
+        new = trainer.model.generate(ids, do_sample=True, max_new_tokens=2)[:, 2:]
+        completions = [[*each, 7 + rank()] for each in new.tolist()]
+        return {"prompt_ids": ids.tolist(), "completion_ids": completions, "logprobs": None}
+
+    trainer = small(Watching, folder, inputs={"rollout_func": roll_out}, max_steps=1)
+    assert_ranks_trained_alike(trainer)
+
+    def sample_alone(*arguments, **others):
+        if rank() == 0:
+            trainer.model.generate(torch.tensor([[5]]), max_new_tokens=1)
+
+    trainer = small(dt.GRPOTrainer, folder, sample_alone)
+    with pytest.raises(ValueError, match="set its attribute on_every_rank = True"):
+        trainer.train()
+    callback = type("Sampling", (transformers.TrainerCallback,), {"on_step_begin": sample_alone})
+    trainer = small(dt.GRPOTrainer, folder, inputs={"callbacks": [callback]})
+    with pytest.raises(ValueError, match="on_step_begin uses the model on only some ranks"):
+        trainer.train()
+
+
+@pytest.mark.slow
+def test_random_tools_environments_and_rollouts_reach_a_whole_tp_group(tmp_path):
+    save_policy(tmp_path / "llama")
+    act(folder=tmp_path)

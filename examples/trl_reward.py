@@ -1,0 +1,27 @@
+"""A script for TRL's RewardTrainer, with two lines changed. Run it under torchrun."""
+
+import torch
+from datasets import Dataset
+from trl import RewardConfig
+
+from domino_triton import RewardTrainer, init  # in place of TRL's
+
+init()  # All ranks form one tp group.
+
+pairs = [
+    {"prompt": "The river ran", "chosen": " high that spring.", "rejected": " dry."},
+    {"prompt": "Two and two make", "chosen": " four.", "rejected": " five."},
+]
+trainer = RewardTrainer(
+    model="distilbert/distilgpt2",  # It gets a new score head.
+    args=RewardConfig(
+        "reward-model",
+        max_steps=4,
+        learning_rate=1e-4,
+        logging_steps=1,
+        bf16=torch.cuda.is_available(),
+    ),
+    train_dataset=Dataset.from_list(pairs),
+)
+trainer.train()
+trainer.save_model()  # on every rank; AutoModelForSequenceClassification loads the folder

@@ -1,0 +1,94 @@
+"""TRL's vLLM server mode against a local stand-in for the server. No real vLLM runs here."""
+
+import json
+
+import peft
+import pytest
+import transformers
+import trl
+from safetensors.torch import load_file, save_file
+
+import domino_triton as dt
+from tests import vllm_stand_in
+from tests.adapters import lora, with_peft
+from tests.online import TIMED, nearness, online_settings, prompts, save_policy
+from tests.ranks import gathered, mesh, on_ranks, rank
+from tests.reference import EAGER, assert_same_tensors
+from tests.trainers import assert_same_logs, finish
+
+# The trainer, the family, and the release of vLLM. TRL sends weights in another way from 0.33 on.
+JOBS = {"lora": ("GRPO", "llama", "0.30.0"), "experts": ("RLOO", "qwen3_moe", "0.35.0")}
+
+
+def start(name, folder):
+    """Returns the server, on the first rank, and its address."""
+    _, family, version = JOBS[name]
+    vllm_stand_in.install(version)
+    config = transformers.AutoConfig.from_pretrained(folder / family)
+    server = vllm_stand_in.Server(config) if rank() == 0 else None
+    return server, gathered(server and server.url)[0]
+
+
+def build(library, name, model, folder, url, dp=1, **changes):
+    method = JOBS[name][0]
+    options = {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": url}
+    options |= {"gradient_accumulation_steps": 1, "temperature": 0.8, "beta": 0.1, "use_cpu": True}
+    args = getattr(trl, f"{method}Config")(**online_settings(folder, dp, **options | changes))
+    return getattr(library, f"{method}Trainer")(model, nearness, args, prompts(4))
+
+
+@on_ranks(1)
+def run_stock(names, folder):
+    mesh()
+    for name in names:
+        server, url = start(name, folder)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder / JOBS[name][1], **EAGER)
+        if name == "lora":
+            with_peft(model, lora()).save_pretrained(folder / "adapter")
+            model = peft.PeftModel.from_pretrained(model, folder / "adapter", is_trainable=True)
+        logs = finish(build(trl, name, model, folder / "stock", url, model_init_kwargs=EAGER))
+        (folder / f"{name}.json").write_text(json.dumps(logs))
+        save_file(server.updates[-1], folder / f"{name}.safetensors")
+
+
+@on_ranks(lambda p: p["tp"] * p["dp"])
+def run_ours(tp, dp, names, folder):
+    link = mesh(tp)
+    for name in names:
+        server, url = start(name, folder)
+        model = dt.from_pretrained(folder / JOBS[name][1], link)
+        if name == "lora":
+            model.load_adapter(folder / "adapter")
+        logs = finish(build(dt, name, model, folder / "ours", url, dp))
+        want = json.loads((folder / f"{name}.json").read_text())
+        # TRL averages the first over replicas' means. It is rounding, which the next line bounds.
+        gaps = [f"sampling/sampling_logp_difference/{each}" for each in ("mean", "max")]
+        assert_same_logs(logs, want, but=TIMED + gaps, tolerance=5e-4)
+        assert name != "lora" or max(line[gaps[1]] for line in logs[:-1]) < 1e-4
+        if server:
+            assert len(server.updates) == 3
+            assert_same_tensors(server.updates[-1], load_file(folder / f"{name}.safetensors"), 1e-3)
+
+    def train(**changes):
+        build(dt, "lora", str(folder / "llama"), folder / "failing", url, dp, **changes).train()
+
+    server, url = start("lora", folder)
+    with pytest.raises(ValueError, match="sampling mask are not supported"):
+        train(top_k=5)
+    for path in "/v1/models", "/start_weight_update", "/v1/completions":
+        if server:
+            server.failing = path
+        with pytest.raises(Exception, match=r"400.*out of order"):
+            train()
+    untied = dt.from_pretrained(folder / "llama", link)
+    untied.add_adapter(lora(modules_to_save=["lm_head"]))
+    with pytest.raises(ValueError, match="vLLM server holds them as one tensor"):
+        build(dt, "lora", untied, folder / "failing", url, dp)
+
+
+@pytest.mark.slow
+def test_the_server_gets_trls_weights_and_its_errors_reach_every_rank(tmp_path):
+    for _, family, _ in JOBS.values():
+        save_policy(tmp_path / family, family)
+    run_stock(names=list(JOBS), folder=tmp_path)
+    run_ours(tp=2, dp=2, names=list(JOBS), folder=tmp_path)
