@@ -10,15 +10,17 @@ from typing import Any
 from bench import results_file
 
 FORMAT_VERSION = 1
-_FOLDERS = ("sharding", "cluster", "profiling", "planning", "graphs", "tuning", "nn", "models")
+_FOLDERS = ("sharding", "cluster", "profiling", "planning", "graphs", "tuning", "nn")
+_FOLDERS += ("generation", "models")
 _ENGINE = (
     "kernels/*.py",
     "scheduler/*.py",
     *(f"domino_triton/{name}/**/*.py" for name in _FOLDERS),
 )
+_ABOVE_MODELS = ("domino_triton/training/*.py", "domino_triton/integrations/*.py")
 DEPENDS_ON = {
     "tests": (*_ENGINE, "domino_triton/**/*.py", "domino_triton/**/*.jinja", "tests/**/*.py"),
-    "benchmarks": (*_ENGINE, "domino_triton/training/*.py", "bench/*.py"),
+    "benchmarks": (*_ENGINE, *_ABOVE_MODELS, "bench/*.py"),
 }
 
 
