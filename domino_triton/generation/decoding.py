@@ -11,7 +11,7 @@ from ..kernels.sampling import Noise
 from ..planning.batch import Batch
 from ..planning.cached_inputs import CachedInputs
 from ..planning.passes import Buffers
-from ..planning.rows import Rows, pad_rows, token_bucket
+from ..planning.rows import Rows, pad_rows
 from .caches import cache_buffer
 from .passes import Passes
 from .prefill import prefill
@@ -144,7 +144,7 @@ class Decoding:
                 live = self.rows.live.nonzero()[:, 0]
                 if not len(live):
                     return
-                if full or 2 * token_bucket(len(live)) <= len(self.rows.live):
+                if full or 2 * self.passes.step_rows(len(live)) <= len(self.rows.live):
                     capacity = min(2 * self.capacity, steps - 1) if full else self.capacity
                     self._begin_stage(live, live, capacity)
             if captures:

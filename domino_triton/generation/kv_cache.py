@@ -9,7 +9,7 @@ from ..nn.attention import Attention
 from ..nn.attention_parts import AttentionContext
 from ..nn.latent_attention import LatentAttention
 from ..planning.cached_inputs import CachedInputs
-from ..planning.rows import pad_rows, token_bucket
+from ..planning.rows import LEAST_STEP, pad_rows
 from ..planning.setup import Setup
 from ..scheduler.plan import Op
 from .caches import Cache, CacheSources, cache_buffer
@@ -31,7 +31,8 @@ class KVCache(Cache):
         kept = int(_kept_lengths(torch.tensor(prompt_lengths, device="cpu"), self.window).sum())
         width = sublayer.heads.kv_width
         device = setup.ranks.device
-        self.prompts = torch.empty(token_bucket(kept + 1), width, dtype=setup.dtype, device=device)
+        rows = (kept // LEAST_STEP + 1) * LEAST_STEP
+        self.prompts = torch.empty(rows, width, dtype=setup.dtype, device=device)
         self.own = self.prompts.new_empty(len(prompt_lengths), 0, width)
 
     def select(self, rows: Tensor, capacity: int) -> None:

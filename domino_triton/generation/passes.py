@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..kernels.cards import ceil_div
+from ..kernels.cards import ceil_div, next_power_of_2
 from ..nn.engine import Engine
 from ..planning.call import Call
 from ..planning.overlap import BLOCKING, MAX_SPLITS, Overlap
@@ -33,13 +33,21 @@ class Passes:
         self.kernels = call.overlap.kernels if call.overlap else Overlap.kernels
 
     def prefill(self, rows: int) -> GenerationProgram:
-        least = 2 if self.engine.ranks.tp.size > 1 else 1
-        chunks = min(max(ceil_div(rows, CHUNK_ROWS), least), MAX_SPLITS)
-        return self._program(rows, Overlap(chunks), decoding=False)
+        """With no collective to hide it has one lane, since a second would keep buffers alive."""
+        overlaps = self.engine.ranks.tp.size > 1
+        chunks = min(max(ceil_div(rows, CHUNK_ROWS), 2 if overlaps else 1), MAX_SPLITS)
+        return self._program(rows, Overlap(chunks, streams=overlaps), decoding=False)
+
+    def step_rows(self, sequences: int) -> int:
+        """Returns the rows that a step takes. Only on a CPU are fewer than 16 any faster."""
+        rows = token_bucket(sequences)
+        if self.engine.ranks.device.type == "cpu":
+            rows = min(rows, next_power_of_2(sequences))
+        tp = self.engine.ranks.tp.size
+        return ceil_div(rows, tp) * tp
 
     def step(self, sequences: int) -> GenerationProgram:
-        """Returns a program with at least that many rows."""
-        return self._program(token_bucket(sequences), BLOCKING, decoding=True)
+        return self._program(self.step_rows(sequences), BLOCKING, decoding=True)
 
     def _program(self, rows: int, overlap: Overlap, decoding: bool) -> GenerationProgram:
         engine = self.engine

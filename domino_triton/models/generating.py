@@ -16,6 +16,7 @@ from ..planning.call import Inputs
 from ..planning.rows import Rows
 from ..scheduler.capturing import capturing, inside_graphed_step
 from ..sharding.consistency import Activity, require_replicas
+from ..sharding.meetings import meet
 from .decoder import check_ids
 from .generation_settings import GenerationSettings, read_settings
 from .media import refuse_media_inputs
@@ -52,6 +53,7 @@ def generate_text(
 ) -> Tensor | Generated:
     if capturing() or inside_graphed_step():
         raise RuntimeError("generate cannot run inside dt.graphed; call it before the step")
+    meet(model.ranks.tp, "generate", model.ranks.timeout)
     refuse_media_inputs(keywords)
     token_types = {name: keywords.pop(name, None) for name in TOKEN_TYPES}
     check_ids("input_ids", ids, ids.shape)
@@ -71,7 +73,8 @@ def generate_text(
     repeated = [prompt for prompt in prompts for _ in range(repeats)]
     with torch.inference_mode(False), torch.no_grad(), _without_dropout(model):
         call = model.engine._describe(Inputs(rows=Rows(batch, batch.padded_size, None)))
-        new = generate(model.engine, call, repeated, settings.sampling, settings.max_new_tokens)
+        with torch.autocast(ids.device.type, enabled=False):  # The call has its type.
+            new = generate(model.engine, call, repeated, settings.sampling, settings.max_new_tokens)
 
     real = new.ids != NO_TOKEN
     padding = [settings.pad_token_id, *settings.sampling.eos_token_id, 0]

@@ -73,6 +73,8 @@ def read_settings(
     of_call |= keywords
     fields = defaults | {"max_length": None} | own | of_call
     _refuse_unsupported(fields, defaults, of_call)
+    if not fields["do_sample"] and "do_sample" not in of_call:
+        _refuse_options_of_sampling(of_call)
 
     if fields.get("max_new_tokens") is not None:
         new_tokens = _whole(fields, "max_new_tokens", least=1)
@@ -120,6 +122,14 @@ def _refuse_unsupported(
             f"generate does not support {shown}, which the model's generation_config has; "
             f"pass {name}=None"
         )
+
+
+def _refuse_options_of_sampling(of_call: Mapping[str, Any]) -> None:
+    for name in "temperature", "top_k", "top_p", "min_p":
+        if of_call.get(name) not in (None, 0, getattr(Sampling, name)):
+            raise ValueError(
+                f"{name}={of_call[name]!r} does nothing to greedy decoding; pass do_sample=True"
+            )
 
 
 def _sampling(fields: Mapping[str, Any], width: int) -> Sampling:

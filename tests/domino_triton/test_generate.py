@@ -167,7 +167,7 @@ def test_a_prompt_is_read_once_and_finished_rows_leave_the_batch():
     assert of_prefill == 48
     live = got.completion_mask.sum(0)[1:].tolist()
     assert all(rows < 2 * token_bucket(count) for rows, count in zip(of_steps, live, strict=True))
-    assert of_steps[-1] == 16 and len(of_steps) < 29
+    assert of_steps[-1] <= 4 and len(of_steps) < 29
     assert (got.sequences[:, 30:][~got.completion_mask] == PAD).all()
     assert_matches_training(model, batch, got)
     assert not any(isinstance(each, decoding.Decoding) for each in gc.get_objects())
@@ -216,6 +216,7 @@ def test_what_it_cannot_do_is_refused_by_name_on_every_rank():
         ({"generation_config": transformers.GenerationConfig(stop_strings="a")}, "stop_strings"),
         ({"pixel_values": ids}, "only the text model"),
         ({"do_sample": True, "temperature": 0}, "do_sample=False"),
+        ({"temperature": 0.7}, "does nothing to greedy decoding; pass do_sample=True"),
         ({"do_sample": True, "top_p": 1.5}, "top_p=1.5 is not"),
         ({"num_return_sequences": 2}, "would all be equal"),
         ({"max_new_tokens": 0}, "max_new_tokens=0 is not"),
