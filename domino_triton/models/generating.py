@@ -19,6 +19,7 @@ from ..sharding.consistency import Activity, require_replicas
 from ..sharding.meetings import meet
 from .decoder import check_ids
 from .generation_settings import GenerationSettings, read_settings
+from .lone_rank import refuse_if_alone
 from .media import refuse_media_inputs
 from .model import Model
 from .token_checks import check_token_types
@@ -53,6 +54,7 @@ def generate_text(
 ) -> Tensor | Generated:
     if capturing() or inside_graphed_step():
         raise RuntimeError("generate cannot run inside dt.graphed; call it before the step")
+    refuse_if_alone(model.ranks)
     meet(model.ranks.tp, "generate", model.ranks.timeout)
     refuse_media_inputs(keywords)
     token_types = {name: keywords.pop(name, None) for name in TOKEN_TYPES}
