@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..planning.cached_inputs import CachedInputs
 from ..planning.setup import Setup
 from ..scheduler.plan import Op
+from .inputs import CachedInputs
 
 # The buffers that a pass starts with, by name, and how each is made.
 CacheSources = dict[str, Callable[[CachedInputs], Any]]

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ..kernels.sampling import Noise
 from ..planning.batch import Batch
-from ..planning.cached_inputs import CachedInputs
 from ..planning.passes import Buffers
 from ..planning.rows import Rows, pad_rows
 from .caches import cache_buffer
+from .inputs import CachedInputs
 from .passes import Passes
 from .prefill import prefill
 from .programs import cache_types
@@ -30,7 +30,7 @@ class Sequences(NamedTuple):
     prompts: Sequence[Tensor]  # the distinct ones, as ids on the host
     prompt: Sequence[int]  # each sequence's
     numbers: Sequence[int]  # each sequence's place in the whole batch, which its noise follows
-    last_position: int  # see `CachedInputs`
+    last_position: int  # of the whole batch, so that LongRoPE's factors suit all that is cached
     first_step: int  # how many tokens of a prompt have been generated already
 
 
@@ -136,7 +136,7 @@ class Decoding:
         self._note()
 
     def _loop(self, steps: int) -> None:
-        captures = self.passes.engine._captures(self.passes.call)
+        captures = self.passes.engine.captures(self.passes.call)
         between_waits = STEPS_BETWEEN_WAITS if self.seed.is_cuda else 1
         for cached in range(steps - 1):
             full = cached == self.capacity

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from ..kernels.delta_heads import Carry, DeltaWeights
 from ..nn.deltanet import DeltaNet, DeltaNetContext
-from ..planning.cached_inputs import PromptRows
 from ..planning.setup import Setup
 from ..scheduler.plan import Op
 from .caches import Cache, CacheSources, cache_buffer
+from .inputs import PromptRows
 
 PROMPT_ROWS = "prompt rows"
 LIVE = "live rows"
@@ -117,4 +117,4 @@ class DeltaCache(Cache):
 
 
 def _weights(sublayer: DeltaNet, setup: Setup) -> list[str | None]:
-    return [setup.stored(weight) for weight in sublayer._weights]
+    return [setup.stored(weight) for weight in sublayer.small_weights]

@@ -8,11 +8,11 @@ from torch import Tensor
 from ..nn.attention import Attention
 from ..nn.attention_parts import AttentionContext
 from ..nn.latent_attention import LatentAttention
-from ..planning.cached_inputs import CachedInputs
 from ..planning.rows import LEAST_STEP, pad_rows
 from ..planning.setup import Setup
 from ..scheduler.plan import Op
 from .caches import Cache, CacheSources, cache_buffer
+from .inputs import CachedInputs
 
 AnyAttention = Attention | LatentAttention
 

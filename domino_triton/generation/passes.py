@@ -55,7 +55,7 @@ class Passes:
         call = replace(self.call, size=rows, overlap=overlap, objective=OwnLogits(decoding))
 
         def build() -> GenerationProgram:
-            return GenerationProgram(engine._build(call).setup, engine.sublayers)
+            return GenerationProgram(engine.setup_for(call), engine.sublayers)
 
         return recent(engine.programs.for_generation, call, build, PROGRAMS_KEPT)
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..planning.batch import Batch, to_device
-from ..planning.cached_inputs import CachedInputs, PromptRows
 from ..planning.passes import Buffers
 from ..planning.rows import Rows
+from .inputs import CachedInputs, PromptRows
 from .passes import Passes
 
 GROUP_ROWS = 16384  # A group has at most these, unless it is one prompt.

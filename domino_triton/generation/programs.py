@@ -11,7 +11,6 @@ from ..nn.attention import Attention
 from ..nn.deltanet import DeltaNet
 from ..nn.latent_attention import LatentAttention
 from ..nn.objective import HeadContext, Objective
-from ..planning.cached_inputs import CachedInputs
 from ..planning.passes import Buffers
 from ..planning.plans import Planner
 from ..planning.rows import Chunk
@@ -20,6 +19,7 @@ from ..planning.sublayer import Sublayer
 from ..scheduler.plan import MAIN, Op, Plan, Schedule
 from .caches import Cache, CacheSources
 from .delta_cache import DeltaCache
+from .inputs import CachedInputs
 from .kv_cache import KVCache
 
 CACHES: Mapping[type[Sublayer], type[Cache]] = {

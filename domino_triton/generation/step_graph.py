@@ -58,9 +58,8 @@ class StepGraph:
         if free < TIGHT * total:
             torch.cuda.empty_cache()
         if self._pool is None:
-            self._memory = torch.cuda.MemPool()
-            self._pool = Pool(self.engine.ranks.lanes, {}, self.engine.slabs)
-            self._pool.handle = torch.cuda._POOL_HANDLE(self._memory.id)
+            self._memory = torch.cuda.MemPool()  # Dropping it frees its blocks, and no others.
+            self._pool = Pool(self.engine.ranks.lanes, {}, self.engine.slabs, self._memory.id)
             self._pool.prepare()
         with self._pool.capturing() as graph:
             self.graph = graph  # so that `release` finds it after a failure

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,11 +49,17 @@ class Pool:
         last_user    The stream that last copied in or out of the pool, or replayed in it.
     """
 
-    def __init__(self, lanes: Lanes, block_bytes: Mapping[str, int], slabs: Slabs) -> None:
+    def __init__(
+        self,
+        lanes: Lanes,
+        block_bytes: Mapping[str, int],
+        slabs: Slabs,
+        handle: Any = None,
+    ) -> None:
         self.host = HostMemory(slabs)
         self.lanes = lanes
         self.block_bytes = block_bytes
-        self.handle = torch.cuda.graph_pool_handle()
+        self.handle = handle or torch.cuda.graph_pool_handle()
         self.origin, self.stream = lanes.graph_streams
         self.last_user = torch.cuda.current_stream(lanes.device)
         self.anchor: torch.cuda.CUDAGraph | None = None

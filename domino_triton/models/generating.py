@@ -2,26 +2,24 @@
 
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..generation.decoding import NO_TOKEN
 from ..generation.generate import generate
 from ..planning.batch import Batch, to_device
-from ..planning.call import Inputs
-from ..planning.rows import Rows
 from ..scheduler.capturing import capturing, inside_graphed_step
 from ..sharding.consistency import Activity, require_replicas
 from ..sharding.meetings import meet
-from .decoder import check_ids
+from .decoder import Tokens, check_ids
 from .generation_settings import GenerationSettings, read_settings
 from .lone_rank import refuse_if_alone
 from .media import refuse_media_inputs
 from .model import Model
+from .modes import without_dropout
 from .token_checks import check_token_types
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
@@ -66,15 +64,16 @@ def generate_text(
     if mask is None:
         mask = _mask_from_padding(ids, settings)
 
-    batch = _checked_batch(model, ids, mask, settings, token_types)
-    prompts = [row[real] for row, real in zip(ids.cpu(), batch.real.cpu(), strict=True)]
+    inputs = _read_prompts(model, ids, mask, settings, token_types).inputs
+    is_token = inputs.rows.batch.real.cpu()
+    prompts = [row[real] for row, real in zip(ids.cpu(), is_token, strict=True)]
     _check_lengths([len(each) for each in prompts], settings.max_new_tokens, positions)
     _gather_weights(model)
 
     repeats = settings.num_return_sequences
     repeated = [prompt for prompt in prompts for _ in range(repeats)]
-    with torch.inference_mode(False), torch.no_grad(), _without_dropout(model):
-        call = model.engine._describe(Inputs(rows=Rows(batch, batch.padded_size, None)))
+    with torch.inference_mode(False), torch.no_grad(), without_dropout(model):
+        call = model.engine.describe(inputs)
         with torch.autocast(ids.device.type, enabled=False):  # The call has its type.
             new = generate(model.engine, call, repeated, settings.sampling, settings.max_new_tokens)
 
@@ -93,30 +92,29 @@ def _mask_from_padding(ids: Tensor, settings: GenerationSettings) -> Tensor | No
     return None if pad is None or pad in settings.sampling.eos_token_id else ids != pad
 
 
-def _checked_batch(
+def _read_prompts(
     model: Model,
     ids: Tensor,
     mask: Tensor | None,
     settings: GenerationSettings,
     token_types: dict[str, Tensor | None],
-) -> Batch:
+) -> Tokens:
     """Raises on every rank of the tp group if the batch is wrong, or if they disagree."""
     decoder = model.decoder
     device = model.ranks.device
     batch = Batch.of(ids.shape, mask, None, device)
+    digest = zlib.crc32(repr(settings).encode())
+    error = check_token_types(model.config, ids.shape, device, None, **token_types)
+    tokens = decoder.read_tokens(ids, batch, error=error, digest=digest)
+    model.engine.errors.record(tokens.error, wait=True)
     hooked = [
         point.name
-        for point in decoder.hooks.find()
+        for point in tokens.hooked
         if point.module._forward_hooks or point.module._forward_pre_hooks
     ]
-    digest = zlib.crc32(repr([settings, hooked]).encode())
-    error = check_token_types(model.config, ids.shape, device, None, **token_types)
-    no_targets = torch.zeros_like(ids)
-    _, error, _ = decoder._checks.examine(ids, no_targets, no_targets.bool(), batch, error, digest)
-    model.engine.errors.record(error, wait=True)
     if hooked:
         raise ValueError(f"generate calls no hooks, and {hooked[0]} has one; remove it first")
-    return batch
+    return tokens
 
 
 def _check_lengths(lengths: list[int], new_tokens: int, positions: int) -> None:
@@ -138,15 +136,3 @@ def _gather_weights(model: Model) -> None:
     model.make_room()
     for sublayer in model.decoder.sublayers:
         sublayer.check()
-
-
-@contextmanager
-def _without_dropout(model: nn.Module) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
-    try:
-        for module in training:
-            module.training = False
-        yield
-    finally:
-        for module in training:
-            module.training = True

@@ -1,13 +1,13 @@
 """transformers' `logits_to_keep`: the positions whose logits a call returns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ..nn.objective import Logits
-from ..nn.picked_logits import PickedLogits, PickingInputs
+from ..nn.picked_logits import PickedLogits
 from ..planning.batch import to_device
 from ..planning.overlap import FEW_CHUNKS
 from ..planning.rows import Rows, token_bucket
@@ -51,7 +51,7 @@ class KeptLogits:
         rows = tokens.inputs.rows
         from_one = torch.arange(1, rows.size + 1, device=tokens.ids.device)
         picks = rows.put_back([from_one])[:, self.positions].flatten() - 1
-        return tokens._replace(inputs=PickingInputs(**vars(tokens.inputs), picks=picks))
+        return tokens._replace(inputs=replace(tokens.inputs, for_objective=picks))
 
     def logits(self, rows: Rows, chunks: Sequence[Tensor]) -> Tensor:
         """Returns [batch, kept positions, vocabulary] from the head's results."""

@@ -1,7 +1,7 @@
 """A call with a teacher: what the student's head needs of it, and the call's further results."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..nn.blockwise import BlockwiseProjection
-from ..nn.distillation import Resident, TaughtInputs, Teacher
+from ..nn.distillation import Resident, Teacher
 from ..nn.lm_head import LMHead
 from ..nn.nf4 import Nf4Head
 from ..sharding.nf4_shard import nf4_shard_of
@@ -18,6 +18,7 @@ from ..sharding.sharded_tensor import local_of, tp_shard
 from ..sharding.weight_ring import RingBucket
 from .decoder import Tokens
 from .model import Model
+from .modes import without_dropout
 from .output import Output
 
 
@@ -33,7 +34,7 @@ class Lesson:
     @classmethod
     def of(cls, teacher: Any, student: Model, **inputs: Any) -> "Lesson":
         _check_teacher(teacher, student)
-        with torch.no_grad():
+        with torch.no_grad(), without_dropout(teacher):
             hidden = teacher(**inputs, output_logits=False).last_hidden_state
             return cls(teacher.decoder.head, hidden, *_head_matrix(teacher))
 
@@ -45,7 +46,7 @@ class Lesson:
             first_id=self.head.own.start,
             scale=self.head.logit_scale(inputs.temperature),
         )
-        return tokens._replace(inputs=TaughtInputs(**vars(inputs), teacher=teacher))
+        return tokens._replace(inputs=replace(inputs, for_objective=teacher))
 
     def keep_for_backward(self, result: Tensor) -> None:
         """Keeps the matrix, from which the backward pass makes the teacher's logits again."""

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ..kernels.rotary import CosSin, HeadNorm, ValueStep
-from ..planning.cached_inputs import CachedInputs
 from ..planning.call import Inputs
 from ..planning.op_context import OpContext, PartialGradient
 from ..planning.rows import pad_rows
@@ -71,7 +70,7 @@ class QKTransform:
 
         def make_angles(inputs: Inputs) -> Angles:
             position = pad_rows(inputs.rows.position, setup.rows)
-            reach = inputs.last_position if isinstance(inputs, CachedInputs) else position
+            reach = position if inputs.last_position is None else inputs.last_position
             positions = Positions(position, rope.frequencies_for(reach))
             return positions if setup.bounded else rope.table(*positions)
 

@@ -222,12 +222,12 @@ class DeltaNet(ParallelBlock[DeltaNetContext]):
             *self.projections["in"].weight_gradients(ctx, dy=ctx.d_projected, x=ctx.normed),
             *[
                 ctx.row_sum(weight, ctx.weight_sums, itemgetter(n))
-                for n, weight in enumerate(self._weights)
+                for n, weight in enumerate(self.small_weights)
             ],
         ]
 
     @property
-    def _weights(self) -> DeltaWeights:
+    def small_weights(self) -> DeltaWeights:
         return DeltaWeights(self.conv_weight, self.A_log, self.dt_bias, self.out_norm_weight)
 
     @property
@@ -240,7 +240,7 @@ class DeltaNet(ParallelBlock[DeltaNetContext]):
         earlier = ctx.setup.chunks[: ctx.chunk.number]
         return {
             "projected": ctx.projected,
-            "weights": [ctx.setup.stored(weight) for weight in self._weights],
+            "weights": [ctx.setup.stored(weight) for weight in self.small_weights],
             "carry": ctx.at(earlier[-1]).carry if earlier else self._no_carry,
             "starts": STARTS,
         }

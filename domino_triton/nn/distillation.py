@@ -51,11 +51,6 @@ class Teacher(NamedTuple):
     scale: LogitScale  # with the temperature
 
 
-@dataclass(frozen=True, kw_only=True)
-class TaughtInputs(Inputs):
-    teacher: Teacher
-
-
 class _DistillationContext(HeadContext):
     kl_stats = Buffer()  # fp32 [4, rows]: of all logits
     kl = Buffer()  # fp32 [rows]: KL(teacher || student)
@@ -72,9 +67,8 @@ class Distillation(LogProbability):
 
     def sources(self, setup: Setup) -> Sources:
         def teacher(inputs: Inputs) -> Teacher:
-            assert isinstance(inputs, TaughtInputs)
-            hidden = pad_rows(inputs.teacher.hidden.to(setup.dtype), setup.rows)
-            return inputs.teacher._replace(hidden=hidden)
+            given: Teacher = inputs.for_objective
+            return given._replace(hidden=pad_rows(given.hidden.to(setup.dtype), setup.rows))
 
         return {**super().sources(setup), TEACHER: teacher}
 

@@ -186,7 +186,7 @@ class Engine:
         self.errors.check()
         for sublayer in self.sublayers.values():
             sublayer.check()
-        call = self._describe(inputs, labelled=label_count is not None)
+        call = self.describe(inputs, labelled=label_count is not None)
         self._prepare_parameters(call)
         if self._involves_replicas(call):
             error, label_count = self._check_replicas(call, error, label_count, hooked)
@@ -199,14 +199,14 @@ class Engine:
             call = replace(call, grouped=True)
         if call.overlap is None:
             call = self.tuned.planned(
-                call, inputs.rows, self._captures(call), partial(self._peak_on_device, inputs)
+                call, inputs.rows, self.captures(call), partial(self._peak_on_device, inputs)
             )
         return call, error, label_count
 
     def launch(self, call: Call, inputs: Inputs) -> tuple[Outputs, Outputs]:
         """Runs a prepared call, and returns the last sublayer's outputs and the side outputs."""
         self.program = self.programs.get(call, self._build)
-        replayed = self._captures(call) and not (capturing() or launches_requested())
+        replayed = self.captures(call) and not (capturing() or launches_requested())
         return run_program(
             self.program,
             inputs,
@@ -221,7 +221,7 @@ class Engine:
         Nothing is computed or sent; see planning/memory.py. A user's own module is not run either,
         and is taken to need as much as the average of the other sublayers.
         """
-        call = replace(self._describe(inputs), overlap=overlap)
+        call = replace(self.describe(inputs), overlap=overlap)
         self._prepare_ring(call)
         kernels = triton_suite()
         setup = self._setup(call, kernels, kernels, KernelChecks(self.ranks, False))
@@ -308,7 +308,8 @@ class Engine:
             )
         return options
 
-    def _captures(self, call: Call) -> bool:
+    def captures(self, call: Call) -> bool:
+        """Whether such a call may be replayed from graphs of its own."""
         return self.options.graphs and not call.graphed and self._capturable
 
     @cached_property
@@ -337,7 +338,7 @@ class Engine:
             )
         return torch.bfloat16
 
-    def _describe(self, inputs: Inputs, labelled: bool = False) -> Call:
+    def describe(self, inputs: Inputs, labelled: bool = False) -> Call:
         """Collects everything that selects a program."""
         members = _members(self.module, {})
         parameters = tuple([member for member in members.values() if member is not None])
@@ -455,6 +456,10 @@ class Engine:
         program.first_of_its_kind = False
 
     def _build(self, call: Call) -> Program:
+        return Program(self.setup_for(call), self.sublayers, self.slabs)
+
+    def setup_for(self, call: Call) -> Setup:
+        """Chooses the kernels and the chunks for a call that has its plan's options."""
         assert call.overlap is not None
         checks = KernelChecks(self.ranks, self.checked)
         kernels, unbudgeted = choose_suites(
@@ -463,8 +468,7 @@ class Engine:
             borrows=not call.graphed,
             offloads_attention=call.offload and call.recompute != "sublayers",
         )
-        setup = self._setup(call, checks.watched(kernels), checks.watched(unbudgeted), checks)
-        return Program(setup, self.sublayers, self.slabs)
+        return self._setup(call, checks.watched(kernels), checks.watched(unbudgeted), checks)
 
     def _setup(
         self,

@@ -70,14 +70,14 @@ class EnginePart(Engine):
     def run_as_part(self, whole_call: Call, inputs: Inputs) -> tuple[Outputs, Outputs]:
         """Returns its outputs and side outputs, under the plan that the whole call was given."""
         call = replace(
-            self._describe(inputs, whole_call.labelled),
+            self.describe(inputs, whole_call.labelled),
             overlap=whole_call.overlap,
             recompute=whole_call.recompute,
             grouped=whole_call.grouped,
         )
         return self.launch(call, inputs)
 
-    def _captures(self, call: Call) -> bool:
+    def captures(self, call: Call) -> bool:
         """Returns False, since each part would hold one of the few pools until its backward."""
         return False
 

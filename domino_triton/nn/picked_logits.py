@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..planning.call import Inputs
 from ..planning.rows import pad_rows
 from ..planning.setup import Setup
 from ..planning.sublayer import Sources
@@ -19,23 +18,14 @@ from .objective import HeadContext, Logits
 PICKS = "picked rows"  # [count], with -1 for none
 
 
-@dataclass(frozen=True, kw_only=True)
-class PickingInputs(Inputs):
-    picks: Tensor
-
-
 @dataclass(frozen=True)
 class PickedLogits(Logits):
-    """`Logits`, with `count` rows for each chunk."""
+    """`Logits`, with `count` rows for each chunk. The inputs have the picks `for_objective`."""
 
     count: int
 
     def sources(self, setup: Setup) -> Sources:
-        def picks(inputs: Inputs) -> Tensor:
-            assert isinstance(inputs, PickingInputs)
-            return pad_rows(inputs.picks, self.count, -1)
-
-        return {PICKS: picks}
+        return {PICKS: lambda inputs: pad_rows(inputs.for_objective, self.count, -1)}
 
     def narrowed(self, ctx: HeadContext) -> HeadContext:
         """Returns the context in which the head projects the picked rows."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,6 +67,8 @@ class Inputs:
     temperature: float = 1.0
     dropout_key: Tensor | int | None = None
     first_row: Tensor | int | None = None
+    for_objective: Any = None  # whatever else the objective reads; only it looks inside
+    last_position: Tensor | None = None  # chooses LongRoPE's factors, in place of the rows' own
 
     def key(self, ranks: Ranks, total: int) -> Tensor:
         """Returns what the dropout masks of `total` rows follow from.

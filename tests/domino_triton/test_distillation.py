@@ -53,7 +53,7 @@ def test_both_divergences_and_their_gradients_equal_those_of_whole_logits():
         ("llama", "granite", long, {}),
     ]:
         reference = reference_model(family)
-        their_teacher = reference_model(of_teacher)
+        their_teacher = reference_model(of_teacher, attention_dropout=0.5).eval()
         model = ours_like(reference, ranks, **options)
         teacher = ours_like(their_teacher, ranks)
         want = by_hand(reference, their_teacher, batch)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .call import Inputs
+from ..planning.call import Inputs
 
 
 class PromptRows(NamedTuple):
@@ -23,6 +23,5 @@ class CachedInputs(Inputs):
 
     prompt_lengths: Tensor  # [prompts]: of all that the caches hold
     prompt: Tensor  # [rows]: the number of each row's prompt
-    last_position: Tensor  # []: it chooses LongRoPE's factors, which must be those of the cache
     prompt_rows: Sequence[PromptRows] = ()  # in a prefill
     cached: Tensor | None = None  # [], in a step: how many new tokens the caches hold already
