@@ -16,12 +16,17 @@ import trl
 from safetensors.torch import load_file
 
 from domino_triton.data.tokenizer import BUILT_IN
+from domino_triton.run import loop
+from domino_triton.run.estimate import Estimator
 from domino_triton.run.job import prepare
+from domino_triton.run.pair_worker import PairWorker
 from domino_triton.run.settings import combine
 from domino_triton.training.unpack import export_checkpoint
 from tests.command import metrics
+from tests.domino_triton.test_memory import first_rank_of
 from tests.jobs import train
-from tests.ranks import on_ranks
+from tests.memory import allocated
+from tests.ranks import on_ranks, rank
 from tests.records import lines, reply, user, with_tokens, write
 from tests.reference import assert_same_tensors, config_of, reference_model
 from tests.trainers import finish
@@ -133,10 +138,8 @@ def test_both_objectives_train_as_trl_does_at_tp_2_and_dp_2(home):
     log = by_trl(trl.DPOTrainer, trl.DPOConfig, Writer.from_pretrained("writer"), beta=0.3)
     rewards = {f"{side}_reward": f"rewards/{side}" for side in ("chosen", "rejected")}
     assert_logged_like("dpo", log, same | rewards | {"margin": "rewards/margins"})
-    assert metrics(Path("dpo"), "accuracy") == [
-        0,
-        *(line["rewards/accuracies"] for line in log[1:3]),
-    ]
+    # In the first step every pair is a tie, up to rounding.
+    assert metrics(Path("dpo"), "accuracy")[1:] == [line["rewards/accuracies"] for line in log[1:3]]
     assert_same_tensors(weights("dpo/model"), weights("trl-writer"), 1e-3)
 
     log = by_trl(trl.RewardTrainer, trl.RewardConfig, Scorer.from_pretrained("scorer"))
@@ -213,6 +216,20 @@ def test_a_run_resumes_exactly_and_transformers_loads_its_export(home):
         train(resume=True, steps=6, out="dpo", objective="reward")
 
 
+ON_CARD = {
+    "dpo": {"objective": "dpo", "samples": 1, "sample_tokens": 3, "eval_every": 3},
+    "reward": {"objective": "reward"},
+}
+ON_CARD = {
+    name: FLAGS | own | {"model": "writer", "batch": 5, "steps": 5} for name, own in ON_CARD.items()
+}
+
+
+@pytest.fixture
+def on_the_cpu(home):
+    jobs_on_ranks(home=home, ranks=1, jobs=[own | {"out": name} for name, own in ON_CARD.items()])
+
+
 @pytest.mark.slow
 @on_ranks(2)
 def test_the_other_flags_work_with_pairs(home):
@@ -242,6 +259,41 @@ def test_the_other_flags_work_with_pairs(home):
             assert line["loss"] == pytest.approx(math.log(2) + 0.3 * line["aux_loss"])
         else:
             assert "aux_loss" not in line
+
+
+@pytest.mark.gpu
+@on_ranks(2)
+def test_on_a_card_the_passes_replay_and_follow_the_cpu(home, on_the_cpu):
+    os.chdir(home)
+    for name, flags in ON_CARD.items():
+        flags = flags | {"tp": 2, "share_gpu": True, "dtype": "float32", "out": f"{name}-card"}
+        ours = loop.Loop(prepare(combine(flags, None)))
+        assert ours.run() == 0
+        assert ours.worker.model.engine.replays.replayed >= 2
+        if rank() == 0:
+            for key in "loss", "grad_norm", "eval_loss":
+                want = metrics(Path(name), key)
+                assert metrics(Path(flags["out"]), key) == pytest.approx(want, rel=2e-3), key
+            assert metrics(Path(flags["out"]), "samples") == metrics(Path(name), "samples")
+
+
+@pytest.mark.softcard
+@pytest.mark.parametrize("flags", [{"objective": "dpo", "lora": 16}, {"objective": "reward"}])
+@on_ranks(1)
+def test_a_dry_run_is_near_the_peak_of_pairs_that_fill_their_rows(flags, tmp_path):
+    record = {"prompt": "?", "chosen": "a" * 2046, "rejected": "b" * 2046}
+    flags = flags | {"model": "llama3-8b", "set": ["num_hidden_layers=4"], "device": "cuda"}
+    flags |= {"data": str(write(tmp_path / "a.jsonl", lines(record))), "batch": 2, "steps": 4}
+    job = prepare(combine(flags, None))
+    need = Estimator(job.config, job.adapter).need(job.layout)
+    with allocated() as measured:
+        worker = PairWorker(job, first_rank_of(1))
+        for _ in range(job.steps):
+            inputs = worker.next_inputs()
+            worker.advance()
+            worker.step(*inputs)
+    assert need.tensors == pytest.approx(measured.peak, rel=0.03)
+    assert torch.cuda.max_memory_reserved() < need.tensors + need.gaps
 
 
 def test_defaults_and_refusals(home):
