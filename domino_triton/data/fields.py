@@ -88,6 +88,12 @@ def parse_nested(value: Any, kind: type | tuple[type, ...], what: str, where: st
     return value
 
 
+def is_blank(record: Fields, name: str) -> bool:
+    """Whether a field is missing, or has no text."""
+    value = record.get(name, "")
+    return value == [] or (isinstance(value, str) and not value.strip())
+
+
 def without_nulls(fields: Fields) -> Fields:
     """Drops the fields that are null, or the NaN that pandas writes for a null."""
     return {key: value for key, value in fields.items() if value is not None and value == value}

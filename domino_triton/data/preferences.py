@@ -15,7 +15,7 @@ from .chats.conversations import (
     parse_messages,
 )
 from .chats.templates import common_prefix
-from .fields import Fields, parse_nested, refuse_unread, string_field, unread_prose
+from .fields import Fields, is_blank, parse_nested, refuse_unread, string_field, unread_prose
 
 # The fields of the chosen and of the rejected side. The first two that a record has count.
 SIDES = (
@@ -170,6 +170,12 @@ def read_pair(
     return pair
 
 
+def lacks_its_prompt(with_nulls: Fields, record: Fields) -> bool:
+    """Whether the record has a field for its prompt, as a table's row does, and leaves it empty."""
+    named = with_nulls.keys() & {"prompt", "input", *REQUESTS}
+    return bool(named) and all(is_blank(record, name) for name in PROMPTS)
+
+
 def _chat_field(given: Fields) -> str | None:
     """Returns the field that has the prompt as messages, if one has."""
     names = (name for name, value in given.items() if name in CHATS or are_messages(value))
@@ -226,7 +232,8 @@ def _text_pair(others: Fields, given: Fields, chosen: str, rejected: str, where:
         end = shared.rindex(_REPLY_IN_HH) + len(_REPLY_IN_HH)
     else:  # A reply begins with a whole word, and the space before it.
         end = max(map(shared.rfind, " \n\t"))
-    end = len(shared) if end < 0 and not shared.isascii() else max(end, 0)
+    if end < 0:  # Part of a word is no prompt, but some scripts have no spaces.
+        end = 0 if shared.isascii() and shared.isalpha() else len(shared)
     return TextPair(chosen[:end], chosen[end:], rejected[end:])
 
 

@@ -247,6 +247,22 @@ def test_fit_lists_the_fastest_first_and_its_command_fits(command):
 
 
 @pytest.mark.slow
+def test_a_pair_counts_as_two_sequences_and_a_reward_model_has_no_logits(command):
+    def memory(flags):
+        status, shown = command(
+            f"train --dry-run --model llama3.2-1b --set num_hidden_layers=2 {flags}"
+        )
+        assert not status, shown
+        return {use: float(size) for use, size in re.findall(r"  (\w+) +([\d.]+) GiB", shown)}
+
+    plain = memory("--batch 8")
+    assert memory("--batch 4 --objective dpo") == plain
+    reward = memory("--batch 4 --objective reward")
+    assert reward["logits"] == 0 < plain["logits"] and reward["weights"] == plain["weights"]
+    _, shown = command("fit --objective reward --lora 4 --card-memory 24")
+    assert re.search(r"domino-triton train --objective reward --lora 4 --tp 1 .* 8\n", shown)
+
+
 def test_where_nothing_fits_each_suggestion_does(command):
     line = f"fit {SHORT} --card-memory 16 --host-memory 8 --show 1"
     status, shown = command(line)

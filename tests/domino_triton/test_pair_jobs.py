@@ -16,17 +16,19 @@ import trl
 from safetensors.torch import load_file
 
 from domino_triton.data.tokenizer import BUILT_IN
+from domino_triton.planning.rows import token_bucket
 from domino_triton.run import loop
 from domino_triton.run.estimate import Estimator
 from domino_triton.run.job import prepare
 from domino_triton.run.pair_worker import PairWorker
 from domino_triton.run.settings import combine
+from domino_triton.sharding.ranks import ranks_of
 from domino_triton.training.unpack import export_checkpoint
 from tests.command import metrics
 from tests.domino_triton.test_memory import first_rank_of
 from tests.jobs import train
 from tests.memory import allocated
-from tests.ranks import on_ranks, rank
+from tests.ranks import mesh, on_ranks, rank
 from tests.records import lines, reply, user, with_tokens, write
 from tests.reference import assert_same_tensors, config_of, reference_model
 from tests.trainers import finish
@@ -216,6 +218,18 @@ def test_a_run_resumes_exactly_and_transformers_loads_its_export(home):
         train(resume=True, steps=6, out="dpo", objective="reward")
 
 
+@on_ranks(1)
+def test_a_step_computes_each_prompt_once_and_no_padding(home):
+    os.chdir(home)
+    records = [{"prompt": each * 100, "chosen": "yes", "rejected": "no"} for each in "ab"]
+    data = str(write(Path("long.jsonl"), lines(*records)))
+    for flags in RESUMED.values():
+        flags = flags | {"model": "tiny", "data": data, "batch": 2, "seq": 256, "device": "cpu"}
+        worker = PairWorker(prepare(combine(flags, None)), ranks_of(mesh()))
+        worker.gradients(*worker.next_inputs())
+        assert worker.model.program.call.size == token_bucket(2 * (100 + 4 + 3))
+
+
 ON_CARD = {
     "dpo": {"objective": "dpo", "samples": 1, "sample_tokens": 3, "eval_every": 3},
     "reward": {"objective": "reward"},
@@ -272,8 +286,8 @@ def test_on_a_card_the_passes_replay_and_follow_the_cpu(home, on_the_cpu):
         assert ours.worker.model.engine.replays.replayed >= 2
         if rank() == 0:
             for key in "loss", "grad_norm", "eval_loss":
-                want = metrics(Path(name), key)
-                assert metrics(Path(flags["out"]), key) == pytest.approx(want, rel=2e-3), key
+                got, want = (filter(None, metrics(Path(run), key)) for run in (flags["out"], name))
+                assert list(got) == pytest.approx(list(want), rel=1e-3), key
             assert metrics(Path(flags["out"]), "samples") == metrics(Path(name), "samples")
 
 
@@ -281,9 +295,9 @@ def test_on_a_card_the_passes_replay_and_follow_the_cpu(home, on_the_cpu):
 @pytest.mark.parametrize("flags", [{"objective": "dpo", "lora": 16}, {"objective": "reward"}])
 @on_ranks(1)
 def test_a_dry_run_is_near_the_peak_of_pairs_that_fill_their_rows(flags, tmp_path):
-    record = {"prompt": "?", "chosen": "a" * 2046, "rejected": "b" * 2046}
+    records = [{"prompt": each, "chosen": "a" * 2046, "rejected": "b" * 2046} for each in "?!"]
     flags = flags | {"model": "llama3-8b", "set": ["num_hidden_layers=4"], "device": "cuda"}
-    flags |= {"data": str(write(tmp_path / "a.jsonl", lines(record))), "batch": 2, "steps": 4}
+    flags |= {"data": str(write(tmp_path / "a.jsonl", lines(*records))), "batch": 2, "steps": 4}
     job = prepare(combine(flags, None))
     need = Estimator(job.config, job.adapter).need(job.layout)
     with allocated() as measured:

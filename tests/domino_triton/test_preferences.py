@@ -200,6 +200,7 @@ def test_what_is_left_out_or_doubtful_is_counted(file_of):
         {"train": False, **WHOLE},
         LAYOUTS["Arena"] | {"winner": "tie"},
         {"prompt": "Why?", "chosen": "Why? So.", "rejected": "Why? No."},
+        {"question": "", "chosen": "It is so.", "rejected": "It is not."},
     )
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert len(documents(path, files=CHATML, vocabulary=259, objective="dpo")) == 4
@@ -211,6 +212,7 @@ def test_what_is_left_out_or_doubtful_is_counted(file_of):
         ("1 record(s) that are ties", 7),
         ("not applied to 1 pair(s) of plain text", 8),
         ("twice in 1 pair(s) whose replies begin with it", 8),
+        ("1 record(s) whose prompt is empty", 9),
     ]
     for warning, (words, line) in zip(caught, endings, strict=True):
         assert str(warning.message).endswith(f"{words}, first at {path}, line {line}")

@@ -80,6 +80,12 @@ IDLE = re.compile(
     "use_cache|[be]os_token_id|chunk_size_feed_forward|is_encoder_decoder|pretraining_tp|summary_"
     "|mtp_|num_mtp_"
 )
+# Each sets a part of the model that the others leave alone, so none can hide another or pass for
+# it. They too change together, where the family takes them.
+APART = re.compile(
+    "(rms|layer)_norm_eps|hidden_act|intermediate_size$|vocab_size$|tie_word_embeddings"
+    "|pad_token_id|attention_bias|initializer_range|attention_dropout"
+)
 REFUSED = {"output_hidden_states", "is_causal", "partial_rotary_factor"}
 RANDOM = re.compile("dropout|pdrop|noise")
 LISTS = {"layer_types", "mlp_layer_types", "layer_rope_theta"}
@@ -141,10 +147,11 @@ def changes_of(family):
         field.name for field in dataclasses.fields(config) if field.name not in NOT_OF_THE_MODEL
     ]
     assert len(names) > 15
-    yield "use_cache", {name: other_value(config, name) for name in names if IDLE.match(name)}, True
-    for name in [name for name in names if not IDLE.match(name)] + sorted(
-        UNDECLARED.keys() - names
-    ):
+    apart = filter(APART.match, set(names) - families.FAMILIES[family].required.keys())
+    together = {name: other_value(config, name) for name in [*filter(IDLE.match, names), *apart]}
+    yield "use_cache", together, True
+    alone = [name for name in names if name not in together]
+    for name in alone + sorted(UNDECLARED.keys() - names):
         value = other_value(config, name) if name in names else UNDECLARED[name]
         yield name, with_what_it_needs(family, name, value), name in names
 
@@ -171,9 +178,9 @@ def check(family, name, change, declared, link):
         assert name in str(error) and name in refused, error
         return
     assert_parity(model.eval(), reference, batch)
-    if RANDOM.search(name):
+    if any(map(RANDOM.search, change)):
         assert is_random(model, batch) == is_random(reference, batch)
-    if name == "initializer_range":
+    if "initializer_range" in change:
         with config_folder(reference.stored_settings) as folder:
             ours = dt.full_state_dict(dt.from_config(folder, link))
         for key, tensor in type(reference)(reference.config).state_dict().items():

@@ -211,6 +211,8 @@ class Encoder:
             return
         if self.tokenizer.chat_template and not is_rendered:
             batch.note(NO_TEMPLATE_APPLIED, where)
+        if not pair.prompt_hash:
+            batch.note("there is no prompt in {} pair(s)", where)
         if pair.repeats_prompt:
             batch.note(PROMPT_TWICE, where)
         for side in () if pair.chosen.templated else (chosen, rejected):

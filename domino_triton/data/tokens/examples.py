@@ -24,6 +24,7 @@ from ..chats.templates import ChatTemplate
 from ..fields import (
     Fields,
     field_name,
+    is_blank,
     parse_nested,
     record_is_trained,
     refuse_media,
@@ -279,11 +280,6 @@ def _is_list(record: Fields, name: str) -> bool:
     if isinstance(value, str):
         return bool(_LIST_AS_STRING.match(value))
     return isinstance(value, list)
-
-
-def is_blank(record: Fields, name: str) -> bool:
-    value = record.get(name, "")
-    return value == [] or (isinstance(value, str) and not value.strip())
 
 
 def _was_a_table(record: Fields) -> bool:

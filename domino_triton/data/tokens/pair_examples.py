@@ -8,10 +8,18 @@ import numpy as np
 
 from ..chats.conversations import Message, make_conversation
 from ..chats.templates import common_prefix
-from ..fields import Fields, record_is_trained, refuse_media
-from ..preferences import ChatPair, TextPair, margin_of, read_pair, sides_of, with_request
+from ..fields import Fields, is_blank, record_is_trained, refuse_media
+from ..preferences import (
+    ChatPair,
+    TextPair,
+    lacks_its_prompt,
+    margin_of,
+    read_pair,
+    sides_of,
+    with_request,
+)
 from ..readers.files import DataRecord, Passage
-from .examples import NOT_TRAINED, RecordParser, SkippedRecord, TextExample, fields_of, is_blank
+from .examples import NOT_TRAINED, RecordParser, SkippedRecord, TextExample, fields_of
 
 _NO_FLAGS = ("in_gsm8k_train",)  # Argilla's Orca pairs have it.
 
@@ -55,6 +63,8 @@ class PairParser:
         pair = read_pair(record, sides, self.single.has_template, where)
         margin = margin_of(record, where) if self.objective == "reward" else 0.0
         if isinstance(pair, TextPair):
+            if lacks_its_prompt(with_nulls, record):
+                return SkippedRecord(where, "whose prompt is empty")
             return self._of_texts(pair, margin, where)
         return self._of_chats(pair, record, margin, where)
 
@@ -62,7 +72,7 @@ class PairParser:
         prompt, *replies = pair
         if not all(map(str.strip, replies)):
             return SkippedRecord(where, "with an empty reply")
-        if self.objective == "dpo" and not prompt and not common_prefix(*replies):
+        if self.objective == "dpo" and not prompt:
             raise ValueError(
                 f"{where}: the pair has no 'prompt', and its two sides do not begin alike; "
                 "DPO compares two replies to one prompt"
