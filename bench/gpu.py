@@ -30,6 +30,8 @@ BENCHMARKS = (
     "step.py --parts layers --shapes llama3-8b",
     "step.py --parts fp8 --shapes llama3-70b",
     "step.py --parts layers --shapes llama3-70b",
+    "rollouts.py --parts generate",
+    "rollouts.py --parts grpo",
     "less_memory.py --parts qlora",
     "less_memory.py --parts offload",
     "pcie.py",

@@ -136,7 +136,10 @@ def train(given: argparse.Namespace) -> None:
             "card": torch.cuda.get_device_name() if on_gpu else "cpu",
             "commit": commit,
         }
-        record(given.out / "grpo.json", {"runs": {f"seed {given.seed}": run}})
+        path = given.out / "grpo.json"
+        record(path, {"runs": {f"seed {given.seed}": run}})
+        gains = [each["gain"]["mean"] for each in results_file.read(path)["runs"].values()]
+        record(path, {"headline": {"grpo.held_out_gain": statistics.fmean(gains)}})
 
 
 def main() -> None:
@@ -150,10 +153,6 @@ def main() -> None:
     given = options.parse_args()
     if launch(train, [given], TP):
         raise SystemExit(1)
-
-    path = given.out / "grpo.json"
-    gains = [run["gain"]["mean"] for run in results_file.read(path)["runs"].values()]
-    record(path, {"headline": {"grpo.held_out_gain": statistics.fmean(gains)}})
 
 
 if __name__ == "__main__":

@@ -49,6 +49,14 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return options
 
 
+def check_options(options: argparse.Namespace, needs_gpu: bool = True) -> None:
+    lacks_gpu = needs_gpu and not (torch.cuda.is_available() or options.small)
+    if lacks_gpu or (options.small and not options.out):
+        raise SystemExit(
+            "the figures need a GPU; to try the script without one, give --small and --out",
+        )
+
+
 def summary(times: list[float]) -> dict[str, float]:
     return {"ms": statistics.median(times), "spread": (max(times) - min(times)) / min(times)}
 
@@ -76,11 +84,7 @@ class Bench:
         self.small = options.small
         self.out = options.out or results_file.RESULTS
         self.link = find_link(options.link)
-        lacks_gpu = needs_gpu and not (torch.cuda.is_available() or self.small)
-        if lacks_gpu or (self.small and not options.out):
-            raise SystemExit(
-                "the figures need a GPU; to try the script without one, give --small and --out",
-            )
+        check_options(options, needs_gpu)
         if "RANK" not in os.environ:
             emulate(tp * dp, self.link)
         self.mesh = dt.init(min(tp, int(os.environ.get("WORLD_SIZE", tp))))

@@ -269,6 +269,24 @@ def fits(results: Results) -> str:
     return f"{_markdown(header, rows)}\n{caption}\n"
 
 
+def grpo(results: Results) -> str:
+    def cell(figure: Results) -> str:
+        return f"{figure['mean']:.2f} ± {figure['standard_error']:.2f}"
+
+    rows = []
+    for seed, run in results["runs"].items():
+        cells = [cell(run[key]) for key in ("before", "after", "gain")]
+        rows.append([seed, *cells, f"{run['after']['other_number']:.2f}", f"{run['seconds']:.0f}"])
+    header = ["Held-out reward", "Before", "After", "Gain", "The smaller number, after", "Seconds"]
+    runs = results["runs"].values()
+    caption = (
+        f"{_values(runs, 'model')} at tp={_values(runs, 'tp')}, {_values(runs, 'steps')} steps of "
+        f"{_values(runs, 'completions_a_step')} completions, {_values(runs, 'held_out')} held-out "
+        f"prompts. On {_values(runs, 'card')}, commit {_values(runs, 'commit')}."
+    )
+    return f"{_markdown(header, rows)}\n{caption}\n"
+
+
 # By name: the function that writes a table, and the results files that it takes.
 TABLES: dict[str, tuple[Callable[..., str], list[str]]] = {
     "headline": (headline, ["step.json", "nvls.json"]),
@@ -281,6 +299,7 @@ TABLES: dict[str, tuple[Callable[..., str], list[str]]] = {
     "partial_sums": (partial_sums, ["accuracy.json"]),
     "overlap": (overlap, ["timeline.json"]),
     "fits": (fits, ["fits.json"]),
+    "grpo": (grpo, ["grpo.json"]),
     "stages": (stages, ["ablation.json"]),
 }
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from bench import grpo_reward
 from bench.delta_core import check_agreement
 from bench.hybrid_step import PeerForm, check_kernels
 from bench.results_file import RESULTS, read
@@ -78,6 +79,34 @@ def test_ragged(tmp_path):
     assert results["headline"] == pytest.approx(
         {f"ragged.{key}": value for key, value in ratios.items()}, 0.01
     )
+
+
+def test_rollouts(tmp_path):
+    bench("rollouts", tmp_path)
+    results = json.loads((tmp_path / "step.json").read_text())
+    ratios = {}
+    for part, key in ("generate", "generate.over_transformers"), ("grpo", "grpo.over_trl"):
+        arms = results[part]["llama3.2-1b"]["arms"]
+        ours = arms.pop("ours")
+        assert len(arms) >= 2 and all("ms" in arm for arm in arms.values()), arms
+        ratios[key] = min(arm["ms"] for arm in arms.values()) / ours["ms"]
+    assert results["headline"] == pytest.approx(ratios, 0.01)
+
+
+@pytest.mark.hub
+def test_the_gain_of_grpo(short_distilgpt2, tmp_path):
+    training, held_out = grpo_reward.questions(3000, 200)
+    pairs = [{(row["smaller"], row["larger"]) for row in rows} for rows in (training, held_out)]
+    assert len(pairs[0] | pairs[1]) == 3200
+    rows = [{"smaller": 12, "larger": 34}] * 4
+    found = grpo_reward.summary(rows, ["", " 34", "345", "12"], ["34.", "is 34", "34", "12, 34"])
+    assert found["after"] == {"mean": 0.75, "standard_error": 0.25, "other_number": 0.25}
+    assert found["gain"]["mean"] == 0.5
+
+    flags = ["--model", short_distilgpt2, "--steps", 1, "--held-out", 4, "--out", tmp_path]
+    run_forked("bench/grpo_reward.py", *flags, ranks=2, CUDA_VISIBLE_DEVICES="")
+    results = read(tmp_path / "grpo.json")
+    assert results["headline"]["grpo.held_out_gain"] == results["runs"]["seed 0"]["gain"]["mean"]
 
 
 def test_models(tmp_path):

@@ -105,8 +105,14 @@ def _for_others(options: dict[str, Any]) -> dict[str, Any]:
 def _reward_model(name: str | os.PathLike[str], mesh: Mesh, options: dict[str, Any]) -> Any:
     """Loads it as one of ours if we have its family, and otherwise, as for BERT, transformers'."""
     hub = {key: options[key] for key in (*HUB, "token") if key in options}
-    settings = as_transformers_reads(read_json(fetch(name, [CONFIG], **hub) / CONFIG))
-    if settings.get("model_type") in FAMILIES:
+    settings = read_json(fetch(name, [CONFIG], **hub) / CONFIG)
+    classes = settings.get("architectures") or ()
+    if any(each.endswith(("CausalLM", "LMHeadModel", "Generation")) for each in classes):
+        raise ValueError(
+            f"{name} among reward_funcs is a {classes[0]} and has no score head, "
+            "so its rewards would be random; train one with RewardTrainer"
+        )
+    if as_transformers_reads(settings).get("model_type") in FAMILIES:
         return from_pretrained(name, mesh, **options | SCORE_HEAD)
     only_ours = {field.name for field in fields(EngineOptions)} - {"quantization_config"}
     theirs = {key: value for key, value in options.items() if key not in only_ours}

@@ -214,6 +214,8 @@ def share_rewards(folder):
             small(dt.GRPOTrainer, folder, **changes)
     with pytest.raises(TypeError, match="among reward_funcs needs a score head"):
         small(dt.GRPOTrainer, folder, trainer.model)
+    with pytest.raises(ValueError, match="is a LlamaForCausalLM and has no score head"):
+        small(dt.GRPOTrainer, folder, str(folder / "llama"))
     with pytest.raises(ValueError, match=r"per_device_eval_batch_size \* dp is 2"):
         small(dt.GRPOTrainer, folder, per_device_eval_batch_size=2).evaluate(prompts(2))
     with pytest.warns(UserWarning, match="generation_batch_size is 16 and not 32"):
@@ -278,6 +280,34 @@ def resume(folder):
 def test_a_resumed_run_draws_the_same_completions_and_keeps_its_reference(tmp_path):
     save_policy(tmp_path / "llama")
     resume(folder=tmp_path)
+
+
+def parity(prompts, completion_ids, **others):
+    """Whether a completion's first token is even just if the prompt's last one is."""
+    pairs = zip(prompts, completion_ids, strict=True)
+    return [float(int(prompt.split()[-1]) % 2 == ids[0] % 2) for prompt, ids in pairs]
+
+
+@on_ranks(2)
+def learn(folder):
+    mesh()
+    asked = [f"{text}{5 + n % 2}" for n, text in enumerate(texts(80, 0))]
+    rows = datasets.Dataset.from_dict({"prompt": asked})
+    inputs = {"train_dataset": rows.select(range(48)), "eval_dataset": rows.select(range(48, 80))}
+    changes = {"max_steps": 12, "max_completion_length": 1, "num_generations": 8} | ONE_BATCH
+    changes |= {"per_device_train_batch_size": 64, "per_device_eval_batch_size": 256}
+    changes |= {"learning_rate": 1e-2, "activation_checkpointing": False}
+    trainer = small(dt.GRPOTrainer, folder, parity, inputs=inputs, **changes)
+    before = trainer.evaluate()["eval_reward"]
+    trainer.train()
+    # A policy that ignored the prompt would get 0.5, give or take 0.03.
+    after = trainer.evaluate()["eval_reward"]
+    assert before < 0.6 and after > 0.75, (before, after)
+
+
+def test_grpo_raises_a_checked_reward_on_prompts_that_it_has_not_seen(tmp_path):
+    save_policy(tmp_path / "llama")
+    learn(folder=tmp_path)
 
 
 TEMPLATE = (
