@@ -40,6 +40,7 @@ class Server:
 
     State:
         updates  The tensors of each update, by name.
+        biases   The latest request's, by token.
         failing  A path that it answers with an error.
     """
 
@@ -89,11 +90,14 @@ class Server:
     def complete(self, prompt, n, temperature, max_tokens, stop_token_ids, logprobs, **others):
         """Samples with a seed of its own, so that equal weights give equal completions."""
         generator = torch.Generator().manual_seed(len(self.updates))
+        self.biases = others.get("logit_bias") or {}
         for ids in (each for each in prompt for _ in range(n)):
             new = []
             values = []
             while len(new) < max_tokens and not (new and new[-1] in stop_token_ids):
                 logits = self.model(torch.tensor([ids + new])).logits[0, -1] / temperature
+                for token, bias in self.biases.items():
+                    logits[int(token) : int(token) + 1] += bias
                 new.append(torch.multinomial(logits.softmax(0), 1, generator=generator).item())
                 values.append(logits.log_softmax(0)[new[-1]].item())
             listed = {"tokens": [f"token_id:{token}" for token in new], "token_logprobs": values}

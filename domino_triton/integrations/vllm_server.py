@@ -14,7 +14,7 @@ from torch import Tensor
 from trl.generation.vllm_generation import VLLMGeneration
 
 from ..models.model import Model
-from ..models.multimodal import is_in_tower, whole_model_of
+from ..models.multimodal import is_in_tower, media_token_ids, whole_model_of
 from ..models.weight_files import as_stored, as_stored_in_whole
 from ..sharding.all_ranks import run_on_first
 from .first_rank import ANY_ERROR, lead, patient_peers
@@ -71,6 +71,10 @@ class ServerGeneration(VLLMGeneration):
         if model.config.tie_word_embeddings and model.adapter is not None:
             _refuse_untying(model)
         super().__init__(model, _as_only_process(accelerator), **options)
+        # The training pass would refuse the placeholder of an image. No bias is lower than this.
+        for token in media_token_ids(model.config):
+            others = self.generation_kwargs.get("logit_bias") or {}
+            self.generation_kwargs["logit_bias"] = others | {token: -100}
 
     def _alone(self) -> AbstractContextManager[None]:
         def keep(values: list[Any], from_process: int) -> list[Any]:

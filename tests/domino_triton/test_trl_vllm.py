@@ -4,6 +4,7 @@ import json
 
 import peft
 import pytest
+import torch
 import transformers
 import trl
 from safetensors.torch import load_file, save_file
@@ -14,7 +15,8 @@ from tests.adapters import lora, with_peft
 from tests.online import TIMED, nearness, online_settings, prompts, save_policy
 from tests.ranks import gathered, mesh, on_ranks, rank
 from tests.reference import EAGER, assert_same_tensors
-from tests.trainers import assert_same_logs, finish
+from tests.trainers import assert_same_logs, finish, tokenizer
+from tests.whole_models import GEMMA4_IMAGE, publish, whole_model
 
 # The trainer, the family, and the release of vLLM. TRL sends weights in another way from 0.33 on.
 JOBS = {"lora": ("GRPO", "llama", "0.30.0"), "experts": ("RLOO", "qwen3_moe", "0.35.0")}
@@ -84,6 +86,25 @@ def run_ours(tp, dp, names, folder):
     untied.add_adapter(lora(modules_to_save=["lm_head"]))
     with pytest.raises(ValueError, match="vLLM server holds them as one tensor"):
         build(dt, "lora", untied, folder / "failing", url, dp)
+
+
+@pytest.mark.slow
+@on_ranks(1)
+def test_the_text_model_of_a_multimodal_one_sends_its_tower_and_samples_no_image(tmp_path):
+    link = mesh()
+    whole = whole_model("gemma4_text")
+    published = publish(whole, tmp_path / "whole")
+    tokenizer().save_pretrained(tmp_path / "whole")
+    vllm_stand_in.install("0.35.0")
+    server = vllm_stand_in.Server(whole.config)
+    model = dt.from_pretrained(tmp_path / "whole", link)
+    build(dt, "lora", model, tmp_path, server.url, max_steps=1).train()
+    torch.testing.assert_close(server.updates[0], published, rtol=0, atol=0)
+    assert server.biases[str(GEMMA4_IMAGE)] == -100
+
+    model.generation_config.suppress_tokens = [n for n in range(101) if n not in (7, GEMMA4_IMAGE)]
+    trainer = build(dt, "lora", model, tmp_path, server.url, max_steps=1, use_vllm=False)
+    assert finish(trainer)[0]["first_token"] == 7
 
 
 @pytest.mark.slow
