@@ -106,7 +106,7 @@ def _reward_model(name: str | os.PathLike[str], mesh: Mesh, options: dict[str, A
     """Loads it as one of ours if we have its family, and otherwise, as for BERT, transformers'."""
     hub = {key: options[key] for key in (*HUB, "token") if key in options}
     settings = read_json(fetch(name, [CONFIG], **hub) / CONFIG)
-    classes = settings.get("architectures") or ()
+    classes = settings.get("architectures") or []
     if any(each.endswith(("CausalLM", "LMHeadModel", "Generation")) for each in classes):
         raise ValueError(
             f"{name} among reward_funcs is a {classes[0]} and has no score head, "
