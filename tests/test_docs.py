@@ -22,6 +22,7 @@ FOR_CONTRIBUTORS = ["architecture.md", "contributing.md"]
 MARKS = {
     "README.md": [pytest.mark.hub],
     "fitting.md": [pytest.mark.hub, pytest.mark.slow],
+    "generation.md": [pytest.mark.hub, pytest.mark.slow],
     "trainers.md": [pytest.mark.hub, pytest.mark.slow],
 }
 
