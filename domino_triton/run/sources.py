@@ -80,7 +80,13 @@ class RunSources:
                 "trains one score; start from a language model or a reward model"
             )
         config = load_config(source, **settings.overrides)
-        choose_head(config, settings.overrides)
+        try:
+            choose_head(config, settings.overrides)
+        except ValueError:
+            raise ValueError(
+                f"--objective reward needs a score head, which transformers' {config.model_type} "
+                "lacks, so no export would load; use a model of another family"
+            ) from None
         return config
 
     @cached_property

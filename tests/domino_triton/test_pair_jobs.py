@@ -322,6 +322,7 @@ def test_defaults_and_refusals(home):
     with Path("again.jsonl").open("a") as file:
         file.write(lines(TRAINED[0]))
     Scorer.from_config(config_of("qwen3", num_labels=3, **TINY)).save_pretrained("classifier")
+    config_of("granite").save_pretrained("granite")
     dpo = {"objective": "dpo"}
     reward = {"objective": "reward"}
     for flags, message in [
@@ -337,6 +338,7 @@ def test_defaults_and_refusals(home):
         (dpo | {"eval_data": "again.jsonl"}, "nothing is left of --eval-data.* in --data too"),
         (reward | {"router_aux_loss_coef": 0.1}, "--router-aux-loss-coef does not work"),
         (reward | {"model": "classifier"}, "is a classifier with 3 labels"),
+        (reward | {"model": "granite"}, "--objective reward needs a score head"),
     ]:
         with pytest.raises(ValueError, match=message):
             job(**flags)
