@@ -1,5 +1,9 @@
 """What the tests of GRPO and RLOO share: tiny models in folders, prompts and rewards."""
 
+import random
+from contextlib import contextmanager
+from unittest.mock import patch
+
 import datasets
 import torch
 import transformers
@@ -54,3 +58,48 @@ def online_settings(folder, dp=1, **changes):
     common = {"num_generations": 4, "max_completion_length": 6, "max_steps": 3}
     common |= {"learning_rate": 3e-3, "pad_to_multiple_of": None}
     return settings(folder, dp, **common | changes)
+
+
+# A random environment with a tool.
+
+TEMPLATE = (
+    "{% for m in messages %}{{ m.content }} {{ m.tool_calls | tojson if m.tool_calls }} 2 "
+    "{% endfor %}"
+)
+
+
+def _parse(tokenizer, ids, **others):
+    """Takes a turn that begins with an even token for a call of the tool."""
+    call = {"type": "function", "function": {"name": "roll", "arguments": {}}}
+    return {"role": "assistant", "content": ""} | ({} if ids[0] % 2 else {"tool_calls": [call]})
+
+
+class Dice:
+    rolls = 0
+
+    def reset(self, **row):
+        self.total = 0
+        return f" {random.SystemRandom().randrange(10, 80)}"
+
+    def roll(self) -> int:
+        """Rolls a die."""
+        Dice.rolls += 1
+        self.total += random.SystemRandom().randrange(10, 80)
+        return self.total % 80
+
+    def get_reward(self):
+        return self.total / 80
+
+
+@contextmanager
+def dice_game():
+    """Yields the trainer's arguments, and those of its config."""
+    chatting = tokenizer()
+    chatting.chat_template = TEMPLATE
+    chatting.response_template = {}
+    chats = [[{"role": "user", "content": text}] for text in texts(4, 0)]
+    inputs = {"train_dataset": datasets.Dataset.from_dict({"prompt": chats})}
+    inputs |= {"processing_class": chatting, "environment_factory": Dice}
+    changes = {"max_steps": 2, "max_completion_length": 20, "max_tool_calling_iterations": 2}
+    with patch("trl.trainer.grpo_trainer.parse_response", _parse):
+        yield inputs, changes

@@ -48,9 +48,8 @@ def load_named_models(given: dict[str, Any], trainer: str) -> None:
         head = SCORE_HEAD if trainer == REWARD else {}
         given["model"] = from_pretrained(model, mesh, **policy_options | head)
     if _is_name(given.get("ref_model")):
-        given["ref_model"] = from_pretrained(
-            given["ref_model"], mesh, **_for_others(policy_options)
-        )
+        reference_options = _for_others(policy_options)
+        given["ref_model"] = from_pretrained(given["ref_model"], mesh, **reference_options)
     if rewards is not None:
         given["reward_funcs"] = [
             _reward_model(each, mesh, _for_others(options)) if _is_name(each) else each

@@ -95,9 +95,8 @@ class Online(Base):
     def evaluation_loop(self, dataloader: Any, *positional: Any, **named: Any) -> Any:
         if self._trl_trainer in ONLINE:
             size = self.args.per_device_eval_batch_size * self.model.ranks.dp.size
-            _require_whole_groups(
-                "per_device_eval_batch_size * dp", size, self.num_generations_eval
-            )
+            formula = "per_device_eval_batch_size * dp"
+            _require_whole_groups(formula, size, self.num_generations_eval)
         return super().evaluation_loop(dataloader, *positional, **named)
 
     def prediction_step(self, model: Any, inputs: Any, *positional: Any, **named: Any) -> Any:
@@ -126,9 +125,9 @@ class Online(Base):
         return self._of_first_rank(checked, "with another rank's prompts: ")
 
     def _check_room(self, longest: int) -> None:
-        model = self.model
-        positions = model.config.max_position_embeddings
-        settings = read_settings(model.generation_config, self.generation_config, {}, 1, positions)
+        stored = self.model.generation_config
+        positions = self.model.config.max_position_embeddings
+        settings = read_settings(stored, self.generation_config, {}, longest, positions)
         if longest + settings.max_new_tokens > positions:
             raise ValueError(
                 f"a prompt of {longest} tokens and {settings.max_new_tokens} new ones are more "

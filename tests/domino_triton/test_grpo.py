@@ -3,7 +3,6 @@
 import json
 import random
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import datasets
 import peft
@@ -17,6 +16,8 @@ from domino_triton.integrations.groups import grouped_order
 from tests.adapters import lora
 from tests.online import (
     TIMED,
+    Dice,
+    dice_game,
     nearness,
     online_settings,
     prompts,
@@ -26,7 +27,7 @@ from tests.online import (
 )
 from tests.ranks import gathered, mesh, on_card, on_ranks, rank
 from tests.reference import EAGER, assert_same_tensors
-from tests.trainers import assert_same_files, assert_same_logs, finish, texts, tokenizer
+from tests.trainers import assert_same_files, assert_same_logs, finish, texts
 
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 3, "num_generations_eval": 2}
 ONE_BATCH = {"gradient_accumulation_steps": 1}
@@ -300,6 +301,7 @@ def learn(folder):
     trainer = small(dt.GRPOTrainer, folder, parity, inputs=inputs, **changes)
     before = trainer.evaluate()["eval_reward"]
     trainer.train()
+    assert trainer.model.program.call.size <= 256  # The 64 sequences have over 500 tokens.
     # A policy that ignored the prompt would get 0.5, give or take 0.03.
     after = trainer.evaluate()["eval_reward"]
     assert before < 0.6 and after > 0.75, (before, after)
@@ -308,35 +310,6 @@ def learn(folder):
 def test_grpo_raises_a_checked_reward_on_prompts_that_it_has_not_seen(tmp_path):
     save_policy(tmp_path / "llama")
     learn(folder=tmp_path)
-
-
-TEMPLATE = (
-    "{% for m in messages %}{{ m.content }} {{ m.tool_calls | tojson if m.tool_calls }} 2 "
-    "{% endfor %}"
-)
-
-
-def parse(tokenizer, ids, **others):
-    """Takes a turn that begins with an even token for a call of the tool."""
-    call = {"type": "function", "function": {"name": "roll", "arguments": {}}}
-    return {"role": "assistant", "content": ""} | ({} if ids[0] % 2 else {"tool_calls": [call]})
-
-
-class Dice:
-    rolls = 0
-
-    def reset(self, **row):
-        self.total = 0
-        return f" {random.SystemRandom().randrange(10, 80)}"
-
-    def roll(self) -> int:
-        """Rolls a die."""
-        Dice.rolls += 1
-        self.total += random.SystemRandom().randrange(10, 80)
-        return self.total % 80
-
-    def get_reward(self):
-        return self.total / 80
 
 
 def assert_ranks_trained_alike(trainer):
@@ -349,15 +322,8 @@ def assert_ranks_trained_alike(trainer):
 @on_ranks(2)
 def act(folder):
     mesh()
-    chatting = tokenizer()
-    chatting.chat_template = TEMPLATE
-    chatting.response_template = {}
-    chats = [[{"role": "user", "content": text}] for text in texts(4, 0)]
-    inputs = {"train_dataset": datasets.Dataset.from_dict({"prompt": chats})}
-    inputs |= {"processing_class": chatting, "environment_factory": Dice}
-    changes = {"max_steps": 2, "max_completion_length": 20, "max_tool_calling_iterations": 2}
-    trainer = small(Watching, folder, [], inputs=inputs, **changes)
-    with patch("trl.trainer.grpo_trainer.parse_response", parse):
+    with dice_game() as (inputs, changes):
+        trainer = small(Watching, folder, [], inputs=inputs, **changes)
         assert_ranks_trained_alike(trainer)
     assert bool(Dice.rolls) == (rank() == 0)
     assert any((each["tool_mask"] == 0).any() for each in trainer.batches)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import domino_triton as dt
 from tests import vllm_stand_in
 from tests.adapters import lora, with_peft
-from tests.online import TIMED, nearness, online_settings, prompts, save_policy
+from tests.online import TIMED, dice_game, nearness, online_settings, prompts, save_policy
 from tests.ranks import gathered, mesh, on_ranks, rank
 from tests.reference import EAGER, assert_same_tensors
 from tests.trainers import assert_same_logs, finish, tokenizer
@@ -31,12 +31,13 @@ def start(name, folder):
     return server, gathered(server and server.url)[0]
 
 
-def build(library, name, model, folder, url, dp=1, **changes):
+def build(library, name, model, folder, url, dp=1, inputs=None, **changes):
     method = JOBS[name][0]
     options = {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": url}
     options |= {"gradient_accumulation_steps": 1, "temperature": 0.8, "beta": 0.1, "use_cpu": True}
     args = getattr(trl, f"{method}Config")(**online_settings(folder, dp, **options | changes))
-    return getattr(library, f"{method}Trainer")(model, nearness, args, prompts(4))
+    inputs = inputs or {"reward_funcs": nearness, "train_dataset": prompts(4)}
+    return getattr(library, f"{method}Trainer")(model, args=args, **inputs)
 
 
 @on_ranks(1)
@@ -72,9 +73,11 @@ def run_ours(tp, dp, names, folder):
             assert_same_tensors(server.updates[-1], load_file(folder / f"{name}.safetensors"), 1e-3)
 
     def train(**changes):
-        build(dt, "lora", str(folder / "llama"), folder / "failing", url, dp, **changes).train()
+        return finish(build(dt, "lora", str(folder / "llama"), folder / "out", url, dp, **changes))
 
     server, url = start("lora", folder)
+    with dice_game() as (inputs, changes):  # The replicas need different numbers of turns.
+        assert sum(line["tools/call_frequency"] for line in train(inputs=inputs, **changes)[:2]) > 0
     with pytest.raises(ValueError, match="sampling mask are not supported"):
         train(top_k=5)
     for path in "/v1/models", "/start_weight_update", "/v1/completions":
