@@ -72,7 +72,7 @@ class Form:
 
 
 def forms() -> dict[str, Form]:
-    """Only the first must run."""
+    """The first must run, and so must one of the others."""
     found = {"generate": Form(), "continuous batching": Form(continuous=True)}
     if torch.cuda.is_available():
         found["generate, static cache, compiled"] = Form(compiled=True)
@@ -252,6 +252,8 @@ def measure_arms(measure: Measure, work: Work) -> dict[str, Figures]:
                 raise
             arms[name] = failure(error)
         print(name, arms[name], flush=True)
+    if not any("ms" in arms[name] for name, form in forms().items() if form != Form()):
+        raise SystemExit("the peer ran only in its plainest form, so a ratio would flatter us")
     return arms
 
 
