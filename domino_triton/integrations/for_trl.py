@@ -14,9 +14,8 @@ from transformers import set_seed
 from ..models.adapters.lora_settings import LoraSettings
 from ..models.files.kimi_tokenizer import is_kimis
 from ..models.model import Model
+from ..models.modes import disable_dropout
 from ..models.multimodal import is_text_model
-from ..nn.attention import Attention
-from ..nn.latent_attention import LatentAttention
 from .answer_ends import without_answer_ends
 from .arguments import recomputation_held
 from .batches import is_language_model
@@ -200,7 +199,7 @@ def _prepare(given: dict[str, Any], trainer: str) -> None:
 
     if trainer != SFT and args.disable_dropout:
         for each in our_models:
-            _disable_dropout(each)
+            disable_dropout(each)
 
 
 def _check_head(model: Model, trainer: str) -> None:
@@ -219,17 +218,6 @@ def _check_head(model: Model, trainer: str) -> None:
             f"{trainer} needs one score for each sequence, and this model has "
             f"num_labels={model.config.num_labels}; load it with num_labels=1",
         )
-
-
-def _disable_dropout(model: Model) -> None:
-    for sublayer in model.decoder.sublayers:
-        sublayer.residual_dropout = 0.0
-        if isinstance(sublayer, Attention | LatentAttention):
-            sublayer.dropout = 0.0
-    if model.adapter is not None:
-        for lora in model.adapter.projections.values():
-            lora.dropout = 0.0
-    model.engine.forget_programs()
 
 
 def _clones_a_template(args: Any) -> bool:

@@ -1,9 +1,13 @@
-"""Runs a model in evaluation mode for a while."""
+"""Turns a model's dropout off, for a while or for good."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import nn
+
+from ..nn.attention import Attention
+from ..nn.latent_attention import LatentAttention
+from .model import Model
 
 
 @contextmanager
@@ -17,3 +21,15 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+def disable_dropout(model: Model) -> None:
+    """Sets every probability to 0, as TRL does. The config keeps its own."""
+    for sublayer in model.decoder.sublayers:
+        sublayer.residual_dropout = 0.0
+        if isinstance(sublayer, Attention | LatentAttention):
+            sublayer.dropout = 0.0
+    if model.adapter is not None:
+        for lora in model.adapter.projections.values():
+            lora.dropout = 0.0
+    model.engine.forget_programs()

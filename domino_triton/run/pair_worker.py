@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.pairs import PairSamples
+from ..models.modes import disable_dropout
 from ..models.output import Output
-from ..nn import Attention, LatentAttention
 from ..nn.balance import load_imbalance
 from ..sharding.ranks import Ranks
 from .job import Job
@@ -49,11 +49,7 @@ class PairWorker(Worker):
         self.metrics = PAIR_METRICS
         if self.model.decoder.has_experts:
             self.metrics += ("aux_loss", *LOAD_METRICS) if self.is_dpo else LOAD_METRICS
-        # As in TRL. With dropout, two rewards would differ by noise.
-        for sublayer in self.model.decoder.sublayers:
-            sublayer.residual_dropout = 0.0
-            if isinstance(sublayer, Attention | LatentAttention):
-                sublayer.dropout = 0.0
+        disable_dropout(self.model)  # Otherwise two rewards would differ by noise.
 
     def data_state(self) -> dict[str, Any]:
         state = super().data_state()
