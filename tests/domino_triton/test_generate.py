@@ -246,6 +246,7 @@ def test_what_it_cannot_do_is_refused_by_name_on_every_rank():
 
 
 @pytest.mark.gpu
+@pytest.mark.main
 @on_ranks(2)
 def test_on_a_card_steps_are_replayed_and_all_memory_comes_back():
     ranks = mesh(2, "cuda")
