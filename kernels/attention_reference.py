@@ -91,7 +91,7 @@ def chunk_attention_fwd_reference(
     lse = []
     for rows in _row_blocks(span.begin, span.end):
         keys = _keys_seen(span, rows, rows.stop)
-        q, k, v = _qkv_by_head(packed[_from(span.begin, rows)], kv[keys], heads)
+        q, k, v = _qkv_by_head(packed[_from(span.begin, rows)], kv[: span.end][keys], heads)
         scores, _, factors = _scores(q, k, heads, span, rows, keys, dropout)
         if sinks is not None:
             scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, q.shape[1], 1)], 2)
@@ -153,7 +153,7 @@ def _gradients(
         if not len(keys):
             continue
         own = _from(span.begin, rows)
-        q, k, v = _qkv_by_head(packed[own], kv[keys], heads)
+        q, k, v = _qkv_by_head(packed[own], kv[: span.end][keys], heads)
         scores, slope, factors = _scores(q, k, heads, span, rows, keys, dropout)
         p = (scores - lse[:, own, None]).exp()
         do = heads.view_output(d_out[own]).transpose(0, 1).float()

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..planning.setup import Setup
@@ -30,7 +31,13 @@ class Cache(ABC):
     """
 
     @abstractmethod
-    def __init__(self, sublayer: Any, prompt_lengths: Sequence[int], setup: Setup) -> None: ...
+    def __init__(
+        self,
+        sublayer: Any,
+        prompt_lengths: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None: ...
 
     @staticmethod
     @abstractmethod
@@ -55,6 +62,10 @@ class Cache(ABC):
     @abstractmethod
     def select(self, rows: Tensor, capacity: int) -> None:
         """Keeps those rows in that order, each with room for so many new tokens in all."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in vars(self).values() if isinstance(each, Tensor))
 
     @abstractmethod
     def growth(self, rows: int, capacity: int) -> int:

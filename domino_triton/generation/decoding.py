@@ -11,7 +11,7 @@ from ..kernels.sampling import Noise
 from ..planning.batch import Batch
 from ..planning.passes import Buffers
 from ..planning.rows import Rows, pad_rows
-from .caches import cache_buffer
+from .caches import Cache, cache_buffer
 from .inputs import CachedInputs
 from .passes import Passes
 from .prefill import prefill
@@ -91,11 +91,9 @@ class Decoding:
         self.graph = StepGraph(passes.engine)
 
         lengths = [len(ids) for ids in sequences.prompts]
-        sublayers = passes.engine.sublayers
-        self.caches = {
-            cache_buffer(name): kind(sublayers[name], lengths, self.program.setup)
-            for name, kind in cache_types(sublayers).items()
-        }
+        planned = _new_caches(passes, lengths, torch.device("meta"))
+        passes.make_room(sum(cache.nbytes for cache in planned.values()))
+        self.caches = _new_caches(passes, lengths, seed.device)
         self.buffers = weights | self.caches
         self.prompt_lengths = seed.new_tensor(lengths)
         self.last_position = seed.new_tensor(sequences.last_position)
@@ -214,3 +212,11 @@ class Decoding:
             ids=token.new_full(shape, NO_TOKEN).index_put_(places, token[real]),
             logprobs=logprob.new_zeros(shape).index_put_(places, logprob[real]),
         )
+
+
+def _new_caches(passes: Passes, lengths: Sequence[int], device: torch.device) -> dict[str, Cache]:
+    sublayers = passes.engine.sublayers
+    return {
+        cache_buffer(name): kind(sublayers[name], lengths, passes.call.dtype, device)
+        for name, kind in cache_types(sublayers).items()
+    }

@@ -24,8 +24,14 @@ class DeltaCache(Cache):
         earlier  [rows, conv size - 1, width]
     """
 
-    def __init__(self, sublayer: DeltaNet, prompt_lengths: Sequence[int], setup: Setup) -> None:
-        like = Carry.empty(sublayer.heads, setup.dtype, setup.ranks.device)
+    def __init__(
+        self,
+        sublayer: DeltaNet,
+        prompt_lengths: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        like = Carry.empty(sublayer.heads, dtype, device)
         self.states, self.earlier = (
             part.new_zeros(len(prompt_lengths), *part.shape) for part in like
         )

@@ -13,7 +13,7 @@ from ..nn.lm_head import LMHead
 from ..planning.call import Call
 from ..sharding.ranks import Ranks
 from .decoding import NO_TOKEN, Decoding, NewTokens, Sequences
-from .passes import Passes, weights_of
+from .passes import Passes
 from .sampler import Sampler, Sampling
 
 
@@ -35,7 +35,7 @@ def generate(
     sampler = Sampler(sampling, head, ranks.tp)
     seed = _seed(ranks, sampling.do_sample)
     program = passes.step(len(prompts))
-    weights = program.prepared(weights_of(program.setup))
+    weights = program.prepared(passes.weights(program.setup))
 
     longest = max(map(len, prompts))
     ids = seed.new_empty(len(prompts), 0)

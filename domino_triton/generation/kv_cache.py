@@ -26,13 +26,18 @@ class KVCache(Cache):
         own      [rows, capacity, kv width]: the new tokens'. Under a window it is a ring.
     """
 
-    def __init__(self, sublayer: AnyAttention, prompt_lengths: Sequence[int], setup: Setup) -> None:
+    def __init__(
+        self,
+        sublayer: AnyAttention,
+        prompt_lengths: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
         self.window = _window(sublayer)
         kept = int(_kept_lengths(torch.tensor(prompt_lengths, device="cpu"), self.window).sum())
         width = sublayer.heads.kv_width
-        device = setup.ranks.device
         rows = (kept // LEAST_STEP + 1) * LEAST_STEP
-        self.prompts = torch.empty(rows, width, dtype=setup.dtype, device=device)
+        self.prompts = torch.empty(rows, width, dtype=dtype, device=device)
         self.own = self.prompts.new_empty(len(prompt_lengths), 0, width)
 
     def select(self, rows: Tensor, capacity: int) -> None:

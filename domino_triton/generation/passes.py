@@ -13,7 +13,7 @@ from ..planning.passes import Buffers
 from ..planning.program import PROGRAMS_KEPT, recent
 from ..planning.rows import token_bucket
 from ..planning.setup import Setup
-from ..sharding.record import owner_of
+from ..sharding.record import owners_of
 from ..sharding.sharded_tensor import local_of
 from ..sharding.weight_ring import RingBucket
 from .programs import GenerationProgram, OwnLogits
@@ -69,24 +69,20 @@ class Passes:
         if ranks.tp.any(needed > torch.cuda.mem_get_info(ranks.device)[0], ranks.device):
             self.engine.replays.release()
 
+    def weights(self, setup: Setup) -> Buffers:
+        """Returns this rank's tp shard of every parameter and buffer, by its name in a plan.
 
-def weights_of(setup: Setup) -> Buffers:
-    """Returns this rank's tp shard of every parameter and buffer, by its name in a plan.
-
-    Weights that are sharded over dp are gathered here for the whole batch. A gather in each step
-    would cost more than the step, and would hold the replicas in lockstep.
-    """
-    gathered: dict[RingBucket, dict[Tensor, Tensor]] = {}
-    weights: Buffers = dict(setup.call.module_buffers)
-    for parameter in setup.call.parameters:
-        name = setup.stored(parameter)
-        assert name is not None
-        read = setup.stand_ins.get(parameter, parameter)
-        owner = owner_of(read)
-        if isinstance(owner, RingBucket):
-            if owner not in gathered:
-                gathered[owner] = owner.gather_copy()
-            weights[name] = gathered[owner][read]
-        else:
-            weights[name] = local_of(read)
-    return weights
+        Weights that are sharded over dp are gathered here for the whole batch. A gather in each
+        step would cost more than the step, and would hold the replicas in lockstep.
+        """
+        read = {each: setup.stand_ins.get(each, each) for each in setup.call.parameters}
+        buckets = [owner for owner in owners_of(read.values()) if isinstance(owner, RingBucket)]
+        gathered: dict[Tensor, Tensor] = {}
+        if buckets:
+            self.make_room(sum(bucket.own.nbytes * bucket.peers.size for bucket in buckets))
+        for bucket in buckets:
+            gathered |= bucket.gather_copy()
+        weights: Buffers = dict(setup.call.module_buffers)
+        for parameter, values in read.items():
+            weights[str(setup.stored(parameter))] = gathered.get(values, local_of(values))
+        return weights

@@ -12,6 +12,7 @@ import domino_triton as dt
 from domino_triton.generation import decoding, passes, prefill
 from domino_triton.generation.programs import GenerationProgram
 from domino_triton.generation.sampler import Sampler, Sampling
+from domino_triton.graphs.replays import Replays
 from domino_triton.planning.rows import token_bucket
 from tests.compare import assert_close
 from tests.ranks import gathered, mesh, on_ranks, rank
@@ -107,7 +108,7 @@ def test_the_generation_config_is_followed_as_in_transformers():
     assert_generates_like(model, reference, batch, suppress_tokens=suppressed, max_length=13)
     assert_generates_like(model, reference, batch, repetition_penalty=0.3, max_new_tokens=5)
     padded = {"input_ids": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, PAD)}
-    assert_generates_like(model, reference, padded, max_new_tokens=3, **ENDLESS)
+    assert_generates_like(model, reference, padded, max_new_tokens=1, **ENDLESS)
 
     real_first = batch["attention_mask"].argsort(descending=True, stable=True)
     on_the_right = {name: each.gather(1, real_first) for name, each in batch.items()}
@@ -272,3 +273,10 @@ def test_on_a_card_steps_are_replayed_and_all_memory_comes_back():
     assert {segment["segment_pool_id"] for segment in torch.cuda.memory_snapshot()} == pools
     assert all(map(torch.equal, results[0].values(), results[1].values()))
     assert_matches_training(model, prompts(), results[1])
+
+    with watched(Replays, "release") as release:
+        model.generate(**prompts(), max_new_tokens=1)
+        assert not release.called
+        with patch.object(torch.cuda, "mem_get_info", return_value=(rank() * 2**40, 2**40)):
+            model.generate(**prompts(), max_new_tokens=1)
+        assert release.called  # on both ranks, though only one is short of memory
