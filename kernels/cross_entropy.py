@@ -16,6 +16,8 @@ Shapes:
              6  the log-sum-exp of 2z
 """
 
+from typing import NamedTuple, Self
+
 import torch
 import triton
 import triton.language as tl
@@ -27,6 +29,18 @@ from .launch import Kernel
 
 BLOCK = 4096
 Entropy = tuple[Tensor, Tensor]  # fp32 [T] each: the rows' entropy, and its gradient
+
+
+class LogitScale(NamedTuple):
+    """What makes z of a model's logits."""
+
+    scale: float
+    tanh_scale: float | None = None
+
+    @classmethod
+    def of(cls, scale: float, cap: float | None, temperature: float = 1.0) -> Self:
+        """For logits that are scaled, then capped, and then divided by the temperature."""
+        return cls((cap or scale) / temperature, scale / cap if cap else None)
 
 
 @triton.jit

@@ -12,23 +12,14 @@ Shapes:
              3  the mean of t - s under the teacher's softmax
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from . import cards
-from .cross_entropy import BLOCK, load_logits, soft_cap
+from .cross_entropy import BLOCK, LogitScale, load_logits, soft_cap
 from .launch import Kernel
-
-
-class LogitScale(NamedTuple):
-    """What makes z of a model's logits."""
-
-    scale: float
-    tanh_scale: float | None = None
 
 
 @triton.jit

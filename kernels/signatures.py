@@ -21,14 +21,13 @@ from torch import Tensor
 
 from .activations import Activation
 from .add_norm import UNCHANGED, AddNormGradients, Branch, Norm
-from .cross_entropy import Entropy
+from .cross_entropy import Entropy, LogitScale
 from .delta_heads import Carry, DeltaHeads, DeltaWeights
 from .epilogues import PLAIN, Epilogue, LowRank
 from .fp8 import Amax, Fp8Layouts, Fp8Tensor
 from .fp8_sums import Fp8Blocks
 from .gating import Gating
 from .heads import HeadLayout, Span
-from .kl_divergence import LogitScale
 from .nf4 import Nf4Values
 from .randomness import Dropout
 from .rotary import CosSin, HeadNorm, ValueStep

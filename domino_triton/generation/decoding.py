@@ -15,7 +15,7 @@ from .caches import Cache, cache_buffer
 from .inputs import CachedInputs
 from .passes import Passes
 from .prefill import prefill
-from .programs import cache_types
+from .programs import GenerationProgram, cache_types
 from .sampler import Sampler
 from .step_graph import StepGraph
 
@@ -73,6 +73,8 @@ class Decoding:
         history   For each step, its rows' `sequence`, `token` and `logprob`.
     """
 
+    program: GenerationProgram
+
     def __init__(
         self,
         passes: Passes,
@@ -85,7 +87,6 @@ class Decoding:
         self.sampler = sampler
         self.sequences = sequences
         self.seed = seed
-        self.program = passes.step(len(sequences.prompt))
         self.capacity = 0
         self.history: list[tuple[Tensor, Tensor, Tensor]] = []
         self.graph = StepGraph(passes.engine)

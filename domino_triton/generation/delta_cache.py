@@ -37,9 +37,8 @@ class DeltaCache(Cache):
         )
 
     def select(self, rows: Tensor, capacity: int) -> None:
-        if not torch.equal(rows, torch.arange(len(self.states), device=rows.device)):
-            self.states = self.states[rows]
-            self.earlier = self.earlier[rows]
+        self.states = self.states[rows]
+        self.earlier = self.earlier[rows]
 
     def growth(self, rows: int, capacity: int) -> int:
         return (rows - len(self.states)) * (self.states[0].nbytes + self.earlier[0].nbytes)

@@ -66,7 +66,7 @@ def _seed(ranks: Ranks, sampled: bool) -> Tensor:
     """
     if not sampled:
         return torch.zeros((), dtype=torch.long, device=ranks.device)
-    seed = torch.randint(2**62, (1,), device="cpu") ^ (ranks.dp.rank * 0x9E3779B97F4A7C15 % 2**62)
+    seed = torch.randint(2**62, (1,), device="cpu") ^ ranks.replica_salt
     return ranks.tp.broadcast(seed.to(ranks.device))[0]
 
 

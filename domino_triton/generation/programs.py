@@ -155,6 +155,3 @@ class GenerationProgram:
         results = dict(buffers)
         self.setup.ranks.lanes.run(schedule, results)
         return results
-
-    def __str__(self) -> str:
-        return f"{self.body}\n{self.head}"

@@ -16,7 +16,7 @@ from unittest.mock import patch
 from torch import Tensor
 from transformers import ProcessorMixin
 
-from ..models.generation_settings import read_settings
+from ..models.generation_settings import check_room, read_settings
 from ..models.lone_rank import running_alone
 from ..models.model import Model
 from ..models.multimodal import media_token_ids
@@ -128,12 +128,7 @@ class Online(Base):
         stored = self.model.generation_config
         positions = self.model.config.max_position_embeddings
         settings = read_settings(stored, self.generation_config, {}, longest, positions)
-        if longest + settings.max_new_tokens > positions:
-            raise ValueError(
-                f"a prompt of {longest} tokens and {settings.max_new_tokens} new ones are more "
-                f"than the model's {positions} positions; lower max_completion_length, or leave "
-                "out such prompts"
-            )
+        check_room(longest, settings.max_new_tokens, positions, "max_completion_length")
 
     def _of_first_rank(self, work: Callable[[], Any], prefix: str) -> Any:
         """Runs `work` on every rank, and gives a tp group its first rank's result."""

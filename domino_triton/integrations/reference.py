@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..models.adapters.adapter import Adapter
 from ..models.model import Model
+from ..models.modes import without_dropout
 from ..nn.experts import Experts
 from ..sharding.sharded_tensor import tp_shard
 from .arguments import autocast_dtype
@@ -36,14 +37,9 @@ class Reference(Wrapped):
         self.biases = self._copy_biases() if self.copies else {}
 
     def __call__(self, *positional: Any, **inputs: Any) -> Any:
-        training = self.module.training
         old_weights = self.module.disable_adapter() if self.base else self._copies_swapped_in()
-        try:
-            self.module.eval()
-            with torch.no_grad(), old_weights:
-                return super().__call__(*positional, **inputs)
-        finally:
-            self.module.train(training)
+        with without_dropout(self.module), torch.no_grad(), old_weights:
+            return super().__call__(*positional, **inputs)
 
     def _copy_biases(self) -> dict[Experts, Tensor]:
         """Returns them by sublayer, since a move to a device replaces a buffer."""

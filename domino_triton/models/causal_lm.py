@@ -18,7 +18,7 @@ from .generating import Generated, generate_text
 from .kept_logits import KeptLogits
 from .model import Model
 from .output import Output
-from .teachers import Lesson, TaughtOutput
+from .teachers import DistillationOutput, TeacherPass
 from .token_checks import check_token_types, document_starts
 
 
@@ -82,7 +82,7 @@ class CausalLM(Model):
         device = self.ranks.device
         shape = input_ids.shape
         wanted = None
-        lesson = None
+        teacher_pass = None
         objective: Objective | None = None
         if labels is None:
             _refuse_options_of_labels(num_items_in_batch, temperature, teacher, keep_logits)
@@ -100,7 +100,7 @@ class CausalLM(Model):
             )
         with_routers = self._returns_router_logits(output_router_logits)
         if teacher is not None:
-            lesson = Lesson.of(
+            teacher_pass = TeacherPass.of(
                 teacher,
                 self,
                 input_ids=input_ids,
@@ -110,7 +110,7 @@ class CausalLM(Model):
                 cu_seq_lens_k=cu_seq_lens_k,
                 seq_idx=seq_idx,
             )
-            objective = Distillation(**vars(objective), teacher_width=lesson.head.hidden)
+            objective = Distillation(**vars(objective), teacher_width=teacher_pass.head.hidden)
 
         documents, error = document_starts(
             shape,
@@ -140,7 +140,7 @@ class CausalLM(Model):
             dropout_key=dropout_key,
             first_row=first_row,
         )
-        for more in filter(None, [wanted, lesson]):
+        for more in filter(None, [wanted, teacher_pass]):
             tokens = more.added_to(tokens)
         labelled = tokens.labelled
         results = decoder.run(tokens, None if labels is None else labelled.sum())
@@ -172,15 +172,15 @@ class CausalLM(Model):
             return None if own is None else decoder.sum_over_replicas(own, results.error)
 
         count = results.label_count if num_items_in_batch is None else num_items_in_batch
-        if lesson is None:
+        if teacher_pass is None:
             log_likelihood = rows.put_back_predictions(per_token[0]).where(labelled, 0).sum()
             own = log_likelihood / -decoder.divisor(count)
         else:
-            lesson.keep_for_backward(hidden[0])
+            teacher_pass.keep_for_backward(hidden[0])
             own = rows.put_back(per_token[-2]).where(labelled, 0).sum() / decoder.divisor(count)
         loss = decoder.sum_over_replicas(own, results.error)
         chunk_rows = len(per_token[0][0]) - rows.fork_slots
-        output = (Output if lesson is None else TaughtOutput)(
+        output = (Output if teacher_pass is None else DistillationOutput)(
             rows=rows,
             hidden=partial(whole_hidden, hidden, chunk_rows, self.ranks),
             loss=loss,

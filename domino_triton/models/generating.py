@@ -15,7 +15,7 @@ from ..scheduler.capturing import capturing, inside_graphed_step
 from ..sharding.consistency import Activity, require_replicas
 from ..sharding.meetings import meet
 from .decoder import Tokens, check_ids
-from .generation_settings import GenerationSettings, read_settings
+from .generation_settings import GenerationSettings, check_room, read_settings
 from .lone_rank import refuse_if_alone
 from .media import refuse_media_inputs
 from .model import Model
@@ -120,11 +120,7 @@ def _read_prompts(
 def _check_lengths(lengths: list[int], new_tokens: int, positions: int) -> None:
     if 0 in lengths:
         raise ValueError(f"prompt {lengths.index(0)} is all padding; it needs at least one token")
-    if max(lengths) + new_tokens > positions:
-        raise ValueError(
-            f"a prompt of {max(lengths)} tokens and {new_tokens} new ones are more than this "
-            f"model's {positions} positions; lower max_new_tokens, or use shorter prompts"
-        )
+    check_room(max(lengths), new_tokens, positions, "max_new_tokens")
 
 
 def _gather_weights(model: Model) -> None:

@@ -98,6 +98,15 @@ def read_settings(
     )
 
 
+def check_room(longest: int, new_tokens: int, positions: int, option: str) -> None:
+    """Refuses what would pass the model's positions. `option` is the user's name for the second."""
+    if longest + new_tokens > positions:
+        raise ValueError(
+            f"a prompt of {longest} tokens and {new_tokens} new ones are more than this "
+            f"model's {positions} positions; lower {option}, or use shorter prompts"
+        )
+
+
 def _set_fields(config: Any) -> dict[str, Any]:
     fields = {} if config is None else vars(config)
     return {name: value for name, value in fields.items() if value is not None}

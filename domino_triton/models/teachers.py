@@ -23,7 +23,7 @@ from .output import Output
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TeacherPass:
     """A teacher's pass over a batch, short of its logits."""
 
     head: LMHead
@@ -32,7 +32,7 @@ class Lesson:
     resident: bool  # whether that is the teacher's own memory, and not a copy for this call
 
     @classmethod
-    def of(cls, teacher: Any, student: Model, **inputs: Any) -> "Lesson":
+    def of(cls, teacher: Any, student: Model, **inputs: Any) -> "TeacherPass":
         _check_teacher(teacher, student)
         with torch.no_grad(), without_dropout(teacher):
             hidden = teacher(**inputs, output_logits=False).last_hidden_state
@@ -65,7 +65,7 @@ class Lesson:
             result.grad_fn.register_prehook(check)
 
 
-class TaughtOutput(Output):
+class DistillationOutput(Output):
     """The `Output` of a call with a teacher, whose `loss` is the mean of `token_kl`."""
 
     @cached_property

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.kl_divergence import LogitScale, divergences, merge_kl_stats
+from ..kernels.cross_entropy import LogitScale
+from ..kernels.kl_divergence import divergences, merge_kl_stats
 from ..kernels.operands import aligned_rows
 from ..planning.call import Inputs
 from ..planning.op_context import BoundFunction, Buffer, Read

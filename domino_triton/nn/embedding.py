@@ -122,7 +122,7 @@ class Embedding(Sublayer[OpContext]):
         ) -> Tensor:
             found = []
             for table, weight, ids in zip(tables, weights, indices, strict=True):
-                found.append(_look_up(weight, table.rows_of(ids[ctx.chunk.rows])))
+                found.append(look_up(weight, table.rows_of(ids[ctx.chunk.rows])))
             out = found.pop(0)
             if chosen is not None and token_rows is not None:
                 index = chosen.index_of(indices[0][ctx.chunk.rows])
@@ -161,8 +161,8 @@ class Embedding(Sublayer[OpContext]):
         return terms
 
 
-def _look_up(weight: Tensor, rows: Tensor) -> Tensor:
-    """Returns those rows of the weight, with zeros for the ones that another rank holds."""
+def look_up(weight: Tensor, rows: Tensor) -> Tensor:
+    """Returns those rows of the matrix, with zeros for any outside it, such as another rank's."""
     inside = rows.clamp(0, len(weight) - 1)
     return weight.index_select(0, inside).masked_fill_((inside != rows)[:, None], 0)
 

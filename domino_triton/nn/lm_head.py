@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..kernels import cards
+from ..kernels.cross_entropy import LogitScale
 from ..kernels.epilogues import PLAIN
-from ..kernels.kl_divergence import LogitScale
 from ..kernels.operands import aligned_rows
 from ..planning.op_context import (
     BackwardOp,
@@ -96,8 +96,7 @@ class LMHead(Projecting[HeadContext]):
 
     def logit_scale(self, temperature: float) -> LogitScale:
         """Returns the scale and the soft cap as the kernels take them."""
-        tanh_scale = self.scale / self.cap if self.cap else None
-        return LogitScale((self.cap or self.scale) / temperature, tanh_scale)
+        return LogitScale.of(self.scale, self.cap, temperature)
 
     def shaped(self, logits: Tensor) -> Tensor:
         """Applies the scale and the soft cap to gathered logits."""

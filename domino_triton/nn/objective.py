@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..kernels.cross_entropy import merge_softmax_stats
+from ..kernels.cross_entropy import LogitScale, merge_softmax_stats
 from ..kernels.operands import aligned_rows
 from ..planning.op_context import BoundFunction, Buffer, OpContext
 from ..planning.rows import pad_rows
@@ -106,7 +106,7 @@ class LogProbability(Objective):
     def sources(self, setup: Setup) -> Sources:
         return {
             TARGETS: lambda inputs: pad_rows(inputs.targets, setup.rows, -100),
-            SCALE: lambda inputs: (self.cap or self.scale) / inputs.temperature,
+            SCALE: lambda inputs: LogitScale.of(self.scale, self.cap, inputs.temperature).scale,
         }
 
     def outputs(self, ctx: HeadContext) -> list[tuple[str, str]]:
@@ -216,4 +216,4 @@ class LogProbability(Objective):
     @property
     def _tanh_scale(self) -> float | None:
         """The factor inside the soft cap's tanh."""
-        return self.scale / self.cap if self.cap else None
+        return LogitScale.of(self.scale, self.cap).tanh_scale

@@ -13,6 +13,7 @@ from ..planning.rows import pad_rows
 from ..planning.setup import Setup
 from ..planning.sublayer import Sources
 from ..scheduler.plan import Op
+from .embedding import look_up
 from .objective import HeadContext, Logits
 
 PICKS = "picked rows"  # [count], with -1 for none
@@ -34,9 +35,7 @@ class PickedLogits(Logits):
 
     def pick_op(self, ctx: HeadContext) -> Op:
         def pick(normed: Tensor, picks: Tensor) -> Tensor:
-            rows = picks - ctx.chunk.begin
-            inside = rows.clamp(0, len(normed) - 1)
-            return normed.index_select(0, inside).masked_fill_((inside != rows)[:, None], 0)
+            return look_up(normed, picks - ctx.chunk.begin)
 
         writes = [self.narrowed(ctx).normed]
         return ctx.op("pick", pick, normed=ctx.normed, picks=PICKS, writes=writes)

@@ -56,7 +56,7 @@ def _on_all_ranks(topic: str, work: Callable[[], T], settings: Settings) -> list
 
 def _what_must_agree(job: Job) -> dict[str, Any]:
     """Returns what would hang the ranks, or spoil the run in silence, if they differed in it."""
-    names: tuple[str, ...] = (
+    names = (
         "batch",
         "seed",
         "lr",
@@ -65,8 +65,9 @@ def _what_must_agree(job: Job) -> dict[str, Any]:
         "set",
         "save_every",
         "eval_every",
+        "samples",
+        "sample_tokens",
     )
-    names += ("samples", "sample_tokens")
     layout = asdict(job.layout)
     del layout["micro_batches"]  # It follows from the others, and has no flag to name.
     layout["quantize"] = job.layout.quantize is not None

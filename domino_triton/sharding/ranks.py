@@ -61,7 +61,12 @@ class Ranks:
     @property
     def stage_salt(self) -> int:
         """A salt for seeds, since a user may well have seeded all pipeline stages alike."""
-        return self.pp.rank * 0x9E3779B97F4A7C15 % 2**62
+        return _salt(self.pp.rank)
+
+    @property
+    def replica_salt(self) -> int:
+        """The same for the dp replicas."""
+        return _salt(self.dp.rank)
 
     def common_seed(self) -> int:
         """A seed for all the stage's ranks. Each draws from torch's generator; the first wins."""
@@ -119,6 +124,10 @@ def ranks_in(model: nn.Module) -> Ranks | None:
         if isinstance(ranks, Ranks):
             return ranks
     return None
+
+
+def _salt(rank: int) -> int:
+    return rank * 0x9E3779B97F4A7C15 % 2**62
 
 
 def _device(kind: str) -> torch.device:

@@ -35,6 +35,7 @@ from domino_triton.kernels import (
 from domino_triton.kernels.activations import Activation
 from domino_triton.kernels.add_norm import Branch, Norm
 from domino_triton.kernels.attention_tiles import AttentionTiles
+from domino_triton.kernels.cross_entropy import LogitScale
 from domino_triton.kernels.delta_heads import Carry, DeltaHeads, DeltaWeights
 from domino_triton.kernels.epilogues import Accumulate, Activate, ActivateGradient, Bias, LowRank
 from domino_triton.kernels.fp8 import Amax, Fp8Tensor
@@ -47,7 +48,6 @@ from domino_triton.kernels.heads import (
     kv_gradient_sums,
     row_statistics,
 )
-from domino_triton.kernels.kl_divergence import LogitScale
 from domino_triton.kernels.operands import aligned_rows
 from domino_triton.kernels.randomness import Dropout
 from domino_triton.kernels.rotary import CosSin, HeadNorm, ValueStep

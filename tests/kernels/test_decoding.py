@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from domino_triton.kernels import cards
+from domino_triton.kernels.cross_entropy import LogitScale
 from domino_triton.kernels.delta_heads import DeltaWeights
 from domino_triton.kernels.heads import HeadLayout
-from domino_triton.kernels.kl_divergence import LogitScale, divergences, merge_kl_stats
+from domino_triton.kernels.kl_divergence import divergences, merge_kl_stats
 from domino_triton.kernels.sampling import Noise
 from domino_triton.kernels.suite import REFERENCE_KERNELS
 from tests.compare import assert_close, device, normal, poisoned

@@ -95,7 +95,7 @@ class Encoder:
     def __call__(self, records: list[DataRecord]) -> EncodedBatch:
         examples = [self._parse(record) for record in records]
         texts = [text for example in examples for text in _texts_of(example)]
-        text_ids = iter(self._tokenize_texts(dict(enumerate(texts))).values())
+        text_ids = iter(self._tokenize_texts(texts))
         batch = EncodedBatch()
         for example in examples:
             if isinstance(example, SkippedRecord):
@@ -142,18 +142,18 @@ class Encoder:
             spans = [(max(first - start, 0), last - start) for first, last in spans]
         return example._replace(text=text[start:end], trained=spans)
 
-    def _tokenize_texts(self, texts: dict[int, TextExample]) -> dict[int, np.ndarray]:
-        stretches = (each for index, text in texts.items() for each in _stretches(index, text))
+    def _tokenize_texts(self, texts: list[TextExample]) -> list[np.ndarray]:
+        stretches = (each for index, text in enumerate(texts) for each in _stretches(index, text))
         parts = defaultdict(list)
         for some in in_batches(stretches, lambda stretch: len(stretch.text)):
             for stretch, ids in zip(some, self._tokenize(some, texts), strict=True):
                 parts[stretch.example].append(ids)
-        return {index: np.concatenate(own) for index, own in parts.items()}
+        return [np.concatenate(parts[index]) for index in range(len(texts))]
 
     def _tokenize(
         self,
         stretches: list[_Stretch],
-        texts: dict[int, TextExample],
+        texts: list[TextExample],
     ) -> Iterator[np.ndarray]:
         has_spans = any(texts[stretch.example].trained is not None for stretch in stretches)
         encoded = self.tokenizer(
