@@ -216,10 +216,16 @@ def _request(given: Fields, where: str) -> str:
 
 def _text_pair(others: Fields, given: Fields, chosen: str, rejected: str, where: str) -> TextPair:
     system = [string_field(others, "system", where)] if others.get("system") else []
-    if "prompt" in given and not system:
-        return TextPair(_request(given, where), chosen, rejected)
     if given:
-        return TextPair("\n\n".join([*system, _request(given, where)]) + "\n", chosen, rejected)
+        prompt = _request(given, where)
+        if system or "prompt" not in given:
+            prompt = "\n\n".join([*system, prompt]) + "\n"
+        if chosen.startswith(prompt) and rejected.startswith(prompt):
+            raise ValueError(
+                f"{where}: both sides begin with the prompt, so the model would read it twice; "
+                "give the replies alone, or the whole texts without a field for the prompt"
+            )
+        return TextPair(prompt, chosen, rejected)
 
     unknown = "system" if system else unread_prose(others, [chosen, rejected])
     if unknown:

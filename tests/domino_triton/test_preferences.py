@@ -157,6 +157,7 @@ def test_bad_records_are_refused_by_file_line_and_cause(file_of, tmp_path):
         ({"prompt": "a", "chosen": 1, "rejected": 0}, "'chosen' is a int, not a string"),
         ({"task": "Add 2 and 2", "chosen": "It is 4", "rejected": "It is 5"}, "'task' would not"),
         (SIDES, "no 'prompt', and its two sides do not begin alike"),
+        ({"prompt": "a", "chosen": "a b", "rejected": "a c"}, "both sides begin with the prompt"),
         ({"chosen": GOOD, "rejected": BAD}, "the replies have no prompt"),
         ({"chosen": ASK + GOOD, "rejected": [user("How?"), *BAD]}, "must have the same prompt"),
         ({"prompt": [user("How?")], **WHOLE}, "'prompt' is not how"),
@@ -199,7 +200,7 @@ def test_what_is_left_out_or_doubtful_is_counted(file_of):
         {"prompt": ASK, "chosen": GOOD, "rejected": [reply(" ")]},
         {"train": False, **WHOLE},
         LAYOUTS["Arena"] | {"winner": "tie"},
-        {"prompt": "Why?", "chosen": "Why? So.", "rejected": "Why? No."},
+        {"prompt": "Why?", "chosen": "Why? So.", "rejected": " No."},
         {"question": "", "chosen": "It is so.", "rejected": "It is not."},
     )
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -211,7 +212,6 @@ def test_what_is_left_out_or_doubtful_is_counted(file_of):
         ("1 record(s) that a field marks as not to be trained on", 6),
         ("1 record(s) that are ties", 7),
         ("not applied to 1 pair(s) of plain text", 8),
-        ("twice in 1 pair(s) whose replies begin with it", 8),
         ("1 record(s) whose prompt is empty", 9),
     ]
     for warning, (words, line) in zip(caught, endings, strict=True):

@@ -33,10 +33,6 @@ NO_TEMPLATE_APPLIED = (
     "the chat template is for messages, or a 'question' in place of the 'prompt'; as in TRL, it is "
     "not applied to {} pair(s) of plain text"
 )
-PROMPT_TWICE = (
-    "remove 'prompt' if the sides are whole texts; it stands twice in {} pair(s) whose replies "
-    "begin with it"
-)
 
 
 class Tokenizing(NamedTuple):
@@ -213,8 +209,6 @@ class Encoder:
             batch.note(NO_TEMPLATE_APPLIED, where)
         if not pair.prompt_hash:
             batch.note("there is no prompt in {} pair(s)", where)
-        if pair.repeats_prompt:
-            batch.note(PROMPT_TWICE, where)
         for side in () if pair.chosen.templated else (chosen, rejected):
             side[: len(self.opening)] = np.invert(np.array(self.opening, np.int32))
         loss_start = align_replies(chosen, rejected, difference)

@@ -31,7 +31,6 @@ class PairExample(NamedTuple):
     rejected: TextExample
     prompt_hash: int  # of its text, and 0 if there is none
     margin: float
-    repeats_prompt: bool  # whether both replies begin with it
 
 
 class PairParser:
@@ -79,8 +78,7 @@ class PairParser:
             )
         texts = [prompt + reply for reply in replies]
         chosen, rejected = (TextExample(each, where, [(len(prompt), len(each))]) for each in texts)
-        repeats = bool(prompt) and all(reply.startswith(prompt) for reply in replies)
-        return PairExample(chosen, rejected, _hash([prompt]), margin, repeats)
+        return PairExample(chosen, rejected, _hash([prompt]), margin)
 
     def _of_chats(
         self,
@@ -95,7 +93,7 @@ class PairParser:
             return SkippedRecord(where, "with a reply that is empty, or not to be trained on")
         # A question is no newer under another system prompt.
         texts = [each["content"] for each in pair.prompt if each["role"] != "system"]
-        return PairExample(chosen, rejected, _hash(texts), margin, False)
+        return PairExample(chosen, rejected, _hash(texts), margin)
 
     def _side(
         self,
