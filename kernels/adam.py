@@ -1,7 +1,6 @@
 """Adam's whole step, in one pass over many tensors. torch's Adam is its reference.
 
-The pass unscales the gradient, updates the master, rounds it into the weight and clears the
-gradient.
+The pass unscales the gradient, updates the master and rounds it into the weight.
 
 Shapes:
     N       the tensors of one launch. Each is flat, and is cut into blocks of BLOCK values.
@@ -105,38 +104,36 @@ def _update_block(
     """Updates BLOCK values of one tensor, from `first` on."""
     offsets = first + tl.arange(0, BLOCK)
     mask = None if size is None else offsets < size
-    takes_step, grad_scale, lr, hyperparameters = scalars
+    grad_scale, lr, hyperparameters = scalars
     one_minus_beta1, one_minus_beta2, log_beta1, log_beta2, eps, decay = hyperparameters
     grad_ptrs = _pointers_at(entry + 2, offsets, tl.float32)
-    if takes_step:
-        master_ptrs = _pointers_at(entry + 1, offsets, tl.float32)
-        step = tl.load(tl.load(entry + 4).to(tl.pointer_type(tl.float32)))
-        exp_avg_ptrs = _pointers_at(entry + 5, offsets, tl.float32)
-        exp_avg_sq_ptrs = _pointers_at(entry + 6, offsets, tl.float32)
-        master = tl.load(master_ptrs, mask)
-        grad = tl.load(grad_ptrs, mask) * grad_scale
-        exp_avg = tl.load(exp_avg_ptrs, mask)
-        exp_avg_sq = tl.load(exp_avg_sq_ptrs, mask)
+    master_ptrs = _pointers_at(entry + 1, offsets, tl.float32)
+    step = tl.load(tl.load(entry + 4).to(tl.pointer_type(tl.float32)))
+    exp_avg_ptrs = _pointers_at(entry + 5, offsets, tl.float32)
+    exp_avg_sq_ptrs = _pointers_at(entry + 6, offsets, tl.float32)
+    master = tl.load(master_ptrs, mask)
+    grad = tl.load(grad_ptrs, mask) * grad_scale
+    exp_avg = tl.load(exp_avg_ptrs, mask)
+    exp_avg_sq = tl.load(exp_avg_sq_ptrs, mask)
 
-        if DECOUPLED:
-            master -= lr * decay * master
-        else:
-            grad += decay * master
-        exp_avg += one_minus_beta1 * (grad - exp_avg)
-        exp_avg_sq += one_minus_beta2 * (grad * grad - exp_avg_sq)
-        tl.store(exp_avg_ptrs, exp_avg, mask)
-        tl.store(exp_avg_sq_ptrs, exp_avg_sq, mask)
-        if AMSGRAD:
-            max_ptrs = _pointers_at(entry + 7, offsets, tl.float32)
-            exp_avg_sq = tl.maximum(exp_avg_sq, tl.load(max_ptrs, mask))
-            tl.store(max_ptrs, exp_avg_sq, mask)
+    if DECOUPLED:
+        master -= lr * decay * master
+    else:
+        grad += decay * master
+    exp_avg += one_minus_beta1 * (grad - exp_avg)
+    exp_avg_sq += one_minus_beta2 * (grad * grad - exp_avg_sq)
+    tl.store(exp_avg_ptrs, exp_avg, mask)
+    tl.store(exp_avg_sq_ptrs, exp_avg_sq, mask)
+    if AMSGRAD:
+        max_ptrs = _pointers_at(entry + 7, offsets, tl.float32)
+        exp_avg_sq = tl.maximum(exp_avg_sq, tl.load(max_ptrs, mask))
+        tl.store(max_ptrs, exp_avg_sq, mask)
 
-        denominator = tl.sqrt(exp_avg_sq) * tl.rsqrt(_one_minus_exp(step * log_beta2)) + eps
-        master -= lr / _one_minus_exp(step * log_beta1) * (exp_avg / denominator)
-        tl.store(master_ptrs, master, mask)
-        if WEIGHT_TYPE is not None:
-            tl.store(_pointers_at(entry + 3, offsets, WEIGHT_TYPE), master.to(WEIGHT_TYPE), mask)
-    tl.store(grad_ptrs, tl.zeros(offsets.shape, tl.float32), mask)
+    denominator = tl.sqrt(exp_avg_sq) * tl.rsqrt(_one_minus_exp(step * log_beta2)) + eps
+    master -= lr / _one_minus_exp(step * log_beta1) * (exp_avg / denominator)
+    tl.store(master_ptrs, master, mask)
+    if WEIGHT_TYPE is not None:
+        tl.store(_pointers_at(entry + 3, offsets, WEIGHT_TYPE), master.to(WEIGHT_TYPE), mask)
 
 
 @Kernel
@@ -162,14 +159,15 @@ def _adam_kernel(
     One build takes the learning rate from the host or the device, so a capture finds the kernel
     that the steps before it loaded.
     """
+    if tl.load(skipped) != 0:
+        return
     row = rows + tl.load(block_entries + tl.program_id(0)) * ROW_SIZE
     first = (tl.program_id(0) - tl.load(row)) * BLOCK
     entry = row + 1
     size = tl.load(entry)
-    takes_step = tl.load(skipped) == 0
     grad_scale = sign / tl.load(divisor)
     lr = tl.where(lr_is_on_device != 0, tl.load(device_lr).to(tl.float32), host_lr)
-    scalars = (takes_step, grad_scale, lr, hyperparameters)
+    scalars = (grad_scale, lr, hyperparameters)
     # A whole block gets no mask: one of unknown length would split each 16-byte access into four.
     if first + BLOCK <= size:
         _update_block(entry, first, None, scalars, DECOUPLED, AMSGRAD, WEIGHT_TYPE, BLOCK)
@@ -178,7 +176,7 @@ def _adam_kernel(
 
 
 def step(table: Table, settings: AdamSettings, skipped: Tensor, divisor: Tensor) -> None:
-    """Takes a step on the gradients / `divisor`, unless `skipped`. Either way it clears them.
+    """Takes a step on the gradients / `divisor`, unless `skipped`.
 
     `skipped` and `divisor` are scalars on the device.
     """

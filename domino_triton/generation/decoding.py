@@ -174,7 +174,7 @@ class Decoding:
             real=live,
             position=(self.prompt_lengths[rows.prompt] + cached)[:, None],
             begins=live,
-            count=None,
+            masked=False,
             packed=False,
         )
         inputs = CachedInputs(

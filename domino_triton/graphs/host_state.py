@@ -135,7 +135,7 @@ class CarriedGradients:
         for gradients, shown, unsent in self.in_buckets:
             if owner_of(shown[0]) is gradients.bucket:
                 trainable = [parameter for parameter in shown if parameter.requires_grad]
-                gradients.before_backward(trainable, sync=not (unsent or gradients.unsent))
+                gradients.fill_with_zeros(trainable, sync=not (unsent or gradients.unsent))
         for parameter in self.unsent:
             if isinstance(parameter.grad, ShardedTensor) and not _in_bucket(parameter):
                 parameter.grad.shard.unsent = True

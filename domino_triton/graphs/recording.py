@@ -1,6 +1,6 @@
 """A program's two passes, captured in CUDA graphs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ..planning.offload import HOST_MEMORY
+from ..planning.packed import copy_tensors
 from ..planning.passes import (
     BackwardVariant,
     Buffers,
@@ -94,7 +95,7 @@ class Recording:
         edit: ScheduleEdit,
     ) -> Buffers:
         self.pool.wait_for_last_user()
-        _copy(static_inputs, tensors_in(inputs))
+        copy_tensors(static_inputs, tensors_in(inputs))
         results = segments.replay(edit)
         if self.tp.nccl:
             # NCCL's watchdog sees no replay, but it sees this collective wait behind a stuck one.
@@ -105,13 +106,8 @@ class Recording:
 def copied(tree: Any) -> Any:
     """A copy of a nest of tensors, made in few launches."""
     copies = pytree.tree_map_only(Tensor, torch.empty_like, tree)
-    _copy(tensors_in(copies), tensors_in(tree))
+    copy_tensors(tensors_in(copies), tensors_in(tree))
     return copies
-
-
-def _copy(targets: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(list(targets), list(tensors))
 
 
 def _borrow(buffers: Buffers, names: Iterable[str]) -> list[Tensor]:

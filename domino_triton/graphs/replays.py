@@ -25,6 +25,7 @@ from ..planning.passes import (
     RunBackward,
     StaleBuckets,
     launch,
+    tensors_in,
 )
 from ..planning.program import BackwardRequest, Program, recent
 from ..scheduler.collectives import without_communication
@@ -72,7 +73,7 @@ class _ReplayedCall(NamedTuple):
     lease: _Lease
     recording: Recording
     outside_memory: Hashable
-    sources: Buffers  # a copy, in case the forward pass must run again
+    sources: Buffers  # in case the forward pass must run again
 
     def repeats(self, request: BackwardRequest, incoming: Buffers) -> bool:
         """Whether it must: for an unexpected backward pass, or if its activations are gone."""
@@ -162,7 +163,7 @@ class Replays:
                 lease=lease,
                 recording=recording,
                 outside_memory=outside_memory,
-                sources=copied(sources) if differentiable else {},
+                sources=_safe_from_the_caller(sources) if differentiable else {},
             )
             backward = partial(self._backward_after_replay, replayed)
             forward = ForwardPass(outputs, backward, replayed.repeats)
@@ -404,6 +405,16 @@ class Replays:
         lease.pool = None
         lease.capacity = {}
         lease.holder = None
+
+
+def _safe_from_the_caller(sources: Buffers) -> Buffers:
+    """Copies any rows of values, which may be the caller's. Indices are the call's own."""
+    values = {
+        name: value
+        for name, value in sources.items()
+        if any(tensor.is_floating_point() for tensor in tensors_in(value))
+    }
+    return sources | copied(values)
 
 
 def _outside_memory(program: Program) -> Hashable:

@@ -102,7 +102,7 @@ def _gradients_set_aside(program: Program) -> Iterator[None]:
         for owner in owners
         if owner.gradients.filled
     }
-    for owner in on_host:
+    for owner in owners:
         torch._foreach_zero_(owner.gradients.accumulators())
     try:
         yield

@@ -11,7 +11,6 @@ from ..nn.balance import expert_usage
 from ..nn.distillation import Distillation
 from ..nn.hidden_states import whole_hidden
 from ..nn.objective import Objective
-from ..planning.batch import Batch, to_device
 from .balancing import selection_biases, usage_without_bias
 from .decoder import check_ids, check_unsupported
 from .generating import Generated, generate_text
@@ -19,7 +18,7 @@ from .kept_logits import KeptLogits
 from .model import Model
 from .output import Output
 from .teachers import DistillationOutput, TeacherPass
-from .token_checks import check_token_types, document_starts
+from .token_reader import Given
 
 
 class CausalLM(Model):
@@ -112,27 +111,19 @@ class CausalLM(Model):
             )
             objective = Distillation(**vars(objective), teacher_width=teacher_pass.head.hidden)
 
-        documents, error = document_starts(
-            shape,
-            cu_seq_lens_q,
-            cu_seq_lens_k,
-            seq_idx,
-            device,
-        )
-        error = check_token_types(
-            self.config,
-            shape,
-            device,
-            error,
+        given = Given(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            labels=labels,
+            cu_seq_lens_q=cu_seq_lens_q,
+            cu_seq_lens_k=cu_seq_lens_k,
+            seq_idx=seq_idx,
             token_type_ids=token_type_ids,
             mm_token_type_ids=mm_token_type_ids,
         )
-        batch = Batch.of(shape, attention_mask, position_ids, device, documents)
         tokens = decoder.read_tokens(
-            input_ids,
-            batch,
-            targets=None if labels is None else batch.targets(to_device(labels, device).long()),
-            error=error,
+            given,
             share_prompts=True,
             objective=objective,
             router_logits=with_routers,
@@ -143,7 +134,7 @@ class CausalLM(Model):
         for more in filter(None, [wanted, teacher_pass]):
             tokens = more.added_to(tokens)
         labelled = tokens.labelled
-        results = decoder.run(tokens, None if labels is None else labelled.sum())
+        results = decoder.run(tokens, None if labels is None else tokens.label_count)
 
         rows = tokens.inputs.rows
         hidden, *per_token = results.outputs

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..nn.attention import Attention
 from ..nn.embedding import Embedding
-from ..nn.engine import Engine, EngineResults
+from ..nn.engine import Engine, EngineResults, GraphsAllowed
 from ..nn.experts import Experts
 from ..nn.forked_objective import for_rows, takes_forks
 from ..nn.hooks import HookPoint, Hooks, hooks_digest
@@ -21,13 +21,9 @@ from ..nn.nf4 import quantized_weights, use_nf4
 from ..nn.nf4_config import Nf4Config
 from ..nn.options import EngineOptions
 from ..nn.stack import trial_like
-from ..planning.batch import Batch, to_device
+from ..planning.batch import to_device
 from ..planning.call import Inputs
-from ..planning.rows import Rows
-from ..planning.shared_rows import has_shared_prompts, share_rows
 from ..planning.sublayer import Sublayer
-from ..scheduler.capturing import capturing, inside_graphed_step
-from ..sharding import consistency
 from ..sharding.device_errors import Messages
 from ..sharding.factory import ParameterFactory, allocate_deferred
 from ..sharding.ranks import Ranks
@@ -36,10 +32,9 @@ from ..sharding.sharded_tensor import set_placement
 from .family import Family
 from .files.source import ModelSource
 from .hooked_call import HookedModelCall
-from .multimodal import media_token_ids, name_in_base
-from .token_checks import TokenChecks
+from .multimodal import name_in_base
+from .token_reader import Given, Manner, TokenReader
 
-NO_LABEL = -100
 NEEDS_ADAPTER = (
     "weights in nf4 are frozen, so this model needs an adapter to be trained; call add_adapter. "
     "To train only other parts, call requires_grad_(False) and then switch those on"
@@ -58,6 +53,7 @@ class Tokens(NamedTuple):
 
     inputs: Inputs
     labelled: Tensor  # [batch, sequence]: whether the token has a target
+    label_count: Tensor  # of those that have
     error: Tensor  # the tp group's worst error code
     ids: Tensor  # [batch, sequence], with the padding
     hooked: list[HookPoint]  # the modules that have hooks
@@ -162,74 +158,56 @@ class Decoder:
 
     def update_token_checks(self) -> None:
         """Reads the limits on ids and positions from the config."""
-        config = self.config
-        self._checks = TokenChecks(
-            config.vocab_size,
-            config.max_position_embeddings,
-            self.ranks,
-            media_token_ids(config),
-        )
-        self.engine.add_error_messages({**self._checks.messages, **self._error_messages})
+        self._reader = TokenReader(self.config, self.ranks, GraphsAllowed([self.engine]))
+        self.engine.add_error_messages({**self._reader.checks.messages, **self._error_messages})
 
     def read_tokens(
         self,
-        input_ids: Tensor,
-        batch: Batch,
-        targets: Tensor | None = None,
+        given: Given,
         error: Tensor | None = None,
-        digest: Tensor | int | None = None,
+        digest: Tensor | int = 0,
         *,
         share_prompts: bool = False,
         objective: Hashable | None = None,
         **inputs: Any,
     ) -> Tokens:
-        """Checks a batch on the device, and drops its padding.
+        """Checks a batch, and drops its padding.
 
-        `targets` is [batch, sequence], with the token that each one predicts. `error` is a code
-        that this rank has found already, and `digest` a number for anything else that the ranks
-        of a tp group must agree on. `inputs` are further fields of `Inputs`.
+        `error` is a code that this rank has found already, and `digest` a number for anything else
+        that the ranks of a tp group must agree on. `inputs` are further fields of `Inputs`.
 
         With `share_prompts` the rows may be `SharedRows`. The caller then reads what depends on the
         targets through `put_back_predictions`.
         """
-        ids = to_device(input_ids, self.ranks.device).long()
-        if targets is None:
-            targets = torch.full_like(ids, NO_LABEL)
-        labelled = targets != NO_LABEL
         hooked = self.hooks.find()
-        if hooked:
-            digest = hooks_digest(hooked) + (0 if digest is None else digest)
-        searches = share_prompts and not hooked and self._looks_for_prompts(input_ids, batch)
-        if searches and self.ranks.tp.size > 1:
-            # Each rank finds the prompts itself, so they must agree on all that it reads.
-            digest = consistency.digest(batch.marks) + (0 if digest is None else digest)
-        ids, error, token_count = self._checks.examine(ids, targets, labelled, batch, error, digest)
-        if searches:
-            assert token_count is not None
-            rows = share_rows(batch, ids, targets, token_count, error, takes_forks(objective))
-        else:
-            rows = Rows.of(batch, token_count)
+        masked = given.attention_mask is not None
+        manner = Manner(
+            digest=hooks_digest(hooked) + (digest if isinstance(digest, int) else 0),
+            shares=share_prompts and masked and not hooked and self._can_share_prompts(),
+            forking=takes_forks(objective),
+        )
+        reading = self._reader.read(given, manner, digest if isinstance(digest, Tensor) else None)
         by_row = Inputs(
-            rows=rows,
-            ids=rows.take(ids, NO_LABEL),
-            targets=rows.take(targets, NO_LABEL),
-            objective=for_rows(objective, rows),
+            rows=reading.rows,
+            ids=reading.ids,
+            targets=reading.targets,
+            objective=for_rows(objective, reading.rows),
             **inputs,
         )
-        return Tokens(by_row, labelled, error, ids, hooked)
+        return Tokens(
+            inputs=by_row,
+            labelled=reading.labelled,
+            label_count=reading.label_count,
+            error=reading.error if error is None else error.maximum(reading.error),
+            ids=reading.padded_ids,
+            hooked=hooked,
+        )
 
-    def _looks_for_prompts(self, input_ids: Tensor, batch: Batch) -> bool:
-        """Whether a prompt could be shared, and the search costs an ordinary batch no wait."""
-        if batch.mask is None or not self.engine.options.share_prompts:
+    def _can_share_prompts(self) -> bool:
+        if not self.engine.options.share_prompts or any(each.drops() for each in self.sublayers):
             return False
-        if inside_graphed_step() or capturing() or any(each.drops() for each in self.sublayers):
-            return False
-        for layer in self.layers:
-            for each in layer.values():
-                if not (each.row_wise or isinstance(each, Attention | LatentAttention)):
-                    return False
-        counts_on_device = self.ranks.tp.size > 1 or batch.mask.device == self.ranks.device
-        return counts_on_device or (input_ids.is_cpu and has_shared_prompts(input_ids, batch.mask))
+        inner = (each for layer in self.layers for each in layer.values())
+        return all(each.row_wise or isinstance(each, Attention | LatentAttention) for each in inner)
 
     def run(self, tokens: Tokens, label_count: Tensor | None) -> EngineResults:
         """Runs the forward pass: as one program, or as several if there are hooks."""
@@ -271,7 +249,9 @@ class Decoder:
         Gradients are averaged over dp, so this replica's term counts dp times in them.
         """
         dp = self.ranks.dp
-        total = dp.all_reduce(own.detach().clone()) + (own - own.detach()) * dp.size
+        total = own
+        if dp.size > 1:
+            total = dp.all_reduce(own.detach().clone()) + (own - own.detach()) * dp.size
         return total.masked_fill(error.bool(), torch.nan)
 
     def divisor(self, count: Tensor | int) -> Tensor | int:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..generation.decoding import NO_TOKEN
 from ..generation.generate import generate
-from ..planning.batch import Batch, to_device
+from ..planning.batch import to_device
 from ..scheduler.capturing import capturing, inside_graphed_step
 from ..sharding.consistency import Activity, require_replicas
 from ..sharding.meetings import meet
@@ -20,9 +20,8 @@ from .lone_rank import refuse_if_alone
 from .media import refuse_media_inputs
 from .model import Model
 from .modes import without_dropout
-from .token_checks import check_token_types
-
-TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+from .token_checks import TOKEN_TYPES
+from .token_reader import Given
 
 
 @dataclass(frozen=True)
@@ -100,12 +99,8 @@ def _read_prompts(
     token_types: dict[str, Tensor | None],
 ) -> Tokens:
     """Raises on every rank of the tp group if the batch is wrong, or if they disagree."""
-    decoder = model.decoder
-    device = model.ranks.device
-    batch = Batch.of(ids.shape, mask, None, device)
     digest = zlib.crc32(repr(settings).encode())
-    error = check_token_types(model.config, ids.shape, device, None, **token_types)
-    tokens = decoder.read_tokens(ids, batch, error=error, digest=digest)
+    tokens = model.decoder.read_tokens(Given(ids, mask, **token_types), digest=digest)
     model.engine.errors.record(tokens.error, wait=True)
     hooked = [
         point.name

@@ -21,12 +21,12 @@ from ..scheduler.plan import Op
 from ..sharding.consistency import digest
 from ..sharding.device_errors import LARGEST, ErrorKind, Messages
 from ..sharding.factory import ParameterFactory
-from .decoder import NO_LABEL, check_ids, check_unsupported
+from .decoder import check_ids, check_unsupported
 from .families import family_of
 from .family import Block, Family, Setting
 from .model import Model
 from .output import Output
-from .token_checks import check_token_types
+from .token_reader import NO_LABEL, Given
 
 REGRESSION = "regression"
 SINGLE_LABEL = "single_label_classification"
@@ -167,25 +167,22 @@ class SequenceClassifier(Model):
             )
 
         decoder = self.decoder
-        batch = Batch.of(input_ids.shape, attention_mask, position_ids, self.ranks.device)
         error = None
-        label_digest = None
+        label_digest: Tensor | int = 0
         label_count = None
         if labels is not None:
             labels = self._read_labels(labels, len(input_ids))
             error, label_count = self._check_labels(labels)
             label_digest = digest(labels.float().view(torch.int32).long())
-        error = check_token_types(
-            self.config,
-            input_ids.shape,
-            self.ranks.device,
-            error,
+        given = Given(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
             token_type_ids=token_type_ids,
             mm_token_type_ids=mm_token_type_ids,
         )
         tokens = decoder.read_tokens(
-            input_ids,
-            batch,
+            given,
             error=error,
             digest=label_digest,
             share_prompts=True,
@@ -196,7 +193,7 @@ class SequenceClassifier(Model):
 
         rows = tokens.inputs.rows
         scores, hidden = results.outputs
-        logits = self._pool(rows.put_back(scores), tokens.ids, batch)
+        logits = self._pool(rows.put_back(scores), tokens.ids, rows.batch)
         own_usage = expert_usage(results.side_outputs) if results.side_outputs else None
         usage = own_usage
         loss = None

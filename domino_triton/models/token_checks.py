@@ -1,20 +1,20 @@
-"""Finds what is wrong with a batch of tokens, in a few kernels and without waiting for the host.
+"""Finds what is wrong with a batch of tokens, on the host or the device and with no wait.
 
-Each check gives an error code on the device; see sharding/device_errors.py.
+Each check gives an error code in a tensor; see sharding/device_errors.py.
 """
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..planning.batch import Batch, to_device
-from ..sharding.consistency import MESSAGES, digest, unlike_numbers
+from ..planning.batch import Batch
+from ..sharding.consistency import MESSAGES
 from ..sharding.device_errors import LARGEST, ErrorKind, Messages
-from ..sharding.ranks import Ranks
-from .multimodal import WHOLE_MODELS
+from .multimodal import WHOLE_MODELS, media_token_ids
 
 WRONG_BOUNDS = (
     "cu_seq_lens_q and cu_seq_lens_k must be equal, and rise from 0 to at most the number of tokens"
@@ -27,21 +27,21 @@ MEDIA_TOKEN = (
     "token id {} stands for an image, a video or a sound, and only the text model runs here; "
     "leave out such records"
 )
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
 
 class TokenChecks:
     """The limits on a model's ids, labels and positions, and the words for passing each.
 
-    `media` are ids in the vocabulary that only hold the place of an image or the like.
+    State:
+        tables  For the host and for the device: the limits, their error codes, and the ids that
+                only hold the place of an image or the like.
     """
 
-    def __init__(
-        self,
-        vocabulary: int,
-        positions: int,
-        ranks: Ranks,
-        media: Sequence[int] = (),
-    ) -> None:
+    def __init__(self, config: Any, device: torch.device) -> None:
+        vocabulary = config.vocab_size
+        positions = config.max_position_embeddings
+        self.model_type = config.model_type
         outside = f"is outside this model's vocabulary of {vocabulary}"
         too_long = f"is outside this model's {positions} positions; use shorter sequences"
         self.messages: Messages = {
@@ -54,72 +54,55 @@ class TokenChecks:
         }
         limits = [vocabulary, vocabulary, positions]
         codes = [ErrorKind.TOKEN.code, ErrorKind.LABEL.code, ErrorKind.POSITION.code]
-        table = torch.tensor([limits, codes], device=ranks.device)
-        self.limits, self.codes = table[:, :, None, None]  # [3, 1, 1] each
-        self.media = torch.tensor(media, device=ranks.device) if media else None
-        self.tp = ranks.tp
+        media = list(media_token_ids(config))
+        self.tables = {
+            place.type: [torch.tensor(each, device=place) for each in (limits, codes, media)]
+            for place in (torch.device("cpu"), device)
+        }
+
+    def check_token_types(self, shape: torch.Size, token_types: Sequence[Any]) -> None:
+        """Refuses those that are not a processor's. GPT-2's mean something else: it embeds them."""
+        for name, types in zip(TOKEN_TYPES, token_types, strict=True):
+            if types is None:
+                continue
+            if not any(self.model_type in whole.text_types for whole in WHOLE_MODELS.values()):
+                raise ValueError(f"{name} is not supported for a {self.model_type}; leave it out")
+            if not isinstance(types, Tensor) or types.shape != shape:
+                raise ValueError(f"{name} must be a tensor of the input's shape, {list(shape)}")
 
     def examine(
         self,
-        ids: Tensor,
-        targets: Tensor,
+        values: Tensor,
         labelled: Tensor,
         batch: Batch,
         found: Tensor | None,
-        shared: Tensor | int | None,
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Returns a copy of the ids, the tp group's worst error code, and its count of real tokens.
+        token_types: Sequence[Tensor | None],
+    ) -> Tensor:
+        """Returns the worst error code, of which `found` is one already.
 
-        `ids`, `targets` and `labelled` are [batch, sequence]. The copy lets the caller go on to
-        overwrite its own. `found` is an error code that this rank has found already, and `shared` a
-        digest of anything else that the tp ranks must agree on.
+        `values` is [3, batch, sequence]: the ids, the targets and the positions. Text has the token
+        type 0.
         """
-        values = torch.stack([ids, targets, batch.position])
-        count = batch.count
-        outside = (values < 0) | (values >= self.limits)
+        limits, codes, media = self.tables[values.device.type]
+        outside = (values < 0) | (values >= limits[:, None, None])
         wrong = outside & torch.stack([batch.real, labelled, batch.real])
-        error = values.clamp(-LARGEST, LARGEST).add_(self.codes).mul_(wrong).max()
-        if self.media is not None:
-            is_media = (ids[..., None] == self.media).any(-1) & batch.real
-            error = error.maximum(((ids + ErrorKind.TOKEN_TYPE.code) * is_media).max())
+        errors = [values.clamp(-LARGEST, LARGEST).add_(codes[:, None, None]).mul_(wrong).max()]
+        if len(media):
+            ids = values[0]
+            is_media = (ids[..., None] == media).any(-1) & batch.real
+            errors.append(((ids + ErrorKind.TOKEN_TYPE.code) * is_media).max())
+        for types in token_types:
+            if types is not None:
+                errors.append((types != 0).any() * ErrorKind.TOKEN_TYPE.code)
         if found is not None:
-            error = error.maximum(found)
+            errors.append(found)
         if batch.masked:
-            error = error.maximum(batch.holes())
-        if self.tp.size > 1:
-            own = digest(values) + batch.shape_number + (0 if found is None else found)
-            if shared is not None:
-                own = own + shared
-            unlike, count = unlike_numbers(self.tp, own, batch.real.sum())
-            error = error.maximum(unlike)
-        return values[0], error, count
+            errors.append(batch.holes())
+        return reduce(torch.maximum, errors)
 
 
 def _unlike_batches(value: int) -> str:
     return f"{MESSAGES[ErrorKind.UNLIKE_BATCHES](value)}, and the same share_prompts"
-
-
-def check_token_types(
-    config: Any,
-    shape: torch.Size,
-    device: torch.device,
-    error: Tensor | None,
-    **token_types: Tensor | None,
-) -> Tensor | None:
-    """Returns the worse of `error` and the code for a token that a processor has marked as media.
-
-    Text has the type 0. Other families' types mean something else: GPT-2 embeds them.
-    """
-    for name, types in token_types.items():
-        if types is None:
-            continue
-        if not any(config.model_type in whole.text_types for whole in WHOLE_MODELS.values()):
-            raise ValueError(f"{name} is not supported for a {config.model_type}; leave it out")
-        if not isinstance(types, Tensor) or types.shape != shape:
-            raise ValueError(f"{name} must be a tensor of the input's shape, {list(shape)}")
-        found = (to_device(types, device) != 0).any() * ErrorKind.TOKEN_TYPE.code
-        error = found if error is None else error.maximum(found)
-    return error
 
 
 def document_starts(
@@ -127,7 +110,6 @@ def document_starts(
     cu_seq_lens_q: Tensor | None,
     cu_seq_lens_k: Tensor | None,
     seq_idx: Tensor | None,
-    device: torch.device,
 ) -> tuple[Tensor | None, Tensor | None]:
     """Reads the documents of a batch that transformers' padding-free collator has flattened.
 
@@ -136,15 +118,13 @@ def document_starts(
     """
     starts = None
     error = None
-    bounds = [
-        to_device(each, device) for each in (cu_seq_lens_q, cu_seq_lens_k) if each is not None
-    ]
+    bounds = [each for each in (cu_seq_lens_q, cu_seq_lens_k) if each is not None]
     if bounds:
         starts, error = _starts_from_bounds(shape, bounds[0], bounds[-1])
     if seq_idx is not None:
         if seq_idx.shape != shape:
             raise ValueError(f"seq_idx is {list(seq_idx.shape)}, not {list(shape)} like the input")
-        changes = F.pad(to_device(seq_idx, device).diff() != 0, (1, 0))
+        changes = F.pad(seq_idx.diff() != 0, (1, 0))
         starts = changes if starts is None else starts | changes
     return starts, error
 

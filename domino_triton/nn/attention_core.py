@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.heads import PromptRanges, Span, kv_gradient_sums, row_statistics
+from ..kernels.heads import PromptRanges, Span, kv_gradient_sums, row_statistics, stops
 from ..planning.call import Inputs
 from ..planning.op_context import DROPOUT_KEY, OpContext, PartialGradient
+from ..planning.rows import first_seen, pad_rows
 from ..planning.setup import Setup
-from ..planning.sublayer import Sources
+from ..planning.sublayer import DerivedSource, Sources
 from ..scheduler.plan import Op
 from .attention_parts import AttentionContext
 from .head_split import HeadSplit
@@ -36,14 +37,24 @@ class AttentionCore:
     sinks: Tensor | None = None  # [query heads]: one more score in each row, with no value
 
     def sources(self, setup: Setup) -> Sources:
-        def make_mask(inputs: Inputs) -> AttentionMask:
-            rows = inputs.rows
-            windowed = self.window is not None and self.window < rows.batch.shape[1]
-            window = self.window if windowed else None
-            start, stop, prompts = rows.attention_ranges(setup.rows, window)
-            return AttentionMask(start, stop, rows.sequence, rows.plain and not windowed, prompts)
+        window = self.window
 
-        return {self._mask: make_mask}
+        def shared_mask(inputs: Inputs) -> AttentionMask:
+            rows = inputs.rows
+            windowed = window is not None and window < rows.batch.shape[1]
+            start, stop, prompts = rows.attention_ranges(setup.rows, window if windowed else None)
+            return AttentionMask(start, stop, None, False, prompts)
+
+        def layout(inputs: Inputs) -> tuple[Tensor, int | None, bool]:
+            rows = inputs.rows
+            windowed = window is not None and window < rows.batch.shape[1]
+            return pad_rows(rows.earlier, setup.rows), rows.sequence, rows.plain and not windowed
+
+        def mask(earlier: Tensor, sequence: int | None, plain: bool) -> AttentionMask:
+            start = first_seen(earlier, window)
+            return AttentionMask(start, stops(start), sequence, plain)
+
+        return {self._mask: shared_mask if setup.call.shared else DerivedSource(layout, mask)}
 
     def forward_ops(self, ctx: AttentionContext) -> list[Op]:
         if ctx.setup.bounded:

@@ -50,11 +50,20 @@ def run_program(
         prepare(program, sources)
         if replays is None:
             return launch(program, stale, sources)
+        for owner in program.owners if program.call.differentiable else ():
+            owner.gradients.before_replayed_forward()
         return replays.forward(program, stale, sources, syncs())
 
     # An adapter that is switched off still has `requires_grad`.
     with torch.set_grad_enabled(program.call.differentiable):
-        flat = _ProgramNode.apply(program, run_forward, syncs, inputs.x, *program.call.parameters)
+        flat = _ProgramNode.apply(
+            program,
+            run_forward,
+            syncs,
+            replays is not None,
+            inputs.x,
+            *program.call.parameters,
+        )
 
     chunks = len(program.setup.chunks)
     outputs = [flat[first : first + chunks] for first in range(0, len(flat), chunks)]
@@ -71,6 +80,7 @@ class _ProgramNode(torch.autograd.Function):
         program: Program,
         run_forward: Callable[[], ForwardPass],
         syncs: Callable[[], bool],
+        may_be_replayed: bool,
         x: Tensor | None,
         *parameters: Tensor,
     ) -> tuple[Tensor, ...]:
@@ -80,6 +90,7 @@ class _ProgramNode(torch.autograd.Function):
             ctx.run_backward = run_backward
             ctx.repeats = repeats
             ctx.syncs = syncs
+            ctx.may_be_replayed = may_be_replayed
             ctx.forward_synced = syncs()
             ctx.versions = _versions(program)
             ctx.step_replays = program.slabs.step_replays
@@ -125,7 +136,8 @@ class _ProgramNode(torch.autograd.Function):
                 gradient = torch.zeros(ctx.hidden_shape, dtype=ctx.hidden_dtype, device=device)
             incoming[name] = None if gradient is None else gradient.contiguous()
         for owner, parameters in filled.items():
-            ctx.context_variables.run(owner.gradients.before_backward, parameters, request.sync)
+            prepare = owner.gradients.before_backward
+            ctx.context_variables.run(prepare, parameters, request.sync, ctx.may_be_replayed)
         if program.call.shard_weights:
             _join_repeated_forward(program, repeats(request, incoming))
         if request.accumulate and any(request.wanted):
@@ -145,7 +157,7 @@ class _ProgramNode(torch.autograd.Function):
             else None
             for parameter in program.call.parameters
         ]
-        return None, None, None, d_x, *d_parameters
+        return None, None, None, None, d_x, *d_parameters
 
 
 def _gather_stale(owners: Sequence[ShardedBucket]) -> None:

@@ -9,8 +9,9 @@ from ..kernels.delta_heads import Carry, DeltaHeads, DeltaWeights
 from ..kernels.operands import aligned_rows
 from ..planning.call import Inputs
 from ..planning.op_context import Buffer, OpContext, PartialGradient
+from ..planning.rows import first_seen, pad_rows
 from ..planning.setup import Setup
-from ..planning.sublayer import Sources, check_sizes
+from ..planning.sublayer import DerivedSource, Sources, check_sizes
 from ..scheduler.plan import Op
 from ..sharding.factory import ParameterFactory
 from ..sharding.placement import Piece
@@ -137,14 +138,20 @@ class DeltaNet(ParallelBlock[DeltaNetContext]):
         self.out_bias = None
 
     def sources(self, setup: Setup) -> Sources:
-        def find_starts(inputs: Inputs) -> tuple[Tensor, ...]:
-            start = inputs.rows.start(setup.rows, None)
+        def layout(inputs: Inputs) -> tuple[Tensor]:
+            return (pad_rows(inputs.rows.earlier, setup.rows),)
+
+        def find_starts(earlier: Tensor) -> tuple[Tensor, ...]:
+            start = first_seen(earlier, None)
             return tuple(start[chunk.rows] - chunk.begin for chunk in setup.chunks)
 
-        def make_zeros(inputs: Inputs) -> Carry:
+        def make_zeros() -> Carry:
             return Carry.zeros(self.heads, setup.dtype, setup.ranks.device)
 
-        return {STARTS: find_starts, self._no_carry: make_zeros}
+        return {
+            STARTS: DerivedSource(layout, find_starts),
+            self._no_carry: DerivedSource(lambda inputs: (), make_zeros),
+        }
 
     def inner_ops(self, ctx: DeltaNetContext) -> list[Op]:
         def project(multiply: Multiply) -> Tensor:

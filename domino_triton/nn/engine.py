@@ -6,7 +6,7 @@
 import copy
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields, replace
 from functools import cached_property, partial
@@ -310,7 +310,10 @@ class Engine:
 
     def captures(self, call: Call) -> bool:
         """Whether such a call may be replayed from graphs of its own."""
-        return self.options.graphs and not call.graphed and self._capturable
+        return not call.graphed and self.uses_graphs()
+
+    def uses_graphs(self) -> bool:
+        return self.options.graphs and self._capturable
 
     @cached_property
     def _capturable(self) -> bool:
@@ -530,3 +533,17 @@ def engine_of(module: nn.Module) -> Engine | None:
     """The engine of a stack or a model, and None for any other module."""
     engine = getattr(module, "engine", None)
     return engine if isinstance(engine, Engine) else None
+
+
+class GraphsAllowed:
+    """Says when called whether some engines all use graphs. It keeps none of them alive."""
+
+    def __init__(self, engines: Iterable[Engine | None]) -> None:
+        self.references = [weakref.ref(engine) for engine in engines if engine]
+
+    def __call__(self) -> bool:
+        engines = [reference() for reference in self.references]
+        return bool(engines) and all(engine and engine.uses_graphs() for engine in engines)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "GraphsAllowed":
+        return GraphsAllowed(copy.deepcopy(reference(), memo) for reference in self.references)

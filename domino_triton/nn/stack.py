@@ -11,10 +11,12 @@ from ..planning.batch import Batch
 from ..planning.call import Inputs
 from ..planning.rows import Rows
 from ..planning.sublayer import Sublayer
+from ..scheduler.capturing import capturing, inside_graphed_step
 from ..sharding.consistency import digest, unlike_rows
 from ..sharding.factory import ParameterFactory, allocate_deferred, initialise
 from ..sharding.module import ShardedModule
 from ..sharding.ranks import Mesh, Ranks, ranks_of
+from ..sharding.shortcut import Shortcut
 from ..sharding.stage_trial import in_uninitialised_trial
 from ..tuning.plans import TrialLayers
 from .balance import balancing_loss, expert_usage, move_selection_biases
@@ -110,7 +112,7 @@ class Stack(ShardedModule):
             position_ids = None
         batch = Batch.of(x.shape, attention_mask, position_ids, x.device)
         hooked = self._hooks.find()
-        error, token_count = self._check_batch(x, batch, hooks_digest(hooked))
+        error, token_count = self._check_batch(x, batch, attention_mask, hooks_digest(hooked))
         rows = Rows.of(batch, token_count)
         inputs = Inputs(rows=rows, x=rows.take(x), dropout_key=dropout_key, first_row=first_row)
         if hooked:
@@ -166,17 +168,24 @@ class Stack(ShardedModule):
         self,
         x: Tensor,
         batch: Batch,
+        mask: Tensor | None,
         hooked: int,
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """Returns the tp group's worst error code, and its largest count of real tokens."""
+    ) -> tuple[Tensor | None, int | None]:
+        """Returns the tp group's worst error code, and any largest count of real tokens."""
         error = batch.holes() if batch.masked else None
+        count = None
+        if mask is not None and not (inside_graphed_step() or capturing()):
+            count = int(mask.count_nonzero())
         if self.ranks.tp.size == 1:
-            return error, batch.count
+            return error, count
         layout: Tensor | int = batch.shape_number + hooked
         if batch.masked or batch.packed:
             layout = layout + digest(batch.position)
-        mismatch, token_count = unlike_rows(self.ranks.tp, x, layout, batch.real.sum())
-        return mismatch if error is None else error.maximum(mismatch), token_count
+        shortcut = None if count is None else Shortcut(self.ranks.tp, x.device, count)
+        mismatch, largest = unlike_rows(self.ranks.tp, x, layout, batch.real.sum())
+        if shortcut is not None and not shortcut.agreed():
+            count = int(largest)
+        return mismatch if error is None else error.maximum(mismatch), count
 
 
 def _hidden_size(sublayers: Sequence[Sublayer]) -> int:

@@ -1,13 +1,13 @@
 """The tokens of a [batch, sequence] input: which are real, their positions, and their documents."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..scheduler.capturing import capturing
 from ..sharding.device_errors import ErrorKind
 
 HOLES = (
@@ -28,10 +28,8 @@ class Batch:
     real: Tensor  # bool: False for padding
     position: Tensor  # int64: in the token's document
     begins: Tensor  # bool: whether the token sees no earlier one
-    # The number of real tokens, if there is a mask. It is on the mask's device, perhaps the host.
-    count: Tensor | None
+    masked: bool  # whether there may be padding
     packed: bool  # whether a sequence may hold several documents
-    mask: Tensor | None = None  # as it was given
 
     @classmethod
     def of(
@@ -63,9 +61,8 @@ class Batch:
             real=real,
             position=position,
             begins=begins if documents is None else begins | documents,
-            count=None if mask is None else (mask != 0).sum(),
+            masked=mask is not None,
             packed=packed,
-            mask=mask,
         )
 
     @property
@@ -74,22 +71,18 @@ class Batch:
         return self.shape.numel()
 
     @property
-    def masked(self) -> bool:
-        return self.count is not None
-
-    @property
     def shape_number(self) -> int:
         """The shape as one integer, for ranks to compare."""
         return self.shape[0] << 32 | self.shape[1]
 
-    @cached_property
+    @property
     def marks(self) -> Tensor:
         """`real` and `begins` in one int64 [batch, sequence]."""
         return self.real.long().add_(self.begins, alpha=2)
 
     def earlier_tokens(self) -> Tensor:
-        """Returns how many earlier tokens each one sees, as int32 [batch, sequence]."""
-        index = torch.arange(self.shape[1], dtype=torch.int32, device=self.real.device)
+        """Returns how many earlier tokens each one sees, as int64 [batch, sequence]."""
+        index = torch.arange(self.shape[1], device=self.real.device)
         return index - (self.begins * index).cummax(1).values
 
     def holes(self) -> Tensor:
@@ -124,4 +117,7 @@ def _check_shapes(shape: torch.Size, mask: Tensor | None, position: Tensor | Non
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Does not wait. A copy from pageable memory may, so it goes through pinned memory."""
+    if tensor.is_cpu and device.type == "cuda" and not capturing():
+        tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=device.type == "cuda")

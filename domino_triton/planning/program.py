@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor
 
 from ..scheduler.collectives import Collectives
-from ..scheduler.plan import Plan, Schedule
+from ..scheduler.plan import Op, Plan, Schedule
 from ..sharding.buckets import BUCKET_BYTES, Bucket, fill_buckets
 from ..sharding.record import is_replicated, owner_of, owners_of
 from ..sharding.sharded_tensor import local_of
@@ -21,7 +21,7 @@ from .host_memory import Slabs
 from .offload import HOST_MEMORY, Offloading
 from .op_context import DROPOUT_KEY
 from .setup import Setup
-from .sublayer import Sublayer
+from .sublayer import DerivedSource, Sublayer
 from .weight_gathers import FIRST
 
 PROGRAMS_KEPT = 64  # There are as many token buckets up to 16,384 rows.
@@ -104,6 +104,12 @@ class Program:
         self.sources: dict[str, Callable[[Inputs], Any]] = {}
         for sublayer in sublayers.values():
             self.sources.update(sublayer.sources(setup))
+        self._deriving: list[Op] = []
+        for name, source in list(self.sources.items()):
+            if isinstance(source, DerivedSource):
+                self.sources[f"{name} arguments"] = source.take
+                self._deriving.append(source.op(name, f"{name} arguments"))
+                del self.sources[name]
         if any(sublayer.drops() for sublayer in sublayers.values()):
             self.sources[DROPOUT_KEY] = lambda inputs: inputs.key(setup.ranks, setup.rows)
 
@@ -168,6 +174,9 @@ class Program:
         """Returns the forward schedule that also gathers the weights of the `stale` buckets."""
         if stale not in self._forward:
             plan = self.planner.forward(stale)
+            # After the first gathers of weights, which need not wait for them.
+            first = next(n for n, op in enumerate(plan.ops) if op.chunk is not None)
+            plan.ops[first:first] = self._deriving
             if self.offloading:
                 plan = self.offloading.forward(plan)
             self._check_names(plan)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..kernels.cards import ceil_div
 from ..kernels.heads import PromptRanges, stops
-from ..scheduler.capturing import capturing, inside_graphed_step
+from ..scheduler.capturing import inside_graphed_step
 from ..scheduler.plan import MAIN, SECOND
 from .batch import Batch
 from .overlap import Overlap
@@ -75,6 +75,13 @@ def pad_rows(rows: Tensor | None, total: int, value: float = 0) -> Tensor:
     return F.pad(rows, (*other_dims, 0, spare), value=value)
 
 
+def first_seen(earlier: Tensor, window: int | None) -> Tensor:
+    """Turns how many `earlier` tokens each row has into the first row that it sees, as int32."""
+    if window is not None:
+        earlier = earlier.clamp(max=window - 1)
+    return (torch.arange(len(earlier), device=earlier.device) - earlier).int()
+
+
 def _by_row(flags: Tensor, like: Tensor) -> Tensor:
     """Views a flag for each row so that it broadcasts over `like`, which is [rows, ...]."""
     ones = (1,) * (like.ndim - 1)
@@ -96,24 +103,24 @@ class Rows:
     order: Tensor | None
 
     @classmethod
-    def of(cls, batch: Batch, count: Tensor | None) -> "Rows":
-        """Lays out a batch, given the largest `count` of real tokens in the tp group.
+    def of(cls, batch: Batch, count: int | None) -> "Rows":
+        """Lays out a batch, given the `count` of its real tokens if that is known.
 
-        A graph cannot read the count, and so has a row for every token of the padded batch.
+        A graphed step cannot know it, and so has a row for every token of the padded batch.
         """
-        graphed = inside_graphed_step()
-        known = None
-        if count is not None and batch.masked and not (graphed or capturing()):
-            known = int(count)
-
-        if graphed:
+        if inside_graphed_step():
             size = batch.padded_size
         else:
-            size = token_bucket(batch.padded_size if known is None else known)
-        if not batch.masked or known == batch.padded_size:
+            size = token_bucket(batch.padded_size if count is None else count)
+        if not batch.masked or count == batch.padded_size:
             return cls(batch, size, None)
         real_first = batch.real.flatten().byte().argsort(descending=True, stable=True)
         return cls(batch, size, real_first[:size])
+
+    def prepared(self) -> Self:
+        """Works out what most plans need of each row, so that it is among the cached values."""
+        _ = self.real, self.position, self.earlier
+        return self
 
     @property
     def sequence(self) -> int | None:
@@ -152,6 +159,11 @@ class Rows:
         """Each row's position in its document, [size]."""
         return self.take(self.batch.position)
 
+    @cached_property
+    def earlier(self) -> Tensor:
+        """How many earlier tokens of its document each row has, [size]."""
+        return self.take(self.batch.earlier_tokens())
+
     def take(self, values: Tensor, filler: float = 0) -> Tensor:
         """Turns [batch, sequence, ...] into [size, ...]."""
         rows = values.flatten(0, 1)
@@ -183,11 +195,7 @@ class Rows:
 
     def start(self, total: int, window: int | None) -> Tensor:
         """Returns the first row that each row sees, as int32 [total]."""
-        earlier = pad_rows(self.take(self.batch.earlier_tokens()), total)
-        index = torch.arange(total, dtype=torch.int32, device=earlier.device)
-        if window is not None:
-            earlier = earlier.clamp(max=window - 1)
-        return index - earlier
+        return first_seen(pad_rows(self.earlier, total), window)
 
     def attention_ranges(
         self,

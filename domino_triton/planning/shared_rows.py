@@ -158,32 +158,19 @@ class SharedRows(Rows):
         return to_device(torch.from_numpy(values), self.batch.real.device)
 
 
-def share_rows(
-    batch: Batch,
-    ids: Tensor,
-    targets: Tensor,
-    count: Tensor,
-    error: Tensor,
-    forking: bool,
-) -> Rows:
-    """Lays out a masked batch like `Rows.of`, but with its prompts shared if that saves enough.
-
-    The tokens come to the host with the count, in the one wait that it needs. After an `error` the
-    tp ranks may have different batches, so nothing is shared.
-    """
-    parts = [to_device(count, ids.device), error, batch.marks, ids, batch.position, targets]
-    on_host = torch.cat([part.flatten() for part in parts]).cpu()
-    if not on_host[1]:
-        marks, host_ids, positions, host_targets = on_host[2:].numpy().reshape(4, -1)
-        # With its predecessor's target in a token's values, a prompt's last target may differ.
-        values = np.stack([host_ids, positions, np.roll(host_targets, 1 if forking else 0)], 1)
-        runs = _runs_worth_sharing(marks, values)
-        if runs:
-            own_tokens = [run.token + len(run.prompt) + np.arange(len(run.own)) for run in runs]
-            order = to_device(torch.from_numpy(np.concatenate(own_tokens)), ids.device)
-            size = token_bucket(len(order))
-            return SharedRows(batch, size, order, runs, host_targets.copy(), forking)
-    return Rows.of(batch, on_host[0])
+def share_rows(batch: Batch, ids: Tensor, targets: Tensor, forking: bool) -> SharedRows | None:
+    """Lays out a batch on the host with its prompts shared, if that saves enough."""
+    marks, flat_ids, positions, flat_targets = (
+        each.flatten().numpy() for each in (batch.marks, ids, batch.position, targets)
+    )
+    # With its predecessor's target in a token's values, a prompt's last target may differ.
+    values = np.stack([flat_ids, positions, np.roll(flat_targets, 1 if forking else 0)], 1)
+    runs = _runs_worth_sharing(marks, values)
+    if not runs:
+        return None
+    own_tokens = [run.token + len(run.prompt) + np.arange(len(run.own)) for run in runs]
+    order = torch.from_numpy(np.concatenate(own_tokens))
+    return SharedRows(batch, token_bucket(len(order)), order, runs, flat_targets, forking)
 
 
 def has_shared_prompts(ids: Tensor, mask: Tensor) -> bool:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.add_norm import Norm
-from ..scheduler.plan import Op
+from ..scheduler.plan import MAIN, Op
 from ..sharding.factory import ParameterFactory
 from ..sharding.record import placement_of
 from ..sharding.sharded_tensor import set_placement
@@ -29,6 +29,20 @@ NORMS = (*POST_NORMS, "layer")
 
 # The buffers that a plan starts with, by name, and how each is made from a call's inputs.
 Sources = Mapping[str, Callable[[Inputs], Any]]
+
+
+@dataclass(frozen=True)
+class DerivedSource:
+    """A source that takes kernels to make. Those become the plan's first ops, and are replayed."""
+
+    take: Callable[[Inputs], tuple[Any, ...]]  # gives `make` its arguments, and launches nothing
+    make: Callable[..., Any]
+
+    def __call__(self, inputs: Inputs) -> Any:
+        return self.make(*self.take(inputs))
+
+    def op(self, name: str, arguments: str) -> Op:
+        return Op(name, None, MAIN, lambda values: self.make(*values), [arguments], [name])
 
 
 @dataclass(frozen=True, eq=False)

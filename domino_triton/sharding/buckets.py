@@ -66,7 +66,7 @@ class Bucket:
     """
 
     collective = "all_reduce"
-    fresh = True  # `open` gives zeros, so the first term of a gradient can overwrite them.
+    fresh = True  # `open` gives nothing to keep, so the first term of a gradient overwrites it.
     overlapped = True  # The compute lanes go on while it is reduced.
 
     def __init__(

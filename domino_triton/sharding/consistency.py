@@ -15,6 +15,7 @@ from torch import Tensor
 from ..scheduler.collectives import Collectives, lost_a_peer
 from .announcements import announce_collective
 from .device_errors import ErrorKind, Messages, refuse
+from .shortcut import Shortcut, count_check
 
 SAMPLES = 256
 # How far the tp ranks' inputs may differ, as a fraction of the largest sample. Rounding can part
@@ -93,15 +94,27 @@ def digest(integers: Tensor) -> Tensor:
     return running.mul_(running).sum()
 
 
-def unlike_numbers(tp: Collectives, own: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns an error code if the tp ranks' integers `own` differ, and their largest `count`.
+def votes_for(own: Tensor, count: Tensor) -> Tensor:
+    """Returns what `compare_votes` takes: an integer that the tp ranks must share, and a count."""
+    return torch.stack([own, ~own, count])
+
+
+def compare_votes(tp: Collectives, votes: Tensor, more: Tensor | None) -> None:
+    """Makes each of the votes the group's largest. `more` is another integer to share.
 
     That count sizes the rows on every rank, so collectives match even in a step that is going to
     be refused.
     """
-    least, most = tp.stack(torch.stack([own, count])).aminmax(dim=0)
-    unlike = least[0] != most[0]
-    return unlike * ErrorKind.UNLIKE_BATCHES.code, most[1]
+    if more is not None:
+        votes[0] += more
+        votes[1] -= more
+    count_check(tp)
+    tp.all_reduce(votes, dist.ReduceOp.MAX)
+
+
+def judge_votes(votes: Tensor, error: Tensor) -> None:
+    """Sets `error` if the ranks' integers differ. It follows `compare_votes`."""
+    error.masked_fill_(votes[0] != ~votes[1], ErrorKind.UNLIKE_BATCHES.code)
 
 
 def unlike_rows(
@@ -110,7 +123,10 @@ def unlike_rows(
     number: Tensor | int,
     count: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """Like `unlike_numbers`, for `number`, for `count` and, within rounding, for a sample of x."""
+    """Returns an error code if the tp ranks differ, and their largest `count`.
+
+    They must agree on `number`, on `count` and, within rounding, on a sample of x.
+    """
     flat = x.detach().flatten()
     stride = len(flat) // SAMPLES | 1  # An odd one visits many columns.
     sample = flat[::stride][:SAMPLES]
@@ -119,6 +135,7 @@ def unlike_rows(
     own[2 : 2 + len(sample)] = sample
     own[0].fill_(number % 2**52)
 
+    count_check(tp)
     everyone = tp.stack(own)  # [tp, 2 + SAMPLES]
     least, most = everyone.aminmax(dim=0)
     spread = most - least
@@ -149,6 +166,7 @@ def check_consistency(
     """
     state = activity * HOOK_DIGESTS + hooked
     own = torch.stack([error.new_full((), state), error, count, error.new_full((), graphs)])
+    count_check(dp)
     try:
         everyone = dp.stack(own)  # [dp, 4]
     except RuntimeError as failure:
@@ -169,11 +187,14 @@ def check_consistency(
 
 
 def require_replicas(dp: Collectives, device: torch.device, activity: Activity) -> None:
-    """Raises unless all replicas are in this activity. It waits, so it is not for inside a step."""
+    """Raises unless all replicas are in this activity. It may wait, so no graph can hold it."""
     announce_collective()
     if dp.size > 1:
         zero = torch.zeros((), dtype=torch.int64, device=device)
-        refuse(int(check_consistency(dp, activity, zero, zero).error), MESSAGES)
+        shortcut = Shortcut(dp, device, activity)
+        error = check_consistency(dp, activity, zero, zero).error
+        if not shortcut.agreed():
+            refuse(int(error), MESSAGES)
 
 
 def fail_replicas(dp: Collectives, device: torch.device, activity: Activity, code: int) -> None:

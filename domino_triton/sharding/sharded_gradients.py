@@ -67,8 +67,14 @@ class ShardedGradients:
         memory  [shard], this rank's part of the peers' average. None until `allocate`.
         buffer  [size], fp32, where whole gradients add up between reductions. It is None until the
                 first `no_sync()`. Without peers it is `memory`.
-        filled  The parameters for which those two may hold anything but zeros.
+        filled  The parameters that have a gradient in those two.
         unsent  `buffer` holds something that `memory` lacks. Reading a gradient then reduces it.
+
+    Clearing a gradient writes no zeros, since the next pass most often overwrites it:
+        outdated     The parameters that have no gradient, and still have an old one in `memory`.
+        overwrites   The pass under way replaces what is in `memory`, and does not add to it.
+        accumulates  Some pass has had to add. A replayed pass must always do the same, so from
+                     then on those add, and the first of a step finds zeros.
 
     `layouts` and `parts` give each parameter's run, and where that lies in `memory`.
     """
@@ -87,6 +93,9 @@ class ShardedGradients:
         self.slots: dict[Tensor, _Slot] = {}
         self.filled: set[Tensor] = set()
         self.unsent = False
+        self.outdated: set[Tensor] = set()
+        self.overwrites = True
+        self.accumulates = False
 
     def allocate(self, dtype: torch.dtype) -> None:
         """Gradients that exist stay in their old memory until the next `follow`."""
@@ -103,6 +112,7 @@ class ShardedGradients:
                 )
                 parameter.grad_dtype = None  # So that a 16-bit weight can have an fp32 gradient.
         self.filled = set()
+        self.outdated = set()
         if bucket.peers.size == 1:
             self.buffer = self.memory
 
@@ -141,10 +151,46 @@ class ShardedGradients:
                 slot.memory.copy_(laid_out(parameter.grad.detach(), slot.layout))
                 self.show(parameter)
                 self.filled.add(parameter)
+                self.outdated.discard(parameter)
 
-    def before_backward(self, parameters: Iterable[Tensor], sync: bool) -> None:
-        """Comes before a plan adds to these parameters' gradients."""
+    def before_replayed_forward(self) -> None:
+        """Says what the backward pass will do, since it is captured with the forward pass."""
+        self.accumulates = self.accumulates or any(map(self.shows, self.filled))
+        self.overwrites = not self.accumulates
+
+    def before_backward(self, parameters: Collection[Tensor], sync: bool, replayed: bool) -> None:
+        """Comes before a plan gives these parameters gradients."""
         self.follow()
+        self.accumulates = self.accumulates or bool(self.filled)
+        if self.bucket.peers.size > 1:  # Only the reduction writes to `memory`, and no replay does.
+            self.overwrites = sync and not self.filled
+        else:
+            self.overwrites = not (self.accumulates if replayed else self.filled)
+        if self.overwrites:
+            self.outdated.difference_update(parameters)
+        else:
+            self.zero_outdated()
+        self._fill(parameters, sync)
+
+    def fill_with_zeros(self, parameters: Iterable[Tensor], sync: bool) -> None:
+        """Gives a gradient of zeros to those of the parameters that have none."""
+        self.follow()
+        self.overwrites = False
+        self.zero_outdated()
+        self._fill(parameters, sync)
+
+    def zero_outdated(self) -> None:
+        if not self.outdated:
+            return
+        assert self.memory is not None
+        if self.filled:
+            torch._foreach_zero_([self.slots[parameter].memory for parameter in self.outdated])
+        else:
+            self.memory.zero_()
+        self.outdated = set()
+        self._set_state(self.filled, self.unsent)
+
+    def _fill(self, parameters: Iterable[Tensor], sync: bool) -> None:
         for parameter in parameters:
             if parameter not in self.filled:
                 self.show(parameter)
@@ -170,24 +216,34 @@ class ShardedGradients:
         for parameter in parameters:
             self.slots[parameter].vacate(complete=not self.unsent)
 
-    def clear(self, parameters: Collection[Tensor], zeroed: bool = False) -> None:
-        """`zeroed` says that a step has already done the work."""
-        left = self.filled.difference(parameters)
-        if zeroed or len(left) == len(self.filled):
-            pass
-        elif left:
-            for memory in [each for parameter in parameters for each in self.memory_of(parameter)]:
-                memory.zero_()
-        else:
-            for memory in self.accumulators()[: 2 if self.unsent else 1]:
-                memory.zero_()
+    def clear(self, parameters: Collection[Tensor]) -> None:
+        cleared = self.filled.intersection(parameters)
+        left = self.filled - cleared
+        if cleared and self.unsent and self._apart is not None:
+            parts = [self.bucket.view(self._apart, parameter) for parameter in cleared]
+            torch._foreach_zero_(parts if left else [self._apart])
+        self.outdated |= cleared
         self._set_state(left, self.unsent and bool(left))
 
     def _set_state(self, filled: Iterable[Tensor], unsent: bool) -> None:
         self.filled = set(filled)
         self.unsent = unsent
-        on_replay(partial(self._set_state, frozenset(filled), unsent))
+        state = frozenset(filled), unsent, frozenset(self.outdated), self.overwrites
+        on_replay(partial(self._restore, *state))
+
+    def _restore(
+        self,
+        filled: Iterable[Tensor],
+        unsent: bool,
+        outdated: Iterable[Tensor],
+        overwrites: bool,
+    ) -> None:
+        self.filled = set(filled)
+        self.unsent = unsent
+        self.outdated = set(outdated)
+        self.overwrites = overwrites
 
     def graph_state(self) -> tuple[object, ...]:
         """What decides the kernels of a step, beyond which parameters have a `.grad`."""
-        return self.buffer is None, self.unsent, {id(p): self.shows(p) for p in self.filled}
+        shown = {id(parameter): self.shows(parameter) for parameter in self.filled}
+        return self.buffer is None, self.unsent, shown, set(map(id, self.outdated))

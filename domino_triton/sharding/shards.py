@@ -143,7 +143,8 @@ class ShardedBucket(Bucket):
 
     @property
     def fresh(self) -> bool:  # type: ignore[override]
-        return self.gradients.buffer is None
+        gradients = self.gradients
+        return gradients.overwrites if self.peers.size == 1 else gradients.buffer is None
 
     def open(self, sync: bool) -> Tensor:
         gradients = self.gradients
@@ -160,7 +161,10 @@ class ShardedBucket(Bucket):
         gradients = self.gradients
         if sync and self.peers.size > 1:
             assert gradients.memory is not None
-            gradients.memory.add_(reduced, alpha=1 / self.peers.size)
+            if gradients.overwrites:
+                torch.mul(reduced, 1 / self.peers.size, out=gradients.memory)
+            else:
+                gradients.memory.add_(reduced, alpha=1 / self.peers.size)
             if gradients.buffer is not None:  # Then `flat` is its memory.
                 flat.zero_()
         return {}

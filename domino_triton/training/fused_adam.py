@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..graphs.small import SmallGraph
 from ..kernels import adam
 from ..scheduler.capturing import keep_with_graph
 from ..sharding.masters import Slice
@@ -88,11 +89,6 @@ def entry_of(
     )
 
 
-def count_steps(states: Sequence[Mapping[str, Any]], skipped: Tensor) -> None:
-    if states:
-        torch._foreach_add_([state["step"] for state in states], [(~skipped).float()] * len(states))
-
-
 def _table_cache() -> Callable[..., adam.Table]:
     return lru_cache(4)(adam.Table)
 
@@ -100,7 +96,8 @@ def _table_cache() -> Callable[..., adam.Table]:
 class FusedAdam:
     """Steps an optimizer's masters, in one launch for each parameter group and type of weight."""
 
-    def __init__(self) -> None:
+    def __init__(self, counting: SmallGraph[None]) -> None:
+        self.counting = counting
         # For each launch, a cache of its last few tables of addresses. So a capture finds its own
         # even if a step with other frozen parameters came between.
         self.tables: dict[Any, Callable[..., adam.Table]] = defaultdict(_table_cache)
@@ -112,7 +109,7 @@ class FusedAdam:
         skipped: Tensor,
         divisor: Tensor,
     ) -> None:
-        """Steps the masters that have a `.grad`, writes their weights and clears their gradients.
+        """Steps the masters that have a `.grad`, and writes their weights.
 
         `slices` are by master. `skipped` and `divisor` are scalars on the device.
         """
@@ -130,9 +127,18 @@ class FusedAdam:
                 entry = entry_of(master, own.gradient, own.weight, state, group)
                 entries[number, own.weight.dtype].append(entry)
                 states.append(state)
-        count_steps(states, skipped)
+        self.count_steps(states, skipped)
         for (number, dtype), found in entries.items():
             self.launch(number, found, dtype, optimizer.param_groups[number], skipped, divisor)
+
+    def count_steps(self, states: Sequence[Mapping[str, Any]], skipped: Tensor) -> None:
+        steps = [state["step"] for state in states]
+
+        def count() -> None:
+            torch._foreach_add_(steps, [(~skipped).float()] * len(steps))
+
+        if steps:
+            self.counting.run(count, key=tuple([each.data_ptr() for each in [skipped, *steps]]))
 
     def launch(
         self,

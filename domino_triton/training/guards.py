@@ -51,10 +51,9 @@ class SkipNotice:
     def add(self, skipped: Tensor) -> None:
         self.count.add_(skipped)
         self.seen.copy_(self.count, non_blocking=True)
-        self._tell()
-        on_replay(self._tell)
 
-    def _tell(self) -> None:
+    def tell(self) -> None:
+        on_replay(self.tell)
         seen = int(self.seen)
         if seen > self.told:
             self.told = seen

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..sharding.masters import Slice
-from .fused_adam import FusedAdam, count_steps, entry_of, moments_of
+from .fused_adam import FusedAdam, entry_of, moments_of
 from .guards import step_unless
 from .host_state import MASTER, HostState, follows_elements
 from .streaming import Block, BlockStream, Piece, Span
@@ -39,14 +39,14 @@ class OffloadedStep:
         skipped: Tensor,
         divisor: Tensor,
     ) -> None:
-        """Steps torch's Adam with our kernel, which also clears the gradients."""
+        """Steps torch's Adam with our kernel."""
         for own in stepped:
             state = optimizer.state[own.master]
             if not state:
                 state["step"] = own.gradient.new_zeros(())
                 for name in moments_of(self.inner.param_groups[self.host.group_of[own].number]):
                     state[name] = self.host.zeros(own, name)
-        count_steps([optimizer.state[own.master] for own in stepped], skipped)
+        fused.count_steps([optimizer.state[own.master] for own in stepped], skipped)
 
         def step(block: Block) -> None:
             group = self.inner.param_groups[block.group.number]

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..graphs.small import SmallGraph
 from ..kernels import adam
-from ..nn.engine import engine_of
+from ..nn.engine import GraphsAllowed, engine_of
 from ..planning.program import gradient_order
 from ..scheduler.capturing import on_replay
 from ..scheduler.collectives import Collectives
@@ -77,7 +78,7 @@ class ShardedOptimizer(Optimizer):
     3. Takes the whole model's gradient norm. One divisor unscales the loss and clips to `clip`.
     4. Steps the masters of the parameters that have a `.grad`. All ranks skip that if the norm
        is not finite.
-    5. Clears the gradients, and rounds the masters into the weights.
+    5. Drops the gradients, and rounds the masters into the weights.
 
     After it, `grad_norm` and `skipped` are scalars on the device.
     """
@@ -148,12 +149,18 @@ class ShardedOptimizer(Optimizer):
         self._take_settings_out()
         self._has_stepped = False
         self.with_gradient: set[Tensor] = set()  # in the latest step, alike on all ranks
-        self.fused = FusedAdam()
+        allowed = GraphsAllowed(map(engine_of, model.modules()))
+        small_graph = partial(SmallGraph, self.ranks, allowed)
+        self.summing: SmallGraph[None] = small_graph()
+        self.deciding: SmallGraph[None] = small_graph()
+        self.fused = FusedAdam(small_graph())
         self.loss_scale = LossScale(self.device)
         self.notice = SkipNotice(self.device)
         self.errors = DeviceErrors(MESSAGES, self.device)
         self.grad_norm = torch.zeros((), device=self.device)
         self.skipped = torch.zeros((), dtype=torch.bool, device=self.device)
+        self.squares = torch.zeros((), device=self.device)
+        self.divisor = torch.ones((), device=self.device)
 
     def _find_groups(self, model: nn.Module) -> None:
         """Sets the tp and dp groups, and the groups over which the norm is summed."""
@@ -329,14 +336,12 @@ class ShardedOptimizer(Optimizer):
         self.masters.read_weights(self.masters.untraced)
         self._check_replicas()
         self._complete_gradients()
-        divisor = self._measure_gradients()
+        self._measure_gradients()
         self._take_gradients()
-        fused = self._step_masters(divisor)
-        self.loss_scale.update(self.skipped)
-        if not hasattr(self, "found_inf"):  # A GradScaler expects some steps to be skipped.
-            self.notice.add(self.skipped)
+        fused = self._step_masters(self.divisor)
+        self.notice.tell()
         for bucket, parameters in self.masters.buckets.items():
-            bucket.gradients.clear(parameters, zeroed=fused)
+            bucket.gradients.clear(parameters)
         self.publish(wait=not self.overlap_gather, copied=fused or self.host is not None)
         return loss
 
@@ -357,6 +362,7 @@ class ShardedOptimizer(Optimizer):
                 own.average(plain, plain, bucket.peers)
             bucket.gradients.follow()
             bucket.gradients.send_unsent()
+            bucket.gradients.zero_outdated()  # The norm reads them.
 
     def _take_gradients(self) -> None:
         """Moves the gradients from the parameters to the masters, and lists who had one."""
@@ -370,28 +376,42 @@ class ShardedOptimizer(Optimizer):
             for parameter, own in self.slices.items():
                 own.master.grad = own.gradient if parameter in self.with_gradient else None
 
-    def _measure_gradients(self) -> Tensor:
-        """Sets `grad_norm` and `skipped`, and returns the divisor that unscales and clips."""
-        squares = sum_of_squares(self.counted, self.device)
+    def _measure_gradients(self) -> None:
+        """Sets `grad_norm`, `skipped`, and the `divisor` that unscales and clips."""
+        self.summing.run(self._sum_squares)
         for peers in self.norm_groups:
-            peers.all_reduce(squares)
-        scaled = self.loss_scale.used
-        divisor = self.loss_scale.value.clone() if scaled else torch.ones_like(squares)
-        if getattr(self, "grad_scale", None) is not None:
-            divisor *= self.grad_scale.reshape(())
-        self.grad_norm.copy_(squares.sqrt() / divisor)
+            peers.all_reduce(self.squares)
+        self.deciding.run(
+            self._decide,
+            getattr(self, "grad_scale", None),
+            getattr(self, "found_inf", None),
+            key=(self.clip, self.loss_scale.used),
+        )
+
+    def _sum_squares(self) -> None:
+        self.squares.copy_(sum_of_squares(self.counted, self.device))
+
+    def _decide(self, grad_scale: Tensor | None, found_inf: Tensor | None) -> None:
+        """The arguments are a GradScaler's, which expects some steps to be skipped."""
+        divisor = self.divisor.fill_(1)
+        if self.loss_scale.used:
+            divisor *= self.loss_scale.value
+        if grad_scale is not None:
+            divisor *= grad_scale.reshape(())
+        self.grad_norm.copy_(self.squares.sqrt() / divisor)
         self.skipped.copy_(~self.grad_norm.isfinite())
-        if hasattr(self, "found_inf"):
-            self.skipped |= self.found_inf.reshape(()).bool()
+        if found_inf is None:
+            self.notice.add(self.skipped)
+        else:
+            self.skipped |= found_inf.reshape(()).bool()
         if self.clip is not None:
             divisor *= ((self.grad_norm + 1e-6) / self.clip).clamp(min=1.0)
-        return divisor
+        self.loss_scale.update(self.skipped)
 
     def _step_masters(self, divisor: Tensor) -> bool:
         """Steps them, and returns whether our own kernel did.
 
-        That kernel also writes the weights and clears the gradients. An offloaded step always
-        writes the weights.
+        That kernel also writes the weights, as an offloaded step always does.
         """
         self._prepare_inner()
         fused = takes_over(self.inner, self.slices.values(), self.skipped)

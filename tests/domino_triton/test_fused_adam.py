@@ -38,7 +38,7 @@ def test_steps_follow_torchs_through_clipping_a_skip_freezing_and_a_load():
             before = len(launches)
             optimizer.step()
             assert len(launches) - before == (2 if optimizer is pairs[0][1] else 0)
-            assert not any(bucket.gradients.memory.any() for bucket in optimizer.buckets)
+            assert all(parameter.grad is None for parameter in model)
         for got, want in zip(*(optimizer.slices.values() for _, optimizer in pairs), strict=True):
             assert_close(got.master, want.master, 2e-6)
             assert torch.equal(

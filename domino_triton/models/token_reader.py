@@ -1,0 +1,211 @@
+"""From the tensors that a model is given to checked rows on the device, in a few launches.
+
+Checking a batch and dropping its padding are some fifty small operations. Where they run depends
+on where the batch is:
+
+    all on the host          On the host. One copy takes the results to the device.
+    the mask on the device   The same, after one wait for the batch. The count of its real tokens
+                             selects the program, so the host must have that.
+    any other                On the device, as one small graph if the shape stays the same.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..graphs.small import SmallGraph
+from ..planning.batch import Batch, to_device
+from ..planning.packed import Packed
+from ..planning.rows import Rows
+from ..planning.shared_rows import has_shared_prompts, share_rows
+from ..scheduler.capturing import capturing, inside_graphed_step
+from ..sharding.consistency import compare_votes, digest, judge_votes, votes_for
+from ..sharding.ranks import Ranks
+from ..sharding.shortcut import Shortcut
+from .token_checks import TokenChecks, document_starts
+
+NO_LABEL = -100
+
+
+class Given(NamedTuple):
+    """A call's tensors, on the host or the device. All but the bounds are [batch, sequence]."""
+
+    input_ids: Tensor
+    attention_mask: Tensor | None = None
+    position_ids: Tensor | None = None
+    labels: Tensor | None = None
+    cu_seq_lens_q: Tensor | None = None
+    cu_seq_lens_k: Tensor | None = None
+    seq_idx: Tensor | None = None
+    token_type_ids: Tensor | None = None
+    mm_token_type_ids: Tensor | None = None
+
+    @property
+    def on_host(self) -> bool:
+        return all(each is None or each.is_cpu for each in self)
+
+    def to(self, device: torch.device) -> "Given":
+        return Given._make(None if each is None else to_device(each, device) for each in self)
+
+    def fetched(self) -> "Given":
+        """Returns them on the host, after one copy and one wait."""
+        away = {name: each for name, each in self._asdict().items() if _is_on_gpu(each)}
+        if not away:
+            return self
+        as_bytes = [each.flatten().contiguous().view(torch.uint8) for each in away.values()]
+        parts = torch.cat(as_bytes).cpu().split([len(each) for each in as_bytes])
+        pairs = zip(away.items(), parts, strict=True)
+        return self._replace(
+            **{name: part.clone().view(like.dtype).view(like.shape) for (name, like), part in pairs}
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """A batch that has been checked. Its tensors are copies, so the caller may reuse its own."""
+
+    rows: Rows
+    ids: Tensor  # [rows]
+    targets: Tensor  # [rows]
+    padded_ids: Tensor  # [batch, sequence]
+    labelled: Tensor  # [batch, sequence]: whether the token has a target
+    label_count: Tensor
+    error: Tensor  # the tp group's worst error code
+    votes: Tensor  # for the tp ranks to compare
+
+
+class Manner(NamedTuple):
+    """What a reading depends on beside the tensors. The ranks of a tp group must agree on it."""
+
+    digest: int  # of anything else that they must agree on
+    shares: bool  # Prompts may be shared.
+    forking: bool  # The head takes forks; see planning/shared_rows.py.
+
+
+class TokenReader:
+    """Reads one model's batches. `graphs_allowed` says whether it may use small graphs."""
+
+    def __init__(self, config: Any, ranks: Ranks, graphs_allowed: Callable[[], bool]) -> None:
+        self.ranks = ranks
+        self.checks = TokenChecks(config, ranks.device)
+        self._reading: SmallGraph[Packed[Reading]] = SmallGraph(ranks, graphs_allowed)
+        self._judging: SmallGraph[None] = SmallGraph(ranks, graphs_allowed)
+
+    def read(self, given: Given, manner: Manner, more: Tensor | None = None) -> Reading:
+        """`more` is a number on the device that the tp ranks must agree on too."""
+        self.checks.check_token_types(given.input_ids.shape, given[-2:])
+        device = self.ranks.device
+        mask = given.attention_mask
+        if inside_graphed_step() or capturing():
+            return self._judged(self._examine(given.to(device), manner, None), more)
+        if mask is not None and (not mask.is_cpu or self._is_worth_a_wait(given, manner)):
+            given = given.fetched()
+            mask = given.attention_mask
+
+        count = None if mask is None else int(mask.count_nonzero())
+        if not given.on_host and count is None:
+            return self._on_device(given, manner, count, more)
+        if given.on_host:
+            reading = self._examine(given, manner, count, searches=manner.shares)
+            shortcut = Shortcut(self.ranks.tp, device, int(reading.votes[0]))
+            reading = self._judged(self._sent(reading), more)
+        else:
+            assert count is not None
+            shortcut = Shortcut(self.ranks.tp, device, count)
+            reading = self._on_device(given, manner, count, more)
+        if count is None or shortcut.agreed():
+            return reading
+
+        # Even a call that is refused must have the same rows on every rank of the group.
+        code, largest = torch.stack([reading.error, reading.votes[2]]).tolist()
+        if not code:
+            return reading
+        return replace(self._examine(given.to(device), manner, largest), error=reading.error)
+
+    def _is_worth_a_wait(self, given: Given, manner: Manner) -> bool:
+        """Whether there are prompts to share, for which the host needs the labels too."""
+        ids = given.input_ids
+        mask = given.attention_mask
+        possible = manner.shares and ids.is_cpu and not given.on_host
+        return possible and mask is not None and has_shared_prompts(ids, mask)
+
+    def _sent(self, reading: Reading) -> Reading:
+        device = self.ranks.device
+        if device.type == "cpu":
+            return reading
+        packed = Packed(reading, pinned=device.type == "cuda")
+        return packed.within(to_device(packed.memory, device))
+
+    def _on_device(
+        self,
+        given: Given,
+        manner: Manner,
+        count: int | None,
+        more: Tensor | None,
+    ) -> Reading:
+        def examine(*tensors: Tensor | None) -> Packed[Reading]:
+            return Packed(self._examine(Given._make(tensors), manner, count))
+
+        packed = self._reading.run(examine, *given.to(self.ranks.device), key=(manner, count))
+        if self.ranks.tp.size > 1:
+            reading = packed.within(packed.memory)
+            compare_votes(self.ranks.tp, reading.votes, more)
+            judge = partial(judge_votes, reading.votes, reading.error)
+            self._judging.run(judge, key=(reading.votes.data_ptr(), reading.error.data_ptr()))
+        return packed.within(packed.memory.clone())
+
+    def _judged(self, reading: Reading, more: Tensor | None) -> Reading:
+        if self.ranks.tp.size > 1:
+            compare_votes(self.ranks.tp, reading.votes, more)
+            judge_votes(reading.votes, reading.error)
+        return reading
+
+    def _examine(
+        self,
+        given: Given,
+        manner: Manner,
+        count: int | None,
+        searches: bool = False,
+    ) -> Reading:
+        """Reads the batch where it is. `count` is that of its real tokens, if it is known."""
+        shape = given.input_ids.shape
+        device = given.input_ids.device
+        bounds = given.cu_seq_lens_q, given.cu_seq_lens_k
+        documents, error = document_starts(shape, *bounds, given.seq_idx)
+        batch = Batch.of(shape, given.attention_mask, given.position_ids, device, documents)
+        ids = given.input_ids.long()
+        if given.labels is None:
+            targets = torch.full_like(ids, NO_LABEL)
+        else:
+            targets = batch.targets(given.labels.long())
+        labelled = targets != NO_LABEL
+        values = torch.stack([ids, targets, batch.position])
+        error = self.checks.examine(values, labelled, batch, error, given[-2:])
+
+        shared = None
+        if searches and count is not None and not error:
+            shared = share_rows(batch, ids, targets, manner.forking)
+        rows = (shared or Rows.of(batch, count)).prepared()
+
+        own = error
+        if self.ranks.tp.size > 1:
+            described = (batch.shape_number, rows.size, rows.shared, *manner)
+            own = digest(values) + digest(batch.marks) + error + hash(described)
+        return Reading(
+            rows=rows,
+            ids=rows.take(values[0], NO_LABEL),
+            targets=rows.take(targets, NO_LABEL),
+            padded_ids=values[0],
+            labelled=labelled,
+            label_count=labelled.sum(),
+            error=error,
+            votes=votes_for(own, batch.real.sum()),
+        )
+
+
+def _is_on_gpu(tensor: Tensor | None) -> bool:
+    return tensor is not None and not tensor.is_cpu
