@@ -1,5 +1,6 @@
 """What calls of one kind have shown so far: what recurs, what follows, and what memory it takes."""
 
+import statistics
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -7,11 +8,12 @@ from dataclasses import dataclass, field
 from ..planning.memory import SavedBytes
 from ..planning.passes import BackwardVariant, Buffers
 from ..planning.program import Program, recent
-from ..planning.rows import sizes_near
+from ..planning.rows import sizes_near, token_bucket
 
 NEAR = 2  # A size within this factor of one that has recurred is captured at once.
 HEADROOM = 1.25  # of a pool over the sizes so far, where they vary
 SIGNATURES_KEPT = 32
+SAMPLE = 24  # calls, whose sizes show which others are to be expected
 
 
 @dataclass
@@ -27,7 +29,7 @@ class History:
     addresses. Under each signature a size is first unseen, then launched, then recurred.
 
     State:
-        sizes              Every size so far.
+        calls, sizes       How many there have been, and every size so far.
         signatures         The launched and recurred sizes of the latest signatures.
         launched_backward  The sizes and variants of the backward passes that were launched.
         latest_backward    The variant of the latest backward pass.
@@ -37,6 +39,7 @@ class History:
     """
 
     def __init__(self) -> None:
+        self.calls = 0
         self.sizes: set[int] = set()
         self.signatures: OrderedDict[Hashable, _Sizes] = OrderedDict()
         self.launched_backward: set[tuple[int, BackwardVariant]] = set()
@@ -50,6 +53,7 @@ class History:
         A new size among recurring ones is not waited for, because launching it would need its
         memory a second time, beside the pool.
         """
+        self.calls += 1
         self.sizes.add(size)
         sizes = self._sizes_of(signature)
         if size in sizes.launched:
@@ -76,6 +80,23 @@ class History:
         steady = self.latest_backward.get(synced, variant) == variant
         self.expected_backward[synced] = variant if steady else None
         self.latest_backward[synced] = variant
+
+    def expected_sizes(self) -> list[int]:
+        """Returns the token buckets that are likely to come, the likeliest first.
+
+        Those are the sizes so far, and half their range on either side. There are none until the
+        sizes have shown that they vary.
+        """
+        if self.calls < SAMPLE or len(self.sizes) < 3:
+            return []
+        least = min(self.sizes)
+        most = max(self.sizes)
+        margin = (most - least) // 2
+        sizes = [token_bucket(max(least - margin, least * 2 // 3))]
+        while token_bucket(sizes[-1] + 1) <= min(most + margin, most * HEADROOM):
+            sizes.append(token_bucket(sizes[-1] + 1))
+        middle = statistics.median(self.sizes)
+        return sorted(sizes, key=lambda size: abs(size - middle))
 
     def pool_capacity(self, size: int) -> int:
         """The tokens that a pool should hold, if it is made for a call of this size."""

@@ -40,10 +40,14 @@ from .room import PoolRoom
 from .trial import launched_trial, replayed_trial
 
 RECORDINGS_KEPT = 64
+RECORDINGS_AHEAD = 56  # The rest are left to the sizes that do come.
 IDLE_CALLS = 1000  # A full cache drops only a recording so long unused, and so never thrashes.
 CALLS_IN_FLIGHT = 4  # that can wait for their backward passes, each in a pool of its own
 HISTORIES_KEPT = 16
 LONGEST_PAUSE = 1024  # calls
+
+# Gives the program of a call like this one, and made-up sources, for another number of rows.
+Resize = Callable[[int], tuple[Program, Buffers]]
 
 
 @dataclass(eq=False)
@@ -52,6 +56,7 @@ class _Lease:
 
     pool: Pool | None = None
     capacity: dict[History, int] = field(default_factory=dict)  # in tokens, for each kind of call
+    foreseen: set[Hashable] = field(default_factory=set)  # the keys captured at every likely size
     holder: int | None = None  # the number of the call whose activations wait in the pool
 
 
@@ -90,6 +95,7 @@ class Replays:
 
     A call is launched until its `History` shows that it recurs, and which backward pass follows
     it. It is then captured into a free lease's pool, checked once, and replayed from there on.
+    If its size varies, all the likely sizes are soon captured at once, so no later step stalls.
 
     A pool serves nothing but its graphs, so the memory beside it makes for three phases:
         ample   A launched pass fits beside the pools.
@@ -128,6 +134,7 @@ class Replays:
         stale: StaleBuckets,
         sources: Buffers,
         synced: bool,
+        resize: Resize | None,
     ) -> ForwardPass:
         """Replays or launches a forward pass. `synced` says that it is outside `no_sync()`."""
         self.calls += 1
@@ -142,6 +149,8 @@ class Replays:
         recording = None
         if self._is_due(history, signature, program.call, variant) and lease is not None:
             key = _RecordingKey(lease, history, signature, program.call.size, stale, variant)
+            if resize is not None:
+                self._capture_ahead(key, program.call, resize)
             recording = self._find_or_capture(key, program, sources)
 
         if recording is None or lease is None:
@@ -260,6 +269,26 @@ class Replays:
             if lease.holder is None or self.calls - lease.holder > self.patience:
                 return lease
         return None
+
+    def _capture_ahead(self, key: _RecordingKey, call: Call, resize: Resize) -> None:
+        """Captures calls like this one at the sizes that are likely to come, if there is room."""
+        any_size = key._replace(size=0)
+        if any_size in key.lease.foreseen or self.tight or not self._captures_unlaunched:
+            return
+        sizes = key.history.expected_sizes()[: max(RECORDINGS_AHEAD - len(self.kept), 0)]
+        if not sizes:
+            return
+        capacity = key.lease.capacity.get(key.history, 0)
+        grown = key.history.saved.scaled_to(key.history.pool_capacity(max(sizes))).total()
+        if max(sizes) > capacity and not self.room.is_ample(call, grown):
+            sizes = [size for size in sizes if size <= capacity]
+        # A pool that grows drops its recordings, so the largest goes first. So does a replay's
+        # first check, and a second round makes up for that.
+        for size in 2 * sorted(sizes, reverse=True):
+            sized = key._replace(size=size)
+            if sized not in self.kept and not self.tight and self.calls >= self.paused_until:
+                self._capture(sized, *resize(size))
+        key.lease.foreseen.add(any_size)
 
     def _find_or_capture(
         self,
@@ -404,6 +433,7 @@ class Replays:
             lease.pool.release()
         lease.pool = None
         lease.capacity = {}
+        lease.foreseen = set()
         lease.holder = None
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ from transformers.trainer_utils import has_length
 from ..models.model import Model
 from ..sharding.consistency import Activity, require_replicas
 from .checkpoint_folders import TRAINER_STATE, Progress, host_random_state, set_host_random_state
+from .no_waits import HostCopies
 from .text_only import refusing_together
 
 if TYPE_CHECKING:
@@ -65,6 +66,7 @@ class CurrentBatch:
     # These two tell `gather_for_metrics` what it is given in a short batch.
     loss_is_next: bool = False  # the batch's loss, repeated as often as a full batch has samples
     scalars_are_means: bool = False  # each floating-point scalar, over this replica's samples
+    host_copies: HostCopies = field(default_factory=HostCopies)
 
 
 def is_language_model(model: Model) -> bool:
@@ -128,6 +130,8 @@ class Batches(Base):
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         self._endless = not has_length(dataloader)
+        if self.accelerator.has_prepared(dataloader):
+            dataloader.device = None  # `get_batch_samples` moves the batches, without waiting.
         return super().set_initial_training_values(args, dataloader)
 
     def _init_training_state(
@@ -203,7 +207,8 @@ class Batches(Base):
             if epoch_iterator is not self._epoch_iterator:
                 self._begin_epoch(epoch_iterator)
             current.part = None
-            taken = [(batch, current.part) for batch in islice(epoch_iterator, num_batches)]
+            batches = map(self.accelerator.send_batch, islice(epoch_iterator, num_batches))
+            taken = [(batch, current.part) for batch in batches]
         current.part = None
         self._parts = {id(batch): part for batch, part in taken}
         self._progress = replace(self._progress, epoch_is_over=not taken)

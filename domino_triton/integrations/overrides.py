@@ -51,6 +51,7 @@ OVERRIDDEN = {
         "_save_optimizer_and_scheduler",
         "_save_rng_state",
         "_set_signature_columns_if_needed",
+        "_track_num_input_tokens",
         "_wrap_model",
         "compute_loss",
         "create_accelerator_and_postprocess",
@@ -95,7 +96,12 @@ OF_ACCELERATOR = (
 CALLED_BY_USERS = ("train", "predict")
 # Private names that we read, set or replace.
 ATTRIBUTES = {
-    ("transformers", "Trainer"): ("_get_output_dir", "_signature_columns"),
+    ("transformers", "Trainer"): (
+        "_get_output_dir",
+        "_globalstep_last_logged",
+        "_signature_columns",
+        "_tr_loss",
+    ),
     ("trl", "DPOTrainer"): ("_precompute_model_hash",),
     ("trl", "KTOTrainer"): ("_precompute_model_hash",),
     ("trl", "GRPOTrainer"): (*_ONLINE_ATTRIBUTES, "_last_world_entropy", "rollout_func"),

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
+from accelerate.data_loader import DataLoaderShard
 from accelerate.utils import recursively_apply
 from torch import Tensor
 from torch.optim import Optimizer
@@ -18,6 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..models.model import Model
 from ..sharding.announcements import announce_collective
 from ..sharding.full_tensors import clip_grad_norm_
+from ..sharding.shortcut import Shortcut, count_check
 from ..training.optimizer import ShardedOptimizer
 from .batches import BatchPart, CurrentBatch, is_language_model
 from .loaders import Division, IndexedLoader, StreamLoader
@@ -99,12 +101,24 @@ class Replicas(Accelerator):
         """Whether it is a loader of ours, which gives each batch a `BatchPart`."""
         return isinstance(data_loader, StreamLoader | IndexedLoader)
 
+    def has_prepared(self, data_loader: Any) -> bool:
+        return isinstance(data_loader, DataLoaderShard)
+
+    def send_batch(self, batch: Any) -> Any:
+        """Moves a batch to the device, and keeps the host's copy for the model."""
+        if self.device.type != "cuda":
+            return batch
+        return recursively_apply(self.current.host_copies.send, batch, self.device)
+
     def require_one_stream(self, part: BatchPart) -> None:
         """Checks that the replicas, which each read a stream themselves, found the same batch."""
         if self.dp.size == 1 or part.digest is None:
             return
-        readings = self.dp.stack(torch.tensor([part.digest, part.last], device=self.device))
-        if (readings != readings[0]).any():
+        own = 2 * part.digest + part.last
+        shortcut = Shortcut(self.dp, self.device, own)
+        count_check(self.dp)
+        readings = self.dp.stack(torch.full((), own, device=self.device))
+        if not shortcut.agreed() and (readings != own).any():
             raise ValueError(
                 "the dp replicas read different rows from the stream, so some would be repeated "
                 "and others missed; give every rank the whole stream, and a seed to whatever "

@@ -1,7 +1,7 @@
 """transformers' training loop, with the ranks of a tp group as one of its processes.
 
-`TrainerMixin` is made of five parts: `Batches`, `SelectionBias`, `Saving`, `ForTrl` and `Online`.
-It replaces the trainer's accelerator by `Replicas`, which wraps the model in `Wrapped`.
+`TrainerMixin` has six parts: `Batches`, `LossFilter`, `SelectionBias`, `Saving`, `ForTrl` and
+`Online`. It replaces the trainer's accelerator by `Replicas`, which wraps the model in `Wrapped`.
 """
 
 import inspect
@@ -37,6 +37,7 @@ from .by_name import load_named_models
 from .callbacks import Callbacks
 from .checkpoint_folders import CheckpointFolders
 from .for_trl import ForTrl
+from .no_waits import LossFilter
 from .online import Online
 from .overrides import TESTED, check_accelerator, check_trainer
 from .saving import Saving
@@ -72,7 +73,7 @@ def _require_our_model(given: dict[str, Any]) -> Model:
     )
 
 
-class TrainerMixin(Online, ForTrl, Saving, SelectionBias, Batches):
+class TrainerMixin(Online, ForTrl, Saving, SelectionBias, LossFilter, Batches):
     """Makes a trainer work on a model of ours, when it comes before it among a class's bases.
 
     The trainer is a subclass of `transformers.Trainer`, or TRL's for SFT, DPO, KTO, GRPO, RLOO or

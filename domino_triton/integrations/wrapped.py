@@ -63,6 +63,9 @@ class Wrapped:
     forward = __call__
 
     def _run(self, *positional: Any, **inputs: Any) -> Any:
+        original = self.current.host_copies.original
+        positional = tuple(map(original, positional))
+        inputs = {name: original(value) for name, value in inputs.items()}
         enabled = self.autocast_dtype is not None
         with torch.autocast(self.module.device.type, self.autocast_dtype, enabled=enabled):
             output = self.module(*positional, **inputs)

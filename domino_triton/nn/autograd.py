@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..graphs.replays import Replays
+from ..graphs.replays import Replays, Resize
 from ..planning.call import Call, Inputs
 from ..planning.passes import Buffers, ForwardPass, launch
 from ..planning.program import BackwardRequest, Program
@@ -31,12 +31,14 @@ def run_program(
     syncs: Callable[[], bool],
     replays: Replays | None,
     prepare: Callable[[Program, Buffers], None],
+    resize: Resize | None,
 ) -> tuple[Outputs, Outputs]:
     """Runs the forward pass, and returns the last sublayer's outputs and the side outputs.
 
     syncs:   says whether gradients are to leave this dp rank. The backward pass asks again.
     replays: may replay the call from graphs. Without it the call is launched op by op.
     prepare: is called just before the forward pass, with its sources.
+    resize:  lets `replays` capture other sizes ahead.
     """
     stale = tuple(owner for owner in program.owners if owner.stale)
     # A graphed step's replay gathers exactly the buckets that were stale at its capture.
@@ -52,7 +54,7 @@ def run_program(
             return launch(program, stale, sources)
         for owner in program.owners if program.call.differentiable else ():
             owner.gradients.before_replayed_forward()
-        return replays.forward(program, stale, sources, syncs())
+        return replays.forward(program, stale, sources, syncs(), resize)
 
     # An adapter that is switched off still has `requires_grad`.
     with torch.set_grad_enabled(program.call.differentiable):

@@ -213,7 +213,14 @@ class Engine:
             lambda: self.sync,
             self.replays if replayed else None,
             self._before_first_call,
+            # Whole sequences would not fill another number of rows.
+            partial(self._resized, call, inputs) if inputs.rows.sequence is None else None,
         )
+
+    def _resized(self, call: Call, inputs: Inputs, size: int) -> tuple[Program, Buffers]:
+        """Returns the program for another number of rows, and these inputs cut or filled to it."""
+        program = self.programs.get(replace(call, size=size), self._build)
+        return program, program.sources_of(replace(inputs, dropout_key=0))  # So that none is drawn.
 
     def peak_memory(self, inputs: Inputs, overlap: Overlap) -> Counter[str]:
         """The most bytes that a training call would allocate under a plan, by use.

@@ -66,7 +66,7 @@ def cut_chunks(tokens: int, tp: int, overlap: Overlap) -> tuple[Chunk, ...]:
 
 
 def pad_rows(rows: Tensor | None, total: int, value: float = 0) -> Tensor:
-    """Fills [rows, ...] up to a contiguous [total, ...]."""
+    """Fills [rows, ...] up, or cuts it, to a contiguous [total, ...]."""
     assert rows is not None, "a sublayer needs an input that this call does not have"
     spare = total - len(rows)
     if not spare:

@@ -107,8 +107,8 @@ class SharedRows(Rows):
         total: int,
         window: int | None,
     ) -> tuple[Tensor, Tensor, PromptRanges]:
-        start = self._start(total, window)
-        stop = np.searchsorted(start, np.arange(total), side="right").astype(np.int32)
+        start = self._start(max(total, self.size), window)
+        stop = np.searchsorted(start, np.arange(len(start)), side="right").astype(np.int32)
         first = start.copy()
         end = start.copy()
         for run in self.runs:
@@ -123,8 +123,10 @@ class SharedRows(Rows):
             )
             end[rows.start : rows.stop] = run.prompt.stop
             stop[max(oldest, run.prompt.start) : run.prompt.stop] = rows.stop
-        prompts = PromptRanges(self._on_device(first), self._on_device(end), window is not None)
-        return self._on_device(start), self._on_device(stop), prompts
+        ranges = [
+            self._on_device(each[:total]) for each in (start, stop.clip(max=total), first, end)
+        ]
+        return ranges[0], ranges[1], PromptRanges(ranges[2], ranges[3], window is not None)
 
     def _start(self, total: int, window: int | None) -> np.ndarray:
         index = np.arange(total, dtype=np.int32)
