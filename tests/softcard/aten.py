@@ -9,7 +9,7 @@ from functools import cache, partial
 
 import torch
 
-from tests.softcard import cublas, regions, settings, work
+from tests.softcard import aten_costs, cublas, regions, settings, work
 from tests.softcard.host_views import CPU, BelowTorch, view_of
 from tests.softcard.regions import READ, WRITE, extent
 from tests.softcard.vendor import STAND_INS
@@ -120,6 +120,14 @@ class Computation:
 
     def compute(self):
         return self.function(*self.args, **self.kwargs)
+
+    def keep_only_small_copies(self):
+        """Of a list of copies, makes those that would be made alone, such as a batch's indices."""
+        pairs = zip(*self.args[:2], strict=True)
+        small = [pair for pair in pairs if settings.computes(extent(pair[0]), pair)]
+        if small:
+            self.args[:2] = map(list, zip(*small, strict=True))
+            self.skipped = False
 
     def run(self):
         if self.workspace:
@@ -257,12 +265,15 @@ class Operator:
         computation.skipped = not settings.computes(size, inputs + outputs)
         if computation.skipped:
             _keep_large_blocks_off_the_heap()
+            if self.name == "_foreach_copy_":
+                computation.keep_only_small_copies()
         touched = regions.of_tensors(READ, inputs) + regions.of_tensors(WRITE, outputs)
         if self.name in cublas.PRODUCTS:
             computation.workspace, _owner = cublas.fetch_workspace()
             if computation.workspace:
                 touched += regions.of_bytes(WRITE, computation.workspace, cublas.SCRIBBLED_BYTES)
-        work.submit("aten", self.name, stream, computation.run, touched)
+        measure = partial(aten_costs.of_operator, self, named, returned)
+        work.submit("aten", self.name, stream, computation.run, touched, measure=measure)
         return returned[0] if len(returned) == 1 else tuple(returned) or None
 
 
@@ -314,7 +325,8 @@ def _copy(target, source, non_blocking=False):
                 views.append(tensor.detach())
         copied = settings.computes(extent(target), [target, source])
         run = partial(_copy_on_host, *views) if copied else work.do_nothing
-        work.submit("aten", "copy_", stream, run, touched)
+        measure = partial(aten_costs.of_copy, target, source)
+        work.submit("aten", "copy_", stream, run, touched, measure=measure)
     if on_host and not non_blocking:
         work.wait_for(stream, "a blocking copy between host and device")
     return target

@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from tests.softcard import regions, settings, wire, work
+from tests.softcard import regions, settings, tally, wire, work
 from tests.softcard.host_views import BelowTorch, view_of_bytes
 from tests.softcard.library import callback, native
 
@@ -180,6 +180,7 @@ def _launch_group(calls, count):
         collectives = by_stream[stream]
         name = " + ".join(dict.fromkeys(each.kind for each in collectives))
         touched = [word for each in collectives for word in each.regions()]
+        moved = sum(each.source_bytes + each.target_bytes for each in collectives)
         work.submit(
             "collective",
             name,
@@ -187,6 +188,7 @@ def _launch_group(calls, count):
             partial(_run_together, collectives),
             touched,
             len(collectives),
+            partial(tally.Cost, bytes=moved),
         )
 
 

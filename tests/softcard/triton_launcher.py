@@ -1,17 +1,20 @@
 """Runs a Triton kernel's arithmetic, once Triton's real launcher has called the driver."""
 
+import ctypes
 import hashlib
 import os
 import pickle
 import struct
 import tempfile
+from array import array
 from functools import cache, cached_property, partial
 from pathlib import Path
 
 from triton.backends.nvidia.driver import CudaLauncher
 from triton.compiler import CompiledKernel
 
-from tests.softcard import ir, regions, settings, work
+from tests.softcard import ir, regions, settings, tally, work
+from tests.softcard.accesses import accesses_of
 from tests.softcard.building import BUILT
 from tests.softcard.library import native
 from tests.softcard.translate import translate
@@ -22,6 +25,8 @@ FIRST_KERNEL_ARGUMENT = (
 )
 DESCRIPTOR_RANK = 5
 TMA_UNIT_BYTES = 16
+ROUTER = "_router_fwd_kernel"
+EMULATED_LINK = "_emulated_collective_kernel"  # It moves floats as integers.
 _load = CompiledKernel._init_handles
 _launch = CudaLauncher.__call__
 
@@ -93,6 +98,13 @@ def _argument_at(path, arguments):
     return arguments
 
 
+def _even_routing(named):
+    """Stands in for the router where no values are computed: the experts take turns."""
+    experts = named["experts"]
+    choices = array("h", range(named["E"])) * (experts.numel() // named["E"] + 1)
+    return partial(ctypes.memmove, experts.data_ptr(), choices.tobytes(), experts.nbytes)
+
+
 class SimulatedKernel:
     """A compiled kernel's IR, translated at its first launch, and what it was specialised for."""
 
@@ -101,10 +113,23 @@ class SimulatedKernel:
         self.name = source.name
         self.text = text
         self.follows_addresses_in_memory = "int_to_ptr" in text
+        self.multiplies = "tt.dot" in text
+
+    @cached_property
+    def accesses(self):
+        return accesses_of(self.text)
 
     @cached_property
     def program(self):
         return _translated(self.text)
+
+    @cached_property
+    def makes_indices(self):
+        """Whether it works on integers alone. Other kernels' costs may depend on its results."""
+        parameters = ir.arguments_in(ir.parse_kernel(ir.without_locations(self.text)).text)
+        elements = [ir.pointee(kind.element) for _, kind in parameters]
+        others = [each for each in elements if ir.is_float(each) or each == ir.DESCRIPTOR]
+        return not others and not self.follows_addresses_in_memory and self.name != EMULATED_LINK
 
     def check_specialisation(self, arguments):
         for path, constant in self.source.constants.items():
@@ -122,17 +147,31 @@ class SimulatedKernel:
 
     def submit(self, grid, stream, arguments):
         self.check_specialisation(arguments)
+        named = dict(zip(self.source.signature, arguments, strict=True))
         arguments = _flattened(tuple(self.source.signature.values()), arguments)
         storages = _storages(arguments)
         run = work.do_nothing
-        if settings.computes_values():
+        if settings.computes_values() or (tally.is_counting() and self.makes_indices):
             words = [
                 _packed(*pair) for pair in zip(self.program.parameters, arguments, strict=True)
             ]
             run = partial(
                 self.run, b"".join([struct.pack("3q", *grid), *words]), work.packed(storages)
             )
-        work.submit("triton", self.name, stream, run, storages)
+        elif tally.is_counting() and self.name == ROUTER:
+            run = _even_routing(named)
+        measure = partial(self.measure, named)
+        work.submit("triton", self.name, stream, run, storages, measure=measure)
+
+    def measure(self, named):
+        from tests.softcard import kernel_costs  # It imports torch, and Triton alone does not.
+
+        leaves = [
+            (name, leaf)
+            for name, kind in self.source.signature.items()
+            for leaf in _flattened(kind, named[name])
+        ]
+        return kernel_costs.of_kernel(self, named, leaves)
 
     def run(self, inputs, storages):
         setup, body, arena_bytes, _ = self.program

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import NamedTuple
 
-from tests.softcard import settings
+from tests.softcard import settings, tally
 from tests.softcard.library import callback, native
 
 counts = Counter()  # of what the host has launched or made, by kind; README.md lists the kinds
@@ -32,6 +32,7 @@ class Work(NamedTuple):
     position: ctypes.Array
     run: Callable[[], None]
     regions: bytes
+    entry: tally.Entry | None
 
 
 def count(kind, number=1):
@@ -99,7 +100,8 @@ def _process_history():
     return native.soft_history_begin(False)
 
 
-def _run_and_check(work, history):
+def _run_and_check(work, history, replayed=False):
+    tally.add(work.entry, replayed)
     try:
         work.run()
     except BaseException:
@@ -114,16 +116,18 @@ def _run_and_check(work, history):
         complain(f"a race between streams: {earlier.decode()}, then {work.label}")
 
 
-def submit(kind, name, stream, run, regions, launches=1):
+def submit(kind, name, stream, run, regions, launches=1, measure=tally.Cost):
     """Puts work on a stream.
 
-    `run` must keep no device tensor alive, and `regions` are those of regions.py.
+    `run` must keep no device tensor alive, and `regions` are those of regions.py. `measure` is
+    called at once if a tally is counting, and returns the `cost` of a `tally.Entry`.
     """
     position = _position_type()()
     capture = native.soft_enqueue(stream, position)
     if capture < 0:
         raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
-    work = Work(f"{name} ({_callers()})", position, run, packed(regions))
+    entry = tally.entry_for(name, launches, measure, capture)
+    work = Work(f"{name} ({_callers()})", position, run, packed(regions), entry)
     count("captured" if capture else kind, launches)
     if capture:
         _graphs[capture].append(work)
@@ -144,7 +148,7 @@ def _run_graph(graph):
                 raise RuntimeError(
                     f"softcard: a graph touches memory that has been freed: {work.label}"
                 )
-            _run_and_check(work, history)
+            _run_and_check(work, history, replayed=True)
     finally:
         native.soft_history_end(history)
 
@@ -153,7 +157,7 @@ def _run_graph(graph):
 def _replay(graph, stream):
     for dead in iter(native.soft_take_dead_graph, 0):
         _graphs.pop(dead, None)
-    submit("replay", "a graph", stream, partial(_run_graph, graph), [])
+    submit("replay", tally.GRAPH, stream, partial(_run_graph, graph), [])
 
 
 def install():
