@@ -145,7 +145,7 @@ ARITHMETIC = {
 }
 
 
-# The parts of arguments that a launch touches: for each name, an index into its tensor.
+# The parts of arguments that a launch touches: for each name, an index of that size.
 
 
 def _attention_parts(query_rows, key_rows):
@@ -167,7 +167,21 @@ def _parts_of_keys(given):
     )
 
 
+def _delta_parts(given, key_tensors, values=False, gate=False):
+    """It takes so many of the queries and keys, perhaps the values, and z or else b and a."""
+    value_heads = given.HK * given.G
+    columns = (..., slice(value_heads * (given.V if gate else 2)))
+    heads = key_tensors * given.HK + (value_heads if values else 0)
+    return {"qkv": slice(heads), "projected": columns, "d_projected": columns}
+
+
 PARTS = {
+    "delta_solve_kernel": partial(_delta_parts, key_tensors=1),
+    "delta_scan_kernel": partial(_delta_parts, key_tensors=1, values=True),
+    "delta_output_kernel": partial(_delta_parts, key_tensors=2, gate=True),
+    "delta_output_bwd_kernel": partial(_delta_parts, key_tensors=2, gate=True),
+    "delta_scan_bwd_kernel": partial(_delta_parts, key_tensors=2),
+    "delta_inputs_bwd_kernel": partial(_delta_parts, key_tensors=2, values=True),
     "attention_fwd_kernel": _parts_of_queries,
     "attention_bwd_dq_kernel": _parts_of_queries,
     "attention_bwd_dkdv_kernel": _parts_of_keys,
