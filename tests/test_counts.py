@@ -72,6 +72,17 @@ def test_a_steps_work_is_as_recorded(name, tmp_path):
         pytest.fail(f"{shown}\n\nIf that is meant, run: {RENEW}", pytrace=False)
 
 
+def test_the_listing_shows_a_mean_step_by_kernel_or_by_caller():
+    lines = {
+        ("mm", "a.py:1"): Counter(launched=2, flops=4e9, bytes=2e6),
+        ("mm", "b.py:2"): Counter(replayed=6, flops=2e9, bytes=4e6),
+    }
+    found = counts.Counts({"steps": 2}, lines)
+    assert counts.listing(found, False).splitlines()[1].split() == ["1.0", *["3.0"] * 3, "mm"]
+    by_caller = counts.listing(found, True).splitlines()[1:]
+    assert [line.split()[-1] for line in by_caller] == ["(b.py:2)", "(a.py:1)"]
+
+
 def alone():
     return Ranks(Collectives(None), Collectives(None), torch.device("cpu"))
 

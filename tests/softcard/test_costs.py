@@ -156,6 +156,14 @@ def test_a_replay_without_values_counts_its_own_mask(monkeypatch):
         cost_of(attention.attention_fwd, packed, lse, HEADS, span)
 
 
+@pytest.mark.parametrize(("dtype", "result"), [(torch.int32, 2), (torch.float32, 1)])
+def test_without_values_only_a_kernel_on_integers_runs(dtype, result, monkeypatch):
+    monkeypatch.setenv("SOFTCARD_VALUES", "0")
+    target, source, unused = ones(3, 32, dtype=dtype)
+    cost_of(_add_to[(1,)], target, source, unused)
+    assert target.tolist() == [result] * 32
+
+
 def test_without_values_the_experts_take_turns(monkeypatch):
     monkeypatch.setenv("SOFTCARD_VALUES", "0")
     rule = routing.RouterRule(top_k=2, normalised=True)
