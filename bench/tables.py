@@ -1,4 +1,4 @@
-"""Writes the tables of docs/performance.md and the README from bench/results.
+"""Writes the tables of the README and docs/ from bench/results.
 
 A table lies between `<!-- table: NAME -->` and `<!-- end -->`, and NAME is one of `TABLES`. Tables
 show only what has been measured: a row without figures is left out, and a missing figure is blank.
@@ -18,7 +18,7 @@ if not __package__:
 
 from bench.results_file import RESULTS, ROOT, read
 
-PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
+PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md", ROOT / "docs" / "counts.md")
 MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 MODELS = ("llama3-8b", "gpt3-13b", "llama3-70b")
 # The labels of the ratios in step.json's headline.
@@ -269,6 +269,35 @@ def fits(results: Results) -> str:
     return f"{_markdown(header, rows)}\n{caption}\n"
 
 
+def counts(results: Results) -> str:
+    def beside(run: Results, key: str, least: str, unit: float, spec: str) -> str:
+        return f"{run[key] / unit:{spec}} / {run[least] / unit:{spec}}"
+
+    def row(name: str, run: Results) -> list[str]:
+        ranks = [f"{group}={run[group]}" for group in ("tp", "dp") if run[group] > 1]
+        return [
+            f"`{name}`",
+            ", ".join([run["step"], *ranks]),
+            f"{run['tokens']:,}",
+            beside(run, "flops", "least_flops", 1e12, ".1f"),
+            f"{run['fp8_flops'] / run['flops']:.0%}" if run["fp8_flops"] else "",
+            beside(run, "bytes", "least_bytes", 1e9, ".0f"),
+            f"{run['replays']:g} of {run['replayed_kernels']:,.0f}",
+            f"{run['launches']:.0f}",
+            f"{run['waits']:.2g}",
+            beside(run, "peak_reserved", "least_memory", 2**30, ".1f"),
+        ]
+
+    header = ["`--rows`", "Step", "Tokens", "TFLOP / least", "In fp8", "GB moved / least"]
+    header += ["Replays, of kernels", "Other launches", "Waits", "Peak GiB / least"]
+    runs = results["rows"]
+    caption = (
+        f"One rank on the simulated GPU, commit {_values(runs.values(), 'commit')}, "
+        f"torch {_values(runs.values(), 'torch')}, triton {_values(runs.values(), 'triton')}."
+    )
+    return f"{_markdown(header, [row(*pair) for pair in runs.items()])}\n{caption}\n"
+
+
 def grpo(results: Results) -> str:
     def cell(figure: Results) -> str:
         return f"{figure['mean']:.2f} ± {figure['standard_error']:.2f}"
@@ -299,6 +328,7 @@ TABLES: dict[str, tuple[Callable[..., str], list[str]]] = {
     "partial_sums": (partial_sums, ["accuracy.json"]),
     "overlap": (overlap, ["timeline.json"]),
     "fits": (fits, ["fits.json"]),
+    "counts": (counts, ["counts.json"]),
     "grpo": (grpo, ["grpo.json"]),
     "stages": (stages, ["ablation.json"]),
 }

@@ -52,7 +52,7 @@ def test_tables_follow_new_results_and_show_only_what_was_measured(tmp_path):
     (tmp_path / "step.json").write_text(json.dumps(results))
 
     readme, performance = (
-        tables.filled(page.read_text("utf-8"), tmp_path) for page in tables.PAGES
+        tables.filled(page.read_text("utf-8"), tmp_path) for page in tables.PAGES[:2]
     )
     assert re.search(r"---\|\n\| Megatron-Core \| 9.88 \|  \|  \|\n\n.*commit \S*abc1234", readme)
     assert re.search(r"---\|\n\| released Domino's plan \|  \| 5.43 \|  \|\n\n.*ring", performance)
