@@ -84,15 +84,15 @@ class History:
     def expected_sizes(self) -> list[int]:
         """Returns the token buckets that are likely to come, the likeliest first.
 
-        Those are the sizes so far, and half their range on either side. There are none until the
-        sizes have shown that they vary.
+        Those are the sizes so far, and most of their range again on either side. There are none
+        until the sizes have shown that they vary.
         """
         if self.calls < SAMPLE or len(self.sizes) < 3:
             return []
         least = min(self.sizes)
         most = max(self.sizes)
-        margin = (most - least) // 2
-        sizes = [token_bucket(max(least - margin, least * 2 // 3))]
+        margin = (most - least) * 3 // 4
+        sizes = [token_bucket(max(least - margin, least // 2))]
         while token_bucket(sizes[-1] + 1) <= min(most + margin, most * HEADROOM):
             sizes.append(token_bucket(sizes[-1] + 1))
         middle = statistics.median(self.sizes)

@@ -41,7 +41,10 @@ class SmallGraph(Generic[T]):
 
     def run(self, function: Callable[..., T], *arguments: Tensor | None, key: Hashable = ()) -> T:
         """`key` must change with whatever else the function reads: a setting, or an address."""
-        if capturing() or inside_graphed_step() or not self.allowed():
+        if capturing() or inside_graphed_step():
+            return function(*arguments)
+        if not self.allowed():
+            self.kept.clear()
             return function(*arguments)
         described = [None if each is None else (each.shape, each.dtype) for each in arguments]
         signature = (key, *described)

@@ -25,6 +25,7 @@ from ..scheduler.collectives import Collectives
 from ..sharding.all_ranks import ModelPeers
 from ..sharding.announcements import listening
 from ..sharding.consistency import Activity, require_replicas
+from ..sharding.shortcut import values_among
 from .batches import is_language_model
 
 EVENTS = [name for name in dir(TrainerCallback) if name.startswith("on_")]
@@ -94,7 +95,7 @@ class _Event:
             self._join_with_no_tokens()
 
     def _intents_in(self, group: Collectives, own: Intent) -> set[int]:
-        return set(group.stack(torch.tensor(own, device=self.model.ranks.device)).tolist())
+        return values_among(group, self.model.ranks.device, own)
 
     def _refuse_unless_joinable(self, of_replicas: set[int]) -> None:
         """Of replicas that disagree, only a language model's calls with labels can be joined."""

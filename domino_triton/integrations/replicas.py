@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..models.model import Model
 from ..sharding.announcements import announce_collective
 from ..sharding.full_tensors import clip_grad_norm_
-from ..sharding.shortcut import Shortcut, count_check
+from ..sharding.shortcut import values_among
 from ..training.optimizer import ShardedOptimizer
 from .batches import BatchPart, CurrentBatch, is_language_model
 from .loaders import Division, IndexedLoader, StreamLoader
@@ -114,11 +114,7 @@ class Replicas(Accelerator):
         """Checks that the replicas, which each read a stream themselves, found the same batch."""
         if self.dp.size == 1 or part.digest is None:
             return
-        own = 2 * part.digest + part.last
-        shortcut = Shortcut(self.dp, self.device, own)
-        count_check(self.dp)
-        readings = self.dp.stack(torch.full((), own, device=self.device))
-        if not shortcut.agreed() and (readings != own).any():
+        if len(values_among(self.dp, self.device, 2 * part.digest + part.last)) > 1:
             raise ValueError(
                 "the dp replicas read different rows from the stream, so some would be repeated "
                 "and others missed; give every rank the whole stream, and a seed to whatever "

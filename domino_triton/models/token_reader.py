@@ -53,15 +53,16 @@ class Given(NamedTuple):
 
     def fetched(self) -> "Given":
         """Returns them on the host, after one copy and one wait."""
-        away = {name: each for name, each in self._asdict().items() if _is_on_gpu(each)}
-        if not away:
-            return self
-        as_bytes = [each.flatten().contiguous().view(torch.uint8) for each in away.values()]
-        parts = torch.cat(as_bytes).cpu().split([len(each) for each in as_bytes])
+        mask = self.attention_mask
+        given = self
+        if mask is not None and mask.is_floating_point():
+            given = self._replace(attention_mask=mask != 0)
+        away = {name: each for name, each in given._asdict().items() if _is_on_gpu(each)}
+        joined = torch.cat([each.flatten().long() for each in away.values()]).cpu()
+        parts = joined.split([each.numel() for each in away.values()])
         pairs = zip(away.items(), parts, strict=True)
-        return self._replace(
-            **{name: part.clone().view(like.dtype).view(like.shape) for (name, like), part in pairs}
-        )
+        fetched = {name: part.view(like.shape).to(like.dtype) for (name, like), part in pairs}
+        return given._replace(**fetched)
 
 
 @dataclass(frozen=True, kw_only=True)

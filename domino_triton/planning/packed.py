@@ -18,7 +18,7 @@ T = TypeVar("T")
 class Packed(Generic[T]):
     """A copy of the tensors in a dataclass, and in those that it holds, cached properties too.
 
-    `memory` is uint8, on their device. It is `pinned` for a copy that the host does not wait for.
+    `memory` is int64, on their device. It is `pinned` for a copy that the host does not wait for.
     """
 
     def __init__(self, value: T, pinned: bool = False) -> None:
@@ -29,7 +29,7 @@ class Packed(Generic[T]):
         self.value = value
         self._entries = list(zip(offsets, tensors, strict=True))
         device = tensors[0].device
-        self.memory = torch.empty(total, dtype=torch.uint8, device=device, pin_memory=pinned)
+        self.memory = torch.empty(total // 8, dtype=torch.int64, device=device, pin_memory=pinned)
         copy_tensors(self._views(self.memory), tensors)
 
     def within(self, memory: Tensor) -> T:
@@ -38,8 +38,9 @@ class Packed(Generic[T]):
         return _map_tensors(lambda _: next(views), self.value)
 
     def _views(self, memory: Tensor) -> list[Tensor]:
+        as_bytes = memory.view(torch.uint8)
         return [
-            memory[offset : offset + like.nbytes].view(like.dtype).view(like.shape)
+            as_bytes[offset : offset + like.nbytes].view(like.dtype).view(like.shape)
             for offset, like in self._entries
         ]
 

@@ -64,3 +64,11 @@ class Shortcut:
             if None not in values or answered.query():
                 return set(values) == {self.value}
             time.sleep(min((time.monotonic() - start) / 8, LONGEST_SLEEP))
+
+
+def values_among(peers: Collectives, device: torch.device, own: int) -> set[int]:
+    """Returns the ranks' values. The host waits for the device only if they are not all equal."""
+    shortcut = Shortcut(peers, device, own)
+    count_check(peers)
+    everyone = peers.stack(torch.full((), own, device=device))
+    return {own} if shortcut.agreed() else set(everyone.tolist())

@@ -336,8 +336,8 @@ def test_memory_stops_growing_and_all_of_it_comes_back_with_cublas_in_the_graphs
     model = dt.from_config(
         config_of("mistral", **sizes), mesh(1, "cuda"), dtype=torch.bfloat16, overlap=plan
     )
-    first = reserved(lengths * 2)
-    second = reserved(lengths * 2)
+    first = reserved(lengths * 4)  # The likely sizes have been captured by then.
+    second = reserved(lengths)
     pool = model.engine.replays.leases[0].pool.block_bytes.total() / 2**20
     model.graphs = False
     assert second <= first + 20 and pool > 500 and reserved([]) <= second - pool

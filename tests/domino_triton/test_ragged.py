@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from transformers import DataCollatorWithFlattening
 
 import domino_triton as dt
+from domino_triton.graphs import history
 from domino_triton.kernels.launch import Kernel, compiling_only
 from domino_triton.nn.engine import Engine
 from domino_triton.planning import program
@@ -245,7 +246,7 @@ def test_what_two_hundred_shapes_cost(graphs, tmp_path):
         counts.update(
             real=real, padded=batch["input_ids"].numel(), rows=size, launches=len(card.grids)
         )
-        if card.grids:
+        if card.grids and not (graphs and number == history.SAMPLE - 1):
             # A boundary's kernel has a program for each row, and there are three boundaries.
             assert (
                 sum(grid[0] for name, grid in card.grids if name == "_add_norm_fwd_kernel")
@@ -255,8 +256,11 @@ def test_what_two_hundred_shapes_cost(graphs, tmp_path):
             counts["a step's launches"] = len(card.grids)
         assert real <= size <= max(real * 9 / 8, real + 15)
         assert not number or counts["tuned"] == before[0] > 0
-        assert not seen[size] or (len(card.builds), card.dispatches) == before[1:]
+        if seen[size] and number != history.SAMPLE - 1:
+            assert (len(card.builds), card.dispatches) == before[1:]
         seen[size] += 1
+        if number == 29:
+            early_captures = model.engine.replays.captures
     print(
         dict(counts),
         len(seen),
@@ -266,10 +270,10 @@ def test_what_two_hundred_shapes_cost(graphs, tmp_path):
         model.engine.replays.captures,
         "captures",
     )
-    assert (
-        counts["built"] == len(seen) <= 16
-        and counts["rows"] < 1.06 * counts["real"] < 0.65 * counts["padded"]
-    )
+    assert (counts["built"] <= 24 if graphs else counts["built"] == len(seen) <= 16) and counts[
+        "rows"
+    ] < 1.06 * counts["real"] < 0.65 * counts["padded"]
+    assert model.engine.replays.captures == early_captures
     assert counts["launched steps"] <= 2 * len(seen) if graphs else counts["launched steps"] == 200
 
 
