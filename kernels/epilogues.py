@@ -13,6 +13,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .activations import Activation
+from .heads import HeadLayout
+from .rotary import CosSin, HeadNorm
 
 
 class LowRank(NamedTuple):
@@ -50,13 +52,29 @@ class ActivateGradient:
 
 
 @dataclass(frozen=True)
+class Rotate:
+    """out [M, N] = product + bias, and then `apply_rotary` on those packed rows of Q, K and V."""
+
+    angles: CosSin
+    heads: HeadLayout
+    norm: HeadNorm | None = None  # of each head. Its `raw` is written.
+    bias: Tensor | None = None  # [N]
+    low_rank: LowRank | None = None
+
+    @property
+    def pairs(self) -> int:
+        """How many pairs of a head's columns rotate."""
+        return self.angles.table.shape[1] // 2
+
+
+@dataclass(frozen=True)
 class Accumulate:
     """out [M, N] = total + product, summed in fp32."""
 
     total: Tensor | None  # fp32 [M, N]. It may be `out` itself, and None counts as zero.
 
 
-Epilogue = Bias | Activate | ActivateGradient | Accumulate
+Epilogue = Bias | Activate | ActivateGradient | Rotate | Accumulate
 PLAIN = Bias()
 
 
@@ -65,4 +83,4 @@ def low_rank_of(epilogue: Epilogue) -> LowRank | None:
 
 
 def bias_of(epilogue: Epilogue) -> Tensor | None:
-    return epilogue.bias if isinstance(epilogue, Bias | Activate) else None
+    return epilogue.bias if isinstance(epilogue, Bias | Activate | Rotate) else None

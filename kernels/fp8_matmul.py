@@ -19,12 +19,13 @@ from torch import Tensor
 
 from . import cards
 from .activations import takes_fast_tanh
-from .epilogues import PLAIN, Accumulate, Epilogue, low_rank_of
+from .epilogues import PLAIN, Accumulate, Bias, Epilogue, Rotate, low_rank_of
 from .fp8 import Amax, Fp8Tensor
-from .fused_epilogue import FusedEpilogue, Tile, apply_epilogue
+from .fused_epilogue import FusedEpilogue, Tile, apply_epilogue, rotates_in_tile
 from .launch import Kernel
 from .matmul import load_weight, persistent_programs, row_major, tile_origin, weight_operand
 from .operands import fits_tma, load_tile, operand
+from .rotary import apply_rotary
 
 LOW_RANK_STEP = 32  # BR
 PROMOTE_EVERY = 512  # products that the matrix units add up alone
@@ -98,6 +99,7 @@ def _fp8_matmul_kernel(
     aux: tl.tensor,
     aux_up: tl.tensor,
     bias: tl.tensor,
+    rotation: tl.tuple,
     row_amax: tl.tensor,
     column_amax: tl.tensor,
     M: tl.tensor,
@@ -108,6 +110,7 @@ def _fp8_matmul_kernel(
     BR: tl.constexpr,
     EPILOGUE: tl.constexpr,
     FUNCTION: tl.constexpr,
+    HEAD: tl.constexpr,
     FAST_TANH: tl.constexpr,
     TMA: tl.constexpr,
     BM: tl.constexpr,
@@ -152,12 +155,14 @@ def _fp8_matmul_kernel(
             aux,
             aux_up,
             bias,
+            rotation,
             row_amax,
             column_amax,
             M,
             N,
             EPILOGUE,
             FUNCTION,
+            HEAD,
             FAST_TANH,
             TMA,
             PARTS,
@@ -212,12 +217,24 @@ def fp8_matmul(
     fast_sum: bool = False,
     tile: Tile | None = None,
     sms: int | None = None,
+    fuse_rotary: bool = True,
 ) -> Tensor:
-    """out = epilogue(a [M, K] @ b [N, K].T), on at most `sms` SMs."""
+    """out = epilogue(a [M, K] @ b [N, K].T), on at most `sms` SMs.
+
+    `Rotate` takes a second launch if the tile does not allow it, or without `fuse_rotary`.
+    """
     M, K = a.values.shape
     layout = _Fp8MatmulLayout(K, out, epilogue, fast_sum)
+    tile = tile or layout.tiles[0]
+    if isinstance(epilogue, Rotate) and not (
+        fuse_rotary and rotates_in_tile(epilogue, tile, layout.card, fp8=True)
+    ):
+        fp8_matmul(a, b, out, Bias(epilogue.bias, epilogue.low_rank), None, fast_sum, tile, sms)
+        apply_rotary(out, epilogue.angles, epilogue.heads, epilogue.norm)
+        return out
+
     tma = layout.tma
-    fused, tile = layout.fused.fitted(tile or layout.tiles[0], layout.card, tma)
+    fused, tile = layout.fused.fitted(tile, layout.card, tma)
     if tma and layout.low_a is not None and tile.columns > 128:
         tile = tile._replace(stages=3)  # The low-rank tiles need a stage's worth of shared memory.
     if fused.kind == "gradient":
@@ -246,6 +263,7 @@ def fp8_matmul(
         LOW_RANK_STEP,
         fused.kind,
         fused.function,
+        fused.head,
         takes_fast_tanh(out),
         tma,
         tile.rows,

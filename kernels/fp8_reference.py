@@ -13,10 +13,12 @@ from .epilogues import (
     Activate,
     ActivateGradient,
     Epilogue,
+    Rotate,
     bias_of,
     low_rank_of,
 )
 from .fp8 import Amax, Fp8Layouts, Fp8Tensor
+from .rotary_reference import apply_rotary_reference
 
 
 def quantize_into(target: Fp8Tensor, x: Tensor, amax_bits: Tensor | None = None) -> Fp8Tensor:
@@ -70,6 +72,8 @@ def fp8_matmul_reference(
             apply_activation_reference(activation, product, out)
         case ActivateGradient(activation, pre):
             apply_activation_reference(activation, pre, out, product)
+        case Rotate(angles, heads, norm):
+            apply_rotary_reference(out.copy_(product), angles, heads, norm)
         case Accumulate(total) if total is not None:
             out.copy_(product + total)
         case _:

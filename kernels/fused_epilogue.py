@@ -7,6 +7,7 @@ An epilogue has up to four [M, N] matrices. A gated activation's [M, 2N] ones ar
     store     product + bias
     activate  activation(aux)      product + bias, written
     gradient  the gradient of aux  the pre-activation, read
+    rotate    Q, K rotated, and V  Q and K before any norm, written
     add       aux + product        the fp32 sum so far, read
     reduce    out + product, added in place by TMA
 
@@ -27,9 +28,10 @@ from torch import Tensor
 
 from . import cards
 from .activations import value_and_slope
-from .epilogues import Accumulate, Activate, ActivateGradient, Bias, Epilogue
+from .epilogues import Accumulate, Activate, ActivateGradient, Bias, Epilogue, Rotate
 from .fp8 import magnitude_bits, update_amax
 from .operands import ends_on_tma_unit, fits_tma, load_tile, operand, store_tile
+from .rotary_epilogue import STRIP_WIDTH, rotation_arguments, store_rotated, suits_strips
 
 
 class Tile(NamedTuple):
@@ -40,7 +42,7 @@ class Tile(NamedTuple):
     depth: int  # BK
     warps: int
     stages: int
-    parts: int  # The epilogue takes the tile in 2 or 4 column parts, which keeps it in registers.
+    parts: int  # The epilogue takes the tile in so many column parts, which keeps it in registers.
 
 
 @triton.jit
@@ -50,15 +52,21 @@ def _column_halves(tile: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def column_parts(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
-    """A [BM, BN] tile as 2 or 4 tiles [BM, BN / PARTS], from left to right."""
+def _column_quarters(tile: tl.tensor) -> tl.tuple:
     left, right = _column_halves(tile)
+    return _column_halves(left) + _column_halves(right)
+
+
+@triton.jit
+def column_parts(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
+    """A [BM, BN] tile as 2, 4 or 8 tiles [BM, BN / PARTS], from left to right."""
     if PARTS == 2:
-        return left, right
+        return _column_halves(tile)
+    elif PARTS == 4:
+        return _column_quarters(tile)
     else:
-        first, second = _column_halves(left)
-        third, fourth = _column_halves(right)
-        return first, second, third, fourth
+        left, right = _column_halves(tile)
+        return _column_quarters(left) + _column_quarters(right)
 
 
 @triton.jit
@@ -115,12 +123,14 @@ def apply_epilogue(
     aux: tl.tensor,
     aux_up: tl.tensor,
     bias: tl.tensor,  # [N], [2N] or None
+    rotation: tl.tuple,  # This and HEAD are None, or as `store_rotated` takes them.
     row_amax: tl.tensor,  # int32 [M] or None: raised to out's
     column_amax: tl.tensor,  # int32 [N], [2N] or None: likewise
     M: tl.tensor,
     N: tl.tensor,
     EPILOGUE: tl.constexpr,
     FUNCTION: tl.constexpr,
+    HEAD: tl.constexpr,
     FAST_TANH: tl.constexpr,
     TMA: tl.constexpr,
     PARTS: tl.constexpr,
@@ -130,6 +140,10 @@ def apply_epilogue(
     BM: tl.constexpr = acc.shape[0]
     WIDTH: tl.constexpr = acc.shape[1] // PARTS
     parts = column_parts(acc, PARTS)
+    if EPILOGUE == "rotate":  # Its parts depend on each other.
+        store_rotated(parts, m, tile_n, out, aux, bias, rotation, M, N, HEAD, TMA)
+        return
+
     tile_amax = tl.zeros((BM,), tl.int32)
     for i in tl.static_range(PARTS // 2 if PAIRED else PARTS):
         n = tile_n + i * WIDTH
@@ -173,6 +187,8 @@ class FusedEpilogue(NamedTuple):
     aux_up: Tensor | None = None
     bias: Tensor | None = None
     function: str = ""
+    rotation: tuple[Any, ...] | None = None
+    head: tuple[int, int, bool] | None = None
 
     @classmethod
     def of(cls, out: Tensor, epilogue: Epilogue) -> Self:
@@ -186,6 +202,15 @@ class FusedEpilogue(NamedTuple):
                 d_gate, d_up = _gate_and_up(out, gated)
                 gate, up = _gate_and_up(pre, gated)
                 return cls("gradient", d_gate, d_up, aux=gate, aux_up=up, function=function)
+            case Rotate(angles, heads, norm, bias):
+                return cls(
+                    "rotate",
+                    out,
+                    aux=None if norm is None else norm.raw,
+                    bias=bias,
+                    rotation=rotation_arguments(epilogue),
+                    head=(heads.size, epilogue.pairs, angles.interleaved),
+                )
         assert isinstance(epilogue, Accumulate)
         return cls("store" if epilogue.total is None else "add", out, aux=epilogue.total)
 
@@ -204,6 +229,8 @@ class FusedEpilogue(NamedTuple):
 
     def fitted(self, tile: Tile, card: cards.Card, tma: bool) -> tuple[Self, Tile]:
         """This epilogue and the tile, adjusted to each other and to the card."""
+        if self.kind == "rotate":
+            return self, tile._replace(parts=tile.columns // STRIP_WIDTH)
         # To reduce in place, a B200 would stage all of a tile that has more columns.
         if tma and self.aux is self.out and (tile.columns <= 128 or card.like == "H100"):
             return self._replace(kind="reduce", aux=None), tile
@@ -213,10 +240,25 @@ class FusedEpilogue(NamedTuple):
         return self, tile
 
     def arguments(self, tile: Tile, tma: bool) -> list[Any]:
-        """The kernel's `out`, `out_up`, `aux`, `aux_up` and `bias`."""
+        """The kernel's `out`, `out_up`, `aux`, `aux_up`, `bias` and `rotation`."""
         block = [tile.rows, tile.columns // tile.parts]
         operands = [operand(matrix, block, tma) for matrix in self.matrices]
-        return [*operands, self.bias]
+        return [*operands, self.bias, self.rotation]
+
+
+def rotates_in_tile(epilogue: Rotate, tile: Tile, card: cards.Card, fp8: bool) -> bool:
+    """Whether the matmul's kernel can rotate on this tile. If not, `apply_rotary` follows it."""
+    heads = epilogue.heads
+    norm = epilogue.norm
+    if heads.tail_size or (norm is not None and norm.widths is not None):
+        return False
+    if not suits_strips(heads.size, epilogue.pairs) or heads.size > tile.columns:
+        return False
+    # These spill: a B200's tile with a whole row in each thread, and an H100's widest where it has
+    # both a scale and a bias for each column.
+    whole_rows = tile.warps * card.warp_size <= tile.rows
+    scales_and_bias = fp8 and epilogue.bias is not None and tile.columns > 128
+    return not whole_rows and not scales_and_bias
 
 
 def _gate_and_up(matrix: Tensor, gated: bool) -> tuple[Tensor, Tensor | None]:

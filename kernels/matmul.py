@@ -17,10 +17,11 @@ from torch import Tensor
 
 from . import cards
 from .activations import takes_fast_tanh
-from .epilogues import PLAIN, Bias, Epilogue, low_rank_of
-from .fused_epilogue import FusedEpilogue, Tile, apply_epilogue
+from .epilogues import PLAIN, Bias, Epilogue, Rotate, low_rank_of
+from .fused_epilogue import FusedEpilogue, Tile, apply_epilogue, rotates_in_tile
 from .launch import Kernel
 from .operands import fits_tma, load_tile, operand, pointers
+from .rotary import apply_rotary
 
 # From this width on, a second launch for a few odd columns costs less than doing without TMA.
 SPLIT_WIDTH = 1024
@@ -146,12 +147,14 @@ def _matmul_kernel(
     aux: tl.tensor,
     aux_up: tl.tensor,
     bias: tl.tensor,
+    rotation: tl.tuple,
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
     R: tl.tensor,
     EPILOGUE: tl.constexpr,
     FUNCTION: tl.constexpr,
+    HEAD: tl.constexpr,
     FAST_TANH: tl.constexpr,
     A_TRANSPOSED: tl.constexpr,
     B_TRANSPOSED: tl.constexpr,
@@ -202,12 +205,14 @@ def _matmul_kernel(
             aux,
             aux_up,
             bias,
+            rotation,
             None,  # row_amax
             None,  # column_amax
             M,
             N,
             EPILOGUE,
             FUNCTION,
+            HEAD,
             FAST_TANH,
             TMA,
             PARTS,
@@ -325,8 +330,12 @@ def matmul(
     epilogue: Epilogue = PLAIN,
     tile: Tile | None = None,
     sms: int | None = None,
+    fuse_rotary: bool = True,
 ) -> Tensor:
-    """out = epilogue(a [M, K] @ b [K, N]), on at most `sms` SMs."""
+    """out = epilogue(a [M, K] @ b [K, N]), on at most `sms` SMs.
+
+    `Rotate` takes a second launch if the tile does not allow it, or without `fuse_rotary`.
+    """
     width = _main_columns(out, epilogue)
     if width < out.shape[1]:
         matmul(a, b[:, :width], out[:, :width], tile=tile, sms=sms)
@@ -334,7 +343,15 @@ def matmul(
         return out
 
     layout = _MatmulLayout(a, b, out, epilogue)
-    fused, tile = layout.fused.fitted(tile or layout.tiles[0], layout.card, layout.tma)
+    tile = tile or layout.tiles[0]
+    if isinstance(epilogue, Rotate) and not (
+        fuse_rotary and rotates_in_tile(epilogue, tile, layout.card, fp8=False)
+    ):
+        matmul(a, b, out, Bias(epilogue.bias, epilogue.low_rank), tile, sms)
+        apply_rotary(out, epilogue.angles, epilogue.heads, epilogue.norm)
+        return out
+
+    fused, tile = layout.fused.fitted(tile, layout.card, layout.tma)
     M, K = a.shape
     N = b.shape[1] // 2 if fused.paired else b.shape[1]
     programs = persistent_programs(M, N, tile, fused.paired, layout.card, layout.tma, sms)
@@ -350,6 +367,7 @@ def matmul(
         layout.rank,
         fused.kind,
         fused.function,
+        fused.head,
         takes_fast_tanh(a),
         layout.a_transposed,
         layout.b_transposed,

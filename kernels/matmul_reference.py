@@ -9,7 +9,18 @@ import torch
 from torch import Tensor
 
 from .activations import apply_activation, apply_activation_reference
-from .epilogues import PLAIN, Accumulate, Activate, ActivateGradient, Bias, Epilogue, LowRank
+from .epilogues import (
+    PLAIN,
+    Accumulate,
+    Activate,
+    ActivateGradient,
+    Bias,
+    Epilogue,
+    LowRank,
+    Rotate,
+)
+from .rotary import apply_rotary
+from .rotary_reference import apply_rotary_reference
 
 
 def _product(
@@ -58,6 +69,7 @@ def _unfused_matmul(
     out: Tensor,
     epilogue: Epilogue,
     activate: Callable[..., None],
+    rotate: Callable[..., object],
 ) -> Tensor:
     match epilogue:
         case Bias(bias, low_rank):
@@ -68,15 +80,18 @@ def _unfused_matmul(
         case ActivateGradient(activation, pre, low_rank):
             d_activation = _product(a, b, a.new_empty(len(a), b.shape[1]), low_rank=low_rank)
             activate(activation, pre, out, d_activation)
+        case Rotate(angles, heads, norm, bias, low_rank):
+            _product(a, b, out, bias, low_rank)
+            rotate(out, angles, heads, norm)
         case Accumulate(total):
             _accumulate(a, b, out, total)
     return out
 
 
 def matmul_cublas(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = PLAIN) -> Tensor:
-    """The matmul on cuBLAS, with one Triton pass for an activation."""
-    return _unfused_matmul(a, b, out, epilogue, apply_activation)
+    """The matmul on cuBLAS, with one Triton pass for an activation or a rotation."""
+    return _unfused_matmul(a, b, out, epilogue, apply_activation, apply_rotary)
 
 
 def matmul_reference(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = PLAIN) -> Tensor:
-    return _unfused_matmul(a, b, out, epilogue, apply_activation_reference)
+    return _unfused_matmul(a, b, out, epilogue, apply_activation_reference, apply_rotary_reference)

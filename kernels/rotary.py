@@ -3,7 +3,8 @@
 A norm over all heads needs a sum from other ranks. So each direction first has `qk_norm_sums`,
 whose result is summed over them. A KV head that several ranks hold counts in the first of them,
 which is the only one whose `HeadLayout.group_offset` is 0. The references are in
-rotary_reference.py.
+rotary_reference.py. For most models the forward pass runs inside the QKV matmul instead: see
+rotary_epilogue.py.
 
 A key's program also takes any `ValueStep` for its head. If the keys have a tail (see heads.py),
 that is the only key, and a head here is only the last `tail_size` columns.

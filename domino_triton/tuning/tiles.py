@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels import attention, fp8_matmul, grouped_tiles, matmul
+from ..kernels import attention, cards, fp8_matmul, grouped_tiles, matmul
 from ..kernels.attention_reference import sdpa_bwd, sdpa_fwd, suits_sdpa
 from ..kernels.attention_tiles import AttentionTiles, default_tiles, tile_candidates
-from ..kernels.epilogues import PLAIN, Accumulate, Activate, Epilogue, LowRank, bias_of
+from ..kernels.epilogues import PLAIN, Accumulate, Activate, Epilogue, LowRank, Rotate, bias_of
 from ..kernels.fp8 import Amax, Fp8Tensor, values_of
-from ..kernels.fused_epilogue import Tile
+from ..kernels.fused_epilogue import Tile, rotates_in_tile
 from ..kernels.grouped_gradient import grouped_fp8_weight_gradient
 from ..kernels.heads import HeadLayout, Span, made_up_gradient, row_statistics
 from ..kernels.launch import compiling_only
@@ -57,7 +57,31 @@ def _epilogue_kind(out: Tensor, epilogue: Epilogue) -> tuple[Any, ...]:
     name = type(epilogue).__name__
     if epilogue.low_rank:
         name += " with a low rank"
+    if isinstance(epilogue, Rotate):
+        head = (epilogue.heads.size, epilogue.pairs, epilogue.angles.interleaved)
+        return name, head, epilogue.norm is None, epilogue.bias is None
     return name, getattr(epilogue, "activation", None), bias_of(epilogue) is None
+
+
+def _launch_options(
+    tiles: list[Tile],
+    out: Tensor,
+    epilogue: Epilogue,
+    fp8: bool,
+) -> dict[str, dict[str, Any]]:
+    """A matmul launcher's keywords for each candidate, by its name. The default is the first.
+
+    A rotation is timed both in the tile and in a launch of its own.
+    """
+    options: dict[str, dict[str, Any]] = {}
+    for tile in tiles:
+        if not isinstance(epilogue, Rotate):
+            options[str(tile)] = {"tile": tile}
+            continue
+        if rotates_in_tile(epilogue, tile, cards.of(out.device), fp8):
+            options[str(tile)] = {"tile": tile}
+        options[f"{tile}, then rotary"] = {"tile": tile, "fuse_rotary": False}
+    return options
 
 
 def _argument_kind(argument: Any) -> Any:
@@ -77,6 +101,9 @@ def _scratch_results(out: Tensor, epilogue: Epilogue) -> tuple[Tensor, Epilogue]
     scratch_out = _scratch(out)
     if isinstance(epilogue, Activate):
         return scratch_out, replace(epilogue, pre=_scratch(epilogue.pre))
+    if isinstance(epilogue, Rotate) and epilogue.norm is not None:
+        norm = epilogue.norm._replace(raw=_scratch(epilogue.norm.raw))
+        return scratch_out, replace(epilogue, norm=norm)
     if isinstance(epilogue, Accumulate) and epilogue.total is out:
         return scratch_out, Accumulate(scratch_out)
     return scratch_out, epilogue
@@ -176,9 +203,10 @@ class TileTuner:
         return self.chosen[exact](a, b, out, epilogue)
 
     def _choose_matmul(self, a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue) -> MatmulFn:
+        tiles = matmul.tiles_for(a, b, out, epilogue)
         kernels: dict[str, MatmulFn] = {
-            str(tile): partial(matmul.matmul, tile=tile, sms=self.sms)
-            for tile in matmul.tiles_for(a, b, out, epilogue)
+            name: partial(matmul.matmul, sms=self.sms, **options)
+            for name, options in _launch_options(tiles, out, epilogue, fp8=False).items()
         }
         if self.vendor:
             kernels["cuBLAS"] = matmul_cublas
@@ -211,20 +239,21 @@ class TileTuner:
         multiply = partial(fp8_matmul.fp8_matmul, a, b, fast_sum=fast_sum, sms=self.sms)
         exact = ("fp8", shape, out.stride(), kind)
         if exact not in self.chosen:
-            tiles = _by_name(fp8_matmul.tiles_for(K, out, epilogue, fast_sum))
+            tiles = fp8_matmul.tiles_for(K, out, epilogue, fast_sum)
+            candidates = _launch_options(tiles, out, epilogue, fp8=True)
 
             def make_calls() -> dict[str, Timed]:
                 scratch_amax = _scratch_amax(amax)
                 scratch_out, scratch_epilogue = _scratch_results(out, epilogue)
                 return {
-                    name: partial(multiply, scratch_out, scratch_epilogue, scratch_amax, tile=tile)
-                    for name, tile in tiles.items()
+                    name: partial(multiply, scratch_out, scratch_epilogue, scratch_amax, **options)
+                    for name, options in candidates.items()
                 }
 
             sums_over_rows = isinstance(epilogue, Accumulate)
             problem = _matmul_problem("fp8 matmul", shape, sums_over_rows, (kind, self.sms))
-            self.chosen[exact] = tiles[self._choose(problem, list(tiles), make_calls)]
-        return multiply(out, epilogue, amax, tile=self.chosen[exact])
+            self.chosen[exact] = candidates[self._choose(problem, list(candidates), make_calls)]
+        return multiply(out, epilogue, amax, **self.chosen[exact])
 
     def grouped_matmul(
         self,
