@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..kernels.heads import HeadLayout
+from ..kernels.rotary_epilogue import suits_strips
 from ..planning.op_context import BackwardOp, PartialGradient
 from ..planning.setup import Setup
 from ..planning.sublayer import (
@@ -25,6 +26,7 @@ from .attention_parts import (
     OutputGate,
     OutputProjection,
     QKVProjection,
+    RotaryQKVProjection,
 )
 from .attention_transforms import QKNorm, QKTransform, QueryScale
 from .head_split import QKVSplit
@@ -181,16 +183,23 @@ class Attention(ParallelBlock[AttentionContext]):
             interleaved=self.interleaved,
             k_eq_v=self.k_eq_v,
             value_eps=self.eps if self.v_norm else None,
+            in_projection=self._rotates_in_projection(),
         )
         query_scale = None
         if self.llama_4_scaling is not None:
             beta, length = self.llama_4_scaling
             query_scale = QueryScale(split=split, beta=beta, length=length)
-        qkv = GatedQKVProjection if self.output_gate else QKVProjection
+        qkv: QKVProjection
+        if transform.in_projection:
+            qkv = RotaryQKVProjection(self.projections["in"], split, transform.epilogue)
+        elif self.output_gate:
+            qkv = GatedQKVProjection(self.projections["in"], split)
+        else:
+            qkv = QKVProjection(self.projections["in"], split)
         dropout = self.dropout if self.training else 0.0
         output = self.projections["out"]
         return AttentionParts(
-            qkv=qkv(self.projections["in"], split),
+            qkv=qkv,
             transform=transform,
             query_scale=query_scale,
             core=AttentionCore(split=split, window=self.window, dropout=dropout, sinks=self.sinks),
@@ -276,6 +285,17 @@ class Attention(ParallelBlock[AttentionContext]):
         parts = self.parts()
         terms = parts.output.weight_gradients(ctx) + parts.qkv.weight_gradients(ctx)
         return terms + parts.transform.weight_gradients(ctx) + parts.core.weight_gradients(ctx)
+
+    def _rotates_in_projection(self) -> bool:
+        """Whether the Q/K norm and the rotary embedding are the QKV matmul's epilogue.
+
+        That sees one tile of the product, and only changes each query and key by itself.
+        """
+        if self.rope is None or self.qk_norm == "all":
+            return False
+        if self.output_gate or self.k_eq_v or self.v_norm:
+            return False
+        return suits_strips(self.heads.size, pairs=len(self.rope.frequencies))
 
     def _make_norm_weight(self, factory: ParameterFactory, kind: str) -> Tensor | None:
         """Makes the weight of the norm of "q" or of "k"."""

@@ -5,6 +5,7 @@ are in attention_transforms.py and attention_core.py.
 
     part                 forward                        backward
     QKVProjection        normed -> packed               d_packed -> d_normed
+    RotaryQKVProjection  the same, and QKTransform's    d_packed -> d_normed
     GatedQKVProjection   normed -> packed, gate         d_packed -> d_projected -> d_normed
     QKTransform          packed, in place               d_packed, in place
     QueryScale           packed, in place               d_packed, in place
@@ -15,12 +16,15 @@ are in attention_transforms.py and attention_core.py.
 A sublayer makes them from its present settings whenever it lists its ops, so they hold no state.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ..kernels.epilogues import Rotate
 from ..planning.op_context import (
+    BoundFunction,
     Buffer,
     OpContext,
     PartialGradient,
@@ -143,8 +147,36 @@ class QKVProjection:
 
 
 @dataclass(frozen=True)
+class RotaryQKVProjection(QKVProjection):
+    """The projection with the forward pass of a `QKTransform` as its epilogue."""
+
+    epilogue: Callable[[AttentionContext], BoundFunction]
+
+    def forward_ops(self, ctx: AttentionContext) -> list[Op]:
+        def project(
+            multiply: Multiply,
+            make_epilogue: Callable[[], Rotate],
+            packed: Tensor,
+        ) -> tuple[None, Tensor | None]:
+            epilogue = make_epilogue()
+            multiply(packed[ctx.rows], epilogue)
+            return None, None if epilogue.norm is None else epilogue.norm.raw
+
+        product = self.projection.forward(ctx, ctx.normed)
+        qkv = ctx.op(
+            "qkv and rotary",
+            project,
+            multiply=product,
+            make_epilogue=self.epilogue(ctx),
+            packed=ctx.packed,
+            writes=[ctx.packed_ready, ctx.norm_input],
+        )
+        return [*ctx.packed_ops(self.split), *product.prerequisites, qkv]
+
+
+@dataclass(frozen=True)
 class GatedQKVProjection(QKVProjection):
-    """The same for a weight that also has the gates' rows. Its product is unpacked, and dropped."""
+    """The projection of a weight that also has the gates' rows. Its product is unpacked."""
 
     def forward_ops(self, ctx: AttentionContext) -> list[Op]:
         split = self.split

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..kernels.epilogues import Rotate
 from ..kernels.rotary import CosSin, HeadNorm, ValueStep
 from ..planning.call import Inputs
-from ..planning.op_context import OpContext, PartialGradient
+from ..planning.op_context import BoundFunction, OpContext, PartialGradient
 from ..planning.rows import pad_rows
 from ..planning.setup import Setup
 from ..planning.sublayer import Sources
@@ -50,6 +51,8 @@ class QKTransform:
 
     The same kernel makes the values a copy of the keys as they were, if `k_eq_v`, and gives them an
     RMSNorm with no gain, if there is a `value_eps`.
+
+    If it is `in_projection`, it has no forward op, and the QKV matmul takes its `epilogue`.
     """
 
     split: HeadSplit
@@ -58,6 +61,7 @@ class QKTransform:
     interleaved: bool
     k_eq_v: bool = False
     value_eps: float | None = None
+    in_projection: bool = False
 
     @property
     def sums_over_heads(self) -> bool:
@@ -97,6 +101,16 @@ class QKTransform:
         )
         return [own, *_all_reduce_ops(ctx, ctx.squares)]
 
+    def epilogue(self, ctx: AttentionContext) -> BoundFunction:
+        """Returns the function that makes its forward pass into a matmul's epilogue."""
+
+        def make(table: Angles, gains: Sequence[Tensor]) -> Rotate:
+            angles = self._angles(ctx, table)
+            assert angles is not None
+            return Rotate(angles, self.split.heads, self._forward_norm(ctx, gains))
+
+        return BoundFunction(make, self._constants(ctx))
+
     def forward_ops(self, ctx: AttentionContext) -> list[Op]:
         def transform(
             packed: Tensor,
@@ -107,16 +121,13 @@ class QKTransform:
             heads = self.split.heads
             rows = packed[ctx.rows]
             angles = self._angles(ctx, table)
-            norm_input = None
-            if self.norm is not None:
-                norm_input = ctx.empty((heads.queries + heads.kv_count) * heads.size)
-            norm = None if norm_input is None else self._head_norm(gains, norm_input, squares)
+            norm = self._forward_norm(ctx, gains, squares)
             rstd = ctx.empty(heads.kv_count, torch.float32) if self._norms_values else None
             values = self._value_step(rstd)
             ctx.setup.kernels.apply_rotary(rows, angles, heads, norm, False, values)
-            return None, norm_input, rstd
+            return None, None if norm is None else norm.raw, rstd
 
-        if self._does_nothing:
+        if self._does_nothing or self.in_projection:
             return []
         op = ctx.op(
             "rotary",
@@ -233,6 +244,19 @@ class QKTransform:
         else:
             own = table[ctx.chunk.rows]
         return CosSin(own, self.interleaved)
+
+    def _forward_norm(
+        self,
+        ctx: AttentionContext,
+        gains: Sequence[Tensor],
+        squares: Tensor | None = None,
+    ) -> HeadNorm | None:
+        """Returns any norm, with a new `norm_input` for the kernel to fill."""
+        if self.norm is None:
+            return None
+        heads = self.split.heads
+        norm_input = ctx.empty((heads.queries + heads.kv_count) * heads.size)
+        return self._head_norm(gains, norm_input, squares)
 
     def _head_norm(
         self,
