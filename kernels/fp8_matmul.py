@@ -227,7 +227,7 @@ def fp8_matmul(
     layout = _Fp8MatmulLayout(K, out, epilogue, fast_sum)
     tile = tile or layout.tiles[0]
     if isinstance(epilogue, Rotate) and not (
-        fuse_rotary and rotates_in_tile(epilogue, tile, layout.card, fp8=True)
+        fuse_rotary and rotates_in_tile(out, epilogue, tile, fp8=True)
     ):
         fp8_matmul(a, b, out, Bias(epilogue.bias, epilogue.low_rank), None, fast_sum, tile, sms)
         apply_rotary(out, epilogue.angles, epilogue.heads, epilogue.norm)

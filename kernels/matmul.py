@@ -345,7 +345,7 @@ def matmul(
     layout = _MatmulLayout(a, b, out, epilogue)
     tile = tile or layout.tiles[0]
     if isinstance(epilogue, Rotate) and not (
-        fuse_rotary and rotates_in_tile(epilogue, tile, layout.card, fp8=False)
+        fuse_rotary and rotates_in_tile(out, epilogue, tile, fp8=False)
     ):
         matmul(a, b, out, Bias(epilogue.bias, epilogue.low_rank), tile, sms)
         apply_rotary(out, epilogue.angles, epilogue.heads, epilogue.norm)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels import attention, cards, fp8_matmul, grouped_tiles, matmul
+from ..kernels import attention, fp8_matmul, grouped_tiles, matmul
 from ..kernels.attention_reference import sdpa_bwd, sdpa_fwd, suits_sdpa
 from ..kernels.attention_tiles import AttentionTiles, default_tiles, tile_candidates
 from ..kernels.epilogues import PLAIN, Accumulate, Activate, Epilogue, LowRank, Rotate, bias_of
@@ -78,7 +78,7 @@ def _launch_options(
         if not isinstance(epilogue, Rotate):
             options[str(tile)] = {"tile": tile}
             continue
-        if rotates_in_tile(epilogue, tile, cards.of(out.device), fp8):
+        if rotates_in_tile(out, epilogue, tile, fp8):
             options[str(tile)] = {"tile": tile}
         options[f"{tile}, then rotary"] = {"tile": tile, "fuse_rotary": False}
     return options

@@ -7,6 +7,8 @@ not only on the hardest.
 import json
 import sys
 from functools import partial
+from itertools import product
+from typing import NamedTuple
 
 import torch
 import triton
@@ -37,9 +39,17 @@ from domino_triton.kernels.add_norm import Branch, Norm
 from domino_triton.kernels.attention_tiles import AttentionTiles
 from domino_triton.kernels.cross_entropy import LogitScale
 from domino_triton.kernels.delta_heads import Carry, DeltaHeads, DeltaWeights
-from domino_triton.kernels.epilogues import Accumulate, Activate, ActivateGradient, Bias, LowRank
+from domino_triton.kernels.epilogues import (
+    Accumulate,
+    Activate,
+    ActivateGradient,
+    Bias,
+    LowRank,
+    Rotate,
+)
 from domino_triton.kernels.fp8 import Amax, Fp8Tensor
 from domino_triton.kernels.fp8_sums import Fp8Blocks
+from domino_triton.kernels.fused_epilogue import rotates_in_tile
 from domino_triton.kernels.gating import Gating
 from domino_triton.kernels.heads import (
     HeadLayout,
@@ -51,6 +61,7 @@ from domino_triton.kernels.heads import (
 from domino_triton.kernels.operands import aligned_rows
 from domino_triton.kernels.randomness import Dropout
 from domino_triton.kernels.rotary import CosSin, HeadNorm, ValueStep
+from domino_triton.kernels.rotary_epilogue import HEAD_SIZES
 from domino_triton.kernels.routing import RouterRule
 from domino_triton.kernels.sampling import Noise
 from domino_triton.kernels.suite import triton_suite
@@ -139,6 +150,63 @@ def fp8_matmuls(dtype, tile, every, n=1024, fast_sum=True):
     multiply(a, x, Bias(None, LowRank(low, up[:n].T)))
     multiply(gate_and_up, x, Activate(SWIGLU, pre, None, LowRank(low, up.T)))
     multiply(a, pre, ActivateGradient(SWIGLU, pre.clone(), LowRank(low, x[:48])))
+
+
+class QKV(NamedTuple):
+    """A kind of projection with the rotary epilogue."""
+
+    size: int
+    columns: int  # that rotate
+    norm: bool = False
+    bias: bool = False
+    adapted: bool = False
+    interleaved: bool = False
+    vectors: torch.dtype = torch.bfloat16  # Under autocast, biases and gains are fp32.
+
+
+def qkv_kinds(every):
+    """By default Llama's, Qwen2's, and Qwen3's with an adapter."""
+    if not every:
+        return [QKV(128, 128), QKV(128, 128, bias=True), QKV(128, 128, norm=True, adapted=True)]
+    both = False, True
+    kinds = [QKV(size, size, *flags) for size in HEAD_SIZES for flags in product(both, repeat=3)]
+    kinds += [kind._replace(vectors=torch.float32) for kind in kinds if kind.norm or kind.bias]
+    for columns, adapted in product((128, 64), both):  # ERNIE's and GLM's
+        kinds.append(QKV(128, columns, bias=columns == 64, adapted=adapted, interleaved=True))
+    return [*kinds, QKV(128, 64, norm=True, bias=True)]
+
+
+def rotating_matmuls(tile, every, in_fp8):
+    x = torch.empty(512, 1024, dtype=torch.bfloat16)
+    for kind in qkv_kinds(every):
+        heads = HeadLayout(4, kind.size, 2, 1.0)
+        weight = x.new_empty(heads.width, 1024)
+        out = x.new_empty(512, heads.width)
+        vector = torch.empty(heads.width, dtype=kind.vectors)
+        epilogue = Rotate(
+            CosSin(torch.empty(512, kind.columns), kind.interleaved),
+            heads,
+            HeadNorm(vector, vector, 1e-6, out[:, : 6 * kind.size]) if kind.norm else None,
+            vector if kind.bias else None,
+            LowRank(x[:, :48], weight[:, :48].T) if kind.adapted else None,
+        )
+        if not rotates_in_tile(out, epilogue, tile, in_fp8):
+            continue
+        if in_fp8:
+            operands = [Fp8Tensor.empty(*each.shape, x.device) for each in (x, weight)]
+            fp8_matmul.fp8_matmul(*operands, out, epilogue, fast_sum=True, tile=tile)
+        else:
+            matmul.matmul(x, weight.T, out, epilogue, tile)
+
+
+def rotations(card, every):
+    """The default tiles, or with `every` all tiles on all kinds of projection."""
+    for in_fp8 in (False, True) if card.fp8 else (False,):
+        tiles = (
+            fp8_matmul.tiles(card, False, card.tma) if in_fp8 else matmul.tiles(card, 2, card.tma)
+        )
+        for tile in tiles if every else tiles[:1]:
+            rotating_matmuls(tile, every, in_fp8)
 
 
 def fp8_casts():
@@ -402,6 +470,7 @@ def main(architecture, every):
         fp8_matmuls(torch.float16, None, every)
         fp8_matmuls(torch.float32, None, every)
         fp8_matmuls(torch.bfloat16, None, every, n=515)
+    rotations(card, every)
     fp8_sums()
     nf4_kernels()
     adam_step()
