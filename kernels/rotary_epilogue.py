@@ -4,6 +4,10 @@ A tile holds whole heads, and comes cut into strips of 32 columns. A step loads 
 sines of 32 pairs, and in each head rotates and stores the two strips that have those pairs. With
 more at a time, or with the stores left to the end, a tile of 256 columns spills.
 
+The arithmetic is on strips of shape [BM, 1, STRIP]. The middle dimension makes Triton move the
+angles into the product's layout, and not the whole product through shared memory into theirs. And
+for a B200, Triton fails to compile the norm's sum without it.
+
 Shapes:
     M, N   the rows and columns of packed Q, K and V
     BM     a tile's rows
@@ -39,22 +43,22 @@ def _with_bias(strips: tl.tuple, bias: tl.tensor, n: tl.tensor, N: tl.tensor) ->
 
 @triton.jit
 def _reciprocal_rms(strips: tl.tuple, eps: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
-    """A [BM, 1] factor for each of the tile's heads."""
+    """A [BM, 1, 1] factor for each of the tile's heads."""
     BM: tl.constexpr = strips[0].shape[0]
     STRIP: tl.constexpr = strips[0].shape[1]
     factors = ()
     for first in tl.static_range(0, len(strips), SIZE // STRIP):
         squares = 0.0
         for i in tl.static_range(first, first + SIZE // STRIP):
-            # For a B200, Triton fails to compile a sum along a strip's second dimension.
-            squares += tl.sum((strips[i] * strips[i]).reshape(BM, 1, STRIP), 2).reshape(BM)
-        factors += (tl.rsqrt(squares / SIZE + eps)[:, None],)  # type: ignore[assignment]
+            strip = strips[i].reshape(BM, 1, STRIP)
+            squares += tl.sum(strip * strip, 2, keep_dims=True)
+        factors += (tl.rsqrt(squares / SIZE + eps),)  # type: ignore[assignment]
     return factors
 
 
 @triton.jit
 def _normalised(
-    strip: tl.tensor,
+    strip: tl.tensor,  # [BM, 1, STRIP]
     column: tl.tensor,  # where its head begins
     IN_HEAD: tl.constexpr,  # where it begins in that head
     rstd: tl.tensor,
@@ -62,33 +66,30 @@ def _normalised(
 ) -> tl.tensor:
     _, query_weight, key_weight, offset, key_column = norm
     weight = query_weight if column < key_column else key_weight
-    gain = tl.load(weight + IN_HEAD + tl.arange(0, strip.shape[1])).to(tl.float32) + offset
-    return strip * rstd * gain[None, :]
+    gain = tl.load(weight + IN_HEAD + tl.arange(0, strip.shape[2])).to(tl.float32) + offset
+    return strip * rstd * gain[None, None, :]
 
 
 @triton.jit
 def _rotated(
-    left: tl.tensor,
+    left: tl.tensor,  # [BM, 1, STRIP], as are the next three
     right: tl.tensor,
-    cos: tl.tensor,  # [BM, STRIP]
+    cos: tl.tensor,
     sin: tl.tensor,
     INTERLEAVED: tl.constexpr,
 ) -> tl.tuple:
     """Two strips, rotated. A pair has a column in each, or if interleaved both in one."""
     BM: tl.constexpr = left.shape[0]
-    STRIP: tl.constexpr = left.shape[1]
-    both = tl.join(left, right)
+    STRIP: tl.constexpr = left.shape[2]
+    x = left
+    y = right
     if INTERLEAVED:
-        both = both.permute(0, 2, 1)
-    # The middle dimension makes Triton move the angles into the product's layout. Without it the
-    # whole product goes through shared memory, into theirs.
-    x, y = tl.split(both.reshape(BM, 1, STRIP, 2))
-    cos = cos[:, None, :]
-    sin = sin[:, None, :]
-    both = tl.join(x * cos - y * sin, y * cos + x * sin)
+        x, y = tl.split(tl.join(left, right).permute(0, 1, 3, 2).reshape(BM, 1, STRIP, 2))
+    left = x * cos - y * sin
+    right = y * cos + x * sin
     if INTERLEAVED:
-        both = both.reshape(BM, 2, STRIP).permute(0, 2, 1)
-    return tl.split(both.reshape(BM, STRIP, 2))
+        left, right = tl.split(tl.join(left, right).reshape(BM, 1, 2, STRIP).permute(0, 1, 3, 2))
+    return left, right
 
 
 @triton.jit
@@ -107,21 +108,24 @@ def _store_strips(
 ) -> None:
     """Finishes and stores two strips of each head. A value's go out as they came."""
     SIZE: tl.constexpr = HEAD[0]
+    BM: tl.constexpr = strips[0].shape[0]
     STRIP: tl.constexpr = strips[0].shape[1]
     _, value_column, norm = rotation
     for head in tl.static_range(len(strips) * STRIP // SIZE):
         column = n + head * SIZE
         left = strips[(head * SIZE + FIRST) // STRIP]
         right = strips[(head * SIZE + SECOND) // STRIP]
-        x = left
-        y = right
+        x = left.reshape(BM, 1, STRIP)
+        y = right.reshape(BM, 1, STRIP)
         if norm is not None:
             x = _normalised(x, column, FIRST, rstds[head], norm)
             y = _normalised(y, column, SECOND, rstds[head], norm)
         if angles is not None:
             x, y = _rotated(x, y, angles[0], angles[1], HEAD[2])
-        store_tile(out, m, column + FIRST, tl.where(column < value_column, x, left), TMA)
-        store_tile(out, m, column + SECOND, tl.where(column < value_column, y, right), TMA)
+        left = tl.where(column < value_column, x.reshape(BM, STRIP), left)
+        right = tl.where(column < value_column, y.reshape(BM, STRIP), right)
+        store_tile(out, m, column + FIRST, left, TMA)
+        store_tile(out, m, column + SECOND, right, TMA)
 
 
 @triton.jit
@@ -158,8 +162,8 @@ def store_rotated(
     needs_angles = (rows < M) & (n < value_column)
     for pair in tl.static_range(0, PAIRS, STRIP):
         cos_ptrs = table + rows * 2 * PAIRS + pair + tl.arange(0, STRIP)[None, :]
-        cos = tl.load(cos_ptrs, needs_angles, 0.0)
-        sin = tl.load(cos_ptrs + PAIRS, needs_angles, 0.0)
+        cos = tl.load(cos_ptrs, needs_angles, 0.0)[:, None, :]
+        sin = tl.load(cos_ptrs + PAIRS, needs_angles, 0.0)[:, None, :]
         _store_strips(
             strips,
             2 * pair if INTERLEAVED else pair,
