@@ -267,7 +267,10 @@ def _run_by_rows(reference: Callable[..., Any], arguments: dict[str, Any]) -> Te
     results = []
     for first in range(0, rows, step):
         some_rows = itemgetter(slice(first, first + step))
-        results.append(reference(**pytree.tree_map_only(Tensor, some_rows, arguments)))
+        given = pytree.tree_map_only(Tensor, some_rows, arguments | {"limit": None})
+        if arguments.get("limit") is not None:
+            given["limit"] = arguments["limit"] - first
+        results.append(reference(**given))
     return None if results[0] is None else torch.cat(results, 1)
 
 

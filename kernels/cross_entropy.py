@@ -1,7 +1,7 @@
 """The softmax and cross-entropy over one block of the vocabulary.
 
 z is logits * scale, or under a soft cap tanh(logits * tanh_scale) * scale. A target outside the
-block, or negative, matches no column.
+block, or negative, matches no column. Past a `limit`, as in limits.py, the stats are zeros.
 
 Shapes:
     T      rows
@@ -26,6 +26,7 @@ from torch import Tensor
 from . import cards
 from .activations import tanh
 from .launch import Kernel
+from .limits import copy_below, is_past, zeros_past
 
 BLOCK = 4096
 Entropy = tuple[Tensor, Tensor]  # fp32 [T] each: the rows' entropy, and its gradient
@@ -60,12 +61,17 @@ def _cross_entropy_fwd_kernel(
     stride: tl.tensor,
     scale: tl.tensor,
     tanh_scale: tl.tensor,
+    limit: tl.tensor,
     DETAILS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """A program takes one row, by online softmax."""
     row = tl.program_id(0)
     T = tl.num_programs(0)
+    if is_past(row, limit):
+        for i in tl.static_range(7 if DETAILS else 3):
+            tl.store(stats + i * T + row, 0.0)
+        return
     logits += row.to(tl.int64) * stride
     z_max = tl.full((), -1e30, tl.float32)
     argmax = tl.zeros((), tl.int32)
@@ -113,10 +119,13 @@ def _cross_entropy_bwd_kernel(
     stride: tl.tensor,
     scale: tl.tensor,
     tanh_scale: tl.tensor,
+    limit: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     """A program takes BLOCK columns of one row."""
     row = tl.program_id(0)
+    if is_past(row, limit):
+        return
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     ptrs = logits + row.to(tl.int64) * stride + columns
     x = load_logits(ptrs, columns < V, tanh_scale)
@@ -138,6 +147,7 @@ def cross_entropy_fwd(
     scale: float = 1.0,
     details: bool = False,
     tanh_scale: float | None = None,
+    limit: Tensor | None = None,
 ) -> Tensor:
     """The [3 or 7, T] stats of logits [T, V] and targets [T]."""
     T, V = logits.shape
@@ -150,6 +160,7 @@ def cross_entropy_fwd(
         logits.stride(0),
         scale,
         tanh_scale,
+        limit,
         details,
         BLOCK,
         num_warps=8,
@@ -165,6 +176,7 @@ def cross_entropy_bwd(
     scale: float = 1.0,
     entropy: Entropy | None = None,
     tanh_scale: float | None = None,
+    limit: Tensor | None = None,
 ) -> None:
     """Overwrites logits [T, V] with their gradient. The other tensors are [T]."""
     T, V = logits.shape
@@ -178,6 +190,7 @@ def cross_entropy_bwd(
         logits.stride(0),
         scale,
         tanh_scale,
+        limit,
         BLOCK,
         num_warps=8,
     )
@@ -213,6 +226,7 @@ def cross_entropy_fwd_reference(
     scale: float = 1.0,
     details: bool = False,
     tanh_scale: float | None = None,
+    limit: Tensor | None = None,
 ) -> Tensor:
     column, is_target = _target_columns(logits, targets)
     z = soft_cap(logits, tanh_scale).float() * scale
@@ -231,7 +245,7 @@ def cross_entropy_fwd_reference(
             z.sum(1),
             2 * z_max + e.square_().sum(1).log(),
         ]
-    return torch.stack(stats)
+    return zeros_past(limit, torch.stack(stats))
 
 
 def cross_entropy_bwd_reference(
@@ -242,6 +256,7 @@ def cross_entropy_bwd_reference(
     scale: float = 1.0,
     entropy: Entropy | None = None,
     tanh_scale: float | None = None,
+    limit: Tensor | None = None,
 ) -> None:
     x = soft_cap(logits, tanh_scale)
     column, is_target = _target_columns(logits, targets)
@@ -253,4 +268,4 @@ def cross_entropy_bwd_reference(
         gradient -= log_p.exp() * (log_p + row_entropy[:, None]) * (d_entropy[:, None] * scale)
     if tanh_scale is not None:
         gradient = gradient * (1 - x * x) * tanh_scale
-    logits.copy_(gradient)
+    copy_below(limit, logits, gradient)

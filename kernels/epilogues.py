@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .activations import Activation
 from .heads import HeadLayout
+from .limits import MatmulLimit
 from .rotary import CosSin, HeadNorm
 
 
@@ -30,6 +31,7 @@ class Bias:
 
     bias: Tensor | None = None  # [N]
     low_rank: LowRank | None = None
+    limit: MatmulLimit | None = None  # not in fp8
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class Accumulate:
     """out [M, N] = total + product, summed in fp32."""
 
     total: Tensor | None  # fp32 [M, N]. It may be `out` itself, and None counts as zero.
+    limit: MatmulLimit | None = None  # not in fp8
 
 
 Epilogue = Bias | Activate | ActivateGradient | Rotate | Accumulate
@@ -84,3 +87,7 @@ def low_rank_of(epilogue: Epilogue) -> LowRank | None:
 
 def bias_of(epilogue: Epilogue) -> Tensor | None:
     return epilogue.bias if isinstance(epilogue, Bias | Activate | Rotate) else None
+
+
+def limit_of(epilogue: Epilogue) -> MatmulLimit | None:
+    return epilogue.limit if isinstance(epilogue, Bias | Accumulate) else None

@@ -71,6 +71,11 @@ class Fp8Tensor:
 Fp8Layouts = tuple[Fp8Tensor | None, Fp8Tensor | None]
 
 
+def empty_layouts(M: int, N: int, rows: bool, columns: bool, device: torch.device) -> Fp8Layouts:
+    rowwise = Fp8Tensor.empty(M, N, device) if rows else None
+    return rowwise, Fp8Tensor.empty(N, M, device) if columns else None
+
+
 class Amax(NamedTuple):
     """The largest magnitude in each row and column of a matrix, as the bits of fp32 values.
 
@@ -304,14 +309,14 @@ def fp8_quantize(
     rows: bool,
     columns: bool,
     amax: Amax | None = None,
+    out: Fp8Layouts | None = None,
 ) -> Fp8Layouts:
     """source [M, N] in fp8: with `rows` as it is, and with `columns` as its transpose [N, M]."""
     M, N = values_of(source).shape
     device = values_of(source).device
     if amax is None:
         amax = measure_amax(source, rows, columns)
-    rowwise = Fp8Tensor.empty(M, N, device) if rows else None
-    transposed = Fp8Tensor.empty(N, M, device) if columns else None
+    rowwise, transposed = out or empty_layouts(M, N, rows, columns, device)
     block_m = 128
     block_n = 64
     _fp8_quantize_kernel[(cards.ceil_div(N, block_n) * cards.ceil_div(M, block_m),)](

@@ -17,7 +17,7 @@ from .epilogues import (
     bias_of,
     low_rank_of,
 )
-from .fp8 import Amax, Fp8Layouts, Fp8Tensor
+from .fp8 import Amax, Fp8Layouts, Fp8Tensor, empty_layouts
 from .rotary_reference import apply_rotary_reference
 
 
@@ -37,16 +37,16 @@ def fp8_quantize_reference(
     rows: bool,
     columns: bool,
     amax: Amax | None = None,
+    out: Fp8Layouts | None = None,
 ) -> Fp8Layouts:
     x = source.dequantize() if isinstance(source, Fp8Tensor) else source.float()
     row_amax, column_amax = amax or Amax(None, None)
     M, N = x.shape
-    rowwise = None
-    transposed = None
-    if rows:
-        rowwise = quantize_into(Fp8Tensor.empty(M, N, x.device), x, row_amax)
-    if columns:
-        transposed = quantize_into(Fp8Tensor.empty(N, M, x.device), x.T, column_amax)
+    rowwise, transposed = out or empty_layouts(M, N, rows, columns, x.device)
+    if rowwise is not None:
+        quantize_into(rowwise, x, row_amax)
+    if transposed is not None:
+        quantize_into(transposed, x.T, column_amax)
     return rowwise, transposed
 
 

@@ -1,6 +1,7 @@
 """The KL divergence between two softmaxes, in both directions, over one block of the vocabulary.
 
-s is the student's z and t the teacher's, each as cross_entropy.py makes it of the logits.
+s is the student's z and t the teacher's, each as cross_entropy.py makes it of the logits. A
+`limit` is as there too.
 
 Shapes:
     T      rows
@@ -20,6 +21,7 @@ from torch import Tensor
 from . import cards
 from .cross_entropy import BLOCK, LogitScale, load_logits, soft_cap
 from .launch import Kernel
+from .limits import copy_below, is_past, zeros_past
 
 
 @triton.jit
@@ -46,11 +48,16 @@ def _kl_fwd_kernel(
     tanh_scale: tl.tensor,
     teacher_scale: tl.tensor,
     teacher_tanh_scale: tl.tensor,
+    limit: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     """A program takes one row."""
     row = tl.program_id(0)
     T = tl.num_programs(0)
+    if is_past(row, limit):
+        for i in tl.static_range(4):
+            tl.store(stats + i * T + row, 0.0)
+        return
     logits += row.to(tl.int64) * stride
     teacher_logits += row.to(tl.int64) * teacher_stride
     student = (tl.full((), -1e30, tl.float32), tl.zeros((), tl.float32), tl.zeros((), tl.float32))
@@ -81,11 +88,14 @@ def _kl_bwd_kernel(
     tanh_scale: tl.tensor,
     teacher_scale: tl.tensor,
     teacher_tanh_scale: tl.tensor,
+    limit: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     """A program takes BLOCK columns of one row."""
     row = tl.program_id(0)
     T = tl.num_programs(0)
+    if is_past(row, limit):
+        return
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     ptrs = teacher_logits + row.to(tl.int64) * teacher_stride + columns
     x = load_logits(logits + row.to(tl.int64) * stride + columns, columns < V, tanh_scale)
@@ -105,6 +115,7 @@ def kl_fwd(
     teacher_logits: Tensor,
     student: LogitScale,
     teacher: LogitScale,
+    limit: Tensor | None = None,
 ) -> Tensor:
     T, V = logits.shape
     stats = logits.new_empty(4, T, dtype=torch.float32)
@@ -117,6 +128,7 @@ def kl_fwd(
         teacher_logits.stride(0),
         *student,
         *teacher,
+        limit,
         BLOCK,
         num_warps=8,
     )
@@ -130,6 +142,7 @@ def kl_bwd(
     teacher: LogitScale,
     stats: Tensor,
     weights: Tensor,
+    limit: Tensor | None = None,
 ) -> None:
     T, V = logits.shape
     _kl_bwd_kernel[T, cards.ceil_div(V, BLOCK)](
@@ -142,6 +155,7 @@ def kl_bwd(
         teacher_logits.stride(0),
         *student,
         *teacher,
+        limit,
         BLOCK,
         num_warps=8,
     )
@@ -168,12 +182,14 @@ def kl_fwd_reference(
     teacher_logits: Tensor,
     student: LogitScale,
     teacher: LogitScale,
+    limit: Tensor | None = None,
 ) -> Tensor:
     s = _z(logits, student)
     t = _z(teacher_logits, teacher)
     student_mean = torch.linalg.vecdot(s.softmax(1), s - t)
     teacher_mean = torch.linalg.vecdot(t.softmax(1), t - s)
-    return torch.stack([s.logsumexp(1), student_mean, t.logsumexp(1), teacher_mean])
+    stats = torch.stack([s.logsumexp(1), student_mean, t.logsumexp(1), teacher_mean])
+    return zeros_past(limit, stats)
 
 
 def kl_bwd_reference(
@@ -183,6 +199,7 @@ def kl_bwd_reference(
     teacher: LogitScale,
     stats: Tensor,
     weights: Tensor,
+    limit: Tensor | None = None,
 ) -> None:
     student_lse, student_mean, teacher_lse, _ = stats[:, :, None]
     s = _z(logits, student)
@@ -192,4 +209,4 @@ def kl_bwd_reference(
     gradient += p * (s - t - student_mean) * weights[1, :, None]
     if student.tanh_scale is not None:
         gradient *= (1 - (s / student.scale).square()) * student.tanh_scale
-    teacher_logits.copy_(gradient * student.scale)
+    copy_below(limit, teacher_logits, gradient * student.scale)

@@ -17,9 +17,10 @@ from torch import Tensor
 
 from . import cards
 from .activations import takes_fast_tanh
-from .epilogues import PLAIN, Bias, Epilogue, Rotate, low_rank_of
+from .epilogues import PLAIN, Bias, Epilogue, Rotate, limit_of, low_rank_of
 from .fused_epilogue import FusedEpilogue, Tile, apply_epilogue, rotates_in_tile
 from .launch import Kernel
+from .limits import ROW_STEP
 from .operands import fits_tma, load_tile, operand, pointers
 from .rotary import apply_rotary
 
@@ -152,6 +153,8 @@ def _matmul_kernel(
     N: tl.tensor,
     K: tl.tensor,
     R: tl.tensor,
+    row_limit: tl.tensor,  # on M, or None
+    depth_limit: tl.tensor,  # on K, or None
     EPILOGUE: tl.constexpr,
     FUNCTION: tl.constexpr,
     HEAD: tl.constexpr,
@@ -171,9 +174,12 @@ def _matmul_kernel(
     """
     PAIRED: tl.constexpr = EPILOGUE == "activate" and aux_up is not None
     STEP_N: tl.constexpr = BN // 2 if PAIRED else BN
-    tiles_m = tl.cdiv(M, BM)
+    tiles_m = tl.cdiv(M if row_limit is None else tl.load(row_limit), BM)
     tiles_n = tl.cdiv(N, STEP_N)
-    main_steps = tl.cdiv(K, BK)
+    main_steps = tl.cdiv(K if depth_limit is None else tl.load(depth_limit), BK)
+    if depth_limit is not None:  # With nothing to add, there are no tiles.
+        tiles_m = tl.where(main_steps > 0, tiles_m, 0)
+        main_steps = tl.maximum(main_steps, 1)
     steps = main_steps if low_a is None else main_steps + tl.cdiv(R, BK)
     tl.assume(steps > 0)  # Without it ptxas may wait after every wgmma.
     for index in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=TMA):
@@ -291,6 +297,8 @@ class _MatmulLayout:
             and self.fused.suits_tma
         )
         self.tiles = tiles(self.card, a.itemsize, self.tma)
+        if limit_of(epilogue):
+            self.tiles = [tile for tile in self.tiles if tile.rows <= ROW_STEP]
 
     def left_operand(self, matrix: Tensor | None, tile: Tile) -> Any:
         block = [tile.depth, tile.rows] if self.a_transposed else [tile.rows, tile.depth]
@@ -338,8 +346,8 @@ def matmul(
     """
     width = _main_columns(out, epilogue)
     if width < out.shape[1]:
-        matmul(a, b[:, :width], out[:, :width], tile=tile, sms=sms)
-        matmul(a, b[:, width:], out[:, width:], sms=sms)
+        matmul(a, b[:, :width], out[:, :width], epilogue, tile, sms)
+        matmul(a, b[:, width:], out[:, width:], epilogue, sms=sms)
         return out
 
     layout = _MatmulLayout(a, b, out, epilogue)
@@ -352,6 +360,7 @@ def matmul(
         return out
 
     fused, tile = layout.fused.fitted(tile, layout.card, layout.tma)
+    limit = limit_of(epilogue)
     M, K = a.shape
     N = b.shape[1] // 2 if fused.paired else b.shape[1]
     programs = persistent_programs(M, N, tile, fused.paired, layout.card, layout.tma, sms)
@@ -365,6 +374,8 @@ def matmul(
         N,
         K,
         layout.rank,
+        limit.rows if limit and not limit.summed else None,
+        limit.rows if limit and limit.summed else None,
         fused.kind,
         fused.function,
         fused.head,

@@ -4,6 +4,7 @@ Shapes: a [M, K] @ b [K, N], as in matmul.py.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from .epilogues import (
     LowRank,
     Rotate,
 )
+from .limits import MatmulLimit, below, copy_below
 from .rotary import apply_rotary
 from .rotary_reference import apply_rotary_reference
 
@@ -63,6 +65,29 @@ def _accumulate(a: Tensor, b: Tensor, out: Tensor, total: Tensor | None) -> None
         out.copy_(result)
 
 
+def _within_limit(
+    a: Tensor,
+    b: Tensor,
+    out: Tensor,
+    epilogue: Bias | Accumulate,
+    limit: MatmulLimit,
+) -> Tensor:
+    """A GPU's host cannot read the limit, so there it multiplies all the rows and masks them."""
+    epilogue = replace(epilogue, limit=None)
+    if limit.summed and a.is_cpu:
+        return matmul_reference(a[:, : int(limit.rows)], b[: int(limit.rows)], out, epilogue)
+    if limit.summed:
+        live = below(limit.rows, len(b))
+        return matmul_reference(a.where(live, 0), b.where(live[:, None], 0), out, epilogue)
+    if not a.is_cpu:
+        return copy_below(limit.rows, out, matmul_reference(a, b, torch.empty_like(out), epilogue))
+    rows = slice(int(limit.rows))
+    if isinstance(epilogue, Accumulate) and epilogue.total is not None:
+        epilogue = Accumulate(epilogue.total[rows])
+    matmul_reference(a[rows], b, out[rows], epilogue)
+    return out
+
+
 def _unfused_matmul(
     a: Tensor,
     b: Tensor,
@@ -71,6 +96,8 @@ def _unfused_matmul(
     activate: Callable[..., None],
     rotate: Callable[..., object],
 ) -> Tensor:
+    if isinstance(epilogue, Bias | Accumulate) and epilogue.limit is not None:
+        return _within_limit(a, b, out, epilogue, epilogue.limit)
     match epilogue:
         case Bias(bias, low_rank):
             _product(a, b, out, bias, low_rank)

@@ -72,11 +72,13 @@ class Fp8QuantizeFn(Protocol):
         rows: bool,
         columns: bool,
         amax: Amax | None = None,
+        out: Fp8Layouts | None = None,
     ) -> Fp8Layouts:
         """Returns the source in fp8 if `rows`, and its transpose if `columns`, from one pass.
 
         source   [M, N], which may be fp8 already
         amax     the source's, from the kernel that made it. Otherwise an earlier pass finds it.
+        out      the results, if they are not to be allocated
         returns  fp8 [M, N] or None, and fp8 [N, M] or None. Each has a scale for each of its rows.
         """
 
@@ -311,11 +313,13 @@ class CrossEntropyFwdFn(Protocol):
         scale: float = 1.0,
         details: bool = False,
         tanh_scale: float | None = None,
+        limit: Tensor | None = None,
     ) -> Tensor:
         """The softmax statistics of logits * scale, or of tanh(logits * tanh_scale) * scale.
 
         logits   [T, columns]: one block of the vocabulary
         targets  integer [T], counted from the block's first column. They may lie outside it.
+        limit    on the rows, here and in the next three kernels; see limits.py
         returns  fp32 [3, T], or with `details` [7, T]. cross_entropy.py lists them.
         """
 
@@ -330,6 +334,7 @@ class CrossEntropyBwdFn(Protocol):
         scale: float = 1.0,
         entropy: Entropy | None = None,
         tanh_scale: float | None = None,
+        limit: Tensor | None = None,
     ) -> None:
         """Overwrites the logits with the gradient of sum(weights * loss), and of the entropy.
 
@@ -347,6 +352,7 @@ class KlFwdFn(Protocol):
         teacher_logits: Tensor,
         student: LogitScale,
         teacher: LogitScale,
+        limit: Tensor | None = None,
     ) -> Tensor:
         """The statistics of two [T, V] blocks of logits, fp32 [4, T]; see kl_divergence.py."""
 
@@ -360,6 +366,7 @@ class KlBwdFn(Protocol):
         teacher: LogitScale,
         stats: Tensor,
         weights: Tensor,
+        limit: Tensor | None = None,
     ) -> None:
         """Overwrites `teacher_logits` with the gradient of the student's `logits`.
 

@@ -93,7 +93,7 @@ class BlockwiseLowRank(LowRank, BlockwiseProjection):
     """A column-parallel `LowRank` whose backward pass can take a block of columns at a time."""
 
     def block_gradients(self, ctx, x):
-        def multiply(x, low, weight, up, down, blocks, sums):
+        def multiply(x, low, weight, up, down, blocks, sums, limit):
             dx = InputGradientSum(self, ctx)
             d_low = torch.zeros_like(low)
             for block, dy in blocks:

@@ -78,7 +78,7 @@ class KVCache(Cache):
         def store(cache: KVCache, packed: Tensor, rows: Tensor) -> None:
             cache.prompts[rows] = packed[:, -sublayer.heads.kv_width :]
 
-        if not ctx.is_last_chunk:
+        if ctx.later is not None:
             return [mixing]
         op = ctx.op(
             "store keys",

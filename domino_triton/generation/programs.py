@@ -10,7 +10,7 @@ from torch import Tensor
 from ..nn.attention import Attention
 from ..nn.deltanet import DeltaNet
 from ..nn.latent_attention import LatentAttention
-from ..nn.objective import HeadContext, Objective
+from ..nn.objective import HeadContext, OfWholeLogits
 from ..planning.passes import Buffers
 from ..planning.plans import Planner
 from ..planning.rows import Chunk
@@ -42,7 +42,7 @@ def cache_types(sublayers: Mapping[str, Sublayer]) -> dict[str, type[Cache]]:
 
 
 @dataclass(frozen=True)
-class OwnLogits(Objective):
+class OwnLogits(OfWholeLogits):
     """This rank's logits, as they are. It also tells the two kinds of program apart."""
 
     decoding: bool

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..planning.cache import WrongResult, card_name, has_passed, link_key, mark_passed
 from ..planning.passes import BackwardVariant, Buffers
 from ..planning.program import Program
+from ..scheduler.plan import Schedule
 from ..sharding.ranks import Ranks
 from .pool import Pool
 from .recording import Recording
@@ -32,6 +33,11 @@ def _differs(launched: Tensor, replayed: Tensor, tolerance: float) -> bool:
     replayed = replayed[:, finite].double()
     norm = launched[1].norm()
     return bool((replayed - launched).norm() > tolerance * norm)
+
+
+def _outline(schedule: Schedule) -> list[tuple[str, str]]:
+    """Its ops with their lanes, each once. The head repeats some, more often in a larger call."""
+    return list(dict.fromkeys((step.op.label, step.op.lane) for step in schedule.steps))
 
 
 class ReplayChecks:
@@ -111,8 +117,8 @@ class ReplayChecks:
         call = program.call
         backward = None if variant is None else program.backward(variant.request).schedule
         described = [
-            str(program.forward()),
-            str(backward),
+            _outline(program.forward()),
+            None if backward is None else _outline(backward),
             [(weight.shape, weight.dtype) for weight in program.weights.values()],
             variant,
             call.overlap,

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ..planning.call import Call
+from ..planning.lasting import renewing_outside
 from ..planning.passes import (
     BackwardVariant,
     Buffers,
@@ -31,12 +32,14 @@ from ..planning.program import BackwardRequest, Program, recent
 from ..scheduler.collectives import without_communication
 from ..scheduler.hazards import loads_kernels_in_a_capture
 from ..sharding.ranks import Ranks
+from ..sharding.record import owner_of
 from .capture import release_before_shutdown
 from .history import History
 from .pool import Pool
 from .recording import Recording, copied
 from .replay_checks import ReplayChecks
 from .room import PoolRoom
+from .small import SmallGraph
 from .trial import launched_trial, replayed_trial
 
 RECORDINGS_KEPT = 64
@@ -117,6 +120,7 @@ class Replays:
         self.device = ranks.device
         self.room = PoolRoom(ranks)
         self.checks = checks
+        self.renewing: SmallGraph[None] = SmallGraph(ranks, lambda: True)
         self.histories: OrderedDict[Call, History] = OrderedDict()
         self.leases = [_Lease() for _ in range(CALLS_IN_FLIGHT)]
         self.kept: OrderedDict[_RecordingKey, tuple[Recording, int]] = OrderedDict()
@@ -142,13 +146,14 @@ class Replays:
         history = recent(self.histories, program.kind, History, HISTORIES_KEPT)
         outside_memory = _outside_memory(program)
         constants = [leaf for leaf in pytree.tree_leaves(sources) if not isinstance(leaf, Tensor)]
-        signature = (outside_memory, *constants)
+        signature = (outside_memory, program.call.linked, *constants)
         variant = history.expected_backward.get(synced)
         lease = self._free_lease()
 
         recording = None
         if self._is_due(history, signature, program.call, variant) and lease is not None:
             key = _RecordingKey(lease, history, signature, program.call.size, stale, variant)
+            self._renew_lasting(program, stale)
             if resize is not None:
                 self._capture_ahead(key, program.call, resize)
             recording = self._find_or_capture(key, program, sources)
@@ -163,6 +168,8 @@ class Replays:
         else:
             self.replayed += 1
             outputs = recording.forward(sources)
+            for each in program.lasting if stale else ():
+                each.note_made()
             differentiable = program.call.differentiable
             lease.holder = self.calls if differentiable else None
             replayed = _ReplayedCall(
@@ -189,6 +196,20 @@ class Replays:
         """Frees the graphs, and forgets the calls so far, which keep their parameters alive."""
         self.release()
         self.histories.clear()
+
+    def _renew_lasting(self, program: Program, stale: StaleBuckets) -> None:
+        """Makes what a replay expects to find made, if the weights have changed."""
+        ready = [each for each in program.lasting if owner_of(each.parameter) not in stale]
+        outdated = [each for each in ready if not each.is_current()]
+
+        def make() -> None:
+            for each in outdated:
+                each.make()
+
+        if outdated:
+            self.renewing.run(make, key=tuple([each.addresses() for each in outdated]))
+        for each in outdated:
+            each.note_made()
 
     # The backward pass.
 
@@ -313,7 +334,10 @@ class Replays:
             self.release()
             launched = launched_trial(program, sources, key.variant)
 
-        record = partial(Recording, program, key.stale, sources, key.variant)
+        def record(pool: Pool) -> Recording:
+            with renewing_outside():
+                return Recording(program, key.stale, sources, key.variant, pool)
+
         pool = self._pool_for(key.lease, key.history, program, record)
         if pool is None:
             self._pause()
@@ -456,4 +480,5 @@ def _outside_memory(program: Program) -> Hashable:
         (weakref.ref(weight.untyped_storage()), weight.data_ptr())
         for weight in program.weights.values()
     ]
-    return tuple(weights), tuple([owner.fresh for owner in program.owners])
+    owners = program.owners if program.call.differentiable else []
+    return tuple(weights), tuple([owner.fresh for owner in owners])

@@ -25,7 +25,7 @@ class SmallGraph(Generic[T]):
     State:
         allowed    Says whether graphs may be used at present.
         kept       By signature, each graph with its arguments and its result.
-        previous   The latest call's signature.
+        previous   The signature of the latest call that has not raised.
         last_user  The stream of the latest replay.
     """
 
@@ -48,12 +48,13 @@ class SmallGraph(Generic[T]):
             return function(*arguments)
         described = [None if each is None else (each.shape, each.dtype) for each in arguments]
         signature = (key, *described)
-        recurs = signature == self.previous
-        self.previous = signature
+        if signature not in self.kept and signature != self.previous:
+            result = function(*arguments)
+            self.previous = signature
+            return result
         if signature not in self.kept:
-            if not recurs:
-                return function(*arguments)
             self._capture(signature, function, arguments)
+        self.previous = signature
 
         stream = torch.cuda.current_stream()
         if self.last_user is not None and self.last_user != stream:

@@ -26,7 +26,7 @@ class HostCopies:
     def send(self, tensor: Tensor, device: torch.device) -> Tensor:
         if not tensor.is_cpu or device.type != "cuda":
             return tensor
-        pinned = tensor.pin_memory()
+        pinned = tensor.contiguous().pin_memory()
         sent = to_device(pinned, device)
         self._copies[sent] = (sent._version, pinned)
         return sent

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderShard
-from accelerate.utils import recursively_apply
+from accelerate.utils import recursively_apply, send_to_device
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
@@ -108,7 +108,8 @@ class Replicas(Accelerator):
         """Moves a batch to the device, and keeps the host's copy for the model."""
         if self.device.type != "cuda":
             return batch
-        return recursively_apply(self.current.host_copies.send, batch, self.device)
+        sent = recursively_apply(self.current.host_copies.send, batch, self.device)
+        return send_to_device(sent, self.device)  # for an object with a `to` of its own
 
     def require_one_stream(self, part: BatchPart) -> None:
         """Checks that the replicas, which each read a stream themselves, found the same batch."""

@@ -112,6 +112,8 @@ class Wrapped:
         details = inputs.pop("_details", for_trl)
         if self.module.decoder.has_experts and not positional and inputs.get("labels") is not None:
             inputs["attention_mask"] = self._balancing_mask(inputs)
+        if len(positional) > 3 or inputs.get("labels") is not None:
+            inputs["num_items_in_batch"] = 1  # So that `own_loss` is the sum.
         output = self._run(*positional, **inputs, _details=details)
         if output.loss is not None:
             output.loss = self._token_loss(output, num_items_in_batch)
@@ -125,7 +127,7 @@ class Wrapped:
             count = torch.as_tensor(num_items_in_batch)
             # The trainer adds up this many losses, and the balancing loss is a mean already.
             terms = self.current.micro_batches * (self.module.ranks.dp.size if self.summed else 1)
-        loss = -output.token_logprobs.sum() / count.clamp(min=1)
+        loss = output.own_loss / count.clamp(min=1)
         if "aux_loss" in output:
             loss = loss + self.module.config.router_aux_loss_coef / terms * output.aux_loss
         return loss

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..nn.balance import expert_usage
 from ..nn.distillation import Distillation
 from ..nn.hidden_states import whole_hidden
+from ..nn.mean_loss import MeanLoss
 from ..nn.objective import Objective
 from .balancing import selection_biases, usage_without_bias
 from .decoder import check_ids, check_unsupported
@@ -60,8 +61,7 @@ class CausalLM(Model):
         teacher:              Another language model. The loss is then the KL divergence from its
                               predictions at the labelled tokens.
         logits_to_keep:       Returns the logits of only so many last positions, or of these.
-        keep_logits:          Keeps this rank's logits for the backward pass. By default they are
-                              made a block at a time, and made again there.
+        keep_logits:          Keeps this rank's logits for the backward pass, whatever their size.
         dropout_key:          Dropout masks follow from it and from each token's index in the
                               global batch, which for the first token here is `first_row`.
         output_logits:        False spares a call without labels the vocabulary's matmul.
@@ -88,7 +88,7 @@ class CausalLM(Model):
         else:
             _check_labels(labels, input_ids, output_logits)
             kept = keep_logits and torch.is_grad_enabled()
-            objective = decoder.head.log_probability(kept=kept, details=_details)
+            objective = decoder.head.mean_loss(kept, _details, num_items_in_batch is not None)
         if labels is None and output_logits is not False:
             wanted = KeptLogits.of(logits_to_keep, shape, device)
             objective = wanted.objective
@@ -109,7 +109,8 @@ class CausalLM(Model):
                 cu_seq_lens_k=cu_seq_lens_k,
                 seq_idx=seq_idx,
             )
-            objective = Distillation(**vars(objective), teacher_width=teacher_pass.head.hidden)
+            assert isinstance(objective, MeanLoss)
+            objective = Distillation(**objective.settings(), teacher_width=teacher_pass.head.hidden)
 
         given = Given(
             input_ids=input_ids,
@@ -163,18 +164,25 @@ class CausalLM(Model):
             return None if own is None else decoder.sum_over_replicas(own, results.error)
 
         count = results.label_count if num_items_in_batch is None else num_items_in_batch
-        if teacher_pass is None:
-            log_likelihood = rows.put_back_predictions(per_token[0]).where(labelled, 0).sum()
-            own = log_likelihood / -decoder.divisor(count)
+        in_plan = isinstance(tokens.inputs.objective, MeanLoss)
+        if in_plan:
+            own = per_token.pop(0)[-1]
+        elif teacher_pass is None:
+            own = -rows.put_back_predictions(per_token[0]).where(labelled, 0).sum()
         else:
             teacher_pass.keep_for_backward(hidden[0])
-            own = rows.put_back(per_token[-2]).where(labelled, 0).sum() / decoder.divisor(count)
-        loss = decoder.sum_over_replicas(own, results.error)
+            own = rows.put_back(per_token[-2]).where(labelled, 0).sum()
+        if not in_plan or num_items_in_batch is not None:
+            own = own / decoder.divisor(count)
+        is_whole = in_plan and self.ranks.dp.size == 1
+        loss = own if is_whole else decoder.sum_over_replicas(own, results.error)
         chunk_rows = len(per_token[0][0]) - rows.fork_slots
         output = (Output if teacher_pass is None else DistillationOutput)(
             rows=rows,
             hidden=partial(whole_hidden, hidden, chunk_rows, self.ranks),
             loss=loss,
+            own_loss=own,
+            on_token_gradient=decoder.head.note_token_gradient,
             per_token=per_token,
             labelled=labelled,
             error=results.error,

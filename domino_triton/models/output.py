@@ -29,6 +29,7 @@ class Output(Mapping[str, Tensor]):
 
     rows           Puts a result's rows back into [batch, sequence, ...].
     hidden         Gives the hidden states after the final norm. A long call must gather them.
+    own_loss       This replica's term of a language model's `loss_without_aux`.
     per_token      With labels: the log-probabilities, the entropies and perhaps the details.
     labelled       With labels: [batch, sequence], whether the token predicts one.
     error          With labels: the batch's error code. Any but 0 makes those results NaN.
@@ -37,6 +38,8 @@ class Output(Mapping[str, Tensor]):
     loss_usage     The usage that `aux_loss` is taken from, where that is another.
     router_logits  Those of each layer with experts, if they were asked for.
     lists_aux_loss Whether `aux_loss` is among the keys, and with labels a part of `loss`.
+
+    `on_token_gradient` is called if a result for each token gets a gradient.
     """
 
     def __init__(
@@ -45,6 +48,7 @@ class Output(Mapping[str, Tensor]):
         rows: Rows,
         hidden: Callable[[], Chunks],
         loss: Tensor | None = None,
+        own_loss: Tensor | None = None,
         logits: Tensor | None = None,
         per_token: Sequence[Chunks] = (),
         labelled: Tensor | None = None,
@@ -54,10 +58,13 @@ class Output(Mapping[str, Tensor]):
         loss_usage: Tensor | None = None,
         router_logits: Sequence[Chunks] = (),
         lists_aux_loss: bool = False,
+        on_token_gradient: Callable[[Tensor], None] | None = None,
     ) -> None:
         self.loss = loss
         self.loss_without_aux = loss  # The model may add to `loss`.
+        self.own_loss = own_loss
         self.logits = logits
+        self._on_token_gradient = on_token_gradient
         self._rows = rows
         self._hidden = hidden
         self._per_token = per_token
@@ -123,6 +130,8 @@ class Output(Mapping[str, Tensor]):
         assert self._error is not None
         with _as_in_the_call():
             values = self._rows.put_back_predictions(chunks).where(self._labelled, 0)
+            if values.requires_grad and self._on_token_gradient is not None:
+                values.register_hook(self._on_token_gradient)
             return F.pad(values[:, :-1], (1, 0)).masked_fill(self._error.bool(), torch.nan)
 
     def predicted_tokens(self) -> Tensor:

@@ -107,18 +107,29 @@ class TokenReader:
             given = given.fetched()
             mask = given.attention_mask
 
-        count = None if mask is None else int(mask.count_nonzero())
-        if not given.on_host and count is None:
-            return self._on_device(given, manner, count, more)
+        if mask is None and given.on_host:
+            return self._judged(self._sent(self._examine(given, manner, None)), more)
+        if mask is None:
+            return self._on_device(given, manner, None, more)
+        return self._with_mask(given, manner, int(mask.count_nonzero()), more)
+
+    def _with_mask(self, given: Given, manner: Manner, count: int, more: Tensor | None) -> Reading:
+        """The tp ranks must know that their counts are equal before they choose a program."""
+        tp = self.ranks.tp
+        device = self.ranks.device
         if given.on_host:
             reading = self._examine(given, manner, count, searches=manner.shares)
-            shortcut = Shortcut(self.ranks.tp, device, int(reading.votes[0]))
-            reading = self._judged(self._sent(reading), more)
+            shortcut = Shortcut(tp, device, int(reading.votes[0]))
+            reading = self._sent(reading)
+            compare_votes(tp, reading.votes, more)
+            agreed = shortcut.agreed()
+            if more is not None or not agreed:
+                judge_votes(reading.votes, reading.error)
         else:
-            assert count is not None
-            shortcut = Shortcut(self.ranks.tp, device, count)
+            shortcut = Shortcut(tp, device, count)
             reading = self._on_device(given, manner, count, more)
-        if count is None or shortcut.agreed():
+            agreed = shortcut.agreed()
+        if agreed:
             return reading
 
         # Even a call that is refused must have the same rows on every rank of the group.

@@ -11,6 +11,7 @@ from ..planning.call import Inputs
 from ..planning.op_context import DROPOUT_KEY, OpContext, PartialGradient
 from ..planning.rows import first_seen, pad_rows
 from ..planning.setup import Setup
+from ..planning.shared_rows import SharedRows
 from ..planning.sublayer import DerivedSource, Sources
 from ..scheduler.plan import Op
 from .attention_parts import AttentionContext
@@ -18,7 +19,10 @@ from .head_split import HeadSplit
 
 
 class AttentionMask(NamedTuple):
-    """Row i sees rows start[i]..i, and is seen by rows i..stop[i] - 1. `prompts` extends that."""
+    """Row i sees rows start[i]..i, and is seen by rows i..stop[i] - 1. `prompts` extends that.
+
+    Rows count from the first of the chunks that sequences link.
+    """
 
     start: Tensor  # int32 [all rows]
     stop: Tensor  # int32 [all rows]
@@ -41,6 +45,7 @@ class AttentionCore:
 
         def shared_mask(inputs: Inputs) -> AttentionMask:
             rows = inputs.rows
+            assert isinstance(rows, SharedRows)
             windowed = window is not None and window < rows.batch.shape[1]
             start, stop, prompts = rows.attention_ranges(setup.rows, window if windowed else None)
             return AttentionMask(start, stop, None, False, prompts)
@@ -52,7 +57,12 @@ class AttentionCore:
 
         def mask(earlier: Tensor, sequence: int | None, plain: bool) -> AttentionMask:
             start = first_seen(earlier, window)
-            return AttentionMask(start, stops(start), sequence, plain)
+            stop = stops(start)
+            linked_rows = setup.linked(setup.chunks[0])[-1].end
+            if linked_rows < setup.rows:
+                start %= linked_rows
+                stop = (stop - 1) % linked_rows + 1
+            return AttentionMask(start, stop, sequence, plain)
 
         return {self._mask: shared_mask if setup.call.shared else DerivedSource(layout, mask)}
 
@@ -67,7 +77,7 @@ class AttentionCore:
             key: Tensor | None,
             sinks: Tensor | None,
         ) -> tuple[Tensor, Any]:
-            dropout = ctx.dropout(self.dropout, key, 1)
+            dropout = ctx.dropout(self.dropout, key, 1, ctx.all_rows.start)
             kernel = ctx.setup.kernels.attention_fwd
             return kernel(packed, lse, self.split.heads, _span(ctx, mask), dropout, sinks)
 
@@ -82,7 +92,7 @@ class AttentionCore:
             writes=[ctx.attended, ctx.kernel_state],
             after=self._keys_ready(ctx),
         )
-        if ctx.is_first_chunk:
+        if ctx.earlier is None:
             return [self._statistics_op(ctx, ctx.lse, like=ctx.packed), op]
         return [op]
 
@@ -109,7 +119,7 @@ class AttentionCore:
                 delta,
                 self.split.heads,
                 _span(ctx, mask),
-                ctx.dropout(self.dropout, key, 1),
+                ctx.dropout(self.dropout, key, 1, ctx.all_rows.start),
                 sinks,
                 terms,
             )
@@ -117,8 +127,7 @@ class AttentionCore:
 
         # The chunk's keys collect their gradient from the queries of all later chunks. Each of
         # those has come before this one, or before the next, on its lane.
-        later = ctx.setup.chunks[ctx.chunk.number + 1 : ctx.chunk.number + 2]
-        queries_ready = [ctx.at(chunk).delta_ready for chunk in later]
+        queries_ready = [] if ctx.later is None else [ctx.later.delta_ready]
         op = ctx.op(
             "attention gradient",
             differentiate,
@@ -133,7 +142,7 @@ class AttentionCore:
             writes=[ctx.d_packed, ctx.delta_ready, ctx.sink_terms],
             after=[ctx.d_attended_ready, *self._keys_ready(ctx), *queries_ready],
         )
-        if ctx.is_last_chunk:
+        if ctx.later is None:
             return [self._statistics_op(ctx, ctx.delta, like=ctx.d_attended), op]
         return [op]
 
@@ -149,9 +158,7 @@ class AttentionCore:
 
         All earlier keys were made before one of those, on its lane.
         """
-        number = ctx.chunk.number
-        latest = ctx.setup.chunks[max(number - 1, 0) : number + 1]
-        return [ctx.at(chunk).packed_ready for chunk in latest]
+        return [each.packed_ready for each in (ctx.earlier, ctx) if each is not None]
 
     def _statistics_op(self, ctx: AttentionContext, buffer: str, like: str) -> Op:
         """Returns the op that allocates a number for each query head and each row of `like`."""
@@ -176,10 +183,10 @@ class AttentionCore:
             return None, kv
 
         after = [ctx.packed_ready]
-        if ctx.is_first_chunk:
+        if ctx.earlier is None:
             writes = [ctx.kv_ready, ctx.kv]
             return ctx.op("keys", begin, packed=ctx.packed, writes=writes, after=after)
-        after.append(ctx.at(ctx.setup.chunks[ctx.chunk.number - 1]).kv_ready)
+        after.append(ctx.earlier.kv_ready)
         writes = [ctx.kv_ready]
         return ctx.op("keys", store, packed=ctx.packed, kv=ctx.kv, writes=writes, after=after)
 
@@ -240,7 +247,7 @@ class AttentionCore:
             **self._kernel_inputs(ctx),
             forward=(ctx.attended, ctx.kernel_state),
             d_attended=ctx.d_attended,
-            kv_sums=None if ctx.is_last_chunk else ctx.kv_sums,
+            kv_sums=None if ctx.later is None else ctx.kv_sums,
             writes=[ctx.d_packed, ctx.kv_sums, ctx.sink_terms],
             after=[ctx.d_attended_ready],
         )
@@ -258,8 +265,17 @@ class AttentionCore:
 
 
 def _span(ctx: OpContext, mask: AttentionMask) -> Span:
-    chunk = ctx.chunk
-    total = ctx.setup.rows
-    sequence = mask.sequence or total
-    start, stop, _, plain, prompts = mask
-    return Span(chunk.begin, chunk.end, total, sequence, start, stop, plain, prompts)
+    """Returns the chunk's span, in a batch of the chunks that sequences link with it."""
+    linked = ctx.setup.linked(ctx.chunk)
+    first = linked[0].begin
+    total = linked[-1].end - first
+    return Span(
+        begin=ctx.chunk.begin - first,
+        end=ctx.chunk.end - first,
+        reach=total,
+        sequence=mask.sequence or total,
+        start=mask.start[first : first + total],
+        stop=mask.stop[first : first + total],
+        plain=mask.plain,
+        prompts=mask.prompts,
+    )

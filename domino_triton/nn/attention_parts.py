@@ -18,6 +18,7 @@ A sublayer makes them from its present settings whenever it lists its ops, so th
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -36,18 +37,20 @@ from .projection import Multiply, Projection, ops_by_columns
 
 
 class _BatchBuffer(Buffer):
-    """Declares one buffer for all chunks, or in a bounded plan one for each."""
+    """Declares one buffer for the chunks that sequences link, or in a bounded plan one for each."""
 
     def __get__(self, ctx: OpContext, owner: type) -> str:
-        return ctx.named(self.what) if ctx.setup.bounded else f"{ctx.name} {self.what}"
+        first = ctx.chunk if ctx.setup.bounded else ctx.setup.linked(ctx.chunk)[0]
+        return f"{ctx.name} {self.what} [{first.number}]"
 
 
 class AttentionContext(OpContext):
     """The buffers between attention's parts. The widths are those of the `HeadSplit`.
 
-    A chunk sees the keys of the chunks before it, so some buffers hold `all rows`. Each has a
-    marker, with no value, which says that one chunk's rows of it are filled. In a bounded plan
-    only `kv` and `kv_sums` do, and `packed` and `d_attended` have the chunk's rows.
+    A chunk sees the keys of the chunks before it, as far as sequences link them. So some buffers
+    hold `all rows` of those. Each has a marker, with no value, which says that one chunk's rows of
+    it are filled. In a bounded plan only `kv` and `kv_sums` do, and `packed` and `d_attended` have
+    the chunk's rows.
     """
 
     packed = _BatchBuffer()  # [all rows, packed width]: Q, K and V
@@ -66,10 +69,10 @@ class AttentionContext(OpContext):
 
     attended = Buffer()  # [rows, output width]
     kernel_state = Buffer()  # whatever else the attention kernel hands to its backward pass
-    lse = SharedBuffer()  # fp32 [query heads, all rows]: the log-sum-exp of the scores
+    lse = _BatchBuffer()  # fp32 [query heads, all rows]: the log-sum-exp of the scores
     d_attended = _BatchBuffer()  # [all rows, output width]
     d_attended_ready = Buffer()
-    delta = SharedBuffer()  # fp32 [query heads, all rows]: attended . d_attended
+    delta = _BatchBuffer()  # fp32 [query heads, all rows]: attended . d_attended
     delta_ready = Buffer()
     sink_terms = Buffer()  # fp32 [rows, query heads], whose rows sum to the sinks' gradient
 
@@ -78,26 +81,25 @@ class AttentionContext(OpContext):
     d_projected = Buffer()  # [rows, projected width], if that is not the packed width
 
     @property
-    def is_first_chunk(self) -> bool:
-        return self.chunk.number == 0
+    def all_rows(self) -> slice:
+        """The batch's rows that are in `packed` and `d_attended`."""
+        chunks = [self.chunk] if self.setup.bounded else self.setup.linked(self.chunk)
+        return slice(chunks[0].begin, chunks[-1].end)
 
-    @property
-    def is_last_chunk(self) -> bool:
-        return self.chunk.number == len(self.setup.chunks) - 1
-
-    @property
+    @cached_property
     def rows(self) -> slice:
-        """Where the chunk's rows lie in `packed` and `d_attended`."""
-        return slice(None) if self.setup.bounded else self.chunk.rows
+        """Where the chunk's rows lie in those two."""
+        first = self.all_rows.start
+        return slice(self.chunk.begin - first, self.chunk.end - first)
 
     def packed_ops(self, split: HeadSplit) -> list[Op]:
         """Returns any op that allocates `packed`."""
-        return self.allocate_ops(self.packed, split.packed_width, self.is_first_chunk)
+        return self.allocate_ops(self.packed, split.packed_width, self.earlier is None)
 
     def allocate_ops(self, buffer: str, width: int, comes_first: bool) -> list[Op]:
         """Returns any op that allocates `packed` or `d_attended`."""
         setup = self.setup
-        rows = self.chunk.size if setup.bounded else setup.rows
+        rows = self.all_rows.stop - self.all_rows.start
 
         def allocate() -> Tensor:
             return torch.empty(rows, width, dtype=setup.dtype, device=setup.ranks.device)
@@ -278,7 +280,7 @@ class OutputProjection:
             d_attended=ctx.d_attended,
             writes=[ctx.d_attended_ready],
         )
-        ops = ctx.allocate_ops(ctx.d_attended, self.split.output_width, ctx.is_last_chunk)
+        ops = ctx.allocate_ops(ctx.d_attended, self.split.output_width, ctx.later is None)
         return [*ops, *product.prerequisites, gradient]
 
     def weight_gradients(self, ctx: AttentionContext) -> list[PartialGradient]:

@@ -14,7 +14,7 @@ from ..planning.call import Inputs
 from ..planning.op_context import BoundFunction, OpContext, PartialGradient
 from ..planning.rows import pad_rows
 from ..planning.setup import Setup
-from ..planning.sublayer import Sources
+from ..planning.sublayer import DerivedSource, Sources
 from ..scheduler.plan import COMM, Op
 from .attention_parts import AttentionContext
 from .head_split import HeadSplit
@@ -72,13 +72,15 @@ class QKTransform:
         if rope is None:
             return {}
 
-        def make_angles(inputs: Inputs) -> Angles:
-            position = pad_rows(inputs.rows.position, setup.rows)
-            reach = position if inputs.last_position is None else inputs.last_position
-            positions = Positions(position, rope.frequencies_for(reach))
+        def positions_of(inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+            return pad_rows(inputs.rows.position, setup.rows), inputs.last_position
+
+        def make_angles(position: Tensor, last: Tensor | None) -> Angles:
+            frequencies = rope.frequencies_for(position if last is None else last)
+            positions = Positions(position, frequencies)
             return positions if setup.bounded else rope.table(*positions)
 
-        return {self._table: make_angles}
+        return {self._table: DerivedSource(positions_of, make_angles)}
 
     def forward_sum_ops(self, ctx: AttentionContext) -> list[Op]:
         """Returns the ops that write `squares`. Recomputation keeps that, and leaves them out."""
@@ -301,11 +303,13 @@ class QueryScale:
     length: int
 
     def sources(self, setup: Setup) -> Sources:
-        def make_scales(inputs: Inputs) -> Tensor:
-            position = pad_rows(inputs.rows.position, setup.rows)
+        def positions_of(inputs: Inputs) -> tuple[Tensor]:
+            return (pad_rows(inputs.rows.position, setup.rows),)
+
+        def make_scales(position: Tensor) -> Tensor:
             return 1 + self.beta * (position // self.length).float().log1p()
 
-        return {self._scales: make_scales}
+        return {self._scales: DerivedSource(positions_of, make_scales)}
 
     def forward_ops(self, ctx: AttentionContext) -> list[Op]:
         def scale(packed: Tensor, scales: Tensor) -> None:

@@ -47,13 +47,15 @@ def run_program(
     elif program.owners:
         on_replay(partial(_gather_stale, program.owners))
 
+    overwrites: dict[ShardedBucket, bool] = {}  # whether a replayed backward pass would
+
     def run_forward() -> ForwardPass:
         sources = program.sources_of(inputs)
         prepare(program, sources)
         if replays is None:
             return launch(program, stale, sources)
         for owner in program.owners if program.call.differentiable else ():
-            owner.gradients.before_replayed_forward()
+            overwrites[owner] = owner.gradients.expect_backward()
         return replays.forward(program, stale, sources, syncs(), resize)
 
     # An adapter that is switched off still has `requires_grad`.
@@ -62,7 +64,7 @@ def run_program(
             program,
             run_forward,
             syncs,
-            replays is not None,
+            overwrites,
             inputs.x,
             *program.call.parameters,
         )
@@ -82,7 +84,7 @@ class _ProgramNode(torch.autograd.Function):
         program: Program,
         run_forward: Callable[[], ForwardPass],
         syncs: Callable[[], bool],
-        may_be_replayed: bool,
+        overwrites: dict[ShardedBucket, bool],
         x: Tensor | None,
         *parameters: Tensor,
     ) -> tuple[Tensor, ...]:
@@ -92,7 +94,7 @@ class _ProgramNode(torch.autograd.Function):
             ctx.run_backward = run_backward
             ctx.repeats = repeats
             ctx.syncs = syncs
-            ctx.may_be_replayed = may_be_replayed
+            ctx.overwrites = overwrites
             ctx.forward_synced = syncs()
             ctx.versions = _versions(program)
             ctx.step_replays = program.slabs.step_replays
@@ -139,7 +141,7 @@ class _ProgramNode(torch.autograd.Function):
             incoming[name] = None if gradient is None else gradient.contiguous()
         for owner, parameters in filled.items():
             prepare = owner.gradients.before_backward
-            ctx.context_variables.run(prepare, parameters, request.sync, ctx.may_be_replayed)
+            ctx.context_variables.run(prepare, parameters, request.sync, ctx.overwrites.get(owner))
         if program.call.shard_weights:
             _join_repeated_forward(program, repeats(request, incoming))
         if request.accumulate and any(request.wanted):
@@ -225,7 +227,8 @@ def _request(ctx: Any, result_used: bool) -> BackwardRequest:
     program: Program = ctx.program
     call = program.call
     planned_result = result_used or call.objective is None
-    if not program.owners and program.setup.ranks.dp.size == 1:
+    dp = program.setup.ranks.dp
+    if not program.owners and dp.size == 1:
         # Autograd gets every gradient, and keeps those that it wants.
         wanted = _without_unused(program, call.trainable, result_used, sync=False)
         return BackwardRequest(wanted=wanted, result_used=planned_result)
@@ -235,6 +238,8 @@ def _request(ctx: Any, result_used: bool) -> BackwardRequest:
     hooked = tuple([number for number, p in parameters if has_hooks(p) and p in program.computed])
     # A hook must see the replicas' average. Under ZeRO-3, no rank has room to keep it back.
     sync = (ctx.forward_synced and ctx.syncs()) or bool(hooked) or call.shard_weights
+    # With no peers it makes no difference, and one graph serves both.
+    sync = sync or all(each.size == 1 for each in [dp, *(o.peers for o in program.owners)])
     fold = accumulate and sync and not hooked and any(is_unsent(p.grad) for _, p in parameters)
     return BackwardRequest(
         wanted=_without_unused(program, wanted, result_used, sync),

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from ..kernels.epilogues import Accumulate
+from ..kernels.limits import MatmulLimit
 from ..planning.op_context import BoundFunction, GradientSum, OpContext, PartialGradient
 from .projection import Projection
 
 # Each block's columns of y, in order, with its dy, [rows, columns]. The next block overwrites that.
 Blocks = Iterable[tuple[slice, Tensor]]
-# Takes the blocks and the parameters' sums. It returns dx, and then a value for each of `writes`.
-MultiplyBlocks = Callable[[Blocks, Sequence[GradientSum | None]], tuple[Tensor, ...]]
+# Takes the blocks, the parameters' sums and any limit on the rows, as in kernels/limits.py. It
+# returns dx, and then a value for each of `writes`.
+MultiplyBlocks = Callable[[Blocks, Sequence[GradientSum | None], Tensor | None], tuple[Tensor, ...]]
 
 
 class BlockGradients(NamedTuple):
@@ -31,7 +33,7 @@ class BlockGradients(NamedTuple):
 class BlockwiseProjection(Projection):
     """A dense projection without a bias, which also has a fourth product: `block_gradients`.
 
-    A kind that overrides the other three must override this one to match.
+    A kind that overrides the other three must override this one to match. It is given no limit.
     """
 
     def block_gradients(self, ctx: OpContext, x: str) -> BlockGradients:
@@ -42,13 +44,14 @@ class BlockwiseProjection(Projection):
             weight: Tensor,
             blocks: Blocks,
             sums: Sequence[GradientSum | None],
+            limit: Tensor | None,
         ) -> tuple[Tensor]:
             (d_weight,) = sums
-            dx = InputGradientSum(self, ctx)
+            dx = InputGradientSum(self, ctx, limit)
             for block, dy in blocks:
                 dx.add(block, dy, weight[block])
                 if d_weight is not None:
-                    self.add_block(ctx, d_weight, block, dy, x)
+                    self.add_block(ctx, d_weight, block, dy, x, limit)
             return (dx.out,)
 
         reads = {"x": x, "weight": self.operand(ctx.setup, self.weight)}
@@ -61,26 +64,30 @@ class BlockwiseProjection(Projection):
         block: slice,
         dy: Tensor,
         x: Tensor,
+        limit: Tensor | None = None,
     ) -> None:
         """Adds dy' x to that block of rows of a parameter's gradient."""
         total, out = gradient
         rows = out[block]
         if total is not None:
             total = rows if total is out else total[block]
-        self.matmul(ctx.setup)(dy.T, x, rows, Accumulate(total))
+        summed = None if limit is None else MatmulLimit(limit, summed=True)
+        self.matmul(ctx.setup)(dy.T, x, rows, Accumulate(total, summed))
 
 
 class InputGradientSum:
     """Sums dx over the blocks in fp32. The last block's matmul leaves it in `out`, [rows, in]."""
 
-    def __init__(self, projection: Projection, ctx: OpContext) -> None:
+    def __init__(self, projection: Projection, ctx: OpContext, limit: Tensor | None = None) -> None:
         self.matmul = projection.matmul(ctx.setup)
         self.height, width = projection.shape
+        self.limit = None if limit is None else MatmulLimit(limit)
         self.out = ctx.empty(width)
-        self.running = ctx.empty(width, torch.float32)
         self.total: Tensor | None = None
 
     def add(self, block: slice, dy: Tensor, weight: Tensor) -> None:
         """Adds dy weight, where `weight` is the block's rows."""
-        out = self.out if block.stop == self.height else self.running
-        self.total = self.matmul(dy, weight, out, Accumulate(self.total))
+        out = self.out if block.stop == self.height else self.total
+        if out is None:
+            out = torch.empty_like(self.out, dtype=torch.float32)
+        self.total = self.matmul(dy, weight, out, Accumulate(self.total, self.limit))

@@ -204,14 +204,13 @@ class DeltaNet(ParallelBlock[DeltaNetContext]):
                 d_carry,
             )
 
-        later = ctx.setup.chunks[ctx.chunk.number + 1 :]
         gradient = ctx.op(
             "delta rule gradient",
             differentiate,
             **self._kernel_inputs(ctx),
             saved=ctx.kernel_state,
             d_gated=ctx.d_gated,
-            d_carry=ctx.at(later[0]).d_carry if later else self._no_carry,
+            d_carry=self._no_carry if ctx.later is None else ctx.later.d_carry,
             writes=[ctx.d_projected, ctx.d_carry, ctx.weight_sums],
         )
         of_output = self.projections["out"].input_gradient(ctx, ctx.d_partial)
@@ -244,10 +243,9 @@ class DeltaNet(ParallelBlock[DeltaNetContext]):
 
     def _kernel_inputs(self, ctx: DeltaNetContext) -> dict[str, Any]:
         """Returns the reads that the kernels of both passes have."""
-        earlier = ctx.setup.chunks[: ctx.chunk.number]
         return {
             "projected": ctx.projected,
             "weights": [ctx.setup.stored(weight) for weight in self.small_weights],
-            "carry": ctx.at(earlier[-1]).carry if earlier else self._no_carry,
+            "carry": self._no_carry if ctx.earlier is None else ctx.earlier.carry,
             "starts": STARTS,
         }

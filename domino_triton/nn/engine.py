@@ -30,7 +30,7 @@ from ..planning.op_context import module_buffer
 from ..planning.overlap import Overlap
 from ..planning.passes import Buffers
 from ..planning.program import Program, Programs
-from ..planning.rows import cut_chunks
+from ..planning.rows import cut_chunks, linked_chunks
 from ..planning.setup import Setup
 from ..planning.sublayer import Sublayer
 from ..profiling.measure import blocking_requested, launches_requested
@@ -172,6 +172,7 @@ class Engine:
         gives their `label_count`, and every dp replica must make it.
         """
         call, error, label_count = self.prepare(inputs, error, label_count)
+        inputs = replace(inputs, error=error, label_count=label_count)
         outputs, side_outputs = self.launch(call, inputs)
         return EngineResults(outputs, side_outputs, error, label_count)
 
@@ -205,6 +206,7 @@ class Engine:
 
     def launch(self, call: Call, inputs: Inputs) -> tuple[Outputs, Outputs]:
         """Runs a prepared call, and returns the last sublayer's outputs and the side outputs."""
+        call = self._with_links(call, inputs)
         self.program = self.programs.get(call, self._build)
         replayed = self.captures(call) and not (capturing() or launches_requested())
         return run_program(
@@ -217,6 +219,11 @@ class Engine:
             partial(self._resized, call, inputs) if inputs.rows.sequence is None else None,
         )
 
+    def _with_links(self, call: Call, inputs: Inputs) -> Call:
+        assert call.overlap is not None
+        chunks = cut_chunks(call.size, self.ranks.tp.size, call.overlap)
+        return replace(call, linked=linked_chunks(chunks, inputs.rows.sequence))
+
     def _resized(self, call: Call, inputs: Inputs, size: int) -> tuple[Program, Buffers]:
         """Returns the program for another number of rows, and these inputs cut or filled to it."""
         program = self.programs.get(replace(call, size=size), self._build)
@@ -228,7 +235,7 @@ class Engine:
         Nothing is computed or sent; see planning/memory.py. A user's own module is not run either,
         and is taken to need as much as the average of the other sublayers.
         """
-        call = replace(self.describe(inputs), overlap=overlap)
+        call = self._with_links(replace(self.describe(inputs), overlap=overlap), inputs)
         self._prepare_ring(call)
         kernels = triton_suite()
         setup = self._setup(call, kernels, kernels, KernelChecks(self.ranks, False))

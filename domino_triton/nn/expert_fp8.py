@@ -8,6 +8,7 @@ As in fp8.py, each operand is cast by rows for one product, and as its transpose
                                                      if the rows are recomputed
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -30,10 +31,11 @@ class GroupedFp8(GroupedProjection):
         self.casts = Fp8Weight()
 
     def opening_ops(self, setup: Setup) -> list[Op]:
-        def quantize(weight: Tensor, with_transpose: bool) -> Fp8Layouts:
-            # As one tall matrix, so the transposes of all experts share their scales.
-            experts = len(stacked(weight))
-            rowwise, tall = setup.kernels.fp8_quantize(weight.flatten(0, -2), True, with_transpose)
+        experts = math.prod(self.shape[:-2])
+
+        def by_expert(layouts: Fp8Layouts) -> Fp8Layouts:
+            # They are cast as one tall matrix, so the transposes of all experts share their scales.
+            rowwise, tall = layouts
             assert rowwise is not None
             by_rows = Fp8Tensor(
                 rowwise.values.unflatten(0, (experts, -1)),
@@ -44,7 +46,7 @@ class GroupedFp8(GroupedProjection):
             transposes = tall.values.unflatten(1, (experts, -1)).transpose(0, 1)
             return by_rows, Fp8Tensor(transposes, tall.scales[None])
 
-        return [self.casts.op(setup, self.weight, quantize)]
+        return [self.casts.op(setup, self.weight, by_expert)]
 
     def matrix_gradient(self, ctx: OpContext, dy: str, x: str) -> PartialGradient:
         def add(

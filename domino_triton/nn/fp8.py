@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ..kernels import cards
 from ..kernels.epilogues import PLAIN, Accumulate, Epilogue
-from ..kernels.fp8 import Amax, Fp8Layouts, Fp8Tensor
+from ..kernels.fp8 import Amax, Fp8Tensor
 from ..planning.op_context import BoundFunction, OpContext, PartialGradient
 from ..planning.setup import Setup
 from ..planning.sublayer import RowFormat, Sublayer
@@ -58,10 +58,7 @@ class Fp8(Projection):
         return Fp8Rows(setup.dtype)
 
     def opening_ops(self, setup: Setup) -> list[Op]:
-        def quantize(weight: Tensor, with_transpose: bool) -> Fp8Layouts:
-            return setup.kernels.fp8_quantize(weight, True, with_transpose)
-
-        return [self.casts.op(setup, self.weight, quantize)]
+        return [self.casts.op(setup, self.weight)]
 
     def forward(self, ctx: OpContext, x: str) -> BoundFunction:
         return self._product(ctx, x, backward=False)

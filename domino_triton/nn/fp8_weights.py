@@ -1,69 +1,153 @@
-"""A weight's casts to fp8, which the micro-batches of one step share."""
+"""A weight's casts to fp8, which are made again only when it has changed.
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+So a step's micro-batches share them, and a frozen weight is cast once.
+"""
 
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..graphs.trial import in_trial
-from ..kernels.fp8 import Fp8Layouts
+from ..kernels.fp8 import Fp8Layouts, Fp8Tensor
+from ..planning.lasting import Lasting, renewed_outside
 from ..planning.setup import Setup
-from ..scheduler.capturing import capturing, graphed_call
+from ..scheduler.capturing import capturing, graphed_call, keep_with_graph, on_replay
 from ..scheduler.plan import MAIN, Op
-from ..sharding.sharded_tensor import stamp
+from ..sharding.record import owner_of
+from ..sharding.sharded_tensor import ShardedTensor, local_of, stamp
 
-# Casts a weight by rows, and if asked as its transpose too.
-Quantize = Callable[[Tensor, bool], Fp8Layouts]
+# Turns the casts of a weight, as one matrix, into the views that its products take.
+Arrange = Callable[[Fp8Layouts], Fp8Layouts]
 
 
-class _KeptCasts(NamedTuple):
-    """The weight's casts, and what must still hold for another call to use them."""
+@dataclass
+class _Casts:
+    """One parameter's casts. Their memory is allocated once, since graphs hold its address."""
 
-    layouts: Fp8Layouts
-    state: tuple[Any, ...]
-    graphed_call: object  # A graph must make its own casts, since no replay looks at the rest.
+    by_rows: Fp8Tensor | None = None
+    transposed: Fp8Tensor | None = None
+    of_state: Hashable = None  # the parameter's, when they were made
+    has_transpose: bool = False  # whether that was made then too
+    captured_in: object = None  # the graphed step's call, if they were made only in its graph
 
-    @classmethod
-    def of(cls, parameter: Tensor, weight: Tensor, layouts: Fp8Layouts) -> Self:
-        """`weight` is the memory that was cast: the parameter's, or its stand-in's."""
-        return cls(layouts, (stamp(parameter), weight.data_ptr(), capturing()), graphed_call())
 
-    def still_hold(self, parameter: Tensor, weight: Tensor) -> bool:
-        now = self.of(parameter, weight, self.layouts)
-        return now.state == self.state and now.graphed_call is self.graphed_call
+class _CastWeight(Lasting):
+    """The op's function."""
+
+    def __init__(self, setup: Setup, parameter: Tensor, casts: _Casts, arrange: Arrange) -> None:
+        self.quantize = setup.kernels.fp8_quantize
+        self.with_transpose = setup.call.differentiable
+        self.parameter = parameter
+        self.casts = casts
+        self.arrange = arrange
+
+    def __call__(self, weight: Tensor) -> Fp8Layouts:
+        casts = self.casts
+        if weight.is_meta:  # Each count of a model's memory must see them made.
+            casts.by_rows = None
+            casts.transposed = None
+        if renewed_outside():
+            owner = owner_of(self.parameter)
+            if owner is not None and owner.stale:
+                self.make()
+        elif not capturing() and not weight.is_meta and self.is_current():
+            pass
+        elif in_trial() or (capturing() and not (graphed_call() is not None and self._has_memory)):
+            return self.arrange(self.quantize(weight.flatten(0, -2), True, self.with_transpose))
+        elif capturing():
+            self._capture_in_step()
+        else:
+            self._renew()
+        return self.arrange(self._layouts)
+
+    def is_current(self) -> bool:
+        parameter = self.parameter
+        is_traced = isinstance(parameter, ShardedTensor) and not parameter.shard.untraced
+        return is_traced and self._were_made(None)
+
+    def make(self) -> None:
+        matrix = local_of(self.parameter).flatten(0, -2)
+        self.quantize(matrix, True, self.with_transpose, None, self._layouts)
+
+    def note_made(self) -> None:
+        self.casts.of_state = self._state()
+        self.casts.has_transpose = self.with_transpose
+        self.casts.captured_in = graphed_call() if capturing() else None
+
+    def addresses(self) -> Hashable:
+        tensors = [local_of(self.parameter), *(each.values for each in self._layouts if each)]
+        return tuple([(tensor.data_ptr(), tensor.dtype) for tensor in tensors])
+
+    @property
+    def _layouts(self) -> Fp8Layouts:
+        return self.casts.by_rows, self.casts.transposed if self.with_transpose else None
+
+    @property
+    def _has_memory(self) -> bool:
+        return self._layouts[1 if self.with_transpose else 0] is not None
+
+    def _state(self) -> Hashable:
+        weight = local_of(self.parameter)
+        if self.parameter.is_inference() or weight.is_inference():
+            return object()  # Such a tensor counts no writes.
+        return stamp(self.parameter), weight._version, weight.data_ptr()
+
+    def _were_made(self, captured_in: object) -> bool:
+        casts = self.casts
+        is_enough = casts.has_transpose or not self.with_transpose
+        return is_enough and casts.captured_in is captured_in and casts.of_state == self._state()
+
+    def _renew(self) -> None:
+        casts = self.casts
+        rows, columns = local_of(self.parameter).flatten(0, -2).shape
+        device = self.parameter.device
+        with torch.inference_mode(False):
+            casts.by_rows = casts.by_rows or Fp8Tensor.empty(rows, columns, device)
+            if self.with_transpose:
+                casts.transposed = casts.transposed or Fp8Tensor.empty(columns, rows, device)
+        self.make()
+        self.note_made()
+
+    def _capture_in_step(self) -> None:
+        """A graphed step casts a trained weight once itself, and looks at a frozen one before."""
+        if not self.parameter.requires_grad and self.is_current():
+            on_replay(lambda: None if self.is_current() else self._renew())
+        elif not self._were_made(graphed_call()):
+            self.make()
+            self.note_made()
+            keep_with_graph(self.casts)
 
 
 class Fp8Weight:
     """Makes the op that casts one projection's weight.
 
     State:
-        kept  The latest casts, if a later call of this step may use them.
+        kept  The casts of each parameter that has been the weight. An adapter's may stand in.
     """
 
     def __init__(self) -> None:
-        self.kept: _KeptCasts | None = None
+        self.kept = WeakIdKeyDictionary()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Fp8Weight":
+        return Fp8Weight()
 
     def buffers(self, setup: Setup, weight: Tensor) -> tuple[str, str]:
         """Names the buffers with the weight cast by rows, [out, in], and as its transpose."""
         name = setup.names[weight]
         return f"fp8 {name}", f"fp8 transposed {name}"
 
-    def op(self, setup: Setup, weight: Tensor, quantize: Quantize) -> Op:
-        # Only a sharded optimizer says for certain that a step is still under way.
-        # Sharded weights would keep casts of the whole model.
-        stepped = None if setup.call.shard_weights else setup.stepped_parameter
-        parameter = setup.stand_ins.get(weight, weight)
-
+    def op(self, setup: Setup, weight: Tensor, arrange: Arrange = lambda layouts: layouts) -> Op:
         def cast(values: Tensor) -> Fp8Layouts:
-            serves_any_micro_batch = capturing() and graphed_call() is None
-            if stepped is None or serves_any_micro_batch or in_trial():
-                self.kept = None
-                return quantize(values, setup.call.differentiable)
-            under_way = stepped.grad is not None
-            if not (under_way and self.kept and self.kept.still_hold(parameter, values)):
-                self.kept = None  # Its memory serves the new casts.
-                self.kept = _KeptCasts.of(parameter, values, quantize(values, True))
-            return self.kept.layouts
+            quantize = setup.kernels.fp8_quantize
+            return arrange(quantize(values.flatten(0, -2), True, setup.call.differentiable))
 
+        run: Callable[[Tensor], Fp8Layouts] = cast
+        if not setup.call.shard_weights:  # That would keep casts of the whole model.
+            parameter = setup.stand_ins.get(weight, weight)
+            run = _CastWeight(setup, parameter, self.kept.setdefault(parameter, _Casts()), arrange)
         name = f"{setup.names[weight]} cast"
-        return Op(name, None, MAIN, cast, [setup.stored(weight)], self.buffers(setup, weight))
+        return Op(name, None, MAIN, run, [setup.stored(weight)], self.buffers(setup, weight))

@@ -131,7 +131,7 @@ class HookedCall:
         if inputs.dropout_key is None and any(each.drops() for each in self.sublayers):
             seed = torch.randint(2**62, (1,), device=engine.ranks.device)  # as `Inputs.key` draws
             inputs = replace(inputs, dropout_key=self.tp.broadcast(seed))
-        self.inputs = inputs
+        self.inputs = replace(inputs, error=self.error, label_count=self.label_count)
         self.done = 1 if isinstance(self.sublayers[0], StackInput) else 0
         self.x = inputs.x
         self.side_outputs: Outputs = []

@@ -1,6 +1,6 @@
 """The language model's head, cut by vocabulary. It is a sublayer, so its collectives are hidden."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
@@ -8,13 +8,9 @@ from torch import Tensor
 
 from ..kernels import cards
 from ..kernels.cross_entropy import LogitScale
-from ..kernels.epilogues import PLAIN
 from ..kernels.operands import aligned_rows
 from ..planning.op_context import (
     BackwardOp,
-    BoundFunction,
-    GradientSum,
-    OpWithGradients,
     PartialGradient,
 )
 from ..planning.setup import Setup
@@ -22,10 +18,12 @@ from ..planning.sublayer import Sources, check_positive
 from ..scheduler.plan import Op
 from ..sharding.factory import ParameterFactory
 from ..sharding.placement import split_evenly
-from .blockwise import BlockwiseProjection, MultiplyBlocks
+from .blockwise import BlockwiseProjection
 from .hidden_states import hidden_buffer, hidden_ops, plus_hidden_gradient
+from .label_passes import LabelPasses
 from .matrix_view import MatrixView
-from .objective import HeadContext, LogProbability, Objective, OnLogits
+from .mean_loss import MeanLoss
+from .objective import HeadContext, LogProbability, Objective, OfWholeLogits
 from .picked_logits import PICKS, PickedLogits
 from .projection import Multiply, Projecting, Projection
 from .token_rows import ChosenTokens, TokenRowsProjection
@@ -38,17 +36,16 @@ class LMHead(Projecting[HeadContext]):
 
     What it does with this rank's logits depends on the call's objective:
 
-        None                         It has no matmul.
-        a `LogProbability` that is   Forward, it drops each block of columns at once. Backward, it
-        not `kept`                   makes them again: a block at a time for a
-                                     `BlockwiseProjection`, and a chunk at a time for another kind.
-        `PickedLogits`               It makes them whole, for the picked rows alone.
-        any other                    It makes them whole.
+        None               It has no matmul.
+        `LogProbability`   See label_passes.py.
+        `PickedLogits`     It makes them whole, for the picked rows alone.
+        any other          It makes them whole.
 
     State:
         runs, own            The tp ranks' parts of the vocabulary, and this rank's.
         block                The columns in a block.
         chosen, token_rows   An adapter's trainable tokens, or None.
+        only_mean_loss       No token's own result has had a gradient so far.
     """
 
     context_type = HeadContext
@@ -70,6 +67,7 @@ class LMHead(Projecting[HeadContext]):
         self.scale = scale
         self.cap = cap
         self.chosen: ChosenTokens | None = None
+        self.only_mean_loss = True
         self.register_parameter("token_rows", None)
 
     def bind(self, factory: ParameterFactory) -> None:
@@ -90,9 +88,19 @@ class LMHead(Projecting[HeadContext]):
     def vocabulary(self) -> MatrixView:
         return MatrixView(self)
 
-    def log_probability(self, kept: bool, details: bool) -> LogProbability:
+    def mean_loss(self, kept: bool, details: bool = False, summed: bool = False) -> MeanLoss:
         """Returns that objective, with this head's scale and soft cap."""
-        return LogProbability(kept=kept, details=details, scale=self.scale, cap=self.cap)
+        return MeanLoss(
+            kept=kept,
+            details=details,
+            scale=self.scale,
+            cap=self.cap,
+            summed=summed,
+            ahead=self.only_mean_loss and not kept and torch.is_grad_enabled(),
+        )
+
+    def note_token_gradient(self, _: Tensor) -> None:
+        self.only_mean_loss = False
 
     def logit_scale(self, temperature: float) -> LogitScale:
         """Returns the scale and the soft cap as the kernels take them."""
@@ -122,20 +130,20 @@ class LMHead(Projecting[HeadContext]):
         return [] if _objective(setup) is None else super().opening_ops(setup)
 
     def outer_ops(self, ctx: HeadContext) -> list[Op]:
+        def project(multiply: Multiply) -> Tensor:
+            return multiply(aligned_rows(projected.empty(0), len(self.own)))
+
         objective = _objective(ctx.setup)
-        if objective is None:
+        if isinstance(objective, LogProbability):
+            return self._with_labels(ctx, objective).forward_ops() + hidden_ops(ctx)
+        if not isinstance(objective, OfWholeLogits):
             return []
         picking = [objective.pick_op(ctx)] if isinstance(objective, PickedLogits) else []
-        ctx = _projected(ctx)
-        product = self._projection(ctx.setup).forward(ctx, ctx.normed)
-        in_blocks = _in_blocks(ctx.setup)
-        if in_blocks is None:
-            ops = [self._logits_op(ctx, product), *objective.forward_ops(ctx, self.runs)]
-        else:
-            ops = [self._softmax_op(ctx, product, in_blocks), in_blocks.combine_op(ctx, self.runs)]
-        if _has_labels(ctx.setup):
-            ops += hidden_ops(ctx)
-        return [*picking, *product.prerequisites, *ops]
+        projected = _projected(ctx)
+        product = self._projection(ctx.setup).forward(projected, projected.normed)
+        logits = projected.op("logits", project, multiply=product, writes=[projected.logits])
+        results = objective.forward_ops(projected, self.runs)
+        return [*picking, *product.prerequisites, logits, *results]
 
     def backward_ops(self, ctx: HeadContext) -> Sequence[BackwardOp]:
         def pass_on(d_hidden: Tensor) -> Tensor:
@@ -148,19 +156,13 @@ class LMHead(Projecting[HeadContext]):
             return plus_hidden_gradient(ctx, d_normed, d_hidden)
 
         objective = _objective(ctx.setup)
-        projected = _projected(ctx)
-        if objective is None:
+        if isinstance(objective, LogProbability):
+            return self._with_labels(ctx, objective).backward_ops()
+        if not isinstance(objective, OfWholeLogits):
             return [ctx.op("input gradient", pass_on, d_hidden=ctx.d_hidden, writes=ctx.d_normed)]
 
-        projection = self._projection(ctx.setup)
-        in_blocks = _in_blocks(ctx.setup)
-        ops = []
-        if in_blocks is not None:
-            if isinstance(projection, BlockwiseProjection):
-                return [self._block_gradients_op(ctx, projection, in_blocks)]
-            ops.append(self._logits_op(ctx, projection.forward(ctx, ctx.normed)))
-
-        product = projection.input_gradient(projected, projected.logits)
+        projected = _projected(ctx)
+        product = self._projection(ctx.setup).input_gradient(projected, projected.logits)
         gradient = ctx.op(
             "input gradient",
             project,
@@ -169,96 +171,33 @@ class LMHead(Projecting[HeadContext]):
             picks=PICKS if isinstance(objective, PickedLogits) else None,
             writes=ctx.d_normed,
         )
-        ops += objective.backward_ops(projected, self.runs)
-        return [*ops, *product.prerequisites, gradient]
+        return [*objective.backward_ops(projected, self.runs), *product.prerequisites, gradient]
 
     def weight_gradients(self, ctx: HeadContext) -> list[PartialGradient]:
         projection = self._projection(ctx.setup)
-        if _objective(ctx.setup) is None:
+        objective = _objective(ctx.setup)
+        if objective is None:
             # Zeros, so that dp gets the same buckets as from a replica that used the logits.
             return [ctx.gradient(each, _add_nothing) for each in projection.parameters()]
-        if _in_blocks(ctx.setup) and isinstance(projection, BlockwiseProjection):
-            return list(projection.block_gradients(ctx, ctx.normed).later)
+        if isinstance(objective, LogProbability):
+            return self._with_labels(ctx, objective).weight_gradients()
         ctx = _projected(ctx)
         return projection.weight_gradients(ctx, dy=ctx.logits, x=ctx.normed)
+
+    def _with_labels(self, ctx: HeadContext, objective: LogProbability) -> LabelPasses:
+        return LabelPasses(
+            ctx=ctx,
+            objective=objective,
+            projection=self._projection(ctx.setup),
+            runs=self.runs,
+            block=self.block,
+        )
 
     def _projection(self, setup: Setup) -> Projection:
         projection = self.projections["logits"]
         if self.chosen is None or self.token_rows is None or not setup.call.adapted:
             return projection
         return TokenRowsProjection(projection, self.chosen, self.token_rows)
-
-    def _logits_op(self, ctx: HeadContext, product: BoundFunction) -> Op:
-        def project(multiply: Multiply) -> Tensor:
-            return multiply(aligned_rows(ctx.empty(0), len(self.own)))
-
-        return ctx.op("logits", project, multiply=product, writes=[ctx.logits])
-
-    def _each_block(
-        self,
-        ctx: HeadContext,
-        multiply: Multiply,
-        function: OnLogits,
-    ) -> Iterator[tuple[slice, Tensor]]:
-        """Yields each block's columns on this rank, and what `function` makes of its logits.
-
-        A block's logits overwrite those of the one before.
-        """
-        memory = aligned_rows(ctx.empty(0), self.block)
-        for start in range(0, len(self.own), self.block):
-            block = slice(start, min(start + self.block, len(self.own)))
-            logits = multiply(memory[:, : block.stop - start], PLAIN, block)
-            yield block, function(logits, self.own.start + start)
-
-    def _softmax_op(
-        self,
-        ctx: HeadContext,
-        product: BoundFunction,
-        objective: LogProbability,
-    ) -> Op:
-        def softmax(multiply: Multiply, stats_of: OnLogits) -> Tensor:
-            by_block = [stats for _, stats in self._each_block(ctx, multiply, stats_of)]
-            return objective.merged(torch.stack(by_block))
-
-        return ctx.op(
-            "softmax",
-            softmax,
-            multiply=product,
-            stats_of=objective.block_stats(ctx),
-            writes=[ctx.softmax_stats],
-        )
-
-    def _block_gradients_op(
-        self,
-        ctx: HeadContext,
-        projection: BlockwiseProjection,
-        objective: LogProbability,
-    ) -> OpWithGradients:
-        """Returns the op that takes both backward products from each block while it lasts."""
-
-        def differentiate(
-            sums: Sequence[GradientSum | None],
-            multiply: Multiply,
-            gradient_of: OnLogits,
-            multiply_blocks: MultiplyBlocks,
-            d_hidden: Tensor | None,
-        ) -> Tensor | tuple[Tensor, ...]:
-            blocks = self._each_block(ctx, multiply, gradient_of)
-            d_normed, *collected = multiply_blocks(blocks, sums)
-            d_normed = plus_hidden_gradient(ctx, d_normed, d_hidden)
-            return (d_normed, *collected) if collected else d_normed
-
-        gradients = projection.block_gradients(ctx, ctx.normed)
-        return ctx.op_with_gradients(
-            "gradients",
-            differentiate,
-            multiply=projection.forward(ctx, ctx.normed),
-            gradient_of=objective.block_gradient(ctx),
-            multiply_blocks=gradients.product,
-            d_hidden=ctx.d_hidden,
-            parameters=gradients.parameters,
-            writes=[*ctx.d_normed, *gradients.writes],
-        )
 
 
 def _objective(setup: Setup) -> Objective | None:
@@ -271,12 +210,6 @@ def _projected(ctx: HeadContext) -> HeadContext:
     """Returns the context of the rows whose logits the objective wants."""
     objective = ctx.setup.call.objective
     return objective.narrowed(ctx) if isinstance(objective, PickedLogits) else ctx
-
-
-def _in_blocks(setup: Setup) -> LogProbability | None:
-    """Returns the objective, if it keeps no logits."""
-    objective = setup.call.objective
-    return objective if isinstance(objective, LogProbability) and not objective.kept else None
 
 
 def _has_labels(setup: Setup) -> bool:

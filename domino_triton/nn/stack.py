@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..graphs.small import SmallGraph
 from ..planning.batch import Batch
 from ..planning.call import Inputs
 from ..planning.rows import Rows
 from ..planning.sublayer import Sublayer
 from ..scheduler.capturing import capturing, inside_graphed_step
-from ..sharding.consistency import digest, unlike_rows
+from ..sharding.consistency import digest, gather_samples, unlike_samples
 from ..sharding.factory import ParameterFactory, allocate_deferred, initialise
 from ..sharding.module import ShardedModule
 from ..sharding.ranks import Mesh, Ranks, ranks_of
@@ -21,7 +22,7 @@ from ..sharding.stage_trial import in_uninitialised_trial
 from ..tuning.plans import TrialLayers
 from .balance import balancing_loss, expert_usage, move_selection_biases
 from .ends import STREAM_DTYPES, StackInput, StackOutput
-from .engine import Engine, FromEngine
+from .engine import Engine, FromEngine, GraphsAllowed
 from .experts import Experts
 from .hooks import HookedCall, HookPoint, Hooks, hooks_digest
 from .nf4 import quantized_weights, use_nf4
@@ -83,6 +84,8 @@ class Stack(ShardedModule):
         self.engine = Engine(self, [first, named, last], ranks, engine_options, trial_like)
         points = [HookPoint(name, named[name], n, n + 1) for n, name in enumerate(named, start=1)]
         self._hooks = Hooks(self.engine, points)
+        self._latest_rows: Rows | None = None
+        self._judging: SmallGraph[Tensor] = SmallGraph(ranks, GraphsAllowed([self.engine]))
         self.engine.shard_weights()
 
     def forward(
@@ -110,10 +113,15 @@ class Stack(ShardedModule):
             x = x.masked_fill(x.new_ones((), dtype=torch.bool), 0)
             attention_mask = None
             position_ids = None
-        batch = Batch.of(x.shape, attention_mask, position_ids, x.device)
+        rows = None
+        in_graph = inside_graphed_step() or capturing()
+        if attention_mask is None and position_ids is None and not in_graph:
+            rows = self._whole_rows(x)
+        batch = rows.batch if rows else Batch.of(x.shape, attention_mask, position_ids, x.device)
+        count = None if attention_mask is None or in_graph else int(attention_mask.count_nonzero())
         hooked = self._hooks.find()
-        error, token_count = self._check_batch(x, batch, attention_mask, hooks_digest(hooked))
-        rows = Rows.of(batch, token_count)
+        error, count = self._check_batch(x, batch, count, hooks_digest(hooked))
+        rows = rows or Rows.of(batch, count)
         inputs = Inputs(rows=rows, x=rows.take(x), dropout_key=dropout_key, first_row=first_row)
         if hooked:
             results = HookedCall(self._hooks, hooked, inputs, error).run()
@@ -168,24 +176,32 @@ class Stack(ShardedModule):
         self,
         x: Tensor,
         batch: Batch,
-        mask: Tensor | None,
+        count: int | None,
         hooked: int,
     ) -> tuple[Tensor | None, int | None]:
         """Returns the tp group's worst error code, and any largest count of real tokens."""
         error = batch.holes() if batch.masked else None
-        count = None
-        if mask is not None and not (inside_graphed_step() or capturing()):
-            count = int(mask.count_nonzero())
         if self.ranks.tp.size == 1:
             return error, count
         layout: Tensor | int = batch.shape_number + hooked
         if batch.masked or batch.packed:
-            layout = layout + digest(batch.position)
+            layout = layout + digest(batch.position + batch.real)
         shortcut = None if count is None else Shortcut(self.ranks.tp, x.device, count)
-        mismatch, largest = unlike_rows(self.ranks.tp, x, layout, batch.real.sum())
+        own_count = batch.padded_size if count is None else count
+        everyone = gather_samples(self.ranks.tp, x, layout, own_count)
         if shortcut is not None and not shortcut.agreed():
-            count = int(largest)
+            count = int(everyone[:, 1].max())
+        mismatch = self._judging.run(unlike_samples, everyone)
         return mismatch if error is None else error.maximum(mismatch), count
+
+    def _whole_rows(self, x: Tensor) -> Rows:
+        """Returns the rows of a batch with no mask or positions, which follow from its shape."""
+        rows = self._latest_rows
+        if rows is None or rows.batch.shape != x.shape[:2]:
+            with torch.inference_mode(False):
+                rows = Rows.of(Batch.of(x.shape, None, None, x.device), None).prepared()
+        self._latest_rows = rows
+        return rows
 
 
 def _hidden_size(sublayers: Sequence[Sublayer]) -> int:

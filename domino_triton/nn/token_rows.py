@@ -159,7 +159,6 @@ class TokenRowsProjection(BlockwiseProjection):
     def block_gradients(self, ctx: OpContext, x: str) -> BlockGradients:
         """Returns a product that also collects the chosen columns of dy, for `token_rows`."""
         chosen = self.chosen
-        matmul = self.matmul(ctx.setup)
 
         def multiply(
             x: Tensor,
@@ -167,27 +166,23 @@ class TokenRowsProjection(BlockwiseProjection):
             token_rows: Tensor,
             blocks: Blocks,
             sums: Sequence[GradientSum | None],
-        ) -> tuple[Tensor, Tensor]:
-            (d_weight,) = sums
-            dx = InputGradientSum(self, ctx)
+            limit: Tensor | None,
+        ) -> tuple[Tensor]:
+            d_weight, d_token_rows = sums
+            dx = InputGradientSum(self, ctx, limit)
             d_chosen = chosen.zero_columns(dx.out)
             for block, dy in blocks:
                 dx.add(block, dy, chosen.replaced(weight, token_rows, block))
                 chosen.copy_columns(dy, d_chosen, block)
                 if d_weight is not None:
-                    self.add_block(ctx, d_weight, block, chosen.without_columns(dy, block), x)
-            return dx.out, d_chosen
+                    d_others = chosen.without_columns(dy, block)
+                    self.add_block(ctx, d_weight, block, d_others, x, limit)
+            if d_token_rows is not None:
+                self.add_block(ctx, d_token_rows, EVERY_ROW, d_chosen, x, limit)
+            return (dx.out,)
 
-        def add_token_rows(total: Tensor | None, out: Tensor, d_chosen: Tensor, x: Tensor) -> None:
-            matmul(d_chosen.T, x, out, Accumulate(total))
-
-        d_chosen = ctx.named("d chosen")  # [rows, chosen tokens]
-        return BlockGradients(
-            product=BoundFunction(multiply, {"x": x, **self._operands(ctx)}),
-            parameters=[self.weight],
-            writes=[d_chosen],
-            later=[ctx.gradient(self.token_rows, add_token_rows, d_chosen=d_chosen, x=x)],
-        )
+        product = BoundFunction(multiply, {"x": x, **self._operands(ctx)})
+        return BlockGradients(product, self.parameters())
 
     def _operands(self, ctx: OpContext) -> dict[str, str | None]:
         return {

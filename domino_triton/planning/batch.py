@@ -119,5 +119,5 @@ def _check_shapes(shape: torch.Size, mask: Tensor | None, position: Tensor | Non
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Does not wait. A copy from pageable memory may, so it goes through pinned memory."""
     if tensor.is_cpu and device.type == "cuda" and not capturing():
-        tensor = tensor.pin_memory()
+        tensor = tensor.contiguous().pin_memory()
     return tensor.to(device, non_blocking=device.type == "cuda")

@@ -22,8 +22,10 @@ class Call:
     Whatever changes a plan must be here, or it would be ignored after the first call.
     """
 
-    size: int  # the number of rows, which with `shared` is all that counts of the batch
+    size: int  # the number of rows. With the next two, that is all that counts of the batch.
     shared: bool = False  # Some rows are a prompt that several sequences share.
+    # No sequence crosses from one run of so many chunks to the next. None is all the chunks.
+    linked: int | None = None
     objective: Hashable | None  # what the head is to compute; only the head looks inside
     router_logits: bool  # whether they are among the outputs
     input_gradient: bool
@@ -62,6 +64,9 @@ class Inputs:
     x: Tensor | None = None  # [rows, hidden]
     ids: Tensor | None = None  # [rows]
     targets: Tensor | None = None  # [rows]
+    # These two are for a loss. `Engine.run` puts in those of all the replicas.
+    label_count: Tensor | None = None
+    error: Tensor | None = None
     objective: Hashable | None = None
     router_logits: bool = False
     temperature: float = 1.0

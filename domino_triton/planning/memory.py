@@ -30,6 +30,7 @@ from ..sharding.record import record_of
 from ..sharding.sharded_tensor import local_of, local_shape
 from .call import Call
 from .host_memory import HostMemory
+from .lasting import Lasting
 from .offload import HOST_MEMORY
 from .passes import BackwardVariant, Buffers, tensors_in
 from .program import Program
@@ -86,8 +87,11 @@ class SavedBytes:
         usual = BackwardVariant.usual(program)
         with_gradient = set(compress(program.outputs, usual.given if usual else ()))
 
+        lasting_ops = [step.op for step in schedule.steps if isinstance(step.op.run, Lasting)]
+        lasting_names = {name for op in lasting_ops for name in op.writes}
+
         live = LiveBytes[tuple[str, bool]]()
-        for name in sorted(buffers.keys() & schedule.homes.keys()):
+        for name in sorted(buffers.keys() & schedule.homes.keys() - lasting_names):
             key = (schedule.homes[name], name in growing_names)
             for tensor in tensors_in(buffers[name]):
                 live.add(tensor, key, copies=2 if name in with_gradient else 1)
@@ -173,7 +177,7 @@ class _MetaWalk(TorchDispatchMode):
         self._weights = set(program.weights)
         planner = program.planner
         heads = [planner.context(planner.last, chunk) for chunk in program.setup.chunks]
-        self._head_inputs = {ctx.normed for ctx in heads}
+        self._head_inputs = {name for ctx in heads for name in (ctx.normed, ctx.picked)}
 
     def run(self, schedule: Schedule, buffers: Buffers) -> Buffers:
         """Consumes `buffers`, and returns those that the schedule keeps."""

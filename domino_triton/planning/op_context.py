@@ -5,7 +5,7 @@ once, when the plan is built, so a wrong keyword fails then and a right one cost
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from inspect import ismethod
 from operator import itemgetter
@@ -116,6 +116,7 @@ class OpContext:
     columns: Sequence[slice]  # the runs of the hidden size in which its sums over tp travel
 
     normed = Buffer()  # [rows, hidden]: its input
+    picked = Buffer()  # [rows, hidden]: a head's input, in an order of its own
     partial = ColumnBuffers()  # [rows, columns]: its output, still to be summed over tp
     d_partial = Buffer()  # [rows, hidden]
     own_d_partial = Buffer()  # [rows / tp, hidden]: in plain form, if the full rows are encoded
@@ -134,13 +135,27 @@ class OpContext:
     def at(self, chunk: Chunk) -> Self:
         return replace(self, chunk=chunk)
 
+    @property
+    def earlier(self) -> Self | None:
+        """The context of the chunk before, if a sequence may come from there."""
+        chunks = self.setup.linked(self.chunk)
+        is_first = self.chunk == chunks[0]
+        return None if is_first else self.at(self.setup.chunks[self.chunk.number - 1])
+
+    @property
+    def later(self) -> Self | None:
+        """The context of the next chunk, if a sequence may go on there."""
+        chunks = self.setup.linked(self.chunk)
+        is_last = self.chunk == chunks[-1]
+        return None if is_last else self.at(self.setup.chunks[self.chunk.number + 1])
+
     def part(self, name: str) -> Self:
         """Returns the context of a part of the sublayer, which has buffers of its own."""
         return replace(self, name=f"{self.name} {name}")
 
     def as_type(self, kind: type["Context"]) -> "Context":
         """Returns the same context with the buffers that another subclass declares."""
-        return kind(**vars(self))
+        return kind(**{field.name: getattr(self, field.name) for field in fields(OpContext)})
 
     def empty(self, width: int, dtype: torch.dtype | None = None) -> Tensor:
         """Allocates [rows, width], by default in the matmuls' type."""

@@ -56,7 +56,8 @@ class BackwardVariant(NamedTuple):
             return None
         chunks = len(program.setup.chunks)
         first = chunks if program.call.objective else 0
-        given = [first <= number < first + chunks for number in range(len(program.incoming))]
+        of_loss = program.read_gradients.intersection(program.incoming[first : first + chunks])
+        given = [name in of_loss for name in program.incoming]
         return cls(program.usual, tuple(given))
 
 

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -18,6 +19,7 @@ from .accumulator import GradientAccumulator
 from .bounded_plans import planner_for
 from .call import Call, Inputs
 from .host_memory import Slabs
+from .lasting import Lasting
 from .offload import HOST_MEMORY, Offloading
 from .op_context import DROPOUT_KEY
 from .setup import Setup
@@ -72,11 +74,12 @@ class Program:
                            Those from `first_side_output` on are side outputs.
         saved              The buffers that the forward pass keeps for the backward pass.
         incoming           The buffers in which the outputs' gradients come back.
+        read_gradients     Those of them that the backward pass reads.
         outgoing           The chunks of the input's gradient, if the call needs it.
         usual              The request for all trainable gradients, which decides what is saved.
         order, computed    The sublayers' parameters, as their gradients become ready, and as a set.
         owners             The sharded buckets that its plans fill and gather.
-        kind               The call without its size.
+        kind               The call without its size and its links.
         first_of_its_kind  Whether it is the first program of that kind, and not yet called.
 
     A schedule is made when it is first asked for.
@@ -88,7 +91,7 @@ class Program:
         self.setup = setup
         self.call = call
         self.sublayers = sublayers
-        self.kind = replace(call, size=0)
+        self.kind = replace(call, size=0, linked=None)
         self.first_of_its_kind = False
         self.lanes = setup.ranks.blocking_lanes if call.blocking else setup.ranks.lanes
         self.planner = planner_for(setup, sublayers)
@@ -133,6 +136,7 @@ class Program:
         self.usual = BackwardRequest(wanted=call.trainable)
         self._usual_plan: tuple[Plan, list[str]] | None = None
         self.saved: set[str] = set()
+        self.read_gradients: set[str] = set()
         self.offloading: Offloading | None = None
         if call.differentiable:
             self._usual_plan = self._backward_plan(self.usual)
@@ -147,6 +151,7 @@ class Program:
                 )
                 backward = self.offloading.backward(backward)
             self.saved = backward.needs() - set(self.incoming)
+            self.read_gradients = backward.needs() & set(self.incoming)
 
     @property
     def weights(self) -> dict[str, Tensor]:
@@ -158,6 +163,12 @@ class Program:
                 if isinstance(owner, RingBucket):
                     weights[name] = owner.gathered[parameter]
         return weights | dict(self.call.module_buffers)
+
+    @cached_property
+    def lasting(self) -> list[Lasting]:
+        """The functions of the ops whose results last from call to call."""
+        functions = (step.op.run for step in self.forward().steps)
+        return [function for function in functions if isinstance(function, Lasting)]
 
     def gather_alone(self) -> None:
         """Takes part in the gathers of a forward pass that only other replicas run."""

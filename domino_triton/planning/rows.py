@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels.cards import ceil_div
-from ..kernels.heads import PromptRanges, stops
 from ..scheduler.capturing import inside_graphed_step
 from ..scheduler.plan import MAIN, SECOND
 from .batch import Batch
@@ -63,6 +62,14 @@ def cut_chunks(tokens: int, tp: int, overlap: Overlap) -> tuple[Chunk, ...]:
         )
     lanes = (MAIN, SECOND if overlap.streams else MAIN)
     return tuple(Chunk(n, n * size, (n + 1) * size, lanes[n % 2]) for n in range(overlap.chunks))
+
+
+def linked_chunks(chunks: Sequence[Chunk], sequence: int | None) -> int | None:
+    """Returns the fewest chunks that make whole sequences of that length, or None if all do."""
+    for count in range(1, len(chunks)):
+        if sequence and len(chunks) % count == 0 and chunks[count].begin % sequence == 0:
+            return count
+    return None
 
 
 def pad_rows(rows: Tensor | None, total: int, value: float = 0) -> Tensor:
@@ -177,7 +184,9 @@ class Rows:
         batch = self.batch
         rows = torch.cat(list(chunks))
         if self.order is None:
-            return rows[: batch.padded_size].unflatten(0, batch.shape)
+            if len(rows) > batch.padded_size:  # Any slice costs the backward pass a copy.
+                rows = rows[: batch.padded_size]
+            return rows.unflatten(0, batch.shape)
         padded = rows.new_zeros(batch.padded_size, *rows.shape[1:])
         padded.index_copy_(0, self.order, rows[: len(self.order)])
         padded.masked_fill_(_by_row(~batch.real, padded), 0)
@@ -192,19 +201,6 @@ class Rows:
         if self.order is None:
             return torch.arange(total, device=self.batch.real.device)
         return pad_rows(self.order, total)
-
-    def start(self, total: int, window: int | None) -> Tensor:
-        """Returns the first row that each row sees, as int32 [total]."""
-        return first_seen(pad_rows(self.earlier, total), window)
-
-    def attention_ranges(
-        self,
-        total: int,
-        window: int | None,
-    ) -> tuple[Tensor, Tensor, PromptRanges | None]:
-        """Returns the `start`, `stop` and `prompts` of attention's `Span`."""
-        start = self.start(total, window)
-        return start, stops(start), None
 
     @cached_property
     def _is_filler(self) -> Tensor:

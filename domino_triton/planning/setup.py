@@ -12,7 +12,6 @@ from torch import Tensor
 from ..kernels.suite import KernelSuite
 from ..scheduler.collectives import Collectives
 from ..sharding.ranks import Ranks
-from ..sharding.record import masters_of
 from .call import Call
 from .overlap import FEW_CHUNKS, Overlap
 from .rows import Chunk
@@ -73,16 +72,11 @@ class Setup:
     def trainable(self) -> set[Tensor]:
         return set(compress(self.call.parameters, self.call.trainable))
 
-    @cached_property
-    def stepped_parameter(self) -> Tensor | None:
-        """Any parameter that a sharded optimizer trains.
-
-        It has a `.grad` from a step's first backward pass on, and so shows that one is under way.
-        """
-        for parameter in self.call.parameters:
-            if parameter in self.trainable and masters_of(parameter):
-                return parameter
-        return None
+    def linked(self, chunk: Chunk) -> tuple[Chunk, ...]:
+        """Returns the chunks that sequences may link with this one. In a bounded plan, all."""
+        count = len(self.chunks) if self.bounded else self.call.linked or len(self.chunks)
+        first = chunk.number // count * count
+        return self.chunks[first : first + count]
 
     def stored(self, parameter: Tensor | None) -> str | None:
         """Returns the name of the buffer that holds a parameter."""

@@ -99,14 +99,12 @@ class SharedRows(Rows):
         index[tokens] = first_slot + torch.arange(len(tokens), device=index.device)
         return self._spread(chunks, index)
 
-    def start(self, total: int, window: int | None) -> Tensor:
-        return self._on_device(self._start(total, window))
-
     def attention_ranges(
         self,
         total: int,
         window: int | None,
     ) -> tuple[Tensor, Tensor, PromptRanges]:
+        """Returns the `start`, `stop` and `prompts` of attention's `Span`."""
         start = self._start(max(total, self.size), window)
         stop = np.searchsorted(start, np.arange(len(start)), side="right").astype(np.int32)
         first = start.copy()

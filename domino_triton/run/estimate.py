@@ -147,7 +147,7 @@ class _MetaRank:
         kept = layout.recompute != "sublayers"
         objective = None
         if layout.objective != "reward":
-            objective = self.model.decoder.head.log_probability(kept=kept, details=False)
+            objective = self.model.decoder.head.mean_loss(kept, summed=True)
         rows = Rows(batch, self._rows(), None)
         return Inputs(rows=rows, ids=ids, targets=ids, objective=objective)
 

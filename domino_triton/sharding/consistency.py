@@ -117,31 +117,27 @@ def judge_votes(votes: Tensor, error: Tensor) -> None:
     error.masked_fill_(votes[0] != ~votes[1], ErrorKind.UNLIKE_BATCHES.code)
 
 
-def unlike_rows(
-    tp: Collectives,
-    x: Tensor,
-    number: Tensor | int,
-    count: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """Returns an error code if the tp ranks differ, and their largest `count`.
-
-    They must agree on `number`, on `count` and, within rounding, on a sample of x.
-    """
+def gather_samples(tp: Collectives, x: Tensor, number: Tensor | int, count: int) -> Tensor:
+    """Returns each tp rank's `number`, `count` and a sample of x, as fp64 [tp, 2 + SAMPLES]."""
     flat = x.detach().flatten()
     stride = len(flat) // SAMPLES | 1  # An odd one visits many columns.
     sample = flat[::stride][:SAMPLES]
-    own = x.new_zeros(2 + SAMPLES, dtype=torch.float64)
-    own[1] = count
-    own[2 : 2 + len(sample)] = sample
+    everyone = x.new_full((tp.size, 2 + SAMPLES), count, dtype=torch.float64)
+    own = everyone[tp.rank]
     own[0].fill_(number % 2**52)
-
+    own[2 : 2 + len(sample)] = sample
+    if len(sample) < SAMPLES:
+        own[2 + len(sample) :].zero_()
     count_check(tp)
-    everyone = tp.stack(own)  # [tp, 2 + SAMPLES]
+    return tp.all_gather(everyone)
+
+
+def unlike_samples(everyone: Tensor) -> Tensor:
+    """Returns an error code unless the ranks agree: on the samples within rounding."""
     least, most = everyone.aminmax(dim=0)
     spread = most - least
     drifted = spread[2:].max() > DRIFT * everyone[:, 2:].abs().max()
-    unlike = spread[:2].sum() + drifted > 0
-    return unlike * ErrorKind.UNLIKE_BATCHES.code, most[1]
+    return (spread[:2].sum() + drifted > 0) * ErrorKind.UNLIKE_BATCHES.code
 
 
 class Consistency(NamedTuple):

@@ -69,7 +69,7 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: Arguments) -> Any:
         return result
 
     for tensor in changed:
-        tensor.shard.writes += 1
+        tensor.shard.note_write()
     if len(operator.returned) == 1:
         return named.get(operator.returned[0] or "", result)
     pairs = zip(operator.returned, result or (), strict=True)

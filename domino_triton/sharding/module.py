@@ -61,7 +61,7 @@ def _after_saving(module: ShardedModule, state: dict[str, Any], prefix: str, _: 
         if not detached or value.shard.quantized:
             continue
         if value.shard.layout.is_whole and value.shard.catch_up is None:
-            state[name] = value.local.detach()
+            state[name] = value.shard.plain_alias()
 
 
 def _before_loading(

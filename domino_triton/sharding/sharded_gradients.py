@@ -73,8 +73,7 @@ class ShardedGradients:
     Clearing a gradient writes no zeros, since the next pass most often overwrites it:
         outdated     The parameters that have no gradient, and still have an old one in `memory`.
         overwrites   The pass under way replaces what is in `memory`, and does not add to it.
-        accumulates  Some pass has had to add. A replayed pass must always do the same, so from
-                     then on those add, and the first of a step finds zeros.
+        overtaken    A pass that was expected to overwrite has come after another. No more are.
 
     `layouts` and `parts` give each parameter's run, and where that lies in `memory`.
     """
@@ -95,7 +94,7 @@ class ShardedGradients:
         self.unsent = False
         self.outdated: set[Tensor] = set()
         self.overwrites = True
-        self.accumulates = False
+        self.overtaken = False
 
     def allocate(self, dtype: torch.dtype) -> None:
         """Gradients that exist stay in their old memory until the next `follow`."""
@@ -153,19 +152,25 @@ class ShardedGradients:
                 self.filled.add(parameter)
                 self.outdated.discard(parameter)
 
-    def before_replayed_forward(self) -> None:
-        """Says what the backward pass will do, since it is captured with the forward pass."""
-        self.accumulates = self.accumulates or any(map(self.shows, self.filled))
-        self.overwrites = not self.accumulates
+    def expect_backward(self) -> bool:
+        """Says whether a pass will overwrite, for one that is replayed with its forward pass."""
+        if self.bucket.peers.size == 1:
+            self.overwrites = not (self.overtaken or any(map(self.shows, self.filled)))
+        return self.overwrites
 
-    def before_backward(self, parameters: Collection[Tensor], sync: bool, replayed: bool) -> None:
-        """Comes before a plan gives these parameters gradients."""
+    def before_backward(
+        self,
+        parameters: Collection[Tensor],
+        sync: bool,
+        expected: bool | None,
+    ) -> None:
+        """Comes before a plan gives these parameters gradients. See `expect_backward`."""
         self.follow()
-        self.accumulates = self.accumulates or bool(self.filled)
         if self.bucket.peers.size > 1:  # Only the reduction writes to `memory`, and no replay does.
             self.overwrites = sync and not self.filled
         else:
-            self.overwrites = not (self.accumulates if replayed else self.filled)
+            self.overwrites = expected is not False and not self.filled
+            self.overtaken = self.overtaken or bool(expected and self.filled)
         if self.overwrites:
             self.outdated.difference_update(parameters)
         else:

@@ -72,7 +72,7 @@ class StandIns:
                     "param_groups, where a stand-in has taken that parameter's place"
                 )
             self.store(parameter, tensors)
-            parameter.shard.writes += 1
+            parameter.shard.note_write()
 
     def finish(self) -> None:
         self.take_out()

@@ -12,12 +12,23 @@ from torch import Tensor
 from ..kernels import attention, fp8_matmul, grouped_tiles, matmul
 from ..kernels.attention_reference import sdpa_bwd, sdpa_fwd, suits_sdpa
 from ..kernels.attention_tiles import AttentionTiles, default_tiles, tile_candidates
-from ..kernels.epilogues import PLAIN, Accumulate, Activate, Epilogue, LowRank, Rotate, bias_of
+from ..kernels.epilogues import (
+    PLAIN,
+    Accumulate,
+    Activate,
+    Bias,
+    Epilogue,
+    LowRank,
+    Rotate,
+    bias_of,
+    limit_of,
+)
 from ..kernels.fp8 import Amax, Fp8Tensor, values_of
 from ..kernels.fused_epilogue import Tile, rotates_in_tile
 from ..kernels.grouped_gradient import grouped_fp8_weight_gradient
 from ..kernels.heads import HeadLayout, Span, made_up_gradient, row_statistics
 from ..kernels.launch import compiling_only
+from ..kernels.limits import MatmulLimit
 from ..kernels.matmul_reference import matmul_cublas
 from ..kernels.randomness import Dropout
 from ..kernels.signatures import MatmulFn
@@ -52,6 +63,8 @@ def _matmul_problem(
 
 def _epilogue_kind(out: Tensor, epilogue: Epilogue) -> tuple[Any, ...]:
     """What about an epilogue changes the kernel."""
+    if isinstance(epilogue, Bias | Accumulate) and epilogue.limit is not None:
+        return "limited", *_epilogue_kind(out, replace(epilogue, limit=None))
     if isinstance(epilogue, Accumulate):
         return out.dtype, epilogue.total is None, epilogue.total is out
     name = type(epilogue).__name__
@@ -105,8 +118,17 @@ def _scratch_results(out: Tensor, epilogue: Epilogue) -> tuple[Tensor, Epilogue]
         norm = epilogue.norm._replace(raw=_scratch(epilogue.norm.raw))
         return scratch_out, replace(epilogue, norm=norm)
     if isinstance(epilogue, Accumulate) and epilogue.total is out:
-        return scratch_out, Accumulate(scratch_out)
+        return scratch_out, replace(epilogue, total=scratch_out)
     return scratch_out, epilogue
+
+
+def _with_all_rows(a: Tensor, epilogue: Epilogue) -> Epilogue:
+    """Lifts any limit for timing, since the first call's may leave next to nothing."""
+    if not isinstance(epilogue, Bias | Accumulate) or epilogue.limit is None:
+        return epilogue
+    rows, summed = epilogue.limit
+    all_rows = torch.full_like(rows, a.shape[1 if summed else 0])
+    return replace(epilogue, limit=MatmulLimit(all_rows, summed))
 
 
 def _scratch_amax(amax: Amax | None) -> Amax | None:
@@ -208,11 +230,11 @@ class TileTuner:
             name: partial(matmul.matmul, sms=self.sms, **options)
             for name, options in _launch_options(tiles, out, epilogue, fp8=False).items()
         }
-        if self.vendor:
+        if self.vendor and limit_of(epilogue) is None:  # cuBLAS would skip no rows.
             kernels["cuBLAS"] = matmul_cublas
 
         def make_calls() -> dict[str, Timed]:
-            results = _scratch_results(out, epilogue)
+            results = _scratch_results(out, _with_all_rows(a, epilogue))
             return {name: partial(kernel, a, b, *results) for name, kernel in kernels.items()}
 
         problem = _matmul_problem(

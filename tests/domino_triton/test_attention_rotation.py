@@ -18,7 +18,7 @@ from tests.reference import assert_parity, ours_like, ragged_batch, reference_mo
 
 def rotations(model):
     """The kinds of forward op that rotate."""
-    return set(re.findall(r"(?:qkv and )?rotary", str(model.program.forward())))
+    return set(re.findall(r"(?:qkv and )?rotary(?= \[)", str(model.program.forward())))
 
 
 @on_ranks(2)

@@ -12,18 +12,21 @@ import torch
 import domino_triton as dt
 from domino_triton.cli.rounding import round_to_fp8
 from domino_triton.kernels import cards
+from domino_triton.kernels.fp8 import values_of
 from domino_triton.kernels.suite import REFERENCE_KERNELS
 from domino_triton.planning.overlap import BLOCKING
 from domino_triton.tuning import plans, suites, timing
 from domino_triton.tuning.kernel_checks import KERNELS
+from tests import softcard
 from tests.adapters import adapted_pair, lora, peft_gradients
 from tests.compare import assert_close
 from tests.domino_triton.test_layers import Gated
 from tests.domino_triton.test_ordering import batch_of, shuffled
 from tests.domino_triton.test_replays import assert_as_eager, gpu_ranks
 from tests.kernels.targets import TARGETS
-from tests.ranks import devices, mesh, on_ranks
+from tests.ranks import devices, mesh, on_ranks, rank
 from tests.reference import (
+    assert_same_tensors,
     config_of,
     gradients_of,
     ours_like,
@@ -32,6 +35,7 @@ from tests.reference import (
     same_normal,
     tokens,
 )
+from tests.softcard import tally
 from tests.timeless import without_values
 
 pytestmark = pytest.mark.fp8
@@ -199,7 +203,7 @@ def test_weight_gradients_over_many_tokens_that_share_a_mean_keep_their_size():
 @on_ranks(2)
 def test_weights_are_cast_once_a_step_and_never_stale():
     def cast(source, *rest):
-        casts.append(source is model.layers[0].mlp.in_weight.local)
+        casts.append(values_of(source).data_ptr() == model.layers[0].mlp.in_weight.local.data_ptr())
         return REFERENCE_KERNELS.fp8_quantize(source, *rest)
 
     def loss():
@@ -217,7 +221,15 @@ def test_weights_are_cast_once_a_step_and_never_stale():
     weight = model.layers[0].mlp.in_weight
     weight.data.mul_(2)
     second = loss()
-    assert second != first and second[1] == 1
+    assert second != first and second[1] == 1 and loss() == (second[0], 0)
+    state = model.state_dict()
+    for _ in range(2):  # Its tensors are plain ones, so no write to them is seen.
+        state["layers.0.mlp.in_weight"].data.mul_(1.5)
+        before = second
+        second = loss()
+        assert second[0] != before[0]
+    del state
+    assert loss() == (second[0], 0)
     model.zero_grad()
     optimizer = dt.ShardedOptimizer(model, lr=0.01)
     for _ in range(2):
@@ -229,6 +241,55 @@ def test_weights_are_cast_once_a_step_and_never_stale():
             now = loss()
             assert now[1] == 1 and now[0] != before[0]
         optimizer.step()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dp", [1, 2])
+@on_ranks(lambda p: p["dp"])
+def test_replayed_passes_cast_a_trained_weight_once_a_step_and_a_frozen_one_once(dp):
+    def job(wrap, graphs):
+        def train(ids):
+            for part in ids.split(1):
+                model(part, labels=part).loss.backward()
+            optimizer.step()
+
+        model = dt.from_config(config, ranks, precision="fp8", graphs=graphs, seed=0)
+        frozen = model.layers[0].mlp.in_weight.requires_grad_(False)
+        optimizer = dt.ShardedOptimizer(model, torch.optim.SGD, lr=0.125, fused=True)
+        step = wrap(train)
+        for number in range(6):
+            step(tokens(2, 16, 2 * number + rank()).cuda())
+            if number == 3:
+                frozen.mul_(2)
+        counted.clear()
+        step(tokens(2, 16).cuda())
+        for (name, caller), line in counted.lines.items():
+            if name == "_fp8_quantize_kernel" and "fp8_weights" in caller:
+                casts.append(line["launched"] + line["replayed"])
+        return dt.full_state_dict(model)
+
+    ranks = gpu_ranks(1)
+    config = config_of("llama", num_hidden_layers=1)
+    casts = []
+    with tally.counting() as counted:
+        want = job(partial, graphs=False)
+        for wrap in partial, dt.graphed:
+            assert_same_tensors(job(wrap, graphs=True), want, 1e-6)
+    assert casts == [3, 3, 3] or not softcard.active()  # Only the simulated card counts.
+
+
+@pytest.mark.gpu
+@on_ranks(1)
+def test_a_weight_that_only_a_graph_changes_is_never_stale():
+    model = dt.from_config(config_of("llama", num_hidden_layers=1), gpu_ranks(1), precision="fp8")
+    weight = model.requires_grad_(False).layers[0].mlp.in_weight
+    ids = tokens(2, 16).cuda()
+    grow = dt.graphed(lambda factor: weight.mul_(factor).numel() * factor)
+    losses = []
+    for _ in range(6):
+        grow(torch.tensor(1.5, device="cuda"))
+        losses.append(model(ids, labels=ids).loss.item())
+    assert grow.replays == 4 and len(set(losses)) == 6
 
 
 @pytest.mark.gpu

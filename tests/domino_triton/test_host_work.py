@@ -16,7 +16,9 @@ from tests.ranks import mesh, on_ranks, rank
 from tests.reference import (
     VOCABULARY,
     assert_parity,
+    assert_same_tensors,
     config_of,
+    gradients_of,
     ours_like,
     ragged_batch,
     reference_model,
@@ -58,26 +60,32 @@ def test_a_steady_step_takes_few_launches_and_waits_only_for_a_mask_on_the_card(
     ids = tokens(2, 16)
     whole = {"input_ids": ids, "labels": ids}
     ragged = ragged_batch([12, 3, 14])
-    for batch, waits, most in (
-        (placed(whole, *whole), 0, 19),
-        (whole, 0, 19),
-        (ragged, 0, 19),
-        (placed(ragged, *ragged), 1, 19),
-        (placed(ragged, "input_ids", "labels"), 0, 22),
+    for batch, waits in (
+        (placed(whole, *whole), 0),
+        (whole, 0),
+        (ragged, 0),
+        (placed(ragged, *ragged), 1),
+        (placed(ragged, "input_ids", "labels"), 0),
     ):
         for _ in range(4):
             with Watch() as step:
                 model(**batch).loss.backward()
                 optimizer.step()
         passes = 2
-        assert step.waits == waits and step.launches - passes <= most
+        assert step.waits == waits and step.launches - passes < 20
 
     stack = dt.nn.Stack([dt.nn.Attention(16, 2)], ranks)
     x = same_normal(3, 14, 16).cuda()
+    whole_x = same_normal(2, 16, 16).cuda()
     for _ in range(4):
         with Watch() as step:
             stack(x, ragged["attention_mask"]).sum().backward()
     assert step.waits == 0
+    for _ in range(4):
+        with Watch() as step:
+            stack.zero_grad()
+            stack(whole_x).backward(whole_x)
+    assert step.waits == 0 and step.launches - passes < 20
 
 
 @pytest.mark.gpu
@@ -97,7 +105,9 @@ def test_a_batch_gives_transformers_gradients_wherever_its_parts_are():
     for number in range(4):
         ids = tokens(2, 16, number)
         on_card = ids.cuda()
-        outputs.append((model(on_card, labels=on_card), reference(ids, labels=ids)))
+        positions = torch.arange(16).expand(2, -1)
+        got = model(on_card, position_ids=positions, labels=on_card)
+        outputs.append((got, reference(ids, labels=ids)))
         on_card.zero_()
     for got, want in outputs:  # Later calls have used the small graph's memory since.
         assert_close(-got.token_logprobs.sum() / 30, want.loss, 1e-4)
@@ -216,3 +226,37 @@ def test_sizes_that_were_captured_ahead_give_transformers_gradients():
     for length in 7, 23:
         assert_parity(model, reference, ragged_batch([length] * 4 + [1]))
     assert (replays.captures, replays.replayed) == (before[0], before[1] + 2)
+
+
+@pytest.mark.gpu
+@on_ranks(1)
+def test_a_pass_overwrites_the_last_steps_gradients_and_adds_to_its_own_steps():
+    def step(*orders):
+        """Each of `orders` has the batches whose forward passes come before any backward pass."""
+        reference.zero_grad()
+        for seeds in orders:
+            batches = [ragged_batch([12, 3, 14], seed) for seed in seeds]
+            for loss in [model(**batch).loss for batch in batches]:
+                loss.backward()
+            for batch in batches:
+                reference(**batch).loss.backward()
+        assert_same_tensors(dt.full_gradients(model), gradients_of(reference))
+        optimizer.step()
+
+    reference = reference_model("mistral", num_hidden_layers=1)
+    model = ours_like(reference, gpu_ranks(1))
+    optimizer = dt.ShardedOptimizer(model, lr=0.0)
+    for number in range(3):
+        step([number], [number + 1])
+    assert len(model.engine.replays.kept) == 2
+    assert all(bucket.gradients.memory.any() for bucket in optimizer.buckets)  # No zeros came.
+    for number in range(3):
+        step([number, number + 1])
+    step([7])
+
+    # A parameter that gets no gradient counts for nothing in the norm.
+    model.head.norm_weight.requires_grad_(False)
+    reference.model.norm.weight.requires_grad_(False)
+    step([8])
+    norms = torch.stack([each.norm() for each in gradients_of(reference).values()])
+    assert_close(optimizer.grad_norm, norms.norm(), 1e-4)

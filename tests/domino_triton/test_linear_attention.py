@@ -351,7 +351,7 @@ def test_verify_passes_without_fla_and_fails_if_our_state_crosses_documents(tmp_
     assert [status(family) for family in HYBRID_FAMILIES] == [0, 0, 0]
     assert module.torch_chunk_gated_delta_rule is in_fla
     assert status(DENSE, layers=1) == 0  # It has no attention.
-    Rows.start = lambda self, total, window: torch.zeros(total, dtype=torch.int32)
+    Rows.earlier = property(lambda self: torch.arange(self.size))
     assert status(DENSE, layers=1) == 1 - rank()
 
 

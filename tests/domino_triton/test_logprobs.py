@@ -111,12 +111,12 @@ def test_no_tensor_holds_more_than_a_block_of_the_logits():
     ids = tokens(16, 32)
     model = dt.from_config(config, mesh(), overlap=dt.Overlap(1))
     sizes = []
-    for keep_logits in False, True:
+    for keep_logits in False, False, True:
         with Largest() as largest:
             out = model(ids, labels=ids, keep_logits=keep_logits)
             (out.token_logprobs + out.token_entropy).sum().backward()
         sizes.append(largest.size / (ids.numel() * 8192))
-    assert sizes == [1 / 8, 1]
+    assert sizes == [1 / 4, 1 / 8, 1]  # a block of rows, and once that was in vain, of columns
 
 
 @on_ranks(1)

@@ -53,7 +53,7 @@ def peak_bytes(model, length):
     head = model.decoder.head
     ids = torch.empty(length, dtype=torch.long, device=META)
     rows = Rows(Batch.of(torch.Size([1, length]), None, None, META), length, None)
-    objective = head.log_probability(kept=False, details=False)
+    objective = head.mean_loss(kept=False)
     overlap = plans.default_overlap(model.ranks, "sublayers", length, head.hidden)
     inputs = Inputs(rows=rows, ids=ids, targets=ids, objective=objective)
     return model.engine.peak_memory(inputs, overlap).total(), length // overlap.chunks

@@ -8,10 +8,11 @@ import torch
 import domino_triton as dt
 from domino_triton.scheduler.plan import DATA, MAIN, SECOND
 from domino_triton.sharding.ranks import ranks_of
-from tests.ranks import mesh, on_ranks
+from tests.ranks import devices, mesh, on_ranks
 from tests.reference import (
     assert_parity,
     assert_same_tensors,
+    config_of,
     gradients_of,
     ours_like,
     reference_model,
@@ -84,6 +85,55 @@ def test_a_staggered_chunk_never_starts_before_the_other_feeds_its_collective():
     assert always_in_order(dt.Overlap()) == [False, False]
     with pytest.raises(ValueError, match="needs streams"):
         dt.Overlap(1, staggered=True)
+
+
+@on_ranks(1)
+def test_a_chunk_waits_for_anothers_keys_only_if_a_sequence_crosses_their_cut():
+    def may_overtake(sequences, chunks, chunk):
+        """Whether the chunk's attention can come before the previous one's keys, in both passes."""
+        model.overlap = dt.Overlap(chunks)
+        assert_parity(model, reference, batch_of(tokens(sequences, 48 // sequences)))
+        passes = (
+            (model.program.forward(), f"attention [{chunk}]", f"qkv [{chunk - 1}]"),
+            (
+                model.program.backward().schedule,
+                f"attention gradient [{chunk - 1}]",
+                f"attention gradient [{chunk}]",
+            ),
+        )
+        found = set()
+        for schedule, first, second in passes:
+            by_label = {step.op.label: step for step in schedule.steps}
+            awaited = by_label[f"layers.0.attention {second}"].op.writes
+            found.add(set(awaited).isdisjoint(by_label[f"layers.0.attention {first}"].op.inputs))
+        (agreed,) = found
+        return agreed
+
+    reference = reference_model("mistral", num_hidden_layers=1)
+    model = ours_like(reference, shuffled(1))
+    assert may_overtake(2, 2, chunk=1) and not may_overtake(3, 2, chunk=1)
+    assert [may_overtake(2, 4, chunk) for chunk in (1, 2, 3)] == [False, True, False]
+    model.overlap = dt.Overlap(2)
+    model(**batch_of(tokens(2, 24)))
+    steps = model.program.forward().steps
+    assert not any(steps[n].op.chunk is not None for step in steps[:-1] for n in step.waits)
+
+
+@devices
+@on_ranks(2)
+def test_chunks_of_whole_sequences_give_what_one_chunk_gives(device):
+    ranks = shuffled(2) if device == "cpu" else mesh(2, device)
+    changes = {"gpt2": {"attn_pdrop": 0.2, "n_layer": 1}, "deepseek_v3": {}, "qwen3_5_text": {}}
+    for family in list(changes)[: 3 if device == "cpu" else 1]:
+        model = dt.from_config(config_of(family, **changes[family]), ranks)
+        found = []
+        for chunks in 1, 4:
+            model.overlap = dt.Overlap(chunks)
+            model.zero_grad()
+            model(**batch_of(tokens(2, 16)), dropout_key=5).loss.backward()
+            found.append(dt.full_gradients(model))
+        assert model.program.call.linked == 2
+        assert_same_tensors(*found)
 
 
 def train_beside(reference, model, optimizer, ranks, steps):

@@ -58,6 +58,7 @@ from domino_triton.kernels.heads import (
     kv_gradient_sums,
     row_statistics,
 )
+from domino_triton.kernels.limits import MatmulLimit
 from domino_triton.kernels.operands import aligned_rows
 from domino_triton.kernels.randomness import Dropout
 from domino_triton.kernels.rotary import CosSin, HeadNorm, ValueStep
@@ -115,6 +116,10 @@ def matmuls(dtype, tile, every):
     multiply(x, x, pre, ActivateGradient(SWIGLU, pre.clone()))
     multiply(x.T, x, x, Accumulate(total))
     multiply(x.T, x, total, Accumulate(None))
+    limit = torch.empty((), dtype=torch.int32)
+    multiply(x, x.T, x, Bias(limit=MatmulLimit(limit)))
+    multiply(x, x, x, Accumulate(total, MatmulLimit(limit)))
+    multiply(x.T, x, total, Accumulate(total, MatmulLimit(limit, summed=True)))
     low = x.new_empty(512, 48)
     up = x.new_empty(1024, 48)
     multiply(x, x.T, x, Bias(None, LowRank(low, up[:512].T)))
@@ -439,10 +444,11 @@ def row_kernels(dtype):
     ids = torch.zeros(64, dtype=torch.int64)
     lse = suite.cross_entropy_fwd(x, ids)[0]
     suite.cross_entropy_bwd(x, ids, lse, lse)
-    stats = suite.cross_entropy_fwd(x, ids, 0.5, details=True, tanh_scale=0.1)
-    suite.cross_entropy_bwd(x, ids, lse, lse, 0.5, entropy=(stats[0], stats[1]), tanh_scale=0.1)
+    limit = torch.empty((), dtype=torch.int32)
+    stats = suite.cross_entropy_fwd(x, ids, 0.5, details=True, tanh_scale=0.1, limit=limit)
+    suite.cross_entropy_bwd(x, ids, lse, lse, 0.5, (stats[0], stats[1]), 0.1, limit)
     scales = LogitScale(0.5, 0.1), LogitScale(0.5)
-    suite.kl_bwd(x, x, *scales, suite.kl_fwd(x, x, *scales), stats)
+    suite.kl_bwd(x, x, *scales, suite.kl_fwd(x, x, *scales, limit), stats, limit)
     suite.apply_dropout(x, x, KEY, 0, add=True)
     suite.sum_rows(x, x[0].float(), x[0])
     suite.scatter_rows(x, ids, x.float())

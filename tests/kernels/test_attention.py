@@ -10,6 +10,7 @@ from domino_triton.kernels.heads import HeadLayout, Span, kv_gradient_sums, row_
 from domino_triton.kernels.randomness import Dropout, dropout_factors
 from domino_triton.kernels.suite import REFERENCE_KERNELS, triton_suite, vendor_suite
 from domino_triton.planning.batch import Batch
+from domino_triton.planning.packed import Packed
 from domino_triton.planning.shared_rows import share_rows
 from tests.compare import ROUNDING, assert_close, device, normal, poisoned, scattered_key
 from tests.kernels.cases import dtypes
@@ -26,9 +27,10 @@ def starts(*lengths, window=10**6):
 def shared(*sequences, window=None):
     """The mask of (group, tokens of its prompt, own tokens), as a `Span` of all the rows."""
     ids = [[group] * prompt + [9 + n] * own for n, (group, prompt, own) in enumerate(sequences)]
-    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(each) for each in ids], True, -1).to(DEVICE)
+    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(each) for each in ids], True, -1)
     batch = Batch.of(ids.shape, ids >= 0, None, ids.device)
-    rows = share_rows(batch, ids, batch.targets(ids), batch.count, batch.count * 0, forking=True)
+    packed = Packed(share_rows(batch, ids, batch.targets(ids), forking=True))
+    rows = packed.within(packed.memory.to(DEVICE))
     start, stop, prompts = rows.attention_ranges(rows.size, window)
     return Span(0, rows.size, rows.size, rows.size, start, stop, prompts=prompts)
 

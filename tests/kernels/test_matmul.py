@@ -10,6 +10,7 @@ from domino_triton.kernels.epilogues import (
     Bias,
     LowRank,
 )
+from domino_triton.kernels.limits import ROW_STEP, MatmulLimit
 from domino_triton.kernels.matmul import SPLIT_WIDTH, matmul, tiles
 from domino_triton.kernels.matmul_reference import matmul_cublas, matmul_reference
 from domino_triton.kernels.operands import aligned_rows
@@ -180,3 +181,24 @@ def test_an_odd_width_with_aligned_rows():
     assert_close(
         matmul(logits, w, torch.empty_like(x)), logits.double() @ w.double(), ROUNDING[x.dtype]
     )
+
+
+@dtypes
+@pytest.mark.parametrize("n", [72, 29])
+def test_rows_past_a_limit_are_neither_read_nor_written(dtype, n):
+    rows = 2 * ROW_STEP + 40
+    x, w = operands((rows, n, 40), dtype)
+    for way in matmul, matmul_reference:
+        for count in 0, ROW_STEP, rows:
+            limit = torch.tensor(count, dtype=torch.int32, device=DEVICE)
+            spoiled = x.clone()
+            spoiled[count:] = torch.nan
+            y = torch.full((rows, n), 7.0, dtype=dtype, device=DEVICE)
+            way(spoiled, w.T, y, Bias(limit=MatmulLimit(limit)))
+            want = x.double() @ w.double().T
+            want[count:] = 7
+            assert_close(y, want)
+
+            total = torch.ones(n, 40, device=DEVICE)
+            way(y.T, spoiled, total, Accumulate(total, MatmulLimit(limit, summed=True)))
+            assert_close(total, 1 + y[:count].double().T @ x[:count].double())

@@ -38,11 +38,22 @@ def _require(valid, what):
 # Matmuls.
 
 
+def _limit(limit, rows):
+    _require(limit is None or 0 <= int(limit) <= rows, "limits")
+    return rows if limit is None else int(limit)
+
+
+def _limited_sizes(given):
+    limits = [getattr(given, name, None) for name in ("row_limit", "depth_limit")]
+    return _limit(limits[0], given.M), _limit(limits[1], given.K)
+
+
 def _matmul(given):
     paired = given.EPILOGUE == "activate" and given.aux_up is not None
-    outputs = given.M * given.N * (2 if paired else 1)
+    M, K = _limited_sizes(given)
+    outputs = M * given.N * (2 if paired else 1)
     rank = 0 if given.low_a is None else _matrix(given.low_a).numel() // given.M
-    return _product(given.a, outputs * given.K, outputs * rank)
+    return _product(given.a, outputs * K, outputs * rank)
 
 
 def _router(given):
@@ -175,7 +186,31 @@ def _delta_parts(given, key_tensors, values=False, gate=False):
     return {"qkv": slice(heads), "projected": columns, "d_projected": columns}
 
 
+def _matmul_parts(given):
+    M, K = _limited_sizes(given)
+    if (M, K) == (given.M, given.K):
+        return {}
+    rows = slice(M if K else 0)
+    depth = slice(K if M else 0)
+    return {
+        "a": (depth, rows) if given.A_TRANSPOSED else (rows, depth),
+        "b": (..., depth) if given.B_TRANSPOSED else depth,
+        "out": rows,
+        "aux": rows,
+    }
+
+
+def _logits_parts(given):
+    rows = slice(_limit(given.limit, len(given.logits)))
+    return {"logits": rows, "teacher_logits": rows}
+
+
 PARTS = {
+    "_matmul_kernel": _matmul_parts,
+    "_cross_entropy_fwd_kernel": _logits_parts,
+    "_cross_entropy_bwd_kernel": _logits_parts,
+    "_kl_fwd_kernel": _logits_parts,
+    "_kl_bwd_kernel": _logits_parts,
     "delta_solve_kernel": partial(_delta_parts, key_tensors=1),
     "delta_scan_kernel": partial(_delta_parts, key_tensors=1, values=True),
     "delta_output_kernel": partial(_delta_parts, key_tensors=2, gate=True),
