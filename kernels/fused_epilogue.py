@@ -268,10 +268,12 @@ def _rotation_spills(out: Tensor, epilogue: Rotate, tile: Tile, fp8: bool) -> bo
     adapted = epilogue.low_rank is not None
     wide = tile.columns > 128
     match cards.of(out.device).like:
+        case "H100" if fp8:
+            return wide and (biased or (norm is None and epilogue.heads.size == 256))
         case "H100":
-            return wide and biased and (fp8 or (adapted and autocast))
+            return wide and biased and adapted and autocast
         case "B200":
-            return tile.warps < 8 or (wide and autocast)
+            return tile.warps < 8 or (wide and (autocast or norm is not None))
         case "L40S":
             return fp8 and adapted
         case "RTX 5090":
