@@ -124,6 +124,11 @@ def test_a_head_that_does_not_suit_the_tile_takes_a_second_launch(case):
             assert separate == (case.size != columns)
 
 
+@pytest.mark.softcard
+def test_the_default_tile_of_other_cards(other_card):
+    assert not Projected(Case(64, 32, offset=0.0)).check(matmul.matmul)
+
+
 def test_fp32_takes_a_second_launch():
     assert Projected(Case(64, 32, offset=0.0, dtype=torch.float32)).check(matmul.matmul)
 
