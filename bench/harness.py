@@ -57,6 +57,11 @@ def check_options(options: argparse.Namespace, needs_gpu: bool = True) -> None:
         )
 
 
+def simulated() -> bool:
+    """Whether this is the simulated card, whose times are junk, as are a rehearsal's values."""
+    return torch.cuda.is_available() and torch.cuda.get_device_name() == results_file.SIMULATED
+
+
 def summary(times: list[float]) -> dict[str, float]:
     return {"ms": statistics.median(times), "spread": (max(times) - min(times)) / min(times)}
 
@@ -211,6 +216,9 @@ class Bench:
         self.forget_arms()
 
     def record(self, file: str, results: dict[str, Any]) -> None:
+        if simulated():
+            results_file.check_folder(self.out, results_file.SIMULATED)
+            results = _without_figures(results)
         if dist.get_rank() == 0:
             record(self.out / file, results)
 
@@ -223,6 +231,18 @@ def record(path: Path, results: dict[str, Any]) -> None:
         held[key] = held.get(key, {}) | value if isinstance(value, dict) else value
     results_file.write(path, held)
     print(json.dumps(results), flush=True)
+
+
+def _without_figures(value: Any) -> Any:
+    """Blanks every float but the allocator's GiB, which are real on the simulated card too."""
+    if isinstance(value, dict):
+        return {
+            key: each if key.endswith("_gib") else _without_figures(each)
+            for key, each in value.items()
+        }
+    if isinstance(value, list):
+        return [_without_figures(each) for each in value]
+    return None if isinstance(value, float) else value
 
 
 def _rounded(value: Any) -> Any:

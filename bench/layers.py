@@ -121,27 +121,35 @@ class Arms:
 Results = tuple[dict[str, Any], dict[str, float]]  # the arms' figures, and the headline ratios
 
 
-def against_peers(bench: Bench, shape: Shape, peers: bool) -> Results:
-    arms = Arms(bench, shape)
-    began = time.perf_counter()
-    ours = arms.ours("ours", eager=True)
-    first_steps_s = time.perf_counter() - began
-    arms.plain_loop()
+def _enter_other_plans(arms: Arms, peers: bool) -> None:
+    """Enters the arms that the ratios to Megatron-Core and to the optimum do not need."""
+    bench = arms.bench
     for name, plan in reference_plans(bench).items():
         arms.ours(name, plan)
     if emulating():
-        with bench.over(PRESETS["none"]):  # The link is fixed when an arm is captured.
-            arms.ours(OPTIMUM, on_vendor(bench, BLOCKING))
         still = Ranks(Still(bench.ranks.tp.group), bench.alone.dp, bench.device)
         arms.ours(FLOOR, on_vendor(bench, replace(BLOCKING, sharded=True)), ranks=still)
     if peers:
-        build = partial(pytorch_tp, bench, shape)
+        build = partial(pytorch_tp, bench, arms.shape)
         arms.enter("PyTorch TP + torch.compile", build, eager=True, peer=True)
+
+
+def against_peers(bench: Bench, shape: Shape, peers: bool, all_arms: bool = True) -> Results:
+    """Times ours beside every form of Megatron-Core and the optimum, and perhaps all the others."""
+    arms = Arms(bench, shape)
+    began = time.perf_counter()
+    ours = arms.ours("ours", eager=all_arms)
+    first_steps_s = time.perf_counter() - began
+    if emulating():
+        with bench.over(PRESETS["none"]):  # The link is fixed when an arm is captured.
+            arms.ours(OPTIMUM, on_vendor(bench, BLOCKING))
+    if all_arms:
+        _enter_other_plans(arms, peers)
+    if peers:
         arms.megatron()
 
     details = arms.race(("ours", OPTIMUM))
     details |= {"plan": repr(ours.plan), "first_steps_s": first_steps_s}
-    plain_loop = arms.times["ours"]["ms"] / arms.times[PLAIN_LOOP]["ms"]
     ratios = arms.ratios(
         "ours",
         over_megatron="Megatron-Core",
@@ -151,7 +159,16 @@ def against_peers(bench: Bench, shape: Shape, peers: bool) -> Results:
         of_floor=FLOOR,
         eager_over_graphed_time="ours, no graph",
     )
-    return details, {f"{bench.key(shape.preset)}.plain_loop_of_graphed": plain_loop} | ratios
+    return details, ratios
+
+
+def in_a_plain_loop(bench: Bench, shape: Shape) -> Results:
+    """Times the layers as a user's loop gets them, beside the same inside `dt.graphed`."""
+    arms = Arms(bench, shape)
+    ours = arms.ours("graphed")
+    arms.plain_loop()
+    details = arms.race(()) | {"plan": repr(ours.plan)}
+    return details, arms.ratios(PLAIN_LOOP, plain_loop_of_graphed="graphed")
 
 
 def beside_optimum(bench: Bench, shape: Shape) -> tuple[dict[str, Any], float]:

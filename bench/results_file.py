@@ -13,6 +13,7 @@ from typing import Any
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "bench" / "results"
+SIMULATED = "Simulated card"  # the name of the card of tests/softcard
 
 
 def _git(*arguments: str) -> str:
@@ -41,8 +42,23 @@ def code_of(patterns: Iterable[str]) -> str:
     return digest.hexdigest()[:12]
 
 
+def check_folder(folder: Path, card: str) -> None:
+    """Keeps what ran on the simulated card out of the folder that the docs' tables come from."""
+    if card == SIMULATED and folder.resolve() == RESULTS.resolve():
+        raise SystemExit(
+            "the simulated card measures nothing, so it may not write to bench/results; "
+            "give another --out, or run `python -m bench.rehearse`"
+        )
+
+
 def read(path: Path) -> dict[str, Any]:
     return json.loads(path.read_bytes()) if path.exists() else {}
+
+
+def missing_keys(folder: Path, keys: Iterable[str]) -> list[str]:
+    """Returns the keys that no results file in the folder has in its headline."""
+    held = {key for path in folder.glob("[!.]*.json") for key in read(path).get("headline", {})}
+    return [key for key in keys if key not in held]
 
 
 def write(path: Path, contents: dict[str, Any]) -> None:

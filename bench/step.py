@@ -8,6 +8,7 @@ if not __package__:
     sys.path[0] = str(Path(__file__).parents[1])
 
 from argparse import Namespace
+from functools import partial
 from itertools import product
 
 import torch
@@ -18,19 +19,26 @@ from bench.workloads import SHAPES, Shape
 from domino_triton.scheduler.collectives import Collectives, emulating
 from domino_triton.scheduler.links import PRESETS
 
-PARTS = ("layers", "fp8", "memory", "links", "recompute", "whole", "dp", "one-gpu", "lora", "dpo")
+PARTS = ("layers", "fp8", "plain-loop", "memory", "links", "recompute", "whole", "dp")
+PARTS += ("one-gpu", "muon", "lora", "dpo")
+SHORT_LAYERS = "megatron"  # a part that is "layers" with only Megatron-Core and the optimum
 
 
 def on_layers(bench: Bench, given: Namespace) -> None:
+    peers = not given.no_peers
+    # By part: its name in step.json, and what measures it.
     comparisons = {
-        "layers": layers.against_peers,
-        "fp8": layers.in_fp8,
-        "memory": layers.in_less_memory,
+        SHORT_LAYERS: ("layers", partial(layers.against_peers, peers=peers, all_arms=False)),
+        "layers": ("layers", partial(layers.against_peers, peers=peers)),
+        "fp8": ("fp8", partial(layers.in_fp8, peers=peers)),
+        "plain-loop": ("plain_loop", layers.in_a_plain_loop),
+        "memory": ("memory", partial(layers.in_less_memory, peers=peers)),
     }
     for part, name in product(comparisons, given.shapes):
         if part in given.parts:
-            details, headline = comparisons[part](bench, SHAPES[name].on(bench), not given.no_peers)
-            bench.record_part(part, {bench.key(name): details}, headline=headline)
+            section, compare = comparisons[part]
+            details, headline = compare(bench, SHAPES[name].on(bench))
+            bench.record_part(section, {bench.key(name): details}, headline=headline)
     llama = SHAPES["llama3-8b"]
     if "recompute" in given.parts:
         bench.record_part("recompute", layers.recomputation(bench, llama.on(bench)))
@@ -48,13 +56,16 @@ def on_whole_models(bench: Bench, names: list[str]) -> None:
 
 
 def on_one_gpu(bench: Bench, parts: list[str]) -> None:
+    shape = training.one_gpu_shape(bench)
     if "one-gpu" in parts:
-        # Four sequences on both sides do not fit 80 GB.
-        roomy = bench.gpu and torch.cuda.mem_get_info()[1] > 120 * 2**30
-        shape = Shape("llama3.2-1b", 16, 4 if roomy else 2, 2048).on(bench)
+        peer = training.transformers_step(bench, shape, compiled=bench.gpu)
         for name, precision in ("llama3.2-1b", None), ("llama3.2-1b in fp8", "fp8"):
-            details, headline = training.one_gpu(bench, shape, precision)
+            details, headline = training.one_gpu(bench, shape, precision, peer)
             bench.record_part("one_gpu", {name: details}, headline=headline)
+        del peer
+        torch.compiler.reset()  # Its caches hold the model.
+        bench.forget_arms()
+    if "muon" in parts:
         details, headline = training.muon_on_one_gpu(bench, shape)
         bench.record_part("one_gpu", {"llama3.2-1b with Muon": details}, headline=headline)
     for part, compare, batch in ("lora", post_training.lora, 2), ("dpo", post_training.dpo, 8):
@@ -66,7 +77,7 @@ def on_one_gpu(bench: Bench, parts: list[str]) -> None:
 
 def parse_arguments() -> Namespace:
     options = parser(__doc__)
-    options.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    options.add_argument("--parts", nargs="+", choices=(*PARTS, SHORT_LAYERS), default=PARTS)
     options.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     options.add_argument(
         "--links",

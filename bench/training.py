@@ -245,22 +245,25 @@ def one_at_a_time(
     return details, fastest / arms["ours"]["ms"]
 
 
+def one_gpu_shape(bench: Bench) -> Shape:
+    """Four sequences on both sides do not fit 80 GB."""
+    roomy = bench.gpu and torch.cuda.mem_get_info()[1] > 120 * 2**30
+    return Shape("llama3.2-1b", 16, 4 if roomy else 2, 2048).on(bench)
+
+
 def one_gpu(
     bench: Bench,
     shape: Shape,
     precision: str | None,
+    compiled_peer: Call,
 ) -> tuple[dict[str, Any], dict[str, float]]:
-    """Times whole steps with nothing emulated. The peers do not fit the card together."""
+    """Times whole steps with nothing emulated, beside `transformers_step`."""
     ours = bench.captured(Ours(bench, shape, bench.alone, precision))
-    compiled = "transformers in bf16 + torch.compile"
-    peers = {compiled: partial(transformers_step, bench, shape, bench.gpu)}
-    if not precision:
-        peers["transformers in bf16"] = partial(transformers_step, bench, shape, False)
-    details, _ = beside(bench, ours, peers)
+    peers = {"transformers in bf16 + torch.compile": lambda: compiled_peer}
+    details, speed = beside(bench, ours, peers)
     details |= {"shape": str(shape), "profile": profile(ours) if bench.gpu else {}}
     key = "one_gpu.fp8_over_compile" if precision else "one_gpu.over_compile"
-    arm = details["arms"][compiled]
-    return details, {key: arm["ms"] / arm["ours_ms"]}
+    return details, {key: speed}
 
 
 def muon_on_one_gpu(bench: Bench, shape: Shape) -> tuple[dict[str, Any], dict[str, float]]:

@@ -6,6 +6,7 @@ Each takes the arguments of its aten operator.
 import torch
 
 # Attention. q is [batch, heads, queries, size]; k and v are [batch, KV heads, keys, size].
+# The results have the real kernels' layouts, which torch.compile's code asserts.
 
 
 def _for_each_head(kv, q):
@@ -27,7 +28,17 @@ def _attend(q, k, v, bias, dropout, causal, scale):
         raise NotImplementedError("softcard has no dropout in SDPA")
     scores = _scores(q, k, bias, causal, scale or q.shape[-1] ** -0.5)
     out = scores.softmax(-1).nan_to_num() @ _for_each_head(v, q)
-    return out.to(q.dtype).transpose(1, 2).contiguous().transpose(1, 2), scores.logsumexp(-1)
+    return out.to(q.dtype), scores.logsumexp(-1)
+
+
+def _tokens_first(tensor):
+    return tensor.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def _laid_out_as(model, tensor):
+    if model.shape != tensor.shape:
+        return _tokens_first(tensor)
+    return torch.empty_like(model).copy_(tensor)
 
 
 def _attend_backward(d_out, q, k, v, bias, causal, scale):
@@ -39,24 +50,29 @@ def _attend_backward(d_out, q, k, v, bias, causal, scale):
     d_q = d_scores @ _for_each_head(k, q)
     d_k = (d_scores.mT @ q.float()).unflatten(1, (k.shape[1], -1)).sum(2)
     d_v = (p.mT @ d_out).unflatten(1, (v.shape[1], -1)).sum(2)
-    return d_q.to(q.dtype), d_k.to(q.dtype), d_v.to(q.dtype)
+    return _laid_out_as(q, d_q), _laid_out_as(k, d_k), _laid_out_as(v, d_v)
 
 
 def _cudnn(q, k, v, bias, keeps_lse, dropout=0.0, causal=False, debug=False, *, scale=None):
     out, lse = _attend(q, k, v, bias, dropout, causal, scale)
     nothing = q.new_empty(0)
     seed = q.new_zeros((), dtype=torch.int64)
-    return out, lse, nothing, nothing, q.shape[2], k.shape[2], seed, seed, nothing
+    out = _laid_out_as(q, out)
+    return out, lse[..., None], nothing, nothing, q.shape[2], k.shape[2], seed, seed, nothing
 
 
 def _flash(q, k, v, dropout=0.0, causal=False, debug=False, *, scale=None):
-    return _cudnn(q, k, v, None, True, dropout, causal, scale=scale)
+    out, lse, *sizes, _, _, nothing = _cudnn(q, k, v, None, True, dropout, causal, scale=scale)
+    seed = q.new_empty(2, dtype=torch.uint64)
+    offset = q.new_empty((), dtype=torch.uint64)
+    return out, lse[..., 0], *sizes, seed, offset, nothing
 
 
 def _efficient(q, k, v, bias, keeps_lse, dropout=0.0, causal=False, *, scale=None):
     out, lse = _attend(q, k, v, bias, dropout, causal, scale)
     seed = q.new_zeros((), dtype=torch.int64)
-    return out, lse, seed, seed
+    padded_lse = torch.nn.functional.pad(lse, (0, -lse.shape[-1] % 32))
+    return _tokens_first(out), padded_lse, seed, seed
 
 
 def _cudnn_backward(d_out, q, k, v, out, lse, seed, offset, bias, *rest, scale=None):
@@ -72,7 +88,7 @@ def _flash_backward(
 def _efficient_backward(
     d_out, q, k, v, bias, out, lse, seed, offset, dropout, wanted, causal=False, *, scale=None
 ):
-    return *_attend_backward(d_out, q, k, v, bias, causal, scale), None
+    return *map(_tokens_first, _attend_backward(d_out, q, k, v, bias, causal, scale)), None
 
 
 # Norms and softmax.

@@ -14,6 +14,8 @@ PARTS = {
     "triton": ["triton_compiler", "triton_launcher"],
     "domino_triton.scheduler.pinned": ["host"],
 }
+if os.environ.get("SOFTCARD_REHEARSAL"):
+    PARTS["domino_triton.kernels.routing"] = ["rehearsal"]
 
 
 class Finder:
