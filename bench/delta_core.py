@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.harness import Bench, failure
+from bench.harness import REHEARSAL, Bench, failure
 from bench.layers import profile
 from bench.training import beside
 from bench.workloads import Shape
@@ -266,7 +266,8 @@ def _beside_fla(bench: Bench, ours: OurCore) -> tuple[dict[str, Any], float]:
                 raise
             failed[name] = failure(error)
             continue
-        differences[name] = check_agreement(results, theirs, name)
+        if not REHEARSAL:
+            differences[name] = check_agreement(results, theirs, name)
         cores[name] = core
 
     eager = {f"{name}, no graph": lambda core=core: core for name, core in cores.items()}

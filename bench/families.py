@@ -41,14 +41,15 @@ def _beside_transformers(
 
 
 def gpt_oss(bench: Bench, shape: Shape) -> Results:
-    """SDPA and FlashAttention 2 have no sinks, and eager attention's scores do not fit."""
+    """SDPA and FlashAttention 2 have no sinks, and eager attention's scores do not fit.
+
+    transformers refuses "sonicmoe" for experts that clip, as these do.
+    """
     if not bench.gpu:
         return _beside_transformers(bench, shape, [LayersForm("eager", "grouped_mm")], [])
     optional = [LayersForm(FLEX, "grouped_mm", compiled=True), LayersForm(FLEX, "eager")]
-    for attention in FLEX, "flash_attention_4", "kernels-community/vllm-flash-attn3":
-        optional.append(LayersForm(attention, "sonicmoe"))
-        if attention != FLEX:
-            optional += [LayersForm(attention, "grouped_mm", each) for each in (False, True)]
+    for attention in "flash_attention_4", "kernels-community/vllm-flash-attn3":
+        optional += [LayersForm(attention, "grouped_mm", each) for each in (False, True)]
     return _beside_transformers(bench, shape, [LayersForm(FLEX, "grouped_mm")], optional)
 
 

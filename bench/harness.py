@@ -27,7 +27,8 @@ from domino_triton.scheduler.links import Link, find_link
 from domino_triton.sharding.ranks import Ranks, ranks_of
 from domino_triton.tuning.timing import elapsed_ms
 
-ROUNDS = 3
+REHEARSAL = "SOFTCARD_REHEARSAL" in os.environ  # All values are then junk: see rehearse.py.
+ROUNDS = 1 if REHEARSAL else 3
 NVLS = "nvlink-multimem"
 KEYS = {NVLS: ".nvls", "nvlink-ring": ""}  # what follows a model's name in the results of each link
 Call = Callable[[], Any]
@@ -55,10 +56,12 @@ def check_options(options: argparse.Namespace, needs_gpu: bool = True) -> None:
         raise SystemExit(
             "the figures need a GPU; to try the script without one, give --small and --out",
         )
+    if REHEARSAL and not simulated():
+        raise SystemExit("SOFTCARD_REHEARSAL skips checks and rounds; unset it to measure anything")
 
 
 def simulated() -> bool:
-    """Whether this is the simulated card, whose times are junk, as are a rehearsal's values."""
+    """Whether this is the simulated card, whose times are junk."""
     return torch.cuda.is_available() and torch.cuda.get_device_name() == results_file.SIMULATED
 
 

@@ -31,7 +31,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.utils.rnn import pad_sequence
 
 import domino_triton as dt
-from bench.harness import Bench, failure, parser
+from bench.harness import REHEARSAL, Bench, failure, parser
 from bench.workloads import Shape
 
 SHAPE = Shape("llama3.2-1b", 16, 8, 900)
@@ -140,7 +140,9 @@ def build(bench: Bench, shape: Shape, arm: Arm) -> tuple[Any, Callable[[float], 
 def loop(given: Namespace, arm: Arm) -> Figures:
     bench = Bench(given)
     shape = SHAPE.on(bench)
-    window = 2 if bench.small else WINDOW
+    # A peer captures nothing, so all its steps are alike to a rehearsal.
+    brief = bench.small or (REHEARSAL and arm.attention is not None)
+    window = 2 if brief else WINDOW
     work = list(batches(shape, window * WINDOWS, arm.flattened))
     began = time.perf_counter()
     model, clip = build(bench, shape, arm)
@@ -158,7 +160,7 @@ def loop(given: Namespace, arm: Arm) -> Figures:
         clip(1.0)
         optimizer.step()
         optimizer.zero_grad()
-        if not loss.isfinite():  # This also waits for the device.
+        if not loss.isfinite() and not REHEARSAL:  # This also waits for the device.
             raise RuntimeError(f"the loss of step {number} is {loss}")
         ends.append(time.perf_counter())
         if bench.gpu and number % window == 0:

@@ -30,7 +30,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import Tensor
 
 import domino_triton as dt
-from bench.harness import ROUNDS, Bench, check_options, failure, parser, summary
+from bench.harness import REHEARSAL, ROUNDS, Bench, check_options, failure, parser, summary
 from bench.workloads import Shape
 
 OURS = "ours"
@@ -204,7 +204,8 @@ def grpo(work: Work, form: Form | None) -> Figures:
             per_device_train_batch_size=work.micro_batch,
             gradient_accumulation_steps=work.shape.batch // work.micro_batch,
             activation_checkpointing=False,
-            bf16=on_gpu,
+            # The weights are bf16 anyway. With this, accelerate would cast a paged cache, and fail.
+            bf16=on_gpu and not (form is not None and form.continuous),
             use_cpu=not on_gpu,
             logging_steps=steps,
             save_strategy="no",
@@ -226,7 +227,8 @@ def grpo(work: Work, form: Form | None) -> Figures:
 
     log = trainer.state.log_history[0]
     length = log["completions/mean_length"]
-    if not log["grad_norm"] > 0 or (length < 0.98 * work.new and not work.shape.small):
+    cut_short = length < 0.98 * work.new and not work.shape.small
+    if cut_short or not (REHEARSAL or log["grad_norm"] > 0):
         raise RuntimeError(f"the steps did less work than they should: {log}")
     figures = {"mean_length": length, "liger": args.use_liger_kernel}
     return _milliseconds(work, clock.moments) | figures

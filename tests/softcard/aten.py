@@ -267,6 +267,8 @@ class Operator:
             _keep_large_blocks_off_the_heap()
             if self.name == "_foreach_copy_":
                 computation.keep_only_small_copies()
+            if not host_waits:
+                computation.results = None  # Copying a large result would take the host's memory.
         touched = regions.of_tensors(READ, inputs) + regions.of_tensors(WRITE, outputs)
         if self.name in cublas.PRODUCTS:
             computation.workspace, _owner = cublas.fetch_workspace()

@@ -1,18 +1,66 @@
 """Lets a benchmark run to its end on a card with no values and no clock.
 
-A process has this if SOFTCARD_REHEARSAL is set, and so do its children.
+With SOFTCARD_REHEARSAL set, it is installed in each process that imports bench/harness.py.
 """
 
-import sys
+from functools import partial
 
 import torch
 
+from domino_triton.generation.sampler import Sampler
+from domino_triton.kernels import routing
+from tests.softcard import aten, settings
+from tests.softcard.host_views import view_of
+
 # Longer than any window of a benchmark or the tuner, so that each times a single call.
 MS_BETWEEN_EVENTS = 1000.0
+# The bytes below which work is still done, as in settings.py.
+SMALL = 128 << 10  # An adapter's factors are larger, and their product would take long.
+SMALL_ON_INDICES = 320 << 20  # transformers fills a mask of 129 MiB for 128 experts.
+ANY_TOKEN = 3  # The benchmarks pad with 0, and stop at 1 and 2.
+_launch = aten.Operator.launch
+_results_of_stand_ins = aten.Operator.results_of_stand_ins
+_choose = Sampler.choose
+_known_results = {}
+
+
+def _described(value):
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype
+    return value
+
+
+def _remembered_results(operator, computation, size):
+    """A model's layers are alike, and the meta device takes most of a launch's time."""
+    key = (operator, repr(aten._mapped(_described, [computation.args, computation.kwargs])))
+    if key not in _known_results:
+        results = _results_of_stand_ins(operator, computation, size)
+        _known_results[key] = aten._mapped(partial(aten._empty_like_on, aten.META), results)
+    return _known_results[key]
+
+
+def _launch_with_valid_choices(operator, args, kwargs):
+    """A peer's router loads its experts evenly, and its sampler never stops early."""
+    results = _launch(operator, args, kwargs)
+    if operator.name == "topk":
+        chosen = view_of(results[1])
+        in_turn = torch.arange(chosen.numel(), device=aten.CPU) % args[0].shape[-1]
+        chosen.copy_(in_turn.view(chosen.shape))
+    elif operator.name == "multinomial":
+        view_of(results).fill_(ANY_TOKEN)
+    return results
+
+
+def _choose_a_real_token(*arguments):
+    tokens, logprobs = _choose(*arguments)
+    return tokens.fill_(ANY_TOKEN), logprobs.zero_()
 
 
 def install():
-    """Runs when the router's kernels have been imported, as they are by every benchmark."""
     torch.cuda.Event.elapsed_time = lambda start, end: MS_BETWEEN_EVENTS
-    routing = sys.modules["domino_triton.kernels.routing"]
-    routing.compiling_only = lambda: True  # The router then names expert 0, and not junk.
+    settings.SMALL = SMALL
+    settings.SMALL_ON_INDICES = SMALL_ON_INDICES
+    aten.Operator.launch = _launch_with_valid_choices
+    aten.Operator.results_of_stand_ins = _remembered_results
+    Sampler.choose = _choose_a_real_token
+    routing.compiling_only = lambda: True  # Our router then names expert 0, and not junk.

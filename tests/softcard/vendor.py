@@ -155,7 +155,20 @@ def _addmm_into(addend, a, b, dtype, *, out, **factors):
     return torch.addmm(addend.to(dtype), a.to(dtype), b.to(dtype), out=out, **factors)
 
 
+# What transformers' experts and its DeltaNet layers call.
+
+
+def _histc(x, bins=100, low=0, high=0):
+    return torch.histc(x.double(), bins, low, high).to(x.dtype)
+
+
+def _depthwise(x, weight, size, bias, stride, padding, dilation):
+    return torch.conv2d(x, weight, bias, stride, padding, dilation, groups=x.shape[1])
+
+
 STAND_INS = {
+    "histc": _histc,
+    "_conv_depthwise2d": _depthwise,
     "_scaled_dot_product_cudnn_attention": _cudnn,
     "_scaled_dot_product_flash_attention": _flash,
     "_scaled_dot_product_efficient_attention": _efficient,

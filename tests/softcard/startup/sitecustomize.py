@@ -15,7 +15,7 @@ PARTS = {
     "domino_triton.scheduler.pinned": ["host"],
 }
 if os.environ.get("SOFTCARD_REHEARSAL"):
-    PARTS["domino_triton.kernels.routing"] = ["rehearsal"]
+    PARTS["bench.harness"] = ["rehearsal"]
 
 
 class Finder:
