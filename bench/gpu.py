@@ -61,6 +61,7 @@ class Runner:
         self.environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(paths),
             "PYTHONUNBUFFERED": "1",
+            "PYTHONHASHSEED": "0",  # torch.compile's cache keys hold a device mesh's hash.
         }
         # Triton's default. Unless it is set, torch.compile moves it, and ours would compile again.
         kernels = Path(os.environ.get("TRITON_HOME") or Path.home(), ".triton", "cache")

@@ -132,6 +132,7 @@ def pytorch_tp(bench: Bench, shape: Shape, recipe: str | None = None) -> Call:
     if sizes.gated:
         columns.append("mlp.gate")
     torch._dynamo.config.recompile_limit = 64  # Past its limit, a block would run uncompiled.
+    mesh = bench.mesh["tp"]  # With another object for each block, it would be compiled twice.
     for _ in range(shape.layers):
         with bench.device:
             block = _Block(sizes).to(bench.dtype)
@@ -142,7 +143,7 @@ def pytorch_tp(bench: Bench, shape: Shape, recipe: str | None = None) -> Call:
             plan[norm] = parallel.SequenceParallel(sequence_dim=0)
             plan[sublayer] = gather(input_layouts=(Shard(0),), desired_input_layouts=(Replicate(),))
             plan[f"{sublayer}.{last}"] = by_rows(output_layouts=Shard(0))
-        parallel.parallelize_module(block, bench.mesh["tp"], plan, src_data_rank=None)
+        parallel.parallelize_module(block, mesh, plan, src_data_rank=None)
         blocks.append(block)
         if bench.gpu:
             block.compile(dynamic=False)

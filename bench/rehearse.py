@@ -28,6 +28,7 @@ def card_environment(folder: Path, tune: bool) -> dict[str, str]:
     return softcard.environment(
         PYTHONPATH=os.pathsep.join(paths),
         PYTHONUNBUFFERED=1,
+        PYTHONHASHSEED=0,  # as in `make gpu`
         HF_HUB_OFFLINE=1,  # The hub's kernels are binaries, which this card cannot run.
         SOFTCARD_VALUES=0,
         SOFTCARD_REHEARSAL=1,

@@ -4,18 +4,18 @@ With SOFTCARD_REHEARSAL set, it is installed in each process that imports bench/
 """
 
 from functools import partial
+from unittest.mock import patch
 
 import torch
+from torch._C._dynamo import eval_frame
 
 from domino_triton.generation.sampler import Sampler
 from domino_triton.kernels import routing
-from tests.softcard import aten, settings
+from tests.softcard import aten, cublas, settings, triton_launcher
 from tests.softcard.host_views import view_of
 
 # Longer than any window of a benchmark or the tuner, so that each times a single call.
 MS_BETWEEN_EVENTS = 1000.0
-# The bytes below which work is still done, as in settings.py.
-SMALL = 128 << 10  # An adapter's factors are larger, and their product would take long.
 SMALL_ON_INDICES = 320 << 20  # transformers fills a mask of 129 MiB for 128 experts.
 ANY_TOKEN = 3  # The benchmarks pad with 0, and stop at 1 and 2.
 _launch = aten.Operator.launch
@@ -39,8 +39,11 @@ def _remembered_results(operator, computation, size):
     return _known_results[key]
 
 
-def _launch_with_valid_choices(operator, args, kwargs):
+def _rehearsed_launch(operator, args, kwargs):
     """A peer's router loads its experts evenly, and its sampler never stops early."""
+    if operator.name in cublas.PRODUCTS:  # An adapter's factors are small, but not their product.
+        with patch.object(settings, "SMALL", 0):
+            return _launch(operator, args, kwargs)
     results = _launch(operator, args, kwargs)
     if operator.name == "topk":
         chosen = view_of(results[1])
@@ -56,11 +59,18 @@ def _choose_a_real_token(*arguments):
     return tokens.fill_(ANY_TOKEN), logprobs.zero_()
 
 
+def _hide_from_the_compiler(function):
+    """After a break in its graph, torch.compile would trace the card's own Python."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+
 def install():
+    for function in aten._launch, aten._copy, triton_launcher.CudaLauncher.__call__:
+        _hide_from_the_compiler(function)
     torch.cuda.Event.elapsed_time = lambda start, end: MS_BETWEEN_EVENTS
-    settings.SMALL = SMALL
     settings.SMALL_ON_INDICES = SMALL_ON_INDICES
-    aten.Operator.launch = _launch_with_valid_choices
+    aten.Operator.launch = _rehearsed_launch
     aten.Operator.results_of_stand_ins = _remembered_results
     Sampler.choose = _choose_a_real_token
     routing.compiling_only = lambda: True  # Our router then names expert 0, and not junk.
