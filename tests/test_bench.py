@@ -10,6 +10,7 @@ import torch
 from bench import grpo_reward
 from bench.delta_core import check_agreement
 from bench.hybrid_step import PeerForm, check_kernels
+from bench.layers import OPTIMUM
 from bench.results_file import RESULTS, read
 from bench.sum_errors import sum_errors
 from bench.transformers_layers import LayersForm, layers_model
@@ -53,6 +54,13 @@ def test_step(tmp_path):
     assert results["headline"]["one_gpu.muon_of_adamw"] > 0
     assert results["headline"]["llama3-8b.zero3.of_zero2"] > 0
     assert all(results[part] for part in ("recompute", "whole", "dp", "one_gpu", "lora", "dpo"))
+
+
+def test_the_short_part_leaves_out_the_other_plans(tmp_path):
+    bench("step", tmp_path, "--parts", "megatron", "--shapes", "llama3-8b")
+    results = read(tmp_path / "step.json")
+    assert results["headline"].keys() == {"llama3-8b.nvls.of_optimum"}
+    assert results["layers"]["llama3-8b.nvls"]["arms"].keys() == {"ours", OPTIMUM}
 
 
 def test_beside_torchao(tmp_path):

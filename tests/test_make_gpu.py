@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from bench import gpu, harness
+from bench import gpu, harness, rehearse
 from bench.entries import BENCHMARKS, FIRST, OTHERS, SECOND, WARM_UPS
 from bench.outcomes import Outcomes
 from bench.results_file import RESULTS, ROOT, SIMULATED, read, write
@@ -264,3 +264,15 @@ def test_the_simulated_card_records_no_figure(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["gpu", "--minutes", "0"])
     with pytest.raises(SystemExit, match="may not write to bench/results"):
         gpu.main()
+
+
+@pytest.mark.softcard
+def test_a_rehearsal_runs_a_benchmark_at_full_size_and_checks_its_keys():
+    entry = "step.py --parts plain-loop --shapes llama3-8b"
+    fault, _ = rehearse.rehearse(entry, (*BENCHMARKS[entry], "another"), tune=False)
+    assert fault == "it wrote no another"
+
+
+def test_a_rehearsal_lists_the_optional_arms_that_did_not_run():
+    arms = {"sdpa": {"ms": None}, "flex": {"failed": "ImportError"}}
+    assert list(rehearse.failed_arms({"moe": {"arms": arms}})) == ["flex: ImportError"]

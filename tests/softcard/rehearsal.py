@@ -3,6 +3,7 @@
 With SOFTCARD_REHEARSAL set, it is installed in each process that imports bench/harness.py.
 """
 
+from contextlib import nullcontext
 from functools import partial
 from unittest.mock import patch
 
@@ -18,6 +19,8 @@ from tests.softcard.host_views import view_of
 MS_BETWEEN_EVENTS = 1000.0
 SMALL_ON_INDICES = 320 << 20  # transformers fills a mask of 129 MiB for 128 experts.
 ANY_TOKEN = 3  # The benchmarks pad with 0, and stop at 1 and 2.
+# An adapter's factors are small, but not their product. Junk is refused as probabilities.
+NEVER_DONE = {*cublas.PRODUCTS, "multinomial"}
 _launch = aten.Operator.launch
 _results_of_stand_ins = aten.Operator.results_of_stand_ins
 _choose = Sampler.choose
@@ -41,16 +44,14 @@ def _remembered_results(operator, computation, size):
 
 def _rehearsed_launch(operator, args, kwargs):
     """A peer's router loads its experts evenly, and its sampler never stops early."""
-    if operator.name in cublas.PRODUCTS:  # An adapter's factors are small, but not their product.
-        with patch.object(settings, "SMALL", 0):
-            return _launch(operator, args, kwargs)
-    results = _launch(operator, args, kwargs)
+    with patch.object(settings, "SMALL", 0) if operator.name in NEVER_DONE else nullcontext():
+        results = _launch(operator, args, kwargs)
     if operator.name == "topk":
         chosen = view_of(results[1])
         in_turn = torch.arange(chosen.numel(), device=aten.CPU) % args[0].shape[-1]
         chosen.copy_(in_turn.view(chosen.shape))
     elif operator.name == "multinomial":
-        view_of(results).fill_(ANY_TOKEN)
+        results.fill_(ANY_TOKEN)
     return results
 
 
