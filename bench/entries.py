@@ -64,6 +64,7 @@ OTHERS: dict[str, tuple[str, ...]] = {
     "accuracy.py --parts loss": ("fp8.loss_over_bf16",),
     "timeline.py": (),
     "ablation.py --shapes llama3-8b": (),
+    "ablation.py --captured --shapes llama3-8b": (),
     "step.py --parts recompute": (),
     "step.py --parts layers --shapes llama3-8b --link nvlink-ring": ("llama3-8b.over_megatron",),
     "step.py --parts layers --shapes gpt3-13b --link nvlink-ring": ("gpt3-13b.over_megatron",),

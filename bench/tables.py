@@ -122,7 +122,7 @@ def arms(step: Results) -> str:
     plans = [f"`{run['plan']}`" for run in runs]
     rows.append(["our tuned plan", *plans])
     seconds = [f"{run['first_steps_s']:.0f}" for run in runs]
-    rows.append(["seconds to tune, with kernels compiled", *seconds])
+    rows.append(["seconds of the first steps", *seconds])
     shapes = [run["shape"] for run in runs]
     return _timings(runs, ["ms (spread) / peak GiB", *shapes], rows)
 

@@ -5,6 +5,7 @@ Both run as trials, which leave the job as it was.
 
 import hashlib
 from collections.abc import Hashable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -64,19 +65,26 @@ class ReplayChecks:
         self.passed.add(kind)
         return False
 
-    def compare(
+    def check(
         self,
         program: Program,
-        variant: BackwardVariant | None,
+        sources: Buffers,
+        recording: Recording,
         launched: Sketches,
-        replayed: Sketches,
     ) -> None:
-        """Raises on every tp rank if the two trials differ on any, and otherwise notes the pass."""
+        """Raises on every tp rank if a replayed trial differs on any, and else notes the pass."""
+        compare = partial(self._compare, program, launched)
+        compare(replayed_trial(program, sources, recording, compare))
+        kind = self._kind(program, recording.variant)
+        self.passed.add(kind)
+        mark_passed(kind, self.ranks.device)
+
+    def _compare(self, program: Program, launched: Sketches, replayed: Sketches) -> None:
         device = self.ranks.device
         tolerance = FP32_TOLERANCE if program.call.dtype == torch.float32 else TOLERANCE
         wrong = [
             name
-            for name in launched
+            for name in replayed
             if _differs(launched[name].cpu(), replayed[name].cpu(), tolerance)
         ]
         if self.ranks.tp.any(bool(wrong), device):
@@ -89,9 +97,6 @@ class ReplayChecks:
                 f"on {card_name(device)}, a CUDA graph's replay differs from the same pass "
                 f"launched op by op, {where}; {advice}"
             )
-        kind = self._kind(program, variant)
-        self.passed.add(kind)
-        mark_passed(kind, device)
 
     def check_for_graphed_step(self, program: Program, sources: Buffers) -> None:
         """Captures and checks the program's two passes, which are nearly all of the step's graph.
@@ -105,12 +110,13 @@ class ReplayChecks:
         torch.cuda.empty_cache()
         pool = Pool(program.lanes, {}, program.slabs)
         recording = Recording(program, (), sources, variant, pool)
-        replayed = replayed_trial(program, sources, recording)
-        torch.cuda.synchronize()
-        recording.release()
-        pool.release()
+        try:
+            self.check(program, sources, recording, launched)
+        finally:
+            torch.cuda.synchronize()
+            recording.release()
+            pool.release()
         torch.cuda.empty_cache()
-        self.compare(program, variant, launched, replayed)
 
     def _kind(self, program: Program, variant: BackwardVariant | None) -> Hashable:
         """Everything that makes a capture what it is, but for its size, as a key of the cache."""

@@ -40,7 +40,7 @@ from .recording import Recording, copied
 from .replay_checks import ReplayChecks
 from .room import PoolRoom
 from .small import SmallGraph
-from .trial import launched_trial, replayed_trial
+from .trial import launched_trial
 
 RECORDINGS_KEPT = 64
 RECORDINGS_AHEAD = 56  # The rest are left to the sizes that do come.
@@ -356,8 +356,7 @@ class Replays:
 
         if launched is not None:
             try:
-                replayed = replayed_trial(program, sources, recording)
-                self.checks.compare(program, key.variant, launched, replayed)
+                self.checks.check(program, sources, recording, launched)
             except BaseException:
                 # The traceback would keep its graphs alive, and NCCL cannot shut down under them.
                 self.release()

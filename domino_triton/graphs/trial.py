@@ -4,7 +4,7 @@ A trial sends nothing over dp, because the other replicas may not be making one.
 lie in sharded buckets wait in host memory meanwhile.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
@@ -51,12 +51,21 @@ def launched_trial(program: Program, sources: Buffers, variant: BackwardVariant 
     return sketches
 
 
-def replayed_trial(program: Program, sources: Buffers, recording: Recording) -> Sketches:
-    """Replays both passes, and sketches their results. It is collective over tp."""
+def replayed_trial(
+    program: Program,
+    sources: Buffers,
+    recording: Recording,
+    check_outputs: Callable[[Sketches], None],
+) -> Sketches:
+    """Replays both passes, and sketches their results. It is collective over tp.
+
+    `check_outputs` comes between them, since a wrong forward pass may leave wild indices.
+    """
     sketches: Sketches = {}
     edit = partial(_without_dp, sketches)
 
     def backward(request: BackwardRequest, incoming: Buffers) -> Buffers:
+        check_outputs(sketches)
         return recording.backward(incoming, edit)
 
     with _gradients_set_aside(program), keeping_nothing(), torch.no_grad():

@@ -59,13 +59,14 @@ def generate_text(
     positions = model.config.max_position_embeddings
     stored = model.generation_config
     settings = read_settings(stored, generation_config, keywords, ids.shape[1], positions)
-    ids = to_device(ids, model.ranks.device).long()
+    on_host = ids.cpu().long()
+    ids = to_device(on_host, model.ranks.device)
     if mask is None:
-        mask = _mask_from_padding(ids, settings)
+        mask = _mask_from_padding(on_host, settings)
 
-    inputs = _read_prompts(model, ids, mask, settings, token_types).inputs
+    inputs = _read_prompts(model, on_host, mask, settings, token_types).inputs
     is_token = inputs.rows.batch.real.cpu()
-    prompts = [row[real] for row, real in zip(ids.cpu(), is_token, strict=True)]
+    prompts = [row[real] for row, real in zip(on_host, is_token, strict=True)]
     _check_lengths([len(each) for each in prompts], settings.max_new_tokens, positions)
     _gather_weights(model)
 

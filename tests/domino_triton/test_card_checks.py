@@ -14,6 +14,7 @@ import domino_triton as dt
 from domino_triton.graphs import replay_checks, replays
 from domino_triton.kernels import suite
 from domino_triton.kernels.comparison import KernelExample
+from domino_triton.nn.engine import GraphsAllowed
 from domino_triton.planning.cache import WrongResult, _choices
 from domino_triton.tuning import suites
 from domino_triton.tuning.kernel_checks import KERNELS
@@ -202,6 +203,7 @@ def test_a_replay_that_goes_wrong_is_refused_before_it_is_used(whole_step, skipp
     ranks = checked_ranks(1, tmp_path)
     replayed = []
     torch.cuda.CUDAGraph.replay = replay
+    GraphsAllowed.__call__ = lambda self: False  # So the only graphs are the two passes.
     model = dt.from_config(config_of("mistral", num_hidden_layers=1), ranks)
     optimizer = dt.ShardedOptimizer(model, SGD)
     ids = torch.arange(16, device="cuda")[None]

@@ -12,6 +12,7 @@ import torch
 import domino_triton as dt
 from bench.results_file import RESULTS, read
 from bench.workloads import SHAPES, Layers
+from domino_triton.graphs.room import RESERVE
 from domino_triton.kernels import routing
 from domino_triton.models.configs import load_config
 from domino_triton.nn import engine
@@ -291,8 +292,7 @@ def test_a_plain_loop_replays_on_a_card_a_tenth_larger_than_it_needs_without_gra
     ranks = first_rank_of(tp, dp)
     with allocated() as launched:
         plain_loop(ranks, name, sharded, batches, graphs=False)
-    # Gradients for a torch optimizer are copied out of the pool.
-    os.environ["SOFTCARD_MIB"] = str(int((1.1 if sharded else 1.12) * launched.peak) >> 20)
+    os.environ["SOFTCARD_MIB"] = str(int((1.1 + RESERVE) * launched.peak) >> 20)
     torch.cuda.reset_peak_memory_stats()
     replays = plain_loop(ranks, name, sharded, batches, graphs=True)
     reserved = torch.cuda.max_memory_reserved()

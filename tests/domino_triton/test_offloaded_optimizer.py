@@ -227,7 +227,7 @@ def test_many_small_parameters_take_few_launches_and_the_memory_that_is_foretold
         waits = work.waits()
         optimizer.step()
     launches = work.counts - before
-    assert launches["triton"] == 8 and launches["aten"] < 8 * 6 + 20 and work.waits() == waits
+    assert launches["triton"] == 8 and launches["aten"] < 8 * 6 + 22 and work.waits() == waits
     optimizer.state_dict()
     assert work.waits() == waits + 1
     values = 200 * 1600

@@ -20,6 +20,7 @@ from domino_triton.planning.rows import token_bucket
 from domino_triton.scheduler.collectives import Collectives
 from domino_triton.tuning import memory, plans, tiles
 from tests.compare import assert_close
+from tests.domino_triton.test_head import way_of
 from tests.ranks import devices, mesh, on_ranks, rank
 from tests.reference import (
     assert_parity,
@@ -255,7 +256,9 @@ def test_what_two_hundred_shapes_cost(graphs, tmp_path):
             counts["launched steps"] = counts["launched steps"] + 1
             counts["a step's launches"] = len(card.grids)
         assert real <= size <= max(real * 9 / 8, real + 15)
-        assert not number or counts["tuned"] == before[0] > 0
+        way = way_of(model)
+        assert counts[way] == 0 or counts["tuned"] == before[0] > 0
+        counts[way] += 1
         if seen[size] and number != history.SAMPLE - 1:
             assert (len(card.builds), card.dispatches) == before[1:]
         seen[size] += 1
@@ -290,7 +293,8 @@ def test_unpadded_and_flattened_shapes_of_a_known_size_compile_nothing():
             ids, position_ids=torch.arange(90)[None] % 7 if length == 90 else None, labels=ids
         ).loss.backward()
         builds.append(len(card.builds))
-    assert len(set(builds)) == len(model.engine.programs.kept) == 1
+    assert len(set(builds)) == 1
+    assert [call.linked for call in model.engine.programs.kept] == [1, None]
 
 
 @on_ranks(2)

@@ -172,8 +172,9 @@ def _masked_load(x, out):
 
 
 def test_what_nothing_has_written_is_junk():
-    torch.cuda.empty_cache()
-    fresh = torch.empty(2**25, device="cuda")
+    pool = torch.cuda.MemPool()  # The allocator may hold memory that other tests have written.
+    with torch.cuda.use_mem_pool(pool):
+        fresh = torch.empty(2**25, device="cuda")
     assert fresh[:: 2**18].isnan().all()
     _masked_load[(1,)](torch.zeros(2, device="cuda"), fresh)
     assert fresh[0] == 0 and abs(fresh[1]) > 1000
