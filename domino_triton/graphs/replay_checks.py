@@ -73,8 +73,9 @@ class ReplayChecks:
         launched: Sketches,
     ) -> None:
         """Raises on every tp rank if a replayed trial differs on any, and else notes the pass."""
-        compare = partial(self._compare, program, launched)
-        compare(replayed_trial(program, sources, recording, compare))
+        outputs = {name: launched[name] for name in program.outputs}
+        check_outputs = partial(self._compare, program, outputs)
+        self._compare(program, launched, replayed_trial(program, sources, recording, check_outputs))
         kind = self._kind(program, recording.variant)
         self.passed.add(kind)
         mark_passed(kind, self.ranks.device)
@@ -84,7 +85,7 @@ class ReplayChecks:
         tolerance = FP32_TOLERANCE if program.call.dtype == torch.float32 else TOLERANCE
         wrong = [
             name
-            for name in replayed
+            for name in launched
             if _differs(launched[name].cpu(), replayed[name].cpu(), tolerance)
         ]
         if self.ranks.tp.any(bool(wrong), device):
