@@ -86,6 +86,7 @@ def _model(work: Work, form: Form | None) -> Any:
     dtype = torch.bfloat16 if on_gpu else torch.float32
     if form is None:
         return dt.from_config(work.shape.config, dt.init(), dtype=dtype)
+    torch._dynamo.config.recompile_limit = 64  # Past its limit, later layers would run uncompiled.
     has_flash = on_gpu and find_spec("flash_attn") and (form.continuous or not form.compiled)
     with torch.device("cuda" if on_gpu else "cpu"):
         return transformers.AutoModelForCausalLM.from_config(

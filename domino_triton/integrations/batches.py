@@ -13,7 +13,7 @@ from transformers.trainer_utils import has_length
 from ..models.model import Model
 from ..sharding.consistency import Activity, require_replicas
 from .checkpoint_folders import TRAINER_STATE, Progress, host_random_state, set_host_random_state
-from .no_waits import HostCopies
+from .no_waits import HostCopies, shows_batches_to_a_user
 from .text_only import refusing_together
 
 if TYPE_CHECKING:
@@ -131,7 +131,8 @@ class Batches(Base):
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         self._endless = not has_length(dataloader)
         if self.accelerator.has_prepared(dataloader):
-            dataloader.device = None  # `get_batch_samples` moves the batches, without waiting.
+            # `get_batch_samples` then moves the batches, without waiting.
+            dataloader.device = self.accelerator.device if shows_batches_to_a_user(self) else None
         return super().set_initial_training_values(args, dataloader)
 
     def _init_training_state(
@@ -207,7 +208,9 @@ class Batches(Base):
             if epoch_iterator is not self._epoch_iterator:
                 self._begin_epoch(epoch_iterator)
             current.part = None
-            batches = map(self.accelerator.send_batch, islice(epoch_iterator, num_batches))
+            batches: Iterator[Any] = islice(epoch_iterator, num_batches)
+            if not shows_batches_to_a_user(self):
+                batches = map(self.accelerator.send_batch, batches)
             taken = [(batch, current.part) for batch in batches]
         current.part = None
         self._parts = {id(batch): part for batch, part in taken}

@@ -13,11 +13,22 @@ if TYPE_CHECKING:
 else:
     Base = object
 
+SEE_THE_BATCH = ("get_batch_samples", "training_step", "_prepare_inputs", "compute_loss")
+KNOWN_PACKAGES = ("domino_triton", "transformers", "trl")
+
+
+def shows_batches_to_a_user(trainer: Any) -> bool:
+    """Whether a user's code gets a batch before the model, and may change it past all notice."""
+    kinds = type(trainer).__mro__
+    users = [kind for kind in kinds if kind.__module__.partition(".")[0] not in KNOWN_PACKAGES]
+    return any(name in vars(each) for each in [trainer, *users] for name in SEE_THE_BATCH)
+
 
 class HostCopies:
     """Remembers the host's copy of each tensor in a batch, from which the model reads it freely.
 
-    The trainer and its subclasses get the batch on the device, as they expect.
+    The trainer gets the batch on the device, as it expects. A write through `.data` would not
+    show, so this serves only where no user's code comes between.
     """
 
     def __init__(self) -> None:

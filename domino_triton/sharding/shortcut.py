@@ -59,9 +59,11 @@ class Shortcut:
         answered = torch.cuda.current_stream().record_event()
         start = time.monotonic()
         while True:
+            # Asked first: once the device has its answer, every rank that posts has done so.
+            is_last_look = answered.query()
             posts = self.store.multi_get(self.keys) if self.store.check(self.keys) else ["{}"]
             values = [json.loads(each).get(self.number) for each in posts]
-            if None not in values or answered.query():
+            if None not in values or is_last_look:
                 return set(values) == {self.value}
             time.sleep(min((time.monotonic() - start) / 8, LONGEST_SLEEP))
 

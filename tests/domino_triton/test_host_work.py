@@ -9,6 +9,7 @@ import transformers
 
 import domino_triton as dt
 from domino_triton.graphs.history import SAMPLE, History
+from domino_triton.integrations.no_waits import HostCopies
 from domino_triton.sharding import shortcut
 from tests.compare import assert_close
 from tests.domino_triton.test_replays import gpu_ranks
@@ -187,7 +188,7 @@ def test_a_trainer_logs_the_mean_so_far_for_a_loss_that_is_not_finite(tmp_path):
 def test_a_batch_that_a_trainer_changes_on_the_card_is_read_from_there(tmp_path):
     class Masking(dt.Trainer):
         def compute_loss(self, model, inputs, **more):
-            inputs["labels"][:, :5] = -100
+            inputs["labels"].data[:, :5] = -100
             loss = super().compute_loss(model, inputs)
             on_host = {name: value.cpu() for name, value in inputs.items()}
             with torch.no_grad():
@@ -197,6 +198,14 @@ def test_a_batch_that_a_trainer_changes_on_the_card_is_read_from_there(tmp_path)
     model = dt.from_config(config_of("mistral", num_hidden_layers=1), mesh(1, "cuda"))
     args = transformers.TrainingArguments(**settings(tmp_path, max_steps=1))
     Masking(model, args, lambda rows: ragged_batch([12, 9]), [{"input_ids": 0}] * 8).train()
+
+
+@pytest.mark.gpu
+def test_a_host_copy_stands_only_for_a_tensor_that_is_unchanged():
+    copies = HostCopies()
+    sent = copies.send(torch.arange(4).expand(2, -1), torch.device("cuda"))
+    assert copies.original(sent).is_cpu and torch.equal(copies.original(sent), sent.cpu())
+    assert copies.original(sent.add_(1)) is sent
 
 
 def test_the_sizes_to_expect_reach_past_those_so_far_on_both_sides():
