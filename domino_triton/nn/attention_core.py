@@ -43,17 +43,20 @@ class AttentionCore:
     def sources(self, setup: Setup) -> Sources:
         window = self.window
 
+        def is_windowed(inputs: Inputs) -> bool:
+            return window is not None and window < inputs.rows.batch.shape[1]
+
         def shared_mask(inputs: Inputs) -> AttentionMask:
             rows = inputs.rows
             assert isinstance(rows, SharedRows)
-            windowed = window is not None and window < rows.batch.shape[1]
-            start, stop, prompts = rows.attention_ranges(setup.rows, window if windowed else None)
+            reach = window if is_windowed(inputs) else None
+            start, stop, prompts = rows.attention_ranges(setup.rows, reach)
             return AttentionMask(start, stop, None, False, prompts)
 
         def layout(inputs: Inputs) -> tuple[Tensor, int | None, bool]:
             rows = inputs.rows
-            windowed = window is not None and window < rows.batch.shape[1]
-            return pad_rows(rows.earlier, setup.rows), rows.sequence, rows.plain and not windowed
+            plain = rows.plain and not is_windowed(inputs)
+            return pad_rows(rows.earlier, setup.rows), rows.sequence, plain
 
         def mask(earlier: Tensor, sequence: int | None, plain: bool) -> AttentionMask:
             start = first_seen(earlier, window)
