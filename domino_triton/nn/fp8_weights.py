@@ -46,28 +46,21 @@ class _CastWeight(Lasting):
         self.arrange = arrange
 
     def __call__(self, weight: Tensor) -> Fp8Layouts:
-        casts = self.casts
         if weight.is_meta:  # Each count of a model's memory must see them made.
-            casts.by_rows = None
-            casts.transposed = None
+            self.casts.by_rows = None
+            self.casts.transposed = None
         if renewed_outside():
-            owner = owner_of(self.parameter)
-            if owner is not None and owner.stale:
-                self.make()
-        elif not capturing() and not weight.is_meta and self.is_current():
-            pass
-        elif in_trial() or (capturing() and not (graphed_call() is not None and self._has_memory)):
-            return self.arrange(self.quantize(weight.flatten(0, -2), True, self.with_transpose))
+            layouts = self._in_replayed_pass()
         elif capturing():
-            self._capture_in_step()
+            layouts = self._in_capture(weight)
         else:
-            self._renew()
-        return self.arrange(self._layouts)
+            layouts = self._launched(weight)
+        return self.arrange(layouts)
 
     def is_current(self) -> bool:
         parameter = self.parameter
-        is_traced = isinstance(parameter, ShardedTensor) and not parameter.shard.untraced
-        return is_traced and self._were_made(None)
+        counts_writes = isinstance(parameter, ShardedTensor) and not parameter.shard.in_graph
+        return counts_writes and self._were_made(None)
 
     def make(self) -> None:
         matrix = local_of(self.parameter).flatten(0, -2)
@@ -91,10 +84,12 @@ class _CastWeight(Lasting):
         return self._layouts[1 if self.with_transpose else 0] is not None
 
     def _state(self) -> Hashable:
-        weight = local_of(self.parameter)
-        if self.parameter.is_inference() or weight.is_inference():
-            return object()  # Such a tensor counts no writes.
-        return stamp(self.parameter), weight._version, weight.data_ptr()
+        parameter = self.parameter
+        weight = local_of(parameter)
+        is_aliased = isinstance(parameter, ShardedTensor) and parameter.shard.is_aliased
+        if is_aliased or parameter.is_inference() or weight.is_inference():
+            return object()  # Its writes are not all counted, so no state equals this one.
+        return stamp(parameter), weight._version, weight.data_ptr()
 
     def _were_made(self, captured_in: object) -> bool:
         casts = self.casts
@@ -112,14 +107,34 @@ class _CastWeight(Lasting):
         self.make()
         self.note_made()
 
-    def _capture_in_step(self) -> None:
+    def _temporary(self, weight: Tensor) -> Fp8Layouts:
+        return self.quantize(weight.flatten(0, -2), True, self.with_transpose)
+
+    def _launched(self, weight: Tensor) -> Fp8Layouts:
+        if weight.is_meta or not self.is_current():
+            if in_trial():
+                return self._temporary(weight)
+            self._renew()
+        return self._layouts
+
+    def _in_replayed_pass(self) -> Fp8Layouts:
+        """The casts are made before each replay, unless the pass itself gathers the weight."""
+        owner = owner_of(self.parameter)
+        if owner is not None and owner.stale:
+            self.make()
+        return self._layouts
+
+    def _in_capture(self, weight: Tensor) -> Fp8Layouts:
         """A graphed step casts a trained weight once itself, and looks at a frozen one before."""
+        if in_trial() or graphed_call() is None or not self._has_memory:
+            return self._temporary(weight)
         if not self.parameter.requires_grad and self.is_current():
             on_replay(lambda: None if self.is_current() else self._renew())
         elif not self._were_made(graphed_call()):
             self.make()
             self.note_made()
             keep_with_graph(self.casts)
+        return self._layouts
 
 
 class Fp8Weight:

@@ -1,6 +1,5 @@
 """The values behind a `ShardedTensor`, which its aliases share as plain tensors share a storage."""
 
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
@@ -20,7 +19,7 @@ class Shard:
     local     The values. They may be behind until `read`.
     layout    Where they lie.
     writes    How often torch's operations have changed them, through any alias.
-    untraced  How many things may change them and not be counted: graphs, and plain aliases.
+    in_graph  A captured graph writes to them, and its replays are not counted.
     unsent    It is a gradient from inside `no_sync()`, and not yet the replicas' average.
     catch_up  Set by a bucket in whose memory `local` lies. It finishes any collective that the
               bucket has put off.
@@ -31,26 +30,30 @@ class Shard:
     writes: int = 0
     unsent: bool = False
     catch_up: Callable[[], None] | None = None
-    untraced: int = 0
+    in_graph: bool = False
 
     # True of an `Nf4Shard`, whose `local` has no values, and whose `read` gives a copy.
     quantized: ClassVar[bool] = False
 
     def note_write(self) -> None:
         self.writes += 1
-        if capturing():
-            self.untraced += 1
+        self.in_graph |= capturing()
 
     def plain_alias(self) -> Tensor:
         """Returns `local` as a tensor for a user, who may write to it."""
-        alias = self.local.detach()
         self.writes += 1
-        self.untraced += 1
-        weakref.finalize(alias, self._alias_dropped)
-        return alias
+        return self.local.detach()
 
-    def _alias_dropped(self) -> None:
-        self.untraced -= 1
+    @property
+    def is_aliased(self) -> bool:
+        """Whether another tensor has this memory, through which it could be written unseen.
+
+        A bucket gives its memory to no user.
+        """
+        if self.catch_up is not None:
+            return False
+        storage = self.local.untyped_storage()
+        return torch._C._storage_Use_Count(storage._cdata) > 2  # `local`, and `storage` itself
 
     def check_writable(self) -> None:
         """Raises if a write to what `read` returns would be lost."""

@@ -162,7 +162,7 @@ class ShardedTensor(WholeTensor):
         local = laid_out(values.detach(), old.layout)
         if not (isinstance(values, ShardedTensor) or old.layout.is_whole):
             local = local.clone(memory_format=torch.contiguous_format)
-        self.shard = Shard(local.contiguous(), old.layout, old.writes + 1)
+        self.shard = Shard(local.contiguous().detach(), old.layout, old.writes + 1)
         _TENSOR.data.__set__(self, ShardedTensor(self.shard))
 
     def _take_quantized(self, values: Any) -> None:

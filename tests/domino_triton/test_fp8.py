@@ -212,6 +212,20 @@ def test_weights_are_cast_once_a_step_and_never_stale():
         found.backward()
         return found.item(), sum(casts)
 
+    # Each returns a tensor whose writes change the weight, and not its version.
+    def from_state_dict(weight):
+        return model.state_dict()["layers.0.mlp.in_weight"].data
+
+    def given_as_data(weight):
+        vector = weight.local.flatten().clone()
+        torch.nn.utils.vector_to_parameters(vector, [weight])
+        return vector
+
+    def shared_with_another_parameter(weight):
+        other = weight.detach().clone()
+        weight.data = other
+        return other
+
     ranks = mesh(1)
     batch = batch_of(tokens(2, 9))
     casts = []
@@ -222,14 +236,15 @@ def test_weights_are_cast_once_a_step_and_never_stale():
     weight.data.mul_(2)
     second = loss()
     assert second != first and second[1] == 1 and loss() == (second[0], 0)
-    state = model.state_dict()
-    for _ in range(2):  # Its tensors are plain ones, so no write to them is seen.
-        state["layers.0.mlp.in_weight"].data.mul_(1.5)
-        before = second
-        second = loss()
-        assert second[0] != before[0]
-    del state
-    assert loss() == (second[0], 0)
+    for alias_of in from_state_dict, given_as_data, shared_with_another_parameter:
+        alias = alias_of(weight)
+        before, _ = loss()
+        alias.mul_(1.25)
+        during, _ = loss()
+        alias.mul_(1.25)
+        del alias
+        after, _ = loss()
+        assert len({before, during, after}) == 3 and loss() == (after, 0)
     model.zero_grad()
     optimizer = dt.ShardedOptimizer(model, lr=0.01)
     for _ in range(2):
