@@ -109,6 +109,11 @@ def inside_graphed_step() -> bool:
     return _EFFECTS.get() is not None
 
 
+def bound_for_a_graph() -> bool:
+    """Whether this work is being captured, or is in a graphed step's warm-up and soon will be."""
+    return inside_graphed_step() or capturing()
+
+
 def on_replay(effect: Callable[[], None]) -> None:
     """During a capture, has `effect` called on the host before every replay. Else does nothing."""
     effects = _EFFECTS.get()

@@ -18,7 +18,6 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ..planning.call import Call
-from ..planning.lasting import renewing_outside
 from ..planning.passes import (
     BackwardVariant,
     Buffers,
@@ -29,6 +28,7 @@ from ..planning.passes import (
     tensors_in,
 )
 from ..planning.program import BackwardRequest, Program, recent
+from ..planning.weight_cache import renewing_outside
 from ..scheduler.collectives import without_communication
 from ..scheduler.hazards import loads_kernels_in_a_capture
 from ..sharding.ranks import Ranks
@@ -153,7 +153,7 @@ class Replays:
         recording = None
         if self._is_due(history, signature, program.call, variant) and lease is not None:
             key = _RecordingKey(lease, history, signature, program.call.size, stale, variant)
-            self._renew_lasting(program, stale)
+            self._renew_weight_caches(program, stale)
             if resize is not None:
                 self._capture_ahead(key, program.call, resize)
             recording = self._find_or_capture(key, program, sources)
@@ -168,7 +168,7 @@ class Replays:
         else:
             self.replayed += 1
             outputs = recording.forward(sources)
-            for each in program.lasting if stale else ():
+            for each in program.weight_caches if stale else ():
                 each.note_made()
             differentiable = program.call.differentiable
             lease.holder = self.calls if differentiable else None
@@ -197,9 +197,9 @@ class Replays:
         self.release()
         self.histories.clear()
 
-    def _renew_lasting(self, program: Program, stale: StaleBuckets) -> None:
+    def _renew_weight_caches(self, program: Program, stale: StaleBuckets) -> None:
         """Makes what a replay expects to find made, if the weights have changed."""
-        ready = [each for each in program.lasting if owner_of(each.parameter) not in stale]
+        ready = [each for each in program.weight_caches if owner_of(each.parameter) not in stale]
         outdated = [each for each in ready if not each.is_current()]
 
         def make() -> None:

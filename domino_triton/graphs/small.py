@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..planning.packed import copy_tensors
-from ..scheduler.capturing import capturing, inside_graphed_step
+from ..scheduler.capturing import bound_for_a_graph
 from ..sharding.ranks import Ranks
 from .capture import capture_graph
 
@@ -41,7 +41,7 @@ class SmallGraph(Generic[T]):
 
     def run(self, function: Callable[..., T], *arguments: Tensor | None, key: Hashable = ()) -> T:
         """`key` must change with whatever else the function reads: a setting, or an address."""
-        if capturing() or inside_graphed_step():
+        if bound_for_a_graph():
             return function(*arguments)
         if not self.allowed():
             self.kept.clear()

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..models.token_reader import NO_LABEL
+from ..planning.batch import NO_LABEL
 
 ANSWER_HEADER = "<|channel|>final<|message|>"
 STOP = "<|return|>"

@@ -25,7 +25,7 @@ from ..scheduler.collectives import Collectives
 from ..sharding.all_ranks import ModelPeers
 from ..sharding.announcements import listening
 from ..sharding.consistency import Activity, require_replicas
-from ..sharding.shortcut import values_among
+from ..sharding.store_vote import values_among
 from .batches import is_language_model
 
 EVENTS = [name for name in dir(TrainerCallback) if name.startswith("on_")]

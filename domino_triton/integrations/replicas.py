@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..models.model import Model
 from ..sharding.announcements import announce_collective
 from ..sharding.full_tensors import clip_grad_norm_
-from ..sharding.shortcut import values_among
+from ..sharding.store_vote import values_among
 from ..training.optimizer import ShardedOptimizer
 from .batches import BatchPart, CurrentBatch, is_language_model
 from .loaders import Division, IndexedLoader, StreamLoader

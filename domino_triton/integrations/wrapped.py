@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.utils import ModelOutput
 
 from ..models.model import Model
-from ..models.token_reader import NO_LABEL
+from ..planning.batch import NO_LABEL
 from .batches import CurrentBatch, countable_labels, is_language_model
 
 # Collators add these beside position_ids, which say the same.

@@ -19,7 +19,7 @@ from .kept_logits import KeptLogits
 from .model import Model
 from .output import Output
 from .teachers import DistillationOutput, TeacherPass
-from .token_reader import Given
+from .token_reader import BatchTensors
 
 
 class CausalLM(Model):
@@ -112,7 +112,7 @@ class CausalLM(Model):
             assert isinstance(objective, MeanLoss)
             objective = Distillation(**objective.settings(), teacher_width=teacher_pass.head.hidden)
 
-        given = Given(
+        given = BatchTensors(
             input_ids=input_ids,
             attention_mask=attention_mask,
             position_ids=position_ids,

@@ -33,7 +33,7 @@ from .family import Family
 from .files.source import ModelSource
 from .hooked_call import HookedModelCall
 from .multimodal import name_in_base
-from .token_reader import Given, Manner, TokenReader
+from .token_reader import BatchTensors, ReadOptions, TokenReader
 
 NEEDS_ADAPTER = (
     "weights in nf4 are frozen, so this model needs an adapter to be trained; call add_adapter. "
@@ -163,7 +163,7 @@ class Decoder:
 
     def read_tokens(
         self,
-        given: Given,
+        given: BatchTensors,
         error: Tensor | None = None,
         digest: Tensor | int = 0,
         *,
@@ -181,12 +181,12 @@ class Decoder:
         """
         hooked = self.hooks.find()
         masked = given.attention_mask is not None
-        manner = Manner(
+        options = ReadOptions(
             digest=hooks_digest(hooked) + (digest if isinstance(digest, int) else 0),
             shares=share_prompts and masked and not hooked and self._can_share_prompts(),
             forking=takes_forks(objective),
         )
-        reading = self._reader.read(given, manner, digest if isinstance(digest, Tensor) else None)
+        reading = self._reader.read(given, options, digest if isinstance(digest, Tensor) else None)
         by_row = Inputs(
             rows=reading.rows,
             ids=reading.ids,

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..generation.decoding import NO_TOKEN
 from ..generation.generate import generate
 from ..planning.batch import to_device
-from ..scheduler.capturing import capturing, inside_graphed_step
+from ..scheduler.capturing import bound_for_a_graph
 from ..sharding.consistency import Activity, require_replicas
 from ..sharding.meetings import meet
 from .decoder import Tokens, check_ids
@@ -21,7 +21,7 @@ from .media import refuse_media_inputs
 from .model import Model
 from .modes import without_dropout
 from .token_checks import TOKEN_TYPES
-from .token_reader import Given
+from .token_reader import BatchTensors
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def generate_text(
     generation_config: Any,
     keywords: dict[str, Any],
 ) -> Tensor | Generated:
-    if capturing() or inside_graphed_step():
+    if bound_for_a_graph():
         raise RuntimeError("generate cannot run inside dt.graphed; call it before the step")
     refuse_if_alone(model.ranks)
     meet(model.ranks.tp, "generate", model.ranks.timeout)
@@ -101,7 +101,7 @@ def _read_prompts(
 ) -> Tokens:
     """Raises on every rank of the tp group if the batch is wrong, or if they disagree."""
     digest = zlib.crc32(repr(settings).encode())
-    tokens = model.decoder.read_tokens(Given(ids, mask, **token_types), digest=digest)
+    tokens = model.decoder.read_tokens(BatchTensors(ids, mask, **token_types), digest=digest)
     model.engine.errors.record(tokens.error, wait=True)
     hooked = [
         point.name

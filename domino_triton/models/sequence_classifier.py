@@ -14,7 +14,7 @@ from ..nn.balance import expert_usage
 from ..nn.hidden_states import hidden_buffer, hidden_ops, plus_hidden_gradient, whole_hidden
 from ..nn.matrix_view import MatrixView
 from ..nn.projection import Multiply, Projecting, Projection
-from ..planning.batch import Batch, to_device
+from ..planning.batch import NO_LABEL, Batch, to_device
 from ..planning.op_context import Buffer, OpContext, PartialGradient
 from ..planning.sublayer import check_sizes
 from ..scheduler.plan import Op
@@ -26,7 +26,7 @@ from .families import family_of
 from .family import Block, Family, Setting
 from .model import Model
 from .output import Output
-from .token_reader import NO_LABEL, Given
+from .token_reader import BatchTensors
 
 REGRESSION = "regression"
 SINGLE_LABEL = "single_label_classification"
@@ -174,7 +174,7 @@ class SequenceClassifier(Model):
             labels = self._read_labels(labels, len(input_ids))
             error, label_count = self._check_labels(labels)
             label_digest = digest(labels.float().view(torch.int32).long())
-        given = Given(
+        given = BatchTensors(
             input_ids=input_ids,
             attention_mask=attention_mask,
             position_ids=position_ids,

@@ -18,20 +18,18 @@ import torch
 from torch import Tensor
 
 from ..graphs.small import SmallGraph
-from ..planning.batch import Batch, to_device
+from ..planning.batch import NO_LABEL, Batch, to_device
 from ..planning.packed import Packed
 from ..planning.rows import Rows
 from ..planning.shared_rows import has_shared_prompts, share_rows
-from ..scheduler.capturing import capturing, inside_graphed_step
+from ..scheduler.capturing import bound_for_a_graph
 from ..sharding.consistency import compare_votes, digest, judge_votes, votes_for
 from ..sharding.ranks import Ranks
-from ..sharding.shortcut import Shortcut
+from ..sharding.store_vote import StoreVote
 from .token_checks import TokenChecks, document_starts
 
-NO_LABEL = -100
 
-
-class Given(NamedTuple):
+class BatchTensors(NamedTuple):
     """A call's tensors, on the host or the device. All but the bounds are [batch, sequence]."""
 
     input_ids: Tensor
@@ -45,13 +43,19 @@ class Given(NamedTuple):
     mm_token_type_ids: Tensor | None = None
 
     @property
+    def token_types(self) -> tuple[Tensor | None, Tensor | None]:
+        return self.token_type_ids, self.mm_token_type_ids
+
+    @property
     def on_host(self) -> bool:
         return all(each is None or each.is_cpu for each in self)
 
-    def to(self, device: torch.device) -> "Given":
-        return Given._make(None if each is None else to_device(each, device) for each in self)
+    def to(self, device: torch.device) -> "BatchTensors":
+        return BatchTensors._make(
+            None if each is None else to_device(each, device) for each in self
+        )
 
-    def fetched(self) -> "Given":
+    def fetched(self) -> "BatchTensors":
         """Returns them on the host, after one copy and one wait."""
         mask = self.attention_mask
         given = self
@@ -79,7 +83,7 @@ class Reading:
     votes: Tensor  # for the tp ranks to compare
 
 
-class Manner(NamedTuple):
+class ReadOptions(NamedTuple):
     """What a reading depends on beside the tensors. The ranks of a tp group must agree on it."""
 
     digest: int  # of anything else that they must agree on
@@ -96,39 +100,43 @@ class TokenReader:
         self._reading: SmallGraph[Packed[Reading]] = SmallGraph(ranks, graphs_allowed)
         self._judging: SmallGraph[None] = SmallGraph(ranks, graphs_allowed)
 
-    def read(self, given: Given, manner: Manner, more: Tensor | None = None) -> Reading:
+    def read(
+        self, given: BatchTensors, options: ReadOptions, more: Tensor | None = None
+    ) -> Reading:
         """`more` is a number on the device that the tp ranks must agree on too."""
-        self.checks.check_token_types(given.input_ids.shape, given[-2:])
+        self.checks.check_token_types(given.input_ids.shape, given.token_types)
         device = self.ranks.device
         mask = given.attention_mask
-        if inside_graphed_step() or capturing():
-            return self._judged(self._examine(given.to(device), manner, None), more)
-        if mask is not None and (not mask.is_cpu or self._is_worth_a_wait(given, manner)):
+        if bound_for_a_graph():
+            return self._judged(self._examine(given.to(device), options, None), more)
+        if mask is not None and (not mask.is_cpu or self._is_worth_a_wait(given, options)):
             given = given.fetched()
             mask = given.attention_mask
 
         if mask is None and given.on_host:
-            return self._judged(self._sent(self._examine(given, manner, None)), more)
+            return self._judged(self._sent(self._examine(given, options, None)), more)
         if mask is None:
-            return self._on_device(given, manner, None, more)
-        return self._with_mask(given, manner, int(mask.count_nonzero()), more)
+            return self._on_device(given, options, None, more)
+        return self._with_mask(given, options, int(mask.count_nonzero()), more)
 
-    def _with_mask(self, given: Given, manner: Manner, count: int, more: Tensor | None) -> Reading:
+    def _with_mask(
+        self, given: BatchTensors, options: ReadOptions, count: int, more: Tensor | None
+    ) -> Reading:
         """The tp ranks must know that their counts are equal before they choose a program."""
         tp = self.ranks.tp
         device = self.ranks.device
         if given.on_host:
-            reading = self._examine(given, manner, count, searches=manner.shares)
-            shortcut = Shortcut(tp, device, int(reading.votes[0]))
+            reading = self._examine(given, options, count, searches=options.shares)
+            vote = StoreVote(tp, device, int(reading.votes[0]))
             reading = self._sent(reading)
             compare_votes(tp, reading.votes, more)
-            agreed = shortcut.agreed()
+            agreed = vote.agreed()
             if more is not None or not agreed:
                 judge_votes(reading.votes, reading.error)
         else:
-            shortcut = Shortcut(tp, device, count)
-            reading = self._on_device(given, manner, count, more)
-            agreed = shortcut.agreed()
+            vote = StoreVote(tp, device, count)
+            reading = self._on_device(given, options, count, more)
+            agreed = vote.agreed()
         if agreed:
             return reading
 
@@ -136,13 +144,13 @@ class TokenReader:
         code, largest = torch.stack([reading.error, reading.votes[2]]).tolist()
         if not code:
             return reading
-        return replace(self._examine(given.to(device), manner, largest), error=reading.error)
+        return replace(self._examine(given.to(device), options, largest), error=reading.error)
 
-    def _is_worth_a_wait(self, given: Given, manner: Manner) -> bool:
+    def _is_worth_a_wait(self, given: BatchTensors, options: ReadOptions) -> bool:
         """Whether there are prompts to share, for which the host needs the labels too."""
         ids = given.input_ids
         mask = given.attention_mask
-        possible = manner.shares and ids.is_cpu and not given.on_host
+        possible = options.shares and ids.is_cpu and not given.on_host
         return possible and mask is not None and has_shared_prompts(ids, mask)
 
     def _sent(self, reading: Reading) -> Reading:
@@ -154,15 +162,15 @@ class TokenReader:
 
     def _on_device(
         self,
-        given: Given,
-        manner: Manner,
+        given: BatchTensors,
+        options: ReadOptions,
         count: int | None,
         more: Tensor | None,
     ) -> Reading:
         def examine(*tensors: Tensor | None) -> Packed[Reading]:
-            return Packed(self._examine(Given._make(tensors), manner, count))
+            return Packed(self._examine(BatchTensors._make(tensors), options, count))
 
-        packed = self._reading.run(examine, *given.to(self.ranks.device), key=(manner, count))
+        packed = self._reading.run(examine, *given.to(self.ranks.device), key=(options, count))
         if self.ranks.tp.size > 1:
             reading = packed.within(packed.memory)
             compare_votes(self.ranks.tp, reading.votes, more)
@@ -178,8 +186,8 @@ class TokenReader:
 
     def _examine(
         self,
-        given: Given,
-        manner: Manner,
+        given: BatchTensors,
+        options: ReadOptions,
         count: int | None,
         searches: bool = False,
     ) -> Reading:
@@ -196,16 +204,16 @@ class TokenReader:
             targets = batch.targets(given.labels.long())
         labelled = targets != NO_LABEL
         values = torch.stack([ids, targets, batch.position])
-        error = self.checks.examine(values, labelled, batch, error, given[-2:])
+        error = self.checks.examine(values, labelled, batch, error, given.token_types)
 
         shared = None
         if searches and count is not None and not error:
-            shared = share_rows(batch, ids, targets, manner.forking)
+            shared = share_rows(batch, ids, targets, options.forking)
         rows = (shared or Rows.of(batch, count)).prepared()
 
         own = error
         if self.ranks.tp.size > 1:
-            described = (batch.shape_number, rows.size, rows.shared, *manner)
+            described = (batch.shape_number, rows.size, rows.shared, *options)
             own = digest(values) + digest(batch.marks) + error + hash(described)
         return Reading(
             rows=rows,

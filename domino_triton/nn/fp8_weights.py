@@ -13,8 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..graphs.trial import in_trial
 from ..kernels.fp8 import Fp8Layouts, Fp8Tensor
-from ..planning.lasting import Lasting, renewed_outside
 from ..planning.setup import Setup
+from ..planning.weight_cache import WeightCache, renewed_outside
 from ..scheduler.capturing import capturing, graphed_call, keep_with_graph, on_replay
 from ..scheduler.plan import MAIN, Op
 from ..sharding.record import owner_of
@@ -35,7 +35,7 @@ class _Casts:
     captured_in: object = None  # the graphed step's call, if they were made only in its graph
 
 
-class _CastWeight(Lasting):
+class _CastWeight(WeightCache):
     """The op's function."""
 
     def __init__(self, setup: Setup, parameter: Tensor, casts: _Casts, arrange: Arrange) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..kernels import cards
 from ..kernels.limits import ROW_STEP
+from ..planning.batch import NO_LABEL
 from ..planning.op_context import GradientSum
 from ..scheduler.plan import COMM, Op
 from ..sharding.sharded_tensor import local_shape
@@ -70,7 +71,7 @@ def gradient_ops(
 
     def combine(stats: Tensor, labelled: LabelledRows) -> tuple[Tensor, Tensor, TokenWeights]:
         merged = objective.merged(setup.tp.stack(stats))
-        return merged, merged[0], TokenWeights((labelled.targets != -100).float())
+        return merged, merged[0], TokenWeights((labelled.targets != NO_LABEL).float())
 
     def differentiate(
         logits: Tensor,

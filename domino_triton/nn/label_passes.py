@@ -60,7 +60,7 @@ class LabelPasses:
         return type(self.projection) in SKIPS_ROWS and self.ctx.setup.overlap.kernels != "vendor"
 
     @cached_property
-    def way(self) -> str:
+    def strategy(self) -> str:
         setup = self.ctx.setup
         call = setup.call
         if self.objective.kept:
@@ -81,7 +81,7 @@ class LabelPasses:
         ctx = self.ctx
         objective = self.objective
         ops = [objective.label_op(ctx, self.picks), *self._pick_ops()]
-        if self.way == "ahead":
+        if self.strategy == "ahead":
             assert isinstance(self.projection, BlockwiseProjection)
             for rows in gradients_ahead.row_blocks(ctx.chunk.size, self.hidden):
                 block = gradients_ahead.block_context(ctx, rows)
@@ -91,16 +91,16 @@ class LabelPasses:
             ops.append(gradients_ahead.join_op(ctx, objective, self.runs[-1].stop))
         else:
             ops += self.projection.forward(ctx, self._input).prerequisites
-            if self.way == "kept":
+            if self.strategy == "kept":
                 ops.append(self._logits_op(ctx, self._input))
-            ops.append(self._softmax_op(ctx, whole=self.way == "kept"))
+            ops.append(self._softmax_op(ctx, whole=self.strategy == "kept"))
             ops.append(objective.combine_op(ctx, self.runs))
         return ops + objective.closing_ops(ctx)
 
     def backward_ops(self) -> list[BackwardOp]:
         ctx = self.ctx
         ops: list[BackwardOp] = [self.objective.weights_op(ctx)]
-        if self.way == "twice":
+        if self.strategy == "twice":
             ops += self._pick_ops()
         if self._in_one_op:
             return [*ops, self._gradients_op()]
@@ -111,7 +111,7 @@ class LabelPasses:
         def project(multiply: Multiply, d_hidden: Tensor | None) -> Tensor:
             return plus_hidden_gradient(ctx, multiply(ctx.empty(self.hidden)), d_hidden)
 
-        if self.way == "twice":
+        if self.strategy == "twice":
             ops.append(self._logits_op(ctx, ctx.normed))
         product = self.projection.input_gradient(ctx, ctx.logits)
         d_logits = ctx.op(
@@ -141,7 +141,7 @@ class LabelPasses:
     def _in_one_op(self) -> bool:
         """Whether the backward pass is the projection's `block_gradients`."""
         blockwise = isinstance(self.projection, BlockwiseProjection)
-        return self.picks or (blockwise and self.way == "twice")
+        return self.picks or (blockwise and self.strategy == "twice")
 
     def _pick_ops(self) -> list[Op]:
         ctx = self.ctx
@@ -245,7 +245,7 @@ class LabelPasses:
             return (d_normed, *collected) if collected else d_normed
 
         gradients = self.projection.block_gradients(ctx, self._input)
-        ahead = self.way == "ahead"
+        ahead = self.strategy == "ahead"
         comes_first = ctx.chunk == ctx.setup.chunks[-1]
         return ctx.op_with_gradients(
             "gradients",
@@ -255,7 +255,7 @@ class LabelPasses:
             multiply_blocks=gradients.product,
             labelled=ctx.labelled,
             weights=ctx.token_weights,
-            logits=ctx.logits if self.way == "kept" else None,
+            logits=ctx.logits if self.strategy == "kept" else None,
             d_picked=ctx.d_picked if ahead else None,
             sums_ahead=ctx.sums_ahead if ahead and comes_first else None,
             d_hidden=ctx.d_hidden,

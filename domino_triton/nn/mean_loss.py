@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..planning.batch import NO_LABEL
 from ..planning.call import Inputs
 from ..planning.op_context import BoundFunction
 from ..planning.setup import Setup
@@ -43,7 +44,7 @@ class MeanLoss(LogProbability):
     def closing_ops(self, ctx: HeadContext) -> list[Op]:
         def loss(results: tuple[Tensor, ...], targets: Tensor, terms: Terms) -> Tensor:
             count, error = terms
-            total = -torch.cat(results).where(targets != -100, 0).sum()
+            total = -torch.cat(results).where(targets != NO_LABEL, 0).sum()
             if count is not None:
                 total /= count.clamp(min=1)
             return total if error is None else total.masked_fill_(error != 0, torch.nan)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..kernels.cross_entropy import Entropy, LogitScale, merge_softmax_stats
 from ..kernels.operands import aligned_rows
+from ..planning.batch import NO_LABEL
 from ..planning.op_context import BoundFunction, Buffer, OpContext, SharedBuffer
 from ..planning.rows import pad_rows
 from ..planning.setup import Setup
@@ -129,7 +130,7 @@ class LogProbability(Objective):
 
     def sources(self, setup: Setup) -> Sources:
         return {
-            TARGETS: lambda inputs: pad_rows(inputs.targets, setup.rows, -100),
+            TARGETS: lambda inputs: pad_rows(inputs.targets, setup.rows, NO_LABEL),
             SCALE: lambda inputs: LogitScale.of(self.scale, self.cap, inputs.temperature).scale,
         }
 
@@ -150,7 +151,7 @@ class LogProbability(Objective):
             targets = targets[ctx.chunk.rows]
             if not picks:
                 return LabelledRows(targets)
-            wanted = targets != -100
+            wanted = targets != NO_LABEL
             if more is not None:
                 wanted.index_fill_(0, more[ctx.chunk.number], True)
             return LabelledRows.first(targets, wanted)
@@ -187,7 +188,7 @@ class LogProbability(Objective):
             weight = label_weight()
             of_loss = torch.zeros_like(entropy) if d_result is None else -labelled.picked(d_result)
             if weight is not None:
-                of_loss += weight * (labelled.targets != -100)
+                of_loss += weight * (labelled.targets != NO_LABEL)
             if d_entropy is not None:
                 return TokenWeights(of_loss, (labelled.picked(entropy), labelled.picked(d_entropy)))
             if d_result is not None:

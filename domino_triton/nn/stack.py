@@ -12,13 +12,13 @@ from ..planning.batch import Batch
 from ..planning.call import Inputs
 from ..planning.rows import Rows
 from ..planning.sublayer import Sublayer
-from ..scheduler.capturing import capturing, inside_graphed_step
+from ..scheduler.capturing import bound_for_a_graph
 from ..sharding.consistency import digest, gather_samples, unlike_samples
 from ..sharding.factory import ParameterFactory, allocate_deferred, initialise
 from ..sharding.module import ShardedModule
 from ..sharding.ranks import Mesh, Ranks, ranks_of
-from ..sharding.shortcut import Shortcut
 from ..sharding.stage_trial import in_uninitialised_trial
+from ..sharding.store_vote import StoreVote
 from ..tuning.plans import TrialLayers
 from .balance import balancing_loss, expert_usage, move_selection_biases
 from .ends import STREAM_DTYPES, StackInput, StackOutput
@@ -114,7 +114,7 @@ class Stack(ShardedModule):
             attention_mask = None
             position_ids = None
         rows = None
-        in_graph = inside_graphed_step() or capturing()
+        in_graph = bound_for_a_graph()
         if attention_mask is None and position_ids is None and not in_graph:
             rows = self._whole_rows(x)
         batch = rows.batch if rows else Batch.of(x.shape, attention_mask, position_ids, x.device)
@@ -186,10 +186,10 @@ class Stack(ShardedModule):
         layout: Tensor | int = batch.shape_number + hooked
         if batch.masked or batch.packed:
             layout = layout + digest(batch.position + batch.real)
-        shortcut = None if count is None else Shortcut(self.ranks.tp, x.device, count)
+        vote = None if count is None else StoreVote(self.ranks.tp, x.device, count)
         own_count = batch.padded_size if count is None else count
         everyone = gather_samples(self.ranks.tp, x, layout, own_count)
-        if shortcut is not None and not shortcut.agreed():
+        if vote is not None and not vote.agreed():
             count = int(everyone[:, 1].max())
         mismatch = self._judging.run(unlike_samples, everyone)
         return mismatch if error is None else error.maximum(mismatch), count

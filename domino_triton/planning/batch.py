@@ -10,6 +10,7 @@ from torch import Tensor
 from ..scheduler.capturing import capturing
 from ..sharding.device_errors import ErrorKind
 
+NO_LABEL = -100
 HOLES = (
     "attention_mask has padding between real tokens in sequence {}; "
     "pad on the left or the right only"
@@ -94,7 +95,7 @@ class Batch:
 
     def targets(self, labels: Tensor) -> Tensor:
         """Returns what each token predicts: the next label, or -100 across padding or documents."""
-        return labels.masked_fill(self.begins, -100).roll(-1, 1)
+        return labels.masked_fill(self.begins, NO_LABEL).roll(-1, 1)
 
 
 def _check_shapes(shape: torch.Size, mask: Tensor | None, position: Tensor | None) -> None:

@@ -30,10 +30,10 @@ from ..sharding.record import record_of
 from ..sharding.sharded_tensor import local_of, local_shape
 from .call import Call
 from .host_memory import HostMemory
-from .lasting import Lasting
 from .offload import HOST_MEMORY
 from .passes import BackwardVariant, Buffers, tensors_in
 from .program import Program
+from .weight_cache import WeightCache
 
 # Of the free memory. The rest is for the allocator's gaps and the user's own tensors.
 USABLE_FRACTION = 0.85
@@ -87,11 +87,11 @@ class SavedBytes:
         usual = BackwardVariant.usual(program)
         with_gradient = set(compress(program.outputs, usual.given if usual else ()))
 
-        lasting_ops = [step.op for step in schedule.steps if isinstance(step.op.run, Lasting)]
-        lasting_names = {name for op in lasting_ops for name in op.writes}
+        caching_ops = [step.op for step in schedule.steps if isinstance(step.op.run, WeightCache)]
+        cached = {name for op in caching_ops for name in op.writes}
 
         live = LiveBytes[tuple[str, bool]]()
-        for name in sorted(buffers.keys() & schedule.homes.keys() - lasting_names):
+        for name in sorted(buffers.keys() & schedule.homes.keys() - cached):
             key = (schedule.homes[name], name in growing_names)
             for tensor in tensors_in(buffers[name]):
                 live.add(tensor, key, copies=2 if name in with_gradient else 1)

@@ -19,11 +19,11 @@ from .accumulator import GradientAccumulator
 from .bounded_plans import planner_for
 from .call import Call, Inputs
 from .host_memory import Slabs
-from .lasting import Lasting
 from .offload import HOST_MEMORY, Offloading
 from .op_context import DROPOUT_KEY
 from .setup import Setup
 from .sublayer import DerivedSource, Sublayer
+from .weight_cache import WeightCache
 from .weight_gathers import FIRST
 
 PROGRAMS_KEPT = 64  # There are as many token buckets up to 16,384 rows.
@@ -165,10 +165,10 @@ class Program:
         return weights | dict(self.call.module_buffers)
 
     @cached_property
-    def lasting(self) -> list[Lasting]:
+    def weight_caches(self) -> list[WeightCache]:
         """The functions of the ops whose results last from call to call."""
         functions = (step.op.run for step in self.forward().steps)
-        return [function for function in functions if isinstance(function, Lasting)]
+        return [function for function in functions if isinstance(function, WeightCache)]
 
     def gather_alone(self) -> None:
         """Takes part in the gathers of a forward pass that only other replicas run."""

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from ..kernels.cards import next_power_of_2
 from ..kernels.heads import PromptRanges
-from .batch import Batch, to_device
+from .batch import NO_LABEL, Batch, to_device
 from .prompts import Prompt, find_prompts
 from .rows import LEAST_STEP, Rows, token_bucket
 
@@ -79,7 +79,7 @@ class SharedRows(Rows):
                 if self.targets[run.token + last] != leaders:
                     tokens.append(run.token + last)
         rows = np.full(self.fork_slots, self.size - 1)
-        targets = np.full(self.fork_slots, -100)
+        targets = np.full(self.fork_slots, NO_LABEL)
         rows[: len(tokens)] = self._sources[tokens]
         targets[: len(tokens)] = self.targets[tokens]
         return Forks(*map(self._on_device, (rows, targets, np.array(tokens, np.int64))))

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..scheduler.collectives import Collectives, lost_a_peer
 from .announcements import announce_collective
 from .device_errors import ErrorKind, Messages, refuse
-from .shortcut import Shortcut, count_check
+from .store_vote import StoreVote, count_check
 
 SAMPLES = 256
 # How far the tp ranks' inputs may differ, as a fraction of the largest sample. Rounding can part
@@ -187,9 +187,9 @@ def require_replicas(dp: Collectives, device: torch.device, activity: Activity) 
     announce_collective()
     if dp.size > 1:
         zero = torch.zeros((), dtype=torch.int64, device=device)
-        shortcut = Shortcut(dp, device, activity)
+        vote = StoreVote(dp, device, activity)
         error = check_consistency(dp, activity, zero, zero).error
-        if not shortcut.agreed():
+        if not vote.agreed():
             refuse(int(error), MESSAGES)
 
 

@@ -10,7 +10,7 @@ import transformers
 import domino_triton as dt
 from domino_triton.graphs.history import SAMPLE, History
 from domino_triton.integrations.no_waits import HostCopies
-from domino_triton.sharding import shortcut
+from domino_triton.sharding import store_vote
 from tests.compare import assert_close
 from tests.domino_triton.test_replays import gpu_ranks
 from tests.ranks import mesh, on_ranks, rank
@@ -136,7 +136,7 @@ def test_bad_batches_on_the_host_are_refused_on_every_rank_with_no_hang():
     refused(placed(other_bucket, *["labels"][: rank()]), "different batches")
 
     # A peer that is late with its post leaves the answer to the device.
-    shortcut.Shortcut.agreed = lambda self: False
+    store_vote.StoreVote.agreed = lambda self: False
     refused(other_bucket, "different batches")
     assert model(**good).loss.isfinite()
 

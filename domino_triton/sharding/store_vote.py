@@ -1,4 +1,4 @@
-"""A shortcut on the host to what a check between the ranks will find on the device.
+"""A vote through the store, which tells the host early what a check on the device will find.
 
 The device's answer comes only after all the work before it, and a host that waited for it would
 leave the device idle. So each rank also posts its value in the group's store. If all have posted
@@ -34,7 +34,7 @@ def count_check(peers: Collectives) -> None:
         _CHECKS.setdefault(peers.group, _Checks()).count += 1
 
 
-class Shortcut:
+class StoreVote:
     """Make it just before the check's collective, and ask `agreed` just after."""
 
     def __init__(self, peers: Collectives, device: torch.device, value: int) -> None:
@@ -70,7 +70,7 @@ class Shortcut:
 
 def values_among(peers: Collectives, device: torch.device, own: int) -> set[int]:
     """Returns the ranks' values. The host waits for the device only if they are not all equal."""
-    shortcut = Shortcut(peers, device, own)
+    vote = StoreVote(peers, device, own)
     count_check(peers)
     everyone = peers.stack(torch.full((), own, device=device))
-    return {own} if shortcut.agreed() else set(everyone.tolist())
+    return {own} if vote.agreed() else set(everyone.tolist())

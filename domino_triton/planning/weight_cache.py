@@ -11,7 +11,7 @@ from torch import Tensor
 _RENEWED_OUTSIDE = ContextVar("renewed outside", default=False)
 
 
-class Lasting(ABC):
+class WeightCache(ABC):
     """The function of an op whose results lie in memory of their own, outside any graph's pool.
 
     A launched op makes them if its `parameter` has changed. A replayed pass finds them made,
