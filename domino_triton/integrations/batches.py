@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ from transformers.trainer_utils import has_length
 from ..models.model import Model
 from ..sharding.consistency import Activity, require_replicas
 from .checkpoint_folders import TRAINER_STATE, Progress, host_random_state, set_host_random_state
-from .no_waits import HostCopies, shows_batches_to_a_user
+from .host_copies import shows_batches_to_a_user
 from .text_only import refusing_together
 
 if TYPE_CHECKING:
@@ -66,7 +66,6 @@ class CurrentBatch:
     # These two tell `gather_for_metrics` what it is given in a short batch.
     loss_is_next: bool = False  # the batch's loss, repeated as often as a full batch has samples
     scalars_are_means: bool = False  # each floating-point scalar, over this replica's samples
-    host_copies: HostCopies = field(default_factory=HostCopies)
 
 
 def is_language_model(model: Model) -> bool:

@@ -19,6 +19,7 @@ from ..models.multimodal import is_text_model
 from .answer_ends import without_answer_ends
 from .arguments import recomputation_held
 from .batches import is_language_model
+from .host_copies import mirrored
 from .reference import Reference, settings_of
 from .tokenizer import own_tokenizer
 from .trl_kinds import DPO, KTO, REWARD, SFT, replaced_in_trl
@@ -88,12 +89,14 @@ class ForTrl(Base):
         with patch.object(args, "per_device_train_batch_size", size):
             return super()._prepare_dataset(*positional, **named)
 
-    def compute_loss(self, *positional: Any, **named: Any) -> Any:
+    def compute_loss(self, model: Any, inputs: Any, *positional: Any, **named: Any) -> Any:
+        if self._trl_trainer in (DPO, KTO):  # They make their labels on the device.
+            inputs = {name: mirrored(value) for name, value in inputs.items()}
         current = self.accelerator.current
         current.scalars_are_means = self._trl_trainer == REWARD  # its accuracy and its margin
         try:
             with recomputation_held(self.model):
-                return super().compute_loss(*positional, **named)
+                return super().compute_loss(model, inputs, *positional, **named)
         finally:
             current.scalars_are_means = False
 

@@ -24,6 +24,7 @@ from ..sharding.all_ranks import ModelPeers, run_on_all
 from .arguments import autocast, recomputation_held, refuse
 from .first_rank import ANY_ERROR, from_first, lead, patient_peers
 from .groups import grouped_order
+from .host_copies import mirrored, shows_batches_to_a_user
 from .rewards import prepare_reward_models, rewards_of_all_replicas
 from .trl_kinds import ONLINE, replaced_in_trl
 
@@ -33,6 +34,7 @@ else:
     Base = object
 
 ENTROPY_STATE = "entropy_ctrl_state.json"  # TRL writes it into a checkpoint.
+TOKENS = ("prompt_ids", "prompt_mask", "completion_ids", "completion_mask")
 _ALONE = "a tool uses a model that is split over tp, and only the first rank of a group calls tools"
 
 
@@ -79,6 +81,7 @@ class Online(Base):
         from trl.trainer.utils import permute_sequence_dict
 
         def by_prompt(batch: dict[str, Any], order: Tensor) -> dict[str, Any]:
+            batch = batch | {name: self._mirrored(batch[name]) for name in TOKENS}
             return permute_sequence_dict(batch, grouped_order(self, batch, order))
 
         with (
@@ -91,6 +94,10 @@ class Online(Base):
             ),
         ):
             return super()._prepare_inputs(*positional, **named)
+
+    def _mirrored(self, tokens: Tensor) -> Tensor:
+        """One wait for a generation's tokens spares one in each call on a part of them."""
+        return tokens if shows_batches_to_a_user(self) else mirrored(tokens, fetch=True)
 
     def evaluation_loop(self, dataloader: Any, *positional: Any, **named: Any) -> Any:
         if self._trl_trainer in ONLINE:
@@ -170,10 +177,18 @@ class Online(Base):
         calculate = partial(super()._calculate_rewards, *positional, **named)
         return rewards_of_all_replicas(self, calculate)
 
-    def _get_per_token_logps_and_entropies(self, model: Any, *positional: Any, **named: Any) -> Any:
+    def _get_per_token_logps_and_entropies(
+        self,
+        model: Any,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        *positional: Any,
+        **named: Any,
+    ) -> Any:
         wrapped = self.accelerator.prepare_model(model)
         call = partial(wrapped, temperature=self.temperature, _details=False)
-        return super()._get_per_token_logps_and_entropies(call, *positional, **named)
+        tokens = self._mirrored(input_ids), self._mirrored(attention_mask)
+        return super()._get_per_token_logps_and_entropies(call, *tokens, *positional, **named)
 
     # Resuming.
 

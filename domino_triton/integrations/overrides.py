@@ -69,6 +69,7 @@ OVERRIDDEN = {
         "train",
         "training_step",
     ),
+    ("trl", "SFTTrainer"): ("log",),
     ("trl", "DPOTrainer"): _WITH_REFERENCE,
     ("trl", "KTOTrainer"): (*_WITH_REFERENCE, "_prepare_dataset"),
     ("trl", "GRPOTrainer"): (*_ONLINE, "_tool_call_loop"),
@@ -102,6 +103,7 @@ ATTRIBUTES = {
         "_signature_columns",
         "_tr_loss",
     ),
+    ("trl", "SFTTrainer"): (),  # sft_loss.py reads its attributes only in the tested release.
     ("trl", "DPOTrainer"): ("_precompute_model_hash",),
     ("trl", "KTOTrainer"): ("_precompute_model_hash",),
     ("trl", "GRPOTrainer"): (*_ONLINE_ATTRIBUTES, "_last_world_entropy", "rollout_func"),

@@ -22,6 +22,7 @@ from ..sharding.full_tensors import clip_grad_norm_
 from ..sharding.store_vote import values_among
 from ..training.optimizer import ShardedOptimizer
 from .batches import BatchPart, CurrentBatch, is_language_model
+from .host_copies import send
 from .loaders import Division, IndexedLoader, StreamLoader
 from .wrapped import Wrapped
 
@@ -108,7 +109,7 @@ class Replicas(Accelerator):
         """Moves a batch to the device, and keeps the host's copy for the model."""
         if self.device.type != "cuda":
             return batch
-        sent = recursively_apply(self.current.host_copies.send, batch, self.device)
+        sent = recursively_apply(send, batch, self.device)
         return send_to_device(sent, self.device)  # for an object with a `to` of its own
 
     def require_one_stream(self, part: BatchPart) -> None:

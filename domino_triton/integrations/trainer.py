@@ -1,7 +1,8 @@
 """transformers' training loop, with the ranks of a tp group as one of its processes.
 
-`TrainerMixin` has six parts: `Batches`, `LossFilter`, `SelectionBias`, `Saving`, `ForTrl` and
-`Online`. It replaces the trainer's accelerator by `Replicas`, which wraps the model in `Wrapped`.
+`TrainerMixin` has seven parts: `Batches`, `LossFilter`, `SelectionBias`, `Saving`, `SftLoss`,
+`ForTrl` and `Online`. It replaces the trainer's accelerator by `Replicas`, which wraps the model in
+`Wrapped`.
 """
 
 import inspect
@@ -37,11 +38,12 @@ from .by_name import load_named_models
 from .callbacks import Callbacks
 from .checkpoint_folders import CheckpointFolders
 from .for_trl import ForTrl
-from .no_waits import LossFilter
+from .loss_filter import LossFilter
 from .online import Online
 from .overrides import TESTED, check_accelerator, check_trainer
 from .saving import Saving
 from .selection_bias import SelectionBias
+from .sft_loss import SftLoss
 from .text_only import TextOnlyCollator, text_only
 from .trl_kinds import trl_trainer
 
@@ -73,7 +75,7 @@ def _require_our_model(given: dict[str, Any]) -> Model:
     )
 
 
-class TrainerMixin(Online, ForTrl, Saving, SelectionBias, LossFilter, Batches):
+class TrainerMixin(Online, ForTrl, SftLoss, Saving, SelectionBias, LossFilter, Batches):
     """Makes a trainer work on a model of ours, when it comes before it among a class's bases.
 
     The trainer is a subclass of `transformers.Trainer`, or TRL's for SFT, DPO, KTO, GRPO, RLOO or

@@ -11,6 +11,7 @@ from transformers.utils import ModelOutput
 from ..models.model import Model
 from ..planning.batch import NO_LABEL
 from .batches import CurrentBatch, countable_labels, is_language_model
+from .host_copies import on_host
 
 # Collators add these beside position_ids, which say the same.
 PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
@@ -63,9 +64,8 @@ class Wrapped:
     forward = __call__
 
     def _run(self, *positional: Any, **inputs: Any) -> Any:
-        original = self.current.host_copies.original
-        positional = tuple(map(original, positional))
-        inputs = {name: original(value) for name, value in inputs.items()}
+        positional = tuple(map(on_host, positional))
+        inputs = {name: on_host(value) for name, value in inputs.items()}
         enabled = self.autocast_dtype is not None
         with torch.autocast(self.module.device.type, self.autocast_dtype, enabled=enabled):
             output = self.module(*positional, **inputs)

@@ -9,10 +9,12 @@ import transformers
 
 import domino_triton as dt
 from domino_triton.graphs.history import SAMPLE, History
-from domino_triton.integrations.no_waits import HostCopies
+from domino_triton.integrations.host_copies import mirrored, on_host, send
+from domino_triton.integrations.wrapped import Wrapped
 from domino_triton.sharding import store_vote
 from tests.compare import assert_close
 from tests.domino_triton.test_replays import gpu_ranks
+from tests.domino_triton.test_trl import build, data
 from tests.ranks import mesh, on_ranks, rank
 from tests.reference import (
     VOCABULARY,
@@ -163,6 +165,39 @@ def test_a_trainers_step_does_not_wait(tmp_path):
     assert waits[-1] == waits[-3] and args.logging_nan_inf_filter
 
 
+@pytest.mark.gpu
+@pytest.mark.softcard
+@on_ranks(1)
+def test_trls_trainers_call_the_model_with_no_wait_and_sft_never_waits(tmp_path):
+    def watched(*given, **named):
+        with Watch() as call:
+            output = run(*given, **named)
+        in_calls.append(call.waits)
+        return output
+
+    class Counting(transformers.TrainerCallback):
+        def on_step_end(self, *given, **more):
+            waits.append(work.waits())
+
+    from tests.softcard import work
+
+    run = Wrapped._run
+    Wrapped._run = watched
+    ranks = mesh(1, "cuda")
+    for method in "SFT", "DPO", "KTO", "GRPO":
+        model = dt.from_config(config_of("mistral", num_hidden_layers=1), ranks, graphs=False)
+        options = settings(tmp_path, max_steps=3, logging_steps=99)
+        more = {"train_dataset": data(method, 24, 0), "callbacks": [Counting()]}
+        if method == "GRPO":
+            options |= {"num_generations": 2, "max_completion_length": 2, "beta": 0.1}
+            more["reward_funcs"] = lambda completions, **others: list(map(len, completions))
+        in_calls = []
+        waits = []
+        build(getattr(dt, f"{method}Trainer"), method, model, options, **more).train()
+        assert len(in_calls) >= 6 and not any(in_calls[len(in_calls) // 3 :]), method
+        assert method != "SFT" or waits[-1] == waits[-2]
+
+
 @on_ranks(1)
 def test_a_trainer_logs_the_mean_so_far_for_a_loss_that_is_not_finite(tmp_path):
     def logged(kind, model):
@@ -190,9 +225,9 @@ def test_a_batch_that_a_trainer_changes_on_the_card_is_read_from_there(tmp_path)
         def compute_loss(self, model, inputs, **more):
             inputs["labels"].data[:, :5] = -100
             loss = super().compute_loss(model, inputs)
-            on_host = {name: value.cpu() for name, value in inputs.items()}
+            fetched = {name: value.cpu() for name, value in inputs.items()}
             with torch.no_grad():
-                assert_close(loss, self.model(**on_host).loss, 1e-5)
+                assert_close(loss, self.model(**fetched).loss, 1e-5)
             return loss
 
     model = dt.from_config(config_of("mistral", num_hidden_layers=1), mesh(1, "cuda"))
@@ -202,10 +237,21 @@ def test_a_batch_that_a_trainer_changes_on_the_card_is_read_from_there(tmp_path)
 
 @pytest.mark.gpu
 def test_a_host_copy_stands_only_for_a_tensor_that_is_unchanged():
-    copies = HostCopies()
-    sent = copies.send(torch.arange(4).expand(2, -1), torch.device("cuda"))
-    assert copies.original(sent).is_cpu and torch.equal(copies.original(sent), sent.cpu())
-    assert copies.original(sent.add_(1)) is sent
+    def has_its_copy(tensor):
+        return on_host(tensor).is_cpu and torch.equal(on_host(tensor), tensor.cpu())
+
+    sent = send(torch.arange(4).expand(2, -1), torch.device("cuda"))
+    ids = mirrored(sent)
+    row = torch.cat([ids, ids], dim=1)[:1]
+    labels = row.masked_fill(row == 2, -100)
+    tail = labels[:, 1:]
+    assert all(map(has_its_copy, [sent, ids, row, labels, tail]))
+    labels[:, :2] = -100
+    assert has_its_copy(labels) and has_its_copy(row) and on_host(tail).is_cuda
+    assert type(ids + 1) is type(ids.masked_fill(ids > 1, 0)) is torch.Tensor
+    assert on_host(sent.add_(1)) is sent and type(on_host(ids)) is torch.Tensor
+    assert on_host(ids).is_cuda and on_host(ids[:1]).is_cuda
+    assert has_its_copy(mirrored(ids, fetch=True))
 
 
 def test_the_sizes_to_expect_reach_past_those_so_far_on_both_sides():

@@ -17,6 +17,7 @@ import domino_triton as dt
 from domino_triton.sharding.ranks import ranks_of
 from tests.adapters import adapted_pair, lora, our_name, with_peft
 from tests.compare import assert_close
+from tests.domino_triton.test_head import way_of
 from tests.ranks import mesh, on_card, on_ranks, rank
 from tests.reference import assert_same_tensors, ours_like, reference_model
 from tests.trainers import assert_same_files, assert_same_logs, finish, settings, texts, tokenizer
@@ -123,6 +124,27 @@ def test_logs_and_saved_weights_are_trls(device, tp, dp, names, tmp_path):
         folder=tmp_path,
         want={name: stock(name, tmp_path) for name in names},
     )
+
+
+@on_ranks(1)
+def test_sft_makes_large_logits_once_and_logs_trls_means_over_steps(tmp_path):
+    def job(kind, model, name, **more):
+        options = settings(tmp_path / name, use_cpu=True, gradient_checkpointing=False)
+        options |= {"logging_steps": 2, "max_length": None} | EVALUATING
+        rows = datasets.Dataset.from_dict({"text": ["".join(texts(20, n)) for n in range(12)]})
+        return finish(build(kind, "SFT", model, options, train_dataset=rows, **more))
+
+    class Looking(transformers.TrainerCallback):
+        def on_optimizer_step(self, *given, **others):
+            ways.append(way_of(model))
+
+    reference = reference_model("llama", num_hidden_layers=1, max_position_embeddings=256)
+    model = ours_like(reference, mesh())
+    ways = []
+    got = job(SFT, model, "ours", callbacks=[Looking()])
+    assert_same_logs(got, job(trl.SFTTrainer, reference, "theirs"), but=["total_flos"])
+    assert_same_files(tmp_path / "ours", tmp_path / "theirs", 1e-3)
+    assert ways == ["ahead"] * 4
 
 
 @on_ranks(2)
