@@ -46,11 +46,13 @@ def count(row: Any) -> Counts:
     import torch
 
     from bench import harness
-    from bench.counts_least import least_of_step
-    from tests.softcard import tally, work
+    from tests.softcard import rehearsal, tally, work
 
     warnings.filterwarnings("ignore", "skipped an optimizer step")  # The gradients are junk.
-    bench = harness.Bench(harness.parser(None).parse_args(["--link", row.link]), row.tp, row.dp)
+    rehearsal.choose_real_tokens()
+    bench = None
+    if row.link is not None:
+        bench = harness.Bench(harness.parser(None).parse_args(["--link", row.link]), row.tp, row.dp)
     with tally.counting() as found:
         run = row.build(bench, row.shape, **row.options)
         for take in run.warm_up:
@@ -65,12 +67,9 @@ def count(row: Any) -> Counts:
 
     total = found.total()
     replays = found.by_name().get(tally.GRAPH, Counter())["launched"]
-    least = [
-        least_of_step(run.model, step.micro_batches, run.recipe, row.tp, row.dp)
-        for step in run.steps
-    ]
+    least = [run.least_of(step, row.tp, row.dp) for step in run.steps]
     steps = len(run.steps)
-    tokens = [tokens for step in run.steps for tokens in step.micro_batches]
+    tokens = [tokens for step in run.steps for tokens in step.tokens]
     figures = {
         "steps": steps,
         "tokens": round(sum(sum(each.documents) for each in tokens) / steps),

@@ -13,14 +13,28 @@ import domino_triton as dt
 
 VALUE_BYTES = 2  # of a weight, a gradient or an activation
 NF4_BYTES = 1 / 2 + 4 / 64  # a code, and an fp32 scale for each 64
-SUBLAYERS = (dt.nn.Attention, dt.nn.MLP, dt.nn.Experts, dt.nn.DeltaNet)
+BEGIN_A_LAYER = (dt.nn.Attention, dt.nn.DeltaNet)
+SUBLAYERS = (*BEGIN_A_LAYER, dt.nn.MLP, dt.nn.Experts)
 
 
 class Tokens(NamedTuple):
     """A micro-batch's real tokens."""
 
     documents: Sequence[int]  # their lengths
-    labelled: int  # the positions whose prediction is in the loss
+    labelled: int  # the positions whose prediction is needed
+    repeated: Sequence[int] = ()  # the length of each prompt that an earlier document has too
+
+    @property
+    def count(self) -> int:
+        """Of those that must be computed."""
+        return sum(self.documents) - sum(self.repeated)
+
+
+class Inference(NamedTuple):
+    """A call without gradients. With an adapter, it is of the base model."""
+
+    tokens: Tokens
+    new: int = 0  # of each document's tokens, which it generates one at a time
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,13 +43,20 @@ class Recipe:
 
     state_bytes: int = 0  # the optimizer's for each parameter, with any master; 0 for no optimizer
     nf4: bool = False  # for the sublayers' frozen matrices
-    recomputes: bool = False  # It keeps only each sublayer's input.
+    recomputes: bool = False  # It keeps only each layer's input.
+    shards_weights: bool = False  # over dp
+    offloads_activations: bool = False
+    offloads_state: bool = False
 
 
 class Least(NamedTuple):
     flops: float
     bytes: float
     memory: float
+
+    def then(self, other: "Least") -> "Least":
+        memory = max(self.memory, other.memory)
+        return Least(self.flops + other.flops, self.bytes + other.bytes, memory)
 
 
 def _matrices(sublayer: nn.Module) -> list[nn.Parameter]:
@@ -57,21 +78,28 @@ def _pairs(length: int, window: int | None) -> int:
     return triangle * (triangle + 1) // 2 + (length - triangle) * triangle
 
 
-def _sublayer_flops(sublayer: nn.Module, documents: Sequence[int]) -> float:
-    tokens = sum(documents)
-    flops = 0.0
-    for matrix in _matrices(sublayer):
-        chosen = sublayer.top_k / sublayer.experts if matrix.ndim == 3 else 1
-        flops += tokens * chosen * matrix.numel() * _flops_per_value(matrix)
+def _values_met(sublayer: nn.Module, matrix: nn.Parameter) -> float:
+    """By one token."""
+    return matrix.numel() * (sublayer.top_k / sublayer.experts if matrix.ndim == 3 else 1)
+
+
+def _mixing_flops(sublayer: nn.Module, tokens: Tokens) -> int:
+    """Of the forward products between tokens. The backward pass has twice as many."""
     if isinstance(sublayer, dt.nn.Attention):
         heads = sublayer.all_heads
-        pairs = sum(_pairs(length, sublayer.window) for length in documents)
-        flops += 12 * pairs * heads.queries * heads.size  # two products forward, and four back
+        pairs = sum(_pairs(length, sublayer.window) for length in tokens.documents)
+        pairs -= sum(_pairs(length, sublayer.window) for length in tokens.repeated)
+        return 4 * pairs * heads.queries * heads.size  # two products
     if isinstance(sublayer, dt.nn.DeltaNet):
         heads = sublayer.all_heads
-        state = heads.value_heads * heads.key_size * heads.value_size
-        flops += 18 * tokens * state  # three products forward, and six back
-    return flops
+        return 6 * tokens.count * heads.value_heads * heads.key_size * heads.value_size  # three
+    return 0
+
+
+def _sublayer_flops(sublayer: nn.Module, tokens: Tokens) -> float:
+    matrices = _matrices(sublayer)
+    per_token = sum(_values_met(sublayer, each) * _flops_per_value(each) for each in matrices)
+    return tokens.count * per_token + 3 * _mixing_flops(sublayer, tokens)
 
 
 def _first_results(sublayer: nn.Module) -> int:
@@ -95,19 +123,20 @@ def least_of_step(
     head = None if isinstance(model, dt.nn.Stack) else model.get_output_embeddings().weight
 
     flops = 0.0
-    for documents, labelled in micro_batches:
-        flops += sum(_sublayer_flops(sublayer, documents) for sublayer in sublayers)
+    for tokens in micro_batches:
+        flops += sum(_sublayer_flops(sublayer, tokens) for sublayer in sublayers)
         if head is not None:
-            flops += labelled * head.numel() * _flops_per_value(head)
+            flops += tokens.labelled * head.numel() * _flops_per_value(head)
 
     frozen = sum(matrix.numel() for matrix in matrices if not matrix.requires_grad)
     spared = frozen * (VALUE_BYTES - NF4_BYTES) if recipe.nf4 else 0
     multiplied = sum(matrix.numel() for matrix in matrices) + (0 if head is None else head.numel())
     trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
-    kept = sum(sublayer.hidden for sublayer in sublayers)
-    if not recipe.recomputes:
-        kept += sum(map(_first_results, sublayers))
-    activations = [VALUE_BYTES * kept * sum(each.documents) for each in micro_batches]
+    if recipe.recomputes:
+        kept = sum(each.hidden for each in sublayers if isinstance(each, BEGIN_A_LAYER))
+    else:
+        kept = sum(each.hidden + _first_results(each) for each in sublayers)
+    activations = [VALUE_BYTES * kept * each.count for each in micro_batches]
 
     moved = 2 * len(micro_batches) * (VALUE_BYTES * multiplied - spared)
     moved += 2 * sum(activations) + VALUE_BYTES * trained
@@ -115,6 +144,39 @@ def least_of_step(
         moved += 2 * (VALUE_BYTES + recipe.state_bytes) * trained / dp
 
     memory = VALUE_BYTES * sum(each.numel() for each in model.parameters()) - spared
-    memory += recipe.state_bytes * trained / dp
-    memory += max(VALUE_BYTES * trained / dp, *activations)  # One may take the other's place.
+    if recipe.shards_weights:
+        memory /= dp
+    if not recipe.offloads_state:
+        memory += recipe.state_bytes * trained / dp
+    resident = 0 if recipe.offloads_activations else max(activations)
+    memory += max(VALUE_BYTES * trained / dp, resident)  # One may take the other's place.
     return Least(flops / tp, moved / tp, memory / tp)
+
+
+def least_of_inference(model: nn.Module, call: Inference) -> Least:
+    """Returns that of one GPU, for a language model. Its cache is full attention's."""
+    tokens = call.tokens
+    sublayers = [module for module in model.modules() if isinstance(module, SUBLAYERS)]
+    matrices = [
+        (sublayer, matrix)
+        for sublayer in sublayers
+        for matrix in _matrices(sublayer)
+        if model.adapter is None or not matrix.requires_grad
+    ]
+    head = model.get_output_embeddings().weight.numel()
+    flops = 2 * tokens.count * sum(_values_met(*pair) for pair in matrices)
+    flops += 2 * tokens.labelled * head + sum(_mixing_flops(each, tokens) for each in sublayers)
+
+    passes = max(call.new, 1)
+    moved = passes * VALUE_BYTES * (head + sum(matrix.numel() for _, matrix in matrices))
+    memory = VALUE_BYTES * sum(each.numel() for each in model.parameters())
+    if call.new:
+        layouts = [each.all_heads for each in sublayers if isinstance(each, dt.nn.Attention)]
+        per_token = (
+            2 * VALUE_BYTES * sum(each.queries // each.group * each.size for each in layouts)
+        )
+        # Each token's key and value are written once, and every later pass reads them.
+        read = sum(tokens.count - ago * len(tokens.documents) for ago in range(1, passes))
+        moved += per_token * (tokens.count + read)
+        memory += per_token * tokens.count
+    return Least(flops, moved, memory)

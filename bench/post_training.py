@@ -13,17 +13,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import domino_triton as dt
-from bench.harness import Bench
+from bench.harness import Bench, Call
 from bench.training import attention_kinds, beside, peer_step, tokens_for
 from bench.workloads import Shape
 
 ADAPTER = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 DOCUMENTS = (1, 4, 2, 6, 3)  # sixteenths of a packed sequence
 BETA = 0.1
+LORA_SHAPE = Shape("llama3.2-1b", 16, 2, 2048)
+DPO_SHAPE = Shape("llama3.2-1b", 16, 8, 2048)
 Results = tuple[dict[str, Any], dict[str, float]]  # the details, and the headline
 
 
-def _ours(bench: Bench, shape: Shape, recompute: str | None = None) -> Any:
+def adapted(bench: Bench, shape: Shape, recompute: str | None = None) -> Any:
     """Returns a model without graphs: the allocator's peak would miss a replay's activations."""
     model = dt.from_config(
         shape.config,
@@ -57,24 +59,36 @@ def _peft_step(
     return peer_step(bench, model, batch, compiled)
 
 
-def lora(bench: Bench, shape: Shape) -> Results:
-    """Times whole steps on packed sequences. The fastest form of the peer counts."""
+def document_lengths(shape: Shape) -> list[int]:
+    """Those of one packed sequence."""
+    return [sixteenths * shape.seq // 16 for sixteenths in DOCUMENTS]
+
+
+def packed_batch(bench: Bench, shape: Shape) -> dict[str, Tensor]:
     ids = tokens_for(bench, shape, 1)
-    lengths = [sixteenths * shape.seq // 16 for sixteenths in DOCUMENTS]
-    positions = torch.cat([torch.arange(length) for length in lengths])
+    positions = torch.cat([torch.arange(length) for length in document_lengths(shape)])
     positions = positions.to(bench.device).repeat(shape.batch, 1)
-    batch = {
+    return {
         "input_ids": ids,
         "position_ids": positions,
         "labels": ids.masked_fill(positions == 0, -100),
     }
-    model = _ours(bench, shape)
+
+
+def lora_step(model: Any, batch: dict[str, Tensor]) -> Call:
     optimizer = dt.ShardedOptimizer(model, lr=1e-5, clip=1.0)
 
     def step() -> None:
         model(**batch, keep_logits=True).loss.backward()
         optimizer.step()
 
+    return step
+
+
+def lora(bench: Bench, shape: Shape) -> Results:
+    """Times whole steps on packed sequences. The fastest form of the peer counts."""
+    batch = packed_batch(bench, shape)
+    step = lora_step(adapted(bench, shape), batch)
     peers = {}
     for attention in attention_kinds(bench):
         build = partial(_peft_step, bench, shape, batch, attention)
@@ -85,10 +99,12 @@ def lora(bench: Bench, shape: Shape) -> Results:
     return {"shape": str(shape), **details}, {"lora.over_peft": speed}
 
 
-def _our_dpo_peak(bench: Bench, shape: Shape, ids: Tensor, completion: Tensor) -> float | None:
-    model = _ours(bench, shape, "sublayers")
-    labels = ids.masked_fill(completion == 0, -100)
-    weights = bench.allocated_gib()
+def completion_mask(bench: Bench, shape: Shape) -> Tensor:
+    in_completion = torch.arange(shape.seq, device=bench.device) >= shape.seq // 4
+    return in_completion.long().repeat(shape.batch, 1)
+
+
+def dpo_step(model: Any, ids: Tensor, labels: Tensor) -> Call:
     optimizer = dt.ShardedOptimizer(model, lr=1e-5, clip=1.0)
 
     def step() -> None:
@@ -98,6 +114,14 @@ def _our_dpo_peak(bench: Bench, shape: Shape, ids: Tensor, completion: Tensor) -
         (-F.logsigmoid(BETA * (chosen - rejected)).mean()).backward()
         optimizer.step()
 
+    return step
+
+
+def _our_dpo_peak(bench: Bench, shape: Shape, ids: Tensor, completion: Tensor) -> float | None:
+    model = adapted(bench, shape, "sublayers")
+    labels = ids.masked_fill(completion == 0, -100)
+    weights = bench.allocated_gib()
+    step = dpo_step(model, ids, labels)
     step()  # It tunes, on layers of its own.
     return bench.peak_gib(step, weights)
 
@@ -143,8 +167,7 @@ def dpo(bench: Bench, shape: Shape) -> Results:
 
     TRL has its defaults, checkpointing among them, so we recompute too.
     """
-    in_completion = torch.arange(shape.seq, device=bench.device) >= shape.seq // 4
-    completion = in_completion.long().repeat(shape.batch, 1)
+    completion = completion_mask(bench, shape)
     peaks = {}
     for name, measure in ("ours", _our_dpo_peak), ("trl", _trl_dpo_peak):
         peaks[name] = measure(bench, shape, tokens_for(bench, shape, 1), completion)

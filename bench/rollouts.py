@@ -80,7 +80,7 @@ def forms() -> dict[str, Form]:
     return found
 
 
-def _model(work: Work, form: Form | None) -> Any:
+def model_of(work: Work, form: Form | None) -> Any:
     """Returns ours for no `form`."""
     on_gpu = torch.cuda.is_available()
     dtype = torch.bfloat16 if on_gpu else torch.float32
@@ -115,9 +115,9 @@ def _milliseconds(work: Work, moments: list[float]) -> Figures:
     return summary(times[work.warm_up :]) | {"first_s": times[0] / 1e3}
 
 
-def generate(work: Work, form: Form | None) -> Figures:
-    """Samples with no stop token. Every call has new prompts, so none can be cached."""
-    model = _model(work, form).eval()
+def generator(model: Any, work: Work, form: Form | None) -> Callable[[Tensor], None]:
+    """Returns a function that continues prompts by sampling, with no stop token."""
+    model.eval()
     model.generation_config.eos_token_id = None
     config = transformers.GenerationConfig(do_sample=True, top_k=0, max_new_tokens=work.new)
     config.pad_token_id = 0
@@ -136,52 +136,50 @@ def generate(work: Work, form: Form | None) -> Figures:
         whole = model.generate(ids, generation_config=config, attention_mask=torch.ones_like(ids))
         return whole.numel() - ids.numel()
 
+    def continue_prompts(ids: Tensor) -> None:
+        count = count_new_tokens(ids)
+        if count != len(ids) * work.new:
+            raise RuntimeError(f"it made {count} tokens, not {len(ids) * work.new}")
+
+    return continue_prompts
+
+
+def generate(work: Work, form: Form | None) -> Figures:
+    """Every call has new prompts, so none can be cached."""
+    model = model_of(work, form)
+    continue_prompts = generator(model, work, form)
     batches = [work.prompts(work.shape.batch, seed) for seed in range(work.warm_up + ROUNDS)]
     moments = [_now()]
     try:
         for ids in batches:
-            count = count_new_tokens(ids)
+            continue_prompts(ids)
             moments.append(_now())
-            if count != len(ids) * work.new:
-                raise RuntimeError(f"it made {count} tokens, not {len(ids) * work.new}")
     finally:
-        if continuous:
+        if form is not None and form.continuous:
             model.destroy_cached_continuous_batching_manager()
     return _milliseconds(work, moments)
 
 
 def _tokenizer(size: int) -> Any:
-    """A token is its number, written out."""
-    core = Tokenizer(models.WordLevel({str(n): n for n in range(size)}, "0"))
+    """A token is its number, written out. A special one is not, or it would split the others."""
+    special = {"pad_token": "<pad>", "eos_token": "<eos>"}
+    words = [*special.values(), *map(str, range(len(special), size))]
+    core = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "<pad>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="1", pad_token="0")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special)
 
 
 def even_tokens(completion_ids: list[list[int]], **others: Any) -> list[float]:
     return [statistics.fmean(token % 2 == 0 for token in ids) for ids in completion_ids]
 
 
-class _Clock(transformers.TrainerCallback):
-    def __init__(self) -> None:
-        self.moments: list[float] = []
-
-    def on_train_begin(self, *arguments: Any, **others: Any) -> None:
-        self.moments.append(_now())
-
-    on_step_end = on_train_begin
-
-
-def grpo(work: Work, form: Form | None) -> Figures:
-    """Times whole steps: generation, the reward, the passes, clipping and AdamW.
-
-    Neither side recomputes. TRL steps its weights in bf16, which spares it our fp32 masters.
-    """
+def grpo_trainer(work: Work, form: Form | None, steps: int, folder: str) -> Any:
+    """Neither side recomputes. TRL steps its weights in bf16, which spares it our fp32 masters."""
     import datasets
     import trl
 
     on_gpu = torch.cuda.is_available()
-    model = _model(work, form)
-    steps = work.warm_up + ROUNDS
+    model = model_of(work, form)
     prompts = work.prompts(steps * work.shape.batch // work.group, seed=0)
     rows = datasets.Dataset.from_dict({"prompt": [" ".join(map(str, p)) for p in prompts.tolist()]})
     options: dict[str, Any] = {}
@@ -195,44 +193,61 @@ def grpo(work: Work, form: Form | None) -> Figures:
         elif form.compiled:
             options["cache_implementation"] = "static"
 
-    clock = _Clock()
+    args = trl.GRPOConfig(
+        folder,
+        max_steps=steps,
+        num_generations=work.group,
+        max_completion_length=work.new,
+        per_device_train_batch_size=work.micro_batch,
+        gradient_accumulation_steps=work.shape.batch // work.micro_batch,
+        activation_checkpointing=False,
+        # The weights are bf16 anyway. With this, accelerate would cast a paged cache, and fail.
+        bf16=on_gpu and not (form is not None and form.continuous),
+        use_cpu=not on_gpu,
+        logging_steps=steps,
+        save_strategy="no",
+        disable_tqdm=True,
+        **options,
+    )
+    args._n_gpu = min(args.n_gpu, 1)
+    trainer = (dt if form is None else trl).GRPOTrainer(
+        model,
+        even_tokens,
+        args,
+        rows,
+        processing_class=_tokenizer(model.config.vocab_size),
+    )
+    if form is not None and form.compiled:
+        trainer.generation_config.disable_compile = False  # TRL has no argument for it.
+    return trainer
+
+
+def grpo(work: Work, form: Form | None) -> Figures:
+    """Times whole steps: generation, the reward, the passes, clipping and AdamW."""
+
+    # Looking its base up starts CUDA, after which counts.py could not fork.
+    class Clock(transformers.TrainerCallback):
+        def on_train_begin(self, *arguments: Any, **others: Any) -> None:
+            moments.append(_now())
+
+        on_step_end = on_train_begin
+
+    moments: list[float] = []
     with tempfile.TemporaryDirectory() as folder:
-        args = trl.GRPOConfig(
-            folder,
-            max_steps=steps,
-            num_generations=work.group,
-            max_completion_length=work.new,
-            per_device_train_batch_size=work.micro_batch,
-            gradient_accumulation_steps=work.shape.batch // work.micro_batch,
-            activation_checkpointing=False,
-            # The weights are bf16 anyway. With this, accelerate would cast a paged cache, and fail.
-            bf16=on_gpu and not (form is not None and form.continuous),
-            use_cpu=not on_gpu,
-            logging_steps=steps,
-            save_strategy="no",
-            disable_tqdm=True,
-            **options,
-        )
-        args._n_gpu = min(args.n_gpu, 1)
-        trainer = (dt if form is None else trl).GRPOTrainer(
-            model,
-            even_tokens,
-            args,
-            rows,
-            processing_class=_tokenizer(model.config.vocab_size),
-            callbacks=[clock],
-        )
-        if form is not None and form.compiled:
-            trainer.generation_config.disable_compile = False  # TRL has no argument for it.
+        trainer = grpo_trainer(work, form, work.warm_up + ROUNDS, folder)
+        trainer.add_callback(Clock())
         trainer.train()
 
     log = trainer.state.log_history[0]
     length = log["completions/mean_length"]
+    prompt = log["num_tokens"] / (trainer.state.global_step * work.shape.batch) - length
+    if round(prompt) != work.shape.seq:
+        raise RuntimeError(f"the prompts had {prompt:.0f} tokens, not {work.shape.seq}")
     cut_short = length < 0.98 * work.new and not work.shape.small
     if cut_short or not (REHEARSAL or log["grad_norm"] > 0):
         raise RuntimeError(f"the steps did less work than they should: {log}")
-    figures = {"mean_length": length, "liger": args.use_liger_kernel}
-    return _milliseconds(work, clock.moments) | figures
+    figures = {"mean_length": length, "liger": trainer.args.use_liger_kernel}
+    return _milliseconds(work, moments) | figures
 
 
 Measure = Callable[[Work, Form | None], Figures]

@@ -15,7 +15,7 @@ import torch
 
 from bench import layers, post_training, training
 from bench.harness import Bench, parser
-from bench.workloads import SHAPES, Shape
+from bench.workloads import SHAPES
 from domino_triton.scheduler.collectives import Collectives, emulating
 from domino_triton.scheduler.links import PRESETS
 
@@ -68,10 +68,13 @@ def on_one_gpu(bench: Bench, parts: list[str]) -> None:
     if "muon" in parts:
         details, headline = training.muon_on_one_gpu(bench, shape)
         bench.record_part("one_gpu", {"llama3.2-1b with Muon": details}, headline=headline)
-    for part, compare, batch in ("lora", post_training.lora, 2), ("dpo", post_training.dpo, 8):
+    for part, compare, its_shape in (
+        ("lora", post_training.lora, post_training.LORA_SHAPE),
+        ("dpo", post_training.dpo, post_training.DPO_SHAPE),
+    ):
         # They use no link, and under torchrun TRL would start DDP.
         if part in parts and emulating():
-            details, headline = compare(bench, Shape("llama3.2-1b", 16, batch, 2048).on(bench))
+            details, headline = compare(bench, its_shape.on(bench))
             bench.record_part(part, {"llama3.2-1b": details}, headline=headline)
 
 

@@ -57,7 +57,12 @@ def _rehearsed_launch(operator, args, kwargs):
 
 def _choose_a_real_token(*arguments):
     tokens, logprobs = _choose(*arguments)
-    return tokens.fill_(ANY_TOKEN), logprobs.zero_()
+    return torch.arange(ANY_TOKEN, ANY_TOKEN + len(tokens), out=tokens), logprobs.zero_()
+
+
+def choose_real_tokens():
+    """Has our sampler give each row a token of its own, so that completions share nothing."""
+    Sampler.choose = _choose_a_real_token
 
 
 def _hide_from_the_compiler(function):
@@ -73,5 +78,5 @@ def install():
     settings.SMALL_ON_INDICES = SMALL_ON_INDICES
     aten.Operator.launch = _rehearsed_launch
     aten.Operator.results_of_stand_ins = _remembered_results
-    Sampler.choose = _choose_a_real_token
+    choose_real_tokens()
     routing.compiling_only = lambda: True  # Our router then names expert 0, and not junk.
