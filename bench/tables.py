@@ -283,8 +283,8 @@ def counts(results: Results) -> str:
             f"{run['fp8_flops'] / run['flops']:.0%}" if run["fp8_flops"] else "",
             beside(run, "bytes", "least_bytes", 1e9, ".0f"),
             f"{run['replays']:g} of {run['replayed_kernels']:,.0f}",
-            f"{run['launches']:.0f}",
-            f"{run['waits']:.2g}",
+            f"{run['launches']:,.0f}",
+            f"{run['waits']:g}",
             beside(run, "peak_reserved", "least_memory", 2**30, ".1f"),
         ]
 

@@ -19,7 +19,7 @@ import torch
 
 import domino_triton as dt
 from bench import counts, counts_steps
-from bench.counts_least import Recipe, Tokens, least_of_step
+from bench.counts_least import Inference, Recipe, Tokens, least_of_inference, least_of_step
 from domino_triton.scheduler.collectives import Collectives
 from domino_triton.sharding.ranks import Ranks
 from tests.ranks import on_ranks
@@ -31,6 +31,7 @@ RENEW = "RENEW_COUNTS=1 python -m tests.softcard pytest tests/test_counts.py"
 STEPS = {
     "1b-chats": {"counted": 4},
     "1b-fp8-accumulated": {"micro_batches": 2},
+    "1b-generate": {},
     "8b-plain": {},
 }
 
@@ -117,3 +118,19 @@ def test_the_least_work_counts_labelled_tokens_and_trained_weights():
     attention = 12 * 36 * model.config.hidden_size * model.config.num_hidden_layers
     frozen = least_of_step(model, [Tokens([8], 2)], recipe)
     assert 3 * (frozen.flops - attention) == 2 * (some.flops - attention)
+
+
+def test_the_least_work_of_generating_counts_a_shared_prompt_once():
+    model = dt.from_config("tiny", alone())
+    config = model.config
+    head = model.get_output_embeddings().weight.numel()
+    matrices = sum(each.numel() for each in model.layers.parameters() if each.ndim > 1)
+    layers = config.num_hidden_layers
+    # Two sequences gain 3 tokens each on a prompt of 4, so the passes see 4, 6 and 8 tokens.
+    least = least_of_inference(model, Inference(Tokens([6, 6], 6, repeated=[4]), new=3))
+    pairs = (1 + 2 + 3 + 4) + 2 * (5 + 6)
+    assert least.flops == 2 * (8 * matrices + 6 * head) + 4 * pairs * config.hidden_size * layers
+
+    per_token = 2 * 2 * config.num_key_value_heads * config.head_dim * layers
+    assert least.bytes == 3 * 2 * (matrices + head) + per_token * (8 + 4 + 6)
+    assert least.memory == 2 * model.num_parameters() + 8 * per_token
