@@ -7,7 +7,8 @@
 A leader comes whole, and then the rest of each of its followers; see prompts.py. A prompt's last
 row may have to predict several tokens, as c does d and x. The row itself has its leader's target.
 Each other one is a fork, which the head adds to a chunk's results. For an objective that takes no
-forks, a follower repeats that row instead.
+forks, a follower repeats that row instead. Where no follower has a target in its prompt, as with a
+system prompt, the head needs no forks and works as in any other call.
 """
 
 from collections.abc import Mapping, Sequence
@@ -52,7 +53,7 @@ class SharedRows(Rows):
 
     runs: Sequence[Run]
     targets: np.ndarray  # those of the flattened batch
-    forking: bool  # whether the head takes forks
+    forking: bool  # whether the head makes room for forks
 
     @property
     def shared(self) -> bool:
@@ -170,6 +171,8 @@ def share_rows(batch: Batch, ids: Tensor, targets: Tensor, forking: bool) -> Sha
         return None
     own_tokens = [run.token + len(run.prompt) + np.arange(len(run.own)) for run in runs]
     order = torch.from_numpy(np.concatenate(own_tokens))
+    in_prompts = np.concatenate([flat_targets[run.token :][: len(run.prompt)] for run in runs])
+    forking = forking and bool((in_prompts != NO_LABEL).any())
     return SharedRows(batch, token_bucket(len(order)), order, runs, flat_targets, forking)
 
 

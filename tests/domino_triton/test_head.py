@@ -128,6 +128,22 @@ def test_a_batch_without_labels_has_a_loss_and_gradients_of_zero():
 
 
 @on_ranks(2)
+def test_chats_that_share_a_system_prompt_get_their_gradients_ahead():
+    reference = reference_model("llama", **SMALL)
+    model = ours_like(reference, mesh())
+    batch = chats()
+    batch["input_ids"][:, :12] = batch["input_ids"][0, :12]
+    batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+    # The last shared token predicts nothing, then something in one sequence, and then in all.
+    for labelled, ways in (0, ["ahead"]), (1, ["ahead", "twice"]), (16, ["twice"]):
+        batch["labels"][:, :13] = -100
+        batch["labels"][:labelled, 12] = batch["input_ids"][:labelled, 12]
+        assert model(**batch).computed_rows == 640
+        assert way_of(model) in ways
+        assert_as_transformers(model, reference, batch, way_of(model))
+
+
+@on_ranks(2)
 def test_trainable_tokens_get_their_gradients_ahead():
     found = []
     for recompute, way in ("off", "ahead"), ("regather", "twice"):
