@@ -19,7 +19,7 @@ from ..models.multimodal import is_text_model
 from .answer_ends import without_answer_ends
 from .arguments import recomputation_held
 from .batches import is_language_model
-from .host_copies import mirrored
+from .host_copies import mirrored, shows_batches_to_a_user
 from .reference import Reference, settings_of
 from .tokenizer import own_tokenizer
 from .trl_kinds import DPO, KTO, REWARD, SFT, replaced_in_trl
@@ -90,7 +90,8 @@ class ForTrl(Base):
             return super()._prepare_dataset(*positional, **named)
 
     def compute_loss(self, model: Any, inputs: Any, *positional: Any, **named: Any) -> Any:
-        if self._trl_trainer in (DPO, KTO):  # They make their labels on the device.
+        # These two make their labels on the device.
+        if self._trl_trainer in (DPO, KTO) and not shows_batches_to_a_user(self):
             inputs = {name: mirrored(value) for name, value in inputs.items()}
         current = self.accelerator.current
         current.scalars_are_means = self._trl_trainer == REWARD  # its accuracy and its margin

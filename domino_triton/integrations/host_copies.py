@@ -63,6 +63,8 @@ def mirrored(value: Any, fetch: bool = False) -> Any:
     """
     if not isinstance(value, Tensor) or value.is_cpu or value.is_floating_point():
         return value
+    if torch.is_inference_mode_enabled():  # Its tensors count no writes.
+        return value
     copy = on_host(value).cpu() if fetch else on_host(value)
     return _paired(value.as_subclass(_Mirrored), copy) if copy.is_cpu else value
 

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from .host_copies import shows_batches_to_a_user
 from .overrides import TESTED
-from .trl_kinds import SFT
 
 if TYPE_CHECKING:
     from trl import SFTTrainer as Base
@@ -36,7 +35,6 @@ class SftLoss(Base):
         _metric_count   How many those are.
     """
 
-    _trl_trainer: str | None
     _metric_sums: Tensor | None = None
     _metric_count = 0
 
@@ -53,7 +51,8 @@ class SftLoss(Base):
 
     def _has_the_ordinary_loss(self, inputs: Any) -> bool:
         return (
-            self._trl_trainer == SFT
+            # Some of TRL's own trainers are built on SFT's, with another loss.
+            super().compute_loss.__module__ == "trl.trainer.sft_trainer"
             and _is_the_tested_trl()
             and self.model.training
             and self.args.loss_type == "nll"

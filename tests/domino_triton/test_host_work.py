@@ -252,6 +252,8 @@ def test_a_host_copy_stands_only_for_a_tensor_that_is_unchanged():
     assert on_host(sent.add_(1)) is sent and type(on_host(ids)) is torch.Tensor
     assert on_host(ids).is_cuda and on_host(ids[:1]).is_cuda
     assert has_its_copy(mirrored(ids, fetch=True))
+    with torch.inference_mode():
+        assert on_host(mirrored(sent + 1, fetch=True)).is_cuda
 
 
 def test_the_sizes_to_expect_reach_past_those_so_far_on_both_sides():

@@ -147,6 +147,25 @@ def test_sft_makes_large_logits_once_and_logs_trls_means_over_steps(tmp_path):
     assert ways == ["ahead"] * 4
 
 
+@on_ranks(1)
+def test_a_trainer_that_trl_builds_on_sft_keeps_its_own_loss(tmp_path):
+    class Doubling(trl.SFTTrainer):
+        __module__ = "trl.trainer"
+
+        def compute_loss(self, *given, **named):
+            return 2 * super().compute_loss(*given, **named)
+
+    class Ours(dt.TrainerMixin, Doubling):
+        pass
+
+    def loss(kind):
+        model = ours_like(reference_model("llama", num_hidden_layers=1), ranks)
+        return build(kind, "SFT", model, settings(tmp_path, max_steps=1)).train().training_loss
+
+    ranks = mesh()
+    assert loss(Ours) == pytest.approx(2 * loss(SFT), 1e-5)
+
+
 @on_ranks(2)
 def test_a_peft_config_adds_an_adapter_whose_reference_is_the_base_at_no_memory(tmp_path):
     link = mesh()
