@@ -273,9 +273,8 @@ def test_what_two_hundred_shapes_cost(graphs, tmp_path):
         model.engine.replays.captures,
         "captures",
     )
-    assert (counts["built"] <= 24 if graphs else counts["built"] == len(seen) <= 16) and counts[
-        "rows"
-    ] < 1.06 * counts["real"] < 0.65 * counts["padded"]
+    assert counts["built"] <= 24 if graphs else counts["built"] == len(seen)
+    assert len(seen) <= 16 and counts["rows"] < 1.06 * counts["real"] < 0.65 * counts["padded"]
     assert model.engine.replays.captures == early_captures
     assert counts["launched steps"] <= 2 * len(seen) if graphs else counts["launched steps"] == 200
 
