@@ -12,8 +12,9 @@ if not __package__:
 
 from collections.abc import Sequence
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
+
+from transformers.utils import is_flash_attn_2_available
 
 from bench.harness import Bench
 from bench.layers import profile
@@ -59,7 +60,7 @@ def gemma4(bench: Bench, shape: Shape) -> Results:
         forms = [LayersForm(), LayersForm("eager", full_attention="sdpa")]
         return _beside_transformers(bench, shape, forms, [])
     needed = [LayersForm(compiled=True)]
-    windowed = [FLEX, "flash_attention_2"] if find_spec("flash_attn") else [FLEX]
+    windowed = [FLEX, "flash_attention_2"] if is_flash_attn_2_available() else [FLEX]
     optional = [LayersForm(each, compiled=True, full_attention="sdpa") for each in windowed]
     optional += [LayersForm(each, full_attention="sdpa") for each in windowed]
     return _beside_transformers(bench, shape, needed, [*optional, LayersForm(FLEX, compiled=True)])

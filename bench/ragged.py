@@ -29,6 +29,7 @@ import transformers
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.utils.rnn import pad_sequence
+from transformers.utils import is_flash_attn_2_available
 
 import domino_triton as dt
 from bench.harness import REHEARSAL, Bench, failure, parser
@@ -59,7 +60,7 @@ def arms() -> dict[str, Arm]:
         return found
     found[LIGER] = Arm("sdpa", liger=True)
     kinds = ["varlen", "sdpa"]
-    if find_spec("flash_attn"):
+    if is_flash_attn_2_available():
         kinds.append("flash_attention_2")
     for kind in kinds:
         found[f"{PADDING_FREE}, {kind}"] = Arm(kind, liger=True, flattened=True)

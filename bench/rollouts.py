@@ -28,6 +28,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import Tensor
+from transformers.utils import is_flash_attn_2_available
 
 import domino_triton as dt
 from bench.harness import REHEARSAL, ROUNDS, Bench, check_options, failure, parser, summary
@@ -87,7 +88,7 @@ def model_of(work: Work, form: Form | None) -> Any:
     if form is None:
         return dt.from_config(work.shape.config, dt.init(), dtype=dtype)
     torch._dynamo.config.recompile_limit = 64  # Past its limit, later layers would run uncompiled.
-    has_flash = on_gpu and find_spec("flash_attn") and (form.continuous or not form.compiled)
+    has_flash = is_flash_attn_2_available() and (form.continuous or not form.compiled)
     with torch.device("cuda" if on_gpu else "cpu"):
         return transformers.AutoModelForCausalLM.from_config(
             work.shape.config,

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.utils import is_flash_attn_2_available
 
 import domino_triton as dt
 from bench.harness import ROUNDS, Bench, Call, failure, summary
@@ -172,7 +172,7 @@ def attention_kinds(bench: Bench) -> list[str]:
     kinds = ["sdpa"]
     if bench.gpu:
         kinds.append("flex_attention")
-        if find_spec("flash_attn"):
+        if is_flash_attn_2_available():
             kinds.append("flash_attention_2")
     return kinds
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+from importlib.metadata import distributions
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,7 @@ from bench.hybrid_step import PeerForm, check_kernels
 from bench.layers import OPTIMUM
 from bench.results_file import RESULTS, read
 from bench.sum_errors import sum_errors
+from bench.training import attention_kinds
 from bench.transformers_layers import LayersForm, layers_model
 from bench.workloads import Shape, layer_inputs
 from domino_triton.scheduler.links import find_link
@@ -61,6 +63,13 @@ def test_the_short_part_leaves_out_the_other_plans(tmp_path):
     results = read(tmp_path / "step.json")
     assert results["headline"].keys() == {"llama3-8b.nvls.of_optimum"}
     assert results["layers"]["llama3-8b.nvls"]["arms"].keys() == {"ours", OPTIMUM}
+
+
+@pytest.mark.skipif(any(distributions(name="flash-attn")), reason="FlashAttention 2 is installed")
+def test_flash_attention_4_is_not_taken_for_2(tmp_path, monkeypatch):
+    (tmp_path / "flash_attn" / "cute").mkdir(parents=True)  # Both import as `flash_attn`.
+    monkeypatch.syspath_prepend(tmp_path)
+    assert attention_kinds(SimpleNamespace(gpu=True)) == ["sdpa", "flex_attention"]
 
 
 def test_beside_torchao(tmp_path):
