@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from importlib.metadata import distributions
 from types import SimpleNamespace
 
@@ -19,7 +20,7 @@ from bench.transformers_layers import LayersForm, layers_model
 from bench.workloads import Shape, layer_inputs
 from domino_triton.scheduler.links import find_link
 from tests.compare import assert_close
-from tests.ranks import run_forked
+from tests.ranks import on_ranks, run_forked
 
 pytestmark = pytest.mark.slow
 
@@ -65,10 +66,12 @@ def test_the_short_part_leaves_out_the_other_plans(tmp_path):
     assert results["layers"]["llama3-8b.nvls"]["arms"].keys() == {"ours", OPTIMUM}
 
 
+@pytest.mark.gpu  # With no card, transformers finds no FlashAttention at all.
 @pytest.mark.skipif(any(distributions(name="flash-attn")), reason="FlashAttention 2 is installed")
-def test_flash_attention_4_is_not_taken_for_2(tmp_path, monkeypatch):
+@on_ranks(1)
+def test_flash_attention_4_is_not_taken_for_2(tmp_path):
     (tmp_path / "flash_attn" / "cute").mkdir(parents=True)  # Both import as `flash_attn`.
-    monkeypatch.syspath_prepend(tmp_path)
+    sys.path.insert(0, str(tmp_path))
     assert attention_kinds(SimpleNamespace(gpu=True)) == ["sdpa", "flex_attention"]
 
 
