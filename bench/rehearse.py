@@ -30,9 +30,8 @@ def card_environment(folder: Path, tune: bool) -> dict[str, str]:
         PYTHONUNBUFFERED=1,
         PYTHONHASHSEED=0,  # as in `make gpu`
         HF_HUB_OFFLINE=1,  # The hub's kernels are binaries, which this card cannot run.
-        # Nor can it launch CuTe's kernels, though with this they compile.
-        CUTE_DSL_ARCH="sm_90a",
-        LIGER_KERNEL_IMPL_ROPE="nvidia-triton",
+        CUTE_DSL_ARCH="sm_90a",  # CuTe's kernels then compile, though this card cannot launch them.
+        LIGER_KERNEL_IMPL_ROPE="nvidia-triton",  # At large shapes Liger would choose CuTe's.
         SOFTCARD_VALUES=0,
         SOFTCARD_REHEARSAL=1,
         SOFTCARD_MIB=H100_MIB - CONTEXT_MIB,
